@@ -1,0 +1,1 @@
+"""Compiled algorithms, one to a module."""

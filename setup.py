@@ -1,0 +1,47 @@
+"""The compiled extensions. Everything else is in pyproject.toml."""
+
+import os
+import sys
+from pathlib import Path
+
+import numpy
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+
+CHECKED = os.environ.get("HBCORE_CHECKED") == "1"  # restores Cython's bounds checks
+SHARED_UTILITIES = "hbcore._native._cyutility"  # one copy of the memoryview code for all modules
+
+# Neither flag changes a result: they let loops with sqrt or a comparison be vectorised.
+FLAGS = [] if sys.platform == "win32" else ["-O3", "-g0", "-fno-math-errno", "-fno-trapping-math"]
+
+
+def extension(name: str, source: str) -> Extension:
+    return Extension(
+        name,
+        [source],
+        include_dirs=[numpy.get_include()],
+        define_macros=[("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION")],
+        extra_compile_args=FLAGS,
+    )
+
+
+extensions = [
+    extension(".".join(path.with_suffix("").parts), path.as_posix()) for path in sorted(Path("hbcore").rglob("*.pyx"))
+]
+extensions.append(extension(SHARED_UTILITIES, "hbcore/_native/_cyutility.c"))
+
+setup(
+    ext_modules=cythonize(
+        extensions,
+        shared_utility_qualified_name=SHARED_UTILITIES,
+        compiler_directives={
+            "language_level": 3,
+            "boundscheck": CHECKED,
+            "initializedcheck": CHECKED,
+            "wraparound": False,
+            "cdivision": True,
+            "auto_pickle": False,
+        },
+    ),
+    options={"build_ext": {"parallel": os.cpu_count()}},
+)
