@@ -1,1 +1,17 @@
+from .distributions import LKJ as LKJ
+from .distributions import Cauchy as Cauchy
+from .distributions import Exponential as Exponential
+from .distributions import Gamma as Gamma
+from .distributions import HalfCauchy as HalfCauchy
+from .distributions import HalfNormal as HalfNormal
+from .distributions import HalfStudentT as HalfStudentT
+from .distributions import InverseGamma as InverseGamma
+from .distributions import InverseWishart as InverseWishart
+from .distributions import Laplace as Laplace
+from .distributions import LogNormal as LogNormal
+from .distributions import MultivariateNormal as MultivariateNormal
+from .distributions import Normal as Normal
+from .distributions import StudentT as StudentT
+from .distributions import Uniform as Uniform
+
 __version__: str

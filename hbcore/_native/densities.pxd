@@ -1,0 +1,24 @@
+# The log-density of every univariate continuous law.
+#
+# A law's N_PARAMETERS doubles start with its constructor's arguments, in order. `prepare` fills the rest.
+
+cpdef enum Law:
+    NORMAL
+    HALF_NORMAL
+    STUDENT_T
+    HALF_STUDENT_T
+    CAUCHY
+    HALF_CAUCHY
+    LAPLACE
+    LOG_NORMAL
+    EXPONENTIAL
+    GAMMA
+    INVERSE_GAMMA
+    UNIFORM
+
+cdef enum:
+    N_PARAMETERS = 12
+    LOG_CONSTANT = N_PARAMETERS - 1
+
+cdef void prepare(int law, double* parameters) noexcept nogil
+cdef double log_density(int law, double x, const double* parameters) noexcept nogil

@@ -1,0 +1,242 @@
+"""What all distributions share: checked, immutable, broadcasting parameters and scipy's method names."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from types import MappingProxyType
+from typing import Any, ClassVar, NoReturn, Self, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .._checks import RngLike, as_generator, as_integer
+from . import _arrays
+
+Values: TypeAlias = Any  # a float for scalar input, otherwise an array of floats
+Shape: TypeAlias = tuple[int, ...]
+Size: TypeAlias = int | Sequence[int] | None
+
+
+class Symbolic:
+    """Base of the expressions that may stand for a parameter. A distribution keeps them unchecked."""
+
+
+Parameter: TypeAlias = ArrayLike | Symbolic
+
+
+def require(holds: Values, name: str, value: Values, condition: str) -> None:
+    """Raise ValueError, quoting the first offending element, unless the condition holds everywhere."""
+    if holds is True or np.all(holds):
+        return
+    index = tuple(int(i) for i in np.argwhere(np.logical_not(holds))[0])
+    where = f" at index {', '.join(map(str, index))}" if index else ""
+    raise ValueError(f"{name} must be {condition}; got {np.broadcast_to(value, np.shape(holds))[index]:g}{where}")
+
+
+def numbers(name: str, value: Any) -> np.ndarray:
+    """The value as an array of floats; text, None and complex numbers are refused."""
+    array = np.asarray(value)
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{name} must be a real number or an array of them, not {type(value).__name__} ({array.dtype})")
+    return array.astype(float, copy=False)
+
+
+def finite(name: str, value: Parameter) -> Values:
+    """A parameter as it is stored: a float, a read-only copy of an array, or an expression."""
+    if isinstance(value, Symbolic) or (type(value) is float and abs(value) < np.inf):
+        return value
+    array = numbers(name, value).copy()
+    require(np.isfinite(array), name, array, "finite")
+    array.flags.writeable = False
+    return array if array.ndim else float(array)
+
+
+def positive(name: str, value: Parameter) -> Values:
+    checked = finite(name, value)
+    if not isinstance(checked, Symbolic):
+        require(checked > 0, name, checked, "positive")
+    return checked
+
+
+class Distribution:
+    """An immutable probability law. Its parameters are attributes, and are listed in `parameters`."""
+
+    _parameters: dict[str, Values]
+    _event_axes: ClassVar[dict[str, int]] = {}  # trailing axes of a parameter that belong to a single law
+
+    def __init__(self, **parameters: Values) -> None:
+        # A parameter that shares its name with a method, such as `mean`, is found in `parameters` only.
+        attributes = {name: value for name, value in parameters.items() if not hasattr(type(self), name)}
+        vars(self).update(attributes, _parameters=parameters)
+        if not self.is_symbolic:
+            vars(self)["batch_shape"] = self._broadcast_parameters()
+            self._check()
+
+    def _broadcast_parameters(self) -> Shape:
+        arrays = {name: value for name, value in self._parameters.items() if isinstance(value, np.ndarray)}
+        shapes = [value.shape[: value.ndim - self._event_axes.get(name, 0)] for name, value in arrays.items()]
+        try:
+            return np.broadcast_shapes(*shapes) if shapes else ()
+        except ValueError:
+            found = ", ".join(f"{name} {value.shape}" for name, value in arrays.items())
+            raise ValueError(f"the parameters of {type(self).__name__} do not broadcast together: {found}") from None
+
+    def _check(self) -> None:
+        """Check the conditions that tie numerical parameters together."""
+
+    @property
+    def parameters(self) -> MappingProxyType[str, Values]:
+        """The constructor's arguments, in order."""
+        return MappingProxyType(self._parameters)
+
+    @property
+    def is_symbolic(self) -> bool:
+        """Whether some parameter is an expression rather than a number."""
+        return any(isinstance(value, Symbolic) for value in self._parameters.values())
+
+    @cached_property
+    def batch_shape(self) -> Shape:
+        """The broadcast shape of the parameters: one law for each element."""
+        raise TypeError(f"{self!r} has parameters that are not numbers yet; give them values with replace()")
+
+    def replace(self, **parameters: Parameter) -> Self:
+        """The same law with some parameters changed."""
+        return type(self)(**{**self._parameters, **parameters})
+
+    def rvs(self, size: Size = None, *, rng: RngLike = None) -> Values:
+        """Random draws. `size` defaults to the shape of the parameters, which must broadcast to it."""
+        shape = self.batch_shape
+        if size is not None:
+            shape = tuple(as_integer("size", n) for n in np.atleast_1d(size).tolist())
+            lengths = zip(self.batch_shape[::-1], shape[::-1], strict=False)
+            if len(shape) < len(self.batch_shape) or any(m not in (1, n) for m, n in lengths):
+                raise ValueError(f"size {shape} must be a shape to which the parameters, {self.batch_shape}, broadcast")
+        return np.asarray(self._draw(as_generator(rng), shape))[()]
+
+    def _draw(self, generator: np.random.Generator, shape: Shape) -> Values:
+        raise NotImplementedError
+
+    def __setattr__(self, name: str, value: object = None) -> NoReturn:
+        raise AttributeError(f"{type(self).__name__} is immutable; use replace({name}=...)")
+
+    __delattr__ = __setattr__
+
+    def __reduce__(self) -> tuple[type[Self], tuple[Values, ...]]:
+        return type(self), tuple(self._parameters.values())
+
+    def _key(self) -> tuple[object, ...]:
+        def key(value: Values) -> object:
+            if isinstance(value, np.ndarray):
+                return value.shape, value.tobytes()
+            return (Symbolic, id(value)) if isinstance(value, Symbolic) else value
+
+        return type(self), *map(key, self._parameters.values())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Distribution) and self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def __repr__(self) -> str:
+        def text(value: Values) -> str:
+            if isinstance(value, np.ndarray):
+                return " ".join(np.array2string(value, separator=", ", threshold=16, formatter={"all": text}).split())
+            return f"{value:g}" if isinstance(value, float) else repr(value)
+
+        given = (f"{name}={text(value)}" for name, value in self._parameters.items() if value is not None)
+        return f"{type(self).__name__}({', '.join(given)})"
+
+
+class Density(Distribution):
+    """A law with a density."""
+
+    def logpdf(self, x: ArrayLike) -> Values:
+        raise NotImplementedError
+
+    def pdf(self, x: ArrayLike) -> Values:
+        return np.exp(self.logpdf(x))
+
+
+class Continuous(Density):
+    """A univariate continuous law. Subclasses define the hooks below, and a case in _native/densities.pyx."""
+
+    _law: ClassVar[int]
+    _lower: ClassVar[float] = -np.inf
+
+    def _tail(self, x: np.ndarray, upper: bool) -> Values:
+        """The probability above or below x, which is in the closed support or NaN."""
+        raise NotImplementedError
+
+    def _quantile(self, q: np.ndarray, upper: bool) -> Values:
+        """The inverse of `_tail`, for q in (0, 1) or NaN."""
+        raise NotImplementedError
+
+    def _moments(self) -> tuple[Values, Values]:
+        """The mean and the variance."""
+        raise NotImplementedError
+
+    @cached_property
+    def _prepared(self) -> np.ndarray:
+        return _arrays.prepared(self._law, self.batch_shape, self._parameters.values())
+
+    def _native(self) -> tuple[int, np.ndarray]:
+        """The arguments of the compiled `log_density`: the law, and its parameters along a last axis."""
+        return int(self._law), self._prepared
+
+    def _spread(self, value: Values) -> Values:
+        return value + np.zeros(self.batch_shape)
+
+    def support(self) -> tuple[Values, Values]:
+        """The least and greatest possible values."""
+        return self._lower, np.inf
+
+    def logpdf(self, x: ArrayLike) -> Values:
+        return _arrays.logpdf(self._law, numbers("x", x), self._prepared)
+
+    def _probability(self, x: ArrayLike, upper: bool) -> Values:
+        with np.errstate(divide="ignore", over="ignore"):
+            return np.asarray(self._tail(np.clip(numbers("x", x), *self.support()), upper))[()]
+
+    def cdf(self, x: ArrayLike) -> Values:
+        return self._probability(x, upper=False)
+
+    def sf(self, x: ArrayLike) -> Values:
+        """1 - cdf, accurate where it is small."""
+        return self._probability(x, upper=True)
+
+    def _invert(self, q: ArrayLike, upper: bool) -> Values:
+        q = numbers("q", q)
+        require(~((q < 0) | (q > 1)), "q", q, "a probability, from 0 to 1")
+        ends = (q == 0) | (q == 1)
+        with np.errstate(divide="ignore", over="ignore"):
+            x = self._quantile(np.where(ends, 0.5, q), upper)
+        return np.where(ends, np.where(q == upper, *self.support()), x)[()]
+
+    def ppf(self, q: ArrayLike) -> Values:
+        """The quantile: the inverse of `cdf`."""
+        return self._invert(q, upper=False)
+
+    def isf(self, q: ArrayLike) -> Values:
+        """The inverse of `sf`."""
+        return self._invert(q, upper=True)
+
+    def median(self) -> Values:
+        return self.ppf(0.5)
+
+    def interval(self, confidence: ArrayLike) -> tuple[Values, Values]:
+        """The interval with equal tails that holds this probability."""
+        level = numbers("confidence", confidence)
+        require((level >= 0) & (level <= 1), "confidence", level, "from 0 to 1")
+        return self.ppf((1 - level) / 2), self.isf((1 - level) / 2)
+
+    def mean(self) -> Values:
+        """Infinite if one tail's integral diverges, NaN if both do."""
+        with np.errstate(all="ignore"):
+            return self._spread(self._moments()[0])
+
+    def var(self) -> Values:
+        with np.errstate(all="ignore"):
+            return self._spread(self._moments()[1])
+
+    def std(self) -> Values:
+        return np.sqrt(self.var())
