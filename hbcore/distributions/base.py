@@ -8,7 +8,6 @@ from typing import Any, ClassVar, NoReturn, Self, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._checks import RngLike, as_generator, as_integer
 from . import _arrays
 
 Values: TypeAlias = Any  # a float for scalar input, otherwise an array of floats
@@ -102,15 +101,15 @@ class Distribution:
         """The same law with some parameters changed."""
         return type(self)(**{**self._parameters, **parameters})
 
-    def rvs(self, size: Size = None, *, rng: RngLike = None) -> Values:
+    def rvs(self, size: Size = None, *, rng: int | np.random.Generator | None = None) -> Values:
         """Random draws. `size` defaults to the shape of the parameters, which must broadcast to it."""
         shape = self.batch_shape
         if size is not None:
-            shape = tuple(as_integer("size", n) for n in np.atleast_1d(size).tolist())
+            shape = tuple(np.atleast_1d(size).tolist())
             lengths = zip(self.batch_shape[::-1], shape[::-1], strict=False)
             if len(shape) < len(self.batch_shape) or any(m not in (1, n) for m, n in lengths):
                 raise ValueError(f"size {shape} must be a shape to which the parameters, {self.batch_shape}, broadcast")
-        return np.asarray(self._draw(as_generator(rng), shape))[()]
+        return np.asarray(self._draw(np.random.default_rng(rng), shape))[()]
 
     def _draw(self, generator: np.random.Generator, shape: Shape) -> Values:
         raise NotImplementedError
