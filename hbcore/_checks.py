@@ -1,0 +1,70 @@
+"""Checks of scalar arguments. Each returns the value in its plain type, or raises an error that names the argument."""
+
+import math
+from collections.abc import Iterable
+from difflib import get_close_matches
+from numbers import Integral, Real
+from typing import TypeAlias
+
+import numpy as np
+
+RngLike: TypeAlias = "int | np.integer | np.random.Generator | None"
+
+
+def as_generator(rng: RngLike) -> np.random.Generator:
+    """The caller's generator, or a new one from an integer seed or, for None, from the system's entropy."""
+    if rng is None or isinstance(rng, np.random.Generator):
+        return np.random.default_rng(rng)
+    if not isinstance(rng, int | np.integer):
+        raise TypeError(f"rng must be None, an integer or a numpy.random.Generator, not {type(rng).__name__}")
+    return np.random.default_rng(as_integer("rng", rng))
+
+
+def as_integer(name: str, value: object, *, minimum: int = 0, maximum: float = math.inf) -> int:
+    """An integer within inclusive bounds. Booleans and floats are refused."""
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
+    number = int(value)
+    if number < minimum:
+        raise ValueError(f"{name} must be at least {minimum:,}, not {number:,}")
+    if number > maximum:
+        raise ValueError(f"{name} must be at most {maximum:,}, not {number:,}")
+    return number
+
+
+def as_real(name: str, value: object, *, above: float = -math.inf, below: float = math.inf) -> float:
+    """A finite number within exclusive bounds."""
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    number = float(value)
+    if not above < number < below:
+        bounds = [f" {word} {bound:g}" for word, bound in (("above", above), ("below", below)) if math.isfinite(bound)]
+        raise ValueError(f"{name} must be a finite number{' and'.join(bounds)}, not {number:g}")
+    return number
+
+
+def as_flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, not {type(value).__name__}")
+    return bool(value)
+
+
+def as_choice(name: str, value: object, choices: Iterable[str]) -> str:
+    choices = list(choices)
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {listing(map(repr, choices))}, not {value!r}{hint(value, choices)}")
+    return value
+
+
+def hint(value: object, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the nearest known name as a question, or nothing."""
+    by_lower_case = {name.lower(): name for name in known}
+    nearest = get_close_matches(str(value).lower(), by_lower_case, n=1)
+    return f"; did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""
+
+
+def listing(items: Iterable[object], limit: int = 10) -> str:
+    """The first few items for a message, and a count of the rest."""
+    items = list(items)
+    shown = ", ".join(map(str, items[:limit]))
+    return shown if len(items) <= limit else f"{shown} and {len(items) - limit:,} more"

@@ -1,0 +1,99 @@
+import _thread
+import threading
+
+import pytest
+from threadpoolctl import threadpool_info
+
+import hbcore as hb
+from hbcore import _runtime
+from hbcore._runtime import require_memory, run_interruptibly, run_on_threads, single_blas_thread
+
+
+def blas_threads():
+    return {library["num_threads"] for library in _runtime._blas_libraries().info()}
+
+
+def test_the_controller_covers_every_loaded_blas():
+    covered = {library["filepath"] for library in _runtime._blas_libraries().info()}
+    assert covered == {library["filepath"] for library in threadpool_info() if library["user_api"] == "blas"}
+
+
+def test_the_blas_limit_lasts_until_the_last_holder_leaves():
+    libraries = _runtime._blas_libraries().lib_controllers
+    if not libraries or any(map(_runtime._limit_is_per_thread, libraries)):
+        pytest.skip("this BLAS has no limit for the whole process")
+    entered, release = threading.Event(), threading.Event()
+
+    def hold():
+        with single_blas_thread():
+            entered.set()
+            release.wait(10)
+
+    other = threading.Thread(target=hold)
+    original = max(blas_threads())
+    _runtime._set_blas_threads((library, 2) for library in libraries)
+    try:
+        with single_blas_thread():
+            with single_blas_thread():
+                other.start()
+                entered.wait(10)
+            assert blas_threads() == {1}
+        assert blas_threads() == {1}
+        release.set()
+        other.join()
+        assert blas_threads() == {2}
+    finally:
+        _runtime._set_blas_threads((library, original) for library in libraries)
+
+
+def test_a_request_too_large_is_refused_with_its_size_and_the_way_out():
+    require_memory(4e7, "the factor", "use fewer levels")
+    with pytest.raises(ValueError, match=r"the factor would take 8 PB .* available; use fewer levels") as caught:
+        require_memory(8e15, "the factor", "use fewer levels")
+    assert isinstance(caught.value, MemoryError)
+
+
+def test_a_containers_limit_counts(tmp_path, monkeypatch):
+    limit = tmp_path / "memory.max"
+    monkeypatch.setattr(_runtime, "_CONTAINER_LIMITS", (limit,))
+    limit.write_text("max\n")
+    require_memory(4e7, "it", "no")
+    limit.write_text("40000000\n")
+    with pytest.raises(MemoryError):
+        require_memory(4e7, "it", "no")
+
+
+def test_results_come_back_in_order_and_errors_unchanged():
+    assert run_on_threads([lambda: 1, lambda: 2]) == [1, 2]
+    error, cancelled = KeyError("mine"), threading.Event()
+
+    def fail():
+        raise error
+
+    with pytest.raises(KeyError) as caught:
+        run_on_threads([lambda: cancelled.wait(10), fail], cancelled.set)
+    assert caught.value is error
+    assert cancelled.is_set()
+
+
+def test_ctrl_c_cancels_and_does_not_wait_for_the_worker():
+    cancelled, release, finished = threading.Event(), threading.Event(), threading.Event()
+
+    def work():
+        _thread.interrupt_main()
+        release.wait(10)
+        finished.set()
+
+    with pytest.raises(KeyboardInterrupt):
+        run_interruptibly(work, cancelled.set)
+    assert cancelled.is_set()
+    assert not finished.is_set()
+    release.set()
+
+
+def test_warnings_point_at_the_callers_line():
+    inside = {"__name__": "hbcore.model", "warn": _runtime.warn, "category": hb.ConvergenceWarning}
+    exec("def fit(): warn('stuck', category)", inside)
+    with pytest.warns(hb.ConvergenceWarning, match="stuck") as caught:
+        inside["fit"]()
+    assert caught[0].filename == __file__
