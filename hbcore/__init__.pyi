@@ -14,5 +14,11 @@ from .distributions import MultivariateNormal as MultivariateNormal
 from .distributions import Normal as Normal
 from .distributions import StudentT as StudentT
 from .distributions import Uniform as Uniform
+from .mcmc import Posterior as Posterior
+from .mcmc import diagnose as diagnose
+from .mcmc import ess_bulk as ess_bulk
+from .mcmc import ess_tail as ess_tail
+from .mcmc import mcse as mcse
+from .mcmc import r_hat as r_hat
 
 __version__: str

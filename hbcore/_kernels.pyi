@@ -1,0 +1,15 @@
+import numpy as np
+
+from hbcore._native.sampler import Sampler
+
+class Chain:
+    sampler: Sampler
+    iteration: int
+    n_draws: int
+    moments: np.ndarray
+    def __init__(
+        self, sampler: Sampler, parameters: np.ndarray, latent: np.ndarray, warmup: int, thin: int, latent_thin: int
+    ) -> None: ...
+    @property
+    def is_writing(self) -> bool: ...
+    def advance(self, seconds: float) -> bool: ...

@@ -1,0 +1,123 @@
+"""R-hat, effective sample sizes and Monte Carlo errors of arrays shaped (chain, draw, ...)."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import chdtri, ndtri
+
+from hbcore._native.diagnostics import Diagnoser
+from hbcore._runtime import require_memory, run_interruptibly
+
+FEWEST_DRAWS = 4  # a chain: two for each half
+FEWEST_EFFECTIVE_DRAWS = 100  # below this the diagnostics themselves cannot be trusted
+_FALSE_ALARM_RATE = 0.002
+_BATCH_VALUES = 2**17  # a megabyte, which stays in cache
+_SLOW_TO_SORT = 2**19  # draws of one quantity; more could delay Ctrl-C
+_WORKING_BYTES_A_DRAW = 130
+
+
+class Diagnostics(NamedTuple):
+    """One value of each kind for every quantity."""
+
+    mcse: np.ndarray
+    ess_bulk: np.ndarray
+    ess_tail: np.ndarray
+    r_hat: np.ndarray
+
+
+def map_quantities(
+    function: Callable[[np.ndarray], np.ndarray], draws: np.ndarray, n_results: int, chosen: np.ndarray | None = None
+) -> np.ndarray:
+    """Apply a function from (quantity, chain, draw) to (quantity, n_results) in small batches, never copying all.
+
+    `chosen` holds the flat indices of the quantities wanted, by default all.
+    """
+    shape = draws.shape[2:] or (1,)
+    by_quantity = np.moveaxis(draws.reshape(*draws.shape[:2], *shape), (0, 1), (-2, -1))
+    chosen = np.arange(math.prod(shape)) if chosen is None else chosen
+    each = draws.shape[0] * draws.shape[1]
+    batch = max(_BATCH_VALUES // max(each, 1), 1)
+    results = np.empty((len(chosen), n_results))
+    for start in range(0, len(chosen), batch):
+        work = partial(function, by_quantity[np.unravel_index(chosen[start : start + batch], shape)])
+        results[start : start + batch] = run_interruptibly(work) if each > _SLOW_TO_SORT else work()
+    return results
+
+
+def _normal_scores(n: int) -> np.ndarray:
+    """Blom's scores for the ranks 1, 1.5, ..., n. They are antisymmetric, so half are computed."""
+    lower = ndtri((np.arange(n - 1) / 2 + 5 / 8) / (n + 1 / 4))
+    return np.concatenate([lower, [0.0], -lower[::-1]])
+
+
+def diagnostics_function(chains: int, draws: int) -> Callable[[np.ndarray], np.ndarray]:
+    """The function for `map_quantities` that gives the four `Diagnostics`. It is for one thread at a time."""
+    if chains == 0 or draws < FEWEST_DRAWS:
+        return lambda batch: np.full((len(batch), 4), np.nan)
+    require_memory(_WORKING_BYTES_A_DRAW * chains * draws, f"diagnosing {chains * draws:,} draws", "thin the chains")
+    half, odd = divmod(draws, 2)
+    diagnoser = Diagnoser(2 * chains, half, chains * odd, _normal_scores(2 * chains * half))
+
+    def diagnose_batch(batch: np.ndarray) -> np.ndarray:
+        parts = [batch[..., :half], batch[..., -half:], batch[..., half]] if odd else [batch]
+        rows = np.empty((len(batch), chains * draws))
+        np.concatenate([part.reshape(len(batch), -1) for part in parts], axis=1, out=rows)
+        results = diagnoser(rows, rows.argsort())
+        if chains == 1:
+            results[:, 3] = np.nan
+        return results
+
+    return diagnose_batch
+
+
+def diagnose(draws: ArrayLike) -> Diagnostics:
+    """All four diagnostics of draws shaped (chain, draw, ...), at the cost of one. A vector is taken as one chain.
+
+    They are NaN for a quantity with a NaN draw, and for chains of fewer than four draws.
+    """
+    array = np.asarray(draws)
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"draws must be real numbers, not {array.dtype}")
+    if array.ndim == 0:
+        raise ValueError("draws must be shaped (chain, draw, ...), not a scalar")
+    array = np.atleast_2d(array)
+    results = map_quantities(diagnostics_function(*array.shape[:2]), array, 4)
+    return Diagnostics(*results.T.reshape(4, *array.shape[2:]))
+
+
+def r_hat(draws: ArrayLike) -> np.ndarray:
+    """Rank-normalised split R-hat, the larger of bulk and folded. NaN for one chain or for constant draws."""
+    return diagnose(draws).r_hat
+
+
+def ess_bulk(draws: ArrayLike) -> np.ndarray:
+    """The effective sample size of the rank-normalised draws."""
+    return diagnose(draws).ess_bulk
+
+
+def ess_tail(draws: ArrayLike) -> np.ndarray:
+    """The smaller of the effective sample sizes of the 5% and 95% quantiles."""
+    return diagnose(draws).ess_tail
+
+
+def mcse(draws: ArrayLike) -> np.ndarray:
+    """The Monte Carlo standard error of the mean."""
+    return diagnose(draws).mcse
+
+
+def poorly_mixed(found: Diagnostics, chains: int, draws: int) -> np.ndarray:
+    """Which quantities have too few effective draws, or an R-hat above 1.01 that chance does not explain.
+
+    For m half-chains that have mixed, R-hat^2 is about 1 - 2 / draws + (m / ESS) chi^2(m - 1) / (m - 1). At an ESS
+    of 400 that passes 1.01 four times in ten, so the limit is this law's upper quantile, corrected for the number
+    of quantities. A low ESS is no excuse: it counts as at least 100 a chain.
+    """
+    ess = np.minimum(found.ess_bulk, found.ess_tail)
+    halves = 2 * chains
+    chance = chdtri(halves - 1, _FALSE_ALARM_RATE / max(2 * ess.size, 1)) / (halves - 1)  # bulk and folded
+    limit = np.sqrt(1 - 2 / max(draws, 2) + chance * halves / np.maximum(ess, chains * min(draws, 100)))
+    return ~(ess >= FEWEST_EFFECTIVE_DRAWS) | (found.r_hat > np.maximum(limit, 1.01))

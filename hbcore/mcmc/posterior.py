@@ -1,0 +1,268 @@
+"""The result of every sampler."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from hbcore import __version__
+from hbcore._checks import as_real, hint, listing
+from hbcore._report import Report, Reportable, format_number
+from hbcore.mcmc.diagnostics import (
+    FEWEST_DRAWS,
+    FEWEST_EFFECTIVE_DRAWS,
+    Diagnostics,
+    diagnostics_function,
+    map_quantities,
+    poorly_mixed,
+)
+from hbcore.mcmc.variable import Variable
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_QUANTILES = (0.025, 0.5, 0.975)
+_PRINTED_ROWS = 40  # of one variable
+
+
+class UnknownVariableError(KeyError, ValueError):
+    """A posterior was asked for a name that it does not hold."""
+
+    __str__ = ValueError.__str__  # KeyError would quote the whole message
+
+
+@dataclass(frozen=True)
+class RunningMoments:
+    """Each chain's count of draws, and its mean and sum of squared deviations of one variable, shaped (2, ...)."""
+
+    counts: list[int]
+    by_chain: list[np.ndarray]
+
+    def mean(self) -> np.ndarray:
+        total = sum(self.counts)
+        return np.asarray(sum(n / total * mean for n, (mean, _) in zip(self.counts, self.by_chain, strict=True)))
+
+    def sd(self) -> np.ndarray:
+        grand = self.mean()
+        parts = zip(self.counts, self.by_chain, strict=True)
+        squares = sum(within + n * (mean - grand) ** 2 for n, (mean, within) in parts)
+        return np.sqrt(squares / (sum(self.counts) - 1 or np.nan))
+
+
+@dataclass(frozen=True)
+class Run:
+    """What the chains produced: all that a `Posterior` is made from."""
+
+    variables: Sequence[Variable]
+    draws: dict[str, np.ndarray]
+    settings: dict[str, Any] = field(default_factory=dict)
+    complete: bool = True
+    seconds: float | None = None
+    latent_thin: int = 1
+    moments: dict[str, RunningMoments] = field(default_factory=dict)  # of the thinned variables
+    version: str = __version__
+
+
+def _mean_and_sd(batch: np.ndarray) -> np.ndarray:
+    rows = np.ascontiguousarray(batch).reshape(len(batch), -1)
+    with np.errstate(invalid="ignore"):
+        mean = rows.mean(axis=1)
+        deviations = rows - mean[:, None]
+        return np.column_stack([mean, np.sqrt(np.square(deviations).sum(axis=1) / (rows.shape[1] - 1))])
+
+
+def _quantiles(probabilities: Sequence[float], batch: np.ndarray) -> np.ndarray:
+    rows = np.ascontiguousarray(batch).reshape(len(batch), -1)
+    with np.errstate(invalid="ignore"):
+        return np.quantile(np.sort(rows), probabilities, axis=1).T  # a SIMD sort beats selecting several
+
+
+class Posterior(Reportable):
+    """Draws from a posterior, by name: `post[name]` is a read-only array shaped (chain, draw, ...).
+
+    A model's own subclass passes the `Run` on to this constructor, and may override `_header`.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._variables = {variable.name: variable for variable in run.variables}
+        self._diagnosed: dict[str, np.ndarray] = {}
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(self._variables)
+
+    @property
+    def complete(self) -> bool:
+        """False if Ctrl-C stopped the chains early."""
+        return self._run.complete
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The chains, draws, warm-up, thinning and seed that were asked for."""
+        return dict(self._run.settings)
+
+    @property
+    def version(self) -> str:
+        """The version of hbcore that made the draws."""
+        return self._run.version
+
+    @property
+    def seconds(self) -> float | None:
+        """How long the chains ran, warm-up included."""
+        return self._run.seconds
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._variables
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._variables)
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        view = self._run.draws[self._variable(name).name].view()
+        view.flags.writeable = False  # the diagnostics are cached
+        return view
+
+    def labels(self, name: str) -> list[list[Any]]:
+        """The labels along each axis of a variable, after chain and draw."""
+        return [list(axis) for axis in self._variable(name).axis_labels()]
+
+    def thinning(self, name: str) -> int:
+        """The t for which `post[name]` lines up with `post[parameter][:, ::t]`. It is 1 unless memory was short."""
+        return self._run.latent_thin if self._variable(name).latent else 1
+
+    def mean(self, name: str) -> np.ndarray:
+        """The posterior mean over every draw, kept or not."""
+        if name in self._run.moments:
+            return self._run.moments[name].mean()[()]
+        return self[name].mean(axis=(0, 1))
+
+    def sd(self, name: str) -> np.ndarray:
+        """The posterior standard deviation over every draw, kept or not."""
+        if name in self._run.moments:
+            return self._run.moments[name].sd()
+        return map_quantities(_mean_and_sd, self[name], 2)[:, 1].reshape(self[name].shape[2:])[()]
+
+    def summary(
+        self, names: str | Iterable[str] | None = None, *, quantiles: Sequence[float] = _QUANTILES
+    ) -> "pd.DataFrame":
+        """A row for each entry of the named variables, by default all but the latent ones.
+
+        For a thinned variable the mean and sd are over every draw, and the other columns over those kept.
+        """
+        import pandas as pd
+
+        probabilities = [as_real("each of quantiles", p, above=0, below=1) for p in np.ravel(quantiles)]
+        names = [names] if isinstance(names, str) else names
+        variables = self._parameters() if names is None else [self._variable(name) for name in names]
+        columns = ["mean", "sd", *(f"{100 * p:g}%" for p in probabilities), *Diagnostics._fields]
+        rows = [
+            np.hstack([self._describe(variable, probabilities), diagnostics])
+            for variable, diagnostics in zip(variables, self._diagnostics(variables), strict=True)
+        ]
+        index = [label for variable in variables for label in variable.row_labels(variable.free_entries())]
+        return pd.DataFrame(np.vstack([np.empty((0, len(columns))), *rows]), index=index, columns=columns)
+
+    def unmixed(self) -> list[str]:
+        """The summary's rows that fail the convergence check, worst first."""
+        variables = self._parameters()
+        if not variables:
+            return []
+        tables = self._diagnostics(variables)
+        sizes = [len(table) for table in tables]
+        found = Diagnostics(*np.vstack(tables).T)
+        must_move = np.repeat([not variable.discrete for variable in variables], sizes)
+        failed = poorly_mixed(found, *self._shape()) | np.isnan(found.mcse) | (must_move & (found.mcse == 0))
+        labels = [
+            label
+            for variable, mask in zip(variables, np.split(failed, np.cumsum(sizes)[:-1]), strict=True)
+            if mask.any()
+            for label in variable.row_labels(variable.free_entries()[mask])
+        ]
+        return [labels[i] for i in np.argsort(np.where(found.mcse > 0, found.ess_bulk, 0)[failed], kind="stable")]
+
+    def _variable(self, name: str) -> Variable:
+        if name not in self._variables:
+            raise UnknownVariableError(f"no variable {name!r} among {listing(self.names)}{hint(name, self.names)}")
+        return self._variables[name]
+
+    def _parameters(self) -> list[Variable]:
+        return [variable for variable in self._variables.values() if not variable.latent]
+
+    def _shape(self) -> tuple[int, int]:
+        """The chains and the draws in each, of the variable with the most."""
+        return max((array.shape[0], array.shape[1]) for array in self._run.draws.values())
+
+    def _describe(self, variable: Variable, probabilities: Sequence[float], limit: int | None = None) -> np.ndarray:
+        """The mean, sd and quantiles of the first `limit` free entries."""
+        name, entries = variable.name, variable.free_entries()[:limit]
+        if name in self._run.moments:
+            moments = np.column_stack([self.mean(name).ravel()[entries], self.sd(name).ravel()[entries]])
+        else:
+            moments = map_quantities(_mean_and_sd, self[name], 2, entries)
+        spread = map_quantities(partial(_quantiles, probabilities), self[name], len(probabilities), entries)
+        return np.hstack([moments, spread])
+
+    def _diagnostics(self, variables: Sequence[Variable]) -> list[np.ndarray]:
+        """For each variable, the four diagnostics of each free entry."""
+        functions: dict[tuple[int, ...], Callable[[np.ndarray], np.ndarray]] = {}
+        for variable in variables:
+            if variable.name not in self._diagnosed:
+                draws = self[variable.name]
+                shape = draws.shape[:2]
+                if shape not in functions:
+                    functions[shape] = diagnostics_function(*shape)
+                self._diagnosed[variable.name] = map_quantities(functions[shape], draws, 4, variable.free_entries())
+        return [self._diagnosed[variable.name] for variable in variables]
+
+    def _complaint(self) -> str | None:
+        """Why the draws should not be trusted, if they should not."""
+        draws = self._shape()[1]
+        if not self.complete:
+            asked = self._run.settings["draws"]
+            return f"Incomplete: sampling was interrupted after {draws:,} of {asked:,} draws a chain."
+        if draws < FEWEST_DRAWS:
+            return f"Mixing cannot be checked with fewer than {FEWEST_DRAWS} draws a chain."
+        if unmixed := self.unmixed():
+            return (
+                f"The chains have not mixed for {listing(unmixed)}: R-hat is too high, there are fewer than "
+                f"{FEWEST_EFFECTIVE_DRAWS} effective draws, or the draws are constant or not finite. "
+                "See summary(), and raise draws and warmup."
+            )
+        return None
+
+    def _header(self) -> Report:
+        """The start of the printed report, where a model says what it is."""
+        return Report().heading("Posterior")
+
+    def _report(self) -> Report:
+        chains, draws = self._shape()
+        settings = self._run.settings
+        run = f"{chains:,} chain{'s' * (chains != 1)} of {draws:,} draw{'s' * (draws != 1)}"
+        if settings.get("thin", 1) > 1:
+            run += f", thinned by {settings['thin']:,}"
+        if settings.get("warmup"):
+            run += f", after {settings['warmup']:,} warm-up steps"
+        report = self._header().heading(run)
+        if rows := [row for variable in self._parameters() for row in self._printed_rows(variable)]:
+            titles = ["", "mean", "sd", "2.5%", "50%", "97.5%", "ess_bulk", "ess_tail", "r_hat"]
+            report.table(zip(titles, zip(*rows, strict=True), strict=True))
+        if latent := [variable.name for variable in self._variables.values() if variable.latent]:
+            kept = f" (one draw in {self._run.latent_thin:,} kept)" if self._run.latent_thin > 1 else ""
+            report.line(f"Not shown: {listing(latent)}{kept}")
+        if complaint := self._complaint():
+            report.heading("Warning").line(complaint)
+        return report
+
+    def _printed_rows(self, variable: Variable) -> Iterator[list[str]]:
+        entries = variable.free_entries()
+        labels = variable.row_labels(entries[:_PRINTED_ROWS])
+        values = self._describe(variable, _QUANTILES, _PRINTED_ROWS)
+        diagnostics = self._diagnostics([variable])[0][:_PRINTED_ROWS]
+        for label, row, (_, bulk, tail, r_hat) in zip(labels, values, diagnostics, strict=True):
+            numbers = [format_number(value, error=row[1]) for value in row]
+            yield [label, *numbers, f"{bulk:.0f}", f"{tail:.0f}", f"{r_hat:.3f}"]
+        if len(entries) > _PRINTED_ROWS:
+            yield [f"... {len(entries) - _PRINTED_ROWS:,} more", *[""] * 8]
