@@ -1,3 +1,4 @@
+from . import datasets as datasets
 from ._runtime import ConvergenceWarning as ConvergenceWarning
 from .distributions import LKJ as LKJ
 from .distributions import Cauchy as Cauchy

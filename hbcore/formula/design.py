@@ -1,0 +1,190 @@
+"""From a formula and a table to the arrays of a mixed model."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from .contrasts import as_contrast
+from .encoder import Encoder
+from .evaluate import Frame, about
+from .factor import Factor, combination_labels, combine, level_names, plain
+from .functions import CONSTANTS
+from .matrix import Matrices
+from .syntax import Node, label, names_in
+from .table import Column, Table, complete_rows, examples
+from .terms import Grouping, model_terms
+from .values import numeric, refuse_misread_numbers
+
+
+@dataclass(eq=False)
+class GroupingFactor:
+    """All the random terms on one grouping factor: row i adds Z[i] @ u[codes[i]] to the mean."""
+
+    name: str
+    codes: np.ndarray  # int32 (n,), from 0 to n_levels - 1; every level is observed
+    n_levels: int
+    Z: np.ndarray  # (n, k), C order
+    columns: list[str]
+    blocks: tuple[int, ...]  # runs of columns that share an unstructured covariance
+    variable_levels: list[np.ndarray] = field(repr=False)  # of a and of b, for a:b
+    combinations: np.ndarray | None = field(repr=False)  # (n_levels, variables) positions in those; None for one
+
+    @cached_property
+    def levels(self) -> Any:
+        """The ids, as a pandas Index."""
+        import pandas as pd
+
+        if self.combinations is None:
+            return pd.Index(self.variable_levels[0], name=self.name)
+        return pd.Index(combination_labels(self.variable_levels, self.combinations), name=self.name)
+
+
+@dataclass(eq=False)
+class Design:
+    """The complete rows of a table as float64 arrays, none of which shares memory with the table."""
+
+    formula: str
+    response_name: str
+    y: np.ndarray  # (n,), or (n, c) for cbind()
+    response_labels: tuple[Any, Any] | None  # the labels of 0 and of 1
+    offset: np.ndarray | None
+    X: np.ndarray  # (n, p), Fortran order
+    fixed_names: list[str]
+    fixed_terms: dict[str, slice]  # "Intercept" is a term too
+    factors: list[GroupingFactor]
+    row_values: dict[str, np.ndarray]
+    rows: np.ndarray | None  # positions of the kept rows in the table; None if all are kept
+    n_input: int
+    index: Any  # the table's pandas index, dropped rows included, or None
+    encoder: Encoder
+
+    @property
+    def n_dropped(self) -> int:
+        return self.n_input - len(self.y)
+
+
+def build_design(
+    formula: str,
+    data: Any,
+    *,
+    contrasts: Mapping[str, str] | None = None,
+    functions: Mapping[str, Callable] | None = None,
+    row_values: Mapping[str, Any] | None = None,
+    categorical_response: bool = False,
+) -> Design:
+    """Evaluate `formula` on the rows of `data` that are complete in the columns it uses and in `row_values`.
+
+    `row_values` holds further numbers for each row, such as weights, each as a column's name or an array; entries that
+    are None are left out. With `categorical_response` the response may be two labels, of which the second becomes 1.
+    """
+    contrast_of = {name: as_contrast(kind) for name, kind in _mapping(contrasts, "contrasts").items()}
+    functions = _mapping(functions, "functions")
+    for name, function in functions.items():
+        if not callable(function):
+            raise TypeError(f"functions[{name!r}] must be callable, not {type(function).__name__}")
+
+    table = Table(data)
+    terms = model_terms(formula, table.keys)
+    for name in terms.names:
+        if name not in CONSTANTS:
+            table.require(name)
+    variables = [terms.response, *terms.predictors(slopes=True), *(v for g in terms.groupings for v in g.variables)]
+    used = {name: table[name] for variable in variables for name in names_in(variable) if name in table.keys}
+    extra = {
+        name: _row_column(table, name, x) for name, x in _mapping(row_values, "row_values").items() if x is not None
+    }
+    rows = complete_rows([*used.values(), *extra.values()])
+    frame = Frame(table, rows, used, {}, functions)
+    if frame.n_rows == 0:
+        raise _no_rows(used | extra)
+
+    y, response_labels = _response(frame, terms.response, categorical_response)
+    matrices = Matrices(frame, {}, contrast_of)
+    X, fixed_names, fixed_terms = matrices.fixed(terms.fixed)
+    offset = matrices.offset(terms.offsets)
+    factors = [_grouping_factor(matrices, grouping) for grouping in terms.groupings]
+    if len({factor.name for factor in factors}) < len(factors):
+        raise ValueError("a grouping column is named like an interaction of others; rename it in the data")
+    if unused := [name for name in contrast_of if name not in matrices.contrasts_used]:
+        raise ValueError(
+            f"contrasts names {examples(unused)}, but the formula has no such factor among its predictors; "
+            "check the spelling, and wrap a numeric column in factor()"
+        )
+    groups = [{"levels": list(map(plain, f.variable_levels)), "combinations": f.combinations} for f in factors]
+    return Design(
+        formula=formula,
+        response_name=label(terms.response),
+        y=y,
+        response_labels=response_labels,
+        offset=offset,
+        X=X,
+        fixed_names=fixed_names,
+        fixed_terms=fixed_terms,
+        factors=factors,
+        row_values={name: _row_numbers(frame, name, column) for name, column in extra.items()},
+        rows=rows,
+        n_input=len(table),
+        index=table.index,
+        encoder=Encoder(formula, list(used), terms.dot, frame.memos, matrices.codings, groups, frame.called),
+    )
+
+
+def _mapping(value: Any, name: str) -> Mapping[str, Any]:
+    if value is not None and not isinstance(value, Mapping):
+        raise TypeError(f"{name} must be a dict, not {type(value).__name__}")
+    return value or {}
+
+
+def _no_rows(columns: dict[str, Column]) -> ValueError:
+    counts = [f"{name!r} in {c.missing.sum():,}" for name, c in columns.items() if c.missing is not None]
+    if not counts:
+        return ValueError("the data has no rows")
+    return ValueError(f"no rows are left once those with missing values are dropped: {', '.join(counts[:20])}")
+
+
+def _row_column(table: Table, name: str, values: Any) -> Column:
+    if isinstance(values, str):
+        return table[values]
+    column, index = table.read(values, name), getattr(values, "index", None)
+    if table.index is None or index is None or callable(index):  # a list has a method of that name
+        return column
+    if not table.index.equals(index) and table.index.isin(index).all():
+        raise ValueError(f"{name} has the data's index in another order; reindex it, or pass its values as an array")
+    return column
+
+
+def _row_numbers(frame: Frame, name: str, column: Column) -> np.ndarray:
+    with about(name):
+        values = numeric(frame.finite(frame.keep(column.values), "it"))
+        if values.ndim != 1:
+            raise ValueError(f"it must have one value a row, but its shape is {values.shape}")
+        return values.copy()
+
+
+def _response(frame: Frame, node: Node, allow_labels: bool) -> tuple[np.ndarray, tuple[Any, Any] | None]:
+    with about(label(node)):
+        value = frame.column(node)
+        if allow_labels and isinstance(value, Factor):
+            value = value.observed()
+            if len(value.levels) == 2:
+                return value.codes.astype(np.float64), tuple(value.levels.tolist())
+            if not value.declared and isinstance(value.levels[0], str):
+                refuse_misread_numbers(value.levels)
+            raise ValueError(
+                f"a binary response has two labels, but this has {examples(level_names(value.levels))}; "
+                "write the success as a comparison, such as (y == 'yes')"
+            )
+        y = np.array(numeric(value), order="C")
+        is_logical = isinstance(value, np.ndarray) and value.dtype == bool and value.ndim == 1
+        return y[:, 0] if y.shape[1:] == (1,) else y, (False, True) if allow_labels and is_logical else None
+
+
+def _grouping_factor(matrices: Matrices, grouping: Grouping) -> GroupingFactor:
+    parts = [matrices.frame.labels(variable) for variable in grouping.variables]
+    codes, combinations = (parts[0].codes, None) if len(parts) == 1 else combine(parts)
+    n_levels = len(parts[0].levels if combinations is None else combinations)
+    Z, columns, blocks = matrices.random(grouping)
+    return GroupingFactor(grouping.name, codes, n_levels, Z, columns, blocks, [p.levels for p in parts], combinations)

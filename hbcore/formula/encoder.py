@@ -1,0 +1,110 @@
+"""What a design learnt from its training rows, and the encoding of new rows with it."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+
+from .evaluate import Frame, about
+from .factor import match_levels, match_rows
+from .matrix import Matrices
+from .syntax import Node, label, names_in
+from .table import Table, complete_rows
+from .terms import Grouping, model_terms
+from .values import Memo
+
+
+@dataclass(eq=False)
+class EncodedFactor:
+    name: str
+    codes: np.ndarray  # int32 (n,): the training design's codes, and -1 for an unseen or missing level
+    Z: np.ndarray  # (n, k), C order
+
+
+@dataclass(eq=False)
+class Encoded:
+    """The complete rows of a new table."""
+
+    X: np.ndarray
+    offset: np.ndarray | None
+    factors: list[EncodedFactor]  # empty without groups
+    rows: np.ndarray | None  # positions of these rows in the table; None if they are all of it
+    n_input: int
+    index: Any  # the table's pandas index, or None
+
+
+@dataclass(eq=False, repr=False)
+class Encoder:
+    """Holds no rows. Apart from `functions` it is text, numbers and arrays of them."""
+
+    formula: str
+    columns: list[str]  # the names in the formula that were columns
+    dot: list[str]  # the columns that `.` stood for
+    memos: dict[str, Memo]  # by call: centres, scales, recurrences, knots
+    codings: dict[str, Memo]  # by predictor: its width, or its levels and contrast
+    groups: list[Memo]  # by grouping factor: each variable's "levels", and their "combinations" or None
+    functions: dict[str, Callable]  # those of the caller's functions that the formula uses
+
+    def encode(self, data: Any, *, groups: bool = True) -> Encoded:
+        """Encode a table that needs no response, and with `groups=False` nothing that only random terms use."""
+        table, terms = Table(data), model_terms(self.formula, self.dot)
+        rows = self._complete_rows(table, terms.predictors(slopes=groups))
+        groupings = terms.groupings if groups else []
+        codes = [self._codes(table, grouping, learnt) for grouping, learnt in zip(groupings, self.groups, strict=False)]
+        matrices = Matrices(self._frame(table, rows), self.codings, {})
+        factors = [
+            EncodedFactor(grouping.name, own if rows is None else own[rows], matrices.random(grouping)[0])
+            for grouping, own in zip(groupings, codes, strict=True)
+        ]
+        X, offset = matrices.fixed(terms.fixed)[0], matrices.offset(terms.offsets)
+        return Encoded(X, offset, factors, rows, len(table), table.index)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything but `functions`, in types that JSON holds exactly."""
+        return {field.name: _to_json(getattr(self, field.name)) for field in fields(self) if field.name != "functions"}
+
+    @classmethod
+    def from_dict(cls, state: Mapping[str, Any], functions: Mapping[str, Callable] | None = None) -> "Encoder":
+        return cls(**{name: _from_json(value) for name, value in state.items()}, functions=dict(functions or {}))
+
+    def _frame(self, table: Table, rows: np.ndarray | None) -> Frame:
+        return Frame(table, rows, set(self.columns), self.memos, self.functions)
+
+    def _complete_rows(self, table: Table, variables: Iterable[Node]) -> np.ndarray | None:
+        used = {name for variable in variables for name in names_in(variable)}
+        return complete_rows(table[name] for name in self.columns if name in used)
+
+    def _codes(self, table: Table, grouping: Grouping, learnt: Memo) -> np.ndarray:
+        rows = self._complete_rows(table, grouping.variables)
+        frame, parts = self._frame(table, rows), []
+        for variable, levels in zip(grouping.variables, learnt["levels"], strict=True):
+            factor = frame.labels(variable)
+            with about(label(variable)):
+                parts.append(match_levels(levels, factor.levels).take(factor.codes))
+        codes = np.full(len(table), -1, np.int32)
+        found = parts[0] if len(parts) == 1 else match_rows(learnt["combinations"], np.column_stack(parts))
+        codes[slice(None) if rows is None else rows] = found
+        return codes
+
+
+def _to_json(value: Any) -> Any:
+    """An array becomes {"": [dtype, values]}; no other key is empty."""
+    if isinstance(value, np.ndarray):
+        return {"": [value.dtype.str, (value.astype(np.int64) if value.dtype.kind in "Mm" else value).tolist()]}
+    if isinstance(value, dict):
+        return {key: _to_json(item) for key, item in value.items()}
+    return list(map(_to_json, value)) if isinstance(value, list) else value
+
+
+def _from_json(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_from_json, value))
+    if not isinstance(value, dict):
+        return value
+    if "" not in value:
+        return {key: _from_json(item) for key, item in value.items()}
+    dtype, items = value[""]
+    if np.dtype(dtype).kind not in "biufMmO":
+        raise ValueError(f"an encoder holds no array of type {dtype!r}")
+    return np.array(items, dtype)

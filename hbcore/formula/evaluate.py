@@ -1,0 +1,148 @@
+"""The value of an expression on the chosen rows of a table."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from inspect import signature
+
+import numpy as np
+
+from .factor import Factor
+from .functions import CONSTANTS, FUNCTIONS, LEARNERS, apply_infix, apply_prefix
+from .syntax import Call, Chain, Literal, Name, Node, Parens, Prefix, label
+from .table import Table, read_column, suggest
+from .values import Memo, Value, categorical, numeric
+
+
+class _FromCaller(Exception):
+    """Carries an exception from the caller's own function past `about`, unchanged."""
+
+
+@contextmanager
+def about(subject: str) -> Iterator[None]:
+    """Name `subject` in any ValueError. NumPy's warnings are off, because every result is checked to be finite."""
+    try:
+        with np.errstate(all="ignore"):
+            yield
+        return
+    except ValueError as error:
+        raise ValueError(f"cannot use {subject!r}: {error}") from None
+    except _FromCaller as carrier:
+        original = carrier.args[0]
+    raise original
+
+
+class Frame:
+    """The rows `rows` of a table (all if None), where `columns` are the names that mean a column."""
+
+    def __init__(
+        self,
+        table: Table,
+        rows: np.ndarray | None,
+        columns: Collection[str],
+        memos: dict[str, Memo],
+        functions: Mapping[str, Callable],
+    ) -> None:
+        self.table, self.rows, self.columns, self.memos, self.functions = table, rows, columns, memos, functions
+        self.n_rows = len(table) if rows is None else len(rows)
+        self.called: dict[str, Callable] = {}  # those of `functions` that the formula uses
+
+    def keep(self, values: np.ndarray | Factor) -> np.ndarray | Factor:
+        return values if self.rows is None else values[self.rows]
+
+    def column(self, node: Node) -> np.ndarray | Factor:
+        """The value of `node`, which must be finite and vary by row."""
+        value = self.evaluate(node)
+        if not isinstance(value, np.ndarray | Factor) or len(value) != self.n_rows:
+            if isinstance(node, Name):
+                self.table.require(node.name)
+            raise ValueError("it is a constant, not a column")
+        return value if isinstance(node, Name) else self.finite(value, "it")
+
+    def numbers(self, node: Node) -> np.ndarray:
+        with about(label(node)):
+            values = numeric(self.column(node))
+            if values.ndim == 2 and values.shape[1] > 1:
+                raise ValueError(f"it has {values.shape[1]} columns, where one is needed")
+            return values.reshape(self.n_rows)
+
+    def labels(self, node: Node) -> Factor:
+        with about(label(node)):
+            return categorical(self.column(node))
+
+    def finite(self, values: np.ndarray | Factor, subject: str) -> np.ndarray | Factor:
+        if isinstance(values, np.ndarray) and values.dtype.kind == "f" and not np.isfinite(values).all():
+            bad = np.argwhere(~np.isfinite(values))
+            row = bad[0, 0] if self.rows is None else self.rows[bad[0, 0]]
+            others = f" and not finite in {n:,} more" if (n := len(np.unique(bad[:, 0])) - 1) else ""
+            raise ValueError(
+                f"{subject} is {values[tuple(bad[0])]} in row {row} (counting from 0){others}; "
+                "correct or remove such rows"
+            )
+        return values
+
+    def evaluate(self, node: Node) -> Value:
+        match node:
+            case Name(name) if name in self.columns:
+                return self.finite(self.keep(self.table[name].values), f"column {name!r}")
+            case Name(name) if name in CONSTANTS:
+                return CONSTANTS[name]
+            case Literal(value, _):
+                return value
+            case Parens(inner):
+                return self.evaluate(inner)
+            case Prefix(operator, operand):
+                result = apply_prefix(operator, self.evaluate(operand))
+            case Chain(first, rest):
+                result = self.evaluate(first)
+                for operator, operand in rest:
+                    result = apply_infix(operator, result, self.evaluate(operand))
+            case Call(function, _) if function in self.functions:
+                return self.call_passed(node)
+            case Call():
+                result = self.call_listed(node)
+            case _:
+                raise ValueError(f"{label(node)!r} is not a column")
+        return result.item() if isinstance(result, np.ndarray | np.generic) and result.ndim == 0 else result
+
+    def arguments(self, call: Call) -> tuple[list[Value], dict[str, Value]]:
+        keywords = [keyword for keyword, _ in call.arguments if keyword]
+        if len(set(keywords)) < len(keywords):
+            raise ValueError(f"{call.function}() is given the same argument twice")
+        positional = [self.evaluate(node) for keyword, node in call.arguments if not keyword]
+        return positional, {keyword: self.evaluate(node) for keyword, node in call.arguments if keyword}
+
+    def call_listed(self, call: Call) -> Value:
+        function = FUNCTIONS.get(call.function) or LEARNERS.get(call.function)
+        if function is None:
+            hint = suggest(call.function, [*self.functions, *FUNCTIONS, *LEARNERS])
+            raise ValueError(f"{call.function!r} is not a known function (pass your own in functions=); {hint}")
+        positional, named = self.arguments(call)
+        named = {keyword.lower().replace(".", "_"): value for keyword, value in named.items()}
+        if call.function in LEARNERS:
+            positional.insert(0, self.memos.setdefault(str(call), {}))
+        try:
+            signature(function).bind(*positional, **named)
+        except TypeError as error:
+            raise ValueError(f"wrong arguments to {call.function}(): {error}") from None
+        return function(*positional, **named)
+
+    def call_passed(self, call: Call) -> Value:
+        function = self.called[call.function] = self.functions[call.function]
+        positional, named = self.arguments(call)
+        try:
+            result = function(*map(_own_copy, positional), **{key: _own_copy(x) for key, x in named.items()})
+        except Exception as error:
+            raise _FromCaller(error) from None
+        values, missing = read_column(result, f"the result of {call.function}()")
+        if len(values) != self.n_rows:
+            raise ValueError(f"{call.function}() gave {len(values):,} values for {self.n_rows:,} rows")
+        if missing is not None:
+            self.finite(np.where(missing, np.nan, 0), f"the result of {call.function}()")
+        return values
+
+
+def _own_copy(value: Value) -> Value:
+    """The caller's function may write to its argument, but not to the table."""
+    if isinstance(value, Factor):
+        return value.labels()
+    return value.copy() if isinstance(value, np.ndarray) else value

@@ -1,0 +1,177 @@
+"""Categorical values as integer codes, and the matching of levels between tables of different types."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, date, datetime, timedelta
+from typing import Any
+
+import numpy as np
+
+from .._native.codes import number_objects, number_rows
+from .contrasts import Contrast
+
+
+@dataclass(slots=True)
+class Factor:
+    codes: np.ndarray  # int32; -1 where missing, until those rows are dropped
+    levels: np.ndarray  # distinct: numbers, dates, or objects of one kind (usually text)
+    declared: bool = True  # false for a column of text, which may hold numbers that were misread
+    contrast: Contrast | None = None
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def __getitem__(self, rows: np.ndarray) -> "Factor":
+        return replace(self, codes=self.codes[rows])
+
+    def labels(self) -> np.ndarray:
+        return self.levels.take(self.codes)
+
+    def reordered(self, order: Sequence[int] | np.ndarray) -> "Factor":
+        """With the levels at positions `order`. Rows of any other level become missing."""
+        rank = np.full(len(self.levels) + 1, -1, np.int32)  # the extra entry keeps -1 missing
+        rank[order] = np.arange(len(order), dtype=np.int32)
+        return Factor(rank.take(self.codes), self.levels[order], self.declared, self.contrast)
+
+    def sorted(self) -> "Factor":
+        if self.levels.dtype != object:
+            return self.reordered(self.levels.argsort())
+        keys = self.levels.tolist()
+        try:
+            order = sorted(range(len(keys)), key=keys.__getitem__)
+        except TypeError:  # objects with no order of their own, such as members of an Enum
+            order = np.argsort(plain(self.levels)).tolist()
+        return self.reordered(order)
+
+    def observed(self) -> "Factor":
+        seen = np.zeros(len(self.levels), bool)
+        seen[self.codes] = True
+        return self if seen.all() else self.reordered(np.flatnonzero(seen))
+
+
+def number(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Codes in order of first appearance, and the first row with each."""
+    kind = values.dtype.kind
+    if kind in "OST":
+        return number_objects(values.tolist())
+    if kind == "f":
+        values = values.astype(np.float64, copy=False) + 0.0  # -0.0 and 0.0 are one level
+    elif values.itemsize < 4:
+        values = values.astype(np.int32)
+    return number_rows(np.ascontiguousarray(values).view(np.uint32).reshape(len(values), values.itemsize // 4))
+
+
+def as_factor(values: np.ndarray | Factor) -> Factor:
+    """The observed levels of `values`, sorted unless they have an order already."""
+    if isinstance(values, Factor):
+        return values.observed()
+    codes, firsts = number(values)
+    return Factor(codes, values[firsts]).sorted()
+
+
+def combine(factors: Sequence[Factor]) -> tuple[np.ndarray, np.ndarray]:
+    """Codes of the observed combinations, in dictionary order, and each combination as a row of the factors' codes."""
+    rows = np.column_stack([factor.codes for factor in factors])
+    codes, firsts = number_rows(rows.view(np.uint32))
+    combined = Factor(codes, rows[firsts]).reordered(np.lexsort(rows[firsts].T[::-1]))
+    return combined.codes, combined.levels
+
+
+def combination_labels(levels: Sequence[np.ndarray], combinations: np.ndarray) -> np.ndarray:
+    """'x:y' for each combination. A part with a colon or a quote is quoted, so different groups never share a label."""
+    parts = []
+    for own, codes in zip(levels, combinations.T, strict=True):
+        texts = ['"' + s.replace('"', '""') + '"' if ":" in s or '"' in s else s for s in level_names(own)]
+        parts.append(np.array(texts, object)[codes])
+    return np.array(list(map(":".join, zip(*parts, strict=True))), object)
+
+
+def level_names(levels: np.ndarray) -> list[str]:
+    if levels.dtype.kind == "M":
+        return np.datetime_as_string(levels, unit="auto").tolist()
+    return list(map(level_name, levels.tolist() if levels.dtype.kind in "biu" else levels))
+
+
+def level_name(level: object) -> str:
+    """A whole float reads as an integer, since one NaN turns a column of integers into floats."""
+    return str(level).removesuffix(".0") if isinstance(level, float | np.floating) else str(level)
+
+
+def plain(levels: np.ndarray) -> np.ndarray:
+    """Levels as numbers, NumPy dates (in UTC) or text: the forms that can be compared and saved."""
+    if levels.dtype != object or not len(levels) or isinstance(levels[0], str):
+        return levels
+    if isinstance(levels[0], date):
+        aware = isinstance(levels[0], datetime) and levels[0].tzinfo is not None
+        return np.array([t.astimezone(UTC).replace(tzinfo=None) for t in levels] if aware else levels, "M8[us]")
+    if isinstance(levels[0], timedelta):
+        return levels.astype("m8[us]")
+    return np.array(level_names(levels), object)
+
+
+def parse_number(text: str) -> int | float | None:
+    """The finite number that `text` spells, exactly if it is an integer."""
+    try:
+        value = float(text)
+    except ValueError:
+        return None
+    if "_" in text or value - value != 0:
+        return None
+    return int(text) if len(text) < 100 and text.strip().lstrip("+-").isdigit() else value
+
+
+def match_rows(known: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """The position of each row of int32 codes among the distinct `known` rows, or -1."""
+    return _positions(number_rows(np.concatenate([known, new], dtype=np.int32).view(np.uint32))[0], len(known))
+
+
+def match_levels(known: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """The position of each of `new` among the distinct `known`, or -1. Text matches the number or date it spells."""
+    known, new = plain(known), plain(new)
+    if not (len(known) and len(new)):
+        return np.full(len(new), -1, np.int32)
+    if _kind(known) != _kind(new):
+        known, new = _read_as(known, new), _read_as(new, known)
+    elif known.dtype != new.dtype and _kind(known) == "numbers":
+        known, new = _exact(known, new), _exact(new, known)
+    codes, _ = number(np.concatenate([known, new]))
+    if codes[len(known) - 1] != len(known) - 1:
+        repeat = known[np.argmax(codes != np.arange(len(codes)))]
+        raise ValueError(f"several levels spell {repeat}, so the match is ambiguous; give the levels as text")
+    return _positions(codes, len(known))
+
+
+def _positions(codes: np.ndarray, n_known: int) -> np.ndarray:
+    return np.where(codes[n_known:] < n_known, codes[n_known:], np.int32(-1))
+
+
+def _kind(levels: np.ndarray) -> str:
+    return {"O": "text", "M": "dates", "m": "durations"}.get(levels.dtype.kind, "numbers")
+
+
+def _exact(levels: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """Python numbers, which compare exactly across types."""
+    if levels.dtype.kind == "f":
+        if other.dtype.kind == "f":  # 0.1 in single precision means 0.1
+            return levels if levels.itemsize >= 8 else levels.astype(str).astype(np.float64)
+        if np.abs(levels).max() >= 2.0 ** (np.finfo(levels.dtype).nmant + 1):
+            raise ValueError("ids this large lose digits as floats; give them as integers or text")
+    return levels.astype(object)
+
+
+def _read_as(levels: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """`levels` in a form that compares with `other`, which is of a different kind."""
+    own, wanted = _kind(levels), _kind(other)
+    if wanted == "text":
+        return _exact(levels, other) if own == "numbers" else levels
+    if own == "text" and wanted == "numbers":
+        read: Any = {"true": 1, "false": 0}.get if other.dtype == bool else {}.get
+        numbers = [read(text.lower(), parse_number(text)) for text in levels]
+        if any(value is not None for value in numbers):
+            return np.array([text if x is None else x for text, x in zip(levels, numbers, strict=True)], object)
+    if own == "text" and wanted == "dates" and all(text[4:5] == "-" for text in levels):
+        return levels.astype("M8[us]")
+    raise ValueError(
+        f"{own} such as {level_name(levels[0])!r} cannot match {wanted} such as {level_name(other[0])!r}; "
+        "convert them to one type"
+    )

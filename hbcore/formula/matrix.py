@@ -1,0 +1,228 @@
+"""Model matrices, with R's columns in R's order."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import product
+from math import prod
+
+import numpy as np
+
+from .._runtime import require_memory
+from .contrasts import MAX_POLY_LEVELS, Contrast, contrast_names, contrast_rows
+from .evaluate import Frame, about
+from .factor import Factor, level_names, match_levels, plain
+from .syntax import Call, Node, label
+from .table import examples
+from .terms import Grouping, TermList, term_label
+from .values import Memo, categorical, level_position, numeric, refuse_misread_numbers, whole_number
+
+MAX_COLUMNS = 50_000
+INTERCEPT = "Intercept"
+
+ColumnName = tuple[str, ...]  # one part for each variable of the term
+
+
+@dataclass(slots=True)
+class Variable:
+    """A predictor's values and its coding. `full` asks a factor for one indicator a level rather than contrasts."""
+
+    name: str
+    values: np.ndarray  # a factor's codes, or numbers shaped (columns, n)
+    coding: Memo  # {"width"} or {"levels", "contrast", "omitted"}
+
+    @property
+    def is_factor(self) -> bool:
+        return "levels" in self.coding
+
+    def width(self, full: bool) -> int:
+        return len(self.coding["levels"]) - (not full) if self.is_factor else len(self.values)
+
+    def names(self, full: bool) -> list[str]:
+        if self.is_factor:
+            levels = level_names(self.coding["levels"])
+            parts = levels if full else contrast_names(self.coding["contrast"], levels, self.coding["omitted"])
+            return [f"{self.name}[{part}]" for part in parts]
+        return [self.name] if len(self.values) == 1 else [f"{self.name}[{j + 1}]" for j in range(len(self.values))]
+
+    def rows(self, full: bool) -> np.ndarray:
+        if not self.is_factor:
+            return self.values
+        n_levels = len(self.coding["levels"])
+        if full:
+            return self.values == np.arange(n_levels, dtype=np.int32)[:, None]
+        return contrast_rows(self.coding["contrast"], self.values, n_levels, self.coding["omitted"])
+
+
+class Matrices:
+    """Builds X and Z on a frame. A variable that `codings` lacks is learnt from the frame and added to it."""
+
+    def __init__(self, frame: Frame, codings: dict[str, Memo], contrasts: Mapping[str, Contrast]) -> None:
+        self.frame, self.codings, self.contrasts = frame, codings, contrasts
+        self.contrasts_used: set[str] = set()
+        self.variables: dict[str, Variable] = {}
+
+    def fixed(self, terms: TermList) -> tuple[np.ndarray, list[str], dict[str, slice]]:
+        rows, names, spans = self.transposed(terms)
+        return rows.T, _distinct(names), spans
+
+    def offset(self, nodes: list[Node]) -> np.ndarray | None:
+        return np.sum([self.frame.numbers(node) for node in nodes], axis=0) if nodes else None
+
+    def random(self, grouping: Grouping) -> tuple[np.ndarray, list[str], tuple[int, ...]]:
+        """Z, its column names and its covariance blocks, from all the terms on one grouping factor."""
+        columns: dict[frozenset[str], tuple[ColumnName, np.ndarray]] = {}  # by set of parts: a:b is b:a
+        blocks: dict[frozenset[frozenset[str]], None] = {}
+        for term in grouping.terms:
+            rows, names, _ = self.transposed(term.effects, beside=len(columns))
+            _distinct(names)
+            for block in [range(len(names))] if term.correlated else [range(j, j + 1) for j in range(len(names))]:
+                new = {frozenset(names[j]): (names[j], rows[j]) for j in block}
+                if frozenset(new) in blocks:
+                    continue
+                if repeated := [":".join(columns[key][0]) for key in new if key in columns]:
+                    raise ValueError(
+                        f"({term.source}) repeats {examples(repeated)} from an earlier term on {grouping.name!r}; "
+                        f"write (x | {grouping.name}) alone for correlated effects, or (1 | {grouping.name}) + "
+                        f"(0 + x | {grouping.name}) for independent ones"
+                    )
+                blocks[frozenset(new)] = None
+                columns |= new
+        Z = np.stack([row for _, row in columns.values()], axis=1)
+        return Z, _distinct([name for name, _ in columns.values()]), tuple(map(len, blocks))
+
+    def transposed(self, terms: TermList, beside: int = 0) -> tuple[np.ndarray, list[ColumnName], dict[str, slice]]:
+        """The matrix with a row for each column, the columns' names, and the columns of each term."""
+        coded = _code_terms([[self.variable(node) for node in term] for term in terms.terms], terms.intercept)
+        widths = [prod(variable.width(full) for variable, full in term) for term in coded]
+        n_rows, width = self.frame.n_rows, terms.intercept + sum(widths)
+        if width + beside > MAX_COLUMNS or width * n_rows > 2**24:
+            _require_room(n_rows, width + beside, terms, widths)
+        matrix = np.empty((width, n_rows))
+        matrix[: terms.intercept] = 1
+        names: list[ColumnName] = [(INTERCEPT,)] * terms.intercept
+        spans = {INTERCEPT: slice(0, 1)} if terms.intercept else {}
+        for nodes, term, size in zip(terms.terms, coded, widths, strict=True):
+            span = spans[term_label(nodes)] = slice(len(names), len(names) + size)
+            # The first variable changes fastest.
+            names += [parts[::-1] for parts in product(*(variable.names(full) for variable, full in term[::-1]))]
+            if len(term) == 1:
+                matrix[span] = term[0][0].rows(term[0][1])
+            else:
+                with about(term_label(nodes)):
+                    _multiply([variable.rows(full) for variable, full in term], matrix[span])
+                    self.frame.finite(matrix[span].T, "the product")
+        return matrix, names, spans
+
+    def variable(self, node: Node) -> Variable:
+        key = str(node)
+        if key not in self.variables:
+            with about(label(node)):
+                value = self.frame.column(node)
+                if key not in self.codings:
+                    self.codings[key] = self.learn(node, value)
+                self.variables[key] = Variable(label(node), _encode(value, self.codings[key]), self.codings[key])
+        return self.variables[key]
+
+    def learn(self, node: Node, value: np.ndarray | Factor) -> Memo:
+        if isinstance(value, np.ndarray):
+            if value.dtype != bool or value.ndim == 2:
+                return {"width": prod(value.shape[1:])}
+            value, levels = Factor(value.astype(np.int32), np.array([False, True])), np.array([False, True])
+        else:
+            levels = plain(value.observed().levels)
+        if not value.declared:
+            if levels.dtype != object:  # dates held as objects
+                return {"width": 1}
+            refuse_misread_numbers(levels)
+        if len(levels) < 2:
+            raise ValueError(
+                f"its only level is {level_names(levels)[0]!r}, so it has no effect to estimate; remove it"
+            )
+        # contrasts={"g": ...} also reaches factor(g), relevel(g, ...) and the like
+        inner = node
+        while label(inner) not in self.contrasts and isinstance(inner, Call) and inner.arguments:
+            inner = inner.arguments[0][1]
+        self.contrasts_used.add(label(inner))
+        contrast = value.contrast or self.contrasts.get(label(inner)) or Contrast()
+        return {"levels": levels, "contrast": contrast.kind, "omitted": _omitted_level(contrast, levels)}
+
+
+def _omitted_level(contrast: Contrast, levels: np.ndarray) -> int:
+    if contrast.kind == "poly" and len(levels) > MAX_POLY_LEVELS:
+        raise ValueError(f"polynomial contrasts allow {MAX_POLY_LEVELS} levels, not {len(levels):,}; use poly(x, 3)")
+    if contrast.reference is None and contrast.position is None:
+        return len(levels) - 1 if contrast.kind == "sum" else 0
+    if contrast.kind not in ("treatment", "sum"):
+        raise ValueError(f"{contrast.kind} contrasts have no reference level")
+    if contrast.position is not None:
+        return whole_number(contrast.position, "base", 1, len(levels)) - 1
+    return level_position(levels, contrast.reference)
+
+
+def _encode(value: np.ndarray | Factor, coding: Memo) -> np.ndarray:
+    if "levels" not in coding:
+        rows = np.atleast_2d(numeric(value).T)
+        if len(rows) != coding["width"]:
+            raise ValueError(f"it has {len(rows)} columns, but had {coding['width']} in the fit")
+        return rows
+    factor = categorical(value)
+    positions = match_levels(coding["levels"], factor.levels)
+    if (positions < 0).any():
+        unseen, seen = level_names(factor.levels[positions < 0]), level_names(coding["levels"])
+        raise ValueError(f"the fit has no estimate for the level {examples(unseen)}; its levels are {examples(seen)}")
+    return positions.take(factor.codes)
+
+
+def _code_terms(terms: list[list[Variable]], intercept: bool) -> list[list[tuple[Variable, bool]]]:
+    """Pair each variable with whether it is coded in full.
+
+    R's rule (Chambers and Hastie, Statistical Models in S): a factor takes contrasts if the rest of its term lies
+    within an earlier term. Without an intercept, the first factor of all is coded in full to take its place.
+    """
+    earlier: defaultdict[int, set[int]] = defaultdict(set)  # the earlier terms that hold each variable
+    whole_terms: set[frozenset[int]] = {frozenset()}
+    coded = []
+    for position, term in enumerate(terms):
+        members, pairs = frozenset(map(id, term)), []
+        for variable in term:
+            full = False
+            if variable.is_factor:
+                rest = members - {id(variable)}
+                spanned = rest in whole_terms or set.intersection(*(earlier[member] for member in rest))
+                full, intercept = not (spanned and intercept), True
+            pairs.append((variable, full))
+        coded.append(pairs)
+        whole_terms.add(members)
+        for member in members:
+            earlier[member].add(position)
+    return coded
+
+
+def _multiply(factors: list[np.ndarray], out: np.ndarray) -> None:
+    """Every product of one row from each of `factors`, the first changing fastest."""
+    size = len(factors[0])
+    out[:size] = factors[0]
+    for rows in factors[1:]:
+        np.multiply(
+            rows[1:, None], out[:size], out=out[size : size * len(rows)].reshape(len(rows) - 1, *out[:size].shape)
+        )
+        out[:size] *= rows[0]
+        size *= len(rows)
+
+
+def _require_room(n_rows: int, width: int, terms: TermList, widths: list[int]) -> None:
+    advice = "use fewer terms"
+    if widths and max(widths) > 1:
+        widest = term_label(terms.terms[widths.index(max(widths))])
+        advice = f"{widest!r} has {max(widths):,} columns, and a factor with many levels fits better as (1 | g)"
+    if width > MAX_COLUMNS:
+        raise ValueError(f"the model matrix would have {width:,} columns, over the limit of {MAX_COLUMNS:,}; {advice}")
+    require_memory(2 * 8 * n_rows * width, f"a model matrix of {n_rows:,} rows and {width:,} columns", advice)
+
+
+def _distinct(names: list[ColumnName]) -> list[str]:
+    joined = list(map(":".join, names))
+    if len(set(joined)) < len(joined):
+        raise ValueError(f"two columns would be named {Counter(joined).most_common(1)[0][0]!r}; rename one in the data")
+    return joined

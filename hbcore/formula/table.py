@@ -1,0 +1,232 @@
+"""Columns of a pandas, Polars or Arrow table, or of a dict, as NumPy arrays and factors.
+
+Each library is read directly: narwhals costs 0.18 ms a column on a pandas frame, against 0.013 ms. It serves the rest.
+"""
+
+import sys
+from collections.abc import Collection, Iterable, Mapping
+from datetime import date
+from decimal import Decimal
+from difflib import get_close_matches
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .factor import Factor, level_name, number
+
+
+class Column(NamedTuple):
+    values: np.ndarray | Factor  # arbitrary where missing
+    missing: np.ndarray | None  # None if nothing is
+
+
+class Table:
+    """Reads only the columns asked for, each once."""
+
+    def __init__(self, data: Any) -> None:
+        self.index = None
+        self.n_rows: int | None = None  # a dict has the length of the columns that are read
+        if isinstance(data, Mapping):
+            keys = list(data)
+        elif isinstance(data, np.ndarray) and data.dtype.names:
+            keys = list(data.dtype.names)
+        elif _is(data, "pyarrow", "Table") or _is(data, "pyarrow", "RecordBatch"):
+            keys, self.n_rows = data.column_names, len(data)
+        elif _is(data, "polars", "DataFrame"):
+            keys, self.n_rows = data.columns, len(data)
+        else:
+            data = data if _is(data, "pandas", "DataFrame") else _to_pandas(data)
+            keys, self.n_rows, self.index = data.columns.tolist(), len(data), data.index
+        self.data = data
+        self.keys = dict(zip(map(str, keys), keys, strict=True))
+        self.all_keys = keys
+        self.columns: dict[str, Column] = {}
+
+    def __len__(self) -> int:
+        if self.n_rows is None and self.keys:
+            self[next(iter(self.keys))]
+        return self.n_rows or 0
+
+    def __getitem__(self, name: str) -> Column:
+        if name not in self.columns:
+            self.require(name)
+            if len(self.keys) < len(self.all_keys) and list(map(str, self.all_keys)).count(name) > 1:
+                raise ValueError(f"the data has several columns named {name!r}; rename or drop the others")
+            self.columns[name] = self.read(self.data[self.keys[name]], f"column {name!r}")
+        return self.columns[name]
+
+    def require(self, name: str) -> None:
+        if name not in self.keys:
+            in_index = self.index is not None and name in self.index.names
+            hint = "it is in the index, so call reset_index()" if in_index else suggest(name, self.keys)
+            raise ValueError(f"the data has no column {name!r}; {hint}")
+
+    def read(self, values: Any, what: str) -> Column:
+        """`values` as a column of this table."""
+        column = read_column(values, what)
+        if self.n_rows is None:
+            self.n_rows = len(column.values)
+        if len(column.values) != self.n_rows:
+            raise ValueError(f"{what} has {len(column.values):,} values, but the data has {self.n_rows:,} rows")
+        return column
+
+
+def complete_rows(columns: Iterable[Column]) -> np.ndarray | None:
+    """Positions of the rows with nothing missing; None if that is all of them."""
+    masks = [column.missing for column in columns if column.missing is not None]
+    return np.flatnonzero(~np.logical_or.reduce(masks)) if masks else None
+
+
+def suggest(name: str, choices: Collection[str]) -> str:
+    folded = {choice.lower(): choice for choice in choices}
+    if close := get_close_matches(name[:100].lower(), folded, n=1):
+        return f"did you mean {folded[close[0]]!r}?"
+    return f"the choices are {examples(list(choices))}" if choices else "there is none to choose from"
+
+
+def examples(texts: list[str], limit: int = 8) -> str:
+    return ", ".join(map(repr, texts[:limit])) + (f" and {len(texts) - limit:,} more" if len(texts) > limit else "")
+
+
+def read_column(values: Any, what: str) -> Column:
+    try:
+        if isinstance(values, np.ndarray):
+            return _from_numpy(values)
+        if _is(values, "pandas", "Series") or _is(values, "pandas", "Index"):
+            return _from_numpy(values.to_numpy()) if isinstance(values.dtype, np.dtype) else _from_pandas(values.array)
+        if _is(values, "pandas.api.extensions", "ExtensionArray"):
+            return _from_pandas(values)
+        if _is(values, "polars", "Series"):
+            return _from_polars(values)
+        if _is(values, "pyarrow", "ChunkedArray") or _is(values, "pyarrow", "Array"):
+            return _from_arrow(values)
+        array = np.asarray(values)
+        return _from_numpy(np.array(values, object) if array.dtype.kind in "US" else array)  # NaN must not be "nan"
+    except (TypeError, ValueError) as error:
+        raise (TypeError if isinstance(error, TypeError) else ValueError)(f"cannot use {what}: {error}") from None
+
+
+def _is(value: object, module: str, name: str) -> bool:
+    """`isinstance`, without importing a library that the caller has not."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def _to_pandas(data: Any) -> Any:
+    import narwhals
+
+    frame = narwhals.from_native(data, pass_through=True)
+    if isinstance(frame, narwhals.DataFrame):
+        return frame.to_pandas()
+    hint = "; collect it first" if isinstance(frame, narwhals.LazyFrame) else ""
+    raise TypeError(
+        f"data must be a pandas, Polars or Arrow table or a dict of arrays, not {type(data).__name__}{hint}"
+    )
+
+
+def _column(values: np.ndarray | Factor, missing: np.ndarray) -> Column:
+    return Column(values, missing if missing.any() else None)
+
+
+def _from_numpy(values: np.ndarray) -> Column:
+    kind = values.dtype.kind
+    if kind in "cV":
+        raise TypeError(f"its type is {values.dtype}, not real numbers, dates or labels")
+    if values.ndim != 1 and not (values.ndim == 2 and values.shape[1] and kind in "biuf"):
+        raise ValueError(f"it must have one value a row, but its shape is {values.shape}")
+    if type(values) is not np.ndarray:
+        column = _from_numpy(np.asarray(values))
+        masked = np.asarray(np.ma.getmaskarray(values).any(axis=tuple(range(1, values.ndim))))
+        return _column(column.values, masked if column.missing is None else masked | column.missing)
+    if kind in "biu":
+        return Column(values, None)
+    if kind in "fMm":
+        missing = np.isnan(values)
+        return _column(values, missing if values.ndim == 1 else missing.any(axis=1))
+    codes, firsts = number(values)
+    return _from_codes(codes, values[firsts], declared=False)
+
+
+def _from_pandas(array: Any) -> Column:
+    if array.dtype.name == "category":
+        return _from_codes(array.codes, array.categories.to_numpy(), declared=True)
+    if hasattr(array.dtype, "pyarrow_dtype"):
+        return _from_arrow(array.__arrow_array__())
+    if array.dtype.kind in "biuf" and hasattr(array.dtype, "numpy_dtype"):  # nullable; integers keep all their digits
+        values = array.to_numpy(array.dtype.numpy_dtype, na_value=array.dtype.numpy_dtype.type(0))
+        return _column(values, array.isna() | np.isnan(values))
+    codes, uniques = array.factorize()
+    return _from_codes(codes, np.asarray(uniques, object), declared=False)
+
+
+def _from_polars(series: Any) -> Column:
+    polars = sys.modules["polars"]
+    if series.dtype == polars.Enum:
+        codes = series.to_physical().cast(polars.Int32).fill_null(-1).to_numpy()
+        return _from_codes(codes, series.dtype.categories.to_numpy(), declared=True)
+    if series.dtype in (polars.String, polars.Categorical):  # Polars orders a Categorical as text
+        codes, firsts = number(series.cast(polars.Categorical).to_physical().fill_null(2**32 - 1).to_numpy())
+        column = _from_codes(codes, series.gather(firsts).cast(polars.String).to_numpy(), declared=False)
+        if isinstance(column.values, Factor):
+            column.values.declared = series.dtype == polars.Categorical
+        return column
+    if series.null_count() and (series.dtype.is_integer() or series.dtype == polars.Boolean):
+        return Column(series.fill_null(strategy="zero").to_numpy(), series.is_null().to_numpy())
+    return _from_numpy(series.to_numpy())
+
+
+def _from_arrow(array: Any) -> Column:
+    pyarrow = sys.modules["pyarrow"]
+    types, declared = pyarrow.types, pyarrow.types.is_dictionary(array.type)
+    if declared or str(array.type) in ("string", "large_string", "string_view"):
+        array = array if declared else array.dictionary_encode()
+        array = array.combine_chunks() if isinstance(array, pyarrow.ChunkedArray) else array
+        labels = array.dictionary.to_numpy(zero_copy_only=False)
+        codes = array.indices.cast(pyarrow.int32()).fill_null(-1).to_numpy()
+        if declared:  # a dictionary may repeat an entry
+            distinct, firsts = number(labels)
+            codes, labels = np.append(distinct, -1).take(codes), labels[firsts]
+        return _from_codes(codes, labels, declared)
+    if array.null_count and (types.is_integer(array.type) or types.is_boolean(array.type)):
+        zero = pyarrow.scalar(0).cast(array.type)
+        return Column(np.asarray(array.fill_null(zero)), np.asarray(array.is_null()))
+    return _from_numpy(np.asarray(array))
+
+
+def _from_codes(codes: np.ndarray, labels: np.ndarray, declared: bool) -> Column:
+    """A column from distinct labels of any type. Unless `declared` categorical, numbers are numbers and text sorts."""
+    factor = Factor(codes.astype(np.int32), labels.astype(object) if labels.dtype.kind in "UST" else labels, declared)
+    if factor.levels.dtype != object:
+        factor = factor.reordered(np.flatnonzero(labels == labels))
+    elif set(map(type, factor.levels.tolist())) != {str}:
+        factor = factor.reordered([i for i, label in enumerate(factor.levels) if not _is_missing(label)])
+        labels = _of_one_type(factor.levels.tolist())
+        distinct, firsts = number(labels)  # 7 and "7" have become one level
+        factor = Factor(np.append(distinct, np.int32(-1)).take(factor.codes), labels[firsts], declared)
+    if declared:
+        return _column(factor, factor.codes < 0)
+    if factor.levels.dtype == object:
+        return _column(factor.sorted(), factor.codes < 0)
+    return _column(factor.labels() if len(factor.levels) else np.zeros(len(codes)), factor.codes < 0)
+
+
+def _is_missing(value: Any) -> bool:
+    return value is None or type(value).__name__ == "NAType" or bool(value != value)
+
+
+def _of_one_type(labels: list) -> np.ndarray:
+    types = set(map(type, labels))
+    if types and (types <= {bool, np.bool_} or types in ({np.datetime64}, {np.timedelta64})):
+        return np.array(labels)
+    if all(issubclass(each, Real | Decimal | np.bool_) for each in types):
+        if not all(label == label // 1 for label in labels if abs(label) < 1e28) or np.inf in map(abs, labels):
+            return np.array(labels, np.float64)
+        if all(abs(label) < 2**63 for label in labels):
+            return np.array(list(map(int, labels)), np.int64)
+        if any(issubclass(each, float | np.floating) for each in types):
+            return np.array(labels, np.float64)
+    elif types == {bytes}:
+        labels = [label.decode() for label in labels]
+    elif len(types) == 1 and (not issubclass(types.pop(), str) or isinstance(labels[0], date)):
+        return np.fromiter(labels, object, len(labels))
+    return np.array(list(map(level_name, labels)), object)
