@@ -28,4 +28,4 @@ def _read(name: str) -> Any:
     import pandas as pd
 
     with (files(__name__) / f"{name}.csv").open("rb") as file:
-        return pd.read_csv(file, float_precision="round_trip")
+        return pd.read_csv(file)
