@@ -6,8 +6,8 @@ import sys
 import threading
 import time
 import warnings
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import cache
 from pathlib import Path
@@ -128,6 +128,13 @@ _SINGLE_BLAS_THREAD = _SingleBlasThread()
 def single_blas_thread() -> AbstractContextManager[None]:
     """A context in which numpy's and scipy's BLAS use one thread. It nests; each worker thread enters it too."""
     return _SINGLE_BLAS_THREAD
+
+
+def drain(waiting: deque[T]) -> Iterator[T]:
+    """Take items from a queue that other threads share, until it is empty."""
+    with suppress(IndexError):
+        while True:
+            yield waiting.popleft()
 
 
 def run_on_threads(

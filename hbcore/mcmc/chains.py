@@ -16,6 +16,7 @@ from hbcore._runtime import (
     ConvergenceWarning,
     NotEnoughMemoryError,
     available_cores,
+    drain,
     require_memory,
     run_on_threads,
     single_blas_thread,
@@ -91,11 +92,7 @@ def _advance_in_turns(chains: list[Chain], threads: int, tick: Callable[[], None
 
     def work() -> None:
         with single_blas_thread():
-            while True:
-                try:
-                    chain = waiting.popleft()
-                except IndexError:
-                    return
+            for chain in drain(waiting):
                 if chain.advance(_SLICE_SECONDS):
                     waiting.append(chain)
 

@@ -1,8 +1,8 @@
 """R-hat, effective sample sizes and Monte Carlo errors of arrays shaped (chain, draw, ...)."""
 
 import math
+from collections import deque
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,13 +10,13 @@ from numpy.typing import ArrayLike
 from scipy.special import chdtri, ndtri
 
 from hbcore._native.diagnostics import Diagnoser
-from hbcore._runtime import require_memory, run_interruptibly
+from hbcore._runtime import available_cores, drain, require_memory, run_on_threads
 
 FEWEST_DRAWS = 4  # a chain: two for each half
 FEWEST_EFFECTIVE_DRAWS = 100  # below this the diagnostics themselves cannot be trusted
 _FALSE_ALARM_RATE = 0.002
 _BATCH_VALUES = 2**17  # a megabyte, which stays in cache
-_SLOW_TO_SORT = 2**19  # draws of one quantity; more could delay Ctrl-C
+_VALUES_IN_FLIGHT = 2**20  # over all threads, to bound the working memory
 _WORKING_BYTES_A_DRAW = 130
 
 
@@ -42,9 +42,18 @@ def map_quantities(
     each = draws.shape[0] * draws.shape[1]
     batch = max(_BATCH_VALUES // max(each, 1), 1)
     results = np.empty((len(chosen), n_results))
-    for start in range(0, len(chosen), batch):
-        work = partial(function, by_quantity[np.unravel_index(chosen[start : start + batch], shape)])
-        results[start : start + batch] = run_interruptibly(work) if each > _SLOW_TO_SORT else work()
+    starts = deque(range(0, len(chosen), batch))
+
+    def work() -> None:
+        for start in drain(starts):
+            rows = slice(start, start + batch)
+            results[rows] = function(by_quantity[np.unravel_index(chosen[rows], shape)])
+
+    if each * len(chosen) <= _BATCH_VALUES:
+        work()
+    else:  # also so that Ctrl-C need not wait for a long sort
+        threads = min(available_cores(), len(starts), max(_VALUES_IN_FLIGHT // (each * batch), 1))
+        run_on_threads([work] * threads, starts.clear)
     return results
 
 
@@ -55,18 +64,18 @@ def _normal_scores(n: int) -> np.ndarray:
 
 
 def diagnostics_function(chains: int, draws: int) -> Callable[[np.ndarray], np.ndarray]:
-    """The function for `map_quantities` that gives the four `Diagnostics`. It is for one thread at a time."""
+    """The function for `map_quantities` that gives the four `Diagnostics`."""
     if chains == 0 or draws < FEWEST_DRAWS:
         return lambda batch: np.full((len(batch), 4), np.nan)
     require_memory(_WORKING_BYTES_A_DRAW * chains * draws, f"diagnosing {chains * draws:,} draws", "thin the chains")
     half, odd = divmod(draws, 2)
-    diagnoser = Diagnoser(2 * chains, half, chains * odd, _normal_scores(2 * chains * half))
+    scores = _normal_scores(2 * chains * half)
 
     def diagnose_batch(batch: np.ndarray) -> np.ndarray:
         parts = [batch[..., :half], batch[..., -half:], batch[..., half]] if odd else [batch]
         rows = np.empty((len(batch), chains * draws))
         np.concatenate([part.reshape(len(batch), -1) for part in parts], axis=1, out=rows)
-        results = diagnoser(rows, rows.argsort())
+        results = Diagnoser(2 * chains, half, chains * odd, scores)(rows, rows.argsort())
         if chains == 1:
             results[:, 3] = np.nan
         return results

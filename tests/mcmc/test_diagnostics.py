@@ -72,7 +72,6 @@ def test_units_do_not_matter(unit):
 def test_any_shape_layout_and_batching_give_each_quantity_its_own_values(monkeypatch):
     x = np.random.default_rng(3).normal(size=(3, 51, 4, 2)).astype(np.float32).T.copy().T[:, ::-1]
     monkeypatch.setattr(diagnostics, "_BATCH_VALUES", 500)
-    monkeypatch.setattr(diagnostics, "_SLOW_TO_SORT", 0)
     together = np.array([hb.mcse(x), hb.ess_bulk(x), hb.ess_tail(x), hb.r_hat(x)])
     for i, j in np.ndindex(4, 2):
         assert_array_equal(together[:, i, j], hb.diagnose(x[..., i, j].tolist()))
