@@ -1,0 +1,40 @@
+"""hbcore, through its public names and with its defaults."""
+
+import numpy as np
+
+import hbcore as hb
+from bench.case import OURS, Job
+
+
+def _figures(fit):
+    return {"reml": fit.loglik, "converged": fit.converged}
+
+
+def fit(data, formula, **_):
+    def figures(result):  # the ML optimum is for judging peers that have no REML
+        return _figures(result) | {"ml": hb.MixedModel(formula, data).fit(method="ml").loglik}
+
+    return lambda: hb.MixedModel(formula, data).fit(), figures
+
+
+def refit(data, formula, **_):
+    first, y = hb.MixedModel(formula, data).fit(), data["new_response"].to_numpy()
+    return lambda: first.refit(y), _figures
+
+
+def sample(data, formula, **_):
+    def figures(post):
+        columns = []
+        for name in post.names:
+            if name.startswith("corr_"):
+                columns.append(post[name][..., *np.triu_indices(post[name].shape[-1], 1)])
+            elif not name.startswith("u_"):
+                columns.append(np.atleast_3d(post[name]))
+        return {"draws": np.concatenate(columns, axis=2)}
+
+    return lambda: hb.MixedModel(formula, data).sample(rng=1), figures
+
+
+FIT = Job(OURS, fit)
+REFIT = Job(OURS, refit)
+SAMPLE = Job(OURS, sample)
