@@ -1,9 +1,13 @@
-"""Number the distinct values of a column in order of first appearance, by hashing."""
+"""Integer codes for the distinct values of a column: by hashing, or by a table where they span a short range."""
 
 import numpy as np
 
 from cpython.exc cimport PyErr_CheckSignals
-from libc.stdint cimport INT32_MAX, int32_t, uint32_t, uint64_t
+from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint8_t, uint32_t, uint64_t
+
+ctypedef fused integer:
+    int32_t
+    int64_t
 
 cdef enum:
     SIGNAL_MASK = 0xFFFF  # look for Ctrl-C every 65,536 rows
@@ -38,7 +42,7 @@ cdef new_codes(Py_ssize_t n):
 
 
 def number_rows(const uint32_t[:, ::1] keys):
-    """A code for each row of `keys`, equal for equal rows, and the first row that has each code."""
+    """A code for each row of `keys`, counting distinct rows as they appear, and the first row with each code."""
     cdef Py_ssize_t n = keys.shape[0], width = keys.shape[1], i
     codes_array, firsts_array = new_codes(n)
     cdef int32_t[::1] codes = codes_array, firsts = firsts_array
@@ -81,3 +85,28 @@ def number_objects(list values):
             code = seen.setdefault(values[i], len(seen))
         codes[i] = code
     return codes_array, firsts_array[:len(seen)]
+
+
+def mark(const integer[:] values, int64_t low, Py_ssize_t size):
+    """Which of the `size` integers from `low` on are among `values`."""
+    seen_array = np.zeros(size, np.uint8)
+    cdef uint8_t[::1] seen = seen_array
+    cdef uint64_t place
+    cdef Py_ssize_t i
+    for i in range(values.shape[0]):
+        place = <uint64_t>values[i] - <uint64_t>low
+        if place < <uint64_t>size:
+            seen[place] = 1
+    return seen_array.view(bool)
+
+
+def look_up(const integer[:] values, const int32_t[::1] table, int64_t low=0):
+    """`table[values - low]`, and -1 outside the table. NumPy's `take` would first copy the indices to 64 bits."""
+    found_array = np.empty(values.shape[0], np.int32)
+    cdef int32_t[::1] found = found_array
+    cdef uint64_t place, size = table.shape[0]
+    cdef Py_ssize_t i
+    for i in range(values.shape[0]):
+        place = <uint64_t>values[i] - <uint64_t>low
+        found[i] = table[place] if place < size else -1
+    return found_array

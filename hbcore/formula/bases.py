@@ -33,6 +33,7 @@ def center(memo: Memo, x: Value) -> np.ndarray:
 def poly(memo: Memo, x: Value, degree: Value = 1, raw: Value = False) -> np.ndarray:
     """Orthonormal polynomials, by the recurrence b[k] p[k+1] = (x - a[k]) p[k] - b[k-1] p[k-1]."""
     x, degree = finite_vector(x), whole_number(degree, "degree", 1, MAX_DEGREE)
+    require_memory(8 * len(x) * degree, "the polynomial basis", "lower the degree")
     if flag(raw, "raw"):
         return x[:, None] ** np.arange(1, degree + 1)
     learning = not memo

@@ -11,7 +11,7 @@ from .contrasts import as_contrast
 from .encoder import Encoder
 from .evaluate import Frame, about
 from .factor import Factor, combination_labels, combine, level_names, plain
-from .functions import CONSTANTS
+from .functions import CONSTANTS, OPTIONS
 from .matrix import Matrices
 from .syntax import Node, label, names_in
 from .table import Column, Table, complete_rows, examples
@@ -86,11 +86,13 @@ def build_design(
         if not callable(function):
             raise TypeError(f"functions[{name!r}] must be callable, not {type(function).__name__}")
 
+    if not isinstance(formula, str):
+        raise TypeError(f"formula must be text such as 'y ~ x + (1 | g)', not {type(formula).__name__}")
     table = Table(data)
     terms = model_terms(formula, table.keys)
     for name in terms.names:
-        if name not in CONSTANTS:
-            table.require(name)
+        if name not in table.keys and name not in CONSTANTS and name not in OPTIONS:
+            raise table.lacks(name)
     variables = [terms.response, *terms.predictors(slopes=True), *(v for g in terms.groupings for v in g.variables)]
     used = {name: table[name] for variable in variables for name in names_in(variable) if name in table.keys}
     extra = {

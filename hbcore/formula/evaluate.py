@@ -6,10 +6,11 @@ from inspect import signature
 
 import numpy as np
 
+from .._checks import hint
 from .factor import Factor
-from .functions import CONSTANTS, FUNCTIONS, LEARNERS, apply_infix, apply_prefix
+from .functions import CONSTANTS, FUNCTIONS, LEARNERS, OPTIONS, apply_infix, apply_prefix
 from .syntax import Call, Chain, Literal, Name, Node, Parens, Prefix, label
-from .table import Table, read_column, suggest
+from .table import Table, read_column
 from .values import Memo, Value, categorical, numeric
 
 
@@ -24,6 +25,8 @@ def about(subject: str) -> Iterator[None]:
         with np.errstate(all="ignore"):
             yield
         return
+    except MemoryError:
+        raise
     except ValueError as error:
         raise ValueError(f"cannot use {subject!r}: {error}") from None
     except _FromCaller as carrier:
@@ -53,8 +56,6 @@ class Frame:
         """The value of `node`, which must be finite and vary by row."""
         value = self.evaluate(node)
         if not isinstance(value, np.ndarray | Factor) or len(value) != self.n_rows:
-            if isinstance(node, Name):
-                self.table.require(node.name)
             raise ValueError("it is a constant, not a column")
         return value if isinstance(node, Name) else self.finite(value, "it")
 
@@ -84,7 +85,9 @@ class Frame:
         match node:
             case Name(name) if name in self.columns:
                 return self.finite(self.keep(self.table[name].values), f"column {name!r}")
-            case Name(name) if name in CONSTANTS:
+            case Name(name):
+                if name not in CONSTANTS:
+                    raise self.table.lacks(name)
                 return CONSTANTS[name]
             case Literal(value, _):
                 return value
@@ -100,22 +103,29 @@ class Frame:
                 return self.call_passed(node)
             case Call():
                 result = self.call_listed(node)
-            case _:
-                raise ValueError(f"{label(node)!r} is not a column")
         return result.item() if isinstance(result, np.ndarray | np.generic) and result.ndim == 0 else result
 
     def arguments(self, call: Call) -> tuple[list[Value], dict[str, Value]]:
         keywords = [keyword for keyword, _ in call.arguments if keyword]
         if len(set(keywords)) < len(keywords):
             raise ValueError(f"{call.function}() is given the same argument twice")
-        positional = [self.evaluate(node) for keyword, node in call.arguments if not keyword]
-        return positional, {keyword: self.evaluate(node) for keyword, node in call.arguments if keyword}
+        positional, named = [], {}
+        for i, (keyword, node) in enumerate(call.arguments):
+            if i and isinstance(node, Name) and node.name in OPTIONS and node.name not in self.columns:
+                value = OPTIONS[node.name]
+            else:
+                value = self.evaluate(node)
+            if keyword:
+                named[keyword] = value
+            else:
+                positional.append(value)
+        return positional, named
 
     def call_listed(self, call: Call) -> Value:
         function = FUNCTIONS.get(call.function) or LEARNERS.get(call.function)
         if function is None:
-            hint = suggest(call.function, [*self.functions, *FUNCTIONS, *LEARNERS])
-            raise ValueError(f"{call.function!r} is not a known function (pass your own in functions=); {hint}")
+            nearest = hint(call.function, [*self.functions, *FUNCTIONS, *LEARNERS])
+            raise ValueError(f"{call.function!r} is neither a known function nor one passed in functions={{}}{nearest}")
         positional, named = self.arguments(call)
         named = {keyword.lower().replace(".", "_"): value for keyword, value in named.items()}
         if call.function in LEARNERS:

@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, date, datetime, timedelta
-from typing import Any
 
 import numpy as np
 
-from .._native.codes import number_objects, number_rows
+from .._native.codes import look_up, mark, number_objects, number_rows
 from .contrasts import Contrast
 
 
@@ -29,9 +28,9 @@ class Factor:
 
     def reordered(self, order: Sequence[int] | np.ndarray) -> "Factor":
         """With the levels at positions `order`. Rows of any other level become missing."""
-        rank = np.full(len(self.levels) + 1, -1, np.int32)  # the extra entry keeps -1 missing
+        rank = np.full(len(self.levels), -1, np.int32)
         rank[order] = np.arange(len(order), dtype=np.int32)
-        return Factor(rank.take(self.codes), self.levels[order], self.declared, self.contrast)
+        return Factor(look_up(self.codes, rank), self.levels[order], self.declared, self.contrast)
 
     def sorted(self) -> "Factor":
         if self.levels.dtype != object:
@@ -44,8 +43,7 @@ class Factor:
         return self.reordered(order)
 
     def observed(self) -> "Factor":
-        seen = np.zeros(len(self.levels), bool)
-        seen[self.codes] = True
+        seen = mark(self.codes, 0, len(self.levels))
         return self if seen.all() else self.reordered(np.flatnonzero(seen))
 
 
@@ -65,16 +63,24 @@ def as_factor(values: np.ndarray | Factor) -> Factor:
     """The observed levels of `values`, sorted unless they have an order already."""
     if isinstance(values, Factor):
         return values.observed()
+    if values.dtype in (np.int32, np.int64) and len(values):
+        low = int(values.min())
+        if (span := int(values.max()) - low + 1) <= 4 * len(values):
+            seen = mark(values, low, span)
+            levels = (np.flatnonzero(seen) + low).astype(values.dtype)
+            return Factor(look_up(values, seen.cumsum(dtype=np.int32) - 1, low), levels)
     codes, firsts = number(values)
     return Factor(codes, values[firsts]).sorted()
 
 
 def combine(factors: Sequence[Factor]) -> tuple[np.ndarray, np.ndarray]:
     """Codes of the observed combinations, in dictionary order, and each combination as a row of the factors' codes."""
-    rows = np.column_stack([factor.codes for factor in factors])
-    codes, firsts = number_rows(rows.view(np.uint32))
-    combined = Factor(codes, rows[firsts]).reordered(np.lexsort(rows[firsts].T[::-1]))
-    return combined.codes, combined.levels
+    codes, combinations = factors[0].codes, np.arange(len(factors[0].levels), dtype=np.int32)[:, None]
+    for factor in factors[1:]:
+        pairs = as_factor(codes * np.int64(len(factor.levels)) + factor.codes)
+        earlier, own = np.divmod(pairs.levels, len(factor.levels))
+        codes, combinations = pairs.codes, np.column_stack([combinations.take(earlier, axis=0), own.astype(np.int32)])
+    return codes, combinations
 
 
 def combination_labels(levels: Sequence[np.ndarray], combinations: np.ndarray) -> np.ndarray:
@@ -131,8 +137,8 @@ def match_levels(known: np.ndarray, new: np.ndarray) -> np.ndarray:
     if not (len(known) and len(new)):
         return np.full(len(new), -1, np.int32)
     if _kind(known) != _kind(new):
-        known, new = _read_as(known, new), _read_as(new, known)
-    elif known.dtype != new.dtype and _kind(known) == "numbers":
+        known, new = _read_as(known, new, strict=True), _read_as(new, known, strict=False)
+    elif known.dtype != new.dtype and np.result_type(known, new).kind == "f":
         known, new = _exact(known, new), _exact(new, known)
     codes, _ = number(np.concatenate([known, new]))
     if codes[len(known) - 1] != len(known) - 1:
@@ -159,15 +165,18 @@ def _exact(levels: np.ndarray, other: np.ndarray) -> np.ndarray:
     return levels.astype(object)
 
 
-def _read_as(levels: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """`levels` in a form that compares with `other`, which is of a different kind."""
+def _read_as(levels: np.ndarray, other: np.ndarray, strict: bool) -> np.ndarray:
+    """`levels` in a form that compares with `other`, which is of a different kind.
+
+    Text that spells no number at all is refused if `strict`. Otherwise it stays, so that "new" can name a new group.
+    """
     own, wanted = _kind(levels), _kind(other)
     if wanted == "text":
         return _exact(levels, other) if own == "numbers" else levels
     if own == "text" and wanted == "numbers":
-        read: Any = {"true": 1, "false": 0}.get if other.dtype == bool else {}.get
-        numbers = [read(text.lower(), parse_number(text)) for text in levels]
-        if any(value is not None for value in numbers):
+        logical = {"true": 1, "false": 0} if other.dtype == bool else {}
+        numbers = [logical.get(text.lower(), parse_number(text)) for text in levels]
+        if not strict or any(value is not None for value in numbers):
             return np.array([text if x is None else x for text, x in zip(levels, numbers, strict=True)], object)
     if own == "text" and wanted == "dates" and all(text[4:5] == "-" for text in levels):
         return levels.astype("M8[us]")

@@ -4,17 +4,19 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial, reduce
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
+from .._runtime import require_memory
 from . import bases
 from .contrasts import KINDS, Contrast, as_contrast
 from .factor import Factor, combination_labels, combine, level_name, match_levels, number, plain
 from .table import read_column
 from .values import Memo, Value, categorical, constants, finite_vector, level_position, numeric, whole_number
 
-MAX_RANGE = 10_000
+MAX_CONSTANTS = 100_000
 
 _ARITHMETIC: dict[str, np.ufunc] = {
     "+": np.add,
@@ -51,8 +53,9 @@ def apply_infix(operator: str, left: Value, right: Value) -> Value:
     if operator == ":":
         if isinstance(left, Factor) and isinstance(right, Factor):
             return _interaction(left, right)
-        first, last = (whole_number(end, "each end of a range", -MAX_RANGE, MAX_RANGE) for end in (left, right))
-        return tuple(range(first, last + 1) if first <= last else range(first, last - 1, -1))
+        first = whole_number(left, "the start of a range", -(2**53), 2**53)
+        last = whole_number(right, "the end of a range", first - MAX_CONSTANTS, first + MAX_CONSTANTS)
+        return range(first, last + 1) if first <= last else range(first, last - 1, -1)
     return _by_row(np.logical_and if "&" in operator else np.logical_or, _truth(left), _truth(right))
 
 
@@ -109,14 +112,15 @@ def _ifelse(test: Value, yes: Value, no: Value) -> Value:
 
 
 def _concatenate(*items: Value) -> tuple:
-    flat = tuple(part for item in items for part in (item if isinstance(item, tuple) else (item,)))
-    whole_number(len(constants(flat)), "the number of constants", 1, 10 * MAX_RANGE)
-    return flat
+    parts = [item if isinstance(item, tuple | range) else (item,) for item in items]
+    whole_number(sum(map(len, parts)), "the number of values in c()", 1, MAX_CONSTANTS)
+    return tuple(chain.from_iterable(parts))
 
 
 def _cbind(first: Value, *others: Value) -> np.ndarray:
     columns = list(map(numeric, (first, *others)))
     n_rows = max(column.shape[:1] for column in columns)
+    require_memory(8 * sum(max(column.size, *n_rows, 1) for column in columns), "cbind()", "bind fewer columns")
     return np.column_stack([column if column.ndim else np.full(n_rows, column) for column in columns])
 
 
@@ -254,8 +258,13 @@ LEARNERS: dict[str, Callable[..., Value]] = {
 
 # A column of the same name comes first.
 CONSTANTS: dict[str, Value] = {
-    **dict.fromkeys(("TRUE", "True", "T"), True),
-    **dict.fromkeys(("FALSE", "False", "F"), False),
+    **dict.fromkeys(("TRUE", "True"), True),
+    **dict.fromkeys(("FALSE", "False"), False),
     **dict.fromkeys(("pi", "np.pi"), math.pi),
+}
+# Only as a later argument of a call: in I(x * T) a column T that is absent must be an error.
+OPTIONS: dict[str, Value] = {
+    "T": True,
+    "F": False,
     **{name: Contrast(kind) for kind in KINDS for name in (kind, kind.title(), f"contr.{kind}")},
 }

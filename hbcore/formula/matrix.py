@@ -61,6 +61,7 @@ class Matrices:
         self.frame, self.codings, self.contrasts = frame, codings, contrasts
         self.contrasts_used: set[str] = set()
         self.variables: dict[str, Variable] = {}
+        self.basis_bytes = 0
 
     def fixed(self, terms: TermList) -> tuple[np.ndarray, list[str], dict[str, slice]]:
         rows, names, spans = self.transposed(terms)
@@ -88,15 +89,20 @@ class Matrices:
                     )
                 blocks[frozenset(new)] = None
                 columns |= new
-        Z = np.stack([row for _, row in columns.values()], axis=1)
+        if len(grouping.terms) == 1:
+            Z = np.ascontiguousarray(rows.T)
+        else:
+            Z = np.stack([row for _, row in columns.values()], axis=1)
         return Z, _distinct([name for name, _ in columns.values()]), tuple(map(len, blocks))
 
     def transposed(self, terms: TermList, beside: int = 0) -> tuple[np.ndarray, list[ColumnName], dict[str, slice]]:
         """The matrix with a row for each column, the columns' names, and the columns of each term."""
+        n_rows = self.frame.n_rows
+        require_memory(8 * n_rows * len(terms.terms), f"{len(terms.terms):,} terms", "use fewer")
         coded = _code_terms([[self.variable(node) for node in term] for term in terms.terms], terms.intercept)
         widths = [prod(variable.width(full) for variable, full in term) for term in coded]
-        n_rows, width = self.frame.n_rows, terms.intercept + sum(widths)
-        if width + beside > MAX_COLUMNS or width * n_rows > 2**24:
+        width = terms.intercept + sum(widths)
+        if width + beside > MAX_COLUMNS or width * n_rows > 2**22:
             _require_room(n_rows, width + beside, terms, widths)
         matrix = np.empty((width, n_rows))
         matrix[: terms.intercept] = 1
@@ -119,6 +125,9 @@ class Matrices:
         if key not in self.variables:
             with about(label(node)):
                 value = self.frame.column(node)
+                if isinstance(value, np.ndarray) and value.ndim == 2:  # many bases could fill memory before X does
+                    self.basis_bytes += value.nbytes
+                    require_memory(self.basis_bytes, "the model matrix", "use fewer columns")
                 if key not in self.codings:
                     self.codings[key] = self.learn(node, value)
                 self.variables[key] = Variable(label(node), _encode(value, self.codings[key]), self.codings[key])

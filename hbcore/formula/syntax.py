@@ -108,8 +108,6 @@ def names_in(node: Node) -> Iterator[str]:
 
 def parse_formula(formula: str) -> tuple[Node, Node]:
     """The two sides of `response ~ terms`."""
-    if not isinstance(formula, str):
-        raise TypeError(f"formula must be text such as 'y ~ x + (1 | g)', not {type(formula).__name__}")
     if len(formula) > MAX_LENGTH:
         raise ValueError(f"the formula has {len(formula):,} characters; the limit is {MAX_LENGTH:,}")
     parser = _Parser(formula)

@@ -4,15 +4,15 @@ Each library is read directly: narwhals costs 0.18 ms a column on a pandas frame
 """
 
 import sys
-from collections.abc import Collection, Iterable, Mapping
-from datetime import date
+from collections.abc import Iterable, Mapping
 from decimal import Decimal
-from difflib import get_close_matches
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._checks import hint, listing
+from .._native.codes import look_up
 from .factor import Factor, level_name, number
 
 
@@ -50,17 +50,18 @@ class Table:
 
     def __getitem__(self, name: str) -> Column:
         if name not in self.columns:
-            self.require(name)
+            if name not in self.keys:
+                raise self.lacks(name)
             if len(self.keys) < len(self.all_keys) and list(map(str, self.all_keys)).count(name) > 1:
                 raise ValueError(f"the data has several columns named {name!r}; rename or drop the others")
             self.columns[name] = self.read(self.data[self.keys[name]], f"column {name!r}")
         return self.columns[name]
 
-    def require(self, name: str) -> None:
-        if name not in self.keys:
-            in_index = self.index is not None and name in self.index.names
-            hint = "it is in the index, so call reset_index()" if in_index else suggest(name, self.keys)
-            raise ValueError(f"the data has no column {name!r}; {hint}")
+    def lacks(self, name: str) -> ValueError:
+        advice = hint(name, self.keys) or f"; it has {examples(self.keys) or 'none'}"
+        if self.index is not None and name in self.index.names:
+            advice = "; it is in the index, so call reset_index()"
+        return ValueError(f"the data has no column {name!r}{advice}")
 
     def read(self, values: Any, what: str) -> Column:
         """`values` as a column of this table."""
@@ -78,15 +79,8 @@ def complete_rows(columns: Iterable[Column]) -> np.ndarray | None:
     return np.flatnonzero(~np.logical_or.reduce(masks)) if masks else None
 
 
-def suggest(name: str, choices: Collection[str]) -> str:
-    folded = {choice.lower(): choice for choice in choices}
-    if close := get_close_matches(name[:100].lower(), folded, n=1):
-        return f"did you mean {folded[close[0]]!r}?"
-    return f"the choices are {examples(list(choices))}" if choices else "there is none to choose from"
-
-
-def examples(texts: list[str], limit: int = 8) -> str:
-    return ", ".join(map(repr, texts[:limit])) + (f" and {len(texts) - limit:,} more" if len(texts) > limit else "")
+def examples(texts: Iterable[str]) -> str:
+    return listing(f"{text!r:.60}" for text in texts)
 
 
 def read_column(values: Any, what: str) -> Column:
@@ -118,9 +112,9 @@ def _to_pandas(data: Any) -> Any:
     frame = narwhals.from_native(data, pass_through=True)
     if isinstance(frame, narwhals.DataFrame):
         return frame.to_pandas()
-    hint = "; collect it first" if isinstance(frame, narwhals.LazyFrame) else ""
+    advice = "; collect it first" if isinstance(frame, narwhals.LazyFrame) else ""
     raise TypeError(
-        f"data must be a pandas, Polars or Arrow table or a dict of arrays, not {type(data).__name__}{hint}"
+        f"data must be a pandas, Polars or Arrow table or a dict of arrays, not {type(data).__name__}{advice}"
     )
 
 
@@ -149,8 +143,8 @@ def _from_numpy(values: np.ndarray) -> Column:
 
 def _from_pandas(array: Any) -> Column:
     if array.dtype.name == "category":
-        return _from_codes(array.codes, array.categories.to_numpy(), declared=True)
-    if hasattr(array.dtype, "pyarrow_dtype"):
+        return _from_codes(array.codes.astype(np.int32), array.categories.to_numpy(), declared=True)
+    if isinstance(array, sys.modules["pandas"].arrays.ArrowExtensionArray):
         return _from_arrow(array.__arrow_array__())
     if array.dtype.kind in "biuf" and hasattr(array.dtype, "numpy_dtype"):  # nullable; integers keep all their digits
         values = array.to_numpy(array.dtype.numpy_dtype, na_value=array.dtype.numpy_dtype.type(0))
@@ -182,10 +176,11 @@ def _from_arrow(array: Any) -> Column:
         array = array if declared else array.dictionary_encode()
         array = array.combine_chunks() if isinstance(array, pyarrow.ChunkedArray) else array
         labels = array.dictionary.to_numpy(zero_copy_only=False)
-        codes = array.indices.cast(pyarrow.int32()).fill_null(-1).to_numpy()
+        codes = array.indices.cast(pyarrow.int32())
+        codes = (codes.fill_null(-1) if codes.null_count else codes).to_numpy()
         if declared:  # a dictionary may repeat an entry
             distinct, firsts = number(labels)
-            codes, labels = np.append(distinct, -1).take(codes), labels[firsts]
+            codes, labels = look_up(codes, distinct), labels[firsts]
         return _from_codes(codes, labels, declared)
     if array.null_count and (types.is_integer(array.type) or types.is_boolean(array.type)):
         zero = pyarrow.scalar(0).cast(array.type)
@@ -195,14 +190,16 @@ def _from_arrow(array: Any) -> Column:
 
 def _from_codes(codes: np.ndarray, labels: np.ndarray, declared: bool) -> Column:
     """A column from distinct labels of any type. Unless `declared` categorical, numbers are numbers and text sorts."""
-    factor = Factor(codes.astype(np.int32), labels.astype(object) if labels.dtype.kind in "UST" else labels, declared)
+    factor = Factor(
+        codes.astype(np.int32, copy=False), labels.astype(object) if labels.dtype.kind in "UST" else labels, declared
+    )
     if factor.levels.dtype != object:
         factor = factor.reordered(np.flatnonzero(labels == labels))
     elif set(map(type, factor.levels.tolist())) != {str}:
         factor = factor.reordered([i for i, label in enumerate(factor.levels) if not _is_missing(label)])
         labels = _of_one_type(factor.levels.tolist())
         distinct, firsts = number(labels)  # 7 and "7" have become one level
-        factor = Factor(np.append(distinct, np.int32(-1)).take(factor.codes), labels[firsts], declared)
+        factor = Factor(look_up(factor.codes, distinct), labels[firsts], declared)
     if declared:
         return _column(factor, factor.codes < 0)
     if factor.levels.dtype == object:
@@ -214,19 +211,21 @@ def _is_missing(value: Any) -> bool:
     return value is None or type(value).__name__ == "NAType" or bool(value != value)
 
 
+def _is_measurement(x: Any) -> bool:
+    return not isinstance(x, Integral) and (abs(x) >= 2**63 or x != int(x))
+
+
 def _of_one_type(labels: list) -> np.ndarray:
     types = set(map(type, labels))
     if types and (types <= {bool, np.bool_} or types in ({np.datetime64}, {np.timedelta64})):
         return np.array(labels)
     if all(issubclass(each, Real | Decimal | np.bool_) for each in types):
-        if not all(label == label // 1 for label in labels if abs(label) < 1e28) or np.inf in map(abs, labels):
+        if any(_is_measurement(label) for label in labels):
             return np.array(labels, np.float64)
-        if all(abs(label) < 2**63 for label in labels):
+        if all(-(2**63) <= label < 2**63 for label in labels):  # longer ids become text, which keeps every digit
             return np.array(list(map(int, labels)), np.int64)
-        if any(issubclass(each, float | np.floating) for each in types):
-            return np.array(labels, np.float64)
     elif types == {bytes}:
         labels = [label.decode() for label in labels]
-    elif len(types) == 1 and (not issubclass(types.pop(), str) or isinstance(labels[0], date)):
+    elif len(types) == 1 and not isinstance(labels[0], str):
         return np.fromiter(labels, object, len(labels))
     return np.array(list(map(level_name, labels)), object)

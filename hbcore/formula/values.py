@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from .factor import Factor, as_factor, level_name, match_levels, parse_number, plain
+from .factor import Factor, as_factor, level_name, level_names, parse_number, plain
 from .table import examples
 
-# A column is an array, (n,) or (n, k), or a Factor. A constant is a Python scalar, a tuple from c(), or a Contrast.
+# A column is an array, (n,) or (n, k), or a Factor. A constant is a Python scalar, a tuple or range, or a Contrast.
 Value = Any
 Memo = dict[str, Any]  # what one call learnt from the training rows: empty at first, then only read
 
@@ -60,12 +60,13 @@ def categorical(value: Value) -> Factor:
 
 def constants(value: Value) -> np.ndarray:
     """One constant, or those of c(...), as an array of levels."""
-    items = value if isinstance(value, tuple) else (value,)
+    items = value if isinstance(value, tuple | range) else (value,)
     if not all(isinstance(item, str | Real) for item in items):
         raise ValueError("expected a constant, or several in c(...)")
     if any(isinstance(item, str) for item in items):
         return np.array(list(map(level_name, items)), object)
-    return np.array(items)
+    array = np.array(items)
+    return array.astype(np.float64) if array.dtype == object else array  # integers past 64 bits
 
 
 def whole_number(value: Value, name: str, low: int, high: int) -> int:
@@ -82,14 +83,11 @@ def flag(value: Value, name: str) -> bool:
 
 def level_position(levels: np.ndarray, reference: Value) -> int:
     """Where the level `reference` is. A number that is not a level counts from 1, as in R."""
-    counted = type(reference) is int and 1 <= reference <= len(levels)
-    names = list(map(level_name, levels))
-    if isinstance(reference, str | Real) and level_name(reference) in names:
+    names = level_names(levels)
+    if isinstance(reference, str | int | float) and level_name(reference) in names:
         return names.index(level_name(reference))
-    if counted:
+    if type(reference) is int and 1 <= reference <= len(levels):
         return reference - 1
-    if isinstance(reference, str | Real) and (position := match_levels(levels, constants(reference))[0]) >= 0:
-        return int(position)
     raise ValueError(f"the reference {reference!r:.60} is not among the levels {examples(names)}")
 
 
