@@ -2,8 +2,12 @@
 
 import numpy as np
 
+cimport cython
 from cpython.exc cimport PyErr_CheckSignals
+from cpython.mem cimport PyMem_Free, PyMem_Realloc
+from cpython.pycapsule cimport PyCapsule_GetPointer
 from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint8_t, uint32_t, uint64_t
+from libc.string cimport memcmp, memcpy, memset
 
 ctypedef fused integer:
     int32_t
@@ -13,67 +17,213 @@ cdef enum:
     SIGNAL_MASK = 0xFFFF  # look for Ctrl-C every 65,536 rows
 
 
-cdef inline size_t find_slot(
-    const uint32_t* key, const uint32_t* keys, Py_ssize_t width, const int32_t* firsts, const int32_t* slots, int bits
-) noexcept nogil:
-    """The slot that holds `key`, or the empty one where it belongs (linear probing)."""
-    cdef uint64_t mixed = 0
-    cdef uint32_t difference
-    cdef const uint32_t* other
+cdef struct Key:
+    uint64_t hash
+    const uint8_t* start
+    Py_ssize_t size
+
+
+cdef inline uint64_t mix(uint64_t word) noexcept nogil:
+    return (word ^ (word >> 32)) * 0x9E3779B97F4A7C15ULL  # one to one
+
+
+cdef inline uint64_t hash_bytes(const uint8_t* start, Py_ssize_t size) noexcept nogil:
+    """One to one among keys of equal size up to eight bytes. Overlapping loads avoid a loop over the last bytes."""
+    cdef uint64_t word, mixed = 0
+    cdef uint32_t head, tail
     cdef Py_ssize_t j
-    for j in range(width):
-        mixed = (mixed ^ (mixed >> 32) ^ key[j]) * 0x9E3779B97F4A7C15ULL
-    cdef size_t slot = mixed >> (64 - bits)
-    while slots[slot] >= 0:
-        other = keys + firsts[slots[slot]] * width
-        difference = 0
-        for j in range(width):
-            difference |= key[j] ^ other[j]
-        if difference == 0:
-            break
-        slot = (slot + 1) & ((<size_t>1 << bits) - 1)
-    return slot
+    if size >= 8:
+        for j in range(0, size - 8, 8):
+            memcpy(&word, start + j, 8)
+            mixed = mix(mixed ^ word)
+        memcpy(&word, start + size - 8, 8)
+    elif size >= 4:
+        memcpy(&head, start, 4)
+        memcpy(&tail, start + size - 4, 4)
+        word = <uint64_t>head << 32 | tail
+    else:
+        word = start[0] | start[size >> 1] << 8 | start[size - 1] << 16 if size else 0
+    return mix(mix(mixed ^ word) + size)
+
+
+@cython.final
+cdef class Numbering:
+    """Numbers byte strings as they first appear, by linear probing. It points into them, so they must outlive it."""
+
+    cdef Key* keys
+    cdef int32_t* slots
+    cdef int32_t count
+    cdef int bits
+
+    def __cinit__(self):
+        self.resize(10)
+
+    def __dealloc__(self):
+        PyMem_Free(self.keys)
+
+    cdef int resize(self, int bits) except -1:
+        """The slots follow the keys in one block. At most a quarter are used, which keeps probing predictable."""
+        cdef size_t n_slots = <size_t>1 << bits, slot
+        cdef Key* keys = <Key*>PyMem_Realloc(self.keys, n_slots // 4 * sizeof(Key) + n_slots * sizeof(int32_t))
+        cdef int32_t code
+        if keys == NULL:
+            raise MemoryError()
+        self.keys, self.slots, self.bits = keys, <int32_t*>(keys + n_slots // 4), bits
+        memset(self.slots, -1, n_slots * sizeof(int32_t))
+        for code in range(self.count):
+            if (code & SIGNAL_MASK) == 0:
+                PyErr_CheckSignals()
+            slot = keys[code].hash >> (64 - bits)
+            while self.slots[slot] >= 0:
+                slot = (slot + 1) & (n_slots - 1)
+            self.slots[slot] = code
+        return 0
+
+    cdef inline int32_t code(self, const uint8_t* start, Py_ssize_t size) except -1:
+        cdef uint64_t hashed = hash_bytes(start, size)
+        cdef size_t slot = hashed >> (64 - self.bits), mask = (<size_t>1 << self.bits) - 1
+        cdef const Key* key
+        while self.slots[slot] >= 0:
+            key = self.keys + self.slots[slot]
+            if key.hash == hashed and key.size == size and (size <= 8 or memcmp(key.start, start, size) == 0):
+                return self.slots[slot]
+            slot = (slot + 1) & mask
+        self.slots[slot] = self.count
+        self.keys[self.count] = Key(hashed, start, size)
+        self.count += 1
+        if <size_t>self.count > mask // 4:
+            self.resize(self.bits + 1)
+        return self.count - 1
 
 
 cdef new_codes(Py_ssize_t n):
     if n > INT32_MAX:
         raise ValueError(f"a table may have at most {INT32_MAX:,} rows, not {n:,}")
-    return np.empty(n, np.int32), np.empty(n, np.int32)
+    return np.empty(n, np.int32)
 
 
-def number_rows(const uint32_t[:, ::1] keys):
-    """A code for each row of `keys`, counting distinct rows as they appear, and the first row with each code."""
-    cdef Py_ssize_t n = keys.shape[0], width = keys.shape[1], i
-    codes_array, firsts_array = new_codes(n)
-    cdef int32_t[::1] codes = codes_array, firsts = firsts_array
-    cdef int bits = 10
-    cdef int32_t[::1] slots = np.full(1 << bits, -1, np.int32)
-    cdef int32_t count = 0, code
-    cdef size_t slot
+def number_rows(const uint8_t[:, ::1] rows):
+    """A code for each row of bytes, counting distinct rows as they appear, and the first row with each code."""
+    cdef Py_ssize_t n = rows.shape[0], size = rows.shape[1], i
+    codes_array = new_codes(n)
+    cdef int32_t[::1] codes = codes_array
+    cdef Numbering numbering = Numbering()
     for i in range(n):
         if (i & SIGNAL_MASK) == 0:
             PyErr_CheckSignals()
-        slot = find_slot(&keys[i, 0], &keys[0, 0], width, &firsts[0], &slots[0], bits)
-        if slots[slot] >= 0:
-            codes[i] = slots[slot]
+        codes[i] = numbering.code(&rows[i, 0], size)
+    firsts_array = new_codes(numbering.count)
+    cdef int32_t[::1] firsts = firsts_array
+    for i in range(numbering.count):
+        firsts[i] = (numbering.keys[i].start - &rows[0, 0]) // max(size, 1)
+    return codes_array, firsts_array
+
+
+# Arrow's C stream interface, whose layout is frozen: https://arrow.apache.org/docs/format/CStreamInterface.html
+cdef struct ArrowSchema:
+    const char* format
+    const char* name
+    const char* metadata
+    int64_t flags, n_children
+    void* children
+    void* dictionary
+    void (*release)(ArrowSchema*) noexcept
+    void* private_data
+
+cdef struct ArrowArray:
+    int64_t length, null_count, offset, n_buffers, n_children
+    const uint8_t** buffers
+    void* children
+    void* dictionary
+    void (*release)(ArrowArray*) noexcept
+    void* private_data
+
+cdef struct ArrowArrayStream:
+    int (*get_schema)(ArrowArrayStream*, ArrowSchema*) noexcept
+    int (*get_next)(ArrowArrayStream*, ArrowArray*) noexcept
+    void* get_last_error
+    void* release
+    void* private_data
+
+
+@cython.final
+cdef class Chunk:
+    cdef ArrowArray array
+
+    def __dealloc__(self):
+        if self.array.release != NULL:
+            self.array.release(&self.array)
+
+
+cdef int number_chunk(Numbering numbering, const ArrowArray* array, char layout, int32_t* codes) except -1:
+    cdef const uint8_t* valid = array.buffers[0] if array.null_count else NULL
+    cdef const int32_t* narrow = <const int32_t*>array.buffers[1]
+    cdef const int64_t* wide = <const int64_t*>array.buffers[1]
+    cdef const int32_t* view
+    cdef const uint8_t* start
+    cdef Py_ssize_t i, size
+    for i in range(array.offset, array.offset + array.length):
+        if (i & SIGNAL_MASK) == 0:
+            PyErr_CheckSignals()
+        if valid != NULL and not valid[i >> 3] >> (i & 7) & 1:
+            codes[i - array.offset] = -1
             continue
-        codes[i] = slots[slot] = count
-        firsts[count] = i
-        count += 1
-        if count > slots.shape[0] // 4:  # a sparse table keeps the probe loop predictable
-            bits += 2
-            slots = np.full(<size_t>1 << bits, -1, np.int32)
-            for code in range(count):
-                if (code & SIGNAL_MASK) == 0:
-                    PyErr_CheckSignals()
-                slots[find_slot(&keys[firsts[code], 0], &keys[0, 0], width, &firsts[0], &slots[0], bits)] = code
-    return codes_array, firsts_array[:count]
+        if layout == c"u":
+            start, size = array.buffers[2] + narrow[i], narrow[i + 1] - narrow[i]
+        elif layout == c"U":
+            start, size = array.buffers[2] + wide[i], wide[i + 1] - wide[i]
+        else:  # a view is (size, 12 bytes of text), or (size, prefix, buffer, offset)
+            view, size = narrow + 4 * i, narrow[4 * i]
+            start = <const uint8_t*>(view + 1) if size <= 12 else array.buffers[2 + view[2]] + view[3]
+        codes[i - array.offset] = numbering.code(start, size)
+    return 0
+
+
+def number_text(column):
+    """Codes (-1 for null) and the distinct strings of a Polars or chunked Arrow column of text, read in place."""
+    capsule = column.__arrow_c_stream__()
+    cdef ArrowArrayStream* stream = <ArrowArrayStream*>PyCapsule_GetPointer(capsule, "arrow_array_stream")
+    cdef ArrowSchema schema
+    if stream.get_schema(stream, &schema):
+        raise ValueError("its Arrow type cannot be read")
+    cdef bytes layout = schema.format
+    schema.release(&schema)
+    if layout not in (b"u", b"U", b"vu"):
+        raise TypeError(f"its Arrow format is {layout.decode()!r}, not text")
+
+    cdef list chunks = []
+    cdef Chunk chunk
+    cdef Py_ssize_t n = 0, i
+    while True:
+        chunk = Chunk()
+        if stream.get_next(stream, &chunk.array):
+            raise ValueError("its Arrow data cannot be read")
+        if chunk.array.release == NULL:
+            break
+        chunks.append(chunk)
+        n += chunk.array.length
+
+    codes_array = new_codes(n)
+    cdef int32_t[::1] codes = codes_array
+    cdef Numbering numbering = Numbering()
+    n = 0
+    for chunk in chunks:
+        if chunk.array.length:
+            number_chunk(numbering, &chunk.array, layout[0], &codes[n])
+            n += chunk.array.length
+    labels = np.empty(numbering.count, object)
+    cdef object[::1] texts = labels
+    for i in range(numbering.count):
+        if (i & SIGNAL_MASK) == 0:
+            PyErr_CheckSignals()
+        texts[i] = (<const char*>numbering.keys[i].start)[:numbering.keys[i].size].decode("utf-8")
+    return codes_array, labels
 
 
 def number_objects(list values):
     """As `number_rows`, for hashable Python objects."""
     cdef Py_ssize_t n = len(values), i
-    codes_array, firsts_array = new_codes(n)
+    codes_array, firsts_array = new_codes(n), new_codes(n)
     cdef int32_t[::1] codes = codes_array, firsts = firsts_array
     cdef dict seen = {}
     for i in range(n):

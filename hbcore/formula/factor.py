@@ -54,9 +54,7 @@ def number(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return number_objects(values.tolist())
     if kind == "f":
         values = values.astype(np.float64, copy=False) + 0.0  # -0.0 and 0.0 are one level
-    elif values.itemsize < 4:
-        values = values.astype(np.int32)
-    return number_rows(np.ascontiguousarray(values).view(np.uint32).reshape(len(values), values.itemsize // 4))
+    return number_rows(np.ascontiguousarray(values).view(np.uint8).reshape(len(values), values.itemsize))
 
 
 def as_factor(values: np.ndarray | Factor) -> Factor:
@@ -128,7 +126,7 @@ def parse_number(text: str) -> int | float | None:
 
 def match_rows(known: np.ndarray, new: np.ndarray) -> np.ndarray:
     """The position of each row of int32 codes among the distinct `known` rows, or -1."""
-    return _positions(number_rows(np.concatenate([known, new], dtype=np.int32).view(np.uint32))[0], len(known))
+    return _positions(number_rows(np.concatenate([known, new], dtype=np.int32).view(np.uint8))[0], len(known))
 
 
 def match_levels(known: np.ndarray, new: np.ndarray) -> np.ndarray:

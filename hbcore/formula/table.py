@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._checks import hint, listing
-from .._native.codes import look_up
+from .._native.codes import look_up, number_text
 from .factor import Factor, level_name, number
 
 
@@ -159,11 +159,7 @@ def _from_polars(series: Any) -> Column:
         codes = series.to_physical().cast(polars.Int32).fill_null(-1).to_numpy()
         return _from_codes(codes, series.dtype.categories.to_numpy(), declared=True)
     if series.dtype in (polars.String, polars.Categorical):  # Polars orders a Categorical as text
-        codes, firsts = number(series.cast(polars.Categorical).to_physical().fill_null(2**32 - 1).to_numpy())
-        column = _from_codes(codes, series.gather(firsts).cast(polars.String).to_numpy(), declared=False)
-        if isinstance(column.values, Factor):
-            column.values.declared = series.dtype == polars.Categorical
-        return column
+        return _from_text(series.cast(polars.String), declared=series.dtype == polars.Categorical)
     if series.null_count() and (series.dtype.is_integer() or series.dtype == polars.Boolean):
         return Column(series.fill_null(strategy="zero").to_numpy(), series.is_null().to_numpy())
     return _from_numpy(series.to_numpy())
@@ -171,21 +167,25 @@ def _from_polars(series: Any) -> Column:
 
 def _from_arrow(array: Any) -> Column:
     pyarrow = sys.modules["pyarrow"]
-    types, declared = pyarrow.types, pyarrow.types.is_dictionary(array.type)
-    if declared or str(array.type) in ("string", "large_string", "string_view"):
-        array = array if declared else array.dictionary_encode()
-        array = array.combine_chunks() if isinstance(array, pyarrow.ChunkedArray) else array
+    types = pyarrow.types
+    array = array if isinstance(array, pyarrow.ChunkedArray) else pyarrow.chunked_array([array])
+    if str(array.type) in ("string", "large_string", "string_view"):
+        return _from_text(array, declared=False)
+    if types.is_dictionary(array.type):
+        array = array.combine_chunks()
         labels = array.dictionary.to_numpy(zero_copy_only=False)
-        codes = array.indices.cast(pyarrow.int32())
-        codes = (codes.fill_null(-1) if codes.null_count else codes).to_numpy()
-        if declared:  # a dictionary may repeat an entry
-            distinct, firsts = number(labels)
-            codes, labels = look_up(codes, distinct), labels[firsts]
-        return _from_codes(codes, labels, declared)
+        distinct, firsts = number(labels)  # a dictionary may repeat an entry
+        codes = look_up(array.indices.cast(pyarrow.int32()).fill_null(-1).to_numpy(), distinct)
+        return _from_codes(codes, labels[firsts], declared=True)
     if array.null_count and (types.is_integer(array.type) or types.is_boolean(array.type)):
         zero = pyarrow.scalar(0).cast(array.type)
         return Column(np.asarray(array.fill_null(zero)), np.asarray(array.is_null()))
     return _from_numpy(np.asarray(array))
+
+
+def _from_text(column: Any, declared: bool) -> Column:
+    factor = Factor(*number_text(column), declared).sorted()
+    return _column(factor, factor.codes < 0)
 
 
 def _from_codes(codes: np.ndarray, labels: np.ndarray, declared: bool) -> Column:
