@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from datetime import UTC, date, datetime, timedelta
+from datetime import date, datetime, timedelta
 
 import numpy as np
 
@@ -105,9 +105,10 @@ def plain(levels: np.ndarray) -> np.ndarray:
     """Levels as numbers, NumPy dates (in UTC) or text: the forms that can be compared and saved."""
     if levels.dtype != object or not len(levels) or isinstance(levels[0], str):
         return levels
+    if isinstance(levels[0], datetime) and levels[0].tzinfo is not None:
+        return np.rint(1e6 * np.fromiter(map(datetime.timestamp, levels), float)).astype(np.int64).view("M8[us]")
     if isinstance(levels[0], date):
-        aware = isinstance(levels[0], datetime) and levels[0].tzinfo is not None
-        return np.array([t.astimezone(UTC).replace(tzinfo=None) for t in levels] if aware else levels, "M8[us]")
+        return levels.astype("M8[us]")
     if isinstance(levels[0], timedelta):
         return levels.astype("m8[us]")
     return np.array(level_names(levels), object)
@@ -153,13 +154,18 @@ def _kind(levels: np.ndarray) -> str:
     return {"O": "text", "M": "dates", "m": "durations"}.get(levels.dtype.kind, "numbers")
 
 
+def refuse_rounded_ids(ids: np.ndarray) -> None:
+    """Floats this large may have merged ids that were different integers."""
+    if (largest := np.abs(ids).max(initial=0)) >= 2.0 ** (np.finfo(ids.dtype).nmant + 1):
+        raise ValueError(f"ids as large as {largest:g} lose digits as floats; read them as text or nullable integers")
+
+
 def _exact(levels: np.ndarray, other: np.ndarray) -> np.ndarray:
     """Python numbers, which compare exactly across types."""
     if levels.dtype.kind == "f":
         if other.dtype.kind == "f":  # 0.1 in single precision means 0.1
             return levels if levels.itemsize >= 8 else levels.astype(str).astype(np.float64)
-        if np.abs(levels).max() >= 2.0 ** (np.finfo(levels.dtype).nmant + 1):
-            raise ValueError("ids this large lose digits as floats; give them as integers or text")
+        refuse_rounded_ids(levels)
     return levels.astype(object)
 
 

@@ -96,7 +96,11 @@ def read_column(values: Any, what: str) -> Column:
         if _is(values, "pyarrow", "ChunkedArray") or _is(values, "pyarrow", "Array"):
             return _from_arrow(values)
         array = np.asarray(values)
-        return _from_numpy(np.array(values, object) if array.dtype.kind in "US" else array)  # NaN must not be "nan"
+        # From a mixed list NumPy makes the text "nan" of NaN, and rounded floats of long integers.
+        altered = array.dtype.kind in "US" or (
+            array.dtype.kind == "f" and array.ndim == 1 and (abs(array) >= 2**53).any()
+        )
+        return _from_numpy(np.array(values, object) if altered else array)
     except (TypeError, ValueError) as error:
         raise (TypeError if isinstance(error, TypeError) else ValueError)(f"cannot use {what}: {error}") from None
 
@@ -212,7 +216,7 @@ def _is_missing(value: Any) -> bool:
 
 
 def _is_measurement(x: Any) -> bool:
-    return not isinstance(x, Integral) and (abs(x) >= 2**63 or x != int(x))
+    return not isinstance(x, Integral) and (abs(x) >= (1e40 if isinstance(x, Decimal) else 2**53) or x != int(x))
 
 
 def _of_one_type(labels: list) -> np.ndarray:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .factor import Factor, as_factor, level_name, level_names, parse_number, plain
+from .factor import Factor, as_factor, level_name, level_names, parse_number, plain, refuse_rounded_ids
 from .table import examples
 
 # A column is an array, (n,) or (n, k), or a Factor. A constant is a Python scalar, a tuple or range, or a Contrast.
@@ -55,6 +55,7 @@ def categorical(value: Value) -> Factor:
         raise ValueError("it needs one column of labels")
     if isinstance(value, np.ndarray) and value.dtype.kind == "f":
         finite_vector(value)
+        refuse_rounded_ids(value)
     return as_factor(value)
 
 

@@ -110,6 +110,13 @@ def test_long_ids_with_nulls_keep_their_digits(series):
     assert design.factors[0].levels.tolist() == [2**62, 2**62 + 1]
 
 
+def test_long_ids_are_never_rounded_together():
+    table = {"y": [1, 2, 3], "g": [2**62 + 1, np.nan, 2**62]}
+    assert build_design("y ~ (1 | g)", table).factors[0].n_levels == 2
+    with pytest.raises(ValueError, match=r"'g'.*lose digits as floats"):
+        build_design("y ~ (1 | g)", pd.DataFrame(table))
+
+
 ORDER, VALUES = ["low", "unused", "mid", "high"], ["high", None, "low", "mid"]
 
 
