@@ -7,6 +7,7 @@ cdef extern from *:
     """
     #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && __GNUC__ >= 12
     #define HB_CLONED __attribute__((target_clones("arch=x86-64-v3", "default"), flatten))
+    #pragma GCC diagnostic ignored "-Wattributes"  /* Cython repeats the return type on a local variable */
     #else
     #define HB_CLONED
     #endif

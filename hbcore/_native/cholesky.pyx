@@ -1,0 +1,204 @@
+"""The one sparse Cholesky factorisation: supernodal, in place, with its selected inverse."""
+
+from libc.string cimport memset
+
+from hbcore._native cimport dense
+from hbcore._native.pattern cimport Supernode, suits_blas
+from hbcore._native.simd cimport axpy, cloned_void, dot
+
+
+cdef enum Action:
+    SUBTRACT_OUTER   # stored -= source source'
+    SUBTRACT_SQUARE  # stored -= source
+    COPY_SQUARE      # out = stored
+    MULTIPLY         # out += stored source
+
+
+cdef inline void visit_row(Action action, double* stored, const int* places, Py_ssize_t start, Py_ssize_t stop,
+                           Py_ssize_t i, const double* source, Py_ssize_t w, double* out) noexcept nogil:
+    """Entries start .. stop of row i of the square, which are stored[places[j]]. A row of source or out has w items."""
+    cdef Py_ssize_t j, c
+    cdef const double* own = source + i * w
+    cdef double a, b, z, first = 0, second = 0
+    if action == SUBTRACT_SQUARE:
+        for j in range(start, stop):
+            stored[places[j]] -= own[j]
+    elif action == COPY_SQUARE:
+        for j in range(start, stop):
+            out[i * w + j] = stored[places[j]]
+    elif w > 2 and action == SUBTRACT_OUTER:
+        for j in range(start, stop):
+            stored[places[j]] -= dot(own, source + j * w, w)
+    elif w > 2:
+        for j in range(start, stop):
+            axpy(stored[places[j]], source + j * w, out + i * w, w)
+            if j < i:
+                axpy(stored[places[j]], own, out + j * w, w)
+    elif action == SUBTRACT_OUTER:
+        a, b = own[0], own[w - 1]
+        for j in range(start, stop):
+            stored[places[j]] -= a * source[j] if w == 1 else a * source[2 * j] + b * source[2 * j + 1]
+    else:
+        a, b = own[0], own[w - 1]
+        if stop > i:
+            stop = i
+            first, second = stored[places[i]] * a, stored[places[i]] * b
+        for j in range(start, stop):
+            z = stored[places[j]]
+            first += z * source[j * w]
+            out[j * w] += z * a
+            if w == 2:
+                second += z * source[2 * j + 1]
+                out[2 * j + 1] += z * b
+        out[i * w] += first
+        if w == 2:
+            out[2 * i + 1] += second
+
+
+cdef inline void visit(Action action, double* values, const Supernode* supernodes, const int* stencil, Py_ssize_t r,
+                       const double* source, Py_ssize_t w, double* out) noexcept nogil:
+    """Act on the lower triangle of the r x r square that a stencil describes."""
+    cdef Py_ssize_t start = 0, stop, i, width
+    cdef const int* places
+    cdef double* target
+    while start < r:
+        target, width = values + supernodes[stencil[0]].offset, supernodes[stencil[0]].width
+        stop, places = stencil[1], stencil + 2 - start
+        for i in range(start, r):
+            visit_row(action, target + places[i] * width, places, start, min(stop, i + 1), i, source, w, out)
+        stencil, start = places + r, stop
+
+
+cdef cloned_void walk(Action action, double* values, const Supernode* supernodes, const int* stencil, Py_ssize_t r,
+                      const double* source, Py_ssize_t w, double* out) noexcept nogil:
+    # Each call has constant arguments, for which the compiler makes a loop of its own.
+    if action == SUBTRACT_SQUARE:
+        visit(SUBTRACT_SQUARE, values, supernodes, stencil, r, source, r, out)
+    elif action == COPY_SQUARE:
+        visit(COPY_SQUARE, values, supernodes, stencil, r, out, r, out)
+    elif action == SUBTRACT_OUTER and w == 1:
+        visit(SUBTRACT_OUTER, values, supernodes, stencil, r, source, 1, out)
+    elif action == SUBTRACT_OUTER and w == 2:
+        visit(SUBTRACT_OUTER, values, supernodes, stencil, r, source, 2, out)
+    elif action == SUBTRACT_OUTER:
+        visit(SUBTRACT_OUTER, values, supernodes, stencil, r, source, w, out)
+    elif w == 1:
+        visit(MULTIPLY, values, supernodes, stencil, r, source, 1, out)
+    elif w == 2:
+        visit(MULTIPLY, values, supernodes, stencil, r, source, 2, out)
+    else:
+        visit(MULTIPLY, values, supernodes, stencil, r, source, w, out)
+
+
+cdef bint NEVER = False
+
+
+cdef class Cholesky:
+    """Values on a Pattern: first a matrix C, after `factor` its factor L, after `invert` those entries of C's inverse.
+
+    `largest_update` is the largest r * r of the outside panels that suit BLAS.
+    """
+
+    def __init__(self, Pattern pattern not None, Py_ssize_t largest_update=0):
+        self.arena, self.pattern = Arena(), pattern
+        self.values = self.arena.doubles(pattern.n_values)
+        self.panel = self.arena.doubles(pattern.largest_panel)
+        self.update = self.arena.doubles(max(largest_update, pattern.largest_update))
+        self.cancelled = &NEVER
+
+    cdef void clear(self) noexcept nogil:
+        cdef Py_ssize_t s, i, w
+        cdef double* block
+        if self.pattern.widest < 200:
+            memset(self.values, 0, self.pattern.n_values * sizeof(double))
+            return
+        for s in range(self.pattern.n_supernodes):  # leave the pages above a wide diagonal untouched
+            block, w = self.values + self.pattern.supernodes[s].offset, self.pattern.supernodes[s].width
+            for i in range(w):
+                memset(block + i * w, 0, (i + 1) * sizeof(double))
+            memset(block + w * w, 0, w * self.pattern.supernodes[s].n_rows * sizeof(double))
+
+    cdef void subtract_outer(self, const int* stencil, const double* panel, Py_ssize_t r, Py_ssize_t w) noexcept nogil:
+        """Subtract P P' from the stencil's square, for an r x w panel P."""
+        if suits_blas(r, w):
+            dense.outer_product(panel, r, w, self.update)
+            self.subtract_square(stencil, self.update, r)
+        else:
+            walk(SUBTRACT_OUTER, self.values, self.pattern.supernodes, stencil, r, panel, w, NULL)
+
+    cdef void subtract_square(self, const int* stencil, const double* square, Py_ssize_t r) noexcept nogil:
+        walk(SUBTRACT_SQUARE, self.values, self.pattern.supernodes, stencil, r, square, r, NULL)
+
+    cdef void multiply(self, const int* stencil, const double* panel, Py_ssize_t r, Py_ssize_t w,
+                       double* out) noexcept nogil:
+        """out = the stencil's square times an r x w panel."""
+        if suits_blas(r, w):
+            walk(COPY_SQUARE, self.values, self.pattern.supernodes, stencil, r, NULL, r, self.update)
+            dense.symmetric_product(self.update, panel, r, w, out)
+        else:
+            memset(out, 0, r * w * sizeof(double))
+            walk(MULTIPLY, self.values, self.pattern.supernodes, stencil, r, panel, w, out)
+
+    cdef bint factor(self) noexcept nogil:
+        """False if the matrix is not positive definite, or the work was cancelled."""
+        cdef LogSum logs = LogSum(0, 1)
+        cdef Py_ssize_t s, j, w, r
+        cdef double* block
+        for s in range(self.pattern.n_supernodes):
+            block = self.values + self.pattern.supernodes[s].offset
+            w, r = self.pattern.supernodes[s].width, self.pattern.supernodes[s].n_rows
+            if self.cancelled[0] or not dense.cholesky(block, w):
+                return False
+            for j in range(w):
+                add_log(&logs, block[j * w + j])
+            if r:
+                dense.solve_lower(block, w, block + w * w, r)
+                self.subtract_outer(self.pattern.supernodes[s].stencil, block + w * w, r, w)
+        self.log_determinant = 2 * sum_of(logs)
+        return True
+
+    cdef void forward(self, double* x) noexcept nogil:
+        """Overwrite x with the solution of L z = x."""
+        cdef Py_ssize_t s, i, w
+        cdef Supernode* supernode
+        cdef double* block
+        for s in range(self.pattern.n_supernodes):
+            supernode = self.pattern.supernodes + s
+            block, w = self.values + supernode.offset, supernode.width
+            dense.solve_lower(block, w, x + supernode.first, 1)
+            for i in range(supernode.n_rows):
+                x[supernode.rows[i]] -= dot(block + (w + i) * w, x + supernode.first, w)
+
+    cdef void backward(self, double* x) noexcept nogil:
+        """Overwrite x with the solution of L' z = x."""
+        cdef Py_ssize_t s, i, w
+        cdef Supernode* supernode
+        cdef double* block
+        for s in range(self.pattern.n_supernodes - 1, -1, -1):
+            supernode = self.pattern.supernodes + s
+            block, w = self.values + supernode.offset, supernode.width
+            for i in range(supernode.n_rows):
+                axpy(-x[supernode.rows[i]], block + (w + i) * w, x + supernode.first, w)
+            dense.solve_upper(block, w, x + supernode.first, 1)
+
+    cdef void invert(self, bint with_border) noexcept nogil:
+        """Takahashi's recurrence, last supernode first. Without the border, inverts the leading block of C alone.
+
+        With W = L_rs inv(L_ss): Z_rs = -Z_rr W and Z_ss = inv(L_ss L_ss') + W' Z_rr W.
+        """
+        cdef Py_ssize_t s, i, w, r
+        cdef double* block
+        for s in range(self.pattern.n_supernodes - 1, -1, -1):
+            if self.cancelled[0]:
+                return
+            block = self.values + self.pattern.supernodes[s].offset
+            w, r = self.pattern.supernodes[s].width, self.pattern.supernodes[s].n_rows
+            if self.pattern.border and not with_border and s == self.pattern.n_supernodes - 1:
+                memset(block, 0, w * w * sizeof(double))
+                continue
+            dense.solve_upper(block, w, block + w * w, r)
+            dense.invert_from_cholesky(block, w)
+            self.multiply(self.pattern.supernodes[s].stencil, block + w * w, r, w, self.panel)
+            dense.add_inner_product(block + w * w, self.panel, r, w, block)
+            for i in range(r * w):
+                block[w * w + i] = -self.panel[i]

@@ -1,0 +1,90 @@
+"""The sparse Cholesky factorisation for any positive definite matrix, from Python."""
+
+from libc.math cimport INFINITY
+
+from hbcore._native.arena cimport Arena, data_of
+from hbcore._native.cholesky cimport Cholesky
+from hbcore._native.ordering cimport Lists
+from hbcore._native.pattern cimport Pattern, analyse
+
+import numpy as np
+
+
+cdef class SparseSystem:
+    """From the lower triangle, in coordinates without repeats. The last `border` columns are kept last, and dense."""
+
+    cdef Arena arena
+    cdef readonly Pattern pattern
+    cdef Cholesky cholesky
+    cdef Py_ssize_t size
+    cdef int* column_of
+    cdef volatile bint cancelled
+
+    def __init__(self, Py_ssize_t size, rows, columns, values, Py_ssize_t border=0):
+        cdef Arena scratch = Arena()
+        cdef Py_ssize_t count = len(values), n = size - border, e, i
+        cdef int* row = scratch.hold_ints(rows, count)
+        cdef int* column = scratch.hold_ints(columns, count)
+        cdef double* value = scratch.hold_doubles(values, count)
+        cdef Lists edges = Lists(0, scratch.offsets(count + 1), scratch.ints(2 * count))
+        for e in range(count):
+            if not 0 <= column[e] <= row[e] < size:
+                raise ValueError(f"entry ({row[e]}, {column[e]}) is outside the lower triangle")
+            if column[e] < row[e] < n:
+                edges.items[2 * edges.n], edges.items[2 * edges.n + 1] = row[e], column[e]
+                edges.n += 1
+                edges.start[edges.n] = 2 * edges.n
+        self.arena, self.size = Arena(), size
+        self.pattern = analyse(edges, n, scratch.hold_ints(np.ones(n), n), border, INFINITY)
+        self.cholesky = Cholesky(self.pattern)
+        self.cholesky.cancelled = &self.cancelled
+        self.column_of = self.arena.ints(size)
+        for i in range(size):
+            self.column_of[i] = self.pattern.column_of_node[i] if i < n else i
+        for e in range(count):
+            self.cholesky.values[self.pattern.locate(self.column_of[row[e]], self.column_of[column[e]])] = value[e]
+
+    def cancel(self):
+        self.cancelled = True
+
+    def factor(self):
+        """The log-determinant, or None if the matrix is not positive definite."""
+        cdef bint positive
+        with nogil:
+            positive = self.cholesky.factor()
+        return self.cholesky.log_determinant if positive else None
+
+    def solve(self, right_sides):
+        """For each row of a two-dimensional array. Between `factor` and `invert`."""
+        cdef Arena scratch = Arena()
+        cdef double* x = scratch.doubles(self.size)
+        cdef Py_ssize_t count = len(right_sides), _row, i
+        out = np.array(right_sides, dtype=float, order="C").reshape(count, self.size)
+        cdef double* side = data_of(out)
+        with nogil:
+            for _row in range(count):
+                if self.cancelled:
+                    break
+                for i in range(self.size):
+                    x[self.column_of[i]] = side[i]
+                self.cholesky.forward(x)
+                self.cholesky.backward(x)
+                for i in range(self.size):
+                    side[i] = x[self.column_of[i]]
+                side += self.size
+        return out
+
+    def invert(self):
+        """The diagonal of the inverse, and its square on the border. This uses up the factor."""
+        cdef Py_ssize_t p = self.pattern.border, i, j, first = self.size - p
+        diagonal, corner = np.empty(self.size), np.empty((p, p))
+        cdef double* along = data_of(diagonal)
+        cdef double* square = data_of(corner)
+        with nogil:
+            self.cholesky.invert(True)
+            for i in range(self.size):
+                along[i] = self.cholesky.values[self.pattern.locate(self.column_of[i], self.column_of[i])]
+            for i in range(p):
+                for j in range(p):
+                    square[i * p + j] = self.cholesky.values[self.pattern.locate(first + i, first + j)]
+        return diagonal, corner
