@@ -21,5 +21,6 @@ from .mcmc import ess_bulk as ess_bulk
 from .mcmc import ess_tail as ess_tail
 from .mcmc import mcse as mcse
 from .mcmc import r_hat as r_hat
+from .mixed import MixedModel as MixedModel
 
 __version__: str

@@ -1,0 +1,32 @@
+from hbcore._native.arena cimport Arena
+from hbcore._native.cone cimport Cone
+
+
+cdef class Objective:
+    cdef Arena arena
+    cdef Cone cone
+    cdef volatile bint cancelled
+    cdef double noise  # how much of a change in the value may be rounding
+    cdef readonly Py_ssize_t n_evaluations
+
+    cdef double value_at(self, const double* point) noexcept nogil
+    cdef void differentiate(self, double* gradient, double* curvature) noexcept nogil
+
+
+cdef class Ascent:
+    cdef Arena arena
+    cdef Objective objective
+    cdef Py_ssize_t size
+    cdef double value
+    cdef double gain
+    cdef double* point
+    cdef double* gradient
+    cdef double* curvature
+    cdef double* step
+    cdef double* trial
+    cdef double* change
+    cdef double* predicted
+
+    cdef void climb(self, double tolerance) noexcept nogil
+    cdef bint search_line(self) noexcept nogil
+    cdef void update_curvature(self) noexcept nogil

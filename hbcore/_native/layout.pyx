@@ -1,0 +1,309 @@
+"""How Henderson's equations are laid out for one set of grouping factors.
+
+The largest factor is block-diagonal, so it is absorbed first and never stored in the sparse factor. Its levels are
+sorted into batches that meet the same remaining equations, and are worked on a batch at a time. Levels that also have
+the same diagonal block can be pooled: then only their summed products matter, however many they are.
+"""
+
+from cpython.exc cimport PyErr_CheckSignals
+from libc.math cimport INFINITY
+from libc.stdint cimport uint64_t
+from libc.string cimport memcmp, memcpy
+
+from hbcore._native.dense cimport mirror, outer_product
+from hbcore._native.gram cimport Block
+from hbcore._native.ordering cimport transpose
+from hbcore._native.pattern cimport analyse, suits_blas, update_cost
+
+import numpy as np
+
+cdef enum:
+    PANEL_VALUES = 2048  # a batch's panel should stay in the first-level cache
+    LEAST_BATCH = 64
+
+
+cdef inline uint64_t mix(uint64_t digest, uint64_t item) noexcept:
+    digest = (digest + item + 1) * 0x9E3779B97F4A7C15ULL
+    return digest ^ (digest >> 29)
+
+
+cdef inline uint64_t rounded(double x) noexcept:
+    """The bits of x, less the last few, which depend on the order of summation."""
+    cdef uint64_t bits
+    memcpy(&bits, &x, 8)
+    return (bits + 128) >> 8
+
+
+cdef inline bint same_list(Lists lists, Py_ssize_t a, Py_ssize_t b) noexcept:
+    cdef Py_ssize_t length = lists.start[a + 1] - lists.start[a]
+    return (length == lists.start[b + 1] - lists.start[b]
+            and memcmp(lists.items + lists.start[a], lists.items + lists.start[b], length * sizeof(int)) == 0)
+
+
+cdef inline bint same_block(const double* a, const double* b, Py_ssize_t k) noexcept:
+    cdef Py_ssize_t i, j
+    for i in range(k):
+        for j in range(i + 1):
+            if abs(a[i * k + j] - b[i * k + j]) > 3e-14 * (a[i * k + i] + a[j * k + j]):
+                return False
+    return True
+
+
+def lay_out(Gram gram not None, members, bint pool=False, double most_cost=INFINITY):
+    """The Layout for the grouping factors `members`, in increasing order, and the fixed effects.
+
+    None if one factorisation would take more than about most_cost nanoseconds.
+    """
+    cdef Layout layout = Layout()
+    cdef Arena scratch = Arena()
+    cdef Py_ssize_t* first_node = scratch.offsets(gram.n_factors)
+    cdef Py_ssize_t f, e, n_nodes = 0
+    cdef Lists cliques, holders
+    cdef int* widths
+    layout.arena, layout.gram, layout.members, layout.lead = Arena(), gram, tuple(members), -1
+    rest = list(members)
+    if rest:
+        layout.lead = rest.pop(0)
+        layout.k, layout.n_levels = gram.width[layout.lead], gram.n_levels[layout.lead]
+    for f in rest:
+        first_node[f] = n_nodes
+        n_nodes += gram.n_levels[f]
+    widths = scratch.ints(n_nodes)
+    for f in rest:
+        for e in range(gram.n_levels[f]):
+            widths[first_node[f] + e] = gram.width[f]
+    cliques = layout.find_cliques(rest, first_node, scratch)
+    layout.pattern = analyse(cliques, n_nodes, widths, gram.width[gram.n_factors], most_cost)
+    if layout.pattern is None:
+        return None
+    layout.cost = layout.pattern.cost
+    layout.number_columns(rest, first_node)
+    layout.place_entries(rest)
+    if layout.lead >= 0:
+        # The first cliques are what each absorbed level meets. Transposing twice sorts them by column.
+        cliques.n = layout.n_levels
+        for e in range(cliques.start[cliques.n]):
+            cliques.items[e] = layout.pattern.column_of_node[cliques.items[e]]
+        holders = transpose(cliques, layout.pattern.size, scratch)
+        cliques = transpose(holders, layout.n_levels, scratch)
+        layout.form_batches(cliques, pool, scratch)
+        layout.fill_batches(cliques, rest, scratch)
+    return layout if layout.cost <= most_cost else None
+
+
+cdef class Layout:
+    """Made by `lay_out`. Immutable, so threads share it."""
+
+    cdef Lists find_cliques(self, list rest, const Py_ssize_t* first_node, Arena scratch) except *:
+        """One clique for each absorbed level, then one for each coupled pair of other levels."""
+        cdef Gram gram = self.gram
+        cdef Py_ssize_t n_rest = len(rest), i, j, f, g, level, e, n_met = 0, n_pairs = 0, n = 0, length = 0
+        cdef Py_ssize_t* factors = scratch.hold_offsets(rest, n_rest)
+        cdef Block* block
+        cdef Lists cliques
+        for i in range(n_rest):
+            n_met += gram.block(self.lead, factors[i]).n_entries if self.lead >= 0 else 0
+            for j in range(i + 1, n_rest):
+                n_pairs += gram.block(factors[i], factors[j]).n_entries
+        cliques = Lists(self.n_levels + n_pairs, scratch.offsets(self.n_levels + n_pairs + 1),
+                        scratch.ints(n_met + 2 * n_pairs))
+        for level in range(self.n_levels):
+            for i in range(n_rest):
+                block = gram.block(self.lead, factors[i])
+                for e in range(block.start[level], block.start[level + 1]):
+                    cliques.items[length] = first_node[factors[i]] + block.columns[e]
+                    length += 1
+            n += 1
+            cliques.start[n] = length
+        for i in range(n_rest):
+            for j in range(i + 1, n_rest):
+                f, g = factors[i], factors[j]
+                block = gram.block(f, g)
+                for level in range(gram.n_levels[f]):
+                    for e in range(block.start[level], block.start[level + 1]):
+                        cliques.items[length] = first_node[f] + level
+                        cliques.items[length + 1] = first_node[g] + block.columns[e]
+                        length += 2
+                        n += 1
+                        cliques.start[n] = length
+        return cliques
+
+    cdef int number_columns(self, list rest, const Py_ssize_t* first_node) except -1:
+        cdef Gram gram = self.gram
+        cdef Py_ssize_t f, level, a, column, equation, size = self.pattern.size
+        self.equation_of_column, self.factor_of_column = self.arena.ints(size), self.arena.ints(size)
+        self.column_of_equation = self.arena.ints(gram.size)
+        for f in [*rest, gram.n_factors]:
+            for level in range(gram.n_levels[f]):
+                column = size - gram.width[f]
+                if f < gram.n_factors:
+                    column = self.pattern.column_of_node[first_node[f] + level]
+                for a in range(gram.width[f]):
+                    equation = gram.first[f] + level * gram.width[f] + a
+                    self.equation_of_column[column + a], self.factor_of_column[column + a] = equation, f
+                    self.column_of_equation[equation] = column + a
+        return 0
+
+    cdef int place_entries(self, list rest) except -1:
+        cdef Gram gram = self.gram
+        cdef Py_ssize_t f, g, level, other, e, a, b, kf, kg, most = 0
+        cdef int row, column
+        cdef Block* block
+        factors = [*rest, gram.n_factors]
+        pairs = [(left, right) for left in factors for right in factors if left <= right]
+        for f, g in pairs:
+            most += gram.block(f, g).n_entries * gram.width[f] * gram.width[g]
+        self.places, self.entries = self.arena.offsets(most), self.arena.doubles(most)
+        for f, g in pairs:
+            block, kf, kg = gram.block(f, g), gram.width[f], gram.width[g]
+            for level in range(gram.n_levels[f]):
+                for e in range(block.start[level] if block.start else level,
+                               block.start[level + 1] if block.start else level + 1):
+                    other = block.columns[e] if block.start else level if f == g else 0
+                    for a in range(kf):
+                        row = self.column_of_equation[gram.first[f] + level * kf + a]
+                        for b in range(a + 1 if f == g else kg):
+                            column = self.column_of_equation[gram.first[g] + other * kg + b]
+                            self.places[self.n_entries] = self.pattern.locate(row, column)
+                            self.entries[self.n_entries] = block.values[(e * kf + a) * kg + b]
+                            self.n_entries += 1
+        return 0
+
+    cdef int form_batches(self, Lists met, bint pool, Arena scratch) except -1:
+        cdef Py_ssize_t k = self.k, m = self.n_levels, level, e, start, stop, n_loose = 0, n_rows
+        cdef const double* blocks = self.gram.block(self.lead, self.lead).values
+        cdef uint64_t of_columns, of_block
+        cdef uint64_t[::1] keys = np.empty(m, np.uint64)
+        cdef int* loose = scratch.ints(m)
+        cdef int* order
+        cdef Batch* batch = NULL
+        for level in range(m):
+            of_columns = of_block = 0
+            for e in range(met.start[level], met.start[level + 1]):
+                of_columns = mix(of_columns, met.items[e])
+            for e in range(k if pool else 0):
+                of_block = mix(of_block, rounded(blocks[(level * k + e) * k + e]))
+            keys[level] = (of_columns << 24) | (of_block >> 40)
+        order = scratch.hold_ints(np.argsort(keys, kind="stable"), m)
+        self.level_at, self.batches = self.arena.ints(m), <Batch*>self.arena.zeros(m * sizeof(Batch))
+        start = 0
+        while start < m:
+            stop = start + 1
+            while (pool and stop < m and same_list(met, order[start], order[stop])
+                   and same_block(blocks + order[start] * k * k, blocks + order[stop] * k * k, k)):
+                stop += 1
+            if stop - start >= 2 * k + 6:
+                batch = self.batches + self.n_pooled
+                batch.first, batch.count, batch.slot = self.n_pooled_levels, stop - start, self.n_pooled
+                memcpy(self.level_at + batch.first, order + start, batch.count * sizeof(int))
+                self.n_pooled += 1
+                self.n_pooled_levels += batch.count
+            else:
+                memcpy(loose + n_loose, order + start, (stop - start) * sizeof(int))
+                n_loose += stop - start
+            start = stop
+        memcpy(self.level_at + self.n_pooled_levels, loose, n_loose * sizeof(int))
+        self.n_batches, self.n_slots = self.n_pooled, self.n_pooled + n_loose
+        for e in range(n_loose):
+            n_rows = self.pattern.border + met.start[loose[e] + 1] - met.start[loose[e]]
+            if (e == 0 or not same_list(met, loose[e - 1], loose[e])
+                    or (batch.count >= LEAST_BATCH and batch.count * k * n_rows >= PANEL_VALUES)):
+                batch = self.batches + self.n_batches
+                batch.first, batch.slot = self.n_pooled_levels + e, self.n_pooled + e
+                self.n_batches += 1
+            batch.count += 1
+        return 0
+
+    cdef int fill_batches(self, Lists met, list rest, Arena scratch) except -1:
+        """Give each batch its rows, its stencil and its share of the cross-products."""
+        cdef Gram gram = self.gram
+        cdef Pattern pattern = self.pattern
+        cdef Py_ssize_t k = self.k, p = pattern.border, i, e, c, a, level, member, width, r, w
+        cdef Py_ssize_t n_rows = 0, n_places = 0, n_values = 0, n_others = len(rest) + 1
+        cdef Py_ssize_t* others = scratch.hold_offsets([*rest, gram.n_factors], n_others)
+        cdef int* row_of_column = scratch.ints(pattern.size)
+        cdef int* rows
+        cdef int* stencils
+        cdef double* couplings
+        cdef Batch* batch
+        cdef Block* block
+        for i in range(self.n_batches):
+            batch, level = self.batches + i, self.level_at[self.batches[i].first]
+            batch.n_rows = p
+            for e in range(met.start[level], met.start[level + 1]):
+                batch.n_rows += gram.width[self.factor_of_column[met.items[e]]]
+            n_rows += batch.n_rows
+            n_values += batch.n_rows * k * batch.count
+        rows, couplings = self.arena.ints(n_rows), self.arena.doubles(n_values)
+        self.diagonal = self.arena.doubles(k * k * self.n_slots)
+        for i in range(self.n_batches):
+            batch, level, r = self.batches + i, self.level_at[self.batches[i].first], 0
+            batch.rows, batch.coupling = rows, couplings
+            for e in range(met.start[level], met.start[level + 1]):
+                for c in range(gram.width[self.factor_of_column[met.items[e]]]):
+                    rows[r] = met.items[e] + c
+                    r += 1
+            for c in range(p):
+                rows[r + c] = pattern.size - p + c
+            r, w = batch.n_rows, k * batch.count
+            for c in range(r):
+                row_of_column[rows[c]] = c
+            for member in range(batch.count):
+                level = self.level_at[batch.first + member]
+                if i >= self.n_pooled or member == 0:
+                    for c in range(k * k):
+                        self.diagonal[c * self.n_slots + batch.slot + member] = \
+                            gram.block(self.lead, self.lead).values[level * k * k + c]
+                for a in range(n_others):
+                    block, width = gram.block(self.lead, others[a]), gram.width[others[a]]
+                    if block.start == NULL:
+                        copy_coupling(block.values + level * k * p, k, p, batch, r - p, member)
+                        continue
+                    for e in range(block.start[level], block.start[level + 1]):
+                        c = self.column_of_equation[gram.first[others[a]] + block.columns[e] * width]
+                        copy_coupling(block.values + e * k * width, k, width, batch, row_of_column[c], member)
+            n_places += pattern.make_stencil(rows, r, NULL)
+            rows += r
+            couplings += r * w
+            if i < self.n_pooled:
+                self.pool_batch(batch)
+                continue
+            self.cost += update_cost(r, w) + k * k * (k + 0.2 * r) * batch.count
+            self.largest_panel = max(self.largest_panel, r * w)
+            if suits_blas(r, w):
+                self.largest_update = max(self.largest_update, r * r)
+        stencils = self.arena.ints(n_places)
+        for i in range(self.n_batches):
+            self.batches[i].stencil = stencils
+            stencils += pattern.make_stencil(self.batches[i].rows, self.batches[i].n_rows, stencils)
+        return 0
+
+    cdef int pool_batch(self, Batch* batch) except -1:
+        cdef Arena scratch = Arena()
+        cdef Py_ssize_t k = self.k, r = batch.n_rows, size = r * k, a, b, i, j
+        cdef double* products = scratch.doubles(size * size)
+        cdef double* square
+        PyErr_CheckSignals()
+        square = batch.moments = self.arena.doubles(r * r * k * (k + 1) // 2)
+        if r:
+            outer_product(batch.coupling, size, batch.count, products)
+        mirror(products, size)
+        for a in range(k):
+            for b in range(a + 1):
+                for i in range(r):
+                    for j in range(r):
+                        square[i * r + j] = products[(i * k + a) * size + j * k + b]
+                        if a != b:
+                            square[i * r + j] += products[(i * k + b) * size + j * k + a]
+                square += r * r
+        self.cost += update_cost(r, k * k) + k * k * k
+        self.largest_panel = max(self.largest_panel, r * r)
+        return 0
+
+
+cdef inline void copy_coupling(const double* matrix, Py_ssize_t k, Py_ssize_t width, Batch* batch, Py_ssize_t row,
+                               Py_ssize_t member) noexcept:
+    cdef Py_ssize_t a, c
+    for a in range(k):
+        for c in range(width):
+            batch.coupling[((row + c) * k + a) * batch.count + member] = matrix[a * width + c]

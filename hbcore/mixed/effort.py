@@ -1,0 +1,21 @@
+"""Running a compiled linear-algebra job in the way that suits its size."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import TypeVar
+
+from hbcore._runtime import run_interruptibly, single_blas_thread
+
+T = TypeVar("T")
+
+_BRIEF = 3e4  # nanoseconds for one factorisation: too little for BLAS to start threads
+_LONG = 3e5  # enough that the whole job may outlast a user's patience after Ctrl-C
+_WIDE = 400  # columns of a dense block from which BLAS threads pay
+
+
+def run_job(job: Callable[[], T], cancel: Callable[[], object], cost: float, widest: int) -> T:
+    def run() -> T:
+        with single_blas_thread() if cost > _BRIEF and widest < _WIDE else nullcontext():
+            return job()
+
+    return run_interruptibly(run, cancel) if cost > _LONG else run()

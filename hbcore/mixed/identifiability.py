@@ -1,0 +1,66 @@
+"""Checks that the data can tell a model's variances apart."""
+
+from itertools import combinations
+
+import numpy as np
+
+from hbcore._checks import listing
+from hbcore._runtime import warn
+from hbcore.mixed.standard import Group, StandardForm
+
+
+def check_groups(form: StandardForm) -> None:
+    for group in form.groups:
+        name = group.factor.name
+        if group.factor.n_levels == 1:
+            raise ValueError(f"{name} has only one level, so its variance cannot be identified; remove its term")
+        if not form.known_scale and group.factor.n_levels == form.n:
+            raise ValueError(
+                f"{name} has one row for each level, so its variance cannot be identified apart from the residual "
+                "variance; remove its term, or give known_se"
+            )
+        if not form.known_scale and _mimics_residuals(form, group):
+            raise ValueError(
+                f"{name} has no more rows in a level than effects ({listing(group.factor.columns)}), so their "
+                "covariance cannot be identified apart from the residual variance; remove a slope"
+            )
+    for first, second in combinations(form.groups, 2):
+        a, b = first.factor, second.factor
+        alike = a.n_levels == b.n_levels == form.gram.n_pairs(first.index, second.index)
+        if alike and set(a.columns) & set(b.columns):
+            warn(f"{a.name} and {b.name} group the rows alike, so only the sum of their variances is identified")
+
+
+def _mimics_residuals(form: StandardForm, group: Group) -> bool:
+    """Whether some G gives Z G Z' = I in every level. The least |Z G Z' - I|^2 is n - t' inv(H) t."""
+    if form.n > group.factor.n_levels * len(group.factor.columns):
+        return False
+    pairs = [(a, b) for term in group.terms for a in range(term.start, term.stop) for b in range(term.start, a + 1)]
+    a, b = np.transpose(pairs)
+    blocks = form.gram.diagonal(group.index)
+    k = blocks.shape[1]
+    if k > 12:  # H would be large, and such a model is not written by mistake
+        return False
+    moments = np.einsum("lab,lcd->abcd", blocks, blocks, optimize=True)
+    H = (moments[a[:, None], a, b[:, None], b] + moments[a[:, None], b, b[:, None], a]) / 2
+    t = blocks.sum(axis=0)[a, b]
+    return bool(form.n - t @ np.linalg.lstsq(H, t)[0] < 1e-8 * form.n)
+
+
+def check_against_fixed(form: StandardForm) -> None:
+    """The likelihood says nothing of a random column that the fixed effects span in every level."""
+    if form.p >= form.n:
+        raise ValueError(f"{form.p:,} fixed effects leave nothing of {form.n:,} rows to estimate a variance from")
+    for group in form.groups:
+        if group.factor.n_levels > form.p:
+            continue
+        # X'WX = n I, so the part of Z'WZ that X explains is (Z'WX)(X'WZ) / n.
+        cross = form.gram.against_fixed(group.index)
+        unexplained = np.eye(cross.shape[1]) - np.einsum("lap,lbp->ab", cross, cross) / form.n**2
+        for term in group.terms:
+            if np.linalg.eigvalsh(unexplained[term, term])[0] < 1e-10:
+                raise ValueError(
+                    f"the fixed effects already give each level of {group.factor.name} its own "
+                    f"{' or '.join(group.factor.columns[term])}, so that variance cannot be identified; "
+                    "remove it from the fixed or from the random terms"
+                )

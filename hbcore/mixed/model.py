@@ -1,0 +1,124 @@
+"""The model class that users call."""
+
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from hbcore._checks import RngLike, as_choice, listing
+from hbcore._report import Report, Reportable
+from hbcore._runtime import single_blas_thread, warn
+from hbcore.formula import build_design
+from hbcore.mcmc.chains import LATENT_MEMORY
+from hbcore.mixed.estimate import Estimate
+from hbcore.mixed.fit import MixedFit
+from hbcore.mixed.identifiability import check_against_fixed, check_groups
+from hbcore.mixed.posterior import MixedPosterior
+from hbcore.mixed.priors import Priors
+from hbcore.mixed.sampling import sample_gaussian
+from hbcore.mixed.standard import StandardForm
+from hbcore.mixed.summaries import describe_data
+
+_THREADED_WORK = 2e9  # n p^2 from which BLAS threads pay; below it they only linger and slow what follows
+
+
+class MixedModel(Reportable):
+    """The model y = X beta + Z u + e, from an lme4 formula and a table.
+
+    `data` is a pandas or Polars frame, an Arrow table or a dict of arrays. `weights` are precisions: row i has the
+    residual variance sigma^2 / weights[i]. `known_se` gives each row's residual standard deviation outright, as in a
+    meta-analysis. Either is a column's name or an array. `priors` is a dict under the posterior's names, and matters
+    only to `sample`. `contrasts` chooses the coding of factors by name, and `functions` adds to those of the formula.
+    """
+
+    def __init__(
+        self,
+        formula: str,
+        data: Any,
+        *,
+        family: str = "gaussian",
+        weights: Any = None,
+        known_se: Any = None,
+        priors: Mapping[str, Any] | None = None,
+        contrasts: Mapping[str, str] | None = None,
+        functions: Mapping[str, Callable] | None = None,
+    ) -> None:
+        self.family = as_choice("family", family, ["gaussian"])
+        if weights is not None and known_se is not None:
+            raise ValueError("give weights or known_se, not both: known_se already fixes each row's variance")
+        build = partial(build_design, formula, data, contrasts=contrasts, functions=functions)
+        design = build(row_values={"weights": weights, "known_se": known_se})
+        if weights is not None and not (used := design.row_values["weights"]).all():
+            if not used.any():
+                raise ValueError("all the weights are zero")
+            weights = np.full(design.n_input, np.nan)  # a row of no weight is as good as missing
+            weights[slice(None) if design.rows is None else design.rows] = np.where(used == 0, np.nan, used)
+            design = build(row_values={"weights": weights})
+        if design.y.ndim != 1:
+            raise ValueError(f"the response {design.response_name} has several columns; a Gaussian model takes one")
+
+        n, p = design.X.shape
+        with single_blas_thread() if 5000 < n * (p * p + 1) < _THREADED_WORK else nullcontext():
+            self._form = StandardForm(design)
+            check_groups(self._form)
+            self._response = self._form.standardise(design.y)
+            if priors is not None:
+                self._priors = Priors(self._form, self._response, priors)
+        if self._form.dropped:
+            warn(f"Dropped as collinear with earlier columns: {listing(self._form.dropped)}")
+
+    @property
+    def formula(self) -> str:
+        return self._form.design.formula
+
+    @cached_property
+    def _priors(self) -> Priors:
+        with single_blas_thread():
+            return Priors(self._form, self._response, None)
+
+    @property
+    def priors(self) -> dict[str, str]:
+        """Each prior in words, defaults included."""
+        return dict(self._priors.descriptions)
+
+    def fit(self, method: str = "reml") -> MixedFit:
+        """Estimate the variances by restricted ("reml") or full ("ml") maximum likelihood."""
+        restricted = as_choice("method", str(method).lower(), ["reml", "ml"]) == "reml"
+        check_against_fixed(self._form)
+        return MixedFit(Estimate(self._form, self._response, restricted))
+
+    def sample(
+        self,
+        draws: int = 1000,
+        *,
+        chains: int = 4,
+        warmup: int = 200,
+        thin: int = 1,
+        threads: int | None = None,
+        rng: RngLike = None,
+        progress: bool | None = None,
+        latent_memory: float = LATENT_MEMORY,
+    ) -> MixedPosterior:
+        """Draw from the posterior, `draws` times in each chain. The same `rng` gives the same draws on any `threads`.
+
+        If the draws of the random effects would take more than `latent_memory` bytes, they are thinned to fit; their
+        means and standard deviations still cover every draw. Ctrl-C returns the draws so far, marked incomplete.
+        """
+        return sample_gaussian(
+            self._form,
+            self._response,
+            self._priors,
+            draws=draws,
+            chains=chains,
+            warmup=warmup,
+            thin=thin,
+            threads=threads,
+            rng=rng,
+            progress=progress,
+            latent_memory=latent_memory,
+        )
+
+    def _report(self) -> Report:
+        return describe_data(self._form, "Linear mixed model" if self._form.groups else "Linear model")

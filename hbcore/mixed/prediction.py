@@ -1,0 +1,43 @@
+"""The rows that a prediction is for, and their alignment with the user's table."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from hbcore._checks import as_flag
+from hbcore.formula import Encoded, EncodedFactor
+from hbcore.mixed.standard import StandardForm
+
+
+def encode(form: StandardForm, data: Any, groups: bool) -> Encoded:
+    """The complete rows of `data`, or the training rows if it is None, on the columns that the model kept."""
+    design, groups = form.design, as_flag("groups", groups)
+    if data is None:
+        factors = [EncodedFactor(f.name, f.codes, f.Z) for f in design.factors if groups]
+        rows = Encoded(design.X, design.offset, factors, design.rows, design.n_input, design.index)
+    else:
+        rows = design.encoder.encode(data, groups=groups)
+    if form.dropped:
+        rows.X = rows.X[:, form.fixed.kept]
+    return rows
+
+
+def linear_predictor(rows: Encoded, beta: np.ndarray, effects: Sequence[np.ndarray]) -> np.ndarray:
+    """offset + X beta + Z u, over any leading axes. An unseen level adds nothing."""
+    total = beta @ rows.X.T
+    if rows.offset is not None:
+        total += rows.offset
+    for factor, u in zip(rows.factors, effects, strict=False):
+        for column, values in enumerate((factor.Z * (factor.codes >= 0)[:, None]).T):
+            total += u[..., column].take(factor.codes, axis=-1) * values
+    return total
+
+
+def align(rows: Encoded, values: np.ndarray) -> np.ndarray:
+    """Spread the last axis over all the table's rows, with NaN for the incomplete ones."""
+    if rows.rows is None:
+        return values
+    aligned = np.full((*values.shape[:-1], rows.n_input), np.nan)
+    aligned[..., rows.rows] = values
+    return aligned

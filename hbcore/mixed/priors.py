@@ -1,0 +1,201 @@
+"""A mixed model's priors: the user's, the defaults for the rest, and both in the standard form's coordinates."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.linalg import cho_solve, solve_triangular
+
+from hbcore._checks import hint, listing
+from hbcore.distributions import LKJ, HalfStudentT, InverseWishart, MultivariateNormal, Normal
+from hbcore.distributions.base import Continuous
+from hbcore.mixed.standard import Group, Response, StandardForm, starts_with_intercept
+
+# Default scales, in standard deviations of the response.
+_FIXED_SCALE = 10.0
+_SD_SCALE = 2.5
+_SD_DF = 3.0
+
+
+@dataclass(frozen=True, eq=False)
+class TermPrior:
+    """The prior of one covariance matrix, on columns of its own choosing."""
+
+    to_standard: np.ndarray  # effects of those columns to standard ones
+    start: np.ndarray  # plausible standard deviations
+    scales: Sequence[Continuous] = ()  # of each column's standard deviation, or variance
+    on_variance: bool = False
+    eta: float = 1.0
+    wishart: tuple[float, np.ndarray] | None = None  # df and the Cholesky factor of the scale, instead of the above
+
+
+class Priors:
+    """`descriptions` says in words what each prior is."""
+
+    def __init__(self, form: StandardForm, response: Response, stated: Mapping[str, Any] | None) -> None:
+        if stated is not None and not isinstance(stated, Mapping):
+            raise TypeError(f"priors must be a dict of distributions by name, not {type(stated).__name__}")
+        self._form, self._response, self._stated = form, response, dict(stated or {})
+        self._check_names()
+        self.descriptions: dict[str, str] = {}
+
+        y = response.y if form.design.offset is None else response.y - form.design.offset
+        self._constant = form.weighted(np.ones(form.n)) @ form.fixed.columns / form.n  # its coefficients
+        self._centre = float(y.mean()) if self._constant @ self._constant > 1 - 1e-9 else 0.0
+        deviations = y - self._centre
+        variance = deviations @ deviations / form.n
+        if form.known_scale:
+            variance += np.median(form.design.row_values["known_se"]) ** 2
+        self._spread = float(np.sqrt(variance))
+
+        self.fixed_precision, self.fixed_side = self._fixed()
+        self.sigma = None if form.known_scale else self._residual(deviations)
+        by_group = {group: self._group(group) for group in form.groups}
+        self.terms = [by_group[group] for group in form.by_size]
+
+    def _check_names(self) -> None:
+        known = ["beta"] + ([] if self._form.known_scale else ["sigma", "sigma2"])
+        known += [f"{kind}_{group.factor.name}" for group in self._form.groups for kind in ("sd", "var", "corr")]
+        for name in self._stated:
+            if name not in known:
+                raise ValueError(f"priors names {name!r}, but this model has {listing(known)}{hint(name, known)}")
+
+    def _fixed(self) -> tuple[np.ndarray, np.ndarray]:
+        """The precision P of the standard fixed effects, and P times their prior mean."""
+        form, response, stated = self._form, self._response, self._stated.get("beta")
+        width = _FIXED_SCALE * self._spread
+        mean = self._centre * self._constant
+        default = f"normal, with X beta about {self._centre:.4g} and sd {width:.4g} along each orthonormal column"
+        if stated is None:
+            self.descriptions["beta"] = default
+            precision = np.eye(form.p) * (response.scale / width) ** 2
+            return precision, precision @ (mean - response.origin) / response.scale
+
+        to_user = form.fixed.to_user
+        if isinstance(stated, Mapping):
+            mean, covariance = _replace_marginals(to_user @ mean, width**2 * to_user @ to_user.T, stated, form)
+            rest = [f"others {default}"] * (len(stated) < form.p)
+            self.descriptions["beta"] = "; ".join([*(f"{name} {law!r}" for name, law in stated.items()), *rest])
+        else:
+            mean, covariance = _normal_moments(stated, form)
+            self.descriptions["beta"] = repr(stated)
+        weighted = cho_solve((np.linalg.cholesky(covariance), True), to_user).T if form.p else to_user
+        return response.scale**2 * weighted @ to_user, response.scale * weighted @ (mean - to_user @ response.origin)
+
+    def _choose(self, sd_name: str, variance_name: str) -> tuple[str, Any]:
+        if sd_name in self._stated and variance_name in self._stated:
+            raise ValueError(f"priors has both {sd_name!r} and {variance_name!r}; give one")
+        name = variance_name if variance_name in self._stated else sd_name
+        return name, self._stated.get(name)
+
+    def _residual(self, deviations: np.ndarray) -> TermPrior:
+        form = self._form
+        name, law = self._choose("sigma", "sigma2")
+        if law is None:
+            spread = np.sqrt(form.mean_weight * form.weighted(deviations) @ deviations / form.n)
+            law = HalfStudentT(_SD_DF, _SD_SCALE * float(spread))
+        self.descriptions[name] = repr(law)
+        unit = self._response.scale * np.sqrt(form.mean_weight)
+        return TermPrior(np.array([[1 / unit]]), np.array([0.7 * unit]), _scale_laws(name, law, 1), name == "sigma2")
+
+    def _group(self, group: Group) -> list[TermPrior]:
+        factor, k = group.factor, len(group.factor.columns)
+        name, law = self._choose(f"sd_{factor.name}", f"var_{factor.name}")
+        on_variance, corr_name = name.startswith("var_"), f"corr_{factor.name}"
+        correlation = self._stated.get(corr_name, LKJ(1.0))
+        if not isinstance(correlation, LKJ) or correlation.batch_shape:
+            raise TypeError(f"the prior of {corr_name} must be one LKJ(eta), not {correlation!r}")
+        if corr_name in self._stated and (max(factor.blocks) == 1 or isinstance(law, InverseWishart)):
+            raise ValueError(f"priors names {corr_name!r}, but {factor.name} has no correlations that need a prior")
+
+        unit = self._response.scale
+        from_user = solve_triangular(group.to_user, np.eye(k), check_finite=False) / unit
+        standardised = _standardised_to_user(group)
+        sizes = np.linalg.norm(standardised, axis=1)
+        start = 0.4 * unit * sizes
+        if isinstance(law, InverseWishart):
+            if not on_variance or factor.blocks != (law.dimension,) or law.batch_shape:
+                raise ValueError(
+                    f"an InverseWishart prior goes under 'var_{factor.name}', and must match one term of correlated "
+                    f"effects; that group has {listing(factor.columns)} in terms of sizes {factor.blocks}"
+                )
+            self.descriptions[name] = repr(law)
+            return [TermPrior(from_user, start, wishart=(law.df, np.linalg.cholesky(law.scale)))]
+
+        note = ""
+        if law is None and corr_name not in self._stated:
+            law = HalfStudentT(_SD_DF, _SD_SCALE * self._spread)
+            from_user, start = from_user @ standardised, np.full(k, 0.4 * unit)
+            note = "" if np.array_equal(standardised, np.eye(k)) else ", for standardised columns"
+        elif law is None:
+            law = HalfStudentT(_SD_DF, _SD_SCALE * self._spread * sizes)
+        self.descriptions[name] = repr(law) + note
+        if max(factor.blocks) > 1:
+            self.descriptions[corr_name] = repr(correlation) + note
+        laws = _scale_laws(name, law, k)
+        return [TermPrior(from_user[t, t], start[t], laws[t], on_variance, correlation.eta) for t in group.terms]
+
+
+def _standardised_to_user(group: Group) -> np.ndarray:
+    """From effects of columns scaled to mean square one, and centred in a term with an intercept, to the user's."""
+    matrix = np.zeros_like(group.to_user)
+    for term in group.terms:
+        block = matrix[term, term]
+        # The inverse of a whitening matrix holds the columns' means in its first row, and their spreads below it.
+        root = solve_triangular(group.to_user[term, term], np.eye(len(block)), check_finite=False)
+        if starts_with_intercept(group.factor, term):
+            spreads = np.r_[1.0, np.linalg.norm(root[1:, 1:], axis=0)]
+            block[0, 1:] = -root[0, 1:] / spreads[1:]
+        else:
+            spreads = np.linalg.norm(root, axis=0)
+        np.fill_diagonal(block, 1 / spreads)
+    return matrix
+
+
+def _scale_laws(name: str, law: Any, k: int) -> list[Continuous]:
+    """One law for each of k columns, from one law, one with k values of a parameter, or a list."""
+    laws = list(law) if isinstance(law, list | tuple) else [law]
+    for each in laws:
+        if not isinstance(each, Continuous):
+            raise TypeError(f"the prior of {name} must be a continuous law such as hb.HalfNormal(1), not {each!r}")
+        if np.any(each.support()[1] <= 0):
+            raise ValueError(f"the prior of {name} must allow positive values, and {each!r} does not")
+    if len(laws) == 1 and laws[0].batch_shape in ((1,), (k,)):
+        values = {key: np.broadcast_to(value, k) for key, value in laws[0].parameters.items()}
+        laws = [laws[0].replace(**{key: value[a] for key, value in values.items()}) for a in range(k)]
+    if len(laws) not in (1, k) or any(each.batch_shape for each in laws):
+        raise ValueError(f"the prior of {name} must be one law, or one for each of its {k} columns, not {law!r}")
+    return laws * (k // len(laws))
+
+
+def _normal_moments(law: Any, form: StandardForm) -> tuple[np.ndarray, np.ndarray]:
+    """A vector of parameters may cover the formula's columns, or only those that were kept."""
+    if isinstance(law, Normal):
+        shape = law.batch_shape if law.batch_shape not in ((), (1,)) else (form.p,)
+        mean, covariance = np.broadcast_to(law.mean(), shape), np.diag(np.broadcast_to(law.var(), shape).ravel())
+    elif isinstance(law, MultivariateNormal):
+        mean, covariance = law.mean(), law.parameters["cov"]
+    else:
+        raise TypeError(f"the prior of beta must be Normal, MultivariateNormal or a dict of Normals, not {law!r}")
+    kept = form.fixed.kept
+    if mean.shape == kept.shape:
+        return mean[kept], covariance[np.ix_(kept, kept)]
+    if mean.shape != (form.p,):
+        raise ValueError(f"the prior of beta has shape {mean.shape}, but beta is {listing(form.fixed_names)}")
+    return mean, covariance
+
+
+def _replace_marginals(
+    mean: np.ndarray, covariance: np.ndarray, laws: Mapping[str, Any], form: StandardForm
+) -> tuple[np.ndarray, np.ndarray]:
+    names = form.fixed_names
+    for name, law in laws.items():
+        if name not in names:
+            raise ValueError(f"the prior of beta names {name!r}, but beta is {listing(names)}{hint(name, names)}")
+        if not isinstance(law, Normal) or law.batch_shape:
+            raise TypeError(f"the prior of beta[{name}] must be one Normal, not {law!r}")
+        place = names.index(name)
+        covariance[place] = covariance[:, place] = 0
+        mean[place], covariance[place, place] = law.mean(), law.var()
+    return mean, covariance

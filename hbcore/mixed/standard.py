@@ -1,0 +1,140 @@
+"""A design in standard form: whitened columns, weights of mean one, and their cross-products."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+
+from hbcore._checks import listing
+from hbcore._native.gram import Gram
+from hbcore._native.layout import Layout, lay_out
+from hbcore._runtime import require_memory
+from hbcore.formula import Design, GroupingFactor
+from hbcore.mixed.whitening import whiten
+
+MOST_PARAMETERS = 2000  # variances and covariances; a Newton step costs their cube
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """A grouping factor and where it stands in the equations."""
+
+    factor: GroupingFactor
+    index: int  # among the Gram's factors, which run from the largest to the smallest
+    equations: slice
+    terms: list[slice]  # of its columns
+    to_user: np.ndarray  # block-diagonal: a level's standard effects to those of the formula's columns
+
+
+@dataclass(frozen=True, eq=False)
+class Response:
+    """y = offset + X origin + scale x (the standard response), on the whitened X."""
+
+    y: np.ndarray
+    origin: np.ndarray
+    scale: float
+    right_side: np.ndarray  # [Z X]' W times the standard response
+    total_squares: float
+
+
+class StandardForm:
+    """Everything about a model that does not depend on its response."""
+
+    def __init__(self, design: Design) -> None:
+        self.design = design
+        self.n = n = len(design.y)
+        self.known_scale = "known_se" in design.row_values
+        weights = _weights(design)
+        self.mean_weight = 1.0 if weights is None else float(weights.mean())
+        self.weights = None if weights is None else weights / self.mean_weight
+        self.log_weights = 0.0 if self.weights is None else float(np.log(self.weights).sum())
+
+        count = sum(k * (k + 1) // 2 for factor in design.factors for k in factor.blocks)
+        if count > MOST_PARAMETERS:
+            raise ValueError(
+                f"the random terms have {count:,} variances and covariances, and the limit is {MOST_PARAMETERS:,}; "
+                "write a factor with many levels as a group, (1 | g:f), not as a slope, (f | g)"
+            )
+        require_memory(24 * design.X.size, "the fixed effects", "treat a factor with many levels as a random effect")
+        self.has_intercept = "Intercept" in design.fixed_terms
+        self.fixed = whiten(design.X, self.weights, self.has_intercept)
+        self.p = len(self.fixed.to_user)
+        self.fixed_names = [name for name, kept in zip(design.fixed_names, self.fixed.kept, strict=True) if kept]
+        self.dropped = [name for name, kept in zip(design.fixed_names, self.fixed.kept, strict=True) if not kept]
+
+        self.by_size: list[Group] = []
+        columns, first = [], 0
+        for index, factor in enumerate(sorted(design.factors, key=lambda f: (-f.n_levels * len(f.columns), f.name))):
+            terms = [slice(*ends) for ends in pairwise([0, *accumulate(factor.blocks)])]
+            Z, to_user = self._whiten_terms(factor, terms)
+            size = factor.n_levels * len(factor.columns)
+            self.by_size.append(Group(factor, index, slice(first, first + size), terms, to_user))
+            columns.append((factor.codes, factor.n_levels, Z))
+            first += size
+        self.groups = sorted(self.by_size, key=lambda group: design.factors.index(group.factor))  # in formula order
+        self.fixed_equations = slice(first, first + self.p)
+        X = self.fixed.columns
+        self.gram = Gram(columns, X, X.T @ (X if self.weights is None else X * self.weights[:, None]), self.weights)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.design,)
+
+    def _whiten_terms(self, factor: GroupingFactor, terms: list[slice]) -> tuple[np.ndarray, np.ndarray]:
+        parts = [whiten(factor.Z[:, term], self.weights, starts_with_intercept(factor, term)) for term in terms]
+        to_user = np.zeros((len(factor.columns),) * 2)
+        for term, part in zip(terms, parts, strict=True):
+            if not part.kept.all():
+                redundant = [name for name, kept in zip(factor.columns[term], part.kept, strict=True) if not kept]
+                raise ValueError(
+                    f"the variance of {listing(redundant)} within {factor.name} cannot be identified: "
+                    "it is zero in every row, or a combination of the term's other columns; remove it"
+                )
+            to_user[term, term] = part.to_user
+        return parts[0].columns if len(parts) == 1 else np.hstack([part.columns for part in parts]), to_user
+
+    @cached_property
+    def layout(self) -> Layout:
+        """Of all the equations at once."""
+        layout = lay_out(self.gram, range(len(self.groups)))
+        assert layout is not None
+        return layout
+
+    def weighted(self, values: np.ndarray) -> np.ndarray:
+        return values if self.weights is None else self.weights * values
+
+    def standardise(self, y: np.ndarray) -> Response:
+        """Take the least-squares fit out of y, so that sums of squares lose no digits to it."""
+        name = self.design.response_name
+        centred = y if self.design.offset is None else y - self.design.offset
+        low, high = centred.min(), centred.max()
+        if low == high and not self.known_scale:
+            raise ValueError(f"the response {name} is constant, so it has no variance to explain")
+        if not 1e-150 < (size := max(high, -low)) < 1e150 and size != 0:
+            raise ValueError(f"the response {name} is of the order of {size:.0e}, whose square is out of range")
+        middle = (low + high) / 2 if self.has_intercept else 0.0
+        centred = centred - middle
+        origin = self.weighted(centred) @ self.fixed.columns / self.n
+        centred -= self.fixed.columns @ origin
+        origin[:1] += middle
+        squares = float(self.weighted(centred) @ centred)
+        scale = self.mean_weight**-0.5 if self.known_scale else (squares / self.n) ** 0.5
+        if not self.known_scale and scale <= 1e-13 * (high - low) + 2e-16 * size:
+            raise ValueError(f"the fixed effects reproduce {name} exactly, so no variance can be estimated")
+        return Response(y, origin, scale, self.gram.right_side(centred) / scale, squares / scale**2)
+
+
+def starts_with_intercept(factor: GroupingFactor, term: slice) -> bool:
+    return factor.columns[term.start] == "Intercept" and bool((factor.Z[:, term.start] == 1).all())
+
+
+def _weights(design: Design) -> np.ndarray | None:
+    for name, values in design.row_values.items():
+        if not (valid := (values > 1e-150) & (values < 1e150)).all():
+            place = int(np.argmin(valid))
+            row = place if design.rows is None else design.rows[place]
+            raise ValueError(f"{name} must be positive (from 1e-150 to 1e150), but row {row} has {values[place]:g}")
+    if "known_se" in design.row_values:
+        return design.row_values["known_se"] ** -2.0
+    return design.row_values.get("weights")

@@ -1,0 +1,64 @@
+"""Orthonormal columns that span the same space as a design matrix.
+
+Cross-products square the condition number, so a covariate such as a calendar year would cost most of the digits.
+Every computation therefore runs on whitened columns, and results are mapped back at the end.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.linalg import lapack, qr_delete
+
+_WELL_CONDITIONED = 1e-3  # the least share of a column's norm, new given earlier columns, for Cholesky to suffice
+_REDUNDANT = 1e-8  # the share of its norm about its mean at or below which a column is dropped; lm() uses 1e-7
+_ROUNDING = 1e-13  # the same, of its whole norm
+
+
+@dataclass(frozen=True, eq=False)
+class Whitened:
+    columns: np.ndarray  # (n, r), C order: the kept columns times `to_user`, with weighted mean square I
+    to_user: np.ndarray  # (r, r), upper triangular: coefficients of `columns` to those of the kept columns
+    kept: np.ndarray  # a mask: false for each column that the earlier ones span
+
+
+def whiten(columns: np.ndarray, weights: np.ndarray | None, has_intercept: bool) -> Whitened:
+    """`weights` have mean one. The intercept, if there is one, is the first column."""
+    n, k = columns.shape
+    kept = np.ones(k, bool)
+    if k == 0 or (k == 1 and has_intercept):
+        return Whitened(columns, np.eye(k), kept)
+
+    centres = np.zeros(k)
+    if has_intercept:
+        centres[1:] = (np.ones(n) if weights is None else weights) @ columns[:, 1:] / n
+        columns = columns - centres
+    weighted = columns if weights is None else columns * np.sqrt(weights)[:, None]
+    with np.errstate(over="ignore", invalid="ignore"):
+        square = weighted.T @ weighted / n
+    if not np.isfinite(square).all():
+        raise ValueError("a predictor has values beyond 1e150, whose squares overflow; rescale it")
+    spreads = np.sqrt(square.diagonal())
+    negligible = np.maximum(_REDUNDANT * spreads, _ROUNDING * np.abs(centres))
+    root, failed = lapack.dpotrf(square)
+    if failed or (root.diagonal() <= np.maximum(_WELL_CONDITIONED * spreads, negligible)).any():
+        root, kept = _root_without_redundant(np.linalg.qr(weighted, mode="r") / np.sqrt(n), negligible)
+        columns, centres = columns[:, kept], centres[kept]
+    inverse = lapack.dtrtri(root)[0] if len(root) else root
+    to_user = inverse.copy()
+    to_user[:1] -= centres @ inverse
+    return Whitened(columns @ inverse, to_user, kept)
+
+
+def _root_without_redundant(triangle: np.ndarray, negligible: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Delete from a QR factor, first to last, each column that adds next to nothing to those before it."""
+    kept = np.ones(len(negligible), bool)
+    rotation, rank = np.eye(len(triangle)), 0
+    for column, limit in enumerate(negligible):
+        if rank < len(triangle) and abs(triangle[rank, rank]) > limit:
+            rank += 1
+            continue
+        kept[column] = False
+        if rank < min(len(triangle), triangle.shape[1] - 1):
+            rotation, triangle = qr_delete(rotation, triangle, rank, which="col", overwrite_qr=True, check_finite=False)
+    root = triangle[:rank, :rank]
+    return root * np.sign(root.diagonal())[:, None], kept
