@@ -1,7 +1,12 @@
 from . import datasets as datasets
 from ._runtime import ConvergenceWarning as ConvergenceWarning
 from .distributions import LKJ as LKJ
+from .distributions import Bernoulli as Bernoulli
+from .distributions import Beta as Beta
+from .distributions import Binomial as Binomial
+from .distributions import Categorical as Categorical
 from .distributions import Cauchy as Cauchy
+from .distributions import Dirichlet as Dirichlet
 from .distributions import Exponential as Exponential
 from .distributions import Gamma as Gamma
 from .distributions import HalfCauchy as HalfCauchy
@@ -12,7 +17,9 @@ from .distributions import InverseWishart as InverseWishart
 from .distributions import Laplace as Laplace
 from .distributions import LogNormal as LogNormal
 from .distributions import MultivariateNormal as MultivariateNormal
+from .distributions import NegativeBinomial as NegativeBinomial
 from .distributions import Normal as Normal
+from .distributions import Poisson as Poisson
 from .distributions import StudentT as StudentT
 from .distributions import Uniform as Uniform
 from .mcmc import Posterior as Posterior

@@ -11,6 +11,7 @@ cpdef enum Law:
     HALF_CAUCHY
     LAPLACE
     LOG_NORMAL
+    BETA
     EXPONENTIAL
     GAMMA
     INVERSE_GAMMA

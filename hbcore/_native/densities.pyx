@@ -31,6 +31,8 @@ cdef void prepare(int law, double* p) noexcept nogil:
         constant = -log(M_PI * p[1])
     elif law == HALF_CAUCHY:
         constant = M_LN2 - log(M_PI * p[0])
+    elif law == BETA:
+        constant = lgamma(p[0] + p[1]) - lgamma(p[0]) - lgamma(p[1])
     elif law == LAPLACE:
         constant = -log(2 * p[1])
     elif law == EXPONENTIAL:
@@ -61,6 +63,10 @@ cdef inline double log_kernel(int law, double x, const double* p) noexcept nogil
     if law == HALF_NORMAL:
         z = x / p[0]
         return -0.5 * z * z
+    if law == BETA:
+        if x > 1:
+            return -INFINITY
+        return (0 if p[0] == 1 else (p[0] - 1) * log(x)) + (0 if p[1] == 1 else (p[1] - 1) * log1p(-x))
     if law == HALF_STUDENT_T:
         return -0.5 * (p[0] + 1) * log1p_square(x / (p[1] * sqrt(p[0])))
     if law == HALF_CAUCHY:

@@ -1,6 +1,12 @@
 from .base import Continuous as Continuous
 from .base import Distribution as Distribution
 from .base import Symbolic as Symbolic
+from .discrete import Bernoulli as Bernoulli
+from .discrete import Binomial as Binomial
+from .discrete import Categorical as Categorical
+from .discrete import Discrete as Discrete
+from .discrete import NegativeBinomial as NegativeBinomial
+from .discrete import Poisson as Poisson
 from .half_line import Exponential as Exponential
 from .half_line import Gamma as Gamma
 from .half_line import HalfCauchy as HalfCauchy
@@ -11,6 +17,8 @@ from .half_line import LogNormal as LogNormal
 from .multivariate import LKJ as LKJ
 from .multivariate import InverseWishart as InverseWishart
 from .multivariate import MultivariateNormal as MultivariateNormal
+from .proportions import Beta as Beta
+from .proportions import Dirichlet as Dirichlet
 from .real_line import Cauchy as Cauchy
 from .real_line import Laplace as Laplace
 from .real_line import Normal as Normal

@@ -1,0 +1,70 @@
+import pickle
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy import stats
+
+import hbcore as hb
+
+COUNTS = [
+    (hb.Bernoulli(0.3), stats.bernoulli(0.3)),
+    (hb.Binomial([0, 7, 40], 0.2), stats.binom([0, 7, 40], 0.2)),
+    (hb.Binomial(3, [0, 1]), stats.binom(3, [0, 1])),
+    (hb.Poisson([0, 0.1, 12]), stats.poisson([0, 0.1, 12])),
+    (hb.NegativeBinomial([0.4, 5], 0.3), stats.nbinom([0.4, 5], 0.3)),
+    (hb.NegativeBinomial.from_mean(6, 2), stats.nbinom(2, 0.25)),
+    (hb.Categorical([0.25, 0, 0.75]), stats.rv_discrete(values=([0, 1, 2], [0.25, 0, 0.75]))),
+    (hb.Categorical([[0.7, 0.3], [0.1, 0.9]]), stats.bernoulli([0.3, 0.9])),
+]
+
+
+@pytest.mark.parametrize(("law", "peer"), COUNTS, ids=repr)
+def test_counts_match_scipy(law, peer):
+    k = np.array([-1, 0, 1, 2, 7, 30, np.nan])[:, None]
+    for method in ("logpmf", "cdf", "sf"):
+        assert_allclose(getattr(law, method)(k), getattr(peer, method)(k), rtol=1e-11, atol=1e-14)
+    assert np.all(law.pmf(0.5) == 0)
+    assert_allclose(law.ppf([[0.2], [0.95]]), peer.ppf([[0.2], [0.95]]))
+    assert_allclose([law.mean(), law.var()], [peer.mean(), peer.var()])
+    draws = law.rvs((20_000, *law.batch_shape), rng=0)
+    assert draws.dtype.kind == "i"
+    assert np.all(np.abs(draws.mean(axis=0) - law.mean()) <= 5 * law.std() / np.sqrt(20_000))
+    assert pickle.loads(pickle.dumps(law)) == law
+
+
+def test_beta_matches_scipy():
+    a, b = [0.3, 1, 40], [2, 1, 0.7]
+    law, peer, x = hb.Beta(a, b), stats.beta(a, b), np.array([-1, 0, 1e-9, 0.3, 0.999, 1, 2])[:, None]
+    for method in ("logpdf", "cdf", "sf"):
+        assert_allclose(getattr(law, method)(x), getattr(peer, method)(x), rtol=1e-10, atol=1e-13)
+    assert_allclose(law.ppf(0.2), peer.ppf(0.2))
+    assert_allclose([law.mean(), law.var()], peer.stats())
+    assert stats.kstest(law.cdf(law.rvs((5000, 3), rng=0)).ravel(), "uniform").pvalue > 1e-4
+
+
+def test_dirichlet_matches_scipy():
+    law, peer = hb.Dirichlet([0.5, 2, 3]), stats.dirichlet([0.5, 2, 3])
+    draws = law.rvs(5000, rng=0)
+    assert_allclose(law.logpdf(draws[:9]), peer.logpdf(draws[:9].T))
+    assert_allclose([law.mean(), law.var()], [peer.mean(), peer.var()])
+    assert stats.kstest(draws[:, 0], stats.beta(0.5, 5).cdf).pvalue > 1e-4
+    assert law.logpdf([0.5, 0.5, 0.5]) == -np.inf
+    assert_allclose(hb.Dirichlet([1e-5, 1e-5]).rvs(100, rng=0).sum(axis=1), 1)
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda: hb.Bernoulli(1.5), "p must be a probability"),
+        (lambda: hb.Binomial(2.5, 0.5), "n must be a whole number"),
+        (lambda: hb.Poisson(-1), "rate"),
+        (lambda: hb.NegativeBinomial(1, 0), "p must be positive"),
+        (lambda: hb.Categorical([0.5, 0.6]), "sum of p"),
+        (lambda: hb.Dirichlet(1), "each component"),
+        (lambda: hb.Beta(0, 1), "a must be positive"),
+    ],
+)
+def test_bad_parameters_are_refused(make, words):
+    with pytest.raises(ValueError, match=words):
+        make()
