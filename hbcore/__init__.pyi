@@ -29,5 +29,6 @@ from .mcmc import ess_tail as ess_tail
 from .mcmc import mcse as mcse
 from .mcmc import r_hat as r_hat
 from .mixed import MixedModel as MixedModel
+from .mixed import henderson as henderson
 
 __version__: str

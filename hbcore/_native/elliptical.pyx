@@ -1,16 +1,19 @@
 """A self-tuning transition for a smooth density in a few dimensions, such as that of variance parameters.
 
-A multivariate t law is fitted to the target, at its mode and then from the warm-up. Each round makes an independence
-Metropolis step from that law, and then an elliptical slice step around it (Nishihara, Murray and Adams, 2014). Where
-the fit is good the first gives independent draws; where it is poor the second still moves, and more rounds are made.
+Each coordinate is warped to remove its skew, and a multivariate t law is fitted to the result, at the mode and then
+from the warm-up. Each round makes an independence Metropolis step from that law, and then an elliptical slice step
+around it (Nishihara, Murray and Adams, 2014). Where the fit is good the first gives independent draws; where it is
+poor the second still moves, and more rounds are made.
 """
 
 from libc.math cimport INFINITY, M_PI, ceil, cos, fabs, isfinite, log, log1p, sin, sqrt
 from libc.string cimport memcpy, memset
 
 from hbcore._native cimport dense
+from hbcore._native.cholesky cimport LogSum, add_log, sum_of
 from hbcore._native.rng cimport exponential, fill_normal, standard_gamma, uniform
 from hbcore._native.simd cimport axpy, dot
+from hbcore._native.warp cimport KNOTS_A_SIDE, next_probe, set_knot, unwarp, warp
 
 cdef double LEAST_CURVATURE = 0.1
 cdef double LONGEST_STEP = 2
@@ -24,10 +27,12 @@ cdef class Target:
 
 
 cdef class Elliptical:
-    def __init__(self, Py_ssize_t size, Py_ssize_t least_rounds=1):
+    def __init__(self, Py_ssize_t size, Py_ssize_t least_rounds=1, Py_ssize_t most_rounds=1000):
         cdef Py_ssize_t i
         self.arena, self.size, self.df = Arena(), size, 5 + 1.5 * size
         self.rounds = self.least_rounds = least_rounds
+        self.most_rounds = min(most_rounds, 6 + 3 * size)
+        self.sides, self.warped = <Side*>self.arena.zeros(2 * size * sizeof(Side)), self.arena.doubles(size)
         self.x = self.arena.doubles(size * (12 + 5 * size))
         self.centre, self.mode, self.spacing, self.jumps = (self.x + size, self.x + 2 * size, self.x + 3 * size,
                                                             self.x + 4 * size)
@@ -109,55 +114,82 @@ cdef class Elliptical:
             if dot(step, gradient, n) < 0.5:
                 break
         memcpy(self.mode, self.x, n * sizeof(double))
+        self.fit_warp(target)
         self.n_seen = self.n_jumps = 0
+        self.rounds = self.least_rounds
         memset(self.jumps, 0, n * (n + 2) * sizeof(double))
         self.refit()
         return True
 
+    cdef void fit_warp(self, Target target) noexcept nogil:
+        """Probe each coordinate's profile: the better of leaving the others at the mode and of letting them follow."""
+        cdef Py_ssize_t n = self.size, i, j
+        cdef int above, knot
+        cdef double* x = self.scratch
+        cdef double* covariance
+        cdef double distance, shift, value
+        for i in range(n):
+            covariance = self.at_mode + i * n
+            for above in range(2):
+                for knot in range(1, KNOTS_A_SIDE + 1):
+                    distance = next_probe(self.sides + 2 * i + above, knot, sqrt(covariance[i]))
+                    shift = distance if above else -distance
+                    memcpy(x, self.mode, n * sizeof(double))
+                    x[i] += shift
+                    value = self.evaluate(target, x)
+                    for j in range(n):
+                        x[j] = self.mode[j] + shift * covariance[j] / covariance[i]
+                    if n > 1:
+                        value = max(value, self.evaluate(target, x))
+                    set_knot(self.sides + 2 * i + above, knot, distance, self.value - value)
+
     cdef double log_reference(self, double squared_norm) noexcept nogil:
         return -0.5 * (self.df + self.size) * log1p(squared_norm / self.df)
 
-    cdef double weigh(self, Target target, const double* z, double* x, double* value) noexcept nogil:
-        """log(target / reference) at x = centre + root z."""
-        cdef Py_ssize_t i
-        for i in range(self.size):
-            x[i] = self.centre[i] + dot(self.root + i * self.size, z, i + 1)
-        value[0] = self.evaluate(target, x)
-        return value[0] - self.log_reference(dot(z, z, self.size))
+    cdef bint try_point(self, Target target, const double* proposal, double level, double* z) noexcept nogil:
+        """Move z to the proposal if log(target / reference) exceeds the level there. The reference's scale in z is I."""
+        cdef Py_ssize_t n = self.size, i
+        cdef double* warped = self.scratch + 3 * n
+        cdef double* x = self.scratch + 4 * n
+        cdef LogSum slopes = LogSum(0, 1)
+        cdef double slope
+        for i in range(n):
+            warped[i] = self.centre[i] + dot(self.root + i * n, proposal, i + 1)
+            x[i] = self.mode[i] + unwarp(self.sides + 2 * i, warped[i], &slope)
+            add_log(&slopes, slope)
+        cdef double value = self.evaluate(target, x), log_slope = sum_of(slopes)
+        if not value + log_slope - self.log_reference(dot(proposal, proposal, n)) > level:
+            return False
+        self.value, self.log_slope = value, log_slope
+        memcpy(z, proposal, n * sizeof(double))
+        memcpy(self.warped, warped, n * sizeof(double))
+        memcpy(self.x, x, n * sizeof(double))
+        return True
 
     cdef void jump(self, Target target, Rng* rng, double* z) noexcept nogil:
         cdef Py_ssize_t n = self.size, i
         cdef double* proposal = self.scratch + 2 * n
-        cdef double* x = self.scratch + 3 * n
-        cdef double value, scale = sqrt(0.5 * self.df / standard_gamma(rng, 0.5 * self.df))
-        cdef double level = self.value - self.log_reference(dot(z, z, n)) - exponential(rng)
+        cdef double scale = sqrt(0.5 * self.df / standard_gamma(rng, 0.5 * self.df))
+        cdef double level = self.value + self.log_slope - self.log_reference(dot(z, z, n)) - exponential(rng)
         fill_normal(rng, proposal, n)
         for i in range(n):
             proposal[i] *= scale
-        if self.weigh(target, proposal, x, &value) > level:
-            self.value = value
-            memcpy(z, proposal, n * sizeof(double))
-            memcpy(self.x, x, n * sizeof(double))
+        self.try_point(target, proposal, level, z)
 
     cdef void slide(self, Target target, Rng* rng, double* z) noexcept nogil:
         cdef Py_ssize_t n = self.size, i, _attempt
         cdef double* proposal = self.scratch + 2 * n
-        cdef double* x = self.scratch + 3 * n
-        cdef double* other = self.scratch + 4 * n
-        cdef double squared_norm = dot(z, z, n), value, along, across
+        cdef double* other = self.scratch + 5 * n
+        cdef double squared_norm = dot(z, z, n), along, across
         cdef double scale = sqrt(0.5 * (self.df + squared_norm) / standard_gamma(rng, 0.5 * (self.df + n)))
-        cdef double level = self.value - self.log_reference(squared_norm) - exponential(rng)
+        cdef double level = self.value + self.log_slope - self.log_reference(squared_norm) - exponential(rng)
         cdef double angle = 2 * M_PI * uniform(rng), low = angle - 2 * M_PI, high = angle
         fill_normal(rng, other, n)
-        angle = low + (high - low) * uniform(rng)
         for _attempt in range(60):
             along, across = cos(angle), scale * sin(angle)
             for i in range(n):
                 proposal[i] = along * z[i] + across * other[i]
-            if self.weigh(target, proposal, x, &value) > level:
-                self.value = value
-                memcpy(z, proposal, n * sizeof(double))
-                memcpy(self.x, x, n * sizeof(double))
+            if self.try_point(target, proposal, level, z):
                 return
             if angle < 0:
                 low = angle
@@ -171,13 +203,19 @@ cdef class Elliptical:
         cdef Py_ssize_t n = self.size, i, _round
         cdef double* z = self.scratch
         cdef double* before = self.scratch + n
+        cdef LogSum slopes = LogSum(0, 1)
+        cdef double slope
         if target_changed:
             self.value = self.evaluate(target, self.x)
+            for i in range(n):
+                self.warped[i] = warp(self.sides + 2 * i, self.x[i] - self.mode[i], &slope)
+                add_log(&slopes, slope)
+            self.log_slope = -sum_of(slopes)
         for i in range(n):
-            z[i] = self.x[i] - self.centre[i]
+            z[i] = self.warped[i] - self.centre[i]
         dense.solve_lower(self.root, n, z, 1)
         for _round in range(self.rounds):
-            memcpy(before, self.x, n * sizeof(double))
+            memcpy(before, self.warped, n * sizeof(double))
             self.jump(target, rng, z)
             self.slide(target, rng, z)
             if not learn:
@@ -185,10 +223,9 @@ cdef class Elliptical:
             self.n_seen += 1
             self.n_jumps += 1
             for i in range(n):
-                self.jumps[i] += (self.x[i] - before[i]) ** 2
-                before[i] = self.x[i] - self.mode[i]
-                self.sums[i] += before[i]
-                axpy(before[i], before, self.sums + (i + 1) * n, i + 1)
+                self.jumps[i] += (self.warped[i] - before[i]) ** 2
+                self.sums[i] += self.warped[i]
+                axpy(self.warped[i], self.warped, self.sums + (i + 1) * n, i + 1)
 
     cdef void refit(self) noexcept nogil:
         """Blend the draws' moments with those at the mode, by how many independent draws they are worth."""
@@ -201,21 +238,22 @@ cdef class Elliptical:
                 progress, typical = min(progress, own), typical + own / n
             typical = min(typical, 1)
             trust = count * typical / (count * typical + (2 - typical) * 3 * n)
-            self.rounds = <Py_ssize_t>ceil(DECAY / -log1p(-min(max(progress, DECAY / (6 + 3 * n)), 0.99)) - 0.2)
-            self.rounds = max(self.rounds, self.least_rounds)
+            self.rounds = <Py_ssize_t>ceil(DECAY / -log1p(-min(max(progress, 1e-4), 0.99)) - 0.2)
+            self.rounds = max(min(self.rounds, self.most_rounds), self.least_rounds)
             self.n_jumps = 0
             memset(self.jumps, 0, n * sizeof(double))
         for i in range(n):
-            self.centre[i] = self.mode[i] + trust * self.sums[i] / count
+            self.centre[i] = trust * self.sums[i] / count
             for j in range(i + 1):
                 variance = self.sums[(i + 1) * n + j] / count - trust * self.sums[i] * self.sums[j] / (count * count)
-                self.root[i * n + j] = trust * variance + (1 - trust) * self.at_mode[i * n + j]
+                own = self.at_mode[i * n + j] / sqrt(self.at_mode[i * n + i] * self.at_mode[j * n + j])
+                self.root[i * n + j] = trust * variance + (1 - trust) * own
         if not dense.cholesky(self.root, n):
             memset(self.root, 0, n * n * sizeof(double))
             for i in range(n):
-                self.root[i * n + i] = sqrt(self.at_mode[i * n + i])
+                self.root[i * n + i] = 1
 
     cdef void adapt(self, Py_ssize_t iteration, Py_ssize_t warmup) noexcept nogil:
         """Call after each step of the warm-up."""
-        if iteration + 1 in (warmup // 8, warmup // 4, warmup // 2, warmup):
+        if iteration + 1 in (warmup // 8, 3 * warmup // 8, 5 * warmup // 8, warmup):
             self.refit()

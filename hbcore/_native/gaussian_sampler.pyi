@@ -10,7 +10,7 @@ from hbcore._native.sampler import Sampler
 class Setup:
     def __init__(
         self,
-        plan: list[tuple[Layout, int]],
+        plan: list[tuple[Layout, int, int]],
         right_side: np.ndarray,
         total_squares: float,
         term_priors: Sequence[Sequence[Any]],

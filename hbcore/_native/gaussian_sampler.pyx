@@ -21,7 +21,7 @@ from hbcore._native.sampler cimport Sampler
 from hbcore._native.simd cimport cloned_void, dot
 
 cdef enum:
-    SETTLING_SWEEPS = 4  # of several blocks, each at its conditional mode, before the chain starts
+    SETTLING_SWEEPS = 2  # of several blocks, each at its conditional mode, before the chain starts
 
 
 cdef struct Term:
@@ -85,7 +85,7 @@ cdef class Block(Target):
     cdef double own_squares    # u' Z'WZ u of this block's random effects
     cdef double* scratch
 
-    def __init__(self, Setup setup not None, Layout layout not None, Py_ssize_t least_rounds):
+    def __init__(self, Setup setup not None, Layout layout not None, Py_ssize_t least_rounds, Py_ssize_t most_rounds):
         cdef Py_ssize_t f, t, size = not setup.known_scale
         self.arena, self.setup, self.equations = Arena(), setup, Equations(layout)
         self.holds, self.scratch = self.arena.ints(setup.gram.n_factors), self.arena.doubles(2 * setup.widest ** 2)
@@ -93,7 +93,7 @@ cdef class Block(Target):
             self.holds[f] = True
         for t in range(setup.n_terms):
             size += self.holds[setup.terms[t].factor] * n_coordinates(setup.terms + t)
-        self.kernel = Elliptical(size, least_rounds)
+        self.kernel = Elliptical(size, least_rounds, most_rounds)
 
     cdef void start(self, Rng* rng) noexcept nogil:
         """At plausible values, scattered so that chains can reach different modes."""
@@ -218,7 +218,7 @@ cdef class GaussianSampler(Sampler):
             n_parameters += gram.width[f] * (gram.width[f] + 1)
         Sampler.__init__(self, stream, n_parameters, gram.first[gram.n_factors])
         self.arena, self.setup, self.n_blocks = Arena(), setup, len(setup.plan)
-        self.owned = [Block(setup, layout, least_rounds) for layout, least_rounds in setup.plan]
+        self.owned = [Block(setup, *planned) for planned in setup.plan]
         self.blocks = <void**>self.arena.zeros(self.n_blocks * sizeof(void*))
         self.order, self.block_of_factor = self.arena.hold_ints(order, gram.n_factors), self.arena.ints(gram.n_factors)
         self.u, self.side = self.arena.doubles(gram.size), self.arena.doubles(gram.size)
@@ -242,7 +242,7 @@ cdef class GaussianSampler(Sampler):
             block.subtract_others(self.u, self.side)
             block.total_squares = self.squares - block.own_squares + 2 * block.inner_product(self.u, self.side)
             block.equations.load(self.side)
-        if not self.setup.known_scale and not settle:
+        if shared and not self.setup.known_scale and not settle:
             block.kernel.x[0] = previous.kernel.x[0]
         if settle and not block.kernel.find_mode(block) and not self.cancelled:
             raise ValueError("the posterior density is zero at plausible variances; check the priors' scales")
@@ -269,6 +269,8 @@ cdef class GaussianSampler(Sampler):
         if iteration == 0:
             for b in range(SETTLING_SWEEPS if self.n_blocks > 1 else 1):
                 self.sweep(True, False)
+        elif iteration == warmup // 4 and self.n_blocks > 1:  # the other blocks' effects are typical by now
+            self.sweep(True, False)
         self.sweep(False, iteration < warmup)
         for b in range(self.n_blocks if iteration < warmup else 0):
             (<Block>self.blocks[b]).kernel.adapt(iteration, warmup)

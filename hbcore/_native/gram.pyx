@@ -32,6 +32,26 @@ cdef cloned_void sum_outer_products(Py_ssize_t n, const int* entry_of_row, const
         add_rows(n, entry_of_row, weights, left, k, right, width, values)
 
 
+cdef inline double sum_at(const double* x, const int* places, Py_ssize_t n) noexcept nogil:
+    cdef double first = 0, second = 0
+    cdef Py_ssize_t i
+    for i in range(n >> 2):
+        first += x[places[4 * i]] + x[places[4 * i + 1]]
+        second += x[places[4 * i + 2]] + x[places[4 * i + 3]]
+    for i in range(n & ~3, n):
+        first += x[places[i]]
+    return first + second
+
+
+cdef inline void add_at(double* out, const int* places, Py_ssize_t n, double value) noexcept nogil:
+    cdef Py_ssize_t i, j
+    for i in range(n >> 2):
+        for j in range(4 * i, 4 * i + 4):
+            out[places[j]] += value
+    for i in range(n & ~3, n):
+        out[places[i]] += value
+
+
 cdef inline void multiply_sparse(const Block* block, Py_ssize_t m, Py_ssize_t k, Py_ssize_t width, bint all_ones,
                                  bint transposed, double scale, const double* x, double* out) noexcept nogil:
     cdef Py_ssize_t level, a, e
@@ -42,17 +62,17 @@ cdef inline void multiply_sparse(const Block* block, Py_ssize_t m, Py_ssize_t k,
         for a in range(k):
             if transposed:
                 total = scale * x[level * k + a]
-                for e in range(block.start[level], block.start[level + 1]):
-                    if all_ones:
-                        out[columns[e]] += total
-                    else:
+                if all_ones:
+                    add_at(out, columns + block.start[level], block.start[level + 1] - block.start[level], total)
+                else:
+                    for e in range(block.start[level], block.start[level + 1]):
                         axpy(total, values + (e * k + a) * width, out + columns[e] * width, width)
             else:
                 total = 0
-                for e in range(block.start[level], block.start[level + 1]):
-                    if all_ones:
-                        total += x[columns[e]]
-                    else:
+                if all_ones:
+                    total = sum_at(x, columns + block.start[level], block.start[level + 1] - block.start[level])
+                else:
+                    for e in range(block.start[level], block.start[level + 1]):
                         total += dot(values + (e * k + a) * width, x + columns[e] * width, width)
                 out[level * k + a] += scale * total
 
@@ -61,6 +81,14 @@ cdef inline void multiply_dense(const double* values, Py_ssize_t m, Py_ssize_t k
                                 bint transposed, double scale, const double* x, double* out) noexcept nogil:
     """One matrix per level, against a vector that moves by `stride` from level to level."""
     cdef Py_ssize_t level, a
+    cdef double first = 0, second = 0
+    if transposed and 1 <= width <= 2:  # sum in registers
+        for a in range(m * k):
+            first += x[a] * values[a * width]
+            second += x[a] * values[a * width + width - 1]
+        for a in range(width):
+            out[a] += scale * (second if a else first)
+        return
     for level in range(m):
         for a in range(level * k, level * k + k):
             if transposed:

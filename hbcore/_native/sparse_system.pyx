@@ -74,17 +74,19 @@ cdef class SparseSystem:
                 side += self.size
         return out
 
-    def invert(self):
-        """The diagonal of the inverse, and its square on the border. This uses up the factor."""
-        cdef Py_ssize_t p = self.pattern.border, i, j, first = self.size - p
-        diagonal, corner = np.empty(self.size), np.empty((p, p))
-        cdef double* along = data_of(diagonal)
-        cdef double* square = data_of(corner)
+    def invert(self, rows, columns):
+        """These entries of the inverse, each on the diagonal, on the border or among those given. Uses up the factor."""
+        cdef Arena scratch = Arena()
+        cdef Py_ssize_t count = len(rows), e
+        cdef int* row = scratch.hold_ints(rows, count)
+        cdef int* column = scratch.hold_ints(columns, count)
+        for e in range(count):
+            if not (0 <= row[e] < self.size and 0 <= column[e] < self.size):
+                raise ValueError(f"entry ({row[e]}, {column[e]}) is outside the matrix")
+        entries = np.empty(count)
+        cdef double* out = data_of(entries)
         with nogil:
             self.cholesky.invert(True)
-            for i in range(self.size):
-                along[i] = self.cholesky.values[self.pattern.locate(self.column_of[i], self.column_of[i])]
-            for i in range(p):
-                for j in range(p):
-                    square[i * p + j] = self.cholesky.values[self.pattern.locate(first + i, first + j)]
-        return diagonal, corner
+            for e in range(count):
+                out[e] = self.cholesky.values[self.pattern.locate(self.column_of[row[e]], self.column_of[column[e]])]
+        return entries

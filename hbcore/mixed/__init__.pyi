@@ -1,3 +1,5 @@
+from .arrays import HendersonSolution as HendersonSolution
+from .arrays import henderson as henderson
 from .fit import MixedFit as MixedFit
 from .model import MixedModel as MixedModel
 from .posterior import MixedPosterior as MixedPosterior

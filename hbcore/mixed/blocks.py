@@ -9,8 +9,8 @@ _AFFORDABLE = 2e5  # a factorisation this cheap makes a default run last a secon
 _PATIENCE = 2.0  # sweeps of separate blocks that one joint factorisation may cost, for the sake of independent draws
 
 
-def plan_blocks(form: StandardForm) -> list[tuple[Layout, int]]:
-    """Each block's layout, and how many rounds of variance updates cost little beside the rest of a sweep."""
+def plan_blocks(form: StandardForm) -> list[tuple[Layout, int, int]]:
+    """Each block's layout, and the fewest and the most rounds of variance updates that it should make in a sweep."""
     gram, groups = form.gram, form.by_size
     widths = [len(group.factor.columns) for group in groups]
     effects = (8 + form.p) * gram.size
@@ -19,7 +19,7 @@ def plan_blocks(form: StandardForm) -> list[tuple[Layout, int]]:
     )
     limit = max(_AFFORDABLE, _PATIENCE * sweep) if len(groups) > 1 else float("inf")
     if whole := lay_out(gram, range(len(groups)), True, limit):
-        return [(whole, _spare_rounds(effects, whole))]
+        return [(whole, _spare_rounds(effects, whole), 1000)]
 
     layouts: list[Layout] = []
     for f in range(len(groups)):
@@ -34,8 +34,15 @@ def plan_blocks(form: StandardForm) -> list[tuple[Layout, int]]:
             alone = lay_out(gram, [f], True)
             assert alone is not None
             layouts.append(alone)
-    return [(layout, _spare_rounds(sweep / len(layouts), layout)) for layout in layouts]
+    return [(x, _spare_rounds(sweep / len(layouts), x), _useful_rounds(form, sweep, x)) for x in layouts]
+
+
+def _useful_rounds(form: StandardForm, sweep: float, layout: Layout) -> int:
+    """The other blocks' effects hold a block's variances back, and more rounds cannot cure that."""
+    count = sum(k * (k + 1) // 2 for f in layout.members for k in form.by_size[f].factor.blocks)
+    return int(max(2, count / 3, max(_AFFORDABLE, sweep) / (3 * layout.cost + 1000)))
 
 
 def _spare_rounds(other_work: float, layout: Layout) -> int:
+    """Rounds that cost little beside the rest of a sweep."""
     return int(min(max(other_work / (6 * layout.cost + 2000), 1), 4))

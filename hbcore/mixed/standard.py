@@ -44,7 +44,7 @@ class StandardForm:
 
     def __init__(self, design: Design) -> None:
         self.design = design
-        self.n = n = len(design.y)
+        self.n = len(design.y)
         self.known_scale = "known_se" in design.row_values
         weights = _weights(design)
         self.mean_weight = 1.0 if weights is None else float(weights.mean())
