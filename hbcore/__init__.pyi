@@ -30,5 +30,7 @@ from .mcmc import mcse as mcse
 from .mcmc import r_hat as r_hat
 from .mixed import MixedModel as MixedModel
 from .mixed import henderson as henderson
+from .relations import Pedigree as Pedigree
+from .relations import Relationship as Relationship
 
 __version__: str

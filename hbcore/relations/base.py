@@ -1,0 +1,48 @@
+"""What pedigrees and relationship matrices have in common."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from .ids import as_text, complete_ids, require
+
+
+class Relation:
+    """A covariance among ids. A subclass gives `_precision` with its `_log_determinant`, or else `_loadings`."""
+
+    _labels: np.ndarray
+    _noun = "relationship matrix"
+    _way_out = "drop those rows, or add the ids to the matrix"
+
+    def __len__(self) -> int:
+        return len(self._labels)
+
+    @cached_property
+    def ids(self) -> Any:
+        """The ids as text, in the order of the rows of every matrix."""
+        return pd.Index(as_text(self._labels), name="id")
+
+    def _places(self, ids: Any, what: str, *, distinct: bool = False) -> np.ndarray:
+        return require(self._labels, complete_ids(ids, what, distinct=distinct), what, self._noun, self._way_out)
+
+    @cached_property
+    def _precision(self) -> Any:
+        return None
+
+    @cached_property
+    def _root(self) -> Any:
+        return None
+
+    @cached_property
+    def _loadings(self) -> np.ndarray | None:
+        return None
+
+    @cached_property
+    def _log_determinant(self) -> float | None:
+        return None
+
+    @cached_property
+    def _diagonal(self) -> np.ndarray:
+        raise NotImplementedError

@@ -1,0 +1,121 @@
+"""Covariance and precision matrices whose rows carry ids."""
+
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from .._checks import as_real
+from .._runtime import require_memory, run_interruptibly
+from .base import Relation
+from .graphs import adjacency_of, field_root
+from .ids import complete_ids, is_text, require
+from .matrices import factor_precision, loadings_of, root_by_blocks, symmetric
+
+
+class Relationship(Relation):
+    """The covariance among `ids` up to a factor, given as a `covariance` or as a `precision`, dense or sparse.
+
+    A DataFrame carries its own ids, with rows and columns in any order; given alone, it is a covariance.
+    A covariance may be singular, and is used exactly as it is.
+    """
+
+    _covariance: Any = None
+
+    def __init__(self, ids: Any = None, covariance: Any = None, *, precision: Any = None) -> None:
+        if isinstance(ids, pd.DataFrame) and covariance is None and precision is None:
+            ids, covariance = None, ids
+        if (covariance is None) == (precision is None):
+            raise TypeError("give either Relationship(ids, covariance=matrix) or Relationship(ids, precision=matrix)")
+        if precision is not None:
+            self._labels, matrix, _ = _labelled(ids, precision, "precision")
+            self._precision = sparse.csr_array(matrix)
+            self._log_determinant = factor_precision(self._precision)[1]
+            return
+        self._labels, self._covariance, rounding = _labelled(ids, covariance, "covariance")
+        if sparse.issparse(self._covariance) and (blocks := root_by_blocks(self._covariance)):
+            self._root, self._log_determinant = blocks
+            self._precision = (self._root.T @ self._root).tocsr()
+        else:
+            self._loadings = loadings_of(self._dense(), rounding)
+
+    @classmethod
+    def from_graph(cls, graph: Any = None, *, dependence: float, adjacency: Any = None, ids: Any = None) -> Self:
+        """A Gaussian Markov field with precision `dependence * (D - W) + (1 - dependence) * I` (Leroux's model).
+
+        W holds the weights of the edges and D their sums. `dependence` runs from 0, independence, to just under 1.
+        `graph` is a networkx graph, a dict of neighbours, or edges (id, id) or (id, id, weight); `ids` may add isolated
+        nodes. Alternatively `adjacency` is W itself: a DataFrame, or a dense or sparse matrix with `ids`.
+        """
+        if not 0 <= as_real("dependence", dependence) < 1:
+            raise ValueError(f"dependence must be at least 0 and below 1, not {dependence}")
+        if (graph is None) == (adjacency is None):
+            raise TypeError("give either a graph or adjacency=")
+        if sparse.issparse(graph) or _is_square(graph):
+            graph, adjacency = None, graph
+        if graph is not None:
+            ids, adjacency = adjacency_of(graph, ids)
+        self = cls.__new__(cls)
+        self._labels, weights, _ = _labelled(ids, adjacency, "adjacency")
+        self._root = field_root(sparse.csr_array(weights), self._labels, float(dependence))
+        self._precision = (self._root.T @ self._root).tocsr()
+        return self
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(ids={len(self):,})"
+
+    def to_frame(self) -> Any:
+        """The covariance, as a dense DataFrame."""
+        return pd.DataFrame(self._dense(), self.ids, self.ids, copy=True)
+
+    def _dense(self) -> np.ndarray:
+        if isinstance(self._covariance, np.ndarray):
+            return self._covariance
+        n = len(self)
+        require_memory(24 * n**2, f"a dense covariance among {n:,} ids", "work with a sparse precision instead")
+        if self._covariance is not None:
+            return self._covariance.toarray()
+        system = factor_precision(self._precision)[0]
+        return run_interruptibly(lambda: system.solve(np.eye(n)), system.cancel)
+
+    @cached_property
+    def _log_determinant(self) -> float | None:
+        return None if self._precision is None else factor_precision(self._precision)[1]
+
+    @cached_property
+    def _diagonal(self) -> np.ndarray:
+        if self._covariance is not None:
+            return self._covariance.diagonal()
+        system = factor_precision(self._precision)[0]
+        return run_interruptibly(system.invert, system.cancel)[0]
+
+
+def _is_square(graph: Any) -> bool:
+    """Whether a table is an adjacency matrix. As edges, a square table with a zero diagonal would be a rarity."""
+    if not isinstance(graph, np.ndarray | pd.DataFrame) or graph.ndim != 2 or graph.shape[0] != graph.shape[1]:
+        return False
+    return len(graph) > 3 or bool((np.asarray(graph).diagonal() == 0).all())
+
+
+def _labelled(ids: Any, matrix: Any, what: str) -> tuple[np.ndarray, Any, float]:
+    """The labels, and the checked matrix in their order with its rounding error."""
+    if isinstance(matrix, pd.DataFrame):
+        if matrix.shape[0] != matrix.shape[1]:
+            raise ValueError(
+                f"{what} must be square, with ids as its index and its columns, not of shape {matrix.shape}; "
+                "if the table is a pedigree, pass Pedigree(table)"
+            )
+        if ids is None or not all(isinstance(axis, pd.RangeIndex) for axis in matrix.axes):
+            axes = [complete_ids(axis, f"an axis of {what}", distinct=True) for axis in matrix.axes]
+            # Text is the more exact: read_csv turns an index of 007 into 7, but not a header.
+            labels = max(axes, key=is_text) if ids is None else complete_ids(ids, "ids", distinct=True)
+            advice = "label its rows and its columns with the same ids"
+            places = [require(labels, axis, f"an axis of {what}", "list of ids", advice) for axis in axes]
+            ordered = matrix.to_numpy()[np.ix_(*map(np.argsort, places))]
+            return labels, *symmetric(ordered, labels, what)
+    elif ids is None:
+        raise TypeError(f"ids must name the rows of {what}, unless it is a DataFrame")
+    labels = complete_ids(ids, "ids", distinct=True)
+    return labels, *symmetric(matrix, labels, what)

@@ -1,0 +1,73 @@
+"""A relation tied to the levels of a grouping factor: all that a model needs to know of it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from .base import Relation
+from .ids import locate, read_ids
+from .relationship import Relationship
+
+
+@dataclass(frozen=True, eq=False)
+class Structure:
+    """Either `precision` or `loadings` is None. Each part is computed on first use and shared: do not write to it."""
+
+    relation: Relation
+    places: np.ndarray  # int32: the position in `ids` of each observed level
+
+    def __len__(self) -> int:
+        return len(self.relation)
+
+    @property
+    def ids(self) -> Any:
+        """All the relation's ids, as an Index of text."""
+        return self.relation.ids
+
+    @property
+    def diagonal(self) -> np.ndarray:
+        """Of the covariance."""
+        return self.relation._diagonal
+
+    @property
+    def precision(self) -> Any:
+        """A symmetric CSR array with both triangles and sorted indices."""
+        return self.relation._precision
+
+    @property
+    def log_determinant(self) -> float | None:
+        """Of the precision."""
+        return self.relation._log_determinant
+
+    @property
+    def root(self) -> Any:
+        """A CSR array B, not always square, with B'B = precision; None where that would take a factorisation."""
+        return self.relation._root
+
+    @property
+    def loadings(self) -> np.ndarray | None:
+        """L, with a row for each id and independent columns, such that L L' is the covariance."""
+        return self.relation._loadings
+
+    def locate(self, levels: Any, name: str) -> np.ndarray:
+        """The positions in `ids` of other levels, as of new data, or -1."""
+        labels, missing = read_ids(levels, f"column {name!r}")
+        return np.where(missing, np.int32(-1), locate(self.relation._labels, labels))
+
+
+def resolve(relation: Any, levels: Any, *, name: str) -> Structure:
+    """Join the observed `levels` of the grouping column `name` to a Pedigree, Relationship or square DataFrame."""
+    if isinstance(relation, pd.DataFrame):
+        try:
+            relation = Relationship(relation)
+        except ValueError as error:
+            raise ValueError(f"cannot use relations[{name!r}]: {error}") from None
+    if not isinstance(relation, Relation):
+        raise TypeError(
+            f"relations[{name!r}] must be a Pedigree, a Relationship or a square DataFrame, not "
+            f"{type(relation).__name__}; label a matrix with Relationship(ids, covariance=matrix), "
+            "or a graph with Relationship.from_graph(graph, dependence=...)"
+        )
+    return Structure(relation, relation._places(levels, f"column {name!r}", distinct=True))
