@@ -30,7 +30,9 @@ from .mcmc import mcse as mcse
 from .mcmc import r_hat as r_hat
 from .mixed import MixedModel as MixedModel
 from .mixed import henderson as henderson
+from .relations import GenomicRelationship as GenomicRelationship
 from .relations import Pedigree as Pedigree
 from .relations import Relationship as Relationship
+from .relations import SingleStep as SingleStep
 
 __version__: str

@@ -1,9 +1,11 @@
-"""Small classic data sets, for examples."""
+"""Small classic data sets and a simulated dairy population, for examples."""
 
 from importlib.resources import files
 from typing import Any
 
-__all__ = ["eight_schools", "sleepstudy"]
+from .herd import Herd, simulate_herd
+
+__all__ = ["Herd", "eight_schools", "simulate_herd", "sleepstudy"]
 
 
 def sleepstudy() -> Any:

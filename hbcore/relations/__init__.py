@@ -1,7 +1,9 @@
 """Covariances among the levels of a grouping factor: pedigrees, genomes, neighbour graphs and given matrices."""
 
+from .genomic import GenomicRelationship
 from .pedigree import Pedigree
 from .relationship import Relationship
+from .single_step import SingleStep
 from .structure import Structure, resolve
 
-__all__ = ["Pedigree", "Relationship", "Structure", "resolve"]
+__all__ = ["GenomicRelationship", "Pedigree", "Relationship", "SingleStep", "Structure", "resolve"]

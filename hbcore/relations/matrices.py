@@ -11,6 +11,7 @@ from .._runtime import require_memory, run_interruptibly
 from .ids import examples
 
 EPSILON = float(np.finfo(float).eps)
+ROUNDING = 1e-8  # relative; a double-precision matrix that is off by more is wrong
 _SINGULAR = 1e-13  # an eigenvalue this small, with a unit diagonal, is rounding
 
 
@@ -21,7 +22,7 @@ def symmetric(matrix: Any, labels: np.ndarray, what: str) -> tuple[Any, float]:
         raise ValueError(f"{what} must be square, with a row for each of the {n:,} ids, not of shape {matrix.shape}")
     if matrix.dtype.kind not in "biufO":
         raise TypeError(f"{what} must hold real numbers, not {matrix.dtype}")
-    rounding = 1e-6 if matrix.dtype == np.float32 else 1e-8
+    rounding = 1e-6 if matrix.dtype == np.float32 else ROUNDING
     try:
         matrix = matrix.astype(float, copy=sparse.issparse(matrix))
     except (TypeError, ValueError) as error:

@@ -156,6 +156,12 @@ class Pedigree(Relation):
         native.transmit(self._order, self._sires, self._dams, product, False)
         return product
 
+    def _inherit(self, deviates: np.ndarray) -> np.ndarray:
+        """T D^(1/2) deviates: independent rows become rows with covariance A."""
+        values = np.ascontiguousarray(deviates * np.sqrt(self._mendelian)[:, None])
+        native.transmit(self._order, self._sires, self._dams, values, False)
+        return values
+
     def _among(self, places: np.ndarray) -> np.ndarray:
         size = len(places)
         require_memory(8 * size**2, f"A among {size:,} animals", "choose fewer ids, or use dot() or inverse()")

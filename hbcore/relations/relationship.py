@@ -89,7 +89,8 @@ class Relationship(Relation):
         if self._covariance is not None:
             return self._covariance.diagonal()
         system = factor_precision(self._precision)[0]
-        return run_interruptibly(system.invert, system.cancel)[0]
+        along = np.arange(len(self))
+        return run_interruptibly(lambda: system.invert(along, along), system.cancel)
 
 
 def _is_square(graph: Any) -> bool:

@@ -1,0 +1,102 @@
+"""Pedigree and genotypes in one matrix, H (Aguilar et al. 2010; Christensen and Lund 2010)."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy import linalg, sparse
+
+from .._checks import as_flag, as_real
+from .._runtime import require_memory, run_interruptibly
+from .genomic import GenomicRelationship
+from .matrices import ROUNDING, loadings_of
+from .pedigree import BLOCK, Pedigree
+from .relationship import Relationship
+
+
+class SingleStep(Relationship):
+    """H, whose inverse is that of A plus, among the genotyped animals, the inverse of G* less the inverse of A22.
+
+    G* = (1 - blend) (a + b G) + blend A22. If `tune`, a and b give G the mean and the mean diagonal of A22; otherwise
+    they are 0 and 1. If G* is singular, as it may be without blending, H has no inverse and is kept dense and exact.
+    """
+
+    _noun = "pedigree"
+    _way_out = Pedigree._way_out
+
+    def __init__(self, pedigree: Pedigree, genomic: Any, *, blend: float, tune: bool) -> None:
+        if not isinstance(pedigree, Pedigree):
+            raise TypeError(f"pedigree must be a Pedigree, not {type(pedigree).__name__}")
+        if not isinstance(genomic, Relationship):
+            raise TypeError(f"genomic must be a GenomicRelationship or a Relationship, not {type(genomic).__name__}")
+        if not 0 <= as_real("blend", blend) <= 1:
+            raise ValueError(f"blend must be from 0 to 1, such as 0.05, not {blend}")
+        self.blend, self.tune = float(blend), as_flag("tune", tune)
+        self._pedigree, self._genomic, self._labels = pedigree, genomic, pedigree._labels
+        self._genotyped = pedigree._places(genomic._labels, "genomic")
+        size = len(genomic)
+        require_memory(72 * size**2, f"single step with {size:,} genotyped animals", "use fewer genotypes")
+        pedigree_precision = pedigree._precision
+        a22 = pedigree._among(self._genotyped)
+        self.shift, self.scale = _tuning(genomic._dense(), a22) if tune else (0.0, 1.0)
+        blended = self._blended(a22)
+        try:
+            singular = loadings_of(blended, ROUNDING).shape[1] < size
+        except ValueError:
+            raise ValueError("tuning has left G with a negative eigenvalue; raise blend, or set tune=False") from None
+        if singular:
+            self._loadings = loadings_of(self._dense(), ROUNDING)
+            return
+        (gain, log_g), (loss, log_a) = _inverse(blended), _inverse(a22)
+        order = np.argsort(self._genotyped)
+        starts = np.zeros(len(self) + 1, np.int64)
+        starts[self._genotyped + 1] = size
+        block = (gain - loss)[np.ix_(order, order)].ravel(), np.tile(self._genotyped[order], size), starts.cumsum()
+        change = sparse.csr_array(sparse.csr_matrix(block, shape=pedigree_precision.shape))  # which narrows the indices
+        self._precision = pedigree_precision + change
+        self._log_determinant = pedigree._log_determinant + log_a - log_g
+
+    def marker_effects(self, breeding_values: Any) -> Any:
+        """The BLUP of each marker's effect, from single-step breeding values joined by id."""
+        if not isinstance(self._genomic, GenomicRelationship):
+            raise TypeError("marker effects need the genotypes; build SingleStep from a GenomicRelationship")
+        values, blended = self._genomic._aligned(breeding_values), self._blended(self._pedigree._among(self._genotyped))
+        inverse = _inverse(blended)[0] if self._precision is not None else linalg.pinvh(blended, rtol=1e-10)
+        return self._genomic._gathered((1 - self.blend) * self.scale * (inverse @ values), breeding_values)
+
+    def _blended(self, a22: np.ndarray) -> np.ndarray:
+        return (1 - self.blend) * (self.shift + self.scale * self._genomic._dense()) + self.blend * a22
+
+    def _change(self) -> tuple[np.ndarray, np.ndarray]:
+        """w and V such that H = A + A[:, genotyped] V diag(w) V' A[genotyped, :]."""
+        a22 = self._pedigree._among(self._genotyped)
+        return run_interruptibly(lambda: linalg.eigh(self._blended(a22) - a22, a22))
+
+    def _dense(self) -> np.ndarray:
+        require_memory(32 * len(self) ** 2, f"a dense H among {len(self):,} animals", "set blend above 0")
+        weights, vectors = self._change()
+        spread = self._pedigree._times(self._genotyped, vectors)
+        return self._pedigree._among(np.arange(len(self))) + run_interruptibly(lambda: (spread * weights) @ spread.T)
+
+    @cached_property
+    def _diagonal(self) -> np.ndarray:
+        (weights, vectors), diagonal = self._change(), self._pedigree._diagonal.copy()
+        for start in range(0, len(weights), BLOCK):
+            block = slice(start, start + BLOCK)
+            diagonal += self._pedigree._times(self._genotyped, vectors[:, block]) ** 2 @ weights[block]
+        return diagonal
+
+
+def _tuning(g: np.ndarray, a22: np.ndarray) -> tuple[float, float]:
+    spread = g.diagonal().mean() - g.mean()
+    if not spread > ROUNDING * g.diagonal().mean():
+        raise ValueError("tuning needs genotyped animals that differ from each other; set tune=False")
+    scale = (a22.diagonal().mean() - a22.mean()) / spread
+    return float(a22.mean() - scale * g.mean()), float(scale)
+
+
+def _inverse(matrix: np.ndarray) -> tuple[np.ndarray, float]:
+    """Of a positive definite matrix, exactly symmetric, with the matrix's log-determinant."""
+    factor = run_interruptibly(lambda: np.linalg.cholesky(matrix))
+    lower = run_interruptibly(lambda: linalg.lapack.dpotri(factor, lower=True)[0])
+    return lower + np.tril(lower, -1).T, 2 * float(np.log(factor.diagonal()).sum())
