@@ -24,9 +24,13 @@ cdef class Ascent:
     cdef double* curvature
     cdef double* step
     cdef double* trial
-    cdef double* change
-    cdef double* predicted
+    cdef Py_ssize_t n_remembered
+    cdef double* past_steps    # the latest first
+    cdef double* past_targets  # the square roots of the points that they led to
+    cdef double* scratch
 
     cdef void climb(self, double tolerance) noexcept nogil
     cdef bint search_line(self) noexcept nogil
-    cdef void update_curvature(self) noexcept nogil
+    cdef void find_step(self) noexcept nogil
+    cdef void remember(self) noexcept nogil
+    cdef bint extrapolate(self) noexcept nogil

@@ -1,14 +1,21 @@
-"""Maximisation over covariance matrices: Newton steps within the cone, then BFGS updates near the optimum."""
+"""Maximisation over covariance matrices: Newton steps within the cone, with Anderson's acceleration.
+
+The curvature is only approximate, so the steps alone converge linearly. Near the optimum, the combination of recent
+steps that most nearly cancels is tried first. It is formed from the matrices' square roots, in which a face of the cone,
+where a correlation is one, is smooth.
+"""
 
 from libc.math cimport INFINITY, isfinite
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memmove
 
+from hbcore._native cimport dense
 from hbcore._native.simd cimport axpy, dot
 
 cdef enum:
-    MOST_STEPS = 300
+    MOST_STEPS = 500
+    MEMORY = 5
 
-cdef double NEAR = 0.02  # a gain below which secants correct the approximate curvature better than a fresh one would
+cdef double NEAR = 0.3  # a gain below which the objective is close to quadratic
 
 
 cdef class Objective:
@@ -29,46 +36,81 @@ cdef class Ascent:
     def __init__(self, Objective objective not None):
         cdef Py_ssize_t n = objective.cone.size
         self.arena, self.objective, self.size = Arena(), objective, n
-        self.point = self.arena.doubles(n * (n + 6))
+        self.point = self.arena.doubles(n * (n + 4 + 4 * MEMORY))
         self.gradient, self.step, self.trial = self.point + n, self.point + 2 * n, self.point + 3 * n
-        self.change, self.predicted, self.curvature = self.point + 4 * n, self.point + 5 * n, self.point + 6 * n
+        self.past_steps = self.point + 4 * n
+        self.past_targets, self.scratch = self.past_steps + MEMORY * n, self.past_steps + 2 * MEMORY * n
+        self.curvature = self.past_steps + 4 * MEMORY * n
 
     cdef void climb(self, double tolerance) noexcept nogil:
         """Move `point` until no feasible step promises more than `tolerance`. What remains is left in `gain`."""
-        cdef Py_ssize_t n = self.size, _step, i
-        cdef bint fresh = True
-        cdef double ridge
-        self.gain = INFINITY
+        cdef Py_ssize_t _step
+        self.gain, self.n_remembered = INFINITY, 0
         self.value = self.objective.value_at(self.point)
         if not isfinite(self.value):
             return
-        self.objective.differentiate(self.gradient, self.curvature)
         for _step in range(MOST_STEPS):
-            ridge = 1e-10
+            self.objective.differentiate(self.gradient, self.curvature)
+            self.find_step()
+            if not tolerance < self.gain < INFINITY:
+                return
+            self.remember()
+            if not self.extrapolate() and not self.search_line():
+                return
+
+    cdef void find_step(self) noexcept nogil:
+        cdef Py_ssize_t n = self.size, i
+        cdef double ridge = 1e-10
+        self.gain = self.objective.cone.maximise(self.point, self.gradient, self.curvature, self.step)
+        while self.gain < 0 and ridge < 1e3:
+            for i in range(n):
+                self.curvature[i * n + i] *= 1 + ridge
+            ridge *= 100
             self.gain = self.objective.cone.maximise(self.point, self.gradient, self.curvature, self.step)
-            while self.gain < 0 and ridge < 1e3:
-                for i in range(n):
-                    self.curvature[i * n + i] *= 1 + ridge
-                ridge *= 100
-                self.gain = self.objective.cone.maximise(self.point, self.gradient, self.curvature, self.step)
-            if not self.gain >= 0 or self.objective.cancelled:
-                self.gain = INFINITY
-                return
-            if self.gain <= tolerance:
-                return
-            if not self.search_line():
-                if fresh:
-                    return
-                self.objective.value_at(self.point)
-                self.objective.differentiate(self.gradient, self.curvature)
-                fresh = True
-                continue
-            memcpy(self.change, self.gradient, n * sizeof(double))
-            fresh = self.gain > NEAR
-            self.objective.differentiate(self.gradient, self.curvature if fresh else NULL)
-            if not fresh:
-                axpy(-1, self.gradient, self.change, n)
-                self.update_curvature()
+        if not self.gain >= 0 or self.objective.cancelled:
+            self.gain = INFINITY
+
+    cdef void remember(self) noexcept nogil:
+        cdef Py_ssize_t n = self.size, i
+        self.n_remembered = min(self.n_remembered, n, MEMORY - 1) if self.gain < NEAR else 0
+        memmove(self.past_steps + n, self.past_steps, self.n_remembered * n * sizeof(double))
+        memmove(self.past_targets + n, self.past_targets, self.n_remembered * n * sizeof(double))
+        for i in range(n):
+            self.past_steps[i], self.past_targets[i] = self.step[i], self.point[i] + self.step[i]
+        self.objective.cone.raise_to(0.5, self.past_targets)
+        self.n_remembered += 1
+
+    cdef bint extrapolate(self) noexcept nogil:
+        """Move to the accelerated point, if it gains."""
+        cdef Py_ssize_t n = self.size, m = self.n_remembered - 1, i, j
+        cdef double[MEMORY * MEMORY] normal
+        cdef double[MEMORY] weights
+        cdef double* changes = self.scratch
+        cdef double* weighted = self.scratch + MEMORY * n
+        for j in range(m):
+            for i in range(n):
+                changes[j * n + i] = self.step[i] - self.past_steps[(j + 1) * n + i]
+            for i in range(n):
+                weighted[i] = dot(self.curvature + i * n, changes + j * n, n)
+            for i in range(j + 1):
+                normal[j * m + i] = dot(weighted, changes + i * n, n) * (1 + 1e-6 * (i == j))
+            weights[j] = dot(weighted, self.step, n)
+        if m == 0 or not dense.cholesky(normal, m):
+            return False
+        dense.solve_lower(normal, m, weights, 1)
+        dense.solve_upper(normal, m, weights, 1)
+        memcpy(self.trial, self.past_targets, n * sizeof(double))
+        for j in range(m):
+            axpy(weights[j], self.past_targets + (j + 1) * n, self.trial, n)
+            axpy(-weights[j], self.past_targets, self.trial, n)
+        self.objective.cone.raise_to(2, self.trial)
+        cdef double value = self.objective.value_at(self.trial)
+        if not value - self.value >= 0.3 * self.gain - self.objective.noise:
+            self.n_remembered = 1
+            return False
+        self.value = value
+        memcpy(self.point, self.trial, n * sizeof(double))
+        return True
 
     cdef bint search_line(self) noexcept nogil:
         """Shorten the step until it gains, and take it."""
@@ -89,21 +131,3 @@ cdef class Ascent:
             for i in range(n):
                 self.step[i] *= min(shrink, 0.7) if shrink > 0.2 else 0.2
         return False
-
-    cdef void update_curvature(self) noexcept nogil:
-        """BFGS, with Powell's damping to keep the curvature positive."""
-        cdef Py_ssize_t n = self.size, i
-        cdef double expected, observed, share
-        for i in range(n):
-            self.predicted[i] = dot(self.curvature + i * n, self.step, n)
-        expected, observed = dot(self.predicted, self.step, n), dot(self.change, self.step, n)
-        if not expected > 1e-14:
-            return
-        if observed < 0.2 * expected:
-            share = 0.8 * expected / (expected - observed)
-            for i in range(n):
-                self.change[i] = share * self.change[i] + (1 - share) * self.predicted[i]
-            observed = 0.2 * expected
-        for i in range(n):
-            axpy(self.change[i] / observed, self.change, self.curvature + i * n, n)
-            axpy(-self.predicted[i] / expected, self.predicted, self.curvature + i * n, n)

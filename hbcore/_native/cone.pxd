@@ -14,6 +14,7 @@ cdef class Cone:
     cdef double* trial
     cdef double* scratch
 
+    cdef void raise_to(self, double power, double* point) noexcept nogil
     cdef bint contains(self, const double* point, double length, const double* direction) noexcept nogil
     cdef double maximise(self, const double* point, const double* gradient, const double* curvature,
                          double* step) noexcept nogil

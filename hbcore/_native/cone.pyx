@@ -4,7 +4,7 @@ A point is the packed lower triangles of the matrices. The problem is convex, so
 one is an ordinary solution, and the best possible gain measures how far the point is from optimal.
 """
 
-from libc.math cimport INFINITY, fabs, sqrt
+from libc.math cimport INFINITY, fabs, pow, sqrt
 from libc.string cimport memcpy, memset
 
 from hbcore._native cimport dense
@@ -43,6 +43,25 @@ cdef class Cone:
         self.move, self.dual_move = self.dual + self.size, self.dual + 2 * self.size
         self.inverse, self.trial = self.dual + 3 * self.size, self.dual + 4 * self.size
         self.scratch = self.arena.doubles(4 * widest * widest)
+
+    cdef void raise_to(self, double power, double* point) noexcept nogil:
+        """Replace each matrix with that power of its absolute value."""
+        cdef Py_ssize_t b, k, a, c, i
+        cdef double* vectors
+        cdef double* values
+        for b in range(self.n_blocks):
+            k = self.widths[b]
+            vectors, values = self.scratch + k * k, self.scratch + 2 * k * k
+            unpack(point, k, self.scratch)
+            dense.eigen(self.scratch, k, values, vectors)
+            for i in range(k):
+                values[i] = pow(fabs(values[i]), power)
+            for a in range(k):
+                for c in range(a + 1):
+                    point[0] = 0
+                    for i in range(k):
+                        point[0] += vectors[a * k + i] * values[i] * vectors[c * k + i]
+                    point += 1
 
     cdef bint contains(self, const double* point, double length, const double* direction) noexcept nogil:
         """Whether point + length x direction is positive definite."""

@@ -260,15 +260,18 @@ cdef class Likelihood(Objective):
         for a in range(0 if self.known_scale else self.cone.size):
             point[a] /= max(residual, 0.25 * total)
 
-    def maximise(self, double tolerance):
+    def maximise(self, double tolerance, start=None):
         """Return the estimate, its log-likelihood, and the gain that a further step promises."""
         cdef Ascent ascent = Ascent(self)
         cdef Py_ssize_t t
         cdef bint singular = False
         cdef double value
+        if start is None:
+            self.guess(ascent.point)
+        else:
+            memcpy(ascent.point, ascent.arena.hold_doubles(start, self.cone.size), self.cone.size * sizeof(double))
         with nogil:
             self.floor = FLOOR
-            self.guess(ascent.point)
             ascent.climb(tolerance)
             value = ascent.value
             for t in range(self.n_terms):
@@ -303,9 +306,12 @@ cdef class Likelihood(Objective):
                 for f in range(gram.n_factors)]
 
     def state(self):
-        """At the latest point: the effects, the root of X' inv(V) X, each factor's R, and each term's rank."""
+        """At the latest point: the effects, the root of X' inv(V) X, and each factor's R."""
         cdef Gram gram = self.gram
         cdef Py_ssize_t p = gram.width[gram.n_factors]
         roots = [copy_of(self.equations.roots[f], (gram.width[f], gram.width[f])) for f in range(gram.n_factors)]
-        ranks = [self.terms[t].rank for t in range(self.n_terms)]
-        return copy_of(self.u, gram.size), copy_of(self.fixed_root, (p, p)), roots, ranks
+        return copy_of(self.u, gram.size), copy_of(self.fixed_root, (p, p)), roots
+
+    def ranks(self):
+        """Of each term's covariance at the latest point."""
+        return [self.terms[t].rank for t in range(self.n_terms)]

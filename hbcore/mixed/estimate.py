@@ -10,6 +10,7 @@ from scipy.linalg import lapack
 
 from hbcore._native.reml import Likelihood
 from hbcore.mixed.effort import run_job
+from hbcore.mixed.restarts import maximise
 from hbcore.mixed.standard import Group, Response, StandardForm
 
 T = TypeVar("T")
@@ -29,7 +30,7 @@ class Estimate:
         self.degrees_of_freedom = form.n - form.p * restricted
         tolerance = _GAIN_IF_CHEAP if form.layout.cost < _CHEAP else _GAIN_IF_DEAR
         likelihood = self.likelihood()
-        self.point, value, self.gain = self.run(likelihood, lambda: likelihood.maximise(tolerance))
+        self.point, value, self.gain = self.run(likelihood, lambda: maximise(form, likelihood, tolerance))
         if not math.isfinite(value):
             raise ValueError(
                 f"the random effects reproduce {form.design.response_name} exactly, so the residual variance is zero "
@@ -37,7 +38,8 @@ class Estimate:
             )
         self.n_evaluations = likelihood.n_evaluations
         self.variance = likelihood.variance * response.scale**2  # of a residual of mean weight
-        self._effects, self._fixed_root, self.roots, self.ranks = likelihood.state()
+        self._effects, self._fixed_root, self.roots = likelihood.state()
+        self.ranks = likelihood.ranks()
         self.loglik = value + form.log_weights / 2 - self.degrees_of_freedom * math.log(response.scale)
         if restricted:  # lme4's criterion depends on the scale of X
             self.loglik += float(np.log(form.fixed.to_user.diagonal()).sum())

@@ -101,6 +101,18 @@ class StandardForm:
         assert layout is not None
         return layout
 
+    @cached_property
+    def inflations(self) -> list[float]:
+        """For each term, by size: the variance inflation of its columns by the other terms of their factor."""
+        found = []
+        for group in self.by_size:
+            factors = np.ones(len(group.factor.columns))
+            if len(group.terms) > 1:
+                square = self.gram.diagonal(group.index).sum(axis=0) / self.n
+                factors = np.linalg.inv(square + 1e-12 * np.eye(len(square))).diagonal()
+            found += [float(factors[term].max()) for term in group.terms]
+        return found
+
     def weighted(self, values: np.ndarray) -> np.ndarray:
         return values if self.weights is None else self.weights * values
 
