@@ -14,6 +14,7 @@ from hbcore._native.simd cimport axpy, cloned_double, cloned_void, dot
 
 cdef enum:
     CHUNK = 128  # slots factored at a time
+    FEW = 8      # in a batch with fewer levels, the loop over its rows goes innermost
 
 
 cdef inline void combine(double weight, const double* x, bint first, double* out, Py_ssize_t n) noexcept nogil:
@@ -123,15 +124,25 @@ cdef cloned_void apply_to_levels(Layout layout, const double* matrices, bint tra
 
 cdef cloned_void whiten(Absorption self, const Batch* batch) noexcept nogil:
     """panel = (E B)' for an unpooled batch."""
-    cdef Py_ssize_t k = self.layout.k, n = batch.count, n_slots = self.layout.n_slots, i
+    cdef Py_ssize_t k = self.layout.k, n = batch.count, n_slots = self.layout.n_slots, i, member, place
+    cdef double[4] own
+    cdef double first, second
     cdef const double* matrices = self.whitener + batch.slot
     cdef const double* coupling = batch.coupling
     cdef double* panel = self.panel
     if k * n == 1:
         combine(matrices[0], coupling, True, panel, batch.n_rows)
-    elif n == 1 and k == 2:
-        for i in range(batch.n_rows):
-            apply(matrices, n_slots, False, True, 2, coupling + 2 * i, 1, 1, panel + 2 * i)
+    elif n < FEW and k <= 2:
+        for member in range(n):
+            for i in range(k * k):
+                own[i] = matrices[i * n_slots + member]
+            for i in range(batch.n_rows):
+                place = i * k * n + member
+                if k == 1:
+                    panel[place] = own[0] * coupling[place]
+                else:
+                    first, second = coupling[place], coupling[place + n]
+                    panel[place], panel[place + n] = own[0] * first + own[1] * second, own[2] * first + own[3] * second
     elif n == 1:
         for i in range(batch.n_rows):
             apply(matrices, n_slots, False, True, k, coupling + k * i, 1, 1, panel + k * i)
@@ -172,7 +183,9 @@ cdef cloned_void pool_right_side(Absorption self, Py_ssize_t index) noexcept nog
 
 cdef cloned_double reduce_right_side(Absorption self, double* reduced) noexcept nogil:
     cdef Py_ssize_t k = self.layout.k, m = self.layout.n_levels, first = self.layout.n_pooled_levels, index, a, i, n
+    cdef Py_ssize_t member
     cdef double total = 0, weight
+    cdef const double* coupling
     cdef const double* moments
     cdef const double* side
     cdef Batch* batch
@@ -190,33 +203,37 @@ cdef cloned_double reduce_right_side(Absorption self, double* reduced) noexcept 
         batch, n = self.layout.batches + index, self.layout.batches[index].count
         for a in range(k):
             side = self.second_vector + a * m + batch.first
-            if n == 1:
-                weight = side[0]
+            for member in range(n if n < FEW else 0):
+                weight, coupling = side[member], batch.coupling + a * n + member
                 for i in range(batch.n_rows):
-                    reduced[batch.rows[i]] -= batch.coupling[i * k + a] * weight
-            else:
-                for i in range(batch.n_rows):
-                    reduced[batch.rows[i]] -= dot(batch.coupling + (i * k + a) * n, side, n)
+                    reduced[batch.rows[i]] -= coupling[i * k * n] * weight
+            for i in range(0 if n < FEW else batch.n_rows):
+                reduced[batch.rows[i]] -= dot(batch.coupling + (i * k + a) * n, side, n)
     return total
 
 
+cdef inline double gathered_dot(const double* x, Py_ssize_t stride, const double* y, const int* places,
+                                Py_ssize_t n) noexcept nogil:
+    cdef double even = x[(n - 1) * stride] * y[places[n - 1]] if n & 1 else 0, odd = 0
+    cdef Py_ssize_t i
+    for i in range(n >> 1):
+        even += x[2 * i * stride] * y[places[2 * i]]
+        odd += x[(2 * i + 1) * stride] * y[places[2 * i + 1]]
+    return even + odd
+
+
 cdef cloned_void subtract_coupled(Layout layout, const double* solution, double* side) noexcept nogil:
-    cdef Py_ssize_t k = layout.k, index, a, i, n
-    cdef double total
+    cdef Py_ssize_t k = layout.k, index, a, i, n, member
     cdef double* out
     cdef Batch* batch
     for index in range(layout.n_batches):
         batch, n = layout.batches + index, layout.batches[index].count
         for a in range(k):
             out = side + a * layout.n_levels + batch.first
-            if n == 1:
-                total = 0
-                for i in range(batch.n_rows):
-                    total += batch.coupling[i * k + a] * solution[batch.rows[i]]
-                out[0] -= total
-            else:
-                for i in range(batch.n_rows):
-                    axpy(-solution[batch.rows[i]], batch.coupling + (i * k + a) * n, out, n)
+            for member in range(n if n < FEW else 0):
+                out[member] -= gathered_dot(batch.coupling + a * n + member, k * n, solution, batch.rows, batch.n_rows)
+            for i in range(0 if n < FEW else batch.n_rows):
+                axpy(-solution[batch.rows[i]], batch.coupling + (i * k + a) * n, out, n)
 
 
 cdef void scatter(Layout layout, const double* vector, double* out) noexcept nogil:

@@ -1,5 +1,7 @@
 cdef class Arena:
     cdef list held
+    cdef char* spare
+    cdef Py_ssize_t n_spare
 
     cdef void* zeros(self, Py_ssize_t n_bytes) except NULL
     cdef double* doubles(self, Py_ssize_t n) except NULL

@@ -7,6 +7,16 @@ import numpy as np
 
 cnp.import_array()
 
+cdef extern from *:
+    """
+    #ifdef __SANITIZE_ADDRESS__
+    #define HB_SANITISED 1
+    #else
+    #define HB_SANITISED 0
+    #endif
+    """
+    const bint SANITISED "HB_SANITISED"  # then every request gets exact bounds of its own
+
 
 cdef class Arena:
     """Owns a kernel's memory. New memory is zeroed; `hold_*` borrows an array of n items, converting if it must."""
@@ -15,11 +25,19 @@ cdef class Arena:
         self.held = []
 
     cdef void* zeros(self, Py_ssize_t n_bytes) except NULL:
-        cdef cnp.npy_intp size = n_bytes + 64
-        cdef cnp.ndarray array = cnp.PyArray_ZEROS(1, &size, cnp.NPY_UINT8, 0)
-        self.held.append(array)
-        # Start on a cache line: vector loads then stay aligned.
-        return <void*>((<size_t>cnp.PyArray_DATA(array) + 63) & ~(<size_t>63))
+        """Small requests share a page. Each starts on a cache line, so that vector loads are aligned."""
+        cdef cnp.npy_intp size = n_bytes if SANITISED else max(n_bytes + 128, 4096)
+        cdef cnp.ndarray array
+        cdef char* start
+        if SANITISED or n_bytes >= self.n_spare:
+            array = cnp.PyArray_ZEROS(1, &size, cnp.NPY_UINT8, 0)
+            self.held.append(array)
+            start = <char*>cnp.PyArray_DATA(array)
+            self.spare, self.n_spare = start + (0 if SANITISED else -<size_t>start & 63), size - 64
+        start, n_bytes = self.spare, (n_bytes + 64) & ~63
+        self.spare += n_bytes
+        self.n_spare -= n_bytes
+        return start
 
     cdef double* doubles(self, Py_ssize_t n) except NULL:
         return <double*>self.zeros(n * sizeof(double))

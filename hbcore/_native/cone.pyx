@@ -121,8 +121,8 @@ cdef class Cone:
                         self.trial[i] = point[i] + step[i]
                         gap += (1 + (a != c)) * self.trial[i] * self.dual[i]
                         i += 1
-            if gap < LEAST_GAP and infeasibility < 1e-12:
-                break
+            if infeasibility < 1e-12 and (gap < LEAST_GAP or 1e3 * gap < dot(gradient, step, n) - 1):
+                break  # a long step need not be exact
             if not self.find_direction(gradient, curvature, step, (0.03 if length == 1 else 0.3) * gap / self.order):
                 break
             length = 1

@@ -24,6 +24,8 @@ cdef cloned_void sum_outer_products(Py_ssize_t n, const int* entry_of_row, const
     """Add each row's weight x left x right' to the k x width matrix of its entry."""
     if k == 1 and width == 1:
         add_rows(n, entry_of_row, weights, left, 1, right, 1, values)
+    elif k == 1 and width == 2:
+        add_rows(n, entry_of_row, weights, left, 1, right, 2, values)
     elif width == 1:
         add_rows(n, entry_of_row, weights, left, k, right, 1, values)
     elif width == 2:
@@ -212,15 +214,27 @@ cdef class Gram:
         cdef Py_ssize_t f
         memset(out, 0, self.size * sizeof(double))
         for f in range(self.n_factors + 1):
-            sum_outer_products(self.n_rows, self.codes[f], self.weights, self.columns[f], self.width[f], y, 1,
+            sum_outer_products(self.n_rows, self.codes[f], self.weights, y, 1, self.columns[f], self.width[f],
                                out + self.first[f])
 
-    def right_side(self, y):
-        """[Z X]' W y."""
+    def residualise(self, y, double centre):
+        """For r = y - centre - X b, with b by least squares on the orthonormal X: b, [Z X]' W r and r' W r."""
         cdef Arena scratch = Arena()
-        out = np.empty(self.size)
-        self.project(scratch.hold_doubles(y, self.n_rows), data_of(out))
-        return out
+        cdef Py_ssize_t n = self.n_rows, p = self.width[self.n_factors], i
+        cdef double* values = scratch.hold_doubles(y, n)
+        cdef double* residuals = scratch.doubles(n)
+        cdef double* X = self.columns[self.n_factors]
+        cdef double squares = 0
+        coefficients, side = np.zeros(p), np.empty(self.size)
+        cdef double* b = data_of(coefficients)
+        for i in range(n):
+            residuals[i] = (values[i] - centre) / n
+        sum_outer_products(n, self.codes[self.n_factors], self.weights, residuals, 1, X, p, b)
+        for i in range(n):
+            residuals[i] = values[i] - centre - dot(X + i * p, b, p)
+            squares += residuals[i] * residuals[i] * (self.weights[i] if self.weights != NULL else 1.0)
+        self.project(residuals, data_of(side))
+        return coefficients, side, squares
 
     def diagonal(self, Py_ssize_t f):
         """Z_f' W Z_f, one matrix per level."""

@@ -42,7 +42,7 @@ class Estimate:
         self.ranks = likelihood.ranks()
         self.loglik = value + form.log_weights / 2 - self.degrees_of_freedom * math.log(response.scale)
         if restricted:  # lme4's criterion depends on the scale of X
-            self.loglik += float(np.log(form.fixed.to_user.diagonal()).sum())
+            self.loglik += form.log_fixed_scale
 
     def likelihood(self) -> Likelihood:
         """A new workspace: an estimate keeps no factor, and any thread can use it."""

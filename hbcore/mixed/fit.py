@@ -172,11 +172,6 @@ class MixedFit(Reportable):
         if values.shape not in ((form.n,), (design.n_input,)):
             raise ValueError(f"y must hold one value for each of {design.n_input:,} rows, not shape {values.shape}")
         values = (values if len(values) == form.n else values[design.rows]).astype(float, copy=False)
-        if not (finite := np.isfinite(values)).all():
-            raise ValueError(
-                f"y is missing or infinite in {form.n - finite.sum():,} of the rows that the model uses; "
-                "build a new MixedModel to leave rows out"
-            )
         return MixedFit(Estimate(form, form.standardise(values), self._estimate.restricted))
 
     def summary(self) -> Report:

@@ -1,5 +1,6 @@
 """A design in standard form: whitened columns, weights of mean one, and their cross-products."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -61,6 +62,7 @@ class StandardForm:
         self.has_intercept = "Intercept" in design.fixed_terms
         self.fixed = whiten(design.X, self.weights, self.has_intercept)
         self.p = len(self.fixed.to_user)
+        self.log_fixed_scale = float(np.log(self.fixed.to_user.diagonal()).sum())
         self.fixed_names = [name for name, kept in zip(design.fixed_names, self.fixed.kept, strict=True) if kept]
         self.dropped = [name for name, kept in zip(design.fixed_names, self.fixed.kept, strict=True) if not kept]
 
@@ -120,21 +122,24 @@ class StandardForm:
         """Take the least-squares fit out of y, so that sums of squares lose no digits to it."""
         name = self.design.response_name
         centred = y if self.design.offset is None else y - self.design.offset
-        low, high = centred.min(), centred.max()
+        low, high = centred.item(centred.argmin()), centred.item(centred.argmax())
+        if not math.isfinite(high - low):
+            raise ValueError(
+                f"{name} is missing or infinite in {np.sum(~np.isfinite(y)):,} of the rows that the model uses; "
+                "build a new MixedModel to leave rows out"
+            )
         if low == high and not self.known_scale:
             raise ValueError(f"the response {name} is constant, so it has no variance to explain")
         if not 1e-150 < (size := max(high, -low)) < 1e150 and size != 0:
             raise ValueError(f"the response {name} is of the order of {size:.0e}, whose square is out of range")
         middle = (low + high) / 2 if self.has_intercept else 0.0
-        centred = centred - middle
-        origin = self.weighted(centred) @ self.fixed.columns / self.n
-        centred -= self.fixed.columns @ origin
-        origin[:1] += middle
-        squares = float(self.weighted(centred) @ centred)
+        origin, right_side, squares = self.gram.residualise(centred, middle)
+        if self.has_intercept:
+            origin[0] += middle
         scale = self.mean_weight**-0.5 if self.known_scale else (squares / self.n) ** 0.5
         if not self.known_scale and scale <= 1e-13 * (high - low) + 2e-16 * size:
             raise ValueError(f"the fixed effects reproduce {name} exactly, so no variance can be estimated")
-        return Response(y, origin, scale, self.gram.right_side(centred) / scale, squares / scale**2)
+        return Response(y, origin, scale, right_side / scale, squares / scale**2)
 
 
 def starts_with_intercept(factor: GroupingFactor, term: slice) -> bool:
