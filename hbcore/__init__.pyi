@@ -1,5 +1,7 @@
 from . import datasets as datasets
 from ._runtime import ConvergenceWarning as ConvergenceWarning
+from .distributions import GH as GH
+from .distributions import GIG as GIG
 from .distributions import LKJ as LKJ
 from .distributions import Bernoulli as Bernoulli
 from .distributions import Beta as Beta
@@ -9,6 +11,7 @@ from .distributions import Cauchy as Cauchy
 from .distributions import Dirichlet as Dirichlet
 from .distributions import Exponential as Exponential
 from .distributions import Gamma as Gamma
+from .distributions import GHAutoregression as GHAutoregression
 from .distributions import HalfCauchy as HalfCauchy
 from .distributions import HalfNormal as HalfNormal
 from .distributions import HalfStudentT as HalfStudentT
@@ -16,12 +19,16 @@ from .distributions import InverseGamma as InverseGamma
 from .distributions import InverseWishart as InverseWishart
 from .distributions import Laplace as Laplace
 from .distributions import LogNormal as LogNormal
+from .distributions import MultivariateGH as MultivariateGH
 from .distributions import MultivariateNormal as MultivariateNormal
 from .distributions import NegativeBinomial as NegativeBinomial
 from .distributions import Normal as Normal
 from .distributions import Poisson as Poisson
 from .distributions import StudentT as StudentT
 from .distributions import Uniform as Uniform
+from .distributions import kv_ratio as kv_ratio
+from .distributions import log_kv as log_kv
+from .distributions import log_kv_order_derivative as log_kv_order_derivative
 from .mcmc import Posterior as Posterior
 from .mcmc import diagnose as diagnose
 from .mcmc import ess_bulk as ess_bulk

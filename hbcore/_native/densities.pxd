@@ -16,9 +16,11 @@ cpdef enum Law:
     GAMMA
     INVERSE_GAMMA
     UNIFORM
+    GIG
+    GH
 
 cdef enum:
-    N_PARAMETERS = 12
+    N_PARAMETERS = 13
     LOG_CONSTANT = N_PARAMETERS - 1
 
 cdef void prepare(int law, double* parameters) noexcept nogil

@@ -2,6 +2,10 @@
 
 from libc.math cimport INFINITY, M_LN2, M_PI, NAN, fabs, isfinite, isnan, lgamma, log, log1p, sqrt
 
+from hbcore._native.bell cimport decay
+from hbcore._native.gh cimport Hyperbola, gh_log_density, make_hyperbola
+from hbcore._native.gig_moments cimport LogGig, centred_log, make_log_gig
+
 cdef double LOG_SQRT_2PI = 0.5 * log(2 * M_PI)
 
 
@@ -41,7 +45,23 @@ cdef void prepare(int law, double* p) noexcept nogil:
         constant = p[0] * log(p[1]) - lgamma(p[0])
     elif law == UNIFORM:
         constant = -log(p[1] - p[0])
+    elif law == GIG:
+        (<LogGig*>(p + 3))[0] = make_log_gig(p[0], sqrt(p[1]), sqrt(p[2]))
+        constant = 0
+    elif law == GH:
+        (<Hyperbola*>(p + 5))[0] = make_hyperbola(p[0], sqrt(p[1]), sqrt(p[2]), p[4], 1)
+        constant = 0
     p[<int>LOG_CONSTANT] = constant
+
+
+cdef double gig_log_density(const double* p, double x) noexcept nogil:
+    cdef const LogGig* law = <const LogGig*>(p + 3)
+    if x == 0:
+        if p[1] > 0 or p[0] > 1:
+            return -INFINITY
+        return INFINITY if p[0] < 1 else log(p[2] / 2)
+    cdef double s = centred_log(law, x)
+    return -decay(&law.bell, s) - law.log_area - (s + law.log_mode)
 
 
 cdef inline double log_kernel(int law, double x, const double* p) noexcept nogil:
@@ -57,6 +77,8 @@ cdef inline double log_kernel(int law, double x, const double* p) noexcept nogil
         return -fabs(x - p[0]) / p[1]
     if law == UNIFORM:
         return 0 if p[0] <= x <= p[1] else -INFINITY
+    if law == GH:
+        return gh_log_density(<const Hyperbola*>(p + 5), NULL, x - p[3], 0)
 
     if x < 0:
         return -INFINITY
@@ -73,6 +95,8 @@ cdef inline double log_kernel(int law, double x, const double* p) noexcept nogil
         return -log1p_square(x / p[0])
     if law == EXPONENTIAL:
         return -p[0] * x
+    if law == GIG:
+        return gig_log_density(p, x)
     if law == GAMMA:
         return (0 if p[0] == 1 else (p[0] - 1) * log(x)) - p[1] * x
 

@@ -1,12 +1,19 @@
+from .autoregression import GHAutoregression as GHAutoregression
 from .base import Continuous as Continuous
 from .base import Distribution as Distribution
 from .base import Symbolic as Symbolic
+from .bessel import kv_ratio as kv_ratio
+from .bessel import log_kv as log_kv
+from .bessel import log_kv_order_derivative as log_kv_order_derivative
 from .discrete import Bernoulli as Bernoulli
 from .discrete import Binomial as Binomial
 from .discrete import Categorical as Categorical
 from .discrete import Discrete as Discrete
 from .discrete import NegativeBinomial as NegativeBinomial
 from .discrete import Poisson as Poisson
+from .fitting import Fit as Fit
+from .gh import GH as GH
+from .gig import GIG as GIG
 from .half_line import Exponential as Exponential
 from .half_line import Gamma as Gamma
 from .half_line import HalfCauchy as HalfCauchy
@@ -17,6 +24,7 @@ from .half_line import LogNormal as LogNormal
 from .multivariate import LKJ as LKJ
 from .multivariate import InverseWishart as InverseWishart
 from .multivariate import MultivariateNormal as MultivariateNormal
+from .multivariate_gh import MultivariateGH as MultivariateGH
 from .proportions import Beta as Beta
 from .proportions import Dirichlet as Dirichlet
 from .real_line import Cauchy as Cauchy

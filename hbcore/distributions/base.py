@@ -1,5 +1,6 @@
 """What all distributions share: checked, immutable, broadcasting parameters and scipy's method names."""
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from types import MappingProxyType
@@ -8,6 +9,8 @@ from typing import Any, ClassVar, NoReturn, Self, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
+from .._checks import RngLike, as_generator, as_integer
+from .._runtime import require_memory
 from . import _arrays
 
 Values: TypeAlias = Any  # a float for scalar input, otherwise an array of floats
@@ -41,12 +44,21 @@ def numbers(name: str, value: Any) -> np.ndarray:
 
 def finite(name: str, value: Parameter) -> Values:
     """A parameter as it is stored: a float, a read-only copy of an array, or an expression."""
-    if isinstance(value, Symbolic) or (type(value) is float and abs(value) < np.inf):
+    if isinstance(value, Symbolic):
         return value
+    if isinstance(value, float | int) and abs(value) < 1e308:
+        return float(value)
     array = numbers(name, value).copy()
     require(np.isfinite(array), name, array, "finite")
     array.flags.writeable = False
     return array if array.ndim else float(array)
+
+
+def non_negative(name: str, value: Parameter) -> Values:
+    checked = finite(name, value)
+    if not isinstance(checked, Symbolic):
+        require(checked >= 0, name, checked, "zero or positive")
+    return checked
 
 
 def positive(name: str, value: Parameter) -> Values:
@@ -101,15 +113,16 @@ class Distribution:
         """The same law with some parameters changed."""
         return type(self)(**{**self._parameters, **parameters})
 
-    def rvs(self, size: Size = None, *, rng: int | np.random.Generator | None = None) -> Values:
+    def rvs(self, size: Size = None, *, rng: RngLike = None) -> Values:
         """Random draws. `size` defaults to the shape of the parameters, which must broadcast to it."""
         shape = self.batch_shape
         if size is not None:
-            shape = tuple(np.atleast_1d(size).tolist())
+            shape = tuple(as_integer("size", n) for n in np.atleast_1d(size).tolist())
             lengths = zip(self.batch_shape[::-1], shape[::-1], strict=False)
             if len(shape) < len(self.batch_shape) or any(m not in (1, n) for m, n in lengths):
                 raise ValueError(f"size {shape} must be a shape to which the parameters, {self.batch_shape}, broadcast")
-        return np.asarray(self._draw(np.random.default_rng(rng), shape))[()]
+        require_memory(8 * math.prod(shape), f"draws of size {shape}", "ask for fewer at a time")
+        return np.asarray(self._draw(as_generator(rng), shape))[()]
 
     def _draw(self, generator: np.random.Generator, shape: Shape) -> Values:
         raise NotImplementedError

@@ -89,6 +89,8 @@ def test_keeps_expressions_as_parameters():
         (lambda: hb.Normal([1, 2], [1, 2, 3]), ValueError, "do not broadcast"),
         (lambda: hb.Uniform(1, 1), ValueError, "greater than lower"),
         (lambda: hb.Normal().ppf(95), ValueError, "probability"),
+        (lambda: hb.Normal().rvs(2.5), TypeError, "size"),
+        (lambda: hb.Normal().rvs(10**14), ValueError, "memory"),
         (lambda: hb.MultivariateNormal(0, [[1, 2], [2, 1]]), ValueError, "positive definite"),
         (lambda: hb.MultivariateNormal([0, 0, 0], np.eye(2)), ValueError, "mean must have shape"),
         (lambda: hb.InverseWishart(2, np.eye(3)), ValueError, "df must be greater than 2"),

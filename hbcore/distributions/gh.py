@@ -1,0 +1,175 @@
+"""The generalised hyperbolic law of one variable."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .._native.densities import Law
+from .._native.rng import Stream
+from . import _arrays
+from .base import Parameter, Shape, Values, finite, non_negative, numbers, positive, require
+from .gig import GIG, GIGFamily, mixing_parameters
+
+if TYPE_CHECKING:
+    from ..mcmc import Posterior
+    from .fitting import Fit
+
+
+def times(factor: Values, moment: Values) -> Values:
+    """A product in which zero annuls an infinite moment."""
+    return factor * np.where(factor == 0, 0, moment)
+
+
+def _tail_probability(level: ArrayLike) -> np.ndarray:
+    level = numbers("level", level)
+    require((level > 0) & (level < 1), "level", level, "between 0 and 1, such as 0.99")
+    return 1 - level
+
+
+class GH(GIGFamily):
+    """The normal mean-variance mixture: x given w is N(mu + beta w, w), and w is GIG(lam, chi, psi)."""
+
+    _law = Law.GH
+    mu: Values
+    beta: Values
+
+    def __init__(
+        self, lam: Parameter, chi: Parameter, psi: Parameter, mu: Parameter = 0.0, beta: Parameter = 0.0
+    ) -> None:
+        super().__init__(**mixing_parameters(lam, chi, psi), mu=finite("mu", mu), beta=finite("beta", beta))
+
+    @classmethod
+    def from_alpha_delta(
+        cls, lam: ArrayLike, alpha: ArrayLike, beta: ArrayLike, delta: ArrayLike, mu: ArrayLike = 0.0
+    ) -> Self:
+        """From Barndorff-Nielsen's form, in which chi = delta^2 and psi = alpha^2 - beta^2."""
+        a, b = finite("alpha", alpha), finite("beta", beta)
+        require(a >= abs(b), "alpha", a, "at least |beta|")
+        return cls(lam, non_negative("delta", delta) ** 2, (a - b) * (a + b), mu, b)
+
+    def to_alpha_delta(self) -> dict[str, Values]:
+        """The arguments of `from_alpha_delta`."""
+        alpha = np.hypot(np.sqrt(self.psi), self.beta)
+        return {"lam": self.lam, "alpha": alpha, "beta": self.beta, "delta": np.sqrt(self.chi), "mu": self.mu}
+
+    @classmethod
+    def from_scipy(cls, p: ArrayLike, a: ArrayLike, b: ArrayLike, loc: ArrayLike = 0.0, scale: ArrayLike = 1.0) -> Self:
+        """From the arguments of scipy.stats.genhyperbolic."""
+        return cls.from_alpha_delta(p, a, b, 1.0).affine(positive("scale", scale), loc)
+
+    def to_scipy(self) -> dict[str, Values]:
+        """The arguments of scipy.stats.genhyperbolic."""
+        require(self.chi > 0, "chi", self.chi, "positive, for scipy's form has no variance-gamma edge")
+        lam, alpha, beta, delta, mu = self.to_alpha_delta().values()
+        return {"p": lam, "a": alpha * delta, "b": beta * delta, "loc": mu, "scale": delta}
+
+    @classmethod
+    def nig(cls, alpha: ArrayLike, beta: ArrayLike, delta: ArrayLike, mu: ArrayLike = 0.0) -> Self:
+        """The normal inverse Gaussian law: lam = -1/2."""
+        return cls.from_alpha_delta(-0.5, alpha, beta, delta, mu)
+
+    @classmethod
+    def hyperbolic(cls, alpha: ArrayLike, beta: ArrayLike, delta: ArrayLike, mu: ArrayLike = 0.0) -> Self:
+        """The law whose log-density is a hyperbola: lam = 1."""
+        return cls.from_alpha_delta(1.0, alpha, beta, delta, mu)
+
+    @classmethod
+    def variance_gamma(cls, lam: ArrayLike, alpha: ArrayLike, beta: ArrayLike = 0.0, mu: ArrayLike = 0.0) -> Self:
+        """The edge chi = 0. lam = 1 gives the asymmetric Laplace law."""
+        return cls.from_alpha_delta(lam, alpha, beta, 0.0, mu)
+
+    @classmethod
+    def skew_t(cls, df: ArrayLike, mu: ArrayLike = 0.0, scale: ArrayLike = 1.0, beta: ArrayLike = 0.0) -> Self:
+        """The edge psi = 0. With beta nonzero, one tail is a power and the other exponential."""
+        degrees = positive("df", df)
+        return cls(-degrees / 2, degrees * positive("scale", scale) ** 2, 0.0, mu, beta)
+
+    @classmethod
+    def student_t(cls, df: ArrayLike, mu: ArrayLike = 0.0, scale: ArrayLike = 1.0) -> Self:
+        """The edge psi = 0 with beta = 0."""
+        return cls.skew_t(df, mu, scale)
+
+    @staticmethod
+    def fit(x: ArrayLike, *, family: str = "gh", symmetric: bool = False, lam: float | None = None) -> "Fit[GH]":
+        """Maximum likelihood.
+
+        `family` is "gh", "nig", "hyperbolic", "variance_gamma", "skew_t" or "student_t". `symmetric` holds beta at
+        zero, and a given `lam` is held fixed.
+        """
+        from .gh_fit import fit_gh
+
+        return fit_gh(x, family, symmetric, lam, univariate=True)
+
+    @staticmethod
+    def sample_posterior(x: ArrayLike, **options: Any) -> "Posterior":
+        """The Bayesian fit, by data augmentation.
+
+        The options are `family`, `symmetric` and `lam` as in `fit`; `priors`, a dict of laws for "lam", "omega", "mu",
+        "skew" and "cov"; and `draws`, `chains`, `warmup`, `thin`, `threads`, `rng`, `progress` and `latent_memory`.
+        """
+        from .gh_posterior import sample_gh
+
+        return sample_gh(x, True, **options)
+
+    @cached_property
+    def mixing(self) -> GIG:
+        """The law of w."""
+        return GIG(self.lam, self.chi, self.psi)
+
+    def mixing_given(self, x: ArrayLike) -> GIG:
+        """The posterior of w, given each x."""
+        return GIG(self.lam - 0.5, self.chi + (finite("x", x) - self.mu) ** 2, self.psi + self.beta**2)
+
+    def affine(self, scale: ArrayLike, shift: ArrayLike = 0.0) -> Self:
+        """The law of scale * x + shift."""
+        a, b = finite("scale", scale), finite("shift", shift)
+        require(a != 0, "scale", a, "nonzero")
+        return type(self)(self.lam, self.chi * a**2, self.psi / a**2, a * self.mu + b, self.beta / a)
+
+    def _cumulant(self, order: int) -> Values:
+        # The cumulant generating function is mu t plus that of w at beta t + t^2 / 2.
+        terms = {1: [(1, 1)], 2: [(1, 1), (1, 2)], 3: [(3, 2), (1, 3)], 4: [(3, 2), (6, 3), (1, 4)]}[order]
+        total = sum(times(count * self.beta ** (2 * k - order), self.mixing._cumulant(k)) for count, k in terms)
+        if order % 2:  # both tails of a symmetric t may diverge
+            total = np.where((self.psi == 0) & (self.beta == 0) & (-2 * self.lam <= order), np.nan, total)
+        return total + self.mu if order == 1 else total
+
+    def log_mgf(self, t: ArrayLike) -> Values:
+        t = numbers("t", t)
+        return self.mu * t + self.mixing.log_mgf(t * (self.beta + t / 2))
+
+    def value_at_risk(self, level: ArrayLike = 0.99) -> Values:
+        """The loss, -x, that is exceeded with probability 1 - level."""
+        return -self.ppf(_tail_probability(level))
+
+    def expected_shortfall(self, level: ArrayLike = 0.99) -> Values:
+        """The mean loss, -x, beyond the value at risk. Infinite if the lower tail has no mean."""
+        p = _tail_probability(level)
+        edge = self.ppf(p)
+        # E[x - mu; x < edge] = E[w] (beta F(edge) - f(edge)), where F and f have lam + 1 in place of lam.
+        no_mean = np.equal(self.psi, 0) & (self.lam >= -1)
+        weighted = self.replace(lam=np.where(no_mean, -1, self.lam + 1))
+        with np.errstate(invalid="ignore"):
+            below = np.array(self.mixing.mean() * (self.beta * weighted.cdf(edge) - weighted.pdf(edge)))
+        if no_mean.any():
+            below = np.where(no_mean, self._heavy_partial_mean(p, edge), below)
+        return -(self.mu + below / p)
+
+    def _heavy_partial_mean(self, p: np.ndarray, edge: Values) -> Values:
+        """E[x - mu; x < edge] for the t laws whose mixing variable has no mean."""
+        df = -2 * self.lam
+        with np.errstate(divide="ignore"):
+            symmetric = -(self.chi + (edge - self.mu) ** 2) * self.pdf(edge) / np.maximum(df - 1, 0)
+        # With beta > 0 the lower tail is exponential: integrate the quantile by the tanh-sinh rule.
+        t = np.linspace(-3.5, 3.5, 225).reshape(-1, *[1] * np.ndim(edge))
+        share = 1 / (1 + np.exp(-np.pi * np.sinh(t)))
+        weights = np.pi * np.cosh(t) * share * (1 - share) / 32
+        light = self.replace(beta=np.abs(self.beta), mu=0.0).ppf(p * share)
+        return np.select([self.beta > 0, self.beta < 0], [p * (weights * light).sum(axis=0), -np.inf], symmetric)
+
+    def _draw(self, generator: np.random.Generator, shape: Shape) -> Values:
+        stream = Stream(generator)
+        w = _arrays.gig_draws(stream, self.lam, self.chi, self.psi, shape)
+        return _arrays.normal_mixture(stream, w, self.mu, self.beta)

@@ -1,0 +1,135 @@
+"""Maximum likelihood for the GH laws, in one dimension or many."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .._runtime import require_memory, single_blas_thread
+from .base import Values
+from .fitting import Fit, covariance_of, root_or_nan
+from .gh import GH
+from .gh_likelihood import GHPoint, shape_basis, unimodular_root
+from .gh_problem import Family, Sample
+from .multivariate_gh import MultivariateGH
+from .newton import Chart, Model, has_converged, maximise, onto_edges
+
+
+def _starts(family: Family, sample: Sample) -> list[np.ndarray]:
+    """The likelihood can peak near both the Student-t and the variance-gamma edge, so a free lam starts near each."""
+    lams = [-2.0] * family.has_chi + [sample.safe_lam + 1] * family.has_psi if family.lam is None else [family.lam]
+    starts = []
+    for lam in lams:
+        chi, psi = family.has_chi * max(-2 * lam, 0.2), family.has_psi * max(1.5 * lam, 0.2)
+        starts.append(np.array([lam, chi + sample.least_chi, psi]))
+    return starts
+
+
+def _climb(point: GHPoint, family: Family, sample: Sample) -> tuple[GHPoint, Model[GHPoint]]:
+    """The local maximum, and the last model on the way there."""
+    chart = Chart(
+        np.array([-np.inf, sample.least_chi, 0]), np.array([family.lam is None, family.has_chi, family.has_psi])
+    )
+    model = maximise(point, chart)
+    point = onto_edges(model.point, chart)
+    lam, chi, psi = point.mixing
+    if chi == sample.least_chi and lam >= sample.safe_lam:  # no spike can form here, so chi may go on down
+        chart = replace(chart, edges=np.array([sample.safe_lam, 0, 0]))
+        model = maximise(point.moved(np.array([lam, chi * family.has_chi, psi])), chart)
+        if model.point.mixing[1] < 1e-6:  # the likelihood may have a kink in mu, which stalls the other parameters
+            model = maximise(model.point, replace(chart, held=sample.dimension))
+        point = onto_edges(model.point, chart)
+    return point, model
+
+
+def _concentration(point: GHPoint) -> float:
+    """About 1 / var(log w)."""
+    lam, chi, psi = point.mixing
+    return float(np.hypot(lam, np.sqrt(chi * psi)))
+
+
+def _matching_moments(like: GHPoint, family: Family, concentration: float, skewed_share: float) -> GHPoint:
+    """A nearly normal member with the data's mean and covariance.
+
+    Along the direction in which the data are skewed, this share of the variance comes from beta w.
+    """
+    if family.lam is not None:
+        lam, chi, psi = family.lam, concentration * family.has_chi, concentration * family.has_psi
+    elif family.has_psi:
+        lam, chi, psi = concentration, 0, 2 * concentration
+    else:
+        lam, chi, psi = -concentration, 2 * concentration, 0
+    mean = like.x.mean(axis=1)
+    centred = like.x - mean[:, None]
+    factor = np.linalg.cholesky(centred @ centred.T / centred.shape[1])
+    y = np.linalg.solve(factor, centred)
+    direction = y @ np.einsum("in,in->n", y, y) + 1e-9
+    spread = np.sqrt(skewed_share) * factor @ direction / np.linalg.norm(direction)
+    root, sd = unimodular_root(factor @ factor.T - np.outer(spread, spread))
+    drift, mixing = spread * np.sqrt(concentration), np.array([lam, chi * sd**2, psi / sd**2])
+    return replace(like, mixing=mixing, mu=mean - drift, beta=drift / sd**2, root=root)
+
+
+def _highest(family: Family, sample: Sample) -> tuple[GHPoint, Model[GHPoint]]:
+    origin = np.zeros(sample.dimension), np.zeros(sample.dimension), np.eye(sample.dimension)
+    ends = []
+    for mixing in _starts(family, sample):
+        ends.append(_climb(GHPoint(sample.x, family.symmetric, mixing, *origin), family, sample))
+        point, model = ends[-1]
+        lam = point.mixing[0]
+        if has_converged(model) and lam + 4 * np.sqrt((1 + lam**2) * model.variance(0)) < 1:
+            break  # the data rule out the variance-gamma edge
+    point, model = max(ends, key=lambda end: end[0].value)
+
+    # Light tails lead towards two limits that a climb nears only slowly: a shifted GIG law, and the normal law.
+    if _concentration(point) > 10 and (family.lam is None or (family.has_chi and family.has_psi)):
+        if not family.symmetric:
+            start = _matching_moments(point, family, 30, 0.8)
+            ends.append(_climb(start.moved(start.mixing + np.array([0, sample.least_chi, 0])), family, sample))
+        ends.append((_matching_moments(point, family, 1e6, 0), model))
+    return max(ends, key=lambda end: end[0].value)
+
+
+def _standard_errors(point: GHPoint, estimated: np.ndarray, sample: Sample) -> dict[str, Values]:
+    d, n = point.x.shape
+    require_memory(16 * d * d * (n + d * d), f"standard errors in {d} dimensions", "the estimates are in .dist")
+    basis = shape_basis(d)
+    hessian = point.derivatives(basis)[1]
+    cov = covariance_of(hessian, np.r_[estimated, np.ones(len(hessian) - 3, bool)])
+    root, scale = sample.root @ point.root, sample.scale
+
+    def errors(jacobian: np.ndarray, start: int) -> np.ndarray:
+        block = slice(start, start + jacobian.shape[-1])
+        return root_or_nan(np.vecdot(jacobian @ cov[block, block], jacobian))
+
+    lam, chi, psi = errors(np.diag([1, scale**2, scale**-2]), 0)
+    mu, beta = errors(root * scale, 3), np.full(d, np.nan) if point.symmetric else errors(root / scale, 3 + d)
+    if sample.data.ndim == 1:
+        return {"lam": lam, "chi": chi, "psi": psi, "mu": mu[0], "beta": beta[0]}
+    dispersion = errors(np.moveaxis(root @ basis @ root.T, 0, -1), len(cov) - len(basis))
+    return {"lam": lam, "chi": chi, "psi": psi, "mu": mu, "beta": beta, "dispersion": dispersion}
+
+
+def fit_gh(x: ArrayLike, family_name: str, symmetric: bool, lam: float | None, univariate: bool) -> Fit[Any]:
+    with single_blas_thread():
+        sample = Sample(x, univariate)
+        d = sample.dimension
+        family = Family.chosen(family_name, symmetric, lam, d)
+        point, model = _highest(family, sample)
+        chart, converged = model.chart, has_converged(model)
+        estimated = chart.free & (point.mixing > chart.edges) & (_concentration(point) < 1e4)
+
+        scale, root = sample.scale, sample.root @ point.root
+        mixing = point.mixing * [1, scale**2, scale**-2]
+        mu, beta = sample.centre + scale * sample.root @ point.mu, sample.root @ point.beta / scale
+        lam, chi, psi = mixing.tolist()
+        dist = (
+            GH(lam, chi, psi, mu[0], beta[0]) if univariate else MultivariateGH(lam, chi, psi, mu, beta, root @ root.T)
+        )
+        loglik = float(dist.logpdf(sample.data).sum())
+    n_parameters = int(chart.free.sum()) + d * (2 - family.symmetric) + d * (d + 1) // 2 - 1
+    errors = partial(_standard_errors, point, estimated, sample)
+    guarded = bool(point.mixing[1] == sample.least_chi)
+    return Fit(dist, loglik, sample.n, n_parameters, converged, family.name, errors, guarded)

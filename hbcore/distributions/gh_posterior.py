@@ -1,0 +1,153 @@
+"""The Bayesian fit of a GH law: its priors, and the set-up of _native/gh_sampler.pyx."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .._checks import RngLike, as_choice
+from .._native.gh_sampler import GHSampler
+from .._report import Report
+from ..mcmc import Posterior, Run, Variable, run_chains
+from .base import Continuous, Distribution
+from .gh import GH
+from .gh_problem import Family, Sample
+from .half_line import HalfStudentT
+from .multivariate import InverseWishart
+from .multivariate_gh import MultivariateGH
+from .real_line import Normal, StudentT
+
+_KINDS = {"lam": Continuous, "omega": Continuous, "mu": Normal, "skew": Normal, "cov": InverseWishart}
+
+
+class GHPosterior(Posterior):
+    """Draws of a GH law's parameters, and of each row's mixing variable `w`."""
+
+    def __init__(self, run: Run, family: str, priors: Mapping[str, Distribution]) -> None:
+        super().__init__(run)
+        self.family, self.priors = family, dict(priors)
+
+    @property
+    def dist(self) -> GH | MultivariateGH:
+        """One law for each draw, shaped (chain, draw), so that any of its methods gives posterior draws."""
+        values = {name: self[name] for name in ("lam", "chi", "psi", "mu", "beta")}
+        return MultivariateGH(**values, dispersion=self["dispersion"]) if self["mu"].ndim > 2 else GH(**values)
+
+    def _header(self) -> Report:
+        report = Report().heading(f"Posterior of a GH law, family {self.family}")
+        return report.table([("parameter", self.priors), ("prior", self.priors.values())])
+
+
+def _priors(given: Mapping[str, Distribution] | None, family: Family, sample: Sample) -> dict[str, Any]:
+    """The user's priors, and weak ones on the data's scale for the rest."""
+    d = sample.dimension
+    centre, spread = sample.centre.squeeze(), sample.spread.squeeze()
+    priors: dict[str, Distribution] = {}
+    if family.lam is None:
+        priors["lam"] = StudentT(3, 0, 5)
+    if family.has_chi and family.has_psi:
+        priors["omega"] = HalfStudentT(3, 2)
+    priors["mu"] = Normal(centre, 10 * spread)
+    if not family.symmetric:
+        priors["skew"] = Normal(0, spread)
+    priors["cov"] = InverseWishart(d, np.diag(sample.spread**2) / 100)
+
+    if not isinstance(given, Mapping | None):
+        raise TypeError(f"priors must be a dict of distributions by name, not {type(given).__name__}")
+    for name, prior in (given or {}).items():
+        kind = _KINDS[as_choice("a name in priors", name, priors)]
+        if not isinstance(prior, kind):
+            raise TypeError(f"the prior of {name} must be a {kind.__name__} law, not {prior!r}")
+        if prior.batch_shape not in ([(), (d,)] if kind is Normal else [()]) or getattr(prior, "dimension", d) != d:
+            raise ValueError(f"the prior of {name}, {prior!r}, does not match the shape of that parameter")
+        priors[name] = prior
+    return priors
+
+
+def _start(prior: Continuous, usual: float, lower: float, upper: float, name: str) -> float:
+    """The usual start if the prior allows it, and else the middle of the prior's mass between the bounds."""
+    if prior.logpdf(usual) > -np.inf:
+        return usual
+    below, above = prior.cdf([lower, upper])
+    if below == above:
+        raise ValueError(f"the prior of {name}, {prior!r}, has no mass between {lower:g} and {upper:g}")
+    return float(prior.ppf((below + above) / 2))
+
+
+class _Setup:
+    """What a chain reads."""
+
+    def __init__(self, sample: Sample, family: Family, priors: dict[str, Any]) -> None:
+        d = sample.dimension
+        self.x, self.centre = sample.data.reshape(-1, d) - sample.centre, sample.centre
+        self.symmetric, self.multivariate = family.symmetric, sample.data.ndim == 2
+        mu, skew = priors["mu"], priors.get("skew", Normal())
+        self.prior_mean = np.r_[mu.mu - sample.centre, skew.mu * np.ones(d)]
+        self.prior_precision = np.r_[mu.sd * np.ones(d), skew.sd * np.ones(d)] ** -2
+        self.cov_df, self.prior_root = priors["cov"].df, np.linalg.cholesky(priors["cov"].scale)
+        self.lam_prior, self.omega_prior = priors.get("lam"), priors.get("omega")
+        self.lam_sign = family.has_psi - family.has_chi
+        # With tied values the spike would make the posterior improper.
+        self.least_chi = sample.least_chi * sample.scale**2 if sample.most_ties > 1 else 0.0
+
+        self.lam, self.omega = family.lam or 0.0, 0.0
+        if self.lam_prior is not None:
+            bounds = (0 if self.lam_sign > 0 else -np.inf, 0 if self.lam_sign < 0 else np.inf)
+            self.lam = _start(self.lam_prior, sample.safe_lam + 1 if self.lam_sign > 0 else -2.0, *bounds, "lam")
+        if self.omega_prior is not None:
+            self.omega = _start(self.omega_prior, 1.0, 0, np.inf, "omega")
+        if not family.has_chi and self.least_chi > 0 and self.lam < sample.safe_lam:
+            raise ValueError(f"x has tied values, so a variance-gamma posterior needs lam >= {sample.safe_lam:g}")
+        self.root, self.size = sample.root, sample.scale**2
+        # Skew is what parts the mean from the robust centre.
+        direction = sample.x.mean(axis=1) + 1e-9
+        direction /= np.linalg.norm(direction)
+        self.axis = sample.scale * sample.root @ direction
+        self.dual = np.linalg.solve(sample.scale * sample.root.T, direction)
+
+
+def sample_gh(
+    x: ArrayLike,
+    univariate: bool,
+    *,
+    family: str = "gh",
+    symmetric: bool = False,
+    lam: float | None = None,
+    priors: Mapping[str, Distribution] | None = None,
+    draws: int = 1000,
+    chains: int = 4,
+    warmup: int = 300,
+    thin: int = 1,
+    threads: int | None = None,
+    rng: RngLike = None,
+    progress: bool | None = None,
+    latent_memory: float = 32e6,
+) -> GHPosterior:
+    sample = Sample(x, univariate)
+    d = sample.dimension
+    chosen = Family.chosen(family, symmetric, lam, d)
+    laws = _priors(priors, chosen, sample)
+    vector = () if univariate else (d,)
+    varies = {"lam": chosen.lam is None, "chi": chosen.has_chi, "psi": chosen.has_psi, "omega": "omega" in laws}
+    variables = [
+        *(Variable(name, constant=np.array(not free)) for name, free in varies.items()),
+        Variable("mu", vector),
+        Variable("beta", vector, constant=np.full(vector, chosen.symmetric)),
+        *([] if univariate else [Variable("dispersion", (d, d), matrix="symmetric", constant=np.full((d, d), d == 1))]),
+        Variable("w", (sample.n,), latent=True),
+    ]
+    return run_chains(
+        partial(GHSampler, setup=_Setup(sample, chosen, laws)),
+        variables,
+        draws=draws,
+        warmup=warmup,
+        chains=chains,
+        thin=thin,
+        threads=threads,
+        rng=rng,
+        progress=progress,
+        latent_memory=latent_memory,
+        result=partial(GHPosterior, family=chosen.name, priors=laws),
+    )

@@ -1,0 +1,177 @@
+"""The generalised hyperbolic law of a vector."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from . import _arrays
+from .base import Density, Parameter, Shape, Values, finite, numbers, require
+from .gh import GH, times
+from .gig import GIG, check_corners, mixing_parameters
+from .multivariate import covariance, events, half_log_determinant, is_positive_definite, transform, vector
+
+if TYPE_CHECKING:
+    from ..mcmc import Posterior
+    from .fitting import Fit
+
+
+def _per_vector(value: Values) -> np.ndarray:
+    return np.asarray(value)[..., None]
+
+
+class MultivariateGH(Density):
+    """x given w is N(mu + beta w, w dispersion), and w is GIG(lam, chi, psi). Leading axes of parameters broadcast."""
+
+    _event_axes: ClassVar = {"mu": 1, "beta": 1, "dispersion": 2}
+    lam: Values
+    chi: Values
+    psi: Values
+    mu: Values
+    beta: Values
+    dispersion: Values
+
+    def __init__(
+        self, lam: Parameter, chi: Parameter, psi: Parameter, mu: Parameter, beta: Parameter, dispersion: Parameter
+    ) -> None:
+        matrix = covariance("dispersion", dispersion)
+        vectors = {"mu": vector("mu", mu, matrix), "beta": vector("beta", beta, matrix)}
+        super().__init__(**mixing_parameters(lam, chi, psi), **vectors, dispersion=matrix)
+
+    def _check(self) -> None:
+        check_corners(self.lam, self.chi, self.psi)
+
+    @staticmethod
+    def fit(
+        x: ArrayLike, *, family: str = "gh", symmetric: bool = False, lam: float | None = None
+    ) -> "Fit[MultivariateGH]":
+        """Maximum likelihood from one observation a row, as `GH.fit`. The dispersion has determinant 1."""
+        from .gh_fit import fit_gh
+
+        return fit_gh(x, family, symmetric, lam, univariate=False)
+
+    @staticmethod
+    def sample_posterior(x: ArrayLike, **options: Any) -> "Posterior":
+        """The Bayesian fit, by data augmentation. The options are those of `GH.sample_posterior`."""
+        from .gh_posterior import sample_gh
+
+        return sample_gh(x, False, **options)
+
+    @property
+    def dimension(self) -> int:
+        return self.dispersion.shape[-1]
+
+    @cached_property
+    def mixing(self) -> GIG:
+        """The law of w."""
+        return GIG(self.lam, self.chi, self.psi)
+
+    @cached_property
+    def _factor(self) -> np.ndarray:
+        return np.linalg.cholesky(self.dispersion)
+
+    def _whiten(self, x: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+        """x - mu and beta, in coordinates where the dispersion is the identity."""
+        inverse = np.linalg.inv(self._factor)
+        return transform(inverse, events("x", x, (self.dimension,)) - self.mu), transform(inverse, self.beta)
+
+    def logpdf(self, x: ArrayLike) -> Values:
+        with np.errstate(invalid="ignore", over="ignore"):
+            z, drift = self._whiten(x)
+            length = np.sqrt(np.vecdot(drift, drift))
+            direction = drift / _per_vector(np.where(length > 0, length, 1))
+            along = np.einsum("...i,...i", z, direction)
+            z = z - along[..., None] * direction
+            across = np.einsum("...i,...i", z, z)
+        values = _arrays.gh_logpdf(self.lam, self.chi, self.psi, length, self.dimension, along, across)
+        if np.isnan(values).any():  # whitening turns an infinite component into NaN
+            values = np.where(np.isinf(x).any(axis=-1) & ~np.isnan(x).any(axis=-1), -np.inf, values)
+        return values - half_log_determinant(self._factor)
+
+    def mixing_given(self, x: ArrayLike) -> GIG:
+        """The posterior of w, given each vector x."""
+        z, drift = self._whiten(finite("x", x))
+        return GIG(self.lam - self.dimension / 2, self.chi + np.vecdot(z, z), self.psi + np.vecdot(drift, drift))
+
+    def support(self) -> tuple[float, float]:
+        return -np.inf, np.inf
+
+    def _components(self) -> GH:
+        variances = np.diagonal(self.dispersion, axis1=-2, axis2=-1)
+        lam, chi, psi = map(_per_vector, (self.lam, self.chi, self.psi))
+        return GH(lam, chi * variances, psi / variances, self.mu, self.beta / variances)
+
+    def mean(self) -> np.ndarray:
+        return self._components().mean()
+
+    def var(self) -> np.ndarray:
+        """The variance of each component."""
+        return self._components().var()
+
+    def cov(self) -> np.ndarray:
+        mean, variance = (_per_vector(moment)[..., None] for moment in (self.mixing.mean(), self.mixing.var()))
+        with np.errstate(invalid="ignore"):
+            matrix = mean * self.dispersion + times(self.beta[..., None] * self.beta[..., None, :], variance)
+        return matrix + np.zeros((*self.batch_shape, 1, 1))
+
+    def log_mgf(self, t: ArrayLike) -> Values:
+        """log E exp(t . x)."""
+        t = events("t", t, (self.dimension,))
+        return np.vecdot(t, self.mu) + self.mixing.log_mgf(np.vecdot(t, self.beta + transform(self.dispersion, t) / 2))
+
+    def mgf(self, t: ArrayLike) -> Values:
+        return np.exp(self.log_mgf(t))
+
+    def portfolio(self, weights: ArrayLike) -> GH:
+        """The law of weights . x. Each row of a matrix of weights gives a law of its own."""
+        weights = events("weights", finite("weights", weights), (self.dimension,))
+        variance = np.vecdot(weights, transform(self.dispersion, weights))
+        if np.any(variance == 0):
+            raise ValueError("the weights of a portfolio must not all be zero")
+        mu, drift = np.vecdot(weights, self.mu), np.vecdot(weights, self.beta)
+        return GH(self.lam, self.chi * variance, self.psi / variance, mu, drift / variance)
+
+    def linear(self, matrix: ArrayLike, shift: ArrayLike = 0.0) -> "MultivariateGH":
+        """The law of matrix @ x + shift."""
+        matrix = events("matrix", np.atleast_2d(finite("matrix", matrix)), (self.dimension,))
+        root = matrix @ self._factor
+        dispersion = root @ root.mT
+        if not is_positive_definite(dispersion).all():
+            raise ValueError("the rows of matrix must be linearly independent, or the result has no density")
+        mu = transform(matrix, self.mu) + vector("shift", shift, dispersion)
+        return self.replace(mu=mu, beta=transform(matrix, self.beta), dispersion=dispersion)
+
+    def _positions(self, indices: ArrayLike) -> np.ndarray:
+        given = np.atleast_1d(indices)
+        if given.dtype.kind not in "iu" or given.ndim > 1:
+            raise TypeError("indices must be an integer or a list of integers")
+        d = self.dimension
+        require((given >= -d) & (given < d), "indices", given, f"from {-d} to {d - 1}")
+        if len(np.unique(given % d)) < len(given):
+            raise ValueError("indices must not repeat a component")
+        return given % d
+
+    def marginal(self, indices: ArrayLike) -> Any:
+        """The `GH` law of one component, or the `MultivariateGH` law of a list of them."""
+        rows = np.eye(self.dimension)[self._positions(indices)]
+        return self.linear(rows) if np.ndim(indices) else self.portfolio(rows[0])
+
+    def conditional(self, indices: ArrayLike, values: ArrayLike) -> "MultivariateGH":
+        """The law of the other components, in their order, given the values of these."""
+        known = self._positions(indices)
+        rest = np.setdiff1d(np.arange(self.dimension), known)
+        if len(rest) == 0:
+            raise ValueError("indices must leave at least one component out")
+        values = finite("values", values if np.ndim(indices) else _per_vector(numbers("values", values)))
+        observed = self.marginal(known)
+        mixing = observed.mixing_given(events("values", values, known.shape))
+        slopes = np.linalg.solve(observed.dispersion, self.dispersion[..., known[:, None], rest]).mT
+        identity = np.eye(self.dimension)
+        residual = self.linear(identity[rest] - slopes @ identity[known], transform(slopes, values))
+        return residual.replace(**mixing.parameters)
+
+    def _draw(self, generator: np.random.Generator, shape: Shape) -> Values:
+        root = np.sqrt(self.mixing._draw(generator, shape))[..., None]
+        noise = transform(self._factor, generator.standard_normal((*shape, self.dimension)))
+        return self.mu + root * (times(self.beta, root) + noise)

@@ -1,0 +1,168 @@
+import pickle
+from pathlib import Path
+
+import mpmath as mp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy import optimize, special, stats
+
+import hbcore as hb
+from tests.oracles.hyperbolic import GIG_GRID, GigRule, log_mass
+
+# Cells of probability, fine in the tails.
+CELLS = np.r_[0, 2e-4, 1e-3, 5e-3, np.linspace(0.02, 0.98, 33), 0.995, 0.999, 0.9998, 1]
+
+
+@pytest.fixture(scope="module")
+def downstream(compile_pyx):
+    return compile_pyx(Path(__file__).with_name("downstream.pyx"))
+
+
+def fit_p_value(draws, cuts, rule):
+    expected = np.diff(np.r_[0, rule.tails(cuts)[0], 1]) * len(draws)
+    return stats.chisquare(np.bincount(np.searchsorted(cuts, draws), minlength=len(expected)), expected).pvalue
+
+
+@pytest.mark.parametrize("n", [40_000, pytest.param(1_000_000, marks=pytest.mark.slow)])
+def test_each_generator_passes_goodness_of_fit_on_the_grid(downstream, n):
+    rng, p_values = np.random.default_rng(1), {}
+    for parameters in GIG_GRID:
+        law, rule = hb.GIG(*parameters), GigRule(*parameters)
+        columns = [np.full(n, float(value)) for value in parameters]
+        paths = {
+            "fixed": law.rvs(n, rng=rng),
+            "each": hb.GIG(*columns).rvs(rng=rng),
+            "one": downstream.draws(rng, *columns),
+        }
+        for path, draws in paths.items():
+            p_values[path, parameters] = fit_p_value(draws, law.ppf(CELLS[1:-1]), rule)
+    assert min(p_values.values()) > 1e-3 / len(p_values), min(p_values, key=p_values.get)
+    assert stats.kstest(list(p_values.values()), "uniform").pvalue > 1e-4
+
+
+def test_every_row_is_drawn_from_its_own_law(downstream):
+    rng = np.random.default_rng(2)
+    rows = rng.integers(len(GIG_GRID), size=30_000)
+    draws = hb.GIG(*np.array(GIG_GRID)[rows].T).rvs(rng=rng)
+    levels = [GigRule(*parameters).tails(draws[rows == k])[0] for k, parameters in enumerate(GIG_GRID)]
+    assert stats.kstest(np.concatenate(levels), "uniform").pvalue > 1e-4
+
+    chi = np.tile([0.1, 50.0], 3000)
+    downstream.draws_in_place(rng, -1.3, chi, 2.0)
+    levels = [GigRule(-1.3, value, 2).tails(chi[k::2])[0] for k, value in enumerate([0.1, 50])]
+    assert stats.kstest(np.concatenate(levels), "uniform").pvalue > 1e-4
+
+
+def test_downstream_extension_gets_log_kv_and_nan_for_no_law(downstream):
+    assert downstream.bessel(2.5, 3) == pytest.approx(np.log(special.kv(2.5, 3)), rel=1e-14)
+    bad = np.array([[0, 0, 1], [1, 1, 0], [1, -1, -1], [np.nan, 1, 1], [1, np.inf, 1], [1, 0, np.inf], [1, 1, np.nan]])
+    assert np.isnan(downstream.draws(np.random.default_rng(1), *bad.T)).all()
+
+
+def test_draws_end_at_the_limits_of_double_precision():
+    sizes = [5e-324, 1e-300, 1e-101, 1e-99, 1, 1e149, 1e300]
+    lam, chi, psi = np.meshgrid([-1e300, -1e100, -0.1, -1e-300, 0, 5e-324, 0.1001, 1e140], sizes, sizes)
+    assert (hb.GIG(lam, chi, psi).rvs((20, *lam.shape), rng=1) >= 0).all()
+    for parameters in zip(lam.flat, chi.flat, psi.flat, strict=True):
+        assert (hb.GIG(*parameters).rvs(2000, rng=1) >= 0).all(), parameters
+
+
+def test_tails_and_quantiles_agree_with_quadrature():
+    q = np.array([1e-100, 1e-12, 1e-3, 0.4])
+    for parameters in GIG_GRID:
+        law, rule = hb.GIG(*parameters), GigRule(*parameters, depth=280, panels=3000)
+        # Rounding x alone moves the tails of a narrow law.
+        rtol = 2e-11 + 1e-12 * np.sqrt(np.hypot(parameters[0], np.sqrt(parameters[1] * parameters[2])))
+        for side, (quantile, tail) in enumerate([(law.ppf, law.cdf), (law.isf, law.sf)]):
+            x = quantile(q)
+            seen = (x > 1e-300) & (x < 1e300)
+            assert seen[-1]
+            assert_allclose(rule.tails(x[seen])[side], q[seen], rtol=rtol, err_msg=repr(law))
+            assert_allclose(tail(x[seen]), q[seen], rtol=rtol, err_msg=repr(law))
+
+
+@pytest.mark.parametrize("parameters", GIG_GRID[::3], ids=str)
+def test_density_and_moments_agree_with_mpmath(parameters):
+    (lam, chi, psi), law = parameters, hb.GIG(*parameters)
+    with mp.workdps(60):
+        lam, base = mp.mpf(lam), log_mass(lam, chi, psi)
+        for x in map(mp.mpf, law.ppf([0.01, 0.5, 0.99])):
+            exact = (lam - 1) * mp.log(x) - (chi / x + psi * x) / 2 - base
+            assert law.logpdf(float(x)) == pytest.approx(float(exact), abs=1e-11 + 1e-14 * (chi * psi) ** 0.25)
+        step = mp.mpf(10) ** -15
+        slope = (log_mass(lam + step, chi, psi) - log_mass(lam - step, chi, psi)) / (2 * step)
+        assert law.mean_log() == pytest.approx(float(slope), rel=1e-12, abs=1e-12)
+        if psi > 0 or lam < -2:
+            first, second = (mp.exp(log_mass(lam + k, chi, psi) - base) for k in (1, 2))
+            assert_allclose([law.mean(), law.var()], [float(first), float(second - first**2)], rtol=1e-11)
+            assert law.moment(2) == pytest.approx(float(second), rel=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (hb.GIG(2.5, 0, 3), stats.gamma(2.5, scale=2 / 3)),
+        (hb.GIG(1, 0, 3), stats.expon(scale=2 / 3)),
+        (hb.GIG(-60, 3, 0), stats.invgamma(60, scale=1.5)),
+        (hb.GIG(-0.5, 4, 1), stats.invgauss(0.5, scale=4)),
+        (hb.GIG(1.3, 8, 2), stats.geninvgauss(1.3, 4, scale=2)),
+    ],
+)
+def test_members_agree_with_scipy(ours, theirs):
+    x = [-1, 0, 0.02, 1, 4]
+    assert_allclose([ours.pdf(x), ours.cdf(x)], [theirs.pdf(x), theirs.cdf(x)], atol=1e-10)
+    assert_allclose([ours.mean(), ours.var(), ours.skewness(), ours.kurtosis()], theirs.stats("mvsk"), rtol=1e-10)
+    assert ours.mgf(-0.4) == pytest.approx(
+        theirs.expect(lambda w: np.exp(-0.4 * w), lb=0, ub=min(60, 50 * ours.mean()))
+    )
+    assert theirs.pdf(ours.mode()) >= theirs.pdf(ours.mode() + np.array([-1e-4, 1e-4])).max()
+    assert pickle.loads(pickle.dumps(ours)).cdf(1) == ours.cdf(1)
+
+
+def test_missing_moments_are_infinite():
+    law = hb.GIG(-1.5, 1, 0)
+    assert [law.mean(), law.var(), law.mgf(0.1), law.mgf(0)] == [pytest.approx(1), np.inf, np.inf, 1]
+    assert hb.GIG(1, 0, 1).moment(-1) == np.inf
+
+
+def test_parameters_broadcast():
+    lam, chi, x = np.array([[-1.0], [2]]), np.array([0.5, 1, 3]), np.array([0.3, 2]).reshape(2, 1, 1)
+    law, theirs = hb.GIG(lam, chi, chi), stats.geninvgauss(lam, chi)
+    assert_allclose([law.pdf(x), law.cdf(x)], [theirs.pdf(x), theirs.cdf(x)], rtol=1e-7)
+    assert_allclose(law.isf(law.sf(x)), np.broadcast_to(x, (2, 2, 3)))
+    assert_allclose(law.rvs((40_000, 2, 3), rng=1).mean(axis=0), theirs.mean(), rtol=0.05)
+
+
+@pytest.mark.parametrize(
+    "parameters", [(0, 0, 1), (-1, 0, 1), (0, 1, 0), (1, 1, 0), (1, 0, 0), (1, -1, 1), (1, 1, np.inf)]
+)
+def test_refuses_invalid_corners(parameters):
+    with pytest.raises(ValueError, match=r"(lam|chi|psi) must be"):
+        hb.GIG(*parameters)
+
+
+@pytest.mark.parametrize(
+    "parameters", [(-0.5, 2, 1), (3, 0, 2), (-4, 1e-6, 0), (0.1, 1e-3, 1e-3), (2, 500, 500)], ids=str
+)
+def test_fit_is_a_maximum(parameters):
+    x = hb.GIG(*parameters).rvs(2000, rng=1)
+    fit = hb.GIG.fit(x)
+    unit = np.exp(np.log(x).mean())
+
+    def loss(v):
+        return -stats.geninvgauss.logpdf(x, v[0], np.exp(v[1]), scale=unit * np.exp(v[2])).sum()
+
+    assert fit.converged
+    assert fit.loglik >= -optimize.minimize(loss, np.zeros(3), method="Nelder-Mead").fun - 1e-6
+    assert 0 <= fit.loglik - hb.GIG(*parameters).logpdf(x).sum() < 10
+
+
+def test_fit_with_lam_fixed_gives_the_inverse_gaussian_estimates():
+    x = hb.GIG(-0.5, 2, 1).rvs(500, rng=1)
+    fit, chi = hb.GIG.fit(x, lam=-0.5), 1 / np.mean(1 / x - 1 / x.mean())
+    assert_allclose(
+        [fit.dist.chi, fit.dist.psi, fit.se["chi"]], [chi, chi / x.mean() ** 2, chi * np.sqrt(2 / 500)], rtol=1e-5
+    )
+    with pytest.raises(ValueError, match="x must be positive; got 0 at index 1"):
+        hb.GIG.fit([1, 0, 2])
