@@ -4,9 +4,12 @@ A = T D T', where T = (I - P)^-1, P has 1/2 for each parent, and D holds the var
 """
 
 cimport cython
+cimport numpy as cnp
 from cpython.exc cimport PyErr_CheckSignals
-from libc.stdint cimport uint64_t
-from libc.string cimport memset
+from cpython.unicode cimport PyUnicode_AsUTF8AndSize
+from libc.stdint cimport int64_t, uint64_t
+from libc.stdlib cimport qsort
+from libc.string cimport memcpy, memset
 
 from hbcore._native.arena cimport Arena, data_of
 from hbcore._native.simd cimport axpy, cloned_void
@@ -30,6 +33,27 @@ cdef enum:
     SIGNAL_MASK = 0xFFFF
     UNSEEN = -1
     ON_PATH = -2
+
+
+def plain_numbers(list texts, frozenset unknown):
+    """The ids as int64, with 0 for unknown, if each is the plain digits of a number; otherwise None."""
+    cdef Arena arena = Arena()
+    cdef Py_ssize_t n = len(texts), i, j, size
+    numbers = np.zeros(n, np.int64)
+    cdef int64_t* number = <int64_t*>arena.hold(numbers, cnp.NPY_INT64, n)
+    cdef const char* digits
+    for i in range(n):
+        if (i & SIGNAL_MASK) == 0:
+            PyErr_CheckSignals()
+        digits, j = PyUnicode_AsUTF8AndSize(texts[i], &size), 0
+        while j < min(size, 18) and c"0" <= digits[j] <= c"9":
+            number[i] = 10 * number[i] + (digits[j] - c"0")
+            j += 1
+        if j < size or (number[i] and digits[0] == c"0"):
+            if texts[i] not in unknown:
+                return None
+            number[i] = 0
+    return numbers
 
 
 def generations(sires, dams):
@@ -99,6 +123,87 @@ def transmit(order, sires, dams, values, bint upward):
                 axpy(0.5, x + i * width, x + parent * width, width)
             elif parent >= 0:
                 axpy(0.5, x + parent * width, x + i * width, width)
+
+
+cdef int ascending(const void* a, const void* b) noexcept nogil:
+    return ((<uint64_t*>a)[0] > (<uint64_t*>b)[0]) - ((<uint64_t*>a)[0] < (<uint64_t*>b)[0])
+
+
+cdef inline void sort(uint64_t* keys, Py_ssize_t count) noexcept nogil:
+    cdef Py_ssize_t k, j
+    cdef uint64_t key
+    if count > 48:
+        qsort(keys, count, sizeof(uint64_t), ascending)
+        return
+    for k in range(1, count):
+        key, j = keys[k], k
+        while j and keys[j - 1] > key:
+            keys[j] = keys[j - 1]
+            j -= 1
+        keys[j] = key
+
+
+cdef inline void post(uint64_t* keys, Py_ssize_t* end, int row, int column, Py_ssize_t term) noexcept nogil:
+    keys[end[row]] = <uint64_t>column << 32 | term
+    end[row] += 1
+
+
+def inverse(sires, dams, weights):
+    """The values, columns and row starts of (I - P)' diag(weights) (I - P), by Henderson's rules.
+
+    An entry is first a key: its column, the offspring that it comes from, and whether it joins mates. Sorted keys sum
+    in one order in both triangles, so the result is exactly symmetric. Values then overwrite the keys.
+    """
+    cdef Arena arena = Arena()
+    cdef Py_ssize_t n = len(sires), i, k, side, first = 0, count = 0
+    cdef int* parents[2]
+    parents[0], parents[1] = arena.hold_ints(sires, n), arena.hold_ints(dams, n)
+    cdef double* weight = arena.hold_doubles(weights, n)
+    cdef double* diagonal = arena.doubles(n)
+    starts = np.zeros(n + 2, np.intp)
+    cdef Py_ssize_t* end = arena.hold_offsets(starts, n + 2) + 1
+    cdef int parent, other, previous
+    for i in range(n):
+        end[i + 1] += 1
+        for side in range(2):
+            parent = parents[side][i]
+            if parent >= 0:
+                end[i + 1] += 1
+                end[parent + 1] += 1 + (parents[1 - side][i] >= 0)
+    np.cumsum(starts, out=starts)
+    values, columns = np.empty(end[n]), np.empty(end[n], np.intc)
+    cdef double* value = data_of(values)
+    cdef uint64_t* keys = <uint64_t*>value
+    cdef int* column = arena.hold_ints(columns, end[n])
+    for i in range(n):
+        if (i & SIGNAL_MASK) == 0:
+            PyErr_CheckSignals()
+        post(keys, end, i, i, 2 * i)
+        for side in range(2):
+            parent, other = parents[side][i], parents[1 - side][i]
+            if parent >= 0:
+                diagonal[parent] += 0.25 * weight[i]
+                post(keys, end, i, parent, 2 * i)
+                post(keys, end, parent, i, 2 * i)
+                if other >= 0:
+                    post(keys, end, parent, other, 2 * i + 1)
+    cdef uint64_t key
+    cdef double term, total = 0
+    for i in range(n):
+        if (i & 0xFFF) == 0:
+            PyErr_CheckSignals()
+        sort(keys + first, end[i] - first)
+        previous = -1
+        for k in range(first, end[i]):
+            key = keys[k]
+            other, term = key >> 32, weight[(key & 0xFFFFFFFFULL) >> 1]
+            term = 0.25 * term if key & 1 else term + diagonal[i] if other == i else -0.5 * term
+            total = total + term if other == previous else term
+            count += other != previous
+            column[count - 1] = previous = other
+            memcpy(value + count - 1, &total, sizeof(double))
+        first, end[i] = end[i], count
+    return values[:count], columns[:count], starts[:n + 1]
 
 
 cdef struct Node:

@@ -4,9 +4,8 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from .ids import as_text, complete_ids, require
+from .ids import complete_ids, require, text_index
 
 
 class Relation:
@@ -22,7 +21,7 @@ class Relation:
     @cached_property
     def ids(self) -> Any:
         """The ids as text, in the order of the rows of every matrix."""
-        return pd.Index(as_text(self._labels), name="id")
+        return text_index(self._labels)
 
     def _places(self, ids: Any, what: str, *, distinct: bool = False) -> np.ndarray:
         return require(self._labels, complete_ids(ids, what, distinct=distinct), what, self._noun, self._way_out)

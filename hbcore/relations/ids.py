@@ -60,6 +60,15 @@ def as_text(labels: np.ndarray) -> np.ndarray:
     return labels if is_text(labels) else np.fromiter(map(str, labels.tolist()), object, len(labels))
 
 
+def text_index(labels: np.ndarray) -> Any:
+    dtype = pd.Index([""]).dtype
+    if not is_text(labels) and getattr(dtype, "storage", None) == "pyarrow":  # spares a Python string for each id
+        import pyarrow
+
+        return pd.Index(pd.array(pyarrow.array(labels).cast(pyarrow.large_string()), dtype), name="id")
+    return pd.Index(as_text(labels), name="id")
+
+
 def join(*parts: np.ndarray) -> np.ndarray:
     return np.concatenate(list(map(as_text, parts)) if any(map(is_text, parts)) else parts)
 

@@ -15,6 +15,12 @@ ROUNDING = 1e-8  # relative; a double-precision matrix that is off by more is wr
 _SINGULAR = 1e-13  # an eigenvalue this small, with a unit diagonal, is rounding
 
 
+def square_csr(values: np.ndarray, columns: np.ndarray, starts: np.ndarray) -> Any:
+    """With 32-bit indices where they suffice."""
+    starts = starts.astype(np.int32) if starts[-1] < 2**31 else starts
+    return sparse.csr_array((values, columns, starts), shape=(len(starts) - 1,) * 2)
+
+
 def symmetric(matrix: Any, labels: np.ndarray, what: str) -> tuple[Any, float]:
     """A float64 copy, dense or CSR, that is exactly symmetric, and the relative error to put down to rounding."""
     matrix, n = sparse.csr_array(matrix) if sparse.issparse(matrix) else np.asarray(matrix), len(labels)

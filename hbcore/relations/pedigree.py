@@ -7,7 +7,6 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
 
 from .._checks import as_flag, as_integer, listing
 from .._native import pedigree as native
@@ -15,7 +14,8 @@ from .._runtime import require_memory
 from ..formula.table import Table
 from .base import Relation
 from .columns import choose
-from .ids import as_text, examples, join, locate, read_ids
+from .ids import as_text, examples, join, locate, read_ids, text_index
+from .matrices import square_csr
 from .parentage import clean, link
 from .reader import read_columns
 
@@ -98,7 +98,7 @@ class Pedigree(Relation):
 
     def inverse(self) -> Any:
         """The inverse of A, by Henderson's rules with inbreeding, as a sparse array in the order of `ids`."""
-        return self._precision.copy()
+        return square_csr(*native.inverse(self._sires, self._dams, self._weights))
 
     def dot(self, values: Any) -> Any:
         """A times a vector or matrix, in linear time. A Series or DataFrame is joined by id, other animals being 0."""
@@ -117,7 +117,7 @@ class Pedigree(Relation):
     def relationship(self, ids: Any = None) -> Any:
         """A among `ids`, or among all animals, as a dense DataFrame."""
         places = np.arange(len(self)) if ids is None else self._places(ids, "ids")
-        labels = pd.Index(as_text(self._labels[places]), name="id")
+        labels = text_index(self._labels[places])
         return pd.DataFrame(self._among(places), labels, labels, copy=False)
 
     def prune(self, ids: Any, *, generations: int | None = None) -> Self:
@@ -132,7 +132,7 @@ class Pedigree(Relation):
         labels, missing = read_ids(ids, "ids")
         labels = pd.unique(labels[~missing])
         new = labels[locate(self._labels, labels) < 0]
-        stripped, unknown = clean(new, "ids", np.empty(0, object))
+        stripped, unknown = clean(new, np.empty(0, object))
         if (wrong := unknown | (stripped != new)).any():
             raise ValueError(f"{examples(new[wrong])} cannot be ids: they mean unknown or have spaces around them")
         sires, dams = (np.pad(parents, (0, len(new)), constant_values=-1) for parents in (self._sires, self._dams))
@@ -196,27 +196,21 @@ class Pedigree(Relation):
             )
         return 1 / self._mendelian
 
-    def _differences(self, scale: np.ndarray) -> Any:
-        """diag(scale) (I - P)."""
-        n = len(self)
-        columns = np.column_stack([self._sires, self._dams, np.arange(n, dtype=np.int32)])
-        known = columns >= 0
-        starts: np.ndarray = np.zeros(n + 1, np.int32 if 7 * n < 2**31 else np.int64)
-        np.cumsum(np.add(known[:, 0], known[:, 1], dtype=np.int8) + 1, out=starts[1:])
-        values = np.repeat(-0.5 * scale, np.diff(starts))
-        values[starts[1:] - 1] = scale
-        return sparse.csr_array((values, columns[known], starts), shape=(n, n))
-
     @cached_property
     def _root(self) -> Any:
-        root = self._differences(np.sqrt(self._weights))
+        """D^(-1/2) (I - P)."""
+        columns = np.column_stack([self._sires, self._dams, np.arange(len(self), dtype=np.int32)])
+        known, scale = columns >= 0, np.sqrt(self._weights)
+        counts = np.add(known[:, 0], known[:, 1], dtype=np.intp) + 1
+        starts, values = np.append(0, counts.cumsum()), np.repeat(-0.5 * scale, counts)
+        values[starts[1:] - 1] = scale
+        root = square_csr(values, columns[known], starts)
         root.sum_duplicates()  # selfing
         return root
 
     @cached_property
     def _precision(self) -> Any:
-        product = self._differences(np.ones(len(self))).T @ self._differences(self._weights)
-        return product.tocsr()  # from CSC, which sorts the indices in linear time
+        return self.inverse()
 
     @cached_property
     def _log_determinant(self) -> float:

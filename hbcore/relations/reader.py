@@ -59,6 +59,8 @@ def read_columns(
     if not lines:
         raise ValueError(f"{path} has a header but no animals")
     table = _parse(lines, numbers, separator, expected, path)
+    if table[-1, 0].strip(" :").lower() in ("total", "totals", "grand total", "sum"):
+        raise ValueError(f"line {numbers[-1]} of {path} is a total, not an animal; remove it")
     return [None if k is None else table[:, k] for k in chosen], numbers
 
 

@@ -4,12 +4,12 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from scipy import linalg, sparse
+from scipy import linalg
 
 from .._checks import as_flag, as_real
 from .._runtime import require_memory, run_interruptibly
 from .genomic import GenomicRelationship
-from .matrices import ROUNDING, loadings_of
+from .matrices import ROUNDING, loadings_of, square_csr
 from .pedigree import BLOCK, Pedigree
 from .relationship import Relationship
 
@@ -52,8 +52,7 @@ class SingleStep(Relationship):
         starts = np.zeros(len(self) + 1, np.int64)
         starts[self._genotyped + 1] = size
         block = (gain - loss)[np.ix_(order, order)].ravel(), np.tile(self._genotyped[order], size), starts.cumsum()
-        change = sparse.csr_array(sparse.csr_matrix(block, shape=pedigree_precision.shape))  # which narrows the indices
-        self._precision = pedigree_precision + change
+        self._precision = pedigree_precision + square_csr(*block)
         self._log_determinant = pedigree._log_determinant + log_a - log_g
 
     def marker_effects(self, breeding_values: Any) -> Any:

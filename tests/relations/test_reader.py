@@ -56,9 +56,22 @@ def test_a_first_row_of_names_is_an_animal_if_they_recur(read):
         ("1 0\n2 1 0\n3 1 2\n", "line 1 .* 2 fields, not 3"),
         ('1,0,0\n2,1,"0\n3,1,2\n', "line 2 .* unclosed quote"),
         ("id,sire,dam\n3,1,2\n\n3,2,1\n", "lines 2 and 4"),
+        ("id,sire,dam\n1,0,0\nTotal,,\n", "line 3 .* total"),
+        ("id,sire,dam\n1,#REF!,0\n", "spreadsheet .*#REF!"),
         ("id,sire,dam\n,1,2\n", "line 2"),
     ],
 )
 def test_doubtful_files_are_refused_with_the_cause(read, text, message):
     with pytest.raises(ValueError, match=message):
         read(text)
+
+
+def test_words_among_numbered_animals_are_pointed_out(read):
+    with pytest.warns(UserWarning, match="'onbekend' are not"):
+        read("id,sire,dam\n1,onbekend,0\n")
+    assert read("id,sire,dam\n1,onbekend,999\n", unknown=["onbekend", 999]) == [["1", "", ""]]
+
+
+def test_leading_zeros_keep_a_parent_distinct(read):
+    assert read("id,sire,dam\n007,0,0\n8,7,0\n") == [["007", "", ""], ["8", "7", ""], ["7", "", ""]]
+    assert read("id,sire,dam\n7,0,0\n8,007,0\n") == [["7", "", ""], ["8", "007", ""], ["007", "", ""]]
