@@ -22,14 +22,17 @@ cdef extern from *:
     #ifdef _MSC_VER
     #include <intrin.h>
     static int hb_top_bit(unsigned long long word) { unsigned long bit; _BitScanReverse64(&bit, word); return bit; }
+    #define hb_prefetch(address)
     #else
+    #define hb_prefetch __builtin_prefetch
     #define hb_top_bit(word) (63 - __builtin_clzll(word))
     #endif
     """
     int top_bit "hb_top_bit"(uint64_t word) noexcept nogil
+    void prefetch "hb_prefetch"(const void* address) noexcept nogil
 
 cdef enum:
-    LANES = 8  # columns of A computed together: one cache line an animal
+    LANES = 16  # columns of A computed together: two cache lines an animal
     SIGNAL_MASK = 0xFFFF
     UNSEEN = -1
     ON_PATH = -2
@@ -238,6 +241,10 @@ cdef cloned_void pass_down(
     cdef Node* node
     cdef Py_ssize_t k, j, own, sire, dam
     for k in range(count, 0, -1):
+        if k > 24:  # a large pedigree's nodes are far apart in memory
+            prefetch(nodes + members[k - 24])
+            prefetch(nodes + nodes[members[k - 12]].sire)
+            prefetch(nodes + nodes[members[k - 12]].dam)
         node = nodes + members[k]
         node.down = k
         own, sire, dam = node.up, nodes[node.sire].down, nodes[node.dam].down
@@ -275,6 +282,7 @@ cdef class Ancestry:
                         i = 64 * w + top_bit(self.words[w])
                         self.add(nodes[i].sire)
                         self.add(nodes[i].dam)
+                        prefetch(nodes + nodes[i].dam)
                         self.words[w] ^= <uint64_t>1 << (i & 63)
                         count += 1
                         members[count] = i

@@ -3,9 +3,10 @@
 from typing import Any
 
 import numpy as np
-from scipy import linalg, sparse
+from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
+from .._native.lapack import pivoted_cholesky
 from .._native.sparse_system import SparseSystem
 from .._runtime import require_memory, run_interruptibly
 from .ids import examples
@@ -61,9 +62,9 @@ def loadings_of(covariance: np.ndarray, rounding: float) -> np.ndarray:
     n, scales = len(covariance), _scales(covariance)
     require_memory(32 * n**2, f"factoring a covariance among {n:,} ids", "give a sparse precision instead")
     unit, zero = covariance / scales / scales[:, None], 16 * n * EPSILON
-    factor, pivots, rank, _ = run_interruptibly(lambda: linalg.lapack.dpstrf(unit.T, tol=zero, lower=True))
-    loadings, rest = np.empty((n, rank)), pivots[rank:] - 1
-    loadings[pivots - 1] = np.tril(factor[:, :rank])
+    factor, order = run_interruptibly(lambda: pivoted_cholesky(unit, zero))
+    loadings, rest = np.empty(factor.shape), order[factor.shape[1] :]
+    loadings[order] = factor
     if np.abs(unit[np.ix_(rest, rest)] - loadings[rest] @ loadings[rest].T).max(initial=0) > 4 * zero:
         # Pivoting met a negative direction. Only the eigenvalues tell whether rounding explains it.
         values, vectors = run_interruptibly(lambda: np.linalg.eigh(unit))

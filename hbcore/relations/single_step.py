@@ -4,9 +4,9 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from scipy import linalg
 
 from .._checks import as_flag, as_real
+from .._native.lapack import cholesky_inverse
 from .._runtime import require_memory, run_interruptibly
 from .genomic import GenomicRelationship
 from .matrices import ROUNDING, loadings_of, square_csr
@@ -60,7 +60,10 @@ class SingleStep(Relationship):
         if not isinstance(self._genomic, GenomicRelationship):
             raise TypeError("marker effects need the genotypes; build SingleStep from a GenomicRelationship")
         values, blended = self._genomic._aligned(breeding_values), self._blended(self._pedigree._among(self._genotyped))
-        inverse = _inverse(blended)[0] if self._precision is not None else linalg.pinvh(blended, rtol=1e-10)
+        if self._precision is None:
+            inverse = run_interruptibly(lambda: np.linalg.pinv(blended, rtol=1e-10, hermitian=True))
+        else:
+            inverse = _inverse(blended)[0]
         return self._genomic._gathered((1 - self.blend) * self.scale * (inverse @ values), breeding_values)
 
     def _blended(self, a22: np.ndarray) -> np.ndarray:
@@ -69,7 +72,8 @@ class SingleStep(Relationship):
     def _change(self) -> tuple[np.ndarray, np.ndarray]:
         """w and V such that H = A + A[:, genotyped] V diag(w) V' A[genotyped, :]."""
         a22 = self._pedigree._among(self._genotyped)
-        return run_interruptibly(lambda: linalg.eigh(self._blended(a22) - a22, a22))
+        inverse = _inverse(a22)[0]
+        return run_interruptibly(lambda: np.linalg.eigh(inverse @ (self._blended(a22) - a22) @ inverse))
 
     def _dense(self) -> np.ndarray:
         require_memory(32 * len(self) ** 2, f"a dense H among {len(self):,} animals", "set blend above 0")
@@ -97,5 +101,4 @@ def _tuning(g: np.ndarray, a22: np.ndarray) -> tuple[float, float]:
 def _inverse(matrix: np.ndarray) -> tuple[np.ndarray, float]:
     """Of a positive definite matrix, exactly symmetric, with the matrix's log-determinant."""
     factor = run_interruptibly(lambda: np.linalg.cholesky(matrix))
-    lower = run_interruptibly(lambda: linalg.lapack.dpotri(factor, lower=True)[0])
-    return lower + np.tril(lower, -1).T, 2 * float(np.log(factor.diagonal()).sum())
+    return run_interruptibly(lambda: cholesky_inverse(factor)), 2 * float(np.log(factor.diagonal()).sum())
