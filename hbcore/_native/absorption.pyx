@@ -1,7 +1,7 @@
 """Elimination of the block-diagonal factor, with the loop over its levels innermost so that it is vectorised.
 
 Level j has the diagonal block D and the coupling B to the other equations. With R the root of its relative
-covariance, L L' = R' D R + I and E = inv(L) R'. Absorbing the level subtracts (E B)' (E B) from the other equations.
+covariance, L L' = R' D R + (its prior precision) I and E = inv(L) R'. Absorbing the level subtracts (E B)' (E B) from the other equations.
 """
 
 from libc.math cimport sqrt
@@ -37,8 +37,8 @@ cdef inline void add_product(double sign, const double* x, const double* y, bint
             out[i] += sign * x[i] * y[i]
 
 
-cdef inline void factor_chunk(const double* root, Py_ssize_t k, const double* diagonal, Py_ssize_t stride,
-                              Py_ssize_t n, double* inverse, double* whitener, double* scratch,
+cdef inline void factor_chunk(const double* root, Py_ssize_t k, const double* diagonal, const double* prior,
+                              Py_ssize_t stride, Py_ssize_t n, double* inverse, double* whitener, double* scratch,
                               LogSum* logs) noexcept nogil:
     cdef double* half = scratch
     cdef double* lower = scratch + k * k * CHUNK
@@ -61,7 +61,7 @@ cdef inline void factor_chunk(const double* root, Py_ssize_t k, const double* di
                 for i in range(n):
                     entry[i] *= inverse[(b * k + b) * stride + i]
         for i in range(n):
-            reciprocal[i] = 1 / sqrt(entry[i] + 1)
+            reciprocal[i] = 1 / sqrt(entry[i] + prior[i])
         for i in range(n >> 2):
             add_log(logs, (reciprocal[4 * i] * reciprocal[4 * i + 1]) * (reciprocal[4 * i + 2] * reciprocal[4 * i + 3]))
         for i in range(n & ~3, n):
@@ -84,8 +84,8 @@ cdef cloned_double factor_slots(Absorption self, const double* root) noexcept no
     for chunk in range((n + CHUNK - 1) // CHUNK):
         start = chunk * CHUNK
         size = min(<Py_ssize_t>CHUNK, n - start)
-        factor_chunk(root, k, self.layout.diagonal + start, n, size, self.inverse_root + start, self.whitener + start,
-                     self.scratch, &logs)
+        factor_chunk(root, k, self.coefficients.diagonal + start, self.coefficients.prior + start, n, size,
+                     self.inverse_root + start, self.whitener + start, self.scratch, &logs)
     cdef double total = sum_of(logs)
     for i in range(self.layout.n_pooled):
         logs = LogSum(0, 1)
@@ -122,13 +122,12 @@ cdef cloned_void apply_to_levels(Layout layout, const double* matrices, bint tra
               out + first)
 
 
-cdef cloned_void whiten(Absorption self, const Batch* batch) noexcept nogil:
-    """panel = (E B)' for an unpooled batch."""
+cdef cloned_void whiten(Absorption self, const Batch* batch, const double* coupling, bint transposed) noexcept nogil:
+    """panel = (E B)', or (E' B)', for an unpooled batch and a B shaped like its coupling."""
     cdef Py_ssize_t k = self.layout.k, n = batch.count, n_slots = self.layout.n_slots, i, member, place
-    cdef double[4] own
+    cdef double[4] own = [0, 0, 0, 0]
     cdef double first, second
     cdef const double* matrices = self.whitener + batch.slot
-    cdef const double* coupling = batch.coupling
     cdef double* panel = self.panel
     if k * n == 1:
         combine(matrices[0], coupling, True, panel, batch.n_rows)
@@ -136,6 +135,8 @@ cdef cloned_void whiten(Absorption self, const Batch* batch) noexcept nogil:
         for member in range(n):
             for i in range(k * k):
                 own[i] = matrices[i * n_slots + member]
+            if transposed:
+                own[1], own[2] = own[2], own[1]
             for i in range(batch.n_rows):
                 place = i * k * n + member
                 if k == 1:
@@ -145,23 +146,24 @@ cdef cloned_void whiten(Absorption self, const Batch* batch) noexcept nogil:
                     panel[place], panel[place + n] = own[0] * first + own[1] * second, own[2] * first + own[3] * second
     elif n == 1:
         for i in range(batch.n_rows):
-            apply(matrices, n_slots, False, True, k, coupling + k * i, 1, 1, panel + k * i)
+            apply(matrices, n_slots, transposed, True, k, coupling + k * i, 1, 1, panel + k * i)
     else:
         for i in range(batch.n_rows):
-            apply(matrices, n_slots, False, False, k, coupling + i * k * n, n, n, panel + i * k * n)
+            apply(matrices, n_slots, transposed, False, k, coupling + i * k * n, n, n, panel + i * k * n)
 
 
 cdef cloned_void pooled_update(Absorption self, Py_ssize_t index) noexcept nogil:
     """panel = the sum of B' E' E B over a pooled batch, from its moments."""
     cdef Batch* batch = self.layout.batches + index
     cdef Py_ssize_t k = self.layout.k, n = self.layout.n_slots, size = batch.n_rows * batch.n_rows, a, b, c, pair = 0
+    cdef const double* moments = self.coefficients.moments + batch.moments
     cdef double* weights = self.pooled_weights + index * k * k
     for a in range(k):
         for b in range(a + 1):
             weights[pair] = 0
             for c in range(k):
                 weights[pair] += self.whitener[(c * k + a) * n + index] * self.whitener[(c * k + b) * n + index]
-            combine(weights[pair], batch.moments + pair * size, pair == 0, self.panel, size)
+            combine(weights[pair], moments + pair * size, pair == 0, self.panel, size)
             pair += 1
 
 
@@ -170,24 +172,23 @@ cdef cloned_void pool_right_side(Absorption self, Py_ssize_t index) noexcept nog
     cdef Batch* batch = self.layout.batches + index
     cdef Py_ssize_t k = self.layout.k, m = self.layout.n_levels, n = batch.count, r = batch.n_rows, a, b, i
     cdef const double* side = self.right_side + batch.first
+    cdef const double* coupling = self.coefficients.couplings + batch.coupling
     cdef double* out = self.side_moments[index]
     for a in range(k):
         for b in range(a + 1):
             for i in range(r):
-                out[i] = dot(batch.coupling + (i * k + a) * n, side + b * m, n)
+                out[i] = dot(coupling + (i * k + a) * n, side + b * m, n)
                 if a != b:
-                    out[i] += dot(batch.coupling + (i * k + b) * n, side + a * m, n)
+                    out[i] += dot(coupling + (i * k + b) * n, side + a * m, n)
             out[r] = (1 + (a != b)) * dot(side + a * m, side + b * m, n)
             out += r + 1
 
 
-cdef cloned_double reduce_right_side(Absorption self, double* reduced) noexcept nogil:
-    cdef Py_ssize_t k = self.layout.k, m = self.layout.n_levels, first = self.layout.n_pooled_levels, index, a, i, n
-    cdef Py_ssize_t member
+cdef cloned_double reduce_pooled(Absorption self, double* reduced) noexcept nogil:
+    """Subtract the pooled batches' B' E' E b, and return |E b|^2 over all levels."""
+    cdef Py_ssize_t k = self.layout.k, m = self.layout.n_levels, first = self.layout.n_pooled_levels, index, a, i
     cdef double total = 0, weight
-    cdef const double* coupling
     cdef const double* moments
-    cdef const double* side
     cdef Batch* batch
     for index in range(self.layout.n_pooled):
         batch, moments = self.layout.batches + index, self.side_moments[index]
@@ -199,17 +200,26 @@ cdef cloned_double reduce_right_side(Absorption self, double* reduced) noexcept 
             moments += batch.n_rows + 1
     for a in range(k):
         total += dot(self.first_vector + a * m + first, self.first_vector + a * m + first, m - first)
-    for index in range(self.layout.n_pooled, self.layout.n_batches):
+    return total
+
+
+cdef cloned_void subtract_projected(Absorption self, Py_ssize_t first_batch, double* reduced) noexcept nogil:
+    """Subtract B' times the second vector."""
+    cdef Py_ssize_t k = self.layout.k, m = self.layout.n_levels, index, a, i, n, member
+    cdef double weight
+    cdef const double* coupling
+    cdef const double* side
+    cdef Batch* batch
+    for index in range(first_batch, self.layout.n_batches):
         batch, n = self.layout.batches + index, self.layout.batches[index].count
         for a in range(k):
-            side = self.second_vector + a * m + batch.first
+            side, coupling = self.second_vector + a * m + batch.first, self.coefficients.couplings + batch.coupling + a * n
             for member in range(n if n < FEW else 0):
-                weight, coupling = side[member], batch.coupling + a * n + member
+                weight = side[member]
                 for i in range(batch.n_rows):
-                    reduced[batch.rows[i]] -= coupling[i * k * n] * weight
+                    reduced[batch.rows[i]] -= coupling[i * k * n + member] * weight
             for i in range(0 if n < FEW else batch.n_rows):
-                reduced[batch.rows[i]] -= dot(batch.coupling + (i * k + a) * n, side, n)
-    return total
+                reduced[batch.rows[i]] -= dot(coupling + i * k * n, side, n)
 
 
 cdef inline double gathered_dot(const double* x, Py_ssize_t stride, const double* y, const int* places,
@@ -222,18 +232,28 @@ cdef inline double gathered_dot(const double* x, Py_ssize_t stride, const double
     return even + odd
 
 
-cdef cloned_void subtract_coupled(Layout layout, const double* solution, double* side) noexcept nogil:
+cdef cloned_void subtract_coupled(Layout layout, const double* couplings, const double* solution,
+                                  double* side) noexcept nogil:
     cdef Py_ssize_t k = layout.k, index, a, i, n, member
+    cdef const double* coupling
     cdef double* out
     cdef Batch* batch
     for index in range(layout.n_batches):
         batch, n = layout.batches + index, layout.batches[index].count
         for a in range(k):
-            out = side + a * layout.n_levels + batch.first
+            out, coupling = side + a * layout.n_levels + batch.first, couplings + batch.coupling + a * n
             for member in range(n if n < FEW else 0):
-                out[member] -= gathered_dot(batch.coupling + a * n + member, k * n, solution, batch.rows, batch.n_rows)
+                out[member] -= gathered_dot(coupling + member, k * n, solution, batch.rows, batch.n_rows)
             for i in range(0 if n < FEW else batch.n_rows):
-                axpy(-solution[batch.rows[i]], batch.coupling + (i * k + a) * n, out, n)
+                axpy(-solution[batch.rows[i]], coupling + i * k * n, out, n)
+
+
+cdef void gather(Layout layout, const double* vector, double* out) noexcept nogil:
+    cdef Py_ssize_t k = layout.k, m = layout.n_levels, a, i
+    cdef const int* level_at = layout.level_at
+    for a in range(k):
+        for i in range(m):
+            out[a * m + i] = vector[level_at[i] * k + a]
 
 
 cdef void scatter(Layout layout, const double* vector, double* out) noexcept nogil:
@@ -267,9 +287,10 @@ cdef inline void inverse_blocks(Absorption self, const Batch* batch, Py_ssize_t 
 cdef class Absorption:
     """One thread's working state for a Layout's absorbed factor. Vectors passed in cover that factor alone."""
 
-    def __init__(self, Layout layout not None):
+    def __init__(self, Coefficients coefficients not None):
+        cdef Layout layout = coefficients.layout
         cdef Py_ssize_t k = layout.k, i
-        self.arena, self.layout = Arena(), layout
+        self.arena, self.layout, self.coefficients = Arena(), layout, coefficients
         self.inverse_root = self.arena.doubles(k * k * layout.n_slots)
         self.whitener = self.arena.doubles(k * k * layout.n_slots)
         self.pooled_weights = self.arena.doubles(k * k * layout.n_pooled)
@@ -283,11 +304,8 @@ cdef class Absorption:
             self.side_moments[i] = self.arena.doubles((layout.batches[i].n_rows + 1) * k * (k + 1) // 2)
 
     cdef void load(self, const double* right_side) noexcept nogil:
-        cdef Py_ssize_t k = self.layout.k, m = self.layout.n_levels, a, i
-        cdef const int* level_at = self.layout.level_at
-        for a in range(k):
-            for i in range(m):
-                self.right_side[a * m + i] = right_side[level_at[i] * k + a]
+        cdef Py_ssize_t i
+        gather(self.layout, right_side, self.right_side)
         for i in range(self.layout.n_pooled):
             pool_right_side(self, i)
 
@@ -304,7 +322,7 @@ cdef class Absorption:
                 pooled_update(self, i)
                 reduced.subtract_square(batch.stencil, self.panel, batch.n_rows)
             else:
-                whiten(self, batch)
+                whiten(self, batch, self.coefficients.couplings + batch.coupling, False)
                 reduced.subtract_outer(batch.stencil, self.panel, batch.n_rows, self.layout.k * batch.count)
         return log_determinant
 
@@ -312,13 +330,26 @@ cdef class Absorption:
         """Subtract B' E' E b from the reduced right side, and return |E b|^2."""
         apply_to_levels(self.layout, self.whitener, False, False, self.right_side, self.first_vector)
         apply_to_levels(self.layout, self.whitener, True, False, self.first_vector, self.second_vector)
-        return reduce_right_side(self, reduced_side)
+        subtract_projected(self, self.layout.n_pooled, reduced_side)
+        return reduce_pooled(self, reduced_side)
+
+    cdef void whiten_side(self, const double* side, const double* prior_side, double* reduced_side,
+                          double* out) noexcept nogil:
+        """Like `forward` for another side, and keeps t = E side + inv(L) prior_side, which is ordered as noise is."""
+        gather(self.layout, side, self.first_vector)
+        apply_to_levels(self.layout, self.whitener, False, True, self.first_vector, out)
+        if prior_side != NULL:
+            gather(self.layout, prior_side, self.first_vector)
+            apply_to_levels(self.layout, self.inverse_root, False, True, self.first_vector, self.second_vector)
+            axpy(1, self.second_vector, out, self.layout.k * self.layout.n_levels)
+        apply_to_levels(self.layout, self.whitener, True, True, out, self.second_vector)
+        subtract_projected(self, 0, reduced_side)
 
     cdef void backward(self, const double* reduced_solution, const double* noise, double* u, double* v) noexcept nogil:
         """With t = E (b - B x) + noise: u = E' t and v = inv(L)' t. Noise and v may be NULL."""
         cdef Py_ssize_t size = self.layout.k * self.layout.n_levels
         memcpy(self.first_vector, self.right_side, size * sizeof(double))
-        subtract_coupled(self.layout, reduced_solution, self.first_vector)
+        subtract_coupled(self.layout, self.coefficients.couplings, reduced_solution, self.first_vector)
         apply_to_levels(self.layout, self.whitener, False, True, self.first_vector, self.second_vector)
         if noise != NULL:
             axpy(1, noise, self.second_vector, size)
@@ -328,15 +359,15 @@ cdef class Absorption:
             apply_to_levels(self.layout, self.inverse_root, True, True, self.second_vector, self.first_vector)
             scatter(self.layout, self.first_vector, v)
 
-    cdef void invert(self, Cholesky inverse, double* blocks) noexcept nogil:
-        """Each level's diagonal block of the inverse, given the reduced matrix's. The layout must not be pooled."""
-        cdef Py_ssize_t k = self.layout.k, i
+    cdef void invert(self, Cholesky inverse, double* blocks, double* on_pattern) noexcept nogil:
+        """Each level's block of inv(C) and, unless NULL, its coupling in the inverse. The layout must not be pooled."""
+        cdef Py_ssize_t k = self.layout.k, i, e
         cdef Batch* batch
         for i in range(self.layout.n_batches):
             batch = self.layout.batches + i
             if inverse.cancelled[0]:
                 break
-            whiten(self, batch)
+            whiten(self, batch, self.coefficients.couplings + batch.coupling, False)
             inverse.multiply(batch.stencil, self.panel, batch.n_rows, k * batch.count, self.product)
             if k == 1:
                 inverse_blocks(self, batch, 1, blocks)
@@ -344,3 +375,7 @@ cdef class Absorption:
                 inverse_blocks(self, batch, 2, blocks)
             else:
                 inverse_blocks(self, batch, k, blocks)
+            if on_pattern != NULL:
+                whiten(self, batch, self.product, True)
+                for e in range(batch.n_rows * k * batch.count):
+                    on_pattern[self.layout.coupling_sources[batch.coupling + e]] = -self.panel[e]

@@ -4,6 +4,7 @@ from hbcore._native.arena cimport Arena
 cdef class Cone:
     cdef Arena arena
     cdef Py_ssize_t n_blocks, size, order
+    cdef Py_ssize_t n_packed  # the free coordinates come after these
     cdef Py_ssize_t* widths
     cdef Py_ssize_t* first
     cdef double* system

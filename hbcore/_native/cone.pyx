@@ -1,7 +1,7 @@
 """The best step of a concave quadratic model that keeps every covariance matrix positive semi-definite.
 
-A point is the packed lower triangles of the matrices. The problem is convex, so a zero variance or a correlation of
-one is an ordinary solution, and the best possible gain measures how far the point is from optimal.
+A point is the packed lower triangles of the matrices, and then any free coordinates. The problem is convex, so a zero
+variance or a correlation of one is an ordinary solution, and the best gain measures how far the point is from optimal.
 """
 
 from libc.math cimport INFINITY, fabs, pow, sqrt
@@ -29,7 +29,7 @@ cdef void add_trace_form(double scale, const double* left, const double* right, 
 
 
 cdef class Cone:
-    def __init__(self, widths):
+    def __init__(self, widths, Py_ssize_t n_free=0):
         cdef Py_ssize_t b, widest = 0
         self.arena, self.n_blocks = Arena(), len(widths)
         self.widths, self.first = self.arena.offsets(self.n_blocks), self.arena.offsets(self.n_blocks)
@@ -38,6 +38,7 @@ cdef class Cone:
             self.size += self.widths[b] * (self.widths[b] + 1) // 2
             self.order += self.widths[b]
             widest = max(widest, self.widths[b])
+        self.n_packed, self.size = self.size, self.size + n_free
         self.system = self.arena.doubles(self.size * self.size)
         self.dual = self.arena.doubles(5 * self.size)
         self.move, self.dual_move = self.dual + self.size, self.dual + 2 * self.size

@@ -8,6 +8,8 @@ cdef void outer_product(const double* panel, Py_ssize_t r, Py_ssize_t w, double*
 cdef void add_inner_product(const double* a, const double* b, Py_ssize_t r, Py_ssize_t w, double* out) noexcept nogil
 cdef void symmetric_product(const double* a, const double* panel, Py_ssize_t r, Py_ssize_t w,
                             double* out) noexcept nogil
+cdef void add_matrix_vector(double scale, const double* a, Py_ssize_t r, Py_ssize_t w, bint transposed, const double* x,
+                            double* out) noexcept nogil
 cdef void eigen(double* a, Py_ssize_t n, double* values, double* vectors) noexcept nogil
 
 

@@ -4,7 +4,7 @@ A row-major lower triangle is LAPACK's column-major upper one, hence "U" in ever
 """
 
 from libc.math cimport copysign, fabs, hypot, sqrt
-from scipy.linalg.cython_blas cimport dgemm, dsymm, dsyrk, dtrsm
+from scipy.linalg.cython_blas cimport dgemm, dgemv, dsymm, dsyrk, dtrsm
 from scipy.linalg.cython_lapack cimport dpotrf, dpotri
 
 from hbcore._native.simd cimport axpy, cloned_void, dot
@@ -121,6 +121,36 @@ cdef void symmetric_product(const double* a, const double* panel, Py_ssize_t r, 
     """out = A P, for a symmetric A and an r x w panel P."""
     cdef blas_int rows = r, width = w
     dsymm("R", "U", &width, &rows, &ONE, <double*>a, &rows, <double*>panel, &width, &ZERO, out, &width)
+
+
+cdef cloned_void add_narrow_product(double scale, const double* a, Py_ssize_t r, Py_ssize_t w, bint transposed,
+                                    const double* x, double* out) noexcept nogil:
+    cdef Py_ssize_t i
+    cdef double first = 0, second = 0
+    if w == 1 and transposed:
+        out[0] += scale * dot(a, x, r)
+    elif w == 1:
+        axpy(scale * x[0], a, out, r)
+    elif transposed:
+        for i in range(r):
+            first, second = first + a[2 * i] * x[i], second + a[2 * i + 1] * x[i]
+        out[0], out[1] = out[0] + scale * first, out[1] + scale * second
+    else:
+        first, second = scale * x[0], scale * x[1]
+        for i in range(r):
+            out[i] += a[2 * i] * first + a[2 * i + 1] * second
+
+
+cdef void add_matrix_vector(double scale, const double* a, Py_ssize_t r, Py_ssize_t w, bint transposed, const double* x,
+                            double* out) noexcept nogil:
+    """out += scale A x, or scale A' x, for an r x w matrix A."""
+    cdef blas_int rows = r, width = w, step = 1
+    if w > 2 and transposed:
+        dgemv("N", &width, &rows, &scale, <double*>a, &width, <double*>x, &step, &ONE, out, &step)
+    elif w > 2:
+        dgemv("T", &width, &rows, &scale, <double*>a, &width, <double*>x, &step, &ONE, out, &step)
+    elif w > 0:
+        add_narrow_product(scale, a, r, w, transposed, x, out)
 
 
 cdef inline void rotate(double* x, double* y, Py_ssize_t n, Py_ssize_t stride, double c, double s) noexcept nogil:

@@ -1,16 +1,20 @@
 """Henderson's mixed model equations, for any variances, on a fixed Layout.
 
-The effects are written u = R v, where R R' is their covariance over sigma^2. The matrix is then
+A level's effects are written u = R v, where R R' is their covariance over sigma^2, and K is the prior precision among
+the levels, most often I. The matrix is then
 
-    C = [R' Z'WZ R + I    R' Z'WX ]
+    C = [R' Z'WZ R + K    R' Z'WX ]
         [   X'WZ R        X'WX + P]
 
 which stays positive definite when a variance is zero. P is the prior precision of the fixed effects, if any.
 """
 
 from libc.math cimport isfinite
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memset
 
+from hbcore._native.coefficients cimport Coefficients
+from hbcore._native.dense cimport multiply
+from hbcore._native.gram cimport Precision
 from hbcore._native.pattern cimport Supernode
 from hbcore._native.simd cimport axpy, cloned_void, dot
 
@@ -68,12 +72,18 @@ cdef cloned_void scale_by_blocks(Equations self, const Supernode* supernode, bin
 
 
 cdef class Equations:
-    """One thread's factorisation. Vectors passed in cover all the Gram's equations; only the members' are used."""
+    """One thread's factorisation. Vectors passed in cover all the Gram's equations; only the members' are used.
 
-    def __init__(self, Layout layout not None):
+    Give `gram`, a copy of the layout's, if its values are to change, and call `refresh` when they have.
+    """
+
+    def __init__(self, Layout layout not None, Gram gram=None):
         cdef Py_ssize_t f, widest = 0, size = layout.pattern.size
-        self.arena, self.layout, self.gram = Arena(), layout, layout.gram
-        self.absorbed = Absorption(layout) if layout.lead >= 0 else None
+        self.arena, self.layout, self.gram = Arena(), layout, layout.gram if gram is None else gram
+        if layout.lead >= 0:
+            if gram is None and layout.shared is None:
+                layout.shared = Coefficients(layout, layout.gram)
+            self.absorbed = Absorption(layout.shared if gram is None else Coefficients(layout, gram))
         self.reduced = Cholesky(layout.pattern, layout.largest_update)
         self.roots = <double**>self.arena.zeros(self.gram.n_factors * sizeof(double*))
         for f in layout.members:
@@ -84,7 +94,8 @@ cdef class Equations:
                 self.has_blocks |= self.gram.width[f] > 1
         self.n_effects = size + layout.k * layout.n_levels
         self.right_side, self.solution = self.arena.doubles(size), self.arena.doubles(size)
-        self.scales, self.scratch = self.arena.doubles(size), self.arena.doubles(widest)
+        self.scales, self.scratch = self.arena.doubles(size), self.arena.doubles(widest * widest)
+        self.forwarded = self.arena.doubles(size)
 
     cdef void scale_matrix(self, bint transposed) noexcept nogil:
         """Replace the reduced matrix S with R S R', or with R' S R."""
@@ -108,6 +119,34 @@ cdef class Equations:
                 transform(self.roots[f], self.gram.width[f], transposed, self.solution + i, 1, 1, 0, self.scratch)
             i += self.gram.width[f]
 
+    cdef void refresh(self) noexcept nogil:
+        if self.absorbed is not None:
+            self.absorbed.coefficients.gather()
+
+    cdef void add_prior(self) noexcept nogil:
+        cdef Py_ssize_t s, i, f, e, a, k
+        cdef double* values = self.reduced.values
+        cdef const Py_ssize_t* places
+        cdef Supernode* supernode
+        cdef Precision* prior
+        for s in range(self.layout.pattern.n_supernodes - (self.layout.pattern.border > 0)):
+            supernode = self.layout.pattern.supernodes + s
+            for i in range(supernode.width):
+                f = self.layout.factor_of_column[supernode.first + i]
+                prior = self.gram.precisions + f
+                if prior.values == NULL:
+                    values[supernode.offset + i * (supernode.width + 1)] += 1
+                elif prior.start == NULL:
+                    e = (self.layout.equation_of_column[supernode.first + i] - self.gram.first[f]) // self.gram.width[f]
+                    values[supernode.offset + i * (supernode.width + 1)] += prior.values[e]
+        for f in range(self.gram.n_factors):
+            prior, k, places = self.gram.precisions + f, self.gram.width[f], self.layout.prior_places[f]
+            if self.roots[f] != NULL:
+                self.log_determinant -= k * prior.log_determinant
+            for e in range(prior.start[self.gram.n_levels[f]] if places != NULL else 0):
+                for a in range(k if places[e * k] >= 0 else 0):
+                    values[places[e * k + a]] += prior.values[e]
+
     cdef void load(self, const double* right_side) noexcept nogil:
         """Set the right side b = [Z X]' W y. It stays through any number of factorisations."""
         cdef Py_ssize_t i
@@ -118,12 +157,11 @@ cdef class Equations:
 
     cdef bint factor(self, const double* fixed_precision, double weight) noexcept nogil:
         """Factor C at the current roots, with P = weight x fixed_precision unless that is NULL. False on failure."""
-        cdef Py_ssize_t p = self.layout.pattern.border, s, i, f
+        cdef Py_ssize_t p = self.layout.pattern.border, i, f
         cdef double* values = self.reduced.values
-        cdef Supernode* supernode
         self.reduced.clear()
         for i in range(self.layout.n_entries):
-            values[self.layout.places[i]] = self.layout.entries[i]
+            values[self.layout.places[i]] = self.gram.values[self.layout.entry_sources[i]]
         self.log_determinant = 0
         if self.absorbed is not None:
             self.log_determinant = self.absorbed.factor(self.roots[self.layout.lead], self.reduced)
@@ -131,10 +169,7 @@ cdef class Equations:
             f = self.layout.factor_of_column[i]
             self.scales[i] = self.roots[f][0] if f < self.gram.n_factors and self.gram.width[f] == 1 else 1
         self.scale_matrix(True)
-        for s in range(self.layout.pattern.n_supernodes - (p > 0)):
-            supernode = self.layout.pattern.supernodes + s
-            for i in range(supernode.width):
-                values[supernode.offset + i * (supernode.width + 1)] += 1
+        self.add_prior()
         if fixed_precision != NULL:
             axpy(weight, fixed_precision, self.fixed_root(), p * p)
         if not self.reduced.factor():
@@ -153,11 +188,39 @@ cdef class Equations:
             axpy(weight, fixed_side, self.solution + size - p, p)
         self.scale_vector(True)
         self.reduced.forward(self.solution)
+        memcpy(self.forwarded, self.solution, size * sizeof(double))
         return total + dot(self.solution, self.solution, size)
 
-    cdef void backward(self, const double* noise, double* u, double* v) noexcept nogil:
-        """The second half. With n_effects N(0, sigma^2) items of noise, the result is a draw. Noise and v may be NULL."""
+    cdef void whiten_side(self, const double* side, const double* prior_side, double* out) noexcept nogil:
+        """out = inv(L) (R' side + prior_side), where L L' = C, ordered as noise is. prior_side may be NULL.
+
+        This is the gradient by the noise of a function whose gradient by the effects is `side`.
+        """
         cdef Py_ssize_t size = self.layout.pattern.size, i, first
+        for i in range(size):
+            self.solution[i] = side[self.layout.equation_of_column[i]]
+        if self.absorbed is not None:
+            first = self.gram.first[self.layout.lead]
+            self.absorbed.whiten_side(side + first, prior_side + first if prior_side != NULL else NULL, self.solution,
+                                      out + size)
+        self.scale_vector(True)
+        for i in range(size if prior_side != NULL else 0):
+            self.solution[i] += prior_side[self.layout.equation_of_column[i]]
+        self.reduced.forward(self.solution)
+        memcpy(out, self.solution, size * sizeof(double))
+
+    cdef void hold_fixed(self) noexcept nogil:
+        """After `forward`: solve for the random effects alone, as if the fixed effects were zero."""
+        cdef Py_ssize_t p = self.layout.pattern.border
+        memset(self.forwarded + self.layout.pattern.size - p, 0, p * sizeof(double))
+
+    cdef void backward(self, const double* noise, double* u, double* v) noexcept nogil:
+        """The second half, as often as wanted. With n_effects N(0, sigma^2) items of noise, the result is a draw.
+
+        The noise covers the reduced matrix, then the absorbed factor as [column][level]. It and v may be NULL.
+        """
+        cdef Py_ssize_t size = self.layout.pattern.size, i, first
+        memcpy(self.solution, self.forwarded, size * sizeof(double))
         if noise != NULL:
             axpy(1, noise, self.solution, size)
         self.reduced.backward(self.solution)
@@ -176,10 +239,11 @@ cdef class Equations:
         cdef Py_ssize_t p = self.layout.pattern.border
         return self.reduced.values + self.layout.pattern.n_values - p * p
 
-    cdef void invert(self, bint with_fixed, double** blocks) noexcept nogil:
-        """Write each level's k x k block of inv(C) to blocks[factor]. This uses up the factor.
+    cdef void invert(self, bint with_fixed, double** blocks, double** traces, double* on_pattern) noexcept nogil:
+        """Read what is needed of inv(C), which uses up the factor. Without the fixed effects, invert C's upper left.
 
-        Without the fixed effects, the blocks are those of the inverse of C's upper left part.
+        blocks[f] gets each level's k x k block. traces[f] gets the k x k sum over levels of I - K inv(C). Unless it is
+        NULL, on_pattern gets R inv(C) R', the covariance of the effects, laid out like the Gram's values.
         """
         cdef Py_ssize_t n = self.layout.pattern.size - self.layout.pattern.border, i = 0, f, k, a, b
         cdef double* out
@@ -192,6 +256,40 @@ cdef class Equations:
                 for b in range(a + 1):
                     out[a * k + b] = out[b * k + a] = self.reduced.values[self.layout.pattern.locate(i + a, i + b)]
             i += k
-        if self.absorbed is not None:
+        for f in range(self.gram.n_factors):
+            if self.roots[f] != NULL and f != self.layout.lead:
+                self.find_trace(f, blocks[f], traces[f])
+        if self.absorbed is not None or on_pattern != NULL:
             self.scale_matrix(False)
-            self.absorbed.invert(self.reduced, blocks[self.layout.lead])
+        for i in range(self.layout.n_entries if on_pattern != NULL else 0):
+            on_pattern[self.layout.entry_sources[i]] = self.reduced.values[self.layout.places[i]]
+        if self.absorbed is None:
+            return
+        f, k = self.layout.lead, self.layout.k
+        self.absorbed.invert(self.reduced, blocks[f], on_pattern)
+        self.find_trace(f, blocks[f], traces[f])
+        if on_pattern != NULL:
+            out = on_pattern + self.gram.block(f, f).offset
+            for i in range(self.layout.n_levels):
+                multiply(self.roots[f], False, blocks[f] + i * k * k, False, k, self.scratch)
+                multiply(self.scratch, False, self.roots[f], True, k, out + i * k * k)
+
+    cdef void find_trace(self, Py_ssize_t f, const double* blocks, double* trace) noexcept nogil:
+        """Level by level, because the terms nearly cancel when a variance is near zero."""
+        cdef Precision* prior = self.gram.precisions + f
+        cdef Py_ssize_t k = self.gram.width[f], a, b, level, e, place
+        cdef const int* columns = self.layout.column_of_equation + self.gram.first[f]
+        cdef double total, own
+        for a in range(k):
+            for b in range(a + 1):
+                total = 0
+                for level in range(self.gram.n_levels[f]):
+                    own = a == b
+                    if prior.start == NULL:
+                        own -= blocks[(level * k + a) * k + b] * (prior.values[level] if prior.values else 1.0)
+                    else:
+                        for e in range(prior.start[level], prior.start[level + 1]):
+                            place = self.layout.pattern.locate(columns[level * k + a], columns[prior.columns[e] * k + b])
+                            own -= prior.values[e] * self.reduced.values[place]
+                    total += own
+                trace[a * k + b] = trace[b * k + a] = total

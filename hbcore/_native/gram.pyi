@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -6,14 +7,20 @@ class Gram:
     n_rows: int
     n_factors: int
     size: int
+    n_values: int
+    shapes: tuple[tuple[int, int], ...]
+    patterns: dict[tuple[int, int], tuple[np.ndarray, np.ndarray]]
+    relations: list[Any]
+    array: np.ndarray
     def __init__(
         self,
-        factors: Sequence[tuple[np.ndarray, int, np.ndarray]],
-        X: np.ndarray,
-        fixed_square: np.ndarray,
-        weights: np.ndarray | None,
+        shapes: Sequence[tuple[int, int]],
+        n_rows: int,
+        patterns: dict[tuple[int, int], tuple[np.ndarray, np.ndarray]],
+        relations: Sequence[Any] | None = None,
     ) -> None: ...
-    def residualise(self, y: np.ndarray, centre: float) -> tuple[np.ndarray, np.ndarray, float]: ...
-    def diagonal(self, f: int) -> np.ndarray: ...
-    def against_fixed(self, f: int) -> np.ndarray: ...
+    def copy(self, relations: Sequence[Any] | None = None) -> Gram: ...
+    def freeze(self) -> None: ...
+    def part(self, f: int, g: int, between: bool = False) -> np.ndarray: ...
     def n_pairs(self, f: int, g: int) -> int: ...
+    def is_block_diagonal(self, f: int) -> bool: ...

@@ -1,37 +1,14 @@
 """The cross-products [Z X]' W [Z X], which are all that a Gaussian mixed model needs of its rows."""
 
-from cpython.exc cimport PyErr_CheckSignals
-from libc.string cimport memset
+from libc.string cimport memcpy, memset
 
-from hbcore._native.arena cimport copy_of, data_of
-from hbcore._native.ordering cimport Lists, transpose
+from hbcore._native.arena cimport data_of
+from hbcore._native.dense cimport add_matrix_vector
 from hbcore._native.simd cimport axpy, cloned_void, dot
 
 import numpy as np
 
-
-cdef inline void add_rows(Py_ssize_t n, const int* entry_of_row, const double* weights, const double* left,
-                          Py_ssize_t k, const double* right, Py_ssize_t width, double* values) noexcept nogil:
-    cdef Py_ssize_t i, a
-    for i in range(n):
-        for a in range(k):
-            axpy(left[i * k + a] * (weights[i] if weights != NULL else 1.0), right + i * width,
-                 values + (entry_of_row[i] * k + a) * width, width)
-
-
-cdef cloned_void sum_outer_products(Py_ssize_t n, const int* entry_of_row, const double* weights, const double* left,
-                                    Py_ssize_t k, const double* right, Py_ssize_t width, double* values) noexcept nogil:
-    """Add each row's weight x left x right' to the k x width matrix of its entry."""
-    if k == 1 and width == 1:
-        add_rows(n, entry_of_row, weights, left, 1, right, 1, values)
-    elif k == 1 and width == 2:
-        add_rows(n, entry_of_row, weights, left, 1, right, 2, values)
-    elif width == 1:
-        add_rows(n, entry_of_row, weights, left, k, right, 1, values)
-    elif width == 2:
-        add_rows(n, entry_of_row, weights, left, k, right, 2, values)
-    else:
-        add_rows(n, entry_of_row, weights, left, k, right, width, values)
+from hbcore._runtime import require_memory
 
 
 cdef inline double sum_at(const double* x, const int* places, Py_ssize_t n) noexcept nogil:
@@ -54,11 +31,11 @@ cdef inline void add_at(double* out, const int* places, Py_ssize_t n, double val
         out[places[i]] += value
 
 
-cdef inline void multiply_sparse(const Block* block, Py_ssize_t m, Py_ssize_t k, Py_ssize_t width, bint all_ones,
-                                 bint transposed, double scale, const double* x, double* out) noexcept nogil:
+cdef inline void multiply_sparse(const Block* block, const double* values, Py_ssize_t m, Py_ssize_t k, Py_ssize_t width,
+                                 bint all_ones, bint transposed, double scale, const double* x,
+                                 double* out) noexcept nogil:
     cdef Py_ssize_t level, a, e
     cdef const int* columns = block.columns
-    cdef const double* values = block.values
     cdef double total
     for level in range(m):
         for a in range(k):
@@ -79,172 +56,165 @@ cdef inline void multiply_sparse(const Block* block, Py_ssize_t m, Py_ssize_t k,
                 out[level * k + a] += scale * total
 
 
-cdef inline void multiply_dense(const double* values, Py_ssize_t m, Py_ssize_t k, Py_ssize_t width, Py_ssize_t stride,
-                                bint transposed, double scale, const double* x, double* out) noexcept nogil:
-    """One matrix per level, against a vector that moves by `stride` from level to level."""
+cdef inline void multiply_diagonal(const double* values, Py_ssize_t m, Py_ssize_t k, double scale, const double* x,
+                                   double* out) noexcept nogil:
     cdef Py_ssize_t level, a
-    cdef double first = 0, second = 0
-    if transposed and 1 <= width <= 2:  # sum in registers
-        for a in range(m * k):
-            first += x[a] * values[a * width]
-            second += x[a] * values[a * width + width - 1]
-        for a in range(width):
-            out[a] += scale * (second if a else first)
-        return
     for level in range(m):
         for a in range(level * k, level * k + k):
-            if transposed:
-                axpy(scale * x[a], values + a * width, out + level * stride, width)
-            else:
-                out[a] += scale * dot(values + a * width, x + level * stride, width)
+            out[a] += scale * dot(values + a * k, x + level * k, k)
 
 
-cdef cloned_void multiply_block(const Block* block, Py_ssize_t m, Py_ssize_t k, Py_ssize_t width, bint diagonal,
-                                bint transposed, double scale, const double* x, double* out) noexcept nogil:
+cdef cloned_void multiply_block(const Block* block, const double* values, Py_ssize_t m, Py_ssize_t k, Py_ssize_t width,
+                                bint diagonal, bint transposed, double scale, const double* x, double* out) noexcept nogil:
     if block.start != NULL:
         if block.all_ones:
-            multiply_sparse(block, m, 1, 1, True, transposed, scale, x, out)
+            multiply_sparse(block, values, m, 1, 1, True, transposed, scale, x, out)
         elif k == 1 and width == 1:
-            multiply_sparse(block, m, 1, 1, False, transposed, scale, x, out)
+            multiply_sparse(block, values, m, 1, 1, False, transposed, scale, x, out)
         elif width == 1:
-            multiply_sparse(block, m, k, 1, False, transposed, scale, x, out)
+            multiply_sparse(block, values, m, k, 1, False, transposed, scale, x, out)
         elif width == 2:
-            multiply_sparse(block, m, k, 2, False, transposed, scale, x, out)
+            multiply_sparse(block, values, m, k, 2, False, transposed, scale, x, out)
         else:
-            multiply_sparse(block, m, k, width, False, transposed, scale, x, out)
-    elif diagonal and k == 1:
-        multiply_dense(block.values, m, 1, 1, 1, False, scale, x, out)
-    elif diagonal and k == 2:
-        multiply_dense(block.values, m, 2, 2, 2, False, scale, x, out)
-    elif diagonal:
-        multiply_dense(block.values, m, k, k, k, False, scale, x, out)
-    elif width == 1:
-        multiply_dense(block.values, m * k, 1, 1, 0, transposed, scale, x, out)
-    elif width == 2:
-        multiply_dense(block.values, m * k, 1, 2, 0, transposed, scale, x, out)
+            multiply_sparse(block, values, m, k, width, False, transposed, scale, x, out)
+    elif not diagonal:
+        add_matrix_vector(scale, values, m * k, width, transposed, x, out)
+    elif k == 1:
+        multiply_diagonal(values, m, 1, scale, x, out)
+    elif k == 2:
+        multiply_diagonal(values, m, 2, scale, x, out)
     else:
-        multiply_dense(block.values, m * k, 1, width, 0, transposed, scale, x, out)
+        multiply_diagonal(values, m, k, scale, x, out)
+
+
+cdef int check_pattern(const Py_ssize_t* start, const int* columns, Py_ssize_t m, Py_ssize_t n_columns) except -1:
+    cdef Py_ssize_t i
+    for i in range(m):
+        if start[0] != 0 or start[i] > start[i + 1]:
+            raise ValueError("a pattern's rows must start in order")
+    for i in range(start[m]):
+        if not 0 <= columns[i] < n_columns:
+            raise ValueError("a pattern names a level that does not exist")
+    return 0
 
 
 cdef class Gram:
-    """`factors` lists (codes, n_levels, columns) for each grouping factor; `fixed_square` is X' W X."""
+    """A block-sparse symmetric matrix, zero at first, and the prior precision among each factor's levels.
 
-    def __init__(self, factors, X, fixed_square, weights):
-        cdef Py_ssize_t f, g, i, n = len(X), count = len(factors) + 1
-        cdef Arena scratch = Arena()
-        cdef Block* block
-        self.arena, self.n_rows, self.n_factors = Arena(), n, count - 1
+    `shapes` gives (levels, columns) for each grouping factor and last (1, p). `patterns[f, g]`, for f < g, is the
+    (start, columns) of that Block; `patterns[f, f]` is optional. `relations[f]` is None for independent levels, a
+    diagonal precision, or (CSR precision, its log-determinant).
+    """
+
+    def __init__(self, shapes, Py_ssize_t n_rows, dict patterns not None, relations=None):
+        cdef Py_ssize_t f, g, m, count = len(shapes)
+        cdef Precision* precision
+        self.arena, self.n_rows, self.n_factors = Arena(), n_rows, count - 1
+        self.shapes, self.patterns, self.relations = tuple(shapes), patterns, list(relations or [None] * (count - 1))
         self.n_levels, self.width = self.arena.offsets(count), self.arena.offsets(count)
         self.first = self.arena.offsets(count + 1)
         self.blocks = <Block*>self.arena.zeros(count * count * sizeof(Block))
-        self.codes = <int**>self.arena.zeros(count * sizeof(int*))
-        self.columns = <double**>self.arena.zeros(count * sizeof(double*))
-        self.weights = NULL if weights is None else self.arena.hold_doubles(weights, n)
-        for f, (codes, n_levels, columns) in enumerate([*factors, (np.zeros(n, np.intc), 1, X)]):
-            self.n_levels[f], self.width[f] = n_levels, columns.shape[1]
+        self.precisions = <Precision*>self.arena.zeros(count * sizeof(Precision))
+        for f in range(count):
+            self.n_levels[f], self.width[f] = shapes[f]
             self.first[f + 1] = self.first[f] + self.n_levels[f] * self.width[f]
-            self.codes[f] = self.arena.hold_ints(codes, n)
-            self.columns[f] = self.arena.hold_doubles(columns, n * self.width[f])
-            for i in range(n):
-                if not 0 <= self.codes[f][i] < self.n_levels[f]:
-                    raise ValueError(f"row {i} has a level code outside 0 .. {n_levels - 1}")
         self.size = self.first[count]
-        if self.size >= 2**31 or n >= 2**31:
-            raise ValueError("a model is limited to 2,147,483,647 rows and as many effects")
-        block = self.block(count - 1, count - 1)
-        block.n_entries, block.values = 1, self.arena.hold_doubles(fixed_square, X.shape[1] ** 2)
-        for f in range(self.n_factors):
-            for g in (f, self.n_factors):
-                PyErr_CheckSignals()
-                block = self.block(f, g)
-                block.n_entries = self.n_levels[f]
-                block.values = self.arena.doubles(block.n_entries * self.width[f] * self.width[g])
-                self.accumulate(f, g, self.codes[f])
-        if self.n_factors > 1:
-            entry_of_row = scratch.ints(n)
-            for f in range(self.n_factors - 1):
-                self.find_pairs(f, entry_of_row)
+        for f in range(count):
+            for g in range(f, count):
+                self.add_block(self.block(f, g), f, g, patterns[f, g] if f < g < self.n_factors else None)
+            if (f, f) in patterns:
+                self.add_block(between_levels(self, f), f, f, patterns[f, f])
+        if self.n_values >= 2**31:
+            raise ValueError(f"the equations have {self.n_values:,} entries, and the limit is 2,147,483,647")
+        require_memory(8 * self.n_values, "the cross-products", "use fewer fixed effects or random slopes")
+        self.array = np.zeros(self.n_values)
+        self.values = data_of(self.array)
+        for f, relation in enumerate(self.relations):
+            precision, m = self.precisions + f, self.n_levels[f]
+            if isinstance(relation, tuple):
+                matrix, precision.log_determinant = relation
+                precision.start = self.arena.hold_offsets(matrix.indptr, m + 1)
+                precision.columns = self.arena.hold_ints(matrix.indices, precision.start[m])
+                precision.values = self.arena.hold_doubles(matrix.data, precision.start[m])
+                check_pattern(precision.start, precision.columns, m, m)
+            elif relation is not None:
+                self.relations[f] = np.array(relation, dtype=float)
+                precision.values = self.arena.hold_doubles(self.relations[f], m)
+                precision.log_determinant = np.log(relation).sum()
 
-    cdef Block* block(self, Py_ssize_t f, Py_ssize_t g) noexcept nogil:
-        return self.blocks + f * (self.n_factors + 1) + g
-
-    cdef int find_pairs(self, Py_ssize_t f, int* entry_of_row) except -1:
-        """Form factor f's blocks with every later grouping factor, from the pairs of levels that share a row."""
-        cdef Arena scratch = Arena()
-        cdef Py_ssize_t n = self.n_rows, g, level, e, count
-        cdef Lists rows = transpose(Lists(n, scratch.hold_offsets(np.arange(n + 1), n + 1), self.codes[f]),
-                                    self.n_levels[f], scratch)
-        cdef int* found = scratch.ints(n)
-        cdef int* latest  # one more than the latest entry of each level of g
-        cdef int other
-        cdef Block* block
-        for g in range(f + 1, self.n_factors):
-            PyErr_CheckSignals()
-            block, latest, count = self.block(f, g), scratch.ints(self.n_levels[g]), 0
-            block.start = self.arena.offsets(rows.n + 1)
-            for level in range(rows.n):
-                for e in range(rows.start[level], rows.start[level + 1]):
-                    other = self.codes[g][rows.items[e]]
-                    if latest[other] <= block.start[level]:
-                        found[count] = other
-                        count += 1
-                        latest[other] = count
-                    entry_of_row[rows.items[e]] = latest[other] - 1
-                block.start[level + 1] = count
-            block.n_entries, block.columns = count, self.arena.ints(count)
-            block.values = self.arena.doubles(count * self.width[f] * self.width[g])
-            self.accumulate(f, g, entry_of_row)
-            block.all_ones = self.width[f] * self.width[g] == 1
-            for e in range(count):
-                block.columns[e] = found[e]
-                block.all_ones &= block.values[e] == 1
+    cdef int add_block(self, Block* block, Py_ssize_t f, Py_ssize_t g, pattern) except -1:
+        block.n_entries, block.offset = self.n_levels[f], self.n_values
+        if pattern is not None:
+            block.start = self.arena.hold_offsets(pattern[0], self.n_levels[f] + 1)
+            block.n_entries = block.start[self.n_levels[f]]
+            block.columns = self.arena.hold_ints(pattern[1], block.n_entries)
+            check_pattern(block.start, block.columns, self.n_levels[f], self.n_levels[g])
+        self.n_values += block.n_entries * self.width[f] * self.width[g]
         return 0
 
-    cdef void accumulate(self, Py_ssize_t f, Py_ssize_t g, const int* entry_of_row) noexcept nogil:
-        sum_outer_products(self.n_rows, entry_of_row, self.weights, self.columns[f], self.width[f], self.columns[g],
-                           self.width[g], self.block(f, g).values)
+    cdef Block* block(self, Py_ssize_t f, Py_ssize_t g) noexcept nogil:
+        """For f <= g."""
+        return self.blocks + f * (self.n_factors + 1) + g
+
+    cdef double* values_of(self, Py_ssize_t f, Py_ssize_t g) noexcept nogil:
+        return self.values + self.block(f, g).offset
 
     cdef void multiply(self, Py_ssize_t f, Py_ssize_t g, double scale, const double* x, double* out) noexcept nogil:
         """Add scale Z_f' W Z_g x_g to out_f. Both x and out are vectors over all the equations."""
-        cdef Py_ssize_t low = min(f, g), high = max(f, g)
-        multiply_block(self.block(low, high), self.n_levels[low], self.width[low], self.width[high], f == g, f > g,
-                       scale, x + self.first[g], out + self.first[f])
+        cdef Py_ssize_t low = min(f, g), high = max(f, g), k = self.width[low]
+        x, out = x + self.first[g], out + self.first[f]
+        multiply_block(self.block(low, high), self.values_of(low, high), self.n_levels[low], k, self.width[high],
+                       f == g, f > g, scale, x, out)
+        if f == g < self.n_factors and between_levels(self, f).start != NULL:
+            multiply_block(between_levels(self, f), self.values + between_levels(self, f).offset, self.n_levels[f], k, k,
+                           False, False, scale, x, out)
 
-    cdef void project(self, const double* y, double* out) noexcept nogil:
-        cdef Py_ssize_t f
-        memset(out, 0, self.size * sizeof(double))
-        for f in range(self.n_factors + 1):
-            sum_outer_products(self.n_rows, self.codes[f], self.weights, y, 1, self.columns[f], self.width[f],
-                               out + self.first[f])
+    cdef void apply_precision(self, Py_ssize_t f, const double* x, double* out) noexcept nogil:
+        """out_f = (the levels' precision, times I) x_f."""
+        cdef Precision* precision = self.precisions + f
+        cdef Py_ssize_t k = self.width[f], m = self.n_levels[f], level, e, a
+        cdef double total
+        x, out = x + self.first[f], out + self.first[f]
+        if precision.values == NULL:
+            memcpy(out, x, m * k * sizeof(double))
+        elif precision.start == NULL:
+            memset(out, 0, m * k * sizeof(double))
+            for level in range(m):
+                axpy(precision.values[level], x + level * k, out + level * k, k)
+        else:
+            for level in range(m):
+                for a in range(k):
+                    total = 0
+                    for e in range(precision.start[level], precision.start[level + 1]):
+                        total += precision.values[e] * x[precision.columns[e] * k + a]
+                    out[level * k + a] = total
 
-    def residualise(self, y, double centre):
-        """For r = y - centre - X b, with b by least squares on the orthonormal X: b, [Z X]' W r and r' W r."""
-        cdef Arena scratch = Arena()
-        cdef Py_ssize_t n = self.n_rows, p = self.width[self.n_factors], i
-        cdef double* values = scratch.hold_doubles(y, n)
-        cdef double* residuals = scratch.doubles(n)
-        cdef double* X = self.columns[self.n_factors]
-        cdef double squares = 0
-        coefficients, side = np.zeros(p), np.empty(self.size)
-        cdef double* b = data_of(coefficients)
-        for i in range(n):
-            residuals[i] = (values[i] - centre) / n
-        sum_outer_products(n, self.codes[self.n_factors], self.weights, residuals, 1, X, p, b)
-        for i in range(n):
-            residuals[i] = values[i] - centre - dot(X + i * p, b, p)
-            squares += residuals[i] * residuals[i] * (self.weights[i] if self.weights != NULL else 1.0)
-        self.project(residuals, data_of(side))
-        return coefficients, side, squares
+    def copy(self, relations=None):
+        """One with the same pattern, whose values and diagonal precisions can change on their own."""
+        other = Gram(self.shapes, self.n_rows, self.patterns, relations or self.relations)
+        other.array[:] = self.array
+        return other
 
-    def diagonal(self, Py_ssize_t f):
-        """Z_f' W Z_f, one matrix per level."""
-        return copy_of(self.block(f, f).values, (self.n_levels[f], self.width[f], self.width[f]))
+    def freeze(self):
+        """Promise that the values are final, which lets products skip those that are all one."""
+        cdef Py_ssize_t f, g
+        for f, g in self.patterns:
+            if f < g and self.width[f] * self.width[g] == 1:
+                self.block(f, g).all_ones = (self.part(f, g) == 1).all()
+        self.array.flags.writeable = False
 
-    def against_fixed(self, Py_ssize_t f):
-        """Z_f' W X, one matrix per level."""
-        return copy_of(self.block(f, self.n_factors).values,
-                       (self.n_levels[f], self.width[f], self.width[self.n_factors]))
+    def part(self, Py_ssize_t f, Py_ssize_t g, bint between=False):
+        """A view of the values of block (f, g), or of what lies `between` f's levels, as a stack of matrices."""
+        if not 0 <= f <= g <= self.n_factors:
+            raise IndexError(f"there is no block ({f}, {g})")
+        cdef Block* block = between_levels(self, f) if between and f < self.n_factors else self.block(f, g)
+        shape = (block.n_entries, self.width[f], self.width[g])
+        return self.array[block.offset:block.offset + shape[0] * shape[1] * shape[2]].reshape(shape)
 
     def n_pairs(self, Py_ssize_t f, Py_ssize_t g):
         """How many pairs of levels of two factors share a row."""
-        return self.block(min(f, g), max(f, g)).n_entries
+        return len(self.part(min(f, g), max(f, g)))
+
+    def is_block_diagonal(self, Py_ssize_t f):
+        """Whether neither the rows nor the prior couple the factor's levels, so that it can be absorbed."""
+        return (f, f) not in self.patterns and not isinstance(self.relations[f], tuple)

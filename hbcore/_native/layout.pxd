@@ -1,5 +1,5 @@
 from hbcore._native.arena cimport Arena
-from hbcore._native.gram cimport Gram
+from hbcore._native.gram cimport Block, Gram
 from hbcore._native.ordering cimport Lists
 from hbcore._native.pattern cimport Pattern
 
@@ -11,8 +11,8 @@ cdef struct Batch:
     int n_rows
     int* rows
     int* stencil
-    double* coupling   # their cross-products with those columns, indexed [row][column of the level][level]
-    double* moments    # if pooled: for each a >= b, the square B_a B_b' + B_b B_a' (once if a = b), else NULL
+    Py_ssize_t coupling  # where their cross-products with those columns start, indexed [row][column of a level][level]
+    Py_ssize_t moments   # if pooled, where these start: for each a >= b, B_a B_b' + B_b B_a' (only once if a = b)
 
 
 cdef class Layout:
@@ -27,17 +27,21 @@ cdef class Layout:
     cdef Py_ssize_t largest_panel, largest_update
     cdef Batch* batches
     cdef int* level_at
-    cdef double* diagonal               # the absorbed levels' own blocks, indexed [a][b][slot]
+    cdef Py_ssize_t n_couplings, n_moments
+    cdef int* coupling_sources          # where the Gram holds each coupling
     cdef int* equation_of_column
     cdef int* factor_of_column
     cdef int* column_of_equation
     cdef Py_ssize_t n_entries           # the cross-products among the other factors, and where the factor stores each
     cdef Py_ssize_t* places
-    cdef double* entries
+    cdef int* entry_sources
+    cdef Py_ssize_t** prior_places      # for a factor with a relation: where the factor stores each entry times I
+    cdef object shared                  # the Coefficients of `gram`
 
     cdef Lists find_cliques(self, list rest, const Py_ssize_t* first_node, Arena scratch) except *
     cdef int number_columns(self, list rest, const Py_ssize_t* first_node) except -1
     cdef int place_entries(self, list rest) except -1
     cdef int form_batches(self, Lists met, bint pool, Arena scratch) except -1
     cdef int fill_batches(self, Lists met, list rest, Arena scratch) except -1
-    cdef int pool_batch(self, Batch* batch) except -1
+    cdef int place_block(self, const Block* block, Py_ssize_t f, Py_ssize_t g) except -1
+    cdef int place_prior(self, Py_ssize_t f) except -1

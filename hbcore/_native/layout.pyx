@@ -10,8 +10,7 @@ from libc.math cimport INFINITY
 from libc.stdint cimport uint64_t
 from libc.string cimport memcmp, memcpy
 
-from hbcore._native.dense cimport mirror, outer_product
-from hbcore._native.gram cimport Block
+from hbcore._native.gram cimport Precision, between_levels
 from hbcore._native.ordering cimport transpose
 from hbcore._native.pattern cimport analyse, suits_blas, update_cost
 
@@ -52,7 +51,7 @@ cdef inline bint same_block(const double* a, const double* b, Py_ssize_t k) noex
 def lay_out(Gram gram not None, members, bint pool=False, double most_cost=INFINITY):
     """The Layout for the grouping factors `members`, in increasing order, and the fixed effects.
 
-    None if one factorisation would take more than about most_cost nanoseconds.
+    Pool only if the Gram's values will not change. None if one factorisation would take more than about most_cost nanoseconds.
     """
     cdef Layout layout = Layout()
     cdef Arena scratch = Arena()
@@ -62,8 +61,9 @@ def lay_out(Gram gram not None, members, bint pool=False, double most_cost=INFIN
     cdef int* widths
     layout.arena, layout.gram, layout.members, layout.lead = Arena(), gram, tuple(members), -1
     rest = list(members)
-    if rest:
+    if rest and gram.is_block_diagonal(rest[0]):
         layout.lead = rest.pop(0)
+        pool &= gram.precisions[layout.lead].values == NULL
         layout.k, layout.n_levels = gram.width[layout.lead], gram.n_levels[layout.lead]
     for f in rest:
         first_node[f] = n_nodes
@@ -97,35 +97,31 @@ cdef class Layout:
     cdef Lists find_cliques(self, list rest, const Py_ssize_t* first_node, Arena scratch) except *:
         """One clique for each absorbed level, then one for each coupled pair of other levels."""
         cdef Gram gram = self.gram
-        cdef Py_ssize_t n_rest = len(rest), i, j, f, g, level, e, n_met = 0, n_pairs = 0, n = 0, length = 0
+        cdef Py_ssize_t n_rest = len(rest), i, j, f, level, e, n_met = 0, n_pairs = 0, length = 0
         cdef Py_ssize_t* factors = scratch.hold_offsets(rest, n_rest)
         cdef Block* block
+        cdef Precision* prior
         cdef Lists cliques
         for i in range(n_rest):
-            n_met += gram.block(self.lead, factors[i]).n_entries if self.lead >= 0 else 0
+            f, prior = factors[i], gram.precisions + factors[i]
+            n_met += gram.block(self.lead, f).n_entries if self.lead >= 0 else 0
+            n_pairs += between_levels(gram, f).n_entries + (prior.start[gram.n_levels[f]] if prior.start else 0)
             for j in range(i + 1, n_rest):
-                n_pairs += gram.block(factors[i], factors[j]).n_entries
-        cliques = Lists(self.n_levels + n_pairs, scratch.offsets(self.n_levels + n_pairs + 1),
-                        scratch.ints(n_met + 2 * n_pairs))
+                n_pairs += gram.block(f, factors[j]).n_entries
+        cliques = Lists(self.n_levels, scratch.offsets(self.n_levels + n_pairs + 1), scratch.ints(n_met + 2 * n_pairs))
         for level in range(self.n_levels):
             for i in range(n_rest):
                 block = gram.block(self.lead, factors[i])
                 for e in range(block.start[level], block.start[level + 1]):
                     cliques.items[length] = first_node[factors[i]] + block.columns[e]
                     length += 1
-            n += 1
-            cliques.start[n] = length
+            cliques.start[level + 1] = length
         for i in range(n_rest):
-            for j in range(i + 1, n_rest):
-                f, g = factors[i], factors[j]
-                block = gram.block(f, g)
-                for level in range(gram.n_levels[f]):
-                    for e in range(block.start[level], block.start[level + 1]):
-                        cliques.items[length] = first_node[f] + level
-                        cliques.items[length + 1] = first_node[g] + block.columns[e]
-                        length += 2
-                        n += 1
-                        cliques.start[n] = length
+            f, prior = factors[i], gram.precisions + factors[i]
+            add_edges(&cliques, prior.start, prior.columns, gram.n_levels[f], first_node[f], first_node[f])
+            for j in range(i, n_rest):
+                block = between_levels(gram, f) if j == i else gram.block(f, factors[j])
+                add_edges(&cliques, block.start, block.columns, gram.n_levels[f], first_node[f], first_node[factors[j]])
         return cliques
 
     cdef int number_columns(self, list rest, const Py_ssize_t* first_node) except -1:
@@ -146,32 +142,57 @@ cdef class Layout:
 
     cdef int place_entries(self, list rest) except -1:
         cdef Gram gram = self.gram
-        cdef Py_ssize_t f, g, level, other, e, a, b, kf, kg, most = 0
-        cdef int row, column
-        cdef Block* block
+        cdef Py_ssize_t f, g, count = 0
         factors = [*rest, gram.n_factors]
         pairs = [(left, right) for left in factors for right in factors if left <= right]
         for f, g in pairs:
-            most += gram.block(f, g).n_entries * gram.width[f] * gram.width[g]
-        self.places, self.entries = self.arena.offsets(most), self.arena.doubles(most)
+            count += gram.block(f, g).n_entries * gram.width[f] * gram.width[g]
+        for f in rest:
+            count += between_levels(gram, f).n_entries * gram.width[f] * gram.width[f]
+        self.places, self.entry_sources = self.arena.offsets(count), self.arena.ints(count)
+        self.prior_places = <Py_ssize_t**>self.arena.zeros(gram.n_factors * sizeof(Py_ssize_t*))
         for f, g in pairs:
-            block, kf, kg = gram.block(f, g), gram.width[f], gram.width[g]
-            for level in range(gram.n_levels[f]):
-                for e in range(block.start[level] if block.start else level,
-                               block.start[level + 1] if block.start else level + 1):
-                    other = block.columns[e] if block.start else level if f == g else 0
-                    for a in range(kf):
-                        row = self.column_of_equation[gram.first[f] + level * kf + a]
-                        for b in range(a + 1 if f == g else kg):
-                            column = self.column_of_equation[gram.first[g] + other * kg + b]
-                            self.places[self.n_entries] = self.pattern.locate(row, column)
-                            self.entries[self.n_entries] = block.values[(e * kf + a) * kg + b]
-                            self.n_entries += 1
+            self.place_block(gram.block(f, g), f, g)
+        for f in rest:
+            if between_levels(gram, f).start != NULL:
+                self.place_block(between_levels(gram, f), f, f)
+            if gram.precisions[f].start != NULL:
+                self.place_prior(f)
+        return 0
+
+    cdef int place_block(self, const Block* block, Py_ssize_t f, Py_ssize_t g) except -1:
+        """A value and its mirror image share a place."""
+        cdef Py_ssize_t kf = self.gram.width[f], kg = self.gram.width[g], level, other, e, a, b
+        cdef const int* rows = self.column_of_equation + self.gram.first[f]
+        cdef const int* columns = self.column_of_equation + self.gram.first[g]
+        PyErr_CheckSignals()
+        for level in range(self.gram.n_levels[f]):
+            for e in range(block.start[level] if block.start else level,
+                           block.start[level + 1] if block.start else level + 1):
+                other = block.columns[e] if block.start else level if f == g else 0
+                for a in range(kf):
+                    for b in range(kg):
+                        self.places[self.n_entries] = self.pattern.locate(rows[level * kf + a], columns[other * kg + b])
+                        self.entry_sources[self.n_entries] = block.offset + (e * kf + a) * kg + b
+                        self.n_entries += 1
+        return 0
+
+    cdef int place_prior(self, Py_ssize_t f) except -1:
+        """Entries above the diagonal get the place -1."""
+        cdef Precision* prior = self.gram.precisions + f
+        cdef Py_ssize_t k = self.gram.width[f], m = self.gram.n_levels[f], level, e, a
+        cdef const int* columns = self.column_of_equation + self.gram.first[f]
+        self.prior_places[f] = self.arena.offsets(prior.start[m] * k)
+        for level in range(m):
+            for e in range(prior.start[level], prior.start[level + 1]):
+                for a in range(k):
+                    self.prior_places[f][e * k + a] = -1 if prior.columns[e] > level else self.pattern.locate(
+                        columns[level * k + a], columns[prior.columns[e] * k + a])
         return 0
 
     cdef int form_batches(self, Lists met, bint pool, Arena scratch) except -1:
         cdef Py_ssize_t k = self.k, m = self.n_levels, level, e, start, stop, n_loose = 0, n_rows
-        cdef const double* blocks = self.gram.block(self.lead, self.lead).values
+        cdef const double* blocks = self.gram.values_of(self.lead, self.lead)
         cdef uint64_t of_columns, of_block
         cdef uint64_t[::1] keys = np.empty(m, np.uint64)
         cdef int* loose = scratch.ints(m)
@@ -215,16 +236,16 @@ cdef class Layout:
         return 0
 
     cdef int fill_batches(self, Lists met, list rest, Arena scratch) except -1:
-        """Give each batch its rows, its stencil and its share of the cross-products."""
+        """Give each batch its rows and its stencil, and find its cross-products in the Gram."""
         cdef Gram gram = self.gram
         cdef Pattern pattern = self.pattern
         cdef Py_ssize_t k = self.k, p = pattern.border, i, e, c, a, level, member, width, r, w
-        cdef Py_ssize_t n_rows = 0, n_places = 0, n_values = 0, n_others = len(rest) + 1
+        cdef Py_ssize_t n_rows = 0, n_places = 0, n_others = len(rest) + 1
         cdef Py_ssize_t* others = scratch.hold_offsets([*rest, gram.n_factors], n_others)
         cdef int* row_of_column = scratch.ints(pattern.size)
         cdef int* rows
         cdef int* stencils
-        cdef double* couplings
+        cdef int* sources
         cdef Batch* batch
         cdef Block* block
         for i in range(self.n_batches):
@@ -233,12 +254,12 @@ cdef class Layout:
             for e in range(met.start[level], met.start[level + 1]):
                 batch.n_rows += gram.width[self.factor_of_column[met.items[e]]]
             n_rows += batch.n_rows
-            n_values += batch.n_rows * k * batch.count
-        rows, couplings = self.arena.ints(n_rows), self.arena.doubles(n_values)
-        self.diagonal = self.arena.doubles(k * k * self.n_slots)
+            batch.coupling = self.n_couplings
+            self.n_couplings += batch.n_rows * k * batch.count
+        rows, self.coupling_sources = self.arena.ints(n_rows), self.arena.ints(self.n_couplings)
         for i in range(self.n_batches):
             batch, level, r = self.batches + i, self.level_at[self.batches[i].first], 0
-            batch.rows, batch.coupling = rows, couplings
+            batch.rows, sources = rows, self.coupling_sources + batch.coupling
             for e in range(met.start[level], met.start[level + 1]):
                 for c in range(gram.width[self.factor_of_column[met.items[e]]]):
                     rows[r] = met.items[e] + c
@@ -250,23 +271,22 @@ cdef class Layout:
                 row_of_column[rows[c]] = c
             for member in range(batch.count):
                 level = self.level_at[batch.first + member]
-                if i >= self.n_pooled or member == 0:
-                    for c in range(k * k):
-                        self.diagonal[c * self.n_slots + batch.slot + member] = \
-                            gram.block(self.lead, self.lead).values[level * k * k + c]
                 for a in range(n_others):
                     block, width = gram.block(self.lead, others[a]), gram.width[others[a]]
                     if block.start == NULL:
-                        copy_coupling(block.values + level * k * p, k, p, batch, r - p, member)
+                        note_sources(block.offset + level * k * p, k, p, batch.count, sources + (r - p) * w + member)
                         continue
                     for e in range(block.start[level], block.start[level + 1]):
                         c = self.column_of_equation[gram.first[others[a]] + block.columns[e] * width]
-                        copy_coupling(block.values + e * k * width, k, width, batch, row_of_column[c], member)
+                        note_sources(block.offset + e * k * width, k, width, batch.count,
+                                     sources + row_of_column[c] * w + member)
             n_places += pattern.make_stencil(rows, r, NULL)
             rows += r
-            couplings += r * w
             if i < self.n_pooled:
-                self.pool_batch(batch)
+                batch.moments = self.n_moments
+                self.n_moments += r * r * k * (k + 1) // 2
+                self.cost += update_cost(r, k * k) + k * k * k
+                self.largest_panel = max(self.largest_panel, r * r)
                 continue
             self.cost += update_cost(r, w) + k * k * (k + 0.2 * r) * batch.count
             self.largest_panel = max(self.largest_panel, r * w)
@@ -278,32 +298,23 @@ cdef class Layout:
             stencils += pattern.make_stencil(self.batches[i].rows, self.batches[i].n_rows, stencils)
         return 0
 
-    cdef int pool_batch(self, Batch* batch) except -1:
-        cdef Arena scratch = Arena()
-        cdef Py_ssize_t k = self.k, r = batch.n_rows, size = r * k, a, b, i, j
-        cdef double* products = scratch.doubles(size * size)
-        cdef double* square
-        PyErr_CheckSignals()
-        square = batch.moments = self.arena.doubles(r * r * k * (k + 1) // 2)
-        if r:
-            outer_product(batch.coupling, size, batch.count, products)
-        mirror(products, size)
-        for a in range(k):
-            for b in range(a + 1):
-                for i in range(r):
-                    for j in range(r):
-                        square[i * r + j] = products[(i * k + a) * size + j * k + b]
-                        if a != b:
-                            square[i * r + j] += products[(i * k + b) * size + j * k + a]
-                square += r * r
-        self.cost += update_cost(r, k * k) + k * k * k
-        self.largest_panel = max(self.largest_panel, r * r)
-        return 0
 
-
-cdef inline void copy_coupling(const double* matrix, Py_ssize_t k, Py_ssize_t width, Batch* batch, Py_ssize_t row,
-                               Py_ssize_t member) noexcept:
+cdef inline void note_sources(Py_ssize_t source, Py_ssize_t k, Py_ssize_t width, Py_ssize_t count,
+                              int* sources) noexcept:
+    """For one level's k x width matrix, from its first row and its own place in the batch on."""
     cdef Py_ssize_t a, c
     for a in range(k):
         for c in range(width):
-            batch.coupling[((row + c) * k + a) * batch.count + member] = matrix[a * width + c]
+            sources[(c * k + a) * count] = source + a * width + c
+
+
+cdef inline void add_edges(Lists* cliques, const Py_ssize_t* start, const int* columns, Py_ssize_t m, Py_ssize_t first,
+                           Py_ssize_t other_first) noexcept:
+    cdef Py_ssize_t level, e, length = cliques.start[cliques.n]
+    for level in range(m if start != NULL else 0):
+        for e in range(start[level], start[level + 1]):
+            if first != other_first or columns[e] < level:
+                cliques.items[length], cliques.items[length + 1] = first + level, other_first + columns[e]
+                length += 2
+                cliques.n += 1
+                cliques.start[cliques.n] = length

@@ -13,10 +13,12 @@ def plan_blocks(form: StandardForm) -> list[tuple[Layout, int, int]]:
     """Each block's layout, and the fewest and the most rounds of variance updates that it should make in a sweep."""
     gram, groups = form.gram, form.by_size
     widths = [len(group.factor.columns) for group in groups]
-    effects = (8 + form.p) * gram.size
+    effects: float = (8 + form.p) * gram.size
     sweep = effects + sum(
         2 * gram.n_pairs(f, g) * widths[f] * widths[g] for f, g in combinations(range(len(groups)), 2)
     )
+    related = [_alone(form, f) for f in range(len(groups)) if not gram.is_block_diagonal(f)]
+    sweep += 2 * sum(layout.cost for layout in related)
     limit = max(_AFFORDABLE, _PATIENCE * sweep) if len(groups) > 1 else float("inf")
     if whole := lay_out(gram, range(len(groups)), True, limit):
         return [(whole, _spare_rounds(effects, whole), 1000)]
@@ -31,10 +33,14 @@ def plan_blocks(form: StandardForm) -> list[tuple[Layout, int, int]]:
                 layouts[layouts.index(layout)] = joined
                 break
         else:
-            alone = lay_out(gram, [f], True)
-            assert alone is not None
-            layouts.append(alone)
+            layouts.append(_alone(form, f))
     return [(x, _spare_rounds(sweep / len(layouts), x), _useful_rounds(form, sweep, x)) for x in layouts]
+
+
+def _alone(form: StandardForm, f: int) -> Layout:
+    layout = lay_out(form.gram, [f], True)
+    assert layout is not None
+    return layout
 
 
 def _useful_rounds(form: StandardForm, sweep: float, layout: Layout) -> int:

@@ -6,25 +6,27 @@ import numpy as np
 
 from hbcore._checks import listing
 from hbcore._runtime import warn
+from hbcore.mixed.related import RelatedFactor
 from hbcore.mixed.standard import Group, StandardForm
 
 
 def check_groups(form: StandardForm) -> None:
-    for group in form.groups:
+    independent = [group for group in form.groups if not isinstance(group.factor, RelatedFactor)]
+    for group in independent:
         name = group.factor.name
         if group.factor.n_levels == 1:
             raise ValueError(f"{name} has only one level, so its variance cannot be identified; remove its term")
         if not form.known_scale and group.factor.n_levels == form.n:
             raise ValueError(
                 f"{name} has one row for each level, so its variance cannot be identified apart from the residual "
-                "variance; remove its term, or give known_se"
+                "variance; remove its term, or give relations or known_se"
             )
         if not form.known_scale and _mimics_residuals(form, group):
             raise ValueError(
                 f"{name} has no more rows in a level than effects ({listing(group.factor.columns)}), so their "
                 "covariance cannot be identified apart from the residual variance; remove a slope"
             )
-    for first, second in combinations(form.groups, 2):
+    for first, second in combinations(independent, 2):
         a, b = first.factor, second.factor
         alike = a.n_levels == b.n_levels == form.gram.n_pairs(first.index, second.index)
         if alike and set(a.columns) & set(b.columns):
@@ -37,7 +39,7 @@ def _mimics_residuals(form: StandardForm, group: Group) -> bool:
         return False
     pairs = [(a, b) for term in group.terms for a in range(term.start, term.stop) for b in range(term.start, a + 1)]
     a, b = np.transpose(pairs)
-    blocks = form.gram.diagonal(group.index)
+    blocks = form.gram.part(group.index, group.index)
     k = blocks.shape[1]
     if k > 12:  # H would be large, and such a model is not written by mistake
         return False
@@ -55,7 +57,7 @@ def check_against_fixed(form: StandardForm) -> None:
         if group.factor.n_levels > form.p:
             continue
         # X'WX = n I, so the part of Z'WZ that X explains is (Z'WX)(X'WZ) / n.
-        cross = form.gram.against_fixed(group.index)
+        cross = form.gram.part(group.index, len(form.groups))
         unexplained = np.eye(cross.shape[1]) - np.einsum("lap,lbp->ab", cross, cross) / form.n**2
         for term in group.terms:
             if np.linalg.eigvalsh(unexplained[term, term])[0] < 1e-10:

@@ -17,6 +17,7 @@ from hbcore.mixed.fit import MixedFit
 from hbcore.mixed.identifiability import check_against_fixed, check_groups
 from hbcore.mixed.posterior import MixedPosterior
 from hbcore.mixed.priors import Priors
+from hbcore.mixed.related import relate
 from hbcore.mixed.sampling import sample_gaussian
 from hbcore.mixed.standard import StandardForm
 from hbcore.mixed.summaries import describe_data
@@ -41,6 +42,7 @@ class MixedModel(Reportable):
         family: str = "gaussian",
         weights: Any = None,
         known_se: Any = None,
+        relations: Mapping[str, Any] | None = None,
         priors: Mapping[str, Any] | None = None,
         contrasts: Mapping[str, str] | None = None,
         functions: Mapping[str, Callable] | None = None,
@@ -61,7 +63,7 @@ class MixedModel(Reportable):
 
         n, p = design.X.shape
         with single_blas_thread() if 5000 < n * (p * p + 1) < _THREADED_WORK else nullcontext():
-            self._form = StandardForm(design)
+            self._form = StandardForm(relate(design, relations))
             check_groups(self._form)
             self._response = self._form.standardise(design.y)
             if priors is not None:

@@ -36,7 +36,9 @@ def maximise(form: StandardForm, likelihood: Likelihood, tolerance: float) -> tu
 def _starts(widths: list[int], inflations: list[float]) -> Iterator[np.ndarray]:
     """All variances large, then all small, then a fixed scatter of sizes and directions."""
     for size in (10, 0.02):
-        yield np.concatenate([size * v * np.eye(k)[np.tri(k, dtype=bool)] for k, v in zip(widths, inflations, strict=True)])
+        yield np.concatenate(
+            [size * v * np.eye(k)[np.tri(k, dtype=bool)] for k, v in zip(widths, inflations, strict=True)]
+        )
     generator = np.random.default_rng(0)
     while True:
         roots = [generator.normal(size=(k, k + 1)) * np.exp(generator.normal(-1, 2, k + 1)) for k in widths]

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from hbcore._checks import listing
-from hbcore._native.gram import Gram
 from hbcore._native.layout import Layout, lay_out
+from hbcore._native.rows import Rows
 from hbcore._runtime import require_memory
 from hbcore.formula import Design, GroupingFactor
+from hbcore.mixed.related import RelatedFactor
 from hbcore.mixed.whitening import whiten
 
 MOST_PARAMETERS = 2000  # variances and covariances; a Newton step costs their cube
@@ -68,7 +69,7 @@ class StandardForm:
 
         self.by_size: list[Group] = []
         columns, first = [], 0
-        for index, factor in enumerate(sorted(design.factors, key=lambda f: (-f.n_levels * len(f.columns), f.name))):
+        for index, factor in enumerate(sorted(design.factors, key=_place)):
             terms = [slice(*ends) for ends in pairwise([0, *accumulate(factor.blocks)])]
             Z, to_user = self._whiten_terms(factor, terms)
             size = factor.n_levels * len(factor.columns)
@@ -77,8 +78,9 @@ class StandardForm:
             first += size
         self.groups = sorted(self.by_size, key=lambda group: design.factors.index(group.factor))  # in formula order
         self.fixed_equations = slice(first, first + self.p)
-        X = self.fixed.columns
-        self.gram = Gram(columns, X, X.T @ (X if self.weights is None else X * self.weights[:, None]), self.weights)
+        self.rows = Rows(columns, self.fixed.columns)
+        self.gram = self.rows.cross_products(self.weights, [_precision(group.factor) for group in self.by_size])
+        self.gram.freeze()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.design,)
@@ -110,7 +112,7 @@ class StandardForm:
         for group in self.by_size:
             factors = np.ones(len(group.factor.columns))
             if len(group.terms) > 1:
-                square = self.gram.diagonal(group.index).sum(axis=0) / self.n
+                square = self.gram.part(group.index, group.index).sum(axis=0) / self.n
                 factors = np.linalg.inv(square + 1e-12 * np.eye(len(square))).diagonal()
             found += [float(factors[term].max()) for term in group.terms]
         return found
@@ -133,13 +135,22 @@ class StandardForm:
         if not 1e-150 < (size := max(high, -low)) < 1e150 and size != 0:
             raise ValueError(f"the response {name} is of the order of {size:.0e}, whose square is out of range")
         middle = (low + high) / 2 if self.has_intercept else 0.0
-        origin, right_side, squares = self.gram.residualise(centred, middle)
+        origin, right_side, squares = self.rows.residualise(centred, middle, self.weights)
         if self.has_intercept:
             origin[0] += middle
         scale = self.mean_weight**-0.5 if self.known_scale else (squares / self.n) ** 0.5
         if not self.known_scale and scale <= 1e-13 * (high - low) + 2e-16 * size:
             raise ValueError(f"the fixed effects reproduce {name} exactly, so no variance can be estimated")
         return Response(y, origin, scale, right_side / scale, squares / scale**2)
+
+
+def _place(factor: GroupingFactor) -> tuple[bool, int, str]:
+    """Only the first factor of a set is absorbed, and one with related levels cannot be."""
+    return isinstance(factor, RelatedFactor), -factor.n_levels * len(factor.columns), factor.name
+
+
+def _precision(factor: GroupingFactor) -> tuple[Any, float] | None:
+    return factor.precision if isinstance(factor, RelatedFactor) else None
 
 
 def starts_with_intercept(factor: GroupingFactor, term: slice) -> bool:

@@ -1,0 +1,255 @@
+"""What the likelihoods of mixed models share: covariance matrices as parameters, and derivatives by them.
+
+With P the usual projection of the inverse covariance of y, each level has the score h = Z'P y. The gradient by a term's
+covariance G is (Q - T) / 2, where Q = sum h h' / sigma^2 and T = sum Z'P Z. Both come from the equations:
+h = inv(R)' v, and R' T R = sum (I - inv(C)). Sums over related levels carry their precision K.
+"""
+
+from libc.math cimport exp, log, sqrt
+from libc.string cimport memcpy, memset
+
+from hbcore._native cimport dense
+from hbcore._native.arena cimport Arena, copy_of
+from hbcore._native.ascent cimport Ascent
+from hbcore._native.cone cimport Cone, add_derivative, add_trace_form, unpack
+from hbcore._native.simd cimport axpy, dot
+
+# Shares of a level's sampling variance. The gradient divides by the eigenvalues of G, so while searching they are
+# raised by FLOOR, which leaves it six digits. An estimate below NEGLIGIBLE is reported as zero.
+cdef double FLOOR = 1e-10, NEGLIGIBLE = 1e-7
+
+
+cdef inline void sum_products(const Term* term, const double* x, const double* y, double* out) noexcept nogil:
+    """out = the sum over the term's levels of x y'."""
+    cdef Py_ssize_t a, b, level
+    cdef double total
+    x, y = x + term.first_equation, y + term.first_equation
+    for a in range(term.k):
+        for b in range(term.k):
+            total = 0
+            for level in range(term.n_levels):
+                total += x[level * term.stride + a] * y[level * term.stride + b]
+            out[a * term.k + b] = total
+
+
+cdef inline void unwhiten(const Term* term, double* matrix, double* scratch) noexcept nogil:
+    """Replace M with inv(R)' M inv(R)."""
+    dense.multiply(term.inverse_root, False, matrix, False, term.k, scratch)
+    dense.multiply(scratch, False, term.inverse_root, True, term.k, matrix)
+
+
+cdef class MixedObjective(Objective):
+    """`blocks` gives, for each grouping factor, the widths of its terms. A point is their packed covariances, in that
+    order, and then `n_free` other parameters. A subclass defines `guess`, `value_at` and `differentiate`.
+    """
+
+    def __init__(self, Equations equations not None, blocks, Py_ssize_t n_free=0):
+        cdef Gram gram = equations.gram
+        cdef Py_ssize_t f, t = 0, start, k, widest = 0, p = gram.width[gram.n_factors]
+        widths = [width for factor in blocks for width in factor]
+        self.arena, self.cone, self.gram, self.equations = Arena(), Cone(widths, n_free), gram, equations
+        equations.reduced.cancelled = &self.cancelled
+        self.n_terms = len(widths)
+        self.terms = <Term*>self.arena.zeros(self.n_terms * sizeof(Term))
+        self.blocks = <double**>self.arena.zeros(2 * gram.n_factors * sizeof(double*))
+        self.traces = self.blocks + gram.n_factors
+        for f in range(gram.n_factors):
+            self.blocks[f] = self.arena.doubles(gram.n_levels[f] * gram.width[f] * gram.width[f])
+            self.traces[f], start = self.arena.doubles(gram.width[f] * gram.width[f]), 0
+            for k in blocks[f]:
+                self.terms[t] = Term(f, start, k, gram.n_levels[f], gram.width[f], gram.first[f] + start,
+                                     self.cone.first[t], k, self.find_sampling_variance(f, start, k),
+                                     self.arena.doubles(k * k))
+                t, start, widest = t + 1, start + k, max(widest, k)
+        self.u = self.arena.doubles(7 * gram.size)
+        self.v, self.work = self.u + gram.size, self.u + 2 * gram.size
+        self.fixed_root, self.scratch = self.arena.doubles(p * p), self.arena.doubles(3 * widest * widest)
+        self.observed_part, self.stretch = self.arena.doubles(self.cone.size), self.arena.doubles(self.cone.size)
+
+    cdef double find_sampling_variance(self, Py_ssize_t f, Py_ssize_t start, Py_ssize_t k) noexcept:
+        """The geometric mean over levels, of which a thousand are enough."""
+        cdef Py_ssize_t width = self.gram.width[f], m = self.gram.n_levels[f], count = 0, i, a
+        cdef const double* block
+        cdef double total = 0, information
+        for i in range(min(m, 1000)):
+            block, information = self.gram.values_of(f, f) + i * m // min(m, 1000) * width * width, 0
+            for a in range(start, start + k):
+                information += block[a * width + a] / k
+            if information > 0:
+                total, count = total + log(information), count + 1
+        return exp(-total / count) if count else <double>m / self.gram.n_rows
+
+    cdef void set_root(self, Term* term, const double* packed) noexcept nogil:
+        """R = Q sqrt(eigenvalues): its columns keep their relative accuracy however close G is to singular."""
+        cdef Py_ssize_t k = term.k, a, b
+        cdef double* vectors = self.scratch + k * k
+        cdef double* values = self.scratch + 2 * k * k
+        cdef double* root = self.equations.roots[term.factor] + term.start * (term.stride + 1)
+        cdef double largest = 0, scale
+        unpack(packed, k, self.scratch)
+        dense.eigen(self.scratch, k, values, vectors)
+        for b in range(k):
+            largest = max(largest, values[b])
+        term.rank = k
+        for b in range(k):
+            if values[b] < NEGLIGIBLE * term.sampling_variance + 1e-13 * largest:
+                term.rank -= 1
+                values[b] = 0 if self.exact else max(values[b], 0)
+            scale = sqrt(values[b] + (0 if self.exact else FLOOR * term.sampling_variance))
+            for a in range(k):
+                root[a * term.stride + b] = vectors[a * k + b] * scale
+                term.inverse_root[a * k + b] = vectors[a * k + b] / scale
+
+    cdef void set_roots(self, const double* point) noexcept nogil:
+        cdef Py_ssize_t t
+        self.n_evaluations += 1
+        for t in range(self.n_terms):
+            self.set_root(self.terms + t, point + self.terms[t].first_parameter)
+
+    cdef bint factor(self) noexcept nogil:
+        cdef Py_ssize_t p = self.gram.width[self.gram.n_factors]
+        if not self.equations.factor(NULL, 0):
+            return False
+        memcpy(self.fixed_root, self.equations.fixed_root(), p * p * sizeof(double))
+        return True
+
+    cdef void guess(self, double* point) noexcept nogil:
+        """Write a starting point."""
+
+    cdef void find_average_information(self, double variance, double* curvature) noexcept nogil:
+        """y'P V_i P V_j P y / (2 sigma^2). The vector V_i P y is Z E_i h, and is projected by solving for it."""
+        cdef Py_ssize_t size = self.gram.size, n = self.cone.size, t, other, a, b, c, level, f, k
+        cdef double* effects = self.work
+        cdef double* side = self.work + size
+        cdef double* solution = self.work + 2 * size
+        cdef double* scores = self.work + 3 * size
+        cdef double* related = self.work + 4 * size
+        cdef double* row = curvature
+        cdef Term* term
+        memset(curvature, 0, n * n * sizeof(double))
+        for f in range(self.gram.n_factors):
+            self.gram.apply_precision(f, self.v, related)
+        for t in range(self.n_terms):
+            term, k = self.terms + t, self.terms[t].k
+            for level in range(term.n_levels):
+                c = term.first_equation + level * term.stride
+                for a in range(k):
+                    scores[c + a] = dot(term.inverse_root + a * k, self.v + c, k)
+            for a in range(k):
+                for b in range(a + 1):
+                    memset(effects, 0, 2 * size * sizeof(double))
+                    for level in range(term.n_levels):
+                        c = term.first_equation + level * term.stride
+                        effects[c + a], effects[c + b] = scores[c + b], scores[c + a]
+                    for f in range(self.gram.n_factors + 1):
+                        self.gram.multiply(f, term.factor, 1, effects, side)
+                    self.equations.load(side)
+                    self.equations.forward(NULL, 0)
+                    self.equations.backward(NULL, effects, solution)
+                    for other in range(t + 1):
+                        sum_products(self.terms + other, related, solution, self.scratch)
+                        c = self.terms[other].k
+                        unwhiten(self.terms + other, self.scratch, self.scratch + c * c)
+                        add_derivative(0.5 / variance, self.scratch, c, row + self.terms[other].first_parameter)
+                    row += n
+                    if self.cancelled:
+                        return
+        dense.mirror(curvature, n)
+
+    cdef void find_gradient(self, const double* other, double variance, double profiled, double* gradient,
+                            double* curvature) noexcept nogil:
+        """After the equations are inverted: the gradient by the covariances, with R' Q R = sum v other' / variance.
+
+        Unless it is NULL, the curvature holds the average information, and is adjusted here. If sigma is profiled out,
+        `profiled` is the reciprocal of its degrees of freedom, and otherwise zero.
+        """
+        cdef Py_ssize_t n = self.cone.size, t, k, a, b, i, j
+        cdef double* observed = self.scratch
+        cdef double* expected
+        cdef double ratio, observed_trace, expected_trace
+        cdef Term* term
+        memset(gradient, 0, n * sizeof(double))
+        memset(self.observed_part, 0, n * sizeof(double))
+        for t in range(self.gram.n_factors):
+            self.gram.apply_precision(t, self.v, self.work)
+        for t in range(self.n_terms):
+            term, k, i = self.terms + t, self.terms[t].k, self.terms[t].first_parameter
+            expected, observed_trace, expected_trace = self.scratch + k * k, 0, 0
+            sum_products(term, self.work, other, observed)
+            for a in range(k):
+                for b in range(k):
+                    expected[a * k + b] = self.traces[term.factor][(term.start + a) * term.stride + term.start + b]
+                observed_trace += observed[a * k + a] / variance
+                expected_trace += expected[a * k + a]
+            unwhiten(term, observed, self.scratch + 2 * k * k)
+            unwhiten(term, expected, self.scratch + 2 * k * k)
+            add_derivative(0.5 / variance, observed, k, self.observed_part + i)
+            add_derivative(-0.5, expected, k, gradient + i)
+            if curvature != NULL:
+                # Far from the optimum, Fisher's information is the better guide: it is near (T / Q) x the average
+                # information. A small lower bound on it keeps the curvature positive when the scores are degenerate.
+                ratio = min(max(expected_trace / observed_trace, 1e-3), 1e3) if observed_trace > 0 else 1
+                for j in range(k * (k + 1) // 2):
+                    self.stretch[i + j] = sqrt(ratio)
+                add_trace_form(1e-3 / (term.n_levels * ratio), expected, expected, k, curvature + i * n + i, n)
+        axpy(1, self.observed_part, gradient, n)
+        for i in range(self.cone.n_packed if curvature != NULL else 0):
+            axpy(-2 * profiled * self.observed_part[i], self.observed_part, curvature + i * n, n)
+            for j in range(self.cone.n_packed):
+                curvature[i * n + j] *= self.stretch[i] * self.stretch[j]
+
+    def maximise(self, double tolerance, start=None):
+        """Return the estimate, its log-likelihood, and the gain that a further step promises."""
+        cdef Ascent ascent = Ascent(self)
+        cdef Py_ssize_t t
+        cdef bint singular = False
+        cdef double value
+        if start is None:
+            self.guess(ascent.point)
+        else:
+            memcpy(ascent.point, ascent.arena.hold_doubles(start, self.cone.size), self.cone.size * sizeof(double))
+        with nogil:
+            self.exact = False
+            ascent.climb(tolerance)
+            value = ascent.value
+            for t in range(self.n_terms):
+                singular |= self.terms[t].rank < self.terms[t].k
+            if singular or ascent.gain > tolerance:
+                self.exact = True
+                value = self.value_at(ascent.point)
+        return copy_of(ascent.point, self.cone.size), value, ascent.gain
+
+    def evaluate(self, point):
+        """The log-likelihood and its gradient."""
+        cdef Arena scratch = Arena()
+        cdef double* packed = scratch.hold_doubles(point, self.cone.size)
+        cdef double* gradient = scratch.doubles(self.cone.size)
+        cdef double value
+        with nogil:
+            self.exact = False
+            value = self.value_at(packed)
+            self.differentiate(gradient, NULL)
+        return value, copy_of(gradient, self.cone.size)
+
+    def error_blocks(self, point):
+        """For each factor, the blocks of inv(C): R times them times R' are the prediction error variances / sigma^2."""
+        cdef Arena scratch = Arena()
+        cdef double* packed = scratch.hold_doubles(point, self.cone.size)
+        cdef Gram gram = self.gram
+        with nogil:
+            self.exact = True
+            self.value_at(packed)
+            self.equations.invert(True, self.blocks, self.traces, NULL)
+        return [copy_of(self.blocks[f], (gram.n_levels[f], gram.width[f], gram.width[f]))
+                for f in range(gram.n_factors)]
+
+    def state(self):
+        """At the latest point: the effects, the root of X' inv(V) X, and each factor's R."""
+        cdef Gram gram = self.gram
+        cdef Py_ssize_t p = gram.width[gram.n_factors]
+        roots = [copy_of(self.equations.roots[f], (gram.width[f], gram.width[f])) for f in range(gram.n_factors)]
+        return copy_of(self.u, gram.size), copy_of(self.fixed_root, (p, p)), roots
+
+    def ranks(self):
+        """Of each term's covariance at the latest point."""
+        return [self.terms[t].rank for t in range(self.n_terms)]
