@@ -1,4 +1,5 @@
 from . import datasets as datasets
+from . import statespace as statespace
 from ._runtime import ConvergenceWarning as ConvergenceWarning
 from .distributions import GH as GH
 from .distributions import GIG as GIG
@@ -41,5 +42,6 @@ from .relations import GenomicRelationship as GenomicRelationship
 from .relations import Pedigree as Pedigree
 from .relations import Relationship as Relationship
 from .relations import SingleStep as SingleStep
+from .statespace import StateSpace as StateSpace
 
 __version__: str

@@ -5,7 +5,7 @@ from typing import Any
 
 from .herd import Herd, simulate_herd
 
-__all__ = ["Herd", "eight_schools", "simulate_herd", "sleepstudy"]
+__all__ = ["Herd", "eight_schools", "nile", "simulate_herd", "sleepstudy"]
 
 
 def sleepstudy() -> Any:
@@ -24,6 +24,15 @@ def eight_schools() -> Any:
     Rounded as in Gelman et al., Bayesian Data Analysis.
     """
     return _read("eight_schools")
+
+
+def nile() -> Any:
+    """The annual `flow` of the Nile at Aswan, in 1e8 cubic metres, for each `year` from 1871 to 1970.
+
+    Cobb (1978), The problem of the Nile: conditional solution to a changepoint problem, Biometrika 65, 243-251.
+    As distributed with R.
+    """
+    return _read("nile")
 
 
 def _read(name: str) -> Any:

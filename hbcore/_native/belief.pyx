@@ -1,0 +1,201 @@
+"""Conditioning a normal state on one number, in the cases where the textbook update fails.
+
+Those are a diffuse state (Koopman and Durbin, 2000), whose infinite part is kept as a factor so that its rank is
+exact, and an observation with little or no noise, after which P - P z z' P / F need not be positive semi-definite.
+"""
+
+from libc.math cimport fabs, hypot, isnan, sqrt
+from libc.string cimport memcpy, memset
+
+from hbcore._native.padded cimport add_scaled, add_square, combine, inner, reflect, set_scaled
+
+SHARP = 1e-4      # a variance that shrinks by more than this has lost digits to cancellation
+ROUNDING = 1e-13  # and one that shrinks by more than this has none left
+cdef double CANCELLED = 1e-11  # likewise for a sum, after the many steps that a diffuse start can take
+cdef double TINY = 1e-290
+
+
+cdef inline double net(double total, double gross) noexcept nogil:
+    """A sum, or zero if it is only what rounding has left of terms whose sizes add up to `gross`."""
+    return 0 if fabs(total) < CANCELLED * gross else total
+
+
+cdef inline double net_sum(double a, double b) noexcept nogil:
+    return net(a + b, fabs(a) + fabs(b))
+
+
+cdef double flat_loading(const Belief* belief, Py_ssize_t row, const double* z) noexcept nogil:
+    """How z' x depends on one diffuse direction."""
+    cdef const double* direction = belief.flat + row * belief.ld
+    cdef double total = 0, gross = 0
+    cdef Py_ssize_t i
+    for i in range(belief.m):
+        total += direction[i] * z[i]
+        gross += fabs(direction[i] * z[i])
+    return net(total, gross)
+
+
+cdef double gross_variance(const Belief* belief, const double* z) noexcept nogil:
+    """z' P z without its covariances: the size to which its rounding error is proportional."""
+    cdef double total = 0
+    cdef Py_ssize_t i
+    for i in range(belief.m):
+        total += z[i] * z[i] * belief.cov[i * belief.ld + i]
+    return total
+
+
+cdef void move_flat(Belief* belief, const double* transition) noexcept nogil:
+    """Carry the diffuse directions one step on, and drop those that the transition annihilates."""
+    cdef Py_ssize_t ld = belief.ld, kept = 0, row, i
+    cdef bint alive
+    for row in range(belief.rank):
+        alive = False
+        for i in range(belief.m):
+            belief.work[i] = flat_loading(belief, row, transition + i * ld)
+            alive |= belief.work[i] != 0
+        memcpy(belief.flat + kept * ld, belief.work, belief.m * sizeof(double))
+        kept += alive
+    belief.rank = kept
+
+
+cdef double resolve(Belief* belief, const double* z, double* gain) noexcept nogil:
+    """Rotate the diffuse directions until z sees only one, and remove it. Its squared loading, or 0 if none."""
+    cdef Py_ssize_t ld = belief.ld, row, i
+    cdef double* seen = NULL
+    cdef double* other
+    cdef double length = 0, loading, c, s
+    for row in range(belief.rank):
+        loading, other = flat_loading(belief, row, z), belief.flat + row * ld
+        if loading != 0 and seen == NULL:
+            seen, length = other, loading
+        elif loading != 0:
+            c, s, length = length / hypot(length, loading), loading / hypot(length, loading), hypot(length, loading)
+            for i in range(belief.m):
+                seen[i], other[i] = net_sum(c * seen[i], s * other[i]), net_sum(c * other[i], -s * seen[i])
+    if seen != NULL:
+        belief.rank -= 1
+        set_scaled(1 / length, seen, gain, ld)
+        set_scaled(1, belief.flat + belief.rank * ld, seen, ld)
+    return length * length
+
+
+cdef Py_ssize_t pivoted_root(double* cov, const double* reference, Py_ssize_t m, Py_ssize_t ld,
+                             double* root) noexcept nogil:
+    """Rows R with R' R = cov, less what is only rounding beside the variances in `reference`. Destroys cov."""
+    cdef Py_ssize_t rank, i, pivot
+    cdef double share
+    cdef double* row
+    for rank in range(m):
+        pivot, share, row = -1, ROUNDING, root + rank * ld
+        for i in range(m):
+            if reference[i] > 0 and cov[i * ld + i] > share * reference[i]:
+                pivot, share = i, cov[i * ld + i] / reference[i]
+        if pivot < 0:
+            return rank
+        set_scaled(1 / sqrt(cov[pivot * ld + pivot]), cov + pivot * ld, row, ld)
+        add_square(-1, row, m, ld, cov)
+        forget(cov, pivot, m, ld)
+    return m
+
+
+cdef inline void forget(double* cov, Py_ssize_t i, Py_ssize_t m, Py_ssize_t ld) noexcept nogil:
+    cdef Py_ssize_t j
+    for j in range(m):
+        cov[i * ld + j] = cov[j * ld + i] = 0
+
+
+cdef Py_ssize_t semidefinite_root(Belief* belief, const double* cov, double* root) noexcept nogil:
+    """Write rows R with R' R = cov, and count them. The belief only lends its sizes and work space."""
+    cdef Py_ssize_t m = belief.m, ld = belief.ld, i
+    for i in range(m):
+        belief.work[i] = cov[i * ld + i]
+    memcpy(belief.work + 4 * ld, cov, m * ld * sizeof(double))
+    return pivoted_root(belief.work + 4 * ld, belief.work, m, ld, root)
+
+
+cdef void project(Belief* belief, const double* gain, const double* spread, double signal) noexcept nogil:
+    """P becomes (I - K z') P (I - K z')', given P z and z' P z, and is rebuilt from a root if digits were lost."""
+    cdef Py_ssize_t m = belief.m, ld = belief.ld, i, rank
+    cdef double* cov = belief.cov
+    cdef double* reference = belief.work + ld
+    cdef double* root = belief.work + 4 * ld
+    cdef bint doubtful = False
+    for i in range(m):
+        reference[i] = cov[i * ld + i] + signal * gain[i] * gain[i]
+        add_scaled(signal * gain[i] - spread[i], gain, cov + i * ld, ld)
+        add_scaled(-gain[i], spread, cov + i * ld, ld)
+    reflect(cov, m, ld)
+    for i in range(m):
+        if cov[i * ld + i] <= ROUNDING * reference[i]:
+            forget(cov, i, m, ld)
+        elif cov[i * ld + i] < SHARP * reference[i]:
+            doubtful = True
+    if doubtful:
+        rank = pivoted_root(cov, reference, m, ld, root)
+        memset(cov, 0, m * ld * sizeof(double))
+        for i in range(rank):
+            add_square(1, root + i * ld, m, ld, cov)
+
+
+cdef double condition(Belief* belief, const double* z, double noise, double* gain, double* precision) noexcept nogil:
+    """Condition the covariance on z' x + e, where e has variance `noise`.
+
+    Returns the variance F of that sum, which is 0 if it is already known, and writes the gain and 1 / F. For a sum
+    that is diffuse, F is the coefficient of its infinite part and the precision is 0.
+    """
+    cdef Py_ssize_t m = belief.m, ld = belief.ld
+    cdef double* spread = belief.work
+    cdef double signal, variance = resolve(belief, z, gain)
+    combine(belief.cov, z, m, ld, spread)
+    signal, precision[0] = max(inner(z, spread, ld), 0), 0
+    if variance > 0:
+        project(belief, gain, spread, signal)
+        add_square(noise, gain, m, ld, belief.cov)
+        return variance
+    variance = signal + noise
+    if variance <= ROUNDING * gross_variance(belief, z) + TINY:
+        memset(gain, 0, ld * sizeof(double))
+        precision[0] = 1 / noise if noise > TINY else 0
+        return noise if noise > TINY else 0
+    precision[0] = 1 / variance
+    if noise > SHARP * variance:
+        add_square(-precision[0], spread, m, ld, belief.cov)
+    else:  # as if without noise, and then add what the noise leaves
+        set_scaled(1 / signal, spread, gain, ld)
+        project(belief, gain, spread, signal)
+        add_square(noise * (signal / variance), gain, m, ld, belief.cov)
+    set_scaled(precision[0], spread, gain, ld)
+    return variance
+
+
+cdef void factor_noise(const double* cov, const double* y, Py_ssize_t p, double* lower, double* noise) noexcept nogil:
+    """L D L' of a packed covariance, leaving out the places where y, if given, is NaN. D goes to `noise`."""
+    cdef Py_ssize_t i, j, k
+    cdef double total
+    memset(lower, 0, p * p * sizeof(double))
+    for i in range(p):
+        noise[i] = 0
+        if y != NULL and isnan(y[i]):
+            continue
+        for j in range(i + 1):
+            total = cov[i * p + j]
+            for k in range(j):
+                total -= lower[i * p + k] * lower[j * p + k] * noise[k]
+            if j == i:
+                noise[i] = total if total > ROUNDING * cov[i * p + i] else 0
+            elif noise[j] > 0:
+                lower[i * p + j] = total / noise[j]
+
+
+cdef void decorrelate(const double* lower, Py_ssize_t p, double* rows, Py_ssize_t ld) noexcept nogil:
+    """Multiply p rows by the inverse of that L. A row that repeats others comes out as exact zeros."""
+    cdef Py_ssize_t i, j, k
+    cdef double total, gross, term
+    for i in range(p):
+        for k in range(ld):
+            total, gross = rows[i * ld + k], 0
+            for j in range(i):
+                if lower[i * p + j] != 0:  # which also passes over missing values
+                    term = lower[i * p + j] * rows[j * ld + k]
+                    total, gross = total - term, gross + fabs(term)
+            rows[i * ld + k] = 0 if fabs(total) < 1e-2 * ROUNDING * gross else total

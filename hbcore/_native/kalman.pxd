@@ -1,0 +1,77 @@
+from libc.math cimport log
+
+from hbcore._native.arena cimport Arena
+from hbcore._native.belief cimport Belief
+from hbcore._native.rng cimport Rng
+
+
+cdef struct Path:
+    # A packed matrix for each step, or with stride 0 one for all.
+    double* values
+    Py_ssize_t stride
+
+
+cdef struct Tally:
+    # -2 log-likelihood, summed as a product of variances because a logarithm costs more than a scalar step.
+    double product, total, count
+
+
+cdef struct Series:
+    const double* y        # n x p, with NaN where missing
+    const double* offsets  # added to the state at each transition, or NULL
+    double* belief         # packed rows: the mean, m of covariance, m of diffuse directions; start in, end out
+    double* mean           # n x m, or NULL
+    double* cov            # n x m x m, or NULL
+    double* ahead          # n x (1 + p) x p, the mean and covariance of each y given those before; or NULL
+    double loglik
+    Py_ssize_t impossible  # the first step whose value has probability zero, or -1
+    bint undetermined      # smoothing left a state diffuse
+    double cancellation    # the worst ratio of an observation's gross variance to its variance
+
+
+cdef class Kalman:
+    cdef Arena arena
+    cdef Py_ssize_t n, m, p, ld
+    cdef Path transition, observation, state_cov, obs_cov
+    cdef bint resumed            # the start is the state before the first step, so a transition comes first
+    cdef bint correlated, sparse
+    cdef volatile bint* cancelled
+    cdef bint stop
+    cdef Belief belief
+    cdef double* vectors         # eight of work space
+    cdef double* forth           # the current transition
+    cdef double* back            # its transpose
+    cdef double* shock           # the current state_cov
+    cdef double* shock_root
+    cdef Py_ssize_t shock_rank
+    cdef double* earlier         # a covariance of the step before
+    cdef double* rows            # the current observation, with its errors made independent: p rows,
+    cdef double* noise           # their variances,
+    cdef double* values          # and their values
+    cdef double* lower           # the factor that does so
+    cdef int* absent             # the gaps for which it was made
+    cdef double* variances       # of the current innovations
+    cdef double* entries         # for each row its gain, then its innovation's precision and value
+    cdef double* record          # the entries of every step, for the smoother; or NULL
+    cdef char* repeats           # likewise, whether each step's covariances are those of the step before
+    cdef double* history         # for each diffuse step its directions (later the smoother's gain) and their count
+    cdef Py_ssize_t n_diffuse, capacity
+
+    cdef int keep_record(self) except -1
+    cdef bint keep_flat(self, Py_ssize_t t) noexcept nogil
+    cdef void load_transition(self, Py_ssize_t t) noexcept nogil
+    cdef void load_observation(self, Py_ssize_t t, const double* y, bint first) noexcept nogil
+    cdef int forward(self, Series* series, Rng* rng, bint replay) except -1 nogil
+    cdef bint is_scalar(self) noexcept nogil
+
+
+cdef inline void count_variance(Tally* tally, double variance) noexcept nogil:
+    tally.product *= variance
+    tally.count += 1
+    if not 1e-60 < tally.product < 1e60:
+        tally.total += log(tally.product)
+        tally.product = 1
+
+
+cdef inline double log_likelihood(const Tally* tally) noexcept nogil:
+    return -0.5 * (tally.total + log(tally.product) + tally.count * 1.8378770664093453)  # log(2 pi)

@@ -1,0 +1,304 @@
+"""The Kalman filter for x[t + 1] = T x[t] + c + N(0, Q) and y[t] = Z x[t] + N(0, H).
+
+The elements of y[t] are taken one at a time (Koopman and Durbin, 2000), so gaps need no special case and nothing is
+inverted. Once the covariance has stopped changing, to rounding, only the mean is updated until the next gap.
+"""
+
+from libc.math cimport INFINITY, copysign, fabs, isnan, sqrt
+from libc.stdlib cimport free, realloc
+from libc.string cimport memcpy, memset
+
+from hbcore._native.belief cimport (ROUNDING, SHARP, condition, decorrelate, factor_noise, flat_loading, gross_variance,
+                                    move_flat, semidefinite_root)
+from hbcore._native.padded cimport (add_scaled, add_square, combine, copy_rows, has_settled, inner, padded_length,
+                                    sandwich, set_scaled, transpose)
+from hbcore._native.rng cimport normal
+from hbcore._native.simd cimport cloned_void
+
+import numpy as np
+
+from hbcore._runtime import require_memory
+
+
+cdef Path path_of(Arena arena, matrices, Py_ssize_t size, Py_ssize_t steps) except *:
+    cdef Py_ssize_t length = len(matrices)
+    if length != 1 and length < steps:
+        raise ValueError(f"expected 1 or {steps} matrices, got {length}")
+    return Path(arena.hold_doubles(matrices, length * size), size if length > 1 else 0)
+
+
+cdef class Kalman:
+    """The matrices of n steps, each stacked along a first axis, and the work space to filter one series at a time."""
+
+    def __init__(self, transition, observation, state_cov, obs_cov, Py_ssize_t n, bint resumed):
+        cdef Py_ssize_t m = observation.shape[2], p = observation.shape[1], ld = padded_length(m), square = ld * ld, i
+        cdef Arena arena = Arena()
+        self.arena, self.n, self.m, self.p, self.ld, self.resumed = arena, n, m, p, ld, resumed
+        self.cancelled = &self.stop
+        self.transition = path_of(arena, transition, m * m, n - 1 + resumed)
+        self.state_cov = path_of(arena, state_cov, m * m, n - 1 + resumed)
+        self.observation = path_of(arena, observation, p * m, n)
+        self.obs_cov = path_of(arena, obs_cov, p * p, n)
+        self.sparse = m > 24 and 8 * np.count_nonzero(transition) < transition.size
+        for i in range(len(obs_cov) * p * p if p > 1 else 0):
+            if self.obs_cov.values[i] != 0 and i % (p * p) % (p + 1):
+                self.correlated = True
+                break
+
+        self.forth = arena.doubles(9 * square + 12 * ld + p * (2 * ld + 5 + p * self.correlated))
+        self.back, self.shock, self.shock_root = self.forth + square, self.forth + 2 * square, self.forth + 3 * square
+        self.earlier = self.forth + 4 * square
+        self.belief = Belief(m, ld, 0, self.forth + 5 * square, self.forth + 6 * square, self.forth + 7 * square)
+        self.vectors = self.forth + 9 * square + 4 * ld
+        self.rows = self.vectors + 8 * ld
+        self.entries = self.rows + p * ld
+        self.noise = self.entries + p * (ld + 2)
+        self.values, self.variances, self.lower = self.noise + p, self.noise + 2 * p, self.noise + 3 * p
+        self.absent = arena.ints(p)
+
+    def __dealloc__(self):
+        free(self.history)
+
+    def cancel(self):
+        self.stop = True
+
+    cdef bint is_scalar(self) noexcept nogil:
+        return self.m == 1 and self.p == 1
+
+    cdef int keep_record(self) except -1:
+        cdef Py_ssize_t size = self.n * self.p * (self.ld + 2)
+        require_memory(8 * size, "The smoother's gains", "use filter(), or a shorter series")
+        self.record, self.repeats = self.arena.doubles(size), <char*>self.arena.zeros(self.n)
+        return 0
+
+    cdef bint keep_flat(self, Py_ssize_t t) noexcept nogil:
+        """Add this step's diffuse directions to the history. False if there is no room."""
+        cdef Py_ssize_t size = self.m * self.ld + 1, capacity = min(2 * t + self.m, self.n)
+        cdef void* history
+        if t >= self.capacity:
+            history = realloc(self.history, capacity * size * sizeof(double))
+            if history == NULL:
+                return False
+            self.history, self.capacity = <double*>history, capacity
+        memcpy(self.history + t * size, self.belief.flat, (size - 1) * sizeof(double))
+        self.history[(t + 1) * size - 1], self.n_diffuse = self.belief.rank, t + 1
+        return True
+
+    cdef void load_transition(self, Py_ssize_t t) noexcept nogil:
+        cdef Py_ssize_t m = self.m, ld = self.ld
+        copy_rows(self.transition.values + t * self.transition.stride, m, m, m, self.forth, ld)
+        transpose(self.forth, m, ld, self.back)
+        copy_rows(self.state_cov.values + t * self.state_cov.stride, m, m, m, self.shock, ld)
+        self.shock_rank = -1
+
+    cdef void load_observation(self, Py_ssize_t t, const double* y, bint first) noexcept nogil:
+        """Set `rows`, `noise` and, if the errors are correlated, `values`; redoing only what has changed."""
+        cdef Py_ssize_t p = self.p, i
+        cdef const double* cov = self.obs_cov.values + t * self.obs_cov.stride
+        cdef bint changed = first or self.obs_cov.stride != 0
+        if self.correlated:
+            for i in range(p):
+                changed |= self.absent[i] != (isnan(y[i]) != 0)
+                self.absent[i], self.values[i] = isnan(y[i]) != 0, y[i]
+            if changed:
+                factor_noise(cov, y, p, self.lower, self.noise)
+            decorrelate(self.lower, p, self.values, 1)
+        elif changed:
+            for i in range(p):
+                self.noise[i] = cov[i * p + i]
+        if changed or self.observation.stride:
+            copy_rows(self.observation.values + t * self.observation.stride, self.m, p, self.m, self.rows, self.ld)
+            if self.correlated:
+                decorrelate(self.lower, p, self.rows, self.ld)
+
+    cdef int forward(self, Series* series, Rng* rng, bint replay) except -1 nogil:
+        """Filter a series. With `rng`, every mean and observation is perturbed by a draw of its own error, which makes
+        the smoothed mean a draw of the states. `replay` reuses the recorded gains, and leaves the covariances alone.
+        """
+        cdef Py_ssize_t m = self.m, ld = self.ld, i
+        cdef Belief* belief = &self.belief
+        cdef double* flat = series.belief + m * (1 + m)
+        cdef bint failed = False
+        copy_rows(series.belief, m, 1, m, self.vectors, ld)
+        copy_rows(series.belief + m, m, m, m, belief.cov, ld)
+        belief.rank = 0
+        if not replay:
+            self.n_diffuse = 0
+            for i in range(m):
+                copy_rows(flat + i * m, m, 1, m, belief.flat + belief.rank * ld, ld)
+                belief.rank += inner(belief.flat + belief.rank * ld, belief.flat + belief.rank * ld, ld) != 0
+            self.load_transition(0)
+        if rng != NULL:
+            perturb(self, self.earlier, semidefinite_root(belief, belief.cov, self.earlier), rng)
+        series.impossible, series.cancellation, series.undetermined = -1, 0, False
+        sized_steps(self, series, rng, replay, &failed)
+        if failed:
+            with gil:
+                raise MemoryError("the diffuse steps do not fit in memory; give the states an initial_cov")
+        copy_rows(self.vectors, ld, 1, m, series.belief, m)
+        copy_rows(belief.cov, ld, m, m, series.belief + m, m)
+        memset(flat, 0, m * m * sizeof(double))
+        copy_rows(belief.flat, ld, belief.rank, m, flat, m)
+        return 0
+
+
+cdef inline void perturb(Kalman k, const double* root, Py_ssize_t rank, Rng* rng) noexcept nogil:
+    cdef Py_ssize_t i
+    for i in range(rank):
+        add_scaled(normal(rng), root + i * k.ld, k.vectors, k.ld)
+
+
+cdef void mark_diffuse(const Belief* belief, double* cov) noexcept nogil:
+    cdef Py_ssize_t m = belief.m, i, j, row
+    cdef double total, gross, term
+    for i in range(m):
+        for j in range(m):
+            total = gross = 0
+            for row in range(belief.rank):
+                term = belief.flat[row * belief.ld + i] * belief.flat[row * belief.ld + j]
+                total, gross = total + term, gross + fabs(term)
+            if fabs(total) > ROUNDING * gross:
+                cov[i * m + j] = copysign(INFINITY, total)
+
+
+cdef void look_ahead(Kalman k, Py_ssize_t t, double* out) noexcept nogil:
+    """The mean and covariance of y[t] under the current belief."""
+    cdef Py_ssize_t m = k.m, p = k.p, ld = k.ld, i, j, c
+    cdef const double* z = k.observation.values + t * k.observation.stride
+    cdef double* spread = k.vectors + ld
+    cdef double total, infinite
+    for i in range(p):
+        combine(k.belief.cov, z + i * m, m, ld, spread)
+        out[i] = 0
+        for c in range(m):
+            out[i] += z[i * m + c] * k.vectors[c]
+        for j in range(i + 1):
+            total = infinite = 0
+            for c in range(m):
+                total += z[j * m + c] * spread[c]
+            for c in range(k.belief.rank):
+                infinite += flat_loading(&k.belief, c, z + i * m) * flat_loading(&k.belief, c, z + j * m)
+            total = (max(total, 0) if i == j else total) + k.obs_cov.values[t * k.obs_cov.stride + i * p + j]
+            out[p + i * p + j] = out[p + j * p + i] = copysign(INFINITY, infinite) if infinite else total
+
+
+cdef bint contradicts(Kalman k, const double* z, double innovation) noexcept nogil:
+    """Whether an observation that has no variance is further from its prediction than rounding explains."""
+    cdef double size = 0
+    cdef Py_ssize_t i
+    for i in range(k.m):
+        size += fabs(z[i] * k.vectors[i])
+    return fabs(innovation) > 1e-8 * size + 10 * sqrt(ROUNDING * gross_variance(&k.belief, z))
+
+
+cdef inline void steps(Kalman k, Series* series, Rng* rng, bint replay, bint* failed, Py_ssize_t height,
+                       Py_ssize_t ld) noexcept nogil:
+    cdef Py_ssize_t m = k.m, p = k.p, t, i, move, streak = 0, saved = -2
+    cdef Belief* belief = &k.belief
+    cdef double* mean = k.vectors
+    cdef double* spread = k.vectors + ld
+    cdef double* cov = belief.cov
+    cdef double* entry
+    cdef const double* y
+    cdef const double* z
+    cdef double variance, innovation
+    cdef Tally tally = Tally(1, 0, 0)
+    cdef bint moves_vary = k.transition.stride or k.state_cov.stride
+    cdef bint rows_vary = k.observation.stride or k.obs_cov.stride
+    cdef bint can_settle = not (moves_vary or rows_vary or replay or series.ahead != NULL), frozen = replay
+    for t in range(k.n):
+        if k.cancelled[0]:
+            break
+        y, move = series.y + t * p, t - 1 + k.resumed
+        streak += 1
+        for i in range(p):
+            if isnan(y[i]):
+                streak, frozen = 0, replay
+
+        if move >= 0:
+            if moves_vary:
+                k.load_transition(move)
+            combine(k.back, mean, height, ld, spread)
+            set_scaled(1, spread, mean, ld)
+            if series.offsets != NULL:
+                for i in range(m):
+                    mean[i] += series.offsets[move * m + i]
+            if rng != NULL:
+                if k.shock_rank < 0:
+                    k.shock_rank = semidefinite_root(belief, k.shock, k.shock_root)
+                perturb(k, k.shock_root, k.shock_rank, rng)
+            if not frozen:
+                sandwich(k.forth, k.back, k.sparse, cov, m, belief.work + 4 * ld, cov)
+                add_scaled(1, k.shock, cov, height * ld)
+                if belief.rank:
+                    move_flat(belief, k.forth)
+        if series.ahead != NULL:
+            look_ahead(k, t, series.ahead + t * (1 + p) * p)
+
+        if t == 0 or rows_vary or k.correlated:
+            k.load_observation(t, y, t == 0)
+        if k.correlated:
+            y = k.values
+        for i in range(p):
+            if isnan(y[i]):
+                continue
+            z = k.rows + i * ld
+            entry = k.record + (t * p + i) * (ld + 2) if replay else k.entries + i * (ld + 2)
+            if not frozen:
+                combine(cov, z, height, ld, spread)
+                variance = inner(z, spread, ld) + k.noise[i]
+                if (t < 2 * m or t & 15 == 0) and k.noise[i] > 0:
+                    series.cancellation = max(series.cancellation,
+                                              gross_variance(belief, z) / max(variance, k.noise[i]))
+                if belief.rank == 0 and SHARP * variance < k.noise[i] <= variance:
+                    entry[ld] = 1 / variance
+                    set_scaled(entry[ld], spread, entry, ld)
+                    add_square(-entry[ld], spread, height, ld, cov)
+                else:
+                    variance = condition(belief, z, k.noise[i], entry, entry + ld)
+                k.variances[i] = variance
+            innovation = y[i] - inner(z, mean, ld)
+            if rng != NULL:
+                innovation += sqrt(k.noise[i]) * normal(rng)
+            add_scaled(innovation, entry, mean, ld)
+            entry[ld + 1] = innovation
+            if replay:
+                continue
+            if k.variances[i] != 0:
+                tally.total += innovation * innovation * entry[ld]
+                count_variance(&tally, k.variances[i])
+            elif series.impossible < 0 and contradicts(k, z, innovation):
+                series.impossible = t
+            if k.record != NULL:
+                copy_rows(entry, 0, 1, ld + 2, k.record + (t * p + i) * (ld + 2), 0)
+
+        if k.record != NULL:
+            k.repeats[t] = frozen
+        if series.mean != NULL:
+            copy_rows(mean, ld, 1, m, series.mean + t * m, m)
+        if series.cov != NULL and not replay:
+            copy_rows(cov, ld, m, m, series.cov + t * m * m, m)
+            if belief.rank and k.record == NULL:
+                mark_diffuse(belief, series.cov + t * m * m)
+            elif belief.rank and not k.keep_flat(t):
+                failed[0] = True
+                break
+        if can_settle and not frozen and belief.rank == 0:
+            if streak & 15 == 14:
+                set_scaled(1, cov, k.earlier, m * ld)
+                saved = t
+            elif streak & 15 == 15 and saved == t - 1:
+                frozen = has_settled(cov, k.earlier, m, ld)
+    series.loglik = log_likelihood(&tally) if series.impossible < 0 else -INFINITY
+
+
+cdef cloned_void sized_steps(Kalman k, Series* series, Rng* rng, bint replay, bint* failed) noexcept nogil:
+    """Constant sizes let the compiler unroll the loops over rows. Rows of padding are zero, and do no harm."""
+    if k.m <= 4:
+        steps(k, series, rng, replay, failed, 4, 4)
+    elif k.m <= 8:
+        steps(k, series, rng, replay, failed, 8, 8)
+    elif k.m <= 10:
+        steps(k, series, rng, replay, failed, 10, 12)
+    else:
+        steps(k, series, rng, replay, failed, k.m, k.ld)

@@ -1,0 +1,12 @@
+from .estimation import VarianceFit as VarianceFit
+from .matrices import Unknown as Unknown
+from .model import StateSpace as StateSpace
+from .parts import Part as Part
+from .parts import autoregressive as autoregressive
+from .parts import level as level
+from .parts import regression as regression
+from .parts import seasonal as seasonal
+from .parts import trend as trend
+from .results import FilterState as FilterState
+from .results import Forecast as Forecast
+from .results import States as States

@@ -1,0 +1,178 @@
+"""What filtering, smoothing and forecasting return."""
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from scipy.special import ndtri
+
+from hbcore._checks import as_integer, as_real
+from hbcore._report import Report, Reportable, format_number
+from hbcore._runtime import require_memory
+from hbcore.statespace.data import Labels, continue_index, read_inputs, read_observations, with_gaps
+from hbcore.statespace.passes import Stretch
+
+if TYPE_CHECKING:
+    from hbcore.statespace.model import StateSpace
+
+_PRINTED_COLUMNS = 20
+
+
+class Moments(Reportable):
+    """A normal law at each step. `mean` and `sd` are DataFrames if the data came from pandas; `cov` is an array."""
+
+    def __init__(self, title: str, mean: np.ndarray, cov: np.ndarray, labels: Labels, columns: Any) -> None:
+        self._title, self._mean, self._cov, self._labels, self._columns = title, mean, cov, labels, columns
+        self.mean = labels.table(mean, columns)
+        self.cov = labels.unstack(cov)
+        self.index = labels.index
+
+    @property
+    def sd(self) -> Any:
+        return self._labels.table(_sd(self._cov), self._columns)
+
+    def interval(self, confidence: float = 0.95) -> tuple[Any, Any]:
+        """The lower and upper ends of each element's central interval."""
+        half = self.sd * -ndtri((1 - as_real("confidence", confidence, above=0, below=1)) / 2)
+        return self.mean - half, self.mean + half
+
+    def _report(self) -> Report:
+        count, n, width = self._mean.shape
+        report = Report().heading(f"{self._title}: {n:,} steps" + f" of {count:,} series" * self._labels.many)
+        if self._labels.many:
+            return report
+        names = range(width) if self._columns is None else self._columns
+        last = {"at the last step": list(names), "mean": self._mean[0, -1], "sd": _sd(self._cov[0, -1])}
+        return report.table({title: column[:_PRINTED_COLUMNS] for title, column in last.items()})
+
+
+def _sd(cov: np.ndarray) -> np.ndarray:
+    return np.sqrt(np.maximum(np.diagonal(cov, axis1=-2, axis2=-1), 0))
+
+
+class Forecast(Moments):
+    """Future observations. `states` holds the future states."""
+
+    states: Moments
+
+
+class States(Moments):
+    """The states at each step, and the log-likelihood of the observations."""
+
+    def __init__(self, title: str, mean: np.ndarray, cov: np.ndarray, last: "FilterState") -> None:
+        super().__init__(title, mean, cov, last._labels, last.model.state_names)
+        self.last = last
+        self.loglik = last.loglik
+
+    def forecast(self, steps: int, *, inputs: Any = None, **matrices: Any) -> Forecast:
+        """See `FilterState.forecast`."""
+        return self.last.forecast(steps, inputs=inputs, **matrices)
+
+    def _report(self) -> Report:
+        return super()._report().line(f"Log-likelihood {format_number(self.last._loglik.sum(), digits=7)}")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class FilterState(Reportable):
+    """All that the filter keeps of the past: the law of the latest state. Immutable."""
+
+    model: "StateSpace"
+    n_steps: int
+    _beliefs: np.ndarray  # by series: a row for the mean, then the covariance, then the diffuse directions
+    _loglik: np.ndarray
+    _labels: Labels
+    _inputs: np.ndarray | None = None  # of the latest step; they act on the next state
+    _unlabelled: int = 0  # steps since the end of the index
+
+    @property
+    def mean(self) -> np.ndarray:
+        return self._labels.unstack(self._beliefs[:, 0].copy())
+
+    @property
+    def cov(self) -> np.ndarray:
+        """Infinite where the state is still diffuse."""
+        cov, flat = np.split(self._beliefs[:, 1:], 2, axis=1)
+        infinite = flat.mT @ flat
+        diffuse = np.abs(infinite) > 1e-13 * (np.abs(flat.mT) @ np.abs(flat))
+        return self._labels.unstack(np.where(diffuse, np.copysign(np.inf, infinite), cov))
+
+    @property
+    def loglik(self) -> Any:
+        """Of all observations so far; one for each series, if there are many."""
+        if self._labels.series is not None:
+            import pandas as pd
+
+            return pd.Series(self._loglik, self._labels.series)
+        return self._loglik.copy() if self._labels.many else float(self._loglik[0])
+
+    def update(self, y: Any, *, inputs: Any = None, **matrices: Any) -> "FilterState":
+        """The state after one more step's observation. A matrix given by name replaces the model's for this step."""
+        values, count, p = with_gaps(y), len(self._beliefs), self.model.n_observed
+        shape = (count, p) if self._labels.many else (p,)
+        if y is not None and values.shape not in (shape, shape[: -1 if p == 1 else None]):
+            raise ValueError(f"y must be one step's observation, of shape {shape}; got {values.shape}. See filter()")
+        values = np.full((count, 1, p), np.nan) if y is None else values.reshape(count, 1, p)
+        if self._labels.many and np.ndim(inputs) == 2:
+            inputs = np.asarray(inputs)[:, None]
+        return self._advance(values, inputs, matrices)[0]
+
+    def filter(self, y: Any, *, inputs: Any = None, **matrices: Any) -> States:
+        """Filter several more steps. The result's `last` is the state after them."""
+        values, labels = read_observations(y, self.model.n_observed, self._labels.many)
+        if labels.many != self._labels.many or len(values) != len(self._beliefs):
+            raise ValueError(f"y has {len(values):,} series, but this state follows {len(self._beliefs):,}")
+        last, _, moments = self._advance(values, inputs, matrices, labels, keep=True)
+        return States("Filtered states", **moments, last=last)
+
+    def forecast(self, steps: int, *, inputs: Any = None, **matrices: Any) -> Forecast:
+        """The next observations, with their noise. A matrix given by name replaces the model's for those steps."""
+        steps, count, p = as_integer("steps", steps, minimum=1), len(self._beliefs), self.model.n_observed
+        require_memory(8 * count * steps * (2 + p) * p, f"A forecast of {steps:,} steps", "ask for fewer")
+        ahead = np.empty((count, steps, 1 + p, p))
+        _, stretch, moments = self._advance(
+            np.full((count, steps, p), np.nan), inputs, matrices, keep=True, ahead=ahead
+        )
+        labels = self._labels
+        if labels.index is not None:
+            labels = replace(labels, index=continue_index(labels.index, self._unlabelled, steps))
+        mean = ahead[:, :, 0] + (0 if stretch.obs_offsets is None else stretch.obs_offsets)
+        forecast = Forecast("Forecast", mean, ahead[:, :, 1:], labels, labels.variables)
+        forecast.states = Moments("Forecast states", **moments, labels=labels, columns=self.model.state_names)
+        return forecast
+
+    def _stretch(self, y: np.ndarray, inputs: Any, replaced: dict[str, Any], index: Any) -> tuple[Stretch, Any]:
+        count, n, _ = y.shape
+        inputs = read_inputs(inputs, self.model.n_inputs, count, n, index)
+        matrices = self.model._window(self.n_steps, n, replaced)
+        return Stretch(matrices, y, inputs, self.n_steps > 0, self._inputs), inputs
+
+    def _advance(
+        self,
+        y: np.ndarray,
+        inputs: Any,
+        replaced: dict[str, Any],
+        labels: Labels | None = None,
+        *,
+        keep: bool = False,
+        **options: Any,
+    ) -> tuple["FilterState", Stretch, dict[str, np.ndarray]]:
+        """The state after y; and the moments on the way, if they are to be kept."""
+        stretch, inputs = self._stretch(y, inputs, replaced, labels and labels.index)
+        moments: dict[str, Any] = stretch.moments() if keep else {}
+        loglik, beliefs = stretch.run(self._beliefs, **moments, **options)
+        last = FilterState(
+            self.model,
+            self.n_steps + stretch.n,
+            beliefs,
+            self._loglik + loglik,
+            labels or self._labels,
+            None if inputs is None else inputs[:, -1:].copy(),
+            0 if labels else self._unlabelled + stretch.n,
+        )
+        return last, stretch, moments
+
+    def _report(self) -> Report:
+        report = Report().heading(f"Filter state after {self.n_steps:,} steps")
+        if self._labels.many:
+            return report.line(f"{len(self._beliefs):,} series")
+        return report.table({"": self.model.state_names, "mean": self.mean, "sd": _sd(self.cov)})
