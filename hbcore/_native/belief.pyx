@@ -8,6 +8,7 @@ from libc.math cimport fabs, hypot, isnan, sqrt
 from libc.string cimport memcpy, memset
 
 from hbcore._native.padded cimport add_scaled, add_square, combine, inner, reflect, set_scaled
+from hbcore._native.simd cimport cloned_double
 
 SHARP = 1e-4      # a variance that shrinks by more than this has lost digits to cancellation
 ROUNDING = 1e-13  # and one that shrinks by more than this has none left
@@ -46,14 +47,25 @@ cdef double gross_variance(const Belief* belief, const double* z) noexcept nogil
 
 cdef void move_flat(Belief* belief, const double* transition) noexcept nogil:
     """Carry the diffuse directions one step on, and drop those that the transition annihilates."""
-    cdef Py_ssize_t ld = belief.ld, kept = 0, row, i
+    cdef Py_ssize_t m = belief.m, ld = belief.ld, kept = 0, row, i, j
+    cdef double* totals = belief.work
+    cdef double* gross = belief.work + ld
+    cdef double* moved = belief.work + 4 * ld
+    cdef double term
     cdef bint alive
+    for i in range(m):
+        memset(totals, 0, 2 * ld * sizeof(double))
+        for j in range(m):
+            for row in range(belief.rank if transition[i * ld + j] != 0 else 0):
+                term = transition[i * ld + j] * belief.flat[row * ld + j]
+                totals[row], gross[row] = totals[row] + term, gross[row] + fabs(term)
+        for row in range(belief.rank):
+            moved[row * ld + i] = net(totals[row], gross[row])
     for row in range(belief.rank):
         alive = False
-        for i in range(belief.m):
-            belief.work[i] = flat_loading(belief, row, transition + i * ld)
-            alive |= belief.work[i] != 0
-        memcpy(belief.flat + kept * ld, belief.work, belief.m * sizeof(double))
+        for i in range(m):
+            belief.flat[kept * ld + i] = moved[row * ld + i]
+            alive |= moved[row * ld + i] != 0
         kept += alive
     belief.rank = kept
 
@@ -143,6 +155,11 @@ cdef double condition(Belief* belief, const double* z, double noise, double* gai
     Returns the variance F of that sum, which is 0 if it is already known, and writes the gain and 1 / F. For a sum
     that is diffuse, F is the coefficient of its infinite part and the precision is 0.
     """
+    return cloned_condition(belief, z, noise, gain, precision)
+
+
+cdef cloned_double cloned_condition(Belief* belief, const double* z, double noise, double* gain,
+                                    double* precision) noexcept nogil:
     cdef Py_ssize_t m = belief.m, ld = belief.ld
     cdef double* spread = belief.work
     cdef double signal, variance = resolve(belief, z, gain)
@@ -150,7 +167,7 @@ cdef double condition(Belief* belief, const double* z, double noise, double* gai
     signal, precision[0] = max(inner(z, spread, ld), 0), 0
     if variance > 0:
         project(belief, gain, spread, signal)
-        add_square(noise, gain, m, ld, belief.cov)
+        add_square(noise, gain, m if noise else 0, ld, belief.cov)
         return variance
     variance = signal + noise
     if variance <= ROUNDING * gross_variance(belief, z) + TINY:
@@ -163,7 +180,7 @@ cdef double condition(Belief* belief, const double* z, double noise, double* gai
     else:  # as if without noise, and then add what the noise leaves
         set_scaled(1 / signal, spread, gain, ld)
         project(belief, gain, spread, signal)
-        add_square(noise * (signal / variance), gain, m, ld, belief.cov)
+        add_square(noise * (signal / variance), gain, m if noise else 0, ld, belief.cov)
     set_scaled(precision[0], spread, gain, ld)
     return variance
 

@@ -26,7 +26,7 @@ cdef struct Series:
     double loglik
     Py_ssize_t impossible  # the first step whose value has probability zero, or -1
     bint undetermined      # smoothing left a state diffuse
-    double cancellation    # the worst ratio of an observation's gross variance to its variance
+    double cancellation    # the worst ratio of the terms that made up a variance to that variance
 
 
 cdef class Kalman:

@@ -191,6 +191,23 @@ cdef bint contradicts(Kalman k, const double* z, double innovation) noexcept nog
     return fabs(innovation) > 1e-8 * size + 10 * sqrt(ROUNDING * gross_variance(&k.belief, z))
 
 
+cdef double condition_carefully(Kalman k, Series* series, const double* z, double noise,
+                                double* entry) noexcept nogil:
+    """Also note by how much the variances cancel. That of a state which is observed alone is exact."""
+    cdef Py_ssize_t ld = k.ld, i, n_seen = 0
+    cdef double* before = k.vectors + 2 * ld
+    cdef double variance, after
+    for i in range(k.m):
+        before[i] = k.belief.cov[i * ld + i]
+        n_seen += z[i] != 0
+    variance = condition(&k.belief, z, noise, entry, entry + ld)
+    for i in range(k.m if noise > 0 else 0):
+        after = k.belief.cov[i * ld + i] + k.shock[i * ld + i]
+        if after > 0 and not (n_seen == 1 and z[i] != 0):
+            series.cancellation = max(series.cancellation, before[i] / after)
+    return variance
+
+
 cdef inline void steps(Kalman k, Series* series, Rng* rng, bint replay, bint* failed, Py_ssize_t height,
                        Py_ssize_t ld) noexcept nogil:
     cdef Py_ssize_t m = k.m, p = k.p, t, i, move, streak = 0, saved = -2
@@ -255,7 +272,7 @@ cdef inline void steps(Kalman k, Series* series, Rng* rng, bint replay, bint* fa
                     set_scaled(entry[ld], spread, entry, ld)
                     add_square(-entry[ld], spread, height, ld, cov)
                 else:
-                    variance = condition(belief, z, k.noise[i], entry, entry + ld)
+                    variance = condition_carefully(k, series, z, k.noise[i], entry)
                 k.variances[i] = variance
             innovation = y[i] - inner(z, mean, ld)
             if rng != NULL:

@@ -182,22 +182,26 @@ class Problem:
             after = np.maximum(x + np.log(np.maximum(ratio, 1e-8)), np.log(_NEGLIGIBLE))
             return value, self._at_peak(np.exp(x), gradient, self._tolerance / 10) or (after == x).all(), after
 
-        x, longest = np.log(variances), 4.0
+        x, longest = np.log(variances), [4.0, 4.0]
         for cycle in range(1, _MOST_EM_CYCLES):
-            if cycle % 10 == 0:  # EM creeps towards zero for ever
+            if cycle % 10 == 0:  # EM creeps towards zero for ever, and cannot leave it
                 trial = self._settle(np.exp(x))
-                dropped = (trial == 0) & (self._score(trial)[1] < 0)
-                x = np.where(dropped, np.log(_NEGLIGIBLE), x)
-                returning = (x < np.log(10 * _NEGLIGIBLE)) & (self._score(np.exp(x))[1] > 0)
-                x = np.where(returning, x.max() - 7, x)
+                x = np.where((trial == 0) & (self._score(trial)[1] < 0), np.log(_NEGLIGIBLE), x)
+                x = np.where((x < np.log(10 * _NEGLIGIBLE)) & (self._score(np.exp(x))[1] > 0), x.max() - 7, x)
             _, done, once = step(x)
             if done:
                 break
             value, _, twice = step(once)
             change, bend = once - x, twice - 2 * once + x
-            length = np.clip(np.linalg.norm(change) / (np.linalg.norm(bend) + 1e-300), 1, longest)
+            # Every other cycle each variance has a length of its own, because a small one moves far more slowly.
+            own = cycle % 2
+            size = np.abs if own else np.linalg.norm
+            length = np.clip(size(change) / (size(bend) + 1e-300), 1, longest[own])
             leap_value, _, leap = step(x + np.clip(2 * length * change + length**2 * bend, -3, 3))
-            x, longest = (leap, min(4 * longest, 1e12)) if leap_value >= value else (twice, max(length / 4, 4))
+            if leap_value >= value:
+                x, longest[own] = leap, min(4 * longest[own], 1e12)
+            else:
+                x, longest[own] = twice, max(length.max() / 4, 4)
         return np.exp(x)
 
     def sample(self, stated: Mapping[str, Any] | None, states: bool, **settings: Any) -> Posterior:

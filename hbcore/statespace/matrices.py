@@ -24,8 +24,10 @@ class Unknown:
 
 
 def stack(name: str, value: Any, rows: int | None = None, columns: int | None = None) -> np.ndarray:
-    """From a number, a row, a matrix, or matrices along a first axis."""
+    """From a number, a row, a matrix, or matrices along a first axis. Those that are 1 x 1 may be a vector."""
     array = np.asarray(finite(name, value))
+    if array.ndim == 1 and rows == columns == 1:
+        array = array[:, None, None]
     if array.ndim > 3 or array.size == 0:
         raise ValueError(f"{name} must be a matrix, or one for each step along a first axis; got shape {array.shape}")
     matrices = array.reshape((1,) * (3 - array.ndim) + array.shape)
@@ -66,7 +68,7 @@ def covariances_with_unknowns(name: str, value: Any, size: int) -> tuple[np.ndar
     unknown = np.vectorize(lambda x: isinstance(x, Unknown), otypes=[bool])(array) if array.dtype == object else None
     if unknown is None or not unknown.any():
         return covariances(name, value, size), [None] * size
-    if array.ndim > 2:
+    if array.ndim > 2 or array.size > size**2:
         raise ValueError(f"{name} cannot both vary over time and hold an Unknown")
     known = np.where(unknown, 0.0, array).tolist()
     if array.shape == (size, size):

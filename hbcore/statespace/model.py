@@ -54,7 +54,7 @@ class StateSpace(Reportable):
         obs_input: Any = None,
         state_names: Sequence[str] | None = None,
     ) -> None:
-        m = self.n_states = stack("transition", transition).shape[1]
+        m = self.n_states = np.atleast_2d(transition).shape[-2]
         matrices = {
             "transition": stack("transition", transition, m, m),
             "observation": stack("observation", observation, None, m),

@@ -118,11 +118,13 @@ def _check(report: np.ndarray, finite: bool | np.bool_) -> None:
 
     loglik, impossible, undetermined, cancellation = report.max(axis=0).tolist()
     if cancellation > _MOST_CANCELLATION:
-        fault = f"rounding has left {{}} correct digits in the variances{where(report[:, 3] > _MOST_CANCELLATION)}; "
-        fault += "centre the regressors, or use a diffuse start in place of a very large initial_cov"
-        if cancellation > 1e4 * _MOST_CANCELLATION:
-            raise ValueError(fault.format("no"))
-        warn(fault.format("few"))
+        fault = (
+            f"rounding has left few or no correct digits in the variances{where(report[:, 3] > _MOST_CANCELLATION)}; "
+            "centre the regressors, or use a diffuse start in place of a very large initial_cov"
+        )
+        if not finite:
+            raise ValueError(fault)
+        warn(fault)
     if undetermined:
         raise ValueError(
             f"the observations{where(report[:, 2] > 0)} do not determine every diffuse state: there are too few, "

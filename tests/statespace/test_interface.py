@@ -143,10 +143,23 @@ def test_regressors_far_from_zero_are_reported():
         steps = np.arange(50.0)
         return hb.StateSpace.from_parts(level(0), regression(origin + steps, 0), noise_sd=1).filter(steps)
 
-    with pytest.warns(UserWarning, match="few correct digits.*centre the regressors"):
+    with pytest.warns(UserWarning, match="correct digits.*centre the regressors"):
         run(1e6)
     with pytest.raises(ValueError, match=r"no correct digits.*centre the regressors"):
         run(1e9)
+
+
+def test_a_start_too_wide_for_the_data_is_reported():
+    with pytest.warns(UserWarning, match="use a diffuse start"):
+        hb.StateSpace.from_parts(trend(1e-4, 1e-4), noise_sd=1e-4, initial_cov=1e7).filter([0, 1e-4, 3e-4])
+    alone = hb.StateSpace(1, [[1], [1]], 1e-8, 1e-8, initial_cov=1e30).filter([[1e-4, 3e-4]])  # this one is exact
+    assert [alone.mean.item(), alone.cov.item()] == pytest.approx([2e-4, 5e-9], rel=1e-12, abs=0)
+
+
+def test_a_varying_number_may_be_a_vector():
+    steps = np.array([0.5, 1.0, 2.0, 3.0])
+    stacked = steps[:, None, None]
+    assert hb.StateSpace(steps, 1, steps, steps).loglik(Y) == hb.StateSpace(stacked, 1, stacked, stacked).loglik(Y)
 
 
 @pytest.mark.parametrize("method", ["loglik", "fit", "sample"])
