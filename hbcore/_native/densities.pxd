@@ -18,6 +18,7 @@ cpdef enum Law:
     UNIFORM
     GIG
     GH
+    LOMAX
 
 cdef enum:
     N_PARAMETERS = 13

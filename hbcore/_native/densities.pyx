@@ -39,6 +39,8 @@ cdef void prepare(int law, double* p) noexcept nogil:
         constant = lgamma(p[0] + p[1]) - lgamma(p[0]) - lgamma(p[1])
     elif law == LAPLACE:
         constant = -log(2 * p[1])
+    elif law == LOMAX:
+        constant = log(p[0]) - log(p[1])
     elif law == EXPONENTIAL:
         constant = log(p[0])
     elif law == GAMMA or law == INVERSE_GAMMA:
@@ -93,6 +95,8 @@ cdef inline double log_kernel(int law, double x, const double* p) noexcept nogil
         return -0.5 * (p[0] + 1) * log1p_square(x / (p[1] * sqrt(p[0])))
     if law == HALF_CAUCHY:
         return -log1p_square(x / p[0])
+    if law == LOMAX:
+        return -(p[0] + 1) * log1p(x / p[1])
     if law == EXPONENTIAL:
         return -p[0] * x
     if law == GIG:

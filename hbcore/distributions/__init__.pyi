@@ -5,6 +5,10 @@ from .base import Symbolic as Symbolic
 from .bessel import kv_ratio as kv_ratio
 from .bessel import log_kv as log_kv
 from .bessel import log_kv_order_derivative as log_kv_order_derivative
+from .compound import BetaBinomial as BetaBinomial
+from .compound import DirichletMultinomial as DirichletMultinomial
+from .compound import Lomax as Lomax
+from .compound import MultivariateT as MultivariateT
 from .discrete import Bernoulli as Bernoulli
 from .discrete import Binomial as Binomial
 from .discrete import Categorical as Categorical
@@ -25,6 +29,9 @@ from .multivariate import LKJ as LKJ
 from .multivariate import InverseWishart as InverseWishart
 from .multivariate import MultivariateNormal as MultivariateNormal
 from .multivariate_gh import MultivariateGH as MultivariateGH
+from .normal_joint import MultivariateNormalInverseGamma as MultivariateNormalInverseGamma
+from .normal_joint import NormalInverseGamma as NormalInverseGamma
+from .normal_joint import NormalInverseWishart as NormalInverseWishart
 from .proportions import Beta as Beta
 from .proportions import Dirichlet as Dirichlet
 from .real_line import Cauchy as Cauchy

@@ -1,0 +1,5 @@
+"""Conjugate models: states that an update moves by adding sufficient statistics."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

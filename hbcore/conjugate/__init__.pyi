@@ -1,0 +1,13 @@
+from .counts import BetaBinomial as BetaBinomial
+from .counts import DirichletMultinomial as DirichletMultinomial
+from .counts import GammaExponential as GammaExponential
+from .counts import GammaPoisson as GammaPoisson
+from .family import Conjugate as Conjugate
+from .family import ExponentialFamily as ExponentialFamily
+from .normal import GIGVariance as GIGVariance
+from .normal import NormalInverseGamma as NormalInverseGamma
+from .normal import NormalInverseWishart as NormalInverseWishart
+from .normal import NormalMean as NormalMean
+from .normal import NormalVariance as NormalVariance
+from .regression import KnownNoiseRegression as KnownNoiseRegression
+from .regression import LinearRegression as LinearRegression

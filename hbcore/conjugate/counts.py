@@ -1,0 +1,156 @@
+"""The exponential families of successes, categories, counts and waiting times."""
+
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import special
+
+from hbcore.conjugate.family import ExponentialFamily
+from hbcore.distributions import Beta, Dirichlet, Gamma, NegativeBinomial, compound
+from hbcore.distributions.base import Values, positive, require
+from hbcore.distributions.compound import log_arrangements, log_multivariate_beta, whole
+
+
+class _Named(ExponentialFamily):
+    """A family whose functions are its own static methods, so that its states can be pickled and merged."""
+
+    def _start(self, statistics: Any, count: Values = 0.0, **options: Any) -> None:
+        own: Any = type(self)
+        laws = {"posterior": own._posterior, "predictive": own._predictive}
+        super().__init__(own._statistic, own._log_z, statistics, count, log_base=own._log_base, **laws, **options)
+
+
+def _log_gamma_integral(shape: Values, rate: Values) -> Values:
+    return special.gammaln(shape) - shape * np.log(rate)
+
+
+class BetaBinomial(_Named):
+    """Successes in trials, with a Beta(a, b) prior for their probability. `predictive(trials=1)`."""
+
+    def __init__(self, a: ArrayLike = 1.0, b: ArrayLike = 1.0) -> None:
+        self._start(list(Beta(a, b).parameters.values()))
+
+    def update(self, successes: ArrayLike, trials: ArrayLike = 1, *, where: ArrayLike = True) -> Self:
+        return self._update(where, {"successes": (successes, ()), "trials": (trials, ())})
+
+    def _check(self, successes: np.ndarray, trials: Values = 1.0) -> None:  # type: ignore[override]
+        require(whole("successes", successes) <= whole("trials", trials), "successes", successes, "at most trials")
+
+    @staticmethod
+    def _statistic(successes: np.ndarray, trials: Values = 1.0) -> list[Values]:
+        return [successes, trials - successes]
+
+    @staticmethod
+    def _log_base(successes: np.ndarray, trials: Values = 1.0) -> Values:
+        if np.all(trials == 1):
+            return 0.0
+        return log_arrangements(np.stack(np.broadcast_arrays(successes, trials - successes), axis=-1))
+
+    @staticmethod
+    def _log_z(statistics: np.ndarray, _: Values) -> Values:
+        return special.betaln(*statistics)
+
+    @staticmethod
+    def _posterior(statistics: np.ndarray, _: Values) -> Beta:
+        return Beta(*statistics)
+
+    @staticmethod
+    def _predictive(statistics: np.ndarray, _: Values, trials: ArrayLike = 1) -> compound.BetaBinomial:
+        return compound.BetaBinomial(whole("trials", trials), *statistics)
+
+
+class DirichletMultinomial(_Named):
+    """Counts of categories along a last axis, with a Dirichlet(alpha) prior. `predictive(trials=1)`."""
+
+    def __init__(self, alpha: ArrayLike) -> None:
+        checked = Dirichlet(alpha).alpha
+        self._start(np.moveaxis(checked, -1, 0), event_shape=checked.shape[-1:])
+
+    def update(self, counts: ArrayLike, *, where: ArrayLike = True) -> Self:
+        return self._update(where, {"counts": (counts, self._event)})
+
+    def _check(self, *data: np.ndarray) -> None:
+        whole("counts", *data)
+
+    @staticmethod
+    def _statistic(counts: np.ndarray) -> np.ndarray:
+        return np.moveaxis(counts, -1, 0)
+
+    _log_base = staticmethod(log_arrangements)
+
+    @staticmethod
+    def _log_z(statistics: np.ndarray, _: Values) -> Values:
+        return log_multivariate_beta(np.moveaxis(statistics, 0, -1))
+
+    @staticmethod
+    def _posterior(statistics: np.ndarray, _: Values) -> Dirichlet:
+        return Dirichlet(np.moveaxis(statistics, 0, -1))
+
+    @staticmethod
+    def _predictive(statistics: np.ndarray, _: Values, trials: ArrayLike = 1) -> compound.DirichletMultinomial:
+        return compound.DirichletMultinomial(whole("trials", trials), np.moveaxis(statistics, 0, -1))
+
+
+class GammaPoisson(_Named):
+    """Counts with mean exposure times a rate, which has a Gamma(shape, rate) prior. `predictive(exposure=1)`."""
+
+    def __init__(self, shape: ArrayLike, rate: ArrayLike) -> None:
+        self._start(list(Gamma(shape, rate).parameters.values()))
+
+    def update(self, counts: ArrayLike, exposure: ArrayLike = 1.0, *, where: ArrayLike = True) -> Self:
+        return self._update(where, {"counts": (counts, ()), "exposure": (exposure, ())})
+
+    def _check(self, counts: np.ndarray, exposure: Values = 1.0) -> None:  # type: ignore[override]
+        possible = (exposure > 0) | ((whole("counts", counts) == 0) & (exposure == 0))
+        require(possible, "exposure", exposure, "positive, or zero where the count is")
+
+    @staticmethod
+    def _statistic(counts: np.ndarray, exposure: Values = 1.0) -> list[Values]:
+        return [counts, exposure]
+
+    @staticmethod
+    def _log_base(counts: np.ndarray, exposure: Values = 1.0) -> Values:
+        return special.xlogy(counts, exposure) - special.gammaln(counts + 1)
+
+    @staticmethod
+    def _log_z(statistics: np.ndarray, _: Values) -> Values:
+        return _log_gamma_integral(*statistics)
+
+    @staticmethod
+    def _posterior(statistics: np.ndarray, _: Values) -> Gamma:
+        return Gamma(*statistics)
+
+    @staticmethod
+    def _predictive(statistics: np.ndarray, _: Values, exposure: ArrayLike = 1.0) -> NegativeBinomial:
+        shape, rate = statistics
+        return NegativeBinomial(shape, rate / (rate + positive("exposure", exposure)))
+
+
+class GammaExponential(_Named):
+    """Exponential waiting times, with a Gamma(shape, rate) prior for their rate."""
+
+    def __init__(self, shape: ArrayLike, rate: ArrayLike) -> None:
+        prior = Gamma(shape, rate)
+        self._start([prior.rate], prior.shape)
+
+    def _check(self, *data: np.ndarray) -> None:
+        require(data[0] >= 0, "x", data[0], "zero or positive")
+
+    @staticmethod
+    def _statistic(x: np.ndarray) -> list[Values]:
+        return [x]
+
+    _log_base = None
+
+    @staticmethod
+    def _log_z(statistics: np.ndarray, count: Values) -> Values:
+        return _log_gamma_integral(count, *statistics)
+
+    @staticmethod
+    def _posterior(statistics: np.ndarray, count: Values) -> Gamma:
+        return Gamma(count, *statistics)
+
+    @staticmethod
+    def _predictive(statistics: np.ndarray, count: Values) -> compound.Lomax:
+        return compound.Lomax(count, *statistics)

@@ -1,0 +1,231 @@
+"""What all conjugate models share, and the general exponential family."""
+
+from collections.abc import Callable, Mapping, Sequence
+from copy import copy
+from typing import Any, NoReturn, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from hbcore._checks import as_integer
+from hbcore.conjugate.statistics import Sums
+from hbcore.distributions.base import Shape, Values, finite, numbers, require
+
+
+class Conjugate:
+    """A prior, with the sufficient statistics of the data seen since. Immutable.
+
+    The prior's parameters broadcast to a `shape` of independent streams. Data with no more axes than that are one
+    observation of each stream. Otherwise the first axis counts observations, and the rest broadcast with the streams.
+    """
+
+    shape: Shape
+    _prior: tuple[Any, ...]  # all that two states must share to be merged
+    _seen: Any
+
+    def __init__(self, prior: tuple[Any, ...], shapes: Sequence[Shape], nothing: Any) -> None:
+        vars(self).update(_prior=prior, _seen=nothing, shape=_broadcast("the prior's parameters", shapes))
+
+    @property
+    def n(self) -> Values:
+        """The number of observations in each stream."""
+        return self._seen.count + np.zeros(self.shape, np.int64)
+
+    @property
+    def posterior(self) -> Any:
+        """The law of the parameters given the data."""
+        raise NotImplementedError
+
+    @property
+    def log_evidence(self) -> Values:
+        """The log-density of all the data in each stream, with the parameters integrated out under the prior."""
+        return np.where(self.n > 0, self._log_evidence(), 0.0)[()]
+
+    def _log_evidence(self) -> Values:
+        raise NotImplementedError
+
+    def _summarise(self, used: np.ndarray, *data: np.ndarray) -> Any:
+        """The statistics of data shaped (observation, *streams, *event)."""
+        raise NotImplementedError
+
+    def merge(self, *others: Self) -> Self:
+        """The state after the data of all these, which must have grown from the same prior on separate data."""
+        merged = self
+        for other in others:
+            if type(other) is not type(self):
+                raise TypeError(f"a {type(self).__name__} cannot be merged with a {type(other).__name__}")
+            if not all(map(np.array_equal, self._prior, other._prior)):
+                raise ValueError("only states that started from the same prior can be merged")
+            merged = merged._with(other._seen, _broadcast("the states' streams", [merged.shape, other.shape]))
+        return merged
+
+    def _with(self, statistics: Any, shape: Shape) -> Self:
+        state = copy(self)
+        vars(state).update(_seen=self._seen + statistics, shape=shape)
+        return state
+
+    def _update(self, where: ArrayLike, data: Mapping[str, tuple[ArrayLike, Shape]]) -> Self:
+        """`data` gives each argument with the shape of one observation of it."""
+        used = np.asarray(where)
+        if used.dtype != bool:
+            raise TypeError(f"where must be True or False for each observation, not {used.dtype}")
+        arrays, shapes = [], [used.shape]
+        for name, (value, event) in data.items():
+            if np.ma.is_masked(value):
+                raise TypeError(f"{name} has masked values; pass where=~mask to leave them out")
+            array = numbers(name, value)
+            leading = array.ndim - len(event)
+            if leading < 0 or array.shape[leading:] != event:
+                raise ValueError(f"{name} must have shape (..., {', '.join(map(str, event))}); got {array.shape}")
+            arrays.append(array)
+            shapes.append(array.shape[:leading])
+        given = _broadcast(f"the shapes of where, {', '.join(data)}", shapes)
+        several = len(given) > len(self.shape)
+        streams = _broadcast("the state's streams and the data's", [self.shape, given[several:]])
+        whole = (given[0] if several else 1, *streams)
+        for index, (name, (_, event)) in enumerate(data.items()):
+            array = arrays[index]
+            if not used.all():
+                array = np.where(used.reshape(used.shape + (1,) * len(event)), array, 1.0)
+            require(np.isfinite(array), name, array, "finite (pass where= to leave out missing values)")
+            arrays[index] = array
+        self._check(*arrays)
+        if whole[0] == 0:
+            return self
+        arrays = [
+            np.broadcast_to(array, whole + event) for array, (_, event) in zip(arrays, data.values(), strict=True)
+        ]
+        return self._with(self._summarise(np.broadcast_to(used, whole), *arrays), streams)
+
+    def _check(self, *data: np.ndarray) -> None:
+        """Refuse values that the model cannot produce."""
+
+    def __setattr__(self, name: str, value: object = None) -> NoReturn:
+        raise AttributeError(f"{type(self).__name__} is immutable; update() returns the next state")
+
+    __delattr__ = __setattr__
+
+    def __repr__(self) -> str:
+        streams = f" in {np.prod(self.shape):,} streams" * bool(self.shape)
+        return f"<{type(self).__name__} after {self.n.sum():,} observations{streams}>"
+
+
+def _broadcast(what: str, shapes: Sequence[Shape]) -> Shape:
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise ValueError(f"{what} do not broadcast together: {', '.join(map(str, shapes))}") from None
+
+
+def _side_by_side(values: Any) -> np.ndarray:
+    """From k arrays, to one with k along its last axis."""
+    return np.moveaxis(values if isinstance(values, np.ndarray) else np.array(np.broadcast_arrays(*values)), 0, -1)
+
+
+class ExponentialFamily(Conjugate):
+    """The model h(x) exp(eta . T(x) - A(eta)), under the prior exp(eta . statistics - count A(eta)) / Z.
+
+    An update adds T(x) to `statistics` and one to `count`. The functions work on arrays: `statistic(x)` gives the k
+    components of T, `log_base(x)` gives log h, and `log_normaliser(statistics, count)` gives log Z. `posterior` and
+    `predictive`, if given, make laws from those same two arguments. One observation has the shape `event_shape`.
+    """
+
+    _event: Shape
+    _laws: dict[str, Callable[..., Any] | None]
+
+    def __init__(
+        self,
+        statistic: Callable[..., Any],
+        log_normaliser: Callable[[Any, Values], Values],
+        statistics: Sequence[ArrayLike] | np.ndarray,
+        count: ArrayLike,
+        *,
+        log_base: Callable[..., Values] | None = None,
+        posterior: Callable[[Any, Values], Any] | None = None,
+        predictive: Callable[..., Any] | None = None,
+        event_shape: Shape = (),
+    ) -> None:
+        optional = {"log_base": log_base, "posterior": posterior, "predictive": predictive}
+        for name, function in {"statistic": statistic, "log_normaliser": log_normaliser, **optional}.items():
+            if not callable(function) and not (function is None and name in optional):
+                raise TypeError(f"{name} must be a function, not {type(function).__name__}")
+        if not np.iterable(statistics) or not len(statistics):
+            raise TypeError("statistics must be a list, with the prior's value of each sufficient statistic")
+        start, count = finite("statistics", _side_by_side(statistics)), finite("count", count)
+        nothing = Sums(np.int64(0), 0.0, 0.0)
+        super().__init__(
+            (statistic, log_normaliser, log_base, start, count), [start.shape[:-1], np.shape(count)], nothing
+        )
+        vars(self).update(_laws=optional, _event=tuple(as_integer("event_shape", n, minimum=1) for n in event_shape))
+        at_start = numbers("log_normaliser", self._log_normaliser(nothing))
+        require(np.isfinite(at_start), "log_normaliser", at_start, "finite at the prior, which must be proper")
+
+    @property
+    def statistics(self) -> np.ndarray:
+        """The prior's statistics plus the data's, along the first axis."""
+        return self._parameters(self._seen)[0]
+
+    @property
+    def count(self) -> Values:
+        """The prior's count plus the number of observations."""
+        return self._prior[4] + self.n
+
+    def update(self, x: ArrayLike, *, where: ArrayLike = True) -> Self:
+        """The state after x, leaving out the observations at which `where` is false."""
+        return self._update(where, {"x": (x, self._event)})
+
+    @property
+    def posterior(self) -> Any:
+        return self._law("posterior")
+
+    def predictive(self, *arguments: Any, **keywords: Any) -> Any:
+        """The law of the next observation."""
+        return self._law("predictive", *arguments, **keywords)
+
+    def log_predictive(self, *data: ArrayLike) -> Values:
+        """The log-density of each value, were it the next observation. This needs only the normaliser."""
+        arrays = [numbers("x", values) for values in data]
+        self._check(*arrays)
+        statistics, log_base = self._terms(*arrays)
+        after = self._seen + Sums(1, statistics, log_base)
+        return log_base + self._log_normaliser(after) - self._log_normaliser(self._seen)
+
+    def _law(self, kind: str, *arguments: Any, **keywords: Any) -> Any:
+        if (make := self._laws[kind]) is None:
+            raise ValueError(f"this family was made without {kind}=; use statistics, count and log_predictive()")
+        return make(*self._parameters(self._seen), *arguments, **keywords)
+
+    def _parameters(self, seen: Sums) -> tuple[np.ndarray, Values]:
+        *_, start, count = self._prior
+        zeros = np.zeros(self.shape)
+        return np.moveaxis(start + seen.statistics + zeros[..., None], -1, 0), count + seen.count + zeros
+
+    def _log_normaliser(self, seen: Sums) -> Values:
+        return self._prior[1](*self._parameters(seen))
+
+    def _log_evidence(self) -> Values:
+        return self._seen.log_base + (self._log_normaliser(self._seen) - self._log_normaliser(Sums(0, 0.0, 0.0)))
+
+    def _terms(self, *data: np.ndarray) -> tuple[np.ndarray, Values]:
+        statistic, _, log_base, start, _ = self._prior
+        values, k = statistic(*data), start.shape[-1]
+        alone = isinstance(values, np.ndarray | np.number) and values.ndim == data[0].ndim - len(self._event)
+        statistics = numbers("the result of statistic", _side_by_side([values] if alone else values))
+        if statistics.shape[-1] != k:
+            raise ValueError(f"statistic(x) gave {statistics.shape[-1]} components, but the prior has {k}")
+        return statistics, 0.0 if log_base is None else log_base(*data)
+
+    def _summarise(self, used: np.ndarray, *data: np.ndarray) -> Sums:
+        with np.errstate(all="ignore"):
+            statistics, log_base = self._terms(*data)
+            if not used.all():
+                statistics, log_base = np.where(used[..., None], statistics, 0), np.where(used, log_base, 0)
+            statistics, log_base = (
+                np.broadcast_to(statistics, (*used.shape, statistics.shape[-1])),
+                log_base + 0.0 * used,
+            )
+            sums = Sums(used.sum(axis=0), statistics.sum(axis=0), log_base.sum(axis=0))
+        if not (np.isfinite(sums.statistics).all() and np.isfinite(sums.log_base).all()):
+            position = (np.isfinite(statistics).all(axis=-1) & np.isfinite(log_base)).reshape(len(used), -1).all(axis=1)
+            raise ValueError(f"observation {position.argmin()} is outside this family: its statistics are not finite")
+        return sums

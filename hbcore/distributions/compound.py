@@ -1,0 +1,173 @@
+"""Laws whose own parameter has been drawn from a conjugate prior: the predictive laws of hbcore.conjugate."""
+
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import special
+
+from .._native.densities import Law
+from .._runtime import require_memory
+from .base import Density, Distribution, Parameter, Shape, Values, finite, numbers, positive, require
+from .discrete import Discrete
+from .half_line import Positive
+from .multivariate import covariance, events, half_log_determinant, transform, vector
+from .proportions import Dirichlet
+from .real_line import StudentT
+
+
+def whole(name: str, value: Any) -> Values:
+    checked = finite(name, value)
+    require((checked >= 0) & (checked == np.floor(checked)), name, checked, "a whole number, zero or more")
+    return checked
+
+
+def log_multivariate_beta(alpha: np.ndarray) -> Values:
+    """Over the last axis, as a chain of beta functions, which stay accurate when their arguments are far apart."""
+    return special.betaln(np.cumsum(alpha, axis=-1)[..., :-1], alpha[..., 1:]).sum(axis=-1)
+
+
+def log_arrangements(counts: np.ndarray) -> Values:
+    """The multinomial coefficient of the counts along the last axis."""
+    totals, later = np.cumsum(counts, axis=-1), counts[..., 1:]
+    return -(np.log1p(totals[..., 1:]) + special.betaln(totals[..., :-1] + 1, later + 1)).sum(axis=-1)
+
+
+class BetaBinomial(Discrete):
+    """The successes in `n` trials that share one probability, which is Beta(a, b)."""
+
+    n: Values
+    a: Values
+    b: Values
+
+    def __init__(self, n: ArrayLike, a: Parameter, b: Parameter) -> None:
+        super().__init__(n=whole("n", n), a=positive("a", a), b=positive("b", b))
+
+    def support(self) -> tuple[Values, Values]:
+        return 0.0, self.n
+
+    def _log_mass(self, k: np.ndarray) -> Values:
+        ratio = special.betaln(self.a + k, self.b + (self.n - k)) - special.betaln(self.a, self.b)
+        return ratio + log_arrangements(np.stack([k, self.n - k], axis=-1))
+
+    def _moments(self) -> tuple[Values, Values]:
+        total = self.a + self.b
+        mean = self.n * self.a / total
+        return mean, mean * (self.b / total) * (total + self.n) / (total + 1)
+
+    def _in_scipy(self, stats: Any) -> Any:
+        require_memory(80 * np.max(self.n), "Adding up a beta-binomial tail", "use Beta(a, b) for the proportion")
+        return stats.betabinom(self.n, self.a, self.b)
+
+    def sf(self, k: ArrayLike) -> Values:
+        return self.replace(a=self.b, b=self.a).cdf(self.n - np.floor(numbers("k", k)) - 1)
+
+    def _draw(self, generator: np.random.Generator, shape: Shape) -> Values:
+        return generator.binomial(np.asarray(self.n, np.int64), generator.beta(self.a, self.b, shape))
+
+
+class DirichletMultinomial(Distribution):
+    """The count of each category in `n` trials that share one vector of probabilities, which is Dirichlet(alpha)."""
+
+    _event_axes: ClassVar = {"alpha": 1}
+    n: Values
+    alpha: Values
+
+    def __init__(self, n: ArrayLike, alpha: Parameter) -> None:
+        super().__init__(n=whole("n", n), alpha=Dirichlet(alpha).alpha)
+
+    def logpmf(self, k: ArrayLike) -> Values:
+        k = events("k", k, self.alpha.shape[-1:])
+        counts = (k >= 0) & (k == np.floor(k)) & np.isfinite(k)
+        safe = np.where(counts, k, 0)
+        mass = log_arrangements(safe) + log_multivariate_beta(self.alpha + safe) - log_multivariate_beta(self.alpha)
+        outside = np.where(np.isnan(k).any(axis=-1), np.nan, -np.inf)
+        return np.where(counts.all(axis=-1) & (safe.sum(axis=-1) == self.n), mass, outside)[()]
+
+    def pmf(self, k: ArrayLike) -> Values:
+        return np.exp(self.logpmf(k))
+
+    def mean(self) -> np.ndarray:
+        return np.expand_dims(self.n, -1) * Dirichlet(self.alpha).mean()
+
+    def var(self) -> np.ndarray:
+        """The variance of each count."""
+        return np.expand_dims(self.n * (self.n + self.alpha.sum(axis=-1)), -1) * Dirichlet(self.alpha).var()
+
+    def _draw(self, generator: np.random.Generator, shape: Shape) -> Values:
+        return generator.multinomial(np.asarray(self.n, np.int64), Dirichlet(self.alpha).rvs(shape, rng=generator))
+
+
+class Lomax(Positive):
+    """An exponential time whose rate is Gamma(shape, scale). It exceeds x with probability (1 + x / scale)^-shape."""
+
+    _law = Law.LOMAX
+    shape: Values
+    scale: Values
+
+    def __init__(self, shape: Parameter, scale: Parameter = 1.0) -> None:
+        super().__init__(shape=positive("shape", shape), scale=positive("scale", scale))
+
+    def _tail(self, x: np.ndarray, upper: bool) -> Values:
+        log_above = -self.shape * np.log1p(x / self.scale)
+        return np.exp(log_above) if upper else -np.expm1(log_above)
+
+    def _quantile(self, q: np.ndarray, upper: bool) -> Values:
+        return self.scale * np.expm1(-(np.log(q) if upper else np.log1p(-q)) / self.shape)
+
+    def _moments(self) -> tuple[Values, Values]:
+        mean = self.scale / np.maximum(self.shape - 1, 0)
+        return mean, mean**2 * self.shape / np.maximum(self.shape - 2, 0)
+
+    def _draw(self, generator: np.random.Generator, shape: Shape) -> Values:
+        return self.scale * np.expm1(generator.standard_exponential(shape) / self.shape)
+
+
+class MultivariateT(Density):
+    """mu + N(0, dispersion) / sqrt(g), where g is a chi-square on `df` degrees of freedom, divided by df."""
+
+    _event_axes: ClassVar = {"mu": 1, "dispersion": 2}
+    df: Values
+    mu: Values
+    dispersion: Values
+
+    def __init__(self, df: Parameter, mu: Parameter, dispersion: Parameter) -> None:
+        matrix = covariance("dispersion", dispersion)
+        super().__init__(df=positive("df", df), mu=vector("mu", mu, matrix), dispersion=matrix)
+
+    @property
+    def dimension(self) -> int:
+        return self.dispersion.shape[-1]
+
+    @cached_property
+    def _factor(self) -> np.ndarray:
+        return np.linalg.cholesky(self.dispersion)
+
+    @property
+    def marginals(self) -> StudentT:
+        """The law of each component, along the last axis."""
+        scale = np.sqrt(np.diagonal(self.dispersion, axis1=-2, axis2=-1))
+        return StudentT(np.expand_dims(self.df, -1), self.mu, scale)
+
+    def logpdf(self, x: ArrayLike) -> Values:
+        half = self.dimension / 2
+        z = transform(np.linalg.inv(self._factor), events("x", x, (self.dimension,)) - self.mu)
+        constant = special.gammaln(half) - special.betaln(half, self.df / 2) - half * np.log(np.pi * self.df)
+        return (
+            constant - half_log_determinant(self._factor) - (self.df / 2 + half) * np.log1p(np.vecdot(z, z) / self.df)
+        )
+
+    def support(self) -> tuple[float, float]:
+        return -np.inf, np.inf
+
+    def mean(self) -> np.ndarray:
+        return self.marginals.mean()
+
+    def var(self) -> np.ndarray:
+        """The variance of each component."""
+        return self.marginals.var()
+
+    def _draw(self, generator: np.random.Generator, shape: Shape) -> Values:
+        normal = transform(self._factor, generator.standard_normal((*shape, self.dimension)))
+        return self.mu + normal * np.sqrt(self.df / generator.chisquare(self.df, shape))[..., None]
