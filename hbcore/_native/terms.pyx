@@ -40,14 +40,16 @@ cdef inline void unwhiten(const Term* term, double* matrix, double* scratch) noe
 
 cdef class MixedObjective(Objective):
     """`blocks` gives, for each grouping factor, the widths of its terms. A point is their packed covariances, in that
-    order, and then `n_free` other parameters. A subclass defines `guess`, `value_at` and `differentiate`.
+    order, then `n_positive` parameters that may reach zero, then `n_free` others. A subclass defines `guess`,
+    `value_at` and `differentiate`.
     """
 
-    def __init__(self, Equations equations not None, blocks, Py_ssize_t n_free=0):
+    def __init__(self, Equations equations not None, blocks, Py_ssize_t n_free=0, Py_ssize_t n_positive=0):
         cdef Gram gram = equations.gram
         cdef Py_ssize_t f, t = 0, start, k, widest = 0, p = gram.width[gram.n_factors]
         widths = [width for factor in blocks for width in factor]
-        self.arena, self.cone, self.gram, self.equations = Arena(), Cone(widths, n_free), gram, equations
+        self.arena, self.gram, self.equations = Arena(), gram, equations
+        self.cone = Cone(widths + [1] * n_positive, n_free)
         equations.reduced.cancelled = &self.cancelled
         self.n_terms = len(widths)
         self.terms = <Term*>self.arena.zeros(self.n_terms * sizeof(Term))
@@ -169,7 +171,8 @@ cdef class MixedObjective(Objective):
         cdef double ratio, observed_trace, expected_trace
         cdef Term* term
         memset(gradient, 0, n * sizeof(double))
-        memset(self.observed_part, 0, n * sizeof(double))
+        for i in range(n):
+            self.observed_part[i], self.stretch[i] = 0, 1
         for t in range(self.gram.n_factors):
             self.gram.apply_precision(t, self.v, self.work)
         for t in range(self.n_terms):

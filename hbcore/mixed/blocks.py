@@ -9,19 +9,24 @@ _AFFORDABLE = 2e5  # a factorisation this cheap makes a default run last a secon
 _PATIENCE = 2.0  # sweeps of separate blocks that one joint factorisation may cost, for the sake of independent draws
 
 
-def plan_blocks(form: StandardForm) -> list[tuple[Layout, int, int]]:
-    """Each block's layout, and the fewest and the most rounds of variance updates that it should make in a sweep."""
+def plan_blocks(form: StandardForm, constant_weights: bool) -> list[tuple[Layout, int, int]]:
+    """Each block's layout, and the fewest and the most rounds of variance updates that it should make in a sweep.
+
+    Without `constant_weights`, every evaluation also passes over the rows, and no levels can be pooled.
+    """
     gram, groups = form.gram, form.by_size
     widths = [len(group.factor.columns) for group in groups]
     effects: float = (8 + form.p) * gram.size
     sweep = effects + sum(
         2 * gram.n_pairs(f, g) * widths[f] * widths[g] for f, g in combinations(range(len(groups)), 2)
     )
-    related = [_alone(form, f) for f in range(len(groups)) if not gram.is_block_diagonal(f)]
+    related = [_alone(form, f, constant_weights) for f in range(len(groups)) if not gram.is_block_diagonal(f)]
     sweep += 2 * sum(layout.cost for layout in related)
+    rows = 0 if constant_weights else (8 + form.p) * form.n
+    sweep += 3 * rows
     limit = max(_AFFORDABLE, _PATIENCE * sweep) if len(groups) > 1 else float("inf")
-    if whole := lay_out(gram, range(len(groups)), True, limit):
-        return [(whole, _spare_rounds(effects, whole), 1000)]
+    if whole := lay_out(gram, range(len(groups)), constant_weights, limit):
+        return [(whole, _spare_rounds(effects, whole.cost + rows), 1000)]
 
     layouts: list[Layout] = []
     for f in range(len(groups)):
@@ -29,16 +34,18 @@ def plan_blocks(form: StandardForm) -> list[tuple[Layout, int, int]]:
         for layout in sorted(
             layouts, key=lambda x: gram.n_pairs(x.members[0], f) / groups[x.members[0]].factor.n_levels
         ):
-            if joined := lay_out(gram, [*layout.members, f], True, layout.cost + max(_AFFORDABLE, sweep) / 2):
+            if joined := lay_out(
+                gram, [*layout.members, f], constant_weights, layout.cost + max(_AFFORDABLE, sweep) / 2
+            ):
                 layouts[layouts.index(layout)] = joined
                 break
         else:
-            layouts.append(_alone(form, f))
-    return [(x, _spare_rounds(sweep / len(layouts), x), _useful_rounds(form, sweep, x)) for x in layouts]
+            layouts.append(_alone(form, f, constant_weights))
+    return [(x, _spare_rounds(sweep / len(layouts), x.cost + rows), _useful_rounds(form, sweep, x)) for x in layouts]
 
 
-def _alone(form: StandardForm, f: int) -> Layout:
-    layout = lay_out(form.gram, [f], True)
+def _alone(form: StandardForm, f: int, pool: bool) -> Layout:
+    layout = lay_out(form.gram, [f], pool)
     assert layout is not None
     return layout
 
@@ -49,6 +56,6 @@ def _useful_rounds(form: StandardForm, sweep: float, layout: Layout) -> int:
     return int(max(2, count / 3, max(_AFFORDABLE, sweep) / (3 * layout.cost + 1000)))
 
 
-def _spare_rounds(other_work: float, layout: Layout) -> int:
+def _spare_rounds(other_work: float, evaluation: float) -> int:
     """Rounds that cost little beside the rest of a sweep."""
-    return int(min(max(other_work / (6 * layout.cost + 2000), 1), 4))
+    return int(min(max(other_work / (6 * evaluation + 2000), 1), 4))

@@ -1,17 +1,21 @@
-"""REML and ML estimates of a Gaussian model, in the user's units."""
+"""What every point estimate of a mixed model offers to `MixedFit`, whatever its family and method."""
 
-import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cached_property
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 from scipy.linalg import lapack
 
-from hbcore._native.reml import Likelihood
+from hbcore._native.terms import MixedObjective
 from hbcore.mixed.effort import run_job
+from hbcore.mixed.information import Information
 from hbcore.mixed.restarts import maximise
-from hbcore.mixed.standard import Group, Response, StandardForm
+from hbcore.mixed.standard import Group
+
+if TYPE_CHECKING:
+    from hbcore.mixed.engine import Engine
 
 T = TypeVar("T")
 
@@ -22,80 +26,114 @@ _GAIN_IF_DEAR = 1e-6
 CONVERGED_GAIN = 1e-6
 
 
-class Estimate:
-    """The maximum of the likelihood. `point` holds each term's covariance over sigma^2, in standard form."""
+class Estimate(ABC):
+    """The maximum of a `MixedObjective`. `point` starts with each term's covariance, in standard form, over `variance`."""
 
-    def __init__(self, form: StandardForm, response: Response, restricted: bool) -> None:
-        self.form, self.response, self.restricted = form, response, restricted
-        self.degrees_of_freedom = form.n - form.p * restricted
-        tolerance = _GAIN_IF_CHEAP if form.layout.cost < _CHEAP else _GAIN_IF_DEAR
-        likelihood = self.likelihood()
-        self.point, value, self.gain = self.run(likelihood, lambda: maximise(form, likelihood, tolerance))
-        if not math.isfinite(value):
-            raise ValueError(
-                f"the random effects reproduce {form.design.response_name} exactly, so the residual variance is zero "
-                "and the likelihood has no maximum; keep one row for each group"
-            )
-        self.n_evaluations = likelihood.n_evaluations
-        self.variance = likelihood.variance * response.scale**2  # of a residual of mean weight
-        self._effects, self._fixed_root, self.roots = likelihood.state()
-        self.ranks = likelihood.ranks()
-        self.loglik = value + form.log_weights / 2 - self.degrees_of_freedom * math.log(response.scale)
-        if restricted:  # lme4's criterion depends on the scale of X
-            self.loglik += form.log_fixed_scale
+    method: str  # as `fit` names it
+    method_in_words: str
+    loglik: float
+    variance = 1.0  # the user's units of a standard variance of one
+    scale = 1.0  # the same for effects
 
-    def likelihood(self) -> Likelihood:
-        """A new workspace: an estimate keeps no factor, and any thread can use it."""
-        form, response = self.form, self.response
-        blocks = [group.factor.blocks for group in form.by_size]
-        return Likelihood(
-            form.layout, blocks, response.right_side, response.total_squares, self.restricted, form.known_scale
+    def __init__(self, engine: "Engine", cost: float) -> None:
+        """`cost` is that of one evaluation, in nanoseconds. Leaves the objective's maximum in `loglik`."""
+        self.engine, self.form, self._cost = engine, engine.form, cost
+        objective = self.objective()
+        tolerance = _GAIN_IF_CHEAP if cost < _CHEAP else _GAIN_IF_DEAR
+        self.point, self.loglik, self.gain = self.run(
+            objective, lambda: maximise(self.form, objective, tolerance, cost)
         )
+        self.n_evaluations, self.ranks = objective.n_evaluations, objective.ranks()
+        self._effects, self.fixed_root, self.roots = objective.state()
+        self.variance = self.variance_at(objective)
 
-    def run(self, likelihood: Likelihood, job: Callable[[], T]) -> T:
-        layout = self.form.layout
-        count = sum(k * k for group in self.form.groups for k in group.factor.blocks)
-        return run_job(job, likelihood.cancel, layout.cost + count**3, layout.pattern.widest)
+    @abstractmethod
+    def objective(self) -> MixedObjective:
+        """A new workspace: an estimate keeps no factor, and any thread can use it."""
+
+    @abstractmethod
+    def refit(self, y: np.ndarray) -> "Estimate":
+        """For a new response, given for the rows in use."""
+
+    @property
+    @abstractmethod
+    def beta(self) -> np.ndarray: ...
+
+    @cached_property
+    def beta_covariance(self) -> np.ndarray:
+        return self.variance * self.fixed_covariance(self.fixed_root)
 
     @property
     def sigma(self) -> float:
-        return 1.0 if self.form.known_scale else math.sqrt(self.variance * self.form.mean_weight)
+        return 1.0
+
+    @property
+    def extras(self) -> dict[str, float]:
+        """The family's own parameters, other than sigma."""
+        return {}
+
+    @property
+    def n_parameters(self) -> int:
+        n_covariances = sum(k * (k + 1) // 2 for group in self.form.groups for k in group.factor.blocks)
+        return self.form.p + n_covariances + self.engine.has_sigma + len(self.extras)
 
     @property
     def singular(self) -> bool:
         return sum(self.ranks) < sum(len(root) for root in self.roots)
 
-    @cached_property
-    def beta(self) -> np.ndarray:
-        standard = self.response.origin + self.response.scale * self._effects[self.form.fixed_equations]
-        return self.form.fixed.to_user @ standard
+    def fault(self) -> str | None:
+        """Why this is not the maximum, if it is not."""
+        if self.gain <= CONVERGED_GAIN:
+            return None
+        if np.isfinite(self.gain):
+            return f"the log-likelihood may be {self.gain:.1g} below its maximum; simplify the model, or use sample()"
+        return "the optimality conditions could not be checked; simplify the model, or use sample()"
 
-    @cached_property
-    def beta_covariance(self) -> np.ndarray:
-        return self.variance * fixed_covariance(self.form, self._fixed_root)
+    def notes(self) -> list[str]:
+        """Lines for the summary, on how the estimate was made."""
+        return []
+
+    def variance_at(self, objective: MixedObjective) -> float:
+        """`variance` at the objective's latest point."""
+        return 1.0
+
+    def other_steps(self) -> dict[int, float]:
+        """For the coordinates of `point` past the covariances: a typical size of each whose error matters."""
+        return {}
+
+    def run(self, objective: MixedObjective, job: Callable[[], T]) -> T:
+        return run_job(
+            job,
+            objective.cancel,
+            self._cost + sum(k**2 for k in self.form.widths) ** 3,
+            self.form.layout.pattern.widest,
+        )
 
     def effects(self, group: Group) -> np.ndarray:
         standard = self._effects[group.equations].reshape(group.factor.n_levels, -1)
-        return self.response.scale * standard @ group.to_user.T
+        return self.scale * standard @ group.to_user.T
 
     def root(self, group: Group) -> np.ndarray:
         """Times its transpose, the covariance of a level's effects."""
-        return math.sqrt(self.variance) * group.to_user @ self.roots[group.index]
+        return self.variance**0.5 * group.to_user @ self.roots[group.index]
+
+    @cached_property
+    def information(self) -> Information:
+        return Information(self)
 
     @cached_property
     def _error_blocks(self) -> list[np.ndarray]:
-        likelihood = self.likelihood()
-        return self.run(likelihood, lambda: likelihood.error_blocks(self.point))
+        objective = self.objective()
+        return self.run(objective, lambda: objective.error_blocks(self.point))
 
     def error_variances(self, group: Group) -> np.ndarray:
         """Var(BLUP - u) for each effect, the uncertainty of the fixed effects included."""
         root = self.root(group)
         return (root @ self._error_blocks[group.index] * root).sum(axis=2)
 
-
-def fixed_covariance(form: StandardForm, fixed_root: np.ndarray) -> np.ndarray:
-    """The covariance of the estimate of beta, over sigma^2."""
-    if not form.p:
-        return fixed_root
-    half = form.fixed.to_user @ lapack.dtrtri(np.tril(fixed_root), lower=True)[0].T
-    return half @ half.T
+    def fixed_covariance(self, fixed_root: np.ndarray) -> np.ndarray:
+        """The covariance of the estimate of beta at known variances, over `variance`."""
+        if not self.form.p:
+            return fixed_root
+        half = self.form.fixed.to_user @ lapack.dtrtri(np.tril(fixed_root), lower=True)[0].T
+        return half @ half.T

@@ -11,8 +11,8 @@ from hbcore._checks import as_choice
 from hbcore._report import Report, Reportable
 from hbcore._runtime import ConvergenceWarning, warn
 from hbcore.mixed import prediction, summaries
-from hbcore.mixed.estimate import CONVERGED_GAIN, Estimate
-from hbcore.mixed.information import Information, Variances
+from hbcore.mixed.estimate import Estimate
+from hbcore.mixed.information import Variances
 from hbcore.mixed.standard import Group
 
 if TYPE_CHECKING:
@@ -30,12 +30,12 @@ class MixedFit(Reportable):
 
     def __init__(self, estimate: Estimate) -> None:
         self._estimate, self._form = estimate, estimate.form
-        if not self.converged:
-            warn(f"The fit did not converge: {summaries.why_not_converged(estimate)}", ConvergenceWarning)
+        if fault := estimate.fault():
+            warn(f"The fit did not converge: {fault}.", ConvergenceWarning)
 
     @property
     def method(self) -> str:
-        return "reml" if self._estimate.restricted else "ml"
+        return self._estimate.method
 
     @property
     def loglik(self) -> float:
@@ -48,8 +48,8 @@ class MixedFit(Reportable):
 
     @property
     def n_parameters(self) -> int:
-        """Fixed effects, variances and covariances."""
-        return self._form.p + len(self._estimate.point) + (not self._form.known_scale)
+        """Fixed effects, variances and covariances, and those of the family."""
+        return self._estimate.n_parameters
 
     @property
     def aic(self) -> float:
@@ -62,7 +62,7 @@ class MixedFit(Reportable):
     @property
     def converged(self) -> bool:
         """Whether the optimality conditions hold: no feasible step promises 1e-6 more log-likelihood."""
-        return self._estimate.gain <= CONVERGED_GAIN
+        return self._estimate.fault() is None
 
     @property
     def singular(self) -> bool:
@@ -71,8 +71,13 @@ class MixedFit(Reportable):
 
     @property
     def sigma(self) -> float:
-        """The residual standard deviation of a row of weight one. With `known_se` it is one."""
+        """The residual standard deviation of a row of weight one. It is one if the model has none to estimate."""
         return self._estimate.sigma
+
+    @property
+    def family_parameters(self) -> dict[str, float]:
+        """Those other than sigma, such as the negative binomial's `dispersion`."""
+        return self._estimate.extras
 
     @property
     def dropped(self) -> list[str]:
@@ -109,10 +114,6 @@ class MixedFit(Reportable):
         return {g.factor.name: _by_level(g, np.sqrt(self._estimate.error_variances(g))) for g in self._form.groups}
 
     @cached_property
-    def _information(self) -> Information:
-        return Information(self._estimate)
-
-    @cached_property
     def components(self) -> "pd.DataFrame":
         """Each variance and covariance, and the same as an sd or a correlation, with standard errors.
 
@@ -128,14 +129,14 @@ class MixedFit(Reportable):
             )
         ]
         labels = [(group.factor.name, group.factor.columns[a], group.factor.columns[b]) for group, a, b in entries]
-        labels += [] if self._form.known_scale else [("Residual", "", "")]
+        labels += [("Residual", "", "")] * self._estimate.engine.has_sigma
 
         def values(variances: Variances) -> np.ndarray:
             pairs = [_entry(variances.groups[group.index], a, b) for group, a, b in entries]
             return np.ravel([*pairs, (variances.residual, math.sqrt(variances.residual))][: len(labels)])
 
-        estimates = values(self._information.estimates).reshape(-1, 2)
-        errors = np.sqrt(self._information.variance_of(values)).reshape(-1, 2)
+        estimates = values(self._estimate.information.estimates).reshape(-1, 2)
+        errors = np.sqrt(self._estimate.information.variance_of(values)).reshape(-1, 2)
         errors[errors <= 1e-9 * np.abs(estimates)] = np.nan
         return _pandas().DataFrame(
             {"var_cov": estimates[:, 0], "se": errors[:, 0], "sd_corr": estimates[:, 1], "sd_corr_se": errors[:, 1]},
@@ -143,13 +144,14 @@ class MixedFit(Reportable):
         )
 
     def tests(self, df: str = "satterthwaite") -> "pd.DataFrame":
-        """A t test of each fixed effect against zero."""
+        """A t test of each fixed effect against zero; a z test, with infinite df, if the model has no sigma."""
         from scipy.special import stdtr
 
         as_choice("df", df, ["satterthwaite"])
         variances = self._estimate.beta_covariance.diagonal()
-        with np.errstate(divide="ignore"):
-            freedom = 2 / self._information.variance_of(lambda at: at.beta.diagonal() / variances)
+        freedom = np.full(len(variances), np.inf)
+        if self._estimate.engine.has_sigma:
+            freedom = 2 / self._estimate.information.variance_of(lambda at: at.beta.diagonal() / variances)
         t = self._estimate.beta / np.sqrt(variances)
         columns = {"estimate": self.fixed, "se": self.se, "df": freedom, "t": t, "p": 2 * stdtr(freedom, -np.abs(t))}
         return _pandas().DataFrame(columns)
@@ -161,7 +163,8 @@ class MixedFit(Reportable):
         """
         rows = prediction.encode(self._form, data, groups)
         effects = [self._estimate.effects(group) for group in self._form.groups]
-        return prediction.align(rows, prediction.linear_predictor(rows, self._estimate.beta, effects))
+        eta = prediction.linear_predictor(rows, self._estimate.beta, effects)
+        return prediction.align(rows, self._estimate.engine.family.mean(eta))
 
     def refit(self, y: ArrayLike) -> "MixedFit":
         """The same model fitted to a new response: a value for each row of the table, or for each row that was used."""
@@ -169,14 +172,14 @@ class MixedFit(Reportable):
         values = np.array(y)
         if values.dtype.kind not in "biuf":
             raise TypeError(f"y must hold numbers, not {values.dtype}")
-        if values.shape not in ((form.n,), (design.n_input,)):
+        if values.shape not in [(n, *design.y.shape[1:]) for n in (form.n, design.n_input)]:
             raise ValueError(f"y must hold one value for each of {design.n_input:,} rows, not shape {values.shape}")
         values = (values if len(values) == form.n else values[design.rows]).astype(float, copy=False)
-        return MixedFit(Estimate(form, form.standardise(values), self._estimate.restricted))
+        return MixedFit(self._estimate.refit(values))
 
     def summary(self) -> Report:
         """What `print(fit)` shows."""
-        return summaries.describe_fit(self._estimate, self.converged, self.aic, self.bic)
+        return summaries.describe_fit(self._estimate, self.aic, self.bic)
 
     _report = summary
 

@@ -10,18 +10,19 @@ from hbcore.mixed.related import RelatedFactor
 from hbcore.mixed.standard import Group, StandardForm
 
 
-def check_groups(form: StandardForm) -> None:
+def check_groups(form: StandardForm, has_residual: bool) -> None:
+    """A binary outcome counts as having a residual: nothing can be told from more variation in one row."""
     independent = [group for group in form.groups if not isinstance(group.factor, RelatedFactor)]
     for group in independent:
         name = group.factor.name
         if group.factor.n_levels == 1:
             raise ValueError(f"{name} has only one level, so its variance cannot be identified; remove its term")
-        if not form.known_scale and group.factor.n_levels == form.n:
+        if has_residual and group.factor.n_levels == form.n:
             raise ValueError(
                 f"{name} has one row for each level, so its variance cannot be identified apart from the residual "
                 "variance; remove its term, or give relations or known_se"
             )
-        if not form.known_scale and _mimics_residuals(form, group):
+        if has_residual and _mimics_residuals(form, group):
             raise ValueError(
                 f"{name} has no more rows in a level than effects ({listing(group.factor.columns)}), so their "
                 "covariance cannot be identified apart from the residual variance; remove a slope"

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from hbcore._native.reml import Likelihood
-from hbcore.mixed.estimate import Estimate, fixed_covariance
+from hbcore._native.terms import MixedObjective
+
+if TYPE_CHECKING:
+    from hbcore.mixed.estimate import Estimate
 
 _STEP = 1e-4  # relative; central differences of the exact gradient then have about eight digits
 
@@ -27,60 +30,74 @@ class Information:
     of its error is independent of theirs, with relative variance 2 / (degrees of freedom).
     """
 
-    def __init__(self, estimate: Estimate) -> None:
-        self._estimate = estimate
-        terms = [(group.index, term) for group in estimate.form.by_size for term in group.terms]
-        self._terms = terms
+    def __init__(self, estimate: "Estimate") -> None:
+        self._estimate, self._others = estimate, estimate.other_steps()
+        self._terms = [(group.index, term) for group in estimate.form.by_size for term in group.terms]
         self._moves = [
             (place, move)
-            for place, ((index, term), rank) in enumerate(zip(terms, estimate.ranks, strict=True))
+            for place, ((index, term), rank) in enumerate(zip(self._terms, estimate.ranks, strict=True))
             for move in _moves(estimate.roots[index][term, term], rank)
         ]
-        likelihood = estimate.likelihood()
+        objective, count = estimate.objective(), len(self._moves) + len(self._others)
         ends = estimate.run(
-            likelihood,
-            lambda: [[self._probe(likelihood, *move, sign) for sign in (1, -1)] for move in self._moves],
+            objective, lambda: [[self._probe(objective, i, step) for step in (_STEP, -_STEP)] for i in range(count)]
         )
         self._pairs = [(above[1], below[1]) for above, below in ends]
-        count = len(ends)
         hessian = np.reshape([below[0] - above[0] for above, below in ends], (count, count)) / (2 * _STEP)
         self._root = _inverse_root((hessian + hessian.T) / 2)
-        roots = [estimate.root(group) for group in estimate.form.by_size]
-        self.estimates = Variances(estimate.sigma**2, [root @ root.T for root in roots], estimate.beta_covariance)
+        self.estimates = self._variances(estimate.variance, estimate.roots, estimate.fixed_root)
 
-    def _probe(self, likelihood: Likelihood, place: int, move: np.ndarray, sign: int) -> tuple[np.ndarray, Variances]:
-        """The gradient along every move, and the variances, one step away."""
-        estimate, form = self._estimate, self._estimate.form
-        roots = [root.copy() for root in estimate.roots]
-        parts = [roots[index][term, term] for index, term in self._terms]
-        parts[place] += sign * _STEP * move
-        packed = [(part @ part.T)[np.tri(len(part), dtype=bool)] for part in parts]
-        gradient = likelihood.evaluate(np.concatenate(packed))[1]
-        by_root = []
-        for part, own in zip(parts, np.split(gradient, np.cumsum([len(x) for x in packed])), strict=False):
-            lower = np.zeros_like(part)
-            lower[np.tri(len(part), dtype=bool)] = own
-            by_root.append((lower + lower.T) @ part)
-        variance = likelihood.variance * estimate.response.scale**2
+    def _variances(self, variance: float, roots: list[np.ndarray], fixed_root: np.ndarray) -> Variances:
+        form = self._estimate.form
         user_roots = [group.to_user @ root for group, root in zip(form.by_size, roots, strict=True)]
-        return np.array([np.vdot(by_root[other], along) for other, along in self._moves]), Variances(
+        return Variances(
             variance * form.mean_weight,
             [variance * root @ root.T for root in user_roots],
-            variance * fixed_covariance(form, likelihood.state()[1]),
+            variance * self._estimate.fixed_covariance(fixed_root),
         )
+
+    def _probe(self, objective: MixedObjective, coordinate: int, step: float) -> tuple[np.ndarray, Variances]:
+        """The gradient by every coordinate, and the variances, one step away."""
+        estimate = self._estimate
+        point, roots = estimate.point.copy(), [root.copy() for root in estimate.roots]
+        parts = [roots[index][term, term] for index, term in self._terms]
+        if coordinate < len(self._moves):
+            place, move = self._moves[coordinate]
+            parts[place] += step * move
+        else:
+            place, size = list(self._others.items())[coordinate - len(self._moves)]
+            point[place] += step * size
+        masks = [np.tri(len(part), dtype=bool) for part in parts]
+        ends = np.cumsum([mask.sum() for mask in masks], dtype=int)
+        for part, mask, own in zip(parts, masks, np.split(point, ends), strict=False):
+            own[:] = (part @ part.T)[mask]
+        gradient, by_root = objective.evaluate(point)[1], []
+        for part, mask, own in zip(parts, masks, np.split(gradient, ends), strict=False):
+            lower = np.zeros_like(part)
+            lower[mask] = own
+            by_root.append((lower + lower.T) @ part)
+        slopes = [np.vdot(by_root[place], move) for place, move in self._moves]
+        slopes += [gradient[place] * size for place, size in self._others.items()]
+        return np.array(slopes), self._variances(estimate.variance_at(objective), roots, objective.state()[1])
+
+    def covariance_of_others(self) -> np.ndarray:
+        """Of the coordinates in the estimate's `other_steps`."""
+        half = self._root[len(self._moves) :] * np.array(list(self._others.values()))[:, None]
+        return half @ half.T
 
     def variance_of(self, function: Callable[[Variances], np.ndarray]) -> np.ndarray:
         """The sampling variance of each item of a vector. NaN if the information is singular."""
         at = self.estimates
         slopes = [(function(above) - function(below)) / (2 * _STEP) for above, below in self._pairs]
         total = np.square(self._root.T @ np.reshape(slopes, (len(slopes), len(function(at))))).sum(axis=0)
-        if self._estimate.form.known_scale:
+        form = self._estimate.form
+        if not self._estimate.engine.has_sigma:
             return total
         above, below = (
             function(Variances(c * at.residual, [c * G for G in at.groups], c * at.beta))
             for c in (1 + _STEP, 1 - _STEP)
         )
-        return total + ((above - below) / (2 * _STEP)) ** 2 * 2 / self._estimate.degrees_of_freedom
+        return total + ((above - below) / (2 * _STEP)) ** 2 * 2 / (form.n - form.p * (self._estimate.method == "reml"))
 
 
 def _moves(root: np.ndarray, rank: int) -> list[np.ndarray]:

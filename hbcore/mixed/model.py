@@ -7,18 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from hbcore._checks import RngLike, as_choice, listing
+from hbcore._checks import RngLike, as_integer, listing
 from hbcore._report import Report, Reportable
 from hbcore._runtime import single_blas_thread, warn
 from hbcore.formula import build_design
 from hbcore.mcmc.chains import LATENT_MEMORY
-from hbcore.mixed.estimate import Estimate
+from hbcore.mixed.engine import Engine
+from hbcore.mixed.families import Family
 from hbcore.mixed.fit import MixedFit
+from hbcore.mixed.gaussian import GaussianEngine
 from hbcore.mixed.identifiability import check_against_fixed, check_groups
 from hbcore.mixed.posterior import MixedPosterior
 from hbcore.mixed.priors import Priors
 from hbcore.mixed.related import relate
-from hbcore.mixed.sampling import sample_gaussian
+from hbcore.mixed.sampling import sample
 from hbcore.mixed.standard import StandardForm
 from hbcore.mixed.summaries import describe_data
 
@@ -31,7 +33,8 @@ class MixedModel(Reportable):
     `data` is a pandas or Polars frame, an Arrow table or a dict of arrays. `weights` are precisions: row i has the
     residual variance sigma^2 / weights[i]. `known_se` gives each row's residual standard deviation outright, as in a
     meta-analysis. Either is a column's name or an array. `priors` is a dict under the posterior's names, and matters
-    only to `sample`. `contrasts` chooses the coding of factors by name, and `functions` adds to those of the formula.
+    only to `sample`. `family` is "gaussian", "binomial" (with the `link` "logit" or "probit"), "poisson" or
+    "negative_binomial". `contrasts` chooses the coding of factors by name, and `functions` adds to those of the formula.
     """
 
     def __init__(
@@ -40,6 +43,7 @@ class MixedModel(Reportable):
         data: Any,
         *,
         family: str = "gaussian",
+        link: str | None = None,
         weights: Any = None,
         known_se: Any = None,
         relations: Mapping[str, Any] | None = None,
@@ -47,10 +51,15 @@ class MixedModel(Reportable):
         contrasts: Mapping[str, str] | None = None,
         functions: Mapping[str, Callable] | None = None,
     ) -> None:
-        self.family = as_choice("family", family, ["gaussian"])
+        chosen = Family.named(family, link)
+        if known_se is not None and chosen.name != "gaussian":
+            raise ValueError(f"known_se is for the Gaussian family, not for {family!r}")
         if weights is not None and known_se is not None:
             raise ValueError("give weights or known_se, not both: known_se already fixes each row's variance")
-        build = partial(build_design, formula, data, contrasts=contrasts, functions=functions)
+        labelled = chosen.name == "binomial"
+        build = partial(
+            build_design, formula, data, contrasts=contrasts, functions=functions, categorical_response=labelled
+        )
         design = build(row_values={"weights": weights, "known_se": known_se})
         if weights is not None and not (used := design.row_values["weights"]).all():
             if not used.any():
@@ -58,16 +67,13 @@ class MixedModel(Reportable):
             weights = np.full(design.n_input, np.nan)  # a row of no weight is as good as missing
             weights[slice(None) if design.rows is None else design.rows] = np.where(used == 0, np.nan, used)
             design = build(row_values={"weights": weights})
-        if design.y.ndim != 1:
-            raise ValueError(f"the response {design.response_name} has several columns; a Gaussian model takes one")
 
         n, p = design.X.shape
         with single_blas_thread() if 5000 < n * (p * p + 1) < _THREADED_WORK else nullcontext():
             self._form = StandardForm(relate(design, relations))
-            check_groups(self._form)
-            self._response = self._form.standardise(design.y)
+            self._engine = _engine(self._form, chosen)
             if priors is not None:
-                self._priors = Priors(self._form, self._response, priors)
+                self._priors = self._engine.priors(priors)
         if self._form.dropped:
             warn(f"Dropped as collinear with earlier columns: {listing(self._form.dropped)}")
 
@@ -78,18 +84,22 @@ class MixedModel(Reportable):
     @cached_property
     def _priors(self) -> Priors:
         with single_blas_thread():
-            return Priors(self._form, self._response, None)
+            return self._engine.priors(None)
 
     @property
     def priors(self) -> dict[str, str]:
         """Each prior in words, defaults included."""
         return dict(self._priors.descriptions)
 
-    def fit(self, method: str = "reml") -> MixedFit:
-        """Estimate the variances by restricted ("reml") or full ("ml") maximum likelihood."""
-        restricted = as_choice("method", str(method).lower(), ["reml", "ml"]) == "reml"
+    def fit(self, method: str | None = None, *, quadrature: int = 1) -> MixedFit:
+        """Maximise the likelihood: for a Gaussian model the restricted one ("reml", the default) or the full ("ml").
+
+        Binary and count models use Laplace's approximation, or, if their only random term is one column, adaptive
+        Gauss-Hermite quadrature with more nodes than one.
+        """
+        quadrature = as_integer("quadrature", quadrature, minimum=1, maximum=100)
         check_against_fixed(self._form)
-        return MixedFit(Estimate(self._form, self._response, restricted))
+        return MixedFit(self._engine.estimate(method if method is None else str(method).lower(), quadrature))
 
     def sample(
         self,
@@ -108,9 +118,8 @@ class MixedModel(Reportable):
         If the draws of the random effects would take more than `latent_memory` bytes, they are thinned to fit; their
         means and standard deviations still cover every draw. Ctrl-C returns the draws so far, marked incomplete.
         """
-        return sample_gaussian(
-            self._form,
-            self._response,
+        return sample(
+            self._engine,
             self._priors,
             draws=draws,
             chains=chains,
@@ -123,4 +132,15 @@ class MixedModel(Reportable):
         )
 
     def _report(self) -> Report:
-        return describe_data(self._form, "Linear mixed model" if self._form.groups else "Linear model")
+        return describe_data(self._engine, self._engine.title.capitalize())
+
+
+def _engine(form: StandardForm, family: Family) -> Engine:
+    if family.kind is None:
+        check_groups(form, not form.known_scale)
+        return GaussianEngine(form, form.design.y)
+    from hbcore.mixed.discrete import DiscreteEngine
+
+    engine = DiscreteEngine(form, family, form.design.y)
+    check_groups(form, engine.counts.is_binary)
+    return engine

@@ -1,5 +1,6 @@
 """The result of `MixedModel.sample`."""
 
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -9,23 +10,36 @@ from hbcore._report import Report
 from hbcore._runtime import require_memory
 from hbcore.mcmc import Posterior, Run
 from hbcore.mixed import prediction
-from hbcore.mixed.standard import StandardForm
+from hbcore.mixed.engine import Engine
 from hbcore.mixed.summaries import describe_data
+
+_BATCH_VALUES = 2**18
 
 
 class MixedPosterior(Posterior):
-    """Holds `beta`, `sigma`, and for each grouping factor `sd_<group>`, `corr_<group>` and `u_<group>`."""
+    """Holds `beta`, `sigma` or `dispersion`, and for each grouping factor `sd_<group>`, `corr_<group>` and `u_<group>`."""
 
-    def __init__(self, run: Run, form: StandardForm, priors: dict[str, str]) -> None:
+    def __init__(self, run: Run, engine: Engine, priors: dict[str, str]) -> None:
         super().__init__(run)
-        self._form = form
+        self._engine, self._form = engine, engine.form
         self.priors = dict(priors)
 
     def predict(self, data: Any = None, *, groups: bool = True) -> np.ndarray:
         """The posterior mean of each row of `data`, by default the training table. See `MixedFit.predict`."""
         rows = prediction.encode(self._form, data, groups)
-        effects = [self.mean(f"u_{factor.name}") for factor in rows.factors]
-        return prediction.align(rows, prediction.linear_predictor(rows, self.mean("beta"), effects))
+        names = [f"u_{factor.name}" for factor in rows.factors]
+        family = self._engine.family
+        if family.link == "identity":
+            return prediction.align(
+                rows, prediction.linear_predictor(rows, self.mean("beta"), [*map(self.mean, names)])
+            )
+        beta = self["beta"][:, :: self.thinning(names[0]) if names else 1]
+        total, batch = np.zeros(len(rows.X)), max(_BATCH_VALUES // max(len(rows.X), 1), 1)
+        for chain, start in product(range(len(beta)), range(0, beta.shape[1], batch)):
+            part = np.s_[chain, start : start + batch]
+            eta = prediction.linear_predictor(rows, beta[part], [self[name][part] for name in names])
+            total += family.mean(eta).sum(axis=0)
+        return prediction.align(rows, total / (beta.shape[0] * beta.shape[1]))
 
     def overall_effects(self, data: Any = None, *, groups: bool = True, rng: RngLike = None) -> np.ndarray:
         """Draws of X beta + Z u, shaped (chain, draw, row), for the draws at which u was kept.
@@ -47,8 +61,7 @@ class MixedPosterior(Posterior):
         return prediction.align(rows, total)
 
     def _header(self) -> Report:
-        title = "Posterior of a linear mixed model" if self._form.groups else "Posterior of a linear model"
-        report = describe_data(self._form, title).heading("Priors")
+        report = describe_data(self._engine, f"Posterior of a {self._engine.title}").heading("Priors")
         width = max(map(len, self.priors))
         for name, description in self.priors.items():
             report.line(f" {name:{width}} ~ {description}")

@@ -10,12 +10,11 @@ from scipy.linalg import cho_solve, solve_triangular
 from hbcore._checks import hint, listing
 from hbcore.distributions import LKJ, HalfStudentT, InverseWishart, MultivariateNormal, Normal
 from hbcore.distributions.base import Continuous
-from hbcore.mixed.standard import Group, Response, StandardForm, starts_with_intercept
+from hbcore.mixed.standard import Group, StandardForm, starts_with_intercept
 
-# Default scales, in standard deviations of the response.
-_FIXED_SCALE = 10.0
-_SD_SCALE = 2.5
-_SD_DF = 3.0
+# The default half-t law of a standard deviation; its scale is in units of the spread.
+SD_SCALE = 2.5
+SD_DF = 3.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,32 +29,47 @@ class TermPrior:
     wishart: tuple[float, np.ndarray] | None = None  # df and the Cholesky factor of the scale, instead of the above
 
 
+@dataclass(frozen=True)
+class Scalar:
+    """A family's one positive parameter, which the sampler moves along with the variances."""
+
+    name: str
+    default: Continuous
+    unit: float  # a standard value of one, in the user's units
+    start: float  # standard
+    square_name: str | None = None  # for a prior on its square
+
+
+@dataclass(frozen=True, eq=False)
+class Units:
+    """On the scale of the linear predictor, which is the whitened X times `origin`, plus `scale` x the standard one."""
+
+    centre: float
+    spread: float
+    fixed_width: float  # of the default prior of beta
+    origin: np.ndarray
+    scale: float
+    scalar: Scalar | None
+
+
 class Priors:
     """`descriptions` says in words what each prior is."""
 
-    def __init__(self, form: StandardForm, response: Response, stated: Mapping[str, Any] | None) -> None:
+    def __init__(self, form: StandardForm, units: Units, stated: Mapping[str, Any] | None) -> None:
         if stated is not None and not isinstance(stated, Mapping):
             raise TypeError(f"priors must be a dict of distributions by name, not {type(stated).__name__}")
-        self._form, self._response, self._stated = form, response, dict(stated or {})
+        self._form, self.units, self._stated = form, units, dict(stated or {})
         self._check_names()
         self.descriptions: dict[str, str] = {}
-
-        y = response.y if form.design.offset is None else response.y - form.design.offset
-        self._constant = form.weighted(np.ones(form.n)) @ form.fixed.columns / form.n  # its coefficients
-        self._centre = float(y.mean()) if self._constant @ self._constant > 1 - 1e-9 else 0.0
-        deviations = y - self._centre
-        variance = deviations @ deviations / form.n
-        if form.known_scale:
-            variance += np.median(form.design.row_values["known_se"]) ** 2
-        self._spread = float(np.sqrt(variance))
-
         self.fixed_precision, self.fixed_side = self._fixed()
-        self.sigma = None if form.known_scale else self._residual(deviations)
+        self.scalar = None if units.scalar is None else self._scalar(units.scalar)
         by_group = {group: self._group(group) for group in form.groups}
         self.terms = [by_group[group] for group in form.by_size]
 
     def _check_names(self) -> None:
-        known = ["beta"] + ([] if self._form.known_scale else ["sigma", "sigma2"])
+        known = ["beta"]
+        if scalar := self.units.scalar:
+            known += filter(None, [scalar.name, scalar.square_name])
         known += [f"{kind}_{group.factor.name}" for group in self._form.groups for kind in ("sd", "var", "corr")]
         for name in self._stated:
             if name not in known:
@@ -63,14 +77,14 @@ class Priors:
 
     def _fixed(self) -> tuple[np.ndarray, np.ndarray]:
         """The precision P of the standard fixed effects, and P times their prior mean."""
-        form, response, stated = self._form, self._response, self._stated.get("beta")
-        width = _FIXED_SCALE * self._spread
-        mean = self._centre * self._constant
-        default = f"normal, with X beta about {self._centre:.4g} and sd {width:.4g} along each orthonormal column"
+        form, units, stated = self._form, self.units, self._stated.get("beta")
+        width = units.fixed_width
+        mean = np.zeros(form.p) if form.constant is None else units.centre * form.constant
+        default = f"normal, with X beta about {units.centre:.4g} and sd {width:.4g} along each orthonormal column"
         if stated is None:
             self.descriptions["beta"] = default
-            precision = np.eye(form.p) * (response.scale / width) ** 2
-            return precision, precision @ (mean - response.origin) / response.scale
+            precision = np.eye(form.p) * (units.scale / width) ** 2
+            return precision, precision @ (mean - units.origin) / units.scale
 
         to_user = form.fixed.to_user
         if isinstance(stated, Mapping):
@@ -81,23 +95,20 @@ class Priors:
             mean, covariance = _normal_moments(stated, form)
             self.descriptions["beta"] = repr(stated)
         weighted = cho_solve((np.linalg.cholesky(covariance), True), to_user).T if form.p else to_user
-        return response.scale**2 * weighted @ to_user, response.scale * weighted @ (mean - to_user @ response.origin)
+        return units.scale**2 * weighted @ to_user, units.scale * weighted @ (mean - to_user @ units.origin)
 
-    def _choose(self, sd_name: str, variance_name: str) -> tuple[str, Any]:
+    def _choose(self, sd_name: str, variance_name: str | None) -> tuple[str, Any]:
         if sd_name in self._stated and variance_name in self._stated:
             raise ValueError(f"priors has both {sd_name!r} and {variance_name!r}; give one")
-        name = variance_name if variance_name in self._stated else sd_name
+        name = variance_name if variance_name and variance_name in self._stated else sd_name
         return name, self._stated.get(name)
 
-    def _residual(self, deviations: np.ndarray) -> TermPrior:
-        form = self._form
-        name, law = self._choose("sigma", "sigma2")
-        if law is None:
-            spread = np.sqrt(form.mean_weight * form.weighted(deviations) @ deviations / form.n)
-            law = HalfStudentT(_SD_DF, _SD_SCALE * float(spread))
+    def _scalar(self, scalar: Scalar) -> TermPrior:
+        name, law = self._choose(scalar.name, scalar.square_name)
+        law = scalar.default if law is None else law
         self.descriptions[name] = repr(law)
-        unit = self._response.scale * np.sqrt(form.mean_weight)
-        return TermPrior(np.array([[1 / unit]]), np.array([0.7 * unit]), _scale_laws(name, law, 1), name == "sigma2")
+        start = np.array([scalar.start * scalar.unit])
+        return TermPrior(np.array([[1 / scalar.unit]]), start, _scale_laws(name, law, 1), name != scalar.name)
 
     def _group(self, group: Group) -> list[TermPrior]:
         factor, k = group.factor, len(group.factor.columns)
@@ -109,7 +120,7 @@ class Priors:
         if corr_name in self._stated and (max(factor.blocks) == 1 or isinstance(law, InverseWishart)):
             raise ValueError(f"priors names {corr_name!r}, but {factor.name} has no correlations that need a prior")
 
-        unit = self._response.scale
+        unit = self.units.scale
         from_user = solve_triangular(group.to_user, np.eye(k), check_finite=False) / unit
         standardised = _standardised_to_user(group)
         sizes = np.linalg.norm(standardised, axis=1)
@@ -125,11 +136,11 @@ class Priors:
 
         note = ""
         if law is None and corr_name not in self._stated:
-            law = HalfStudentT(_SD_DF, _SD_SCALE * self._spread)
+            law = HalfStudentT(SD_DF, SD_SCALE * self.units.spread)
             from_user, start = from_user @ standardised, np.full(k, 0.4 * unit)
             note = "" if np.array_equal(standardised, np.eye(k)) else ", for standardised columns"
         elif law is None:
-            law = HalfStudentT(_SD_DF, _SD_SCALE * self._spread * sizes)
+            law = HalfStudentT(SD_DF, SD_SCALE * self.units.spread * sizes)
         self.descriptions[name] = repr(law) + note
         if max(factor.blocks) > 1:
             self.descriptions[corr_name] = repr(correlation) + note

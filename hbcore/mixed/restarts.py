@@ -9,7 +9,7 @@ from itertools import islice
 
 import numpy as np
 
-from hbcore._native.reml import Likelihood
+from hbcore._native.terms import MixedObjective
 from hbcore.mixed.standard import StandardForm
 
 _FEW_LEVELS = 10
@@ -18,19 +18,21 @@ _MOST_RESTARTS = 16
 _BUDGET = 3e6  # restarts times the nanoseconds of one factorisation
 
 
-def maximise(form: StandardForm, likelihood: Likelihood, tolerance: float) -> tuple[np.ndarray, float, float]:
-    """As `Likelihood.maximise`, which is left at the point returned."""
-    best = latest = likelihood.maximise(tolerance)
-    widths = [k for group in form.by_size for k in group.factor.blocks]
+def maximise(
+    form: StandardForm, objective: MixedObjective, tolerance: float, cost: float
+) -> tuple[np.ndarray, float, float]:
+    """As `objective.maximise`, which is left at the point returned. `cost` is that of one evaluation."""
+    best = latest = objective.maximise(tolerance)
+    widths = form.widths
     collinear = max(form.inflations, default=0) > _COLLINEAR
-    if collinear or likelihood.ranks() != widths or any(g.factor.n_levels < _FEW_LEVELS for g in form.groups):
-        size = len(best[0])
-        count = min(_MOST_RESTARTS, 3 * size - 1, int(_BUDGET / (form.layout.cost + 30 * size**3)))
+    if collinear or objective.ranks() != widths or any(g.factor.n_levels < _FEW_LEVELS for g in form.groups):
+        size = sum(k * (k + 1) // 2 for k in widths)
+        count = min(_MOST_RESTARTS, 3 * size - 1, int(_BUDGET / (cost + 30 * size**3)))
         for start in islice(_starts(widths, form.inflations), max(count, 2 * collinear)):
-            latest = likelihood.maximise(tolerance, start)
+            latest = objective.maximise(tolerance, np.r_[start, best[0][size:]])
             if latest[1] > best[1] + 1e-6:
                 best = latest
-    return best if latest is best else likelihood.maximise(tolerance, best[0])
+    return best if latest is best else objective.maximise(tolerance, best[0])
 
 
 def _starts(widths: list[int], inflations: list[float]) -> Iterator[np.ndarray]:

@@ -5,35 +5,31 @@ from typing import Any
 
 import numpy as np
 
-from hbcore._native.gaussian_sampler import GaussianSampler, Setup
+from hbcore._native.mixed_sampler import Setup
 from hbcore.mcmc import Variable, run_chains
 from hbcore.mixed.blocks import plan_blocks
+from hbcore.mixed.engine import Engine
 from hbcore.mixed.posterior import MixedPosterior
 from hbcore.mixed.priors import Priors
-from hbcore.mixed.standard import Group, Response, StandardForm
+from hbcore.mixed.standard import Group
 
 
-def sample_gaussian(form: StandardForm, response: Response, priors: Priors, **settings: Any) -> MixedPosterior:
-    to_user = [group.to_user for group in form.by_size] + [form.fixed.to_user]
+def sample(engine: Engine, priors: Priors, **settings: Any) -> MixedPosterior:
+    form, units = engine.form, priors.units
+    engine.before_sampling()
+    to_user = [units.scale * part for part in [*(group.to_user for group in form.by_size), form.fixed.to_user]]
     setup = Setup(
-        plan_blocks(form),
-        response.right_side,
-        response.total_squares,
-        priors.terms,
-        priors.sigma,
-        priors.fixed_precision,
-        priors.fixed_side,
-        [response.scale * matrix for matrix in to_user],
-        form.fixed.to_user @ response.origin,
+        plan_blocks(form, engine.constant_weights),
+        priors,
+        to_user,
+        form.fixed.to_user @ units.origin,
+        [group.index for group in form.groups],
     )
-    variables = [Variable("beta", (form.p,), [form.fixed_names])] + [Variable("sigma")] * (not form.known_scale)
+    variables = [Variable("beta", (form.p,), [form.fixed_names])]
+    variables += [] if units.scalar is None else [Variable(units.scalar.name)]
     variables += [variable for group in form.groups for variable in _group_variables(group)]
-    return run_chains(
-        partial(GaussianSampler, setup, [group.index for group in form.groups]),
-        variables,
-        result=partial(MixedPosterior, form=form, priors=priors.descriptions),
-        **settings,
-    )
+    result = partial(MixedPosterior, engine=engine, priors=priors.descriptions)
+    return run_chains(partial(engine.sampler, setup), variables, result=result, **settings)
 
 
 def _group_variables(group: Group) -> list[Variable]:

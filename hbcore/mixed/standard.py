@@ -77,6 +77,8 @@ class StandardForm:
             columns.append((factor.codes, factor.n_levels, Z))
             first += size
         self.groups = sorted(self.by_size, key=lambda group: design.factors.index(group.factor))  # in formula order
+        self.blocks = [group.factor.blocks for group in self.by_size]
+        self.widths = [k for widths in self.blocks for k in widths]  # of all terms
         self.fixed_equations = slice(first, first + self.p)
         self.rows = Rows(columns, self.fixed.columns)
         self.gram = self.rows.cross_products(self.weights, [_precision(group.factor) for group in self.by_size])
@@ -116,6 +118,12 @@ class StandardForm:
                 factors = np.linalg.inv(square + 1e-12 * np.eye(len(square))).diagonal()
             found += [float(factors[term].max()) for term in group.terms]
         return found
+
+    @cached_property
+    def constant(self) -> np.ndarray | None:
+        """The coefficients of the whitened X that give a column of ones, if any do."""
+        coefficients = self.weighted(np.ones(self.n)) @ self.fixed.columns / self.n
+        return coefficients if coefficients @ coefficients > 1 - 1e-9 else None
 
     def weighted(self, values: np.ndarray) -> np.ndarray:
         return values if self.weights is None else self.weights * values

@@ -1,0 +1,60 @@
+from hbcore._native.arena cimport Arena
+from hbcore._native.covariance cimport CovariancePrior
+from hbcore._native.elliptical cimport Elliptical, Target
+from hbcore._native.equations cimport Equations
+from hbcore._native.gram cimport Gram
+from hbcore._native.rng cimport Rng
+from hbcore._native.sampler cimport Sampler
+
+
+cdef struct TermPrior:
+    Py_ssize_t factor, start
+    CovariancePrior prior
+
+
+cdef class Setup:
+    cdef Arena arena
+    cdef readonly Gram gram
+    cdef readonly list plan
+    cdef Py_ssize_t n_terms, widest
+    cdef TermPrior* terms
+    cdef bint has_scalar
+    cdef CovariancePrior scalar
+    cdef double* fixed_precision
+    cdef double* fixed_side
+    cdef double** to_user  # for each factor and then the fixed effects
+    cdef double* fixed_origin
+    cdef int* order
+
+
+cdef class Block(Target):
+    cdef Arena arena
+    cdef Setup setup
+    cdef Gram gram
+    cdef Equations equations
+    cdef readonly Elliptical kernel
+    cdef int* holds     # by factor, the fixed effects last
+    cdef double scalar  # sigma or the dispersion; one if the model has neither
+    cdef double unit    # the roots are relative to this
+    cdef double* scratch
+
+    cdef void start(self, Rng* rng) noexcept nogil
+    cdef double set_parameters(self, const double* x, bint relative) noexcept nogil
+    cdef int find_mode(self) except -1 nogil
+    cdef void subtract_others(self, const double* right_side, const double* u, double* side) noexcept nogil
+    cdef double inner_product(self, const double* x, const double* y) noexcept nogil
+
+
+cdef class MixedSampler(Sampler):
+    cdef Arena arena
+    cdef Setup setup
+    cdef readonly list owned
+    cdef Py_ssize_t n_blocks
+    cdef void** blocks
+    cdef int* block_of_factor
+    cdef double* u
+    cdef double* root
+
+    cdef int update(self, Block block, bint settle, bint learn) except -1 nogil
+    cdef int sweep(self, bint settle, bint learn) except -1 nogil
+    cdef int settle(self, Py_ssize_t iteration, Py_ssize_t warmup) except -1 nogil

@@ -1,0 +1,19 @@
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from hbcore._native.layout import Layout
+from hbcore._native.sampler import Sampler
+
+class Setup:
+    def __init__(
+        self,
+        plan: list[tuple[Layout, int, int]],
+        priors: Any,
+        to_user: Sequence[np.ndarray],
+        fixed_origin: np.ndarray,
+        order: Sequence[int],
+    ) -> None: ...
+
+class MixedSampler(Sampler): ...

@@ -1,0 +1,47 @@
+"""What `MixedModel` needs from the part that knows its family."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+from hbcore._native.mixed_sampler import Setup
+from hbcore._native.rng import Stream
+from hbcore._native.sampler import Sampler
+from hbcore.mixed.estimate import Estimate
+from hbcore.mixed.families import Family
+from hbcore.mixed.priors import Priors, Units
+from hbcore.mixed.standard import StandardForm
+
+
+class Engine(ABC):
+    """A design in standard form, with a response and its family."""
+
+    form: StandardForm
+    family: Family
+    has_sigma = False
+    constant_weights = False  # whether the sampler leaves the cross-products as they are
+
+    @property
+    @abstractmethod
+    def title(self) -> str:
+        """Such as "linear mixed model"."""
+
+    def notes(self) -> list[str]:
+        """Lines for a summary, on how the response was read."""
+        return []
+
+    @abstractmethod
+    def estimate(self, method: str | None, quadrature: int) -> Estimate: ...
+
+    @abstractmethod
+    def units(self) -> Units:
+        """What default priors scale with."""
+
+    def priors(self, stated: Mapping[str, Any] | None) -> Priors:
+        return Priors(self.form, self.units(), stated)
+
+    @abstractmethod
+    def sampler(self, setup: Setup, stream: Stream) -> Sampler: ...
+
+    def before_sampling(self) -> None:  # noqa: B027
+        """A place to warn."""

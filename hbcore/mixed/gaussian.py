@@ -1,0 +1,107 @@
+"""Models with normal errors: REML and ML estimates, and the collapsed Gibbs sampler."""
+
+import math
+from functools import cached_property
+
+import numpy as np
+
+from hbcore._checks import as_choice
+from hbcore._native.gaussian_sampler import GaussianSampler
+from hbcore._native.mixed_sampler import Setup
+from hbcore._native.reml import Likelihood
+from hbcore._native.rng import Stream
+from hbcore._native.terms import MixedObjective
+from hbcore.distributions import HalfStudentT
+from hbcore.mixed.engine import Engine
+from hbcore.mixed.estimate import Estimate
+from hbcore.mixed.families import Family
+from hbcore.mixed.priors import SD_DF, SD_SCALE, Scalar, Units
+from hbcore.mixed.standard import StandardForm
+
+_FIXED_SCALE = 10.0  # of the default prior, in standard deviations of the response
+
+
+class GaussianEngine(Engine):
+    family = Family("gaussian", "identity")
+    constant_weights = True
+
+    def __init__(self, form: StandardForm, y: np.ndarray) -> None:
+        if y.ndim != 1:
+            raise ValueError(f"the response {form.design.response_name} has several columns; this model takes one")
+        self.form, self.response, self.has_sigma = form, form.standardise(y), not form.known_scale
+
+    @property
+    def title(self) -> str:
+        return "linear mixed model" if self.form.groups else "linear model"
+
+    def notes(self) -> list[str]:
+        return [] if self.has_sigma else ["Residual standard deviations are known."]
+
+    def estimate(self, method: str | None, quadrature: int) -> Estimate:
+        if quadrature != 1:
+            raise ValueError("quadrature is for binary and count families; a Gaussian likelihood is exact without it")
+        return GaussianEstimate(self, as_choice("method", method or "reml", ["reml", "ml"]) == "reml")
+
+    def units(self) -> Units:
+        form, response = self.form, self.response
+        y = response.y if form.design.offset is None else response.y - form.design.offset
+        centre = float(y.mean()) if form.constant is not None else 0.0
+        deviations = y - centre
+        variance, scalar = deviations @ deviations / form.n, None
+        if self.has_sigma:
+            spread = math.sqrt(form.mean_weight * form.weighted(deviations) @ deviations / form.n)
+            unit = response.scale * math.sqrt(form.mean_weight)
+            scalar = Scalar("sigma", HalfStudentT(SD_DF, SD_SCALE * spread), unit, 0.7, square_name="sigma2")
+        else:
+            variance += np.median(form.design.row_values["known_se"]) ** 2
+        spread = math.sqrt(variance)
+        return Units(centre, spread, _FIXED_SCALE * spread, response.origin, response.scale, scalar)
+
+    def sampler(self, setup: Setup, stream: Stream) -> GaussianSampler:
+        return GaussianSampler(setup, self.response.right_side, self.response.total_squares, stream)
+
+
+class GaussianEstimate(Estimate):
+    """`variance` is that of a residual of mean weight."""
+
+    engine: GaussianEngine
+
+    def __init__(self, engine: GaussianEngine, restricted: bool) -> None:
+        form, self.scale, self.restricted = engine.form, engine.response.scale, restricted
+        self.method, self.method_in_words = ("reml", "REML") if restricted else ("ml", "maximum likelihood")
+        super().__init__(engine, form.layout.cost)
+        if not math.isfinite(self.loglik):
+            raise ValueError(
+                f"the random effects reproduce {form.design.response_name} exactly, so the residual variance is zero "
+                "and the likelihood has no maximum; keep one row for each group"
+            )
+        self.loglik += form.log_weights / 2 - (form.n - form.p * restricted) * math.log(self.scale)
+        if restricted:  # lme4's criterion depends on the scale of X
+            self.loglik += form.log_fixed_scale
+
+    def objective(self) -> Likelihood:
+        form, response = self.form, self.engine.response
+        return Likelihood(
+            form.layout, form.blocks, response.right_side, response.total_squares, self.restricted, form.known_scale
+        )
+
+    def refit(self, y: np.ndarray) -> Estimate:
+        return GaussianEstimate(GaussianEngine(self.form, y), self.restricted)
+
+    def variance_at(self, objective: MixedObjective) -> float:
+        assert isinstance(objective, Likelihood)
+        return objective.variance * self.scale**2
+
+    @property
+    def sigma(self) -> float:
+        return math.sqrt(self.variance * self.form.mean_weight) if self.engine.has_sigma else 1.0
+
+    @cached_property
+    def beta(self) -> np.ndarray:
+        standard = self.engine.response.origin + self.scale * self._effects[self.form.fixed_equations]
+        return self.form.fixed.to_user @ standard
+
+    def fault(self) -> str | None:
+        if super().fault() and self.variance < 1e-9 * self.scale**2:
+            return "the random effects leave almost no residual variance, so the likelihood may have no maximum"
+        return super().fault()
