@@ -13,10 +13,10 @@ from .evaluate import Frame, about
 from .factor import Factor, combination_labels, combine, level_names, plain
 from .functions import CONSTANTS, OPTIONS
 from .matrix import Matrices
-from .syntax import Node, label, names_in
+from .syntax import Call, Node, label, names_in
 from .table import Column, Table, complete_rows, examples
 from .terms import Grouping, model_terms
-from .values import numeric, refuse_misread_numbers
+from .values import categorical, numeric, refuse_misread_numbers
 
 
 @dataclass(eq=False)
@@ -48,7 +48,7 @@ class Design:
 
     formula: str
     response_name: str
-    y: np.ndarray  # (n,), or (n, c) for cbind()
+    y: np.ndarray  # (n,), or (n, c) for cbind(); NaN where a trait is missing
     response_labels: tuple[Any, Any] | None  # the labels of 0 and of 1
     offset: np.ndarray | None
     X: np.ndarray  # (n, p), Fortran order
@@ -60,6 +60,8 @@ class Design:
     n_input: int
     index: Any  # the table's pandas index, dropped rows included, or None
     encoder: Encoder
+    response_names: list[str]  # one for each column of y
+    row_labels: dict[str, Factor]
 
     @property
     def n_dropped(self) -> int:
@@ -73,12 +75,15 @@ def build_design(
     contrasts: Mapping[str, str] | None = None,
     functions: Mapping[str, Callable] | None = None,
     row_values: Mapping[str, Any] | None = None,
+    row_labels: Mapping[str, Any] | None = None,
+    traits: bool = False,
     categorical_response: bool = False,
 ) -> Design:
     """Evaluate `formula` on the rows of `data` that are complete in the columns it uses and in `row_values`.
 
     `row_values` holds further numbers for each row, such as weights, each as a column's name or an array; entries that
-    are None are left out. With `categorical_response` the response may be two labels, of which the second becomes 1.
+    are None are left out. `row_labels` likewise holds labels. With `traits`, a row needs only one of cbind()'s columns.
+    With `categorical_response` the response may be two labels, of which the second becomes 1.
     """
     contrast_of = {name: as_contrast(kind) for name, kind in _mapping(contrasts, "contrasts").items()}
     functions = _mapping(functions, "functions")
@@ -98,12 +103,20 @@ def build_design(
     extra = {
         name: _row_column(table, name, x) for name, x in _mapping(row_values, "row_values").items() if x is not None
     }
-    rows = complete_rows([*used.values(), *extra.values()])
+    labels = {name: _row_column(table, name, x) for name, x in _mapping(row_labels, "row_labels").items()}
+    trait_nodes = _trait_nodes(terms.response) if traits else {}
+    needed = _with_any_trait(used, trait_nodes, variables[1:]) if trait_nodes else used
+    rows = complete_rows([*needed.values(), *extra.values(), *labels.values()])
     frame = Frame(table, rows, used, {}, functions)
     if frame.n_rows == 0:
-        raise _no_rows(used | extra)
+        raise _no_rows(used | extra | labels)
 
-    y, response_labels = _response(frame, terms.response, categorical_response)
+    if trait_nodes:
+        y, response_labels = np.column_stack([_trait(frame, node) for node in trait_nodes.values()]), None
+    else:
+        y, response_labels = _response(frame, terms.response, categorical_response)
+    name = label(terms.response)
+    response_names = list(trait_nodes) or ([name] if y.ndim == 1 else [f"{name}[{j + 1}]" for j in range(y.shape[1])])
     matrices = Matrices(frame, {}, contrast_of)
     X, fixed_names, fixed_terms = matrices.fixed(terms.fixed)
     offset = matrices.offset(terms.offsets)
@@ -131,6 +144,8 @@ def build_design(
         n_input=len(table),
         index=table.index,
         encoder=Encoder(formula, list(used), terms.dot, frame.memos, matrices.codings, groups, frame.called),
+        response_names=response_names,
+        row_labels={name: _row_factor(frame, name, column) for name, column in labels.items()},
     )
 
 
@@ -164,6 +179,47 @@ def _row_numbers(frame: Frame, name: str, column: Column) -> np.ndarray:
         if values.ndim != 1:
             raise ValueError(f"it must have one value a row, but its shape is {values.shape}")
         return values.copy()
+
+
+def _row_factor(frame: Frame, name: str, column: Column) -> Factor:
+    with about(name):
+        factor = categorical(frame.keep(column.values))
+        return Factor(factor.codes.copy(), factor.levels)
+
+
+def _trait_nodes(response: Node) -> dict[str, Node]:
+    """The arguments of a cbind() of several, by name."""
+    if not isinstance(response, Call) or response.function != "cbind" or len(response.arguments) < 2:
+        return {}
+    nodes = {keyword or label(node): node for keyword, node in response.arguments}
+    if len(nodes) < len(response.arguments):
+        raise ValueError(f"{label(response)} has the same trait twice")
+    return nodes
+
+
+def _with_any_trait(used: dict[str, Column], traits: dict[str, Node], others: list[Node]) -> dict[str, Column]:
+    """The columns that a row needs, when those that only a trait uses count as missing only if every trait is."""
+    needed = {name: used[name] for node in others for name in names_in(node) if name in used}
+    masks = [[used[name].missing for name in names_in(node) if name in used] for node in traits.values()]
+    gaps = [[mask for mask in own if mask is not None] for own in masks]
+    if all(gaps):
+        lacks_all = np.logical_and.reduce([np.logical_or.reduce(own) for own in gaps])
+        needed[""] = Column(lacks_all, lacks_all if lacks_all.any() else None)
+    return needed
+
+
+def _trait(frame: Frame, node: Node) -> np.ndarray:
+    own = complete_rows(frame.table[name] for name in names_in(node) if name in frame.columns)
+    if own is None:
+        return frame.numbers(node)
+    present = np.zeros(len(frame.table), bool)
+    present[own] = True
+    rows = np.arange(len(present)) if frame.rows is None else frame.rows
+    if not (present := present[rows]).any():
+        raise ValueError(f"{label(node)} is missing in every row that is otherwise complete; remove it from cbind()")
+    values = np.full(len(rows), np.nan)
+    values[present] = Frame(frame.table, rows[present], frame.columns, {}, frame.functions).numbers(node)
+    return values
 
 
 def _response(frame: Frame, node: Node, allow_labels: bool) -> tuple[np.ndarray, tuple[Any, Any] | None]:
