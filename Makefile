@@ -17,7 +17,7 @@ calibrate: $(VENV)/.test
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/cython-lint $(NATIVE) $(shell find tests -name '*.pyx')
+	PATH="$(abspath $(BIN)):$$PATH" cython-lint $(NATIVE) $(shell find tests -name '*.pyx')
 	$(BIN)/mypy
 
 bench: $(VENV)/.test

@@ -120,7 +120,7 @@ class HendersonSolution:
 
     @cached_property
     def _variances(self) -> np.ndarray:
-        """The diagonal of M inv(C) M', where M maps the solution to (u, beta). It needs inv(C) only where M'M is not 0."""
+        """The diagonal of M inv(C) M', where M maps the solution to (u, beta). It reads inv(C) on M'M's pattern."""
         maps = [self._loadings, self._to_user]
         wanted = sparse.block_diag([sparse.coo_array(abs(M.T) @ abs(M)) for M in maps], format="coo")
         entries = sparse.coo_array(self._matrix)

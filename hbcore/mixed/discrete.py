@@ -122,7 +122,7 @@ class DiscreteEstimate(Estimate):
         return {"dispersion": value if value * self.engine.regression.weights.sum() > 1e-7 else 0.0}
 
     def other_steps(self) -> dict[int, float]:
-        steps = {self._first_fixed - 1: value for value in self.extras.values() if value}
+        steps = {self._first_fixed - 1: dispersion} if (dispersion := self.extras.get("dispersion")) else {}
         if self.form.p <= _MOST_PROBED:
             steps |= {self._first_fixed + a: 1.0 for a in range(self.form.p)}
         return steps

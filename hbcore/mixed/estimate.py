@@ -27,7 +27,7 @@ CONVERGED_GAIN = 1e-6
 
 
 class Estimate(ABC):
-    """The maximum of a `MixedObjective`. `point` starts with each term's covariance, in standard form, over `variance`."""
+    """The maximum of a `MixedObjective`. `point` starts with each term's standard covariance over `variance`."""
 
     method: str  # as `fit` names it
     method_in_words: str

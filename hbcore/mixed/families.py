@@ -8,7 +8,7 @@ from hbcore._checks import as_choice
 from hbcore._native.outcomes import Kind, Outcomes
 from hbcore.formula import Design
 
-_LINKS = {
+_LINKS: dict[str, dict[str, Kind | None]] = {
     "gaussian": {"identity": None},
     "binomial": {"logit": Kind.LOGIT, "probit": Kind.PROBIT},
     "poisson": {"log": Kind.POISSON},
@@ -97,11 +97,11 @@ class Counts:
             if self.family.name == "binomial":
                 terms += gammaln(trials + 1) - gammaln(trials - events + 1)
             base = float(self.weights @ terms)
-        distinct, frequencies = np.empty(0), np.empty(0)
-        if kind == Kind.NEGATIVE_BINOMIAL:
-            distinct, places = np.unique(events, return_inverse=True)
-            frequencies = np.bincount(places, self.weights)
-        return Outcomes(kind, self.weights * events, self.weights * trials, self.offset, base, distinct, frequencies)
+        arguments = kind, self.weights * events, self.weights * trials, self.offset, base
+        if kind != Kind.NEGATIVE_BINOMIAL:
+            return Outcomes(*arguments)
+        distinct, places = np.unique(events, return_inverse=True)
+        return Outcomes(*arguments, distinct, np.bincount(places, self.weights))
 
     def overall_predictor(self) -> float:
         """Roughly the intercept of a model with no other effect."""

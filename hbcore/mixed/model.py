@@ -34,7 +34,7 @@ class MixedModel(Reportable):
     residual variance sigma^2 / weights[i]. `known_se` gives each row's residual standard deviation outright, as in a
     meta-analysis. Either is a column's name or an array. `priors` is a dict under the posterior's names, and matters
     only to `sample`. `family` is "gaussian", "binomial" (with the `link` "logit" or "probit"), "poisson" or
-    "negative_binomial". `contrasts` chooses the coding of factors by name, and `functions` adds to those of the formula.
+    "negative_binomial". `contrasts` chooses the coding of factors by name, and `functions` adds to the formula's.
     """
 
     def __init__(

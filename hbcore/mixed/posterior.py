@@ -17,7 +17,7 @@ _BATCH_VALUES = 2**18
 
 
 class MixedPosterior(Posterior):
-    """Holds `beta`, `sigma` or `dispersion`, and for each grouping factor `sd_<group>`, `corr_<group>` and `u_<group>`."""
+    """Holds `beta`, `sigma` or `dispersion`, and for each factor `sd_<group>`, `corr_<group>` and `u_<group>`."""
 
     def __init__(self, run: Run, engine: Engine, priors: dict[str, str]) -> None:
         super().__init__(run)
