@@ -208,7 +208,9 @@ cdef void decorrelate(const double* lower, Py_ssize_t p, double* rows, Py_ssize_
     """Multiply p rows by the inverse of that L. A row that repeats others comes out as exact zeros."""
     cdef Py_ssize_t i, j, k
     cdef double total, gross, term
-    for i in range(p):
+    for i in range(1, p):
+        if not any_nonzero(lower + i * p, i):
+            continue
         for k in range(ld):
             total, gross = rows[i * ld + k], 0
             for j in range(i):
@@ -216,3 +218,11 @@ cdef void decorrelate(const double* lower, Py_ssize_t p, double* rows, Py_ssize_
                     term = lower[i * p + j] * rows[j * ld + k]
                     total, gross = total - term, gross + fabs(term)
             rows[i * ld + k] = 0 if fabs(total) < 1e-2 * ROUNDING * gross else total
+
+
+cdef inline bint any_nonzero(const double* values, Py_ssize_t n) noexcept nogil:
+    cdef Py_ssize_t i
+    for i in range(n):
+        if values[i] != 0:
+            return True
+    return False

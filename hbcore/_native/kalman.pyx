@@ -191,6 +191,17 @@ cdef bint contradicts(Kalman k, const double* z, double innovation) noexcept nog
     return fabs(innovation) > 1e-8 * size + 10 * sqrt(ROUNDING * gross_variance(&k.belief, z))
 
 
+cdef inline bint keeps_digits(const double* cov, const double* z, const double* spread, double variance, Py_ssize_t m,
+                              Py_ssize_t ld) noexcept nogil:
+    """Whether, with little or no noise, neither the observation's variance nor any state's cancels."""
+    cdef Py_ssize_t i
+    for i in range(m):
+        if (spread[i] * spread[i] > (1 - SHARP) * variance * cov[i * ld + i]
+                or not variance > SHARP * z[i] * z[i] * cov[i * ld + i]):
+            return False
+    return variance > 1e-100
+
+
 cdef double condition_carefully(Kalman k, Series* series, const double* z, double noise,
                                 double* entry) noexcept nogil:
     """Also note by how much the variances cancel. That of a state which is observed alone is exact."""
@@ -267,7 +278,8 @@ cdef inline void steps(Kalman k, Series* series, Rng* rng, bint replay, bint* fa
                 if (t < 2 * m or t & 15 == 0) and k.noise[i] > 0:
                     series.cancellation = max(series.cancellation,
                                               gross_variance(belief, z) / max(variance, k.noise[i]))
-                if belief.rank == 0 and SHARP * variance < k.noise[i] <= variance:
+                if belief.rank == 0 and (SHARP * variance < k.noise[i] <= variance
+                                         or keeps_digits(cov, z, spread, variance, m, ld)):
                     entry[ld] = 1 / variance
                     set_scaled(entry[ld], spread, entry, ld)
                     add_square(-entry[ld], spread, height, ld, cov)
