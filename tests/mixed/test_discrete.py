@@ -1,0 +1,272 @@
+"""Binomial, Poisson and negative binomial models."""
+
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from scipy import integrate, special
+
+import hbcore as hb
+from hbcore._native.layout import lay_out
+from tests.oracles.calibration import assert_calibrated, assert_means
+from tests.oracles.discrete import FAMILIES, DenseDiscrete, law, response
+from tests.oracles.lme4 import load
+from tests.oracles.mixed import random_table
+
+CBPP = "cbind(incidence, size - incidence) ~ factor(period) + (1 | herd)"
+# glmmTMB(formula, data, family): the log-likelihood, and the intercept with its standard error.
+REAL = {
+    "cbpp": ("lme4.cbpp", CBPP, "binomial", -92.026282, -1.398532, 0.232472),
+    "contraception": (
+        "mlmRev.Contraception",
+        "use ~ age + I(age^2) + urban + livch + (1 | district)",
+        "binomial",
+        -1186.364291,
+        -1.035076,
+        None,
+    ),
+    "verbagg": (
+        "lme4.VerbAgg",
+        "r2 ~ Anger + Gender + btype + situ + (1 | id) + (1 | item)",
+        "binomial",
+        -4075.699860,
+        0.199065,
+        0.406533,
+    ),
+    "grouseticks": (
+        "lme4.grouseticks",
+        "TICKS ~ factor(YEAR) + cHEIGHT + (1 | BROOD) + (1 | INDEX) + (1 | LOCATION)",
+        "poisson",
+        -890.271330,
+        0.372782,
+        0.196374,
+    ),
+}
+
+
+def outcome_table(family, seed, n=150, levels=(20, 8, 4)):
+    generator = np.random.default_rng(seed)
+    table = random_table(generator, n, levels)
+    table["trials"], table["shift"] = generator.integers(1, 7, n), generator.normal(0, 0.3, n)
+    eta = 0.4 * table.x + generator.normal(0, 0.6, levels[0])[table.a] + generator.normal(0, 0.4, levels[1])[table.b]
+    eta += table["shift"] + (family == "negative_binomial") * 2.5
+    return table.assign(y=law(family, eta, table.trials, 0.3).rvs(random_state=generator))
+
+
+def model(family, terms, table, **options):
+    return hb.MixedModel(f"{response(family)} ~ offset(shift) + {terms}", table, **FAMILIES[family], **options)
+
+
+def assert_mixed(post, least=400):
+    summary = post.summary()
+    assert summary.r_hat.max() < 1.01
+    assert summary.ess_bulk.min() > least
+
+
+@pytest.mark.parametrize("name", REAL)
+def test_real_data_match_glmmtmb_and_mix(name):
+    data, formula, family, loglik, intercept, se = REAL[name]
+    built = hb.MixedModel(formula, load(data), family=family)
+    fit = built.fit()
+    assert fit.converged
+    assert fit.loglik == pytest.approx(loglik, abs=1e-5)
+    assert fit.fixed["Intercept"] == pytest.approx(intercept, abs=2e-5)
+    assert se is None or fit.se["Intercept"] == pytest.approx(se, rel=1e-4)
+    assert_mixed(built.sample(rng=1, progress=False))
+
+
+@pytest.mark.parametrize("terms", ["x + (1 | a) + (1 | b)", "x + f + (x | a) + (z || b)"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_fit_maximises_a_dense_laplace_approximation(family, terms):
+    table = outcome_table(family, 0)
+    fit = model(family, terms, table, weights="w").fit()
+    dense, dispersion = DenseDiscrete(family, terms, table, table.w), fit.family_parameters.get("dispersion", 0)
+    assert fit.converged
+    assert fit.loglik == pytest.approx(dense.laplace(fit.fixed.to_numpy(), fit.cov, dispersion), abs=1e-5)
+    generator = np.random.default_rng(0)
+    for _ in range(2):  # the slope along random directions is zero
+        along, stretch = generator.normal(size=len(fit.fixed)), generator.normal(size=3)
+        above, below = (
+            dense.laplace(
+                fit.fixed.to_numpy() + h * along,
+                {name: fit.cov[name] * (1 + h * s) for name, s in zip("ab", stretch, strict=False)},
+                dispersion * (1 + h * stretch[2]),
+            )
+            for h in (5e-4, -5e-4)
+        )
+        assert (above - below) / 1e-3 == pytest.approx(0, abs=5e-3)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_quadrature_reaches_the_exact_likelihood(family):
+    table, terms = outcome_table(family, 1), "x + (0 + z | a)"
+    built, dense = model(family, terms, table), DenseDiscrete(family, terms, table)
+    fit = built.fit(quadrature=25)
+    sd, dispersion = np.sqrt(fit.cov["a"].iloc[0, 0]), fit.family_parameters.get("dispersion")
+    assert fit.converged
+    assert fit.loglik == pytest.approx(dense.integrated(fit.fixed.to_numpy(), sd, dispersion), abs=1e-6)
+    # With few nodes the gradient must still be that of the rule itself.
+    estimate = built.fit(quadrature=3)._estimate
+    objective, point = estimate.objective(), 1.3 * estimate.point
+    differences = [
+        (objective.evaluate(point + step)[0] - objective.evaluate(point - step)[0]) / 2e-4
+        for step in 1e-4 * np.eye(len(point))
+    ]
+    assert_allclose(objective.evaluate(point)[1], differences, rtol=1e-4, atol=1e-4)
+
+
+def test_counts_without_extra_spread_are_poisson():
+    table = outcome_table("poisson", 2).assign(y=lambda t: 2 + t.a % 3 + (t.x > 0), shift=0.0)
+    wide, plain = (model(family, "x + (1 | a)", table).fit() for family in ("negative_binomial", "poisson"))
+    assert wide.converged
+    assert wide.family_parameters == {"dispersion": 0}
+    assert wide.loglik == pytest.approx(plain.loglik, abs=1e-8)
+    assert_allclose(wide.se, plain.se, rtol=1e-5)
+
+
+def test_every_spelling_of_a_binary_response_gives_one_fit():
+    table = outcome_table("logit", 0).assign(y=lambda t: (2 * t.y > t.trials).astype(int))
+    want = hb.MixedModel("y ~ x + (1 | a)", table, family="binomial").fit()
+    for y, shown in [(table.y == 1, "y = True"), (np.where(table.y, "pass", "fail"), "y = pass")]:
+        fit = hb.MixedModel("y ~ x + (1 | a)", table.assign(y=y), family="binomial").fit()
+        assert fit.loglik == want.loglik
+        assert f"Success: {shown}" in str(fit)
+    assert hb.MixedModel("cbind(y, 1 - y) ~ x + (1 | a)", table, family="binomial").fit().loglik == want.loglik
+
+
+def test_shares_with_their_trials_as_weights_equal_counts():
+    data = load("lme4.cbpp")
+    fit = hb.MixedModel(
+        "I(incidence / size) ~ factor(period) + (1 | herd)", data, family="binomial", weights="size"
+    ).fit()
+    assert fit.loglik == pytest.approx(REAL["cbpp"][3], abs=1e-5)
+    assert np.isinf(fit.tests().df).all()
+    assert fit.predict({"period": [1]}, groups=False) == pytest.approx(special.expit(REAL["cbpp"][4]), abs=1e-5)
+
+
+def test_refit_and_pickle():
+    table = outcome_table("logit", 0)
+    first, other = model("logit", "x + (1 | a)", table).fit(), table.assign(y=table.trials - table.y)
+    refit = pickle.loads(pickle.dumps(first)).refit(np.c_[other.y, table.y])
+    assert refit.loglik == pytest.approx(model("logit", "x + (1 | a)", other).fit().loglik)
+
+
+@pytest.mark.parametrize(
+    ("family", "outcome", "named"),
+    [
+        ("logit", lambda t: t.trials * (t.x > 0.2), "x"),
+        ("probit", lambda t: t.y.mask(t.f == "q", t.trials), r"f\[T.q\]"),
+        ("poisson", lambda t: t.y.mask(t.f == "r", 0), r"f\[T.r\]"),
+    ],
+)
+def test_separation_is_named_and_the_posterior_is_finite(family, outcome, named):
+    built = model(family, "x + f + (1 | a)", outcome_table(family, 0).assign(y=outcome))
+    with pytest.warns(hb.ConvergenceWarning, match=f"separation: {named}"):
+        assert not built.fit().converged
+    with pytest.warns(UserWarning, match=f"separation: {named}"):
+        post = built.sample(rng=1)
+    assert np.abs(post["beta"]).max() < 50
+    assert post.summary().ess_bulk.min() > 100
+
+
+@pytest.mark.parametrize(
+    ("formula", "options", "message"),
+    [
+        ("y ~ x + (1 | a)", {"family": "binomial"}, "must be 0 or 1.* but row"),
+        ("I(y / 7) ~ x + (1 | a)", {"family": "binomial"}, "give the trials as weights"),
+        ("I(y - 1) ~ x + (1 | a)", {"family": "poisson"}, "from 0 to"),
+        ("z ~ x + (1 | a)", {"family": "negative_binomial"}, "whole numbers"),
+        ("I(0 * y) ~ x + (1 | a)", {"family": "poisson"}, "constant"),
+        ("f ~ x + (1 | a)", {"family": "binomial"}, "two labels"),
+        ("cbind(y, trials) ~ x + (1 | a)", {"family": "poisson"}, "2 columns"),
+        ("I(y > 1) ~ x + (1 | z)", {"family": "binomial"}, "one row for each level"),
+        ("y ~ x + (1 | a)", {"family": "poisson", "link": "logit"}, "link of poisson"),
+        ("y ~ x + (1 | a)", {"family": "poisson", "known_se": "w"}, "known_se"),
+    ],
+)
+def test_bad_outcomes_are_refused(formula, options, message):
+    with pytest.raises(ValueError, match=message):
+        hb.MixedModel(formula, outcome_table("logit", 0), **options)
+
+
+def test_methods_that_do_not_apply_are_refused():
+    built = model("poisson", "x + (1 | a) + (1 | b)", outcome_table("poisson", 0))
+    with pytest.raises(ValueError, match="not 'reml'"):
+        built.fit("reml")
+    with pytest.raises(ValueError, match="single random term"):
+        built.fit(quadrature=5)
+
+
+def test_cbpp_matches_a_long_jags_run():
+    priors = {"beta": hb.Normal(0, 5), "sd_herd": hb.HalfNormal(1)}
+    post = hb.MixedModel(CBPP, load("lme4.cbpp"), family="binomial", priors=priors).sample(5000, rng=1)
+    means = {"beta": [-1.417585, -0.998885, -1.138805, -1.622071], "sd_herd": [0.728446]}
+    assert_means(post, means, exact_error={"beta": np.array([0.0014, 0.0029, 0.003, 0.0066]), "sd_herd": 0.0019})
+    shares = special.expit(post.overall_effects()).mean(axis=(0, 1))
+    assert_allclose(post.predict(), shares)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_posterior_means_match_quadrature(family):
+    table = outcome_table(family, 3, n=12, levels=(4, 2, 2)).assign(y=lambda t: np.minimum(t.y, t.trials))
+    priors = {"beta": hb.Normal(0, 1), "sd_a": hb.HalfNormal(0.5)}
+    if family == "negative_binomial":
+        priors["dispersion"] = hb.Uniform(0.299, 0.301)
+    dense = DenseDiscrete(family, "1 + (1 | a)", table)
+    beta, sd = np.linspace(-3, 3, 31), np.linspace(0, 2, 13)
+    density = np.exp([[dense.integrated([b], s, 0.3) - b * b / 2 - 2 * s * s for s in sd] for b in beta])
+    moments = [integrate.simpson(density * value, x=sd).sum() for value in (1, beta[:, None], sd)]
+    post = model(family, "1 + (1 | a)", table, priors=priors).sample(4000, rng=1)
+    assert_means(post, {"beta": moments[1] / moments[0], "sd_a": moments[2] / moments[0]}, exact_error={"sd_a": 1e-3})
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("replicates", [40, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("separate", [False, True])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_calibration(family, separate, replicates, monkeypatch):
+    if separate:
+        blocks = lambda form, pool: [(lay_out(form.gram, [f], pool), 1, 4) for f in range(2)]  # noqa: E731
+        monkeypatch.setattr("hbcore.mixed.sampling.plan_blocks", blocks)
+    table, terms = outcome_table(family, 0, n=50, levels=(8, 5, 2)), "x + (x | a) + (1 | b)"
+    priors = {"beta": hb.Normal([0.3, 0], 0.4), "sd_a": hb.HalfNormal(0.5), "corr_a": hb.LKJ(2, 2)}
+    priors |= {"sd_b": hb.HalfNormal(0.5)} | ({"dispersion": hb.Gamma(2, 4)} if "negative" in family else {})
+    dense = DenseDiscrete(family, terms, table)
+
+    def replicate(generator):
+        truth = {name: prior.rvs({"sd_a": 2, "sd_b": 1}.get(name), rng=generator) for name, prior in priors.items()}
+        cov = {"a": np.outer(truth["sd_a"], truth["sd_a"]) * truth["corr_a"], "b": [truth["sd_b"] ** 2]}
+        eta, u = dense.simulate(truth["beta"], cov, 0, generator)
+        y = law(family, eta + dense.shift, dense.trials, truth.get("dispersion")).rvs(random_state=generator)
+        post = model(family, terms, table.assign(y=y), priors=priors).sample(310, chains=1, warmup=80, rng=generator)
+        draws = {name: post[name] for name in truth} | {"corr_a": post["corr_a"][..., 0, 1], "u": post["u_a"][:, :, 0]}
+        truth |= {"corr_a": truth["corr_a"][0, 1], "u": u["a"][0], "agreement": y @ (eta + dense.shift)}
+        return truth, draws | {"agreement": post.overall_effects() @ y}
+
+    assert_calibrated(replicate, replicates=replicates)
+
+
+@pytest.mark.parametrize(
+    ("family", "intercept", "trials", "n"),
+    [
+        pytest.param("logit", -7, 1, 30_000, marks=pytest.mark.slow),
+        ("logit", -7, 100, 300),
+        ("logit", -1, 10**6, 300),
+        ("probit", 0, 10**4, 300),
+        ("poisson", 12, 1, 300),
+        ("poisson", -3, 1, 600),
+        ("negative_binomial", 10, 1, 300),
+    ],
+)
+def test_rare_events_and_large_counts_mix(family, intercept, trials, n):
+    generator = np.random.default_rng(0)
+    table = pd.DataFrame({"x": generator.normal(size=n), "a": np.arange(n) % 30, "b": generator.integers(8, size=n)})
+    eta = intercept + 0.3 * table.x + generator.normal(0, 0.7, 30)[table.a] + generator.normal(0, 0.3, 8)[table.b]
+    table = table.assign(trials=trials, shift=0.0, y=law(family, eta, trials, 0.1).rvs(random_state=generator))
+    built = model(family, "x + (1 | a) + (1 | b)", table)
+    fit, post = built.fit(), built.sample(rng=1, progress=False)
+    assert fit.converged
+    assert_mixed(post)
+    assert post.mean("beta")[1] == pytest.approx(fit.fixed["x"], abs=0.2 * fit.se["x"])
