@@ -6,12 +6,12 @@ Bambi's slopes are uncorrelated, which is an easier model.
 from bench.case import Job
 
 
-def sample(data, formula, groups, **_):
+def sample(data, formula, groups, family="gaussian", **_):
     import bambi
     import numpy as np
     import nutpie
 
-    model = bambi.Model(formula, data, categorical=groups)
+    model = bambi.Model(formula, data, family="bernoulli" if family == "binomial" else family, categorical=groups)
     model.build()
     names = [variable.name for variable in model.backend.model.free_RVs if not variable.name.endswith("_offset")]
     compiled = nutpie.compile_pymc_model(model.backend.model, var_names=names)  # or it stores every row's mean

@@ -3,13 +3,14 @@
 from bench.case import Job
 
 
-def fit(data, response, fixed, groups, method, **_):
+def fit(data, response, fixed, groups, method, family="gaussian", **_):
     import gpboost
     import pandas as pd
 
     def run():
         x = data.assign(**{"1": 1.0})[list(dict.fromkeys(["1", *fixed.split(" + ")]))]
-        model = gpboost.GPModel(group_data=data[groups], matrix_inversion_method=method)
+        likelihood = "bernoulli_logit" if family == "binomial" else family
+        model = gpboost.GPModel(likelihood, group_data=data[groups], matrix_inversion_method=method)
         model.fit(data[response].to_numpy(float), pd.get_dummies(x, drop_first=True).to_numpy(float))
         return model
 

@@ -3,11 +3,14 @@
 from bench.case import Job
 
 _FIGURES = """function(fit) {
-  list(reml = as.numeric(logLik(fit)), converged = fit@optinfo$conv$opt == 0 && is.null(fit@optinfo$conv$lme4$code))
+  converged <- fit@optinfo$conv$opt == 0 && is.null(fit@optinfo$conv$lme4$code)
+  setNames(list(as.numeric(logLik(fit)), converged), c(if (lme4::isREML(fit)) "reml" else "ml", "converged"))
 }"""
 
-_FIT = f"""function(data, formula, ...) {{
-  list(function() lme4::lmer(as.formula(formula), data), {_FIGURES})
+_FIT = f"""function(data, formula, family = "gaussian", ...) {{
+  formula <- as.formula(formula)
+  run <- function() if (family == "gaussian") lme4::lmer(formula, data) else lme4::glmer(formula, data, family)
+  list(run, {_FIGURES})
 }}"""
 
 _REFIT = f"""function(data, formula, ...) {{

@@ -10,11 +10,13 @@ def _figures(fit):
     return {"reml": fit.loglik, "converged": fit.converged}
 
 
-def fit(data, formula, **_):
+def fit(data, formula, family="gaussian", **_):
     def figures(result):  # the ML optimum is for judging peers that have no REML
+        if family != "gaussian":
+            return {"ml": result.loglik, "converged": result.converged}
         return _figures(result) | {"ml": hb.MixedModel(formula, data).fit(method="ml").loglik}
 
-    return lambda: hb.MixedModel(formula, data).fit(), figures
+    return lambda: hb.MixedModel(formula, data, family=family).fit(), figures
 
 
 def refit(data, formula, **_):
@@ -22,7 +24,7 @@ def refit(data, formula, **_):
     return lambda: first.refit(y), _figures
 
 
-def sample(data, formula, **_):
+def sample(data, formula, family="gaussian", **_):
     def figures(post):
         columns = []
         for name in post.names:
@@ -32,7 +34,7 @@ def sample(data, formula, **_):
                 columns.append(np.atleast_3d(post[name]))
         return {"draws": np.concatenate(columns, axis=2)}
 
-    return lambda: hb.MixedModel(formula, data).sample(rng=1), figures
+    return lambda: hb.MixedModel(formula, data, family=family).sample(rng=1), figures
 
 
 FIT = Job(OURS, fit)

@@ -4,7 +4,7 @@ The negative binomial has mean mu and variance mu + dispersion mu^2, and is writ
 dispersion zero is an ordinary point.
 """
 
-from libc.math cimport M_PI, M_SQRT1_2, erfc, exp, fabs, log, log1p, sqrt
+from libc.math cimport M_PI, exp, fabs, log, log1p
 
 from hbcore._native.arena cimport data_of
 from hbcore._native.elementary cimport inline_exp, inline_log
@@ -12,7 +12,25 @@ from hbcore._native.simd cimport cloned_void
 
 import numpy as np
 
+cdef enum:
+    MILLS_TERMS = 24  # good to a few units in the last place
+
 cdef double LEAST_DISPERSION = 1e-100
+cdef double LOG_ROOT_TWO_PI = 0.5 * log(2 * M_PI)
+
+# mpmath.chebyfit of the polynomial in `mills_ratio`, lowest power first. A C constant, so that loops can be vectorised.
+cdef extern from *:
+    """
+    static const double hb_mills[] = {
+        0.47330476582712133, 0.38094272770499576, 0.24260238871690462, 0.11688524074959261,
+        0.03784794057775381, 0.004725112715183613, -0.0021805738119242235, -0.0010219639173980068,
+        8.356109022673688e-05, 0.000144817306977347, -1.195453958527937e-06, -2.202385524056202e-05,
+        4.477967705630784e-07, 3.7106178719367225e-06, -3.916068807380375e-07, -6.418452926484993e-07,
+        1.6586645128112744e-07, 9.974149252725655e-08, -4.93473292837637e-08, -1.0915817923503033e-08,
+        1.0059063242271839e-08, 2.6178497851665356e-10, -1.0564486872851603e-09, 9.360050466075089e-11,
+    };
+    """
+    const double* MILLS "hb_mills"
 
 
 cdef struct Point:
@@ -33,31 +51,28 @@ cdef inline Point logit_at(double events, double size, double eta) noexcept nogi
                  sign * weight * (unlikely - likely))
 
 
-cdef inline Point log_normal_cdf(double x) noexcept nogil:
-    cdef double value, hazard, excess, cdf, r
-    if x > -25:
-        cdf = 0.5 * erfc(-x * M_SQRT1_2)
-        value, hazard = log(cdf), exp(-0.5 * x * x) / (sqrt(2 * M_PI) * cdf)
-        excess = x + hazard
-    else:  # Laplace's continued fraction
-        r = -x
-        excess = 1 / (r + 2 / (r + 3 / (r + 4 / (r + 5 / (r + 6 / r)))))
-        hazard = r + excess
-        value = -0.5 * x * x - log(sqrt(2 * M_PI) * hazard)
-    return Point(value, hazard, hazard * excess, hazard * (1 - excess * (excess + hazard)))
+cdef inline double mills_ratio(double x) noexcept nogil:
+    """P(Z > x) over the normal density, for x >= 0. With t = 4 / (4 + x), it is t times a polynomial in 2 t - 1."""
+    cdef double t = 4 / (4 + x), s = 2 * t - 1, s2 = s * s, even = 0, odd = 0
+    cdef int j
+    for j in range(MILLS_TERMS // 2 - 1, -1, -1):
+        even, odd = even * s2 + MILLS[2 * j], odd * s2 + MILLS[2 * j + 1]
+    return t * (even + s * odd)
+
+
+cdef inline Point tail_point(double value, double hazard, double x, double count, double sign) noexcept nogil:
+    """For count x log P(Z < x), given that logarithm and its derivative; eta is sign x."""
+    cdef double excess = x + hazard, weight = count * hazard
+    return Point(count * value, sign * weight, weight * excess, sign * weight * (1 - excess * (excess + hazard)))
 
 
 cdef inline Point probit_at(double events, double size, double eta) noexcept nogil:
-    cdef Point total = Point(0, 0, 0, 0), part
-    cdef double failures = size - events
-    if events > 0:
-        part = log_normal_cdf(eta)
-        total = Point(events * part.value, events * part.score, events * part.weight, events * part.slope)
-    if failures > 0:
-        part = log_normal_cdf(-eta)
-        total = Point(total.value + failures * part.value, total.score - failures * part.score,
-                      total.weight + failures * part.weight, total.slope - failures * part.slope)
-    return total
+    cdef double x = fabs(eta), ratio = mills_ratio(x), log_density = -0.5 * x * x - LOG_ROOT_TWO_PI
+    cdef double density = inline_exp(log_density), tail = density * ratio
+    cdef double rare = size - events if eta > 0 else events, sign = 1 if eta > 0 else -1
+    cdef Point low = tail_point(log_density + inline_log(ratio), 1 / ratio, -x, rare, -sign)
+    cdef Point high = tail_point(inline_log1p(-tail), density / (1 - tail), x, size - rare, sign)
+    return Point(low.value + high.value, low.score + high.score, low.weight + high.weight, low.slope + high.slope)
 
 
 cdef inline Point point_at(Kind kind, double events, double size, double eta, double dispersion) noexcept nogil:
