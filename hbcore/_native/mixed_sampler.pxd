@@ -16,6 +16,7 @@ cdef class Setup:
     cdef Arena arena
     cdef readonly Gram gram
     cdef readonly list plan
+    cdef object priors
     cdef Py_ssize_t n_terms, widest
     cdef TermPrior* terms
     cdef bint has_scalar

@@ -45,7 +45,7 @@ cdef class Setup:
     def __init__(self, list plan not None, priors, to_user, fixed_origin, order):
         cdef Gram gram = plan[0][0].gram
         cdef Py_ssize_t f, t = 0, start, p = gram.width[gram.n_factors]
-        self.arena, self.gram, self.plan = Arena(), gram, plan
+        self.arena, self.gram, self.plan, self.priors = Arena(), gram, plan, priors
         self.order = self.arena.hold_ints(order, gram.n_factors)
         self.n_terms, self.widest = sum(map(len, priors.terms)), 1
         self.terms = <TermPrior*>self.arena.zeros(self.n_terms * sizeof(TermPrior))

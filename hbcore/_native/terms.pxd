@@ -33,5 +33,6 @@ cdef class MixedObjective(Objective):
     cdef bint factor(self) noexcept nogil
     cdef void guess(self, double* point) noexcept nogil
     cdef void find_average_information(self, double variance, double* curvature) noexcept nogil
+    cdef void inform_terms(self, const double* side, Py_ssize_t n_terms, double scale, double* row) noexcept nogil
     cdef void find_gradient(self, const double* other, double variance, double profiled, double* gradient,
                             double* curvature) noexcept nogil

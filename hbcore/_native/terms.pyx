@@ -120,10 +120,9 @@ cdef class MixedObjective(Objective):
 
     cdef void find_average_information(self, double variance, double* curvature) noexcept nogil:
         """y'P V_i P V_j P y / (2 sigma^2). The vector V_i P y is Z E_i h, and is projected by solving for it."""
-        cdef Py_ssize_t size = self.gram.size, n = self.cone.size, t, other, a, b, c, level, f, k
+        cdef Py_ssize_t size = self.gram.size, n = self.cone.size, t, a, b, c, level, f, k
         cdef double* effects = self.work
         cdef double* side = self.work + size
-        cdef double* solution = self.work + 2 * size
         cdef double* scores = self.work + 3 * size
         cdef double* related = self.work + 4 * size
         cdef double* row = curvature
@@ -145,18 +144,27 @@ cdef class MixedObjective(Objective):
                         effects[c + a], effects[c + b] = scores[c + b], scores[c + a]
                     for f in range(self.gram.n_factors + 1):
                         self.gram.multiply(f, term.factor, 1, effects, side)
-                    self.equations.load(side)
-                    self.equations.forward(NULL, 0)
-                    self.equations.backward(NULL, effects, solution)
-                    for other in range(t + 1):
-                        sum_products(self.terms + other, related, solution, self.scratch)
-                        c = self.terms[other].k
-                        unwhiten(self.terms + other, self.scratch, self.scratch + c * c)
-                        add_derivative(0.5 / variance, self.scratch, c, row + self.terms[other].first_parameter)
+                    self.inform_terms(side, t + 1, 0.5 / variance, row)
                     row += n
                     if self.cancelled:
                         return
         dense.mirror(curvature, n)
+
+    cdef void inform_terms(self, const double* side, Py_ssize_t n_terms, double scale, double* row) noexcept nogil:
+        """Add scale y'P V_i P x for the first terms' parameters, where side = [Z X]' W x. Leaves x's effects in `work`.
+
+        During or after `find_average_information`.
+        """
+        cdef double* solution = self.work + 2 * self.gram.size
+        cdef Py_ssize_t t, k
+        self.equations.load(side)
+        self.equations.forward(NULL, 0)
+        self.equations.backward(NULL, self.work, solution)
+        for t in range(n_terms):
+            k = self.terms[t].k
+            sum_products(self.terms + t, self.work + 4 * self.gram.size, solution, self.scratch)
+            unwhiten(self.terms + t, self.scratch, self.scratch + k * k)
+            add_derivative(scale, self.scratch, k, row + self.terms[t].first_parameter)
 
     cdef void find_gradient(self, const double* other, double variance, double profiled, double* gradient,
                             double* curvature) noexcept nogil:

@@ -7,6 +7,7 @@ from typing import Any
 from hbcore._native.mixed_sampler import Setup
 from hbcore._native.rng import Stream
 from hbcore._native.sampler import Sampler
+from hbcore.mcmc import Variable
 from hbcore.mixed.estimate import Estimate
 from hbcore.mixed.families import Family
 from hbcore.mixed.priors import Priors, Units
@@ -42,6 +43,10 @@ class Engine(ABC):
 
     @abstractmethod
     def sampler(self, setup: Setup, stream: Stream) -> Sampler: ...
+
+    def variables(self) -> list[Variable]:
+        """What the sampler records after beta and the scalar, and before the groups."""
+        return []
 
     def before_sampling(self) -> None:  # noqa: B027
         """A place to warn."""

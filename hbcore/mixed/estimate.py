@@ -34,6 +34,7 @@ class Estimate(ABC):
     loglik: float
     variance = 1.0  # the user's units of a standard variance of one
     scale = 1.0  # the same for effects
+    profiled = False  # whether `variance` is estimated, though it is no part of `point`
 
     def __init__(self, engine: "Engine", cost: float) -> None:
         """`cost` is that of one evaluation, in nanoseconds. Leaves the objective's maximum in `loglik`."""
@@ -64,8 +65,16 @@ class Estimate(ABC):
         return self.variance * self.fixed_covariance(self.fixed_root)
 
     @property
-    def sigma(self) -> float:
-        return 1.0
+    def residuals(self) -> np.ndarray:
+        return self.residuals_at(self.point, self.variance)
+
+    def residuals_at(self, point: np.ndarray, variance: float) -> np.ndarray:
+        """The covariance of a row of weight one, shaped (residual group, trait, trait). One if there is no sigma."""
+        return np.full((1, 1, 1), variance * self.form.mean_weight if self.engine.has_sigma else 1.0)
+
+    def phi_at(self, point: np.ndarray) -> float | None:
+        """The correlation of AR(1) errors, if the model has them."""
+        return None
 
     @property
     def extras(self) -> dict[str, float]:
@@ -96,6 +105,10 @@ class Estimate(ABC):
     def variance_at(self, objective: MixedObjective) -> float:
         """`variance` at the objective's latest point."""
         return 1.0
+
+    def other_roots(self) -> list[tuple[np.ndarray, int]]:
+        """The root and the rank of each covariance matrix that follows the terms' in `point`."""
+        return []
 
     def other_steps(self) -> dict[int, float]:
         """For the coordinates of `point` past the covariances: a typical size of each whose error matters."""

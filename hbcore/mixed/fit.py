@@ -2,6 +2,7 @@
 
 import math
 from functools import cached_property
+from itertools import combinations
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -70,9 +71,28 @@ class MixedFit(Reportable):
         return self._estimate.singular
 
     @property
-    def sigma(self) -> float:
-        """The residual standard deviation of a row of weight one. It is one if the model has none to estimate."""
-        return self._estimate.sigma
+    def sigma(self) -> Any:
+        """The residual standard deviation of a row of weight one. It is one if the model has none to estimate.
+
+        A Series by trait, or by group of `variance_by`; with both, a DataFrame with a row for each group.
+        """
+        sds = np.sqrt(self._estimate.residuals.diagonal(axis1=1, axis2=2))
+        groups, traits = self._form.residual_groups, self._form.trait_names
+        if groups and traits:
+            return _pandas().DataFrame(sds, groups, traits)
+        return _pandas().Series(sds.ravel(), groups or traits, name="sigma") if groups or traits else sds.item()
+
+    @cached_property
+    def residual_cov(self) -> "pd.DataFrame":
+        """The residual covariance among the traits of a row of weight one; with `variance_by`, group below group."""
+        groups, traits = self._form.residual_groups, self._form.trait_names or [self._form.design.response_name]
+        index = traits if groups is None else _pandas().MultiIndex.from_product([groups, traits])
+        return _pandas().DataFrame(np.vstack(list(self._estimate.residuals)), index, traits)
+
+    @property
+    def phi(self) -> float:
+        """The correlation of a subject's residuals one unit of time apart. It is zero without `ar1`."""
+        return self._estimate.phi_at(self._estimate.point) or 0.0
 
     @property
     def family_parameters(self) -> dict[str, float]:
@@ -119,21 +139,17 @@ class MixedFit(Reportable):
 
         The errors come from the observed information, and are NaN for a value on the boundary.
         """
-        entries = [
-            (group, a, b)
-            for group in self._form.groups
-            for term in group.terms
-            for a, b in sorted(
-                ((a, b) for a in range(term.start, term.stop) for b in range(a, term.stop)),
-                key=lambda ab: ab[0] < ab[1],
-            )
-        ]
+        form, has_phi = self._form, self._estimate.phi_at(self._estimate.point) is not None
+        entries = [(group, *ab) for group in form.groups for term in group.terms for ab in _pairs(term)]
         labels = [(group.factor.name, group.factor.columns[a], group.factor.columns[b]) for group, a, b in entries]
-        labels += [("Residual", "", "")] * self._estimate.engine.has_sigma
+        names, traits = summaries.residual_names(self._estimate.engine), form.trait_names or [""]
+        residuals = [(g, a, b) for g in range(len(names)) for a, b in _pairs(slice(0, len(traits)))]
+        labels += [(names[g], traits[a], traits[b]) for g, a, b in residuals] + [("AR(1)", "phi", "")] * has_phi
 
         def values(variances: Variances) -> np.ndarray:
             pairs = [_entry(variances.groups[group.index], a, b) for group, a, b in entries]
-            return np.ravel([*pairs, (variances.residual, math.sqrt(variances.residual))][: len(labels)])
+            pairs += [_entry(variances.residuals[g], a, b) for g, a, b in residuals]
+            return np.ravel(pairs if variances.phi is None else [*pairs, (variances.phi, variances.phi)])
 
         estimates = values(self._estimate.information.estimates).reshape(-1, 2)
         errors = np.sqrt(self._estimate.information.variance_of(values)).reshape(-1, 2)
@@ -159,7 +175,8 @@ class MixedFit(Reportable):
     def predict(self, data: Any = None, *, groups: bool = True) -> np.ndarray:
         """The mean of each row of `data`, by default the training table, and NaN where a predictor is missing.
 
-        A level that the fit has not seen gets the population mean, as every row does with `groups=False`.
+        Several traits get a column each. A level that the fit has not seen gets the population mean, as every row does
+        with `groups=False`.
         """
         rows = prediction.encode(self._form, data, groups)
         effects = [self._estimate.effects(group) for group in self._form.groups]
@@ -168,13 +185,13 @@ class MixedFit(Reportable):
 
     def refit(self, y: ArrayLike) -> "MixedFit":
         """The same model fitted to a new response: a value for each row of the table, or for each row that was used."""
-        form, design = self._form, self._form.design
+        design = self._form.design
         values = np.array(y)
         if values.dtype.kind not in "biuf":
             raise TypeError(f"y must hold numbers, not {values.dtype}")
-        if values.shape not in [(n, *design.y.shape[1:]) for n in (form.n, design.n_input)]:
+        if values.shape not in [(n, *design.y.shape[1:]) for n in (len(design.y), design.n_input)]:
             raise ValueError(f"y must hold one value for each of {design.n_input:,} rows, not shape {values.shape}")
-        values = (values if len(values) == form.n else values[design.rows]).astype(float, copy=False)
+        values = (values if len(values) == len(design.y) else values[design.rows]).astype(float, copy=False)
         return MixedFit(self._estimate.refit(values))
 
     def summary(self) -> Report:
@@ -186,6 +203,12 @@ class MixedFit(Reportable):
 
 def _by_level(group: Group, values: np.ndarray) -> "pd.DataFrame":
     return _pandas().DataFrame(values, group.factor.levels, group.factor.columns)
+
+
+def _pairs(span: slice) -> list[tuple[int, int]]:
+    """The variances, and then the covariances."""
+    columns = range(span.start, span.stop)
+    return [*zip(columns, columns, strict=True), *combinations(columns, 2)]
 
 
 def _entry(covariance: np.ndarray, a: int, b: int) -> tuple[float, float]:

@@ -21,13 +21,17 @@ from hbcore.mixed.standard import StandardForm
 _FIXED_SCALE = 10.0  # of the default prior, in standard deviations of the response
 
 
+def is_restricted(method: str | None, quadrature: int) -> bool:
+    if quadrature != 1:
+        raise ValueError("quadrature is for binary and count families; a Gaussian likelihood is exact without it")
+    return as_choice("method", method or "reml", ["reml", "ml"]) == "reml"
+
+
 class GaussianEngine(Engine):
     family = Family("gaussian", "identity")
     constant_weights = True
 
     def __init__(self, form: StandardForm, y: np.ndarray) -> None:
-        if y.ndim != 1:
-            raise ValueError(f"the response {form.design.response_name} has several columns; this model takes one")
         self.form, self.response, self.has_sigma = form, form.standardise(y), not form.known_scale
 
     @property
@@ -38,20 +42,22 @@ class GaussianEngine(Engine):
         return [] if self.has_sigma else ["Residual standard deviations are known."]
 
     def estimate(self, method: str | None, quadrature: int) -> Estimate:
-        if quadrature != 1:
-            raise ValueError("quadrature is for binary and count families; a Gaussian likelihood is exact without it")
-        return GaussianEstimate(self, as_choice("method", method or "reml", ["reml", "ml"]) == "reml")
+        return GaussianEstimate(self, is_restricted(method, quadrature))
 
-    def units(self) -> Units:
+    def deviations(self) -> tuple[float, float, float]:
+        """The centre of the response, its variance about that, and the matching sd of a row of weight one."""
         form, response = self.form, self.response
         y = response.y if form.design.offset is None else response.y - form.design.offset
         centre = float(y.mean()) if form.constant is not None else 0.0
-        deviations = y - centre
-        variance, scalar = deviations @ deviations / form.n, None
+        y = y - centre
+        return centre, y @ y / form.n, math.sqrt(form.mean_weight * form.weighted(y) @ y / form.n)
+
+    def units(self) -> Units:
+        form, response = self.form, self.response
+        (centre, variance, sd), scalar = self.deviations(), None
         if self.has_sigma:
-            spread = math.sqrt(form.mean_weight * form.weighted(deviations) @ deviations / form.n)
             unit = response.scale * math.sqrt(form.mean_weight)
-            scalar = Scalar("sigma", HalfStudentT(SD_DF, SD_SCALE * spread), unit, 0.7, square_name="sigma2")
+            scalar = Scalar("sigma", HalfStudentT(SD_DF, SD_SCALE * sd), unit, 0.7, square_name="sigma2")
         else:
             variance += np.median(form.design.row_values["known_se"]) ** 2
         spread = math.sqrt(variance)
@@ -68,6 +74,7 @@ class GaussianEstimate(Estimate):
 
     def __init__(self, engine: GaussianEngine, restricted: bool) -> None:
         form, self.scale, self.restricted = engine.form, engine.response.scale, restricted
+        self.profiled = engine.has_sigma
         self.method, self.method_in_words = ("reml", "REML") if restricted else ("ml", "maximum likelihood")
         super().__init__(engine, form.layout.cost)
         if not math.isfinite(self.loglik):
@@ -91,10 +98,6 @@ class GaussianEstimate(Estimate):
     def variance_at(self, objective: MixedObjective) -> float:
         assert isinstance(objective, Likelihood)
         return objective.variance * self.scale**2
-
-    @property
-    def sigma(self) -> float:
-        return math.sqrt(self.variance * self.form.mean_weight) if self.engine.has_sigma else 1.0
 
     @cached_property
     def beta(self) -> np.ndarray:

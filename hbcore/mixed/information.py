@@ -1,7 +1,7 @@
 """The uncertainty of estimated variances, from the observed information."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -16,11 +16,10 @@ _STEP = 1e-4  # relative; central differences of the exact gradient then have ab
 
 @dataclass(frozen=True)
 class Variances:
-    """The residual variance, each group's covariance by its index, and the covariance of the estimate of beta."""
-
-    residual: float
-    groups: list[np.ndarray]
-    beta: np.ndarray
+    residuals: np.ndarray  # (residual group, trait, trait); (1, 1, 1) for an ordinary model
+    groups: list[np.ndarray]  # each group's covariance, by its index
+    beta: np.ndarray  # the covariance of the estimate of beta
+    phi: float | None  # of AR(1) errors
 
 
 class Information:
@@ -33,11 +32,10 @@ class Information:
     def __init__(self, estimate: "Estimate") -> None:
         self._estimate, self._others = estimate, estimate.other_steps()
         self._terms = [(group.index, term) for group in estimate.form.by_size for term in group.terms]
-        self._moves = [
-            (place, move)
-            for place, ((index, term), rank) in enumerate(zip(self._terms, estimate.ranks, strict=True))
-            for move in _moves(estimate.roots[index][term, term], rank)
-        ]
+        self._other_roots = estimate.other_roots()
+        parts = [estimate.roots[index][term, term] for index, term in self._terms]
+        ranked = [*zip(parts, estimate.ranks, strict=True), *self._other_roots]
+        self._moves = [(place, move) for place, (root, rank) in enumerate(ranked) for move in _moves(root, rank)]
         objective, count = estimate.objective(), len(self._moves) + len(self._others)
         ends = estimate.run(
             objective, lambda: [[self._probe(objective, i, step) for step in (_STEP, -_STEP)] for i in range(count)]
@@ -45,15 +43,18 @@ class Information:
         self._pairs = [(above[1], below[1]) for above, below in ends]
         hessian = np.reshape([below[0] - above[0] for above, below in ends], (count, count)) / (2 * _STEP)
         self._root = _inverse_root((hessian + hessian.T) / 2)
-        self.estimates = self._variances(estimate.variance, estimate.roots, estimate.fixed_root)
+        self.estimates = self._variances(estimate.point, estimate.variance, estimate.roots, estimate.fixed_root)
 
-    def _variances(self, variance: float, roots: list[np.ndarray], fixed_root: np.ndarray) -> Variances:
+    def _variances(
+        self, point: np.ndarray, variance: float, roots: list[np.ndarray], fixed_root: np.ndarray
+    ) -> Variances:
         form = self._estimate.form
         user_roots = [group.to_user @ root for group, root in zip(form.by_size, roots, strict=True)]
         return Variances(
-            variance * form.mean_weight,
+            self._estimate.residuals_at(point, variance),
             [variance * root @ root.T for root in user_roots],
             variance * self._estimate.fixed_covariance(fixed_root),
+            self._estimate.phi_at(point),
         )
 
     def _probe(self, objective: MixedObjective, coordinate: int, step: float) -> tuple[np.ndarray, Variances]:
@@ -61,6 +62,7 @@ class Information:
         estimate = self._estimate
         point, roots = estimate.point.copy(), [root.copy() for root in estimate.roots]
         parts = [roots[index][term, term] for index, term in self._terms]
+        parts += [root.copy() for root, _ in self._other_roots]
         if coordinate < len(self._moves):
             place, move = self._moves[coordinate]
             parts[place] += step * move
@@ -78,7 +80,7 @@ class Information:
             by_root.append((lower + lower.T) @ part)
         slopes = [np.vdot(by_root[place], move) for place, move in self._moves]
         slopes += [gradient[place] * size for place, size in self._others.items()]
-        return np.array(slopes), self._variances(estimate.variance_at(objective), roots, objective.state()[1])
+        return np.array(slopes), self._variances(point, estimate.variance_at(objective), roots, objective.state()[1])
 
     def covariance_of_others(self) -> np.ndarray:
         """Of the coordinates in the estimate's `other_steps`."""
@@ -91,10 +93,10 @@ class Information:
         slopes = [(function(above) - function(below)) / (2 * _STEP) for above, below in self._pairs]
         total = np.square(self._root.T @ np.reshape(slopes, (len(slopes), len(function(at))))).sum(axis=0)
         form = self._estimate.form
-        if not self._estimate.engine.has_sigma:
+        if not self._estimate.profiled:
             return total
         above, below = (
-            function(Variances(c * at.residual, [c * G for G in at.groups], c * at.beta))
+            function(replace(at, residuals=c * at.residuals, groups=[c * G for G in at.groups], beta=c * at.beta))
             for c in (1 + _STEP, 1 - _STEP)
         )
         return total + ((above - below) / (2 * _STEP)) ** 2 * 2 / (form.n - form.p * (self._estimate.method == "reml"))

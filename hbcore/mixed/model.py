@@ -10,7 +10,7 @@ import numpy as np
 from hbcore._checks import RngLike, as_integer, listing
 from hbcore._report import Report, Reportable
 from hbcore._runtime import single_blas_thread, warn
-from hbcore.formula import build_design
+from hbcore.formula import Design, build_design
 from hbcore.mcmc.chains import LATENT_MEMORY
 from hbcore.mixed.engine import Engine
 from hbcore.mixed.families import Family
@@ -19,6 +19,7 @@ from hbcore.mixed.gaussian import GaussianEngine
 from hbcore.mixed.identifiability import check_against_fixed, check_groups
 from hbcore.mixed.posterior import MixedPosterior
 from hbcore.mixed.priors import Priors
+from hbcore.mixed.records import residual_columns
 from hbcore.mixed.related import relate
 from hbcore.mixed.sampling import sample
 from hbcore.mixed.standard import StandardForm
@@ -35,6 +36,9 @@ class MixedModel(Reportable):
     meta-analysis. Either is a column's name or an array. `priors` is a dict under the posterior's names, and matters
     only to `sample`. `family` is "gaussian", "binomial" (with the `link` "logit" or "probit"), "poisson" or
     "negative_binomial". `contrasts` chooses the coding of factors by name, and `functions` adds to the formula's.
+
+    A Gaussian response may be several traits, `cbind(milk, fat)`. `variance_by` gives each of a column's labels a
+    residual variance of its own, and `ar1=(time, subject)` makes a subject's residuals an autoregression in time.
     """
 
     def __init__(
@@ -47,6 +51,8 @@ class MixedModel(Reportable):
         weights: Any = None,
         known_se: Any = None,
         relations: Mapping[str, Any] | None = None,
+        variance_by: Any = None,
+        ar1: Any = None,
         priors: Mapping[str, Any] | None = None,
         contrasts: Mapping[str, str] | None = None,
         functions: Mapping[str, Callable] | None = None,
@@ -56,9 +62,15 @@ class MixedModel(Reportable):
             raise ValueError(f"known_se is for the Gaussian family, not for {family!r}")
         if weights is not None and known_se is not None:
             raise ValueError("give weights or known_se, not both: known_se already fixes each row's variance")
-        labelled = chosen.name == "binomial"
+        labels = residual_columns(variance_by, ar1)
+        if labels and chosen.name != "gaussian":
+            raise ValueError(f"variance_by and ar1 are for the Gaussian family, not for {family!r}")
+        response: dict[str, Any] = {
+            "categorical_response": chosen.name == "binomial",
+            "traits": chosen.name == "gaussian",
+        }
         build = partial(
-            build_design, formula, data, contrasts=contrasts, functions=functions, categorical_response=labelled
+            build_design, formula, data, contrasts=contrasts, functions=functions, row_labels=labels, **response
         )
         design = build(row_values={"weights": weights, "known_se": known_se})
         if weights is not None and not (used := design.row_values["weights"]).all():
@@ -70,8 +82,9 @@ class MixedModel(Reportable):
 
         n, p = design.X.shape
         with single_blas_thread() if 5000 < n * (p * p + 1) < _THREADED_WORK else nullcontext():
-            self._form = StandardForm(relate(design, relations))
-            self._engine = _engine(self._form, chosen)
+            titles = {key: name for key, name in labels.items() if isinstance(name, str)}
+            self._engine = _engine(relate(design, relations), chosen, titles)
+            self._form = self._engine.form
             if priors is not None:
                 self._priors = self._engine.priors(priors)
         if self._form.dropped:
@@ -135,7 +148,12 @@ class MixedModel(Reportable):
         return describe_data(self._engine, self._engine.title.capitalize())
 
 
-def _engine(form: StandardForm, family: Family) -> Engine:
+def _engine(design: Design, family: Family, titles: dict[str, str]) -> Engine:
+    if family.kind is None and (design.row_labels or design.y.ndim > 1):
+        from hbcore.mixed.structured import StructuredEngine
+
+        return StructuredEngine(design, titles)
+    form = StandardForm(design)
     if family.kind is None:
         check_groups(form, not form.known_scale)
         return GaussianEngine(form, form.design.y)

@@ -42,7 +42,7 @@ class MixedPosterior(Posterior):
         return prediction.align(rows, total / (beta.shape[0] * beta.shape[1]))
 
     def overall_effects(self, data: Any = None, *, groups: bool = True, rng: RngLike = None) -> np.ndarray:
-        """Draws of X beta + Z u, shaped (chain, draw, row), for the draws at which u was kept.
+        """Draws of X beta + Z u, shaped (chain, draw, row) and then by trait, for the draws at which u was kept.
 
         Each row of an unseen level gets a new effect from that factor's distribution, drawn with `rng`.
         """
@@ -50,15 +50,21 @@ class MixedPosterior(Posterior):
         kept = np.s_[:, :: self.thinning(f"u_{rows.factors[0].name}") if rows.factors else 1]
         beta = self["beta"][kept]
         count = beta.shape[0] * beta.shape[1]
-        require_memory(24 * count * rows.n_input, f"{count:,} draws of {rows.n_input:,} rows", "pass fewer rows")
-        total = prediction.linear_predictor(rows, beta, [self[f"u_{factor.name}"] for factor in rows.factors])
-        for factor in rows.factors:
-            if (unseen := factor.codes < 0).any():
-                sd, Z = self[f"sd_{factor.name}"][kept], factor.Z[unseen]
-                covariance = sd[..., None] * self[f"corr_{factor.name}"][kept] * sd[..., None, :]
-                variance = np.tensordot(covariance, Z.T[:, None] * Z.T, axes=2)
-                total[..., unseen] += np.sqrt(np.maximum(variance, 0)) * generator.standard_normal(variance.shape)
-        return prediction.align(rows, total)
+        size = 24 * count * rows.n_input * len(self._form.design.response_names)
+        require_memory(size, f"{count:,} draws of {rows.n_input:,} rows", "pass fewer rows")
+        effects = [self[f"u_{factor.name}"] for factor in rows.factors]
+        for place, factor in enumerate(rows.factors):
+            if (unseen := factor.codes < 0).any():  # each such row becomes a further level
+                (n_levels, k), n_new = effects[place].shape[2:], np.count_nonzero(unseen)
+                require_memory(
+                    8 * count * k * (n_levels + 3 * n_new), f"new effects of {factor.name}", "pass fewer rows"
+                )
+                values, vectors = np.linalg.eigh(self[f"corr_{factor.name}"][kept])
+                root = self[f"sd_{factor.name}"][kept][..., None] * vectors * np.sqrt(np.abs(values))[..., None, :]
+                new = generator.standard_normal((*beta.shape[:2], n_new, k)) @ root.swapaxes(-1, -2)
+                effects[place] = np.concatenate([effects[place], new], axis=2)
+                factor.codes = np.where(unseen, n_levels + unseen.cumsum() - 1, factor.codes)
+        return prediction.align(rows, prediction.linear_predictor(rows, beta, effects))
 
     def _header(self) -> Report:
         report = describe_data(self._engine, f"Posterior of a {self._engine.title}").heading("Priors")

@@ -1,6 +1,7 @@
 """The rows that a prediction is for, and their alignment with the user's table."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,14 @@ import numpy as np
 from hbcore._checks import as_flag
 from hbcore.formula import Encoded, EncodedFactor
 from hbcore.mixed.standard import StandardForm
+from hbcore.mixed.traits import TraitForm
+
+
+@dataclass(eq=False)
+class TraitRows(Encoded):
+    """Rows of a model with several traits, on the columns of one. Their values have the trait as an axis."""
+
+    form: TraitForm
 
 
 def encode(form: StandardForm, data: Any, groups: bool) -> Encoded:
@@ -18,6 +27,8 @@ def encode(form: StandardForm, data: Any, groups: bool) -> Encoded:
         rows = Encoded(design.X, design.offset, factors, design.rows, design.n_input, design.index)
     else:
         rows = design.encoder.encode(data, groups=groups)
+    if isinstance(form, TraitForm) and form.trait_names:
+        return TraitRows(**vars(rows), form=form)
     if form.dropped:
         rows.X = rows.X[:, form.fixed.kept]
     return rows
@@ -25,6 +36,8 @@ def encode(form: StandardForm, data: Any, groups: bool) -> Encoded:
 
 def linear_predictor(rows: Encoded, beta: np.ndarray, effects: Sequence[np.ndarray]) -> np.ndarray:
     """offset + X beta + Z u, over any leading axes. An unseen level adds nothing."""
+    if isinstance(rows, TraitRows):
+        beta, effects = rows.form.split_by_trait(beta, effects)
     total = beta @ rows.X.T
     if rows.offset is not None:
         total += rows.offset
@@ -35,9 +48,9 @@ def linear_predictor(rows: Encoded, beta: np.ndarray, effects: Sequence[np.ndarr
 
 
 def align(rows: Encoded, values: np.ndarray) -> np.ndarray:
-    """Spread the last axis over all the table's rows, with NaN for the incomplete ones."""
-    if rows.rows is None:
-        return values
-    aligned = np.full((*values.shape[:-1], rows.n_input), np.nan)
-    aligned[..., rows.rows] = values
-    return aligned
+    """Spread the last axis over all the table's rows, with NaN for the incomplete ones. Traits then come last."""
+    aligned = values
+    if rows.rows is not None:
+        aligned = np.full((*values.shape[:-1], rows.n_input), np.nan)
+        aligned[..., rows.rows] = values
+    return aligned.swapaxes(-1, -2) if isinstance(rows, TraitRows) else aligned

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.linalg import cho_solve, solve_triangular
@@ -52,6 +53,19 @@ class Units:
     scalar: Scalar | None
 
 
+class Columns(NamedTuple):
+    """Effects that share a covariance matrix. The spread and the unit are numbers, or have one value a column."""
+
+    keys: tuple[str, str, str]  # of the priors of their standard deviations, variances and correlations
+    owner: str
+    names: list[str]
+    blocks: tuple[int, ...]
+    to_user: np.ndarray
+    standardised: np.ndarray  # see `standardised_to_user`
+    spread: Any
+    unit: Any
+
+
 class Priors:
     """`descriptions` says in words what each prior is."""
 
@@ -63,24 +77,31 @@ class Priors:
         self.descriptions: dict[str, str] = {}
         self.fixed_precision, self.fixed_side = self._fixed()
         self.scalar = None if units.scalar is None else self._scalar(units.scalar)
-        by_group = {group: self._group(group) for group in form.groups}
+        by_group = {group: self._covariances(self._columns(group)) for group in form.groups}
         self.terms = [by_group[group] for group in form.by_size]
 
+    def _own_names(self) -> list[str]:
+        """Of the parameters other than beta and the groups'."""
+        scalar = self.units.scalar
+        return [] if scalar is None else [*filter(None, [scalar.name, scalar.square_name])]
+
     def _check_names(self) -> None:
-        known = ["beta"]
-        if scalar := self.units.scalar:
-            known += filter(None, [scalar.name, scalar.square_name])
+        known = ["beta", *self._own_names()]
         known += [f"{kind}_{group.factor.name}" for group in self._form.groups for kind in ("sd", "var", "corr")]
         for name in self._stated:
             if name not in known:
                 raise ValueError(f"priors names {name!r}, but this model has {listing(known)}{hint(name, known)}")
 
+    def _default_fixed(self) -> tuple[np.ndarray, Any, str]:
+        """The mean and the sd of the whitened columns' coefficients, and the same in words."""
+        form, centre, width = self._form, self.units.centre, self.units.fixed_width
+        mean = np.zeros(form.p) if form.constant is None else centre * form.constant
+        return mean, width, f"normal, with X beta about {centre:.4g} and sd {width:.4g} along each orthonormal column"
+
     def _fixed(self) -> tuple[np.ndarray, np.ndarray]:
         """The precision P of the standard fixed effects, and P times their prior mean."""
         form, units, stated = self._form, self.units, self._stated.get("beta")
-        width = units.fixed_width
-        mean = np.zeros(form.p) if form.constant is None else units.centre * form.constant
-        default = f"normal, with X beta about {units.centre:.4g} and sd {width:.4g} along each orthonormal column"
+        mean, width, default = self._default_fixed()
         if stated is None:
             self.descriptions["beta"] = default
             precision = np.eye(form.p) * (units.scale / width) ** 2
@@ -110,45 +131,53 @@ class Priors:
         start = np.array([scalar.start * scalar.unit])
         return TermPrior(np.array([[1 / scalar.unit]]), start, _scale_laws(name, law, 1), name != scalar.name)
 
-    def _group(self, group: Group) -> list[TermPrior]:
-        factor, k = group.factor, len(group.factor.columns)
-        name, law = self._choose(f"sd_{factor.name}", f"var_{factor.name}")
-        on_variance, corr_name = name.startswith("var_"), f"corr_{factor.name}"
+    def _columns(self, group: Group) -> Columns:
+        factor, name, units = group.factor, group.factor.name, self.units
+        keys, to_user = (f"sd_{name}", f"var_{name}", f"corr_{name}"), units.scale * group.to_user
+        standardised = self._standardised(group)
+        return Columns(keys, name, factor.columns, factor.blocks, to_user, standardised, units.spread, units.scale)
+
+    def _standardised(self, group: Group) -> np.ndarray:
+        return standardised_to_user(group)
+
+    def _covariances(self, columns: Columns) -> list[TermPrior]:
+        (sd_name, variance_name, corr_name), k, blocks = columns.keys, len(columns.names), columns.blocks
+        name, law = self._choose(sd_name, variance_name)
+        on_variance = name == variance_name
         correlation = self._stated.get(corr_name, LKJ(1.0))
         if not isinstance(correlation, LKJ) or correlation.batch_shape:
             raise TypeError(f"the prior of {corr_name} must be one LKJ(eta), not {correlation!r}")
-        if corr_name in self._stated and (max(factor.blocks) == 1 or isinstance(law, InverseWishart)):
-            raise ValueError(f"priors names {corr_name!r}, but {factor.name} has no correlations that need a prior")
+        if corr_name in self._stated and (max(blocks) == 1 or isinstance(law, InverseWishart)):
+            raise ValueError(f"priors names {corr_name!r}, but {columns.owner} has no correlations that need a prior")
 
-        unit = self.units.scale
-        from_user = solve_triangular(group.to_user, np.eye(k), check_finite=False) / unit
-        standardised = _standardised_to_user(group)
+        unit, standardised = columns.unit, columns.standardised
+        from_user = solve_triangular(columns.to_user, np.eye(k), check_finite=False)
         sizes = np.linalg.norm(standardised, axis=1)
         start = 0.4 * unit * sizes
         if isinstance(law, InverseWishart):
-            if not on_variance or factor.blocks != (law.dimension,) or law.batch_shape:
+            if not on_variance or blocks != (law.dimension,) or law.batch_shape:
                 raise ValueError(
-                    f"an InverseWishart prior goes under 'var_{factor.name}', and must match one term of correlated "
-                    f"effects; that group has {listing(factor.columns)} in terms of sizes {factor.blocks}"
+                    f"an InverseWishart prior goes under {variance_name!r}, and must match one term of correlated "
+                    f"effects; {columns.owner} has {listing(columns.names)} in terms of sizes {blocks}"
                 )
             self.descriptions[name] = repr(law)
             return [TermPrior(from_user, start, wishart=(law.df, np.linalg.cholesky(law.scale)))]
 
         note = ""
         if law is None and corr_name not in self._stated:
-            law = HalfStudentT(SD_DF, SD_SCALE * self.units.spread)
+            law = HalfStudentT(SD_DF, SD_SCALE * columns.spread)
             from_user, start = from_user @ standardised, np.full(k, 0.4 * unit)
-            note = "" if np.array_equal(standardised, np.eye(k)) else ", for standardised columns"
+            note = "" if np.allclose(standardised, np.eye(k), 1e-14, 0) else ", for standardised columns"
         elif law is None:
-            law = HalfStudentT(SD_DF, SD_SCALE * self.units.spread * sizes)
+            law = HalfStudentT(SD_DF, SD_SCALE * columns.spread * sizes)
         self.descriptions[name] = repr(law) + note
-        if max(factor.blocks) > 1:
+        if max(blocks) > 1:
             self.descriptions[corr_name] = repr(correlation) + note
-        laws = _scale_laws(name, law, k)
-        return [TermPrior(from_user[t, t], start[t], laws[t], on_variance, correlation.eta) for t in group.terms]
+        laws, terms = _scale_laws(name, law, k), [slice(*ends) for ends in pairwise([0, *accumulate(blocks)])]
+        return [TermPrior(from_user[t, t], start[t], laws[t], on_variance, correlation.eta) for t in terms]
 
 
-def _standardised_to_user(group: Group) -> np.ndarray:
+def standardised_to_user(group: Group) -> np.ndarray:
     """From effects of columns scaled to mean square one, and centred in a term with an intercept, to the user's."""
     matrix = np.zeros_like(group.to_user)
     for term in group.terms:

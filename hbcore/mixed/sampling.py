@@ -27,6 +27,7 @@ def sample(engine: Engine, priors: Priors, **settings: Any) -> MixedPosterior:
     )
     variables = [Variable("beta", (form.p,), [form.fixed_names])]
     variables += [] if units.scalar is None else [Variable(units.scalar.name)]
+    variables += engine.variables()
     variables += [variable for group in form.groups for variable in _group_variables(group)]
     result = partial(MixedPosterior, engine=engine, priors=priors.descriptions)
     return run_chains(partial(engine.sampler, setup), variables, result=result, **settings)

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from hbcore._checks import listing
+from hbcore._native.gram import Gram
 from hbcore._native.layout import Layout, lay_out
 from hbcore._native.rows import Rows
 from hbcore._runtime import require_memory
 from hbcore.formula import Design, GroupingFactor
 from hbcore.mixed.related import RelatedFactor
-from hbcore.mixed.whitening import whiten
+from hbcore.mixed.whitening import Whitened, whiten
 
 MOST_PARAMETERS = 2000  # variances and covariances; a Newton step costs their cube
 
@@ -44,6 +45,9 @@ class Response:
 class StandardForm:
     """Everything about a model that does not depend on its response."""
 
+    trait_names: list[str] | None = None  # if there are several
+    residual_groups: list[str] | None = None  # if each has a variance of its own
+
     def __init__(self, design: Design) -> None:
         self.design = design
         self.n = len(design.y)
@@ -61,11 +65,11 @@ class StandardForm:
             )
         require_memory(24 * design.X.size, "the fixed effects", "treat a factor with many levels as a random effect")
         self.has_intercept = "Intercept" in design.fixed_terms
-        self.fixed = whiten(design.X, self.weights, self.has_intercept)
+        self.fixed, names = self._whiten_fixed()
         self.p = len(self.fixed.to_user)
         self.log_fixed_scale = float(np.log(self.fixed.to_user.diagonal()).sum())
-        self.fixed_names = [name for name, kept in zip(design.fixed_names, self.fixed.kept, strict=True) if kept]
-        self.dropped = [name for name, kept in zip(design.fixed_names, self.fixed.kept, strict=True) if not kept]
+        self.fixed_names = [name for name, kept in zip(names, self.fixed.kept, strict=True) if kept]
+        self.dropped = [name for name, kept in zip(names, self.fixed.kept, strict=True) if not kept]
 
         self.by_size: list[Group] = []
         columns, first = [], 0
@@ -81,11 +85,17 @@ class StandardForm:
         self.widths = [k for widths in self.blocks for k in widths]  # of all terms
         self.fixed_equations = slice(first, first + self.p)
         self.rows = Rows(columns, self.fixed.columns)
-        self.gram = self.rows.cross_products(self.weights, [_precision(group.factor) for group in self.by_size])
+        self.gram = self._cross_products([_precision(group.factor) for group in self.by_size])
         self.gram.freeze()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.design,)
+
+    def _whiten_fixed(self) -> tuple[Whitened, list[str]]:
+        return whiten(self.design.X, self.weights, self.has_intercept), self.design.fixed_names
+
+    def _cross_products(self, relations: list) -> Gram:
+        return self.rows.cross_products(self.weights, relations)
 
     def _whiten_terms(self, factor: GroupingFactor, terms: list[slice]) -> tuple[np.ndarray, np.ndarray]:
         parts = [whiten(factor.Z[:, term], self.weights, starts_with_intercept(factor, term)) for term in terms]

@@ -1,5 +1,7 @@
 """How mixed models and their fits print."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from hbcore._checks import listing
@@ -24,6 +26,23 @@ def describe_data(engine: Engine, title: str) -> Report:
     return report
 
 
+def residual_names(engine: Engine) -> list[str]:
+    """Of each residual covariance that is estimated."""
+    groups = engine.form.residual_groups
+    return ["Residual"] * engine.has_sigma if groups is None else [f"Residual[{group}]" for group in groups]
+
+
+def _covariance_rows(
+    name: str, columns: list[str], terms: list[slice], covariance: np.ndarray
+) -> Iterator[tuple[str, str, float, float, str]]:
+    sds = np.sqrt(covariance.diagonal())
+    divisors = np.where(sds > 0, sds, np.nan)
+    for term in terms:
+        for a in range(term.start, term.stop):
+            correlations = " ".join(f"{r:5.2f}" for r in (covariance[a] / divisors / divisors[a])[term.start : a])
+            yield name if a == 0 else "", columns[a], covariance[a, a], sds[a], correlations
+
+
 def describe_fit(estimate: Estimate, aic: float, bic: float) -> Report:
     form = estimate.form
     report = describe_data(estimate.engine, f"{estimate.engine.title.capitalize()} fit by {estimate.method_in_words}")
@@ -39,15 +58,10 @@ def describe_fit(estimate: Estimate, aic: float, bic: float) -> Report:
     rows: list[tuple[str, str, float, float, str]] = []
     for group in form.groups:
         root = estimate.root(group)
-        sds = np.linalg.norm(root, axis=1)
-        unit = root / np.where(sds > 0, sds, np.nan)[:, None]
-        for term in group.terms:
-            for a in range(term.start, term.stop):
-                correlations = " ".join(f"{r:5.2f}" for r in unit[term.start : a] @ unit[a])
-                name = group.factor.name if a == 0 else ""
-                rows.append((name, group.factor.columns[a], sds[a] ** 2, sds[a], correlations))
-    if estimate.engine.has_sigma:
-        rows.append(("Residual", "", estimate.sigma**2, estimate.sigma, ""))
+        rows += _covariance_rows(group.factor.name, group.factor.columns, group.terms, root @ root.T)
+    traits = form.trait_names or [""]
+    for name, covariance in zip(residual_names(estimate.engine), estimate.residuals, strict=False):
+        rows += _covariance_rows(name, traits, [slice(0, len(traits))], covariance)
     if rows:
         titles = ["Groups", "Name", "Variance", "Std.Dev.", "Corr"][: 4 + any(row[4] for row in rows)]
         report.heading("Random effects").table(zip(titles, zip(*rows, strict=True), strict=False))

@@ -1,0 +1,134 @@
+"""How the residuals of a table's records hang together: by trait, by group, and over time within a subject."""
+
+from typing import Any
+
+import numpy as np
+
+from hbcore._checks import listing
+from hbcore.formula import Design
+from hbcore.formula.evaluate import about
+from hbcore.formula.factor import Factor, as_factor, combine, level_name, level_names
+from hbcore.formula.values import numeric
+
+GROUP, TIME, SUBJECT = "variance_by", "the time of ar1", "the subject of ar1"  # keys of `Design.row_labels`
+_GAP_BITS = 32  # gaps that agree this far are one: times such as 2020.1 differ by rounding
+
+Patterns = dict[tuple[int, int], tuple[np.ndarray, np.ndarray]]
+
+
+def residual_columns(variance_by: Any, ar1: Any) -> dict[str, Any]:
+    """From the arguments of `MixedModel`."""
+    if isinstance(ar1, list) and len(ar1) == 2 and all(isinstance(name, str) for name in ar1):
+        ar1 = tuple(ar1)
+    if isinstance(ar1, bool) or (isinstance(ar1, tuple) and len(ar1) != 2):
+        raise TypeError("ar1 must be (time, subject), or the time alone for one series; each a column's name or values")
+    time, subject = ar1 if isinstance(ar1, tuple) else (ar1, None)
+    if time is None and subject is not None:
+        raise TypeError("ar1 needs a time for each row; number the rows of each subject if they are evenly spaced")
+    return {key: x for key, x in {GROUP: variance_by, TIME: time, SUBJECT: subject}.items() if x is not None}
+
+
+class Records:
+    """Sorts the records into kinds, as `hbcore._native.residuals` describes. `observed` is (records, traits)."""
+
+    def __init__(self, design: Design, observed: np.ndarray) -> None:
+        n, t = observed.shape
+        self._design, self.n_values, self.serial = design, int(observed.sum()), TIME in design.row_labels
+        self.by_group = design.row_labels.get(GROUP) or Factor(np.zeros(n, np.intc), np.zeros(1))
+        self.n_groups, groups = len(self.by_group.levels), self.by_group.codes
+        self.levels = level_names(self.by_group.levels) if GROUP in design.row_labels else None
+        self.sequence, self.previous = np.arange(n, dtype=np.intc), np.full(n, -1, np.intc)
+        self.may_alternate, self.least_gap, self.typical_gap = False, 1.0, 1.0
+        gaps = self._link_in_time() if self.serial else np.zeros(n, np.intc)
+        previous_groups = np.where(self.previous < 0, groups, groups[self.previous])
+        if self.serial and t > 1:
+            self._check_separable(observed, previous_groups != groups)
+
+        patterns, gap_of = as_factor(observed @ 2 ** np.arange(t)), as_factor(gaps)
+        parts = [self.by_group, Factor(previous_groups, self.by_group.levels), patterns, gap_of]
+        varying = [place for place, part in enumerate(parts) if place == 0 or len(part.levels) > 1]
+        self.kinds, found = combine([parts[place] for place in varying])
+        combinations = np.zeros((len(parts), len(found)), np.intc)
+        combinations[varying] = found.T
+        self.groups, self.previous_groups = combinations[:2]
+        self.present = (patterns.levels[combinations[2], None] >> np.arange(t) & 1).astype(np.intc)
+        self.gaps, self.counts = gap_of.levels[combinations[3]].astype(float), np.bincount(self.kinds).astype(float)
+
+        self.together = np.zeros((self.n_groups, t, t))  # how many of a group's records have both traits
+        np.add.at(
+            self.together, self.groups, self.counts[:, None, None] * self.present[:, None] * self.present[..., None]
+        )
+        self._check_counts()
+
+    def _row(self, record: Any) -> int:
+        return int(record if self._design.rows is None else self._design.rows[record])
+
+    def _link_in_time(self) -> np.ndarray:
+        """Find each record's previous one, and return the gaps in units of the least."""
+        labels, n = self._design.row_labels, len(self.previous)
+        with about(TIME):
+            times = numeric(labels[TIME])
+        subjects = labels[SUBJECT].codes if SUBJECT in labels else np.zeros(n, np.intc)
+        ranks = numeric(Factor(np.arange(len(labels[TIME].levels)), labels[TIME].levels)).argsort().argsort()
+        keys = subjects * np.int64(len(ranks)) + ranks[labels[TIME].codes]
+        self.sequence = keys.argsort(kind="stable").astype(np.intc)
+        follows = np.flatnonzero(np.diff(subjects[self.sequence]) == 0)
+        earlier, later = self.sequence[follows], self.sequence[follows + 1]
+        if not len(later):
+            raise ValueError("no subject of ar1 has two rows, so the correlation cannot be identified")
+        steps = times[later] - times[earlier]
+        self.least_gap = float(steps.min())
+        if self.least_gap == 0:
+            first, second = earlier[steps.argmin()], later[steps.argmin()]
+            raise ValueError(
+                f"rows {self._row(first)} and {self._row(second)} have the same subject and the same time, "
+                f"{level_name(labels[TIME].labels()[first])}; ar1=(time, subject) needs one row for each"
+            )
+        fractions, exponents = np.frexp(steps / self.least_gap)
+        steps = np.ldexp(np.rint(fractions * 2.0**_GAP_BITS), exponents - _GAP_BITS)
+        self.may_alternate = abs(self.least_gap - 1) < 2.0**-_GAP_BITS and not (steps % 1).any()
+        self.typical_gap, self.previous[later] = float(np.median(steps)), earlier
+        gaps = np.zeros(n)
+        gaps[later] = steps
+        return gaps
+
+    def _check_separable(self, observed: np.ndarray, moved: np.ndarray) -> None:
+        if not observed.all():
+            raise ValueError(
+                f"with ar1, a row needs all its traits or none, but row {self._row(observed.all(axis=1).argmin())} "
+                "has some; remove such rows"
+            )
+        if moved.any():
+            raise ValueError(
+                "with ar1 and several traits, a subject must stay in one group of variance_by, "
+                f"but that of row {self._row(moved.argmax())} does not"
+            )
+
+    def _check_counts(self) -> None:
+        counts = self.together.diagonal(axis1=1, axis2=2)
+        if self.levels is not None and (counts < 2).any():
+            trait = (counts < 2).any(axis=0).argmax()
+            few = [self.levels[group] for group in np.flatnonzero(counts[:, trait] < 2)]
+            raise ValueError(
+                f"variance_by has fewer than two values of {self._design.response_names[trait]} in {listing(few)}, "
+                "too few for a variance; merge small groups"
+            )
+
+    def patterns(self, rows: Any, codes: list[np.ndarray]) -> Patterns:
+        """The pairs of levels that inv(R) couples: those of one record, and those of a record and its previous one."""
+        if not self.serial:
+            return rows.patterns
+        from scipy.sparse import csr_array
+
+        later = np.flatnonzero(self.previous >= 0)
+        earlier, patterns = self.previous[later], {}
+        moved = [own[later] != own[earlier] for own in codes]
+        for f in range(len(codes)):
+            for g in range(f if moved[f].any() else f + 1, len(codes)):
+                new = moved[f] & moved[g]  # any other pair is also that of one record
+                same = slice(None if f < g else 0)
+                left = np.concatenate([codes[f][same], codes[f][later[new]], codes[f][earlier[new]]])
+                right = np.concatenate([codes[g][same], codes[g][earlier[new]], codes[g][later[new]]])
+                pairs = csr_array((np.ones(len(left), bool), (left, right)), (rows.shapes[f][0], rows.shapes[g][0]))
+                patterns[f, g] = pairs.indptr.astype(np.intp), pairs.indices.astype(np.intc)
+        return patterns

@@ -1,0 +1,429 @@
+"""Several traits, variances by group and AR(1) errors."""
+
+import pickle
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import stats
+
+import hbcore as hb
+from hbcore._native.layout import lay_out
+from tests.oracles.calibration import assert_calibrated, assert_means
+from tests.oracles.relations import random_parents, tabular
+from tests.oracles.residuals import Dense, derivatives, residual_covariance, term_loadings
+
+TRAITS = ["p", "q", "r"]
+N_ANIMALS = 60
+SIRES, DAMS = random_parents(np.random.default_rng(0), N_ANIMALS, window=8)
+PEDIGREE, A = hb.Pedigree(np.arange(N_ANIMALS) + 1, SIRES + 1, DAMS + 1), tabular(SIRES, DAMS)
+
+
+@dataclass
+class Case:
+    t: int
+    terms: dict[str, bool]  # whether each grouping column has a slope
+    options: dict = field(default_factory=dict)
+    missing: float = 0.0
+    phi: float = 0.6
+
+    @property
+    def formula(self):
+        response = "p" if self.t == 1 else f"cbind({', '.join(TRAITS[: self.t])})"
+        return f"{response} ~ x" + "".join(f" + ({'x' if slope else 1} | {g})" for g, slope in self.terms.items())
+
+    def model(self, table, **more):
+        return hb.MixedModel(self.formula, table, **self.options, **more)
+
+    def table(self, generator, n=132):
+        subject = np.arange(n) // 6
+        table = pd.DataFrame({"x": generator.normal(size=n), "w": generator.uniform(0.5, 2, n), "subject": subject})
+        table["day"] = generator.choice([1, 1, 1, 2, 3], n).cumsum()
+        table["when"] = generator.uniform(0.2, 1.5, n).cumsum()
+        table["rater"], table["sex"] = generator.permutation(n) % 12, subject % 2
+        table["site"], table["animal"] = generator.permutation(n) % 3, N_ANIMALS - np.arange(n) % 44
+        return table.sample(frac=1, random_state=generator, ignore_index=True)
+
+    def parts(self, table, covariances, residuals, phi):
+        terms = []
+        for (name, slope), covariance in zip(self.terms.items(), covariances, strict=True):
+            codes = table[name].to_numpy() - (name == "animal")
+            among = A if name == "animal" else np.eye(codes.max() + 1)
+            Z = np.c_[np.ones(len(table)), table.x][:, : 1 + slope]
+            terms.append((term_loadings(codes, Z, self.t, len(among)), np.kron(among, covariance)))
+        by, weights = (table.get(self.options.get(key)) for key in ("variance_by", "weights"))
+        serial = [table[name].to_numpy() for name in self.options.get("ar1", ())]
+        groups = np.zeros(len(table), int) if by is None else by.to_numpy()
+        weights = None if weights is None else weights.to_numpy()
+        return terms, residual_covariance(residuals, groups, phi, *serial, weights=weights)
+
+    def dense(self, table, *parameters):
+        Y, X = table[TRAITS[: self.t]].to_numpy(), np.c_[np.ones(len(table)), table.x]
+        return Dense(Y, X, *self.parts(table, *parameters))
+
+    def n_groups(self, table):
+        return table[self.options["variance_by"]].nunique() if "variance_by" in self.options else 1
+
+    def respond(self, table, generator, beta, *parameters):
+        """Returns the table with responses, and the effects."""
+        terms, R = self.parts(table, *parameters)
+        effects = [np.linalg.cholesky(G) @ generator.normal(size=len(G)) for _, G in terms]
+        y = np.linalg.cholesky(R) @ generator.normal(size=len(R))
+        y += sum(Z @ u for (Z, _), u in zip(terms, effects, strict=True))
+        Y = y.reshape(self.t, -1).T + np.c_[np.ones(len(table)), table.x] @ beta.reshape(self.t, 2).T
+        lost = generator.random(Y.shape) < self.missing
+        lost[np.arange(len(Y)), generator.integers(self.t, size=len(Y))] = False
+        return table.assign(**dict(zip(TRAITS, np.where(lost, np.nan, Y).T, strict=False))), effects
+
+    def simulate(self, seed=0):
+        generator = np.random.default_rng(seed)
+        table = self.table(generator)
+        covariances = [0.3 + 1.2 * np.eye(self.t * (1 + slope)) for slope in self.terms.values()]
+        residuals = np.array([(0.4 + 0.3 * g) * (np.eye(self.t) + 0.6) for g in range(self.n_groups(table))])
+        return self.respond(table, generator, np.ones(2 * self.t), covariances, residuals, self.phi)[0]
+
+    def unpack(self, table, values):
+        """From the order of `fit.components`: each matrix's variances, then its covariances."""
+        values, matrices = list(values), []
+        for k in [self.t * (1 + slope) for slope in self.terms.values()] + [self.t] * self.n_groups(table):
+            upper = np.diag([values.pop(0) for _ in range(k)])
+            upper[np.triu_indices(k, 1)] = [values.pop(0) for _ in range(k * (k - 1) // 2)]
+            matrices.append(upper + np.triu(upper, 1).T)
+        return matrices[: len(self.terms)], np.array(matrices[len(self.terms) :]), values[0] if values else 0.0
+
+
+DAYS, RELATED = {"ar1": ("day", "subject")}, {"relations": {"animal": PEDIGREE}}
+CASES = {
+    "three traits, no groups": Case(3, {}, missing=0.3),
+    "two traits, crossed": Case(2, {"subject": False, "rater": False}, {"weights": "w"}, missing=0.3),
+    "two traits, slopes": Case(2, {"subject": True}, missing=0.2),
+    "two traits, pedigree": Case(2, {"animal": False, "rater": False}, RELATED, missing=0.3),
+    "two traits by group": Case(2, {"subject": False}, {"variance_by": "site"}, missing=0.15),
+    "by group": Case(1, {"subject": True, "rater": False}, {"variance_by": "site", "weights": "w"}),
+    "negative ar1": Case(1, {"subject": True}, DAYS, phi=-0.5),
+    "ar1 across levels": Case(1, {"animal": False, "rater": True}, DAYS | RELATED),
+    "continuous ar1 by group": Case(1, {"rater": False}, {"ar1": ("when", "subject"), "variance_by": "site"}),
+    "two traits, ar1": Case(2, {"rater": False}, DAYS | {"variance_by": "sex", "weights": "w"}),
+}
+
+
+@pytest.mark.parametrize(("name", "method"), [(name, method) for name in CASES for method in ("reml", "ml")])
+def test_fits_match_the_dense_model(name, method):
+    case = CASES[name]
+    table = case.simulate()
+    fit = case.model(table).fit(method)
+    assert fit.converged
+    assert not fit.singular
+    estimates, errors = fit.components.var_cov.to_numpy(), fit.components.se.to_numpy()
+    dense = case.dense(table, *case.unpack(table, estimates))
+    assert fit.loglik == pytest.approx(dense.loglik(method == "reml"), abs=1e-8)
+    assert (fit.n_obs, fit.n_parameters) == (len(dense.y), len(dense.beta) + len(estimates))
+    assert_allclose(fit.fixed, dense.beta, atol=1e-8)
+    assert_allclose(fit.vcov, dense.vcov, atol=1e-8)
+    assert_allclose(fit.predict().T.ravel(), dense.fitted(), atol=1e-8)
+    for term, group in enumerate(case.terms):
+        assert_allclose(fit.random[group].to_numpy().ravel(), dense.effects(term), atol=1e-8)
+        assert_allclose(fit.random_se[group].to_numpy().ravel() ** 2, dense.error_variances(term), atol=1e-8)
+
+    # Along a few directions in units of standard errors, since the dense Hessian is dear.
+    directions = np.linalg.qr(np.random.default_rng(0).normal(size=(len(errors), min(len(errors), 3))))[0].T * errors
+    for direction in directions:
+        ends = [case.dense(table, *case.unpack(table, estimates + h * direction)) for h in (1e-4, -1e-4)]
+        assert abs(ends[0].loglik(method == "reml") - ends[1].loglik(method == "reml")) / 2e-4 < 1e-4
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.slow] * (case.t > 1 and bool(case.terms))) for name, case in CASES.items()],
+)
+def test_standard_errors_match_the_dense_information(name):
+    case = CASES[name]
+    table = case.simulate()
+    fit = case.model(table).fit()
+    estimates, errors = fit.components.var_cov.to_numpy(), fit.components.se.to_numpy()
+    gradient, hessian = derivatives(
+        lambda x: case.dense(table, *case.unpack(table, x)).loglik(True), estimates, errors / 500
+    )
+    assert np.abs(gradient * errors).max() < 1e-4
+    assert_allclose(errors, np.sqrt(np.linalg.inv(-hessian).diagonal()), rtol=1e-3)
+
+
+def sleep():
+    table = hb.datasets.sleepstudy()
+    return table.assign(late=np.where(table.Days >= 5, "late", "early"), t=table.Days**1.5)
+
+
+# nlme 3.1-170, with d the table above and e <- d[(0:179) %% 7 != 3, ]: logLik, the slope, its error, sigma and phi of
+#   lme(Reaction ~ Days, d, ~ Days | Subject, correlation = corAR1(form = ~ Days | Subject))
+#   lme(Reaction ~ Days, d, ~ Days | Subject, weights = varIdent(form = ~ 1 | late), method = "ML")
+#   lme(Reaction ~ Days, e, ~ 1 | Subject, correlation = corAR1(0.5, form = ~ Days | Subject), weights = <the same>)
+#   gls(Reaction ~ Days, d, correlation = corCAR1(form = ~ t | Subject))
+# Under ML, nlme's table multiplies the errors by sqrt(n / (n - p)).
+BY_DAY, BY_HALF = {"ar1": ("Days", "Subject")}, {"variance_by": "late"}
+NLME = [
+    ("+ (Days | Subject)", BY_DAY, "reml", False, -862.05824455, 10.467008, 1.521824, 30.661275, 0.492073),
+    ("+ (Days | Subject)", BY_HALF, "ml", False, -867.63054924, 10.206412, 1.519938, [18.307585, 31.500641], 0),
+    (
+        "+ (1 | Subject)",
+        BY_DAY | BY_HALF,
+        "reml",
+        True,
+        -741.39632984,
+        10.262669,
+        1.317836,
+        [26.2948, 46.0026],
+        0.624617,
+    ),
+    ("", {"ar1": ("t", "Subject")}, "reml", False, -864.98889061, 9.902383, 1.680926, 51.747144, 0.934256),
+]
+
+
+@pytest.mark.parametrize(("terms", "options", "method", "gaps", "loglik", "slope", "se", "sigma", "phi"), NLME)
+def test_fits_match_nlme(terms, options, method, gaps, loglik, slope, se, sigma, phi):
+    table = sleep()[(np.arange(180) % 7 != 3) | (not gaps)]
+    fit = hb.MixedModel(f"Reaction ~ Days {terms}", table, **options).fit(method)
+    assert -1e-7 < fit.loglik - loglik < 1e-4  # nlme stops a little short
+    assert_allclose([fit.fixed["Days"], fit.se["Days"], fit.phi], [slope, se, phi], rtol=3e-4)
+    assert_allclose(fit.sigma, sigma, rtol=3e-4)
+
+
+def test_one_group_is_the_ordinary_model():
+    formula, table = "Reaction ~ Days + (Days | Subject)", sleep().assign(everyone="all")
+    plain, grouped = (hb.MixedModel(formula, table, variance_by=by).fit() for by in (None, "everyone"))
+    assert_allclose(grouped.components, plain.components, rtol=1e-5)
+    assert_allclose(grouped.tests(), plain.tests(), rtol=1e-3)
+    assert_allclose(grouped.residual_cov, plain.residual_cov, rtol=1e-6)
+
+
+def test_units_do_not_matter():
+    case = CASES["two traits, slopes"]
+    table = case.simulate()
+    moved = table.assign(p=1e9 * table.p, q=1e-9 * (table.q + 1e6), x=table.x + 2000)
+    fit, other = (case.model(each).fit("ml") for each in (table, moved))
+    assert other.loglik == pytest.approx(fit.loglik - (table.p.count() - table.q.count()) * np.log(1e9), abs=1e-6)
+    assert_allclose(other.sigma, fit.sigma * [1e9, 1e-9], rtol=1e-5)
+    assert_allclose(other.predict() * [1e-9, 1e9] - [0, 1e6], fit.predict(), atol=1e-5)
+    post, again = (case.model(each).sample(500, chains=2, rng=1) for each in (table, moved))
+    assert_means(
+        {"sigma": again["sigma"] * [1e-9, 1e9]},
+        {"sigma": post.mean("sigma")},
+        exact_error={"sigma": hb.diagnose(post["sigma"]).mcse},
+    )
+
+
+def test_time_may_be_dates_or_in_any_unit():
+    table = sleep()
+    table = table.assign(
+        date=pd.Timestamp("2020-02-25") + pd.to_timedelta(table.Days, "D"), year=2020 + table.Days / 10
+    )
+    day, date, year = (
+        hb.MixedModel("Reaction ~ Days + (1 | Subject)", table, ar1=(time, "Subject")).fit()
+        for time in ("Days", "date", "year")
+    )
+    assert_allclose([date.loglik, year.loglik], day.loglik, atol=1e-7)
+    assert_allclose([date.phi, year.phi**0.1], day.phi, rtol=1e-5)
+
+
+def test_a_correlation_in_continuous_time_stops_at_zero():
+    case = CASES["negative ar1"]
+    table = case.simulate()
+    fit = hb.MixedModel(case.formula, table.assign(day=table.day / 2), **DAYS).fit()
+    assert (fit.phi, fit.converged) == (0, True)
+    assert fit.loglik == pytest.approx(hb.MixedModel(case.formula, table).fit().loglik, abs=1e-7)
+
+
+def test_traits_that_are_never_recorded_together():
+    case = Case(2, {"subject": False})
+    table = case.simulate()
+    table = table.assign(p=table.p.where(table.index % 2 == 0), q=table.q.where(table.index % 2 == 1))
+    fit = case.model(table).fit()
+    assert fit.converged
+    assert np.isnan(fit.residual_cov.loc["p", "q"])
+    assert "No row has p with q" in str(fit)
+    values, errors = fit.components.var_cov.to_numpy()[:-1], fit.components.se.to_numpy()[:-1]
+    gradient, hessian = derivatives(
+        lambda x: case.dense(table, *case.unpack(table, [*x, 0])).loglik(True), values, errors / 500
+    )
+    assert np.abs(gradient * errors).max() < 1e-4
+    assert_allclose(errors, np.sqrt(np.linalg.inv(-hessian).diagonal()), rtol=1e-3)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_boundaries_are_maxima(seed):
+    """With one record an animal and little data, the genetic or the residual covariance usually loses rank."""
+    case, generator = Case(2, {"animal": False}, RELATED, missing=0.2), np.random.default_rng(seed)
+    table = case.table(generator, 44)
+    table = case.respond(table, generator, np.ones(4), [np.eye(2) + 0.5], [0.2 * np.eye(2)], 0)[0]
+    fit = case.model(table).fit()
+    assert fit.converged
+
+    def loglik(roots):
+        genetic, residual = roots @ roots.swapaxes(1, 2) + 1e-12 * np.eye(2)
+        return case.dense(table, [genetic], residual[None], 0).loglik(True)
+
+    values, vectors = np.linalg.eigh([fit.cov["animal"], fit.residual_cov])
+    roots = vectors * np.sqrt(np.abs(values))[:, None]
+    assert fit.singular == (values.min() < 1e-9)
+    assert loglik(roots) == pytest.approx(fit.loglik, abs=1e-3)
+    assert max(loglik(roots + 0.02 * generator.normal(size=roots.shape)) for _ in range(40)) < fit.loglik + 1e-4
+
+
+def test_tiny_residuals_are_estimated_and_repeated_traits_reported():
+    case = Case(2, {"subject": False})
+    table, noise = case.simulate(), np.random.default_rng(0).normal(size=132)
+    fit = case.model(table.assign(q=table.subject + 1e-3 * noise)).fit()
+    assert fit.converged
+    assert fit.sigma["q"] == pytest.approx(1e-3 * noise.std(), rel=0.1)
+    with pytest.warns(hb.ConvergenceWarning, match="repeat one another"):
+        case.model(table.assign(q=2 * table.p)).fit()
+
+
+def test_results_read_by_trait():
+    case = Case(2, {"subject": False}, missing=0.3)
+    table = case.simulate()
+    table["kind"] = np.where(table.q.isna() & (table.x > 0), "z", np.where(table.rater > 5, "y", "x"))
+    with pytest.warns(UserWarning, match=r"q:kind\[T.z\]"):
+        model = hb.MixedModel("cbind(p, q) ~ kind + offset(x) + (1 | subject)", table)
+    fit, post = model.fit(), model.sample(200, rng=0)
+    assert list(fit.fixed.index) == ["p:Intercept", "p:kind[T.y]", "p:kind[T.z]", "q:Intercept", "q:kind[T.y]"]
+    assert list(fit.cov["subject"]) == list(fit.residual_cov) == list(fit.sigma.index) == ["p", "q"]
+    new = pd.DataFrame({"kind": ["y", "x", None, "x"], "x": [1.0, 0, 0, 0], "subject": [3, 99, 3, 99]})
+    b, u = fit.fixed, fit.random["subject"].loc[3]
+    want = [[b[f"{t}:Intercept"] + seen * (1 + b[f"{t}:kind[T.y]"] + u[t]) for t in "pq"] for seen in (1, 0)]
+    assert_allclose(fit.predict(new), [*want, [np.nan] * 2, want[1]])
+    assert_allclose(post.predict(new), fit.predict(new), atol=0.2)
+    draws = post.overall_effects(new, rng=0)
+    assert draws.shape == (4, 200, 4, 2)
+    assert_allclose(draws[:, :, 0].mean(axis=(0, 1)), post.predict(new)[0])
+    sd = post["sd_subject"]
+    spread = (sd[..., None] * post["corr_subject"] * sd[..., None, :]).mean(axis=(0, 1))
+    assert_allclose(np.cov((draws[:, :, 1] - draws[:, :, 3]).reshape(-1, 2).T) / 2, spread, atol=0.25 * spread.max())
+    assert {"sigma[q]", "corr_residual[p, q]", "corr_subject[p, q]"} <= set(post.summary().index)
+    assert "Traits: p" in str(fit)
+    assert "corr_residual" in str(post)
+    assert_array_equal(pickle.loads(pickle.dumps(fit)).predict(new), fit.predict(new))
+    assert_array_equal(pickle.loads(pickle.dumps(post)).predict(new), post.predict(new))
+
+
+def test_refit():
+    case = CASES["two traits by group"]
+    table = case.simulate()
+    Y = table[["q", "p"]].to_numpy() * [3, 1]
+    want = case.model(table.assign(p=Y[:, 0], q=Y[:, 1])).fit()
+    assert case.model(table).fit().refit(Y).loglik == pytest.approx(want.loglik)
+
+
+@pytest.mark.parametrize(
+    ("formula", "options", "message"),
+    [
+        ("p ~ x", {"ar1": ("sex", "subject")}, "same subject and the same time"),
+        ("p ~ x", {"ar1": ("day", "when")}, "no subject of ar1 has two rows"),
+        ("p ~ x", {"ar1": ("day", "subjet")}, "subject"),
+        ("p ~ x", {"ar1": ("word", "subject")}, "time of ar1"),
+        ("p ~ x", {"variance_by": "when"}, "fewer than two values"),
+        ("p ~ x", {"variance_by": "sex", "known_se": "w"}, "known_se"),
+        ("day ~ x", {"variance_by": "sex", "family": "poisson"}, "Gaussian"),
+        ("cbind(p, q) ~ x", {"known_se": "w"}, "known_se"),
+        ("cbind(p, q) ~ x", DAYS, "all its traits or none"),
+        ("cbind(p, w) ~ x", DAYS | {"variance_by": "site"}, "stay in one group"),
+        ("cbind(p, q) ~ x + (1 | day)", {}, "one value of p for each level"),
+        ("cbind(p, x) ~ x", {}, "reproduce x exactly"),
+        ("cbind(p, q) ~ x", {"priors": {"phi": hb.Uniform()}}, "priors names 'phi'"),
+        ("p ~ x", DAYS | {"priors": {"phi": hb.Uniform(2, 3)}}, "between -1 and 1"),
+        ("cbind(p, q) ~ x", {"priors": {"sigma2": hb.InverseWishart(4, np.eye(3))}}, "InverseWishart"),
+    ],
+)
+def test_bad_input(formula, options, message):
+    table = Case(2, {}).simulate()
+    table = table.assign(q=table.q.where(table.index > 3), word=[f"w{i}" for i in table.index])
+    with pytest.raises(ValueError, match=message):
+        hb.MixedModel(formula, table, **options)
+
+
+@pytest.fixture(params=["together", "blocks", "apart"])
+def scheme(request, monkeypatch):
+    """Sample a small model in each of the ways that large ones are."""
+    if request.param != "together":
+
+        def plan(form, *_):
+            return [(lay_out(form.gram, [f][: len(form.groups)]), 1, 20) for f in range(len(form.groups) or 1)]
+
+        monkeypatch.setattr("hbcore.mixed.sampling.plan_blocks", plan)
+        monkeypatch.setattr("hbcore.mixed.structured._joint_block", lambda *_: -(request.param == "apart"))
+
+
+def test_traits_without_groups_are_conjugate(scheme):
+    """Under a flat prior of beta, the covariance is inverse Wishart about the least-squares residuals."""
+    table, scale = Case(3, {}).simulate()[:25], np.diag([1.0, 2, 3]) + 0.5
+    priors = {"beta": hb.Normal(0, 1e5), "sigma2": hb.InverseWishart(5, scale)}
+    post = Case(3, {}).model(table, priors=priors).sample(2000, rng=0)
+    X, Y = np.c_[np.ones(25), table.x], table[TRAITS].to_numpy()
+    beta = np.linalg.lstsq(X, Y)[0]
+    want = stats.invwishart(5 + 25 - 2, scale + (Y - X @ beta).T @ (Y - X @ beta)).mean()
+    draws = {
+        "beta": post["beta"],
+        "cov": post["sigma"][..., None] * post["corr_residual"] * post["sigma"][..., None, :],
+    }
+    assert_means(draws, {"beta": beta.T.ravel(), "cov": want})
+
+
+@pytest.fixture(scope="module")
+def weighted_prior_draws():
+    case = Case(1, {"subject": False, "rater": False}, {"ar1": ("when", "subject"), "variance_by": "sex"})
+    table, law, generator = case.simulate().query("subject < 6"), hb.LogNormal(0, 0.3), np.random.default_rng(0)
+    priors = {"beta": hb.Normal(0, 1e4), "phi": hb.Beta(5, 5), "sigma": law, "sd_subject": law, "sd_rater": law}
+    x = np.c_[law.rvs((1000, 4), rng=generator), generator.beta(5, 5, 1000)]
+    variances = x[:, :4, None, None] ** 2
+    weights = np.exp(
+        [case.dense(table, v[:2], v[2:], phi).loglik(True) for v, phi in zip(variances, x[:, 4], strict=True)]
+    )
+    return case.model(table, priors=priors), x, weights / weights.sum()
+
+
+def test_ar1_matches_importance_sampling(scheme, weighted_prior_draws):
+    model, x, weights = weighted_prior_draws
+    post, mean = model.sample(1000, chains=2, rng=0), weights @ x
+    draws = np.concatenate([post["sd_subject"], post["sd_rater"], post["sigma"], post["phi"][..., None]], axis=2)
+    assert_means({"x": draws}, {"x": mean}, exact_error={"x": np.sqrt(weights**2 @ (x - mean) ** 2)})
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::hbcore.ConvergenceWarning")
+@pytest.mark.parametrize("name", [name for name in CASES if name != "two traits, slopes"])
+def test_calibration(name, scheme):
+    case, sd_law, half = CASES[name], hb.LogNormal(-0.3, 0.4), hb.LKJ(2)
+    phi_law = hb.Uniform(-0.8, 0.8) if case.options.get("ar1") == DAYS["ar1"] else hb.Beta(2, 2)
+    widths = {g: case.t * (1 + slope) for g, slope in case.terms.items()}
+    priors = {"beta": hb.Normal(0, 2), "sigma": sd_law} | {f"sd_{g}": sd_law for g in widths}
+    priors |= {f"corr_{g}": half for g, k in (widths | {"residual": case.t}).items() if k > 1}
+    priors |= {"phi": phi_law} if "ar1" in case.options else {}
+
+    def replicate(generator):
+        def covariance(k):
+            sd = sd_law.rvs(k, rng=generator)
+            return np.outer(sd, sd) * (hb.LKJ(2, k).rvs(rng=generator) if k > 1 else 1)
+
+        def scales(matrices):
+            return np.sqrt(np.diagonal(matrices, axis1=-2, axis2=-1))
+
+        table = case.table(generator, 48)
+        covariances = [covariance(k) for k in widths.values()]
+        residuals = np.array([covariance(case.t) for _ in range(case.n_groups(table))])
+        beta, phi = generator.normal(0, 2, 2 * case.t), phi_law.rvs(rng=generator)
+        table, effects = case.respond(table, generator, beta, covariances, residuals, phi)
+        post = case.model(table, priors=priors).sample(93, chains=1, warmup=60, rng=generator)
+        draws = dict(post.items())
+        truth = {"beta": beta, "sigma": scales(residuals).reshape(post["sigma"].shape[2:])}
+        truth |= {"phi": phi} if "ar1" in case.options else {}
+        for g, G, u in zip(widths, covariances, effects, strict=True):
+            truth |= {f"sd_{g}": scales(G), f"u_{g}": u[-widths[g] :]}
+            draws[f"u_{g}"] = post[f"u_{g}"][:, :, -1]
+        for g, G in [*zip(widths, covariances, strict=True), ("residual", residuals[-1])]:
+            if len(G) > 1:
+                truth[f"corr_{g}"] = G[0, 1] / scales(G)[:2].prod()
+                draws[f"corr_{g}"] = post[f"corr_{g}"][..., 0, 1].reshape(1, 93, -1)[..., -1]
+        return truth, draws
+
+    assert_calibrated(replicate, replicates=200)
