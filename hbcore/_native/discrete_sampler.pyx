@@ -1,8 +1,8 @@
 """Sampling of binary and count mixed models: the sweep, and the fitting of the Gaussian stand-in during warm-up."""
 
-cimport cython
 from libc.string cimport memcpy, memset
 
+from hbcore._native.gram cimport Gram
 from hbcore._native.mixed_sampler cimport Block, MixedSampler, Setup
 from hbcore._native.outcomes cimport Outcomes
 from hbcore._native.rng cimport Stream
@@ -15,21 +15,13 @@ cdef enum:
 cdef double TRUST = 1.5  # how far a row's eta may move between two of them
 
 
-@cython.final
 cdef class DiscreteSampler(MixedSampler):
-    """`start` is a linear predictor that fits each row by itself."""
-
-    cdef State state
-    cdef double n_observed
-    cdef double* anchor
-    cdef double* weights  # summed over the observed states, as are the next
-    cdef double* working
-    cdef double* weighing
+    """`start` is a linear predictor that fits each row by itself. A subclass may bring its own Gram and kind of block."""
 
     def __init__(self, Setup setup not None, Rows rows not None, Outcomes outcomes not None, start,
-                 Stream stream not None):
-        self.state = State(rows, outcomes, setup.gram.copy())
-        MixedSampler.__init__(self, setup, [TransportBlock(setup, planned, self.state) for planned in setup.plan], stream)
+                 Stream stream not None, Gram gram=None, block_type=TransportBlock):
+        self.state = State(rows, outcomes, setup.gram.copy() if gram is None else gram)
+        MixedSampler.__init__(self, setup, [block_type(setup, planned, self.state) for planned in setup.plan], stream)
         self.u, self.weighing = self.state.u, self.arena.doubles(rows.scratch_size)
         self.anchor, self.working = self.arena.doubles(rows.n), self.arena.doubles(rows.n)
         self.weights = self.arena.doubles(rows.n)
@@ -94,7 +86,7 @@ cdef class DiscreteSampler(MixedSampler):
 
     cdef int update_transport(self, TransportBlock block, bint settle, bint learn) except -1 nogil:
         cdef double constant
-        if settle or self.n_blocks > 1:
+        if settle or self.conditional or self.n_blocks > 1:
             block.enter(self.n_blocks > 1)
             if block.factor(block.kernel.x, &constant):
                 block.recover_noise()

@@ -13,3 +13,6 @@ cdef class GaussianSampler(MixedSampler):
     cdef double squares  # of y - Z u
     cdef double* side
     cdef double* work
+
+
+cdef int update_gaussian(GaussianSampler self, GaussianBlock block, bint shared, bint settle, bint learn) except -1 nogil

@@ -2,6 +2,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from hbcore._native.gram import Gram
 from hbcore._native.layout import Layout
 from hbcore._native.terms import MixedObjective
 
@@ -15,4 +16,5 @@ class Likelihood(MixedObjective):
         total_squares: float,
         restricted: bool,
         known_scale: bool,
+        gram: Gram | None = None,
     ) -> None: ...

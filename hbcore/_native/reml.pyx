@@ -1,29 +1,24 @@
 """The restricted and the full likelihood of a Gaussian mixed model, with sigma and the fixed effects profiled out."""
 
-cimport cython
 from libc.math cimport INFINITY, M_PI, fabs, log
 from libc.string cimport memset
 
 from hbcore._native.equations cimport Equations
+from hbcore._native.gram cimport Gram
 from hbcore._native.layout cimport Layout
 from hbcore._native.terms cimport MixedObjective, Term
 
 
-@cython.final
 cdef class Likelihood(MixedObjective):
     """A function of the terms' covariances over sigma^2. The response enters as [Z X]' W y and y' W y.
 
     With `known_scale`, sigma is one. Constants that depend only on the weights and on X are left to the caller.
+    `gram` is as in Equations.
     """
 
-    cdef bint restricted, known_scale
-    cdef double total_squares, degrees_of_freedom
-    cdef readonly double variance  # sigma^2
-    cdef double* right_side
-
     def __init__(self, Layout layout not None, blocks, right_side, double total_squares, bint restricted,
-                 bint known_scale):
-        MixedObjective.__init__(self, Equations(layout), blocks)
+                 bint known_scale, Gram gram=None):
+        MixedObjective.__init__(self, Equations(layout, gram), blocks)
         self.restricted, self.known_scale, self.total_squares = restricted, known_scale, total_squares
         self.degrees_of_freedom = self.gram.n_rows - (layout.pattern.border if restricted else 0)
         self.right_side = self.arena.hold_doubles(right_side, self.gram.size)
