@@ -27,6 +27,7 @@ from .distributions import MultivariateNormal as MultivariateNormal
 from .distributions import NegativeBinomial as NegativeBinomial
 from .distributions import Normal as Normal
 from .distributions import Poisson as Poisson
+from .distributions import PolyaGamma as PolyaGamma
 from .distributions import StudentT as StudentT
 from .distributions import Uniform as Uniform
 from .distributions import kv_ratio as kv_ratio

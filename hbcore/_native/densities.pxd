@@ -19,6 +19,7 @@ cpdef enum Law:
     GIG
     GH
     LOMAX
+    POLYA_GAMMA
 
 cdef enum:
     N_PARAMETERS = 13

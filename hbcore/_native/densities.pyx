@@ -5,6 +5,7 @@ from libc.math cimport INFINITY, M_LN2, M_PI, NAN, fabs, isfinite, isnan, lgamma
 from hbcore._native.bell cimport decay
 from hbcore._native.gh cimport Hyperbola, gh_log_density, make_hyperbola
 from hbcore._native.gig_moments cimport LogGig, centred_log, make_log_gig
+from hbcore._native.polya_gamma cimport polya_gamma_log_density
 
 cdef double LOG_SQRT_2PI = 0.5 * log(2 * M_PI)
 
@@ -52,6 +53,8 @@ cdef void prepare(int law, double* p) noexcept nogil:
         constant = 0
     elif law == GH:
         (<Hyperbola*>(p + 5))[0] = make_hyperbola(p[0], sqrt(p[1]), sqrt(p[2]), p[4], 1)
+        constant = 0
+    elif law == POLYA_GAMMA:
         constant = 0
     p[<int>LOG_CONSTANT] = constant
 
@@ -108,6 +111,8 @@ cdef inline double log_kernel(int law, double x, const double* p) noexcept nogil
         return -INFINITY
     if law == INVERSE_GAMMA:
         return -(p[0] + 1) * log(x) - p[1] / x
+    if law == POLYA_GAMMA:
+        return polya_gamma_log_density(p[0], p[1], x)
     if law == LOG_NORMAL:
         x = log(x)
         z = (x - p[0]) / p[1]

@@ -32,6 +32,7 @@ from .multivariate_gh import MultivariateGH as MultivariateGH
 from .normal_joint import MultivariateNormalInverseGamma as MultivariateNormalInverseGamma
 from .normal_joint import NormalInverseGamma as NormalInverseGamma
 from .normal_joint import NormalInverseWishart as NormalInverseWishart
+from .polya_gamma import PolyaGamma as PolyaGamma
 from .proportions import Beta as Beta
 from .proportions import Dirichlet as Dirichlet
 from .real_line import Cauchy as Cauchy

@@ -9,6 +9,7 @@ from hbcore._native.densities cimport GH, N_PARAMETERS, log_density, prepare
 from hbcore._native.gh cimport Hyperbola, fill_gh_log_density, gh_log_density, make_hyperbola
 from hbcore._native.gh_tails cimport gh_tails, gig_tails
 from hbcore._native.gig cimport fill_gig, fill_gig_each
+from hbcore._native.polya_gamma cimport polya_gamma, polya_gamma_mean, polya_gamma_tails, polya_gamma_variance
 from hbcore._native.rng cimport Stream, normal
 from hbcore._native.tails cimport Tails
 
@@ -154,6 +155,28 @@ def gig_draws(Stream stream not None, lam, chi, psi, shape):
     return chunks.result
 
 
+cdef double polya_gamma_mean_kernel(const double* a) noexcept nogil:
+    return polya_gamma_mean(a[0], a[1])
+
+
+cdef double polya_gamma_variance_kernel(const double* a) noexcept nogil:
+    return polya_gamma_variance(a[0], a[1])
+
+
+def polya_gamma_moments(shape, tilt):
+    return elementwise(polya_gamma_mean_kernel, (shape, tilt)), elementwise(polya_gamma_variance_kernel, (shape, tilt))
+
+
+def polya_gamma_draws(Stream stream not None, shape, tilt):
+    cdef Chunks chunks = Chunks(shape, tilt)
+    cdef Py_ssize_t i
+    while chunks.advance():
+        with nogil:
+            for i in range(chunks.size):
+                chunks.out[i] = polya_gamma(&stream.state, chunks.data[0][i], chunks.data[1][i])
+    return chunks.result
+
+
 def normal_mixture(Stream stream not None, w, mu, beta):
     """mu + beta w + sqrt(w) z, for new standard normals z."""
     cdef Chunks chunks = Chunks(w, mu, beta)
@@ -224,7 +247,7 @@ def gh_logpdf(lam, chi, psi, beta, int dimension, along, across):
 
 
 cdef class TailFunctions:
-    """The tails and quantiles of GIG or GH laws, given a row of parameters for each. It keeps the last law's table."""
+    """The tails and quantiles of Pólya-Gamma, GIG or GH laws, from a row of parameters each. Keeps one table."""
 
     cdef const double[:, ::1] rows
     cdef object index
@@ -240,7 +263,9 @@ cdef class TailFunctions:
         cdef const double* p = &self.rows[row, 0]
         if row != self.loaded:
             PyErr_CheckSignals()
-            if self.rows.shape[1] == 3:
+            if self.rows.shape[1] == 2:
+                self.tails = polya_gamma_tails(p[0], p[1])
+            elif self.rows.shape[1] == 3:
                 self.tails = gig_tails(p[0], p[1], p[2])
             else:
                 self.tails = gh_tails(p[0], p[1], p[2], p[3], p[4])

@@ -24,8 +24,22 @@ def check_corners(lam: Values, chi: Values, psi: Values) -> None:
     require((psi > 0) | (lam < 0), "lam", lam, "negative where psi is 0")
 
 
-class GIGFamily(Continuous):
-    """What GIG and GH share: three parameters, tabulated tails, and moments from cumulants."""
+class Tabulated(Continuous):
+    """A law whose tails and quantiles come from a table of its density's integral."""
+
+    @cached_property
+    def _tails(self) -> _arrays.TailFunctions:
+        return _arrays.TailFunctions(self._prepared[..., : len(self.parameters)])
+
+    def _tail(self, x: np.ndarray, upper: bool) -> Values:
+        return self._tails(x, upper, inverse=False)
+
+    def _quantile(self, q: np.ndarray, upper: bool) -> Values:
+        return self._tails(q, upper, inverse=True)
+
+
+class GIGFamily(Tabulated):
+    """What GIG and GH share: three parameters, and moments from cumulants."""
 
     lam: Values
     chi: Values
@@ -44,16 +58,6 @@ class GIGFamily(Continuous):
     def mgf(self, t: ArrayLike) -> Values:
         """The moment generating function, E exp(t x)."""
         return np.exp(self.log_mgf(t))
-
-    @cached_property
-    def _tails(self) -> _arrays.TailFunctions:
-        return _arrays.TailFunctions(self._prepared[..., : len(self.parameters)])
-
-    def _tail(self, x: np.ndarray, upper: bool) -> Values:
-        return self._tails(x, upper, inverse=False)
-
-    def _quantile(self, q: np.ndarray, upper: bool) -> Values:
-        return self._tails(q, upper, inverse=True)
 
     def _moments(self) -> tuple[Values, Values]:
         return self._cumulant(1), self._cumulant(2)
