@@ -5,20 +5,13 @@ from libc.math cimport INFINITY
 from hbcore._native.arena cimport Arena, data_of
 from hbcore._native.cholesky cimport Cholesky
 from hbcore._native.ordering cimport Lists
-from hbcore._native.pattern cimport Pattern, analyse
+from hbcore._native.pattern cimport analyse
 
 import numpy as np
 
 
 cdef class SparseSystem:
     """From the lower triangle, in coordinates without repeats. The last `border` columns are kept last, and dense."""
-
-    cdef Arena arena
-    cdef readonly Pattern pattern
-    cdef Cholesky cholesky
-    cdef Py_ssize_t size
-    cdef int* column_of
-    cdef volatile bint cancelled
 
     def __init__(self, Py_ssize_t size, rows, columns, values, Py_ssize_t border=0):
         cdef Arena scratch = Arena()
@@ -75,7 +68,7 @@ cdef class SparseSystem:
         return out
 
     def invert(self, rows, columns):
-        """These entries of the inverse, each on the diagonal, on the border or among those given. Uses up the factor."""
+        """These entries of the inverse, each on the diagonal or the border, or among those given. Uses up the factor."""
         cdef Arena scratch = Arena()
         cdef Py_ssize_t count = len(rows), e
         cdef int* row = scratch.hold_ints(rows, count)

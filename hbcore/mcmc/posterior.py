@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from hbcore import __version__
-from hbcore._checks import as_real, hint, listing
+from hbcore._checks import RngLike, as_real, hint, listing
 from hbcore._report import Report, Reportable, format_number
 from hbcore.mcmc.diagnostics import (
     FEWEST_DRAWS,
@@ -18,6 +18,7 @@ from hbcore.mcmc.diagnostics import (
     map_quantities,
     poorly_mixed,
 )
+from hbcore.mcmc.evidence import Estimate, LogJoint, bridge_sampling
 from hbcore.mcmc.variable import Variable
 
 if TYPE_CHECKING:
@@ -144,6 +145,22 @@ class Posterior(Reportable):
         if name in self._run.moments:
             return self._run.moments[name].sd()
         return map_quantities(_mean_and_sd, self[name], 2)[:, 1].reshape(self[name].shape[2:])[()]
+
+    def expected_squared_error(self, name: str, estimate: Any = None) -> np.ndarray:
+        """Of an estimate of each entry: var + (estimate - mean)^2. It is least at the mean, which is the default."""
+        mean = self.mean(name)
+        if np.shape(estimate) not in ((), np.shape(mean)):
+            raise ValueError(f"{name} has shape {np.shape(mean)}, but the estimate has shape {np.shape(estimate)}")
+        return np.square(self.sd(name)) + (0 if estimate is None else np.square(np.subtract(estimate, mean)))
+
+    def log_evidence(self, *, rng: RngLike = None) -> Estimate:
+        """The log marginal likelihood of the data, as `.value` and `.se`."""
+        draws, log_joint = self._unconstrained()
+        return bridge_sampling(draws, log_joint, rng=rng)
+
+    def _unconstrained(self) -> tuple[np.ndarray, LogJoint]:
+        """The arguments of `bridge_sampling`. A model that overrides this raises ImproperPriorError where it must."""
+        raise TypeError("these draws come without a joint density; give one to hb.bridge_sampling")
 
     def summary(
         self, names: str | Iterable[str] | None = None, *, quantiles: Sequence[float] = _QUANTILES

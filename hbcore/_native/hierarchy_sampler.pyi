@@ -1,0 +1,12 @@
+from typing import Any
+
+from hbcore._native.rng import Stream
+from hbcore._native.sampler import Sampler
+from hbcore._native.tape import Machine
+
+class HierarchySampler(Sampler):
+    machine: Machine
+    divergences: int
+    is_elliptical: bool
+    def __init__(self, setup: Any, machine: Machine, stream: Stream, recentre: bool) -> None: ...
+    def invalidate(self) -> None: ...

@@ -1,0 +1,16 @@
+from .approximation import EmpiricalBayes as EmpiricalBayes
+from .approximation import NormalApproximation as NormalApproximation
+from .expression import Expression as Expression
+from .expression import constant as constant
+from .expression import exp as exp
+from .expression import log as log
+from .expression import logistic as logistic
+from .expression import sqrt as sqrt
+from .expression import stack as stack
+from .expression import where as where
+from .laws import Flat as Flat
+from .laws import HalfFlat as HalfFlat
+from .levels import Level as Level
+from .model import Hierarchy as Hierarchy
+from .nodes import Node as Node
+from .posterior import HierarchyPosterior as HierarchyPosterior

@@ -1,0 +1,268 @@
+"""Point estimates: the posterior mode with its normal approximation, and empirical Bayes by EM."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from hbcore._checks import RngLike, as_generator, as_integer, listing
+from hbcore._report import Report, Reportable
+from hbcore._runtime import ConvergenceWarning, warn
+from hbcore.hierarchy import ops
+from hbcore.hierarchy.chart import Chart, find_start
+from hbcore.hierarchy.integrals import Integral, conditional_parts
+from hbcore.hierarchy.laws import Support
+from hbcore.hierarchy.nodes import Known, Node, ancestry
+from hbcore.hierarchy.quadrature import MOST_DIMENSIONS, Peaks, find_peaks
+from hbcore.hierarchy.sampling import no_start
+from hbcore.hierarchy.tape import Function
+from hbcore.mcmc import Estimate, Posterior, Variable
+from hbcore.mcmc.evidence import LogJoint
+
+_MOST_SEARCHED = 200
+_MOST_ITERATIONS = 1000
+_NOISY_ITERATIONS = 10  # of Monte Carlo EM, averaged once the steps have become small
+
+
+class _Search:
+    """Unconstrained coordinates for some nodes, which an integral takes as its inputs."""
+
+    def __init__(self, nodes: Sequence[Node], known: Known, integral: Integral) -> None:
+        self.nodes, self.integral, self.parts = nodes, integral, [node.parts[0] for node in nodes]
+        if discrete := [part.name for part in self.parts if part.recipe.support is Support.COUNT]:
+            raise ValueError(f"{listing(discrete)} is discrete, so it has no smooth mode; name only continuous nodes")
+        chart = Chart(self.parts, known, adaptive=False)
+        coordinates = [chart.coordinates[part] for part in self.parts]
+        self.sizes = [z.size for z in coordinates]
+        if sum(self.sizes) > _MOST_SEARCHED:
+            raise ValueError(
+                f"a mode is sought for at most {_MOST_SEARCHED} values, not {sum(self.sizes):,}; name fewer nodes"
+            )
+        self._map = Function(coordinates, [*chart.values.values(), ops.add_all(map(ops.total, chart.jacobians))])
+        self._cuts = np.cumsum([node.size for node in nodes])
+
+    def natural(self, points: np.ndarray) -> np.ndarray:
+        return self._map(points)[:, :-1]
+
+    def named(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        columns = np.split(rows, self._cuts[:-1], axis=-1)
+        return {
+            node.name: part.reshape(rows.shape[:-1] + node.shape)[()]
+            for node, part in zip(self.nodes, columns, strict=True)
+        }
+
+    def set(self, row: np.ndarray) -> None:
+        self.integral.set({part.variable: x for part, x in zip(self.parts, np.split(row, self._cuts), strict=False)})
+
+    def values(self, function: Callable[[], float], points: np.ndarray, jacobian: bool = False) -> np.ndarray:
+        """Of a function of the integral's inputs."""
+
+        def at(row: np.ndarray) -> float:
+            self.set(row)
+            return function() + jacobian * row[-1]
+
+        with np.errstate(invalid="ignore"):
+            found = np.array([at(row) for row in self._map(points)])
+        return np.where(found < np.inf, found, -np.inf)
+
+    def start(self, function: Callable[[], float]) -> np.ndarray:
+        start = find_start(
+            self.parts, self.sizes, lambda points: self.values(function, points), np.random.default_rng(0)
+        )
+        if start is None:
+            raise no_start(self.parts)
+        return start[None]
+
+    def climb(
+        self,
+        function: Callable[[], float],
+        start: np.ndarray,
+        root: np.ndarray | None = None,
+        jacobian: bool = False,
+        spacing: float = 0.01,
+    ) -> Peaks:
+        return find_peaks(lambda points: self.values(function, points[:, 0], jacobian)[:, None], start, root, spacing)
+
+
+def _labels(nodes: Sequence[Node]) -> list[str]:
+    return [label for node in nodes for label in Variable(node.name, node.shape).row_labels(np.arange(node.size))]
+
+
+def _laplace_of(integral: Integral) -> float:
+    if not integral.left:
+        return integral.closed_form()
+    peaks = integral.peaks()
+    return float(peaks.laplace().sum()) if peaks else -np.inf
+
+
+def _best_value_of(integral: Integral) -> float:
+    grid = integral.grid() if integral.left else None
+    return grid.value if grid else _laplace_of(integral)
+
+
+class NormalApproximation(Reportable):
+    """The normal law at the posterior mode, with the inverse of the curvature there as its covariance.
+
+    `mode` and `sd` are by name, and `cov` covers the entries in `labels`; all are in the nodes' own units, by the delta
+    method if the law is `transformed`. `log_evidence` is Laplace's approximation, None under an improper prior.
+    """
+
+    def __init__(self, nodes: Sequence[Node], known: Known, transformed: bool) -> None:
+        inputs = dict.fromkeys(node.parts[0] for node in nodes)
+        counted = ancestry([*inputs, *known])
+        integral = Integral(counted, {**known, **inputs})
+        if not integral.is_continuous or integral.cell_size > _MOST_SEARCHED:
+            left = listing(part.name for part in integral.left)
+            raise ValueError(f"{left} cannot be integrated out of the mode's density; use sample()")
+        self._search = search = _Search(nodes, known, integral)
+        rough = partial(_laplace_of, integral)  # slightly noisy, hence the wide spacing
+        peak = search.climb(rough, search.start(rough), None, transformed, spacing=0.1)
+        search.set(search.natural(peak.mode)[0])
+        if peak.converged and (not integral.left or integral.grid()):
+            peak = search.climb(partial(_best_value_of, integral), peak.mode, peak.root, transformed)
+        self._peak = peak
+        if not peak.converged:
+            way_out = "use sample()" if transformed else "try transformed=True"
+            raise ValueError(
+                f"the posterior of {listing(node.name for node in nodes)} has no mode inside its support; {way_out}"
+            )
+        steps = 1e-4 * peak.root[0].T
+        self._mean = search.natural(peak.mode)[0]
+        self._root = (search.natural(peak.mode + steps) - search.natural(peak.mode - steps)).T / 2e-4
+        self.transformed, self.labels, self.cov = transformed, _labels(nodes), self._root @ self._root.T
+        self.mode, self.sd = search.named(self._mean), search.named(np.sqrt(np.diagonal(self.cov)))
+        log_jacobian = 0 if transformed else search.values(lambda: 0.0, peak.mode, jacobian=True)[0]
+        plain = all(part.recipe.draw for part in counted) and all(part.is_data for part in known)
+        self.log_evidence = float(peak.laplace()[0] + log_jacobian) if plain else None
+
+    def rvs(self, size: int, *, rng: RngLike = None) -> dict[str, np.ndarray]:
+        normals = as_generator(rng).standard_normal((as_integer("size", size, minimum=1), self._root.shape[1]))
+        if self.transformed:
+            return self._search.named(self._search.natural(self._peak.mode + normals @ self._peak.root[0].T))
+        return self._search.named(self._mean + normals @ self._root.T)
+
+    def distance(self, posterior: Posterior) -> dict[str, np.ndarray]:
+        """For each entry, the largest gap between its distribution function here and in the posterior's draws.
+
+        That is Kolmogorov's distance, from 0 to 1. Chance alone gives about 1 / sqrt(effective draws).
+        """
+
+        def gap(ours: np.ndarray, theirs: np.ndarray) -> float:
+            below = np.searchsorted(np.sort(ours), np.sort(theirs)) / len(ours)
+            return float(np.abs(below - (np.arange(len(theirs)) + 0.5) / len(theirs)).max())
+
+        gaps = [
+            gap(*pair)
+            for name, ours in self.rvs(40_000, rng=0).items()
+            for pair in zip(ours.reshape(len(ours), -1).T, posterior[name].reshape(-1, ours[0].size).T, strict=True)
+        ]
+        return self._search.named(np.array(gaps))
+
+    def _report(self) -> Report:
+        title = "Normal approximation at the posterior mode" + ", in unconstrained coordinates" * self.transformed
+        return (
+            Report().heading(title).table({"": self.labels, "mode": self._mean, "sd": np.sqrt(np.diagonal(self.cov))})
+        )
+
+
+@dataclass(frozen=True, repr=False)
+class EmpiricalBayes(Reportable):
+    """`estimates` maximise the likelihood with the lower levels integrated out. Pass them to `Hierarchy.given`.
+
+    `path` is that log-likelihood before each step of an exact EM; it is empty after Monte Carlo EM.
+    """
+
+    estimates: dict[str, np.ndarray]
+    log_likelihood: Estimate
+    path: np.ndarray
+    converged: bool
+    method: str
+
+    def _report(self) -> Report:
+        labels = [
+            label
+            for name, x in self.estimates.items()
+            for label in Variable(name, x.shape).row_labels(np.arange(x.size))
+        ]
+        report = Report().heading(f"Empirical Bayes by {self.method}" + ("" if self.converged else ", NOT CONVERGED"))
+        report.table({"": labels, "estimate": [x for values in self.estimates.values() for x in np.ravel(values)]})
+        return report.line(f"log-likelihood {self.log_likelihood}")
+
+
+def empirical_bayes(
+    nodes: Sequence[Node], data: Known, given: Known, generator: np.random.Generator, collapse: bool
+) -> EmpiricalBayes:
+    inputs = dict.fromkeys(node.parts[0] for node in nodes)
+    counted, above = conditional_parts(data, {**given, **inputs})
+    if shared := [part.name for part in above if part in ancestry(data, inputs.keys()) and part not in given]:
+        raise ValueError(f"{listing(shared)} lies above the named nodes and also affects the data; name it too")
+    if idle := [part.name for part in inputs if not any(part in other.parents for other in counted)]:
+        raise ValueError(f"the data do not depend on {listing(idle)}, given the other named nodes")
+    integral = Integral(counted, {**data, **given, **inputs}, collapse)
+    search = _Search(nodes, given, integral)
+    path: list[float] = []
+    if not integral.left:
+        peak = search.climb(integral.closed_form, search.start(integral.closed_form))
+        point, converged, method = peak.mode, peak.converged, "one M-step, as the lower levels have closed forms"
+    else:
+        small = integral.is_continuous and integral.cell_size <= MOST_DIMENSIONS
+        point = search.start(lambda: _laplace_of(integral)) if small else np.zeros((1, sum(search.sizes)))
+        search.set(search.natural(point)[0])
+        if small and integral.grid():
+            (point, converged), method = _exact_em(search, point, path), "EM with quadrature"
+        else:
+            (point, converged), method = _monte_carlo_em(search, point, generator), "Monte Carlo EM"
+    if not converged:
+        warn(
+            "Empirical Bayes did not converge: the maximum may be on a boundary, such as a zero scale.",
+            ConvergenceWarning,
+        )
+    best = search.natural(point)[0]
+    search.set(best)
+    return EmpiricalBayes(
+        search.named(best), integral.estimate(generator, "auto", 2000), np.array(path), converged, method
+    )
+
+
+def _exact_em(search: _Search, point: np.ndarray, path: list[float]) -> tuple[np.ndarray, bool]:
+    integral, root = search.integral, None
+    for _ in range(_MOST_ITERATIONS):
+        search.set(search.natural(point)[0])
+        if not (grid := integral.grid()):
+            break
+        path.append(grid.value)
+        if len(path) > 1 and path[-1] - path[-2] < 1e-8:
+            return point, True
+        weights = np.exp(grid.log_weights)
+        used = weights.max(axis=1) > 1e-14
+
+        def expected(points: np.ndarray = grid.points[used], weights: np.ndarray = weights[used]) -> float:
+            return float((weights * np.where(weights > 1e-14, integral.integrand(points), 0)).sum())
+
+        point, _, root, _ = search.climb(expected, point, root)
+    return point, False
+
+
+def _mean_of(function: LogJoint, points: np.ndarray) -> float:
+    return float(np.asarray(function(points)).mean())
+
+
+def _monte_carlo_em(search: _Search, point: np.ndarray, generator: np.random.Generator) -> tuple[np.ndarray, bool]:
+    """The missing data are the sampler's coordinates, which say little about the scales, so EM is quick."""
+    integral, root = search.integral, None
+    settled: list[np.ndarray] = []
+    for _ in range(_MOST_ITERATIONS // 10):
+        search.set(search.natural(point)[0])
+        draws, log_integrand = integral.draws(generator, 1000, chains=2)
+
+        expected = partial(_mean_of, log_integrand, np.concatenate(draws[:, ::2]))
+        previous = point
+        point, _, root, found = search.climb(expected, point, root)
+        if not found:
+            break
+        if settled or np.abs(np.linalg.solve(root[0], (point - previous)[0])).max() < 0.1:
+            settled.append(point)
+        if len(settled) == _NOISY_ITERATIONS:
+            return np.mean(settled, axis=0), True
+    return point, False

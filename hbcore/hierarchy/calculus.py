@@ -1,0 +1,218 @@
+"""Transformations of operations: substitution, differentiation, batching, and finding which entries depend on which."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+
+import numpy as np
+
+from hbcore._native.vector_math import Code
+from hbcore.hierarchy import ops
+from hbcore.hierarchy.matrix import Matrix
+from hbcore.hierarchy.ops import ADD, CONCATENATE, COPY, LINEAR, MULTIPLY, SELECT, SUBTRACT, Op
+
+_NOBODY, _SEVERAL = -1, -2
+
+
+def dependants(roots: Iterable[Op], variables: Set[Op]) -> list[Op]:
+    return ops.walk(roots, lambda op: not variables.isdisjoint(op.variables))
+
+
+class Substitution:
+    """Replaces variables, and remembers its results so that what was shared stays shared."""
+
+    def __init__(self, values: Mapping[Op, Op]) -> None:
+        self._variables, self._done = set(values), dict(values)
+
+    def bind(self, variable: Op, value: Op) -> None:
+        """Before anything that depends on the variable has been substituted."""
+        self._variables.add(variable)
+        self._done[variable] = value
+
+    def __call__(self, root: Op) -> Op:
+        done, variables = self._done, self._variables
+        for op in ops.walk([root], lambda op: op not in done and not variables.isdisjoint(op.variables)):
+            done[op] = ops.rebuild(op, [done.get(arg, arg) for arg in op.args])
+        return done.get(root, root)
+
+
+def gradients(root: Op, variables: Set[Op]) -> dict[Op, Op]:
+    """The derivative of a single value by each operation between it and the variables, in reverse mode."""
+    found = {root: ops.lift(1.0)}
+    for op in reversed(dependants([root], variables)):
+        if op not in found:
+            continue
+        for place, arg in enumerate(op.args):
+            if not variables.isdisjoint(arg.variables) and (part := _pull_back(op, place, found[op])):
+                part = ops.total(part) if arg.size == 1 else part
+                found[arg] = found[arg] + part if arg in found else part
+    return found
+
+
+def _pull_back(op: Op, place: int, outer: Op) -> Op | None:
+    """None where the derivative is zero. So it is for SOLVE: the density is stationary at its solution."""
+    code, x = op.code, op.args[place]
+    if code in (ADD, SUBTRACT, COPY):
+        return -outer if code == SUBTRACT and place else outer
+    if code == MULTIPLY:
+        return outer * op.args[1 - place]
+    if code == LINEAR:
+        return ops.linear(op.data.transposed, outer)
+    if code == CONCATENATE:
+        return ops.gather(outer, sum(arg.size for arg in op.args[:place]) + np.arange(x.size))
+    if code == SELECT:
+        return None if place else Op(Code.SCATTER, x.size, (outer, op.args[1]))
+    if code == Code.LOG_SUM_EXP:
+        k, inner = op.data
+        index = np.arange(op.size).reshape(-1, 1, inner).repeat(k, axis=1)
+        return ops.gather(outer, index) * ops.exp(x - ops.gather(op, index))
+    if code == Code.FACTOR:
+        return outer * op.data.multiplicity * Op(Code.INVERSE, x.size, (op,), op.data)
+    if code == Code.WHITEN:
+        return _through_whitening(op, outer)
+    slope = _slope(op, place)
+    return slope and outer * slope
+
+
+def _slope(op: Op, place: int) -> Op | None:
+    x = op.args[0]
+    match op.code:
+        case Code.POWER:
+            return op.args[1] * x ** (op.args[1].data[0] - 1)
+        case Code.EXP:
+            return op
+        case Code.LOG:
+            return x**-1
+        case Code.LOG1M:
+            return (x - 1.0) ** -1
+        case Code.LOGISTIC:
+            return op * (1.0 - op)
+        case Code.SOFTPLUS:
+            return ops.unary(Code.LOGISTIC, x)
+        case Code.LGAMMA:
+            return ops.unary(Code.DIGAMMA, x)
+        case Code.ABS:
+            return 1.0 - 2.0 * ops.less(x, ops.lift(0.0))
+        case Code.GIG_MASS if place:
+            return -0.5 * ops.exp(ops.gig_mass(x + (2.0 * place - 3), *op.args[1:]) - op)
+        case Code.GIG_MASS:
+            return (ops.gig_mass(x + 1e-5, *op.args[1:]) - ops.gig_mass(x - 1e-5, *op.args[1:])) * 5e4
+    return None
+
+
+def _through_whitening(w: Op, outer: Op) -> Op:
+    """dW = -H(W dC W') W, where H keeps the lower triangle and halves the diagonal."""
+    k = w.data[0]
+    plain = np.arange(k * k).reshape(k, k)
+    halved = ops.constant(np.eye(k) / 2 - np.tri(k)) * ops.matrix_product(outer, w, plain, plain.T)
+    return ops.matrix_product(w, ops.matrix_product(halved, w, plain, plain), plain.T, plain)
+
+
+def at_each_value(root: Op, variable: Op, count: int) -> Op:
+    """The root with every entry of the variable at 0, then at 1, and so on: `count` results, end to end."""
+    done = {variable: ops.constant(np.repeat(np.arange(count), variable.size))}
+
+    def copies(op: Op, size: int) -> Op:
+        places = np.arange(size) % op.size + (op in done) * op.size * np.arange(count)[:, None]
+        return ops.gather(done.get(op, op), places)
+
+    for op in dependants([root], {variable})[1:]:
+        if op.code == LINEAR:
+            done[op] = ops.linear(op.data.repeated(count), done[op.args[0]])
+        elif op.code == CONCATENATE:
+            sizes = [arg.size for arg in op.args]
+            places = np.split(np.arange(count * op.size), count * np.cumsum(sizes[:-1]))
+            joined = ops.concatenate([copies(arg, arg.size) for arg in op.args])
+            done[op] = ops.gather(joined, np.hstack([part.reshape(count, -1) for part in places]))
+        elif op.code == SELECT:
+            table, index = op.args
+            shift = ops.constant(np.repeat(np.arange(count) * table.size * (table in done), op.size))
+            done[op] = ops.select(done.get(table, table), copies(index, op.size) + shift)
+        elif op.code == Code.LOG_SUM_EXP:
+            done[op] = ops.log_sum_exp(done[op.args[0]], *op.data)
+        else:
+            args = [arg if arg.size == 1 and arg not in done else copies(arg, op.size) for arg in op.args]
+            done[op] = ops.rebuild(op, args)
+    return copies(root, root.size)
+
+
+def weighted_parts(term: Op, variables: Set[Op]) -> Iterator[tuple[Op, Op]]:
+    """Split a sum as far as it is linear: pairs (weight, part), with weights that are free of the variables.
+
+    The entries of all the products weight * part add up to the entries of the term.
+    """
+    waiting = [(ops.spread(ops.lift(1.0), term.size), term)]
+    while waiting:
+        weight, op = waiting.pop()
+        weight = ops.total(weight) if op.size == 1 else weight
+        free = [variables.isdisjoint(arg.variables) for arg in op.args]
+        if all(free):
+            yield weight, op
+        elif op.code in (ADD, SUBTRACT):
+            waiting += [(weight, op.args[0]), (weight if op.code == ADD else -weight, op.args[1])]
+        elif op.code == MULTIPLY and any(free):
+            waiting.append((weight * op.args[free[1]], op.args[free[0]]))
+        elif op.code == LINEAR:
+            waiting.append((ops.linear(op.data.transposed, weight), op.args[0]))
+        else:
+            yield weight, op
+
+
+def _merged(owners: np.ndarray, rows: np.ndarray, size: int) -> np.ndarray:
+    """The one owner among those that fall in each row."""
+    rows, owners = rows[owners != _NOBODY], owners[owners != _NOBODY]
+    merged = np.full(size, _NOBODY)
+    merged[rows] = owners
+    merged[rows[merged[rows] != owners]] = _SEVERAL
+    return merged
+
+
+def _owners(root: Op, cells: Mapping[Op, np.ndarray], found: dict[Op, np.ndarray]) -> np.ndarray:
+    """For each entry, the one cell on whose variables it depends."""
+
+    def of(op: Op) -> np.ndarray:
+        return found[op] if op in found else np.full(op.size, _NOBODY)
+
+    def pooled(op: Op) -> np.ndarray:
+        return _merged(of(op), np.zeros(op.size, np.intp), 1)
+
+    for op in ops.walk([root], lambda op: op not in found and not cells.keys().isdisjoint(op.variables)):
+        if op.code == LINEAR:
+            found[op] = _merged(of(op.args[0])[op.data.columns], op.data.rows, op.size)
+        elif op.code == CONCATENATE:
+            found[op] = np.concatenate([of(arg) for arg in op.args])
+        elif op.code == Code.LOG_SUM_EXP:
+            rows = np.arange(op.size).reshape(-1, 1, op.data[1]).repeat(op.data[0], axis=1)
+            found[op] = _merged(of(op.args[0]), rows.ravel(), op.size)
+        else:
+            aligned = [op.code <= COPY or (op.code == SELECT and place == 1) for place in range(len(op.args))]
+            first, *others = (
+                of(arg) if same else pooled(arg) for arg, same in zip(op.args, aligned, strict=True) if arg in found
+            )
+            for other in others:
+                agree = (other == _NOBODY) | (other == first)
+                first = np.where(first == _NOBODY, other, np.where(agree, first, _SEVERAL))
+            found[op] = first if len(first) == op.size else np.repeat(first, op.size)
+    return of(root)
+
+
+def by_cell(terms: Sequence[Op], cells: Mapping[Op, np.ndarray], n_cells: int) -> tuple[Op, list[Op]] | None:
+    """Sum the terms' entries by the cell on which each depends, and list those that depend on none.
+
+    `cells` gives the cell of each entry of some variables. None if an entry depends on more than one.
+    """
+    found, sums, rest = dict(cells), ops.spread(ops.lift(0.0), n_cells), []
+    waiting = [(term, True) for term in terms]
+    while waiting:
+        term, whole = waiting.pop()
+        owners = _owners(term, cells, found)
+        if owners.min() >= 0:
+            sums += ops.scatter(term, owners, n_cells)
+        elif owners.min() == _NOBODY:
+            owned = np.flatnonzero(owners >= 0)
+            rest.append(ops.gather(term, np.flatnonzero(owners < 0)))
+            if len(owned):
+                sums += ops.linear(Matrix((n_cells, term.size), owners[owned], owned), term)
+        elif whole:
+            waiting += [(weight * part, False) for weight, part in weighted_parts(term, cells.keys())]
+        else:
+            return None
+    return sums, rest

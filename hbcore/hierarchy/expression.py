@@ -1,0 +1,309 @@
+"""Expressions of nodes, as users write them: arrays with NumPy's shapes, broadcasting and indexing."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from hbcore._native.vector_math import Code
+from hbcore._runtime import require_memory
+from hbcore.distributions.base import Shape, Symbolic, numbers, require
+from hbcore.hierarchy import ops
+from hbcore.hierarchy.matrix import Matrix
+from hbcore.hierarchy.ops import Op
+
+MOST_ENTRIES = 2**31 - 1  # the machine's indices have 32 bits
+
+
+def require_size(what: str, size: int) -> None:
+    if not 0 < size <= MOST_ENTRIES:
+        raise ValueError(f"{what} must have from 1 to {MOST_ENTRIES:,} entries, not {size:,}")
+    require_memory(64 * size, what, "check the shapes, or use a smaller model")
+
+
+def _operator(name: str, *, reflected: bool = False) -> Callable[["Expression", Any], "Expression"]:
+    return lambda self, other: _FUNCTIONS[name](*((other, self) if reflected else (self, other)))
+
+
+class Expression(Symbolic):
+    """`whole` says that every value is a whole number, and `simplex` that the last axis sums to one."""
+
+    __pandas_priority__ = 5000
+
+    def __init__(self, op: Op, shape: Shape, text: str, *, whole: bool = False, simplex: bool = False) -> None:
+        self.op, self.shape, self.whole, self.simplex = op, shape, whole, simplex
+        self._text = text if len(text) <= 200 else f"{text[:200]}..."
+
+    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", reflected=True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
+    __pow__, __rpow__ = _operator("power"), _operator("power", reflected=True)
+    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", reflected=True)
+    __lt__, __gt__ = _operator("less"), _operator("greater")
+    __le__, __ge__ = _operator("less_equal"), _operator("greater_equal")
+    __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]
+    __hash__ = object.__hash__
+
+    def __neg__(self) -> "Expression":
+        return Expression(-self.op, self.shape, f"-{self}", whole=self.whole)
+
+    def __abs__(self) -> "Expression":
+        return Expression(ops.unary(Code.ABS, self.op), self.shape, f"abs({self})", whole=self.whole)
+
+    def __repr__(self) -> str:
+        return self._text
+
+    def __bool__(self) -> bool:
+        raise TypeError(f"{self} has no value yet, so it cannot be tested or converted; use hb.where to choose by it")
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        """One opaque object, which makes scipy.sparse defer to `__rmatmul__`."""
+        box = np.empty((), object)
+        box[()] = self
+        return box
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> "Expression":
+        if method != "__call__" or options or ufunc.__name__ not in _FUNCTIONS:
+            raise TypeError(f"{ufunc.__name__} cannot be applied in this way to a node, such as {self}")
+        return _FUNCTIONS[ufunc.__name__](*inputs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        known = _ARRAY_FUNCTIONS.get(function.__name__)
+        return known(*args, **options) if known else NotImplemented
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return self.op.size
+
+    @property
+    def T(self) -> "Expression":
+        return self._picked(self.places().T, f"{self}.T")
+
+    def places(self) -> np.ndarray:
+        return np.arange(self.size).reshape(self.shape)
+
+    def _picked(self, places: np.ndarray, text: str, simplex: bool = False) -> "Expression":
+        require_size(text, places.size)
+        return Expression(ops.gather(self.op, places), places.shape, text, whole=self.whole, simplex=simplex)
+
+    def flat(self, shape: Shape) -> Op:
+        """Broadcast to a shape. A single value stays single."""
+        if self.size in (1, math.prod(shape)):
+            return self.op
+        return ops.gather(self.op, np.broadcast_to(self.places(), shape))
+
+    def reshape(self, *shape: Any) -> "Expression":
+        return self._picked(self.places().reshape(*shape), f"{self}.reshape(...)")
+
+    def sum(self, axis: int | None = None) -> "Expression":
+        shape = self.places().sum(axis, keepdims=True).shape
+        index = np.broadcast_to(np.arange(math.prod(shape)).reshape(shape), self.shape)
+        op = ops.scatter(self.op, index.ravel(), math.prod(shape))
+        return Expression(op, index.sum(axis).shape, f"sum({self})", whole=self.whole)
+
+    def mean(self, axis: int | None = None) -> "Expression":
+        sums = self.sum(axis)
+        return sums / (self.size // sums.size)
+
+    def __iter__(self) -> Any:
+        if not self.shape:
+            raise TypeError(f"{self} is a single value, so it cannot be iterated over")
+        return (self[i] for i in range(self.shape[0]))
+
+    def __getitem__(self, key: Any) -> "Expression":
+        keys = [self._checked_key(part) for part in (key if isinstance(key, tuple) else [key])]
+        text = f"{self}[{', '.join(str(k) if isinstance(k, Expression | int) else '...' for k in keys)}]"
+        one_axis_each = all(
+            isinstance(k, Expression | slice | int) or (isinstance(k, np.ndarray) and k.dtype != bool) for k in keys
+        )
+        simplex = self.simplex and one_axis_each and (len(keys) < self.ndim or keys[-1] is _ALL)
+        fixed = [np.zeros(k.shape, np.intp) if isinstance(k, Expression) else k for k in keys]
+        try:
+            places = np.asarray(self.places()[tuple(fixed)])
+        except IndexError as error:
+            raise ValueError(f"{self}, of shape {self.shape}, cannot be indexed so: {error}") from None
+        if not (random := [(axis, k) for axis, k in enumerate(keys) if isinstance(k, Expression)]):
+            return self._picked(places, text, simplex)
+        if not one_axis_each:
+            raise ValueError(f"in {text}, a node cannot be combined with None, an ellipsis or a mask")
+        index = ops.constant(places)
+        for axis, k in random:
+            low, high = ops.bounds(k.op)
+            if not (k.whole and low >= 0 and high < self.shape[axis]):
+                raise ValueError(f"in {text}, {k} must be a whole number from 0 to {self.shape[axis] - 1}")
+            # Indexing an array of the key's own places in the same way tells which entry goes with each result.
+            shape = (*self.shape[:axis], k.size, *self.shape[axis + 1 :])
+            own = np.broadcast_to(np.arange(k.size).reshape(-1, *[1] * (self.ndim - axis - 1)), shape)
+            entries = np.asarray(own[(*fixed[:axis], k.places(), *fixed[axis + 1 :])])
+            index += ops.gather(k.op, entries) * float(math.prod(self.shape[axis + 1 :]))
+        return Expression(ops.select(self.op, index), places.shape, text, whole=self.whole, simplex=simplex)
+
+    def _checked_key(self, key: Any) -> Any:
+        if isinstance(key, slice):
+            return _ALL if key == _ALL else key
+        if key is None or key is ... or isinstance(key, Expression | int):
+            return key
+        array = np.array(key)
+        if array.dtype.kind not in "biu":
+            raise TypeError(f"{self} must be indexed by integers, not {array.dtype}; number the groups from 0")
+        if array.ndim:  # -1 is how tables code a missing group
+            require(array >= 0, f"an array that indexes {self}", array, "zero or more")
+        return array
+
+
+_ALL = slice(None)
+
+
+def constant(value: Any) -> Expression:
+    """Data as an expression, so that a discrete node can index them. An expression is returned as it is."""
+    if isinstance(value, Expression):
+        return value
+    if isinstance(value, list | tuple) and any(isinstance(item, Expression | list | tuple) for item in value):
+        return stack(value)
+    array = numbers("data in an expression", value).copy()
+    require(np.isfinite(array), "data in an expression", array, "finite (to impute a value, observe it as a node)")
+    require_size("data in an expression", array.size)
+    text = f"<{'x'.join(map(str, array.shape))} array>" if array.ndim else f"{array:g}"
+    return Expression(ops.constant(array), array.shape, text, whole=bool((array == np.floor(array)).all()))
+
+
+def _common_shape(text: str, operands: Sequence[Expression]) -> Shape:
+    try:
+        shape = np.broadcast_shapes(*(operand.shape for operand in operands))
+    except ValueError:
+        shapes = " and ".join(str(operand.shape) for operand in operands)
+        raise ValueError(f"in {text}, the shapes {shapes} do not broadcast") from None
+    require_size(text, math.prod(shape))
+    return shape
+
+
+def _elementwise(pattern: str, build: Callable[..., Op], whole: Callable[..., bool] = lambda _: False) -> Any:
+    def function(*values: Any) -> Expression:
+        operands = [constant(value) for value in values]
+        shape = _common_shape(text := pattern.format(*operands), operands)
+        op = ops.spread(build(*(operand.flat(shape) for operand in operands)), math.prod(shape))
+        if op.code == ops.CONSTANT:
+            require(np.isfinite(op.data), text, op.data, "finite")
+        return Expression(op, shape, text, whole=whole([operand.whole for operand in operands]))
+
+    return function
+
+
+def _comparison(symbol: str, build: Callable[[Op, Op], Op]) -> Any:
+    return _elementwise(f"({{}} {symbol} {{}})", build, lambda _: True)
+
+
+def _power(base: Op, exponent: Op) -> Op:
+    if exponent.number is not None:
+        return base**exponent.number
+    if exponent.code != ops.CONSTANT or ops.bounds(base)[0] >= 0:
+        return ops.exp(exponent * ops.log(base))
+    return ops.add_all(ops.constant(exponent.data == each) * base**each for each in np.unique(exponent.data))
+
+
+def _equal(a: Op, b: Op) -> Op:
+    return (1.0 - ops.less(a, b)) * (1.0 - ops.less(b, a))
+
+
+def _matmul(left: Any, right: Any) -> Expression:
+    b = constant(right)
+    if hasattr(left, "tocoo") and b.shape == left.shape[1:]:
+        entries = left.tocoo()
+        values = numbers("a sparse matrix", entries.data).copy()
+        require(np.isfinite(values), "a sparse matrix", values, "finite")
+        matrix = Matrix(left.shape, entries.row.astype(np.intp), entries.col.astype(np.intp), values)
+        return Expression(ops.linear(matrix, b.op), left.shape[:1], f"(<sparse matrix> @ {b})")
+    a = left if hasattr(left, "tocoo") else constant(left)
+    text = f"({a if isinstance(a, Expression) else '<sparse matrix>'} @ {b})"
+    if not (isinstance(a, Expression) and 0 < a.ndim < 3 and 0 < b.ndim < 3 and a.shape[-1] == b.shape[0]):
+        raise ValueError(f"in {text}, the shapes {a.shape} and {b.shape} cannot be multiplied")
+    require_size(text, a.size * b.size // b.shape[0])
+    op = ops.matrix_product(a.op, b.op, a.places().reshape(-1, b.shape[0]), b.places().reshape(b.shape[0], -1))
+    return Expression(op, a.shape[:-1] + b.shape[1:], text)
+
+
+def _joined(how: Any, values: Sequence[Any], axis: int) -> Expression:
+    parts = [constant(value) for value in values]
+    text = f"[{', '.join(map(str, parts[:5]))}{', ...' * (len(parts) > 5)}]"
+    starts = np.cumsum([0] + [part.size for part in parts])
+    try:
+        places = how([start + part.places() for start, part in zip(starts, parts, strict=False)], axis)
+    except ValueError as error:
+        raise ValueError(f"{text} cannot be joined: {error}") from None
+    op = ops.gather(ops.concatenate([part.op for part in parts]), places)
+    return Expression(op, places.shape, text, whole=all(part.whole for part in parts))
+
+
+def stack(values: Sequence[Any], axis: int = 0) -> Expression:
+    """Join nodes, expressions and data of one shape along a new axis."""
+    return _joined(np.stack, values, axis)
+
+
+def where(condition: Any, if_true: Any, if_false: Any) -> Expression:
+    """Choose by a comparison, a Bernoulli node or a mask."""
+    test, yes, no = operands = [constant(value) for value in (condition, if_true, if_false)]
+    shape = _common_shape(text := f"where({test}, {yes}, {no})", operands)
+    low, high = ops.bounds(test.op)
+    if not (test.whole and low >= 0 and high <= 1):
+        raise ValueError(f"in {text}, the condition must be a comparison, a Bernoulli node or a mask")
+    first, second = (np.broadcast_to(branch.places(), shape) for branch in (no, yes))
+    index = ops.constant(first) + test.flat(shape) * ops.constant(no.size + second - first)
+    return Expression(ops.select(ops.concatenate([no.op, yes.op]), index), shape, text, whole=yes.whole and no.whole)
+
+
+def exp(x: Any) -> Expression:
+    return _FUNCTIONS["exp"](x)
+
+
+def log(x: Any) -> Expression:
+    return _FUNCTIONS["log"](x)
+
+
+def sqrt(x: Any) -> Expression:
+    return _FUNCTIONS["sqrt"](x)
+
+
+def logistic(x: Any) -> Expression:
+    """1 / (1 + exp(-x))."""
+    return _FUNCTIONS["expit"](x)
+
+
+_FUNCTIONS: dict[str, Callable[..., Expression]] = {  # by the name of the NumPy or SciPy ufunc
+    "add": _elementwise("({} + {})", Op.__add__, all),
+    "subtract": _elementwise("({} - {})", Op.__sub__, all),
+    "multiply": _elementwise("({} * {})", Op.__mul__, all),
+    "divide": _elementwise("({} / {})", Op.__truediv__),
+    "power": _elementwise("({} ** {})", _power),
+    "matmul": _matmul,
+    "negative": Expression.__neg__,
+    "absolute": Expression.__abs__,
+    "square": _elementwise("({} ** 2)", lambda x: x**2),
+    "sqrt": _elementwise("sqrt({})", lambda x: x**0.5),
+    "exp": _elementwise("exp({})", ops.exp),
+    "log": _elementwise("log({})", ops.log),
+    "log1p": _elementwise("log1p({})", lambda x: ops.log1m(-x)),
+    "expit": _elementwise("logistic({})", lambda x: ops.unary(ops.LOGISTIC, x)),
+    "logit": _elementwise("logit({})", lambda x: ops.log(x) - ops.log1m(x)),
+    "less": _comparison("<", ops.less),
+    "greater": _comparison(">", lambda a, b: ops.less(b, a)),
+    "less_equal": _comparison("<=", lambda a, b: 1.0 - ops.less(b, a)),
+    "greater_equal": _comparison(">=", lambda a, b: 1.0 - ops.less(a, b)),
+    "equal": _comparison("==", _equal),
+    "not_equal": _comparison("!=", lambda a, b: 1.0 - _equal(a, b)),
+}
+_ARRAY_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "where": where,
+    "stack": stack,
+    "concatenate": lambda values, axis=0: _joined(np.concatenate, values, axis),
+    "dot": _matmul,
+    "sum": Expression.sum,
+    "mean": Expression.mean,
+    "shape": lambda x: x.shape,
+    "ndim": lambda x: x.ndim,
+}

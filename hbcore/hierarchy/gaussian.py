@@ -1,0 +1,194 @@
+"""Integrating out, all at once, the nodes that are jointly normal given the rest.
+
+Their log-density is a sum of weight * (A x + b)^2. With P = -2 A' diag(weight) A and the mode m, the integral is the
+density at m times (2 pi)^(n/2) det(P)^(-1/2). Unlike the expanded quadratic, that does not cancel as a scale vanishes.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from hbcore._native.tape import Precision
+from hbcore._native.vector_math import Code
+from hbcore.hierarchy import calculus, laws, ops
+from hbcore.hierarchy.conjugacy import Elimination
+from hbcore.hierarchy.matrix import Matrix, join
+from hbcore.hierarchy.nodes import Part
+from hbcore.hierarchy.ops import Op
+
+_FEW_PRODUCTS = 1e5  # of two entries of a row of A
+_MOST_PRODUCTS = 2e7
+_GRADIENTS_SAVED = 300  # rough nanoseconds, for each entry of A, that NUTS would need for one draw
+
+
+class _Pattern(Precision):
+    multiplicity: Op  # how often each entry of the lower triangle appears in the matrix
+
+
+class _NotGaussianError(Exception):
+    """Its argument is the set of variables to leave out."""
+
+
+class _Design(NamedTuple):
+    """The entries of A, which may depend on other nodes."""
+
+    rows: np.ndarray
+    columns: np.ndarray
+    values: Op  # one for each entry
+
+    def mapped(self, matrix: Matrix) -> "_Design":
+        outer, inner = join(matrix.columns, self.rows, matrix.shape[1])
+        if not len(inner):
+            return _Design(np.zeros(1, np.intp), self.columns[:1], ops.lift(0.0))
+        values = ops.gather(self.values, inner) * ops.constant(matrix.values[outer])
+        return _Design(matrix.rows[outer], self.columns[inner], values)
+
+
+def _stacked(designs: Sequence[_Design]) -> _Design:
+    rows, columns, values = zip(*designs, strict=True)
+    return _Design(np.concatenate(rows), np.concatenate(columns), ops.concatenate(values))
+
+
+def _smaller(first: frozenset[Op], second: frozenset[Op]) -> frozenset[Op]:
+    return min(first, second, key=lambda variables: sum(variable.size for variable in variables))
+
+
+def _design(root: Op, starts: dict[Op, int]) -> _Design:
+    found: dict[Op, _Design] = {}
+
+    def widened(arg: Op, size: int) -> _Design:
+        return found[arg] if arg.size == size else found[arg].mapped(Matrix((size, 1), None, np.zeros(size, np.intp)))
+
+    for op in calculus.dependants([root], starts.keys()):
+        held = [arg in found for arg in op.args]
+        if op.code == ops.VARIABLE:
+            found[op] = _Design(np.arange(op.size), starts[op] + np.arange(op.size), ops.spread(ops.lift(1.0), op.size))
+        elif op.code == ops.LINEAR:
+            found[op] = found[op.args[0]].mapped(op.data)
+        elif op.code == ops.CONCATENATE:
+            shifts = zip(op.args, np.cumsum([0] + [arg.size for arg in op.args]), strict=False)
+            found[op] = _stacked([found[arg]._replace(rows=found[arg].rows + by) for arg, by in shifts if arg in found])
+        elif op.code in (ops.ADD, ops.SUBTRACT):
+            sides = [widened(arg, op.size) for arg in op.args if arg in found]
+            if op.code == ops.SUBTRACT and held[1]:
+                sides[-1] = sides[-1]._replace(values=-sides[-1].values)
+            found[op] = _stacked(sides)
+        elif op.code == ops.MULTIPLY and not all(held):
+            inner = widened(op.args[held[1]], op.size)
+            found[op] = inner._replace(values=inner.values * ops.gather(op.args[held[0]], inner.rows))
+        elif op.code == ops.MULTIPLY:
+            raise _NotGaussianError(_smaller(*(arg.variables.intersection(starts) for arg in op.args)))
+        else:
+            raise _NotGaussianError(op.variables)
+    return found[root]
+
+
+def _is_square(op: Op) -> bool:
+    return op.code == ops.POWER and op.args[1].number == 2
+
+
+def _squares(terms: Sequence[Op], starts: dict[Op, int]) -> tuple[list[tuple[Op, Op, _Design]], list[Op]]:
+    """Each square's weight, residual and design, and the terms that are free of the variables."""
+    pairs = [pair for term in terms for pair in calculus.weighted_parts(term, starts.keys())]
+    held = [(weight, op) for weight, op in pairs if not starts.keys().isdisjoint(op.variables)]
+    if others := [op for _, op in held if not _is_square(op)]:
+        # In a product with a square, the other factor is the one at fault.
+        factors = [arg for op in others for arg in (op.args if op.code == ops.MULTIPLY else [op])]
+        culprits = {variable for arg in factors if not _is_square(arg) for variable in arg.variables}
+        raise _NotGaussianError(culprits.intersection(starts) or others[0].variables)
+    rest = [weight * op for weight, op in pairs if starts.keys().isdisjoint(op.variables)]
+    return [(weight, op.args[0], _design(op.args[0], starts)) for weight, op in held], rest
+
+
+def _cross_products(weight: Op, design: _Design, n: int) -> tuple[np.ndarray, Op] | None:
+    """The entries of the lower triangle of A' diag(weight) A, at the places row * n + column. None if too many."""
+    rows, columns, values = design
+    count = np.square(np.bincount(rows)).sum()
+    factor, fixed = weight.args if weight.code == ops.MULTIPLY else (ops.lift(1.0), weight)
+    if weight.code == ops.LINEAR and weight.args[0].size == 1:
+        factor, fixed = weight.args[0], ops.spread(ops.lift(1.0), weight.size)
+    if count > _FEW_PRODUCTS and factor.size == 1 and values.code == fixed.code == ops.CONSTANT:
+        from scipy import sparse
+
+        a = sparse.csr_array((values.data, (rows, columns)), (weight.size, n))
+        if min(count, float(n) ** 2) > 10 * _MOST_PRODUCTS:
+            return None
+        lower = sparse.tril(a.T @ (a * fixed.data[:, None])).tocoo()
+        return lower.row.astype(np.intp) * n + lower.col, factor * ops.constant(lower.data)
+    if count > (_MOST_PRODUCTS if values.code == ops.CONSTANT else _FEW_PRODUCTS + 12 * len(rows)):
+        return None
+    i, j = join(rows, rows, weight.size)
+    lower = columns[i] >= columns[j]
+    i, j = i[lower], j[lower]
+    places, index = np.unique(columns[i] * n + columns[j], return_inverse=True)
+    if values.code == ops.CONSTANT:
+        return places, ops.linear(
+            Matrix((len(places), weight.size), index, rows[i], values.data[i] * values.data[j]), weight
+        )
+    return places, ops.scatter(
+        ops.gather(values, i) * ops.gather(values, j) * ops.gather(weight, rows[i]), index, len(places)
+    )
+
+
+def integrate_block(candidates: Sequence[Part], terms: Sequence[Op], blocked: set[Part]) -> Elimination | None:
+    """Of as many candidates as possible. None may be an ancestor, through free parts, of one that stays.
+
+    `blocked` are the parts that stay in any case. The result's terms replace all those that hold its parts.
+    """
+    parts = list(candidates)
+    while True:
+        waiting = list(blocked.union(candidates).difference(parts))
+        left = set(parts)
+        while waiting:
+            parents = left.intersection(waiting.pop().parents)
+            left -= parents
+            waiting += parents
+        if not (parts := [part for part in parts if part in left]):
+            return None
+        sizes = [part.variable.size for part in parts]
+        starts = {part.variable: int(start) for part, start in zip(parts, np.cumsum([0, *sizes]), strict=False)}
+        try:
+            squares, rest = _squares([term for term in terms if not starts.keys().isdisjoint(term.variables)], starts)
+        except _NotGaussianError as error:
+            parts = [part for part in parts if part.variable not in error.args[0]]
+        else:
+            return _eliminate(parts, starts, squares, rest) if squares else None
+
+
+def _eliminate(
+    parts: list[Part], starts: dict[Op, int], squares: list[tuple[Op, Op, _Design]], rest: list[Op]
+) -> Elimination | None:
+    n = sum(variable.size for variable in starts)
+    at_zero = calculus.Substitution({variable: ops.constant(np.zeros(variable.size)) for variable in starts})
+    products, side = [], ops.spread(ops.lift(0.0), n)
+    for weight, residual, design in squares:
+        if not (product := _cross_products(-2.0 * weight, design, n)):
+            return None
+        products.append(product)
+        pulls = ops.gather(2.0 * weight * at_zero(residual), design.rows) * design.values
+        side += ops.scatter(pulls, design.columns, n)
+
+    places, index = np.unique(
+        np.concatenate([np.arange(n) * (n + 1), *(own for own, _ in products)]), return_inverse=True
+    )
+    rows, columns = np.divmod(places, n)
+    pattern = _Pattern(n, rows, columns)
+    if pattern.pattern.cost > 1e5 + _GRADIENTS_SAVED * sum(len(design.rows) for _, _, design in squares):
+        return None
+    pattern.multiplicity = ops.constant(2.0 - (rows == columns))
+    entries = ops.scatter(ops.concatenate([values for _, values in products]), index[n:], len(places))
+    log_determinant = Op(Code.FACTOR, 1, (entries,), pattern)
+    mode = Op(Code.SOLVE, n, (log_determinant, side), pattern)
+
+    def split(x: Op) -> list[Op]:
+        return [ops.gather(x, start + np.arange(variable.size)) for variable, start in starts.items()]
+
+    at_mode = calculus.Substitution(dict(zip(starts, split(mode), strict=True)))
+    terms = [weight * at_mode(residual) ** 2 for weight, residual, _ in squares]
+    return Elimination(
+        parts,
+        "normal",
+        [*rest, *terms, n * laws.LOG_SQRT_2PI - 0.5 * log_determinant],
+        lambda: split(mode + Op(Code.PERTURB, n, (log_determinant, laws.normals(n)), pattern)),
+    )

@@ -1,0 +1,187 @@
+"""Integrals of a product of nodes' densities: in closed form, by quadrature, or by Monte Carlo, in that order."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from hbcore._checks import listing
+from hbcore._kernels import Chain
+from hbcore._native.rng import Stream
+from hbcore._runtime import run_interruptibly
+from hbcore.hierarchy import calculus, ops, quadrature
+from hbcore.hierarchy.chart import Chart, find_start
+from hbcore.hierarchy.laws import Support
+from hbcore.hierarchy.nodes import Known, Part, ancestry
+from hbcore.hierarchy.ops import Op
+from hbcore.hierarchy.quadrature import Grid, Peaks
+from hbcore.hierarchy.reduction import Reduction
+from hbcore.hierarchy.sampling import Setup
+from hbcore.hierarchy.tape import Function
+from hbcore.mcmc import Estimate, ImproperPriorError, Posterior, Variable, bridge_sampling, run_chains
+from hbcore.mcmc.evidence import LogJoint
+
+METHODS = ("auto", "quadrature", "monte carlo")
+_MOST_WORK = 1e9  # entries computed for one grid; about a second
+_LARGEST_ERROR = 0.01  # of quadrature, beyond which Monte Carlo does better
+_WARMUP = 500
+
+
+class Integral:
+    """Over the counted parts that are not known. Those known as None are inputs, which `set` gives values."""
+
+    def __init__(self, counted: Sequence[Part], known: Known, collapse: bool = True) -> None:
+        self.reduction = Reduction(counted, known, collapse)
+        self.left = self.reduction.left
+        self._inputs: dict[Op, np.ndarray] = {}
+        self._chart = Chart(self.left, known, adaptive=False)
+        self._coordinates = [self._chart.coordinates[part] for part in self.left]
+        self.size = sum(z.size for z in self._coordinates)
+        self._peaks: Peaks | None = None
+
+    def set(self, inputs: dict[Op, np.ndarray]) -> None:
+        self._inputs = inputs
+
+    @property
+    def is_continuous(self) -> bool:
+        return all(part.recipe.support is not Support.COUNT for part in self.left)
+
+    def _layouts(self) -> Iterator[np.ndarray]:
+        """Ways to arrange the coordinates as (cell, d)."""
+        for d in range(1, quadrature.MOST_DIMENSIONS + 1):
+            if self.size > d and self.size % d == 0:
+                yield np.arange(self.size).reshape(d, -1).T
+                if d > 1:
+                    yield np.arange(self.size).reshape(-1, d)
+
+    @cached_property
+    def _cells(self) -> tuple[np.ndarray, Function]:
+        """The places of each independent cell's coordinates, and the function for each cell's log-density."""
+        terms = [*map(self._chart.express, self.reduction.terms), *self._chart.jacobians]
+        cuts = np.cumsum([z.size for z in self._coordinates])[:-1]
+        for places in self._layouts():
+            cell = np.argsort(places.ravel()) // places.shape[1]
+            if split := calculus.by_cell(
+                terms, dict(zip(self._coordinates, np.split(cell, cuts), strict=True)), len(places)
+            ):
+                shared = ops.add_all(map(ops.total, split[1])) * (1 / len(places))
+                return places, Function(self._coordinates, [split[0] + shared])
+        return np.arange(self.size)[None], Function(self._coordinates, [ops.add_all(map(ops.total, terms))])
+
+    @property
+    def cell_size(self) -> int:
+        return self._cells[0].shape[1]
+
+    def integrand(self, points: np.ndarray) -> np.ndarray:
+        places, function = self._cells
+        function.set(self._inputs)
+        logs = function(points.reshape(len(points), self.size)[:, np.argsort(places.ravel())])
+        return np.where(logs < np.inf, logs, -np.inf)
+
+    def closed_form(self) -> float:
+        return float(self.integrand(np.empty((1, 1, 0)))[0, 0])
+
+    def peaks(self) -> Peaks | None:
+        """None if the integrand seems to be zero. The search starts from the last one's result."""
+        places = self._cells[0]
+        if self._peaks and self._peaks.converged and np.isfinite(self.integrand(self._peaks.mode[None])).all():
+            self._peaks = quadrature.find_peaks(self.integrand, self._peaks.mode, self._peaks.root)
+            return self._peaks
+        sizes = [z.size for z in self._coordinates]
+        start = find_start(
+            self.left, sizes, lambda rows: self.integrand(rows[:, places]).sum(axis=1), np.random.default_rng(0)
+        )
+        self._peaks = None if start is None else quadrature.find_peaks(self.integrand, start[places])
+        return self._peaks
+
+    def grid(self) -> Grid | None:
+        """None unless the integral splits into small ones on which quadrature succeeds."""
+        if not self.is_continuous or self.cell_size > quadrature.MOST_DIMENSIONS:
+            return None
+        if not (peaks := self.peaks()) or not np.abs(peaks.root).max() < 1e100:
+            return None
+        grid = quadrature.integrate(self.integrand, peaks, _MOST_WORK / self._cells[1].work)
+        return grid if grid and grid.error < _LARGEST_ERROR else None
+
+    @cached_property
+    def setup(self) -> Setup:
+        setup = Setup(self.reduction)
+        setup.record(setup.coordinates, [])
+        return setup
+
+    def draws(self, generator: np.random.Generator, count: int, chains: int = 4) -> tuple[np.ndarray, LogJoint]:
+        """Of some coordinates, and the log-integrand in those. One chain chooses the chart, and all then use it."""
+        setup = self.setup
+        pilot = setup.sampler(Stream(generator), generator, self._inputs)
+        if setup.effects:
+            chain = Chain(pilot, np.empty((1, self.size)), np.empty((1, 0)), _WARMUP, 1, 1)
+            run_interruptibly(lambda: chain.advance(np.inf), pilot.cancel)
+        tuning = [variable for effect in setup.chart.effects.values() for variable in effect[:2]]
+        inputs = self._inputs | {op: pilot.machine.read(setup.tape.address(op), op.size) for op in tuning}
+        variables = [Variable(part.name, (setup.chart.coordinates[part].size,)) for part in setup.order]
+        posterior: Posterior = run_chains(
+            lambda stream: setup.sampler(stream, generator, inputs, recentre=False),
+            variables,
+            draws=count,
+            warmup=_WARMUP,
+            chains=chains,
+            rng=generator,
+        )
+        if not posterior.complete:
+            raise KeyboardInterrupt
+
+        def log_integrand(points: np.ndarray) -> np.ndarray:
+            for variable, values in self._inputs.items():
+                pilot.machine.write(setup.tape.address(variable), values)
+            return setup.evaluate(pilot.machine, points)
+
+        return np.concatenate([posterior[variable.name] for variable in variables], axis=2), log_integrand
+
+    def estimate(self, generator: np.random.Generator, method: str, draws: int) -> Estimate:
+        """The logarithm of the integral."""
+        if not self.left:
+            return Estimate(self.closed_form())
+        if method != "monte carlo" and (grid := self.grid()):
+            return Estimate(grid.value, grid.error, "quadrature")
+        if method == "quadrature":
+            raise ValueError(
+                f"the integral over {_names(self.left)} does not split into small, smooth ones; use method='auto'"
+            )
+        return bridge_sampling(*self.draws(generator, draws), rng=generator)
+
+
+def _names(parts: Sequence[Part]) -> str:
+    return listing(dict.fromkeys(part.name for part in parts))
+
+
+def require_proper(parts: Sequence[Part], what: str) -> None:
+    if improper := [part for part in parts if part.recipe.draw is None]:
+        raise ImproperPriorError(
+            f"{what} is not defined, because the prior of {_names(improper)} is improper; state a proper one"
+        )
+
+
+def conditional_parts(of: Known, given: Known) -> tuple[list[Part], list[Part]]:
+    """The parts whose densities are integrated for the numerator and the denominator of p(of | given).
+
+    If nothing between the two is also an ancestor of what is given, the levels above cancel and are left out.
+    """
+    between, above = ancestry(of, given.keys()), ancestry(given)
+    return (between, []) if set(between).isdisjoint(above) else (ancestry([*of, *given]), above)
+
+
+def log_conditional(
+    what: str, of: Known, given: Known, generator: np.random.Generator, method: str, draws: int, collapse: bool
+) -> Estimate:
+    """log p(of | given), with every other node integrated out."""
+    numerator, denominator = conditional_parts(of, given)
+    # An improper prior's constant cancels, but only data can make the two integrals finite.
+    informed = ancestry(part for part in given if part.is_data)
+    require_proper([part for part in numerator if part not in informed], what)
+    result = Integral(numerator, {**of, **given}, collapse).estimate(generator, method, draws)
+    if not denominator:
+        return result
+    below = Integral(denominator, given, collapse).estimate(generator, method, draws)
+    if not np.isfinite(below.value):
+        raise ValueError(f"{what} is not defined: what it is conditional on has no finite, positive density")
+    return result - below

@@ -1,0 +1,293 @@
+"""Each distribution as operations: its log-density, a draw from it, its support, and where its mass lies."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from hbcore._native.vector_math import Code
+from hbcore.distributions.base import Distribution
+from hbcore.hierarchy import ops
+from hbcore.hierarchy.ops import Op, exp, lgamma, log, log1m
+
+LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
+_ZERO, _ONE = ops.lift(0.0), ops.lift(1.0)
+
+
+class Flat(Distribution):
+    """The improper prior whose density is one on the whole line."""
+
+    def __init__(self) -> None:
+        super().__init__()
+
+
+class HalfFlat(Flat):
+    """The improper prior whose density is one on the positive half-line."""
+
+
+class Support(Enum):
+    REAL = "finite"
+    POSITIVE = "positive"
+    INTERVAL = "within the law's interval"
+    SIMPLEX = "positive, with a sum of 1 along the last axis"
+    COUNT = "a whole number within the law's range"
+    COVARIANCE = "symmetric and positive definite"
+
+
+@dataclass
+class Recipe:
+    """`centre` and `scale` roughly locate the unconstrained value: x itself, its log, or its logit."""
+
+    density: Op  # the log-density of each law in the batch
+    draw: Callable[[], Op] | None  # None if improper
+    support: Support = Support.REAL
+    centre: Op = _ZERO
+    scale: Op = _ONE
+    lower: Op = _ZERO
+    upper: Op | None = None
+    inside: Op = _ZERO  # added to the density of a fixed value: minus infinity if it is outside the support
+    allows_zero: bool = False
+    width: int = 1  # of a vector or matrix
+    root: Callable[[Op], tuple[Op, Op]] | None = None  # correlates standard normals, and gives the log-Jacobian
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "draw": self.draw and partial(ops.lift, self.draw())}  # a closure does not pickle
+
+
+def normals(size: int) -> Op:
+    return Op(Code.DRAW_NORMAL, size)
+
+
+def log_gammas(shape: Op, size: int) -> Op:
+    return Op(Code.DRAW_LOG_GAMMA, size, (shape,))
+
+
+def betas(a: Op, b: Op, size: int) -> Op:
+    return ops.unary(ops.LOGISTIC, log_gammas(a, size) - log_gammas(b, size))
+
+
+def dirichlets(alpha: Op, size: int, width: int) -> Op:
+    return exp(log_softmax(log_gammas(alpha, size), width))
+
+
+def log_softmax(x: Op, width: int) -> Op:
+    return x - ops.gather(ops.log_sum_exp(x, width, 1), np.arange(x.size) // width)
+
+
+def row_sums(x: Op, size: int, width: int) -> Op:
+    return ops.scatter(x, np.arange(size) // width, size // width)
+
+
+def log_beta(a: Op, b: Op) -> Op:
+    return lgamma(a) + lgamma(b) - lgamma(a + b)
+
+
+def categories(logs: Op, count: int, inner: int) -> Op:
+    """From log-weights shaped (outer, count, inner)."""
+    return Op(Code.DRAW_CATEGORY, logs.size // count, (logs, ops.log_sum_exp(logs, count, inner)), (count, inner))
+
+
+def _normal(x: Op, mu: Op, sd: Op) -> Recipe:
+    density = -0.5 * sd**-2 * (x - mu) ** 2 - (log(sd) + LOG_SQRT_2PI)
+    return Recipe(density, lambda: mu + sd * normals(x.size), centre=mu, scale=sd)
+
+
+def _student_t(x: Op, df: Op, mu: Op, scale: Op) -> Recipe:
+    constant = lgamma(0.5 * df + 0.5) - lgamma(0.5 * df) - 0.5 * log(math.pi * df) - log(scale)
+    density = constant - (0.5 * df + 0.5) * log1m(-(scale**-2 / df) * (x - mu) ** 2)
+
+    def draw() -> Op:
+        return mu + scale * normals(x.size) * exp(0.5 * (log(0.5 * df) - log_gammas(0.5 * df, x.size)))
+
+    return Recipe(density, draw, centre=mu, scale=scale)
+
+
+def _laplace(x: Op, mu: Op, scale: Op) -> Recipe:
+    def draw() -> Op:
+        return mu + scale * (exp(log_gammas(_ONE, x.size)) - exp(log_gammas(_ONE, x.size)))
+
+    return Recipe(-ops.unary(Code.ABS, x - mu) / scale - log(2.0 * scale), draw, centre=mu, scale=scale)
+
+
+def _half(whole: Recipe) -> Recipe:
+    draw = whole.draw
+    assert draw is not None
+    density = whole.density + math.log(2)
+    return Recipe(density, lambda: ops.unary(Code.ABS, draw()), Support.POSITIVE, log(whole.scale), allows_zero=True)
+
+
+def _log_normal(x: Op, mu: Op, sd: Op) -> Recipe:
+    density = _normal(log(x), mu, sd).density - log(x)
+    return Recipe(density, lambda: exp(mu + sd * normals(x.size)), Support.POSITIVE, mu, sd)
+
+
+def _log_scale(*shapes: Op) -> Op:
+    """Roughly the sd of a sum of log-gamma variables. It matters only where a shape is random, and makes a funnel."""
+    return ops.add_all(shape**-1 for shape in shapes) ** 0.5 if any(shape.variables for shape in shapes) else _ONE
+
+
+def _gamma(x: Op, shape: Op, rate: Op) -> Recipe:
+    density = (shape - 1.0) * log(x) - rate * x + (shape * log(rate) - lgamma(shape))
+    centre, allows_zero = log(shape) - log(rate), shape.number == 1
+    return Recipe(
+        density,
+        lambda: exp(log_gammas(shape, x.size)) / rate,
+        Support.POSITIVE,
+        centre,
+        _log_scale(shape),
+        allows_zero=allows_zero,
+    )
+
+
+def _inverse_gamma(x: Op, shape: Op, scale: Op) -> Recipe:
+    density = (shape * log(scale) - lgamma(shape)) - (shape + 1.0) * log(x) - scale / x
+    return Recipe(
+        density,
+        lambda: scale * exp(-log_gammas(shape, x.size)),
+        Support.POSITIVE,
+        log(scale) - log(shape),
+        _log_scale(shape),
+    )
+
+
+def _gig(x: Op, lam: Op, chi: Op, psi: Op) -> Recipe:
+    density = (lam - 1.0) * log(x) - 0.5 * chi / x - 0.5 * psi * x - ops.gig_mass(lam, chi, psi)
+    return Recipe(density, lambda: Op(Code.DRAW_GIG, x.size, (lam, chi, psi)), Support.POSITIVE)
+
+
+def _gh(x: Op, lam: Op, chi: Op, psi: Op, mu: Op, beta: Op) -> Recipe:
+    mixed = ops.gig_mass(lam - 0.5, chi + (x - mu) ** 2, psi + beta**2)
+    density = mixed + beta * (x - mu) - (ops.gig_mass(lam, chi, psi) + LOG_SQRT_2PI)
+
+    def draw() -> Op:
+        w = Op(Code.DRAW_GIG, x.size, (lam, chi, psi))
+        return mu + beta * w + w**0.5 * normals(x.size)
+
+    return Recipe(density, draw, centre=mu)
+
+
+def _beta(x: Op, a: Op, b: Op) -> Recipe:
+    density = (a - 1.0) * log(x) + (b - 1.0) * log1m(x) - log_beta(a, b)
+    return Recipe(density, lambda: betas(a, b, x.size), Support.INTERVAL, log(a) - log(b), _log_scale(a, b), upper=_ONE)
+
+
+def _uniform(x: Op, lower: Op, upper: Op) -> Recipe:
+    def draw() -> Op:
+        return lower + (upper - lower) * Op(Code.DRAW_UNIFORM, x.size)
+
+    inside = log1m(ops.less(x, lower)) + log1m(ops.less(upper, x))
+    return Recipe(
+        -log(upper - lower), draw, Support.INTERVAL, lower=lower, upper=upper, inside=inside, allows_zero=True
+    )
+
+
+def _binomial(x: Op, n: Op, p: Op) -> Recipe:
+    if n.number == 1:
+        density = x * log(p) + (n - x) * log1m(p)
+    else:
+        failures = ops.unary(Code.ABS, n - x)  # keeps the rest finite where the guard applies
+        choices = lgamma(n + 1.0) - lgamma(x + 1.0) - lgamma(failures + 1.0) + ops.guard(n - x)
+        density = x * log(p) + failures * log1m(p) + choices
+    return Recipe(density, lambda: Op(Code.DRAW_BINOMIAL, x.size, (n, p)), Support.COUNT, upper=n)
+
+
+def _poisson(x: Op, rate: Op) -> Recipe:
+    return Recipe(x * log(rate) - rate - lgamma(x + 1.0), lambda: Op(Code.DRAW_POISSON, x.size, (rate,)), Support.COUNT)
+
+
+def _negative_binomial(x: Op, n: Op, p: Op) -> Recipe:
+    density = lgamma(x + n) - lgamma(n) - lgamma(x + 1.0) + n * log(p) + x * log1m(p)
+
+    def draw() -> Op:
+        return Op(Code.DRAW_POISSON, x.size, (exp(log_gammas(n, x.size)) * (p**-1 - 1.0),))
+
+    return Recipe(density, draw, Support.COUNT)
+
+
+def categorical(x: Op, p: Op, places: np.ndarray) -> Recipe:
+    """`places` has a row for each entry of x: where its probabilities are in p."""
+    count = places.shape[1]
+    density = ops.select(log(p), ops.constant(places[:, 0]) + x)
+    upper = ops.lift(count - 1.0)
+    return Recipe(density, lambda: categories(ops.gather(log(p), places), count, 1), Support.COUNT, upper=upper)
+
+
+def dirichlet(x: Op, alpha: Op, width: int) -> Recipe:
+    density = row_sums((alpha - 1.0) * log(x) - lgamma(alpha), x.size, width) + lgamma(row_sums(alpha, x.size, width))
+    return Recipe(density, lambda: dirichlets(alpha, x.size, width), Support.SIMPLEX, width=width)
+
+
+def _log_diagonal(matrix: Op, k: int) -> Op:
+    return ops.total(log(ops.gather(matrix, np.arange(k) * (k + 1))))
+
+
+def multivariate_normal(x: Op, mean: Op, cov: Op, k: int) -> Recipe:
+    rows, square = np.arange(x.size).reshape(-1, k), np.arange(k * k).reshape(k, k)
+    whitening = ops.whiten(cov)
+    log_precision = _log_diagonal(whitening, k)
+    residuals = _times_matrix(ops.spread(x - mean, x.size), whitening, rows, square.T)
+    root = partial(_correlate, cov, whitening, k)
+    density = row_sums(-0.5 * residuals**2, x.size, k) + (log_precision - k * LOG_SQRT_2PI)
+    scale = ops.gather(cov, np.tile(np.diagonal(square), len(rows))) ** 0.5
+    return Recipe(density, lambda: mean + root(normals(x.size))[0], centre=mean, scale=scale, width=k, root=root)
+
+
+def _correlate(cov: Op, whitening: Op, k: int, z: Op) -> tuple[Op, Op]:
+    """The Cholesky factor is cov W'."""
+    rows, square = np.arange(z.size).reshape(-1, k), np.arange(k * k).reshape(k, k)
+    correlated = _times_matrix(_times_matrix(z, whitening, rows, square), cov, rows, square)
+    return correlated, _log_diagonal(whitening, k) * -float(len(rows))
+
+
+def _times_matrix(x: Op, matrix: Op, rows: np.ndarray, square: np.ndarray) -> Op:
+    if matrix.code == ops.MULTIPLY and matrix.args[0].size == 1:
+        return matrix.args[0] * ops.matrix_product(x, matrix.args[1], rows, square)
+    return ops.matrix_product(x, matrix, rows, square)
+
+
+def inverse_wishart(x: Op, df: Op, scale: Op, k: int) -> Recipe:
+    square, whitening = np.arange(k * k).reshape(k, k), ops.whiten(x)
+    trace = ops.total(ops.matrix_product(whitening, scale, square, square) * whitening)
+    halves = 0.5 * df - ops.constant(np.arange(k) / 2)
+    constant = -df * (_log_diagonal(ops.whiten(scale), k) + k / 2 * math.log(2)) - ops.total(lgamma(halves))
+    density = (
+        constant + (df + (k + 1.0)) * _log_diagonal(whitening, k) - 0.5 * trace - k * (k - 1) / 4 * math.log(math.pi)
+    )
+
+    def draw() -> Op:  # the inverse of W' A A' W, with A from Bartlett's decomposition
+        chi = ops.scatter((2.0 * exp(log_gammas(halves, k))) ** 0.5, np.diagonal(square), k * k)
+        bartlett = chi + ops.constant(np.tri(k, k=-1)) * normals(k * k)
+        half = ops.matrix_product(ops.whiten(scale), bartlett, square.T, square)
+        inverse_root = ops.whiten(ops.matrix_product(half, half, square, square.T))
+        return ops.matrix_product(inverse_root, inverse_root, square.T, square)
+
+    return Recipe(density, draw, Support.COVARIANCE, width=k)
+
+
+ELEMENTWISE: dict[str, Callable[..., Recipe]] = {  # by class name; the arguments are x and the constructor's
+    "Normal": _normal,
+    "StudentT": _student_t,
+    "Cauchy": lambda x, mu, scale: _student_t(x, _ONE, mu, scale),
+    "Laplace": _laplace,
+    "HalfNormal": lambda x, scale: _half(_normal(x, _ZERO, scale)),
+    "HalfStudentT": lambda x, df, scale: _half(_student_t(x, df, _ZERO, scale)),
+    "HalfCauchy": lambda x, scale: _half(_student_t(x, _ONE, _ZERO, scale)),
+    "LogNormal": _log_normal,
+    "Exponential": lambda x, rate: _gamma(x, _ONE, rate),
+    "Gamma": _gamma,
+    "InverseGamma": _inverse_gamma,
+    "GIG": _gig,
+    "GH": _gh,
+    "Beta": _beta,
+    "Uniform": _uniform,
+    "Bernoulli": lambda x, p: _binomial(x, _ONE, p),
+    "Binomial": _binomial,
+    "Poisson": _poisson,
+    "NegativeBinomial": _negative_binomial,
+    "Flat": lambda x: Recipe(_ZERO, None),
+    "HalfFlat": lambda x: Recipe(_ZERO, None, Support.POSITIVE),
+}

@@ -1,0 +1,325 @@
+"""The statement of a hierarchy, and what can be asked of it."""
+
+import copy
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+
+from hbcore._checks import RngLike, as_flag, as_generator, as_integer, hint, listing
+from hbcore._native.hierarchy_sampler import HierarchySampler
+from hbcore._native.rng import Stream
+from hbcore._report import Report, Reportable
+from hbcore.distributions.base import Distribution
+from hbcore.hierarchy import approximation, drawing, ops
+from hbcore.hierarchy.approximation import EmpiricalBayes, NormalApproximation
+from hbcore.hierarchy.expression import Expression
+from hbcore.hierarchy.integrals import Integral, require_proper
+from hbcore.hierarchy.levels import Integrator, Level
+from hbcore.hierarchy.nodes import Known, Node, Part, ancestry, fixing
+from hbcore.hierarchy.ops import Op
+from hbcore.hierarchy.posterior import HierarchyPosterior
+from hbcore.hierarchy.reduction import Reduction
+from hbcore.hierarchy.sampling import Setup
+from hbcore.hierarchy.tape import Function
+from hbcore.mcmc import Estimate, Posterior, Variable, run_chains
+from hbcore.mcmc.chains import LATENT_MEMORY
+
+_MOST_SHOWN = 100  # a node with more entries is latent to summaries, and is thinned if memory is short
+
+
+class Hierarchy(Reportable):
+    """A model stated from the top level down: `add` each latent node, and `observe` the data."""
+
+    def __init__(self) -> None:
+        self._nodes: dict[str, Node] = {}
+        self._defined: dict[str, Expression] = {}
+        self._data: dict[Part, np.ndarray] = {}
+        self._given: dict[Part, np.ndarray] = {}
+
+    def add(self, name: str, law: Distribution, size: int | Sequence[int] | None = None) -> Node:
+        """A latent node: `size` independent values of the law, by default one for each entry of its parameters."""
+        return self._insert(name, law, size, None)
+
+    def observe(self, name: str, law: Distribution, data: Any) -> Node:
+        """An observed node, with the shape of the data. Values that are NaN, None or masked are imputed."""
+        if data is None:
+            raise TypeError(f"the data of {name} must be numbers, not None; use add() for a latent node")
+        return self._insert(name, law, None, data)
+
+    def define(self, name: str, expression: Expression) -> Expression:
+        """Record a function of the nodes with every draw."""
+        if not isinstance(expression, Expression):
+            raise TypeError(f"{name} must be an expression of nodes, not {type(expression).__name__}")
+        self._check_new(name, [expression])
+        self._defined[name] = expression
+        return expression
+
+    def _insert(self, name: str, law: Distribution, size: Any, data: Any) -> Node:
+        self._check_new(name, law.parameters.values() if isinstance(law, Distribution) else [])
+        node = self._nodes[name] = Node(name, law, size, data)
+        self._data.update(node.observed)
+        return node
+
+    def _check_new(self, name: str, values: Iterable[Any]) -> None:
+        if not isinstance(name, str) or not name:
+            raise TypeError(f"a node's name must be text, not {name!r}")
+        if name in self._nodes or name in self._defined:
+            raise ValueError(f"the model already has a node named {name!r}")
+        for part in (x.data for value in values if isinstance(value, Expression) for x in value.op.variables):
+            if part.name not in self._nodes or part not in self._nodes[part.name].parts:
+                raise ValueError(f"{name} uses {part.name}, which is a node of another model")
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(self._nodes)
+
+    def __getitem__(self, name: str) -> Node:
+        if name not in self._nodes:
+            raise ValueError(f"no node {name!r} among {listing(self.names)}{hint(name, self.names)}")
+        return self._nodes[name]
+
+    @property
+    def _known(self) -> dict[Part, np.ndarray]:
+        return self._data | self._given
+
+    def _parts(self) -> list[Part]:
+        return [part for node in self._nodes.values() for part in node.parts]
+
+    def _free(self) -> list[Node]:
+        """The nodes that are at least partly unknown."""
+        known = self._known
+        return [node for node in self._nodes.values() if node.parts[0] not in known]
+
+    def _latent(self, names: Iterable[str | Node]) -> list[Node]:
+        """In the model's order."""
+        wanted = {self[name.name if isinstance(name, Node) else name].name for name in names}
+        if fixed := wanted.difference(node.name for node in self._free() if not node.observed):
+            raise ValueError(f"{listing(sorted(fixed))} is observed or given; name only latent nodes")
+        return [node for node in self._nodes.values() if node.name in wanted]
+
+    def _values(self, values: Mapping[str, Any], nodes: Sequence[Node]) -> Known | None:
+        """The unknown entries of exactly these nodes, or None if some are outside their support."""
+        names = [node.name for node in nodes]
+        if extra := [name for name in values if name not in names]:
+            raise ValueError(
+                f"{extra[0]!r} is not among the nodes to give values, {listing(names)}{hint(extra[0], names)}"
+            )
+        if lacking := [name for name in names if name not in values]:
+            raise ValueError(f"a value is needed for {listing(lacking)}")
+        arrays = {node: node.checked_value(values[node.name]) for node in nodes}
+        if any(node.outside_support(array).any() for node, array in arrays.items()):
+            return None
+        return {
+            node.parts[0]: array[node.missing] if node.observed else array.ravel() for node, array in arrays.items()
+        }
+
+    def __copy__(self) -> Self:
+        other = type(self).__new__(type(self))
+        vars(other).update({name: copy.copy(value) for name, value in vars(self).items()})
+        return other
+
+    def given(self, values: Mapping[str, Any] | None = None, /, **keywords: Any) -> Self:
+        """The model conditional on values of some latent nodes."""
+        values, other = {**(values or {}), **keywords}, copy.copy(self)
+        other._given |= {
+            node.parts[0]: node.supported_value(values[node.name]).ravel() for node in self._latent(values)
+        }
+        return other
+
+    def level(self, *names: str | Node) -> Level:
+        if not names:
+            raise ValueError("name the nodes of the level")
+        return Level(copy.copy(self), self._latent(names))
+
+    def _setup(self, collapse: bool) -> tuple[Setup, list[Part]]:
+        """Also the parts that no known value depends on, which are drawn from their priors."""
+        counted = ancestry(self._known)
+        forward = sorted(set(self._parts()).difference(counted), key=lambda part: part.variable.serial)
+        require_proper(forward, "the posterior, with no data below it,")
+        return Setup(Reduction(counted, self._known, as_flag("collapse", collapse))), forward
+
+    def sample(
+        self,
+        *,
+        draws: int = 1000,
+        warmup: int = 500,
+        chains: int = 4,
+        thin: int = 1,
+        rng: RngLike = None,
+        threads: int | None = None,
+        progress: bool | None = None,
+        latent_memory: float = LATENT_MEMORY,
+        collapse: bool = True,
+    ) -> HierarchyPosterior:
+        """Draw from the posterior. With `collapse=False` nothing is integrated out."""
+        setup, forward = self._setup(collapse)
+        recorded: dict[Variable, Op] = {}
+        for name, value in [*((node.name, node) for node in self._free()), *self._defined.items()]:
+            constant = ~value.missing if isinstance(value, Node) and value.observed else None
+            matrix = isinstance(value, Node) and value.kind == "InverseWishart"
+            unknown = value.size if constant is None else int(value.size - constant.sum())
+            variable = Variable(
+                name,
+                value.shape,
+                latent=max(unknown, value.size // 100) > _MOST_SHOWN,
+                constant=constant,
+                discrete=value.whole,
+                matrix="symmetric" if matrix else None,
+            )
+            recorded[variable] = setup.reduction.fix(value.op)
+        setup.record(
+            [op for variable, op in recorded.items() if not variable.latent],
+            [op for variable, op in recorded.items() if variable.latent],
+            setup.completion() + _forward_draws(forward, self._known),
+        )
+        samplers: list[HierarchySampler] = []
+
+        def make_sampler(stream: Stream) -> HierarchySampler:
+            samplers.append(setup.sampler(stream, np.random.default_rng(stream.words), {}))
+            return samplers[-1]
+
+        return run_chains(
+            make_sampler,
+            list(recorded),
+            draws=draws,
+            warmup=warmup,
+            chains=chains,
+            thin=thin,
+            rng=rng,
+            threads=threads,
+            progress=progress,
+            latent_memory=latent_memory,
+            result=partial(HierarchyPosterior, model=copy.copy(self), samplers=samplers),
+        )
+
+    def plan(self, *, collapse: bool = True) -> Report:
+        """How `sample` updates each node."""
+        setup, forward = self._setup(collapse)
+        updates = setup.updates | dict.fromkeys(forward, "drawn from its law, as nothing observed depends on it")
+        for elimination in setup.reduction.eliminations:
+            jointly = ", jointly with the other such nodes" * (len(elimination.parts) > 1)
+            updates |= dict.fromkeys(
+                elimination.parts, f"integrated out; exact {elimination.family} Gibbs draw{jointly}"
+            )
+        free = self._free()
+        names = [node.name + " (missing)" * (node.data is not None) for node in free]
+        return Report().table({"node": names, "update": [updates[node.parts[0]] for node in free]})
+
+    def log_joint(self, values: Mapping[str, Any] | None = None, /, **keywords: Any) -> float:
+        """The log of the product of every node's density, at the data and these values of the other nodes."""
+        known = self._values({**(values or {}), **keywords}, self._free())
+        return -np.inf if known is None else Integral(self._parts(), {**self._known, **known}).closed_form()
+
+    def log_evidence(
+        self, *, rng: RngLike = None, method: str = "auto", draws: int = 2000, collapse: bool = True
+    ) -> Estimate:
+        """log p(data), given whatever was given.
+
+        What has a closed form is integrated out, unless `collapse` is false. `method` is how the rest is done:
+        "quadrature", "monte carlo" with `draws` in each of four chains, or "auto" for the first if it succeeds.
+        """
+        return Integrator(rng, method, draws, collapse)("the evidence", self._data, self._given)
+
+    def _top(self, names: Sequence[str | Node]) -> list[Node]:
+        """By default the latent nodes that have no latent parents, and that the data depend on."""
+        relevant = set(ancestry(self._data))
+        free = [node for node in self._free() if node.data is None and node.parts[0] in relevant]
+        tops = [node for node in free if not node.whole and not set(node.parents) & {other.name for other in free}]
+        if not (nodes := self._latent(names) if names else tops):
+            raise ValueError("the model has no continuous top-level node that the data depend on")
+        return nodes
+
+    def laplace(self, *names: str | Node, transformed: bool = True) -> NormalApproximation:
+        """The mode of the marginal posterior of some nodes, by default the top level, and the normal law there.
+
+        If `transformed`, both are for the logs of positive nodes and the logits of bounded ones.
+        """
+        return NormalApproximation(self._top(names), self._known, as_flag("transformed", transformed))
+
+    def empirical_bayes(self, *names: str | Node, rng: RngLike = None, collapse: bool = True) -> EmpiricalBayes:
+        """Maximise the likelihood of some nodes, by default the top level, by EM over the levels below."""
+        nodes, collapse = self._top(names), as_flag("collapse", collapse)
+        return approximation.empirical_bayes(nodes, self._data, self._given, as_generator(rng), collapse)
+
+    def prior_predictive(self, draws: int = 1000, *, rng: RngLike = None) -> dict[str, np.ndarray]:
+        """Simulate every node that is not given, the observed ones included, shaped (draw, ...)."""
+        if above := [part.name for part in ancestry(self._given) if part not in self._given]:
+            raise ValueError(f"simulation runs downwards, so {listing(above)} must be given too")
+        nodes = [node for node in self._nodes.values() if node.parts[0] not in self._given]
+        rows = np.empty((as_integer("draws", draws, minimum=1), 0))
+        return self._simulate(nodes, self._defined, self._given, [], rows, rng)
+
+    def _replicate(self, posterior: Posterior, fresh: Sequence[str], rng: RngLike) -> dict[str, np.ndarray]:
+        anew = {node.name for node in self._latent(fresh)}
+        for node in self._nodes.values():
+            if node.parts[0] not in self._given and not anew.isdisjoint(node.parents):
+                anew.add(node.name)
+        nodes = [node for node in self._nodes.values() if node.data is not None or node.name in anew]
+        held = [node.parts[0] for node in self._free() if node.data is None and node.name not in anew]
+        draws = self._draws_of(posterior, held)
+        lead = draws[0].shape[:2] if draws else posterior._shape()
+        rows = np.concatenate(np.concatenate([np.empty((*lead, 0)), *draws], axis=2))
+        found = self._simulate(nodes, {}, self._given, held, rows, rng)
+        return {name: values.reshape(*lead, *values.shape[1:]) for name, values in found.items()}
+
+    def _draws_of(self, posterior: Posterior, parts: Sequence[Part]) -> list[np.ndarray]:
+        """Shaped (chain, draw, entry), and lined up if some were thinned."""
+        step = max((posterior.thinning(part.name) for part in parts), default=1)
+        draws = [posterior[part.name][:, :: step // posterior.thinning(part.name)] for part in parts]
+        return [
+            values[:, :, node.missing] if node.observed else values.reshape(*values.shape[:2], -1)
+            for values, node in zip(draws, [self[part.name] for part in parts], strict=True)
+        ]
+
+    @staticmethod
+    def _simulate(
+        nodes: Sequence[Node],
+        defined: Mapping[str, Expression],
+        known: Known,
+        held: Sequence[Part],
+        rows: np.ndarray,
+        rng: RngLike,
+    ) -> dict[str, np.ndarray]:
+        """Draw the nodes once for each row of values of the `held` parts."""
+        parts = [part for node in nodes for part in node.parts]
+        require_proper(parts, "simulation")
+        results: dict[str, Expression] = {**{node.name: node for node in nodes}, **defined}
+        fix = fixing(known)
+        function = Function(
+            [part.variable for part in held], [fix(x.op) for x in results.values()], _forward_draws(parts, known)
+        )
+        found = np.split(
+            function(rows, Stream(as_generator(rng))), np.cumsum([x.size for x in results.values()]), axis=1
+        )
+        return {
+            name: values.reshape(len(rows), *x.shape) for (name, x), values in zip(results.items(), found, strict=False)
+        }
+
+    def _shaded(self) -> set[str]:
+        return {part.name for part in self._known}
+
+    def to_dot(self) -> str:
+        """The graph in Graphviz's language."""
+        return drawing.to_dot(list(self._nodes.values()), self._shaded())
+
+    def draw(self, ax: Any = None) -> Any:
+        """Draw the graph with matplotlib, and return the axes."""
+        return drawing.draw(list(self._nodes.values()), self._shaded(), ax)
+
+    def _report(self) -> Report:
+        report, shaded = Report().heading("Hierarchy"), self._shaded()
+        for name, node in self._nodes.items():
+            state = "" if name not in shaded else ", given" if node.data is None else ", observed"
+            report.line(f" {name}{list(node.shape) or ''} ~ {node.law!r}{state}")
+        for name, expression in self._defined.items():
+            report.line(f" {name} = {expression}")
+        return report
+
+
+def _forward_draws(parts: Iterable[Part], known: Known) -> list[tuple[Op, Op]]:
+    fix = fixing(known)
+    return [
+        (part.variable, ops.spread(fix(part.recipe.draw()), part.variable.size)) for part in parts if part.recipe.draw
+    ]

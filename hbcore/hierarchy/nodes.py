@@ -1,0 +1,243 @@
+"""Nodes: a law and a shape checked against each other and the data, and turned into operations."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Set
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from hbcore._checks import as_integer
+from hbcore.distributions.base import Distribution, Shape, numbers, require
+from hbcore.distributions.multivariate import is_positive_definite
+from hbcore.hierarchy import laws, ops
+from hbcore.hierarchy.calculus import Substitution
+from hbcore.hierarchy.expression import Expression, constant, require_size
+from hbcore.hierarchy.laws import Recipe, Support
+from hbcore.hierarchy.ops import Op
+
+_STRUCTURED = {"Categorical", "Dirichlet", "MultivariateNormal", "InverseWishart"}
+_ANY_SIGN = {"mu", "mean", "cov", "lam", "beta", "lower", "upper"}
+
+
+@dataclass(eq=False)
+class Part:
+    """A variable and its law. A node is one part, or two if some of its data are missing."""
+
+    name: str
+    variable: Op
+    recipe: Recipe
+    parents: tuple["Part", ...]
+    is_data: bool = False
+
+
+Known = Mapping[Part, np.ndarray | None]  # None leaves a part as an input, to be given values later
+
+
+def fixing(known: Known) -> Substitution:
+    return Substitution({part.variable: ops.constant(value) for part, value in known.items() if value is not None})
+
+
+def ancestry(start: Iterable[Part], stop: Set[Part] = frozenset()) -> list[Part]:
+    """The parts and their ancestors, parents first. Those in `stop` are neither included nor passed."""
+    found = set(start)
+    waiting = list(found)
+    while waiting:
+        new = set(waiting.pop().parents) - found - stop
+        found |= new
+        waiting += new
+    return sorted(found, key=lambda part: part.variable.serial)
+
+
+class Node(Expression):
+    """A named random array. `data` is None for a latent node, and is NaN where an observation is missing."""
+
+    def __init__(self, name: str, law: Distribution, size: Any = None, data: Any = None) -> None:
+        self.name, self.law, self.kind = name, law, type(law).__name__
+        if not isinstance(law, Distribution) or self.kind not in laws.ELEMENTWISE.keys() | _STRUCTURED:
+            raise TypeError(f"the law of {name} must be one that a hierarchy takes, such as hb.Normal, not {self.kind}")
+        self._parameters = {key: constant(value) for key, value in law.parameters.items()}
+        self.data = None if data is None else _observations(name, data)
+        self._batch, self._event = self._shapes(size)
+        self.shape = self._batch + self._event
+        require_size(name, math.prod(self.shape))
+        self.missing = np.zeros(self.shape, bool) if self.data is None else np.isnan(self.data)
+        self.parts, op = self._split() if self.missing.any() and not self.missing.all() else self._whole()
+        support = self.parts[0].recipe.support
+        super().__init__(op, self.shape, name, whole=support is Support.COUNT, simplex=support is Support.SIMPLEX)
+        self.observed: dict[Part, np.ndarray] = {}
+        if self.data is not None and not self.missing.all():
+            if self.parts[-1].recipe.draw is None:
+                raise ValueError(f"{name} cannot be observed under {self.kind}, which is not a probability law")
+            self._check_support(f"the data of {name}", self.data)
+            self.observed, self.parts[-1].is_data = {self.parts[-1]: self.data[~self.missing]}, True
+
+    @property
+    def parents(self) -> list[str]:
+        return list(dict.fromkeys(part.name for part in self.parts[0].parents))
+
+    def _sources(self) -> set[Op]:
+        """The variables of the nodes that its parameters name."""
+        return {variable for value in self._parameters.values() for variable in value.op.variables}
+
+    def _shapes(self, size: Any) -> tuple[Shape, Shape]:
+        """Those of the batch of laws, and of one law's value."""
+        shapes: list[Shape] = []
+        lengths: set[int] = set()
+        for key, value in self._parameters.items():
+            axes = self.law._event_axes.get(key, 0)
+            if value.ndim < axes and key != "mean":
+                raise ValueError(f"{key} of {self.name} needs {axes} or more axes, but has shape {value.shape}")
+            shapes.append(value.shape[: max(value.ndim - axes, 0)])
+            lengths.update(value.shape[len(shapes[-1]) :])
+            if axes == 2 and shapes[-1]:
+                raise ValueError(f"{key} of {self.name} must be one matrix, but has shape {value.shape}")
+        found = ", ".join(f"{key} {value.shape}" for key, value in self._parameters.items())
+        if len(lengths) > 1 or (batch := _broadcast(*shapes)) is None:
+            raise ValueError(f"the parameters of {self.name} do not fit together: {found}")
+        event = (*lengths,) * {"Categorical": 0, "InverseWishart": 2}.get(self.kind, 1)
+        if self.data is not None:
+            shape = self.data.shape
+        elif size is not None:
+            shape = tuple(as_integer(f"the size of {self.name}", n, minimum=1) for n in np.ravel(size).tolist()) + event
+        else:
+            shape = batch + event
+        wanted = shape[: max(len(shape) - len(event), 0)]
+        if shape[len(wanted) :] != event or _broadcast(batch, wanted) != wanted:
+            raise ValueError(f"{self.name} has shape {shape}, which its parameters do not broadcast to: {found}")
+        if self.kind == "InverseWishart" and wanted:
+            raise ValueError(f"{self.name} must be one matrix, but has shape {shape}")
+        return wanted, event
+
+    def _recipe(self, x: Op, rows: np.ndarray | None = None) -> Recipe:
+        """For the laws at these places in the batch, by default all."""
+        parameters, batch = self._parameters, self._batch
+        checks = ops.add_all(self._guards(key, value) for key, value in parameters.items())
+
+        def flat(value: Expression) -> Op:
+            op = value.flat(self.shape)
+            return op if rows is None or op.size == 1 else ops.gather(op, rows)
+
+        if self.kind == "Categorical":
+            p = parameters["p"]
+            p = p if p.simplex else p / p.sum(-1)[..., None]
+            places = np.broadcast_to(p.places(), (*batch, p.shape[-1])).reshape(-1, p.shape[-1])
+            recipe = laws.categorical(x, p.op, places if rows is None else places[rows])
+        elif self.kind == "Dirichlet":
+            recipe = laws.dirichlet(x, flat(parameters["alpha"]), self._event[0])
+        elif self.kind == "MultivariateNormal":
+            recipe = laws.multivariate_normal(x, flat(parameters["mean"]), parameters["cov"].op, self._event[0])
+        elif self.kind == "InverseWishart":
+            recipe = laws.inverse_wishart(x, parameters["df"].op, parameters["scale"].op, self._event[0])
+        else:
+            recipe = laws.ELEMENTWISE[self.kind](x, *map(flat, parameters.values()))
+        count = math.prod(batch) if rows is None else len(rows) // math.prod(self._event)
+        if checks.size > 1:
+            checks = ops.total(checks) if rows is not None or checks.size != count else checks
+        recipe.density = ops.spread(recipe.density + checks, count)
+        return recipe
+
+    def _guards(self, key: str, value: Expression) -> Op:
+        """Zero density where an expression takes a value that the parameter cannot."""
+        if key in _ANY_SIGN or self.kind == "InverseWishart":
+            return ops.lift(0.0)
+        if key == "n" and self.kind == "Binomial" and not value.whole:
+            raise ValueError(f"n of {self.name} must be a whole number, and {value} need not be")
+        low, high = ops.bounds(value.op)
+        if low < 0 and high <= 0:
+            raise ValueError(f"{key} of {self.name} cannot be negative, and {value} always is")
+        op = value.flat(self.shape) if self.kind != "Categorical" else value.op
+        return ops.guard(op) + (ops.guard(1.0 - op) if key == "p" and self.kind != "Categorical" else 0.0)
+
+    def _part(self, variable: Op, recipe: Recipe, others: Iterable[Op] = ()) -> Part:
+        if recipe.support not in (Support.REAL, Support.COVARIANCE):
+            upper = (
+                1.0 if recipe.support is Support.SIMPLEX else ops.bounds(recipe.upper)[1] if recipe.upper else np.inf
+            )
+            variable.range = ops.bounds(recipe.lower)[0], upper
+        sources = sorted({*self._sources(), *others}, key=lambda op: op.serial)
+        variable.data = Part(self.name, variable, recipe, tuple(source.data for source in sources))
+        return variable.data
+
+    def _whole(self) -> tuple[list[Part], Op]:
+        x = ops.variable(math.prod(self.shape))
+        return [self._part(x, self._recipe(x))], x
+
+    def _split(self) -> tuple[list[Part], Op]:
+        """The missing entries, then the observed ones."""
+        absent, present = np.flatnonzero(self.missing), np.flatnonzero(~self.missing)
+        unseen, seen = ops.variable(len(absent)), ops.variable(len(present))
+        joined = ops.gather(ops.concatenate([unseen, seen]), np.argsort(np.r_[absent, present]))
+        axes = tuple(range(len(self._batch), len(self.shape)))
+        if (self.missing.any(axes) == self.missing.all(axes)).all():
+            return [
+                self._part(unseen, self._recipe(unseen, absent)),
+                self._part(seen, self._recipe(seen, present)),
+            ], joined
+        if self.kind != "MultivariateNormal":
+            raise ValueError(f"each value of {self.name} must be wholly observed or wholly missing")
+        # The entries of a vector are dependent, so the observed part carries the density of all.
+        whole = self._recipe(joined)
+        assert whole.draw is not None
+        draw = whole.draw()
+
+        def some(places: np.ndarray) -> Callable[[], Op]:
+            return lambda: ops.gather(draw, places)
+
+        imputed = Recipe(ops.lift(0.0), some(absent), centre=ops.gather(whole.centre, absent))
+        return [self._part(unseen, imputed), self._part(seen, replace(whole, draw=some(present)), [unseen])], joined
+
+    def checked_value(self, value: Any) -> np.ndarray:
+        """A value for the whole node. One number is repeated."""
+        array = numbers(self.name, value)
+        if array.shape not in (self.shape, ()):
+            raise ValueError(f"{self.name} has shape {self.shape}, but its value has shape {array.shape}")
+        require(~np.isnan(array), self.name, array, "a number")
+        return np.broadcast_to(array, self.shape).copy()
+
+    def outside_support(self, values: np.ndarray) -> np.ndarray:
+        """Where the values are impossible whatever the parents. NaN stands for a missing value, and passes."""
+        recipe, (low, high) = self.parts[-1].recipe, ops.bounds(self.parts[-1].variable)
+        bad = np.isinf(values) | (values < low) | (values > high)
+        if recipe.support is Support.COUNT:
+            bad |= values > np.floor(values)
+        elif recipe.support is Support.COVARIANCE:
+            bad |= ~is_positive_definite(values)
+        elif not recipe.allows_zero:
+            bad |= (values == low) | (values == high)
+        if recipe.support is Support.SIMPLEX:
+            bad |= np.abs(values.sum(-1, keepdims=True) - 1) > 1e-6
+        for key, beyond in [("lower", np.less), ("upper", np.greater)] + [("n", np.greater)] * (
+            self.kind == "Binomial"
+        ):
+            if isinstance(limit := self.law.parameters.get(key), np.ndarray):
+                bad |= beyond(values, limit)
+        return np.asarray(bad)
+
+    def _check_support(self, what: str, values: np.ndarray) -> None:
+        condition = f"{self.parts[-1].recipe.support.value} under {self.kind}"
+        require(~self.outside_support(values), what, values, condition)
+
+    def supported_value(self, value: Any) -> np.ndarray:
+        array = self.checked_value(value)
+        self._check_support(self.name, array)
+        return array
+
+
+def _broadcast(*shapes: Shape) -> Shape | None:
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        return None
+
+
+def _observations(name: str, data: Any) -> np.ndarray:
+    """A copy as floats, in which None, a mask and a table's nulls have become NaN."""
+    if isinstance(data, np.ma.MaskedArray):
+        return numbers(f"the data of {name}", data.data) + np.where(np.ma.getmaskarray(data), np.nan, 0)
+    array = np.asarray(data)
+    if array.dtype == object:
+        import pandas as pd
+
+        array = np.array(np.where(pd.isna(array), np.nan, array).tolist())
+    return numbers(f"the data of {name}", array).copy()

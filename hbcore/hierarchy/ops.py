@@ -1,0 +1,370 @@
+"""A small language of operations on flat arrays. Its constructors simplify as they build.
+
+They fold constants, so data reduce to sufficient statistics; apply a function before an index repeats its argument;
+and cancel pairs such as log and exp, which keeps densities accurate far into the tails.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from itertools import count
+from operator import attrgetter
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from hbcore._native.vector_math import Code, apply
+from hbcore.hierarchy.matrix import Matrix
+
+CONSTANT, VARIABLE, LINEAR, CONCATENATE = -1, -2, -3, -4  # the codes that a machine never sees
+ADD, SUBTRACT, MULTIPLY, LESS, POWER = map(int, (Code.ADD, Code.SUBTRACT, Code.MULTIPLY, Code.LESS, Code.POWER))
+EXP, LOG, LOG1M, LOGISTIC, COPY = map(int, (Code.EXP, Code.LOG, Code.LOG1M, Code.LOGISTIC, Code.COPY))
+SELECT = int(Code.SELECT)
+
+Operand: TypeAlias = "Op | float"
+_serials = count()
+_NO_VARIABLES: frozenset["Op"] = frozenset()
+
+
+class Op:
+    """An array of `size` floats. `variables` are those that it depends on; `serial` orders it after its arguments."""
+
+    __slots__ = ("args", "code", "data", "number", "range", "serial", "size", "variables")
+    __array_ufunc__ = None
+
+    def __init__(self, code: int, size: int, args: tuple["Op", ...] = (), data: Any = None) -> None:
+        self.code, self.size, self.args, self.data, self.serial = code, size, args, data, next(_serials)
+        self.number: float | None = None  # of a constant whose entries are all equal
+        self.range: tuple[float, float] | None = None
+        self.variables: frozenset[Op] = args[0].variables if args else _NO_VARIABLES
+        for arg in args[1:]:
+            if not arg.variables <= self.variables:
+                self.variables = self.variables | arg.variables
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is built after its arguments, so its serial is in order too."""
+        if self.code == VARIABLE:
+            return variable, (self.size, *bounds(self)), (None, {"data": self.data})
+        return (constant, (self.data,)) if self.code == CONSTANT else (Op, (self.code, self.size, self.args, self.data))
+
+    def __add__(self, other: Operand) -> "Op":
+        return binary(ADD, self, lift(other))
+
+    def __sub__(self, other: Operand) -> "Op":
+        return binary(SUBTRACT, self, lift(other))
+
+    def __rsub__(self, other: Operand) -> "Op":
+        return binary(SUBTRACT, lift(other), self)
+
+    def __mul__(self, other: Operand) -> "Op":
+        return binary(MULTIPLY, self, lift(other))
+
+    def __truediv__(self, other: Operand) -> "Op":
+        return self * lift(other) ** -1
+
+    def __neg__(self) -> "Op":
+        return self * -1.0
+
+    def __pow__(self, exponent: float) -> "Op":
+        return power(self, float(exponent))
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
+def constant(values: ArrayLike) -> Op:
+    array = np.ascontiguousarray(values, float).ravel()
+    op = Op(CONSTANT, len(array), (), array)
+    if len(array) == 1 or (array[0] == array[-1] and (array == array[0]).all()):
+        op.number = float(array[0])
+    return op
+
+
+_COMMON = {number: constant(number) for number in (0.0, 1.0, -1.0, 2.0, -2.0, 0.5, -0.5)}
+
+
+def lift(value: Operand) -> Op:
+    return value if isinstance(value, Op) else _COMMON.get(value) or constant(value)
+
+
+def variable(size: int, lower: float = -math.inf, upper: float = math.inf) -> Op:
+    op = Op(VARIABLE, size)
+    op.variables, op.range = frozenset([op]), (lower, upper)
+    return op
+
+
+def walk(roots: Iterable[Op], wanted: Callable[[Op], bool]) -> list[Op]:
+    """What the roots reach through wanted operations, arguments first."""
+    found = {root for root in roots if wanted(root)}
+    waiting = list(found)
+    while waiting:
+        for arg in waiting.pop().args:
+            if arg not in found and wanted(arg):
+                found.add(arg)
+                waiting.append(arg)
+    return sorted(found, key=attrgetter("serial"))
+
+
+def _single(op: Op) -> Op:
+    """The one value that an array repeats, or else the array."""
+    if op.size == 1:
+        return op
+    if op.number is not None:
+        return lift(op.number)
+    return op.args[0] if op.code == LINEAR and op.args[0].size == 1 else op
+
+
+def spread(op: Op, size: int) -> Op:
+    """One value repeated, or an array that has this size already."""
+    if op.size == size:
+        return op
+    if op.code == CONSTANT:
+        return constant(np.full(size, op.number))
+    return Op(LINEAR, size, (op,), Matrix((size, 1), None, np.zeros(size, np.intp)))
+
+
+def binary(code: int, a: Op, b: Op) -> Op:
+    if a.code == b.code == CONSTANT:
+        return constant(apply(code, a.data, b.data))
+    if (size := max(a.size, b.size)) > 1:
+        a, b = _single(a), _single(b)
+        if a.size == b.size == 1:
+            return spread(binary(code, a, b), size)
+    if code == MULTIPLY:
+        return _multiply(a, b, size)
+    if b.number == 0 and code != LESS:
+        return a
+    return b if a.number == 0 and code == ADD else Op(code, size, (a, b))
+
+
+def _multiply(a: Op, b: Op, size: int) -> Op:
+    """Single values go first and outermost, where sums can leave them outside."""
+    if (b.size > 1, b.code != CONSTANT) < (a.size > 1, a.code != CONSTANT):
+        a, b = b, a
+    if a.number in (0, 1):
+        return b if a.number else spread(a, size)
+    if b.code == MULTIPLY and b.args[0].size == 1:
+        if (a.size == 1 and size > 1) or (a.number is not None and b.args[0].number is not None):
+            return (a * b.args[0]) * b.args[1]
+        if size > 1:
+            return b.args[0] * (a * b.args[1])
+    if a.size > 1 and a.code == MULTIPLY and a.args[0].size == 1:
+        return a.args[0] * (a.args[1] * b)
+    return Op(MULTIPLY, size, (a, b))
+
+
+def _before_repeating(function: Callable[[Op], Op], x: Op) -> Op | None:
+    if x.args and x.args[0].size < x.size:
+        if x.code == LINEAR and x.data.is_gather:
+            return linear(x.data, function(x.args[0]))
+        if x.code == SELECT:
+            return select(function(x.args[0]), x.args[1])
+    return None
+
+
+def power(x: Op, exponent: float) -> Op:
+    if exponent in (0, 1):
+        return x if exponent else spread(lift(1.0), x.size)
+    if x.code == CONSTANT:
+        return constant(apply(POWER, x.data, lift(exponent).data))
+    if x.code == POWER and (exponent % 1 == 0 or x.args[1].data[0] % 2 != 0):
+        return power(x.args[0], exponent * float(x.args[1].data[0]))
+    return _before_repeating(lambda inner: power(inner, exponent), x) or Op(POWER, x.size, (x, lift(exponent)))
+
+
+def unary(code: int, x: Op) -> Op:
+    if x.code == CONSTANT:
+        return constant(apply(code, x.data))
+    if moved := _before_repeating(lambda inner: unary(code, inner), x):
+        return moved
+    if code == LOG and (simpler := _simpler_log(x)):
+        return simpler
+    if code == LOG1M and x.code == LOGISTIC:
+        return -unary(Code.SOFTPLUS, x.args[0])
+    if code == Code.LGAMMA and x.code == ADD and x.size >= 16:  # counts take few distinct values
+        single, data = sorted(x.args, key=attrgetter("size"))
+        if single.size == 1 and data.code == CONSTANT:
+            distinct, index = np.unique(data.data, return_inverse=True)
+            if len(distinct) < 0.7 * x.size:
+                return gather(unary(code, single + constant(distinct)), index)
+    return Op(code, x.size, (x,))
+
+
+def _simpler_log(x: Op) -> Op | None:
+    if x.code == EXP:
+        return x.args[0]
+    if x.code == LOGISTIC:
+        return x.args[0] - unary(Code.SOFTPLUS, x.args[0])
+    if x.code == POWER and (x.args[1].data[0] % 2 != 0 or bounds(x.args[0])[0] >= 0):
+        return x.args[1] * log(x.args[0])
+    if x.code == MULTIPLY and all(bounds(arg)[0] >= 0 for arg in x.args):
+        return log(x.args[0]) + log(x.args[1])
+    return None
+
+
+def exp(x: Op) -> Op:
+    return unary(EXP, x)
+
+
+def log(x: Op) -> Op:
+    return unary(LOG, x)
+
+
+def log1m(x: Op) -> Op:
+    return unary(LOG1M, x)
+
+
+def lgamma(x: Op) -> Op:
+    return unary(Code.LGAMMA, x)
+
+
+def less(a: Op, b: Op) -> Op:
+    return binary(LESS, a, b)
+
+
+def guard(x: Op) -> Op:
+    """Zero where x >= 0, and otherwise minus infinity."""
+    return lift(0.0) if bounds(x)[0] >= 0 else unary(Code.GUARD, x)
+
+
+def gig_mass(lam: Op, chi: Op, psi: Op) -> Op:
+    if lam.code == chi.code == psi.code == CONSTANT:
+        return constant(apply(Code.GIG_MASS, lam.data, chi.data, psi.data))
+    return Op(Code.GIG_MASS, max(lam.size, chi.size, psi.size), (lam, chi, psi))
+
+
+def linear(matrix: Matrix, x: Op) -> Op:
+    """A single value x stands for a vector of copies."""
+    n, m = matrix.shape
+    x = _single(x)
+    if x.size == 1:
+        return spread(x, n) if matrix.is_gather else constant(matrix.row_sums) * x
+    if x.code == CONSTANT:
+        return constant(matrix.apply(x.data))
+    if x.code == LINEAR and (product := matrix.after(x.data)):
+        return linear(product, x.args[0])
+    if 2 * n <= m and not matrix.is_gather:
+        if x.code in (ADD, SUBTRACT):
+            return binary(x.code, linear(matrix, x.args[0]), linear(matrix, x.args[1]))
+        if x.code == MULTIPLY and x.args[0].size == 1:
+            return x.args[0] * linear(matrix, x.args[1])
+        if x.code == MULTIPLY and x.args[0].code == CONSTANT:
+            return linear(matrix.scaled(x.args[0].data), x.args[1])
+    return Op(LINEAR, n, (x,), matrix) if len(matrix.columns) else spread(lift(0.0), n)
+
+
+def _is_identity(index: np.ndarray, size: int) -> bool:
+    return len(index) == size and index[-1] == size - 1 and bool((index == np.arange(size)).all())
+
+
+def gather(x: Op, index: np.ndarray) -> Op:
+    index = index.ravel()
+    if x.size == 1:
+        return spread(x, len(index))
+    return x if _is_identity(index, x.size) else linear(Matrix((len(index), x.size), None, index), x)
+
+
+def scatter(x: Op, index: np.ndarray, size: int) -> Op:
+    """The sums of x by index."""
+    if _is_identity(index, size):
+        return spread(x, size)
+    return linear(Matrix((size, len(index)), index, np.arange(len(index))), x)
+
+
+def total(x: Op) -> Op:
+    return x if x.size == 1 else scatter(x, np.zeros(x.size, np.intp), 1)
+
+
+def add_all(terms: Iterable[Op]) -> Op:
+    return sum(terms, lift(0.0))
+
+
+def select(table: Op, index: Op) -> Op:
+    if index.code == CONSTANT:
+        return gather(table, index.data.astype(np.intp))
+    return Op(SELECT, index.size, (table, index))
+
+
+def concatenate(parts: Sequence[Op]) -> Op:
+    if all(part.code == CONSTANT for part in parts):
+        return constant(np.concatenate([part.data for part in parts]))
+    return parts[0] if len(parts) == 1 else Op(CONCATENATE, sum(part.size for part in parts), tuple(parts))
+
+
+def log_sum_exp(x: Op, k: int, inner: int) -> Op:
+    """Over the middle axis, for x shaped (outer, k, inner)."""
+    return Op(Code.LOG_SUM_EXP, x.size // k, (x,), (k, inner))
+
+
+def matrix_product(a: Op, b: Op, rows: np.ndarray, columns: np.ndarray) -> Op:
+    """`rows` (n, k) and `columns` (k, m) are the places in a and b of the two matrices' entries."""
+    left, right = np.broadcast_arrays(rows[:, None, :], columns.T[None, :, :])
+    (n, m, k), left, right = left.shape, left.ravel(), right.ravel()
+    cell = np.repeat(np.arange(n * m), k)
+    if b.code == CONSTANT:
+        a, b, left, right = b, a, right, left
+    if a.code == CONSTANT:
+        return linear(Matrix((n * m, b.size), cell, right, a.data[left]), b)
+    return scatter(gather(a, left) * gather(b, right), cell, n * m)
+
+
+def whiten(covariance: Op) -> Op:
+    """The inverse of a square matrix's Cholesky factor."""
+    k = math.isqrt(covariance.size)
+    if covariance.code == CONSTANT:
+        return constant(np.tril(np.linalg.inv(np.linalg.cholesky(covariance.data.reshape(k, k)))))
+    if covariance.code == MULTIPLY and covariance.args[0].size == 1 and bounds(covariance.args[0])[0] >= 0:
+        return covariance.args[0] ** -0.5 * whiten(covariance.args[1])
+    return Op(Code.WHITEN, k * k, (covariance,), (k, 1))
+
+
+def rebuild(op: Op, args: Sequence[Op]) -> Op:
+    """The same operation on other arguments."""
+    code = op.code
+    if code == LINEAR:
+        return linear(op.data, args[0])
+    if code == CONCATENATE:
+        return concatenate(args)
+    if code <= LESS:
+        return binary(code, args[0], args[1])
+    if code == POWER:
+        return power(args[0], float(args[1].data[0]))
+    if code < Code.GIG_MASS:
+        return unary(code, args[0])
+    builder = _BUILDERS.get(code)
+    return builder(*args) if builder else Op(code, op.size, tuple(args), op.data)
+
+
+_BUILDERS: dict[int, Callable[..., Op]] = {SELECT: select, Code.GIG_MASS: gig_mass, Code.WHITEN: whiten}
+
+
+def bounds(root: Op) -> tuple[float, float]:
+    """An interval that holds every entry, whatever the variables."""
+    if root.range is None:
+        for op in walk([root], lambda op: op.range is None):
+            op.range = _bounds(op, [arg.range for arg in op.args])
+    assert root.range is not None
+    return root.range
+
+
+def _bounds(op: Op, of_args: list[Any]) -> tuple[float, float]:
+    if op.code == CONSTANT:
+        return (op.number, op.number) if op.number is not None else (float(op.data.min()), float(op.data.max()))
+    if op.code in (LESS, LOGISTIC):
+        return 0, 1
+    if op.code in (EXP, Code.ABS, Code.SOFTPLUS):
+        return 0, 1 if op.code == EXP and of_args[0][1] <= 0 else math.inf
+    if op.code == CONCATENATE:
+        return min(low for low, _ in of_args), max(high for _, high in of_args)
+    if op.code in (SELECT, COPY) or (op.code == LINEAR and op.data.is_gather):
+        return of_args[0]
+    if op.code == LINEAR and of_args[0][0] >= 0 and (op.data.values >= 0).all():
+        return 0, of_args[0][1] * (float(op.data.row_sums.max()) or 1)
+    if op.code == POWER and (of_args[0][0] >= 0 or of_args[1][0] % 2 == 0):
+        return 0, math.inf
+    if op.code in (ADD, SUBTRACT, MULTIPLY):
+        (a, b), (c, d) = of_args
+        if op.code != MULTIPLY:
+            return (a + c, b + d) if op.code == ADD else (a - d, b - c)
+        corners = [x * y if x and y else 0 for x in (a, b) for y in (c, d)]
+        return min(corners), max(corners)
+    return -math.inf, math.inf

@@ -1,0 +1,48 @@
+"""The result of `Hierarchy.sample`."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from hbcore._checks import RngLike
+from hbcore._native.hierarchy_sampler import HierarchySampler
+from hbcore._report import Report
+from hbcore.mcmc import Estimate, Posterior, Run
+
+if TYPE_CHECKING:
+    from hbcore.hierarchy.model import Hierarchy
+
+_MOST_DIVERGENT = 0.01  # of the transitions
+
+
+class HierarchyPosterior(Posterior):
+    """Holds each latent node, each defined quantity, and each observed node that has missing values.
+
+    `divergences` counts the gradient steps after warm-up that met more curvature than they could follow.
+    """
+
+    def __init__(self, run: Run, model: "Hierarchy", samplers: Sequence[HierarchySampler]) -> None:
+        super().__init__(run)
+        self.model, self.divergences = model, sum(sampler.divergences for sampler in samplers)
+
+    def log_evidence(self, *, rng: RngLike = None, **options: Any) -> Estimate:
+        """See `Hierarchy.log_evidence`."""
+        return self.model.log_evidence(rng=rng, **options)
+
+    def predict(self, *, fresh: str | Sequence[str] = (), rng: RngLike = None) -> dict[str, np.ndarray]:
+        """A replicate of each observed node for each draw, shaped (chain, draw, ...).
+
+        The latent nodes named in `fresh`, and those below them, are drawn anew too, as for groups not yet seen.
+        """
+        return self.model._replicate(self, [fresh] if isinstance(fresh, str) else fresh, rng)
+
+    def _complaint(self) -> str | None:
+        chains, draws = self._shape()
+        if self.divergences <= _MOST_DIVERGENT * chains * draws * self.settings["thin"]:
+            return super()._complaint()
+        divergent = f"{self.divergences:,} gradient steps diverged, so part of the posterior may have been missed."
+        return f"{super()._complaint() or ''} {divergent} Raise warmup, or use priors with lighter tails.".lstrip()
+
+    def _header(self) -> Report:
+        return Report().heading("Posterior of a hierarchy")

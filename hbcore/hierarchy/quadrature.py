@@ -1,0 +1,106 @@
+"""Many small independent integrals at once: their modes by Newton's method, and their values on nested grids."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import logsumexp
+
+LogIntegrand = Callable[[np.ndarray], np.ndarray]  # from points shaped (point, cell, d) to values (point, cell)
+
+MOST_DIMENSIONS = 3
+_LENGTHS = np.array([1, 4, 0.5, 0.2, 0.05, 0.01, 1e-3, 1e-5])
+_REACH = {1: 16, 2: 8, 3: 6}  # a grid extends for sinh(reach) standard deviations
+_TOLERANCE = 1e-8  # of one cell's logarithm
+_MOST_COORDINATES = 2e7
+
+
+class Peaks(NamedTuple):
+    """For each cell: the mode, the value there, and a root of the inverse of the curvature."""
+
+    mode: np.ndarray
+    value: np.ndarray
+    root: np.ndarray
+    converged: bool
+
+    def log_volume(self) -> np.ndarray:
+        return np.linalg.slogdet(self.root)[1]
+
+    def laplace(self) -> np.ndarray:
+        return self.value + self.log_volume() + self.mode.shape[1] / 2 * np.log(2 * np.pi)
+
+
+def _around(mode: np.ndarray, root: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    points = (offsets @ root.reshape(-1, mode.shape[1]).T).reshape(len(offsets), *mode.shape)
+    return points + mode
+
+
+def find_peaks(
+    function: LogIntegrand, start: np.ndarray, root: np.ndarray | None = None, spacing: float = 0.01
+) -> Peaks:
+    """Each step differentiates along the axes that the last one whitened, so that units do not matter.
+
+    `spacing` is that of the finite differences, in standard deviations. The tolerances widen with it.
+    """
+    n, d = start.shape
+    mode, root = start, np.tile(np.eye(d), (n, 1, 1)) if root is None else root
+    axes, (i, j) = np.eye(d), np.tril_indices(d, -1)
+    offsets = spacing * np.vstack([axes, axes[i] + axes[j]])
+    value, cells = function(mode[None])[0], np.arange(n)
+    for _ in range(200):
+        with np.errstate(invalid="ignore"):
+            above, below = np.split(
+                function(_around(mode, root, np.vstack([offsets, -offsets]))).T - value[:, None], 2, axis=1
+            )
+            usable = np.isfinite(above + below).all(axis=1)[:, None]
+            bends = np.where(usable, -(above + below) / spacing**2, 0)
+            slope = np.where(usable, (above - below)[:, :d] / (2 * spacing), 0)
+        curvature = np.zeros((n, d, d))
+        curvature[:, range(d), range(d)] = np.where(usable, bends[:, :d], 100)
+        curvature[:, i, j] = (bends[:, d:] - bends[:, i] - bends[:, j]) / 2
+        sizes, vectors = np.linalg.eigh(curvature)
+        whitening = vectors / np.sqrt(np.clip(np.abs(sizes), 0.1, 1e8))[:, None]
+        root, step = root @ whitening, np.einsum("cij,ci->cj", whitening, slope)
+        tried = mode + _LENGTHS[:, None, None] * np.einsum("cij,cj->ci", root, step)
+        values = function(tried)
+        best = values.argmax(axis=0)
+        gain = np.where(values[best, cells] > value, values[best, cells], value)
+        settled = (
+            (gain <= value + spacing**4 / 10)
+            & (np.abs(step).max(axis=1) < spacing)
+            & (np.abs(sizes - 1).max(axis=1) < spacing)
+        )
+        mode, value = np.where((gain > value)[:, None], tried[best, cells], mode), gain
+        if settled.all() or not np.abs(root).max() < 1e100:
+            break
+    return Peaks(mode, value, root, bool(settled.all()))
+
+
+class Grid(NamedTuple):
+    points: np.ndarray
+    log_weights: np.ndarray  # with the integrand's value, shaped (point, cell)
+    value: float  # the sum over the cells of the log of the integral
+    error: float
+
+
+def integrate(function: LogIntegrand, peaks: Peaks, most_points: float) -> Grid | None:
+    """The trapezoid rule in t, where x = mode + root sinh(t), halving the step until the result settles.
+
+    The error is the change from the grid with every other point, plus the mass on the grid's edge. Convergence is
+    geometric in the number of points, so it is cautious. None if even the coarsest grid has too many points.
+    """
+    (n, d), grid = peaks.mode.shape, None
+    for density in (4, 8, 16, 32, 64):
+        half = _REACH[d] * density
+        if (2 * half + 1) ** d > min(most_points, _MOST_COORDINATES / (n * d)):
+            break
+        index = np.indices([2 * half + 1] * d).reshape(d, -1).T - half
+        points = _around(peaks.mode, peaks.root, np.sinh(index / density))
+        logs = function(points) + np.log(np.cosh(index / density) / density).sum(axis=1)[:, None] + peaks.log_volume()
+        fine, coarse = logsumexp(logs, axis=0), logsumexp(logs[(index % 2 == 0).all(axis=1)], axis=0) + d * np.log(2)
+        edge = density * np.exp(logs[(np.abs(index) == half).any(axis=1)] - fine).sum(axis=0)
+        errors = np.abs(fine - coarse) + edge + 1e-13 * np.abs(fine)
+        grid = Grid(points, logs - fine, float(fine.sum()), float(errors.sum()))
+        if errors.max() < _TOLERANCE * 30 ** (d - 1):
+            break
+    return grid

@@ -1,0 +1,59 @@
+"""A joint density with the known values put in, and with what has a closed form integrated out."""
+
+from collections.abc import Callable, Sequence
+
+from hbcore.hierarchy import conjugacy, gaussian
+from hbcore.hierarchy.conjugacy import Elimination
+from hbcore.hierarchy.laws import Support
+from hbcore.hierarchy.nodes import Known, Part, fixing
+from hbcore.hierarchy.ops import Op
+
+
+class Reduction:
+    """The product of the `counted` parts' densities, as a function of those that are `left`.
+
+    The entries of `terms` add up to its logarithm. Integration goes from the data upwards, and stops below any
+    continuous node that is left: taking away that node's scale would leave a funnel that no coordinates can undo.
+    """
+
+    def __init__(self, counted: Sequence[Part], known: Known, collapse: bool = True) -> None:
+        self.known, self.fix = known, fixing(known)
+        self.left = [part for part in counted if part not in known]
+        self.priors = {part: self.fix(part.recipe.density) for part in counted}
+        self.terms = [*self.priors.values(), *(self.fix(part.recipe.inside) for part in counted if part in known)]
+        self.eliminations: list[Elimination] = []
+        if not collapse:
+            return
+        self._each(conjugacy.sum_out, [part for part in self.left if self._can_be_summed(part)])
+        normal = [part for part in self.left if part.recipe.support is Support.REAL]
+        size = sum(part.variable.size for part in normal)
+        others = [part for part in self.left if part.recipe.support not in (Support.REAL, Support.COUNT)]
+        # Whatever goes first can spoil the rest's conjugacy, so the larger goes first.
+        self._each(self._integrate_if_lowest, [part for part in others if part.variable.size > size])
+        if normal:
+            self._accept(gaussian.integrate_block(normal, self.terms, set(self.left).difference(normal)))
+            self._each(self._integrate_if_lowest, [part for part in others if part in self.left])
+
+    def _can_be_summed(self, part: Part) -> bool:
+        ends = (
+            end
+            for other in self.left
+            if other.recipe.support is Support.INTERVAL
+            for end in (other.recipe.lower, other.recipe.upper)
+        )
+        return part.recipe.support is Support.COUNT and not any(end and part.variable in end.variables for end in ends)
+
+    def _integrate_if_lowest(self, part: Part, terms: Sequence[Op]) -> Elimination | None:
+        return None if any(part in other.parents for other in self.left) else conjugacy.integrate_out(part, terms)
+
+    def _each(self, eliminate: Callable[[Part, Sequence[Op]], Elimination | None], parts: Sequence[Part]) -> None:
+        for part in reversed(parts):
+            if terms := [term for term in self.terms if part.variable in term.variables]:
+                self._accept(eliminate(part, terms))
+
+    def _accept(self, elimination: Elimination | None) -> None:
+        if elimination:
+            gone = {part.variable for part in elimination.parts}
+            self.terms = [term for term in self.terms if gone.isdisjoint(term.variables)] + elimination.terms
+            self.left = [part for part in self.left if part.variable not in gone]
+            self.eliminations.append(elimination)

@@ -1,0 +1,128 @@
+"""From a reduced density to the chain loop: which update moves each node, and the programs that the updates run."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from hbcore._checks import listing
+from hbcore._native.hierarchy_sampler import HierarchySampler
+from hbcore._native.rng import Stream
+from hbcore._native.tape import Machine
+from hbcore._native.vector_math import Code
+from hbcore._runtime import run_interruptibly
+from hbcore.hierarchy import calculus, ops
+from hbcore.hierarchy.chart import Chart, find_start
+from hbcore.hierarchy.conjugacy import FEW_VALUES, count_values
+from hbcore.hierarchy.laws import Support
+from hbcore.hierarchy.nodes import Part
+from hbcore.hierarchy.ops import Op
+from hbcore.hierarchy.reduction import Reduction
+from hbcore.hierarchy.tape import Tape
+
+_MOST_ELLIPTICAL = 10  # dimensions
+_LONG_WORK = 1e5
+
+
+def no_start(parts: Sequence[Part]) -> ValueError:
+    names = listing(dict.fromkeys(part.name for part in parts))
+    return ValueError(
+        f"no values {f'of {names} ' * bool(names)}were found that give the data a positive, finite density; "
+        "check that each scale, rate and probability can take valid values, that the data are possible, "
+        "and that the posterior is proper"
+    )
+
+
+class Setup:
+    """What a `HierarchySampler` needs. Call `record` once before making any. `updates` describes each part's update."""
+
+    def __init__(self, reduction: Reduction) -> None:
+        self.reduction, self.tape = reduction, Tape()
+        self.chart = chart = Chart(reduction.left, reduction.known, adaptive=True)
+        terms = [*map(chart.express, reduction.terms), *chart.jacobians]
+        self.log_density = ops.add_all(map(ops.total, terms))
+
+        jumps = [op for op in ops.walk(terms, lambda op: bool(op.variables)) if op.code in (ops.LESS, Code.FLOOR)]
+        rough = {variable for op in jumps for variable in op.variables}
+        # The metric correlates the leading coordinates, so hyperparameters and fixed effects go first.
+        self.order = sorted(reduction.left, key=lambda part: (chart.coordinates[part] in rough, part.variable.size))
+        self.coordinates = [chart.coordinates[part] for part in self.order]
+        smooth = [z for z in self.coordinates if z not in rough]
+        self.position, self.n_smooth = self.tape.place(self.coordinates), sum(z.size for z in smooth)
+        self.try_elliptical = self.n_smooth <= _MOST_ELLIPTICAL and len(smooth) == len(self.order)
+
+        self.updates: dict[Part, str] = {}
+        self.effects: list[tuple[int, int, int]] = []
+        self._compile_smooth(smooth)
+        self.sites = [self._site(part, terms) for part in self.order[len(smooth) :]]
+
+    def _compile_smooth(self, smooth: list[Op]) -> None:
+        chart, tape = self.chart, self.tape
+        slopes = calculus.gradients(self.log_density, set(smooth))
+
+        def slope(op: Op, among: dict[Op, Op]) -> Op:
+            return ops.spread(among.get(op, ops.lift(0.0)), op.size)
+
+        self.result, assignments = tape.outputs([self.log_density, *(slope(z, slopes) for z in smooth)])
+        probes = assignments[:1]  # first, so that each sparse system is solved before it is inverted
+        method = "elliptical slice and Metropolis, or else NUTS" if self.try_elliptical else "NUTS"
+        self.updates.update(dict.fromkeys(self.order[: len(smooth)], method))
+        for part, effect in chart.effects.items():
+            if (z := chart.coordinates[part]) in smooth:
+                own = ops.total(chart.express(self.reduction.priors[part])) + ops.total(chart.constraints[part])
+                likelihood = slope(effect.value, slopes) - slope(effect.value, calculus.gradients(own, {z}))
+                self.effects.append((tape.address(z) - self.position, z.size, tape.place(effect[:2])))
+                probes += tape.outputs([effect.value, likelihood, effect.centre, effect.spread])[1]
+                self.updates[part] += ", centred as far as its data warrant"
+        self.value_program, self.gradient_program = tape.program(assignments[:1]), tape.program(assignments)
+        self.probe_program = tape.program(probes if self.effects else [])
+
+    def _site(self, part: Part, terms: list[Op]) -> tuple[Any, ...]:
+        """The arguments of a `Sites`."""
+        z = self.chart.coordinates[part]
+        held = [term for term in terms if z in term.variables]
+        split = calculus.by_cell(held, {z: np.arange(z.size)}, z.size) if z.size > 1 else None
+        logs = split[0] if split else ops.add_all(map(ops.total, held))
+        address, assignments = self.tape.outputs([logs])
+        discrete = part.recipe.support is Support.COUNT
+        count = count_values(part) if discrete else np.inf
+        n_values = int(count) if count <= FEW_VALUES else 0
+        least_width = (2 * count if count < np.inf else 3.0) * discrete  # a bounded count can jump anywhere
+        how = "" if z.size == 1 else ", all entries at once" if split else ", entry by entry"
+        self.updates[part] = ("Gibbs draw by enumeration" if n_values else "slice") + how
+        return self.tape.program(assignments), self.tape.address(z), z.size, address, logs.size, n_values, least_width
+
+    def record(self, parameters: Sequence[Op], latent: Sequence[Op], first: Sequence[tuple[Op, Op]] = ()) -> None:
+        """Each draw makes the assignments `first`, and then records these values."""
+        self.n_parameters, self.n_latent = sum(op.size for op in parameters), sum(op.size for op in latent)
+        self.recorded, assignments = self.tape.outputs([*parameters, *latent])
+        self.record_program = self.tape.program([*first, *assignments])
+
+    def completion(self) -> list[tuple[Op, Op]]:
+        """The assignments that give a value to every part: from its coordinates, or from its conditional law."""
+        assignments = [(part.variable, value) for part, value in self.chart.values.items()]
+        for elimination in reversed(self.reduction.eliminations):
+            assignments += zip([part.variable for part in elimination.parts], elimination.draw(), strict=True)
+        return assignments
+
+    def evaluate(self, machine: Machine, points: np.ndarray) -> np.ndarray:
+        """The log-density at rows of coordinates."""
+
+        def run() -> np.ndarray:
+            return machine.map(self.value_program, self.position, points, self.result, 1, None)[:, 0]
+
+        return run() if len(points) * self.tape.work < 30 * _LONG_WORK else run_interruptibly(run, machine.cancel)
+
+    def sampler(
+        self, stream: Stream, generator: np.random.Generator, inputs: dict[Op, np.ndarray], recentre: bool = True
+    ) -> HierarchySampler:
+        addresses = [self.tape.address(variable) for variable in inputs]
+        machine = self.tape.machine()
+        for address, values in zip(addresses, inputs.values(), strict=True):
+            machine.write(address, values)
+        sizes = [z.size for z in self.coordinates]
+        start = find_start(self.order, sizes, lambda points: self.evaluate(machine, points), generator)
+        if start is None:
+            raise no_start(self.order)
+        machine.write(self.position, start)
+        return HierarchySampler(self, machine, stream, recentre)

@@ -1,0 +1,149 @@
+"""Compiles operations into the programs that a native machine runs."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from hbcore._native.rng import Stream
+from hbcore._native.tape import Machine
+from hbcore._native.vector_math import Code
+from hbcore._runtime import require_memory, run_interruptibly
+from hbcore.hierarchy import ops
+from hbcore.hierarchy.ops import CONCATENATE, CONSTANT, COPY, LINEAR, VARIABLE, Op
+
+_RANDOM = range(Code.DRAW_NORMAL, Code.DRAW_CATEGORY + 1)
+_BRIEF_WORK = 3e6  # entries; a few milliseconds, which Ctrl-C can wait for
+
+
+class Tape:
+    """Programs over one memory, in which each variable has a fixed address."""
+
+    def __init__(self) -> None:
+        self.work = 0  # roughly the entries computed by the longest program
+        self._size = 1
+        self._addresses: dict[Op, int] = {}
+        self._spare: defaultdict[int, list[int]] = defaultdict(list)  # by size
+        self._code: list[int] = []
+        self._starts = [0]
+        self._constants: list[np.ndarray] = []
+        self._tables: dict[int, tuple[int, Any]] = {}
+
+    def place(self, variables: Iterable[Op]) -> int:
+        """Put new variables end to end, and return the address of the first."""
+        first = self._size
+        for variable in variables:
+            self._addresses[variable] = self._reserve(variable.size)
+        return first
+
+    def address(self, op: Op) -> int:
+        """Of a variable or a constant."""
+        if op not in self._addresses:
+            if op.code == CONSTANT:
+                self._constants.append(op.data)
+            self._addresses[op] = -len(self._constants) if op.code == CONSTANT else self._reserve(op.size)
+        return self._addresses[op]
+
+    def _reserve(self, size: int) -> int:
+        self._size += size
+        return self._size - size
+
+    def outputs(self, values: Sequence[Op]) -> tuple[int, list[tuple[Op, Op]]]:
+        """An address, and the assignments that leave the values there end to end."""
+        variables = [ops.variable(value.size) for value in values]
+        return self.place(variables), list(zip(variables, values, strict=True))
+
+    def program(self, assignments: Iterable[tuple[Op, Op]]) -> int:
+        """Set variables in order. Equal operations are computed once, and results share memory when they can."""
+        steps = _schedule(assignments)
+        last_use = {arg: index for index, (_, args) in enumerate(steps) for arg in args}
+        held: dict[Op, int] = {}
+        work = 0
+        for index, (op, args) in enumerate(steps):
+            sources = [held[arg] if arg in held else self.address(arg) for arg in args]
+            if op.code == VARIABLE:
+                self._emit(COPY, op.size, self.address(op), sources, args)
+            else:
+                spare = self._spare[op.size]
+                held[op] = spare.pop() if spare else self._reserve(op.size)
+                self._translate(op, held[op], sources, args)
+            work += 4 + (len(op.data.columns) if op.code == LINEAR else op.size)
+            for arg in args:
+                if last_use[arg] == index and arg in held:
+                    self._spare[arg.size].append(held.pop(arg))
+        self.work = max(self.work, work)
+        self._starts.append(len(self._code) // 10)
+        return len(self._starts) - 2
+
+    def _translate(self, op: Op, out: int, sources: list[int], args: Sequence[Op]) -> None:
+        if op.code == CONCATENATE:
+            for source, arg in zip(sources, args, strict=True):
+                self._emit(COPY, arg.size, out, [source], [arg])
+                out += arg.size
+        else:
+            code, table = op.data.native if op.code == LINEAR else (op.code, op.data)
+            self._emit(code, op.size, out, sources, args, table)
+
+    def _emit(self, code: int, size: int, out: int, sources: list[int], args: Sequence[Op], table: Any = None) -> None:
+        unused = [0] * (3 - len(args))
+        entry = 0 if table is None else self._tables.setdefault(id(table), (len(self._tables), table))[0]
+        self._code += [code, size, out, *sources, *unused, *[arg.size for arg in args], *unused, entry]
+
+    def machine(self) -> Machine:
+        require_memory(8 * self._size, "the model's working arrays", "use fewer chains or a smaller model")
+        code = np.array(self._code, np.intp).reshape(-1, 10)
+        return Machine(self._size, code, self._starts, self._constants, [table for _, table in self._tables.values()])
+
+
+def _schedule(assignments: Iterable[tuple[Op, Op]]) -> list[tuple[Op, tuple[Op, ...]]]:
+    """The distinct operations in order, each with its distinct arguments. A variable's argument is its new value."""
+    steps: list[tuple[Op, tuple[Op, ...]]] = []
+    same: dict[Op, Op] = {}
+    by_key: dict[Any, Op] = {}
+    for variable, value in assignments:
+        for op in ops.walk([value], lambda op: op not in same):
+            args = tuple([same[arg] for arg in op.args])
+            key: Any = (op.code, op.size, args, op.data if op.number is None else op.number)
+            if op.code == VARIABLE or op.code in _RANDOM or (op.code == CONSTANT and op.number is None):
+                key = op
+            same[op] = by_key.setdefault(key, op)
+            if same[op] is op and op.code not in (VARIABLE, CONSTANT):
+                steps.append((op, args))
+        steps.append((variable, (same[value],)))
+    return steps
+
+
+class Function:
+    """Results as a function of some variables, for many rows of their values at once."""
+
+    def __init__(self, arguments: Sequence[Op], results: Sequence[Op], first: Iterable[tuple[Op, Op]] = ()) -> None:
+        self._tape = Tape()
+        self._source = self._tape.place(arguments)
+        self._result, assignments = self._tape.outputs(results)
+        self._program = self._tape.program([*first, *assignments])
+        self._width = sum(result.size for result in results)
+        self._others: dict[Op, np.ndarray] = {}
+        self._machine: Machine | None = None
+
+    @property
+    def work(self) -> int:
+        return self._tape.work
+
+    def set(self, values: dict[Op, np.ndarray]) -> None:
+        """Give values to the variables that are not arguments."""
+        self._others.update(values)
+
+    def __call__(self, rows: np.ndarray, stream: Stream | None = None) -> np.ndarray:
+        require_memory(8 * len(rows) * self._width, f"{len(rows):,} draws", "ask for fewer")
+        addresses = [self._tape.address(variable) for variable in self._others]
+        machine, self._machine = self._machine or self._tape.machine(), None  # a cancelled one is not used again
+        for address, values in zip(addresses, self._others.values(), strict=True):
+            machine.write(address, values)
+
+        def run() -> np.ndarray:
+            return machine.map(self._program, self._source, rows, self._result, self._width, stream)
+
+        results = run() if len(rows) * self.work < _BRIEF_WORK else run_interruptibly(run, machine.cancel)
+        self._machine = machine
+        return results

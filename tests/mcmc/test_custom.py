@@ -1,0 +1,97 @@
+import ctypes
+import pickle
+
+import numpy as np
+import pytest
+from scipy import LowLevelCallable, special, stats
+
+import hbcore as hb
+from tests.oracles.calibration import assert_means
+
+
+def log_gamma_kernel(x):
+    return 2 * np.log(x) - 2 * x if x > 0 else -np.inf
+
+
+def test_the_random_walk_learns_scales_and_correlations():
+    scales = np.array([1e-4, 1, 1e4])
+    precision = np.linalg.inv(0.98 + 0.02 * np.eye(3))
+    post = hb.metropolis(lambda x: -0.5 * (x / scales - 5) @ precision @ (x / scales - 5), np.zeros(3), rng=1)
+    z = post["x"] / scales - 5
+    assert_means({"z": z, "square": z**2}, {"z": 0, "square": 1}, fewest_effective=1000)
+    found = post.log_evidence(rng=1)
+    assert abs(found.value - (1.5 * np.log(2 * np.pi) - 0.5 * np.linalg.slogdet(precision)[1])) < 4 * found.se < 0.03
+    assert np.array_equal(pickle.loads(pickle.dumps(post))["x"], post["x"])
+
+
+@pytest.mark.parametrize(
+    "proposal",
+    [
+        None,
+        hb.Exponential(0.5),
+        stats.expon(0, 2),
+        lambda x: hb.LogNormal(np.log(x), 1.0),
+        (lambda x, rng: x * np.exp(rng.normal()), lambda to, origin: -np.log(to) - np.log(to / origin) ** 2 / 2),
+        (lambda x, rng: x + rng.normal(0, 2), None),
+    ],
+)
+def test_any_proposal_is_corrected(proposal):
+    post = hb.metropolis(log_gamma_kernel, 1.0, proposal=proposal, warmup=200, chains=2, draws=1500, rng=1)
+    assert_means({"x": post["x"], "log": np.log(post["x"])}, {"x": 1.5, "log": special.digamma(3) - np.log(2)})
+
+
+def test_a_compiled_density_gets_its_data():
+    @ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_int, ctypes.POINTER(ctypes.c_double), ctypes.c_void_p)
+    def density(n, x, data):
+        return -0.5 * sum((x[i] - ctypes.c_double.from_address(data).value) ** 2 for i in range(n))
+
+    centre = ctypes.c_double(3)
+    compiled = LowLevelCallable(density, ctypes.cast(ctypes.pointer(centre), ctypes.c_void_p))
+    assert_means(hb.metropolis(compiled, [0, 0], rng=1, threads=1), {"x": 3})
+    with pytest.raises(TypeError, match="must be 'double"):
+        hb.metropolis(LowLevelCallable(ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_double)(abs)), 0)
+
+
+def test_data_augmentation_for_genetic_linkage():
+    steps = {
+        "z": lambda state, rng: rng.binomial(125, state["theta"] / (2 + state["theta"])),
+        "theta": lambda state, rng: rng.beta(state["z"] + 35, 39),
+    }
+    post, theta = hb.gibbs(steps, {"z": 0, "theta": 0.5}, rng=1), np.linspace(0, 1, 2001)
+    assert_means(post, {"theta": np.average(theta, weights=(2 + theta) ** 125 * (1 - theta) ** 38 * theta**34)})
+    assert np.array_equal(post["z"], hb.gibbs(steps, {"z": 0, "theta": 0.5}, rng=1)["z"])
+    with pytest.raises(TypeError, match="without a joint density"):
+        post.log_evidence()
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "words"),
+    [
+        (lambda: hb.metropolis(lambda x: np.nan, 0), ValueError, "nan at start"),
+        (lambda: hb.metropolis(lambda x: 0 if x == 0 else {}["mine"], 0), KeyError, "mine"),
+        (lambda: hb.metropolis(lambda x: -x * x, [0, 1]), TypeError, "one number"),
+        (lambda: hb.metropolis(abs, np.inf), ValueError, "start must be finite"),
+        (lambda: hb.metropolis(abs, 0, proposal=1), TypeError, "proposal must be"),
+        (lambda: hb.gibbs({"a": lambda state, rng: [1, 2]}, {"a": 0}), ValueError, "step for a returned shape"),
+        (lambda: hb.gibbs({"a": lambda state, rng: np.nan}, {"a": 0}), ValueError, "step for a returned nan"),
+        (lambda: hb.gibbs({"a": abs}, {"b": 0}), ValueError, "only one has a, b"),
+        (lambda: hb.bridge_sampling(np.ones((2, 50, 1)), abs), ValueError, "never changes"),
+    ],
+)
+def test_mistakes_are_refused(call, error, words):
+    with pytest.raises(error, match=words):
+        call()
+
+
+def test_the_bridge_s_error_covers_the_truth():
+    """Log-gamma draws are skewed, and repeating each makes them autocorrelated."""
+    rng, shapes = np.random.default_rng(0), np.array([0.7, 2, 5])
+
+    def score():
+        draws = np.log(rng.gamma(shapes, size=(2, 200, 3))).repeat(2, axis=1)
+        found = hb.bridge_sampling(draws, lambda x: (shapes * x - np.exp(x)).sum(axis=1), rng=rng)
+        return (found.value - special.gammaln(shapes).sum()) / found.se
+
+    scores = np.array([score() for _ in range(60)])
+    assert abs(scores.mean()) < 0.45
+    assert 0.5 < scores.std() < 1.2
