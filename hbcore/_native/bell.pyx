@@ -1,16 +1,31 @@
 """Integrals over the bell by the trapezoidal rule, whose error falls exponentially with the number of nodes."""
 
 from libc.math cimport M_LN2, asinh, copysign, exp, log
+from libc.stdint cimport uint64_t
 from libc.string cimport memset
 
+from hbcore._native.chebyshev cimport N_NODES, piece_node, piece_of
 from hbcore._native.elementary cimport exponentials, inline_exp
 from hbcore._native.simd cimport cloned_void
 
 cdef enum:
     LANES = 8
+    N_RUNGS = 16
+    N_STORED = 8 * LANES
     N_SUMS = 12  # the fields of BellMoments
     NEAR = 600   # up to here e^|s| is finite, and an a or b that has underflowed is negligible
     FAR = 1600   # beyond the ratio of any two doubles
+
+
+cdef struct Grid:
+    # Nodes at ±(j + 1/2) h. The usual spacings form a ladder, with the exponentials at their first nodes stored.
+    double h
+    const double* up_excess
+    const double* down_excess
+
+
+cdef Grid[N_RUNGS] LADDER
+cdef double[N_RUNGS][2][N_STORED] EXCESS
 
 
 cdef struct Block:
@@ -35,19 +50,42 @@ cdef double decay(const Bell* bell, double s) noexcept nogil:
     return exp(log_a + s) + exp(log_b - s) - (bell.a + bell.b) - bell.lam * s
 
 
-cdef inline double spacing(const Bell* bell, int power) noexcept nogil:
-    # The relative error is |K(lam + 2 pi i / h)| / K(lam), which this h keeps below 1e-16.
-    return 0.73 / sqrt(bell.a + bell.b + power + 11)
+cdef inline Grid grid_for(const Bell* bell, int power) noexcept nogil:
+    # The relative error is |K(lam + 2 pi i / h)| / K(lam), which an h of at most 0.73 / sqrt(size) keeps below 1e-16.
+    cdef double size = bell.a + bell.b + power + 11
+    cdef uint64_t rung = piece_of(size) - piece_of(11)
+    return LADDER[rung] if rung < N_RUNGS else Grid(0.73 / sqrt(size), NULL, NULL)
 
 
-cdef inline bint weigh(const Bell* bell, double h, int first, int power, Block* block) noexcept nogil:
+cdef void build_ladder() noexcept:
+    cdef int rung, j
+    cdef Exponentials e
+    for rung in range(N_RUNGS):
+        LADDER[rung].h = 0.73 / sqrt(piece_node(piece_of(11) + rung, N_NODES - 1))
+        LADDER[rung].up_excess, LADDER[rung].down_excess = &EXCESS[rung][0][0], &EXCESS[rung][1][0]
+        for j in range(N_STORED):
+            e = exponentials((j + 0.5) * LADDER[rung].h)
+            EXCESS[rung][0][j], EXCESS[rung][1][j] = e.up_excess, e.down_excess
+
+
+build_ladder()
+
+
+cdef inline bint weigh(const Bell* bell, Grid grid, int first, int power, Block* block) noexcept nogil:
     """Fill a block of nodes, and say whether more are needed to integrate e^(power |s|)."""
     cdef double a = bell.a, b = bell.b, s
     cdef Exponentials e
     cdef int j
+    if grid.up_excess != NULL and first < N_STORED:
+        for j in range(LANES):
+            block.up[j], block.down[j] = grid.up_excess[first + j], grid.down_excess[first + j]
+    else:
+        for j in range(LANES):
+            e = exponentials((first + j + 0.5) * grid.h)
+            block.up[j], block.down[j] = e.up_excess, e.down_excess
     for j in range(LANES):
-        s = block.s[j] = (first + j + 0.5) * h
-        e = exponentials(s)
+        s = block.s[j] = (first + j + 0.5) * grid.h
+        e.up_excess, e.down_excess = block.up[j], block.down[j]
         block.up[j], block.down[j] = e.up_excess + s, e.down_excess - s
         block.right[j], block.left[j] = -near_decay(a, b, e), -near_decay(b, a, e)
     for j in range(LANES):  # loops of their own, so that their iterations overlap
@@ -63,20 +101,20 @@ cdef inline bint weigh(const Bell* bell, double h, int first, int power, Block* 
 
 
 cdef cloned_void sum_weights(const Bell* bell, double* out) noexcept nogil:
-    cdef double h = spacing(bell, 0)
+    cdef Grid grid = grid_for(bell, 0)
     cdef double[LANES] total
     cdef Block block
     cdef int j, first = 0
     cdef bint more = True
     memset(total, 0, sizeof(total))
     while more:
-        more = weigh(bell, h, first, 0, &block)
+        more = weigh(bell, grid, first, 0, &block)
         first += LANES
         for j in range(LANES):
             total[j] += block.right[j] + block.left[j]
     for j in range(4):
         total[j] += total[j + 4]
-    out[0] = h * ((total[0] + total[2]) + (total[1] + total[3]))
+    out[0] = grid.h * ((total[0] + total[2]) + (total[1] + total[3]))
 
 
 cdef inline void accumulate(double* sums, double weight, double s, double u, double d) noexcept nogil:
@@ -96,14 +134,14 @@ cdef inline void accumulate(double* sums, double weight, double s, double u, dou
 
 
 cdef cloned_void sum_products(const Bell* bell, int power, double* out) noexcept nogil:
-    cdef double h = spacing(bell, power)
+    cdef Grid grid = grid_for(bell, power)
     cdef double[N_SUMS * LANES] sums
     cdef Block block
     cdef int j, k, first = 0
     cdef bint more = True
     memset(sums, 0, sizeof(sums))
     while more:
-        more = weigh(bell, h, first, power, &block)
+        more = weigh(bell, grid, first, power, &block)
         first += LANES
         for j in range(LANES):
             accumulate(&sums[j], block.right[j], block.s[j], block.up[j], block.down[j])
@@ -114,7 +152,7 @@ cdef cloned_void sum_products(const Bell* bell, int power, double* out) noexcept
             out[k] += sums[k * LANES + j]
         if k:
             out[k] /= out[0]
-    out[0] *= h
+    out[0] *= grid.h
 
 
 cdef double area(const Bell* bell) noexcept nogil:

@@ -6,7 +6,7 @@ from hbcore._native.chebyshev cimport N_NODES, piece_of, place_in_piece, polynom
 cdef enum:
     N_PIECES = 256
     FIRST_PIECE = 2 * (1023 - 80)  # the table covers 2^-80 to 2^48
-    TABLE_REPAID = 128             # the number of calls from which a table is usually the faster way
+    TABLE_REPAID = 256             # the number of calls from which a table is usually the faster way
 
 
 cdef struct BesselTable:

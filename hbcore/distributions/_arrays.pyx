@@ -5,7 +5,7 @@ from cpython.exc cimport PyErr_CheckSignals
 from libc.math cimport sqrt
 
 from hbcore._native cimport bessel, gig_moments
-from hbcore._native.densities cimport GH, N_PARAMETERS, log_density, prepare
+from hbcore._native.densities cimport N_PARAMETERS, log_density, prepare
 from hbcore._native.gh cimport Hyperbola, fill_gh_log_density, gh_log_density, make_hyperbola
 from hbcore._native.gh_tails cimport gh_tails, gig_tails
 from hbcore._native.gig cimport fill_gig, fill_gig_each
@@ -34,11 +34,10 @@ cdef class Chunks:
     cdef double* out
 
     def __cinit__(self, *arrays):
-        shape = np.broadcast(*arrays).shape
-        self.count, self.result = len(arrays), np.empty(shape)
-        self.out = <double*>cnp.PyArray_DATA(self.result)
         flags = ["external_loop", "buffered", "zerosize_ok"]
-        self.iterator = np.nditer(arrays, flags, ["readonly", "aligned"], [float] * self.count, "C", buffersize=CHUNK)
+        self.count, self.result = len(arrays), np.empty(np.broadcast(*arrays).shape)
+        self.out = <double*>cnp.PyArray_DATA(self.result)
+        self.iterator = np.nditer(arrays, flags, ["readonly"], [np.float64] * self.count, "C", buffersize=CHUNK)
 
     cdef bint advance(self) except -1:
         PyErr_CheckSignals()
@@ -46,7 +45,10 @@ cdef class Chunks:
         chunk = next(self.iterator, None)
         if chunk is None:
             return False
-        self.chunk = [np.ascontiguousarray(part) for part in (chunk if self.count > 1 else [chunk])]
+        self.chunk = [
+            cnp.PyArray_FROM_OTF(part, cnp.NPY_DOUBLE, cnp.NPY_ARRAY_IN_ARRAY)
+            for part in (chunk if self.count > 1 else [chunk])
+        ]
         for k, part in enumerate(self.chunk):
             self.data[k], self.size = <double*>cnp.PyArray_DATA(part), len(part)
         return True
@@ -215,8 +217,6 @@ def logpdf(int law, x, parameters):
     cdef const double[:, ::1] rows = parameters.reshape(-1, N_PARAMETERS)
     if parameters.ndim == 1 and x.ndim == 0:
         return np.float64(log_density(law, x, &rows[0, 0]))
-    if parameters.ndim == 1 and law == GH:
-        return gh_logpdf(rows[0, 0], rows[0, 1], rows[0, 2], rows[0, 4], 1, x - rows[0, 3], None)
     cdef Chunks chunks = Chunks(x, row_numbers(parameters))
     cdef Py_ssize_t i
     while chunks.advance():
@@ -246,6 +246,13 @@ def gh_logpdf(lam, chi, psi, beta, int dimension, along, across):
     return chunks.result[()]
 
 
+cdef int let_others_run() except -1:
+    """For loops that hold the GIL, as those over a shared table of tails must."""
+    with nogil:
+        pass
+    return PyErr_CheckSignals()
+
+
 cdef class TailFunctions:
     """The tails and quantiles of Pólya-Gamma, GIG or GH laws, from a row of parameters each. Keeps one table."""
 
@@ -262,7 +269,7 @@ cdef class TailFunctions:
     cdef double evaluate(self, Py_ssize_t row, double x, bint upper, bint inverse) except? -1:
         cdef const double* p = &self.rows[row, 0]
         if row != self.loaded:
-            PyErr_CheckSignals()
+            let_others_run()
             if self.rows.shape[1] == 2:
                 self.tails = polya_gamma_tails(p[0], p[1])
             elif self.rows.shape[1] == 3:
@@ -286,7 +293,7 @@ cdef class TailFunctions:
             order = np.argsort(row, kind="stable")
         for k in range(values.shape[0]):
             if k % CHUNK == 0:
-                PyErr_CheckSignals()
+                let_others_run()
             i = order[k] if several else k
             values[i] = self.evaluate(row[i] if several else 0, values[i], upper, inverse)
         return out

@@ -113,6 +113,11 @@ class GH(GIGFamily):
 
         return sample_gh(x, True, **options)
 
+    def logpdf(self, x: ArrayLike) -> Values:
+        if self.batch_shape or isinstance(x, float):
+            return super().logpdf(x)
+        return _arrays.gh_logpdf(self.lam, self.chi, self.psi, self.beta, 1, numbers("x", x) - self.mu, None)
+
     @cached_property
     def mixing(self) -> GIG:
         """The law of w."""
@@ -137,7 +142,7 @@ class GH(GIGFamily):
         return total + self.mu if order == 1 else total
 
     def log_mgf(self, t: ArrayLike) -> Values:
-        t = numbers("t", t)
+        t = finite("t", t)
         return self.mu * t + self.mixing.log_mgf(t * (self.beta + t / 2))
 
     def value_at_risk(self, level: ArrayLike = 0.99) -> Values:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._runtime import require_memory, single_blas_thread
+from .._runtime import single_blas_thread
 from .base import Values
 from .fitting import Fit, covariance_of, root_or_nan
 from .gh import GH
@@ -19,10 +19,10 @@ from .newton import Chart, Model, has_converged, maximise, onto_edges
 
 def _starts(family: Family, sample: Sample) -> list[np.ndarray]:
     """The likelihood can peak near both the Student-t and the variance-gamma edge, so a free lam starts near each."""
-    lams = [-2.0] * family.has_chi + [sample.safe_lam + 1] * family.has_psi if family.lam is None else [family.lam]
+    lams = [-1.3] * family.has_chi + [sample.safe_lam + 1] * family.has_psi if family.lam is None else [family.lam]
     starts = []
     for lam in lams:
-        chi, psi = family.has_chi * max(-2 * lam, 0.2), family.has_psi * max(1.5 * lam, 0.2)
+        chi, psi = family.has_chi * max(-1.7 * lam, 0.2), family.has_psi * max(1.5 * lam, 0.1)
         starts.append(np.array([lam, chi + sample.least_chi, psi]))
     return starts
 
@@ -94,8 +94,8 @@ def _highest(family: Family, sample: Sample) -> tuple[GHPoint, Model[GHPoint]]:
 
 def _standard_errors(point: GHPoint, estimated: np.ndarray, sample: Sample) -> dict[str, Values]:
     d, n = point.x.shape
-    require_memory(16 * d * d * (n + d * d), f"standard errors in {d} dimensions", "the estimates are in .dist")
-    basis = shape_basis(d)
+    # The information on the dispersion costs n d^4, and is nearly orthogonal to the rest.
+    basis = shape_basis(d) if d <= 30 and n * d**4 < 1e10 else np.empty((0, d, d))
     hessian = point.derivatives(basis)[1]
     cov = covariance_of(hessian, np.r_[estimated, np.ones(len(hessian) - 3, bool)])
     root, scale = sample.root @ point.root, sample.scale
@@ -110,6 +110,13 @@ def _standard_errors(point: GHPoint, estimated: np.ndarray, sample: Sample) -> d
         return {"lam": lam, "chi": chi, "psi": psi, "mu": mu[0], "beta": beta[0]}
     dispersion = errors(np.moveaxis(root @ basis @ root.T, 0, -1), len(cov) - len(basis))
     return {"lam": lam, "chi": chi, "psi": psi, "mu": mu, "beta": beta, "dispersion": dispersion}
+
+
+def _refuse_flat_columns(dist: MultivariateGH, sample: Sample) -> None:
+    """The bound on chi cannot stop the law from collapsing onto the plane of one column's tied values."""
+    for j in np.flatnonzero(np.mean(sample.data == np.median(sample.data, axis=0), axis=0) > 0.5):
+        if np.ptp(dist.marginal(j).interval(0.5)) < 1e-3 * sample.spread[j]:
+            raise ValueError(f"column {j} of x holds one value so often that the likelihood has no maximum; drop it")
 
 
 def fit_gh(x: ArrayLike, family_name: str, symmetric: bool, lam: float | None, univariate: bool) -> Fit[Any]:
@@ -128,6 +135,8 @@ def fit_gh(x: ArrayLike, family_name: str, symmetric: bool, lam: float | None, u
         dist = (
             GH(lam, chi, psi, mu[0], beta[0]) if univariate else MultivariateGH(lam, chi, psi, mu, beta, root @ root.T)
         )
+        if isinstance(dist, MultivariateGH):
+            _refuse_flat_columns(dist, sample)
         loglik = float(dist.logpdf(sample.data).sum())
     n_parameters = int(chart.free.sum()) + d * (2 - family.symmetric) + d * (d + 1) // 2 - 1
     errors = partial(_standard_errors, point, estimated, sample)

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from .._native.densities import Law
 from .._native.rng import Stream
 from . import _arrays
-from .base import Continuous, Parameter, Shape, Values, finite, non_negative, numbers, require
+from .base import Continuous, Parameter, Shape, Values, finite, non_negative, require
 
 if TYPE_CHECKING:
     from .fitting import Fit
@@ -111,8 +111,8 @@ class GIG(GIGFamily):
             return np.where(excess >= 0, total / self.psi, self.chi / total)[()]
 
     def log_mgf(self, t: ArrayLike) -> Values:
-        t = numbers("t", t)
-        tilted = self.psi - 2 * t
+        t = finite("t", t)
+        tilted = np.subtract(self.psi, 2 * t)
         with np.errstate(invalid="ignore"):
             # The masses are scaled by exp(sqrt(chi psi)); this is the difference of those exponents.
             shift = np.where(t == 0, 0, 2 * t * np.sqrt(self.chi) / (np.sqrt(self.psi) + np.sqrt(tilted)))

@@ -14,18 +14,24 @@ from .newton import Chart, has_converged, maximise, onto_edges
 
 
 class _Point:
-    """For data of geometric mean 1, whose statistics are the mean of 1/x - 1, the mean of x - 1, and their number."""
+    """For data scaled so that x and 1/x have one mean, e^spread. `mixing` holds chi and psi times that mean.
+
+    The statistics are the mean of log x, the spread, and the number of observations.
+    """
 
     def __init__(self, statistics: tuple[float, float, int], mixing: np.ndarray) -> None:
         self.statistics, self.mixing, self.value = statistics, mixing, -np.inf
-        (down, up, n), (lam, chi, psi) = statistics, mixing
+        (mean_log, spread, n), (lam, chi, psi) = statistics, mixing
+        self.units = np.exp([0, -spread, -spread])
         if is_proper(lam, chi, psi):
-            log_mass, self.mean, self.cov = normaliser(lam, chi, psi)
-            self.value = -n * (0.5 * (chi * down + psi * up + (chi**0.5 - psi**0.5) ** 2) + log_mass)
+            log_mass, self.mean, self.cov = normaliser(*mixing * self.units)
+            excess = 0.5 * (chi**0.5 - psi**0.5) ** 2 - (chi * psi) ** 0.5 * np.expm1(-spread)
+            self.value = n * (lam * mean_log - excess - log_mass)
 
     def derivatives(self) -> tuple[np.ndarray, np.ndarray]:
-        down, up, n = self.statistics
-        return -n * (np.array([0, (1 + down) / 2, (1 + up) / 2]) + self.mean), -n * self.cov
+        mean_log, _, n = self.statistics
+        gradient = np.array([mean_log, -0.5, -0.5]) - self.mean * self.units
+        return n * gradient, -n * self.cov * np.outer(self.units, self.units)
 
     def moved(self, mixing: np.ndarray, step: np.ndarray | None = None) -> Self:
         return type(self)(self.statistics, mixing)
@@ -45,16 +51,16 @@ def fit_gig(x: ArrayLike, lam: float | None) -> Fit[GIG]:
     logs = np.log(data)
     centre = logs.mean()
     logs -= centre
-    if logs.std() < 1e-6:
-        raise ValueError("x must vary, by at least a millionth of its size, for a GIG law to be fitted")
-    down, up = np.expm1(-logs).mean(), np.expm1(logs).mean()
-    omega = 1 / (down + up + down * up)  # the inverse Gaussian's estimate
-    scale = np.sqrt((1 + up) / (1 + down))
-    start = np.array([-0.5 if lam is None else as_real("lam", lam), omega * scale, omega / scale])
+    if not (logs.std() > 1e-6 and np.ptp(logs) < 230):
+        raise ValueError("x must vary by at least a millionth of its size, and by a factor of at most 1e100")
+    down, up = np.log1p(np.expm1(-logs).mean()), np.log1p(np.expm1(logs).mean())
+    spread, shift = (up + down) / 2, (up - down) / 2
+    order = 0.0 if lam is None else as_real("lam", lam, above=-1e4, below=1e4)
+    start = np.array([order, max(-2 * order, 0) + 0.5 / spread, max(2 * order, 0) + 0.5 / spread])
     chart = Chart(np.array([-np.inf, 0, 0]), np.array([lam is None, True, True]))
-    model = maximise(_Point((down, up, len(data)), start), chart)
+    model = maximise(_Point((-shift, spread, len(data)), start), chart)
     point, converged = onto_edges(model.point, chart), has_converged(model)
-    units = np.exp([0, centre, -centre])
+    units = point.units * np.exp([0, centre + shift, -centre - shift])
     dist = GIG(*point.mixing * units)
     errors = partial(_standard_errors, point, chart.free, units)
     return Fit(dist, float(dist.logpdf(data).sum()), len(data), int(chart.free.sum()), converged, "gig", errors)

@@ -1,3 +1,9 @@
+import signal
+import subprocess
+import sys
+import threading
+import time
+
 import mpmath as mp
 import numpy as np
 import pytest
@@ -33,7 +39,7 @@ def test_density_agrees_with_mpmath(law):
         exact = [gh_logpdf(value, *law.parameters.values()) for value in x]
     atol = 1e-12 + 1e-14 * (abs(law.lam) * 3 + (law.chi * law.psi) ** 0.25)
     assert_allclose(law.logpdf(x), exact, rtol=1e-13, atol=atol)
-    assert_allclose(law.logpdf(np.tile(x, 40))[:5], exact, rtol=1e-13, atol=atol)
+    assert_allclose(law.logpdf(np.tile(x, 60))[:5], exact, rtol=1e-13, atol=atol)
     assert_allclose(law.replace(mu=[law.mu]).logpdf(x), exact, rtol=1e-13, atol=atol)
 
 
@@ -134,6 +140,24 @@ def test_expected_shortfall_is_infinite_without_a_mean():
     assert hb.GH.skew_t([1, 1.9], beta=[0, -0.1]).expected_shortfall().tolist() == [np.inf, np.inf]
     with pytest.raises(ValueError, match="level must be between 0 and 1"):
         hb.GH.student_t(3).value_at_risk(99)
+
+
+def test_a_long_computation_obeys_ctrl_c():
+    law = hb.GH(1, np.linspace(1, 2, 200_000), 1)  # a table for each: many seconds
+    law.logpdf(0)
+    started = time.perf_counter()
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt):
+        law.cdf(1)
+    signal.signal(signal.SIGINT, previous)
+    assert time.perf_counter() - started < 5
+
+
+def test_fitting_imports_nothing_heavy():
+    code = "import sys, hbcore as hb; hb.GH.fit(hb.GH(1, 1, 1).rvs(99, rng=1)).dist.ppf(0.1); print(*sys.modules)"
+    modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert not {"pandas", "scipy.stats"} & set(modules)
 
 
 def test_random_laws_invert_their_tails():

@@ -146,6 +146,7 @@ def test_fit_beats_the_truth_by_a_chi_square(truth):
         (lambda: hb.GH.fit(SP500, family="nig", lam=1), "fixes lam"),
         (lambda: hb.GH.fit(SP500, family="skew_t", lam=1), "below 0"),
         (lambda: hb.MultivariateGH.fit(CRSP.assign(total=CRSP.sum(axis=1))), "linearly dependent"),
+        (lambda: hb.MultivariateGH.fit(CRSP.assign(ge=CRSP["ge"] * (CRSP.index % 30 == 0))), "column 0.*no maximum"),
         (lambda: hb.MultivariateGH.fit(CRSP.assign(cash=0)), "column 3"),
     ],
 )

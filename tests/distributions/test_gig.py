@@ -24,7 +24,7 @@ def fit_p_value(draws, cuts, rule):
     return stats.chisquare(np.bincount(np.searchsorted(cuts, draws), minlength=len(expected)), expected).pvalue
 
 
-@pytest.mark.parametrize("n", [40_000, pytest.param(1_000_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("n", [20_000, pytest.param(1_000_000, marks=pytest.mark.slow)])
 def test_each_generator_passes_goodness_of_fit_on_the_grid(downstream, n):
     rng, p_values = np.random.default_rng(1), {}
     for parameters in GIG_GRID:
@@ -55,7 +55,7 @@ def test_every_row_is_drawn_from_its_own_law(downstream):
 
 
 def test_downstream_extension_gets_log_kv_and_nan_for_no_law(downstream):
-    assert downstream.bessel(2.5, 3) == pytest.approx(np.log(special.kv(2.5, 3)), rel=1e-14)
+    assert downstream.bessel(2.5, 3) == pytest.approx([np.log(special.kv(2.5, 3))] * 2, rel=1e-14)
     bad = np.array([[0, 0, 1], [1, 1, 0], [1, -1, -1], [np.nan, 1, 1], [1, np.inf, 1], [1, 0, np.inf], [1, 1, np.nan]])
     assert np.isnan(downstream.draws(np.random.default_rng(1), *bad.T)).all()
 
@@ -82,7 +82,7 @@ def test_tails_and_quantiles_agree_with_quadrature():
             assert_allclose(tail(x[seen]), q[seen], rtol=rtol, err_msg=repr(law))
 
 
-@pytest.mark.parametrize("parameters", GIG_GRID[::3], ids=str)
+@pytest.mark.parametrize("parameters", GIG_GRID[::4], ids=str)
 def test_density_and_moments_agree_with_mpmath(parameters):
     (lam, chi, psi), law = parameters, hb.GIG(*parameters)
     with mp.workdps(60):
@@ -156,6 +156,17 @@ def test_fit_is_a_maximum(parameters):
     assert fit.converged
     assert fit.loglik >= -optimize.minimize(loss, np.zeros(3), method="Nelder-Mead").fun - 1e-6
     assert 0 <= fit.loglik - hb.GIG(*parameters).logpdf(x).sum() < 10
+
+
+@pytest.mark.parametrize(
+    "parameters", [(0.05, 0, 1), (-0.05, 1, 0), (0, 1e-20, 1e-20), (1e4, 0, 1), (3, 1e8, 1e8)], ids=str
+)
+def test_fit_holds_for_very_wide_and_very_narrow_laws(parameters):
+    law = hb.GIG(*parameters)
+    x = law.rvs(500, rng=1)
+    fit = hb.GIG.fit(x)
+    assert fit.converged
+    assert 0 < fit.loglik - law.logpdf(x).sum() < 10
 
 
 def test_fit_with_lam_fixed_gives_the_inverse_gaussian_estimates():

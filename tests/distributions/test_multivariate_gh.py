@@ -25,7 +25,7 @@ def test_density_is_the_mixture_of_normals(law):
 
     exact = [rule.expect(lambda w, x=x: normal(x, w)) for x in X]
     assert_allclose(law.pdf(X), exact, rtol=1e-11)
-    assert_allclose(law.pdf(np.tile(X, (60, 1)))[:3], exact, rtol=1e-11)
+    assert_allclose(law.pdf(np.tile(X, (100, 1)))[:3], exact, rtol=1e-11)
     assert law.mixing_given(X[1]).pdf(4) == pytest.approx(law.mixing.pdf(4) * normal(X[1], np.array(4)) / exact[1])
     assert_allclose(law.pdf([[np.inf, 0, 0], [np.nan, 0, 0]]), [0, np.nan])
 
