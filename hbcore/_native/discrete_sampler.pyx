@@ -16,7 +16,7 @@ cdef double TRUST = 1.5  # how far a row's eta may move between two of them
 
 
 cdef class DiscreteSampler(MixedSampler):
-    """`start` is a linear predictor that fits each row by itself. A subclass may bring its own Gram and kind of block."""
+    """`start` is a linear predictor that fits each row by itself. A subclass may bring its own Gram and blocks."""
 
     def __init__(self, Setup setup not None, Rows rows not None, Outcomes outcomes not None, start,
                  Stream stream not None, Gram gram=None, block_type=TransportBlock):

@@ -15,4 +15,5 @@ cdef class GaussianSampler(MixedSampler):
     cdef double* work
 
 
-cdef int update_gaussian(GaussianSampler self, GaussianBlock block, bint shared, bint settle, bint learn) except -1 nogil
+cdef int update_gaussian(GaussianSampler self, GaussianBlock block, bint shared, bint settle,
+                         bint learn) except -1 nogil

@@ -1,8 +1,8 @@
 """What `MixedModel` needs from the part that knows its family."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from hbcore._native.mixed_sampler import Setup
 from hbcore._native.rng import Stream
@@ -13,12 +13,16 @@ from hbcore.mixed.families import Family
 from hbcore.mixed.priors import Priors, Units
 from hbcore.mixed.standard import StandardForm
 
+if TYPE_CHECKING:
+    from hbcore.mixed.tails import Tail
+
 
 class Engine(ABC):
     """A design in standard form, with a response and its family."""
 
     form: StandardForm
     family: Family
+    tails: Sequence["Tail"] = ()  # the laws of the errors and effects that are not Gaussian
     has_sigma = False
     constant_weights = False  # whether the sampler leaves the cross-products as they are
 

@@ -16,6 +16,7 @@ from hbcore.mixed.standard import Group
 
 if TYPE_CHECKING:
     from hbcore.mixed.engine import Engine
+    from hbcore.mixed.weights import Weights
 
 T = TypeVar("T")
 
@@ -79,6 +80,10 @@ class Estimate(ABC):
     @property
     def extras(self) -> dict[str, float]:
         """The family's own parameters, other than sigma."""
+        return {}
+
+    @property
+    def weights(self) -> "Weights":
         return {}
 
     @property

@@ -10,6 +10,7 @@ from hbcore.formula import Design
 
 _LINKS: dict[str, dict[str, Kind | None]] = {
     "gaussian": {"identity": None},
+    **{name: {"identity": None} for name in ("student_t", "laplace", "nig", "gh")},
     "binomial": {"logit": Kind.LOGIT, "probit": Kind.PROBIT},
     "poisson": {"log": Kind.POISSON},
     "negative_binomial": {"log": Kind.NEGATIVE_BINOMIAL},

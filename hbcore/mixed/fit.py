@@ -15,6 +15,7 @@ from hbcore.mixed import prediction, summaries
 from hbcore.mixed.estimate import Estimate
 from hbcore.mixed.information import Variances
 from hbcore.mixed.standard import Group
+from hbcore.mixed.weights import Weighted
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -26,11 +27,11 @@ def _pandas() -> Any:
     return pandas
 
 
-class MixedFit(Reportable):
+class MixedFit(Weighted, Reportable):
     """Point estimates of a mixed model. Tables are built, and error variances computed, on first use."""
 
     def __init__(self, estimate: Estimate) -> None:
-        self._estimate, self._form = estimate, estimate.form
+        self._estimate, self._form, self._weights = estimate, estimate.form, estimate.weights
         if fault := estimate.fault():
             warn(f"The fit did not converge: {fault}.", ConvergenceWarning)
 
@@ -40,7 +41,10 @@ class MixedFit(Reportable):
 
     @property
     def loglik(self) -> float:
-        """The log-likelihood as lme4 defines it; restricted under REML."""
+        """The log-likelihood as lme4 defines it; restricted under REML.
+
+        With heavy-tailed laws and any random term, it is the lower bound that EM maximises.
+        """
         return self._estimate.loglik
 
     @property
@@ -96,7 +100,7 @@ class MixedFit(Reportable):
 
     @property
     def family_parameters(self) -> dict[str, float]:
-        """Those other than sigma, such as the negative binomial's `dispersion`."""
+        """Those other than sigma, such as the negative binomial's `dispersion` or Student's `df`."""
         return self._estimate.extras
 
     @property

@@ -37,6 +37,9 @@ class MixedModel(Reportable):
     only to `sample`. `family` is "gaussian", "binomial" (with the `link` "logit" or "probit"), "poisson" or
     "negative_binomial". `contrasts` chooses the coding of factors by name, and `functions` adds to the formula's.
 
+    For heavy-tailed errors `family` is "student_t" or "laplace", and for skewed ones too, "nig" or "gh". `effects`
+    gives a grouping factor's effects one of those laws, as in `{"school": "student_t"}`.
+
     A Gaussian response may be several traits, `cbind(milk, fat)`. `variance_by` gives each of a column's labels a
     residual variance of its own, and `ar1=(time, subject)` makes a subject's residuals an autoregression in time.
     """
@@ -51,6 +54,7 @@ class MixedModel(Reportable):
         weights: Any = None,
         known_se: Any = None,
         relations: Mapping[str, Any] | None = None,
+        effects: Mapping[str, str] | None = None,
         variance_by: Any = None,
         ar1: Any = None,
         priors: Mapping[str, Any] | None = None,
@@ -83,7 +87,7 @@ class MixedModel(Reportable):
         n, p = design.X.shape
         with single_blas_thread() if 5000 < n * (p * p + 1) < _THREADED_WORK else nullcontext():
             titles = {key: name for key, name in labels.items() if isinstance(name, str)}
-            self._engine = _engine(relate(design, relations), chosen, titles)
+            self._engine = _engine(relate(design, relations), chosen, titles, effects)
             self._form = self._engine.form
             if priors is not None:
                 self._priors = self._engine.priors(priors)
@@ -108,7 +112,7 @@ class MixedModel(Reportable):
         """Maximise the likelihood: for a Gaussian model the restricted one ("reml", the default) or the full ("ml").
 
         Binary and count models use Laplace's approximation, or, if their only random term is one column, adaptive
-        Gauss-Hermite quadrature with more nodes than one.
+        Gauss-Hermite quadrature with more nodes than one. Models with heavy-tailed laws use EM.
         """
         quadrature = as_integer("quadrature", quadrature, minimum=1, maximum=100)
         check_against_fixed(self._form)
@@ -148,12 +152,19 @@ class MixedModel(Reportable):
         return describe_data(self._engine, self._engine.title.capitalize())
 
 
-def _engine(design: Design, family: Family, titles: dict[str, str]) -> Engine:
+def _engine(design: Design, family: Family, titles: dict[str, str], effects: Mapping[str, str] | None) -> Engine:
     if family.kind is None and (design.row_labels or design.y.ndim > 1):
         from hbcore.mixed.structured import StructuredEngine
 
+        if effects or family.name != "gaussian":
+            raise ValueError("several traits, variance_by and ar1 need Gaussian errors and effects")
         return StructuredEngine(design, titles)
     form = StandardForm(design)
+    if effects is not None or (family.kind is None and family.name != "gaussian"):
+        from hbcore.mixed.robust import robust_engine
+
+        if robust := robust_engine(form, family, effects):
+            return robust
     if family.kind is None:
         check_groups(form, not form.known_scale)
         return GaussianEngine(form, form.design.y)

@@ -12,16 +12,17 @@ from hbcore.mcmc import Posterior, Run
 from hbcore.mixed import prediction
 from hbcore.mixed.engine import Engine
 from hbcore.mixed.summaries import describe_data
+from hbcore.mixed.weights import Weighted, Weights
 
 _BATCH_VALUES = 2**18
 
 
-class MixedPosterior(Posterior):
+class MixedPosterior(Weighted, Posterior):
     """Holds `beta`, `sigma` or `dispersion`, and for each factor `sd_<group>`, `corr_<group>` and `u_<group>`."""
 
-    def __init__(self, run: Run, engine: Engine, priors: dict[str, str]) -> None:
+    def __init__(self, run: Run, engine: Engine, priors: dict[str, str], weights: Weights | None = None) -> None:
         super().__init__(run)
-        self._engine, self._form = engine, engine.form
+        self._engine, self._form, self._weights = engine, engine.form, weights or {}
         self.priors = dict(priors)
 
     def predict(self, data: Any = None, *, groups: bool = True) -> np.ndarray:
@@ -61,8 +62,11 @@ class MixedPosterior(Posterior):
                 )
                 values, vectors = np.linalg.eigh(self[f"corr_{factor.name}"][kept])
                 root = self[f"sd_{factor.name}"][kept][..., None] * vectors * np.sqrt(np.abs(values))[..., None, :]
-                new = generator.standard_normal((*beta.shape[:2], n_new, k)) @ root.swapaxes(-1, -2)
-                effects[place] = np.concatenate([effects[place], new], axis=2)
+                new = generator.standard_normal((*beta.shape[:2], n_new, k))
+                for tail in self._engine.tails:
+                    if tail.owner == factor.name:
+                        new = tail.draw([self[name][kept] for name in tail.names], new, generator)
+                effects[place] = np.concatenate([effects[place], new @ root.swapaxes(-1, -2)], axis=2)
                 factor.codes = np.where(unseen, n_levels + unseen.cumsum() - 1, factor.codes)
         return prediction.align(rows, prediction.linear_predictor(rows, beta, effects))
 

@@ -47,10 +47,16 @@ def linear_predictor(rows: Encoded, beta: np.ndarray, effects: Sequence[np.ndarr
     return total
 
 
+def spread(rows: Encoded, values: np.ndarray) -> np.ndarray:
+    """The last axis over all the table's rows, with NaN for the incomplete ones."""
+    if rows.rows is None:
+        return values
+    aligned = np.full((*values.shape[:-1], rows.n_input), np.nan)
+    aligned[..., rows.rows] = values
+    return aligned
+
+
 def align(rows: Encoded, values: np.ndarray) -> np.ndarray:
-    """Spread the last axis over all the table's rows, with NaN for the incomplete ones. Traits then come last."""
-    aligned = values
-    if rows.rows is not None:
-        aligned = np.full((*values.shape[:-1], rows.n_input), np.nan)
-        aligned[..., rows.rows] = values
+    """As `spread`, and traits then come last."""
+    aligned = spread(rows, values)
     return aligned.swapaxes(-1, -2) if isinstance(rows, TraitRows) else aligned

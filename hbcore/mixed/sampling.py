@@ -29,6 +29,10 @@ def sample(engine: Engine, priors: Priors, **settings: Any) -> MixedPosterior:
     variables += [] if units.scalar is None else [Variable(units.scalar.name)]
     variables += engine.variables()
     variables += [variable for group in form.groups for variable in _group_variables(group)]
+    if engine.tails:
+        from hbcore.mixed.robust import sample_with_tails
+
+        return sample_with_tails(engine, setup, priors, variables, **settings)
     result = partial(MixedPosterior, engine=engine, priors=priors.descriptions)
     return run_chains(partial(engine.sampler, setup), variables, result=result, **settings)
 

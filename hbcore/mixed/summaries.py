@@ -51,7 +51,7 @@ def describe_fit(estimate: Estimate, aic: float, bic: float) -> Report:
     else:
         report.line(f"Log-likelihood: {estimate.loglik:.2f}; AIC {aic:.1f}; BIC {bic:.1f}")
     for name, value in estimate.extras.items():
-        report.line(f"{name.capitalize()}: {format_number(value)}")
+        report.line(f"{name[0].upper()}{name[1:]}: {format_number(value)}")
     for note in estimate.notes():
         report.line(note)
 

@@ -1,0 +1,180 @@
+"""Normal mixtures, scale x (skew (w - 1) + sqrt(w) z) with z standard normal, and a sample of n items from one.
+
+Student's t has 1 / w ~ Gamma(df / 2, df / 2). The others have E w = 1: w is exponential for the Laplace law, and
+GIG with the index lam and sqrt(chi psi) = shape for the NIG (lam = -1/2) and GH laws. So all have mean zero.
+
+The unconstrained coordinates are log(df - 1); or log(shape), asinh(skew sd(w)) and lam.
+"""
+
+cimport cython
+from libc.math cimport M_LN2, M_PI, M_SQRT2, asinh, cosh, exp, lgamma, log, sinh, sqrt
+from libc.string cimport memcpy
+
+from hbcore._native.arena cimport copy_of, data_of
+from hbcore._native.bessel cimport TABLE_REPAID, log_kve, look_up, reset_table
+from hbcore._native.elementary cimport inline_log
+from hbcore._native.gh cimport Hyperbola, fill_gh_log_density, make_hyperbola
+from hbcore._native.gig cimport fill_gig, fill_gig_rows
+from hbcore._native.gig_moments cimport cumulant
+from hbcore._native.simd cimport cloned_double
+
+import numpy as np
+
+
+cdef inline double total_of(const double* x, Py_ssize_t n) noexcept nogil:
+    """Pairwise, because differences of these sums serve as derivatives."""
+    cdef double first = 0, second = 0
+    cdef Py_ssize_t i
+    if n > 256:
+        return total_of(x, n // 2) + total_of(x + n // 2, n - n // 2)
+    for i in range(n >> 1):
+        first += x[2 * i]
+        second += x[2 * i + 1]
+    return first + second + (x[n - 1] if n & 1 else 0)
+
+
+cdef cloned_double sum_log1p(const double* along, const double* across, double factor, double* work,
+                             Py_ssize_t n) noexcept nogil:
+    """The sum of log(1 + factor x squared length), with one logarithm for four items."""
+    cdef Py_ssize_t i, quarter = n >> 2
+    cdef double rest = 1
+    for i in range(n):
+        work[i] = 1 + factor * (along[i] * along[i] + across[i])
+    for i in range(quarter):
+        work[i] = inline_log((work[i] * work[i + quarter]) * (work[i + 2 * quarter] * work[i + 3 * quarter]))
+    for i in range(4 * quarter, n):
+        rest *= work[i]
+    return total_of(work, quarter) + log(rest)
+
+
+@cython.final
+cdef class Mixture:
+    """Only items of one dimension can be skewed. A variance added to `across` turns each log-density into the lower
+    bound for an item known only that well, with w independent of it.
+    """
+
+    def __init__(self, Mixing kind, Py_ssize_t n, Py_ssize_t dimension):
+        self.arena, self.kind, self.n, self.dimension = Arena(), kind, n, dimension
+        self.n_parameters, self.skewed = (1, 0, 2, 3)[<int>kind], kind in (NIG, GH)
+        self.along, self.across, self.work = self.arena.doubles(n), self.arena.doubles(n), self.arena.doubles(2 * n)
+        self.tables = <BesselTable*>self.arena.zeros(3 * sizeof(BesselTable))
+        self.values[2] = -0.5
+
+    cdef double set_mixing(self) noexcept nogil:
+        """From `values`. Returns sd(w) if the law is skewed."""
+        cdef double shape = self.values[0], mean
+        if self.kind == STUDENT_T:
+            self.spread = 1 / self.values[0]
+        elif self.kind == LAPLACE:
+            self.lam, self.delta, self.gamma = 1, 0, M_SQRT2
+        else:
+            self.lam = self.values[2]
+            mean = 1 if self.kind == NIG else exp(log_kve(self.lam + 1, shape) - log_kve(self.lam, shape))
+            self.delta, self.gamma = sqrt(shape / mean), sqrt(shape * mean)
+            return sqrt(1 / shape if self.kind == NIG else cumulant(self.lam, self.delta, self.gamma, 2))
+        return 0
+
+    cdef void place(self, const double* x) noexcept nogil:
+        """Set the law from its coordinates."""
+        if self.n_parameters:
+            self.values[0], self.log_jacobian = exp(x[0]) + (self.kind == STUDENT_T), x[0]
+        if self.kind == GH:
+            self.values[2] = x[2]
+        cdef double sd = self.set_mixing()
+        if self.skewed:
+            self.skew = self.values[1] = sinh(x[1]) / sd
+            self.spread = log(cosh(x[1]))
+            self.log_jacobian += self.spread - log(sd)
+
+    cdef void locate(self, double* x) noexcept nogil:
+        """Set the law from `values`, and write its coordinates."""
+        if self.n_parameters:
+            x[0] = log(self.values[0] - (self.kind == STUDENT_T))
+        if self.skewed:
+            x[1] = asinh(self.values[1] * self.set_mixing())
+        if self.kind == GH:
+            x[2] = self.values[2]
+        self.place(x)
+
+    cdef double log_likelihood(self, double scale) noexcept nogil:
+        """With w integrated out."""
+        cdef Py_ssize_t n = self.n, i
+        cdef double k = self.dimension, df = self.values[0], inverse = 1 / scale, total = -n * k * log(scale)
+        cdef Hyperbola law
+        if self.kind == STUDENT_T:
+            total += n * (lgamma(0.5 * (df + k)) - lgamma(0.5 * df) - 0.5 * k * log(M_PI * df))
+            return total - 0.5 * (df + k) * sum_log1p(self.along, self.across, inverse * inverse / df, self.work, n)
+        if self.kind == LAPLACE and k == 1:
+            for i in range(n):
+                self.work[i] = sqrt(self.along[i] * self.along[i] + self.across[i])
+            return total - 0.5 * n * M_LN2 - M_SQRT2 * inverse * total_of(self.work, n)
+        law = make_hyperbola(self.lam, self.delta, self.gamma, self.skew, k)
+        if self.tables.nu != law.nu or self.tables.power != law.nu:
+            reset_table(self.tables, law.nu, law.nu)
+        for i in range(n):
+            self.work[i], self.work[n + i] = self.along[i] * inverse + self.skew, self.across[i] * inverse * inverse
+        fill_gh_log_density(&law, self.tables if n >= TABLE_REPAID or self.kind != GH else NULL, self.work,
+                            self.work + n, self.work, n)
+        return total + total_of(self.work, n)
+
+    cdef double condition(self, double scale) noexcept nogil:
+        """Given its item, w is GIG(lam - dimension / 2, chi, psi). Leaves each chi in `work`, and returns psi."""
+        cdef double inverse = 1 / scale, skew = self.skew
+        cdef double chi = self.values[0] if self.kind == STUDENT_T else self.delta * self.delta + 1e-200
+        cdef Py_ssize_t i
+        for i in range(self.n):
+            self.work[i] = chi + (self.along[i] * inverse + skew) ** 2 + self.across[i] * inverse * inverse
+        return self.gamma * self.gamma + skew * skew
+
+    cdef void draw_precisions(self, Rng* rng, double scale, double* out) noexcept nogil:
+        """Each 1 / w, given its item."""
+        cdef double psi = self.condition(scale)
+        cdef Py_ssize_t i
+        if self.kind == STUDENT_T:
+            fill_gig(rng, 0.5 * (self.values[0] + self.dimension), 0, 1, out, self.n)
+            for i in range(self.n):
+                out[i] /= self.work[i]
+        else:
+            fill_gig_rows(rng, self.lam - 0.5 * self.dimension, self.work, psi, out, self.n)
+            for i in range(self.n):
+                out[i] = 1 / out[i]
+
+    def observe(self, along, across):
+        cdef Arena scratch = Arena()
+        memcpy(self.along, scratch.hold_doubles(along, self.n), self.n * sizeof(double))
+        memcpy(self.across, scratch.hold_doubles(across, self.n), self.n * sizeof(double))
+
+    def move_to(self, x):
+        """Set the law from its coordinates, and return its parameters."""
+        cdef double[3] own
+        for i in range(self.n_parameters):
+            own[i] = x[i]
+        self.place(own)
+        return copy_of(self.values, self.n_parameters)
+
+    def total(self, double scale):
+        """The log-likelihood."""
+        cdef double value
+        with nogil:
+            value = self.log_likelihood(scale)
+        return value
+
+    def expectations(self, double scale):
+        """E(1 / w) and E(w), given each item. The second is left at zero for Student's t."""
+        inverses, means = np.empty(self.n), np.zeros(self.n)
+        cdef double* inverse = data_of(inverses)
+        cdef double* mean = data_of(means)
+        cdef double psi = self.condition(scale), nu = self.lam - 0.5 * self.dimension, z, middle
+        cdef Py_ssize_t i
+        for i in range(3):
+            reset_table(self.tables + i, nu + i - 1, 0)
+        with nogil:
+            for i in range(self.n):
+                if self.kind == STUDENT_T:
+                    inverse[i] = (self.values[0] + self.dimension) / self.work[i]
+                else:
+                    z = sqrt(self.work[i] * psi)
+                    middle = look_up(self.tables + 1, z)
+                    inverse[i] = psi / z * exp(look_up(self.tables, z) - middle)
+                    mean[i] = z / psi * exp(look_up(self.tables + 2, z) - middle)
+        return inverses, means

@@ -1,0 +1,196 @@
+"""Samplers of mixed models whose errors or effects are normal mixtures.
+
+Given the mixing variables the model is the usual one, with other weights, prior precisions and offsets. So each sweep
+is the usual sweep, made with the effects' conditional means taken out, followed by the mixtures' own updates.
+"""
+
+cimport cython
+from libc.string cimport memcpy
+
+from hbcore._native.discrete_sampler cimport DiscreteSampler
+from hbcore._native.gaussian_sampler cimport GaussianBlock, GaussianSampler, update_gaussian
+from hbcore._native.gram cimport Gram
+from hbcore._native.mixed_sampler cimport Block, MixedSampler, Setup
+from hbcore._native.mixture_update cimport Mixtures, MixtureUpdate
+from hbcore._native.outcomes cimport Outcomes
+from hbcore._native.rng cimport Stream
+from hbcore._native.rows cimport Rows
+from hbcore._native.simd cimport cloned_double, dot
+from hbcore._native.transport cimport TransportBlock
+
+cdef enum:
+    SEARCHES = 6  # sweeps on the way to the first mode
+
+
+@cython.final
+cdef class SkewedGaussianBlock(GaussianBlock):
+    cdef Mixtures mixtures
+
+    cdef double set_parameters(self, const double* x, bint relative) noexcept nogil:
+        cdef double total = Block.set_parameters(self, x, relative)
+        return total + self.mixtures.log_skew_prior(self)
+
+
+@cython.final
+cdef class SkewedTransportBlock(TransportBlock):
+    cdef Mixtures mixtures
+
+    cdef double set_parameters(self, const double* x, bint relative) noexcept nogil:
+        cdef double total = Block.set_parameters(self, x, relative)
+        return total + self.mixtures.log_skew_prior(self)
+
+
+cdef tuple with_few_rounds(planned, Setup setup):
+    """The mixing variables hold the variances back, and more rounds cannot cure that."""
+    return planned[0], planned[1], min(planned[2], max(planned[1], 2, setup.widest * setup.widest // 3))
+
+
+@cython.final
+cdef class MixtureSampler(GaussianSampler):
+    """`gram` is the chain's own, with a diagonal precision for each factor that has a mixture. The standard response
+    y, its prior `weights` and the variance of its rounding, `blur`, matter only if the errors have one.
+    """
+
+    cdef Mixtures mixtures
+    cdef MixtureUpdate errors
+    cdef Rows rows
+    cdef Gram gram
+    cdef double* y
+    cdef double* root_weights
+    cdef double* weights
+    cdef double* residuals  # y - Z u
+    cdef double* working
+    cdef double* scratch
+
+    def __init__(self, Setup setup not None, Gram gram not None, Mixtures mixtures not None, Rows rows not None,
+                 right_side, double total_squares, y, root_weights, blur, Stream stream not None):
+        cdef Py_ssize_t n = rows.n, i
+        cdef SkewedGaussianBlock block
+        blocks = [SkewedGaussianBlock(setup, with_few_rounds(planned, setup), gram) for planned in setup.plan]
+        for block in blocks:
+            block.mixtures = mixtures
+        MixedSampler.__init__(self, setup, blocks, stream)
+        self.mixtures, self.rows, self.gram, self.squares = mixtures, rows, gram, total_squares
+        self.right_side = self.arena.hold_doubles(right_side.copy(), gram.size)
+        self.side, self.work = self.arena.doubles(gram.size), self.arena.doubles(gram.size)
+        mixtures.attach(self)
+        if (<MixtureUpdate>mixtures.owned[0]).factor >= 0:
+            return
+        self.errors = mixtures.owned[0]
+        self.y, self.root_weights = self.arena.hold_doubles(y, n), self.arena.hold_doubles(root_weights, n)
+        self.residuals, self.errors.law.across = self.arena.hold_doubles(y.copy(), n), self.arena.hold_doubles(blur, n)
+        self.weights, self.working = self.arena.doubles(n), self.arena.doubles(n)
+        self.scratch = self.arena.doubles(rows.scratch_size)
+        for i in range(n):  # so that a gross outlier cannot spoil the start
+            self.errors.precisions[i] = 1 / (1 + 0.04 * (self.y[i] * self.root_weights[i]) ** 2)
+
+    cdef void reweigh(self) noexcept nogil:
+        """Set up the Gaussian model that the errors' mixing variables imply."""
+        cdef Py_ssize_t i
+        self.squares = weigh_rows(self, self.errors.precisions, self.errors.drift)
+        self.rows.accumulate(self.weights, self.gram, self.scratch)
+        for i in range(self.gram.n_factors + 1):
+            self.rows.project(i, NULL, self.working, self.right_side)
+
+    cdef void find_errors(self) noexcept nogil:
+        cdef Py_ssize_t n = self.rows.n, i
+        cdef double* errors = self.errors.law.along
+        memcpy(self.residuals, self.y, n * sizeof(double))
+        for i in range(self.gram.n_factors):
+            self.rows.predict(i, -1, self.u, self.residuals)
+        memcpy(errors, self.residuals, n * sizeof(double))
+        self.rows.predict(self.gram.n_factors, -1, self.u, errors)
+        for i in range(n):
+            errors[i] *= self.root_weights[i]
+
+    cdef int update(self, Block block, bint settle, bint learn) except -1 nogil:
+        block.equations.refresh()
+        (<GaussianBlock>block).find_own_squares(self.u, self.work)
+        return update_gaussian(self, <GaussianBlock>block, True, settle, learn)
+
+    cdef int sweep(self, bint settle, bint learn) except -1 nogil:
+        if self.errors is not None:
+            self.reweigh()
+        self.mixtures.displace(self, -1, self.right_side)
+        MixedSampler.sweep(self, settle, learn)
+        self.mixtures.displace(self, 1, self.right_side)
+        if self.errors is not None:
+            self.find_errors()
+        self.mixtures.move(self.rng, settle, learn)
+        return 0
+
+    cdef int settle(self, Py_ssize_t iteration, Py_ssize_t warmup) except -1 nogil:
+        cdef Py_ssize_t _search
+        for _search in range(SEARCHES if iteration == 0 else iteration in (warmup // 16, warmup // 4)):
+            if not self.cancelled:
+                self.sweep(True, False)
+        return 0
+
+    cdef int step(self, Py_ssize_t iteration, Py_ssize_t warmup) except -1 nogil:
+        MixedSampler.step(self, iteration, warmup)
+        self.mixtures.adapt(iteration, warmup)
+        return 0
+
+    cdef void record(self, double* parameters, double* latent) noexcept nogil:
+        MixedSampler.record(self, parameters, latent)
+        self.mixtures.record(parameters + self.n_parameters)
+
+
+cdef cloned_double weigh_rows(MixtureSampler self, const double* precisions, double drift) noexcept nogil:
+    """Set the weights W and W (y - the errors' means). Returns the weighted squares of that, less Z u."""
+    cdef Py_ssize_t n = self.rows.n, i
+    cdef double* weights = self.weights
+    cdef double* working = self.working
+    cdef double* deviations = self.errors.law.work
+    cdef const double* roots = self.root_weights
+    for i in range(n):
+        weights[i] = precisions[i] * roots[i] * roots[i]
+    for i in range(n):
+        working[i] = weights[i] * self.y[i] - drift * roots[i] * (1 - precisions[i])
+    for i in range(n):
+        deviations[i] = (roots[i] * self.residuals[i] - drift * (1 / precisions[i] - 1)) ** 2
+    return dot(precisions, deviations, n) + dot(precisions, self.errors.law.across, n)
+
+
+@cython.final
+cdef class DiscreteMixtureSampler(DiscreteSampler):
+    """`gram` and `outcomes` are the chain's own, because it changes their precisions and offsets."""
+
+    cdef Mixtures mixtures
+    cdef double* offset
+    cdef double* shifted_offset
+
+    def __init__(self, Setup setup not None, Gram gram not None, Mixtures mixtures not None, Rows rows not None,
+                 Outcomes outcomes not None, start, Stream stream not None):
+        cdef SkewedTransportBlock block
+        DiscreteSampler.__init__(self, setup, rows, outcomes, start, stream, gram, SkewedTransportBlock)
+        for block in self.owned:
+            block.mixtures = mixtures
+        self.mixtures, self.offset, self.shifted_offset = mixtures, outcomes.offset, self.arena.doubles(rows.n)
+        self.conditional = True
+        mixtures.attach(self)
+
+    cdef int sweep(self, bint settle, bint learn) except -1 nogil:
+        cdef Py_ssize_t i
+        if self.mixtures.displace(self, -1, self.state.right_side):
+            memcpy(self.shifted_offset, self.offset, self.state.rows.n * sizeof(double))
+            for i in range(self.state.gram.n_factors):
+                self.state.rows.predict(i, 1, self.mixtures.shift, self.shifted_offset)
+            self.state.outcomes.offset = self.shifted_offset
+        self.mixtures.find_whitened_effects(self.state.v)
+        MixedSampler.sweep(self, settle, learn)
+        self.mixtures.displace(self, 1, self.state.right_side)
+        self.state.outcomes.offset = self.offset
+        self.mixtures.move(self.rng, settle, learn)
+        for i in range(self.n_blocks):
+            (<Block>self.blocks[i]).equations.refresh()
+        return 0
+
+    cdef int step(self, Py_ssize_t iteration, Py_ssize_t warmup) except -1 nogil:
+        MixedSampler.step(self, iteration, warmup)
+        self.mixtures.adapt(iteration, warmup)
+        return 0
+
+    cdef void record(self, double* parameters, double* latent) noexcept nogil:
+        MixedSampler.record(self, parameters, latent)
+        self.mixtures.record(parameters + self.n_parameters)

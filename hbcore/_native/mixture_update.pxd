@@ -1,0 +1,47 @@
+from hbcore._native.arena cimport Arena
+from hbcore._native.covariance cimport ScaleLaw
+from hbcore._native.elliptical cimport Elliptical, Target
+from hbcore._native.mixed_sampler cimport Block, MixedSampler
+from hbcore._native.mixture cimport Mixture
+from hbcore._native.rng cimport Rng
+
+
+cdef class MixtureUpdate(Target):
+    cdef Arena arena
+    cdef Mixture law
+    cdef Py_ssize_t factor         # or -1, for the errors
+    cdef Block block               # the one whose coordinates hold the scale
+    cdef readonly Elliptical kernel
+    cdef ScaleLaw[3] priors
+    cdef Py_ssize_t* places        # of the log scales among the block's coordinates
+    cdef Py_ssize_t n_places
+    cdef double* effects
+    cdef double* whitened
+    cdef double* lower             # the Cholesky factor of a level's scale matrix
+    cdef double* precisions        # each 1 / w
+    cdef double drift              # skew x scale, which the block's update holds
+    cdef double* sums
+    cdef double n_recorded
+
+    cdef int attach(self, MixedSampler sampler) except -1
+    cdef double scale_in(self, Block block) noexcept nogil
+    cdef double log_prior(self, Py_ssize_t i, double value) noexcept nogil
+    cdef double whiten(self) noexcept nogil
+    cdef void move(self, Rng* rng, bint settle, bint learn) noexcept nogil
+    cdef void record(self, double* parameters) noexcept nogil
+
+
+cdef class Mixtures:
+    cdef Arena arena
+    cdef list owned
+    cdef Py_ssize_t n, n_parameters
+    cdef void** updates
+    cdef double* shift  # the mean of the effects given w
+
+    cdef int attach(self, MixedSampler sampler) except -1
+    cdef double log_skew_prior(self, Block block) noexcept nogil
+    cdef bint displace(self, MixedSampler sampler, double sign, double* right_side) noexcept nogil
+    cdef void find_whitened_effects(self, double* v) noexcept nogil
+    cdef void move(self, Rng* rng, bint settle, bint learn) noexcept nogil
+    cdef void adapt(self, Py_ssize_t iteration, Py_ssize_t warmup) noexcept nogil
+    cdef void record(self, double* end) noexcept nogil

@@ -1,0 +1,13 @@
+from collections.abc import Sequence
+
+import numpy as np
+
+from hbcore._native.mixture import Mixture
+from hbcore.distributions.base import Continuous
+
+class MixtureUpdate:
+    def __init__(self, law: Mixture, factor: int, priors: Sequence[Continuous], start: Sequence[float]) -> None: ...
+    def totals(self) -> tuple[float, np.ndarray]: ...
+
+class Mixtures:
+    def __init__(self, updates: list[MixtureUpdate]) -> None: ...

@@ -1,0 +1,19 @@
+from collections.abc import Sequence
+
+import numpy as np
+
+from hbcore._native.gram import Gram
+from hbcore._native.layout import Layout
+from hbcore._native.reml import Likelihood
+from hbcore._native.rows import Rows
+
+class Reweighted(Likelihood):
+    def __init__(
+        self, layout: Layout, gram: Gram, blocks: Sequence[Sequence[int]], rows: Rows, known_scale: bool
+    ) -> None: ...
+    def set_levels(self, f: int, precisions: np.ndarray | float, squares: float) -> None: ...
+    def set_rows(self, weights: np.ndarray, y: np.ndarray, shift: np.ndarray, squares: float) -> None: ...
+    def moments(
+        self, point: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, list[np.ndarray], list[float], float, np.ndarray]: ...
+    def predictor(self, effects: np.ndarray) -> np.ndarray: ...
