@@ -33,7 +33,7 @@ def characteristic_function(law, u):
 
 
 @pytest.mark.parametrize("law", LAWS, ids=repr)
-@pytest.mark.parametrize("rho", [1e-3, 0.6, 0.999])
+@pytest.mark.parametrize("rho", [0.6, *(pytest.param(rho, marks=pytest.mark.slow) for rho in (1e-3, 0.999))])
 def test_a_step_keeps_the_characteristic_function(law, rho):
     e = hb.GHAutoregression(law, rho)._innovation
     for u in np.geomspace(1e-3, 30, 8) / np.ptp(law.interval(0.5)):
@@ -43,7 +43,9 @@ def test_a_step_keeps_the_characteristic_function(law, rho):
         assert abs(found * before - now) < 1e-8 * (1 - rho)  # the errors of about 1 / (1 - rho) steps add up
 
 
-@pytest.mark.parametrize("law", LAWS, ids=repr)
+@pytest.mark.parametrize(
+    "law", [law if k % 4 == 0 else pytest.param(law, marks=pytest.mark.slow) for k, law in enumerate(LAWS)], ids=repr
+)
 def test_marginal_is_the_given_law(law):
     process = hb.GHAutoregression(law, 0.4)
     assert stats.kstest(process.simulate(36_000, rng=1)[::12], law.cdf).pvalue > 1e-4
