@@ -2,10 +2,18 @@ import numpy as np
 
 from hbcore._native.pattern import Pattern
 
+class TooDearError(Exception): ...
+
 class SparseSystem:
     pattern: Pattern
     def __init__(
-        self, size: int, rows: np.ndarray, columns: np.ndarray, values: np.ndarray, border: int = 0
+        self,
+        size: int,
+        rows: np.ndarray,
+        columns: np.ndarray,
+        values: np.ndarray,
+        border: int = 0,
+        most_cost: float = ...,
     ) -> None: ...
     def cancel(self) -> None: ...
     def factor(self) -> float | None: ...

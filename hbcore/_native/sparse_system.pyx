@@ -10,10 +10,14 @@ from hbcore._native.pattern cimport analyse
 import numpy as np
 
 
+class TooDearError(Exception):
+    """One factorisation would take more than `most_cost` nanoseconds."""
+
+
 cdef class SparseSystem:
     """From the lower triangle, in coordinates without repeats. The last `border` columns are kept last, and dense."""
 
-    def __init__(self, Py_ssize_t size, rows, columns, values, Py_ssize_t border=0):
+    def __init__(self, Py_ssize_t size, rows, columns, values, Py_ssize_t border=0, double most_cost=INFINITY):
         cdef Arena scratch = Arena()
         cdef Py_ssize_t count = len(values), n = size - border, e, i
         cdef int* row = scratch.hold_ints(rows, count)
@@ -28,7 +32,9 @@ cdef class SparseSystem:
                 edges.n += 1
                 edges.start[edges.n] = 2 * edges.n
         self.arena, self.size = Arena(), size
-        self.pattern = analyse(edges, n, scratch.hold_ints(np.ones(n), n), border, INFINITY)
+        self.pattern = analyse(edges, n, scratch.hold_ints(np.ones(n), n), border, most_cost)
+        if self.pattern is None:
+            raise TooDearError
         self.cholesky = Cholesky(self.pattern)
         self.cholesky.cancelled = &self.cancelled
         self.column_of = self.arena.ints(size)

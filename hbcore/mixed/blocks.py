@@ -3,10 +3,13 @@
 from itertools import combinations
 
 from hbcore._native.layout import Layout, lay_out
+from hbcore.mixed.solvers import affordable, lay_out_iteratively, n_entries
 from hbcore.mixed.standard import StandardForm
 
 _AFFORDABLE = 2e5  # a factorisation this cheap makes a default run last a second or two
 _PATIENCE = 2.0  # sweeps of separate blocks that one joint factorisation may cost, for the sake of independent draws
+_ITERATION = 1000  # for each entry of the equations: a factorisation dearer than this loses to conjugate gradients
+_BEARABLE = 1e8  # but up to this, it is kept for its better mixing
 
 
 def plan_blocks(form: StandardForm, constant_weights: bool) -> list[tuple[Layout, int, int]]:
@@ -20,8 +23,15 @@ def plan_blocks(form: StandardForm, constant_weights: bool) -> list[tuple[Layout
     sweep = effects + sum(
         2 * gram.n_pairs(f, g) * widths[f] * widths[g] for f, g in combinations(range(len(groups)), 2)
     )
-    related = [_alone(form, f, constant_weights) for f in range(len(groups)) if not gram.is_block_diagonal(f)]
-    sweep += 2 * sum(layout.cost for layout in related)
+    most_cost = max(_BEARABLE, _ITERATION * n_entries(gram))
+    alone = {
+        f: affordable(form, [f], constant_weights, most_cost)
+        for f in range(len(groups))
+        if not gram.is_block_diagonal(f) or form.solver == "iterative"
+    }
+    if None in alone.values():
+        return [(lay_out_iteratively(form), 1, 1)]
+    sweep += 2 * sum(layout.cost for layout in alone.values() if layout)
     rows = 0 if constant_weights else (8 + form.p) * form.n
     sweep += 3 * rows
     limit = max(_AFFORDABLE, _PATIENCE * sweep) if len(groups) > 1 else float("inf")
@@ -40,7 +50,7 @@ def plan_blocks(form: StandardForm, constant_weights: bool) -> list[tuple[Layout
                 layouts[layouts.index(layout)] = joined
                 break
         else:
-            layouts.append(_alone(form, f, constant_weights))
+            layouts.append(alone.get(f) or _alone(form, f, constant_weights))
     return [(x, _spare_rounds(sweep / len(layouts), x.cost + rows), _useful_rounds(form, sweep, x)) for x in layouts]
 
 

@@ -7,6 +7,8 @@ import numpy as np
 
 from hbcore._checks import as_choice
 from hbcore._native.gaussian_sampler import GaussianSampler
+from hbcore._native.iterative import IterativeLayout
+from hbcore._native.iterative_models import IterativeSampler
 from hbcore._native.mixed_sampler import Setup
 from hbcore._native.reml import Likelihood
 from hbcore._native.rng import Stream
@@ -42,7 +44,11 @@ class GaussianEngine(Engine):
         return [] if self.has_sigma else ["Residual standard deviations are known."]
 
     def estimate(self, method: str | None, quadrature: int) -> Estimate:
-        return GaussianEstimate(self, is_restricted(method, quadrature))
+        from hbcore.mixed.iterative import IterativeEstimate
+
+        restricted = is_restricted(method, quadrature)
+        kind = IterativeEstimate if isinstance(self.form.layout, IterativeLayout) else GaussianEstimate
+        return kind(self, restricted)
 
     def deviations(self) -> tuple[float, float, float]:
         """The centre of the response, its variance about that, and the matching sd of a row of weight one."""
@@ -64,7 +70,8 @@ class GaussianEngine(Engine):
         return Units(centre, spread, _FIXED_SCALE * spread, response.origin, response.scale, scalar)
 
     def sampler(self, setup: Setup, stream: Stream) -> GaussianSampler:
-        return GaussianSampler(setup, self.response.right_side, self.response.total_squares, stream)
+        kind = IterativeSampler if isinstance(setup.plan[0][0], IterativeLayout) else GaussianSampler
+        return kind(setup, self.response.right_side, self.response.total_squares, stream)
 
 
 class GaussianEstimate(Estimate):
@@ -93,7 +100,7 @@ class GaussianEstimate(Estimate):
         )
 
     def refit(self, y: np.ndarray) -> Estimate:
-        return GaussianEstimate(GaussianEngine(self.form, y), self.restricted)
+        return type(self)(GaussianEngine(self.form, y), self.restricted)
 
     def variance_at(self, objective: MixedObjective) -> float:
         assert isinstance(objective, Likelihood)

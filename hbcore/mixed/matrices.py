@@ -15,7 +15,7 @@ def as_matrix(name: str, value: Any) -> Matrix:
     matrix = sparse.csr_array(value) if sparse.issparse(value) else np.asarray(value)
     if matrix.dtype.kind not in "biuf":
         raise TypeError(f"{name} must hold real numbers, not {matrix.dtype}")
-    matrix = matrix.astype(float)
+    matrix = matrix.astype(float, copy=False)
     if not np.isfinite(matrix.data if sparse.issparse(matrix) else matrix).all():
         raise ValueError(f"{name} has missing or infinite values")
     return matrix
@@ -38,15 +38,33 @@ def as_symmetric(name: str, value: Any, size: int, of: str) -> Matrix:
         )
     if matrix.ndim < 2:
         matrix = sparse.diags_array(np.broadcast_to(matrix, size)).tocsr()
-    elif abs(matrix - matrix.T).max() > 1e-8 * abs(matrix).max():
+    elif not _is_symmetric(matrix):
         raise ValueError(f"{name} is not symmetric")
     if (matrix.diagonal() < 0).any():
         raise ValueError(f"{name} has a negative value on its diagonal, in row {np.argmin(matrix.diagonal())}")
     return compact(matrix)
 
 
+def _is_symmetric(matrix: Matrix) -> bool:
+    """By one product each way, which costs far less than a sparse transpose."""
+    probe, values = (
+        1 + np.random.default_rng(0).random(matrix.shape[0]),
+        matrix.data if sparse.issparse(matrix) else matrix,
+    )
+    largest = max(values.max(initial=0), -values.min(initial=0))
+    return bool(np.abs(matrix @ probe - probe @ matrix).max() <= 1e-8 * largest)
+
+
+def is_diagonal(matrix: Matrix) -> bool:
+    return (
+        sparse.issparse(matrix) and matrix.nnz <= matrix.shape[0] and matrix.nnz == np.count_nonzero(matrix.diagonal())
+    )
+
+
 def covariance_root(name: str, matrix: Matrix, *, inverse: bool = False) -> Matrix:
     """L such that L L' is the matrix, or its inverse. Independent groups of rows are decomposed apart."""
+    if is_diagonal(matrix) and (variances := matrix.diagonal()).all():
+        return sparse.diags_array(variances ** (-0.5 if inverse else 0.5), format="csr")
     entries = sparse.coo_array(matrix)
     entries.sum_duplicates()
     component = connected_components(entries, directed=False)[1]

@@ -10,11 +10,12 @@ import numpy as np
 
 from hbcore._checks import listing
 from hbcore._native.gram import Gram
-from hbcore._native.layout import Layout, lay_out
+from hbcore._native.layout import Layout
 from hbcore._native.rows import Rows
 from hbcore._runtime import require_memory
 from hbcore.formula import Design, GroupingFactor
 from hbcore.mixed.related import RelatedFactor
+from hbcore.mixed.solvers import choose_layout
 from hbcore.mixed.whitening import Whitened, whiten
 
 MOST_PARAMETERS = 2000  # variances and covariances; a Newton step costs their cube
@@ -47,6 +48,7 @@ class StandardForm:
 
     trait_names: list[str] | None = None  # if there are several
     residual_groups: list[str] | None = None  # if each has a variance of its own
+    solver = "direct"  # the user's choice, if the model can be solved by iteration
 
     def __init__(self, design: Design) -> None:
         self.design = design
@@ -89,7 +91,7 @@ class StandardForm:
         self.gram.freeze()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.design,)
+        return type(self), (self.design,), {"solver": self.solver}
 
     def _whiten_fixed(self) -> tuple[Whitened, list[str]]:
         return whiten(self.design.X, self.weights, self.has_intercept), self.design.fixed_names
@@ -113,9 +115,7 @@ class StandardForm:
     @cached_property
     def layout(self) -> Layout:
         """Of all the equations at once."""
-        layout = lay_out(self.gram, range(len(self.groups)))
-        assert layout is not None
-        return layout
+        return choose_layout(self)
 
     @cached_property
     def inflations(self) -> list[float]:

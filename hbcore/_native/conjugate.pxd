@@ -1,0 +1,38 @@
+from hbcore._native.arena cimport Arena
+
+cdef enum:
+    LANES = 8  # right sides solved at once: a cache line for each equation
+
+
+cdef class Conjugate:
+    cdef Arena arena
+    cdef readonly Py_ssize_t size
+    cdef readonly Py_ssize_t most_steps  # of any solve so far
+    cdef readonly bint stalled           # whether one has run out of steps
+    cdef Py_ssize_t* start
+    cdef int* columns
+    cdef double* values
+    cdef double* root             # U', with the reciprocals of its diagonal
+    cdef double log_determinant   # of U U'
+    cdef double* side             # this and the next four are indexed [equation][lane]
+    cdef double* solution
+    cdef double* direction
+    cdef double* heading          # U' times the direction
+    cdef double* image
+    cdef double* lengths          # of the latest solve's steps, and the squared residuals before them, by [step][lane]
+    cdef double* squares
+    cdef double* scratch
+    cdef Py_ssize_t[LANES] n_steps
+    cdef volatile bint stopped
+    cdef volatile bint* cancelled
+
+    cdef bint precondition(self) noexcept nogil
+    cdef bint factor_shifted(self, double shift) noexcept nogil
+    cdef void multiply(self, const double* values, Py_ssize_t lanes, const double* x, double* out) noexcept nogil
+    cdef void colour(self, Py_ssize_t lanes, const double* x, double* out) noexcept nogil
+    cdef void whiten(self, const double* x, double* out) noexcept nogil
+    cdef void unwhiten(self, Py_ssize_t lanes, double* x) noexcept nogil
+    cdef bint iterate(self, Py_ssize_t lanes, double tolerance, double* weights) noexcept nogil
+    cdef double* resolve(self, Py_ssize_t lane, double shift) noexcept nogil
+    cdef double log_form(self, Py_ssize_t lane) noexcept nogil
+    cdef bint draw(self, const double* noise, double tolerance) noexcept nogil

@@ -1,0 +1,349 @@
+"""Conjugate gradients for a sparse positive definite matrix C, on one right side or on LANES at once.
+
+The preconditioner U U' is the Cholesky factorisation without fill, made from the last row to the first. It absorbs a
+block-diagonal factor at the end exactly, and is exact for nested factors, and for the inverse of a pedigree's A when
+parents come first. Rows are then short, and mostly reach the few early ones, which stay in the cache.
+
+The steps of a solve are also the Lanczos process of B = inv(U) C inv(U)', which gives log B and the inverse root of B.
+"""
+
+cimport cython
+from libc.math cimport M_PI, exp, isfinite, sqrt
+from libc.string cimport memcpy, memset
+
+from hbcore._native.arena cimport copy_of, data_of
+from hbcore._native.cholesky cimport LogSum, add_log, sum_of
+from hbcore._native.simd cimport axpy, cloned_void
+
+import numpy as np
+
+N_LANES = LANES
+
+cdef enum:
+    MOST_STEPS = 5000
+
+cdef double SPACING = 0.5  # of the trapezoid rule over log shifts, whose error is exp(-2 pi^2 / SPACING)
+
+
+cdef inline void add_lanes(double scale, const double* x, Py_ssize_t i, double* out, Py_ssize_t j,
+                           Py_ssize_t lanes) noexcept nogil:
+    cdef double[LANES] own
+    if lanes == 1:
+        out[j] += scale * x[i]
+    else:
+        memcpy(own, x + i * LANES, sizeof(own))
+        axpy(scale, own, out + j * LANES, LANES)
+
+
+cdef cloned_void gather(Conjugate self, const double* values, Py_ssize_t i, Py_ssize_t lanes, double scale,
+                        const double* x, double* out) noexcept nogil:
+    """Add scale times row i, less its diagonal, times x to out's row i."""
+    cdef Py_ssize_t e
+    for e in range(self.start[i], self.start[i + 1] - 1):
+        add_lanes(scale * values[e], x, self.columns[e], out, i, lanes)
+
+
+cdef cloned_void scatter(Conjugate self, const double* values, Py_ssize_t i, Py_ssize_t lanes, const double* x,
+                         double* out) noexcept nogil:
+    """Add the transpose of row i, less its diagonal, times x's row i to out."""
+    cdef Py_ssize_t e
+    for e in range(self.start[i], self.start[i + 1] - 1):
+        add_lanes(values[e], x, i, out, self.columns[e], lanes)
+
+
+cdef inline void aim_rows(Conjugate self, Py_ssize_t lanes, const double* kept, double* forms) noexcept nogil:
+    """Set the next direction p, and forms = p' C p. The side becomes the lower triangle of C times p."""
+    cdef double[LANES] own, total, sums, heading
+    cdef Py_ssize_t i, e, lane, last
+    cdef const double* other
+    memset(sums, 0, sizeof(sums))
+    for i in range(self.size):
+        last = self.start[i + 1] - 1
+        for lane in range(lanes):
+            heading[lane] = self.image[i * lanes + lane] + kept[lane] * self.heading[i * lanes + lane]
+            own[lane], total[lane] = heading[lane], 0
+        for e in range(self.start[i], last):
+            other = self.direction + self.columns[e] * lanes
+            axpy(-self.root[e], other, own, lanes)
+            axpy(self.values[e], other, total, lanes)
+        for lane in range(lanes):
+            own[lane] *= self.root[last]
+            sums[lane] += own[lane] * (2 * total[lane] + self.values[last] * own[lane])
+            total[lane] += self.values[last] * own[lane]
+        memcpy(self.heading + i * lanes, heading, lanes * sizeof(double))
+        memcpy(self.direction + i * lanes, own, lanes * sizeof(double))
+        memcpy(self.side + i * lanes, total, lanes * sizeof(double))
+    memcpy(forms, sums, lanes * sizeof(double))
+
+
+cdef inline void advance_rows(Conjugate self, Py_ssize_t lanes, const double* length, const double* weight,
+                              double* squares) noexcept nogil:
+    """Finish inv(U) C p, and step along p. The image is inv(U) times the residual."""
+    cdef double[LANES] own, change, sums, residual, moved
+    cdef Py_ssize_t i, e, lane, last
+    cdef double* other
+    cdef double value, root
+    memset(sums, 0, sizeof(sums))
+    for i in range(self.size - 1, -1, -1):
+        last = self.start[i + 1] - 1
+        for lane in range(lanes):
+            own[lane], change[lane] = self.direction[i * lanes + lane], self.side[i * lanes + lane] * self.root[last]
+            residual[lane] = self.image[i * lanes + lane] - length[lane] * change[lane]
+            moved[lane] = self.solution[i * lanes + lane] + weight[lane] * own[lane]
+            sums[lane] += residual[lane] * residual[lane]
+        memcpy(self.image + i * lanes, residual, lanes * sizeof(double))
+        memcpy(self.solution + i * lanes, moved, lanes * sizeof(double))
+        for e in range(last - 1, self.start[i] - 1, -1):
+            other, value, root = self.side + self.columns[e] * lanes, self.values[e], self.root[e]
+            for lane in range(lanes):
+                other[lane] += value * own[lane] - root * change[lane]
+    memcpy(squares, sums, lanes * sizeof(double))
+
+
+cdef cloned_void aim(Conjugate self, Py_ssize_t lanes, const double* kept, double* forms) noexcept nogil:
+    if lanes == 1:
+        aim_rows(self, 1, kept, forms)
+    else:
+        aim_rows(self, LANES, kept, forms)
+
+
+cdef cloned_void advance(Conjugate self, Py_ssize_t lanes, const double* length, const double* weight,
+                         double* squares) noexcept nogil:
+    if lanes == 1:
+        advance_rows(self, 1, length, weight, squares)
+    else:
+        advance_rows(self, LANES, length, weight, squares)
+
+
+cdef inline Py_ssize_t find_entry(Conjugate self, Py_ssize_t i, int column) noexcept nogil:
+    """Its place in row i, or -1."""
+    cdef Py_ssize_t low = self.start[i], high = self.start[i + 1] - 1, middle
+    while low < high:
+        middle = (low + high) >> 1
+        if self.columns[middle] < column:
+            low = middle + 1
+        else:
+            high = middle
+    return low if self.columns[low] == column else -1
+
+
+@cython.final
+cdef class Conjugate:
+    """From the lower triangle of C as a CSR array, with sorted columns and every diagonal entry. It is not copied."""
+
+    def __init__(self, lower):
+        cdef Py_ssize_t n = lower.shape[0], i, e
+        self.arena, self.size, self.cancelled = Arena(), n, &self.stopped
+        self.start = self.arena.hold_offsets(lower.indptr, n + 1)
+        self.columns = self.arena.hold_ints(lower.indices, self.start[n])
+        self.values, self.root = self.arena.hold_doubles(lower.data, self.start[n]), self.arena.doubles(self.start[n])
+        for i in range(n):
+            if not 0 <= self.start[i] < self.start[i + 1] <= self.start[n] or self.columns[self.start[i + 1] - 1] != i:
+                raise ValueError(f"row {i} does not end on the diagonal")
+            for e in range(self.start[i], self.start[i + 1] - 1):
+                if not 0 <= self.columns[e] < self.columns[e + 1]:
+                    raise ValueError(f"the columns of row {i} are out of order")
+        self.side, self.solution = self.arena.doubles(n * LANES), self.arena.doubles(n * LANES)
+        self.direction, self.image = self.arena.doubles(n * LANES), self.arena.doubles(n * LANES)
+        self.heading = self.arena.doubles(n * LANES)
+        self.lengths = self.arena.doubles(MOST_STEPS * LANES)
+        self.squares = self.arena.doubles((MOST_STEPS + 1) * LANES)
+        self.scratch = self.arena.doubles(2 * MOST_STEPS + 2)
+
+    cdef bint precondition(self) noexcept nogil:
+        """Find U. Dropping fill can make a pivot negative; then the diagonal is raised until none is."""
+        cdef double shift = 0
+        while not self.factor_shifted(shift):
+            shift = max(4 * shift, 1e-3)
+            if shift > 1e4 or self.cancelled[0]:
+                return False
+        return True
+
+    cdef bint factor_shifted(self, double shift) noexcept nogil:
+        cdef double* row = self.image  # the current one, spread out
+        cdef LogSum logs = LogSum(0, 1)
+        cdef Py_ssize_t i, j, e, c, last, place
+        cdef double pivot, value
+        memset(row, 0, self.size * sizeof(double))
+        memcpy(self.root, self.values, self.start[self.size] * sizeof(double))
+        for i in range(self.size - 1, -1, -1):
+            last = self.start[i + 1] - 1
+            pivot = self.root[last] + shift * self.values[last]
+            if not pivot > 1e-12 * self.values[last] or not isfinite(pivot) or self.cancelled[0]:
+                return False
+            add_log(&logs, pivot)
+            self.root[last] = 1 / sqrt(pivot)
+            for e in range(self.start[i], last):
+                j, value = self.columns[e], self.root[e] * self.root[last]
+                row[j] = self.root[e] = value
+                if self.start[j + 1] - self.start[j] > 16 * (e + 1 - self.start[i]):  # search a far longer row
+                    for c in range(self.start[i], e + 1):
+                        place = find_entry(self, j, self.columns[c])
+                        if place >= 0:
+                            self.root[place] -= value * self.root[c]
+                else:
+                    for c in range(self.start[j], self.start[j + 1]):
+                        self.root[c] -= value * row[self.columns[c]]
+            for e in range(self.start[i], last):
+                row[self.columns[e]] = 0
+        self.log_determinant = sum_of(logs)
+        return True
+
+    cdef void multiply(self, const double* values, Py_ssize_t lanes, const double* x, double* out) noexcept nogil:
+        """out = A x, for the symmetric A that has these values on the pattern of C."""
+        cdef Py_ssize_t i
+        memset(out, 0, self.size * lanes * sizeof(double))
+        for i in range(self.size):
+            add_lanes(values[self.start[i + 1] - 1], x, i, out, i, lanes)
+            gather(self, values, i, lanes, 1, x, out)
+            scatter(self, values, i, lanes, x, out)
+
+    cdef void colour(self, Py_ssize_t lanes, const double* x, double* out) noexcept nogil:
+        """out = U x."""
+        cdef Py_ssize_t i
+        memset(out, 0, self.size * lanes * sizeof(double))
+        for i in range(self.size):
+            add_lanes(1 / self.root[self.start[i + 1] - 1], x, i, out, i, lanes)
+            scatter(self, self.root, i, lanes, x, out)
+
+    cdef void whiten(self, const double* x, double* out) noexcept nogil:
+        """out = U' x, for one vector."""
+        cdef Py_ssize_t i
+        for i in range(self.size):
+            out[i] = x[i] / self.root[self.start[i + 1] - 1]
+            gather(self, self.root, i, 1, 1, x, out)
+
+    cdef void unwhiten(self, Py_ssize_t lanes, double* x) noexcept nogil:
+        """Replace x with inv(U)' x."""
+        cdef Py_ssize_t i, lane
+        for i in range(self.size):
+            gather(self, self.root, i, lanes, -1, x, x)
+            for lane in range(lanes):
+                x[i * lanes + lane] *= self.root[self.start[i + 1] - 1]
+
+    cdef bint iterate(self, Py_ssize_t lanes, double tolerance, double* weights) noexcept nogil:
+        """solution = inv(C) side, until inv(U) times each lane's residual has shrunk by `tolerance`. Uses up the side.
+
+        Given `weights` for one lane, the directions are summed with those instead. False if it did not converge.
+        """
+        cdef double[LANES] kept, forms
+        cdef double* squares = self.squares
+        cdef double* lengths = self.lengths
+        cdef Py_ssize_t step, lane, n_active
+        memset(kept, 0, sizeof(kept))
+        memset(self.solution, 0, self.size * lanes * sizeof(double))
+        memset(self.direction, 0, self.size * lanes * sizeof(double))
+        memset(self.image, 0, self.size * lanes * sizeof(double))
+        memset(self.n_steps, 0, sizeof(self.n_steps))
+        memset(self.heading, 0, self.size * lanes * sizeof(double))
+        for lane in range(lanes):  # with no direction yet, this step only whitens the side
+            forms[lane] = -1
+        advance(self, lanes, forms, kept, squares)
+        for step in range(MOST_STEPS):
+            n_active = 0
+            for lane in range(lanes):
+                if not isfinite(squares[lane]) or self.cancelled[0]:
+                    return False
+                kept[lane] = 0
+                if squares[lane] > tolerance * tolerance * self.squares[lane]:
+                    kept[lane] = squares[lane] / squares[lane - LANES] if step else 0
+                    self.n_steps[lane], n_active = step + 1, n_active + 1
+            if n_active == 0:
+                return True
+            self.most_steps = max(self.most_steps, step + 1)
+            aim(self, lanes, kept, forms)
+            for lane in range(lanes):
+                if self.n_steps[lane] > step and not forms[lane] > 0:
+                    return False
+                lengths[lane] = squares[lane] / forms[lane] if self.n_steps[lane] > step else 0
+            advance(self, lanes, lengths, lengths if weights == NULL else weights + step, squares + LANES)
+            squares, lengths = squares + LANES, lengths + LANES
+        self.stalled = True
+        return False
+
+    cdef double* resolve(self, Py_ssize_t lane, double shift) noexcept nogil:
+        """The first column of inv(T + shift I), where T is the Lanczos matrix of the latest solve."""
+        cdef const double* lengths = self.lengths + lane
+        cdef const double* squares = self.squares + lane
+        cdef double* column = self.scratch
+        cdef Py_ssize_t m = self.n_steps[lane], j
+        cdef double ratio
+        for j in range(m - 1, -1, -1):  # the pivots, from the last row up
+            column[j] = shift + 1 / lengths[j * LANES]
+            if j > 0:
+                column[j] += squares[j * LANES] / squares[(j - 1) * LANES] / lengths[(j - 1) * LANES]
+            if j < m - 1:
+                ratio = squares[(j + 1) * LANES] / squares[j * LANES]
+                column[j] -= ratio / (lengths[j * LANES] * lengths[j * LANES] * column[j + 1])
+        column[0] = 1 / column[0]
+        for j in range(m - 1):
+            ratio = squares[(j + 1) * LANES] / squares[j * LANES]
+            column[j + 1] = column[j] * sqrt(ratio) / (lengths[j * LANES] * column[j + 1])
+        return column
+
+    cdef double log_form(self, Py_ssize_t lane) noexcept nogil:
+        """After a solve for U z: z' log(B) z, because log b is the integral of 1 / (1 + s) - 1 / (b + s) over s > 0."""
+        cdef double total = 0, shift
+        cdef Py_ssize_t node
+        for node in range(-100, 60 if self.n_steps[lane] else -100):
+            shift = exp(SPACING * node)
+            total += shift * (1 / (1 + shift) - self.resolve(lane, shift)[0])
+        return SPACING * total * self.squares[lane]
+
+    cdef bint draw(self, const double* noise, double tolerance) noexcept nogil:
+        """solution = inv(U)' B^(-1/2) noise, whose covariance is inv(C). The solve is repeated, not stored.
+
+        b^(-1/2) is the integral of 1 / (pi sqrt(s) (b + s)) over s > 0.
+        """
+        cdef double* weights = self.scratch + MOST_STEPS + 1
+        cdef Py_ssize_t m, j
+        self.colour(1, noise, self.side)
+        if not self.iterate(1, tolerance, NULL):
+            return False
+        m = self.n_steps[0]
+        memset(weights, 0, (m + 1) * sizeof(double))
+        for j in range(-130, 100 if m else -130):
+            axpy(SPACING / M_PI * exp(SPACING * j / 2), self.resolve(0, exp(SPACING * j)), weights, m)
+        for j in range(m):  # from the Lanczos vectors to the residuals, and then to the directions
+            weights[j] *= sqrt(self.squares[0] / self.squares[j * LANES])
+        for j in range(m):
+            weights[j] -= weights[j + 1] * self.squares[(j + 1) * LANES] / self.squares[j * LANES]
+        self.colour(1, noise, self.side)
+        return self.iterate(1, tolerance, weights)
+
+    def cancel(self):
+        self.cancelled[0] = True
+
+    def factor(self):
+        """Prepare to solve. False if the matrix is plainly not positive definite."""
+        cdef bint positive
+        with nogil:
+            positive = self.precondition()
+        return positive
+
+    def solve(self, sides, double tolerance):
+        """inv(C) times a vector, or times LANES columns. None if it did not converge."""
+        cdef Py_ssize_t lanes = 1 if np.ndim(sides) == 1 else LANES, n_bytes = self.size * lanes * sizeof(double)
+        cdef Arena scratch = Arena()
+        cdef bint converged
+        memcpy(self.side, scratch.hold_doubles(sides, self.size * lanes), n_bytes)
+        with nogil:
+            converged = self.iterate(lanes, tolerance, NULL)
+        return copy_of(self.solution, np.shape(sides)) if converged else None
+
+    def probe(self, signs, double tolerance):
+        """For LANES columns z: inv(C) U z and inv(U)' z, whose product has the mean inv(C). None on failure."""
+        cdef Arena scratch = Arena()
+        cdef double* z = scratch.hold_doubles(signs, self.size * LANES)
+        coloured, plain = np.empty((self.size, LANES)), np.array(signs, dtype=float, order="C")
+        cdef double* side = data_of(coloured)
+        cdef double* other = data_of(plain)
+        with nogil:
+            self.colour(LANES, z, side)
+            self.unwhiten(LANES, other)
+        solved = self.solve(coloured, tolerance)
+        return None if solved is None else (solved, plain)
+
+    def root_entries(self, places):
+        """The values of U' at these places among those of C. On the diagonal they are reciprocals."""
+        return np.take(copy_of(self.root, self.start[self.size]), places)

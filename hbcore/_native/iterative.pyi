@@ -1,0 +1,24 @@
+from typing import Any
+
+import numpy as np
+
+from hbcore._native.conjugate import Conjugate
+from hbcore._native.gram import Gram
+from hbcore._native.layout import Layout
+
+TOLERANCE: float
+
+class IterativeLayout(Layout):
+    lower: Any
+    order: np.ndarray
+    def __init__(
+        self, gram: Gram, lower: Any, prior: np.ndarray, order: np.ndarray, relations: list[Conjugate | None]
+    ) -> None: ...
+
+class IterativeEquations:
+    system: Conjugate
+    n_probes: int
+    def use_probes(self, count: int, trace_tolerance: float) -> None: ...
+    def refine(self, count: int) -> tuple[float, float]: ...
+    def trace_samples(self) -> tuple[np.ndarray, np.ndarray]: ...
+    def fixed_solutions(self) -> np.ndarray: ...

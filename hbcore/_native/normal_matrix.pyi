@@ -1,0 +1,7 @@
+from typing import Any
+
+import numpy as np
+
+def lower_triangle(
+    parts: list[tuple[Any, int, int, float]], order: np.ndarray, design: Any = None, weights: np.ndarray | None = None
+) -> Any: ...
