@@ -7,7 +7,7 @@ once. Each value is then listed with its place and the weight that multiplies it
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
 from libc.stdlib cimport free, realloc
-from libc.string cimport memset
+from libc.string cimport memcpy, memset
 
 from hbcore._native cimport dense
 from hbcore._native.gram cimport Block, between_levels
@@ -19,7 +19,7 @@ import numpy as np
 from hbcore._runtime import require_memory
 
 cdef enum:
-    CHUNK = 256  # records whose fixed effects are multiplied at a time
+    CHUNK = 256  # records that are multiplied at a time
 
 
 cdef int make_room(Table* table, Py_ssize_t count) except -1:
@@ -49,11 +49,25 @@ cdef inline Py_ssize_t find_entry(const Block* block, int level, int other) noex
     return low
 
 
-cdef cloned_void add_outer(double scale, const double* left, Py_ssize_t k, const double* right, Py_ssize_t width,
-                           double* out) noexcept nogil:
-    cdef Py_ssize_t a
-    for a in range(k):
-        axpy(scale * left[a], right, out + a * width, width)
+cdef inline void add_pairs(Builder self, Py_ssize_t count, const int* left, const double* columns, Py_ssize_t k,
+                           const int* right, const double* others, Py_ssize_t width) noexcept nogil:
+    cdef const double* scales = self.pieces.scales
+    cdef Py_ssize_t i, a, r, s
+    for i in range(count):
+        r, s = left[i], right[i]
+        for a in range(k):
+            axpy(scales[r] * scales[s] * columns[r * k + a], others + s * width, self.sums + self.places[i] + a * width,
+                 width)
+
+
+cdef cloned_void add_products(Builder self, Py_ssize_t count, const int* left, const double* columns, Py_ssize_t k,
+                              const int* right, const double* others, Py_ssize_t width) noexcept nogil:
+    if width == 1:
+        add_pairs(self, count, left, columns, k, right, others, 1)
+    elif width == 2:
+        add_pairs(self, count, left, columns, k, right, others, 2)
+    else:
+        add_pairs(self, count, left, columns, k, right, others, width)
 
 
 @cython.final
@@ -68,6 +82,7 @@ cdef class Builder:
     cdef double* sums
     cdef char* seen
     cdef Py_ssize_t* touched
+    cdef Py_ssize_t[CHUNK] places
     cdef double* panels
 
     def __init__(self, Pieces pieces, Rows rows, bint serial):
@@ -81,37 +96,44 @@ cdef class Builder:
     cdef Py_ssize_t width(self, Py_ssize_t f) noexcept:
         return self.gram.width[f] if f <= self.gram.n_factors else self.pieces.t
 
-    cdef Py_ssize_t locate(self, Py_ssize_t f, Py_ssize_t g, Py_ssize_t r, Py_ssize_t s) noexcept:
-        """Where the product of record r's columns of f and record s's columns of g is summed."""
-        cdef Py_ssize_t fixed = self.gram.n_factors, entry = self.rows.entry_of_row(f, f)[r] if f < fixed else 0
-        if g > fixed:
-            return self.gram.n_values + (self.gram.first[f] + entry * self.width(f)) * self.pieces.t
-        cdef Block* block = self.gram.block(f, g)
-        if g < fixed and not self.serial:
-            entry = self.rows.entry_of_row(f, g)[r]
-        elif g < fixed and (f != g or entry != self.rows.entry_of_row(g, g)[s]):
-            block = between_levels(self.gram, f) if f == g else block
-            entry = find_entry(block, entry, self.rows.entry_of_row(g, g)[s])
-        return block.offset + entry * self.gram.width[f] * self.gram.width[g]
+    cdef void locate(self, Py_ssize_t f, Py_ssize_t g, const int* left, const int* right, Py_ssize_t count) noexcept:
+        """Find where the products of the left records' columns of f and the right ones' columns of g are summed."""
+        cdef Py_ssize_t fixed = self.gram.n_factors, area = self.width(f) * self.width(g), i, entry
+        cdef Py_ssize_t first = self.gram.n_values + self.gram.first[f] * self.pieces.t
+        cdef const int* entries = NULL
+        cdef const int* others = self.rows.entry_of_row(g, g) if self.serial and g < fixed else NULL
+        cdef Block* block
+        if g <= fixed:
+            first = self.gram.block(f, g).offset
+        if f < fixed:
+            entries = self.rows.entry_of_row(f, g if g < fixed and not self.serial else f)
+        for i in range(count):
+            self.places[i] = first + entries[left[i]] * area if entries != NULL else first
+        for i in range(count if others != NULL else 0):
+            if f != g or entries[left[i]] != others[right[i]]:
+                block = between_levels(self.gram, f) if f == g else self.gram.block(f, g)
+                entry = find_entry(block, entries[left[i]], others[right[i]])
+                self.places[i] = block.offset + entry * area
 
     cdef int add_block(self, Py_ssize_t f, Py_ssize_t g, const int* left, const int* right, Py_ssize_t count,
                        Py_ssize_t weight) except -1:
         """Sum over pairs of records, both ways round unless they are the same records, and list the result."""
         cdef Py_ssize_t fixed = self.gram.n_factors, k = self.width(f), width = self.width(g), n_touched = 0
-        cdef Py_ssize_t i, r, s, place, _way
+        cdef Py_ssize_t i, chunk, start, size, _way
         cdef const double* columns = self.rows.columns[f] if f <= fixed else self.pieces.y
         cdef const double* others = self.rows.columns[g] if g <= fixed else self.pieces.y
-        cdef const double* scales = self.pieces.scales
         if f == g == fixed:
             return self.add_fixed(left, right, count, weight)
         for _way in range(1 + (left != right) if k else 0):
-            for i in range(count):
-                r, s = left[i], right[i]
-                place = self.locate(f, g, r, s)
-                if not self.seen[place]:
-                    self.seen[place], self.touched[n_touched] = True, place
-                    n_touched += 1
-                add_outer(scales[r] * scales[s], columns + r * k, k, others + s * width, width, self.sums + place)
+            for chunk in range((count + CHUNK - 1) // CHUNK):
+                start = chunk * CHUNK
+                size = min(count - start, CHUNK)
+                self.locate(f, g, left + start, right + start, size)
+                add_products(self, size, left + start, columns, k, right + start, others, width)
+                for i in range(size):
+                    if not self.seen[self.places[i]]:
+                        self.seen[self.places[i]], self.touched[n_touched] = True, self.places[i]
+                        n_touched += 1
             left, right = right, left
         for i in range(n_touched):
             self.seen[self.touched[i]] = False
@@ -155,6 +177,37 @@ cdef class Builder:
                     table.count += 1
                     self.sums[place] = 0
                 place += 1
+        return 0
+
+    cdef int add_mapped(self, weights, y, Py_ssize_t weight) except -1:
+        """For rows that touch several levels of a factor: a whole pass, in which only one kind of record has weight."""
+        cdef Gram gram = self.rows.cross_products(weights)
+        cdef Arena scratch = Arena()
+        cdef Py_ssize_t fixed = gram.n_factors, t = self.pieces.t, f, g, i, a
+        cdef const double* own = scratch.hold_doubles(weights, self.pieces.n)
+        cdef const double* response
+        cdef double* side = scratch.doubles(gram.size)
+        memcpy(self.sums, gram.values, gram.n_values * sizeof(double))
+        for a in range(t):
+            response = scratch.hold_doubles(y[:, a].copy(), self.pieces.n)
+            for f in range(fixed + 1):
+                self.rows.project(f, own, response, side)
+            for i in range(gram.size):
+                self.sums[gram.n_values + i * t + a] = side[i]
+        for f in range(fixed + 1):
+            for g in range(f, fixed + 1):
+                self.list_block(gram.block(f, g), f, g, weight)
+            if f < fixed:
+                self.list_block(between_levels(gram, f), f, f, weight)
+            for i in range(gram.n_levels[f]):
+                self.list_values(f, fixed + 1, gram.n_values + (gram.first[f] + i * gram.width[f]) * t, weight)
+        return 0
+
+    cdef int list_block(self, const Block* block, Py_ssize_t f, Py_ssize_t g, Py_ssize_t weight) except -1:
+        cdef Py_ssize_t e
+        PyErr_CheckSignals()
+        for e in range(block.n_entries):
+            self.list_values(f, g, block.offset + e * self.width(f) * self.width(g), weight)
         return 0
 
     cdef int add_side(self, const int* left, const int* right, Py_ssize_t count, Py_ssize_t weight) except -1:
@@ -207,6 +260,8 @@ cdef class Pieces:
         self.y, self.scales = self.arena.hold_doubles(y, n * t), self.arena.hold_doubles(scales, n)
         self.kinds, self.previous = self.arena.hold_ints(records.kinds, n), self.arena.hold_ints(records.previous, n)
         self.traits = self.arena.hold_ints(np.concatenate([traits, np.arange(t)]).astype(np.intc), gram.size + t)
+        if serial and type(rows) is not Rows:
+            raise ValueError("ar1 cannot go with maternal effects or a relation given by its covariance")
         cdef Builder builder = Builder(self, rows, serial)
         cdef const double* counts = scratch.hold_doubles(records.counts, n_kinds)
         by_kind = np.argsort(records.kinds.astype(np.min_scalar_type(n_kinds)), kind="stable").astype(np.intc)
@@ -214,7 +269,11 @@ cdef class Pieces:
         cdef const int* previous = scratch.hold_ints(records.previous[by_kind], n)
         for kind in range(n_kinds):
             count = <Py_ssize_t>counts[kind]
-            builder.add_side(own, own, count, kind * area * (3 if serial else 1))
+            if type(rows) is Rows:
+                builder.add_side(own, own, count, kind * area * (3 if serial else 1))
+            else:
+                builder.add_mapped(np.where(records.kinds == kind, scales**2, 0), y, kind * area)
+                builder.add_block(gram.n_factors + 1, gram.n_factors + 1, own, own, count, kind * area)
             if previous[0] >= 0:
                 builder.add_side(own, previous, count, (3 * kind + 1) * area)
                 builder.add_side(previous, previous, count, (3 * kind + 2) * area)

@@ -414,7 +414,7 @@ def test_calibration(name, scheme):
         beta, phi = generator.normal(0, 2, 2 * case.t), phi_law.rvs(rng=generator)
         table, effects = case.respond(table, generator, beta, covariances, residuals, phi)
         post = case.model(table, priors=priors).sample(93, chains=1, warmup=60, rng=generator)
-        draws = dict(post.items())
+        draws = {name: post[name] for name in post.names}
         truth = {"beta": beta, "sigma": scales(residuals).reshape(post["sigma"].shape[2:])}
         truth |= {"phi": phi} if "ar1" in case.options else {}
         for g, G, u in zip(widths, covariances, effects, strict=True):

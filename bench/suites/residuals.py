@@ -1,0 +1,118 @@
+"""Several traits, variances by group and AR(1) errors: REML beside nlme, and a posterior beside MCMCglmm."""
+
+import numpy as np
+import pandas as pd
+from scipy.signal import lfilter
+
+import hbcore as hb
+from bench.case import OURS, Case, Inputs, Job
+from bench.mixed import by_effective_draws, by_time_and_likelihood
+
+_NLME = """function(data, formula, ...) {
+  library(nlme)
+  control <- lmeControl(maxIter = 500, msMaxIter = 500, returnObject = TRUE)
+  run <- function() lme(y ~ x, data, ~ 1 | subject, corAR1(form = ~ day | subject), varIdent(form = ~ 1 | site),
+                        control = control)
+  if (startsWith(formula, "cbind")) {
+    data$record <- seq_len(nrow(data))
+    long <- na.omit(rbind(cbind(data[c("x", "subject", "record")], value = data$y, place = 1),
+                          cbind(data[c("x", "subject", "record")], value = data$z, place = 2)))
+    long$trait <- factor(long$place)
+    run <- function() lme(value ~ 0 + trait + trait:x, long, ~ 0 + trait | subject,
+                          corSymm(form = ~ place | subject / record), varIdent(form = ~ 1 | trait), control = control)
+  }
+  list(run, function(fit) list(reml = as.numeric(logLik(fit))))
+}"""
+
+_MCMCGLMM = """function(data, parents, ...) {
+  pedigree <- data.frame(animal = seq_along(parents$dam), dam = unlist(parents$dam), sire = unlist(parents$sire))
+  pedigree[pedigree == 0] <- NA
+  data[c("animal", "herd")] <- lapply(data[c("animal", "herd")], factor)
+  scale <- diag(c(var(data$milk), var(data$fat, na.rm = TRUE)))
+  G <- list(V = diag(2), nu = 2, alpha.mu = c(0, 0), alpha.V = scale)
+  prior <- list(R = list(V = scale, nu = 0.002), G = list(G1 = G, G2 = G))
+  run <- function() {
+    set.seed(1)
+    MCMCglmm::MCMCglmm(cbind(milk, fat) ~ 0 + trait + trait:diet, ~ us(trait):herd + us(trait):animal,
+                       ~ us(trait):units, c("gaussian", "gaussian"), data = data, prior = prior, pedigree = pedigree,
+                       nitt = 5500, burnin = 500, thin = 1, verbose = FALSE, DIC = FALSE)
+  }
+  figures <- function(fit) {
+    v <- unclass(fit$VCV)
+    first <- sqrt(v[, c(1, 5, 9)])
+    second <- sqrt(v[, c(4, 8, 12)])
+    list(draws = list(cbind(unclass(fit$Sol), first, second, v[, c(2, 6, 10)] / first / second)))
+  }
+  list(run, figures)
+}"""
+
+
+def fit(data, formula, parents=None, **options):
+    def run():
+        return _model(data, formula, parents, options).fit()
+
+    return run, lambda result: {"reml": result.loglik, "converged": result.converged}
+
+
+def sample(data, formula, parents=None, **options):
+    def figures(post):
+        columns = [post[name] for name in post.names if name.startswith(("beta", "sigma", "sd_"))]
+        columns += [post[name][..., 0, 1:] for name in post.names if name.startswith("corr_")]
+        return {"draws": np.concatenate(columns, axis=2)}
+
+    return lambda: _model(data, formula, parents, options).sample(250, rng=1), figures
+
+
+def _model(data, formula, parents, options):
+    if parents is not None:
+        ids = np.arange(len(parents["dam"])) + 1
+        options = {"relations": {"animal": hb.Pedigree(ids, np.array(parents["sire"]), np.array(parents["dam"]))}}
+    return hb.MixedModel(formula, data, **options)
+
+
+def visits(n_subjects, serial):
+    """Twelve days for each subject, a sixth of them missed; z is missing in a third of the rest."""
+
+    def table():
+        generator, shape = np.random.default_rng(1), (n_subjects, 12)
+        subject, day = np.indices(shape)
+        x, u = generator.normal(size=shape), generator.normal(size=(2, n_subjects, 1))
+        first, second = lfilter([1], [1, -0.5 * serial], generator.normal(size=(2, *shape)))
+        columns = {"subject": subject, "day": day, "site": subject % 3, "x": x}
+        columns["y"] = x + u[0] + first * (1 + serial * columns["site"] / 2)
+        columns["z"] = np.where(generator.random(shape) < 1 / 3, np.nan, 0.5 * u[0] + u[1] + 0.4 * first + second)
+        kept = generator.random(shape) > 1 / 6
+        return pd.DataFrame({name: values[kept] for name, values in columns.items()})
+
+    if serial:
+        return Inputs(table, {"formula": "y ~ x + (1 | subject)", "ar1": ["day", "subject"], "variance_by": "site"})
+    return Inputs(table, {"formula": "cbind(y, z) ~ x + (1 | subject)"})
+
+
+def herd(n_animals):
+    """Milk and fat with a pedigree; fat is missing in a third of the records."""
+    found = hb.datasets.simulate_herd(n_animals, genetic_correlation=0.6, residual_correlation=0.3, rng=1)
+    records = found.records.assign(fat=found.records.fat.where(found.records.index % 3 > 0))
+    parents = found.pedigree.to_frame()[["sire", "dam"]].fillna("0").astype(int).to_dict("list")
+    formula = "cbind(milk, fat) ~ diet + (1 | herd) + (1 | animal)"
+    return Inputs(lambda: records[["animal", "herd", "diet", "milk", "fat"]], {"formula": formula, "parents": parents})
+
+
+FITS = [Job(OURS, fit), Job("nlme", _NLME, ["nlme"])]
+CASES = [
+    Case(
+        f"{name}-{size}",
+        visits(n, serial),
+        FITS[: 1 + (n < 10**4)],
+        (),
+        by_time_and_likelihood,
+        warm_up=visits(20, serial),
+    )
+    for name, serial in [("ar1", True), ("traits", False)]
+    for size, n in [("200", 20), ("10k", 1000), ("1m", 100_000)]
+]
+SAMPLERS = [Job(OURS, sample, warm_up=False), Job("MCMCglmm", _MCMCGLMM, ["MCMCglmm"], warm_up=False)]
+CASES += [
+    Case("herd-fit", herd(4000), FITS[:1], score=by_time_and_likelihood),
+    Case("herd-posterior", herd(2000), SAMPLERS, score=by_effective_draws),
+]
