@@ -1,6 +1,7 @@
 from . import conjugate as conjugate
 from . import datasets as datasets
 from . import distributions as distributions
+from . import graphical as graphical
 from . import statespace as statespace
 from ._runtime import ConvergenceWarning as ConvergenceWarning
 from .distributions import GH as GH

@@ -39,12 +39,17 @@ def adjacency_of(graph: Any, ids: Any) -> tuple[np.ndarray, Any]:
     else:
         labels = complete_ids(ids, "ids", distinct=True)
     low, high = np.sort(require(labels, ends, "graph", "argument ids", "list every node").reshape(2, -1), axis=0)
+    return labels, weight_matrix(labels, low, high, weights)
+
+
+def weight_matrix(labels: np.ndarray, low: np.ndarray, high: np.ndarray, weights: np.ndarray) -> Any:
+    """From the positions of each edge's ends, the lower first."""
     edges = pd.DataFrame({"low": low, "high": high, "weight": weights}).drop_duplicates()
     if len(clash := edges[edges.duplicated(["low", "high"])]):
         pair = labels[clash[["low", "high"]].to_numpy()[0]]
         raise ValueError(f"the edge between {examples(pair)} has two weights; keep one")
     upper = sparse.csr_array((edges["weight"], (edges["low"], edges["high"])), shape=(len(labels),) * 2)
-    return labels, upper + upper.T
+    return upper + upper.T
 
 
 def field_root(adjacency: Any, labels: np.ndarray, dependence: float) -> Any:

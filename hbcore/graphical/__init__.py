@@ -1,0 +1,5 @@
+"""Graphical models: independence queries, contingency tables, Gaussian graphs, networks and fields."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

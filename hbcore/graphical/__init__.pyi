@@ -1,0 +1,11 @@
+from .fields import Ising as Ising
+from .fields import Potts as Potts
+from .gaussian import GaussianGraph as GaussianGraph
+from .independence import as_networkx as as_networkx
+from .independence import cliques as cliques
+from .independence import is_decomposable as is_decomposable
+from .independence import markov_blanket as markov_blanket
+from .independence import moral_graph as moral_graph
+from .independence import separated as separated
+from .loglinear import LogLinear as LogLinear
+from .network import BayesianNetwork as BayesianNetwork

@@ -1,0 +1,38 @@
+"""The loop that all the EM algorithms share."""
+
+import math
+from collections.abc import Callable
+from typing import TypeVar
+
+import numpy as np
+
+from hbcore._checks import as_integer, as_real
+from hbcore._runtime import ConvergenceWarning, warn
+
+State = TypeVar("State")
+
+
+def check_effort(tolerance: float, max_iterations: int) -> tuple[float, int]:
+    return as_real("tolerance", tolerance, above=0), as_integer("max_iterations", max_iterations, minimum=1)
+
+
+def climb(
+    step: Callable[[State], tuple[float, State]], state: State, tolerance: float, max_iterations: int
+) -> tuple[State, np.ndarray, bool]:
+    """The last state, the objective at every state, and whether the gain still to come is below the tolerance.
+
+    `step` gives the objective at a state, and the next state. Gains shrink geometrically, so the rest is estimated as
+    the sum of that series (Aitken's rule): a small gain alone may mean only that progress is slow.
+    """
+    value, following = step(state)
+    history, previous_gain = [value], math.nan
+    for _ in range(max_iterations):
+        state = following
+        value, following = step(state)
+        gain = value - history[-1]
+        history.append(value)
+        if gain <= 4 * math.ulp(value) or gain < tolerance * (1 - gain / previous_gain):
+            return state, np.array(history), True
+        previous_gain = gain
+    warn(f"EM was still gaining {gain:.2g} a step after {max_iterations:,}; raise max_iterations", ConvergenceWarning)
+    return state, np.array(history), False
