@@ -1,7 +1,7 @@
 """Hierarchies stated twice, for hbcore and for JAGS, with their data. All data but the first two sets are simulated."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import expit
@@ -52,10 +52,10 @@ def beta_binomial(h, y, n):
     h.observe("y", hb.Binomial(n, h.add("p", hb.Beta(mean * weight, (1 - mean) * weight), size=len(y))), y)
 
 
-def growth_data():
-    """Thirty animals weighed five times. Age is centred, as it must be for JAGS to mix."""
+def growth_data(origin=0):
+    """Thirty animals weighed five times. With age centred, single-site Gibbs is at its best."""
     rng, x = np.random.default_rng(2), np.arange(-14.0, 15, 7)
-    return {"y": rng.normal(rng.normal(240, 14, (30, 1)) + rng.normal(6, 0.5, (30, 1)) * x, 6), "x": x}
+    return {"y": rng.normal(rng.normal(240, 14, (30, 1)) + rng.normal(6, 0.5, (30, 1)) * x, 6), "x": x + origin}
 
 
 def growth(h, y, x):
@@ -117,6 +117,7 @@ _LOGISTIC = """for (k in 1:length(X[1, ])) { beta[k] ~ dnorm(0, 1 / 25) }
     sigma ~ dnorm(0, 1) T(0, )
     for (j in 1:(max(g) + 1)) { u[j] ~ dnorm(0, 1 / sigma^2) }
     for (i in 1:length(y)) { y[i] ~ dbin(ilogit(inprod(X[i, ], beta) + u[g[i] + 1]), n[i]) }"""
+_TWO_COLUMNS = _LOGISTIC.replace("inprod(X[i, ], beta)", "beta[1] + beta[2] * X[i, 2]")  # spares JAGS a node a row
 
 PROBLEMS = {
     "pumps": Problem(
@@ -175,5 +176,6 @@ PROBLEMS = {
         for (i in 1:length(y)) { y[i] ~ dnorm(theta[g[i] + 1], tau[2]) }""",
         ("mu", "tau"),
     ),
-    "10000-logistic": Problem(lambda: logistic_data(10_000, 2), logistic, _LOGISTIC, ("beta", "sigma")),
+    "10000-logistic": Problem(lambda: logistic_data(10_000, 2), logistic, _TWO_COLUMNS, ("beta", "sigma")),
 }
+PROBLEMS["growth-uncentred"] = replace(PROBLEMS["growth"], data=lambda: growth_data(origin=22))

@@ -64,11 +64,11 @@ def metropolis_case(d):
 
 CASES = [
     hierarchy_case("pumps", quick=True),
-    *map(hierarchy_case, ["schools", "beta-binomial", "growth", "logistic"]),
+    *map(hierarchy_case, ["schools", "beta-binomial", "growth", "growth-uncentred", "logistic"]),
     hierarchy_case("change-point", jags_draws=5000),
     hierarchy_case("mixture"),
     hierarchy_case("10000-normal", draws=1000, jags_draws=1000),
-    hierarchy_case("10000-logistic", draws=500, jags_draws=1000),
+    hierarchy_case("10000-logistic", draws=250, jags_draws=300),
     metropolis_case(2),
     metropolis_case(10),
 ]

@@ -1,7 +1,9 @@
 """Whole posteriors against quadrature, dense algebra and JAGS."""
 
+import _thread
 import json
 import pickle
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -157,3 +159,13 @@ def test_the_mean_has_the_least_expected_squared_error():
     post = PROBLEMS["pumps"].model().sample(rng=1)
     assert post.expected_squared_error("alpha", 2.0) == pytest.approx(np.square(post["alpha"] - 2).mean(), rel=1e-3)
     assert post.expected_squared_error("alpha") == pytest.approx(post["alpha"].var(), rel=1e-3)
+
+
+def test_ctrl_c_keeps_the_draws_so_far():
+    h = PROBLEMS["logistic"].model()
+    timer = threading.Timer(0.5, _thread.interrupt_main)
+    timer.start()
+    with pytest.warns(hb.ConvergenceWarning, match="interrupted"):
+        post = h.sample(rng=1, warmup=50, draws=100_000, thin=50, chains=2, progress=False)
+    assert not post.complete
+    assert np.isfinite(post["u"]).all()

@@ -95,3 +95,23 @@ def test_the_bridge_s_error_covers_the_truth():
     scores = np.array([score() for _ in range(60)])
     assert abs(scores.mean()) < 0.45
     assert 0.5 < scores.std() < 1.2
+
+
+def test_the_bridge_gives_the_evidence_of_a_mixed_model():
+    """The effects are integrated out densely, a subject at a time. Importance sampling gives -894.3246, to 0.003."""
+    table, half = hb.datasets.sleepstudy(), hb.HalfNormal(50)
+    priors = {"beta": hb.Normal(0, 500), "sigma": half, "sd_Subject": half, "corr_Subject": hb.LKJ(2)}
+    post = hb.MixedModel("Reaction ~ Days + (Days | Subject)", table, priors=priors).sample(rng=1)
+    y, Z = table.pivot(index="Subject", columns="Days", values="Reaction").to_numpy(), np.vander(np.arange(10), 2, True)
+
+    def log_joint(x):
+        beta, sd, r = x[:, :2], np.exp(x[:, 2:5]), np.tanh(x[:, 5])
+        G = (np.eye(2) + r[:, None, None] * (1 - np.eye(2))) * sd[:, :2, None] * sd[:, None, :2]
+        law = hb.MultivariateNormal(beta @ Z.T, Z @ G @ Z.T + sd[:, 2, None, None] ** 2 * np.eye(10))
+        of_scales = (half.logpdf(sd) + np.log(sd)).sum(1) + np.log(0.75 * (1 - r**2) ** 2)
+        return law.logpdf(y[:, None]).sum(0) + stats.norm.logpdf(beta, 0, 500).sum(1) + of_scales
+
+    scales = np.log(np.dstack([post["sd_Subject"], post["sigma"]]))
+    draws = np.dstack([post["beta"], scales, np.arctanh(post["corr_Subject"][..., 0, 1])])
+    found = hb.bridge_sampling(draws, log_joint, rng=1)
+    assert abs(found.value + 894.3246) < 4 * np.hypot(found.se, 0.003) < 0.04
