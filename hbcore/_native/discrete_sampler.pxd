@@ -7,8 +7,9 @@ cdef class DiscreteSampler(MixedSampler):
     cdef bint conditional  # whether a subclass changes the model between sweeps
     cdef double n_observed
     cdef double* anchor
-    cdef double* weights   # summed over the observed states, as are the next
-    cdef double* working
+    cdef double* scores    # their mean over the observed states, of which `anchor` is the mean eta
+    cdef double* weights   # the sum of minus the products of the two's deviations
+    cdef double* squares   # the sum of eta's squared deviations
     cdef double* weighing
 
     cdef void observe(self, const double* eta) noexcept nogil

@@ -1,6 +1,6 @@
 """Sampling of binary and count mixed models: the sweep, and the fitting of the Gaussian stand-in during warm-up."""
 
-from libc.string cimport memcpy, memset
+from libc.string cimport memcpy
 
 from hbcore._native.gram cimport Gram
 from hbcore._native.mixed_sampler cimport Block, MixedSampler, Setup
@@ -12,6 +12,7 @@ from hbcore._native.transport cimport State, TransportBlock
 cdef enum:
     SEARCHES = 8  # linearisations on the way to the first mode
 
+cdef double FAINT = 1e-8
 cdef double TRUST = 1.5  # how far a row's eta may move between two of them
 
 
@@ -21,38 +22,45 @@ cdef class DiscreteSampler(MixedSampler):
     def __init__(self, Setup setup not None, Rows rows not None, Outcomes outcomes not None, start,
                  Stream stream not None, Gram gram=None, block_type=TransportBlock):
         self.state = State(rows, outcomes, setup.gram.copy() if gram is None else gram)
-        MixedSampler.__init__(self, setup, [block_type(setup, planned, self.state) for planned in setup.plan], stream)
+        # With the noise held, more rounds of variance updates soon add nothing; more sweeps do.
+        plan = [(layout, least, min(most, 1 + sum([setup.gram.shapes[f][1] for f in layout.members])))
+                for layout, least, most in setup.plan]
+        MixedSampler.__init__(self, setup, [block_type(setup, planned, self.state) for planned in plan], stream)
         self.u, self.weighing = self.state.u, self.arena.doubles(rows.scratch_size)
-        self.anchor, self.working = self.arena.doubles(rows.n), self.arena.doubles(rows.n)
-        self.weights = self.arena.doubles(rows.n)
+        self.anchor, self.scores = self.arena.doubles(rows.n), self.arena.doubles(rows.n)
+        self.weights, self.squares = self.arena.doubles(rows.n), self.arena.doubles(rows.n)
         memcpy(self.anchor, self.arena.hold_doubles(start, rows.n), rows.n * sizeof(double))
 
     cdef void observe(self, const double* eta) noexcept nogil:
-        """Add the likelihood's derivatives at eta to the running sums."""
+        """Add a state to each row's regression of its score on eta. The first also lends its own curvature, faintly."""
         cdef double* score = self.state.other_eta
         cdef double* weight = self.state.other_values
         cdef Py_ssize_t i
+        cdef double gap
         self.state.outcomes.curvatures(eta, (<Block>self.blocks[self.n_blocks - 1]).scalar, score, weight, NULL)
         self.n_observed += 1
         for i in range(self.state.rows.n):
-            self.weights[i] += weight[i]
-            self.working[i] += score[i]
-            self.anchor[i] += (eta[i] - self.anchor[i]) / self.n_observed
+            if self.n_observed == 1:
+                self.anchor[i], self.scores[i] = eta[i], score[i]
+                self.squares[i], self.weights[i] = FAINT, FAINT * weight[i]
+                continue
+            gap = eta[i] - self.anchor[i]
+            self.anchor[i] += gap / self.n_observed
+            self.scores[i] += (score[i] - self.scores[i]) / self.n_observed
+            self.squares[i] += gap * (eta[i] - self.anchor[i])
+            self.weights[i] -= gap * (score[i] - self.scores[i])
 
     cdef void linearise(self) noexcept nogil:
-        """Make the stand-in match the average score and curvature of the observed states, at their average eta."""
-        cdef Py_ssize_t n = self.state.rows.n, i
-        for i in range(n):
-            self.weights[i] /= self.n_observed
-            self.working[i] = (self.working[i] / self.n_observed
-                               + self.weights[i] * (self.anchor[i] - self.state.outcomes.offset[i]))
+        """Make the stand-in's score that regression. Its posterior then has about the true one's mean and variance."""
+        cdef Py_ssize_t i
+        for i in range(self.state.rows.n):
+            self.weights[i] = max(self.weights[i] / self.squares[i], 0)
+            self.scores[i] += self.weights[i] * (self.anchor[i] - self.state.outcomes.offset[i])
         self.state.rows.accumulate(self.weights, self.state.gram, self.weighing)
         for i in range(self.state.gram.n_factors + 1):
-            self.state.rows.project(i, NULL, self.working, self.state.right_side)
+            self.state.rows.project(i, NULL, self.scores, self.state.right_side)
         for i in range(self.n_blocks):
             (<Block>self.blocks[i]).equations.refresh()
-        memset(self.weights, 0, n * sizeof(double))
-        memset(self.working, 0, n * sizeof(double))
         self.n_observed = 0
 
     cdef int approach(self, TransportBlock block, bint with_variances) except -1 nogil:

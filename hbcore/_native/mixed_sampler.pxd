@@ -12,6 +12,10 @@ cdef struct TermPrior:
     CovariancePrior prior
 
 
+cdef struct Watch:
+    double latest, mean, squares, jumps
+
+
 cdef class Setup:
     cdef Arena arena
     cdef readonly Gram gram
@@ -55,7 +59,10 @@ cdef class MixedSampler(Sampler):
     cdef int* block_of_factor
     cdef double* u
     cdef double* root
+    cdef readonly Py_ssize_t n_sweeps  # for each draw
+    cdef Watch* watches                # one for each variance coordinate of each block
 
     cdef int update(self, Block block, bint settle, bint learn) except -1 nogil
     cdef int sweep(self, bint settle, bint learn) except -1 nogil
+    cdef void watch(self, Py_ssize_t count, bint last) noexcept nogil
     cdef int settle(self, Py_ssize_t iteration, Py_ssize_t warmup) except -1 nogil

@@ -4,7 +4,7 @@ The grouping factors are split into blocks that factor cheaply, and every block 
 (Papaspiliopoulos, Roberts and Zanella, 2020). A subclass says how one block is updated given the others.
 """
 
-from libc.math cimport sqrt
+from libc.math cimport ceil, sqrt
 from libc.string cimport memcpy
 
 from hbcore._native cimport dense
@@ -12,6 +12,13 @@ from hbcore._native.covariance cimport log_prior, read_prior, set_start
 from hbcore._native.layout cimport Layout
 from hbcore._native.rng cimport Stream, normal
 from hbcore._native.simd cimport cloned_void, dot
+
+
+cdef enum:
+    FEWEST_WATCHED = 80  # sweeps of the warm-up from which to judge the mixing
+    MOST_SWEEPS = 5
+
+cdef double PROGRESS = 0.5  # one less the autocorrelation that a draw should reach
 
 
 cdef inline Py_ssize_t n_coordinates(const TermPrior* term) noexcept nogil:
@@ -66,11 +73,14 @@ cdef class Setup:
 
 
 cdef class Block(Target):
-    """A density over a block's variance parameters, after the model's scalar if it has one. `gram` is as in Equations."""
+    """A density over a block's variance parameters, after the model's scalar and before `n_extra` other coordinates.
 
-    def __init__(self, Setup setup not None, planned, Gram gram=None):
+    `gram` is as in Equations.
+    """
+
+    def __init__(self, Setup setup not None, planned, Gram gram=None, Py_ssize_t n_extra=0):
         cdef Layout layout = planned[0]
-        cdef Py_ssize_t f, t, size = setup.has_scalar
+        cdef Py_ssize_t f, t, size = setup.has_scalar + n_extra
         self.arena, self.setup, self.equations = Arena(), setup, Equations(layout, gram)
         self.gram, self.scalar = self.equations.gram, 1
         self.holds, self.scratch = self.arena.ints(self.gram.n_factors + 1), self.arena.doubles(2 * setup.widest ** 2)
@@ -158,6 +168,8 @@ cdef class MixedSampler(Sampler):
         self.blocks = <void**>self.arena.zeros(self.n_blocks * sizeof(void*))
         self.block_of_factor = self.arena.ints(gram.n_factors)
         self.u, self.root = self.arena.doubles(gram.size), self.arena.doubles(setup.widest * setup.widest)
+        self.n_sweeps = 1
+        self.watches = <Watch*>self.arena.zeros(sum([block.kernel.size for block in blocks]) * sizeof(Watch))
         for b, block in enumerate(self.owned):
             self.blocks[b] = <void*>block
             block.cancelled = block.equations.reduced.cancelled = &self.cancelled
@@ -181,6 +193,23 @@ cdef class MixedSampler(Sampler):
             self.update(<Block>self.blocks[b], settle, learn)
         return 0
 
+    cdef void watch(self, Py_ssize_t count, bint last) noexcept nogil:
+        """Follow the variances from sweep to sweep, and at last choose enough sweeps a draw for the slowest."""
+        cdef Watch* watch = self.watches
+        cdef Py_ssize_t b, i
+        cdef double x, gap, needed
+        for b in range(self.n_blocks):
+            for i in range((<Block>self.blocks[b]).kernel.size):
+                x = (<Block>self.blocks[b]).kernel.x[i]
+                gap = x - watch.mean
+                watch.jumps += (x - watch.latest) ** 2 * (count > 1)
+                watch.latest, watch.mean = x, watch.mean + gap / count
+                watch.squares += gap * (x - watch.mean)
+                if last and watch.jumps > 0:
+                    needed = ceil(PROGRESS * 2 * watch.squares / watch.jumps - 0.25)
+                    self.n_sweeps = max(self.n_sweeps, <Py_ssize_t>min(needed, MOST_SWEEPS))
+                watch += 1
+
     cdef int settle(self, Py_ssize_t iteration, Py_ssize_t warmup) except -1 nogil:
         """Called before each sweep of the warm-up, and before the first in any case."""
         if iteration == 0:
@@ -193,7 +222,10 @@ cdef class MixedSampler(Sampler):
         cdef Py_ssize_t b
         if iteration == 0 or iteration < warmup:
             self.settle(iteration, warmup)
-        self.sweep(False, iteration < warmup)
+        for b in range(self.n_sweeps):
+            self.sweep(False, iteration < warmup)
+        if warmup // 2 <= iteration < warmup and warmup // 2 >= FEWEST_WATCHED:
+            self.watch(iteration + 1 - warmup // 2, iteration + 1 == warmup)
         for b in range(self.n_blocks if iteration < warmup else 0):
             (<Block>self.blocks[b]).kernel.adapt(iteration, warmup)
         return 0

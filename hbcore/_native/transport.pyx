@@ -48,10 +48,13 @@ cdef cloned_void propose_logistic(const double* old, double* new, double* log_ra
 
 
 cdef class TransportBlock(Block):
-    """As a Target: the density of the variance parameters with the noise held."""
+    """As a Target: the density of the variance parameters, and last of the intercept's noise, with the rest held.
+
+    The intercept comes along because the link ties it to the variances, in a way that no Gaussian stand-in knows.
+    """
 
     def __init__(self, Setup setup not None, planned, State state not None):
-        Block.__init__(self, setup, planned, state.gram)
+        Block.__init__(self, setup, planned, state.gram, state.gram.shapes[state.gram.n_factors][1] > 0)
         cdef Py_ssize_t size = self.equations.n_effects
         self.state, self.step = state, 0.8
         self.noise, self.saved = self.arena.doubles(size), self.arena.doubles(size)
@@ -69,7 +72,10 @@ cdef class TransportBlock(Block):
         return True
 
     cdef double log_density(self, const double* x) noexcept nogil:
+        cdef Py_ssize_t p = self.equations.layout.pattern.border
         cdef double total
+        if p:
+            self.noise[self.equations.layout.pattern.size - p] = x[self.kernel.size - 1]
         return total + self.place(True) if self.factor(x, &total) else -INFINITY
 
     cdef void enter(self, bint shared) noexcept nogil:
@@ -143,6 +149,7 @@ cdef class TransportBlock(Block):
         cdef double turn = M_PI * (0.4 + 0.25 * uniform(rng))
         cdef Py_ssize_t n_steps = <Py_ssize_t>min(ceil(turn / self.step), MOST_STEPS)
         cdef double angle = min(turn / n_steps, self.step), along = cos(angle), across = sin(angle), gain
+        cdef double* x = self.kernel.x
         if size == 0:
             return
         memcpy(self.saved, self.noise, size * sizeof(double))
@@ -164,6 +171,8 @@ cdef class TransportBlock(Block):
             gain = -INFINITY
         if gain < -exponential(rng):
             memcpy(self.noise, self.saved, size * sizeof(double))
+        if self.equations.layout.pattern.border:
+            x[self.kernel.size - 1] = self.noise[size - self.equations.layout.pattern.border]
         if learn:
             self.n_tuned += 1
             self.step *= exp(1.5 * (exp(min(gain, 0)) - ACCEPTANCE) / sqrt(self.n_tuned + 3))
