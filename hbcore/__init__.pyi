@@ -55,7 +55,10 @@ from .mcmc import gibbs as gibbs
 from .mcmc import mcse as mcse
 from .mcmc import metropolis as metropolis
 from .mcmc import r_hat as r_hat
+from .mixed import Horseshoe as Horseshoe
+from .mixed import Lasso as Lasso
 from .mixed import MixedModel as MixedModel
+from .mixed import NormalGamma as NormalGamma
 from .mixed import henderson as henderson
 from .relations import GenomicRelationship as GenomicRelationship
 from .relations import Pedigree as Pedigree

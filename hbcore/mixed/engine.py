@@ -35,6 +35,10 @@ class Engine(ABC):
         """Lines for a summary, on how the response was read."""
         return []
 
+    def for_fit(self) -> "Engine":
+        """The engine of the same model without its priors."""
+        return self
+
     @abstractmethod
     def estimate(self, method: str | None, quadrature: int) -> Estimate: ...
 

@@ -22,6 +22,7 @@ from hbcore.mixed.priors import Priors
 from hbcore.mixed.records import residual_columns
 from hbcore.mixed.related import relate
 from hbcore.mixed.sampling import sample
+from hbcore.mixed.shrinkage import has_mixture
 from hbcore.mixed.standard import StandardForm
 from hbcore.mixed.summaries import describe_data
 
@@ -87,7 +88,8 @@ class MixedModel(Reportable):
         n, p = design.X.shape
         with single_blas_thread() if 5000 < n * (p * p + 1) < _THREADED_WORK else nullcontext():
             titles = {key: name for key, name in labels.items() if isinstance(name, str)}
-            self._engine = _engine(relate(design, relations), chosen, titles, effects)
+            plain = partial(_engine, family=chosen, titles=titles, effects=effects)
+            self._engine = _with_priors(relate(design, relations), priors, plain)
             self._form = self._engine.form
             if priors is not None:
                 self._priors = self._engine.priors(priors)
@@ -115,8 +117,9 @@ class MixedModel(Reportable):
         Gauss-Hermite quadrature with more nodes than one. Models with heavy-tailed laws use EM.
         """
         quadrature = as_integer("quadrature", quadrature, minimum=1, maximum=100)
-        check_against_fixed(self._form)
-        return MixedFit(self._engine.estimate(method if method is None else str(method).lower(), quadrature))
+        engine = self._engine.for_fit()
+        check_against_fixed(engine.form)
+        return MixedFit(engine.estimate(method if method is None else str(method).lower(), quadrature))
 
     def sample(
         self,
@@ -150,6 +153,14 @@ class MixedModel(Reportable):
 
     def _report(self) -> Report:
         return describe_data(self._engine, self._engine.title.capitalize())
+
+
+def _with_priors(design: Design, priors: Any, plain: Callable[[Design], Engine]) -> Engine:
+    if not has_mixture(priors):
+        return plain(design)
+    from hbcore.mixed.shrunk import ShrunkEngine
+
+    return ShrunkEngine(design, priors, plain)
 
 
 def _engine(design: Design, family: Family, titles: dict[str, str], effects: Mapping[str, str] | None) -> Engine:

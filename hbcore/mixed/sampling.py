@@ -5,27 +5,27 @@ from typing import Any
 
 import numpy as np
 
+from hbcore._native.layout import Layout
 from hbcore._native.mixed_sampler import Setup
 from hbcore.mcmc import Variable, run_chains
 from hbcore.mixed.blocks import plan_blocks
 from hbcore.mixed.engine import Engine
 from hbcore.mixed.posterior import MixedPosterior
 from hbcore.mixed.priors import Priors
-from hbcore.mixed.standard import Group
+from hbcore.mixed.standard import Group, StandardForm
+
+
+def make_setup(form: StandardForm, priors: Priors, plan: list[tuple[Layout, int, int]]) -> Setup:
+    units = priors.units
+    to_user = [units.scale * part for part in [*(group.to_user for group in form.by_size), form.fixed.to_user]]
+    return Setup(plan, priors, to_user, form.fixed.to_user @ units.origin, [group.index for group in form.groups])
 
 
 def sample(engine: Engine, priors: Priors, **settings: Any) -> MixedPosterior:
     form, units = engine.form, priors.units
     engine.before_sampling()
-    to_user = [units.scale * part for part in [*(group.to_user for group in form.by_size), form.fixed.to_user]]
-    setup = Setup(
-        plan_blocks(form, engine.constant_weights),
-        priors,
-        to_user,
-        form.fixed.to_user @ units.origin,
-        [group.index for group in form.groups],
-    )
-    variables = [Variable("beta", (form.p,), [form.fixed_names])]
+    setup = make_setup(form, priors, plan_blocks(form, engine.constant_weights))
+    variables = [Variable("beta", (len(form.fixed_names),), [form.fixed_names])]
     variables += [] if units.scalar is None else [Variable(units.scalar.name)]
     variables += engine.variables()
     variables += [variable for group in form.groups for variable in _group_variables(group)]

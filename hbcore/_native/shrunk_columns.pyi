@@ -1,0 +1,23 @@
+import numpy as np
+
+from hbcore._native.mixed_sampler import MixedSampler, Setup
+from hbcore._native.outcomes import Outcomes
+from hbcore._native.rng import Stream
+from hbcore._native.rows import Rows
+
+class ShrunkColumns: ...
+
+class ConditionalGaussian(MixedSampler):
+    def __init__(self, setup: Setup, rows: Rows, response: np.ndarray, weights: np.ndarray, stream: Stream) -> None: ...
+
+class JointGaussian(ShrunkColumns):
+    def __init__(self, sampler: ConditionalGaussian, p: int) -> None: ...
+
+class WideGaussian(ShrunkColumns):
+    def __init__(self, sampler: ConditionalGaussian, matrix: np.ndarray) -> None: ...
+
+class ConditionalDiscrete(MixedSampler):
+    def __init__(self, setup: Setup, rows: Rows, outcomes: Outcomes, start: np.ndarray, stream: Stream) -> None: ...
+
+class DiscreteColumns(ShrunkColumns):
+    def __init__(self, sampler: ConditionalDiscrete, matrix: np.ndarray, joint: bool) -> None: ...
