@@ -1,10 +1,14 @@
 """The one sparse Cholesky factorisation: supernodal, in place, with its selected inverse."""
 
+from libc.math cimport sqrt
 from libc.string cimport memset
 
 from hbcore._native cimport dense
 from hbcore._native.pattern cimport Supernode, suits_blas
 from hbcore._native.simd cimport axpy, cloned_void, dot
+
+cdef enum:
+    NARROW = 4  # a supernode up to this wide, as most of a pedigree's are, has loops of fixed length
 
 
 cdef enum Action:
@@ -12,6 +16,14 @@ cdef enum Action:
     SUBTRACT_SQUARE  # stored -= source
     COPY_SQUARE      # out = stored
     MULTIPLY         # out += stored source
+
+
+cdef inline double short_dot(const double* x, const double* y, Py_ssize_t n) noexcept nogil:
+    cdef double total = x[0] * y[0] if n else 0
+    cdef Py_ssize_t i
+    for i in range(1, n):
+        total += x[i] * y[i]
+    return total
 
 
 cdef inline void visit_row(Action action, double* stored, const int* places, Py_ssize_t start, Py_ssize_t stop,
@@ -28,7 +40,7 @@ cdef inline void visit_row(Action action, double* stored, const int* places, Py_
             out[i * w + j] = stored[places[j]]
     elif w > 2 and action == SUBTRACT_OUTER:
         for j in range(start, stop):
-            stored[places[j]] -= dot(own, source + j * w, w)
+            stored[places[j]] -= short_dot(own, source + j * w, w) if w <= NARROW else dot(own, source + j * w, w)
     elif w > 2:
         for j in range(start, stop):
             axpy(stored[places[j]], source + j * w, out + i * w, w)
@@ -90,6 +102,53 @@ cdef cloned_void walk(Action action, double* values, const Supernode* supernodes
         visit(MULTIPLY, values, supernodes, stencil, r, source, w, out)
 
 
+cdef inline bint eliminate(double* values, const Supernode* supernodes, const Supernode* own,
+                           Py_ssize_t w) noexcept nogil:
+    """Factor a narrow supernode and update the later ones."""
+    cdef double* block = values + own.offset
+    cdef double* row
+    cdef double[NARROW] reciprocals
+    cdef Py_ssize_t i, j
+    cdef double pivot
+    for i in range(w):
+        row = block + i * w
+        for j in range(i):
+            row[j] = (row[j] - short_dot(row, block + j * w, j)) * reciprocals[j]
+        pivot = row[i] - short_dot(row, row, i)
+        if not pivot > 0:
+            return False
+        row[i] = sqrt(pivot)
+        reciprocals[i] = 1 / row[i]
+    for i in range(w, w + own.n_rows):
+        row = block + i * w
+        for j in range(w):
+            row[j] = (row[j] - short_dot(row, block + j * w, j)) * reciprocals[j]
+    visit(SUBTRACT_OUTER, values, supernodes, own.stencil, own.n_rows, block + w * w, w, NULL)
+    return True
+
+
+cdef cloned_void eliminate_narrow(double* values, const Supernode* supernodes, const Supernode* own,
+                                  bint* positive) noexcept nogil:
+    if own.width == 1:
+        positive[0] = eliminate(values, supernodes, own, 1)
+    elif own.width == 2:
+        positive[0] = eliminate(values, supernodes, own, 2)
+    elif own.width == 3:
+        positive[0] = eliminate(values, supernodes, own, 3)
+    else:
+        positive[0] = eliminate(values, supernodes, own, 4)
+
+
+cdef inline void forward_narrow(const Supernode* own, const double* block, Py_ssize_t w, double* x) noexcept nogil:
+    cdef double[NARROW] z
+    cdef Py_ssize_t i
+    for i in range(w):
+        z[i] = (x[own.first + i] - short_dot(block + i * w, z, i)) / block[i * w + i]
+        x[own.first + i] = z[i]
+    for i in range(own.n_rows):
+        x[own.rows[i]] -= short_dot(block + (w + i) * w, z, w)
+
+
 cdef bint NEVER = False
 
 
@@ -143,17 +202,22 @@ cdef class Cholesky:
         """False if the matrix is not positive definite, or the work was cancelled."""
         cdef LogSum logs = LogSum(0, 1)
         cdef Py_ssize_t s, j, w, r
+        cdef bint positive = True
         cdef double* block
         for s in range(self.pattern.n_supernodes):
             block = self.values + self.pattern.supernodes[s].offset
             w, r = self.pattern.supernodes[s].width, self.pattern.supernodes[s].n_rows
-            if self.cancelled[0] or not dense.cholesky(block, w):
+            if w <= NARROW and not suits_blas(r, w):
+                eliminate_narrow(self.values, self.pattern.supernodes, self.pattern.supernodes + s, &positive)
+            else:
+                positive = dense.cholesky(block, w)
+                if positive and r:
+                    dense.solve_lower(block, w, block + w * w, r)
+                    self.subtract_outer(self.pattern.supernodes[s].stencil, block + w * w, r, w)
+            if self.cancelled[0] or not positive:
                 return False
             for j in range(w):
                 add_log(&logs, block[j * w + j])
-            if r:
-                dense.solve_lower(block, w, block + w * w, r)
-                self.subtract_outer(self.pattern.supernodes[s].stencil, block + w * w, r, w)
         self.log_determinant = 2 * sum_of(logs)
         return True
 
@@ -165,9 +229,18 @@ cdef class Cholesky:
         for s in range(self.pattern.n_supernodes):
             supernode = self.pattern.supernodes + s
             block, w = self.values + supernode.offset, supernode.width
-            dense.solve_lower(block, w, x + supernode.first, 1)
-            for i in range(supernode.n_rows):
-                x[supernode.rows[i]] -= dot(block + (w + i) * w, x + supernode.first, w)
+            if w == 1:
+                forward_narrow(supernode, block, 1, x)
+            elif w == 2:
+                forward_narrow(supernode, block, 2, x)
+            elif w == 3:
+                forward_narrow(supernode, block, 3, x)
+            elif w == 4:
+                forward_narrow(supernode, block, 4, x)
+            else:
+                dense.solve_lower(block, w, x + supernode.first, 1)
+                for i in range(supernode.n_rows):
+                    x[supernode.rows[i]] -= dot(block + (w + i) * w, x + supernode.first, w)
 
     cdef void backward(self, double* x) noexcept nogil:
         """Overwrite x with the solution of L' z = x."""

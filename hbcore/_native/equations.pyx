@@ -44,13 +44,31 @@ cdef inline int row_at(const Supernode* supernode, Py_ssize_t i) noexcept nogil:
     return supernode.first + i if i < supernode.width else supernode.rows[i - supernode.width]
 
 
-cdef cloned_void scale_by_scalars(const Supernode* supernode, const double* scales, double* block) noexcept nogil:
-    cdef Py_ssize_t w = supernode.width, i, j
+cdef inline void scale_block(const Supernode* supernode, Py_ssize_t w, const double* scales,
+                             double* block) noexcept nogil:
+    cdef const double* own = scales + supernode.first
+    cdef Py_ssize_t i, j
     cdef double scale
-    for i in range(w + supernode.n_rows):
-        scale = scales[row_at(supernode, i)]
-        for j in range(min(i + 1, w)):
-            block[i * w + j] *= scale * scales[supernode.first + j]
+    for i in range(w):
+        for j in range(i + 1):
+            block[i * w + j] *= own[i] * own[j]
+    for i in range(supernode.n_rows):
+        scale = scales[supernode.rows[i]]
+        for j in range(w):
+            block[(w + i) * w + j] *= scale * own[j]
+
+
+cdef cloned_void scale_by_scalars(const Supernode* supernode, const double* scales, double* block) noexcept nogil:
+    if supernode.width == 1:
+        scale_block(supernode, 1, scales, block)
+    elif supernode.width == 2:
+        scale_block(supernode, 2, scales, block)
+    elif supernode.width == 3:
+        scale_block(supernode, 3, scales, block)
+    elif supernode.width == 4:
+        scale_block(supernode, 4, scales, block)
+    else:
+        scale_block(supernode, supernode.width, scales, block)
 
 
 cdef cloned_void scale_by_blocks(Equations self, const Supernode* supernode, bint transposed,
@@ -124,28 +142,26 @@ cdef class Equations:
             self.absorbed.coefficients.gather()
 
     cdef void add_prior(self) noexcept nogil:
-        cdef Py_ssize_t s, i, f, e, a, k
+        cdef Py_ssize_t i, f, e, a, k
         cdef double* values = self.reduced.values
         cdef const Py_ssize_t* places
         cdef Supernode* supernode
         cdef Precision* prior
-        for s in range(self.layout.pattern.n_supernodes - (self.layout.pattern.border > 0)):
-            supernode = self.layout.pattern.supernodes + s
-            for i in range(supernode.width):
-                f = self.layout.factor_of_column[supernode.first + i]
-                prior = self.gram.precisions + f
-                if prior.values == NULL:
-                    values[supernode.offset + i * (supernode.width + 1)] += 1
-                elif prior.start == NULL:
-                    e = (self.layout.equation_of_column[supernode.first + i] - self.gram.first[f]) // self.gram.width[f]
-                    values[supernode.offset + i * (supernode.width + 1)] += prior.values[e]
         for f in range(self.gram.n_factors):
+            if self.roots[f] == NULL:
+                continue
             prior, k, places = self.gram.precisions + f, self.gram.width[f], self.layout.prior_places[f]
-            if self.roots[f] != NULL:
-                self.log_determinant -= k * prior.log_determinant
-            for e in range(prior.start[self.gram.n_levels[f]] if places != NULL else 0):
-                for a in range(k if places[e * k] >= 0 else 0):
-                    values[places[e * k + a]] += prior.values[e]
+            self.log_determinant -= k * prior.log_determinant
+            if places != NULL:
+                for a in range(k):
+                    for e in range(prior.start[self.gram.n_levels[f]]):  # no branch, which would be unpredictable
+                        values[max(places[e * k + a], 0)] += prior.values[e] * (places[e * k + a] >= 0)
+            elif f != self.layout.lead:
+                for e in range(self.gram.n_levels[f] * k):
+                    i = self.layout.column_of_equation[self.gram.first[f] + e]
+                    supernode = self.layout.pattern.supernodes + self.layout.pattern.supernode_of_column[i]
+                    i = supernode.offset + (i - supernode.first) * (supernode.width + 1)
+                    values[i] += prior.values[e // k] if prior.values != NULL else 1.0
 
     cdef void load(self, const double* right_side) noexcept nogil:
         """Set the right side b = [Z X]' W y. It stays through any number of factorisations."""

@@ -10,6 +10,10 @@ from libc.string cimport memset
 from hbcore._native.mixed_sampler cimport Setup
 from hbcore._native.rng cimport Stream, fill_normal
 
+from hbcore._native.guided import Guided
+
+cdef double DEAR = 5e4  # nanoseconds for a factorisation, from which training a guide repays its cost
+
 
 cdef class GaussianBlock(Block):
     cdef double log_density(self, const double* x) noexcept nogil:
@@ -37,6 +41,10 @@ cdef class GaussianSampler(MixedSampler):
 
     def __init__(self, Setup setup not None, right_side, double total_squares, Stream stream not None):
         MixedSampler.__init__(self, setup, [GaussianBlock(setup, planned) for planned in setup.plan], stream)
+        cdef Block block = <Block>self.blocks[0]
+        steady = type(self) is GaussianSampler and self.n_blocks == 1  # nothing changes the block's density
+        if steady and block.kernel.size and block.equations.layout.cost > DEAR:
+            block.kernel = Guided(block.kernel.size, block.kernel.least_rounds, block.kernel.most_rounds)
         self.right_side, self.squares = self.arena.hold_doubles(right_side, setup.gram.size), total_squares
         self.side, self.work = self.arena.doubles(setup.gram.size), self.arena.doubles(setup.gram.size)
 

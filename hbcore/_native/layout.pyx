@@ -19,6 +19,7 @@ import numpy as np
 cdef enum:
     PANEL_VALUES = 2048  # a batch's panel should stay in the first-level cache
     LEAST_BATCH = 64
+    LEAST_CORE = 32
 
 
 cdef inline uint64_t mix(uint64_t digest, uint64_t item) noexcept:
@@ -95,7 +96,7 @@ cdef class Layout:
     """Made by `lay_out`. Immutable, so threads share it."""
 
     cdef Lists find_cliques(self, list rest, const Py_ssize_t* first_node, Arena scratch) except *:
-        """One clique for each absorbed level, then one for each coupled pair of other levels."""
+        """One clique for each absorbed level, then those that hold the coupled pairs of other levels."""
         cdef Gram gram = self.gram
         cdef Py_ssize_t n_rest = len(rest), i, j, f, level, e, n_met = 0, n_pairs = 0, length = 0
         cdef Py_ssize_t* factors = scratch.hold_offsets(rest, n_rest)
@@ -118,10 +119,13 @@ cdef class Layout:
             cliques.start[level + 1] = length
         for i in range(n_rest):
             f, prior = factors[i], gram.precisions + factors[i]
-            add_edges(&cliques, prior.start, prior.columns, gram.n_levels[f], first_node[f], first_node[f])
-            for j in range(i, n_rest):
-                block = between_levels(gram, f) if j == i else gram.block(f, factors[j])
-                add_edges(&cliques, block.start, block.columns, gram.n_levels[f], first_node[f], first_node[factors[j]])
+            add_graph(&cliques, prior.start, prior.columns, gram.n_levels[f], first_node[f], scratch)
+            block = between_levels(gram, f)
+            add_graph(&cliques, block.start, block.columns, gram.n_levels[f], first_node[f], scratch)
+            for j in range(i + 1, n_rest):
+                block = gram.block(f, factors[j])
+                add_edges(&cliques, block.start, block.columns, gram.n_levels[f], first_node[f], first_node[factors[j]],
+                          NULL)
         return cliques
 
     cdef int number_columns(self, list rest, const Py_ssize_t* first_node) except -1:
@@ -308,11 +312,44 @@ cdef inline void note_sources(Py_ssize_t source, Py_ssize_t k, Py_ssize_t width,
             sources[(c * k + a) * count] = source + a * width + c
 
 
+cdef int add_graph(Lists* cliques, const Py_ssize_t* start, const int* columns, Py_ssize_t m, Py_ssize_t first,
+                   Arena scratch) except -1:
+    """The pairs among one factor's levels. A dense core, as of genotyped animals, enters as one clique."""
+    if start == NULL:
+        return 0
+    cdef int* counts = scratch.ints(m + 1)
+    cdef int* in_core = scratch.ints(m)
+    cdef Py_ssize_t level, e, degree = m, size = 0, inside = 0, length = cliques.start[cliques.n]
+    for level in range(m):
+        counts[min(start[level + 1] - start[level], m)] += 1
+    while size + counts[degree] < degree:  # the largest degree that as many levels have
+        size, degree = size + counts[degree], degree - 1
+    size += counts[degree]
+    for level in range(m):
+        in_core[level] = degree >= LEAST_CORE and start[level + 1] - start[level] >= degree
+    for level in range(m):
+        for e in range(start[level], start[level + 1] if in_core[level] else 0):
+            inside += in_core[columns[e]]
+    if inside < 0.8 * size * size:
+        in_core = NULL
+    else:
+        for level in range(m):
+            if in_core[level]:
+                cliques.items[length] = first + level
+                length += 1
+        cliques.n += 1
+        cliques.start[cliques.n] = length
+    add_edges(cliques, start, columns, m, first, first, in_core)
+    return 0
+
+
 cdef inline void add_edges(Lists* cliques, const Py_ssize_t* start, const int* columns, Py_ssize_t m, Py_ssize_t first,
-                           Py_ssize_t other_first) noexcept:
+                           Py_ssize_t other_first, const int* in_core) noexcept:
     cdef Py_ssize_t level, e, length = cliques.start[cliques.n]
     for level in range(m if start != NULL else 0):
         for e in range(start[level], start[level + 1]):
+            if in_core != NULL and in_core[level] and in_core[columns[e]]:
+                continue
             if first != other_first or columns[e] < level:
                 cliques.items[length], cliques.items[length + 1] = first + level, other_first + columns[e]
                 length += 2

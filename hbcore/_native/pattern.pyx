@@ -17,7 +17,10 @@ WAY_OUT = "drop or coarsen a crossed grouping factor; MixedModel.sample does not
 
 
 cdef inline double supernode_cost(double n_rows, double width) noexcept:
-    return update_cost(n_rows, width) + width * width * (1 + 0.012 * width + 0.035 * n_rows)
+    cdef double cost = update_cost(n_rows, width) + width * width * (1 + 0.012 * width + 0.035 * n_rows)
+    if width > 4:  # too wide for the unrolled loops; up to about 20 columns, calls and plain loops cost most
+        cost += 100 + min(width, 20) * (15 + 3 * min(width, 20) + 2 * n_rows)
+    return cost
 
 
 cdef int compare_ints(const void* a, const void* b) noexcept nogil:

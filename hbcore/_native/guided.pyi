@@ -1,0 +1,4 @@
+class Guided:
+    n_terms: int
+    n_evaluations: int
+    def __init__(self, size: int, least_rounds: int = 1, most_rounds: int = 1000) -> None: ...

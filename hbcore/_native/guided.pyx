@@ -1,0 +1,159 @@
+"""The elliptical transition for a fixed density that is dear to evaluate, at about one evaluation a draw.
+
+The warm-up's evaluations train a polynomial for log(target / reference). A move makes several independence steps on
+that guide, which cost next to nothing, and the target then accepts or rejects their result (Liu's surrogate transition,
+2001). That is exact however poor the guide; a guide that is often rejected is given up.
+"""
+
+from libc.math cimport INFINITY, sqrt
+from libc.string cimport memcpy, memset
+
+from hbcore._native cimport dense
+from hbcore._native.cholesky cimport LogSum, add_log, sum_of
+from hbcore._native.elliptical cimport Elliptical, Target
+from hbcore._native.rng cimport Rng, exponential, fill_normal, standard_gamma
+from hbcore._native.simd cimport axpy, dot
+from hbcore._native.warp cimport warp
+
+cdef enum:
+    MOST_POINTS = 2000
+    MOST_TERMS = 220
+    GUIDE_STEPS = 16
+    PLAIN_EVERY = 16  # moves; the plain transition gets out of places that the guide misjudges
+
+cdef double LEAST_ACCEPTANCE = 0.6
+cdef double DEEPEST = 4  # below the current log ratio; how much lower a point is does not matter
+
+
+cdef class Guided(Elliptical):
+    cdef double* points  # x, then the log-density
+    cdef double* coefficients
+    cdef double* terms
+    cdef double* normal_matrix
+    cdef double* vectors
+    cdef int* parents    # a monomial is an earlier one times a variable
+    cdef int* variables
+    cdef Py_ssize_t n_points, n_moves, n_tried, n_accepted
+    cdef readonly Py_ssize_t n_terms  # zero while there is no guide
+    cdef bint recording
+    cdef double lowest, highest
+
+    def __init__(self, Py_ssize_t size, Py_ssize_t least_rounds=1, Py_ssize_t most_rounds=1000):
+        Elliptical.__init__(self, size, least_rounds, most_rounds)
+        self.points, self.vectors = self.arena.doubles(MOST_POINTS * (size + 1)), self.arena.doubles(4 * size)
+        self.coefficients, self.terms = self.arena.doubles(MOST_TERMS), self.arena.doubles(MOST_TERMS)
+        self.normal_matrix = self.arena.doubles(MOST_TERMS * MOST_TERMS)
+        self.parents, self.variables = self.arena.ints(MOST_TERMS), self.arena.ints(MOST_TERMS)
+
+    cdef double evaluate(self, Target target, const double* x) noexcept nogil:
+        cdef double value = Elliptical.evaluate(self, target, x)
+        if self.recording and self.n_points < MOST_POINTS:
+            memcpy(self.points + self.n_points * (self.size + 1), x, self.size * sizeof(double))
+            self.points[self.n_points * (self.size + 1) + self.size] = value
+            self.n_points += 1
+        return value
+
+    cdef double standardise(self, const double* x, double value, double* z) noexcept nogil:
+        """Find the z of x, and return log(target / reference) there."""
+        cdef LogSum slopes = LogSum(0, 1)
+        cdef double slope
+        cdef Py_ssize_t i
+        for i in range(self.size):
+            z[i] = warp(self.sides + 2 * i, x[i] - self.mode[i], &slope) - self.centre[i]
+            add_log(&slopes, slope)
+        dense.solve_lower(self.root, self.size, z, 1)
+        return value - sum_of(slopes) - self.log_reference(dot(z, z, self.size))
+
+    cdef void expand(self, const double* z) noexcept nogil:
+        """The monomials of z drawn into a ball, which keeps them bounded."""
+        cdef double shrink = 1 / sqrt(1 + dot(z, z, self.size) / (16 + 4 * self.size))
+        cdef Py_ssize_t j
+        self.terms[0] = 1
+        for j in range(1, self.n_terms):
+            self.terms[j] = self.terms[self.parents[j]] * z[self.variables[j]] * shrink
+
+    cdef double guide(self, const double* z) noexcept nogil:
+        self.expand(z)
+        return min(max(dot(self.terms, self.coefficients, self.n_terms), self.lowest), self.highest)
+
+    cdef void choose_terms(self) noexcept nogil:
+        """All monomials up to the highest degree from 3 to 6 that the points can support, or none."""
+        cdef Py_ssize_t count = 1, first = 0, last, degree, j, i
+        self.n_terms = 0
+        for degree in range(1, 7):
+            if count * (self.size + degree) // degree > min(self.n_points // 3, <Py_ssize_t>MOST_TERMS):
+                return
+            last = count
+            for j in range(first, last):
+                for i in range(self.variables[j], self.size):
+                    self.parents[count], self.variables[count] = j, i
+                    count += 1
+            first, self.n_terms = last, count if degree >= 3 else 0
+
+    cdef void train(self) noexcept nogil:
+        """By least squares, with little weight on the points that no chain would reach."""
+        cdef double* z = self.vectors
+        cdef double origin = self.standardise(self.x, self.value, z), ratio, weight
+        cdef const double* point
+        cdef Py_ssize_t m, e, j
+        self.choose_terms()
+        m, self.lowest, self.highest, self.n_tried, self.n_accepted = self.n_terms, -DEEPEST, 0, 0, 0
+        memset(self.normal_matrix, 0, m * m * sizeof(double))
+        memset(self.coefficients, 0, m * sizeof(double))
+        for e in range(self.n_points):
+            point = self.points + e * (self.size + 1)
+            ratio = max(self.standardise(point, point[self.size], z) - origin, self.lowest)
+            weight, self.highest = 1 / (1 + min(ratio, 0) ** 2), max(self.highest, ratio)
+            self.expand(z)
+            axpy(weight * ratio, self.terms, self.coefficients, m)
+            for j in range(m):
+                axpy(weight * self.terms[j], self.terms, self.normal_matrix + j * m, j + 1)
+        for j in range(m):
+            self.normal_matrix[j * m + j] += 1e-2
+        if not (m and self.highest < INFINITY and dense.cholesky(self.normal_matrix, m)):
+            self.n_terms = 0
+            return
+        dense.solve_lower(self.normal_matrix, m, self.coefficients, 1)
+        dense.solve_upper(self.normal_matrix, m, self.coefficients, 1)
+
+    cdef void follow_guide(self, Target target, Rng* rng) noexcept nogil:
+        cdef Py_ssize_t n = self.size, i, _step
+        cdef double* z = self.vectors
+        cdef double* reached = self.vectors + n
+        cdef double* proposal = self.vectors + 2 * n
+        cdef double ratio = self.standardise(self.x, self.value, z), start = self.guide(z)
+        cdef double current = start, value, scale
+        memcpy(reached, z, n * sizeof(double))
+        for _step in range(GUIDE_STEPS):
+            scale = sqrt(0.5 * self.df / standard_gamma(rng, 0.5 * self.df))
+            fill_normal(rng, proposal, n)
+            for i in range(n):
+                proposal[i] *= scale
+            value = self.guide(proposal)
+            if value > current - exponential(rng):
+                current, reached, proposal = value, proposal, reached
+        self.n_tried += 1
+        if self.try_point(target, reached, ratio + current - start - exponential(rng), z):
+            self.n_accepted += current != start
+        else:
+            Elliptical.evaluate(self, target, self.x)
+
+    cdef void move(self, Target target, Rng* rng, bint target_changed, bint learn) noexcept nogil:
+        self.recording, self.n_moves = learn, self.n_moves + 1
+        if target_changed:
+            self.n_points = self.n_terms = 0
+        if self.n_terms and self.n_moves % PLAIN_EVERY:
+            self.follow_guide(target, rng)
+        else:
+            Elliptical.move(self, target, rng, target_changed, learn)
+        self.recording = False
+
+    cdef void adapt(self, Py_ssize_t iteration, Py_ssize_t warmup) noexcept nogil:
+        """The reference stays as it is while a guide is in use. No guide is kept that has not been tried."""
+        cdef bint last = iteration + 1 == warmup, works = self.n_accepted >= LEAST_ACCEPTANCE * self.n_tried > 0
+        if not self.n_terms:
+            Elliptical.adapt(self, iteration, warmup)
+        if last and not works:
+            self.n_terms = 0
+        elif last or iteration + 1 in (3 * warmup // 8, 5 * warmup // 8):
+            self.train()
