@@ -24,17 +24,18 @@ def refit(data, formula, **_):
     return lambda: first.refit(y), _figures
 
 
-def sample(data, formula, family="gaussian", **_):
-    def figures(post):
-        columns = []
-        for name in post.names:
-            if name.startswith("corr_"):
-                columns.append(post[name][..., *np.triu_indices(post[name].shape[-1], 1)])
-            elif not name.startswith("u_"):
-                columns.append(np.atleast_3d(post[name]))
-        return {"draws": np.concatenate(columns, axis=2)}
+def parameter_draws(post):
+    columns = []
+    for name in post.names:
+        if name.startswith("corr_"):
+            columns.append(post[name][..., *np.triu_indices(post[name].shape[-1], 1)])
+        elif not name.startswith("u_"):
+            columns.append(np.atleast_3d(post[name]))
+    return {"draws": np.concatenate(columns, axis=2)}
 
-    return lambda: hb.MixedModel(formula, data, family=family).sample(rng=1), figures
+
+def sample(data, formula, family="gaussian", **_):
+    return lambda: hb.MixedModel(formula, data, family=family).sample(rng=1), parameter_draws
 
 
 FIT = Job(OURS, fit)

@@ -4,6 +4,7 @@ A row-major lower triangle is LAPACK's column-major upper one, hence "U" in ever
 """
 
 from libc.math cimport copysign, fabs, hypot, sqrt
+from libc.string cimport memset
 from scipy.linalg.cython_blas cimport dgemm, dgemv, dsymm, dsyrk, dtrsm
 from scipy.linalg.cython_lapack cimport dpotrf, dpotri
 
@@ -114,6 +115,19 @@ cdef void add_inner_product(const double* a, const double* b, Py_ssize_t r, Py_s
     for i in range(r):
         for j in range(w):
             axpy(a[i * w + j], b + i * w, out + j * w, j + 1)
+
+
+cdef void product(const double* a, bint transposed, const double* b, Py_ssize_t r, Py_ssize_t inner, Py_ssize_t w,
+                  double* out) noexcept nogil:
+    """out = A B or A' B, which is r x w."""
+    cdef blas_int rows = r, depth = inner, width = w
+    if w == 1:
+        memset(out, 0, r * sizeof(double))
+        add_matrix_vector(1, a, inner if transposed else r, r if transposed else inner, transposed, b, out)
+    elif w and transposed:
+        dgemm("N", "T", &width, &rows, &depth, &ONE, <double*>b, &width, <double*>a, &rows, &ZERO, out, &width)
+    elif w:
+        dgemm("N", "N", &width, &rows, &depth, &ONE, <double*>b, &width, <double*>a, &depth, &ZERO, out, &width)
 
 
 cdef void symmetric_product(const double* a, const double* panel, Py_ssize_t r, Py_ssize_t w,

@@ -27,3 +27,9 @@ cdef class Pieces:
     cdef double combine(self, const double* weights, Gram gram, double* side) noexcept nogil
     cdef void multiply_out(self, double scale, const double* x, const double* y, double* matrix) noexcept nogil
     cdef void add_moments(self, double* matrix, bint with_fixed, const double* side, double* moments) noexcept nogil
+
+
+cdef inline void add_weighted(const Table* table, const double* weights, double* out) noexcept nogil:
+    cdef Py_ssize_t i
+    for i in range(table.count):
+        out[table.entries[i].place] += weights[table.entries[i].weight] * table.entries[i].value

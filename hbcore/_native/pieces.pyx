@@ -219,12 +219,6 @@ cdef class Builder:
         return 0
 
 
-cdef inline void add_weighted(const Table* table, const double* weights, double* out) noexcept nogil:
-    cdef Py_ssize_t i
-    for i in range(table.count):
-        out[table.entries[i].place] += weights[table.entries[i].weight] * table.entries[i].value
-
-
 cdef inline void add_adjoint(const Table* table, const double* values, double* out) noexcept nogil:
     cdef Py_ssize_t i
     for i in range(table.count):

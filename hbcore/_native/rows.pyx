@@ -137,14 +137,17 @@ cdef class Rows:
 
     cdef void accumulate(self, const double* weights, Gram gram, double* scratch) noexcept nogil:
         """Set the Gram's values to [Z X]' W [Z X]. Scratch holds `scratch_size` values."""
+        self.accumulate_into(weights, gram, gram.values, scratch)
+
+    cdef void accumulate_into(self, const double* weights, Gram gram, double* values, double* scratch) noexcept nogil:
         cdef Py_ssize_t f, g, p = self.width[self.n_factors], chunk = max(CHUNK_VALUES // max(p, 1), 64), start = 0, i
         cdef const double* X = self.columns[self.n_factors]
-        cdef double* square = gram.values_of(self.n_factors, self.n_factors)
-        memset(gram.values, 0, gram.n_values * sizeof(double))
+        cdef double* square = values + gram.block(self.n_factors, self.n_factors).offset
+        memset(values, 0, gram.n_values * sizeof(double))
         for f in range(self.n_factors):
             for g in range(f, self.n_factors + 1):
                 sum_outer_products(self.n, self.entry_of_row(f, g), weights, self.columns[f], self.width[f],
-                                   self.columns[g], self.width[g], self.ones, gram.values_of(f, g))
+                                   self.columns[g], self.width[g], self.ones, values + gram.block(f, g).offset)
         while start < self.n and p:
             chunk = min(chunk, self.n - start)
             if weights != NULL:

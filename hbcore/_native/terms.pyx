@@ -242,15 +242,31 @@ cdef class MixedObjective(Objective):
             self.differentiate(gradient, NULL)
         return value, copy_of(gradient, self.cone.size)
 
-    def error_blocks(self, point):
-        """For each factor, the blocks of inv(C): R times them times R' are the prediction error variances / sigma^2."""
+    def settle(self, point):
+        """The log-likelihood at a point taken as it is, with no gradient."""
+        cdef Arena scratch = Arena()
+        cdef double* packed = scratch.hold_doubles(point, self.cone.size)
+        cdef double value
+        with nogil:
+            self.exact = True
+            value = self.value_at(packed)
+        return value
+
+    def error_blocks(self, point, Gram errors=None):
+        """For each factor, the blocks of inv(C): R times them times R' are the prediction error variances / sigma^2.
+
+        `errors`, a copy of the Gram, gets R inv(C) R' on the whole pattern.
+        """
+        if errors is not None and errors.patterns is not self.gram.patterns:
+            raise ValueError("errors must be a copy of the Gram")
+        cdef double* on_pattern = NULL if errors is None else errors.values
         cdef Arena scratch = Arena()
         cdef double* packed = scratch.hold_doubles(point, self.cone.size)
         cdef Gram gram = self.gram
         with nogil:
             self.exact = True
             self.value_at(packed)
-            self.equations.invert(True, self.blocks, self.traces, NULL)
+            self.equations.invert(True, self.blocks, self.traces, on_pattern)
         return [copy_of(self.blocks[f], (gram.n_levels[f], gram.width[f], gram.width[f]))
                 for f in range(gram.n_factors)]
 

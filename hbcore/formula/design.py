@@ -1,6 +1,6 @@
 """From a formula and a table to the arrays of a mixed model."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -13,9 +13,9 @@ from .evaluate import Frame, about
 from .factor import Factor, combination_labels, combine, level_names, plain
 from .functions import CONSTANTS, OPTIONS
 from .matrix import Matrices
-from .syntax import Call, Node, label, names_in
+from .syntax import Call, Name, Node, label, names_in
 from .table import Column, Table, complete_rows, examples
-from .terms import Grouping, model_terms
+from .terms import Grouping, ModelTerms, model_terms
 from .values import categorical, numeric, refuse_misread_numbers
 
 
@@ -78,12 +78,15 @@ def build_design(
     row_labels: Mapping[str, Any] | None = None,
     traits: bool = False,
     categorical_response: bool = False,
+    optional: Collection[str] = (),
 ) -> Design:
     """Evaluate `formula` on the rows of `data` that are complete in the columns it uses and in `row_values`.
 
     `row_values` holds further numbers for each row, such as weights, each as a column's name or an array; entries that
     are None are left out. `row_labels` likewise holds labels. With `traits`, a row needs only one of cbind()'s columns.
     With `categorical_response` the response may be two labels, of which the second becomes 1.
+    A row that lacks a grouping column named in `optional` is kept, with zeros in that factor's Z. The same holds for
+    any grouping column that is missing in exactly the same rows, as a copy is.
     """
     contrast_of = {name: as_contrast(kind) for name, kind in _mapping(contrasts, "contrasts").items()}
     functions = _mapping(functions, "functions")
@@ -106,6 +109,8 @@ def build_design(
     labels = {name: _row_column(table, name, x) for name, x in _mapping(row_labels, "row_labels").items()}
     trait_nodes = _trait_nodes(terms.response) if traits else {}
     needed = _with_any_trait(used, trait_nodes, variables[1:]) if trait_nodes else used
+    spared = _spared(terms, used, optional) if optional else {}
+    needed = {name: column for name, column in needed.items() if name not in spared}
     rows = complete_rows([*needed.values(), *extra.values(), *labels.values()])
     frame = Frame(table, rows, used, {}, functions)
     if frame.n_rows == 0:
@@ -120,7 +125,7 @@ def build_design(
     matrices = Matrices(frame, {}, contrast_of)
     X, fixed_names, fixed_terms = matrices.fixed(terms.fixed)
     offset = matrices.offset(terms.offsets)
-    factors = [_grouping_factor(matrices, grouping) for grouping in terms.groupings]
+    factors = [_grouping_factor(matrices, grouping, spared.get(grouping.name)) for grouping in terms.groupings]
     if len({factor.name for factor in factors}) < len(factors):
         raise ValueError("a grouping column is named like an interaction of others; rename it in the data")
     if unused := [name for name in contrast_of if name not in matrices.contrasts_used]:
@@ -240,9 +245,29 @@ def _response(frame: Frame, node: Node, allow_labels: bool) -> tuple[np.ndarray,
         return y[:, 0] if y.shape[1:] == (1,) else y, (False, True) if allow_labels and is_logical else None
 
 
-def _grouping_factor(matrices: Matrices, grouping: Grouping) -> GroupingFactor:
-    parts = [matrices.frame.labels(variable) for variable in grouping.variables]
+def _spared(terms: ModelTerms, used: dict[str, Column], optional: Collection[str]) -> dict[str, np.ndarray]:
+    """The columns that may be missing, and where they are. They serve only as a whole grouping factor."""
+    alone = [g for g in terms.groupings if len(g.variables) == 1 and isinstance(g.variables[0], Name)]
+    others = [terms.response, *terms.predictors(slopes=True)]
+    others += [variable for g in terms.groupings if g not in alone for variable in g.variables]
+    needed = {name for variable in others for name in names_in(variable)}
+    gaps = {g.name: gap for g in alone if g.name in used.keys() - needed and (gap := used[g.name].missing) is not None}
+    return {name: gap for name, gap in gaps.items() if any(np.array_equal(gap, gaps[o]) for o in optional if o in gaps)}
+
+
+def _grouping_factor(matrices: Matrices, grouping: Grouping, missing: np.ndarray | None) -> GroupingFactor:
+    frame = matrices.frame
+    if missing is not None:
+        # Rows without a level borrow that of the first row with one.
+        rows = np.arange(len(missing)) if frame.rows is None else frame.rows
+        if (missing := missing[rows]).all():
+            raise ValueError(f"{grouping.name} is missing in every row that is otherwise complete; remove its term")
+        rows = np.where(missing, rows[missing.argmin()], rows)
+        frame = Frame(frame.table, rows, frame.columns, frame.memos, frame.functions)
+    parts = [frame.labels(variable) for variable in grouping.variables]
     codes, combinations = (parts[0].codes, None) if len(parts) == 1 else combine(parts)
     n_levels = len(parts[0].levels if combinations is None else combinations)
     Z, columns, blocks = matrices.random(grouping)
+    if missing is not None:
+        Z = Z * ~missing[:, None]
     return GroupingFactor(grouping.name, codes, n_levels, Z, columns, blocks, [p.levels for p in parts], combinations)

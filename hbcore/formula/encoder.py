@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 
 from .evaluate import Frame, about
-from .factor import match_levels, match_rows
+from .factor import combination_labels, combine, match_levels, match_rows
 from .matrix import Matrices
 from .syntax import Node, label, names_in
 from .table import Table, complete_rows
 from .terms import Grouping, model_terms
 from .values import Memo
+
+Locator = Callable[[np.ndarray], np.ndarray]
 
 
 @dataclass(eq=False)
@@ -46,12 +48,18 @@ class Encoder:
     groups: list[Memo]  # by grouping factor: each variable's "levels", and their "combinations" or None
     functions: dict[str, Callable]  # those of the caller's functions that the formula uses
 
-    def encode(self, data: Any, *, groups: bool = True) -> Encoded:
-        """Encode a table that needs no response, and with `groups=False` nothing that only random terms use."""
+    def encode(self, data: Any, *, groups: bool = True, locators: Mapping[str, Locator] | None = None) -> Encoded:
+        """Encode a table that needs no response, and with `groups=False` nothing that only random terms use.
+
+        A factor named in `locators` gets its codes from that function of its levels, not from the training rows.
+        """
         table, terms = Table(data), model_terms(self.formula, self.dot)
         rows = self._complete_rows(table, terms.predictors(slopes=groups))
         groupings = terms.groupings if groups else []
-        codes = [self._codes(table, grouping, learnt) for grouping, learnt in zip(groupings, self.groups, strict=False)]
+        codes = [
+            self._codes(table, grouping, learnt, (locators or {}).get(grouping.name))
+            for grouping, learnt in zip(groupings, self.groups, strict=False)
+        ]
         matrices = Matrices(self._frame(table, rows), self.codings, {})
         factors = [
             EncodedFactor(grouping.name, own if rows is None else own[rows], matrices.random(grouping)[0])
@@ -59,6 +67,14 @@ class Encoder:
         ]
         X, offset = matrices.fixed(terms.fixed)[0], matrices.offset(terms.offsets)
         return Encoded(X, offset, factors, rows, len(table), table.index)
+
+    def random_columns(self, data: Any) -> tuple[Any, dict[str, np.ndarray]]:
+        """The labels of a table's complete rows, and each grouping factor's Z. No other column is needed."""
+        table, groupings = Table(data), model_terms(self.formula, self.dot).groupings
+        rows = self._complete_rows(table, (v for g in groupings for term in g.terms for v in term.effects.variables()))
+        matrices = Matrices(self._frame(table, rows), self.codings, {})
+        index = np.arange(len(table)) if table.index is None else table.index
+        return index if rows is None else index[rows], {g.name: matrices.random(g)[0] for g in groupings}
 
     def to_dict(self) -> dict[str, Any]:
         """Everything but `functions`, in types that JSON holds exactly."""
@@ -75,15 +91,20 @@ class Encoder:
         used = {name for variable in variables for name in names_in(variable)}
         return complete_rows(table[name] for name in self.columns if name in used)
 
-    def _codes(self, table: Table, grouping: Grouping, learnt: Memo) -> np.ndarray:
+    def _codes(self, table: Table, grouping: Grouping, learnt: Memo, locate: Locator | None) -> np.ndarray:
         rows = self._complete_rows(table, grouping.variables)
-        frame, parts = self._frame(table, rows), []
-        for variable, levels in zip(grouping.variables, learnt["levels"], strict=True):
-            factor = frame.labels(variable)
-            with about(label(variable)):
-                parts.append(match_levels(levels, factor.levels).take(factor.codes))
+        factors, parts = list(map(self._frame(table, rows).labels, grouping.variables)), []
+        if locate is None:
+            for variable, factor, levels in zip(grouping.variables, factors, learnt["levels"], strict=True):
+                with about(label(variable)):
+                    parts.append(match_levels(levels, factor.levels).take(factor.codes))
+            found = parts[0] if len(parts) == 1 else match_rows(learnt["combinations"], np.column_stack(parts))
+        elif len(factors) == 1:
+            found = locate(factors[0].levels).take(factors[0].codes)
+        else:
+            own, combinations = combine(factors)
+            found = locate(combination_labels([factor.levels for factor in factors], combinations)).take(own)
         codes = np.full(len(table), -1, np.int32)
-        found = parts[0] if len(parts) == 1 else match_rows(learnt["combinations"], np.column_stack(parts))
         codes[slice(None) if rows is None else rows] = found
         return codes
 

@@ -1,10 +1,12 @@
 """Models of binary and count outcomes: Laplace and quadrature estimates, and the exact sampler."""
 
 import math
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+from scipy.linalg import cho_solve
 
 from hbcore._checks import as_choice, listing
 from hbcore._native.discrete_sampler import DiscreteSampler
@@ -12,13 +14,16 @@ from hbcore._native.laplace import Laplace
 from hbcore._native.mixed_sampler import Setup
 from hbcore._native.quadrature import Quadrature
 from hbcore._native.rng import Stream
+from hbcore._native.terms import MixedObjective
 from hbcore._runtime import single_blas_thread, warn
 from hbcore.distributions import HalfCauchy
 from hbcore.mixed.engine import Engine
-from hbcore.mixed.estimate import Estimate
+from hbcore.mixed.estimate import CONVERGED_GAIN, Estimate
 from hbcore.mixed.families import Counts, Family
+from hbcore.mixed.given import Given
 from hbcore.mixed.priors import Scalar, Units
 from hbcore.mixed.regression import Regression
+from hbcore.mixed.related import RelatedFactor
 from hbcore.mixed.standard import StandardForm
 
 _FIXED_SCALE = 2.5  # of the default prior, on the scale of the link
@@ -58,7 +63,15 @@ class DiscreteEngine(Engine):
 
     def estimate(self, method: str | None, quadrature: int) -> Estimate:
         as_choice(f"the method of a {self.family.name} model", method or "ml", ["ml", "laplace"])
+        if quadrature > 1 and any(isinstance(group.factor, RelatedFactor) for group in self.form.groups):
+            raise ValueError("quadrature needs independent levels; with relations, leave it out or use sample()")
         return DiscreteEstimate(self, quadrature)
+
+    def estimate_given(self, method: str | None, stated: Mapping[str, Any]) -> Estimate:
+        as_choice(f"the method of a {self.family.name} model", method or "ml", ["ml", "laplace"])
+        return DiscreteEstimate(
+            self, 1, Given(self.form, stated, "dispersion" if self.outcomes.has_dispersion else None)
+        )
 
     def units(self) -> Units:
         centre = self.counts.overall_predictor() if self.form.constant is not None else 0.0
@@ -76,8 +89,8 @@ class DiscreteEngine(Engine):
 class DiscreteEstimate(Estimate):
     engine: DiscreteEngine
 
-    def __init__(self, engine: DiscreteEngine, n_nodes: int) -> None:
-        form, self._n_nodes = engine.form, n_nodes
+    def __init__(self, engine: DiscreteEngine, n_nodes: int, given: Given | None = None) -> None:
+        form, self._n_nodes, self.given = engine.form, n_nodes, given
         self.method = "laplace" if n_nodes == 1 else "quadrature"
         approximation = "Laplace" if n_nodes == 1 else f"adaptive quadrature, {n_nodes} nodes"
         self.method_in_words = "maximum likelihood" + f" ({approximation})" * bool(form.groups)
@@ -93,8 +106,26 @@ class DiscreteEstimate(Estimate):
         arguments = form.layout, gram, form.blocks, form.rows, engine.outcomes, start
         return Laplace(*arguments) if self._n_nodes == 1 else Quadrature(self._n_nodes, *arguments)
 
+    def settle(self, objective: MixedObjective) -> tuple[np.ndarray, float, float]:
+        """Newton's steps in the fixed effects alone, each halved until it gains."""
+        assert self.given is not None
+        held = np.r_[self.given.point(1.0), [self.given.scalar] * self.engine.outcomes.has_dispersion]
+        point, gain = np.r_[held, self.engine.regression.coefficients], 0.0
+        for _ in range(100 if self.form.p else 0):
+            value, gradient = objective.evaluate(point)
+            if not math.isfinite(value):
+                break
+            root = np.tril(objective.state()[1])
+            step = np.r_[np.zeros(len(held)), cho_solve((root, True), gradient[len(held) :])]
+            if (gain := step @ gradient / 2) < 1e-6 * CONVERGED_GAIN:
+                break
+            while step @ gradient > CONVERGED_GAIN and not objective.settle(point + step) > value:
+                step /= 2
+            point += step
+        return point, objective.settle(point), gain
+
     def refit(self, y: np.ndarray) -> Estimate:
-        return DiscreteEstimate(DiscreteEngine(self.form, self.engine.family, y), self._n_nodes)
+        return DiscreteEstimate(DiscreteEngine(self.form, self.engine.family, y), self._n_nodes, self.given)
 
     @property
     def _first_fixed(self) -> int:
@@ -122,7 +153,8 @@ class DiscreteEstimate(Estimate):
         return {"dispersion": value if value * self.engine.regression.weights.sum() > 1e-7 else 0.0}
 
     def other_steps(self) -> dict[int, float]:
-        steps = {self._first_fixed - 1: dispersion} if (dispersion := self.extras.get("dispersion")) else {}
+        dispersion = 0 if self.given else self.extras.get("dispersion")
+        steps = {self._first_fixed - 1: dispersion} if dispersion else {}
         if self.form.p <= _MOST_PROBED:
             steps |= {self._first_fixed + a: 1.0 for a in range(self.form.p)}
         return steps

@@ -42,6 +42,10 @@ class Engine(ABC):
     @abstractmethod
     def estimate(self, method: str | None, quadrature: int) -> Estimate: ...
 
+    def estimate_given(self, method: str | None, stated: Mapping[str, Any]) -> Estimate:
+        """The effects at stated variance components."""
+        raise ValueError(f"given is not available for a {self.title}")
+
     @abstractmethod
     def units(self) -> Units:
         """What default priors scale with."""

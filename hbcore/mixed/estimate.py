@@ -8,7 +8,10 @@ from typing import TYPE_CHECKING, TypeVar
 import numpy as np
 from scipy.linalg import lapack
 
+from hbcore._native.gram import Gram
 from hbcore._native.terms import MixedObjective
+from hbcore._runtime import run_interruptibly
+from hbcore.mixed import loadings
 from hbcore.mixed.effort import run_job
 from hbcore.mixed.information import Information
 from hbcore.mixed.restarts import maximise
@@ -16,6 +19,7 @@ from hbcore.mixed.standard import Group
 
 if TYPE_CHECKING:
     from hbcore.mixed.engine import Engine
+    from hbcore.mixed.given import Given
     from hbcore.mixed.weights import Weights
 
 T = TypeVar("T")
@@ -33,6 +37,7 @@ class Estimate(ABC):
     method: str  # as `fit` names it
     method_in_words: str
     loglik: float
+    given: "Given | None" = None  # the variances, if they are stated and not estimated
     variance = 1.0  # the user's units of a standard variance of one
     scale = 1.0  # the same for effects
     profiled = False  # whether `variance` is estimated, though it is no part of `point`
@@ -43,7 +48,7 @@ class Estimate(ABC):
         objective = self.objective()
         tolerance = _GAIN_IF_CHEAP if cost < _CHEAP else _GAIN_IF_DEAR
         self.point, self.loglik, self.gain = self.run(
-            objective, lambda: maximise(self.form, objective, tolerance, cost)
+            objective, lambda: self.settle(objective) if self.given else maximise(self.form, objective, tolerance, cost)
         )
         self.n_evaluations, self.ranks = objective.n_evaluations, objective.ranks()
         self._effects, self.fixed_root, self.roots = objective.state()
@@ -52,6 +57,12 @@ class Estimate(ABC):
     @abstractmethod
     def objective(self) -> MixedObjective:
         """A new workspace: an estimate keeps no factor, and any thread can use it."""
+
+    def settle(self, objective: MixedObjective) -> tuple[np.ndarray, float, float]:
+        """As `maximise`, at the given variances."""
+        assert self.given is not None
+        point = self.given.point(self.scale)
+        return point, objective.settle(point), 0.0
 
     @abstractmethod
     def refit(self, y: np.ndarray) -> "Estimate":
@@ -89,7 +100,7 @@ class Estimate(ABC):
     @property
     def n_parameters(self) -> int:
         n_covariances = sum(k * (k + 1) // 2 for group in self.form.groups for k in group.factor.blocks)
-        return self.form.p + n_covariances + self.engine.has_sigma + len(self.extras)
+        return self.form.p + (0 if self.given else n_covariances + self.engine.has_sigma + len(self.extras))
 
     @property
     def singular(self) -> bool:
@@ -129,6 +140,8 @@ class Estimate(ABC):
 
     def effects(self, group: Group) -> np.ndarray:
         standard = self._effects[group.equations].reshape(group.factor.n_levels, -1)
+        if group.loadings is not None:
+            standard = group.loadings @ standard
         return self.scale * standard @ group.to_user.T
 
     def root(self, group: Group) -> np.ndarray:
@@ -140,14 +153,18 @@ class Estimate(ABC):
         return Information(self)
 
     @cached_property
-    def _error_blocks(self) -> list[np.ndarray]:
+    def _errors(self) -> tuple[list[np.ndarray], Gram | None]:
         objective = self.objective()
-        return self.run(objective, lambda: objective.error_blocks(self.point))
+        whole = self.form.gram.copy() if any(group.loadings is not None for group in self.form.groups) else None
+        return self.run(objective, lambda: objective.error_blocks(self.point, whole)), whole
 
     def error_variances(self, group: Group) -> np.ndarray:
         """Var(BLUP - u) for each effect, the uncertainty of the fixed effects included."""
-        root = self.root(group)
-        return (root @ self._error_blocks[group.index] * root).sum(axis=2)
+        (blocks, whole), f, root = self._errors, group.index, self.root(group)
+        if group.loadings is not None and whole is not None:
+            arguments = self.form.gram, f, whole, group.loadings, group.to_user, self.roots[f][0, 0] ** 2
+            return self.variance * run_interruptibly(lambda: loadings.error_variances(*arguments))
+        return (root @ blocks[f] * root).sum(axis=2)
 
     def fixed_covariance(self, fixed_root: np.ndarray) -> np.ndarray:
         """The covariance of the estimate of beta at known variances, over `variance`."""

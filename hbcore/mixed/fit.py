@@ -12,6 +12,7 @@ from hbcore._checks import as_choice
 from hbcore._report import Report, Reportable
 from hbcore._runtime import ConvergenceWarning, warn
 from hbcore.mixed import prediction, summaries
+from hbcore.mixed.breeding import BreedingResults, OfVariances
 from hbcore.mixed.estimate import Estimate
 from hbcore.mixed.information import Variances
 from hbcore.mixed.standard import Group
@@ -27,11 +28,12 @@ def _pandas() -> Any:
     return pandas
 
 
-class MixedFit(Weighted, Reportable):
+class MixedFit(Weighted, Reportable, BreedingResults):
     """Point estimates of a mixed model. Tables are built, and error variances computed, on first use."""
 
     def __init__(self, estimate: Estimate) -> None:
         self._estimate, self._form, self._weights = estimate, estimate.form, estimate.weights
+        self._engine = estimate.engine
         if fault := estimate.fault():
             warn(f"The fit did not converge: {fault}.", ConvergenceWarning)
 
@@ -170,7 +172,7 @@ class MixedFit(Weighted, Reportable):
         as_choice("df", df, ["satterthwaite"])
         variances = self._estimate.beta_covariance.diagonal()
         freedom = np.full(len(variances), np.inf)
-        if self._estimate.engine.has_sigma:
+        if self._estimate.engine.has_sigma and not self._estimate.given:
             freedom = 2 / self._estimate.information.variance_of(lambda at: at.beta.diagonal() / variances)
         t = self._estimate.beta / np.sqrt(variances)
         columns = {"estimate": self.fixed, "se": self.se, "df": freedom, "t": t, "p": 2 * stdtr(freedom, -np.abs(t))}
@@ -183,7 +185,8 @@ class MixedFit(Weighted, Reportable):
         with `groups=False`.
         """
         rows = prediction.encode(self._form, data, groups)
-        effects = [self._estimate.effects(group) for group in self._form.groups]
+        by_name = {group.factor.name: self._estimate.effects(group) for group in self._form.groups}
+        effects = [by_name[factor.name] for factor in rows.factors]
         eta = prediction.linear_predictor(rows, self._estimate.beta, effects)
         return prediction.align(rows, self._estimate.engine.family.mean(eta))
 
@@ -197,6 +200,21 @@ class MixedFit(Weighted, Reportable):
             raise ValueError(f"y must hold one value for each of {design.n_input:,} rows, not shape {values.shape}")
         values = (values if len(values) == len(design.y) else values[design.rows]).astype(float, copy=False)
         return MixedFit(self._estimate.refit(values))
+
+    def _tabulate(self, function: OfVariances, labels: Any) -> "pd.DataFrame":
+        def values(variances: Variances) -> np.ndarray:
+            return function(variances.groups, variances.residuals.diagonal(axis1=1, axis2=2))
+
+        information = self._estimate.information
+        estimates, errors = values(information.estimates), np.sqrt(information.variance_of(values))
+        errors[errors <= 1e-9 * np.abs(estimates)] = np.nan  # on the boundary, or given
+        return _pandas().DataFrame({"estimate": estimates, "se": errors}, labels)
+
+    def _predicted(self, group: Group) -> np.ndarray:
+        return self._estimate.effects(group)
+
+    def _errors(self, group: Group) -> tuple[np.ndarray, np.ndarray]:
+        return self._estimate.error_variances(group), np.square(self._estimate.root(group)).sum(axis=1)
 
     def summary(self) -> Report:
         """What `print(fit)` shows."""

@@ -1,7 +1,9 @@
 """Models with normal errors: REML and ML estimates, and the collapsed Gibbs sampler."""
 
 import math
+from collections.abc import Mapping
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +19,7 @@ from hbcore.distributions import HalfStudentT
 from hbcore.mixed.engine import Engine
 from hbcore.mixed.estimate import Estimate
 from hbcore.mixed.families import Family
+from hbcore.mixed.given import Given
 from hbcore.mixed.priors import SD_DF, SD_SCALE, Scalar, Units
 from hbcore.mixed.standard import StandardForm
 
@@ -44,11 +47,16 @@ class GaussianEngine(Engine):
         return [] if self.has_sigma else ["Residual standard deviations are known."]
 
     def estimate(self, method: str | None, quadrature: int) -> Estimate:
+        return self._estimate(is_restricted(method, quadrature), None)
+
+    def estimate_given(self, method: str | None, stated: Mapping[str, Any]) -> Estimate:
+        return self._estimate(is_restricted(method, 1), Given(self.form, stated, "sigma" if self.has_sigma else None))
+
+    def _estimate(self, restricted: bool, given: Given | None) -> Estimate:
         from hbcore.mixed.iterative import IterativeEstimate
 
-        restricted = is_restricted(method, quadrature)
         kind = IterativeEstimate if isinstance(self.form.layout, IterativeLayout) else GaussianEstimate
-        return kind(self, restricted)
+        return kind(self, restricted, given)
 
     def deviations(self) -> tuple[float, float, float]:
         """The centre of the response, its variance about that, and the matching sd of a row of weight one."""
@@ -79,11 +87,17 @@ class GaussianEstimate(Estimate):
 
     engine: GaussianEngine
 
-    def __init__(self, engine: GaussianEngine, restricted: bool) -> None:
+    def __init__(self, engine: GaussianEngine, restricted: bool, given: Given | None = None) -> None:
         form, self.scale, self.restricted = engine.form, engine.response.scale, restricted
-        self.profiled = engine.has_sigma
+        self.profiled = engine.has_sigma and not given
+        if given:
+            self.given, self.scale = given, given.scalar / math.sqrt(form.mean_weight)
         self.method, self.method_in_words = ("reml", "REML") if restricted else ("ml", "maximum likelihood")
         super().__init__(engine, form.layout.cost)
+        if given and not math.isfinite(self.loglik):
+            raise ValueError(
+                "the equations are singular at the given variances; is sigma far too small beside the rest?"
+            )
         if not math.isfinite(self.loglik):
             raise ValueError(
                 f"the random effects reproduce {form.design.response_name} exactly, so the residual variance is zero "
@@ -94,13 +108,18 @@ class GaussianEstimate(Estimate):
             self.loglik += form.log_fixed_scale
 
     def objective(self) -> Likelihood:
+        return Likelihood(*self._arguments())
+
+    def _arguments(self) -> tuple[Any, ...]:
+        """Of a `Likelihood`. Given variances set the units, so that sigma is one."""
         form, response = self.form, self.engine.response
-        return Likelihood(
-            form.layout, form.blocks, response.right_side, response.total_squares, self.restricted, form.known_scale
-        )
+        side, squares = response.right_side, response.total_squares
+        if self.given:
+            side, squares = side * (response.scale / self.scale), squares * (response.scale / self.scale) ** 2
+        return form.layout, form.blocks, side, squares, self.restricted, form.known_scale or bool(self.given)
 
     def refit(self, y: np.ndarray) -> Estimate:
-        return type(self)(GaussianEngine(self.form, y), self.restricted)
+        return type(self)(GaussianEngine(self.form, y), self.restricted, self.given)
 
     def variance_at(self, objective: MixedObjective) -> float:
         assert isinstance(objective, Likelihood)

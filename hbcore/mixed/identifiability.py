@@ -6,7 +6,7 @@ import numpy as np
 
 from hbcore._checks import listing
 from hbcore._runtime import warn
-from hbcore.mixed.related import RelatedFactor
+from hbcore.mixed.related import RelatedFactor, group_alike
 from hbcore.mixed.standard import Group, StandardForm
 
 
@@ -34,6 +34,31 @@ def check_groups(form: StandardForm, has_residual: bool) -> None:
             warn(f"{a.name} and {b.name} group the rows alike, so only the sum of their variances is identified")
 
 
+def check_related(form: StandardForm, has_residual: bool) -> None:
+    """A relation tells its factor from an independent one only if some of the ids with rows are related."""
+    for factor in form.design.factors:
+        if not isinstance(factor, RelatedFactor) or len(factor.roles) > 1:
+            continue
+        counts = factor.records(factor.roles[0])
+        if len(recorded := np.flatnonzero(counts)) == 1:
+            raise ValueError(f"{factor.name} has rows for only one id, so its variance cannot be identified")
+        lone = has_residual and counts.max() == 1 and factor.columns == ["Intercept"] and form.weights is None
+        twins = [
+            other.name
+            for other in form.design.factors
+            if not isinstance(other, RelatedFactor)
+            and set(other.columns) & set(factor.columns)
+            and group_alike(other.codes, factor.codes)
+        ]
+        if (lone or twins) and factor.structure.are_independent(recorded):
+            if lone:
+                raise ValueError(
+                    f"each id of {factor.name} has one row, and no two of them are related, so its variance cannot be "
+                    "identified apart from the residual variance; check the relation, or state the variances as given="
+                )
+            warn(f"No two ids of {factor.name} with rows are related, so only its sum with {twins[0]} is identified")
+
+
 def _mimics_residuals(form: StandardForm, group: Group) -> bool:
     """Whether some G gives Z G Z' = I in every level. The least |Z G Z' - I|^2 is n - t' inv(H) t."""
     if form.n > group.factor.n_levels * len(group.factor.columns):
@@ -55,11 +80,12 @@ def check_against_fixed(form: StandardForm) -> None:
     if form.p >= form.n:
         raise ValueError(f"{form.p:,} fixed effects leave nothing of {form.n:,} rows to estimate a variance from")
     for group in form.groups:
-        if group.factor.n_levels > form.p:
+        if group.factor.n_levels > form.p and not isinstance(group.factor, RelatedFactor):
             continue
         # X'WX = n I, so the part of Z'WZ that X explains is (Z'WX)(X'WZ) / n.
         cross = form.gram.part(group.index, len(form.groups))
-        unexplained = np.eye(cross.shape[1]) - np.einsum("lap,lbp->ab", cross, cross) / form.n**2
+        total = form.gram.part(group.index, group.index).sum(axis=0)
+        unexplained = (total - np.einsum("lap,lbp->ab", cross, cross) / form.n) / total.diagonal().max()
         for term in group.terms:
             if np.linalg.eigvalsh(unexplained[term, term])[0] < 1e-10:
                 raise ValueError(

@@ -34,7 +34,7 @@ class Information:
         self._terms = [(group.index, term) for group in estimate.form.by_size for term in group.terms]
         self._other_roots = estimate.other_roots()
         parts = [estimate.roots[index][term, term] for index, term in self._terms]
-        ranked = [*zip(parts, estimate.ranks, strict=True), *self._other_roots]
+        ranked = [] if estimate.given else [*zip(parts, estimate.ranks, strict=True), *self._other_roots]
         self._moves = [(place, move) for place, (root, rank) in enumerate(ranked) for move in _moves(root, rank)]
         objective, count = estimate.objective(), len(self._moves) + len(self._others)
         ends = estimate.run(

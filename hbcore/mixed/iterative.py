@@ -11,6 +11,7 @@ from hbcore._native.conjugate import N_LANES
 from hbcore._native.iterative import TOLERANCE, IterativeLayout
 from hbcore._native.iterative_models import ProbedLikelihood
 from hbcore.mixed.gaussian import GaussianEngine, GaussianEstimate
+from hbcore.mixed.given import Given
 from hbcore.mixed.probes import STALLED, sample_variances
 from hbcore.mixed.standard import Group, StandardForm
 
@@ -37,11 +38,8 @@ def _batches(count: float) -> int:
 class AdaptiveLikelihood(ProbedLikelihood):
     """Adds probes until the maximum is accurate, and writes what it did to `probing`."""
 
-    def __init__(self, engine: GaussianEngine, restricted: bool, probing: Probing) -> None:
-        form, response = engine.form, engine.response
-        super().__init__(
-            form.layout, form.blocks, response.right_side, response.total_squares, restricted, form.known_scale
-        )
+    def __init__(self, form: StandardForm, arguments: tuple, probing: Probing) -> None:
+        super().__init__(*arguments)
         self._form, self._probing = form, probing
         self.iterative.use_probes(probing.count, TOLERANCE if probing.done else _SEARCH_TOLERANCE)
 
@@ -59,6 +57,12 @@ class AdaptiveLikelihood(ProbedLikelihood):
             probing.count = _batches(1.5 * probing.count * (probing.variances / _ACCURACY) ** 2)
             self.iterative.use_probes(probing.count, _SEARCH_TOLERANCE)
         return start, value + self.refine(), gain
+
+    def settle(self, point: np.ndarray) -> float:
+        value = super().settle(point)
+        if self.iterative.system.stalled:
+            raise ValueError(STALLED)
+        return value + self.refine() if math.isfinite(value) else value
 
     def refine(self) -> float:
         """What more probes add to the latest value."""
@@ -89,15 +93,15 @@ def _error_of_maximum(form: StandardForm, likelihood: ProbedLikelihood) -> float
 class IterativeEstimate(GaussianEstimate):
     solver = "iterative"
 
-    def __init__(self, engine: GaussianEngine, restricted: bool) -> None:
+    def __init__(self, engine: GaussianEngine, restricted: bool, given: Given | None = None) -> None:
         layout = engine.form.layout
         assert isinstance(layout, IterativeLayout)
         self._probing = Probing(_batches(_WORK / (layout.lower.nnz * sum(engine.form.widths))))
-        super().__init__(engine, restricted)
+        super().__init__(engine, restricted, given)
         self._probing.done = True
 
     def objective(self) -> AdaptiveLikelihood:
-        return AdaptiveLikelihood(self.engine, self.restricted, self._probing)
+        return AdaptiveLikelihood(self.form, self._arguments(), self._probing)
 
     @property
     def numerical_error(self) -> dict[str, float]:

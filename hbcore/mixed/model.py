@@ -16,11 +16,11 @@ from hbcore.mixed.engine import Engine
 from hbcore.mixed.families import Family
 from hbcore.mixed.fit import MixedFit
 from hbcore.mixed.gaussian import GaussianEngine
-from hbcore.mixed.identifiability import check_against_fixed, check_groups
+from hbcore.mixed.identifiability import check_against_fixed, check_groups, check_related
 from hbcore.mixed.posterior import MixedPosterior
 from hbcore.mixed.priors import Priors
 from hbcore.mixed.records import residual_columns
-from hbcore.mixed.related import relate
+from hbcore.mixed.related import Relations, optional_columns, relate
 from hbcore.mixed.sampling import sample
 from hbcore.mixed.shrinkage import has_mixture
 from hbcore.mixed.standard import StandardForm
@@ -43,6 +43,9 @@ class MixedModel(Reportable):
 
     A Gaussian response may be several traits, `cbind(milk, fat)`. `variance_by` gives each of a column's labels a
     residual variance of its own, and `ar1=(time, subject)` makes a subject's residuals an autoregression in time.
+
+    `relations` ties a grouping factor to a pedigree or a relationship matrix by id, as in {"animal": pedigree}. The
+    key ("animal", "dam") also correlates the effects of those columns.
     """
 
     def __init__(
@@ -54,7 +57,7 @@ class MixedModel(Reportable):
         link: str | None = None,
         weights: Any = None,
         known_se: Any = None,
-        relations: Mapping[str, Any] | None = None,
+        relations: Relations | None = None,
         effects: Mapping[str, str] | None = None,
         variance_by: Any = None,
         ar1: Any = None,
@@ -77,6 +80,7 @@ class MixedModel(Reportable):
         build = partial(
             build_design, formula, data, contrasts=contrasts, functions=functions, row_labels=labels, **response
         )
+        build = partial(build, optional=optional_columns(data, relations))
         design = build(row_values={"weights": weights, "known_se": known_se})
         if weights is not None and not (used := design.row_values["weights"]).all():
             if not used.any():
@@ -88,8 +92,9 @@ class MixedModel(Reportable):
         n, p = design.X.shape
         with single_blas_thread() if 5000 < n * (p * p + 1) < _THREADED_WORK else nullcontext():
             titles = {key: name for key, name in labels.items() if isinstance(name, str)}
+            steady = chosen.name == "gaussian" and not (labels or effects) and design.y.ndim == 1
             plain = partial(_engine, family=chosen, titles=titles, effects=effects)
-            self._engine = _with_priors(relate(design, relations), priors, plain)
+            self._engine = _with_priors(relate(design, relations, constant_weights=steady), priors, plain)
             self._form = self._engine.form
             if priors is not None:
                 self._priors = self._engine.priors(priors)
@@ -110,16 +115,26 @@ class MixedModel(Reportable):
         """Each prior in words, defaults included."""
         return dict(self._priors.descriptions)
 
-    def fit(self, method: str | None = None, *, quadrature: int = 1) -> MixedFit:
+    def fit(
+        self, method: str | None = None, *, quadrature: int = 1, given: Mapping[str, Any] | None = None
+    ) -> MixedFit:
         """Maximise the likelihood: for a Gaussian model the restricted one ("reml", the default) or the full ("ml").
 
         Binary and count models use Laplace's approximation, or, if their only random term is one column, adaptive
         Gauss-Hermite quadrature with more nodes than one. Models with heavy-tailed laws use EM.
+
+        `given` states every variance component under the posterior's names, for BLUP with no estimation.
         """
         quadrature = as_integer("quadrature", quadrature, minimum=1, maximum=100)
         engine = self._engine.for_fit()
+        method = method if method is None else str(method).lower()
+        if given is not None:
+            if quadrature != 1:
+                raise ValueError("quadrature serves to estimate a variance, so it cannot go with given")
+            return MixedFit(engine.estimate_given(method, given))
         check_against_fixed(engine.form)
-        return MixedFit(engine.estimate(method if method is None else str(method).lower(), quadrature))
+        check_related(engine.form, engine.has_sigma)
+        return MixedFit(engine.estimate(method, quadrature))
 
     def sample(
         self,

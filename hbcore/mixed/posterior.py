@@ -8,19 +8,26 @@ import numpy as np
 from hbcore._checks import RngLike, as_generator
 from hbcore._report import Report
 from hbcore._runtime import require_memory
-from hbcore.mcmc import Posterior, Run
+from hbcore.mcmc import Posterior, Run, Variable
 from hbcore.mixed import prediction
+from hbcore.mixed.breeding import BreedingResults, OfVariances
 from hbcore.mixed.engine import Engine
+from hbcore.mixed.loadings import expand_draws
+from hbcore.mixed.standard import Group
 from hbcore.mixed.summaries import describe_data
 from hbcore.mixed.weights import Weighted, Weights
 
 _BATCH_VALUES = 2**18
 
 
-class MixedPosterior(Weighted, Posterior):
+class MixedPosterior(Weighted, Posterior, BreedingResults):
     """Holds `beta`, `sigma` or `dispersion`, and for each factor `sd_<group>`, `corr_<group>` and `u_<group>`."""
 
     def __init__(self, run: Run, engine: Engine, priors: dict[str, str], weights: Weights | None = None) -> None:
+        for group in engine.form.groups:
+            if group.loadings is not None:
+                factor = group.factor
+                run = expand_draws(run, f"u_{factor.name}", group.loadings, [factor.levels, factor.columns])
         super().__init__(run)
         self._engine, self._form, self._weights = engine, engine.form, weights or {}
         self.priors = dict(priors)
@@ -69,6 +76,23 @@ class MixedPosterior(Weighted, Posterior):
                 effects[place] = np.concatenate([effects[place], new @ root.swapaxes(-1, -2)], axis=2)
                 factor.codes = np.where(unseen, n_levels + unseen.cumsum() - 1, factor.codes)
         return prediction.align(rows, prediction.linear_predictor(rows, beta, effects))
+
+    def _covariance(self, name: str) -> np.ndarray:
+        sd = self[f"sd_{name}"]
+        return sd[..., None] * self[f"corr_{name}"] * sd[..., None, :]
+
+    def _tabulate(self, function: OfVariances, labels: Any) -> Any:
+        covariances = [self._covariance(group.factor.name) for group in self._form.by_size]
+        sigma = self["sigma"] if "sigma" in self else np.ones(self["beta"].shape[:2])
+        draws = function(covariances, sigma.reshape(*sigma.shape[:2], -1, len(self._form.trait_names or [None])) ** 2)
+        return Posterior(Run([Variable("ratio", draws.shape[2:])], {"ratio": draws})).summary().set_axis(labels)
+
+    def _predicted(self, group: Group) -> np.ndarray:
+        return self.mean(f"u_{group.factor.name}")
+
+    def _errors(self, group: Group) -> tuple[np.ndarray, np.ndarray]:
+        name = group.factor.name
+        return self.sd(f"u_{name}") ** 2, np.square(self[f"sd_{name}"]).mean(axis=(0, 1))
 
     def _header(self) -> Report:
         report = describe_data(self._engine, f"Posterior of a {self._engine.title}").heading("Priors")

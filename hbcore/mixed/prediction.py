@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from hbcore._checks import as_flag
 from hbcore.formula import Encoded, EncodedFactor
+from hbcore.mixed.related import RelatedFactor
 from hbcore.mixed.standard import StandardForm
 from hbcore.mixed.traits import TraitForm
 
@@ -20,13 +22,25 @@ class TraitRows(Encoded):
 
 
 def encode(form: StandardForm, data: Any, groups: bool) -> Encoded:
-    """The complete rows of `data`, or the training rows if it is None, on the columns that the model kept."""
+    """The complete rows of `data`, or the training rows if it is None, on the columns that the model kept.
+
+    A related factor appears once for each of its roles.
+    """
     design, groups = form.design, as_flag("groups", groups)
+    related = [factor for factor in design.factors if isinstance(factor, RelatedFactor) and groups]
+    roles = {role.name: (factor, role) for factor in related for role in factor.roles}
     if data is None:
-        factors = [EncodedFactor(f.name, f.codes, f.Z) for f in design.factors if groups]
+        factors = [EncodedFactor(f.name, f.codes, f.Z) for f in design.factors if groups and f.name not in roles]
+        factors += [EncodedFactor(f.name, role.codes, f.in_role(f.Z, role)) for f, role in roles.values()]
         rows = Encoded(design.X, design.offset, factors, design.rows, design.n_input, design.index)
     else:
-        rows = design.encoder.encode(data, groups=groups)
+        locators = {name: partial(factor.structure.locate, name=name) for name, (factor, _) in roles.items()}
+        rows = design.encoder.encode(data, groups=groups, locators=locators)
+        for encoded in rows.factors:
+            if encoded.name in roles and len(roles[encoded.name][0].roles) > 1:
+                (factor, role), own = roles[encoded.name], encoded.Z
+                encoded.name, encoded.Z = factor.name, np.zeros((len(own), len(factor.columns)))
+                encoded.Z[:, role.columns] = own
     if isinstance(form, TraitForm) and form.trait_names:
         return TraitRows(**vars(rows), form=form)
     if form.dropped:
@@ -34,10 +48,19 @@ def encode(form: StandardForm, data: Any, groups: bool) -> Encoded:
     return rows
 
 
+def random_columns(form: StandardForm, data: Any) -> tuple[Any, dict[str, np.ndarray]]:
+    """The index of a table that need hold only the covariates of the random terms, and each factor's Z for it."""
+    index, columns = form.design.encoder.random_columns(data)
+    for factor in form.design.factors:
+        if isinstance(factor, RelatedFactor):
+            columns[factor.name] = np.hstack([columns[role.name] for role in factor.roles])
+    return index, columns
+
+
 def linear_predictor(rows: Encoded, beta: np.ndarray, effects: Sequence[np.ndarray]) -> np.ndarray:
     """offset + X beta + Z u, over any leading axes. An unseen level adds nothing."""
     if isinstance(rows, TraitRows):
-        beta, effects = rows.form.split_by_trait(beta, effects)
+        beta, effects = rows.form.split_by_trait(beta, zip([f.name for f in rows.factors], effects, strict=False))
     total = beta @ rows.X.T
     if rows.offset is not None:
         total += rows.offset

@@ -42,6 +42,9 @@ class TailedEngine(Engine):
     def priors(self, stated: Mapping[str, Any] | None) -> TailPriors:
         return TailPriors(self.form, self.units(), stated, self.tails)
 
+    def estimate_given(self, method: str | None, stated: Mapping[str, Any]) -> Estimate:
+        raise ValueError("given cannot go with heavy-tailed errors or effects; leave one of them out")
+
     def own_gram(self) -> Gram:
         """One whose values can change, and the precisions of the factors that have a mixture."""
         mixed = {tail.group.index: np.ones(tail.n) for tail in self.tails if tail.group}

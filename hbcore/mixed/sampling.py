@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from hbcore._checks import as_real
 from hbcore._native.layout import Layout
 from hbcore._native.mixed_sampler import Setup
 from hbcore.mcmc import Variable, run_chains
@@ -29,6 +30,10 @@ def sample(engine: Engine, priors: Priors, **settings: Any) -> MixedPosterior:
     variables += [] if units.scalar is None else [Variable(units.scalar.name)]
     variables += engine.variables()
     variables += [variable for group in form.groups for variable in _group_variables(group)]
+    if loaded := [(group.factor, len(group.loadings)) for group in form.groups if group.loadings is not None]:
+        drawn = form.fixed_equations.start  # but the effects of the ids are what is kept
+        kept = drawn + sum((n_ids - factor.n_levels) * len(factor.columns) for factor, n_ids in loaded)
+        settings["latent_memory"] = as_real("latent_memory", settings["latent_memory"], above=0) * drawn / kept
     if engine.tails:
         from hbcore.mixed.robust import sample_with_tails
 

@@ -26,7 +26,8 @@ def n_entries(gram: Gram) -> int:
 
 def affordable(form: "StandardForm", members: Sequence[int], pool: bool, most_cost: float) -> Layout | None:
     """The direct layout of these factors, unless the form's solver turns it down for its cost or its size."""
-    if form.solver == "direct" or not members:
+    dense = any(group.loadings is not None for group in form.groups)  # iterating on a dense block saves nothing
+    if form.solver == "direct" or not members or dense:
         return lay_out(form.gram, members, pool)
     try:
         return None if form.solver == "iterative" else lay_out(form.gram, members, pool, most_cost)

@@ -11,9 +11,9 @@ import numpy as np
 from hbcore._checks import listing
 from hbcore._native.gram import Gram
 from hbcore._native.layout import Layout
-from hbcore._native.rows import Rows
 from hbcore._runtime import require_memory
 from hbcore.formula import Design, GroupingFactor
+from hbcore.mixed.mapping import Part, make_rows
 from hbcore.mixed.related import RelatedFactor
 from hbcore.mixed.solvers import choose_layout
 from hbcore.mixed.whitening import Whitened, whiten
@@ -30,6 +30,7 @@ class Group:
     equations: slice
     terms: list[slice]  # of its columns
     to_user: np.ndarray  # block-diagonal: a level's standard effects to those of the formula's columns
+    loadings: np.ndarray | None = None  # from the effects in the equations to those of a relation's ids
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,14 +80,16 @@ class StandardForm:
             terms = [slice(*ends) for ends in pairwise([0, *accumulate(factor.blocks)])]
             Z, to_user = self._whiten_terms(factor, terms)
             size = factor.n_levels * len(factor.columns)
-            self.by_size.append(Group(factor, index, slice(first, first + size), terms, to_user))
-            columns.append((factor.codes, factor.n_levels, Z))
+            related = isinstance(factor, RelatedFactor) and factor.parts(Z, self.weights)
+            parts, loadings = related or ([Part(factor.codes, Z)], None)
+            self.by_size.append(Group(factor, index, slice(first, first + size), terms, to_user, loadings))
+            columns.append((factor.n_levels, parts))
             first += size
         self.groups = sorted(self.by_size, key=lambda group: design.factors.index(group.factor))  # in formula order
         self.blocks = [group.factor.blocks for group in self.by_size]
         self.widths = [k for widths in self.blocks for k in widths]  # of all terms
         self.fixed_equations = slice(first, first + self.p)
-        self.rows = Rows(columns, self.fixed.columns)
+        self.rows = make_rows(columns, self.fixed.columns)
         self.gram = self._cross_products([_precision(group.factor) for group in self.by_size])
         self.gram.freeze()
 
@@ -100,6 +103,8 @@ class StandardForm:
         return self.rows.cross_products(self.weights, relations)
 
     def _whiten_terms(self, factor: GroupingFactor, terms: list[slice]) -> tuple[np.ndarray, np.ndarray]:
+        if isinstance(factor, RelatedFactor) and len(factor.roles) > 1:  # columns of different ids must not be mixed
+            terms = [role.columns for role in factor.roles]
         parts = [whiten(factor.Z[:, term], self.weights, starts_with_intercept(factor, term)) for term in terms]
         to_user = np.zeros((len(factor.columns),) * 2)
         for term, part in zip(terms, parts, strict=True):
@@ -124,7 +129,8 @@ class StandardForm:
         for group in self.by_size:
             factors = np.ones(len(group.factor.columns))
             if len(group.terms) > 1:
-                square = self.gram.part(group.index, group.index).sum(axis=0) / self.n
+                square = self.gram.part(group.index, group.index).sum(axis=0)
+                square /= np.sqrt(np.outer(square.diagonal(), square.diagonal()))
                 factors = np.linalg.inv(square + 1e-12 * np.eye(len(square))).diagonal()
             found += [float(factors[term].max()) for term in group.terms]
         return found
@@ -163,8 +169,8 @@ class StandardForm:
 
 
 def _place(factor: GroupingFactor) -> tuple[bool, int, str]:
-    """Only the first factor of a set is absorbed, and one with related levels cannot be."""
-    return isinstance(factor, RelatedFactor), -factor.n_levels * len(factor.columns), factor.name
+    """Only the first factor of a set is absorbed, and one with related levels cannot be unless it is rotated."""
+    return isinstance(factor, RelatedFactor) and not factor.rotated, -factor.n_levels * len(factor.columns), factor.name
 
 
 def _precision(factor: GroupingFactor) -> tuple[Any, float] | None:

@@ -13,11 +13,13 @@ from hbcore._native.mixed_sampler import Setup
 from hbcore._native.rng import Stream
 from hbcore._native.structured_reml import StructuredLikelihood
 from hbcore._native.structured_sampler import StructuredSampler
+from hbcore._native.terms import MixedObjective
 from hbcore.formula import Design
 from hbcore.mcmc import Variable
 from hbcore.mixed.engine import Engine
 from hbcore.mixed.estimate import Estimate
 from hbcore.mixed.gaussian import GaussianEngine, is_restricted
+from hbcore.mixed.given import Given
 from hbcore.mixed.identifiability import check_groups
 from hbcore.mixed.priors import Units
 from hbcore.mixed.records import GROUP, SUBJECT, TIME
@@ -75,6 +77,10 @@ class StructuredEngine(Engine):
                 break
         return estimate
 
+    def estimate_given(self, method: str | None, stated: Mapping[str, Any]) -> Estimate:
+        given = Given(self.form, stated, None, [*(variable.name for variable in self.variables()), "var_residual"])
+        return StructuredEstimate(self, is_restricted(method, 1), _FLOORS[-1], given)
+
     def units(self) -> Units:
         return Units(0.0, 1.0, 1.0, self.form.origin, 1.0, None)
 
@@ -111,14 +117,14 @@ class StructuredEstimate(Estimate):
     engine: StructuredEngine
     form: TraitForm
 
-    def __init__(self, engine: StructuredEngine, restricted: bool, floor: float) -> None:
+    def __init__(self, engine: StructuredEngine, restricted: bool, floor: float, given: Given | None = None) -> None:
         form, t = engine.form, len(engine.form.names)
         self.restricted, self._floor, self._lower = restricted, floor, np.tri(t, dtype=bool)
         self.method, self.method_in_words = ("reml", "REML") if restricted else ("ml", "maximum likelihood")
         first = sum(k * (k + 1) // 2 for k in form.widths)
         self._own = slice(first, first + form.records.n_groups * t * (t + 1) // 2)
         self._unseen = first + np.flatnonzero(form.records.together[:, self._lower] == 0)
-        self.point = _start(form)
+        self.given, self.point = given, _given_point(form, given, floor) if given else _start(form)
         super().__init__(engine, form.layout.cost + form.pieces.cost + 2 * (self._own.stop - first) * form.n)
         if not math.isfinite(self.loglik):
             raise ValueError("the likelihood could not be evaluated; check for traits that repeat one another")
@@ -128,6 +134,9 @@ class StructuredEstimate(Estimate):
         form = self.form
         model = form.layout, form.blocks, form.rows, form.pieces, form.records
         return StructuredLikelihood(*model, self.point, self._unseen, self._floor, self.restricted)
+
+    def settle(self, objective: MixedObjective) -> tuple[np.ndarray, float, float]:
+        return self.point, objective.settle(self.point), 0.0
 
     def refit(self, y: np.ndarray) -> Estimate:
         design = self.form.design
@@ -140,7 +149,8 @@ class StructuredEstimate(Estimate):
                 f"{design.response_name} is infinite, or is missing in a whole row or column that the model uses; "
                 "build a new MixedModel to leave rows out"
             )
-        return StructuredEngine(replace(design, y=y), self.engine.titles).estimate(self.method, 1)
+        engine = StructuredEngine(replace(design, y=y), self.engine.titles)
+        return engine.estimate_given(self.method, self.given.stated) if self.given else engine.estimate(self.method, 1)
 
     @cached_property
     def beta(self) -> np.ndarray:
@@ -177,7 +187,7 @@ class StructuredEstimate(Estimate):
 
     def other_steps(self) -> dict[int, float]:
         records = self.form.records
-        if not records.serial or self._decay_is_zero:
+        if self.given or not records.serial or self._decay_is_zero:
             return {}
         return {len(self.point) - 1: 1.0 if records.may_alternate else float(self.point[-1])}
 
@@ -202,7 +212,7 @@ class StructuredEstimate(Estimate):
 
     @property
     def n_parameters(self) -> int:
-        return self.form.p + len(self.point) - len(self._unseen)
+        return self.form.p + (0 if self.given else len(self.point) - len(self._unseen))
 
     @property
     def singular(self) -> bool:
@@ -212,6 +222,19 @@ class StructuredEstimate(Estimate):
         if self.held_up:
             return "a residual variance is zero, or some traits repeat one another, so the likelihood has no maximum"
         return super().fault()
+
+
+def _given_point(form: TraitForm, given: Given, floor: float) -> np.ndarray:
+    records, t, units = form.records, len(form.names), form.residual_units
+    residuals = given.residual(records.levels, form.names) / units / units[:, None] - floor * np.eye(t)
+    decay = []
+    if records.may_alternate:
+        decay = [math.atanh(given.number("phi", above=-1, below=1))]
+    elif records.serial:
+        if (phi := given.number("phi", below=1)) < 0:
+            raise ValueError("given['phi'] can be negative only if the times are whole steps apart")
+        decay = [(step := phi**records.least_gap) / (1 - step)]
+    return np.concatenate([given.point(1.0), residuals[:, np.tri(t, dtype=bool)].ravel(), decay])
 
 
 def _start(form: TraitForm) -> np.ndarray:

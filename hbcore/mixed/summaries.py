@@ -6,8 +6,10 @@ import numpy as np
 
 from hbcore._checks import listing
 from hbcore._report import Report, format_number
+from hbcore.formula import GroupingFactor
 from hbcore.mixed.engine import Engine
 from hbcore.mixed.estimate import Estimate
+from hbcore.mixed.related import RelatedFactor
 
 
 def describe_data(engine: Engine, title: str) -> Report:
@@ -17,13 +19,20 @@ def describe_data(engine: Engine, title: str) -> Report:
         reason = "missing values or no weight" if "weights" in design.row_values else "missing values"
         counts += f" ({design.n_dropped:,} dropped for {reason})"
     if design.factors:
-        counts += "; groups: " + ", ".join(f"{factor.name} {factor.n_levels:,}" for factor in design.factors)
+        counts += "; groups: " + ", ".join(map(_count_levels, design.factors))
     report = Report().heading(title).line(f"Formula: {' '.join(design.formula.split())}").line(counts)
     for note in engine.notes():
         report.line(note)
     if form.dropped:
         report.line(f"Dropped as collinear with earlier columns: {listing(form.dropped)}")
     return report
+
+
+def _count_levels(factor: GroupingFactor) -> str:
+    if not isinstance(factor, RelatedFactor):
+        return f"{factor.name} {factor.n_levels:,}"
+    counts = " and ".join(f"{role.name} {np.count_nonzero(factor.records(role)):,}" for role in factor.roles)
+    return f"{counts} (of {len(factor.structure):,} related ids)"
 
 
 def residual_names(engine: Engine) -> list[str]:
@@ -45,7 +54,8 @@ def _covariance_rows(
 
 def describe_fit(estimate: Estimate, aic: float, bic: float) -> Report:
     form = estimate.form
-    report = describe_data(estimate.engine, f"{estimate.engine.title.capitalize()} fit by {estimate.method_in_words}")
+    how = "at given variances" if estimate.given else f"fit by {estimate.method_in_words}"
+    report = describe_data(estimate.engine, f"{estimate.engine.title.capitalize()} {how}")
     if estimate.method == "reml":
         report.line(f"REML criterion: {-2 * estimate.loglik:.1f} (log-likelihood {estimate.loglik:.2f})")
     else:

@@ -4,7 +4,7 @@ A record stays one row, and every column of X and Z is repeated for each trait, 
 an ordinary unstructured one. Each trait is whitened and scaled on its own records, which frees the fit of its units.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -13,6 +13,7 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from hbcore._native.gram import Gram
+from hbcore._native.mapped_rows import MappedPieces, MappedRows
 from hbcore._native.pieces import Pieces
 from hbcore._runtime import require_memory
 from hbcore.formula import Design, GroupingFactor
@@ -129,12 +130,14 @@ class TraitForm(StandardForm):
             replace(group, factor=narrow, terms=terms, to_user=x / size) for x, size in zip(parts, sizes, strict=True)
         ]
 
-    def split_by_trait(self, beta: np.ndarray, effects: Sequence[np.ndarray]) -> tuple[np.ndarray, list[np.ndarray]]:
+    def split_by_trait(
+        self, beta: np.ndarray, effects: Iterable[tuple[str, np.ndarray]]
+    ) -> tuple[np.ndarray, list[np.ndarray]]:
         """Shaped (..., trait, column) and (..., trait, level, column). A dropped column has no effect."""
         whole = np.zeros((*beta.shape[:-1], len(self.fixed.kept)))
         whole[..., self.fixed.kept] = beta
-        effects = [u[..., places].swapaxes(-2, -3) for u, places in zip(effects, self.places.values(), strict=False)]
-        return whole.reshape(*beta.shape[:-1], len(self.names), -1), effects
+        split = [u[..., self.places[name]].swapaxes(-2, -3) for name, u in effects]
+        return whole.reshape(*beta.shape[:-1], len(self.names), -1), split
 
     def trait_of_column(self, name: str) -> np.ndarray:
         """For each column of a grouping factor."""
@@ -142,12 +145,19 @@ class TraitForm(StandardForm):
 
     def _cross_products(self, relations: list) -> Gram:
         factors = [group.factor for group in self.by_size]
+        mapped = isinstance(self.rows, MappedRows)
+        if mapped and self.records.serial:
+            raise ValueError(
+                "ar1 cannot go with correlated maternal effects or a relation given by a dense covariance; "
+                "give that relation as a precision, and each column a key of its own"
+            )
         patterns = self.records.patterns(self.rows, [factor.codes for factor in factors])
         shapes = [(factor.n_levels, len(factor.columns)) for factor in factors] + [(1, self.p)]
         gram = Gram(shapes, self.records.n_values, patterns, relations)
         traits = [np.tile(self.trait_of_column(factor.name), factor.n_levels) for factor in factors]
         scales = np.sqrt(self.weighted(np.ones(len(self.y))))
-        self.pieces = Pieces(self.rows, gram, self.records, self.y, scales, np.hstack([*traits, self._fixed_traits]))
+        kind = MappedPieces if mapped else Pieces
+        self.pieces = kind(self.rows, gram, self.records, self.y, scales, np.hstack([*traits, self._fixed_traits]))
         return gram
 
 

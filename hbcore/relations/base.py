@@ -26,6 +26,10 @@ class Relation:
     def _places(self, ids: Any, what: str, *, distinct: bool = False) -> np.ndarray:
         return require(self._labels, complete_ids(ids, what, distinct=distinct), what, self._noun, self._way_out)
 
+    def _times(self, places: np.ndarray | slice, values: np.ndarray) -> np.ndarray:
+        """The covariance's columns at distinct `places`, times a matrix."""
+        raise NotImplementedError
+
     @cached_property
     def _precision(self) -> Any:
         return None

@@ -80,6 +80,16 @@ class Relationship(Relation):
         system = factor_precision(self._precision)[0]
         return run_interruptibly(lambda: system.solve(np.eye(n)), system.cancel)
 
+    def _times(self, places: np.ndarray | slice, values: np.ndarray) -> np.ndarray:
+        spread = np.zeros((len(self), values.shape[1]))
+        spread[places] = values
+        if self._covariance is not None:
+            return self._covariance @ spread
+        if self._loadings is not None:
+            return self._loadings @ (self._loadings.T @ spread)
+        system = factor_precision(self._precision)[0]
+        return run_interruptibly(lambda: system.solve(np.ascontiguousarray(spread.T)), system.cancel).T
+
     @cached_property
     def _log_determinant(self) -> float | None:
         return None if self._precision is None else factor_precision(self._precision)[1]

@@ -75,6 +75,12 @@ class SingleStep(Relationship):
         inverse = _inverse(a22)[0]
         return run_interruptibly(lambda: np.linalg.eigh(inverse @ (self._blended(a22) - a22) @ inverse))
 
+    def _times(self, places: np.ndarray | slice, values: np.ndarray) -> np.ndarray:
+        product, a22 = self._pedigree._times(places, values), self._pedigree._among(self._genotyped)
+        inverse = _inverse(a22)[0]
+        change = inverse @ ((self._blended(a22) - a22) @ (inverse @ product[self._genotyped]))
+        return product + self._pedigree._times(self._genotyped, change)
+
     def _dense(self) -> np.ndarray:
         require_memory(32 * len(self) ** 2, f"a dense H among {len(self):,} animals", "set blend above 0")
         weights, vectors = self._change()

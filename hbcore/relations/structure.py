@@ -8,6 +8,7 @@ import pandas as pd
 
 from .base import Relation
 from .ids import locate, read_ids
+from .parentage import clean
 from .relationship import Relationship
 
 
@@ -56,6 +57,12 @@ class Structure:
         labels, missing = read_ids(levels, f"column {name!r}")
         return np.where(missing, np.int32(-1), locate(self.relation._labels, labels))
 
+    def are_independent(self, places: np.ndarray) -> bool:
+        """Whether the covariance among these distinct positions is a multiple of the identity."""
+        probe = np.random.default_rng(0).standard_normal(len(places))
+        image = self.relation._times(places, probe[:, None])[places, 0]
+        return bool(np.linalg.norm(image - probe * (image @ probe) / (probe @ probe)) <= 1e-10 * np.linalg.norm(image))
+
 
 def resolve(relation: Any, levels: Any, *, name: str) -> Structure:
     """Join the observed `levels` of the grouping column `name` to a Pedigree, Relationship or square DataFrame."""
@@ -71,3 +78,10 @@ def resolve(relation: Any, levels: Any, *, name: str) -> Structure:
             "or a graph with Relationship.from_graph(graph, dependence=...)"
         )
     return Structure(relation, relation._places(levels, f"column {name!r}", distinct=True))
+
+
+def stand_for_unknown(relation: Any, levels: Any, *, name: str) -> np.ndarray:
+    """Which levels are no id of the relation, and are written as unknown parents are."""
+    labels = read_ids(levels, f"column {name!r}")[0]
+    ids = relation._labels if isinstance(relation, Relation) else read_ids(getattr(relation, "index", []), name)[0]
+    return clean(labels, np.empty(0, object))[1] & (locate(ids, labels) < 0)

@@ -1,0 +1,420 @@
+"""`relations=`, `given=` and the breeder's results, against dense algebra."""
+
+import pickle
+from functools import cache
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from scipy import special
+
+import hbcore as hb
+from tests.oracles.calibration import assert_calibrated, assert_means
+from tests.oracles.related import DenseRelated, maximum
+
+
+@cache
+def population(n):
+    herd = hb.datasets.simulate_herd(n, generations=4, n_herds=4, lactations=3, maternal=0.15, n_markers=200, rng=3)
+    generator, pedigree = np.random.default_rng(0), herd.pedigree
+    data = herd.records.sample(frac=0.8, random_state=0).reset_index(drop=True)
+    data = data.assign(y=data.milk / 5 - 6, x=generator.normal(size=len(data)), w=generator.gamma(5, 0.2, len(data)))
+    data = data.assign(pe=data.animal, nurse=data.dam, other=data.animal)
+    data["y"] += 0.5 * data.x * herd.breeding_values.loc[data.animal, "maternal"].to_numpy()
+    genomic = hb.GenomicRelationship(herd.genotypes)
+    A = pedigree.relationship()
+    relations = {
+        "pedigree": pedigree,
+        "covariance": A.iloc[::-1],
+        "precision": hb.Relationship(A.index, precision=np.linalg.inv(A)),
+        "genomic": genomic,
+        "few markers": hb.GenomicRelationship(herd.genotypes.iloc[:, :12]),
+        "single step": hb.SingleStep(pedigree, hb.GenomicRelationship(herd.genotypes[n // 3 :]), blend=0.05, tune=True),
+        "graph": hb.Relationship.from_graph([(i, i + 1) for i in range(1, n)], dependence=0.9),
+    }
+    return data, relations
+
+
+KINDS = ["pedigree", "covariance", "precision", "genomic", "few markers", "single step", "graph"]
+MODELS = {  # the random terms, and the keys of the relations
+    "animal": ("(1 | animal) + (1 | herd)", ["animal"]),
+    "repeatability": ("(1 | animal) + (1 | pe) + (x || herd)", ["animal"]),
+    "regression": ("(x | animal)", ["animal"]),
+    "maternal": ("(1 | animal) + (1 | dam) + (1 | nurse)", [("animal", "dam")]),
+    "maternal slope": ("(x | animal) + (1 | dam)", [("animal", "dam")]),
+    "uncorrelated dam": ("(1 | animal) + (1 | dam)", ["animal", "dam"]),
+    "two relations": ("(1 | animal) + (0 + x | other)", ["animal", "other"]),
+}
+
+
+def build(kind, name, n=80, data=None, **options):
+    """The model, and a function from its fit or posterior labels to the oracle."""
+    (records, relations), (terms, keys) = population(n), MODELS[name]
+    data, relation = records if data is None else data, relations[kind]
+    model = hb.MixedModel(f"y ~ x + {terms}", data, relations=dict.fromkeys(keys, relation), **options)
+    K = relation if kind == "covariance" else relation.relationship() if kind == "pedigree" else relation.to_frame()
+
+    def dense(columns, order):
+        terms = {}
+        for group, effects in columns.items():
+            levels = pd.Index(order[group]).astype(str)
+            among = K.loc[levels, levels] if len(levels) == len(K) else np.eye(len(levels))
+            roles = ["dam" if effect == "dam" else group for effect in effects]
+            codes = [levels.str.removesuffix(".0").get_indexer(data[role].astype(str)) for role in roles]
+            terms[group] = among, [(c, data.x if e == "x" else 1.0) for c, e in zip(codes, effects, strict=True)]
+        weights = data.w if "weights" in options else None
+        return DenseRelated(data.y, np.c_[np.ones(len(data)), data.x], terms, weights)
+
+    return model, dense
+
+
+def oracle_of(fit, dense):
+    return dense({g: list(u.columns) for g, u in fit.random.items()}, {g: u.index for g, u in fit.random.items()})
+
+
+def assert_matches(fit, oracle, restricted=True):
+    want = oracle.solve(fit.cov, fit.sigma, restricted)
+    assert_allclose(fit.loglik, want["loglik"], atol=1e-7)
+    assert_allclose(fit.fixed, want["beta"], atol=1e-8)
+    assert_allclose(fit.vcov, want["vcov"], atol=1e-8)
+    for group in fit.random:
+        assert_allclose(fit.random[group].to_numpy().ravel(), want["random"][group], atol=1e-7)
+        assert_allclose(fit.random_se[group].to_numpy().ravel() ** 2, want["pev"][group], atol=1e-7)
+    fitted = oracle.X @ want["beta"] + sum(Z @ want["random"][group] for group, Z in oracle.Z.items())
+    assert_allclose(fit.predict(), fitted, atol=1e-7)
+    return fitted
+
+
+def nearby(cov, generator):
+    """Covariances a little way off that keep each zero between independent effects."""
+    moved = {}
+    for group, G in cov.items():
+        G = G.to_numpy()
+        turn = np.eye(len(G)) + 0.01 * generator.normal(size=G.shape) * (G != 0)
+        moved[group] = turn @ G @ turn.T + 1e-4 * np.diag(generator.random(len(G)))
+    return moved
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_gaussian_fits_are_the_dense_maximum(kind, name):
+    restricted = len(kind) % 3 > 0
+    model, dense = build(kind, name, **({"weights": "w"} if len(name) % 2 else {}))
+    fit, data, generator = model.fit("reml" if restricted else "ml"), population(80)[0], np.random.default_rng(1)
+    oracle = oracle_of(fit, dense)
+    assert fit.converged
+    assert fit.n_obs == len(data)
+    assert_allclose(fit.predict(data), assert_matches(fit, oracle, restricted), atol=1e-7)
+    for _ in range(3):
+        sigma = fit.sigma * (1 + 0.002 * generator.normal())
+        assert oracle.solve(nearby(fit.cov, generator), sigma, restricted)["loglik"] < fit.loglik + 1e-8
+
+
+@pytest.mark.parametrize("name", ["animal", "regression", "maternal", "two relations"])
+@pytest.mark.parametrize(
+    ("kind", "family"), [("pedigree", "binomial"), ("genomic", "poisson"), ("few markers", "binomial")]
+)
+def test_laplace_fits_are_the_dense_maximum(kind, family, name):
+    data, generator = population(80)[0], np.random.default_rng(2)
+    data = data.assign(y=data.y > data.y.median() if family == "binomial" else generator.poisson(np.exp(data.y / 2)))
+    model, dense = build(kind, name, data=data, family=family)
+    fit = model.fit()
+    oracle = oracle_of(fit, dense)
+    value, modes = oracle.laplace(fit.cov, fit.fixed, family)
+    assert fit.converged
+    assert_allclose(fit.loglik, value, atol=1e-6)
+    assert_allclose(fit.random["animal"].to_numpy().ravel(), modes["animal"], atol=1e-5)
+    for _ in range(2):
+        assert oracle.laplace(nearby(fit.cov, generator), fit.fixed, family)[0] < fit.loglik + 1e-6
+    again = model.fit(given={f"var_{group}": G for group, G in fit.cov.items()})
+    assert again.converged
+    assert_allclose(again.fixed, fit.fixed, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["pedigree", "genomic"])
+def test_given_variances_are_used_as_they_are(kind):
+    model, dense = build(kind, "maternal", weights="w")
+    fit = model.fit(given={"sd_animal": [0.5, 0.2], "corr_animal": -0.4, "sd_nurse": 0, "sigma": 0.8})
+    assert_allclose(fit.cov["animal"], [[0.25, -0.04], [-0.04, 0.04]])
+    assert fit.sigma == pytest.approx(0.8)
+    assert fit.n_parameters == 2
+    assert "given" in str(fit)
+    assert_matches(fit, oracle_of(fit, dense))
+    same = model.fit(given={"var_animal": fit.cov["animal"].iloc[::-1], "var_nurse": 0, "sigma2": 0.64})
+    assert_allclose(same.refit(population(80)[0].y).random["animal"], fit.random["animal"], atol=1e-12)
+    assert_allclose(fit.heritability().estimate, np.array([0.25, 0.04]) / (0.25 + 0.04 - 0.04 + 0.64))
+    assert fit.heritability().se.isna().all()
+    assert np.isinf(fit.tests().df).all()
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"sd_animal": [1, 1], "corr_animal": 0}, "lacks 'sigma'"),
+        ({"sd_animal": [1, 1], "sigma": 1}, "lacks 'corr_animal'"),
+        ({"sd_animal": 1, "corr_animal": 0, "sigma": 1}, "each of Intercept, x"),
+        ({"sd_animal": [1, 1], "corr_animal": 1.2, "sigma": 1}, "semi-definite"),
+        ({"var_animal": np.eye(2), "sigma": 0}, "sigma"),
+        ({"var_animal": np.eye(2), "sd_animal": [1, 1], "sigma": 1}, "both"),
+        ({"sd_animl": [1, 1]}, "sd_animal"),
+    ],
+)
+def test_bad_given_variances_are_named(given, message):
+    with pytest.raises(ValueError, match=message):
+        build("pedigree", "regression")[0].fit(given=given)
+
+
+@pytest.mark.parametrize("kind", ["pedigree", "genomic", "few markers", "single step"])
+@pytest.mark.parametrize("keys", [("animal",), ("animal", "dam")])
+def test_two_traits_are_the_dense_maximum(kind, keys):
+    (data, relations), generator = population(80), np.random.default_rng(3)
+    data = data.assign(z=(0.5 * data.y + np.sin(data.animal) + generator.normal(size=len(data))).where(data.w < 1.4))
+    formula = "cbind(y, z) ~ x + " + " + ".join(f"(1 | {key})" for key in keys)
+    model = hb.MixedModel(formula, data, relations={keys: relations[kind]})
+    fit, K = model.fit(), relations[kind].relationship() if kind == "pedigree" else relations[kind].to_frame()
+    row, trait = np.nonzero(data[["y", "z"]].notna())
+    columns = [(K.index.get_indexer(data[key].astype(str))[row], trait == a) for a in (0, 1) for key in keys]
+    X = np.hstack([np.c_[np.ones(len(row)), data.x[row]] * np.c_[trait == a] for a in (0, 1)])
+    oracle = DenseRelated(data[["y", "z"]].to_numpy()[row, trait], X, {"animal": (K, columns)})
+
+    def solve(cov):
+        return oracle.solve(cov, np.asarray(cov["Residual"])[trait[:, None], trait] * (row[:, None] == row))
+
+    cov = {"animal": fit.cov["animal"], "Residual": fit.residual_cov}
+    want = solve(cov)
+    assert fit.converged
+    assert all(solve(nearby(cov, generator))["loglik"] < fit.loglik + 1e-8 for _ in range(3))
+    for each in fit, model.fit(given={"var_animal": cov["animal"], "var_residual": cov["Residual"]}):
+        assert_allclose(each.loglik, want["loglik"], atol=1e-6)
+        assert_allclose(each.random["animal"].to_numpy().ravel(), want["random"]["animal"], atol=1e-6)
+        assert_allclose(each.random_se["animal"].to_numpy().ravel() ** 2, want["pev"]["animal"], atol=1e-6)
+    assert_allclose(fit.predict(data)[row, trait], X @ want["beta"] + oracle.Z["animal"] @ want["random"]["animal"])
+    G = cov["animal"].to_numpy()[len(keys) :, len(keys) :]
+    assert_allclose(np.ravel(fit.heritability().estimate["z"]), G.diagonal() / (np.tril(G).sum() + cov["Residual"].z.z))
+
+
+def test_two_traits_have_one_posterior_by_loadings_or_precision():
+    data, relations = population(40)
+    data = data.assign(z=(data.x + np.sin(data.animal)).where(data.w < 1.4))
+    first, second = (
+        hb.MixedModel("cbind(y, z) ~ (1 | animal)", data, relations={"animal": relation}).sample(500, rng=1)
+        for relation in (relations["pedigree"], relations["pedigree"].relationship())
+    )
+    names = ["sigma", "sd_animal", "corr_animal", "corr_residual", "u_animal"]
+    errors = {name: hb.diagnose(first[name]).mcse for name in names}
+    assert_means(second, {name: first.mean(name) for name in names}, exact_error=errors)
+    genetic = second["sd_animal"] ** 2
+    assert_allclose(second.heritability()["mean"], (genetic / (genetic + second["sigma"] ** 2)).mean(axis=(0, 1)))
+
+
+@pytest.mark.parametrize("options", [{"family": "student_t"}, {"effects": {"herd": "student_t"}}])
+def test_heavy_tails_give_one_answer_by_loadings_or_precision(options):
+    models = [build(kind, "animal", n=40, **options)[0] for kind in ("pedigree", "covariance")]
+    first, second = (model.fit().breeding_values() for model in models)
+    assert_allclose(first, second.loc[first.index], atol=2e-3)
+    first, second = (model.sample(500, rng=1) for model in models)
+    errors = {name: hb.diagnose(first[name]).mcse for name in ("sigma", "sd_animal", "beta")}
+    assert_means(second, {name: first.mean(name) for name in errors}, exact_error=errors, fewest_effective=100)
+    with pytest.raises(ValueError, match="heavy-tailed"):
+        models[0].fit(given={"sd_animal": 1, "sd_herd": 1, "sigma": 1})
+
+
+@pytest.mark.parametrize(("step", "phi"), [(1, -0.3), (0.5, 0.4)])
+def test_given_residual_structures(step, phi):
+    data, relations = population(80)
+    data = data.assign(time=step * data.lactation)
+    options = {"relations": {"animal": relations["pedigree"]}, "variance_by": "diet", "ar1": ("time", "animal")}
+    sigma = pd.Series({"supplement": 2.0, "control": 1.0})
+    fit = hb.MixedModel("y ~ x + (1 | animal)", data, **options).fit(given={"sd_animal": 1, "sigma": sigma, "phi": phi})
+    sd, animal, time = sigma[data.diet].to_numpy(), data.animal.to_numpy(), data.time.to_numpy(float)
+    R = np.outer(sd, sd) * (animal[:, None] == animal) * phi ** np.abs(time[:, None] - time)
+    want = oracle_of(fit, build("pedigree", "animal")[1]).solve({"animal": 1}, R)
+    assert_allclose(fit.loglik, want["loglik"], atol=1e-7)
+    assert_allclose(fit.random["animal"].Intercept, want["random"]["animal"], atol=1e-8)
+    assert_allclose(fit.heritability().estimate["animal"][["control", "supplement"]], [1 / 2, 1 / 5])
+
+
+@pytest.mark.parametrize("name", ["animal", "maternal"])
+def test_given_variances_by_iteration(name):
+    model = build("pedigree", name)[0]
+    direct = model.fit()
+    given = {f"var_{group}": G for group, G in direct.cov.items()} | {"sigma": direct.sigma}
+    model = build("pedigree", name)[0]
+    model._form.solver = "iterative"
+    fit = model.fit(given=given)
+    assert fit._estimate.solver == "iterative"
+    assert_allclose(fit.random["animal"], direct.random["animal"], atol=1e-5)
+
+
+def test_heritability_and_its_error_come_from_the_dense_likelihood():
+    model, dense = build("pedigree", "animal", n=160)
+    fit = model.fit()
+    oracle = oracle_of(fit, dense)
+
+    def loglik(x):  # the heritability within herds, that variance, and the herds'
+        return oracle.solve({"animal": x[0] * x[1], "herd": x[2]}, np.sqrt((1 - x[0]) * x[1]))["loglik"]
+
+    best, steps = maximum(loglik, [0.4, 1, 0.2]), 1e-3 * np.eye(3)
+    corners = [(1, 1), (1, -1), (-1, 1), (-1, -1)]
+    hessian = [[sum(s * t * loglik(best + s * a + t * b) for s, t in corners) / 4e-6 for a in steps] for b in steps]
+    want = best[0], np.sqrt(-np.linalg.inv(hessian)[0, 0])
+    assert_allclose(fit.heritability(exclude="herd").loc["animal"], want, rtol=1e-3)
+
+
+def test_other_ratios_follow_from_the_variances():
+    given = {"sd_animal": 2, "sd_pe": 1, "sd_herd": [3, 1], "sigma": 2}
+    fit = build("pedigree", "repeatability")[0].fit(given=given)
+    assert_allclose(fit.repeatability(exclude=["herd"]).estimate, 5 / 9)
+    assert_allclose(fit.heritability(at={"x": [0.0, 2.0]}).estimate, [4 / 18, 4 / 22])
+    with pytest.raises(ValueError, match="at="):
+        fit.heritability()
+    with pytest.raises(ValueError, match="no correlated"):
+        fit.genetic_correlations()
+    fit = build("genomic", "regression")[0].fit()
+    want = fit.components.loc[("animal", "Intercept", "x"), ["sd_corr", "sd_corr_se"]]
+    assert_allclose(fit.genetic_correlations().loc[("Intercept", "x")], want)
+    data = population(80)[0]
+    fit = build("pedigree", "animal", data=data.assign(y=data.y > 0), family="binomial")[0].fit(
+        given={"sd_animal": 1, "sd_herd": 1}
+    )
+    assert_allclose(fit.heritability().estimate, 1 / (2 + np.pi**2 / 3))
+
+
+def test_reliabilities_allow_for_inbreeding():
+    model, dense = build("pedigree", "animal")
+    fit, inbreeding = model.fit(), population(80)[1]["pedigree"].inbreeding
+    want, table = oracle_of(fit, dense).solve(fit.cov, fit.sigma), fit.breeding_values()
+    assert inbreeding.max() > 0.1
+    assert table.value.is_monotonic_decreasing
+    assert list(table["rank"]) == [1 + sum(table.value > value + 1e-9) for value in table.value]
+    reliability = 1 - want["pev"]["animal"] / (fit.cov["animal"].iloc[0, 0] * (1 + inbreeding))
+    assert_allclose(table.reliability[inbreeding.index], reliability, atol=1e-8)
+
+
+def test_marker_effects_are_the_ridge_regression():
+    herd = hb.datasets.simulate_herd(120, n_markers=50, rng=1)
+    data, genomic = herd.records, hb.GenomicRelationship(herd.genotypes)
+    model = hb.MixedModel("milk ~ (1 | animal)", data, relations={"animal": genomic})
+    p = herd.genotypes.mean() / 2
+    W = np.c_[np.ones(len(data)), (herd.genotypes - 2 * p).loc[data.animal]]
+    penalty = np.diag(np.r_[0, np.full(50, 4 * (2 * p @ (1 - p)))])
+    want = np.linalg.solve(W.T @ W + penalty, W.T @ data.milk)[1:]
+    assert_allclose(model.fit(given={"sd_animal": 2, "sigma": 4}).marker_effects(), want, atol=1e-9)
+
+
+@pytest.mark.parametrize("kind", ["pedigree", "genomic"])
+def test_predictions_find_animals_without_records(kind):
+    fit = pickle.loads(pickle.dumps(build(kind, "maternal")[0].fit()))
+    new = pd.DataFrame({"x": 0.0, "animal": ["71", "999", "1"], "dam": [2, 4, np.nan], "nurse": np.nan})
+    u = fit.random["animal"]
+    want = [u.loc["71", "Intercept"] + u.loc["2", "dam"], u.loc["4", "dam"], u.loc["1", "Intercept"]]
+    assert min(map(abs, want)) > 1e-4
+    assert_allclose(fit.predict(new) - fit.fixed["Intercept"], want)
+
+
+@pytest.mark.parametrize("name", ["maternal", "uncorrelated dam"])
+@pytest.mark.parametrize("code", [0, "0", "NA", "."])
+def test_unknown_dams_may_be_written_as_in_a_pedigree(name, code):
+    data = population(80)[0]
+    dams = data.dam.astype(object).map(lambda dam: code if pd.isna(dam) else type(code)(dam))
+    fit = build("pedigree", name, data=data.assign(dam=dams, nurse=dams))[0].fit()
+    assert fit.n_obs == len(data)
+    assert_allclose(fit.loglik, build("pedigree", name)[0].fit().loglik, atol=1e-8)
+
+
+def test_ids_and_matrices_are_joined_or_refused():
+    data, relations = population(80)
+    pedigree, A = relations["pedigree"], relations["pedigree"].relationship()
+
+    def loglik(relation, **columns):
+        return hb.MixedModel("y ~ (1 | animal)", data.assign(**columns), relations={"animal": relation}).fit().loglik
+
+    padded = hb.Pedigree(pedigree.to_frame().apply(lambda ids: ids.str.zfill(5)))
+    same = [loglik(padded), loglik(padded, animal=data.animal * 1.0), loglik(pedigree, animal=data.animal.astype(str))]
+    same += [loglik(A.sample(frac=1, random_state=0)), loglik(1e6 * A), loglik(1e-6 * A)]
+    same += [loglik(hb.Relationship(A.index, precision=np.linalg.inv(c * A))) for c in (1e-6, 1e6)]
+    assert_allclose(same, loglik(pedigree), atol=1e-7)
+    with pytest.raises(ValueError, match="ambiguous"):
+        loglik(padded.with_founders(["2"]))
+    strangers = data.animal.where(data.animal > 4, data.animal + 900)
+    with pytest.raises(ValueError, match=r"2 ids that the pedigree lacks \(902, 904\)"):
+        loglik(pedigree, animal=strangers)
+    assert np.isfinite(loglik(pedigree.with_founders(strangers), animal=strangers))
+    with pytest.raises(ValueError, match="not symmetric"):
+        loglik(A + np.triu(A, 1))
+    for keys, message in [(["anmal"], "animal"), (["animal", ("animal", "dam")], "twice")]:
+        with pytest.raises(ValueError, match=message):
+            hb.MixedModel("y ~ (1 | animal) + (1 | dam)", data, relations=dict.fromkeys(keys, pedigree))
+
+
+def test_variances_that_the_relation_cannot_separate_are_named():
+    data, relations = population(80)
+    founders, relations = data[data.dam.isna()], {"animal": relations["pedigree"]}
+    single = hb.MixedModel("y ~ (1 | animal)", founders.drop_duplicates("animal"), relations=relations)
+    with pytest.raises(ValueError, match="no two of them are related"):
+        single.fit()
+    assert single.fit(given={"sd_animal": 1, "sigma": 1}).converged
+    with pytest.warns(UserWarning, match="only its sum with pe"):
+        hb.MixedModel("y ~ (1 | animal) + (1 | pe)", founders, relations=relations).fit()
+    with pytest.raises(ValueError, match="already give each level"):
+        hb.MixedModel("y ~ factor(pe) + (1 | animal)", data, relations=relations).fit()
+
+
+@pytest.mark.parametrize("kind", ["pedigree", "genomic", "single step"])
+def test_the_posterior_matches_quadrature(kind):
+    data, relations = population(80)
+    priors = {"beta": hb.Normal(0, 1e3), "sd_animal": hb.HalfNormal(1), "sigma": hb.HalfNormal(1)}
+    model = hb.MixedModel("y ~ x + (1 | animal)", data, relations={"animal": relations[kind]}, priors=priors)
+    oracle = oracle_of(model.fit(), build(kind, "animal")[1])
+    grid = np.array([(a, s) for a in np.linspace(0.25, 1.9, 16) for s in np.linspace(0.55, 1.4, 16)])
+    answers = [oracle.solve({"animal": a * a}, s) for a, s in grid]
+    mass = special.softmax([answer["loglik"] for answer in answers] - (grid**2).sum(axis=1) / 2)
+    u = np.array([answer["random"]["animal"] for answer in answers])
+    sd = np.sqrt(mass @ ([answer["pev"]["animal"] for answer in answers] + (u - mass @ u) ** 2))
+    post = model.sample(rng=1)
+    assert_means(post, {"sd_animal": mass @ grid[:, :1], "sigma": mass @ grid[:, 1], "u_animal": (mass @ u)[:, None]})
+    h2 = post.heritability().loc["animal"]
+    assert abs(h2["mean"] - mass @ (grid[:, 0] ** 2 / (grid**2).sum(axis=1))) < 4.5 * h2.mcse
+    assert_allclose(post.breeding_values().se[post.labels("u_animal")[0]], sd, rtol=0.07)
+    thinned = model.sample(rng=1, latent_memory=8 * 80 * 1000)
+    assert thinned["u_animal"].nbytes <= 8 * 80 * 1000
+    assert_allclose(thinned.predict(data), post.predict(), atol=1e-10)
+    assert_allclose(thinned.sd("u_animal").ravel(), sd, rtol=0.15)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("family", ["gaussian", "binomial"])
+@pytest.mark.parametrize(
+    ("kind", "name"), [("pedigree", "maternal"), ("genomic", "animal"), ("few markers", "maternal")]
+)
+def test_the_samplers_are_calibrated(kind, name, family):
+    data = population(40)[0]
+    model, dense = build(kind, name, n=40)
+    fit = model.fit()
+    oracle, sizes = oracle_of(fit, dense), {group: len(G) for group, G in fit.cov.items()}
+    priors = {"beta": hb.Normal(0, 0.5)} | {f"sd_{group}": hb.HalfNormal(0.8) for group in sizes}
+    priors |= {"sigma": hb.Gamma(10, 10)} if family == "gaussian" else {}
+
+    def replicate(generator):
+        truth, cov = {"beta": generator.normal(0, 0.5, 2)}, {}
+        for group, k in sizes.items():
+            sd = truth[f"sd_{group}"] = np.abs(generator.normal(0, 0.8, k))
+            cov[group] = sd * np.where(np.eye(k), 1, generator.uniform(-1, 1)) * sd[:, None]
+        u, eta = oracle.effects(cov, generator)
+        eta += oracle.X @ truth["beta"]
+        if family == "gaussian":
+            truth["sigma"] = generator.gamma(10, 0.1)
+            y = generator.normal(eta, truth["sigma"])
+        else:
+            y = generator.random(len(eta)) < special.expit(eta)
+        relations = dict.fromkeys(MODELS[name][1], population(40)[1][kind])
+        model = hb.MixedModel(formula, data.assign(y=y), family=family, relations=relations, priors=priors)
+        post = model.sample(250, chains=1, warmup=100, rng=generator)
+        draws = {key: post[key] for key in truth} | {"u": post["u_animal"][:, :, ::13]}
+        draws["fit"] = post.overall_effects() @ y
+        return truth | {"u": u["animal"].reshape(40, -1)[::13], "fit": eta @ y}, draws
+
+    formula = model.formula
+    assert_calibrated(replicate, replicates=150)
