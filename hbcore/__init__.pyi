@@ -4,6 +4,7 @@ from . import distributions as distributions
 from . import graphical as graphical
 from . import statespace as statespace
 from ._runtime import ConvergenceWarning as ConvergenceWarning
+from .comparison import compare as compare
 from .distributions import GH as GH
 from .distributions import GIG as GIG
 from .distributions import LKJ as LKJ

@@ -62,6 +62,7 @@ class Design:
     encoder: Encoder
     response_names: list[str]  # one for each column of y
     row_labels: dict[str, Factor]
+    predictors: dict[str, np.ndarray | Factor]  # the columns behind X and the offset: a table for `encoder`
 
     @property
     def n_dropped(self) -> int:
@@ -133,6 +134,7 @@ def build_design(
             f"contrasts names {examples(unused)}, but the formula has no such factor among its predictors; "
             "check the spelling, and wrap a numeric column in factor()"
         )
+    behind_X = {name for node in terms.predictors(slopes=False) for name in names_in(node)}
     groups = [{"levels": list(map(plain, f.variable_levels)), "combinations": f.combinations} for f in factors]
     return Design(
         formula=formula,
@@ -150,6 +152,7 @@ def build_design(
         index=table.index,
         encoder=Encoder(formula, list(used), terms.dot, frame.memos, matrices.codings, groups, frame.called),
         response_names=response_names,
+        predictors={name: _own(frame, used[name]) for name in used if name in behind_X},
         row_labels={name: _row_factor(frame, name, column) for name, column in labels.items()},
     )
 
@@ -184,6 +187,11 @@ def _row_numbers(frame: Frame, name: str, column: Column) -> np.ndarray:
         if values.ndim != 1:
             raise ValueError(f"it must have one value a row, but its shape is {values.shape}")
         return values.copy()
+
+
+def _own(frame: Frame, column: Column) -> np.ndarray | Factor:
+    values = frame.keep(column.values)
+    return values.copy() if values is column.values and isinstance(values, np.ndarray) else values
 
 
 def _row_factor(frame: Frame, name: str, column: Column) -> Factor:

@@ -85,6 +85,8 @@ def examples(texts: Iterable[str]) -> str:
 
 def read_column(values: Any, what: str) -> Column:
     try:
+        if isinstance(values, Factor):
+            return _column(values, values.codes < 0)
         if isinstance(values, np.ndarray):
             return _from_numpy(values)
         if _is(values, "pandas", "Series") or _is(values, "pandas", "Index"):

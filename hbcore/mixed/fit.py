@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hbcore._checks import as_choice
 from hbcore._report import Report, Reportable
 from hbcore._runtime import ConvergenceWarning, warn
 from hbcore.mixed import prediction, summaries
 from hbcore.mixed.breeding import BreedingResults, OfVariances
 from hbcore.mixed.estimate import Estimate
+from hbcore.mixed.inference.methods import Inference
 from hbcore.mixed.information import Variances
 from hbcore.mixed.standard import Group
 from hbcore.mixed.weights import Weighted
@@ -28,10 +28,11 @@ def _pandas() -> Any:
     return pandas
 
 
-class MixedFit(Weighted, Reportable, BreedingResults):
+class MixedFit(Inference, Weighted, Reportable, BreedingResults):
     """Point estimates of a mixed model. Tables are built, and error variances computed, on first use."""
 
-    def __init__(self, estimate: Estimate) -> None:
+    def __init__(self, estimate: Estimate, y: np.ndarray | None = None) -> None:
+        self._y = estimate.form.design.y if y is None else y
         self._estimate, self._form, self._weights = estimate, estimate.form, estimate.weights
         self._engine = estimate.engine
         if fault := estimate.fault():
@@ -165,19 +166,6 @@ class MixedFit(Weighted, Reportable, BreedingResults):
             _pandas().MultiIndex.from_tuples(labels, names=["group", "effect", "with"]),
         )
 
-    def tests(self, df: str = "satterthwaite") -> "pd.DataFrame":
-        """A t test of each fixed effect against zero; a z test, with infinite df, if the model has no sigma."""
-        from scipy.special import stdtr
-
-        as_choice("df", df, ["satterthwaite"])
-        variances = self._estimate.beta_covariance.diagonal()
-        freedom = np.full(len(variances), np.inf)
-        if self._estimate.engine.has_sigma and not self._estimate.given:
-            freedom = 2 / self._estimate.information.variance_of(lambda at: at.beta.diagonal() / variances)
-        t = self._estimate.beta / np.sqrt(variances)
-        columns = {"estimate": self.fixed, "se": self.se, "df": freedom, "t": t, "p": 2 * stdtr(freedom, -np.abs(t))}
-        return _pandas().DataFrame(columns)
-
     def predict(self, data: Any = None, *, groups: bool = True) -> np.ndarray:
         """The mean of each row of `data`, by default the training table, and NaN where a predictor is missing.
 
@@ -199,7 +187,7 @@ class MixedFit(Weighted, Reportable, BreedingResults):
         if values.shape not in [(n, *design.y.shape[1:]) for n in (len(design.y), design.n_input)]:
             raise ValueError(f"y must hold one value for each of {design.n_input:,} rows, not shape {values.shape}")
         values = (values if len(values) == len(design.y) else values[design.rows]).astype(float, copy=False)
-        return MixedFit(self._estimate.refit(values))
+        return MixedFit(self._estimate.refit(values), values)
 
     def _tabulate(self, function: OfVariances, labels: Any) -> "pd.DataFrame":
         def values(variances: Variances) -> np.ndarray:

@@ -1,0 +1,1 @@
+"""What an analysis asks of a fit: tests, marginal means, comparisons, intervals and shares of variance."""

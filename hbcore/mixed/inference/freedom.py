@@ -1,0 +1,50 @@
+"""The laws against which estimates of fixed effects are judged. A matrix L has one linear combination of beta a row."""
+
+import numpy as np
+
+from hbcore._checks import as_choice
+from hbcore.mixed.estimate import Estimate
+
+
+class Asymptotic:
+    """Normal and chi-squared laws: infinite degrees of freedom."""
+
+    def __init__(self, estimate: Estimate) -> None:
+        self.estimate, self.covariance = estimate, estimate.beta_covariance
+
+    def of_each(self, L: np.ndarray) -> np.ndarray:
+        """The degrees of freedom of each row's t statistic."""
+        return np.full(len(L), np.inf)
+
+    def of_all(self, L: np.ndarray) -> tuple[float, float]:
+        """For independent rows: the denominator's degrees of freedom, and the factor by which to scale F."""
+        return np.inf, 1.0
+
+
+class Satterthwaite(Asymptotic):
+    def of_each(self, L: np.ndarray) -> np.ndarray:
+        variances = (L @ self.covariance * L).sum(axis=1)
+        relative = self.estimate.information.variance_of(lambda at: (L @ at.beta * L).sum(axis=1) / variances)
+        with np.errstate(divide="ignore"):
+            return 2 / relative
+
+    def of_all(self, L: np.ndarray) -> tuple[float, float]:
+        """Fai and Cornelius (1996): match the mean of F, a sum of squared t statistics of uncorrelated rows."""
+        freedom = self.of_each(np.linalg.eigh(L @ self.covariance @ L.T)[1].T @ L)
+        if len(L) == 1 or np.isinf(freedom).all():
+            return float(freedom[0]), 1.0
+        if (freedom <= 2).any():
+            return 2.0, 1.0
+        excess = np.sum(2 / (freedom - 2))
+        return float(2 + 2 * len(L) / excess), 1.0
+
+
+def reference(estimate: Estimate, df: str) -> Asymptotic:
+    """A model with no sigma to estimate is judged asymptotically unless Kenward-Roger is asked for."""
+    name = as_choice("df", str(df).lower().replace("-", "_"), ["satterthwaite", "kenward_roger", "asymptotic"])
+    if name == "kenward_roger":
+        from hbcore.mixed.inference.kenward_roger import KenwardRoger
+
+        return KenwardRoger(estimate)
+    is_small_sample = name == "satterthwaite" and estimate.engine.has_sigma and not estimate.given
+    return Satterthwaite(estimate) if is_small_sample else Asymptotic(estimate)

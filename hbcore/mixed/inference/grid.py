@@ -1,0 +1,78 @@
+"""Marginal means as linear combinations of beta, by averaging over a grid of the predictors."""
+
+from collections.abc import Mapping, Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from hbcore._checks import hint, listing
+from hbcore.formula.factor import Factor
+from hbcore.formula.syntax import names_in
+from hbcore.formula.terms import model_terms, term_label
+from hbcore.formula.values import categorical
+from hbcore.mixed.standard import StandardForm
+
+MOST_CELLS = 1_000_000
+_FEW_VALUES = 50
+
+
+class Grid:
+    """A column used as a factor takes each of its values, and any other its mean, unless `at` says otherwise."""
+
+    def __init__(self, form: StandardForm, by: Sequence[str], at: Mapping[str, Any]) -> None:
+        design, encoder = form.design, form.design.encoder
+        self._form, self._by, table = form, list(by), design.predictors
+        for name in [*by, *at]:
+            if name not in table:
+                raise ValueError(f"{name!r} is not a fixed predictor; they are {listing(table)}{hint(name, table)}")
+        self._terms = model_terms(encoder.formula, encoder.dot).fixed
+        as_factors = [node for node in self._terms.variables() if "levels" in encoder.codings[str(node)]]
+        discrete = {name for node in as_factors for name in names_in(node)}
+        self.values: dict[str, np.ndarray] = {}
+        for name, column in table.items():
+            if name in at:
+                self.values[name] = np.atleast_1d(at[name])
+            elif name in discrete or name in by or isinstance(column, Factor):
+                self.values[name] = categorical(column).levels
+                if not isinstance(column, Factor) and len(self.values[name]) > _FEW_VALUES:
+                    raise ValueError(f"{name!r} has too many values to list; choose some with at={{{name!r}: [...]}}")
+            elif column.dtype.kind in "Mm":
+                self.values[name] = column.min() + (column - column.min()).mean(keepdims=True)
+            else:
+                self.values[name] = column.mean(axis=0, keepdims=True)
+
+    def _encode(self, varying: list[str]) -> Any:
+        shape = [len(self.values[name]) for name in varying]
+        if prod(shape) > MOST_CELLS:
+            raise ValueError(f"the grid of {listing(varying)} has over {MOST_CELLS:,} cells; choose values with at=")
+        places = dict(zip(varying, np.indices(shape).reshape(len(shape), -1), strict=True))
+        first = np.zeros(prod(shape), int)
+        table = {name: values[places.get(name, first)] for name, values in self.values.items()}
+        rows = self._form.design.encoder.encode(table, groups=False)
+        if rows.rows is not None:
+            raise ValueError("at= has missing values")
+        return rows
+
+    def rows(self) -> tuple[np.ndarray, np.ndarray]:
+        """L, with a row for each combination of `by`, and the offsets. A row that the data cannot estimate is NaN.
+
+        A term is averaged over its own factors alone, so the whole grid is never formed.
+        """
+        form, rows = self._form, self._encode(self._by)
+        L = np.array(rows.X)
+        for term in self._terms.terms:
+            names = dict.fromkeys(name for node in term for name in names_in(node))
+            if others := [name for name in names if name in self.values and name not in self._by]:
+                span = form.design.fixed_terms[term_label(term)]
+                L[:, span] = (
+                    self._encode(self._by + others).X[:, span].reshape(len(L), -1, span.stop - span.start).mean(1)
+                )
+        kept = L[:, form.fixed.kept]
+        if form.dropped:
+            dropped = form.design.X[:, ~form.fixed.kept]
+            aliases = form.fixed.to_user @ (form.weighted(form.fixed.columns.T) @ dropped) / form.n
+            kept[(np.abs(kept @ aliases - L[:, ~form.fixed.kept]) > 1e-6 * (1e-3 + np.abs(dropped).max(0))).any(1)] = (
+                np.nan
+            )
+        return kept, np.zeros(len(L)) if rows.offset is None else rows.offset

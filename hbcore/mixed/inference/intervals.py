@@ -1,0 +1,50 @@
+"""Confidence intervals for a fit's parameters."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from hbcore._checks import hint, listing
+from hbcore.mixed.estimate import Estimate
+from hbcore.mixed.inference.freedom import reference
+from hbcore.mixed.inference.parameters import Parameters
+from hbcore.mixed.inference.tables import t_table
+
+
+def choose(parameters: Parameters, names: str | Sequence[str] | None) -> list[int]:
+    """The places of rows named in full, as "beta[Days]", or by their variable, as "beta"."""
+    variables = [name.partition("[")[0] for name in parameters.names]
+    if names is None:
+        return list(range(len(variables)))
+    places = []
+    for name in [names] if isinstance(names, str) else names:
+        if name not in variables and name not in parameters.names:
+            raise ValueError(f"no parameter {name!r} among {listing(parameters.names)}{hint(name, parameters.names)}")
+        places += [i for i, pair in enumerate(zip(variables, parameters.names, strict=True)) if name in pair]
+    return places
+
+
+def wald_limits(estimate: Estimate, parameters: Parameters, level: float) -> np.ndarray:
+    """Satterthwaite's t for beta; normal on the log scale for an sd, and on Fisher's z for a correlation."""
+    p, values = estimate.form.p, parameters.of(estimate)
+    limits = np.full((len(values), 2), np.nan)
+    limits[:p] = t_table(reference(estimate, "satterthwaite"), np.eye(p), None, level)[["lower", "upper"]]
+    errors = np.sqrt(
+        estimate.information.variance_of(
+            lambda at: parameters.join(values[:p], at.residuals, estimate.extras, at.groups)
+        )
+    )
+    reach = special.ndtri((1 + level) / 2) * np.array([-1, 1])
+    for i in np.flatnonzero(errors > 1e-9 * np.abs(values)):
+        if parameters.names[i].startswith("corr_"):
+            limits[i] = np.tanh(np.arctanh(values[i]) + reach * errors[i] / (1 - values[i] ** 2))
+        elif i >= p:
+            limits[i] = values[i] * np.exp(np.minimum(reach * errors[i] / values[i], 700))
+    return limits
+
+
+def interval_table(estimate: Estimate, parameters: Parameters, places: list[int], limits: np.ndarray) -> pd.DataFrame:
+    values = np.column_stack([parameters.of(estimate)[places], limits])
+    return pd.DataFrame(values, [parameters.names[place] for place in places], ["estimate", "lower", "upper"])

@@ -1,0 +1,116 @@
+"""Kenward and Roger's (1997) corrected covariance of beta and degrees of freedom, without the n x n matrix V.
+
+V is linear in the entries of each G, with derivative Z E_i Z'. So all that is needed is M = Z'P Z, whose columns come
+from solving Henderson's equations, and T = Z' inv(V) X Phi, where Phi is the plain covariance of beta. The last
+parameter is log sigma^2. Everything here is in standard form and in units of sigma.
+"""
+
+import numpy as np
+from scipy.linalg import pinvh
+
+from hbcore._native.solver import Solver
+from hbcore.mixed.effort import run_job
+from hbcore.mixed.estimate import Estimate
+from hbcore.mixed.gaussian import GaussianEstimate
+from hbcore.mixed.inference.freedom import Asymptotic
+from hbcore.mixed.standard import Group
+
+MOST_EFFECTS = 30_000  # each costs a solve
+_BATCH_VALUES = 2**19
+
+
+class KenwardRoger(Asymptotic):
+    def __init__(self, estimate: Estimate) -> None:
+        super().__init__(estimate)
+        form = self._form = estimate.form
+        _check(estimate)
+        self._entries = [
+            (group, a, b)
+            for group in form.groups
+            for term in group.terms
+            for a in range(term.start, term.stop)
+            for b in range(term.start, a + 1)
+        ]
+        self._solver = Solver(form.layout, estimate.roots)
+        run_job(self._prepare, self._solver.cancel, form.layout.cost * form.gram.size, 0)
+
+    def _project(self, vectors: np.ndarray) -> np.ndarray:
+        """M x for each row x."""
+        products = self._solver.multiply(vectors)
+        return products - self._solver.multiply(self._solver.solve(products))
+
+    def _prepare(self) -> None:
+        form, size, p = self._form, self._form.gram.size, self._form.p
+        self._solver.factor()
+        solved = self._solver.solve(np.eye(p, size, k=size - p))
+        plain, T = solved[:, form.fixed_equations], self._solver.multiply(solved)
+        spread = np.zeros((len(self._entries), p, size))  # E_i T
+        for out, (group, a, b) in zip(spread, self._entries, strict=True):
+            for row, column in ((a, b), (b, a)):
+                out[:, _equations(group, row)] = T[:, _equations(group, column)]
+        slopes = [*(spread @ T.T), *[plain] * self.estimate.engine.has_sigma]  # of Phi
+        information = self._expected_information()[: len(slopes), : len(slopes)]
+        scales = np.sqrt(information.diagonal())
+        self._weights = pinvh(information / scales / scales[:, None]) / scales / scales[:, None]
+        mixed = np.tensordot(self._weights[: len(spread), : len(spread)], spread, axes=1)
+        correction = sum(self._project(own) @ other.T for own, other in zip(spread, mixed, strict=True))
+        to_user = self.estimate.variance**0.5 * form.fixed.to_user
+        self._slopes = to_user @ np.reshape(slopes, (-1, p, p)) @ to_user.T
+        self.covariance = to_user @ (plain + 2 * correction) @ to_user.T
+
+    def _expected_information(self) -> np.ndarray:
+        """trace(M E_i M E_j) / 2, from a batch of M's columns at a time."""
+        form, size, count = self._form, self._form.gram.size, len(self._entries)
+        information = np.zeros((count + 1, count + 1))
+        information[-1, -1] = (form.n - form.p) / 2
+        bases = {group: np.zeros((count, *group.to_user.shape)) for group in form.groups}
+        for i, (group, a, b) in enumerate(self._entries):
+            bases[group][i, a, b] = bases[group][i, b, a] = 1
+        for group, basis in bases.items():
+            k = basis.shape[1]
+            step = k * max(_BATCH_VALUES // (k * size), 1)
+            for start in range(group.equations.start, group.equations.stop, step):
+                M = self._project(np.eye(min(step, group.equations.stop - start), size, k=start))
+                own = np.einsum("lalb->ab", M[:, start : start + len(M)].reshape(-1, k, len(M) // k, k))
+                information[-1, :-1] += np.tensordot(basis, own) / 2
+                for other, other_basis in bases.items():
+                    c = other_basis.shape[1]
+                    blocks = M[:, other.equations].reshape(len(M) // k, k, -1, c).swapaxes(1, 2).reshape(-1, k * c)
+                    moments = (blocks.T @ blocks).reshape(k, c, k, c)
+                    half = np.tensordot(basis, moments, axes=([1, 2], [0, 2]))
+                    information[:-1, :-1] += np.tensordot(half, other_basis, axes=([1, 2], [1, 2])) / 2
+        information[:-1, -1] = information[-1, :-1]
+        return information
+
+    def of_each(self, L: np.ndarray) -> np.ndarray:
+        slopes = (L @ self._slopes * L).sum(axis=2) / (L @ self.estimate.beta_covariance * L).sum(axis=1)
+        return 2 / (self._weights @ slopes * slopes).sum(axis=0)
+
+    def of_all(self, L: np.ndarray) -> tuple[float, float]:
+        q = len(L)
+        if q == 1:
+            return float(self.of_each(L)[0]), 1.0
+        slopes = np.linalg.solve(L @ self.estimate.beta_covariance @ L.T, L @ self._slopes @ L.T)
+        traces = np.trace(slopes, axis1=1, axis2=2)
+        A1, A2 = traces @ self._weights @ traces, np.einsum("ij,iab,jba", self._weights, slopes, slopes)
+        if abs(A1 - q * A2) < 1e-9 * A1:  # an exact F test, where the general formula may be 0 / 0
+            return float(2 * q / A2), 1.0
+        B, g = (A1 + 6 * A2) / (2 * q), ((q + 1) * A1 - (q + 4) * A2) / ((q + 2) * A2)
+        c1, c2, c3 = np.array([g, q - g, q + 2 - g]) / (3 * q + 2 * (1 - g))
+        mean, variance = 1 / (1 - A2 / q), 2 / q * (1 + c1 * B) / ((1 - c2 * B) ** 2 * (1 - c3 * B))
+        freedom = 4 + (q + 2) / (q * variance / (2 * mean**2) - 1)
+        return float(freedom), float(freedom / (mean * (freedom - 2)))
+
+
+def _equations(group: Group, column: int) -> slice:
+    return slice(group.equations.start + column, group.equations.stop, len(group.to_user))
+
+
+def _check(estimate: Estimate) -> None:
+    advice = 'use df="satterthwaite"'
+    if type(estimate) is not GaussianEstimate or estimate.method != "reml" or estimate.given:
+        raise ValueError(f"Kenward-Roger needs a direct REML fit of one response with plain normal errors; {advice}")
+    if any(relation is not None for relation in estimate.form.gram.relations):
+        raise ValueError(f"Kenward-Roger does not cover related levels; {advice}")
+    if (count := estimate.form.fixed_equations.start) > MOST_EFFECTS:
+        raise ValueError(f"Kenward-Roger is limited to {MOST_EFFECTS:,} random effects, not {count:,}; {advice}")

@@ -1,0 +1,104 @@
+"""The inference methods of a fit. Each imports its machinery on first use."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from hbcore._checks import as_choice, as_flag, as_real
+from hbcore.mixed.estimate import Estimate
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from hbcore.mixed.inference.tables import MarginalMeans
+
+
+class Inference:
+    """`df` is "satterthwaite", "kenward_roger" or "asymptotic". With no sigma to estimate it is always the last."""
+
+    _estimate: Estimate
+
+    def _by_ml(self) -> Estimate:
+        estimate = self._estimate
+        if estimate.given:
+            raise ValueError("this needs estimated variances, and these were given")
+        return estimate.engine.estimate("ml", 1) if estimate.method == "reml" else estimate
+
+    def tests(self, df: str = "satterthwaite", *, level: float = 0.95) -> "pd.DataFrame":
+        """A t test of each fixed effect against zero, with its confidence limits."""
+        from hbcore.mixed.inference.freedom import reference
+        from hbcore.mixed.inference.tables import t_table
+
+        form = self._estimate.form
+        return t_table(reference(self._estimate, df), np.eye(form.p), form.fixed_names, level)
+
+    def anova(self, df: str = "satterthwaite", *, type: int = 3) -> "pd.DataFrame":
+        """An F test of each fixed term, of type 3 or 2. Neither depends on the contrasts of the fit."""
+        from hbcore.mixed.inference import tables
+
+        return tables.anova(self._estimate, type, df)
+
+    def contrast(
+        self, weights: Any, df: str = "satterthwaite", *, joint: bool = False, level: float = 0.95
+    ) -> "pd.DataFrame":
+        """A t test of each linear combination of the fixed effects or, if `joint`, one F test of them all.
+
+        `weights` is a dict by coefficient, a dict of such dicts by name, a DataFrame, or an array with a row for each.
+        """
+        from hbcore.mixed.inference import tables
+
+        return tables.contrast(self._estimate, weights, as_flag("joint", joint), df, level)
+
+    def marginal_means(
+        self,
+        by: str | Sequence[str],
+        *,
+        at: Mapping[str, Any] | None = None,
+        df: str = "satterthwaite",
+        level: float = 0.95,
+    ) -> "MarginalMeans":
+        """The population mean at each value of the columns `by`, averaged equally over the levels of other factors.
+
+        A numeric predictor is held at its mean. `at` gives any column other values.
+        """
+        from hbcore.mixed.inference.tables import MarginalMeans
+
+        return MarginalMeans(self._estimate, by, at, df, level)
+
+    def confint(
+        self, names: str | Sequence[str] | None = None, *, method: str = "profile", level: float = 0.95
+    ) -> "pd.DataFrame":
+        """Confidence intervals, by "profile" likelihood or "wald". `names` picks rows, as "beta" or "beta[x]"."""
+        from hbcore.mixed.inference import intervals
+        from hbcore.mixed.inference.parameters import Parameters
+
+        method, level = as_choice("method", method, ["profile", "wald"]), as_real("level", level, above=0, below=1)
+        parameters = Parameters(self._estimate)
+        places = intervals.choose(parameters, names)
+        if method == "wald":
+            limits = intervals.wald_limits(self._estimate, parameters, level)[places]
+        else:
+            from hbcore.mixed.inference.profile import profile_limits
+
+            limits = profile_limits(self._by_ml(), parameters, places, level)
+        return intervals.interval_table(self._estimate, parameters, places, limits)
+
+    def icc(self) -> "pd.Series":
+        """Each grouping factor's share of the variance that the fixed effects leave, on the scale of the link."""
+        import pandas as pd
+
+        from hbcore.mixed.inference.shares import variance_parts
+
+        _, random, residual = variance_parts(self._estimate)
+        return pd.Series(random, name="icc", dtype=float) / (sum(random.values()) + residual)
+
+    def r2(self) -> "pd.Series":
+        """The share of the variance from the fixed effects ("marginal"), and from all the effects ("conditional")."""
+        import pandas as pd
+
+        from hbcore.mixed.inference.shares import variance_parts
+
+        fixed, random, residual = variance_parts(self._estimate)
+        explained = pd.Series({"marginal": fixed, "conditional": fixed + sum(random.values())}, name="r2")
+        return explained / (explained["conditional"] + residual)

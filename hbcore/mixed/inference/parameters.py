@@ -1,0 +1,48 @@
+"""A fit's parameters as one named vector, under the labels of the posterior's summary."""
+
+from collections.abc import Mapping, Sequence
+from itertools import combinations, product
+from typing import Any
+
+import numpy as np
+
+from hbcore.mixed.estimate import Estimate
+
+
+class Parameters:
+    """Beta; sigma, by residual group and trait; the family's own; and each factor's sds and correlations."""
+
+    def __init__(self, estimate: Estimate) -> None:
+        form = self._form = estimate.form
+        self._has_sigma = estimate.engine.has_sigma
+        self.names = [f"beta[{name}]" for name in form.fixed_names]
+        if self._has_sigma:
+            labels = [
+                ", ".join(map(str, key)) for key in product(*filter(None, [form.residual_groups, form.trait_names]))
+            ]
+            self.names += [f"sigma[{label}]" if label else "sigma" for label in labels]
+        self.names += estimate.extras
+        self._pairs = {}
+        for group in form.groups:
+            name, columns = group.factor.name, group.factor.columns
+            pairs = [pair for term in group.terms for pair in combinations(range(term.start, term.stop), 2)]
+            self._pairs[group] = np.array(pairs, int).reshape(-1, 2).T
+            self.names += [f"sd_{name}[{column}]" for column in columns]
+            self.names += [f"corr_{name}[{columns[a]}, {columns[b]}]" for a, b in pairs]
+
+    def join(
+        self, beta: np.ndarray, residuals: np.ndarray, extras: Mapping[str, float], covariances: Sequence[np.ndarray]
+    ) -> np.ndarray:
+        """`covariances` go by the groups' indices. A correlation with an effect of no variance is NaN."""
+        parts: list[Any] = [beta, np.sqrt(residuals.diagonal(axis1=1, axis2=2).ravel()) if self._has_sigma else []]
+        parts.append(list(extras.values()))
+        for group, (a, b) in self._pairs.items():
+            covariance = covariances[group.index]
+            sds = np.sqrt(covariance.diagonal())
+            scales = sds[a] * sds[b]
+            parts += [sds, covariance[a, b] / np.where(scales > 0, scales, np.nan)]
+        return np.concatenate(parts)
+
+    def of(self, estimate: Estimate) -> np.ndarray:
+        roots = map(estimate.root, self._form.by_size)
+        return self.join(estimate.beta, estimate.residuals, estimate.extras, [root @ root.T for root in roots])
