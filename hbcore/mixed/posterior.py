@@ -8,11 +8,14 @@ import numpy as np
 from hbcore._checks import RngLike, as_generator
 from hbcore._report import Report
 from hbcore._runtime import require_memory
+from hbcore.formula import Encoded
 from hbcore.mcmc import Posterior, Run, Variable
+from hbcore.mcmc.evidence import LogJoint
 from hbcore.mixed import prediction
 from hbcore.mixed.breeding import BreedingResults, OfVariances
 from hbcore.mixed.engine import Engine
 from hbcore.mixed.loadings import expand_draws
+from hbcore.mixed.priors import Priors
 from hbcore.mixed.standard import Group
 from hbcore.mixed.summaries import describe_data
 from hbcore.mixed.weights import Weighted, Weights
@@ -23,14 +26,14 @@ _BATCH_VALUES = 2**18
 class MixedPosterior(Weighted, Posterior, BreedingResults):
     """Holds `beta`, `sigma` or `dispersion`, and for each factor `sd_<group>`, `corr_<group>` and `u_<group>`."""
 
-    def __init__(self, run: Run, engine: Engine, priors: dict[str, str], weights: Weights | None = None) -> None:
+    def __init__(self, run: Run, engine: Engine, priors: Priors, weights: Weights | None = None) -> None:
         for group in engine.form.groups:
             if group.loadings is not None:
                 factor = group.factor
                 run = expand_draws(run, f"u_{factor.name}", group.loadings, [factor.levels, factor.columns])
         super().__init__(run)
         self._engine, self._form, self._weights = engine, engine.form, weights or {}
-        self.priors = dict(priors)
+        self._priors, self.priors = priors, dict(priors.descriptions)
 
     def predict(self, data: Any = None, *, groups: bool = True) -> np.ndarray:
         """The posterior mean of each row of `data`, by default the training table. See `MixedFit.predict`."""
@@ -38,9 +41,7 @@ class MixedPosterior(Weighted, Posterior, BreedingResults):
         names = [f"u_{factor.name}" for factor in rows.factors]
         family = self._engine.family
         if family.link == "identity":
-            return prediction.align(
-                rows, prediction.linear_predictor(rows, self.mean("beta"), [*map(self.mean, names)])
-            )
+            return prediction.align(rows, self._mean_predictor(rows))
         beta = self["beta"][:, :: self.thinning(names[0]) if names else 1]
         total, batch = np.zeros(len(rows.X)), max(_BATCH_VALUES // max(len(rows.X), 1), 1)
         for chain, start in product(range(len(beta)), range(0, beta.shape[1], batch)):
@@ -48,6 +49,15 @@ class MixedPosterior(Weighted, Posterior, BreedingResults):
             eta = prediction.linear_predictor(rows, beta[part], [self[name][part] for name in names])
             total += family.mean(eta).sum(axis=0)
         return prediction.align(rows, total / (beta.shape[0] * beta.shape[1]))
+
+    def _mean_predictor(self, rows: Encoded) -> np.ndarray:
+        effects = [self.mean(f"u_{factor.name}") for factor in rows.factors]
+        return prediction.linear_predictor(rows, self.mean("beta"), effects)
+
+    def _unconstrained(self) -> tuple[np.ndarray, LogJoint]:
+        from hbcore.mixed.evidence import unconstrained
+
+        return unconstrained(self, self._priors)
 
     def overall_effects(self, data: Any = None, *, groups: bool = True, rng: RngLike = None) -> np.ndarray:
         """Draws of X beta + Z u, shaped (chain, draw, row) and then by trait, for the draws at which u was kept.

@@ -80,7 +80,7 @@ def sample_with_tails(
 
     def result(run: Run) -> MixedPosterior:
         weights = {tail.owner: _mean_weights(tail, own) for tail, *own in zip(engine.tails, *chains, strict=True)}
-        return MixedPosterior(run, engine, priors.descriptions, weights)
+        return MixedPosterior(run, engine, priors, weights)
 
     variables = [*variables, *(Variable(name) for tail in engine.tails for name in tail.names)]
     return run_chains(make_sampler, variables, result=result, **settings)

@@ -38,7 +38,7 @@ def sample(engine: Engine, priors: Priors, **settings: Any) -> MixedPosterior:
         from hbcore.mixed.robust import sample_with_tails
 
         return sample_with_tails(engine, setup, priors, variables, **settings)
-    result = partial(MixedPosterior, engine=engine, priors=priors.descriptions)
+    result = partial(MixedPosterior, engine=engine, priors=priors)
     return run_chains(partial(engine.sampler, setup), variables, result=result, **settings)
 
 
