@@ -2,6 +2,7 @@
 
 The columns arrive orthogonal to the other fixed effects', so that the two do not hold each other back. Each w_j is
 drawn with its x_j integrated out, and each learned scale is interwoven between parametrisations (Yu and Meng, 2011).
+Where the coefficients are in Henderson's equations, the scales are also drawn with all of them integrated out.
 """
 
 cimport cython
@@ -44,7 +45,8 @@ cdef struct Stretch:
     double* rising
     Py_ssize_t n_falling, n_rising
     double slope, bend  # of the other fixed effects' log prior, along the move of the coefficients that follow
-    bint moves
+    bint moves          # whether any do
+    bint collapsed      # whether instead the coefficients are integrated out
 
 
 cdef inline Choice make_choice(const Local* local, double w, double h, double slab) noexcept nogil:
@@ -75,6 +77,7 @@ cdef class ShrinkageSampler(Sampler):
     cdef ShrunkColumns columns
     cdef MixedSampler others
     cdef Py_ssize_t p, k, n_scales
+    cdef Py_ssize_t n_sweeps  # for each draw
     cdef double* x
     cdef Local* laws
     cdef Scale* scales
@@ -96,13 +99,13 @@ cdef class ShrinkageSampler(Sampler):
     cdef double* centres
     cdef Py_ssize_t* places  # in beta: of the other fixed effects, then of x
 
-    def __init__(self, ShrunkColumns columns not None, priors):
+    def __init__(self, ShrunkColumns columns not None, priors, Py_ssize_t n_sweeps):
         cdef MixedSampler others = columns.others
         cdef Py_ssize_t p = columns.p, width = others.setup.gram.width[others.setup.gram.n_factors], j
         cdef Py_ssize_t k = width - (p if columns.joint != NULL else 0)
         cdef Arena arena = Arena()
         self.arena, self.columns, self.others, self.p, self.k = arena, columns, others, p, k
-        self.n_scales = len(priors.scales)
+        self.n_scales, self.n_sweeps = len(priors.scales), n_sweeps
         Sampler.__init__(self, others.stream, others.n_parameters - width + k + p + self.n_scales, others.n_latent)
         self.x, self.information, self.work = arena.doubles(p), arena.doubles(p), arena.doubles(3 * p)
         self.spans = arena.doubles(p // BATCH + 1)
@@ -183,6 +186,26 @@ cdef class ShrinkageSampler(Sampler):
             self.set_other_prior()
         for j in range(k):
             self.pull[j] = self.side[j] - dot(self.precision + j * k, self.own, k)
+
+    cdef void move_all(self) noexcept nogil:
+        cdef double* direction = self.work + self.p
+        cdef Stretch prior
+        cdef Py_ssize_t j
+        for j in range(self.p):
+            self.work[j] = variance_of(self.laws + j)
+        if not self.columns.propose_all(self.work, self.x, direction):
+            return
+        axpy(-1, self.x, direction, self.p)
+        self.measure_prior(0, self.p, direction, &prior)
+        if prior.slope - 0.5 * prior.bend > -exponential(self.rng):
+            self.columns.accept_all()
+            self.columns.aim(0, self.p, direction)
+            self.columns.commit(1)
+            axpy(1, self.own, self.pull, self.k)
+            axpy(1, direction, self.x, self.p)
+
+    cdef void find_information(self) noexcept nogil:
+        cdef Py_ssize_t j
         for j in range(self.p):
             self.information[j] = (self.columns.precision * self.columns.curvature[j * BATCH + j % BATCH]
                                    + self.prior_product(j, j))
@@ -285,6 +308,10 @@ cdef class ShrinkageSampler(Sampler):
         cdef double total = (log_density(scale.law, scale.value * factor, scale.parameters) + (1 - stretch.power) * t
                              - stretch.inverse / square - sum_log1p(stretch.falling, stretch.n_falling, 1 / square)
                              - sum_log1p(stretch.rising, stretch.n_rising, square))
+        if stretch.collapsed:
+            self.set_scale(scale, scale.value * factor)
+            self.publish()
+            total += self.columns.marginal()
         if stretch.moves and t != 0:
             total += self.columns.gain(length) + length * (stretch.slope - 0.5 * length * stretch.bend)
         return total
@@ -303,14 +330,24 @@ cdef class ShrinkageSampler(Sampler):
             low, high = (t, high) if t < 0 else (low, t)
         return 1
 
-    cdef void rescale(self, Scale* scale, double factor) noexcept nogil:
+    cdef void set_scale(self, const Scale* scale, double value) noexcept nogil:
         cdef Py_ssize_t j
-        scale.value *= factor
         for j in range(scale.first, scale.first + scale.count):
-            self.laws[j].squared_scale = scale.value * scale.value
+            self.laws[j].squared_scale = value * value
+
+    cdef void rescale(self, Scale* scale, double factor) noexcept nogil:
+        scale.value *= factor
+        self.set_scale(scale, scale.value)
+
+    cdef void move_scale_collapsed(self, Scale* scale) noexcept nogil:
+        cdef Stretch stretch = Stretch(scale.count, 0, NULL, NULL, 0, 0, 0, 0, False, True)
+        cdef double factor = self.draw_factor(scale, &stretch, 4 + 0.5 * scale.count)
+        if factor == 1:
+            self.stretch_density(scale, &stretch, 0)
+        self.rescale(scale, factor)
 
     cdef void move_scale_alone(self, Scale* scale) noexcept nogil:
-        cdef Stretch stretch = Stretch(scale.count, 0, NULL, NULL, 0, 0, 0, 0, False)
+        cdef Stretch stretch = Stretch(scale.count, 0, NULL, NULL, 0, 0, 0, 0, False, False)
         cdef Py_ssize_t j
         for j in range(scale.first, scale.first + scale.count):
             stretch.inverse += 0.5 * self.x[j] * self.x[j] / variance_of(self.laws + j)
@@ -321,7 +358,7 @@ cdef class ShrinkageSampler(Sampler):
 
         Which are pinned is an auxiliary variable, whose odds are eagerness x prior variance / the data's variance.
         """
-        cdef Stretch stretch = Stretch(0, 0, self.work + self.p, self.work + 2 * self.p, 0, 0, 0, 0, True)
+        cdef Stretch stretch = Stretch(0, 0, self.work + self.p, self.work + 2 * self.p, 0, 0, 0, 0, True, False)
         cdef Local* laws = self.laws + scale.first
         cdef double* x = self.x + scale.first
         cdef double* direction = self.work
@@ -355,10 +392,25 @@ cdef class ShrinkageSampler(Sampler):
                 laws[j].w = in_range(laws[j].w / (factor * factor))
 
     cdef int step(self, Py_ssize_t iteration, Py_ssize_t warmup) except -1 nogil:
+        cdef Py_ssize_t count
+        for count in range(self.n_sweeps):
+            if not self.cancelled:  # only the first adapts
+                self.sweep(iteration if count == 0 else warmup + 1, warmup, count % 4 == 0)
+        return 0
+
+    cdef int sweep(self, Py_ssize_t iteration, Py_ssize_t warmup, bint all_at_once) except -1 nogil:
         cdef Py_ssize_t j
         self.publish()
+        if self.columns.joint != NULL and self.n_scales and iteration > 0:
+            self.columns.hold()
+            for j in range(self.n_scales):
+                self.move_scale_collapsed(self.scales + j)
+        self.others.n_sweeps = 1  # more would not move what the shrunk coefficients hold back
         self.others.step(iteration, warmup)
         self.read_others()
+        if all_at_once:
+            self.move_all()
+        self.find_information()
         self.move_coefficients(iteration, warmup)
         for j in range(self.n_scales):
             self.move_scale_with_noise(self.scales + j, 1)
@@ -366,7 +418,8 @@ cdef class ShrinkageSampler(Sampler):
             update_local(self.rng, self.laws + j, self.x[j])
         for j in range(self.n_scales):
             self.move_scale_alone(self.scales + j)
-            self.move_scale_with_noise(self.scales + j, 0.05)
+            if self.columns.joint == NULL:
+                self.move_scale_with_noise(self.scales + j, 0.05)
         self.columns.finish(self.x)
         return 0
 

@@ -19,7 +19,11 @@ cdef class ShrunkColumns:
     cdef double slope, bend
 
     cdef void weigh(self, const double* weights) noexcept nogil
+    cdef void hold(self) noexcept nogil
+    cdef double marginal(self) noexcept nogil
     cdef void begin(self) noexcept nogil
+    cdef bint propose_all(self, const double* variances, const double* x, double* new) noexcept nogil
+    cdef void accept_all(self) noexcept nogil
     cdef void gradient(self, Py_ssize_t first, Py_ssize_t count, bint at_trial, double* out) noexcept nogil
     cdef void aim(self, Py_ssize_t first, Py_ssize_t count, const double* direction) noexcept nogil
     cdef void measure(self, Py_ssize_t first, Py_ssize_t count, const double* direction) noexcept nogil

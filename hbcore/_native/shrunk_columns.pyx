@@ -14,9 +14,10 @@ from hbcore._native.gram cimport Gram
 from hbcore._native.mixed_sampler cimport Block, Setup
 from hbcore._native.outcomes cimport Outcomes
 from hbcore._native.rng cimport Stream
+from hbcore._native.row_space cimport RowSpace
 from hbcore._native.rows cimport Rows
 from hbcore._native.simd cimport axpy, dot
-from hbcore._native.transport cimport State
+from hbcore._native.transport cimport State, TransportBlock
 
 import numpy as np
 
@@ -52,8 +53,29 @@ cdef class ShrunkColumns:
                 self.curvature[j * BATCH + k % BATCH] = dot(self.change, self.matrix + k * n, n)
                 self.curvature[k * BATCH + j % BATCH] = self.curvature[j * BATCH + k % BATCH]
 
+    cdef void hold(self) noexcept nogil:
+        """Prepare for `marginal`. The other sampler's step must come before anything else that reads its effects."""
+        cdef double* x = (<Block>self.others.blocks[0]).kernel.x
+        if self.others.setup.has_scalar:
+            x[0] = (<Block>self.others.blocks[self.others.n_blocks - 1]).kernel.x[0]
+
+    cdef double marginal(self) noexcept nogil:
+        """The first block's log-density under the present prior of beta, less that prior's normalising constant.
+
+        Its effects, joint coefficients included, are integrated out, or follow the prior with their noise held.
+        """
+        cdef double* x = (<Block>self.others.blocks[0]).kernel.x
+        return (<Block>self.others.blocks[0]).log_density(x)
+
     cdef void begin(self) noexcept nogil:
         pass
+
+    cdef bint propose_all(self, const double* variances, const double* x, double* new) noexcept nogil:
+        """Where it is possible, draw all coefficients and sigma, as if the prior of x were all that they affect."""
+        return False
+
+    cdef void accept_all(self) noexcept nogil:
+        """Take the sigma of that proposal."""
 
     cdef void gradient(self, Py_ssize_t first, Py_ssize_t count, bint at_trial, double* out) noexcept nogil:
         """Add that of the log-likelihood to out. If it is not quadratic, it can also be had at the latest `gain`."""
@@ -111,6 +133,11 @@ cdef class ConditionalGaussian(GaussianSampler):
         for i in range(self.rows.n_factors + 1):
             self.rows.project(i, NULL, scratch, self.right_side)
 
+    cdef void enter(self, GaussianBlock block) noexcept nogil:
+        block.subtract_others(self.right_side, self.u, self.side)
+        block.total_squares = self.squares - block.own_squares + 2 * block.inner_product(self.u, self.side)
+        block.equations.load(self.side)
+
     cdef int settle(self, Py_ssize_t iteration, Py_ssize_t warmup) except -1 nogil:
         if iteration in (0, warmup // 16, warmup // 4, warmup // 2):
             self.sweep(True, False)
@@ -134,6 +161,10 @@ cdef class JointGaussian(ShrunkColumns):
             for k in range(j - j % BATCH, min(j - j % BATCH + BATCH, p)):
                 self.curvature[j * BATCH + k % BATCH] = self.matrix[j * p + k]
 
+    cdef void hold(self) noexcept nogil:
+        ShrunkColumns.hold(self)
+        self.sampler.enter(<GaussianBlock>self.sampler.blocks[0])
+
     cdef void begin(self) noexcept nogil:
         cdef Py_ssize_t size = self.sampler.setup.gram.size, fixed = self.sampler.rows.n_factors, f
         memcpy(self.sampler.work, self.sampler.right_side, size * sizeof(double))
@@ -156,13 +187,35 @@ cdef class WideGaussian(ShrunkColumns):
     """The score is the weighted residuals."""
 
     cdef ConditionalGaussian sampler
+    cdef RowSpace space
     cdef bint weighed
 
-    def __init__(self, ConditionalGaussian sampler not None, matrix):
+    def __init__(self, ConditionalGaussian sampler not None, matrix, bint few_rows):
         ShrunkColumns.__init__(self, sampler, matrix, False)
         self.sampler, self.quadratic = sampler, True
         if self.n != sampler.rows.n:
             raise ValueError("the shrunk columns do not belong to these rows")
+        if few_rows:
+            self.space = RowSpace(self.p, self.n)
+            self.space.matrix, self.space.weights = self.matrix, sampler.weights
+
+    cdef bint propose_all(self, const double* variances, const double* x, double* new) noexcept nogil:
+        cdef Py_ssize_t i
+        if self.space is None:
+            return False
+        self.aim(0, self.p, x)
+        for i in range(self.n):
+            self.space.target[i] = self.score[i] / self.sampler.weights[i] + self.change[i]
+        if not self.sampler.setup.has_scalar:
+            return self.space.draw(self.sampler.rng, NULL, variances, new)
+        self.space.coordinate = (<Block>self.sampler.blocks[self.sampler.n_blocks - 1]).kernel.x[0]
+        return self.space.draw(self.sampler.rng, &self.sampler.setup.scalar, variances, new)
+
+    cdef void accept_all(self) noexcept nogil:
+        cdef double* x = (<Block>self.sampler.blocks[self.sampler.n_blocks - 1]).kernel.x
+        if self.sampler.setup.has_scalar:
+            x[0], self.precision = self.space.coordinate, self.space.sigma ** -2
+            (<Block>self.sampler.blocks[self.sampler.n_blocks - 1]).scalar = self.space.sigma
 
     cdef void begin(self) noexcept nogil:
         cdef Py_ssize_t i
@@ -226,6 +279,14 @@ cdef class DiscreteColumns(ShrunkColumns):
         self.trial_score, self.moved = self.arena.doubles(self.n), self.arena.doubles(self.n)
         if self.n != self.state.rows.n:
             raise ValueError("the shrunk columns do not belong to these rows")
+
+    cdef void hold(self) noexcept nogil:
+        cdef double constant
+        cdef double* x = (<Block>self.sampler.blocks[0]).kernel.x
+        ShrunkColumns.hold(self)
+        (<TransportBlock>self.sampler.blocks[0]).enter(self.sampler.n_blocks > 1)
+        if (<TransportBlock>self.sampler.blocks[0]).factor(x, &constant):
+            (<TransportBlock>self.sampler.blocks[0]).recover_noise()
 
     cdef void begin(self) noexcept nogil:
         if self.sampler.reweighted:

@@ -13,6 +13,7 @@ import numpy as np
 from scipy.linalg import block_diag, solve_triangular
 
 from hbcore._checks import listing
+from hbcore._native.iterative import IterativeLayout
 from hbcore._native.mixed_sampler import Setup
 from hbcore._native.rng import Stream
 from hbcore._native.shrinkage_sampler import ShrinkageSampler
@@ -39,6 +40,9 @@ from hbcore.mixed.standard import StandardForm
 from hbcore.mixed.whitening import Whitened
 
 MOST_JOINT = 200  # shrunk columns that join Henderson's equations, at a cost of their cube
+MOST_ROWS = 256  # for joint draws of more columns than that, at a cost of their square for each column
+MOST_SWEEPS = 8  # for each draw
+_DRAW_COST = 1e6  # nanoseconds that cheap sweeps may fill
 _FLAT = Normal(0, 1e120)  # stands in for the intercept's mixture prior, which the sampler adds
 
 
@@ -131,7 +135,9 @@ class ShrunkEngine(Engine):
         return [Variable("scale_beta", (len(labels),), [labels])] if labels else []
 
     def sampler(self, setup: Setup, stream: Stream) -> ShrinkageSampler:
-        base, form = self.base, self.form
+        base, form, p = self.base, self.form, len(self.matrix)
+        if isinstance(setup.plan[0][0], IterativeLayout):
+            raise ValueError("priors of beta that are not normal need the direct solver")
         setup = make_setup(form, self._priors.of_equations, setup.plan)  # each chain changes its own
         columns: ShrunkColumns
         if isinstance(base, DiscreteEngine):
@@ -142,8 +148,13 @@ class ShrunkEngine(Engine):
             normal = ConditionalGaussian(
                 setup, form.rows, y / self._units.scale, form.weighted(np.ones(form.n)), stream
             )
-            columns = JointGaussian(normal, len(self.matrix)) if self.joint else WideGaussian(normal, self.matrix)
-        return ShrinkageSampler(columns, self._priors)
+            few_rows = form.n <= min(MOST_ROWS, 2 * p)
+            columns = JointGaussian(normal, p) if self.joint else WideGaussian(normal, self.matrix, few_rows)
+        rows = (p + 10) * (400 + form.n * (1 if self.constant_weights else 3))
+        cost = rows + 8 * sum(layout.cost for layout, _, _ in setup.plan)
+        return ShrinkageSampler(
+            columns, self._priors, int(np.clip(_DRAW_COST / cost, 1, 2 if self.joint else MOST_SWEEPS))
+        )
 
 
 class ShrunkPriors:

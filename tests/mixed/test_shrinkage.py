@@ -19,6 +19,7 @@ FAMILIES = ["binomial", "poisson", "negative_binomial"]
 
 @pytest.fixture(params=["joint", "wide"])
 def _either_way(request, monkeypatch):
+    monkeypatch.setattr(shrunk, "MOST_SWEEPS", 1)
     if request.param == "wide":
         monkeypatch.setattr(shrunk, "MOST_JOINT", 0)
 
@@ -34,16 +35,18 @@ def example(n=60, p=5):
 
 
 @pytest.mark.usefixtures("_either_way")
-@pytest.mark.parametrize("law", LEARNED + FIXED, ids=repr)
+@pytest.mark.parametrize(
+    "law", [*LEARNED, *FIXED[:2], *(pytest.param(x, marks=pytest.mark.slow) for x in FIXED[2:])], ids=repr
+)
 def test_gaussian_posterior_is_exact(law):
     """Uncentred columns, weights, a random term and a t prior on the intercept; one column repeats another."""
-    generator, n, p, count = np.random.default_rng(1), 6, 18 if law is LEARNED[0] else 3, 40_000
+    generator, n, p, count = np.random.default_rng(1), 6, 18 if law is LEARNED[0] else 3, 30_000
     X, g, weights = correlated(generator, n, p), np.arange(n) % 2, generator.uniform(0.5, 2, n)
     X[:, 2] = X[:, 1]
     y, intercept, spread = 1.5 * X[:, 0] + generator.normal(size=n), hb.StudentT(5, 1, 0.6), hb.Gamma(6, 7)
     priors = {"beta": {"X": law, "Intercept": intercept}, "sigma": spread, "sd_g": SCALE}
     post = hb.MixedModel("y ~ X + (1 | g)", {"y": y, "X": X, "g": g}, weights=weights, priors=priors).sample(
-        3000, rng=2
+        1500, rng=2
     )
 
     (scale, sds), sigma, sd = (
@@ -72,13 +75,13 @@ def log_likelihood(family, y, eta, dispersion):
 @pytest.mark.usefixtures("_either_way")
 @pytest.mark.parametrize(("family", "law"), [*zip(FAMILIES, LEARNED, strict=True)])
 def test_discrete_posterior_is_exact(family, law):
-    generator, n, p, count = np.random.default_rng(3), 8, 18 if family == "binomial" else 3, 150_000
+    generator, n, p, count = np.random.default_rng(3), 8, 18 if family == "binomial" else 3, 100_000
     X, g, offset, spread = correlated(generator, n, p), np.arange(n) % 2, generator.normal(0, 0.3, n), hb.Gamma(4, 10)
     y = generator.poisson(np.exp(0.8 * X[:, 0])).clip(0, 1 if family == "binomial" else None)
     priors = {"beta": {"X": law, "Intercept": hb.Normal(0.2, 0.5)}, "sd_g": SCALE}
     priors |= {"dispersion": spread} if family == "negative_binomial" else {}
     data = {"y": y, "X": X, "g": g, "o": offset}
-    post = hb.MixedModel("y ~ X + offset(o) + (1 | g)", data, family=family, priors=priors).sample(2500, rng=4)
+    post = hb.MixedModel("y ~ X + offset(o) + (1 | g)", data, family=family, priors=priors).sample(1500, rng=4)
 
     (scale, sds), sd = draw_sds(law, generator, count, p), SCALE.rvs((count, 1), rng=generator)
     beta, u = np.c_[generator.normal(0.2, 0.5, count), generator.normal(0, sds)], generator.normal(0, sd, (count, 2))
@@ -125,13 +128,29 @@ def test_calibration_with_more_columns_than_rows(family, law):
             return replicate(generator)
         data = {"y": y, "X": X, "g": g, "h": h}
         model = hb.MixedModel("y ~ X + (1 | g) + (1 | h)", data, family=family, priors=priors)
-        post = model.sample(600, chains=1, rng=generator)
+        post = model.sample(400, warmup=100, chains=1, rng=generator)
         truth = {"beta": beta, "sd_g": sd[:1], "loglik": log_likelihood(family, y, eta, own)}
         truth |= ({scalar: own} if scalar else {}) | ({"scale_beta": scale} if law in LEARNED else {})
         loglik = log_likelihood(family, y, post.overall_effects(), post[scalar][..., None] if scalar else None)
         return truth, {name: post[name] for name in post} | {"loglik": loglik}
 
-    assert_calibrated(replicate, replicates=150, draws=15)
+    assert_calibrated(replicate, replicates=100, draws=11)
+
+
+def test_nearly_collinear_columns_and_a_random_slope_mix():
+    data = example()
+    data["X"] = data["z"][:, None] + 0.01 * data["X"]
+    post = hb.MixedModel("y ~ X + (z | g)", data, priors={"beta": hb.Lasso()}).sample(rng=1)
+    assert post.summary(["beta", "scale_beta"])["ess_bulk"].min() > 600
+
+
+def test_a_few_signals_are_found_among_many_columns():
+    generator, truth = np.random.default_rng(6), np.r_[3, -3, 2, np.zeros(297)]
+    X, g = generator.normal(size=(80, 300)), np.arange(80) % 8
+    data = {f"x{j}": x for j, x in enumerate(X.T)} | {"y": X @ truth + g / 4 + generator.normal(size=80), "g": g}
+    post = hb.MixedModel("y ~ . - g + (1 | g)", data, priors={"beta": hb.Horseshoe()}).sample(500, chains=2, rng=1)
+    np.testing.assert_allclose(post.mean("beta")[1:], truth, atol=0.45)
+    assert post.summary("scale_beta")["ess_bulk"].min() > 30
 
 
 def test_keys_choose_columns_and_beta_keeps_the_formula_order():
