@@ -28,6 +28,7 @@ cdef class Mixture:
     cdef double set_mixing(self) noexcept nogil
     cdef void place(self, const double* x) noexcept nogil
     cdef void locate(self, double* x) noexcept nogil
+    cpdef double centre(self) noexcept nogil
     cdef double log_likelihood(self, double scale) noexcept nogil
     cdef double condition(self, double scale) noexcept nogil
     cdef void draw_precisions(self, Rng* rng, double scale, double* out) noexcept nogil

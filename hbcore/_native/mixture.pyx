@@ -15,7 +15,7 @@ from hbcore._native.bessel cimport TABLE_REPAID, log_kve, look_up, reset_table
 from hbcore._native.elementary cimport inline_log
 from hbcore._native.gh cimport Hyperbola, fill_gh_log_density, make_hyperbola
 from hbcore._native.gig cimport fill_gig, fill_gig_rows
-from hbcore._native.gig_moments cimport cumulant
+from hbcore._native.gig_moments cimport cumulant, raw_moment
 from hbcore._native.simd cimport cloned_double
 
 import numpy as np
@@ -95,6 +95,12 @@ cdef class Mixture:
         if self.kind == GH:
             x[2] = self.values[2]
         self.place(x)
+
+    cpdef double centre(self) noexcept nogil:
+        """The mean weighted by 1 / w, which is what the data fix best if the law is peaked."""
+        if self.kind == NIG:
+            return -self.skew / (1 + self.values[0])
+        return self.skew * (1 / raw_moment(self.lam, self.delta, self.gamma, -1) - 1) if self.skewed else 0
 
     cdef double log_likelihood(self, double scale) noexcept nogil:
         """With w integrated out."""

@@ -55,6 +55,7 @@ cdef class MixtureSampler(GaussianSampler):
     cdef MixtureUpdate errors
     cdef Rows rows
     cdef Gram gram
+    cdef double total_squares
     cdef double* y
     cdef double* root_weights
     cdef double* weights
@@ -71,6 +72,7 @@ cdef class MixtureSampler(GaussianSampler):
             block.mixtures = mixtures
         MixedSampler.__init__(self, setup, blocks, stream)
         self.mixtures, self.rows, self.gram, self.squares = mixtures, rows, gram, total_squares
+        self.total_squares = total_squares
         self.right_side = self.arena.hold_doubles(right_side.copy(), gram.size)
         self.side, self.work = self.arena.doubles(gram.size), self.arena.doubles(gram.size)
         mixtures.attach(self)
@@ -103,6 +105,16 @@ cdef class MixtureSampler(GaussianSampler):
         for i in range(n):
             errors[i] *= self.root_weights[i]
 
+    cdef void find_squares(self) noexcept nogil:
+        """Of y - Z u, from the cross-products."""
+        cdef Py_ssize_t n = self.gram.first[self.gram.n_factors], f, g
+        for f in range(n):
+            self.work[f] = -2 * self.right_side[f]
+        for f in range(self.gram.n_factors):
+            for g in range(self.gram.n_factors):
+                self.gram.multiply(f, g, 1, self.u, self.work)
+        self.squares = self.total_squares + dot(self.u, self.work, n)
+
     cdef int update(self, Block block, bint settle, bint learn) except -1 nogil:
         block.equations.refresh()
         (<GaussianBlock>block).find_own_squares(self.u, self.work)
@@ -117,6 +129,10 @@ cdef class MixtureSampler(GaussianSampler):
         if self.errors is not None:
             self.find_errors()
         self.mixtures.move(self.rng, settle, learn)
+        if self.mixtures.moves_effects and self.errors is None:
+            self.find_squares()
+        elif self.mixtures.moves_effects:
+            self.find_errors()
         return 0
 
     cdef int settle(self, Py_ssize_t iteration, Py_ssize_t warmup) except -1 nogil:
@@ -171,13 +187,14 @@ cdef class DiscreteMixtureSampler(DiscreteSampler):
         mixtures.attach(self)
 
     cdef int sweep(self, bint settle, bint learn) except -1 nogil:
-        cdef Py_ssize_t i
+        cdef Py_ssize_t fixed = self.state.gram.first[self.state.gram.n_factors], i
         if self.mixtures.displace(self, -1, self.state.right_side):
             memcpy(self.shifted_offset, self.offset, self.state.rows.n * sizeof(double))
             for i in range(self.state.gram.n_factors):
                 self.state.rows.predict(i, 1, self.mixtures.shift, self.shifted_offset)
             self.state.outcomes.offset = self.shifted_offset
         self.mixtures.find_whitened_effects(self.state.v)
+        memcpy(self.state.v + fixed, self.u + fixed, (self.state.gram.size - fixed) * sizeof(double))
         MixedSampler.sweep(self, settle, learn)
         self.mixtures.displace(self, 1, self.state.right_side)
         self.state.outcomes.offset = self.offset

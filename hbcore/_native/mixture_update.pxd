@@ -15,17 +15,23 @@ cdef class MixtureUpdate(Target):
     cdef ScaleLaw[3] priors
     cdef Py_ssize_t* places        # of the log scales among the block's coordinates
     cdef Py_ssize_t n_places
-    cdef double* effects
+    cdef double* effects           # or the errors
     cdef double* whitened
     cdef double* lower             # the Cholesky factor of a level's scale matrix
     cdef double* precisions        # each 1 / w
     cdef double drift              # skew x scale, which the block's update holds
+    cdef double* constant          # the fixed effects that add one to every row, if the intercept follows the skew
+    cdef double* ones              # what that takes from each item
+    cdef double* fixed
+    cdef double* held              # the items and the fixed effects as the move found them
+    cdef double held_centre
     cdef double* sums
     cdef double n_recorded
 
     cdef int attach(self, MixedSampler sampler) except -1
     cdef double scale_in(self, Block block) noexcept nogil
     cdef double log_prior(self, Py_ssize_t i, double value) noexcept nogil
+    cdef double follow_centre(self) noexcept nogil
     cdef double whiten(self) noexcept nogil
     cdef void move(self, Rng* rng, bint settle, bint learn) noexcept nogil
     cdef void record(self, double* parameters) noexcept nogil
@@ -35,6 +41,7 @@ cdef class Mixtures:
     cdef Arena arena
     cdef list owned
     cdef Py_ssize_t n, n_parameters
+    cdef bint moves_effects
     cdef void** updates
     cdef double* shift  # the mean of the effects given w
 

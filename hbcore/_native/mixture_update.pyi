@@ -6,7 +6,15 @@ from hbcore._native.mixture import Mixture
 from hbcore.distributions.base import Continuous
 
 class MixtureUpdate:
-    def __init__(self, law: Mixture, factor: int, priors: Sequence[Continuous], start: Sequence[float]) -> None: ...
+    def __init__(
+        self,
+        law: Mixture,
+        factor: int,
+        priors: Sequence[Continuous],
+        start: Sequence[float],
+        constant: np.ndarray | None = None,
+        ones: np.ndarray | None = None,
+    ) -> None: ...
     def totals(self) -> tuple[float, np.ndarray]: ...
 
 class Mixtures:

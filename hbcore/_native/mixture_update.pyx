@@ -20,26 +20,34 @@ from hbcore._native.simd cimport axpy, dot
 
 @cython.final
 cdef class MixtureUpdate(Target):
-    """Its coordinates are the log of the law's width, and then the law's own. `priors` and `start` cover the latter."""
+    """Its coordinates are the log of the law's width, and then the law's own. `priors` and `start` cover the latter.
 
-    def __init__(self, Mixture law not None, Py_ssize_t factor, priors, start):
+    A skewed law's mean is far from its peak, so the intercept moves to keep the peak in place. That needs the fixed
+    effects that give a `constant` one, and the items' values, `ones`, that do.
+    """
+
+    def __init__(self, Mixture law not None, Py_ssize_t factor, priors, start, constant=None, ones=None):
         cdef Py_ssize_t i
         self.arena, self.law, self.factor = Arena(), law, factor
-        self.kernel, self.sums = Elliptical(1 + law.n_parameters, 1, law.n_parameters + 1), self.arena.doubles(law.n)
+        self.kernel, self.sums = Elliptical(1 + law.n_parameters, 1, min(law.n_parameters + 1, 3)), self.arena.doubles(law.n)
         for i in range(law.n_parameters):
             code, parameters = priors[i]._native()
             lower, upper = priors[i].support()
             self.priors[i] = ScaleLaw(code, False, lower, upper, self.arena.hold_doubles(parameters, N_PARAMETERS))
             law.values[i] = start[i]
         law.locate(self.kernel.x + 1)
+        if constant is not None:
+            self.constant = self.arena.hold_doubles(constant, len(constant))
+            self.ones, self.held = self.arena.hold_doubles(ones, law.n), self.arena.doubles(law.n + len(constant))
 
     cdef int attach(self, MixedSampler sampler) except -1:
         cdef Setup setup = sampler.setup
         cdef Py_ssize_t f = self.factor, k = self.law.dimension, place = setup.has_scalar, t, a, width
         self.cancelled, self.places = &sampler.cancelled, self.arena.offsets(k)
+        self.fixed = sampler.u + setup.gram.first[setup.gram.n_factors]
         if f < 0:  # the sweep hands the last block's sigma to the first
             self.block, self.n_places = sampler.owned[sampler.n_blocks - 1], 1
-            self.precisions = self.arena.doubles(self.law.n)
+            self.effects, self.precisions = self.law.along, self.arena.doubles(self.law.n)
             return 0
         self.block, self.effects = sampler.owned[sampler.block_of_factor[f]], sampler.u + setup.gram.first[f]
         self.precisions = self.block.gram.precisions[f].values
@@ -60,6 +68,19 @@ cdef class MixtureUpdate(Target):
         if not self.priors[i].lower < value < self.priors[i].upper:
             return -INFINITY
         return density_of(self.priors[i].law, value, self.priors[i].parameters)
+
+    cdef double follow_centre(self) noexcept nogil:
+        """Trade the change in the law's centre between the items and the intercept. Returns beta's log prior."""
+        cdef Py_ssize_t n = self.law.n, p = self.block.gram.width[self.block.gram.n_factors], i
+        cdef double change = self.law.centre() * self.scale_in(self.block) - self.held_centre, total = 0
+        for i in range(n):
+            self.effects[i] = self.held[i] + change * self.ones[i]
+        for i in range(p):
+            self.fixed[i] = self.held[n + i] - change * self.constant[i]
+        for i in range(p):
+            total += self.fixed[i] * (self.block.setup.fixed_side[i]
+                                      - 0.5 * dot(self.block.setup.fixed_precision + i * p, self.fixed, p))
+        return total
 
     cdef double whiten(self) noexcept nogil:
         """Give the law the effects, whitened by the block's root. Returns the log of that map's Jacobian."""
@@ -90,6 +111,8 @@ cdef class MixtureUpdate(Target):
         total += Block.set_parameters(self.block, own, False)
         for i in range(self.law.n_parameters):
             total += self.log_prior(i, self.law.values[i])
+        if self.constant != NULL:
+            total += self.follow_centre()
         if self.factor >= 0:
             total += self.whiten()
         if not total > -INFINITY:
@@ -103,6 +126,10 @@ cdef class MixtureUpdate(Target):
             self.law.values[1] = self.drift / self.scale_in(self.block)
         self.law.locate(self.kernel.x + 1)
         self.kernel.x[0] = self.block.kernel.x[self.places[0]] + self.law.spread
+        if self.constant != NULL:
+            self.held_centre = self.law.centre() * self.scale_in(self.block)
+            memcpy(self.held, self.effects, self.law.n * sizeof(double))
+            memcpy(self.held + self.law.n, self.fixed, self.block.gram.width[self.block.gram.n_factors] * sizeof(double))
         if settle:
             self.kernel.find_mode(self)
         self.kernel.move(self, rng, True, learn)
@@ -136,6 +163,7 @@ cdef class Mixtures:
         for i, update in enumerate(updates):
             self.updates[i] = <void*>update
             self.n_parameters += update.law.n_parameters
+            self.moves_effects |= update.factor >= 0 and update.constant != NULL
 
     cdef int attach(self, MixedSampler sampler) except -1:
         cdef MixtureUpdate update

@@ -34,10 +34,10 @@ _COORDINATES: dict[Mixing, list[tuple[float, float, float]]] = {
     Mixing.NIG: [_SHAPE, _SKEW],
     Mixing.GH: [_SHAPE, _SKEW, _LAM],
 }
-_WIDTH = -10, 0, 10
+_WIDTH, _CENTRE = (-10, 0, 10), (-10, 0, 10)
 _CUSP = 1e-10  # added to a squared residual, in units of sigma^2, so that the Laplace law's weights are finite
 _SPACING = 1e-3  # of finite differences
-_MOST_CYCLES = 500
+_MOST_CYCLES = 300
 
 
 @dataclass
@@ -47,7 +47,7 @@ class Law:
     tail: Tail
     along: np.ndarray
     across: np.ndarray
-    x: np.ndarray  # the log of its width, then its own coordinates
+    coordinates: np.ndarray
     values: np.ndarray
     scale: float
     skew: float
@@ -88,6 +88,7 @@ class Em:
         self._run = partial(run_job, cancel=self.objective.cancel, cost=layout.cost, widest=layout.pattern.widest)
         self._mixtures = [tail.mixture() for tail in engine.tails]
         self._ends = np.cumsum([tail.n + tail.skewed * (tail.n + 1) for tail in engine.tails])
+        self._as_nig = True  # a GH law starts from the best NIG one
         self.shift = np.zeros(self.form.gram.size)  # the effects' means given w
 
     def converge(self) -> tuple[Step, float]:
@@ -95,7 +96,14 @@ class Em:
         message = np.zeros(self._ends[-1])
         if self.engine.tails[0].group is None:  # so that a gross outlier cannot spoil the start
             message[: self.form.n] = -np.log1p(0.04 * (self.engine.y * self.engine.root_weights) ** 2)
-        best, longest, gain = self.step(message, None), 4.0, math.inf
+        best, gain = self._accelerate(self.step(message, None))
+        if any(tail.kind == Mixing.GH for tail in self.engine.tails):
+            self._as_nig = False
+            return self._accelerate(self.step(best.message, best))
+        return best, gain
+
+    def _accelerate(self, best: Step) -> tuple[Step, float]:
+        longest, gain = 4.0, math.inf
         for _ in range(_MOST_CYCLES):
             first, second = best, self.step(best.message, best)
             change, bend = first.message - first.given, second.message - 2 * first.message + first.given
@@ -176,24 +184,31 @@ class Em:
 
     def _fit_law(self, place: int, along: np.ndarray, across: np.ndarray, latest: Law | None) -> Law:
         tail, mixture = self.engine.tails[place], self._mixtures[place]
-        least, x, most = np.array([_WIDTH, *_COORDINATES[tail.kind]], float).T
-        mixture.observe(along, across + _CUSP * (tail.kind == Mixing.LAPLACE))
+        least, x, most = np.array([_WIDTH, *_COORDINATES[tail.kind], *[_CENTRE] * (tail.ones is not None)], float).T
+        if tail.kind == Mixing.GH and self._as_nig:
+            least[3] = most[3] = x[3]
+        across = across + _CUSP * (tail.kind == Mixing.LAPLACE)
+        mixture.observe(along, across)
 
         def loglik(x: np.ndarray) -> float:
             mixture.move_to(x[1:])
+            if tail.ones is not None:  # the intercept must follow the skew, or EM crawls
+                mixture.observe(
+                    along + (mixture.centre() * math.exp(x[0] - mixture.spread) - centre + x[-1]) * tail.ones, across
+                )
             return mixture.total(math.exp(x[0] - mixture.spread))
 
-        x = x if latest is None else latest.x.copy()
+        if latest:
+            x[1 : 1 + len(tail.names)] = latest.coordinates
         mixture.move_to(x[1:])
-        x[0] = mixture.spread
-        x, value = _climb(loglik, x, least, most)
-        values, scale = mixture.move_to(x[1:]), math.exp(x[0] - mixture.spread)
-        return Law(tail, along, across, x, values, scale, mixture.skew, value, *mixture.expectations(scale))
+        x[0], centre = mixture.spread, mixture.centre()
+        x = _climb(loglik, x, least, most)
+        value, scale, coordinates = loglik(x), math.exp(x[0] - mixture.spread), x[1 : 1 + len(tail.names)]
+        values = mixture.move_to(coordinates)
+        return Law(tail, along, across, coordinates, values, scale, mixture.skew, value, *mixture.expectations(scale))
 
 
-def _climb(
-    function: Callable[[np.ndarray], float], x: np.ndarray, least: np.ndarray, most: np.ndarray
-) -> tuple[np.ndarray, float]:
+def _climb(function: Callable[[np.ndarray], float], x: np.ndarray, least: np.ndarray, most: np.ndarray) -> np.ndarray:
     """Newton's method within a box, for a few coordinates, by finite differences."""
     value, steps = function(x), _SPACING * np.eye(len(x))
     for _ in range(20):
@@ -219,4 +234,4 @@ def _climb(
             break
         if promise < 1e-4:  # Newton's method squares it
             break
-    return x, value
+    return x

@@ -75,7 +75,7 @@ def sample_with_tails(
     chains: list[list[MixtureUpdate]] = []
 
     def make_sampler(stream: Stream) -> Sampler:
-        chains.append([_update(tail, priors) for tail in engine.tails])
+        chains.append([_update(engine.form, tail, priors) for tail in engine.tails])
         return engine.chain(setup, Mixtures(chains[-1]), stream)
 
     def result(run: Run) -> MixedPosterior:
@@ -86,9 +86,10 @@ def sample_with_tails(
     return run_chains(make_sampler, variables, result=result, **settings)
 
 
-def _update(tail: Tail, priors: TailPriors) -> MixtureUpdate:
+def _update(form: StandardForm, tail: Tail, priors: TailPriors) -> MixtureUpdate:
     laws, starts = [priors.laws[name] for name in tail.names], [priors.starts[name] for name in tail.names]
-    return MixtureUpdate(tail.mixture(), tail.group.index if tail.group else -1, laws, starts)
+    constant = None if tail.ones is None else form.constant
+    return MixtureUpdate(tail.mixture(), tail.group.index if tail.group else -1, laws, starts, constant, tail.ones)
 
 
 def _mean_weights(tail: Tail, chains: Sequence[MixtureUpdate]) -> np.ndarray:

@@ -8,10 +8,11 @@ equations, so it gives their sandwich variance. The weighted fit of the last ste
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+from scipy.linalg import eigh
 
 from hbcore._native.mixture import Mixing
 from hbcore.mixed.em import Em, Law
@@ -41,7 +42,7 @@ class RobustEstimate(GaussianEstimate):
         self.n_evaluations, self.ranks = objective.n_evaluations, objective.ranks()
         effects, self.fixed_root, self.roots = objective.state()
         self.variance, self._effects = self.variance_at(objective), effects + em.shift
-        self._slopes = [_mean_slope(law) for law in self._laws]
+        self._slopes = [float(_slopes(law).mean()) for law in self._laws]
         self._pseudo_response = self._pseudo_observations(em, effects)
 
     def _pseudo_observations(self, em: Em, centred: np.ndarray) -> np.ndarray:
@@ -70,15 +71,34 @@ class RobustEstimate(GaussianEstimate):
                 square = self.variance * (self.roots[group.index].item() ** 2 if group else 1)
                 extra += square * max(np.mean(law.along**2 + law.across) - 1 / slope, 0) / law.tail.n
         ones = form.fixed.to_user @ (form.weighted(np.ones(form.n)) @ form.fixed.columns / form.n)
-        return self.linearised.beta_covariance + extra * np.outer(ones, ones)
+        return self.linearised.beta_covariance + self._leverage_excess() + extra * np.outer(ones, ones)
+
+    def _with_rows(self, weights: np.ndarray | float) -> Any:
+        """The Gaussian likelihood of the last step, with these weights if the errors have a mixture."""
+        em, message = Em(self.engine), self._message.copy()
+        if self._laws[0].tail.group is None:
+            message[: self.form.n] = np.log(weights)
+        em.load(message)
+        return em.objective
 
     def objective(self) -> Any:
         """For the errors of the effects: rows have their mean information, and levels their own weights."""
-        em, message = Em(self.engine), self._message.copy()
-        if self._laws[0].tail.group is None:
-            message[: self.form.n] = math.log(self._slopes[0])
-        em.load(message)
-        return em.objective
+        return self._with_rows(self._slopes[0])
+
+    def _leverage_excess(self) -> np.ndarray:
+        """What the covariance of beta gains because the rows that say most about it are the outlying ones."""
+        law, covariances = self._laws[0], []
+        if law.tail.group or not self.form.p:
+            return np.zeros((self.form.p,) * 2)
+        own = np.maximum(_slopes(law), 0) + 0.05 * law.inverses / law.inverses.mean() * self._slopes[0]
+        for weights in (own / own.mean(), 1.0):
+            objective = self._with_rows(weights * self._slopes[0])
+            self.run(objective, partial(objective.moments, self.point))
+            covariances.append(self.variance * self.fixed_covariance(objective.state()[1]))
+        sizes = np.sqrt(covariances[1].diagonal())
+        ratios, axes = eigh(*(each / sizes / sizes[:, None] for each in covariances))
+        half = covariances[1] / sizes @ axes * np.sqrt(np.maximum(ratios - 1, 0))
+        return half @ half.T
 
     @cached_property
     def information(self) -> Any:
@@ -124,13 +144,15 @@ class _LinearisedInformation:
         return self._information.variance_of(masked)
 
 
-def _mean_slope(law: Law) -> float:
-    """Of the score, over the items. The wide difference smooths the Laplace law's cusp."""
+def _slopes(law: Law) -> np.ndarray:
+    """Of each item's score. The wide difference smooths the Laplace law's cusp."""
     tail, mixture = law.tail, law.tail.mixture()
-    mixture.move_to(law.x[1:])
-    step, totals = tail.n ** (-1 / 3) / math.sqrt(np.median(law.inverses)), []
-    for shift in (-step, 0, step):
-        mixture.observe(law.along + shift, law.across)
-        totals.append(mixture.total(1))
-    slope = (2 * totals[1] - totals[0] - totals[2]) / (tail.n * step**2)
-    return min(slope, 2) if tail.kind == Mixing.LAPLACE and tail.dimension == 1 else slope
+    mixture.move_to(law.coordinates)
+    step, scores = tail.n ** (-1 / 3) / math.sqrt(np.median(law.inverses)), []
+    for along in (law.along - step, law.along + step):
+        mixture.observe(along, law.across)
+        scores.append(mixture.expectations(1)[0] * (along + law.skew))
+    slopes = (scores[1] - scores[0]) / (2 * step)
+    if tail.kind == Mixing.LAPLACE and tail.dimension == 1:  # few items are at the cusp, and the fit puts some there
+        return min(slopes.mean(), 2) / law.means / np.mean(1 / law.means)
+    return slopes

@@ -12,7 +12,7 @@ from hbcore.distributions import Gamma, LogNormal, Normal
 from hbcore.distributions.base import Continuous
 from hbcore.mixed.priors import Priors, Units
 from hbcore.mixed.related import RelatedFactor
-from hbcore.mixed.standard import Group, StandardForm
+from hbcore.mixed.standard import Group, StandardForm, starts_with_intercept
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,12 @@ class Tail:
         self.skewed = _SKEW in self.parameters
         self.n, self.dimension = (form.n, 1) if group is None else (group.factor.n_levels, len(group.factor.columns))
         self.names = [each.name + (f"_{self.owner}" if group else "") for each in self.parameters]
+        self.ones = None  # for a skewed law: the items that add one to every row, if the fixed effects can as well
+        if self.skewed and form.constant is not None:
+            if group is None:
+                self.ones = np.sqrt(form.weighted(np.ones(form.n)))
+            elif starts_with_intercept(group.factor, group.terms[0]):
+                self.ones = np.ones(self.n)
 
     def mixture(self) -> Mixture:
         return Mixture(self.kind, self.n, self.dimension)
