@@ -42,8 +42,21 @@ class RobustEstimate(GaussianEstimate):
         self.n_evaluations, self.ranks = objective.n_evaluations, objective.ranks()
         effects, self.fixed_root, self.roots = objective.state()
         self.variance, self._effects = self.variance_at(objective), effects + em.shift
-        self._slopes = [float(_slopes(law).mean()) for law in self._laws]
+        self._slopes = [self._mean_slope(law) for law in self._laws]
         self._pseudo_response = self._pseudo_observations(em, effects)
+
+    def _mean_slope(self, law: Law) -> float:
+        """With Huber's correction, because the fit bends towards the items where the slope is steep."""
+        form, tail, slopes = self.form, law.tail, _slopes(law)
+        if group := tail.group:  # the fixed effects count as far as they vary between levels
+            sizes = form.gram.part(group.index, group.index)[:, 0, 0]
+            between = np.square(form.gram.part(group.index, len(form.groups))[:, 0]).sum(axis=1)
+            fitted = (between[sizes > 0] / sizes[sizes > 0]).sum() / form.n
+        else:
+            fitted = form.p + law.across @ law.inverses
+        share = min((fitted + 1 + len(tail.names)) / tail.n, 1)
+        slope = slopes.mean() ** 3 / (slopes.mean() ** 2 + share * slopes.var())
+        return float(min(slope, 2) if tail.kind == Mixing.LAPLACE else slope)  # its information, at most
 
     def _pseudo_observations(self, em: Em, centred: np.ndarray) -> np.ndarray:
         engine, sigma = self.engine, math.sqrt(self.variance) / self.scale
@@ -91,6 +104,8 @@ class RobustEstimate(GaussianEstimate):
         if law.tail.group or not self.form.p:
             return np.zeros((self.form.p,) * 2)
         own = np.maximum(_slopes(law), 0) + 0.05 * law.inverses / law.inverses.mean() * self._slopes[0]
+        if law.tail.kind == Mixing.LAPLACE:  # too few rows are at the cusp to use their slopes
+            own = 1 / law.means
         for weights in (own / own.mean(), 1.0):
             objective = self._with_rows(weights * self._slopes[0])
             self.run(objective, partial(objective.moments, self.point))
@@ -152,7 +167,4 @@ def _slopes(law: Law) -> np.ndarray:
     for along in (law.along - step, law.along + step):
         mixture.observe(along, law.across)
         scores.append(mixture.expectations(1)[0] * (along + law.skew))
-    slopes = (scores[1] - scores[0]) / (2 * step)
-    if tail.kind == Mixing.LAPLACE and tail.dimension == 1:  # few items are at the cusp, and the fit puts some there
-        return min(slopes.mean(), 2) / law.means / np.mean(1 / law.means)
-    return slopes
+    return (scores[1] - scores[0]) / (2 * step)

@@ -150,7 +150,6 @@ def test_intervals_cover(errors, effects, size):
         tests = hb.MixedModel("y ~ x + z + (1 | g)", data, family=errors, effects={"g": effects or "gaussian"})
         tests = tests.fit().tests()
         covered.append(np.abs(tests.estimate - [1, 2, -1]) < stats.t.isf(0.025, tests.df) * tests.se)
-    print(errors, effects, np.mean(covered, axis=0))
     assert np.abs(np.mean(covered, axis=0) - 0.95).max() < 3.2 * (0.95 * 0.05 / 200) ** 0.5
 
 
