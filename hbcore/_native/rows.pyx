@@ -12,6 +12,7 @@ import numpy as np
 
 cdef enum:
     CHUNK_VALUES = 8192  # of X, weighted at a time
+    NARROW = 6           # columns whose sums fit in registers
 
 
 cdef inline void add_rows(Py_ssize_t n, const int* entry_of_row, const double* weights, const double* left,
@@ -23,12 +24,52 @@ cdef inline void add_rows(Py_ssize_t n, const int* entry_of_row, const double* w
                  values + (entry_of_row[i] * k + a) * width, width)
 
 
+cdef inline void add_runs(Py_ssize_t n, const int* entry_of_row, const double* weights, const double* left,
+                          Py_ssize_t k, const double* right, Py_ssize_t width, double* values) noexcept nogil:
+    """As `add_rows`, for a narrow and constant width: a run of rows with one entry is summed in registers."""
+    cdef Py_ssize_t start = 0, i = 0, a, b
+    cdef double[NARROW] total
+    cdef double scale
+    while start < n:
+        for a in range(k):
+            for b in range(width):
+                total[b] = 0
+            i = start
+            while i < min(n, start + 256) and entry_of_row[i] == entry_of_row[start]:
+                scale = left[i * k + a] * weights[i]
+                for b in range(width):
+                    total[b] += scale * right[i * width + b]
+                i += 1
+            for b in range(width):
+                values[(entry_of_row[start] * k + a) * width + b] += total[b]
+        start = i
+
+
+cdef inline bint has_runs(Py_ssize_t n, const int* entry_of_row) noexcept nogil:
+    """Whether the first rows come in runs of six or so."""
+    cdef Py_ssize_t count = min(n, 256), changes = 0, i
+    for i in range(1, count):
+        changes += entry_of_row[i] != entry_of_row[i - 1]
+    return 6 * changes < count
+
+
 cdef cloned_void sum_outer_products(Py_ssize_t n, const int* entry_of_row, const double* weights, const double* left,
                                     Py_ssize_t k, const double* right, Py_ssize_t width, const double* ones,
                                     double* values) noexcept nogil:
     """Add each row's weight x left x right' to the k x width matrix of its entry. A column at `ones` is all one."""
     cdef Py_ssize_t i
-    if k == 1 and width == 1 and left == right == ones:
+    if weights != NULL and 1 < width <= NARROW and k > 0 and has_runs(n, entry_of_row):
+        if width == 2:
+            add_runs(n, entry_of_row, weights, left, k, right, 2, values)
+        elif width == 3:
+            add_runs(n, entry_of_row, weights, left, k, right, 3, values)
+        elif width == 4:
+            add_runs(n, entry_of_row, weights, left, k, right, 4, values)
+        elif width == 5:
+            add_runs(n, entry_of_row, weights, left, k, right, 5, values)
+        else:
+            add_runs(n, entry_of_row, weights, left, k, right, NARROW, values)
+    elif k == 1 and width == 1 and left == right == ones:
         for i in range(n):
             values[entry_of_row[i]] += weights[i] if weights != NULL else 1.0
     elif k == 1 and width == 1 and left == ones:
@@ -148,6 +189,10 @@ cdef class Rows:
             for g in range(f, self.n_factors + 1):
                 sum_outer_products(self.n, self.entry_of_row(f, g), weights, self.columns[f], self.width[f],
                                    self.columns[g], self.width[g], self.ones, values + gram.block(f, g).offset)
+        if weights != NULL and 1 < p <= NARROW:  # too narrow for BLAS to pay
+            sum_outer_products(self.n, self.entry_of_row(self.n_factors, self.n_factors), weights, X, p, X, p,
+                               self.ones, square)
+            start = self.n
         while start < self.n and p:
             chunk = min(chunk, self.n - start)
             if weights != NULL:
