@@ -29,7 +29,8 @@ cdef class MixtureUpdate(Target):
     def __init__(self, Mixture law not None, Py_ssize_t factor, priors, start, constant=None, ones=None):
         cdef Py_ssize_t i
         self.arena, self.law, self.factor = Arena(), law, factor
-        self.kernel, self.sums = Elliptical(1 + law.n_parameters, 1, min(law.n_parameters + 1, 3)), self.arena.doubles(law.n)
+        self.kernel = Elliptical(1 + law.n_parameters, 1, min(law.n_parameters + 1, 3))
+        self.sums = self.arena.doubles(law.n)
         for i in range(law.n_parameters):
             code, parameters = priors[i]._native()
             lower, upper = priors[i].support()
@@ -129,7 +130,8 @@ cdef class MixtureUpdate(Target):
         if self.constant != NULL:
             self.held_centre = self.law.centre() * self.scale_in(self.block)
             memcpy(self.held, self.effects, self.law.n * sizeof(double))
-            memcpy(self.held + self.law.n, self.fixed, self.block.gram.width[self.block.gram.n_factors] * sizeof(double))
+            memcpy(self.held + self.law.n, self.fixed,
+                   self.block.gram.width[self.block.gram.n_factors] * sizeof(double))
         if settle:
             self.kernel.find_mode(self)
         self.kernel.move(self, rng, True, learn)
