@@ -1,19 +1,19 @@
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+def eliminate(sizes: Sequence[int], scopes: Sequence[Sequence[int]]) -> Iterator[tuple[int, list[int], float]]: ...
+
 class Propagation:
     starts: list[int]
+    n_bytes: float
     def __init__(
         self,
         sizes: Sequence[int],
-        cliques: Sequence[Sequence[int]],
-        parents: Sequence[int],
-        separators: Sequence[Sequence[int]],
+        steps: list[tuple[int, list[int]]],
         scopes: Sequence[Sequence[int]],
-        homes: Sequence[int],
-        n_factors: int,
+        together: Sequence[int],
     ) -> None: ...
     def run(
         self, factors: np.ndarray, cases: np.ndarray, weights: ArrayLike, first: int, last: int, logs: bool = False

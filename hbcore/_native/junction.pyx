@@ -1,6 +1,8 @@
-"""Sum-product propagation on a junction tree."""
+"""Junction trees: their construction, and sum-product propagation."""
 
 from libc.math cimport INFINITY, exp, log
+
+from heapq import heappop, heappush
 
 import numpy as np
 
@@ -23,11 +25,84 @@ cdef struct View:
     Projection projection
 
 
-cdef class Propagation:
-    """Cliques come parents first, and the root, clique 0, has an empty separator.
+cdef struct Vertex:
+    double size
+    double bulk  # the sum of the neighbours' sizes
+    double fill  # the weight of the edges that the neighbours lack
+    bint gone
 
-    A view is a margin of one clique. The first views are the factors, the next are the variables one by one, and any
-    others are only read. `starts` lays their cells end to end.
+
+cdef int join_all(Vertex* vertices, list near, list members, set changed) except -1:
+    """Make the members complete. `changed` gains the common neighbours of each new edge."""
+    cdef Py_ssize_t i, j, a, b, c
+    cdef double shared
+    for i in range(len(members)):
+        for j in range(i):
+            a, b, shared = members[i], members[j], 0
+            if members[j] not in <set>near[a]:
+                for common in <set>(near[a] & near[b]):
+                    c = common
+                    vertices[c].fill -= vertices[a].size * vertices[b].size
+                    shared += vertices[c].size
+                    changed.add(common)
+                vertices[a].fill += vertices[b].size * (vertices[a].bulk - shared)
+                vertices[b].fill += vertices[a].size * (vertices[b].bulk - shared)
+                vertices[a].bulk += vertices[b].size
+                vertices[b].bulk += vertices[a].size
+                (<set>near[a]).add(members[j])
+                (<set>near[b]).add(members[i])
+    return breathe(64 * len(members) * len(members))
+
+
+def eliminate(sizes, scopes):
+    """Yield each variable, its neighbours when it is summed out, and the cells of their table.
+
+    The next is the one whose new edges weigh least, an edge weighing the product of its ends' sizes. The heuristics of
+    networkx count variables, not cells.
+    """
+    cdef Arena arena = Arena()
+    cdef Py_ssize_t n = len(sizes), v, a
+    cdef Vertex* vertices = <Vertex*>arena.zeros(n * sizeof(Vertex))
+    cdef list near = [set() for _ in range(n)], members, queue
+    cdef set changed = set()
+    cdef double cost, bulk, cells
+    for v in range(n):
+        vertices[v].size = sizes[v]
+    for scope in scopes:
+        join_all(vertices, near, [a for a in scope if vertices[a].size > 1], changed)
+    queue = sorted([(vertices[v].fill, vertices[v].bulk, v) for v in range(n)])
+    while queue:
+        cost, bulk, v = heappop(queue)
+        if vertices[v].gone or cost != vertices[v].fill or bulk != vertices[v].bulk:
+            continue
+        members, cells, vertices[v].gone = sorted(near[v]), vertices[v].size, True
+        for a in members:
+            cells *= vertices[a].size
+        yield v, members, cells
+        changed = set(members)
+        join_all(vertices, near, members, changed)
+        for a in members:
+            (<set>near[a]).remove(v)
+            vertices[a].bulk -= vertices[v].size
+            vertices[a].fill -= vertices[v].size * (vertices[a].bulk - bulk + vertices[a].size)
+        for a in changed:
+            if a != v:
+                heappush(queue, (vertices[a].fill, vertices[a].bulk, a))
+
+
+cdef Py_ssize_t holder(const Py_ssize_t* homes, scope) except -1:
+    """The clique of a complete set: that of its first variable to be eliminated, which is the latest made."""
+    cdef Py_ssize_t v, latest = 0
+    for v in scope:
+        latest = max(latest, homes[v])
+    return latest
+
+
+cdef class Propagation:
+    """The tree of some `steps` of elimination. Cliques come parents first, and clique 0 has an empty separator.
+
+    A view is a margin of one clique: the factors' `scopes`, then the variables one by one, then those read `together`.
+    `starts` lays their cells end to end.
     """
 
     cdef Arena arena
@@ -36,29 +111,46 @@ cdef class Propagation:
     cdef Py_ssize_t n_cliques, n_factors, n_variables, n_cells, n_work, n_scratch
     cdef readonly list starts
 
-    def __init__(self, sizes, cliques, parents, separators, scopes, homes, Py_ssize_t n_factors):
-        cdef Clique* clique
-        cdef View* view
+    def __init__(self, sizes, list steps, scopes, together):
         self.arena, self.starts, self.n_scratch = Arena(), [0], max(sizes, default=1)
-        self.n_cliques, self.n_factors, self.n_variables = len(cliques), n_factors, len(sizes)
-        self.cliques = <Clique*>self.arena.zeros(self.n_cliques * sizeof(Clique))
-        self.views = <View*>self.arena.zeros(len(scopes) * sizeof(View))
+        self.n_factors, self.n_variables = len(scopes), len(sizes)
+        self.cliques = <Clique*>self.arena.zeros((self.n_variables + 1) * sizeof(Clique))
+        self.views = <View*>self.arena.zeros((self.n_factors + self.n_variables + 1) * sizeof(View))
+        cdef Py_ssize_t* homes = self.arena.offsets(self.n_variables)
+        cdef list members = [[]], separators = [[]], near
+        cdef Py_ssize_t c, v
+        cdef Clique* clique
+        cdef View* view = self.views
+        for v, near in reversed(steps):
+            if sizes[v] > 1:
+                c = holder(homes, near)
+                if len(members[c]) > len(near):
+                    self.cliques[len(members)].parent, c = c, len(members)
+                    members.append(near)
+                    separators.append(near)
+                homes[v], members[c] = c, [v, *members[c]]  # first, so that the separator's cells are contiguous
+        self.n_cliques = len(members)
         for c in range(self.n_cliques):
             clique = &self.cliques[c]
-            plan(&clique.own, self.arena, sizes, cliques[c], separators[c])
-            plan(&clique.parents, self.arena, sizes, cliques[parents[c]], separators[c])
-            clique.parent, clique.table = parents[c], self.n_cells
+            plan(&clique.own, self.arena, sizes, members[c], separators[c])
+            plan(&clique.parents, self.arena, sizes, members[clique.parent], separators[c])
+            clique.table = self.n_cells
             self.n_cells += clique.own.n_cells
         self.n_work = self.n_cells
         for c in range(self.n_cliques):
             self.cliques[c].message = self.n_work
             self.n_work += self.cliques[c].own.n_margin
             self.n_scratch = max(self.n_scratch, self.cliques[c].own.n_margin)
-        for v in range(len(scopes)):
-            view = &self.views[v]
-            view.clique, view.start = homes[v], self.starts[v]
-            plan(&view.projection, self.arena, sizes, cliques[view.clique], scopes[v])
+        for scope in [*scopes, *[[v] for v in range(self.n_variables)], together]:
+            view.clique, view.start = holder(homes, scope), self.starts[view - self.views]
+            plan(&view.projection, self.arena, sizes, members[view.clique], scope)
             self.starts.append(view.start + view.projection.n_margin)
+            view += 1
+
+    @property
+    def n_bytes(self):
+        """Of the workspace that `run` takes."""
+        return 8.0 * (self.n_work + self.n_scratch)
 
     cdef inline int apply(self, Py_ssize_t v, Operation operation, double* work, double* margin) except -1:
         return walk(&self.views[v].projection, operation, work + self.cliques[self.views[v].clique].table, margin)

@@ -41,9 +41,11 @@ def as_networkx(graph: Any) -> Any:
 
 
 def _nodes(graph: Any, nodes: Any) -> set[Hashable]:
-    """One node or several."""
-    several = nodes not in graph and isinstance(nodes, Iterable) and not isinstance(nodes, str)
-    chosen = set(nodes) if several else {nodes}
+    """One node or several. A hierarchy's node stands for its name."""
+    several = isinstance(nodes, Iterable) and not (
+        isinstance(nodes, str) or hasattr(nodes, "parents") or nodes in graph
+    )
+    chosen = {node.name if hasattr(node, "parents") else node for node in (nodes if several else [nodes])}
     for node in chosen.difference(graph):
         raise ValueError(f"the graph has no node {node!r}{hint(node, map(str, graph))}")
     return chosen

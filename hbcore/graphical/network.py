@@ -3,7 +3,6 @@
 import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
-from itertools import accumulate
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +15,7 @@ from hbcore._report import Report, Reportable
 from hbcore._runtime import require_memory
 from hbcore.distributions.base import non_negative
 from hbcore.graphical.cases import as_levels, state_of
-from hbcore.graphical.junction import JunctionTree, eliminate
+from hbcore.graphical.junction import JunctionTree, TooManyCellsError
 from hbcore.graphical.structure import checked_edges, position, topological_order
 
 if TYPE_CHECKING:
@@ -24,8 +23,9 @@ if TYPE_CHECKING:
 
 Evidence = Mapping[Any, Any] | None
 
-_FEW_CELLS = 2**16  # propagating through so many costs less than planning a smaller tree
-_KEPT_TREES = 64
+_FEW_CELLS = 3000  # a node; propagating through so many costs less than planning a smaller tree
+_MOST_CELLS = 4 * 10**6
+_KEPT_TREES = 16
 
 
 def parents_of(graph: Any) -> dict[Any, tuple[Any, ...]]:
@@ -133,13 +133,13 @@ class BayesianNetwork(Reportable):
         return {v: state_of(self._levels[v], label) for v, label in case.items()}
 
     @cached_property
-    def _is_small(self) -> bool:
-        cells = accumulate(step[2] for step in eliminate(self._sizes, self._scopes))
-        return all(total <= _FEW_CELLS + 2 * len(self._factors) for total in cells)
-
-    @cached_property
-    def _whole_tree(self) -> JunctionTree:
-        return JunctionTree(self.names, self._sizes, self._scopes)
+    def _small_tree(self) -> JunctionTree | None:
+        """The tree of the whole network, if it is cheap enough to serve every query."""
+        budget = min(_FEW_CELLS * len(self.names), _MOST_CELLS)
+        try:
+            return JunctionTree(self.names, self._sizes, self._scopes, budget=budget)
+        except TooManyCellsError:
+            return None
 
     def _ancestry(self, nodes: Iterable[int]) -> list[int]:
         found = set(nodes)
@@ -157,10 +157,10 @@ class BayesianNetwork(Reportable):
 
         In a large network only ancestors matter, and each seen node is cut out of the tables, which opens loops.
         """
-        if (wanted is None or len(wanted) < 2) and self._is_small:
+        if (wanted is None or len(wanted) < 2) and self._small_tree:
             row = np.full(len(self.names), -1, np.int32)
             row[list(case)] = list(case.values())
-            return self._whole_tree, self._factors, row
+            return self._small_tree, self._factors, row
         cut = {v: state for v, state in case.items() if v not in (wanted or ())}
         key = None if wanted is None else tuple(wanted), frozenset(case)
         if (plan := self._trees.get(key)) is None:
@@ -172,12 +172,15 @@ class BayesianNetwork(Reportable):
                 self._trees.clear()
             plan = self._trees[key] = kept, JunctionTree(names, sizes, scopes, [place[v] for v in wanted or ()])
         kept, tree = plan
-        slices = [self._tables[v][tuple([cut.get(a, slice(None)) for a in self._scopes[v]])] for v in kept]
+        slices = [self._tables[v] for v in kept]
+        for k, v in enumerate(kept):
+            if not cut.keys().isdisjoint(self._scopes[v]):
+                slices[k] = slices[k][tuple([cut.get(a, slice(None)) for a in self._scopes[v]])]
         return tree, np.concatenate(slices, axis=None), np.array([-1 if v in cut else case.get(v, -1) for v in kept])
 
     def _law(self, wanted: list[int], given: Evidence) -> tuple[float, np.ndarray]:
         tree, factors, row = self._prepare(wanted, self._case(given))
-        return tree.law(factors, row, wanted[0] if len(wanted) == 1 and self._is_small else None)
+        return tree.law(factors, row, wanted[0] if len(wanted) == 1 and self._small_tree else None)
 
     def query(self, *nodes: Hashable, given: Evidence = None) -> pd.Series:
         """The law of one node, or the joint law of several, given the states of others."""

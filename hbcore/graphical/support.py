@@ -4,9 +4,7 @@ A parameter is a cell whose non-zero coordinates lie within a margin. Its column
 share those coordinates. The design is never formed: products with it take one pass along each axis.
 """
 
-import math
 from collections.abc import Sequence
-from itertools import combinations
 
 import numpy as np
 from scipy import linalg, sparse
@@ -29,15 +27,6 @@ def decomposition(n_axes: int, margins: Sets) -> dict[int, list[int]] | None:
         used = set().union(*margins)
         parents = {axis: earlier for axis, earlier in parents.items() if axis in used}
     return parents if parents and set(perfect_cliques(parents)) == set(margins) else None
-
-
-def _terms(shape: Sequence[int], margins: Sets) -> list[tuple[int, ...]]:
-    varying = [[axis for axis in margin if shape[axis] > 1] for margin in margins]
-    return sorted({term for axes in varying for k in range(len(axes) + 1) for term in combinations(axes, k)})
-
-
-def n_parameters(shape: Sequence[int], margins: Sets) -> int:
-    return sum(math.prod(shape[axis] - 1 for axis in term) for term in _terms(shape, margins))
 
 
 def _parameters(shape: Sequence[int], margins: Sets) -> np.ndarray:
@@ -73,7 +62,7 @@ def _factorise(gram: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 def rank(cells: np.ndarray, margins: Sets) -> int:
     """The number of parameters that the marked cells identify."""
     if cells.all():
-        return n_parameters(cells.shape, margins)
+        return len(_parameters(cells.shape, margins))
     if parents := decomposition(cells.ndim, margins):
         sums = Margins(cells.shape, margins)
         if np.array_equal(sums.spread(sums.of(cells) == 0) == 0, cells.ravel()):  # only empty margins remove cells

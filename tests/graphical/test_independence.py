@@ -62,6 +62,20 @@ def test_models_give_their_graphs():
     assert gm.markov_blanket(gm.Ising(nx.path_graph("abc")), "b") == {"a", "c"}
 
 
+def test_the_graph_of_a_hierarchy():
+    h = hb.Hierarchy()
+    alpha, beta = h.add("alpha", hb.Exponential(1)), h.add("beta", hb.Gamma(0.1, 1))
+    theta = h.add("theta", hb.Gamma(alpha, beta), size=3)
+    h.observe("failures", hb.Poisson(2 * theta), [1, np.nan, 4])
+    h.add("apart", hb.Normal(0, 1))
+    assert set(gm.as_networkx(h).edges) == {("alpha", "theta"), ("beta", "theta"), ("theta", "failures")}
+    assert gm.separated(h, "alpha", "beta")
+    assert not gm.separated(h, alpha, beta, given="failures")
+    assert gm.separated(h, [alpha, beta], "failures", given=theta)
+    assert gm.markov_blanket(h, "alpha") == {"beta", "theta"}
+    assert gm.cliques(h) == [("alpha", "beta", "theta"), ("theta", "failures"), ("apart",)]
+
+
 def test_bad_queries():
     with pytest.raises(ValueError, match=r"cycle, . -> . -> . -> "):
         gm.separated(nx.cycle_graph(3, nx.DiGraph), 0, 1)

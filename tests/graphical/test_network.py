@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 from scipy import optimize, special, stats
 
 import hbcore as hb
+from hbcore._native.junction import eliminate
 from hbcore.graphical import BayesianNetwork, network
 from tests.oracles.graphical import joint, random_network
 
@@ -38,6 +39,20 @@ def test_queries_match_enumeration(seed, pruned, monkeypatch):
             assert_allclose(net.query(v, given=given), law, atol=1e-13)
         nodes = rng.permutation(n)[:3].tolist()
         assert_allclose(net.query(*nodes, given=given), np.einsum(table, range(n), nodes).ravel(), atol=1e-13)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_elimination_takes_the_least_weighted_fill(seed):
+    graph, sizes = nx.gnm_random_graph(25, 60, seed=seed), np.random.default_rng(seed).integers(2, 6, 25).tolist()
+
+    def fill(v):
+        return sum(sizes[a] * sizes[b] for a, b in combinations(graph[v], 2) if not graph.has_edge(a, b))
+
+    for v, near, _ in eliminate(sizes, list(graph.edges)):
+        assert (near, fill(v)) == (sorted(graph[v]), min(map(fill, graph)))
+        graph.add_edges_from(combinations(near, 2))
+        graph.remove_node(v)
+    assert not graph
 
 
 def test_evidence_far_below_the_range_of_floats():
