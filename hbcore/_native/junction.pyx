@@ -1,5 +1,6 @@
 """Junction trees: their construction, and sum-product propagation."""
 
+from libc.float cimport DBL_MIN
 from libc.math cimport INFINITY, exp, log
 
 from heapq import heappop, heappush
@@ -237,10 +238,13 @@ cdef class Propagation:
             needed[self.views[v].clique] = True
         for c in reversed(range(self.n_cliques)):
             needed[self.cliques[c].parent] |= needed[c]
+        cdef bint subnormal = False  # such a factor can pass unflagged, and then dividing by it overflows
+        for i in range(n_values):
+            subnormal |= 0 < values[i] < DBL_MIN
         for row in range(n):
             feclearexcept(FE_UNDERFLOW)
             total[row] = self.collect(work, values, states, logs)
-            if not logs and fetestexcept(FE_UNDERFLOW):  # a lost state may be the one that later evidence favours
+            if not logs and (subnormal or fetestexcept(FE_UNDERFLOW)):  # later evidence may favour a lost state
                 if log_values == NULL:
                     log_values = arena.doubles(n_values)
                     for i in range(n_values):

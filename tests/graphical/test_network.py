@@ -64,6 +64,11 @@ def test_evidence_far_below_the_range_of_floats():
     assert_allclose(net.log_probability(given), 500 * np.log(0.09) + np.log(0.5), rtol=1e-12)
 
 
+def test_evidence_of_subnormal_probability():
+    net = BayesianNetwork({"b": "a"}, {"a": [1, 0], "b": [[1, 5e-324], [0, 1]]})
+    assert net.query("a", given={"b": 1}).tolist() == [1, 0]
+
+
 def test_a_huge_clique_is_refused_unless_the_query_avoids_it():
     parents = {pair: list(pair) for pair in combinations(range(45), 2)}
     net = BayesianNetwork(
