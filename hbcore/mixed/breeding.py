@@ -12,7 +12,7 @@ from hbcore._checks import as_choice, listing
 from hbcore.formula import GroupingFactor
 from hbcore.mixed import prediction
 from hbcore.mixed.engine import Engine
-from hbcore.mixed.related import RelatedFactor, group_alike
+from hbcore.mixed.related import RelatedFactor
 from hbcore.mixed.standard import Group
 from hbcore.mixed.traits import TraitForm
 
@@ -55,8 +55,8 @@ class BreedingResults(ABC):
 
     def repeatability(self, group: str | None = None, *, exclude: Iterable[str] = (), at: Any = None) -> "pd.DataFrame":
         """As `heritability`, plus the share of any factor that groups the rows alike: the permanent environment."""
-        chosen = self._factor(group)
-        alike = [factor for factor in self._engine.form.design.factors if group_alike(factor.codes, chosen.codes)]
+        chosen, form = self._factor(group), self._engine.form
+        alike = [factor for factor in form.design.factors if form.are_alike(factor, chosen)]
         return self._shares({chosen.name: [(factor.name, _roles(factor)[0][1]) for factor in alike]}, exclude, at)
 
     def genetic_correlations(self, group: str | None = None) -> "pd.DataFrame":

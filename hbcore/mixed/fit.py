@@ -32,11 +32,15 @@ class MixedFit(Inference, Weighted, Reportable, BreedingResults):
     """Point estimates of a mixed model. Tables are built, and error variances computed, on first use."""
 
     def __init__(self, estimate: Estimate, y: np.ndarray | None = None) -> None:
-        self._y = estimate.form.design.y if y is None else y
+        self._new_y = y
         self._estimate, self._form, self._weights = estimate, estimate.form, estimate.weights
         self._engine = estimate.engine
         if fault := estimate.fault():
             warn(f"The fit did not converge: {fault}.", ConvergenceWarning)
+
+    @property
+    def _y(self) -> np.ndarray:
+        return self._form.design.y if self._new_y is None else self._new_y
 
     @property
     def method(self) -> str:

@@ -1,7 +1,7 @@
 """A design in standard form: whitened columns, weights of mean one, and their cross-products."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
@@ -14,7 +14,7 @@ from hbcore._native.layout import Layout
 from hbcore._runtime import require_memory
 from hbcore.formula import Design, GroupingFactor
 from hbcore.mixed.mapping import Part, make_rows
-from hbcore.mixed.related import RelatedFactor
+from hbcore.mixed.related import RelatedFactor, group_alike
 from hbcore.mixed.solvers import choose_layout
 from hbcore.mixed.whitening import Whitened, whiten
 
@@ -53,12 +53,8 @@ class StandardForm:
 
     def __init__(self, design: Design) -> None:
         self.design = design
-        self.n = len(design.y)
         self.known_scale = "known_se" in design.row_values
-        weights = _weights(design)
-        self.mean_weight = 1.0 if weights is None else float(weights.mean())
-        self.weights = None if weights is None else weights / self.mean_weight
-        self.log_weights = 0.0 if self.weights is None else float(np.log(self.weights).sum())
+        self._weigh_rows()
 
         count = sum(k * (k + 1) // 2 for factor in design.factors for k in factor.blocks)
         if count > MOST_PARAMETERS:
@@ -66,7 +62,6 @@ class StandardForm:
                 f"the random terms have {count:,} variances and covariances, and the limit is {MOST_PARAMETERS:,}; "
                 "write a factor with many levels as a group, (1 | g:f), not as a slope, (f | g)"
             )
-        require_memory(24 * design.X.size, "the fixed effects", "treat a factor with many levels as a random effect")
         self.has_intercept = "Intercept" in design.fixed_terms
         self.fixed, names = self._whiten_fixed()
         self.p = len(self.fixed.to_user)
@@ -89,12 +84,24 @@ class StandardForm:
         self.blocks = [group.factor.blocks for group in self.by_size]
         self.widths = [k for widths in self.blocks for k in widths]  # of all terms
         self.fixed_equations = slice(first, first + self.p)
-        self.rows = make_rows(columns, self.fixed.columns)
+        self._keep_rows(columns)
         self.gram = self._cross_products([_precision(group.factor) for group in self.by_size])
         self.gram.freeze()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.design,), {"solver": self.solver}
+
+    def _weigh_rows(self) -> None:
+        design = self.design
+        require_memory(24 * design.X.size, "the fixed effects", "treat a factor with many levels as a random effect")
+        self.n = len(design.y)
+        weights = _weights(design)
+        self.mean_weight = 1.0 if weights is None else float(weights.mean())
+        self.weights = None if weights is None else weights / self.mean_weight
+        self.log_weights = 0.0 if self.weights is None else float(np.log(self.weights).sum())
+
+    def _keep_rows(self, columns: list) -> None:
+        self.rows = make_rows(columns, self.fixed.columns)
 
     def _whiten_fixed(self) -> tuple[Whitened, list[str]]:
         return whiten(self.design.X, self.weights, self.has_intercept), self.design.fixed_names
@@ -102,10 +109,13 @@ class StandardForm:
     def _cross_products(self, relations: list) -> Gram:
         return self.rows.cross_products(self.weights, relations)
 
+    def _whiten_term(self, factor: GroupingFactor, term: slice) -> Whitened:
+        return whiten(factor.Z[:, term], self.weights, starts_with_intercept(factor, term))
+
     def _whiten_terms(self, factor: GroupingFactor, terms: list[slice]) -> tuple[np.ndarray, np.ndarray]:
         if isinstance(factor, RelatedFactor) and len(factor.roles) > 1:  # columns of different ids must not be mixed
             terms = [role.columns for role in factor.roles]
-        parts = [whiten(factor.Z[:, term], self.weights, starts_with_intercept(factor, term)) for term in terms]
+        parts = [self._whiten_term(factor, term) for term in terms]
         to_user = np.zeros((len(factor.columns),) * 2)
         for term, part in zip(terms, parts, strict=True):
             if not part.kept.all():
@@ -141,6 +151,15 @@ class StandardForm:
         coefficients = self.weighted(np.ones(self.n)) @ self.fixed.columns / self.n
         return coefficients if coefficients @ coefficients > 1 - 1e-9 else None
 
+    def recoded(self, codings: dict[str, Any]) -> np.ndarray:
+        """The coefficients of the whitened X that give X under other contrasts: a projection, as it is orthonormal."""
+        X = replace(self.design.encoder, codings=codings).encode(self.design.predictors, groups=False).X
+        return self.weighted(self.fixed.columns.T) @ X / self.n
+
+    def are_alike(self, first: GroupingFactor, second: GroupingFactor) -> bool:
+        """Whether two factors make the same groups of rows."""
+        return group_alike(first.codes, second.codes)
+
     def weighted(self, values: np.ndarray) -> np.ndarray:
         return values if self.weights is None else self.weights * values
 
@@ -154,18 +173,26 @@ class StandardForm:
                 f"{name} is missing or infinite in {np.sum(~np.isfinite(y)):,} of the rows that the model uses; "
                 "build a new MixedModel to leave rows out"
             )
+        return self.standardise_between(y, centred, low, high)
+
+    def standardise_between(self, y: np.ndarray, centred: np.ndarray, low: float, high: float) -> Response:
+        """`centred` is y less its offset, and runs from `low` to `high`."""
+        name = self.design.response_name
         if low == high and not self.known_scale:
             raise ValueError(f"the response {name} is constant, so it has no variance to explain")
         if not 1e-150 < (size := max(high, -low)) < 1e150 and size != 0:
             raise ValueError(f"the response {name} is of the order of {size:.0e}, whose square is out of range")
         middle = (low + high) / 2 if self.has_intercept else 0.0
-        origin, right_side, squares = self.rows.residualise(centred, middle, self.weights)
+        origin, right_side, squares = self._residualise(centred, middle)
         if self.has_intercept:
             origin[0] += middle
         scale = self.mean_weight**-0.5 if self.known_scale else (squares / self.n) ** 0.5
         if not self.known_scale and scale <= 1e-13 * (high - low) + 2e-16 * size:
             raise ValueError(f"the fixed effects reproduce {name} exactly, so no variance can be estimated")
         return Response(y, origin, scale, right_side / scale, squares / scale**2)
+
+    def _residualise(self, y: np.ndarray, centre: float) -> tuple[np.ndarray, np.ndarray, float]:
+        return self.rows.residualise(y, centre, self.weights)
 
 
 def _place(factor: GroupingFactor) -> tuple[bool, int, str]:

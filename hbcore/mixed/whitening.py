@@ -21,17 +21,23 @@ class Whitened:
     kept: np.ndarray  # a mask: false for each column that the earlier ones span
 
 
-def whiten(columns: np.ndarray, weights: np.ndarray | None, has_intercept: bool) -> Whitened:
-    """`weights` have mean one. The intercept, if there is one, is the first column."""
+def whiten(
+    columns: np.ndarray, weights: np.ndarray | None, has_intercept: bool, centres: np.ndarray | None = None
+) -> Whitened:
+    """`weights` have mean one. The intercept, if there is one, is the first column.
+
+    `centres` are the columns' means if the caller has taken them out; the rows may then be any rotation of the data's.
+    """
     n, k = columns.shape
     kept = np.ones(k, bool)
     if k == 0 or (k == 1 and has_intercept):
         return Whitened(columns, np.eye(k), kept)
 
-    centres = np.zeros(k)
-    if has_intercept:
-        centres[1:] = (np.ones(n) if weights is None else weights) @ columns[:, 1:] / n
-        columns = columns - centres
+    if centres is None:
+        centres = np.zeros(k)
+        if has_intercept:
+            centres[1:] = (np.ones(n) if weights is None else weights) @ columns[:, 1:] / n
+            columns = columns - centres
     weighted = columns if weights is None else columns * np.sqrt(weights)[:, None]
     with np.errstate(over="ignore", invalid="ignore"):
         square = weighted.T @ weighted / n

@@ -1,7 +1,5 @@
 """The hypothesis that a fixed term has no effect, as rows L with L beta = 0."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from hbcore.formula.syntax import label
@@ -42,9 +40,6 @@ def type_three(form: StandardForm) -> dict[str, np.ndarray]:
         key: coding | {"contrast": "sum", "omitted": 0} if "levels" in coding else coding
         for key, coding in design.encoder.codings.items()
     }
-    balanced = replace(design.encoder, codings=codings).encode(design.predictors, groups=False).X
-    # The whitened X is orthonormal, so projecting on it gives the map between the two codings.
-    to_fitted = form.fixed.to_user @ (form.weighted(form.fixed.columns.T) @ balanced) / form.n
-    to_balanced = np.linalg.inv(to_fitted)
+    to_balanced = np.linalg.inv(form.fixed.to_user @ form.recoded(codings))
     spans = {name: design.fixed_terms[name] for name in variables}
     return {name: np.linalg.solve(to_balanced[span, span], to_balanced[span]) for name, span in spans.items()}
