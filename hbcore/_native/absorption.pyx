@@ -1,7 +1,8 @@
 """Elimination of the block-diagonal factor, with the loop over its levels innermost so that it is vectorised.
 
 Level j has the diagonal block D and the coupling B to the other equations. With R the root of its relative
-covariance, L L' = R' D R + (its prior precision) I and E = inv(L) R'. Absorbing the level subtracts (E B)' (E B) from the other equations.
+covariance, L L' = R' D R + (its prior precision) I and E = inv(L) R'. Absorbing the level subtracts (E B)' (E B) from
+the other equations.
 """
 
 from libc.math cimport sqrt
@@ -213,7 +214,8 @@ cdef cloned_void subtract_projected(Absorption self, Py_ssize_t first_batch, dou
     for index in range(first_batch, self.layout.n_batches):
         batch, n = self.layout.batches + index, self.layout.batches[index].count
         for a in range(k):
-            side, coupling = self.second_vector + a * m + batch.first, self.coefficients.couplings + batch.coupling + a * n
+            side = self.second_vector + a * m + batch.first
+            coupling = self.coefficients.couplings + batch.coupling + a * n
             for member in range(n if n < FEW else 0):
                 weight = side[member]
                 for i in range(batch.n_rows):

@@ -1,8 +1,8 @@
 """Maximisation over covariance matrices: Newton steps within the cone, with Anderson's acceleration.
 
 The curvature is only approximate, so the steps alone converge linearly. Near the optimum, the combination of recent
-steps that most nearly cancels is tried first. It is formed from the matrices' square roots, in which a face of the cone,
-where a correlation is one, is smooth.
+steps that most nearly cancels is tried first. It is formed from the matrices' square roots, in which a face of the
+cone, where a correlation is one, is smooth.
 """
 
 from libc.math cimport INFINITY, isfinite

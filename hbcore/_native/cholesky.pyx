@@ -29,7 +29,7 @@ cdef inline double short_dot(const double* x, const double* y, Py_ssize_t n) noe
 cdef inline void visit_row(Action action, double* stored, const int* places, Py_ssize_t start, Py_ssize_t stop,
                            Py_ssize_t i, const double* source, Py_ssize_t w, double* out) noexcept nogil:
     """Entries start .. stop of row i of the square, which are stored[places[j]]. A row of source or out has w items."""
-    cdef Py_ssize_t j, c
+    cdef Py_ssize_t j
     cdef const double* own = source + i * w
     cdef double a, b, z, first = 0, second = 0
     if action == SUBTRACT_SQUARE:

@@ -16,8 +16,8 @@ from hbcore._native.simd cimport dot
 cdef CovariancePrior read_prior(prior, Arena arena) except *:
     """From a `hbcore.mixed.priors.TermPrior`."""
     cdef Py_ssize_t k = len(prior.start), a
-    cdef CovariancePrior out = CovariancePrior(k, NULL, prior.eta, 0, NULL, arena.hold_doubles(prior.to_standard, k * k),
-                                               arena.hold_doubles(prior.start, k))
+    cdef CovariancePrior out = CovariancePrior(
+        k, NULL, prior.eta, 0, NULL, arena.hold_doubles(prior.to_standard, k * k), arena.hold_doubles(prior.start, k))
     if prior.wishart is not None:
         out.wishart_df, out.wishart_root = prior.wishart[0], arena.hold_doubles(prior.wishart[1].T, k * k)
         return out

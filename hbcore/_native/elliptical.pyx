@@ -6,7 +6,7 @@ around it (Nishihara, Murray and Adams, 2014). Where the fit is good the first g
 poor the second still moves, and more rounds are made.
 """
 
-from libc.math cimport INFINITY, M_PI, ceil, cos, fabs, isfinite, log, log1p, sin, sqrt
+from libc.math cimport INFINITY, M_PI, ceil, cos, fabs, isfinite, log1p, sin, sqrt
 from libc.string cimport memcpy, memset
 
 from hbcore._native cimport dense
@@ -147,7 +147,7 @@ cdef class Elliptical:
         return -0.5 * (self.df + self.size) * log1p(squared_norm / self.df)
 
     cdef bint try_point(self, Target target, const double* proposal, double level, double* z) noexcept nogil:
-        """Move z to the proposal if log(target / reference) exceeds the level there. The reference's scale in z is I."""
+        """Move z to the proposal if log(target / reference) exceeds the level there. In z the reference is standard."""
         cdef Py_ssize_t n = self.size, i
         cdef double* warped = self.scratch + 3 * n
         cdef double* x = self.scratch + 4 * n

@@ -305,7 +305,8 @@ cdef class Equations:
                         own -= blocks[(level * k + a) * k + b] * (prior.values[level] if prior.values else 1.0)
                     else:
                         for e in range(prior.start[level], prior.start[level + 1]):
-                            place = self.layout.pattern.locate(columns[level * k + a], columns[prior.columns[e] * k + b])
+                            place = self.layout.pattern.locate(columns[level * k + a],
+                                                               columns[prior.columns[e] * k + b])
                             own -= prior.values[e] * self.reduced.values[place]
                     total += own
                 trace[a * k + b] = trace[b * k + a] = total

@@ -65,7 +65,8 @@ cdef inline void multiply_diagonal(const double* values, Py_ssize_t m, Py_ssize_
 
 
 cdef cloned_void multiply_block(const Block* block, const double* values, Py_ssize_t m, Py_ssize_t k, Py_ssize_t width,
-                                bint diagonal, bint transposed, double scale, const double* x, double* out) noexcept nogil:
+                                bint diagonal, bint transposed, double scale, const double* x,
+                                double* out) noexcept nogil:
     if block.start != NULL:
         if block.all_ones:
             multiply_sparse(block, values, m, 1, 1, True, transposed, scale, x, out)
@@ -166,8 +167,8 @@ cdef class Gram:
         multiply_block(self.block(low, high), self.values_of(low, high), self.n_levels[low], k, self.width[high],
                        f == g, f > g, scale, x, out)
         if f == g < self.n_factors and between_levels(self, f).start != NULL:
-            multiply_block(between_levels(self, f), self.values + between_levels(self, f).offset, self.n_levels[f], k, k,
-                           False, False, scale, x, out)
+            multiply_block(between_levels(self, f), self.values + between_levels(self, f).offset, self.n_levels[f], k,
+                           k, False, False, scale, x, out)
 
     cdef void apply_precision(self, Py_ssize_t f, const double* x, double* out) noexcept nogil:
         """out_f = (the levels' precision, times I) x_f."""

@@ -57,7 +57,7 @@ cdef class Laplace(MixedObjective):
             self.rows.predict(f, 1, u, out)
 
     cdef bint newton_target(self, double* u, double* v) noexcept nogil:
-        """Factor at eta, find the mode of the quadratic expansion there, and leave its eta less this one in `change`."""
+        """Factor at eta and find the mode of the quadratic expansion there. `change` is the step to it in eta."""
         cdef Py_ssize_t i
         self.outcomes.curvatures(self.eta, self.dispersion, self.score, self.weight, NULL)
         self.rows.accumulate(self.weight, self.gram, self.weighing)
@@ -134,7 +134,8 @@ cdef class Laplace(MixedObjective):
     cdef void write_fixed_gradient(self, const double* row_values, double* gradient) noexcept nogil:
         cdef Py_ssize_t fixed = self.gram.n_factors
         self.rows.project(fixed, NULL, row_values, self.work)
-        memcpy(gradient + self.cone.n_packed, self.work + self.gram.first[fixed], self.gram.width[fixed] * sizeof(double))
+        memcpy(gradient + self.cone.n_packed, self.work + self.gram.first[fixed],
+               self.gram.width[fixed] * sizeof(double))
 
     cdef double dispersion_curvature(self) noexcept nogil:
         """With eta held, by a difference of slopes, and no less than a tenth of its usual size."""
@@ -180,7 +181,8 @@ cdef class Laplace(MixedObjective):
         if self.outcomes.has_dispersion:
             if curvature != NULL:
                 curvature[(first - 1) * (count + 1)] = self.dispersion_curvature()
-            self.outcomes.by_dispersion(self.eta, self.dispersion, self.first_spare, self.second_spare, self.third_spare)
+            self.outcomes.by_dispersion(self.eta, self.dispersion, self.first_spare, self.second_spare,
+                                        self.third_spare)
             self.outcomes.constant(self.dispersion, &total)
             for i in range(n):
                 total += self.first_spare[i] - 0.5 * leverage[i] * self.third_spare[i]

@@ -49,10 +49,16 @@ cdef inline bint same_block(const double* a, const double* b, Py_ssize_t k) noex
     return True
 
 
+cdef bint would_fill(Gram gram, Py_ssize_t lead, Py_ssize_t f) noexcept:
+    """Whether absorbing the lead would join many related levels of f, as a herd does its cows. It then goes last."""
+    return (gram.precisions[f].start != NULL and gram.n_levels[f] > gram.n_levels[lead]
+            and gram.block(lead, f).n_entries > 3 * gram.n_levels[lead])
+
+
 def lay_out(Gram gram not None, members, bint pool=False, double most_cost=INFINITY):
     """The Layout for the grouping factors `members`, in increasing order, and the fixed effects.
 
-    Pool only if the Gram's values will not change. None if one factorisation would take more than about most_cost nanoseconds.
+    Pool only if the Gram's values will not change. None if a factorisation would take over most_cost nanoseconds.
     """
     cdef Layout layout = Layout()
     cdef Arena scratch = Arena()
@@ -62,7 +68,7 @@ def lay_out(Gram gram not None, members, bint pool=False, double most_cost=INFIN
     cdef int* widths
     layout.arena, layout.gram, layout.members, layout.lead = Arena(), gram, tuple(members), -1
     rest = list(members)
-    if rest and gram.is_block_diagonal(rest[0]):
+    if rest and gram.is_block_diagonal(rest[0]) and not any([would_fill(gram, rest[0], f) for f in rest[1:]]):
         layout.lead = rest.pop(0)
         pool &= gram.precisions[layout.lead].values == NULL
         layout.k, layout.n_levels = gram.width[layout.lead], gram.n_levels[layout.lead]

@@ -46,7 +46,7 @@ cdef cloned_void to_user_units(const double* matrix, Py_ssize_t k, const double*
 cdef class Setup:
     """What all chains share. `plan` lists each block's layout with its fewest and most rounds of variance updates.
 
-    `priors` is a `hbcore.mixed.priors.Priors`. `order` lists the Gram's factors in the order in which they are recorded.
+    `priors` is a `hbcore.mixed.priors.Priors`. `order` lists the Gram's factors as they are to be recorded.
     """
 
     def __init__(self, list plan not None, priors, to_user, fixed_origin, order):
@@ -222,7 +222,7 @@ cdef class MixedSampler(Sampler):
         cdef Py_ssize_t b
         if iteration == 0 or iteration < warmup:
             self.settle(iteration, warmup)
-        for b in range(self.n_sweeps):
+        for _ in range(self.n_sweeps):
             self.sweep(False, iteration < warmup)
         if warmup // 2 <= iteration < warmup and warmup // 2 >= FEWEST_WATCHED:
             self.watch(iteration + 1 - warmup // 2, iteration + 1 == warmup)

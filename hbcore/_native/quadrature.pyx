@@ -118,7 +118,8 @@ cdef class Quadrature(Laplace):
             level.pull = (level.shift + theta * self.sums[j]) * level.spread ** 2
             by_theta -= level.stretch * theta * self.gram.values_of(0, 0)[j] * level.spread ** 2
         if self.outcomes.has_dispersion:
-            self.outcomes.by_dispersion(self.eta, self.dispersion, self.first_spare, self.second_spare, self.third_spare)
+            self.outcomes.by_dispersion(self.eta, self.dispersion, self.first_spare, self.second_spare,
+                                        self.third_spare)
         for i in range(n):  # and through the mode
             level = self.levels + codes[i]
             carried = self.change[i] - level.pull * theta * z[i] * self.weight[i]

@@ -113,7 +113,8 @@ cdef cloned_void add_forms(Py_ssize_t n, const int* entry_of_row, const double* 
         return
     for i in range(n):
         for a in range(k):
-            out[i] += scale * left[i * k + a] * dot(values + (entry_of_row[i] * k + a) * width, right + i * width, width)
+            out[i] += scale * left[i * k + a] * dot(values + (entry_of_row[i] * k + a) * width, right + i * width,
+                                                    width)
 
 
 cdef class Rows:

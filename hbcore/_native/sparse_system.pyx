@@ -74,7 +74,7 @@ cdef class SparseSystem:
         return out
 
     def invert(self, rows, columns):
-        """These entries of the inverse, each on the diagonal or the border, or among those given. Uses up the factor."""
+        """These entries of the inverse, each on the diagonal or border, or among those given. Uses up the factor."""
         cdef Arena scratch = Arena()
         cdef Py_ssize_t count = len(rows), e
         cdef int* row = scratch.hold_ints(rows, count)

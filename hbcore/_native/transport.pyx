@@ -141,7 +141,7 @@ cdef class TransportBlock(Block):
         axpy(-1, self.noise, self.force, self.equations.layout.pattern.size)
 
     cdef void move_reduced(self, Rng* rng, bint learn) noexcept nogil:
-        """Hamiltonian steps on the noise of all but the absorbed levels, exact for N(0, I), about a quarter turn in all.
+        """Hamiltonian steps on the noise of all but the absorbed levels, exact for N(0, I): about a quarter turn.
 
         It must follow `place`. Afterwards the effects may be those of a rejected proposal.
         """

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from hbcore._checks import listing
+from hbcore._native.rows import Rows
 from hbcore.formula import Design
 from hbcore.formula.evaluate import about
 from hbcore.formula.factor import Factor, as_factor, combine, level_name, level_names
@@ -114,7 +115,7 @@ class Records:
                 "too few for a variance; merge small groups"
             )
 
-    def patterns(self, rows: Any, codes: list[np.ndarray]) -> Patterns:
+    def patterns(self, rows: Rows, codes: list[np.ndarray]) -> Patterns:
         """The pairs of levels that inv(R) couples: those of one record, and those of a record and its previous one."""
         if not self.serial:
             return rows.patterns
