@@ -246,12 +246,6 @@ def _start(form: TraitForm) -> np.ndarray:
     squares = np.transpose([np.bincount(records.by_group.codes, column**2) for column in y.T])
     sds = np.sqrt((squares + 1e-3) / records.together.diagonal(axis1=1, axis2=2) * (0.5 if form.groups else 1))
     shared = correlation / np.outer(form.boosts, form.boosts) * 0.5 / max(sum(form.widths) / t, 1)
-    matrices = []
-    for group in form.by_size:
-        places = form.places[group.factor.name].ravel()
-        whole = np.empty((len(places),) * 2)
-        whole[np.ix_(places, places)] = np.kron(shared, np.eye(len(places) // t))
-        matrices += [whole[term, term] for term in group.terms]
-    matrices += list(correlation * sds[:, None] * sds[..., None])
+    matrices = [*(np.kron(shared, np.eye(k // t)) for k in form.widths), *(correlation * sds[:, None] * sds[..., None])]
     decay = 0.3 if records.may_alternate else 1 / math.expm1(1.2 / records.typical_gap)  # 0.3 at the typical gap
     return np.concatenate([*(x[np.tri(len(x), dtype=bool)] for x in matrices), [decay] * records.serial])

@@ -73,10 +73,8 @@ class TraitForm(StandardForm):
         return np.concatenate([x / size for x, size in zip(values, self.scales * self.boosts, strict=True)])
 
     def _places(self, factor: GroupingFactor) -> np.ndarray:
-        """Where each trait's copy of each column stands: by term or role, and within that by trait."""
-        t, ends = len(self.names), list(pairwise([0, *accumulate(factor.blocks)]))
-        if isinstance(factor, RelatedFactor) and len(factor.roles) > 1:
-            ends = [(role.columns.start, role.columns.stop) for role in factor.roles]
+        """Where each trait's copy of each column stands: term by term, and within a term trait by trait."""
+        t, ends = len(self.names), pairwise([0, *accumulate(factor.blocks)])
         return np.hstack([np.arange(t * start, t * stop).reshape(t, -1) for start, stop in ends])
 
     def _label(self, columns: list[str]) -> list[str]:
@@ -95,10 +93,7 @@ class TraitForm(StandardForm):
                     )
         names = self.names if factor.columns == ["Intercept"] else self._label(factor.columns)
         Z = (self.observed[:, :, None] * factor.Z[:, None]).reshape(len(factor.Z), -1).take(order, axis=1)
-        wide = replace(factor, Z=Z, columns=[names[a] for a in order], blocks=tuple(t * k for k in factor.blocks))
-        if isinstance(wide, RelatedFactor) and len(wide.roles) > 1:
-            wide.roles = [replace(x, columns=slice(t * x.columns.start, t * x.columns.stop)) for x in wide.roles]
-        return wide
+        return replace(factor, Z=Z, columns=[names[a] for a in order], blocks=tuple(t * k for k in factor.blocks))
 
     def _whiten_fixed(self) -> tuple[Whitened, list[str]]:
         parts = [trait.form.fixed for trait in self.traits]
@@ -157,7 +152,8 @@ class TraitForm(StandardForm):
                 "give that relation as a precision, and each column a key of its own"
             )
         patterns = self.records.patterns(self.rows, [factor.codes for factor in factors])
-        gram = Gram(self.rows.shapes, self.records.n_values, patterns, relations)
+        shapes = [(factor.n_levels, len(factor.columns)) for factor in factors] + [(1, self.p)]
+        gram = Gram(shapes, self.records.n_values, patterns, relations)
         traits = [np.tile(self.trait_of_column(factor.name), factor.n_levels) for factor in factors]
         scales = np.sqrt(self.weighted(np.ones(len(self.y))))
         kind = MappedPieces if mapped else Pieces

@@ -150,43 +150,6 @@ def test_standard_errors_match_the_dense_information(name):
     assert_allclose(errors, np.sqrt(np.linalg.inv(-hessian).diagonal()), rtol=1e-3)
 
 
-@pytest.mark.parametrize("relation", ["maternal", "singular matrix"])
-def test_traits_with_rows_that_touch_several_levels(relation):
-    case, generator = Case(2, {"animal": False}, {"variance_by": "sex", "weights": "w"}), np.random.default_rng(1)
-    table, ones = case.simulate().assign(dam=lambda x: 1 + x.index % 30), np.ones((132, 1))
-    table["q"] = table.q.where(table.index % 4 > 0)
-    Z = term_loadings(table.animal - 1, ones, 2, N_ANIMALS)
-    if relation == "maternal":
-        among, formula, relations = A, case.formula + " + (1 | dam)", {("animal", "dam"): PEDIGREE}
-        both = [x.reshape(-1, N_ANIMALS, 2) for x in (Z, term_loadings(table.dam - 1, ones, 2, N_ANIMALS))]
-        Z = np.concatenate(both, axis=2).reshape(len(Z), -1)
-    else:
-        ids, half = np.arange(N_ANIMALS) + 1, generator.normal(size=(N_ANIMALS, 25)) / 5
-        among, formula = half @ half.T, case.formula
-        relations = {"animal": hb.Relationship(pd.DataFrame(among, ids, ids))}
-    table[["p", "q"]] += (
-        (Z @ np.kron(among, np.eye(Z.shape[1] // N_ANIMALS)) @ generator.normal(size=Z.shape[1])).reshape(2, -1).T
-    )
-    fit = hb.MixedModel(formula, table, relations=relations, **case.options).fit()
-
-    def dense(G, residuals):
-        R = residual_covariance(residuals, table.sex.to_numpy(), weights=table.w.to_numpy())
-        return Dense(table[["p", "q"]].to_numpy(), np.c_[ones, table.x], [(Z, np.kron(among, G))], R)
-
-    G, residuals = fit.cov["animal"].to_numpy(), fit.residual_cov.to_numpy().reshape(2, 2, 2)
-    want = dense(G, residuals)
-    assert fit.converged
-    assert fit.loglik == pytest.approx(want.loglik(True), abs=1e-7)
-    assert_allclose(fit.random["animal"].to_numpy().ravel(), want.effects(0), atol=1e-7)
-    assert_allclose(fit.random_se["animal"].to_numpy().ravel() ** 2, want.error_variances(0), atol=1e-7)
-    assert_allclose(fit.predict().T.ravel(), want.fitted(), atol=1e-7)
-    for _ in range(6):
-        a, b = (np.eye(k) + 1e-3 * generator.normal(size=(k, k)) for k in (len(G), 2))
-        assert dense(a @ G @ a.T, b @ residuals @ b.T).loglik(True) < fit.loglik
-    with pytest.raises(ValueError, match="ar1 cannot go with"):
-        hb.MixedModel(formula, table.dropna(), relations=relations, **DAYS)
-
-
 def sleep():
     table = hb.datasets.sleepstudy()
     return table.assign(late=np.where(table.Days >= 5, "late", "early"), t=table.Days**1.5)
