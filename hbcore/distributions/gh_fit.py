@@ -12,6 +12,7 @@ from .base import Values
 from .fitting import Fit, covariance_of, root_or_nan
 from .gh import GH
 from .gh_likelihood import GHPoint, shape_basis, unimodular_root
+from .gh_limit import LimitPoint, near_limit
 from .gh_problem import Family, Sample
 from .multivariate_gh import MultivariateGH
 from .newton import Chart, Model, has_converged, maximise, onto_edges
@@ -29,9 +30,7 @@ def _starts(family: Family, sample: Sample) -> list[np.ndarray]:
 
 def _climb(point: GHPoint, family: Family, sample: Sample) -> tuple[GHPoint, Model[GHPoint]]:
     """The local maximum, and the last model on the way there."""
-    chart = Chart(
-        np.array([-np.inf, sample.least_chi, 0]), np.array([family.lam is None, family.has_chi, family.has_psi])
-    )
+    chart = Chart(np.array([-np.inf, sample.least_chi, 0]), family.free)
     model = maximise(point, chart)
     point = onto_edges(model.point, chart)
     lam, chi, psi = point.mixing
@@ -50,17 +49,17 @@ def _concentration(point: GHPoint) -> float:
     return float(np.hypot(lam, np.sqrt(chi * psi)))
 
 
+def _drift(point: GHPoint) -> float:
+    """The size of beta, on the scale of the data."""
+    return float(np.linalg.norm(point.beta) * point.x.std())
+
+
 def _matching_moments(like: GHPoint, family: Family, concentration: float, skewed_share: float) -> GHPoint:
     """A nearly normal member with the data's mean and covariance.
 
     Along the direction in which the data are skewed, this share of the variance comes from beta w.
     """
-    if family.lam is not None:
-        lam, chi, psi = family.lam, concentration * family.has_chi, concentration * family.has_psi
-    elif family.has_psi:
-        lam, chi, psi = concentration, 0, 2 * concentration
-    else:
-        lam, chi, psi = -concentration, 2 * concentration, 0
+    lam, chi, psi = family.concentrated(concentration)
     mean = like.x.mean(axis=1)
     centred = like.x - mean[:, None]
     factor = np.linalg.cholesky(centred @ centred.T / centred.shape[1])
@@ -72,9 +71,9 @@ def _matching_moments(like: GHPoint, family: Family, concentration: float, skewe
     return replace(like, mixing=mixing, mu=mean - drift, beta=drift / sd**2, root=root)
 
 
-def _highest(family: Family, sample: Sample) -> tuple[GHPoint, Model[GHPoint]]:
+def _highest(family: Family, sample: Sample) -> tuple[GHPoint, Model[Any]]:
     origin = np.zeros(sample.dimension), np.zeros(sample.dimension), np.eye(sample.dimension)
-    ends = []
+    ends: list[tuple[GHPoint, Model[Any]]] = []
     for mixing in _starts(family, sample):
         ends.append(_climb(GHPoint(sample.x, family.symmetric, mixing, *origin), family, sample))
         point, model = ends[-1]
@@ -84,7 +83,10 @@ def _highest(family: Family, sample: Sample) -> tuple[GHPoint, Model[GHPoint]]:
     point, model = max(ends, key=lambda end: end[0].value)
 
     # Light tails lead towards two limits that a climb nears only slowly: a shifted GIG law, and the normal law.
-    if _concentration(point) > 10 and (family.lam is None or (family.has_chi and family.has_psi)):
+    can_narrow = family.free.sum() > 1
+    if can_narrow and sample.dimension == 1 and not family.symmetric and _concentration(point) + _drift(point) > 5:
+        ends += near_limit(sample.x, family)
+    if can_narrow and _concentration(point) > 10:
         if not family.symmetric:
             start = _matching_moments(point, family, 30, 0.8)
             ends.append(_climb(start.moved(start.mixing + np.array([0, sample.least_chi, 0])), family, sample))
@@ -92,12 +94,14 @@ def _highest(family: Family, sample: Sample) -> tuple[GHPoint, Model[GHPoint]]:
     return max(ends, key=lambda end: end[0].value)
 
 
-def _standard_errors(point: GHPoint, estimated: np.ndarray, sample: Sample) -> dict[str, Values]:
+def _standard_errors(point: GHPoint, estimated: np.ndarray, sample: Sample, at_limit: bool) -> dict[str, Values]:
     d, n = point.x.shape
     # The information on the dispersion costs n d^4, and is nearly orthogonal to the rest.
     basis = shape_basis(d) if d <= 30 and n * d**4 < 1e10 else np.empty((0, d, d))
     hessian = point.derivatives(basis)[1]
     cov = covariance_of(hessian, np.r_[estimated, np.ones(len(hessian) - 3, bool)])
+    if at_limit:  # every parameter is on its way to an edge
+        cov[:] = np.nan
     root, scale = sample.root @ point.root, sample.scale
 
     def errors(jacobian: np.ndarray, start: int) -> np.ndarray:
@@ -139,6 +143,6 @@ def fit_gh(x: ArrayLike, family_name: str, symmetric: bool, lam: float | None, u
             _refuse_flat_columns(dist, sample)
         loglik = float(dist.logpdf(sample.data).sum())
     n_parameters = int(chart.free.sum()) + d * (2 - family.symmetric) + d * (d + 1) // 2 - 1
-    errors = partial(_standard_errors, point, estimated, sample)
+    errors = partial(_standard_errors, point, estimated, sample, isinstance(model.point, LimitPoint))
     guarded = bool(point.mixing[1] == sample.least_chi)
     return Fit(dist, loglik, sample.n, n_parameters, converged, family.name, errors, guarded)

@@ -38,6 +38,17 @@ class Family:
     def has_psi(self) -> bool:
         return not self.name.endswith("_t")
 
+    @property
+    def free(self) -> np.ndarray:
+        """Which of lam, chi and psi are estimated."""
+        return np.array([self.lam is None, self.has_chi, self.has_psi])
+
+    def concentrated(self, concentration: float) -> np.ndarray:
+        """The lam, chi and psi of a mixing law with a mean near 1 and a variance near 1 / concentration."""
+        if self.lam is not None:
+            return np.array([self.lam, concentration * self.has_chi, concentration * self.has_psi])
+        return concentration * np.array([1.0, 0, 2] if self.has_psi else [-1.0, 2, 0])
+
 
 class Sample:
     """The data as centre + scale * root @ x, where x is (d, n) with a robust scatter near the identity.
