@@ -11,7 +11,8 @@ from hbcore.conjugate.statistics import Moments, combined_root
 from hbcore.distributions import GH, GIG, InverseGamma, Normal, StudentT, normal_joint
 from hbcore.distributions.base import Values, finite, positive
 from hbcore.distributions.compound import MultivariateT
-from hbcore.distributions.multivariate import half_log_determinant, is_positive_definite
+from hbcore.distributions.factored import from_root, root_of
+from hbcore.distributions.multivariate import half_log_determinant
 
 
 def log_evidence_at(sd: Values, n: Values, squares: Values) -> Values:
@@ -26,12 +27,6 @@ def log_evidence_over(prior: Any, n: Values, squares: Values) -> Values:
     return (
         growth - half * np.log(2 * np.pi * prior.scale) - (prior.shape + half) * np.log1p(squares / (2 * prior.scale))
     )
-
-
-def require_regular(matrices: np.ndarray, advice: str) -> np.ndarray:
-    if not is_positive_definite(matrices).all():
-        raise ValueError(f"the posterior's matrix is singular to rounding (log_evidence is unaffected); {advice}")
-    return matrices
 
 
 class _Scalar(Conjugate):
@@ -166,13 +161,12 @@ class NormalInverseWishart(Conjugate):
         """The posterior's mean, and a root of its scale."""
         prior, seen = self._prior[0], self._seen
         mean, between = seen.pool(prior.mu, prior.count)
-        return mean, combined_root(np.linalg.cholesky(prior.scale).mT, seen.root, between[..., None, :])
+        return mean, combined_root(root_of(prior.scale).mT, seen.root, between[..., None, :])
 
     @property
     def posterior(self) -> normal_joint.NormalInverseWishart:
         prior, (mean, root) = self._prior[0], self._fit()
-        scale = require_regular(root.mT @ root, "move the prior's mean nearer the data, or lower its count")
-        return normal_joint.NormalInverseWishart(mean, prior.count + self.n, prior.df + self.n, scale)
+        return normal_joint.NormalInverseWishart(mean, prior.count + self.n, prior.df + self.n, from_root(root.mT))
 
     def predictive(self) -> MultivariateT:
         """The law of the next observation."""
@@ -183,5 +177,5 @@ class NormalInverseWishart(Conjugate):
         prior, n = self._prior[0], self.n
         k, df = prior.scale.shape[-1], prior.df + n
         gammas = special.multigammaln(df / 2, k) - special.multigammaln(prior.df / 2, k)
-        before, after = map(half_log_determinant, (np.linalg.cholesky(prior.scale), np.abs(self._fit()[1])))
+        before, after = map(half_log_determinant, (root_of(prior.scale), np.abs(self._fit()[1])))
         return gammas + prior.df * before - df * after - k / 2 * (n * np.log(np.pi) + np.log1p(n / prior.count))

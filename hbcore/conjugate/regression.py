@@ -6,12 +6,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hbcore.conjugate.family import Conjugate
-from hbcore.conjugate.normal import log_evidence_at, log_evidence_over, require_regular
+from hbcore.conjugate.normal import log_evidence_at, log_evidence_over
 from hbcore.conjugate.statistics import Moments, combined_root
 from hbcore.distributions import InverseGamma, MultivariateNormal, Normal, StudentT
 from hbcore.distributions.base import Values, finite, positive
+from hbcore.distributions.factored import from_root, per_matrix, root_of
 from hbcore.distributions.multivariate import events, half_log_determinant, transform
-from hbcore.distributions.normal_joint import MultivariateNormalInverseGamma, per_matrix
+from hbcore.distributions.normal_joint import MultivariateNormalInverseGamma
 
 
 class _Regression(Conjugate):
@@ -39,7 +40,7 @@ class _Regression(Conjugate):
         log of the factor by which their spread has shrunk.
         """
         (law, unit, _), seen = self._prior, self._seen
-        whiten = np.linalg.inv(np.linalg.cholesky(law.cov)) * per_matrix(unit) + np.zeros((*self.shape, 1, 1))
+        whiten = np.linalg.inv(root_of(law.cov)) * per_matrix(unit) + np.zeros((*self.shape, 1, 1))
         prior_rows = np.concatenate([whiten, transform(whiten, law.mu)[..., None]], axis=-1)
         mean_row = per_matrix(np.sqrt(seen.count)) * seen.mean_less(0)[..., None, :]
         root = combined_root(mean_row, seen.root, prior_rows)
@@ -51,10 +52,6 @@ class _Regression(Conjugate):
     def coefficients(self) -> np.ndarray:
         """Their posterior mean."""
         return self._fit()[0]
-
-    def _moments(self) -> tuple[np.ndarray, np.ndarray, Values]:
-        mean, spread, squares, _ = self._fit()
-        return mean, require_regular(spread @ spread.mT, "centre the columns of X, or drop a redundant one"), squares
 
     def _predict(self, X: Any) -> tuple[Values, Values, Values]:
         """Each row's mean and sd, per unit noise sd, and the penalised sum of squares."""
@@ -78,8 +75,8 @@ class LinearRegression(_Regression):
 
     @property
     def posterior(self) -> MultivariateNormalInverseGamma:
-        mean, cov, squares = self._moments()
-        return MultivariateNormalInverseGamma(mean, cov, *self._variance(squares))
+        mean, spread, squares, _ = self._fit()
+        return MultivariateNormalInverseGamma(mean, from_root(spread), *self._variance(squares))
 
     def predictive(self, X: ArrayLike) -> StudentT:
         """The law of a new response at each row of X, taken alone."""
@@ -100,8 +97,8 @@ class KnownNoiseRegression(_Regression):
 
     @property
     def posterior(self) -> MultivariateNormal:
-        mean, cov, _ = self._moments()
-        return MultivariateNormal(mean, cov * per_matrix(self._prior[1]) ** 2)
+        mean, spread, *_ = self._fit()
+        return MultivariateNormal(mean, from_root(spread * per_matrix(self._prior[1])))
 
     def predictive(self, X: ArrayLike) -> Normal:
         """The law of a new response at each row of X, taken alone."""

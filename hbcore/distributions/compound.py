@@ -11,6 +11,7 @@ from .._native.densities import Law
 from .._runtime import require_memory
 from .base import Density, Distribution, Parameter, Shape, Values, finite, numbers, positive, require
 from .discrete import Discrete
+from .factored import root_of
 from .half_line import Positive
 from .multivariate import covariance, events, half_log_determinant, transform, vector
 from .proportions import Dirichlet
@@ -142,7 +143,7 @@ class MultivariateT(Density):
 
     @cached_property
     def _factor(self) -> np.ndarray:
-        return np.linalg.cholesky(self.dispersion)
+        return root_of(self.dispersion)
 
     @property
     def marginals(self) -> StudentT:

@@ -7,7 +7,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
+from .._checks import as_integer
 from .base import Density, Parameter, Shape, Symbolic, Values, finite, numbers, positive, require
+from .factored import has_root, root_of
 
 
 def is_positive_definite(matrices: np.ndarray) -> np.ndarray:
@@ -25,6 +27,8 @@ def covariance(name: str, value: Parameter) -> Values:
     if isinstance(value, Symbolic):
         return value
     matrix = finite(name, np.atleast_2d(value))
+    if has_root(value):
+        return value
     if matrix.shape[-1] != matrix.shape[-2] or matrix.shape[-1] == 0:
         raise ValueError(f"{name} must be a square matrix; got shape {np.shape(value)}")
     if not is_positive_definite(matrix).all():
@@ -77,7 +81,7 @@ class MultivariateNormal(Density):
 
     @cached_property
     def _factor(self) -> np.ndarray:
-        return np.linalg.cholesky(self.cov)
+        return root_of(self.cov)
 
     def logpdf(self, x: ArrayLike) -> Values:
         z = transform(np.linalg.inv(self._factor), events("x", x, (self.dimension,)) - self.mu)
@@ -116,9 +120,8 @@ class LKJ(Density):
     dimension: int | None
 
     def __init__(self, eta: Parameter = 1.0, dimension: int | None = None) -> None:
-        if dimension is not None and not (isinstance(dimension, int | np.integer) and dimension >= 1):
-            raise ValueError(f"dimension must be a positive integer or None; got {dimension!r}")
-        super().__init__(eta=positive("eta", eta), dimension=None if dimension is None else int(dimension))
+        order = None if dimension is None else as_integer("dimension", dimension, minimum=1)
+        super().__init__(eta=positive("eta", eta), dimension=order)
 
     def _order(self) -> int:
         if self.dimension is None:
@@ -176,7 +179,7 @@ class InverseWishart(Density):
         k = self.dimension
         x = events("x", x, (k, k))
         valid = is_positive_definite(x)
-        factor, root = _factor_where(valid, x), np.linalg.cholesky(self.scale)
+        factor, root = _factor_where(valid, x), root_of(self.scale)
         trace = np.square(np.linalg.solve(factor, root)).sum(axis=(-2, -1))
         constant = self.df * (half_log_determinant(root) - k / 2 * np.log(2)) - special.multigammaln(self.df / 2, k)
         return np.where(valid, constant - (self.df + k + 1) * half_log_determinant(factor) - trace / 2, -np.inf)[()]
@@ -200,5 +203,5 @@ class InverseWishart(Density):
 
     def _draw(self, generator: np.random.Generator, shape: Shape) -> Values:
         factor = _bartlett(generator, np.subtract.outer(self.df, np.arange(self.dimension)), shape)
-        root = np.linalg.solve(factor, np.linalg.cholesky(self.scale).mT)
+        root = np.linalg.solve(factor, root_of(self.scale).mT)
         return root.mT @ root

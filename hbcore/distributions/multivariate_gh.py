@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from . import _arrays
 from .base import Density, Parameter, Shape, Values, finite, numbers, require
+from .factored import root_of
 from .gh import GH, times
 from .gig import GIG, check_corners, mixing_parameters
 from .multivariate import covariance, events, half_log_determinant, is_positive_definite, transform, vector
@@ -69,7 +70,7 @@ class MultivariateGH(Density):
 
     @cached_property
     def _factor(self) -> np.ndarray:
-        return np.linalg.cholesky(self.dispersion)
+        return root_of(self.dispersion)
 
     def _whiten(self, x: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
         """x - mu and beta, in coordinates where the dispersion is the identity."""

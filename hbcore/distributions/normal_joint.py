@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 from .._checks import RngLike, as_generator
 from .base import Distribution, Parameter, Size, Values, finite, numbers, positive
 from .compound import MultivariateT
+from .factored import per_matrix, scaled
 from .half_line import InverseGamma
 from .multivariate import InverseWishart, MultivariateNormal, covariance, is_positive_definite, transform, vector
 from .real_line import Normal, StudentT
@@ -99,10 +100,10 @@ class MultivariateNormalInverseGamma(_ScalarVariance):
 
     @property
     def location(self) -> MultivariateT:
-        return MultivariateT(2 * self.shape, self.mu, per_matrix(self.scale / self.shape) * self.cov)
+        return MultivariateT(2 * self.shape, self.mu, scaled(self.cov, self.scale / self.shape))
 
     def given(self, variance: ArrayLike) -> MultivariateNormal:
-        return MultivariateNormal(self.mu, per_matrix(positive("variance", variance)) * self.cov)
+        return MultivariateNormal(self.mu, scaled(self.cov, positive("variance", variance)))
 
     def _scatter(self, variance: np.ndarray, generator: np.random.Generator) -> Values:
         return np.sqrt(variance)[..., None] * MultivariateNormal(0, self.cov).rvs(variance.shape, rng=generator)
@@ -127,7 +128,7 @@ class NormalInverseWishart(LocationAndVariance):
     @property
     def location(self) -> MultivariateT:
         df = self.df - self.scale.shape[-1] + 1
-        return MultivariateT(df, self.mu, self.scale / per_matrix(self.count * df))
+        return MultivariateT(df, self.mu, scaled(self.scale, 1 / (self.count * df)))
 
     def given(self, variance: ArrayLike) -> MultivariateNormal:
         return MultivariateNormal(self.mu, numbers("variance", variance) / per_matrix(self.count))
@@ -140,8 +141,3 @@ class NormalInverseWishart(LocationAndVariance):
         values, vectors = np.linalg.eigh(variance / sd[..., None] / sd[..., None, :])
         standard = transform(vectors, np.sqrt(np.maximum(values, 0)) * generator.standard_normal(sd.shape))
         return sd * standard / np.sqrt(np.expand_dims(self.count, -1))
-
-
-def per_matrix(values: Values) -> np.ndarray:
-    """Numbers shaped to scale a stack of matrices."""
-    return np.expand_dims(values, (-1, -2))
