@@ -35,8 +35,15 @@ def require(holds: Values, name: str, value: Values, condition: str) -> None:
 
 
 def numbers(name: str, value: Any) -> np.ndarray:
-    """The value as an array of floats; text, None and complex numbers are refused."""
-    array = np.asarray(value)
+    """The value as an array of floats; text, None, complex numbers and masked values are refused."""
+    if type(value) is not np.ndarray and isinstance(value, np.ndarray) and np.ma.is_masked(value):
+        raise TypeError(f"{name} has masked values; drop or fill them first")
+    try:
+        array = np.asarray(value)
+        if array.dtype.kind == "O":  # as from a table with nullable or mixed columns
+            array = np.array(array.tolist())
+    except ValueError as error:
+        raise ValueError(f"{name} must be an array with rows of equal length") from error
     if array.dtype.kind not in "biuf":
         raise TypeError(f"{name} must be a real number or an array of them, not {type(value).__name__} ({array.dtype})")
     return array.astype(float, copy=False)
@@ -44,10 +51,10 @@ def numbers(name: str, value: Any) -> np.ndarray:
 
 def finite(name: str, value: Parameter) -> Values:
     """A parameter as it is stored: a float, a read-only copy of an array, or an expression."""
+    if isinstance(value, (float, int)) and abs(value) < 1e308:
+        return float(value)
     if isinstance(value, Symbolic):
         return value
-    if isinstance(value, float | int) and abs(value) < 1e308:
-        return float(value)
     array = numbers(name, value).copy()
     require(np.isfinite(array), name, array, "finite")
     array.flags.writeable = False
@@ -73,13 +80,20 @@ class Distribution:
 
     _parameters: dict[str, Values]
     _event_axes: ClassVar[dict[str, int]] = {}  # trailing axes of a parameter that belong to a single law
+    _class_attributes: ClassVar[frozenset[str]] = frozenset()
+
+    def __init_subclass__(cls) -> None:
+        cls._class_attributes = frozenset(dir(cls))
 
     def __init__(self, **parameters: Values) -> None:
         # A parameter that shares its name with a method, such as `mean`, is found in `parameters` only.
-        attributes = {name: value for name, value in parameters.items() if not hasattr(type(self), name)}
-        vars(self).update(attributes, _parameters=parameters)
-        if not self.is_symbolic:
-            vars(self)["batch_shape"] = self._broadcast_parameters()
+        attributes = vars(self)
+        attributes.update(parameters, _parameters=parameters)
+        for name in self._class_attributes.intersection(parameters):
+            del attributes[name]
+        scalar = set(map(type, parameters.values())) == {float}
+        if scalar or not self.is_symbolic:
+            attributes["batch_shape"] = () if scalar else self._broadcast_parameters()
             self._check()
 
     def _broadcast_parameters(self) -> Shape:

@@ -1,10 +1,12 @@
 """Every family against Bayes' rule and exact arithmetic, and under every way of splitting its data."""
 
 import pickle
+from copy import deepcopy
 from fractions import Fraction
 
 import mpmath
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from scipy import integrate, special, stats
@@ -264,13 +266,44 @@ def test_regression_far_from_the_origin_matches_exact_arithmetic(x_shift, y_shif
         scale = 1 + (b.T * (b - A * beta))[0] / 2
         evidence = -mpmath.log(mpmath.det(precision * wide) * (2 * mpmath.pi) ** n) / 2 - 22 * mpmath.log(scale)
         leverage, fitted = (A * precision**-1 * A.T)[0, 0], (A * beta)[0]
+        variances = [float((precision**-1)[k, k] * scale / 21) for k in range(2)]
+        peak = float(mpmath.log(mpmath.det(precision)) / 2 - mpmath.log(2 * mpmath.pi))
     assert state.log_evidence == pytest.approx(float(evidence) + special.gammaln(22), abs=1e-5)
     assert_allclose(state.coefficients, [float(each) for each in beta], rtol=1e-6)
     assert state.predictive(X[0]).mean() == pytest.approx(float(fitted), abs=1e-5)
     assert state.predictive(X[0]).var() == pytest.approx(float((1 + leverage) * scale / 21), rel=1e-6)
-    if x_shift:
-        with pytest.raises(ValueError, match="centre the columns"):
-            _ = state.posterior
+
+    posterior = pickle.loads(pickle.dumps(deepcopy(state.posterior)))
+    assert_allclose(posterior.location.var(), variances, rtol=1e-6)
+    assert posterior.given(1.0).logpdf(posterior.mu) == pytest.approx(peak, abs=1e-5)
+    # The intercept and the slope must cancel in each draw, to nine digits.
+    law = stats.t(44, float(fitted), np.sqrt(float(leverage * scale / 22)))
+    for draws in (posterior.rvs(4000, rng=1)[0], posterior.location.rvs(4000, rng=1)):
+        assert stats.kstest(draws @ X[0], law.cdf).pvalue > 1e-4
+    half = cj.LinearRegression([0, 0], wide, 2, 1).update(X[:20], y[:20])
+    rest = cj.LinearRegression(*half.posterior.parameters.values()).update(X[20:], y[20:])
+    assert half.log_evidence + rest.log_evidence == pytest.approx(state.log_evidence, abs=1e-4)
+
+
+def test_vectors_far_from_the_prior_mean_have_a_predictive_law():
+    x = 1e9 + np.random.default_rng(5).normal(size=(30, 2))
+    before = cj.NormalInverseWishart(0, 1, 4, MATRIX).update(x[1:])
+    gain = before.update(x[0]).log_evidence - before.log_evidence
+    assert before.predictive().logpdf(x[0]) == pytest.approx(gain, abs=1e-4)
+
+
+def test_a_posterior_covariance_acts_as_a_plain_array():
+    cov = cj.KnownNoiseRegression([0, 0], 1, 1).update(np.eye(2), [1, 2]).posterior.cov
+    assert type(2 * cov) is type(cov[0]) is np.ndarray
+    changed = cov.copy()
+    changed[0, 0] = 4
+    assert hb.distributions.MultivariateNormal(0, changed).logpdf([0, 0]) == pytest.approx(-np.log(2 * np.pi * 2**0.5))
+
+
+def test_a_table_with_mixed_and_nullable_columns():
+    table = pd.DataFrame({"on": [True, False, True], "dose": pd.array([1, 2, 4], "Int64")})
+    state = cj.KnownNoiseRegression([0, 0], 1, 1).update(table, [1, 2, 3])
+    assert_allclose(state.coefficients, np.linalg.solve([[3, 5], [5, 22]], [4, 17]))
 
 
 def test_a_distant_vague_prior_does_not_cost_digits():

@@ -7,7 +7,7 @@ from scipy import special
 import hbcore as hb
 from tests.oracles.hyperbolic import log_k
 
-ORDERS = [0, 1e-9, 1e-3, 0.3, 0.5, 1, 2.5, 9.7, 33, 150.2, 1e4, 1e7]
+ORDERS = [0, 1e-9, 1e-3, 0.3, 0.5, 1, 2.5, 9.7, 33, 150.2, pytest.param(1e4, marks=pytest.mark.slow), 1e7]
 ARGUMENTS = [5e-324, 1e-300, 1e-160, 1e-30, 1e-8, 0.01, 0.7, 2, 11, 90, 700, 1.2e9, 1e15, 1e300]
 
 

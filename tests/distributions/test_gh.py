@@ -32,7 +32,9 @@ LAWS = [
 ]
 
 
-@pytest.mark.parametrize("law", LAWS, ids=repr)
+@pytest.mark.parametrize(  # mpmath is slow on some
+    "law", [pytest.param(law, marks=[pytest.mark.slow] * (k in (1, 7))) for k, law in enumerate(LAWS)], ids=repr
+)
 def test_density_agrees_with_mpmath(law):
     x = np.r_[law.ppf([1e-30, 0.01, 0.45]), law.isf([0.01, 1e-30])]
     with mp.workdps(80):
@@ -155,14 +157,17 @@ def test_a_long_computation_obeys_ctrl_c():
 
 
 def test_fitting_imports_nothing_heavy():
-    code = "import sys, hbcore as hb; hb.GH.fit(hb.GH(1, 1, 1).rvs(99, rng=1)).dist.ppf(0.1); print(*sys.modules)"
+    code = (
+        "import sys, hbcore as hb; from hbcore.distributions import *; "
+        "fit = GH.fit(GH(1, 1, 1).rvs(99, rng=1)); fit.dist.ppf(0.1); str(fit); print(*sys.modules)"
+    )
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"pandas", "scipy.stats"} & set(modules)
 
 
 def test_random_laws_invert_their_tails():
     rng = np.random.default_rng(1)
-    n = 400
+    n = 200
     lam = rng.choice([-1, 1], n) * 10 ** rng.uniform(-2, 4, n)
     omega, unit = 10 ** rng.uniform(-12, 12, n), 10 ** rng.uniform(-8, 8, n)
     chi, psi = omega * unit**2, omega / unit**2

@@ -63,6 +63,15 @@ def test_multivariate_fit_is_stationary_and_its_errors_match_a_numerical_hessian
     assert_allclose(se, np.sqrt(np.diag(np.linalg.inv(-hessian))), rtol=2e-3)
 
 
+def test_masked_values_are_not_fitted():
+    with pytest.raises(TypeError, match="x has masked values"):
+        hb.GH.fit(np.ma.masked_less(SP500, -0.1))
+
+
+def test_nullable_columns_give_the_same_fit():
+    assert hb.MultivariateGH.fit(CRSP.convert_dtypes()).loglik == pytest.approx(hb.MultivariateGH.fit(CRSP).loglik)
+
+
 def test_one_column_gives_the_univariate_fit():
     one, many = hb.GH.fit(CRSP["ge"]), hb.MultivariateGH.fit(CRSP[["ge"]])
     assert_allclose([one.loglik, one.se["beta"]], [many.loglik, many.se["beta"][0]])
@@ -90,7 +99,7 @@ def test_fit_follows_a_change_of_units(scale, shift):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("share", [0.05, 0.2, 0.4])
+@pytest.mark.parametrize("share", [0.05, pytest.param(0.2, marks=pytest.mark.slow), 0.4])
 def test_exact_zeros_never_draw_a_spike(family, share):
     for fitter, clean in [(hb.GH.fit, CRSP["ibm"].to_numpy()), (hb.MultivariateGH.fit, CRSP.to_numpy())]:
         x = clean.copy()
@@ -102,7 +111,7 @@ def test_exact_zeros_never_draw_a_spike(family, share):
 
 
 @pytest.mark.parametrize("family", ["gh", "nig", "variance_gamma", "student_t"])
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, 1, pytest.param(2, marks=pytest.mark.slow)])
 def test_light_tailed_data_give_a_law_at_least_as_good_as_the_normal(family, seed):
     rng = np.random.default_rng(seed)
     x = rng.normal(size=1000) if seed else rng.random(1000)
@@ -115,6 +124,22 @@ def test_light_tailed_data_give_a_law_at_least_as_good_as_the_normal(family, see
 def test_full_family_finds_the_skewed_limit_that_a_sub_family_finds():
     x = np.random.default_rng(0).random(1000)
     assert hb.GH.fit(x).loglik > hb.GH.fit(x, family="variance_gamma").loglik - 0.01
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_reaches_the_shifted_gamma_limit(sign):
+    x = np.random.default_rng(2).gamma(6, size=200)
+    fit = hb.GH.fit(sign * x)
+    assert fit.converged
+    assert fit.loglik > stats.gamma.logpdf(x, *stats.gamma.fit(x)).sum() - 1e-4
+    assert np.isnan(list(fit.se.values())).all()
+
+
+@pytest.mark.parametrize("share", [0.02, 0.3])
+def test_zeros_at_the_end_of_positive_data_draw_no_spike(share):
+    x = np.random.default_rng(1).exponential(size=400)
+    x[: int(400 * share)] = 0
+    assert hb.GH.fit(x).dist.pdf(np.linspace(-0.01, 0.1, 111)).max() < 5
 
 
 @pytest.mark.parametrize(
@@ -139,6 +164,7 @@ def test_fit_beats_the_truth_by_a_chi_square(truth):
     ("call", "message"),
     [
         (lambda: hb.GH.fit([1, 2, np.nan, 4, 5, 6]), "finite.*index 2"),
+        (lambda: hb.GH.fit([[1, 2], [3]]), "x must be an array with rows of equal length"),
         (lambda: hb.GH.fit(np.ones(50)), "constant"),
         (lambda: hb.GH.fit([1, 2, 3]), "needs 5"),
         (lambda: hb.GH.fit(CRSP), "a vector"),

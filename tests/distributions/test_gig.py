@@ -19,11 +19,6 @@ def downstream(compile_pyx):
     return compile_pyx(Path(__file__).with_name("downstream.pyx"))
 
 
-def fit_p_value(draws, cuts, rule):
-    expected = np.diff(np.r_[0, rule.tails(cuts)[0], 1]) * len(draws)
-    return stats.chisquare(np.bincount(np.searchsorted(cuts, draws), minlength=len(expected)), expected).pvalue
-
-
 @pytest.mark.parametrize("n", [20_000, pytest.param(1_000_000, marks=pytest.mark.slow)])
 def test_each_generator_passes_goodness_of_fit_on_the_grid(downstream, n):
     rng, p_values = np.random.default_rng(1), {}
@@ -35,8 +30,11 @@ def test_each_generator_passes_goodness_of_fit_on_the_grid(downstream, n):
             "each": hb.GIG(*columns).rvs(rng=rng),
             "one": downstream.draws(rng, *columns),
         }
-        for path, draws in paths.items():
-            p_values[path, parameters] = fit_p_value(draws, law.ppf(CELLS[1:-1]), rule)
+        cuts = law.ppf(CELLS[1:-1])
+        expected = n * np.diff(np.r_[0, rule.tails(cuts)[0], 1])
+        counts = [np.diff(np.r_[0, np.searchsorted(np.sort(draws), cuts, "right"), n]) for draws in paths.values()]
+        for path, p_value in zip(paths, stats.chisquare(counts, expected, axis=1).pvalue, strict=True):
+            p_values[path, parameters] = p_value
     assert min(p_values.values()) > 1e-3 / len(p_values), min(p_values, key=p_values.get)
     assert stats.kstest(list(p_values.values()), "uniform").pvalue > 1e-4
 
