@@ -34,10 +34,13 @@ cdef class Chunks:
     cdef double* out
 
     def __cinit__(self, *arrays):
-        flags = ["external_loop", "buffered", "zerosize_ok"]
         self.count, self.result = len(arrays), np.empty(np.broadcast(*arrays).shape)
         self.out = <double*>cnp.PyArray_DATA(self.result)
-        self.iterator = np.nditer(arrays, flags, ["readonly"], [np.float64] * self.count, "C", buffersize=CHUNK)
+        if self.count == 1 and 0 < self.result.size <= CHUNK:  # not worth an iterator's set-up
+            self.iterator = iter([np.asarray(arrays[0]).ravel()])
+        else:
+            flags = ["external_loop", "buffered", "zerosize_ok"]
+            self.iterator = np.nditer(arrays, flags, ["readonly"], [np.float64] * self.count, "C", buffersize=CHUNK)
 
     cdef bint advance(self) except -1:
         PyErr_CheckSignals()
