@@ -14,7 +14,7 @@ from hbcore.distributions.base import numbers, require
 
 def is_pandas(value: object) -> bool:
     pandas = sys.modules.get("pandas")
-    return pandas is not None and isinstance(value, pandas.Series | pandas.DataFrame)
+    return pandas is not None and isinstance(value, (pandas.Series, pandas.DataFrame))
 
 
 def with_gaps(y: Any) -> np.ndarray:
@@ -26,9 +26,10 @@ def with_gaps(y: Any) -> np.ndarray:
         y = np.where(np.ma.getmaskarray(y), np.nan, y.data)
     array = np.asarray(y)
     if array.dtype == object:
-        array = np.array(np.where(np.equal(array, None), np.nan, array).tolist())  # type: ignore[call-overload]
+        null = sys.modules["pandas"].isna(array) if "pandas" in sys.modules else np.equal(array, np.array(None))
+        array = np.where(null, np.nan, array)
     array = numbers("y", array)
-    if (infinite := np.isinf(array)).any():
+    if np.count_nonzero(infinite := np.isinf(array)):
         require(~infinite, "y", array, "finite, or NaN where it is missing")
     return array
 
@@ -56,6 +57,9 @@ class Labels:
         return pd.DataFrame(values.reshape(len(index), -1), index, columns, copy=False)
 
 
+ONE_ARRAY = Labels()
+
+
 def read_observations(y: Any, p: int, many: bool) -> tuple[np.ndarray, Labels]:
     given = with_gaps(y)
     many = as_flag("many", many) or given.ndim == 3
@@ -70,7 +74,7 @@ def read_observations(y: Any, p: int, many: bool) -> tuple[np.ndarray, Labels]:
     if array.size == 0:
         raise ValueError(f"y is empty: it has shape {given.shape}")
     if not is_pandas(y):
-        return array, Labels(many)
+        return array, Labels(True) if many else ONE_ARRAY
     if many:
         return array, Labels(True, y.index, y.columns)
     return array, Labels(False, y.index, None, y.columns if y.ndim == 2 else None if y.name is None else [y.name])

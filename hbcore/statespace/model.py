@@ -9,7 +9,7 @@ from hbcore._checks import RngLike, as_flag, as_generator, as_integer, as_real, 
 from hbcore._report import Report, Reportable
 from hbcore._runtime import require_memory
 from hbcore.distributions.base import finite
-from hbcore.statespace.data import Labels, read_observations
+from hbcore.statespace.data import ONE_ARRAY, Labels, read_observations
 from hbcore.statespace.matrices import (
     MOVES,
     Unknown,
@@ -132,10 +132,12 @@ class StateSpace(Reportable):
             raise ValueError(
                 f"this model has unknown variances ({listing(self.unknowns)}); use fit(y).model, given() or sample(y)"
             )
-        count = 1 if series is None else as_integer("series", series, minimum=1)
+        if series is None:
+            return FilterState(self, 0, self._start[None], np.zeros(1), ONE_ARRAY)
+        count = as_integer("series", series, minimum=1)
         require_memory(8 * count * self._start.size, f"{count:,} series", "follow fewer at a time")
         beliefs = np.broadcast_to(self._start, (count, *self._start.shape))
-        return FilterState(self, 0, beliefs, np.zeros(count), Labels(series is not None))
+        return FilterState(self, 0, beliefs, np.zeros(count), Labels(True))
 
     def loglik(self, y: Any, *, inputs: Any = None, many: bool = False) -> Any:
         """The log-likelihood, without storing the states. NaN in y is a missing value."""

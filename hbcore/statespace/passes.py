@@ -1,5 +1,6 @@
 """Running the kernels over a stretch of steps, and turning their reports into warnings and errors."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from functools import partial
@@ -64,16 +65,19 @@ class Stretch:
         """Fill the outputs, and return each series' log-likelihood and final belief."""
         beliefs, report = self._beliefs(start), np.empty((self.count, 4))
         work = self.work * (4 + self.m**2 / self.n if smooth else 1)
-        share = -(-self.count // (available_cores() if work > _BRIEF_WORK else 1))
-        kalmans, calls = [], []
-        for first in range(0, self.count, share):
-            series = slice(first, first + share)
-            kalman, batch = self.batch(series)
-            parts = {name: values[series] for name, values in outputs.items()}
-            kalmans.append(kalman)
-            calls.append(partial(batch.run, beliefs[series], report[series], smooth=smooth, **parts))
-        call_kernels(calls, kalmans, work)
-        _check(report, np.isfinite(beliefs).all() and (not smooth or np.isfinite(outputs["mean"][:, 0]).all()))
+        if work <= _BRIEF_WORK:
+            self.batch()[1].run(beliefs, report, smooth=smooth, **outputs)
+        else:
+            share = -(-self.count // available_cores())
+            kalmans, calls = [], []
+            for first in range(0, self.count, share):
+                series = slice(first, first + share)
+                kalman, batch = self.batch(series)
+                parts = {name: values[series] for name, values in outputs.items()}
+                kalmans.append(kalman)
+                calls.append(partial(batch.run, beliefs[series], report[series], smooth=smooth, **parts))
+            call_kernels(calls, kalmans, work)
+        _check(report, _all_finite(beliefs) and (not smooth or _all_finite(outputs["mean"][:, 0])))
         return report[:, 0], beliefs
 
     def moments(self) -> dict[str, np.ndarray]:
@@ -89,12 +93,12 @@ class Stretch:
         kalman, batch = self.batch()
         call = partial(batch.draw, self._beliefs(start), report, states, Stream(generator))
         call_kernels([call], [kalman], self.work * (draws + self.m**2 / self.n))
-        _check(report, np.isfinite(states[:, :, 0]).all())
+        _check(report, _all_finite(states[:, :, 0]))
         return states
 
     def _beliefs(self, start: np.ndarray) -> np.ndarray:
         shape = (self.count, 1 + 2 * self.m, self.m)
-        require_memory(8 * shape[0] * shape[1] * shape[2], f"{self.count:,} series", "pass fewer at a time")
+        require_memory(8 * shape[0] * shape[1] * shape[2], "The series' states", "pass fewer series at a time")
         beliefs = np.empty(shape)
         beliefs[:] = start
         return beliefs
@@ -112,11 +116,15 @@ def _apply(matrices: np.ndarray, inputs: np.ndarray) -> np.ndarray:
     return np.einsum("tik,stk->sti", matrices[: inputs.shape[1]], inputs)
 
 
-def _check(report: np.ndarray, finite: bool | np.bool_) -> None:
+def _all_finite(values: np.ndarray) -> bool:
+    return bool(np.count_nonzero(np.isfinite(values)) == values.size)  # on a few values, far quicker than all()
+
+
+def _check(report: np.ndarray, finite: bool) -> None:
     def where(faulty: np.ndarray) -> str:
         return f" of series {faulty.argmax()}" if len(report) > 1 else ""
 
-    loglik, impossible, undetermined, cancellation = report.max(axis=0).tolist()
+    loglik, impossible, undetermined, cancellation = (report.max(axis=0) if len(report) > 1 else report[0]).tolist()
     if cancellation > _MOST_CANCELLATION:
         fault = (
             f"rounding has left few or no correct digits in the variances{where(report[:, 3] > _MOST_CANCELLATION)}; "
@@ -130,7 +138,7 @@ def _check(report: np.ndarray, finite: bool | np.bool_) -> None:
             f"the observations{where(report[:, 2] > 0)} do not determine every diffuse state: there are too few, "
             "or two states have the same effect; remove one, or give the states an initial_cov"
         )
-    if np.isnan(loglik) or not finite:
+    if math.isnan(loglik) or not finite:
         raise ValueError("the filter overflowed: rescale the data, or check for an explosive transition")
     if impossible >= 0:
         faulty = report[:, 1] >= 0

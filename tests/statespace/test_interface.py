@@ -174,3 +174,11 @@ def test_ctrl_c_stops_the_kernel(method):
     while threading.active_count() > before and time.monotonic() < deadline:
         time.sleep(0.01)
     assert threading.active_count() <= before
+
+
+def test_a_null_from_a_nullable_column_is_a_missing_value():
+    model = hb.StateSpace(1, 1, 1, 1, 0, 1)
+    state = model.start()
+    for value in pd.array([1, None, 2], "Int64"):
+        state = state.update(value)
+    assert state.loglik == pytest.approx(model.loglik([1, np.nan, 2]))
