@@ -1,6 +1,5 @@
 """The result of a maximum-likelihood fit, and what the fits share."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,6 +8,7 @@ from typing import Generic, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
+from .._criteria import InformationCriteria
 from .._report import Report, Reportable
 from .._runtime import ConvergenceWarning, warn
 from . import _arrays
@@ -57,7 +57,7 @@ def root_or_nan(variance: Values) -> Values:
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Fit(Reportable, Generic[D]):
+class Fit(InformationCriteria, Reportable, Generic[D]):
     """A fitted law. `guarded` says that chi rests on the bound that keeps the density from a spike."""
 
     dist: D
@@ -80,14 +80,6 @@ class Fit(Reportable, Generic[D]):
     def se(self) -> dict[str, Values]:
         """Standard errors by parameter, from the observed information. NaN for one that is fixed or on an edge."""
         return self._standard_errors()
-
-    @property
-    def aic(self) -> float:
-        return 2 * self.n_parameters - 2 * self.loglik
-
-    @property
-    def bic(self) -> float:
-        return math.log(self.n_obs) * self.n_parameters - 2 * self.loglik
 
     def _report(self) -> Report:
         rows = [
