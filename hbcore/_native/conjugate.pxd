@@ -9,9 +9,11 @@ cdef class Conjugate:
     cdef readonly Py_ssize_t size
     cdef readonly Py_ssize_t most_steps  # of any solve so far
     cdef readonly bint stalled           # whether one has run out of steps
+    cdef readonly Py_ssize_t n_active    # the later rows drop no fill, so they are absorbed and not iterated on
     cdef Py_ssize_t* start
     cdef int* columns
     cdef double* values
+    cdef double* reduced          # the active rows' values after that
     cdef double* root             # U', with the reciprocals of its diagonal
     cdef double log_determinant   # of U U'
     cdef double* side             # this and the next four are indexed [equation][lane]

@@ -6,6 +6,7 @@ N_LANES: int
 
 class Conjugate:
     size: int
+    n_active: int
     most_steps: int
     stalled: bool
     def __init__(self, lower: Any) -> None: ...

@@ -57,7 +57,7 @@ cdef inline void aim_rows(Conjugate self, Py_ssize_t lanes, const double* kept, 
     cdef Py_ssize_t i, e, lane, last
     cdef const double* other
     memset(sums, 0, sizeof(sums))
-    for i in range(self.size):
+    for i in range(self.n_active):
         last = self.start[i + 1] - 1
         for lane in range(lanes):
             heading[lane] = self.image[i * lanes + lane] + kept[lane] * self.heading[i * lanes + lane]
@@ -65,11 +65,11 @@ cdef inline void aim_rows(Conjugate self, Py_ssize_t lanes, const double* kept, 
         for e in range(self.start[i], last):
             other = self.direction + self.columns[e] * lanes
             axpy(-self.root[e], other, own, lanes)
-            axpy(self.values[e], other, total, lanes)
+            axpy(self.reduced[e], other, total, lanes)
         for lane in range(lanes):
             own[lane] *= self.root[last]
-            sums[lane] += own[lane] * (2 * total[lane] + self.values[last] * own[lane])
-            total[lane] += self.values[last] * own[lane]
+            sums[lane] += own[lane] * (2 * total[lane] + self.reduced[last] * own[lane])
+            total[lane] += self.reduced[last] * own[lane]
         memcpy(self.heading + i * lanes, heading, lanes * sizeof(double))
         memcpy(self.direction + i * lanes, own, lanes * sizeof(double))
         memcpy(self.side + i * lanes, total, lanes * sizeof(double))
@@ -84,7 +84,7 @@ cdef inline void advance_rows(Conjugate self, Py_ssize_t lanes, const double* le
     cdef double* other
     cdef double value, root
     memset(sums, 0, sizeof(sums))
-    for i in range(self.size - 1, -1, -1):
+    for i in range(self.n_active - 1, -1, -1):
         last = self.start[i + 1] - 1
         for lane in range(lanes):
             own[lane], change[lane] = self.direction[i * lanes + lane], self.side[i * lanes + lane] * self.root[last]
@@ -94,7 +94,7 @@ cdef inline void advance_rows(Conjugate self, Py_ssize_t lanes, const double* le
         memcpy(self.image + i * lanes, residual, lanes * sizeof(double))
         memcpy(self.solution + i * lanes, moved, lanes * sizeof(double))
         for e in range(last - 1, self.start[i] - 1, -1):
-            other, value, root = self.side + self.columns[e] * lanes, self.values[e], self.root[e]
+            other, value, root = self.side + self.columns[e] * lanes, self.reduced[e], self.root[e]
             for lane in range(lanes):
                 other[lane] += value * own[lane] - root * change[lane]
     memcpy(squares, sums, lanes * sizeof(double))
@@ -127,6 +127,39 @@ cdef inline Py_ssize_t find_entry(Conjugate self, Py_ssize_t i, int column) noex
     return low if self.columns[low] == column else -1
 
 
+cdef bint drops_no_fill(Conjugate self, Py_ssize_t i) noexcept nogil:
+    """Whether row i is short, and every two of its columns already meet."""
+    cdef Py_ssize_t e, c
+    if self.start[i + 1] - self.start[i] > 16:
+        return False
+    for e in range(self.start[i], self.start[i + 1] - 1):
+        for c in range(self.start[i], e):
+            if find_entry(self, self.columns[e], self.columns[c]) < 0:
+                return False
+    return True
+
+
+cdef cloned_void whiten_side(Conjugate self, Py_ssize_t lanes, double* squares) noexcept nogil:
+    """image = inv(U) side, and the squares of its active rows."""
+    cdef Py_ssize_t i, e, lane
+    memset(squares, 0, lanes * sizeof(double))
+    for i in range(self.size - 1, -1, -1):
+        for lane in range(lanes):
+            self.image[i * lanes + lane] = self.side[i * lanes + lane] * self.root[self.start[i + 1] - 1]
+        for lane in range(lanes if i < self.n_active else 0):
+            squares[lane] += self.image[i * lanes + lane] * self.image[i * lanes + lane]
+        for e in range(self.start[i], self.start[i + 1] - 1):
+            add_lanes(-self.root[e], self.image, i, self.side, self.columns[e], lanes)
+
+
+cdef cloned_void substitute(Conjugate self, Py_ssize_t first, Py_ssize_t lanes, double* x) noexcept nogil:
+    cdef Py_ssize_t i, lane
+    for i in range(first, self.size):
+        gather(self, self.root, i, lanes, -1, x, x)
+        for lane in range(lanes):
+            x[i * lanes + lane] *= self.root[self.start[i + 1] - 1]
+
+
 @cython.final
 cdef class Conjugate:
     """From the lower triangle of C as a CSR array, with sorted columns and every diagonal entry. It is not copied."""
@@ -143,6 +176,10 @@ cdef class Conjugate:
             for e in range(self.start[i], self.start[i + 1] - 1):
                 if not 0 <= self.columns[e] < self.columns[e + 1]:
                     raise ValueError(f"the columns of row {i} are out of order")
+        self.n_active = n
+        while self.n_active > 0 and drops_no_fill(self, self.n_active - 1):
+            self.n_active -= 1
+        self.reduced = self.values if self.n_active == n else self.arena.doubles(self.start[self.n_active])
         self.side, self.solution = self.arena.doubles(n * LANES), self.arena.doubles(n * LANES)
         self.direction, self.image = self.arena.doubles(n * LANES), self.arena.doubles(n * LANES)
         self.heading = self.arena.doubles(n * LANES)
@@ -168,7 +205,9 @@ cdef class Conjugate:
         memcpy(self.root, self.values, self.start[self.size] * sizeof(double))
         for i in range(self.size - 1, -1, -1):
             last = self.start[i + 1] - 1
-            pivot = self.root[last] + shift * self.values[last]
+            if i + 1 == self.n_active < self.size:
+                memcpy(self.reduced, self.root, (last + 1) * sizeof(double))
+            pivot = self.root[last] + (shift * self.reduced[last] if i < self.n_active else 0)
             if not pivot > 1e-12 * self.values[last] or not isfinite(pivot) or self.cancelled[0]:
                 return False
             add_log(&logs, pivot)
@@ -215,11 +254,7 @@ cdef class Conjugate:
 
     cdef void unwhiten(self, Py_ssize_t lanes, double* x) noexcept nogil:
         """Replace x with inv(U)' x."""
-        cdef Py_ssize_t i, lane
-        for i in range(self.size):
-            gather(self, self.root, i, lanes, -1, x, x)
-            for lane in range(lanes):
-                x[i * lanes + lane] *= self.root[self.start[i + 1] - 1]
+        substitute(self, 0, lanes, x)
 
     cdef bint iterate(self, Py_ssize_t lanes, double tolerance, double* weights) noexcept nogil:
         """solution = inv(C) side, until inv(U) times each lane's residual has shrunk by `tolerance`. Uses up the side.
@@ -229,26 +264,25 @@ cdef class Conjugate:
         cdef double[LANES] kept, forms
         cdef double* squares = self.squares
         cdef double* lengths = self.lengths
-        cdef Py_ssize_t step, lane, n_active
+        cdef Py_ssize_t step, lane, n_open, n_active_values = self.n_active * lanes
         memset(kept, 0, sizeof(kept))
-        memset(self.solution, 0, self.size * lanes * sizeof(double))
-        memset(self.direction, 0, self.size * lanes * sizeof(double))
-        memset(self.image, 0, self.size * lanes * sizeof(double))
+        memset(self.solution, 0, n_active_values * sizeof(double))
+        memset(self.heading, 0, n_active_values * sizeof(double))
         memset(self.n_steps, 0, sizeof(self.n_steps))
-        memset(self.heading, 0, self.size * lanes * sizeof(double))
-        for lane in range(lanes):  # with no direction yet, this step only whitens the side
-            forms[lane] = -1
-        advance(self, lanes, forms, kept, squares)
+        whiten_side(self, lanes, squares)
         for step in range(MOST_STEPS):
-            n_active = 0
+            n_open = 0
             for lane in range(lanes):
                 if not isfinite(squares[lane]) or self.cancelled[0]:
                     return False
                 kept[lane] = 0
                 if squares[lane] > tolerance * tolerance * self.squares[lane]:
                     kept[lane] = squares[lane] / squares[lane - LANES] if step else 0
-                    self.n_steps[lane], n_active = step + 1, n_active + 1
-            if n_active == 0:
+                    self.n_steps[lane], n_open = step + 1, n_open + 1
+            if n_open == 0:
+                memcpy(self.solution + n_active_values, self.image + n_active_values,
+                       (self.size * lanes - n_active_values) * sizeof(double))
+                substitute(self, self.n_active, lanes, self.solution)
                 return True
             self.most_steps = max(self.most_steps, step + 1)
             aim(self, lanes, kept, forms)

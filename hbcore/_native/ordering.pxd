@@ -9,4 +9,4 @@ cdef struct Lists:
 
 
 cdef Lists transpose(Lists lists, Py_ssize_t n_items, Arena arena) except *
-cdef int minimum_degree(Lists cliques, Py_ssize_t n, const int* widths, int* order) except -1
+cdef int minimum_degree(Lists cliques, Py_ssize_t n, const int* widths, int* order, double most_cost) except -1

@@ -6,11 +6,15 @@ its elements and then its remaining neighbours. That list never grows, so it is 
 
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
-from libc.math cimport sqrt
+from libc.math cimport cbrt, sqrt
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 
 import numpy as np
+
+# Nanoseconds: for the cube of a dense block's width, and for an ordering that is worth finishing in any case, because
+# its factor may be used many times.
+cdef double DENSE_COST = 0.012, LEAST_PATIENCE = 3e9
 
 
 cdef Lists transpose(Lists lists, Py_ssize_t n_items, Arena arena) except *:
@@ -45,7 +49,7 @@ cdef struct Node:
 @cython.final
 cdef class Elimination:
     cdef Arena arena
-    cdef Py_ssize_t n, n_ordered, columns_left, least_degree, stamp
+    cdef Py_ssize_t n, n_ordered, columns_left, least_degree, stamp, n_visits
     cdef Node* nodes
     cdef int* by_degree
     cdef int* by_hash
@@ -68,11 +72,14 @@ cdef class Elimination:
         self.nodes[i].length = length
         return 0
 
-    cdef list connect(self, Lists cliques, const int* widths):
-        """List each node's neighbours. Nodes adjacent to very many are set aside, to come last."""
+    cdef list connect(self, Lists cliques, const int* widths, double most_cost):
+        """List each node's neighbours. Nodes adjacent to very many are set aside, to come last.
+
+        None if those alone are too dear: once they share their neighbours, they end up in dense blocks.
+        """
         cdef Lists holders = transpose(cliques, self.n, self.arena)
         cdef Py_ssize_t most = 16 + <Py_ssize_t>min(10 * sqrt(self.n), 0.5 * self.n)
-        cdef Py_ssize_t i, h, e, length
+        cdef Py_ssize_t i, h, e, length, count
         cdef int j
         crowded = []
         for i in range(self.n):
@@ -92,6 +99,9 @@ cdef class Elimination:
             self.nodes[i].last = i
             if length > most:
                 crowded.append((holders.start[i + 1] - holders.start[i], i))
+                count = len(crowded)
+                if count * most > 4 * self.n and DENSE_COST * count * min(count, most) ** 2 > 2 * most_cost:
+                    return None
             else:
                 self.set_items(i, length)
                 self.nodes[i].size = widths[i]
@@ -166,6 +176,7 @@ cdef class Elimination:
         cdef Py_ssize_t e, kept = 0, n_elements, degree = 0
         cdef unsigned int total = 0
         cdef int j
+        self.n_visits += node.length
         for e in range(node.n_elements):
             j = node.items[e]
             if j == pivot or self.nodes[j].length == 0:
@@ -252,15 +263,22 @@ cdef class Elimination:
         return 0
 
 
-cdef int minimum_degree(Lists cliques, Py_ssize_t n, const int* widths, int* order) except -1:
-    """Write an elimination order for the graph that is the union of the cliques. Node i has widths[i] columns."""
+cdef int minimum_degree(Lists cliques, Py_ssize_t n, const int* widths, int* order, double most_cost) except -1:
+    """Write an elimination order for the graph that is the union of the cliques. Node i has widths[i] columns.
+
+    Returns 0 early if the factor would cost more than most_cost nanoseconds, or if the ordering itself is set to.
+    """
     cdef Elimination graph = Elimination()
     cdef Arena arena = Arena()
-    cdef Py_ssize_t i, e
+    cdef Py_ssize_t i, e, n_columns
+    cdef double widest = cbrt(most_cost / DENSE_COST), patience = max(most_cost, LEAST_PATIENCE)
+    cdef double visit_cost = min(3 + 2e-5 * n, 25)  # of an item of a node's list, as the nodes outgrow the caches
     graph.arena, graph.n, graph.order = arena, n, order
     graph.members, graph.marks = arena.ints(n + 1), arena.offsets(n)
     graph.nodes = <Node*>arena.zeros(n * sizeof(Node))
-    crowded = graph.connect(cliques, widths)
+    crowded = graph.connect(cliques, widths, most_cost)
+    if crowded is None:
+        return 0
     graph.by_degree = arena.hold_ints(np.full(graph.columns_left + 1, -1), graph.columns_left + 1)
     graph.by_hash = arena.hold_ints(np.full(n, -1), n)
     for i in range(n - 1, -1, -1):
@@ -268,11 +286,18 @@ cdef int minimum_degree(Lists cliques, Py_ssize_t n, const int* widths, int* ord
             for e in range(graph.nodes[i].length):
                 graph.nodes[i].degree += graph.nodes[graph.nodes[i].items[e]].size
             graph.file(i)
+    n_columns = graph.columns_left
     while graph.columns_left > 0:
         PyErr_CheckSignals()
         while graph.by_degree[graph.least_degree] < 0:
             graph.least_degree += 1
-        graph.eliminate(graph.by_degree[graph.least_degree])
+        i = graph.by_degree[graph.least_degree]
+        graph.eliminate(i)
+        if graph.nodes[i].degree > widest:
+            return 0
+        if graph.columns_left > widest and visit_cost * graph.n_visits > patience * max(
+                1 - <double>graph.columns_left / n_columns, 0.02):
+            return 0
     for i in range(len(crowded)):
         order[graph.n_ordered + i] = crowded[i]
-    return 0
+    return 1

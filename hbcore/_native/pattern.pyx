@@ -111,7 +111,8 @@ cdef Pattern analyse(Lists cliques, Py_ssize_t n, const int* widths, Py_ssize_t 
     cdef Py_ssize_t j, c, e, h
     cdef int least
     cdef double least_values, next_check = 1e7
-    minimum_degree(cliques, n, widths, order)
+    if not minimum_degree(cliques, n, widths, order, most_cost):
+        return None
     forest.arena, forest.n, forest.border = arena, n, border
     forest.marks, forest.found = arena.ints(n), arena.ints(n)
     forest.nodes = <Tree*>arena.zeros(n * sizeof(Tree))

@@ -69,7 +69,7 @@ def henderson(
         counts = counts + np.bincount(Z.indices, minlength=q)
     else:
         weighted_X = R_inv @ X
-        blocks = [(Z.T @ (R_inv @ Z), 0, 0), (weighted_X.T @ Z, q, 0), (X.T @ weighted_X, q, q)]
+        blocks = [(Z.T @ (R_inv @ Z), 0, 0), (Z.T @ weighted_X, 0, q), (X.T @ weighted_X, q, q)]
         parts += [(sparse.csr_array(block), row, column, 1.0) for block, row, column in blocks]
         counts = counts + np.diff(parts[1][0].indptr)
     # An incomplete factorisation drops least if the equations with the fewest entries come last.
@@ -83,10 +83,11 @@ def henderson(
 def _standardise(X: Matrix) -> tuple[Matrix, Matrix]:
     """X with well-scaled columns, and the map from their coefficients to beta."""
     if sparse.issparse(X) and X.shape[1] > _FEW_FIXED:
-        norms = np.sqrt(X.multiply(X).sum(axis=0))
-        to_user = sparse.diags_array(1 / np.where(norms > 0, norms, 1))
-        X = X @ to_user
-        square, known = X.T @ X, np.cos(np.arange(X.shape[1]) ** 2.0)
+        square = X.T.tocsr() @ X
+        norms = np.sqrt(square.diagonal())
+        to_user = sparse.diags_array(scales := 1 / np.where(norms > 0, norms, 1))
+        X = sparse.csr_array((X.data * scales[X.indices], X.indices, X.indptr), X.shape)
+        square, known = to_user @ square @ to_user, np.cos(np.arange(X.shape[1]) ** 2.0)
         solved = _factored(square, 0, lambda system: system.solve((square @ known)[None]))
         if solved is None or np.abs(solved - known).max() > 1e-4:
             raise ValueError("the columns of X are linearly dependent; remove the redundant ones")

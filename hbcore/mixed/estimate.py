@@ -38,6 +38,7 @@ class Estimate(ABC):
     method_in_words: str
     loglik: float
     given: "Given | None" = None  # the variances, if they are stated and not estimated
+    solver = "direct"
     variance = 1.0  # the user's units of a standard variance of one
     scale = 1.0  # the same for effects
     profiled = False  # whether `variance` is estimated, though it is no part of `point`
@@ -114,6 +115,10 @@ class Estimate(ABC):
             return f"the log-likelihood may be {self.gain:.1g} below its maximum; simplify the model, or use sample()"
         return "the optimality conditions could not be checked; simplify the model, or use sample()"
 
+    @property
+    def numerical_error(self) -> dict[str, float]:
+        return dict.fromkeys(["effects", "variances", "loglik"], 0.0)
+
     def notes(self) -> list[str]:
         """Lines for the summary, on how the estimate was made."""
         return []
@@ -165,6 +170,10 @@ class Estimate(ABC):
             arguments = self.form.gram, f, whole, group.loadings, group.to_user, self.roots[f][0, 0] ** 2
             return self.variance * run_interruptibly(lambda: loadings.error_variances(*arguments))
         return (root @ blocks[f] * root).sum(axis=2)
+
+    def errors_of_error_variances(self, group: Group) -> np.ndarray:
+        """Their numerical standard errors."""
+        return np.zeros_like(self.error_variances(group))
 
     def fixed_covariance(self, fixed_root: np.ndarray) -> np.ndarray:
         """The covariance of the estimate of beta at known variances, over `variance`."""

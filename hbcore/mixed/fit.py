@@ -77,6 +77,18 @@ class MixedFit(Inference, Weighted, Reportable, BreedingResults):
         return self._estimate.fault() is None
 
     @property
+    def solver(self) -> str:
+        """How the equations were solved: "direct" or "iterative"."""
+        return self._estimate.solver
+
+    @property
+    def numerical_error(self) -> dict[str, float]:
+        """What iteration left: the relative residual of the "effects", and the standard errors of the "loglik" and,
+        as a share of their statistical ones, of the "variances". All are zero for the direct solver.
+        """
+        return self._estimate.numerical_error
+
+    @property
     def singular(self) -> bool:
         """Whether a variance is zero or a covariance matrix has lost rank, as with a correlation of one."""
         return self._estimate.singular
@@ -143,6 +155,15 @@ class MixedFit(Inference, Weighted, Reportable, BreedingResults):
     def random_se(self) -> dict[str, "pd.DataFrame"]:
         """The roots of their prediction error variances, which allow for the error in the fixed effects."""
         return {g.factor.name: _by_level(g, np.sqrt(self._estimate.error_variances(g))) for g in self._form.groups}
+
+    @cached_property
+    def random_se_error(self) -> dict[str, "pd.DataFrame"]:
+        """The numerical standard errors of `random_se`: zero unless the solver was iterative."""
+        estimate, found = self._estimate, {}
+        for group in self._form.groups:
+            errors, variances = estimate.errors_of_error_variances(group), estimate.error_variances(group)
+            found[group.factor.name] = _by_level(group, np.sqrt(variances + errors) - np.sqrt(variances))
+        return found
 
     @cached_property
     def components(self) -> "pd.DataFrame":

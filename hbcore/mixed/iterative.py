@@ -56,17 +56,17 @@ class AdaptiveLikelihood(ProbedLikelihood):
                 break
             probing.count = _batches(1.5 * probing.count * (probing.variances / _ACCURACY) ** 2)
             self.iterative.use_probes(probing.count, _SEARCH_TOLERANCE)
-        return start, value + self.refine(), gain
+        return start, value + self.refine(max(probing.count, 4 * N_LANES)), gain
 
     def settle(self, point: np.ndarray) -> float:
-        value = super().settle(point)
+        value = self.solve_at(point)
         if self.iterative.system.stalled:
             raise ValueError(STALLED)
-        return value + self.refine() if math.isfinite(value) else value
+        return value + self.refine(self._probing.count) if math.isfinite(value) else value
 
-    def refine(self) -> float:
+    def refine(self, count: int) -> float:
         """What more probes add to the latest value."""
-        change, error = self.iterative.refine(max(self._probing.count, 4 * N_LANES))
+        change, error = self.iterative.refine(count)
         self._probing.loglik = error / 2
         return -change / 2
 
@@ -109,9 +109,10 @@ class IterativeEstimate(GaussianEstimate):
 
     def notes(self) -> list[str]:
         errors = self.numerical_error
+        variances = "" if self.given else f"; variances {errors['variances']:.2g} of their standard errors"
         return [
-            f"Solved iteratively, with {self._probing.count} random probes. Numerical standard errors: "
-            f"log-likelihood {errors['loglik']:.2g}; variances {errors['variances']:.2g} of their standard errors."
+            f"Solved iteratively, with random probes. Numerical standard errors: "
+            f"log-likelihood {errors['loglik']:.2g}{variances}."
         ]
 
     @cached_property

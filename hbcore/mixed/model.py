@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from hbcore._checks import RngLike, as_integer, listing
+from hbcore._checks import RngLike, as_choice, as_integer, listing
 from hbcore._report import Report, Reportable
 from hbcore._runtime import single_blas_thread, warn
 from hbcore.formula import Design, build_design
@@ -19,6 +19,7 @@ from hbcore.mixed.gaussian import GaussianEngine
 from hbcore.mixed.identifiability import check_against_fixed, check_groups, check_related
 from hbcore.mixed.posterior import MixedPosterior
 from hbcore.mixed.priors import Priors
+from hbcore.mixed.probes import SOLVERS
 from hbcore.mixed.records import residual_columns
 from hbcore.mixed.related import Relations, optional_columns, relate
 from hbcore.mixed.sampling import sample
@@ -46,6 +47,8 @@ class MixedModel(Reportable):
 
     `relations` ties a grouping factor to a pedigree or a relationship matrix by id, as in {"animal": pedigree}. The
     key ("animal", "dam") also correlates the effects of those columns.
+
+    `solver` is "direct" to factor the equations, "iterative" for conjugate gradients, or "auto" to choose by cost.
     """
 
     def __init__(
@@ -64,8 +67,9 @@ class MixedModel(Reportable):
         priors: Mapping[str, Any] | None = None,
         contrasts: Mapping[str, str] | None = None,
         functions: Mapping[str, Callable] | None = None,
+        solver: str = "auto",
     ) -> None:
-        chosen = Family.named(family, link)
+        chosen, solver = Family.named(family, link), as_choice("solver", solver, SOLVERS)
         if known_se is not None and chosen.name != "gaussian":
             raise ValueError(f"known_se is for the Gaussian family, not for {family!r}")
         if weights is not None and known_se is not None:
@@ -96,6 +100,13 @@ class MixedModel(Reportable):
             plain = partial(_engine, family=chosen, titles=titles, effects=effects)
             self._engine = _with_priors(relate(design, relations, constant_weights=steady), priors, plain)
             self._form = self._engine.form
+            if type(self._engine) is GaussianEngine and all(group.loadings is None for group in self._form.groups):
+                self._form.solver = solver
+            elif solver == "iterative":
+                raise ValueError(
+                    "solver='iterative' is for Gaussian models of one trait, with independent errors, normal priors "
+                    "and sparse relations; leave it out"
+                )
             if priors is not None:
                 self._priors = self._engine.priors(priors)
         if self._form.dropped:

@@ -26,7 +26,9 @@ _BATCH_VALUES = 2**18
 class MixedPosterior(Weighted, Posterior, BreedingResults):
     """Holds `beta`, `sigma` or `dispersion`, and for each factor `sd_<group>`, `corr_<group>` and `u_<group>`."""
 
-    def __init__(self, run: Run, engine: Engine, priors: Priors, weights: Weights | None = None) -> None:
+    def __init__(
+        self, run: Run, engine: Engine, priors: Priors, weights: Weights | None = None, solver: str = "direct"
+    ) -> None:
         for group in engine.form.groups:
             if group.loadings is not None:
                 factor = group.factor
@@ -34,6 +36,7 @@ class MixedPosterior(Weighted, Posterior, BreedingResults):
         super().__init__(run)
         self._engine, self._form, self._weights = engine, engine.form, weights or {}
         self._priors, self.priors = priors, dict(priors.descriptions)
+        self.solver = solver
 
     def predict(self, data: Any = None, *, groups: bool = True) -> np.ndarray:
         """The posterior mean of each row of `data`, by default the training table. See `MixedFit.predict`."""
@@ -105,7 +108,10 @@ class MixedPosterior(Weighted, Posterior, BreedingResults):
         return self.sd(f"u_{name}") ** 2, np.square(self[f"sd_{name}"]).mean(axis=(0, 1))
 
     def _header(self) -> Report:
-        report = describe_data(self._engine, f"Posterior of a {self._engine.title}").heading("Priors")
+        report = describe_data(self._engine, f"Posterior of a {self._engine.title}")
+        if self.solver == "iterative":
+            report.line("The effects were drawn by conjugate gradients, to a relative residual of 1e-8.")
+        report.heading("Priors")
         width = max(map(len, self.priors))
         for name, description in self.priors.items():
             report.line(f" {name:{width}} ~ {description}")

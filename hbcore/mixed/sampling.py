@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from hbcore._checks import as_real
+from hbcore._native.iterative import IterativeLayout
 from hbcore._native.layout import Layout
 from hbcore._native.mixed_sampler import Setup
 from hbcore.mcmc import Variable, run_chains
@@ -25,7 +26,8 @@ def make_setup(form: StandardForm, priors: Priors, plan: list[tuple[Layout, int,
 def sample(engine: Engine, priors: Priors, **settings: Any) -> MixedPosterior:
     form, units = engine.form, priors.units
     engine.before_sampling()
-    setup = make_setup(form, priors, plan_blocks(form, engine.constant_weights))
+    plan = plan_blocks(form, engine.constant_weights)
+    setup, solver = make_setup(form, priors, plan), "iterative" if isinstance(plan[0][0], IterativeLayout) else "direct"
     variables = [Variable("beta", (len(form.fixed_names),), [form.fixed_names])]
     variables += [] if units.scalar is None else [Variable(units.scalar.name)]
     variables += engine.variables()
@@ -38,7 +40,7 @@ def sample(engine: Engine, priors: Priors, **settings: Any) -> MixedPosterior:
         from hbcore.mixed.robust import sample_with_tails
 
         return sample_with_tails(engine, setup, priors, variables, **settings)
-    result = partial(MixedPosterior, engine=engine, priors=priors)
+    result = partial(MixedPosterior, engine=engine, priors=priors, solver=solver)
     return run_chains(partial(engine.sampler, setup), variables, result=result, **settings)
 
 

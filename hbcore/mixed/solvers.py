@@ -17,6 +17,9 @@ from hbcore.mixed.probes import most_direct_cost
 if TYPE_CHECKING:
     from hbcore.mixed.standard import Group, StandardForm
 
+_MANY_LEVELS = 200_000
+_MOST_VISITS = 3e8
+
 
 def n_entries(gram: Gram) -> int:
     """Roughly those of the equations' lower triangle."""
@@ -29,10 +32,19 @@ def affordable(form: "StandardForm", members: Sequence[int], pool: bool, most_co
     dense = any(group.loadings is not None for group in form.groups)  # iterating on a dense block saves nothing
     if form.solver == "direct" or not members or dense:
         return lay_out(form.gram, members, pool)
+    if form.solver == "iterative" or any(_is_tangled(form.gram.relations[f]) for f in members):
+        return None
     try:
-        return None if form.solver == "iterative" else lay_out(form.gram, members, pool, most_cost)
+        return lay_out(form.gram, members, pool, most_cost)
     except NotEnoughMemoryError:
         return None
+
+
+def _is_tangled(relation: Any) -> bool:
+    """Whether ordering it would plainly take too long, as when a sire's list is read for each of his offspring."""
+    if not isinstance(relation, tuple) or relation[0].shape[0] < _MANY_LEVELS:
+        return False
+    return bool(np.square(np.diff(relation[0].indptr), dtype=float).sum() > _MOST_VISITS)
 
 
 def choose_layout(form: "StandardForm") -> Layout:
@@ -54,12 +66,12 @@ def lay_out_iteratively(form: "StandardForm") -> IterativeLayout:
     relations: list[Conjugate | None] = [None] * len(groups)
     for place, group in enumerate(groups):
         f, first, (m, k) = group.index, group.equations.start, gram.shapes[group.index]
-        own, levels, relation = (np.arange(m + 1), np.arange(m)), _levels_in_order(group, m), gram.relations[f]
+        own, levels, relation = (np.arange(m + 1), np.arange(m)), _levels_in_order(gram, group), gram.relations[f]
         order.append((first + k * levels[:, None] + np.arange(k)).ravel())
         data.append((_expand(gram.part(f, f), own, m), first, first))
         if (f, f) in gram.patterns:
             data.append((_expand(gram.part(f, f, True), gram.patterns[f, f], m), first, first))
-        for other in groups[place + 1 :]:
+        for other in groups[:place]:
             low, high = sorted([f, other.index])
             block = _expand(gram.part(low, high), gram.patterns[low, high], gram.shapes[high][0])
             data.append((block if low == f else block.T.tocsr(), first, other.equations.start))
@@ -78,10 +90,16 @@ def lay_out_iteratively(form: "StandardForm") -> IterativeLayout:
     return IterativeLayout(gram, products, precision.data, rows, relations)
 
 
-def _levels_in_order(group: "Group", m: int) -> np.ndarray:
+def _levels_in_order(gram: Gram, group: "Group") -> np.ndarray:
+    """Animals with neither records nor offspring come last, where they are absorbed exactly."""
+    precision, m = gram.relations[group.index], gram.shapes[group.index][0]
     relation = getattr(getattr(group.factor, "structure", None), "relation", None)
-    order = getattr(getattr(relation, "_pedigree", relation), "_order", None)
-    return order if order is not None and len(order) == m else np.arange(m)
+    pedigree: Any = getattr(relation, "_pedigree", relation)
+    if (order := getattr(pedigree, "_order", None)) is None or not isinstance(precision, tuple):
+        return np.arange(m)
+    idle = (np.diff(precision[0].indptr) <= 3) & ~gram.part(group.index, group.index).any(axis=(1, 2))
+    idle[np.r_[pedigree._sires[pedigree._sires >= 0], pedigree._dams[pedigree._dams >= 0]]] = False
+    return order[np.argsort(idle[order], kind="stable")]
 
 
 def _expand(blocks: np.ndarray, pattern: tuple[np.ndarray, np.ndarray], n_columns: int) -> Any:

@@ -164,4 +164,4 @@ def test_a_factor_too_large_for_memory_is_refused(monkeypatch):
     generator = np.random.default_rng(0)
     table = {name: generator.integers(3000, size=60_000) for name in "ab"} | {"y": generator.normal(size=60_000)}
     with pytest.raises(MemoryError, match=r"Cholesky factor.*MB"):
-        hb.MixedModel("y ~ 1 + (1 | a) + (1 | b)", table).fit().random_se  # noqa: B018
+        hb.MixedModel("y ~ 1 + (1 | a) + (1 | b)", table, solver="direct").fit().random_se  # noqa: B018

@@ -1,0 +1,188 @@
+"""Conjugate gradients against the dense oracle, the direct solver and exact posteriors."""
+
+import pickle
+import signal
+import threading
+import time
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
+
+import hbcore as hb
+from hbcore._native.conjugate import Conjugate
+from hbcore._native.normal_matrix import lower_triangle
+from tests.mixed.test_sample import EXACT
+from tests.oracles.calibration import assert_means
+from tests.oracles.lme4 import CASES, load
+from tests.oracles.mixed import random_table
+
+
+@pytest.fixture(autouse=True)
+def few_probes(monkeypatch):
+    """As many as a large model gets."""
+    monkeypatch.setattr("hbcore.mixed.probes._WORK", 0)
+
+
+def both(formula, table, **options):
+    return [hb.MixedModel(formula, table, solver=solver, **options) for solver in ("direct", "iterative")]
+
+
+def crossed(n=4000, levels=(600, 300, 5)):
+    return random_table(np.random.default_rng(0), n=n, levels=levels)
+
+
+def assert_within_errors(found, exact, errors):
+    """The stated errors are neither too small nor too large."""
+    z = ((found - exact) / (errors + 1e-7 * exact))[errors > 1e-6 * exact]
+    assert_allclose(found, exact, rtol=0.3)
+    assert 0.6 < np.sqrt(np.mean(z**2)) < 1.5
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_kernels_match_dense_algebra(seed):
+    generator, n = np.random.default_rng(seed), 70
+    design = sparse.csr_array(generator.normal(size=(90, n)) * (generator.random((90, n)) < 0.02 * (1 + seed)))
+    weights, order = generator.gamma(2, size=90), generator.permutation(n)
+    dense = (0.01 * np.eye(n) + design.T @ (weights[:, None] * design.toarray()))[np.ix_(order, order)]
+    lower = lower_triangle([(sparse.eye_array(n, format="csr"), 0, 0, 0.01)], order, design, weights)
+    assert_allclose(lower.toarray(), np.tril(dense), atol=1e-12)
+    system, sides = Conjugate(lower), generator.normal(size=(n, 8))
+    assert system.factor()
+    assert_allclose(system.solve(sides, 1e-13), np.linalg.solve(dense, sides), rtol=1e-6, atol=1e-8)
+
+
+@pytest.mark.parametrize("method", ["reml", "ml"])
+@pytest.mark.parametrize(
+    "formula", ["y ~ x + (x | a) + (z || b) + (1 | c)", "y ~ 0 + (1 | a) + (1 | b)", "y ~ f * x * z + (x | c/b)"]
+)
+def test_small_models_are_exact_because_every_unit_vector_is_a_probe(formula, method):
+    direct, iterative = (model.fit(method) for model in both(formula, crossed(300, (25, 9, 5)), weights="w"))
+    assert (direct.solver, iterative.solver, iterative.converged) == ("direct", "iterative", True)
+    assert iterative.loglik == pytest.approx(direct.loglik, abs=1e-4)
+    assert_allclose(iterative.se, direct.se, rtol=5e-3)
+    assert iterative.singular == direct.singular
+
+
+def assert_agree(direct, iterative):
+    errors = iterative.numerical_error
+    assert iterative.converged
+    assert 0 < errors["variances"] < 0.11
+    assert abs(iterative.loglik - direct.loglik) < 4 * errors["loglik"] + 0.02
+    found, exact = iterative.components, direct.components
+    assert not ((found.var_cov - exact.var_cov).abs() > (4 * errors["variances"] + 0.003) * exact.se).any()
+    assert_allclose(found.se, exact.se, rtol=0.05)
+    assert_allclose(iterative.fixed, direct.fixed, atol=0.02 * direct.se.min())
+    assert_allclose(iterative.se, direct.se, rtol=0.01)
+
+
+def test_crossed_fits_agree_and_repeat(monkeypatch):
+    monkeypatch.setattr("hbcore.mixed.iterative._WORK", 0)
+    direct, model = both("y ~ x + (x | a) + (1 | b) + (1 | c)", crossed())
+    fit = model.fit()
+    assert_agree(direct.fit(), fit)
+    assert "Solved iteratively" in str(fit)
+    again = pickle.loads(pickle.dumps(model)).fit()
+    assert again.loglik == fit.loglik
+    assert_array_equal(again.random_se["a"], fit.random_se["a"])
+
+
+def test_an_animal_model_agrees(monkeypatch):
+    monkeypatch.setattr("hbcore.mixed.iterative._WORK", 0)
+    herd = hb.datasets.simulate_herd(1500, rng=1)
+    models = both("milk ~ diet + (1 | herd) + (1 | animal)", herd.records, relations={"animal": herd.pedigree})
+    assert_agree(*(model.fit() for model in models))
+
+
+def test_a_variance_of_zero_is_found(monkeypatch):
+    monkeypatch.setattr("hbcore.mixed.iterative._WORK", 0)
+    table = crossed()
+    table["y"] -= table.groupby("b").y.transform("mean")
+    direct, iterative = (model.fit() for model in both("y ~ x + (1 | a) + (1 | b)", table))
+    assert direct.cov["b"].iloc[0, 0] == iterative.cov["b"].iloc[0, 0] == 0
+    assert iterative.converged
+
+
+def test_blup_at_given_variances_is_exact_and_its_errors_are_honest():
+    herd = hb.datasets.simulate_herd(1500, lactations=3, rng=2)
+    given = {"sd_herd": 2, "sd_animal": [3, 0.5], "corr_animal": 0.3, "sigma": 4}
+    formula = "milk ~ diet + (1 | herd) + (lactation | animal)"
+    direct, iterative = (m.fit(given=given) for m in both(formula, herd.records, relations={"animal": herd.pedigree}))
+    assert_allclose(iterative.random["animal"], direct.random["animal"], atol=1e-6)
+    assert_allclose(iterative.vcov, direct.vcov, rtol=1e-6, atol=1e-9)
+    assert abs(iterative.loglik - direct.loglik) < 4 * iterative.numerical_error["loglik"]
+    found, exact = (fit.random_se["animal"].to_numpy() for fit in (iterative, direct))
+    assert_within_errors(found, exact, iterative.random_se_error["animal"].to_numpy())
+    assert not direct.random_se_error["animal"].to_numpy().any()
+
+
+@pytest.mark.parametrize("fixed_herds", [False, True])
+def test_henderson_agrees(fixed_herds):
+    herd = hb.datasets.simulate_herd(2000, n_herds=60, rng=3)
+    records, rows = herd.records, np.arange(len(herd.records))
+    Z = sparse.csr_array((np.ones(len(rows)), (rows, records.animal - 1)))
+    X = sparse.csr_array((np.ones(len(rows)), (rows, records.herd - 1))) if fixed_herds else np.ones(len(rows))
+    direct, iterative = (
+        hb.henderson(records.milk, X, Z, G_inv=herd.pedigree.inverse() / 7.5, R=17.5, solver=solver)
+        for solver in ("direct", "iterative")
+    )
+    assert (direct.solver, iterative.solver) == ("direct", "iterative")
+    assert_allclose(iterative.u, direct.u, atol=1e-6)
+    assert_allclose(iterative.beta_covariance, direct.beta_covariance, atol=1e-7)
+    assert_allclose(iterative.beta_variance, direct.beta_variance, rtol=0.3 if fixed_herds else 1e-7)
+    assert_within_errors(iterative.u_variance, direct.u_variance, iterative.u_variance_error)
+
+
+def test_a_factor_too_large_for_memory_gives_way(monkeypatch):
+    monkeypatch.setattr("hbcore._runtime.available_memory", lambda: 10**7)
+    fit = hb.MixedModel("y ~ x + (1 | a) + (1 | b)", crossed(60_000, (3000, 3000, 5))).fit()
+    assert (fit.solver, fit.converged) == ("iterative", True)
+
+
+def test_only_a_slow_factor_gives_way():
+    formula = "y ~ x + (1 | a) + (1 | b)"
+    assert hb.MixedModel(formula, crossed(100_000, (9000, 8000, 5))).fit().solver == "iterative"
+    assert hb.MixedModel(formula, crossed()).fit().solver == "direct"
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_the_posterior_is_exact(name):
+    priors, means, errors = EXACT[name]
+    model = hb.MixedModel(CASES[name].formula, load(CASES[name].data), priors=priors, solver="iterative")
+    post = model.sample(1500, chains=2, rng=1)
+    assert_means(post, means, exact_error=errors)
+    assert "conjugate gradients" in str(post)
+
+
+@pytest.mark.slow
+def test_a_pedigree_posterior_agrees():
+    herd = hb.datasets.simulate_herd(300, n_herds=8, n_sires=8, heritability=0.5, lactations=2, rng=1)
+    models = both("milk ~ diet + (1 | herd) + (1 | animal)", herd.records, relations={"animal": herd.pedigree})
+    direct, iterative = (model.sample(800, chains=2, rng=1) for model in models)
+    names = ["beta", "sigma", "sd_herd", "sd_animal", "u_animal"]
+    errors = {name: hb.diagnose(direct[name]).mcse for name in names}
+    assert_means(iterative, {name: direct.mean(name) for name in names}, exact_error=errors)
+    assert np.mean(iterative["u_animal"].std((0, 1)) / direct["u_animal"].std((0, 1))) == pytest.approx(1, abs=0.02)
+
+
+def test_bad_choices_are_refused():
+    table = crossed(200, (25, 9, 5))
+    with pytest.raises(ValueError, match="solver"):
+        hb.MixedModel("y ~ (1 | a)", table, solver="cg")
+    with pytest.raises(ValueError, match="solver='iterative' is for Gaussian"):
+        hb.MixedModel("y ~ (1 | a)", table.assign(y=table.y > 0), family="binomial", solver="iterative")
+    with pytest.raises(ValueError, match="positive definite"):
+        hb.henderson([1, 2], np.ones(2), np.eye(2), G_inv=[[1, 9], [9, 1]], R=1, solver="iterative")
+
+
+def test_ctrl_c_stops_the_iterations():
+    model = hb.MixedModel("y ~ x + (x + z | a) + (x + z | b)", crossed(100_000, (9000, 8000, 5)), solver="iterative")
+    before = threading.active_count()
+    timer = threading.Timer(0.5, signal.raise_signal, [signal.SIGINT])
+    timer.start()
+    with pytest.raises(KeyboardInterrupt):
+        model.fit()
+    timer.join()
+    time.sleep(0.3)
+    assert threading.active_count() == before
