@@ -56,6 +56,7 @@ from .mcmc import gibbs as gibbs
 from .mcmc import mcse as mcse
 from .mcmc import metropolis as metropolis
 from .mcmc import r_hat as r_hat
+from .mixed import CrossProducts as CrossProducts
 from .mixed import Horseshoe as Horseshoe
 from .mixed import Lasso as Lasso
 from .mixed import MixedModel as MixedModel

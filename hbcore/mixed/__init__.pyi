@@ -1,5 +1,6 @@
 from .arrays import HendersonSolution as HendersonSolution
 from .arrays import henderson as henderson
+from .chunks import CrossProducts as CrossProducts
 from .fit import MixedFit as MixedFit
 from .model import MixedModel as MixedModel
 from .posterior import MixedPosterior as MixedPosterior

@@ -12,6 +12,7 @@ from hbcore._report import Report, Reportable
 from hbcore._runtime import single_blas_thread, warn
 from hbcore.formula import Design, build_design
 from hbcore.mcmc.chains import LATENT_MEMORY
+from hbcore.mixed.chunks import chunked_engine, is_chunked
 from hbcore.mixed.engine import Engine
 from hbcore.mixed.families import Family
 from hbcore.mixed.fit import MixedFit
@@ -38,6 +39,9 @@ class MixedModel(Reportable):
     meta-analysis. Either is a column's name or an array. `priors` is a dict under the posterior's names, and matters
     only to `sample`. `family` is "gaussian", "binomial" (with the `link` "logit" or "probit"), "poisson" or
     "negative_binomial". `contrasts` chooses the coding of factors by name, and `functions` adds to the formula's.
+
+    For a plain Gaussian model `data` may also be a Dask DataFrame or an iterator of tables, of which only the
+    `CrossProducts` are kept.
 
     For heavy-tailed errors `family` is "student_t" or "laplace", and for skewed ones too, "nig" or "gh". `effects`
     gives a grouping factor's effects one of those laws, as in `{"school": "student_t"}`.
@@ -70,6 +74,15 @@ class MixedModel(Reportable):
         solver: str = "auto",
     ) -> None:
         chosen, solver = Family.named(family, link), as_choice("solver", solver, SOLVERS)
+        if is_chunked(data):
+            others = {"family": None if chosen.name == "gaussian" else family, "known_se": known_se, "effects": effects}
+            others |= {"relations": relations, "variance_by": variance_by, "ar1": ar1, "functions": functions}
+            others["priors"] = priors if has_mixture(priors) else None
+            self._engine: Engine = chunked_engine(formula, data, weights, contrasts, **others)
+            self._form: StandardForm = self._engine.form
+            self._form.solver = solver
+            self._finish(priors)
+            return
         if known_se is not None and chosen.name != "gaussian":
             raise ValueError(f"known_se is for the Gaussian family, not for {family!r}")
         if weights is not None and known_se is not None:
@@ -107,8 +120,11 @@ class MixedModel(Reportable):
                     "solver='iterative' is for Gaussian models of one trait, with independent errors, normal priors "
                     "and sparse relations; leave it out"
                 )
-            if priors is not None:
-                self._priors = self._engine.priors(priors)
+            self._finish(priors)
+
+    def _finish(self, priors: Mapping[str, Any] | None) -> None:
+        if priors is not None:
+            self._priors = self._engine.priors(priors)
         if self._form.dropped:
             warn(f"Dropped as collinear with earlier columns: {listing(self._form.dropped)}")
 
