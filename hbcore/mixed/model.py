@@ -55,6 +55,9 @@ class MixedModel(Reportable):
     `solver` is "direct" to factor the equations, "iterative" for conjugate gradients, or "auto" to choose by cost.
     """
 
+    _engine: Engine
+    _form: StandardForm
+
     def __init__(
         self,
         formula: str,
@@ -78,8 +81,8 @@ class MixedModel(Reportable):
             others = {"family": None if chosen.name == "gaussian" else family, "known_se": known_se, "effects": effects}
             others |= {"relations": relations, "variance_by": variance_by, "ar1": ar1, "functions": functions}
             others["priors"] = priors if has_mixture(priors) else None
-            self._engine: Engine = chunked_engine(formula, data, weights, contrasts, **others)
-            self._form: StandardForm = self._engine.form
+            self._engine = chunked_engine(formula, data, weights, contrasts, **others)
+            self._form = self._engine.form
             self._form.solver = solver
             self._finish(priors)
             return
