@@ -64,7 +64,7 @@ def metropolis_case(d):
 
 CASES = [
     hierarchy_case("pumps", quick=True),
-    *map(hierarchy_case, ["schools", "beta-binomial", "growth", "growth-uncentred", "logistic"]),
+    *map(hierarchy_case, ["schools", "beta-binomial", "growth", "growth-uncentred", "logistic", "cbpp"]),
     hierarchy_case("change-point", jags_draws=5000),
     hierarchy_case("mixture"),
     hierarchy_case("10000-normal", draws=1000, jags_draws=1000),

@@ -221,7 +221,7 @@ def empirical_bayes(
     best = search.natural(point)[0]
     search.set(best)
     return EmpiricalBayes(
-        search.named(best), integral.estimate(generator, "auto", 2000), np.array(path), converged, method
+        search.named(best), integral.estimate(generator, "auto", 1000), np.array(path), converged, method
     )
 
 

@@ -25,6 +25,7 @@ METHODS = ("auto", "quadrature", "monte carlo")
 _MOST_WORK = 1e9  # entries computed for one grid; about a second
 _LARGEST_ERROR = 0.01  # of quadrature, beyond which Monte Carlo does better
 _WARMUP = 500
+_CHAINS = 8  # so many seldom all start at one of two modes, where the check of mixing would see nothing
 
 
 class Integral:
@@ -38,6 +39,7 @@ class Integral:
         self._coordinates = [self._chart.coordinates[part] for part in self.left]
         self.size = sum(z.size for z in self._coordinates)
         self._peaks: Peaks | None = None
+        self._one_peak = False  # once a survey has found no other, new inputs are not surveyed
 
     def set(self, inputs: dict[Op, np.ndarray]) -> None:
         self._inputs = inputs
@@ -100,7 +102,10 @@ class Integral:
             return None
         if not (peaks := self.peaks()) or not np.abs(peaks.root).max() < 1e100:
             return None
-        grid = quadrature.integrate(self.integrand, peaks, _MOST_WORK / self._cells[1].work)
+        most_points = _MOST_WORK / self._cells[1].work
+        every = [peaks] if self._one_peak else quadrature.survey(self.integrand, peaks, most_points)
+        self._one_peak = len(every) == 1
+        grid = quadrature.integrate(self.integrand, every, most_points)
         return grid if grid and grid.error < _LARGEST_ERROR else None
 
     @cached_property
@@ -109,7 +114,7 @@ class Integral:
         setup.record(setup.coordinates, [])
         return setup
 
-    def draws(self, generator: np.random.Generator, count: int, chains: int = 4) -> tuple[np.ndarray, LogJoint]:
+    def draws(self, generator: np.random.Generator, count: int, chains: int) -> tuple[np.ndarray, LogJoint]:
         """Of some coordinates, and the log-integrand in those. One chain chooses the chart, and all then use it."""
         setup = self.setup
         pilot = setup.sampler(Stream(generator), generator, self._inputs)
@@ -147,7 +152,7 @@ class Integral:
             raise ValueError(
                 f"the integral over {_names(self.left)} does not split into small, smooth ones; use method='auto'"
             )
-        return bridge_sampling(*self.draws(generator, draws), rng=generator)
+        return bridge_sampling(*self.draws(generator, draws, _CHAINS), rng=generator)
 
 
 def _names(parts: Sequence[Part]) -> str:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 class Integrator:
     """The options that every integral takes."""
 
-    def __init__(self, rng: RngLike = None, method: str = "auto", draws: int = 2000, collapse: bool = True) -> None:
+    def __init__(self, rng: RngLike = None, method: str = "auto", draws: int = 1000, collapse: bool = True) -> None:
         self.generator, self.method = as_generator(rng), as_choice("method", method, METHODS)
         self.draws, self.collapse = as_integer("draws", draws, minimum=20), as_flag("collapse", collapse)
 
@@ -92,7 +92,7 @@ class Level:
         def conditional(place: tuple[int, int]) -> Estimate:
             for integral in integrals:
                 integral.set({part.variable: values[place] for part, values in zip(upper, draws, strict=True)})
-            top, bottom = (integral.estimate(integrate.generator, integrate.method, 500) for integral in integrals)
+            top, bottom = (integral.estimate(integrate.generator, integrate.method, 250) for integral in integrals)
             return top - bottom
 
         estimates = [conditional((chain, draw)) for chain in range(chains) for draw in chosen]

@@ -213,12 +213,12 @@ class Hierarchy(Reportable):
         return -np.inf if known is None else Integral(self._parts(), {**self._known, **known}).closed_form()
 
     def log_evidence(
-        self, *, rng: RngLike = None, method: str = "auto", draws: int = 2000, collapse: bool = True
+        self, *, rng: RngLike = None, method: str = "auto", draws: int = 1000, collapse: bool = True
     ) -> Estimate:
         """log p(data), given whatever was given.
 
         What has a closed form is integrated out, unless `collapse` is false. `method` is how the rest is done:
-        "quadrature", "monte carlo" with `draws` in each of four chains, or "auto" for the first if it succeeds.
+        "quadrature", "monte carlo" with `draws` in each of eight chains, or "auto" for the first if it succeeds.
         """
         return Integrator(rng, method, draws, collapse)("the evidence", self._data, self._given)
 

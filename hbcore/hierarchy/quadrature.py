@@ -1,6 +1,7 @@
 """Many small independent integrals at once: their modes by Newton's method, and their values on nested grids."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,10 @@ _LENGTHS = np.array([1, 4, 0.5, 0.2, 0.05, 0.01, 1e-3, 1e-5])
 _REACH = {1: 16, 2: 8, 3: 6}  # a grid extends for sinh(reach) standard deviations
 _TOLERANCE = 1e-8  # of one cell's logarithm
 _MOST_COORDINATES = 2e7
+_SURVEY_STARTS = 24
+_SURVEY_STEPS = 40
+_NEGLIGIBLE = 20  # a peak's log-mass below the greatest
+_SHARE_DF = 10
 
 
 class Peaks(NamedTuple):
@@ -36,7 +41,7 @@ def _around(mode: np.ndarray, root: np.ndarray, offsets: np.ndarray) -> np.ndarr
 
 
 def find_peaks(
-    function: LogIntegrand, start: np.ndarray, root: np.ndarray | None = None, spacing: float = 0.01
+    function: LogIntegrand, start: np.ndarray, root: np.ndarray | None = None, spacing: float = 0.01, steps: int = 200
 ) -> Peaks:
     """Each step differentiates along the axes that the last one whitened, so that units do not matter.
 
@@ -47,7 +52,7 @@ def find_peaks(
     axes, (i, j) = np.eye(d), np.tril_indices(d, -1)
     offsets = spacing * np.vstack([axes, axes[i] + axes[j]])
     value, cells = function(mode[None])[0], np.arange(n)
-    for _ in range(200):
+    for _ in range(steps):
         with np.errstate(invalid="ignore"):
             above, below = np.split(
                 function(_around(mode, root, np.vstack([offsets, -offsets]))).T - value[:, None], 2, axis=1
@@ -76,14 +81,76 @@ def find_peaks(
     return Peaks(mode, value, root, bool(settled.all()))
 
 
+def survey(function: LogIntegrand, known: Peaks, most_points: float) -> list[Peaks]:
+    """The known peaks, and those beyond a valley that scattered starts reach. A cell that has fewer repeats its first."""
+    (n, d), generator = known.mode.shape, np.random.default_rng(0)
+    pairs = int(min(_SURVEY_STARTS, most_points / (10 * _SURVEY_STEPS), _MOST_COORDINATES / (100 * n * d))) // 2
+    if not pairs:
+        return [known]
+    half = np.geomspace(3, 0.03, pairs)[:, None, None] * generator.standard_normal((pairs, n, d))
+    starts = np.concatenate([half, -half])
+    starts = np.where(np.isfinite(function(starts))[..., None], starts, known.mode)
+
+    def as_cells(points: np.ndarray) -> np.ndarray:
+        return function(points.reshape(-1, n, d)).reshape(len(points), -1)
+
+    ends = find_peaks(as_cells, starts.reshape(-1, d), spacing=0.1, steps=_SURVEY_STEPS)
+    modes, values, masses = ends.mode.reshape(-1, n, d), ends.value.reshape(-1, n), ends.laplace().reshape(-1, n)
+    new, found = masses > np.maximum(masses.max(axis=0), known.laplace()) - _NEGLIGIBLE, [known]
+    while len(found) <= len(modes):
+        last = found[-1]
+        between = [function(last.mode + share * (modes - last.mode)) for share in (0.2, 0.5, 0.8)]
+        new &= np.min(between, axis=0) < np.minimum(values, last.value) - 1
+        if not new.any():
+            break
+        best = np.where(new, masses, -np.inf).argmax(axis=0), np.arange(n)
+        found.append(find_peaks(function, np.where(new[best][:, None], modes[best], known.mode)))
+        new[best] = False
+    return found
+
+
 class Grid(NamedTuple):
     points: np.ndarray
     log_weights: np.ndarray  # with the integrand's value, shaped (point, cell)
-    value: float  # the sum over the cells of the log of the integral
-    error: float
+    values: np.ndarray  # the log of each cell's integral
+    errors: np.ndarray
+
+    @property
+    def value(self) -> float:
+        return float(self.values.sum())
+
+    @property
+    def error(self) -> float:
+        return float(self.errors.sum())
 
 
-def integrate(function: LogIntegrand, peaks: Peaks, most_points: float) -> Grid | None:
+def integrate(function: LogIntegrand, peaks: list[Peaks], most_points: float) -> Grid | None:
+    """Share the integrand among the peaks in proportion to a t law at each, and give every share its own grid."""
+    if len(peaks) == 1:
+        return _trapezoid(function, peaks[0], most_points)
+    whitenings = [np.linalg.inv(peak.root) for peak in peaks]
+
+    def share(k: int, points: np.ndarray) -> np.ndarray:
+        claims = [
+            peak.value - _SHARE_DF / 2 * np.log1p(np.square(white).sum(axis=2) / _SHARE_DF)
+            for peak, whitening in zip(peaks, whitenings, strict=True)
+            for white in [np.einsum("cij,pcj->pci", whitening, points - peak.mode)]
+        ]
+        return function(points) + claims[k] - logsumexp(claims, axis=0)
+
+    grids = []
+    for k, peak in enumerate(peaks):
+        if not (grid := _trapezoid(partial(share, k), peak, most_points / len(peaks))):
+            return None
+        grids.append(grid)
+    points, logs, masses, errors = zip(*grids, strict=True)
+    total = logsumexp(masses, axis=0)
+    parts = np.array(masses) - total
+    weights = np.concatenate([own + part for own, part in zip(logs, parts, strict=True)])
+    return Grid(np.concatenate(points), weights, total, (np.exp(parts) * errors).sum(axis=0))
+
+
+def _trapezoid(function: LogIntegrand, peaks: Peaks, most_points: float) -> Grid | None:
     """The trapezoid rule in t, where x = mode + root sinh(t), halving the step until the result settles.
 
     The error is the change from the grid with every other point, plus the mass on the grid's edge. Convergence is
@@ -100,7 +167,7 @@ def integrate(function: LogIntegrand, peaks: Peaks, most_points: float) -> Grid 
         fine, coarse = logsumexp(logs, axis=0), logsumexp(logs[(index % 2 == 0).all(axis=1)], axis=0) + d * np.log(2)
         edge = density * np.exp(logs[(np.abs(index) == half).any(axis=1)] - fine).sum(axis=0)
         errors = np.abs(fine - coarse) + edge + 1e-13 * np.abs(fine)
-        grid = Grid(points, logs - fine, float(fine.sum()), float(errors.sum()))
+        grid = Grid(points, logs - fine, fine, errors)
         if errors.max() < _TOLERANCE * 30 ** (d - 1):
             break
     return grid

@@ -196,3 +196,20 @@ def test_evidence_of_mixed_models(name, response, factors, scales, exact):
     for method in ("quadrature", "monte carlo"):
         found = h.log_evidence(method=method, rng=1)
         assert abs(found.value - exact) < 4 * np.hypot(found.se, 0.003) < 0.03
+
+
+@pytest.mark.parametrize("y", [[9.0], [9.0, -2.0, 400.0]])
+def test_quadrature_counts_every_mode_of_every_cell(y):
+    h, x = hb.Hierarchy(), np.linspace(-25, 25, 200_001)
+    h.observe("y", hb.Normal(h.add("x", hb.Normal(0.5, 8), size=len(y)) ** 2, 0.2), y)
+    exact = np.log(integrate.trapezoid(stats.norm.pdf(np.c_[y], x**2, 0.2) * stats.norm.pdf(x, 0.5, 8), x)).sum()
+    assert_close(h.log_evidence(method="quadrature"), exact, 1e-5)
+
+
+def test_the_evidence_of_a_mixture_counts_both_labellings():
+    low, high = np.random.default_rng(0).normal([[-20], [20]], 1, (2, 30))
+    h = hb.Hierarchy()
+    means = h.add("means", hb.Normal(0, 20), size=2)
+    h.observe("y", hb.Normal(means[h.add("z", hb.Bernoulli(0.5), size=60)], 1), np.r_[low, high])
+    one = stats.multivariate_normal.logpdf([low, high], cov=np.eye(30) + 400).sum() - 60 * np.log(2)
+    assert_close(h.log_evidence(), one + np.log(2), 1e-5)

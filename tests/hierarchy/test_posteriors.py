@@ -169,3 +169,11 @@ def test_ctrl_c_keeps_the_draws_so_far():
         post = h.sample(rng=1, warmup=50, draws=100_000, thin=50, chains=2, progress=False)
     assert not post.complete
     assert np.isfinite(post["u"]).all()
+
+
+def test_a_truncated_latent_count_is_summed_out():
+    y, k, h = np.array([3, 9, 6]), np.arange(80), hb.Hierarchy()
+    rate = h.add("rate", hb.Gamma(20, 1))
+    total = h.add("total", hb.Categorical(hb.exp(k * hb.log(rate) - special.gammaln(k + 1))), size=3)
+    h.observe("y", hb.Binomial(total, 0.25), y)
+    assert_means(h.sample(rng=1), {"rate": (20 + y.sum()) / 1.75}, fewest_effective=2000)  # thinning leaves a Poisson
