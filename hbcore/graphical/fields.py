@@ -16,15 +16,20 @@ from hbcore.distributions.base import finite
 from hbcore.graphical.junction import JunctionTree
 from hbcore.mcmc import Posterior, Variable, run_chains
 from hbcore.mcmc.chains import LATENT_MEMORY
-from hbcore.relations.graphs import edges_of, weight_matrix
+from hbcore.relations.graphs import edges_of, is_matrix, weight_matrix
 
 _LARGEST_ENERGY = 1e300
 
 
 def _read_graph(graph: Any) -> tuple[pd.Index, Any]:
     """The nodes, and the symmetric matrix of the edges' weights."""
-    if sparse.issparse(graph):
-        nodes, weights = np.arange(graph.shape[0]), sparse.csr_array(graph, dtype=float)
+    if is_matrix(graph):
+        nodes = np.arange(graph.shape[0])
+        if isinstance(graph, pd.DataFrame):
+            if not (graph.index.is_unique and set(graph.index) == set(graph.columns)):
+                raise ValueError("a table of weights must name each node once in its index and once in its columns")
+            nodes, graph = graph.index.to_numpy(), graph.loc[:, graph.index].to_numpy()
+        weights = sparse.csr_array(graph, dtype=float)
         if weights.shape != weights.shape[::-1] or (abs(weights - weights.T) > 0).nnz:
             raise ValueError("a matrix of weights must be square and symmetric")
     else:
@@ -138,7 +143,7 @@ class _Field(Reportable):
 class Potts(_Field):
     """States 0, 1, ... with -energy = coupling * (the weight of the edges whose ends agree) + sum of field[i, x_i].
 
-    `graph` is a networkx graph, a dict of neighbours, edges with optional weights, or a sparse matrix of weights.
+    `graph` is a networkx graph, a dict of neighbours, edges with optional weights, or a matrix of weights.
     """
 
     _spins = False

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pandas as pd
 
-from hbcore._checks import as_flag, as_integer
+from hbcore._checks import as_flag, as_integer, listing
 from hbcore._native.selection import impute
 from hbcore._report import Report, Reportable
 from hbcore._runtime import ConvergenceWarning, require_memory, warn
@@ -115,6 +115,11 @@ class GaussianGraph(Reportable):
     def edges(self) -> list[tuple[Any, Any]]:
         return named_edges(self._adjacency, self.names)
 
+    def _seen_together(self) -> np.ndarray:
+        """Whether some row has both variables of a pair."""
+        seen = np.isfinite(self._partial).astype(float)
+        return (seen.T @ seen > 0) | (self.n_obs > len(seen))
+
     def _moments(self, sums: np.ndarray, products: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         mean = sums / self.n_obs
         return mean, products / self.n_obs - np.outer(mean, mean)
@@ -182,7 +187,7 @@ def _unit_diagonal(matrix: np.ndarray) -> np.ndarray:
 
 
 class GaussianGraphFit(Reportable):
-    """`history` is the log-likelihood at each EM step. `df` counts the absent edges."""
+    """`history` is the log-likelihood at each EM step. `df` is the number of pairs seen together, less the edges."""
 
     def __init__(self, model: GaussianGraph, effort: tuple[float, int]) -> None:
         self.model, self._effort = model, effort
@@ -191,7 +196,12 @@ class GaussianGraphFit(Reportable):
         self.mean = pd.Series(model._origin + law.mean, names)
         self.cov, self.precision = pd.DataFrame(law.cov, names, names), pd.DataFrame(law.precision, names, names)
         self.partial_correlations = pd.DataFrame(2 * np.eye(len(names)) - _unit_diagonal(law.precision), names, names)
-        self.loglik, self.df = float(self.history[-1]), int(np.triu(~model._adjacency, 1).sum())
+        together = model._seen_together()
+        self.loglik = float(self.history[-1])
+        self.df = max(int(together.sum() - len(names) - model._adjacency.sum()) // 2, 0)
+        if apart := named_edges(model._adjacency & ~together, model.names):
+            pairs = listing(f"{a}:{b}" for a, b in apart)
+            warn(f"no row has both ends of {pairs}, so the estimate may not be unique; remove such edges", UserWarning)
 
     def _loglik_of(self, adjacency: np.ndarray) -> float:
         return float(self.model._maximise(adjacency, self._effort)[1][-1])
@@ -212,7 +222,7 @@ class GaussianGraphFit(Reportable):
         """The test of the smaller of two nested graphs."""
         if not isinstance(other, GaussianGraphFit):
             raise TypeError(f"compare() takes another Gaussian graph's fit, not {type(other).__name__}")
-        small, large = sorted([self, other], key=lambda fit: -fit.df)
+        small, large = sorted([self, other], key=lambda fit: fit.model._adjacency.sum())
         a, b = small.model, large.model
         data = [[model.n_obs, model._origin, model._products, np.nan_to_num(model._partial)] for model in (a, b)]
         if a.names != b.names or not all(map(np.array_equal, *data)):

@@ -10,6 +10,13 @@ from scipy import sparse
 from .ids import complete_ids, examples, join, require
 
 
+def is_matrix(graph: Any) -> bool:
+    """Whether a graph is an adjacency matrix. As edges, a square table with a zero diagonal would be a rarity."""
+    if not isinstance(graph, np.ndarray | pd.DataFrame) or graph.ndim != 2 or graph.shape[0] != graph.shape[1]:
+        return bool(sparse.issparse(graph))
+    return len(graph) > 3 or bool((np.asarray(graph).diagonal() == 0).all())
+
+
 def edges_of(graph: Any) -> tuple[Any, Any, Any, Any]:
     """The nodes (None if only the edges name them), the two ends of each edge, and the weights."""
     if hasattr(graph, "is_directed"):  # networkx, which need not be imported
@@ -24,7 +31,7 @@ def edges_of(graph: Any) -> tuple[Any, Any, Any, Any]:
         raise TypeError(f"graph must be a networkx graph, a dict of neighbours or edges, not {type(graph).__name__}")
     table = pd.DataFrame(edges) if len(edges) else pd.DataFrame(np.empty((0, 2), int))
     if table.shape[1] not in (2, 3):
-        raise ValueError("each edge must be (id, id) or (id, id, weight); give an adjacency matrix as adjacency=")
+        raise ValueError("each edge must be (id, id) or (id, id, weight); a matrix of weights must be a square array")
     weights = table.iloc[:, 2].to_numpy(float) if table.shape[1] == 3 else np.ones(len(table))
     nodes = None if nodes is None else pd.Series(nodes)  # a node may be a tuple
     return nodes, table.iloc[:, 0], table.iloc[:, 1], weights

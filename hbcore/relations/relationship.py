@@ -10,7 +10,7 @@ from scipy import sparse
 from .._checks import as_real
 from .._runtime import require_memory, run_interruptibly
 from .base import Relation
-from .graphs import adjacency_of, field_root
+from .graphs import adjacency_of, field_root, is_matrix
 from .ids import complete_ids, is_text, require
 from .matrices import factor_precision, loadings_of, root_by_blocks, symmetric
 
@@ -53,7 +53,7 @@ class Relationship(Relation):
             raise ValueError(f"dependence must be at least 0 and below 1, not {dependence}")
         if (graph is None) == (adjacency is None):
             raise TypeError("give either a graph or adjacency=")
-        if sparse.issparse(graph) or _is_square(graph):
+        if is_matrix(graph):
             graph, adjacency = None, graph
         if graph is not None:
             ids, adjacency = adjacency_of(graph, ids)
@@ -101,13 +101,6 @@ class Relationship(Relation):
         system = factor_precision(self._precision)[0]
         along = np.arange(len(self))
         return run_interruptibly(lambda: system.invert(along, along), system.cancel)
-
-
-def _is_square(graph: Any) -> bool:
-    """Whether a table is an adjacency matrix. As edges, a square table with a zero diagonal would be a rarity."""
-    if not isinstance(graph, np.ndarray | pd.DataFrame) or graph.ndim != 2 or graph.shape[0] != graph.shape[1]:
-        return False
-    return len(graph) > 3 or bool((np.asarray(graph).diagonal() == 0).all())
 
 
 def _labelled(ids: Any, matrix: Any, what: str) -> tuple[np.ndarray, Any, float]:

@@ -2,6 +2,7 @@ from itertools import product
 
 import networkx as nx
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from scipy import special
@@ -73,3 +74,12 @@ def test_bad_fields():
     ]:
         with pytest.raises(ValueError, match=message):
             build()
+
+
+@pytest.mark.parametrize("n", [2, 3, 5])
+def test_a_dense_matrix_is_read_as_weights_and_not_as_edges(n):
+    graph = nx.Graph([(str(i), str(i + 1), {"weight": 2}) for i in range(n - 1)])
+    for matrix in [nx.to_numpy_array(graph, dtype=int), nx.to_pandas_adjacency(graph)]:
+        assert Ising(matrix).log_partition() == pytest.approx(np.log(2) + (n - 1) * np.log(2 * np.cosh(2)))
+    with pytest.raises(ValueError, match="each node once"):
+        Ising(pd.DataFrame(np.zeros((n, n)), columns=list(graph)))

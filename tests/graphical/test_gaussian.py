@@ -145,3 +145,12 @@ def test_bad_input():
     ]:
         with pytest.raises(ValueError, match=message):
             build()
+
+
+def test_a_pair_that_is_never_seen_together_has_no_degree_of_freedom():
+    x = np.random.default_rng(0).normal(size=(30, 3))
+    x[:15, 0] = x[15:, 1] = np.nan
+    fit = GaussianGraph(x, [(0, 2), (1, 2)]).fit()
+    assert (fit.df, GaussianGraph(x, []).fit().compare(fit).df) == (0, 2)
+    with pytest.warns(UserWarning, match="both ends of 0:1"):
+        assert GaussianGraph(x).fit().loglik == pytest.approx(fit.loglik)
