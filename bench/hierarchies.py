@@ -1,4 +1,4 @@
-"""Hierarchies stated twice, for hbcore and for JAGS, with their data. Pumps, schools and cbpp are real; the rest is simulated."""
+"""Hierarchies stated twice, for hbcore and for JAGS. The data are simulated, except where a source is named."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -33,6 +33,7 @@ def pumps(h, y, t):
 
 
 def schools_data():
+    """Rubin (1981)."""
     return dict(hb.datasets.eight_schools()[["y", "se"]].items())
 
 

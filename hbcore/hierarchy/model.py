@@ -75,6 +75,11 @@ class Hierarchy(Reportable):
     def names(self) -> tuple[str, ...]:
         return tuple(self._nodes)
 
+    @property
+    def n_obs(self) -> int:
+        """How many values are observed."""
+        return sum(values.size for values in self._data.values())
+
     def __getitem__(self, name: str) -> Node:
         if name not in self._nodes:
             raise ValueError(f"no node {name!r} among {listing(self.names)}{hint(name, self.names)}")

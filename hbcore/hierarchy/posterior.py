@@ -26,6 +26,10 @@ class HierarchyPosterior(Posterior):
         super().__init__(run)
         self.model, self.divergences = model, sum(sampler.divergences for sampler in samplers)
 
+    @property
+    def n_obs(self) -> int:
+        return self.model.n_obs
+
     def log_evidence(self, *, rng: RngLike = None, **options: Any) -> Estimate:
         """See `Hierarchy.log_evidence`."""
         return self.model.log_evidence(rng=rng, **options)

@@ -82,7 +82,7 @@ def find_peaks(
 
 
 def survey(function: LogIntegrand, known: Peaks, most_points: float) -> list[Peaks]:
-    """The known peaks, and those beyond a valley that scattered starts reach. A cell that has fewer repeats its first."""
+    """The known peaks, and those beyond a valley that scattered starts reach. A cell with fewer repeats its first."""
     (n, d), generator = known.mode.shape, np.random.default_rng(0)
     pairs = int(min(_SURVEY_STARTS, most_points / (10 * _SURVEY_STEPS), _MOST_COORDINATES / (100 * n * d))) // 2
     if not pairs:

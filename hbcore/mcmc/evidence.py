@@ -138,7 +138,12 @@ def _bridge(
 
 def bayes_factor(first: Any, second: Any, *, rng: RngLike = None) -> "BayesFactor":
     """The evidence of `first` over that of `second`: two posteriors or hierarchies for the same data, or estimates."""
-    generator = as_generator(rng)
+    generator, counts = as_generator(rng), [getattr(model, "n_obs", None) for model in (first, second)]
+    if None not in counts and counts[0] != counts[1]:
+        raise ValueError(
+            f"a Bayes factor needs the same data, but first has {counts[0]:,} observations and second {counts[1]:,}; "
+            "drop the rows that either model lacks from both"
+        )
 
     def evidence(name: str, model: Any) -> Estimate:
         if not isinstance(model, Estimate) and not hasattr(model, "log_evidence"):

@@ -38,6 +38,10 @@ class MixedPosterior(Weighted, Posterior, BreedingResults):
         self._priors, self.priors = priors, dict(priors.descriptions)
         self.solver = solver
 
+    @property
+    def n_obs(self) -> int:
+        return self._form.n
+
     def predict(self, data: Any = None, *, groups: bool = True) -> np.ndarray:
         """The posterior mean of each row of `data`, by default the training table. See `MixedFit.predict`."""
         rows = prediction.encode(self._form, data, groups)

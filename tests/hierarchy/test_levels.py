@@ -213,3 +213,10 @@ def test_the_evidence_of_a_mixture_counts_both_labellings():
     h.observe("y", hb.Normal(means[h.add("z", hb.Bernoulli(0.5), size=60)], 1), np.r_[low, high])
     one = stats.multivariate_normal.logpdf([low, high], cov=np.eye(30) + 400).sum() - 60 * np.log(2)
     assert_close(h.log_evidence(), one + np.log(2), 1e-5)
+
+
+def test_a_bayes_factor_needs_the_same_data():
+    fewer = hb.Hierarchy()
+    fewer.observe("y", hb.Normal(0, 1), [*Y[:2], None])
+    with pytest.raises(ValueError, match="first has 3 observations and second 2"):
+        hb.bayes_factor(chain(1, lambda up: hb.Normal(0, 2)).sample(rng=1), fewer)

@@ -31,6 +31,8 @@ def test_eight_schools_match_quadrature():
     exact = stats.multivariate_normal(cov=25 + np.diag(data.se**2)).logpdf(data.y)
     assert_evidence(varied, -31.31135)
     assert_evidence(common, exact)
+    with pytest.raises(ValueError, match="8 observations and second 7"):
+        hb.bayes_factor(varied, hb.MixedModel("y ~ 1", data[:7], known_se="se").sample(rng=1))
     assert hb.bayes_factor(varied, common, rng=1).log.value == pytest.approx(-31.31135 - exact, abs=0.02)
 
 
