@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from hbcore._criteria import InformationCriteria
 from hbcore._report import Report, Reportable
 from hbcore._runtime import ConvergenceWarning, warn
 from hbcore.mixed import prediction, summaries
@@ -28,7 +29,7 @@ def _pandas() -> Any:
     return pandas
 
 
-class MixedFit(Inference, Weighted, Reportable, BreedingResults):
+class MixedFit(InformationCriteria, Inference, Weighted, Reportable, BreedingResults):
     """Point estimates of a mixed model. Tables are built, and error variances computed, on first use."""
 
     def __init__(self, estimate: Estimate, y: np.ndarray | None = None) -> None:
@@ -62,14 +63,6 @@ class MixedFit(Inference, Weighted, Reportable, BreedingResults):
     def n_parameters(self) -> int:
         """Fixed effects, variances and covariances, and those of the family."""
         return self._estimate.n_parameters
-
-    @property
-    def aic(self) -> float:
-        return 2 * self.n_parameters - 2 * self.loglik
-
-    @property
-    def bic(self) -> float:
-        return math.log(self.n_obs) * self.n_parameters - 2 * self.loglik
 
     @property
     def converged(self) -> bool:
