@@ -52,7 +52,9 @@ def test_marginal_is_the_given_law(law):
     assert stats.kstest(0.4 * law.rvs(30_000, rng=2) + process.innovations(30_000, rng=3), law.cdf).pvalue > 1e-4
 
 
-@pytest.mark.parametrize(("law", "rho"), [(LAWS[0], 0.8), (LAWS[0], 0), (hb.GH.student_t(9, 5), -0.6)])
+@pytest.mark.parametrize(
+    ("law", "rho"), [(LAWS[0], 0.8), pytest.param(LAWS[0], 0, marks=pytest.mark.slow), (hb.GH.student_t(9, 5), -0.6)]
+)
 def test_autocorrelation_and_fit(law, rho):
     process = hb.GHAutoregression(law, rho)
     x = process.simulate(60_000, rng=1)

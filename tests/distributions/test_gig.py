@@ -146,10 +146,12 @@ def test_refuses_invalid_corners(parameters):
 def test_fit_is_a_maximum(parameters):
     x = hb.GIG(*parameters).rvs(2000, rng=1)
     fit = hb.GIG.fit(x)
-    unit = np.exp(np.log(x).mean())
+    unit, mean, mean_inverse = np.exp(np.log(x).mean()), x.mean(), np.mean(1 / x)
 
     def loss(v):
-        return -stats.geninvgauss.logpdf(x, v[0], np.exp(v[1]), scale=unit * np.exp(v[2])).sum()
+        lam, omega, scale = v[0], np.exp(v[1]), unit * np.exp(v[2])
+        exponent = (lam - 1) * np.log(unit / scale) - omega * (mean / scale + mean_inverse * scale - 2) / 2
+        return len(x) * (np.log(2 * scale * special.kve(lam, omega)) - exponent)
 
     assert fit.converged
     assert fit.loglik >= -optimize.minimize(loss, np.zeros(3), method="Nelder-Mead").fun - 1e-6

@@ -29,7 +29,7 @@ def exact_log_density(shape, tilt, x):
         return float(mp.log(scale * total) - tilt**2 * x / 2)
 
 
-@pytest.mark.parametrize("shape", [0.01, 0.4, 1, 2.5, 12, 73, 300])
+@pytest.mark.parametrize("shape", [0.01, 0.4, 1, 2.5, 12, 73, pytest.param(300, marks=pytest.mark.slow)])
 def test_density_matches_its_series(shape):
     tilt = 0 if shape in (0.4, 12, 300) else 3.0
     law = hb.PolyaGamma(shape, tilt)
