@@ -7,7 +7,7 @@ once. Each value is then listed with its place and the weight that multiplies it
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
 from libc.stdlib cimport free, realloc
-from libc.string cimport memcpy, memset
+from libc.string cimport memset
 
 from hbcore._native cimport dense
 from hbcore._native.gram cimport Block, between_levels
@@ -179,37 +179,6 @@ cdef class Builder:
                 place += 1
         return 0
 
-    cdef int add_mapped(self, weights, y, Py_ssize_t weight) except -1:
-        """For rows that touch several levels of a factor: a whole pass, in which only one kind of record has weight."""
-        cdef Gram gram = self.rows.cross_products(weights)
-        cdef Arena scratch = Arena()
-        cdef Py_ssize_t fixed = gram.n_factors, t = self.pieces.t, f, g, i, a
-        cdef const double* own = scratch.hold_doubles(weights, self.pieces.n)
-        cdef const double* response
-        cdef double* side = scratch.doubles(gram.size)
-        memcpy(self.sums, gram.values, gram.n_values * sizeof(double))
-        for a in range(t):
-            response = scratch.hold_doubles(y[:, a].copy(), self.pieces.n)
-            for f in range(fixed + 1):
-                self.rows.project(f, own, response, side)
-            for i in range(gram.size):
-                self.sums[gram.n_values + i * t + a] = side[i]
-        for f in range(fixed + 1):
-            for g in range(f, fixed + 1):
-                self.list_block(gram.block(f, g), f, g, weight)
-            if f < fixed:
-                self.list_block(between_levels(gram, f), f, f, weight)
-            for i in range(gram.n_levels[f]):
-                self.list_values(f, fixed + 1, gram.n_values + (gram.first[f] + i * gram.width[f]) * t, weight)
-        return 0
-
-    cdef int list_block(self, const Block* block, Py_ssize_t f, Py_ssize_t g, Py_ssize_t weight) except -1:
-        cdef Py_ssize_t e
-        PyErr_CheckSignals()
-        for e in range(block.n_entries):
-            self.list_values(f, g, block.offset + e * self.width(f) * self.width(g), weight)
-        return 0
-
     cdef int add_side(self, const int* left, const int* right, Py_ssize_t count, Py_ssize_t weight) except -1:
         cdef Py_ssize_t f, g
         for f in range(self.gram.n_factors + 2):
@@ -254,8 +223,8 @@ cdef class Pieces:
         self.y, self.scales = self.arena.hold_doubles(y, n * t), self.arena.hold_doubles(scales, n)
         self.kinds, self.previous = self.arena.hold_ints(records.kinds, n), self.arena.hold_ints(records.previous, n)
         self.traits = self.arena.hold_ints(np.concatenate([traits, np.arange(t)]).astype(np.intc), gram.size + t)
-        if serial and type(rows) is not Rows:
-            raise ValueError("ar1 cannot go with maternal effects or a relation given by its covariance")
+        if type(rows) is not Rows:
+            raise TypeError("mapped rows need MappedPieces")
         cdef Builder builder = Builder(self, rows, serial)
         cdef const double* counts = scratch.hold_doubles(records.counts, n_kinds)
         by_kind = np.argsort(records.kinds.astype(np.min_scalar_type(n_kinds)), kind="stable").astype(np.intc)
@@ -263,11 +232,7 @@ cdef class Pieces:
         cdef const int* previous = scratch.hold_ints(records.previous[by_kind], n)
         for kind in range(n_kinds):
             count = <Py_ssize_t>counts[kind]
-            if type(rows) is Rows:
-                builder.add_side(own, own, count, kind * area * (3 if serial else 1))
-            else:
-                builder.add_mapped(np.where(records.kinds == kind, scales**2, 0), y, kind * area)
-                builder.add_block(gram.n_factors + 1, gram.n_factors + 1, own, own, count, kind * area)
+            builder.add_side(own, own, count, kind * area * (3 if serial else 1))
             if previous[0] >= 0:
                 builder.add_side(own, previous, count, (3 * kind + 1) * area)
                 builder.add_side(previous, previous, count, (3 * kind + 2) * area)
