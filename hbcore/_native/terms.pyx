@@ -69,17 +69,18 @@ cdef class MixedObjective(Objective):
         self.observed_part, self.stretch = self.arena.doubles(self.cone.size), self.arena.doubles(self.cone.size)
 
     cdef double find_sampling_variance(self, Py_ssize_t f, Py_ssize_t start, Py_ssize_t k) noexcept:
-        """The geometric mean over levels, of which a thousand are enough."""
+        """The geometric mean over levels, of which a thousand are enough, in the units of their prior precision."""
         cdef Py_ssize_t width = self.gram.width[f], m = self.gram.n_levels[f], count = 0, i, a
         cdef const double* block
         cdef double total = 0, information
+        cdef double unit = exp(self.gram.precisions[f].log_determinant / m) if self.gram.precisions[f].start else 1
         for i in range(min(m, 1000)):
             block, information = self.gram.values_of(f, f) + i * m // min(m, 1000) * width * width, 0
             for a in range(start, start + k):
                 information += block[a * width + a] / k
             if information > 0:
                 total, count = total + log(information), count + 1
-        return exp(-total / count) if count else <double>m / self.gram.n_rows
+        return unit * exp(-total / count) if count else <double>m / self.gram.n_rows
 
     cdef void set_root(self, Term* term, const double* packed) noexcept nogil:
         """R = Q sqrt(eigenvalues): its columns keep their relative accuracy however close G is to singular."""

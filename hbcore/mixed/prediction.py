@@ -37,6 +37,8 @@ def encode(form: StandardForm, data: Any, groups: bool) -> Encoded:
         locators = {name: partial(factor.structure.locate, name=name) for name, (factor, _) in roles.items()}
         rows = design.encoder.encode(data, groups=groups, locators=locators)
         for encoded in rows.factors:
+            if encoded.name in roles and (unseen := encoded.codes < 0).any():  # a new id varies as a typical one does
+                encoded.Z = encoded.Z * np.where(unseen, roles[encoded.name][0].structure.scale, 1)[:, None]
             if encoded.name in roles and len(roles[encoded.name][0].roles) > 1:
                 (factor, role), own = roles[encoded.name], encoded.Z
                 encoded.name, encoded.Z = factor.name, np.zeros((len(own), len(factor.columns)))

@@ -1,7 +1,7 @@
 """A mixed model's priors: the user's, the defaults for the rest, and both in the standard form's coordinates."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from scipy.linalg import cho_solve, solve_triangular
 from hbcore._checks import hint, listing
 from hbcore.distributions import LKJ, HalfStudentT, InverseWishart, MultivariateNormal, Normal
 from hbcore.distributions.base import Continuous
+from hbcore.mixed.related import relation_scale
 from hbcore.mixed.standard import Group, StandardForm, starts_with_intercept
 
 # The default half-t law of a standard deviation; its scale is in units of the spread.
@@ -134,8 +135,14 @@ class Priors:
     def _columns(self, group: Group) -> Columns:
         factor, name, units = group.factor, group.factor.name, self.units
         keys, to_user = (f"sd_{name}", f"var_{name}", f"corr_{name}"), units.scale * group.to_user
-        standardised = self._standardised(group)
-        return Columns(keys, name, factor.columns, factor.blocks, to_user, standardised, units.spread, units.scale)
+        scale = relation_scale(factor)
+        standardised = self._standardised(replace(group, to_user=scale * group.to_user))
+        spread, unit = self._sizes(group)
+        return Columns(keys, name, factor.columns, factor.blocks, to_user, standardised, spread / scale, unit / scale)
+
+    def _sizes(self, group: Group) -> tuple[Any, Any]:
+        """The spread and the unit of the response that each of the group's columns adds to."""
+        return self.units.spread, self.units.scale
 
     def _standardised(self, group: Group) -> np.ndarray:
         return standardised_to_user(group)

@@ -47,7 +47,7 @@ class RelatedFactor(GroupingFactor):
 
     @cached_property
     def levels(self) -> Any:
-        return self.structure.ids.rename(self.name)
+        return self.structure.ids_like(self.variable_levels[0]).rename(self.name)
 
     @property
     def precision(self) -> tuple[Any, float] | None:
@@ -81,6 +81,11 @@ class RelatedFactor(GroupingFactor):
         turned, reached = run_interruptibly(lambda: orient(loadings, seen, information))
         pairs = zip(distinct, columns, strict=True)
         return [Part(codes, own, turned[ids, :reached], self.rotated) for (ids, codes), own in pairs], turned
+
+
+def relation_scale(factor: GroupingFactor) -> float:
+    """What the relation's units multiply the factor's standard deviations by."""
+    return factor.structure.scale if isinstance(factor, RelatedFactor) else 1.0
 
 
 def group_alike(first: np.ndarray, second: np.ndarray) -> bool:

@@ -43,10 +43,10 @@ class StructuredPriors(Priors):
             matrix[np.ix_(places, places)] = standardised_to_user(own)
         return matrix
 
-    def _columns(self, group: Group) -> Columns:
+    def _sizes(self, group: Group) -> tuple[Any, Any]:
         form, traits = self._form, self._form.trait_of_column(group.factor.name)
         spreads = self._spreads[traits] if form.trait_names else float(self._spreads[0])
-        return super()._columns(group)._replace(spread=spreads, unit=form.scales[traits])
+        return spreads, form.scales[traits]
 
     def _residuals(self) -> list[TermPrior]:
         """One trait may have a law for each group. Several have one for each trait, the same in every group."""

@@ -14,7 +14,7 @@ from hbcore._native.layout import Layout
 from hbcore._runtime import require_memory
 from hbcore.formula import Design, GroupingFactor
 from hbcore.mixed.mapping import Part, make_rows
-from hbcore.mixed.related import RelatedFactor, group_alike
+from hbcore.mixed.related import RelatedFactor, group_alike, relation_scale
 from hbcore.mixed.solvers import choose_layout
 from hbcore.mixed.whitening import Whitened, whiten
 
@@ -74,6 +74,8 @@ class StandardForm:
         for index, factor in enumerate(sorted(design.factors, key=_place)):
             terms = [slice(*ends) for ends in pairwise([0, *accumulate(factor.blocks)])]
             Z, to_user = self._whiten_terms(factor, terms)
+            if (scale := relation_scale(factor)) != 1:  # so that standard variances are free of the relation's units
+                Z, to_user = Z / scale, to_user / scale
             size = factor.n_levels * len(factor.columns)
             related = isinstance(factor, RelatedFactor) and factor.parts(Z, self.weights)
             parts, loadings = related or ([Part(factor.codes, Z)], None)

@@ -47,5 +47,10 @@ class Relation:
         return None
 
     @cached_property
+    def _scale(self) -> float:
+        """The sd of a typical id. It is one where the variances are relative to a base population's."""
+        return 1.0
+
+    @cached_property
     def _diagonal(self) -> np.ndarray:
         raise NotImplementedError

@@ -60,6 +60,20 @@ def as_text(labels: np.ndarray) -> np.ndarray:
     return labels if is_text(labels) else np.fromiter(map(str, labels.tolist()), object, len(labels))
 
 
+def as_numbers(labels: np.ndarray) -> np.ndarray | None:
+    """As int64, or None unless each is digits alone and no two spell one number."""
+    if not is_text(labels):
+        return labels
+    text = labels.astype(TEXT)
+    if np.strings.str_len(np.strings.lstrip(text, "0123456789")).any():
+        return None
+    try:
+        numbers = text.astype(np.int64)
+    except (OverflowError, ValueError):
+        return None
+    return numbers if _index(numbers).is_unique else None
+
+
 def text_index(labels: np.ndarray) -> Any:
     dtype = pd.Index([""]).dtype
     if not is_text(labels) and getattr(dtype, "storage", None) == "pyarrow":  # spares a Python string for each id

@@ -95,6 +95,10 @@ class Relationship(Relation):
         return None if self._precision is None else factor_precision(self._precision)[1]
 
     @cached_property
+    def _scale(self) -> float:
+        return float(np.sqrt(self._diagonal.mean()))
+
+    @cached_property
     def _diagonal(self) -> np.ndarray:
         if self._covariance is not None:
             return self._covariance.diagonal()

@@ -23,6 +23,7 @@ class SingleStep(Relationship):
 
     _noun = "pedigree"
     _way_out = Pedigree._way_out
+    _scale = 1.0  # that of the pedigree's founders
 
     def __init__(self, pedigree: Pedigree, genomic: Any, *, blend: float, tune: bool) -> None:
         if not isinstance(pedigree, Pedigree):

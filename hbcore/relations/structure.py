@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from .base import Relation
-from .ids import locate, read_ids
+from .ids import as_numbers, locate, read_ids
 from .parentage import clean
 from .relationship import Relationship
 
@@ -27,10 +27,20 @@ class Structure:
         """All the relation's ids, as an Index of text."""
         return self.relation.ids
 
+    def ids_like(self, levels: np.ndarray) -> Any:
+        """The same as integers, if the data's `levels` are numbers and each id spells a different one."""
+        numbers = as_numbers(self.relation._labels) if levels.dtype.kind in "iuf" else None
+        return self.ids if numbers is None else pd.Index(numbers)
+
     @property
     def diagonal(self) -> np.ndarray:
         """Of the covariance."""
         return self.relation._diagonal
+
+    @property
+    def scale(self) -> float:
+        """The covariance's unit: the standard deviation that it gives a typical id."""
+        return self.relation._scale
 
     @property
     def precision(self) -> Any:

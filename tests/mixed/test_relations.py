@@ -205,6 +205,7 @@ def test_two_traits_have_one_posterior_by_loadings_or_precision():
     errors = {name: hb.diagnose(first[name]).mcse for name in names}
     assert_means(second, {name: first.mean(name) for name in names}, exact_error=errors)
     genetic = second["sd_animal"] ** 2
+    assert_allclose(second.genetic_correlations()["mean"], second.mean("corr_animal")[0, 1])
     assert_allclose(second.heritability()["mean"], (genetic / (genetic + second["sigma"] ** 2)).mean(axis=(0, 1)))
 
 
@@ -289,7 +290,7 @@ def test_reliabilities_allow_for_inbreeding():
     assert table.value.is_monotonic_decreasing
     assert list(table["rank"]) == [1 + sum(table.value > value + 1e-9) for value in table.value]
     reliability = 1 - want["pev"]["animal"] / (fit.cov["animal"].iloc[0, 0] * (1 + inbreeding))
-    assert_allclose(table.reliability[inbreeding.index], reliability, atol=1e-8)
+    assert_allclose(table.reliability[inbreeding.index.astype(int)], reliability, atol=1e-8)
 
 
 def test_marker_effects_are_the_ridge_regression():
@@ -308,7 +309,7 @@ def test_predictions_find_animals_without_records(kind):
     fit = pickle.loads(pickle.dumps(build(kind, "maternal")[0].fit()))
     new = pd.DataFrame({"x": 0.0, "animal": ["71", "999", "1"], "dam": [2, 4, np.nan], "nurse": np.nan})
     u = fit.random["animal"]
-    want = [u.loc["71", "Intercept"] + u.loc["2", "dam"], u.loc["4", "dam"], u.loc["1", "Intercept"]]
+    want = [u.loc[71, "Intercept"] + u.loc[2, "dam"], u.loc[4, "dam"], u.loc[1, "Intercept"]]
     assert min(map(abs, want)) > 1e-4
     assert_allclose(fit.predict(new) - fit.fixed["Intercept"], want)
 
@@ -346,6 +347,89 @@ def test_ids_and_matrices_are_joined_or_refused():
     for keys, message in [(["anmal"], "animal"), (["animal", ("animal", "dam")], "twice")]:
         with pytest.raises(ValueError, match=message):
             hb.MixedModel("y ~ (1 | animal) + (1 | dam)", data, relations=dict.fromkeys(keys, pedigree))
+
+
+def test_results_keep_the_kind_of_id_that_the_data_have():
+    data, relations = population(80)
+    pedigree = relations["pedigree"]
+    padded = hb.Pedigree(pedigree.to_frame().apply(lambda ids: ids.str.zfill(5)))
+
+    def values(relation, ids):
+        fit = hb.MixedModel("y ~ (1 | animal)", data.assign(animal=ids), relations={"animal": relation}).fit()
+        return fit.breeding_values().value
+
+    want = values(pedigree, data.animal.astype(str))[data.animal.astype(str)]
+    for relation, ids in [(pedigree, data.animal), (padded, data.animal), (padded, data.animal * 1.0)]:
+        assert_allclose(ids.map(values(relation, ids)), want, atol=1e-6)
+    for extra in ["bull"], ["900", "0900"], ["9" * 19]:  # no integer could stand for these
+        found = values(pedigree.with_founders(extra), data.animal)
+        assert_allclose(found[[*data.animal.astype(str), *extra]], [*want, *[0] * len(extra)], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("formula", "by_precision"),
+    [("y ~ (1 | animal)", False), ("y ~ (x | animal)", True), ("cbind(y, w) ~ (1 | animal)", True)],
+)
+def test_the_units_of_a_relation_change_only_its_variance(formula, by_precision):
+    data, relations = population(40)
+    A, inverse = relations["covariance"], relations["pedigree"].inverse()
+
+    def results(c):
+        relation = hb.Relationship(relations["pedigree"].ids, precision=inverse / c) if by_precision else c * A
+        model = hb.MixedModel(formula, data, relations={"animal": relation})
+        return model.fit(), model.sample(400, chains=2, rng=1)
+
+    fit, post = results(1)
+    errors = {name: hb.diagnose(post[name]).mcse for name in ("sd_animal", "sigma")}
+    for c in 1e-12, 1e12:
+        other_fit, other = results(c)
+        assert_allclose(other_fit.loglik, fit.loglik, atol=1e-5)
+        assert_allclose(other_fit.random["animal"], fit.random["animal"], atol=1e-3)
+        for name, unit in ("sd_animal", c**-0.5), ("sigma", 1):
+            assert (np.abs(other.mean(name) / unit - post.mean(name)) < 6.5 * errors[name]).all()
+        spreads = [each.overall_effects({"animal": [999], "x": [0.0]}, rng=1).std() for each in (other, post)]
+        assert_allclose(*spreads, rtol=0.3)
+
+
+def test_a_sire_model_needs_only_the_sires_ancestors():
+    data, relations = population(80)
+    pedigree = relations["pedigree"]
+    data = data.assign(sire=data.animal.astype(str).map(pedigree.to_frame().set_index("id").sire))
+    sires, known = pedigree.prune(data.sire.dropna()), data.dropna(subset="sire")
+    fit, whole = (hb.MixedModel("y ~ x + (1 | sire)", data, relations={"sire": p}).fit() for p in (sires, pedigree))
+    terms = {"sire": (sires.relationship(), [(sires.ids.get_indexer(known.sire), 1.0)])}
+    assert fit.n_obs == len(known) < len(data)
+    assert not fit.singular
+    want = DenseRelated(known.y, np.c_[np.ones(len(known)), known.x], terms).solve(fit.cov, fit.sigma)
+    assert_allclose([fit.loglik, whole.loglik], want["loglik"], atol=1e-7)
+    assert_allclose(fit.random["sire"].Intercept, want["random"]["sire"], atol=1e-7)
+    assert_allclose(whole.random["sire"].loc[sires.ids], fit.random["sire"], atol=1e-4)
+
+
+def test_errors_of_two_traits_ratios_come_from_the_dense_likelihood():
+    herd = hb.datasets.simulate_herd(100, lactations=2, genetic_correlation=0.5, rng=2)
+    data, A = herd.records, herd.pedigree.relationship()
+    fit = hb.MixedModel("cbind(milk, fat) ~ (1 | animal)", data, relations={"animal": herd.pedigree}).fit()
+    trait, n = np.repeat([0, 1], len(data)), len(data)
+    columns = [(np.tile(A.index.get_indexer(data.animal.astype(str)), 2), trait == a) for a in (0, 1)]
+    oracle = DenseRelated(np.r_[data.milk, data.fat], np.eye(2)[trait], {"animal": (A, columns)})
+    G, R = fit.cov["animal"].to_numpy(), fit.residual_cov.to_numpy()
+    totals = (G + R).diagonal()
+
+    def loglik(x):  # two heritabilities, the genetic and residual correlations, and two relative variances
+        G, R = (
+            np.where(np.eye(2), 1, r) * np.sqrt(np.outer(share * x[4:] * totals, share * x[4:] * totals))
+            for share, r in ((x[:2], x[2]), (1 - x[:2], x[3]))
+        )
+        return oracle.solve({"animal": G}, np.kron(R, np.eye(n)))["loglik"]
+
+    best = np.r_[G.diagonal() / totals, [M[0, 1] / np.sqrt(M[0, 0] * M[1, 1]) for M in (G, R)], 1, 1]
+    steps, hessian = 1e-3 * np.eye(6), np.zeros((6, 6))
+    for i, j in zip(*np.tril_indices(6), strict=True):
+        corners = [s * t * loglik(best + s * steps[i] + t * steps[j]) for s in (1, -1) for t in (1, -1)]
+        hessian[i, j] = hessian[j, i] = sum(corners) / 4e-6
+    found = np.vstack([fit.heritability().loc[["milk", "fat"]], fit.genetic_correlations().loc[[("milk", "fat")]]])
+    assert_allclose(found, np.c_[best, np.sqrt(-np.linalg.inv(hessian).diagonal())][:3], rtol=2e-3)
 
 
 def test_variances_that_the_relation_cannot_separate_are_named():
