@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from hbcore import __version__
-from hbcore._checks import RngLike, as_real, hint, listing
+from hbcore._checks import RngLike, as_flag, as_real, hint, listing
 from hbcore._report import Report, Reportable, format_number
 from hbcore.mcmc.diagnostics import (
     FEWEST_DRAWS,
@@ -181,6 +181,24 @@ class Posterior(Reportable):
         ]
         index = [label for variable in variables for label in variable.row_labels(variable.free_entries())]
         return pd.DataFrame(np.vstack([np.empty((0, len(columns))), *rows]), index=index, columns=columns)
+
+    def to_arviz(self, names: str | Iterable[str] | None = None, *, log_likelihood: bool = False) -> Any:
+        """An `InferenceData` under ArviZ 0.x and a `DataTree` under 1.x, with the labels as coordinates.
+
+        If any of the variables was thinned, all are. `log_likelihood` adds that group and the observed data.
+        """
+        from hbcore.mcmc.export import to_arviz
+
+        chosen = self.names if names is None else [names] if isinstance(names, str) else list(names)
+        return to_arviz(self, chosen, as_flag("log_likelihood", log_likelihood))
+
+    def _dimensions(self) -> dict[str, list[str]]:
+        """Names for the axes of those variables whose model has any."""
+        return {}
+
+    def _pointwise(self) -> tuple[str, Any, np.ndarray, np.ndarray]:
+        """The response's name, its rows' labels, its values, and their log-likelihood at each kept draw."""
+        raise TypeError("only the posterior of a MixedModel has a pointwise log-likelihood")
 
     def unmixed(self) -> list[str]:
         """The summary's rows that fail the convergence check, worst first."""

@@ -12,6 +12,7 @@ from hbcore._criteria import InformationCriteria
 from hbcore._report import Report, Reportable
 from hbcore._runtime import ConvergenceWarning, warn
 from hbcore.mixed import prediction, summaries
+from hbcore.mixed.analysis.methods import FitPredictive, on_link_scale
 from hbcore.mixed.breeding import BreedingResults, OfVariances
 from hbcore.mixed.estimate import Estimate
 from hbcore.mixed.inference.methods import Inference
@@ -29,7 +30,7 @@ def _pandas() -> Any:
     return pandas
 
 
-class MixedFit(InformationCriteria, Inference, Weighted, Reportable, BreedingResults):
+class MixedFit(FitPredictive, InformationCriteria, Inference, Weighted, Reportable, BreedingResults):
     """Point estimates of a mixed model. Tables are built, and error variances computed, on first use."""
 
     def __init__(self, estimate: Estimate, y: np.ndarray | None = None) -> None:
@@ -184,17 +185,17 @@ class MixedFit(InformationCriteria, Inference, Weighted, Reportable, BreedingRes
             _pandas().MultiIndex.from_tuples(labels, names=["group", "effect", "with"]),
         )
 
-    def predict(self, data: Any = None, *, groups: bool = True) -> np.ndarray:
+    def predict(self, data: Any = None, *, groups: bool = True, scale: str = "response") -> np.ndarray:
         """The mean of each row of `data`, by default the training table, and NaN where a predictor is missing.
 
         Several traits get a column each. A level that the fit has not seen gets the population mean, as every row does
-        with `groups=False`.
+        with `groups=False`. `scale="link"` gives the linear predictor.
         """
         rows = prediction.encode(self._form, data, groups)
         by_name = {group.factor.name: self._estimate.effects(group) for group in self._form.groups}
         effects = [by_name[factor.name] for factor in rows.factors]
         eta = prediction.linear_predictor(rows, self._estimate.beta, effects)
-        return prediction.align(rows, self._estimate.engine.family.mean(eta))
+        return prediction.align(rows, eta if on_link_scale(scale) else self._engine.family.mean(eta))
 
     def refit(self, y: ArrayLike) -> "MixedFit":
         """The same model fitted to a new response: a value for each row of the table, or for each row that was used."""

@@ -12,6 +12,7 @@ from hbcore.formula import Encoded
 from hbcore.mcmc import Posterior, Run, Variable
 from hbcore.mcmc.evidence import LogJoint
 from hbcore.mixed import prediction
+from hbcore.mixed.analysis.methods import PosteriorPredictive, on_link_scale
 from hbcore.mixed.breeding import BreedingResults, OfVariances
 from hbcore.mixed.engine import Engine
 from hbcore.mixed.loadings import expand_draws
@@ -23,7 +24,7 @@ from hbcore.mixed.weights import Weighted, Weights
 _BATCH_VALUES = 2**18
 
 
-class MixedPosterior(Weighted, Posterior, BreedingResults):
+class MixedPosterior(Weighted, PosteriorPredictive, Posterior, BreedingResults):
     """Holds `beta`, `sigma` or `dispersion`, and for each factor `sd_<group>`, `corr_<group>` and `u_<group>`."""
 
     def __init__(
@@ -42,12 +43,12 @@ class MixedPosterior(Weighted, Posterior, BreedingResults):
     def n_obs(self) -> int:
         return self._form.n
 
-    def predict(self, data: Any = None, *, groups: bool = True) -> np.ndarray:
+    def predict(self, data: Any = None, *, groups: bool = True, scale: str = "response") -> np.ndarray:
         """The posterior mean of each row of `data`, by default the training table. See `MixedFit.predict`."""
         rows = prediction.encode(self._form, data, groups)
         names = [f"u_{factor.name}" for factor in rows.factors]
         family = self._engine.family
-        if family.link == "identity":
+        if on_link_scale(scale) or family.link == "identity":
             return prediction.align(rows, self._mean_predictor(rows))
         beta = self["beta"][:, :: self.thinning(names[0]) if names else 1]
         total, batch = np.zeros(len(rows.X)), max(_BATCH_VALUES // max(len(rows.X), 1), 1)

@@ -1,14 +1,16 @@
 """The inference methods of a fit. Each imports its machinery on first use."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hbcore._checks import as_choice, as_flag, as_real
+from hbcore._checks import RngLike, as_choice, as_flag, as_real
 from hbcore.mixed.estimate import Estimate
 
 if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
     import pandas as pd
 
     from hbcore.mixed.inference.tables import MarginalMeans
@@ -18,6 +20,7 @@ class Inference:
     """`df` is "satterthwaite", "kenward_roger" or "asymptotic". With no sigma to estimate it is always the last."""
 
     _estimate: Estimate
+    _response: Callable[[], np.ndarray]
 
     def _by_ml(self) -> Estimate:
         estimate = self._estimate
@@ -67,17 +70,32 @@ class Inference:
         return MarginalMeans(self._estimate, by, at, df, level)
 
     def confint(
-        self, names: str | Sequence[str] | None = None, *, method: str = "profile", level: float = 0.95
+        self,
+        names: str | Sequence[str] | None = None,
+        *,
+        method: str = "profile",
+        level: float = 0.95,
+        replicates: int = 1000,
+        rng: RngLike = None,
+        executor: "Executor | None" = None,
     ) -> "pd.DataFrame":
-        """Confidence intervals, by "profile" likelihood or "wald". `names` picks rows, as "beta" or "beta[x]"."""
+        """Confidence intervals, by "profile" likelihood, "wald" or the parametric "bootstrap".
+
+        `names` picks rows, as "beta" or "beta[x]". The bootstrap gives the same result for an `rng` on any `executor`.
+        """
         from hbcore.mixed.inference import intervals
         from hbcore.mixed.inference.parameters import Parameters
 
-        method, level = as_choice("method", method, ["profile", "wald"]), as_real("level", level, above=0, below=1)
+        method = as_choice("method", method, ["profile", "wald", "bootstrap"])
+        level = as_real("level", level, above=0, below=1)
         parameters = Parameters(self._estimate)
         places = intervals.choose(parameters, names)
         if method == "wald":
             limits = intervals.wald_limits(self._estimate, parameters, level)[places]
+        elif method == "bootstrap":
+            from hbcore.mixed.inference.bootstrap import bootstrap_limits
+
+            limits = bootstrap_limits(self._estimate, self._response(), level, replicates, rng, executor)[places]
         else:
             from hbcore.mixed.inference.profile import profile_limits
 

@@ -1,0 +1,1 @@
+"""What follows a fit or a posterior: intervals for predictions, simulation, residuals and checks."""

@@ -1,0 +1,20 @@
+"""The comparison of posteriors by leave-one-out."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from hbcore._extras import optional
+from hbcore.mixed.analysis.methods import PosteriorPredictive
+
+
+def compare_posteriors(posteriors: Mapping[str, PosteriorPredictive]) -> Any:
+    """ArviZ's table, best first."""
+    (first_name, first), *others = ((name, post._observations("compare")) for name, post in posteriors.items())
+    for name, other in others:
+        if not (np.array_equal(other.y, first.y) and np.array_equal(other.trials, first.trials)):
+            raise ValueError(f"{first_name!r} and {name!r} are of different rows or responses; sample from one table")
+        if (other.family.kind is None) != (first.family.kind is None):
+            raise ValueError(f"{first_name!r} and {name!r} do not compare: only one has a discrete response")
+    return optional("arviz", "a comparison of posteriors").compare({name: p.loo() for name, p in posteriors.items()})

@@ -1,0 +1,152 @@
+"""Linear predictors under draws of the parameters, with new effects for the levels that have none."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from hbcore._runtime import require_memory
+from hbcore.formula import Encoded, EncodedFactor
+from hbcore.mixed import prediction
+from hbcore.mixed.engine import Engine
+from hbcore.mixed.estimate import Estimate
+from hbcore.mixed.loadings import loadings_from_precision
+from hbcore.mixed.related import RelatedFactor
+from hbcore.mixed.standard import StandardForm
+
+if TYPE_CHECKING:
+    from hbcore.mcmc import Posterior
+
+BATCH_VALUES = 2**20
+SCALARS = ("sigma", "dispersion", "df")
+
+
+def read_groups(groups: Any) -> bool | str:
+    if isinstance(groups, bool | np.bool_):
+        return bool(groups)
+    if not isinstance(groups, str) or groups != "new":
+        raise ValueError(f"groups must be True, False or 'new', not {groups!r}")
+    return groups
+
+
+def batches(count: int, width: int) -> Iterator[slice]:
+    """Parts of `count` items of `width` values each, small enough for the cache and for Ctrl-C."""
+    step = max(BATCH_VALUES // max(width, 1), 1)
+    return (slice(start, min(start + step, count)) for start in range(0, count, step))
+
+
+def some_rows(rows: Encoded, part: slice) -> Encoded:
+    factors = [EncodedFactor(factor.name, factor.codes[part], factor.Z[part]) for factor in rows.factors]
+    return replace(rows, X=rows.X[part], offset=None if rows.offset is None else rows.offset[part], factors=factors)
+
+
+def unseen_labels(form: StandardForm, data: Any, rows: Encoded) -> list[np.ndarray] | None:
+    """For each factor of `rows`, codes that tell its unseen levels apart. A missing level is -1."""
+    if data is None or all((factor.codes >= 0).all() for factor in rows.factors):
+        return None
+    related = [role for f in form.design.factors if isinstance(f, RelatedFactor) for role in f.roles]
+    names = [each.name for each in form.design.factors] + [role.name for role in related]
+    locators = dict.fromkeys(names, lambda levels: np.arange(len(levels)))
+    return [factor.codes for factor in form.design.encoder.encode(data, locators=locators).factors]
+
+
+@dataclass(frozen=True, eq=False)
+class Draws:
+    """Every array starts with the draws. `roots` times their transposes are the covariances of a level's effects."""
+
+    engine: Engine
+    beta: np.ndarray
+    effects: dict[str, np.ndarray]
+    roots: dict[str, np.ndarray]
+    values: dict[str, np.ndarray]  # sigma, and the parameters of the family and the tails
+
+    @classmethod
+    def of_estimate(cls, estimate: Estimate) -> "Draws":
+        groups, values = estimate.form.groups, dict(estimate.extras)
+        if estimate.engine.has_sigma:
+            values["sigma"] = estimate.residuals.item() ** 0.5
+        effects = {group.factor.name: estimate.effects(group)[None] for group in groups}
+        roots = {group.factor.name: estimate.root(group)[None] for group in groups}
+        return cls(estimate.engine, estimate.beta[None], effects, roots, {k: np.array([v]) for k, v in values.items()})
+
+    @classmethod
+    def of_posterior(cls, post: "Posterior", engine: Engine) -> "Draws":
+        """Those at which the effects were kept, chain after chain."""
+        names = [group.factor.name for group in engine.form.groups]
+        step = max(map(post.thinning, post))
+
+        def flat(name: str) -> np.ndarray:
+            kept = post[name][:, :: step // post.thinning(name)]
+            return kept.reshape(kept.shape[0] * kept.shape[1], *kept.shape[2:])
+
+        roots = {}
+        for name in names:
+            values, vectors = np.linalg.eigh(flat(f"corr_{name}"))
+            roots[name] = flat(f"sd_{name}")[..., None] * vectors * np.sqrt(np.abs(values))[:, None]
+        scalars = [*(name for name in SCALARS if name in post), *(name for t in engine.tails for name in t.names)]
+        return cls(engine, flat("beta"), {n: flat(f"u_{n}") for n in names}, roots, {n: flat(n) for n in scalars})
+
+    def __len__(self) -> int:
+        return len(self.beta)
+
+    def __getitem__(self, which: np.ndarray) -> "Draws":
+        parts = ({name: x[which] for name, x in each.items()} for each in (self.effects, self.roots, self.values))
+        return Draws(self.engine, self.beta[which], *parts)
+
+    @property
+    def width(self) -> int:
+        return sum(effects[0].size for effects in self.effects.values())
+
+    @property
+    def scalars(self) -> dict[str, np.ndarray]:
+        return {name: self.values[name][:, None] for name in SCALARS if name in self.values}
+
+    def redrawn(self, generator: np.random.Generator) -> "Draws":
+        """With new effects for every level, as related as the old ones."""
+        effects = {}
+        for factor in self.engine.form.design.factors:
+            if isinstance(factor, RelatedFactor):
+                normals = _related_normals(factor, len(self) * len(factor.columns), generator)
+                effects[factor.name] = self.roots[factor.name] @ normals.reshape(len(self), len(factor.columns), -1)
+                effects[factor.name] = effects[factor.name].swapaxes(1, 2)
+            else:
+                effects[factor.name] = self._new_effects(factor.name, factor.n_levels, generator)
+        return replace(self, effects=effects)
+
+    def predictor(
+        self, rows: Encoded, generator: np.random.Generator | None = None, labels: list[np.ndarray] | None = None
+    ) -> np.ndarray:
+        """Shaped (draw, row). Unseen levels get effects if there is a generator; rows of one label share theirs."""
+        eta = prediction.linear_predictor(rows, self.beta, [self.effects[factor.name] for factor in rows.factors])
+        for place, factor in enumerate(rows.factors):
+            if generator is not None and len(unseen := np.flatnonzero(factor.codes < 0)):
+                own = (
+                    -1 - unseen
+                    if labels is None
+                    else np.where(labels[place][unseen] < 0, -1 - unseen, labels[place][unseen])
+                )
+                distinct, codes = np.unique(own, return_inverse=True)
+                new = self._new_effects(factor.name, len(distinct), generator)
+                eta[:, unseen] += np.einsum("srk,rk->sr", new[:, codes], factor.Z[unseen])
+        return eta
+
+    def _new_effects(self, name: str, count: int, generator: np.random.Generator) -> np.ndarray:
+        root = self.roots[name]
+        normals = generator.standard_normal((len(self), count, root.shape[2]))
+        for tail in self.engine.tails:
+            if tail.owner == name:
+                normals = tail.draw([self.values[each] for each in tail.names], normals, generator)
+        return normals @ root.swapaxes(1, 2)
+
+
+def _related_normals(factor: RelatedFactor, count: int, generator: np.random.Generator) -> np.ndarray:
+    """Rows whose covariance is the relation's."""
+    structure, loadings = factor.structure, factor.loadings
+    if loadings is None and (root := structure.root) is not None:  # inv(P) B' z, where B'B = P
+        sides = root.T @ generator.standard_normal((root.shape[0], count))
+        return structure.relation._times(np.arange(len(structure)), sides).T
+    if loadings is None:
+        require_memory(32 * len(structure) ** 2, f"new effects of {factor.name}", "keep the fitted ones: groups=True")
+        loadings = loadings_from_precision(structure.precision.toarray())
+    return generator.standard_normal((count, loadings.shape[1])) @ loadings.T

@@ -1,0 +1,68 @@
+import sys
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import special, stats
+
+import hbcore as hb
+
+SLEEP = "Reaction ~ Days + (Days | Subject)"
+
+
+def test_coordinates_are_named_and_thinned_draws_line_up():
+    data = hb.datasets.sleepstudy()
+    data.loc[3, "Reaction"] = np.nan
+    post = hb.MixedModel(SLEEP, data).sample(rng=1, latent_memory=4e5)
+    step, found = post.thinning("u_Subject"), post.to_arviz(log_likelihood=True)
+    assert step > 1
+    assert_array_equal(found.posterior["beta"].sel(coefficient="Days"), post["beta"][:, ::step, 1])
+    second = found.posterior["u_Subject"].sel(Subject=post.labels("u_Subject")[0][1], Subject_effect="Days")
+    assert_array_equal(second, post["u_Subject"][:, :, 1, 1])
+    want = stats.norm(post.overall_effects()[..., 4], post["sigma"][:, ::step]).logpdf(data.Reaction[4])
+    assert_allclose(found.log_likelihood["Reaction"].sel(row=4), want)
+    assert_array_equal(post.to_arviz("sigma").posterior["sigma"], post["sigma"])
+
+
+def test_any_posterior_converts():
+    post = hb.metropolis(lambda x: -x @ x / 2, np.zeros(2), rng=1)
+    assert_array_equal(post.to_arviz().posterior["x"], post["x"])
+    with pytest.raises(TypeError, match="pointwise"):
+        post.to_arviz(log_likelihood=True)
+
+
+def test_loo_matches_exact_leave_one_out():
+    """With beta and u integrated out, p(y_i | the rest) is a ratio of integrals over the two sds."""
+    generator, g = np.random.default_rng(1), np.arange(48) % 6
+    y = generator.normal(size=6)[g] + generator.normal(size=48)
+    priors = {"beta": hb.Normal(0, 2), "sigma": hb.HalfNormal(2), "sd_g": hb.HalfNormal(2)}
+    loo = hb.MixedModel("y ~ (1 | g)", {"y": y, "g": g}, priors=priors).sample(4000, rng=1).loo()
+    sigma, sd = (axis.ravel() for axis in np.meshgrid(np.linspace(0.4, 2, 25), np.arange(0.05, 6, 0.1)))
+    V = 4 + sd[:, None, None] ** 2 * (g[:, None] == g) + sigma[:, None, None] ** 2 * np.eye(48)
+    P = np.linalg.inv(V)
+    joint = -(np.linalg.slogdet(V)[1] + P @ y @ y) / 2 - (sigma**2 + sd**2) / 8
+    diagonal = P.diagonal(axis1=1, axis2=2)
+    each = stats.norm(0, diagonal**-0.5).logpdf(P @ y / diagonal)
+    exact = special.logsumexp(joint) - special.logsumexp(joint[:, None] - each, axis=0)
+    found = np.asarray(loo.elpd_i if hasattr(loo, "elpd_i") else loo.loo_i)
+    assert_allclose(found, exact, atol=0.06)
+    assert found.sum() == pytest.approx(exact.sum(), abs=0.2)
+
+
+@pytest.mark.filterwarnings("ignore:Estimated shape parameter")
+def test_posteriors_compare():
+    data = hb.datasets.sleepstudy()
+    plain, full = (hb.MixedModel(f, data).sample(500, rng=1) for f in ("Reaction ~ Days", SLEEP))
+    assert list(hb.compare(plain=plain, full=full).index) == ["full", "plain"]
+    with pytest.raises(ValueError, match="different rows"):
+        hb.compare(full, hb.MixedModel(SLEEP, data[1:]).sample(500, rng=1))
+    with pytest.raises(TypeError, match="two or more"):
+        hb.compare(full, hb.MixedModel(SLEEP, data).fit())
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    post = hb.MixedModel(SLEEP, hb.datasets.sleepstudy()).sample(rng=1)
+    monkeypatch.setitem(sys.modules, "arviz", None)
+    for method in post.loo, post.to_arviz:
+        with pytest.raises(ImportError, match=r"pip install 'hbcore\[arviz\]'"):
+            method()
