@@ -2,6 +2,7 @@ from . import conjugate as conjugate
 from . import datasets as datasets
 from . import distributions as distributions
 from . import graphical as graphical
+from . import plots as plots
 from . import statespace as statespace
 from ._runtime import ConvergenceWarning as ConvergenceWarning
 from .comparison import compare as compare

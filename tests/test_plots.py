@@ -1,0 +1,69 @@
+import sys
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import hbcore as hb
+
+NOT_MATH = r"$\oops{$"
+
+
+@pytest.fixture(autouse=True)
+def _close_figures():
+    plt.switch_backend("agg")
+    yield
+    plt.close("all")
+
+
+@pytest.fixture(scope="module")
+def results():
+    data = hb.datasets.sleepstudy()
+    data = data.assign(g=NOT_MATH + data.Subject.astype(str)).rename(columns={"Days": NOT_MATH})
+    data.loc[0, "Reaction"] = np.nan
+    model = hb.MixedModel(f"Reaction ~ `{NOT_MATH}` + (1 | g)", data)
+    return data, model.fit(), model.sample(rng=1)
+
+
+def test_panels(results):
+    post = results[2]
+    assert_allclose(hb.plots.traces(post, "beta[Intercept]")[0].lines[2].get_ydata(), post["beta"][2, :, 0])
+    x, density = hb.plots.densities(post, "sigma")[0].lines[0].get_data()
+    assert density @ x * (x[1] - x[0]) == pytest.approx(post["sigma"][0].mean(), rel=1e-3)
+    axes = plt.subplots(2)[1]
+    assert list(hb.plots.ranks(post, "beta", axes=axes)) == list(axes)
+    assert NOT_MATH in axes[1].get_title()
+    axes[0].figure.canvas.draw()
+    with pytest.raises(ValueError, match="one for each of 4"):
+        hb.plots.traces(post, axes=axes)
+
+
+@pytest.mark.parametrize("place", [1, 2])
+def test_mixed_models(results, place):
+    data, fit, result = *results[:2], results[place]
+    ax = hb.plots.forest(result, "g")
+    ax.figure.canvas.draw()
+    effects = fit.random["g"].Intercept
+    assert_allclose(ax.lines[0].get_xdata(), effects[[label.get_text() for label in ax.get_yticklabels()]], atol=2)
+    raw, pooled, _ = (line.get_xdata() for line in hb.plots.shrinkage(result, "g").lines)
+    assert_allclose(raw, np.sort(data.groupby("g").Reaction.mean()))
+    assert pooled.std() < raw.std()
+    assert_allclose(hb.plots.residuals(result).lines[0].get_ydata(), result.residuals("pearson"))
+    assert_allclose(hb.plots.qq(result, "g").lines[0].get_ydata(), np.sort(effects), atol=2)
+    assert len(hb.plots.qq(result).lines[0].get_ydata()) == 179
+    assert len(hb.plots.predictive(result, 5, rng=1).lines) == 6
+
+
+def test_states():
+    model = hb.StateSpace(transition=1, observation=1, state_cov=1, obs_cov=4)
+    smoothed = model.smooth(np.arange(9.0))
+    ax = hb.plots.states(smoothed)
+    assert_allclose(ax.lines[0].get_ydata(), smoothed.mean[:, 0])
+    assert ax.collections[0].get_paths()[0].vertices[:, 1].max() == pytest.approx(smoothed.interval()[1].max())
+
+
+def test_a_missing_extra_is_named(results, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
+    with pytest.raises(ImportError, match=r"hbcore\[plots\]"):
+        hb.plots.qq(results[1])
