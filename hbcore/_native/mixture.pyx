@@ -8,17 +8,23 @@ The unconstrained coordinates are log(df - 1); or log(shape), asinh(skew sd(w)) 
 
 cimport cython
 from libc.math cimport M_LN2, M_PI, M_SQRT2, asinh, cosh, exp, lgamma, log, sinh, sqrt
+from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 
 from hbcore._native.arena cimport copy_of, data_of
-from hbcore._native.bessel cimport TABLE_REPAID, log_kve, look_up, reset_table
+from hbcore._native.bessel cimport FIRST_PIECE, N_PIECES, log_kve, look_up, reset_table
+from hbcore._native.chebyshev cimport N_NODES, NODES, interpolate, piece_node, piece_of, polynomial
 from hbcore._native.elementary cimport inline_log
 from hbcore._native.gh cimport Hyperbola, fill_gh_log_density, make_hyperbola
 from hbcore._native.gig cimport fill_gig, fill_gig_rows
 from hbcore._native.gig_moments cimport cumulant, raw_moment
-from hbcore._native.simd cimport cloned_double
+from hbcore._native.simd cimport cloned_double, cloned_void
 
 import numpy as np
+
+cdef enum:
+    SPAN = 4          # pieces of a Bessel table, which cover a ratio of four
+    SPAN_REPAID = 48  # items
 
 
 cdef inline double total_of(const double* x, Py_ssize_t n) noexcept nogil:
@@ -45,6 +51,34 @@ cdef cloned_double sum_log1p(const double* along, const double* across, double f
     for i in range(4 * quarter, n):
         rest *= work[i]
     return total_of(work, quarter) + log(rest)
+
+
+cdef cloned_void fill_span(BesselTable* table, int64_t first) noexcept nogil:
+    """Fill SPAN pieces from one interpolant in log z, good to 1e-11, at the usual cost of one piece."""
+    cdef double[N_NODES] wide, values
+    cdef double low = piece_node(first, 0), high = piece_node(first + SPAN - 1, N_NODES - 1)
+    cdef double middle = 0.5 * log(low * high), reach = 0.5 * log(high / low)
+    cdef int64_t piece
+    cdef int j
+    for j in range(N_NODES):
+        wide[j] = log_kve(table.nu, exp(middle + reach * NODES[j])) + table.power * (middle + reach * NODES[j])
+    interpolate(wide, wide)
+    for piece in range(first, first + SPAN):
+        for j in range(N_NODES):
+            values[j] = polynomial(wide, (inline_log(piece_node(piece, j)) - middle) / reach)
+        interpolate(values, table.pieces[piece - <int64_t>FIRST_PIECE])
+        table.ready[piece - <int64_t>FIRST_PIECE] = True
+
+
+cdef void cover(BesselTable* table, const Hyperbola* law, const double* along, const double* across,
+                Py_ssize_t n) noexcept nogil:
+    """Fill the spans that these items meet. They start from the least z that the law allows."""
+    cdef int64_t least = piece_of(law.alpha * law.delta) - <int64_t>FIRST_PIECE, slot
+    cdef Py_ssize_t i
+    for i in range(n):
+        slot = piece_of(law.alpha * sqrt(law.delta ** 2 + along[i] ** 2 + across[i])) - <int64_t>FIRST_PIECE
+        if 0 <= least <= slot < N_PIECES - SPAN and not table.ready[slot]:
+            fill_span(table, <int64_t>FIRST_PIECE + slot - (slot - least) % SPAN)
 
 
 @cython.final
@@ -119,7 +153,9 @@ cdef class Mixture:
             reset_table(self.tables, law.nu, law.nu)
         for i in range(n):
             self.work[i], self.work[n + i] = self.along[i] * inverse + self.skew, self.across[i] * inverse * inverse
-        fill_gh_log_density(&law, self.tables if n >= TABLE_REPAID or self.kind != GH else NULL, self.work,
+        if self.kind == GH and n >= SPAN_REPAID:  # the order moves, so a table serves only once
+            cover(self.tables, &law, self.work, self.work + n, n)
+        fill_gh_log_density(&law, self.tables if n >= SPAN_REPAID or self.kind != GH else NULL, self.work,
                             self.work + n, self.work, n)
         return total + total_of(self.work, n)
 

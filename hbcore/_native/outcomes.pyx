@@ -14,6 +14,7 @@ import numpy as np
 
 cdef enum:
     MILLS_TERMS = 24  # good to a few units in the last place
+    HEAD = 30         # terms of a rising factorial that are summed before Stirling's series takes over
 
 cdef double LEAST_DISPERSION = 1e-100
 cdef double LOG_ROOT_TWO_PI = 0.5 * log(2 * M_PI)
@@ -128,23 +129,21 @@ cdef inline double shortfall(double x) noexcept nogil:
     return 0.5 - x * (1.0 / 3 - x * (0.25 - x * 0.2)) if x < 1e-3 else (x - log1p(x)) / (x * x)
 
 
-cdef double rising_sum(double count, double a, double* slope) noexcept nogil:
-    """The sum of log(1 + a j) for j below count, and its derivative by a: 30 terms, then Stirling's series."""
-    cdef Py_ssize_t j, head = <Py_ssize_t>min(count, 30)
-    cdef double total = 0
-    slope[0] = 0
-    for j in range(head):
-        total += log1p(a * j)
-        slope[0] += j / (1 + a * j)
+cdef double rising_tail(double head, double count, double a, double* slope) noexcept nogil:
+    """The sum of log(1 + a j) for j from head to below count, and its derivative by a, by Stirling's series."""
     cdef double y = count - head, shrink = 1 / (1 + a * head), b = a * shrink, t = b * y, q = 1 / (1 + t)
-    slope[0] += y * head * shrink + shrink * shrink * (y * y * shortfall(t) - 0.5 * y * q + (q * q - 1) / 12
-                                                       - b * b * (q ** 4 - 1) / 120)
-    return (total + y * log1p(a * head) + (y - 0.5) * log1p(t) - y * t * shortfall(t) + b * (q - 1) / 12
-            - b ** 3 * (q ** 3 - 1) / 360)
+    cdef double q2 = q * q, lack = shortfall(t)
+    slope[0] = y * head * shrink + shrink * shrink * (y * y * lack - 0.5 * y * q + (q2 - 1) / 12
+                                                      - b * b * (q2 * q2 - 1) / 120)
+    return (y * log1p(a * head) + (y - 0.5) * log1p(t) - y * t * lack + b * (q - 1) / 12
+            - b * b * b * (q2 * q - 1) / 360)
 
 
 cdef class Outcomes:
-    """Immutable. In the methods, eta includes the offset, and results have one item a row."""
+    """Immutable. In the methods, eta includes the offset, and results have one item a row.
+
+    `distinct` lists the negative binomial's counts in increasing order.
+    """
 
     def __init__(self, Kind kind, events, sizes, offset, double base, distinct=(), frequencies=()):
         self.arena, self.kind, self.n, self.base = Arena(), kind, len(events), base
@@ -191,12 +190,18 @@ cdef class Outcomes:
 
     cdef double constant(self, double dispersion, double* slope) noexcept nogil:
         """The rest of the log-likelihood, which does not depend on eta, and its derivative by the dispersion."""
-        cdef double total = self.base, own
-        cdef Py_ssize_t i
+        cdef double total = self.base, head = 0, head_slope = 0, tail = 0, tail_slope = 0
+        cdef Py_ssize_t i, j = 0
         slope[0] = 0
         for i in range(self.n_distinct):
-            total += self.frequencies[i] * rising_sum(self.distinct[i], dispersion, &own)
-            slope[0] += self.frequencies[i] * own
+            while j < HEAD and j < self.distinct[i]:
+                head += log1p(dispersion * j)
+                head_slope += j / (1 + dispersion * j)
+                j += 1
+            if self.distinct[i] > HEAD:
+                tail = rising_tail(HEAD, self.distinct[i], dispersion, &tail_slope)
+            total += self.frequencies[i] * (head + tail)
+            slope[0] += self.frequencies[i] * (head_slope + tail_slope)
         return total
 
     def expand(self, eta, double dispersion=0):

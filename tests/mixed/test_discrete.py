@@ -1,12 +1,13 @@
 """Binomial, Poisson and negative binomial models."""
 
 import pickle
+from itertools import product
 
 import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
-from scipy import integrate, special
+from scipy import integrate, special, stats
 
 import hbcore as hb
 from hbcore._native.layout import lay_out
@@ -59,6 +60,10 @@ def model(family, terms, table, **options):
     return hb.MixedModel(f"{response(family)} ~ offset(shift) + {terms}", table, **FAMILIES[family], **options)
 
 
+def slow_but(values, *quick):
+    return [value if value in quick else pytest.param(value, marks=pytest.mark.slow) for value in values]
+
+
 def assert_mixed(post, least=400):
     summary = post.summary()
     assert summary.r_hat.max() < 1.01
@@ -66,15 +71,27 @@ def assert_mixed(post, least=400):
 
 
 @pytest.mark.parametrize("name", REAL)
-def test_real_data_match_glmmtmb_and_mix(name):
+def test_real_data_match_glmmtmb(name):
     data, formula, family, loglik, intercept, se = REAL[name]
-    built = hb.MixedModel(formula, load(data), family=family)
-    fit = built.fit()
+    fit = hb.MixedModel(formula, load(data), family=family).fit()
     assert fit.converged
     assert fit.loglik == pytest.approx(loglik, abs=1e-5)
     assert fit.fixed["Intercept"] == pytest.approx(intercept, abs=2e-5)
     assert se is None or fit.se["Intercept"] == pytest.approx(se, rel=1e-4)
-    assert_mixed(built.sample(rng=1, progress=False))
+
+
+@pytest.mark.parametrize("name", slow_but(REAL, "cbpp"))
+def test_real_data_mix(name):
+    data, formula, family, *_ = REAL[name]
+    assert_mixed(hb.MixedModel(formula, load(data), family=family).sample(rng=1, progress=False))
+
+
+@pytest.mark.parametrize("dispersion", [1e-3, 0.4, 20])
+def test_negative_binomial_likelihood_of_small_and_large_counts(dispersion):
+    y = np.array([500, 0, 31, 3, 30, 29, 3, 1, 70_000, 45.0])
+    outcomes = hb.MixedModel("y ~ 1", {"y": y}, family="negative_binomial")._engine.outcomes
+    expected = stats.nbinom.logpmf(y, 1 / dispersion, 1 / (1 + dispersion * (y + 2))).sum()
+    assert outcomes.expand(np.log(y + 2), dispersion)[0] == pytest.approx(expected, abs=1e-8)
 
 
 @pytest.mark.parametrize("terms", ["x + (1 | a) + (1 | b)", "x + f + (x | a) + (z || b)"])
@@ -208,14 +225,14 @@ def test_cbpp_matches_a_long_jags_run():
     assert_allclose(post.predict(), shares)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", slow_but(FAMILIES, "logit", "negative_binomial"))
 def test_posterior_means_match_quadrature(family):
     table = outcome_table(family, 3, n=12, levels=(4, 2, 2)).assign(y=lambda t: np.minimum(t.y, t.trials))
     priors = {"beta": hb.Normal(0, 1), "sd_a": hb.HalfNormal(0.5)}
     if family == "negative_binomial":
         priors["dispersion"] = hb.Uniform(0.299, 0.301)
     dense = DenseDiscrete(family, "1 + (1 | a)", table)
-    beta, sd = np.linspace(-3, 3, 31), np.linspace(0, 2, 13)
+    beta, sd = np.linspace(-3, 3, 21), np.linspace(0, 2, 13)
     density = np.exp([[dense.integrated([b], s, 0.3) - b * b / 2 - 2 * s * s for s in sd] for b in beta])
     moments = [integrate.simpson(density * value, x=sd).sum() for value in (1, beta[:, None], sd)]
     post = model(family, "1 + (1 | a)", table, priors=priors).sample(4000, rng=1)
@@ -223,9 +240,14 @@ def test_posterior_means_match_quadrature(family):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("replicates", [40, pytest.param(1000, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("separate", [False, True])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "separate", "replicates"),
+    [
+        ("probit", False, 40),
+        ("poisson", True, 40),
+        *(pytest.param(*case, 1000, marks=pytest.mark.slow) for case in product(FAMILIES, [False, True])),
+    ],
+)
 def test_calibration(family, separate, replicates, monkeypatch):
     if separate:
         blocks = lambda form, pool: [(lay_out(form.gram, [f], pool), 1, 4) for f in range(2)]  # noqa: E731

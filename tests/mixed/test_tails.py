@@ -6,6 +6,7 @@ import pytest
 from scipy import optimize, special, stats
 
 import hbcore as hb
+from hbcore._native.mixture import Mixing, Mixture
 from hbcore.mixed import blocks
 from tests.oracles import mixtures
 from tests.oracles.calibration import assert_calibrated, assert_means
@@ -62,6 +63,20 @@ def test_with_random_terms_the_loglik_is_a_close_lower_bound(law):
     assert fit.converged
     assert 0 < exact - fit.loglik < 20 * (0.75 if law == "laplace" else 0.25)  # the cusp loosens it
     assert "lower bound" in str(fit)
+
+
+@pytest.mark.parametrize("lam", [-12, -4, -1.2, 0, 0.5, 2.2, 5, 30])
+@pytest.mark.parametrize("shape", [1e-3, 0.3, 4, 100])
+def test_the_interpolated_gh_likelihood_keeps_its_digits(lam, shape):
+    items, whole, single = np.random.default_rng(0).standard_t(2, 60), *(Mixture(Mixing.GH, n, 1) for n in (60, 1))
+    for law in (whole, single):  # too few items get no table
+        law.move_to([np.log(shape), 0.4, lam])
+    whole.observe(items, np.zeros(60))
+    expected = 0
+    for item in items:
+        single.observe([item], [0.0])
+        expected += single.total(0.8)
+    assert whole.total(0.8) == pytest.approx(expected, rel=1e-13, abs=60e-11)
 
 
 @pytest.mark.parametrize("law", LAWS)
