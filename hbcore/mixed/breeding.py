@@ -79,7 +79,8 @@ class BreedingResults(ABC):
     def breeding_values(self, group: str | None = None, effect: str | None = None) -> "pd.DataFrame":
         """Every id from the highest `value` down, with `se`, `reliability` and `rank`, for one of the group's effects.
 
-        Reliability is 1 - se^2 / (K_ii variance), where K_ii is the relation's diagonal: 1 + F for a pedigree.
+        Reliability is 1 - se^2 / (K_ii variance), where K_ii is the relation's diagonal: 1 + F for a pedigree. It is
+        NaN for heavy-tailed effects.
         """
         import pandas as pd
 
@@ -89,6 +90,8 @@ class BreedingResults(ABC):
         prior = variances[column] * (factor.structure.diagonal if isinstance(factor, RelatedFactor) else 1)
         with np.errstate(divide="ignore", invalid="ignore"):
             reliability = np.where(prior > 0, np.maximum(1 - errors[:, column] / prior, 0), 0)
+        if any(tail.group is chosen for tail in self._engine.tails):  # its scale need not be its sd
+            reliability[:] = np.nan
         table = {"value": self._predicted(chosen)[:, column], "se": np.sqrt(errors[:, column])}
         ranked = pd.DataFrame(table | {"reliability": reliability}, factor.levels)
         values = ranked["value"]

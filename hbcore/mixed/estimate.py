@@ -42,6 +42,7 @@ class Estimate(ABC):
     variance = 1.0  # the user's units of a standard variance of one
     scale = 1.0  # the same for effects
     profiled = False  # whether `variance` is estimated, though it is no part of `point`
+    is_bound = False  # whether `loglik` is only a lower bound
 
     def __init__(self, engine: "Engine", cost: float) -> None:
         """`cost` is that of one evaluation, in nanoseconds. Leaves the objective's maximum in `loglik`."""

@@ -32,6 +32,7 @@ class RobustEstimate(GaussianEstimate):
         form, em = engine.form, Em(engine)
         self.engine, self.form, self.scale, self.restricted = engine, form, engine.response.scale, False
         self.method, self.method_in_words = "em", "variational EM" if form.groups else "maximum likelihood (EM)"
+        self.is_bound = bool(form.groups or engine.tied)
         self._cost = form.layout.cost
         step, gain = em.converge()
         self.loglik = step.bound + form.log_weights / 2 - form.n * math.log(self.scale)
@@ -136,7 +137,7 @@ class RobustEstimate(GaussianEstimate):
 
     def notes(self) -> list[str]:
         bound = "The log-likelihood is a lower bound, with all its constants; AIC and BIC are upper bounds."
-        return [bound] if self.form.groups or self.engine.tied else []
+        return [bound] if self.is_bound else []
 
 
 class _LinearisedInformation:

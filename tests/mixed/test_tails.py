@@ -244,6 +244,27 @@ def test_bad_options(options, error, words):
         hb.MixedModel("y ~ x + (x | g)", panel(np.random.default_rng(0)), **options)
 
 
+def test_a_scale_is_never_taken_for_an_sd():
+    data = panel(np.random.default_rng(0), "gaussian", "student_t")
+    fit = hb.MixedModel("y ~ x + z + (1 | g)", data, effects={"g": "student_t"}).fit()
+    for share in (fit.icc, fit.r2):
+        with pytest.raises(ValueError, match="need Gaussian errors and effects"):
+            share()
+    assert fit.breeding_values().reliability.isna().all()
+
+
+def test_only_exact_likelihoods_get_a_ratio_test():
+    data = panel(np.random.default_rng(0))
+
+    def compare(rest):
+        small, large = (hb.MixedModel(f"y ~ {x}{rest}", data, family="student_t").fit() for x in ("x", "x + z"))
+        return hb.compare(small=small, large=large).chi2["large"], 2 * (large.loglik - small.loglik)
+
+    found, expected = compare("")
+    assert found == pytest.approx(expected)
+    assert np.isnan(compare(" + (1 | g)")[0])
+
+
 def test_a_discrete_fit_needs_gaussian_effects():
     data = panel(np.random.default_rng(0))
     model = hb.MixedModel("y ~ (1 | g)", data | {"y": data["y"] > 1}, family="binomial", effects={"g": "laplace"})

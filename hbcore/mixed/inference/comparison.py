@@ -33,7 +33,8 @@ def compare_fits(fits: Mapping[str, "MixedFit"]) -> pd.DataFrame:
         [name for name, _ in ordered],
         ["method", "n_parameters", "loglik", "aic", "bic"],
     )
-    nested = [False] + [_is_nested(small, large) for (_, small), (_, large) in pairwise(ordered)]
+    pairs = pairwise(fit for _, fit in ordered)
+    nested = [False] + [_is_nested(*pair) and not any(fit._estimate.is_bound for fit in pair) for pair in pairs]
     table["chi2"] = (2 * table.loglik.diff()).clip(lower=0).where(nested)
     table["df"] = table.n_parameters.diff().where(nested)
     table["p"] = special.chdtrc(table.df, table.chi2)

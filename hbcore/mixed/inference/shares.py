@@ -10,6 +10,8 @@ def variance_parts(estimate: Estimate) -> tuple[float, dict[str, float], float]:
     form, family, design = estimate.form, estimate.engine.family, estimate.form.design
     if form.trait_names or form.residual_groups:
         raise ValueError("shares of variance need one response with one residual variance; see `components`")
+    if estimate.engine.tails:
+        raise ValueError("shares of variance need Gaussian errors and effects, since a scale need not be an sd")
     fixed = design.X[:, form.fixed.kept] @ estimate.beta
     random = {g.factor.name: float(np.square(g.factor.Z @ estimate.root(g)).sum(axis=1).mean()) for g in form.groups}
     if family.link == "log":
@@ -18,8 +20,6 @@ def variance_parts(estimate: Estimate) -> tuple[float, dict[str, float], float]:
         residual = np.log1p(1 / mean + estimate.extras.get("dispersion", 0))
     elif family.name == "gaussian":
         residual = estimate.variance * (1 if form.weights is None else np.mean(1 / form.weights))
-    elif family.name == "binomial":
-        residual = np.pi**2 / 3 if family.link == "logit" else 1.0
     else:
-        raise ValueError(f"shares of variance are not defined for {family.name} errors, whose variance may be infinite")
+        residual = np.pi**2 / 3 if family.link == "logit" else 1.0
     return float(fixed.var(ddof=1)), random, float(residual)
