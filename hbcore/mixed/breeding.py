@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from hbcore._checks import as_choice, listing
+from hbcore._runtime import warn
 from hbcore.formula import GroupingFactor
 from hbcore.mixed import prediction
 from hbcore.mixed.engine import Engine
-from hbcore.mixed.related import RelatedFactor
+from hbcore.mixed.related import RelatedFactor, relation_scale
 from hbcore.mixed.standard import Group
 from hbcore.mixed.traits import TraitForm
 
@@ -129,6 +130,12 @@ class BreedingResults(ABC):
         if clash := left_out & {name for own in parts.values() for name, _ in own}:
             raise ValueError(f"exclude names {clash.pop()!r}, whose share is asked for")
         factors = [factor for factor in form.design.factors if factor.name not in left_out]
+        for factor in factors:
+            if not 0.4 < (diagonal := relation_scale(factor) ** 2) < 2.5:
+                warn(
+                    f"The relation of {factor.name} has a mean diagonal of {diagonal:.3g}, and shares of variance take "
+                    "it as one; divide the covariance by that number"
+                )
         axes = {"trait": form.trait_names, "effect": list(parts), "residual": form.residual_groups}
         if at is not None:
             axes["at"], rows = prediction.random_columns(form, at)

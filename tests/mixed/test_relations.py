@@ -389,6 +389,8 @@ def test_the_units_of_a_relation_change_only_its_variance(formula, by_precision)
             assert (np.abs(other.mean(name) / unit - post.mean(name)) < 6.5 * errors[name]).all()
         spreads = [each.overall_effects({"animal": [999], "x": [0.0]}, rng=1).std() for each in (other, post)]
         assert_allclose(*spreads, rtol=0.3)
+        with pytest.warns(UserWarning, match="mean diagonal"):
+            other_fit.heritability(at={"x": [0.0]})
 
 
 def test_a_sire_model_needs_only_the_sires_ancestors():
