@@ -1,9 +1,13 @@
-"""Percentile intervals from the parametric bootstrap."""
+"""Intervals from the parametric bootstrap.
+
+Plain percentiles cover too seldom when levels are few, so beta is studentised and the scales are corrected for bias.
+"""
 
 from concurrent.futures import Executor
 from functools import partial
 
 import numpy as np
+from scipy import special
 
 from hbcore._checks import RngLike, as_generator, as_integer
 from hbcore._runtime import ConvergenceWarning, warn
@@ -15,6 +19,7 @@ from hbcore.mixed.inference.parameters import Parameters
 
 _BATCH = 50  # replicates that share a seed. It depends on the model alone, so the result is the same on any workers
 _MOST_REPLICATES = 10**7
+_MOST_ACCELERATION = 0.15  # that of a variance with ten degrees of freedom; more would rest on the last few replicates
 
 
 def bootstrap_limits(
@@ -41,9 +46,26 @@ def bootstrap_limits(
         warn(
             f"{failed:,} of {replicates:,} bootstrap replicates did not converge and are left out.", ConvergenceWarning
         )
-    limits, defined = np.full((found.shape[1], 2), np.nan), ~np.isnan(found).all(axis=0)
-    limits[defined] = np.nanquantile(found[:, defined], [(1 - level) / 2, (1 + level) / 2], axis=0, method="weibull").T
-    return limits
+    parameters = Parameters(estimate)
+    columns = zip(parameters.names, parameters.of(estimate), found.T, strict=True)
+    z = special.ndtri((1 + level) / 2) * np.array([-1, 1])
+    return np.reshape([_limits(name, value, column, z) for name, value, column in columns], (-1, 2))
+
+
+def _limits(name: str, value: float, replicates: np.ndarray, z: np.ndarray) -> np.ndarray:
+    """Percentiles, which for a scale are BCa's. There the acceleration is about equal to the bias correction."""
+    if not len(replicates := replicates[~np.isnan(replicates)]):
+        return np.full(2, np.nan)
+    if not name.startswith(("beta[", "corr_")):
+        bias = special.ndtri(np.clip(np.mean(replicates < value), 0.5, 0.99))
+        z = bias + (bias + z) / np.maximum(1 - min(bias, _MOST_ACCELERATION) * (bias + z), 1e-3)
+    return np.quantile(replicates, special.ndtr(z), method="weibull")
+
+
+def _studentised(original: Estimate, refitted: Estimate) -> np.ndarray:
+    """The beta whose percentiles are the limits of the bootstrap-t."""
+    ratios = original.beta_covariance.diagonal() / refitted.beta_covariance.diagonal()
+    return original.beta - np.sqrt(ratios) * (refitted.beta - original.beta)
 
 
 def _replicate(estimate: Estimate, observations: Observations, count: int, seed: np.random.SeedSequence) -> np.ndarray:
@@ -62,4 +84,6 @@ def _replicate(estimate: Estimate, observations: Observations, count: int, seed:
             continue
         if refitted.fault() is None:
             found.append(parameters.of(refitted))
+            if observations.family.kind is None:
+                found[-1][: form.p] = _studentised(estimate, refitted)
     return np.reshape(found, (len(found), len(parameters.names)))
