@@ -11,6 +11,13 @@ cdef struct Block:
     bint all_ones
 
 
+cdef struct Gather:
+    # A copy of Z_f' W Z_g, for f on either side of g, whose i-th row is that of f's level levels[i].
+    Block block
+    double* values
+    int* levels
+
+
 cdef struct Precision:
     # Among a factor's levels: a symmetric CSR matrix; a diagonal if start is NULL; the identity if values is too.
     Py_ssize_t* start
@@ -35,6 +42,7 @@ cdef class Gram:
     cdef Py_ssize_t* first              # a factor's first equation; its equations run level by level
     cdef Block* blocks
     cdef Precision* precisions
+    cdef Gather* gathers                # NULL until `prepare_products`
 
     cdef Block* block(self, Py_ssize_t f, Py_ssize_t g) noexcept nogil
     cdef double* values_of(self, Py_ssize_t f, Py_ssize_t g) noexcept nogil

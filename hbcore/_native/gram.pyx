@@ -1,10 +1,13 @@
 """The cross-products [Z X]' W [Z X], which are all that a Gaussian mixed model needs of its rows."""
 
+from cpython.exc cimport PyErr_CheckSignals
 from libc.string cimport memcpy, memset
 
 from hbcore._native.arena cimport data_of
 from hbcore._native.dense cimport add_matrix_vector
 from hbcore._native.simd cimport axpy, cloned_void, dot
+
+from itertools import permutations
 
 import numpy as np
 
@@ -31,9 +34,9 @@ cdef inline void add_at(double* out, const int* places, Py_ssize_t n, double val
         out[places[i]] += value
 
 
-cdef inline void multiply_sparse(const Block* block, const double* values, Py_ssize_t m, Py_ssize_t k, Py_ssize_t width,
-                                 bint all_ones, bint transposed, double scale, const double* x,
-                                 double* out) noexcept nogil:
+cdef inline void multiply_sparse(const Block* block, const double* values, const int* levels, Py_ssize_t m,
+                                 Py_ssize_t k, Py_ssize_t width, bint all_ones, bint transposed, double scale,
+                                 const double* x, double* out) noexcept nogil:
     cdef Py_ssize_t level, a, e
     cdef const int* columns = block.columns
     cdef double total
@@ -53,7 +56,7 @@ cdef inline void multiply_sparse(const Block* block, const double* values, Py_ss
                 else:
                     for e in range(block.start[level], block.start[level + 1]):
                         total += dot(values + (e * k + a) * width, x + columns[e] * width, width)
-                out[level * k + a] += scale * total
+                out[(level if levels == NULL else levels[level]) * k + a] += scale * total
 
 
 cdef inline void multiply_diagonal(const double* values, Py_ssize_t m, Py_ssize_t k, double scale, const double* x,
@@ -64,20 +67,20 @@ cdef inline void multiply_diagonal(const double* values, Py_ssize_t m, Py_ssize_
             out[a] += scale * dot(values + a * k, x + level * k, k)
 
 
-cdef cloned_void multiply_block(const Block* block, const double* values, Py_ssize_t m, Py_ssize_t k, Py_ssize_t width,
-                                bint diagonal, bint transposed, double scale, const double* x,
+cdef cloned_void multiply_block(const Block* block, const double* values, const int* levels, Py_ssize_t m, Py_ssize_t k,
+                                Py_ssize_t width, bint diagonal, bint transposed, double scale, const double* x,
                                 double* out) noexcept nogil:
     if block.start != NULL:
         if block.all_ones:
-            multiply_sparse(block, values, m, 1, 1, True, transposed, scale, x, out)
+            multiply_sparse(block, values, levels, m, 1, 1, True, transposed, scale, x, out)
         elif k == 1 and width == 1:
-            multiply_sparse(block, values, m, 1, 1, False, transposed, scale, x, out)
+            multiply_sparse(block, values, levels, m, 1, 1, False, transposed, scale, x, out)
         elif width == 1:
-            multiply_sparse(block, values, m, k, 1, False, transposed, scale, x, out)
+            multiply_sparse(block, values, levels, m, k, 1, False, transposed, scale, x, out)
         elif width == 2:
-            multiply_sparse(block, values, m, k, 2, False, transposed, scale, x, out)
+            multiply_sparse(block, values, levels, m, k, 2, False, transposed, scale, x, out)
         else:
-            multiply_sparse(block, values, m, k, width, False, transposed, scale, x, out)
+            multiply_sparse(block, values, levels, m, k, width, False, transposed, scale, x, out)
     elif not diagonal:
         add_matrix_vector(scale, values, m * k, width, transposed, x, out)
     elif k == 1:
@@ -163,12 +166,18 @@ cdef class Gram:
     cdef void multiply(self, Py_ssize_t f, Py_ssize_t g, double scale, const double* x, double* out) noexcept nogil:
         """Add scale Z_f' W Z_g x_g to out_f. Both x and out are vectors over all the equations."""
         cdef Py_ssize_t low = min(f, g), high = max(f, g), k = self.width[low]
+        cdef Gather* gather
         x, out = x + self.first[g], out + self.first[f]
-        multiply_block(self.block(low, high), self.values_of(low, high), self.n_levels[low], k, self.width[high],
+        if self.gathers != NULL and low < high < self.n_factors:
+            gather = self.gathers + f * self.n_factors + g
+            multiply_block(&gather.block, gather.values, gather.levels, self.n_levels[f], self.width[f], self.width[g],
+                           False, False, scale, x, out)
+            return
+        multiply_block(self.block(low, high), self.values_of(low, high), NULL, self.n_levels[low], k, self.width[high],
                        f == g, f > g, scale, x, out)
         if f == g < self.n_factors and between_levels(self, f).start != NULL:
-            multiply_block(between_levels(self, f), self.values + between_levels(self, f).offset, self.n_levels[f], k,
-                           k, False, False, scale, x, out)
+            multiply_block(between_levels(self, f), self.values + between_levels(self, f).offset, NULL,
+                           self.n_levels[f], k, k, False, False, scale, x, out)
 
     cdef void apply_precision(self, Py_ssize_t f, const double* x, double* out) noexcept nogil:
         """out_f = (the levels' precision, times I) x_f."""
@@ -203,6 +212,37 @@ cdef class Gram:
             if f < g and self.width[f] * self.width[g] == 1:
                 self.block(f, g).all_ones = (self.part(f, g) == 1).all()
         self.array.flags.writeable = False
+
+    def prepare_products(self):
+        """After `freeze`, for a sampler that multiplies thousands of times: store each pair of factors both ways.
+
+        Every product then gathers and none scatters. Rows go by length, because a short loop whose length keeps
+        changing costs more in mispredicted branches than in arithmetic.
+        """
+        from scipy.sparse import csr_array
+
+        cdef Py_ssize_t f, g, count = self.n_factors
+        cdef Gather* gather
+        if self.gathers != NULL or self.array.flags.writeable:
+            return
+        cdef Gather* gathers = <Gather*>self.arena.zeros(count * count * sizeof(Gather))
+        for f, g in permutations(range(count), 2):
+            PyErr_CheckSignals()
+            start, columns = self.patterns[min(f, g), max(f, g)]
+            entries = csr_array((np.arange(len(columns)), columns, start),
+                                shape=(self.n_levels[min(f, g)], self.n_levels[max(f, g)]))
+            values = self.part(min(f, g), max(f, g))
+            if f > g:
+                entries, values = entries.T.tocsr(), values.swapaxes(1, 2)
+            levels = np.argsort(np.diff(entries.indptr), kind="stable")
+            entries, gather = entries[levels], gathers + f * count + g
+            gather.block.start = self.arena.hold_offsets(entries.indptr, len(levels) + 1)
+            gather.block.columns = self.arena.hold_ints(entries.indices, len(columns))
+            gather.block.all_ones = self.block(min(f, g), max(f, g)).all_ones
+            gather.levels = self.arena.hold_ints(levels, len(levels))
+            if not gather.block.all_ones:
+                gather.values = self.arena.hold_doubles(values[entries.data], values.size)
+        self.gathers = gathers
 
     def part(self, Py_ssize_t f, Py_ssize_t g, bint between=False):
         """A view of the values of block (f, g), or of what lies `between` f's levels, as a stack of matrices."""

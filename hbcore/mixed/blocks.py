@@ -38,6 +38,8 @@ def plan_blocks(form: StandardForm, constant_weights: bool) -> list[tuple[Layout
     if whole := lay_out(gram, range(len(groups)), constant_weights, limit):
         return [(whole, _spare_rounds(effects, whole.cost + rows), 1000)]
 
+    if constant_weights:
+        gram.prepare_products()
     layouts: list[Layout] = []
     for f in range(len(groups)):
         # Join the block whose levels each meet the fewest of this factor's: one, if they are nested in it.
