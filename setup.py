@@ -25,23 +25,26 @@ def extension(name: str, source: str) -> Extension:
     )
 
 
-extensions = [
-    extension(".".join(path.with_suffix("").parts), path.as_posix()) for path in sorted(Path("hbcore").rglob("*.pyx"))
-]
-extensions.append(extension(SHARED_UTILITIES, "hbcore/_native/_cyutility.c"))
+if __name__ == "__main__":  # Cython's worker processes may import this file
+    extensions = [
+        extension(".".join(path.with_suffix("").parts), path.as_posix())
+        for path in sorted(Path("hbcore").rglob("*.pyx"))
+    ]
+    extensions.append(extension(SHARED_UTILITIES, "hbcore/_native/_cyutility.c"))
 
-setup(
-    ext_modules=cythonize(
-        extensions,
-        shared_utility_qualified_name=SHARED_UTILITIES,
-        compiler_directives={
-            "language_level": 3,
-            "boundscheck": CHECKED,
-            "initializedcheck": CHECKED,
-            "wraparound": False,
-            "cdivision": True,
-            "auto_pickle": False,
-        },
-    ),
-    options={"build_ext": {"parallel": os.cpu_count()}},
-)
+    setup(
+        ext_modules=cythonize(
+            extensions,
+            nthreads=os.cpu_count(),
+            shared_utility_qualified_name=SHARED_UTILITIES,
+            compiler_directives={
+                "language_level": 3,
+                "boundscheck": CHECKED,
+                "initializedcheck": CHECKED,
+                "wraparound": False,
+                "cdivision": True,
+                "auto_pickle": False,
+            },
+        ),
+        options={"build_ext": {"parallel": os.cpu_count()}},
+    )
