@@ -9,10 +9,10 @@ demo: $(VENV)/.built
 	$(BIN)/python examples/sleepstudy.py
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q -n auto --dist loadfile
 
 calibrate: $(VENV)/.test
-	$(BIN)/python -m pytest -q -m slow
+	$(BIN)/python -m pytest -q -n auto --dist loadfile -m slow
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
