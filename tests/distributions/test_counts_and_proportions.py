@@ -19,7 +19,7 @@ COUNTS = [
 ]
 
 
-@pytest.mark.parametrize(("law", "peer"), COUNTS, ids=repr)
+@pytest.mark.parametrize(("law", "peer"), COUNTS, ids=lambda value: type(value).__name__)
 def test_counts_match_scipy(law, peer):
     k = np.array([-1, 0, 1, 2, 7, 30, np.nan])[:, None]
     for method in ("logpmf", "cdf", "sf"):
