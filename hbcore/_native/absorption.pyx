@@ -207,12 +207,19 @@ cdef cloned_double reduce_pooled(Absorption self, double* reduced) noexcept nogi
 cdef cloned_void subtract_projected(Absorption self, Py_ssize_t first_batch, double* reduced) noexcept nogil:
     """Subtract B' times the second vector."""
     cdef Py_ssize_t k = self.layout.k, m = self.layout.n_levels, index, a, i, n, member
-    cdef double weight
+    cdef double weight, other
     cdef const double* coupling
     cdef const double* side
     cdef Batch* batch
     for index in range(first_batch, self.layout.n_batches):
         batch, n = self.layout.batches + index, self.layout.batches[index].count
+        if k == 2 and n < FEW:  # an intercept and a slope share each scattered write
+            for member in range(n):
+                side = self.second_vector + batch.first + member
+                coupling, weight, other = self.coefficients.couplings + batch.coupling + member, side[0], side[m]
+                for i in range(batch.n_rows):
+                    reduced[batch.rows[i]] -= coupling[2 * i * n] * weight + coupling[(2 * i + 1) * n] * other
+            continue
         for a in range(k):
             side = self.second_vector + a * m + batch.first
             coupling = self.coefficients.couplings + batch.coupling + a * n
@@ -237,11 +244,21 @@ cdef inline double gathered_dot(const double* x, Py_ssize_t stride, const double
 cdef cloned_void subtract_coupled(Layout layout, const double* couplings, const double* solution,
                                   double* side) noexcept nogil:
     cdef Py_ssize_t k = layout.k, index, a, i, n, member
+    cdef double first, second
     cdef const double* coupling
     cdef double* out
     cdef Batch* batch
     for index in range(layout.n_batches):
         batch, n = layout.batches + index, layout.batches[index].count
+        if k == 2 and n < FEW:  # likewise each gathered read
+            for member in range(n):
+                coupling, first, second = couplings + batch.coupling + member, 0, 0
+                for i in range(batch.n_rows):
+                    first += coupling[2 * i * n] * solution[batch.rows[i]]
+                    second += coupling[(2 * i + 1) * n] * solution[batch.rows[i]]
+                side[batch.first + member] -= first
+                side[layout.n_levels + batch.first + member] -= second
+            continue
         for a in range(k):
             out, coupling = side + a * layout.n_levels + batch.first, couplings + batch.coupling + a * n
             for member in range(n if n < FEW else 0):

@@ -16,6 +16,7 @@ cdef enum:
     MEMORY = 5
 
 cdef double NEAR = 0.3  # a gain below which the objective is close to quadratic
+cdef double DEAR_TOLERANCE = 1e-7  # only a search whose evaluations are dear asks for so little
 
 
 cdef class Objective:
@@ -45,12 +46,17 @@ cdef class Ascent:
     cdef void climb(self, double tolerance) noexcept nogil:
         """Move `point` until no feasible step promises more than `tolerance`. What remains is left in `gain`."""
         cdef Py_ssize_t _step
+        cdef double earlier = INFINITY
+        cdef bint settled
         self.gain, self.n_remembered = INFINITY, 0
         self.value = self.objective.value_at(self.point)
         if not isfinite(self.value):
             return
         for _step in range(MOST_STEPS):
-            self.objective.differentiate(self.gradient, self.curvature)
+            # While short steps converge fast the curvature hardly changes, and a dear search keeps the one it has.
+            settled = tolerance >= DEAR_TOLERANCE and self.gain < min(NEAR, 0.1 * earlier) and earlier < INFINITY
+            earlier = self.gain
+            self.objective.differentiate(self.gradient, NULL if settled else self.curvature)
             self.find_step()
             if not tolerance < self.gain < INFINITY:
                 return
