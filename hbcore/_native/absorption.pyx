@@ -380,7 +380,7 @@ cdef class Absorption:
 
     cdef void invert(self, Cholesky inverse, double* blocks, double* on_pattern) noexcept nogil:
         """Each level's block of inv(C) and, unless NULL, its coupling in the inverse. The layout must not be pooled."""
-        cdef Py_ssize_t k = self.layout.k, i, e
+        cdef Py_ssize_t k = self.layout.k, i, e, source
         cdef Batch* batch
         for i in range(self.layout.n_batches):
             batch = self.layout.batches + i
@@ -397,4 +397,6 @@ cdef class Absorption:
             if on_pattern != NULL:
                 whiten(self, batch, self.product, True)
                 for e in range(batch.n_rows * k * batch.count):
-                    on_pattern[self.layout.coupling_sources[batch.coupling + e]] = -self.panel[e]
+                    source = self.layout.coupling_sources[batch.coupling + e]
+                    if source >= 0:
+                        on_pattern[source] = -self.panel[e]

@@ -26,7 +26,7 @@ cdef class Coefficients:
         cdef const double* blocks = self.gram.values_of(self.layout.lead, self.layout.lead)
         cdef const double* prior = self.gram.precisions[self.layout.lead].values
         for i in range(self.layout.n_couplings):
-            self.couplings[i] = values[sources[i]]
+            self.couplings[i] = values[sources[i]] if sources[i] >= 0 else 0
         for i in range(n):
             level = self.layout.level_at[self.layout.batches[i].first if i < self.layout.n_pooled else i + shift]
             self.prior[i] = prior[level] if prior != NULL else 1

@@ -8,7 +8,7 @@ the same diagonal block can be pooled: then only their summed products matter, h
 from cpython.exc cimport PyErr_CheckSignals
 from libc.math cimport INFINITY
 from libc.stdint cimport uint64_t
-from libc.string cimport memcmp, memcpy
+from libc.string cimport memcmp, memcpy, memset
 
 from hbcore._native.gram cimport Precision, between_levels
 from hbcore._native.ordering cimport transpose
@@ -55,6 +55,31 @@ cdef bint would_fill(Gram gram, Py_ssize_t lead, Py_ssize_t f) noexcept:
             and gram.block(lead, f).n_entries > 3 * gram.n_levels[lead])
 
 
+cdef Lists pad_long_lists(Pattern pattern, Lists met, Py_ssize_t n_nodes, Arena scratch) except *:
+    """In a dense factor, let each level that meets over a quarter of the nodes meet them all, with zeros for the rest.
+
+    Such levels then form batches for BLAS, which costs less than their scattered updates, however many rows they have.
+    """
+    cdef Py_ssize_t s, level, length, total = 0
+    for s in range(pattern.n_supernodes):
+        if pattern.supernodes[s].first + pattern.supernodes[s].width + pattern.supernodes[s].n_rows < pattern.size:
+            return met
+    if n_nodes < LEAST_BATCH:
+        return met
+    cdef int* every = scratch.hold_ints(np.sort(<int[:n_nodes]>pattern.column_of_node), n_nodes)
+    cdef Lists padded = Lists(met.n, scratch.offsets(met.n + 1), NULL)
+    for level in range(met.n):
+        length = met.start[level + 1] - met.start[level]
+        total += n_nodes if 4 * length > n_nodes else length
+        padded.start[level + 1] = total
+    padded.items = scratch.ints(total)
+    for level in range(met.n):
+        length = padded.start[level + 1] - padded.start[level]
+        memcpy(padded.items + padded.start[level], every if length == n_nodes else met.items + met.start[level],
+               length * sizeof(int))
+    return padded
+
+
 def lay_out(Gram gram not None, members, bint pool=False, double most_cost=INFINITY):
     """The Layout for the grouping factors `members`, in increasing order, and the fixed effects.
 
@@ -93,6 +118,7 @@ def lay_out(Gram gram not None, members, bint pool=False, double most_cost=INFIN
             cliques.items[e] = layout.pattern.column_of_node[cliques.items[e]]
         holders = transpose(cliques, layout.pattern.size, scratch)
         cliques = transpose(holders, layout.n_levels, scratch)
+        cliques = pad_long_lists(layout.pattern, cliques, n_nodes, scratch)
         layout.form_batches(cliques, pool, scratch)
         layout.fill_batches(cliques, rest, scratch)
     return layout if layout.cost <= most_cost else None
@@ -267,6 +293,7 @@ cdef class Layout:
             batch.coupling = self.n_couplings
             self.n_couplings += batch.n_rows * k * batch.count
         rows, self.coupling_sources = self.arena.ints(n_rows), self.arena.ints(self.n_couplings)
+        memset(self.coupling_sources, -1, self.n_couplings * sizeof(int))  # padding has no source
         for i in range(self.n_batches):
             batch, level, r = self.batches + i, self.level_at[self.batches[i].first], 0
             batch.rows, sources = rows, self.coupling_sources + batch.coupling

@@ -72,6 +72,22 @@ def test_wide_crossed_factors_match_dense_algebra():
         assert_allclose(fit.random_se[name].to_numpy().ravel() ** 2, want["pev"][name], atol=1e-8)
 
 
+def test_densely_crossed_factors_match_dense_algebra():
+    """Levels that meet most of the other factor are padded into batches; the small ones are not."""
+    table, formula = random_table(np.random.default_rng(2), n=1500, levels=(40, 70, 2)), "y ~ x + (x | a) + (1 | b)"
+    fit = hb.MixedModel(formula, table).fit()
+    want = DenseModel(formula, table).solve(fit.cov, fit.sigma)
+    assert fit.converged
+    assert fit.loglik == pytest.approx(want["loglik"], abs=1e-7)
+    for name in "ab":
+        assert_allclose(fit.random_se[name].to_numpy().ravel() ** 2, want["pev"][name], atol=1e-8)
+    # A gradient by the weights reads the inverse through the same batches.
+    estimate = hb.MixedModel("I(y > 3) ~ x + (x | a) + (1 | b)", table, family="binomial").fit()._estimate
+    objective, point = estimate.objective(), estimate.point + np.array([0.2, 0, 0.2, 0.2, 0.1, 0.1])
+    slopes = [(objective.settle(point + step) - objective.settle(point - step)) / 2e-4 for step in 1e-4 * np.eye(6)]
+    assert_allclose(objective.evaluate(point)[1], slopes, rtol=1e-4, atol=1e-4)
+
+
 def test_no_random_term_is_least_squares():
     table = random_table(np.random.default_rng(0))
     fit = hb.MixedModel("y ~ x + z", table).fit()
