@@ -59,7 +59,7 @@ cdef inline void turn_items(const double* root, Py_ssize_t k, bint transposed, d
 
 @cython.final
 cdef class IterativeLayout(Layout):
-    """Its `pattern` is that of the fixed effects alone. See `hbcore.mixed.solvers.lay_out_iteratively`."""
+    """Its `pattern` is that of the fixed effects alone. See `hbcore.mixed.form.solvers.lay_out_iteratively`."""
 
     def __init__(self, Gram gram not None, lower, prior, order, list relations not None):
         cdef Py_ssize_t n = gram.first[gram.n_factors], f

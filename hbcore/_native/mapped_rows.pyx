@@ -76,7 +76,7 @@ cdef inline void fail(double* out, Py_ssize_t n) noexcept nogil:
 
 
 cdef class MappedRows(Rows):
-    """Made by `hbcore.mixed.mapping`. `inner` has a factor for each of `parts`, which are (factor, T or None).
+    """Made by `hbcore.mixed.form.mapping`. `inner` has a factor for each of `parts`, which are (factor, T or None).
 
     If a factor was rotated, `accumulate` holds only for the weights that it was rotated for, and `leverage` not at all.
     """

@@ -46,7 +46,7 @@ cdef cloned_void to_user_units(const double* matrix, Py_ssize_t k, const double*
 cdef class Setup:
     """What all chains share. `plan` lists each block's layout with its fewest and most rounds of variance updates.
 
-    `priors` is a `hbcore.mixed.priors.Priors`. `order` lists the Gram's factors as they are to be recorded.
+    `priors` is a `hbcore.mixed.priors.stated.Priors`. `order` lists the Gram's factors as they are to be recorded.
     """
 
     def __init__(self, list plan not None, priors, to_user, fixed_origin, order):

@@ -209,7 +209,7 @@ cdef inline void multiply_block(Gram gram, const Block* block, Py_ssize_t f, Py_
 
 
 cdef class Pieces:
-    """Immutable, so threads share it. `records` is a `hbcore.mixed.records.Records`, and `traits` is by equation.
+    """Immutable, so threads share it. `records` is a `hbcore.mixed.form.records.Records`, and `traits` is by equation.
 
     The pattern of `gram` is that of the rows or, with an AR(1), the sorted one that `records` gives. Its values
     are set to those at R = I.

@@ -31,7 +31,7 @@ cdef inline double ratio_of_sds(Residuals self, Py_ssize_t kind) noexcept nogil:
 
 @cython.final
 cdef class Residuals:
-    """One thread's weights, for a `hbcore.mixed.records.Records`."""
+    """One thread's weights, for a `hbcore.mixed.form.records.Records`."""
 
     def __init__(self, records):
         cdef Py_ssize_t n = len(records.counts), t = records.present.shape[1]

@@ -1,9 +1,9 @@
-from .arrays import HendersonSolution as HendersonSolution
-from .arrays import henderson as henderson
 from .chunks import CrossProducts as CrossProducts
+from .equations.arrays import HendersonSolution as HendersonSolution
+from .equations.arrays import henderson as henderson
 from .fit import MixedFit as MixedFit
 from .model import MixedModel as MixedModel
 from .posterior import MixedPosterior as MixedPosterior
-from .shrinkage import Horseshoe as Horseshoe
-from .shrinkage import Lasso as Lasso
-from .shrinkage import NormalGamma as NormalGamma
+from .priors.shrinkage import Horseshoe as Horseshoe
+from .priors.shrinkage import Lasso as Lasso
+from .priors.shrinkage import NormalGamma as NormalGamma

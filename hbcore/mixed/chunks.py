@@ -14,9 +14,9 @@ from hbcore.formula.contrasts import as_contrast
 from hbcore.formula.terms import model_terms
 
 if TYPE_CHECKING:
+    from hbcore.mixed.engines.summed import SummedEngine
+    from hbcore.mixed.form.sums import Sums
     from hbcore.mixed.model import MixedModel
-    from hbcore.mixed.summed import SummedEngine
-    from hbcore.mixed.sums import Sums
 
 _FAN_IN = 8  # of the tree that adds up partitions
 
@@ -86,7 +86,7 @@ class CrossProducts:
         return f"<CrossProducts of {self.n_obs:,} rows for {self._formula!r}>"
 
     def _with_table(self, table: Any, place: str | None = None) -> "CrossProducts":
-        from hbcore.mixed.sums import summarise
+        from hbcore.mixed.form.sums import summarise
 
         try:
             with single_blas_thread():
@@ -125,8 +125,8 @@ class CrossProducts:
         return tasks[0].compute()
 
     def _engine(self) -> "SummedEngine":
-        from hbcore.mixed.identifiability import check_groups
-        from hbcore.mixed.summed import SummedDesign, SummedEngine, SummedForm
+        from hbcore.mixed.engines.summed import SummedDesign, SummedEngine, SummedForm
+        from hbcore.mixed.form.identifiability import check_groups
 
         if not self._parts:
             raise ValueError(f"the chunks have {self._n_input:,} rows, and none is complete with a positive weight")

@@ -11,14 +11,14 @@ from numpy.typing import ArrayLike
 from hbcore._criteria import InformationCriteria
 from hbcore._report import Report, Reportable
 from hbcore._runtime import ConvergenceWarning, warn
-from hbcore.mixed import prediction, summaries
+from hbcore.mixed.analysis import prediction, summaries
+from hbcore.mixed.analysis.breeding import BreedingResults, OfVariances
 from hbcore.mixed.analysis.methods import FitPredictive, on_link_scale
-from hbcore.mixed.breeding import BreedingResults, OfVariances
-from hbcore.mixed.estimate import Estimate
+from hbcore.mixed.analysis.weights import Weighted
+from hbcore.mixed.engines.estimate import Estimate
+from hbcore.mixed.engines.information import Variances
+from hbcore.mixed.form.standard import Group
 from hbcore.mixed.inference.methods import Inference
-from hbcore.mixed.information import Variances
-from hbcore.mixed.standard import Group
-from hbcore.mixed.weights import Weighted
 
 if TYPE_CHECKING:
     import pandas as pd

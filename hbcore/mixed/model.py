@@ -12,21 +12,21 @@ from hbcore._report import Report, Reportable
 from hbcore._runtime import single_blas_thread, warn
 from hbcore.formula import Design, build_design
 from hbcore.mcmc.chains import LATENT_MEMORY
+from hbcore.mixed.analysis.summaries import describe_data
 from hbcore.mixed.chunks import chunked_engine, is_chunked
-from hbcore.mixed.engine import Engine
+from hbcore.mixed.engines.engine import Engine
+from hbcore.mixed.engines.gaussian import GaussianEngine
+from hbcore.mixed.equations.probes import SOLVERS
 from hbcore.mixed.families import Family
 from hbcore.mixed.fit import MixedFit
-from hbcore.mixed.gaussian import GaussianEngine
-from hbcore.mixed.identifiability import check_against_fixed, check_groups, check_related
+from hbcore.mixed.form.identifiability import check_against_fixed, check_groups, check_related
+from hbcore.mixed.form.records import residual_columns
+from hbcore.mixed.form.related import Relations, optional_columns, relate
+from hbcore.mixed.form.standard import StandardForm
 from hbcore.mixed.posterior import MixedPosterior
-from hbcore.mixed.priors import Priors
-from hbcore.mixed.probes import SOLVERS
-from hbcore.mixed.records import residual_columns
-from hbcore.mixed.related import Relations, optional_columns, relate
+from hbcore.mixed.priors.shrinkage import has_mixture
+from hbcore.mixed.priors.stated import Priors
 from hbcore.mixed.sampling import sample
-from hbcore.mixed.shrinkage import has_mixture
-from hbcore.mixed.standard import StandardForm
-from hbcore.mixed.summaries import describe_data
 
 _THREADED_WORK = 2e9  # n p^2 from which BLAS threads pay; below it they only linger and slow what follows
 
@@ -203,28 +203,28 @@ class MixedModel(Reportable):
 def _with_priors(design: Design, priors: Any, plain: Callable[[Design], Engine]) -> Engine:
     if not has_mixture(priors):
         return plain(design)
-    from hbcore.mixed.shrunk import ShrunkEngine
+    from hbcore.mixed.engines.shrunk import ShrunkEngine
 
     return ShrunkEngine(design, priors, plain)
 
 
 def _engine(design: Design, family: Family, titles: dict[str, str], effects: Mapping[str, str] | None) -> Engine:
     if family.kind is None and (design.row_labels or design.y.ndim > 1):
-        from hbcore.mixed.structured import StructuredEngine
+        from hbcore.mixed.engines.structured import StructuredEngine
 
         if effects or family.name != "gaussian":
             raise ValueError("several traits, variance_by and ar1 need Gaussian errors and effects")
         return StructuredEngine(design, titles)
     form = StandardForm(design)
     if effects is not None or (family.kind is None and family.name != "gaussian"):
-        from hbcore.mixed.robust import robust_engine
+        from hbcore.mixed.engines.robust import robust_engine
 
         if robust := robust_engine(form, family, effects):
             return robust
     if family.kind is None:
         check_groups(form, not form.known_scale)
         return GaussianEngine(form, form.design.y)
-    from hbcore.mixed.discrete import DiscreteEngine
+    from hbcore.mixed.engines.discrete import DiscreteEngine
 
     engine = DiscreteEngine(form, family, form.design.y)
     check_groups(form, engine.counts.is_binary)

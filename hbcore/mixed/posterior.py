@@ -11,15 +11,15 @@ from hbcore._runtime import require_memory
 from hbcore.formula import Encoded
 from hbcore.mcmc import Posterior, Run, Variable
 from hbcore.mcmc.evidence import LogJoint
-from hbcore.mixed import prediction
+from hbcore.mixed.analysis import prediction
+from hbcore.mixed.analysis.breeding import BreedingResults, OfVariances
 from hbcore.mixed.analysis.methods import PosteriorPredictive, on_link_scale
-from hbcore.mixed.breeding import BreedingResults, OfVariances
-from hbcore.mixed.engine import Engine
-from hbcore.mixed.loadings import expand_draws
-from hbcore.mixed.priors import Priors
-from hbcore.mixed.standard import Group
-from hbcore.mixed.summaries import describe_data
-from hbcore.mixed.weights import Weighted, Weights
+from hbcore.mixed.analysis.summaries import describe_data
+from hbcore.mixed.analysis.weights import Weighted, Weights
+from hbcore.mixed.engines.engine import Engine
+from hbcore.mixed.form.loadings import expand_draws
+from hbcore.mixed.form.standard import Group
+from hbcore.mixed.priors.stated import Priors
 
 _BATCH_VALUES = 2**18
 
@@ -63,7 +63,7 @@ class MixedPosterior(Weighted, PosteriorPredictive, Posterior, BreedingResults):
         return prediction.linear_predictor(rows, self.mean("beta"), effects)
 
     def _unconstrained(self) -> tuple[np.ndarray, LogJoint]:
-        from hbcore.mixed.evidence import unconstrained
+        from hbcore.mixed.analysis.evidence import unconstrained
 
         return unconstrained(self, self._priors)
 

@@ -10,11 +10,11 @@ from hbcore._native.iterative import IterativeLayout
 from hbcore._native.layout import Layout
 from hbcore._native.mixed_sampler import Setup
 from hbcore.mcmc import Variable, run_chains
-from hbcore.mixed.blocks import plan_blocks
-from hbcore.mixed.engine import Engine
+from hbcore.mixed.engines.engine import Engine
+from hbcore.mixed.form.blocks import plan_blocks
+from hbcore.mixed.form.standard import Group, StandardForm
 from hbcore.mixed.posterior import MixedPosterior
-from hbcore.mixed.priors import Priors
-from hbcore.mixed.standard import Group, StandardForm
+from hbcore.mixed.priors.stated import Priors
 
 
 def make_setup(form: StandardForm, priors: Priors, plan: list[tuple[Layout, int, int]]) -> Setup:
@@ -37,7 +37,7 @@ def sample(engine: Engine, priors: Priors, **settings: Any) -> MixedPosterior:
         kept = drawn + sum((n_ids - factor.n_levels) * len(factor.columns) for factor, n_ids in loaded)
         settings["latent_memory"] = as_real("latent_memory", settings["latent_memory"], above=0) * drawn / kept
     if engine.tails:
-        from hbcore.mixed.robust import sample_with_tails
+        from hbcore.mixed.engines.robust import sample_with_tails
 
         return sample_with_tails(engine, setup, priors, variables, **settings)
     result = partial(MixedPosterior, engine=engine, priors=priors, solver=solver)

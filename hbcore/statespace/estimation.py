@@ -221,7 +221,7 @@ class Problem:
         return run_chains(make_sampler, variables, result=partial(StateSpacePosterior, priors=descriptions), **settings)
 
     def _priors(self, stated: Mapping[str, Any]) -> tuple[list[Any], dict[str, str]]:
-        from hbcore.mixed.priors import TermPrior
+        from hbcore.mixed.priors.stated import TermPrior
 
         if not isinstance(stated, Mapping):
             raise TypeError(f"priors must be a dict of distributions by name, not {type(stated).__name__}")

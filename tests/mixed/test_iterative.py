@@ -22,7 +22,7 @@ from tests.oracles.mixed import random_table
 @pytest.fixture(autouse=True)
 def few_probes(monkeypatch):
     """As many as a large model gets."""
-    monkeypatch.setattr("hbcore.mixed.probes._WORK", 0)
+    monkeypatch.setattr("hbcore.mixed.equations.probes._WORK", 0)
 
 
 def both(formula, table, **options):
@@ -78,7 +78,7 @@ def assert_agree(direct, iterative):
 
 
 def test_crossed_fits_agree_and_repeat(monkeypatch):
-    monkeypatch.setattr("hbcore.mixed.iterative._WORK", 0)
+    monkeypatch.setattr("hbcore.mixed.engines.iterative._WORK", 0)
     direct, model = both("y ~ x + (x | a) + (1 | b) + (1 | c)", crossed())
     fit = model.fit()
     assert_agree(direct.fit(), fit)
@@ -89,14 +89,14 @@ def test_crossed_fits_agree_and_repeat(monkeypatch):
 
 
 def test_an_animal_model_agrees(monkeypatch):
-    monkeypatch.setattr("hbcore.mixed.iterative._WORK", 0)
+    monkeypatch.setattr("hbcore.mixed.engines.iterative._WORK", 0)
     herd = hb.datasets.simulate_herd(1500, rng=1)
     models = both("milk ~ diet + (1 | herd) + (1 | animal)", herd.records, relations={"animal": herd.pedigree})
     assert_agree(*(model.fit() for model in models))
 
 
 def test_a_variance_of_zero_is_found(monkeypatch):
-    monkeypatch.setattr("hbcore.mixed.iterative._WORK", 0)
+    monkeypatch.setattr("hbcore.mixed.engines.iterative._WORK", 0)
     table = crossed()
     table["y"] -= table.groupby("b").y.transform("mean")
     direct, iterative = (model.fit() for model in both("y ~ x + (1 | a) + (1 | b)", table))

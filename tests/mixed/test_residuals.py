@@ -351,7 +351,7 @@ def scheme(request, monkeypatch):
             return [(lay_out(form.gram, [f][: len(form.groups)]), 1, 20) for f in range(len(form.groups) or 1)]
 
         monkeypatch.setattr("hbcore.mixed.sampling.plan_blocks", plan)
-        monkeypatch.setattr("hbcore.mixed.structured._joint_block", lambda *_: -(request.param == "apart"))
+        monkeypatch.setattr("hbcore.mixed.engines.structured._joint_block", lambda *_: -(request.param == "apart"))
 
 
 def test_traits_without_groups_are_conjugate(scheme):

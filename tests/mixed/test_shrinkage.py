@@ -5,7 +5,7 @@ import pytest
 from scipy import special, stats
 
 import hbcore as hb
-from hbcore.mixed import shrunk
+from hbcore.mixed.engines import shrunk
 from tests.oracles.calibration import assert_calibrated, assert_means
 from tests.oracles.shrinkage import draw_sds, integrate_effects, weighted_means
 

@@ -7,7 +7,7 @@ from scipy import optimize, special, stats
 
 import hbcore as hb
 from hbcore._native.mixture import Mixing, Mixture
-from hbcore.mixed import blocks
+from hbcore.mixed.form import blocks
 from tests.oracles import mixtures
 from tests.oracles.calibration import assert_calibrated, assert_means
 

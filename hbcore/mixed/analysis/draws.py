@@ -8,12 +8,12 @@ import numpy as np
 
 from hbcore._runtime import require_memory
 from hbcore.formula import Encoded, EncodedFactor
-from hbcore.mixed import prediction
-from hbcore.mixed.engine import Engine
-from hbcore.mixed.estimate import Estimate
-from hbcore.mixed.loadings import loadings_from_precision
-from hbcore.mixed.related import RelatedFactor
-from hbcore.mixed.standard import StandardForm
+from hbcore.mixed.analysis import prediction
+from hbcore.mixed.engines.engine import Engine
+from hbcore.mixed.engines.estimate import Estimate
+from hbcore.mixed.form.loadings import loadings_from_precision
+from hbcore.mixed.form.related import RelatedFactor
+from hbcore.mixed.form.standard import StandardForm
 
 if TYPE_CHECKING:
     from hbcore.mcmc import Posterior

@@ -7,9 +7,9 @@ import numpy as np
 from hbcore._native.solver import Solver
 from hbcore.formula import Encoded
 from hbcore.mixed.analysis.draws import batches
-from hbcore.mixed.effort import run_job
-from hbcore.mixed.estimate import Estimate
-from hbcore.mixed.information import Variances
+from hbcore.mixed.engines.estimate import Estimate
+from hbcore.mixed.engines.information import Variances
+from hbcore.mixed.equations.effort import run_job
 
 
 def predictor_errors(

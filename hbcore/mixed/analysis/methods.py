@@ -10,12 +10,12 @@ import numpy as np
 from hbcore._checks import RngLike, as_choice, as_generator, as_integer, as_real
 from hbcore._runtime import require_memory
 from hbcore.formula import Encoded
-from hbcore.mixed import prediction
+from hbcore.mixed.analysis import prediction
 from hbcore.mixed.analysis.draws import Draws, batches, read_groups, some_rows, unseen_labels
-from hbcore.mixed.engine import Engine
-from hbcore.mixed.estimate import Estimate
+from hbcore.mixed.engines.engine import Engine
+from hbcore.mixed.engines.estimate import Estimate
 from hbcore.mixed.families import Counts
-from hbcore.mixed.standard import StandardForm
+from hbcore.mixed.form.standard import StandardForm
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -10,7 +10,7 @@ from scipy import special
 from hbcore._checks import as_choice
 from hbcore.formula import Encoded
 from hbcore.formula.table import Table
-from hbcore.mixed.engine import Engine
+from hbcore.mixed.engines.engine import Engine
 from hbcore.mixed.families import Counts, Family
 
 _FAMILIES = ("gaussian", "binomial", "poisson", "negative_binomial")

@@ -11,10 +11,10 @@ from scipy import special
 
 from hbcore._checks import RngLike, as_generator, as_integer
 from hbcore._runtime import ConvergenceWarning, warn
-from hbcore.mixed import prediction
+from hbcore.mixed.analysis import prediction
 from hbcore.mixed.analysis.draws import BATCH_VALUES, Draws
 from hbcore.mixed.analysis.observations import Observations, require_one_response
-from hbcore.mixed.estimate import Estimate
+from hbcore.mixed.engines.estimate import Estimate
 from hbcore.mixed.inference.parameters import Parameters
 
 _BATCH = 50  # replicates that share a seed. It depends on the model alone, so the result is the same on any workers

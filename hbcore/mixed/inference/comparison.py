@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from hbcore.mixed.standard import StandardForm
+from hbcore.mixed.form.standard import StandardForm
 
 if TYPE_CHECKING:
     from hbcore.mixed.fit import MixedFit

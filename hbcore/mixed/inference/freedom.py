@@ -3,7 +3,7 @@
 import numpy as np
 
 from hbcore._checks import as_choice
-from hbcore.mixed.estimate import Estimate
+from hbcore.mixed.engines.estimate import Estimate
 
 
 class Asymptotic:

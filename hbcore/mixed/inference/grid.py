@@ -11,7 +11,7 @@ from hbcore.formula.factor import Factor
 from hbcore.formula.syntax import names_in
 from hbcore.formula.terms import model_terms, term_label
 from hbcore.formula.values import categorical
-from hbcore.mixed.standard import StandardForm
+from hbcore.mixed.form.standard import StandardForm
 
 MOST_CELLS = 1_000_000
 _FEW_VALUES = 50

@@ -7,7 +7,7 @@ import pandas as pd
 from scipy import special
 
 from hbcore._checks import hint, listing
-from hbcore.mixed.estimate import Estimate
+from hbcore.mixed.engines.estimate import Estimate
 from hbcore.mixed.inference.freedom import reference
 from hbcore.mixed.inference.parameters import Parameters
 from hbcore.mixed.inference.tables import t_table

@@ -9,11 +9,11 @@ import numpy as np
 from scipy.linalg import pinvh
 
 from hbcore._native.solver import Solver
-from hbcore.mixed.effort import run_job
-from hbcore.mixed.estimate import Estimate
-from hbcore.mixed.gaussian import GaussianEstimate
+from hbcore.mixed.engines.estimate import Estimate
+from hbcore.mixed.engines.gaussian import GaussianEstimate
+from hbcore.mixed.equations.effort import run_job
+from hbcore.mixed.form.standard import Group
 from hbcore.mixed.inference.freedom import Asymptotic
-from hbcore.mixed.standard import Group
 
 MOST_EFFECTS = 30_000  # each costs a solve
 _BATCH_VALUES = 2**19

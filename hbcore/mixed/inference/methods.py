@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from hbcore._checks import RngLike, as_choice, as_flag, as_real
-from hbcore.mixed.estimate import Estimate
+from hbcore.mixed.engines.estimate import Estimate
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor

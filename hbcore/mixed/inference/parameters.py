@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hbcore.mixed.estimate import Estimate
+from hbcore.mixed.engines.estimate import Estimate
 
 
 class Parameters:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hbcore.mixed.estimate import Estimate
+from hbcore.mixed.engines.estimate import Estimate
 
 
 def variance_parts(estimate: Estimate) -> tuple[float, dict[str, float], float]:

@@ -10,7 +10,7 @@ from scipy import special
 
 from hbcore._checks import as_choice, as_integer, as_real, hint, listing
 from hbcore._report import Report, Reportable
-from hbcore.mixed.estimate import Estimate
+from hbcore.mixed.engines.estimate import Estimate
 from hbcore.mixed.inference.freedom import Asymptotic, reference
 from hbcore.mixed.inference.grid import Grid
 from hbcore.mixed.inference.terms import type_three, type_two

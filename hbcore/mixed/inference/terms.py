@@ -4,7 +4,7 @@ import numpy as np
 
 from hbcore.formula.syntax import label
 from hbcore.formula.terms import model_terms, term_label
-from hbcore.mixed.standard import StandardForm
+from hbcore.mixed.form.standard import StandardForm
 
 
 def term_variables(form: StandardForm) -> dict[str, frozenset[str]]:

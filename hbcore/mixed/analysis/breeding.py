@@ -1,0 +1,190 @@
+"""A fit or a posterior in a breeder's terms."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from itertools import combinations
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from hbcore._checks import as_choice, listing
+from hbcore._runtime import warn
+from hbcore.formula import GroupingFactor
+from hbcore.mixed.analysis import prediction
+from hbcore.mixed.engines.engine import Engine
+from hbcore.mixed.engines.traits import TraitForm
+from hbcore.mixed.form.related import RelatedFactor, relation_scale
+from hbcore.mixed.form.standard import Group
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+# From each group's covariance (..., k, k) and the residual variances (..., residual group, trait) to (..., rows).
+OfVariances = Callable[[list[np.ndarray], Any], np.ndarray]
+
+_LATENT_VARIANCE = {"logit": math.pi**2 / 3, "probit": 1.0}
+
+
+class BreedingResults(ABC):
+    """`group` names a grouping factor, and may be left out if only one has a relation.
+
+    Tables of variance ratios have the columns `estimate` and `se` for a fit, and a summary's for a posterior.
+    """
+
+    _engine: Engine
+
+    @abstractmethod
+    def _tabulate(self, function: OfVariances, labels: Any) -> "pd.DataFrame": ...
+
+    @abstractmethod
+    def _predicted(self, group: Group) -> np.ndarray:
+        """The effects, shaped (level, column)."""
+
+    @abstractmethod
+    def _errors(self, group: Group) -> tuple[np.ndarray, np.ndarray]:
+        """The error variance of each effect, and the variance of each column."""
+
+    def heritability(self, group: str | None = None, *, exclude: Iterable[str] = (), at: Any = None) -> "pd.DataFrame":
+        """The group's share of the phenotypic variance, with a row for each of its roles, such as animal and dam.
+
+        That variance is the sum of the residual one and those of all factors but `exclude`, and a direct-maternal
+        covariance. With random slopes it depends on the covariates, and `at` is a table of their values.
+        """
+        chosen = self._factor(group)
+        return self._shares({name: [(chosen.name, own)] for name, own in _roles(chosen)}, exclude, at)
+
+    def repeatability(self, group: str | None = None, *, exclude: Iterable[str] = (), at: Any = None) -> "pd.DataFrame":
+        """As `heritability`, plus the share of any factor that groups the rows alike: the permanent environment."""
+        chosen, form = self._factor(group), self._engine.form
+        alike = [factor for factor in form.design.factors if form.are_alike(factor, chosen)]
+        return self._shares({chosen.name: [(factor.name, _roles(factor)[0][1]) for factor in alike]}, exclude, at)
+
+    def genetic_correlations(self, group: str | None = None) -> "pd.DataFrame":
+        """A row for each pair of the group's correlated effects."""
+        import pandas as pd
+
+        chosen = self._group(group)
+        pairs = [pair for term in chosen.terms for pair in combinations(range(term.start, term.stop), 2)]
+        if not pairs:
+            raise ValueError(f"{chosen.factor.name} has no correlated effects, only {listing(chosen.factor.columns)}")
+        (a, b), names = np.transpose(pairs), np.array(chosen.factor.columns)
+
+        def correlations(covariances: list[np.ndarray], _: Any) -> np.ndarray:
+            own = covariances[chosen.index]
+            with np.errstate(invalid="ignore"):
+                return own[..., a, b] / np.sqrt(own[..., a, a] * own[..., b, b])
+
+        return self._tabulate(correlations, pd.MultiIndex.from_arrays([names[a], names[b]], names=["effect", "with"]))
+
+    def breeding_values(self, group: str | None = None, effect: str | None = None) -> "pd.DataFrame":
+        """Every id from the highest `value` down, with `se`, `reliability` and `rank`, for one of the group's effects.
+
+        Reliability is 1 - se^2 / (K_ii variance), where K_ii is the relation's diagonal: 1 + F for a pedigree. It is
+        NaN for heavy-tailed effects.
+        """
+        import pandas as pd
+
+        chosen = self._group(group)
+        factor, column = chosen.factor, _column(chosen, effect)
+        errors, variances = self._errors(chosen)
+        prior = variances[column] * (factor.structure.diagonal if isinstance(factor, RelatedFactor) else 1)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            reliability = np.where(prior > 0, np.maximum(1 - errors[:, column] / prior, 0), 0)
+        if any(tail.group is chosen for tail in self._engine.tails):  # its scale need not be its sd
+            reliability[:] = np.nan
+        table = {"value": self._predicted(chosen)[:, column], "se": np.sqrt(errors[:, column])}
+        ranked = pd.DataFrame(table | {"reliability": reliability}, factor.levels)
+        values = ranked["value"]
+        rounded = (values / (values.abs().max() or 1)).round(10)  # full sibs without records tie
+        ranked["rank"] = rounded.rank(method="min", ascending=False).astype(int)
+        return ranked.sort_values("value", ascending=False, kind="stable")
+
+    def marker_effects(self, group: str | None = None, effect: str | None = None) -> "pd.Series":
+        """The effect of one allele at each marker, where the relation is genomic or single-step."""
+        import pandas as pd
+
+        chosen = self._group(group)
+        factor = chosen.factor
+        relation = factor.structure.relation if isinstance(factor, RelatedFactor) else None
+        if (solve := getattr(relation, "marker_effects", None)) is None:
+            raise ValueError(f"{factor.name} has no genotypes; relate it by a GenomicRelationship or a SingleStep")
+        return solve(pd.Series(self._predicted(chosen)[:, _column(chosen, effect)], factor.levels))
+
+    def _group(self, name: str | None) -> Group:
+        groups = {group.factor.name: group for group in self._engine.form.groups}
+        if name is not None:
+            return groups[as_choice("group", name, groups)]
+        if len(found := [g for g in groups.values() if isinstance(g.factor, RelatedFactor)] or [*groups.values()]) != 1:
+            raise ValueError(f"name the group, one of {listing(groups)}" if groups else "the model has no random terms")
+        return found[0]
+
+    def _shares(self, parts: dict[str, list[tuple[str, slice]]], exclude: Iterable[str], at: Any) -> "pd.DataFrame":
+        """Each of `parts` lists factors and their columns, as the formula has them for one trait."""
+        import pandas as pd
+
+        engine, form = self._engine, self._engine.form
+        if engine.tails or not (engine.has_sigma or engine.family.link in _LATENT_VARIANCE):
+            raise ValueError("shares of variance need Gaussian effects, and a binary response or an estimated sigma")
+        left_out = {self._group(name).factor.name for name in ([exclude] if isinstance(exclude, str) else exclude)}
+        if clash := left_out & {name for own in parts.values() for name, _ in own}:
+            raise ValueError(f"exclude names {clash.pop()!r}, whose share is asked for")
+        factors = [factor for factor in form.design.factors if factor.name not in left_out]
+        for factor in factors:
+            if not 0.4 < (diagonal := relation_scale(factor) ** 2) < 2.5:
+                warn(
+                    f"The relation of {factor.name} has a mean diagonal of {diagonal:.3g}, and shares of variance take "
+                    "it as one; divide the covariance by that number"
+                )
+        axes = {"trait": form.trait_names, "effect": list(parts), "residual": form.residual_groups}
+        if at is not None:
+            axes["at"], rows = prediction.random_columns(form, at)
+        elif sloped := [factor.name for factor in factors if _has_slopes(factor)]:
+            raise ValueError(f"the variance of {sloped[0]} depends on covariates; give a table of their values as at=")
+        else:
+            rows = {factor.name: np.ones((1, len(factor.columns))) for factor in factors}
+        places = (
+            form.places if isinstance(form, TraitForm) else {f: np.arange(Z.shape[1])[None] for f, Z in rows.items()}
+        )
+        index = {group.factor.name: group.index for group in form.groups}
+
+        def of_trait(covariances: list[np.ndarray], residuals: np.ndarray, trait: int) -> list[np.ndarray]:
+            def between(name: str, a: slice, b: slice) -> np.ndarray:
+                Z, own = rows[name], places[name][trait]
+                block = covariances[index[name]][..., own[a, None], own[b]]
+                return np.einsum("na,...ab,nb->...n", Z[:, a], block, Z[:, b])[..., None, :]
+
+            total = residuals[..., trait, None] * _LATENT_VARIANCE.get(engine.family.link, 1)
+            for factor in factors:  # an animal and its dam are related by a half, so their covariance counts once
+                roles = [own for _, own in _roles(factor)]
+                total = total + sum(between(factor.name, a, b) for i, a in enumerate(roles) for b in roles[i:])
+            return [sum(between(name, a, a) for name, a in own) / total for own in parts.values()]
+
+        def shares(covariances: list[np.ndarray], residuals: np.ndarray) -> np.ndarray:
+            found = [x for trait in range(residuals.shape[-1]) for x in of_trait(covariances, residuals, trait)]
+            return np.concatenate(found, axis=-2).reshape(*residuals.shape[:-2], -1)
+
+        if form.trait_names and len(parts) == 1:
+            del axes["effect"]
+        axes = {name: axis for name, axis in axes.items() if axis is not None}
+        labels = pd.MultiIndex.from_product(list(axes.values()), names=list(axes))
+        return self._tabulate(shares, labels if len(axes) > 1 else labels.get_level_values(0))
+
+    def _factor(self, group: str | None) -> GroupingFactor:
+        name = self._group(group).factor.name
+        return next(factor for factor in self._engine.form.design.factors if factor.name == name)
+
+
+def _roles(factor: GroupingFactor) -> list[tuple[str, slice]]:
+    if isinstance(factor, RelatedFactor):
+        return [(role.name, role.columns) for role in factor.roles]
+    return [(factor.name, slice(None))]
+
+
+def _has_slopes(factor: GroupingFactor) -> bool:
+    return any(factor.columns[own] not in (["Intercept"], [name]) for name, own in _roles(factor))
+
+
+def _column(group: Group, effect: str | None) -> int:
+    columns = group.factor.columns
+    return 0 if effect is None else columns.index(as_choice("effect", effect, columns))

@@ -1,0 +1,117 @@
+"""A mixed model's draws in the sampler's coordinates, with their normalised joint density, for bridge sampling."""
+
+import math
+from typing import TYPE_CHECKING
+
+import numpy as np
+from scipy import special
+
+from hbcore._native.joint import Transported, gaussian_densities
+from hbcore._native.layout import lay_out
+from hbcore.distributions import LKJ
+from hbcore.mcmc.evidence import LogJoint
+from hbcore.mixed.analysis.prediction import encode
+from hbcore.mixed.engines.discrete import DiscreteEngine
+from hbcore.mixed.engines.gaussian import GaussianEngine
+from hbcore.mixed.priors.stated import Priors, TermPrior
+from hbcore.mixed.sampling import make_setup
+
+if TYPE_CHECKING:
+    from hbcore.mixed.posterior import MixedPosterior
+
+_BUDGET = 5e9  # nanoseconds of factorisations, beyond which fewer draws are used
+_FEWEST_DRAWS = 100  # in each chain
+_DEAREST = 3e8  # nanoseconds for one factorisation
+
+
+def unconstrained(post: "MixedPosterior", priors: Priors) -> tuple[np.ndarray, LogJoint]:
+    engine, form = post._engine, post._form
+    if type(engine) not in (GaussianEngine, DiscreteEngine):
+        raise ValueError(
+            "the evidence covers normal, binary and count models of one response, without heavy tails, shrinkage "
+            "priors or a residual structure"
+        )
+    layout = lay_out(form.gram, range(len(form.groups)), engine.constant_weights, _DEAREST)
+    if layout is None:
+        raise ValueError("the evidence needs thousands of factorisations of the whole model, and this one is too large")
+    setup = make_setup(form, priors, [(layout, 1, 1)])
+    chains, draws = post["beta"].shape[:2]
+    stored = 1 if engine.constant_weights or not form.groups else post.thinning(f"u_{form.groups[0].factor.name}")
+    affordable = max(int(_BUDGET / (4 * chains * (layout.cost + 1e3))), _FEWEST_DRAWS)
+    skip = max(draws // stored // affordable, 1)
+    x, roots, constant = _variance_coordinates(post, priors, np.s_[:, :: stored * skip])
+    P, side = priors.fixed_precision, priors.fixed_side
+    constant += (np.linalg.slogdet(P)[1] - side @ np.linalg.solve(P, side)) / 2
+
+    if isinstance(engine, GaussianEngine):
+        response = engine.response
+        constant += form.log_weights / 2 - form.n * math.log(math.sqrt(2 * math.pi) * response.scale)
+        if not x.shape[2]:  # nothing is left to integrate, so integrate a standard normal
+            constant += gaussian_densities(setup, response.right_side, response.total_squares, x[0, :1])[0]
+            x = (post["beta"][..., :1] - post.mean("beta")[0]) / post.sd("beta")[0]
+            return x, lambda points: constant - (points[:, 0] ** 2 + math.log(2 * math.pi)) / 2
+        return x, lambda at: constant + gaussian_densities(setup, response.right_side, response.total_squares, at)
+
+    assert isinstance(engine, DiscreteEngine)
+    u = np.empty((*x.shape[:2], form.gram.size))
+    u[..., form.fixed_equations] = post["beta"][:, :: stored * skip] @ np.linalg.inv(form.fixed.to_user).T
+    v = u.copy()
+    for group, root in zip(form.by_size, roots, strict=True):
+        standard = post[f"u_{group.factor.name}"][:, ::skip] @ np.linalg.inv(group.to_user).T
+        if group.loadings is not None:
+            raise ValueError(f"this evidence needs the relation of {group.factor.name} as a pedigree or a precision")
+        u[..., group.equations] = standard.reshape(*x.shape[:2], -1)
+        v[..., group.equations] = (standard @ np.linalg.inv(root).swapaxes(-1, -2)).reshape(*x.shape[:2], -1)
+    eta = post._mean_predictor(encode(form, None, True))
+    _, score, weights = engine.outcomes.expand(eta, float(post.mean("dispersion")) if "dispersion" in post else 0)
+    model = Transported(setup, form.rows, engine.outcomes, weights, score + weights * (eta - engine.counts.offset))
+    noise = np.array([list(map(model.noise, *chain)) for chain in zip(x, u, v, strict=True)])
+    constant -= form.gram.size * math.log(2 * math.pi) / 2
+    return np.concatenate([x, noise], axis=2), lambda points: constant + model.densities(points)
+
+
+def _variance_coordinates(
+    post: "MixedPosterior", priors: Priors, kept: tuple[slice, slice]
+) -> tuple[np.ndarray, list[np.ndarray], float]:
+    """The coordinates, each factor's standard root, and the constant that the compiled priors leave out."""
+    parts, roots, constant = [post["beta"][kept][..., :0]], [], 0.0
+    if priors.scalar is not None and priors.units.scalar is not None:
+        parts.append(_coordinates(priors.scalar, post[priors.units.scalar.name][kept][..., None, None]))
+        constant += _log_constant(priors.scalar)
+    for group, terms in zip(post._form.by_size, priors.terms, strict=True):
+        sd, name = post[f"sd_{group.factor.name}"][kept], group.factor.name
+        covariance = sd[..., None] * post[f"corr_{name}"][kept] * sd[..., None, :]
+        roots.append(np.zeros_like(covariance))
+        for term, prior in zip(group.terms, terms, strict=True):
+            to_prior = np.linalg.inv(priors.units.scale * group.to_user[term, term] @ prior.to_standard)
+            lower = np.linalg.cholesky(to_prior @ covariance[..., term, term] @ to_prior.T)
+            roots[-1][..., term, term] = prior.to_standard @ lower
+            parts.append(_coordinates(prior, lower))
+            constant += _log_constant(prior)
+    return np.concatenate(parts, axis=2), roots, constant
+
+
+def _coordinates(prior: TermPrior, lower: np.ndarray) -> np.ndarray:
+    """The inverse of the map in _native/covariance.pyx, from a Cholesky factor."""
+    left = np.sqrt(np.cumsum(lower[..., ::-1] ** 2, axis=-1)[..., ::-1])  # the norm of each row from a column on
+    scales = np.log(left[..., 0])
+    for a, law in enumerate(prior.scales):
+        low, high = max(law.support()[0], 0), law.support()[1]
+        value = left[..., a, 0] ** (1 + prior.on_variance) - low
+        scales[..., a] = (
+            np.log(value) / (1 + prior.on_variance) if high == np.inf else special.logit(value / (high - low))
+        )
+    i, j = np.tril_indices(lower.shape[-1], -1)
+    return np.concatenate([scales, np.arcsinh(lower[..., i, j] / left[..., i, j + 1])], axis=-1)
+
+
+def _log_constant(prior: TermPrior) -> float:
+    k = len(prior.start)
+    if prior.wishart is not None:
+        df, root = prior.wishart
+        return df * np.log(root.diagonal()).sum() + k * (1 - df / 2) * math.log(2) - special.multigammaln(df / 2, k)
+    total = float(LKJ(prior.eta).logpdf(np.eye(k))) if k > 1 else 0.0
+    for law in prior.scales:
+        low, high = max(law.support()[0], 0), law.support()[1]
+        total += math.log(1 + prior.on_variance if high == np.inf else high - low) - math.log(law.sf(0))
+    return total

@@ -1,0 +1,87 @@
+"""The rows that a prediction is for, and their alignment with the user's table."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from hbcore._checks import as_flag
+from hbcore.formula import Encoded, EncodedFactor
+from hbcore.mixed.engines.traits import TraitForm
+from hbcore.mixed.form.related import RelatedFactor
+from hbcore.mixed.form.standard import StandardForm
+
+
+@dataclass(eq=False)
+class TraitRows(Encoded):
+    """Rows of a model with several traits, on the columns of one. Their values have the trait as an axis."""
+
+    form: TraitForm
+
+
+def encode(form: StandardForm, data: Any, groups: bool) -> Encoded:
+    """The complete rows of `data`, or the training rows if it is None, on the columns that the model kept.
+
+    A related factor appears once for each of its roles.
+    """
+    design, groups = form.design, as_flag("groups", groups)
+    related = [factor for factor in design.factors if isinstance(factor, RelatedFactor) and groups]
+    roles = {role.name: (factor, role) for factor in related for role in factor.roles}
+    if data is None:
+        factors = [EncodedFactor(f.name, f.codes, f.Z) for f in design.factors if groups and f.name not in roles]
+        factors += [EncodedFactor(f.name, role.codes, f.in_role(f.Z, role)) for f, role in roles.values()]
+        rows = Encoded(design.X, design.offset, factors, design.rows, design.n_input, design.index)
+    else:
+        locators = {name: partial(factor.structure.locate, name=name) for name, (factor, _) in roles.items()}
+        rows = design.encoder.encode(data, groups=groups, locators=locators)
+        for encoded in rows.factors:
+            if encoded.name in roles and (unseen := encoded.codes < 0).any():  # a new id varies as a typical one does
+                encoded.Z = encoded.Z * np.where(unseen, roles[encoded.name][0].structure.scale, 1)[:, None]
+            if encoded.name in roles and len(roles[encoded.name][0].roles) > 1:
+                (factor, role), own = roles[encoded.name], encoded.Z
+                encoded.name, encoded.Z = factor.name, np.zeros((len(own), len(factor.columns)))
+                encoded.Z[:, role.columns] = own
+    if isinstance(form, TraitForm) and form.trait_names:
+        return TraitRows(**vars(rows), form=form)
+    if form.dropped:
+        rows.X = rows.X[:, form.fixed.kept]
+    return rows
+
+
+def random_columns(form: StandardForm, data: Any) -> tuple[Any, dict[str, np.ndarray]]:
+    """The index of a table that need hold only the covariates of the random terms, and each factor's Z for it."""
+    index, columns = form.design.encoder.random_columns(data)
+    for factor in form.design.factors:
+        if isinstance(factor, RelatedFactor):
+            columns[factor.name] = np.hstack([columns[role.name] for role in factor.roles])
+    return index, columns
+
+
+def linear_predictor(rows: Encoded, beta: np.ndarray, effects: Sequence[np.ndarray]) -> np.ndarray:
+    """offset + X beta + Z u, over any leading axes. An unseen level adds nothing."""
+    if isinstance(rows, TraitRows):
+        beta, effects = rows.form.split_by_trait(beta, zip([f.name for f in rows.factors], effects, strict=False))
+    total = beta @ rows.X.T
+    if rows.offset is not None:
+        total += rows.offset
+    for factor, u in zip(rows.factors, effects, strict=False):
+        for column, values in enumerate((factor.Z * (factor.codes >= 0)[:, None]).T):
+            total += u[..., column].take(factor.codes, axis=-1) * values
+    return total
+
+
+def spread(rows: Encoded, values: np.ndarray) -> np.ndarray:
+    """The last axis over all the table's rows, with NaN for the incomplete ones."""
+    if rows.rows is None:
+        return values
+    aligned = np.full((*values.shape[:-1], rows.n_input), np.nan)
+    aligned[..., rows.rows] = values
+    return aligned
+
+
+def align(rows: Encoded, values: np.ndarray) -> np.ndarray:
+    """As `spread`, and traits then come last."""
+    aligned = spread(rows, values)
+    return aligned.swapaxes(-1, -2) if isinstance(rows, TraitRows) else aligned

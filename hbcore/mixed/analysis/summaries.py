@@ -1,0 +1,93 @@
+"""How mixed models and their fits print."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from hbcore._checks import listing
+from hbcore._report import Report, format_number
+from hbcore.formula import GroupingFactor
+from hbcore.mixed.engines.engine import Engine
+from hbcore.mixed.engines.estimate import Estimate
+from hbcore.mixed.form.related import RelatedFactor
+
+
+def describe_data(engine: Engine, title: str) -> Report:
+    form, design = engine.form, engine.form.design
+    counts = f"Observations: {form.n:,}"
+    if design.n_dropped:
+        reason = "missing values or no weight" if "weights" in design.row_values else "missing values"
+        counts += f" ({design.n_dropped:,} dropped for {reason})"
+    if design.factors:
+        counts += "; groups: " + ", ".join(map(_count_levels, design.factors))
+    report = Report().heading(title).line(f"Formula: {' '.join(design.formula.split())}").line(counts)
+    for note in engine.notes():
+        report.line(note)
+    if form.dropped:
+        report.line(f"Dropped as collinear with earlier columns: {listing(form.dropped)}")
+    return report
+
+
+def _count_levels(factor: GroupingFactor) -> str:
+    if not isinstance(factor, RelatedFactor):
+        return f"{factor.name} {factor.n_levels:,}"
+    counts = " and ".join(f"{role.name} {np.count_nonzero(factor.records(role)):,}" for role in factor.roles)
+    return f"{counts} (of {len(factor.structure):,} related ids)"
+
+
+def residual_names(engine: Engine) -> list[str]:
+    """Of each residual covariance that is estimated."""
+    groups = engine.form.residual_groups
+    return ["Residual"] * engine.has_sigma if groups is None else [f"Residual[{group}]" for group in groups]
+
+
+def _covariance_rows(
+    name: str, columns: list[str], terms: list[slice], covariance: np.ndarray
+) -> Iterator[tuple[str, str, float, float, str]]:
+    sds = np.sqrt(covariance.diagonal())
+    divisors = np.where(sds > 0, sds, np.nan)
+    for term in terms:
+        for a in range(term.start, term.stop):
+            correlations = " ".join(f"{r:5.2f}" for r in (covariance[a] / divisors / divisors[a])[term.start : a])
+            yield name if a == 0 else "", columns[a], covariance[a, a], sds[a], correlations
+
+
+def describe_fit(estimate: Estimate, aic: float, bic: float) -> Report:
+    form = estimate.form
+    how = "at given variances" if estimate.given else f"fit by {estimate.method_in_words}"
+    report = describe_data(estimate.engine, f"{estimate.engine.title.capitalize()} {how}")
+    if estimate.method == "reml":
+        report.line(f"REML criterion: {-2 * estimate.loglik:.1f} (log-likelihood {estimate.loglik:.2f})")
+    else:
+        report.line(f"Log-likelihood: {estimate.loglik:.2f}; AIC {aic:.1f}; BIC {bic:.1f}")
+    for name, value in estimate.extras.items():
+        report.line(f"{name[0].upper()}{name[1:]}: {format_number(value)}")
+    for note in estimate.notes():
+        report.line(note)
+
+    rows: list[tuple[str, str, float, float, str]] = []
+    for group in form.groups:
+        root = estimate.root(group)
+        rows += _covariance_rows(group.factor.name, group.factor.columns, group.terms, root @ root.T)
+    traits = form.trait_names or [""]
+    for name, covariance in zip(residual_names(estimate.engine), estimate.residuals, strict=False):
+        rows += _covariance_rows(name, traits, [slice(0, len(traits))], covariance)
+    if rows:
+        titles = ["Groups", "Name", "Variance", "Std.Dev.", "Corr"][: 4 + any(row[4] for row in rows)]
+        report.heading("Random effects").table(zip(titles, zip(*rows, strict=True), strict=False))
+
+    if form.p:
+        errors = np.sqrt(estimate.beta_covariance.diagonal())
+        report.heading("Fixed effects").table(
+            {
+                "": form.fixed_names,
+                "Estimate": map(format_number, estimate.beta, errors),
+                "Std. Error": errors,
+                "t value" if estimate.engine.has_sigma else "z value": [f"{t:.2f}" for t in estimate.beta / errors],
+            }
+        )
+    if estimate.singular:
+        report.heading("Singular fit").line("A variance is zero, or some random effects are perfectly correlated.")
+    if fault := estimate.fault():
+        report.heading("Warning").line(f"The fit did not converge: {fault}.")
+    return report

@@ -1,0 +1,37 @@
+"""The weights that heavy-tailed laws give to rows and levels, as fits and posteriors report them."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from hbcore.mixed.analysis import prediction
+from hbcore.mixed.form.standard import StandardForm
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Weights = Mapping[str | None, np.ndarray]  # by grouping factor, and under None for the rows
+
+
+class Weighted:
+    _form: StandardForm
+    _weights: Weights
+
+    @cached_property
+    def row_weights(self) -> np.ndarray:
+        """For each row of the table, the posterior mean of 1 / w, where w multiplies its variance; NaN if unused.
+
+        An outlier's is small, and under Gaussian errors all are one. For the Laplace law it is 1 / the mean of w.
+        """
+        rows = prediction.encode(self._form, None, False)
+        return prediction.spread(rows, np.array(self._weights.get(None, np.ones(len(rows.X)))))
+
+    @cached_property
+    def level_weights(self) -> dict[str, "pd.Series"]:
+        """The same for the levels of each grouping factor."""
+        import pandas as pd
+
+        factors = [group.factor for group in self._form.groups]
+        return {f.name: pd.Series(self._weights.get(f.name, 1.0), f.levels, name="weight", copy=True) for f in factors}

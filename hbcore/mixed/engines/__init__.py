@@ -1,0 +1,1 @@
+"""For each kind of model, its estimate and its sampler."""

@@ -1,0 +1,237 @@
+"""EM for a mixed model with normal mixtures, accelerated by SQUAREM (Varadhan and Roland, 2008).
+
+The E-step takes the mixing variables w to be independent of the random effects, so what rises is a lower bound on the
+log-likelihood, and the log-likelihood itself if there are no random terms. A step has two halves. Given the law of w,
+the model is Gaussian, and its likelihood is maximised. Given the law of the effects, each mixture's own likelihood is
+maximised with w integrated out.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import combinations
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from hbcore._native.layout import lay_out
+from hbcore._native.mixture import Mixing
+from hbcore._native.reweighted import Reweighted
+from hbcore.mixed.engines.restarts import maximise
+from hbcore.mixed.equations.effort import run_job
+from hbcore.mixed.priors.tails import Tail
+
+if TYPE_CHECKING:
+    from hbcore.mixed.engines.robust import RobustEngine
+
+# The least, first and greatest value of each of a law's coordinates. At the ends it is as good as its limit.
+_DF = math.log(0.01), math.log(4), math.log(999)
+_SHAPE, _SKEW, _LAM = (math.log(1e-3), 0, math.log(1e3)), (-3, 0, 3), (-10, -0.5, 10)
+_COORDINATES: dict[Mixing, list[tuple[float, float, float]]] = {
+    Mixing.STUDENT_T: [_DF],
+    Mixing.LAPLACE: [],
+    Mixing.NIG: [_SHAPE, _SKEW],
+    Mixing.GH: [_SHAPE, _SKEW, _LAM],
+}
+_WIDTH, _CENTRE = (-10, 0, 10), (-10, 0, 10)
+_CUSP = 1e-10  # added to a squared residual, in units of sigma^2, so that the Laplace law's weights are finite
+_SPACING = 1e-3  # of finite differences
+_MOST_CYCLES = 300
+
+
+@dataclass
+class Law:
+    """A mixture, fitted to items of which the mean and the variance are known, in units of their present scale."""
+
+    tail: Tail
+    along: np.ndarray
+    across: np.ndarray
+    coordinates: np.ndarray
+    values: np.ndarray
+    scale: float
+    skew: float
+    loglik: float
+    inverses: np.ndarray  # E(1 / w)
+    means: np.ndarray  # E(w)
+
+    def message(self, unit: float) -> np.ndarray:
+        """To the Gaussian half: log precisions; if skewed, also the items' means, and the root of the squares left."""
+        if not self.tail.skewed:
+            return np.log(self.inverses)
+        drift, harmonic = unit * self.scale * self.skew, 1 / self.inverses
+        doubt = abs(drift) * math.sqrt(max((self.means - harmonic).sum(), 0) / self.tail.n)
+        return np.concatenate([np.log(self.inverses), drift * (harmonic - 1), [doubt]])
+
+
+@dataclass
+class Step:
+    """Where one step leads. `given` is the message that it started from, and `message` the next."""
+
+    given: np.ndarray
+    message: np.ndarray
+    bound: float
+    point: np.ndarray
+    gain: float  # what the Gaussian half left
+    laws: list[Law]
+
+
+class Em:
+    """All in standard form."""
+
+    def __init__(self, engine: "RobustEngine") -> None:
+        self.engine, self.form = engine, engine.form
+        layout = lay_out(self.form.gram, range(len(self.form.groups)))
+        assert layout is not None
+        self._cost = layout.cost + 20 * self.form.n
+        self.objective = Reweighted(layout, engine.own_gram(), self.form.blocks, self.form.rows, self.form.known_scale)
+        self._run = partial(run_job, cancel=self.objective.cancel, cost=layout.cost, widest=layout.pattern.widest)
+        self._mixtures = [tail.mixture() for tail in engine.tails]
+        self._ends = np.cumsum([tail.n + tail.skewed * (tail.n + 1) for tail in engine.tails])
+        self._as_nig = True  # a GH law starts from the best NIG one
+        self.shift = np.zeros(self.form.gram.size)  # the effects' means given w
+
+    def converge(self) -> tuple[Step, float]:
+        """The last step, and what the last cycle gained."""
+        message = np.zeros(self._ends[-1])
+        if self.engine.tails[0].group is None:  # so that a gross outlier cannot spoil the start
+            message[: self.form.n] = -np.log1p(0.04 * (self.engine.y * self.engine.root_weights) ** 2)
+        best, gain = self._accelerate(self.step(message, None))
+        if any(tail.kind == Mixing.GH for tail in self.engine.tails):
+            self._as_nig = False
+            return self._accelerate(self.step(best.message, best))
+        return best, gain
+
+    def _accelerate(self, best: Step) -> tuple[Step, float]:
+        longest, gain = 4.0, math.inf
+        for _ in range(_MOST_CYCLES):
+            first, second = best, self.step(best.message, best)
+            change, bend = first.message - first.given, second.message - 2 * first.message + first.given
+            length = min(max(np.linalg.norm(change) / (np.linalg.norm(bend) + 1e-300), 1.0), longest)
+            best = second
+            if (leap := self._leap(first.given + 2 * length * change + length**2 * bend, second)) is not None:
+                best, longest = leap, longest * (4 if length == longest else 1)
+            else:
+                longest = max(length / 4, 1.0)
+            gain, earlier = best.bound - first.bound, gain
+            if max(gain, earlier) < 1e-8 + 1e-13 * self.form.n:
+                break
+        return best, gain
+
+    def _leap(self, message: np.ndarray, latest: Step) -> Step | None:
+        """Two steps from an extrapolated message, if they lead higher."""
+        if np.abs(message - latest.message).max() > 30:
+            return None
+        try:
+            leap = self.step(self.step(message, latest).message, latest)
+        except ValueError:
+            return None
+        return leap if leap.bound >= latest.bound else None
+
+    def load(self, message: np.ndarray) -> None:
+        """Make the objective the Gaussian likelihood that the message implies."""
+        engine, weights, y, squares = self.engine, self.engine.root_weights**2, self.engine.y, 0.0
+        for tail, part in zip(engine.tails, np.split(message, self._ends[:-1]), strict=True):
+            precisions = np.exp(part[: tail.n])
+            means, doubt = (part[tail.n : -1], tail.n * part[-1] ** 2) if tail.skewed else (0.0, 0.0)
+            if tail.group is None:
+                weights, y = weights * precisions, y - means / engine.root_weights
+                squares = doubt + precisions @ engine.blur
+            else:
+                self.objective.set_levels(tail.group.index, precisions, doubt)
+                self.shift[tail.group.equations] = means
+        self.objective.set_rows(weights, y, self.shift, squares)
+
+    def climb(self, start: np.ndarray | None) -> tuple[np.ndarray, float, float]:
+        """The Gaussian half."""
+        if start is None:
+            return self._run(lambda: maximise(self.form, self.objective, 1e-6, self._cost))
+        return self._run(lambda: self.objective.maximise(1e-11, start))
+
+    def step(self, message: np.ndarray, latest: Step | None) -> Step:
+        engine, form, objective = self.engine, self.form, self.objective
+        self.load(message)
+        point, value, gain = self.climb(latest.point if latest else None)
+        if not math.isfinite(value):
+            raise ValueError(
+                f"the model reproduces most of {form.design.response_name} exactly, so the likelihood has no maximum"
+            )
+        v, related, blocks, traces, log_determinant, leverages = self._run(lambda: objective.moments(point))
+        effects, _, roots = objective.state()
+        sigma = math.sqrt(objective.variance)
+        errors = (engine.y - objective.predictor(effects + self.shift)) * engine.root_weights / sigma
+        variances = np.maximum(leverages, 0) * engine.root_weights**2 + engine.blur / sigma**2
+
+        # Each part's expected log-density, in units of its scale, and the entropy of the effects.
+        parts: dict[str | None, float] = {
+            None: -0.5 * (form.n * math.log(2 * math.pi) + errors @ errors + variances.sum())
+        }
+        for g in form.groups:
+            parts[g.factor.name] = 0.5 * (traces[g.index] - v[g.equations] @ related[g.equations] / sigma**2)
+        laws, messages = [], []
+        for place, tail in enumerate(engine.tails):
+            along, across, unit, entropy = errors, variances, sigma, 0.0
+            if group := tail.group:
+                unit, entropy = sigma * roots[group.index][0, 0], tail.n * tail.dimension * (1 + math.log(2 * math.pi))
+                levels = v[group.equations].reshape(tail.n, -1) / sigma
+                along = levels[:, 0] + (self.shift[group.equations] / unit if tail.skewed else 0)
+                across = np.square(levels[:, 1:]).sum(axis=1) + blocks[group.index].trace(axis1=1, axis2=2)
+            laws.append(self._fit_law(place, along, across, latest.laws[place] if latest else None))
+            messages.append(laws[-1].message(unit))
+            parts[tail.owner] = laws[-1].loglik + entropy / 2
+        bound = sum(parts.values()) - form.n * math.log(sigma) - log_determinant / 2
+        return Step(message, np.concatenate(messages), bound, point, gain, laws)
+
+    def _fit_law(self, place: int, along: np.ndarray, across: np.ndarray, latest: Law | None) -> Law:
+        tail, mixture = self.engine.tails[place], self._mixtures[place]
+        least, x, most = np.array([_WIDTH, *_COORDINATES[tail.kind], *[_CENTRE] * (tail.ones is not None)], float).T
+        if tail.kind == Mixing.GH and self._as_nig:
+            least[3] = most[3] = x[3]
+        across = across + _CUSP * (tail.kind == Mixing.LAPLACE)
+        mixture.observe(along, across)
+
+        def loglik(x: np.ndarray) -> float:
+            mixture.move_to(x[1:])
+            if tail.ones is not None:  # the intercept must follow the skew, or EM crawls
+                mixture.observe(
+                    along + (mixture.centre() * math.exp(x[0] - mixture.spread) - centre + x[-1]) * tail.ones, across
+                )
+            return mixture.total(math.exp(x[0] - mixture.spread))
+
+        if latest:
+            x[1 : 1 + len(tail.names)] = latest.coordinates
+        mixture.move_to(x[1:])
+        x[0], centre = mixture.spread, mixture.centre()
+        x = _climb(loglik, x, least, most)
+        value, scale, coordinates = loglik(x), math.exp(x[0] - mixture.spread), x[1 : 1 + len(tail.names)]
+        values = mixture.move_to(coordinates)
+        return Law(tail, along, across, coordinates, values, scale, mixture.skew, value, *mixture.expectations(scale))
+
+
+def _climb(function: Callable[[np.ndarray], float], x: np.ndarray, least: np.ndarray, most: np.ndarray) -> np.ndarray:
+    """Newton's method within a box, for a few coordinates, by finite differences."""
+    value, steps = function(x), _SPACING * np.eye(len(x))
+    for _ in range(20):
+        above, below = (np.array([function(x + sign * step) for step in steps]) - value for sign in (1, -1))
+        gradient, curvature = (above - below) / 2, np.diag(-above - below)
+        for i, j in combinations(range(len(x)), 2):
+            both = function(x + steps[i] + steps[j]) + function(x - steps[i] - steps[j]) - 2 * value
+            curvature[i, j] = curvature[j, i] = -(both + curvature[i, i] + curvature[j, j]) / 2
+        free = np.where(gradient > 0, x < most, x > least)
+        if not free.any() or not np.isfinite(curvature).all():
+            break
+        sizes, axes = np.linalg.eigh(curvature[np.ix_(free, free)])
+        move, slopes = np.zeros(len(x)), gradient[free] @ axes
+        move[free] = axes @ (_SPACING * slopes / np.maximum(np.abs(sizes), _SPACING * np.abs(slopes) + 1e-300))
+        if (promise := move @ gradient / _SPACING) < 1e-11:
+            break
+        for shrink in 0.25 ** np.arange(8):
+            trial = np.clip(x + shrink * move, least, most)
+            if (found := function(trial)) > value:
+                x, value = trial, found
+                break
+        else:
+            break
+        if promise < 1e-4:  # Newton's method squares it
+            break
+    return x

@@ -1,0 +1,64 @@
+"""What `MixedModel` needs from the part that knows its family."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from hbcore._native.mixed_sampler import Setup
+from hbcore._native.rng import Stream
+from hbcore._native.sampler import Sampler
+from hbcore.mcmc import Variable
+from hbcore.mixed.engines.estimate import Estimate
+from hbcore.mixed.families import Family
+from hbcore.mixed.form.standard import StandardForm
+from hbcore.mixed.priors.stated import Priors, Units
+
+if TYPE_CHECKING:
+    from hbcore.mixed.priors.tails import Tail
+
+
+class Engine(ABC):
+    """A design in standard form, with a response and its family."""
+
+    form: StandardForm
+    family: Family
+    tails: Sequence["Tail"] = ()  # the laws of the errors and effects that are not Gaussian
+    has_sigma = False
+    constant_weights = False  # whether the sampler leaves the cross-products as they are
+
+    @property
+    @abstractmethod
+    def title(self) -> str:
+        """Such as "linear mixed model"."""
+
+    def notes(self) -> list[str]:
+        """Lines for a summary, on how the response was read."""
+        return []
+
+    def for_fit(self) -> "Engine":
+        """The engine of the same model without its priors."""
+        return self
+
+    @abstractmethod
+    def estimate(self, method: str | None, quadrature: int) -> Estimate: ...
+
+    def estimate_given(self, method: str | None, stated: Mapping[str, Any]) -> Estimate:
+        """The effects at stated variance components."""
+        raise ValueError(f"given is not available for a {self.title}")
+
+    @abstractmethod
+    def units(self) -> Units:
+        """What default priors scale with."""
+
+    def priors(self, stated: Mapping[str, Any] | None) -> Priors:
+        return Priors(self.form, self.units(), stated)
+
+    @abstractmethod
+    def sampler(self, setup: Setup, stream: Stream) -> Sampler: ...
+
+    def variables(self) -> list[Variable]:
+        """What the sampler records after beta and the scalar, and before the groups."""
+        return []
+
+    def before_sampling(self) -> None:  # noqa: B027
+        """A place to warn."""

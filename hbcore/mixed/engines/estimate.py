@@ -1,0 +1,184 @@
+"""What every point estimate of a mixed model offers to `MixedFit`, whatever its family and method."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import cached_property
+from typing import TYPE_CHECKING, TypeVar
+
+import numpy as np
+from scipy.linalg import lapack
+
+from hbcore._native.gram import Gram
+from hbcore._native.terms import MixedObjective
+from hbcore._runtime import run_interruptibly
+from hbcore.mixed.engines.information import Information
+from hbcore.mixed.engines.restarts import maximise
+from hbcore.mixed.equations.effort import run_job
+from hbcore.mixed.form import loadings
+from hbcore.mixed.form.standard import Group
+
+if TYPE_CHECKING:
+    from hbcore.mixed.analysis.weights import Weights
+    from hbcore.mixed.engines.engine import Engine
+    from hbcore.mixed.engines.given import Given
+
+T = TypeVar("T")
+
+# A gain of g in log-likelihood is sqrt(2 g) standard errors from the maximum.
+_CHEAP = 2e6  # nanoseconds for a factorisation
+_GAIN_IF_CHEAP = 1e-12
+_GAIN_IF_DEAR = 1e-6
+CONVERGED_GAIN = 1e-6
+
+
+class Estimate(ABC):
+    """The maximum of a `MixedObjective`. `point` starts with each term's standard covariance over `variance`."""
+
+    method: str  # as `fit` names it
+    method_in_words: str
+    loglik: float
+    given: "Given | None" = None  # the variances, if they are stated and not estimated
+    solver = "direct"
+    variance = 1.0  # the user's units of a standard variance of one
+    scale = 1.0  # the same for effects
+    profiled = False  # whether `variance` is estimated, though it is no part of `point`
+    is_bound = False  # whether `loglik` is only a lower bound
+
+    def __init__(self, engine: "Engine", cost: float) -> None:
+        """`cost` is that of one evaluation, in nanoseconds. Leaves the objective's maximum in `loglik`."""
+        self.engine, self.form, self._cost = engine, engine.form, cost
+        objective = self.objective()
+        tolerance = _GAIN_IF_CHEAP if cost < _CHEAP else _GAIN_IF_DEAR
+        self.point, self.loglik, self.gain = self.run(
+            objective, lambda: self.settle(objective) if self.given else maximise(self.form, objective, tolerance, cost)
+        )
+        self.n_evaluations, self.ranks = objective.n_evaluations, objective.ranks()
+        self._effects, self.fixed_root, self.roots = objective.state()
+        self.variance = self.variance_at(objective)
+
+    @abstractmethod
+    def objective(self) -> MixedObjective:
+        """A new workspace: an estimate keeps no factor, and any thread can use it."""
+
+    def settle(self, objective: MixedObjective) -> tuple[np.ndarray, float, float]:
+        """As `maximise`, at the given variances."""
+        assert self.given is not None
+        point = self.given.point(self.scale)
+        return point, objective.settle(point), 0.0
+
+    @abstractmethod
+    def refit(self, y: np.ndarray) -> "Estimate":
+        """For a new response, given for the rows in use."""
+
+    @property
+    @abstractmethod
+    def beta(self) -> np.ndarray: ...
+
+    @cached_property
+    def beta_covariance(self) -> np.ndarray:
+        return self.variance * self.fixed_covariance(self.fixed_root)
+
+    @property
+    def residuals(self) -> np.ndarray:
+        return self.residuals_at(self.point, self.variance)
+
+    def residuals_at(self, point: np.ndarray, variance: float) -> np.ndarray:
+        """The covariance of a row of weight one, shaped (residual group, trait, trait). One if there is no sigma."""
+        return np.full((1, 1, 1), variance * self.form.mean_weight if self.engine.has_sigma else 1.0)
+
+    def phi_at(self, point: np.ndarray) -> float | None:
+        """The correlation of AR(1) errors, if the model has them."""
+        return None
+
+    @property
+    def extras(self) -> dict[str, float]:
+        """The family's own parameters, other than sigma."""
+        return {}
+
+    @property
+    def weights(self) -> "Weights":
+        return {}
+
+    @property
+    def n_parameters(self) -> int:
+        n_covariances = sum(k * (k + 1) // 2 for group in self.form.groups for k in group.factor.blocks)
+        return self.form.p + (0 if self.given else n_covariances + self.engine.has_sigma + len(self.extras))
+
+    @property
+    def singular(self) -> bool:
+        return sum(self.ranks) < sum(len(root) for root in self.roots)
+
+    def fault(self) -> str | None:
+        """Why this is not the maximum, if it is not."""
+        if self.gain <= CONVERGED_GAIN:
+            return None
+        if np.isfinite(self.gain):
+            return f"the log-likelihood may be {self.gain:.1g} below its maximum; simplify the model, or use sample()"
+        return "the optimality conditions could not be checked; simplify the model, or use sample()"
+
+    @property
+    def numerical_error(self) -> dict[str, float]:
+        return dict.fromkeys(["effects", "variances", "loglik"], 0.0)
+
+    def notes(self) -> list[str]:
+        """Lines for the summary, on how the estimate was made."""
+        return []
+
+    def variance_at(self, objective: MixedObjective) -> float:
+        """`variance` at the objective's latest point."""
+        return 1.0
+
+    def other_roots(self) -> list[tuple[np.ndarray, int]]:
+        """The root and the rank of each covariance matrix that follows the terms' in `point`."""
+        return []
+
+    def other_steps(self) -> dict[int, float]:
+        """For the coordinates of `point` past the covariances: a typical size of each whose error matters."""
+        return {}
+
+    def run(self, objective: MixedObjective, job: Callable[[], T]) -> T:
+        return run_job(
+            job,
+            objective.cancel,
+            self._cost + sum(k**2 for k in self.form.widths) ** 3,
+            self.form.layout.pattern.widest,
+        )
+
+    def effects(self, group: Group) -> np.ndarray:
+        standard = self._effects[group.equations].reshape(group.factor.n_levels, -1)
+        if group.loadings is not None:
+            standard = group.loadings @ standard
+        return self.scale * standard @ group.to_user.T
+
+    def root(self, group: Group) -> np.ndarray:
+        """Times its transpose, the covariance of a level's effects."""
+        return self.variance**0.5 * group.to_user @ self.roots[group.index]
+
+    @cached_property
+    def information(self) -> Information:
+        return Information(self)
+
+    @cached_property
+    def _errors(self) -> tuple[list[np.ndarray], Gram | None]:
+        objective = self.objective()
+        whole = self.form.gram.copy() if any(group.loadings is not None for group in self.form.groups) else None
+        return self.run(objective, lambda: objective.error_blocks(self.point, whole)), whole
+
+    def error_variances(self, group: Group) -> np.ndarray:
+        """Var(BLUP - u) for each effect, the uncertainty of the fixed effects included."""
+        (blocks, whole), f, root = self._errors, group.index, self.root(group)
+        if group.loadings is not None and whole is not None:
+            arguments = self.form.gram, f, whole, group.loadings, group.to_user, self.roots[f][0, 0] ** 2
+            return self.variance * run_interruptibly(lambda: loadings.error_variances(*arguments))
+        return (root @ blocks[f] * root).sum(axis=2)
+
+    def errors_of_error_variances(self, group: Group) -> np.ndarray:
+        """Their numerical standard errors."""
+        return np.zeros_like(self.error_variances(group))
+
+    def fixed_covariance(self, fixed_root: np.ndarray) -> np.ndarray:
+        """The covariance of the estimate of beta at known variances, over `variance`."""
+        if not self.form.p:
+            return fixed_root
+        half = self.form.fixed.to_user @ lapack.dtrtri(np.tril(fixed_root), lower=True)[0].T
+        return half @ half.T

@@ -1,0 +1,136 @@
+"""Models with normal errors: REML and ML estimates, and the collapsed Gibbs sampler."""
+
+import math
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from hbcore._checks import as_choice
+from hbcore._native.gaussian_sampler import GaussianSampler
+from hbcore._native.iterative import IterativeLayout
+from hbcore._native.iterative_models import IterativeSampler
+from hbcore._native.mixed_sampler import Setup
+from hbcore._native.reml import Likelihood
+from hbcore._native.rng import Stream
+from hbcore._native.terms import MixedObjective
+from hbcore.distributions import HalfStudentT
+from hbcore.mixed.engines.engine import Engine
+from hbcore.mixed.engines.estimate import Estimate
+from hbcore.mixed.engines.given import Given
+from hbcore.mixed.families import Family
+from hbcore.mixed.form.standard import StandardForm
+from hbcore.mixed.priors.stated import SD_DF, SD_SCALE, Scalar, Units
+
+_FIXED_SCALE = 10.0  # of the default prior, in standard deviations of the response
+
+
+def is_restricted(method: str | None, quadrature: int) -> bool:
+    if quadrature != 1:
+        raise ValueError("quadrature is for binary and count families; a Gaussian likelihood is exact without it")
+    return as_choice("method", method or "reml", ["reml", "ml"]) == "reml"
+
+
+class GaussianEngine(Engine):
+    family = Family("gaussian", "identity")
+    constant_weights = True
+
+    def __init__(self, form: StandardForm, y: np.ndarray) -> None:
+        self.form, self.response, self.has_sigma = form, form.standardise(y), not form.known_scale
+
+    @property
+    def title(self) -> str:
+        return "linear mixed model" if self.form.groups else "linear model"
+
+    def notes(self) -> list[str]:
+        return [] if self.has_sigma else ["Residual standard deviations are known."]
+
+    def estimate(self, method: str | None, quadrature: int) -> Estimate:
+        return self._estimate(is_restricted(method, quadrature), None)
+
+    def estimate_given(self, method: str | None, stated: Mapping[str, Any]) -> Estimate:
+        return self._estimate(is_restricted(method, 1), Given(self.form, stated, "sigma" if self.has_sigma else None))
+
+    def _estimate(self, restricted: bool, given: Given | None) -> Estimate:
+        from hbcore.mixed.engines.iterative import IterativeEstimate
+
+        kind = IterativeEstimate if isinstance(self.form.layout, IterativeLayout) else GaussianEstimate
+        return kind(self, restricted, given)
+
+    def deviations(self) -> tuple[float, float, float]:
+        """The centre of the response, its variance about that, and the matching sd of a row of weight one."""
+        form, response = self.form, self.response
+        y = response.y if form.design.offset is None else response.y - form.design.offset
+        centre = float(y.mean()) if form.constant is not None else 0.0
+        y = y - centre
+        return centre, y @ y / form.n, math.sqrt(form.mean_weight * form.weighted(y) @ y / form.n)
+
+    def units(self) -> Units:
+        form, response = self.form, self.response
+        (centre, variance, sd), scalar = self.deviations(), None
+        if self.has_sigma:
+            unit = response.scale * math.sqrt(form.mean_weight)
+            scalar = Scalar("sigma", HalfStudentT(SD_DF, SD_SCALE * sd), unit, 0.7, square_name="sigma2")
+        else:
+            variance += np.median(form.design.row_values["known_se"]) ** 2
+        spread = math.sqrt(variance)
+        return Units(centre, spread, _FIXED_SCALE * spread, response.origin, response.scale, scalar)
+
+    def sampler(self, setup: Setup, stream: Stream) -> GaussianSampler:
+        kind = IterativeSampler if isinstance(setup.plan[0][0], IterativeLayout) else GaussianSampler
+        return kind(setup, self.response.right_side, self.response.total_squares, stream)
+
+
+class GaussianEstimate(Estimate):
+    """`variance` is that of a residual of mean weight."""
+
+    engine: GaussianEngine
+
+    def __init__(self, engine: GaussianEngine, restricted: bool, given: Given | None = None) -> None:
+        form, self.scale, self.restricted = engine.form, engine.response.scale, restricted
+        self.profiled = engine.has_sigma and not given
+        if given:
+            self.given, self.scale = given, given.scalar / math.sqrt(form.mean_weight)
+        self.method, self.method_in_words = ("reml", "REML") if restricted else ("ml", "maximum likelihood")
+        super().__init__(engine, form.layout.cost)
+        if given and not math.isfinite(self.loglik):
+            raise ValueError(
+                "the equations are singular at the given variances; is sigma far too small beside the rest?"
+            )
+        if not math.isfinite(self.loglik):
+            raise ValueError(
+                f"the random effects reproduce {form.design.response_name} exactly, so the residual variance is zero "
+                "and the likelihood has no maximum; keep one row for each group"
+            )
+        self.loglik += form.log_weights / 2 - (form.n - form.p * restricted) * math.log(self.scale)
+        if restricted:  # lme4's criterion depends on the scale of X
+            self.loglik += form.log_fixed_scale
+
+    def objective(self) -> Likelihood:
+        return Likelihood(*self._arguments())
+
+    def _arguments(self) -> tuple[Any, ...]:
+        """Of a `Likelihood`. Given variances set the units, so that sigma is one."""
+        form, response = self.form, self.engine.response
+        side, squares = response.right_side, response.total_squares
+        if self.given:
+            side, squares = side * (response.scale / self.scale), squares * (response.scale / self.scale) ** 2
+        return form.layout, form.blocks, side, squares, self.restricted, form.known_scale or bool(self.given)
+
+    def refit(self, y: np.ndarray) -> Estimate:
+        return type(self)(GaussianEngine(self.form, y), self.restricted, self.given)
+
+    def variance_at(self, objective: MixedObjective) -> float:
+        assert isinstance(objective, Likelihood)
+        return objective.variance * self.scale**2
+
+    @cached_property
+    def beta(self) -> np.ndarray:
+        standard = self.engine.response.origin + self.scale * self._effects[self.form.fixed_equations]
+        return self.form.fixed.to_user @ standard
+
+    def fault(self) -> str | None:
+        if super().fault() and self.variance < 1e-9 * self.scale**2:
+            return "the random effects leave almost no residual variance, so the likelihood may have no maximum"
+        return super().fault()

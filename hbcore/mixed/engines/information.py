@@ -1,0 +1,116 @@
+"""The uncertainty of estimated variances, from the observed information."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from hbcore._native.terms import MixedObjective
+
+if TYPE_CHECKING:
+    from hbcore.mixed.engines.estimate import Estimate
+
+_STEP = 1e-4  # relative; central differences of the exact gradient then have about eight digits
+
+
+@dataclass(frozen=True)
+class Variances:
+    residuals: np.ndarray  # (residual group, trait, trait); (1, 1, 1) for an ordinary model
+    groups: list[np.ndarray]  # each group's covariance, by its index
+    beta: np.ndarray  # the covariance of the estimate of beta
+    phi: float | None  # of AR(1) errors
+
+
+class Information:
+    """The delta method for any function of the variances. A variance on the boundary is held there.
+
+    The coordinates move each term's root within its rank. Profiling makes sigma^2 a function of them, and the rest
+    of its error is independent of theirs, with relative variance 2 / (degrees of freedom).
+    """
+
+    def __init__(self, estimate: "Estimate") -> None:
+        self._estimate, self._others = estimate, estimate.other_steps()
+        self._terms = [(group.index, term) for group in estimate.form.by_size for term in group.terms]
+        self._other_roots = estimate.other_roots()
+        parts = [estimate.roots[index][term, term] for index, term in self._terms]
+        ranked = [] if estimate.given else [*zip(parts, estimate.ranks, strict=True), *self._other_roots]
+        self._moves = [(place, move) for place, (root, rank) in enumerate(ranked) for move in _moves(root, rank)]
+        objective, count = estimate.objective(), len(self._moves) + len(self._others)
+        ends = estimate.run(
+            objective, lambda: [[self._probe(objective, i, step) for step in (_STEP, -_STEP)] for i in range(count)]
+        )
+        self._pairs = [(above[1], below[1]) for above, below in ends]
+        hessian = np.reshape([below[0] - above[0] for above, below in ends], (count, count)) / (2 * _STEP)
+        self._root = _inverse_root((hessian + hessian.T) / 2)
+        self.estimates = self._variances(estimate.point, estimate.variance, estimate.roots, estimate.fixed_root)
+
+    def _variances(
+        self, point: np.ndarray, variance: float, roots: list[np.ndarray], fixed_root: np.ndarray
+    ) -> Variances:
+        form = self._estimate.form
+        user_roots = [group.to_user @ root for group, root in zip(form.by_size, roots, strict=True)]
+        return Variances(
+            self._estimate.residuals_at(point, variance),
+            [variance * root @ root.T for root in user_roots],
+            variance * self._estimate.fixed_covariance(fixed_root),
+            self._estimate.phi_at(point),
+        )
+
+    def _probe(self, objective: MixedObjective, coordinate: int, step: float) -> tuple[np.ndarray, Variances]:
+        """The gradient by every coordinate, and the variances, one step away."""
+        estimate = self._estimate
+        point, roots = estimate.point.copy(), [root.copy() for root in estimate.roots]
+        parts = [roots[index][term, term] for index, term in self._terms]
+        parts += [root.copy() for root, _ in self._other_roots]
+        if coordinate < len(self._moves):
+            place, move = self._moves[coordinate]
+            parts[place] += step * move
+        else:
+            place, size = list(self._others.items())[coordinate - len(self._moves)]
+            point[place] += step * size
+        masks = [np.tri(len(part), dtype=bool) for part in parts]
+        ends = np.cumsum([mask.sum() for mask in masks], dtype=int)
+        for part, mask, own in zip(parts, masks, np.split(point, ends), strict=False):
+            own[:] = (part @ part.T)[mask]
+        gradient, by_root = objective.evaluate(point)[1], []
+        for part, mask, own in zip(parts, masks, np.split(gradient, ends), strict=False):
+            lower = np.zeros_like(part)
+            lower[mask] = own
+            by_root.append((lower + lower.T) @ part)
+        slopes = [np.vdot(by_root[place], move) for place, move in self._moves]
+        slopes += [gradient[place] * size for place, size in self._others.items()]
+        return np.array(slopes), self._variances(point, estimate.variance_at(objective), roots, objective.state()[1])
+
+    def covariance_of_others(self) -> np.ndarray:
+        """Of the coordinates in the estimate's `other_steps`."""
+        half = self._root[len(self._moves) :] * np.array(list(self._others.values()))[:, None]
+        return half @ half.T
+
+    def variance_of(self, function: Callable[[Variances], np.ndarray]) -> np.ndarray:
+        """The sampling variance of each item of a vector. NaN if the information is singular."""
+        at = self.estimates
+        slopes = [(function(above) - function(below)) / (2 * _STEP) for above, below in self._pairs]
+        total = np.square(self._root.T @ np.reshape(slopes, (len(slopes), len(function(at))))).sum(axis=0)
+        form = self._estimate.form
+        if not self._estimate.profiled:
+            return total
+        above, below = (
+            function(replace(at, residuals=c * at.residuals, groups=[c * G for G in at.groups], beta=c * at.beta))
+            for c in (1 + _STEP, 1 - _STEP)
+        )
+        return total + ((above - below) / (2 * _STEP)) ** 2 * 2 / (form.n - form.p * (self._estimate.method == "reml"))
+
+
+def _moves(root: np.ndarray, rank: int) -> list[np.ndarray]:
+    """A basis of the changes to a root with orthogonal columns that change its product but not its rank."""
+    axes, sizes, columns = np.linalg.svd(root)
+    return [sizes[b] * np.outer(axes[:, a], columns[b]) for b in range(rank) for a in range(b, len(root))]
+
+
+def _inverse_root(information: np.ndarray) -> np.ndarray:
+    scales = np.sqrt(np.abs(information.diagonal())) + 1e-300
+    values, vectors = np.linalg.eigh(information / scales / scales[:, None])
+    if not (values > 1e-7).all():
+        return np.full_like(information, np.nan)
+    return vectors / np.sqrt(values) / scales[:, None]

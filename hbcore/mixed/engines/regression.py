@@ -1,0 +1,48 @@
+"""The fit of a binary or count model without its random terms: a starting point, and the test for separation."""
+
+import numpy as np
+
+from hbcore._native.outcomes import Outcomes
+from hbcore.mixed.families import Counts
+from hbcore.mixed.form.standard import StandardForm
+
+_MOST_STEPS = 60
+_SETTLED = 1e-8  # the gain in log-likelihood that the next step promises
+
+
+class Regression:
+    """`coefficients` are those of the whitened X. `separating` names the columns whose estimates run off to infinity.
+
+    Under separation Newton's steps stay long, about one unit of eta, while their gain vanishes. Otherwise both vanish.
+    """
+
+    def __init__(self, form: StandardForm, counts: Counts, outcomes: Outcomes) -> None:
+        X = form.fixed.columns
+        beta = np.zeros(form.p) if form.constant is None else counts.overall_predictor() * form.constant
+        eta = counts.offset + X @ beta
+        value, score, weights = outcomes.expand(eta)
+        self.coefficients, self.weights, self.separating = beta, weights, []
+        for count in range(_MOST_STEPS if form.p else 0):
+            gradient, curvature = score @ X, X.T @ (X * weights[:, None])
+            step = np.linalg.solve(curvature + 1e-15 * np.trace(curvature) * np.eye(form.p), gradient)
+            change = X @ step
+            longest = np.abs(change).max()
+            if step @ gradient < _SETTLED or count == _MOST_STEPS - 1:
+                if longest > 0.05:
+                    self.separating = _moving(form, step)
+                else:
+                    self.coefficients, self.weights = beta, weights
+                return
+            length = 1.0
+            while not (trial := outcomes.expand(eta + length * change))[0] >= value and length * longest > 0.1:
+                length /= 2
+            beta, eta, (value, score, weights) = beta + length * step, eta + length * change, trial
+            if count < 3:  # still finite if there proves to be separation
+                self.coefficients, self.weights = beta, weights
+
+
+def _moving(form: StandardForm, step: np.ndarray) -> list[str]:
+    """The columns through which a step changes eta; the intercept only if it is alone."""
+    X = form.design.X[:, form.fixed.kept]
+    sizes = np.abs(form.fixed.to_user @ step) * np.ptp(X, axis=0)
+    return [name for name, size in zip(form.fixed_names, sizes, strict=True) if size >= 0.01 * sizes.max()]

@@ -1,0 +1,185 @@
+"""The engines of models whose errors or random effects have heavy-tailed or skewed laws."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from hbcore._checks import as_choice
+from hbcore._native.gram import Gram
+from hbcore._native.mixed_sampler import Setup
+from hbcore._native.mixture import Mixing
+from hbcore._native.mixture_sampler import DiscreteMixtureSampler, MixtureSampler
+from hbcore._native.mixture_update import Mixtures, MixtureUpdate
+from hbcore._native.rng import Stream
+from hbcore._native.sampler import Sampler
+from hbcore.mcmc import Run, Variable, run_chains
+from hbcore.mixed.engines.discrete import DiscreteEngine
+from hbcore.mixed.engines.engine import Engine
+from hbcore.mixed.engines.estimate import Estimate
+from hbcore.mixed.engines.gaussian import GaussianEngine
+from hbcore.mixed.families import Family
+from hbcore.mixed.form.identifiability import check_groups
+from hbcore.mixed.form.standard import Response, StandardForm
+from hbcore.mixed.posterior import MixedPosterior
+from hbcore.mixed.priors.stated import Priors
+from hbcore.mixed.priors.tails import Tail, TailPriors, describe_tails, read_tails
+
+_TIED_SHARE, _FEWEST_TIED = 0.2, 5  # rows with one value, from which a law could collapse onto it
+_FENCE = 10  # times the range of the central 80% of the response
+_FARTHEST = 1e30  # typical residuals; four squares of it must have a finite product
+
+
+class TailedEngine(Engine):
+    """What the engines with mixtures share."""
+
+    constant_weights = False
+
+    def priors(self, stated: Mapping[str, Any] | None) -> TailPriors:
+        return TailPriors(self.form, self.units(), stated, self.tails)
+
+    def estimate_given(self, method: str | None, stated: Mapping[str, Any]) -> Estimate:
+        raise ValueError("given cannot go with heavy-tailed errors or effects; leave one of them out")
+
+    def own_gram(self) -> Gram:
+        """One whose values can change, and the precisions of the factors that have a mixture."""
+        mixed = {tail.group.index: np.ones(tail.n) for tail in self.tails if tail.group}
+        return self.form.gram.copy([mixed.get(f, relation) for f, relation in enumerate(self.form.gram.relations)])
+
+    @abstractmethod
+    def chain(self, setup: Setup, mixtures: Mixtures, stream: Stream) -> Sampler: ...
+
+
+def robust_engine(form: StandardForm, family: Family, effects: Mapping[str, str] | None) -> Engine | None:
+    """None if every law is Gaussian."""
+    if not (tails := read_tails(form, family.name, effects)):
+        return None
+    if family.kind is None:
+        check_groups(form, not form.known_scale)
+        return RobustEngine(form, form.design.y, tails)
+    engine = RobustDiscreteEngine(form, family, form.design.y, tails)
+    check_groups(form, engine.counts.is_binary)
+    return engine
+
+
+def sample_with_tails(
+    engine: Engine, setup: Setup, priors: Priors, variables: list[Variable], **settings: Any
+) -> MixedPosterior:
+    """The chains sum the weights as they go, because their draws would be as large as the data times the run."""
+    assert isinstance(engine, TailedEngine)
+    assert isinstance(priors, TailPriors)
+    chains: list[list[MixtureUpdate]] = []
+
+    def make_sampler(stream: Stream) -> Sampler:
+        chains.append([_update(engine.form, tail, priors) for tail in engine.tails])
+        return engine.chain(setup, Mixtures(chains[-1]), stream)
+
+    def result(run: Run) -> MixedPosterior:
+        weights = {tail.owner: _mean_weights(tail, own) for tail, *own in zip(engine.tails, *chains, strict=True)}
+        return MixedPosterior(run, engine, priors, weights)
+
+    variables = [*variables, *(Variable(name) for tail in engine.tails for name in tail.names)]
+    return run_chains(make_sampler, variables, result=result, **settings)
+
+
+def _update(form: StandardForm, tail: Tail, priors: TailPriors) -> MixtureUpdate:
+    laws, starts = [priors.laws[name] for name in tail.names], [priors.starts[name] for name in tail.names]
+    constant = None if tail.ones is None else form.constant
+    return MixtureUpdate(tail.mixture(), tail.group.index if tail.group else -1, laws, starts, constant, tail.ones)
+
+
+def _mean_weights(tail: Tail, chains: Sequence[MixtureUpdate]) -> np.ndarray:
+    counts, sums = zip(*(chain.totals() for chain in chains), strict=True)
+    mean = np.sum(sums, axis=0) / sum(counts)
+    return 1 / mean if tail.kind == Mixing.LAPLACE else mean
+
+
+class RobustEngine(TailedEngine, GaussianEngine):
+    """A continuous response. `y` is in standard form, and `blur` is the variance of its rounding, times its weight."""
+
+    def __init__(self, form: StandardForm, y: np.ndarray, tails: Sequence[Tail]) -> None:
+        GaussianEngine.__init__(self, form, y)
+        self.tails, self.blur = tails, np.zeros(form.n)
+        self.tied: list[str] = []
+        self.root_weights = np.sqrt(form.weighted(np.ones(form.n)))
+        self.y = self._standard(self.response)
+        if tails[0].group is None:
+            self.family = Family(tails[0].law, "identity")
+            self._resist_outliers()
+            self._blur_ties()
+
+    @cached_property
+    def _offset(self) -> Any:
+        return 0.0 if self.form.design.offset is None else self.form.design.offset
+
+    def _standard(self, response: Response) -> np.ndarray:
+        return (response.y - self._offset - self.form.fixed.columns @ response.origin) / response.scale
+
+    def _resist_outliers(self) -> None:
+        """Take the origin and the scale from a clipped response if that fits most rows better, to keep their digits."""
+        centred = self.response.y - self._offset
+        low, high = np.quantile(centred, [0.1, 0.9])
+        clipped = np.clip(centred, low - _FENCE * (high - low), high + _FENCE * (high - low))
+        if (clipped == centred).all():
+            return
+        with suppress(ValueError):  # the clipped response may have no variance left
+            response = replace(self.form.standardise(clipped + self._offset), y=self.response.y)
+            y = self._standard(response)
+            if np.median(np.abs(y)) * response.scale < np.median(np.abs(self.y)) * self.response.scale:
+                self.response, self.y = response, y
+        if np.abs(self.y).max() > _FARTHEST:
+            value = self.response.y[np.abs(self.y).argmax()]
+            raise ValueError(f"{self.form.design.response_name} has the value {value:g}; if it means missing, use NaN")
+
+    def _blur_ties(self) -> None:
+        """A value that many rows share counts as rounded, in an interval as wide as the other rows are near."""
+        y = self.response.y
+        values, counts = np.unique(y, return_counts=True)
+        for value in values[(counts >= max(_TIED_SHARE * len(y), _FEWEST_TIED)) & (counts < len(y))]:
+            width = np.quantile(np.abs(y[y != value] - value), 0.25, method="lower")
+            self.blur[y == value] = (width / self.response.scale) ** 2 / 12
+            self.tied.append(f"{value:g} (to {width:.3g})")
+        self.blur = self.form.weighted(self.blur)
+
+    @property
+    def title(self) -> str:
+        return f"{super().title} with heavy tails"
+
+    def notes(self) -> list[str]:
+        ties = [f"Heavily tied values are taken as rounded: {', '.join(self.tied)}."] if self.tied else []
+        return [*super().notes(), *describe_tails(self.tails, True), *ties]
+
+    def estimate(self, method: str | None, quadrature: int) -> Estimate:
+        from hbcore.mixed.engines.robust_estimate import RobustEstimate
+
+        if quadrature != 1:
+            raise ValueError("quadrature is for binary and count families")
+        as_choice("the method of a model with heavy tails", method or "em", ["em", "ml"])
+        return RobustEstimate(self)
+
+    def chain(self, setup: Setup, mixtures: Mixtures, stream: Stream) -> Sampler:
+        sums, rows = (self.response.right_side, self.response.total_squares), (self.y, self.root_weights, self.blur)
+        return MixtureSampler(setup, self.own_gram(), mixtures, self.form.rows, *sums, *rows, stream)
+
+
+class RobustDiscreteEngine(TailedEngine, DiscreteEngine):
+    def __init__(self, form: StandardForm, family: Family, y: np.ndarray, tails: Sequence[Tail]) -> None:
+        DiscreteEngine.__init__(self, form, family, y)
+        self.tails = tails
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.form, self.family, self.counts.y, self.tails)
+
+    def notes(self) -> list[str]:
+        return [*super().notes(), *describe_tails(self.tails, False)]
+
+    def estimate(self, method: str | None, quadrature: int) -> Estimate:
+        raise ValueError(f"fit() needs Gaussian effects in a {self.family.name} model; use sample(), or drop effects=")
+
+    def chain(self, setup: Setup, mixtures: Mixtures, stream: Stream) -> Sampler:
+        outcomes, start = self.counts.outcomes(), self.counts.own_predictors()
+        return DiscreteMixtureSampler(setup, self.own_gram(), mixtures, self.form.rows, outcomes, start, stream)

@@ -1,0 +1,171 @@
+"""The EM estimate of a model with heavy-tailed or skewed laws, and its standard errors.
+
+The errors are those of a Gaussian fit to pseudo-observations (Huber, 1981), in which each residual, and each effect
+that has a mixture, is replaced by its score over the score's mean slope. That fit solves the same linearised
+equations, so it gives their sandwich variance. The weighted fit of the last step would take the weights as known.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+from scipy.linalg import eigh
+
+from hbcore._native.mixture import Mixing
+from hbcore.mixed.analysis.weights import Weights
+from hbcore.mixed.engines.em import Em, Law
+from hbcore.mixed.engines.estimate import Estimate
+from hbcore.mixed.engines.gaussian import GaussianEngine, GaussianEstimate
+from hbcore.mixed.engines.information import Variances
+from hbcore.mixed.engines.robust import RobustEngine
+
+
+class RobustEstimate(GaussianEstimate):
+    """`variance` and the roots are the squared scales of the normal parts."""
+
+    engine: RobustEngine
+
+    def __init__(self, engine: RobustEngine) -> None:
+        form, em = engine.form, Em(engine)
+        self.engine, self.form, self.scale, self.restricted = engine, form, engine.response.scale, False
+        self.method, self.method_in_words = "em", "variational EM" if form.groups else "maximum likelihood (EM)"
+        self.is_bound = bool(form.groups or engine.tied)
+        self._cost = form.layout.cost
+        step, gain = em.converge()
+        self.loglik = step.bound + form.log_weights / 2 - form.n * math.log(self.scale)
+        self.gain, self._laws, self._message = max(gain, step.gain), step.laws, step.given
+
+        em.load(step.given)
+        self.point, objective = em.climb(step.point)[0], em.objective
+        self.n_evaluations, self.ranks = objective.n_evaluations, objective.ranks()
+        effects, self.fixed_root, self.roots = objective.state()
+        self.variance, self._effects = self.variance_at(objective), effects + em.shift
+        self._slopes = [self._mean_slope(law) for law in self._laws]
+        self._pseudo_response = self._pseudo_observations(em, effects)
+
+    def _mean_slope(self, law: Law) -> float:
+        """With Huber's correction, because the fit bends towards the items where the slope is steep."""
+        form, tail, slopes = self.form, law.tail, _slopes(law)
+        if group := tail.group:  # the fixed effects count as far as they vary between levels
+            sizes = form.gram.part(group.index, group.index)[:, 0, 0]
+            between = np.square(form.gram.part(group.index, len(form.groups))[:, 0]).sum(axis=1)
+            fitted = (between[sizes > 0] / sizes[sizes > 0]).sum() / form.n
+        else:
+            fitted = form.p + law.across @ law.inverses
+        share = min((fitted + 1 + len(tail.names)) / tail.n, 1)
+        slope = slopes.mean() ** 3 / (slopes.mean() ** 2 + share * slopes.var())
+        return float(min(slope, 2) if tail.kind == Mixing.LAPLACE else slope)  # its information, at most
+
+    def _pseudo_observations(self, em: Em, centred: np.ndarray) -> np.ndarray:
+        engine, sigma = self.engine, math.sqrt(self.variance) / self.scale
+        effects, errors = self._effects.copy(), engine.y - em.objective.predictor(self._effects)
+        for law, slope in zip(self._laws, self._slopes, strict=True):
+            if group := law.tail.group:
+                effects[group.equations] = (
+                    centred[group.equations] * np.repeat(law.inverses, law.tail.dimension) / slope
+                )
+            else:
+                errors = sigma * (law.inverses * (law.along + law.skew) - law.skew) / (slope * engine.root_weights)
+        return engine.response.y + self.scale * (em.objective.predictor(effects) + errors - engine.y)
+
+    @cached_property
+    def linearised(self) -> GaussianEstimate:
+        return GaussianEstimate(GaussianEngine(self.form, self._pseudo_response), True)
+
+    @cached_property
+    def beta_covariance(self) -> np.ndarray:
+        """With the skew unknown, the mean is found no better than by the average, which adds to its variance."""
+        form, extra = self.form, 0.0
+        for law, slope in zip(self._laws, self._slopes, strict=True):
+            if law.tail.skewed:
+                group = law.tail.group
+                square = self.variance * (self.roots[group.index].item() ** 2 if group else 1)
+                extra += square * max(np.mean(law.along**2 + law.across) - 1 / slope, 0) / law.tail.n
+        ones = form.fixed.to_user @ (form.weighted(np.ones(form.n)) @ form.fixed.columns / form.n)
+        return self.linearised.beta_covariance + self._leverage_excess() + extra * np.outer(ones, ones)
+
+    def _with_rows(self, weights: np.ndarray | float) -> Any:
+        """The Gaussian likelihood of the last step, with these weights if the errors have a mixture."""
+        em, message = Em(self.engine), self._message.copy()
+        if self._laws[0].tail.group is None:
+            message[: self.form.n] = np.log(weights)
+        em.load(message)
+        return em.objective
+
+    def objective(self) -> Any:
+        """For the errors of the effects: rows have their mean information, and levels their own weights."""
+        return self._with_rows(self._slopes[0])
+
+    def _leverage_excess(self) -> np.ndarray:
+        """What the covariance of beta gains because the rows that say most about it are the outlying ones."""
+        law, covariances = self._laws[0], []
+        if law.tail.group or not self.form.p:
+            return np.zeros((self.form.p,) * 2)
+        own = np.maximum(_slopes(law), 0) + 0.05 * law.inverses / law.inverses.mean() * self._slopes[0]
+        if law.tail.kind == Mixing.LAPLACE:  # too few rows are at the cusp to use their slopes
+            own = 1 / law.means
+        for weights in (own / own.mean(), 1.0):
+            objective = self._with_rows(weights * self._slopes[0])
+            self.run(objective, partial(objective.moments, self.point))
+            covariances.append(self.variance * self.fixed_covariance(objective.state()[1]))
+        sizes = np.sqrt(covariances[1].diagonal())
+        ratios, axes = eigh(*(each / sizes / sizes[:, None] for each in covariances))
+        half = covariances[1] / sizes @ axes * np.sqrt(np.maximum(ratios - 1, 0))
+        return half @ half.T
+
+    @cached_property
+    def information(self) -> Any:
+        return _LinearisedInformation(self)
+
+    def refit(self, y: np.ndarray) -> Estimate:
+        return RobustEstimate(RobustEngine(self.form, y, self.engine.tails))
+
+    @property
+    def extras(self) -> dict[str, float]:
+        return {
+            name: float(value) for law in self._laws for name, value in zip(law.tail.names, law.values, strict=True)
+        }
+
+    @property
+    def weights(self) -> Weights:
+        return {
+            law.tail.owner: 1 / law.means if law.tail.kind == Mixing.LAPLACE else law.inverses for law in self._laws
+        }
+
+    def notes(self) -> list[str]:
+        bound = "The log-likelihood is a lower bound, with all its constants; AIC and BIC are upper bounds."
+        return [bound] if self.is_bound else []
+
+
+class _LinearisedInformation:
+    """The pseudo-observations say nothing of the scale of a mixture, whose error is NaN."""
+
+    def __init__(self, estimate: RobustEstimate) -> None:
+        self._information, self._mixed = estimate.linearised.information, [t.group for t in estimate.engine.tails]
+        roots = map(estimate.root, estimate.form.by_size)
+        self.estimates = replace(
+            self._information.estimates, residuals=estimate.residuals, groups=[root @ root.T for root in roots]
+        )
+
+    def variance_of(self, function: Callable[[Variances], np.ndarray]) -> np.ndarray:
+        indices = [group.index for group in self._mixed if group]
+
+        def masked(at: Variances) -> np.ndarray:
+            groups = [G * np.nan if f in indices else G for f, G in enumerate(at.groups)]
+            return function(replace(at, groups=groups, residuals=at.residuals * (np.nan if None in self._mixed else 1)))
+
+        return self._information.variance_of(masked)
+
+
+def _slopes(law: Law) -> np.ndarray:
+    """Of each item's score. The wide difference smooths the Laplace law's cusp."""
+    tail, mixture = law.tail, law.tail.mixture()
+    mixture.move_to(law.coordinates)
+    step, scores = tail.n ** (-1 / 3) / math.sqrt(np.median(law.inverses)), []
+    for along in (law.along - step, law.along + step):
+        mixture.observe(along, law.across)
+        scores.append(mixture.expectations(1)[0] * (along + law.skew))
+    return (scores[1] - scores[0]) / (2 * step)

@@ -1,0 +1,212 @@
+"""A Gaussian model in standard form, from its sums alone."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from hbcore._native.gram import Gram
+from hbcore.formula import Design, Encoder, GroupingFactor
+from hbcore.formula.cells import CellMatrices, Cells, Key
+from hbcore.formula.contrasts import Contrast
+from hbcore.formula.evaluate import Frame
+from hbcore.formula.factor import plain
+from hbcore.formula.levels import Levels, combined
+from hbcore.formula.matrix import Matrices, Variable
+from hbcore.formula.syntax import label
+from hbcore.formula.table import Table, examples
+from hbcore.formula.values import Memo
+from hbcore.mixed.engines.gaussian import GaussianEngine
+from hbcore.mixed.equations.whitening import Whitened, whiten
+from hbcore.mixed.form.standard import StandardForm, starts_with_intercept
+from hbcore.mixed.form.sums import RESPONSE, Sums, transform
+
+_MOST_ROUNDING = 1e-7  # in the mean square of a whitened random column
+
+
+class SummedDesign(Design):
+    """A design without rows. `coefficients[f]` gives the columns of Z_f, and last of X, from those of the sums."""
+
+    def __init__(
+        self, formula: str, sums: Sums, contrasts: Mapping[str, Contrast], n_input: int, weighted: bool
+    ) -> None:
+        terms, memos, codings = sums.reading.terms, dict[str, Memo](), dict[str, Memo]()
+        self.formula, self.sums, self.n_input = formula, sums, n_input
+        self.response_name, self.response_labels = label(terms.response), None
+        self.response_names, self.row_labels = [self.response_name], {}
+        self.row_values = {"weights": np.empty(0)} if weighted else {}
+
+        def frame(levels: Levels) -> Frame:
+            return Frame(Table(levels.columns), None, levels.columns, memos, {})
+
+        variables, unused = {}, set(contrasts)
+        for name, node in {str(node): node for node in terms.predictors(slopes=True)}.items():
+            if name in sums.predictors:
+                matrices = Matrices(frame(sums.predictors[name]), codings, contrasts)
+                variables[name] = matrices.variable(node)
+                unused -= matrices.contrasts_used
+            elif name in sums.reading.widths:
+                codings[name] = {"width": sums.reading.widths[name]}
+                variables[name] = Variable(label(node), np.empty(0), codings[name])
+        if unused:
+            raise ValueError(f"contrasts names {examples(sorted(unused))}, but no such factor is among the predictors")
+
+        self.variables, self.factors, self.places, found = variables, [], [], []
+        for grouping, levels, cells in zip(terms.groupings, sums.groups, sums.cells, strict=False):
+            parts = list(map(frame(levels).labels, grouping.variables))
+            places, combinations = combined(parts)
+            Z, names, blocks = CellMatrices(cells.keys, variables).random(grouping)
+            labels = [part.levels for part in parts]
+            factor = GroupingFactor(grouping.name, places[:0], levels.count, Z[:0], names, blocks, labels, combinations)
+            self.factors.append(factor)
+            self.places.append(places)
+            found.append(Z)
+        if len({factor.name for factor in self.factors}) < len(self.factors):
+            raise ValueError("a grouping column is named like an interaction of others; rename it in the data")
+        X, self.fixed_names, self.fixed_terms = CellMatrices(sums.cells[-1].keys, variables).fixed(terms.fixed)
+        self.coefficients = [cells.restore_centres(own) for cells, own in zip(sums.cells, [*found, X], strict=True)]
+        groups = [{"levels": list(map(plain, f.variable_levels)), "combinations": f.combinations} for f in self.factors]
+        self.encoder = Encoder(
+            formula, sums.reading.columns, terms.dot, sums.reading.memos | memos, codings, groups, {}
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("y", "X", "offset", "rows", "index", "predictors"):
+            raise ValueError(
+                "this needs the training rows, and a model from chunks keeps only their sums; "
+                "pass a table to predict for, or build the model from one whole table"
+            )
+        raise AttributeError(name)
+
+    def __repr__(self) -> str:
+        return f"SummedDesign({self.formula!r})"
+
+    @property
+    def n_dropped(self) -> int:
+        return self.n_input - self.sums.totals.n
+
+
+def _unit_root(cells: Cells) -> np.ndarray:
+    """Its cross-products are weighted means, so its first row holds the columns' means."""
+    return cells.root / cells.root[0, 0]
+
+
+def _whiten(cells: Cells, coefficients: np.ndarray, has_intercept: bool) -> Whitened:
+    """Its `columns` are combinations of those of `cells`."""
+    root, centred = _unit_root(cells), coefficients.copy()
+    if has_intercept:
+        centred[0, 1:] = -root[0, 1:] @ coefficients[1:, 1:]
+    found = whiten(math.sqrt(len(root)) * root @ centred, None, has_intercept, coefficients[0] - centred[0])
+    inverse = found.to_user.copy()
+    if has_intercept:
+        inverse[0, 1:] = 0  # which only took the centres out
+    return replace(found, columns=centred[:, found.kept] @ inverse)
+
+
+class SummedForm(StandardForm):
+    design: SummedDesign
+
+    def _weigh_rows(self) -> None:
+        totals = self.design.sums.totals
+        self.n, self.mean_weight = totals.n, totals.weight / totals.n
+        self.log_weights = totals.log_weights - totals.n * math.log(self.mean_weight)
+        self._bases: list[np.ndarray] = [np.zeros_like(own) for own in self.design.coefficients[:-1]]
+
+    def _whiten_fixed(self) -> tuple[Whitened, list[str]]:
+        design = self.design
+        return _whiten(design.sums.cells[-1], design.coefficients[-1], self.has_intercept), design.fixed_names
+
+    def _whiten_term(self, factor: GroupingFactor, term: slice) -> Whitened:
+        design, f = self.design, self.design.factors.index(factor)
+        found = _whiten(design.sums.cells[f], design.coefficients[f][:, term], starts_with_intercept(factor, term))
+        if found.kept.all():
+            self._bases[f][:, term] = found.columns
+        return found
+
+    def _keep_rows(self, columns: list) -> None:
+        """There are none."""
+
+    def _cross_products(self, relations: list) -> Gram:
+        design, count = self.design, len(self.groups)
+        indices, bases = [*(group.index for group in self.groups), count], [*self._bases, self.fixed.columns]
+        shapes = [(group.factor.n_levels, len(group.factor.columns)) for group in self.by_size] + [(1, self.p)]
+        places, patterns, parts = [*design.places, np.zeros(1, np.int32)], {}, {}
+        for (a, b), block in design.sums.blocks.items():
+            f, g, left, right = indices[a], indices[b], places[a][block.left], places[b][block.right]
+            values = transform(block.values, bases[a] / self.mean_weight, bases[b])
+            if f > g:
+                f, g, left, right, values = g, f, right, left, values.swapaxes(1, 2)
+            order = np.argsort(left, kind="stable")
+            parts[f, g] = values[order]
+            if f < g < count:
+                patterns[f, g] = np.r_[0, np.bincount(left).cumsum()], right[order]
+        parts[count, count] = self.n * self._fixed_rows.T @ self._fixed_rows
+        gram = Gram(shapes, self.n, patterns, relations)
+        for (f, g), values in parts.items():
+            gram.part(f, g)[:] = values
+        for group in self.groups:
+            squares = gram.part(group.index, group.index).sum(axis=0).diagonal() / self.n
+            if (error := np.abs(squares - 1)).max() > _MOST_ROUNDING:
+                raise ValueError(
+                    f"{group.factor.columns[error.argmax()]} is so nearly a combination of the other slopes within "
+                    f"{group.factor.name} that sums of chunks lose its digits; centre it before any power"
+                )
+        return gram
+
+    @cached_property
+    def _fixed_rows(self) -> np.ndarray:
+        """The whitened X, rotated."""
+        return _unit_root(self.design.sums.cells[-1]) @ self.fixed.columns
+
+    @cached_property
+    def constant(self) -> np.ndarray | None:
+        coefficients = self._fixed_rows[0]
+        return coefficients if coefficients @ coefficients > 1 - 1e-9 else None
+
+    def recoded(self, codings: dict[str, Any]) -> np.ndarray:
+        design, cells = self.design, self.design.sums.cells[-1]
+        variables = {name: replace(variable, coding=codings[name]) for name, variable in design.variables.items()}
+        X = CellMatrices(cells.keys, variables).fixed(design.sums.reading.terms.fixed)[0]
+        return self._fixed_rows.T @ _unit_root(cells) @ cells.restore_centres(X)
+
+    def are_alike(self, first: GroupingFactor, second: GroupingFactor) -> bool:
+        f, g = sorted(map(self.design.factors.index, (first, second)))
+        return first.n_levels == second.n_levels == len(self.design.sums.blocks[f, g].values)
+
+    def response_about(self, centre: float) -> np.ndarray:
+        """The response less `centre`, as a combination of the sums' columns."""
+        cells = self.design.sums.cells[-1]
+        place, coefficients = cells.keys.index(Key(((RESPONSE, 0),))), np.zeros(len(cells.keys))
+        coefficients[[0, place]] = cells.centres[place] - centre, 1
+        return coefficients
+
+    def _residualise(self, y: np.ndarray, centre: float) -> tuple[np.ndarray, np.ndarray, float]:
+        design, count, response = self.design, len(self.groups), self.response_about(centre)
+        root, side = _unit_root(design.sums.cells[-1]), np.empty(self.gram.size)
+        origin = root @ response @ self._fixed_rows
+        response -= self.fixed.columns @ origin
+        for f, group in enumerate(self.groups):
+            block, levels = design.sums.blocks[f, count], side[group.equations].reshape(group.factor.n_levels, -1)
+            levels[design.places[f][block.left]] = block.values @ response @ self._bases[f] / self.mean_weight
+        residuals = root @ response
+        side[self.fixed_equations] = self.n * residuals @ self._fixed_rows
+        return origin, side, self.n * residuals @ residuals
+
+
+class SummedEngine(GaussianEngine):
+    form: SummedForm
+
+    def __init__(self, form: SummedForm) -> None:
+        totals = form.design.sums.totals
+        self.form, self.has_sigma = form, True
+        self.response = form.standardise_between(np.empty(0), np.empty(0), totals.low, totals.high)
+
+    def deviations(self) -> tuple[float, float, float]:
+        form, sums = self.form, self.form.design.sums
+        totals = sums.totals
+        centre = totals.mean if form.constant is not None else 0.0
+        weighted = float(np.linalg.norm(sums.cells[-1].root @ form.response_about(centre)))
+        return centre, totals.squares / totals.n + (totals.mean - centre) ** 2, weighted / math.sqrt(totals.n)

@@ -1,0 +1,176 @@
+"""The standard form of a model with several traits or structured residuals.
+
+A record stays one row, and every column of X and Z is repeated for each trait, so a term's covariance across traits is
+an ordinary unstructured one. Each trait is whitened and scaled on its own records, which frees the fit of its units.
+"""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import cached_property
+from itertools import accumulate, pairwise
+
+import numpy as np
+from scipy.linalg import block_diag
+
+from hbcore._native.gram import Gram
+from hbcore._native.mapped_rows import MappedPieces, MappedRows
+from hbcore._native.pieces import Pieces
+from hbcore._runtime import require_memory
+from hbcore.formula import Design, GroupingFactor
+from hbcore.mixed.engines.gaussian import GaussianEngine
+from hbcore.mixed.equations.whitening import Whitened
+from hbcore.mixed.form.records import Records
+from hbcore.mixed.form.related import RelatedFactor
+from hbcore.mixed.form.standard import MOST_PARAMETERS, Group, StandardForm
+
+MOST_TRAITS = 30
+
+
+class TraitForm(StandardForm):
+    """`n` counts the observed values, and `gram` holds the cross-products at R = I. Each `to_user` has the scales."""
+
+    def __init__(self, design: Design) -> None:
+        self.names, t = design.response_names, len(design.response_names)
+        if t > MOST_TRAITS:
+            raise ValueError(f"the response has {t:,} traits, and the limit is {MOST_TRAITS}")
+        y = design.y.reshape(-1, t)
+        self.observed = ~np.isnan(y)
+        self.records = Records(design, self.observed)
+        self.trait_names, self.residual_groups = self.names if t > 1 else None, self.records.levels
+        if (count := self.records.n_groups * t * (t + 1) // 2) > MOST_PARAMETERS:
+            raise ValueError(
+                f"variance_by gives {count:,} residual variances and covariances, and the limit is "
+                f"{MOST_PARAMETERS:,}; merge small groups"
+            )
+        require_memory(16 * t * design.X.size, "the fixed effects of each trait", "use fewer traits or fixed effects")
+        self._kept = [slice(None) if seen.all() else np.flatnonzero(seen) for seen in self.observed.T]
+        self.traits = [_regression(design, *each) for each in zip(self.names, y.T, self._kept, strict=True)]
+        self.scales = np.array([trait.response.scale for trait in self.traits])
+        self._narrow = {factor.name: factor for factor in design.factors}
+        self.places = {factor.name: self._places(factor) for factor in design.factors}
+        super().__init__(replace(design, factors=list(map(self._widen_factor, design.factors))))
+        self.design, self.n = design, self.records.n_values
+        self.residual_units = (
+            self.scales * self.mean_weight**0.5
+        )  # of a standard residual of one, in a row of weight one
+        self.log_jacobian = -self.observed.sum(axis=0) @ np.log(self.scales)
+        if self.weights is not None:
+            self.log_jacobian += np.log(self.weights) @ self.observed.sum(axis=1) / 2
+
+    @cached_property
+    def boosts(self) -> np.ndarray:
+        """What each trait's columns are multiplied by, to make X'WX = n I."""
+        totals = np.array([trait.form.n * trait.form.mean_weight for trait in self.traits])
+        return np.sqrt(self.records.n_values * self.mean_weight / totals)
+
+    @cached_property
+    def origin(self) -> np.ndarray:
+        """Each trait's least-squares fit, as standard fixed effects."""
+        return self.by_fixed([trait.response.origin for trait in self.traits])
+
+    def by_fixed(self, values: list[np.ndarray]) -> np.ndarray:
+        """From coefficients of each trait's own whitened X to standard fixed effects."""
+        return np.concatenate([x / size for x, size in zip(values, self.scales * self.boosts, strict=True)])
+
+    def _places(self, factor: GroupingFactor) -> np.ndarray:
+        """Where each trait's copy of each column stands: term by term, and within a term trait by trait."""
+        t, ends = len(self.names), pairwise([0, *accumulate(factor.blocks)])
+        return np.hstack([np.arange(t * start, t * stop).reshape(t, -1) for start, stop in ends])
+
+    def _label(self, columns: list[str]) -> list[str]:
+        return columns if len(self.names) == 1 else [f"{name}:{column}" for name in self.names for column in columns]
+
+    def _widen_factor(self, factor: GroupingFactor) -> GroupingFactor:
+        t, order = len(self.names), self.places[factor.name].argsort(axis=None)
+        if t == 1:
+            return factor
+        if not isinstance(factor, RelatedFactor):
+            for name, kept in zip(self.names, self._kept, strict=True):
+                if np.bincount(factor.codes[kept]).max() == 1:
+                    raise ValueError(
+                        f"{factor.name} has one value of {name} for each level, so its variance cannot be identified "
+                        "apart from the residual variance; remove its term, or give relations"
+                    )
+        names = self.names if factor.columns == ["Intercept"] else self._label(factor.columns)
+        Z = (self.observed[:, :, None] * factor.Z[:, None]).reshape(len(factor.Z), -1).take(order, axis=1)
+        return replace(factor, Z=Z, columns=[names[a] for a in order], blocks=tuple(t * k for k in factor.blocks))
+
+    def _whiten_fixed(self) -> tuple[Whitened, list[str]]:
+        parts = [trait.form.fixed for trait in self.traits]
+        ends = list(accumulate((len(part.to_user) for part in parts), initial=0))
+        self._fixed_traits = np.repeat(np.arange(len(parts)), np.diff(ends))
+        columns, self.y = np.zeros((len(self.observed), ends[-1])), np.zeros(self.observed.shape)
+        for a, (trait, kept, boost) in enumerate(zip(self.traits, self._kept, self.boosts, strict=True)):
+            columns[kept, ends[a] : ends[a + 1]] = boost * parts[a].columns
+            offset = 0 if trait.form.design.offset is None else trait.form.design.offset
+            self.y[kept, a] = (trait.response.y - offset - parts[a].columns @ trait.response.origin) / self.scales[a]
+        to_user = block_diag(*(part.to_user for part in parts)) * (self.scales * self.boosts)[self._fixed_traits]
+        kept_columns = np.concatenate([part.kept for part in parts])
+        return Whitened(columns, to_user, kept_columns), self._label(self.design.fixed_names)
+
+    def _whiten_terms(self, factor: GroupingFactor, terms: list[slice]) -> tuple[np.ndarray, np.ndarray]:
+        narrow, t = self._narrow[factor.name], len(self.names)
+        own_terms = [slice(term.start // t, term.stop // t) for term in terms]
+        Z, to_user = np.zeros(factor.Z.shape), np.zeros((len(factor.columns),) * 2)
+        for a, (kept, places) in enumerate(zip(self._kept, self.places[factor.name], strict=True)):
+            own = replace(narrow, Z=factor.Z[kept][:, places])
+            columns, part = self.traits[a].form._whiten_terms(own, own_terms)
+            for place, column in zip(places, columns.T, strict=True):
+                Z[kept, place] = self.boosts[a] * column
+            to_user[np.ix_(places, places)] = self.scales[a] * self.boosts[a] * part
+        return Z, to_user
+
+    def own_groups(self, group: Group) -> list[Group]:
+        """For each trait, the group as a model of that trait alone would whiten it."""
+        narrow, t = self._narrow[group.factor.name], len(self.names)
+        terms = [slice(term.start // t, term.stop // t) for term in group.terms]
+        parts = [group.to_user[np.ix_(places, places)] for places in self.places[narrow.name]]
+        sizes = self.scales * self.boosts
+        return [
+            replace(group, factor=narrow, terms=terms, to_user=x / size) for x, size in zip(parts, sizes, strict=True)
+        ]
+
+    def split_by_trait(
+        self, beta: np.ndarray, effects: Iterable[tuple[str, np.ndarray]]
+    ) -> tuple[np.ndarray, list[np.ndarray]]:
+        """Shaped (..., trait, column) and (..., trait, level, column). A dropped column has no effect."""
+        whole = np.zeros((*beta.shape[:-1], len(self.fixed.kept)))
+        whole[..., self.fixed.kept] = beta
+        split = [u[..., self.places[name]].swapaxes(-2, -3) for name, u in effects]
+        return whole.reshape(*beta.shape[:-1], len(self.names), -1), split
+
+    def trait_of_column(self, name: str) -> np.ndarray:
+        """For each column of a grouping factor."""
+        return self.places[name].argsort(axis=None) // self.places[name].shape[1]
+
+    def _cross_products(self, relations: list) -> Gram:
+        factors = [group.factor for group in self.by_size]
+        mapped = isinstance(self.rows, MappedRows)
+        if mapped and self.records.serial:
+            raise ValueError(
+                "ar1 cannot go with correlated maternal effects or a relation given by a dense covariance; "
+                "give that relation as a precision, and each column a key of its own"
+            )
+        patterns = self.records.patterns(self.rows, [factor.codes for factor in factors])
+        shapes = [(factor.n_levels, len(factor.columns)) for factor in factors] + [(1, self.p)]
+        gram = Gram(shapes, self.records.n_values, patterns, relations)
+        traits = [np.tile(self.trait_of_column(factor.name), factor.n_levels) for factor in factors]
+        scales = np.sqrt(self.weighted(np.ones(len(self.y))))
+        kind = MappedPieces if mapped else Pieces
+        self.pieces = kind(self.rows, gram, self.records, self.y, scales, np.hstack([*traits, self._fixed_traits]))
+        return gram
+
+
+def _regression(design: Design, name: str, y: np.ndarray, kept: slice | np.ndarray) -> GaussianEngine:
+    """Of one trait on the fixed effects, in the rows that have it."""
+    own = replace(
+        design,
+        response_name=name,
+        y=y[kept],
+        offset=None if design.offset is None else design.offset[kept],
+        X=design.X[kept],
+        factors=[],
+        row_values={key: values[kept] for key, values in design.row_values.items()},
+        rows=np.arange(len(y))[kept] if design.rows is None else design.rows[kept],
+    )
+    return GaussianEngine(StandardForm(own), own.y)

@@ -1,0 +1,1 @@
+"""Henderson's equations on arrays, and the linear algebra that the models share with them."""

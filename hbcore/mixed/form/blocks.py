@@ -1,0 +1,73 @@
+"""The choice of the Gibbs sampler's blocks, from the structure of the design alone. Costs are rough nanoseconds."""
+
+from itertools import combinations
+
+from hbcore._native.layout import Layout, lay_out
+from hbcore.mixed.form.solvers import affordable, lay_out_iteratively, n_entries
+from hbcore.mixed.form.standard import StandardForm
+
+_AFFORDABLE = 2e5  # a factorisation this cheap makes a default run last a second or two
+_PATIENCE = 2.0  # sweeps of separate blocks that one joint factorisation may cost, for the sake of independent draws
+_ITERATION = 1000  # for each entry of the equations: a factorisation dearer than this loses to conjugate gradients
+_BEARABLE = 1e8  # but up to this, it is kept for its better mixing
+
+
+def plan_blocks(form: StandardForm, constant_weights: bool) -> list[tuple[Layout, int, int]]:
+    """Each block's layout, and the fewest and the most rounds of variance updates that it should make in a sweep.
+
+    Without `constant_weights`, every evaluation also passes over the rows, and no levels can be pooled.
+    """
+    gram, groups = form.gram, form.by_size
+    widths = [len(group.factor.columns) for group in groups]
+    effects: float = (8 + form.p) * gram.size
+    sweep = effects + sum(
+        2 * gram.n_pairs(f, g) * widths[f] * widths[g] for f, g in combinations(range(len(groups)), 2)
+    )
+    most_cost = max(_BEARABLE, _ITERATION * n_entries(gram))
+    alone = {
+        f: affordable(form, [f], constant_weights, most_cost)
+        for f in range(len(groups))
+        if not gram.is_block_diagonal(f) or form.solver == "iterative"
+    }
+    if None in alone.values():
+        return [(lay_out_iteratively(form), 1, 1)]
+    sweep += 2 * sum(layout.cost for layout in alone.values() if layout)
+    rows = 0 if constant_weights else (8 + form.p) * form.n
+    sweep += 3 * rows
+    limit = max(_AFFORDABLE, _PATIENCE * sweep) if len(groups) > 1 else float("inf")
+    if whole := lay_out(gram, range(len(groups)), constant_weights, limit):
+        return [(whole, _spare_rounds(effects, whole.cost + rows), 1000)]
+
+    if constant_weights:
+        gram.prepare_products()
+    layouts: list[Layout] = []
+    for f in range(len(groups)):
+        # Join the block whose levels each meet the fewest of this factor's: one, if they are nested in it.
+        for layout in sorted(
+            layouts, key=lambda x: gram.n_pairs(x.members[0], f) / groups[x.members[0]].factor.n_levels
+        ):
+            if joined := lay_out(
+                gram, [*layout.members, f], constant_weights, layout.cost + max(_AFFORDABLE, sweep) / 2
+            ):
+                layouts[layouts.index(layout)] = joined
+                break
+        else:
+            layouts.append(alone.get(f) or _alone(form, f, constant_weights))
+    return [(x, _spare_rounds(sweep / len(layouts), x.cost + rows), _useful_rounds(form, sweep, x)) for x in layouts]
+
+
+def _alone(form: StandardForm, f: int, pool: bool) -> Layout:
+    layout = lay_out(form.gram, [f], pool)
+    assert layout is not None
+    return layout
+
+
+def _useful_rounds(form: StandardForm, sweep: float, layout: Layout) -> int:
+    """The other blocks' effects hold a block's variances back, and more rounds cannot cure that."""
+    count = sum(k * (k + 1) // 2 for f in layout.members for k in form.by_size[f].factor.blocks)
+    return int(max(2, count / 3, max(_AFFORDABLE, sweep) / (3 * layout.cost + 1000)))
+
+
+def _spare_rounds(other_work: float, evaluation: float) -> int:
+    """Rounds that cost little beside the rest of a sweep."""
+    return int(min(max(other_work / (6 * evaluation + 2000), 1), 4))

@@ -1,0 +1,95 @@
+"""Checks that the data can tell a model's variances apart."""
+
+from itertools import combinations
+
+import numpy as np
+
+from hbcore._checks import listing
+from hbcore._runtime import warn
+from hbcore.mixed.form.related import RelatedFactor, group_alike
+from hbcore.mixed.form.standard import Group, StandardForm
+
+
+def check_groups(form: StandardForm, has_residual: bool) -> None:
+    """A binary outcome counts as having a residual: nothing can be told from more variation in one row."""
+    independent = [group for group in form.groups if not isinstance(group.factor, RelatedFactor)]
+    for group in independent:
+        name = group.factor.name
+        if group.factor.n_levels == 1:
+            raise ValueError(f"{name} has only one level, so its variance cannot be identified; remove its term")
+        if has_residual and group.factor.n_levels == form.n:
+            raise ValueError(
+                f"{name} has one row for each level, so its variance cannot be identified apart from the residual "
+                "variance; remove its term, or give relations or known_se"
+            )
+        if has_residual and _mimics_residuals(form, group):
+            raise ValueError(
+                f"{name} has no more rows in a level than effects ({listing(group.factor.columns)}), so their "
+                "covariance cannot be identified apart from the residual variance; remove a slope"
+            )
+    for first, second in combinations(independent, 2):
+        a, b = first.factor, second.factor
+        alike = a.n_levels == b.n_levels == form.gram.n_pairs(first.index, second.index)
+        if alike and set(a.columns) & set(b.columns):
+            warn(f"{a.name} and {b.name} group the rows alike, so only the sum of their variances is identified")
+
+
+def check_related(form: StandardForm, has_residual: bool) -> None:
+    """A relation tells its factor from an independent one only if some of the ids with rows are related."""
+    for factor in form.design.factors:
+        if not isinstance(factor, RelatedFactor) or len(factor.roles) > 1:
+            continue
+        counts = factor.records(factor.roles[0])
+        if len(recorded := np.flatnonzero(counts)) == 1:
+            raise ValueError(f"{factor.name} has rows for only one id, so its variance cannot be identified")
+        lone = has_residual and counts.max() == 1 and factor.columns == ["Intercept"] and form.weights is None
+        twins = [
+            other.name
+            for other in form.design.factors
+            if not isinstance(other, RelatedFactor)
+            and set(other.columns) & set(factor.columns)
+            and group_alike(other.codes, factor.codes)
+        ]
+        if (lone or twins) and factor.structure.are_independent(recorded):
+            if lone:
+                raise ValueError(
+                    f"each id of {factor.name} has one row, and no two of them are related, so its variance cannot be "
+                    "identified apart from the residual variance; check the relation, or state the variances as given="
+                )
+            warn(f"No two ids of {factor.name} with rows are related, so only its sum with {twins[0]} is identified")
+
+
+def _mimics_residuals(form: StandardForm, group: Group) -> bool:
+    """Whether some G gives Z G Z' = I in every level. The least |Z G Z' - I|^2 is n - t' inv(H) t."""
+    if form.n > group.factor.n_levels * len(group.factor.columns):
+        return False
+    pairs = [(a, b) for term in group.terms for a in range(term.start, term.stop) for b in range(term.start, a + 1)]
+    a, b = np.transpose(pairs)
+    blocks = form.gram.part(group.index, group.index)
+    k = blocks.shape[1]
+    if k > 12:  # H would be large, and such a model is not written by mistake
+        return False
+    moments = np.einsum("lab,lcd->abcd", blocks, blocks, optimize=True)
+    H = (moments[a[:, None], a, b[:, None], b] + moments[a[:, None], b, b[:, None], a]) / 2
+    t = blocks.sum(axis=0)[a, b]
+    return bool(form.n - t @ np.linalg.lstsq(H, t)[0] < 1e-8 * form.n)
+
+
+def check_against_fixed(form: StandardForm) -> None:
+    """The likelihood says nothing of a random column that the fixed effects span in every level."""
+    if form.p >= form.n:
+        raise ValueError(f"{form.p:,} fixed effects leave nothing of {form.n:,} rows to estimate a variance from")
+    for group in form.groups:
+        if group.factor.n_levels > form.p and not isinstance(group.factor, RelatedFactor):
+            continue
+        # X'WX = n I, so the part of Z'WZ that X explains is (Z'WX)(X'WZ) / n.
+        cross = form.gram.part(group.index, len(form.groups))
+        total = form.gram.part(group.index, group.index).sum(axis=0)
+        unexplained = (total - np.einsum("lap,lbp->ab", cross, cross) / form.n) / total.diagonal().max()
+        for term in group.terms:
+            if np.linalg.eigvalsh(unexplained[term, term])[0] < 1e-10:
+                raise ValueError(
+                    f"the fixed effects already give each level of {group.factor.name} its own "
+                    f"{' or '.join(group.factor.columns[term])}, so that variance cannot be identified; "
+                    "remove it from the fixed or from the random terms"
+                )

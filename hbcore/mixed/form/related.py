@@ -1,0 +1,196 @@
+"""Grouping factors whose levels are related, as by a pedigree."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from hbcore._checks import hint, listing
+from hbcore._runtime import require_memory, run_interruptibly
+from hbcore.formula import Design, GroupingFactor
+from hbcore.formula.table import Table
+from hbcore.mixed.form.loadings import loadings_from_precision, orient
+from hbcore.mixed.form.mapping import Part
+
+if TYPE_CHECKING:
+    from hbcore.relations import Structure
+
+Relations = Mapping[Any, Any]  # by a grouping factor's name, or a tuple of names
+
+_DENSE = 0.2  # the share of a precision's entries from which one rotation costs less than its factorisations
+
+
+@dataclass(frozen=True, eq=False)
+class Role:
+    """A grouping column of the formula, such as the dam, with its codes among the ids and its columns of the factor."""
+
+    name: str
+    codes: np.ndarray
+    columns: slice
+
+
+@dataclass(eq=False)
+class RelatedFactor(GroupingFactor):
+    """Its `levels` are all the relation's ids, with or without rows. `codes` are those of the first role.
+
+    `n_levels` counts the effects in the equations: those of the ids, or if there are `loadings`, their columns.
+    """
+
+    structure: "Structure"
+    roles: list[Role]
+    loadings: np.ndarray | None
+    rotated: bool  # whether those are to be turned so that Z'WZ is diagonal
+
+    @cached_property
+    def levels(self) -> Any:
+        return self.structure.ids_like(self.variable_levels[0]).rename(self.name)
+
+    @property
+    def precision(self) -> tuple[Any, float] | None:
+        """A CSR matrix and its log-determinant."""
+        if self.loadings is not None:
+            return None
+        assert self.structure.log_determinant is not None
+        return self.structure.precision, self.structure.log_determinant
+
+    def records(self, role: Role) -> np.ndarray:
+        """How many rows each id has in that role."""
+        return np.bincount(role.codes[self.Z[:, role.columns].any(axis=1)], minlength=len(self.structure))
+
+    def in_role(self, Z: np.ndarray, role: Role) -> np.ndarray:
+        """Z, whose columns may be repeated for each trait, with zeros in those of the other roles."""
+        if len(self.roles) == 1:
+            return Z
+        own = np.zeros(self.roles[-1].columns.stop)
+        own[role.columns] = 1
+        return Z * np.resize(own, Z.shape[1])
+
+    def parts(self, Z: np.ndarray, weights: np.ndarray | None) -> tuple[list[Part], np.ndarray | None]:
+        """What each role adds to the rows, given the whitened Z, and the loadings as they are used in them."""
+        columns = [self.in_role(Z, role) for role in self.roles]
+        if (loadings := self.loadings) is None:
+            return [Part(role.codes, own) for role, own in zip(self.roles, columns, strict=True)], None
+        distinct = [np.unique(role.codes, return_inverse=True) for role in self.roles]
+        seen, information = np.unique(np.concatenate([ids for ids, _ in distinct])), None
+        if self.rotated:
+            information = np.bincount(distinct[0][1], Z[:, 0] ** 2 * (1 if weights is None else weights))
+        turned, reached = run_interruptibly(lambda: orient(loadings, seen, information))
+        pairs = zip(distinct, columns, strict=True)
+        return [Part(codes, own, turned[ids, :reached], self.rotated) for (ids, codes), own in pairs], turned
+
+
+def relation_scale(factor: GroupingFactor) -> float:
+    """What the relation's units multiply the factor's standard deviations by."""
+    return factor.structure.scale if isinstance(factor, RelatedFactor) else 1.0
+
+
+def group_alike(first: np.ndarray, second: np.ndarray) -> bool:
+    """Whether two sets of codes make the same groups of rows."""
+    for a, b in ((first, second), (second, first)):
+        image = np.empty(a.max() + 1, b.dtype)
+        image[a] = b
+        if not np.array_equal(image[a], b):
+            return False
+    return True
+
+
+def _entries(relations: Relations | None) -> list[tuple[tuple[str, ...], Any]]:
+    if relations is not None and not isinstance(relations, Mapping):
+        raise TypeError(
+            f"relations must be a dict by grouping factor, as {{'id': pedigree}}, not {type(relations).__name__}"
+        )
+    return [(key if isinstance(key, tuple) and key else (key,), value) for key, value in (relations or {}).items()]
+
+
+def optional_columns(data: Any, relations: Relations | None) -> list[str]:
+    """Where several columns share a relation, all but the most complete may be unknown, as dams are."""
+    sharing: dict[int, list[str]] = defaultdict(list)
+    for names, relation in _entries(relations):
+        sharing[id(relation)] += names
+    if not (shared := [names for names in sharing.values() if len(names) > 1]):
+        return []
+    table = Table(data)
+
+    def gaps(name: str) -> int:
+        return 0 if name not in table.keys or (missing := table[name].missing) is None else int(missing.sum())
+
+    return [name for names in shared for name in sorted(names, key=gaps)[1:]]
+
+
+def relate(design: Design, relations: Relations | None, constant_weights: bool = False) -> Design:
+    """The design with each related factor in the place of its first role.
+
+    `constant_weights` promises that the rows will never be weighted anew, which lets loadings be rotated.
+    """
+    if not (entries := _entries(relations)):
+        return design
+    factors = {factor.name: factor for factor in design.factors}
+    named = [name for names, _ in entries for name in names]
+    for name in named:
+        if name not in factors:
+            raise ValueError(
+                f"relations names {name!r}, but the grouping factors are {listing(factors)}{hint(name, factors)}"
+            )
+        if named.count(name) > 1:
+            raise ValueError(f"relations names {name!r} twice; for a second effect, use a copy of the column")
+    for names, relation in entries:
+        if sum(other is relation for own, other in entries for _ in own) > 1:
+            _clear_unknown(factors, names, relation)
+    for names, relation in entries:
+        factors[names[0]] = _join([factors[name] for name in names], relation, constant_weights)
+        for name in names[1:]:
+            del factors[name]
+    return replace(design, factors=list(factors.values()))
+
+
+def _clear_unknown(factors: dict[str, GroupingFactor], names: tuple[str, ...], relation: Any) -> None:
+    """Give no effect to the levels that a pedigree would read as an unknown parent, here or in a copy of the column."""
+    from hbcore.relations.structure import stand_for_unknown
+
+    for factor in [factors[name] for name in names if factors[name].combinations is None]:
+        unknown = stand_for_unknown(relation, factor.variable_levels[0], name=factor.name)
+        if unknown.all():
+            raise ValueError(f"{factor.name} is unknown in every row; remove its term")
+        if not unknown.any():
+            continue
+        codes = np.maximum(np.cumsum(~unknown, dtype=np.int32) - 1, 0)[factor.codes]
+        for name, other in factors.items():
+            if np.array_equal(other.codes, factor.codes) and other.levels.equals(factor.levels):
+                Z, levels = other.Z * ~unknown[factor.codes, None], factor.variable_levels[0][~unknown]
+                factors[name] = replace(other, codes=codes, n_levels=len(levels), Z=Z, variable_levels=[levels])
+
+
+def _join(members: list[GroupingFactor], relation: Any, constant_weights: bool) -> RelatedFactor:
+    from hbcore.relations import resolve
+
+    first = members[0]
+    roles: list[Role] = []
+    for member, stop in zip(members, accumulate(len(member.columns) for member in members), strict=True):
+        structure = resolve(relation, member.levels, name=member.name)
+        relation, codes = structure.relation, np.take(structure.places, member.codes)
+        if roles:  # a row with no such relative then couples no levels
+            codes = np.where(member.Z.any(axis=1), codes, roles[0].codes)
+        own = slice(stop - len(member.columns), stop) if len(members) > 1 else slice(None)
+        roles.append(Role(member.name, codes, own))
+    Z, columns, blocks = first.Z, first.columns, first.blocks
+    if len(members) > 1:
+        if split := [member.name for member in members if len(member.blocks) > 1]:
+            raise ValueError(
+                f"the effects of {listing(member.name for member in members)} are all to be correlated, but {split[0]} "
+                "has independent terms; write one term with a single bar, or give each column a key of its own"
+            )
+        columns = columns + [f"{m.name}:{c}".removesuffix(":Intercept") for m in members[1:] for c in m.columns]
+        if len(set(columns)) < len(columns):
+            raise ValueError(f"the effects {listing(columns)} of {first.name} repeat a name; rename a column")
+        Z, blocks = np.hstack([member.Z for member in members]), (len(columns),)
+    loadings, m, simple = structure.loadings, len(structure), constant_weights and len(columns) == 1
+    if loadings is None and simple and structure.precision.nnz > _DENSE * m * m > 500:
+        require_memory(32 * m * m, f"a dense relation among {m:,} ids", "use fewer ids")
+        loadings = run_interruptibly(lambda: loadings_from_precision(structure.precision.toarray()))
+    n_levels = m if loadings is None else loadings.shape[1]
+    grouping = first.name, roles[0].codes, n_levels, Z, columns, blocks, first.variable_levels, first.combinations
+    return RelatedFactor(*grouping, structure, roles, loadings, simple and loadings is not None)

@@ -1,0 +1,111 @@
+"""The choice between factoring a Gaussian model's equations and iterating on them, and the layout for iterating."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from scipy import sparse
+
+from hbcore._native.conjugate import N_LANES, Conjugate
+from hbcore._native.gram import Gram
+from hbcore._native.iterative import IterativeLayout
+from hbcore._native.layout import Layout, lay_out
+from hbcore._native.normal_matrix import lower_triangle
+from hbcore._runtime import NotEnoughMemoryError, require_memory
+from hbcore.mixed.equations.probes import most_direct_cost
+
+if TYPE_CHECKING:
+    from hbcore.mixed.form.standard import Group, StandardForm
+
+_MANY_LEVELS = 200_000
+_MOST_VISITS = 3e8
+
+
+def n_entries(gram: Gram) -> int:
+    """Roughly those of the equations' lower triangle."""
+    pairs = zip(gram.relations, gram.shapes, strict=False)
+    return gram.n_values + sum(x[0].nnz * k * k // 2 for x, (_, k) in pairs if isinstance(x, tuple))
+
+
+def affordable(form: "StandardForm", members: Sequence[int], pool: bool, most_cost: float) -> Layout | None:
+    """The direct layout of these factors, unless the form's solver turns it down for its cost or its size."""
+    dense = any(group.loadings is not None for group in form.groups)  # iterating on a dense block saves nothing
+    if form.solver == "direct" or not members or dense:
+        return lay_out(form.gram, members, pool)
+    if form.solver == "iterative" or any(_is_tangled(form.gram.relations[f]) for f in members):
+        return None
+    try:
+        return lay_out(form.gram, members, pool, most_cost)
+    except NotEnoughMemoryError:
+        return None
+
+
+def _is_tangled(relation: Any) -> bool:
+    """Whether ordering it would plainly take too long, as when a sire's list is read for each of his offspring."""
+    if not isinstance(relation, tuple) or relation[0].shape[0] < _MANY_LEVELS:
+        return False
+    return bool(np.square(np.diff(relation[0].indptr), dtype=float).sum() > _MOST_VISITS)
+
+
+def choose_layout(form: "StandardForm") -> Layout:
+    most_cost = most_direct_cost(n_entries(form.gram))
+    return affordable(form, range(len(form.groups)), False, most_cost) or lay_out_iteratively(form)
+
+
+def lay_out_iteratively(form: "StandardForm") -> IterativeLayout:
+    """The rows are ordered so that the incomplete factorisation drops little.
+
+    Factors come from the coarsest to the finest, as nesting would have them, and parents before their offspring.
+    """
+    gram, size = form.gram, form.fixed_equations.start
+    require_memory(
+        44 * n_entries(gram) + 8 * size * (5 * N_LANES + 2 * form.p), "the iterative solver", "use fewer rows"
+    )
+    groups = sorted(form.by_size, key=lambda g: (gram.part(g.index, g.index).any(axis=(1, 2)).sum(), -g.index))
+    data, prior, order = [], [], []
+    relations: list[Conjugate | None] = [None] * len(groups)
+    for place, group in enumerate(groups):
+        f, first, (m, k) = group.index, group.equations.start, gram.shapes[group.index]
+        own, levels, relation = (np.arange(m + 1), np.arange(m)), _levels_in_order(gram, group), gram.relations[f]
+        order.append((first + k * levels[:, None] + np.arange(k)).ravel())
+        data.append((_expand(gram.part(f, f), own, m), first, first))
+        if (f, f) in gram.patterns:
+            data.append((_expand(gram.part(f, f, True), gram.patterns[f, f], m), first, first))
+        for other in groups[:place]:
+            low, high = sorted([f, other.index])
+            block = _expand(gram.part(low, high), gram.patterns[low, high], gram.shapes[high][0])
+            data.append((block if low == f else block.T.tocsr(), first, other.equations.start))
+        values = np.ones(m) if relation is None else relation
+        if isinstance(relation, tuple):
+            own, values = (relation[0].indptr, relation[0].indices), relation[0].data
+            related = relations[f] = Conjugate(lower_triangle([(relation[0], 0, 0, 1.0)], levels))
+            if not related.factor():
+                raise ValueError(f"the relation of {group.factor.name} is not positive definite")
+        prior.append((_expand(values[:, None, None] * np.eye(k), own, m), first, first))
+    rows = np.concatenate(order)
+    products, precision = (
+        lower_triangle([(*part, share) for part in data] + [(*part, 1 - share) for part in prior], rows)
+        for share in (1.0, 0.0)
+    )
+    return IterativeLayout(gram, products, precision.data, rows, relations)
+
+
+def _levels_in_order(gram: Gram, group: "Group") -> np.ndarray:
+    """Animals with neither records nor offspring come last, where they are absorbed exactly."""
+    precision, m = gram.relations[group.index], gram.shapes[group.index][0]
+    relation = getattr(getattr(group.factor, "structure", None), "relation", None)
+    pedigree: Any = getattr(relation, "_pedigree", relation)
+    if (order := getattr(pedigree, "_order", None)) is None or not isinstance(precision, tuple):
+        return np.arange(m)
+    idle = (np.diff(precision[0].indptr) <= 3) & ~gram.part(group.index, group.index).any(axis=(1, 2))
+    idle[np.r_[pedigree._sires[pedigree._sires >= 0], pedigree._dams[pedigree._dams >= 0]]] = False
+    return order[np.argsort(idle[order], kind="stable")]
+
+
+def _expand(blocks: np.ndarray, pattern: tuple[np.ndarray, np.ndarray], n_columns: int) -> Any:
+    """A matrix of blocks, given by level, as a CSR array that keeps the blocks' zeros."""
+    (start, columns), (_, height, width) = pattern, blocks.shape
+    shape = ((len(start) - 1) * height, n_columns * width)
+    if height == width == 1:
+        return sparse.csr_array((blocks.ravel(), columns, start), shape)
+    return sparse.bsr_array((blocks, columns, start), shape).tocsr()

@@ -1,0 +1,221 @@
+"""A design in standard form: whitened columns, weights of mean one, and their cross-products."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+
+from hbcore._checks import listing
+from hbcore._native.gram import Gram
+from hbcore._native.layout import Layout
+from hbcore._runtime import require_memory
+from hbcore.formula import Design, GroupingFactor
+from hbcore.mixed.equations.whitening import Whitened, whiten
+from hbcore.mixed.form.mapping import Part, make_rows
+from hbcore.mixed.form.related import RelatedFactor, group_alike, relation_scale
+from hbcore.mixed.form.solvers import choose_layout
+
+MOST_PARAMETERS = 2000  # variances and covariances; a Newton step costs their cube
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """A grouping factor and where it stands in the equations."""
+
+    factor: GroupingFactor
+    index: int  # among the Gram's factors, which run from the largest to the smallest
+    equations: slice
+    terms: list[slice]  # of its columns
+    to_user: np.ndarray  # block-diagonal: a level's standard effects to those of the formula's columns
+    loadings: np.ndarray | None = None  # from the effects in the equations to those of a relation's ids
+
+
+@dataclass(frozen=True, eq=False)
+class Response:
+    """y = offset + X origin + scale x (the standard response), on the whitened X."""
+
+    y: np.ndarray
+    origin: np.ndarray
+    scale: float
+    right_side: np.ndarray  # [Z X]' W times the standard response
+    total_squares: float
+
+
+class StandardForm:
+    """Everything about a model that does not depend on its response."""
+
+    trait_names: list[str] | None = None  # if there are several
+    residual_groups: list[str] | None = None  # if each has a variance of its own
+    solver = "direct"  # the user's choice, if the model can be solved by iteration
+
+    def __init__(self, design: Design) -> None:
+        self.design = design
+        self.known_scale = "known_se" in design.row_values
+        self._weigh_rows()
+
+        count = sum(k * (k + 1) // 2 for factor in design.factors for k in factor.blocks)
+        if count > MOST_PARAMETERS:
+            raise ValueError(
+                f"the random terms have {count:,} variances and covariances, and the limit is {MOST_PARAMETERS:,}; "
+                "write a factor with many levels as a group, (1 | g:f), not as a slope, (f | g)"
+            )
+        self.has_intercept = "Intercept" in design.fixed_terms
+        self.fixed, names = self._whiten_fixed()
+        self.p = len(self.fixed.to_user)
+        self.log_fixed_scale = float(np.log(self.fixed.to_user.diagonal()).sum())
+        self.fixed_names = [name for name, kept in zip(names, self.fixed.kept, strict=True) if kept]
+        self.dropped = [name for name, kept in zip(names, self.fixed.kept, strict=True) if not kept]
+
+        self.by_size: list[Group] = []
+        columns, first = [], 0
+        for index, factor in enumerate(sorted(design.factors, key=_place)):
+            terms = [slice(*ends) for ends in pairwise([0, *accumulate(factor.blocks)])]
+            Z, to_user = self._whiten_terms(factor, terms)
+            if (scale := relation_scale(factor)) != 1:  # so that standard variances are free of the relation's units
+                Z, to_user = Z / scale, to_user / scale
+            size = factor.n_levels * len(factor.columns)
+            related = isinstance(factor, RelatedFactor) and factor.parts(Z, self.weights)
+            parts, loadings = related or ([Part(factor.codes, Z)], None)
+            self.by_size.append(Group(factor, index, slice(first, first + size), terms, to_user, loadings))
+            columns.append((factor.n_levels, parts))
+            first += size
+        self.groups = sorted(self.by_size, key=lambda group: design.factors.index(group.factor))  # in formula order
+        self.blocks = [group.factor.blocks for group in self.by_size]
+        self.widths = [k for widths in self.blocks for k in widths]  # of all terms
+        self.fixed_equations = slice(first, first + self.p)
+        self._keep_rows(columns)
+        self.gram = self._cross_products([_precision(group.factor) for group in self.by_size])
+        self.gram.freeze()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.design,), {"solver": self.solver}
+
+    def _weigh_rows(self) -> None:
+        design = self.design
+        require_memory(24 * design.X.size, "the fixed effects", "treat a factor with many levels as a random effect")
+        self.n = len(design.y)
+        weights = _weights(design)
+        self.mean_weight = 1.0 if weights is None else float(weights.mean())
+        self.weights = None if weights is None else weights / self.mean_weight
+        self.log_weights = 0.0 if self.weights is None else float(np.log(self.weights).sum())
+
+    def _keep_rows(self, columns: list) -> None:
+        self.rows = make_rows(columns, self.fixed.columns)
+
+    def _whiten_fixed(self) -> tuple[Whitened, list[str]]:
+        return whiten(self.design.X, self.weights, self.has_intercept), self.design.fixed_names
+
+    def _cross_products(self, relations: list) -> Gram:
+        return self.rows.cross_products(self.weights, relations)
+
+    def _whiten_term(self, factor: GroupingFactor, term: slice) -> Whitened:
+        return whiten(factor.Z[:, term], self.weights, starts_with_intercept(factor, term))
+
+    def _whiten_terms(self, factor: GroupingFactor, terms: list[slice]) -> tuple[np.ndarray, np.ndarray]:
+        if isinstance(factor, RelatedFactor) and len(factor.roles) > 1:  # columns of different ids must not be mixed
+            terms = [role.columns for role in factor.roles]
+        parts = [self._whiten_term(factor, term) for term in terms]
+        to_user = np.zeros((len(factor.columns),) * 2)
+        for term, part in zip(terms, parts, strict=True):
+            if not part.kept.all():
+                redundant = [name for name, kept in zip(factor.columns[term], part.kept, strict=True) if not kept]
+                raise ValueError(
+                    f"the variance of {listing(redundant)} within {factor.name} cannot be identified: "
+                    "it is zero in every row, or a combination of the term's other columns; remove it"
+                )
+            to_user[term, term] = part.to_user
+        return parts[0].columns if len(parts) == 1 else np.hstack([part.columns for part in parts]), to_user
+
+    @cached_property
+    def layout(self) -> Layout:
+        """Of all the equations at once."""
+        return choose_layout(self)
+
+    @cached_property
+    def inflations(self) -> list[float]:
+        """For each term, by size: the variance inflation of its columns by the other terms of their factor."""
+        found = []
+        for group in self.by_size:
+            factors = np.ones(len(group.factor.columns))
+            if len(group.terms) > 1:
+                square = self.gram.part(group.index, group.index).sum(axis=0)
+                square /= np.sqrt(np.outer(square.diagonal(), square.diagonal()))
+                factors = np.linalg.inv(square + 1e-12 * np.eye(len(square))).diagonal()
+            found += [float(factors[term].max()) for term in group.terms]
+        return found
+
+    @cached_property
+    def constant(self) -> np.ndarray | None:
+        """The coefficients of the whitened X that give a column of ones, if any do."""
+        coefficients = self.weighted(np.ones(self.n)) @ self.fixed.columns / self.n
+        return coefficients if coefficients @ coefficients > 1 - 1e-9 else None
+
+    def recoded(self, codings: dict[str, Any]) -> np.ndarray:
+        """The coefficients of the whitened X that give X under other contrasts: a projection, as it is orthonormal."""
+        X = replace(self.design.encoder, codings=codings).encode(self.design.predictors, groups=False).X
+        return self.weighted(self.fixed.columns.T) @ X / self.n
+
+    def are_alike(self, first: GroupingFactor, second: GroupingFactor) -> bool:
+        """Whether two factors make the same groups of rows."""
+        return group_alike(first.codes, second.codes)
+
+    def weighted(self, values: np.ndarray) -> np.ndarray:
+        return values if self.weights is None else self.weights * values
+
+    def standardise(self, y: np.ndarray) -> Response:
+        """Take the least-squares fit out of y, so that sums of squares lose no digits to it."""
+        name = self.design.response_name
+        centred = y if self.design.offset is None else y - self.design.offset
+        low, high = centred.item(centred.argmin()), centred.item(centred.argmax())
+        if not math.isfinite(high - low):
+            raise ValueError(
+                f"{name} is missing or infinite in {np.sum(~np.isfinite(y)):,} of the rows that the model uses; "
+                "build a new MixedModel to leave rows out"
+            )
+        return self.standardise_between(y, centred, low, high)
+
+    def standardise_between(self, y: np.ndarray, centred: np.ndarray, low: float, high: float) -> Response:
+        """`centred` is y less its offset, and runs from `low` to `high`."""
+        name = self.design.response_name
+        if low == high and not self.known_scale:
+            raise ValueError(f"the response {name} is constant, so it has no variance to explain")
+        if not 1e-150 < (size := max(high, -low)) < 1e150 and size != 0:
+            raise ValueError(f"the response {name} is of the order of {size:.0e}, whose square is out of range")
+        middle = (low + high) / 2 if self.has_intercept else 0.0
+        origin, right_side, squares = self._residualise(centred, middle)
+        if self.has_intercept:
+            origin[0] += middle
+        scale = self.mean_weight**-0.5 if self.known_scale else (squares / self.n) ** 0.5
+        if not self.known_scale and scale <= 1e-13 * (high - low) + 2e-16 * size:
+            raise ValueError(f"the fixed effects reproduce {name} exactly, so no variance can be estimated")
+        return Response(y, origin, scale, right_side / scale, squares / scale**2)
+
+    def _residualise(self, y: np.ndarray, centre: float) -> tuple[np.ndarray, np.ndarray, float]:
+        return self.rows.residualise(y, centre, self.weights)
+
+
+def _place(factor: GroupingFactor) -> tuple[bool, int, str]:
+    """Only the first factor of a set is absorbed, and one with related levels cannot be unless it is rotated."""
+    return isinstance(factor, RelatedFactor) and not factor.rotated, -factor.n_levels * len(factor.columns), factor.name
+
+
+def _precision(factor: GroupingFactor) -> tuple[Any, float] | None:
+    return factor.precision if isinstance(factor, RelatedFactor) else None
+
+
+def starts_with_intercept(factor: GroupingFactor, term: slice) -> bool:
+    return factor.columns[term.start] == "Intercept" and bool((factor.Z[:, term.start] == 1).all())
+
+
+def _weights(design: Design) -> np.ndarray | None:
+    for name, values in design.row_values.items():
+        if not (valid := (values > 1e-150) & (values < 1e150)).all():
+            place = int(np.argmin(valid))
+            row = place if design.rows is None else design.rows[place]
+            raise ValueError(f"{name} must be positive (from 1e-150 to 1e150), but row {row} has {values[place]:g}")
+    if "known_se" in design.row_values:
+        return design.row_values["known_se"] ** -2.0
+    return design.row_values.get("weights")

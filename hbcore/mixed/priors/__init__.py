@@ -1,0 +1,1 @@
+"""Priors, and the heavy-tailed laws that are written as priors on scales."""

@@ -1,0 +1,83 @@
+"""The priors of a model with several traits or structured residuals. Defaults scale with each trait."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from hbcore.distributions import Uniform
+from hbcore.distributions.base import Continuous
+from hbcore.mixed.engines.traits import TraitForm
+from hbcore.mixed.form.standard import Group
+from hbcore.mixed.priors.stated import Columns, Priors, TermPrior, Units, standardised_to_user
+
+
+class StructuredPriors(Priors):
+    """Adds `residuals`, for each group, and `phi`: its law, its bounds, and the lag in least gaps that it refers to."""
+
+    _form: TraitForm
+
+    def __init__(self, form: TraitForm, units: Units, stated: Mapping[str, Any] | None) -> None:
+        self._by_trait = [trait.units() for trait in form.traits]
+        self._spreads = np.array([own.spread for own in self._by_trait])
+        super().__init__(form, units, stated)
+        self.residuals = self._residuals()
+        self.phi = self._phi() if form.records.serial else None
+
+    def _own_names(self) -> list[str]:
+        form = self._form
+        return ["sigma", "sigma2"] + ["corr_residual"] * (len(form.names) > 1) + ["phi"] * form.records.serial
+
+    def _default_fixed(self) -> tuple[np.ndarray, Any, str]:
+        form = self._form
+        own = [Priors(trait.form, units, None) for trait, units in zip(form.traits, self._by_trait, strict=True)]
+        means, widths, words = zip(*(priors._default_fixed() for priors in own), strict=True)
+        widths = tuple(np.full(len(mean), width) for mean, width in zip(means, widths, strict=True))
+        if len(own) > 1:
+            words = tuple(f"{name} {text}" for name, text in zip(form.names, words, strict=True))
+        return form.by_fixed(list(means)), form.by_fixed(list(widths)), "; ".join(words)
+
+    def _standardised(self, group: Group) -> np.ndarray:
+        matrix = np.zeros_like(group.to_user)
+        for places, own in zip(self._form.places[group.factor.name], self._form.own_groups(group), strict=True):
+            matrix[np.ix_(places, places)] = standardised_to_user(own)
+        return matrix
+
+    def _sizes(self, group: Group) -> tuple[Any, Any]:
+        form, traits = self._form, self._form.trait_of_column(group.factor.name)
+        spreads = self._spreads[traits] if form.trait_names else float(self._spreads[0])
+        return spreads, form.scales[traits]
+
+    def _residuals(self) -> list[TermPrior]:
+        """One trait may have a law for each group. Several have one for each trait, the same in every group."""
+        form, t, n_groups = self._form, len(self._form.names), self._form.records.n_groups
+        spreads = np.array([trait.deviations()[2] for trait in form.traits])
+        labels, blocks = (form.names, (t,)) if t > 1 else (form.records.levels or form.names, (1,) * n_groups)
+        units = np.resize(form.residual_units, len(labels))
+        columns = Columns(
+            ("sigma", "sigma2", "corr_residual"),
+            "the residual",
+            labels,
+            blocks,
+            np.diag(units),
+            np.eye(len(labels)),
+            spreads if t > 1 else float(spreads[0]),
+            1.75 * units,
+        )
+        return self._covariances(columns) * (n_groups if t > 1 else 1)
+
+    def _phi(self) -> tuple[Continuous, float, float, float]:
+        records = self._form.records
+        least = -1.0 if records.may_alternate else 0.0
+        law, lag = self._stated.get("phi"), 1 / records.least_gap
+        self.descriptions["phi"] = repr(law)
+        if law is None:  # a default must not depend on the unit of time
+            law, lag = Uniform(least, 1.0), 1.0 if records.may_alternate else records.typical_gap
+            gap = lag * records.least_gap
+            self.descriptions["phi"] = repr(law) + f", for phi^{gap:.4g}" * (f"{gap:.4g}" != "1")
+        if not isinstance(law, Continuous) or law.batch_shape:
+            raise TypeError(f"the prior of phi must be one continuous law such as hb.Beta(2, 2), not {law!r}")
+        lower, upper = np.clip(law.support(), least, 1.0)
+        if not lower < upper:
+            raise ValueError(f"the prior of phi must allow values between {least:g} and 1, and {law!r} does not")
+        return law, lower, upper, lag

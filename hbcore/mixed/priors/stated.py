@@ -1,0 +1,248 @@
+"""A mixed model's priors: the user's, the defaults for the rest, and both in the standard form's coordinates."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.linalg import cho_solve, solve_triangular
+
+from hbcore._checks import hint, listing
+from hbcore.distributions import LKJ, HalfStudentT, InverseWishart, MultivariateNormal, Normal
+from hbcore.distributions.base import Continuous
+from hbcore.mixed.form.related import relation_scale
+from hbcore.mixed.form.standard import Group, StandardForm, starts_with_intercept
+
+# The default half-t law of a standard deviation; its scale is in units of the spread.
+SD_SCALE = 2.5
+SD_DF = 3.0
+
+
+@dataclass(frozen=True, eq=False)
+class TermPrior:
+    """The prior of one covariance matrix, on columns of its own choosing."""
+
+    to_standard: np.ndarray  # effects of those columns to standard ones
+    start: np.ndarray  # plausible standard deviations
+    scales: Sequence[Continuous] = ()  # of each column's standard deviation, or variance
+    on_variance: bool = False
+    eta: float = 1.0
+    wishart: tuple[float, np.ndarray] | None = None  # df and the Cholesky factor of the scale, instead of the above
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """A family's one positive parameter, which the sampler moves along with the variances."""
+
+    name: str
+    default: Continuous
+    unit: float  # a standard value of one, in the user's units
+    start: float  # standard
+    square_name: str | None = None  # for a prior on its square
+
+
+@dataclass(frozen=True, eq=False)
+class Units:
+    """On the scale of the linear predictor, which is the whitened X times `origin`, plus `scale` x the standard one."""
+
+    centre: float
+    spread: float
+    fixed_width: float  # of the default prior of beta
+    origin: np.ndarray
+    scale: float
+    scalar: Scalar | None
+
+
+class Columns(NamedTuple):
+    """Effects that share a covariance matrix. The spread and the unit are numbers, or have one value a column."""
+
+    keys: tuple[str, str, str]  # of the priors of their standard deviations, variances and correlations
+    owner: str
+    names: list[str]
+    blocks: tuple[int, ...]
+    to_user: np.ndarray
+    standardised: np.ndarray  # see `standardised_to_user`
+    spread: Any
+    unit: Any
+
+
+class Priors:
+    """`descriptions` says in words what each prior is."""
+
+    def __init__(self, form: StandardForm, units: Units, stated: Mapping[str, Any] | None) -> None:
+        if stated is not None and not isinstance(stated, Mapping):
+            raise TypeError(f"priors must be a dict of distributions by name, not {type(stated).__name__}")
+        self._form, self.units, self._stated = form, units, dict(stated or {})
+        self._check_names()
+        self.descriptions: dict[str, str] = {}
+        self.fixed_precision, self.fixed_side = self._fixed()
+        self.scalar = None if units.scalar is None else self._scalar(units.scalar)
+        by_group = {group: self._covariances(self._columns(group)) for group in form.groups}
+        self.terms = [by_group[group] for group in form.by_size]
+
+    def _own_names(self) -> list[str]:
+        """Of the parameters other than beta and the groups'."""
+        scalar = self.units.scalar
+        return [] if scalar is None else [*filter(None, [scalar.name, scalar.square_name])]
+
+    def _check_names(self) -> None:
+        known = ["beta", *self._own_names()]
+        known += [f"{kind}_{group.factor.name}" for group in self._form.groups for kind in ("sd", "var", "corr")]
+        for name in self._stated:
+            if name not in known:
+                raise ValueError(f"priors names {name!r}, but this model has {listing(known)}{hint(name, known)}")
+
+    def _default_fixed(self) -> tuple[np.ndarray, Any, str]:
+        """The mean and the sd of the whitened columns' coefficients, and the same in words."""
+        form, centre, width = self._form, self.units.centre, self.units.fixed_width
+        mean = np.zeros(form.p) if form.constant is None else centre * form.constant
+        return mean, width, f"normal, with X beta about {centre:.4g} and sd {width:.4g} along each orthonormal column"
+
+    def _fixed(self) -> tuple[np.ndarray, np.ndarray]:
+        """The precision P of the standard fixed effects, and P times their prior mean."""
+        form, units, stated = self._form, self.units, self._stated.get("beta")
+        mean, width, default = self._default_fixed()
+        if stated is None:
+            self.descriptions["beta"] = default
+            precision = np.eye(form.p) * (units.scale / width) ** 2
+            return precision, precision @ (mean - units.origin) / units.scale
+
+        to_user = form.fixed.to_user
+        if isinstance(stated, Mapping):
+            mean, covariance = _replace_marginals(to_user @ mean, width**2 * to_user @ to_user.T, stated, form)
+            rest = [f"others {default}"] * (len(stated) < form.p)
+            self.descriptions["beta"] = "; ".join([*(f"{name} {law!r}" for name, law in stated.items()), *rest])
+        else:
+            mean, covariance = _normal_moments(stated, form)
+            self.descriptions["beta"] = repr(stated)
+        weighted = cho_solve((np.linalg.cholesky(covariance), True), to_user).T if form.p else to_user
+        return units.scale**2 * weighted @ to_user, units.scale * weighted @ (mean - to_user @ units.origin)
+
+    def _choose(self, sd_name: str, variance_name: str | None) -> tuple[str, Any]:
+        if sd_name in self._stated and variance_name in self._stated:
+            raise ValueError(f"priors has both {sd_name!r} and {variance_name!r}; give one")
+        name = variance_name if variance_name and variance_name in self._stated else sd_name
+        return name, self._stated.get(name)
+
+    def _scalar(self, scalar: Scalar) -> TermPrior:
+        name, law = self._choose(scalar.name, scalar.square_name)
+        law = scalar.default if law is None else law
+        self.descriptions[name] = repr(law)
+        start = np.array([scalar.start * scalar.unit])
+        return TermPrior(np.array([[1 / scalar.unit]]), start, _scale_laws(name, law, 1), name != scalar.name)
+
+    def _columns(self, group: Group) -> Columns:
+        factor, name, units = group.factor, group.factor.name, self.units
+        keys, to_user = (f"sd_{name}", f"var_{name}", f"corr_{name}"), units.scale * group.to_user
+        scale = relation_scale(factor)
+        standardised = self._standardised(replace(group, to_user=scale * group.to_user))
+        spread, unit = self._sizes(group)
+        return Columns(keys, name, factor.columns, factor.blocks, to_user, standardised, spread / scale, unit / scale)
+
+    def _sizes(self, group: Group) -> tuple[Any, Any]:
+        """The spread and the unit of the response that each of the group's columns adds to."""
+        return self.units.spread, self.units.scale
+
+    def _standardised(self, group: Group) -> np.ndarray:
+        return standardised_to_user(group)
+
+    def _covariances(self, columns: Columns) -> list[TermPrior]:
+        (sd_name, variance_name, corr_name), k, blocks = columns.keys, len(columns.names), columns.blocks
+        name, law = self._choose(sd_name, variance_name)
+        on_variance = name == variance_name
+        correlation = self._stated.get(corr_name, LKJ(1.0))
+        if not isinstance(correlation, LKJ) or correlation.batch_shape:
+            raise TypeError(f"the prior of {corr_name} must be one LKJ(eta), not {correlation!r}")
+        if corr_name in self._stated and (max(blocks) == 1 or isinstance(law, InverseWishart)):
+            raise ValueError(f"priors names {corr_name!r}, but {columns.owner} has no correlations that need a prior")
+
+        unit, standardised = columns.unit, columns.standardised
+        from_user = solve_triangular(columns.to_user, np.eye(k), check_finite=False)
+        sizes = np.linalg.norm(standardised, axis=1)
+        start = 0.4 * unit * sizes
+        if isinstance(law, InverseWishart):
+            if not on_variance or blocks != (law.dimension,) or law.batch_shape:
+                raise ValueError(
+                    f"an InverseWishart prior goes under {variance_name!r}, and must match one term of correlated "
+                    f"effects; {columns.owner} has {listing(columns.names)} in terms of sizes {blocks}"
+                )
+            self.descriptions[name] = repr(law)
+            return [TermPrior(from_user, start, wishart=(law.df, np.linalg.cholesky(law.scale)))]
+
+        note = ""
+        if law is None and corr_name not in self._stated:
+            law = HalfStudentT(SD_DF, SD_SCALE * columns.spread)
+            from_user, start = from_user @ standardised, np.full(k, 0.4 * unit)
+            note = "" if np.allclose(standardised, np.eye(k), 1e-14, 0) else ", for standardised columns"
+        elif law is None:
+            law = HalfStudentT(SD_DF, SD_SCALE * columns.spread * sizes)
+        self.descriptions[name] = repr(law) + note
+        if max(blocks) > 1:
+            self.descriptions[corr_name] = repr(correlation) + note
+        laws, terms = _scale_laws(name, law, k), [slice(*ends) for ends in pairwise([0, *accumulate(blocks)])]
+        return [TermPrior(from_user[t, t], start[t], laws[t], on_variance, correlation.eta) for t in terms]
+
+
+def standardised_to_user(group: Group) -> np.ndarray:
+    """From effects of columns scaled to mean square one, and centred in a term with an intercept, to the user's."""
+    matrix = np.zeros_like(group.to_user)
+    for term in group.terms:
+        block = matrix[term, term]
+        # The inverse of a whitening matrix holds the columns' means in its first row, and their spreads below it.
+        root = solve_triangular(group.to_user[term, term], np.eye(len(block)), check_finite=False)
+        if starts_with_intercept(group.factor, term):
+            spreads = np.r_[1.0, np.linalg.norm(root[1:, 1:], axis=0)]
+            block[0, 1:] = -root[0, 1:] / spreads[1:]
+        else:
+            spreads = np.linalg.norm(root, axis=0)
+        np.fill_diagonal(block, 1 / spreads)
+    return matrix
+
+
+def _scale_laws(name: str, law: Any, k: int) -> list[Continuous]:
+    """One law for each of k columns, from one law, one with k values of a parameter, or a list."""
+    laws = list(law) if isinstance(law, list | tuple) else [law]
+    for each in laws:
+        if not isinstance(each, Continuous):
+            raise TypeError(f"the prior of {name} must be a continuous law such as hb.HalfNormal(1), not {each!r}")
+        if np.any(each.support()[1] <= 0):
+            raise ValueError(f"the prior of {name} must allow positive values, and {each!r} does not")
+    if len(laws) == 1 and laws[0].batch_shape in ((1,), (k,)):
+        values = {key: np.broadcast_to(value, k) for key, value in laws[0].parameters.items()}
+        laws = [laws[0].replace(**{key: value[a] for key, value in values.items()}) for a in range(k)]
+    if len(laws) not in (1, k) or any(each.batch_shape for each in laws):
+        raise ValueError(f"the prior of {name} must be one law, or one for each of its {k} columns, not {law!r}")
+    return laws * (k // len(laws))
+
+
+def _normal_moments(law: Any, form: StandardForm) -> tuple[np.ndarray, np.ndarray]:
+    """A vector of parameters may cover the formula's columns, or only those that were kept."""
+    if isinstance(law, Normal):
+        shape = law.batch_shape if law.batch_shape not in ((), (1,)) else (form.p,)
+        mean, covariance = np.broadcast_to(law.mean(), shape), np.diag(np.broadcast_to(law.var(), shape).ravel())
+    elif isinstance(law, MultivariateNormal):
+        mean, covariance = law.mean(), law.parameters["cov"]
+    else:
+        raise TypeError(f"the prior of beta must be Normal, MultivariateNormal or a dict of Normals, not {law!r}")
+    kept = form.fixed.kept
+    if mean.shape == kept.shape:
+        return mean[kept], covariance[np.ix_(kept, kept)]
+    if mean.shape != (form.p,):
+        raise ValueError(f"the prior of beta has shape {mean.shape}, but beta is {listing(form.fixed_names)}")
+    return mean, covariance
+
+
+def _replace_marginals(
+    mean: np.ndarray, covariance: np.ndarray, laws: Mapping[str, Any], form: StandardForm
+) -> tuple[np.ndarray, np.ndarray]:
+    names = form.fixed_names
+    for name, law in laws.items():
+        if name not in names:
+            raise ValueError(f"the prior of beta names {name!r}, but beta is {listing(names)}{hint(name, names)}")
+        if not isinstance(law, Normal) or law.batch_shape:
+            raise TypeError(f"the prior of beta[{name}] must be one Normal, not {law!r}")
+        place = names.index(name)
+        covariance[place] = covariance[:, place] = 0
+        mean[place], covariance[place, place] = law.mean(), law.var()
+    return mean, covariance
