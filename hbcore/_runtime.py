@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 _SMALL_REQUEST = 32 * 10**6  # bytes; less than Python and numpy themselves take, so not worth a look-up
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")  # cgroup v2, v1
-_POLL_SECONDS = 0.04  # a wait without a timeout does not see Ctrl-C on Windows or in a notebook
+POLL_SECONDS = 0.04  # a wait without a timeout does not see Ctrl-C on Windows or in a notebook
 _GRACE_SECONDS = 0.04
 
 
@@ -166,7 +166,7 @@ def run_on_threads(
             running += 1
         while running:
             try:
-                failure = outcomes.get(timeout=_POLL_SECONDS)
+                failure = outcomes.get(timeout=POLL_SECONDS)
             except Empty:
                 failure = None
             else:

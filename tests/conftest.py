@@ -1,6 +1,9 @@
 import importlib.util
+import itertools
+import os
 import subprocess
 import sys
+from concurrent.futures import Executor
 from pathlib import Path
 
 import pytest
@@ -32,3 +35,38 @@ def compile_pyx(tmp_path_factory):
         return module
 
     return build
+
+
+@pytest.fixture(scope="session")
+def dask_client():
+    """Of two worker processes on loopback. A worker that dies is started again."""
+    from distributed import Client, LocalCluster
+
+    # Even with no dashboard the scheduler serves HTTP, by default on port 8787.
+    quiet = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    options = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_kwargs": quiet}
+    with (
+        LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster,
+        Client(cluster, set_as_default=False) as client,
+    ):
+        yield client
+
+
+@pytest.fixture
+def dying_executor(dask_client, tmp_path):
+    """An executor on the cluster whose second task ends its worker's process, once, before it can hand in a result."""
+    marker, executor, numbers = tmp_path / "died", dask_client.get_executor(pure=False), itertools.count()
+
+    def run(number, function, *arguments):
+        result = function(*arguments)
+        if number == 1 and not marker.exists():
+            marker.touch()
+            os._exit(1)
+        return result
+
+    class Dying(Executor):
+        def submit(self, function, /, *arguments):
+            return executor.submit(run, next(numbers), function, *arguments)
+
+    yield Dying()
+    assert marker.exists(), "no worker died"

@@ -2,11 +2,12 @@
 
 import os
 
+import dask
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
-from distributed import Client, LocalCluster, get_task_stream
+from distributed import get_task_stream
 from numpy.testing import assert_allclose
 
 import hbcore as hb
@@ -30,13 +31,10 @@ def fit(data):
     return hb.MixedModel(FORMULA, data, weights="w").fit()
 
 
-@pytest.fixture(scope="module")
-def client():
-    # Even with no dashboard the scheduler serves HTTP, by default on port 8787.
-    quiet = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
-    options = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_kwargs": quiet}
-    with LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster, Client(cluster) as client:
-        yield client
+@pytest.fixture
+def client(dask_client):
+    with dask.config.set(scheduler=dask_client):
+        yield dask_client
 
 
 def test_partitions_reduce_to_the_fit_of_one_table_on_the_workers(client):
