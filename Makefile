@@ -2,17 +2,42 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := $(shell find hbcore -name '*.pyx' -o -name '*.pxd')
+# There is a worker on each core already, so more BLAS threads would only compete.
+PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1 VECLIB_MAXIMUM_THREADS=1 \
+	$(abspath $(BIN))/python -m pytest -q -n auto --dist loadfile
 
-.PHONY: demo test calibrate lint bench clean
+.PHONY: demo test calibrate test-checked test-sanitised lint bench clean
 
 demo: $(VENV)/.built
 	$(BIN)/python examples/sleepstudy.py
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -q -n auto --dist loadfile
+	$(PYTEST) $(ARGS)
 
 calibrate: $(VENV)/.test
-	$(BIN)/python -m pytest -q -n auto --dist loadfile -m slow
+	$(PYTEST) -m slow $(ARGS)
+
+# Builds a copy of the project in build/$(1) with the setting $(2), which leaves the usual build alone.
+define build_copy
+	mkdir -p build/$(1)
+	find build/$(1) -name '*.py' -delete
+	tar -cf - --exclude '*.c' --exclude '*.so' --exclude __pycache__ \
+		hbcore tests bench docs examples LICENSE README.md pyproject.toml setup.py | tar -xf - -C build/$(1)
+	cd build/$(1) && $(2) $(abspath $(BIN))/python setup.py --quiet build_ext --inplace
+endef
+
+test-checked: $(VENV)/.test
+	$(call build_copy,checked,HBCORE_CHECKED=1)
+	cd build/checked && PYTHONPATH=$$PWD $(PYTEST) $(ARGS)
+
+# Needs gcc on Linux. Reports go to files, because pytest would hide them; any report fails the run.
+test-sanitised: $(VENV)/.test
+	$(call build_copy,sanitised,HBCORE_SANITISED=1)
+	cd build/sanitised && rm -rf reports && mkdir reports && \
+	PYTHONPATH=$$PWD LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0:halt_on_error=0:allocator_may_return_null=1:log_path=$$PWD/reports/address \
+	UBSAN_OPTIONS=print_stacktrace=1:log_path=$$PWD/reports/undefined \
+	$(PYTEST) $(ARGS); status=$$?; ! grep -r '' reports && exit $$status
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -9,10 +9,16 @@ from Cython.Build import cythonize
 from setuptools import Extension, setup
 
 CHECKED = os.environ.get("HBCORE_CHECKED") == "1"  # restores Cython's bounds checks
+SANITISED = os.environ.get("HBCORE_SANITISED") == "1"  # gcc's address and undefined-behaviour sanitisers
 SHARED_UTILITIES = "hbcore._native._cyutility"  # one copy of the memoryview code for all modules
 
 # Neither flag changes a result: they let loops with sqrt or a comparison be vectorised.
 FLAGS = [] if sys.platform == "win32" else ["-O3", "-g0", "-fno-math-errno", "-fno-trapping-math"]
+LINK_FLAGS = []
+if SANITISED:
+    # Processors differ in what an integer made from NaN or a huge float is, so those casts are checked too.
+    LINK_FLAGS = ["-fsanitize=address,undefined,float-cast-overflow"]
+    FLAGS += [*LINK_FLAGS, "-fsanitize-recover=all", "-O1", "-g1", "-fno-wrapv"]
 
 
 def extension(name: str, source: str) -> Extension:
@@ -22,6 +28,7 @@ def extension(name: str, source: str) -> Extension:
         include_dirs=[numpy.get_include()],
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION")],
         extra_compile_args=FLAGS,
+        extra_link_args=LINK_FLAGS,
     )
 
 

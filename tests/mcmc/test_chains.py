@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from threadpoolctl import threadpool_info
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import hbcore as hb
 from hbcore.mcmc import Posterior, Variable, run_chains
@@ -145,7 +145,8 @@ def test_a_samplers_exception_arrives_unchanged_and_stops_the_others(sample):
 
 def test_steps_see_one_blas_thread(sample):
     seen = []
-    sample({"hook": lambda: seen.append(threadpool_info()), "hook_at": 0}, chains=1)
+    with threadpool_limits(2, "blas"):  # `make test` starts with one
+        sample({"hook": lambda: seen.append(threadpool_info()), "hook_at": 0}, chains=1)
     assert all(library["num_threads"] == 1 for library in seen[0] if library["user_api"] == "blas")
 
 
