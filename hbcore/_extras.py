@@ -3,7 +3,14 @@
 from importlib import import_module
 from typing import Any
 
-_EXTRAS = {"arviz": "arviz", "xarray": "arviz", "matplotlib": "plots"}
+# As pyproject.toml's extras state them. A message names the library, because hbcore itself is not on PyPI.
+_REQUIREMENTS = {
+    "arviz": "arviz>=0.23",
+    "bed_reader": "bed-reader>=1.0",
+    "matplotlib": "matplotlib>=3.8",
+    "networkx": "networkx>=3.3",
+    "xarray": "arviz>=0.23",
+}
 
 
 def optional(module: str, feature: str) -> Any:
@@ -11,4 +18,4 @@ def optional(module: str, feature: str) -> Any:
     try:
         return import_module(module)
     except ModuleNotFoundError as error:
-        raise ImportError(f"{feature} needs {library}: pip install 'hbcore[{_EXTRAS[library]}]'") from error
+        raise ImportError(f'{feature} needs {library}: pip install "{_REQUIREMENTS[library]}"') from error

@@ -2,6 +2,7 @@
 
 import math
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from html import escape
 from numbers import Integral, Real
@@ -105,11 +106,11 @@ class Report:
         return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(block.html() for block in self._blocks)}</div>'
 
 
-class Reportable:
+class Reportable(ABC):
     """A result that prints, in a terminal and in a notebook, as its `_report()`."""
 
-    def _report(self) -> Report:
-        raise NotImplementedError
+    @abstractmethod
+    def _report(self) -> Report: ...
 
     def __repr__(self) -> str:
         return repr(self._report())

@@ -65,5 +65,5 @@ def test_states():
 
 def test_a_missing_extra_is_named(results, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
-    with pytest.raises(ImportError, match=r"hbcore\[plots\]"):
+    with pytest.raises(ImportError, match='pip install "matplotlib'):
         hb.plots.qq(results[1])

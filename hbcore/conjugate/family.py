@@ -1,5 +1,6 @@
 """What all conjugate models share, and the general exponential family."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from typing import Any, NoReturn, Self
@@ -12,7 +13,7 @@ from hbcore.conjugate.statistics import Sums
 from hbcore.distributions.base import Shape, Values, finite, numbers, require
 
 
-class Conjugate:
+class Conjugate(ABC):
     """A prior, with the sufficient statistics of the data seen since. Immutable.
 
     The prior's parameters broadcast to a `shape` of independent streams. Data with no more axes than that are one
@@ -32,21 +33,21 @@ class Conjugate:
         return self._seen.count + np.zeros(self.shape, np.int64)
 
     @property
+    @abstractmethod
     def posterior(self) -> Any:
         """The law of the parameters given the data."""
-        raise NotImplementedError
 
     @property
     def log_evidence(self) -> Values:
         """The log-density of all the data in each stream, with the parameters integrated out under the prior."""
         return np.where(self.n > 0, self._log_evidence(), 0.0)[()]
 
-    def _log_evidence(self) -> Values:
-        raise NotImplementedError
+    @abstractmethod
+    def _log_evidence(self) -> Values: ...
 
+    @abstractmethod
     def _summarise(self, used: np.ndarray, *data: np.ndarray) -> Any:
         """The statistics of data shaped (observation, *streams, *event)."""
-        raise NotImplementedError
 
     def merge(self, *others: Self) -> Self:
         """The state after the data of all these, which must have grown from the same prior on separate data."""

@@ -1,6 +1,7 @@
 """What all distributions share: checked, immutable, broadcasting parameters and scipy's method names."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
 from types import MappingProxyType
@@ -75,7 +76,7 @@ def positive(name: str, value: Parameter) -> Values:
     return checked
 
 
-class Distribution:
+class Distribution(ABC):
     """An immutable probability law. Its parameters are attributes, and are listed in `parameters`."""
 
     _parameters: dict[str, Values]
@@ -138,8 +139,8 @@ class Distribution:
         require_memory(8 * math.prod(shape), f"draws of size {shape}", "ask for fewer at a time")
         return np.asarray(self._draw(as_generator(rng), shape))[()]
 
-    def _draw(self, generator: np.random.Generator, shape: Shape) -> Values:
-        raise NotImplementedError
+    @abstractmethod
+    def _draw(self, generator: np.random.Generator, shape: Shape) -> Values: ...
 
     def __setattr__(self, name: str, value: object = None) -> NoReturn:
         raise AttributeError(f"{type(self).__name__} is immutable; use replace({name}=...)")
@@ -176,8 +177,8 @@ class Distribution:
 class Density(Distribution):
     """A law with a density."""
 
-    def logpdf(self, x: ArrayLike) -> Values:
-        raise NotImplementedError
+    @abstractmethod
+    def logpdf(self, x: ArrayLike) -> Values: ...
 
     def pdf(self, x: ArrayLike) -> Values:
         return np.exp(self.logpdf(x))
@@ -189,17 +190,17 @@ class Continuous(Density):
     _law: ClassVar[int]
     _lower: ClassVar[float] = -np.inf
 
+    @abstractmethod
     def _tail(self, x: np.ndarray, upper: bool) -> Values:
         """The probability above or below x, which is in the closed support or NaN."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _quantile(self, q: np.ndarray, upper: bool) -> Values:
         """The inverse of `_tail`, for q in (0, 1) or NaN."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _moments(self) -> tuple[Values, Values]:
         """The mean and the variance."""
-        raise NotImplementedError
 
     @cached_property
     def _prepared(self) -> np.ndarray:

@@ -10,7 +10,7 @@ from scipy import special
 from .._native.densities import Law
 from .._runtime import require_memory
 from .base import Density, Distribution, Parameter, Shape, Values, finite, numbers, positive, require
-from .discrete import Discrete
+from .discrete import Count
 from .factored import root_of
 from .half_line import Positive
 from .multivariate import covariance, events, half_log_determinant, transform, vector
@@ -35,7 +35,7 @@ def log_arrangements(counts: np.ndarray) -> Values:
     return -(np.log1p(totals[..., 1:]) + special.betaln(totals[..., :-1] + 1, later + 1)).sum(axis=-1)
 
 
-class BetaBinomial(Discrete):
+class BetaBinomial(Count):
     """The successes in `n` trials that share one probability, which is Beta(a, b)."""
 
     n: Values

@@ -1,5 +1,6 @@
 """Laws of counts and categories. Their draws are integers."""
 
+from abc import abstractmethod
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -23,24 +24,14 @@ def _level(q: ArrayLike) -> np.ndarray:
 
 
 class Discrete(Distribution):
-    """A law on the whole numbers from zero. Subclasses define the three hooks, `support` if it ends, and `_draw`."""
+    """A law on the whole numbers from zero. A subclass overrides `support` if it ends."""
 
+    @abstractmethod
     def _log_mass(self, k: np.ndarray) -> Values:
         """For whole numbers k in the support."""
-        raise NotImplementedError
 
-    def _moments(self) -> tuple[Values, Values]:
-        raise NotImplementedError
-
-    def _in_scipy(self, stats: Any) -> Any:
-        """The same law in scipy.stats, which supplies the tails and quantiles."""
-        raise NotImplementedError
-
-    def _frozen(self) -> Any:
-        from scipy import stats
-
-        _ = self.batch_shape  # refuses parameters that are not numbers yet
-        return self._in_scipy(stats)
+    @abstractmethod
+    def _moments(self) -> tuple[Values, Values]: ...
 
     def support(self) -> tuple[Values, Values]:
         """The least and greatest possible values."""
@@ -56,16 +47,16 @@ class Discrete(Distribution):
     def pmf(self, k: ArrayLike) -> Values:
         return np.exp(self.logpmf(k))
 
-    def cdf(self, k: ArrayLike) -> Values:
-        return self._frozen().cdf(numbers("k", k))
+    @abstractmethod
+    def cdf(self, k: ArrayLike) -> Values: ...
 
+    @abstractmethod
     def sf(self, k: ArrayLike) -> Values:
         """1 - cdf, accurate where it is small."""
-        return self._frozen().sf(numbers("k", k))
 
+    @abstractmethod
     def ppf(self, q: ArrayLike) -> Values:
         """The least value whose `cdf` is at least q."""
-        return np.maximum(self._frozen().ppf(_level(q)), 0)
 
     def median(self) -> Values:
         return self.ppf(0.5)
@@ -85,7 +76,30 @@ class Discrete(Distribution):
         return np.sqrt(self.var())
 
 
-class Binomial(Discrete):
+class Count(Discrete):
+    """A law of counts that scipy.stats also has."""
+
+    @abstractmethod
+    def _in_scipy(self, stats: Any) -> Any:
+        """The same law in scipy.stats, which supplies the tails and quantiles."""
+
+    def _frozen(self) -> Any:
+        from scipy import stats
+
+        _ = self.batch_shape  # refuses parameters that are not numbers yet
+        return self._in_scipy(stats)
+
+    def cdf(self, k: ArrayLike) -> Values:
+        return self._frozen().cdf(numbers("k", k))
+
+    def sf(self, k: ArrayLike) -> Values:
+        return self._frozen().sf(numbers("k", k))
+
+    def ppf(self, q: ArrayLike) -> Values:
+        return np.maximum(self._frozen().ppf(_level(q)), 0)
+
+
+class Binomial(Count):
     """The number of successes in `n` trials, each with probability `p`."""
 
     n: Values
@@ -122,7 +136,7 @@ class Bernoulli(Binomial):
         Discrete.__init__(self, p=probability("p", p))
 
 
-class Poisson(Discrete):
+class Poisson(Count):
     """The Poisson law with mean `rate`."""
 
     rate: Values
@@ -146,7 +160,7 @@ class Poisson(Discrete):
         return generator.poisson(self.rate, shape)
 
 
-class NegativeBinomial(Discrete):
+class NegativeBinomial(Count):
     """The failures before the `n`-th success, each trial succeeding with probability `p`. `n` need not be whole."""
 
     n: Values

@@ -1,5 +1,6 @@
 """The generalised inverse Gaussian law."""
 
+from abc import abstractmethod
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -48,12 +49,12 @@ class GIGFamily(Tabulated):
     def _check(self) -> None:
         check_corners(self.lam, self.chi, self.psi)
 
-    def _cumulant(self, order: int) -> Values:
-        raise NotImplementedError
+    @abstractmethod
+    def _cumulant(self, order: int) -> Values: ...
 
+    @abstractmethod
     def log_mgf(self, t: ArrayLike) -> Values:
         """log E exp(t x), the cumulant generating function. Infinite where the integral diverges."""
-        raise NotImplementedError
 
     def mgf(self, t: ArrayLike) -> Values:
         """The moment generating function, E exp(t x)."""

@@ -1,5 +1,6 @@
 """Joint laws of a normal model's location and its variance, in which the location is normal given the variance."""
 
+from abc import abstractmethod
 from typing import Any, ClassVar
 
 import numpy as np
@@ -20,20 +21,20 @@ class LocationAndVariance(Distribution):
     mu: Values
 
     @property
-    def location(self) -> Any:
-        raise NotImplementedError
+    @abstractmethod
+    def location(self) -> Any: ...
 
     @property
-    def variance(self) -> Any:
-        raise NotImplementedError
+    @abstractmethod
+    def variance(self) -> Any: ...
 
+    @abstractmethod
     def given(self, variance: ArrayLike) -> Any:
         """The law of the location at this variance."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _scatter(self, variance: np.ndarray, generator: np.random.Generator) -> Values:
         """A draw of the location, less its mean, for each variance. Unlike `given`, it accepts extreme ones."""
-        raise NotImplementedError
 
     def _possible(self, variance: np.ndarray) -> np.ndarray:
         """With a stand-in for each variance that has no density."""
@@ -53,8 +54,10 @@ class LocationAndVariance(Distribution):
         return self.location.var(), self.variance.var()
 
     def rvs(self, size: Size = None, *, rng: RngLike = None) -> tuple[Values, Values]:
-        generator = as_generator(rng)
-        variance = self.variance.rvs(size, rng=generator)
+        return self._draw(as_generator(rng), size)
+
+    def _draw(self, generator: np.random.Generator, shape: Size) -> tuple[Values, Values]:
+        variance = self.variance.rvs(shape, rng=generator)
         return self.mu + self._scatter(np.asarray(variance), generator), variance
 
 

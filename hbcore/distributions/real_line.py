@@ -1,5 +1,7 @@
 """Elementary laws on the real line or an interval."""
 
+from abc import abstractmethod
+
 import numpy as np
 from scipy import special
 
@@ -13,12 +15,12 @@ class Symmetric(Continuous):
     mu: Values
     scale: Values
 
-    def _standard_cdf(self, z: np.ndarray) -> Values:
-        raise NotImplementedError
+    @abstractmethod
+    def _standard_cdf(self, z: np.ndarray) -> Values: ...
 
+    @abstractmethod
     def _standard_ppf(self, q: np.ndarray) -> Values:
         """For q up to one half."""
-        raise NotImplementedError
 
     def _tail(self, x: np.ndarray, upper: bool) -> Values:
         return self._standard_cdf((self.mu - x if upper else x - self.mu) / self.scale)

@@ -7,15 +7,12 @@ from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 from hbcore._checks import hint
+from hbcore._extras import optional
 from hbcore.graphical.structure import checked_edges, topological_order
 
 
 def _networkx() -> Any:
-    try:
-        import networkx
-    except ImportError as error:
-        raise ImportError("queries on graphs need networkx: pip install 'hbcore[graphs]'") from error
-    return networkx
+    return optional("networkx", "a query on a graph")
 
 
 def as_networkx(graph: Any) -> Any:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
+from hbcore._extras import optional
 from hbcore.hierarchy.nodes import Node
 
 
@@ -44,9 +45,7 @@ def _places(nodes: Sequence[Node]) -> Mapping[str, tuple[float, float]]:
 
 def draw(nodes: Sequence[Node], shaded: Set[str], ax: Any) -> Any:
     if ax is None:
-        from matplotlib import pyplot
-
-        ax = pyplot.subplots()[1]
+        ax = optional("matplotlib.pyplot", "drawing a hierarchy").subplots()[1]
     places, boxes = _places(nodes), {}
     for node in nodes:
         box = {"boxstyle": "round,pad=0.5", "facecolor": "0.85" if node.name in shaded else "white"}

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from hbcore._native.vector_math import Code
-from hbcore.distributions.base import Distribution
+from hbcore.distributions.base import Distribution, Shape
 from hbcore.hierarchy import ops
 from hbcore.hierarchy.ops import Op, exp, lgamma, log, log1m
 
@@ -23,6 +23,9 @@ class Flat(Distribution):
 
     def __init__(self) -> None:
         super().__init__()
+
+    def _draw(self, generator: np.random.Generator, shape: Shape) -> NoReturn:
+        raise ValueError(f"{self!r} is improper, so it has no draws; use a proper law such as a wide hb.Normal")
 
 
 class HalfFlat(Flat):

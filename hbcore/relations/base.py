@@ -1,5 +1,6 @@
 """What pedigrees and relationship matrices have in common."""
 
+from abc import ABC, abstractmethod
 from functools import cached_property
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from .ids import complete_ids, require, text_index
 
 
-class Relation:
+class Relation(ABC):
     """A covariance among ids. A subclass gives `_precision` with its `_log_determinant`, or else `_loadings`."""
 
     _labels: np.ndarray
@@ -26,9 +27,9 @@ class Relation:
     def _places(self, ids: Any, what: str, *, distinct: bool = False) -> np.ndarray:
         return require(self._labels, complete_ids(ids, what, distinct=distinct), what, self._noun, self._way_out)
 
+    @abstractmethod
     def _times(self, places: np.ndarray | slice, values: np.ndarray) -> np.ndarray:
         """The covariance's columns at distinct `places`, times a matrix."""
-        raise NotImplementedError
 
     @cached_property
     def _precision(self) -> Any:
@@ -51,6 +52,6 @@ class Relation:
         """The sd of a typical id. It is one where the variances are relative to a base population's."""
         return 1.0
 
-    @cached_property
-    def _diagonal(self) -> np.ndarray:
-        raise NotImplementedError
+    @property
+    @abstractmethod
+    def _diagonal(self) -> np.ndarray: ...

@@ -11,6 +11,7 @@ import pandas as pd
 from scipy import linalg
 
 from .._checks import as_real
+from .._extras import optional
 from .._runtime import require_memory, run_interruptibly, warn
 from .ids import complete_ids, examples, locate, require
 from .matrices import EPSILON, ROUNDING, loadings_of
@@ -54,10 +55,7 @@ class GenomicRelationship(Relationship):
     @classmethod
     def read_plink(cls, path: str | PathLike, *, frequencies: Any = None) -> Self:
         """From a .bed file with its .fam and .bim, or their common stem. Ids are the IIDs; allele A1 is counted."""
-        try:
-            from bed_reader import open_bed
-        except ImportError as error:
-            raise ImportError("reading PLINK files needs bed-reader: pip install 'hbcore[plink]'") from error
+        open_bed = optional("bed_reader", "reading PLINK files").open_bed
         bed = open_bed(Path(fspath(path).removesuffix(".bed") + ".bed").resolve(strict=True))
         self = cls.__new__(cls)
         self._build(bed, bed.iid, bed.sid, None, frequencies)

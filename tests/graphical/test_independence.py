@@ -97,4 +97,4 @@ assert gm.BayesianNetwork({}, {"a": [0.25, 0.75]}).probability({"a": 1}) == 0.75
 gm.cliques([(0, 1)])
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=hb.__path__[0] + "/..")
-    assert done.stderr.strip().endswith("need networkx: pip install 'hbcore[graphs]'")
+    assert done.stderr.strip().endswith('needs networkx: pip install "networkx>=3.3"')

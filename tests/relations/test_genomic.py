@@ -91,5 +91,5 @@ def test_bad_genotypes_are_explained(monkeypatch):
     with pytest.raises(ValueError, match="with_founders"):
         hb.SingleStep(hb.Pedigree([1], [0]), hb.GenomicRelationship([[0], [1]], [1, 2]), blend=0.1, tune=False)
     monkeypatch.setitem(sys.modules, "bed_reader", None)
-    with pytest.raises(ImportError, match=r"hbcore\[plink\]"):
+    with pytest.raises(ImportError, match='pip install "bed-reader'):
         hb.GenomicRelationship.read_plink("herd")

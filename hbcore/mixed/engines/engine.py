@@ -60,5 +60,5 @@ class Engine(ABC):
         """What the sampler records after beta and the scalar, and before the groups."""
         return []
 
-    def before_sampling(self) -> None:  # noqa: B027
+    def before_sampling(self) -> None:
         """A place to warn."""

@@ -1,5 +1,6 @@
 """Shrinkage priors, and which of a design's coefficients each of them covers."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +18,7 @@ REST = "."
 
 
 @dataclass(frozen=True, kw_only=True)
-class Shrinkage:
+class Shrinkage(ABC):
     """Coefficients are N(0, scale^2 w), each with a w of its own.
 
     `scale` is a number, or the prior from which it is learned. By default that is half-Cauchy, with its median where
@@ -33,9 +34,9 @@ class Shrinkage:
         elif self.scale is not None:
             as_real("scale", self.scale, above=1e-100, below=1e100)
 
+    @abstractmethod
     def _mixing(self) -> tuple[int, float, float]:
         """The law of w, with its shape and rate."""
-        raise NotImplementedError
 
 
 class Lasso(Shrinkage):

@@ -64,5 +64,5 @@ def test_a_missing_extra_is_named(monkeypatch):
     post = hb.MixedModel(SLEEP, hb.datasets.sleepstudy()).sample(rng=1)
     monkeypatch.setitem(sys.modules, "arviz", None)
     for method in post.loo, post.to_arviz:
-        with pytest.raises(ImportError, match=r"pip install 'hbcore\[arviz\]'"):
+        with pytest.raises(ImportError, match='pip install "arviz'):
             method()
