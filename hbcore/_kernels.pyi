@@ -8,7 +8,14 @@ class Chain:
     n_draws: int
     moments: np.ndarray
     def __init__(
-        self, sampler: Sampler, parameters: np.ndarray, latent: np.ndarray, warmup: int, thin: int, latent_thin: int
+        self,
+        sampler: Sampler,
+        parameters: np.ndarray,
+        latent: np.ndarray,
+        warmup: int,
+        thin: int,
+        latent_thin: int,
+        first: int = 0,
     ) -> None: ...
     @property
     def is_writing(self) -> bool: ...

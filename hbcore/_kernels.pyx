@@ -13,7 +13,8 @@ cdef class Chain:
     """Drives one sampler through warm-up and thinning, and fills that chain's rows of the draws.
 
     `latent` takes draws 0, latent_thin, 2 latent_thin, ... If that skips any, `moments` keeps the latent variables'
-    running mean and sum of squared deviations over every draw.
+    running mean and sum of squared deviations over every draw. A sampler restored after some draws makes the `first`
+    of that numbering next.
     """
 
     cdef readonly Sampler sampler
@@ -22,6 +23,7 @@ cdef class Chain:
     cdef readonly object moments
     cdef volatile bint writing
     cdef Py_ssize_t warmup, thin, latent_thin, next_draw_at
+    cdef Py_ssize_t skipped             # draws before the first whose latent values are kept
     cdef double[:, ::1] parameters, latent, running
     cdef double[::1] unkept
 
@@ -33,6 +35,7 @@ cdef class Chain:
         Py_ssize_t warmup,
         Py_ssize_t thin,
         Py_ssize_t latent_thin,
+        Py_ssize_t first=0,
     ):
         if sampler.rng == NULL:
             raise TypeError(f"{type(sampler).__name__} did not call Sampler.__init__")
@@ -41,11 +44,15 @@ cdef class Chain:
                 f"the sampler records {sampler.n_parameters} parameters and {sampler.n_latent} latent values, "
                 f"but the variables list {parameters.shape[1]} and {latent.shape[1]}"
             )
-        if min(thin, latent_thin) < 1 or latent.shape[0] * latent_thin < parameters.shape[0]:
+        if min(thin, latent_thin) < 1 or first < 0:
+            raise ValueError("the thinning must be positive, and the first draw not negative")
+        self.skipped = (latent_thin - first % latent_thin) % latent_thin
+        if latent.shape[0] * latent_thin < parameters.shape[0] - self.skipped:
             raise ValueError("latent has too few rows for this thinning")
         self.sampler, self.parameters, self.latent = sampler, parameters, latent
         self.warmup, self.thin, self.latent_thin = warmup, thin, latent_thin
-        self.next_draw_at = warmup + thin
+        self.iteration = warmup + first * thin if first else 0
+        self.next_draw_at = warmup + (first + 1) * thin
         if latent_thin > 1:
             self.running = self.moments = np.zeros((2, sampler.n_latent))
             self.unkept = np.empty(sampler.n_latent)
@@ -83,8 +90,10 @@ cdef class Chain:
         cdef Py_ssize_t draw = self.n_draws, n_latent = self.sampler.n_latent
         cdef double* parameters = &self.parameters[draw, 0] if self.sampler.n_parameters else NULL
         cdef double* latent = NULL
+        cdef bint kept
         if n_latent:
-            latent = &self.unkept[0] if draw % self.latent_thin else &self.latent[draw // self.latent_thin, 0]
+            kept = draw % self.latent_thin == self.skipped
+            latent = &self.latent[draw // self.latent_thin, 0] if kept else &self.unkept[0]
         self.sampler.record(parameters, latent)
         if n_latent and self.latent_thin > 1:
             update_moments(latent, &self.running[0, 0], &self.running[1, 0], n_latent, 1.0 / (draw + 1))

@@ -2,6 +2,7 @@
 
 from libc.string cimport memcpy
 
+from hbcore._native.checkpoint cimport Checkpoint
 from hbcore._native.gram cimport Gram
 from hbcore._native.mixed_sampler cimport Block, MixedSampler, Setup
 from hbcore._native.outcomes cimport Outcomes
@@ -104,4 +105,18 @@ cdef class DiscreteSampler(MixedSampler):
             block.find_mode()
         block.kernel.move(block, self.rng, True, learn)
         block.move_absorbed(self.rng)
+        return 0
+
+    cdef int exchange(self, Checkpoint kept) except -1:
+        cdef TransportBlock block = self.owned[0]
+        cdef double constant
+        kept.doubles(self.state.gram.values, self.state.gram.n_values)
+        kept.doubles(self.state.right_side, self.state.gram.size)
+        kept.doubles(self.state.v, self.state.gram.size)
+        kept.doubles(self.state.eta, self.state.rows.n)
+        MixedSampler.exchange(self, kept)
+        if kept.restoring and self.n_blocks == 1 and not self.conditional:  # a step then starts from the last factor
+            block.enter(False)
+            block.factor(block.kernel.x, &constant)
+            block.find_prior_side()
         return 0

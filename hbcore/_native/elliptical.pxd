@@ -1,4 +1,5 @@
 from hbcore._native.arena cimport Arena
+from hbcore._native.checkpoint cimport Checkpoint
 from hbcore._native.rng cimport Rng
 from hbcore._native.warp cimport Side
 
@@ -40,3 +41,4 @@ cdef class Elliptical:
     cdef void move(self, Target target, Rng* rng, bint target_changed, bint learn) noexcept nogil
     cdef void refit(self) noexcept nogil
     cdef void adapt(self, Py_ssize_t iteration, Py_ssize_t warmup) noexcept nogil
+    cdef int exchange(self, Checkpoint kept) except -1

@@ -257,3 +257,14 @@ cdef class Elliptical:
         """Call after each step of the warm-up."""
         if iteration + 1 in (warmup // 8, 3 * warmup // 8, 5 * warmup // 8, warmup):
             self.refit()
+
+    cdef int exchange(self, Checkpoint kept) except -1:
+        cdef Py_ssize_t n = self.size
+        self.rounds = kept.count(self.rounds, max(self.least_rounds, self.most_rounds))
+        self.value, self.log_slope = kept.real(self.value), kept.real(self.log_slope)
+        kept.doubles(self.x, n)
+        kept.doubles(self.warped, n)
+        kept.doubles(self.centre, n)
+        kept.doubles(self.mode, n)
+        kept.doubles(self.root, n * n)
+        return kept.doubles(<double*>self.sides, 2 * n * sizeof(Side) // sizeof(double))

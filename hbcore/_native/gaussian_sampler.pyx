@@ -7,6 +7,7 @@ those effects are drawn jointly. With one block this samples the exact marginal 
 from libc.math cimport INFINITY, log
 from libc.string cimport memset
 
+from hbcore._native.checkpoint cimport Checkpoint
 from hbcore._native.mixed_sampler cimport Setup
 from hbcore._native.rng cimport Stream, fill_normal
 
@@ -35,6 +36,10 @@ cdef class GaussianBlock(Block):
                         self.gram.multiply(f, g, 1 + (g != f), u, work)
         self.own_squares = self.inner_product(u, work)
 
+    cdef int exchange(self, Checkpoint kept) except -1:
+        self.total_squares, self.own_squares = kept.real(self.total_squares), kept.real(self.own_squares)
+        return Block.exchange(self, kept)
+
 
 cdef class GaussianSampler(MixedSampler):
     """The response enters as [Z X]' W y and y' W y."""
@@ -50,6 +55,12 @@ cdef class GaussianSampler(MixedSampler):
 
     cdef int update(self, Block block, bint settle, bint learn) except -1 nogil:
         return update_gaussian(self, <GaussianBlock>block, self.n_blocks > 1, settle, learn)
+
+    cdef int exchange(self, Checkpoint kept) except -1:
+        self.squares = kept.real(self.squares)
+        if kept.restoring and self.n_blocks == 1:  # which is loaded only once
+            (<Block>self.blocks[0]).equations.load(self.right_side)
+        return MixedSampler.exchange(self, kept)
 
 
 cdef int update_gaussian(GaussianSampler self, GaussianBlock block, bint shared, bint settle,

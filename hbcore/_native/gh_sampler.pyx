@@ -12,6 +12,7 @@ from hbcore._native cimport dense, densities
 from hbcore._native.arena cimport Arena
 from hbcore._native.bell cimport Bell, make_bell, norm
 from hbcore._native.bessel cimport TABLE_REPAID, BesselTable, reset_table
+from hbcore._native.checkpoint cimport Checkpoint
 from hbcore._native.densities cimport N_PARAMETERS
 from hbcore._native.elliptical cimport Elliptical, Target
 from hbcore._native.gh cimport Hyperbola, fill_gh_log_density, make_hyperbola
@@ -337,3 +338,9 @@ cdef class GHSampler(Sampler):
             dense.multiply(self.root, False, self.root, True, d, parameters + 4 + 2 * d)
         for i in range(self.n):
             latent[i] = size * self.w[i]
+
+    cdef int exchange(self, Checkpoint kept) except -1:
+        self.block.typical = kept.real(self.block.typical)
+        kept.doubles(self.location, 2 * self.d)
+        kept.doubles(self.root, self.d * self.d)
+        return self.kernel.exchange(kept)

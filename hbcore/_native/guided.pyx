@@ -9,6 +9,7 @@ from libc.math cimport INFINITY, sqrt
 from libc.string cimport memcpy, memset
 
 from hbcore._native cimport dense
+from hbcore._native.checkpoint cimport Checkpoint
 from hbcore._native.cholesky cimport LogSum, add_log, sum_of
 from hbcore._native.elliptical cimport Elliptical, Target
 from hbcore._native.rng cimport Rng, exponential, fill_normal, standard_gamma
@@ -157,3 +158,13 @@ cdef class Guided(Elliptical):
             self.n_terms = 0
         elif last or iteration + 1 in (3 * warmup // 8, 5 * warmup // 8):
             self.train()
+
+    cdef int exchange(self, Checkpoint kept) except -1:
+        if kept.restoring:  # fewer terms are the first of these
+            self.n_points = MOST_POINTS
+            self.choose_terms()
+        self.n_terms = kept.count(self.n_terms, self.n_terms)
+        self.n_moves = kept.count(self.n_moves % PLAIN_EVERY, PLAIN_EVERY)
+        self.lowest, self.highest = kept.real(self.lowest), kept.real(self.highest)
+        kept.doubles(self.coefficients, MOST_TERMS)
+        return Elliptical.exchange(self, kept)

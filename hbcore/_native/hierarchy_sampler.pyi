@@ -6,7 +6,6 @@ from hbcore._native.tape import Machine
 
 class HierarchySampler(Sampler):
     machine: Machine
-    divergences: int
     is_elliptical: bool
     def __init__(self, setup: Any, machine: Machine, stream: Stream, recentre: bool) -> None: ...
     def invalidate(self) -> None: ...

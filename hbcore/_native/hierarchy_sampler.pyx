@@ -4,10 +4,12 @@ Warm-up runs in windows. The early ones also choose how far each random effect i
 later ones try the elliptical transition, which needs no gradients, and it replaces NUTS if it mixes as well.
 """
 
+from cpython.pyport cimport PY_SSIZE_T_MAX
 from libc.math cimport INFINITY, fabs, isfinite, sqrt
 from libc.string cimport memcpy, memset
 
 from hbcore._native.arena cimport Arena
+from hbcore._native.checkpoint cimport Checkpoint
 from hbcore._native.elliptical cimport Elliptical, Target
 from hbcore._native.nuts cimport Nuts, Smooth
 from hbcore._native.rng cimport Stream, next_bits
@@ -71,7 +73,7 @@ cdef class HierarchySampler(Sampler):
     """`setup` is a hierarchy.sampling.Setup, and the machine holds the starting point."""
 
     cdef readonly Machine machine
-    cdef readonly Py_ssize_t divergences
+    cdef Py_ssize_t divergences
     cdef readonly bint is_elliptical
     cdef Arena arena
     cdef Density density
@@ -245,3 +247,20 @@ cdef class HierarchySampler(Sampler):
             memcpy(parameters, self.recorded, self.n_parameters * sizeof(double))
         if self.n_latent:
             memcpy(latent, self.recorded + self.n_parameters, self.n_latent * sizeof(double))
+
+    cdef int exchange(self, Checkpoint kept) except -1:
+        cdef Sites sites
+        cdef Py_ssize_t e
+        self.divergences, self.stale = kept.count(self.divergences, PY_SSIZE_T_MAX), kept.count(self.stale, 1)
+        self.is_elliptical = kept.count(self.is_elliptical, self.elliptical is not None)
+        if self.is_elliptical:
+            self.elliptical.exchange(kept)
+        for sites in self.sites:
+            sites.exchange(kept)
+        for e in range(self.n_effects):
+            kept.doubles(self.effects[e].precision, 2 * self.effects[e].size)  # and the mean
+        kept.doubles(self.density.position, self.density.size)
+        return self.nuts.exchange(kept)
+
+    def tallies(self):
+        return {"divergences": self.divergences}

@@ -3,6 +3,7 @@
 from libc.string cimport memcpy
 
 from hbcore._native.arena cimport Arena, copy_of
+from hbcore._native.checkpoint cimport Checkpoint
 from hbcore._native.elliptical cimport Elliptical
 from hbcore._native.gaussian_sampler cimport GaussianBlock, GaussianSampler, update_gaussian
 from hbcore._native.iterative cimport IterativeEquations, IterativeLayout
@@ -76,3 +77,10 @@ cdef class IterativeSampler(GaussianSampler):
         if self.iterative.system.stalled and not (settle or learn):
             raise ValueError("conjugate gradients did not converge while sampling; use solver='direct'")
         return 0
+
+    cdef int exchange(self, Checkpoint kept) except -1:
+        kept.doubles(self.iterative.held, self.iterative.system.size)
+        return GaussianSampler.exchange(self, kept)
+
+    def tallies(self):
+        return {"iterative": True}

@@ -1,4 +1,5 @@
 from hbcore._native.arena cimport Arena
+from hbcore._native.checkpoint cimport Checkpoint
 from hbcore._native.covariance cimport CovariancePrior
 from hbcore._native.elliptical cimport Elliptical, Target
 from hbcore._native.equations cimport Equations
@@ -20,7 +21,7 @@ cdef class Setup:
     cdef Arena arena
     cdef readonly Gram gram
     cdef readonly list plan
-    cdef object priors
+    cdef readonly object priors
     cdef Py_ssize_t n_terms, widest
     cdef TermPrior* terms
     cdef bint has_scalar
@@ -48,6 +49,7 @@ cdef class Block(Target):
     cdef int find_mode(self) except -1 nogil
     cdef void subtract_others(self, const double* right_side, const double* u, double* side) noexcept nogil
     cdef double inner_product(self, const double* x, const double* y) noexcept nogil
+    cdef int exchange(self, Checkpoint kept) except -1
 
 
 cdef class MixedSampler(Sampler):

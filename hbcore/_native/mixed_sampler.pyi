@@ -7,6 +7,7 @@ from hbcore._native.layout import Layout
 from hbcore._native.sampler import Sampler
 
 class Setup:
+    priors: Any
     plan: list[tuple[Layout, int, int]]
     def __init__(
         self,

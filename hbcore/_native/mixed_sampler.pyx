@@ -153,6 +153,16 @@ cdef class Block(Target):
                 total += dot(x + first[f], y + first[f], first[f + 1] - first[f])
         return total
 
+    cdef int exchange(self, Checkpoint kept) except -1:
+        """A Gram of the chain's own must have been restored first."""
+        cdef Py_ssize_t f
+        self.scalar, self.unit = kept.real(self.scalar), kept.real(self.unit)
+        for f in self.equations.layout.members:
+            kept.doubles(self.equations.roots[f], self.gram.width[f] * self.gram.width[f])
+        if kept.restoring and self.gram is not self.setup.gram:
+            self.equations.refresh()
+        return self.kernel.exchange(kept)
+
 
 cdef class MixedSampler(Sampler):
     """Records beta, the scalar, and each factor's sds and correlations; and, as latent, each factor's effects."""
@@ -257,3 +267,10 @@ cdef class MixedSampler(Sampler):
             parameters += k * (k + 1)
             to_user_units(self.setup.to_user[f], k, self.u + first[f], self.setup.gram.n_levels[f], latent)
             latent += first[f + 1] - first[f]
+
+    cdef int exchange(self, Checkpoint kept) except -1:
+        cdef Block block
+        self.n_sweeps = kept.count(self.n_sweeps, MOST_SWEEPS)
+        for block in self.owned:
+            block.exchange(kept)
+        return kept.doubles(self.u, self.setup.gram.size)

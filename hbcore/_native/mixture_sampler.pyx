@@ -7,6 +7,7 @@ is the usual sweep, made with the effects' conditional means taken out, followed
 cimport cython
 from libc.string cimport memcpy
 
+from hbcore._native.checkpoint cimport Checkpoint
 from hbcore._native.discrete_sampler cimport DiscreteSampler
 from hbcore._native.gaussian_sampler cimport GaussianBlock, GaussianSampler, update_gaussian
 from hbcore._native.gram cimport Gram
@@ -151,6 +152,15 @@ cdef class MixtureSampler(GaussianSampler):
         MixedSampler.record(self, parameters, latent)
         self.mixtures.record(parameters + self.n_parameters)
 
+    cdef int exchange(self, Checkpoint kept) except -1:
+        self.mixtures.exchange(kept)
+        kept.doubles(self.right_side, self.gram.size)
+        kept.doubles(self.residuals, 0 if self.errors is None else self.rows.n)
+        return GaussianSampler.exchange(self, kept)
+
+    def tallies(self):
+        return self.mixtures.tallies()
+
 
 cdef cloned_double weigh_rows(MixtureSampler self, const double* precisions, double drift) noexcept nogil:
     """Set the weights W and W (y - the errors' means). Returns the weighted squares of that, less Z u."""
@@ -211,3 +221,10 @@ cdef class DiscreteMixtureSampler(DiscreteSampler):
     cdef void record(self, double* parameters, double* latent) noexcept nogil:
         MixedSampler.record(self, parameters, latent)
         self.mixtures.record(parameters + self.n_parameters)
+
+    cdef int exchange(self, Checkpoint kept) except -1:
+        self.mixtures.exchange(kept)
+        return DiscreteSampler.exchange(self, kept)
+
+    def tallies(self):
+        return self.mixtures.tallies()

@@ -1,4 +1,5 @@
 from hbcore._native.arena cimport Arena
+from hbcore._native.checkpoint cimport Checkpoint
 from hbcore._native.covariance cimport ScaleLaw
 from hbcore._native.elliptical cimport Elliptical, Target
 from hbcore._native.mixed_sampler cimport Block, MixedSampler
@@ -35,6 +36,7 @@ cdef class MixtureUpdate(Target):
     cdef double whiten(self) noexcept nogil
     cdef void move(self, Rng* rng, bint settle, bint learn) noexcept nogil
     cdef void record(self, double* parameters) noexcept nogil
+    cdef int exchange(self, Checkpoint kept) except -1
 
 
 cdef class Mixtures:
@@ -52,3 +54,4 @@ cdef class Mixtures:
     cdef void move(self, Rng* rng, bint settle, bint learn) noexcept nogil
     cdef void adapt(self, Py_ssize_t iteration, Py_ssize_t warmup) noexcept nogil
     cdef void record(self, double* end) noexcept nogil
+    cdef int exchange(self, Checkpoint kept) except -1

@@ -149,9 +149,12 @@ cdef class MixtureUpdate(Target):
         else:
             axpy(1, self.precisions, self.sums, self.law.n)
 
-    def totals(self):
-        """The number of draws recorded, and their sums of each 1 / w; for the Laplace law, of each w."""
-        return self.n_recorded, copy_of(self.sums, self.law.n)
+    cdef int exchange(self, Checkpoint kept) except -1:
+        self.drift, self.n_recorded = kept.real(self.drift), kept.real(self.n_recorded)
+        kept.doubles(self.law.values, self.law.n_parameters)
+        kept.doubles(self.precisions, self.law.n)
+        kept.doubles(self.sums, self.law.n)
+        return self.kernel.exchange(kept)
 
 
 @cython.final
@@ -218,6 +221,20 @@ cdef class Mixtures:
         for i in range(self.n - 1, -1, -1):
             end -= (<MixtureUpdate>self.updates[i]).law.n_parameters
             (<MixtureUpdate>self.updates[i]).record(end)
+
+    cdef int exchange(self, Checkpoint kept) except -1:
+        cdef MixtureUpdate update
+        for update in self.owned:
+            update.exchange(kept)
+        return 0
+
+    def tallies(self):
+        """The number of draws recorded, and each mixture's sums of 1 / w over them; for the Laplace law, of w."""
+        cdef MixtureUpdate update
+        found = {"recorded": (<MixtureUpdate>self.owned[0]).n_recorded}
+        for i, update in enumerate(self.owned):
+            found[f"sums_{i}"] = copy_of(update.sums, update.law.n)
+        return found
 
 
 cdef bint displace_one(MixtureUpdate update, Gram gram, double sign, double* shift, double* right_side) noexcept nogil:

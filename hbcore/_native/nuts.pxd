@@ -1,4 +1,5 @@
 from hbcore._native.arena cimport Arena
+from hbcore._native.checkpoint cimport Checkpoint
 from hbcore._native.elliptical cimport Target
 from hbcore._native.rng cimport Rng
 
@@ -45,3 +46,4 @@ cdef class Nuts:
     cdef void move(self, Smooth target, Rng* rng) noexcept nogil
     cdef void find_step(self, Smooth target, Rng* rng) noexcept nogil
     cdef void adapt_step(self) noexcept nogil
+    cdef int exchange(self, Checkpoint kept) except -1

@@ -214,3 +214,11 @@ cdef class Nuts:
     cdef void adapt_step(self) noexcept nogil:
         self.n_adapted += 1
         self.step *= exp((self.acceptance - ACCEPTANCE) * 10 / (self.n_adapted + 8))
+
+    cdef int exchange(self, Checkpoint kept) except -1:
+        self.step, self.value = kept.real(self.step), kept.real(self.value)
+        self.metric.n_dense = kept.count(self.metric.n_dense, self.metric.most_dense)
+        kept.doubles(self.metric.root, self.metric.n_dense * self.metric.n_dense)
+        kept.doubles(self.metric.scale, self.size)
+        kept.doubles(self.metric.means, self.size)
+        return kept.doubles(self.x, 2 * self.size)

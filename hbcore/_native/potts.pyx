@@ -3,6 +3,7 @@
 from libc.math cimport exp
 
 from hbcore._native.arena cimport Arena
+from hbcore._native.checkpoint cimport Checkpoint
 from hbcore._native.rng cimport uniform
 from hbcore._native.sampler cimport Sampler
 
@@ -92,3 +93,9 @@ cdef class PottsSampler(Sampler):
         else:
             for i in range(self.q):
                 parameters[1 + i] = self.odds[i] / self.n
+
+    cdef int exchange(self, Checkpoint kept) except -1:
+        cdef Py_ssize_t i
+        for i in range(self.n):
+            self.states[i] = kept.count(self.states[i], self.q - 1)
+        return 0

@@ -61,11 +61,15 @@ cdef double standard_gamma(Rng* rng, double shape) noexcept nogil:
             return boost * d * v
 
 
-cdef class Stream:
-    """An independent stream, seeded from the caller's generator, which it advances. For one thread at a time."""
+def draw_seed(generator):
+    return generator.integers(2**64, size=3, dtype=np.uint64)
 
-    def __init__(self, generator):
-        self.state.a, self.state.b, self.state.c = generator.integers(2**64, size=3, dtype=np.uint64).tolist()
+
+cdef class Stream:
+    """An independent stream, from a generator, which it advances, or from a `draw_seed`. For one thread at a time."""
+
+    def __init__(self, seed):
+        self.state.a, self.state.b, self.state.c = (seed if isinstance(seed, np.ndarray) else draw_seed(seed)).tolist()
         self.state.counter = 1
         for _ in range(12):  # SFC64's own seeding: mix the words before use
             next_bits(&self.state)

@@ -1,3 +1,4 @@
+from hbcore._native.checkpoint cimport Checkpoint
 from hbcore._native.rng cimport Rng, Stream
 
 
@@ -10,3 +11,4 @@ cdef class Sampler:
 
     cdef int step(self, Py_ssize_t iteration, Py_ssize_t warmup) except -1 nogil
     cdef void record(self, double* parameters, double* latent) noexcept nogil
+    cdef int exchange(self, Checkpoint kept) except -1

@@ -1,3 +1,7 @@
+from typing import Any
+
+import numpy as np
+
 from hbcore._native.rng import Stream
 
 class Sampler:
@@ -5,3 +9,5 @@ class Sampler:
     n_latent: int
     def __init__(self, stream: Stream, n_parameters: int, n_latent: int = 0) -> None: ...
     def cancel(self) -> None: ...
+    def checkpoint(self, stored: np.ndarray | None = None) -> np.ndarray: ...
+    def tallies(self) -> dict[str, Any]: ...

@@ -20,3 +20,18 @@ cdef class Sampler:
 
     cdef void record(self, double* parameters, double* latent) noexcept nogil:
         """Write the current state, in the user's units."""
+
+    cdef int exchange(self, Checkpoint kept) except -1:
+        """Show the checkpoint all that a step after the warm-up takes from earlier ones, but for the stream."""
+        raise TypeError("a sampler must define exchange")
+
+    def checkpoint(self, stored=None):
+        """After a draw: the state from which the chain can go on. Given one, a new sampler takes it up."""
+        cdef Checkpoint kept = Checkpoint(stored)
+        self.exchange(kept)
+        self.rng.a, self.rng.b, self.rng.c, self.rng.counter = [kept.whole(word, 8) for word in self.stream.words]
+        return kept.finish()
+
+    def tallies(self):
+        """What the chain has counted or summed beside its draws, by name."""
+        return {}

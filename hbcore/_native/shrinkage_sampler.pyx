@@ -10,6 +10,7 @@ from libc.math cimport exp, fabs, isfinite, log, log1p, sqrt
 from libc.string cimport memcpy, memset
 
 from hbcore._native.arena cimport Arena
+from hbcore._native.checkpoint cimport Checkpoint
 from hbcore._native.cholesky cimport LogSum, add_log, sum_of
 from hbcore._native.dense cimport add_matrix_vector
 from hbcore._native.densities cimport N_PARAMETERS, log_density
@@ -438,3 +439,17 @@ cdef class ShrinkageSampler(Sampler):
             parameters[k + self.p] = parameters[k + self.p + self.n_scales]
         for j in range(self.n_scales):
             scales[j] = self.scales[j].value
+
+    cdef int exchange(self, Checkpoint kept) except -1:
+        cdef Py_ssize_t j
+        kept.doubles(self.x, self.p)
+        for j in range(self.p):
+            self.laws[j].w = kept.real(self.laws[j].w)
+        for j in range(self.p // BATCH + (self.p % BATCH > 0)):
+            self.spans[j] = kept.between(self.spans[j], 1, 1.5 * BATCH)
+        for j in range(self.n_scales):
+            self.scales[j].value = kept.real(self.scales[j].value)
+            self.set_scale(self.scales + j, self.scales[j].value)
+        self.intercept.w = kept.real(self.intercept.w)
+        self.set_other_prior()
+        return self.others.exchange(kept)

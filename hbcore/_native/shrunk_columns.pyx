@@ -6,6 +6,7 @@ are only an offset to it. A sweep runs `begin`, then moves (`aim`, `gain` at som
 
 from libc.string cimport memcpy, memset
 
+from hbcore._native.checkpoint cimport Checkpoint
 from hbcore._native.dense cimport add_matrix_vector
 from hbcore._native.discrete_sampler cimport DiscreteSampler
 from hbcore._native.elliptical cimport Elliptical
@@ -146,6 +147,11 @@ cdef class ConditionalGaussian(GaussianSampler):
     cdef int update(self, Block block, bint settle, bint learn) except -1 nogil:
         return update_gaussian(self, <GaussianBlock>block, True, settle, learn)
 
+    cdef int exchange(self, Checkpoint kept) except -1:
+        kept.doubles(self.response, self.rows.n)
+        kept.doubles(self.right_side, self.setup.gram.size)
+        return GaussianSampler.exchange(self, kept)
+
 
 cdef class JointGaussian(ShrunkColumns):
     """The last p columns of the equations. It works on their cross-products, and never visits the rows."""
@@ -261,6 +267,12 @@ cdef class ConditionalDiscrete(DiscreteSampler):
             self.stand_in_weights[i] = self.weights[i] / self.n_observed
         self.reweighted = True
         DiscreteSampler.linearise(self)
+
+    cdef int exchange(self, Checkpoint kept) except -1:
+        kept.doubles(self.state.outcomes.offset, self.state.rows.n)
+        kept.doubles(self.stand_in_weights, self.state.rows.n)
+        self.reweighted |= kept.restoring
+        return DiscreteSampler.exchange(self, kept)
 
 
 cdef class DiscreteColumns(ShrunkColumns):

@@ -1,4 +1,5 @@
 from hbcore._native.arena cimport Arena
+from hbcore._native.checkpoint cimport Checkpoint
 from hbcore._native.rng cimport Rng
 from hbcore._native.tape cimport Machine
 
@@ -16,3 +17,4 @@ cdef class Sites:
     cdef void enumerate(self, double* x, Rng* rng) noexcept nogil
     cdef void slice(self, double* x, double* widths, Rng* rng, bint adapt) noexcept nogil
     cdef void move(self, Rng* rng, bint adapt) noexcept nogil
+    cdef int exchange(self, Checkpoint kept) except -1

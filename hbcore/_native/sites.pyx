@@ -80,3 +80,7 @@ cdef class Sites:
                 self.enumerate(self.x + batch, rng)
             else:
                 self.slice(self.x + batch, self.widths + batch, rng, adapt)
+
+    cdef int exchange(self, Checkpoint kept) except -1:
+        kept.doubles(self.x, self.size)
+        return kept.doubles(self.widths, self.size)

@@ -8,6 +8,7 @@ from libc.math cimport INFINITY
 from libc.string cimport memcpy
 
 from hbcore._native.arena cimport Arena, data_of
+from hbcore._native.checkpoint cimport Checkpoint
 from hbcore._native.covariance cimport CovariancePrior, log_prior, read_prior, set_start
 from hbcore._native.elliptical cimport Elliptical, Target
 from hbcore._native.kalman cimport Kalman, Series
@@ -249,3 +250,6 @@ cdef class VarianceSampler(Sampler):
         memcpy(parameters, self.target.sds, self.n_parameters * sizeof(double))
         if self.n_latent:
             memcpy(latent, self.states, self.n_latent * sizeof(double))
+
+    cdef int exchange(self, Checkpoint kept) except -1:
+        return self.kernel.exchange(kept)

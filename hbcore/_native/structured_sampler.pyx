@@ -10,6 +10,7 @@ from libc.string cimport memmove, memset
 
 from hbcore._native cimport dense
 from hbcore._native.arena cimport Arena
+from hbcore._native.checkpoint cimport Checkpoint
 from hbcore._native.covariance cimport CovariancePrior, log_prior, read_prior, set_start
 from hbcore._native.densities cimport N_PARAMETERS, log_density as log_law
 from hbcore._native.elliptical cimport Elliptical, Target
@@ -265,3 +266,17 @@ cdef class StructuredSampler(MixedSampler):
         MixedSampler.record(self, parameters + self.n_recorded, latent)
         memmove(parameters, parameters + self.n_recorded, p * sizeof(double))
         self.state.record(parameters + p)
+
+    cdef int exchange(self, Checkpoint kept) except -1:
+        cdef StructuredBlock block
+        cdef Part part
+        MixedSampler.exchange(self, kept)
+        for block in self.owned:
+            if block.joint:
+                block.set_residuals(block.kernel.x)
+        for part in self.held:
+            part.kernel.exchange(kept)
+            self.state.set_part(part.part, part.kernel.x)
+        if kept.restoring:
+            self.state.combine()
+        return 0

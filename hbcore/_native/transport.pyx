@@ -9,6 +9,7 @@ likelihood. Unlike data augmentation this does not slow down with rare events or
 from libc.math cimport INFINITY, M_PI, ceil, cos, exp, fabs, isfinite, sin, sqrt
 from libc.string cimport memcpy, memset
 
+from hbcore._native.checkpoint cimport Checkpoint
 from hbcore._native.elementary cimport inline_exp, inline_log
 from hbcore._native.mixed_sampler cimport Setup
 from hbcore._native.rng cimport exponential, fill_normal, uniform
@@ -18,6 +19,7 @@ cdef enum:
     MOST_STEPS = 20
 
 cdef double ACCEPTANCE = 0.8
+cdef double LONGEST_STEP = 2.1
 cdef double LOGISTIC_SCALE = 0.6  # as near N(0, 1) as it gets, with tails that outlast any Gaussian prior's
 
 
@@ -176,7 +178,7 @@ cdef class TransportBlock(Block):
         if learn:
             self.n_tuned += 1
             self.step *= exp(1.5 * (exp(min(gain, 0)) - ACCEPTANCE) / sqrt(self.n_tuned + 3))
-            self.step = min(self.step, 2.1)
+            self.step = min(self.step, LONGEST_STEP)
 
     cdef void move_absorbed(self, Rng* rng) noexcept nogil:
         """Given the rest, the absorbed levels are independent: propose new noise for all, and judge each on its own.
@@ -223,3 +225,8 @@ cdef class TransportBlock(Block):
                 memset(self.state.side + self.gram.first[f] + level * k, 0, k * sizeof(double))
         self.state.rows.predict(f, 1, self.state.side, self.state.eta)
         self.find_prior_side()
+
+    cdef int exchange(self, Checkpoint kept) except -1:
+        self.value, self.step = kept.real(self.value), kept.between(self.step, 0, LONGEST_STEP)
+        kept.doubles(self.noise, self.equations.n_effects)
+        return Block.exchange(self, kept)

@@ -6,7 +6,6 @@ from hbcore._native.rng import Stream
 from hbcore._native.sampler import Sampler
 
 class Metropolis(Sampler):
-    accepted: int
     owner: object
     def log_densities(self, rows: np.ndarray) -> np.ndarray: ...
     def __init__(self, log_density: Any, takes_data: bool, start: np.ndarray, stream: Stream) -> None: ...

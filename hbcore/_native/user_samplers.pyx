@@ -2,16 +2,20 @@
 
 from cpython.exc cimport PyErr_CheckSignals
 from cpython.pycapsule cimport PyCapsule_GetContext, PyCapsule_GetName, PyCapsule_GetPointer
+from cpython.pyport cimport PY_SSIZE_T_MAX
 from libc.math cimport INFINITY, exp, pow, sqrt
 from libc.string cimport memcpy, memset
 
 from hbcore._native cimport dense
 from hbcore._native.arena cimport Arena, copy_of, data_of
+from hbcore._native.checkpoint cimport Checkpoint
 from hbcore._native.rng cimport Stream, exponential, fill_normal, normal
 from hbcore._native.sampler cimport Sampler
 from hbcore._native.simd cimport axpy, dot
 
 import numpy as np
+
+KINDS = "?bhilqBHILQefdg"  # NumPy's codes for the types that a Gibbs step may return
 
 ctypedef double (*PlainFunction)(int, double*) noexcept nogil
 ctypedef double (*FunctionWithData)(int, double*, void*) noexcept nogil
@@ -20,8 +24,8 @@ ctypedef double (*FunctionWithData)(int, double*, void*) noexcept nogil
 cdef class Metropolis(Sampler):
     """`log_density` is a Python function, or the capsule of a compiled one that `takes_data` or not."""
 
-    cdef readonly Py_ssize_t accepted  # after warm-up
-    cdef public object owner           # keeps a compiled function and its data alive
+    cdef Py_ssize_t accepted  # after warm-up
+    cdef public object owner  # keeps a compiled function and its data alive
     cdef Arena arena
     cdef object log_density, shape
     cdef void* function
@@ -80,6 +84,13 @@ cdef class Metropolis(Sampler):
 
     cdef void record(self, double* parameters, double* latent) noexcept nogil:
         memcpy(parameters, self.x, self.n_parameters * sizeof(double))
+
+    cdef int exchange(self, Checkpoint kept) except -1:
+        self.value, self.accepted = kept.real(self.value), kept.count(self.accepted, PY_SSIZE_T_MAX)
+        return kept.doubles(self.x, self.n_parameters)
+
+    def tallies(self):
+        return {"accepted": self.accepted}
 
 
 cdef double one_number(value) except? -1:
@@ -155,6 +166,11 @@ cdef class RandomWalk(Metropolis):
         self.count = 0
         memset(self.products, 0, n * n * sizeof(double))
 
+    cdef int exchange(self, Checkpoint kept) except -1:
+        self.factor = kept.real(self.factor)
+        kept.doubles(self.root, self.n_parameters * self.n_parameters)
+        return Metropolis.exchange(self, kept)
+
 
 cdef class Hastings(Metropolis):
     """`draw(x, generator)` proposes, and `log_q(to, origin)` is that proposal's log-density, or None if symmetric."""
@@ -178,6 +194,19 @@ cdef class Hastings(Metropolis):
                     raise ValueError(f"the proposal's log-density is not defined between {here} and {there}")
         self.decide(value, correction, iteration >= warmup)
         return 0
+
+    cdef int exchange(self, Checkpoint kept) except -1:
+        exchange_generator(self.generator, kept)
+        return Metropolis.exchange(self, kept)
+
+
+cdef int exchange_generator(generator, Checkpoint kept) except -1:
+    """A PCG64, whose increment its seed has fixed."""
+    state = generator.bit_generator.state
+    state["state"]["state"] = kept.whole(state["state"]["state"], 16)
+    state["has_uint32"], state["uinteger"] = kept.count(state["has_uint32"], 1), kept.whole(state["uinteger"], 4)
+    generator.bit_generator.state = state
+    return 0
 
 
 cdef int store(what, value, shape, double* out) except -1:
@@ -221,3 +250,11 @@ cdef class Gibbs(Sampler):
 
     cdef void record(self, double* parameters, double* latent) noexcept nogil:
         memcpy(parameters, self.x, self.n_parameters * sizeof(double))
+
+    cdef int exchange(self, Checkpoint kept) except -1:
+        kept.doubles(self.x, self.n_parameters)
+        for name, _, _, shape, offset in self.steps:  # a step may use another's value as an index
+            kind = KINDS[kept.count(KINDS.index(np.asarray(self.state[name]).dtype.char), len(KINDS) - 1)]
+            if kept.restoring:
+                self.state[name] = copy_of(self.x + <Py_ssize_t>offset, shape).astype(kind)[()]
+        return exchange_generator(self.generator, kept)

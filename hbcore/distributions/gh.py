@@ -107,7 +107,7 @@ class GH(GIGFamily):
         """The Bayesian fit, by data augmentation.
 
         The options are `family`, `symmetric` and `lam` as in `fit`; `priors`, a dict of laws for "lam", "omega", "mu",
-        "skew" and "cov"; and `draws`, `chains`, `warmup`, `thin`, `threads`, `rng`, `progress` and `latent_memory`.
+        "skew" and "cov"; and those of every sampler, such as `draws`, `chains` and `rng`.
         """
         from .gh_posterior import sample_gh
 

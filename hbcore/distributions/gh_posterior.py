@@ -2,15 +2,16 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._checks import RngLike, as_choice
+from .._checks import as_choice
 from .._native.gh_sampler import GHSampler
 from .._report import Report
-from ..mcmc import Posterior, Run, Variable, run_chains
+from ..mcmc import ChainOptions, Posterior, Run, Source, Variable, run_chains
+from ..mcmc.source import MakeSampler
 from .base import Continuous, Distribution
 from .gh import GH
 from .gh_problem import Family, Sample
@@ -25,9 +26,9 @@ _KINDS = {"lam": Continuous, "omega": Continuous, "mu": Normal, "skew": Normal, 
 class GHPosterior(Posterior):
     """Draws of a GH law's parameters, and of each row's mixing variable `w`."""
 
-    def __init__(self, run: Run, family: str, priors: Mapping[str, Distribution]) -> None:
-        super().__init__(run)
-        self.family, self.priors = family, dict(priors)
+    def __init__(self, run: Run, source: "GHSource") -> None:
+        super().__init__(run, source)
+        self.family, self.priors = source.family.name, dict(source.priors)
 
     @property
     def dist(self) -> GH | MultivariateGH:
@@ -108,6 +109,39 @@ class _Setup:
         self.dual = np.linalg.solve(sample.scale * sample.root.T, direction)
 
 
+class GHSource(Source):
+    def __init__(
+        self, x: ArrayLike, univariate: bool, family: str, symmetric: bool, lam: float | None, priors: Any
+    ) -> None:
+        self.sample = Sample(x, univariate)
+        self.family = Family.chosen(family, symmetric, lam, self.sample.dimension)
+        self.priors = _priors(priors, self.family, self.sample)
+
+    def variables(self) -> list[Variable]:
+        family, d, univariate = self.family, self.sample.dimension, self.sample.data.ndim == 1
+        vector = () if univariate else (d,)
+        free = {
+            "lam": family.lam is None,
+            "chi": family.has_chi,
+            "psi": family.has_psi,
+            "omega": "omega" in self.priors,
+        }
+        dispersion = Variable("dispersion", (d, d), matrix="symmetric", constant=np.full((d, d), d == 1))
+        return [
+            *(Variable(name, constant=np.array(not varies)) for name, varies in free.items()),
+            Variable("mu", vector),
+            Variable("beta", vector, constant=np.full(vector, family.symmetric)),
+            *([] if univariate else [dispersion]),
+            Variable("w", (self.sample.n,), latent=True),
+        ]
+
+    def prepare(self) -> MakeSampler:
+        return partial(GHSampler, setup=_Setup(self.sample, self.family, self.priors))
+
+    def posterior(self, run: Run) -> GHPosterior:
+        return GHPosterior(run, self)
+
+
 def sample_gh(
     x: ArrayLike,
     univariate: bool,
@@ -117,37 +151,8 @@ def sample_gh(
     lam: float | None = None,
     priors: Mapping[str, Distribution] | None = None,
     draws: int = 1000,
-    chains: int = 4,
     warmup: int = 300,
-    thin: int = 1,
-    threads: int | None = None,
-    rng: RngLike = None,
-    progress: bool | None = None,
-    latent_memory: float = 32e6,
+    **options: Unpack[ChainOptions],
 ) -> GHPosterior:
-    sample = Sample(x, univariate)
-    d = sample.dimension
-    chosen = Family.chosen(family, symmetric, lam, d)
-    laws = _priors(priors, chosen, sample)
-    vector = () if univariate else (d,)
-    varies = {"lam": chosen.lam is None, "chi": chosen.has_chi, "psi": chosen.has_psi, "omega": "omega" in laws}
-    variables = [
-        *(Variable(name, constant=np.array(not free)) for name, free in varies.items()),
-        Variable("mu", vector),
-        Variable("beta", vector, constant=np.full(vector, chosen.symmetric)),
-        *([] if univariate else [Variable("dispersion", (d, d), matrix="symmetric", constant=np.full((d, d), d == 1))]),
-        Variable("w", (sample.n,), latent=True),
-    ]
-    return run_chains(
-        partial(GHSampler, setup=_Setup(sample, chosen, laws)),
-        variables,
-        draws=draws,
-        warmup=warmup,
-        chains=chains,
-        thin=thin,
-        threads=threads,
-        rng=rng,
-        progress=progress,
-        latent_memory=latent_memory,
-        result=partial(GHPosterior, family=chosen.name, priors=laws),
-    )
+    options.setdefault("latent_memory", 32e6)
+    return run_chains(GHSource(x, univariate, family, symmetric, lam, priors), draws, warmup, **options)

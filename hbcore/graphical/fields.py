@@ -1,21 +1,22 @@
 """Ising and Potts fields on any graph."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from hbcore._checks import RngLike, as_integer, as_real, listing
+from hbcore._checks import as_integer, as_real, listing
 from hbcore._native.potts import PottsSampler
 from hbcore._report import Report, Reportable
 from hbcore._runtime import require_memory
 from hbcore.distributions.base import finite
 from hbcore.graphical.junction import JunctionTree
-from hbcore.mcmc import Posterior, Variable, run_chains
-from hbcore.mcmc.chains import LATENT_MEMORY
+from hbcore.mcmc import ChainOptions, Posterior, Source, Variable, run_chains
+from hbcore.mcmc.source import MakeSampler
 from hbcore.relations.graphs import edges_of, is_matrix, weight_matrix
 
 _LARGEST_ENERGY = 1e300
@@ -106,38 +107,31 @@ class _Field(Reportable):
         """The probability of each state at each node, likewise."""
         return pd.DataFrame(self._exact[1], self.names, [-1, 1] if self._spins else None, copy=True)
 
-    def sample(
-        self,
-        draws: int = 1000,
-        *,
-        warmup: int = 1000,
-        chains: int = 4,
-        thin: int = 1,
-        rng: RngLike = None,
-        threads: int | None = None,
-        progress: bool | None = None,
-        latent_memory: float = LATENT_MEMORY,
-    ) -> Posterior:
-        """Gibbs sweeps from random states: `energy`, `magnetisation` (Ising) or `shares` (Potts), and each `state`."""
-        n, q = self._field.shape
-        order = Variable("magnetisation") if self._spins else Variable("shares", (q,))
-        state = Variable("state", (n,), lambda: [self.names.tolist()], latent=True, discrete=True)
-        return run_chains(
-            lambda stream: PottsSampler(stream, self._bonds, self._field, self._shift, self._spins),
-            [Variable("energy", discrete=True), order, state],
-            draws=draws,
-            warmup=warmup,
-            chains=chains,
-            thin=thin,
-            threads=threads,
-            rng=rng,
-            progress=progress,
-            latent_memory=latent_memory,
-        )
+    def sample(self, draws: int = 1000, *, warmup: int = 1000, **options: Unpack[ChainOptions]) -> Posterior:
+        """Gibbs sweeps from random states: `energy`, `magnetisation` (Ising) or `shares` (Potts), and each `state`.
+
+        The options are those of every sampler, such as `chains` and `rng`.
+        """
+        return run_chains(FieldSource(self), draws, warmup, **options)
 
     def _report(self) -> Report:
         (n, q), edges = self._field.shape, self._bonds.nnz // 2
         return Report().heading(f"{type(self).__name__} field").line(f"{n:,} nodes, {edges:,} edges, {q:,} states")
+
+
+@dataclass(frozen=True, eq=False)
+class FieldSource(Source):
+    field: _Field
+
+    def variables(self) -> list[Variable]:
+        n, q = self.field._field.shape
+        order = Variable("magnetisation") if self.field._spins else Variable("shares", (q,))
+        state = Variable("state", (n,), lambda: [self.field.names.tolist()], latent=True, discrete=True)
+        return [Variable("energy", discrete=True), order, state]
+
+    def prepare(self) -> MakeSampler:
+        field = self.field
+        return lambda stream: PottsSampler(stream, field._bonds, field._field, field._shift, field._spins)
 
 
 class Potts(_Field):

@@ -18,8 +18,9 @@ from hbcore.hierarchy.quadrature import Grid, Peaks
 from hbcore.hierarchy.reduction import Reduction
 from hbcore.hierarchy.sampling import Setup
 from hbcore.hierarchy.tape import Function
-from hbcore.mcmc import Estimate, ImproperPriorError, Posterior, Variable, bridge_sampling, run_chains
+from hbcore.mcmc import Estimate, ImproperPriorError, Variable, bridge_sampling, run_chains
 from hbcore.mcmc.evidence import LogJoint
+from hbcore.mcmc.source import PlainSource
 
 METHODS = ("auto", "quadrature", "monte carlo")
 _MOST_WORK = 1e9  # entries computed for one grid; about a second
@@ -117,21 +118,15 @@ class Integral:
     def draws(self, generator: np.random.Generator, count: int, chains: int) -> tuple[np.ndarray, LogJoint]:
         """Of some coordinates, and the log-integrand in those. One chain chooses the chart, and all then use it."""
         setup = self.setup
-        pilot = setup.sampler(Stream(generator), generator, self._inputs)
+        pilot = setup.sampler(Stream(generator), self._inputs)
         if setup.effects:
             chain = Chain(pilot, np.empty((1, self.size)), np.empty((1, 0)), _WARMUP, 1, 1)
             run_interruptibly(lambda: chain.advance(np.inf), pilot.cancel)
         tuning = [variable for effect in setup.chart.effects.values() for variable in effect[:2]]
         inputs = self._inputs | {op: pilot.machine.read(setup.tape.address(op), op.size) for op in tuning}
         variables = [Variable(part.name, (setup.chart.coordinates[part].size,)) for part in setup.order]
-        posterior: Posterior = run_chains(
-            lambda stream: setup.sampler(stream, generator, inputs, recentre=False),
-            variables,
-            draws=count,
-            warmup=_WARMUP,
-            chains=chains,
-            rng=generator,
-        )
+        source = PlainSource(lambda stream: setup.sampler(stream, inputs, recentre=False), variables)
+        posterior = run_chains(source, count, _WARMUP, chains=chains, rng=generator)
         if not posterior.complete:
             raise KeyboardInterrupt
 

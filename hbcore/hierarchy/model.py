@@ -2,13 +2,12 @@
 
 import copy
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any, Self, Unpack
 
 import numpy as np
 
 from hbcore._checks import RngLike, as_flag, as_generator, as_integer, hint, listing
-from hbcore._native.hierarchy_sampler import HierarchySampler
 from hbcore._native.rng import Stream
 from hbcore._report import Report, Reportable
 from hbcore.distributions.base import Distribution
@@ -23,8 +22,8 @@ from hbcore.hierarchy.posterior import HierarchyPosterior
 from hbcore.hierarchy.reduction import Reduction
 from hbcore.hierarchy.sampling import Setup
 from hbcore.hierarchy.tape import Function
-from hbcore.mcmc import Estimate, Posterior, Variable, run_chains
-from hbcore.mcmc.chains import LATENT_MEMORY
+from hbcore.mcmc import ChainOptions, Estimate, Posterior, Run, Source, Variable, run_chains
+from hbcore.mcmc.source import MakeSampler
 
 _MOST_SHOWN = 100  # a node with more entries is latent to summaries, and is thinned if memory is short
 
@@ -146,58 +145,14 @@ class Hierarchy(Reportable):
         return Setup(Reduction(counted, self._known, as_flag("collapse", collapse))), forward
 
     def sample(
-        self,
-        *,
-        draws: int = 1000,
-        warmup: int = 500,
-        chains: int = 4,
-        thin: int = 1,
-        rng: RngLike = None,
-        threads: int | None = None,
-        progress: bool | None = None,
-        latent_memory: float = LATENT_MEMORY,
-        collapse: bool = True,
+        self, draws: int = 1000, *, warmup: int = 500, collapse: bool = True, **options: Unpack[ChainOptions]
     ) -> HierarchyPosterior:
-        """Draw from the posterior. With `collapse=False` nothing is integrated out."""
-        setup, forward = self._setup(collapse)
-        recorded: dict[Variable, Op] = {}
-        for name, value in [*((node.name, node) for node in self._free()), *self._defined.items()]:
-            constant = ~value.missing if isinstance(value, Node) and value.observed else None
-            matrix = isinstance(value, Node) and value.kind == "InverseWishart"
-            unknown = value.size if constant is None else int(value.size - constant.sum())
-            variable = Variable(
-                name,
-                value.shape,
-                latent=max(unknown, value.size // 100) > _MOST_SHOWN,
-                constant=constant,
-                discrete=value.whole,
-                matrix="symmetric" if matrix else None,
-            )
-            recorded[variable] = setup.reduction.fix(value.op)
-        setup.record(
-            [op for variable, op in recorded.items() if not variable.latent],
-            [op for variable, op in recorded.items() if variable.latent],
-            setup.completion() + _forward_draws(forward, self._known),
-        )
-        samplers: list[HierarchySampler] = []
+        """Draw from the posterior. With `collapse=False` nothing is integrated out.
 
-        def make_sampler(stream: Stream) -> HierarchySampler:
-            samplers.append(setup.sampler(stream, np.random.default_rng(stream.words), {}))
-            return samplers[-1]
-
-        return run_chains(
-            make_sampler,
-            list(recorded),
-            draws=draws,
-            warmup=warmup,
-            chains=chains,
-            thin=thin,
-            rng=rng,
-            threads=threads,
-            progress=progress,
-            latent_memory=latent_memory,
-            result=partial(HierarchyPosterior, model=copy.copy(self), samplers=samplers),
-        )
+        The options are those of every sampler: `chains`, `rng`, `thin`, `threads`, `executor`, `progress` and
+        `latent_memory`.
+        """
+        return run_chains(HierarchySource(copy.copy(self), as_flag("collapse", collapse)), draws, warmup, **options)
 
     def plan(self, *, collapse: bool = True) -> Report:
         """How `sample` updates each node."""
@@ -321,6 +276,45 @@ class Hierarchy(Reportable):
         for name, expression in self._defined.items():
             report.line(f" {name} = {expression}")
         return report
+
+
+@dataclass(frozen=True, eq=False)
+class HierarchySource(Source):
+    model: Hierarchy
+    collapse: bool
+
+    def _recorded(self) -> dict[str, Expression]:
+        return {**{node.name: node for node in self.model._free()}, **self.model._defined}
+
+    def variables(self) -> list[Variable]:
+        return [_variable(name, value) for name, value in self._recorded().items()]
+
+    def prepare(self) -> MakeSampler:
+        setup, forward = self.model._setup(self.collapse)
+        recorded = [(_variable(name, x).latent, setup.reduction.fix(x.op)) for name, x in self._recorded().items()]
+        setup.record(
+            [op for latent, op in recorded if not latent],
+            [op for latent, op in recorded if latent],
+            setup.completion() + _forward_draws(forward, self.model._known),
+        )
+        return lambda stream: setup.sampler(stream, {})
+
+    def posterior(self, run: Run) -> HierarchyPosterior:
+        return HierarchyPosterior(run, self)
+
+
+def _variable(name: str, value: Expression) -> Variable:
+    constant = ~value.missing if isinstance(value, Node) and value.observed else None
+    matrix = isinstance(value, Node) and value.kind == "InverseWishart"
+    unknown = value.size if constant is None else int(value.size - constant.sum())
+    return Variable(
+        name,
+        value.shape,
+        latent=max(unknown, value.size // 100) > _MOST_SHOWN,
+        constant=constant,
+        discrete=value.whole,
+        matrix="symmetric" if matrix else None,
+    )
 
 
 def _forward_draws(parts: Iterable[Part], known: Known) -> list[tuple[Op, Op]]:

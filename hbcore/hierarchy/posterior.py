@@ -6,12 +6,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from hbcore._checks import RngLike
-from hbcore._native.hierarchy_sampler import HierarchySampler
 from hbcore._report import Report
 from hbcore.mcmc import Estimate, Posterior, Run
 
 if TYPE_CHECKING:
-    from hbcore.hierarchy.model import Hierarchy
+    from hbcore.hierarchy.model import HierarchySource
 
 _MOST_DIVERGENT = 0.01  # of the transitions
 
@@ -22,9 +21,9 @@ class HierarchyPosterior(Posterior):
     `divergences` counts the gradient steps after warm-up that met more curvature than they could follow.
     """
 
-    def __init__(self, run: Run, model: "Hierarchy", samplers: Sequence[HierarchySampler]) -> None:
-        super().__init__(run)
-        self.model, self.divergences = model, sum(sampler.divergences for sampler in samplers)
+    def __init__(self, run: Run, source: "HierarchySource") -> None:
+        super().__init__(run, source)
+        self.model, self.divergences = source.model, run.total("divergences")
 
     @property
     def n_obs(self) -> int:

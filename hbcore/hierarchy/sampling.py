@@ -113,14 +113,13 @@ class Setup:
 
         return run() if len(points) * self.tape.work < 30 * _LONG_WORK else run_interruptibly(run, machine.cancel)
 
-    def sampler(
-        self, stream: Stream, generator: np.random.Generator, inputs: dict[Op, np.ndarray], recentre: bool = True
-    ) -> HierarchySampler:
+    def sampler(self, stream: Stream, inputs: dict[Op, np.ndarray], recentre: bool = True) -> HierarchySampler:
         addresses = [self.tape.address(variable) for variable in inputs]
         machine = self.tape.machine()
         for address, values in zip(addresses, inputs.values(), strict=True):
             machine.write(address, values)
         sizes = [z.size for z in self.coordinates]
+        generator = np.random.default_rng(stream.words)
         start = find_start(self.order, sizes, lambda points: self.evaluate(machine, points), generator)
         if start is None:
             raise no_start(self.order)

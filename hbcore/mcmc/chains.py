@@ -1,109 +1,168 @@
-"""Running chains: storage, threads, progress and Ctrl-C."""
+"""Starting and continuing chains: their options, their memory, and the posterior that comes of them."""
 
 import time
-from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
-from typing import Any, TypeVar
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any, TypedDict, Unpack
 
 import numpy as np
 
-from hbcore._checks import RngLike, as_flag, as_generator, as_integer, as_real, listing
-from hbcore._kernels import Chain
-from hbcore._native.rng import Stream
-from hbcore._native.sampler import Sampler
-from hbcore._runtime import (
-    ConvergenceWarning,
-    NotEnoughMemoryError,
-    available_cores,
-    drain,
-    require_memory,
-    run_on_threads,
-    single_blas_thread,
-    warn,
-)
-from hbcore.mcmc.posterior import Posterior, Run, RunningMoments
+from hbcore._checks import RngLike, as_flag, as_generator, as_integer, as_real, hint, listing
+from hbcore._executors import ExecutorLike
+from hbcore._native.rng import draw_seed
+from hbcore._runtime import ConvergenceWarning, NotEnoughMemoryError, available_cores, require_memory, warn
+from hbcore.mcmc.drive import Output, Schedule, Start, on_executor, on_threads
+from hbcore.mcmc.run import Bookmark, Run, RunningMoments
+from hbcore.mcmc.source import Source
 from hbcore.mcmc.variable import Variable
 
-P = TypeVar("P", bound=Posterior)
-
-LATENT_MEMORY = 256e6
 _MOST_CHAINS = 10_000
 _MOST_STEPS = 10**18  # the loop counts in 64 bits
-_SLICE_SECONDS = 0.005  # long beside taking the GIL and refilling the cache, short beside a run
-_QUIET_SECONDS = 2.0
 
 
-def run_chains(
-    make_sampler: Callable[[Stream], Sampler],
-    variables: Sequence[Variable],
-    *,
-    draws: int,
-    warmup: int,
-    chains: int,
-    thin: int = 1,
-    threads: int | None = None,
-    rng: RngLike = None,
-    progress: bool | None = None,
-    latent_memory: float = LATENT_MEMORY,
-    result: Callable[[Run], P] = Posterior,  # type: ignore[assignment]
-) -> P:
-    """Run `chains` samplers for `warmup + draws * thin` steps each, and check that they have mixed.
+class RunOptions(TypedDict, total=False):
+    """Where chains run, and what is shown meanwhile. None of these changes a draw."""
 
-    `make_sampler` is called once a chain, in order, on the calling thread. `variables` lists what `Sampler.record`
-    writes: the latent ones in order to its second array, the others in order to its first. Latent draws are thinned
-    further to fit in `latent_memory` bytes. `result` makes the posterior, so that a model can return its own subclass.
+    threads: int | None
+    executor: ExecutorLike
+    progress: bool | None
+
+
+class ChainOptions(RunOptions, total=False):
+    """What every sampler takes beside `draws` and `warmup`."""
+
+    chains: int
+    thin: int
+    rng: RngLike
+    latent_memory: float
+
+
+def run_chains(source: Source, draws: int, warmup: int, **options: Unpack[ChainOptions]) -> Any:
+    """Run each chain for `warmup + draws * thin` steps, check that they have mixed, and return the source's posterior.
+
+    Latent draws are thinned further to fit in `latent_memory` bytes.
     """
-    draws = as_integer("draws", draws, minimum=1)
-    warmup = as_integer("warmup", warmup)
-    thin = as_integer("thin", thin, minimum=1)
-    chains = as_integer("chains", chains, minimum=1, maximum=_MOST_CHAINS)
-    threads = available_cores() if threads is None else as_integer("threads", threads, minimum=1)
-    steps = as_integer("warmup + draws * thin", warmup + draws * thin, maximum=_MOST_STEPS)
+    _refuse_unknown(options, ChainOptions)
+    rng = options.get("rng")
+    settings = {
+        "chains": as_integer("chains", options.get("chains", 4), minimum=1, maximum=_MOST_CHAINS),
+        "draws": as_integer("draws", draws, minimum=1),
+        "warmup": as_integer("warmup", warmup),
+        "thin": as_integer("thin", options.get("thin", 1), minimum=1),
+    }
+    memory = as_real("latent_memory", options.get("latent_memory", 256e6), above=0)
+    generator, seed = as_generator(rng), int(rng) if isinstance(rng, int | np.integer) else None
+    starts = [(draw_seed(generator), None) for _ in range(settings["chains"])]
+    return _checked(source.posterior(_run(source, {**settings, "rng": seed}, starts, memory, 0, 1, options)))
+
+
+def continue_chains(source: Source, run: Run, draws: int, **options: Unpack[RunOptions]) -> Any:
+    """The posterior of `run` and `draws` more."""
+    _refuse_unknown(options, RunOptions)
+    if (bookmark := run.bookmark) is None:
+        raise ValueError("these chains were interrupted in the middle of a step, so they cannot go on; sample anew")
+    first = run.settings["draws"]
+    settings = run.settings | {"draws": first + as_integer("draws", draws, minimum=1)}
+    starts = list(zip(bookmark.seeds, bookmark.states, strict=True))
+    later = _run(source, settings, starts, bookmark.latent_memory, first, run.latent_thin, options)
+    return _checked(source.posterior(run.followed_by(later)))
+
+
+def _refuse_unknown(options: Any, kind: Any) -> None:
+    known = sorted(kind.__optional_keys__)
+    if unknown := [name for name in options if name not in known]:
+        raise TypeError(f"there is no option {unknown[0]!r} here, only {listing(known)}{hint(unknown[0], known)}")
+
+
+def _run(
+    source: Source,
+    settings: dict[str, Any],
+    starts: Sequence[Start],
+    latent_memory: float,
+    first: int,
+    least_thin: int,
+    options: RunOptions,
+) -> Run:
+    """The draws from the one numbered `first`. Their latent values are thinned by a multiple of `least_thin`."""
+    threads, executor, progress = options.get("threads"), options.get("executor"), options.get("progress")
+    if threads is None:
+        threads = 1 if source.holds_gil else available_cores()
+    threads = as_integer("threads", threads, minimum=1)
     progress = None if progress is None else as_flag("progress", progress)
-    storage = _Storage(variables, chains, draws, as_real("latent_memory", latent_memory, above=0))
-    generator = as_generator(rng)
-    seed = int(rng) if isinstance(rng, int | np.integer) else None
-    settings = {"chains": chains, "draws": draws, "warmup": warmup, "thin": thin, "rng": seed}
-
-    started = time.perf_counter()
-    with single_blas_thread():
-        streams = [Stream(generator) for _ in range(chains)]
-        running = [
-            Chain(make_sampler(stream), parameters, latent, warmup, thin, storage.latent_thin)
-            for stream, parameters, latent in zip(streams, storage.parameters, storage.latent, strict=True)
-        ]
-        try:
-            with closing(_Progress(running, steps, progress)) as bar:
-                _advance_in_turns(running, min(threads, chains), bar.update)
-        except KeyboardInterrupt:
-            while any(chain.is_writing for chain in running):
-                time.sleep(0.001)
-            if not any(chain.n_draws for chain in running):
-                raise
-    posterior = result(storage.collect(running, settings, time.perf_counter() - started))
-    _check(posterior)
-    return posterior
+    variables, started = tuple(source.variables()), time.perf_counter()
+    copies = 1 if executor is None and not first else 2  # joining takes a copy
+    schedule = _schedule(source, variables, settings, latent_memory, first, least_thin, copies)
+    if executor is None:
+        output = on_threads(source, schedule, starts, threads, progress)
+    else:
+        output = on_executor(source, schedule, starts, executor, progress)
+    endings, seconds = output[2], time.perf_counter() - started
+    draws, moments = _collect(variables, schedule, output)
+    complete = all(ending.n_draws == schedule.draws for ending in endings)
+    states = [ending.state for ending in endings if ending.state is not None]
+    bookmark = Bookmark([seed for seed, _ in starts], states, latent_memory) if len(states) == len(starts) else None
+    tallies = [ending.tallies for ending in endings]
+    run = Run(variables, draws, settings, complete, seconds, schedule.latent_thin, moments, tallies, bookmark)
+    return source.present(run)
 
 
-def _advance_in_turns(chains: list[Chain], threads: int, tick: Callable[[], None]) -> None:
-    """Threads take chains from one queue for a slice each, so that all advance together and no core idles."""
-    waiting = deque(chains)
+def _schedule(
+    source: Source,
+    variables: Sequence[Variable],
+    settings: dict[str, Any],
+    latent_memory: float,
+    first: int,
+    least_thin: int,
+    copies: int,
+) -> Schedule:
+    chains, draws, warmup, thin = (settings[name] for name in ("chains", "draws", "warmup", "thin"))
+    as_integer("warmup + draws * thin", warmup + draws * thin, maximum=_MOST_STEPS)
+    if not variables:
+        raise ValueError("there are no variables to sample")
+    if repeated := [name for name, count in Counter(v.name for v in variables).items() if count > 1]:
+        raise ValueError(f"more than one variable is named {listing(repeated)}; rename one")
+    n_parameters, n_latent = (sum(v.size for v in variables if v.latent == latent) for latent in (False, True))
+    n_shown = sum(variable.size for variable in source.shown() if variable.latent)
+    affordable = max(int(latent_memory) // (8 * chains * n_shown), 1) if n_shown else draws
+    latent_thin = least_thin * -(-draws // (affordable * least_thin))
+    kept, running_rows = -(-draws // latent_thin), 3 if latent_thin > 1 else 0
+    require_memory(
+        8 * copies * chains * (draws * n_parameters + (kept + running_rows) * n_latent),
+        f"{chains:,} chains of {draws:,} draws",
+        "ask for fewer draws or chains (thin= runs longer without storing more)"
+        + (", or lower latent_memory" if kept * n_latent > draws * n_parameters else ""),
+    )
+    return Schedule(first, draws - first, warmup, thin, latent_thin, n_parameters, n_latent)
 
-    def work() -> None:
-        with single_blas_thread():
-            for chain in drain(waiting):
-                if chain.advance(_SLICE_SECONDS):
-                    waiting.append(chain)
 
-    def cancel() -> None:
-        for chain in chains:
-            chain.sampler.cancel()
+def _collect(
+    variables: Sequence[Variable], schedule: Schedule, output: Output
+) -> tuple[dict[str, np.ndarray], dict[str, RunningMoments]]:
+    """Views of the draws of the chains that have any, cut to the shortest, and the thinned variables' moments."""
+    parameters, latent, endings = output
+    begun = [index for index, ending in enumerate(endings) if ending.n_draws]
+    counts = [endings[index].n_draws for index in begun]
+    rows = slice(None) if len(begun) == len(endings) else begun
 
-    run_on_threads([work] * threads, cancel, tick)
+    def split(block: np.ndarray, *, latent: bool) -> Iterator[tuple[str, np.ndarray]]:
+        start = 0
+        for variable in variables:
+            if variable.latent == latent:
+                yield (
+                    variable.name,
+                    block[..., start : start + variable.size].reshape(block.shape[:-1] + variable.shape),
+                )
+                start += variable.size
+
+    draws = dict(split(parameters[rows, : min(counts)], latent=False))
+    draws.update(split(latent[rows, : schedule.n_kept(min(counts))], latent=True))
+    if schedule.latent_thin == 1:
+        return draws, {}
+    by_chain = [dict(split(endings[index].moments, latent=True)) for index in begun]
+    return draws, {name: RunningMoments(counts, [chain[name] for chain in by_chain]) for name in by_chain[0]}
 
 
-def _check(posterior: Posterior) -> None:
+def _checked(posterior: Any) -> Any:
     """Warn of draws that should not be trusted. A check that cannot finish must not cost the user the draws."""
     try:
         complaint = posterior._complaint()
@@ -113,73 +172,4 @@ def _check(posterior: Posterior) -> None:
         complaint = f"Mixing was not checked: {error}."
     if complaint:
         warn(complaint, ConvergenceWarning)
-
-
-class _Progress:
-    """A bar over all chains' steps: at once, never, or (`wanted` None) once the run has proved long."""
-
-    def __init__(self, chains: list[Chain], steps: int, wanted: bool | None) -> None:
-        self._chains, self._steps = chains, steps
-        self._due = time.perf_counter() + {True: 0, None: _QUIET_SECONDS, False: np.inf}[wanted]
-        self._bar: Any = None
-
-    def update(self) -> None:
-        if time.perf_counter() < self._due:
-            return
-        done = sum(chain.iteration for chain in self._chains)
-        if self._bar is None:
-            from tqdm import tqdm
-
-            self._bar = tqdm(desc="Sampling", total=self._steps * len(self._chains), initial=done, unit=" steps")
-        self._bar.update(done - self._bar.n)
-
-    def close(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
-
-
-class _Storage:
-    """Two blocks shaped (chain, draw, value). Each variable's draws are a view of one of them."""
-
-    def __init__(self, variables: Sequence[Variable], chains: int, draws: int, latent_memory: float) -> None:
-        self.variables = tuple(variables)
-        if not self.variables:
-            raise ValueError("there are no variables to sample")
-        if repeated := [name for name, count in Counter(v.name for v in self.variables).items() if count > 1]:
-            raise ValueError(f"more than one variable is named {listing(repeated)}; rename one")
-        n_parameters = sum(variable.size for variable in self.variables if not variable.latent)
-        n_latent = sum(variable.size for variable in self.variables if variable.latent)
-        affordable = max(int(latent_memory) // (8 * chains * n_latent), 1) if n_latent else draws
-        self.latent_thin = -(-draws // affordable)
-        kept = -(-draws // self.latent_thin)
-        running_rows = 3 if self.latent_thin > 1 else 0
-        require_memory(
-            8 * chains * (draws * n_parameters + (kept + running_rows) * n_latent),
-            f"{chains:,} chains of {draws:,} draws",
-            "ask for fewer draws or chains (thin= runs longer without storing more)"
-            + (", or lower latent_memory" if kept * n_latent > draws * n_parameters else ""),
-        )
-        self.parameters = np.empty((chains, draws, n_parameters))
-        self.latent = np.empty((chains, kept, n_latent))
-
-    def collect(self, chains: list[Chain], settings: dict[str, Any], seconds: float) -> Run:
-        """The draws of the chains that have any, cut to the shortest."""
-        begun = [index for index, chain in enumerate(chains) if chain.n_draws]
-        counts = [chains[index].n_draws for index in begun]
-        complete = sum(counts) == len(chains) * self.parameters.shape[1]
-        rows = slice(None) if len(begun) == len(chains) else begun
-        draws = dict(self._split(self.parameters[rows, : min(counts)], latent=False))
-        draws.update(self._split(self.latent[rows, : -(-min(counts) // self.latent_thin)], latent=True))
-        moments = {}
-        if self.latent_thin > 1:
-            by_chain = [dict(self._split(chains[index].moments, latent=True)) for index in begun]
-            moments = {name: RunningMoments(counts, [chain[name] for chain in by_chain]) for name in by_chain[0]}
-        return Run(self.variables, draws, settings, complete, seconds, self.latent_thin, moments)
-
-    def _split(self, block: np.ndarray, *, latent: bool) -> Iterator[tuple[str, np.ndarray]]:
-        start = 0
-        for variable in self.variables:
-            if variable.latent == latent:
-                values = block[..., start : start + variable.size]
-                yield variable.name, values.reshape(*block.shape[:-1], *variable.shape)
-                start += variable.size
+    return posterior

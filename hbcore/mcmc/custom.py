@@ -1,47 +1,59 @@
 """Samplers for the user's own functions: Metropolis-Hastings and Gibbs."""
 
+import pickle
 import re
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy import LowLevelCallable
 
-from hbcore._checks import RngLike, listing
+from hbcore._checks import listing
 from hbcore._native.rng import Stream
 from hbcore._native.user_samplers import Gibbs, Hastings, Metropolis, RandomWalk
 from hbcore._report import Report
 from hbcore._runtime import require_memory
+from hbcore._saveable import Outside
 from hbcore.distributions.base import Distribution, numbers, require
-from hbcore.mcmc.chains import run_chains
+from hbcore.mcmc.chains import ChainOptions, run_chains
 from hbcore.mcmc.evidence import LogJoint
-from hbcore.mcmc.posterior import Posterior, Run
+from hbcore.mcmc.posterior import Posterior
+from hbcore.mcmc.run import Run
+from hbcore.mcmc.source import MakeSampler, Source
 from hbcore.mcmc.variable import Variable
 
 _SIGNATURE = re.compile(r"double \(int, double \*(, void \*)?\)")
 
 
-class MetropolisPosterior(Posterior):
-    """Holds `x`. `acceptance` is each chain's share of accepted proposals after warm-up."""
-
-    def __init__(self, run: Run, samplers: list[Metropolis]) -> None:
-        super().__init__(run)
-        steps = run.settings["draws"] * run.settings["thin"]
-        self.acceptance = np.array([sampler.accepted / steps if run.complete else np.nan for sampler in samplers])
-        self._sampler: Metropolis | None = samplers[0]
+class _UserPosterior(Posterior):
+    _source: "MetropolisSource | GibbsSource"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_sampler": None}  # the user's function may not pickle
+        """The user's functions go along if they pickle."""
+        try:
+            pickle.dumps(self._source)
+        except (pickle.PicklingError, AttributeError, TypeError):
+            return {**vars(self), "_source": type(self._source)(**self._source._saved())}
+        return vars(self)
+
+
+class MetropolisPosterior(_UserPosterior):
+    """Holds `x`. `acceptance` is each chain's share of accepted proposals after warm-up."""
+
+    _source: "MetropolisSource"
+
+    def __init__(self, run: Run, source: "MetropolisSource") -> None:
+        super().__init__(run, source)
+        steps = run.settings["draws"] * run.settings["thin"] if run.complete else np.nan
+        self.acceptance = np.array([tallies["accepted"] / steps for tallies in run.tallies])
 
     def _unconstrained(self) -> tuple[np.ndarray, LogJoint]:
-        if self._sampler is None:
-            raise ValueError("a saved posterior has lost its log-density; pass both to hb.bridge_sampling")
         draws = self["x"].reshape(*self["x"].shape[:2], -1)
         if (draws == np.floor(draws)).all(axis=(0, 1)).any():
             raise ValueError("log_evidence needs a density of continuous values, but some draws of x are all whole")
-        return draws, self._sampler.log_densities
+        return draws, self._source.sampler(Stream(np.zeros(3, np.uint64))).log_densities
 
     def _header(self) -> Report:
         return Report().heading(f"Metropolis-Hastings; {self.acceptance.mean():.0%} of proposals accepted")
@@ -83,6 +95,53 @@ def _proposal_functions(proposal: Any, shape: tuple[int, ...]) -> tuple[Any, Any
     return draw, log_q
 
 
+class MetropolisSource(Source):
+    def __init__(self, log_density: Any, start: ArrayLike, proposal: Any) -> None:
+        self.log_density, self.start, self.proposal = log_density, _start("start", start), proposal
+        if isinstance(log_density, LowLevelCallable):
+            if not _SIGNATURE.fullmatch(log_density.signature):
+                raise TypeError(
+                    "a compiled log_density must be 'double (int, double *)' or 'double (int, double *, void *)', "
+                    f"not {log_density.signature!r}"
+                )
+        elif not callable(log_density):
+            kind = type(log_density).__name__
+            raise TypeError(f"log_density must be a function or a scipy.LowLevelCallable, not {kind}")
+        if proposal is not None:
+            _proposal_functions(proposal, self.start.shape)
+
+    def _saved(self) -> dict[str, Any]:
+        proposal = self.proposal if isinstance(self.proposal, Distribution | None) else Outside("proposal")
+        return {"log_density": Outside("log_density"), "start": self.start, "proposal": proposal}
+
+    def variables(self) -> list[Variable]:
+        return [Variable("x", self.start.shape)]
+
+    def sampler(self, stream: Stream) -> Metropolis:
+        function, takes_data, d = self.log_density, False, self.start.size
+        if isinstance(function, LowLevelCallable):
+            function, takes_data = tuple.__getitem__(function, 0), "void" in function.signature
+        common = function, takes_data, self.start, stream
+        sampler: Metropolis
+        if self.proposal is None:
+            require_memory(64 * d * d, f"the random walk's covariance in {d:,} dimensions", "give a proposal")
+            sampler = RandomWalk(*common)
+        else:
+            sampler = Hastings(*common, *_proposal_functions(self.proposal, self.start.shape), _generator_of(stream))
+        sampler.owner = self.log_density
+        return sampler
+
+    def prepare(self) -> MakeSampler:
+        return self.sampler
+
+    @property
+    def holds_gil(self) -> bool:
+        return self.proposal is not None or callable(self.log_density)
+
+    def posterior(self, run: Run) -> MetropolisPosterior:
+        return MetropolisPosterior(run, self)
+
+
 def metropolis(
     log_density: Callable[[Any], float] | LowLevelCallable,
     start: ArrayLike,
@@ -90,52 +149,55 @@ def metropolis(
     proposal: Any = None,
     draws: int = 1000,
     warmup: int | None = None,
-    thin: int | None = None,
-    chains: int = 4,
-    rng: RngLike = None,
-    threads: int | None = None,
-    progress: bool | None = None,
+    **options: Unpack[ChainOptions],
 ) -> MetropolisPosterior:
     """Draw `x` from the density proportional to exp(log_density(x)), by default with an adaptive random walk.
 
     `proposal` is a distribution (for independent proposals), a function from x to a distribution, or a pair of
     functions `draw(x, generator)` and `log_q(to, origin)`, the second None if the proposal is symmetric.
-    A random walk needs about 3 d steps for each independent draw, so `thin` and `warmup` grow with the size d of x.
+    The options are those of every sampler, such as `chains` and `rng`. A random walk needs about 3 d steps for each
+    independent draw, so by default `thin` and `warmup` grow with the size d of x.
     """
-    point = _start("start", start)
-    function, takes_data, d = log_density, False, point.size
-    if isinstance(log_density, LowLevelCallable):
-        if not (matched := _SIGNATURE.fullmatch(log_density.signature)):
-            raise TypeError(
-                "a compiled log_density must be 'double (int, double *)' or 'double (int, double *, void *)', "
-                f"not {log_density.signature!r}"
-            )
-        function, takes_data = tuple.__getitem__(log_density, 0), bool(matched[1])
-    elif not callable(log_density):
-        raise TypeError(f"log_density must be a function or a scipy.LowLevelCallable, not {type(log_density).__name__}")
-    functions = None if proposal is None else _proposal_functions(proposal, point.shape)
-    if functions is None:
-        require_memory(64 * d * d, f"the random walk's covariance in {d:,} dimensions", "give a proposal")
-    samplers: list[Metropolis] = []
+    source = MetropolisSource(log_density, start, proposal)
+    d, walks = source.start.size, proposal is None
+    options.setdefault("thin", 1 + 2 * d if walks else 1)
+    if warmup is None:
+        warmup = 500 + 500 * d + 20 * d * d if walks else 1000
+    return run_chains(source, draws, warmup, **options)
 
-    def make_sampler(stream: Stream) -> Metropolis:
-        common = function, takes_data, point, stream
-        samplers.append(Hastings(*common, *functions, _generator_of(stream)) if functions else RandomWalk(*common))
-        samplers[-1].owner = log_density
-        return samplers[-1]
 
-    return run_chains(
-        make_sampler,
-        [Variable("x", point.shape)],
-        draws=draws,
-        warmup=(1000 if functions else 500 + 500 * d + 20 * d * d) if warmup is None else warmup,
-        thin=(1 if functions else 1 + 2 * d) if thin is None else thin,
-        chains=chains,
-        rng=rng,
-        threads=1 if threads is None and (functions or callable(function)) else threads,  # they would share the GIL
-        progress=progress,
-        result=partial(MetropolisPosterior, samplers=samplers),
-    )
+class GibbsSource(Source):
+    holds_gil = True
+
+    def __init__(self, steps: Mapping[str, Any], start: Mapping[str, ArrayLike]) -> None:
+        for name, mapping in [("steps", steps), ("start", start)]:
+            if not isinstance(mapping, Mapping) or not all(isinstance(key, str) for key in mapping):
+                raise TypeError(f"{name} must be a dict by the variables' names, not {type(mapping).__name__}")
+        if odd := set(steps) ^ set(start):
+            raise ValueError(f"steps and start must name the same variables, but only one has {listing(sorted(odd))}")
+        for name, step in steps.items():
+            if not callable(step):
+                raise TypeError(f"the step for {name} must be a function (state, generator), not {type(step).__name__}")
+            _start(f"start[{name!r}]", start[name])
+        self.steps, self.start = dict(steps), {name: np.array(start[name]) for name in steps}
+
+    def _saved(self) -> dict[str, Any]:
+        return {"steps": {name: Outside(name) for name in self.steps}, "start": self.start}
+
+    def variables(self) -> list[Variable]:
+        return [Variable(name, x.shape, discrete=x.ndim > 0 and x.dtype.kind != "f") for name, x in self.start.items()]
+
+    def prepare(self) -> MakeSampler:
+        plan, size = [], 0
+        for name, step in self.steps.items():
+            plan.append((name, step, f"the step for {name}", self.start[name].shape, size))
+            size += self.start[name].size
+        return lambda stream: Gibbs(
+            plan, {name: value.copy()[()] for name, value in self.start.items()}, size, _generator_of(stream), stream
+        )
+
+    def posterior(self, run: Run) -> Posterior:
+        return _UserPosterior(run, self)
 
 
 def gibbs(
@@ -144,40 +206,10 @@ def gibbs(
     *,
     draws: int = 1000,
     warmup: int = 500,
-    thin: int = 1,
-    chains: int = 4,
-    rng: RngLike = None,
-    threads: int = 1,
-    progress: bool | None = None,
+    **options: Unpack[ChainOptions],
 ) -> Posterior:
-    """Data augmentation: each sweep sets `state[name] = step(state, generator)` for every step, in order."""
-    for name, mapping in [("steps", steps), ("start", start)]:
-        if not isinstance(mapping, Mapping) or not all(isinstance(key, str) for key in mapping):
-            raise TypeError(f"{name} must be a dict by the variables' names, not {type(mapping).__name__}")
-    if odd := set(steps) ^ set(start):
-        raise ValueError(f"steps and start must name the same variables, but only one has {listing(sorted(odd))}")
-    plan, variables, size = [], [], 0
-    for name, step in steps.items():
-        if not callable(step):
-            raise TypeError(f"the step for {name} must be a function (state, generator), not {type(step).__name__}")
-        shape = _start(f"start[{name!r}]", start[name]).shape
-        variables.append(Variable(name, shape, discrete=bool(shape) and np.asarray(start[name]).dtype.kind != "f"))
-        plan.append((name, step, f"the step for {name}", shape, size))
-        size += variables[-1].size
+    """Data augmentation: each sweep sets `state[name] = step(state, generator)` for every step, in order.
 
-    def make_sampler(stream: Stream) -> Gibbs:
-        return Gibbs(
-            plan, {name: np.array(value)[()] for name, value in start.items()}, size, _generator_of(stream), stream
-        )
-
-    return run_chains(
-        make_sampler,
-        variables,
-        draws=draws,
-        warmup=warmup,
-        thin=thin,
-        chains=chains,
-        rng=rng,
-        threads=threads,
-        progress=progress,
-    )
+    The options are those of every sampler, such as `chains` and `rng`.
+    """
+    return run_chains(GibbsSource(steps, start), draws, warmup, **options)

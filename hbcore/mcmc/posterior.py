@@ -1,15 +1,14 @@
 """The result of every sampler."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import numpy as np
 
-from hbcore import __version__
 from hbcore._checks import RngLike, as_flag, as_real, hint, listing
 from hbcore._report import Report, Reportable, format_number
+from hbcore.mcmc.chains import RunOptions, continue_chains
 from hbcore.mcmc.diagnostics import (
     FEWEST_DRAWS,
     FEWEST_EFFECTIVE_DRAWS,
@@ -19,6 +18,8 @@ from hbcore.mcmc.diagnostics import (
     poorly_mixed,
 )
 from hbcore.mcmc.evidence import Estimate, LogJoint, bridge_sampling
+from hbcore.mcmc.run import Run
+from hbcore.mcmc.source import Source
 from hbcore.mcmc.variable import Variable
 
 if TYPE_CHECKING:
@@ -32,38 +33,6 @@ class UnknownVariableError(KeyError, ValueError):
     """A posterior was asked for a name that it does not hold."""
 
     __str__ = ValueError.__str__  # KeyError would quote the whole message
-
-
-@dataclass(frozen=True)
-class RunningMoments:
-    """Each chain's count of draws, and its mean and sum of squared deviations of one variable, shaped (2, ...)."""
-
-    counts: list[int]
-    by_chain: list[np.ndarray]
-
-    def mean(self) -> np.ndarray:
-        total = sum(self.counts)
-        return np.asarray(sum(n / total * mean for n, (mean, _) in zip(self.counts, self.by_chain, strict=True)))
-
-    def sd(self) -> np.ndarray:
-        grand = self.mean()
-        parts = zip(self.counts, self.by_chain, strict=True)
-        squares = sum(within + n * (mean - grand) ** 2 for n, (mean, within) in parts)
-        return np.sqrt(squares / (sum(self.counts) - 1 or np.nan))
-
-
-@dataclass(frozen=True)
-class Run:
-    """What the chains produced: all that a `Posterior` is made from."""
-
-    variables: Sequence[Variable]
-    draws: dict[str, np.ndarray]
-    settings: dict[str, Any] = field(default_factory=dict)
-    complete: bool = True
-    seconds: float | None = None
-    latent_thin: int = 1
-    moments: dict[str, RunningMoments] = field(default_factory=dict)  # of the thinned variables
-    version: str = __version__
 
 
 def _mean_and_sd(batch: np.ndarray) -> np.ndarray:
@@ -83,11 +52,11 @@ def _quantiles(probabilities: Sequence[float], batch: np.ndarray) -> np.ndarray:
 class Posterior(Reportable):
     """Draws from a posterior, by name: `post[name]` is a read-only array shaped (chain, draw, ...).
 
-    A model's own subclass passes the `Run` on to this constructor, and may override `_header`.
+    A model's own subclass passes the `Run` and its `Source` on to this constructor, and may override `_header`.
     """
 
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    def __init__(self, run: Run, source: Source | None = None) -> None:
+        self._run, self._source = run, source
         self._variables = {variable.name: variable for variable in run.variables}
         self._diagnosed: dict[str, np.ndarray] = {}
 
@@ -152,6 +121,15 @@ class Posterior(Reportable):
         if np.shape(estimate) not in ((), np.shape(mean)):
             raise ValueError(f"{name} has shape {np.shape(mean)}, but the estimate has shape {np.shape(estimate)}")
         return np.square(self.sd(name)) + (0 if estimate is None else np.square(np.subtract(estimate, mean)))
+
+    def extend(self, draws: int, **options: Unpack[RunOptions]) -> Self:
+        """A new posterior, with `draws` more in each chain: those that an unbroken run would have made next.
+
+        The options are `threads`, `executor` and `progress`.
+        """
+        if self._source is None:
+            raise ValueError("these draws come without a sampler, so their chains cannot go on")
+        return continue_chains(self._source, self._run, draws, **options)
 
     def log_evidence(self, *, rng: RngLike = None) -> Estimate:
         """The log marginal likelihood of the data, as `.value` and `.se`."""
@@ -264,7 +242,7 @@ class Posterior(Reportable):
             return (
                 f"The chains have not mixed for {listing(unmixed)}: R-hat is too high, there are fewer than "
                 f"{FEWEST_EFFECTIVE_DRAWS} effective draws, or the draws are constant or not finite. "
-                "See summary(), and raise draws and warmup."
+                "See summary(), and extend() the chains or raise warmup."
             )
         return None
 

@@ -3,15 +3,15 @@
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
-from hbcore._checks import RngLike, as_choice, as_integer, listing
+from hbcore._checks import as_choice, as_integer, listing
 from hbcore._report import Report, Reportable
 from hbcore._runtime import single_blas_thread, warn
 from hbcore.formula import Design, build_design
-from hbcore.mcmc.chains import LATENT_MEMORY
+from hbcore.mcmc import ChainOptions, run_chains
 from hbcore.mixed.analysis.summaries import describe_data
 from hbcore.mixed.chunks import chunked_engine, is_chunked
 from hbcore.mixed.engines.engine import Engine
@@ -26,7 +26,7 @@ from hbcore.mixed.form.standard import StandardForm
 from hbcore.mixed.posterior import MixedPosterior
 from hbcore.mixed.priors.shrinkage import has_mixture
 from hbcore.mixed.priors.stated import Priors
-from hbcore.mixed.sampling import sample
+from hbcore.mixed.sampling import MixedSource
 
 _THREADED_WORK = 2e9  # n p^2 from which BLAS threads pay; below it they only linger and slow what follows
 
@@ -166,35 +166,17 @@ class MixedModel(Reportable):
         check_related(engine.form, engine.has_sigma)
         return MixedFit(engine.estimate(method, quadrature))
 
-    def sample(
-        self,
-        draws: int = 1000,
-        *,
-        chains: int = 4,
-        warmup: int = 200,
-        thin: int = 1,
-        threads: int | None = None,
-        rng: RngLike = None,
-        progress: bool | None = None,
-        latent_memory: float = LATENT_MEMORY,
-    ) -> MixedPosterior:
-        """Draw from the posterior, `draws` times in each chain. The same `rng` gives the same draws on any `threads`.
+    def sample(self, draws: int = 1000, *, warmup: int = 200, **options: Unpack[ChainOptions]) -> MixedPosterior:
+        """Draw from the posterior, `draws` times in each chain.
+
+        The options are `chains` (4), `rng`, `thin`, `threads`, `executor`, `progress` and `latent_memory`. The same
+        `rng` gives the same draws on any threads or executor.
 
         If the draws of the random effects would take more than `latent_memory` bytes, they are thinned to fit; their
         means and standard deviations still cover every draw. Ctrl-C returns the draws so far, marked incomplete.
         """
-        return sample(
-            self._engine,
-            self._priors,
-            draws=draws,
-            chains=chains,
-            warmup=warmup,
-            thin=thin,
-            threads=threads,
-            rng=rng,
-            progress=progress,
-            latent_memory=latent_memory,
-        )
+        self._engine.before_sampling()
+        return run_chains(MixedSource(self), draws, warmup, **options)
 
     def _report(self) -> Report:
         return describe_data(self._engine, self._engine.title.capitalize())

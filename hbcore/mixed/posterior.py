@@ -1,11 +1,12 @@
 """The result of `MixedModel.sample`."""
 
 from itertools import product
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from hbcore._checks import RngLike, as_generator
+from hbcore._native.mixture import Mixing
 from hbcore._report import Report
 from hbcore._runtime import require_memory
 from hbcore.formula import Encoded
@@ -15,11 +16,11 @@ from hbcore.mixed.analysis import prediction
 from hbcore.mixed.analysis.breeding import BreedingResults, OfVariances
 from hbcore.mixed.analysis.methods import PosteriorPredictive, on_link_scale
 from hbcore.mixed.analysis.summaries import describe_data
-from hbcore.mixed.analysis.weights import Weighted, Weights
-from hbcore.mixed.engines.engine import Engine
-from hbcore.mixed.form.loadings import expand_draws
+from hbcore.mixed.analysis.weights import Weighted
 from hbcore.mixed.form.standard import Group
-from hbcore.mixed.priors.stated import Priors
+
+if TYPE_CHECKING:
+    from hbcore.mixed.sampling import MixedSource
 
 _BATCH_VALUES = 2**18
 
@@ -27,17 +28,16 @@ _BATCH_VALUES = 2**18
 class MixedPosterior(Weighted, PosteriorPredictive, Posterior, BreedingResults):
     """Holds `beta`, `sigma` or `dispersion`, and for each factor `sd_<group>`, `corr_<group>` and `u_<group>`."""
 
-    def __init__(
-        self, run: Run, engine: Engine, priors: Priors, weights: Weights | None = None, solver: str = "direct"
-    ) -> None:
-        for group in engine.form.groups:
-            if group.loadings is not None:
-                factor = group.factor
-                run = expand_draws(run, f"u_{factor.name}", group.loadings, [factor.levels, factor.columns])
-        super().__init__(run)
-        self._engine, self._form, self._weights = engine, engine.form, weights or {}
-        self._priors, self.priors = priors, dict(priors.descriptions)
-        self.solver = solver
+    def __init__(self, run: Run, source: "MixedSource") -> None:
+        super().__init__(run, source)
+        self._engine, self._form, self._priors = source.model._engine, source.model._form, source.model._priors
+        self.priors = source.model.priors
+        self.solver = "iterative" if run.total("iterative") else "direct"
+        # The chains sum the weights as they go, because their draws would be as large as the data times the run.
+        self._weights = {
+            tail.owner: (run.total(f"sums_{i}") / run.total("recorded")) ** (-1 if tail.kind == Mixing.LAPLACE else 1)
+            for i, tail in enumerate(self._engine.tails)
+        }
 
     @property
     def n_obs(self) -> int:

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from hbcore._checks import as_choice, hint, listing
-from hbcore._native.rng import Stream
 from hbcore._native.state_space import Likelihood, VarianceSampler
 from hbcore._report import Report, Reportable, format_number
 from hbcore._runtime import ConvergenceWarning, single_blas_thread, warn
 from hbcore.distributions import Continuous, HalfStudentT
-from hbcore.mcmc import Posterior, Run, Variable, run_chains
+from hbcore.mcmc import Posterior, Run, Source, Variable
+from hbcore.mcmc.source import MakeSampler
 from hbcore.statespace.data import Labels, read_inputs
 from hbcore.statespace.matrices import stationary_cov
 from hbcore.statespace.passes import Stretch, call_kernels
@@ -49,9 +49,9 @@ class VarianceFit(Reportable):
 class StateSpacePosterior(Posterior):
     """Holds `sd_<name>` for each unknown and, unless it was declined, `state`."""
 
-    def __init__(self, run: Run, priors: dict[str, str]) -> None:
-        super().__init__(run)
-        self.priors = priors
+    def __init__(self, run: Run, source: "StateSpaceSource") -> None:
+        super().__init__(run, source)
+        self.priors = source.problem._priors(source.priors)[1]
 
     def _header(self) -> Report:
         return (
@@ -204,21 +204,10 @@ class Problem:
                 x, longest[own] = twice, max(length.max() / 4, 4)
         return np.exp(x)
 
-    def sample(self, stated: Mapping[str, Any] | None, states: bool, **settings: Any) -> Posterior:
-        model, stretch, labels = self.model, self.stretch, self.labels
-        priors, descriptions = self._priors({} if stated is None else stated)
-        variables = [Variable(f"sd_{name}") for name in model.unknowns]
-        if states:
-            plausible, trial = self._given(np.ones(len(priors)))
-            trial.draw(plausible._start, 1, np.random.default_rng(0))  # refuses states that y leaves diffuse
-            axes = slice(0 if labels.many else 1, None)
-            shape, names = (stretch.count, stretch.n, stretch.m), (labels.series, labels.index, model.state_names)
-            variables.append(Variable("state", shape[axes], names[axes], latent=True))
-
-        def make_sampler(stream: Stream) -> VarianceSampler:
-            return VarianceSampler(self._likelihood(), priors, states, stream)
-
-        return run_chains(make_sampler, variables, result=partial(StateSpacePosterior, priors=descriptions), **settings)
+    def check_states(self) -> None:
+        """Refuse states that y leaves diffuse."""
+        plausible, trial = self._given(np.ones(len(self.units)))
+        trial.draw(plausible._start, 1, np.random.default_rng(0))
 
     def _priors(self, stated: Mapping[str, Any]) -> tuple[list[Any], dict[str, str]]:
         from hbcore.mixed.priors.stated import TermPrior
@@ -240,3 +229,25 @@ class Problem:
             priors.append(TermPrior(np.ones((1, 1)), np.array([size / 3]), [law], key.startswith("var_")))
             descriptions[key] = repr(law)
         return priors, descriptions
+
+
+class StateSpaceSource(Source):
+    def __init__(self, problem: Problem, priors: Mapping[str, Any], states: bool) -> None:
+        problem._priors(priors)
+        if states:
+            problem.check_states()
+        self.problem, self.priors, self.states = problem, dict(priors), states
+
+    def variables(self) -> list[Variable]:
+        model, stretch, labels = self.problem.model, self.problem.stretch, self.problem.labels
+        axes = slice(0 if labels.many else 1, None)
+        shape, names = (stretch.count, stretch.n, stretch.m), (labels.series, labels.index, model.state_names)
+        state = Variable("state", shape[axes], names[axes], latent=True)
+        return [Variable(f"sd_{name}") for name in model.unknowns] + [state] * self.states
+
+    def prepare(self) -> MakeSampler:
+        priors = self.problem._priors(self.priors)[0]
+        return lambda stream: VarianceSampler(self.problem._likelihood(), priors, self.states, stream)
+
+    def posterior(self, run: Run) -> StateSpacePosterior:
+        return StateSpacePosterior(run, self)

@@ -1,7 +1,7 @@
 """The linear Gaussian state-space model."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import numpy as np
 
@@ -24,7 +24,7 @@ from hbcore.statespace.parts import Part, assemble
 from hbcore.statespace.results import FilterState, Forecast, States
 
 if TYPE_CHECKING:
-    from hbcore.mcmc import Posterior
+    from hbcore.mcmc import ChainOptions, Posterior
     from hbcore.statespace.estimation import Problem, VarianceFit
 
 
@@ -184,12 +184,14 @@ class StateSpace(Reportable):
         many: bool = False,
         draws: int = 1000,
         warmup: int = 200,
-        chains: int = 4,
-        **settings: Any,
+        **options: Unpack["ChainOptions"],
     ) -> "Posterior":
-        """Draw each unknown's `sd_<name>`, and the path `state`. `settings` are rng, thin, threads and the like."""
-        problem = self._problem(y, inputs, many)
-        return problem.sample(priors, as_flag("states", states), draws=draws, warmup=warmup, chains=chains, **settings)
+        """Draw each unknown's `sd_<name>`, and the path `state`. The options are those of every sampler, as `rng`."""
+        from hbcore.mcmc import run_chains
+        from hbcore.statespace.estimation import StateSpaceSource
+
+        problem, stated = self._problem(y, inputs, many), {} if priors is None else priors
+        return run_chains(StateSpaceSource(problem, stated, as_flag("states", states)), draws, warmup, **options)
 
     def _problem(self, y: Any, inputs: Any, many: bool) -> "Problem":
         from hbcore.statespace.estimation import Problem

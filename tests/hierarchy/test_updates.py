@@ -106,7 +106,7 @@ def successive_conditionals(h, steps, collapse=True, elliptical=False):
     setup, generator = Setup(Reduction([*latent, y], {y: None}, collapse)), np.random.default_rng(1)
     setup.try_elliptical = elliptical
     setup.record([part.variable for part in latent], [y.recipe.draw()], setup.completion())
-    sampler = setup.sampler(Stream(generator), generator, {y.variable: h.prior_predictive(1, rng=2)["y"].ravel()})
+    sampler = setup.sampler(Stream(generator), {y.variable: h.prior_predictive(1, rng=2)["y"].ravel()})
     draws, data = np.empty((steps, setup.n_parameters)), np.empty((1, setup.n_latent))
     for step in range(steps):
         Chain(sampler, draws[step : step + 1], data, 0 if step else 400, 1, 1).advance(np.inf)

@@ -1,5 +1,4 @@
 import _thread
-import pickle
 import threading
 import tracemalloc
 from pathlib import Path
@@ -10,8 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import hbcore as hb
-from hbcore.mcmc import Posterior, Variable, run_chains
-from hbcore.mcmc import chains as chains_module
+from hbcore.mcmc import Posterior, Variable, drive, run_chains
+from hbcore.mcmc.source import PlainSource
 from tests.oracles.calibration import assert_means
 
 pytestmark = pytest.mark.filterwarnings("error::hbcore.ConvergenceWarning")
@@ -29,7 +28,7 @@ def sample(toy):
     def run(sampler=(), variables=PARAMETERS + LATENT, **options):
         n_latent = sum(variable.size for variable in variables if variable.latent)
         options = {"draws": 500, "warmup": 10, "chains": 4, "rng": 1} | options
-        return run_chains(lambda stream: toy(stream, n_latent, **dict(sampler)), variables, **options)
+        return run_chains(PlainSource(lambda stream: toy(stream, n_latent, **dict(sampler)), variables), **options)
 
     return run
 
@@ -55,7 +54,7 @@ def test_warmup_and_thinning_count_steps_exactly(toy):
         samplers.append(toy(stream))
         return samplers[-1]
 
-    post = run_chains(make, PARAMETERS, draws=200, warmup=7, thin=3, chains=3, rng=1)
+    post = run_chains(PlainSource(make, PARAMETERS), draws=200, warmup=7, thin=3, chains=3, rng=1)
     assert_array_equal(post["steps"], np.tile(7 + 3 * np.arange(1, 201), (3, 1)))
     assert [sampler.adaptations for sampler in samplers] == [7, 7, 7]
     assert post.settings == {"chains": 3, "draws": 200, "warmup": 7, "thin": 3, "rng": 1}
@@ -71,7 +70,7 @@ def test_variables_take_their_places_in_record_order(sample):
 
 def test_draws_depend_on_rng_alone(sample, monkeypatch):
     first = sample(threads=1)["x"]
-    monkeypatch.setattr(chains_module, "_SLICE_SECONDS", 0)  # chains change threads at every step
+    monkeypatch.setattr(drive, "_SLICE_SECONDS", 0)  # chains change threads at every step
     assert_array_equal(sample(threads=3, rng=np.random.default_rng(1))["x"], first)
     assert_array_equal(sample(chains=2)["x"], first[:2])
     assert len(np.unique([first, sample(rng=2)["x"]])) == 2 * first.size
@@ -85,7 +84,7 @@ def test_a_correlated_chain_has_its_known_moments_and_ess(sample):
 
 def test_thinned_latent_draws_line_up_and_their_moments_cover_every_draw(sample):
     full = sample({"offset": 1e9})
-    thinned = pickle.loads(pickle.dumps(sample({"offset": 1e9}, latent_memory=8 * 4 * 7 * 80)))
+    thinned = sample({"offset": 1e9}, latent_memory=8 * 4 * 7 * 80)
     assert (full.thinning("u"), thinned.thinning("u"), thinned.thinning("x")) == (1, 7, 1)
     for name in "uv":
         assert_array_equal(thinned[name], full[name][:, ::7])
@@ -110,7 +109,7 @@ def test_memory_stays_near_the_budget(sample):
 
 def test_draws_that_cannot_fit_are_refused_before_any_sampler_is_made():
     with pytest.raises(MemoryError, match=r"would take 64 PB.*fewer draws"):
-        run_chains(None, PARAMETERS, draws=10**15, warmup=0, chains=4)
+        run_chains(PlainSource(None, PARAMETERS), draws=10**15, warmup=0, chains=4)
 
 
 @pytest.mark.parametrize(
@@ -152,7 +151,7 @@ def test_steps_see_one_blas_thread(sample):
 
 def test_ctrl_c_in_a_slow_step_keeps_the_draws_so_far(sample, ctrl_c, monkeypatch):
     whole = sample()
-    monkeypatch.setattr(chains_module, "_SLICE_SECONDS", 0)
+    monkeypatch.setattr(drive, "_SLICE_SECONDS", 0)
     with pytest.warns(hb.ConvergenceWarning, match="interrupted after 100 of 500 draws"):
         post = sample({"hook": ctrl_c, "hook_at": 110}, threads=1, latent_memory=8 * 4 * 7 * 80)
     assert not ctrl_c.returned
@@ -164,7 +163,7 @@ def test_ctrl_c_in_a_slow_step_keeps_the_draws_so_far(sample, ctrl_c, monkeypatc
 
 
 def test_ctrl_c_drops_chains_that_have_no_draws(sample, ctrl_c, monkeypatch):
-    monkeypatch.setattr(chains_module, "_SLICE_SECONDS", 100)
+    monkeypatch.setattr(drive, "_SLICE_SECONDS", 100)
     with pytest.warns(hb.ConvergenceWarning, match="interrupted"):
         post = sample({"hook": ctrl_c, "hook_at": 11}, threads=1)
     assert post["u"].shape == (1, 1, 2, 3)
@@ -196,16 +195,22 @@ def test_progress_shows_when_asked_for_or_once_the_run_is_long(sample, capsys, m
     assert capsys.readouterr().err == ""
     sample(progress=True)
     assert "2040/2040" in capsys.readouterr().err
-    monkeypatch.setattr(chains_module, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(drive, "_QUIET_SECONDS", 0)
     sample(progress=False)
     assert capsys.readouterr().err == ""
     sample()
     assert "2040/2040" in capsys.readouterr().err
 
 
-def test_a_model_can_return_its_own_subclass(sample):
+def test_a_model_can_return_its_own_subclass(toy):
     class Mine(Posterior):
         def _header(self):
             return super()._header().line("Formula: y ~ x")
 
-    assert str(sample(result=Mine)).startswith("Posterior\nFormula: y ~ x\n\n4 chains of 500 draws")
+    class MySource(PlainSource):
+        def posterior(self, run):
+            return Mine(run, self)
+
+    assert str(run_chains(MySource(toy, PARAMETERS), 500, 10, rng=1)).startswith(
+        "Posterior\nFormula: y ~ x\n\n4 chains of 500 draws"
+    )

@@ -1,5 +1,6 @@
 from libc.math cimport sqrt
 
+from hbcore._native.checkpoint cimport Checkpoint
 from hbcore._native.rng cimport normal
 from hbcore._native.sampler cimport Sampler
 
@@ -26,6 +27,10 @@ cdef class Autoregression(Sampler):
         if iteration == self.hook_at:
             with gil:
                 self.hook()
+        return 0
+
+    cdef int exchange(self, Checkpoint kept) except -1:
+        self.x, self.steps = kept.real(self.x), kept.count(self.steps, 10 ** 9)
         return 0
 
     cdef void record(self, double* parameters, double* latent) noexcept nogil:

@@ -12,9 +12,9 @@ from hbcore.distributions import LKJ
 from hbcore.mcmc.evidence import LogJoint
 from hbcore.mixed.analysis.prediction import encode
 from hbcore.mixed.engines.discrete import DiscreteEngine
+from hbcore.mixed.engines.engine import make_setup
 from hbcore.mixed.engines.gaussian import GaussianEngine
 from hbcore.mixed.priors.stated import Priors, TermPrior
-from hbcore.mixed.sampling import make_setup
 
 if TYPE_CHECKING:
     from hbcore.mixed.posterior import MixedPosterior

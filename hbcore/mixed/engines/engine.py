@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from hbcore._native.layout import Layout
 from hbcore._native.mixed_sampler import Setup
 from hbcore._native.rng import Stream
 from hbcore._native.sampler import Sampler
@@ -62,3 +63,9 @@ class Engine(ABC):
 
     def before_sampling(self) -> None:
         """A place to warn."""
+
+
+def make_setup(form: StandardForm, priors: Priors, plan: list[tuple[Layout, int, int]]) -> Setup:
+    units = priors.units
+    to_user = [units.scale * part for part in [*(group.to_user for group in form.by_size), form.fixed.to_user]]
+    return Setup(plan, priors, to_user, form.fixed.to_user @ units.origin, [group.index for group in form.groups])

@@ -12,12 +12,10 @@ import numpy as np
 from hbcore._checks import as_choice
 from hbcore._native.gram import Gram
 from hbcore._native.mixed_sampler import Setup
-from hbcore._native.mixture import Mixing
 from hbcore._native.mixture_sampler import DiscreteMixtureSampler, MixtureSampler
 from hbcore._native.mixture_update import Mixtures, MixtureUpdate
 from hbcore._native.rng import Stream
 from hbcore._native.sampler import Sampler
-from hbcore.mcmc import Run, Variable, run_chains
 from hbcore.mixed.engines.discrete import DiscreteEngine
 from hbcore.mixed.engines.engine import Engine
 from hbcore.mixed.engines.estimate import Estimate
@@ -25,8 +23,6 @@ from hbcore.mixed.engines.gaussian import GaussianEngine
 from hbcore.mixed.families import Family
 from hbcore.mixed.form.identifiability import check_groups
 from hbcore.mixed.form.standard import Response, StandardForm
-from hbcore.mixed.posterior import MixedPosterior
-from hbcore.mixed.priors.stated import Priors
 from hbcore.mixed.priors.tails import Tail, TailPriors, describe_tails, read_tails
 
 _TIED_SHARE, _FEWEST_TIED = 0.2, 5  # rows with one value, from which a law could collapse onto it
@@ -50,6 +46,9 @@ class TailedEngine(Engine):
         mixed = {tail.group.index: np.ones(tail.n) for tail in self.tails if tail.group}
         return self.form.gram.copy([mixed.get(f, relation) for f, relation in enumerate(self.form.gram.relations)])
 
+    def sampler(self, setup: Setup, stream: Stream) -> Any:
+        return self.chain(setup, Mixtures([_update(self.form, tail, setup.priors) for tail in self.tails]), stream)
+
     @abstractmethod
     def chain(self, setup: Setup, mixtures: Mixtures, stream: Stream) -> Sampler: ...
 
@@ -66,36 +65,10 @@ def robust_engine(form: StandardForm, family: Family, effects: Mapping[str, str]
     return engine
 
 
-def sample_with_tails(
-    engine: Engine, setup: Setup, priors: Priors, variables: list[Variable], **settings: Any
-) -> MixedPosterior:
-    """The chains sum the weights as they go, because their draws would be as large as the data times the run."""
-    assert isinstance(engine, TailedEngine)
-    assert isinstance(priors, TailPriors)
-    chains: list[list[MixtureUpdate]] = []
-
-    def make_sampler(stream: Stream) -> Sampler:
-        chains.append([_update(engine.form, tail, priors) for tail in engine.tails])
-        return engine.chain(setup, Mixtures(chains[-1]), stream)
-
-    def result(run: Run) -> MixedPosterior:
-        weights = {tail.owner: _mean_weights(tail, own) for tail, *own in zip(engine.tails, *chains, strict=True)}
-        return MixedPosterior(run, engine, priors, weights)
-
-    variables = [*variables, *(Variable(name) for tail in engine.tails for name in tail.names)]
-    return run_chains(make_sampler, variables, result=result, **settings)
-
-
 def _update(form: StandardForm, tail: Tail, priors: TailPriors) -> MixtureUpdate:
     laws, starts = [priors.laws[name] for name in tail.names], [priors.starts[name] for name in tail.names]
     constant = None if tail.ones is None else form.constant
     return MixtureUpdate(tail.mixture(), tail.group.index if tail.group else -1, laws, starts, constant, tail.ones)
-
-
-def _mean_weights(tail: Tail, chains: Sequence[MixtureUpdate]) -> np.ndarray:
-    counts, sums = zip(*(chain.totals() for chain in chains), strict=True)
-    mean = np.sum(sums, axis=0) / sum(counts)
-    return 1 / mean if tail.kind == Mixing.LAPLACE else mean
 
 
 class RobustEngine(TailedEngine, GaussianEngine):

@@ -30,14 +30,13 @@ from hbcore.distributions import HalfCauchy, Normal
 from hbcore.formula import Design
 from hbcore.mcmc import Variable
 from hbcore.mixed.engines.discrete import DiscreteEngine
-from hbcore.mixed.engines.engine import Engine
+from hbcore.mixed.engines.engine import Engine, make_setup
 from hbcore.mixed.engines.estimate import Estimate
 from hbcore.mixed.engines.gaussian import GaussianEngine
 from hbcore.mixed.equations.whitening import Whitened
 from hbcore.mixed.form.standard import StandardForm
 from hbcore.mixed.priors.shrinkage import Shrinkage, cover
 from hbcore.mixed.priors.stated import Priors, Units
-from hbcore.mixed.sampling import make_setup
 
 MOST_JOINT = 200  # shrunk columns that join Henderson's equations, at a cost of their cube
 MOST_ROWS = 256  # for joint draws of more columns than that, at a cost of their square for each column

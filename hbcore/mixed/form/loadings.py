@@ -52,18 +52,17 @@ def expand(loadings: np.ndarray, effects: np.ndarray) -> np.ndarray:
     return result.reshape(*effects.shape[:-2], m, k)
 
 
-def expand_draws(run: "Run", name: str, loadings: np.ndarray, labels: list) -> "Run":
+def expand_draws(run: "Run", name: str, loadings: np.ndarray) -> "Run":
     """From draws of the independent effects to the ids'. If they are thinned, their spread is that of those kept."""
     draws = run_interruptibly(lambda: expand(loadings, run.draws[name]))
-    variables = [replace(v, shape=draws.shape[2:], labels=labels) if v.name == name else v for v in run.variables]
     moments = dict(run.moments)
     if name in moments:
         counts, by_chain = moments[name].counts, []
         for count, (mean, _), kept in zip(counts, moments[name].by_chain, draws, strict=True):
             mean = expand(loadings, mean)
-            by_chain.append(np.stack([mean, count * np.square(kept - mean).mean(axis=0)]))
+            by_chain.append(np.stack([mean, np.square(kept - mean).sum(axis=0) * count / max(len(kept), 1)]))
         moments[name] = replace(moments[name], by_chain=by_chain)
-    return replace(run, variables=variables, draws=run.draws | {name: draws}, moments=moments)
+    return replace(run, draws=run.draws | {name: draws}, moments=moments)
 
 
 def error_variances(

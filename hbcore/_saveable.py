@@ -1,0 +1,17 @@
+"""What results need in order to be saved. The format itself is in `hbcore.storage`, which is imported on first use."""
+
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+
+@dataclass(frozen=True)
+class Outside:
+    """Stands for a function of the user's, which no file can hold."""
+
+    name: str
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise ValueError(
+            f"this needs your function {self.name!r}, which was not kept with the result; "
+            f"supply it with hb.load(path, functions={{{self.name!r}: ...}})"
+        )

@@ -1,0 +1,150 @@
+"""Driving chains, on this process's threads or on an executor: storage, progress and Ctrl-C."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from hbcore._executors import ExecutorLike, map_tasks
+from hbcore._kernels import Chain
+from hbcore._native.rng import Stream
+from hbcore._runtime import drain, run_on_threads, single_blas_thread
+from hbcore.mcmc.source import Source
+
+_SLICE_SECONDS = 0.005  # long beside taking the GIL and refilling the cache, short beside a run
+_QUIET_SECONDS = 2.0
+
+Start = tuple[np.ndarray, np.ndarray | None]  # a chain's seed, and the checkpoint from which it goes on
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Each chain is to make the draws numbered `first` to `first + draws`, less one."""
+
+    first: int
+    draws: int
+    warmup: int
+    thin: int
+    latent_thin: int
+    n_parameters: int
+    n_latent: int
+
+    def n_kept(self, draws: int) -> int:
+        """How many of that many new draws keep their latent values."""
+        return len(range(-self.first % self.latent_thin, draws, self.latent_thin))
+
+    @property
+    def steps_done(self) -> int:
+        return self.first and self.warmup + self.first * self.thin
+
+    @property
+    def steps(self) -> int:
+        return self.warmup + (self.first + self.draws) * self.thin - self.steps_done
+
+    def storage(self, chains: int) -> tuple[np.ndarray, np.ndarray]:
+        latent = np.empty((chains, self.n_kept(self.draws), self.n_latent))
+        return np.empty((chains, self.draws, self.n_parameters)), latent
+
+
+@dataclass(frozen=True)
+class Ending:
+    """What one chain leaves beside its draws."""
+
+    n_draws: int
+    moments: np.ndarray
+    tallies: dict[str, Any]
+    state: np.ndarray | None  # None if it was interrupted
+
+
+Output = tuple[np.ndarray, np.ndarray, list[Ending]]  # the parameters and latent values, shaped (chain, draw, value)
+
+
+def on_threads(
+    source: Source, schedule: Schedule, starts: Sequence[Start], threads: int = 1, progress: bool | None = False
+) -> Output:
+    """Ctrl-C ends the run early, and is raised only if there are no draws."""
+    parameters, latent = schedule.storage(len(starts))
+    counting = schedule.warmup, schedule.thin, schedule.latent_thin, schedule.first
+    chains, interrupted, make_sampler = [], False, source.prepare()
+    with single_blas_thread():
+        for place, (seed, state) in enumerate(starts):
+            sampler = make_sampler(Stream(seed))
+            if state is not None:
+                sampler.checkpoint(state)
+            chains.append(Chain(sampler, parameters[place], latent[place], *counting))
+        try:
+            with closing(_Progress(schedule.steps * len(chains), progress)) as bar:
+                done = schedule.steps_done * len(chains)
+                _advance_in_turns(chains, threads, lambda: bar.show(sum(chain.iteration for chain in chains) - done))
+        except KeyboardInterrupt:
+            while any(chain.is_writing for chain in chains):
+                time.sleep(0.001)
+            if not (all if schedule.first else any)(chain.n_draws for chain in chains):
+                raise
+            interrupted = True
+        endings = [
+            Ending(c.n_draws, c.moments, c.sampler.tallies(), None if interrupted else c.sampler.checkpoint())
+            for c in chains
+        ]
+    return parameters, latent, endings
+
+
+def on_executor(
+    source: Source, schedule: Schedule, starts: Sequence[Start], executor: ExecutorLike, progress: bool | None
+) -> Output:
+    """One task for each chain. A task depends on its arguments alone, so it can be run again anywhere."""
+    finished: list[int] = []
+
+    def count(place: int, _: Output) -> None:
+        finished.append(place)
+        bar.show(len(finished) * schedule.steps)
+
+    with closing(_Progress(schedule.steps * len(starts), progress)) as bar:
+        task = partial(on_threads, source, schedule)
+        outputs = map_tasks(task, [[start] for start in starts], executor=executor, finished=count)
+    parameters, latent, endings = zip(*outputs, strict=True)
+    return np.concatenate(parameters), np.concatenate(latent), [ending for (ending,) in endings]
+
+
+def _advance_in_turns(chains: list[Chain], threads: int, tick: Callable[[], None]) -> None:
+    """Threads take chains from one queue for a slice each, so that all advance together and no core idles."""
+    waiting = deque(chains)
+
+    def work() -> None:
+        with single_blas_thread():
+            for chain in drain(waiting):
+                if chain.advance(_SLICE_SECONDS):
+                    waiting.append(chain)
+
+    def cancel() -> None:
+        for chain in chains:
+            chain.sampler.cancel()
+
+    run_on_threads([work] * min(threads, len(chains)), cancel, tick)
+
+
+class _Progress:
+    """A bar over all chains' steps: at once, never, or (`wanted` None) once the run has proved long."""
+
+    def __init__(self, total: int, wanted: bool | None) -> None:
+        self._total = total
+        self._due = time.perf_counter() + {True: 0, None: _QUIET_SECONDS, False: np.inf}[wanted]
+        self._bar: Any = None
+
+    def show(self, done: int) -> None:
+        if time.perf_counter() < self._due:
+            return
+        if self._bar is None:
+            from tqdm import tqdm
+
+            self._bar = tqdm(desc="Sampling", total=self._total, initial=done, unit=" steps")
+        self._bar.update(done - self._bar.n)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()

@@ -1,0 +1,58 @@
+"""What a model gives to the chain loop."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, TypeAlias
+
+from hbcore._native.rng import Stream
+from hbcore._native.sampler import Sampler
+from hbcore.mcmc.run import Run
+from hbcore.mcmc.variable import Variable
+
+if TYPE_CHECKING:
+    from hbcore.mcmc.posterior import Posterior
+
+MakeSampler: TypeAlias = Callable[[Stream], Sampler]
+
+
+class Source(ABC):
+    """A posterior distribution, stated in plain values: it travels to other processes, and stays with the draws."""
+
+    @property
+    def holds_gil(self) -> bool:
+        """Whether steps call Python, so that by default the chains share one thread."""
+        return False
+
+    @abstractmethod
+    def variables(self) -> Sequence[Variable]:
+        """What `Sampler.record` writes: the latent ones in order to its second array, the others to its first."""
+
+    @abstractmethod
+    def prepare(self) -> MakeSampler:
+        """Set up what one process's chains share. The result must make a sampler from its stream alone."""
+
+    def present(self, run: Run) -> Run:
+        """New draws as users are to see them."""
+        return run
+
+    def shown(self) -> Sequence[Variable]:
+        """The variables after that."""
+        return self.variables()
+
+    def posterior(self, run: Run) -> "Posterior":
+        from hbcore.mcmc.posterior import Posterior
+
+        return Posterior(run, self)
+
+
+class PlainSource(Source):
+    """For draws that are not to be saved."""
+
+    def __init__(self, make_sampler: MakeSampler, variables: Sequence[Variable]) -> None:
+        self._make_sampler, self._variables = make_sampler, variables
+
+    def variables(self) -> Sequence[Variable]:
+        return self._variables
+
+    def prepare(self) -> MakeSampler:
+        return self._make_sampler

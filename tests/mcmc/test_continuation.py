@@ -1,0 +1,118 @@
+"""A chain's draws depend on its seed alone: not on breaks, nor on where it runs."""
+
+import multiprocessing
+import pickle
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import hbcore as hb
+from hbcore._native.layout import lay_out
+from tests.catalogue import MIXED, SAMPLERS, assert_same_draws, many_levels
+
+pytestmark = pytest.mark.filterwarnings("ignore::hbcore.ConvergenceWarning")
+SHORT = {"chains": 2, "warmup": 30, "rng": 1}
+
+
+def check_continuation(sample, **options):
+    assert_same_draws(sample(3, **options).extend(1).extend(8), sample(12, **options))
+
+
+@pytest.mark.parametrize("name", SAMPLERS)
+@pytest.mark.parametrize("options", [{"warmup": 160}, {"warmup": 0, "thin": 2}], ids=["warm", "cold"])
+def test_extended_chains_are_those_of_an_unbroken_run(name, options):
+    check_continuation(SAMPLERS[name], **SHORT | options | {"chains": 1})
+
+
+@pytest.mark.parametrize(
+    "name", ["crossed", "binomial", "student", "skewed effects", "heavy counts", "traits", "serial", "lasso"]
+)
+def test_so_are_chains_in_several_blocks(name, monkeypatch):
+    def plan(form, pool):
+        return [(lay_out(form.gram, [f], pool), 1, 20) for f in range(len(form.groups))]
+
+    monkeypatch.setattr("hbcore.mixed.sampling.plan_blocks", plan)
+    monkeypatch.setattr("hbcore.mixed.engines.structured._joint_block", lambda *_: -(name == "serial"))
+    check_continuation(SAMPLERS[name], **SHORT)
+
+
+def test_so_are_chains_with_a_guide():
+    check_continuation(many_levels().sample, chains=1, rng=1)
+
+
+@pytest.mark.parametrize("name", ["crossed", "genomic"])
+def test_latent_draws_stay_lined_up_as_memory_runs_short(name):
+    model = MIXED[name]()
+    whole = model.sample(100, **SHORT)
+    latent = [name for name in whole if name.startswith("u_")]
+    post = model.sample(8, latent_memory=10 * sum(whole[u][:, 0].nbytes for u in latent), **SHORT)
+    thinnings = []
+    for more in (9, 1, 1, 81):
+        post = post.extend(more)
+        thinnings.append(step := post.thinning(latent[0]))
+        for u in latent:
+            kept = whole[u][:, : post.settings["draws"]]
+            assert_allclose(post[u], kept[:, ::step], atol=1e-12)
+            assert_allclose(post.mean(u), kept.mean(axis=(0, 1)), atol=1e-12)
+            if name == "crossed":
+                assert_allclose(post.sd(u), kept.std(axis=(0, 1), ddof=1))
+    assert thinnings == [2, 2, 2, 10]
+
+
+def test_extending_leaves_the_first_posterior_as_it_was():
+    post = SAMPLERS["student"](5, **SHORT)
+    assert_same_draws(post.extend(4), post.extend(4, threads=1))
+    assert_same_draws(post, SAMPLERS["student"](5, **SHORT))
+
+
+def test_what_cannot_go_on_is_refused():
+    post = SAMPLERS["crossed"](5, **SHORT)
+    with pytest.raises(TypeError, match="no option 'rng'"):
+        post.extend(5, rng=2)
+    with pytest.raises(ValueError, match="draws must be at least 1"):
+        post.extend(0)
+    with pytest.raises(ValueError, match="without a sampler"):
+        hb.Posterior(post._run).extend(5)
+    bookmark = post._run.bookmark
+    for states in ([state[:-1] for state in bookmark.states], [np.full_like(s, -1) for s in bookmark.states]):
+        with pytest.raises(ValueError, match="does not belong to this sampler"):
+            post._source.posterior(replace(post._run, bookmark=replace(bookmark, states=states))).extend(5)
+
+
+@pytest.mark.parametrize("name", SAMPLERS)
+def test_posteriors_pickle_with_their_samplers(name):
+    post = SAMPLERS[name](4, **SHORT)
+    assert_same_draws(pickle.loads(pickle.dumps(post)).extend(4), post.extend(4))
+
+
+def test_a_function_that_does_not_pickle_is_left_behind():
+    post = hb.metropolis(lambda x: -(x**2), 0.0, draws=5, **SHORT)
+    copied = pickle.loads(pickle.dumps(post))
+    assert_array_equal(copied["x"], post["x"])
+    with pytest.raises(ValueError, match="needs your function 'log_density'"):
+        copied.extend(5)
+
+
+@pytest.fixture(scope="module")
+def processes():
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        yield pool
+
+
+@pytest.mark.parametrize("name", SAMPLERS)
+def test_other_processes_make_the_same_draws(name, processes):
+    post = SAMPLERS[name](4, executor=processes, **SHORT).extend(4, executor=processes)
+    assert_same_draws(post, SAMPLERS[name](8, **SHORT))
+
+
+def test_threads_and_a_cluster_make_the_same_draws(dask_client, dying_executor):
+    options = SHORT | {"chains": 4, "latent_memory": 4000}
+    expected = SAMPLERS["student"](20, **options)
+    with ThreadPoolExecutor(3) as threads:
+        for executor in (threads, dask_client, dask_client.get_executor(), dying_executor):
+            found = SAMPLERS["student"](20, executor=executor, **options)
+            assert_same_draws(found, expected)
+            assert_array_equal(found.sd("u_g"), expected.sd("u_g"))
