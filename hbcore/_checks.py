@@ -1,10 +1,10 @@
-"""Checks of scalar arguments. Each returns the value in its plain type, or raises an error that names the argument."""
+"""Checks of arguments. Each returns the value in its plain type, or raises an error that names the argument."""
 
 import math
 from collections.abc import Iterable
 from difflib import get_close_matches
 from numbers import Integral, Real
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -54,6 +54,26 @@ def as_choice(name: str, value: object, choices: Iterable[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {listing(map(repr, choices))}, not {value!r}{hint(value, choices)}")
     return value
+
+
+def unmasked(name: str, value: Any) -> np.ndarray:
+    """The value as a plain array. `np.asarray` alone would use what lies under a mask."""
+    if type(value) is not np.ndarray and isinstance(value, np.ndarray) and np.ma.is_masked(value):
+        raise TypeError(f"{name} has masked values; drop or fill them first")
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} must be an array with rows of equal length") from error
+
+
+def numbers(name: str, value: Any) -> np.ndarray:
+    """The value as an array of floats; text, None, complex numbers and masked values are refused."""
+    array = unmasked(name, value)
+    if array.dtype.kind == "O":  # as from a table with nullable or mixed columns
+        array = unmasked(name, array.tolist())
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{name} must be a real number or an array of them, not {type(value).__name__} ({array.dtype})")
+    return array.astype(float, copy=False)
 
 
 def hint(value: object, known: Iterable[str]) -> str:

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NoReturn, Self, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._checks import RngLike, as_generator, as_integer
+from .._checks import RngLike, as_generator, as_integer, numbers
 from .._runtime import require_memory
 from . import _arrays
 
@@ -33,21 +33,6 @@ def require(holds: Values, name: str, value: Values, condition: str) -> None:
     index = tuple(int(i) for i in np.argwhere(np.logical_not(holds))[0])
     where = f" at index {', '.join(map(str, index))}" if index else ""
     raise ValueError(f"{name} must be {condition}; got {np.broadcast_to(value, np.shape(holds))[index]:g}{where}")
-
-
-def numbers(name: str, value: Any) -> np.ndarray:
-    """The value as an array of floats; text, None, complex numbers and masked values are refused."""
-    if type(value) is not np.ndarray and isinstance(value, np.ndarray) and np.ma.is_masked(value):
-        raise TypeError(f"{name} has masked values; drop or fill them first")
-    try:
-        array = np.asarray(value)
-        if array.dtype.kind == "O":  # as from a table with nullable or mixed columns
-            array = np.array(array.tolist())
-    except ValueError as error:
-        raise ValueError(f"{name} must be an array with rows of equal length") from error
-    if array.dtype.kind not in "biuf":
-        raise TypeError(f"{name} must be a real number or an array of them, not {type(value).__name__} ({array.dtype})")
-    return array.astype(float, copy=False)
 
 
 def finite(name: str, value: Parameter) -> Values:

@@ -13,7 +13,7 @@ from .base import Density, Distribution, Parameter, Shape, Values, finite, numbe
 from .discrete import Count
 from .factored import root_of
 from .half_line import Positive
-from .multivariate import covariance, events, half_log_determinant, transform, vector
+from .multivariate import covariance, events, half_log_determinant, squared_distance, transform, vector
 from .proportions import Dirichlet
 from .real_line import StudentT
 
@@ -153,11 +153,9 @@ class MultivariateT(Density):
 
     def logpdf(self, x: ArrayLike) -> Values:
         half = self.dimension / 2
-        z = transform(np.linalg.inv(self._factor), events("x", x, (self.dimension,)) - self.mu)
+        distance = squared_distance(events("x", x, (self.dimension,)) - self.mu, self._factor)
         constant = special.gammaln(half) - special.betaln(half, self.df / 2) - half * np.log(np.pi * self.df)
-        return (
-            constant - half_log_determinant(self._factor) - (self.df / 2 + half) * np.log1p(np.vecdot(z, z) / self.df)
-        )
+        return constant - half_log_determinant(self._factor) - (self.df / 2 + half) * np.log1p(distance / self.df)
 
     def support(self) -> tuple[float, float]:
         return -np.inf, np.inf

@@ -63,6 +63,16 @@ def transform(matrix: np.ndarray, vectors: np.ndarray) -> np.ndarray:
     return vectors @ matrix.T if matrix.ndim == 2 else (matrix @ vectors[..., None])[..., 0]
 
 
+def squared_distance(deviations: np.ndarray, factor: np.ndarray) -> Values:
+    """Mahalanobis's, under the matrix with this Cholesky factor."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        z = transform(np.linalg.inv(factor), deviations)
+        distance = np.vecdot(z, z)
+    if np.isnan(distance).any():  # whitening turns an infinite component into NaN
+        return np.where(np.isnan(distance) & ~np.isnan(deviations).any(axis=-1), np.inf, distance)[()]
+    return distance
+
+
 class MultivariateNormal(Density):
     """The normal law of a vector. As everywhere `mean()` is a method; the attribute is `mu`."""
 
@@ -84,8 +94,8 @@ class MultivariateNormal(Density):
         return root_of(self.cov)
 
     def logpdf(self, x: ArrayLike) -> Values:
-        z = transform(np.linalg.inv(self._factor), events("x", x, (self.dimension,)) - self.mu)
-        return -0.5 * (np.vecdot(z, z) + self.dimension * np.log(2 * np.pi)) - half_log_determinant(self._factor)
+        distance = squared_distance(events("x", x, (self.dimension,)) - self.mu, self._factor)
+        return -0.5 * (distance + self.dimension * np.log(2 * np.pi)) - half_log_determinant(self._factor)
 
     def support(self) -> tuple[float, float]:
         return -np.inf, np.inf

@@ -118,7 +118,7 @@ class MultivariateGH(Density):
 
     def log_mgf(self, t: ArrayLike) -> Values:
         """log E exp(t . x)."""
-        t = events("t", t, (self.dimension,))
+        t = events("t", finite("t", t), (self.dimension,))
         return np.vecdot(t, self.mu) + self.mixing.log_mgf(np.vecdot(t, self.beta + transform(self.dispersion, t) / 2))
 
     def mgf(self, t: ArrayLike) -> Values:
@@ -136,6 +136,8 @@ class MultivariateGH(Density):
     def linear(self, matrix: ArrayLike, shift: ArrayLike = 0.0) -> "MultivariateGH":
         """The law of matrix @ x + shift."""
         matrix = events("matrix", np.atleast_2d(finite("matrix", matrix)), (self.dimension,))
+        if not matrix.size:
+            raise ValueError("matrix has no rows")
         root = matrix @ self._factor
         dispersion = root @ root.mT
         if not is_positive_definite(dispersion).all():

@@ -13,6 +13,9 @@ from .syntax import Call, Chain, Literal, Name, Node, Parens, Prefix, label
 from .table import Table, read_column
 from .values import Memo, Value, categorical, numeric
 
+# A few characters make a range or a basis, so a formula's length does not bound its work.
+_MAX_CONSTANTS, _MAX_COLUMNS = 2_000_000, 200_000
+
 
 class _FromCaller(Exception):
     """Carries an exception from the caller's own function past `about`, unchanged."""
@@ -28,7 +31,7 @@ def about(subject: str) -> Iterator[None]:
     except MemoryError:
         raise
     except ValueError as error:
-        raise ValueError(f"cannot use {subject!r}: {error}") from None
+        raise ValueError(f"cannot use {subject!r:.200}: {error}") from None
     except _FromCaller as carrier:
         original = carrier.args[0]
     raise original
@@ -48,6 +51,7 @@ class Frame:
         self.table, self.rows, self.columns, self.memos, self.functions = table, rows, columns, memos, functions
         self.n_rows = len(table) if rows is None else len(rows)
         self.called: dict[str, Callable] = {}  # those of `functions` that the formula uses
+        self.n_constants = self.n_columns = 0  # made so far
 
     def keep(self, values: np.ndarray | Factor) -> np.ndarray | Factor:
         return values if self.rows is None else values[self.rows]
@@ -98,12 +102,24 @@ class Frame:
             case Chain(first, rest):
                 result = self.evaluate(first)
                 for operator, operand in rest:
-                    result = apply_infix(operator, result, self.evaluate(operand))
+                    result = self.counted(apply_infix(operator, result, self.evaluate(operand)))
             case Call(function, _) if function in self.functions:
                 return self.call_passed(node)
             case Call():
-                result = self.call_listed(node)
+                result = self.counted(self.call_listed(node))
         return result.item() if isinstance(result, np.ndarray | np.generic) and result.ndim == 0 else result
+
+    def counted(self, value: Value) -> Value:
+        if isinstance(value, tuple | range):
+            self.n_constants += len(value)
+        elif isinstance(value, np.ndarray) and value.ndim == 2:
+            self.n_columns += value.shape[1]
+        if self.n_constants > _MAX_CONSTANTS or self.n_columns > _MAX_COLUMNS:
+            raise ValueError(
+                f"the formula makes over {_MAX_CONSTANTS:,} constants or {_MAX_COLUMNS:,} columns on the way; "
+                "compute part of it beforehand"
+            )
+        return value
 
     def arguments(self, call: Call) -> tuple[list[Value], dict[str, Value]]:
         keywords = [keyword for keyword, _ in call.arguments if keyword]

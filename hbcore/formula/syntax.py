@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 MAX_LENGTH = 500_000
 MAX_DEPTH = 60
+MAX_WORD = 1_000
 
 _NAME = r"(?:[^\W\d]|\.(?!\d))[\w.]*"
 _TOKEN = re.compile(
@@ -132,6 +133,8 @@ class _Parser:
         self.kind = str(match.lastgroup)
         self.start, self.position = match.span(self.kind)
         self.token = "^" if match[self.kind] == "**" else match[self.kind]
+        if len(self.token) > MAX_WORD:
+            raise self.error(f"a name, a number or a text of at most {MAX_WORD:,} characters")
 
     def error(self, expected: str) -> ValueError:
         found = repr(self.token[:40]) if self.token else "the end"

@@ -128,6 +128,11 @@ def _column(values: np.ndarray | Factor, missing: np.ndarray) -> Column:
     return Column(values, missing if missing.any() else None)
 
 
+def native_order(values: np.ndarray) -> np.ndarray:
+    """Labels are compared by their bytes, and pandas takes no other order."""
+    return values if values.dtype.isnative else values.astype(values.dtype.newbyteorder())
+
+
 def _from_numpy(values: np.ndarray) -> Column:
     kind = values.dtype.kind
     if kind in "cV":
@@ -138,6 +143,7 @@ def _from_numpy(values: np.ndarray) -> Column:
         column = _from_numpy(np.asarray(values))
         masked = np.asarray(np.ma.getmaskarray(values).any(axis=tuple(range(1, values.ndim))))
         return _column(column.values, masked if column.missing is None else masked | column.missing)
+    values = native_order(values)
     if kind in "biu":
         return Column(values, None)
     if kind in "fMm":

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from hbcore._checks import hint, listing
+from hbcore._checks import hint, listing, unmasked
 from hbcore._native.codes import look_up, number_rows
 from hbcore._runtime import require_memory
 from hbcore.formula.factor import Factor, as_factor
@@ -17,7 +17,7 @@ from hbcore.formula.table import Table
 
 
 def checked_counts(values: Any, what: str) -> np.ndarray:
-    counts = np.asarray(values)
+    counts = unmasked(what, values)
     if counts.dtype.kind not in "biuf":
         raise TypeError(f"{what} must hold numbers")
     counts = np.array(counts, float, order="C")
@@ -57,6 +57,8 @@ def _read(table: Table, name: Hashable, states: Any) -> tuple[np.ndarray, pd.Ind
         raise ValueError(f"column {name!r} must have one value a row")
     else:
         seen = slice(None) if missing is None else ~missing
+        if values.dtype.kind == "f" and np.isinf(values[seen]).any():
+            raise ValueError(f"column {name!r} has infinite values; correct them, or write a missing value as NaN")
         known = as_factor(values[seen])
         factor = Factor(np.full(len(values), -1, np.int32), known.levels)
         factor.codes[seen] = known.codes

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import chdtri, ndtri
 
+from hbcore._checks import unmasked
 from hbcore._native.diagnostics import Diagnoser
 from hbcore._runtime import available_cores, drain, require_memory, run_on_threads
 
@@ -88,7 +89,7 @@ def diagnose(draws: ArrayLike) -> Diagnostics:
 
     They are NaN for a quantity with a NaN draw, and for chains of fewer than four draws.
     """
-    array = np.asarray(draws)
+    array = unmasked("draws", draws)
     if array.dtype.kind not in "biuf":
         raise TypeError(f"draws must be real numbers, not {array.dtype}")
     if array.ndim == 0:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import expit, logsumexp
 
-from hbcore._checks import RngLike, as_generator
+from hbcore._checks import RngLike, as_generator, numbers
 from hbcore._report import format_number
 from hbcore._runtime import ConvergenceWarning, warn
 from hbcore.mcmc.diagnostics import mcse
@@ -65,7 +65,7 @@ def bridge_sampling(draws: ArrayLike, log_joint: LogJoint, *, rng: RngLike = Non
     The bridge (Meng and Wong, 1996) joins a normal law to the posterior made symmetric about its mean (Meng and
     Schilling, 2002). Each half of the draws is bridged to the law that was fitted to the other.
     """
-    draws, generator = np.asarray(draws, float), as_generator(rng)
+    draws, generator = numbers("draws", draws), as_generator(rng)
     if draws.ndim != 3 or draws.shape[1] < _FEWEST_DRAWS or not draws.size:
         raise ValueError(f"draws must be shaped (chain, draw, d) with {_FEWEST_DRAWS} or more draws, not {draws.shape}")
     if not np.isfinite(draws).all():

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from scipy import linalg
 
-from .._checks import as_real
+from .._checks import as_real, numbers
 from .._extras import optional
 from .._runtime import require_memory, run_interruptibly, warn
 from .ids import complete_ids, examples, locate, require
@@ -50,6 +50,8 @@ class GenomicRelationship(Relationship):
             raise TypeError("ids must name the rows of genotypes, unless it is a DataFrame")
         else:
             genotypes = np.asanyarray(genotypes)
+            if genotypes.dtype.kind == "c":
+                raise TypeError("genotypes must be counts of an allele, not complex numbers")
         self._build(genotypes, ids, markers, None if missing is None else as_real("missing", missing), frequencies)
 
     @classmethod
@@ -74,7 +76,9 @@ class GenomicRelationship(Relationship):
         self._frequencies = _checked_frequencies(frequencies, self.markers) if self._stated else np.empty(m)
         require_memory(24 * n * min(n, m), f"G for {n:,} animals and {m:,} markers", "use fewer of either")
         held = np.zeros((n, min(n, m)), order="F")
+        self._marks = np.empty(m)
         for chunk, centred in self._centred():
+            self._marks[chunk] = _marks(centred)
             if m < n:
                 held[:, chunk] = centred
             else:
@@ -136,7 +140,7 @@ class GenomicRelationship(Relationship):
         return self._gathered(basis @ dual, breeding_values)
 
     def _aligned(self, breeding_values: Any) -> np.ndarray:
-        values = np.asarray(breeding_values, float)
+        values = numbers("breeding_values", breeding_values)
         if isinstance(breeding_values, pd.Series | pd.DataFrame):
             given = complete_ids(breeding_values.index, "the index of breeding_values", distinct=True)
             places = locate(self._labels, given)  # a number may stand for padded text
@@ -149,7 +153,11 @@ class GenomicRelationship(Relationship):
 
     def _gathered(self, weights: np.ndarray, like: Any) -> Any:
         """Z' weights / divisor, labelled by marker."""
-        effects = np.concatenate([centred.T @ weights for _, centred in self._centred()]) / self._divisor
+        effects = np.empty((len(self.markers), *weights.shape[1:]))
+        for chunk, centred in self._centred():
+            if not np.allclose(_marks(centred), self._marks[chunk], rtol=0, atol=1e-6):
+                raise ValueError("the genotypes have changed since G was made from them; make it again")
+            effects[chunk] = centred.T @ weights / self._divisor
         if effects.ndim == 1:
             return pd.Series(effects, self.markers, name="effect")
         return pd.DataFrame(effects, self.markers, getattr(like, "columns", None))
@@ -174,10 +182,15 @@ class GenomicRelationship(Relationship):
         return run_interruptibly(lambda: self._scaled @ vectors[:, values > len(self) * EPSILON * values[-1]])
 
 
+def _marks(centred: np.ndarray) -> np.ndarray:
+    """A checksum of each marker. The genotypes are too large to copy, so their owner could change them."""
+    return (1 + np.random.default_rng(0).random(len(centred))) @ centred
+
+
 def _checked_frequencies(frequencies: Any, markers: Any) -> np.ndarray:
     if isinstance(frequencies, pd.Series) and not frequencies.index.equals(markers):
         frequencies = frequencies.reindex(markers)
-    values = np.array(frequencies, float)
+    values = numbers("frequencies", frequencies).copy()
     if values.shape not in ((), (len(markers),)) or not ((values >= 0) & (values <= 1)).all():
         raise ValueError(f"frequencies must be from 0 to 1: one number, or one for each of {len(markers):,} markers")
     return np.broadcast_to(values, len(markers))

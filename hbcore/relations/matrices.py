@@ -6,6 +6,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
+from .._checks import unmasked
 from .._native.lapack import pivoted_cholesky
 from .._native.sparse_system import SparseSystem
 from .._runtime import require_memory, run_interruptibly
@@ -24,7 +25,7 @@ def square_csr(values: np.ndarray, columns: np.ndarray, starts: np.ndarray) -> A
 
 def symmetric(matrix: Any, labels: np.ndarray, what: str) -> tuple[Any, float]:
     """A float64 copy, dense or CSR, that is exactly symmetric, and the relative error to put down to rounding."""
-    matrix, n = sparse.csr_array(matrix) if sparse.issparse(matrix) else np.asarray(matrix), len(labels)
+    matrix, n = sparse.csr_array(matrix) if sparse.issparse(matrix) else unmasked(what, matrix), len(labels)
     if matrix.shape != (n, n) or not n:
         raise ValueError(f"{what} must be square, with a row for each of the {n:,} ids, not of shape {matrix.shape}")
     if matrix.dtype.kind not in "biufO":

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from .._checks import as_flag, as_integer, listing
+from .._checks import as_flag, as_integer, listing, numbers
 from .._native import pedigree as native
 from .._runtime import require_memory
 from ..formula.table import Table
@@ -103,7 +103,7 @@ class Pedigree(Relation):
     def dot(self, values: Any) -> Any:
         """A times a vector or matrix, in linear time. A Series or DataFrame is joined by id, other animals being 0."""
         labelled = isinstance(values, pd.Series | pd.DataFrame)
-        given = np.asarray(values, float)
+        given = numbers("values", values)
         if given.ndim not in (1, 2) or not (labelled or len(given) == len(self)):
             raise ValueError(f"values must have a row for each of {len(self):,} animals, not the shape {given.shape}")
         if not np.isfinite(given).all():

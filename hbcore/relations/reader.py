@@ -15,7 +15,8 @@ from .columns import ADVICE, candidates, choose
 from .parentage import UNKNOWN
 
 _SAMPLE = 200  # lines that decide the layout
-_FILLER = ' \t,;|"\xa0\x1a'  # a line of these alone is an empty row
+_SPACES = "".join(filter(str.isspace, map(chr, range(0x3001))))  # U+3000 is the last
+_FILLER = _SPACES + ',;|"\x1a'  # a line of these alone is an empty row
 
 
 def read_columns(

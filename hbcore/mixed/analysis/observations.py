@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from hbcore._checks import as_choice
+from hbcore._checks import as_choice, unmasked
 from hbcore.formula import Encoded
 from hbcore.formula.table import Table
 from hbcore.mixed.engines.engine import Engine
@@ -147,8 +147,10 @@ def _row_values(name: str, stated: Any, data: Any, rows: Encoded) -> np.ndarray:
     if isinstance(stated, str):
         if data is None:
             raise ValueError(f"{name} names a column, so it needs data")
-        stated = Table(data)[stated].values
-    values = np.asarray(stated)
+        stated, missing = Table(data)[stated]
+        if missing is not None and isinstance(stated, np.ndarray) and stated.dtype.kind in "iuf":
+            stated = np.where(missing, np.nan, stated)
+    values = unmasked(name, stated)
     if values.dtype.kind not in "iuf":
         raise TypeError(f"{name} must be a number, or a column or an array of numbers")
     if values.shape not in ((), (rows.n_input,)):

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from hbcore._checks import as_real, hint, listing
+from hbcore._checks import as_real, hint, listing, unmasked
 from hbcore.mixed.form.standard import Group, StandardForm
 
 
@@ -55,7 +55,7 @@ class Given:
                 if sorted(map(str, labels)) != sorted(wanted := first_axis if first_axis and axis == 0 else columns):
                     raise ValueError(f"given[{name!r}] is labelled {listing(labels)}, not {listing(wanted)}")
                 value = value.reindex(wanted, axis=axis)
-        array = np.asarray(value)
+        array = unmasked(f"given[{name!r}]", value)
         if array.dtype.kind not in "iuf":
             raise TypeError(f"given[{name!r}] must hold numbers, not {value!r}")
         if not np.isfinite(array).all():

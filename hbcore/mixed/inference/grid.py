@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from hbcore._checks import hint, listing
+from hbcore._checks import hint, listing, unmasked
 from hbcore.formula.factor import Factor
 from hbcore.formula.syntax import names_in
+from hbcore.formula.table import native_order
 from hbcore.formula.terms import model_terms, term_label
 from hbcore.formula.values import categorical
 from hbcore.mixed.form.standard import StandardForm
@@ -32,7 +33,7 @@ class Grid:
         self.values: dict[str, np.ndarray] = {}
         for name, column in table.items():
             if name in at:
-                self.values[name] = np.atleast_1d(at[name])
+                self.values[name] = np.atleast_1d(native_order(unmasked(f"at[{name!r}]", at[name])).copy())
             elif name in discrete or name in by or isinstance(column, Factor):
                 self.values[name] = categorical(column).levels
                 if not isinstance(column, Factor) and len(self.values[name]) > _FEW_VALUES:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from hbcore._checks import as_choice, as_integer, as_real, hint, listing
+from hbcore._checks import as_choice, as_integer, as_real, hint, listing, numbers
 from hbcore._report import Report, Reportable
 from hbcore.mixed.engines.estimate import Estimate
 from hbcore.mixed.inference.freedom import Asymptotic, reference
@@ -57,7 +57,7 @@ def contrast(estimate: Estimate, weights: Any, joint: bool, df: str, level: floa
         for name in weights.columns.difference(names):
             raise ValueError(f"the contrast names {name!r}, but beta is {listing(names)}{hint(name, names)}")
         weights = weights.reindex(columns=names, fill_value=0)
-    L = np.atleast_2d(np.asarray(weights, float))
+    L = np.atleast_2d(numbers("weights", weights))
     if L.shape[1:] != (len(names),) or not len(L) or not np.isfinite(L).all() or not L.any(axis=1).all():
         raise ValueError(f"a contrast needs finite weights, not all zero, one for each of {listing(names)}")
     law = reference(estimate, df)

@@ -1,0 +1,102 @@
+"""The direction of imports, what light uses may load, and the extras."""
+
+import ast
+import re
+import subprocess
+import sys
+import tomllib
+from importlib.util import resolve_name
+from pathlib import Path
+
+import pytest
+
+import hbcore as hb
+from hbcore._extras import _REQUIREMENTS
+
+PACKAGE = Path(hb.__file__).parent
+# A part never imports from a layer before its own. Private modules at the top level are the last layer.
+LAYERS = [
+    {"plots", "comparison", "datasets"},
+    {"hierarchy", "graphical", "statespace"},
+    {"mixed"},
+    {"conjugate", "relations"},
+    {"formula"},
+    {"distributions", "mcmc"},
+    {"_kernels", "capi"},
+    {"_native"},
+]
+CYTHON_IMPORT = re.compile(r"^\s*(?:from\s+([\w.]+)\s+c?import\s+\(?\s*(\w+)|c?import\s+([\w.]+))", re.MULTILINE)
+
+
+def imports_of(path):
+    """Absolute names, including those imported inside functions."""
+    package, text = ".".join(path.relative_to(PACKAGE.parent).parts[:-1]), path.read_text("utf-8")
+    if path.suffix in (".pyx", ".pxd"):
+        for module, name, plain in CYTHON_IMPORT.findall(text):
+            yield plain or f"{resolve_name(module, package)}.{name}"
+        return
+    for node in ast.walk(ast.parse(text)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+def layer(part):
+    places = [k for k, parts in enumerate(LAYERS) if part in parts]
+    assert places or part.startswith("_"), f"{part} has no place in LAYERS"
+    return places[0] if places else len(LAYERS)
+
+
+def test_imports_run_one_way():
+    edges = {
+        (path.relative_to(PACKAGE).parts[0].partition(".")[0], name.split(".")[1]): path.name
+        for path in PACKAGE.rglob("*.p[xy]*")
+        if path.suffix in (".py", ".pyx", ".pxd")
+        for name in imports_of(path)
+        if name.startswith("hbcore.")
+    }
+    assert {("mixed", "formula"), ("_kernels", "_native")} <= edges.keys()
+    wrong = {(source, target): file for (source, target), file in edges.items() if layer(source) > layer(target)}
+    assert not wrong
+
+
+def test_array_work_does_not_import_pandas():
+    script = """
+import sys
+import numpy as np
+import hbcore as hb
+
+x = hb.GH(-0.5, 1, 1, beta=0.2).rvs(300, rng=1)
+law = hb.GH.fit(x, family="nig").dist
+law.cdf(x), law.ppf(0.1), hb.log_kv(1, 2), hb.GIG(1, 1, 1).rvs(rng=1), hb.Poisson(2).cdf(1), hb.PolyaGamma().rvs(rng=1)
+hb.MultivariateNormal([0, 0], np.eye(2)).logpdf([1, 1])
+hb.henderson(x, np.ones((300, 1)), np.eye(3).repeat(100, 0), G=1, R=1).u
+hb.conjugate.BetaBinomial(1, 1).update([0, 1]).posterior.mean()
+walk = hb.metropolis(lambda x: -x @ x, [0.0], chains=1, rng=1)
+hb.r_hat(walk["x"]), walk.mean("x"), str(walk)
+hb.gibbs({"x": lambda state, rng: rng.normal()}, {"x": 0.0}, rng=1)["x"]
+print(*{"pandas", "narwhals", "pyarrow", "polars", "matplotlib", "arviz"} & set(sys.modules))
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=PACKAGE.parent)
+    assert (done.returncode, done.stdout.split()) == (0, []), done.stderr
+
+
+def test_messages_ask_for_what_the_extras_declare():
+    project = tomllib.loads((Path(__file__).parent.parent / "pyproject.toml").read_text("utf-8"))["project"]
+    extras = project["optional-dependencies"]
+    assert set(_REQUIREMENTS.values()) <= {item for name in extras if name != "test" for item in extras[name]}
+
+
+def test_drawing_a_hierarchy_names_its_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
+    with pytest.raises(ImportError, match='pip install "matplotlib'):
+        hb.Hierarchy().draw()
+
+
+def test_abstract_classes_and_improper_laws_say_what_they_lack():
+    with pytest.raises(TypeError, match=r"abstract.*_quantile"):
+        hb.distributions.Continuous()
+    with pytest.raises(ValueError, match="improper"):
+        hb.HalfFlat().rvs()
