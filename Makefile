@@ -3,10 +3,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := $(shell find hbcore -name '*.pyx' -o -name '*.pxd')
 # There is a worker on each core already, so more BLAS threads would only compete.
-PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1 VECLIB_MAXIMUM_THREADS=1 \
-	$(abspath $(BIN))/python -m pytest -q -n auto --dist loadfile
+ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1 VECLIB_MAXIMUM_THREADS=1
+PYTEST := $(ONE_THREAD) $(abspath $(BIN))/python -m pytest -q -n auto --dist loadfile
 
-.PHONY: demo test calibrate test-checked test-sanitised lint bench clean
+.PHONY: demo test calibrate test-checked test-sanitised test-install test-lowest lint bench clean
 
 demo: $(VENV)/.built
 	$(BIN)/python examples/sleepstudy.py
@@ -38,6 +38,12 @@ test-sanitised: $(VENV)/.test
 	ASAN_OPTIONS=detect_leaks=0:halt_on_error=0:allocator_may_return_null=1:log_path=$$PWD/reports/address \
 	UBSAN_OPTIONS=print_stacktrace=1:log_path=$$PWD/reports/undefined \
 	$(PYTEST) $(ARGS); status=$$?; ! grep -r '' reports && exit $$status
+
+test-install:
+	$(ONE_THREAD) $(PYTHON) tools/check_install.py --suite
+
+test-lowest:
+	$(ONE_THREAD) $(PYTHON) tools/check_install.py --suite --lowest
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -7,7 +7,7 @@ from typing import Any
 _REQUIREMENTS = {
     "arviz": "arviz>=0.23",
     "bed_reader": "bed-reader>=1.0",
-    "matplotlib": "matplotlib>=3.8",
+    "matplotlib": "matplotlib>=3.8.4",
     "networkx": "networkx>=3.3",
     "xarray": "arviz>=0.23",
 }

@@ -127,7 +127,8 @@ def test_a_huge_formula_is_refused_briefly(right):
 
 PEDIGREES = [
     "id,sire,dam\n1,0,0\n2,NA,.\n3,1,2\n4,3,2\n5,3,4\n",
-    'Herd book\r\n\r\n"dam";"born";"animal";"sire"\r\n"";1990;"007";""\r\n"Bess";1992;"7";"007"\r\n"7";1994;"é";"007"\r\n',
+    'Herd book\r\n\r\n"dam";"born";"animal";"sire"\r\n"";1990;"007";""\r\n"Bess";1992;"7";"007"\r\n'
+    '"7";1994;"é";"007"\r\n',
     "8400031234567890123 0 0\n2   8400031234567890123 0\n3\t2\t2\n",
     "id\tdam\nb\ta\nc\tb\n",
 ]
