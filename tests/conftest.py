@@ -1,6 +1,7 @@
 import importlib.util
 import itertools
 import os
+import signal
 import subprocess
 import sys
 from concurrent.futures import Executor
@@ -17,6 +18,11 @@ from setuptools import setup
 
 setup(ext_modules=cythonize(sys.argv[1], include_path=[sys.argv[2]]), script_args=["-q", "build_ext", "-b", "built"])
 """
+
+
+def pytest_configure():
+    # A job in the background starts with Ctrl-C ignored, and the tests that press it would never end.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
