@@ -68,5 +68,6 @@ from .relations import Pedigree as Pedigree
 from .relations import Relationship as Relationship
 from .relations import SingleStep as SingleStep
 from .statespace import StateSpace as StateSpace
+from .storage.files import load as load
 
 __version__: str

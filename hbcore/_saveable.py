@@ -1,7 +1,16 @@
 """What results need in order to be saved. The format itself is in `hbcore.storage`, which is imported on first use."""
 
 from dataclasses import dataclass
+from os import PathLike
 from typing import Any, NoReturn
+
+
+class Saveable:
+    def save(self, path: str | PathLike) -> None:
+        """Write one file that `hb.load` reads. It holds the data that the model used, and replaces any file whole."""
+        from hbcore.storage.files import save
+
+        save(self, path)
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,13 @@
 """One small model for each kind of sampler and estimate, for tests of what they all must do."""
 
+import json
 from functools import cache, partial
 
 import numpy as np
 import pandas as pd
 
 import hbcore as hb
+from hbcore.storage.values import Reader, Writer
 
 
 @cache
@@ -159,6 +161,13 @@ SAMPLERS = {
     "hastings": _by_keyword(hb.metropolis, log_density, [0.0, 1.0], proposal=(walk, None)),
     "gibbs": _by_keyword(hb.gibbs, FUNCTIONS["gibbs"], {"x": 0.0, "label": 0}),
 }
+
+
+def as_stored(value):
+    """What any value becomes on its way through a file."""
+    writer = Writer()
+    document = json.loads(json.dumps({"result": writer.write(value), "objects": writer.objects}, allow_nan=False))
+    return Reader(lambda name: writer.arrays[name].copy(), {}).read_document(document)
 
 
 def assert_same_draws(found, expected):

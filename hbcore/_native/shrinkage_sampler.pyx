@@ -70,8 +70,8 @@ cdef inline double sum_log1p(const double* values, Py_ssize_t n, double factor) 
 cdef class ShrinkageSampler(Sampler):
     """Records all of beta in the formula's order, the model's scalar, the learned scales, and the groups' parameters.
 
-    `priors` is a `hbcore.mixed.engines.shrunk.ShrunkPriors`. The k other fixed effects have a normal prior, on their values in
-    the equations less coupling' x. The setup of the other sampler must be its own.
+    `priors` is a `hbcore.mixed.engines.shrunk.ShrunkPriors`. The k other fixed effects have a normal prior, on their
+    values in the equations less coupling' x. The setup of the other sampler must be its own.
     """
 
     cdef Arena arena

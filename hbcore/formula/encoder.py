@@ -1,7 +1,7 @@
 """What a design learnt from its training rows, and the encoding of new rows with it."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -76,14 +76,6 @@ class Encoder:
         index = np.arange(len(table)) if table.index is None else table.index
         return index if rows is None else index[rows], {g.name: matrices.random(g)[0] for g in groupings}
 
-    def to_dict(self) -> dict[str, Any]:
-        """Everything but `functions`, in types that JSON holds exactly."""
-        return {field.name: _to_json(getattr(self, field.name)) for field in fields(self) if field.name != "functions"}
-
-    @classmethod
-    def from_dict(cls, state: Mapping[str, Any], functions: Mapping[str, Callable] | None = None) -> "Encoder":
-        return cls(**{name: _from_json(value) for name, value in state.items()}, functions=dict(functions or {}))
-
     def _frame(self, table: Table, rows: np.ndarray | None) -> Frame:
         return Frame(table, rows, set(self.columns), self.memos, self.functions)
 
@@ -107,25 +99,3 @@ class Encoder:
         codes = np.full(len(table), -1, np.int32)
         codes[slice(None) if rows is None else rows] = found
         return codes
-
-
-def _to_json(value: Any) -> Any:
-    """An array becomes {"": [dtype, values]}; no other key is empty."""
-    if isinstance(value, np.ndarray):
-        return {"": [value.dtype.str, (value.astype(np.int64) if value.dtype.kind in "Mm" else value).tolist()]}
-    if isinstance(value, dict):
-        return {key: _to_json(item) for key, item in value.items()}
-    return list(map(_to_json, value)) if isinstance(value, list) else value
-
-
-def _from_json(value: Any) -> Any:
-    if isinstance(value, list):
-        return list(map(_from_json, value))
-    if not isinstance(value, dict):
-        return value
-    if "" not in value:
-        return {key: _from_json(item) for key, item in value.items()}
-    dtype, items = value[""]
-    if np.dtype(dtype).kind not in "biufMmO":
-        raise ValueError(f"an encoder holds no array of type {dtype!r}")
-    return np.array(items, dtype)

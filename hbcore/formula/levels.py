@@ -74,10 +74,14 @@ class Levels:
         columns |= {name: x.observed() for name, x in columns.items() if isinstance(x, Factor) and not x.declared}
         return cls(term, columns, len(rows)), codes
 
+    @classmethod
+    def of_examples(cls, term: Term, columns: dict[str, np.ndarray | Factor]) -> tuple["Levels", np.ndarray]:
+        return cls.find(ChunkFrame(Table(columns), None, columns, {}, {}), term)
+
     def union(self, other: "Levels") -> tuple["Levels", list[np.ndarray]]:
         """All the levels, and the places among them of each side's."""
         columns = {name: _concatenate(x, other.columns[name], name) for name, x in self.columns.items()}
-        levels, places = Levels.find(ChunkFrame(Table(columns), None, columns, {}, {}), self.term)
+        levels, places = Levels.of_examples(self.term, columns)
         return levels, np.split(places, [self.count])
 
 

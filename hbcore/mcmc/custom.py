@@ -35,7 +35,7 @@ class _UserPosterior(Posterior):
         try:
             pickle.dumps(self._source)
         except (pickle.PicklingError, AttributeError, TypeError):
-            return {**vars(self), "_source": type(self._source)(**self._source._saved())}
+            return {**vars(self), "_source": self._source.without_functions()}
         return vars(self)
 
 
@@ -110,9 +110,9 @@ class MetropolisSource(Source):
         if proposal is not None:
             _proposal_functions(proposal, self.start.shape)
 
-    def _saved(self) -> dict[str, Any]:
+    def without_functions(self) -> "MetropolisSource":
         proposal = self.proposal if isinstance(self.proposal, Distribution | None) else Outside("proposal")
-        return {"log_density": Outside("log_density"), "start": self.start, "proposal": proposal}
+        return MetropolisSource(Outside("log_density"), self.start, proposal)
 
     def variables(self) -> list[Variable]:
         return [Variable("x", self.start.shape)]
@@ -181,8 +181,8 @@ class GibbsSource(Source):
             _start(f"start[{name!r}]", start[name])
         self.steps, self.start = dict(steps), {name: np.array(start[name]) for name in steps}
 
-    def _saved(self) -> dict[str, Any]:
-        return {"steps": {name: Outside(name) for name in self.steps}, "start": self.start}
+    def without_functions(self) -> "GibbsSource":
+        return GibbsSource({name: Outside(name) for name in self.steps}, self.start)
 
     def variables(self) -> list[Variable]:
         return [Variable(name, x.shape, discrete=x.ndim > 0 and x.dtype.kind != "f") for name, x in self.start.items()]

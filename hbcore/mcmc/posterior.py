@@ -8,6 +8,7 @@ import numpy as np
 
 from hbcore._checks import RngLike, as_flag, as_real, hint, listing
 from hbcore._report import Report, Reportable, format_number
+from hbcore._saveable import Saveable
 from hbcore.mcmc.chains import RunOptions, continue_chains
 from hbcore.mcmc.diagnostics import (
     FEWEST_DRAWS,
@@ -49,7 +50,7 @@ def _quantiles(probabilities: Sequence[float], batch: np.ndarray) -> np.ndarray:
         return np.quantile(np.sort(rows), probabilities, axis=1).T  # a SIMD sort beats selecting several
 
 
-class Posterior(Reportable):
+class Posterior(Reportable, Saveable):
     """Draws from a posterior, by name: `post[name]` is a read-only array shaped (chain, draw, ...).
 
     A model's own subclass passes the `Run` and its `Source` on to this constructor, and may override `_header`.

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from hbcore._runtime import single_blas_thread
+from hbcore._saveable import Saveable
 from hbcore.formula.contrasts import as_contrast
 from hbcore.formula.terms import model_terms
 
@@ -21,8 +22,8 @@ if TYPE_CHECKING:
 _FAN_IN = 8  # of the tree that adds up partitions
 
 
-class CrossProducts:
-    """All that a Gaussian mixed model needs of the rows seen so far. It never changes, and it pickles.
+class CrossProducts(Saveable):
+    """All that a Gaussian mixed model needs of the rows seen so far. It never changes.
 
     `weights` names a column of precisions, and `contrasts` is as in `MixedModel`.
     """
@@ -145,14 +146,14 @@ def is_chunked(data: Any) -> bool:
     return isinstance(data, CrossProducts | Iterator) or _is_dask(data)
 
 
-def chunked_engine(formula: str, data: Any, weights: Any, contrasts: Any, **others: Any) -> "SummedEngine":
+def cross_products(formula: str, data: Any, weights: Any, contrasts: Any, **others: Any) -> CrossProducts:
     """`others` are the model's options that need the rows, which must be None."""
     for name, value in others.items():
         if value is not None:
             advice = "compute the column in each chunk" if name == "functions" else "pass one whole table"
             raise ValueError(f"data in chunks make a plain Gaussian model, which cannot take this {name}=; {advice}")
     if not isinstance(data, CrossProducts):
-        return CrossProducts(formula, weights=weights, contrasts=contrasts).update(data)._engine()
+        return CrossProducts(formula, weights=weights, contrasts=contrasts).update(data)
     if formula != data.formula or weights is not None or contrasts is not None:
         raise ValueError("CrossProducts fix the formula, the weights and the contrasts; call their model()")
-    return data._engine()
+    return data

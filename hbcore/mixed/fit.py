@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from hbcore._criteria import InformationCriteria
 from hbcore._report import Report, Reportable
 from hbcore._runtime import ConvergenceWarning, warn
+from hbcore._saveable import Saveable
 from hbcore.mixed.analysis import prediction, summaries
 from hbcore.mixed.analysis.breeding import BreedingResults, OfVariances
 from hbcore.mixed.analysis.methods import FitPredictive, on_link_scale
@@ -23,6 +24,8 @@ from hbcore.mixed.inference.methods import Inference
 if TYPE_CHECKING:
     import pandas as pd
 
+    from hbcore.mixed.statement import Statement
+
 
 def _pandas() -> Any:
     import pandas
@@ -30,11 +33,11 @@ def _pandas() -> Any:
     return pandas
 
 
-class MixedFit(FitPredictive, InformationCriteria, Inference, Weighted, Reportable, BreedingResults):
+class MixedFit(FitPredictive, InformationCriteria, Inference, Weighted, Reportable, Saveable, BreedingResults):
     """Point estimates of a mixed model. Tables are built, and error variances computed, on first use."""
 
-    def __init__(self, estimate: Estimate, y: np.ndarray | None = None) -> None:
-        self._new_y = y
+    def __init__(self, statement: "Statement", estimate: Estimate, y: np.ndarray | None = None) -> None:
+        self._statement, self._new_y = statement, y
         self._estimate, self._form, self._weights = estimate, estimate.form, estimate.weights
         self._engine = estimate.engine
         if fault := estimate.fault():
@@ -206,7 +209,7 @@ class MixedFit(FitPredictive, InformationCriteria, Inference, Weighted, Reportab
         if values.shape not in [(n, *design.y.shape[1:]) for n in (len(design.y), design.n_input)]:
             raise ValueError(f"y must hold one value for each of {design.n_input:,} rows, not shape {values.shape}")
         values = (values if len(values) == len(design.y) else values[design.rows]).astype(float, copy=False)
-        return MixedFit(self._estimate.refit(values), values)
+        return MixedFit(self._statement, self._estimate.refit(values), values)
 
     def _tabulate(self, function: OfVariances, labels: Any) -> "pd.DataFrame":
         def values(variances: Variances) -> np.ndarray:

@@ -1,34 +1,32 @@
 """The model class that users call."""
 
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from copy import copy, deepcopy
 from functools import cached_property, partial
-from typing import Any, Unpack
+from typing import Any, Self, Unpack
 
 import numpy as np
 
 from hbcore._checks import as_choice, as_integer, listing
 from hbcore._report import Report, Reportable
 from hbcore._runtime import single_blas_thread, warn
-from hbcore.formula import Design, build_design
+from hbcore.formula import build_design
 from hbcore.mcmc import ChainOptions, run_chains
 from hbcore.mixed.analysis.summaries import describe_data
-from hbcore.mixed.chunks import chunked_engine, is_chunked
+from hbcore.mixed.chunks import cross_products, is_chunked
 from hbcore.mixed.engines.engine import Engine
-from hbcore.mixed.engines.gaussian import GaussianEngine
 from hbcore.mixed.equations.probes import SOLVERS
 from hbcore.mixed.families import Family
 from hbcore.mixed.fit import MixedFit
-from hbcore.mixed.form.identifiability import check_against_fixed, check_groups, check_related
+from hbcore.mixed.form.identifiability import check_against_fixed, check_related
 from hbcore.mixed.form.records import residual_columns
-from hbcore.mixed.form.related import Relations, optional_columns, relate
+from hbcore.mixed.form.related import Relations, optional_columns, read_relations
 from hbcore.mixed.form.standard import StandardForm
 from hbcore.mixed.posterior import MixedPosterior
 from hbcore.mixed.priors.shrinkage import has_mixture
 from hbcore.mixed.priors.stated import Priors
 from hbcore.mixed.sampling import MixedSource
-
-_THREADED_WORK = 2e9  # n p^2 from which BLAS threads pay; below it they only linger and slow what follows
+from hbcore.mixed.statement import Statement
 
 
 class MixedModel(Reportable):
@@ -77,14 +75,13 @@ class MixedModel(Reportable):
         solver: str = "auto",
     ) -> None:
         chosen, solver = Family.named(family, link), as_choice("solver", solver, SOLVERS)
+        priors = _copied(priors)
         if is_chunked(data):
             others = {"family": None if chosen.name == "gaussian" else family, "known_se": known_se, "effects": effects}
             others |= {"relations": relations, "variance_by": variance_by, "ar1": ar1, "functions": functions}
             others["priors"] = priors if has_mixture(priors) else None
-            self._engine = chunked_engine(formula, data, weights, contrasts, **others)
-            self._form = self._engine.form
-            self._form.solver = solver
-            self._finish(priors)
+            sums = cross_products(formula, data, weights, contrasts, **others)
+            self._state(Statement(sums, chosen, None, None, {}, priors, solver))
             return
         if known_se is not None and chosen.name != "gaussian":
             raise ValueError(f"known_se is for the Gaussian family, not for {family!r}")
@@ -100,6 +97,7 @@ class MixedModel(Reportable):
         build = partial(
             build_design, formula, data, contrasts=contrasts, functions=functions, row_labels=labels, **response
         )
+        relations = read_relations(relations)
         build = partial(build, optional=optional_columns(data, relations))
         design = build(row_values={"weights": weights, "known_se": known_se})
         if weights is not None and not (used := design.row_values["weights"]).all():
@@ -109,26 +107,21 @@ class MixedModel(Reportable):
             weights[slice(None) if design.rows is None else design.rows] = np.where(used == 0, np.nan, used)
             design = build(row_values={"weights": weights})
 
-        n, p = design.X.shape
-        with single_blas_thread() if 5000 < n * (p * p + 1) < _THREADED_WORK else nullcontext():
-            titles = {key: name for key, name in labels.items() if isinstance(name, str)}
-            steady = chosen.name == "gaussian" and not (labels or effects) and design.y.ndim == 1
-            plain = partial(_engine, family=chosen, titles=titles, effects=effects)
-            self._engine = _with_priors(relate(design, relations, constant_weights=steady), priors, plain)
-            self._form = self._engine.form
-            if type(self._engine) is GaussianEngine and all(group.loadings is None for group in self._form.groups):
-                self._form.solver = solver
-            elif solver == "iterative":
-                raise ValueError(
-                    "solver='iterative' is for Gaussian models of one trait, with independent errors, normal priors "
-                    "and sparse relations; leave it out"
-                )
-            self._finish(priors)
+        titles = {key: name for key, name in labels.items() if isinstance(name, str)}
+        self._state(Statement(design, chosen, relations, copy(effects), titles, priors, solver))
 
-    def _finish(self, priors: Mapping[str, Any] | None) -> None:
-        if priors is not None:
-            self._priors = self._engine.priors(priors)
-        if self._form.dropped:
+    @classmethod
+    def _stated(cls, statement: Statement) -> Self:
+        model = cls.__new__(cls)
+        model._state(statement, quietly=True)
+        return model
+
+    def _state(self, statement: Statement, quietly: bool = False) -> None:
+        self._statement, self._engine = statement, statement.engine()
+        self._form = self._engine.form
+        if statement.priors is not None:
+            self._priors  # noqa: B018  (so that a faulty prior is refused now)
+        if self._form.dropped and not quietly:
             warn(f"Dropped as collinear with earlier columns: {listing(self._form.dropped)}")
 
     @property
@@ -138,7 +131,7 @@ class MixedModel(Reportable):
     @cached_property
     def _priors(self) -> Priors:
         with single_blas_thread():
-            return self._engine.priors(None)
+            return self._engine.priors(self._statement.priors)
 
     @property
     def priors(self) -> dict[str, str]:
@@ -161,10 +154,10 @@ class MixedModel(Reportable):
         if given is not None:
             if quadrature != 1:
                 raise ValueError("quadrature serves to estimate a variance, so it cannot go with given")
-            return MixedFit(engine.estimate_given(method, given))
+            return MixedFit(self._statement, engine.estimate_given(method, _copied(given)))
         check_against_fixed(engine.form)
         check_related(engine.form, engine.has_sigma)
-        return MixedFit(engine.estimate(method, quadrature))
+        return MixedFit(self._statement, engine.estimate(method, quadrature))
 
     def sample(self, draws: int = 1000, *, warmup: int = 200, **options: Unpack[ChainOptions]) -> MixedPosterior:
         """Draw from the posterior, `draws` times in each chain.
@@ -182,32 +175,6 @@ class MixedModel(Reportable):
         return describe_data(self._engine, self._engine.title.capitalize())
 
 
-def _with_priors(design: Design, priors: Any, plain: Callable[[Design], Engine]) -> Engine:
-    if not has_mixture(priors):
-        return plain(design)
-    from hbcore.mixed.engines.shrunk import ShrunkEngine
-
-    return ShrunkEngine(design, priors, plain)
-
-
-def _engine(design: Design, family: Family, titles: dict[str, str], effects: Mapping[str, str] | None) -> Engine:
-    if family.kind is None and (design.row_labels or design.y.ndim > 1):
-        from hbcore.mixed.engines.structured import StructuredEngine
-
-        if effects or family.name != "gaussian":
-            raise ValueError("several traits, variance_by and ar1 need Gaussian errors and effects")
-        return StructuredEngine(design, titles)
-    form = StandardForm(design)
-    if effects is not None or (family.kind is None and family.name != "gaussian"):
-        from hbcore.mixed.engines.robust import robust_engine
-
-        if robust := robust_engine(form, family, effects):
-            return robust
-    if family.kind is None:
-        check_groups(form, not form.known_scale)
-        return GaussianEngine(form, form.design.y)
-    from hbcore.mixed.engines.discrete import DiscreteEngine
-
-    engine = DiscreteEngine(form, family, form.design.y)
-    check_groups(form, engine.counts.is_binary)
-    return engine
+def _copied(value: Any) -> Any:
+    """So that later changes to the caller's dicts, lists and arrays do not reach a result."""
+    return {key: _copied(item) for key, item in value.items()} if isinstance(value, Mapping) else deepcopy(value)

@@ -34,12 +34,19 @@ class Relationship(Relation):
             self._precision = sparse.csr_array(matrix)
             self._log_determinant = factor_precision(self._precision)[1]
             return
-        self._labels, self._covariance, rounding = _labelled(ids, covariance, "covariance")
+        self._labels, matrix, rounding = _labelled(ids, covariance, "covariance")
+        self._adopt_covariance(matrix, rounding)
+
+    def _adopt_covariance(self, covariance: Any, rounding: float) -> None:
+        self._covariance, self._rounding = covariance, rounding
         if sparse.issparse(self._covariance) and (blocks := root_by_blocks(self._covariance)):
-            self._root, self._log_determinant = blocks
-            self._precision = (self._root.T @ self._root).tocsr()
+            self._adopt_root(blocks[0])
+            self._log_determinant = blocks[1]
         else:
             self._loadings = loadings_of(self._dense(), rounding)
+
+    def _adopt_root(self, root: Any) -> None:
+        self._root, self._precision = root, (root.T @ root).tocsr()
 
     @classmethod
     def from_graph(cls, graph: Any = None, *, dependence: float, adjacency: Any = None, ids: Any = None) -> Self:
@@ -59,8 +66,7 @@ class Relationship(Relation):
             ids, adjacency = adjacency_of(graph, ids)
         self = cls.__new__(cls)
         self._labels, weights, _ = _labelled(ids, adjacency, "adjacency")
-        self._root = field_root(sparse.csr_array(weights), self._labels, float(dependence))
-        self._precision = (self._root.T @ self._root).tocsr()
+        self._adopt_root(field_root(sparse.csr_array(weights), self._labels, float(dependence)))
         return self
 
     def __repr__(self) -> str:

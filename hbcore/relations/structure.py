@@ -74,8 +74,7 @@ class Structure:
         return bool(np.linalg.norm(image - probe * (image @ probe) / (probe @ probe)) <= 1e-10 * np.linalg.norm(image))
 
 
-def resolve(relation: Any, levels: Any, *, name: str) -> Structure:
-    """Join the observed `levels` of the grouping column `name` to a Pedigree, Relationship or square DataFrame."""
+def as_relation(relation: Any, name: str) -> Relation:
     if isinstance(relation, pd.DataFrame):
         try:
             relation = Relationship(relation)
@@ -87,11 +86,16 @@ def resolve(relation: Any, levels: Any, *, name: str) -> Structure:
             f"{type(relation).__name__}; label a matrix with Relationship(ids, covariance=matrix), "
             "or a graph with Relationship.from_graph(graph, dependence=...)"
         )
+    return relation
+
+
+def resolve(relation: Any, levels: Any, *, name: str) -> Structure:
+    """Join the observed `levels` of the grouping column `name` to a Pedigree, Relationship or square DataFrame."""
+    relation = as_relation(relation, name)
     return Structure(relation, relation._places(levels, f"column {name!r}", distinct=True))
 
 
-def stand_for_unknown(relation: Any, levels: Any, *, name: str) -> np.ndarray:
+def stand_for_unknown(relation: Relation, levels: Any, *, name: str) -> np.ndarray:
     """Which levels are no id of the relation, and are written as unknown parents are."""
     labels = read_ids(levels, f"column {name!r}")[0]
-    ids = relation._labels if isinstance(relation, Relation) else read_ids(getattr(relation, "index", []), name)[0]
-    return clean(labels, np.empty(0, object))[1] & (locate(ids, labels) < 0)
+    return clean(labels, np.empty(0, object))[1] & (locate(relation._labels, labels) < 0)

@@ -1,7 +1,7 @@
 """New data."""
 
-import json
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -9,14 +9,15 @@ import polars as pl
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from hbcore.formula import Encoder, build_design
+from hbcore.formula import build_design
+from tests.catalogue import as_stored
 
 FORMULA = "y ~ poly(x, 3) + I(z - mean(z)) + C(f, Sum) + offset(log(z)) + (scale(z) + f | g/h)"
 
 
 @pytest.mark.parametrize(
     "restore",
-    [lambda e: pickle.loads(pickle.dumps(e)), lambda e: Encoder.from_dict(json.loads(json.dumps(e.to_dict())))],
+    [lambda e: pickle.loads(pickle.dumps(e)), as_stored],
     ids=["pickle", "json"],
 )
 def test_a_few_rows_are_encoded_as_in_training(data, restore):
@@ -54,7 +55,7 @@ def test_a_model_without_predictors_counts_the_rows(data):
 
 def codes(known, new):
     encoder = build_design("y ~ (1 | g)", {"y": np.zeros(len(known)), "g": known}).encoder
-    return Encoder.from_dict(json.loads(json.dumps(encoder.to_dict()))).encode({"g": new}).factors[0].codes.tolist()
+    return as_stored(encoder).encode({"g": new}).factors[0].codes.tolist()
 
 
 DAYS = np.array(["2020-01-01", "2020-01-02", "2021-01-01"], "M8[D]")
@@ -109,6 +110,6 @@ def test_new_predictors_must_fit_the_training_ones(data):
 
 
 def test_a_saved_formula_cannot_run_code(data):
-    state = build_design("y ~ x", data).encoder.to_dict() | {"formula": "y ~ __import__('os')"}
+    encoder = replace(build_design("y ~ x", data).encoder, formula="y ~ __import__('os')")
     with pytest.raises(ValueError, match="neither a known function"):
-        Encoder.from_dict(state).encode(data)
+        as_stored(encoder).encode(data)

@@ -144,11 +144,19 @@ class Estimate(ABC):
             self.form.layout.pattern.widest,
         )
 
+    @cached_property
+    def _by_level(self) -> list[np.ndarray]:
+        """Each group's effects, in the user's units and the order of the equations."""
+        found = []
+        for group in self.form.by_size:
+            standard = self._effects[group.equations].reshape(group.factor.n_levels, -1)
+            if group.loadings is not None:
+                standard = group.loadings @ standard
+            found.append(self.scale * standard @ group.to_user.T)
+        return found
+
     def effects(self, group: Group) -> np.ndarray:
-        standard = self._effects[group.equations].reshape(group.factor.n_levels, -1)
-        if group.loadings is not None:
-            standard = group.loadings @ standard
-        return self.scale * standard @ group.to_user.T
+        return self._by_level[group.index].copy()
 
     def root(self, group: Group) -> np.ndarray:
         """Times its transpose, the covariance of a level's effects."""

@@ -106,6 +106,17 @@ def _entries(relations: Relations | None) -> list[tuple[tuple[str, ...], Any]]:
     return [(key if isinstance(key, tuple) and key else (key,), value) for key, value in (relations or {}).items()]
 
 
+def read_relations(relations: Relations | None) -> Relations | None:
+    """A copy in which each table has become a Relationship. Keys that shared one still do."""
+    if not (entries := _entries(relations)):
+        return None
+    from hbcore.relations.structure import as_relation
+
+    distinct = {id(relation): (relation, names[0]) for names, relation in reversed(entries)}
+    read = {key: as_relation(*entry) for key, entry in distinct.items()}
+    return {names: read[id(relation)] for names, relation in entries}
+
+
 def optional_columns(data: Any, relations: Relations | None) -> list[str]:
     """Where several columns share a relation, all but the most complete may be unknown, as dams are."""
     sharing: dict[int, list[str]] = defaultdict(list)

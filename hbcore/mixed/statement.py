@@ -1,0 +1,86 @@
+"""All that a mixed model was given, and the choice of its engine."""
+
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from hbcore._checks import as_choice
+from hbcore._runtime import single_blas_thread
+from hbcore.formula import Design
+from hbcore.mixed.chunks import CrossProducts
+from hbcore.mixed.engines.engine import Engine
+from hbcore.mixed.engines.gaussian import GaussianEngine
+from hbcore.mixed.equations.probes import SOLVERS
+from hbcore.mixed.families import Family
+from hbcore.mixed.form.identifiability import check_groups
+from hbcore.mixed.form.related import Relations, relate
+from hbcore.mixed.form.standard import StandardForm
+from hbcore.mixed.priors.shrinkage import has_mixture
+
+_THREADED_WORK = 2e9  # n p^2 from which BLAS threads pay; below it they only linger and slow what follows
+
+
+@dataclass(frozen=True, eq=False)
+class Statement:
+    """The options are `MixedModel`'s. `titles` holds the names of the columns behind `variance_by` and `ar1`."""
+
+    data: Design | CrossProducts
+    family: Family
+    relations: Relations | None
+    effects: Mapping[str, str] | None
+    titles: dict[str, str]
+    priors: Mapping[str, Any] | None
+    solver: str
+
+    def engine(self) -> Engine:
+        solver = as_choice("solver", self.solver, SOLVERS)
+        engine = self.data._engine() if isinstance(self.data, CrossProducts) else self._from_rows(self.data)
+        is_plain = isinstance(self.data, CrossProducts) or type(engine) is GaussianEngine
+        if is_plain and all(group.loadings is None for group in engine.form.groups):
+            engine.form.solver = solver
+        elif solver == "iterative":
+            raise ValueError(
+                "solver='iterative' is for Gaussian models of one trait, with independent errors, normal priors "
+                "and sparse relations; leave it out"
+            )
+        return engine
+
+    def _from_rows(self, design: Design) -> Engine:
+        n, p = design.X.shape
+        steady = self.family.name == "gaussian" and not (design.row_labels or self.effects) and design.y.ndim == 1
+        plain = partial(_engine, family=self.family, titles=self.titles, effects=self.effects)
+        with single_blas_thread() if 5000 < n * (p * p + 1) < _THREADED_WORK else nullcontext():
+            return _with_priors(relate(design, self.relations, constant_weights=steady), self.priors, plain)
+
+
+def _with_priors(design: Design, priors: Any, plain: Callable[[Design], Engine]) -> Engine:
+    if not has_mixture(priors):
+        return plain(design)
+    from hbcore.mixed.engines.shrunk import ShrunkEngine
+
+    return ShrunkEngine(design, priors, plain)
+
+
+def _engine(design: Design, family: Family, titles: dict[str, str], effects: Mapping[str, str] | None) -> Engine:
+    if family.kind is None and (design.row_labels or design.y.ndim > 1):
+        from hbcore.mixed.engines.structured import StructuredEngine
+
+        if effects or family.name != "gaussian":
+            raise ValueError("several traits, variance_by and ar1 need Gaussian errors and effects")
+        return StructuredEngine(design, titles)
+    form = StandardForm(design)
+    if effects is not None or (family.kind is None and family.name != "gaussian"):
+        from hbcore.mixed.engines.robust import robust_engine
+
+        if robust := robust_engine(form, family, effects):
+            return robust
+    if family.kind is None:
+        check_groups(form, not form.known_scale)
+        return GaussianEngine(form, form.design.y)
+    from hbcore.mixed.engines.discrete import DiscreteEngine
+
+    engine = DiscreteEngine(form, family, form.design.y)
+    check_groups(form, engine.counts.is_binary)
+    return engine

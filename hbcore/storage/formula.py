@@ -1,0 +1,72 @@
+"""A design: the rows that a model used, as numbers, and how to encode new ones."""
+
+from typing import Any
+
+import numpy as np
+
+from hbcore._saveable import Outside
+from hbcore.formula import Design, Encoder, GroupingFactor
+from hbcore.formula.contrasts import Contrast
+from hbcore.formula.factor import Factor
+from hbcore.formula.terms import model_terms
+from hbcore.storage.kinds import Kind, expect, expect_codes, expect_numbers, record
+
+
+def _check_factor(factor: Factor) -> None:
+    expect_codes(factor.codes, len(factor.codes), len(factor.levels), "codes of a column")
+    expect(factor.codes.dtype == np.int32 and factor.levels.ndim == 1, "levels of a column")
+
+
+def _check_grouping(factor: GroupingFactor) -> None:
+    n, what = len(factor.codes), f"levels and columns of {factor.name}"
+    expect_codes(factor.codes, n, factor.n_levels, what)
+    expect_numbers(factor.Z, (n, len(factor.columns)), what)
+    expect(min(factor.blocks) > 0 and sum(factor.blocks) == len(factor.columns), what)
+    if factor.combinations is None:
+        expect([levels.shape for levels in factor.variable_levels] == [(factor.n_levels,)], what)
+    else:
+        for levels, places in zip(factor.variable_levels, factor.combinations.T, strict=True):
+            expect_codes(places, factor.n_levels, len(levels), what)
+
+
+def _check_design(design: Design) -> None:
+    n, width = len(design.y), len(design.response_names)
+    expect_numbers(design.y, (n,) if width == 1 else (n, width), "responses", finite=False)
+    expect(n and not np.isinf(design.y).any() and not np.isnan(design.y).reshape(n, -1).all(axis=1).any(), "responses")
+    expect_numbers(design.X, (n, len(design.fixed_names)), "fixed columns")
+    for values in [*design.row_values.values(), *([] if design.offset is None else [design.offset])]:
+        expect_numbers(values, (n,), "weights or offsets")
+    expect(all(type(factor) is GroupingFactor and len(factor.codes) == n for factor in design.factors), "groups")
+    expect(all(len(column) == n for column in [*design.row_labels.values(), *design.predictors.values()]), "columns")
+    expect(design.index is None or len(design.index) == design.n_input, "rows' labels")
+    if design.rows is None:
+        expect(design.n_input == n, "rows")
+    else:
+        expect_codes(design.rows, n, design.n_input, "rows")
+
+
+def _check_encoder(encoder: Encoder) -> None:
+    expect(len(model_terms(encoder.formula, encoder.dot).groupings) == len(encoder.groups), "formula's groups")
+
+
+_ENCODER = record(Encoder, "formula columns dot memos codings groups functions", _check_encoder)
+
+
+def _write_encoder(encoder: Encoder) -> dict[str, Any]:
+    return _ENCODER.write(encoder) | {"functions": {name: Outside(name) for name in encoder.functions}}
+
+
+KINDS: dict[str, Kind] = {
+    "Contrast": record(Contrast, "kind reference position"),
+    "Factor": record(Factor, "codes levels declared contrast", _check_factor),
+    "GroupingFactor": record(
+        GroupingFactor, "name codes n_levels Z columns blocks variable_levels combinations", _check_grouping
+    ),
+    "Encoder": _ENCODER._replace(write=_write_encoder),
+    "Design": record(
+        Design,
+        "formula response_name response_names response_labels y offset X fixed_names fixed_terms factors "
+        "row_values row_labels rows n_input index encoder predictors",
+        _check_design,
+    ),
+}

@@ -1,0 +1,47 @@
+"""A posterior: its draws, where its chains stopped, and the source from which they can go on."""
+
+from hbcore._checks import as_integer
+from hbcore.mcmc import Posterior, Run, Source, Variable
+from hbcore.mcmc.custom import GibbsSource, MetropolisSource
+from hbcore.mcmc.run import Bookmark, RunningMoments
+from hbcore.storage.kinds import Kind, expect, expect_numbers, record
+
+_VARIABLE = record(Variable, "name shape labels latent matrix constant discrete", Variable.axis_labels)
+_METROPOLIS = record(MetropolisSource, "log_density start proposal")
+_GIBBS = record(GibbsSource, "steps start")
+
+
+def _check_run(run: Run) -> None:
+    expect(run.variables and set(run.draws) == {variable.name for variable in run.variables}, "draws")
+    thin = as_integer("latent_thin", run.latent_thin, minimum=1)
+    chains, longest = max(draws.shape[:2] for draws in run.draws.values())
+    for variable in run.variables:
+        is_thinned = variable.latent and thin > 1 and not all(v.latent for v in run.variables)
+        shape = (chains, -(-longest // thin) if is_thinned else longest, *variable.shape)
+        expect_numbers(run.draws[variable.name], shape, f"draws of {variable.name}", finite=False)
+        for moments in run.moments[variable.name].by_chain if variable.name in run.moments else []:
+            expect_numbers(moments, (2, *variable.shape), f"moments of {variable.name}", finite=False)
+    if run.bookmark is not None:
+        expect(len(run.bookmark.seeds) == len(run.bookmark.states) == chains == run.settings["chains"], "chains")
+        expect(all(seed.shape == (3,) and seed.dtype == "uint64" for seed in run.bookmark.seeds), "seeds")
+
+
+def _read_posterior(run: Run, source: Source | None) -> Posterior:
+    if source is None:
+        return Posterior(run)
+    found, expected = ([(v.name, v.shape, v.latent) for v in own] for own in (run.variables, source.shown()))
+    expect(found == expected, "variables")
+    return source.posterior(run)
+
+
+KINDS = {
+    "Variable": _VARIABLE._replace(write=lambda v: _VARIABLE.write(v) | {"labels": v.axis_labels()}),
+    "RunningMoments": record(RunningMoments, "counts by_chain"),
+    "Bookmark": record(Bookmark, "seeds states latent_memory"),
+    "Run": record(
+        Run, "variables draws settings complete seconds latent_thin moments tallies bookmark version", _check_run
+    ),
+    "Posterior": Kind(Posterior, lambda post: {"run": post._run, "source": post._source}, _read_posterior),
+    "MetropolisSource": _METROPOLIS._replace(write=lambda source: _METROPOLIS.write(source.without_functions())),
+    "GibbsSource": _GIBBS._replace(write=lambda source: _GIBBS.write(source.without_functions())),
+}

@@ -1,0 +1,73 @@
+"""The `CrossProducts` of a mixed model. The formula's terms are parsed again, and only the sums are stored."""
+
+from dataclasses import astuple
+from itertools import combinations_with_replacement
+from typing import Any
+
+import numpy as np
+
+from hbcore.formula.cells import Cells, Key
+from hbcore.formula.levels import Levels
+from hbcore.formula.terms import Term, model_terms
+from hbcore.mixed import CrossProducts
+from hbcore.mixed.form.sums import Block, Reading, Sums, Totals
+from hbcore.storage.kinds import expect, expect_codes, expect_numbers
+
+
+def write_cross_products(products: CrossProducts) -> dict[str, Any]:
+    return {
+        "formula": products.formula,
+        "weights": products._weights,
+        "contrasts": products._contrasts,
+        "n_input": products._n_input,
+        "parts": list(map(_write_sums, products._parts)),
+    }
+
+
+def read_cross_products(formula: str, weights: Any, contrasts: Any, n_input: int, parts: list[Any]) -> CrossProducts:
+    products = CrossProducts(formula, weights=weights, contrasts=contrasts)
+    products._n_input, products._parts = n_input, tuple(_read_sums(formula, **part) for part in parts)
+    return products
+
+
+def _write_sums(sums: Sums) -> dict[str, Any]:
+    reading = sums.reading
+    return {
+        "reading": [reading.terms.dot, reading.columns, reading.widths, reading.memos],
+        "totals": astuple(sums.totals),
+        "predictors": {name: levels.columns for name, levels in sums.predictors.items()},
+        "groups": [levels.columns for levels in sums.groups],
+        "cells": [[list(map(tuple, own.keys)), own.centres, own.masses, own.root] for own in sums.cells],
+        "blocks": {pair: [block.left, block.right, block.values] for pair, block in sums.blocks.items()},
+    }
+
+
+def _read_sums(formula: str, reading: Any, totals: Any, predictors: Any, groups: Any, cells: Any, blocks: Any) -> Sums:
+    terms = model_terms(formula, reading[0])
+    nodes = {str(node): node for node in terms.predictors(slopes=True)}
+    sums = Sums(
+        Reading(terms, *reading[1:]),
+        Totals(*totals),
+        {name: _levels((nodes[name],), columns) for name, columns in predictors.items()},
+        [_levels(grouping.variables, columns) for grouping, columns in zip(terms.groupings, groups, strict=True)],
+        [Cells([Key(*key) for key in keys], *arrays) for keys, *arrays in cells],
+        {pair: Block(*arrays) for pair, arrays in blocks.items()},
+    )
+    counts, widths = [levels.count for levels in sums.groups] + [1], [len(own.keys) for own in sums.cells]
+    expect(set(sums.blocks) == set(list(combinations_with_replacement(range(len(counts)), 2))[:-1]), "sums")
+    for (f, g), block in sums.blocks.items():
+        n = len(block.values)
+        expect_codes(block.left, n, counts[f], "sums")
+        expect_codes(block.right, n, counts[g], "sums")
+        expect_numbers(block.values, (n, widths[f], widths[g]), "sums")
+        pairs = np.unique(block.left.astype(np.int64) * counts[g] + block.right)
+        expect(len(pairs) == n and len(np.unique(block.left)) == counts[f], "sums")
+        expect(len(np.unique(block.right)) == counts[g], "sums")
+    return sums
+
+
+def _levels(term: Term, columns: dict[str, Any]) -> Levels:
+    """They hold one example of each level."""
+    levels = Levels.of_examples(term, columns)[0]
+    expect(all(len(column) == levels.count for column in columns.values()), "levels")
+    return Levels(term, columns, levels.count)
