@@ -16,8 +16,8 @@ def _write_index(index: pd.Index) -> dict[str, Any]:
 
 def _write_times(index: pd.DatetimeIndex) -> dict[str, Any]:
     """A zone or a frequency is kept only if its name brings it back."""
-    fields = {"values": index.values, "name": index.name, "zone": None if index.tz is None else "UTC", "step": None}
-    for key, name in [("zone", None if index.tz is None else str(index.tz)), ("step", index.freqstr)]:
+    fields: dict[str, Any] = {"values": index.values, "name": index.name, "zone": index.tz and "UTC", "step": None}
+    for key, name in [("zone", index.tz and str(index.tz)), ("step", index.freqstr)]:
         with suppress(ValueError, KeyError, OSError):
             _read_times(**fields | {key: name})
             fields[key] = name

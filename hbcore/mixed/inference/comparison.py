@@ -26,7 +26,7 @@ def compare_fits(fits: Mapping[str, "MixedFit"]) -> pd.DataFrame:
         if _is_discrete(fit) != _is_discrete(first):
             raise ValueError(f"one of {first_name!r} and {name!r} has a density and the other probabilities")
     if not all(fit.method == "reml" and _same_fixed(fit._form, first._form) for fit in fits.values()):
-        fits = {name: type(fit)(fit._by_ml(), fit._y) for name, fit in fits.items()}
+        fits = {name: type(fit)(fit._statement, fit._by_ml(), fit._y) for name, fit in fits.items()}
     ordered = sorted(fits.items(), key=lambda item: item[1].n_parameters)
     table = pd.DataFrame(
         [(fit.method, fit.n_parameters, fit.loglik, fit.aic, fit.bic) for _, fit in ordered],
