@@ -19,7 +19,7 @@ def _write_times(index: pd.DatetimeIndex) -> dict[str, Any]:
     fields: dict[str, Any] = {"values": index.values, "name": index.name, "zone": index.tz and "UTC", "step": None}
     for key, name in [("zone", index.tz and str(index.tz)), ("step", index.freqstr)]:
         with suppress(ValueError, KeyError, OSError):
-            _read_times(**fields | {key: name})
+            _read_times(**{**fields, key: name})
             fields[key] = name
     return fields
 
