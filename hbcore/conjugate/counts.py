@@ -43,7 +43,7 @@ class BetaBinomial(_Named):
 
     @staticmethod
     def _log_base(successes: np.ndarray, trials: Values = 1.0) -> Values:
-        if np.all(trials == 1):
+        if np.equal(trials, 1).all():
             return 0.0
         return log_arrangements(np.stack(np.broadcast_arrays(successes, trials - successes), axis=-1))
 

@@ -2,14 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from copy import copy
 from typing import Any, NoReturn, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from hbcore._checks import as_integer
-from hbcore.conjugate.statistics import Sums
+from hbcore.conjugate.statistics import Sums, spread
 from hbcore.distributions.base import Shape, Values, finite, numbers, require
 
 
@@ -46,8 +45,8 @@ class Conjugate(ABC):
     def _log_evidence(self) -> Values: ...
 
     @abstractmethod
-    def _summarise(self, used: np.ndarray, *data: np.ndarray) -> Any:
-        """The statistics of data shaped (observation, *streams, *event)."""
+    def _summarise(self, used: np.ndarray | None, *data: np.ndarray) -> Any:
+        """The statistics of data shaped (observation, *streams, *event). `used` is None if all are."""
 
     def merge(self, *others: Self) -> Self:
         """The state after the data of all these, which must have grown from the same prior on separate data."""
@@ -61,8 +60,8 @@ class Conjugate(ABC):
         return merged
 
     def _with(self, statistics: Any, shape: Shape) -> Self:
-        state = copy(self)
-        vars(state).update(_seen=self._seen + statistics, shape=shape)
+        state = object.__new__(type(self))
+        vars(state).update(vars(self), _seen=self._seen + statistics, shape=shape)
         return state
 
     def _update(self, where: ArrayLike, data: Mapping[str, tuple[ArrayLike, Shape]]) -> Self:
@@ -72,7 +71,7 @@ class Conjugate(ABC):
             raise TypeError(f"where must be True or False for each observation, not {used.dtype}")
         arrays, shapes = [], [used.shape]
         for name, (value, event) in data.items():
-            if np.ma.is_masked(value):
+            if hasattr(value, "mask") and np.ma.is_masked(value):
                 raise TypeError(f"{name} has masked values; pass where=~mask to leave them out")
             array = numbers(name, value)
             leading = array.ndim - len(event)
@@ -84,19 +83,18 @@ class Conjugate(ABC):
         several = len(given) > len(self.shape)
         streams = _broadcast("the state's streams and the data's", [self.shape, given[several:]])
         whole = (given[0] if several else 1, *streams)
+        partly = where is not True and not used.all()
         for index, (name, (_, event)) in enumerate(data.items()):
             array = arrays[index]
-            if not used.all():
+            if partly:
                 array = np.where(used.reshape(used.shape + (1,) * len(event)), array, 1.0)
             require(np.isfinite(array), name, array, "finite (pass where= to leave out missing values)")
             arrays[index] = array
         self._check(*arrays)
         if whole[0] == 0:
             return self
-        arrays = [
-            np.broadcast_to(array, whole + event) for array, (_, event) in zip(arrays, data.values(), strict=True)
-        ]
-        return self._with(self._summarise(np.broadcast_to(used, whole), *arrays), streams)
+        arrays = [spread(array, whole + event) for array, (_, event) in zip(arrays, data.values(), strict=True)]
+        return self._with(self._summarise(spread(used, whole) if partly else None, *arrays), streams)
 
     def _check(self, *data: np.ndarray) -> None:
         """Refuse values that the model cannot produce."""
@@ -112,6 +110,8 @@ class Conjugate(ABC):
 
 
 def _broadcast(what: str, shapes: Sequence[Shape]) -> Shape:
+    if len(distinct := set(shapes) - {()}) < 2:
+        return distinct.pop() if distinct else ()
     try:
         return np.broadcast_shapes(*shapes)
     except ValueError:
@@ -120,7 +120,10 @@ def _broadcast(what: str, shapes: Sequence[Shape]) -> Shape:
 
 def _side_by_side(values: Any) -> np.ndarray:
     """From k arrays, to one with k along its last axis."""
-    return np.moveaxis(values if isinstance(values, np.ndarray) else np.array(np.broadcast_arrays(*values)), 0, -1)
+    if not isinstance(values, np.ndarray):
+        values = list(map(np.asarray, values))
+        values = np.array(values if len({x.shape for x in values}) == 1 else np.broadcast_arrays(*values))
+    return values.transpose(*range(1, values.ndim), 0)
 
 
 class ExponentialFamily(Conjugate):
@@ -199,7 +202,8 @@ class ExponentialFamily(Conjugate):
     def _parameters(self, seen: Sums) -> tuple[np.ndarray, Values]:
         *_, start, count = self._prior
         zeros = np.zeros(self.shape)
-        return np.moveaxis(start + seen.statistics + zeros[..., None], -1, 0), count + seen.count + zeros
+        statistics = start + seen.statistics + zeros[..., None]
+        return statistics.transpose(-1, *range(statistics.ndim - 1)), count + seen.count + zeros
 
     def _log_normaliser(self, seen: Sums) -> Values:
         return self._prior[1](*self._parameters(seen))
@@ -216,17 +220,16 @@ class ExponentialFamily(Conjugate):
             raise ValueError(f"statistic(x) gave {statistics.shape[-1]} components, but the prior has {k}")
         return statistics, 0.0 if log_base is None else log_base(*data)
 
-    def _summarise(self, used: np.ndarray, *data: np.ndarray) -> Sums:
+    def _summarise(self, used: np.ndarray | None, *data: np.ndarray) -> Sums:
+        whole = data[0].shape[: data[0].ndim - len(self._event)]
         with np.errstate(all="ignore"):
             statistics, log_base = self._terms(*data)
-            if not used.all():
+            if used is not None:
                 statistics, log_base = np.where(used[..., None], statistics, 0), np.where(used, log_base, 0)
-            statistics, log_base = (
-                np.broadcast_to(statistics, (*used.shape, statistics.shape[-1])),
-                log_base + 0.0 * used,
-            )
-            sums = Sums(used.sum(axis=0), statistics.sum(axis=0), log_base.sum(axis=0))
+            statistics, log_base = spread(statistics, (*whole, statistics.shape[-1])), spread(log_base, whole)
+            count = np.int64(whole[0]) if used is None else used.sum(axis=0)
+            sums = Sums(count, statistics.sum(axis=0), log_base.sum(axis=0))
         if not (np.isfinite(sums.statistics).all() and np.isfinite(sums.log_base).all()):
-            position = (np.isfinite(statistics).all(axis=-1) & np.isfinite(log_base)).reshape(len(used), -1).all(axis=1)
+            position = (np.isfinite(statistics).all(axis=-1) & np.isfinite(log_base)).reshape(whole[0], -1).all(axis=1)
             raise ValueError(f"observation {position.argmin()} is outside this family: its statistics are not finite")
         return sums

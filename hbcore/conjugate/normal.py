@@ -39,7 +39,7 @@ class _Scalar(Conjugate):
         """The state after x, leaving out the observations at which `where` is false."""
         return self._update(where, {"x": (x, ())})
 
-    def _summarise(self, used: np.ndarray, *data: np.ndarray) -> Moments:
+    def _summarise(self, used: np.ndarray | None, *data: np.ndarray) -> Moments:
         return Moments.of(data[0][..., None], used)
 
     def _shrink(self, centre: Values, count: Values = np.inf) -> tuple[Values, Values]:
@@ -154,7 +154,7 @@ class NormalInverseWishart(Conjugate):
         """The state after the vectors along the last axis of x, leaving out those at which `where` is false."""
         return self._update(where, {"x": (x, self._prior[0].scale.shape[-1:])})
 
-    def _summarise(self, used: np.ndarray, *data: np.ndarray) -> Moments:
+    def _summarise(self, used: np.ndarray | None, *data: np.ndarray) -> Moments:
         return Moments.of(data[0], used)
 
     def _fit(self) -> tuple[np.ndarray, np.ndarray]:

@@ -32,7 +32,7 @@ class _Regression(Conjugate):
             raise ValueError(f"X must have one axis more than y; got shapes {np.shape(X)} and {np.shape(y)}")
         return self._update(where, {"X": (X, (self._prior[0].dimension,)), "y": (y, ())})
 
-    def _summarise(self, used: np.ndarray, *data: np.ndarray) -> Moments:
+    def _summarise(self, used: np.ndarray | None, *data: np.ndarray) -> Moments:
         return Moments.of(np.concatenate([data[0], data[1][..., None]], axis=-1), used)
 
     def _fit(self) -> tuple[np.ndarray, np.ndarray, Values, Values]:

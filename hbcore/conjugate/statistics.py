@@ -1,11 +1,20 @@
 """Sufficient statistics of many streams at once. Those of two data sets add, with `+`, to those of their union."""
 
 from dataclasses import dataclass
+from functools import reduce
 from typing import Self
 
 import numpy as np
 
-from hbcore.distributions.base import Values
+from hbcore.distributions.base import Shape, Values
+
+
+def spread(values: Values, shape: Shape) -> np.ndarray:
+    """`np.broadcast_to`, which is slow beside the rest of a single update, unless only axes of length one are new."""
+    values = np.asarray(values)
+    if shape == (1,) * (len(shape) - values.ndim) + values.shape:
+        return values.reshape(shape)
+    return np.broadcast_to(values, shape)
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,8 +47,15 @@ class Moments:
         return cls(np.int64(0), np.zeros(dimension), np.zeros(dimension), np.zeros((1, dimension)))
 
     @classmethod
-    def of(cls, x: np.ndarray, used: np.ndarray) -> Self:
-        """From x shaped (observation, ..., dimension)."""
+    def of(cls, x: np.ndarray, used: np.ndarray | None) -> Self:
+        """From x shaped (observation, ..., dimension). `used` is None if all are."""
+        if used is None and len(x) == 1:
+            return cls(np.int64(1), x[0].copy(), np.zeros(x.shape[1:]), np.zeros((1, x.shape[-1])))
+        if used is None:
+            deviations = np.subtract(np.moveaxis(x, 0, -1), x[0, ..., None], order="C")  # as LAPACK takes columns
+            offset = deviations.mean(axis=-1)
+            deviations -= offset[..., None]
+            return cls(np.int64(len(x)), x[0].copy(), offset, _triangle(deviations.mT))
         count, mask = used.sum(axis=0), used[..., None]
         origin = np.take_along_axis(x, mask.argmax(axis=0, keepdims=True), axis=0)[0]
         deviations = (x - origin) * mask
@@ -71,14 +87,15 @@ class Moments:
 
 def _triangle(rows: np.ndarray) -> np.ndarray:
     if rows.shape[-1] == 1:
-        return np.linalg.norm(rows, axis=-2, keepdims=True)
+        return np.sqrt(np.vecdot(rows.mT, rows.mT))[..., None]
     return np.asarray(np.linalg.qr(rows, mode="r"))
 
 
 def combined_root(*blocks: np.ndarray) -> np.ndarray:
     """An upper triangle R, whose diagonal may have either sign, with R' R = the sum of B' B over the blocks."""
+    if all(block.shape[-2:] == (1, 1) for block in blocks):
+        return reduce(np.hypot, blocks)
     streams = np.broadcast_shapes(*(block.shape[:-2] for block in blocks))
-    rows = np.concatenate([np.broadcast_to(block, streams + block.shape[-2:]) for block in blocks], axis=-2)
-    if rows.shape[-1] > 1:  # Householder's QR keeps the digits of small rows if the large ones come first
-        rows = np.take_along_axis(rows, np.argsort(-np.abs(rows).max(axis=-1, keepdims=True), axis=-2), axis=-2)
-    return _triangle(rows)
+    rows = np.concatenate([spread(block, streams + block.shape[-2:]) for block in blocks], axis=-2)
+    order = np.argsort(-np.abs(rows).max(axis=-1))  # Householder's QR keeps the digits of small rows if they come last
+    return _triangle(np.take_along_axis(rows, order[..., None], axis=-2) if streams else rows[order])
