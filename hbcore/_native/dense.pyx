@@ -109,6 +109,9 @@ cdef void add_inner_product(const double* a, const double* b, Py_ssize_t r, Py_s
     """out += A' B, for r x w panels. Only the lower triangle of out has meaning afterwards."""
     cdef blas_int rows = r, width = w
     cdef Py_ssize_t i, j
+    if a == b and w > 2 * SMALL_ORDER and r:
+        dsyrk("U", "N", &width, &rows, &ONE, <double*>a, &width, &ONE, out, &width)
+        return
     if w * w * r >= SMALL_WORK:
         dgemm("N", "T", &width, &width, &rows, &ONE, <double*>b, &width, <double*>a, &width, &ONE, out, &width)
         return

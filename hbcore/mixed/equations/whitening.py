@@ -5,13 +5,17 @@ Every computation therefore runs on whitened columns, and results are mapped bac
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import scipy
 from scipy.linalg import lapack, qr_delete
 
 _WELL_CONDITIONED = 1e-3  # the least share of a column's norm, new given earlier columns, for Cholesky to suffice
 _REDUNDANT = 1e-8  # the share of its norm about its mean at or below which a column is dropped; lm() uses 1e-7
 _ROUNDING = 1e-13  # the same, of its whole norm
+_SPARSE_WORK = 1e9  # n k^2 from which it pays to look for zeros, as among the indicators of a factor with many levels
+_SPARSE_SHARE = 1 / 16  # of entries that are not zero, up to which sparse products beat BLAS
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,26 +37,43 @@ def whiten(
     if k == 0 or (k == 1 and has_intercept):
         return Whitened(columns, np.eye(k), kept)
 
-    if centres is None:
-        centres = np.zeros(k)
-        if has_intercept:
-            centres[1:] = (np.ones(n) if weights is None else weights) @ columns[:, 1:] / n
-            columns = columns - centres
-    weighted = columns if weights is None else columns * np.sqrt(weights)[:, None]
+    centred, centres = _centre(columns, weights, has_intercept) if centres is None else (columns, centres)
+    weighted = centred if weights is None else centred * np.sqrt(weights)[:, None]
     with np.errstate(over="ignore", invalid="ignore"):
-        square = weighted.T @ weighted / n
+        square = _dense(weighted.T @ weighted) / n
     if not np.isfinite(square).all():
         raise ValueError("a predictor has values beyond 1e150, whose squares overflow; rescale it")
     spreads = np.sqrt(square.diagonal())
     negligible = np.maximum(_REDUNDANT * spreads, _ROUNDING * np.abs(centres))
     root, failed = lapack.dpotrf(square)
     if failed or (root.diagonal() <= np.maximum(_WELL_CONDITIONED * spreads, negligible)).any():
-        root, kept = _root_without_redundant(np.linalg.qr(weighted, mode="r") / np.sqrt(n), negligible)
-        columns, centres = columns[:, kept], centres[kept]
+        root, kept = _root_without_redundant(np.linalg.qr(_dense(weighted), mode="r") / np.sqrt(n), negligible)
+        centred, centres = centred[:, kept], centres[kept]
     inverse = lapack.dtrtri(root)[0] if len(root) else root
     to_user = inverse.copy()
     to_user[:1] -= centres @ inverse
-    return Whitened(columns @ inverse, to_user, kept)
+    return Whitened(centred @ inverse, to_user, kept)
+
+
+def _centre(columns: np.ndarray, weights: np.ndarray | None, has_intercept: bool) -> tuple[Any, np.ndarray]:
+    """The columns less their centres, as a sparse array if that pays, and the centres."""
+    n, k = columns.shape
+    centres = np.zeros(k)
+    if has_intercept:
+        centres[1:] = (np.ones(n) if weights is None else weights) @ columns[:, 1:] / n
+    if n * k * k > _SPARSE_WORK:
+        filled = columns.T != 0
+        counts = np.array(list(map(np.count_nonzero, filled)))
+        full = counts > n / 4 if weights is None else np.array([weights[own].sum() for own in filled]) > n / 4
+        if np.where(full, n, counts).sum() < _SPARSE_SHARE * n * k:
+            filled[full], centres[~full] = True, 0  # the mean of a column that is mostly zero costs it no digits
+            column, row = np.divmod(np.flatnonzero(filled), n)
+            return scipy.sparse.csr_array((columns[row, column] - centres[column], (row, column)), (n, k)), centres
+    return columns - centres if has_intercept else columns, centres
+
+
+def _dense(matrix: Any) -> np.ndarray:
+    return matrix if isinstance(matrix, np.ndarray) else matrix.toarray()
 
 
 def _root_without_redundant(triangle: np.ndarray, negligible: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

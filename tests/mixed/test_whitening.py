@@ -1,0 +1,26 @@
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+
+import hbcore as hb
+from hbcore.mixed.equations import whitening
+
+
+@pytest.mark.parametrize("weights", [None, "w"])
+@pytest.mark.parametrize("fixed", ["year + factor(herd)", "0 + factor(herd) + year", "year + region + factor(herd)"])
+@pytest.mark.filterwarnings("ignore:Dropped as collinear")
+def test_sparse_indicators_give_the_fit_of_dense_ones(monkeypatch, fixed, weights):
+    rng, n = np.random.default_rng(1), 900
+    herd, sire = rng.integers(120, size=n), rng.integers(30, size=n)
+    table = pd.DataFrame({"herd": herd, "region": herd % 7 == 0, "sire": sire, "w": rng.gamma(2, 1, n)})
+    table = table.assign(year=rng.normal(2020, 2, n), y=np.sin(herd) + np.cos(sire) + rng.normal(size=n))
+    formula = f"y ~ {fixed} + (1 | sire)"
+    dense = hb.MixedModel(formula, table, weights=weights)
+    monkeypatch.setattr(whitening, "_SPARSE_WORK", 0)
+    assert not isinstance(whitening._centre(dense._form.design.X, None, False)[0], np.ndarray)
+    want, got = dense.fit(), hb.MixedModel(formula, table, weights=weights).fit()
+    assert got.dropped == want.dropped
+    assert len(got.dropped) == ("region" in fixed)
+    assert got.loglik == pytest.approx(want.loglik, abs=1e-6)
+    assert_allclose([got.fixed, got.se], [want.fixed, want.se], rtol=1e-5, atol=1e-7)
