@@ -3,9 +3,11 @@
 from functools import cache
 
 import numpy as np
+from numpy.polynomial import Chebyshev
 from scipy import interpolate, special
 
 _WIDEST = 50.0  # a range of normals that no double can tell from impossible
+_NODES = 24
 
 
 @cache
@@ -30,7 +32,17 @@ def range_tail(q: np.ndarray, m: int, df: np.ndarray) -> np.ndarray:
 
 
 def range_quantile(tail: float, m: int, df: np.ndarray) -> np.ndarray:
-    """By bisection, between the value for one pair and Bonferroni's bound."""
+    """The q with P(range / s > q) = tail. Its logarithm is smooth in 1 / df, so many are interpolated from a few."""
+    inverse = 1 / df
+    known = inverse[~np.isnan(inverse)]
+    if len(known) <= _NODES:
+        return _bisect(tail, m, df)
+    curve = Chebyshev.interpolate(lambda x: np.log(_bisect(tail, m, 1 / x)), _NODES, [known.min(), known.max() + 1e-3])
+    return np.exp(curve(inverse))
+
+
+def _bisect(tail: float, m: int, df: np.ndarray) -> np.ndarray:
+    """Between the value for one pair and Bonferroni's bound."""
     low, high = (-np.sqrt(2) * special.stdtrit(df, tail / (2 * count)) for count in (1, m * (m - 1) / 2))
     for _ in range(26):
         middle = np.sqrt(low * high)

@@ -129,6 +129,8 @@ def test_the_studentised_range_matches_scipy(m):
     q, df = np.array([0.5, 3, 5, 8, 30]), np.array([1, 4.5, 30, 500, 2])
     assert_allclose(range_tail(q, m, df), stats.studentized_range.sf(q, m, df), rtol=2e-4)
     assert_allclose(range_tail(range_quantile(0.05, m, df), m, df), 0.05, rtol=1e-4)
+    many = np.r_[np.geomspace(1, 1e4, 40), np.inf, np.nan]
+    assert_allclose(range_tail(range_quantile(0.05, m, many), m, many), [*[0.05] * 41, np.nan], rtol=1e-4)
     far = range_tail(np.array([12.0]), 2, np.array([np.inf]))
     assert far == pytest.approx(2 * special.ndtr(-12 / np.sqrt(2)), rel=1e-4, abs=0)
 
