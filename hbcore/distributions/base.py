@@ -28,7 +28,7 @@ Parameter: TypeAlias = ArrayLike | Symbolic
 
 def require(holds: Values, name: str, value: Values, condition: str) -> None:
     """Raise ValueError, quoting the first offending element, unless the condition holds everywhere."""
-    if holds is True or np.all(holds):
+    if holds is True or holds is np.True_ or np.all(holds):
         return
     index = tuple(int(i) for i in np.argwhere(np.logical_not(holds))[0])
     where = f" at index {', '.join(map(str, index))}" if index else ""

@@ -1,6 +1,5 @@
 """Laws whose own parameter has been drawn from a conjugate prior: the predictive laws of hbcore.conjugate."""
 
-from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -9,13 +8,14 @@ from scipy import special
 
 from .._native.densities import Law
 from .._runtime import require_memory
-from .base import Density, Distribution, Parameter, Shape, Values, finite, numbers, positive, require
-from .discrete import Count
-from .factored import root_of
+from .base import Distribution, Parameter, Shape, Values, finite, positive, require
+from .discrete import Count, entries
 from .half_line import Positive
-from .multivariate import covariance, events, half_log_determinant, squared_distance, transform, vector
+from .multivariate import Whitening, covariance, events, half_log_determinant, transform, vector
 from .proportions import Dirichlet
 from .real_line import StudentT
+
+_BLOCK_VALUES = 2**17
 
 
 def whole(name: str, value: Any) -> Values:
@@ -57,12 +57,19 @@ class BetaBinomial(Count):
         mean = self.n * self.a / total
         return mean, mean * (self.b / total) * (total + self.n) / (total + 1)
 
-    def _in_scipy(self, stats: Any) -> Any:
+    def _tail(self, k: np.ndarray, upper: bool) -> Values:
+        """Running sums of the masses, a block of counts at a time."""
+        if upper:
+            return self.replace(a=self.b, b=self.a)._tail(self.n - k - 1, upper=False)
         require_memory(80 * np.max(self.n), "Adding up a beta-binomial tail", "use Beta(a, b) for the proportion")
-        return stats.betabinom(self.n, self.a, self.b)
-
-    def sf(self, k: ArrayLike) -> Values:
-        return self.replace(a=self.b, b=self.a).cdf(self.n - np.floor(numbers("k", k)) - 1)
+        total, before = np.zeros(k.shape), np.zeros(self.batch_shape)
+        step, end = max(_BLOCK_VALUES // max(before.size, 1), 1), int(k.max(initial=0)) + 1
+        for start in range(0, end, step):
+            counts = np.arange(start, min(start + step, end)).reshape(-1, *[1] * before.ndim)
+            sums = before + self.pmf(counts).cumsum(axis=0)
+            own = entries(np.moveaxis(sums, 0, -1), np.clip(k - start, 0, len(sums) - 1))
+            total, before = np.where(k >= start, own, total), sums[-1]
+        return np.minimum(total, 1)
 
     def _draw(self, generator: np.random.Generator, shape: Shape) -> Values:
         return generator.binomial(np.asarray(self.n, np.int64), generator.beta(self.a, self.b, shape))
@@ -125,9 +132,10 @@ class Lomax(Positive):
         return self.scale * np.expm1(generator.standard_exponential(shape) / self.shape)
 
 
-class MultivariateT(Density):
+class MultivariateT(Whitening):
     """mu + N(0, dispersion) / sqrt(g), where g is a chi-square on `df` degrees of freedom, divided by df."""
 
+    _matrix = "dispersion"
     _event_axes: ClassVar = {"mu": 1, "dispersion": 2}
     df: Values
     mu: Values
@@ -141,10 +149,6 @@ class MultivariateT(Density):
     def dimension(self) -> int:
         return self.dispersion.shape[-1]
 
-    @cached_property
-    def _factor(self) -> np.ndarray:
-        return root_of(self.dispersion)
-
     @property
     def marginals(self) -> StudentT:
         """The law of each component, along the last axis."""
@@ -153,7 +157,7 @@ class MultivariateT(Density):
 
     def logpdf(self, x: ArrayLike) -> Values:
         half = self.dimension / 2
-        distance = squared_distance(events("x", x, (self.dimension,)) - self.mu, self._factor)
+        distance = self._squared_distance(events("x", x, (self.dimension,)) - self.mu)
         constant = special.gammaln(half) - special.betaln(half, self.df / 2) - half * np.log(np.pi * self.df)
         return constant - half_log_determinant(self._factor) - (self.df / 2 + half) * np.log1p(distance / self.df)
 

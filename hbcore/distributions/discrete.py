@@ -1,13 +1,16 @@
 """Laws of counts and categories. Their draws are integers."""
 
 from abc import abstractmethod
-from typing import Any, ClassVar, Self
+from collections.abc import Callable
+from functools import partial
+from typing import ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
 from .base import Distribution, Parameter, Shape, Symbolic, Values, finite, numbers, positive, require
+from .proportions import beta_tail
 
 
 def probability(name: str, value: Parameter) -> Values:
@@ -42,7 +45,14 @@ class Discrete(Distribution):
         k = numbers("k", k) + np.zeros(self.batch_shape)
         inside = (k >= 0) & (k <= self.support()[1]) & (k == np.floor(k)) & np.isfinite(k)
         with np.errstate(divide="ignore"):
-            return np.where(inside, self._log_mass(np.where(inside, k, 0)), np.where(np.isnan(k), k, -np.inf))[()]
+            mass = self._at_counts(self._log_mass, np.where(inside, k, 0))
+        return np.where(inside, mass, np.where(np.isnan(k), k, -np.inf))[()]
+
+    def _at_counts(self, function: Callable[[np.ndarray], Values], k: np.ndarray) -> Values:
+        """A function of whole numbers. Many counts from one law take few values, and each is then computed once."""
+        if self.batch_shape or k.size < 100 or (last := k.max()) - (first := k.min()) > k.size / 2 or last > 2**52:
+            return function(k)
+        return function(np.arange(first, last + 1)).take((k - first).astype(np.intp))
 
     def pmf(self, k: ArrayLike) -> Values:
         return np.exp(self.logpmf(k))
@@ -77,26 +87,42 @@ class Discrete(Distribution):
 
 
 class Count(Discrete):
-    """A law of counts that scipy.stats also has."""
+    """A law of counts, whose quantiles are found by searching its `cdf`."""
 
     @abstractmethod
-    def _in_scipy(self, stats: Any) -> Any:
-        """The same law in scipy.stats, which supplies the tails and quantiles."""
+    def _tail(self, k: np.ndarray, upper: bool) -> Values:
+        """The probability above k or up to it, for whole numbers k in the support short of its end."""
 
-    def _frozen(self) -> Any:
-        from scipy import stats
-
-        _ = self.batch_shape  # refuses parameters that are not numbers yet
-        return self._in_scipy(stats)
+    def _probability(self, k: ArrayLike, upper: bool) -> Values:
+        k = np.floor(numbers("k", k)) + np.zeros(self.batch_shape)
+        inside = (k >= 0) & (k < self.support()[1])
+        tail = self._at_counts(partial(self._tail, upper=upper), np.where(inside, k, 0))
+        return np.where(inside, tail, np.where(np.isnan(k), k, (k < 0) == upper))[()]
 
     def cdf(self, k: ArrayLike) -> Values:
-        return self._frozen().cdf(numbers("k", k))
+        return self._probability(k, upper=False)
 
     def sf(self, k: ArrayLike) -> Values:
-        return self._frozen().sf(numbers("k", k))
+        return self._probability(k, upper=True)
 
     def ppf(self, q: ArrayLike) -> Values:
-        return np.maximum(self._frozen().ppf(_level(q)), 0)
+        q, end = _level(q) + np.zeros(self.batch_shape), self.support()[1]
+        inside = (q > 0) & (q < 1)
+        found = self._search(np.where(inside, q, 0.5)) if q.size else q
+        return np.where(inside, found, np.where(q == 1, end, q))[()]
+
+    def _search(self, q: np.ndarray) -> np.ndarray:
+        """Cantelli's inequality gives cdf(low) < q <= cdf(high)."""
+        with np.errstate(all="ignore"):
+            (mean, variance), odds = self._moments(), np.sqrt(q / (1 - q))
+            low = np.fmax(np.floor(mean - np.sqrt(variance) / odds) - 1, -1)
+            high = np.fmin(np.ceil(mean + np.sqrt(variance) * odds) + 1, np.minimum(self.support()[1], 1e308))
+        if not self.batch_shape and (last := high.max()) - (first := low.min()) < 4 * q.size + 100:
+            return first + np.maximum.accumulate(self.cdf(np.arange(first, last))).searchsorted(q)
+        while (moves := (low < (middle := np.floor(low / 2 + high / 2))) & (middle < high)).any():
+            enough = self.cdf(middle) >= q
+            low, high = np.where(moves & ~enough, middle, low), np.where(moves & enough, middle, high)
+        return high
 
 
 class Binomial(Count):
@@ -121,8 +147,8 @@ class Binomial(Count):
     def _moments(self) -> tuple[Values, Values]:
         return self.n * self.p, self.n * self.p * (1 - self.p)
 
-    def _in_scipy(self, stats: Any) -> Any:
-        return stats.binom(self.n, self.p)
+    def _tail(self, k: np.ndarray, upper: bool) -> Values:
+        return beta_tail(k + 1, self.n - k, self.p, not upper)
 
     def _draw(self, generator: np.random.Generator, shape: Shape) -> Values:
         return generator.binomial(np.asarray(self.n, np.int64), self.p, shape)
@@ -153,8 +179,8 @@ class Poisson(Count):
     def _moments(self) -> tuple[Values, Values]:
         return self.rate, self.rate
 
-    def _in_scipy(self, stats: Any) -> Any:
-        return stats.poisson(self.rate)
+    def _tail(self, k: np.ndarray, upper: bool) -> Values:
+        return (special.gammainc if upper else special.gammaincc)(k + 1, self.rate)
 
     def _draw(self, generator: np.random.Generator, shape: Shape) -> Values:
         return generator.poisson(self.rate, shape)
@@ -183,14 +209,14 @@ class NegativeBinomial(Count):
         mean = self.n * (1 - self.p) / self.p
         return mean, mean / self.p
 
-    def _in_scipy(self, stats: Any) -> Any:
-        return stats.nbinom(self.n, self.p)
+    def _tail(self, k: np.ndarray, upper: bool) -> Values:
+        return beta_tail(self.n, k + 1, self.p, upper)
 
     def _draw(self, generator: np.random.Generator, shape: Shape) -> Values:
         return generator.negative_binomial(self.n, self.p, shape)
 
 
-class Categorical(Discrete):
+class Categorical(Count):
     """The values 0, 1, ... with the probabilities along the last axis of `p`."""
 
     _event_axes: ClassVar = {"p": 1}
@@ -209,23 +235,18 @@ class Categorical(Discrete):
         return 0.0, self.p.shape[-1] - 1.0
 
     def _log_mass(self, k: np.ndarray) -> Values:
-        rows = np.broadcast_to(self.p, (*k.shape, self.p.shape[-1]))
-        return np.log(np.take_along_axis(rows, k.astype(np.intp)[..., None], -1)[..., 0])
+        return np.log(entries(self.p, k))
 
-    def _tail(self, k: ArrayLike, compare: np.ufunc) -> Values:
-        k = numbers("k", k)
-        total = (self.p * compare(np.arange(self.p.shape[-1]), k[..., None])).sum(axis=-1)
-        return np.where(np.isnan(k), k, np.minimum(total, 1))[()]
-
-    def cdf(self, k: ArrayLike) -> Values:
-        return self._tail(k, np.less_equal)
-
-    def sf(self, k: ArrayLike) -> Values:
-        return self._tail(k, np.greater)
+    def _tail(self, k: np.ndarray, upper: bool) -> Values:
+        if upper:
+            return np.minimum(entries(self.p[..., ::-1].cumsum(axis=-1), self.p.shape[-1] - 2 - k), 1)
+        return np.minimum(entries(self.p.cumsum(axis=-1), k), 1)
 
     def ppf(self, q: ArrayLike) -> Values:
         q, below = _level(q), np.cumsum(self.p, axis=-1)
-        return np.where(np.isnan(q), q, (below < q[..., None] * below[..., -1:]).sum(axis=-1))[()]
+        share = q * below[..., -1]
+        found = (below < share[..., None]).sum(axis=-1) if self.batch_shape else below.searchsorted(share)
+        return np.where(np.isnan(q), q, found)[()]
 
     def _moments(self) -> tuple[Values, Values]:
         values = np.arange(self.p.shape[-1])
@@ -236,3 +257,12 @@ class Categorical(Discrete):
         if self.p.ndim == 1:
             return generator.choice(len(self.p), shape, p=self.p / self.p.sum())
         return np.asarray(self.ppf(1 - generator.random(shape)), np.int64)
+
+
+def entries(rows: np.ndarray, k: np.ndarray) -> np.ndarray:
+    """Entry k of each row, where the rows broadcast to k."""
+    if rows.ndim == 1:
+        return rows[k.astype(np.intp)]
+    return np.take_along_axis(np.broadcast_to(rows, (*k.shape, rows.shape[-1])), k.astype(np.intp)[..., None], -1)[
+        ..., 0
+    ]

@@ -1,7 +1,7 @@
 """Elementary laws on the positive half-line."""
 
 import numpy as np
-from scipy import special
+import scipy
 
 from .._native.densities import Law
 from .base import Continuous, Parameter, Shape, Values, finite, positive
@@ -23,10 +23,10 @@ class HalfNormal(Positive):
         super().__init__(scale=positive("scale", scale))
 
     def _tail(self, x: np.ndarray, upper: bool) -> Values:
-        return (special.erfc if upper else special.erf)(x / (self.scale * np.sqrt(2)))
+        return (scipy.special.erfc if upper else scipy.special.erf)(x / (self.scale * np.sqrt(2)))
 
     def _quantile(self, q: np.ndarray, upper: bool) -> Values:
-        return self.scale * np.sqrt(2) * (special.erfcinv if upper else special.erfinv)(q)
+        return self.scale * np.sqrt(2) * (scipy.special.erfcinv if upper else scipy.special.erfinv)(q)
 
     def _moments(self) -> tuple[Values, Values]:
         return self.scale * np.sqrt(2 / np.pi), np.square(self.scale) * (1 - 2 / np.pi)
@@ -70,19 +70,19 @@ class HalfStudentT(Positive):
 
     def _tail(self, x: np.ndarray, upper: bool) -> Values:
         z = x / self.scale
-        above = 2 * special.stdtr(self.df, -z)
+        above = 2 * scipy.special.stdtr(self.df, -z)
         if upper:
             return above
-        return np.where(above < 0.5, 1 - above, special.betainc(0.5, self.df / 2, 1 / (1 + self.df / z**2)))
+        return np.where(above < 0.5, 1 - above, scipy.special.betainc(0.5, self.df / 2, 1 / (1 + self.df / z**2)))
 
     def _quantile(self, q: np.ndarray, upper: bool) -> Values:
         below, above = (1 - q, q) if upper else (q, 1 - q)
-        share = special.betaincinv(0.5, self.df / 2, below)  # z^2 / (df + z^2)
+        share = scipy.special.betaincinv(0.5, self.df / 2, below)  # z^2 / (df + z^2)
         near_zero = np.sqrt(self.df * share / (1 - share))
-        return self.scale * np.where(below < 0.01, near_zero, -special.stdtrit(self.df, above / 2))
+        return self.scale * np.where(below < 0.01, near_zero, -scipy.special.stdtrit(self.df, above / 2))
 
     def _moments(self) -> tuple[Values, Values]:
-        mean = 2 * np.sqrt(self.df) / (np.maximum(self.df - 1, 0) * special.beta(0.5, self.df / 2))
+        mean = 2 * np.sqrt(self.df) / (np.maximum(self.df - 1, 0) * scipy.special.beta(0.5, self.df / 2))
         variance = np.where(self.df > 2, np.divide(self.df, self.df - 2) - mean**2, np.inf)
         return self.scale * mean, np.square(self.scale) * variance
 
@@ -101,10 +101,10 @@ class LogNormal(Positive):
         super().__init__(mu=finite("mu", mu), sd=positive("sd", sd))
 
     def _tail(self, x: np.ndarray, upper: bool) -> Values:
-        return special.ndtr((np.log(x) - self.mu) / (-self.sd if upper else self.sd))
+        return scipy.special.ndtr((np.log(x) - self.mu) / (-self.sd if upper else self.sd))
 
     def _quantile(self, q: np.ndarray, upper: bool) -> Values:
-        return np.exp(self.mu + (-self.sd if upper else self.sd) * special.ndtri(q))
+        return np.exp(self.mu + (-self.sd if upper else self.sd) * scipy.special.ndtri(q))
 
     def _moments(self) -> tuple[Values, Values]:
         mean = np.exp(self.mu + np.square(self.sd) / 2)
@@ -147,10 +147,10 @@ class Gamma(Positive):
         super().__init__(shape=positive("shape", shape), rate=positive("rate", rate))
 
     def _tail(self, x: np.ndarray, upper: bool) -> Values:
-        return (special.gammaincc if upper else special.gammainc)(self.shape, self.rate * x)
+        return (scipy.special.gammaincc if upper else scipy.special.gammainc)(self.shape, self.rate * x)
 
     def _quantile(self, q: np.ndarray, upper: bool) -> Values:
-        return (special.gammainccinv if upper else special.gammaincinv)(self.shape, q) / self.rate
+        return (scipy.special.gammainccinv if upper else scipy.special.gammaincinv)(self.shape, q) / self.rate
 
     def _moments(self) -> tuple[Values, Values]:
         return self.shape / self.rate, self.shape / np.square(self.rate)
@@ -170,10 +170,10 @@ class InverseGamma(Positive):
         super().__init__(shape=positive("shape", shape), scale=positive("scale", scale))
 
     def _tail(self, x: np.ndarray, upper: bool) -> Values:
-        return (special.gammainc if upper else special.gammaincc)(self.shape, self.scale / np.abs(x))
+        return (scipy.special.gammainc if upper else scipy.special.gammaincc)(self.shape, self.scale / np.abs(x))
 
     def _quantile(self, q: np.ndarray, upper: bool) -> Values:
-        return self.scale / (special.gammaincinv if upper else special.gammainccinv)(self.shape, q)
+        return self.scale / (scipy.special.gammaincinv if upper else scipy.special.gammainccinv)(self.shape, q)
 
     def _moments(self) -> tuple[Values, Values]:
         mean = self.scale / np.maximum(self.shape - 1, 0)

@@ -4,8 +4,8 @@ from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
+import scipy
 from numpy.typing import ArrayLike
-from scipy import special
 
 from .._checks import as_integer
 from .base import Density, Parameter, Shape, Symbolic, Values, finite, numbers, positive, require
@@ -63,19 +63,33 @@ def transform(matrix: np.ndarray, vectors: np.ndarray) -> np.ndarray:
     return vectors @ matrix.T if matrix.ndim == 2 else (matrix @ vectors[..., None])[..., 0]
 
 
-def squared_distance(deviations: np.ndarray, factor: np.ndarray) -> Values:
-    """Mahalanobis's, under the matrix with this Cholesky factor."""
-    with np.errstate(invalid="ignore", over="ignore"):
-        z = transform(np.linalg.inv(factor), deviations)
-        distance = np.vecdot(z, z)
-    if np.isnan(distance).any():  # whitening turns an infinite component into NaN
-        return np.where(np.isnan(distance) & ~np.isnan(deviations).any(axis=-1), np.inf, distance)[()]
-    return distance
+class Whitening(Density):
+    """A law of vectors that is factored once, however many densities are asked for."""
+
+    _matrix: ClassVar[str]  # the parameter that is its covariance or dispersion
+
+    @cached_property
+    def _factor(self) -> np.ndarray:
+        return root_of(self._parameters[self._matrix])
+
+    @cached_property
+    def _inverse_factor(self) -> np.ndarray:
+        return np.linalg.inv(self._factor)
+
+    def _squared_distance(self, deviations: np.ndarray) -> Values:
+        """Mahalanobis's."""
+        with np.errstate(invalid="ignore", over="ignore"):
+            z = transform(self._inverse_factor, deviations)
+            distance = np.vecdot(z, z)
+        if np.isnan(distance).any():  # whitening turns an infinite component into NaN
+            return np.where(np.isnan(distance) & ~np.isnan(deviations).any(axis=-1), np.inf, distance)[()]
+        return distance
 
 
-class MultivariateNormal(Density):
+class MultivariateNormal(Whitening):
     """The normal law of a vector. As everywhere `mean()` is a method; the attribute is `mu`."""
 
+    _matrix = "cov"
     _event_axes: ClassVar = {"mean": 1, "cov": 2}
     mu: Values
     cov: Values
@@ -89,12 +103,8 @@ class MultivariateNormal(Density):
     def dimension(self) -> int:
         return self.cov.shape[-1]
 
-    @cached_property
-    def _factor(self) -> np.ndarray:
-        return root_of(self.cov)
-
     def logpdf(self, x: ArrayLike) -> Values:
-        distance = squared_distance(events("x", x, (self.dimension,)) - self.mu, self._factor)
+        distance = self._squared_distance(events("x", x, (self.dimension,)) - self.mu)
         return -0.5 * (distance + self.dimension * np.log(2 * np.pi)) - half_log_determinant(self._factor)
 
     def support(self) -> tuple[float, float]:
@@ -144,7 +154,7 @@ class LKJ(Density):
         valid = is_positive_definite(x) & np.all(np.abs(np.diagonal(x, axis1=-2, axis2=-1) - 1) < 1e-8, axis=-1)
         # Level j of a vine holds k - j partial correlations, each a symmetric beta on (-1, 1).
         count = np.arange(1, k)
-        log_volume = special.betaln(0.5, np.add.outer(self.eta, (count - 1) / 2)) @ count
+        log_volume = scipy.special.betaln(0.5, np.add.outer(self.eta, (count - 1) / 2)) @ count
         log_determinant = 2 * half_log_determinant(_factor_where(valid, x))
         return np.where(valid, (self.eta - 1) * log_determinant - log_volume, -np.inf)[()]
 
@@ -191,7 +201,9 @@ class InverseWishart(Density):
         valid = is_positive_definite(x)
         factor, root = _factor_where(valid, x), root_of(self.scale)
         trace = np.square(np.linalg.solve(factor, root)).sum(axis=(-2, -1))
-        constant = self.df * (half_log_determinant(root) - k / 2 * np.log(2)) - special.multigammaln(self.df / 2, k)
+        constant = self.df * (half_log_determinant(root) - k / 2 * np.log(2)) - scipy.special.multigammaln(
+            self.df / 2, k
+        )
         return np.where(valid, constant - (self.df + k + 1) * half_log_determinant(factor) - trace / 2, -np.inf)[()]
 
     def support(self) -> tuple[float, float]:

@@ -7,11 +7,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from . import _arrays
-from .base import Density, Parameter, Shape, Values, finite, numbers, require
-from .factored import root_of
+from .base import Parameter, Shape, Values, finite, numbers, require
 from .gh import GH, times
 from .gig import GIG, check_corners, mixing_parameters
-from .multivariate import covariance, events, half_log_determinant, is_positive_definite, transform, vector
+from .multivariate import Whitening, covariance, events, half_log_determinant, is_positive_definite, transform, vector
 
 if TYPE_CHECKING:
     from ..mcmc import Posterior
@@ -22,9 +21,10 @@ def _per_vector(value: Values) -> np.ndarray:
     return np.asarray(value)[..., None]
 
 
-class MultivariateGH(Density):
+class MultivariateGH(Whitening):
     """x given w is N(mu + beta w, w dispersion), and w is GIG(lam, chi, psi). Leading axes of parameters broadcast."""
 
+    _matrix = "dispersion"
     _event_axes: ClassVar = {"mu": 1, "beta": 1, "dispersion": 2}
     lam: Values
     chi: Values
@@ -68,13 +68,9 @@ class MultivariateGH(Density):
         """The law of w."""
         return GIG(self.lam, self.chi, self.psi)
 
-    @cached_property
-    def _factor(self) -> np.ndarray:
-        return root_of(self.dispersion)
-
     def _whiten(self, x: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
         """x - mu and beta, in coordinates where the dispersion is the identity."""
-        inverse = np.linalg.inv(self._factor)
+        inverse = self._inverse_factor
         return transform(inverse, events("x", x, (self.dimension,)) - self.mu), transform(inverse, self.beta)
 
     def logpdf(self, x: ArrayLike) -> Values:

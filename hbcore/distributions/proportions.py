@@ -11,6 +11,17 @@ from .base import Continuous, Density, Parameter, Shape, Symbolic, Values, posit
 from .multivariate import events
 
 
+def beta_tail(a: Values, b: Values, x: Values, upper: bool) -> Values:
+    """The probability above or below x. scipy's `betaincc` is slow, so it serves only where 1 - cdf loses digits."""
+    below = special.betainc(a, b, x)
+    if not upper:
+        return below
+    above = np.array(1 - below)
+    if (small := above < 0.02).any():
+        above[small] = special.betaincc(*(np.broadcast_to(value, small.shape)[small] for value in (a, b, x)))
+    return above
+
+
 class Beta(Continuous):
     """Density proportional to x^(a - 1) (1 - x)^(b - 1)."""
 
@@ -25,7 +36,7 @@ class Beta(Continuous):
         return 0.0, 1.0
 
     def _tail(self, x: np.ndarray, upper: bool) -> Values:
-        return (special.betaincc if upper else special.betainc)(self.a, self.b, x)
+        return beta_tail(self.a, self.b, x, upper)
 
     def _quantile(self, q: np.ndarray, upper: bool) -> Values:
         return (special.betainccinv if upper else special.betaincinv)(self.a, self.b, q)

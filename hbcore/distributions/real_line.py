@@ -3,7 +3,7 @@
 from abc import abstractmethod
 
 import numpy as np
-from scipy import special
+import scipy
 
 from .._native.densities import Law
 from .base import Continuous, Parameter, Shape, Values, finite, positive, require
@@ -41,10 +41,10 @@ class Normal(Symmetric):
         vars(self)["scale"] = self.sd
 
     def _standard_cdf(self, z: np.ndarray) -> Values:
-        return special.ndtr(z)
+        return scipy.special.ndtr(z)
 
     def _standard_ppf(self, q: np.ndarray) -> Values:
-        return special.ndtri(q)
+        return scipy.special.ndtri(q)
 
     def _moments(self) -> tuple[Values, Values]:
         return self.mu, np.square(self.sd)
@@ -63,10 +63,10 @@ class StudentT(Symmetric):
         super().__init__(df=positive("df", df), mu=finite("mu", mu), scale=positive("scale", scale))
 
     def _standard_cdf(self, z: np.ndarray) -> Values:
-        return special.stdtr(self.df, z)
+        return scipy.special.stdtr(self.df, z)
 
     def _standard_ppf(self, q: np.ndarray) -> Values:
-        return special.stdtrit(self.df, q)
+        return scipy.special.stdtrit(self.df, q)
 
     def _moments(self) -> tuple[Values, Values]:
         variance = np.square(self.scale) * self.df / np.maximum(self.df - 2, 0)

@@ -33,6 +33,12 @@ def test_univariate(ours, theirs, density, x):
     assert_draws_have_the_moments(ours.rvs((DRAWS, 2), rng=1), *theirs.stats())
 
 
+def test_beta_binomial_tails_carry_over_from_block_to_block(monkeypatch):
+    monkeypatch.setattr("hbcore.distributions.compound._BLOCK_VALUES", 8)
+    k, arguments = np.arange(-1, 32)[:, None], ([30, 5], [2, 0.4], 3)
+    assert_allclose(laws.BetaBinomial(*arguments).cdf(k), stats.betabinom(*arguments).cdf(k))
+
+
 def test_tails_and_missing_moments():
     assert laws.BetaBinomial(100, 1, 200).sf(99) == pytest.approx(stats.betabinom.pmf(100, 100, 1, 200), abs=0)
     assert np.isinf([laws.Lomax(1).mean(), laws.Lomax(2).var()]).all()

@@ -33,6 +33,39 @@ def test_counts_match_scipy(law, peer):
     assert pickle.loads(pickle.dumps(law)) == law
 
 
+@pytest.mark.parametrize(
+    ("law", "peer"),
+    [
+        (hb.Binomial(300, 0.02), stats.binom(300, 0.02)),
+        (hb.Binomial([9, 10**7], 0.4), stats.binom([9, 10**7], 0.4)),
+        (hb.Poisson(40), stats.poisson(40)),
+        (hb.Poisson(1e5), stats.poisson(1e5)),
+        (hb.NegativeBinomial(0.2, 1e-4), stats.nbinom(0.2, 1e-4)),
+        (hb.distributions.BetaBinomial(30, 0.5, 2), stats.betabinom(30, 0.5, 2)),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_quantiles_invert_the_tails_of_many_counts(law, peer):
+    q = np.r_[1e-12, np.linspace(0.001, 0.999, 300), 1 - 1e-9][:, None]
+    k = law.ppf(q)
+    assert np.all((peer.cdf(k - 1) < q) & (q <= peer.cdf(k)))
+    assert np.array_equal(law.ppf(law.cdf(k)), k)
+    assert np.array_equal(law.ppf(q[7]), k[7])
+    for method in ("logpmf", "cdf", "sf"):
+        assert_allclose(getattr(law, method)(k), getattr(peer, method)(k), rtol=1e-7)
+    end = law.support()[1] + np.zeros(law.batch_shape)
+    assert_allclose([law.ppf(0), law.ppf(1), law.ppf(np.nan)], [np.zeros_like(end), end, end * np.nan])
+    assert_allclose([law.cdf(-np.inf), law.cdf(np.inf), law.sf(np.inf)], np.multiply.outer([0, 1, 0], end > 0))
+    assert law.ppf(np.empty((0, 1))).size == 0
+
+
+def test_small_upper_tails_keep_their_digits():
+    assert hb.Binomial(50, 0.5).cdf(0) == pytest.approx(0.5**50, rel=1e-12, abs=0)
+    assert hb.NegativeBinomial(1, 0.25).sf(999) == pytest.approx(0.75**1000, rel=1e-12, abs=0)
+    assert hb.Categorical([1, 1e-30, 1e-40]).sf([0, 1]) == pytest.approx([1e-30 + 1e-40, 1e-40], rel=1e-14, abs=0)
+    assert hb.Beta(1, 1e12).sf(1e-10) == pytest.approx(np.exp(-100), rel=1e-7, abs=0)
+
+
 def test_beta_matches_scipy():
     a, b = [0.3, 1, 40], [2, 1, 0.7]
     law, peer, x = hb.Beta(a, b), stats.beta(a, b), np.array([-1, 0, 1e-9, 0.3, 0.999, 1, 2])[:, None]
