@@ -15,7 +15,9 @@ import scipy
 import hbcore as hb
 from bench.calls import Fresh, laws, mixed, models
 from bench.worker import start_memory_gauge
-from hbcore._report import Report, format_number
+from hbcore._report import format_number
+
+_LINE = "{:>9} {:>8} {:>7}  {}"
 
 TOPICS = {
     name: topic
@@ -49,12 +51,8 @@ def survey(topic, large, pattern="", repeat_for=0.02, clock=time.perf_counter):
         if re.search(pattern, call):
             seconds, memory = measure(call, variables, repeat_for, clock)
             ratio = baseline and measure(baseline, variables, repeat_for, clock)[0] / seconds
-            yield (
-                call,
-                format_number(1000 * seconds, digits=3),
-                memory and memory > 1e6 and f"{memory / 1e6:.0f}" or "",
-                format_number(ratio, digits=2) if ratio else "",
-            )
+            shown = format_number(1000 * seconds, digits=3), f"{memory / 1e6:.0f}" if memory else ""
+            yield _LINE.format(*shown, format_number(ratio, digits=2) if ratio else "", call)
 
 
 def main(argv=None):
@@ -68,9 +66,10 @@ def main(argv=None):
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder), warnings.catch_warnings(action="ignore"):
         for name in options.topic:
             for size in options.size:
-                if rows := list(survey(TOPICS[name], size == "large", options.call, clock=clock)):
-                    columns = zip(["", "ms", "peak MB", "ratio"], zip(*rows, strict=True), strict=True)
-                    print(Report().heading(f"{name}, {size}. {TOPICS[name].__doc__}").table(columns), "\n", flush=True)
+                print(f"\n== {name}, {size}. {TOPICS[name].__doc__}")
+                print(_LINE.format("ms", "peak MB", "ratio", "call"))
+                for line in survey(TOPICS[name], size == "large", options.call, clock=clock):
+                    print(line, flush=True)
 
 
 if __name__ == "__main__":

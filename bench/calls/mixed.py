@@ -102,7 +102,7 @@ def fixed_factors(large):
         "fit.predict_interval(frame)",
         "fit.tests()",
         "fit.anova()",
-        "fit.marginal_means('rater').table",
+        "fit.marginal_means('rater', at={'rater': range(20)}).table",
     ]
 
 
@@ -141,7 +141,7 @@ def fits(large):
         ("fitted.simulate(20, rng=1)", "np.random.default_rng(1).normal(size=(20, len(frame)))"),
         "fitted.predictive_check(n=20, rng=1)",
         "fit.tests()",
-        "fit.tests('kenward_roger')",
+        "simpler.tests('kenward_roger')",
         "fit.anova()",
         "fit.contrast({'x': 1})",
         "fit.marginal_means('arm').table",

@@ -68,7 +68,10 @@ def hierarchies(large):
         "str(h), str(h.plan())",
         "h.sample(rng=1)",
         ("used.log_joint(at)", joint),
-        ("used.level('a', 'b').log_likelihood(a=2, b=2)", "scipy.stats.nbinom.logpmf(counts, 2, 2 / (2 + hours)).sum()"),
+        (
+            "used.level('a', 'b').log_likelihood(a=2, b=2)",
+            "scipy.stats.nbinom.logpmf(counts, 2, 2 / (2 + hours)).sum()",
+        ),
         "h.given(a=2, b=2).sample(rng=1)",
         "h.log_evidence(rng=1)",
         "h.laplace()",

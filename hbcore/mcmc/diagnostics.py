@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 from numpy.typing import ArrayLike
-from scipy.special import chdtri, ndtri
 
 from hbcore._checks import unmasked
 from hbcore._native.diagnostics import Diagnoser
@@ -60,7 +60,7 @@ def map_quantities(
 
 def _normal_scores(n: int) -> np.ndarray:
     """Blom's scores for the ranks 1, 1.5, ..., n. They are antisymmetric, so half are computed."""
-    lower = ndtri((np.arange(n - 1) / 2 + 5 / 8) / (n + 1 / 4))
+    lower = scipy.special.ndtri((np.arange(n - 1) / 2 + 5 / 8) / (n + 1 / 4))
     return np.concatenate([lower, [0.0], -lower[::-1]])
 
 
@@ -127,7 +127,7 @@ def poorly_mixed(found: Diagnostics, chains: int, draws: int) -> np.ndarray:
     of quantities. A low ESS is no excuse: it counts as at least 100 a chain.
     """
     ess = np.minimum(found.ess_bulk, found.ess_tail)
-    halves = 2 * chains
-    chance = chdtri(halves - 1, _FALSE_ALARM_RATE / max(2 * ess.size, 1)) / (halves - 1)  # bulk and folded
+    halves, tests = 2 * chains, max(2 * ess.size, 1)  # bulk and folded
+    chance = scipy.special.chdtri(halves - 1, _FALSE_ALARM_RATE / tests) / (halves - 1)
     limit = np.sqrt(1 - 2 / max(draws, 2) + chance * halves / np.maximum(ess, chains * min(draws, 100)))
     return ~(ess >= FEWEST_EFFECTIVE_DRAWS) | (found.r_hat > np.maximum(limit, 1.01))

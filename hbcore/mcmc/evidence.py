@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.special import expit, logsumexp
 
 from hbcore._checks import RngLike, as_generator, numbers
 from hbcore._report import format_number
@@ -97,6 +96,8 @@ def _bridge(
     training: np.ndarray, draws: np.ndarray, log_joint: LogJoint, generator: np.random.Generator
 ) -> tuple[float, float, float]:
     """The log evidence, its standard error (Frühwirth-Schnatter, 2004), and how many draws are effectively shared."""
+    from scipy.special import expit, logsumexp
+
     d = draws.shape[2]
     mean, sd, root = _fit_normal(training.reshape(-1, d))
     k, volume = len(root), np.log(sd).sum() + np.log(np.diagonal(root)).sum() + d / 2 * math.log(2 * math.pi)

@@ -53,10 +53,11 @@ class GaussianEngine(Engine):
         return self._estimate(is_restricted(method, 1), Given(self.form, stated, "sigma" if self.has_sigma else None))
 
     def _estimate(self, restricted: bool, given: Given | None) -> Estimate:
+        if not isinstance(self.form.layout, IterativeLayout):
+            return GaussianEstimate(self, restricted, given)
         from hbcore.mixed.engines.iterative import IterativeEstimate
 
-        kind = IterativeEstimate if isinstance(self.form.layout, IterativeLayout) else GaussianEstimate
-        return kind(self, restricted, given)
+        return IterativeEstimate(self, restricted, given)
 
     def deviations(self) -> tuple[float, float, float]:
         """The centre of the response, its variance about that, and the matching sd of a row of weight one."""

@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from scipy import sparse
+import scipy
 
 from hbcore._native.conjugate import N_LANES, Conjugate
 
@@ -58,7 +58,7 @@ def _inverse_blocks(system: Conjugate, lower: Any, widths: np.ndarray) -> Any:
             blocks[:] = np.linalg.inv(blocks)
         parts.append((blocks[:, a, b].ravel(), rows[:, a].ravel(), rows[:, b].ravel()))
     values, rows, columns = map(np.concatenate, zip(*parts, strict=True))
-    return sparse.csr_array((values, (rows, columns)), shape=lower.shape)
+    return scipy.sparse.csr_array((values, (rows, columns)), shape=lower.shape)
 
 
 def solve_columns(system: Conjugate, sides: np.ndarray, tolerance: float) -> np.ndarray:

@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from scipy import sparse
+import scipy
 
 from hbcore._native.conjugate import N_LANES, Conjugate
 from hbcore._native.gram import Gram
 from hbcore._native.iterative import IterativeLayout
 from hbcore._native.layout import Layout, lay_out
-from hbcore._native.normal_matrix import lower_triangle
 from hbcore._runtime import NotEnoughMemoryError, require_memory
 from hbcore.mixed.equations.probes import most_direct_cost
 
@@ -57,6 +56,8 @@ def lay_out_iteratively(form: "StandardForm") -> IterativeLayout:
 
     Factors come from the coarsest to the finest, as nesting would have them, and parents before their offspring.
     """
+    from hbcore._native.normal_matrix import lower_triangle  # it imports scipy.sparse
+
     gram, size = form.gram, form.fixed_equations.start
     require_memory(
         44 * n_entries(gram) + 8 * size * (5 * N_LANES + 2 * form.p), "the iterative solver", "use fewer rows"
@@ -107,5 +108,5 @@ def _expand(blocks: np.ndarray, pattern: tuple[np.ndarray, np.ndarray], n_column
     (start, columns), (_, height, width) = pattern, blocks.shape
     shape = ((len(start) - 1) * height, n_columns * width)
     if height == width == 1:
-        return sparse.csr_array((blocks.ravel(), columns, start), shape)
-    return sparse.bsr_array((blocks, columns, start), shape).tocsr()
+        return scipy.sparse.csr_array((blocks.ravel(), columns, start), shape)
+    return scipy.sparse.bsr_array((blocks, columns, start), shape).tocsr()
