@@ -28,7 +28,7 @@ def choose(names: Sequence[Any], columns: Sequence[Any] | None) -> list[int | No
     if columns is None:
         found = candidates(names)
         spare = sorted(set(range(len(names))).difference(*found))
-        if not found[0] and len(spare) == 1:
+        if not found[0] and spare == [0]:  # a later column is more likely a date or a sex
             found[0], spare = spare, []
         # With one parent named, another column may be the other parent under a name that is not known here.
         if len(found[0]) != 1 or max(map(len, found)) > 1 or not (all(found) or (any(found[1:]) and not spare)):

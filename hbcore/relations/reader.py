@@ -15,6 +15,7 @@ from .columns import ADVICE, candidates, choose
 from .parentage import UNKNOWN
 
 _SAMPLE = 200  # lines that decide the layout
+_WHOLE_FLOAT = re.compile(r"\s*[0-9]+\.0\s*")
 _SPACES = "".join(filter(str.isspace, map(chr, range(0x3001))))  # U+3000 is the last
 _FILLER = _SPACES + ',;|"\x1a'  # a line of these alone is an empty row
 
@@ -24,9 +25,14 @@ def read_columns(
 ) -> tuple[list[np.ndarray | None], np.ndarray]:
     """The three columns as text, and the line number of each row."""
     try:
-        lines = Path(path).read_text(encoding).split("\n")
+        text = Path(path).read_text(encoding)
     except UnicodeError as error:
         raise ValueError(f"{path} is not {encoding} text ({error}); state encoding=, such as 'cp1252'") from None
+    if (place := text.find("\0")) >= 0:  # unseen in an editor, but it would make two animals of one
+        line = text.count("\n", 0, place) + 1
+        raise ValueError(f"line {line} of {path} has a NUL character; remove these, or state encoding= for UTF-16")
+    lines = text.split("\n")
+    del text
     filled = np.fromiter(map(bool, map(str.strip, lines, repeat(_FILLER))), bool, len(lines))
     lines, numbers = list(compress(lines, filled.tolist())), np.flatnonzero(filled) + 1
     if not lines:
@@ -62,6 +68,9 @@ def read_columns(
     table = _parse(lines, numbers, separator, expected, path)
     if table[-1, 0].strip(" :").lower() in ("total", "totals", "grand total", "sum"):
         raise ValueError(f"line {numbers[-1]} of {path} is a total, not an animal; remove it")
+    ids = table[:, chosen[0]]
+    if all(map(_WHOLE_FLOAT.fullmatch, ids)):  # numbers saved as floats; the parents are matched to them later
+        ids[:] = [text.partition(".")[0] for text in ids]
     return [None if k is None else table[:, k] for k in chosen], numbers
 
 

@@ -1,7 +1,6 @@
 """Observations as an array shaped (series, step, variable), and the way back to the user's shape and labels."""
 
 import sys
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -103,8 +102,7 @@ def continue_index(index: Any, skip: int, steps: int) -> Any:
     ahead = np.arange(skip + 1, skip + steps + 1)
     if isinstance(index, pd.PeriodIndex | pd.DatetimeIndex | pd.TimedeltaIndex):
         periods = isinstance(index, pd.PeriodIndex)
-        with warnings.catch_warnings(action="ignore"):  # pandas is changing the type of inferred_freq; either serves
-            freq = index.freq or (not periods and len(index) > 2 and index.inferred_freq)
+        freq = index.freq or (not periods and len(index) > 2 and type(index)(index, freq="infer").freq)
         if freq:
             dates = pd.date_range if isinstance(index, pd.DatetimeIndex) else pd.timedelta_range
             make = pd.period_range if periods else dates

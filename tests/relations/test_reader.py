@@ -36,6 +36,7 @@ def test_columns_are_taken_by_name(read):
 def test_parents_saved_as_floats_and_repeated_headers(read):
     text = "id,sire,dam\n1,,0.0\nid,sire,dam\n2,1.0,3.0\n"
     assert read(text) == [["1", "", ""], ["2", "1", "3"], ["3", "", ""]]
+    assert read("id,sire,dam\n1.0,,0.0\n2.0,1.0,3.0\n") == read(text)
 
 
 def test_a_first_row_of_names_is_an_animal_if_they_recur(read):
@@ -59,6 +60,9 @@ def test_a_first_row_of_names_is_an_animal_if_they_recur(read):
         ("id,sire,dam\n1,0,0\nTotal,,\n", "line 3 .* total"),
         ("id,sire,dam\n1,#REF!,0\n", "spreadsheet .*#REF!"),
         ("id,sire,dam\n,1,2\n", "line 2"),
+        ("sire,dam,born\n1,2,1990\n", "cannot tell the animal"),
+        ("id,sire,dam\nBess\0,0,0\nRose,0,Bess\n", "line 2 .* NUL"),
+        ("\u2028\n1 0 0\n2 1\n3 1 2\n", "line 3 .* 2 fields"),
     ],
 )
 def test_doubtful_files_are_refused_with_the_cause(read, text, message):
