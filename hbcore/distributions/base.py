@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any, ClassVar, NoReturn, Self, TypeAlias
@@ -11,12 +11,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._checks import RngLike, as_generator, as_integer, numbers
-from .._runtime import require_memory
+from .._runtime import require_memory, run_interruptibly
 from . import _arrays
 
 Values: TypeAlias = Any  # a float for scalar input, otherwise an array of floats
 Shape: TypeAlias = tuple[int, ...]
 Size: TypeAlias = int | Sequence[int] | None
+
+_MANY_POINTS = 50_000  # SciPy takes up to a microsecond a point
 
 
 class Symbolic:
@@ -127,6 +129,12 @@ class Distribution(ABC):
     @abstractmethod
     def _draw(self, generator: np.random.Generator, shape: Shape) -> Values: ...
 
+    def _interruptibly(self, function: Callable[..., Values], x: np.ndarray, *arguments: object) -> Values:
+        """SciPy's special functions release the GIL, but do not look for Ctrl-C."""
+        if (np.broadcast(x, np.empty(self.batch_shape, bool)) if self.batch_shape else x).size < _MANY_POINTS:
+            return function(x, *arguments)
+        return run_interruptibly(lambda: function(x, *arguments))
+
     def __setattr__(self, name: str, value: object = None) -> NoReturn:
         raise AttributeError(f"{type(self).__name__} is immutable; use replace({name}=...)")
 
@@ -207,7 +215,7 @@ class Continuous(Density):
 
     def _probability(self, x: ArrayLike, upper: bool) -> Values:
         with np.errstate(divide="ignore", over="ignore"):
-            return np.asarray(self._tail(np.clip(numbers("x", x), *self.support()), upper))[()]
+            return np.asarray(self._interruptibly(self._tail, np.clip(numbers("x", x), *self.support()), upper))[()]
 
     def cdf(self, x: ArrayLike) -> Values:
         return self._probability(x, upper=False)
@@ -221,7 +229,7 @@ class Continuous(Density):
         require(~((q < 0) | (q > 1)), "q", q, "a probability, from 0 to 1")
         ends = (q == 0) | (q == 1)
         with np.errstate(divide="ignore", over="ignore"):
-            x = self._quantile(np.where(ends, 0.5, q), upper)
+            x = self._interruptibly(self._quantile, np.where(ends, 0.5, q), upper)
         return np.where(ends, np.where(q == upper, *self.support()), x)[()]
 
     def ppf(self, q: ArrayLike) -> Values:

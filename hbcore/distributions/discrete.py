@@ -51,7 +51,7 @@ class Discrete(Distribution):
     def _at_counts(self, function: Callable[[np.ndarray], Values], k: np.ndarray) -> Values:
         """A function of whole numbers. Many counts from one law take few values, and each is then computed once."""
         if self.batch_shape or k.size < 100 or (last := k.max()) - (first := k.min()) > k.size / 2 or last > 2**52:
-            return function(k)
+            return self._interruptibly(function, k)
         return function(np.arange(first, last + 1)).take((k - first).astype(np.intp))
 
     def pmf(self, k: ArrayLike) -> Values:

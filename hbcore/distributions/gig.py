@@ -1,6 +1,7 @@
 """The generalised inverse Gaussian law."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -31,6 +32,9 @@ class Tabulated(Continuous):
     @cached_property
     def _tails(self) -> _arrays.TailFunctions:
         return _arrays.TailFunctions(self._prepared[..., : len(self.parameters)])
+
+    def _interruptibly(self, function: Callable[..., Values], x: np.ndarray, *arguments: object) -> Values:
+        return function(x, *arguments)  # the tables look for Ctrl-C themselves
 
     def _tail(self, x: np.ndarray, upper: bool) -> Values:
         return self._tails(x, upper, inverse=False)

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from hbcore._checks import as_integer, as_real, listing
+from hbcore._checks import as_integer, as_real, listing, numbers
 from hbcore._native.potts import PottsSampler
 from hbcore._report import Report, Reportable
 from hbcore._runtime import require_memory
@@ -30,7 +30,7 @@ def _read_graph(graph: Any) -> tuple[pd.Index, Any]:
             if not (graph.index.is_unique and set(graph.index) == set(graph.columns)):
                 raise ValueError("a table of weights must name each node once in its index and once in its columns")
             nodes, graph = graph.index.to_numpy(), graph.loc[:, graph.index].to_numpy()
-        weights = sparse.csr_array(graph, dtype=float)
+        weights = sparse.csr_array(graph if sparse.issparse(graph) else numbers("graph", graph), dtype=float)
         if weights.shape != weights.shape[::-1] or (abs(weights - weights.T) > 0).nnz:
             raise ValueError("a matrix of weights must be square and symmetric")
     else:

@@ -1,4 +1,5 @@
 import ctypes
+import itertools
 import pickle
 
 import numpy as np
@@ -115,3 +116,23 @@ def test_the_bridge_gives_the_evidence_of_a_mixed_model():
     draws = np.dstack([post["beta"], scales, np.arctanh(post["corr_Subject"][..., 0, 1])])
     found = hb.bridge_sampling(draws, log_joint, rng=1)
     assert abs(found.value + 894.3246) < 4 * np.hypot(found.se, 0.003) < 0.04
+
+
+@pytest.mark.parametrize("calls", [0, 50])
+def test_the_users_exception_arrives_unchanged(calls):
+    error = KeyError("mine")
+
+    def failing():
+        count = itertools.count()
+
+        def function(*arguments):
+            if next(count) >= calls:
+                raise error
+            return 0.0
+
+        return function
+
+    for sample in lambda: hb.metropolis(failing(), 0.0), lambda: hb.gibbs({"a": failing()}, {"a": 0.0}):
+        with pytest.raises(KeyError) as caught:
+            sample()
+        assert caught.value is error
