@@ -23,7 +23,7 @@ def _trial(rows, pupils, raters):
 
 
 def _undiagnosed(post):
-    return Fresh(lambda: post._diagnosed.clear() or post)
+    return Fresh(lambda: post._diagnosed.clear() or post._means.clear() or post)
 
 
 def _python(statement):
@@ -150,6 +150,8 @@ def fits(large):
         "fit.confint('sigma')",
         "fit.icc(), fit.r2()",
         "hb.compare(a=simpler, b=fit)",
+        ("fitted.save('fit.hb')", "frame.to_parquet('fit.parquet')"),
+        ("hb.load('fit.hb')", "pd.read_parquet('fit.parquet')"),
     ]
 
 
@@ -159,13 +161,14 @@ def posteriors(large):
 
     frame = _trial(10_000, 1000, 50) if large else _trial(200, 25, 8)
     model = hb.MixedModel(_FORMULA, frame)
-    post = model.sample(rng=1)
+    post = model.sample(rng=1, progress=False)
     binary = hb.MixedModel("passed ~ x + (1 | pupil)", frame, family="binomial")
     variables = {"frame": frame, "row": frame[:1], "model": model, "post": _undiagnosed(post), "arviz": arviz}
-    variables |= {"binary": binary.sample(rng=1), "binary_fit": binary.fit(), "exported": post.to_arviz("beta")}
+    variables |= {"binary": binary.sample(rng=1, progress=False), "binary_fit": binary.fit()}
+    variables["exported"] = post.to_arviz("beta")
     variables |= {"u": post["u_pupil"], "each": np.ones((4000, len(frame))), "raters": post.to_arviz("u_rater")}
     return variables, [
-        "model.sample(rng=1)",
+        "model.sample(rng=1, progress=False)",
         "str(post)",
         ("post.summary('beta')", "arviz.summary(exported)"),
         ("post.summary('u_rater')", "arviz.summary(raters)"),
@@ -186,6 +189,9 @@ def posteriors(large):
         "post.loo()",
         ("post.to_arviz()", "u.copy()"),
         "post.log_evidence(rng=1)",
+        ("post.save('post.hb')", "np.savez('post.npz', **{name: post[name] for name in post})"),
+        ("hb.load('post.hb')", "dict(np.load('post.npz'))"),
+        "post.extend(100)",
         ("binary.predict(frame)", "scipy.special.expit(each).mean(axis=0)"),
         "binary.predict(row)",
         "binary.log_likelihood()",

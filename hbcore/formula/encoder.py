@@ -2,16 +2,17 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from .evaluate import Frame, about
-from .factor import combination_labels, combine, match_levels, match_rows
+from .factor import Finder, combination_labels, combine
 from .matrix import Matrices
 from .syntax import Node, label, names_in
 from .table import Table, complete_rows
-from .terms import Grouping, model_terms
+from .terms import Grouping, ModelTerms, model_terms
 from .values import Memo
 
 Locator = Callable[[np.ndarray], np.ndarray]
@@ -53,12 +54,12 @@ class Encoder:
 
         A factor named in `locators` gets its codes from that function of its levels, not from the training rows.
         """
-        table, terms = Table(data), model_terms(self.formula, self.dot)
+        table, terms = Table(data), self._terms
         rows = self._complete_rows(table, terms.predictors(slopes=groups))
         groupings = terms.groupings if groups else []
         codes = [
-            self._codes(table, grouping, learnt, (locators or {}).get(grouping.name))
-            for grouping, learnt in zip(groupings, self.groups, strict=False)
+            self._codes(table, grouping, finders, (locators or {}).get(grouping.name))
+            for grouping, finders in zip(groupings, self._finders, strict=False)
         ]
         matrices = Matrices(self._frame(table, rows), self.codings, {})
         factors = [
@@ -70,11 +71,20 @@ class Encoder:
 
     def random_columns(self, data: Any) -> tuple[Any, dict[str, np.ndarray]]:
         """The labels of a table's complete rows, and each grouping factor's Z. No other column is needed."""
-        table, groupings = Table(data), model_terms(self.formula, self.dot).groupings
+        table, groupings = Table(data), self._terms.groupings
         rows = self._complete_rows(table, (v for g in groupings for term in g.terms for v in term.effects.variables()))
         matrices = Matrices(self._frame(table, rows), self.codings, {})
         index = np.arange(len(table)) if table.index is None else table.index
         return index if rows is None else index[rows], {g.name: matrices.random(g)[0] for g in groupings}
+
+    @cached_property
+    def _terms(self) -> ModelTerms:
+        return model_terms(self.formula, self.dot)
+
+    @cached_property
+    def _finders(self) -> list[list[Finder]]:
+        """By grouping factor: one for each variable, and then one for their combinations."""
+        return [list(map(Finder, [*learnt["levels"], learnt["combinations"]])) for learnt in self.groups]
 
     def _frame(self, table: Table, rows: np.ndarray | None) -> Frame:
         return Frame(table, rows, set(self.columns), self.memos, self.functions)
@@ -83,14 +93,14 @@ class Encoder:
         used = {name for variable in variables for name in names_in(variable)}
         return complete_rows(table[name] for name in self.columns if name in used)
 
-    def _codes(self, table: Table, grouping: Grouping, learnt: Memo, locate: Locator | None) -> np.ndarray:
+    def _codes(self, table: Table, grouping: Grouping, finders: list[Finder], locate: Locator | None) -> np.ndarray:
         rows = self._complete_rows(table, grouping.variables)
         factors, parts = list(map(self._frame(table, rows).labels, grouping.variables)), []
         if locate is None:
-            for variable, factor, levels in zip(grouping.variables, factors, learnt["levels"], strict=True):
+            for variable, factor, find in zip(grouping.variables, factors, finders[:-1], strict=True):
                 with about(label(variable)):
-                    parts.append(match_levels(levels, factor.levels).take(factor.codes))
-            found = parts[0] if len(parts) == 1 else match_rows(learnt["combinations"], np.column_stack(parts))
+                    parts.append(find(factor.levels).take(factor.codes))
+            found = parts[0] if len(parts) == 1 else finders[-1](np.column_stack(parts))
         elif len(factors) == 1:
             found = locate(factors[0].levels).take(factors[0].codes)
         else:

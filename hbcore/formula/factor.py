@@ -1,8 +1,9 @@
 """Categorical values as integer codes, and the matching of levels between tables of different types."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import date, datetime, timedelta
+from functools import cached_property
 
 import numpy as np
 
@@ -144,6 +145,29 @@ def match_levels(known: np.ndarray, new: np.ndarray) -> np.ndarray:
         repeat = known[np.argmax(codes != np.arange(len(codes)))]
         raise ValueError(f"several levels spell {repeat}, so the match is ambiguous; give the levels as text")
     return _positions(codes, len(known))
+
+
+class Finder:
+    """Finds levels, or rows of codes, among `known`. The time for a few does not grow with the number known."""
+
+    def __init__(self, known: np.ndarray) -> None:
+        self._known = known
+
+    @cached_property
+    def _places(self) -> dict[object, int]:
+        return dict(zip(_keys(self._known), range(len(self._known)), strict=True))
+
+    def __call__(self, new: np.ndarray) -> np.ndarray:
+        known = self._known
+        if len(new) < 20 + len(known) / 20:
+            keys = plain(new)
+            if (keys.dtype == known.dtype and known.dtype.kind in "fO") or {keys.dtype.kind, known.dtype.kind} == {"i"}:
+                return np.array([self._places.get(key, -1) for key in _keys(keys)], np.int32)
+        return match_levels(known, new) if known.ndim == 1 else match_rows(known, new)
+
+
+def _keys(levels: np.ndarray) -> Iterable[object]:
+    return levels.tolist() if levels.ndim == 1 else zip(*levels.T.tolist(), strict=True)
 
 
 def _positions(codes: np.ndarray, n_known: int) -> np.ndarray:

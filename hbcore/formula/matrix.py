@@ -176,6 +176,8 @@ def _encode(value: np.ndarray | Factor, coding: Memo) -> np.ndarray:
             raise ValueError(f"it has {len(rows)} columns, but had {coding['width']} in the fit")
         return rows
     factor = categorical(value)
+    if factor.levels is coding["levels"]:  # just learnt
+        return factor.codes
     positions = match_levels(coding["levels"], factor.levels)
     if (positions < 0).any():
         unseen, seen = level_names(factor.levels[positions < 0]), level_names(coding["levels"])

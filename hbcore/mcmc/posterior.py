@@ -60,6 +60,7 @@ class Posterior(Reportable, Saveable):
         self._run, self._source = run, source
         self._variables = {variable.name: variable for variable in run.variables}
         self._diagnosed: dict[str, np.ndarray] = {}
+        self._means: dict[str, np.ndarray] = {}  # or predicting one row would read every draw
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -106,9 +107,10 @@ class Posterior(Reportable, Saveable):
 
     def mean(self, name: str) -> np.ndarray:
         """The posterior mean over every draw, kept or not."""
-        if name in self._run.moments:
-            return self._run.moments[name].mean()[()]
-        return self[name].mean(axis=(0, 1))
+        if name not in self._means:
+            running = self._run.moments.get(name)
+            self._means[name] = self[name].mean(axis=(0, 1)) if running is None else running.mean()[()]
+        return self._means[name].copy()
 
     def sd(self, name: str) -> np.ndarray:
         """The posterior standard deviation over every draw, kept or not."""
