@@ -46,7 +46,7 @@ def densities(post: Posterior, names: Names = None, *, axes: Any = None) -> np.n
     axes, panels = _panels(post, names, axes, "")
     for ax, draws in panels:
         for own in draws:
-            ax.plot(*_density(own, draws.min(), draws.max()), linewidth=1)
+            ax.plot(*_density(own, *_span(draws)), linewidth=1)
         ax.set(yticks=[], ylim=(0, None))
     return axes
 
@@ -63,50 +63,54 @@ def forest(result: Any, group: str, effect: str | None = None, *, level: float =
     else:
         lower, upper = centre + np.outer([1, -1], ndtri(tail) * result.random_se[group].iloc[:, column])
     order, places = np.argsort(centre), np.arange(len(centre))
-    ax = _one(ax, factor.columns[column], group, height=np.clip(1 + 0.2 * len(order), 3, 10))
-    ax.hlines(places, lower[order], upper[order], linewidth=1)
-    ax.plot(centre[order], places, "o", markersize=4)
+    ax, size = _by_level(ax, factor.columns[column], group, factor.levels[order])
+    ax.hlines(places, lower[order], upper[order], color="C0", linewidth=size, alpha=0.7)
+    ax.plot(centre[order], places, "o", color="midnightblue", markersize=4 * size)
     ax.axvline(0, **_GUIDE)
-    _label_levels(ax, factor.levels[order])
     return ax
 
 
-def shrinkage(result: Any, group: str, *, ax: Any = None) -> Any:
+def shrinkage(result: Any, group: str, *, trait: str | None = None, ax: Any = None) -> Any:
     """For each level, the mean of its responses and the mean of its fitted values, which the model has pooled."""
-    factor, seen = _effect(result, group, None)[0], result._observations("a plot of shrinkage")
-    weights = seen.weights * factor.Z.any(axis=1)
+    factor, seen, (name, pick) = _effect(result, group, None)[0], result._observations(), _trait(result, trait)
+    y = seen.y.T[pick]
+    weights = seen.weights * factor.Z.any(axis=1) * ~np.isnan(y)
+    fitted = [seen.trials * _used(result, result.predict(groups=groups)[pick]) for groups in (True, False)]
     sizes = np.bincount(factor.codes, weights * seen.trials, len(factor.levels))
     used = np.flatnonzero(sizes)
     raw, pooled, population = (
         np.bincount(factor.codes, weights * values, len(sizes))[used] / sizes[used]
-        for values in (seen.y, *(seen.trials * _used(result, result.predict(groups=g)) for g in (True, False)))
+        for values in (np.nan_to_num(y), *fitted)
     )
     order, places = np.argsort(raw), np.arange(len(used))
-    ax = _one(ax, f"mean of {result._form.design.response_name}", group, height=np.clip(1 + 0.2 * len(used), 3, 10))
-    ax.hlines(places, raw[order], pooled[order], color="0.6", linewidth=1)
-    ax.plot(raw[order], places, "o", markerfacecolor="white", markersize=5, label="raw")
-    ax.plot(pooled[order], places, "o", color="C0", markersize=4, label="pooled")
-    ax.plot(population[order], places, "|", color="0.4", label="population")
-    _label_levels(ax, factor.levels[used[order]])
-    ax.legend(frameon=False, loc="lower right")
+    ax, size = _by_level(ax, f"mean {name}", group, factor.levels[used[order]])
+    ax.hlines(places, raw[order], pooled[order], color="0.6", linewidth=size)
+    ax.plot(raw[order], places, "o", color="C1", markerfacecolor="white", markersize=5 * size, label="raw")
+    ax.plot(pooled[order], places, "o", color="C0", markersize=4 * size, label="pooled")
+    ax.plot(population[order], places, "|", color="0.4", markersize=6 * size, label="population")
+    ax.legend(frameon=False, loc="lower right", markerscale=1 / size)
     return ax
 
 
-def residuals(result: Any, kind: str = "pearson", *, ax: Any = None) -> Any:
+def residuals(result: Any, kind: str = "pearson", *, trait: str | None = None, ax: Any = None) -> Any:
     """Residuals against fitted means."""
-    values = result.residuals(kind)
-    ax = _one(ax, "fitted", f"{kind} residual")
-    ax.plot(result.predict(), values, ".", alpha=0.6)
+    name, pick = _trait(result, trait)
+    values = result.residuals(kind)[pick]
+    ax = _one(ax, f"fitted {name}", f"{kind.capitalize()} residual")
+    ax.plot(result.predict()[pick], values, ".", alpha=0.6)
     ax.axhline(0, **_GUIDE)
     return ax
 
 
-def qq(result: Any, group: str | None = None, effect: str | None = None, *, ax: Any = None) -> Any:
+def qq(
+    result: Any, group: str | None = None, effect: str | None = None, *, trait: str | None = None, ax: Any = None
+) -> Any:
     """Normal quantiles against those of the Pearson residuals or of a group's effects, with the quartiles' line."""
     from scipy.special import ndtri
 
     if group is None:
-        values, label = _used(result, result.residuals("pearson")), "pearson residual"
+        values, label = result.residuals("pearson")[_trait(result, trait)[1]], "Pearson residual"
+        values = values[~np.isnan(values)]
     else:
         factor, column = _effect(result, group, effect)
         values, label = _level_effects(result, group)[:, column], f"{group}: {factor.columns[column]}"
@@ -119,30 +123,35 @@ def qq(result: Any, group: str | None = None, effect: str | None = None, *, ax: 
 
 
 def predictive(
-    result: Any, n: int = 50, *, groups: bool | str | None = None, rng: RngLike = None, ax: Any = None
+    result: Any,
+    n: int = 50,
+    *,
+    groups: bool | str | None = None,
+    trait: str | None = None,
+    rng: RngLike = None,
+    ax: Any = None,
 ) -> Any:
     """The distribution of the response, over those of `n` simulations of it."""
-    seen = result._observations("a predictive plot")
-    samples = np.vstack([_used(result, result.simulate(n, groups=groups, rng=rng)), seen.y])
-    low, high = np.quantile(samples, [0.0005, 0.9995])
-    low, high = min(low, seen.y.min()), max(high, seen.y.max())
-    counts = seen.family.kind is not None and high - low <= 100
-    ax = _one(ax, result._form.design.response_name, "share of rows" if counts else "density")
-    for place, values in enumerate(samples):
-        style: dict[str, Any] = {
-            "color": "C0",
-            "alpha": 0.25,
-            "linewidth": 0.8,
-            "label": None if place else "simulated",
-        }
-        if place == n:
-            style = {"color": "black", "linewidth": 1.8, "label": "observed"}
-        if counts:
-            edges = np.arange(np.floor(low), np.ceil(high) + 2) - 0.5
-            ax.stairs(np.histogram(values, edges)[0] / len(values), edges, baseline=None, **style)
-            ax.xaxis.get_major_locator().set_params(integer=True)
-        else:
-            ax.plot(*_density(values, low, high), **style)
+    seen, (name, pick) = result._observations(), _trait(result, trait)
+    samples = np.vstack([_used(result, result.simulate(n, groups=groups, rng=rng)[pick]), seen.y.T[pick]])
+    samples = samples[:, ~np.isnan(samples[-1])]
+    name = "successes" if (seen.trials > 1).any() else name
+    low, high = _span(samples)
+    if seen.family.kind is not None and high - low <= 100:
+        counts = np.arange(np.ceil(low), np.floor(high) + 1)
+        shares = np.array([np.histogram(values, np.r_[counts, counts[-1] + 1] - 0.5)[0] for values in samples])
+        shares = shares / samples.shape[1]
+        lower, middle, upper = np.quantile(shares[:-1], [0.025, 0.5, 0.975], axis=0)
+        ax = _one(ax, name, "share of rows")
+        ax.bar(counts, shares[-1], color="0.8", label="observed")
+        ax.errorbar(counts, middle, [middle - lower, upper - middle], fmt="o", markersize=3, label="simulated, 95%")
+        ax.locator_params(axis="x", integer=True)
+    else:
+        ax = _one(ax, name, "density")
+        for place, values in enumerate(samples[:-1]):
+            label = None if place else "simulated"
+            ax.plot(*_density(values, low, high), color="C0", alpha=0.25, linewidth=0.8, label=label)
+        ax.plot(*_density(samples[-1], low, high), color="black", linewidth=1.8, label="observed")
     ax.set_ylim(0, None)
     ax.legend(frameon=False)
     return ax
@@ -219,7 +228,15 @@ def _panels(post: Posterior, names: Names, axes: Any, x: str) -> tuple[np.ndarra
     for ax, (label, _) in zip(axes, found, strict=True):
         ax.set_title(label, parse_math=False, usetex=False, fontsize="medium")
         ax.set_xlabel(x)
+        ax.locator_params(axis="x", nbins=5)
     return axes, [(ax, draws) for ax, (_, draws) in zip(axes, found, strict=True)]
+
+
+def _span(values: np.ndarray) -> tuple[float, float]:
+    """Their range, without outliers so far out that the rest would be a spike."""
+    low, high = np.quantile(values, [0.01, 0.99])
+    margin = (high - low) / 2 or np.inf
+    return max(values.min(), low - margin), min(values.max(), high + margin)
 
 
 def _density(values: np.ndarray, low: float, high: float) -> tuple[np.ndarray, np.ndarray]:
@@ -238,6 +255,14 @@ def _effect(result: Any, group: str, effect: str | None) -> tuple[Any, int]:
     return factor, 0 if effect is None else factor.columns.index(as_choice("effect", effect, factor.columns))
 
 
+def _trait(result: Any, trait: str | None) -> tuple[str, Any]:
+    """Its name, and the index that picks it from values that end in the traits. It is by default the first."""
+    design = result._form.design
+    names = result._form.trait_names or ["share of successes" if design.y.ndim > 1 else design.response_name]
+    name = names[0] if trait is None else as_choice("trait", trait, names)
+    return name, np.s_[..., names.index(name)] if len(names) > 1 else ...
+
+
 def _level_effects(result: Any, group: str) -> np.ndarray:
     return result.mean(f"u_{group}") if isinstance(result, Posterior) else result.random[group].to_numpy()
 
@@ -247,6 +272,10 @@ def _used(result: Any, values: np.ndarray) -> np.ndarray:
     return values if rows is None else values[..., rows]
 
 
-def _label_levels(ax: Any, levels: Sequence[Any]) -> None:
+def _by_level(ax: Any, x: str, group: str, levels: Sequence[Any]) -> tuple[Any, float]:
+    """Axes with a line for each level, and the relative size of their marks. Too many levels go unnamed."""
     shown = list(map(str, levels)) if len(levels) <= _MOST_LABELS else []
+    height = np.clip(1 + 0.2 * len(shown), 3, 10) if shown else 5
+    ax = _one(ax, x, group if shown else f"{len(levels):,} levels of {group}, in order", height)
     ax.set_yticks(range(len(shown)), shown, parse_math=False, usetex=False, fontsize="small")
+    return ax, 1.0 if shown else 0.4

@@ -55,6 +55,21 @@ def test_mixed_models(results, place):
     assert len(hb.plots.predictive(result, 5, rng=1).lines) == 6
 
 
+def test_a_trait_is_drawn_on_the_rows_that_have_it(results):
+    data = results[0].assign(other=np.random.default_rng(0).normal(size=180))
+    fit = hb.MixedModel("cbind(other, Reaction) ~ (1 | g)", data).fit()
+    raw = hb.plots.shrinkage(fit, "g", trait="Reaction").lines[0].get_xdata()
+    assert_allclose(raw, np.sort(data.groupby("g").Reaction.mean()))
+    assert [len(hb.plots.qq(fit, trait=trait).lines[0].get_ydata()) for trait in (None, "Reaction")] == [180, 179]
+    assert_allclose(hb.plots.residuals(fit, trait="Reaction").lines[0].get_xdata(), fit.predict()[:, 1])
+    assert hb.plots.predictive(fit, 5, trait="Reaction", rng=1).lines[-1].get_xdata().min() > 50
+
+
+def test_counts_are_drawn_as_bars():
+    fit = hb.MixedModel("y ~ 1", {"y": [0, 1, 1, 2, 2, 2, 2, 5]}, family="poisson").fit()
+    assert_allclose([8 * bar.get_height() for bar in hb.plots.predictive(fit, rng=1).patches[:6]], [1, 2, 4, 0, 0, 1])
+
+
 def test_states():
     model = hb.StateSpace(transition=1, observation=1, state_cov=1, obs_cov=4)
     smoothed = model.smooth(np.arange(9.0))

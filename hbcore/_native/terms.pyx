@@ -278,6 +278,10 @@ cdef class MixedObjective(Objective):
         roots = [copy_of(self.equations.roots[f], (gram.width[f], gram.width[f])) for f in range(gram.n_factors)]
         return copy_of(self.u, gram.size), copy_of(self.fixed_root, (p, p)), roots
 
+    def cross_products(self):
+        """As the latest point weights them."""
+        return self.gram
+
     def ranks(self):
         """Of each term's covariance at the latest point."""
         return [self.terms[t].rank for t in range(self.n_terms)]

@@ -28,11 +28,12 @@ def to_arviz(post: "Posterior", names: Sequence[str], log_likelihood: bool) -> A
     attrs = {"inference_library": "hbcore", "inference_library_version": post.version}
     groups = {"posterior": xarray.Dataset(arrays, coords, attrs)}
     if log_likelihood:
-        response, labels, y, values = post._pointwise()
-        response = _plain(f"{response}_observed" if response in (*samples, "row") else response)
-        rows = {"row": _labels(labels)}
+        response, axes, y, values = post._pointwise()
+        response = _plain(f"{response}_observed" if response in (*samples, *axes) else response)
+        axes = {name: _labels(labels) for name, labels in axes.items()}
+        rows = {"row": axes["row"]}
         groups["log_likelihood"] = xarray.Dataset({response: ([*samples, "row"], values)}, samples | rows, attrs)
-        groups["observed_data"] = xarray.Dataset({response: (["row"], y.copy())}, rows, attrs)
+        groups["observed_data"] = xarray.Dataset({response: (list(axes), y.copy())}, axes, attrs)
     return arviz.InferenceData(**groups) if arviz.__version__.startswith("0.") else xarray.DataTree.from_dict(groups)
 
 

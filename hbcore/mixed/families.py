@@ -41,6 +41,14 @@ class Family:
 
         return {"log": np.exp, "logit": special.expit, "probit": special.ndtr}[self.link](eta)
 
+    def slope(self, eta: np.ndarray) -> np.ndarray:
+        """The derivative of `mean`."""
+        if self.link == "probit":
+            return np.exp(-(eta**2) / 2) / np.sqrt(2 * np.pi)
+        if self.link == "logit":
+            return self.mean(eta) * self.mean(-eta)
+        return np.exp(eta) if self.link == "log" else np.ones_like(eta)
+
     def predictor(self, mean: np.ndarray) -> np.ndarray:
         from scipy import special
 

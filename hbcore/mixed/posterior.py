@@ -5,10 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hbcore._checks import RngLike, as_generator
 from hbcore._native.mixture import Mixing
 from hbcore._report import Report
-from hbcore._runtime import require_memory
 from hbcore.formula import Encoded
 from hbcore.mcmc import Posterior, Run, Variable
 from hbcore.mcmc.evidence import LogJoint
@@ -66,34 +64,6 @@ class MixedPosterior(Weighted, PosteriorPredictive, Posterior, BreedingResults):
         from hbcore.mixed.analysis.evidence import unconstrained
 
         return unconstrained(self, self._priors)
-
-    def overall_effects(self, data: Any = None, *, groups: bool = True, rng: RngLike = None) -> np.ndarray:
-        """Draws of X beta + Z u, shaped (chain, draw, row) and then by trait, for the draws at which u was kept.
-
-        Each row of an unseen level gets a new effect from that factor's distribution, drawn with `rng`.
-        """
-        generator, rows = as_generator(rng), prediction.encode(self._form, data, groups)
-        kept = np.s_[:, :: self.thinning(f"u_{rows.factors[0].name}") if rows.factors else 1]
-        beta = self["beta"][kept]
-        count = beta.shape[0] * beta.shape[1]
-        size = 24 * count * rows.n_input * len(self._form.design.response_names)
-        require_memory(size, f"{count:,} draws of {rows.n_input:,} rows", "pass fewer rows")
-        effects = [self[f"u_{factor.name}"] for factor in rows.factors]
-        for place, factor in enumerate(rows.factors):
-            if (unseen := factor.codes < 0).any():  # each such row becomes a further level
-                (n_levels, k), n_new = effects[place].shape[2:], np.count_nonzero(unseen)
-                require_memory(
-                    8 * count * k * (n_levels + 3 * n_new), f"new effects of {factor.name}", "pass fewer rows"
-                )
-                values, vectors = np.linalg.eigh(self[f"corr_{factor.name}"][kept])
-                root = self[f"sd_{factor.name}"][kept][..., None] * vectors * np.sqrt(np.abs(values))[..., None, :]
-                new = generator.standard_normal((*beta.shape[:2], n_new, k))
-                for tail in self._engine.tails:
-                    if tail.owner == factor.name:
-                        new = tail.draw([self[name][kept] for name in tail.names], new, generator)
-                effects[place] = np.concatenate([effects[place], new @ root.swapaxes(-1, -2)], axis=2)
-                factor.codes = np.where(unseen, n_levels + unseen.cumsum() - 1, factor.codes)
-        return prediction.align(rows, prediction.linear_predictor(rows, beta, effects))
 
     def _covariance(self, name: str) -> np.ndarray:
         sd = self[f"sd_{name}"]

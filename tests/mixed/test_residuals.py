@@ -299,6 +299,8 @@ def test_results_read_by_trait():
     assert_allclose(draws[:, :, 0].mean(axis=(0, 1)), post.predict(new)[0])
     sd = post["sd_subject"]
     spread = (sd[..., None] * post["corr_subject"] * sd[..., None, :]).mean(axis=(0, 1))
+    assert_array_equal(draws[:, :, 1], draws[:, :, 3])
+    draws = post.overall_effects(new.assign(subject=[3, 98, 3, 99]), rng=0)
     assert_allclose(np.cov((draws[:, :, 1] - draws[:, :, 3]).reshape(-1, 2).T) / 2, spread, atol=0.25 * spread.max())
     assert {"sigma[q]", "corr_residual[p, q]", "corr_subject[p, q]"} <= set(post.summary().index)
     assert "Traits: p" in str(fit)

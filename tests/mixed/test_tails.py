@@ -212,7 +212,7 @@ def test_the_fit_follows_the_units_of_the_response():
     small = fit.refit(1e-6 * data["y"])
     assert small.loglik == pytest.approx(fit.loglik + 300 * np.log(1e6), abs=1e-4)
     assert small.se.to_numpy() == pytest.approx(1e-6 * fit.se.to_numpy(), rel=1e-2)
-    assert np.isnan(fit.components.se.iloc[-1])
+    assert small.components.se.to_numpy() == pytest.approx(1e-12 * fit.components.se.to_numpy(), rel=0.05, abs=0)
     assert fit.components.se.iloc[0] > 0
 
 

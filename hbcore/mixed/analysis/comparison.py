@@ -11,9 +11,9 @@ from hbcore.mixed.analysis.methods import PosteriorPredictive
 
 def compare_posteriors(posteriors: Mapping[str, PosteriorPredictive]) -> Any:
     """ArviZ's table, best first."""
-    (first_name, first), *others = ((name, post._observations("compare")) for name, post in posteriors.items())
+    (first_name, first), *others = ((name, post._observations()) for name, post in posteriors.items())
     for name, other in others:
-        if not (np.array_equal(other.y, first.y) and np.array_equal(other.trials, first.trials)):
+        if not (np.array_equal(other.y, first.y, equal_nan=True) and np.array_equal(other.trials, first.trials)):
             raise ValueError(f"{first_name!r} and {name!r} are of different rows or responses; sample from one table")
         if (other.family.kind is None) != (first.family.kind is None):
             raise ValueError(f"{first_name!r} and {name!r} do not compare: only one has a discrete response")

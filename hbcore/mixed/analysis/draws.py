@@ -1,6 +1,6 @@
 """Linear predictors under draws of the parameters, with new effects for the levels that have none."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +11,7 @@ from hbcore.formula import Encoded, EncodedFactor
 from hbcore.mixed.analysis import prediction
 from hbcore.mixed.engines.engine import Engine
 from hbcore.mixed.engines.estimate import Estimate
+from hbcore.mixed.engines.structured import StructuredEngine, StructuredEstimate
 from hbcore.mixed.form.loadings import loadings_from_precision
 from hbcore.mixed.form.related import RelatedFactor
 from hbcore.mixed.form.standard import StandardForm
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
     from hbcore.mcmc import Posterior
 
 BATCH_VALUES = 2**20
-SCALARS = ("sigma", "dispersion", "df")
 
 
 def read_groups(groups: Any) -> bool | str:
@@ -59,12 +59,14 @@ class Draws:
     beta: np.ndarray
     effects: dict[str, np.ndarray]
     roots: dict[str, np.ndarray]
-    values: dict[str, np.ndarray]  # sigma, and the parameters of the family and the tails
+    values: dict[str, np.ndarray]  # sigma, or "residual" and "phi" if it has a structure; those of the family and tails
 
     @classmethod
     def of_estimate(cls, estimate: Estimate) -> "Draws":
-        groups, values = estimate.form.groups, dict(estimate.extras)
-        if estimate.engine.has_sigma:
+        groups, values = estimate.form.groups, dict[str, Any](estimate.extras)
+        if isinstance(estimate, StructuredEstimate):
+            values |= {"residual": estimate.completed_residuals, "phi": estimate.phi_at(estimate.point) or 0.0}
+        elif estimate.engine.has_sigma:
             values["sigma"] = estimate.residuals.item() ** 0.5
         effects = {group.factor.name: estimate.effects(group)[None] for group in groups}
         roots = {group.factor.name: estimate.root(group)[None] for group in groups}
@@ -82,17 +84,29 @@ class Draws:
 
         roots = {}
         for name in names:
-            values, vectors = np.linalg.eigh(flat(f"corr_{name}"))
-            roots[name] = flat(f"sd_{name}")[..., None] * vectors * np.sqrt(np.abs(values))[:, None]
-        scalars = [*(name for name in SCALARS if name in post), *(name for t in engine.tails for name in t.names)]
-        return cls(engine, flat("beta"), {n: flat(f"u_{n}") for n in names}, roots, {n: flat(n) for n in scalars})
+            sizes, vectors = np.linalg.eigh(flat(f"corr_{name}"))
+            roots[name] = flat(f"sd_{name}")[..., None] * vectors * np.sqrt(np.abs(sizes))[:, None]
+        scalars = ["sigma", "dispersion", "phi", *(name for tail in engine.tails for name in tail.names)]
+        values = {name: flat(name) for name in scalars if name in post}
+        if isinstance(engine, StructuredEngine):
+            t, n_groups = len(engine.form.names), engine.form.records.n_groups
+            sds = values.pop("sigma").reshape(-1, n_groups, t, 1)
+            values["residual"] = sds * sds.mT * (flat("corr_residual").reshape(-1, n_groups, t, t) if t > 1 else 1)
+        return cls(engine, flat("beta"), {name: flat(f"u_{name}") for name in names}, roots, values)
 
     def __len__(self) -> int:
         return len(self.beta)
 
-    def __getitem__(self, which: np.ndarray) -> "Draws":
-        parts = ({name: x[which] for name, x in each.items()} for each in (self.effects, self.roots, self.values))
-        return Draws(self.engine, self.beta[which], *parts)
+    def _map(self, function: Callable[[np.ndarray], np.ndarray]) -> "Draws":
+        parts = ({name: function(x) for name, x in each.items()} for each in (self.effects, self.roots, self.values))
+        return Draws(self.engine, function(self.beta), *parts)
+
+    def __getitem__(self, which: np.ndarray | slice) -> "Draws":
+        return self._map(lambda x: x[which])
+
+    def repeated(self, count: int) -> "Draws":
+        """A single draw as so many, which share its memory."""
+        return self._map(lambda x: np.broadcast_to(x, (count, *x.shape[1:])))
 
     @property
     def width(self) -> int:
@@ -100,12 +114,12 @@ class Draws:
 
     @property
     def scalars(self) -> dict[str, np.ndarray]:
-        return {name: self.values[name][:, None] for name in SCALARS if name in self.values}
+        return {name: values[:, None] for name, values in self.values.items()}
 
     def redrawn(self, generator: np.random.Generator) -> "Draws":
         """With new effects for every level, as related as the old ones."""
         effects = {}
-        for factor in self.engine.form.design.factors:
+        for factor in [group.factor for group in self.engine.form.groups]:
             if isinstance(factor, RelatedFactor):
                 normals = _related_normals(factor, len(self) * len(factor.columns), generator)
                 effects[factor.name] = self.roots[factor.name] @ normals.reshape(len(self), len(factor.columns), -1)
@@ -117,10 +131,16 @@ class Draws:
     def predictor(
         self, rows: Encoded, generator: np.random.Generator | None = None, labels: list[np.ndarray] | None = None
     ) -> np.ndarray:
-        """Shaped (draw, row). Unseen levels get effects if there is a generator; rows of one label share theirs."""
+        """Shaped (draw, row) or (draw, trait, row). Unseen levels get effects if there is a generator."""
         eta = prediction.linear_predictor(rows, self.beta, [self.effects[factor.name] for factor in rows.factors])
+        return eta if generator is None else self.add_unseen(eta, rows, generator, labels)
+
+    def add_unseen(
+        self, eta: np.ndarray, rows: Encoded, generator: np.random.Generator, labels: list[np.ndarray] | None = None
+    ) -> np.ndarray:
+        """Add new effects to `eta`, in place. Rows of one label share theirs."""
         for place, factor in enumerate(rows.factors):
-            if generator is not None and len(unseen := np.flatnonzero(factor.codes < 0)):
+            if len(unseen := np.flatnonzero(factor.codes < 0)):
                 own = (
                     -1 - unseen
                     if labels is None
@@ -128,7 +148,9 @@ class Draws:
                 )
                 distinct, codes = np.unique(own, return_inverse=True)
                 new = self._new_effects(factor.name, len(distinct), generator)
-                eta[:, unseen] += np.einsum("srk,rk->sr", new[:, codes], factor.Z[unseen])
+                if isinstance(rows, prediction.TraitRows):
+                    new = new[..., rows.form.places[factor.name]]
+                eta[..., unseen] += np.einsum("sr...k,rk->s...r", new[:, codes], factor.Z[unseen])
         return eta
 
     def _new_effects(self, name: str, count: int, generator: np.random.Generator) -> np.ndarray:

@@ -1,11 +1,13 @@
 """The error of a fit's linear predictor, from Henderson's equations at the fitted variances."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from hbcore._native.solver import Solver
 from hbcore.formula import Encoded
+from hbcore.mixed.analysis import prediction
 from hbcore.mixed.analysis.draws import batches
 from hbcore.mixed.engines.estimate import Estimate
 from hbcore.mixed.engines.information import Variances
@@ -13,42 +15,68 @@ from hbcore.mixed.equations.effort import run_job
 
 
 def predictor_errors(
-    estimate: Estimate, rows: Encoded, curvature: np.ndarray | None, noise: np.ndarray | None
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's error variance and Satterthwaite's degrees of freedom for it.
+    estimate: Estimate, rows: Encoded, noise: Callable[[np.ndarray], np.ndarray] | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each row's error variance, what estimating the variances adds to it, and Satterthwaite's degrees of freedom.
 
-    `curvature` weights the fitted rows of a discrete model. `noise` is a new error's variance over sigma squared.
-    The part that comes from fitted levels is taken to vary as sigma squared does.
+    `noise` gives the variances of new errors from the residual covariances. The part that comes from fitted levels is
+    taken to vary as its trait's residual variance does. Results go trait after trait.
     """
-    form = estimate.form
+    form, count, rows = estimate.form, len(rows.X), prediction.stacked(rows)
     known = np.zeros(len(rows.X), bool)
     for factor in rows.factors:
         known |= factor.codes >= 0
-    in_sigmas = np.zeros(len(known)) if noise is None else noise.copy()
+    fitted, added = np.zeros((2, len(known)))
     if known.any():
-        in_sigmas[known] += _known_errors(estimate, rows, known, curvature) / estimate.residuals.item()
+        fitted[known] = _known_errors(estimate, rows, known)
     places, X = {group.factor.name: group.index for group in form.groups}, rows.X[~known]
 
+    def by_trait(residuals: np.ndarray) -> np.ndarray:
+        return residuals.diagonal(axis1=1, axis2=2).mean(axis=0) + 1e-300
+
     def total(beta: np.ndarray, groups: Any, residuals: np.ndarray) -> np.ndarray:
-        variances = in_sigmas * residuals.item()
+        variances = fitted * np.repeat(by_trait(residuals) / by_trait(estimate.residuals), count)
         variances[~known] += (X @ beta * X).sum(axis=1)
         for factor in rows.factors:
             Z = factor.Z[factor.codes < 0]
             variances[factor.codes < 0] += (Z @ groups[places[factor.name]] * Z).sum(axis=1)
-        return variances
+        return variances if noise is None else variances + noise(residuals).ravel()
 
     def relative(at: Variances) -> np.ndarray:
         return total(at.beta, at.groups, at.residuals) / np.where(variances > 0, variances, 1)
 
     covariances = [root @ root.T for root in map(estimate.root, form.by_size)]
     variances = total(estimate.beta_covariance, covariances, estimate.residuals)
-    if estimate.given or not estimate.engine.has_sigma or not len(known):
-        return variances, np.full(len(known), np.inf)
+    if estimate.given or estimate.engine.family.kind is not None or not len(known):
+        return variances, added, np.full(len(known), np.inf)
+    if known.any() and not estimate.engine.tails:
+        added[known] = 2 * _shrinkage_errors(estimate, rows)[known]
+    if not estimate.engine.has_sigma:
+        return variances, added, np.full(len(known), np.inf)
     with np.errstate(divide="ignore"):
-        return variances, np.maximum(2 / estimate.information.variance_of(relative), 1)
+        return variances, added, np.maximum(2 / estimate.information.variance_of(relative), 1)
 
 
-def _known_errors(estimate: Estimate, rows: Encoded, known: np.ndarray, curvature: np.ndarray | None) -> np.ndarray:
+def _shrinkage_errors(estimate: Estimate, rows: Encoded) -> np.ndarray:
+    """The variance of each prediction through the estimated variances.
+
+    It counts twice, as in Prasad and Rao's mean squared error: Henderson's variance at the estimates is too small by
+    about as much.
+    """
+    form, objective = estimate.form, estimate.objective()
+    groups = {group.factor.name: group for group in form.groups}
+
+    def predictor(at: Variances) -> np.ndarray:
+        estimate.run(objective, lambda: objective.settle(at.point))
+        solution = objective.state()[0]
+        beta = estimate.scale * form.fixed.to_user @ solution[form.fixed_equations]
+        effects = [estimate.effects_in(solution, groups[factor.name]) for factor in rows.factors]
+        return prediction.linear_predictor(rows, beta, effects)
+
+    return estimate.information.variance_of(predictor)
+
+
+def _known_errors(estimate: Estimate, rows: Encoded, known: np.ndarray) -> np.ndarray:
     """a' inv(C) a for each row a of [Z X], from one solution for each column in use.
 
     The largest factor needs none: a row has one level of it, and the fit has each level's block of inv(C).
@@ -75,7 +103,11 @@ def _known_errors(estimate: Estimate, rows: Encoded, known: np.ndarray, curvatur
         result += np.einsum("ia,iab,ib->i", half, estimate._errors[0][0][lead[1]], half)
         wanted, others = wanted & (columns >= sizes[0]), np.where(columns < sizes[0], 2 * values, values)
 
-    gram = None if curvature is None else form.rows.cross_products(curvature, form.gram.relations)
+    gram = None
+    if not estimate.engine.constant_weights:
+        objective = estimate.objective()
+        estimate.run(objective, lambda: objective.settle(estimate.point))
+        gram = objective.cross_products()
     solver = Solver(form.layout, estimate.roots, gram)
     run_job(solver.factor, solver.cancel, form.layout.cost, form.layout.pattern.widest)
     row, place = np.nonzero(wanted)

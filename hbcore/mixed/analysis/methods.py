@@ -1,5 +1,6 @@
 """The predictive methods of fits and posteriors."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
@@ -14,15 +15,14 @@ from hbcore.mixed.analysis import prediction
 from hbcore.mixed.analysis.draws import Draws, batches, read_groups, some_rows, unseen_labels
 from hbcore.mixed.engines.engine import Engine
 from hbcore.mixed.engines.estimate import Estimate
-from hbcore.mixed.families import Counts
 from hbcore.mixed.form.standard import StandardForm
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from hbcore.mixed.analysis.observations import Observations
+    from hbcore.mixed.analysis.observations import Observations, Scalars
 
-_QUANTILE_DRAWS = 4000  # for a new count from a fit
+_QUANTILE_DRAWS = 4000  # for an interval from a fit whose law is not normal
 
 
 def on_link_scale(scale: str) -> bool:
@@ -31,7 +31,8 @@ def on_link_scale(scale: str) -> bool:
 
 class Predictive(ABC):
     """`groups` is True for the fitted effects, with new ones for unseen levels; "new" for new effects throughout; or
-    False for none. A new observation takes `weights`, `known_se` or `trials` if the fitted rows had them.
+    False for none. A new observation takes `weights`, `known_se` or `trials` if the fitted rows had them. Its
+    `variance_by` and `ar1` are by default the columns that the model named.
     """
 
     _engine: Engine
@@ -48,17 +49,21 @@ class Predictive(ABC):
     def _limits(
         self, rows: Encoded, new: "Observations | None", link: bool, tails: np.ndarray, generator: np.random.Generator
     ) -> np.ndarray:
-        """The mean, its error and the two limits, as four rows. `new` is None for an interval of the mean."""
+        """The mean, its error and the two limits, along the first axis. `new` is None for an interval of the mean."""
 
     @abstractmethod
-    def _centre(self, rows: Encoded) -> tuple[np.ndarray, dict[str, Any]]:
-        """A point estimate of the linear predictor and of the scalars."""
+    def _centre(self, rows: Encoded) -> tuple[np.ndarray, "Scalars"]:
+        """A point estimate of the linear predictor and of the scalars, as one draw."""
 
-    def _observations(self, what: str) -> "Observations":
-        from hbcore.mixed.analysis.observations import Observations, require_one_response
+    def _observations(self) -> "Observations":
+        from hbcore.mixed.analysis.observations import fitted_observations
 
-        require_one_response(self._engine, what)
-        return Observations.fitted(self._engine, self._response())
+        return fitted_observations(self._engine, self._response())
+
+    def _new_observations(self, data: Any, rows: Encoded, stated: dict[str, Any]) -> "Observations":
+        from hbcore.mixed.analysis.observations import new_observations
+
+        return new_observations(self._engine, self._observations, data, rows, stated)
 
     def predict_interval(
         self,
@@ -71,15 +76,19 @@ class Predictive(ABC):
         weights: Any = None,
         known_se: Any = None,
         trials: Any = None,
+        variance_by: Any = None,
         rng: RngLike = None,
     ) -> "pd.DataFrame":
-        """For each row, the `estimate`, `se`, `lower` and `upper` of its "mean" or of a new "observation"."""
+        """For each row, the `estimate`, `se`, `lower` and `upper` of its "mean" or of a new "observation".
+
+        With several traits, each of those has a column for each trait.
+        """
         import pandas as pd
 
-        fitted, groups = self._observations("predict_interval"), read_groups(groups)
+        groups = read_groups(groups)
         kind, link = as_choice("kind", kind, ["mean", "observation"]), on_link_scale(scale)
         level, generator = as_real("level", level, above=0, below=1), as_generator(rng)
-        stated = {"weights": weights, "known_se": known_se, "trials": trials}
+        stated = {"weights": weights, "known_se": known_se, "trials": trials, "variance_by": variance_by}
         if kind == "mean" and (extra := [name for name, value in stated.items() if value is not None]):
             raise ValueError(f"{extra[0]} describes a new observation, so it needs kind='observation'")
         if kind == "observation" and link and self._engine.family.link != "identity":
@@ -87,9 +96,12 @@ class Predictive(ABC):
         rows = prediction.encode(self._form, data, bool(groups))
         if groups == "new":
             rows.factors = [replace(factor, codes=np.full_like(factor.codes, -1)) for factor in rows.factors]
-        new = fitted.for_rows(self._engine, data, rows, stated) if kind == "observation" else None
+        new = self._new_observations(data, rows, stated) if kind == "observation" else None
         table = self._limits(rows, new, link, np.array([1 - level, 1 + level]) / 2, generator)
-        return pd.DataFrame(prediction.spread(rows, table).T, rows.index, ["estimate", "se", "lower", "upper"])
+        columns: Any = ["estimate", "se", "lower", "upper"]
+        if traits := self._form.trait_names:
+            columns = pd.MultiIndex.from_product([columns, traits])
+        return pd.DataFrame(prediction.spread(rows, table).reshape(len(columns), rows.n_input).T, rows.index, columns)
 
     def simulate(
         self,
@@ -100,32 +112,37 @@ class Predictive(ABC):
         weights: Any = None,
         known_se: Any = None,
         trials: Any = None,
+        variance_by: Any = None,
+        ar1: Any = None,
         rng: RngLike = None,
     ) -> np.ndarray:
-        """New responses, shaped (n, row); binomial ones count the successes.
+        """New responses, shaped (n, row) and then by trait; binomial ones count the successes.
 
         A fit uses its estimates and by default new effects. A posterior uses n of its draws, evenly spaced, and by
         default their effects: these are draws from the posterior predictive distribution.
         """
-        fitted, generator = self._observations("simulate"), as_generator(rng)
+        generator = as_generator(rng)
         n, groups = as_integer("n", n, minimum=1), read_groups(self._simulated_groups if groups is None else groups)
         rows, draws = prediction.encode(self._form, data, bool(groups)), self._draws()
-        new = fitted.for_rows(self._engine, data, rows, {"weights": weights, "known_se": known_se, "trials": trials})
-        require_memory(16 * n * (rows.n_input + 1), f"{n:,} simulations of {rows.n_input:,} rows", "ask for fewer")
+        stated = {"weights": weights, "known_se": known_se, "trials": trials, "variance_by": variance_by, "ar1": ar1}
+        new, shape = self._new_observations(data, rows, stated), _shape_of(rows)
+        size = 16 * n * (rows.n_input + 1) * math.prod(shape[:-1])
+        require_memory(size, f"{n:,} simulations of {rows.n_input:,} rows", "ask for fewer")
         labels, places = unseen_labels(self._form, data, rows), np.arange(n) * len(draws) // n
-        result = np.empty((n, len(rows.X)))
-        for part in batches(n, len(rows.X) + draws.width):
+        result = np.empty((n, *shape))
+        for part in batches(n, math.prod(shape) + draws.width):
             own = draws[places[part]].redrawn(generator) if groups == "new" else draws[places[part]]
             result[part] = new.draw(own.predictor(rows, generator, labels), own.scalars, generator)
-        return prediction.spread(rows, result)
+        return prediction.align(rows, result)
 
     def residuals(self, kind: str = "response", *, groups: bool = True) -> np.ndarray:
         """For each row of the table: "response" (observed less fitted), "pearson" or "deviance"; NaN if unused.
 
-        The last two are in units of the row's own standard deviation. A posterior uses its mean parameters.
+        The last two are in units of the row's own standard deviation, and deviance residuals are also free of the
+        correlation across traits and times. A posterior uses its mean parameters.
         """
-        fitted, rows = self._observations("residuals"), prediction.encode(self._form, None, groups)
-        return prediction.spread(rows, fitted.residuals(kind, *self._centre(rows)))
+        fitted, rows = self._observations(), prediction.encode(self._form, None, groups)
+        return prediction.align(rows, fitted.residuals(kind, *self._centre(rows))[0])
 
     def predictive_check(
         self,
@@ -138,10 +155,11 @@ class Predictive(ABC):
         """Each statistic of the response, its mean and 95% range in `n` simulations, and `p`, the share above it.
 
         Ties count as half. A `p` near 0 or 1 marks a feature of the data that the model does not reproduce.
+        Several traits are checked one by one, each on the rows that have it.
         """
         import pandas as pd
 
-        y, generator = self._observations("predictive_check").y, as_generator(rng)
+        y, generator = self._observations().y, as_generator(rng)
         if statistics is None:
             statistics = {"mean": np.mean, "sd": np.std, "min": np.min, "max": np.max}
             if self._engine.family.kind is not None:
@@ -150,11 +168,16 @@ class Predictive(ABC):
             raise TypeError("statistics must be a dict of functions, such as {'median': np.median}")
         functions, used = list(statistics.values()), self._form.design.rows
         simulated = self.simulate(n, groups=groups, rng=generator)[:, slice(None) if used is None else used]
-        observed, *others = np.array([[float(f(each)) for f in functions] for each in [y.copy(), *simulated]])
-        found = np.array(others)
-        p = np.mean(1 + np.sign(found - observed), axis=0) / 2
-        table = np.column_stack([observed, found.mean(axis=0), *np.quantile(found, [0.025, 0.975], axis=0), p])
-        return pd.DataFrame(table, list(statistics), ["observed", "mean", "lower", "upper", "p"])
+        samples, found = np.concatenate([y.T[None], simulated]).reshape(n + 1, y.shape[-1], -1), []
+        for trait in np.moveaxis(samples, -1, 0):
+            found.append([[float(f(each)) for f in functions] for each in trait[:, ~np.isnan(trait[0])]])
+        observed, others = np.split(np.hstack(found), [1])
+        p = np.mean(1 + np.sign(others - observed), axis=0) / 2
+        table = np.vstack([observed, others.mean(axis=0), np.quantile(others, [0.025, 0.975], axis=0), p])
+        index: Any = list(statistics)
+        if traits := self._form.trait_names:
+            index = pd.MultiIndex.from_product([traits, index])
+        return pd.DataFrame(table.T, index, ["observed", "mean", "lower", "upper", "p"])
 
 
 class FitPredictive(Predictive):
@@ -169,13 +192,11 @@ class FitPredictive(Predictive):
         return self._y
 
     def _draws(self) -> Draws:
-        if self._engine.tails:
-            raise ValueError("a fit with heavy-tailed laws has no intervals or simulations; use sample()")
         return Draws.of_estimate(self._estimate)
 
-    def _centre(self, rows: Encoded) -> tuple[np.ndarray, dict[str, Any]]:
-        point = Draws.of_estimate(self._estimate)
-        return point.predictor(rows)[0], {name: value.item() for name, value in point.scalars.items()}
+    def _centre(self, rows: Encoded) -> tuple[np.ndarray, "Scalars"]:
+        point = self._draws()
+        return point.predictor(rows), point.scalars
 
     def _limits(
         self, rows: Encoded, new: "Observations | None", link: bool, tails: np.ndarray, generator: np.random.Generator
@@ -184,27 +205,28 @@ class FitPredictive(Predictive):
 
         from hbcore.mixed.analysis.errors import predictor_errors
 
-        point, family, fitted = self._draws(), self._engine.family, self._observations("predict_interval")
-        eta, curvature, noise = point.predictor(rows)[0], None, None
-        if family.kind is not None:
-            mode, scalars = self._centre(prediction.encode(self._form, None, True))
-            curvature = Counts(family, self._form.design, self._y).outcomes().expand(mode, *scalars.values())[2]
-        elif new is not None:
-            noise = 1 / new.weights
-        variances, df = predictor_errors(self._estimate, rows, curvature, noise)
-        se = np.sqrt(variances)
-        limits = eta + se * special.stdtrit(np.minimum(df, 1e12), tails[1]) * np.array([[-1], [1]])
-        if link or family.kind is None:
-            return np.vstack([eta, se, limits])
-        if new is None:
-            return np.vstack([family.mean(eta), se * fitted.slope(eta), family.mean(limits)])
+        point, family = self._draws(), self._engine.family
+        eta, linear = point.predictor(rows)[0], link or family.kind is None
+        heavy = {tail.owner for tail in self._engine.tails}
+        drawn = replace(rows, factors=[f for f in rows.factors if f.name in heavy and (f.codes < 0).any()])
+        others = [replace(f, Z=f.Z * (f.codes >= 0)[:, None]) if f.name in heavy else f for f in rows.factors]
+        noise = new.noise if new is not None and family.kind is None and new.tail is None else None
+        errors = predictor_errors(self._estimate, replace(rows, factors=others), noise)
+        variances, added, df = (each.reshape(eta.shape) for each in errors)
+        se, reach = np.sqrt(variances), np.sqrt(variances + added) * special.stdtrit(np.minimum(df, 1e12), tails[1])
+        if not drawn.factors and (new is None or noise):
+            if linear:
+                return np.array([eta, se, eta - reach, eta + reach])
+            return np.array([family.mean(eta), se * family.slope(eta), *map(family.mean, (eta - reach, eta + reach))])
+
         normals = special.ndtri((np.arange(_QUANTILE_DRAWS)[:, None] + 0.5) / _QUANTILE_DRAWS)
-        table = np.empty((4, len(eta)))
-        table[0] = new.mean(eta)
+        draws, table = point.repeated(_QUANTILE_DRAWS), np.empty((4, len(eta)))
+        table[0], spread = eta if new is None else new.mean(eta), reach / special.ndtri(tails[1])
         for part in batches(len(eta), _QUANTILE_DRAWS):
-            table[1:, part] = _spread_of(
-                new[part].draw(eta[part] + se[part] * normals, point.scalars, generator), tails
-            )
+            values = draws.add_unseen(eta[part] + spread[part] * normals, some_rows(drawn, part), generator)
+            if new is not None and not noise:
+                values = new[part].draw(values, draws.scalars, generator)
+            table[1:, part] = _spread_of(values, tails)
         return table
 
 
@@ -217,9 +239,9 @@ class PosteriorPredictive(Predictive):
     def _draws(self) -> Draws:
         return Draws.of_posterior(self, self._engine)  # type: ignore[arg-type]
 
-    def _centre(self, rows: Encoded) -> tuple[np.ndarray, dict[str, Any]]:
+    def _centre(self, rows: Encoded) -> tuple[np.ndarray, "Scalars"]:
         draws = self._draws()
-        return self._mean_predictor(rows), {name: value.mean() for name, value in draws.scalars.items()}
+        return self._mean_predictor(rows)[None], {name: x.mean(axis=0)[None] for name, x in draws.scalars.items()}
 
     @abstractmethod
     def _mean_predictor(self, rows: Encoded) -> np.ndarray: ...
@@ -227,28 +249,49 @@ class PosteriorPredictive(Predictive):
     def _limits(
         self, rows: Encoded, new: "Observations | None", link: bool, tails: np.ndarray, generator: np.random.Generator
     ) -> np.ndarray:
-        draws, table, family = self._draws(), np.empty((4, len(rows.X))), self._engine.family
+        draws, table, family = self._draws(), np.empty((4, *_shape_of(rows))), self._engine.family
         linear = link or family.kind is None
-        for part in batches(len(rows.X), len(draws)):
-            own = some_rows(rows, part)
+        for part in batches(len(rows.X), len(draws) * math.prod(table.shape[1:-1])):
+            own, out = some_rows(rows, part), table[..., part]
             eta = draws.predictor(own, generator)
-            table[0, part] = self._mean_predictor(own) if linear else family.mean(draws.predictor(own)).mean(axis=0)
+            out[0] = self._mean_predictor(own) if linear else family.mean(draws.predictor(own)).mean(axis=0)
             if new is None:
-                table[1:, part] = _spread_of(eta if linear else family.mean(eta), tails)
+                out[1:] = _spread_of(eta if linear else family.mean(eta), tails)
             else:
-                table[0, part] *= new.trials[part]
-                table[1:, part] = _spread_of(new[part].draw(eta, draws.scalars, generator), tails)
+                out[0] *= new.trials[part]
+                out[1:] = _spread_of(new[part].draw(eta, draws.scalars, generator), tails)
         return table
 
+    def overall_effects(self, data: Any = None, *, groups: bool = True, rng: RngLike = None) -> np.ndarray:
+        """Draws of X beta + Z u, shaped (chain, draw, row) and then by trait, for the draws at which u was kept.
+
+        Each unseen level gets new effects from that factor's distribution, drawn with `rng`.
+        """
+        generator, rows, draws = as_generator(rng), prediction.encode(self._form, data, groups), self._draws()
+        shape, labels = _shape_of(rows), unseen_labels(self._form, data, rows)
+        size = 16 * len(draws) * rows.n_input * math.prod(shape[:-1])
+        require_memory(size, f"{len(draws):,} draws of {rows.n_input:,} rows", "pass fewer rows")
+        result = np.empty((len(draws), *shape))
+        for part in batches(len(draws), math.prod(shape)):
+            result[part] = draws[part].predictor(rows, generator, labels)
+        return self._by_chain(prediction.align(rows, result))
+
+    def _by_chain(self, values: np.ndarray) -> np.ndarray:
+        chains = self._shape()[0]
+        return values.reshape(chains, len(values) // chains, *values.shape[1:])
+
     def log_likelihood(self) -> np.ndarray:
-        """Of each row that was used, given the effects: (chain, draw, row), for the draws at which they were kept."""
-        fitted, draws = self._observations("the pointwise log-likelihood"), self._draws()
+        """Of each row that was used, given the effects: (chain, draw, row), for the draws at which they were kept.
+
+        A row's traits count together, and under `ar1` it is given the other rows.
+        """
+        fitted, draws = self._observations(), self._draws()
         rows = prediction.encode(self._form, None, True)
         require_memory(8 * len(draws) * len(rows.X), "the pointwise log-likelihood", "sample fewer draws")
         result = np.empty((len(draws), len(rows.X)))
-        for part in batches(len(rows.X), len(draws)):
-            result[:, part] = fitted[part].log_density(draws.predictor(some_rows(rows, part)), draws.scalars)
-        return result.reshape(self._shape()[0], -1, len(rows.X))
+        for part in batches(len(draws), fitted.y.size):
+            result[part] = fitted.log_density(draws[part].predictor(rows), draws[part].scalars)
+        return self._by_chain(result)
 
     def loo(self) -> Any:
         """ArviZ's Pareto-smoothed estimate of how well each row is predicted from the others."""
@@ -262,7 +305,8 @@ class PosteriorPredictive(Predictive):
         design = self._form.design
         used = np.arange(design.n_input) if design.rows is None else design.rows
         labels = used if design.index is None or not design.index.is_unique else design.index.to_flat_index()[used]
-        return design.response_name, labels, self._observations("the pointwise log-likelihood").y, self.log_likelihood()
+        axes = {"row": labels} | ({"trait": traits} if (traits := self._form.trait_names) else {})
+        return design.response_name, axes, self._observations().y.T, self.log_likelihood()
 
     def _dimensions(self) -> dict[str, list[str]]:
         named = {"beta": ["coefficient"]}
@@ -280,5 +324,10 @@ class PosteriorPredictive(Predictive):
 
 def _spread_of(draws: np.ndarray, tails: np.ndarray) -> np.ndarray:
     """Each column's sd and quantiles, which are values that occur, so that those of counts are whole."""
-    ordered = np.sort(np.ascontiguousarray(draws.T))
-    return np.vstack([ordered.std(axis=1), ordered[:, np.ceil(tails * len(draws)).astype(int) - 1].T])
+    ordered = np.sort(np.ascontiguousarray(np.moveaxis(draws, 0, -1)))
+    return np.array([ordered.std(axis=-1), *(ordered[..., math.ceil(tail * len(draws)) - 1] for tail in tails)])
+
+
+def _shape_of(rows: Encoded) -> tuple[int, ...]:
+    """Of one draw of their predictor."""
+    return (len(rows.form.names), len(rows.X)) if isinstance(rows, prediction.TraitRows) else (len(rows.X),)

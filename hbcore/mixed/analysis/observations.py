@@ -1,8 +1,8 @@
 """The law of each row's response, given its linear predictor."""
 
-import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from scipy import special
@@ -11,115 +11,118 @@ from hbcore._checks import as_choice, unmasked
 from hbcore.formula import Encoded
 from hbcore.formula.table import Table
 from hbcore.mixed.engines.engine import Engine
+from hbcore.mixed.engines.structured import StructuredEngine
 from hbcore.mixed.families import Counts, Family
+from hbcore.mixed.form.records import GROUP, TIME
 
-_FAMILIES = ("gaussian", "binomial", "poisson", "negative_binomial")
-_ERRORS = ("gaussian", "student_t", "laplace")
+if TYPE_CHECKING:
+    from hbcore.mixed.priors.tails import Tail
+
+Scalars = dict[str, np.ndarray]  # sigma and the parameters of the family, each shaped (draw, 1, ...)
 _MOST_POISSON = 1e18  # NumPy's limit on the mean
 
 
-def require_one_response(engine: Engine, what: str) -> None:
-    design = engine.form.design
-    if engine.form.trait_names or design.row_labels:
-        raise ValueError(f"{what} is not available with several traits, variance_by or ar1")
-    if (name := law_of(engine)) not in (*_FAMILIES, *_ERRORS):
-        raise ValueError(f"{what} is not available for the {name} family")
+def fitted_observations(engine: Engine, y: np.ndarray) -> "Observations":
+    from hbcore.mixed.analysis.structured import StructuredObservations
+
+    form, family, ones = engine.form, engine.family, np.ones(len(y))
+    if family.kind is not None:
+        counts = Counts(family, form.design, y)
+        return Observations(family, None, counts.weights, counts.trials, counts.events)
+    plain = Observations(family, _error_tail(engine), form.mean_weight * form.weighted(ones), ones, y)
+    return StructuredObservations.of_training(plain, engine) if isinstance(engine, StructuredEngine) else plain
 
 
-def law_of(engine: Engine) -> str:
-    return next((tail.law for tail in engine.tails if tail.owner is None), engine.family.name)
+def new_observations(
+    engine: Engine, fitted: Callable[[], "Observations"], data: Any, rows: Encoded, stated: dict[str, Any]
+) -> "Observations":
+    """Of a table's rows, whose weights, known_se or trials must be `stated` if the fitted rows had any."""
+    from hbcore.mixed.analysis.structured import StructuredObservations
+
+    design, family, ones = engine.form.design, engine.family, np.ones(len(rows.X))
+    if family.kind is None:
+        name = "known_se" if engine.form.known_scale else "weights"
+        needed = name in design.row_values
+    else:
+        name, needed = "trials" if family.name == "binomial" else "", bool((fitted().trials != 1).any())
+    labels = [argument for argument, key in (("variance_by", GROUP), ("ar1", TIME)) if key in design.row_labels]
+    for key in [key for key, value in stated.items() if value is not None and key != name]:
+        if key not in labels:
+            raise ValueError(f"{key} does not apply to a new observation of this {engine.title}")
+        if data is None:
+            raise ValueError(f"{key} describes new rows, so it needs data")
+    own = fitted() if data is None else Observations(family, _error_tail(engine), ones, ones, ones * np.nan)
+    if data is not None and isinstance(engine, StructuredEngine):
+        own = StructuredObservations.of_table(own, engine, data, rows, stated)
+    if stated.get(name) is None:
+        if needed and data is not None:
+            raise ValueError(f"a new observation needs its {name}: give {name}= a number, a column or an array")
+        return own
+    values = _row_values(name, stated[name], data, rows)
+    if name == "trials":
+        return replace(own, trials=values)
+    return replace(own, weights=values if name == "weights" else values**-2.0)
+
+
+def _error_tail(engine: Engine) -> "Tail | None":
+    return next((tail for tail in engine.tails if tail.owner is None), None)
 
 
 @dataclass(frozen=True, eq=False)
 class Observations:
-    """Arrays end in the rows. `scalars` has sigma, the dispersion or df, which broadcast against the predictor.
+    """Arrays end in the rows, and a predictor starts with the draws.
 
     `weights` are precisions for a continuous response, and multiply the log-likelihood of a discrete one.
     """
 
-    law: str
     family: Family
+    tail: "Tail | None"  # the law of continuous errors that are not normal
     weights: np.ndarray
     trials: np.ndarray
     y: np.ndarray  # the successes, if binomial; NaN in new data
 
-    @classmethod
-    def fitted(cls, engine: Engine, y: np.ndarray) -> "Observations":
-        form, family = engine.form, engine.family
-        if family.kind is None:
-            return cls(law_of(engine), family, form.mean_weight * form.weighted(np.ones(form.n)), np.ones(form.n), y)
-        counts = Counts(family, form.design, y)
-        return cls(family.name, family, counts.weights, counts.trials, counts.events)
+    def __getitem__(self, part: slice) -> Self:
+        return replace(self, weights=self.weights[part], trials=self.trials[part], y=self.y[..., part])
 
-    def for_rows(self, engine: Engine, data: Any, rows: Encoded, stated: dict[str, Any]) -> "Observations":
-        """Those of other rows, whose weights, known_se or trials must be stated if the fitted rows had any."""
-        if self.family.kind is None:
-            name = "known_se" if engine.form.known_scale else "weights"
-            needed = name in engine.form.design.row_values
-        else:
-            name, needed = "trials" if self.law == "binomial" else "", bool((self.trials != 1).any())
-        if wrong := [key for key, value in stated.items() if value is not None and key != name]:
-            raise ValueError(f"{wrong[0]} does not apply to a new observation of this {engine.title}")
-        ones = np.ones(len(rows.X))
-        own = self if data is None else replace(self, weights=ones, trials=ones, y=ones * np.nan)
-        if stated.get(name) is None:
-            if needed and data is not None:
-                raise ValueError(f"a new observation needs its {name}: give {name}= a number, a column or an array")
-            return own
-        values = _row_values(name, stated[name], data, rows)
-        if name == "trials":
-            return replace(own, trials=values)
-        return replace(own, weights=values if name == "weights" else values**-2.0)
-
-    def __getitem__(self, part: slice) -> "Observations":
-        return replace(self, weights=self.weights[part], trials=self.trials[part], y=self.y[part])
+    def noise(self, residuals: np.ndarray) -> np.ndarray:
+        """Each normal error's variance, given the model's residual covariances."""
+        return residuals.item() / self.weights
 
     def mean(self, eta: np.ndarray) -> np.ndarray:
         return self.trials * self.family.mean(eta)
 
-    def variance(self, eta: np.ndarray, scalars: dict[str, Any]) -> np.ndarray:
+    def variance(self, eta: np.ndarray, scalars: Scalars) -> np.ndarray:
         """Of a continuous law, the square of its scale."""
         if self.family.kind is None:
             return np.broadcast_to(scalars.get("sigma", 1.0) ** 2 / self.weights, eta.shape)
         mean = self.mean(eta)
-        return mean * (self.family.mean(-eta) if self.law == "binomial" else 1 + scalars.get("dispersion", 0.0) * mean)
+        return mean * (
+            self.family.mean(-eta) if self.family.name == "binomial" else 1 + scalars.get("dispersion", 0.0) * mean
+        )
 
-    def slope(self, eta: np.ndarray) -> np.ndarray:
-        """The derivative of the inverse link."""
-        if self.family.link == "logit":
-            return special.expit(eta) * special.expit(-eta)
-        if self.family.link == "probit":
-            return np.exp(-(eta**2) / 2) / math.sqrt(2 * math.pi)
-        return np.exp(eta) if self.family.link == "log" else np.ones_like(eta)
-
-    def draw(self, eta: np.ndarray, scalars: dict[str, Any], generator: np.random.Generator) -> np.ndarray:
+    def draw(self, eta: np.ndarray, scalars: Scalars, generator: np.random.Generator) -> np.ndarray:
         if self.family.kind is None:
-            if self.law == "student_t":
-                errors = generator.standard_t(scalars["df"], eta.shape)
-            elif self.law == "laplace":
-                errors = generator.laplace(0, 0.5**0.5, eta.shape)
-            else:
-                errors = generator.standard_normal(eta.shape)
+            errors = generator.standard_normal(eta.shape)
+            if self.tail:
+                values = [scalars[name][:, 0] for name in self.tail.names]
+                errors = self.tail.draw(values, errors[..., None], generator)[..., 0]
             return eta + scalars.get("sigma", 1.0) / np.sqrt(self.weights) * errors
-        if self.law == "binomial":
+        if self.family.name == "binomial":
             return generator.binomial(self.trials.astype(np.int64), self.family.mean(eta)).astype(float)
         mean = np.exp(np.minimum(eta, 600))
         if np.any(alpha := scalars.get("dispersion", 0.0)):
             mean = mean * generator.gamma(1 / alpha, alpha, eta.shape)
         return np.where(mean < _MOST_POISSON, generator.poisson(np.minimum(mean, _MOST_POISSON)), mean)
 
-    def log_density(self, eta: np.ndarray, scalars: dict[str, Any]) -> np.ndarray:
+    def log_density(self, eta: np.ndarray, scalars: Scalars) -> np.ndarray:
         y, n = self.y, self.trials
         if self.family.kind is None:
             scale = scalars.get("sigma", 1.0) / np.sqrt(self.weights)
             z = (y - eta) / scale
-            if self.law == "student_t":
-                df = scalars["df"]
-                return -(df + 1) / 2 * np.log1p(z**2 / df) - special.betaln(df / 2, 0.5) - np.log(scale * np.sqrt(df))
-            if self.law == "laplace":
-                return -math.sqrt(2) * np.abs(z) - np.log(math.sqrt(2) * scale)
-            return -(z**2) / 2 - np.log(math.sqrt(2 * math.pi) * scale)
-        if self.law == "binomial":
+            if self.tail:
+                return self.tail.log_density([scalars[name] for name in self.tail.names], z) - np.log(scale)
+            return -(z**2) / 2 - np.log(np.sqrt(2 * np.pi) * scale)
+        if self.family.name == "binomial":
             log_chance = special.log_expit if self.family.link == "logit" else special.log_ndtr
             terms = y * log_chance(eta) + (n - y) * log_chance(-eta) - special.betaln(y + 1, n - y + 1) - np.log1p(n)
         elif np.any(alpha := scalars.get("dispersion", 0.0)):
@@ -130,17 +133,26 @@ class Observations:
             terms = y * eta - np.exp(eta) - special.gammaln(y + 1)
         return self.weights * terms
 
-    def residuals(self, kind: str, eta: np.ndarray, scalars: dict[str, Any]) -> np.ndarray:
+    def residuals(self, kind: str, eta: np.ndarray, scalars: Scalars) -> np.ndarray:
         kind, raw = as_choice("kind", kind, ["response", "pearson", "deviance"]), self.y - self.mean(eta)
         if kind == "response":
             return raw / np.maximum(self.trials, 1)
-        if kind == "pearson" or self.law == "gaussian":
-            weights = 1.0 if self.family.kind is None else self.weights
-            return raw * np.sqrt(weights / np.maximum(self.variance(eta, scalars), 1e-300))
-        if self.family.kind is None:
-            raise ValueError(f"deviance residuals are not available for the {self.law} family; use 'pearson'")
-        best = np.clip(self.family.predictor(np.maximum(self.y / np.maximum(self.trials, 1), 1e-300)), -700, 700)
-        return np.sign(raw) * np.sqrt(np.abs(2 * (self.log_density(best, scalars) - self.log_density(eta, scalars))))
+        if kind == "deviance":
+            return self.deviance_residuals(eta, scalars)
+        weights = 1.0 if self.family.kind is None else self.weights
+        return raw * np.sqrt(weights / np.maximum(self.variance(eta, scalars), 1e-300))
+
+    def deviance_residuals(self, eta: np.ndarray, scalars: Scalars) -> np.ndarray:
+        if self.family.kind is not None:
+            share = np.maximum(self.y / np.maximum(self.trials, 1), 1e-300)
+            best = np.clip(self.family.predictor(share), -700, 700)
+        elif self.tail:
+            mode = self.tail.mode([scalars[name] for name in self.tail.names])
+            best = self.y - mode * np.sqrt(self.variance(eta, scalars))
+        else:
+            return self.residuals("pearson", eta, scalars)
+        gain = self.log_density(best, scalars) - self.log_density(eta, scalars)
+        return np.sign(best - eta) * np.sqrt(2 * np.abs(gain))
 
 
 def _row_values(name: str, stated: Any, data: Any, rows: Encoded) -> np.ndarray:

@@ -50,6 +50,28 @@ def encode(form: StandardForm, data: Any, groups: bool) -> Encoded:
     return rows
 
 
+def response_in_use(form: StandardForm, y: Any) -> np.ndarray:
+    """A copy of a new response, which has a value for each row of the table or for each row that was used."""
+    design, values = form.design, np.array(y)
+    if values.dtype.kind not in "biuf":
+        raise TypeError(f"y must hold numbers, not {values.dtype}")
+    if values.shape not in [(n, *design.y.shape[1:]) for n in (len(design.y), design.n_input)]:
+        raise ValueError(f"y must hold one value for each of {design.n_input:,} rows, not shape {values.shape}")
+    return (values if len(values) == len(design.y) else values[design.rows]).astype(float, copy=False)
+
+
+def stacked(rows: Encoded) -> Encoded:
+    """With several traits, a row for each trait of each row, trait after trait, on the columns of all the traits."""
+    if not isinstance(rows, TraitRows):
+        return rows
+    form, traits = rows.form, np.eye(len(rows.form.names))
+    factors = [
+        EncodedFactor(f.name, np.tile(f.codes, len(traits)), np.kron(traits, f.Z)[:, form.places[f.name].argsort(None)])
+        for f in rows.factors
+    ]
+    return Encoded(np.kron(traits, rows.X)[:, form.fixed.kept], None, factors, None, len(traits) * len(rows.X), None)
+
+
 def random_columns(form: StandardForm, data: Any) -> tuple[Any, dict[str, np.ndarray]]:
     """The index of a table that need hold only the covariates of the random terms, and each factor's Z for it."""
     index, columns = form.design.encoder.random_columns(data)

@@ -152,6 +152,9 @@ class DiscreteEstimate(Estimate):
         value = float(self.point[self._first_fixed - 1])
         return {"dispersion": value if value * self.engine.regression.weights.sum() > 1e-7 else 0.0}
 
+    def extras_at(self, point: np.ndarray) -> dict[str, float]:
+        return {name: value and float(point[self._first_fixed - 1]) for name, value in self.extras.items()}
+
     def other_steps(self) -> dict[int, float]:
         dispersion = 0 if self.given else self.extras.get("dispersion")
         steps = {self._first_fixed - 1: dispersion} if dispersion else {}

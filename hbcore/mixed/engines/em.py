@@ -90,6 +90,7 @@ class Em:
         self._ends = np.cumsum([tail.n + tail.skewed * (tail.n + 1) for tail in engine.tails])
         self._as_nig = True  # a GH law starts from the best NIG one
         self.shift = np.zeros(self.form.gram.size)  # the effects' means given w
+        self._tilts = np.zeros(sum(len(tail.names) for tail in engine.tails))  # times the coordinates, join the bound
 
     def converge(self) -> tuple[Step, float]:
         """The last step, and what the last cycle gained."""
@@ -101,6 +102,11 @@ class Em:
             self._as_nig = False
             return self._accelerate(self.step(best.message, best))
         return best, gain
+
+    def tilted(self, tilts: np.ndarray, start: Step) -> Step:
+        """The maximum, near `start`, of the bound plus the laws' coordinates times `tilts`."""
+        self._as_nig, self._tilts = False, tilts
+        return self._accelerate(self.step(start.given, start))[0]
 
     def _accelerate(self, best: Step) -> tuple[Step, float]:
         longest, gain = 4.0, math.inf
@@ -189,6 +195,7 @@ class Em:
             least[3] = most[3] = x[3]
         across = across + _CUSP * (tail.kind == Mixing.LAPLACE)
         mixture.observe(along, across)
+        tilts = self._tilts[sum(len(each.names) for each in self.engine.tails[:place]) :][: len(tail.names)]
 
         def loglik(x: np.ndarray) -> float:
             mixture.move_to(x[1:])
@@ -196,7 +203,7 @@ class Em:
                 mixture.observe(
                     along + (mixture.centre() * math.exp(x[0] - mixture.spread) - centre + x[-1]) * tail.ones, across
                 )
-            return mixture.total(math.exp(x[0] - mixture.spread))
+            return mixture.total(math.exp(x[0] - mixture.spread)) + tilts @ x[1 : 1 + len(tilts)]
 
         if latest:
             x[1 : 1 + len(tail.names)] = latest.coordinates

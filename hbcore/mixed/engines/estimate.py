@@ -70,6 +70,12 @@ class Estimate(ABC):
     def refit(self, y: np.ndarray) -> "Estimate":
         """For a new response, given for the rows in use."""
 
+    def score(self, other: "Estimate") -> np.ndarray:
+        """Statistics of a refit's response that span its log-likelihood's gradient at this estimate."""
+        objective = other.objective()
+        gradient = other.run(objective, lambda: objective.evaluate(self.point))[1]
+        return other.variance_at(objective) * np.concatenate([gradient, [1]])  # which undoes the profiling of sigma
+
     @property
     @abstractmethod
     def beta(self) -> np.ndarray: ...
@@ -77,6 +83,10 @@ class Estimate(ABC):
     @cached_property
     def beta_covariance(self) -> np.ndarray:
         return self.variance * self.fixed_covariance(self.fixed_root)
+
+    def rough_errors(self) -> np.ndarray:
+        """Standard errors of beta that cost nothing more: those at known variances."""
+        return np.sqrt(self.variance * self.fixed_covariance(self.fixed_root).diagonal())
 
     @property
     def residuals(self) -> np.ndarray:
@@ -94,6 +104,9 @@ class Estimate(ABC):
     def extras(self) -> dict[str, float]:
         """The family's own parameters, other than sigma."""
         return {}
+
+    def extras_at(self, point: np.ndarray) -> dict[str, float]:
+        return self.extras
 
     @property
     def weights(self) -> "Weights":
@@ -147,13 +160,13 @@ class Estimate(ABC):
     @cached_property
     def _by_level(self) -> list[np.ndarray]:
         """Each group's effects, in the user's units and the order of the equations."""
-        found = []
-        for group in self.form.by_size:
-            standard = self._effects[group.equations].reshape(group.factor.n_levels, -1)
-            if group.loadings is not None:
-                standard = group.loadings @ standard
-            found.append(self.scale * standard @ group.to_user.T)
-        return found
+        return [self.effects_in(self._effects, group) for group in self.form.by_size]
+
+    def effects_in(self, solution: np.ndarray, group: Group) -> np.ndarray:
+        standard = solution[group.equations].reshape(group.factor.n_levels, -1)
+        if group.loadings is not None:
+            standard = group.loadings @ standard
+        return self.scale * standard @ group.to_user.T
 
     def effects(self, group: Group) -> np.ndarray:
         return self._by_level[group.index].copy()

@@ -20,6 +20,8 @@ class Variances:
     groups: list[np.ndarray]  # each group's covariance, by its index
     beta: np.ndarray  # the covariance of the estimate of beta
     phi: float | None  # of AR(1) errors
+    extras: dict[str, float]  # the family's own parameters
+    point: np.ndarray  # of the objective
 
 
 class Information:
@@ -55,6 +57,8 @@ class Information:
             [variance * root @ root.T for root in user_roots],
             variance * self._estimate.fixed_covariance(fixed_root),
             self._estimate.phi_at(point),
+            self._estimate.extras_at(point),
+            point,
         )
 
     def _probe(self, objective: MixedObjective, coordinate: int, step: float) -> tuple[np.ndarray, Variances]:

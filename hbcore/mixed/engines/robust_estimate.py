@@ -16,11 +16,13 @@ from scipy.linalg import eigh
 
 from hbcore._native.mixture import Mixing
 from hbcore.mixed.analysis.weights import Weights
-from hbcore.mixed.engines.em import Em, Law
+from hbcore.mixed.engines.em import Em, Law, Step
 from hbcore.mixed.engines.estimate import Estimate
 from hbcore.mixed.engines.gaussian import GaussianEngine, GaussianEstimate
 from hbcore.mixed.engines.information import Variances
 from hbcore.mixed.engines.robust import RobustEngine
+
+_STEP = 1e-4  # of finite differences, in standard errors
 
 
 class RobustEstimate(GaussianEstimate):
@@ -123,6 +125,41 @@ class RobustEstimate(GaussianEstimate):
     def refit(self, y: np.ndarray) -> Estimate:
         return RobustEstimate(RobustEngine(self.form, y, self.engine.tails))
 
+    def score(self, other: Estimate) -> np.ndarray:
+        """EM has no gradient to offer."""
+        return np.empty(0)
+
+    def rough_errors(self) -> np.ndarray:
+        """Those of the last step would take its weights as known."""
+        return self.linearised.rough_errors()
+
+    def tail_covariances(self) -> np.ndarray:
+        """Of the laws' coordinates with themselves, and then with the logarithms of the laws' scales.
+
+        Adding t x to a log-likelihood moves its maximum by t times the covariance with x. So each costs two short runs
+        of EM, and allows for all else that is estimated. A coordinate at the end of its range does not move.
+        """
+        em, laws = Em(self.engine), self._laws
+        start = Step(self._message, self._message, 0.0, self.point, 0.0, laws)
+
+        def reached(tilts: np.ndarray) -> np.ndarray:
+            step = em.tilted(tilts, start)
+            em.objective.settle(step.point)
+            sigma, roots = math.sqrt(em.objective.variance), em.objective.state()[2]
+            sizes = [np.linalg.norm(roots[law.tail.group.index]) if law.tail.group else 1 for law in laws]
+            return np.concatenate([*(law.coordinates for law in step.laws), np.log(sigma * np.array(sizes) + 1e-300)])
+
+        counts = [law.tail.n for law in laws for _ in law.tail.names]
+        found = np.zeros((len(counts), len(counts) + len(laws)))
+        for i, unit in enumerate(np.eye(len(counts))):
+            tilt = 0.01 * math.sqrt(counts[i])
+            for _ in range(3):  # until the move is small, in itself and beside its standard error
+                found[i] = (reached(tilt * unit) - reached(-tilt * unit)) / (2 * tilt)
+                if (reach := tilt * max(abs(found[i, i]), math.sqrt(abs(found[i, i])))) < 0.2:
+                    break
+                tilt *= 0.05 / reach
+        return found
+
     @property
     def extras(self) -> dict[str, float]:
         return {
@@ -141,23 +178,62 @@ class RobustEstimate(GaussianEstimate):
 
 
 class _LinearisedInformation:
-    """The pseudo-observations say nothing of the scale of a mixture, whose error is NaN."""
+    """That of the Gaussian fit to the pseudo-observations, with the errors of the laws' parameters and scales."""
 
     def __init__(self, estimate: RobustEstimate) -> None:
-        self._information, self._mixed = estimate.linearised.information, [t.group for t in estimate.engine.tails]
-        roots = map(estimate.root, estimate.form.by_size)
+        self._estimate, self._information = estimate, estimate.linearised.information
+        groups = [root @ root.T for root in map(estimate.root, estimate.form.by_size)]
         self.estimates = replace(
-            self._information.estimates, residuals=estimate.residuals, groups=[root @ root.T for root in roots]
+            self._information.estimates, residuals=estimate.residuals, groups=groups, extras=estimate.extras
         )
 
+    def _rescaled(self, at: Variances) -> Variances:
+        """The estimates, changed in the proportions in which `at` differs from the Gaussian fit."""
+        own, centre, groups = self.estimates, self._information.estimates, []
+        for G, moved, middle in zip(own.groups, at.groups, centre.groups, strict=True):
+            ratios = np.sqrt(G.diagonal() / np.where(middle.diagonal() > 0, middle.diagonal(), np.inf))
+            groups.append(G + (moved - middle) * np.outer(ratios, ratios))
+        return replace(own, beta=at.beta, residuals=own.residuals * at.residuals / centre.residuals, groups=groups)
+
+    def _moved(self, change: np.ndarray) -> Variances:
+        """By a change to the laws' coordinates and log scales."""
+        at, laws = self.estimates, self._estimate._laws
+        *parts, scales = np.split(change, np.cumsum([len(law.tail.names) for law in laws]))
+        residuals, groups, extras = at.residuals, list(at.groups), dict[str, float]()
+        for law, part, scale in zip(laws, parts, scales, strict=True):
+            extras.update(zip(law.tail.names, law.tail.mixture().move_to(law.coordinates + part), strict=True))
+            if law.tail.group:
+                groups[law.tail.group.index] = at.groups[law.tail.group.index] * math.exp(2 * scale)
+            else:
+                residuals = residuals * math.exp(2 * scale * self._estimate.engine.has_sigma)
+        return replace(at, residuals=residuals, groups=groups, extras=extras)
+
+    @cached_property
+    def _pairs(self) -> list[tuple[Variances, Variances]]:
+        """A short step to each side, for each of the independent parts of the laws' errors."""
+        covariances = self._estimate.tail_covariances()
+        square = covariances[:, : len(covariances)]
+        sizes, axes = np.linalg.eigh((square + square.T) / 2)
+        axes = axes[:, sizes > 1e-6] / np.sqrt(sizes[sizes > 1e-6])
+        excess = np.diag([math.sqrt(_scale_excess(law)) for law in self._estimate._laws])
+        changes = [*(axes.T @ covariances), *np.pad(excess, [(0, 0), (len(square), 0)])]
+        return [(self._moved(_STEP * change), self._moved(-_STEP * change)) for change in changes]
+
     def variance_of(self, function: Callable[[Variances], np.ndarray]) -> np.ndarray:
-        indices = [group.index for group in self._mixed if group]
+        total = self._information.variance_of(lambda at: function(self._rescaled(at)))
+        count = len(self.estimates.extras) + len(self._estimate._laws)
+        if np.array_equal(function(self._moved(np.zeros(count))), function(self._moved(np.linspace(0.1, 0.2, count)))):
+            return total  # as for tests of beta, which need not wait for EM
+        return total + sum(((function(above) - function(below)) / (2 * _STEP)) ** 2 for above, below in self._pairs)
 
-        def masked(at: Variances) -> np.ndarray:
-            groups = [G * np.nan if f in indices else G for f, G in enumerate(at.groups)]
-            return function(replace(at, groups=groups, residuals=at.residuals * (np.nan if None in self._mixed else 1)))
 
-        return self._information.variance_of(masked)
+def _scale_excess(law: Law) -> float:
+    """How much more the logarithm of a law's scale varies than a normal law's does, at known parameters."""
+    tail, mixture = law.tail, law.tail.mixture()
+    mixture.move_to(law.coordinates)
+    mixture.observe(law.along, law.across + 1e-10)
+    below, middle, above = (mixture.total(law.scale * math.exp(step)) for step in (-0.01, 0, 0.01))
+    return max(0.01**2 / max(2 * middle - below - above, 1e-12) - 1 / (2 * tail.n * tail.dimension), 0)
 
 
 def _slopes(law: Law) -> np.ndarray:

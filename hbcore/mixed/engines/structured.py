@@ -18,9 +18,10 @@ from hbcore.formula import Design
 from hbcore.mcmc import Variable
 from hbcore.mixed.engines.engine import Engine
 from hbcore.mixed.engines.estimate import Estimate
-from hbcore.mixed.engines.gaussian import GaussianEngine, is_restricted
+from hbcore.mixed.engines.gaussian import is_restricted
 from hbcore.mixed.engines.given import Given
 from hbcore.mixed.engines.traits import TraitForm
+from hbcore.mixed.families import Family
 from hbcore.mixed.form.identifiability import check_groups
 from hbcore.mixed.form.records import GROUP, SUBJECT, TIME
 from hbcore.mixed.priors.residuals import StructuredPriors
@@ -37,7 +38,7 @@ _ENTANGLED = 0.2  # effects for each value, from which a block's effects pin R d
 class StructuredEngine(Engine):
     """`titles` names the columns behind the residual structure, by their key in `Design.row_labels`."""
 
-    family = GaussianEngine.family
+    family = Family("gaussian", "identity")
     form: TraitForm
     has_sigma = True
 
@@ -191,12 +192,30 @@ class StructuredEstimate(Estimate):
             return {}
         return {len(self.point) - 1: 1.0 if records.may_alternate else float(self.point[-1])}
 
-    def residuals_at(self, point: np.ndarray, variance: float) -> np.ndarray:
+    @property
+    def completed_residuals(self) -> np.ndarray:
+        """With a covariance, as a rule zero, for traits that no row has together."""
+        return self._residuals_at(self.point)
+
+    def _residuals_at(self, point: np.ndarray) -> np.ndarray:
         values, vectors = self._spectrum
         standard = self._unpack(point) + self._floor * (vectors * (values > 0)[:, None]) @ vectors.swapaxes(1, 2)
-        standard = np.where(self.form.records.together == 0, np.nan, standard)
         zero = self._unpack(self.point).diagonal(axis1=1, axis2=2) <= 1e-3 * self._floor
         return standard * (units := self.form.residual_units * ~zero)[:, None] * units[..., None]
+
+    def residuals_at(self, point: np.ndarray, variance: float) -> np.ndarray:
+        return np.where(self.form.records.together == 0, np.nan, self._residuals_at(point))
+
+    def score(self, other: Estimate) -> np.ndarray:
+        """Each response has standard units of its own."""
+        assert isinstance(other, StructuredEstimate)
+        ratios, form = self.form.scales / other.form.scales, self.form
+        columns = [ratios[form.trait_of_column(g.factor.name)[term]] for g in form.by_size for term in g.terms]
+        columns += [ratios] * form.records.n_groups
+        units = np.concatenate([*(np.outer(x, x)[np.tri(len(x), dtype=bool)] for x in columns), [1]])[: len(self.point)]
+        objective = other.objective()
+        gradient = units * other.run(objective, lambda: objective.evaluate(units * self.point))[1]
+        return np.delete(gradient, self._unseen)
 
     def phi_at(self, point: np.ndarray) -> float | None:
         records, x = self.form.records, float(point[-1])

@@ -29,6 +29,16 @@ def residual_columns(variance_by: Any, ar1: Any) -> dict[str, Any]:
     return {key: x for key, x in {GROUP: variance_by, TIME: time, SUBJECT: subject}.items() if x is not None}
 
 
+def order_in_time(times: Factor, subjects: Factor | None) -> tuple[np.ndarray, np.ndarray]:
+    """The rows by subject and time, and in that order the time since the row before: infinite at a subject's first."""
+    with about(TIME):
+        values = numeric(times)
+    owners = np.zeros(len(times), np.intc) if subjects is None else subjects.codes
+    ranks = numeric(Factor(np.arange(len(times.levels)), times.levels)).argsort().argsort()
+    sequence = (owners * np.int64(len(ranks)) + ranks[times.codes]).argsort(kind="stable").astype(np.intc)
+    return sequence, np.where(np.diff(owners[sequence], prepend=-1), np.inf, np.diff(values[sequence], prepend=0))
+
+
 class Records:
     """Sorts the records into kinds, as `hbcore._native.residuals` describes. `observed` is (records, traits)."""
 
@@ -67,17 +77,12 @@ class Records:
     def _link_in_time(self) -> np.ndarray:
         """Find each record's previous one, and return the gaps in units of the least."""
         labels, n = self._design.row_labels, len(self.previous)
-        with about(TIME):
-            times = numeric(labels[TIME])
-        subjects = labels[SUBJECT].codes if SUBJECT in labels else np.zeros(n, np.intc)
-        ranks = numeric(Factor(np.arange(len(labels[TIME].levels)), labels[TIME].levels)).argsort().argsort()
-        keys = subjects * np.int64(len(ranks)) + ranks[labels[TIME].codes]
-        self.sequence = keys.argsort(kind="stable").astype(np.intc)
-        follows = np.flatnonzero(np.diff(subjects[self.sequence]) == 0)
-        earlier, later = self.sequence[follows], self.sequence[follows + 1]
+        self.sequence, since = order_in_time(labels[TIME], labels.get(SUBJECT))
+        follows = np.flatnonzero(np.isfinite(since))
+        earlier, later = self.sequence[follows - 1], self.sequence[follows]
         if not len(later):
             raise ValueError("no subject of ar1 has two rows, so the correlation cannot be identified")
-        steps = times[later] - times[earlier]
+        steps = since[follows]
         self.least_gap = float(steps.min())
         if self.least_gap == 0:
             first, second = earlier[steps.argmin()], later[steps.argmin()]

@@ -1,45 +1,40 @@
 """Intervals from the parametric bootstrap.
 
-Plain percentiles cover too seldom when levels are few, so beta is studentised and the scales are corrected for bias.
+Plain percentiles cover too seldom when levels are few. So beta is studentised, and the rest have Efron's BCa limits,
+whose acceleration is a sixth of the skewness of the score in the least favourable direction.
 """
 
-from concurrent.futures import Executor
 from functools import partial
 
 import numpy as np
 from scipy import special
 
 from hbcore._checks import RngLike, as_generator, as_integer
-from hbcore._runtime import ConvergenceWarning, warn
+from hbcore._executors import ExecutorLike, map_tasks
+from hbcore._runtime import ConvergenceWarning, single_blas_thread, warn
 from hbcore.mixed.analysis import prediction
-from hbcore.mixed.analysis.draws import BATCH_VALUES, Draws
-from hbcore.mixed.analysis.observations import Observations, require_one_response
+from hbcore.mixed.analysis.draws import Draws
+from hbcore.mixed.analysis.observations import fitted_observations
 from hbcore.mixed.engines.estimate import Estimate
 from hbcore.mixed.inference.parameters import Parameters
+from hbcore.mixed.inference.refits import batch_size
 
-_BATCH = 50  # replicates that share a seed. It depends on the model alone, so the result is the same on any workers
 _MOST_REPLICATES = 10**7
-_MOST_ACCELERATION = 0.15  # that of a variance with ten degrees of freedom; more would rest on the last few replicates
+_MOST_ACCELERATION = 1 / 3  # that of a variance with two degrees of freedom
+_FEWEST_BEYOND = 8  # replicates past a percentile that is read from them; further ones are extrapolated
 
 
 def bootstrap_limits(
-    estimate: Estimate, y: np.ndarray, level: float, replicates: int, rng: RngLike, executor: Executor | None
+    estimate: Estimate, y: np.ndarray, level: float, replicates: int, rng: RngLike, executor: ExecutorLike
 ) -> np.ndarray:
     """For each of the `Parameters`. Replicates that cannot be fitted are left out, with a warning."""
     replicates = as_integer("replicates", replicates, minimum=2, maximum=_MOST_REPLICATES)
-    if executor is not None and not isinstance(executor, Executor):
-        raise TypeError(f"executor must be a concurrent.futures.Executor, not {type(executor).__name__}")
-    require_one_response(estimate.engine, "the bootstrap")
-    if estimate.engine.tails:
-        raise ValueError("the bootstrap is not available with heavy-tailed laws; use sample()")
-    observations = Observations.fitted(estimate.engine, y)
-    if observations.family.kind is not None and (observations.weights != 1).any():
+    if estimate.engine.family.kind is not None and (fitted_observations(estimate.engine, y).weights != 1).any():
         raise ValueError("the bootstrap cannot simulate weights on a likelihood; repeat the rows, or use cbind()")
-    size = int(np.clip(BATCH_VALUES // (estimate.form.n + estimate.form.gram.size), 1, _BATCH))
-    counts = np.diff([*range(0, replicates, size), replicates]).tolist()
+    counts = np.diff([*range(0, replicates, batch_size(estimate)), replicates]).tolist()
     seeds = np.random.SeedSequence(as_generator(rng).integers(2**63, size=2).tolist()).spawn(len(counts))
-    job = partial(_replicate, estimate, observations)
-    found = np.vstack(list(map(job, counts, seeds) if executor is None else executor.map(job, counts, seeds)))
+    batches = map_tasks(partial(_replicate, estimate, y), counts, seeds, executor=executor)
+    found = np.array([row for batch in batches for row in batch])
     if len(found) < replicates / 2:
         raise ValueError(f"only {len(found):,} of {replicates:,} bootstrap replicates could be fitted; use sample()")
     if failed := replicates - len(found):
@@ -47,43 +42,85 @@ def bootstrap_limits(
             f"{failed:,} of {replicates:,} bootstrap replicates did not converge and are left out.", ConvergenceWarning
         )
     parameters = Parameters(estimate)
-    columns = zip(parameters.names, parameters.of(estimate), found.T, strict=True)
+    values, scores = np.split(found, [len(parameters.names)], axis=1)
     z = special.ndtri((1 + level) / 2) * np.array([-1, 1])
-    return np.reshape([_limits(name, value, column, z) for name, value, column in columns], (-1, 2))
+    with single_blas_thread():
+        basis, columns = _basis(scores), zip(parameters.names, parameters.of(estimate), values.T, strict=True)
+        return np.reshape([_limits(name, value, column, basis, z) for name, value, column in columns], (-1, 2))
 
 
-def _limits(name: str, value: float, replicates: np.ndarray, z: np.ndarray) -> np.ndarray:
-    """Percentiles, which for a scale are BCa's. There the acceleration is about equal to the bias correction."""
-    if not len(replicates := replicates[~np.isnan(replicates)]):
+def _basis(scores: np.ndarray) -> np.ndarray | None:
+    """Orthonormal columns that span the centred scores, if there are any."""
+    centred = scores - scores.mean(axis=0)
+    if not centred.size or not np.isfinite(centred).all():
+        return None
+    columns, sizes, _ = np.linalg.svd(centred / (np.abs(centred).max(axis=0) + 1e-300), full_matrices=False)
+    return columns[:, sizes > 1e-8 * sizes[0]]
+
+
+def _limits(name: str, value: float, replicates: np.ndarray, basis: np.ndarray | None, z: np.ndarray) -> np.ndarray:
+    kind, defined = name.partition("[")[0], ~np.isnan(replicates)
+    if not defined.any():
         return np.full(2, np.nan)
-    if not name.startswith(("beta[", "corr_")):
-        bias = special.ndtri(np.clip(np.mean(replicates < value), 0.5, 0.99))
-        z = bias + (bias + z) / np.maximum(1 - min(bias, _MOST_ACCELERATION) * (bias + z), 1e-3)
-    return np.quantile(replicates, special.ndtr(z), method="weibull")
+    if kind == "beta" or np.isnan(value) or not np.ptp(replicates[defined]):
+        return np.quantile(replicates[defined], special.ndtr(z), method="weibull")
+    if kind == "sigma" or kind.startswith("sd_"):
+        unit = replicates.max()
+        squares = np.square(replicates / unit)
+        return unit * np.sqrt(np.maximum(_bca((value / unit) ** 2, squares, _acceleration(squares, basis), z), 0))
+    if kind == "dispersion":
+        return np.maximum(_bca(value, replicates, _acceleration(replicates, basis), z), 0)
+    acceleration = 0.0 if basis is None else _acceleration(np.where(defined, replicates, value), basis)
+    replicates = replicates[defined]
+    return np.clip(_bca(value, replicates, acceleration, z), replicates.min(), replicates.max())
 
 
-def _studentised(original: Estimate, refitted: Estimate) -> np.ndarray:
-    """The beta whose percentiles are the limits of the bootstrap-t."""
-    ratios = original.beta_covariance.diagonal() / refitted.beta_covariance.diagonal()
-    return original.beta - np.sqrt(ratios) * (refitted.beta - original.beta)
+def _acceleration(replicates: np.ndarray, basis: np.ndarray | None) -> float:
+    """An estimate's projection on the scores is its efficient score, which no boundary cuts off."""
+    centred = replicates - replicates.mean()
+    score = centred if basis is None else basis @ (centred @ basis)
+    score = score / (score.std() + 1e-300)
+    return float(np.clip(np.mean(score**3) / 6, -_MOST_ACCELERATION, _MOST_ACCELERATION))
 
 
-def _replicate(estimate: Estimate, observations: Observations, count: int, seed: np.random.SeedSequence) -> np.ndarray:
+def _bca(value: float, replicates: np.ndarray, acceleration: float, z: np.ndarray) -> np.ndarray:
+    """With few levels a limit lies past the last replicates, and is found from a gamma law of the same skewness."""
+    tied = np.isclose(replicates, value, rtol=1e-9, atol=0)  # on a boundary, beyond which they would have gone
+    below = np.mean(np.where(tied, value <= replicates.mean(), replicates < value))
+    bias = special.ndtri(np.clip(below, 0.01, 0.99))
+    z = bias + (bias + z) / np.maximum(1 - acceleration * (bias + z), 0.2)
+    edge = special.ndtri(max(1 - _FEWEST_BEYOND / len(replicates), 0.9))
+    inside = np.clip(z, -edge, edge)
+    near, far = (np.quantile(replicates, special.ndtr(at), method="weibull") for at in (inside / 4, inside))
+
+    def gamma(at: np.ndarray) -> np.ndarray:  # Wilson and Hilferty's quantiles
+        x = at - acceleration
+        return x + acceleration * x**2 + acceleration**2 * x**3 / 3
+
+    span = np.where(z == inside, 1, gamma(inside) - gamma(inside / 4))
+    return far + (far - near) * (gamma(z) - gamma(inside)) / span
+
+
+def _replicate(estimate: Estimate, y: np.ndarray, count: int, seed: np.random.SeedSequence) -> list[np.ndarray]:
+    """Each replicate's parameters, and then its scores. Its beta is that whose percentiles are the bootstrap-t's."""
     generator, parameters, form = np.random.default_rng(seed), Parameters(estimate), estimate.form
-    draws = Draws.of_estimate(estimate)[np.zeros(count, int)].redrawn(generator)
-    responses = observations.draw(draws.predictor(prediction.encode(form, None, True)), draws.scalars, generator)
-    if observations.y.ndim < form.design.y.ndim:
+    observations, draws = fitted_observations(estimate.engine, y), Draws.of_estimate(estimate).repeated(count)
+    with single_blas_thread():
+        eta = draws.redrawn(generator).predictor(prediction.encode(form, None, True))
+        responses = observations.draw(eta, draws.scalars, generator)
+    if form.trait_names:
+        responses = np.where(np.isnan(y), np.nan, responses.mT)
+    elif y.ndim > 1:
         responses = np.stack([responses, observations.trials - responses], axis=-1)
     else:
         responses /= observations.trials
-    found = []
-    for y in responses:
+    found, errors = [], estimate.rough_errors()
+    for response in np.ascontiguousarray(responses):
         try:
-            refitted = estimate.refit(y)
+            refitted = estimate.refit(response)
         except ValueError:  # such as a response of zeros only
             continue
         if refitted.fault() is None:
-            found.append(parameters.of(refitted))
-            if observations.family.kind is None:
-                found[-1][: form.p] = _studentised(estimate, refitted)
-    return np.reshape(found, (len(found), len(parameters.names)))
+            found.append(np.concatenate([parameters.of(refitted), estimate.score(refitted)]))
+            found[-1][: form.p] = estimate.beta - errors / refitted.rough_errors() * (refitted.beta - estimate.beta)
+    return found

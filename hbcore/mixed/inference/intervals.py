@@ -27,21 +27,26 @@ def choose(parameters: Parameters, names: str | Sequence[str] | None) -> list[in
 
 
 def wald_limits(estimate: Estimate, parameters: Parameters, level: float) -> np.ndarray:
-    """Satterthwaite's t for beta; normal on the log scale for an sd, and on Fisher's z for a correlation."""
+    """Satterthwaite's t for beta, and for the rest a normal law on a scale that has no bounds."""
     p, values = estimate.form.p, parameters.of(estimate)
     limits = np.full((len(values), 2), np.nan)
     limits[:p] = t_table(reference(estimate, "satterthwaite"), np.eye(p), None, level)[["lower", "upper"]]
     errors = np.sqrt(
         estimate.information.variance_of(
-            lambda at: parameters.join(values[:p], at.residuals, estimate.extras, at.groups)
+            lambda at: parameters.join(values[:p], at.residuals, at.extras, at.groups, at.phi)
         )
     )
     reach = special.ndtri((1 + level) / 2) * np.array([-1, 1])
-    for i in np.flatnonzero(errors > 1e-9 * np.abs(values)):
-        if parameters.names[i].startswith("corr_"):
-            limits[i] = np.tanh(np.arctanh(values[i]) + reach * errors[i] / (1 - values[i] ** 2))
-        elif i >= p:
-            limits[i] = values[i] * np.exp(np.minimum(reach * errors[i] / values[i], 700))
+    tails = estimate.engine.tails
+    floors = {name: each.least for tail in tails for name, each in zip(tail.names, tail.parameters, strict=True)}
+    for i in p + np.flatnonzero(errors[p:] > 1e-9 * np.abs(values[p:])):
+        name, value, change = parameters.names[i], values[i], reach * errors[i]
+        if name.startswith("corr_") or name == "phi":
+            limits[i] = np.tanh(np.arctanh(value) + change / (1 - value**2)) if abs(value) < 1 else np.nan
+        elif (floor := floors.get(name, 0.0)) == -np.inf:
+            limits[i] = value + change
+        else:
+            limits[i] = floor + (value - floor) * np.exp(np.minimum(change / (value - floor), 300))
     return limits
 
 

@@ -9,10 +9,9 @@ from hbcore._checks import RngLike, as_choice, as_flag, as_real
 from hbcore.mixed.engines.estimate import Estimate
 
 if TYPE_CHECKING:
-    from concurrent.futures import Executor
-
     import pandas as pd
 
+    from hbcore._executors import ExecutorLike
     from hbcore.mixed.inference.tables import MarginalMeans
 
 
@@ -27,6 +26,15 @@ class Inference:
         if estimate.given:
             raise ValueError("this needs estimated variances, and these were given")
         return estimate.engine.estimate("ml", 1) if estimate.method == "reml" else estimate
+
+    @property
+    def family_se(self) -> dict[str, float]:
+        """The standard errors of `family_parameters`; NaN for one that was given, or is at the end of its range."""
+        if not (extras := self._estimate.extras):
+            return {}
+        errors = np.sqrt(self._estimate.information.variance_of(lambda at: np.array(list(at.extras.values()))))
+        pairs = zip(extras.items(), errors.tolist(), strict=True)
+        return {name: error if error > 1e-9 * abs(value) else np.nan for (name, value), error in pairs}
 
     def tests(self, df: str = "satterthwaite", *, level: float = 0.95) -> "pd.DataFrame":
         """A t test of each fixed effect against zero, with its confidence limits."""
@@ -77,7 +85,7 @@ class Inference:
         level: float = 0.95,
         replicates: int = 1000,
         rng: RngLike = None,
-        executor: "Executor | None" = None,
+        executor: "ExecutorLike" = None,
     ) -> "pd.DataFrame":
         """Confidence intervals, by "profile" likelihood, "wald" or the parametric "bootstrap".
 
@@ -99,8 +107,20 @@ class Inference:
         else:
             from hbcore.mixed.inference.profile import profile_limits
 
-            limits = profile_limits(self._by_ml(), parameters, places, level)
+            limits = profile_limits(self._estimate, parameters, places, level)
         return intervals.interval_table(self._estimate, parameters, places, limits)
+
+    def refit_many(
+        self, responses: Any, function: Callable[[Any], Any] | None = None, *, executor: "ExecutorLike" = None
+    ) -> "pd.DataFrame":
+        """The same model fitted to each column of a table or an array, with a row of results for each.
+
+        The row has the parameters and the standard errors of beta, or else the dict or Series that `function` makes of
+        the fit. A response that cannot be fitted has its reason under "fault". Any `executor` gives the same table.
+        """
+        from hbcore.mixed.inference.refits import refit_many
+
+        return refit_many(self, responses, function, executor)  # type: ignore[arg-type]
 
     def icc(self) -> "pd.Series":
         """Each grouping factor's share of the variance that the fixed effects leave, on the scale of the link."""

@@ -10,7 +10,7 @@ from hbcore.mixed.engines.estimate import Estimate
 
 
 class Parameters:
-    """Beta; sigma, by residual group and trait; the family's own; and each factor's sds and correlations."""
+    """Beta; the residuals' sds and correlations; the family's own; and each factor's sds and correlations."""
 
     def __init__(self, estimate: Estimate) -> None:
         form = self._form = estimate.form
@@ -21,7 +21,10 @@ class Parameters:
                 ", ".join(map(str, key)) for key in product(*filter(None, [form.residual_groups, form.trait_names]))
             ]
             self.names += [f"sigma[{label}]" if label else "sigma" for label in labels]
-        self.names += estimate.extras
+        traits, groups = form.trait_names or [], form.residual_groups
+        for prefix in [f"{group}, " for group in groups] if groups else [""]:
+            self.names += [f"corr_residual[{prefix}{a}, {b}]" for a, b in combinations(traits, 2)]
+        self.names += ["phi"] * (estimate.phi_at(estimate.point) is not None) + list(estimate.extras)
         self._pairs = {}
         for group in form.groups:
             name, columns = group.factor.name, group.factor.columns
@@ -31,18 +34,31 @@ class Parameters:
             self.names += [f"corr_{name}[{columns[a]}, {columns[b]}]" for a, b in pairs]
 
     def join(
-        self, beta: np.ndarray, residuals: np.ndarray, extras: Mapping[str, float], covariances: Sequence[np.ndarray]
+        self,
+        beta: np.ndarray,
+        residuals: np.ndarray,
+        extras: Mapping[str, float],
+        covariances: Sequence[np.ndarray],
+        phi: float | None = None,
     ) -> np.ndarray:
         """`covariances` go by the groups' indices. A correlation with an effect of no variance is NaN."""
         parts: list[Any] = [beta, np.sqrt(residuals.diagonal(axis1=1, axis2=2).ravel()) if self._has_sigma else []]
-        parts.append(list(extras.values()))
+        if self._form.trait_names:
+            parts += [_correlations(each, *np.triu_indices(len(each), 1)) for each in residuals]
+        parts.append([*([] if phi is None else [phi]), *extras.values()])
         for group, (a, b) in self._pairs.items():
             covariance = covariances[group.index]
-            sds = np.sqrt(covariance.diagonal())
-            scales = sds[a] * sds[b]
-            parts += [sds, covariance[a, b] / np.where(scales > 0, scales, np.nan)]
+            parts += [np.sqrt(covariance.diagonal()), _correlations(covariance, a, b) if len(a) else []]
         return np.concatenate(parts)
 
     def of(self, estimate: Estimate) -> np.ndarray:
-        roots = map(estimate.root, self._form.by_size)
-        return self.join(estimate.beta, estimate.residuals, estimate.extras, [root @ root.T for root in roots])
+        covariances = [root @ root.T for root in map(estimate.root, self._form.by_size)]
+        return self.join(
+            estimate.beta, estimate.residuals, estimate.extras, covariances, estimate.phi_at(estimate.point)
+        )
+
+
+def _correlations(covariance: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    sds = np.sqrt(covariance.diagonal())
+    scales = sds[a] * sds[b]
+    return covariance[a, b] / np.where(scales > 0, scales, np.nan)

@@ -13,14 +13,16 @@ _STEP = 1e-3  # of finite differences, in about standard errors
 
 
 class Surface:
-    """The full log-likelihood and the parameters, over unconstrained coordinates.
+    """The log-likelihood that the fit maximised, and the parameters, over unconstrained coordinates.
 
     Those are each term's Cholesky factor, and then log sigma; or the root of the dispersion, and beta. A Gaussian
     model's beta is profiled in closed form: a last coordinate t moves each coefficient by t of its standard errors.
     """
 
     def __init__(self, estimate: Estimate, parameters: Parameters) -> None:
-        if type(estimate) not in (GaussianEstimate, DiscreteEstimate) or estimate.given:
+        if estimate.given:
+            raise ValueError("a profile needs estimated variances, and these were given")
+        if type(estimate) not in (GaussianEstimate, DiscreteEstimate):
             raise ValueError('profiles cover direct fits of normal, binary and count models; use method="wald"')
         self._estimate, self._parameters, self.objective = estimate, parameters, estimate.objective()
         self.masks = [np.tri(k, dtype=bool) for k in estimate.form.widths]
@@ -46,7 +48,8 @@ class Surface:
         if isinstance(estimate, GaussianEstimate):
             variance = estimate.variance * np.exp(2 * np.clip(rest[0], -50, 50) * estimate.engine.has_sigma)
             ratio = estimate.variance_at(self.objective) / variance
-            value -= (form.n * (ratio - 1 - np.log(ratio)) + rest[-1] ** 2) / 2
+            freedom = form.n - form.p * estimate.restricted
+            value -= (freedom * (ratio - 1 - np.log(ratio)) + rest[-1] ** 2) / 2
             beta = form.fixed.to_user @ (
                 estimate.engine.response.origin + estimate.scale * effects[form.fixed_equations]
             )
@@ -116,7 +119,6 @@ class Contour:
 
 
 def profile_limits(estimate: Estimate, parameters: Parameters, places: list[int], level: float) -> np.ndarray:
-    """`estimate` must maximise the full likelihood."""
     surface = Surface(estimate, parameters)
 
     def search() -> np.ndarray:

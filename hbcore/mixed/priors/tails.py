@@ -61,16 +61,50 @@ class Tail:
 
     def draw(self, values: Sequence[np.ndarray], normals: np.ndarray, generator: np.random.Generator) -> np.ndarray:
         """Turn standard normals, shaped (..., level, column), into draws of unit scale. `values` are shaped (...)."""
-        from hbcore.distributions import GIG, log_kv
+        from hbcore.distributions import GIG
 
         size, own = (*normals.shape[:-1], 1), [value[..., None, None] for value in values]
         if self.kind == Mixing.STUDENT_T:
             return normals * np.sqrt(own[0] / generator.chisquare(own[0], size))
         if self.kind == Mixing.LAPLACE:
             return normals * np.sqrt(generator.exponential(size=size))
-        shape, skew, lam = own[0], own[1], own[2] if self.kind == Mixing.GH else -0.5
-        w = GIG(lam, shape, shape).rvs(size, rng=generator) / np.exp(log_kv(lam + 1, shape) - log_kv(lam, shape))
-        return skew * (w - 1) + np.sqrt(w) * normals
+        w = GIG(*self._mixing(own)).rvs(size, rng=generator)
+        return own[1] * (w - 1) + np.sqrt(w) * normals
+
+    def _mixing(self, values: Sequence[np.ndarray]) -> tuple[Any, np.ndarray, np.ndarray]:
+        """The lam, chi and psi of a skewed law's w, whose mean is one."""
+        from hbcore.distributions import log_kv
+
+        shape, lam = values[0], values[2] if self.kind == Mixing.GH else -0.5
+        mean = np.exp(log_kv(lam + 1, shape) - log_kv(lam, shape))
+        return lam, shape / mean, shape * mean
+
+    def log_density(self, values: Sequence[np.ndarray], z: np.ndarray) -> np.ndarray:
+        """Of items of one dimension and unit scale. `values` broadcast against them."""
+        from scipy.special import betaln
+
+        from hbcore.distributions import GH
+
+        if self.kind == Mixing.STUDENT_T:
+            (df,) = values
+            return -(df + 1) / 2 * np.log1p(z**2 / df) - betaln(df / 2, 0.5) - np.log(df) / 2
+        if self.kind == Mixing.LAPLACE:
+            return -np.sqrt(2) * np.abs(z) - np.log(2) / 2
+        return np.asarray(GH(*self._mixing(values), mu=-values[1], beta=values[1]).logpdf(z))
+
+    def mode(self, values: Sequence[np.ndarray]) -> float:
+        """Of one such law. A skewed one's lies between -skew and its mean."""
+        from scipy.optimize import minimize_scalar
+
+        if not self.skewed:
+            return 0.0
+        skew = values[1].item()
+        found = minimize_scalar(
+            lambda share: -self.log_density(values, np.array(-share * skew)).item(),
+            bounds=(0, 1),
+            options={"xatol": 1e-10},
+        )
+        return -found.x * skew
 
 
 def read_tails(form: StandardForm, family: str, effects: Mapping[str, str] | None) -> list[Tail]:

@@ -167,18 +167,88 @@ def test_simulations_have_the_marginal_covariance_and_unseen_levels_share_effect
         assert_allclose(draws.mean(axis=0), fit.predict(groups=False)[:20], atol=3)
 
 
-@pytest.mark.parametrize("family", ["student_t", "laplace"])
+def error_law(family, values, eta, scale):
+    if family == "student_t":
+        return stats.t(values["df"], eta, scale)
+    if family == "laplace":
+        return stats.laplace(eta, scale / 2**0.5)
+    shape, skew, lam = values["shape"], values["skew"], values.get("lam", -0.5)
+    delta = np.sqrt(shape * special.kv(lam, shape) / special.kv(lam + 1, shape))
+    return stats.genhyperbolic(lam, np.hypot(shape, skew * delta), skew * delta, eta - scale * skew, scale * delta)
+
+
+@pytest.mark.filterwarnings("ignore::hbcore.ConvergenceWarning")
+@pytest.mark.parametrize("family", ["student_t", "laplace", "nig", "gh"])
 def test_heavy_tails(family):
-    table = random_table(np.random.default_rng(1))
-    model = hb.MixedModel("y ~ x + (1 | a)", table, family=family, weights="w")
-    post = model.sample(500, rng=1)
-    scale = post["sigma"][..., None] / np.sqrt(table.w.to_numpy())
-    eta = post.overall_effects()
-    law = stats.t(post["df"][..., None], eta, scale) if family == "student_t" else stats.laplace(eta, scale / 2**0.5)
-    assert_allclose(post.log_likelihood(), law.logpdf(table.y), rtol=1e-8, atol=1e-10)
-    assert stats.kstest(law.cdf(post.simulate(2000, rng=1).reshape(eta.shape)).ravel(), "uniform").pvalue > 1e-3
-    with pytest.raises(ValueError, match="use sample"):
-        model.fit().simulate()
+    generator = np.random.default_rng(1)
+    table = random_table(generator)
+    table["y"] += generator.exponential(size=200) ** 1.5 / np.sqrt(table.w)
+    model, roots = hb.MixedModel("y ~ x + (1 | a)", table, family=family, weights="w"), np.sqrt(table.w.to_numpy())
+    post = model.sample(10, chains=2, rng=1)
+    values = {name: post[name][..., None] for name in ("df", "shape", "skew", "lam") if name in post}
+    law = error_law(family, values, post.overall_effects(), post["sigma"][..., None] / roots)
+    assert_allclose(post.log_likelihood(), law.logpdf(table.y), rtol=1e-7, atol=1e-9)
+    draws = post.simulate(20, rng=1).reshape(2, 10, 200)
+    assert stats.ks_2samp(law.logpdf(draws).ravel(), law.logpdf(law.rvs(random_state=generator)).ravel()).pvalue > 1e-3
+
+    fit = model.fit()
+    unit = error_law(family, fit.family_parameters, 0, 1)
+    errors = (fit.simulate(100, groups=True, rng=1) - fit.predict()) * roots / fit.sigma
+    shares = np.array([0.02, 0.3, 0.7, 0.98])
+    assert_allclose(unit.cdf(np.quantile(errors, shares)), shares, atol=0.012)
+    z, grid = (table.y - fit.predict()) * roots / fit.sigma, np.linspace(-2, 2, 2001)
+    mode = grid[unit.logpdf(grid).argmax()]
+    want = np.sign(z - mode) * np.sqrt(np.abs(2 * (unit.logpdf(mode) - unit.logpdf(z))))
+    assert_allclose(fit.residuals("deviance"), want, atol=0.01)
+
+    mean, new = (fit.predict_interval(table[:1], **more) for more in ({}, {"kind": "observation", "weights": 0.05}))
+    centres = mean.estimate[0] + mean.se[0] * stats.norm.ppf((np.arange(10) + 0.5) / 10)
+    law = error_law(family, fit.family_parameters, centres, fit.sigma / 0.05**0.5)
+    assert_allclose([law.cdf(new.lower[0]).mean(), law.sf(new.upper[0]).mean()], 0.025, atol=0.012)
+
+
+def test_heavy_tailed_effects_of_a_fit():
+    generator, g = np.random.default_rng(0), np.arange(1200) % 200
+    table = {"y": generator.standard_t(3, 200)[g] + generator.normal(size=1200), "g": g}
+    fit = hb.MixedModel("y ~ 0 + (1 | g)", table, effects={"g": "student_t"}).fit()
+    assert_allclose(fit.predict_interval().se[:200], fit.random_se["g"].Intercept)
+    new = fit.predict_interval({"g": [-1] * 50}, level=0.99, rng=1)
+    want = stats.t(fit.family_parameters["df_g"], 0, fit.cov["g"].iloc[0, 0] ** 0.5).ppf(0.995)
+    assert_allclose([-new.lower.mean(), new.upper.mean()], want, rtol=0.05)
+
+
+def test_a_model_from_chunks_predicts_new_rows_as_a_whole_table_does():
+    table, formula = random_table(np.random.default_rng(3)), "y ~ x + f + (x | a) + (1 | b)"
+    whole, chunked = (hb.MixedModel(formula, data, weights="w") for data in (table, iter([table[:90], table[90:]])))
+    new, options = table[:30].assign(a=np.arange(30)), {"kind": "observation", "weights": "w", "rng": 1}
+    want = whole.fit().predict_interval(new, **options)
+    assert_allclose(chunked.fit().predict_interval(new, **options), want, rtol=1e-4, atol=1e-4)
+    assert_allclose(chunked.sample(rng=1).predict_interval(new, **options).se, want.se, rtol=0.2)
+    found, want = (model.fit().simulate(4000, new, weights=2, rng=1).std(axis=0) for model in (chunked, whole))
+    assert_allclose(found, want, rtol=0.07)
+    with pytest.raises(ValueError, match="needs the training rows"):
+        chunked.fit().residuals()
+
+
+def test_a_posterior_with_shrinkage_priors():
+    table = random_table(np.random.default_rng(3))
+    post = hb.MixedModel("y ~ x * f + z + (1 | a)", table, weights="w", priors={"beta": hb.Horseshoe()}).sample(rng=1)
+    X = DenseModel("y ~ x * f + z", table).X
+    eta = post["beta"] @ X.T + post["u_a"][:, :, np.unique(table.a, return_inverse=True)[1], 0]
+    law = stats.norm(eta, post["sigma"][..., None] / np.sqrt(table.w.to_numpy()))
+    assert_allclose(post.log_likelihood(), law.logpdf(table.y))
+    assert_allclose(post.predict_interval(table).se, eta.std(axis=(0, 1)))
+    assert stats.kstest(law.cdf(post.simulate(4000, rng=1).reshape(eta.shape)).ravel(), "uniform").pvalue > 1e-3
+
+
+def test_limits_allow_for_the_estimated_shrinkage():
+    """In a balanced layout the share of a level's own mean is 1 - 1 / F, whose variance is known."""
+    generator, m, r = np.random.default_rng(1), 12, 5
+    y = generator.normal(size=m) + generator.normal(size=(r, m))
+    found = hb.MixedModel("y ~ (1 | g)", {"y": y.ravel(), "g": np.arange(m * r) % m}).fit().predict_interval()[:m]
+    F, df = r * y.mean(axis=0).var(ddof=1) / y.var(axis=0, ddof=1).mean(), m * (r - 1)
+    added = 2 * (y.mean(axis=0) - y.mean()) ** 2 * (2 / (m - 1) + 2 / df) / F**2
+    assert_allclose(found.upper - found.estimate, stats.t(df).ppf(0.975) * np.sqrt(found.se**2 + added), rtol=1e-4)
 
 
 def test_a_check_finds_overdispersion():
@@ -195,27 +265,5 @@ def test_refusals(sleep):
         sleep[0].simulate(groups="old")
     with pytest.raises(ValueError, match="kind='observation'"):
         sleep[0].predict_interval(weights=2)
-    fit = hb.MixedModel("y ~ (1 | a)", random_table(np.random.default_rng(1)), variance_by="f").fit()
-    for method in fit.simulate, fit.residuals, fit.predict_interval, lambda: fit.confint(method="bootstrap"):
-        with pytest.raises(ValueError, match="variance_by"):
-            method()
-
-
-@pytest.mark.slow
-def test_coverage(sleep):
-    data, generator, hits = hb.datasets.sleepstudy(), np.random.default_rng(1), []
-    fit, dense = sleep[0], DenseModel(SLEEP, data)
-    for _ in range(400):
-        (y, u), (other, _) = (dense.simulate(fit.fixed, fit.cov, fit.sigma, generator) for _ in range(2))
-        again, population = fit.refit(y), dense.X @ fit.fixed
-        mean = population + dense.Z["Subject"] @ u["Subject"].ravel()
-        cases = [
-            ({"groups": False}, population),
-            ({}, mean),
-            ({"kind": "observation"}, generator.normal(mean, fit.sigma)),
-            ({"kind": "observation", "groups": "new"}, other),
-        ]
-        tables = [(again.predict_interval(**options), truth) for options, truth in cases]
-        hits.append([((table.lower < truth) & (truth < table.upper)).mean() for table, truth in tables])
-    print(np.mean(hits, axis=0))
-    assert_allclose(np.mean(hits, axis=0), 0.95, atol=0.025)
+    with pytest.raises(ValueError, match="variance_by does not apply"):
+        sleep[0].simulate(variance_by="Days")

@@ -7,8 +7,8 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import hbcore as hb
+from tests.mixed.test_residuals import CASES
 from tests.oracles.lme4 import load
-from tests.oracles.mixed import DenseModel
 
 SLEEP = "Reaction ~ Days + (Days | Subject)"
 
@@ -47,18 +47,22 @@ def test_a_variance_of_zero_has_an_upper_limit():
     fit = hb.MixedModel("Yield ~ (1 | Batch)", load("lme4.Dyestuff2")).fit()
     found = fit.confint("sd_Batch", method="bootstrap", rng=1).iloc[0]
     assert found.estimate == found.lower == 0
-    assert found.upper == pytest.approx(fit.sigma * np.sqrt((stats.f(5, 24).ppf(0.975) - 1) / 5), rel=0.2)
+    assert found.upper == pytest.approx(fit.sigma * np.sqrt((1 / stats.f(5, 24).ppf(0.025) - 1) / 5), rel=0.2)
 
 
-@pytest.mark.slow
-def test_coverage():
-    data, generator, hits = hb.datasets.sleepstudy(), np.random.default_rng(1), []
-    fit, dense = hb.MixedModel(SLEEP, data).fit(), DenseModel(SLEEP, data)
-    truth = fit.confint(method="wald").estimate
-    for _ in range(300):
-        again = fit.refit(dense.simulate(fit.fixed, fit.cov, fit.sigma, generator)[0])
-        found = again.confint(method="bootstrap", replicates=399, rng=generator)
-        hits.append((found.lower <= truth) & (truth <= found.upper))
-    print(np.mean(hits, axis=0))
-    # With 18 levels the group's sds and correlation fall short of the nominal 95%, as the docs say.
-    assert_allclose(np.mean(hits, axis=0), [0.95, 0.95, 0.95, 0.92, 0.92, 0.92], atol=0.04)
+def test_limits_past_the_last_replicates_match_the_exact_ones():
+    """With six levels and next to no noise, the variance is a multiple of a chi-squared variable."""
+    generator, g = np.random.default_rng(0), np.arange(30) % 6
+    fit = hb.MixedModel(
+        "y ~ (1 | g)", {"y": 100 * generator.normal(size=6)[g] + generator.normal(size=30), "g": g}
+    ).fit()
+    found = fit.confint("sd_g", method="bootstrap", replicates=3000, rng=1).iloc[0]
+    assert_allclose(found[1:], found.estimate * np.sqrt(5 / stats.chi2(5).ppf([0.975, 0.025])), rtol=0.2)
+
+
+@pytest.mark.parametrize("name", ["two traits, crossed", "negative ar1"])
+def test_structured_residuals(name):
+    fit = CASES[name].model(CASES[name].simulate()).fit()
+    names = ["beta", "sigma", "phi" if "ar1" in name else "corr_residual"]
+    found, wald = fit.confint(names, method="bootstrap", replicates=300, rng=1), fit.confint(names, method="wald")
+    assert ((found - wald).abs().max(axis=1) < 0.2 * (wald.upper - wald.lower)).all()

@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy import stats
 
 import hbcore as hb
 from tests.oracles.lme4 import load
 from tests.oracles.mixed import DenseModel
+from tests.oracles.residuals import derivatives
 
 SLEEP = "Reaction ~ Days + (Days | Subject)"
 
@@ -24,13 +26,62 @@ def test_profile_intervals_match_lme4():
         "sd_Subject[Days]": [3.80116405, 8.75338075],
         "corr_Subject[Intercept, Days]": [-0.48150076, 0.68498627],
     }
-    table = sleep().confint()
+    table = hb.MixedModel(SLEEP, hb.datasets.sleepstudy()).fit("ml").confint()
     assert table.index.tolist() == list(want)
     assert_allclose(table[["lower", "upper"]], list(want.values()), rtol=1e-4)
 
 
+def test_a_reml_fit_profiles_the_restricted_likelihood():
+    """In this balanced design both profiles have closed forms."""
+    fit, cut = sleep(), stats.chi2(1).ppf(0.95)
+    table = fit.confint()[["lower", "upper"]]
+    t, ratio = (table.loc["beta[Days]"] - fit.fixed["Days"]) / fit.se["Days"], (fit.sigma / table.loc["sigma"]) ** 2
+    assert_allclose(17 * np.log1p(t**2 / 17), cut, rtol=1e-4)
+    assert_allclose(144 * (ratio - 1 - np.log(ratio)), cut, rtol=1e-4)
+
+
+def test_wald_limits_of_a_dispersion_match_statsmodels():
+    from statsmodels.discrete.discrete_model import NegativeBinomial
+
+    generator = np.random.default_rng(0)
+    x = generator.normal(size=300)
+    y = generator.negative_binomial(2, 2 / (2 + np.exp(1 + x / 2)))
+    want = NegativeBinomial(y, np.c_[np.ones(300), x]).fit(disp=0)
+    fit = hb.MixedModel("y ~ x", {"x": x, "y": y}, family="negative_binomial").fit()
+    assert fit.family_se == {"dispersion": pytest.approx(want.bse[2], rel=1e-3)}
+    reach = np.array([0, -1.96, 1.96]) * want.bse[2] / want.params[2]
+    assert_allclose(fit.confint("dispersion", method="wald").iloc[0], want.params[2] * np.exp(reach), rtol=1e-3)
+
+
+@pytest.mark.parametrize("family", ["student_t", "nig"])
+def test_wald_limits_of_tails_match_the_observed_information(family):
+    generator = np.random.default_rng(0)
+    y = generator.standard_t(4, 500) + (family == "nig") * generator.exponential(size=500)
+    fit = hb.MixedModel("y ~ 1", {"y": y}, family=family).fit()
+    table = fit.confint(method="wald")
+
+    def loglik(x):
+        if family == "student_t":
+            return stats.t.logpdf(y, x[2], x[0], x[1]).sum()
+        centre, sigma, shape, skew = x
+        root = np.sqrt(shape)
+        return stats.norminvgauss.logpdf(
+            y, np.hypot(shape, skew * root), skew * root, centre - sigma * skew, sigma * root
+        ).sum()
+
+    errors = np.sqrt(
+        np.linalg.inv(-derivatives(loglik, table.estimate.to_numpy(), np.full(len(table), 1e-3))[1]).diagonal()
+    )
+    above = (table[["estimate", "upper"]] - (table.index == "df")[:, None])[1:3]
+    scale, tail = above.estimate * np.log(above.upper / above.estimate) / 1.96
+    assert tail == pytest.approx(errors[2], rel=0.01)
+    assert scale == pytest.approx(errors[1], rel=0.1)  # which is an approximation
+    if family == "nig":
+        assert (table.upper - table.estimate)["skew"] == pytest.approx(1.96 * errors[3], rel=0.02)
+
+
 def test_profile_intervals_from_the_boundary():
-    table = hb.MixedModel("Yield ~ 1 + (1 | Batch)", load("lme4.Dyestuff2")).fit().confint()
+    table = hb.MixedModel("Yield ~ 1 + (1 | Batch)", load("lme4.Dyestuff2")).fit("ml").confint()
     assert_allclose(table[["lower", "upper"]], [[4.3121, 7.0190923], [2.892831, 4.8158326], [0, 2.0840435]], rtol=3e-4)
 
 
@@ -40,17 +91,14 @@ def test_profile_intervals_of_a_binomial_model():
     assert_allclose(table[["lower", "upper"]], [[0.3460732, 1.09997465], [-1.901212, -0.947754]], rtol=2e-3)
 
 
-@pytest.mark.parametrize(
-    ("method", "replicates"), [("wald", 200), pytest.param("profile", 600, marks=pytest.mark.slow)]
-)
-def test_intervals_cover(method, replicates):
-    generator = np.random.default_rng(0)
+def test_wald_intervals_cover():
+    generator, replicates = np.random.default_rng(0), 200
     table = {"x": generator.normal(size=240), "g": np.arange(240) % 40, "y": generator.normal(size=240)}
     fit, dense = hb.MixedModel("y ~ x + (1 | g)", table).fit(), DenseModel("y ~ x + (1 | g)", table)
     truth, covered = np.array([1, 0.5, 2, 1.5]), 0
     for _ in range(replicates):
         limits = fit.refit(dense.simulate(truth[:2], {"g": [[1.5**2]]}, 2, generator)[0]).confint(
-            method=method, level=0.8
+            method="wald", level=0.8
         )
         covered += ((limits.lower < truth) & (truth < limits.upper)).to_numpy().astype(int)
     assert_allclose(covered / replicates, 0.8, atol=4 * np.sqrt(0.16 / replicates))

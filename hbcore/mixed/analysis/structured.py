@@ -1,0 +1,159 @@
+"""Normal responses whose residuals are correlated across traits or over time, or differ in variance by group."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from hbcore._checks import listing
+from hbcore.formula import Encoded
+from hbcore.formula.evaluate import about
+from hbcore.formula.factor import Factor, level_names, match_levels
+from hbcore.formula.table import Table
+from hbcore.formula.values import categorical
+from hbcore.mixed.analysis.observations import Observations, Scalars
+from hbcore.mixed.engines.structured import StructuredEngine
+from hbcore.mixed.form.records import GROUP, SUBJECT, TIME, order_in_time, residual_columns
+
+
+@dataclass(frozen=True, eq=False)
+class StructuredObservations(Observations):
+    """With several traits, `y` and predictors end in (trait, row). The scalars are "residual" and "phi".
+
+    A row's residuals are a root of its group's covariance times standard ones, each of which is an AR(1).
+    """
+
+    engine: StructuredEngine
+    groups: np.ndarray
+    series: tuple[np.ndarray, np.ndarray] | None  # the rows in order, and the time since the one before, or infinity
+
+    @classmethod
+    def of_training(cls, plain: Observations, engine: StructuredEngine) -> "StructuredObservations":
+        labels = engine.form.design.row_labels
+        series = order_in_time(labels[TIME], labels.get(SUBJECT)) if TIME in labels else None
+        groups = engine.form.records.by_group.codes
+        return cls(**vars(replace(plain, y=plain.y.T)), engine=engine, groups=groups, series=series)
+
+    @classmethod
+    def of_table(
+        cls, plain: Observations, engine: StructuredEngine, data: Any, rows: Encoded, stated: dict[str, Any]
+    ) -> "StructuredObservations":
+        """The labels come from the model's own columns unless they are `stated`. Without "ar1" rows are independent."""
+        known, table = engine.form.design.row_labels, Table(data)
+        sources = engine.titles | residual_columns(stated.get("variance_by"), stated.get("ar1"))
+
+        def read(key: str) -> Factor:
+            if key not in sources:
+                argument = "variance_by" if key == GROUP else "ar1"
+                raise ValueError(f"a new observation needs {key}: give {argument}= as for the model")
+            source = sources[key]
+            column = table[source] if isinstance(source, str) else table.read(source, key)
+            places = np.arange(rows.n_input) if rows.rows is None else rows.rows
+            if len(column.values) != rows.n_input:
+                raise ValueError(f"{key} has {len(column.values):,} values, but the data has {rows.n_input:,} rows")
+            if column.missing is not None and column.missing[places].any():
+                raise ValueError(f"{key} is missing in row {places[column.missing[places].argmax()]}")
+            with about(key):
+                return categorical(column.values[places]).observed()
+
+        groups, series = np.zeros(len(rows.X), int), None
+        if GROUP in known:
+            labels = read(GROUP)
+            places = match_levels(known[GROUP].levels, labels.levels)
+            if (places < 0).any():
+                unseen = listing(level_names(labels.levels[places < 0]))
+                raise ValueError(f"variance_by has {unseen}, for which the model has no residual variance")
+            groups = places[labels.codes]
+        if TIME in known and "ar1" in stated:
+            series = order_in_time(read(TIME), read(SUBJECT) if SUBJECT in known or SUBJECT in sources else None)
+        return cls(**vars(plain), engine=engine, groups=groups, series=series)
+
+    def __getitem__(self, part: slice) -> "StructuredObservations":
+        """Each row by itself."""
+        return replace(super().__getitem__(part), groups=self.groups[part], series=None)
+
+    def noise(self, residuals: np.ndarray) -> np.ndarray:
+        variances = residuals.diagonal(axis1=-2, axis2=-1).mT[..., self.groups] / self.weights
+        return variances if self.engine.form.trait_names else variances[..., 0, :]
+
+    def variance(self, eta: np.ndarray, scalars: Scalars) -> np.ndarray:
+        return self.noise(scalars["residual"][:, 0])
+
+    def _correlations(self, scalars: Scalars) -> np.ndarray:
+        """Of each row of the series with the one before it, shaped (draw, 1, row)."""
+        assert self.series is not None
+        gaps, phi = self.series[1], scalars["phi"][:, None]
+        steps = np.rint(np.where(np.isinf(gaps), 0, gaps))
+        if (phi < 0).any() and (np.abs(gaps - steps)[np.isfinite(gaps)] > 1e-6).any():
+            raise ValueError("phi is negative, so the times of ar1 must be whole steps apart")
+        return np.abs(phi) ** gaps * np.where((phi < 0) & (steps % 2 == 1), -1, 1)
+
+    def draw(self, eta: np.ndarray, scalars: Scalars, generator: np.random.Generator) -> np.ndarray:
+        covariances = scalars["residual"][:, 0]
+        sds = np.sqrt(covariances.diagonal(axis1=-2, axis2=-1))[..., None] + 1e-150
+        values, vectors = np.linalg.eigh(covariances / sds / sds.mT)
+        roots = sds * (vectors * np.sqrt(np.abs(values))[..., None, :] @ vectors.mT)
+        standard = generator.standard_normal((len(eta), roots.shape[-1], len(self.groups)))
+        if self.series is not None:
+            carried, shift = self._correlations(scalars), 1
+            ordered = standard * np.sqrt(1 - carried**2)
+            while carried[..., shift:].any():  # the recursion by doubling: each pass reaches twice as far back
+                ordered[..., shift:] += carried[..., shift:] * ordered[..., :-shift]
+                carried[..., shift:] *= carried[..., :-shift]
+                shift *= 2
+            standard[..., self.series[0]] = ordered
+        return eta + _apply(roots, self.groups, standard).reshape(eta.shape) / np.sqrt(self.weights)
+
+    @cached_property
+    def _kinds(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each training row's kind, and each kind's group and traits."""
+        records = self.engine.form.records
+        distinct, places = np.unique(np.c_[records.groups, records.present], axis=0, return_inverse=True)
+        return places.ravel()[records.kinds], distinct[:, 0], distinct[:, 1:] > 0
+
+    def _standardise(self, eta: np.ndarray, scalars: Scalars) -> tuple[np.ndarray, np.ndarray]:
+        """The standard residuals, zero where missing, and each row's log-density at zero if it stood alone."""
+        kinds, groups, present = self._kinds
+        t = present.shape[1]
+        covariances = np.where(present[:, None] & present[..., None], scalars["residual"][:, 0, groups], np.eye(t))
+        try:
+            roots = np.linalg.cholesky(covariances)
+        except np.linalg.LinAlgError:
+            raise ValueError("the residual covariance is singular, so the residuals cannot be decorrelated") from None
+        errors = np.nan_to_num(self.y - eta).reshape(len(eta), t, -1) * np.sqrt(self.weights)
+        volumes = np.log(roots.diagonal(axis1=-2, axis2=-1)).sum(axis=-1)[:, kinds]
+        peaks = present.sum(axis=1)[kinds] * np.log(self.weights / (2 * np.pi)) / 2 - volumes
+        return _apply(np.linalg.inv(roots), kinds, errors), peaks
+
+    def _innovations(self, standard: np.ndarray, scalars: Scalars) -> tuple[np.ndarray, np.ndarray]:
+        """In the order of the series, and the correlations."""
+        assert self.series is not None
+        ordered, correlations = standard[..., self.series[0]], self._correlations(scalars)
+        return ordered - correlations * np.roll(ordered, 1, axis=-1), correlations
+
+    def log_density(self, eta: np.ndarray, scalars: Scalars) -> np.ndarray:
+        """Of each row given all the others, which is what leave-one-out needs."""
+        standard, peaks = self._standardise(eta, scalars)
+        if self.series is not None:
+            innovations, correlations = self._innovations(standard, scalars)
+            own = 1 / (1 - correlations**2)
+            precisions = own + np.roll(own - 1, -1, axis=-1)
+            scores = own * innovations - np.roll(correlations * own * innovations, -1, axis=-1)
+            standard[..., self.series[0]] = scores / np.sqrt(precisions)
+            peaks[:, self.series[0]] += standard.shape[1] * np.log(precisions[:, 0]) / 2
+        return peaks - np.square(standard).sum(axis=1) / 2
+
+    def deviance_residuals(self, eta: np.ndarray, scalars: Scalars) -> np.ndarray:
+        """Each given the earlier traits and times."""
+        standard = self._standardise(eta, scalars)[0]
+        if self.series is not None:
+            innovations, correlations = self._innovations(standard, scalars)
+            standard[..., self.series[0]] = innovations / np.sqrt(1 - correlations**2)
+        return np.where(np.isnan(self.y), np.nan, standard.reshape(eta.shape))
+
+
+def _apply(matrices: np.ndarray, kinds: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+    """Each row's vector times the matrix of its kind: from (draw, kind, t, t) and (draw, t, row)."""
+    columns = (matrices[..., b].mT[..., kinds] * vectors[:, b, None] for b in range(vectors.shape[1]))
+    return sum(columns, np.zeros_like(vectors))

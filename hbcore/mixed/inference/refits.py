@@ -1,0 +1,84 @@
+"""One model fitted to many responses, in batches that any executor can take."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from hbcore._checks import listing
+from hbcore._executors import ExecutorLike, map_tasks
+from hbcore._runtime import ConvergenceWarning, warn
+from hbcore.formula.table import Table
+from hbcore.mixed.analysis.draws import BATCH_VALUES
+from hbcore.mixed.analysis.prediction import response_in_use
+from hbcore.mixed.engines.estimate import Estimate
+from hbcore.mixed.fit import MixedFit
+from hbcore.mixed.inference.parameters import Parameters
+from hbcore.mixed.statement import Statement
+
+Row = dict[Any, Any]
+_BATCH = 50
+
+
+def batch_size(estimate: Estimate) -> int:
+    """It depends on the model alone, so that results are the same on any workers."""
+    return int(np.clip(BATCH_VALUES // (estimate.form.n + estimate.form.gram.size), 1, _BATCH))
+
+
+def refit_many(
+    fit: MixedFit, responses: Any, function: Callable[[MixedFit], Any] | None, executor: ExecutorLike
+) -> pd.DataFrame:
+    if function is not None and not callable(function):
+        raise TypeError(f"function must be callable, not {type(function).__name__}")
+    estimate, (names, values) = fit._estimate, _read(responses)
+    describe = None if function is None else partial(_apply, function, fit._statement)
+    values, size = [response_in_use(estimate.form, y) for y in values], batch_size(estimate)
+    batches = [values[start : start + size] for start in range(0, len(values), size)]
+    found = [row for rows in map_tasks(partial(_refit, estimate, describe), batches, executor=executor) for row in rows]
+    if faults := [f"{name!r} ({fault})" for name, (_, fault) in zip(names, found, strict=True) if fault]:
+        warn(f"{len(faults):,} of {len(names):,} fits failed: {listing(faults, 3)}.", ConvergenceWarning)
+    table = pd.DataFrame([row for row, _ in found], pd.Index(names, name="response", tupleize_cols=False))
+    return table.assign(converged=[fault is None for _, fault in found], fault=[fault or "" for _, fault in found])
+
+
+def _read(responses: Any) -> tuple[list[Any], list[Any]]:
+    if isinstance(responses, np.ndarray) and not responses.dtype.names:
+        if responses.ndim < 2:
+            raise ValueError(f"responses must have a column for each response, not shape {responses.shape}")
+        return list(range(responses.shape[-1])), list(np.moveaxis(responses, -1, 0))
+    if isinstance(responses, pd.DataFrame) and all(dtype.kind in "biuf" for dtype in responses.dtypes):
+        return list(responses.columns), list(responses.to_numpy(float, na_value=np.nan).T)
+    table = Table(responses)
+    return table.all_keys, [table.data[key] for key in table.all_keys]
+
+
+def _apply(function: Callable[[MixedFit], Any], statement: Statement, estimate: Estimate, y: np.ndarray) -> Row:
+    if not isinstance(result := function(MixedFit(statement, estimate, y)), Mapping | pd.Series):
+        raise TypeError(f"function must return a dict or a Series, not {type(result).__name__}")
+    return dict(result.items())
+
+
+def _refit(
+    estimate: Estimate, describe: Callable[[Estimate, np.ndarray], Row] | None, responses: list[np.ndarray]
+) -> list[tuple[Row, str | None]]:
+    """Each response's row of the table, and why its fit failed, if it did."""
+    parameters, found = Parameters(estimate), list[tuple[Row, str | None]]()
+    names = [*parameters.names, *(f"se[{name}]" for name in estimate.form.fixed_names), "loglik", "singular"]
+    for y in responses:
+        try:
+            refitted = estimate.refit(y)
+        except ValueError as error:
+            found.append(({}, str(error)))
+            continue
+        if fault := refitted.fault():
+            found.append(({}, fault))
+        elif describe is not None:
+            found.append((describe(refitted, y), None))
+        elif refitted.form.fixed_names != estimate.form.fixed_names:
+            found.append(({}, "its missing traits leave other fixed effects to estimate"))
+        else:
+            values = np.concatenate([parameters.of(refitted), refitted.beta_covariance.diagonal() ** 0.5]).tolist()
+            found.append((dict(zip(names, [*values, refitted.loglik, refitted.singular], strict=True)), None))
+    return found
