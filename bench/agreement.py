@@ -1,22 +1,23 @@
-"""Fit many random designs with hbcore and with lme4, and list those on which hbcore does worse.
+"""Fit many random designs with hbcore, have lme4 judge each fit, and list the faults.
 
-python -m bench.agreement [--designs 500] [--seed 0]
+python -m bench.agreement [--designs 500] [--seed 0] [--family gaussian]
 """
 
 import argparse
-import os
-import subprocess
 import sys
-import tempfile
 import warnings
-from pathlib import Path
+from collections import Counter
 
 import numpy as np
 import pandas as pd
+from scipy.optimize import linprog
+from scipy.special import expit
 
 import hbcore as hb
+from bench.referee import SLACK, Job, verdicts
+from hbcore.formula import build_design
 
-SLACK = 1e-4
+FAMILIES = ("gaussian", "binomial", "poisson")
 RANDOM_TERMS = [
     "(1 | a)",
     "(x | a)",
@@ -32,74 +33,86 @@ RANDOM_TERMS = [
     "(x * z | a) + (0 + x | c)",
     "(1 | a) + (1 | b) + (1 | a:b)",
 ]
-R_PROGRAM = """
-jobs <- read.csv(file.path(commandArgs(TRUE), "jobs.csv"))
-for (i in seq_len(nrow(jobs))) {
-  data <- read.csv(file.path(commandArgs(TRUE), paste0(i - 1, ".csv")))
-  control <- lme4::lmerControl(calc.derivs = FALSE)
-  fit <- try(suppressMessages(suppressWarnings(lme4::lmer(
-    as.formula(jobs$formula[i]), data, REML = jobs$method[i] == "reml", weights = w, control = control))), TRUE)
-  cat(if (inherits(fit, "try-error")) "nan" else sprintf("%.10f", logLik(fit)), "\n")
-}
-"""
 
 
-def random_design(generator: np.random.Generator) -> tuple[str, str, pd.DataFrame]:
+def random_design(generator: np.random.Generator, family: str) -> Job:
     """Unbalanced groups, variances from zero to large, strongly correlated effects and badly scaled covariates."""
-    n = int(np.exp(generator.uniform(np.log(25), np.log(800))))
+    gaussian = family == "gaussian"
+    n = int(np.exp(generator.uniform(np.log(25 if gaussian else 50), np.log(800 if gaussian else 400))))
     x, z = generator.normal(size=(2, n))
     z = z if generator.random() < 0.7 else x + 0.2 * z
-    table = pd.DataFrame({"f": generator.choice(["p", "q", "r"], n)})
-    table["w"] = generator.gamma(2, 1, n) if generator.random() < 0.3 else 1.0
-    y = x + generator.standard_t(generator.choice([3, 50]), n) / np.sqrt(table.w)
+    table, eta = pd.DataFrame({"f": generator.choice(["p", "q", "r"], n)}), x.copy()
     for name, most in (("a", n // 4), ("b", min(n // 5, 30)), ("c", 6)):
         m = generator.integers(3, most + 1)
         codes = table[name] = generator.choice(m, n, p=generator.dirichlet(np.full(m, generator.choice([0.7, 20]))))
-        loadings = generator.normal(size=(generator.integers(1, 4), 3)) * generator.choice([0, 0.1, 0.5, 1, 5], 3)
+        sizes = generator.choice([0, 0.1, 0.5, 1, 5 if gaussian else 2], 3)
+        loadings = generator.normal(size=(generator.integers(1, 4), 3)) * sizes
         effects = generator.normal(size=(m, len(loadings))) @ loadings
-        y += generator.choice([0, 1, 1]) * (effects[codes] * np.c_[np.ones(n), x, z]).sum(axis=1)
+        eta += generator.choice([0, 1, 1]) * (effects[codes] * np.c_[np.ones(n), x, z]).sum(axis=1)
     origin, unit = generator.choice([0, 0, 0, 5, 100]), generator.choice([1, 1, 1e-2, 1e2])
-    table = table.assign(x=unit * (x + origin), z=z, y=y * generator.choice([1, 1e-3, 1e4]))
-    formula = f"y ~ {generator.choice(['1', 'x', 'x * f + z'])} + {generator.choice(RANDOM_TERMS)}"
-    return formula, generator.choice(["reml", "ml"]), table
+    table = table.assign(x=unit * (x + origin), z=z)
+    terms = f"{generator.choice(['1', 'x', 'x * f + z'])} + {generator.choice(RANDOM_TERMS)}"
+    if gaussian:
+        weights = table[".weight"] = generator.gamma(2, 1, n) if generator.random() < 0.3 else 1.0
+        y = eta + generator.standard_t(generator.choice([3, 50]), n) / np.sqrt(weights)
+        table["y"] = y * generator.choice([1, 1e-3, 1e4])
+        return Job(f"y ~ {terms}", table, method=generator.choice(["reml", "ml"]))
+    if family == "poisson":
+        table["y"] = generator.poisson(np.exp(np.minimum(eta / 2 + generator.choice([-2, 0, 3]), 9)))
+        return Job(f"y ~ {terms}", table, family)
+    table["n"] = generator.integers(1, generator.choice([1, 1, 5, 100]), n, endpoint=True)
+    table["y"] = generator.binomial(table.n, expit(0.7 * eta + generator.choice([-2, 0])))
+    return Job(f"cbind(y, n - y) ~ {terms}", table, family)
 
 
-def lme4_logliks(designs: list[tuple[str, str, pd.DataFrame]]) -> np.ndarray:
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        pd.DataFrame([design[:2] for design in designs], columns=["formula", "method"]).to_csv(folder / "jobs.csv")
-        for index, (_, _, table) in enumerate(designs):
-            table.to_csv(folder / f"{index}.csv")
-        (folder / "fit.R").write_text(R_PROGRAM)
-        command = [os.environ.get("HBCORE_BENCH_RSCRIPT", "Rscript"), folder / "fit.R", folder]
-        return np.array(subprocess.run(command, check=True, capture_output=True, text=True).stdout.split(), float)
+def is_separated(job: Job) -> bool:
+    """Whether some direction of the fixed effects lowers no row's likelihood, so that there is no maximum."""
+    if job.family == "gaussian":
+        return False
+    X = np.linalg.qr(build_design("y ~" + job.formula.split("~")[1], job.table).X)[0]
+    falls = job.table.y < job.table.n if job.family == "binomial" else np.ones(len(X), bool)
+    sides = np.vstack([-X[job.table.y > 0], X[falls]])
+    return linprog(sides.sum(axis=0), A_ub=sides, b_ub=np.zeros(len(sides)), bounds=(-1, 1)).fun < -1e-6
 
 
-def compare(designs: list[tuple[str, str, pd.DataFrame]], theirs: np.ndarray) -> int:
+def compare(designs: list[Job]) -> int:
     """Print each fault and a tally, and return the number of faults."""
-    gaps, faults = [], 0
-    for index, ((formula, method, table), loglik) in enumerate(zip(designs, theirs, strict=True)):
-        if np.isnan(loglik):
-            continue
+    tally, fits = Counter(), {}
+    for index, job in enumerate(designs):
         try:
             with warnings.catch_warnings(action="ignore"):
-                fit = hb.MixedModel(formula, table, weights="w").fit(method)
+                model = hb.MixedModel(job.formula, job.table, family=job.family, weights=job.table.get(".weight"))
+                fit = model.fit(job.method)
         except ValueError as error:
-            print(f"{index}: {formula} refused: {error}")
+            tally["refused"] += 1
+            print(f"{index}: {job.formula} refused: {error}")
             continue
-        gaps.append(fit.loglik - loglik)
-        if gaps[-1] < -SLACK or not fit.converged:
-            faults += 1
-            print(f"{index}: {formula}, {method}, {len(table)} rows: gap {gaps[-1]:.2g}, converged {fit.converged}")
-    print(f"{len(gaps)} designs: hbcore is better on {sum(gap > SLACK for gap in gaps)}, and at fault on {faults}")
-    return faults
+        if not is_separated(job):
+            fits[index] = fit
+        elif fit.converged:
+            tally["faults"] += 1
+            print(f"{index}: {job.formula}: converged, though separated")
+        else:
+            tally["separated, and said so"] += 1
+    judged = verdicts([designs[index] for index in fits], list(fits.values()))
+    for (index, fit), verdict in zip(fits.items(), judged, strict=True):
+        tally["singular"] += fit.singular
+        tally["not converged"] += not fit.converged
+        tally["higher than lme4"] += fit.loglik > verdict.own + SLACK
+        tally["lme4 has no fit"] += np.isnan(verdict.own)
+        tally["lme4 cannot go on from ours"] += np.isnan(verdict.onwards)
+        if fault := verdict.fault(fit):
+            tally["faults"] += 1
+            print(f"{index}: {designs[index].formula}, {fit.method}, {fit.n_obs} rows: {fault}")
+    print(f"{len(designs)} designs; " + "; ".join(f"{what}: {count}" for what, count in tally.items()))
+    return tally["faults"]
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--designs", type=int, default=500)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--family", choices=FAMILIES, default="gaussian")
     options = parser.parse_args()
-    rng = np.random.default_rng(options.seed)
-    drawn = [random_design(rng) for _ in range(options.designs)]
-    sys.exit(bool(compare(drawn, lme4_logliks(drawn))))
+    streams = (np.random.default_rng([options.seed, index]) for index in range(options.designs))
+    sys.exit(bool(compare([random_design(stream, options.family) for stream in streams])))
