@@ -14,8 +14,10 @@ from hbcore._native.simd cimport axpy, dot
 cdef enum:
     MOST_STEPS = 500
     MEMORY = 5
+    PATIENCE = 20  # steps in which a small gain must be halved
 
 cdef double NEAR = 0.3  # a gain below which the objective is close to quadratic
+cdef double SMALL = 1e-3
 cdef double DEAR_TOLERANCE = 1e-7  # only a search whose evaluations are dear asks for so little
 
 
@@ -45,20 +47,24 @@ cdef class Ascent:
 
     cdef void climb(self, double tolerance) noexcept nogil:
         """Move `point` until no feasible step promises more than `tolerance`. What remains is left in `gain`."""
-        cdef Py_ssize_t _step
-        cdef double earlier = INFINITY
+        cdef Py_ssize_t step, halved = 0
+        cdef double earlier = INFINITY, least = INFINITY
         cdef bint settled
         self.gain, self.n_remembered = INFINITY, 0
         self.value = self.objective.value_at(self.point)
         if not isfinite(self.value):
             return
-        for _step in range(MOST_STEPS):
+        for step in range(MOST_STEPS):
             # While short steps converge fast the curvature hardly changes, and a dear search keeps the one it has.
             settled = tolerance >= DEAR_TOLERANCE and self.gain < min(NEAR, 0.1 * earlier) and earlier < INFINITY
             earlier = self.gain
             self.objective.differentiate(self.gradient, NULL if settled else self.curvature)
             self.find_step()
             if not tolerance < self.gain < INFINITY:
+                return
+            if self.gain < 0.5 * least:
+                least, halved = self.gain, step
+            if self.gain < SMALL and step > halved + PATIENCE:
                 return
             self.remember()
             if not self.extrapolate() and not self.search_line():
