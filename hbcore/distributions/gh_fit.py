@@ -12,10 +12,14 @@ from .base import Values
 from .fitting import Fit, covariance_of, root_or_nan
 from .gh import GH
 from .gh_likelihood import GHPoint, shape_basis, unimodular_root
-from .gh_limit import LimitPoint, near_limit
+from .gh_limit import LimitPoint, near_limits
 from .gh_problem import Family, Sample
 from .multivariate_gh import MultivariateGH
 from .newton import Chart, Model, has_converged, maximise, onto_edges
+
+_FEW_ROWS = 200  # for each dimension; with so few, maxima of quite different shapes can compete
+_MOST_CUSPS = 128  # observations on which a cusp is tried
+_CLIMBED_CUSPS = 3
 
 
 def _starts(family: Family, sample: Sample) -> list[np.ndarray]:
@@ -41,6 +45,37 @@ def _climb(point: GHPoint, family: Family, sample: Sample) -> tuple[GHPoint, Mod
             model = maximise(model.point, replace(chart, held=sample.dimension))
         point = onto_edges(model.point, chart)
     return point, model
+
+
+def _on_cusps(like: GHPoint, family: Family, sample: Sample) -> list[tuple[GHPoint, Model[GHPoint]]]:
+    """A sharp peak makes a local maximum of each observation that it can sit on, so climb from the likeliest few."""
+    x, d = sample.x, sample.dimension
+    lams = [d / 2 + 0.05, sample.safe_lam] if family.lam is None else [family.lam]
+    lams = [lam for lam in lams if 0 < lam < sample.safe_lam + 0.1 and (sample.most_ties < 3 or lam >= sample.safe_lam)]
+    if not (family.has_psi and lams):  # a peak on tied values would owe its height to their rounding
+        return []
+    root, mean = like.root, x.mean(axis=1)
+    white = np.linalg.solve(root, x - mean[:, None])
+
+    def on(lam: float, mu: np.ndarray) -> GHPoint:
+        """w has the mean at which an asymmetric Laplace law would fit best."""
+        drift = (mean - mu) * (not family.symmetric)
+        gap = np.linalg.solve(root, mean - mu)
+        distance = np.linalg.norm(white + gap[:, None], axis=0).mean()
+        size = max(distance**2 - gap @ gap * (not family.symmetric), 1e-3 * distance**2) * 2 / (d + 0.27 * (d - 1))
+        mixing = np.array([lam, sample.least_chi * (1 + 1e-6 * family.has_chi), 2 * lam / size])
+        return GHPoint(x, family.symmetric, mixing, mu, drift / size, root)
+
+    centre = like.mu if _drift(like) < 5 else np.median(x, axis=1)
+    places = x.T[np.argsort(np.square(x - centre[:, None]).sum(axis=0))[:_MOST_CUSPS]]
+    ends = []
+    for lam in lams:
+        if sample.n > _MOST_CUSPS and on(lam, places[0]).value < like.value - 15 - 0.005 * x.size:
+            continue
+        tried = sorted((on(lam, mu) for mu in places), key=lambda point: -point.value)
+        hopeful = [start for start in tried[:_CLIMBED_CUSPS] if start.value > like.value - 5 - 0.005 * x.size]
+        ends += [_climb(start, family, sample) for start in hopeful]
+    return ends
 
 
 def _concentration(point: GHPoint) -> float:
@@ -80,12 +115,14 @@ def _highest(family: Family, sample: Sample) -> tuple[GHPoint, Model[Any]]:
         lam = point.mixing[0]
         if has_converged(model) and lam + 4 * np.sqrt((1 + lam**2) * model.variance(0)) < 1:
             break  # the data rule out the variance-gamma edge
+    else:
+        ends += _on_cusps(max(ends, key=lambda end: end[0].value)[0], family, sample)
     point, model = max(ends, key=lambda end: end[0].value)
 
     # Light tails lead towards two limits that a climb nears only slowly: a shifted GIG law, and the normal law.
-    can_narrow = family.free.sum() > 1
-    if can_narrow and sample.dimension == 1 and not family.symmetric and _concentration(point) + _drift(point) > 5:
-        ends += near_limit(sample.x, family)
+    can_narrow, few_rows = family.free.sum() > 1, sample.n <= _FEW_ROWS * sample.dimension
+    if can_narrow and not family.symmetric and (_concentration(point) + _drift(point) > 5 or few_rows):
+        ends += near_limits(point, family)
     if can_narrow and _concentration(point) > 10:
         if not family.symmetric:
             start = _matching_moments(point, family, 30, 0.8)
