@@ -6,20 +6,21 @@ statistics of one of those families, whichever laws and expressions made it so.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from hbcore._native.vector_math import Code
 from hbcore.hierarchy import calculus, laws, ops
-from hbcore.hierarchy.laws import Support
+from hbcore.hierarchy.laws import Recipe, Support
 from hbcore.hierarchy.nodes import Part
 from hbcore.hierarchy.ops import Op
 
 FEW_VALUES = 32
 _MOST_ENUMERATED = 4e6  # entries of one array, if there are more than a few values
 _MOST_HELD = 5e7
+_MOST_OF_UNBOUNDED = 1e5  # entries of one array; beyond it a sum is too slow to be worth its better mixing
 
 
 @dataclass
@@ -30,6 +31,7 @@ class Elimination:
     family: str
     terms: list[Op]
     draw: Callable[[], list[Op]]
+    added: list[Part] = field(default_factory=list)  # auxiliary parts that are left in their place
 
 
 def count_values(part: Part) -> float:
@@ -37,12 +39,14 @@ def count_values(part: Part) -> float:
     return ops.bounds(part.variable)[1] + 1
 
 
-def sum_out(part: Part, terms: Sequence[Op]) -> Elimination | None:
-    """If its entries are independent given the other nodes, and take few enough values."""
+def sum_out(part: Part, terms: Sequence[Op], largest: Mapping[Part, int]) -> Elimination | None:
+    """If its entries are independent given the other nodes, and take few enough values or seldom exceed `largest`."""
     x, count = part.variable, count_values(part)
     affected = calculus.dependants(terms, {x})
-    work = count * max(len(op.data.columns) if op.code == ops.LINEAR else op.size for op in affected)
-    if work > (_MOST_HELD if count <= FEW_VALUES else _MOST_ENUMERATED) or any(
+    width = max(len(op.data.columns) if op.code == ops.LINEAR else op.size for op in affected)
+    if part in largest and 1.5 * largest[part] * width < _MOST_OF_UNBOUNDED:
+        count = min(4 * largest[part] + 20, _MOST_OF_UNBOUNDED // width + 1)
+    if count * width > (_MOST_HELD if count <= FEW_VALUES else _MOST_ENUMERATED) or any(
         op.code == Code.WHITEN for op in affected
     ):
         return None
@@ -51,9 +55,30 @@ def sum_out(part: Part, terms: Sequence[Op]) -> Elimination | None:
     k = int(count)
     logs = calculus.at_each_value(split[0], x, k)
     rest = list(map(calculus.Substitution({x: ops.constant(np.zeros(x.size))}), split[1]))
+    if part in largest:
+        return _with_remainder(part, split[0], logs, rest)
     return Elimination(
         [part], "categorical", [ops.log_sum_exp(logs, k, x.size), *rest], lambda: [laws.categories(logs, k, x.size)]
     )
+
+
+def _with_remainder(part: Part, own: Op, logs: Op, rest: list[Op]) -> Elimination:
+    """`logs` are those of f(0), ..., f(k - 1), and `own` is that of f(x).
+
+    With an auxiliary count t of any law q, the sum over t of q(t) (f(0) + ... + f(k - 1) + f(k + t) / q(t)) is the
+    whole sum of f. So nothing is cut off, and t is all but independent of the other nodes.
+    """
+    n, k = part.variable.size, logs.size // part.variable.size
+    t = ops.variable(n, 0)
+    log_q = t * math.log(k / (k + 2)) + math.log(2 / (k + 2))
+    t.data = Part(part.name, t, Recipe(log_q, None, Support.COUNT), ())
+    logs = ops.concatenate([logs, calculus.Substitution({part.variable: t + float(k)})(own) - log_q])
+
+    def draw() -> list[Op]:
+        chosen = laws.categories(logs, k + 1, n)
+        return [chosen + t * ops.less(ops.lift(k - 0.5), chosen)]
+
+    return Elimination([part], "categorical", [ops.log_sum_exp(logs, k + 1, n), log_q, *rest], draw, [t.data])
 
 
 def _monomial(op: Op, x: Op) -> tuple[Op, float, np.ndarray] | None:

@@ -6,11 +6,9 @@ from functools import cached_property
 import numpy as np
 
 from hbcore._checks import listing
-from hbcore._kernels import Chain
-from hbcore._native.rng import Stream
-from hbcore._runtime import run_interruptibly
 from hbcore.hierarchy import calculus, ops, quadrature
 from hbcore.hierarchy.chart import Chart, find_start
+from hbcore.hierarchy.exploration import Explorer
 from hbcore.hierarchy.laws import Support
 from hbcore.hierarchy.nodes import Known, Part, ancestry
 from hbcore.hierarchy.ops import Op
@@ -18,15 +16,12 @@ from hbcore.hierarchy.quadrature import Grid, Peaks
 from hbcore.hierarchy.reduction import Reduction
 from hbcore.hierarchy.sampling import Setup
 from hbcore.hierarchy.tape import Function
-from hbcore.mcmc import Estimate, ImproperPriorError, Variable, bridge_sampling, run_chains
-from hbcore.mcmc.evidence import LogJoint
-from hbcore.mcmc.source import PlainSource
+from hbcore.mcmc import Estimate, ImproperPriorError
+from hbcore.mcmc.evidence import LogJoint, bridge_each_mode
 
 METHODS = ("auto", "quadrature", "monte carlo")
 _MOST_WORK = 1e9  # entries computed for one grid; about a second
 _LARGEST_ERROR = 0.01  # of quadrature, beyond which Monte Carlo does better
-_WARMUP = 500
-_CHAINS = 8  # so many seldom all start at one of two modes, where the check of mixing would see nothing
 
 
 class Integral:
@@ -116,26 +111,17 @@ class Integral:
         return setup
 
     def draws(self, generator: np.random.Generator, count: int, chains: int) -> tuple[np.ndarray, LogJoint]:
-        """Of some coordinates, and the log-integrand in those. One chain chooses the chart, and all then use it."""
-        setup = self.setup
-        pilot = setup.sampler(Stream(generator), self._inputs)
-        if setup.effects:
-            chain = Chain(pilot, np.empty((1, self.size)), np.empty((1, 0)), _WARMUP, 1, 1)
-            run_interruptibly(lambda: chain.advance(np.inf), pilot.cancel)
-        tuning = [variable for effect in setup.chart.effects.values() for variable in effect[:2]]
-        inputs = self._inputs | {op: pilot.machine.read(setup.tape.address(op), op.size) for op in tuning}
-        variables = [Variable(part.name, (setup.chart.coordinates[part].size,)) for part in setup.order]
-        source = PlainSource(lambda stream: setup.sampler(stream, inputs, recentre=False), variables)
-        posterior = run_chains(source, count, _WARMUP, chains=chains, rng=generator)
-        if not posterior.complete:
-            raise KeyboardInterrupt
+        """Of some coordinates, and the log-integrand in those at the latest inputs."""
+        explorer = Explorer(self.setup, self._inputs, generator, count)
+        draws = explorer.run([None] * chains)
+        explorer.complain()
 
         def log_integrand(points: np.ndarray) -> np.ndarray:
             for variable, values in self._inputs.items():
-                pilot.machine.write(setup.tape.address(variable), values)
-            return setup.evaluate(pilot.machine, points)
+                explorer.machine.write(self.setup.tape.address(variable), values)
+            return explorer.log_density(points)
 
-        return np.concatenate([posterior[variable.name] for variable in variables], axis=2), log_integrand
+        return draws, log_integrand
 
     def estimate(self, generator: np.random.Generator, method: str, draws: int) -> Estimate:
         """The logarithm of the integral."""
@@ -147,7 +133,8 @@ class Integral:
             raise ValueError(
                 f"the integral over {_names(self.left)} does not split into small, smooth ones; use method='auto'"
             )
-        return bridge_sampling(*self.draws(generator, draws, _CHAINS), rng=generator)
+        explorer = Explorer(self.setup, self._inputs, generator, draws)
+        return bridge_each_mode(explorer.everywhere(), explorer.log_density, generator)
 
 
 def _names(parts: Sequence[Part]) -> str:

@@ -19,8 +19,7 @@ from hbcore.hierarchy.levels import Integrator, Level
 from hbcore.hierarchy.nodes import Known, Node, Part, ancestry, fixing
 from hbcore.hierarchy.ops import Op
 from hbcore.hierarchy.posterior import HierarchyPosterior
-from hbcore.hierarchy.reduction import Reduction
-from hbcore.hierarchy.sampling import Setup
+from hbcore.hierarchy.sampling import Setup, prepared
 from hbcore.hierarchy.tape import Function
 from hbcore.mcmc import ChainOptions, Estimate, Posterior, Run, Source, Variable, run_chains
 from hbcore.mcmc.source import MakeSampler
@@ -142,7 +141,7 @@ class Hierarchy(Reportable):
         counted = ancestry(self._known)
         forward = sorted(set(self._parts()).difference(counted), key=lambda part: part.variable.serial)
         require_proper(forward, "the posterior, with no data below it,")
-        return Setup(Reduction(counted, self._known, as_flag("collapse", collapse))), forward
+        return prepared(counted, self._known, as_flag("collapse", collapse)), forward
 
     def sample(
         self, draws: int = 1000, *, warmup: int = 500, collapse: bool = True, **options: Unpack[ChainOptions]

@@ -1,6 +1,7 @@
 """A joint density with the known values put in, and with what has a closed form integrated out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 from hbcore.hierarchy import conjugacy, gaussian
 from hbcore.hierarchy.conjugacy import Elimination
@@ -14,9 +15,13 @@ class Reduction:
 
     The entries of `terms` add up to its logarithm. Integration goes from the data upwards, and stops below any
     continuous node that is left: taking away that node's scale would leave a funnel that no coordinates can undo.
+
+    `largest` gives the largest value seen of some unbounded counts, which are then summed out too.
     """
 
-    def __init__(self, counted: Sequence[Part], known: Known, collapse: bool = True) -> None:
+    def __init__(
+        self, counted: Sequence[Part], known: Known, collapse: bool = True, largest: Mapping[Part, int] | None = None
+    ) -> None:
         self.known, self.fix = known, fixing(known)
         self.left = [part for part in counted if part not in known]
         self.priors = {part: self.fix(part.recipe.density) for part in counted}
@@ -24,7 +29,8 @@ class Reduction:
         self.eliminations: list[Elimination] = []
         if not collapse:
             return
-        self._each(conjugacy.sum_out, [part for part in self.left if self._can_be_summed(part)])
+        summed = [part for part in self.left if self._can_be_summed(part)]
+        self._each(partial(conjugacy.sum_out, largest=largest or {}), summed)
         normal = [part for part in self.left if part.recipe.support is Support.REAL]
         size = sum(part.variable.size for part in normal)
         others = [part for part in self.left if part.recipe.support not in (Support.REAL, Support.COUNT)]
@@ -55,5 +61,5 @@ class Reduction:
         if elimination:
             gone = {part.variable for part in elimination.parts}
             self.terms = [term for term in self.terms if gone.isdisjoint(term.variables)] + elimination.terms
-            self.left = [part for part in self.left if part.variable not in gone]
+            self.left = [part for part in self.left if part.variable not in gone] + elimination.added
             self.eliminations.append(elimination)

@@ -1,11 +1,13 @@
 """From a reduced density to the chain loop: which update moves each node, and the programs that the updates run."""
 
 from collections.abc import Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from hbcore._checks import listing
+from hbcore._kernels import Chain
 from hbcore._native.hierarchy_sampler import HierarchySampler
 from hbcore._native.rng import Stream
 from hbcore._native.tape import Machine
@@ -14,14 +16,17 @@ from hbcore._runtime import run_interruptibly
 from hbcore.hierarchy import calculus, ops
 from hbcore.hierarchy.chart import Chart, find_start
 from hbcore.hierarchy.conjugacy import FEW_VALUES, count_values
+from hbcore.hierarchy.feasibility import Shortfall
 from hbcore.hierarchy.laws import Support
-from hbcore.hierarchy.nodes import Part
+from hbcore.hierarchy.nodes import Known, Part
 from hbcore.hierarchy.ops import Op
 from hbcore.hierarchy.reduction import Reduction
 from hbcore.hierarchy.tape import Tape
+from hbcore.mcmc import ess_bulk
 
 _MOST_ELLIPTICAL = 10  # dimensions
 _LONG_WORK = 1e5
+_TRIAL = 300  # steps of warm-up, and as many draws
 
 
 def no_start(parts: Sequence[Part]) -> ValueError:
@@ -39,7 +44,7 @@ class Setup:
     def __init__(self, reduction: Reduction) -> None:
         self.reduction, self.tape = reduction, Tape()
         self.chart = chart = Chart(reduction.left, reduction.known, adaptive=True)
-        terms = [*map(chart.express, reduction.terms), *chart.jacobians]
+        self._terms = terms = [*map(chart.express, reduction.terms), *chart.jacobians]
         self.log_density = ops.add_all(map(ops.total, terms))
 
         jumps = [op for op in ops.walk(terms, lambda op: bool(op.variables)) if op.code in (ops.LESS, Code.FLOOR)]
@@ -47,7 +52,8 @@ class Setup:
         # The metric correlates the leading coordinates, so hyperparameters and fixed effects go first.
         self.order = sorted(reduction.left, key=lambda part: (chart.coordinates[part] in rough, part.variable.size))
         self.coordinates = [chart.coordinates[part] for part in self.order]
-        smooth = [z for z in self.coordinates if z not in rough]
+        self.smooth = smooth = [z for z in self.coordinates if z not in rough]
+        self.sizes = [z.size for z in self.coordinates]
         self.position, self.n_smooth = self.tape.place(self.coordinates), sum(z.size for z in smooth)
         self.try_elliptical = self.n_smooth <= _MOST_ELLIPTICAL and len(smooth) == len(self.order)
 
@@ -113,15 +119,54 @@ class Setup:
 
         return run() if len(points) * self.tape.work < 30 * _LONG_WORK else run_interruptibly(run, machine.cancel)
 
-    def sampler(self, stream: Stream, inputs: dict[Op, np.ndarray], recentre: bool = True) -> HierarchySampler:
+    def machine(self, inputs: dict[Op, np.ndarray]) -> Machine:
         addresses = [self.tape.address(variable) for variable in inputs]
         machine = self.tape.machine()
         for address, values in zip(addresses, inputs.values(), strict=True):
             machine.write(address, values)
-        sizes = [z.size for z in self.coordinates]
-        generator = np.random.default_rng(stream.words)
-        start = find_start(self.order, sizes, lambda points: self.evaluate(machine, points), generator)
+        return machine
+
+    @cached_property
+    def _shortfall(self) -> Shortfall:
+        return Shortfall(self.chart, self.order, self._terms)
+
+    def start(self, inputs: dict[Op, np.ndarray], machine: Machine, generator: np.random.Generator) -> np.ndarray:
+        """A random point of positive density. The machine must hold the inputs."""
+        log_density = partial(self.evaluate, machine)
+        start = find_start(self.order, self.sizes, log_density, generator)
+        if start is None and self.order:
+            start = self._shortfall.remove(inputs, log_density, generator)
         if start is None:
             raise no_start(self.order)
+        return start
+
+    def sampler(
+        self, stream: Stream, inputs: dict[Op, np.ndarray], recentre: bool = True, start: np.ndarray | None = None
+    ) -> HierarchySampler:
+        machine = self.machine(inputs)
+        start = self.start(inputs, machine, np.random.default_rng(stream.words)) if start is None else start
         machine.write(self.position, start)
         return HierarchySampler(self, machine, stream, recentre)
+
+    def advance(self, sampler: HierarchySampler, warmup: int, count: int) -> np.ndarray:
+        """Run one chain, and return its draws of the parameters."""
+        draws = np.empty((count, self.n_parameters))
+        chain = Chain(sampler, draws, np.empty((count, self.n_latent)), warmup, 1, 1)
+        run_interruptibly(lambda: chain.advance(np.inf), sampler.cancel)
+        return draws
+
+
+def prepared(counted: Sequence[Part], known: Known, collapse: bool) -> Setup:
+    """Where a short trial shows that unbounded counts hold the chain back, their likely values are summed out."""
+    reduction = Reduction(counted, known, collapse)
+    counts = [part for part in reduction.left if part.recipe.support is Support.COUNT and count_values(part) == np.inf]
+    if not (collapse and counts):
+        return Setup(reduction)
+    trial = Setup(reduction)
+    trial.record(trial.coordinates, [])
+    # The seed is fixed so that every process makes the same plan. The draws are exact whatever the plan.
+    draws = trial.advance(trial.sampler(Stream(np.random.default_rng(0)), {}), _TRIAL, _TRIAL)
+    if ess_bulk(draws[None]).min() > _TRIAL / 6:
+        return Setup(reduction)
+    by_part = dict(zip(trial.order, np.hsplit(draws, np.cumsum(trial.sizes)[:-1]), strict=True))
+    return Setup(Reduction(counted, known, collapse, {part: int(by_part[part].max()) for part in counts}))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,13 @@ from hbcore._checks import RngLike, as_generator, numbers
 from hbcore._report import format_number
 from hbcore._runtime import ConvergenceWarning, warn
 from hbcore.mcmc.diagnostics import mcse
+from hbcore.mcmc.modes import Mode, find_modes, nearest
 
 LogJoint = Callable[[np.ndarray], ArrayLike]
 
 _FEWEST_DRAWS = 20
 _LEAST_OVERLAP = 30  # effective draws
+_NEGLIGIBLE = 12  # a bound on a mode's log-mass, below the greatest
 
 
 @dataclass(frozen=True)
@@ -62,24 +65,73 @@ def bridge_sampling(draws: ArrayLike, log_joint: LogJoint, *, rng: RngLike = Non
     values, with every normalising constant and Jacobian; it is asked for four points a draw.
 
     The bridge (Meng and Wong, 1996) joins a normal law to the posterior made symmetric about its mean (Meng and
-    Schilling, 2002). Each half of the draws is bridged to the law that was fitted to the other.
+    Schilling, 2002). Each half of the draws is bridged to the law that was fitted to the other. Chains that have
+    settled in separate modes are refused; a mode that no chain found cannot be counted.
     """
     draws, generator = numbers("draws", draws), as_generator(rng)
     if draws.ndim != 3 or draws.shape[1] < _FEWEST_DRAWS or not draws.size:
         raise ValueError(f"draws must be shaped (chain, draw, d) with {_FEWEST_DRAWS} or more draws, not {draws.shape}")
     if not np.isfinite(draws).all():
         raise ValueError("draws must be finite")
+    if len(modes := find_modes(draws)) > 1:
+        raise ValueError(
+            f"the chains have settled in {len(modes)} separate places, so the draws do not follow the posterior and "
+            "cannot give its evidence; sample for longer, or state the model so that it has one mode"
+        )
+    return _total([_crossed_bridges(draws, log_joint, generator)])
+
+
+def bridge_each_mode(draws: np.ndarray, log_joint: LogJoint, generator: np.random.Generator) -> Estimate:
+    """The same integral from chains that between them visit every mode, in any proportions.
+
+    Each mode has its own part of the space, within which the draws follow the density, and its own bridge.
+    """
+    if len(modes := find_modes(draws)) == 1:
+        return _total([_crossed_bridges(draws, log_joint, generator)])
+
+    def within(index: int, points: np.ndarray) -> np.ndarray:
+        return np.where(nearest(modes, points) == index, log_joint(points), -np.inf)
+
+    def bound(own: np.ndarray) -> float:
+        return float(np.asarray(log_joint(own[::5].copy())).mean()) + Mode.of(own).log_volume
+
+    points = draws.reshape(-1, draws.shape[2])
+    owners = nearest(modes, points)
+    groups = {index: points[owners == index] for index in np.unique(owners)}
+    bounds = {index: bound(own) for index, own in groups.items()}
+    parts: list[tuple[float, float, float]] = []
+    for index in sorted(groups, key=lambda index: -bounds[index]):
+        if parts and bounds[index] < max(parts)[0] - _NEGLIGIBLE:
+            break
+        if len(groups[index]) < _FEWEST_DRAWS:
+            raise ValueError("the integrand has several modes, and some have too few draws to weigh; raise draws")
+        parts.append(_crossed_bridges(groups[index][None], partial(within, index), generator))
+    return _total(parts)
+
+
+def _crossed_bridges(
+    draws: np.ndarray, log_joint: LogJoint, generator: np.random.Generator
+) -> tuple[float, float, float]:
     first, second = np.array_split(draws, 2, axis=1)
     values, errors, overlaps = np.transpose(
         [_bridge(*pair, log_joint, generator) for pair in [(first, second), (second, first)]]
     )
-    if overlaps.sum() < _LEAST_OVERLAP:
+    # Each half's error depends on the other half, so their mean is not credited with a smaller one.
+    return values.mean(), np.sqrt(np.square(errors).mean()), overlaps.sum()
+
+
+def _total(parts: list[tuple[float, float, float]]) -> Estimate:
+    """The sum of integrals, each given as `_bridge` gives it."""
+    from scipy.special import logsumexp, softmax
+
+    values, errors, overlaps = np.transpose(parts)
+    shares = softmax(values)
+    if shares[overlaps < _LEAST_OVERLAP].sum() > 0.01:
         warn(
             "The evidence is unreliable: the draws are too few, or too far from normal. Use more draws.",
             ConvergenceWarning,
         )
-    # Each half's error depends on the other half, so their mean is not credited with a smaller one.
-    return Estimate(float(values.mean()), float(np.sqrt(np.square(errors).mean())), "bridge sampling")
+    return Estimate(float(logsumexp(values)), math.hypot(*(shares * errors)[shares > 1e-9]), "bridge sampling")
 
 
 def _fit_normal(points: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
