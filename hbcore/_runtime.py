@@ -186,6 +186,6 @@ def run_on_threads(
     return results
 
 
-def run_interruptibly(function: Callable[[], T], cancel: Callable[[], object] | None = None) -> T:
-    """Make a long call that releases the GIL, so that Ctrl-C returns control at once. `cancel` asks it to stop."""
-    return run_on_threads([function], cancel)[0]
+def run_interruptibly(function: Callable[[], T], cancel: Callable[[], object] | None = None, *, long: bool = True) -> T:
+    """Make a call that releases the GIL so that, if `long`, Ctrl-C returns at once. `cancel` asks it to stop."""
+    return run_on_threads([function], cancel)[0] if long else function()

@@ -131,9 +131,8 @@ class Distribution(ABC):
 
     def _interruptibly(self, function: Callable[..., Values], x: np.ndarray, *arguments: object) -> Values:
         """SciPy's special functions release the GIL, but do not look for Ctrl-C."""
-        if (np.broadcast(x, np.empty(self.batch_shape, bool)) if self.batch_shape else x).size < _MANY_POINTS:
-            return function(x, *arguments)
-        return run_interruptibly(lambda: function(x, *arguments))
+        points = np.broadcast(x, np.empty(self.batch_shape, bool)) if self.batch_shape else x
+        return run_interruptibly(lambda: function(x, *arguments), long=points.size >= _MANY_POINTS)
 
     def __setattr__(self, name: str, value: object = None) -> NoReturn:
         raise AttributeError(f"{type(self).__name__} is immutable; use replace({name}=...)")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import numpy as np
 
-from hbcore._checks import RngLike, as_flag, as_real, hint, listing
+from hbcore._checks import RngLike, as_flag, as_real, hint, listing, numbers
 from hbcore._report import Report, Reportable, format_number
 from hbcore._saveable import Saveable
 from hbcore.mcmc.chains import RunOptions, continue_chains
@@ -121,6 +121,8 @@ class Posterior(Reportable, Saveable):
     def expected_squared_error(self, name: str, estimate: Any = None) -> np.ndarray:
         """Of an estimate of each entry: var + (estimate - mean)^2. It is least at the mean, which is the default."""
         mean = self.mean(name)
+        if estimate is not None and not np.isfinite(estimate := numbers("estimate", estimate)).all():
+            raise ValueError("estimate must be finite")
         if np.shape(estimate) not in ((), np.shape(mean)):
             raise ValueError(f"{name} has shape {np.shape(mean)}, but the estimate has shape {np.shape(estimate)}")
         return np.square(self.sd(name)) + (0 if estimate is None else np.square(np.subtract(estimate, mean)))

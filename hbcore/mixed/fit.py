@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from hbcore._checks import unmasked
 from hbcore._criteria import InformationCriteria
 from hbcore._report import Report, Reportable
 from hbcore._runtime import ConvergenceWarning, warn
@@ -203,7 +204,7 @@ class MixedFit(FitPredictive, InformationCriteria, Inference, Weighted, Reportab
     def refit(self, y: ArrayLike) -> "MixedFit":
         """The same model fitted to a new response: a value for each row of the table, or for each row that was used."""
         design = self._form.design
-        values = np.array(y)
+        values = np.array(unmasked("y", y))
         if values.dtype.kind not in "biuf":
             raise TypeError(f"y must hold numbers, not {values.dtype}")
         if values.shape not in [(n, *design.y.shape[1:]) for n in (len(design.y), design.n_input)]:

@@ -11,13 +11,14 @@ import numpy as np
 from hbcore._checks import listing
 from hbcore._native.gram import Gram
 from hbcore._native.layout import Layout
-from hbcore._runtime import require_memory
+from hbcore._runtime import require_memory, run_interruptibly
 from hbcore.formula import Design, GroupingFactor
 from hbcore.mixed.equations.whitening import Whitened, whiten
 from hbcore.mixed.form.mapping import Part, make_rows
 from hbcore.mixed.form.related import RelatedFactor, group_alike, relation_scale
 from hbcore.mixed.form.solvers import choose_layout
 
+_MANY_VALUES = 2**22  # of X, from which one pass may outlast a user's patience after Ctrl-C
 MOST_PARAMETERS = 2000  # variances and covariances; a Newton step costs their cube
 
 
@@ -106,10 +107,14 @@ class StandardForm:
         self.rows = make_rows(columns, self.fixed.columns)
 
     def _whiten_fixed(self) -> tuple[Whitened, list[str]]:
-        return whiten(self.design.X, self.weights, self.has_intercept), self.design.fixed_names
+        X = self.design.X
+        whitened = run_interruptibly(lambda: whiten(X, self.weights, self.has_intercept), long=X.size > _MANY_VALUES)
+        return whitened, self.design.fixed_names
 
     def _cross_products(self, relations: list) -> Gram:
-        return self.rows.cross_products(self.weights, relations)
+        return run_interruptibly(
+            lambda: self.rows.cross_products(self.weights, relations), long=self.design.X.size > _MANY_VALUES
+        )
 
     def _whiten_term(self, factor: GroupingFactor, term: slice) -> Whitened:
         return whiten(factor.Z[:, term], self.weights, starts_with_intercept(factor, term))
