@@ -41,7 +41,7 @@ class Factor:
             order = sorted(range(len(keys)), key=keys.__getitem__)
         except TypeError:  # objects with no order of their own, such as members of an Enum
             order = np.argsort(plain(self.levels)).tolist()
-        return self.reordered(order)
+        return self if order == list(range(len(keys))) else self.reordered(order)
 
     def observed(self) -> "Factor":
         seen = mark(self.codes, 0, len(self.levels))

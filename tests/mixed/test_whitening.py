@@ -24,3 +24,21 @@ def test_sparse_indicators_give_the_fit_of_dense_ones(monkeypatch, fixed, weight
     assert len(got.dropped) == ("region" in fixed)
     assert got.loglik == pytest.approx(want.loglik, abs=1e-6)
     assert_allclose([got.fixed, got.se], [want.fixed, want.se], rtol=1e-5, atol=1e-7)
+
+
+@pytest.mark.parametrize(("departure", "n_dropped"), [(0, 13), (1e-5, 12)])
+def test_sparse_columns_are_dropped_only_if_earlier_ones_span_them(monkeypatch, departure, n_dropped):
+    rng = np.random.default_rng(1)
+    herd = np.arange(2000) % 200
+    regions = np.eye(10)[herd // 20]
+    nearly = regions[:, 3] * (1 + departure * rng.normal(size=2000))
+    X = np.column_stack([np.ones(2000), regions, np.zeros(2000), nearly, np.eye(200)[herd]])
+    want = whitening.whiten(X, None, True)
+    monkeypatch.setattr(whitening, "_SPARSE_WORK", 0)
+    if not departure:
+        monkeypatch.delattr(np.linalg, "qr")
+    got = whitening.whiten(X, None, True)
+    assert np.array_equal(got.kept, want.kept)
+    assert np.count_nonzero(~got.kept) == n_dropped
+    assert_allclose(got.columns.T @ got.columns / 2000, np.eye(got.kept.sum()), atol=1e-8)
+    assert_allclose(X[:, got.kept] @ got.to_user, got.columns, atol=1e-8)

@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 import scipy
-from scipy.linalg import lapack, qr_delete
+from scipy.linalg import lapack, qr_delete, solve_triangular
 
 _WELL_CONDITIONED = 1e-3  # the least share of a column's norm, new given earlier columns, for Cholesky to suffice
 _REDUNDANT = 1e-8  # the share of its norm about its mean at or below which a column is dropped; lm() uses 1e-7
 _ROUNDING = 1e-13  # the same, of its whole norm
+_RIDGE = 1e-11  # of a mean square: above its rounding, and far below the square of _WELL_CONDITIONED
 _SPARSE_WORK = 1e9  # n k^2 from which it pays to look for zeros, as among the indicators of a factor with many levels
 _SPARSE_SHARE = 1 / 16  # of entries that are not zero, up to which sparse products beat BLAS
 
@@ -35,7 +36,7 @@ def whiten(
     n, k = columns.shape
     kept = np.ones(k, bool)
     if k == 0 or (k == 1 and has_intercept):
-        return Whitened(columns, np.eye(k), kept)
+        return Whitened(columns, np.ones((k, k)), kept)
 
     centred, centres = _centre(columns, weights, has_intercept) if centres is None else (columns, centres)
     weighted = centred if weights is None else centred * np.sqrt(weights)[:, None]
@@ -45,9 +46,11 @@ def whiten(
         raise ValueError("a predictor has values beyond 1e150, whose squares overflow; rescale it")
     spreads = np.sqrt(square.diagonal())
     negligible = np.maximum(_REDUNDANT * spreads, _ROUNDING * np.abs(centres))
+    doubtful = np.maximum(_WELL_CONDITIONED * spreads, negligible)
     root, failed = lapack.dpotrf(square)
-    if failed or (root.diagonal() <= np.maximum(_WELL_CONDITIONED * spreads, negligible)).any():
-        root, kept = _root_without_redundant(np.linalg.qr(_dense(weighted), mode="r") / np.sqrt(n), negligible)
+    if failed or (root.diagonal() <= doubtful).any():
+        found = None if isinstance(weighted, np.ndarray) else _root_if_plain(weighted, square, doubtful, negligible)
+        root, kept = found or _root_without_redundant(np.linalg.qr(_dense(weighted), mode="r") / np.sqrt(n), negligible)
         centred, centres = centred[:, kept], centres[kept]
     inverse = lapack.dtrtri(root)[0] if len(root) else root
     to_user = inverse.copy()
@@ -74,6 +77,29 @@ def _centre(columns: np.ndarray, weights: np.ndarray | None, has_intercept: bool
 
 def _dense(matrix: Any) -> np.ndarray:
     return matrix if isinstance(matrix, np.ndarray) else matrix.toarray()
+
+
+def _root_if_plain(
+    weighted: Any, square: np.ndarray, doubtful: np.ndarray, negligible: np.ndarray
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """As `_root_without_redundant` but with no QR, if each column is plainly either new or redundant.
+
+    A ridge carries Cholesky past the redundant ones, and their residuals on the earlier columns then prove them so.
+    """
+    ridged, failed = lapack.dpotrf(square + np.diag(_RIDGE * square.diagonal() + 1e-300))
+    kept = ridged.diagonal() > doubtful + 1e-149
+    if failed or not kept.any():
+        return None
+    root, failed = lapack.dpotrf(square[np.ix_(kept, kept)])
+    if failed or (root.diagonal() <= doubtful[kept]).any():
+        return None
+    own, others = np.flatnonzero(kept), np.flatnonzero(~kept)
+    half = solve_triangular(root, square[np.ix_(own, others)], trans="T") * (own[:, None] < others)
+    combinations = -np.eye(len(kept))[:, others]
+    combinations[own] = solve_triangular(root, half)
+    residuals = weighted @ combinations
+    spreads = np.sqrt(np.einsum("ij,ij->j", residuals, residuals) / len(residuals))
+    return (root, kept) if (spreads <= negligible[others]).all() else None
 
 
 def _root_without_redundant(triangle: np.ndarray, negligible: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
