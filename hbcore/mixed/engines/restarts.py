@@ -5,6 +5,7 @@ estimate is on the boundary, or when independent terms have nearly collinear col
 """
 
 from collections.abc import Iterator
+from functools import cache
 from itertools import chain, islice
 
 import numpy as np
@@ -51,7 +52,7 @@ def maximise(form: StandardForm, objective: MixedObjective, tolerance: float, co
         count = min(_MOST_RESTARTS, 3 * size - 1, affordable)
         scattered = islice(_starts(widths, form.inflations), max(count, 2 * collinear))
         for start in chain(scattered, islice(_departures(form, best[0][:size]), affordable)):
-            latest = climb(np.r_[start, best[0][size:]])
+            latest = climb(np.concatenate([start, best[0][size:]]))
             if latest[1] > best[1] + 1e-6:
                 best = latest
     if latest is not best:
@@ -67,7 +68,7 @@ def _in_roots(objective: MixedObjective, widths: list[int], point: np.ndarray, n
     """
     from scipy.optimize import minimize
 
-    masks = [np.tri(k, dtype=bool) for k in widths]
+    masks = list(map(_lower, widths))
     cuts, root_cuts = np.cumsum([mask.sum() for mask in masks]), np.cumsum([k * k for k in widths])
     held = point[cuts[-1] : len(point) - n_free]
 
@@ -98,6 +99,11 @@ def _in_roots(objective: MixedObjective, widths: list[int], point: np.ndarray, n
     return placed(best.x)[1], -best.fun, abs(best.jac @ best.hess_inv @ best.jac) / 2
 
 
+@cache
+def _lower(k: int) -> np.ndarray:
+    return np.tri(k, dtype=bool)
+
+
 def _departures(form: StandardForm, point: np.ndarray) -> Iterator[np.ndarray]:
     """The estimate with one term changed, of a factor with few levels: to a large variance along each column alone.
 
@@ -108,18 +114,17 @@ def _departures(form: StandardForm, point: np.ndarray) -> Iterator[np.ndarray]:
         for k in group.factor.blocks:
             size = k * (k + 1) // 2
             for column in np.eye(k) if group.factor.n_levels < _FEW_LEVELS and len(point) > 1 else []:
-                large = np.diag(0.01 + 1000 * column)[np.tri(k, dtype=bool)]
-                yield np.r_[point[:first], large, point[first + size :]]
+                large = np.diag(0.01 + 1000 * column)[_lower(k)]
+                yield np.concatenate([point[:first], large, point[first + size :]])
             first += size
 
 
 def _starts(widths: list[int], inflations: list[float]) -> Iterator[np.ndarray]:
     """All variances large, then all small, then a fixed scatter of sizes and directions."""
+    unit = [v * (a == b) for k, v in zip(widths, inflations, strict=True) for a in range(k) for b in range(a + 1)]
     for size in (10, 0.02):
-        yield np.concatenate(
-            [size * v * np.eye(k)[np.tri(k, dtype=bool)] for k, v in zip(widths, inflations, strict=True)]
-        )
+        yield size * np.array(unit)
     generator = np.random.default_rng(0)
     while True:
         roots = [generator.normal(size=(k, k + 1)) * np.exp(generator.normal(-1, 2, k + 1)) for k in widths]
-        yield np.concatenate([(root @ root.T)[np.tri(len(root), dtype=bool)] for root in roots])
+        yield np.concatenate([(root @ root.T)[_lower(len(root))] for root in roots])
