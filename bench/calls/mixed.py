@@ -94,6 +94,7 @@ def fixed_factors(large):
     variables = {"formula": formula, "frame": frame, "model": model, "fit": Fresh(model.fit), "row": frame[:1]}
     return variables, [
         ("hb.MixedModel(formula, frame)", "(X := pd.get_dummies(frame['rater']).to_numpy(float)).T @ X"),
+        "hb.MixedModel(formula + ' + factor(rater %/% 10)', frame)",
         "model.fit()",
         "str(fit)",
         "fit.random_se",
@@ -137,6 +138,7 @@ def fits(large):
         ("fitted.predict(record)", "look_up(row)"),
         "fit.predict_interval(frame)",
         "fitted.predict_interval(row)",
+        "hb.MixedModel('y ~ x + (1 | pupil/arm)', frame).fit().predict_interval(frame)",
         "fitted.residuals()",
         ("fitted.simulate(20, rng=1)", "np.random.default_rng(1).normal(size=(20, len(frame)))"),
         "fitted.predictive_check(n=20, rng=1)",

@@ -73,8 +73,8 @@ class Draws:
         return cls(estimate.engine, estimate.beta[None], effects, roots, {k: np.array([v]) for k, v in values.items()})
 
     @classmethod
-    def of_posterior(cls, post: "Posterior", engine: Engine) -> "Draws":
-        """Those at which the effects were kept, chain after chain."""
+    def of_posterior(cls, post: "Posterior", engine: Engine, roots: dict[str, np.ndarray]) -> "Draws":
+        """Those at which the effects were kept, chain after chain. `roots` is filled in, and kept for later calls."""
         names = [group.factor.name for group in engine.form.groups]
         step = max(map(post.thinning, post))
 
@@ -82,8 +82,7 @@ class Draws:
             kept = post[name][:, :: step // post.thinning(name)]
             return kept.reshape(kept.shape[0] * kept.shape[1], *kept.shape[2:])
 
-        roots = {}
-        for name in names:
+        for name in [name for name in names if name not in roots]:
             sizes, vectors = np.linalg.eigh(flat(f"corr_{name}"))
             roots[name] = flat(f"sd_{name}")[..., None] * vectors * np.sqrt(np.abs(sizes))[:, None]
         scalars = ["sigma", "dispersion", "phi", *(name for tail in engine.tails for name in tail.names)]

@@ -1,10 +1,12 @@
 """The error of a fit's linear predictor, from Henderson's equations at the fitted variances."""
 
 from collections.abc import Callable
+from itertools import combinations_with_replacement
 from typing import Any
 
 import numpy as np
 
+from hbcore._native.predictor import add_effects
 from hbcore._native.solver import Solver
 from hbcore.formula import Encoded
 from hbcore.mixed.analysis import prediction
@@ -12,6 +14,11 @@ from hbcore.mixed.analysis.draws import batches
 from hbcore.mixed.engines.estimate import Estimate
 from hbcore.mixed.engines.information import Variances
 from hbcore.mixed.equations.effort import run_job
+from hbcore.mixed.form.standard import Group
+
+Part = tuple[Group, np.ndarray, np.ndarray]  # each row's level and columns, which are zero if the level is unseen
+
+_FEW_ROWS = 20  # for which solving costs less than a selected inverse
 
 
 def predictor_errors(
@@ -77,32 +84,12 @@ def _shrinkage_errors(estimate: Estimate, rows: Encoded) -> np.ndarray:
 
 
 def _known_errors(estimate: Estimate, rows: Encoded, known: np.ndarray) -> np.ndarray:
-    """a' inv(C) a for each row a of [Z X], from one solution for each column in use.
-
-    The largest factor needs none: a row has one level of it, and the fit has each level's block of inv(C).
-    """
+    """a' inv(C) a for each row a of [Z X]."""
     form = estimate.form
     if estimate.solver == "iterative":
         raise ValueError(
             "a fit by iteration has no intervals for fitted levels; use sample(), or groups=False or 'new'"
         )
-    sizes = [len(g.to_user) * (g.factor.n_levels if g.loadings is None else len(g.loadings)) for g in form.by_size]
-    starts, groups = np.cumsum([0, *sizes]), {group.factor.name: group for group in form.groups}
-    parts = [
-        (groups[f.name], np.maximum(f.codes[known], 0), (f.Z * (f.codes >= 0)[:, None])[known]) for f in rows.factors
-    ]
-    values = np.hstack([*(Z for _, _, Z in parts), rows.X[known]])
-    columns = np.hstack(
-        [starts[g.index] + codes[:, None].astype(np.intp) * Z.shape[1] + np.arange(Z.shape[1]) for g, codes, Z in parts]
-        + [np.broadcast_to(starts[-1] + np.arange(form.p), (len(values), form.p))]
-    )
-    result, wanted, others = np.zeros(len(values)), values != 0, values
-    lead, *further = [part for part in parts if part[0].index == 0]
-    if not further and lead[0].loadings is None and len(values) > 20:
-        half = lead[2] @ estimate.root(lead[0])
-        result += np.einsum("ia,iab,ib->i", half, estimate._errors[0][0][lead[1]], half)
-        wanted, others = wanted & (columns >= sizes[0]), np.where(columns < sizes[0], 2 * values, values)
-
     gram = None
     if not estimate.engine.constant_weights:
         objective = estimate.objective()
@@ -110,27 +97,95 @@ def _known_errors(estimate: Estimate, rows: Encoded, known: np.ndarray) -> np.nd
         gram = objective.cross_products()
     solver = Solver(form.layout, estimate.roots, gram)
     run_job(solver.factor, solver.cancel, form.layout.cost, form.layout.pattern.widest)
+
+    sizes = [len(g.to_user) * (g.factor.n_levels if g.loadings is None else len(g.loadings)) for g in form.by_size]
+    starts, groups = np.cumsum([0, *sizes]), {group.factor.name: group for group in form.groups}
+    parts = [(groups[f.name], np.maximum(f.codes, 0), f.Z * (f.codes >= 0)[:, None]) for f in rows.factors]
+    result, left = _fixed_errors(estimate, solver, rows, starts), known
+    if len(known) > _FEW_ROWS and len(parts) == len(groups) > 1 and all(g.loadings is None for g in form.groups):
+        found = _errors_on_pattern(estimate, sorted(parts, key=lambda part: part[0].index))
+        result, left = result + np.nan_to_num(found), known & np.isnan(found)
+    if left.any():
+        result[left] += _solved_errors(estimate, solver, [(g, codes[left], Z[left]) for g, codes, Z in parts], starts)
+    return np.maximum(result[known], 0)
+
+
+def _errors_on_pattern(estimate: Estimate, parts: list[Part]) -> np.ndarray:
+    """z' inv(C) z from one selected inverse, or NaN for a row with two levels that never met in the data."""
+    objective, errors = estimate.objective(), estimate.form.gram.copy()
+    estimate.run(objective, lambda: objective.error_blocks(estimate.point, errors))
+    standard = [(codes.astype(np.int64), Z @ group.to_user) for group, codes, Z in parts]
+    total = np.zeros(len(standard[0][0]))
+    for (f, (first, left)), (g, (second, right)) in combinations_with_replacement(enumerate(standard), 2):
+        entries = first
+        if f < g:
+            (start, columns), width = errors.patterns[f, g], errors.shapes[g][0]
+            keys, wanted = np.arange(len(start) - 1).repeat(np.diff(start)) * width + columns, first * width + second
+            order = keys.argsort()
+            entries = order.take(keys[order].searchsorted(wanted), mode="clip")
+            total[(keys[entries] != wanted) & left.any(axis=1) & right.any(axis=1)] = np.nan
+        for part in batches(len(total), left.shape[1] * right.shape[1]):
+            blocks = errors.part(f, g)[entries[part]]
+            total[part] += (1 + (f < g)) * np.einsum("ia,iab,ib->i", left[part], blocks, right[part])
+    return estimate.variance * total
+
+
+def _solved_errors(estimate: Estimate, solver: Solver, parts: list[Part], starts: np.ndarray) -> np.ndarray:
+    """z' inv(C) z from one solution for each column in use.
+
+    The largest factor needs none: a row has one level of it, and the fit has each level's block of inv(C).
+    """
+    values = np.hstack([Z for _, _, Z in parts])
+    columns = np.hstack(
+        [starts[g.index] + codes[:, None].astype(np.intp) * Z.shape[1] + np.arange(Z.shape[1]) for g, codes, Z in parts]
+    )
+    result, wanted, others = np.zeros(len(values)), values != 0, values
+    lead, *further = [part for part in parts if part[0].index == 0]
+    if not further and lead[0].loadings is None and len(values) > _FEW_ROWS:
+        half = lead[2] @ estimate.root(lead[0])
+        result += np.einsum("ia,iab,ib->i", half, estimate._errors[0][0][lead[1]], half)
+        wanted, others = wanted & (columns >= starts[1]), np.where(columns < starts[1], 2 * values, values)
+
     row, place = np.nonzero(wanted)
     order = np.argsort(columns[row, place], kind="stable")
     row, place = row[order], place[order]
     used, firsts, which = np.unique(columns[row, place], return_index=True, return_inverse=True)
-    firsts, size = np.r_[firsts, len(row)], starts[-1] + form.p
-    for batch in batches(len(used), 4 * size):
-        units = np.zeros((batch.stop - batch.start, size))
-        units[np.arange(len(units)), used[batch]] = estimate.variance
-        solved = _times_covariance(estimate, solver, np.split(units, starts[1:], axis=1))
+    firsts = np.r_[firsts, len(row)]
+    for batch in batches(len(used), 4 * (starts[-1] + estimate.form.p)):
+        solved = _covariances(estimate, solver, used[batch], starts)
         entries = np.arange(firsts[batch.start], firsts[batch.stop])
         for part in batches(len(entries), values.shape[1]):
             own = entries[part]
             sums = (solved[which[own, None] - batch.start, columns[row[own]]] * others[row[own]]).sum(axis=1)
             np.add.at(result, row[own], values[row[own], place[own]] * sums)
-    return np.maximum(result, 0)
+    return result
 
 
-def _times_covariance(estimate: Estimate, solver: Solver, vectors: list[np.ndarray]) -> np.ndarray:
-    """inv(C) times rows that are split by factor, with beta last, and are in the formula's own columns."""
-    form, count = estimate.form, len(vectors[0])
-    sides = []
+def _fixed_errors(estimate: Estimate, solver: Solver, rows: Encoded, starts: np.ndarray) -> np.ndarray:
+    """The part of a' inv(C) a that involves X. `starts` are those of each factor's effects, and then of beta."""
+    form, used = estimate.form, np.flatnonzero(rows.X.any(axis=0))
+    places, size = {group.factor.name: group.index for group in form.groups}, starts[-1] + form.p
+    result, covariance = np.zeros(len(rows.X)), np.zeros((form.p, form.p))
+    for batch in batches(len(used), max(4 * size, len(result))):
+        own = used[batch]
+        solved = _covariances(estimate, solver, starts[-1] + own, starts)
+        *effects, covariance[own] = np.split(solved, starts[1:], axis=1)
+        across = np.zeros((len(own), len(result)))
+        for factor in rows.factors:
+            by_level = effects[places[factor.name]].reshape(len(own), -1, factor.Z.shape[1])
+            add_effects(across, by_level, factor.codes, factor.Z)
+        result += 2 * np.einsum("ji,ij->i", across, rows.X[:, own])
+    for part in batches(len(result), form.p):
+        result[part] += np.einsum("ij,ij->i", rows.X[part] @ covariance, rows.X[part])
+    return result
+
+
+def _covariances(estimate: Estimate, solver: Solver, chosen: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """Rows of the errors' covariance, which runs factor after factor and then beta, in the formula's own columns."""
+    form, count = estimate.form, len(chosen)
+    units = np.zeros((count, starts[-1] + form.p))
+    units[np.arange(count), chosen] = estimate.variance
+    vectors, sides = np.split(units, starts[1:], axis=1), []
     for group, own in zip(form.by_size, vectors, strict=False):
         side = own.reshape(count, -1, len(group.to_user)) @ group.to_user
         sides.append((side if group.loadings is None else group.loadings.T @ side).reshape(count, -1))

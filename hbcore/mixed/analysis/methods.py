@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -236,8 +237,12 @@ class PosteriorPredictive(Predictive):
     def _response(self) -> np.ndarray:
         return self._form.design.y
 
+    @cached_property
+    def _roots(self) -> dict[str, np.ndarray]:
+        return {}
+
     def _draws(self) -> Draws:
-        return Draws.of_posterior(self, self._engine)  # type: ignore[arg-type]
+        return Draws.of_posterior(self, self._engine, self._roots)  # type: ignore[arg-type]
 
     def _centre(self, rows: Encoded) -> tuple[np.ndarray, "Scalars"]:
         draws = self._draws()

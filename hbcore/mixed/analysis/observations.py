@@ -117,18 +117,23 @@ class Observations:
     def log_density(self, eta: np.ndarray, scalars: Scalars) -> np.ndarray:
         y, n = self.y, self.trials
         if self.family.kind is None:
-            scale = scalars.get("sigma", 1.0) / np.sqrt(self.weights)
-            z = (y - eta) / scale
+            sigma, roots = scalars.get("sigma", 1.0), np.sqrt(self.weights)
+            z = (y - eta) * roots / sigma
             if self.tail:
-                return self.tail.log_density([scalars[name] for name in self.tail.names], z) - np.log(scale)
-            return -(z**2) / 2 - np.log(np.sqrt(2 * np.pi) * scale)
+                standard = self.tail.log_density([scalars[name] for name in self.tail.names], z)
+                return standard + np.log(roots) - np.log(sigma)
+            return np.square(z, out=z) / -2 + np.log(roots) - np.log(np.sqrt(2 * np.pi) * sigma)
         if self.family.name == "binomial":
-            log_chance = special.log_expit if self.family.link == "logit" else special.log_ndtr
-            terms = y * log_chance(eta) + (n - y) * log_chance(-eta) - special.betaln(y + 1, n - y + 1) - np.log1p(n)
+            if self.family.link == "logit":
+                terms = _log_shares(eta, y, n - y)
+            else:
+                terms = y * special.log_ndtr(eta) + (n - y) * special.log_ndtr(-eta)
+            terms -= special.betaln(y + 1, n - y + 1) + np.log1p(n)
         elif np.any(alpha := scalars.get("dispersion", 0.0)):
             odds, size = eta + np.log(alpha), 1 / alpha
-            terms = y * special.log_expit(odds) + size * special.log_expit(-odds)
-            terms -= special.betaln(size, y + 1) + np.log(size + y)
+            terms = _log_shares(odds, y, size)
+            counts, places = np.unique(y, return_inverse=True)
+            terms -= (special.betaln(size, counts + 1) + np.log(size + counts))[..., places]
         else:
             terms = y * eta - np.exp(eta) - special.gammaln(y + 1)
         return self.weights * terms
@@ -153,6 +158,12 @@ class Observations:
             return self.residuals("pearson", eta, scalars)
         gain = self.log_density(best, scalars) - self.log_density(eta, scalars)
         return np.sign(best - eta) * np.sqrt(2 * np.abs(gain))
+
+
+def _log_shares(log_odds: np.ndarray, first: Any, second: Any) -> np.ndarray:
+    """first log p + second log(1 - p), with one exponential for both."""
+    below = np.minimum(log_odds, 0)
+    return first * below + second * (below - log_odds) - (first + second) * np.log1p(np.exp(-np.abs(log_odds)))
 
 
 def _row_values(name: str, stated: Any, data: Any, rows: Encoded) -> np.ndarray:

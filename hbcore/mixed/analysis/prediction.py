@@ -1,5 +1,6 @@
 """The rows that a prediction is for, and their alignment with the user's table."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from hbcore._checks import as_flag
+from hbcore._native.predictor import add_effects
 from hbcore.formula import Encoded, EncodedFactor
 from hbcore.mixed.engines.traits import TraitForm
 from hbcore.mixed.form.related import RelatedFactor
@@ -85,12 +87,13 @@ def linear_predictor(rows: Encoded, beta: np.ndarray, effects: Sequence[np.ndarr
     """offset + X beta + Z u, over any leading axes. An unseen level adds nothing."""
     if isinstance(rows, TraitRows):
         beta, effects = rows.form.split_by_trait(beta, zip([f.name for f in rows.factors], effects, strict=False))
-    total = beta @ rows.X.T
+    count = math.prod(beta.shape[:-1])
+    total = beta.reshape(count, beta.shape[-1]) @ rows.X.T
+    for factor, u in zip(rows.factors, effects, strict=False):
+        add_effects(total, u.reshape(count, *u.shape[-2:]), factor.codes, factor.Z)
+    total = total.reshape(*beta.shape[:-1], len(rows.X))
     if rows.offset is not None:
         total += rows.offset
-    for factor, u in zip(rows.factors, effects, strict=False):
-        for column, values in enumerate((factor.Z * (factor.codes >= 0)[:, None]).T):
-            total += u[..., column].take(factor.codes, axis=-1) * values
     return total
 
 

@@ -1,0 +1,3 @@
+import numpy as np
+
+def add_effects(total: np.ndarray, u: np.ndarray, level_codes: np.ndarray, columns: np.ndarray) -> None: ...
