@@ -57,7 +57,7 @@ def test_imports_run_one_way():
         for name in imports_of(path)
         if name.startswith("hbcore.")
     }
-    assert {("mixed", "formula"), ("_kernels", "_native")} <= edges.keys()
+    assert {("mixed", "formula"), ("capi", "_native")} <= edges.keys()
     wrong = {(source, target): file for (source, target), file in edges.items() if layer(source) > layer(target)}
     assert wrong.keys() <= {("_saveable", "storage")}  # a result's `save` hands over to the format
 

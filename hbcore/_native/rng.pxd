@@ -11,7 +11,10 @@ cdef class Stream:
     cdef Rng state
 
 
-cdef double[257] ZIGGURAT_X
+cdef enum:
+    N_EDGES = 257  # named, because versions of Cython spell a literal size differently in the exported signature
+
+cdef double[N_EDGES] ZIGGURAT_X
 
 cdef double normal_outside_core(Rng* rng, int layer, double x) noexcept nogil
 cdef void fill_normal(Rng* rng, double* out, Py_ssize_t n) noexcept nogil

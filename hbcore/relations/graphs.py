@@ -27,7 +27,7 @@ def edges_of(graph: Any) -> tuple[Any, Any, Any, Any]:
         nodes, edges = list(graph), [(node, other) for node, others in graph.items() for other in others]
     else:
         nodes, edges = None, graph
-    if isinstance(edges, str) or not hasattr(edges, "__len__") or getattr(edges, "ndim", 1) == 0:
+    if isinstance(edges, str) or not hasattr(edges, "__len__") or getattr(edges, "ndim", 1) not in (1, 2):
         raise TypeError(f"graph must be a networkx graph, a dict of neighbours or edges, not {type(graph).__name__}")
     table = pd.DataFrame(edges) if len(edges) else pd.DataFrame(np.empty((0, 2), int))
     if table.shape[1] not in (2, 3):

@@ -103,7 +103,8 @@ def locate(known: np.ndarray, wanted: np.ndarray) -> np.ndarray:
         text = known.astype(TEXT)
         padded = np.strings.startswith(text, "0") & np.strings.isdigit(text)
         wanted, spelled = as_text(wanted), known.copy()
-        spelled[padded] = np.strings.zfill(np.strings.lstrip(text[padded], "0"), 1)
+        spelled[padded] = np.strings.lstrip(text[padded], "0")
+        spelled[padded & (spelled == "")] = "0"
         if padded.any() and (repeated := _index(spelled).duplicated(keep=False)).any():
             if (clash := _index(wanted).isin(spelled[repeated])).any():
                 number = wanted[clash][0]

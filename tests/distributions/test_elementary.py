@@ -32,7 +32,8 @@ def test_agrees_with_scipy(ours, theirs):
     x = np.array([-30, -1.5, 0, 1e-6, 0.4, 2.5, 12, np.nan])
     q = np.array([0, 1e-5, 0.2, 0.5, 0.9, 1, np.nan])
     for method, points in {"logpdf": x, "pdf": x, "cdf": x, "sf": x, "ppf": q, "isf": q}.items():
-        assert_allclose(getattr(ours, method)(points), getattr(theirs, method)(points), rtol=1e-9, err_msg=method)
+        slack = 1e-15 if points is q else 0  # older SciPy puts the median of Student's t at 7e-17
+        assert_allclose(getattr(ours, method)(points), getattr(theirs, method)(points), 1e-9, slack, err_msg=method)
     for method in ("mean", "var", "std", "median", "support"):
         assert_allclose(getattr(ours, method)(), getattr(theirs, method)(), rtol=1e-9, err_msg=method)
     assert list(ours.pdf([-np.inf, np.inf])) == [0, 0]

@@ -66,7 +66,7 @@ def test_multivariate_fit_is_stationary_and_its_errors_match_a_numerical_hessian
 
 def test_masked_values_are_not_fitted():
     with pytest.raises(TypeError, match="x has masked values"):
-        hb.GH.fit(np.ma.masked_less(SP500, -0.1))
+        hb.GH.fit(np.ma.masked_less(np.asarray(SP500), -0.1))
 
 
 def test_nullable_columns_give_the_same_fit():
