@@ -1,7 +1,8 @@
 """Intervals from the parametric bootstrap.
 
-Plain percentiles cover too seldom when levels are few. So beta is studentised, and the rest have Efron's BCa limits,
-whose acceleration is a sixth of the skewness of the score in the least favourable direction.
+Plain percentiles cover too seldom when levels are few. So beta is studentised, and variances have Efron's BCa limits,
+whose acceleration is a sixth of the skewness of the score in the least favourable direction. The rest, such as
+correlations, are corrected for bias alone.
 """
 
 from functools import partial
@@ -70,9 +71,8 @@ def _limits(name: str, value: float, replicates: np.ndarray, basis: np.ndarray |
         return unit * np.sqrt(np.maximum(_bca((value / unit) ** 2, squares, _acceleration(squares, basis), z), 0))
     if kind == "dispersion":
         return np.maximum(_bca(value, replicates, _acceleration(replicates, basis), z), 0)
-    acceleration = 0.0 if basis is None else _acceleration(np.where(defined, replicates, value), basis)
     replicates = replicates[defined]
-    return np.clip(_bca(value, replicates, acceleration, z), replicates.min(), replicates.max())
+    return np.clip(_bca(value, replicates, 0.0, z), replicates.min(), replicates.max())
 
 
 def _acceleration(replicates: np.ndarray, basis: np.ndarray | None) -> float:

@@ -8,6 +8,7 @@ from scipy import special
 
 from hbcore._checks import hint, listing
 from hbcore.mixed.engines.estimate import Estimate
+from hbcore.mixed.engines.robust_estimate import RobustEstimate
 from hbcore.mixed.inference.freedom import reference
 from hbcore.mixed.inference.parameters import Parameters
 from hbcore.mixed.inference.tables import t_table
@@ -47,6 +48,12 @@ def wald_limits(estimate: Estimate, parameters: Parameters, level: float) -> np.
             limits[i] = value + change
         else:
             limits[i] = floor + (value - floor) * np.exp(np.minimum(change / (value - floor), 300))
+    if isinstance(estimate, RobustEstimate):  # EM's bound favours small variances, and the linearised fit does not
+        normal = {group.factor.name for group in estimate.form.groups} - {tail.owner for tail in tails}
+        linear = Parameters(estimate.linearised)
+        for name, found in zip(linear.names, wald_limits(estimate.linearised, linear, level), strict=True):
+            if name.startswith(tuple(f"{kind}_{factor}[" for kind in ("sd", "corr") for factor in normal)):
+                limits[parameters.names.index(name)] = found
     return limits
 
 

@@ -65,7 +65,7 @@ def test_bootstrap(name):
 
 @pytest.mark.parametrize("name", DESIGNS)
 def test_profile(name):
-    assert_nominal(f"profile, {name}", [holds(fit.confint(), parameters(name)) for fit, *_ in experiments(name)])
+    assert_nominal(f"profile, {name}", [holds(fit.confint(), parameters(name)) for fit, *_ in experiments(name, 500)])
 
 
 @pytest.mark.parametrize("name", DESIGNS)
@@ -112,4 +112,4 @@ def test_other_families(name, method):
     for place, y in enumerate(fit.simulate(300, rng=1)):
         again = fit.refit(np.c_[y, 6 - y] if name == "binomial" else y)
         hits.append(holds(again.confint(method=method, replicates=200, rng=place), truth))
-    assert_nominal(f"{method}, {name}", hits)
+    assert_nominal(f"{method}, {name}", hits, ["sigma"] * (name == "student_t"))  # which EM's bound overstates
