@@ -8,11 +8,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hbcore._checks import as_integer
+from hbcore._saveable import Outside, Saveable
 from hbcore.conjugate.statistics import Sums, spread
 from hbcore.distributions.base import Shape, Values, finite, numbers, require
 
 
-class Conjugate(ABC):
+class Conjugate(Saveable, ABC):
     """A prior, with the sufficient statistics of the data seen since. Immutable.
 
     The prior's parameters broadcast to a `shape` of independent streams. Data with no more axes than that are one
@@ -161,8 +162,9 @@ class ExponentialFamily(Conjugate):
             (statistic, log_normaliser, log_base, start, count), [start.shape[:-1], np.shape(count)], nothing
         )
         vars(self).update(_laws=optional, _event=tuple(as_integer("event_shape", n, minimum=1) for n in event_shape))
-        at_start = numbers("log_normaliser", self._log_normaliser(nothing))
-        require(np.isfinite(at_start), "log_normaliser", at_start, "finite at the prior, which must be proper")
+        if not isinstance(log_normaliser, Outside):
+            at_start = numbers("log_normaliser", self._log_normaliser(nothing))
+            require(np.isfinite(at_start), "log_normaliser", at_start, "finite at the prior, which must be proper")
 
     @property
     def statistics(self) -> np.ndarray:

@@ -10,6 +10,7 @@ from scipy.linalg.lapack import dtbtrs
 from .._checks import RngLike, as_generator, as_integer, as_real
 from .._report import Report, Reportable
 from .._runtime import require_memory
+from .._saveable import Saveable
 from .base import Values, finite
 from .fitting import observations
 from .gh import GH
@@ -74,7 +75,7 @@ class GHAutoregression:
 
 
 @dataclass(frozen=True, repr=False)
-class AutoregressionFit(Reportable):
+class AutoregressionFit(Reportable, Saveable):
     """A fitted process, and the large-sample standard error of its rho."""
 
     process: GHAutoregression

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from .._criteria import InformationCriteria
 from .._report import Report, Reportable
 from .._runtime import ConvergenceWarning, warn
+from .._saveable import Saveable
 from . import _arrays
 from .base import Distribution, Values, numbers, require
 from .multivariate import is_positive_definite
@@ -57,7 +58,7 @@ def root_or_nan(variance: Values) -> Values:
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Fit(InformationCriteria, Reportable, Generic[D]):
+class Fit(InformationCriteria, Reportable, Saveable, Generic[D]):
     """A fitted law. `guarded` says that chi rests on the bound that keeps the density from a spike."""
 
     dist: D

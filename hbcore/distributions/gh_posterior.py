@@ -12,7 +12,7 @@ from .._native.gh_sampler import GHSampler
 from .._report import Report
 from ..mcmc import ChainOptions, Posterior, Run, Source, Variable, run_chains
 from ..mcmc.source import MakeSampler
-from .base import Continuous, Distribution
+from .base import Continuous, Distribution, numbers
 from .gh import GH
 from .gh_problem import Family, Sample
 from .half_line import HalfStudentT
@@ -113,7 +113,7 @@ class GHSource(Source):
     def __init__(
         self, x: ArrayLike, univariate: bool, family: str, symmetric: bool, lam: float | None, priors: Any
     ) -> None:
-        self.sample = Sample(x, univariate)
+        self.sample = Sample(numbers("x", x).copy(), univariate)  # a posterior outlives the call
         self.family = Family.chosen(family, symmetric, lam, self.sample.dimension)
         self.priors = _priors(priors, self.family, self.sample)
 

@@ -11,6 +11,7 @@ from hbcore._checks import as_flag, as_integer, listing
 from hbcore._native.selection import impute
 from hbcore._report import Report, Reportable
 from hbcore._runtime import ConvergenceWarning, require_memory, warn
+from hbcore._saveable import Saveable
 from hbcore.distributions.base import finite
 from hbcore.distributions.multivariate import vector
 from hbcore.formula.factor import Factor
@@ -22,7 +23,7 @@ from hbcore.graphical.selection import NoMaximumError, regression, select
 from hbcore.graphical.structure import checked_edges, named_edges, perfect_parents, position
 
 
-class _Normal(NamedTuple):
+class NormalLaw(NamedTuple):
     mean: np.ndarray  # less the model's origin
     cov: np.ndarray
     precision: np.ndarray
@@ -124,7 +125,7 @@ class GaussianGraph(Reportable):
         mean = sums / self.n_obs
         return mean, products / self.n_obs - np.outer(mean, mean)
 
-    def _expect(self, law: _Normal) -> tuple[float, np.ndarray, np.ndarray]:
+    def _expect(self, law: NormalLaw) -> tuple[float, np.ndarray, np.ndarray]:
         """The log-likelihood, and the expected mean and covariance of the completed sample."""
         rows = self._partial - law.mean
         spread, gain = impute(rows, law.precision)
@@ -134,19 +135,19 @@ class GaussianGraph(Reportable):
         loglik = gain - self.n_obs / 2 * (squares + np.linalg.slogdet(2 * np.pi * law.cov)[1])
         return float(loglik), mean, sample + spread / self.n_obs
 
-    def _maximise(self, adjacency: np.ndarray, effort: tuple[float, int]) -> tuple[_Normal, np.ndarray, bool]:
+    def _maximise(self, adjacency: np.ndarray, effort: tuple[float, int]) -> tuple[NormalLaw, np.ndarray, bool]:
         if len(self._partial):
 
-            def step(law: _Normal) -> tuple[float, _Normal]:
+            def step(law: NormalLaw) -> tuple[float, NormalLaw]:
                 loglik, mean, sample = self._expect(law)
-                return loglik, _Normal(mean, *select(sample, adjacency))
+                return loglik, NormalLaw(mean, *select(sample, adjacency))
 
             variances = (self._products.diagonal() + np.nansum(self._partial**2, axis=0)) / self.n_obs
-            start = _Normal(np.zeros(len(variances)), np.diag(variances), np.diag(1 / variances))
+            start = NormalLaw(np.zeros(len(variances)), np.diag(variances), np.diag(1 / variances))
             law, history, converged = climb(step, start, *effort)
         else:
             mean, sample = self._moments(self._sums, self._products)
-            law, converged = _Normal(mean, *select(sample, adjacency)), True
+            law, converged = NormalLaw(mean, *select(sample, adjacency)), True
             history = np.array([self._expect(law)[0]])
         if not law.exact:
             warn("the likelihood equations were not met; the variables are nearly collinear", ConvergenceWarning)
@@ -154,7 +155,8 @@ class GaussianGraph(Reportable):
 
     def fit(self, *, tolerance: float = 1e-9, max_iterations: int = 10_000) -> "GaussianGraphFit":
         """Maximum likelihood. The arguments govern EM: `tolerance` is the log-likelihood still to be gained."""
-        return GaussianGraphFit(self, check_effort(tolerance, max_iterations))
+        effort = check_effort(tolerance, max_iterations)
+        return GaussianGraphFit(self, effort, *self._maximise(self._adjacency, effort))
 
     def _update(self, prior: dict[str, Any]) -> Update:
         if len(self._partial):
@@ -186,12 +188,13 @@ def _unit_diagonal(matrix: np.ndarray) -> np.ndarray:
     return matrix / sd / sd[:, None]
 
 
-class GaussianGraphFit(Reportable):
+class GaussianGraphFit(Reportable, Saveable):
     """`history` is the log-likelihood at each EM step. `df` is the number of pairs seen together, less the edges."""
 
-    def __init__(self, model: GaussianGraph, effort: tuple[float, int]) -> None:
-        self.model, self._effort = model, effort
-        law, self.history, self.converged = model._maximise(model._adjacency, effort)
+    def __init__(
+        self, model: GaussianGraph, effort: tuple[float, int], law: NormalLaw, history: np.ndarray, converged: bool
+    ) -> None:
+        self.model, self._effort, self._law, self.history, self.converged = model, effort, law, history, converged
         names = pd.Index(model.names, tupleize_cols=False)
         self.mean = pd.Series(model._origin + law.mean, names)
         self.cov, self.precision = pd.DataFrame(law.cov, names, names), pd.DataFrame(law.precision, names, names)

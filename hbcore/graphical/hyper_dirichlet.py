@@ -9,12 +9,13 @@ import numpy as np
 from hbcore._checks import RngLike, as_generator, as_integer, listing
 from hbcore._report import Report, Reportable
 from hbcore._runtime import require_memory
+from hbcore._saveable import Saveable
 from hbcore.distributions import Dirichlet
 from hbcore.graphical import support
 from hbcore.graphical.cases import Cases
 
 
-class HyperDirichlet(Reportable):
+class HyperDirichlet(Reportable, Saveable):
     """A law of cell probabilities: independent Dirichlet laws for each variable given its perfect parents."""
 
     def __init__(self, cases: Cases, cliques: support.Sets, parents: dict[int, list[int]], prior_count: float) -> None:

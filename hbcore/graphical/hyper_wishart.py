@@ -10,6 +10,7 @@ from scipy import special
 from hbcore._checks import RngLike, as_generator, as_integer, as_real, listing
 from hbcore._report import Report, Reportable
 from hbcore._runtime import require_memory
+from hbcore._saveable import Saveable
 from hbcore.distributions import InverseWishart
 from hbcore.distributions.multivariate import covariance, vector
 from hbcore.graphical.selection import regression
@@ -48,7 +49,10 @@ class Update:
         self.prior_scale = covariance("scale", scale)
         if self.prior_scale.shape != sample.shape:
             raise ValueError(f"scale must have shape {sample.shape}, not {self.prior_scale.shape}")
-        gap = centre - (centre if mean is None else vector("mean", aligned(mean, names, "mean"), sample))
+        mean = centre if mean is None else vector("mean", aligned(mean, names, "mean"), sample)
+        self.arguments = {"names": names, "n": n, "centre": centre, "sample": sample}
+        self.arguments |= {"df": self.prior_df, "scale": self.prior_scale, "mean": mean, "count": prior_count}
+        gap = centre - mean
         self.df, self.count = self.prior_df + n, prior_count + n
         self.mean = centre - gap * prior_count / self.count
         self.scale = self.prior_scale + n * sample + np.outer(gap, gap) * (n * prior_count / self.count)
@@ -63,7 +67,7 @@ class Update:
         return float(self._constants[k] + ((self.prior_df + k - 1) * before - (self.df + k - 1) * after) / 2)
 
 
-class HyperInverseWishart(Reportable):
+class HyperInverseWishart(Reportable, Saveable):
     """A law of covariances that are Markov to the graph: independent regressions on each variable's perfect parents."""
 
     def __init__(self, update: Update, parents: dict[int, list[int]]) -> None:

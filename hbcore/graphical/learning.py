@@ -9,6 +9,7 @@ from scipy import special
 
 from hbcore._checks import RngLike, as_generator
 from hbcore._report import Report, Reportable
+from hbcore._saveable import Saveable
 from hbcore.distributions import Dirichlet
 from hbcore.distributions.base import non_negative
 from hbcore.distributions.compound import log_multivariate_beta
@@ -21,7 +22,7 @@ from hbcore.graphical.structure import position
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class NetworkFit(Reportable):
+class NetworkFit(Reportable, Saveable):
     """The `network` holds (counts + prior) / total, which for complete data is the posterior mean.
 
     `history` is EM's objective at each step: the log-likelihood plus the sum of prior count times log probability.

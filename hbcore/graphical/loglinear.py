@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -12,6 +12,7 @@ from hbcore._checks import as_real, listing
 from hbcore._native.projection import Margins
 from hbcore._report import Report, Reportable
 from hbcore._runtime import ConvergenceWarning, run_interruptibly, warn
+from hbcore._saveable import Saveable
 from hbcore.formula.table import Table
 from hbcore.graphical import independence, support
 from hbcore.graphical.cases import Cases, as_levels, checked_counts, state_of
@@ -80,14 +81,24 @@ class LogLinear(Reportable):
             if variables is None:
                 order = {key: k for k, key in enumerate(table.keys)}
                 variables = sorted(set().union(*named), key=lambda name: order.get(str(name), -1))
-            self._rows, self._row_index = Cases.read(table, list(variables), counts, {}), table.index
-            self._tabulate(self._rows)
+            self._tabulate(Cases.read(table, list(variables), counts, {}), table.index)
+        self._restrict(named, structural_zeros)
+
+    @classmethod
+    def _of_cases(cls, rows: Cases, index: Any, margins: Sequence[Sequence[Hashable]], structural_zeros: Any) -> Self:
+        model = cls.__new__(cls)
+        model._tabulate(rows, index)
+        model._restrict(margins, structural_zeros)
+        return model
+
+    def _restrict(self, margins: Sequence[Sequence[Hashable]], structural_zeros: Any) -> None:
         self._index = {name: axis for axis, name in enumerate(self.names)}
-        self._margins = maximal([position(self._index, name) for name in margin] for margin in named)
+        self._margins = maximal([position(self._index, name) for name in margin] for margin in margins)
         self._possible = self._read_zeros(structural_zeros)
         self.table.flags.writeable = False
 
-    def _tabulate(self, rows: Cases) -> None:
+    def _tabulate(self, rows: Cases, index: Any) -> None:
+        self._rows, self._row_index, self._partial = rows, index, {}
         self._levels, complete = rows.levels, rows.complete
         self.table = (rows if complete.all() else rows[complete]).tabulate(range(len(rows.levels)))
         partial = rows[~complete & (rows.weights > 0)]
@@ -225,7 +236,7 @@ class LogLinear(Reportable):
         return Report().heading(f"Log-linear model of a {' x '.join(map(str, self.table.shape))} table").line(terms)
 
 
-class LogLinearFit(Reportable):
+class LogLinearFit(Reportable, Saveable):
     """`table` holds the expected counts. `loglik` is that of the cases in their order; `history` has it by EM step."""
 
     def __init__(

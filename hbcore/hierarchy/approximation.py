@@ -3,12 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from hbcore._checks import RngLike, as_generator, as_integer, listing
 from hbcore._report import Report, Reportable
 from hbcore._runtime import ConvergenceWarning, warn
+from hbcore._saveable import Saveable
 from hbcore.hierarchy import ops
 from hbcore.hierarchy.chart import Chart, find_start
 from hbcore.hierarchy.integrals import Integral, conditional_parts
@@ -20,16 +22,19 @@ from hbcore.hierarchy.tape import Function
 from hbcore.mcmc import Estimate, Posterior, Variable
 from hbcore.mcmc.evidence import LogJoint
 
+if TYPE_CHECKING:
+    from hbcore.hierarchy.model import Hierarchy
+
 _MOST_SEARCHED = 200
 _MOST_ITERATIONS = 1000
 _NOISY_ITERATIONS = 10  # of Monte Carlo EM, averaged once the steps have become small
 
 
-class _Search:
-    """Unconstrained coordinates for some nodes, which an integral takes as its inputs."""
+class _Coordinates:
+    """Unconstrained coordinates for some nodes."""
 
-    def __init__(self, nodes: Sequence[Node], known: Known, integral: Integral) -> None:
-        self.nodes, self.integral, self.parts = nodes, integral, [node.parts[0] for node in nodes]
+    def __init__(self, nodes: Sequence[Node], known: Known) -> None:
+        self.nodes, self.parts = nodes, [node.parts[0] for node in nodes]
         if discrete := [part.name for part in self.parts if part.recipe.support is Support.COUNT]:
             raise ValueError(f"{listing(discrete)} is discrete, so it has no smooth mode; name only continuous nodes")
         chart = Chart(self.parts, known, adaptive=False)
@@ -51,6 +56,14 @@ class _Search:
             node.name: part.reshape(rows.shape[:-1] + node.shape)[()]
             for node, part in zip(self.nodes, columns, strict=True)
         }
+
+
+class _Search(_Coordinates):
+    """For nodes that an integral takes as its inputs."""
+
+    def __init__(self, nodes: Sequence[Node], known: Known, integral: Integral) -> None:
+        super().__init__(nodes, known)
+        self.integral = integral
 
     def set(self, row: np.ndarray) -> None:
         self.integral.set({part.variable: x for part, x in zip(self.parts, np.split(row, self._cuts), strict=False)})
@@ -101,46 +114,43 @@ def _best_value_of(integral: Integral) -> float:
     return grid.value if grid else _laplace_of(integral)
 
 
-class NormalApproximation(Reportable):
+class NormalApproximation(Reportable, Saveable):
     """The normal law at the posterior mode, with the inverse of the curvature there as its covariance.
 
     `mode` and `sd` are by name, and `cov` covers the entries in `labels`; all are in the nodes' own units, by the delta
     method if the law is `transformed`. `log_evidence` is Laplace's approximation, None under an improper prior.
     """
 
-    def __init__(self, nodes: Sequence[Node], known: Known, transformed: bool) -> None:
-        inputs = dict.fromkeys(node.parts[0] for node in nodes)
-        counted = ancestry([*inputs, *known])
-        integral = Integral(counted, {**known, **inputs})
-        if not integral.is_continuous or integral.cell_size > _MOST_SEARCHED:
-            left = listing(part.name for part in integral.left)
-            raise ValueError(f"{left} cannot be integrated out of the mode's density; use sample()")
-        self._search = search = _Search(nodes, known, integral)
-        rough = partial(_laplace_of, integral)  # slightly noisy, hence the wide spacing
-        peak = search.climb(rough, search.start(rough), None, transformed, spacing=0.1)
-        search.set(search.natural(peak.mode)[0])
-        if peak.converged and (not integral.left or integral.grid()):
-            peak = search.climb(partial(_best_value_of, integral), peak.mode, peak.root, transformed)
-        self._peak = peak
-        if not peak.converged:
-            way_out = "use sample()" if transformed else "try transformed=True"
-            raise ValueError(
-                f"the posterior of {listing(node.name for node in nodes)} has no mode inside its support; {way_out}"
-            )
-        steps = 1e-4 * peak.root[0].T
-        self._mean = search.natural(peak.mode)[0]
-        self._root = (search.natural(peak.mode + steps) - search.natural(peak.mode - steps)).T / 2e-4
-        self.transformed, self.labels, self.cov = transformed, _labels(nodes), self._root @ self._root.T
-        self.mode, self.sd = search.named(self._mean), search.named(np.sqrt(np.diagonal(self.cov)))
-        log_jacobian = 0 if transformed else search.values(lambda: 0.0, peak.mode, jacobian=True)[0]
-        plain = all(part.recipe.draw for part in counted) and all(part.is_data for part in known)
-        self.log_evidence = float(peak.laplace()[0] + log_jacobian) if plain else None
+    def __init__(
+        self,
+        model: "Hierarchy",
+        names: Sequence[str],
+        transformed: bool,
+        point: np.ndarray,
+        spread: np.ndarray,
+        log_evidence: float | None,
+    ) -> None:
+        """`point` is the mode in unconstrained coordinates, and `spread` a root of the covariance there."""
+        self._arguments = {"model": model, "names": names, "transformed": transformed}
+        self._arguments |= {"point": point, "spread": spread, "log_evidence": log_evidence}
+        self._chart = chart = _Coordinates(model._latent(names), model._known)
+        if point.shape != (sum(chart.sizes),) or spread.shape != point.shape * 2:
+            raise ValueError("the mode does not have the shape of the nodes")
+        self._point, self._spread, steps = point, spread, 1e-4 * spread.T
+        self._mean = chart.natural(point[None])[0]
+        self._root = (chart.natural(point + steps) - chart.natural(point - steps)).T / 2e-4
+        self.transformed, self.labels, self.cov = transformed, _labels(chart.nodes), self._root @ self._root.T
+        self.mode, self.sd = chart.named(self._mean), chart.named(np.sqrt(np.diagonal(self.cov)))
+        self.log_evidence = log_evidence
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), tuple(self._arguments.values())
 
     def rvs(self, size: int, *, rng: RngLike = None) -> dict[str, np.ndarray]:
         normals = as_generator(rng).standard_normal((as_integer("size", size, minimum=1), self._root.shape[1]))
         if self.transformed:
-            return self._search.named(self._search.natural(self._peak.mode + normals @ self._peak.root[0].T))
-        return self._search.named(self._mean + normals @ self._root.T)
+            return self._chart.named(self._chart.natural(self._point + normals @ self._spread.T))
+        return self._chart.named(self._mean + normals @ self._root.T)
 
     def distance(self, posterior: Posterior) -> dict[str, np.ndarray]:
         """For each entry, the largest gap between its distribution function here and in the posterior's draws.
@@ -157,7 +167,7 @@ class NormalApproximation(Reportable):
             for name, ours in self.rvs(40_000, rng=0).items()
             for pair in zip(ours.reshape(len(ours), -1).T, posterior[name].reshape(-1, ours[0].size).T, strict=True)
         ]
-        return self._search.named(np.array(gaps))
+        return self._chart.named(np.array(gaps))
 
     def _report(self) -> Report:
         title = "Normal approximation at the posterior mode" + ", in unconstrained coordinates" * self.transformed
@@ -166,8 +176,31 @@ class NormalApproximation(Reportable):
         )
 
 
+def normal_approximation(model: "Hierarchy", nodes: Sequence[Node], transformed: bool) -> NormalApproximation:
+    known, names = model._known, [node.name for node in nodes]
+    inputs = dict.fromkeys(node.parts[0] for node in nodes)
+    counted = ancestry([*inputs, *known])
+    integral = Integral(counted, {**known, **inputs})
+    if not integral.is_continuous or integral.cell_size > _MOST_SEARCHED:
+        left = listing(part.name for part in integral.left)
+        raise ValueError(f"{left} cannot be integrated out of the mode's density; use sample()")
+    search = _Search(nodes, known, integral)
+    rough = partial(_laplace_of, integral)  # slightly noisy, hence the wide spacing
+    peak = search.climb(rough, search.start(rough), None, transformed, spacing=0.1)
+    search.set(search.natural(peak.mode)[0])
+    if peak.converged and (not integral.left or integral.grid()):
+        peak = search.climb(partial(_best_value_of, integral), peak.mode, peak.root, transformed)
+    if not peak.converged:
+        way_out = "use sample()" if transformed else "try transformed=True"
+        raise ValueError(f"the posterior of {listing(names)} has no mode inside its support; {way_out}")
+    log_jacobian = 0 if transformed else search.values(lambda: 0.0, peak.mode, jacobian=True)[0]
+    plain = all(part.recipe.draw for part in counted) and all(part.is_data for part in known)
+    log_evidence = float(peak.laplace()[0] + log_jacobian) if plain else None
+    return NormalApproximation(model, names, transformed, peak.mode[0], peak.root[0], log_evidence)
+
+
 @dataclass(frozen=True, repr=False)
-class EmpiricalBayes(Reportable):
+class EmpiricalBayes(Reportable, Saveable):
     """`estimates` maximise the likelihood with the lower levels integrated out. Pass them to `Hierarchy.given`.
 
     `path` is that log-likelihood before each step of an exact EM; it is empty after Monte Carlo EM.

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from operator import itemgetter
+from typing import Any, Self
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from hbcore.distributions.base import Shape, Symbolic, numbers, require
 from hbcore.hierarchy import ops
 from hbcore.hierarchy.matrix import Matrix
 from hbcore.hierarchy.ops import Op
+from hbcore.hierarchy.steps import Step, history
 
 MOST_ENTRIES = 2**31 - 1  # the machine's indices have 32 bits
 
@@ -23,7 +25,7 @@ def require_size(what: str, size: int) -> None:
 
 
 def _operator(name: str, *, reflected: bool = False) -> Callable[["Expression", Any], "Expression"]:
-    return lambda self, other: _FUNCTIONS[name](*((other, self) if reflected else (self, other)))
+    return lambda self, other: FUNCTIONS[name](*((other, self) if reflected else (self, other)))
 
 
 class Expression(Symbolic):
@@ -31,9 +33,17 @@ class Expression(Symbolic):
 
     __pandas_priority__ = 5000
 
-    def __init__(self, op: Op, shape: Shape, text: str, *, whole: bool = False, simplex: bool = False) -> None:
-        self.op, self.shape, self.whole, self.simplex = op, shape, whole, simplex
+    def __init__(
+        self, op: Op, shape: Shape, text: str, step: Step, *, whole: bool = False, simplex: bool = False
+    ) -> None:
+        self.op, self.shape, self.step, self.whole, self.simplex = op, shape, step, whole, simplex
         self._text = text if len(text) <= 200 else f"{text[:200]}..."
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return itemgetter(-1), (history([self.step]),)
+
+    def __copy__(self) -> Self:
+        return self
 
     __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
@@ -47,10 +57,11 @@ class Expression(Symbolic):
     __hash__ = object.__hash__
 
     def __neg__(self) -> "Expression":
-        return Expression(-self.op, self.shape, f"-{self}", whole=self.whole)
+        return Expression(-self.op, self.shape, f"-{self}", step_of("negative", self), whole=self.whole)
 
     def __abs__(self) -> "Expression":
-        return Expression(ops.unary(Code.ABS, self.op), self.shape, f"abs({self})", whole=self.whole)
+        step = step_of("absolute", self)
+        return Expression(ops.unary(Code.ABS, self.op), self.shape, f"abs({self})", step, whole=self.whole)
 
     def __repr__(self) -> str:
         return self._text
@@ -65,9 +76,9 @@ class Expression(Symbolic):
         return box
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> "Expression":
-        if method != "__call__" or options or ufunc.__name__ not in _FUNCTIONS:
+        if method != "__call__" or options or ufunc.__name__ not in FUNCTIONS:
             raise TypeError(f"{ufunc.__name__} cannot be applied in this way to a node, such as {self}")
-        return _FUNCTIONS[ufunc.__name__](*inputs)
+        return FUNCTIONS[ufunc.__name__](*inputs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
         known = _ARRAY_FUNCTIONS.get(function.__name__)
@@ -83,14 +94,14 @@ class Expression(Symbolic):
 
     @property
     def T(self) -> "Expression":
-        return self._picked(self.places().T, f"{self}.T")
+        return self._picked(self.places().T, f"{self}.T", step_of("transpose", self))
 
     def places(self) -> np.ndarray:
         return np.arange(self.size).reshape(self.shape)
 
-    def _picked(self, places: np.ndarray, text: str, simplex: bool = False) -> "Expression":
+    def _picked(self, places: np.ndarray, text: str, step: Step, simplex: bool = False) -> "Expression":
         require_size(text, places.size)
-        return Expression(ops.gather(self.op, places), places.shape, text, whole=self.whole, simplex=simplex)
+        return Expression(ops.gather(self.op, places), places.shape, text, step, whole=self.whole, simplex=simplex)
 
     def flat(self, shape: Shape) -> Op:
         """Broadcast to a shape. A single value stays single."""
@@ -99,13 +110,14 @@ class Expression(Symbolic):
         return ops.gather(self.op, np.broadcast_to(self.places(), shape))
 
     def reshape(self, *shape: Any) -> "Expression":
-        return self._picked(self.places().reshape(*shape), f"{self}.reshape(...)")
+        places = self.places().reshape(*shape)
+        return self._picked(places, f"{self}.reshape(...)", step_of("reshape", self, places.shape))
 
     def sum(self, axis: int | None = None) -> "Expression":
         shape = self.places().sum(axis, keepdims=True).shape
         index = np.broadcast_to(np.arange(math.prod(shape)).reshape(shape), self.shape)
         op = ops.scatter(self.op, index.ravel(), math.prod(shape))
-        return Expression(op, index.sum(axis).shape, f"sum({self})", whole=self.whole)
+        return Expression(op, index.sum(axis).shape, f"sum({self})", step_of("sum", self, axis), whole=self.whole)
 
     def mean(self, axis: int | None = None) -> "Expression":
         sums = self.sum(axis)
@@ -128,8 +140,9 @@ class Expression(Symbolic):
             places = np.asarray(self.places()[tuple(fixed)])
         except IndexError as error:
             raise ValueError(f"{self}, of shape {self.shape}, cannot be indexed so: {error}") from None
+        step = step_of("index", self, *("..." if k is ... else k for k in keys))
         if not (random := [(axis, k) for axis, k in enumerate(keys) if isinstance(k, Expression)]):
-            return self._picked(places, text, simplex)
+            return self._picked(places, text, step, simplex)
         if not one_axis_each:
             raise ValueError(f"in {text}, a node cannot be combined with None, an ellipsis or a mask")
         index = ops.constant(places)
@@ -142,7 +155,7 @@ class Expression(Symbolic):
             own = np.broadcast_to(np.arange(k.size).reshape(-1, *[1] * (self.ndim - axis - 1)), shape)
             entries = np.asarray(own[(*fixed[:axis], k.places(), *fixed[axis + 1 :])])
             index += ops.gather(k.op, entries) * float(math.prod(self.shape[axis + 1 :]))
-        return Expression(ops.select(self.op, index), places.shape, text, whole=self.whole, simplex=simplex)
+        return Expression(ops.select(self.op, index), places.shape, text, step, whole=self.whole, simplex=simplex)
 
     def _checked_key(self, key: Any) -> Any:
         if isinstance(key, slice):
@@ -160,6 +173,10 @@ class Expression(Symbolic):
 _ALL = slice(None)
 
 
+def step_of(operation: str, *operands: Any) -> Step:
+    return Step(operation, *(x.step if isinstance(x, Expression) else x for x in operands))
+
+
 def constant(value: Any) -> Expression:
     """Data as an expression, so that a discrete node can index them. An expression is returned as it is."""
     if isinstance(value, Expression):
@@ -170,7 +187,8 @@ def constant(value: Any) -> Expression:
     require(np.isfinite(array), "data in an expression", array, "finite (to impute a value, observe it as a node)")
     require_size("data in an expression", array.size)
     text = f"<{'x'.join(map(str, array.shape))} array>" if array.ndim else f"{array:g}"
-    return Expression(ops.constant(array), array.shape, text, whole=bool((array == np.floor(array)).all()))
+    whole = bool((array == np.floor(array)).all())
+    return Expression(ops.constant(array), array.shape, text, Step("constant", array), whole=whole)
 
 
 def _common_shape(text: str, operands: Sequence[Expression]) -> Shape:
@@ -183,20 +201,24 @@ def _common_shape(text: str, operands: Sequence[Expression]) -> Shape:
     return shape
 
 
-def _elementwise(pattern: str, build: Callable[..., Op], whole: Callable[..., bool] = lambda _: False) -> Any:
+def _elementwise(
+    name: str, pattern: str, build: Callable[..., Op], whole: Callable[..., bool] = lambda _: False
+) -> Any:
     def function(*values: Any) -> Expression:
         operands = [constant(value) for value in values]
         shape = _common_shape(text := pattern.format(*operands), operands)
         op = ops.spread(build(*(operand.flat(shape) for operand in operands)), math.prod(shape))
         if op.code == ops.CONSTANT:
             require(np.isfinite(op.data), text, op.data, "finite")
-        return Expression(op, shape, text, whole=whole([operand.whole for operand in operands]))
+        return Expression(
+            op, shape, text, step_of(name, *operands), whole=whole([operand.whole for operand in operands])
+        )
 
     return function
 
 
-def _comparison(symbol: str, build: Callable[[Op, Op], Op]) -> Any:
-    return _elementwise(f"({{}} {symbol} {{}})", build, lambda _: True)
+def _comparison(name: str, symbol: str, build: Callable[[Op, Op], Op]) -> Any:
+    return _elementwise(name, f"({{}} {symbol} {{}})", build, lambda _: True)
 
 
 def _power(base: Op, exponent: Op) -> Op:
@@ -217,15 +239,16 @@ def _matmul(left: Any, right: Any) -> Expression:
         entries = left.tocoo()
         values = numbers("a sparse matrix", entries.data).copy()
         require(np.isfinite(values), "a sparse matrix", values, "finite")
-        matrix = Matrix(left.shape, entries.row.astype(np.intp), entries.col.astype(np.intp), values)
-        return Expression(ops.linear(matrix, b.op), left.shape[:1], f"(<sparse matrix> @ {b})")
+        parts = left.shape, entries.row.astype(np.intp), entries.col.astype(np.intp), values
+        step = step_of("sparse_product", *parts, b)
+        return Expression(ops.linear(Matrix(*parts), b.op), left.shape[:1], f"(<sparse matrix> @ {b})", step)
     a = left if hasattr(left, "tocoo") else constant(left)
     text = f"({a if isinstance(a, Expression) else '<sparse matrix>'} @ {b})"
     if not (isinstance(a, Expression) and 0 < a.ndim < 3 and 0 < b.ndim < 3 and a.shape[-1] == b.shape[0]):
         raise ValueError(f"in {text}, the shapes {a.shape} and {b.shape} cannot be multiplied")
     require_size(text, a.size * b.size // b.shape[0])
     op = ops.matrix_product(a.op, b.op, a.places().reshape(-1, b.shape[0]), b.places().reshape(b.shape[0], -1))
-    return Expression(op, a.shape[:-1] + b.shape[1:], text)
+    return Expression(op, a.shape[:-1] + b.shape[1:], text, step_of("matmul", a, b))
 
 
 def _joined(how: Any, values: Sequence[Any], axis: int) -> Expression:
@@ -237,7 +260,9 @@ def _joined(how: Any, values: Sequence[Any], axis: int) -> Expression:
     except ValueError as error:
         raise ValueError(f"{text} cannot be joined: {error}") from None
     op = ops.gather(ops.concatenate([part.op for part in parts]), places)
-    return Expression(op, places.shape, text, whole=all(part.whole for part in parts))
+    return Expression(
+        op, places.shape, text, step_of(how.__name__, axis, *parts), whole=all(part.whole for part in parts)
+    )
 
 
 def stack(values: Sequence[Any], axis: int = 0) -> Expression:
@@ -254,48 +279,49 @@ def where(condition: Any, if_true: Any, if_false: Any) -> Expression:
         raise ValueError(f"in {text}, the condition must be a comparison, a Bernoulli node or a mask")
     first, second = (np.broadcast_to(branch.places(), shape) for branch in (no, yes))
     index = ops.constant(first) + test.flat(shape) * ops.constant(no.size + second - first)
-    return Expression(ops.select(ops.concatenate([no.op, yes.op]), index), shape, text, whole=yes.whole and no.whole)
+    op = ops.select(ops.concatenate([no.op, yes.op]), index)
+    return Expression(op, shape, text, step_of("where", *operands), whole=yes.whole and no.whole)
 
 
 def exp(x: Any) -> Expression:
-    return _FUNCTIONS["exp"](x)
+    return FUNCTIONS["exp"](x)
 
 
 def log(x: Any) -> Expression:
-    return _FUNCTIONS["log"](x)
+    return FUNCTIONS["log"](x)
 
 
 def sqrt(x: Any) -> Expression:
-    return _FUNCTIONS["sqrt"](x)
+    return FUNCTIONS["sqrt"](x)
 
 
 def logistic(x: Any) -> Expression:
     """1 / (1 + exp(-x))."""
-    return _FUNCTIONS["expit"](x)
+    return FUNCTIONS["expit"](x)
 
 
-_FUNCTIONS: dict[str, Callable[..., Expression]] = {  # by the name of the NumPy or SciPy ufunc
-    "add": _elementwise("({} + {})", Op.__add__, all),
-    "subtract": _elementwise("({} - {})", Op.__sub__, all),
-    "multiply": _elementwise("({} * {})", Op.__mul__, all),
-    "divide": _elementwise("({} / {})", Op.__truediv__),
-    "power": _elementwise("({} ** {})", _power),
+FUNCTIONS: dict[str, Callable[..., Expression]] = {  # by the name of the NumPy or SciPy ufunc
+    "add": _elementwise("add", "({} + {})", Op.__add__, all),
+    "subtract": _elementwise("subtract", "({} - {})", Op.__sub__, all),
+    "multiply": _elementwise("multiply", "({} * {})", Op.__mul__, all),
+    "divide": _elementwise("divide", "({} / {})", Op.__truediv__),
+    "power": _elementwise("power", "({} ** {})", _power),
     "matmul": _matmul,
     "negative": Expression.__neg__,
     "absolute": Expression.__abs__,
-    "square": _elementwise("({} ** 2)", lambda x: x**2),
-    "sqrt": _elementwise("sqrt({})", lambda x: x**0.5),
-    "exp": _elementwise("exp({})", ops.exp),
-    "log": _elementwise("log({})", ops.log),
-    "log1p": _elementwise("log1p({})", lambda x: ops.log1m(-x)),
-    "expit": _elementwise("logistic({})", lambda x: ops.unary(ops.LOGISTIC, x)),
-    "logit": _elementwise("logit({})", lambda x: ops.log(x) - ops.log1m(x)),
-    "less": _comparison("<", ops.less),
-    "greater": _comparison(">", lambda a, b: ops.less(b, a)),
-    "less_equal": _comparison("<=", lambda a, b: 1.0 - ops.less(b, a)),
-    "greater_equal": _comparison(">=", lambda a, b: 1.0 - ops.less(a, b)),
-    "equal": _comparison("==", _equal),
-    "not_equal": _comparison("!=", lambda a, b: 1.0 - _equal(a, b)),
+    "square": _elementwise("square", "({} ** 2)", lambda x: x**2),
+    "sqrt": _elementwise("sqrt", "sqrt({})", lambda x: x**0.5),
+    "exp": _elementwise("exp", "exp({})", ops.exp),
+    "log": _elementwise("log", "log({})", ops.log),
+    "log1p": _elementwise("log1p", "log1p({})", lambda x: ops.log1m(-x)),
+    "expit": _elementwise("expit", "logistic({})", lambda x: ops.unary(ops.LOGISTIC, x)),
+    "logit": _elementwise("logit", "logit({})", lambda x: ops.log(x) - ops.log1m(x)),
+    "less": _comparison("less", "<", ops.less),
+    "greater": _comparison("greater", ">", lambda a, b: ops.less(b, a)),
+    "less_equal": _comparison("less_equal", "<=", lambda a, b: 1.0 - ops.less(b, a)),
+    "greater_equal": _comparison("greater_equal", ">=", lambda a, b: 1.0 - ops.less(a, b)),
+    "equal": _comparison("equal", "==", _equal),
+    "not_equal": _comparison("not_equal", "!=", lambda a, b: 1.0 - _equal(a, b)),
 }
 _ARRAY_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "where": where,

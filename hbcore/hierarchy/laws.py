@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
 from functools import partial
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
@@ -56,9 +56,6 @@ class Recipe:
     allows_zero: bool = False
     width: int = 1  # of a vector or matrix
     root: Callable[[Op], tuple[Op, Op]] | None = None  # correlates standard normals, and gives the log-Jacobian
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "draw": self.draw and partial(ops.lift, self.draw())}  # a closure does not pickle
 
 
 def normals(size: int) -> Op:

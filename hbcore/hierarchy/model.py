@@ -20,6 +20,7 @@ from hbcore.hierarchy.nodes import Known, Node, Part, ancestry, fixing
 from hbcore.hierarchy.ops import Op
 from hbcore.hierarchy.posterior import HierarchyPosterior
 from hbcore.hierarchy.sampling import Setup, prepared
+from hbcore.hierarchy.steps import history
 from hbcore.hierarchy.tape import Function
 from hbcore.mcmc import ChainOptions, Estimate, Posterior, Run, Source, Variable, run_chains
 from hbcore.mcmc.source import MakeSampler
@@ -56,7 +57,10 @@ class Hierarchy(Reportable):
 
     def _insert(self, name: str, law: Distribution, size: Any, data: Any) -> Node:
         self._check_new(name, law.parameters.values() if isinstance(law, Distribution) else [])
-        node = self._nodes[name] = Node(name, law, size, data)
+        return self._adopt(Node(name, law, size, data))
+
+    def _adopt(self, node: Node) -> Node:
+        self._nodes[node.name] = node
         self._data.update(node.observed)
         return node
 
@@ -117,6 +121,28 @@ class Hierarchy(Reportable):
         return {
             node.parts[0]: array[node.missing] if node.observed else array.ravel() for node, array in arrays.items()
         }
+
+    def _statement(self) -> dict[str, Any]:
+        """The arguments of `_restated`, with a step in place of each expression."""
+        nodes, defined = [x.step for x in self._nodes.values()], {name: x.step for name, x in self._defined.items()}
+        given = {part.name: values.reshape(self[part.name].shape) for part, values in self._given.items()}
+        return {"steps": history([*nodes, *defined.values()]), "nodes": nodes, "defined": defined, "given": given}
+
+    @classmethod
+    def _restated(cls, steps: Any, nodes: list[Node], defined: dict[str, Expression], given: dict[str, Any]) -> Self:
+        """The `steps` have done their work by being replayed first."""
+        model = cls.__new__(cls)
+        Hierarchy.__init__(model)
+        for node in nodes:
+            model._check_new(node.name, node.law.parameters.values())
+            model._adopt(node)
+        for name, expression in defined.items():
+            model.define(name, expression)
+        return model.given(given)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        added = {name: value for name, value in vars(self).items() if name not in vars(Hierarchy())}  # by a subclass
+        return self._restated, tuple(self._statement().values()), added
 
     def __copy__(self) -> Self:
         other = type(self).__new__(type(self))
@@ -195,7 +221,9 @@ class Hierarchy(Reportable):
 
         If `transformed`, both are for the logs of positive nodes and the logits of bounded ones.
         """
-        return NormalApproximation(self._top(names), self._known, as_flag("transformed", transformed))
+        return approximation.normal_approximation(
+            copy.copy(self), self._top(names), as_flag("transformed", transformed)
+        )
 
     def empirical_bayes(self, *names: str | Node, rng: RngLike = None, collapse: bool = True) -> EmpiricalBayes:
         """Maximise the likelihood of some nodes, by default the top level, by EM over the levels below."""

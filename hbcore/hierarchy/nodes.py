@@ -12,11 +12,11 @@ from hbcore.distributions.base import Distribution, Shape, numbers, require
 from hbcore.distributions.multivariate import is_positive_definite
 from hbcore.hierarchy import laws, ops
 from hbcore.hierarchy.calculus import Substitution
-from hbcore.hierarchy.expression import Expression, constant, require_size
+from hbcore.hierarchy.expression import Expression, constant, require_size, step_of
 from hbcore.hierarchy.laws import Recipe, Support
 from hbcore.hierarchy.ops import Op
 
-_STRUCTURED = {"Categorical", "Dirichlet", "MultivariateNormal", "InverseWishart"}
+KINDS = {*laws.ELEMENTWISE, "Categorical", "Dirichlet", "MultivariateNormal", "InverseWishart"}
 _ANY_SIGN = {"mu", "mean", "cov", "lam", "beta", "lower", "upper"}
 
 
@@ -54,7 +54,7 @@ class Node(Expression):
 
     def __init__(self, name: str, law: Distribution, size: Any = None, data: Any = None) -> None:
         self.name, self.law, self.kind = name, law, type(law).__name__
-        if not isinstance(law, Distribution) or self.kind not in laws.ELEMENTWISE.keys() | _STRUCTURED:
+        if not isinstance(law, Distribution) or self.kind not in KINDS:
             raise TypeError(f"the law of {name} must be one that a hierarchy takes, such as hb.Normal, not {self.kind}")
         self._parameters = {key: constant(value) for key, value in law.parameters.items()}
         self.data = None if data is None else _observations(name, data)
@@ -64,7 +64,8 @@ class Node(Expression):
         self.missing = np.zeros(self.shape, bool) if self.data is None else np.isnan(self.data)
         self.parts, op = self._split() if self.missing.any() and not self.missing.all() else self._whole()
         support = self.parts[0].recipe.support
-        super().__init__(op, self.shape, name, whole=support is Support.COUNT, simplex=support is Support.SIMPLEX)
+        step = step_of("node", name, self.kind, self._batch, self.data, *law.parameters.values())
+        super().__init__(op, self.shape, name, step, whole=support is Support.COUNT, simplex=support is Support.SIMPLEX)
         self.observed: dict[Part, np.ndarray] = {}
         if self.data is not None and not self.missing.all():
             if self.parts[-1].recipe.draw is None:

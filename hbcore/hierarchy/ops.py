@@ -41,12 +41,6 @@ class Op:
             if not arg.variables <= self.variables:
                 self.variables = self.variables | arg.variables
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy is built after its arguments, so its serial is in order too."""
-        if self.code == VARIABLE:
-            return variable, (self.size, *bounds(self)), (None, {"data": self.data})
-        return (constant, (self.data,)) if self.code == CONSTANT else (Op, (self.code, self.size, self.args, self.data))
-
     def __add__(self, other: Operand) -> "Op":
         return binary(ADD, self, lift(other))
 

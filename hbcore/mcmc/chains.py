@@ -3,12 +3,16 @@
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any, TypedDict, Unpack
 
 import numpy as np
 
+from hbcore import __version__
 from hbcore._checks import RngLike, as_flag, as_generator, as_integer, as_real, hint, listing
 from hbcore._executors import ExecutorLike
+from hbcore._native.checkpoint import CheckpointError
 from hbcore._native.rng import draw_seed
 from hbcore._runtime import ConvergenceWarning, NotEnoughMemoryError, available_cores, require_memory, warn
 from hbcore.mcmc.drive import Output, Schedule, Start, on_executor, on_threads
@@ -63,9 +67,38 @@ def continue_chains(source: Source, run: Run, draws: int, **options: Unpack[RunO
         raise ValueError("these chains were interrupted in the middle of a step, so they cannot go on; sample anew")
     first = run.settings["draws"]
     settings = run.settings | {"draws": first + as_integer("draws", draws, minimum=1)}
-    starts = list(zip(bookmark.seeds, bookmark.states, strict=True))
-    later = _run(source, settings, starts, bookmark.latent_memory, first, run.latent_thin, options)
-    return _checked(source.posterior(run.followed_by(later)))
+
+    def go_on(start: Bookmark) -> Any:
+        starts = list(zip(start.seeds, start.states, strict=True))
+        later = _run(source, settings, starts, start.latent_memory, first, run.latent_thin, options)
+        if start.earlier:
+            tallies = [_added(*pair, 1) for pair in zip(later.tallies, start.earlier, strict=True)]
+            later = replace(
+                later, tallies=tallies, bookmark=later.bookmark and replace(later.bookmark, earlier=start.earlier)
+            )
+        return _checked(source.posterior(run.followed_by(later)))
+
+    if run.version == __version__:
+        with suppress(CheckpointError):
+            return go_on(bookmark)
+    warn(
+        f"These chains were stopped by another sampler (hbcore {run.version}), so new ones warm up and take over. "
+        "Their draws are from the same posterior, but are not those of an unbroken run."
+    )
+    return go_on(_warmed_anew(source, run, bookmark, options))
+
+
+def _warmed_anew(source: Source, run: Run, old: Bookmark, options: RunOptions) -> Bookmark:
+    generator = np.random.default_rng([run.settings["draws"], *np.ravel(old.seeds).tolist()])
+    starts = [(draw_seed(generator), None) for _ in old.seeds]
+    warm = _run(source, run.settings | {"draws": 1}, starts, old.latent_memory, 0, 1, options)
+    if warm.bookmark is None:
+        raise KeyboardInterrupt
+    return replace(warm.bookmark, earlier=[_added(*pair, -1) for pair in zip(run.tallies, warm.tallies, strict=True)])
+
+
+def _added(tallies: dict[str, Any], others: dict[str, Any], sign: int) -> dict[str, Any]:
+    return {name: tallies.get(name, 0) + sign * others.get(name, 0) for name in tallies | others}
 
 
 def _refuse_unknown(options: Any, kind: Any) -> None:

@@ -70,8 +70,9 @@ def on_threads(
     """Ctrl-C ends the run early, and is raised only if there are no draws."""
     parameters, latent = schedule.storage(len(starts))
     counting = schedule.warmup, schedule.thin, schedule.latent_thin, schedule.first
-    chains, interrupted, make_sampler = [], False, source.prepare()
+    chains, interrupted = [], False
     with single_blas_thread():
+        make_sampler = source.prepare()
         for place, (seed, state) in enumerate(starts):
             sampler = make_sampler(Stream(seed))
             if state is not None:

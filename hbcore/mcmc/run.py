@@ -43,6 +43,7 @@ class Bookmark:
     seeds: list[np.ndarray]
     states: list[np.ndarray]
     latent_memory: float
+    earlier: list[dict[str, Any]] = field(default_factory=list)  # tallies from before the chains were started anew
 
 
 @dataclass(frozen=True)

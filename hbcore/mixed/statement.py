@@ -1,13 +1,11 @@
 """All that a mixed model was given, and the choice of its engine."""
 
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from hbcore._checks import as_choice
-from hbcore._runtime import single_blas_thread
 from hbcore.formula import Design
 from hbcore.mixed.chunks import CrossProducts
 from hbcore.mixed.engines.engine import Engine
@@ -16,10 +14,8 @@ from hbcore.mixed.equations.probes import SOLVERS
 from hbcore.mixed.families import Family
 from hbcore.mixed.form.identifiability import check_groups
 from hbcore.mixed.form.related import Relations, relate
-from hbcore.mixed.form.standard import StandardForm
+from hbcore.mixed.form.standard import StandardForm, blas_threads_for
 from hbcore.mixed.priors.shrinkage import has_mixture
-
-_THREADED_WORK = 2e9  # n p^2 from which BLAS threads pay; below it they only linger and slow what follows
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,10 +44,9 @@ class Statement:
         return engine
 
     def _from_rows(self, design: Design) -> Engine:
-        n, p = design.X.shape
         steady = self.family.name == "gaussian" and not (design.row_labels or self.effects) and design.y.ndim == 1
         plain = partial(_engine, family=self.family, titles=self.titles, effects=self.effects)
-        with single_blas_thread() if 5000 < n * (p * p + 1) < _THREADED_WORK else nullcontext():
+        with blas_threads_for(design):
             return _with_priors(relate(design, self.relations, constant_weights=steady), self.priors, plain)
 
 

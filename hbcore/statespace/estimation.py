@@ -11,6 +11,7 @@ from hbcore._checks import as_choice, hint, listing
 from hbcore._native.state_space import Likelihood, VarianceSampler
 from hbcore._report import Report, Reportable, format_number
 from hbcore._runtime import ConvergenceWarning, single_blas_thread, warn
+from hbcore._saveable import Saveable
 from hbcore.distributions import Continuous, HalfStudentT
 from hbcore.mcmc import Posterior, Run, Source, Variable
 from hbcore.mcmc.source import MakeSampler
@@ -29,7 +30,7 @@ _NEGLIGIBLE = 1e-20  # a variance, beside its plausible size
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class VarianceFit(Reportable):
+class VarianceFit(Reportable, Saveable):
     """The estimated `sd` of each unknown, and the `model` with those values filled in."""
 
     model: "StateSpace"
@@ -51,7 +52,7 @@ class StateSpacePosterior(Posterior):
 
     def __init__(self, run: Run, source: "StateSpaceSource") -> None:
         super().__init__(run, source)
-        self.priors = source.problem._priors(source.priors)[1]
+        self.priors = {key: repr(law) for key, law in source.priors.items()}
 
     def _header(self) -> Report:
         return (
@@ -68,7 +69,9 @@ class Problem:
         self.model, self.labels = model, labels
         count, n, _ = y.shape
         matrices = model._window(0, n, {})
-        self.stretch = Stretch(matrices, y, read_inputs(inputs, model.n_inputs, count, n, labels.index))
+        inputs = read_inputs(inputs, model.n_inputs, count, n, labels.index)
+        self.y, self.inputs = y.copy(), None if inputs is None else inputs.copy()  # a posterior outlives the call
+        self.stretch = Stretch(matrices, self.y, self.inputs)
         self.owned = model._owners == np.arange(len(model.unknowns))[:, None]  # by unknown and diagonal place
         in_states, in_observations = np.split(self.owned, [model.n_states], axis=1)
         self.shares = np.array(
@@ -209,9 +212,8 @@ class Problem:
         plausible, trial = self._given(np.ones(len(self.units)))
         trial.draw(plausible._start, 1, np.random.default_rng(0))
 
-    def _priors(self, stated: Mapping[str, Any]) -> tuple[list[Any], dict[str, str]]:
-        from hbcore.mixed.priors.stated import TermPrior
-
+    def _priors(self, stated: Mapping[str, Any]) -> dict[str, Any]:
+        """One law for each unknown, in order."""
         if not isinstance(stated, Mapping):
             raise TypeError(f"priors must be a dict of distributions by name, not {type(stated).__name__}")
         known = [f"{kind}_{name}" for name in self.model.unknowns for kind in ("sd", "var")]
@@ -220,23 +222,20 @@ class Problem:
                 raise ValueError(f"priors names {key!r}, but this model has {listing(known)}{hint(key, known)}")
             if not isinstance(law, Continuous) or law.batch_shape or law.support()[1] <= 0:
                 raise TypeError(f"the prior of {key} must be one law such as hb.HalfNormal(1), not {law!r}")
-        priors, descriptions = [], {}
+        priors = {}
         for name, size in zip(self.model.unknowns, np.sqrt(self.units), strict=True):
             if f"sd_{name}" in stated and f"var_{name}" in stated:
                 raise ValueError(f"priors has both 'sd_{name}' and 'var_{name}'; give one")
             key = f"var_{name}" if f"var_{name}" in stated else f"sd_{name}"
-            law = stated.get(key, HalfStudentT(3, 2.5 * size))
-            priors.append(TermPrior(np.ones((1, 1)), np.array([size / 3]), [law], key.startswith("var_")))
-            descriptions[key] = repr(law)
-        return priors, descriptions
+            priors[key] = stated.get(key, HalfStudentT(3, 2.5 * size))
+        return priors
 
 
 class StateSpaceSource(Source):
     def __init__(self, problem: Problem, priors: Mapping[str, Any], states: bool) -> None:
-        problem._priors(priors)
+        self.problem, self.priors, self.states = problem, problem._priors(priors), states
         if states:
             problem.check_states()
-        self.problem, self.priors, self.states = problem, dict(priors), states
 
     def variables(self) -> list[Variable]:
         model, stretch, labels = self.problem.model, self.problem.stretch, self.problem.labels
@@ -246,7 +245,12 @@ class StateSpaceSource(Source):
         return [Variable(f"sd_{name}") for name in model.unknowns] + [state] * self.states
 
     def prepare(self) -> MakeSampler:
-        priors = self.problem._priors(self.priors)[0]
+        from hbcore.mixed.priors.stated import TermPrior
+
+        priors = [
+            TermPrior(np.ones((1, 1)), np.array([size / 3]), [law], key.startswith("var_"))
+            for (key, law), size in zip(self.priors.items(), np.sqrt(self.problem.units), strict=True)
+        ]
         return lambda stream: VarianceSampler(self.problem._likelihood(), priors, self.states, stream)
 
     def posterior(self, run: Run) -> StateSpacePosterior:

@@ -110,6 +110,10 @@ class StateSpace(Reportable):
                 raise ValueError(f"{name!r} is not among this model's unknowns ({known}){hint(name, self.unknowns)}")
             if as_real(name, sd) < 0:
                 raise ValueError(f"the standard deviation of {name} must be at least 0, not {sd:g}")
+        return type(self)(**self._arguments(sds))
+
+    def _arguments(self, sds: Mapping[str, float]) -> dict[str, Any]:
+        """The constructor's, with these unknowns filled in."""
         values = [float(sds[name]) ** 2 if name in sds else Unknown(name) for name in self.unknowns]
         matrices = dict(self._matrices)
         for name, owners in zip(("state_cov", "obs_cov"), np.split(self._owners, [self.n_states]), strict=True):
@@ -117,14 +121,14 @@ class StateSpace(Reportable):
                 matrix = matrices[name][0].astype(object)
                 matrix[places, places] = [values[owner] for owner in owners[places]]
                 matrices[name] = matrix.tolist()
-        return type(self)(
+        return {
             **matrices,
-            initial_mean=self._start[0],
-            initial_cov=self._initial_cov,
-            diffuse=self._diffuse,
-            stationary=self._stationary,
-            state_names=self.state_names,
-        )
+            "initial_mean": self._start[0],
+            "initial_cov": self._initial_cov,
+            "diffuse": self._diffuse,
+            "stationary": self._stationary,
+            "state_names": self.state_names,
+        }
 
     def start(self, series: int | None = None) -> FilterState:
         """The filter before any observation, ready for `update`; for that many series, if `series` is given."""

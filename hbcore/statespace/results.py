@@ -9,6 +9,7 @@ from scipy.special import ndtri
 from hbcore._checks import as_integer, as_real
 from hbcore._report import Report, Reportable, format_number
 from hbcore._runtime import require_memory
+from hbcore._saveable import Saveable
 from hbcore.statespace.data import Labels, continue_index, read_inputs, read_observations, with_gaps
 from hbcore.statespace.passes import Stretch
 
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 _PRINTED_COLUMNS = 20
 
 
-class Moments(Reportable):
+class Moments(Reportable, Saveable):
     """A normal law at each step. `mean` and `sd` are DataFrames if the data came from pandas; `cov` is an array."""
 
     def __init__(self, title: str, mean: np.ndarray, cov: np.ndarray, labels: Labels, columns: Any) -> None:
@@ -73,7 +74,7 @@ class States(Moments):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class FilterState(Reportable):
+class FilterState(Reportable, Saveable):
     """All that the filter keeps of the past: the law of the latest state. Immutable."""
 
     model: "StateSpace"

@@ -1,7 +1,17 @@
-"""Laws, by their constructors' arguments."""
+"""Laws, by their constructors' arguments, and their fits."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
 
 from hbcore import distributions
-from hbcore.storage.kinds import Kind
+from hbcore.distributions import Distribution, Fit, GHAutoregression
+from hbcore.distributions.autoregression import AutoregressionFit
+from hbcore.distributions.base import finite
+from hbcore.distributions.factored import Factored, from_root
+from hbcore.distributions.gh_posterior import GHSource
+from hbcore.storage.kinds import Kind, expect, record
 
 _LAWS = """
     Bernoulli Beta BetaBinomial Binomial Categorical Cauchy Dirichlet DirichletMultinomial Exponential GH GIG Gamma
@@ -9,8 +19,42 @@ _LAWS = """
     MultivariateNormal MultivariateNormalInverseGamma MultivariateT NegativeBinomial Normal NormalInverseGamma
     NormalInverseWishart Poisson PolyaGamma StudentT Uniform
 """
+_FIT = record(Fit, "dist loglik n_obs n_parameters converged family guarded")
+
+
+def _read_fit(dist: Distribution, se: dict[str, Any], **fields: Any) -> Fit[Any]:
+    shown = {name: np.shape(values) for name, values in dist.parameters.items() if np.ndim(values) < 2}
+    expect(all(np.shape(se[name]) == shape for name, shape in shown.items()), "standard errors")
+    return Fit(dist, **fields, _standard_errors=partial(dict, se))
+
+
+def _read_factored(matrix: Any = None, root: Any = None) -> np.ndarray:
+    if root is None:
+        return np.asarray(matrix)
+    root = finite("root", root)
+    expect(root.shape[-1] == root.shape[-2] > 0 and np.diagonal(root, 0, -2, -1).all(), "rows of a matrix's root")
+    return from_root(root)
+
+
+def _write_source(source: GHSource) -> dict[str, Any]:
+    family = source.family
+    lam = None if family.name in ("nig", "hyperbolic") else family.lam
+    options = {"family": family.name, "symmetric": family.symmetric, "lam": lam, "priors": source.priors}
+    return {"x": source.sample.data, "univariate": source.sample.data.ndim == 1, **options}
+
 
 KINDS = {
-    name: Kind(getattr(distributions, name), lambda law: dict(law.parameters), getattr(distributions, name))
-    for name in _LAWS.split()
+    **{
+        name: Kind(getattr(distributions, name), lambda law: dict(law.parameters), getattr(distributions, name))
+        for name in _LAWS.split()
+    },
+    "Factored": Kind(
+        Factored,
+        lambda matrix: {"matrix": np.asarray(matrix)} if matrix.root is None else {"root": matrix.root},
+        _read_factored,
+    ),
+    "Fit": Kind(Fit, lambda fit: _FIT.write(fit) | {"se": fit.se}, _read_fit),
+    "GHAutoregression": record(GHAutoregression, "marginal rho"),
+    "AutoregressionFit": record(AutoregressionFit, "process rho_se n_obs converged"),
+    "GHSource": Kind(GHSource, _write_source, GHSource),
 }

@@ -4,6 +4,7 @@ import json
 import os
 import secrets
 import shutil
+import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -28,6 +29,10 @@ def save(result: Any, path: str | PathLike) -> None:
     writer = Writer()
     document = {"format": FORMAT_VERSION, "hbcore": __version__, "result": writer.write(result)}
     text = json.dumps(document | {"objects": writer.objects}, allow_nan=False)
+    if writer.has_renamed:  # two labels may now be one, and it is too late to learn that on loading
+        advice = "this result cannot be saved; turn its labels into distinct numbers or text"
+        with _faults(advice), warnings.catch_warnings(action="ignore"):
+            Reader(writer.arrays.__getitem__, {}).read_document(json.loads(text))
     with _replacing(Path(path)) as file, zipfile.ZipFile(file, "w") as archive:
         archive.writestr(zipfile.ZipInfo(_DOCUMENT), text)
         for name, array in writer.arrays.items():

@@ -3,11 +3,15 @@
 from collections.abc import Callable
 from functools import cache
 from importlib import import_module
-from typing import Any, NamedTuple
+from inspect import signature
+from typing import Any, NamedTuple, get_origin
 
 import numpy as np
 
-_AREAS = ("distributions", "formula", "mcmc", "mixed", "pandas", "relations", "scipy")  # each has its module here
+_AREAS = (  # each has its module here
+    *("conjugate", "distributions", "formula", "graphical", "hierarchy", "mcmc", "mixed", "relations", "statespace"),
+    *("pandas", "scipy"),
+)
 
 
 class Kind(NamedTuple):
@@ -18,11 +22,26 @@ class Kind(NamedTuple):
     read: Callable[..., Any]
 
 
+def call_with(function: Callable[..., Any], fields: dict[str, Any]) -> Any:
+    """Where it wants text, a dict or one of hbcore's classes, nothing else is let through."""
+    for name, cls in _wanted_types(function).items():
+        if name in fields and not isinstance(fields[name], cls):
+            raise ValueError(f"{name} is a {type(fields[name]).__name__}, not a {cls.__name__}")
+    return function(**fields)
+
+
+@cache
+def _wanted_types(function: Callable[..., Any]) -> dict[str, type]:
+    hints = {name: get_origin(p.annotation) or p.annotation for name, p in signature(function).parameters.items()}
+    classes = {name: hint for name, hint in hints.items() if isinstance(hint, type)}
+    return {name: cls for name, cls in classes.items() if cls in (str, dict) or cls.__module__.startswith("hbcore.")}
+
+
 def record(cls: type, names: str, check: Callable[[Any], object] | None = None) -> Kind:
     """For a class whose constructor takes these attributes by name."""
 
     def read(**fields: Any) -> Any:
-        made = cls(**{name: fields[name] for name in names.split()})
+        made = call_with(cls, {name: fields[name] for name in names.split()})
         if check is not None:
             check(made)
         return made

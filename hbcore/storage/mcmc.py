@@ -1,7 +1,7 @@
 """A posterior: its draws, where its chains stopped, and the source from which they can go on."""
 
-from hbcore._checks import as_integer
-from hbcore.mcmc import Posterior, Run, Source, Variable
+from hbcore._checks import as_integer, as_real
+from hbcore.mcmc import Estimate, Posterior, Run, Source, Variable
 from hbcore.mcmc.custom import GibbsSource, MetropolisSource
 from hbcore.mcmc.run import Bookmark, RunningMoments
 from hbcore.storage.kinds import Kind, expect, expect_numbers, record
@@ -21,9 +21,15 @@ def _check_run(run: Run) -> None:
         expect_numbers(run.draws[variable.name], shape, f"draws of {variable.name}", finite=False)
         for moments in run.moments[variable.name].by_chain if variable.name in run.moments else []:
             expect_numbers(moments, (2, *variable.shape), f"moments of {variable.name}", finite=False)
-    if run.bookmark is not None:
-        expect(len(run.bookmark.seeds) == len(run.bookmark.states) == chains == run.settings["chains"], "chains")
-        expect(all(seed.shape == (3,) and seed.dtype == "uint64" for seed in run.bookmark.seeds), "seeds")
+    if (bookmark := run.bookmark) is not None:
+        least = {"chains": 1, "draws": 1, "warmup": 0, "thin": 1}
+        asked = {name: as_integer(name, run.settings[name], minimum=value) for name, value in least.items()}
+        expect(len(bookmark.seeds) == len(bookmark.states) == len(run.tallies) == chains == asked["chains"], "chains")
+        expect(longest == -(-asked["draws"] // (thin if all(v.latent for v in run.variables) else 1)), "draws")
+        expect(all(seed.shape == (3,) and seed.dtype == "uint64" for seed in bookmark.seeds), "seeds")
+        as_real("latent_memory", bookmark.latent_memory, above=0)
+        for state in bookmark.states:
+            expect_numbers(state, (len(state),), "states of the chains", finite=False)
 
 
 def _read_posterior(run: Run, source: Source | None) -> Posterior:
@@ -36,8 +42,9 @@ def _read_posterior(run: Run, source: Source | None) -> Posterior:
 
 KINDS = {
     "Variable": _VARIABLE._replace(write=lambda v: _VARIABLE.write(v) | {"labels": v.axis_labels()}),
+    "Estimate": record(Estimate, "value se method"),
     "RunningMoments": record(RunningMoments, "counts by_chain"),
-    "Bookmark": record(Bookmark, "seeds states latent_memory"),
+    "Bookmark": record(Bookmark, "seeds states latent_memory earlier"),
     "Run": record(
         Run, "variables draws settings complete seconds latent_thin moments tallies bookmark version", _check_run
     ),

@@ -6,23 +6,29 @@ from typing import Any
 import numpy as np
 
 from hbcore._checks import as_integer
+from hbcore._runtime import warn
 from hbcore.mixed import CrossProducts, Horseshoe, Lasso, MixedFit, MixedModel, NormalGamma
 from hbcore.mixed.engines.discrete import DiscreteEstimate
 from hbcore.mixed.engines.em import Law
 from hbcore.mixed.engines.engine import Engine
+from hbcore.mixed.engines.estimate import Estimate
 from hbcore.mixed.engines.gaussian import GaussianEstimate
 from hbcore.mixed.engines.given import Given
 from hbcore.mixed.engines.iterative import IterativeEstimate, Probing
 from hbcore.mixed.engines.robust_estimate import RobustEstimate
 from hbcore.mixed.engines.structured import StructuredEstimate
+from hbcore.mixed.equations.arrays import HendersonSolution
 from hbcore.mixed.families import Family
 from hbcore.mixed.sampling import MixedSource
 from hbcore.mixed.statement import Statement
+from hbcore.storage.equations import read_solution, write_solution
 from hbcore.storage.kinds import Kind, expect, expect_numbers, record
 from hbcore.storage.sums import read_cross_products, write_cross_products
 
-# The attributes of each kind of estimate, which a file names without their underscores.
-_COMMON = "method method_in_words loglik gain n_evaluations point ranks roots fixed_root variance scale beta _by_level"
+Fields = dict[str, Any]
+
+# The workings of each kind of estimate: attributes, which a file names without their underscores.
+_COMMON = "method_in_words gain n_evaluations point ranks roots fixed_root variance scale _cost"
 _ESTIMATES: dict[str, tuple[Any, str]] = {
     "gaussian": (GaussianEstimate, "restricted profiled"),
     "iterative": (IterativeEstimate, "restricted profiled _probing"),
@@ -44,43 +50,83 @@ def _assembled(cls: Any, names: str, fields: dict[str, Any], **others: Any) -> A
     return made
 
 
+def _variances(estimate: Estimate) -> dict[str, Any]:
+    """In the user's units. They come from the workings, so they show whether those still mean what they did."""
+    roots = {group.factor.name: estimate.root(group) for group in estimate.form.groups}
+    return {
+        "cov": {name: root @ root.T for name, root in roots.items()},
+        "residual_cov": estimate.residuals,
+        "fixed_cov_at_variances": estimate.variance * estimate.fixed_covariance(estimate.fixed_root),
+    }
+
+
 def _write_fit(fit: MixedFit) -> dict[str, Any]:
-    estimate, statement = fit._estimate, fit._statement
+    estimate, statement, given = fit._estimate, fit._statement, fit._estimate.given
     name = next(name for name, (cls, _) in _ESTIMATES.items() if cls is type(estimate))
-    fields = _fields(estimate, f"{_COMMON} _cost {_ESTIMATES[name][1]}")
+    workings = _fields(estimate, f"{_COMMON} {_ESTIMATES[name][1]}") | {"given": given and _fields(given, _GIVEN)}
     if isinstance(estimate, RobustEstimate):
-        fields["laws"] = [_fields(law, _LAW) for law in estimate._laws]
+        workings["laws"] = [_fields(law, _LAW) for law in estimate._laws]
     if fit._new_y is not None:
         statement = replace(statement, data=replace(statement.data, y=fit._new_y))  # type: ignore[type-var]
-    given = estimate.given and _fields(estimate.given, _GIVEN)
-    return {"statement": statement, "engine": name, "estimate": fields, "given": given}
+    options = {"method": estimate.method, "quadrature": workings.get("n_nodes", 1), "given": given and given.stated}
+    effects = {group.factor.name: estimate._by_level[group.index] for group in estimate.form.groups}
+    found = {"loglik": estimate.loglik, "beta": estimate.beta, "random": effects, **_variances(estimate)}
+    return {"statement": statement, "options": options, "found": found, "engine": name, "workings": workings}
 
 
-def _read_fit(statement: Statement, engine: str, estimate: dict[str, Any], given: dict[str, Any] | None) -> MixedFit:
+def _read_fit(statement: Statement, options: Fields, found: Fields, engine: str, workings: Fields) -> MixedFit:
+    """Workings are in the units of the version that made them. Where they do not serve, the statement still does."""
     if engine in ("gaussian", "iterative") and statement.solver == "auto":  # which may depend on the free memory
         statement = replace(statement, solver="iterative" if engine == "iterative" else "direct")
-    (cls, names), own = _ESTIMATES[engine], statement.engine().for_fit()
-    _check_estimate(own, engine, estimate)
-    others = {"engine": own, "form": own.form, "given": given and _assembled(Given, _GIVEN, given, _form=own.form)}
+    own, loglik = statement.engine().for_fit(), float(found["loglik"])
+    try:
+        estimate = _resumed(own, engine, workings, found, method=options["method"], loglik=loglik)
+    except (KeyError, ValueError):
+        fit = MixedModel._stated(statement).fit(**options)
+        warn(
+            "This version of hbcore cannot use the workings of the saved fit, so it has fitted the model again. "
+            f"The log-likelihood was {loglik:.6f}, and is {fit.loglik:.6f}."
+        )
+        return fit
+    return MixedFit(statement, estimate)
+
+
+def _resumed(engine: Engine, name: str, workings: Fields, found: Fields, **others: Any) -> Estimate:
+    (cls, names), form, given = _ESTIMATES[name], engine.form, workings["given"]
+    others |= {"engine": engine, "form": form, "given": given and _assembled(Given, _GIVEN, given, _form=form)}
+    others |= {"beta": found["beta"], "_by_level": [found["random"][group.factor.name] for group in form.by_size]}
     if cls is RobustEstimate:
-        laws = zip(estimate["laws"], own.tails, strict=True)
+        laws = zip(workings["laws"], engine.tails, strict=True)
         others["_laws"] = [_assembled(Law, _LAW, law, tail=tail) for law, tail in laws]
-    return MixedFit(statement, _assembled(cls, f"{_COMMON} _cost {names}", estimate, **others))
+    estimate = _assembled(cls, f"{_COMMON} {names}", workings, **others)
+    _check_estimate(estimate)
+    expect(_agree(_variances(estimate), found), "workings")
+    return estimate
 
 
-def _check_estimate(engine: Engine, name: str, fields: dict[str, Any]) -> None:
-    form = engine.form
-    expect_numbers(fields["beta"], (len(form.fixed_names),), "fixed effects", finite=False)
-    expect_numbers(fields["fixed_root"], (form.p, form.p), "fixed effects' errors", finite=False)
-    for group, root, effects in zip(form.by_size, fields["roots"], fields["by_level"], strict=True):
+def _check_estimate(estimate: Estimate) -> None:
+    form = estimate.form
+    expect_numbers(estimate.beta, (len(form.fixed_names),), "fixed effects", finite=False)
+    expect_numbers(estimate.fixed_root, (form.p, form.p), "fixed effects' errors", finite=False)
+    expect_numbers(estimate.point, (len(estimate.point),), "variances")
+    for group, root, effects in zip(form.by_size, estimate.roots, estimate._by_level, strict=True):
         k = len(group.factor.columns)
         expect_numbers(root, (k, k), f"variances of {group.factor.name}")
         n_levels = group.factor.n_levels if group.loadings is None else len(group.loadings)
         expect_numbers(effects, (n_levels, k), f"effects of {group.factor.name}", finite=False)
-    if name == "discrete":
-        as_integer("n_nodes", fields["n_nodes"], minimum=1, maximum=100)
-    if name == "structured":
-        expect(np.isin(fields["unseen"], np.arange(len(fields["point"]))).all(), "residual covariances")
+    if isinstance(estimate, DiscreteEstimate):
+        as_integer("n_nodes", estimate._n_nodes, minimum=1, maximum=100)
+    if isinstance(estimate, StructuredEstimate):
+        expect(np.isin(estimate._unseen, np.arange(len(estimate.point))).all(), "residual covariances")
+
+
+def _agree(ours: Any, theirs: Any) -> bool:
+    """For covariance matrices, or dicts of them, to a rounding that any machine stays within."""
+    if isinstance(ours, dict):
+        return all(_agree(matrix, theirs[name]) for name, matrix in ours.items())
+    sd = np.sqrt(np.abs(np.diagonal(ours, 0, -2, -1)))
+    with np.errstate(invalid="ignore", over="ignore"):
+        return ours.shape == theirs.shape and not (abs(ours - theirs) > 1e-6 * sd[..., None] * sd[..., None, :]).any()
 
 
 KINDS = {
@@ -89,6 +135,7 @@ KINDS = {
     "Horseshoe": record(Horseshoe, "scale"),
     "NormalGamma": record(NormalGamma, "shape scale"),
     "CrossProducts": Kind(CrossProducts, write_cross_products, read_cross_products),
+    "HendersonSolution": Kind(HendersonSolution, write_solution, read_solution),
     "Statement": record(Statement, "data family relations effects titles priors solver"),
     "Probing": record(
         Probing, "count variances loglik done", lambda probing: expect(probing.count in range(8, 257, 8), "probes")
@@ -96,7 +143,7 @@ KINDS = {
     "MixedFit": Kind(MixedFit, _write_fit, _read_fit),
     "MixedSource": Kind(
         MixedSource,
-        lambda source: {"statement": source.model._statement},
-        lambda statement: MixedSource(MixedModel._stated(statement)),
+        lambda source: {"statement": source.model._statement, "priors": source.model.priors},  # defaults, in words
+        lambda statement, priors: MixedSource(MixedModel._stated(statement)),
     ),
 }

@@ -2,15 +2,15 @@
 
 import math
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from typing import Any
 
 import numpy as np
 
-from hbcore._saveable import Outside, Saveable
-from hbcore.storage.kinds import kind_named, kind_of
+from hbcore._saveable import Outside
+from hbcore.storage.kinds import call_with, kind_named, kind_of
 
 _ARRAY_KINDS = "biufMm"
 _AS_TEXT: dict[str, tuple[type, Callable[[Any], str], Callable[[str], Any]]] = {  # a datetime is also a date
@@ -27,6 +27,7 @@ class Writer:
     """Collects the `arrays` and `objects` that values refer to. One that is met twice is written once."""
 
     def __init__(self) -> None:
+        self.has_renamed = False  # whether a label became its text
         self.arrays: dict[str, np.ndarray] = {}
         self.objects: list[dict[str, Any]] = []  # each refers only to earlier ones
         self._written: dict[int, tuple[Any, Any]] = {}  # holds the value too, so that its id stays its own
@@ -58,7 +59,9 @@ class Writer:
             return {"dict": [self._each(pair) for pair in value.items()]}
         if isinstance(value, range | slice):
             return {type(value).__name__: self._each([value.start, value.stop, value.step])}
-        if isinstance(value, np.ndarray | np.generic):
+        if isinstance(value, np.generic):
+            return {"item": self._array(np.asarray(value))}
+        if isinstance(value, np.ndarray) or (hasattr(value, "__array__") and not _is_from_hbcore(value)):
             return self._array(np.asarray(value))
         if isinstance(value, Outside):
             return {"function": value.name}
@@ -67,8 +70,11 @@ class Writer:
         for tag, (cls, to_text, _) in _AS_TEXT.items():
             if isinstance(value, cls) and not _is_missing_time(value):
                 return {tag: to_text(value)}
-        if callable(value) or isinstance(value, Saveable):
-            raise TypeError(f"a {type(value).__name__} that is not hbcore's own cannot be saved")
+        if callable(value) or not isinstance(value, Hashable) or _is_from_hbcore(value):
+            raise TypeError(
+                f"a {type(value).__name__} cannot be saved; a file holds plain values and hbcore's own types"
+            )
+        self.has_renamed = True
         return str(value)  # a label of some other type, which is matched with new data by this text
 
     def _array(self, array: np.ndarray) -> Any:
@@ -77,6 +83,10 @@ class Writer:
         name = f"arrays/{len(self.arrays)}.npy"
         self.arrays[name] = array
         return {"array": name}
+
+
+def _is_from_hbcore(value: Any) -> bool:
+    return any(cls.__module__.startswith("hbcore.") for cls in type(value).__mro__)
 
 
 def _is_missing_time(value: Any) -> bool:
@@ -95,7 +105,7 @@ class Reader:
     def read_document(self, document: Mapping[str, Any]) -> Any:
         for entry in document["objects"]:
             fields = {key: self.read(item) for key, item in entry["fields"].items()}
-            self._objects.append(kind_named(entry["kind"]).read(**fields))
+            self._objects.append(call_with(kind_named(entry["kind"]).read, fields))
         return self.read(document["result"])
 
     def read(self, value: Any) -> Any:
@@ -116,6 +126,8 @@ class Reader:
                 return range(*contents)
             case "slice":
                 return slice(*contents)
+            case "item":
+                return contents[()]
             case "array":
                 return self._array(contents)
             case "labels":

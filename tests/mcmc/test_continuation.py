@@ -76,10 +76,24 @@ def test_what_cannot_go_on_is_refused():
         post.extend(0)
     with pytest.raises(ValueError, match="without a sampler"):
         hb.Posterior(post._run).extend(5)
-    bookmark = post._run.bookmark
-    for states in ([state[:-1] for state in bookmark.states], [np.full_like(s, -1) for s in bookmark.states]):
-        with pytest.raises(ValueError, match="does not belong to this sampler"):
-            post._source.posterior(replace(post._run, bookmark=replace(bookmark, states=states))).extend(5)
+
+
+@pytest.mark.parametrize("change", ["version", "length", "values"])
+def test_new_chains_take_over_from_those_of_another_sampler(change):
+    post = SAMPLERS["student"](300, **SHORT | {"warmup": 100})
+    run = replace(post._run, version="0.0")
+    if change != "version":
+        states = [state[:-1] if change == "length" else np.full_like(state, -1) for state in run.bookmark.states]
+        run = replace(post._run, bookmark=replace(run.bookmark, states=states))
+    with pytest.warns(UserWarning, match="new ones warm up and take over"):
+        longer = post._source.posterior(run).extend(100)
+    longer = longer.extend(200)
+    old, new = np.split(longer["sigma"], 2, axis=1)
+    assert_array_equal(old, post["sigma"])
+    assert not np.isin(new, old).any()
+    assert abs(new.mean() - old.mean()) < 5 * np.hypot(hb.mcse(old), hb.mcse(new))
+    assert longer._run.total("recorded") == 2 * 600
+    assert_allclose(longer.row_weights, post.row_weights, atol=0.25)
 
 
 @pytest.mark.parametrize("name", SAMPLERS)

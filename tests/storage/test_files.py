@@ -11,6 +11,7 @@ import pytest
 
 import hbcore as hb
 from tests.catalogue import MIXED, table
+from tests.storage.mutations import as_npy, read_members, write_members
 
 
 @pytest.fixture(scope="module")
@@ -25,28 +26,19 @@ def path(fit, tmp_path):
 
 
 def rewrite(path, change, compression=zipfile.ZIP_STORED):
-    with zipfile.ZipFile(path) as archive:
-        members = {name: archive.read(name) for name in archive.namelist()}
-    document = json.loads(members.pop("hbcore.json"))
+    document, members = read_members(path)
     change(document, members)
-    with zipfile.ZipFile(path, "w", compression) as archive:
-        for name, contents in {"hbcore.json": json.dumps(document), **members}.items():
-            archive.writestr(name, contents)
+    write_members(path, document, members, compression)
 
 
 def fields(document, kind):
     return next(entry["fields"] for entry in document["objects"] if entry["kind"] == kind)
 
 
-def as_npy(array):
-    np.save(buffer := io.BytesIO(), array)
-    return buffer.getvalue()
-
-
 def test_other_programs_can_read_the_file_as_documented(fit, path):
     with np.load(path) as archive:
         document = json.loads(archive["hbcore.json"])
-        estimate = dict(fields(document, "mixed.MixedFit")["estimate"]["dict"])
+        estimate = dict(fields(document, "mixed.MixedFit")["found"]["dict"])
         np.testing.assert_array_equal(archive[estimate["beta"]["array"]], fit.fixed)
     assert (document["format"], document["hbcore"]) == (1, hb.__version__)
 

@@ -91,7 +91,7 @@ def test_missing_calls_and_dosages_come_along():
     assert_array_equal(as_stored(relation).frequencies, relation.frequencies)
 
 
-@pytest.mark.parametrize("name", [name for name in SAMPLERS if name in MIXED or name in FUNCTIONS])
+@pytest.mark.parametrize("name", SAMPLERS)
 def test_posteriors_go_on_as_if_never_stopped(name, reloaded):
     post = SAMPLERS[name](5, **SHORT)
     loaded = reloaded(post, functions=FUNCTIONS.get(name))
@@ -148,6 +148,7 @@ LABELS = {
     "categories": pd.Categorical(list("lkjihgfedcba"), list("zlkjihgfedcba"), ordered=True),
     "periods": DAYS.to_period("D"),
     "members": list(Shade),
+    "bins": pd.cut(np.arange(12), 12),
 }
 
 
@@ -158,7 +159,7 @@ def test_any_labels_find_their_groups_again(kind, reloaded):
     fit = hb.MixedModel("y ~ x + (1 | g)", data).fit()
     loaded = reloaded(fit)
     assert_array_equal(loaded.predict(data[::-1]), fit.predict(data[::-1]))
-    as_text = kind in ("periods", "members")
+    as_text = kind == "members"
     assert list(loaded.random["g"].index) == [str(x) if as_text else x for x in fit.random["g"].index]
 
 
@@ -173,6 +174,13 @@ def test_any_labels_find_their_groups_again(kind, reloaded):
         DAYS.tz_localize(dt.timezone(dt.timedelta(hours=-3))),
         pd.date_range("2024", periods=3, freq="QS").insert(3, pd.NaT),
         DAYS.to_period("M"),
+        pd.timedelta_range("1h", periods=2, freq="90min"),
+        pd.Index([3, None, 5], "Int32"),
+        pd.Index(["a", "b"], object),
+        pd.Index(["a", None], "string"),
+        pd.CategoricalIndex(["b", None, "a"], list("cba"), ordered=True, name="grade"),
+        pd.interval_range(0, 3, closed="left"),
+        pd.Index([pd.Timestamp(1), pd.Timedelta(1), DAYS.tz_localize("Asia/Tokyo")[0], np.datetime64("2024")], object),
         pd.MultiIndex.from_product([DAYS[:2], list("ab")], names=["day", None]),
     ],
     ids=lambda index: type(index).__name__,

@@ -1,6 +1,7 @@
 """A design in standard form: whitened columns, weights of mean one, and their cross-products."""
 
 import math
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -11,7 +12,7 @@ import numpy as np
 from hbcore._checks import listing
 from hbcore._native.gram import Gram
 from hbcore._native.layout import Layout
-from hbcore._runtime import require_memory, run_interruptibly
+from hbcore._runtime import require_memory, run_interruptibly, single_blas_thread
 from hbcore.formula import Design, GroupingFactor
 from hbcore.mixed.equations.whitening import Whitened, whiten
 from hbcore.mixed.form.mapping import Part, make_rows
@@ -20,6 +21,18 @@ from hbcore.mixed.form.solvers import choose_layout
 
 _MANY_VALUES = 2**22  # of X, from which one pass may outlast a user's patience after Ctrl-C
 MOST_PARAMETERS = 2000  # variances and covariances; a Newton step costs their cube
+_THREADED_WORK = 2e9  # n p^2 from which BLAS threads pay; below it they only linger and slow what follows
+
+
+def blas_threads_for(design: Design) -> AbstractContextManager[None]:
+    n, p = design.X.shape
+    return single_blas_thread() if 5000 < n * (p * p + 1) < _THREADED_WORK else nullcontext()
+
+
+def rebuild(cls: Any, design: Design, *others: Any) -> Any:
+    """For unpickling: on as many threads as the first time, so that sums round alike."""
+    with blas_threads_for(design):
+        return cls(design, *others)
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,7 +105,7 @@ class StandardForm:
         self.gram.freeze()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.design,), {"solver": self.solver}
+        return rebuild, (type(self), self.design), {"solver": self.solver}
 
     def _weigh_rows(self) -> None:
         design = self.design

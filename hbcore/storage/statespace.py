@@ -1,0 +1,88 @@
+"""State-space models, by their constructor's arguments, and their states, fits and posteriors."""
+
+from typing import Any
+
+import numpy as np
+
+from hbcore._checks import as_flag, as_integer
+from hbcore.statespace import FilterState, Forecast, States, StateSpace, Unknown, VarianceFit
+from hbcore.statespace.data import Labels, with_gaps
+from hbcore.statespace.estimation import Problem, StateSpaceSource
+from hbcore.statespace.results import Moments
+from hbcore.storage.kinds import Kind, expect, expect_numbers, record
+
+
+def _write_state(state: FilterState) -> dict[str, Any]:
+    cov, diffuse = np.split(state._beliefs[:, 1:], 2, axis=1)
+    return {
+        "model": state.model,
+        "n_steps": state.n_steps,
+        "mean": state._beliefs[:, 0],
+        "cov": cov,
+        "diffuse": diffuse,
+        "loglik": state._loglik,
+        "labels": state._labels,
+        "inputs": state._inputs,
+        "unlabelled": state._unlabelled,
+    }
+
+
+def _read_state(
+    model: StateSpace,
+    n_steps: int,
+    mean: np.ndarray,
+    cov: np.ndarray,
+    diffuse: np.ndarray,
+    loglik: np.ndarray,
+    labels: Labels,
+    inputs: np.ndarray | None,
+    unlabelled: int,
+) -> FilterState:
+    count, m = len(loglik), model.n_states
+    beliefs = np.concatenate([mean[:, None], cov, diffuse], axis=1)
+    expect_numbers(beliefs, model.start(count)._beliefs.shape, "moments of the state")
+    expect_numbers(loglik, (count,), "log-likelihoods", finite=False)
+    expect(cov.shape == (count, m, m) and (labels.many or count == 1), "series")
+    expect((inputs is not None) == bool(as_integer("n_steps", n_steps) and model.n_inputs), "inputs")
+    if inputs is not None:
+        expect_numbers(inputs, (1 if len(inputs) == 1 else count, 1, model.n_inputs), "inputs")
+    unlabelled = as_integer("unlabelled", unlabelled, maximum=n_steps)
+    return FilterState(model, n_steps, beliefs, loglik, labels, inputs, unlabelled)
+
+
+def _write_moments(moments: Moments, **others: Any) -> dict[str, Any]:
+    own = others or {"labels": moments._labels, "columns": moments._columns}
+    return {"title": moments._title, "mean": moments._mean, "cov": moments._cov, **own}
+
+
+def _read_forecast(states: Moments, **fields: Any) -> Forecast:
+    forecast = Forecast(**fields)
+    forecast.states = states
+    return forecast
+
+
+def _write_source(source: StateSpaceSource) -> dict[str, Any]:
+    problem = source.problem
+    data = {"model": problem.model, "y": problem.y, "labels": problem.labels, "inputs": problem.inputs}
+    return data | {"priors": source.priors, "states": source.states}
+
+
+def _read_source(
+    model: StateSpace, y: np.ndarray, labels: Labels, inputs: Any, priors: dict[str, Any], states: bool
+) -> StateSpaceSource:
+    expect(y.size and y.shape[2:] == (model.n_observed,) and (labels.many or len(y) == 1), "observations")
+    inputs = inputs[0] if inputs is not None and len(inputs) == 1 else inputs
+    return StateSpaceSource(Problem(model, with_gaps(y), labels, inputs), priors, as_flag("states", states))
+
+
+KINDS = {
+    "Unknown": record(Unknown, "name"),
+    "StateSpace": Kind(StateSpace, lambda model: model._arguments({}), StateSpace),
+    "Labels": record(Labels, "many index series variables"),
+    "FilterState": Kind(FilterState, _write_state, _read_state),
+    "Moments": Kind(Moments, _write_moments, Moments),
+    "States": Kind(States, lambda states: _write_moments(states, last=states.last), States),
+    "Forecast": Kind(Forecast, lambda ahead: _write_moments(ahead) | {"states": ahead.states}, _read_forecast),
+    "VarianceFit": record(VarianceFit, "model sd loglik converged method"),
+    "StateSpaceSource": Kind(StateSpaceSource, _write_source, _read_source),
+}
