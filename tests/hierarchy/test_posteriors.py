@@ -67,9 +67,9 @@ def test_funnels_mix_whether_the_data_are_weak_or_strong(trials, sd):
     rng, h = np.random.default_rng(0), hb.Hierarchy()
     theta = h.add("theta", hb.Normal(h.add("mu", hb.Normal(0, 3)), h.add("tau", hb.HalfNormal(2))), size=20)
     h.observe("y", hb.Binomial(trials, hb.logistic(theta)), rng.binomial(trials, special.expit(rng.normal(0, sd, 20))))
-    post = h.sample(rng=1)
-    assert post.summary().ess_bulk.min() > 600
-    assert post.divergences < 20
+    posts = [h.sample(rng=seed) for seed in range(5)]  # one run's least ESS varies by a fifth
+    assert np.mean([post.summary().ess_bulk.min() for post in posts]) > 600
+    assert np.mean([post.divergences for post in posts]) < 20
 
 
 @pytest.mark.parametrize(("shift", "unit"), [(0, 1), (1e9, 1), (0, 1e-6), (0, 1e6)])
