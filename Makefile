@@ -30,14 +30,14 @@ test-checked: $(VENV)/.test
 	$(call build_copy,checked,HBCORE_CHECKED=1)
 	cd build/checked && PYTHONPATH=$$PWD $(PYTEST) $(ARGS)
 
-# Needs gcc on Linux. Reports go to files, because pytest would hide them; any report fails the run.
+# Needs gcc on Linux. Any report fails the run. Those of undefined behaviour always go to stderr, which pytest must not take.
 test-sanitised: $(VENV)/.test
 	$(call build_copy,sanitised,HBCORE_SANITISED=1)
 	cd build/sanitised && rm -rf reports && mkdir reports && \
 	PYTHONPATH=$$PWD LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:halt_on_error=0:allocator_may_return_null=1:log_path=$$PWD/reports/address \
-	UBSAN_OPTIONS=print_stacktrace=1:log_path=$$PWD/reports/undefined \
-	$(PYTEST) $(ARGS); status=$$?; ! grep -r '' reports && exit $$status
+	UBSAN_OPTIONS=print_stacktrace=1 $(PYTEST) --capture=sys $(ARGS) 2> stderr.txt; status=$$?; \
+	grep -A 5 'runtime error:' stderr.txt > reports/undefined; ! grep -r '' reports && exit $$status
 
 test-install:
 	$(ONE_THREAD) $(PYTHON) tools/check_install.py --suite
