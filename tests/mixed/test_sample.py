@@ -110,7 +110,7 @@ DESIGNS = {
 }
 
 
-def calibrate(design, replicates):
+def calibrate(design, replicates, solver="auto"):
     formula, priors = DESIGNS[design]
     priors = priors | {"beta": hb.Normal([1, 0], [2, 0.5]), "sigma": hb.LogNormal(0, 0.5)}
     table = random_table(np.random.default_rng(0), n=60, levels=(12, 6, 3))
@@ -122,7 +122,7 @@ def calibrate(design, replicates):
         truth = {name: priors[name].rvs(rng=generator) for name in ("beta", "sigma")}
         cov = {f.name: draw_covariance(priors, f.name, f, generator) for f in dense.factors}
         y, u = dense.simulate(truth["beta"], cov, truth["sigma"], generator)
-        model = hb.MixedModel(formula, table.assign(y=y), weights="w", priors=priors)
+        model = hb.MixedModel(formula, table.assign(y=y), weights="w", priors=priors, solver=solver)
         post = model.sample(310, chains=1, warmup=80, rng=generator)
         draws = {name: post[name] for name in truth}
         for name, matrix in cov.items():
@@ -155,6 +155,13 @@ def test_calibration(design, replicates):
 @pytest.mark.parametrize("design", ["crossed", "crossed slopes"])
 def test_calibration_with_separate_blocks(design, replicates, separate_blocks):
     calibrate(design, replicates)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::hbcore.ConvergenceWarning")
+@pytest.mark.parametrize("design", ["crossed", "crossed slopes"])
+def test_calibration_with_conjugate_gradients(design):
+    calibrate(design, 1000, "iterative")
 
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n == "star")) for n in CASES])
