@@ -16,4 +16,8 @@ cdef class RowSpace:
     cdef double sigma
 
     cdef double log_density(self, const CovariancePrior* prior, double coordinate) noexcept nogil
+    cdef void find_signal(self, const double* variances) noexcept nogil
+    cdef void add_correction(self, const double* variances, double* x) noexcept nogil
+    cdef bint draw_momentum(self, Rng* rng, const double* variances, double* momentum) noexcept nogil
+    cdef void find_velocity(self, const double* variances, const double* momentum, double* velocity) noexcept nogil
     cdef bint draw(self, Rng* rng, const CovariancePrior* prior, const double* variances, double* x) noexcept nogil

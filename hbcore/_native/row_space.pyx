@@ -40,10 +40,8 @@ cdef class RowSpace:
             total -= log(self.root[i * n + i])
         return total - 0.5 * dot(self.work, self.work, n)
 
-    cdef bint draw(self, Rng* rng, const CovariancePrior* prior, const double* variances, double* x) noexcept nogil:
-        """A reversible update of sigma, unless its prior is NULL, and then of x. False if rounding prevents it."""
-        cdef Py_ssize_t n = self.n, first = 0, count, j, _step
-        cdef double value, trial, proposed
+    cdef void find_signal(self, const double* variances) noexcept nogil:
+        cdef Py_ssize_t n = self.n, first = 0, count, j
         memset(self.signal, 0, n * n * sizeof(double))
         while first < self.p:
             count = min(CHUNK, self.p - first)
@@ -52,6 +50,42 @@ cdef class RowSpace:
                 axpy(variances[first + j], self.matrix + (first + j) * n, self.work + j * n, n)
             dense.add_inner_product(self.matrix + first * n, self.work, count, n, self.signal)
             first += count
+
+    cdef void add_correction(self, const double* variances, double* x) noexcept nogil:
+        """Add what the data in `work`, less the matrix times x, say of x."""
+        cdef Py_ssize_t n = self.n, j
+        dense.add_matrix_vector(-1, self.matrix, self.p, n, True, x, self.work)
+        dense.solve_lower(self.root, n, self.work, 1)
+        dense.solve_upper(self.root, n, self.work, 1)
+        for j in range(self.p):
+            x[j] += variances[j] * dot(self.matrix + j * n, self.work, n)
+
+    cdef bint draw_momentum(self, Rng* rng, const double* variances, double* momentum) noexcept nogil:
+        """Its covariance is the precision of x at a sigma of one, which this factors. False if rounding prevents it."""
+        cdef Py_ssize_t j
+        self.find_signal(variances)
+        if not self.log_density(NULL, 0) > -INFINITY:
+            return False
+        for j in range(self.n):
+            self.work[j] = sqrt(self.weights[j]) * normal(rng)
+        for j in range(self.p):
+            momentum[j] = normal(rng) / sqrt(variances[j])
+        dense.add_matrix_vector(1, self.matrix, self.p, self.n, False, self.work, momentum)
+        return True
+
+    cdef void find_velocity(self, const double* variances, const double* momentum, double* velocity) noexcept nogil:
+        """Solve with that precision."""
+        cdef Py_ssize_t j
+        for j in range(self.p):
+            velocity[j] = variances[j] * momentum[j]
+        memset(self.work, 0, self.n * sizeof(double))
+        self.add_correction(variances, velocity)
+
+    cdef bint draw(self, Rng* rng, const CovariancePrior* prior, const double* variances, double* x) noexcept nogil:
+        """A reversible update of sigma, unless its prior is NULL, and then of x. False if rounding prevents it."""
+        cdef Py_ssize_t n = self.n, j, _step
+        cdef double value, trial, proposed
+        self.find_signal(variances)
         if prior != NULL:
             value = self.log_density(prior, self.coordinate)
             for _step in range(STEPS if value > -INFINITY else 0):
@@ -65,9 +99,5 @@ cdef class RowSpace:
             self.work[j] = self.target[j] - self.sigma * normal(rng) / sqrt(self.weights[j])
         for j in range(self.p):
             x[j] = sqrt(variances[j]) * normal(rng)
-        dense.add_matrix_vector(-1, self.matrix, self.p, n, True, x, self.work)
-        dense.solve_lower(self.root, n, self.work, 1)
-        dense.solve_upper(self.root, n, self.work, 1)
-        for j in range(self.p):
-            x[j] += variances[j] * dot(self.matrix + j * n, self.work, n)
+        self.add_correction(variances, x)
         return True

@@ -6,7 +6,7 @@ Where the coefficients are in Henderson's equations, the scales are also drawn w
 """
 
 cimport cython
-from libc.math cimport exp, fabs, isfinite, log, log1p, sqrt
+from libc.math cimport ceil, exp, fabs, isfinite, log, log1p, sqrt
 from libc.string cimport memcpy, memset
 
 from hbcore._native.arena cimport Arena
@@ -24,6 +24,7 @@ from hbcore._native.simd cimport axpy, dot
 
 cdef double SLAB = 8  # a prior variance this many times the data's lets a coefficient leave zero
 cdef double ACCEPTANCE = 0.7
+cdef double MOST_LEAPS = 12
 
 
 cdef struct Scale:
@@ -85,6 +86,7 @@ cdef class ShrinkageSampler(Sampler):
     cdef double* spans       # by batch: how many coefficients one Metropolis step moves
     cdef double* information  # the curvature of the log-density in each x_j, less its own prior
     cdef double* work
+    cdef double leap         # the step of the Hamiltonian move
     cdef bint coupled
     cdef double* coupling    # p x k, as are the next two
     cdef double* weighted    # coupling times the precision
@@ -108,7 +110,8 @@ cdef class ShrinkageSampler(Sampler):
         self.arena, self.columns, self.others, self.p, self.k = arena, columns, others, p, k
         self.n_scales, self.n_sweeps = len(priors.scales), n_sweeps
         Sampler.__init__(self, others.stream, others.n_parameters - width + k + p + self.n_scales, others.n_latent)
-        self.x, self.information, self.work = arena.doubles(p), arena.doubles(p), arena.doubles(3 * p)
+        self.x, self.information, self.work = arena.doubles(p), arena.doubles(p), arena.doubles(5 * p)
+        self.leap = 0.2
         self.spans = arena.doubles(p // BATCH + 1)
         self.centres, self.places = arena.hold_doubles(priors.centres, p), arena.hold_offsets(priors.places, k + p)
         self.coupling = arena.hold_doubles(priors.coupling, p * k)
@@ -204,6 +207,51 @@ cdef class ShrinkageSampler(Sampler):
             self.columns.commit(1)
             axpy(1, self.own, self.pull, self.k)
             axpy(1, direction, self.x, self.p)
+
+    cdef void kick(self, double length, bint at_trial, double* momentum) noexcept nogil:
+        cdef double* direction = self.work + self.p
+        cdef double* gradient = self.work + 2 * self.p
+        cdef Py_ssize_t j
+        self.find_gradient(0, self.p, at_trial, gradient)
+        for j in range(self.p):
+            momentum[j] += length * (gradient[j] - (self.x[j] + direction[j]) / self.work[j])
+
+    cdef void move_all_by_gradient(self, double adaptation) noexcept nogil:
+        """Hamiltonian steps in the metric of the Gaussian stand-in, for a likelihood that is not quadratic."""
+        cdef Py_ssize_t p = self.p, j, step
+        cdef double* variances = self.work
+        cdef double* direction = self.work + p
+        cdef double* momentum = self.work + 3 * p
+        cdef double* velocity = self.work + 4 * p
+        cdef double leap = self.leap * (0.4 + 0.8 * uniform(self.rng)), gain = 0, log_ratio
+        cdef Py_ssize_t n_steps = <Py_ssize_t>min(ceil(1.5 / leap), MOST_LEAPS)
+        cdef Stretch prior
+        for j in range(p):
+            variances[j], direction[j] = variance_of(self.laws + j), 0
+        if not self.columns.space.draw_momentum(self.rng, variances, momentum):
+            return
+        self.columns.space.find_velocity(variances, momentum, velocity)
+        log_ratio = 0.5 * dot(momentum, velocity, p)
+        self.kick(0.5 * leap, False, momentum)
+        for step in range(n_steps):
+            self.columns.space.find_velocity(variances, momentum, velocity)
+            axpy(leap, velocity, direction, p)
+            self.columns.aim(0, p, direction)
+            self.measure_prior(0, p, direction, &prior)
+            gain = self.columns.gain(1) + prior.slope - 0.5 * prior.bend
+            if self.cancelled:
+                return
+            self.kick(leap if step < n_steps - 1 else 0.5 * leap, True, momentum)
+        self.columns.space.find_velocity(variances, momentum, velocity)
+        log_ratio += gain - 0.5 * dot(momentum, velocity, p)
+        for j in range(p):
+            log_ratio -= direction[j] * (self.x[j] + 0.5 * direction[j]) / variances[j]
+        self.leap *= exp(adaptation * ((exp(min(log_ratio, 0.0)) if isfinite(log_ratio) else 0) - ACCEPTANCE))
+        self.leap = min(max(self.leap, 1e-3), 1.0)
+        if isfinite(log_ratio) and log_ratio > -exponential(self.rng):
+            self.columns.commit(1)
+            axpy(1, self.own, self.pull, self.k)
+            axpy(1, direction, self.x, p)
 
     cdef void find_information(self) noexcept nogil:
         cdef Py_ssize_t j
@@ -392,8 +440,41 @@ cdef class ShrinkageSampler(Sampler):
             else:
                 laws[j].w = in_range(laws[j].w / (factor * factor))
 
+    cdef void move_large(self) noexcept nogil:
+        """Stretch the coefficients that the data pin down, with their prior sds.
+
+        Where they nearly separate a binary response, the data fix their ratios and hardly their size. Which they are
+        is an auxiliary variable, as for `move_scale_with_noise`.
+        """
+        cdef double* direction = self.work
+        cdef double odds, t = 2 * normal(self.rng) * exp(-3 * uniform(self.rng)), square = exp(2 * t), log_ratio = 0
+        cdef double length = exp(t) - 1
+        cdef Local* law
+        cdef Stretch prior
+        cdef Py_ssize_t j
+        for j in range(self.p):
+            law = self.laws + j
+            odds, direction[j] = self.information[j] * variance_of(law), 0
+            if uniform(self.rng) * (1 + odds) >= 1:
+                if in_range(law.w * square) != law.w * square:
+                    return
+                direction[j] = self.x[j]
+                log_ratio += log_prior_of_log(law, law.w * square) - log_prior_of_log(law, law.w)
+                log_ratio += log(square * (1 + odds) / (1 + square * odds))
+        self.columns.aim(0, self.p, direction)
+        self.measure_prior(0, self.p, direction, &prior)
+        log_ratio += self.columns.gain(length) + length * (prior.slope - 0.5 * length * prior.bend)
+        if not (isfinite(log_ratio) and log_ratio > -exponential(self.rng)):
+            return
+        self.columns.commit(length)
+        axpy(length, self.own, self.pull, self.k)
+        for j in range(self.p):
+            if direction[j] != 0:
+                self.x[j], self.laws[j].w = self.x[j] * (1 + length), self.laws[j].w * square
+
     cdef int step(self, Py_ssize_t iteration, Py_ssize_t warmup) except -1 nogil:
         cdef Py_ssize_t count
+        self.columns.temper(max(1 - 5 * iteration / (warmup + 1.0), 0.0) if warmup else 0)
         for count in range(self.n_sweeps):
             if not self.cancelled:  # only the first adapts
                 self.sweep(iteration if count == 0 else warmup + 1, warmup, count % 4 == 0)
@@ -402,19 +483,24 @@ cdef class ShrinkageSampler(Sampler):
     cdef int sweep(self, Py_ssize_t iteration, Py_ssize_t warmup, bint all_at_once) except -1 nogil:
         cdef Py_ssize_t j
         self.publish()
-        if self.columns.joint != NULL and self.n_scales and iteration > 0:
-            self.columns.hold()
+        if self.columns.joint != NULL and self.n_scales and iteration > 0 and self.columns.hold():
             for j in range(self.n_scales):
                 self.move_scale_collapsed(self.scales + j)
         self.others.n_sweeps = 1  # more would not move what the shrunk coefficients hold back
         self.others.step(iteration, warmup)
         self.read_others()
-        if all_at_once:
+        if all_at_once and self.columns.quadratic:
             self.move_all()
+        elif all_at_once and self.columns.space is not None:
+            self.move_all_by_gradient(2 / sqrt(iteration + 4.0) if iteration < warmup else 0)
         self.find_information()
         self.move_coefficients(iteration, warmup)
         for j in range(self.n_scales):
             self.move_scale_with_noise(self.scales + j, 1)
+            if not self.columns.quadratic:
+                self.move_scale_with_noise(self.scales + j, 0)
+        if not self.columns.quadratic:
+            self.move_large()
         for j in range(self.p):
             update_local(self.rng, self.laws + j, self.x[j])
         for j in range(self.n_scales):
@@ -450,6 +536,7 @@ cdef class ShrinkageSampler(Sampler):
         for j in range(self.n_scales):
             self.scales[j].value = kept.real(self.scales[j].value)
             self.set_scale(self.scales + j, self.scales[j].value)
+        self.leap = kept.between(self.leap, 1e-3, 1)
         self.intercept.w = kept.real(self.intercept.w)
         self.set_other_prior()
         return self.others.exchange(kept)

@@ -1,5 +1,6 @@
 from hbcore._native.arena cimport Arena
 from hbcore._native.mixed_sampler cimport MixedSampler
+from hbcore._native.row_space cimport RowSpace
 
 cdef enum:
     BATCH = 16  # columns whose cross-products are kept, so that one pass over the rows serves them all
@@ -17,10 +18,12 @@ cdef class ShrunkColumns:
     cdef double* score
     cdef double* change        # the matrix times the direction of a move
     cdef double slope, bend
+    cdef RowSpace space        # None unless the rows are few enough for moves of all the coefficients at once
 
     cdef void weigh(self, const double* weights) noexcept nogil
-    cdef void hold(self) noexcept nogil
+    cdef bint hold(self) noexcept nogil
     cdef double marginal(self) noexcept nogil
+    cdef void temper(self, double share) noexcept nogil
     cdef void begin(self) noexcept nogil
     cdef bint propose_all(self, const double* variances, const double* x, double* new) noexcept nogil
     cdef void accept_all(self) noexcept nogil

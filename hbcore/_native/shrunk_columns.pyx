@@ -4,6 +4,7 @@ Few columns also stand in Henderson's equations, whose sampler draws them jointl
 are only an offset to it. A sweep runs `begin`, then moves (`aim`, `gain` at some lengths, `commit`), then `finish`.
 """
 
+from libc.math cimport pow
 from libc.string cimport memcpy, memset
 
 from hbcore._native.checkpoint cimport Checkpoint
@@ -54,11 +55,12 @@ cdef class ShrunkColumns:
                 self.curvature[j * BATCH + k % BATCH] = dot(self.change, self.matrix + k * n, n)
                 self.curvature[k * BATCH + j % BATCH] = self.curvature[j * BATCH + k % BATCH]
 
-    cdef void hold(self) noexcept nogil:
-        """Prepare for `marginal`. The other sampler's step must come before anything else that reads its effects."""
+    cdef bint hold(self) noexcept nogil:
+        """Prepare for `marginal`, if that can be. The other sampler's step must then be the next to read effects."""
         cdef double* x = (<Block>self.others.blocks[0]).kernel.x
         if self.others.setup.has_scalar:
             x[0] = (<Block>self.others.blocks[self.others.n_blocks - 1]).kernel.x[0]
+        return True
 
     cdef double marginal(self) noexcept nogil:
         """The first block's log-density under the present prior of beta, less that prior's normalising constant.
@@ -67,6 +69,12 @@ cdef class ShrunkColumns:
         """
         cdef double* x = (<Block>self.others.blocks[0]).kernel.x
         return (<Block>self.others.blocks[0]).log_density(x)
+
+    cdef void temper(self, double share) noexcept nogil:
+        """For a warm-up: weaken the likelihood, from not at all to as much as if each row said little.
+
+        Precise data would at first call on every column, and that dense fit is hard to leave. A sigma does this anyway.
+        """
 
     cdef void begin(self) noexcept nogil:
         pass
@@ -167,9 +175,10 @@ cdef class JointGaussian(ShrunkColumns):
             for k in range(j - j % BATCH, min(j - j % BATCH + BATCH, p)):
                 self.curvature[j * BATCH + k % BATCH] = self.matrix[j * p + k]
 
-    cdef void hold(self) noexcept nogil:
+    cdef bint hold(self) noexcept nogil:
         ShrunkColumns.hold(self)
         self.sampler.enter(<GaussianBlock>self.sampler.blocks[0])
+        return True
 
     cdef void begin(self) noexcept nogil:
         cdef Py_ssize_t size = self.sampler.setup.gram.size, fixed = self.sampler.rows.n_factors, f
@@ -193,7 +202,6 @@ cdef class WideGaussian(ShrunkColumns):
     """The score is the weighted residuals."""
 
     cdef ConditionalGaussian sampler
-    cdef RowSpace space
     cdef bint weighed
 
     def __init__(self, ConditionalGaussian sampler not None, matrix, bint few_rows):
@@ -284,23 +292,33 @@ cdef class DiscreteColumns(ShrunkColumns):
     cdef double* trial_score
     cdef bint scored  # whether that belongs to the latest trial
     cdef double* moved
+    cdef double* row_weights
 
-    def __init__(self, ConditionalDiscrete sampler not None, matrix, bint joint):
+    def __init__(self, ConditionalDiscrete sampler not None, matrix, bint joint, bint few_rows):
         ShrunkColumns.__init__(self, sampler, matrix, joint)
         self.sampler, self.state = sampler, sampler.state
         self.trial_score, self.moved = self.arena.doubles(self.n), self.arena.doubles(self.n)
         if self.n != self.state.rows.n:
             raise ValueError("the shrunk columns do not belong to these rows")
+        self.row_weights = self.arena.doubles(self.n)
+        if few_rows and not joint:
+            self.space = RowSpace(self.p, self.n)
+            self.space.matrix, self.space.weights = self.matrix, self.row_weights
 
-    cdef void hold(self) noexcept nogil:
-        cdef double constant
-        cdef double* x = (<Block>self.sampler.blocks[0]).kernel.x
-        ShrunkColumns.hold(self)
-        (<TransportBlock>self.sampler.blocks[0]).enter(self.sampler.n_blocks > 1)
-        if (<TransportBlock>self.sampler.blocks[0]).factor(x, &constant):
-            (<TransportBlock>self.sampler.blocks[0]).recover_noise()
+    cdef void temper(self, double share) noexcept nogil:
+        cdef double total = 0
+        cdef Py_ssize_t i
+        for i in range(self.n if share > 0 and self.joint == NULL else 0):
+            total += self.sampler.stand_in_weights[i]
+        self.precision = pow(max(3 * total / self.n, 1.0), -share)
+
+    cdef bint hold(self) noexcept nogil:
+        return ShrunkColumns.hold(self) and self.sampler.resume(<TransportBlock>self.sampler.blocks[0])
 
     cdef void begin(self) noexcept nogil:
+        cdef Py_ssize_t i
+        for i in range(self.n):
+            self.row_weights[i] = max(self.precision * self.sampler.stand_in_weights[i], 1e-8)
         if self.sampler.reweighted:
             self.weigh(self.sampler.stand_in_weights)
         self.sampler.reweighted = False
@@ -316,7 +334,7 @@ cdef class DiscreteColumns(ShrunkColumns):
     cdef void gradient(self, Py_ssize_t first, Py_ssize_t count, bint at_trial, double* out) noexcept nogil:
         if at_trial:
             self.score_trial()
-        add_matrix_vector(1, self.matrix + first * self.n, count, self.n, False,
+        add_matrix_vector(self.precision, self.matrix + first * self.n, count, self.n, False,
                           self.trial_score if at_trial else self.score, out)
 
     cdef double gain(self, double length) noexcept nogil:
@@ -326,7 +344,7 @@ cdef class DiscreteColumns(ShrunkColumns):
             eta[i] = self.state.eta[i] + length * self.change[i]
         self.trial_value = self.state.outcomes.values(eta, scalar_of(self.sampler), self.state.other_values)
         self.scored = False
-        return self.trial_value - self.value
+        return self.precision * (self.trial_value - self.value)
 
     cdef void commit(self, double length) noexcept nogil:
         self.score_trial()

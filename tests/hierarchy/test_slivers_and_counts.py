@@ -21,7 +21,7 @@ def test_many_unknown_bounds():
     y, h = np.random.default_rng(0).uniform(0, 10, (6, 40)), hb.Hierarchy()
     h.observe("y", hb.Uniform(0, h.add("top", hb.Uniform(0, 10), size=40)), y)
     low = y.max(axis=0)  # each top is a Pareto variable, cut off at 10
-    assert_means(h.sample(rng=1), {"top": 5 / 4 * (low**-4 - 1e-4) / (low**-5 - 1e-5)})
+    assert_means(h.sample(3000, rng=1), {"top": 5 / 4 * (low**-4 - 1e-4) / (low**-5 - 1e-5)})
 
 
 def test_unknown_numbers_of_trials_that_share_a_known_total():

@@ -270,6 +270,26 @@ def test_calibration(family, separate, replicates, monkeypatch):
     assert_calibrated(replicate, replicates=replicates)
 
 
+@pytest.mark.parametrize("separate", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_large_sds_of_binary_pairs_mix_and_match_quadrature(separate, monkeypatch):
+    """The pairs seldom differ, so the data say little of the scale of eta. The factor b has next to no variance."""
+    if separate:
+        blocks = lambda form, pool: [(lay_out(form.gram, [f], pool), 1, 4) for f in range(2)]  # noqa: E731
+        monkeypatch.setattr("hbcore.mixed.sampling.plan_blocks", blocks)
+    counts = np.array([50, 20, 80])  # of pairs with no, one and two successes
+    y = np.repeat([[0, 0], [0, 1], [1, 1]], counts, axis=0).ravel()
+    data = {"y": y, "a": np.arange(300) // 2, "b": np.arange(300) % 7}
+    priors = {"beta": hb.Normal(1, 2), "sd_a": hb.HalfNormal(8), "sd_b": hb.HalfNormal(1e-4)}
+    built = hb.MixedModel("y ~ (1 | a) + (1 | b)", data, family="binomial", priors=priors)
+    post = built.sample(500, rng=1)
+    assert_allclose(built.sample(490, chains=1, rng=1).extend(10)["sd_a"][0], post["sd_a"][0], rtol=1e-6)
+    beta, sd, v = np.linspace(-3, 7, 60)[:, None], np.linspace(1, 22, 90), np.linspace(-6, 6, 401)
+    p, weights = special.expit(beta[..., None] + sd[:, None] * v), special.softmax(-(v**2) / 2)
+    logs = np.log(np.stack([(1 - p) ** 2, p * (1 - p), p**2], axis=2) @ weights) @ counts
+    density = special.softmax(logs - (beta - 1) ** 2 / 8 - sd**2 / 128)
+    assert_means(post, {"beta": (density * beta).sum(), "sd_a": (density * sd).sum()}, fewest_effective=500)
+
+
 @pytest.mark.parametrize(
     ("family", "intercept", "trials", "n"),
     [

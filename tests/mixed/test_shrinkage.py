@@ -1,4 +1,5 @@
 import pickle
+import warnings
 
 import numpy as np
 import pytest
@@ -134,7 +135,38 @@ def test_calibration_with_more_columns_than_rows(family, law):
         loglik = log_likelihood(family, y, post.overall_effects(), post[scalar][..., None] if scalar else None)
         return truth, {name: post[name] for name in post} | {"loglik": loglik}
 
-    assert_calibrated(replicate, replicates=100, draws=11)
+    assert_calibrated(replicate, replicates=300, draws=11)
+
+
+@pytest.mark.usefixtures("_either_way")
+def test_the_heavy_tail_that_separation_leaves_has_its_share():
+    """Two columns predict the response, so only the prior bounds them. The oracle weighs draws from that prior."""
+    generator, law = np.random.default_rng(0), hb.Horseshoe(scale=hb.HalfCauchy(0.5))
+    X = generator.normal(size=(12, 3))
+    y = X[:, 0] - X[:, 1] > 0.5
+    scales = np.abs(generator.standard_cauchy((400_000, 1))) / 2
+    beta = scales * generator.standard_cauchy((400_000, 3)) * generator.normal(size=(400_000, 3))
+    intercept = generator.normal(0, 2, (400_000, 1))
+    weights = special.expit((2 * y - 1) * (intercept + beta @ X.T)).prod(axis=1)
+    weights /= weights.sum()
+    model = hb.MixedModel(
+        "y ~ X", {"y": y, "X": X}, family="binomial", priors={"beta": {"X": law, "Intercept": hb.Normal(0, 2)}}
+    )
+    with warnings.catch_warnings(action="ignore"):
+        post = model.sample(5000, chains=2, rng=1)
+    drawn = np.arcsinh(np.dstack([post["beta"], np.log(post["scale_beta"])]))
+    values = np.arcsinh(np.hstack([intercept, beta, np.log(scales)]))
+    error = np.sqrt(weights**2 @ (values - weights @ values) ** 2)
+    assert_means({"x": drawn}, {"x": weights @ values}, exact_error={"x": error}, fewest_effective=500)
+
+
+def test_large_counts_do_not_leave_the_chain_in_a_dense_fit():
+    generator, truth = np.random.default_rng(1), np.r_[1, -1, 1, np.zeros(207)]
+    X = generator.normal(size=(60, len(truth)))
+    data = {"y": generator.poisson(np.exp(4 + X @ truth)), "X": X}
+    post = hb.MixedModel("y ~ X", data, family="poisson", priors={"beta": hb.Horseshoe()}).sample(300, chains=2, rng=1)
+    np.testing.assert_allclose(post.mean("beta")[1:], truth, atol=0.06)
+    assert np.median(hb.ess_bulk(post["beta"])) > 200
 
 
 def test_nearly_collinear_columns_and_a_random_slope_mix():

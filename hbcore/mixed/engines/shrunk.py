@@ -139,15 +139,15 @@ class ShrunkEngine(Engine):
             raise ValueError("priors of beta that are not normal need the direct solver")
         setup = make_setup(form, self._priors.of_equations, setup.plan)  # each chain changes its own
         columns: ShrunkColumns
+        few_rows = form.n <= min(MOST_ROWS, 2 * p)
         if isinstance(base, DiscreteEngine):
             counts = ConditionalDiscrete(setup, form.rows, base.counts.outcomes(), base.counts.own_predictors(), stream)
-            columns = DiscreteColumns(counts, self.matrix, self.joint)
+            columns = DiscreteColumns(counts, self.matrix, self.joint, few_rows)
         else:
             y = form.design.y - base.form.design.offset - base.form.fixed.columns @ self._units.origin
             normal = ConditionalGaussian(
                 setup, form.rows, y / self._units.scale, form.weighted(np.ones(form.n)), stream
             )
-            few_rows = form.n <= min(MOST_ROWS, 2 * p)
             columns = JointGaussian(normal, p) if self.joint else WideGaussian(normal, self.matrix, few_rows)
         rows = (p + 10) * (400 + form.n * (1 if self.constant_weights else 3))
         cost = rows + 8 * sum(layout.cost for layout, _, _ in setup.plan)
