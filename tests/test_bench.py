@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 from bench.__main__ import main
+from bench.calls import Fresh
+from bench.calls import __main__ as calls
 from bench.case import OURS, Case, Inputs, Job, Result, Target
 from bench.mixed import by_effective_draws, by_time_and_likelihood
 from bench.problems import REAL, simulated
@@ -87,6 +89,22 @@ def test_the_catalogue():
     nested = simulated(300, [60, 6], slopes=2, nested=True, popularity=2)
     assert nested.formula == "y ~ x0 + x1 + (x0 + x1 | g0) + (x0 + x1 | g1)"
     assert nested.data().groupby("g0")["g1"].nunique().tolist() == [1] * 60
+
+
+def test_a_variable_that_caches_is_made_anew_for_each_timed_call():
+    made = []
+    variables = {"x": Fresh(lambda: made.append([]) or made[-1])}
+    calls.measure("x.append(1)", variables, 0, time.perf_counter)
+    assert made == [[1], [1]]
+
+
+@pytest.mark.parametrize(
+    "topic", [name if name == "conjugate" else pytest.param(name, marks=pytest.mark.slow) for name in calls.TOPICS]
+)
+def test_the_surveyed_calls_run(topic, capsys):
+    calls.main(["--topic", topic, "--size", "small"])
+    times = [float(line.split()[0]) for line in capsys.readouterr().out.splitlines()[3:]]
+    assert len(times) > 3
 
 
 def test_selection(capsys):
