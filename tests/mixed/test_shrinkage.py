@@ -160,9 +160,10 @@ def test_the_heavy_tail_that_separation_leaves_has_its_share():
     assert_means({"x": drawn}, {"x": weights @ values}, exact_error={"x": error}, fewest_effective=500)
 
 
-def test_large_counts_do_not_leave_the_chain_in_a_dense_fit():
-    generator, truth = np.random.default_rng(1), np.r_[1, -1, 1, np.zeros(207)]
-    X = generator.normal(size=(60, len(truth)))
+@pytest.mark.parametrize("n", [60, pytest.param(280, marks=pytest.mark.slow)])
+def test_large_counts_do_not_leave_the_chain_in_a_dense_fit(n):
+    generator, truth = np.random.default_rng(1), np.r_[1, -1, 1, np.zeros(n + 147)]
+    X = generator.normal(size=(n, len(truth)))
     data = {"y": generator.poisson(np.exp(4 + X @ truth)), "X": X}
     post = hb.MixedModel("y ~ X", data, family="poisson", priors={"beta": hb.Horseshoe()}).sample(300, chains=2, rng=1)
     np.testing.assert_allclose(post.mean("beta")[1:], truth, atol=0.06)

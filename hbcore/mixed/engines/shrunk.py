@@ -40,6 +40,7 @@ from hbcore.mixed.priors.stated import Priors, Units
 
 MOST_JOINT = 200  # shrunk columns that join Henderson's equations, at a cost of their cube
 MOST_ROWS = 256  # for joint draws of more columns than that, at a cost of their square for each column
+_LARGE_COUNT = 10  # from this mean up, scans alone barely move, so twice as many rows are worth their cost
 MOST_SWEEPS = 8  # for each draw
 _DRAW_COST = 1e6  # nanoseconds that cheap sweeps may fill
 _FLAT = Normal(0, 1e120)  # stands in for the intercept's mixture prior, which the sampler adds
@@ -139,7 +140,8 @@ class ShrunkEngine(Engine):
             raise ValueError("priors of beta that are not normal need the direct solver")
         setup = make_setup(form, self._priors.of_equations, setup.plan)  # each chain changes its own
         columns: ShrunkColumns
-        few_rows = form.n <= min(MOST_ROWS, 2 * p)
+        precise = isinstance(base, DiscreteEngine) and base.counts.y.mean() > _LARGE_COUNT
+        few_rows = form.n <= min(MOST_ROWS * (2 if precise else 1), 2 * p)
         if isinstance(base, DiscreteEngine):
             counts = ConditionalDiscrete(setup, form.rows, base.counts.outcomes(), base.counts.own_predictors(), stream)
             columns = DiscreteColumns(counts, self.matrix, self.joint, few_rows)
