@@ -1,6 +1,7 @@
 # Judges hbcore's estimates with lme4: `Rscript referee.R FOLDER`. See also referee.py.
 folder <- commandArgs(TRUE)
 suppressMessages(library(lme4))
+invisible(Sys.setlocale("LC_COLLATE", "C"))  # so that factors have the same first level in both programs
 attempt <- function(value) tryCatch(suppressMessages(suppressWarnings(value)), error = function(e) NA)
 key <- function(names) {
   parts <- strsplit(gsub("[^[:alnum:]:]|\\[T\\.", "", names), ":")
