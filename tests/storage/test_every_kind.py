@@ -99,3 +99,10 @@ def test_later_changes_to_the_data_do_not_reach_the_chains(sample):
     y += 10
     assert_same_draws(post.extend(4), whole)
     assert_same_draws(as_stored(post).extend(4), whole)
+
+
+@pytest.mark.parametrize("options", [{"G": np.eye(12) + 1}, {"G_inv": 2.0, "solver": "iterative"}])
+def test_solutions_of_hendersons_equations(options):
+    solution = results.solution(**options)
+    for each in (as_stored(solution), pickle.loads(pickle.dumps(solution))):
+        assert_same(answers(each), answers(solution))

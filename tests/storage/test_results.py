@@ -3,6 +3,7 @@
 import datetime as dt
 import enum
 from decimal import Decimal
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,7 @@ from pandas.testing import assert_frame_equal, assert_index_equal
 
 import hbcore as hb
 from tests.catalogue import FUNCTIONS, MIXED, SAMPLERS, WITHOUT_FIT, as_stored, assert_same_draws, herd, table
+from tests.storage.mutations import read_members, write_members
 
 pytestmark = pytest.mark.filterwarnings("ignore::hbcore.ConvergenceWarning")
 SHORT = {"chains": 2, "warmup": 30, "rng": 1}
@@ -188,3 +190,40 @@ def test_any_labels_find_their_groups_again(kind, reloaded):
 def test_indexes(index):
     assert_index_equal(as_stored(index), index, exact=True)
     assert getattr(as_stored(index), "freq", None) == getattr(index, "freq", None)
+
+
+@pytest.mark.parametrize("name", ["slopes", "counts", "student", "serial", "chunks", "lasso"])
+def test_a_fit_whose_workings_do_not_serve_is_made_again(name, tmp_path):
+    (fit := MIXED[name]().fit()).save(path := tmp_path / "fit.hb")
+    document, members = read_members(path)
+    workings = document["objects"][-1]["fields"]["workings"]["dict"]
+    workings[:] = [[key, 2 * value if key == "variance" else value] for key, value in workings]
+    write_members(path, document, members)
+    with pytest.warns(UserWarning, match="fitted the model again"):
+        assert_same_fit(hb.load(path), fit)
+
+
+@pytest.mark.parametrize("name", ["crossed", "iterative", "counts", "student", "serial"])
+def test_no_attribute_of_an_estimate_is_left_out(name):
+    fit = MIXED[name]().fit()
+    kept, cls = vars(as_stored(fit)._estimate), type(fit._estimate)
+    lost = {
+        key for key in vars(fit._estimate) if key not in kept and not isinstance(getattr(cls, key, 0), cached_property)
+    }
+    assert lost == {"_effects"}  # in standard units, from which come only beta and the effects by level
+
+
+def test_what_would_not_load_is_not_saved(tmp_path):
+    class Mine(hb.HalfNormal):
+        pass
+
+    class Label:
+        def __str__(self):
+            return "the same"
+
+    path, labels = tmp_path / "result.hb", [Label(), Label()]
+    with pytest.raises(TypeError, match="a Mine cannot be saved"):
+        hb.MixedModel("y ~ (1 | g)", table(), priors={"sd_g": Mine(1)}).fit().save(path)
+    with pytest.raises(ValueError, match="turn its labels into distinct"):
+        hb.graphical.LogLinear([[1, 2], [3, 4]], [[label] for label in labels], variables=labels).fit().save(path)
+    assert not path.exists()
