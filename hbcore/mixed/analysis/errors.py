@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from itertools import combinations_with_replacement
+from copy import copy
 from typing import Any
 
 import numpy as np
+from scipy.optimize import minimize_scalar
 
 from hbcore._native.predictor import add_effects
 from hbcore._native.solver import Solver
@@ -57,7 +59,12 @@ def predictor_errors(
     if estimate.given or estimate.engine.family.kind is not None or not len(known):
         return variances, added, np.full(len(known), np.inf)
     if known.any() and not estimate.engine.tails:
-        added[known] = 2 * _shrinkage_errors(estimate, rows)[known]
+        # Henderson's variance at estimated variances is too small by about as much again (Prasad and Rao's correction),
+        # and by more near a variance of zero, where that expansion fails.
+        shortfall = added[known] = _shrinkage_errors(estimate, rows)[known]
+        if (moved := _off_boundary(estimate)) is not None:
+            shortfall = np.maximum(shortfall, _known_errors(moved, rows, known) - fitted[known])
+        added[known] += shortfall
     if not estimate.engine.has_sigma:
         return variances, added, np.full(len(known), np.inf)
     with np.errstate(divide="ignore"):
@@ -65,11 +72,7 @@ def predictor_errors(
 
 
 def _shrinkage_errors(estimate: Estimate, rows: Encoded) -> np.ndarray:
-    """The variance of each prediction through the estimated variances.
-
-    It counts twice, as in Prasad and Rao's mean squared error: Henderson's variance at the estimates is too small by
-    about as much.
-    """
+    """The variance of each prediction through the estimated variances."""
     form, objective = estimate.form, estimate.objective()
     groups = {group.factor.name: group for group in form.groups}
 
@@ -81,6 +84,35 @@ def _shrinkage_errors(estimate: Estimate, rows: Encoded) -> np.ndarray:
         return prediction.linear_predictor(rows, beta, effects)
 
     return estimate.information.variance_of(predictor)
+
+
+def _off_boundary(estimate: Estimate) -> Estimate | None:
+    """The equations with each term's covariance G raised to where sqrt(det G) times the likelihood is greatest.
+
+    None if that would change no variance by a twentieth.
+    """
+    objective, point, first = estimate.objective(), estimate.point.copy(), 0
+    for root in [estimate.roots[group.index][term, term] for group in estimate.form.by_size for term in group.terms]:
+        sizes, lower = np.square(root).sum(axis=0), np.tri(len(root), dtype=bool)
+        direction = np.zeros(len(point))
+        direction[first : first + lower.sum()] = np.eye(len(root))[lower]
+        first += lower.sum()
+
+        def loss(log_step: float, sizes: np.ndarray = sizes, direction: np.ndarray = direction) -> float:
+            value = estimate.run(objective, lambda: objective.settle(point + np.exp(log_step) * direction))
+            return min(-value - np.log(sizes + np.exp(log_step)).sum() / 2, 1e100)
+
+        least = np.log(max(sizes.min() / 20, 1e-3 / estimate.form.n))
+        if loss(least + 0.1) < loss(least):
+            step = minimize_scalar(loss, bounds=(least, np.log(20 * (1 + sizes.max()))), options={"xatol": 0.01}).x
+            point += np.exp(step) * direction
+    if np.array_equal(point, estimate.point):
+        return None
+    estimate.run(objective, lambda: objective.settle(point))
+    moved = copy(estimate)
+    vars(moved).pop("_errors", None)
+    moved.point, moved.roots = point, objective.state()[2]
+    return moved
 
 
 def _known_errors(estimate: Estimate, rows: Encoded, known: np.ndarray) -> np.ndarray:

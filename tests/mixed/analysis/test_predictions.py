@@ -251,6 +251,19 @@ def test_limits_allow_for_the_estimated_shrinkage():
     assert_allclose(found.upper - found.estimate, stats.t(df).ppf(0.975) * np.sqrt(found.se**2 + added), rtol=1e-4)
 
 
+def test_a_variance_of_zero_does_not_make_fitted_levels_certain():
+    data, formula = load("lme4.Dyestuff2"), "Yield ~ (1 | Batch)"
+    fit, dense = hb.MixedModel(formula, data).fit(), DenseModel(formula, data)
+    ratios, squares = np.geomspace(0.01, 2, 500), 5 * data.groupby("Batch").Yield.mean().var(ddof=0) * 6
+    within = data.Yield.var(ddof=0) * 30 - squares
+    restricted = -29 / 2 * np.log(within + squares / (1 + 5 * ratios)) - 5 / 2 * np.log1p(5 * ratios)
+    ratio = ratios[np.argmax(restricted + np.log(ratios) / 2)]
+    want = dense_errors(*stacked(dense, {"Batch": [[ratio * fit.sigma**2]]}), np.full(30, fit.sigma**-2))
+    found = fit.predict_interval()
+    assert_allclose(found.se, fit.se.item())
+    assert_allclose(found.upper - found.estimate, stats.t(29).ppf(0.975) * np.sqrt(want), rtol=0.01)
+
+
 def test_a_check_finds_overdispersion():
     generator = np.random.default_rng(1)
     table = {"y": generator.negative_binomial(1, 0.2, 300), "g": np.arange(300) % 10}
