@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hbcore._checks import unmasked
 from hbcore._criteria import InformationCriteria
 from hbcore._report import Report, Reportable
 from hbcore._runtime import ConvergenceWarning, warn
@@ -203,13 +202,7 @@ class MixedFit(FitPredictive, InformationCriteria, Inference, Weighted, Reportab
 
     def refit(self, y: ArrayLike) -> "MixedFit":
         """The same model fitted to a new response: a value for each row of the table, or for each row that was used."""
-        design = self._form.design
-        values = np.array(unmasked("y", y))
-        if values.dtype.kind not in "biuf":
-            raise TypeError(f"y must hold numbers, not {values.dtype}")
-        if values.shape not in [(n, *design.y.shape[1:]) for n in (len(design.y), design.n_input)]:
-            raise ValueError(f"y must hold one value for each of {design.n_input:,} rows, not shape {values.shape}")
-        values = (values if len(values) == len(design.y) else values[design.rows]).astype(float, copy=False)
+        values = prediction.response_in_use(self._form, y)
         return MixedFit(self._statement, self._estimate.refit(values), values)
 
     def _tabulate(self, function: OfVariances, labels: Any) -> "pd.DataFrame":

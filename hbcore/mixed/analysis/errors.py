@@ -1,8 +1,8 @@
 """The error of a fit's linear predictor, from Henderson's equations at the fitted variances."""
 
 from collections.abc import Callable
-from itertools import combinations_with_replacement
 from copy import copy
+from itertools import combinations_with_replacement
 from typing import Any
 
 import numpy as np
@@ -105,7 +105,7 @@ def _off_boundary(estimate: Estimate) -> Estimate | None:
         least = np.log(max(sizes.min() / 20, 1e-3 / estimate.form.n))
         if loss(least + 0.1) < loss(least):
             step = minimize_scalar(loss, bounds=(least, np.log(20 * (1 + sizes.max()))), options={"xatol": 0.01}).x
-            point += np.exp(step) * direction
+            point[:] += np.exp(step) * direction
     if np.array_equal(point, estimate.point):
         return None
     estimate.run(objective, lambda: objective.settle(point))

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hbcore._checks import as_flag
+from hbcore._checks import as_flag, unmasked
 from hbcore._native.predictor import add_effects
 from hbcore.formula import Encoded, EncodedFactor
 from hbcore.mixed.engines.traits import TraitForm
@@ -54,7 +54,7 @@ def encode(form: StandardForm, data: Any, groups: bool) -> Encoded:
 
 def response_in_use(form: StandardForm, y: Any) -> np.ndarray:
     """A copy of a new response, which has a value for each row of the table or for each row that was used."""
-    design, values = form.design, np.array(y)
+    design, values = form.design, np.array(unmasked("y", y))
     if values.dtype.kind not in "biuf":
         raise TypeError(f"y must hold numbers, not {values.dtype}")
     if values.shape not in [(n, *design.y.shape[1:]) for n in (len(design.y), design.n_input)]:

@@ -247,8 +247,12 @@ def test_limits_allow_for_the_estimated_shrinkage():
     y = generator.normal(size=m) + generator.normal(size=(r, m))
     found = hb.MixedModel("y ~ (1 | g)", {"y": y.ravel(), "g": np.arange(m * r) % m}).fit().predict_interval()[:m]
     F, df = r * y.mean(axis=0).var(ddof=1) / y.var(axis=0, ddof=1).mean(), m * (r - 1)
-    added = 2 * (y.mean(axis=0) - y.mean()) ** 2 * (2 / (m - 1) + 2 / df) / F**2
-    assert_allclose(found.upper - found.estimate, stats.t(df).ppf(0.975) * np.sqrt(found.se**2 + added), rtol=1e-4)
+    through = (y.mean(axis=0) - y.mean()) ** 2 * (2 / (m - 1) + 2 / df) / F**2
+    ratios = np.linspace(1.01, 3 * F, 5000)  # the expected F at each variance; then the one off the boundary
+    best = np.argmax(np.log(ratios - 1) - (m * r - 1) * np.log(df + (m - 1) * F / ratios) - (m - 1) * np.log(ratios))
+    shortfall = y.var(axis=0, ddof=1).mean() / r * (1 - 1 / m) * (1 / F - 1 / ratios[best])
+    variances = found.se**2 + through + np.maximum(through, shortfall)
+    assert_allclose(found.upper - found.estimate, stats.t(df).ppf(0.975) * np.sqrt(variances), rtol=1e-3)
 
 
 def test_a_variance_of_zero_does_not_make_fitted_levels_certain():

@@ -60,7 +60,10 @@ def assert_nominal(label, hits, unchecked=()):
 @pytest.mark.parametrize("name", DESIGNS)
 def test_bootstrap(name):
     options, truth = {"method": "bootstrap", "replicates": 500, "rng": np.random.default_rng(2)}, parameters(name)
-    assert_nominal(f"bootstrap, {name}", [holds(fit.confint(**options), truth) for fit, *_ in experiments(name)])
+    hits = pd.DataFrame([holds(fit.confint(**options), truth) for fit, *_ in experiments(name)])
+    correlations = hits.filter(like="corr_")  # known to be conservative, as docs/performance.md says
+    assert_nominal(f"bootstrap, {name}", hits, correlations.columns)
+    assert correlations.mean().between(0.93, 0.99).all()
 
 
 @pytest.mark.parametrize("name", DESIGNS)
