@@ -34,7 +34,7 @@ from hbcore.mixed.engines.engine import Engine, make_setup
 from hbcore.mixed.engines.estimate import Estimate
 from hbcore.mixed.engines.gaussian import GaussianEngine
 from hbcore.mixed.equations.whitening import Whitened
-from hbcore.mixed.form.standard import StandardForm
+from hbcore.mixed.form.standard import StandardForm, rebuild
 from hbcore.mixed.priors.shrinkage import Shrinkage, cover
 from hbcore.mixed.priors.stated import Priors, Units
 
@@ -54,7 +54,7 @@ class ShrunkForm(StandardForm):
         super().__init__(design)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.design, self.fixed)
+        return rebuild, (type(self), self.design, self.fixed)
 
     def _whiten_fixed(self) -> tuple[Whitened, list[str]]:
         return self.fixed, self.design.fixed_names
@@ -102,7 +102,7 @@ class ShrunkEngine(Engine):
         self._priors = ShrunkPriors(self, priors)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), self._arguments
+        return rebuild, (type(self), *self._arguments)
 
     @property
     def title(self) -> str:

@@ -25,7 +25,7 @@ _THREADED_WORK = 2e9  # n p^2 from which BLAS threads pay; below it they only li
 
 
 def blas_threads_for(design: Design) -> AbstractContextManager[None]:
-    n, p = design.X.shape
+    n, p = design.X.shape if type(design) is Design else (0, 0)  # sums have no rows
     return single_blas_thread() if 5000 < n * (p * p + 1) < _THREADED_WORK else nullcontext()
 
 
