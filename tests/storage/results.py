@@ -151,6 +151,8 @@ def _outcome(call):
 
 def assert_same(found, expected, where="", rtol=1e-9):
     same = partial(assert_same, rtol=rtol)
+    if hasattr(expected, "elpd_loo"):  # ArviZ's Series of arrays
+        return same(np.asarray(found.loo_i), np.asarray(expected.loo_i), where)
     if isinstance(expected, np.ndarray | np.generic | float):
         assert np.shape(found) == np.shape(expected), where
         if np.asarray(expected).dtype.kind != "f":
