@@ -91,7 +91,7 @@ class BreedingResults(ABC):
         prior = variances[column] * (factor.structure.diagonal if isinstance(factor, RelatedFactor) else 1)
         with np.errstate(divide="ignore", invalid="ignore"):
             reliability = np.where(prior > 0, np.maximum(1 - errors[:, column] / prior, 0), 0)
-        if any(tail.group is chosen for tail in self._engine.tails):  # its scale need not be its sd
+        if any(tail.group and tail.group.index == chosen.index for tail in self._engine.tails):  # scale, not sd
             reliability[:] = np.nan
         table = {"value": self._predicted(chosen)[:, column], "se": np.sqrt(errors[:, column])}
         ranked = pd.DataFrame(table | {"reliability": reliability}, factor.levels)
