@@ -48,7 +48,12 @@ judge <- function(job, data) {
     exact <- function(family) {
       deviance <- do.call(glmer, c(arguments, family = list(family), control = list(control), devFunOnly = TRUE))
       canonical <- job$link == "logit" || job$family == "poisson"
-      if (canonical) deviance else function(point) deviance(point) + to_observed(environment(deviance), family)
+      state <- environment(deviance)
+      function(point) {
+        value <- deviance(point)
+        if (any(state$resp$mu < 3e-16 & state$resp$y > 0)) stop("lme4 has cut off a mean, so its value is too high")
+        if (canonical) value else value + to_observed(state, family)
+      }
     }
     deviance <- attempt(exact(family))
     rough <- glmerControl("nloptwrap", calc.derivs = FALSE, check.nobs.vs.nRE = "ignore")

@@ -35,7 +35,7 @@ class Verdict(NamedTuple):
             return f"lme4 is higher by {self.own - fit.loglik:.2g}"
         if fit.converged and abs(self.at_ours - fit.loglik) > SLACK + 1e-8 * abs(fit.loglik):  # glmer's precision
             return f"lme4's likelihood at our estimate differs from ours by {self.at_ours - fit.loglik:.2g}"
-        if not fit.converged and self.onwards < fit.loglik + 1e-6:
+        if not fit.converged and abs(self.at_ours - fit.loglik) < 1e-6 and self.onwards < fit.loglik + 1e-6:
             return "not converged, but lme4 cannot climb from there"
         if fit.converged and self.onwards > fit.loglik + SLACK:
             return f"converged, but lme4 climbs {self.onwards - fit.loglik:.2g} from there"

@@ -1,4 +1,4 @@
-"""Fit and sample real data sets that nothing was tuned on, with their textbooks' models and default settings.
+"""Fit and sample real data sets with their textbooks' models and default settings.
 
 python -m bench.textbooks [--seed 1] [NAME ...]
 

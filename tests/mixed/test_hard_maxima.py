@@ -22,3 +22,17 @@ def test_the_highest_maximum_is_reached(family, seed, highest):
     fit = hb.MixedModel(job.formula, job.table, family=family, weights=job.table.get(".weight")).fit(job.method)
     assert fit.converged
     assert fit.loglik == pytest.approx(highest, abs=1e-4)
+
+
+def test_variances_that_run_away_give_a_fit_that_has_not_converged():
+    job = random_design(np.random.default_rng([3, 31]), "binomial")
+    with pytest.warns(hb.ConvergenceWarning, match="did not converge"):
+        fit = hb.MixedModel(job.formula, job.table, family="binomial").fit()
+    assert not fit.converged
+    assert -105 * np.log(2) < fit.loglik < 0
+
+
+def test_a_climb_that_only_rounding_stops_has_not_converged():
+    job = random_design(np.random.default_rng([4, 415]), "gaussian")
+    with pytest.warns(hb.ConvergenceWarning, match="almost no residual variance"):
+        assert not hb.MixedModel(job.formula, job.table, weights=".weight").fit(job.method).converged

@@ -132,6 +132,8 @@ class GaussianEstimate(Estimate):
         return self.form.fixed.to_user @ standard
 
     def fault(self) -> str | None:
-        if super().fault() and self.variance < 1e-9 * self.scale**2:
+        # Effects that can fit every row drive sigma towards zero, until rounding alone seems to stop the climb.
+        saturated = self.engine.has_sigma and not self.given and self.form.gram.size >= self.form.n
+        if (saturated or super().fault()) and self.variance < 1e-9 * self.scale**2:
             return "the random effects leave almost no residual variance, so the likelihood may have no maximum"
         return super().fault()

@@ -33,14 +33,13 @@ def maximise(form: StandardForm, objective: MixedObjective, tolerance: float, co
     def climb(start: np.ndarray | None) -> End:
         before = objective.n_evaluations
         end = objective.maximise(tolerance, start)
-        if not (
-            widths
-            and np.isfinite(end[1])
-            and objective.n_evaluations > before + (_STALLED if end[2] > tolerance else _CREEPING)
-        ):
+        slow = objective.n_evaluations - before > (_STALLED if end[2] > tolerance else _CREEPING)
+        if not (slow and widths and np.isfinite(end[1])):
             return end
-        point, value, gain = _in_roots(objective, widths, end[0], n_free)
+        start, (point, value, gain) = end[0], _in_roots(objective, widths, end[0], n_free)
         end = objective.maximise(max(tolerance, _GAIN_IN_ROOTS), point)
+        if not np.isfinite(end[1]):  # the variances are running away, beyond where the likelihood can be computed
+            return objective.maximise(np.inf, start)
         # The roots cannot see a gain from a higher rank. Newton's steps can, but here they promise more than there is.
         return (*end[:2], min(end[2], gain + max(end[1] - value, 0))) if end[2] < _SMALL_GAIN else end
 
