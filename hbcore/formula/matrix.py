@@ -8,7 +8,7 @@ from math import prod
 
 import numpy as np
 
-from .._runtime import require_memory
+from .._runtime import require_memory, run_interruptibly
 from .contrasts import MAX_POLY_LEVELS, Contrast, contrast_names, contrast_rows
 from .evaluate import Frame, about
 from .factor import Factor, level_names, match_levels, plain
@@ -17,6 +17,7 @@ from .table import examples
 from .terms import Grouping, TermList, term_label
 from .values import Memo, categorical, level_position, numeric, refuse_misread_numbers, whole_number
 
+_MANY_ROWS = 150_000  # from which one pass over a wide basis can outlast a user's patience after Ctrl-C
 MAX_COLUMNS = 50_000
 INTERCEPT = "Intercept"
 
@@ -64,7 +65,7 @@ class Matrices:
         self.basis_bytes = 0
 
     def fixed(self, terms: TermList) -> tuple[np.ndarray, list[str], dict[str, slice]]:
-        rows, names, spans = self.transposed(terms)
+        rows, names, spans = run_interruptibly(lambda: self.transposed(terms), long=self.frame.n_rows > _MANY_ROWS)
         return rows.T, _distinct(names), spans
 
     def offset(self, nodes: list[Node]) -> np.ndarray | None:

@@ -78,12 +78,15 @@ def continue_chains(source: Source, run: Run, draws: int, **options: Unpack[RunO
             )
         return _checked(source.posterior(run.followed_by(later)))
 
-    if run.version == __version__:
+    basis = source.basis()
+    is_same_basis = basis.shape == bookmark.basis.shape and np.allclose(basis, bookmark.basis, rtol=0, atol=1e-7)
+    if run.version == __version__ and is_same_basis:
         with suppress(CheckpointError):
             return go_on(bookmark)
     warn(
-        f"These chains were stopped by another sampler (hbcore {run.version}), so new ones warm up and take over. "
-        "Their draws are from the same posterior, but are not those of an unbroken run."
+        f"These chains were stopped by another sampler (hbcore {run.version}, or other eigenvectors of a dense "
+        "relation), so new ones warm up and take over. Their draws are from the same posterior, but are not those of "
+        "an unbroken run."
     )
     return go_on(_warmed_anew(source, run, bookmark, options))
 
@@ -133,7 +136,8 @@ def _run(
     draws, moments = _collect(variables, schedule, output)
     complete = all(ending.n_draws == schedule.draws for ending in endings)
     states = [ending.state for ending in endings if ending.state is not None]
-    bookmark = Bookmark([seed for seed, _ in starts], states, latent_memory) if len(states) == len(starts) else None
+    seeds = [seed for seed, _ in starts]
+    bookmark = Bookmark(seeds, states, source.basis(), latent_memory) if len(states) == len(starts) else None
     tallies = [ending.tallies for ending in endings]
     run = Run(variables, draws, settings, complete, seconds, schedule.latent_thin, moments, tallies, bookmark)
     return source.present(run)

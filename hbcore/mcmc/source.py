@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
+import numpy as np
+
 from hbcore._native.rng import Stream
 from hbcore._native.sampler import Sampler
 from hbcore.mcmc.run import Run
@@ -30,6 +32,10 @@ class Source(ABC):
     @abstractmethod
     def prepare(self) -> MakeSampler:
         """Set up what one process's chains share. The result must make a sampler from its stream alone."""
+
+    def basis(self) -> np.ndarray:
+        """Numbers of order one that identify the samplers' coordinates, if another machine could choose others."""
+        return np.empty(0)
 
     def present(self, run: Run) -> Run:
         """New draws as users are to see them."""

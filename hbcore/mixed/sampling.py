@@ -10,7 +10,7 @@ from hbcore.mcmc import Run, Source, Variable
 from hbcore.mcmc.source import MakeSampler
 from hbcore.mixed.engines.engine import make_setup
 from hbcore.mixed.form.blocks import plan_blocks
-from hbcore.mixed.form.loadings import expand_draws
+from hbcore.mixed.form.loadings import expand_draws, fingerprint
 from hbcore.mixed.form.standard import Group
 from hbcore.mixed.posterior import MixedPosterior
 
@@ -43,6 +43,10 @@ class MixedSource(Source):
         engine = self.model._engine
         plan = plan_blocks(engine.form, engine.constant_weights)
         return partial(engine.sampler, make_setup(engine.form, self.model._priors, plan))
+
+    def basis(self) -> np.ndarray:
+        loadings = [group.loadings for group in self.model._form.groups if group.loadings is not None]
+        return np.concatenate([np.empty(0), *map(fingerprint, loadings)])
 
     def present(self, run: Run) -> Run:
         for group in self.model._form.groups:

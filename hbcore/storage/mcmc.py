@@ -44,7 +44,7 @@ KINDS = {
     "Variable": _VARIABLE._replace(write=lambda v: _VARIABLE.write(v) | {"labels": v.axis_labels()}),
     "Estimate": record(Estimate, "value se method"),
     "RunningMoments": record(RunningMoments, "counts by_chain"),
-    "Bookmark": record(Bookmark, "seeds states latent_memory earlier"),
+    "Bookmark": record(Bookmark, "seeds states basis latent_memory earlier"),
     "Run": record(
         Run, "variables draws settings complete seconds latent_thin moments tallies bookmark version", _check_run
     ),

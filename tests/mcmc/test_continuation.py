@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import hbcore as hb
 from hbcore._native.layout import lay_out
+from hbcore.mixed.form import loadings
 from tests.catalogue import MIXED, SAMPLERS, assert_same_draws, many_levels
 
 pytestmark = pytest.mark.filterwarnings("ignore::hbcore.ConvergenceWarning")
@@ -130,3 +131,31 @@ def test_threads_and_a_cluster_make_the_same_draws(dask_client, dying_executor):
             found = SAMPLERS["student"](20, executor=executor, **options)
             assert_same_draws(found, expected)
             assert_array_equal(found.sd("u_g"), expected.sd("u_g"))
+
+
+@pytest.fixture
+def other_eigenvectors(monkeypatch):
+    """From the call on, dense relations get a basis as valid as the usual one, as they may on another machine."""
+
+    def orient(*arguments):
+        turned, reached = loadings.orient(*arguments)
+        return turned * (-1) ** np.arange(turned.shape[1]), reached
+
+    return lambda: monkeypatch.setattr("hbcore.mixed.form.related.orient", orient)
+
+
+def test_a_worker_keeps_the_basis_of_a_dense_relation(other_eigenvectors):
+    model = MIXED["genomic"]()
+    fit, post = model.fit(), model.sample(8, **SHORT)
+    sent = pickle.dumps((model, fit))
+    other_eigenvectors()
+    model, received = pickle.loads(sent)
+    assert_same_draws(model.sample(8, **SHORT), post)
+    assert_allclose(received.random["animal"], fit.random["animal"])
+
+
+def test_a_checkpoint_in_another_basis_is_not_taken_up(other_eigenvectors, tmp_path):
+    SAMPLERS["genomic"](8, **SHORT).save(tmp_path / "post.hb")
+    other_eigenvectors()
+    with pytest.warns(UserWarning, match="new ones warm up and take over"):
+        assert hb.load(tmp_path / "post.hb").extend(4)["sigma"].shape == (2, 12)

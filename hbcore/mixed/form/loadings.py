@@ -34,7 +34,19 @@ def orient(loadings: np.ndarray, seen: np.ndarray, information: np.ndarray | Non
     weighted = loadings[seen, :reached] * np.sqrt(information)[:, None]
     values, vectors = np.linalg.eigh(weighted.T @ weighted)
     rotated = np.hstack([loadings[:, :reached] @ np.ascontiguousarray(vectors[:, ::-1]), loadings[:, reached:]])
+    rotated *= np.where(_probe(m) @ rotated < 0, -1, 1)  # LAPACK's signs depend on its rounding
     return rotated, max(int(np.sum(values > 1e-15 * values[-1])), 1)
+
+
+def _probe(size: int) -> np.ndarray:
+    """A fixed direction that no structure is likely to be orthogonal to."""
+    return np.sin(np.arange(1, size + 1) ** 2.0)
+
+
+def fingerprint(loadings: np.ndarray) -> np.ndarray:
+    """A vector of length one that tells these loadings from their other rotations."""
+    image = _probe(len(loadings)) @ loadings
+    return image / np.linalg.norm(image)
 
 
 def loadings_from_precision(precision: np.ndarray) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
@@ -44,6 +44,8 @@ class RelatedFactor(GroupingFactor):
     roles: list[Role]
     loadings: np.ndarray | None
     rotated: bool  # whether those are to be turned so that Z'WZ is diagonal
+    # Kept so that it is pickled: another machine may find other eigenvectors, and would misread effects in these.
+    _oriented: tuple[np.ndarray, int] | None = field(default=None, init=False, repr=False)
 
     @cached_property
     def levels(self) -> Any:
@@ -75,10 +77,12 @@ class RelatedFactor(GroupingFactor):
         if (loadings := self.loadings) is None:
             return [Part(role.codes, own) for role, own in zip(self.roles, columns, strict=True)], None
         distinct = [np.unique(role.codes, return_inverse=True) for role in self.roles]
-        seen, information = np.unique(np.concatenate([ids for ids, _ in distinct])), None
-        if self.rotated:
-            information = np.bincount(distinct[0][1], Z[:, 0] ** 2 * (1 if weights is None else weights))
-        turned, reached = run_interruptibly(lambda: orient(loadings, seen, information))
+        if self._oriented is None:
+            seen, information = np.unique(np.concatenate([ids for ids, _ in distinct])), None
+            if self.rotated:
+                information = np.bincount(distinct[0][1], Z[:, 0] ** 2 * (1 if weights is None else weights))
+            self._oriented = run_interruptibly(lambda: orient(loadings, seen, information))
+        turned, reached = self._oriented
         pairs = zip(distinct, columns, strict=True)
         return [Part(codes, own, turned[ids, :reached], self.rotated) for (ids, codes), own in pairs], turned
 
