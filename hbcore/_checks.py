@@ -72,6 +72,9 @@ def numbers(name: str, value: Any) -> np.ndarray:
     if array.dtype.kind == "O":  # as from a table with nullable or mixed columns
         array = unmasked(name, array.tolist())
     if array.dtype.kind not in "biuf":
+        for label, dtype in getattr(getattr(value, "dtypes", None), "items", list)():
+            if dtype.kind not in "biuf":
+                raise TypeError(f"{name} must hold real numbers, but its column {label!r} is {dtype}; leave it out")
         raise TypeError(f"{name} must be a real number or an array of them, not {type(value).__name__} ({array.dtype})")
     return array.astype(float, copy=False)
 

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from hbcore.distributions import Fit
 from hbcore.mixed.fit import MixedFit
 from hbcore.mixed.posterior import MixedPosterior
 
@@ -12,17 +13,36 @@ if TYPE_CHECKING:
 def compare(*results: Any, **named: Any) -> "pd.DataFrame":
     """Compare fits by AIC, BIC and likelihood-ratio tests, or posteriors by ArviZ's leave-one-out estimates.
 
-    Rows are labelled by keyword, or else by formula. REML fits that differ in their fixed effects are refitted by ML.
-    Models of different rows are refused.
+    Rows are labelled by keyword, or else by formula or family. REML fits that differ in their fixed effects are
+    refitted by ML. Models of different rows are refused.
     """
     from hbcore.mixed.analysis.comparison import compare_posteriors
     from hbcore.mixed.inference.comparison import compare_fits
 
+    if len(results) == 1 and not named and isinstance(results[0], list | tuple | dict):
+        return compare(**results[0]) if isinstance(results[0], dict) else compare(*results[0])
     everything = [*results, *named.values()]
-    are_fits = all(isinstance(result, MixedFit) for result in everything)
-    if len(everything) < 2 or not (are_fits or all(isinstance(result, MixedPosterior) for result in everything)):
-        raise TypeError("compare takes two or more fits, or two or more posteriors, of mixed models")
-    labels = [result._form.design.formula for result in results] + list(named)
+    ways: dict[type, Any] = {MixedFit: compare_fits, MixedPosterior: compare_posteriors, Fit: _compare_laws}
+    kind = next((kind for kind in ways if all(isinstance(result, kind) for result in everything)), None)
+    if len(everything) < 2 or kind is None:
+        raise TypeError(
+            "compare takes two or more fits, or two or more posteriors, of mixed models, or two or more fits of laws; "
+            "for hierarchies use bayes_factor"
+        )
+    labels = [result.family if kind is Fit else result._form.design.formula for result in results] + list(named)
     if len(set(labels)) < len(labels):
         labels = [f"{place + 1}: {label}" for place, label in enumerate(labels)]
-    return (compare_fits if are_fits else compare_posteriors)(dict(zip(labels, everything, strict=True)))
+    return ways[kind](dict(zip(labels, everything, strict=True)))
+
+
+def _compare_laws(fits: dict[str, Fit[Any]]) -> "pd.DataFrame":
+    """Lowest AIC first. There is no test, since most of the families lie on an edge of the others."""
+    import pandas as pd
+
+    (first_name, first), *others = fits.items()
+    for name, fit in others:
+        if fit.n_obs != first.n_obs or len({fit._checksum, first._checksum} - {None}) > 1:
+            raise ValueError(f"{first_name!r} and {name!r} are fitted to different data, so they do not compare")
+    columns = ["n_parameters", "loglik", "aic", "bic"]
+    rows = [[getattr(fit, column) for column in columns] for fit in fits.values()]
+    return pd.DataFrame(rows, list(fits), columns).sort_values("aic", kind="stable")

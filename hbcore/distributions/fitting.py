@@ -1,5 +1,6 @@
 """The result of a maximum-likelihood fit, and what the fits share."""
 
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -33,6 +34,11 @@ def observations(x: ArrayLike, ndim: int) -> np.ndarray:
         raise ValueError(f"x must be {wanted}; got shape {data.shape}")
     require(np.isfinite(data), "x", data, "finite (drop the missing values first)")
     return data
+
+
+def checksum(data: np.ndarray) -> int:
+    """Tells whether two fits are of the same values, in whatever order, without keeping them."""
+    return zlib.crc32(np.ascontiguousarray(data).view(np.uint64).sum().tobytes())
 
 
 def is_proper(lam: float, chi: float, psi: float) -> bool:
@@ -69,6 +75,7 @@ class Fit(InformationCriteria, Reportable, Saveable, Generic[D]):
     family: str
     _standard_errors: Callable[[], dict[str, Values]]
     guarded: bool = False
+    _checksum: int | None = None
 
     def __post_init__(self) -> None:
         if not self.converged:
@@ -82,9 +89,15 @@ class Fit(InformationCriteria, Reportable, Saveable, Generic[D]):
         """Standard errors by parameter, from the observed information. NaN for one that is fixed or on an edge."""
         return self._standard_errors()
 
-    def _report(self) -> Report:
+    def summary(self) -> Report:
+        """What `print(fit)` shows."""
+        labels = getattr(self.dist, "names", None)
         rows = [
-            (name + (str(list(index)) if index else ""), value, np.asarray(self.se[name])[index])
+            (
+                f"{name}[{labels[index[0]] if labels else index[0]}]" if index else name,
+                value,
+                np.asarray(self.se[name])[index],
+            )
             for name, values in self.dist.parameters.items()
             if np.ndim(values) < 2
             for index, value in np.ndenumerate(values)
@@ -96,3 +109,5 @@ class Fit(InformationCriteria, Reportable, Saveable, Generic[D]):
         if self.guarded:
             report.line("chi is held at its lower bound: a smaller one would put a spike on an observed value.")
         return report if self.converged else report.line("The fit did not converge.")
+
+    _report = summary

@@ -9,11 +9,12 @@ from numpy.typing import ArrayLike
 
 from .._runtime import single_blas_thread
 from .base import Values
-from .fitting import Fit, covariance_of, root_or_nan
+from .fitting import Fit, checksum, covariance_of, root_or_nan
 from .gh import GH
 from .gh_likelihood import GHPoint, shape_basis, unimodular_root
 from .gh_limit import LimitPoint, near_limits
 from .gh_problem import Family, Sample
+from .labels import column_names
 from .multivariate_gh import MultivariateGH
 from .newton import Chart, Model, has_converged, maximise, onto_edges
 
@@ -174,7 +175,9 @@ def fit_gh(x: ArrayLike, family_name: str, symmetric: bool, lam: float | None, u
         mu, beta = sample.centre + scale * sample.root @ point.mu, sample.root @ point.beta / scale
         lam, chi, psi = mixing.tolist()
         dist = (
-            GH(lam, chi, psi, mu[0], beta[0]) if univariate else MultivariateGH(lam, chi, psi, mu, beta, root @ root.T)
+            GH(lam, chi, psi, mu[0], beta[0])
+            if univariate
+            else MultivariateGH(lam, chi, psi, mu, beta, root @ root.T, column_names(x))
         )
         if isinstance(dist, MultivariateGH):
             _refuse_flat_columns(dist, sample)
@@ -182,4 +185,4 @@ def fit_gh(x: ArrayLike, family_name: str, symmetric: bool, lam: float | None, u
     n_parameters = int(chart.free.sum()) + d * (2 - family.symmetric) + d * (d + 1) // 2 - 1
     errors = partial(_standard_errors, point, estimated, sample, isinstance(model.point, LimitPoint))
     guarded = bool(point.mixing[1] == sample.least_chi)
-    return Fit(dist, loglik, sample.n, n_parameters, converged, family.name, errors, guarded)
+    return Fit(dist, loglik, sample.n, n_parameters, converged, family.name, errors, guarded, checksum(sample.data))

@@ -7,7 +7,7 @@ from typing import Any, Unpack
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._checks import as_choice
+from .._checks import RngLike, as_choice, as_integer
 from .._native.gh_sampler import GHSampler
 from .._report import Report
 from ..mcmc import ChainOptions, Posterior, Run, Source, Variable, run_chains
@@ -16,6 +16,7 @@ from .base import Continuous, Distribution, numbers
 from .gh import GH
 from .gh_problem import Family, Sample
 from .half_line import HalfStudentT
+from .labels import checked_names, column_names
 from .multivariate import InverseWishart
 from .multivariate_gh import MultivariateGH
 from .real_line import Normal, StudentT
@@ -29,12 +30,21 @@ class GHPosterior(Posterior):
     def __init__(self, run: Run, source: "GHSource") -> None:
         super().__init__(run, source)
         self.family, self.priors = source.family.name, dict(source.priors)
+        self._components = source.names
 
     @property
     def dist(self) -> GH | MultivariateGH:
         """One law for each draw, shaped (chain, draw), so that any of its methods gives posterior draws."""
         values = {name: self[name] for name in ("lam", "chi", "psi", "mu", "beta")}
-        return MultivariateGH(**values, dispersion=self["dispersion"]) if self["mu"].ndim > 2 else GH(**values)
+        if self["mu"].ndim == 2:
+            return GH(**values)
+        return MultivariateGH(**values, dispersion=self["dispersion"], names=self._components)
+
+    def simulate(self, n: int = 1, *, rng: RngLike = None) -> np.ndarray:
+        """New observations from the posterior predictive distribution, each under one of n evenly spaced draws."""
+        law, (chains, draws) = self.dist, self._shape()
+        places = np.divmod(np.arange(as_integer("n", n, minimum=1)) * (chains * draws) // n, draws)
+        return law.replace(**{name: values[places] for name, values in law.parameters.items()}).rvs(rng=rng)
 
     def _header(self) -> Report:
         report = Report().heading(f"Posterior of a GH law, family {self.family}")
@@ -111,9 +121,17 @@ class _Setup:
 
 class GHSource(Source):
     def __init__(
-        self, x: ArrayLike, univariate: bool, family: str, symmetric: bool, lam: float | None, priors: Any
+        self,
+        x: ArrayLike,
+        univariate: bool,
+        family: str,
+        symmetric: bool,
+        lam: float | None,
+        priors: Any,
+        names: Any = None,
     ) -> None:
         self.sample = Sample(numbers("x", x).copy(), univariate)  # a posterior outlives the call
+        self.names = None if univariate else checked_names(names or column_names(x), self.sample.dimension)
         self.family = Family.chosen(family, symmetric, lam, self.sample.dimension)
         self.priors = _priors(priors, self.family, self.sample)
 
@@ -126,11 +144,14 @@ class GHSource(Source):
             "psi": family.has_psi,
             "omega": "omega" in self.priors,
         }
-        dispersion = Variable("dispersion", (d, d), matrix="symmetric", constant=np.full((d, d), d == 1))
+        labels = [self.names] * len(vector)
+        dispersion = Variable(
+            "dispersion", (d, d), [self.names] * 2, matrix="symmetric", constant=np.full((d, d), d == 1)
+        )
         return [
             *(Variable(name, constant=np.array(not varies)) for name, varies in free.items()),
-            Variable("mu", vector),
-            Variable("beta", vector, constant=np.full(vector, family.symmetric)),
+            Variable("mu", vector, labels),
+            Variable("beta", vector, labels, constant=np.full(vector, family.symmetric)),
             *([] if univariate else [dispersion]),
             Variable("w", (self.sample.n,), latent=True),
         ]

@@ -1,15 +1,18 @@
 """The generalised hyperbolic law of a vector."""
 
+from collections.abc import Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from .._checks import as_choice
 from . import _arrays
 from .base import Parameter, Shape, Values, finite, numbers, require
 from .gh import GH, times
 from .gig import GIG, check_corners, mixing_parameters
+from .labels import Names, checked_names, in_order
 from .multivariate import Whitening, covariance, events, half_log_determinant, is_positive_definite, transform, vector
 
 if TYPE_CHECKING:
@@ -22,7 +25,10 @@ def _per_vector(value: Values) -> np.ndarray:
 
 
 class MultivariateGH(Whitening):
-    """x given w is N(mu + beta w, w dispersion), and w is GIG(lam, chi, psi). Leading axes of parameters broadcast."""
+    """x given w is N(mu + beta w, w dispersion), and w is GIG(lam, chi, psi). Leading axes of parameters broadcast.
+
+    If the components have `names`, as after a fit to a table, every dict, Series or table is matched to them.
+    """
 
     _matrix = "dispersion"
     _event_axes: ClassVar = {"mu": 1, "beta": 1, "dispersion": 2}
@@ -32,13 +38,28 @@ class MultivariateGH(Whitening):
     mu: Values
     beta: Values
     dispersion: Values
+    names: Names
 
     def __init__(
-        self, lam: Parameter, chi: Parameter, psi: Parameter, mu: Parameter, beta: Parameter, dispersion: Parameter
+        self,
+        lam: Parameter,
+        chi: Parameter,
+        psi: Parameter,
+        mu: Parameter,
+        beta: Parameter,
+        dispersion: Parameter,
+        names: Sequence[str] | None = None,
     ) -> None:
         matrix = covariance("dispersion", dispersion)
         vectors = {"mu": vector("mu", mu, matrix), "beta": vector("beta", beta, matrix)}
         super().__init__(**mixing_parameters(lam, chi, psi), **vectors, dispersion=matrix)
+        vars(self)["names"] = None if names is None else checked_names(names, self.dimension)
+
+    def replace(self, **parameters: Any) -> Self:
+        return super().replace(**{"names": self.names, **parameters})
+
+    def __reduce__(self) -> tuple[type[Self], tuple[Values, ...]]:
+        return type(self), (*self._parameters.values(), self.names)
 
     def _check(self) -> None:
         check_corners(self.lam, self.chi, self.psi)
@@ -74,6 +95,7 @@ class MultivariateGH(Whitening):
         return transform(inverse, events("x", x, (self.dimension,)) - self.mu), transform(inverse, self.beta)
 
     def logpdf(self, x: ArrayLike) -> Values:
+        x = in_order("x", x, self.names)
         with np.errstate(invalid="ignore", over="ignore"):
             z, drift = self._whiten(x)
             length = np.sqrt(np.vecdot(drift, drift))
@@ -88,7 +110,7 @@ class MultivariateGH(Whitening):
 
     def mixing_given(self, x: ArrayLike) -> GIG:
         """The posterior of w, given each vector x."""
-        z, drift = self._whiten(finite("x", x))
+        z, drift = self._whiten(finite("x", in_order("x", x, self.names)))
         return GIG(self.lam - self.dimension / 2, self.chi + np.vecdot(z, z), self.psi + np.vecdot(drift, drift))
 
     def support(self) -> tuple[float, float]:
@@ -114,14 +136,18 @@ class MultivariateGH(Whitening):
 
     def log_mgf(self, t: ArrayLike) -> Values:
         """log E exp(t . x)."""
-        t = events("t", finite("t", t), (self.dimension,))
+        t = events("t", finite("t", in_order("t", t, self.names)), (self.dimension,))
         return np.vecdot(t, self.mu) + self.mixing.log_mgf(np.vecdot(t, self.beta + transform(self.dispersion, t) / 2))
 
     def mgf(self, t: ArrayLike) -> Values:
         return np.exp(self.log_mgf(t))
 
     def portfolio(self, weights: ArrayLike) -> GH:
-        """The law of weights . x. Each row of a matrix of weights gives a law of its own."""
+        """The law of weights . x. Each row of a matrix of weights gives a law of its own.
+
+        Labelled weights may leave out the components that are not held.
+        """
+        weights = in_order("weights", weights, self.names, complete=False)
         weights = events("weights", finite("weights", weights), (self.dimension,))
         variance = np.vecdot(weights, transform(self.dispersion, weights))
         if np.any(variance == 0):
@@ -131,6 +157,7 @@ class MultivariateGH(Whitening):
 
     def linear(self, matrix: ArrayLike, shift: ArrayLike = 0.0) -> "MultivariateGH":
         """The law of matrix @ x + shift."""
+        matrix = in_order("matrix", matrix, self.names, complete=False)
         matrix = events("matrix", np.atleast_2d(finite("matrix", matrix)), (self.dimension,))
         if not matrix.size:
             raise ValueError("matrix has no rows")
@@ -139,22 +166,30 @@ class MultivariateGH(Whitening):
         if not is_positive_definite(dispersion).all():
             raise ValueError("the rows of matrix must be linearly independent, or the result has no density")
         mu = transform(matrix, self.mu) + vector("shift", shift, dispersion)
-        return self.replace(mu=mu, beta=transform(matrix, self.beta), dispersion=dispersion)
+        return self.replace(mu=mu, beta=transform(matrix, self.beta), dispersion=dispersion, names=None)
 
     def _positions(self, indices: ArrayLike) -> np.ndarray:
         given = np.atleast_1d(indices)
+        if self.names and given.dtype.kind in "UO" and given.ndim == 1:
+            given = np.array([self.names.index(as_choice("a component", name, self.names)) for name in given.tolist()])
         if given.dtype.kind not in "iu" or given.ndim > 1:
-            raise TypeError("indices must be an integer or a list of integers")
+            raise TypeError("indices must be an integer or a list of integers, or names if the components have them")
         d = self.dimension
         require((given >= -d) & (given < d), "indices", given, f"from {-d} to {d - 1}")
         if len(np.unique(given % d)) < len(given):
             raise ValueError("indices must not repeat a component")
         return given % d
 
+    def _names_at(self, positions: np.ndarray) -> Names:
+        return self.names and tuple(self.names[i] for i in positions)
+
     def marginal(self, indices: ArrayLike) -> Any:
         """The `GH` law of one component, or the `MultivariateGH` law of a list of them."""
-        rows = np.eye(self.dimension)[self._positions(indices)]
-        return self.linear(rows) if np.ndim(indices) else self.portfolio(rows[0])
+        positions = self._positions(indices)
+        rows = np.eye(self.dimension)[positions]
+        return (
+            self.linear(rows).replace(names=self._names_at(positions)) if np.ndim(indices) else self.portfolio(rows[0])
+        )
 
     def conditional(self, indices: ArrayLike, values: ArrayLike) -> "MultivariateGH":
         """The law of the other components, in their order, given the values of these."""
@@ -162,13 +197,15 @@ class MultivariateGH(Whitening):
         rest = np.setdiff1d(np.arange(self.dimension), known)
         if len(rest) == 0:
             raise ValueError("indices must leave at least one component out")
+        if np.ndim(indices):
+            values = in_order("values", values, self._names_at(known))
         values = finite("values", values if np.ndim(indices) else _per_vector(numbers("values", values)))
         observed = self.marginal(known)
         mixing = observed.mixing_given(events("values", values, known.shape))
         slopes = np.linalg.solve(observed.dispersion, self.dispersion[..., known[:, None], rest]).mT
         identity = np.eye(self.dimension)
         residual = self.linear(identity[rest] - slopes @ identity[known], transform(slopes, values))
-        return residual.replace(**mixing.parameters)
+        return residual.replace(**mixing.parameters, names=self._names_at(rest))
 
     def _draw(self, generator: np.random.Generator, shape: Shape) -> Values:
         root = np.sqrt(self.mixing._draw(generator, shape))[..., None]

@@ -1,12 +1,13 @@
 """The result of every sampler."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import numpy as np
 
-from hbcore._checks import RngLike, as_flag, as_real, hint, listing, numbers
+from hbcore._checks import RngLike, as_choice, as_flag, as_real, hint, listing, numbers
 from hbcore._report import Report, Reportable, format_number
 from hbcore._saveable import Saveable
 from hbcore.mcmc.chains import RunOptions, continue_chains
@@ -93,6 +94,11 @@ class Posterior(Reportable, Saveable):
         return iter(self._variables)
 
     def __getitem__(self, name: str) -> np.ndarray:
+        """The draws of a variable, as "beta", or of one entry as a summary labels it, as "beta[Days]"."""
+        if isinstance(name, str) and name not in self and (variable := self._owner(name)) is not None:
+            labels = variable.row_labels(np.arange(math.prod(variable.shape)))
+            entry = labels.index(as_choice("an entry", name, labels))
+            return self[variable.name][:, :, *np.unravel_index(entry, variable.shape)]
         view = self._run.draws[self._variable(name).name].view()
         view.flags.writeable = False  # the diagnostics are cached
         return view
@@ -155,8 +161,7 @@ class Posterior(Reportable, Saveable):
         import pandas as pd
 
         probabilities = [as_real("each of quantiles", p, above=0, below=1) for p in np.ravel(quantiles)]
-        names = [names] if isinstance(names, str) else names
-        variables = self._parameters() if names is None else [self._variable(name) for name in names]
+        variables = self._chosen(names)
         columns = ["mean", "sd", *(f"{100 * p:g}%" for p in probabilities), *Diagnostics._fields]
         rows = [
             np.hstack([self._describe(variable, probabilities), diagnostics])
@@ -164,6 +169,20 @@ class Posterior(Reportable, Saveable):
         ]
         index = [label for variable in variables for label in variable.row_labels(variable.free_entries())]
         return pd.DataFrame(np.vstack([np.empty((0, len(columns))), *rows]), index=index, columns=columns)
+
+    def to_frame(self, names: str | Iterable[str] | None = None) -> "pd.DataFrame":
+        """A row for each chain and draw, and a column for each row of `summary(names)`. If any was thinned, all are."""
+        import pandas as pd
+
+        variables, (chains, draws) = self._chosen(names), self._shape()
+        step = max((self.thinning(variable.name) for variable in variables), default=1)
+        index = pd.MultiIndex.from_product([range(chains), range(0, draws, step)], names=["chain", "draw"])
+        blocks, columns = [np.empty((len(index), 0))], []
+        for variable in variables:
+            kept, entries = self[variable.name][:, :: step // self.thinning(variable.name)], variable.free_entries()
+            blocks.append(kept.reshape(len(index), math.prod(variable.shape))[:, entries])
+            columns += variable.row_labels(entries)
+        return pd.DataFrame(np.hstack(blocks), index, columns)
 
     def to_arviz(self, names: str | Iterable[str] | None = None, *, log_likelihood: bool = False) -> Any:
         """An `InferenceData` under ArviZ 0.x and a `DataTree` under 1.x, with the labels as coordinates.
@@ -202,9 +221,20 @@ class Posterior(Reportable, Saveable):
         return [labels[i] for i in np.argsort(np.where(found.mcse > 0, found.ess_bulk, 0)[failed], kind="stable")]
 
     def _variable(self, name: str) -> Variable:
+        if not isinstance(name, str):
+            raise UnknownVariableError(f"a variable is named by text, one of {listing(map(repr, self.names))}")
         if name not in self._variables:
             raise UnknownVariableError(f"no variable {name!r} among {listing(self.names)}{hint(name, self.names)}")
         return self._variables[name]
+
+    def _owner(self, label: str) -> Variable | None:
+        """The variable that an entry's label starts with."""
+        return next((each for each in self._variables.values() if label.startswith(f"{each.name}[")), None)
+
+    def _chosen(self, names: str | Iterable[str] | None) -> list[Variable]:
+        if names is None:
+            return self._parameters()
+        return [self._variable(name) for name in ([names] if isinstance(names, str) else names)]
 
     def _parameters(self) -> list[Variable]:
         return [variable for variable in self._variables.values() if not variable.latent]

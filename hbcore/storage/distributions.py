@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from hbcore import distributions
-from hbcore.distributions import Distribution, Fit, GHAutoregression
+from hbcore.distributions import Distribution, Fit, GHAutoregression, MultivariateGH
 from hbcore.distributions.autoregression import AutoregressionFit
 from hbcore.distributions.base import finite
 from hbcore.distributions.factored import Factored, from_root
@@ -15,17 +15,17 @@ from hbcore.storage.kinds import Kind, expect, record
 
 _LAWS = """
     Bernoulli Beta BetaBinomial Binomial Categorical Cauchy Dirichlet DirichletMultinomial Exponential GH GIG Gamma
-    HalfCauchy HalfNormal HalfStudentT InverseGamma InverseWishart LKJ Laplace LogNormal Lomax MultivariateGH
+    HalfCauchy HalfNormal HalfStudentT InverseGamma InverseWishart LKJ Laplace LogNormal Lomax
     MultivariateNormal MultivariateNormalInverseGamma MultivariateT NegativeBinomial Normal NormalInverseGamma
     NormalInverseWishart Poisson PolyaGamma StudentT Uniform
 """
 _FIT = record(Fit, "dist loglik n_obs n_parameters converged family guarded")
 
 
-def _read_fit(dist: Distribution, se: dict[str, Any], **fields: Any) -> Fit[Any]:
+def _read_fit(dist: Distribution, se: dict[str, Any], checksum: int | None = None, **fields: Any) -> Fit[Any]:
     shown = {name: np.shape(values) for name, values in dist.parameters.items() if np.ndim(values) < 2}
     expect(all(np.shape(se[name]) == shape for name, shape in shown.items()), "standard errors")
-    return Fit(dist, **fields, _standard_errors=partial(dict, se))
+    return Fit(dist, **fields, _standard_errors=partial(dict, se), _checksum=checksum)
 
 
 def _read_factored(matrix: Any = None, root: Any = None) -> np.ndarray:
@@ -40,7 +40,7 @@ def _write_source(source: GHSource) -> dict[str, Any]:
     family = source.family
     lam = None if family.name in ("nig", "hyperbolic") else family.lam
     options = {"family": family.name, "symmetric": family.symmetric, "lam": lam, "priors": source.priors}
-    return {"x": source.sample.data, "univariate": source.sample.data.ndim == 1, **options}
+    return {"x": source.sample.data, "univariate": source.sample.data.ndim == 1, "names": source.names, **options}
 
 
 KINDS = {
@@ -48,12 +48,13 @@ KINDS = {
         name: Kind(getattr(distributions, name), lambda law: dict(law.parameters), getattr(distributions, name))
         for name in _LAWS.split()
     },
+    "MultivariateGH": Kind(MultivariateGH, lambda law: {**law.parameters, "names": law.names}, MultivariateGH),
     "Factored": Kind(
         Factored,
         lambda matrix: {"matrix": np.asarray(matrix)} if matrix.root is None else {"root": matrix.root},
         _read_factored,
     ),
-    "Fit": Kind(Fit, lambda fit: _FIT.write(fit) | {"se": fit.se}, _read_fit),
+    "Fit": Kind(Fit, lambda fit: _FIT.write(fit) | {"se": fit.se, "checksum": fit._checksum}, _read_fit),
     "GHAutoregression": record(GHAutoregression, "marginal rho"),
     "AutoregressionFit": record(AutoregressionFit, "process rho_se n_obs converged"),
     "GHSource": Kind(GHSource, _write_source, GHSource),
