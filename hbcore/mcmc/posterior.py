@@ -98,7 +98,7 @@ class Posterior(Reportable, Saveable):
         if isinstance(name, str) and name not in self and (variable := self._owner(name)) is not None:
             labels = variable.row_labels(np.arange(math.prod(variable.shape)))
             entry = labels.index(as_choice("an entry", name, labels))
-            return self[variable.name][:, :, *np.unravel_index(entry, variable.shape)]
+            return self[variable.name].reshape(*self[variable.name].shape[:2], len(labels))[..., entry]
         view = self._run.draws[self._variable(name).name].view()
         view.flags.writeable = False  # the diagnostics are cached
         return view
