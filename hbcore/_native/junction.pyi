@@ -1,9 +1,7 @@
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
-
-def eliminate(sizes: Sequence[int], scopes: Sequence[Sequence[int]]) -> Iterator[tuple[int, list[int], float]]: ...
 
 class Propagation:
     starts: list[int]
@@ -11,7 +9,7 @@ class Propagation:
     def __init__(
         self,
         sizes: Sequence[int],
-        steps: list[tuple[int, list[int]]],
+        steps: list[tuple[int, list[int], float]],
         scopes: Sequence[Sequence[int]],
         together: Sequence[int],
     ) -> None: ...

@@ -1,9 +1,9 @@
-"""Junction trees: their construction, and sum-product propagation."""
+"""Junction trees: their cliques, and sum-product propagation."""
 
 from libc.float cimport DBL_MIN
 from libc.math cimport INFINITY, exp, log
-
-from heapq import heappop, heappush
+from libc.stdlib cimport qsort
+from libc.string cimport memcpy
 
 import numpy as np
 
@@ -26,69 +26,49 @@ cdef struct View:
     Projection projection
 
 
-cdef struct Vertex:
-    double size
-    double bulk  # the sum of the neighbours' sizes
-    double fill  # the weight of the edges that the neighbours lack
-    bint gone
+cdef struct Input:
+    # What a clique's table is a product of. The last axes suffice to hold it, so it is applied before the table grows.
+    Py_ssize_t clique
+    Py_ssize_t source  # a view, or minus a child
+    Projection projection
 
 
-cdef int join_all(Vertex* vertices, list near, list members, set changed) except -1:
-    """Make the members complete. `changed` gains the common neighbours of each new edge."""
-    cdef Py_ssize_t i, j, a, b, c
-    cdef double shared
-    for i in range(len(members)):
-        for j in range(i):
-            a, b, shared = members[i], members[j], 0
-            if members[j] not in <set>near[a]:
-                for common in <set>(near[a] & near[b]):
-                    c = common
-                    vertices[c].fill -= vertices[a].size * vertices[b].size
-                    shared += vertices[c].size
-                    changed.add(common)
-                vertices[a].fill += vertices[b].size * (vertices[a].bulk - shared)
-                vertices[b].fill += vertices[a].size * (vertices[b].bulk - shared)
-                vertices[a].bulk += vertices[b].size
-                vertices[b].bulk += vertices[a].size
-                (<set>near[a]).add(members[j])
-                (<set>near[b]).add(members[i])
-    return breathe(64 * len(members) * len(members))
+cdef Input input_of(Py_ssize_t clique, Py_ssize_t source, Projection p) noexcept:
+    while p.n_outer and p.strides[p.n_outer - 1] == 0:
+        p.n_outer -= 1
+        p.n_cells //= p.lengths[p.n_outer]
+    return Input(clique, source, p)
 
 
-def eliminate(sizes, scopes):
-    """Yield each variable, its neighbours when it is summed out, and the cells of their table.
+cdef int compare_inputs(const void* first, const void* second) noexcept nogil:
+    """Children before their parents, and then the small before the large."""
+    cdef const Input* a = <const Input*>first
+    cdef const Input* b = <const Input*>second
+    if a.clique != b.clique:
+        return 1 if a.clique < b.clique else -1
+    if a.projection.n_cells != b.projection.n_cells:
+        return 1 if a.projection.n_cells > b.projection.n_cells else -1
+    return (a.source > b.source) - (a.source < b.source)
 
-    The next is the one whose new edges weigh least, an edge weighing the product of its ends' sizes. The heuristics of
-    networkx count variables, not cells.
-    """
-    cdef Arena arena = Arena()
-    cdef Py_ssize_t n = len(sizes), v, a
-    cdef Vertex* vertices = <Vertex*>arena.zeros(n * sizeof(Vertex))
-    cdef list near = [set() for _ in range(n)], members, queue
-    cdef set changed = set()
-    cdef double cost, bulk, cells
-    for v in range(n):
-        vertices[v].size = sizes[v]
-    for scope in scopes:
-        join_all(vertices, near, [a for a in scope if vertices[a].size > 1], changed)
-    queue = sorted([(vertices[v].fill, vertices[v].bulk, v) for v in range(n)])
-    while queue:
-        cost, bulk, v = heappop(queue)
-        if vertices[v].gone or cost != vertices[v].fill or bulk != vertices[v].bulk:
-            continue
-        members, cells, vertices[v].gone = sorted(near[v]), vertices[v].size, True
-        for a in members:
-            cells *= vertices[a].size
-        yield v, members, cells
-        changed = set(members)
-        join_all(vertices, near, members, changed)
-        for a in members:
-            (<set>near[a]).remove(v)
-            vertices[a].bulk -= vertices[v].size
-            vertices[a].fill -= vertices[v].size * (vertices[a].bulk - bulk + vertices[a].size)
-        for a in changed:
-            if a != v:
-                heappush(queue, (vertices[a].fill, vertices[a].bulk, a))
+
+cdef Py_ssize_t repeat(double* table, Py_ssize_t filled, Py_ssize_t wanted) except -1:
+    """Extend a table to a multiple of its cells."""
+    cdef Py_ssize_t period = filled, count
+    while filled < wanted:
+        period = filled if filled < 2048 else period
+        count = min(period - filled % period, wanted - filled, 65536)
+        memcpy(table + filled, table + filled % period, count * sizeof(double))
+        filled += count
+        breathe(count)
+    return filled
+
+
+cdef double largest(const double* x, Py_ssize_t n) noexcept:
+    cdef double even = x[n - 1], odd = even
+    cdef Py_ssize_t i
+    for i in range(n >> 1):
+        even, odd = max(even, x[2 * i]), max(odd, x[2 * i + 1])
+    return max(even, odd)
 
 
 cdef Py_ssize_t holder(const Py_ssize_t* homes, scope) except -1:
@@ -109,6 +89,7 @@ cdef class Propagation:
     cdef Arena arena
     cdef Clique* cliques
     cdef View* views
+    cdef Input* inputs
     cdef Py_ssize_t n_cliques, n_factors, n_variables, n_cells, n_work, n_scratch
     cdef readonly list starts
 
@@ -122,7 +103,7 @@ cdef class Propagation:
         cdef Py_ssize_t c, v
         cdef Clique* clique
         cdef View* view = self.views
-        for v, near in reversed(steps):
+        for v, near, _cells in reversed(steps):
             if sizes[v] > 1:
                 c = holder(homes, near)
                 if len(members[c]) > len(near):
@@ -147,6 +128,14 @@ cdef class Propagation:
             plan(&view.projection, self.arena, sizes, members[view.clique], scope)
             self.starts.append(view.start + view.projection.n_margin)
             view += 1
+        cdef Py_ssize_t n_views = self.n_factors + self.n_variables, n_inputs = n_views + self.n_cliques - 1
+        self.inputs = <Input*>self.arena.zeros((n_inputs + 1) * sizeof(Input))
+        for v in range(n_views):
+            self.inputs[v] = input_of(self.views[v].clique, v, self.views[v].projection)
+        for c in range(1, self.n_cliques):
+            self.inputs[n_views + c - 1] = input_of(self.cliques[c].parent, -c, self.cliques[c].parents)
+        qsort(self.inputs, n_inputs, sizeof(Input), compare_inputs)
+        self.inputs[n_inputs].clique = -1
 
     @property
     def n_bytes(self):
@@ -156,47 +145,61 @@ cdef class Propagation:
     cdef inline int apply(self, Py_ssize_t v, Operation operation, double* work, double* margin) except -1:
         return walk(&self.views[v].projection, operation, work + self.cliques[self.views[v].clique].table, margin)
 
+    cdef double send(self, const Clique* clique, double* work, bint logs) except? -1:
+        """Leave a clique's message in the scratch, with a largest value of one. Returns the log of the divisor."""
+        cdef double zero = -INFINITY if logs else 0, top
+        cdef double* scratch = work + self.n_work
+        cdef double* table = work + clique.table
+        cdef double* message = work + clique.message
+        cdef Py_ssize_t n = clique.own.n_margin, i
+        fill(message, n, zero)
+        walk(&clique.own, LOG_SUM if logs else SUM, table, message)
+        top = largest(message, n)
+        if top == zero:
+            return -INFINITY
+        if not logs:
+            for i in range(n):
+                scratch[i] = message[i] / top
+            return log(top)
+        for i in range(n):
+            scratch[i] = 0 if message[i] == zero else -message[i]
+        walk(&clique.own, ADD, table, scratch)
+        for i in range(clique.own.n_cells):
+            table[i] = exp(table[i])
+            breathe(4)
+        for i in range(n):
+            scratch[i], message[i] = message[i] - top, 1
+        return top
+
     cdef double collect(self, double* work, double* factors, const int* states, bint logs) except? -1:
         """The log of the total weight. Afterwards a table over its message is the law given the separator."""
-        cdef double zero = -INFINITY if logs else 0, one = 0 if logs else 1, total = 0, top
-        cdef Operation product = ADD if logs else MULTIPLY
-        cdef double* scratch = work + self.n_work
-        cdef double* message
+        cdef double zero = -INFINITY if logs else 0, one = 0 if logs else 1, total = 0
+        cdef const Input* given = self.inputs
+        cdef double* margin
         cdef double* table
-        cdef Clique* clique
-        cdef Py_ssize_t v, c, i
-        for c in range(0, self.n_cells, 65536):
-            fill(work + c, min(self.n_cells - c, 65536), one)
-            breathe(min(self.n_cells - c, 65536))
-        for v in range(self.n_factors):
-            self.apply(v, product, work, factors + self.views[v].start)
-        for v in range(self.n_variables):
-            if states[v] >= 0:
-                fill(scratch, self.views[self.n_factors + v].projection.n_margin, zero)
-                scratch[states[v]] = one
-                self.apply(self.n_factors + v, product, work, scratch)
+        cdef Py_ssize_t c, filled
         for c in reversed(range(self.n_cliques)):
-            clique = &self.cliques[c]
-            table, message, top = work + clique.table, work + clique.message, zero
-            fill(message, clique.own.n_margin, zero)
-            walk(&clique.own, LOG_SUM if logs else SUM, table, message)
-            for i in range(clique.own.n_margin):
-                top = max(top, message[i])
-            if top == zero:
-                return -INFINITY
-            total += top if logs else log(top)
-            if c:
-                for i in range(clique.own.n_margin):
-                    scratch[i] = message[i] - top if logs else message[i] / top
-                walk(&clique.parents, product, work + self.cliques[clique.parent].table, scratch)
-            if logs:
-                for i in range(clique.own.n_margin):
-                    scratch[i], message[i] = 0 if message[i] == zero else -message[i], 1
-                walk(&clique.own, ADD, table, scratch)
-                for i in range(clique.own.n_cells):
-                    table[i] = exp(table[i])
-                    breathe(4)
-        return total
+            table, filled = work + self.cliques[c].table, 1
+            table[0] = one
+            while given.clique == c:
+                margin = work + self.n_work
+                if given.source < 0:
+                    total += self.send(self.cliques - given.source, work, logs)
+                    if total == -INFINITY:
+                        return total
+                elif given.source < self.n_factors:
+                    margin = factors + self.views[given.source].start
+                elif states[given.source - self.n_factors] >= 0:
+                    fill(margin, given.projection.n_margin, zero)
+                    margin[states[given.source - self.n_factors]] = one
+                else:
+                    margin = NULL
+                if margin != NULL:
+                    filled = repeat(table, filled, given.projection.n_cells)
+                    walk(&given.projection, ADD if logs else MULTIPLY, table, margin)
+                given += 1
+            repeat(table, filled, self.cliques[c].own.n_cells)
+        return total + self.send(self.cliques, work, logs)
 
     cdef int distribute(self, double* work, const int* needed) except -1:
         """Turn the needed tables into joint probabilities."""

@@ -31,20 +31,23 @@ cdef int breathe(Py_ssize_t work) except -1:
 
 cdef int plan(Projection* p, Arena arena, sizes, axes, kept) except -1:
     """From a table over the variables `axes` to one over `kept`, in any order. `sizes` counts each one's levels."""
-    cdef Py_ssize_t[MOST_AXES] lengths, strides
-    cdef Py_ssize_t n = 0, i, j, axis, filled
-    cdef dict stride_of = {}
+    cdef Py_ssize_t[MOST_AXES] variables, lengths, strides
+    cdef Py_ssize_t n = 0, i, j, axis, filled, variable, size
     p.n_cells = p.n_margin = p.n_block = 1
-    for variable in reversed(kept):
-        stride_of[variable] = p.n_margin
-        p.n_margin *= <Py_ssize_t>sizes[variable]
-    for variable in reversed(axes):  # fastest first
-        if sizes[variable] > 1:
+    for j in reversed(range(len(axes))):  # fastest first
+        size = sizes[axes[j]]
+        if size > 1:
             if n == MOST_AXES:
                 raise ValueError("a table has too many axes")
-            lengths[n], strides[n] = sizes[variable], stride_of.get(variable, 0)
-            p.n_cells *= lengths[n]
+            variables[n], lengths[n], strides[n] = axes[j], size, 0
+            p.n_cells *= size
             n += 1
+    for j in reversed(range(len(kept))):
+        variable = kept[j]
+        for i in range(n):
+            if variables[i] == variable:
+                strides[i] = p.n_margin
+                p.n_margin *= lengths[i]
     p.step, p.places, i = strides[0] if n else 0, NULL, 0
     while i < n and strides[i] == p.step * p.n_block and (i == 0 or p.n_block * lengths[i] <= LONGEST_RUN):
         p.n_block *= lengths[i]

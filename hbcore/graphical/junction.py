@@ -7,7 +7,8 @@ from itertools import pairwise
 import numpy as np
 
 from hbcore._checks import listing
-from hbcore._native.junction import Propagation, eliminate
+from hbcore._native.elimination import eliminate
+from hbcore._native.junction import Propagation
 from hbcore._runtime import require_memory
 
 _SURELY_FITS = 10**6  # cells
@@ -29,14 +30,14 @@ class JunctionTree:
         together: Sequence[int] = (),
         budget: float = math.inf,
     ) -> None:
-        steps, largest = [], 0.0
-        for v, near, cells in eliminate(sizes, [*scopes, together]):
-            steps.append((v, near))
-            if (budget := budget - cells) < 0:
-                raise TooManyCellsError
-            if cells > max(largest, _SURELY_FITS):
-                largest, members = cells, [names[a] for a in (v, *near)]
-                require_memory(16 * cells, f"a clique of {len(members)} variables ({listing(members, 5)})", _WAY_OUT)
+        steps = eliminate(sizes, [*scopes, together], budget)
+        cells = [step[2] for step in steps]
+        if sum(cells) > budget:
+            raise TooManyCellsError
+        if (largest := max(cells, default=0)) > _SURELY_FITS:
+            v, near, _ = steps[cells.index(largest)]
+            members = [names[a] for a in sorted([v, *near])]
+            require_memory(16 * largest, f"a clique of {len(members)} variables ({listing(members, 5)})", _WAY_OUT)
         self._kernel = Propagation(sizes, steps, scopes, together)
         require_memory(self._kernel.n_bytes, "the junction tree", _WAY_OUT)
         self._n_factors, self._n_variables = len(scopes), len(sizes)

@@ -145,9 +145,10 @@ class BayesianNetwork(Reportable):
         found = set(nodes)
         waiting = list(found)
         while waiting:
-            new = set(self._scopes[waiting.pop()]) - found
-            found |= new
-            waiting += new
+            for v in self._scopes[waiting.pop()]:
+                if v not in found:
+                    found.add(v)
+                    waiting.append(v)
         return sorted(found)
 
     def _prepare(

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from scipy import optimize, special, stats
 
 import hbcore as hb
-from hbcore._native.junction import eliminate
+from hbcore._native.elimination import eliminate
 from hbcore.graphical import BayesianNetwork, network
 from tests.oracles.graphical import joint, random_network
 
@@ -48,11 +48,26 @@ def test_elimination_takes_the_least_weighted_fill(seed):
     def fill(v):
         return sum(sizes[a] * sizes[b] for a, b in combinations(graph[v], 2) if not graph.has_edge(a, b))
 
-    for v, near, _ in eliminate(sizes, list(graph.edges)):
-        assert (near, fill(v)) == (sorted(graph[v]), min(map(fill, graph)))
+    for v, near, _ in eliminate(sizes, list(graph.edges), most_tries=1):
+        assert (sorted(near), fill(v)) == (sorted(graph[v]), min(map(fill, graph)))
         graph.add_edges_from(combinations(near, 2))
         graph.remove_node(v)
     assert not graph
+
+
+def test_further_tries_find_valid_orders_with_fewer_cells():
+    ratios = []
+    for seed in range(10):
+        graph, sizes = nx.gnm_random_graph(50, 130, seed=seed), [3] * 50
+        first, best = (eliminate(sizes, list(graph.edges), most_tries=tries) for tries in (1, 64))
+        ratios.append(sum(step[2] for step in best) / sum(step[2] for step in first))
+        for v, near, cells in best:
+            assert (sorted(near), cells) == (sorted(graph[v]), 3 ** (1 + len(near)))
+            graph.add_edges_from(combinations(near, 2))
+            graph.remove_node(v)
+        assert not graph
+    assert max(ratios) <= 1
+    assert np.mean(ratios) < 0.9
 
 
 def test_evidence_far_below_the_range_of_floats():
