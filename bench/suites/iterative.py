@@ -100,7 +100,7 @@ CASES = [
         score=by_time_and_likelihood,
         warm_up=WARM_UP.inputs(),
     ),
-    Case("blup-1m", _animals(1_000_000), BLUP, [Target(3, CG.name)], memory_target=2e9, warm_up=_animals(2000)),
+    Case("blup-1m", _animals(1_000_000), BLUP, [Target(3)], memory_target=2e9, warm_up=_animals(2000)),
     Case("blup-5m", _animals(5_000_000), BLUP[:1], warm_up=_animals(2000)),
     _posterior("posterior-1m", 1),
     _posterior("posterior-10m", 10),

@@ -12,6 +12,7 @@ cdef class Conjugate:
     cdef readonly Py_ssize_t n_active    # the later rows drop no fill, so they are absorbed and not iterated on
     cdef Py_ssize_t* start
     cdef int* columns
+    cdef int* schedule            # the active rows, in the order in which a step takes them
     cdef double* values
     cdef double* reduced          # the active rows' values after that
     cdef double* root             # U', with the reciprocals of its diagonal

@@ -12,6 +12,7 @@ from libc.math cimport M_PI, exp, isfinite, sqrt
 from libc.string cimport memcpy, memset
 
 from hbcore._native.arena cimport copy_of, data_of
+from hbcore._native.cache cimport prefetch
 from hbcore._native.cholesky cimport LogSum, add_log, sum_of
 from hbcore._native.simd cimport axpy, cloned_void
 
@@ -21,6 +22,8 @@ N_LANES = LANES
 
 cdef enum:
     MOST_STEPS = 5000
+    WINDOW = 256  # rows that may be taken out of turn; theirs and the next window's entries fit in the cache
+    SHORT = 16    # entries of a row
 
 cdef double SPACING = 0.5  # of the trapezoid rule over log shifts, whose error is exp(-2 pi^2 / SPACING)
 
@@ -51,50 +54,125 @@ cdef cloned_void scatter(Conjugate self, const double* values, Py_ssize_t i, Py_
         add_lanes(values[e], x, i, out, self.columns[e], lanes)
 
 
-cdef inline void aim_rows(Conjugate self, Py_ssize_t lanes, const double* kept, double* forms) noexcept nogil:
+cdef void plan_schedule(Conjugate self) noexcept nogil:
+    """Sort by length each run of short rows that do not meet, so that the processor can foresee where a row ends."""
+    cdef int[SHORT + 2] places
+    cdef Py_ssize_t first = 0, stop, i
+    while first < self.n_active:
+        stop = first + 1
+        while (stop < min(first + WINDOW, self.n_active) and nearest(self, stop) < first
+               and self.start[stop + 1] - self.start[stop] <= SHORT):
+            stop += 1
+        memset(places, 0, sizeof(places))
+        for i in range(first, stop):
+            places[min(self.start[i + 1] - self.start[i], SHORT) + 1] += 1
+        for i in range(SHORT):
+            places[i + 1] += places[i]
+        for i in range(first, stop):
+            self.schedule[first + places[min(self.start[i + 1] - self.start[i], SHORT)]] = i
+            places[min(self.start[i + 1] - self.start[i], SHORT)] += 1
+        first = stop
+
+
+cdef inline int nearest(Conjugate self, Py_ssize_t i) noexcept nogil:
+    """The last column of row i before the diagonal, or 0. It is the least likely to be in the cache."""
+    return self.columns[self.start[i + 1] - 2] if self.start[i + 1] - self.start[i] > 1 else 0
+
+
+cdef struct Rows:
+    # A copy of the pointers that the compiler can keep in registers, knowing that no store changes them.
+    Py_ssize_t n
+    const Py_ssize_t* start
+    const int* schedule
+    const int* columns
+    const double* root
+    const double* reduced
+    double* direction
+    double* image
+    double* side
+    double* own  # the heading or the solution, whichever a pass uses
+
+
+cdef inline Rows rows_of(Conjugate self, double* own) noexcept nogil:
+    return Rows(self.n_active, self.start, self.schedule, self.columns, self.root, self.reduced, self.direction,
+                self.image, self.side, own)
+
+
+cdef inline void foresee_row(const Rows* rows, Py_ssize_t i, Py_ssize_t further, Py_ssize_t lanes) noexcept nogil:
+    """Ask for the memory of a row ahead: taking rows out of turn hides from the processor that it is read in order."""
+    if 0 <= i < rows.n:
+        prefetch(rows.columns + rows.start[i])
+        prefetch(rows.root + rows.start[i])
+        prefetch(rows.reduced + rows.start[i])
+    if 0 <= i < rows.n and i * lanes & 7 == 0:
+        prefetch(rows.start + further)
+        prefetch(rows.direction + i * lanes)
+        prefetch(rows.image + i * lanes)
+        prefetch(rows.side + i * lanes)
+        prefetch(rows.own + i * lanes)
+
+
+cdef inline void foresee_earlier(Conjugate self, Py_ssize_t i, const double* values) noexcept nogil:
+    """Ask for the rows that those a little before row i reach."""
+    if i >= 24:
+        prefetch(self.start + nearest(self, i - 24))
+        i = self.start[nearest(self, i - 12)]
+        prefetch(self.columns + i)
+        if values != NULL:
+            prefetch(values + i)
+            prefetch(values + i + 7)
+
+
+cdef inline void aim_rows(Rows rows, Py_ssize_t lanes, const double* kept, double* forms) noexcept nogil:
     """Set the next direction p, and forms = p' C p. The side becomes the lower triangle of C times p."""
     cdef double[LANES] own, total, sums, heading
-    cdef Py_ssize_t i, e, lane, last
+    cdef Py_ssize_t turn, i, e, lane, last
     cdef const double* other
     memset(sums, 0, sizeof(sums))
-    for i in range(self.n_active):
-        last = self.start[i + 1] - 1
+    for turn in range(rows.n):
+        foresee_row(&rows, turn + WINDOW, turn + 2 * WINDOW, lanes)
+        i = rows.schedule[turn]
+        last = rows.start[i + 1] - 1
         for lane in range(lanes):
-            heading[lane] = self.image[i * lanes + lane] + kept[lane] * self.heading[i * lanes + lane]
+            heading[lane] = rows.image[i * lanes + lane] + kept[lane] * rows.own[i * lanes + lane]
             own[lane], total[lane] = heading[lane], 0
-        for e in range(self.start[i], last):
-            other = self.direction + self.columns[e] * lanes
-            axpy(-self.root[e], other, own, lanes)
-            axpy(self.reduced[e], other, total, lanes)
+        for e in range(rows.start[i], last):
+            other = rows.direction + rows.columns[e] * lanes
+            axpy(-rows.root[e], other, own, lanes)
+            axpy(rows.reduced[e], other, total, lanes)
         for lane in range(lanes):
-            own[lane] *= self.root[last]
-            sums[lane] += own[lane] * (2 * total[lane] + self.reduced[last] * own[lane])
-            total[lane] += self.reduced[last] * own[lane]
-        memcpy(self.heading + i * lanes, heading, lanes * sizeof(double))
-        memcpy(self.direction + i * lanes, own, lanes * sizeof(double))
-        memcpy(self.side + i * lanes, total, lanes * sizeof(double))
+            own[lane] *= rows.root[last]
+            sums[lane] += own[lane] * (2 * total[lane] + rows.reduced[last] * own[lane])
+            total[lane] += rows.reduced[last] * own[lane]
+        memcpy(rows.own + i * lanes, heading, lanes * sizeof(double))
+        memcpy(rows.direction + i * lanes, own, lanes * sizeof(double))
+        memcpy(rows.side + i * lanes, total, lanes * sizeof(double))
     memcpy(forms, sums, lanes * sizeof(double))
 
 
-cdef inline void advance_rows(Conjugate self, Py_ssize_t lanes, const double* length, const double* weight,
+cdef inline void advance_rows(Rows rows, Py_ssize_t lanes, const double* length, const double* weight,
                               double* squares) noexcept nogil:
     """Finish inv(U) C p, and step along p. The image is inv(U) times the residual."""
     cdef double[LANES] own, change, sums, residual, moved
-    cdef Py_ssize_t i, e, lane, last
+    cdef Py_ssize_t turn, i, e, lane, last
     cdef double* other
     cdef double value, root
     memset(sums, 0, sizeof(sums))
-    for i in range(self.n_active - 1, -1, -1):
-        last = self.start[i + 1] - 1
+    for turn in range(rows.n - 1, -1, -1):
+        foresee_row(&rows, turn - WINDOW, turn - 2 * WINDOW, lanes)
+        if turn > 24:
+            prefetch(rows.side + rows.columns[max(rows.start[rows.schedule[turn - 24] + 1] - 2, 0)] * lanes)
+        i = rows.schedule[turn]
+        last = rows.start[i + 1] - 1
         for lane in range(lanes):
-            own[lane], change[lane] = self.direction[i * lanes + lane], self.side[i * lanes + lane] * self.root[last]
-            residual[lane] = self.image[i * lanes + lane] - length[lane] * change[lane]
-            moved[lane] = self.solution[i * lanes + lane] + weight[lane] * own[lane]
+            own[lane], change[lane] = rows.direction[i * lanes + lane], rows.side[i * lanes + lane] * rows.root[last]
+            residual[lane] = rows.image[i * lanes + lane] - length[lane] * change[lane]
+            moved[lane] = rows.own[i * lanes + lane] + weight[lane] * own[lane]
             sums[lane] += residual[lane] * residual[lane]
-        memcpy(self.image + i * lanes, residual, lanes * sizeof(double))
-        memcpy(self.solution + i * lanes, moved, lanes * sizeof(double))
-        for e in range(last - 1, self.start[i] - 1, -1):
-            other, value, root = self.side + self.columns[e] * lanes, self.reduced[e], self.root[e]
+        memcpy(rows.image + i * lanes, residual, lanes * sizeof(double))
+        memcpy(rows.own + i * lanes, moved, lanes * sizeof(double))
+        for e in range(rows.start[i], last):
+            other, value, root = rows.side + rows.columns[e] * lanes, rows.reduced[e], rows.root[e]
             for lane in range(lanes):
                 other[lane] += value * own[lane] - root * change[lane]
     memcpy(squares, sums, lanes * sizeof(double))
@@ -102,17 +180,17 @@ cdef inline void advance_rows(Conjugate self, Py_ssize_t lanes, const double* le
 
 cdef cloned_void aim(Conjugate self, Py_ssize_t lanes, const double* kept, double* forms) noexcept nogil:
     if lanes == 1:
-        aim_rows(self, 1, kept, forms)
+        aim_rows(rows_of(self, self.heading), 1, kept, forms)
     else:
-        aim_rows(self, LANES, kept, forms)
+        aim_rows(rows_of(self, self.heading), LANES, kept, forms)
 
 
 cdef cloned_void advance(Conjugate self, Py_ssize_t lanes, const double* length, const double* weight,
                          double* squares) noexcept nogil:
     if lanes == 1:
-        advance_rows(self, 1, length, weight, squares)
+        advance_rows(rows_of(self, self.solution), 1, length, weight, squares)
     else:
-        advance_rows(self, LANES, length, weight, squares)
+        advance_rows(rows_of(self, self.solution), LANES, length, weight, squares)
 
 
 cdef inline Py_ssize_t find_entry(Conjugate self, Py_ssize_t i, int column) noexcept nogil:
@@ -130,7 +208,7 @@ cdef inline Py_ssize_t find_entry(Conjugate self, Py_ssize_t i, int column) noex
 cdef bint drops_no_fill(Conjugate self, Py_ssize_t i) noexcept nogil:
     """Whether row i is short, and every two of its columns already meet."""
     cdef Py_ssize_t e, c
-    if self.start[i + 1] - self.start[i] > 16:
+    if self.start[i + 1] - self.start[i] > SHORT:
         return False
     for e in range(self.start[i], self.start[i + 1] - 1):
         for c in range(self.start[i], e):
@@ -178,7 +256,10 @@ cdef class Conjugate:
                     raise ValueError(f"the columns of row {i} are out of order")
         self.n_active = n
         while self.n_active > 0 and drops_no_fill(self, self.n_active - 1):
+            foresee_earlier(self, self.n_active - 1, NULL)
             self.n_active -= 1
+        self.schedule = self.arena.ints(self.n_active)
+        plan_schedule(self)
         self.reduced = self.values if self.n_active == n else self.arena.doubles(self.start[self.n_active])
         self.side, self.solution = self.arena.doubles(n * LANES), self.arena.doubles(n * LANES)
         self.direction, self.image = self.arena.doubles(n * LANES), self.arena.doubles(n * LANES)
@@ -204,9 +285,11 @@ cdef class Conjugate:
         memset(row, 0, self.size * sizeof(double))
         memcpy(self.root, self.values, self.start[self.size] * sizeof(double))
         for i in range(self.size - 1, -1, -1):
+            foresee_earlier(self, i, self.root)
+            prefetch(row + nearest(self, max(i - 12, 0)))
             last = self.start[i + 1] - 1
             if i + 1 == self.n_active < self.size:
-                memcpy(self.reduced, self.root, (last + 1) * sizeof(double))
+                memcpy(self.reduced, self.root, self.start[self.n_active] * sizeof(double))
             pivot = self.root[last] + (shift * self.reduced[last] if i < self.n_active else 0)
             if not pivot > 1e-12 * self.values[last] or not isfinite(pivot) or self.cancelled[0]:
                 return False

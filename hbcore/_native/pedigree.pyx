@@ -12,6 +12,7 @@ from libc.stdlib cimport qsort
 from libc.string cimport memcpy, memset
 
 from hbcore._native.arena cimport Arena, data_of
+from hbcore._native.cache cimport prefetch
 from hbcore._native.simd cimport axpy, cloned_void
 
 import numpy as np
@@ -22,14 +23,11 @@ cdef extern from *:
     #ifdef _MSC_VER
     #include <intrin.h>
     static int hb_top_bit(unsigned long long word) { unsigned long bit; _BitScanReverse64(&bit, word); return bit; }
-    #define hb_prefetch(address)
     #else
-    #define hb_prefetch __builtin_prefetch
     #define hb_top_bit(word) (63 - __builtin_clzll(word))
     #endif
     """
     int top_bit "hb_top_bit"(uint64_t word) noexcept nogil
-    void prefetch "hb_prefetch"(const void* address) noexcept nogil
 
 cdef enum:
     LANES = 16  # columns of A computed together: two cache lines an animal

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,9 +14,18 @@ from hbcore._native.conjugate import Conjugate
 from hbcore._native.iterative import TOLERANCE
 from hbcore._native.normal_matrix import lower_triangle
 from hbcore._native.sparse_system import SparseSystem, TooDearError
-from hbcore._runtime import NotEnoughMemoryError, require_memory
+from hbcore._runtime import NotEnoughMemoryError, require_memory, run_on_threads
 from hbcore.mixed.equations.effort import run_job
-from hbcore.mixed.equations.matrices import Matrix, as_matrix, as_symmetric, compact, covariance_root, is_diagonal
+from hbcore.mixed.equations.matrices import (
+    Matrix,
+    as_matrix,
+    as_square,
+    compact,
+    covariance_root,
+    diagonal_matrix,
+    is_diagonal,
+    require_symmetric,
+)
 from hbcore.mixed.equations.probes import SOLVERS, STALLED, most_direct_cost, sample_variances, solve_columns
 from hbcore.mixed.equations.whitening import whiten
 
@@ -47,21 +56,38 @@ def henderson(
     for name, direct, inverse in (("G", G, G_inv), ("R", R, R_inv)):
         if (direct is None) == (inverse is None):
             raise ValueError(f"give either {name} or {name}_inv")
-    n, q = Z.shape
-
-    if R_inv is None:
-        root = covariance_root("R", as_symmetric("R", R, n, "rows"), inverse=True)
-        R_inv = root @ root.T
-    else:
-        R_inv = as_symmetric("R_inv", R_inv, n, "rows")
+    q, R_inv = Z.shape[1], _residual_precision(R, R_inv, len(y))
+    checks: list[Callable[[], Any]] = []
     # With G = L L', solve for v = inv(L) u, whose precision is I even where G is singular.
     if G_inv is None:
-        loadings, precision = covariance_root("G", as_symmetric("G", G, q, "columns of Z")), sparse.eye_array(q)
-        Z = compact(Z) @ loadings
+        loadings = covariance_root("G", require_symmetric("G", as_square("G", G, q, "columns of Z")))
+        Z, precision = compact(Z) @ loadings, diagonal_matrix(np.ones(q))
     else:
-        loadings, precision = sparse.eye_array(q, format="csr"), as_symmetric("G_inv", G_inv, q, "columns of Z")
+        loadings, precision = diagonal_matrix(np.ones(q)), as_square("G_inv", G_inv, q, "columns of Z")
+        checks.append(partial(require_symmetric, "G_inv", precision))
     X, to_user = _standardise(X)
-    Z, precision = compact(Z), sparse.csr_array(precision)
+    if sparse.issparse(X):
+        checks.append(partial(_require_independent, X))
+    form = partial(_equations, y, X, compact(Z), sparse.csr_array(precision), R_inv)
+    if q < _MANY:
+        *_, (lower, order, right_side) = [call() for call in [*checks, form]]
+    else:
+        (lower, order, right_side), _ = run_on_threads([form, lambda: [check() for check in checks]])
+    return HendersonSolution(lower, order, right_side, loadings, to_user, solver)
+
+
+def _residual_precision(R: Any, R_inv: Any, n: int) -> Matrix:
+    if R is not None and (R := as_matrix("R", R)).shape in ((), (n,)) and (R > 0).all():
+        return diagonal_matrix(np.broadcast_to(1 / R, n))
+    if R is None:
+        return require_symmetric("R_inv", as_square("R_inv", R_inv, n, "rows"))
+    root = covariance_root("R", require_symmetric("R", as_square("R", R, n, "rows")), inverse=True)
+    return root @ root.T
+
+
+def _equations(y: np.ndarray, X: Matrix, Z: Matrix, precision: Matrix, R_inv: Matrix) -> tuple[Any, ...]:
+    """Their lower triangle, the equation in each of its rows, and the right side in the order of (u, beta)."""
+    q = Z.shape[1]
     right_side = np.r_[(weighted_y := R_inv @ y) @ Z, weighted_y @ X]
     parts, design, weights, counts = [(precision, 0, 0, 1.0)], None, None, np.diff(precision.indptr)
     if is_diagonal(R_inv) and sparse.issparse(Z) and (sparse.issparse(X) or X.shape[1] <= _FEW_FIXED):
@@ -75,23 +101,22 @@ def henderson(
     # An incomplete factorisation drops least if the equations with the fewest entries come last.
     sparsity = (counts < 4).astype(np.uint8) + (counts < 64) + (counts < 1024)
     order = np.r_[q : len(right_side), np.argsort(sparsity, kind="stable")]
-    return HendersonSolution(
-        lower_triangle(parts, order, design, weights), order, right_side, loadings, to_user, solver
-    )
+    return lower_triangle(parts, order, design, weights), order, right_side
+
+
+def _require_independent(X: Matrix) -> None:
+    square, known = X.T.tocsr() @ X, np.cos(np.arange(X.shape[1]) ** 2.0)
+    solved = _factored(square, 0, lambda system: system.solve((square @ known)[None]))
+    if solved is None or np.abs(solved - known).max() > 1e-4:
+        raise ValueError("the columns of X are linearly dependent; remove the redundant ones")
 
 
 def _standardise(X: Matrix) -> tuple[Matrix, Matrix]:
-    """X with well-scaled columns, and the map from their coefficients to beta."""
+    """X with well-scaled columns, and the map from their coefficients to beta. Only a dense X is checked."""
     if sparse.issparse(X) and X.shape[1] > _FEW_FIXED:
-        square = X.T.tocsr() @ X
-        norms = np.sqrt(square.diagonal())
-        to_user = sparse.diags_array(scales := 1 / np.where(norms > 0, norms, 1))
-        X = sparse.csr_array((X.data * scales[X.indices], X.indices, X.indptr), X.shape)
-        square, known = to_user @ square @ to_user, np.cos(np.arange(X.shape[1]) ** 2.0)
-        solved = _factored(square, 0, lambda system: system.solve((square @ known)[None]))
-        if solved is None or np.abs(solved - known).max() > 1e-4:
-            raise ValueError("the columns of X are linearly dependent; remove the redundant ones")
-        return X, to_user
+        norms = np.sqrt(np.bincount(X.indices, X.data**2, X.shape[1]))
+        scales = 1 / np.where(norms > 0, norms, 1)
+        return sparse.csr_array((X.data * scales[X.indices], X.indices, X.indptr), X.shape), sparse.diags_array(scales)
     X = X.toarray() if sparse.issparse(X) else X
     whitened = whiten(X, None, has_intercept=bool(X.shape[1] and (X[:, 0] == 1).all()))
     if not whitened.kept.all():

@@ -29,20 +29,27 @@ def compact(matrix: Matrix) -> Matrix:
     return matrix.toarray() if sparse.issparse(matrix) else matrix
 
 
-def as_symmetric(name: str, value: Any, size: int, of: str) -> Matrix:
+def as_square(name: str, value: Any, size: int, of: str) -> Matrix:
     """From a matrix, its diagonal, or one number for a multiple of the identity."""
     matrix = as_matrix(name, value)
     if matrix.shape not in ((), (size,), (size, size)):
         raise ValueError(
             f"{name} must be a number, a diagonal or a square matrix for the {size:,} {of}; its shape is {matrix.shape}"
         )
-    if matrix.ndim < 2:
-        matrix = sparse.diags_array(np.broadcast_to(matrix, size)).tocsr()
-    elif not _is_symmetric(matrix):
+    return diagonal_matrix(np.broadcast_to(matrix, size)) if matrix.ndim < 2 else compact(matrix)
+
+
+def diagonal_matrix(values: np.ndarray) -> Matrix:
+    places = np.arange(len(values) + 1, dtype=np.intc)
+    return sparse.csr_array((np.ascontiguousarray(values), places[:-1], places), shape=(len(values),) * 2)
+
+
+def require_symmetric(name: str, matrix: Matrix) -> Matrix:
+    if not _is_symmetric(matrix):
         raise ValueError(f"{name} is not symmetric")
     if (matrix.diagonal() < 0).any():
         raise ValueError(f"{name} has a negative value on its diagonal, in row {np.argmin(matrix.diagonal())}")
-    return compact(matrix)
+    return matrix
 
 
 def _is_symmetric(matrix: Matrix) -> bool:
@@ -64,7 +71,7 @@ def is_diagonal(matrix: Matrix) -> bool:
 def covariance_root(name: str, matrix: Matrix, *, inverse: bool = False) -> Matrix:
     """L such that L L' is the matrix, or its inverse. Independent groups of rows are decomposed apart."""
     if is_diagonal(matrix) and (variances := matrix.diagonal()).all():
-        return sparse.diags_array(variances ** (-0.5 if inverse else 0.5), format="csr")
+        return diagonal_matrix(variances ** (-0.5 if inverse else 0.5))
     entries = sparse.coo_array(matrix)
     entries.sum_duplicates()
     component = connected_components(entries, directed=False)[1]
