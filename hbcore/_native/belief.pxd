@@ -15,3 +15,4 @@ cdef double gross_variance(const Belief* belief, const double* z) noexcept nogil
 cdef Py_ssize_t semidefinite_root(Belief* belief, const double* cov, double* root) noexcept nogil
 cdef void factor_noise(const double* cov, const double* y, Py_ssize_t p, double* lower, double* noise) noexcept nogil
 cdef void decorrelate(const double* lower, Py_ssize_t p, double* rows, Py_ssize_t ld) noexcept nogil
+cdef void decorrelate_values(const double* lower, Py_ssize_t p, double* values) noexcept nogil

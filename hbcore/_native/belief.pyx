@@ -4,11 +4,12 @@ Those are a diffuse state (Koopman and Durbin, 2000), whose infinite part is kep
 exact, and an observation with little or no noise, after which P - P z z' P / F need not be positive semi-definite.
 """
 
-from libc.math cimport fabs, hypot, isnan, sqrt
+from libc.math cimport fabs, hypot, sqrt
 from libc.string cimport memcpy, memset
 
-from hbcore._native.padded cimport add_scaled, add_square, combine, inner, reflect, set_scaled
-from hbcore._native.simd cimport cloned_double
+from hbcore._native.padded cimport (LANES, add_scaled, add_square, combine, inner, lanes, magnitude, reflect,
+                                    set_scaled, zero_below)
+from hbcore._native.simd cimport cloned_double, cloned_void
 
 SHARP = 1e-4      # a variance that shrinks by more than this has lost digits to cancellation
 ROUNDING = 1e-13  # and one that shrinks by more than this has none left
@@ -136,7 +137,7 @@ cdef void project(Belief* belief, const double* gain, const double* spread, doub
         reference[i] = cov[i * ld + i] + signal * gain[i] * gain[i]
         add_scaled(signal * gain[i] - spread[i], gain, cov + i * ld, ld)
         add_scaled(-gain[i], spread, cov + i * ld, ld)
-    reflect(cov, m, ld)
+    reflect(cov, ld)
     for i in range(m):
         if cov[i * ld + i] <= ROUNDING * reference[i]:
             forget(cov, i, m, ld)
@@ -187,37 +188,74 @@ cdef cloned_double cloned_condition(Belief* belief, const double* z, double nois
 
 cdef void factor_noise(const double* cov, const double* y, Py_ssize_t p, double* lower, double* noise) noexcept nogil:
     """L D L' of a packed covariance, leaving out the places where y, if given, is NaN. D goes to `noise`."""
+    cloned_factor_noise(cov, y, p, lower, noise)
+
+
+cdef cloned_void cloned_factor_noise(const double* cov, const double* y, Py_ssize_t p, double* lower,
+                                     double* noise) noexcept nogil:
+    if p == 2:
+        factor_columns(cov, y, 2, lower, noise)
+    elif p == 3:
+        factor_columns(cov, y, 3, lower, noise)
+    elif p == 4:
+        factor_columns(cov, y, 4, lower, noise)
+    else:
+        factor_columns(cov, y, p, lower, noise)
+
+
+cdef inline void factor_columns(const double* cov, const double* y, Py_ssize_t p, double* lower,
+                                double* noise) noexcept nogil:
+    """`lower` gets L D below its diagonal and L' above. A gap only scales by zero, since a branch would be a guess."""
     cdef Py_ssize_t i, j, k
-    cdef double total
-    memset(lower, 0, p * p * sizeof(double))
-    for i in range(p):
-        noise[i] = 0
-        if y != NULL and isnan(y[i]):
-            continue
-        for j in range(i + 1):
-            total = cov[i * p + j]
+    cdef double total, pivot = 1, kept = 0
+    for j in range(p):
+        for i in range(j, p):
+            total = cov[j * p + i]
             for k in range(j):
-                total -= lower[i * p + k] * lower[j * p + k] * noise[k]
-            if j == i:
-                noise[i] = total if total > ROUNDING * cov[i * p + i] else 0
-            elif noise[j] > 0:
-                lower[i * p + j] = total / noise[j]
+                total -= lower[k * p + i] * lower[j * p + k]
+            total *= y == NULL or y[i] == y[i]
+            if i == j:
+                kept = total > ROUNDING * cov[j * p + j]
+                noise[j], pivot = kept * total, kept * total + (1 - kept)
+            else:
+                lower[i * p + j], lower[j * p + i] = kept * total, kept * total / pivot
 
 
 cdef void decorrelate(const double* lower, Py_ssize_t p, double* rows, Py_ssize_t ld) noexcept nogil:
-    """Multiply p rows by the inverse of that L. A row that repeats others comes out as exact zeros."""
-    cdef Py_ssize_t i, j, k
-    cdef double total, gross, term
+    """Multiply p padded rows by the inverse of that L. A row that repeats others comes out as exact zeros."""
+    cloned_decorrelate(lower, p, rows, ld)
+
+
+cdef cloned_void cloned_decorrelate(const double* lower, Py_ssize_t p, double* rows, Py_ssize_t ld) noexcept nogil:
+    cdef Py_ssize_t i, j, block
+    cdef lanes total, gross, term
     for i in range(1, p):
         if not any_nonzero(lower + i * p, i):
             continue
-        for k in range(ld):
-            total, gross = rows[i * ld + k], 0
-            for j in range(i):
-                if lower[i * p + j] != 0:  # which also passes over missing values
-                    term = lower[i * p + j] * rows[j * ld + k]
-                    total, gross = total - term, gross + fabs(term)
-            rows[i * ld + k] = 0 if fabs(total) < 1e-2 * ROUNDING * gross else total
+        for block in range(ld // LANES):
+            total = (<lanes*>(rows + i * ld))[block]
+            term = lower[i] * (<lanes*>rows)[block]
+            total, gross = total - term, magnitude(term)
+            for j in range(1, i):
+                term = lower[j * p + i] * (<lanes*>(rows + j * ld))[block]
+                total, gross = total - term, gross + magnitude(term)
+            (<lanes*>(rows + i * ld))[block] = zero_below(total, 1e-2 * ROUNDING * gross)
+
+
+cdef void decorrelate_values(const double* lower, Py_ssize_t p, double* values) noexcept nogil:
+    """The same for p numbers. Those that are NaN stay so, and affect no other."""
+    cloned_decorrelate_values(lower, p, values)
+
+
+cdef cloned_void cloned_decorrelate_values(const double* lower, Py_ssize_t p, double* values) noexcept nogil:
+    cdef Py_ssize_t i, j
+    cdef double total, gross, term
+    for i in range(1, p):
+        total, gross = values[i], 0
+        for j in range(i):
+            term = lower[j * p + i] * (values[j] if values[j] == values[j] else 0)
+            total, gross = total - term, gross + fabs(term)
+        values[i] = 0 if fabs(total) < 1e-2 * ROUNDING * gross else total
 
 
 cdef inline bint any_nonzero(const double* values, Py_ssize_t n) noexcept nogil:

@@ -50,6 +50,8 @@ cdef class Kalman:
     cdef double* values          # and their values
     cdef double* lower           # the factor that does so
     cdef int* absent             # the gaps for which it was made
+    cdef double* slots           # those four, kept for each of some patterns of gaps
+    cdef Py_ssize_t n_slots
     cdef double* variances       # of the current innovations
     cdef double* entries         # for each row its gain, then its innovation's precision and value
     cdef double* record          # the entries of every step, for the smoother; or NULL

@@ -8,8 +8,8 @@ from libc.math cimport INFINITY, copysign, fabs, isnan, sqrt
 from libc.stdlib cimport free, realloc
 from libc.string cimport memcpy, memset
 
-from hbcore._native.belief cimport (ROUNDING, SHARP, condition, decorrelate, factor_noise, flat_loading, gross_variance,
-                                    move_flat, semidefinite_root)
+from hbcore._native.belief cimport (ROUNDING, SHARP, condition, decorrelate, decorrelate_values, factor_noise,
+                                    flat_loading, gross_variance, move_flat, semidefinite_root)
 from hbcore._native.padded cimport (add_scaled, add_square, combine, copy_rows, has_settled, inner, padded_length,
                                     sandwich, set_scaled, transpose)
 from hbcore._native.rng cimport normal
@@ -20,11 +20,36 @@ import numpy as np
 from hbcore._runtime import require_memory
 
 
+cdef enum:
+    N_SLOTS = 67  # a prime, with room for every pattern of gaps in six variables
+
+
 cdef Path path_of(Arena arena, matrices, Py_ssize_t size, Py_ssize_t steps) except *:
     cdef Py_ssize_t length = len(matrices)
     if length != 1 and length < steps:
         raise ValueError(f"expected 1 or {steps} matrices, got {length}")
     return Path(arena.hold_doubles(matrices, length * size), size if length > 1 else 0)
+
+
+cdef cloned_void load_moves(Kalman k, Py_ssize_t t) noexcept nogil:
+    """What is constant is loaded only with the first step."""
+    cdef Py_ssize_t ld = k.ld
+    if t == 0 or k.transition.stride:
+        copy_rows(k.transition.values + t * k.transition.stride, k.m, k.m, k.m, k.forth, ld)
+        transpose(k.forth, ld, k.back)
+    if t == 0 or k.state_cov.stride:
+        copy_rows(k.state_cov.values + t * k.state_cov.stride, k.m, k.m, k.m, k.shock, ld)
+        k.shock_rank = -1
+
+
+cdef inline Py_ssize_t slot_size(Kalman k) noexcept nogil:
+    return padded_length(k.p * (k.ld + 2 + k.p * k.correlated))
+
+
+cdef inline void choose_slot(Kalman k, Py_ssize_t slot) noexcept nogil:
+    k.rows = k.slots + slot * slot_size(k)
+    k.noise = k.rows + k.p * k.ld
+    k.absent, k.lower = <int*>(k.noise + k.p), k.noise + 2 * k.p
 
 
 cdef class Kalman:
@@ -45,16 +70,16 @@ cdef class Kalman:
                 self.correlated = True
                 break
 
-        self.forth = arena.doubles(9 * square + 12 * ld + p * (2 * ld + 5 + p * self.correlated))
+        self.forth = arena.doubles(9 * square + 12 * ld + p * (ld + 4))
         self.back, self.shock, self.shock_root = self.forth + square, self.forth + 2 * square, self.forth + 3 * square
         self.earlier = self.forth + 4 * square
         self.belief = Belief(m, ld, 0, self.forth + 5 * square, self.forth + 6 * square, self.forth + 7 * square)
         self.vectors = self.forth + 9 * square + 4 * ld
-        self.rows = self.vectors + 8 * ld
-        self.entries = self.rows + p * ld
-        self.noise = self.entries + p * (ld + 2)
-        self.values, self.variances, self.lower = self.noise + p, self.noise + 2 * p, self.noise + 3 * p
-        self.absent = arena.ints(p)
+        self.entries = self.vectors + 8 * ld
+        self.values, self.variances = self.entries + p * (ld + 2), self.entries + p * (ld + 3)
+        self.n_slots = N_SLOTS if self.correlated and self.obs_cov.stride == 0 and p <= 32 and n > N_SLOTS else 1
+        self.slots = arena.doubles(self.n_slots * slot_size(self))
+        choose_slot(self, 0)
 
     def __dealloc__(self):
         free(self.history)
@@ -85,24 +110,28 @@ cdef class Kalman:
         return True
 
     cdef void load_transition(self, Py_ssize_t t) noexcept nogil:
-        cdef Py_ssize_t m = self.m, ld = self.ld
-        copy_rows(self.transition.values + t * self.transition.stride, m, m, m, self.forth, ld)
-        transpose(self.forth, m, ld, self.back)
-        copy_rows(self.state_cov.values + t * self.state_cov.stride, m, m, m, self.shock, ld)
-        self.shock_rank = -1
+        load_moves(self, t)
 
     cdef void load_observation(self, Py_ssize_t t, const double* y, bint first) noexcept nogil:
         """Set `rows`, `noise` and, if the errors are correlated, `values`; redoing only what has changed."""
         cdef Py_ssize_t p = self.p, i
         cdef const double* cov = self.obs_cov.values + t * self.obs_cov.stride
         cdef bint changed = first or self.obs_cov.stride != 0
+        cdef size_t gaps = 0
         if self.correlated:
+            for i in range(self.n_slots if first else 0):
+                choose_slot(self, i)
+                self.absent[0] = -1
+            if self.n_slots > 1:
+                for i in range(p):
+                    gaps = 2 * gaps + (isnan(y[i]) != 0)
+                choose_slot(self, gaps % N_SLOTS)
             for i in range(p):
                 changed |= self.absent[i] != (isnan(y[i]) != 0)
                 self.absent[i], self.values[i] = isnan(y[i]) != 0, y[i]
             if changed:
                 factor_noise(cov, y, p, self.lower, self.noise)
-            decorrelate(self.lower, p, self.values, 1)
+            decorrelate_values(self.lower, p, self.values)
         elif changed:
             for i in range(p):
                 self.noise[i] = cov[i * p + i]
@@ -242,6 +271,8 @@ cdef inline void steps(Kalman k, Series* series, Rng* rng, bint replay, bint* fa
         for i in range(p):
             if isnan(y[i]):
                 streak, frozen = 0, replay
+        if t == 0 or rows_vary or k.correlated:  # early, so that its divisions overlap the transition
+            k.load_observation(t, y, t == 0)
 
         if move >= 0:
             if moves_vary:
@@ -263,8 +294,6 @@ cdef inline void steps(Kalman k, Series* series, Rng* rng, bint replay, bint* fa
         if series.ahead != NULL:
             look_ahead(k, t, series.ahead + t * (1 + p) * p)
 
-        if t == 0 or rows_vary or k.correlated:
-            k.load_observation(t, y, t == 0)
         if k.correlated:
             y = k.values
         for i in range(p):

@@ -50,7 +50,7 @@ cdef inline void dense_sandwich(const double* a, const double* a_transposed, con
                                 Py_ssize_t ld, double* work, double* out) noexcept nogil:
     product(s, a_transposed, m, ld, False, work)
     product(a, work, m, ld, True, out)
-    reflect(out, m, ld)
+    reflect(out, ld)
 
 
 cdef inline void sparse_product(const double* a, const double* b, Py_ssize_t m, Py_ssize_t ld,
@@ -83,9 +83,9 @@ cdef cloned_void sized_sandwich(const double* a, const double* a_transposed, bin
         dense_sandwich(a, a_transposed, s, m, ld, work, out)
     else:
         sparse_product(a, s, m, ld, work)
-        transpose(work, m, ld, work + ld * ld)
+        transpose(work, ld, work + ld * ld)
         sparse_product(a, work + ld * ld, m, ld, out)
-        reflect(out, m, ld)
+        reflect(out, ld)
 
 
 cdef void sandwich(const double* a, const double* a_transposed, bint sparse, const double* s, Py_ssize_t m,

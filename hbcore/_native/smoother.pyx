@@ -9,7 +9,8 @@ from libc.math cimport isnan
 from libc.string cimport memcpy, memset
 
 from hbcore._native.belief cimport SHARP, Belief, condition, decorrelate, factor_noise
-from hbcore._native.padded cimport (add_scaled, combine, copy_rows, has_settled, inner, prefetch, sandwich,
+from hbcore._native.cache cimport prefetch
+from hbcore._native.padded cimport (add_scaled, combine, copy_rows, has_settled, inner, sandwich,
                                     set_scaled, subtract_cross, transpose)
 from hbcore._native.simd cimport cloned_void
 
@@ -83,10 +84,16 @@ cdef void regress_on_next(Smoother s, Kalman k, Series* series, Py_ssize_t t) no
         add_scaled(-1, s.mixing + i * ld, surprise, ld)
         for j in range(m):
             add_scaled(-step_gain[j], surprise, gain + j * ld, ld)
-    transpose(gain, m, ld, s.gain)
+    transpose(gain, ld, s.gain)
     series.undetermined |= belief.rank > 0
     if t < k.n_diffuse:
         memcpy(k.history + t * (m * ld + 1), s.gain, m * ld * sizeof(double))
+
+
+cdef inline void foresee(const double* values, Py_ssize_t count) noexcept nogil:
+    cdef Py_ssize_t i
+    for i in range(min((count + 7) >> 3, 128)):
+        prefetch(values + 8 * i)
 
 
 cdef inline bint smooth_step(Smoother s, Kalman k, Series* series, Py_ssize_t t, bint means_only, bint replay,
@@ -104,10 +111,11 @@ cdef inline bint smooth_step(Smoother s, Kalman k, Series* series, Py_ssize_t t,
     cdef bint regress = t < k.n_diffuse
     copy_rows(out, m, m, m, cov, ld)
     if t >= 4 and m <= 32:  # the processor does not foresee blocks that are read forwards but visited backwards
-        for i in range(m * m // 8 + 1):
-            prefetch(out - 4 * m * m + 8 * i)
-        for i in range(ld // 8 + 1):
-            prefetch(k.record + (t - 4) * k.p * (ld + 2) + 8 * i)
+        foresee(out - 4 * m * m, m * m)
+        foresee(k.record + (t - 4) * k.p * (ld + 2), k.p * (ld + 2))
+        foresee(k.transition.values + (t - 4) * k.transition.stride, k.transition.stride)
+        foresee(k.state_cov.values + (t - 4) * k.state_cov.stride, k.state_cov.stride)
+        foresee(k.observation.values + (t - 4) * k.observation.stride, k.observation.stride)
     if not (regress or means_only):
         sandwich(cov, cov, False, s.information, m, work, s.smoothed)
         for i in range(m):

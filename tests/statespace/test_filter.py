@@ -286,3 +286,13 @@ def test_units_do_not_matter(shift, scale):
     plain, moved = smooth(y, 1), smooth(shift + scale * y, scale)
     close((moved.mean[:, 0] - shift) / scale, plain.mean[:, 0], 1e-6)
     close(moved.cov / scale**2, plain.cov)
+
+
+@pytest.mark.parametrize("p", [4, 8])
+def test_patterns_of_gaps_that_recur_or_share_a_slot(p):
+    arguments, y, _ = random_model(np.random.default_rng(p), 90, 2, p, gaps=0.3)
+    mean, joint, loglik = dense_posterior(y, **arguments)
+    smoothed = hb.StateSpace(**arguments).smooth(y)
+    close(smoothed.loglik, loglik)
+    close(smoothed.mean, mean, 1e-7)
+    close(smoothed.cov, marginals(joint), 1e-6)
