@@ -56,7 +56,7 @@ cdef class Diagnoser:
     cdef bint has_spectral
 
     def __init__(self, Py_ssize_t n_halves, Py_ssize_t length, Py_ssize_t n_spare, const double[::1] scores not None):
-        if n_halves < 2 or length < 2 or n_spare < 0 or scores.shape[0] != 2 * n_halves * length - 1:
+        if min(n_halves, length) < 2 or n_halves % 2 or n_spare < 0 or len(scores) != 2 * n_halves * length - 1:
             raise ValueError("the diagnostics need two half-chains of two draws, and a score for each half rank")
         self.n_halves, self.length, self.scores = n_halves, length, scores
         self.n_split = n_halves * length
@@ -123,14 +123,20 @@ cdef class Diagnoser:
     cdef void fold(self, double median) noexcept nogil:
         """Sort the distances from the median by merging the two ends of the sorted draws, largest first."""
         cdef const double* ascending = &self.ascending[0]
-        cdef Py_ssize_t i, taken, low = 0, high = self.n_split - 1
+        cdef Py_ssize_t n = self.n_split, i, taken, low = 0, high = n - 1, below = n // 2 - 1, above = n // 2
         cdef bint from_low
-        for i in range(self.n_split - 1, -1, -1):
+        for i in range(n // 2):  # and from the middle outwards, so that two chains of comparisons overlap
             from_low = median - ascending[low] > ascending[high] - median
             taken = high + from_low * (low - high)  # arithmetic, as a branch here would be a coin toss
-            self.distances[i], self.folded_places[i] = fabs(ascending[taken] - median), self.places[taken]
+            self.distances[n - 1 - i] = fabs(ascending[taken] - median)
+            self.folded_places[n - 1 - i] = self.places[taken]
             low += from_low
             high -= 1 - from_low
+            from_low = median - ascending[below] <= ascending[above] - median
+            taken = above + from_low * (below - above)
+            self.distances[i], self.folded_places[i] = fabs(ascending[taken] - median), self.places[taken]
+            below -= from_low
+            above += 1 - from_low
 
     cdef void load_scores(self, const double* ascending, const Py_ssize_t* places) noexcept nogil:
         """Set `series` to the normal scores of the ranks, ties sharing their mean rank."""

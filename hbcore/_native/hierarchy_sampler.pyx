@@ -1,7 +1,8 @@
 """One chain of a hierarchy: it moves the coordinates that were not integrated out, and tunes those moves.
 
 Warm-up runs in windows. The early ones also choose how far each random effect is centred. In a few dimensions the
-later ones try the elliptical transition, which needs no gradients, and it replaces NUTS if it mixes as well.
+later ones try the elliptical transition, which needs no gradients, and it replaces NUTS if it mixes as well. With nothing
+to centre it is also tried early, and kept if a single round suffices.
 """
 
 from cpython.pyport cimport PY_SSIZE_T_MAX
@@ -24,6 +25,7 @@ cdef enum:
     SHALLOW_WINDOWS = 3
     PROBES = 8              # of each random effect in a window
     MOST_ROUNDS = 3
+    EARLY_TRIAL = 3         # the window after which a density that no other update changes is first tried
 
 
 cdef class Density(Smooth):
@@ -166,10 +168,11 @@ cdef class HierarchySampler(Sampler):
             self.probe()
 
     cdef void end_window(self) noexcept nogil:
+        cdef bint early
         self.window += 1
         if self.is_elliptical:
             self.elliptical.refit()
-            if self.window == 9 and self.elliptical.rounds > MOST_ROUNDS:
+            if self.elliptical.rounds > (MOST_ROUNDS if self.window == 9 else 1 if self.window == 5 else INFINITY):
                 self.is_elliptical = False
                 self.nuts.refresh(self.density)
         elif self.window < 10 and self.window != 8:
@@ -178,7 +181,8 @@ cdef class HierarchySampler(Sampler):
                 self.recentre()
                 self.nuts.refresh(self.density)
             self.nuts.find_step(self.density, self.rng)
-            if self.window == 7 and self.elliptical is not None:
+            early = self.window == EARLY_TRIAL and not (self.n_effects or self.n_sites)
+            if (early or self.window == 7) and self.elliptical is not None:
                 self.start_elliptical()
 
     cdef void start_elliptical(self) noexcept nogil:

@@ -14,10 +14,11 @@ from libc.string cimport memcpy
 from hbcore._native.arena cimport copy_of, data_of
 from hbcore._native.bessel cimport FIRST_PIECE, N_PIECES, log_kve, look_up, reset_table
 from hbcore._native.chebyshev cimport N_NODES, NODES, interpolate, piece_node, piece_of, polynomial
-from hbcore._native.elementary cimport inline_log
+from hbcore._native.elementary cimport inline_exp, inline_log
 from hbcore._native.gh cimport Hyperbola, fill_gh_log_density, make_hyperbola
-from hbcore._native.gig cimport fill_gig, fill_gig_rows
+from hbcore._native.gig cimport fill_gig_rows
 from hbcore._native.gig_moments cimport cumulant, raw_moment
+from hbcore._native.rng cimport fill_normal, standard_gamma, uniform
 from hbcore._native.simd cimport cloned_double, cloned_void
 
 import numpy as np
@@ -25,6 +26,7 @@ import numpy as np
 cdef enum:
     SPAN = 4          # pieces of a Bessel table, which cover a ratio of four
     SPAN_REPAID = 48  # items
+    BATCH = 256
 
 
 cdef inline double total_of(const double* x, Py_ssize_t n) noexcept nogil:
@@ -39,9 +41,18 @@ cdef inline double total_of(const double* x, Py_ssize_t n) noexcept nogil:
     return first + second + (x[n - 1] if n & 1 else 0)
 
 
-cdef cloned_double sum_log1p(const double* along, const double* across, double factor, double* work,
-                             Py_ssize_t n) noexcept nogil:
-    """The sum of log(1 + factor x squared length), with one logarithm for four items."""
+cdef double sum_log1p(const double* along, const double* across, double factor, double* work,
+                      Py_ssize_t n) noexcept nogil:
+    """The sum of log(1 + factor x squared length), in pieces whose work stays in the cache."""
+    cdef Py_ssize_t half = n // 8 * 4
+    if n <= 4 * BATCH:
+        return sum_few_logs(along, across, factor, work, n)
+    return sum_log1p(along, across, factor, work, half) + sum_log1p(along + half, across + half, factor, work, n - half)
+
+
+cdef cloned_double sum_few_logs(const double* along, const double* across, double factor, double* work,
+                                Py_ssize_t n) noexcept nogil:
+    """With one logarithm for four items."""
     cdef Py_ssize_t i, quarter = n >> 2
     cdef double rest = 1
     for i in range(n):
@@ -51,6 +62,30 @@ cdef cloned_double sum_log1p(const double* along, const double* across, double f
     for i in range(4 * quarter, n):
         rest *= work[i]
     return total_of(work, quarter) + log(rest)
+
+
+cdef cloned_void fill_chi_square(Rng* rng, double df, double* out, Py_ssize_t n) noexcept nogil:
+    """Marsaglia and Tsang (2000), for df >= 2. The first trials are judged together, and the few failures redrawn."""
+    cdef double[BATCH] heights
+    cdef double d = 0.5 * df - 1.0 / 3, c = 1 / sqrt(9 * d), cube, z
+    cdef Py_ssize_t size, i
+    cdef Rng local
+    while n > 0:
+        size = min(n, <Py_ssize_t>BATCH)
+        fill_normal(rng, out, size)
+        local = rng[0]
+        for i in range(size):
+            heights[i] = uniform(&local)
+        rng[0] = local
+        for i in range(size):
+            z = out[i]
+            cube = max(1 + c * z, 1e-30)
+            cube = cube * cube * cube
+            out[i] = 2 * d * cube if heights[i] < inline_exp(0.5 * z * z + d * (1 - cube + inline_log(cube))) else -1
+        for i in range(size):
+            if out[i] < 0:
+                out[i] = 2 * standard_gamma(rng, 0.5 * df)
+        out, n = out + size, n - size
 
 
 cdef cloned_void fill_span(BesselTable* table, int64_t first) noexcept nogil:
@@ -173,7 +208,7 @@ cdef class Mixture:
         cdef double psi = self.condition(scale)
         cdef Py_ssize_t i
         if self.kind == STUDENT_T:
-            fill_gig(rng, 0.5 * (self.values[0] + self.dimension), 0, 1, out, self.n)
+            fill_chi_square(rng, self.values[0] + self.dimension, out, self.n)
             for i in range(self.n):
                 out[i] /= self.work[i]
         else:

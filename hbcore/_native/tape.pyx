@@ -1,7 +1,7 @@
 """Runs the straight-line programs over arrays to which a hierarchy is compiled (see hierarchy/tape.py)."""
 
 from libc.math cimport NAN
-from libc.string cimport memcpy, memset
+from libc.string cimport memcmp, memcpy, memset
 
 from hbcore._native cimport dense, vector_math as v
 from hbcore._native.arena cimport copy_of, data_of
@@ -32,6 +32,8 @@ cdef class Precision(SparseSystem):
 
 cdef class Factor(Cholesky):
     cdef Precision precision
+    cdef double* entries  # of the latest matrix: a draw is recorded where the density was last found
+    cdef bint is_factored
 
     cdef void execute(self, int code, const Operands* o, double* scratch) noexcept nogil:
         """For all but FACTOR, a is the log-determinant, which is NaN if there is no factor."""
@@ -39,14 +41,18 @@ cdef class Factor(Cholesky):
         cdef const int* column_of = self.precision.column_of
         cdef const Py_ssize_t* places = self.precision.places
         if code == v.FACTOR:
-            self.clear()
-            for i in range(o.size_a):
-                self.values[places[i]] = o.a[i]
-            o.out[0] = self.log_determinant if self.factor() else NAN
+            if not self.is_factored or memcmp(self.entries, o.a, o.size_a * sizeof(double)):
+                memcpy(self.entries, o.a, o.size_a * sizeof(double))
+                self.clear()
+                for i in range(o.size_a):
+                    self.values[places[i]] = o.a[i]
+                self.is_factored = self.factor()
+            o.out[0] = self.log_determinant if self.is_factored else NAN
         elif o.a[0] != o.a[0]:
             fill(o.out, NAN, o.n)
         elif code == v.INVERSE:
             self.invert(True)
+            self.is_factored = False
             for i in range(o.n):
                 o.out[i] = self.values[places[i]]
         else:
@@ -150,6 +156,7 @@ cdef class Machine:
                 if self.systems[code[i, 9]] is None:
                     factor = self.systems[code[i, 9]] = Factor(table.pattern)
                     factor.precision, factor.cancelled = table, &self.cancelled
+                    factor.entries = self.arena.doubles(factor.precision.count)
                 step.system, scratch = <void*>self.systems[code[i, 9]], max(scratch, code[i, 1])
             elif step.code in (v.GATHER, v.SPARSE, v.DENSE):
                 rows, columns, values = table
