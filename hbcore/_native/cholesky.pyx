@@ -4,11 +4,13 @@ from libc.math cimport sqrt
 from libc.string cimport memset
 
 from hbcore._native cimport dense
+from hbcore._native.padded cimport LANES, lanes, sum_lanes
 from hbcore._native.pattern cimport Supernode, suits_blas
 from hbcore._native.simd cimport axpy, cloned_void, dot
 
 cdef enum:
     NARROW = 4  # a supernode up to this wide, as most of a pedigree's are, has loops of fixed length
+    MOST_ADJACENT = 256
 
 
 cdef enum Action:
@@ -67,17 +69,86 @@ cdef inline void visit_row(Action action, double* stored, const int* places, Py_
             out[2 * i + 1] += second
 
 
+cdef inline void visit_column(Action action, double* stored, Py_ssize_t width, const int* places, Py_ssize_t j,
+                              Py_ssize_t r, const double* source, Py_ssize_t w, double* out) noexcept nogil:
+    """The same for column j, from the diagonal down: one long loop, where rows would make many short ones."""
+    cdef double[NARROW] own, sums
+    cdef Py_ssize_t i, c
+    cdef double z
+    for c in range(w):
+        own[c] = source[j * w + c]
+        sums[c] = stored[places[j] * width] * own[c]
+    if action == SUBTRACT_OUTER:
+        for i in range(j, r):
+            stored[places[i] * width] -= short_dot(own, source + i * w, w)
+        return
+    for i in range(j + 1, r):
+        z = stored[places[i] * width]
+        axpy(z, source + i * w, sums, w)
+        axpy(z, own, out + i * w, w)
+    axpy(1, sums, out + j * w, w)
+
+
+cdef inline void visit_adjacent(Action action, double* stored, Py_ssize_t width, Py_ssize_t n, const double* source,
+                                Py_ssize_t w, double* out) noexcept nogil:
+    """The same for a triangle of n adjacent rows and columns, as the fixed effects are, a vector at a time."""
+    cdef double[NARROW][MOST_ADJACENT] columns, sums
+    cdef Py_ssize_t i, j, c, whole
+    cdef lanes part, total
+    cdef double* row
+    for i in range(n):
+        for c in range(w):
+            columns[c][i], sums[c][i] = source[i * w + c], 0
+    for i in range(n):
+        row, whole = stored + i * width, (i + (action == SUBTRACT_OUTER)) // LANES
+        if action == SUBTRACT_OUTER:
+            for j in range(whole):
+                part = (<lanes*>row)[j]
+                for c in range(w):
+                    part = part - source[i * w + c] * (<lanes*>columns[c])[j]
+                (<lanes*>row)[j] = part
+            for j in range(LANES - 1):
+                if whole * LANES + j <= i:
+                    row[whole * LANES + j] -= short_dot(source + i * w, source + (whole * LANES + j) * w, w)
+            continue
+        for c in range(w):
+            if whole:
+                total = (<lanes*>row)[0] * (<lanes*>columns[c])[0]
+                for j in range(1, whole):
+                    total = total + (<lanes*>row)[j] * (<lanes*>columns[c])[j]
+                for j in range(whole):
+                    (<lanes*>sums[c])[j] = (<lanes*>sums[c])[j] + source[i * w + c] * (<lanes*>row)[j]
+                out[i * w + c] += sum_lanes(&total)
+            out[i * w + c] += row[i] * source[i * w + c]
+        for j in range(LANES - 1):
+            if whole * LANES + j < i:
+                axpy(row[whole * LANES + j], source + (whole * LANES + j) * w, out + i * w, w)
+                axpy(row[whole * LANES + j], source + i * w, out + (whole * LANES + j) * w, w)
+    for i in range(n if action == MULTIPLY else 0):
+        for c in range(w):
+            out[i * w + c] += sums[c][i]
+
+
 cdef inline void visit(Action action, double* values, const Supernode* supernodes, const int* stencil, Py_ssize_t r,
                        const double* source, Py_ssize_t w, double* out) noexcept nogil:
     """Act on the lower triangle of the r x r square that a stencil describes."""
     cdef Py_ssize_t start = 0, stop, i, width
     cdef const int* places
     cdef double* target
+    cdef bint narrow = action in (SUBTRACT_OUTER, MULTIPLY) and w in (1, 2, 4)
     while start < r:
         target, width = values + supernodes[stencil[0]].offset, supernodes[stencil[0]].width
         stop, places = stencil[1], stencil + 2 - start
-        for i in range(start, r):
-            visit_row(action, target + places[i] * width, places, start, min(stop, i + 1), i, source, w, out)
+        if narrow and stop == r and 8 <= r - start <= MOST_ADJACENT and places[r - 1] - places[start] == r - 1 - start:
+            visit_adjacent(action, target + places[start] * (width + 1), width, r - start, source + start * w, w,
+                           out + start * w if action == MULTIPLY else NULL)
+            return
+        if narrow and stop - start <= 6:
+            for i in range(start, stop):
+                visit_column(action, target + places[i], width, places, i, r, source, w, out)
+        else:
+            for i in range(start, r):
+                visit_row(action, target + places[i] * width, places, start, min(stop, i + 1), i, source, w, out)
         stencil, start = places + r, stop
 
 
@@ -92,12 +163,16 @@ cdef cloned_void walk(Action action, double* values, const Supernode* supernodes
         visit(SUBTRACT_OUTER, values, supernodes, stencil, r, source, 1, out)
     elif action == SUBTRACT_OUTER and w == 2:
         visit(SUBTRACT_OUTER, values, supernodes, stencil, r, source, 2, out)
+    elif action == SUBTRACT_OUTER and w == 4:
+        visit(SUBTRACT_OUTER, values, supernodes, stencil, r, source, 4, out)
     elif action == SUBTRACT_OUTER:
         visit(SUBTRACT_OUTER, values, supernodes, stencil, r, source, w, out)
     elif w == 1:
         visit(MULTIPLY, values, supernodes, stencil, r, source, 1, out)
     elif w == 2:
         visit(MULTIPLY, values, supernodes, stencil, r, source, 2, out)
+    elif w == 4:
+        visit(MULTIPLY, values, supernodes, stencil, r, source, 4, out)
     else:
         visit(MULTIPLY, values, supernodes, stencil, r, source, w, out)
 
@@ -147,6 +222,20 @@ cdef inline void forward_narrow(const Supernode* own, const double* block, Py_ss
         x[own.first + i] = z[i]
     for i in range(own.n_rows):
         x[own.rows[i]] -= short_dot(block + (w + i) * w, z, w)
+
+
+cdef inline void backward_narrow(const Supernode* own, const double* block, Py_ssize_t w, double* x) noexcept nogil:
+    cdef double[NARROW] z
+    cdef Py_ssize_t i, j
+    for j in range(w):
+        z[j] = x[own.first + j]
+    for i in range(own.n_rows):
+        for j in range(w):
+            z[j] -= block[(w + i) * w + j] * x[own.rows[i]]
+    for i in range(w - 1, -1, -1):
+        x[own.first + i] = z[i] = z[i] / block[i * w + i]
+        for j in range(i):
+            z[j] -= block[i * w + j] * z[i]
 
 
 cdef bint NEVER = False
@@ -250,9 +339,18 @@ cdef class Cholesky:
         for s in range(self.pattern.n_supernodes - 1, -1, -1):
             supernode = self.pattern.supernodes + s
             block, w = self.values + supernode.offset, supernode.width
-            for i in range(supernode.n_rows):
-                axpy(-x[supernode.rows[i]], block + (w + i) * w, x + supernode.first, w)
-            dense.solve_upper(block, w, x + supernode.first, 1)
+            if w == 1:
+                backward_narrow(supernode, block, 1, x)
+            elif w == 2:
+                backward_narrow(supernode, block, 2, x)
+            elif w == 3:
+                backward_narrow(supernode, block, 3, x)
+            elif w == 4:
+                backward_narrow(supernode, block, 4, x)
+            else:
+                for i in range(supernode.n_rows):
+                    axpy(-x[supernode.rows[i]], block + (w + i) * w, x + supernode.first, w)
+                dense.solve_upper(block, w, x + supernode.first, 1)
 
     cdef void invert(self, bint with_border) noexcept nogil:
         """Takahashi's recurrence, last supernode first. Without the border, inverts the leading block of C alone.

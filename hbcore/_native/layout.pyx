@@ -227,9 +227,9 @@ cdef class Layout:
         return 0
 
     cdef int form_batches(self, Lists met, bint pool, Arena scratch) except -1:
-        cdef Py_ssize_t k = self.k, m = self.n_levels, level, e, start, stop, n_loose = 0, n_rows
+        cdef Py_ssize_t k = self.k, m = self.n_levels, level, e, start, stop, n_loose = 0, n_rows, length
         cdef const double* blocks = self.gram.values_of(self.lead, self.lead)
-        cdef uint64_t of_columns, of_block
+        cdef uint64_t of_columns, of_block, rank
         cdef uint64_t[::1] keys = np.empty(m, np.uint64)
         cdef int* loose = scratch.ints(m)
         cdef int* order
@@ -240,7 +240,11 @@ cdef class Layout:
                 of_columns = mix(of_columns, met.items[e])
             for e in range(k if pool else 0):
                 of_block = mix(of_block, rounded(blocks[(level * k + e) * k + e]))
-            keys[level] = (of_columns << 24) | (of_block >> 40)
+            # Runs of one length let the processor foresee the loops, and neighbours reach the same columns.
+            length = met.start[level + 1] - met.start[level]
+            rank = 1024 * <uint64_t>met.items[met.start[level]] // self.pattern.size if length else 0
+            rank |= min(length, 63) << 10
+            keys[level] = rank << 48 | of_columns >> 36 << 20 | of_block >> 44
         order = scratch.hold_ints(np.argsort(keys, kind="stable"), m)
         self.level_at, self.batches = self.arena.ints(m), <Batch*>self.arena.zeros(m * sizeof(Batch))
         start = 0

@@ -38,6 +38,41 @@ cdef inline void unwhiten(const Term* term, double* matrix, double* scratch) noe
     dense.multiply(scratch, False, term.inverse_root, True, term.k, matrix)
 
 
+cdef void add_information(MixedObjective self, Py_ssize_t first, Py_ssize_t stop, double scale,
+                          double* row) noexcept nogil:
+    """For these terms, from the solution in the third part of `work`."""
+    cdef Py_ssize_t size = self.gram.size, t, k
+    for t in range(first, stop):
+        k = self.terms[t].k
+        sum_products(self.terms + t, self.work + 4 * size, self.work + 2 * size, self.scratch)
+        unwhiten(self.terms + t, self.scratch, self.scratch + k * k)
+        add_derivative(scale, self.scratch, k, row + self.terms[t].first_parameter)
+
+
+cdef void solve_reduced(MixedObjective self, const Term* term) noexcept nogil:
+    """The solution for x = Z R e, outside the absorbed factor. R e is in `work`, and is zero outside the term.
+
+    It is e - inv(C) K e, whose terms cancel no more than those of the gradient's trace.
+    """
+    cdef Py_ssize_t size = self.gram.size, n = self.equations.layout.pattern.size, level, a, b, i
+    cdef const int* equation_of_column = self.equations.layout.equation_of_column
+    cdef double* whitened = self.work + size
+    cdef double* solution = self.work + 2 * size
+    cdef double* reduced = self.equations.solution
+    for level in range(term.n_levels):
+        i = term.first_equation + level * term.stride
+        for a in range(term.k):
+            for b in range(term.k):
+                whitened[i + a] += term.inverse_root[b * term.k + a] * self.work[i + b]
+    self.gram.apply_precision(term.factor, whitened, self.work)
+    for i in range(n):
+        reduced[i] = self.work[equation_of_column[i]]
+    self.equations.reduced.forward(reduced)
+    self.equations.reduced.backward(reduced)
+    for i in range(n):
+        solution[equation_of_column[i]] = whitened[equation_of_column[i]] - reduced[i]
+
+
 cdef class MixedObjective(Objective):
     """`blocks` gives, for each grouping factor, the widths of its terms. A point is their packed covariances, in that
     order, then `n_positive` parameters that may reach zero, then `n_free` others. A subclass defines `guess`,
@@ -120,8 +155,12 @@ cdef class MixedObjective(Objective):
         """Write a starting point."""
 
     cdef void find_average_information(self, double variance, double* curvature) noexcept nogil:
-        """y'P V_i P V_j P y / (2 sigma^2). The vector V_i P y is Z E_i h, and is projected by solving for it."""
-        cdef Py_ssize_t size = self.gram.size, n = self.cone.size, t, a, b, c, level, f, k
+        """y'P V_i P V_j P y / (2 sigma^2). The vector V_i P y is Z E_i h, and is projected by solving for it.
+
+        The absorbed factor comes first. Its solves serve every term, so the others need only the reduced equations.
+        """
+        cdef Py_ssize_t size = self.gram.size, n = self.cone.size, lead = self.equations.layout.lead, n_absorbed = 0
+        cdef Py_ssize_t t, a, b, c, level, f, k
         cdef double* effects = self.work
         cdef double* side = self.work + size
         cdef double* scores = self.work + 3 * size
@@ -133,6 +172,7 @@ cdef class MixedObjective(Objective):
             self.gram.apply_precision(f, self.v, related)
         for t in range(self.n_terms):
             term, k = self.terms + t, self.terms[t].k
+            n_absorbed += term.factor == lead
             for level in range(term.n_levels):
                 c = term.first_equation + level * term.stride
                 for a in range(k):
@@ -143,12 +183,20 @@ cdef class MixedObjective(Objective):
                     for level in range(term.n_levels):
                         c = term.first_equation + level * term.stride
                         effects[c + a], effects[c + b] = scores[c + b], scores[c + a]
-                    for f in range(self.gram.n_factors + 1):
-                        self.gram.multiply(f, term.factor, 1, effects, side)
-                    self.inform_terms(side, t + 1, 0.5 / variance, row)
+                    if 0 < n_absorbed <= t:
+                        solve_reduced(self, term)
+                        add_information(self, n_absorbed, t + 1, 0.5 / variance, row)
+                    else:
+                        for f in range(self.gram.n_factors + 1):
+                            self.gram.multiply(f, term.factor, 1, effects, side)
+                        self.inform_terms(side, self.n_terms if n_absorbed else t + 1, 0.5 / variance, row)
                     row += n
                     if self.cancelled:
                         return
+        if 0 < n_absorbed < self.n_terms:
+            for a in range(self.terms[n_absorbed].first_parameter):
+                for b in range(self.terms[n_absorbed].first_parameter, n):
+                    curvature[b * n + a] = curvature[a * n + b]
         dense.mirror(curvature, n)
 
     cdef void inform_terms(self, const double* side, Py_ssize_t n_terms, double scale, double* row) noexcept nogil:
@@ -156,16 +204,10 @@ cdef class MixedObjective(Objective):
 
         During or after `find_average_information`.
         """
-        cdef double* solution = self.work + 2 * self.gram.size
-        cdef Py_ssize_t t, k
         self.equations.load(side)
         self.equations.forward(NULL, 0)
-        self.equations.backward(NULL, self.work, solution)
-        for t in range(n_terms):
-            k = self.terms[t].k
-            sum_products(self.terms + t, self.work + 4 * self.gram.size, solution, self.scratch)
-            unwhiten(self.terms + t, self.scratch, self.scratch + k * k)
-            add_derivative(scale, self.scratch, k, row + self.terms[t].first_parameter)
+        self.equations.backward(NULL, self.work, self.work + 2 * self.gram.size)
+        add_information(self, 0, n_terms, scale, row)
 
     cdef void find_gradient(self, const double* other, double variance, double profiled, double* gradient,
                             double* curvature) noexcept nogil:
