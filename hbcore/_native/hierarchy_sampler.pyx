@@ -1,8 +1,8 @@
 """One chain of a hierarchy: it moves the coordinates that were not integrated out, and tunes those moves.
 
 Warm-up runs in windows. The early ones also choose how far each random effect is centred. In a few dimensions the
-later ones try the elliptical transition, which needs no gradients, and it replaces NUTS if it mixes as well. With nothing
-to centre it is also tried early, and kept if a single round suffices.
+later ones try the elliptical transition, which needs no gradients, and it replaces NUTS if it mixes as well. With
+nothing to centre it is also tried early, and kept if a single round suffices.
 """
 
 from cpython.pyport cimport PY_SSIZE_T_MAX
