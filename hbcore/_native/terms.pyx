@@ -256,7 +256,7 @@ cdef class MixedObjective(Objective):
         """Return the estimate, its log-likelihood, and the gain that a further step promises."""
         cdef Ascent ascent = Ascent(self)
         cdef Py_ssize_t t, _retreat
-        cdef bint singular = False
+        cdef bint singular = False, searched = start is not None
         cdef double value
         if start is None:
             self.guess(ascent.point)
@@ -265,14 +265,14 @@ cdef class MixedObjective(Objective):
         with nogil:
             self.exact = False
             ascent.climb(tolerance)
-            value = ascent.value
+            value, searched = ascent.value, searched or isfinite(ascent.value)
             for t in range(self.n_terms):
                 singular |= self.terms[t].rank < self.terms[t].k
             if singular or ascent.gain > tolerance:
                 self.exact = True
                 value = self.value_at(ascent.point)
             # Under separation the search ends where rounding decides the sign of a pivot, so step back from there.
-            for _retreat in range(10 if isfinite(ascent.value) and self.cone.size > self.cone.n_packed else 0):
+            for _retreat in range(10 if searched and self.cone.size > self.cone.n_packed else 0):
                 if isfinite(value) or self.cancelled:
                     break
                 for t in range(self.cone.n_packed, self.cone.size):

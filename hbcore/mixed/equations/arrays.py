@@ -68,11 +68,12 @@ def henderson(
     X, to_user = _standardise(X)
     if sparse.issparse(X):
         checks.append(partial(_require_independent, X))
-    form = partial(_equations, y, X, compact(Z), sparse.csr_array(precision), R_inv)
-    if q < _MANY:
-        *_, (lower, order, right_side) = [call() for call in [*checks, form]]
-    else:
-        (lower, order, right_side), _ = run_on_threads([form, lambda: [check() for check in checks]])
+    form: Callable[[], Any] = partial(_equations, y, X, compact(Z), sparse.csr_array(precision), R_inv)
+
+    def check() -> Any:
+        return [call() for call in checks]
+
+    _, (lower, order, right_side) = [check(), form()] if q < _MANY else run_on_threads([check, form])
     return HendersonSolution(lower, order, right_side, loadings, to_user, solver)
 
 
