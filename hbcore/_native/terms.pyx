@@ -5,7 +5,7 @@ covariance G is (Q - T) / 2, where Q = sum h h' / sigma^2 and T = sum Z'P Z. Bot
 h = inv(R)' v, and R' T R = sum (I - inv(C)). Sums over related levels carry their precision K.
 """
 
-from libc.math cimport INFINITY, exp, isfinite, log, sqrt
+from libc.math cimport exp, log, sqrt
 from libc.string cimport memcpy, memset
 
 from hbcore._native cimport dense
@@ -255,8 +255,8 @@ cdef class MixedObjective(Objective):
     def maximise(self, double tolerance, start=None):
         """Return the estimate, its log-likelihood, and the gain that a further step promises."""
         cdef Ascent ascent = Ascent(self)
-        cdef Py_ssize_t t, _retreat
-        cdef bint singular = False, searched = start is not None
+        cdef Py_ssize_t t
+        cdef bint singular = False
         cdef double value
         if start is None:
             self.guess(ascent.point)
@@ -265,19 +265,12 @@ cdef class MixedObjective(Objective):
         with nogil:
             self.exact = False
             ascent.climb(tolerance)
-            value, searched = ascent.value, searched or isfinite(ascent.value)
+            value = ascent.value
             for t in range(self.n_terms):
                 singular |= self.terms[t].rank < self.terms[t].k
             if singular or ascent.gain > tolerance:
                 self.exact = True
                 value = self.value_at(ascent.point)
-            # Under separation the search ends where rounding decides the sign of a pivot, so step back from there.
-            for _retreat in range(10 if searched and self.cone.size > self.cone.n_packed else 0):
-                if isfinite(value) or self.cancelled:
-                    break
-                for t in range(self.cone.n_packed, self.cone.size):
-                    ascent.point[t] *= 0.95
-                value, ascent.gain = self.value_at(ascent.point), INFINITY
         return copy_of(ascent.point, self.cone.size), value, ascent.gain
 
     def evaluate(self, point):
