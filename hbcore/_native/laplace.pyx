@@ -15,6 +15,19 @@ from hbcore._native.layout cimport Layout
 from hbcore._native.simd cimport axpy, dot
 
 
+cdef bint factor_with_ridge(MixedObjective self) noexcept nogil:
+    """Under separation X'WX is singular, and rounding decides the sign of a pivot that the likelihood does not use."""
+    cdef Py_ssize_t fixed = self.gram.n_factors, p = self.gram.width[fixed], a
+    cdef double trace = 0
+    memset(self.fixed_root, 0, p * p * sizeof(double))
+    for a in range(p):
+        self.fixed_root[a * p + a], trace = 1, trace + self.gram.values_of(fixed, fixed)[a * p + a]
+    if not self.equations.factor(self.fixed_root, 1e-13 * trace):
+        return False
+    memcpy(self.fixed_root, self.equations.fixed_root(), p * p * sizeof(double))
+    return True
+
+
 cdef class Laplace(MixedObjective):
     """A point is the terms' covariances, the dispersion if there is one, and beta. `gram` is overwritten."""
 
@@ -62,7 +75,7 @@ cdef class Laplace(MixedObjective):
         self.outcomes.curvatures(self.eta, self.dispersion, self.score, self.weight, NULL)
         self.rows.accumulate(self.weight, self.gram, self.weighing)
         self.equations.refresh()
-        if not self.factor():
+        if not (self.factor() or factor_with_ridge(self)):
             return False
         for i in range(self.rows.n):
             self.change[i] = self.fixed_part[i] - self.eta[i]
@@ -172,7 +185,7 @@ cdef class Laplace(MixedObjective):
         self.rows.leverage(self.gram, self.covariance, False, leverage)
         for i in range(n):
             self.slope[i] *= -0.5 * leverage[i]
-        self.factor()  # the inverse took its place
+        (self.factor() or factor_with_ridge(self))  # the inverse took its place
         self.solve(self.slope, response, other)
         for i in range(size):
             other[i] = self.v[i] + 2 * other[i]
