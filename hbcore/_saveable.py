@@ -6,6 +6,8 @@ from typing import Any, NoReturn
 
 
 class Saveable:
+    """A result that can be written to a file. Its class needs a kind in `hbcore.storage`."""
+
     def save(self, path: str | PathLike) -> None:
         """Write one file that `hb.load` reads. It holds the data that the model used, and replaces any file whole."""
         from hbcore.storage.files import save

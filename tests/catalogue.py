@@ -132,15 +132,11 @@ def draw_x(state, generator):
 
 def local_level(draws, **options):
     model = hb.StateSpace.from_parts(hb.statespace.level())
-    return model.sample(hb.datasets.nile().set_index("year").flow, draws=draws, **options)
+    return model.sample(hb.datasets.nile().set_index("year").flow, draws, **options)
 
 
 def _sampler(build):
     return lambda draws, **options: build().sample(draws, **options)
-
-
-def _by_keyword(function, *arguments, **fixed):
-    return lambda draws, **options: function(*arguments, draws=draws, **fixed, **options)
 
 
 FUNCTIONS = {  # what `hb.load` must be given again
@@ -155,11 +151,11 @@ SAMPLERS = {
     "mixture": _sampler(mixture),
     "potts": _sampler(partial(hb.graphical.Potts, [(0, 1), (1, 2), (2, 0), (2, 3)], 3)),
     "state space": local_level,
-    "gh": _by_keyword(hb.GH.sample_posterior, table().y),
-    "multivariate gh": _by_keyword(hb.MultivariateGH.sample_posterior, table()[["x", "y"]], family="nig"),
-    "random walk": _by_keyword(hb.metropolis, log_density, [0.0, 1.0]),
-    "hastings": _by_keyword(hb.metropolis, log_density, [0.0, 1.0], proposal=(walk, None)),
-    "gibbs": _by_keyword(hb.gibbs, FUNCTIONS["gibbs"], {"x": 0.0, "label": 0}),
+    "gh": partial(hb.GH.sample_posterior, table().y),
+    "multivariate gh": partial(hb.MultivariateGH.sample_posterior, table()[["x", "y"]], family="nig"),
+    "random walk": partial(hb.metropolis, log_density, [0.0, 1.0]),
+    "hastings": partial(hb.metropolis, log_density, [0.0, 1.0], proposal=(walk, None)),
+    "gibbs": partial(hb.gibbs, FUNCTIONS["gibbs"], {"x": 0.0, "label": 0}),
 }
 
 

@@ -28,7 +28,7 @@ class Conjugate(Saveable, ABC):
         vars(self).update(_prior=prior, _seen=nothing, shape=_broadcast("the prior's parameters", shapes))
 
     @property
-    def n(self) -> Values:
+    def n_obs(self) -> Values:
         """The number of observations in each stream."""
         return self._seen.count + np.zeros(self.shape, np.int64)
 
@@ -40,7 +40,7 @@ class Conjugate(Saveable, ABC):
     @property
     def log_evidence(self) -> Values:
         """The log-density of all the data in each stream, with the parameters integrated out under the prior."""
-        return np.where(self.n > 0, self._log_evidence(), 0.0)[()]
+        return np.where(self.n_obs > 0, self._log_evidence(), 0.0)[()]
 
     @abstractmethod
     def _log_evidence(self) -> Values: ...
@@ -107,7 +107,7 @@ class Conjugate(Saveable, ABC):
 
     def __repr__(self) -> str:
         streams = f" in {np.prod(self.shape):,} streams" * bool(self.shape)
-        return f"<{type(self).__name__} after {self.n.sum():,} observations{streams}>"
+        return f"<{type(self).__name__} after {self.n_obs.sum():,} observations{streams}>"
 
 
 def _broadcast(what: str, shapes: Sequence[Shape]) -> Shape:
@@ -174,7 +174,7 @@ class ExponentialFamily(Conjugate):
     @property
     def count(self) -> Values:
         """The prior's count plus the number of observations."""
-        return self._prior[4] + self.n
+        return self._prior[4] + self.n_obs
 
     def update(self, x: ArrayLike, *, where: ArrayLike = True) -> Self:
         """The state after x, leaving out the observations at which `where` is false."""

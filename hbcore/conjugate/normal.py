@@ -62,7 +62,7 @@ class NormalMean(_Scalar):
     @property
     def posterior(self) -> Normal:
         mean, _, count = self._fit()
-        return Normal(mean, self._prior[1] / np.sqrt(count + self.n))
+        return Normal(mean, self._prior[1] / np.sqrt(count + self.n_obs))
 
     def predictive(self) -> Normal:
         """The law of the next observation."""
@@ -71,7 +71,7 @@ class NormalMean(_Scalar):
 
     def _log_evidence(self) -> Values:
         _, squares, count = self._fit()
-        return log_evidence_at(self._prior[1], self.n, squares) - 0.5 * np.log1p(self.n / count)
+        return log_evidence_at(self._prior[1], self.n_obs, squares) - 0.5 * np.log1p(self.n_obs / count)
 
 
 class NormalVariance(_Scalar):
@@ -83,7 +83,7 @@ class NormalVariance(_Scalar):
     @property
     def posterior(self) -> InverseGamma:
         prior, mean = self._prior
-        return InverseGamma(prior.shape + self.n / 2, prior.scale + self._shrink(mean)[1] / 2)
+        return InverseGamma(prior.shape + self.n_obs / 2, prior.scale + self._shrink(mean)[1] / 2)
 
     def predictive(self) -> StudentT:
         """The law of the next observation."""
@@ -92,7 +92,7 @@ class NormalVariance(_Scalar):
 
     def _log_evidence(self) -> Values:
         prior, mean = self._prior
-        return log_evidence_over(prior, self.n, self._shrink(mean)[1])
+        return log_evidence_over(prior, self.n_obs, self._shrink(mean)[1])
 
 
 class GIGVariance(_Scalar):
@@ -104,7 +104,7 @@ class GIGVariance(_Scalar):
     @property
     def posterior(self) -> GIG:
         prior, mean = self._prior
-        return GIG(prior.lam - self.n / 2, prior.chi + self._shrink(mean)[1], prior.psi)
+        return GIG(prior.lam - self.n_obs / 2, prior.chi + self._shrink(mean)[1], prior.psi)
 
     def predictive(self) -> GH:
         """The law of the next observation."""
@@ -117,7 +117,7 @@ class GIGVariance(_Scalar):
         total = np.hypot(posterior.lam, np.sqrt(posterior.chi) * np.sqrt(posterior.psi)) + np.abs(posterior.lam)
         with np.errstate(divide="ignore"):
             at = np.where(posterior.lam > 0, total / posterior.psi, posterior.chi / total)
-        return log_evidence_at(np.sqrt(at), self.n, self._shrink(mean)[1]) + prior.logpdf(at) - posterior.logpdf(at)
+        return log_evidence_at(np.sqrt(at), self.n_obs, self._shrink(mean)[1]) + prior.logpdf(at) - posterior.logpdf(at)
 
 
 class NormalInverseGamma(_Scalar):
@@ -128,7 +128,7 @@ class NormalInverseGamma(_Scalar):
 
     @property
     def posterior(self) -> normal_joint.NormalInverseGamma:
-        prior, n = self._prior[0], self.n
+        prior, n = self._prior[0], self.n_obs
         mean, squares = self._shrink(prior.mu, prior.count)
         return normal_joint.NormalInverseGamma(mean, prior.count + n, prior.shape + n / 2, prior.scale + squares / 2)
 
@@ -140,7 +140,7 @@ class NormalInverseGamma(_Scalar):
     def _log_evidence(self) -> Values:
         prior = self._prior[0]
         squares = self._shrink(prior.mu, prior.count)[1]
-        return log_evidence_over(prior, self.n, squares) - 0.5 * np.log1p(self.n / prior.count)
+        return log_evidence_over(prior, self.n_obs, squares) - 0.5 * np.log1p(self.n_obs / prior.count)
 
 
 class NormalInverseWishart(Conjugate):
@@ -166,7 +166,9 @@ class NormalInverseWishart(Conjugate):
     @property
     def posterior(self) -> normal_joint.NormalInverseWishart:
         prior, (mean, root) = self._prior[0], self._fit()
-        return normal_joint.NormalInverseWishart(mean, prior.count + self.n, prior.df + self.n, from_root(root.mT))
+        return normal_joint.NormalInverseWishart(
+            mean, prior.count + self.n_obs, prior.df + self.n_obs, from_root(root.mT)
+        )
 
     def predictive(self) -> MultivariateT:
         """The law of the next observation."""
@@ -174,7 +176,7 @@ class NormalInverseWishart(Conjugate):
         return law.replace(count=law.count / (law.count + 1)).location
 
     def _log_evidence(self) -> Values:
-        prior, n = self._prior[0], self.n
+        prior, n = self._prior[0], self.n_obs
         k, df = prior.scale.shape[-1], prior.df + n
         gammas = special.multigammaln(df / 2, k) - special.multigammaln(prior.df / 2, k)
         before, after = map(half_log_determinant, (root_of(prior.scale), np.abs(self._fit()[1])))

@@ -71,7 +71,7 @@ class LinearRegression(_Regression):
 
     def _variance(self, squares: Values) -> tuple[Values, Values]:
         prior = self._prior[2]
-        return prior.shape + self.n / 2, prior.scale + squares / 2
+        return prior.shape + self.n_obs / 2, prior.scale + squares / 2
 
     @property
     def posterior(self) -> MultivariateNormalInverseGamma:
@@ -86,7 +86,7 @@ class LinearRegression(_Regression):
 
     def _log_evidence(self) -> Values:
         *_, squares, shrinkage = self._fit()
-        return log_evidence_over(self._prior[2], self.n, squares) + shrinkage
+        return log_evidence_over(self._prior[2], self.n_obs, squares) + shrinkage
 
 
 class KnownNoiseRegression(_Regression):
@@ -107,4 +107,4 @@ class KnownNoiseRegression(_Regression):
 
     def _log_evidence(self) -> Values:
         *_, squares, shrinkage = self._fit()
-        return log_evidence_at(self._prior[1], self.n, squares) + shrinkage
+        return log_evidence_at(self._prior[1], self.n_obs, squares) + shrinkage

@@ -8,9 +8,9 @@ from numpy.typing import ArrayLike
 from scipy.linalg.lapack import dtbtrs
 
 from .._checks import RngLike, as_generator, as_integer, as_real
-from .._report import Report, Reportable
+from .._fits import Fitted
+from .._report import Report
 from .._runtime import require_memory
-from .._saveable import Saveable
 from .base import Values, finite
 from .fitting import observations
 from .gh import GH
@@ -56,6 +56,7 @@ class GHAutoregression:
         return dtbtrs(bands, steps, uplo="L")[0][1:]
 
     def autocorrelation(self, lag: ArrayLike) -> Values:
+        """rho^|lag|, at each lag."""
         return np.power(float(self.rho), np.abs(finite("lag", lag)))
 
     @staticmethod
@@ -75,7 +76,7 @@ class GHAutoregression:
 
 
 @dataclass(frozen=True, repr=False)
-class AutoregressionFit(Reportable, Saveable):
+class AutoregressionFit(Fitted):
     """A fitted process, and the large-sample standard error of its rho."""
 
     process: GHAutoregression

@@ -170,9 +170,11 @@ class Density(Distribution):
     """A law with a density."""
 
     @abstractmethod
-    def logpdf(self, x: ArrayLike) -> Values: ...
+    def logpdf(self, x: ArrayLike) -> Values:
+        """The log-density; minus infinity outside the support. x broadcasts with the parameters."""
 
     def pdf(self, x: ArrayLike) -> Values:
+        """The density. Use `logpdf` where it may underflow."""
         return np.exp(self.logpdf(x))
 
 
@@ -217,6 +219,7 @@ class Continuous(Density):
             return np.asarray(self._interruptibly(self._tail, np.clip(numbers("x", x), *self.support()), upper))[()]
 
     def cdf(self, x: ArrayLike) -> Values:
+        """The probability of a value at or below x."""
         return self._probability(x, upper=False)
 
     def sf(self, x: ArrayLike) -> Values:
@@ -240,6 +243,7 @@ class Continuous(Density):
         return self._invert(q, upper=True)
 
     def median(self) -> Values:
+        """The quantile at one half."""
         return self.ppf(0.5)
 
     def interval(self, confidence: ArrayLike) -> tuple[Values, Values]:
@@ -254,8 +258,10 @@ class Continuous(Density):
             return self._spread(self._moments()[0])
 
     def var(self) -> Values:
+        """The variance, which heavy tails can make infinite."""
         with np.errstate(all="ignore"):
             return self._spread(self._moments()[1])
 
     def std(self) -> Values:
+        """The standard deviation."""
         return np.sqrt(self.var())

@@ -86,6 +86,7 @@ class DirichletMultinomial(Distribution):
         super().__init__(n=whole("n", n), alpha=Dirichlet(alpha).alpha)
 
     def logpmf(self, k: ArrayLike) -> Values:
+        """The log-probability of the counts along the last axis of k."""
         k = events("k", k, self.alpha.shape[-1:])
         counts = (k >= 0) & (k == np.floor(k)) & np.isfinite(k)
         safe = np.where(counts, k, 0)
@@ -94,9 +95,11 @@ class DirichletMultinomial(Distribution):
         return np.where(counts.all(axis=-1) & (safe.sum(axis=-1) == self.n), mass, outside)[()]
 
     def pmf(self, k: ArrayLike) -> Values:
+        """The probability of the counts along the last axis of k."""
         return np.exp(self.logpmf(k))
 
     def mean(self) -> np.ndarray:
+        """The expected count of each category, along the last axis."""
         return np.expand_dims(self.n, -1) * Dirichlet(self.alpha).mean()
 
     def var(self) -> np.ndarray:
@@ -147,6 +150,7 @@ class MultivariateT(Whitening):
 
     @property
     def dimension(self) -> int:
+        """The length of one vector."""
         return self.dispersion.shape[-1]
 
     @property
@@ -162,9 +166,11 @@ class MultivariateT(Whitening):
         return constant - half_log_determinant(self._factor) - (self.df / 2 + half) * np.log1p(distance / self.df)
 
     def support(self) -> tuple[float, float]:
+        """The least and greatest possible values of an entry."""
         return -np.inf, np.inf
 
     def mean(self) -> np.ndarray:
+        """The mean, with the vector along the last axis."""
         return self.marginals.mean()
 
     def var(self) -> np.ndarray:

@@ -55,10 +55,12 @@ class Discrete(Distribution):
         return function(np.arange(first, last + 1)).take((k - first).astype(np.intp))
 
     def pmf(self, k: ArrayLike) -> Values:
+        """The probability of exactly k."""
         return np.exp(self.logpmf(k))
 
     @abstractmethod
-    def cdf(self, k: ArrayLike) -> Values: ...
+    def cdf(self, k: ArrayLike) -> Values:
+        """The probability of a value at or below k."""
 
     @abstractmethod
     def sf(self, k: ArrayLike) -> Values:
@@ -69,6 +71,7 @@ class Discrete(Distribution):
         """The least value whose `cdf` is at least q."""
 
     def median(self) -> Values:
+        """The least value at which `cdf` reaches one half."""
         return self.ppf(0.5)
 
     def interval(self, confidence: ArrayLike) -> tuple[Values, Values]:
@@ -77,12 +80,15 @@ class Discrete(Distribution):
         return self.ppf((1 - level) / 2), self.ppf((1 + level) / 2)
 
     def mean(self) -> Values:
+        """The expected value."""
         return np.zeros(self.batch_shape) + self._moments()[0]
 
     def var(self) -> Values:
+        """The variance."""
         return np.zeros(self.batch_shape) + self._moments()[1]
 
     def std(self) -> Values:
+        """The standard deviation."""
         return np.sqrt(self.var())
 
 

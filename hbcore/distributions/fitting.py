@@ -9,10 +9,9 @@ from typing import Generic, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._criteria import InformationCriteria
-from .._report import Report, Reportable
+from .._fits import LikelihoodFit
+from .._report import Report
 from .._runtime import ConvergenceWarning, warn
-from .._saveable import Saveable
 from . import _arrays
 from .base import Distribution, Values, numbers, require
 from .multivariate import is_positive_definite
@@ -64,7 +63,7 @@ def root_or_nan(variance: Values) -> Values:
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Fit(InformationCriteria, Reportable, Saveable, Generic[D]):
+class Fit(LikelihoodFit, Generic[D]):
     """A fitted law. `guarded` says that chi rests on the bound that keeps the density from a spike."""
 
     dist: D
@@ -89,8 +88,7 @@ class Fit(InformationCriteria, Reportable, Saveable, Generic[D]):
         """Standard errors by parameter, from the observed information. NaN for one that is fixed or on an edge."""
         return self._standard_errors()
 
-    def summary(self) -> Report:
-        """What `print(fit)` shows."""
+    def _report(self) -> Report:
         labels = getattr(self.dist, "names", None)
         rows = [
             (
@@ -109,5 +107,3 @@ class Fit(InformationCriteria, Reportable, Saveable, Generic[D]):
         if self.guarded:
             report.line("chi is held at its lower bound: a smaller one would put a spike on an observed value.")
         return report if self.converged else report.line("The fit did not converge.")
-
-    _report = summary

@@ -103,15 +103,15 @@ class GH(GIGFamily):
         return fit_gh(x, family, symmetric, lam, univariate=True)
 
     @staticmethod
-    def sample_posterior(x: ArrayLike, **options: Any) -> "Posterior":
+    def sample_posterior(x: ArrayLike, draws: int = 1000, **options: Any) -> "Posterior":
         """The Bayesian fit, by data augmentation.
 
         The options are `family`, `symmetric` and `lam` as in `fit`; `priors`, a dict of laws for "lam", "omega", "mu",
-        "skew" and "cov"; and those of every sampler, such as `draws`, `chains` and `rng`.
+        "skew" and "cov"; and those of every sampler, such as `warmup`, `chains` and `rng`.
         """
         from .gh_posterior import sample_gh
 
-        return sample_gh(x, True, **options)
+        return sample_gh(x, True, draws=draws, **options)
 
     def logpdf(self, x: ArrayLike) -> Values:
         if self.batch_shape or isinstance(x, float):

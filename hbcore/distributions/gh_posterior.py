@@ -171,7 +171,7 @@ def sample_gh(
     symmetric: bool = False,
     lam: float | None = None,
     priors: Mapping[str, Distribution] | None = None,
-    draws: int = 1000,
+    draws: int,
     warmup: int = 300,
     **options: Unpack[ChainOptions],
 ) -> GHPosterior:

@@ -72,6 +72,7 @@ class GIGFamily(Tabulated):
             return self._spread(self._cumulant(order) / self._cumulant(2) ** (order / 2))
 
     def skewness(self) -> Values:
+        """The third central moment over the cube of the standard deviation."""
         return self._standardised_cumulant(3)
 
     def kurtosis(self) -> Values:
@@ -110,6 +111,7 @@ class GIG(GIGFamily):
         return _arrays.gig_mean_log(self.lam, self.chi, self.psi)
 
     def mode(self) -> Values:
+        """Where the density is highest."""
         excess = self.lam - 1
         total = np.hypot(excess, np.sqrt(self.chi) * np.sqrt(self.psi)) + np.abs(excess)
         with np.errstate(divide="ignore", invalid="ignore"):

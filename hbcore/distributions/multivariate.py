@@ -101,6 +101,7 @@ class MultivariateNormal(Whitening):
 
     @property
     def dimension(self) -> int:
+        """The length of one vector."""
         return self.cov.shape[-1]
 
     def logpdf(self, x: ArrayLike) -> Values:
@@ -108,9 +109,11 @@ class MultivariateNormal(Whitening):
         return -0.5 * (distance + self.dimension * np.log(2 * np.pi)) - half_log_determinant(self._factor)
 
     def support(self) -> tuple[float, float]:
+        """The least and greatest possible values of an entry."""
         return -np.inf, np.inf
 
     def mean(self) -> np.ndarray:
+        """The mean, with the vector along the last axis."""
         return self.mu + np.zeros((*self.batch_shape, 1))
 
     def var(self) -> np.ndarray:
@@ -159,9 +162,11 @@ class LKJ(Density):
         return np.where(valid, (self.eta - 1) * log_determinant - log_volume, -np.inf)[()]
 
     def support(self) -> tuple[float, float]:
+        """The least and greatest possible values of an entry."""
         return -1.0, 1.0
 
     def mean(self) -> np.ndarray:
+        """The identity matrix. This needs a `dimension`."""
         return np.eye(self._order()) + np.zeros((*self.batch_shape, 1, 1))
 
     def var(self) -> np.ndarray:
@@ -193,6 +198,7 @@ class InverseWishart(Density):
 
     @property
     def dimension(self) -> int:
+        """The number of rows of one matrix."""
         return self.scale.shape[-1]
 
     def logpdf(self, x: ArrayLike) -> Values:
@@ -207,6 +213,7 @@ class InverseWishart(Density):
         return np.where(valid, constant - (self.df + k + 1) * half_log_determinant(factor) - trace / 2, -np.inf)[()]
 
     def support(self) -> tuple[float, float]:
+        """The least and greatest possible values of an entry."""
         return -np.inf, np.inf
 
     def _excess(self, least: int) -> np.ndarray:

@@ -74,14 +74,15 @@ class MultivariateGH(Whitening):
         return fit_gh(x, family, symmetric, lam, univariate=False)
 
     @staticmethod
-    def sample_posterior(x: ArrayLike, **options: Any) -> "Posterior":
+    def sample_posterior(x: ArrayLike, draws: int = 1000, **options: Any) -> "Posterior":
         """The Bayesian fit, by data augmentation. The options are those of `GH.sample_posterior`."""
         from .gh_posterior import sample_gh
 
-        return sample_gh(x, False, **options)
+        return sample_gh(x, False, draws=draws, **options)
 
     @property
     def dimension(self) -> int:
+        """The length of one vector."""
         return self.dispersion.shape[-1]
 
     @cached_property
@@ -114,6 +115,7 @@ class MultivariateGH(Whitening):
         return GIG(self.lam - self.dimension / 2, self.chi + np.vecdot(z, z), self.psi + np.vecdot(drift, drift))
 
     def support(self) -> tuple[float, float]:
+        """The least and greatest possible values of an entry."""
         return -np.inf, np.inf
 
     def _components(self) -> GH:
@@ -122,6 +124,7 @@ class MultivariateGH(Whitening):
         return GH(lam, chi * variances, psi / variances, self.mu, self.beta / variances)
 
     def mean(self) -> np.ndarray:
+        """The mean, with the vector along the last axis."""
         return self._components().mean()
 
     def var(self) -> np.ndarray:
@@ -129,6 +132,7 @@ class MultivariateGH(Whitening):
         return self._components().var()
 
     def cov(self) -> np.ndarray:
+        """The covariance matrix, E[w] dispersion + var(w) beta beta'."""
         mean, variance = (_per_vector(moment)[..., None] for moment in (self.mixing.mean(), self.mixing.var()))
         with np.errstate(invalid="ignore"):
             matrix = mean * self.dispersion + times(self.beta[..., None] * self.beta[..., None, :], variance)
@@ -140,6 +144,7 @@ class MultivariateGH(Whitening):
         return np.vecdot(t, self.mu) + self.mixing.log_mgf(np.vecdot(t, self.beta + transform(self.dispersion, t) / 2))
 
     def mgf(self, t: ArrayLike) -> Values:
+        """The exponential of `log_mgf`."""
         return np.exp(self.log_mgf(t))
 
     def portfolio(self, weights: ArrayLike) -> GH:

@@ -22,11 +22,13 @@ class LocationAndVariance(Distribution):
 
     @property
     @abstractmethod
-    def location(self) -> Any: ...
+    def location(self) -> Any:
+        """The marginal law of the location."""
 
     @property
     @abstractmethod
-    def variance(self) -> Any: ...
+    def variance(self) -> Any:
+        """The marginal law of the variance, or of the covariance matrix."""
 
     @abstractmethod
     def given(self, variance: ArrayLike) -> Any:
@@ -41,16 +43,20 @@ class LocationAndVariance(Distribution):
         return np.where((variance > 0) & (variance < np.inf), variance, 1.0)
 
     def logpdf(self, location: ArrayLike, variance: ArrayLike) -> Values:
+        """The log of the joint density."""
         variance = numbers("variance", variance)
         return self.variance.logpdf(variance) + self.given(self._possible(variance)).logpdf(location)
 
     def pdf(self, location: ArrayLike, variance: ArrayLike) -> Values:
+        """The joint density."""
         return np.exp(self.logpdf(location, variance))
 
     def mean(self) -> tuple[Values, Values]:
+        """The means of the location and of the variance."""
         return self.location.mean(), self.variance.mean()
 
     def var(self) -> tuple[Values, Values]:
+        """The variances of the location and of the variance."""
         return self.location.var(), self.variance.var()
 
     def rvs(self, size: Size = None, *, rng: RngLike = None) -> tuple[Values, Values]:

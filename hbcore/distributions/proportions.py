@@ -63,6 +63,7 @@ class Dirichlet(Density):
 
     @property
     def dimension(self) -> int:
+        """The number of shares."""
         return self.alpha.shape[-1]
 
     def logpdf(self, x: ArrayLike) -> Values:
@@ -74,9 +75,11 @@ class Dirichlet(Density):
             return np.where(outside, -np.inf, constant + special.xlogy(self.alpha - 1, x).sum(axis=-1))[()]
 
     def support(self) -> tuple[float, float]:
+        """The least and greatest possible values of an entry."""
         return 0.0, 1.0
 
     def mean(self) -> np.ndarray:
+        """The expected shares, along the last axis."""
         return self.alpha / self.alpha.sum(axis=-1, keepdims=True)
 
     def var(self) -> np.ndarray:

@@ -86,6 +86,7 @@ class _Field(Reportable):
 
     @property
     def edges(self) -> list[tuple[Any, Any]]:
+        """The joined pairs, by name."""
         upper = sparse.triu(self._bonds, format="coo")
         return list(zip(self.names[upper.row], self.names[upper.col], strict=True))
 

@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 
 from hbcore._checks import as_flag, as_integer, listing
+from hbcore._fits import LikelihoodFit
 from hbcore._native.selection import impute
 from hbcore._report import Report, Reportable
 from hbcore._runtime import ConvergenceWarning, require_memory, warn
-from hbcore._saveable import Saveable
 from hbcore.distributions.base import finite
 from hbcore.distributions.multivariate import vector
 from hbcore.formula.factor import Factor
@@ -114,6 +114,7 @@ class GaussianGraph(Reportable):
 
     @property
     def edges(self) -> list[tuple[Any, Any]]:
+        """The joined pairs, by name."""
         return named_edges(self._adjacency, self.names)
 
     def _seen_together(self) -> np.ndarray:
@@ -188,7 +189,7 @@ def _unit_diagonal(matrix: np.ndarray) -> np.ndarray:
     return matrix / sd / sd[:, None]
 
 
-class GaussianGraphFit(Reportable, Saveable):
+class GaussianGraphFit(LikelihoodFit):
     """`history` is the log-likelihood at each EM step. `df` is the number of pairs seen together, less the edges."""
 
     def __init__(
@@ -201,6 +202,8 @@ class GaussianGraphFit(Reportable, Saveable):
         self.partial_correlations = pd.DataFrame(2 * np.eye(len(names)) - _unit_diagonal(law.precision), names, names)
         together = model._seen_together()
         self.loglik = float(self.history[-1])
+        self.n_obs = model.n_obs
+        self.n_parameters = 2 * len(names) + int(model._adjacency.sum()) // 2  # means, variances and edges
         self.df = max(int(together.sum() - len(names) - model._adjacency.sum()) // 2, 0)
         if apart := named_edges(model._adjacency & ~together, model.names):
             pairs = listing(f"{a}:{b}" for a, b in apart)
@@ -219,6 +222,7 @@ class GaussianGraphFit(Reportable, Saveable):
 
     @property
     def p_value(self) -> float:
+        """Of the deviance under the chi-square law; NaN if there is nothing to test."""
         return Test.of(self.deviance, self.df).p_value if self.deviance < np.inf else np.nan
 
     def compare(self, other: "GaussianGraphFit") -> Test:

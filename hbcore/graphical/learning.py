@@ -8,8 +8,8 @@ import numpy as np
 from scipy import special
 
 from hbcore._checks import RngLike, as_generator
-from hbcore._report import Report, Reportable
-from hbcore._saveable import Saveable
+from hbcore._fits import Fitted
+from hbcore._report import Report
 from hbcore.distributions import Dirichlet
 from hbcore.distributions.base import non_negative
 from hbcore.distributions.compound import log_multivariate_beta
@@ -22,7 +22,7 @@ from hbcore.graphical.structure import position
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class NetworkFit(Reportable, Saveable):
+class NetworkFit(Fitted):
     """The `network` holds (counts + prior) / total, which for complete data is the posterior mean.
 
     `history` is EM's objective at each step: the log-likelihood plus the sum of prior count times log probability.

@@ -9,10 +9,10 @@ import pandas as pd
 from scipy import special
 
 from hbcore._checks import as_real, listing
+from hbcore._fits import LikelihoodFit
 from hbcore._native.projection import Margins
 from hbcore._report import Report, Reportable
 from hbcore._runtime import ConvergenceWarning, run_interruptibly, warn
-from hbcore._saveable import Saveable
 from hbcore.formula.table import Table
 from hbcore.graphical import independence, support
 from hbcore.graphical.cases import Cases, as_levels, checked_counts, state_of
@@ -132,18 +132,22 @@ class LogLinear(Reportable):
 
     @property
     def names(self) -> tuple[Any, ...]:
+        """The variables, in the order of the table's axes."""
         return tuple(levels.name for levels in self._levels)
 
     @property
     def levels(self) -> dict[Any, list[Any]]:
+        """Each variable's levels, in the order of its axis."""
         return {levels.name: levels.tolist() for levels in self._levels}
 
     @property
     def margins(self) -> list[tuple[Any, ...]]:
+        """The fitted margins, less those that lie within another."""
         return [tuple(self.names[axis] for axis in margin) for margin in self._margins]
 
     @property
     def edges(self) -> list[tuple[Any, Any]]:
+        """The pairs of variables that share a margin."""
         return named_edges(adjacency_of(self.table.ndim, self._margins), self.names)
 
     def fit(self, *, tolerance: float = 1e-10, max_iterations: int = 10_000) -> "LogLinearFit":
@@ -236,7 +240,7 @@ class LogLinear(Reportable):
         return Report().heading(f"Log-linear model of a {' x '.join(map(str, self.table.shape))} table").line(terms)
 
 
-class LogLinearFit(Reportable, Saveable):
+class LogLinearFit(LikelihoodFit):
     """`table` holds the expected counts. `loglik` is that of the cases in their order; `history` has it by EM step."""
 
     def __init__(
@@ -252,7 +256,18 @@ class LogLinearFit(Reportable, Saveable):
         return int(np.count_nonzero(self.table)) - support.rank(self.table > 0, self.model._margins)
 
     @property
+    def n_obs(self) -> float:
+        """The total count, partly classified rows included."""
+        return float(sum(counts.sum() for counts in (self.model.table, *self.model._partial.values())))
+
+    @property
+    def n_parameters(self) -> int:
+        """Those that the cells with a positive fit identify. The total is taken as fixed, so it is not one."""
+        return int(np.count_nonzero(self.table)) - self.df - 1
+
+    @property
     def p_value(self) -> float:
+        """Of the deviance under the chi-square law; NaN if there is nothing to test."""
         return Test.of(self.deviance, self.df).p_value
 
     @property

@@ -95,14 +95,17 @@ class BayesianNetwork(Reportable):
 
     @property
     def parents(self) -> Mapping[Any, tuple[Any, ...]]:
+        """Each node's parents, in the order of its table's axes."""
         return MappingProxyType(self._parents)
 
     @property
     def tables(self) -> dict[Any, np.ndarray]:
+        """Each node's conditional probabilities, with an axis for each parent and a last one for itself."""
         return dict(zip(self.names, self._tables, strict=True))
 
     @property
     def states(self) -> dict[Any, list[Any]]:
+        """Each node's states, in the order of its axis."""
         return {levels.name: levels.tolist() for levels in self._levels}
 
     @staticmethod
@@ -210,6 +213,7 @@ class BayesianNetwork(Reportable):
         return min(self._law([], evidence)[0], 0.0) if self._case(evidence) else 0.0
 
     def probability(self, evidence: Evidence) -> float:
+        """The probability that the nodes in `evidence` have those states."""
         return math.exp(self.log_probability(evidence))
 
     def simulate(self, n: int, *, rng: RngLike = None) -> pd.DataFrame:

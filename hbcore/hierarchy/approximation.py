@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from hbcore._checks import RngLike, as_generator, as_integer, listing
+from hbcore._fits import Fitted
 from hbcore._report import Report, Reportable
 from hbcore._runtime import ConvergenceWarning, warn
 from hbcore._saveable import Saveable
@@ -147,6 +148,7 @@ class NormalApproximation(Reportable, Saveable):
         return type(self), tuple(self._arguments.values())
 
     def rvs(self, size: int, *, rng: RngLike = None) -> dict[str, np.ndarray]:
+        """Draws from the approximation, by name and in the nodes' own units."""
         normals = as_generator(rng).standard_normal((as_integer("size", size, minimum=1), self._root.shape[1]))
         if self.transformed:
             return self._chart.named(self._chart.natural(self._point + normals @ self._spread.T))
@@ -200,17 +202,22 @@ def normal_approximation(model: "Hierarchy", nodes: Sequence[Node], transformed:
 
 
 @dataclass(frozen=True, repr=False)
-class EmpiricalBayes(Reportable, Saveable):
+class EmpiricalBayes(Fitted):
     """`estimates` maximise the likelihood with the lower levels integrated out. Pass them to `Hierarchy.given`.
 
-    `path` is that log-likelihood before each step of an exact EM; it is empty after Monte Carlo EM.
+    `history` is that log-likelihood before each step of an exact EM; it is empty after Monte Carlo EM.
     """
 
     estimates: dict[str, np.ndarray]
     log_likelihood: Estimate
-    path: np.ndarray
+    history: np.ndarray
     converged: bool
     method: str
+
+    @property
+    def loglik(self) -> float:
+        """The value of `log_likelihood`, which also has its Monte Carlo error."""
+        return self.log_likelihood.value
 
     def _report(self) -> Report:
         labels = [
@@ -234,7 +241,7 @@ def empirical_bayes(
         raise ValueError(f"the data do not depend on {listing(idle)}, given the other named nodes")
     integral = Integral(counted, {**data, **given, **inputs}, collapse)
     search = _Search(nodes, given, integral)
-    path: list[float] = []
+    history: list[float] = []
     if not integral.left:
         peak = search.climb(integral.closed_form, search.start(integral.closed_form))
         point, converged, method = peak.mode, peak.converged, "one M-step, as the lower levels have closed forms"
@@ -243,7 +250,7 @@ def empirical_bayes(
         point = search.start(lambda: _laplace_of(integral)) if small else np.zeros((1, sum(search.sizes)))
         search.set(search.natural(point)[0])
         if small and integral.grid():
-            (point, converged), method = _exact_em(search, point, path), "EM with quadrature"
+            (point, converged), method = _exact_em(search, point, history), "EM with quadrature"
         else:
             (point, converged), method = _monte_carlo_em(search, point, generator), "Monte Carlo EM"
     if not converged:
@@ -254,18 +261,18 @@ def empirical_bayes(
     best = search.natural(point)[0]
     search.set(best)
     return EmpiricalBayes(
-        search.named(best), integral.estimate(generator, "auto", 1000), np.array(path), converged, method
+        search.named(best), integral.estimate(generator, "auto", 1000), np.array(history), converged, method
     )
 
 
-def _exact_em(search: _Search, point: np.ndarray, path: list[float]) -> tuple[np.ndarray, bool]:
+def _exact_em(search: _Search, point: np.ndarray, history: list[float]) -> tuple[np.ndarray, bool]:
     integral, root = search.integral, None
     for _ in range(_MOST_ITERATIONS):
         search.set(search.natural(point)[0])
         if not (grid := integral.grid()):
             break
-        path.append(grid.value)
-        if len(path) > 1 and path[-1] - path[-2] < 1e-8:
+        history.append(grid.value)
+        if len(history) > 1 and history[-1] - history[-2] < 1e-8:
             return point, True
         weights = np.exp(grid.log_weights)
         used = weights.max(axis=1) > 1e-14

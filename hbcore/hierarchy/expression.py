@@ -284,14 +284,17 @@ def where(condition: Any, if_true: Any, if_false: Any) -> Expression:
 
 
 def exp(x: Any) -> Expression:
+    """The exponential of a node or an expression, entry by entry."""
     return FUNCTIONS["exp"](x)
 
 
 def log(x: Any) -> Expression:
+    """The natural logarithm of a node or an expression, entry by entry."""
     return FUNCTIONS["log"](x)
 
 
 def sqrt(x: Any) -> Expression:
+    """The square root of a node or an expression, entry by entry."""
     return FUNCTIONS["sqrt"](x)
 
 

@@ -75,6 +75,7 @@ class Hierarchy(Reportable):
 
     @property
     def names(self) -> tuple[str, ...]:
+        """Of the nodes, in the order in which they were added."""
         return tuple(self._nodes)
 
     @property
@@ -158,6 +159,7 @@ class Hierarchy(Reportable):
         return other
 
     def level(self, *names: str | Node) -> Level:
+        """These latent nodes as one level, whose likelihood has the levels below integrated out."""
         if not names:
             raise ValueError("name the nodes of the level")
         return Level(copy.copy(self), self._latent(names))

@@ -27,6 +27,7 @@ class HierarchyPosterior(Posterior):
 
     @property
     def n_obs(self) -> int:
+        """How many values are observed."""
         return self.model.n_obs
 
     def log_evidence(self, *, rng: RngLike = None, **options: Any) -> Estimate:

@@ -145,9 +145,9 @@ class MetropolisSource(Source):
 def metropolis(
     log_density: Callable[[Any], float] | LowLevelCallable,
     start: ArrayLike,
+    draws: int = 1000,
     *,
     proposal: Any = None,
-    draws: int = 1000,
     warmup: int | None = None,
     **options: Unpack[ChainOptions],
 ) -> MetropolisPosterior:
@@ -203,8 +203,8 @@ class GibbsSource(Source):
 def gibbs(
     steps: Mapping[str, Callable[[dict[str, Any], np.random.Generator], ArrayLike]],
     start: Mapping[str, ArrayLike],
-    *,
     draws: int = 1000,
+    *,
     warmup: int = 500,
     **options: Unpack[ChainOptions],
 ) -> Posterior:

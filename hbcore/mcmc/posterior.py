@@ -65,6 +65,7 @@ class Posterior(Reportable, Saveable):
 
     @property
     def names(self) -> tuple[str, ...]:
+        """Of the variables, each of which is a key: `post[name]`."""
         return tuple(self._variables)
 
     @property

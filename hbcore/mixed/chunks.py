@@ -44,6 +44,7 @@ class CrossProducts(Saveable):
 
     @property
     def formula(self) -> str:
+        """The formula, which all merged sums must share."""
         return self._formula
 
     @property

@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hbcore._criteria import InformationCriteria
-from hbcore._report import Report, Reportable
+from hbcore._fits import LikelihoodFit
+from hbcore._report import Report
 from hbcore._runtime import ConvergenceWarning, warn
-from hbcore._saveable import Saveable
 from hbcore.mixed.analysis import prediction, summaries
 from hbcore.mixed.analysis.breeding import BreedingResults, OfVariances
 from hbcore.mixed.analysis.methods import FitPredictive, on_link_scale
@@ -33,7 +32,7 @@ def _pandas() -> Any:
     return pandas
 
 
-class MixedFit(FitPredictive, InformationCriteria, Inference, Weighted, Reportable, Saveable, BreedingResults):
+class MixedFit(FitPredictive, Inference, Weighted, BreedingResults, LikelihoodFit):
     """Point estimates of a mixed model. Tables are built, and error variances computed, on first use."""
 
     def __init__(self, statement: "Statement", estimate: Estimate, y: np.ndarray | None = None) -> None:
@@ -49,6 +48,7 @@ class MixedFit(FitPredictive, InformationCriteria, Inference, Weighted, Reportab
 
     @property
     def method(self) -> str:
+        """How the fit was found: "reml", "ml", "laplace", "quadrature" or "em"."""
         return self._estimate.method
 
     @property
@@ -61,6 +61,7 @@ class MixedFit(FitPredictive, InformationCriteria, Inference, Weighted, Reportab
 
     @property
     def n_obs(self) -> int:
+        """The observations used: rows with a missing value or no weight are left out."""
         return self._form.n
 
     @property
@@ -126,14 +127,17 @@ class MixedFit(FitPredictive, InformationCriteria, Inference, Weighted, Reportab
 
     @cached_property
     def fixed(self) -> "pd.Series":
+        """The estimates of the fixed effects, by column of X."""
         return _pandas().Series(self._estimate.beta, self._form.fixed_names, name="estimate", copy=True)
 
     @cached_property
     def se(self) -> "pd.Series":
+        """The standard errors of `fixed`."""
         return _pandas().Series(np.sqrt(self._estimate.beta_covariance.diagonal()), self._form.fixed_names, name="se")
 
     @cached_property
     def vcov(self) -> "pd.DataFrame":
+        """The covariance matrix of `fixed`."""
         names = self._form.fixed_names
         return _pandas().DataFrame(self._estimate.beta_covariance, names, names, copy=True)
 
@@ -220,11 +224,8 @@ class MixedFit(FitPredictive, InformationCriteria, Inference, Weighted, Reportab
     def _errors(self, group: Group) -> tuple[np.ndarray, np.ndarray]:
         return self._estimate.error_variances(group), np.square(self._estimate.root(group)).sum(axis=1)
 
-    def summary(self) -> Report:
-        """What `print(fit)` shows."""
+    def _report(self) -> Report:
         return summaries.describe_fit(self._estimate, self.aic, self.bic)
-
-    _report = summary
 
 
 def _by_level(group: Group, values: np.ndarray) -> "pd.DataFrame":

@@ -126,6 +126,7 @@ class MixedModel(Reportable):
 
     @property
     def formula(self) -> str:
+        """The formula, as text."""
         return self._form.design.formula
 
     @cached_property

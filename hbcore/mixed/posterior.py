@@ -39,6 +39,7 @@ class MixedPosterior(Weighted, PosteriorPredictive, Posterior, BreedingResults):
 
     @property
     def n_obs(self) -> int:
+        """The observations used: rows with a missing value or no weight are left out."""
         return self._form.n
 
     def predict(self, data: Any = None, *, groups: bool = True, scale: str = "response") -> np.ndarray:

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from hbcore._checks import as_choice, hint, listing
+from hbcore._fits import LikelihoodFit
 from hbcore._native.state_space import Likelihood, VarianceSampler
-from hbcore._report import Report, Reportable, format_number
+from hbcore._report import Report, format_number
 from hbcore._runtime import ConvergenceWarning, single_blas_thread, warn
-from hbcore._saveable import Saveable
 from hbcore.distributions import Continuous, HalfStudentT
 from hbcore.mcmc import Posterior, Run, Source, Variable
 from hbcore.mcmc.source import MakeSampler
@@ -30,12 +30,17 @@ _NEGLIGIBLE = 1e-20  # a variance, beside its plausible size
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class VarianceFit(Reportable, Saveable):
-    """The estimated `sd` of each unknown, and the `model` with those values filled in."""
+class VarianceFit(LikelihoodFit):
+    """The estimated `sd` of each unknown, and the `model` with those values filled in.
+
+    `n_obs` counts the observed values. `n_parameters` counts the unknowns and each series' diffuse initial states.
+    """
 
     model: "StateSpace"
     sd: "pd.Series"
     loglik: float
+    n_obs: int
+    n_parameters: int
     converged: bool
     method: str
 
@@ -122,7 +127,8 @@ class Problem:
             warn(f"The variances did not converge under method={method!r}; try the other.", ConvergenceWarning)
         model, stretch = self._given(variances)
         sd = pd.Series(np.sqrt(variances * self.units), self.model.unknowns, name="sd")
-        return VarianceFit(model, sd, float(stretch.run(model._start)[0].sum()), converged, method)
+        loglik = float(stretch.run(model._start)[0].sum())
+        return VarianceFit(model, sd, loglik, int(self.seen.sum()), int(k + diffuse), converged, method)
 
     def _score(self, variances: np.ndarray) -> tuple[float, np.ndarray]:
         call = partial(self._target.score, variances * self.units)

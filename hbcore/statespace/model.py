@@ -174,19 +174,19 @@ class StateSpace(Reportable):
         states = stretch.draw(self._start, as_integer("draws", draws, minimum=1), as_generator(rng))
         return states if labels.many else states[:, 0]
 
-    def fit(self, y: Any, *, method: str = "ml", inputs: Any = None, many: bool = False) -> "VarianceFit":
+    def fit(self, y: Any, method: str = "ml", *, inputs: Any = None, many: bool = False) -> "VarianceFit":
         """Maximise the likelihood of the unknown variances, by quasi-Newton steps ("ml") or by EM ("em")."""
         return self._problem(y, inputs, many).fit(method)
 
     def sample(
         self,
         y: Any,
+        draws: int = 1000,
         *,
         priors: Mapping[str, Any] | None = None,
         states: bool = True,
         inputs: Any = None,
         many: bool = False,
-        draws: int = 1000,
         warmup: int = 200,
         **options: Unpack["ChainOptions"],
     ) -> "Posterior":

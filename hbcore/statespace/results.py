@@ -30,11 +30,12 @@ class Moments(Reportable, Saveable):
 
     @property
     def sd(self) -> Any:
+        """The standard deviation of each element at each step, shaped as `mean`."""
         return self._labels.table(_sd(self._cov), self._columns)
 
-    def interval(self, confidence: float = 0.95) -> tuple[Any, Any]:
+    def interval(self, level: float = 0.95) -> tuple[Any, Any]:
         """The lower and upper ends of each element's central interval."""
-        half = self.sd * -ndtri((1 - as_real("confidence", confidence, above=0, below=1)) / 2)
+        half = self.sd * -ndtri((1 - as_real("level", level, above=0, below=1)) / 2)
         return self.mean - half, self.mean + half
 
     def _report(self) -> Report:
@@ -87,6 +88,7 @@ class FilterState(Reportable, Saveable):
 
     @property
     def mean(self) -> np.ndarray:
+        """Of the latest state; with many series, a row for each."""
         return self._labels.unstack(self._beliefs[:, 0].copy())
 
     @property

@@ -32,7 +32,7 @@ KINDS = {
     "Step": Kind(Step, lambda step: {"operation": step.operation, "operands": list(step.operands)}, replay),
     "Hierarchy": Kind(Hierarchy, Hierarchy._statement, Hierarchy._restated),
     "HierarchySource": record(HierarchySource, "model collapse"),
-    "EmpiricalBayes": record(EmpiricalBayes, "estimates log_likelihood path converged method")._replace(
+    "EmpiricalBayes": record(EmpiricalBayes, "estimates log_likelihood history converged method")._replace(
         read=_read_empirical_bayes
     ),
     "NormalApproximation": Kind(NormalApproximation, _write_approximation, _read_approximation),

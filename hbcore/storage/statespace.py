@@ -83,6 +83,6 @@ KINDS = {
     "Moments": Kind(Moments, _write_moments, Moments),
     "States": Kind(States, lambda states: _write_moments(states, last=states.last), States),
     "Forecast": Kind(Forecast, lambda ahead: _write_moments(ahead) | {"states": ahead.states}, _read_forecast),
-    "VarianceFit": record(VarianceFit, "model sd loglik converged method"),
+    "VarianceFit": record(VarianceFit, "model sd loglik n_obs n_parameters converged method"),
     "StateSpaceSource": Kind(StateSpaceSource, _write_source, _read_source),
 }

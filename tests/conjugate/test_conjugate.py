@@ -122,7 +122,7 @@ def assert_same_posterior(got, want, stream=(), rtol=1e-10):
 def assert_same(got, want, stream=(), rtol=1e-10):
     assert_same_posterior(got, want, stream, rtol)
     assert_allclose(got.log_evidence[stream], want.log_evidence, rtol=rtol)
-    assert got.n[stream] == want.n
+    assert got.n_obs[stream] == want.n_obs
 
 
 @EVERY_FAMILY
@@ -132,7 +132,7 @@ def test_bayes_rule(name):
     state = prior.update(*data)
     joint = prior.posterior.logpdf(*point) + log_likelihood(*point, *data).sum()
     assert state.log_evidence + state.posterior.logpdf(*point) == pytest.approx(joint, rel=1e-11)
-    assert (prior.log_evidence, prior.n, state.n) == (0, 0, 15)
+    assert (prior.log_evidence, prior.n_obs, state.n_obs) == (0, 0, 15)
 
 
 @pytest.mark.parametrize(

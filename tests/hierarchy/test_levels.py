@@ -114,8 +114,8 @@ def test_empirical_bayes():
         assert found.converged
         assert_allclose(list(found.estimates.values()), best.x, rtol=1e-3)
         assert found.log_likelihood.value == pytest.approx(-best.fun, abs=1e-6)
-    assert len(found.path) > 3
-    assert np.diff(found.path).min() > -1e-9
+    assert len(found.history) > 3
+    assert np.diff(found.history).min() > -1e-9
     assert "EM with quadrature" in repr(found)
 
 

@@ -41,6 +41,15 @@ def test_a_structural_model_reaches_at_least_statsmodels_maximum(method, seed):
     assert fit.loglik == pytest.approx(peer.loglike(fit.sd[["noise", "level", "slope", "seasonal"]] ** 2), abs=1e-7)
 
 
+def test_aic_counts_the_diffuse_states_as_statsmodels_does():
+    from statsmodels.tsa.statespace.structural import UnobservedComponents
+
+    fit = LOCAL_LEVEL.fit(NILE)
+    peer = UnobservedComponents(np.asarray(NILE, float), "llevel", use_exact_diffuse=True)
+    assert (fit.n_obs, fit.n_parameters) == (100, 3)
+    assert fit.aic == pytest.approx(peer.smooth(fit.sd[["noise", "level"]] ** 2).aic, abs=1e-6)
+
+
 @METHODS
 def test_shared_stationary_and_multivariate_unknowns_over_many_series(method):
     rng = np.random.default_rng(3)
