@@ -429,9 +429,7 @@ def with_last(array, value):
 
 
 @pytest.mark.parametrize(("label", "name"), [(label, name) for label in CASES for name in CASES[label].arrays])
-def test_bad_values_are_refused_or_show(label, name, request):
-    if label.startswith("henderson"):
-        request.applymarker(pytest.mark.xfail(strict=True, reason="henderson uses the values under a mask"))
+def test_bad_values_are_refused_or_show(label, name):
     call = CASES[label]
     array = call.arrays[name]
     assert outcome(call, name, with_last(array, 1j)) is None, "an imaginary part was ignored"

@@ -102,7 +102,8 @@ def test_later_changes_to_the_data_do_not_reach_the_chains(sample):
 
 
 @pytest.mark.parametrize("options", [{"G": np.eye(12) + 1}, {"G_inv": 2.0, "solver": "iterative"}])
-def test_solutions_of_hendersons_equations(options):
+def test_solutions_of_hendersons_equations(options, tmp_path):
     solution = results.solution(**options)
-    for each in (as_stored(solution), pickle.loads(pickle.dumps(solution))):
+    solution.save(tmp_path / "solution.hb")
+    for each in (hb.load(tmp_path / "solution.hb"), pickle.loads(pickle.dumps(solution))):
         assert_same(answers(each), answers(solution))

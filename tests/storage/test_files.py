@@ -154,3 +154,15 @@ def test_codes_out_of_range_never_reach_a_kernel(fit, path, code):
     rewrite(path, change)
     with pytest.raises(ValueError, match="levels and columns of g do not fit"):
         hb.load(path)
+
+
+@pytest.mark.parametrize(
+    "document",
+    ["[" * 10**5, '{"format": 1, "hbcore": "0", "objects": [], "result": ' + "[" * 900 + "]" * 900 + "}"],
+    ids=["unclosed", "nested"],
+)
+def test_a_deep_document_is_refused(document, tmp_path):
+    with zipfile.ZipFile(tmp_path / "deep", "w") as archive:
+        archive.writestr("hbcore.json", document)
+    with pytest.raises(ValueError, match=r"damaged|not a result"):
+        hb.load(tmp_path / "deep")

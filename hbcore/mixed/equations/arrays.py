@@ -15,6 +15,7 @@ from hbcore._native.iterative import TOLERANCE
 from hbcore._native.normal_matrix import lower_triangle
 from hbcore._native.sparse_system import SparseSystem, TooDearError
 from hbcore._runtime import NotEnoughMemoryError, require_memory, run_on_threads
+from hbcore._saveable import Saveable
 from hbcore.mixed.equations.effort import run_job
 from hbcore.mixed.equations.matrices import (
     Matrix,
@@ -137,7 +138,7 @@ def _factored(matrix: Matrix, border: int, use: Callable[[SparseSystem], T], mos
     )
 
 
-class HendersonSolution:
+class HendersonSolution(Saveable):
     """`beta` is the generalised least-squares estimate, and `u` the best linear unbiased prediction.
 
     Together they are the posterior mean under a flat prior on beta. Error variances are computed on first use.

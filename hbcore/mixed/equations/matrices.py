@@ -6,13 +6,14 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
+from hbcore._checks import unmasked
 from hbcore._runtime import require_memory
 
 Matrix: TypeAlias = Any  # a float64 ndarray or scipy.sparse.csr_array
 
 
 def as_matrix(name: str, value: Any) -> Matrix:
-    matrix = sparse.csr_array(value) if sparse.issparse(value) else np.asarray(value)
+    matrix = sparse.csr_array(value) if sparse.issparse(value) else unmasked(name, value)
     if matrix.dtype.kind not in "biuf":
         raise TypeError(f"{name} must hold real numbers, not {matrix.dtype}")
     matrix = matrix.astype(float, copy=False)
