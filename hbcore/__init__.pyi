@@ -39,6 +39,7 @@ from .distributions import log_kv_order_derivative as log_kv_order_derivative
 from .hierarchy import Flat as Flat
 from .hierarchy import HalfFlat as HalfFlat
 from .hierarchy import Hierarchy as Hierarchy
+from .hierarchy import Likelihood as Likelihood
 from .hierarchy import constant as constant
 from .hierarchy import exp as exp
 from .hierarchy import log as log

@@ -52,18 +52,23 @@ def densities(post: Posterior, names: Names = None, *, axes: Any = None) -> np.n
 
 
 def forest(result: Any, group: str, effect: str | None = None, *, level: float = 0.95, ax: Any = None) -> Any:
-    """The effects of a grouping factor's levels, in order of size, with intervals. `effect` is by default the first."""
-    from scipy.special import ndtri
+    """The effects of a grouping factor's levels, in order of size, with intervals. `effect` is by default the first.
 
-    factor, column = _effect(result, group, effect)
+    For a posterior, `group` may instead name any variable, whose entries are then shown.
+    """
     tail = (1 - as_real("level", level, above=0, below=1)) / 2
-    centre = _level_effects(result, group)[:, column]
-    if isinstance(result, Posterior):
-        lower, upper = np.quantile(result[f"u_{group}"][..., column], [tail, 1 - tail], axis=(0, 1))
+    if (
+        isinstance(result, Posterior)
+        and f"u_{group}" not in result
+        and (group in result or not hasattr(result, "ranking"))
+    ):
+        table, title = result.summary(group, quantiles=(tail, 1 - tail)), group
     else:
-        lower, upper = centre + np.outer([1, -1], ndtri(tail) * result.random_se[group].iloc[:, column])
+        factor, column = _effect(result, group, effect)
+        table, title = result.ranking(group, effect, level=level), factor.columns[column]
+    centre, _, lower, upper = table.iloc[:, :4].to_numpy().T
     order, places = np.argsort(centre), np.arange(len(centre))
-    ax, size = _by_level(ax, factor.columns[column], group, factor.levels[order])
+    ax, size = _by_level(ax, title, group, table.index[order])
     ax.hlines(places, lower[order], upper[order], color="C0", linewidth=size, alpha=0.7)
     ax.plot(centre[order], places, "o", color="midnightblue", markersize=4 * size)
     ax.axvline(0, **_GUIDE)
@@ -109,7 +114,8 @@ def qq(
     from scipy.special import ndtri
 
     if group is None:
-        values, label = result.residuals("pearson")[_trait(result, trait)[1]], "Pearson residual"
+        pick = _trait(result, trait)[1]
+        values, label = result.residuals("pearson")[pick], "Pearson residual"
         values = values[~np.isnan(values)]
     else:
         factor, column = _effect(result, group, effect)
@@ -132,7 +138,7 @@ def predictive(
     ax: Any = None,
 ) -> Any:
     """The distribution of the response, over those of `n` simulations of it."""
-    seen, (name, pick) = result._observations(), _trait(result, trait)
+    (name, pick), seen = _trait(result, trait), result._observations()
     samples = np.vstack([_used(result, result.simulate(n, groups=groups, rng=rng)[pick]), seen.y.T[pick]])
     samples = samples[:, ~np.isnan(samples[-1])]
     name = "successes" if (seen.trials > 1).any() else name
@@ -249,15 +255,21 @@ def _density(values: np.ndarray, low: float, high: float) -> tuple[np.ndarray, n
     return edges[1:] - step / 2, gaussian_filter1d(counts / (len(values) * step), np.clip(width / step, 0.5, 256))
 
 
+def _form(result: Any) -> Any:
+    if not hasattr(result, "_form"):
+        raise TypeError(f"this plot takes a fit or a posterior of a mixed model, not {type(result).__name__}")
+    return result._form
+
+
 def _effect(result: Any, group: str, effect: str | None) -> tuple[Any, int]:
-    factors = {each.factor.name: each.factor for each in result._form.groups}
+    factors = {each.factor.name: each.factor for each in _form(result).groups}
     factor = factors[as_choice("group", group, factors)]
     return factor, 0 if effect is None else factor.columns.index(as_choice("effect", effect, factor.columns))
 
 
 def _trait(result: Any, trait: str | None) -> tuple[str, Any]:
     """Its name, and the index that picks it from values that end in the traits. It is by default the first."""
-    design = result._form.design
+    design = _form(result).design
     names = result._form.trait_names or ["share of successes" if design.y.ndim > 1 else design.response_name]
     name = names[0] if trait is None else as_choice("trait", trait, names)
     return name, np.s_[..., names.index(name)] if len(names) > 1 else ...

@@ -49,16 +49,21 @@ class Encoder:
     groups: list[Memo]  # by grouping factor: each variable's "levels", and their "combinations" or None
     functions: dict[str, Callable]  # those of the caller's functions that the formula uses
 
-    def encode(self, data: Any, *, groups: bool = True, locators: Mapping[str, Locator] | None = None) -> Encoded:
+    def encode(
+        self, data: Any, *, groups: bool = True, unseen: bool = False, locators: Mapping[str, Locator] | None = None
+    ) -> Encoded:
         """Encode a table that needs no response, and with `groups=False` nothing that only random terms use.
 
         A factor named in `locators` gets its codes from that function of its levels, not from the training rows.
+        With `unseen`, every row is of a new level, and the grouping columns are not read.
         """
         table, terms = Table(data), self._terms
         rows = self._complete_rows(table, terms.predictors(slopes=groups))
         groupings = terms.groupings if groups else []
         codes = [
-            self._codes(table, grouping, finders, (locators or {}).get(grouping.name))
+            np.full(len(table), -1, np.int32)
+            if unseen
+            else self._codes(table, grouping, finders, (locators or {}).get(grouping.name))
             for grouping, finders in zip(groupings, self._finders, strict=False)
         ]
         matrices = Matrices(self._frame(table, rows), self.codings, {})
@@ -94,6 +99,9 @@ class Encoder:
         return complete_rows(table[name] for name in self.columns if name in used)
 
     def _codes(self, table: Table, grouping: Grouping, finders: list[Finder], locate: Locator | None) -> np.ndarray:
+        for name in [name for variable in grouping.variables for name in names_in(variable)]:
+            if name in self.columns and name not in table.keys:
+                raise ValueError(f"{table.lacks(name)}; or, to leave out the random effects, pass groups=False")
         rows = self._complete_rows(table, grouping.variables)
         factors, parts = list(map(self._frame(table, rows).labels, grouping.variables)), []
         if locate is None:

@@ -10,6 +10,7 @@ from .expression import stack as stack
 from .expression import where as where
 from .laws import Flat as Flat
 from .laws import HalfFlat as HalfFlat
+from .laws import Likelihood as Likelihood
 from .levels import Level as Level
 from .model import Hierarchy as Hierarchy
 from .nodes import Node as Node

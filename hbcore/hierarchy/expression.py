@@ -69,6 +69,9 @@ class Expression(Symbolic):
     def __bool__(self) -> bool:
         raise TypeError(f"{self} has no value yet, so it cannot be tested or converted; use hb.where to choose by it")
 
+    def __float__(self) -> float:
+        raise TypeError(f"{self} has no value yet; use functions that take nodes, such as hb.exp for math.exp")
+
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         """One opaque object, which makes scipy.sparse defer to `__rmatmul__`."""
         box = np.empty((), object)
@@ -76,13 +79,17 @@ class Expression(Symbolic):
         return box
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> "Expression":
-        if method != "__call__" or options or ufunc.__name__ not in FUNCTIONS:
+        if ufunc.__name__ not in FUNCTIONS:
+            raise TypeError(f"{ufunc.__name__} cannot be applied to a node; these can: {', '.join(FUNCTIONS)}")
+        if method != "__call__" or options:
             raise TypeError(f"{ufunc.__name__} cannot be applied in this way to a node, such as {self}")
         return FUNCTIONS[ufunc.__name__](*inputs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
         known = _ARRAY_FUNCTIONS.get(function.__name__)
-        return known(*args, **options) if known else NotImplemented
+        if known is None:
+            raise TypeError(f"numpy.{function.__name__} does not take nodes; these do: {', '.join(_ARRAY_FUNCTIONS)}")
+        return known(*args, **options)
 
     @property
     def ndim(self) -> int:
@@ -317,6 +324,9 @@ FUNCTIONS: dict[str, Callable[..., Expression]] = {  # by the name of the NumPy 
     "exp": _elementwise("exp", "exp({})", ops.exp),
     "log": _elementwise("log", "log({})", ops.log),
     "log1p": _elementwise("log1p", "log1p({})", lambda x: ops.log1m(-x)),
+    "tanh": _elementwise("tanh", "tanh({})", lambda x: 2.0 * ops.unary(ops.LOGISTIC, 2.0 * x) - 1.0),
+    "gammaln": _elementwise("gammaln", "gammaln({})", ops.lgamma),
+    "logaddexp": _elementwise("logaddexp", "logaddexp({}, {})", lambda a, b: b + ops.unary(Code.SOFTPLUS, a - b)),
     "expit": _elementwise("expit", "logistic({})", lambda x: ops.unary(ops.LOGISTIC, x)),
     "logit": _elementwise("logit", "logit({})", lambda x: ops.log(x) - ops.log1m(x)),
     "less": _comparison("less", "<", ops.less),

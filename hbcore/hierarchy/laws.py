@@ -10,7 +10,7 @@ from typing import NoReturn
 import numpy as np
 
 from hbcore._native.vector_math import Code
-from hbcore.distributions.base import Distribution, Shape
+from hbcore.distributions.base import Distribution, Parameter, Shape, finite
 from hbcore.hierarchy import ops
 from hbcore.hierarchy.ops import Op, exp, lgamma, log, log1m
 
@@ -30,6 +30,20 @@ class Flat(Distribution):
 
 class HalfFlat(Flat):
     """The improper prior whose density is one on the positive half-line."""
+
+
+class Likelihood(Distribution):
+    """A law of your own for `observe`: an expression for the log-density of each observation, at its value."""
+
+    def __init__(self, log_density: Parameter) -> None:
+        super().__init__(log_density=finite("log_density", log_density))
+
+    def _draw(self, generator: np.random.Generator, shape: Shape) -> NoReturn:
+        _refuse_to_draw()
+
+
+def _refuse_to_draw() -> NoReturn:
+    raise ValueError("a Likelihood states only the density of the data at hand, so it cannot simulate others")
 
 
 class Support(Enum):
@@ -288,6 +302,7 @@ ELEMENTWISE: dict[str, Callable[..., Recipe]] = {  # by class name; the argument
     "Binomial": _binomial,
     "Poisson": _poisson,
     "NegativeBinomial": _negative_binomial,
+    "Likelihood": lambda x, log_density: Recipe(log_density, _refuse_to_draw),
     "Flat": lambda x: Recipe(_ZERO, None),
     "HalfFlat": lambda x: Recipe(_ZERO, None, Support.POSITIVE),
 }

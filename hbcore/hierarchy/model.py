@@ -10,6 +10,7 @@ import numpy as np
 from hbcore._checks import RngLike, as_flag, as_generator, as_integer, hint, listing
 from hbcore._native.rng import Stream
 from hbcore._report import Report, Reportable
+from hbcore._runtime import require_memory
 from hbcore.distributions.base import Distribution
 from hbcore.hierarchy import approximation, drawing, ops
 from hbcore.hierarchy.approximation import EmpiricalBayes, NormalApproximation
@@ -252,6 +253,21 @@ class Hierarchy(Reportable):
         rows = np.concatenate(np.concatenate([np.empty((*lead, 0)), *draws], axis=2))
         found = self._simulate(nodes, {}, self._given, held, rows, rng)
         return {name: values.reshape(*lead, *values.shape[1:]) for name, values in found.items()}
+
+    def _log_densities(self, posterior: Posterior) -> np.ndarray:
+        """Of each observation given its parents, shaped (chain, draw, observation), where every variable was kept."""
+        if not self._data:
+            raise ValueError("the model has no observed node")
+        held, fix = [node.parts[0] for node in self._free()], fixing(self._known)
+        densities = [ops.spread(fix(part.recipe.density), part.recipe.density.size) for part in self._data]
+        step, (chains, draws) = max(map(posterior.thinning, posterior.names)), posterior._shape()
+        rows = np.concatenate(self._draws_of(posterior, held), axis=2)
+        rows = np.concatenate(rows[:, :: step // max(posterior.thinning(part.name) for part in held)])
+        require_memory(
+            48 * len(rows) * self.n_obs, "the pointwise log-likelihood", f"sample fewer than {draws:,} draws"
+        )
+        found = Function([part.variable for part in held], densities, [])(rows, Stream(as_generator(0)))
+        return found.reshape(chains, -1, found.shape[-1])
 
     def _draws_of(self, posterior: Posterior, parts: Sequence[Part]) -> list[np.ndarray]:
         """Shaped (chain, draw, entry), and lined up if some were thinned."""

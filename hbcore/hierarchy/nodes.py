@@ -17,7 +17,7 @@ from hbcore.hierarchy.laws import Recipe, Support
 from hbcore.hierarchy.ops import Op
 
 KINDS = {*laws.ELEMENTWISE, "Categorical", "Dirichlet", "MultivariateNormal", "InverseWishart"}
-_ANY_SIGN = {"mu", "mean", "cov", "lam", "beta", "lower", "upper"}
+_ANY_SIGN = {"mu", "mean", "cov", "lam", "beta", "lower", "upper", "log_density"}
 
 
 @dataclass(eq=False)
@@ -58,6 +58,8 @@ class Node(Expression):
             raise TypeError(f"the law of {name} must be one that a hierarchy takes, such as hb.Normal, not {self.kind}")
         self._parameters = {key: constant(value) for key, value in law.parameters.items()}
         self.data = None if data is None else _observations(name, data)
+        if self.kind == "Likelihood":
+            self._check_likelihood()
         self._batch, self._event = self._shapes(size)
         self.shape = self._batch + self._event
         require_size(name, math.prod(self.shape))
@@ -76,6 +78,12 @@ class Node(Expression):
     @property
     def parents(self) -> list[str]:
         return list(dict.fromkeys(part.name for part in self.parts[0].parents))
+
+    def _check_likelihood(self) -> None:
+        if self.data is None or np.isnan(self.data).any():
+            raise ValueError(f"{self.name} has a Likelihood, so it must be observed, with no missing values")
+        if (shape := self._parameters["log_density"].shape) != self.data.shape:  # a total must not count n times
+            raise ValueError(f"the log-density of {self.name} has shape {shape}, but its data have {self.data.shape}")
 
     def _sources(self) -> set[Op]:
         """The variables of the nodes that its parameters name."""

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from hbcore._checks import RngLike
+from hbcore._extras import optional
 from hbcore._report import Report
 from hbcore.mcmc import Estimate, Posterior, Run
 
@@ -40,6 +41,21 @@ class HierarchyPosterior(Posterior):
         The latent nodes named in `fresh`, and those below them, are drawn anew too, as for groups not yet seen.
         """
         return self.model._replicate(self, [fresh] if isinstance(fresh, str) else fresh, rng)
+
+    def log_likelihood(self) -> np.ndarray:
+        """Of each observation given its parents: (chain, draw, observation), with the observed nodes end to end."""
+        return self.model._log_densities(self)
+
+    def loo(self) -> Any:
+        """ArviZ's Pareto-smoothed estimate of how well each observation is predicted from the others."""
+        return optional("arviz", "loo").loo(self.to_arviz(log_likelihood=True), pointwise=True)
+
+    def _pointwise(self) -> tuple[str, Any, np.ndarray, np.ndarray]:
+        """An observation that is a vector has no single value to show."""
+        values, data = self.log_likelihood(), self.model._data
+        sizes = {part: part.recipe.density.size for part in data}
+        y = [own if own.size == sizes[part] else np.full(sizes[part], np.nan) for part, own in data.items()]
+        return "observed", {"row": np.arange(values.shape[-1])}, np.concatenate(y), values
 
     def _complaint(self) -> str | None:
         chains, draws = self._shape()

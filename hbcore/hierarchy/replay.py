@@ -14,7 +14,7 @@ from hbcore.hierarchy.nodes import KINDS, Node
 def _node(name: str, kind: str, size: Any, data: Any, *parameters: Any) -> Node:
     if kind not in KINDS:
         raise ValueError(f"a hierarchy takes no law named {kind!r}")
-    return Node(name, getattr(laws if kind.endswith("Flat") else distributions, kind)(*parameters), size, data)
+    return Node(name, (getattr(laws, kind, None) or getattr(distributions, kind))(*parameters), size, data)
 
 
 def _sparse_product(shape: tuple[int, int], rows: Any, columns: Any, values: Any, x: Expression) -> Expression:

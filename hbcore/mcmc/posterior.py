@@ -201,7 +201,7 @@ class Posterior(Reportable, Saveable):
 
     def _pointwise(self) -> tuple[str, Any, np.ndarray, np.ndarray]:
         """The response's name, its rows' labels, its values, and their log-likelihood at each kept draw."""
-        raise TypeError("only the posterior of a MixedModel has a pointwise log-likelihood")
+        raise TypeError("only the posterior of a MixedModel or a Hierarchy has a pointwise log-likelihood")
 
     def unmixed(self) -> list[str]:
         """The summary's rows that fail the convergence check, worst first."""

@@ -13,6 +13,7 @@ from hbcore._report import Report
 from hbcore._runtime import ConvergenceWarning, warn
 from hbcore.mixed.analysis import prediction, summaries
 from hbcore.mixed.analysis.breeding import BreedingResults, OfVariances
+from hbcore.mixed.analysis.draws import read_groups
 from hbcore.mixed.analysis.methods import FitPredictive, on_link_scale
 from hbcore.mixed.analysis.weights import Weighted
 from hbcore.mixed.engines.estimate import Estimate
@@ -192,13 +193,13 @@ class MixedFit(FitPredictive, Inference, Weighted, BreedingResults, LikelihoodFi
             _pandas().MultiIndex.from_tuples(labels, names=["group", "effect", "with"]),
         )
 
-    def predict(self, data: Any = None, *, groups: bool = True, scale: str = "response") -> np.ndarray:
+    def predict(self, data: Any = None, *, groups: bool | str = True, scale: str = "response") -> np.ndarray:
         """The mean of each row of `data`, by default the training table, and NaN where a predictor is missing.
 
         Several traits get a column each. A level that the fit has not seen gets the population mean, as every row does
         with `groups=False`. `scale="link"` gives the linear predictor.
         """
-        rows = prediction.encode(self._form, data, groups)
+        rows = prediction.encode(self._form, data, read_groups(groups) is True)
         by_name = {group.factor.name: self._estimate.effects(group) for group in self._form.groups}
         effects = [by_name[factor.name] for factor in rows.factors]
         eta = prediction.linear_predictor(rows, self._estimate.beta, effects)

@@ -1,5 +1,6 @@
 """The result of `MixedModel.sample`."""
 
+from collections.abc import Mapping, Sequence
 from itertools import product
 from typing import TYPE_CHECKING, Any
 
@@ -8,16 +9,20 @@ import numpy as np
 from hbcore._native.mixture import Mixing
 from hbcore._report import Report
 from hbcore.formula import Encoded
-from hbcore.mcmc import Posterior, Run, Variable
+from hbcore.mcmc import Posterior, Run
 from hbcore.mcmc.evidence import LogJoint
 from hbcore.mixed.analysis import prediction
 from hbcore.mixed.analysis.breeding import BreedingResults, OfVariances
+from hbcore.mixed.analysis.draws import read_groups
 from hbcore.mixed.analysis.methods import PosteriorPredictive, on_link_scale
 from hbcore.mixed.analysis.summaries import describe_data
 from hbcore.mixed.analysis.weights import Weighted
 from hbcore.mixed.form.standard import Group
+from hbcore.mixed.inference.derived import PosteriorMeans, summarise
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from hbcore.mixed.sampling import MixedSource
 
 _BATCH_VALUES = 2**18
@@ -29,6 +34,7 @@ class MixedPosterior(Weighted, PosteriorPredictive, Posterior, BreedingResults):
     def __init__(self, run: Run, source: "MixedSource") -> None:
         super().__init__(run, source)
         self._engine, self._form, self._priors = source.model._engine, source.model._form, source.model._priors
+        self._model = source.model
         self.priors = source.model.priors
         self.solver = "iterative" if run.total("iterative") else "direct"
         # The chains sum the weights as they go, because their draws would be as large as the data times the run.
@@ -42,9 +48,9 @@ class MixedPosterior(Weighted, PosteriorPredictive, Posterior, BreedingResults):
         """The observations used: rows with a missing value or no weight are left out."""
         return self._form.n
 
-    def predict(self, data: Any = None, *, groups: bool = True, scale: str = "response") -> np.ndarray:
+    def predict(self, data: Any = None, *, groups: bool | str = True, scale: str = "response") -> np.ndarray:
         """The posterior mean of each row of `data`, by default the training table. See `MixedFit.predict`."""
-        rows = prediction.encode(self._form, data, groups)
+        rows = prediction.encode(self._form, data, read_groups(groups) is True)
         names = [f"u_{factor.name}" for factor in rows.factors]
         family = self._engine.family
         if on_link_scale(scale) or family.link == "identity":
@@ -56,6 +62,27 @@ class MixedPosterior(Weighted, PosteriorPredictive, Posterior, BreedingResults):
             eta = prediction.linear_predictor(rows, beta[part], [self[name][part] for name in names])
             total += family.mean(eta).sum(axis=0)
         return prediction.align(rows, total / (beta.shape[0] * beta.shape[1]))
+
+    def marginal_means(self, by: str | Sequence[str], *, at: Mapping[str, Any] | None = None) -> PosteriorMeans:
+        """The posterior of the means of `MixedFit.marginal_means`."""
+        return PosteriorMeans(self._engine, self["beta"], by, at)
+
+    def icc(self) -> "pd.DataFrame":
+        """A summary of the posterior of `MixedFit.icc`."""
+        return self._summarise_shares("icc")
+
+    def r2(self) -> "pd.DataFrame":
+        """A summary of the posterior of `MixedFit.r2`."""
+        return self._summarise_shares("r2")
+
+    def _summarise_shares(self, which: str) -> "pd.DataFrame":
+        from hbcore.mixed.inference.shares import variance_shares
+
+        covariances = [self._covariance(group.factor.name) for group in self._form.groups]
+        variance = self["sigma"] ** 2 if "sigma" in self else 1.0
+        dispersion = self["dispersion"] if "dispersion" in self else 0.0  # noqa: SIM401  (a posterior has no get)
+        shares = variance_shares(self._engine, self["beta"], covariances, variance, dispersion)[which]
+        return summarise(np.stack(list(shares.values()), axis=-1) if shares else self["beta"][..., :0], list(shares))
 
     def _mean_predictor(self, rows: Encoded) -> np.ndarray:
         effects = [self.mean(f"u_{factor.name}") for factor in rows.factors]
@@ -74,7 +101,7 @@ class MixedPosterior(Weighted, PosteriorPredictive, Posterior, BreedingResults):
         covariances = [self._covariance(group.factor.name) for group in self._form.by_size]
         sigma = self["sigma"] if "sigma" in self else np.ones(self["beta"].shape[:2])
         draws = function(covariances, sigma.reshape(*sigma.shape[:2], -1, len(self._form.trait_names or [None])) ** 2)
-        return Posterior(Run([Variable("ratio", draws.shape[2:])], {"ratio": draws})).summary().set_axis(labels)
+        return summarise(draws, labels)
 
     def _predicted(self, group: Group) -> np.ndarray:
         return self.mean(f"u_{group.factor.name}")
@@ -82,6 +109,27 @@ class MixedPosterior(Weighted, PosteriorPredictive, Posterior, BreedingResults):
     def _errors(self, group: Group) -> tuple[np.ndarray, np.ndarray]:
         name = group.factor.name
         return self.sd(f"u_{name}") ** 2, np.square(self[f"sd_{name}"]).mean(axis=(0, 1))
+
+    def _errors_given_variances(self, group: Group) -> tuple[np.ndarray, np.ndarray]:
+        """At their posterior means. The draws of an extreme effect also vary with its sd, by enough to hide all that
+        the data say of it. Models that take no given variances have only their draws.
+        """
+        if self._engine.tails or "scale_beta" in self or self._form.p >= self._form.n:
+            return self._errors(group)
+        names = [each.factor.name for each in self._form.groups]
+        given = {f"var_{name}": self._covariance(name).mean(axis=(0, 1)) for name in names}
+        given |= {name: self.mean(name) for name in ("corr_residual", "phi", "dispersion") if name in self}
+        if "sigma" in self:
+            given["sigma"] = np.sqrt(np.square(self["sigma"]).mean(axis=(0, 1)))
+        blup = self._model.fit(given=given)
+        return blup._errors(blup._group(group.factor.name))
+
+    def _level_limits(self, group: Group, column: int, tail: float) -> dict[str, np.ndarray]:
+        draws = np.concatenate(self[f"u_{group.factor.name}"][..., column])
+        lower, upper = np.quantile(draws, [tail, 1 - tail], axis=0)
+        ranks = 1 + (-draws).argsort(axis=1).argsort(axis=1)
+        best, worst = np.quantile(ranks, [tail, 1 - tail], axis=0, method="inverted_cdf")
+        return {"lower": lower, "upper": upper, "rank_lower": best, "rank_upper": worst}
 
     def _header(self) -> Report:
         report = describe_data(self._engine, f"Posterior of a {self._engine.title}")

@@ -24,6 +24,10 @@ class Relation(ABC):
         """The ids as text, in the order of the rows of every matrix."""
         return text_index(self._labels)
 
+    def _family(self, ids: Any) -> Any:
+        """If parents are known, a table of them, the offspring and the inbreeding, with `ids` in place of its own."""
+        return None
+
     def _places(self, ids: Any, what: str, *, distinct: bool = False) -> np.ndarray:
         return require(self._labels, complete_ids(ids, what, distinct=distinct), what, self._noun, self._way_out)
 

@@ -138,6 +138,16 @@ class Pedigree(Relation):
         sires, dams = (np.pad(parents, (0, len(new)), constant_values=-1) for parents in (self._sires, self._dams))
         return type(self).__new__(type(self))._adopt(join(self._labels, new), sires, dams)
 
+    def _family(self, ids: Any) -> Any:
+        labels, parents = pd.array(ids.to_numpy()), np.r_[self._sires, self._dams[self._dams != self._sires]]
+        columns = {
+            "sire": labels.take(self._sires, allow_fill=True),
+            "dam": labels.take(self._dams, allow_fill=True),
+            "offspring": np.bincount(parents[parents >= 0], minlength=len(self)),
+            "inbreeding": self._inbreeding,
+        }
+        return pd.DataFrame(columns, ids)
+
     def _pruned(self, places: np.ndarray, limit: int) -> tuple[Self, np.ndarray]:
         """The pedigree of `places` and their ancestors, and where they are in it."""
         kept = native.mark_ancestors(self._order, self._sires, self._dams, places, limit)

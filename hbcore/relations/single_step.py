@@ -56,6 +56,9 @@ class SingleStep(Relationship):
         self._precision = pedigree_precision + square_csr(*block)
         self._log_determinant = pedigree._log_determinant + log_a - log_g
 
+    def _family(self, ids: Any) -> Any:
+        return self._pedigree._family(ids)
+
     def marker_effects(self, breeding_values: Any) -> Any:
         """The BLUP of each marker's effect, from single-step breeding values joined by id."""
         if not isinstance(self._genomic, GenomicRelationship):

@@ -213,7 +213,7 @@ def test_two_traits_have_one_posterior_by_loadings_or_precision():
 def test_heavy_tails_give_one_answer_by_loadings_or_precision(options):
     models = [build(kind, "animal", n=40, **options)[0] for kind in ("pedigree", "covariance")]
     first, second = (model.fit().breeding_values() for model in models)
-    assert_allclose(first, second.loc[first.index], atol=2e-3)
+    assert_allclose(first.loc[:, :"rank"], second.loc[first.index, :"rank"], atol=2e-3)
     first, second = (model.sample(500, rng=1) for model in models)
     errors = {name: hb.diagnose(first[name]).mcse for name in ("sigma", "sd_animal", "beta")}
     assert_means(second, {name: first.mean(name) for name in errors}, exact_error=errors, fewest_effective=100)

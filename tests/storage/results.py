@@ -31,6 +31,7 @@ def every_operation():
     h.define(
         "smooth", special.logit(inside) * hb.log(scale) / hb.sqrt(np.log1p(hb.exp(centre))) - np.square(scale) ** 2
     )
+    h.define("special", np.logaddexp(np.tanh(centre), special.gammaln(scale)))
     h.define("signs", hb.where(centre < 0, (centre > 1) + (label == 0), (centre <= 1) + (centre >= 1) + (label != 0)))
     return h.given(held=rng.normal(size=(2, 3)))
 

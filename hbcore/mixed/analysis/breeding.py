@@ -1,7 +1,7 @@
 """A fit or a posterior in a breeder's terms."""
 
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterable
 from itertools import combinations
 from typing import TYPE_CHECKING, Any
@@ -12,7 +12,7 @@ from hbcore._checks import as_choice, listing
 from hbcore._runtime import warn
 from hbcore.formula import GroupingFactor
 from hbcore.mixed.analysis import prediction
-from hbcore.mixed.engines.engine import Engine
+from hbcore.mixed.analysis.levels import LevelResults, column_of, ranked
 from hbcore.mixed.engines.traits import TraitForm
 from hbcore.mixed.form.related import RelatedFactor, relation_scale
 from hbcore.mixed.form.standard import Group
@@ -26,24 +26,18 @@ OfVariances = Callable[[list[np.ndarray], Any], np.ndarray]
 _LATENT_VARIANCE = {"logit": math.pi**2 / 3, "probit": 1.0}
 
 
-class BreedingResults(ABC):
+class BreedingResults(LevelResults):
     """`group` names a grouping factor, and may be left out if only one has a relation.
 
     Tables of variance ratios have the columns `estimate` and `se` for a fit, and a summary's for a posterior.
     """
 
-    _engine: Engine
-
     @abstractmethod
     def _tabulate(self, function: OfVariances, labels: Any) -> "pd.DataFrame": ...
 
-    @abstractmethod
-    def _predicted(self, group: Group) -> np.ndarray:
-        """The effects, shaped (level, column)."""
-
-    @abstractmethod
-    def _errors(self, group: Group) -> tuple[np.ndarray, np.ndarray]:
-        """The error variance of each effect, and the variance of each column."""
+    def _errors_given_variances(self, group: Group) -> tuple[np.ndarray, np.ndarray]:
+        """As `_errors`, without any that come from the uncertainty of the variances."""
+        return self._errors(group)
 
     def heritability(self, group: str | None = None, *, exclude: Iterable[str] = (), at: Any = None) -> "pd.DataFrame":
         """The group's share of the phenotypic variance, with a row for each of its roles, such as animal and dam.
@@ -77,28 +71,36 @@ class BreedingResults(ABC):
 
         return self._tabulate(correlations, pd.MultiIndex.from_arrays([names[a], names[b]], names=["effect", "with"]))
 
-    def breeding_values(self, group: str | None = None, effect: str | None = None) -> "pd.DataFrame":
+    def breeding_values(
+        self, group: str | None = None, effect: str | None = None, *, among: str | None = None
+    ) -> "pd.DataFrame":
         """Every id from the highest `value` down, with `se`, `reliability` and `rank`, for one of the group's effects.
 
-        Reliability is 1 - se^2 / (K_ii variance), where K_ii is the relation's diagonal: 1 + F for a pedigree. It is
-        NaN for heavy-tailed effects.
+        Reliability is 1 - PEV / (K_ii variance), where K_ii is the relation's diagonal: 1 + F for a pedigree. It is
+        NaN for heavy-tailed effects. A pedigree adds each animal's `sire`, `dam`, `offspring` and `inbreeding`, and
+        `among` may then be "sires" or "dams", to rank only those.
         """
         import pandas as pd
 
         chosen = self._group(group)
-        factor, column = chosen.factor, _column(chosen, effect)
-        errors, variances = self._errors(chosen)
-        prior = variances[column] * (factor.structure.diagonal if isinstance(factor, RelatedFactor) else 1)
-        with np.errstate(divide="ignore", invalid="ignore"):
-            reliability = np.where(prior > 0, np.maximum(1 - errors[:, column] / prior, 0), 0)
-        if any(tail.group and tail.group.index == chosen.index for tail in self._engine.tails):  # scale, not sd
-            reliability[:] = np.nan
-        table = {"value": self._predicted(chosen)[:, column], "se": np.sqrt(errors[:, column])}
-        ranked = pd.DataFrame(table | {"reliability": reliability}, factor.levels)
-        values = ranked["value"]
-        rounded = (values / (values.abs().max() or 1)).round(10)  # full sibs without records tie
-        ranked["rank"] = rounded.rank(method="min", ascending=False).astype(int)
-        return ranked.sort_values("value", ascending=False, kind="stable")
+        factor, column = chosen.factor, column_of(chosen, effect)
+        structure = factor.structure if isinstance(factor, RelatedFactor) else None
+        reliability = np.full(len(factor.levels), np.nan)
+        if not any(tail.group is chosen for tail in self._engine.tails):  # its scale need not be its sd
+            errors, variances = self._errors_given_variances(chosen)
+            prior = variances[column] * (1 if structure is None else structure.diagonal)
+            with np.errstate(divide="ignore", invalid="ignore"):
+                reliability = np.where(prior > 0, np.maximum(1 - errors[:, column] / prior, 0), 0)
+        columns = {"value": self._predicted(chosen)[:, column], "se": np.sqrt(self._errors(chosen)[0][:, column])}
+        table = pd.DataFrame(columns | {"reliability": reliability}, factor.levels)
+        family = None if structure is None else structure.relation._family(factor.levels)
+        if among is not None:
+            parent = as_choice("among", among, ["sires", "dams"]).removesuffix("s")
+            if family is None:
+                raise ValueError(f"among needs a pedigree, and {factor.name} is not related by one")
+            table = table[table.index.isin(family[parent].dropna())]
+        table = ranked(table, chosen, column)
+        return table if family is None else table.join(family).rename_axis(columns=table.columns.name)
 
     def marker_effects(self, group: str | None = None, effect: str | None = None) -> "pd.Series":
         """The effect of one allele at each marker, where the relation is genomic or single-step."""
@@ -109,15 +111,7 @@ class BreedingResults(ABC):
         relation = factor.structure.relation if isinstance(factor, RelatedFactor) else None
         if (solve := getattr(relation, "marker_effects", None)) is None:
             raise ValueError(f"{factor.name} has no genotypes; relate it by a GenomicRelationship or a SingleStep")
-        return solve(pd.Series(self._predicted(chosen)[:, _column(chosen, effect)], factor.levels))
-
-    def _group(self, name: str | None) -> Group:
-        groups = {group.factor.name: group for group in self._engine.form.groups}
-        if name is not None:
-            return groups[as_choice("group", name, groups)]
-        if len(found := [g for g in groups.values() if isinstance(g.factor, RelatedFactor)] or [*groups.values()]) != 1:
-            raise ValueError(f"name the group, one of {listing(groups)}" if groups else "the model has no random terms")
-        return found[0]
+        return solve(pd.Series(self._predicted(chosen)[:, column_of(chosen, effect)], factor.levels))
 
     def _shares(self, parts: dict[str, list[tuple[str, slice]]], exclude: Iterable[str], at: Any) -> "pd.DataFrame":
         """Each of `parts` lists factors and their columns, as the formula has them for one trait."""
@@ -183,8 +177,3 @@ def _roles(factor: GroupingFactor) -> list[tuple[str, slice]]:
 
 def _has_slopes(factor: GroupingFactor) -> bool:
     return any(factor.columns[own] not in (["Intercept"], [name]) for name, own in _roles(factor))
-
-
-def _column(group: Group, effect: str | None) -> int:
-    columns = group.factor.columns
-    return 0 if effect is None else columns.index(as_choice("effect", effect, columns))

@@ -94,9 +94,7 @@ class Predictive(ABC):
             raise ValueError(f"{extra[0]} describes a new observation, so it needs kind='observation'")
         if kind == "observation" and link and self._engine.family.link != "identity":
             raise ValueError("a new observation has no link scale; use scale='response'")
-        rows = prediction.encode(self._form, data, bool(groups))
-        if groups == "new":
-            rows.factors = [replace(factor, codes=np.full_like(factor.codes, -1)) for factor in rows.factors]
+        rows = prediction.encode(self._form, data, bool(groups), groups == "new")
         new = self._new_observations(data, rows, stated) if kind == "observation" else None
         table = self._limits(rows, new, link, np.array([1 - level, 1 + level]) / 2, generator)
         columns: Any = ["estimate", "se", "lower", "upper"]

@@ -23,10 +23,10 @@ class TraitRows(Encoded):
     form: TraitForm
 
 
-def encode(form: StandardForm, data: Any, groups: bool) -> Encoded:
+def encode(form: StandardForm, data: Any, groups: bool, unseen: bool = False) -> Encoded:
     """The complete rows of `data`, or the training rows if it is None, on the columns that the model kept.
 
-    A related factor appears once for each of its roles.
+    A related factor appears once for each of its roles. With `unseen`, every row is of a new level.
     """
     design, groups = form.design, as_flag("groups", groups)
     related = [factor for factor in design.factors if isinstance(factor, RelatedFactor) and groups]
@@ -34,13 +34,16 @@ def encode(form: StandardForm, data: Any, groups: bool) -> Encoded:
     if data is None:
         factors = [EncodedFactor(f.name, f.codes, f.Z) for f in design.factors if groups and f.name not in roles]
         factors += [EncodedFactor(f.name, role.codes, f.in_role(f.Z, role)) for f, role in roles.values()]
+        if unseen:
+            scales = {factor.name: factor.structure.scale for factor in related}
+            factors = [EncodedFactor(f.name, np.full_like(f.codes, -1), f.Z * scales.get(f.name, 1)) for f in factors]
         rows = Encoded(design.X, design.offset, factors, design.rows, design.n_input, design.index)
     else:
         locators = {name: partial(factor.structure.locate, name=name) for name, (factor, _) in roles.items()}
-        rows = design.encoder.encode(data, groups=groups, locators=locators)
+        rows = design.encoder.encode(data, groups=groups, unseen=unseen, locators=locators)
         for encoded in rows.factors:
-            if encoded.name in roles and (unseen := encoded.codes < 0).any():  # a new id varies as a typical one does
-                encoded.Z = encoded.Z * np.where(unseen, roles[encoded.name][0].structure.scale, 1)[:, None]
+            if encoded.name in roles and (new := encoded.codes < 0).any():  # a new id varies as a typical one does
+                encoded.Z = encoded.Z * np.where(new, roles[encoded.name][0].structure.scale, 1)[:, None]
             if encoded.name in roles and len(roles[encoded.name][0].roles) > 1:
                 (factor, role), own = roles[encoded.name], encoded.Z
                 encoded.name, encoded.Z = factor.name, np.zeros((len(own), len(factor.columns)))

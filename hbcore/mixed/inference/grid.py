@@ -5,8 +5,9 @@ from math import prod
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from hbcore._checks import hint, listing, unmasked
+from hbcore._checks import as_choice, hint, listing, unmasked
 from hbcore.formula.factor import Factor
 from hbcore.formula.syntax import names_in
 from hbcore.formula.table import native_order
@@ -16,12 +17,18 @@ from hbcore.mixed.form.standard import StandardForm
 
 MOST_CELLS = 1_000_000
 _FEW_VALUES = 50
+_MOST_PAIRS = 50_000
 
 
 class Grid:
     """A column used as a factor takes each of its values, and any other its mean, unless `at` says otherwise."""
 
-    def __init__(self, form: StandardForm, by: Sequence[str], at: Mapping[str, Any]) -> None:
+    def __init__(self, form: StandardForm, by: str | Sequence[str], at: Mapping[str, Any]) -> None:
+        if form.trait_names:
+            raise ValueError("marginal_means covers one response; with several traits use contrast()")
+        by = [by] if isinstance(by, str) else list(by)
+        if not by or len(set(by)) < len(by):
+            raise ValueError("marginal_means needs one or more distinct column names")
         design, encoder = form.design, form.design.encoder
         self._form, self._by, table = form, list(by), design.predictors
         for name in [*by, *at]:
@@ -42,6 +49,31 @@ class Grid:
                 self.values[name] = column.min() + (column - column.min()).mean(keepdims=True)
             else:
                 self.values[name] = column.mean(axis=0, keepdims=True)
+
+    @property
+    def index(self) -> pd.Index:
+        """A label for each of `rows`."""
+        index = pd.MultiIndex.from_product([self.values[name] for name in self._by], names=self._by)
+        return index if len(self._by) > 1 else index.get_level_values(0)
+
+    def pairs(self, within: str | Sequence[str]) -> tuple[np.ndarray, np.ndarray, Any, int]:
+        """Both rows and the label of each pair that agrees in the columns `within`, and the means in one such set."""
+        held = [as_choice("within", name, self._by) for name in ([within] if isinstance(within, str) else within)]
+        held = list(dict.fromkeys(held))
+        free = [name for name in self._by if name not in held]
+        shape, m = [len(self.values[name]) for name in self._by], prod(len(self.values[name]) for name in free)
+        if not 0 < (count := prod(shape) * (m - 1) // 2) <= _MOST_PAIRS:
+            raise ValueError(f"there are {count:,} pairs to compare, and there must be from 1 to {_MOST_PAIRS:,}")
+        sets = np.arange(prod(shape)).reshape(shape).transpose([self._by.index(x) for x in held + free]).reshape(-1, m)
+        first, second = (sets[:, places].ravel() for places in np.triu_indices(m, 1))
+        cells = self.index.to_frame(index=False)
+        names = [" ".join(map(str, key)) for key in cells[free].itertuples(index=False)]
+        labels = [f"{names[i]} - {names[j]}" for i, j in zip(first, second, strict=True)]
+        if held:
+            labels = pd.MultiIndex.from_arrays(
+                [*(cells[name].take(first) for name in held), labels], names=[*held, None]
+            )
+        return first, second, labels, m
 
     def _encode(self, varying: list[str]) -> Any:
         shape = [len(self.values[name]) for name in varying]

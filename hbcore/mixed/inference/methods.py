@@ -48,6 +48,8 @@ class Inference:
         """An F test of each fixed term, of type 3 or 2. Neither depends on the contrasts of the fit."""
         from hbcore.mixed.inference import tables
 
+        if isinstance(df, Inference):
+            raise TypeError("anova tests the terms of one fit; to test one fit against another, use hb.compare")
         return tables.anova(self._estimate, type, df)
 
     def contrast(
@@ -124,19 +126,19 @@ class Inference:
 
     def icc(self) -> "pd.Series":
         """Each grouping factor's share of the variance that the fixed effects leave, on the scale of the link."""
-        import pandas as pd
-
-        from hbcore.mixed.inference.shares import variance_parts
-
-        _, random, residual = variance_parts(self._estimate)
-        return pd.Series(random, name="icc", dtype=float) / (sum(random.values()) + residual)
+        return self._variance_shares("icc")
 
     def r2(self) -> "pd.Series":
         """The share of the variance from the fixed effects ("marginal"), and from all the effects ("conditional")."""
+        return self._variance_shares("r2")
+
+    def _variance_shares(self, which: str) -> "pd.Series":
         import pandas as pd
 
-        from hbcore.mixed.inference.shares import variance_parts
+        from hbcore.mixed.inference.shares import variance_shares
 
-        fixed, random, residual = variance_parts(self._estimate)
-        explained = pd.Series({"marginal": fixed, "conditional": fixed + sum(random.values())}, name="r2")
-        return explained / (explained["conditional"] + residual)
+        estimate = self._estimate
+        covariances = [root @ root.T for root in map(estimate.root, estimate.form.groups)]
+        scalars = estimate.residuals[0, 0, 0], estimate.extras.get("dispersion", 0)
+        shares = variance_shares(estimate.engine, estimate.beta, covariances, *scalars)
+        return pd.Series(shares[which], name=which, dtype=float)

@@ -1,25 +1,39 @@
 """How the variance of the linear predictor divides (Nakagawa, Johnson and Schielzeth, 2017)."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 
-from hbcore.mixed.engines.estimate import Estimate
+from hbcore.mixed.engines.engine import Engine
 
 
-def variance_parts(estimate: Estimate) -> tuple[float, dict[str, float], float]:
-    """Of the fixed effects, of each grouping factor averaged over the rows, and of the residuals."""
-    form, family, design = estimate.form, estimate.engine.family, estimate.form.design
+def variance_shares(
+    engine: Engine, beta: np.ndarray, covariances: Sequence[np.ndarray], variance: Any, dispersion: Any
+) -> dict[str, dict[str, Any]]:
+    """The "icc" by group and the two kinds of "r2", over any leading axes. A group's variance is its mean over rows."""
+    form, family, design = engine.form, engine.family, engine.form.design
     if form.trait_names or form.residual_groups:
         raise ValueError("shares of variance need one response with one residual variance; see `components`")
-    if estimate.engine.tails:
+    if engine.tails:
         raise ValueError("shares of variance need Gaussian errors and effects, since a scale need not be an sd")
-    fixed = design.X[:, form.fixed.kept] @ estimate.beta
-    random = {g.factor.name: float(np.square(g.factor.Z @ estimate.root(g)).sum(axis=1).mean()) for g in form.groups}
+    X = design.X[:, form.fixed.kept]
+    root: Any = np.linalg.qr(X - X.mean(axis=0), mode="r")
+    fixed = np.square(beta @ root.T).sum(axis=-1) / (len(X) - 1)
+    random = {
+        group.factor.name: (covariance * (group.factor.Z.T @ group.factor.Z)).sum(axis=(-2, -1)) / len(X)
+        for group, covariance in zip(form.groups, covariances, strict=True)
+    }
+    between = sum(random.values())
     if family.link == "log":
-        eta = fixed if design.offset is None else fixed + design.offset
-        mean = np.exp(eta.mean() + sum(random.values()) / 2)
-        residual = np.log1p(1 / mean + estimate.extras.get("dispersion", 0))
+        centre = beta @ X.mean(axis=0) + (0 if design.offset is None else design.offset.mean())
+        residual = np.log1p(np.exp(-centre - between / 2) + dispersion)
     elif family.name == "gaussian":
-        residual = estimate.variance * (1 if form.weights is None else np.mean(1 / form.weights))
+        residual = variance * (1 if form.weights is None else np.mean(1 / form.weights))
     else:
         residual = np.pi**2 / 3 if family.link == "logit" else 1.0
-    return float(fixed.var(ddof=1)), random, float(residual)
+    total = fixed + between + residual
+    return {
+        "icc": {name: own / (between + residual) for name, own in random.items()},
+        "r2": {"marginal": fixed / total, "conditional": (fixed + between) / total},
+    }

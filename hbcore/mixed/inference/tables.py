@@ -1,7 +1,6 @@
 """Tables of t and F tests of the fixed effects."""
 
 from collections.abc import Mapping, Sequence
-from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -14,8 +13,6 @@ from hbcore.mixed.engines.estimate import Estimate
 from hbcore.mixed.inference.freedom import Asymptotic, reference
 from hbcore.mixed.inference.grid import Grid
 from hbcore.mixed.inference.terms import type_three, type_two
-
-_MOST_PAIRS = 50_000
 
 
 def t_table(law: Asymptotic, L: np.ndarray, index: Any, level: float, shift: Any = 0.0) -> pd.DataFrame:
@@ -42,7 +39,8 @@ def f_table(law: Asymptotic, hypotheses: Mapping[str, np.ndarray]) -> pd.DataFra
 
 
 def anova(estimate: Estimate, kind: int, df: str) -> pd.DataFrame:
-    _require_one_response(estimate, "anova")
+    if estimate.form.trait_names:
+        raise ValueError("anova covers one response; with several traits use contrast()")
     third = as_integer("type", kind, minimum=2, maximum=3) == 3
     hypotheses = type_three(estimate.form) if third else type_two(estimate.form)
     return f_table(reference(estimate, df), hypotheses)
@@ -76,27 +74,20 @@ class MarginalMeans(Reportable):
     def __init__(
         self, estimate: Estimate, by: str | Sequence[str], at: Mapping[str, Any] | None, df: str, level: float
     ) -> None:
-        _require_one_response(estimate, "marginal_means")
-        self._by = [by] if isinstance(by, str) else list(by)
-        if not self._by or len(set(self._by)) < len(self._by):
-            raise ValueError("marginal_means needs one or more distinct column names")
-        grid = Grid(estimate.form, self._by, at or {})
+        self._grid = grid = Grid(estimate.form, by, at or {})
         self._law, self._level, (self._L, self._offsets) = reference(estimate, df), level, grid.rows()
-        index = pd.MultiIndex.from_product([grid.values[name] for name in self._by], names=self._by)
-        self._index = index if len(self._by) > 1 else index.get_level_values(0)
-        self.table = t_table(self._law, self._L, self._index, level, self._offsets).drop(columns=["t", "p"])
+        self.table = t_table(self._law, self._L, grid.index, level, self._offsets).drop(columns=["t", "p"])
         if (family := estimate.engine.family).link != "identity":
             self.table[["mean", "mean_lower", "mean_upper"]] = family.mean(self.table[["estimate", "lower", "upper"]])
 
-    def pairs(self, adjust: str = "tukey") -> pd.DataFrame:
-        """Every difference, on the scale of the link. `adjust` is "tukey", "bonferroni" or "none", for p and limits."""
-        adjust, m = as_choice("adjust", adjust, ["tukey", "bonferroni", "none"]), len(self._L)
+    def pairs(self, adjust: str = "tukey", *, within: str | Sequence[str] = ()) -> pd.DataFrame:
+        """Every difference, on the scale of the link. `adjust` is "tukey", "bonferroni" or "none", for p and limits.
+
+        `within` compares only the means that agree in those columns, and adjusts each such set by itself.
+        """
+        adjust = as_choice("adjust", adjust, ["tukey", "bonferroni", "none"])
+        a, b, index, m = self._grid.pairs(within)
         count = m * (m - 1) // 2
-        if not 0 < count <= _MOST_PAIRS:
-            raise ValueError(f"there are {count:,} pairs to compare, and there must be from 1 to {_MOST_PAIRS:,}")
-        a, b = np.transpose(list(combinations(range(m), 2)))
-        labels = [" ".join(map(str, key)) if isinstance(key, tuple) else str(key) for key in self._index]
-        index = [f"{labels[i]} - {labels[j]}" for i, j in zip(a, b, strict=True)]
         level = 1 - (1 - self._level) / (count if adjust == "bonferroni" else 1)
         table = t_table(self._law, self._L[a] - self._L[b], index, level, self._offsets[a] - self._offsets[b])
         if adjust == "bonferroni":
@@ -112,8 +103,3 @@ class MarginalMeans(Reportable):
     def _report(self) -> Report:
         table = self.table.reset_index()
         return Report().heading("Marginal means").table({name: table[name].tolist() for name in table})
-
-
-def _require_one_response(estimate: Estimate, what: str) -> None:
-    if estimate.form.trait_names:
-        raise ValueError(f"{what} covers one response; with several traits use contrast()")

@@ -1,0 +1,71 @@
+"""The levels of a grouping factor, ranked by their effects."""
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from hbcore._checks import as_choice, as_real, listing
+from hbcore.mixed.engines.engine import Engine
+from hbcore.mixed.form.related import RelatedFactor
+from hbcore.mixed.form.standard import Group
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class LevelResults(ABC):
+    """`group` names a grouping factor, and may be left out if there is only one, or only one with a relation."""
+
+    _engine: Engine
+
+    @abstractmethod
+    def _predicted(self, group: Group) -> np.ndarray:
+        """The effects, shaped (level, column)."""
+
+    @abstractmethod
+    def _errors(self, group: Group) -> tuple[np.ndarray, np.ndarray]:
+        """The error variance of each effect, and the variance of each column."""
+
+    def _level_limits(self, group: Group, column: int, tail: float) -> dict[str, np.ndarray]:
+        from scipy.special import ndtri
+
+        centre, reach = self._predicted(group)[:, column], -ndtri(tail) * np.sqrt(self._errors(group)[0][:, column])
+        return {"lower": centre - reach, "upper": centre + reach}
+
+    def ranking(self, group: str | None = None, effect: str | None = None, *, level: float = 0.95) -> "pd.DataFrame":
+        """A league table: each level's `estimate`, `se`, `lower`, `upper` and `rank`, from the highest effect down.
+
+        A fit's limits take the variances as known. A posterior's do not, and it adds `rank_lower` and `rank_upper`.
+        """
+        import pandas as pd
+
+        chosen, tail = self._group(group), (1 - as_real("level", level, above=0, below=1)) / 2
+        column = column_of(chosen, effect)
+        table = {"estimate": self._predicted(chosen)[:, column], "se": np.sqrt(self._errors(chosen)[0][:, column])}
+        table |= self._level_limits(chosen, column, tail)
+        return ranked(pd.DataFrame(table, chosen.factor.levels), chosen, column)
+
+    def _group(self, name: str | None) -> Group:
+        groups = {group.factor.name: group for group in self._engine.form.groups}
+        if name not in groups and name in (self._engine.form.trait_names or ()):
+            raise ValueError(f"{name!r} is a trait, not a group; pass effect={name!r}")
+        if name is not None:
+            return groups[as_choice("group", name, groups)]
+        if len(found := [g for g in groups.values() if isinstance(g.factor, RelatedFactor)] or [*groups.values()]) != 1:
+            raise ValueError(f"name the group, one of {listing(groups)}" if groups else "the model has no random terms")
+        return found[0]
+
+
+def ranked(table: "pd.DataFrame", group: Group, column: int) -> "pd.DataFrame":
+    """With a `rank`, and in order of the first column. Where the group has several effects, the heading says which."""
+    values, columns = table.iloc[:, 0], group.factor.columns
+    rounded = (values / (values.abs().max() or 1)).round(10)  # full sibs without records tie
+    table = table.assign(rank=rounded.rank(method="min", ascending=False).astype(int))
+    table.columns.name = columns[column] if len(columns) > 1 else None
+    return table.sort_values(table.columns[0], ascending=False, kind="stable")
+
+
+def column_of(group: Group, effect: str | None) -> int:
+    columns = group.factor.columns
+    return 0 if effect is None else columns.index(as_choice("effect", effect, columns))

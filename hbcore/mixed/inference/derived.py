@@ -1,0 +1,40 @@
+"""Summaries of functions of a posterior's draws."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from hbcore._report import Report, Reportable
+from hbcore.mcmc import Posterior, Run, Variable
+from hbcore.mixed.engines.engine import Engine
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def summarise(draws: np.ndarray, labels: Any) -> "pd.DataFrame":
+    """A posterior's summary of draws shaped (chain, draw, row)."""
+    return Posterior(Run([Variable("value", draws.shape[2:])], {"value": draws})).summary().set_axis(labels)
+
+
+class PosteriorMeans(Reportable):
+    """`draws` of marginal means on the scale of the link, shaped (chain, draw, mean), and their summary, `table`."""
+
+    def __init__(self, engine: Engine, beta: np.ndarray, by: str | Sequence[str], at: Mapping[str, Any] | None) -> None:
+        from hbcore.mixed.inference.grid import Grid
+
+        self._grid = Grid(engine.form, by, at or {})
+        L, offsets = self._grid.rows()
+        self.draws = beta @ L.T + offsets
+        self.table = summarise(self.draws, self._grid.index)
+
+    def pairs(self, *, within: str | Sequence[str] = ()) -> "pd.DataFrame":
+        """A summary of every difference, or of those among the means that agree in the columns `within`."""
+        first, second, labels, _ = self._grid.pairs(within)
+        return summarise(self.draws[..., first] - self.draws[..., second], labels)
+
+    def _report(self) -> Report:
+        table = self.table.loc[:, :"97.5%"]
+        columns = [*table.index.to_frame().items(), *table.items()]
+        return Report().heading("Posterior of marginal means").table((name, own.tolist()) for name, own in columns)
