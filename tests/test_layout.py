@@ -14,28 +14,36 @@ import hbcore as hb
 from hbcore._extras import _REQUIREMENTS
 
 PACKAGE = Path(hb.__file__).parent
+MODELS = {"mixed", "hierarchy", "graphical", "statespace"}
 # A part never imports from a layer before its own. Private modules at the top level are the last layer.
 LAYERS = [
     {"plots", "comparison", "datasets", "storage"},
-    {"hierarchy", "graphical", "statespace"},
-    {"mixed"},
+    MODELS,
     {"conjugate", "relations"},
     {"formula"},
     {"distributions", "mcmc"},
     {"_kernels", "capi"},
     {"_native"},
 ]
+# The same within hbcore.mixed, where a part may import only from those after it.
+MIXED_PARTS = [
+    *("__init__", "model", "sampling", "posterior", "fit", "statement", "chunks"),
+    *("inference", "analysis", "engines", "priors", "families", "form", "equations"),
+]
 CYTHON_IMPORT = re.compile(r"^\s*(?:from\s+([\w.]+)\s+c?import\s+\(?\s*(\w+)|c?import\s+([\w.]+))", re.MULTILINE)
 
 
-def imports_of(path):
-    """Absolute names, including those imported inside functions."""
+def imports_of(path, annotations=True):
+    """Absolute names, including those imported inside functions and, if `annotations`, for the type checker alone."""
     package, text = ".".join(path.relative_to(PACKAGE.parent).parts[:-1]), path.read_text("utf-8")
     if path.suffix in (".pyx", ".pxd"):
         for module, name, plain in CYTHON_IMPORT.findall(text):
             yield plain or f"{resolve_name(module, package)}.{name}"
         return
-    for node in ast.walk(ast.parse(text)):
+    tree = ast.parse(text)
+    if not annotations:
+        tree.body = [x for x in tree.body if not (isinstance(x, ast.If) and ast.unparse(x.test) == "TYPE_CHECKING")]
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -60,6 +68,20 @@ def test_imports_run_one_way():
     assert {("mixed", "formula"), ("capi", "_native")} <= edges.keys()
     wrong = {(source, target): file for (source, target), file in edges.items() if layer(source) > layer(target)}
     assert wrong.keys() <= {("_saveable", "storage")}  # a result's `save` hands over to the format
+    assert not [edge for edge in edges if len(MODELS.intersection(edge)) == 2]
+
+
+def test_imports_run_one_way_within_mixed():
+    edges = {
+        (path.relative_to(PACKAGE).parts[1].removesuffix(".py"), name.split(".")[2]): path.name
+        for path in (PACKAGE / "mixed").rglob("*.py")
+        for name in imports_of(path, annotations=False)
+        if name.startswith("hbcore.mixed.")
+    }
+    assert {("engines", "priors"), ("priors", "form")} <= edges.keys()
+    wrong = {edge: file for edge, file in edges.items() if MIXED_PARTS.index(edge[0]) > MIXED_PARTS.index(edge[1])}
+    assert wrong.pop(("chunks", "model")) == "chunks.py"  # `CrossProducts.model` hands over to the model
+    assert wrong.items() <= {(("engines", "analysis"), "robust_estimate.py")}  # for the name of a type
 
 
 def test_array_work_does_not_import_pandas():

@@ -147,12 +147,14 @@ def is_chunked(data: Any) -> bool:
     return isinstance(data, CrossProducts | Iterator) or _is_dask(data)
 
 
-def cross_products(formula: str, data: Any, weights: Any, contrasts: Any, **others: Any) -> CrossProducts:
-    """`others` are the model's options that need the rows, which must be None."""
-    for name, value in others.items():
+def refuse_options_that_need_rows(**options: Any) -> None:
+    for name, value in options.items():
         if value is not None:
             advice = "compute the column in each chunk" if name == "functions" else "pass one whole table"
             raise ValueError(f"data in chunks make a plain Gaussian model, which cannot take this {name}=; {advice}")
+
+
+def cross_products(formula: str, data: Any, weights: Any, contrasts: Any) -> CrossProducts:
     if not isinstance(data, CrossProducts):
         return CrossProducts(formula, weights=weights, contrasts=contrasts).update(data)
     if formula != data.formula or weights is not None or contrasts is not None:

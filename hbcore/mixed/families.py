@@ -29,6 +29,15 @@ class Family:
         return cls(name, next(iter(links)) if link is None else as_choice(f"the link of {name}", link, links))
 
     @property
+    def is_gaussian(self) -> bool:
+        return self.name == "gaussian"
+
+    @property
+    def is_discrete(self) -> bool:
+        """Whether the response is binary or a count."""
+        return self.kind is not None
+
+    @property
     def kind(self) -> Kind | None:
         """Of a binary or count family."""
         return _LINKS[self.name][self.link]
@@ -63,7 +72,8 @@ class Counts:
         self._require(np.isfinite(y), "finite")
         self._require((y >= 0) & (y < _MOST_COUNT), "from 0 to 1e15")
         n = len(y)
-        self.weights, self.trials = design.row_values.get("weights", np.ones(n)), np.ones(n)
+        self.weights = design.row_values.get("weights", np.ones(n))
+        self.trials = np.ones(n)
         if y.ndim == 2 and (family.name != "binomial" or y.shape[1] != 2):
             raise ValueError(f"{design.response_name} has {y.shape[1]} columns; only cbind(successes, failures) may")
         if y.ndim == 2:
@@ -71,8 +81,10 @@ class Counts:
         elif family.name == "binomial":
             self._require(y <= 1, "0 or 1, two labels, cbind(successes, failures), or a share of `weights` trials")
             self.events = y
-            if (y % 1).any():
-                self.events, self.trials, self.weights = y * self.weights, self.weights, self.trials
+            if (y % 1).any():  # shares, so the weights are the trials
+                self.trials = self.weights
+                self.events = y * self.trials
+                self.weights = np.ones(n)
         else:
             self.events = y
         whole = np.abs(self.events - self.events.round()) + np.abs(self.trials - self.trials.round()) < 1e-6

@@ -1,8 +1,7 @@
 """The result of `MixedModel.fit`."""
 
-import math
-from functools import cached_property
-from itertools import combinations
+from collections.abc import Callable
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from numpy.typing import ArrayLike
 from hbcore._fits import LikelihoodFit
 from hbcore._report import Report
 from hbcore._runtime import ConvergenceWarning, warn
-from hbcore.mixed.analysis import prediction, summaries
+from hbcore.mixed.analysis import components, prediction, summaries
 from hbcore.mixed.analysis.breeding import BreedingResults, OfVariances
 from hbcore.mixed.analysis.draws import read_groups
 from hbcore.mixed.analysis.methods import FitPredictive, on_link_scale
@@ -34,12 +33,18 @@ def _pandas() -> Any:
 
 
 class MixedFit(FitPredictive, Inference, Weighted, BreedingResults, LikelihoodFit):
-    """Point estimates of a mixed model. Tables are built, and error variances computed, on first use."""
+    """Point estimates of a mixed model. Tables are built, and error variances computed, on first use.
+
+    It presents an engine's `Estimate`. Each base class adds one topic's methods.
+    """
 
     def __init__(self, statement: "Statement", estimate: Estimate, y: np.ndarray | None = None) -> None:
-        self._statement, self._new_y = statement, y
-        self._estimate, self._form, self._weights = estimate, estimate.form, estimate.weights
+        self._statement = statement
+        self._estimate = estimate
+        self._new_y = y  # the response of a refit
         self._engine = estimate.engine
+        self._form = estimate.form
+        self._weights = estimate.weights
         if fault := estimate.fault():
             warn(f"The fit did not converge: {fault}.", ConvergenceWarning)
 
@@ -102,7 +107,9 @@ class MixedFit(FitPredictive, Inference, Weighted, BreedingResults, LikelihoodFi
         groups, traits = self._form.residual_groups, self._form.trait_names
         if groups and traits:
             return _pandas().DataFrame(sds, groups, traits)
-        return _pandas().Series(sds.ravel(), groups or traits, name="sigma") if groups or traits else sds.item()
+        if groups or traits:
+            return _pandas().Series(sds.ravel(), groups or traits, name="sigma")
+        return sds.item()
 
     @cached_property
     def residual_cov(self) -> "pd.DataFrame":
@@ -161,9 +168,10 @@ class MixedFit(FitPredictive, Inference, Weighted, BreedingResults, LikelihoodFi
     @cached_property
     def random_se_error(self) -> dict[str, "pd.DataFrame"]:
         """The numerical standard errors of `random_se`: zero unless the solver was iterative."""
-        estimate, found = self._estimate, {}
+        found = {}
         for group in self._form.groups:
-            errors, variances = estimate.errors_of_error_variances(group), estimate.error_variances(group)
+            variances = self._estimate.error_variances(group)
+            errors = self._estimate.errors_of_error_variances(group)
             found[group.factor.name] = _by_level(group, np.sqrt(variances + errors) - np.sqrt(variances))
         return found
 
@@ -173,25 +181,7 @@ class MixedFit(FitPredictive, Inference, Weighted, BreedingResults, LikelihoodFi
 
         The errors come from the observed information, and are NaN for a value on the boundary.
         """
-        form, has_phi = self._form, self._estimate.phi_at(self._estimate.point) is not None
-        entries = [(group, *ab) for group in form.groups for term in group.terms for ab in _pairs(term)]
-        labels = [(group.factor.name, group.factor.columns[a], group.factor.columns[b]) for group, a, b in entries]
-        names, traits = summaries.residual_names(self._estimate.engine), form.trait_names or [""]
-        residuals = [(g, a, b) for g in range(len(names)) for a, b in _pairs(slice(0, len(traits)))]
-        labels += [(names[g], traits[a], traits[b]) for g, a, b in residuals] + [("AR(1)", "phi", "")] * has_phi
-
-        def values(variances: Variances) -> np.ndarray:
-            pairs = [_entry(variances.groups[group.index], a, b) for group, a, b in entries]
-            pairs += [_entry(variances.residuals[g], a, b) for g, a, b in residuals]
-            return np.ravel(pairs if variances.phi is None else [*pairs, (variances.phi, variances.phi)])
-
-        estimates = values(self._estimate.information.estimates).reshape(-1, 2)
-        errors = np.sqrt(self._estimate.information.variance_of(values)).reshape(-1, 2)
-        errors[errors <= 1e-9 * np.abs(estimates)] = np.nan
-        return _pandas().DataFrame(
-            {"var_cov": estimates[:, 0], "se": errors[:, 0], "sd_corr": estimates[:, 1], "sd_corr_se": errors[:, 1]},
-            _pandas().MultiIndex.from_tuples(labels, names=["group", "effect", "with"]),
-        )
+        return components.table(self._estimate)
 
     def predict(self, data: Any = None, *, groups: bool | str = True, scale: str = "response") -> np.ndarray:
         """The mean of each row of `data`, by default the training table, and NaN where a predictor is missing.
@@ -210,13 +200,14 @@ class MixedFit(FitPredictive, Inference, Weighted, BreedingResults, LikelihoodFi
         values = prediction.response_in_use(self._form, y)
         return MixedFit(self._statement, self._estimate.refit(values), values)
 
+    def _fit_maker(self) -> Callable[[Estimate, np.ndarray], "MixedFit"]:
+        return partial(MixedFit, self._statement)
+
     def _tabulate(self, function: OfVariances, labels: Any) -> "pd.DataFrame":
         def values(variances: Variances) -> np.ndarray:
             return function(variances.groups, variances.residuals.diagonal(axis1=1, axis2=2))
 
-        information = self._estimate.information
-        estimates, errors = values(information.estimates), np.sqrt(information.variance_of(values))
-        errors[errors <= 1e-9 * np.abs(estimates)] = np.nan  # on the boundary, or given
+        estimates, errors = components.with_errors(self._estimate, values)
         return _pandas().DataFrame({"estimate": estimates, "se": errors}, labels)
 
     def _predicted(self, group: Group) -> np.ndarray:
@@ -231,17 +222,3 @@ class MixedFit(FitPredictive, Inference, Weighted, BreedingResults, LikelihoodFi
 
 def _by_level(group: Group, values: np.ndarray) -> "pd.DataFrame":
     return _pandas().DataFrame(values, group.factor.levels, group.factor.columns)
-
-
-def _pairs(span: slice) -> list[tuple[int, int]]:
-    """The variances, and then the covariances."""
-    columns = range(span.start, span.stop)
-    return [*zip(columns, columns, strict=True), *combinations(columns, 2)]
-
-
-def _entry(covariance: np.ndarray, a: int, b: int) -> tuple[float, float]:
-    """A variance and its root, or a covariance and its correlation."""
-    scale = math.sqrt(covariance[a, a]) * math.sqrt(covariance[b, b])
-    if a == b:
-        return covariance[a, a], math.sqrt(covariance[a, a])
-    return covariance[a, b], covariance[a, b] / scale if scale else math.nan

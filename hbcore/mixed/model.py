@@ -10,10 +10,10 @@ import numpy as np
 from hbcore._checks import as_choice, as_integer, listing
 from hbcore._report import Report, Reportable
 from hbcore._runtime import single_blas_thread, warn
-from hbcore.formula import build_design
+from hbcore.formula import Design, build_design
 from hbcore.mcmc import ChainOptions, run_chains
 from hbcore.mixed.analysis.summaries import describe_data
-from hbcore.mixed.chunks import cross_products, is_chunked
+from hbcore.mixed.chunks import cross_products, is_chunked, refuse_options_that_need_rows
 from hbcore.mixed.engines.engine import Engine
 from hbcore.mixed.equations.probes import SOLVERS
 from hbcore.mixed.families import Family
@@ -74,50 +74,59 @@ class MixedModel(Reportable):
         functions: Mapping[str, Callable] | None = None,
         solver: str = "auto",
     ) -> None:
-        chosen, solver = Family.named(family, link), as_choice("solver", solver, SOLVERS)
+        chosen = Family.named(family, link)
+        solver = as_choice("solver", solver, SOLVERS)
         priors = _copied(priors)
         if is_chunked(data):
-            others = {"family": None if chosen.name == "gaussian" else family, "known_se": known_se, "effects": effects}
-            others |= {"relations": relations, "variance_by": variance_by, "ar1": ar1, "functions": functions}
-            others["priors"] = priors if has_mixture(priors) else None
-            sums = cross_products(formula, data, weights, contrasts, **others)
-            self._state(Statement(sums, chosen, None, None, {}, priors, solver))
+            refuse_options_that_need_rows(
+                family=None if chosen.is_gaussian else family,
+                known_se=known_se,
+                effects=effects,
+                relations=relations,
+                variance_by=variance_by,
+                ar1=ar1,
+                functions=functions,
+                priors=priors if has_mixture(priors) else None,
+            )
+            sums = cross_products(formula, data, weights, contrasts)
+            self._state(Statement(sums, chosen, relations=None, effects=None, titles={}, priors=priors, solver=solver))
             return
-        if known_se is not None and chosen.name != "gaussian":
+        if known_se is not None and not chosen.is_gaussian:
             raise ValueError(f"known_se is for the Gaussian family, not for {family!r}")
         if weights is not None and known_se is not None:
             raise ValueError("give weights or known_se, not both: known_se already fixes each row's variance")
         labels = residual_columns(variance_by, ar1)
-        if labels and chosen.name != "gaussian":
+        if labels and not chosen.is_gaussian:
             raise ValueError(f"variance_by and ar1 are for the Gaussian family, not for {family!r}")
-        response: dict[str, Any] = {
-            "categorical_response": chosen.name == "binomial",
-            "traits": chosen.name == "gaussian",
-        }
-        build = partial(
-            build_design, formula, data, contrasts=contrasts, functions=functions, row_labels=labels, **response
-        )
         relations = read_relations(relations)
-        build = partial(build, optional=optional_columns(data, relations))
+        build = partial(
+            build_design,
+            formula,
+            data,
+            contrasts=contrasts,
+            functions=functions,
+            row_labels=labels,
+            categorical_response=chosen.name == "binomial",
+            traits=chosen.is_gaussian,
+            optional=optional_columns(data, relations),
+        )
         design = build(row_values={"weights": weights, "known_se": known_se})
-        if weights is not None and not (used := design.row_values["weights"]).all():
-            if not used.any():
-                raise ValueError("all the weights are zero")
-            weights = np.full(design.n_input, np.nan)  # a row of no weight is as good as missing
-            weights[slice(None) if design.rows is None else design.rows] = np.where(used == 0, np.nan, used)
-            design = build(row_values={"weights": weights})
+        if weights is not None and not design.row_values["weights"].all():
+            design = build(row_values={"weights": _zero_weights_as_missing(design)})
 
         titles = {key: name for key, name in labels.items() if isinstance(name, str)}
         self._state(Statement(design, chosen, relations, copy(effects), titles, priors, solver))
 
     @classmethod
     def _stated(cls, statement: Statement) -> Self:
+        """A model that was stated before, so its warnings are not given again."""
         model = cls.__new__(cls)
         model._state(statement, quietly=True)
         return model
 
     def _state(self, statement: Statement, quietly: bool = False) -> None:
-        self._statement, self._engine = statement, statement.engine()
+        self._statement = statement
+        self._engine = statement.engine()
         self._form = self._engine.form
         if statement.priors is not None:
             self._priors  # noqa: B018  (so that a faulty prior is refused now)
@@ -174,6 +183,16 @@ class MixedModel(Reportable):
 
     def _report(self) -> Report:
         return describe_data(self._engine, self._engine.title.capitalize())
+
+
+def _zero_weights_as_missing(design: Design) -> np.ndarray:
+    """A weight for each row of the table, with NaN where the row is not to be used."""
+    used = design.row_values["weights"]
+    if not used.any():
+        raise ValueError("all the weights are zero")
+    weights = np.full(design.n_input, np.nan)
+    weights[slice(None) if design.rows is None else design.rows] = np.where(used == 0, np.nan, used)
+    return weights
 
 
 def _copied(value: Any) -> Any:

@@ -33,7 +33,9 @@ class MixedPosterior(Weighted, PosteriorPredictive, Posterior, BreedingResults):
 
     def __init__(self, run: Run, source: "MixedSource") -> None:
         super().__init__(run, source)
-        self._engine, self._form, self._priors = source.model._engine, source.model._form, source.model._priors
+        self._engine = source.model._engine
+        self._form = source.model._form
+        self._priors = source.model._priors
         self._model = source.model
         self.priors = source.model.priors
         self.solver = "iterative" if run.total("iterative") else "direct"

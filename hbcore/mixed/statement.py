@@ -1,6 +1,6 @@
 """All that a mixed model was given, and the choice of its engine."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -44,34 +44,38 @@ class Statement:
         return engine
 
     def _from_rows(self, design: Design) -> Engine:
-        steady = self.family.name == "gaussian" and not (design.row_labels or self.effects) and design.y.ndim == 1
-        plain = partial(_engine, family=self.family, titles=self.titles, effects=self.effects)
+        constant_weights = self.family.is_gaussian and not self.effects and not _has_structured_residuals(design)
         with blas_threads_for(design):
-            return _with_priors(relate(design, self.relations, constant_weights=steady), self.priors, plain)
+            design = relate(design, self.relations, constant_weights=constant_weights)
+            unshrunk = partial(_engine, family=self.family, titles=self.titles, effects=self.effects)
+            if self.priors is None or not has_mixture(self.priors):
+                return unshrunk(design)
+            from hbcore.mixed.engines.shrunk import ShrunkEngine
+
+            return ShrunkEngine(design, self.priors, unshrunk)
 
 
-def _with_priors(design: Design, priors: Any, plain: Callable[[Design], Engine]) -> Engine:
-    if not has_mixture(priors):
-        return plain(design)
-    from hbcore.mixed.engines.shrunk import ShrunkEngine
-
-    return ShrunkEngine(design, priors, plain)
+def _has_structured_residuals(design: Design) -> bool:
+    """Whether there are several traits, `variance_by` or `ar1`."""
+    return bool(design.row_labels) or design.y.ndim > 1
 
 
 def _engine(design: Design, family: Family, titles: dict[str, str], effects: Mapping[str, str] | None) -> Engine:
-    if family.kind is None and (design.row_labels or design.y.ndim > 1):
+    """Engines other than the Gaussian one are imported on first use, which keeps the first plain fit quick."""
+    if not family.is_discrete and _has_structured_residuals(design):
         from hbcore.mixed.engines.structured import StructuredEngine
 
-        if effects or family.name != "gaussian":
+        if effects or not family.is_gaussian:
             raise ValueError("several traits, variance_by and ar1 need Gaussian errors and effects")
         return StructuredEngine(design, titles)
     form = StandardForm(design)
-    if effects is not None or (family.kind is None and family.name != "gaussian"):
+    has_heavy_errors = not family.is_discrete and not family.is_gaussian
+    if has_heavy_errors or effects is not None:
         from hbcore.mixed.engines.robust import robust_engine
 
         if robust := robust_engine(form, family, effects):
             return robust
-    if family.kind is None:
+    if not family.is_discrete:
         check_groups(form, not form.known_scale)
         return GaussianEngine(form, form.design.y)
     from hbcore.mixed.engines.discrete import DiscreteEngine

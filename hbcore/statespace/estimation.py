@@ -13,6 +13,7 @@ from hbcore._native.state_space import Likelihood, VarianceSampler
 from hbcore._report import Report, format_number
 from hbcore._runtime import ConvergenceWarning, single_blas_thread, warn
 from hbcore.distributions import Continuous, HalfStudentT
+from hbcore.distributions.covariance_prior import TermPrior
 from hbcore.mcmc import Posterior, Run, Source, Variable
 from hbcore.mcmc.source import MakeSampler
 from hbcore.statespace.data import Labels, read_inputs
@@ -251,8 +252,6 @@ class StateSpaceSource(Source):
         return [Variable(f"sd_{name}") for name in model.unknowns] + [state] * self.states
 
     def prepare(self) -> MakeSampler:
-        from hbcore.mixed.priors.stated import TermPrior
-
         priors = [
             TermPrior(np.ones((1, 1)), np.array([size / 3]), [law], key.startswith("var_"))
             for (key, law), size in zip(self.priors.items(), np.sqrt(self.problem.units), strict=True)

@@ -13,9 +13,9 @@ from hbcore._runtime import warn
 from hbcore.formula import GroupingFactor
 from hbcore.mixed.analysis import prediction
 from hbcore.mixed.analysis.levels import LevelResults, column_of, ranked
-from hbcore.mixed.engines.traits import TraitForm
 from hbcore.mixed.form.related import RelatedFactor, relation_scale
 from hbcore.mixed.form.standard import Group
+from hbcore.mixed.form.traits import TraitForm
 
 if TYPE_CHECKING:
     import pandas as pd

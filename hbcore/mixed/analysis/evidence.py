@@ -9,12 +9,13 @@ from scipy import special
 from hbcore._native.joint import Transported, gaussian_densities
 from hbcore._native.layout import lay_out
 from hbcore.distributions import LKJ
+from hbcore.distributions.covariance_prior import TermPrior
 from hbcore.mcmc.evidence import LogJoint
 from hbcore.mixed.analysis.prediction import encode
 from hbcore.mixed.engines.discrete import DiscreteEngine
 from hbcore.mixed.engines.engine import make_setup
 from hbcore.mixed.engines.gaussian import GaussianEngine
-from hbcore.mixed.priors.stated import Priors, TermPrior
+from hbcore.mixed.priors.stated import Priors
 
 if TYPE_CHECKING:
     from hbcore.mixed.posterior import MixedPosterior

@@ -26,7 +26,7 @@ def fitted_observations(engine: Engine, y: np.ndarray) -> "Observations":
     from hbcore.mixed.analysis.structured import StructuredObservations
 
     form, family, ones = engine.form, engine.family, np.ones(len(y))
-    if family.kind is not None:
+    if family.is_discrete:
         counts = Counts(family, form.design, y)
         return Observations(family, None, counts.weights, counts.trials, counts.events)
     plain = Observations(family, _error_tail(engine), form.mean_weight * form.weighted(ones), ones, y)
@@ -40,7 +40,7 @@ def new_observations(
     from hbcore.mixed.analysis.structured import StructuredObservations
 
     design, family, ones = engine.form.design, engine.family, np.ones(len(rows.X))
-    if family.kind is None:
+    if not family.is_discrete:
         name = "known_se" if engine.form.known_scale else "weights"
         needed = name in design.row_values
     else:
@@ -93,7 +93,7 @@ class Observations:
 
     def variance(self, eta: np.ndarray, scalars: Scalars) -> np.ndarray:
         """Of a continuous law, the square of its scale."""
-        if self.family.kind is None:
+        if not self.family.is_discrete:
             return np.broadcast_to(scalars.get("sigma", 1.0) ** 2 / self.weights, eta.shape)
         mean = self.mean(eta)
         return mean * (
@@ -101,7 +101,7 @@ class Observations:
         )
 
     def draw(self, eta: np.ndarray, scalars: Scalars, generator: np.random.Generator) -> np.ndarray:
-        if self.family.kind is None:
+        if not self.family.is_discrete:
             errors = generator.standard_normal(eta.shape)
             if self.tail:
                 values = [scalars[name][:, 0] for name in self.tail.names]
@@ -116,7 +116,7 @@ class Observations:
 
     def log_density(self, eta: np.ndarray, scalars: Scalars) -> np.ndarray:
         y, n = self.y, self.trials
-        if self.family.kind is None:
+        if not self.family.is_discrete:
             sigma, roots = scalars.get("sigma", 1.0), np.sqrt(self.weights)
             z = (y - eta) * roots / sigma
             if self.tail:
@@ -144,11 +144,11 @@ class Observations:
             return raw / np.maximum(self.trials, 1)
         if kind == "deviance":
             return self.deviance_residuals(eta, scalars)
-        weights = 1.0 if self.family.kind is None else self.weights
+        weights = 1.0 if not self.family.is_discrete else self.weights
         return raw * np.sqrt(weights / np.maximum(self.variance(eta, scalars), 1e-300))
 
     def deviance_residuals(self, eta: np.ndarray, scalars: Scalars) -> np.ndarray:
-        if self.family.kind is not None:
+        if self.family.is_discrete:
             share = np.maximum(self.y / np.maximum(self.trials, 1), 1e-300)
             best = np.clip(self.family.predictor(share), -700, 700)
         elif self.tail:

@@ -11,9 +11,9 @@ import numpy as np
 from hbcore._checks import as_flag, unmasked
 from hbcore._native.predictor import add_effects
 from hbcore.formula import Encoded, EncodedFactor
-from hbcore.mixed.engines.traits import TraitForm
 from hbcore.mixed.form.related import RelatedFactor
 from hbcore.mixed.form.standard import StandardForm
+from hbcore.mixed.form.traits import TraitForm
 
 
 @dataclass(eq=False)

@@ -1,18 +1,16 @@
 """The weights that heavy-tailed laws give to rows and levels, as fits and posteriors report them."""
 
-from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from hbcore.mixed.analysis import prediction
+from hbcore.mixed.engines.estimate import Weights
 from hbcore.mixed.form.standard import StandardForm
 
 if TYPE_CHECKING:
     import pandas as pd
-
-Weights = Mapping[str | None, np.ndarray]  # by grouping factor, and under None for the rows
 
 
 class Weighted:

@@ -1,7 +1,7 @@
 """What every point estimate of a mixed model offers to `MixedFit`, whatever its family and method."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, TypeVar
 
@@ -18,11 +18,11 @@ from hbcore.mixed.form import loadings
 from hbcore.mixed.form.standard import Group
 
 if TYPE_CHECKING:
-    from hbcore.mixed.analysis.weights import Weights
     from hbcore.mixed.engines.engine import Engine
     from hbcore.mixed.engines.given import Given
 
 T = TypeVar("T")
+Weights = Mapping[str | None, np.ndarray]  # from heavy-tailed laws: by grouping factor, and under None for the rows
 
 # A gain of g in log-likelihood is sqrt(2 g) standard errors from the maximum.
 _CHEAP = 2e6  # nanoseconds for a factorisation
@@ -109,7 +109,7 @@ class Estimate(ABC):
         return self.extras
 
     @property
-    def weights(self) -> "Weights":
+    def weights(self) -> Weights:
         return {}
 
     @property

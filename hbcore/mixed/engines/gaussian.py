@@ -15,15 +15,12 @@ from hbcore._native.mixed_sampler import Setup
 from hbcore._native.reml import Likelihood
 from hbcore._native.rng import Stream
 from hbcore._native.terms import MixedObjective
-from hbcore.distributions import HalfStudentT
 from hbcore.mixed.engines.engine import Engine
 from hbcore.mixed.engines.estimate import Estimate
 from hbcore.mixed.engines.given import Given
 from hbcore.mixed.families import Family
 from hbcore.mixed.form.standard import StandardForm
-from hbcore.mixed.priors.stated import SD_DF, SD_SCALE, Scalar, Units
-
-_FIXED_SCALE = 10.0  # of the default prior, in standard deviations of the response
+from hbcore.mixed.priors.stated import Units, gaussian_units
 
 
 def is_restricted(method: str | None, quadrature: int) -> bool:
@@ -37,7 +34,9 @@ class GaussianEngine(Engine):
     constant_weights = True
 
     def __init__(self, form: StandardForm, y: np.ndarray) -> None:
-        self.form, self.response, self.has_sigma = form, form.standardise(y), not form.known_scale
+        self.form = form
+        self.response = form.standardise(y)
+        self.has_sigma = not form.known_scale
 
     @property
     def title(self) -> str:
@@ -59,24 +58,8 @@ class GaussianEngine(Engine):
 
         return IterativeEstimate(self, restricted, given)
 
-    def deviations(self) -> tuple[float, float, float]:
-        """The centre of the response, its variance about that, and the matching sd of a row of weight one."""
-        form, response = self.form, self.response
-        y = response.y if form.design.offset is None else response.y - form.design.offset
-        centre = float(y.mean()) if form.constant is not None else 0.0
-        y = y - centre
-        return centre, y @ y / form.n, math.sqrt(form.mean_weight * form.weighted(y) @ y / form.n)
-
     def units(self) -> Units:
-        form, response = self.form, self.response
-        (centre, variance, sd), scalar = self.deviations(), None
-        if self.has_sigma:
-            unit = response.scale * math.sqrt(form.mean_weight)
-            scalar = Scalar("sigma", HalfStudentT(SD_DF, SD_SCALE * sd), unit, 0.7, square_name="sigma2")
-        else:
-            variance += np.median(form.design.row_values["known_se"]) ** 2
-        spread = math.sqrt(variance)
-        return Units(centre, spread, _FIXED_SCALE * spread, response.origin, response.scale, scalar)
+        return gaussian_units(self.form, self.response)
 
     def sampler(self, setup: Setup, stream: Stream) -> GaussianSampler:
         kind = IterativeSampler if isinstance(setup.plan[0][0], IterativeLayout) else GaussianSampler

@@ -20,10 +20,10 @@ from hbcore.mixed.engines.engine import Engine
 from hbcore.mixed.engines.estimate import Estimate
 from hbcore.mixed.engines.gaussian import is_restricted
 from hbcore.mixed.engines.given import Given
-from hbcore.mixed.engines.traits import TraitForm
 from hbcore.mixed.families import Family
 from hbcore.mixed.form.identifiability import check_groups
 from hbcore.mixed.form.records import GROUP, SUBJECT, TIME
+from hbcore.mixed.form.traits import TraitForm
 from hbcore.mixed.priors.residuals import StructuredPriors
 from hbcore.mixed.priors.stated import Units
 

@@ -21,7 +21,7 @@ from hbcore.formula.table import Table, examples
 from hbcore.formula.values import Memo
 from hbcore.mixed.engines.gaussian import GaussianEngine
 from hbcore.mixed.equations.whitening import Whitened, whiten
-from hbcore.mixed.form.standard import StandardForm, starts_with_intercept
+from hbcore.mixed.form.standard import Deviations, Response, StandardForm, starts_with_intercept
 from hbcore.mixed.form.sums import RESPONSE, Sums, transform
 
 _MOST_ROUNDING = 1e-7  # in the mean square of a whitened random column
@@ -183,6 +183,13 @@ class SummedForm(StandardForm):
         coefficients[[0, place]] = cells.centres[place] - centre, 1
         return coefficients
 
+    def deviations(self, response: Response) -> Deviations:
+        sums, totals = self.design.sums, self.design.sums.totals
+        centre = totals.mean if self.constant is not None else 0.0
+        variance = totals.squares / totals.n + (totals.mean - centre) ** 2
+        weighted = float(np.linalg.norm(sums.cells[-1].root @ self.response_about(centre)))
+        return Deviations(centre, variance, weighted / math.sqrt(totals.n))
+
     def _residualise(self, y: np.ndarray, centre: float) -> tuple[np.ndarray, np.ndarray, float]:
         design, count, response = self.design, len(self.groups), self.response_about(centre)
         root, side = _unit_root(design.sums.cells[-1]), np.empty(self.gram.size)
@@ -203,10 +210,3 @@ class SummedEngine(GaussianEngine):
         totals = form.design.sums.totals
         self.form, self.has_sigma = form, True
         self.response = form.standardise_between(np.empty(0), np.empty(0), totals.low, totals.high)
-
-    def deviations(self) -> tuple[float, float, float]:
-        form, sums = self.form, self.form.design.sums
-        totals = sums.totals
-        centre = totals.mean if form.constant is not None else 0.0
-        weighted = float(np.linalg.norm(sums.cells[-1].root @ form.response_about(centre)))
-        return centre, totals.squares / totals.n + (totals.mean - centre) ** 2, weighted / math.sqrt(totals.n)

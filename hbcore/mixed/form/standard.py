@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -56,6 +56,14 @@ class Response:
     scale: float
     right_side: np.ndarray  # [Z X]' W times the standard response
     total_squares: float
+
+
+class Deviations(NamedTuple):
+    """The size of a response, which default priors scale with."""
+
+    centre: float  # the mean if X spans a constant, and otherwise zero
+    variance: float  # about the centre
+    sd: float  # about the centre, of a row of weight one
 
 
 class StandardForm:
@@ -210,6 +218,12 @@ class StandardForm:
         if not self.known_scale and scale <= 1e-13 * (high - low) + 2e-16 * size:
             raise ValueError(f"the fixed effects reproduce {name} exactly, so no variance can be estimated")
         return Response(y, origin, scale, right_side / scale, squares / scale**2)
+
+    def deviations(self, response: Response) -> Deviations:
+        y = response.y if self.design.offset is None else response.y - self.design.offset
+        centre = float(y.mean()) if self.constant is not None else 0.0
+        y = y - centre
+        return Deviations(centre, y @ y / self.n, math.sqrt(self.mean_weight * self.weighted(y) @ y / self.n))
 
     def _residualise(self, y: np.ndarray, centre: float) -> tuple[np.ndarray, np.ndarray, float]:
         return self.rows.residualise(y, centre, self.weights)

@@ -42,7 +42,7 @@ def compare_fits(fits: Mapping[str, "MixedFit"]) -> pd.DataFrame:
 
 
 def _is_discrete(fit: "MixedFit") -> bool:
-    return fit._estimate.engine.family.kind is not None
+    return fit._estimate.engine.family.is_discrete
 
 
 def _same_fixed(a: StandardForm, b: StandardForm) -> bool:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from hbcore._checks import RngLike, as_choice, as_flag, as_real
+from hbcore.mixed.analysis.components import with_errors
 from hbcore.mixed.engines.estimate import Estimate
 
 if TYPE_CHECKING:
@@ -20,6 +21,7 @@ class Inference:
 
     _estimate: Estimate
     _response: Callable[[], np.ndarray]
+    _fit_maker: Callable[[], Callable[[Estimate, np.ndarray], Any]]
 
     def _by_ml(self) -> Estimate:
         estimate = self._estimate
@@ -32,9 +34,8 @@ class Inference:
         """The standard errors of `family_parameters`; NaN for one that was given, or is at the end of its range."""
         if not (extras := self._estimate.extras):
             return {}
-        errors = np.sqrt(self._estimate.information.variance_of(lambda at: np.array(list(at.extras.values()))))
-        pairs = zip(extras.items(), errors.tolist(), strict=True)
-        return {name: error if error > 1e-9 * abs(value) else np.nan for (name, value), error in pairs}
+        errors = with_errors(self._estimate, lambda at: np.array(list(at.extras.values())))[1]
+        return dict(zip(extras, errors.tolist(), strict=True))
 
     def tests(self, df: str = "satterthwaite", *, level: float = 0.95) -> "pd.DataFrame":
         """A t test of each fixed effect against zero, with its confidence limits."""
@@ -122,7 +123,7 @@ class Inference:
         """
         from hbcore.mixed.inference.refits import refit_many
 
-        return refit_many(self, responses, function, executor)  # type: ignore[arg-type]
+        return refit_many(self._estimate, self._fit_maker(), responses, function, executor)
 
     def icc(self) -> "pd.Series":
         """Each grouping factor's share of the variance that the fixed effects leave, on the scale of the link."""

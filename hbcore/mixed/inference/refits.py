@@ -14,11 +14,10 @@ from hbcore.formula.table import Table
 from hbcore.mixed.analysis.draws import BATCH_VALUES
 from hbcore.mixed.analysis.prediction import response_in_use
 from hbcore.mixed.engines.estimate import Estimate
-from hbcore.mixed.fit import MixedFit
 from hbcore.mixed.inference.parameters import Parameters
-from hbcore.mixed.statement import Statement
 
 Row = dict[Any, Any]
+MakeFit = Callable[[Estimate, np.ndarray], Any]  # from an estimate and its response; it travels to workers
 _BATCH = 50
 
 
@@ -28,13 +27,14 @@ def batch_size(estimate: Estimate) -> int:
 
 
 def refit_many(
-    fit: MixedFit, responses: Any, function: Callable[[MixedFit], Any] | None, executor: ExecutorLike
+    estimate: Estimate, make_fit: MakeFit, responses: Any, function: Callable[[Any], Any] | None, executor: ExecutorLike
 ) -> pd.DataFrame:
     if function is not None and not callable(function):
         raise TypeError(f"function must be callable, not {type(function).__name__}")
-    estimate, (names, values) = fit._estimate, _read(responses)
-    describe = None if function is None else partial(_apply, function, fit._statement)
-    values, size = [response_in_use(estimate.form, y) for y in values], batch_size(estimate)
+    names, values = _read(responses)
+    describe = None if function is None else partial(_apply, function, make_fit)
+    values = [response_in_use(estimate.form, y) for y in values]
+    size = batch_size(estimate)
     batches = [values[start : start + size] for start in range(0, len(values), size)]
     found = [row for rows in map_tasks(partial(_refit, estimate, describe), batches, executor=executor) for row in rows]
     if faults := [f"{name!r} ({fault})" for name, (_, fault) in zip(names, found, strict=True) if fault]:
@@ -54,8 +54,8 @@ def _read(responses: Any) -> tuple[list[Any], list[Any]]:
     return table.all_keys, [table.data[key] for key in table.all_keys]
 
 
-def _apply(function: Callable[[MixedFit], Any], statement: Statement, estimate: Estimate, y: np.ndarray) -> Row:
-    if not isinstance(result := function(MixedFit(statement, estimate, y)), Mapping | pd.Series):
+def _apply(function: Callable[[Any], Any], make_fit: MakeFit, estimate: Estimate, y: np.ndarray) -> Row:
+    if not isinstance(result := function(make_fit(estimate, y)), Mapping | pd.Series):
         raise TypeError(f"function must return a dict or a Series, not {type(result).__name__}")
     return dict(result.items())
 
@@ -64,7 +64,8 @@ def _refit(
     estimate: Estimate, describe: Callable[[Estimate, np.ndarray], Row] | None, responses: list[np.ndarray]
 ) -> list[tuple[Row, str | None]]:
     """Each response's row of the table, and why its fit failed, if it did."""
-    parameters, found = Parameters(estimate), list[tuple[Row, str | None]]()
+    parameters = Parameters(estimate)
+    found: list[tuple[Row, str | None]] = []
     names = [*parameters.names, *(f"se[{name}]" for name in estimate.form.fixed_names), "loglik", "singular"]
     for y in responses:
         try:

@@ -7,9 +7,10 @@ import numpy as np
 
 from hbcore.distributions import Uniform
 from hbcore.distributions.base import Continuous
-from hbcore.mixed.engines.traits import TraitForm
+from hbcore.distributions.covariance_prior import TermPrior
 from hbcore.mixed.form.standard import Group
-from hbcore.mixed.priors.stated import Columns, Priors, TermPrior, Units, standardised_to_user
+from hbcore.mixed.form.traits import TraitForm
+from hbcore.mixed.priors.stated import Columns, Priors, Units, gaussian_units, standardised_to_user
 
 
 class StructuredPriors(Priors):
@@ -18,7 +19,7 @@ class StructuredPriors(Priors):
     _form: TraitForm
 
     def __init__(self, form: TraitForm, units: Units, stated: Mapping[str, Any] | None) -> None:
-        self._by_trait = [trait.units() for trait in form.traits]
+        self._by_trait = [gaussian_units(trait.form, trait.response) for trait in form.traits]
         self._spreads = np.array([own.spread for own in self._by_trait])
         super().__init__(form, units, stated)
         self.residuals = self._residuals()
@@ -26,7 +27,12 @@ class StructuredPriors(Priors):
 
     def _own_names(self) -> list[str]:
         form = self._form
-        return ["sigma", "sigma2"] + ["corr_residual"] * (len(form.names) > 1) + ["phi"] * form.records.serial
+        names = ["sigma", "sigma2"]
+        if len(form.names) > 1:
+            names.append("corr_residual")
+        if form.records.serial:
+            names.append("phi")
+        return names
 
     def _default_fixed(self) -> tuple[np.ndarray, Any, str]:
         form = self._form
@@ -51,7 +57,7 @@ class StructuredPriors(Priors):
     def _residuals(self) -> list[TermPrior]:
         """One trait may have a law for each group. Several have one for each trait, the same in every group."""
         form, t, n_groups = self._form, len(self._form.names), self._form.records.n_groups
-        spreads = np.array([trait.deviations()[2] for trait in form.traits])
+        spreads = np.array([trait.form.deviations(trait.response).sd for trait in form.traits])
         labels, blocks = (form.names, (t,)) if t > 1 else (form.records.levels or form.names, (1,) * n_groups)
         units = np.resize(form.residual_units, len(labels))
         columns = Columns(

@@ -1,6 +1,7 @@
 """A mixed model's priors: the user's, the defaults for the rest, and both in the standard form's coordinates."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
@@ -11,24 +12,14 @@ from scipy.linalg import cho_solve, solve_triangular
 from hbcore._checks import hint, listing
 from hbcore.distributions import LKJ, HalfStudentT, InverseWishart, MultivariateNormal, Normal
 from hbcore.distributions.base import Continuous
+from hbcore.distributions.covariance_prior import TermPrior
 from hbcore.mixed.form.related import relation_scale
-from hbcore.mixed.form.standard import Group, StandardForm, starts_with_intercept
+from hbcore.mixed.form.standard import Group, Response, StandardForm, starts_with_intercept
 
 # The default half-t law of a standard deviation; its scale is in units of the spread.
 SD_SCALE = 2.5
 SD_DF = 3.0
-
-
-@dataclass(frozen=True, eq=False)
-class TermPrior:
-    """The prior of one covariance matrix, on columns of its own choosing."""
-
-    to_standard: np.ndarray  # effects of those columns to standard ones
-    start: np.ndarray  # plausible standard deviations
-    scales: Sequence[Continuous] = ()  # of each column's standard deviation, or variance
-    on_variance: bool = False
-    eta: float = 1.0
-    wishart: tuple[float, np.ndarray] | None = None  # df and the Cholesky factor of the scale, instead of the above
+_FIXED_SCALE = 10.0  # of the default prior of beta, in standard deviations of a Gaussian response
 
 
 @dataclass(frozen=True)
@@ -52,6 +43,18 @@ class Units:
     origin: np.ndarray
     scale: float
     scalar: Scalar | None
+
+
+def gaussian_units(form: StandardForm, response: Response) -> Units:
+    centre, variance, sd = form.deviations(response)
+    if form.known_scale:
+        variance += np.median(form.design.row_values["known_se"]) ** 2
+        sigma = None
+    else:
+        unit = response.scale * math.sqrt(form.mean_weight)
+        sigma = Scalar("sigma", HalfStudentT(SD_DF, SD_SCALE * sd), unit, 0.7, square_name="sigma2")
+    spread = math.sqrt(variance)
+    return Units(centre, spread, _FIXED_SCALE * spread, response.origin, response.scale, sigma)
 
 
 class Columns(NamedTuple):

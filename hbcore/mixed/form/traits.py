@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import block_diag
@@ -17,13 +18,19 @@ from hbcore._native.mapped_rows import MappedPieces, MappedRows
 from hbcore._native.pieces import Pieces
 from hbcore._runtime import require_memory
 from hbcore.formula import Design, GroupingFactor
-from hbcore.mixed.engines.gaussian import GaussianEngine
 from hbcore.mixed.equations.whitening import Whitened
 from hbcore.mixed.form.records import Records
 from hbcore.mixed.form.related import RelatedFactor
-from hbcore.mixed.form.standard import MOST_PARAMETERS, Group, StandardForm
+from hbcore.mixed.form.standard import MOST_PARAMETERS, Group, Response, StandardForm
 
 MOST_TRAITS = 30
+
+
+class Trait(NamedTuple):
+    """The regression of one trait on the fixed effects, in the rows that have it."""
+
+    form: StandardForm
+    response: Response
 
 
 class TraitForm(StandardForm):
@@ -50,9 +57,8 @@ class TraitForm(StandardForm):
         self.places = {factor.name: self._places(factor) for factor in design.factors}
         super().__init__(replace(design, factors=list(map(self._widen_factor, design.factors))))
         self.design, self.n = design, self.records.n_values
-        self.residual_units = (
-            self.scales * self.mean_weight**0.5
-        )  # of a standard residual of one, in a row of weight one
+        # Of a standard residual of one, in a row of weight one.
+        self.residual_units = self.scales * self.mean_weight**0.5
         self.log_jacobian = -self.observed.sum(axis=0) @ np.log(self.scales)
         if self.weights is not None:
             self.log_jacobian += np.log(self.weights) @ self.observed.sum(axis=1) / 2
@@ -161,8 +167,7 @@ class TraitForm(StandardForm):
         return gram
 
 
-def _regression(design: Design, name: str, y: np.ndarray, kept: slice | np.ndarray) -> GaussianEngine:
-    """Of one trait on the fixed effects, in the rows that have it."""
+def _regression(design: Design, name: str, y: np.ndarray, kept: slice | np.ndarray) -> Trait:
     own = replace(
         design,
         response_name=name,
@@ -173,4 +178,5 @@ def _regression(design: Design, name: str, y: np.ndarray, kept: slice | np.ndarr
         row_values={key: values[kept] for key, values in design.row_values.items()},
         rows=np.arange(len(y))[kept] if design.rows is None else design.rows[kept],
     )
-    return GaussianEngine(StandardForm(own), own.y)
+    form = StandardForm(own)
+    return Trait(form, form.standardise(own.y))
