@@ -20,7 +20,8 @@ def draw_pooling(ax):
     ax.plot(*alone.T, "o", color=ORANGE, markerfacecolor="white", markersize=4.5, label="each alone")
     ax.plot(*pooled.T, "o", color=BLUE, markersize=4.5, label="pooled")
     ax.set(title="18 subjects borrow strength", xlabel="reaction time when rested, ms", ylabel="ms more a day")
-    ax.legend(loc="lower right", bbox_to_anchor=(1.04, -0.03), handletextpad=0, labelspacing=0.2)
+    ax.set_ylim(-4, 27)
+    ax.legend(loc="upper left", ncols=2, handletextpad=0)
 
 
 def draw_league(ax):

@@ -114,10 +114,14 @@ class MixedPosterior(Weighted, PosteriorPredictive, Posterior, BreedingResults):
 
     def _errors_given_variances(self, group: Group) -> tuple[np.ndarray, np.ndarray]:
         """At their posterior means. The draws of an extreme effect also vary with its sd, by enough to hide all that
-        the data say of it. Models that take no given variances have only their draws.
+        the data say of it. Where variances cannot be given, that part is removed by regression on the sd.
         """
         if self._engine.tails or "scale_beta" in self or self._form.p >= self._form.n:
-            return self._errors(group)
+            (errors, variances), name = self._errors(group), f"u_{group.factor.name}"
+            sds = self[f"sd_{group.factor.name}"][:, :: self.thinning(name)]
+            centred = sds - sds.mean(axis=(0, 1))
+            slopes = np.einsum("cdlk,cdk->lk", self[name], centred) / np.square(centred).sum(axis=(0, 1)).clip(1e-300)
+            return errors - slopes**2 * centred.var(axis=(0, 1)), variances
         names = [each.factor.name for each in self._form.groups]
         given = {f"var_{name}": self._covariance(name).mean(axis=(0, 1)) for name in names}
         given |= {name: self.mean(name) for name in ("corr_residual", "phi", "dispersion") if name in self}

@@ -111,3 +111,13 @@ def test_a_forest_of_any_variable(results):
     assert_allclose(ax.lines[0].get_xdata(), np.sort(post.mean("theta")))
     with pytest.raises(TypeError, match="of a mixed model"):
         hb.plots.qq(post)
+
+
+def test_reliabilities_from_draws_agree_with_those_of_blup():
+    options = {"relations": {"animal": HERD.pedigree}, "priors": {"sd_animal": hb.Uniform(1.5, 5)}}
+    normal = hb.MixedModel("milk ~ (1 | animal) + (1 | herd)", HERD.records, **options)
+    options["priors"] = options["priors"] | {"df": hb.Uniform(500, 600)}
+    nearly = hb.MixedModel(normal.formula, HERD.records, family="student_t", **options)
+    want, found = (model.sample(500, rng=1).breeding_values() for model in (normal, nearly))
+    extreme = want.value.abs().nlargest(10).index
+    assert abs((found.reliability - want.reliability)[extreme].mean()) < 0.06
