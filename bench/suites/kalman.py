@@ -94,4 +94,5 @@ def kalman_case(smooth, states, gaps, observed=1, kind=""):
 
 SHAPES = [(m, gaps) for m in (1, 2, 5, 10) for gaps in (0, 0.1)]
 SHAPES += [(10, 0.1, 1, "-regressors"), (10, 0.1, 1, "-varying"), (10, 0.1, 4), (10, 0.1, 4, "-varying")]
+SHAPES += [(10, 0.1, 10), (10, 0.1, 10, "-varying")]
 CASES = [kalman_case(smooth, *shape) for smooth in (False, True) for shape in SHAPES]

@@ -2,6 +2,7 @@ from libc.math cimport log
 
 from hbcore._native.arena cimport Arena
 from hbcore._native.belief cimport Belief
+from hbcore._native.block_update cimport Block
 from hbcore._native.rng cimport Rng
 
 
@@ -52,6 +53,7 @@ cdef class Kalman:
     cdef int* absent             # the gaps for which it was made
     cdef double* slots           # those four, kept for each of some patterns of gaps
     cdef Py_ssize_t n_slots
+    cdef Block block             # for all of a step's variables at once; its p is 0 if that would not pay
     cdef double* variances       # of the current innovations
     cdef double* entries         # for each row its gain, then its innovation's precision and value
     cdef double* record          # the entries of every step, for the smoother; or NULL

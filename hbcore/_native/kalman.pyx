@@ -1,7 +1,8 @@
 """The Kalman filter for x[t + 1] = T x[t] + c + N(0, Q) and y[t] = Z x[t] + N(0, H).
 
 The elements of y[t] are taken one at a time (Koopman and Durbin, 2000), so gaps need no special case and nothing is
-inverted. Once the covariance has stopped changing, to rounding, only the mean is updated until the next gap.
+inverted. Where their errors are correlated and their gains need not be kept, block_update.pyx takes them at once if it
+safely can. Once the covariance has stopped changing, to rounding, only the mean is updated until the next gap.
 """
 
 from libc.math cimport INFINITY, copysign, fabs, isnan, sqrt
@@ -10,6 +11,7 @@ from libc.string cimport memcpy, memset
 
 from hbcore._native.belief cimport (ROUNDING, SHARP, condition, decorrelate, decorrelate_values, factor_noise,
                                     flat_loading, gross_variance, move_flat, semidefinite_root)
+from hbcore._native.block_update cimport MOST_IN_BLOCK, update_at_once
 from hbcore._native.padded cimport (add_scaled, add_square, combine, copy_rows, has_settled, inner, padded_length,
                                     sandwich, set_scaled, transpose)
 from hbcore._native.rng cimport normal
@@ -22,6 +24,7 @@ from hbcore._runtime import require_memory
 
 cdef enum:
     N_SLOTS = 67  # a prime, with room for every pattern of gaps in six variables
+    RETRY = 16    # steps after which the variables are again tried at once, when that was unsafe
 
 
 cdef Path path_of(Arena arena, matrices, Py_ssize_t size, Py_ssize_t steps) except *:
@@ -40,6 +43,19 @@ cdef cloned_void load_moves(Kalman k, Py_ssize_t t) noexcept nogil:
     if t == 0 or k.state_cov.stride:
         copy_rows(k.state_cov.values + t * k.state_cov.stride, k.m, k.m, k.m, k.shock, ld)
         k.shock_rank = -1
+
+
+cdef inline void load_block(Kalman k, Py_ssize_t t, bint first) noexcept nogil:
+    cdef Py_ssize_t m = k.m, p = k.p, lp = padded_length(p), i, j
+    cdef const double* rows = k.observation.values + t * k.observation.stride
+    cdef double* columns = k.block.columns
+    if first or k.observation.stride:
+        k.block.rows = rows
+        for i in range(p):
+            for j in range(m):
+                columns[j * lp + i] = rows[i * m + j]
+    if first or k.obs_cov.stride:
+        copy_rows(k.obs_cov.values + t * k.obs_cov.stride, p, p, p, k.block.noise, lp)
 
 
 cdef inline Py_ssize_t slot_size(Kalman k) noexcept nogil:
@@ -80,6 +96,10 @@ cdef class Kalman:
         self.n_slots = N_SLOTS if self.correlated and self.obs_cov.stride == 0 and p <= 32 and n > N_SLOTS else 1
         self.slots = arena.doubles(self.n_slots * slot_size(self))
         choose_slot(self, 0)
+        if self.correlated and 3 <= p <= MOST_IN_BLOCK:
+            self.block.p, self.block.work = p, arena.doubles(2 * p * (padded_length(p) + ld))
+            self.block.columns = arena.doubles(ld * padded_length(p))
+            self.block.noise = arena.doubles(p * padded_length(p))
 
     def __dealloc__(self):
         free(self.history)
@@ -263,15 +283,23 @@ cdef inline void steps(Kalman k, Series* series, Rng* rng, bint replay, bint* fa
     cdef bint moves_vary = k.transition.stride or k.state_cov.stride
     cdef bint rows_vary = k.observation.stride or k.obs_cov.stride
     cdef bint can_settle = not (moves_vary or rows_vary or replay or series.ahead != NULL), frozen = replay
+    cdef bint can_block = k.block.p and k.n and rng == NULL and k.record == NULL, at_once, gap
+    cdef Py_ssize_t next_block = 1
+    if can_block:
+        load_block(k, 0, True)
     for t in range(k.n):
         if k.cancelled[0]:
             break
         y, move = series.y + t * p, t - 1 + k.resumed
-        streak += 1
+        gap = False
         for i in range(p):
-            if isnan(y[i]):
-                streak, frozen = 0, replay
-        if t == 0 or rows_vary or k.correlated:  # early, so that its divisions overlap the transition
+            gap |= y[i] != y[i]
+        streak, frozen = (streak + 1) * (1 - gap), replay | (frozen & (1 - gap))
+        # The steps that show the covariance to have settled must leave their gains.
+        at_once = can_block and t >= next_block and not (frozen or belief.rank or can_settle and streak & 15 >= 12)
+        if at_once:
+            load_block(k, t, False)
+        elif t == 0 or rows_vary or k.correlated:  # early, so that its divisions overlap the transition
             k.load_observation(t, y, t == 0)
 
         if move >= 0:
@@ -294,9 +322,16 @@ cdef inline void steps(Kalman k, Series* series, Rng* rng, bint replay, bint* fa
         if series.ahead != NULL:
             look_ahead(k, t, series.ahead + t * (1 + p) * p)
 
+        if at_once and update_at_once(&k.block, y, belief, mean):
+            for i in range(p):
+                count_variance(&tally, k.block.variances[i])
+            tally.total, tally.count = tally.total + k.block.squares, tally.count - k.block.n_missing
+        elif at_once:
+            at_once, next_block = False, t + RETRY
+            k.load_observation(t, y, False)
         if k.correlated:
             y = k.values
-        for i in range(p):
+        for i in range(0 if at_once else p):
             if isnan(y[i]):
                 continue
             z = k.rows + i * ld

@@ -3,53 +3,13 @@
 from libc.string cimport memset
 
 from hbcore._native.simd cimport cloned_void
-
-
-cdef inline void tile(const double* a, const double* b, Py_ssize_t m, Py_ssize_t ld, double* out, int height,
-                      int width) noexcept nogil:
-    """A block of A B, summed in registers: `height` and `width` are constants wherever this is inlined."""
-    cdef lanes[4][3] sums
-    cdef Py_ssize_t k
-    cdef int i, j
-    for i in range(height):
-        for j in range(width):
-            sums[i][j] = a[i * ld] * (<const lanes*>b)[j]
-    for k in range(1, m):
-        for i in range(height):
-            for j in range(width):
-                sums[i][j] = sums[i][j] + a[i * ld + k] * (<const lanes*>(b + k * ld))[j]
-    for i in range(height):
-        for j in range(width):
-            (<lanes*>(out + i * ld))[j] = sums[i][j]
-
-
-cdef inline void strip(const double* a, const double* b, Py_ssize_t m, Py_ssize_t ld, double* out, int height,
-                       Py_ssize_t columns) noexcept nogil:
-    cdef Py_ssize_t j = 0
-    while columns - j >= 3 * LANES:
-        tile(a, b + j, m, ld, out + j, height, 3)
-        j += 3 * LANES
-    if columns - j == 2 * LANES:
-        tile(a, b + j, m, ld, out + j, height, 2)
-    elif columns - j == LANES:
-        tile(a, b + j, m, ld, out + j, height, 1)
-
-
-cdef inline void product(const double* a, const double* b, Py_ssize_t m, Py_ssize_t ld, bint lower,
-                         double* out) noexcept nogil:
-    cdef Py_ssize_t block, i
-    for block in range(ld // 4):
-        i = 4 * block
-        if m - i > 2:
-            strip(a + i * ld, b, m, ld, out + i * ld, 4, i + 4 if lower else ld)
-        else:
-            strip(a + i * ld, b, m, ld, out + i * ld, 2, ld)
+from hbcore._native.tiles cimport Factors, square_product
 
 
 cdef inline void dense_sandwich(const double* a, const double* a_transposed, const double* s, Py_ssize_t m,
                                 Py_ssize_t ld, double* work, double* out) noexcept nogil:
-    product(s, a_transposed, m, ld, False, work)
-    product(a, work, m, ld, True, out)
+    square_product(Factors(s, ld, 1, a_transposed, ld, m), m, False, False, work, ld)
+    square_product(Factors(a, ld, 1, work, ld, m), m, True, False, out, ld)
     reflect(out, ld)
 
 

@@ -12,7 +12,7 @@ from hbcore.statespace import autoregressive, level, regression, seasonal, trend
 from tests.oracles.state_space import dense_posterior, marginals, random_model
 
 NILE = hb.datasets.nile().set_index("year")["flow"]
-SIZES = [(1, 1), (1, 3), (2, 1), (3, 2), (4, 4), (5, 1), (7, 3), (10, 1), (11, 2), (13, 2), (18, 5)]
+SIZES = [(1, 1), (1, 3), (2, 1), (3, 2), (4, 4), (5, 1), (7, 3), (10, 1), (11, 2), (13, 2), (18, 5), (10, 10), (6, 12)]
 
 
 def close(got, want, tolerance=1e-8):
@@ -60,7 +60,7 @@ def test_against_the_joint_law(m, p, varying, start):
     close(forecast.interval(0.9), stats.norm(forecast.mean, forecast.sd).interval(0.9))
 
 
-@pytest.mark.parametrize(("m", "p"), [(1, 1), (2, 1), (3, 3), (10, 2), (30, 2)])
+@pytest.mark.parametrize(("m", "p"), [(1, 1), (2, 1), (3, 3), (10, 2), (9, 7), (30, 2)])
 @pytest.mark.parametrize("diffuse", [False, True])
 @pytest.mark.filterwarnings("ignore:The univariate filtering approach")
 def test_against_statsmodels_through_steady_states_and_gaps(m, p, diffuse):
@@ -296,3 +296,19 @@ def test_patterns_of_gaps_that_recur_or_share_a_slot(p):
     close(smoothed.loglik, loglik)
     close(smoothed.mean, mean, 1e-7)
     close(smoothed.cov, marginals(joint), 1e-6)
+
+
+@pytest.mark.parametrize(("m", "p"), [(2, 3), (6, 4), (10, 9)])
+def test_correlated_errors_that_are_now_and_then_tiny(m, p):
+    """The filter takes the variables at once where it safely can, and the smoother always takes them in turn."""
+    rng = np.random.default_rng(m)
+    arguments, y, _ = random_model(rng, 300, m, p, varying=True)
+    arguments["state_cov"] += 0.1 * np.eye(m)
+    tiny = rng.random(300) < 0.05
+    arguments["obs_cov"][tiny] *= 1e-14
+    y[tiny, m:] = np.nan
+    model = hb.StateSpace(**arguments)
+    filtered, smoothed = model.filter(y), model.smooth(y)
+    close(filtered.loglik, smoothed.loglik, 1e-11)
+    close(filtered.mean[-1], smoothed.mean[-1], 1e-11)
+    assert_semidefinite(filtered.cov)
