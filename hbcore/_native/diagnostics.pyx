@@ -4,6 +4,8 @@ One sort per quantity gives its ranks, its folded ranks and its tail quantiles.
 """
 
 from libc.math cimport INFINITY, NAN, fabs, fmax, isfinite, isnan, log10, sqrt
+from libc.stdint cimport INT64_MAX, int64_t
+from libc.string cimport memcpy
 
 from hbcore._native.simd cimport cloned_void
 
@@ -40,6 +42,48 @@ cdef inline double sum_of_squares(const double* x, Py_ssize_t n) noexcept nogil:
     cdef double squares = 0
     add_products(x, n, 0, &squares)
     return squares
+
+
+cdef cloned_void make_keys(const double* x, Py_ssize_t n, int64_t mask, int64_t* keys) noexcept nogil:
+    """Integers in the order of x, with NaN last, whose bits under the mask are replaced by their place."""
+    cdef Py_ssize_t i
+    cdef int64_t bits = 0
+    for i in range(n):
+        memcpy(&bits, x + i, sizeof(double))
+        bits = INT64_MAX if bits & INT64_MAX > <int64_t>0x7FF << 52 else bits ^ ((bits >> 63) & INT64_MAX)
+        keys[i] = (bits & ~mask) | i
+
+
+cdef bint to_places(const double* x, Py_ssize_t n, int64_t mask, int64_t* keys) noexcept nogil:
+    """Turn sorted keys into the order of x, by insertion where only the lost bits differ. False if that is slow."""
+    cdef Py_ssize_t i, j, moves = 0
+    cdef int64_t place, lead, previous = 0
+    for i in range(n):
+        j, place, lead = i, keys[i] & mask, keys[i] & ~mask
+        while lead == previous and j and x[keys[j - 1]] > x[place]:
+            keys[j], j = keys[j - 1], j - 1
+        keys[j], previous, moves = place, lead, moves + i - j
+        if moves > 4 * n:
+            return False
+    return True
+
+
+def argsort_rows(const double[:, ::1] rows not None):
+    """As `rows.argsort()`, but by a plain sort of integers, which is several times faster."""
+    cdef Py_ssize_t n = rows.shape[1], row
+    cdef int64_t mask = (1 << int(n).bit_length()) - 1
+    order = np.empty((rows.shape[0], n), np.int64)
+    cdef int64_t[:, ::1] keys = order
+    with nogil:
+        for row in range(rows.shape[0]):
+            make_keys(&rows[row, 0], n, mask, &keys[row, 0])
+    order.sort()
+    with nogil:
+        for row in range(rows.shape[0]):
+            if not to_places(&rows[row, 0], n, mask, &keys[row, 0]):
+                with gil:
+                    order[row] = np.argsort(rows[row])
+    return order.astype(np.intp, copy=False)
 
 
 cdef class Diagnoser:

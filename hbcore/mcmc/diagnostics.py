@@ -10,7 +10,7 @@ import scipy
 from numpy.typing import ArrayLike
 
 from hbcore._checks import unmasked
-from hbcore._native.diagnostics import Diagnoser
+from hbcore._native.diagnostics import Diagnoser, argsort_rows
 from hbcore._runtime import available_cores, drain, require_memory, run_on_threads
 
 FEWEST_DRAWS = 4  # a chain: two for each half
@@ -41,7 +41,9 @@ def map_quantities(
     by_quantity = np.moveaxis(draws.reshape(*draws.shape[:2], *shape), (0, 1), (-2, -1))
     chosen = np.arange(math.prod(shape)) if chosen is None else chosen
     each = draws.shape[0] * draws.shape[1]
-    batch = max(_BATCH_VALUES // max(each, 1), 1)
+    batch = max(min(_BATCH_VALUES // max(each, 1), len(chosen)), 1)
+    if batch < len(chosen):  # equal shares, in an even number, so that no thread ends up alone
+        batch = math.ceil(len(chosen) / (2 * math.ceil(len(chosen) / (2 * batch))))
     results = np.empty((len(chosen), n_results))
     starts = deque(range(0, len(chosen), batch))
 
@@ -76,7 +78,7 @@ def diagnostics_function(chains: int, draws: int) -> Callable[[np.ndarray], np.n
         parts = [batch[..., :half], batch[..., -half:], batch[..., half]] if odd else [batch]
         rows = np.empty((len(batch), chains * draws))
         np.concatenate([part.reshape(len(batch), -1) for part in parts], axis=1, out=rows)
-        results = Diagnoser(2 * chains, half, chains * odd, scores)(rows, rows.argsort())
+        results = Diagnoser(2 * chains, half, chains * odd, scores)(rows, argsort_rows(rows))
         if chains == 1:
             results[:, 3] = np.nan
         return results

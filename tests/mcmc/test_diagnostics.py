@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.signal import lfilter
 
 import hbcore as hb
+from hbcore._native.diagnostics import argsort_rows
 from hbcore.mcmc import diagnostics
 
 
@@ -78,6 +79,17 @@ def test_any_shape_layout_and_batching_give_each_quantity_its_own_values(monkeyp
     assert hb.ess_bulk(x[0, :, 0, 0]) == hb.ess_bulk(x[:1, :, 0, 0])
     assert hb.r_hat(np.empty((4, 10, 0))).shape == (0,)
     assert np.isnan(hb.r_hat(np.empty((0, 10))))
+
+
+@pytest.mark.parametrize("n", [1, 7, 1024, 5000])
+def test_sorting_by_keys_is_exact(n):
+    rng = np.random.default_rng(n)
+    x, odd = rng.normal(size=n), [np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0, 5e-324, -5e-324, 1.0]
+    close_together = [sign * (1 + spread * x) for sign in (1, -1) for spread in (1e-8, 1e-10, 1e-14)]
+    rows = np.array([x, x.round(), rng.choice(odd, n), *close_together])
+    order = argsort_rows(rows)
+    assert_array_equal(np.take_along_axis(rows, order, 1), np.sort(rows))
+    assert (np.sort(order) == np.arange(n)).all()
 
 
 def test_long_stuck_chains():
