@@ -1,4 +1,4 @@
-"""The elliptical transition for a fixed density that is dear to evaluate, at about one evaluation a draw.
+"""The elliptical transition for a fixed density that is not trivial to evaluate, at about one evaluation a draw.
 
 The warm-up's evaluations train a polynomial for log(target / reference). A move makes several independence steps on
 that guide, which cost next to nothing, and the target then accepts or rejects their result (Liu's surrogate transition,
@@ -18,33 +18,26 @@ from hbcore._native.warp cimport warp
 
 cdef enum:
     MOST_POINTS = 2000
-    MOST_TERMS = 220
-    GUIDE_STEPS = 16
+    RADIAL = 2        # terms before the monomials
+    MOST_TERMS = 222
+    MOST_STEPS = 16   # on the guide, in a move
     PLAIN_EVERY = 16  # moves; the plain transition gets out of places that the guide misjudges
 
-cdef double LEAST_ACCEPTANCE = 0.6
+cdef double DEAR = 5e4  # nanoseconds for an evaluation, beside which the largest guide costs little
 cdef double DEEPEST = 4  # below the current log ratio; how much lower a point is does not matter
 
 
 cdef class Guided(Elliptical):
-    cdef double* points  # x, then the log-density
-    cdef double* coefficients
-    cdef double* terms
-    cdef double* normal_matrix
-    cdef double* vectors
-    cdef int* parents    # a monomial is an earlier one times a variable
-    cdef int* variables
-    cdef Py_ssize_t n_points, n_moves, n_tried, n_accepted
-    cdef readonly Py_ssize_t n_terms  # zero while there is no guide
-    cdef bint recording
-    cdef double lowest, highest
+    """`cost` is the rough nanoseconds of an evaluation. The cheaper that is, the less is spent on the guide."""
 
-    def __init__(self, Py_ssize_t size, Py_ssize_t least_rounds=1, Py_ssize_t most_rounds=1000):
+    def __init__(self, Py_ssize_t size, Py_ssize_t least_rounds=1, Py_ssize_t most_rounds=1000, double cost=DEAR):
         Elliptical.__init__(self, size, least_rounds, most_rounds)
+        self.cost = min(max(cost, 1), DEAR)
+        cdef Py_ssize_t m = min(RADIAL + <Py_ssize_t>sqrt(self.cost), <Py_ssize_t>MOST_TERMS)  # training takes m^2
         self.points, self.vectors = self.arena.doubles(MOST_POINTS * (size + 1)), self.arena.doubles(4 * size)
-        self.coefficients, self.terms = self.arena.doubles(MOST_TERMS), self.arena.doubles(MOST_TERMS)
-        self.normal_matrix = self.arena.doubles(MOST_TERMS * MOST_TERMS)
-        self.parents, self.variables = self.arena.ints(MOST_TERMS), self.arena.ints(MOST_TERMS)
+        self.most_terms, self.coefficients, self.terms = m, self.arena.doubles(m), self.arena.doubles(m)
+        self.normal_matrix = self.arena.doubles(m * m)
+        self.parents, self.variables = self.arena.ints(m), self.arena.ints(m)
 
     cdef double evaluate(self, Target target, const double* x) noexcept nogil:
         cdef double value = Elliptical.evaluate(self, target, x)
@@ -66,12 +59,20 @@ cdef class Guided(Elliptical):
         return value - sum_of(slopes) - self.log_reference(dot(z, z, self.size))
 
     cdef void expand(self, const double* z) noexcept nogil:
-        """The monomials of z drawn into a ball, which keeps them bounded."""
-        cdef double shrink = 1 / sqrt(1 + dot(z, z, self.size) / (16 + 4 * self.size))
+        """For z drawn into a ball, which keeps them bounded: two powers of its length, and then its monomials.
+
+        Much of what the reference gets wrong is the weight of its tails, which is a matter of length alone.
+        """
+        cdef double squared_norm = dot(z, z, self.size), shrink = 1 / (1 + squared_norm / (16 + 4 * self.size))
+        cdef double radial = squared_norm * shrink / (1 + self.size)
+        cdef double* terms = self.terms
+        cdef double* drawn = self.vectors + 3 * self.size
         cdef Py_ssize_t j
-        self.terms[0] = 1
-        for j in range(1, self.n_terms):
-            self.terms[j] = self.terms[self.parents[j]] * z[self.variables[j]] * shrink
+        for j in range(self.size):
+            drawn[j] = z[j] * sqrt(shrink)
+        terms[0], terms[1], terms[RADIAL] = radial * radial, radial * radial * radial, 1
+        for j in range(RADIAL + 1, self.n_terms):
+            terms[j] = terms[self.parents[j]] * drawn[self.variables[j]]
 
     cdef double guide(self, const double* z) noexcept nogil:
         self.expand(z)
@@ -79,10 +80,10 @@ cdef class Guided(Elliptical):
 
     cdef void choose_terms(self) noexcept nogil:
         """All monomials up to the highest degree from 3 to 6 that the points can support, or none."""
-        cdef Py_ssize_t count = 1, first = 0, last, degree, j, i
+        cdef Py_ssize_t count = RADIAL + 1, first = RADIAL, last, degree, j, i
         self.n_terms = 0
         for degree in range(1, 7):
-            if count * (self.size + degree) // degree > min(self.n_points // 3, <Py_ssize_t>MOST_TERMS):
+            if RADIAL + (count - RADIAL) * (self.size + degree) // degree > min(self.n_points // 3, self.most_terms):
                 return
             last = count
             for j in range(first, last):
@@ -124,8 +125,9 @@ cdef class Guided(Elliptical):
         cdef double* proposal = self.vectors + 2 * n
         cdef double ratio = self.standardise(self.x, self.value, z), start = self.guide(z)
         cdef double current = start, value, scale
+        cdef Py_ssize_t affordable = <Py_ssize_t>(0.2 * self.cost / (60 + 2 * self.n_terms))
         memcpy(reached, z, n * sizeof(double))
-        for _step in range(GUIDE_STEPS):
+        for _step in range(min(max(affordable, 3 * self.rounds), <Py_ssize_t>MOST_STEPS)):
             scale = sqrt(0.5 * self.df / standard_gamma(rng, 0.5 * self.df))
             fill_normal(rng, proposal, n)
             for i in range(n):
@@ -139,6 +141,10 @@ cdef class Guided(Elliptical):
         else:
             Elliptical.evaluate(self, target, self.x)
 
+    cdef bint works(self) noexcept nogil:
+        """Whether the guide has been tried, and is accepted often enough to repay the draws that it repeats."""
+        return self.n_accepted >= (0.6 if self.cost == DEAR else 0.85) * self.n_tried > 0
+
     cdef void move(self, Target target, Rng* rng, bint target_changed, bint learn) noexcept nogil:
         self.recording, self.n_moves = learn, self.n_moves + 1
         if target_changed:
@@ -151,10 +157,10 @@ cdef class Guided(Elliptical):
 
     cdef void adapt(self, Py_ssize_t iteration, Py_ssize_t warmup) noexcept nogil:
         """The reference stays as it is while a guide is in use. No guide is kept that has not been tried."""
-        cdef bint last = iteration + 1 == warmup, works = self.n_accepted >= LEAST_ACCEPTANCE * self.n_tried > 0
+        cdef bint last = iteration + 1 == warmup
         if not self.n_terms:
             Elliptical.adapt(self, iteration, warmup)
-        if last and not works:
+        if last and not self.works():
             self.n_terms = 0
         elif last or iteration + 1 in (3 * warmup // 8, 5 * warmup // 8):
             self.train()
@@ -166,5 +172,5 @@ cdef class Guided(Elliptical):
         self.n_terms = kept.count(self.n_terms, self.n_terms)
         self.n_moves = kept.count(self.n_moves % PLAIN_EVERY, PLAIN_EVERY)
         self.lowest, self.highest = kept.real(self.lowest), kept.real(self.highest)
-        kept.doubles(self.coefficients, MOST_TERMS)
+        kept.doubles(self.coefficients, self.most_terms)
         return Elliptical.exchange(self, kept)

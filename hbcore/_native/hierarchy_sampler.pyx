@@ -2,7 +2,7 @@
 
 Warm-up runs in windows. The early ones also choose how far each random effect is centred. In a few dimensions the
 later ones try the elliptical transition, which needs no gradients, and it replaces NUTS if it mixes as well. With
-nothing to centre it is also tried early, and kept if a single round suffices.
+nothing to centre it is also tried early, and kept if a single round suffices. The last windows try a guide for it.
 """
 
 from cpython.pyport cimport PY_SSIZE_T_MAX
@@ -11,7 +11,8 @@ from libc.string cimport memcpy, memset
 
 from hbcore._native.arena cimport Arena
 from hbcore._native.checkpoint cimport Checkpoint
-from hbcore._native.elliptical cimport Elliptical, Target
+from hbcore._native.elliptical cimport Target
+from hbcore._native.guided cimport Guided
 from hbcore._native.nuts cimport Nuts, Smooth
 from hbcore._native.rng cimport Stream, next_bits
 from hbcore._native.sampler cimport Sampler
@@ -81,7 +82,7 @@ cdef class HierarchySampler(Sampler):
     cdef Density density
     cdef Standardised standardised
     cdef Nuts nuts
-    cdef Elliptical elliptical
+    cdef Guided elliptical
     cdef list sites
     cdef void** site_updates
     cdef Effect* effects
@@ -117,12 +118,16 @@ cdef class HierarchySampler(Sampler):
             effect.slope, effect.centre = effect.value + size, effect.value + 2 * size
             effect.spread, effect.sums = effect.centre + size, self.arena.doubles(5 * size)
         if n and setup.try_elliptical:
-            self.elliptical, self.standardised = Elliptical(n), Standardised()
+            self.elliptical, self.standardised = Guided(n, cost=setup.cost), Standardised()
             self.standardised.density, self.standardised.cancelled = density, &machine.cancelled
             self.standardised.origin, self.standardised.scale = self.nuts.metric.means, self.nuts.metric.scale
 
     def cancel(self):
         self.cancelled = self.machine.cancelled = True
+
+    @property
+    def is_guided(self):
+        return self.is_elliptical and self.elliptical.n_terms > 0
 
     def invalidate(self):
         """Say that the machine's inputs have been rewritten."""
@@ -170,11 +175,18 @@ cdef class HierarchySampler(Sampler):
     cdef void end_window(self) noexcept nogil:
         cdef bint early
         self.window += 1
-        if self.is_elliptical:
+        if self.is_elliptical and self.elliptical.n_terms:
+            if not self.elliptical.works():
+                self.elliptical.n_terms = 0
+            elif self.window == 10:
+                self.elliptical.train()
+        elif self.is_elliptical:
             self.elliptical.refit()
             if self.elliptical.rounds > (MOST_ROUNDS if self.window == 9 else 1 if self.window == 5 else INFINITY):
                 self.is_elliptical = False
                 self.nuts.refresh(self.density)
+            elif self.window in (7, 9):
+                self.elliptical.train()
         elif self.window < 10 and self.window != 8:
             self.nuts.metric.refit(self.window > CENTRING_WINDOWS or not self.n_effects)
             if self.window <= CENTRING_WINDOWS and self.n_effects:

@@ -33,12 +33,12 @@ cdef class Precision(SparseSystem):
 cdef class Factor(Cholesky):
     cdef Precision precision
     cdef double* entries  # of the latest matrix: a draw is recorded where the density was last found
-    cdef bint is_factored
+    cdef double* solved   # likewise the latest right side, and then its solution
+    cdef bint is_factored, is_solved
 
     cdef void execute(self, int code, const Operands* o, double* scratch) noexcept nogil:
         """For all but FACTOR, a is the log-determinant, which is NaN if there is no factor."""
         cdef Py_ssize_t i
-        cdef const int* column_of = self.precision.column_of
         cdef const Py_ssize_t* places = self.precision.places
         if code == v.FACTOR:
             if not self.is_factored or memcmp(self.entries, o.a, o.size_a * sizeof(double)):
@@ -46,7 +46,7 @@ cdef class Factor(Cholesky):
                 self.clear()
                 for i in range(o.size_a):
                     self.values[places[i]] = o.a[i]
-                self.is_factored = self.factor()
+                self.is_factored, self.is_solved = self.factor(), False
             o.out[0] = self.log_determinant if self.is_factored else NAN
         elif o.a[0] != o.a[0]:
             fill(o.out, NAN, o.n)
@@ -55,14 +55,25 @@ cdef class Factor(Cholesky):
             self.is_factored = False
             for i in range(o.n):
                 o.out[i] = self.values[places[i]]
+        elif code == v.SOLVE:
+            if not self.is_solved or memcmp(self.solved, o.b, o.n * sizeof(double)):
+                memcpy(self.solved, o.b, o.n * sizeof(double))
+                self.substitute(True, o.b, self.solved + o.n, scratch)
+                self.is_solved = True
+            memcpy(o.out, self.solved + o.n, o.n * sizeof(double))
         else:
-            for i in range(o.n):
-                scratch[column_of[i]] = o.b[i]
-            if code == v.SOLVE:
-                self.forward(scratch)
-            self.backward(scratch)
-            for i in range(o.n):
-                o.out[i] = scratch[column_of[i]]
+            self.substitute(False, o.b, o.out, scratch)
+
+    cdef void substitute(self, bint both_ways, const double* side, double* out, double* scratch) noexcept nogil:
+        cdef Py_ssize_t n = self.pattern.size, i
+        cdef const int* column_of = self.precision.column_of
+        for i in range(n):
+            scratch[column_of[i]] = side[i]
+        if both_ways:
+            self.forward(scratch)
+        self.backward(scratch)
+        for i in range(n):
+            out[i] = scratch[column_of[i]]
 
 
 cdef inline void fill(double* out, double value, Py_ssize_t n) noexcept nogil:
@@ -157,6 +168,7 @@ cdef class Machine:
                     factor = self.systems[code[i, 9]] = Factor(table.pattern)
                     factor.precision, factor.cancelled = table, &self.cancelled
                     factor.entries = self.arena.doubles(factor.precision.count)
+                    factor.solved = self.arena.doubles(2 * factor.pattern.size)
                 step.system, scratch = <void*>self.systems[code[i, 9]], max(scratch, code[i, 1])
             elif step.code in (v.GATHER, v.SPARSE, v.DENSE):
                 rows, columns, values = table

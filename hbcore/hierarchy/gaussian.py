@@ -131,6 +131,25 @@ def _cross_products(weight: Op, design: _Design, n: int) -> tuple[np.ndarray, Op
     )
 
 
+def _summed(arrays: Sequence[Op], index: np.ndarray, size: int) -> Op:
+    """The sums by index of arrays laid end to end. A multiple of a constant array becomes one column of a matrix."""
+    sources: list[Op] = []
+    columns, values, width = [], [], 0
+    for op in arrays:
+        if op.code == ops.CONSTANT:
+            source, own = ops.lift(1.0), op.data
+        elif op.code == ops.MULTIPLY and op.args[0].size == 1 and op.args[1].code == ops.CONSTANT:
+            source, own = op.args[0], op.args[1].data
+        else:
+            source, own = op, np.ones(op.size)
+        sources.append(source)
+        columns.append(width + np.arange(op.size) % source.size)
+        values.append(own)
+        width += source.size
+    matrix = Matrix((size, width), index, np.concatenate(columns), np.concatenate(values))
+    return ops.linear(matrix, ops.concatenate(sources))
+
+
 def integrate_block(candidates: Sequence[Part], terms: Sequence[Op], blocked: set[Part]) -> Elimination | None:
     """Of as many candidates as possible. None may be an ancestor, through free parts, of one that stays.
 
@@ -177,7 +196,7 @@ def _eliminate(
     if pattern.pattern.cost > 1e5 + _GRADIENTS_SAVED * sum(len(design.rows) for _, _, design in squares):
         return None
     pattern.multiplicity = ops.constant(2.0 - (rows == columns))
-    entries = ops.scatter(ops.concatenate([values for _, values in products]), index[n:], len(places))
+    entries = _summed([values for _, values in products], index[n:], len(places))
     log_determinant = Op(Code.FACTOR, 1, (entries,), pattern)
     mode = Op(Code.SOLVE, n, (log_determinant, side), pattern)
 

@@ -80,7 +80,9 @@ class Setup:
                 self.effects.append((tape.address(z) - self.position, z.size, tape.place(effect[:2])))
                 probes += tape.outputs([effect.value, likelihood, effect.centre, effect.spread])[1]
                 self.updates[part] += ", centred as far as its data warrant"
-        self.value_program, self.gradient_program = tape.program(assignments[:1]), tape.program(assignments)
+        self.value_program = tape.program(assignments[:1])
+        self.cost = 0.6 * tape.work  # rough nanoseconds for one value
+        self.gradient_program = tape.program(assignments)
         self.probe_program = tape.program(probes if self.effects else [])
 
     def _site(self, part: Part, terms: list[Op]) -> tuple[Any, ...]:
