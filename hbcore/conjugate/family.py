@@ -106,7 +106,7 @@ class Conjugate(Saveable, ABC):
     __delattr__ = __setattr__
 
     def __repr__(self) -> str:
-        streams = f" in {np.prod(self.shape):,} streams" * bool(self.shape)
+        streams = f" in {np.prod(self.shape):,} streams" if self.shape else ""
         return f"<{type(self).__name__} after {self.n_obs.sum():,} observations{streams}>"
 
 

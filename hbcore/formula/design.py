@@ -90,18 +90,14 @@ def build_design(
     any grouping column that is missing in exactly the same rows, as a copy is.
     """
     contrast_of = {name: as_contrast(kind) for name, kind in _mapping(contrasts, "contrasts").items()}
-    functions = _mapping(functions, "functions")
-    for name, function in functions.items():
-        if not callable(function):
-            raise TypeError(f"functions[{name!r}] must be callable, not {type(function).__name__}")
-
+    functions = _checked_functions(functions)
     if not isinstance(formula, str):
         raise TypeError(f"formula must be text such as 'y ~ x + (1 | g)', not {type(formula).__name__}")
     table = Table(data)
     terms = model_terms(formula, table.keys)
-    for name in terms.names:
-        if name not in table.keys and name not in CONSTANTS and name not in OPTIONS:
-            raise table.lacks(name)
+    _check_names(terms, table)
+
+    # The columns that are read, and the rows that are complete in them.
     variables = [terms.response, *terms.predictors(slopes=True), *(v for g in terms.groupings for v in g.variables)]
     used = {name: table[name] for variable in variables for name in names_in(variable) if name in table.keys}
     extra = {
@@ -117,6 +113,7 @@ def build_design(
     if frame.n_rows == 0:
         raise _no_rows(used | extra | labels)
 
+    # The response and the matrices, on those rows.
     if trait_nodes:
         y, response_labels = np.column_stack([_trait(frame, node) for node in trait_nodes.values()]), None
     else:
@@ -127,13 +124,8 @@ def build_design(
     X, fixed_names, fixed_terms = matrices.fixed(terms.fixed)
     offset = matrices.offset(terms.offsets)
     factors = [_grouping_factor(matrices, grouping, spared.get(grouping.name)) for grouping in terms.groupings]
-    if len({factor.name for factor in factors}) < len(factors):
-        raise ValueError("a grouping column is named like an interaction of others; rename it in the data")
-    if unused := [name for name in contrast_of if name not in matrices.contrasts_used]:
-        raise ValueError(
-            f"contrasts names {examples(unused)}, but the formula has no such factor among its predictors; "
-            "check the spelling, and wrap a numeric column in factor()"
-        )
+    _check_distinct(factors)
+    _check_contrasts_used(contrast_of, matrices)
     behind_X = {name for node in terms.predictors(slopes=False) for name in names_in(node)}
     groups = [{"levels": list(map(plain, f.variable_levels)), "combinations": f.combinations} for f in factors]
     return Design(
@@ -161,6 +153,33 @@ def _mapping(value: Any, name: str) -> Mapping[str, Any]:
     if value is not None and not isinstance(value, Mapping):
         raise TypeError(f"{name} must be a dict, not {type(value).__name__}")
     return value or {}
+
+
+def _checked_functions(functions: Any) -> Mapping[str, Callable]:
+    functions = _mapping(functions, "functions")
+    for name, function in functions.items():
+        if not callable(function):
+            raise TypeError(f"functions[{name!r}] must be callable, not {type(function).__name__}")
+    return functions
+
+
+def _check_names(terms: ModelTerms, table: Table) -> None:
+    for name in terms.names:
+        if name not in table.keys and name not in CONSTANTS and name not in OPTIONS:
+            raise table.lacks(name)
+
+
+def _check_distinct(factors: list[GroupingFactor]) -> None:
+    if len({factor.name for factor in factors}) < len(factors):
+        raise ValueError("a grouping column is named like an interaction of others; rename it in the data")
+
+
+def _check_contrasts_used(names: Collection[str], matrices: Matrices) -> None:
+    if unused := [name for name in names if name not in matrices.contrasts_used]:
+        raise ValueError(
+            f"contrasts names {examples(unused)}, but the formula has no such factor among its predictors; "
+            "check the spelling, and wrap a numeric column in factor()"
+        )
 
 
 def _no_rows(columns: dict[str, Column]) -> ValueError:

@@ -172,7 +172,9 @@ class NormalApproximation(Reportable, Saveable):
         return self._chart.named(np.array(gaps))
 
     def _report(self) -> Report:
-        title = "Normal approximation at the posterior mode" + ", in unconstrained coordinates" * self.transformed
+        title = "Normal approximation at the posterior mode"
+        if self.transformed:
+            title += ", in unconstrained coordinates"
         return (
             Report().heading(title).table({"": self.labels, "mode": self._mean, "sd": np.sqrt(np.diagonal(self.cov))})
         )

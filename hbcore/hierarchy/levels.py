@@ -8,6 +8,7 @@ import numpy as np
 from hbcore._checks import RngLike, as_choice, as_flag, as_generator, as_integer, listing
 from hbcore.hierarchy.integrals import METHODS, Integral, conditional_parts, log_conditional
 from hbcore.hierarchy.nodes import Known, Node, Part, ancestry
+from hbcore.hierarchy.simulation import draws_of
 from hbcore.mcmc import Estimate, Posterior, mcse
 
 if TYPE_CHECKING:
@@ -85,7 +86,7 @@ class Level:
             Integral(numerator, {**known, **given}, integrate.collapse),
             Integral(denominator, given, integrate.collapse),
         ]
-        draws = self._model._draws_of(posterior, upper)
+        draws = draws_of(self._model, posterior, upper)
         chains, length = draws[0].shape[:2]
         chosen = np.unique(np.linspace(0, length - 1, integrate.draws).astype(int))
 

@@ -2,31 +2,25 @@
 
 import copy
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Self, Unpack
 
 import numpy as np
 
 from hbcore._checks import RngLike, as_flag, as_generator, as_integer, hint, listing
-from hbcore._native.rng import Stream
 from hbcore._report import Report, Reportable
-from hbcore._runtime import require_memory
 from hbcore.distributions.base import Distribution
-from hbcore.hierarchy import approximation, drawing, ops
+from hbcore.hierarchy import approximation, drawing
 from hbcore.hierarchy.approximation import EmpiricalBayes, NormalApproximation
 from hbcore.hierarchy.expression import Expression
 from hbcore.hierarchy.integrals import Integral, require_proper
 from hbcore.hierarchy.levels import Integrator, Level
-from hbcore.hierarchy.nodes import Known, Node, Part, ancestry, fixing
-from hbcore.hierarchy.ops import Op
+from hbcore.hierarchy.nodes import Known, Node, Part, ancestry
 from hbcore.hierarchy.posterior import HierarchyPosterior
 from hbcore.hierarchy.sampling import Setup, prepared
+from hbcore.hierarchy.simulation import simulate
+from hbcore.hierarchy.source import HierarchySource
 from hbcore.hierarchy.steps import history
-from hbcore.hierarchy.tape import Function
-from hbcore.mcmc import ChainOptions, Estimate, Posterior, Run, Source, Variable, run_chains
-from hbcore.mcmc.source import MakeSampler
-
-_MOST_SHOWN = 100  # a node with more entries is latent to summaries, and is thinned if memory is short
+from hbcore.mcmc import ChainOptions, Estimate, run_chains
 
 
 class Hierarchy(Reportable):
@@ -70,7 +64,8 @@ class Hierarchy(Reportable):
             raise TypeError(f"a node's name must be text, not {name!r}")
         if name in self._nodes or name in self._defined:
             raise ValueError(f"the model already has a node named {name!r}")
-        for part in (x.data for value in values if isinstance(value, Expression) for x in value.op.variables):
+        expressions = [value for value in values if isinstance(value, Expression)]
+        for part in (variable.data for expression in expressions for variable in expression.op.variables):
             if part.name not in self._nodes or part not in self._nodes[part.name].parts:
                 raise ValueError(f"{name} uses {part.name}, which is a node of another model")
 
@@ -126,7 +121,8 @@ class Hierarchy(Reportable):
 
     def _statement(self) -> dict[str, Any]:
         """The arguments of `_restated`, with a step in place of each expression."""
-        nodes, defined = [x.step for x in self._nodes.values()], {name: x.step for name, x in self._defined.items()}
+        nodes = [node.step for node in self._nodes.values()]
+        defined = {name: expression.step for name, expression in self._defined.items()}
         given = {part.name: values.reshape(self[part.name].shape) for part, values in self._given.items()}
         return {"steps": history([*nodes, *defined.values()]), "nodes": nodes, "defined": defined, "given": given}
 
@@ -153,7 +149,8 @@ class Hierarchy(Reportable):
 
     def given(self, values: Mapping[str, Any] | None = None, /, **keywords: Any) -> Self:
         """The model conditional on values of some latent nodes."""
-        values, other = {**(values or {}), **keywords}, copy.copy(self)
+        values = {**(values or {}), **keywords}
+        other = copy.copy(self)
         other._given |= {
             node.parts[0]: node.supported_value(values[node.name]).ravel() for node in self._latent(values)
         }
@@ -187,12 +184,12 @@ class Hierarchy(Reportable):
         setup, forward = self._setup(collapse)
         updates = setup.updates | dict.fromkeys(forward, "drawn from its law, as nothing observed depends on it")
         for elimination in setup.reduction.eliminations:
-            jointly = ", jointly with the other such nodes" * (len(elimination.parts) > 1)
+            jointly = ", jointly with the other such nodes" if len(elimination.parts) > 1 else ""
             updates |= dict.fromkeys(
                 elimination.parts, f"integrated out; exact {elimination.family} Gibbs draw{jointly}"
             )
         free = self._free()
-        names = [node.name + " (missing)" * (node.data is not None) for node in free]
+        names = [node.name if node.data is None else f"{node.name} (missing)" for node in free]
         return Report().table({"node": names, "update": [updates[node.parts[0]] for node in free]})
 
     def log_joint(self, values: Mapping[str, Any] | None = None, /, **keywords: Any) -> float:
@@ -230,7 +227,8 @@ class Hierarchy(Reportable):
 
     def empirical_bayes(self, *names: str | Node, rng: RngLike = None, collapse: bool = True) -> EmpiricalBayes:
         """Maximise the likelihood of some nodes, by default the top level, by EM over the levels below."""
-        nodes, collapse = self._top(names), as_flag("collapse", collapse)
+        nodes = self._top(names)
+        collapse = as_flag("collapse", collapse)
         return approximation.empirical_bayes(nodes, self._data, self._given, as_generator(rng), collapse)
 
     def prior_predictive(self, draws: int = 1000, *, rng: RngLike = None) -> dict[str, np.ndarray]:
@@ -239,70 +237,10 @@ class Hierarchy(Reportable):
             raise ValueError(f"simulation runs downwards, so {listing(above)} must be given too")
         nodes = [node for node in self._nodes.values() if node.parts[0] not in self._given]
         rows = np.empty((as_integer("draws", draws, minimum=1), 0))
-        return self._simulate(nodes, self._defined, self._given, [], rows, rng)
-
-    def _replicate(self, posterior: Posterior, fresh: Sequence[str], rng: RngLike) -> dict[str, np.ndarray]:
-        anew = {node.name for node in self._latent(fresh)}
-        for node in self._nodes.values():
-            if node.parts[0] not in self._given and not anew.isdisjoint(node.parents):
-                anew.add(node.name)
-        nodes = [node for node in self._nodes.values() if node.data is not None or node.name in anew]
-        held = [node.parts[0] for node in self._free() if node.data is None and node.name not in anew]
-        draws = self._draws_of(posterior, held)
-        lead = draws[0].shape[:2] if draws else posterior._shape()
-        rows = np.concatenate(np.concatenate([np.empty((*lead, 0)), *draws], axis=2))
-        found = self._simulate(nodes, {}, self._given, held, rows, rng)
-        return {name: values.reshape(*lead, *values.shape[1:]) for name, values in found.items()}
-
-    def _log_densities(self, posterior: Posterior) -> np.ndarray:
-        """Of each observation given its parents, shaped (chain, draw, observation), where every variable was kept."""
-        if not self._data:
-            raise ValueError("the model has no observed node")
-        held, fix = [node.parts[0] for node in self._free()], fixing(self._known)
-        densities = [ops.spread(fix(part.recipe.density), part.recipe.density.size) for part in self._data]
-        step, (chains, draws) = max(map(posterior.thinning, posterior.names)), posterior._shape()
-        rows = np.concatenate(self._draws_of(posterior, held), axis=2)
-        rows = np.concatenate(rows[:, :: step // max(posterior.thinning(part.name) for part in held)])
-        require_memory(
-            48 * len(rows) * self.n_obs, "the pointwise log-likelihood", f"sample fewer than {draws:,} draws"
-        )
-        found = Function([part.variable for part in held], densities, [])(rows, Stream(as_generator(0)))
-        return found.reshape(chains, -1, found.shape[-1])
-
-    def _draws_of(self, posterior: Posterior, parts: Sequence[Part]) -> list[np.ndarray]:
-        """Shaped (chain, draw, entry), and lined up if some were thinned."""
-        step = max((posterior.thinning(part.name) for part in parts), default=1)
-        draws = [posterior[part.name][:, :: step // posterior.thinning(part.name)] for part in parts]
-        return [
-            values[:, :, node.missing] if node.observed else values.reshape(*values.shape[:2], -1)
-            for values, node in zip(draws, [self[part.name] for part in parts], strict=True)
-        ]
-
-    @staticmethod
-    def _simulate(
-        nodes: Sequence[Node],
-        defined: Mapping[str, Expression],
-        known: Known,
-        held: Sequence[Part],
-        rows: np.ndarray,
-        rng: RngLike,
-    ) -> dict[str, np.ndarray]:
-        """Draw the nodes once for each row of values of the `held` parts."""
-        parts = [part for node in nodes for part in node.parts]
-        require_proper(parts, "simulation")
-        results: dict[str, Expression] = {**{node.name: node for node in nodes}, **defined}
-        fix = fixing(known)
-        function = Function(
-            [part.variable for part in held], [fix(x.op) for x in results.values()], _forward_draws(parts, known)
-        )
-        found = np.split(
-            function(rows, Stream(as_generator(rng))), np.cumsum([x.size for x in results.values()]), axis=1
-        )
-        return {
-            name: values.reshape(len(rows), *x.shape) for (name, x), values in zip(results.items(), found, strict=False)
-        }
+        return simulate(nodes, self._defined, self._given, [], rows, rng)
 
     def _shaded(self) -> set[str]:
+        """The nodes that are observed or given."""
         return {part.name for part in self._known}
 
     def to_dot(self) -> str:
@@ -314,56 +252,13 @@ class Hierarchy(Reportable):
         return drawing.draw(list(self._nodes.values()), self._shaded(), ax)
 
     def _report(self) -> Report:
-        report, shaded = Report().heading("Hierarchy"), self._shaded()
+        report = Report().heading("Hierarchy")
+        shaded = self._shaded()
         for name, node in self._nodes.items():
-            state = "" if name not in shaded else ", given" if node.data is None else ", observed"
+            state = ""
+            if name in shaded:
+                state = ", given" if node.data is None else ", observed"
             report.line(f" {name}{list(node.shape) or ''} ~ {node.law!r}{state}")
         for name, expression in self._defined.items():
             report.line(f" {name} = {expression}")
         return report
-
-
-@dataclass(frozen=True, eq=False)
-class HierarchySource(Source):
-    model: Hierarchy
-    collapse: bool
-
-    def _recorded(self) -> dict[str, Expression]:
-        return {**{node.name: node for node in self.model._free()}, **self.model._defined}
-
-    def variables(self) -> list[Variable]:
-        return [_variable(name, value) for name, value in self._recorded().items()]
-
-    def prepare(self) -> MakeSampler:
-        setup, forward = self.model._setup(self.collapse)
-        recorded = [(_variable(name, x).latent, setup.reduction.fix(x.op)) for name, x in self._recorded().items()]
-        setup.record(
-            [op for latent, op in recorded if not latent],
-            [op for latent, op in recorded if latent],
-            setup.completion() + _forward_draws(forward, self.model._known),
-        )
-        return lambda stream: setup.sampler(stream, {})
-
-    def posterior(self, run: Run) -> HierarchyPosterior:
-        return HierarchyPosterior(run, self)
-
-
-def _variable(name: str, value: Expression) -> Variable:
-    constant = ~value.missing if isinstance(value, Node) and value.observed else None
-    matrix = isinstance(value, Node) and value.kind == "InverseWishart"
-    unknown = value.size if constant is None else int(value.size - constant.sum())
-    return Variable(
-        name,
-        value.shape,
-        latent=max(unknown, value.size // 100) > _MOST_SHOWN,
-        constant=constant,
-        discrete=value.whole,
-        matrix="symmetric" if matrix else None,
-    )
-
-
-def _forward_draws(parts: Iterable[Part], known: Known) -> list[tuple[Op, Op]]:
-    fix = fixing(known)
-    return [
-        (part.variable, ops.spread(fix(part.recipe.draw()), part.variable.size)) for part in parts if part.recipe.draw
-    ]

@@ -8,10 +8,11 @@ import numpy as np
 from hbcore._checks import RngLike
 from hbcore._extras import optional
 from hbcore._report import Report
+from hbcore.hierarchy.simulation import log_densities, replicate
 from hbcore.mcmc import Estimate, Posterior, Run
 
 if TYPE_CHECKING:
-    from hbcore.hierarchy.model import HierarchySource
+    from hbcore.hierarchy.source import HierarchySource
 
 _MOST_DIVERGENT = 0.01  # of the transitions
 
@@ -24,7 +25,8 @@ class HierarchyPosterior(Posterior):
 
     def __init__(self, run: Run, source: "HierarchySource") -> None:
         super().__init__(run, source)
-        self.model, self.divergences = source.model, run.total("divergences")
+        self.model = source.model
+        self.divergences = run.total("divergences")
 
     @property
     def n_obs(self) -> int:
@@ -40,11 +42,11 @@ class HierarchyPosterior(Posterior):
 
         The latent nodes named in `fresh`, and those below them, are drawn anew too, as for groups not yet seen.
         """
-        return self.model._replicate(self, [fresh] if isinstance(fresh, str) else fresh, rng)
+        return replicate(self.model, self, [fresh] if isinstance(fresh, str) else fresh, rng)
 
     def log_likelihood(self) -> np.ndarray:
         """Of each observation given its parents: (chain, draw, observation), with the observed nodes end to end."""
-        return self.model._log_densities(self)
+        return log_densities(self.model, self)
 
     def loo(self) -> Any:
         """ArviZ's Pareto-smoothed estimate of how well each observation is predicted from the others."""

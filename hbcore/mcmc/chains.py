@@ -55,9 +55,11 @@ def run_chains(source: Source, draws: int, warmup: int, **options: Unpack[ChainO
         "thin": as_integer("thin", options.get("thin", 1), minimum=1),
     }
     memory = as_real("latent_memory", options.get("latent_memory", 256e6), above=0)
-    generator, seed = as_generator(rng), int(rng) if isinstance(rng, int | np.integer) else None
+    generator = as_generator(rng)
+    seed = int(rng) if isinstance(rng, int | np.integer) else None
     starts = [(draw_seed(generator), None) for _ in range(settings["chains"])]
-    return _checked(source.posterior(_run(source, {**settings, "rng": seed}, starts, memory, 0, 1, options)))
+    run = _run(source, {**settings, "rng": seed}, starts, memory, options)
+    return _checked(source.posterior(run))
 
 
 def continue_chains(source: Source, run: Run, draws: int, **options: Unpack[RunOptions]) -> Any:
@@ -70,9 +72,9 @@ def continue_chains(source: Source, run: Run, draws: int, **options: Unpack[RunO
 
     def go_on(start: Bookmark) -> Any:
         starts = list(zip(start.seeds, start.states, strict=True))
-        later = _run(source, settings, starts, start.latent_memory, first, run.latent_thin, options)
+        later = _run(source, settings, starts, start.latent_memory, options, first=first, least_thin=run.latent_thin)
         if start.earlier:
-            tallies = [_added(*pair, 1) for pair in zip(later.tallies, start.earlier, strict=True)]
+            tallies = [_added(*pair, sign=1) for pair in zip(later.tallies, start.earlier, strict=True)]
             later = replace(
                 later, tallies=tallies, bookmark=later.bookmark and replace(later.bookmark, earlier=start.earlier)
             )
@@ -92,15 +94,18 @@ def continue_chains(source: Source, run: Run, draws: int, **options: Unpack[RunO
 
 
 def _warmed_anew(source: Source, run: Run, old: Bookmark, options: RunOptions) -> Bookmark:
+    """New chains at the end of their warm-up, which carry the old ones' tallies."""
     generator = np.random.default_rng([run.settings["draws"], *np.ravel(old.seeds).tolist()])
     starts = [(draw_seed(generator), None) for _ in old.seeds]
-    warm = _run(source, run.settings | {"draws": 1}, starts, old.latent_memory, 0, 1, options)
+    warm = _run(source, run.settings | {"draws": 1}, starts, old.latent_memory, options)
     if warm.bookmark is None:
         raise KeyboardInterrupt
-    return replace(warm.bookmark, earlier=[_added(*pair, -1) for pair in zip(run.tallies, warm.tallies, strict=True)])
+    return replace(
+        warm.bookmark, earlier=[_added(*pair, sign=-1) for pair in zip(run.tallies, warm.tallies, strict=True)]
+    )
 
 
-def _added(tallies: dict[str, Any], others: dict[str, Any], sign: int) -> dict[str, Any]:
+def _added(tallies: dict[str, Any], others: dict[str, Any], *, sign: int) -> dict[str, Any]:
     return {name: tallies.get(name, 0) + sign * others.get(name, 0) for name in tallies | others}
 
 
@@ -115,24 +120,29 @@ def _run(
     settings: dict[str, Any],
     starts: Sequence[Start],
     latent_memory: float,
-    first: int,
-    least_thin: int,
     options: RunOptions,
+    *,
+    first: int = 0,
+    least_thin: int = 1,
 ) -> Run:
     """The draws from the one numbered `first`. Their latent values are thinned by a multiple of `least_thin`."""
-    threads, executor, progress = options.get("threads"), options.get("executor"), options.get("progress")
+    threads = options.get("threads")
+    executor = options.get("executor")
+    progress = options.get("progress")
     if threads is None:
         threads = 1 if source.holds_gil else available_cores()
     threads = as_integer("threads", threads, minimum=1)
     progress = None if progress is None else as_flag("progress", progress)
-    variables, started = tuple(source.variables()), time.perf_counter()
+    variables = tuple(source.variables())
+    started = time.perf_counter()
     copies = 1 if executor is None and not first else 2  # joining takes a copy
     schedule = _schedule(source, variables, settings, latent_memory, first, least_thin, copies)
     if executor is None:
         output = on_threads(source, schedule, starts, threads, progress)
     else:
         output = on_executor(source, schedule, starts, executor, progress)
-    endings, seconds = output[2], time.perf_counter() - started
+    seconds = time.perf_counter() - started
+    endings = output.endings
     draws, moments = _collect(variables, schedule, output)
     complete = all(ending.n_draws == schedule.draws for ending in endings)
     states = [ending.state for ending in endings if ending.state is not None]
@@ -158,11 +168,13 @@ def _schedule(
         raise ValueError("there are no variables to sample")
     if repeated := [name for name, count in Counter(v.name for v in variables).items() if count > 1]:
         raise ValueError(f"more than one variable is named {listing(repeated)}; rename one")
-    n_parameters, n_latent = (sum(v.size for v in variables if v.latent == latent) for latent in (False, True))
+    n_parameters = sum(variable.size for variable in variables if not variable.latent)
+    n_latent = sum(variable.size for variable in variables if variable.latent)
     n_shown = sum(variable.size for variable in source.shown() if variable.latent)
     affordable = max(int(latent_memory) // (8 * chains * n_shown), 1) if n_shown else draws
-    latent_thin = least_thin * -(-draws // (affordable * least_thin))
-    kept, running_rows = -(-draws // latent_thin), 3 if latent_thin > 1 else 0
+    latent_thin = least_thin * _divide_up(draws, affordable * least_thin)
+    kept = _divide_up(draws, latent_thin)
+    running_rows = 3 if latent_thin > 1 else 0  # a draw that is not kept, and the two running moments
     require_memory(
         8 * copies * chains * (draws * n_parameters + (kept + running_rows) * n_latent),
         f"{chains:,} chains of {draws:,} draws",
@@ -170,6 +182,10 @@ def _schedule(
         + (", or lower latent_memory" if kept * n_latent > draws * n_parameters else ""),
     )
     return Schedule(first, draws - first, warmup, thin, latent_thin, n_parameters, n_latent)
+
+
+def _divide_up(a: int, b: int) -> int:
+    return -(-a // b)
 
 
 def _collect(

@@ -159,7 +159,8 @@ def metropolis(
     independent draw, so by default `thin` and `warmup` grow with the size d of x.
     """
     source = MetropolisSource(log_density, start, proposal)
-    d, walks = source.start.size, proposal is None
+    d = source.start.size
+    walks = proposal is None
     options.setdefault("thin", 1 + 2 * d if walks else 1)
     if warmup is None:
         warmup = 500 + 500 * d + 20 * d * d if walks else 1000

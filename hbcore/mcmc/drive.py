@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -40,7 +40,7 @@ class Schedule:
 
     @property
     def steps_done(self) -> int:
-        return self.first and self.warmup + self.first * self.thin
+        return self.warmup + self.first * self.thin if self.first else 0
 
     @property
     def steps(self) -> int:
@@ -61,7 +61,12 @@ class Ending:
     state: np.ndarray | None  # None if it was interrupted
 
 
-Output = tuple[np.ndarray, np.ndarray, list[Ending]]  # the parameters and latent values, shaped (chain, draw, value)
+class Output(NamedTuple):
+    """Both arrays are shaped (chain, draw, value)."""
+
+    parameters: np.ndarray
+    latent: np.ndarray
+    endings: list[Ending]
 
 
 def on_threads(
@@ -70,7 +75,8 @@ def on_threads(
     """Ctrl-C ends the run early, and is raised only if there are no draws."""
     parameters, latent = schedule.storage(len(starts))
     counting = schedule.warmup, schedule.thin, schedule.latent_thin, schedule.first
-    chains, interrupted = [], False
+    chains = []
+    interrupted = False
     with single_blas_thread():
         make_sampler = source.prepare()
         for place, (seed, state) in enumerate(starts):
@@ -85,14 +91,17 @@ def on_threads(
         except KeyboardInterrupt:
             while any(chain.is_writing for chain in chains):
                 time.sleep(0.001)
-            if not (all if schedule.first else any)(chain.n_draws for chain in chains):
+            have_draws = [chain.n_draws > 0 for chain in chains]
+            # Chains that go on are joined to their earlier draws, so none may be left out.
+            if not any(have_draws) or (schedule.first and not all(have_draws)):
                 raise
             interrupted = True
-        endings = [
-            Ending(c.n_draws, c.moments, c.sampler.tallies(), None if interrupted else c.sampler.checkpoint())
-            for c in chains
-        ]
-    return parameters, latent, endings
+        return Output(parameters, latent, [_ending(chain, interrupted) for chain in chains])
+
+
+def _ending(chain: Chain, interrupted: bool) -> Ending:
+    sampler = chain.sampler
+    return Ending(chain.n_draws, chain.moments, sampler.tallies(), None if interrupted else sampler.checkpoint())
 
 
 def on_executor(
@@ -109,7 +118,7 @@ def on_executor(
         task = partial(on_threads, source, schedule)
         outputs = map_tasks(task, [[start] for start in starts], executor=executor, finished=count)
     parameters, latent, endings = zip(*outputs, strict=True)
-    return np.concatenate(parameters), np.concatenate(latent), [ending for (ending,) in endings]
+    return Output(np.concatenate(parameters), np.concatenate(latent), [ending for (ending,) in endings])
 
 
 def _advance_in_turns(chains: list[Chain], threads: int, tick: Callable[[], None]) -> None:

@@ -25,7 +25,8 @@ from hbcore.statespace.results import FilterState, Forecast, States
 
 if TYPE_CHECKING:
     from hbcore.mcmc import ChainOptions, Posterior
-    from hbcore.statespace.estimation import Problem, VarianceFit
+    from hbcore.statespace.estimation import VarianceFit
+    from hbcore.statespace.problem import Problem
 
 
 class StateSpace(Reportable):
@@ -176,7 +177,9 @@ class StateSpace(Reportable):
 
     def fit(self, y: Any, method: str = "ml", *, inputs: Any = None, many: bool = False) -> "VarianceFit":
         """Maximise the likelihood of the unknown variances, by quasi-Newton steps ("ml") or by EM ("em")."""
-        return self._problem(y, inputs, many).fit(method)
+        from hbcore.statespace.estimation import fit
+
+        return fit(self._problem(y, inputs, many), method)
 
     def sample(
         self,
@@ -192,13 +195,14 @@ class StateSpace(Reportable):
     ) -> "Posterior":
         """Draw each unknown's `sd_<name>`, and the path `state`. The options are those of every sampler, as `rng`."""
         from hbcore.mcmc import run_chains
-        from hbcore.statespace.estimation import StateSpaceSource
+        from hbcore.statespace.sampling import StateSpaceSource
 
-        problem, stated = self._problem(y, inputs, many), {} if priors is None else priors
+        problem = self._problem(y, inputs, many)
+        stated = {} if priors is None else priors
         return run_chains(StateSpaceSource(problem, stated, as_flag("states", states)), draws, warmup, **options)
 
     def _problem(self, y: Any, inputs: Any, many: bool) -> "Problem":
-        from hbcore.statespace.estimation import Problem
+        from hbcore.statespace.problem import Problem
 
         return Problem(self, *read_observations(y, self.n_observed, many), inputs)
 

@@ -40,9 +40,10 @@ class Moments(Reportable, Saveable):
 
     def _report(self) -> Report:
         count, n, width = self._mean.shape
-        report = Report().heading(f"{self._title}: {n:,} steps" + f" of {count:,} series" * self._labels.many)
+        heading = f"{self._title}: {n:,} steps"
         if self._labels.many:
-            return report
+            return Report().heading(f"{heading} of {count:,} series")
+        report = Report().heading(heading)
         names = range(width) if self._columns is None else self._columns
         last = {"at the last step": list(names), "mean": self._mean[0, -1], "sd": _sd(self._cov[0, -1])}
         return report.table({title: column[:_PRINTED_COLUMNS] for title, column in last.items()})

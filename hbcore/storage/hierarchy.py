@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from hbcore.hierarchy import EmpiricalBayes, Flat, HalfFlat, Hierarchy, NormalApproximation
-from hbcore.hierarchy.model import HierarchySource
 from hbcore.hierarchy.replay import replay
+from hbcore.hierarchy.source import HierarchySource
 from hbcore.hierarchy.steps import Step
 from hbcore.storage.kinds import Kind, expect, record
 

@@ -7,8 +7,9 @@ import numpy as np
 from hbcore._checks import as_flag, as_integer
 from hbcore.statespace import FilterState, Forecast, States, StateSpace, Unknown, VarianceFit
 from hbcore.statespace.data import Labels, with_gaps
-from hbcore.statespace.estimation import Problem, StateSpaceSource
+from hbcore.statespace.problem import Problem
 from hbcore.statespace.results import Moments
+from hbcore.statespace.sampling import StateSpaceSource
 from hbcore.storage.kinds import Kind, expect, expect_numbers, record
 
 

@@ -1,7 +1,6 @@
-"""`relations=`, `given=` and the breeder's results, against dense algebra."""
+"""`relations=` and `given=`, against dense algebra."""
 
 import pickle
-from functools import cache
 
 import numpy as np
 import pandas as pd
@@ -10,90 +9,9 @@ from numpy.testing import assert_allclose
 from scipy import special
 
 import hbcore as hb
+from tests.mixed.related_cases import KINDS, MODELS, assert_matches, build, nearby, oracle_of, population
 from tests.oracles.calibration import assert_calibrated, assert_means
-from tests.oracles.related import DenseRelated, maximum
-
-
-@cache
-def population(n):
-    herd = hb.datasets.simulate_herd(n, generations=4, n_herds=4, lactations=3, maternal=0.15, n_markers=200, rng=3)
-    generator, pedigree = np.random.default_rng(0), herd.pedigree
-    data = herd.records.sample(frac=0.8, random_state=0).reset_index(drop=True)
-    data = data.assign(y=data.milk / 5 - 6, x=generator.normal(size=len(data)), w=generator.gamma(5, 0.2, len(data)))
-    data = data.assign(pe=data.animal, nurse=data.dam, other=data.animal)
-    data["y"] += 0.5 * data.x * herd.breeding_values.loc[data.animal, "maternal"].to_numpy()
-    genomic = hb.GenomicRelationship(herd.genotypes)
-    A = pedigree.relationship()
-    relations = {
-        "pedigree": pedigree,
-        "covariance": A.iloc[::-1],
-        "precision": hb.Relationship(A.index, precision=np.linalg.inv(A)),
-        "genomic": genomic,
-        "few markers": hb.GenomicRelationship(herd.genotypes.iloc[:, :12]),
-        "single step": hb.SingleStep(pedigree, hb.GenomicRelationship(herd.genotypes[n // 3 :]), blend=0.05, tune=True),
-        "graph": hb.Relationship.from_graph([(i, i + 1) for i in range(1, n)], dependence=0.9),
-    }
-    return data, relations
-
-
-KINDS = ["pedigree", "covariance", "precision", "genomic", "few markers", "single step", "graph"]
-MODELS = {  # the random terms, and the keys of the relations
-    "animal": ("(1 | animal) + (1 | herd)", ["animal"]),
-    "repeatability": ("(1 | animal) + (1 | pe) + (x || herd)", ["animal"]),
-    "regression": ("(x | animal)", ["animal"]),
-    "maternal": ("(1 | animal) + (1 | dam) + (1 | nurse)", [("animal", "dam")]),
-    "maternal slope": ("(x | animal) + (1 | dam)", [("animal", "dam")]),
-    "uncorrelated dam": ("(1 | animal) + (1 | dam)", ["animal", "dam"]),
-    "two relations": ("(1 | animal) + (0 + x | other)", ["animal", "other"]),
-}
-
-
-def build(kind, name, n=80, data=None, **options):
-    """The model, and a function from its fit or posterior labels to the oracle."""
-    (records, relations), (terms, keys) = population(n), MODELS[name]
-    data, relation = records if data is None else data, relations[kind]
-    model = hb.MixedModel(f"y ~ x + {terms}", data, relations=dict.fromkeys(keys, relation), **options)
-    K = relation if kind == "covariance" else relation.relationship() if kind == "pedigree" else relation.to_frame()
-
-    def dense(columns, order):
-        terms = {}
-        for group, effects in columns.items():
-            levels = pd.Index(order[group]).astype(str)
-            among = K.loc[levels, levels] if len(levels) == len(K) else np.eye(len(levels))
-            roles = ["dam" if effect == "dam" else group for effect in effects]
-            codes = [levels.str.removesuffix(".0").get_indexer(data[role].astype(str)) for role in roles]
-            terms[group] = among, [(c, data.x if e == "x" else 1.0) for c, e in zip(codes, effects, strict=True)]
-        weights = data.w if "weights" in options else None
-        return DenseRelated(data.y, np.c_[np.ones(len(data)), data.x], terms, weights)
-
-    return model, dense
-
-
-def oracle_of(fit, dense):
-    return dense({g: list(u.columns) for g, u in fit.random.items()}, {g: u.index for g, u in fit.random.items()})
-
-
-def assert_matches(fit, oracle, restricted=True):
-    want = oracle.solve(fit.cov, fit.sigma, restricted)
-    assert_allclose(fit.loglik, want["loglik"], atol=1e-7)
-    assert_allclose(fit.fixed, want["beta"], atol=1e-8)
-    assert_allclose(fit.vcov, want["vcov"], atol=1e-8)
-    for group in fit.random:
-        assert_allclose(fit.random[group].to_numpy().ravel(), want["random"][group], atol=1e-7)
-        assert_allclose(fit.random_se[group].to_numpy().ravel() ** 2, want["pev"][group], atol=1e-7)
-    fitted = oracle.X @ want["beta"] + sum(Z @ want["random"][group] for group, Z in oracle.Z.items())
-    assert_allclose(fit.predict(), fitted, atol=1e-7)
-    return fitted
-
-
-def nearby(cov, generator):
-    """Covariances a little way off that keep each zero between independent effects."""
-    moved = {}
-    for group, G in cov.items():
-        G = G.to_numpy()
-        turn = np.eye(len(G)) + 0.01 * generator.normal(size=G.shape) * (G != 0)
-        moved[group] = turn @ G @ turn.T + 1e-4 * np.diag(generator.random(len(G)))
-    return moved
+from tests.oracles.related import DenseRelated
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -248,62 +166,6 @@ def test_given_variances_by_iteration(name):
     assert_allclose(fit.random["animal"], direct.random["animal"], atol=1e-5)
 
 
-def test_heritability_and_its_error_come_from_the_dense_likelihood():
-    model, dense = build("pedigree", "animal", n=160)
-    fit = model.fit()
-    oracle = oracle_of(fit, dense)
-
-    def loglik(x):  # the heritability within herds, that variance, and the herds'
-        return oracle.solve({"animal": x[0] * x[1], "herd": x[2]}, np.sqrt((1 - x[0]) * x[1]))["loglik"]
-
-    best, steps = maximum(loglik, [0.4, 1, 0.2]), 1e-3 * np.eye(3)
-    corners = [(1, 1), (1, -1), (-1, 1), (-1, -1)]
-    hessian = [[sum(s * t * loglik(best + s * a + t * b) for s, t in corners) / 4e-6 for a in steps] for b in steps]
-    want = best[0], np.sqrt(-np.linalg.inv(hessian)[0, 0])
-    assert_allclose(fit.heritability(exclude="herd").loc["animal"], want, rtol=1e-3)
-
-
-def test_other_ratios_follow_from_the_variances():
-    given = {"sd_animal": 2, "sd_pe": 1, "sd_herd": [3, 1], "sigma": 2}
-    fit = build("pedigree", "repeatability")[0].fit(given=given)
-    assert_allclose(fit.repeatability(exclude=["herd"]).estimate, 5 / 9)
-    assert_allclose(fit.heritability(at={"x": [0.0, 2.0]}).estimate, [4 / 18, 4 / 22])
-    with pytest.raises(ValueError, match="at="):
-        fit.heritability()
-    with pytest.raises(ValueError, match="no correlated"):
-        fit.genetic_correlations()
-    fit = build("genomic", "regression")[0].fit()
-    want = fit.components.loc[("animal", "Intercept", "x"), ["sd_corr", "sd_corr_se"]]
-    assert_allclose(fit.genetic_correlations().loc[("Intercept", "x")], want)
-    data = population(80)[0]
-    fit = build("pedigree", "animal", data=data.assign(y=data.y > 0), family="binomial")[0].fit(
-        given={"sd_animal": 1, "sd_herd": 1}
-    )
-    assert_allclose(fit.heritability().estimate, 1 / (2 + np.pi**2 / 3))
-
-
-def test_reliabilities_allow_for_inbreeding():
-    model, dense = build("pedigree", "animal")
-    fit, inbreeding = model.fit(), population(80)[1]["pedigree"].inbreeding
-    want, table = oracle_of(fit, dense).solve(fit.cov, fit.sigma), fit.breeding_values()
-    assert inbreeding.max() > 0.1
-    assert table.value.is_monotonic_decreasing
-    assert list(table["rank"]) == [1 + sum(table.value > value + 1e-9) for value in table.value]
-    reliability = 1 - want["pev"]["animal"] / (fit.cov["animal"].iloc[0, 0] * (1 + inbreeding))
-    assert_allclose(table.reliability[inbreeding.index.astype(int)], reliability, atol=1e-8)
-
-
-def test_marker_effects_are_the_ridge_regression():
-    herd = hb.datasets.simulate_herd(120, n_markers=50, rng=1)
-    data, genomic = herd.records, hb.GenomicRelationship(herd.genotypes)
-    model = hb.MixedModel("milk ~ (1 | animal)", data, relations={"animal": genomic})
-    p = herd.genotypes.mean() / 2
-    W = np.c_[np.ones(len(data)), (herd.genotypes - 2 * p).loc[data.animal]]
-    penalty = np.diag(np.r_[0, np.full(50, 4 * (2 * p @ (1 - p)))])
-    want = np.linalg.solve(W.T @ W + penalty, W.T @ data.milk)[1:]
-    assert_allclose(model.fit(given={"sd_animal": 2, "sigma": 4}).marker_effects(), want, atol=1e-9)
-
-
 @pytest.mark.parametrize("kind", ["pedigree", "genomic"])
 def test_predictions_find_animals_without_records(kind):
     fit = pickle.loads(pickle.dumps(build(kind, "maternal")[0].fit()))
@@ -406,32 +268,6 @@ def test_a_sire_model_needs_only_the_sires_ancestors():
     assert_allclose([fit.loglik, whole.loglik], want["loglik"], atol=1e-7)
     assert_allclose(fit.random["sire"].Intercept, want["random"]["sire"], atol=1e-7)
     assert_allclose(whole.random["sire"].loc[sires.ids], fit.random["sire"], atol=1e-4)
-
-
-def test_errors_of_two_traits_ratios_come_from_the_dense_likelihood():
-    herd = hb.datasets.simulate_herd(100, lactations=2, genetic_correlation=0.5, rng=2)
-    data, A = herd.records, herd.pedigree.relationship()
-    fit = hb.MixedModel("cbind(milk, fat) ~ (1 | animal)", data, relations={"animal": herd.pedigree}).fit()
-    trait, n = np.repeat([0, 1], len(data)), len(data)
-    columns = [(np.tile(A.index.get_indexer(data.animal.astype(str)), 2), trait == a) for a in (0, 1)]
-    oracle = DenseRelated(np.r_[data.milk, data.fat], np.eye(2)[trait], {"animal": (A, columns)})
-    G, R = fit.cov["animal"].to_numpy(), fit.residual_cov.to_numpy()
-    totals = (G + R).diagonal()
-
-    def loglik(x):  # two heritabilities, the genetic and residual correlations, and two relative variances
-        G, R = (
-            np.where(np.eye(2), 1, r) * np.sqrt(np.outer(share * x[4:] * totals, share * x[4:] * totals))
-            for share, r in ((x[:2], x[2]), (1 - x[:2], x[3]))
-        )
-        return oracle.solve({"animal": G}, np.kron(R, np.eye(n)))["loglik"]
-
-    best = np.r_[G.diagonal() / totals, [M[0, 1] / np.sqrt(M[0, 0] * M[1, 1]) for M in (G, R)], 1, 1]
-    steps, hessian = 1e-3 * np.eye(6), np.zeros((6, 6))
-    for i, j in zip(*np.tril_indices(6), strict=True):
-        corners = [s * t * loglik(best + s * steps[i] + t * steps[j]) for s in (1, -1) for t in (1, -1)]
-        hessian[i, j] = hessian[j, i] = sum(corners) / 4e-6
-    found = np.vstack([fit.heritability().loc[["milk", "fat"]], fit.genetic_correlations().loc[[("milk", "fat")]]])
-    assert_allclose(found, np.c_[best, np.sqrt(-np.linalg.inv(hessian).diagonal())][:3], rtol=2e-3)
 
 
 def test_variances_that_the_relation_cannot_separate_are_named():

@@ -1,112 +1,16 @@
-"""Several traits, variances by group and AR(1) errors."""
+"""Fits of several traits, variances by group and AR(1) errors."""
 
 import pickle
-from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy import stats
 
 import hbcore as hb
-from hbcore._native.layout import lay_out
-from tests.oracles.calibration import assert_calibrated, assert_means
-from tests.oracles.relations import random_parents, tabular
-from tests.oracles.residuals import Dense, derivatives, residual_covariance, term_loadings
-
-TRAITS = ["p", "q", "r"]
-N_ANIMALS = 60
-SIRES, DAMS = random_parents(np.random.default_rng(0), N_ANIMALS, window=8)
-PEDIGREE, A = hb.Pedigree(np.arange(N_ANIMALS) + 1, SIRES + 1, DAMS + 1), tabular(SIRES, DAMS)
-
-
-@dataclass
-class Case:
-    t: int
-    terms: dict[str, bool]  # whether each grouping column has a slope
-    options: dict = field(default_factory=dict)
-    missing: float = 0.0
-    phi: float = 0.6
-
-    @property
-    def formula(self):
-        response = "p" if self.t == 1 else f"cbind({', '.join(TRAITS[: self.t])})"
-        return f"{response} ~ x" + "".join(f" + ({'x' if slope else 1} | {g})" for g, slope in self.terms.items())
-
-    def model(self, table, **more):
-        return hb.MixedModel(self.formula, table, **self.options, **more)
-
-    def table(self, generator, n=132):
-        subject = np.arange(n) // 6
-        table = pd.DataFrame({"x": generator.normal(size=n), "w": generator.uniform(0.5, 2, n), "subject": subject})
-        table["day"] = generator.choice([1, 1, 1, 2, 3], n).cumsum()
-        table["when"] = generator.uniform(0.2, 1.5, n).cumsum()
-        table["rater"], table["sex"] = generator.permutation(n) % 12, subject % 2
-        table["site"], table["animal"] = generator.permutation(n) % 3, N_ANIMALS - np.arange(n) % 44
-        return table.sample(frac=1, random_state=generator, ignore_index=True)
-
-    def parts(self, table, covariances, residuals, phi):
-        terms = []
-        for (name, slope), covariance in zip(self.terms.items(), covariances, strict=True):
-            codes = table[name].to_numpy() - (name == "animal")
-            among = A if name == "animal" else np.eye(codes.max() + 1)
-            Z = np.c_[np.ones(len(table)), table.x][:, : 1 + slope]
-            terms.append((term_loadings(codes, Z, self.t, len(among)), np.kron(among, covariance)))
-        by, weights = (table.get(self.options.get(key)) for key in ("variance_by", "weights"))
-        serial = [table[name].to_numpy() for name in self.options.get("ar1", ())]
-        groups = np.zeros(len(table), int) if by is None else by.to_numpy()
-        weights = None if weights is None else weights.to_numpy()
-        return terms, residual_covariance(residuals, groups, phi, *serial, weights=weights)
-
-    def dense(self, table, *parameters):
-        Y, X = table[TRAITS[: self.t]].to_numpy(), np.c_[np.ones(len(table)), table.x]
-        return Dense(Y, X, *self.parts(table, *parameters))
-
-    def n_groups(self, table):
-        return table[self.options["variance_by"]].nunique() if "variance_by" in self.options else 1
-
-    def respond(self, table, generator, beta, *parameters):
-        """Returns the table with responses, and the effects."""
-        terms, R = self.parts(table, *parameters)
-        effects = [np.linalg.cholesky(G) @ generator.normal(size=len(G)) for _, G in terms]
-        y = np.linalg.cholesky(R) @ generator.normal(size=len(R))
-        y += sum(Z @ u for (Z, _), u in zip(terms, effects, strict=True))
-        Y = y.reshape(self.t, -1).T + np.c_[np.ones(len(table)), table.x] @ beta.reshape(self.t, 2).T
-        lost = generator.random(Y.shape) < self.missing
-        lost[np.arange(len(Y)), generator.integers(self.t, size=len(Y))] = False
-        return table.assign(**dict(zip(TRAITS, np.where(lost, np.nan, Y).T, strict=False))), effects
-
-    def simulate(self, seed=0):
-        generator = np.random.default_rng(seed)
-        table = self.table(generator)
-        covariances = [0.3 + 1.2 * np.eye(self.t * (1 + slope)) for slope in self.terms.values()]
-        residuals = np.array([(0.4 + 0.3 * g) * (np.eye(self.t) + 0.6) for g in range(self.n_groups(table))])
-        return self.respond(table, generator, np.ones(2 * self.t), covariances, residuals, self.phi)[0]
-
-    def unpack(self, table, values):
-        """From the order of `fit.components`: each matrix's variances, then its covariances."""
-        values, matrices = list(values), []
-        for k in [self.t * (1 + slope) for slope in self.terms.values()] + [self.t] * self.n_groups(table):
-            upper = np.diag([values.pop(0) for _ in range(k)])
-            upper[np.triu_indices(k, 1)] = [values.pop(0) for _ in range(k * (k - 1) // 2)]
-            matrices.append(upper + np.triu(upper, 1).T)
-        return matrices[: len(self.terms)], np.array(matrices[len(self.terms) :]), values[0] if values else 0.0
-
-
-DAYS, RELATED = {"ar1": ("day", "subject")}, {"relations": {"animal": PEDIGREE}}
-CASES = {
-    "three traits, no groups": Case(3, {}, missing=0.3),
-    "two traits, crossed": Case(2, {"subject": False, "rater": False}, {"weights": "w"}, missing=0.3),
-    "two traits, slopes": Case(2, {"subject": True}, missing=0.2),
-    "two traits, pedigree": Case(2, {"animal": False, "rater": False}, RELATED, missing=0.3),
-    "two traits by group": Case(2, {"subject": False}, {"variance_by": "site"}, missing=0.15),
-    "by group": Case(1, {"subject": True, "rater": False}, {"variance_by": "site", "weights": "w"}),
-    "negative ar1": Case(1, {"subject": True}, DAYS, phi=-0.5),
-    "ar1 across levels": Case(1, {"animal": False, "rater": True}, DAYS | RELATED),
-    "continuous ar1 by group": Case(1, {"rater": False}, {"ar1": ("when", "subject"), "variance_by": "site"}),
-    "two traits, ar1": Case(2, {"rater": False}, DAYS | {"variance_by": "sex", "weights": "w"}),
-}
+from tests.mixed.residual_cases import CASES, DAYS, RELATED, Case
+from tests.oracles.calibration import assert_means
+from tests.oracles.residuals import derivatives
 
 
 @pytest.mark.parametrize(("name", "method"), [(name, method) for name in CASES for method in ("reml", "ml")])
@@ -342,90 +246,3 @@ def test_bad_input(formula, options, message):
     table = table.assign(q=table.q.where(table.index > 3), word=[f"w{i}" for i in table.index])
     with pytest.raises(ValueError, match=message):
         hb.MixedModel(formula, table, **options)
-
-
-@pytest.fixture(params=["together", "blocks", "apart"])
-def scheme(request, monkeypatch):
-    """Sample a small model in each of the ways that large ones are."""
-    if request.param != "together":
-
-        def plan(form, *_):
-            return [(lay_out(form.gram, [f][: len(form.groups)]), 1, 20) for f in range(len(form.groups) or 1)]
-
-        monkeypatch.setattr("hbcore.mixed.sampling.plan_blocks", plan)
-        monkeypatch.setattr("hbcore.mixed.engines.structured._joint_block", lambda *_: -(request.param == "apart"))
-
-
-def test_traits_without_groups_are_conjugate(scheme):
-    """Under a flat prior of beta, the covariance is inverse Wishart about the least-squares residuals."""
-    table, scale = Case(3, {}).simulate()[:25], np.diag([1.0, 2, 3]) + 0.5
-    priors = {"beta": hb.Normal(0, 1e5), "sigma2": hb.InverseWishart(5, scale)}
-    post = Case(3, {}).model(table, priors=priors).sample(2000, rng=0)
-    X, Y = np.c_[np.ones(25), table.x], table[TRAITS].to_numpy()
-    beta = np.linalg.lstsq(X, Y)[0]
-    want = stats.invwishart(5 + 25 - 2, scale + (Y - X @ beta).T @ (Y - X @ beta)).mean()
-    draws = {
-        "beta": post["beta"],
-        "cov": post["sigma"][..., None] * post["corr_residual"] * post["sigma"][..., None, :],
-    }
-    assert_means(draws, {"beta": beta.T.ravel(), "cov": want})
-
-
-@pytest.fixture(scope="module")
-def weighted_prior_draws():
-    case = Case(1, {"subject": False, "rater": False}, {"ar1": ("when", "subject"), "variance_by": "sex"})
-    table, law, generator = case.simulate().query("subject < 6"), hb.LogNormal(0, 0.3), np.random.default_rng(0)
-    priors = {"beta": hb.Normal(0, 1e4), "phi": hb.Beta(5, 5), "sigma": law, "sd_subject": law, "sd_rater": law}
-    x = np.c_[law.rvs((1000, 4), rng=generator), generator.beta(5, 5, 1000)]
-    variances = x[:, :4, None, None] ** 2
-    weights = np.exp(
-        [case.dense(table, v[:2], v[2:], phi).loglik(True) for v, phi in zip(variances, x[:, 4], strict=True)]
-    )
-    return case.model(table, priors=priors), x, weights / weights.sum()
-
-
-def test_ar1_matches_importance_sampling(scheme, weighted_prior_draws):
-    model, x, weights = weighted_prior_draws
-    post, mean = model.sample(1000, chains=2, rng=0), weights @ x
-    draws = np.concatenate([post["sd_subject"], post["sd_rater"], post["sigma"], post["phi"][..., None]], axis=2)
-    assert_means({"x": draws}, {"x": mean}, exact_error={"x": np.sqrt(weights**2 @ (x - mean) ** 2)})
-
-
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore::hbcore.ConvergenceWarning")
-@pytest.mark.parametrize("name", [name for name in CASES if name != "two traits, slopes"])
-def test_calibration(name, scheme):
-    case, sd_law, half = CASES[name], hb.LogNormal(-0.3, 0.4), hb.LKJ(2)
-    phi_law = hb.Uniform(-0.8, 0.8) if case.options.get("ar1") == DAYS["ar1"] else hb.Beta(2, 2)
-    widths = {g: case.t * (1 + slope) for g, slope in case.terms.items()}
-    priors = {"beta": hb.Normal(0, 2), "sigma": sd_law} | {f"sd_{g}": sd_law for g in widths}
-    priors |= {f"corr_{g}": half for g, k in (widths | {"residual": case.t}).items() if k > 1}
-    priors |= {"phi": phi_law} if "ar1" in case.options else {}
-
-    def replicate(generator):
-        def covariance(k):
-            sd = sd_law.rvs(k, rng=generator)
-            return np.outer(sd, sd) * (hb.LKJ(2, k).rvs(rng=generator) if k > 1 else 1)
-
-        def scales(matrices):
-            return np.sqrt(np.diagonal(matrices, axis1=-2, axis2=-1))
-
-        table = case.table(generator, 48)
-        covariances = [covariance(k) for k in widths.values()]
-        residuals = np.array([covariance(case.t) for _ in range(case.n_groups(table))])
-        beta, phi = generator.normal(0, 2, 2 * case.t), phi_law.rvs(rng=generator)
-        table, effects = case.respond(table, generator, beta, covariances, residuals, phi)
-        post = case.model(table, priors=priors).sample(93, chains=1, warmup=60, rng=generator)
-        draws = {name: post[name] for name in post.names}
-        truth = {"beta": beta, "sigma": scales(residuals).reshape(post["sigma"].shape[2:])}
-        truth |= {"phi": phi} if "ar1" in case.options else {}
-        for g, G, u in zip(widths, covariances, effects, strict=True):
-            truth |= {f"sd_{g}": scales(G), f"u_{g}": u[-widths[g] :]}
-            draws[f"u_{g}"] = post[f"u_{g}"][:, :, -1]
-        for g, G in [*zip(widths, covariances, strict=True), ("residual", residuals[-1])]:
-            if len(G) > 1:
-                truth[f"corr_{g}"] = G[0, 1] / scales(G)[:2].prod()
-                draws[f"corr_{g}"] = post[f"corr_{g}"][..., 0, 1].reshape(1, 93, -1)[..., -1]
-        return truth, draws
-
-    assert_calibrated(replicate, replicates=200)

@@ -93,7 +93,7 @@ class DiscreteEstimate(Estimate):
         form, self._n_nodes, self.given = engine.form, n_nodes, given
         self.method = "laplace" if n_nodes == 1 else "quadrature"
         approximation = "Laplace" if n_nodes == 1 else f"adaptive quadrature, {n_nodes} nodes"
-        self.method_in_words = "maximum likelihood" + f" ({approximation})" * bool(form.groups)
+        self.method_in_words = f"maximum likelihood ({approximation})" if form.groups else "maximum likelihood"
         super().__init__(engine, 5 * form.layout.cost + (_ROW_COST + form.p**2) * form.n)
         if not math.isfinite(self.loglik):
             raise ValueError(f"the likelihood could not be evaluated; {engine.separation() or 'check the offset'}")

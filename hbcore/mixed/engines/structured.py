@@ -52,7 +52,8 @@ class StructuredEngine(Engine):
 
     @property
     def title(self) -> str:
-        return "multi-trait " * (len(self.form.names) > 1) + "linear " + "mixed " * bool(self.form.groups) + "model"
+        title = "linear mixed model" if self.form.groups else "linear model"
+        return f"multi-trait {title}" if len(self.form.names) > 1 else title
 
     def notes(self) -> list[str]:
         form, titles, lines = self.form, self.titles, []

@@ -79,8 +79,8 @@ class StructuredPriors(Priors):
         self.descriptions["phi"] = repr(law)
         if law is None:  # a default must not depend on the unit of time
             law, lag = Uniform(least, 1.0), 1.0 if records.may_alternate else records.typical_gap
-            gap = lag * records.least_gap
-            self.descriptions["phi"] = repr(law) + f", for phi^{gap:.4g}" * (f"{gap:.4g}" != "1")
+            gap = f"{lag * records.least_gap:.4g}"
+            self.descriptions["phi"] = repr(law) if gap == "1" else f"{law!r}, for phi^{gap}"
         if not isinstance(law, Continuous) or law.batch_shape:
             raise TypeError(f"the prior of phi must be one continuous law such as hb.Beta(2, 2), not {law!r}")
         lower, upper = np.clip(law.support(), least, 1.0)

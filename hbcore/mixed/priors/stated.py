@@ -114,7 +114,7 @@ class Priors:
         to_user = form.fixed.to_user
         if isinstance(stated, Mapping):
             mean, covariance = _replace_marginals(to_user @ mean, width**2 * to_user @ to_user.T, stated, form)
-            rest = [f"others {default}"] * (len(stated) < form.p)
+            rest = [f"others {default}"] if len(stated) < form.p else []
             self.descriptions["beta"] = "; ".join([*(f"{name} {law!r}" for name, law in stated.items()), *rest])
         else:
             mean, covariance = _normal_moments(stated, form)

@@ -151,7 +151,7 @@ class TailPriors(Priors):
             if not isinstance(law, Continuous) or law.batch_shape:
                 raise TypeError(f"the prior of {name} must be one continuous law, not {law!r}")
             cut = law.support()[0] < parameter.least
-            self.descriptions[name] = repr(law) + f", above {parameter.least:g}" * bool(cut)
+            self.descriptions[name] = f"{law!r}, above {parameter.least:g}" if cut else repr(law)
             self.starts[name] = parameter.start
             if name in self._stated:
                 if not (mass := law.sf(parameter.least)) > 1e-12:

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import linalg, stats
 
 import hbcore as hb
-from tests.mixed.test_residuals import CASES, TRAITS
+from tests.mixed.residual_cases import CASES, TRAITS
 
 
 def by_trait(values):

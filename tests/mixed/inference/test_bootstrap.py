@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import hbcore as hb
-from tests.mixed.test_residuals import CASES
+from tests.mixed.residual_cases import CASES
 from tests.oracles.lme4 import load
 
 SLEEP = "Reaction ~ Days + (Days | Subject)"

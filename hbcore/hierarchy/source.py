@@ -1,0 +1,55 @@
+"""From a hierarchy to the chain loop."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from hbcore.hierarchy.expression import Expression
+from hbcore.hierarchy.nodes import Node
+from hbcore.hierarchy.posterior import HierarchyPosterior
+from hbcore.hierarchy.simulation import forward_draws
+from hbcore.mcmc import Run, Source, Variable
+from hbcore.mcmc.source import MakeSampler
+
+if TYPE_CHECKING:
+    from hbcore.hierarchy.model import Hierarchy
+
+_MOST_SHOWN = 100  # a node with more entries is latent to summaries, and is thinned if memory is short
+
+
+@dataclass(frozen=True, eq=False)
+class HierarchySource(Source):
+    model: "Hierarchy"
+    collapse: bool
+
+    def _recorded(self) -> dict[str, Expression]:
+        return {**{node.name: node for node in self.model._free()}, **self.model._defined}
+
+    def variables(self) -> list[Variable]:
+        return [_variable(name, value) for name, value in self._recorded().items()]
+
+    def prepare(self) -> MakeSampler:
+        setup, forward = self.model._setup(self.collapse)
+        recorded = [(_variable(name, x).latent, setup.reduction.fix(x.op)) for name, x in self._recorded().items()]
+        setup.record(
+            [op for latent, op in recorded if not latent],
+            [op for latent, op in recorded if latent],
+            setup.completion() + forward_draws(forward, self.model._known),
+        )
+        return lambda stream: setup.sampler(stream, {})
+
+    def posterior(self, run: Run) -> HierarchyPosterior:
+        return HierarchyPosterior(run, self)
+
+
+def _variable(name: str, value: Expression) -> Variable:
+    constant = ~value.missing if isinstance(value, Node) and value.observed else None
+    matrix = isinstance(value, Node) and value.kind == "InverseWishart"
+    unknown = value.size if constant is None else int(value.size - constant.sum())
+    return Variable(
+        name,
+        value.shape,
+        latent=max(unknown, value.size // 100) > _MOST_SHOWN,
+        constant=constant,
+        discrete=value.whole,
+        matrix="symmetric" if matrix else None,
+    )

@@ -1,0 +1,56 @@
+"""A state-space model with unknown variances and its data, as both the fit and the sampler take them."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from hbcore._native.state_space import Likelihood
+from hbcore.statespace.data import Labels, read_inputs
+from hbcore.statespace.matrices import stationary_cov
+from hbcore.statespace.passes import Stretch
+
+if TYPE_CHECKING:
+    from hbcore.statespace.model import StateSpace
+
+
+class Problem:
+    """A model with unknowns, and its data. Variances are measured in `units`, their plausible sizes."""
+
+    def __init__(self, model: "StateSpace", y: np.ndarray, labels: Labels, inputs: Any) -> None:
+        if not model.unknowns:
+            raise ValueError("this model has no unknown variances; mark one with hb.statespace.Unknown(name)")
+        self.model, self.labels = model, labels
+        count, n, _ = y.shape
+        matrices = model._window(0, n, {})
+        inputs = read_inputs(inputs, model.n_inputs, count, n, labels.index)
+        self.y, self.inputs = y.copy(), None if inputs is None else inputs.copy()  # a posterior outlives the call
+        self.stretch = Stretch(matrices, self.y, self.inputs)
+        self.owned = model._owners == np.arange(len(model.unknowns))[:, None]  # by unknown and diagonal place
+        in_states, in_observations = np.split(self.owned, [model.n_states], axis=1)
+        self.shares = np.array(
+            [stationary_cov(matrices["transition"][0], np.diag(1.0 * own), model._stationary) for own in in_states]
+        )
+        self.seen = np.count_nonzero(~np.isnan(y), axis=(0, 1))
+        at_start = np.linalg.matrix_rank(self.shares, hermitian=True)
+        self.n_disturbances = count * ((n - 1) * in_states.sum(axis=1) + at_start) + in_observations @ self.seen
+        self.units = self.owned @ self._plausible_variances() / self.owned.sum(axis=1)
+
+    def _plausible_variances(self) -> np.ndarray:
+        """For each diagonal place, one that would explain the changes between successive observations."""
+        observed = np.ones(self.stretch.p)
+        for i, values in enumerate(self.stretch.y.transpose(2, 0, 1)):
+            series, _ = np.nonzero(present := ~np.isnan(values))
+            changes = np.diff(values[present])[np.diff(series) == 0]
+            observed[i] = np.mean(changes**2) if changes.any() else 1.0
+        reach = (np.mean(self.stretch.matrices["observation"] ** 2, axis=0) / observed[:, None]).max(axis=0)
+        return np.concatenate([1 / np.where(reach > 0, reach, 1 / observed.mean()), observed])
+
+    def likelihood(self) -> Likelihood:
+        """A new workspace, which writes trial variances into matrices of its own."""
+        own: dict[str, Any] = {name: self.stretch.matrices[name].copy() for name in ("state_cov", "obs_cov")}
+        return Likelihood(self.stretch.batch(**own)[1], self.model._start, self.model._owners, self.shares)
+
+    def given(self, variances: np.ndarray) -> tuple["StateSpace", Stretch]:
+        """The model and the data at these variances, in `units`."""
+        model = self.model.given(**dict(zip(self.model.unknowns, np.sqrt(variances * self.units), strict=True)))
+        return model, self.stretch.replace(model._window(0, self.stretch.n, {}))

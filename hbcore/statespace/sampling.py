@@ -1,0 +1,80 @@
+"""The posterior of unknown variances, drawn with the states integrated out."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from hbcore._checks import hint, listing
+from hbcore._native.state_space import VarianceSampler
+from hbcore._report import Report
+from hbcore.distributions import Continuous, HalfStudentT
+from hbcore.distributions.covariance_prior import TermPrior
+from hbcore.mcmc import Posterior, Run, Source, Variable
+from hbcore.mcmc.source import MakeSampler
+from hbcore.statespace.problem import Problem
+
+
+class StateSpacePosterior(Posterior):
+    """Holds `sd_<name>` for each unknown and, unless it was declined, `state`."""
+
+    def __init__(self, run: Run, source: "StateSpaceSource") -> None:
+        super().__init__(run, source)
+        self.priors = {key: repr(law) for key, law in source.priors.items()}
+
+    def _header(self) -> Report:
+        return (
+            Report().heading("Posterior of a state-space model").table({"": self.priors, "prior": self.priors.values()})
+        )
+
+
+class StateSpaceSource(Source):
+    def __init__(self, problem: Problem, priors: Mapping[str, Any], states: bool) -> None:
+        self.problem = problem
+        self.priors = _priors(problem, priors)
+        self.states = states
+        if states:
+            _check_states(problem)
+
+    def variables(self) -> list[Variable]:
+        model, stretch, labels = self.problem.model, self.problem.stretch, self.problem.labels
+        axes = slice(0 if labels.many else 1, None)
+        shape, names = (stretch.count, stretch.n, stretch.m), (labels.series, labels.index, model.state_names)
+        state = Variable("state", shape[axes], names[axes], latent=True)
+        sds = [Variable(f"sd_{name}") for name in model.unknowns]
+        return [*sds, state] if self.states else sds
+
+    def prepare(self) -> MakeSampler:
+        priors = [
+            TermPrior(np.ones((1, 1)), np.array([size / 3]), [law], key.startswith("var_"))
+            for (key, law), size in zip(self.priors.items(), np.sqrt(self.problem.units), strict=True)
+        ]
+        return lambda stream: VarianceSampler(self.problem.likelihood(), priors, self.states, stream)
+
+    def posterior(self, run: Run) -> StateSpacePosterior:
+        return StateSpacePosterior(run, self)
+
+
+def _check_states(problem: Problem) -> None:
+    """Refuse states that y leaves diffuse."""
+    plausible, trial = problem.given(np.ones(len(problem.units)))
+    trial.draw(plausible._start, 1, np.random.default_rng(0))
+
+
+def _priors(problem: Problem, stated: Mapping[str, Any]) -> dict[str, Any]:
+    """One law for each unknown, in order."""
+    if not isinstance(stated, Mapping):
+        raise TypeError(f"priors must be a dict of distributions by name, not {type(stated).__name__}")
+    known = [f"{kind}_{name}" for name in problem.model.unknowns for kind in ("sd", "var")]
+    for key, law in stated.items():
+        if key not in known:
+            raise ValueError(f"priors names {key!r}, but this model has {listing(known)}{hint(key, known)}")
+        if not isinstance(law, Continuous) or law.batch_shape or law.support()[1] <= 0:
+            raise TypeError(f"the prior of {key} must be one law such as hb.HalfNormal(1), not {law!r}")
+    priors = {}
+    for name, size in zip(problem.model.unknowns, np.sqrt(problem.units), strict=True):
+        if f"sd_{name}" in stated and f"var_{name}" in stated:
+            raise ValueError(f"priors has both 'sd_{name}' and 'var_{name}'; give one")
+        key = f"var_{name}" if f"var_{name}" in stated else f"sd_{name}"
+        priors[key] = stated.get(key, HalfStudentT(3, 2.5 * size))
+    return priors
