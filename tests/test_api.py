@@ -1,17 +1,22 @@
 """Like things take like arguments, and every public name explains itself."""
 
 import inspect
+import pkgutil
 from functools import cached_property
+from importlib import import_module
 
 import numpy as np
 import pytest
 
 import hbcore as hb
-from hbcore import graphical
+from hbcore import graphical, storage
 from hbcore._fits import Fitted
 from hbcore._saveable import Saveable
 from tests.storage.results import RESULTS
 from tests.storage.test_every_kind import descendants
+
+for module in pkgutil.iter_modules(storage.__path__):  # which import every class that can be saved
+    import_module(f"hbcore.storage.{module.name}")
 
 PACKAGES = [hb, hb.conjugate, hb.datasets, hb.distributions, hb.graphical, hb.plots, hb.statespace]
 EXPORTED = {getattr(package, name) for package in PACKAGES for name in getattr(package, "__all__", ())}

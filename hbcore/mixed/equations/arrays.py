@@ -244,6 +244,7 @@ class HendersonSolution(Saveable):
 
     @property
     def beta_variance(self) -> np.ndarray:
+        """The error variances of `beta`."""
         return self._variances[0][self._q :]
 
     @property
@@ -253,6 +254,7 @@ class HendersonSolution(Saveable):
 
     @property
     def beta_variance_error(self) -> np.ndarray:
+        """As `u_variance_error`, for `beta_variance`."""
         return self._variances[1][self._q :]
 
     def __repr__(self) -> str:
