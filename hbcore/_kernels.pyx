@@ -24,8 +24,9 @@ cdef class Chain:
     cdef volatile bint writing
     cdef Py_ssize_t warmup, thin, latent_thin, next_draw_at
     cdef Py_ssize_t skipped             # draws before the first whose latent values are kept
-    cdef double[:, ::1] parameters, latent, running
-    cdef double[::1] unkept
+    cdef double[:, ::1] parameters, latent
+    cdef double[:, ::1] running         # a view of `moments`
+    cdef double[::1] unkept             # takes the latent values of a draw that is not kept
 
     def __init__(
         self,
@@ -49,7 +50,8 @@ cdef class Chain:
         self.skipped = (latent_thin - first % latent_thin) % latent_thin
         if latent.shape[0] * latent_thin < parameters.shape[0] - self.skipped:
             raise ValueError("latent has too few rows for this thinning")
-        self.sampler, self.parameters, self.latent = sampler, parameters, latent
+        self.sampler = sampler
+        self.parameters, self.latent = parameters, latent
         self.warmup, self.thin, self.latent_thin = warmup, thin, latent_thin
         self.iteration = warmup + first * thin if first else 0
         self.next_draw_at = warmup + (first + 1) * thin
@@ -76,7 +78,7 @@ cdef class Chain:
                     if not self.sampler.cancelled:  # a cancelled step may have stopped halfway
                         self.record()
                     self.writing = False
-                until_read -= 1
+                until_read -= 1  # the clock can cost more than a step, so it is read ever more rarely
                 if until_read == 0:
                     if perf_counter() >= deadline:
                         break

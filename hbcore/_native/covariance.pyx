@@ -14,7 +14,7 @@ from hbcore._native.simd cimport dot
 
 
 cdef CovariancePrior read_prior(prior, Arena arena) except *:
-    """From a `hbcore.distributions.covariance_prior.TermPrior`."""
+    """From a `hbcore.distributions.priors.TermPrior`."""
     cdef Py_ssize_t k = len(prior.start), a
     cdef CovariancePrior out = CovariancePrior(
         k, NULL, prior.eta, 0, NULL, arena.hold_doubles(prior.to_standard, k * k), arena.hold_doubles(prior.start, k))

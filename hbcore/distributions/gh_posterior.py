@@ -19,6 +19,7 @@ from .half_line import HalfStudentT
 from .labels import checked_names, column_names
 from .multivariate import InverseWishart
 from .multivariate_gh import MultivariateGH
+from .priors import as_priors
 from .real_line import Normal, StudentT
 
 _KINDS = {"lam": Continuous, "omega": Continuous, "mu": Normal, "skew": Normal, "cov": InverseWishart}
@@ -65,9 +66,7 @@ def _priors(given: Mapping[str, Distribution] | None, family: Family, sample: Sa
         priors["skew"] = Normal(0, spread)
     priors["cov"] = InverseWishart(d, np.diag(sample.spread**2) / 100)
 
-    if not isinstance(given, Mapping | None):
-        raise TypeError(f"priors must be a dict of distributions by name, not {type(given).__name__}")
-    for name, prior in (given or {}).items():
+    for name, prior in as_priors(given).items():
         kind = _KINDS[as_choice("a name in priors", name, priors)]
         if not isinstance(prior, kind):
             raise TypeError(f"the prior of {name} must be a {kind.__name__} law, not {prior!r}")

@@ -99,8 +99,9 @@ class _Search(_Coordinates):
         return find_peaks(lambda points: self.values(function, points[:, 0], jacobian)[:, None], start, root, spacing)
 
 
-def _labels(nodes: Sequence[Node]) -> list[str]:
-    return [label for node in nodes for label in Variable(node.name, node.shape).row_labels(np.arange(node.size))]
+def _labels(shapes: dict[str, tuple[int, ...]]) -> list[str]:
+    variables = [Variable(name, shape) for name, shape in shapes.items()]
+    return [label for variable in variables for label in variable.row_labels(np.arange(variable.size))]
 
 
 def _laplace_of(integral: Integral) -> float:
@@ -140,7 +141,9 @@ class NormalApproximation(Reportable, Saveable):
         self._point, self._spread, steps = point, spread, 1e-4 * spread.T
         self._mean = chart.natural(point[None])[0]
         self._root = (chart.natural(point + steps) - chart.natural(point - steps)).T / 2e-4
-        self.transformed, self.labels, self.cov = transformed, _labels(chart.nodes), self._root @ self._root.T
+        self.transformed = transformed
+        self.labels = _labels({node.name: node.shape for node in chart.nodes})
+        self.cov = self._root @ self._root.T
         self.mode, self.sd = chart.named(self._mean), chart.named(np.sqrt(np.diagonal(self.cov)))
         self.log_evidence = log_evidence
 
@@ -222,11 +225,7 @@ class EmpiricalBayes(Fitted):
         return self.log_likelihood.value
 
     def _report(self) -> Report:
-        labels = [
-            label
-            for name, x in self.estimates.items()
-            for label in Variable(name, x.shape).row_labels(np.arange(x.size))
-        ]
+        labels = _labels({name: x.shape for name, x in self.estimates.items()})
         report = Report().heading(f"Empirical Bayes by {self.method}" + ("" if self.converged else ", NOT CONVERGED"))
         report.table({"": labels, "estimate": [x for values in self.estimates.values() for x in np.ravel(values)]})
         return report.line(f"log-likelihood {self.log_likelihood}")

@@ -29,7 +29,8 @@ class MixedSource(Source):
         return self._variables(by_id=True)
 
     def _variables(self, by_id: bool) -> list[Variable]:
-        engine, scalar = self.model._engine, self.model._priors.units.scalar
+        engine = self.model._engine
+        scalar = self.model._priors.units.scalar
         names = engine.form.fixed_names
         return [
             Variable("beta", (len(names),), [names]),

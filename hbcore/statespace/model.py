@@ -198,8 +198,7 @@ class StateSpace(Reportable):
         from hbcore.statespace.sampling import StateSpaceSource
 
         problem = self._problem(y, inputs, many)
-        stated = {} if priors is None else priors
-        return run_chains(StateSpaceSource(problem, stated, as_flag("states", states)), draws, warmup, **options)
+        return run_chains(StateSpaceSource(problem, priors, as_flag("states", states)), draws, warmup, **options)
 
     def _problem(self, y: Any, inputs: Any, many: bool) -> "Problem":
         from hbcore.statespace.problem import Problem

@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from hbcore._checks import hint, listing
 from hbcore._native.state_space import VarianceSampler
 from hbcore._report import Report
 from hbcore.distributions import Continuous, HalfStudentT
-from hbcore.distributions.covariance_prior import TermPrior
+from hbcore.distributions.priors import TermPrior, as_priors, check_names, sd_or_variance
 from hbcore.mcmc import Posterior, Run, Source, Variable
 from hbcore.mcmc.source import MakeSampler
 from hbcore.statespace.problem import Problem
@@ -29,9 +28,9 @@ class StateSpacePosterior(Posterior):
 
 
 class StateSpaceSource(Source):
-    def __init__(self, problem: Problem, priors: Mapping[str, Any], states: bool) -> None:
+    def __init__(self, problem: Problem, priors: Mapping[str, Any] | None, states: bool) -> None:
         self.problem = problem
-        self.priors = _priors(problem, priors)
+        self.priors = _priors(problem, as_priors(priors))
         self.states = states
         if states:
             _check_states(problem)
@@ -63,18 +62,12 @@ def _check_states(problem: Problem) -> None:
 
 def _priors(problem: Problem, stated: Mapping[str, Any]) -> dict[str, Any]:
     """One law for each unknown, in order."""
-    if not isinstance(stated, Mapping):
-        raise TypeError(f"priors must be a dict of distributions by name, not {type(stated).__name__}")
-    known = [f"{kind}_{name}" for name in problem.model.unknowns for kind in ("sd", "var")]
+    check_names(stated, [f"{kind}_{name}" for name in problem.model.unknowns for kind in ("sd", "var")])
     for key, law in stated.items():
-        if key not in known:
-            raise ValueError(f"priors names {key!r}, but this model has {listing(known)}{hint(key, known)}")
         if not isinstance(law, Continuous) or law.batch_shape or law.support()[1] <= 0:
             raise TypeError(f"the prior of {key} must be one law such as hb.HalfNormal(1), not {law!r}")
     priors = {}
     for name, size in zip(problem.model.unknowns, np.sqrt(problem.units), strict=True):
-        if f"sd_{name}" in stated and f"var_{name}" in stated:
-            raise ValueError(f"priors has both 'sd_{name}' and 'var_{name}'; give one")
-        key = f"var_{name}" if f"var_{name}" in stated else f"sd_{name}"
+        key = sd_or_variance(stated, f"sd_{name}", f"var_{name}")
         priors[key] = stated.get(key, HalfStudentT(3, 2.5 * size))
     return priors

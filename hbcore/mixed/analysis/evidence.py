@@ -9,7 +9,7 @@ from scipy import special
 from hbcore._native.joint import Transported, gaussian_densities
 from hbcore._native.layout import lay_out
 from hbcore.distributions import LKJ
-from hbcore.distributions.covariance_prior import TermPrior
+from hbcore.distributions.priors import TermPrior
 from hbcore.mcmc.evidence import LogJoint
 from hbcore.mixed.analysis.prediction import encode
 from hbcore.mixed.engines.discrete import DiscreteEngine

@@ -7,7 +7,7 @@ import numpy as np
 
 from hbcore.distributions import Uniform
 from hbcore.distributions.base import Continuous
-from hbcore.distributions.covariance_prior import TermPrior
+from hbcore.distributions.priors import TermPrior
 from hbcore.mixed.form.standard import Group
 from hbcore.mixed.form.traits import TraitForm
 from hbcore.mixed.priors.stated import Columns, Priors, Units, gaussian_units, standardised_to_user

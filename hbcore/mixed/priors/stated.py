@@ -12,7 +12,7 @@ from scipy.linalg import cho_solve, solve_triangular
 from hbcore._checks import hint, listing
 from hbcore.distributions import LKJ, HalfStudentT, InverseWishart, MultivariateNormal, Normal
 from hbcore.distributions.base import Continuous
-from hbcore.distributions.covariance_prior import TermPrior
+from hbcore.distributions.priors import TermPrior, as_priors, check_names, sd_or_variance
 from hbcore.mixed.form.related import relation_scale
 from hbcore.mixed.form.standard import Group, Response, StandardForm, starts_with_intercept
 
@@ -74,9 +74,9 @@ class Priors:
     """`descriptions` says in words what each prior is."""
 
     def __init__(self, form: StandardForm, units: Units, stated: Mapping[str, Any] | None) -> None:
-        if stated is not None and not isinstance(stated, Mapping):
-            raise TypeError(f"priors must be a dict of distributions by name, not {type(stated).__name__}")
-        self._form, self.units, self._stated = form, units, dict(stated or {})
+        self._form = form
+        self.units = units
+        self._stated = as_priors(stated)
         self._check_names()
         self.descriptions: dict[str, str] = {}
         self.fixed_precision, self.fixed_side = self._fixed()
@@ -92,9 +92,7 @@ class Priors:
     def _check_names(self) -> None:
         known = ["beta", *self._own_names()]
         known += [f"{kind}_{group.factor.name}" for group in self._form.groups for kind in ("sd", "var", "corr")]
-        for name in self._stated:
-            if name not in known:
-                raise ValueError(f"priors names {name!r}, but this model has {listing(known)}{hint(name, known)}")
+        check_names(self._stated, known)
 
     def _default_fixed(self) -> tuple[np.ndarray, Any, str]:
         """The mean and the sd of the whitened columns' coefficients, and the same in words."""
@@ -123,9 +121,7 @@ class Priors:
         return units.scale**2 * weighted @ to_user, units.scale * weighted @ (mean - to_user @ units.origin)
 
     def _choose(self, sd_name: str, variance_name: str | None) -> tuple[str, Any]:
-        if sd_name in self._stated and variance_name in self._stated:
-            raise ValueError(f"priors has both {sd_name!r} and {variance_name!r}; give one")
-        name = variance_name if variance_name and variance_name in self._stated else sd_name
+        name = sd_or_variance(self._stated, sd_name, variance_name)
         return name, self._stated.get(name)
 
     def _scalar(self, scalar: Scalar) -> TermPrior:
@@ -137,7 +133,8 @@ class Priors:
 
     def _columns(self, group: Group) -> Columns:
         factor, name, units = group.factor, group.factor.name, self.units
-        keys, to_user = (f"sd_{name}", f"var_{name}", f"corr_{name}"), units.scale * group.to_user
+        keys = f"sd_{name}", f"var_{name}", f"corr_{name}"
+        to_user = units.scale * group.to_user
         scale = relation_scale(factor)
         standardised = self._standardised(replace(group, to_user=scale * group.to_user))
         spread, unit = self._sizes(group)
@@ -151,7 +148,8 @@ class Priors:
         return standardised_to_user(group)
 
     def _covariances(self, columns: Columns) -> list[TermPrior]:
-        (sd_name, variance_name, corr_name), k, blocks = columns.keys, len(columns.names), columns.blocks
+        sd_name, variance_name, corr_name = columns.keys
+        k, blocks = len(columns.names), columns.blocks
         name, law = self._choose(sd_name, variance_name)
         on_variance = name == variance_name
         correlation = self._stated.get(corr_name, LKJ(1.0))
@@ -183,7 +181,8 @@ class Priors:
         self.descriptions[name] = repr(law) + note
         if max(blocks) > 1:
             self.descriptions[corr_name] = repr(correlation) + note
-        laws, terms = _scale_laws(name, law, k), [slice(*ends) for ends in pairwise([0, *accumulate(blocks)])]
+        laws = _scale_laws(name, law, k)
+        terms = [slice(*ends) for ends in pairwise([0, *accumulate(blocks)])]
         return [TermPrior(from_user[t, t], start[t], laws[t], on_variance, correlation.eta) for t in terms]
 
 
