@@ -2,12 +2,15 @@
 
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from .._checks import RngLike, as_generator, as_integer, as_real
 from .._runtime import require_memory
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _TRAITS = {"milk": (30.0, 5.0), "fat": (1.2, 0.2)}  # kg a day: the mean, and the standard deviation within a herd
 _HERD_SD, _DIET_EFFECT, _LACTATION_EFFECT = 0.5, 0.4, 0.2  # in those standard deviations
@@ -15,6 +18,8 @@ _HERD_SD, _DIET_EFFECT, _LACTATION_EFFECT = 0.5, 0.4, 0.2  # in those standard d
 
 @dataclass(frozen=True, eq=False)
 class Herd:
+    """What `simulate_herd` made: the data that a breeder would have, and the truth behind them."""
+
     pedigree: Any
     records: Any  # animal, sire, dam, herd, lactation, diet and the traits
     breeding_values: Any  # by id: a column for each trait, and `maternal` if there is such an effect
@@ -54,59 +59,108 @@ def simulate_herd(
     bulls = n // generations // 2
     n_sires = as_integer("n_sires", max(int(bulls**0.5), 1) if n_sires is None else n_sires, minimum=1, maximum=bulls)
     n_herds = as_integer("n_herds", max(bulls // 40, 1) if n_herds is None else n_herds, minimum=1, maximum=bulls)
-    overlap, lactations = as_integer("overlap", overlap, minimum=1), as_integer("lactations", lactations, minimum=1)
+    overlap = as_integer("overlap", overlap, minimum=1)
+    lactations = as_integer("lactations", lactations, minimum=1)
     n_markers = as_integer("n_markers", n_markers)
-    permanent = 0.1 * (lactations > 1) if permanent is None else permanent
-    shares = {"heritability": heritability, "permanent": permanent, "maternal": maternal}
-    if min(as_real(name, share) for name, share in shares.items()) < 0 or sum(shares.values()) >= 1:
-        raise ValueError("heritability, permanent and maternal must each be at least 0, and add up to less than 1")
-    traits = list(_TRAITS)[: 1 if genetic_correlation is None else 2]
-    if genetic_correlation is None and residual_correlation:
-        raise ValueError("residual_correlation needs a second trait; give genetic_correlation too")
+    if permanent is None:
+        permanent = 0.1 if lactations > 1 else 0.0
+    traits = _Traits(heritability, permanent, maternal, genetic_correlation, residual_correlation)
     size = n * (200 + 60 * lactations + n_markers)
     require_memory(size, f"a herd of {n:,} animals", "simulate fewer animals, lactations or markers")
-    random, k = as_generator(rng), len(traits)
-    mean, sd = np.array([_TRAITS[trait] for trait in traits]).T
-    genetic = np.zeros((k + (maternal > 0),) * 2)  # its product with its transpose is the genetic covariance
-    genetic[:k, :k] = _root("genetic_correlation", genetic_correlation, sd * heritability**0.5)
-    genetic[k:, k:] = sd[0] * maternal**0.5
-    residual_sd = sd * np.sqrt(1 - heritability - permanent - maternal * (np.arange(k) == 0))
-    residual = _root("residual_correlation", residual_correlation, residual_sd)
+    random = as_generator(rng)
 
     bounds = np.append(2 * (np.arange(generations) * (n // 2) // generations), n)  # even, so each starts with a bull
     sires, dams, herds = _mate(bounds, overlap, n_sires, n_herds, random)
     ids = pd.RangeIndex(1, n + 1, name="id")
-    pedigree, names = Pedigree(ids, sires + 1, dams + 1), [*traits, "maternal"][: len(genetic)]
+    pedigree = Pedigree(ids, sires + 1, dams + 1)
     truth, genotypes = {}, None
     if n_markers:
-        calls, values, effects = _drop_genes(bounds, sires, dams, n_markers, genetic, random)
+        calls, values, effects = _drop_genes(bounds, sires, dams, n_markers, traits.genetic, random)
         genotypes = pd.DataFrame(calls, ids, copy=False)
-        truth["marker_effects"] = pd.DataFrame(effects, columns=names)
+        truth["marker_effects"] = pd.DataFrame(effects, columns=traits.genetic_names)
     else:
-        values = pedigree._inherit(random.standard_normal((n, len(genetic))) @ genetic.T)
+        values = pedigree._inherit(random.standard_normal((n, len(traits.genetic))) @ traits.genetic.T)
+    records = _records(traits, values, sires, dams, herds, n_herds, lactations, random)
+    return Herd(pedigree, records, pd.DataFrame(values, ids, traits.genetic_names), truth | traits.truth(), genotypes)
 
+
+class _Traits:
+    """The traits' means and variances. `genetic` and `residual` are roots of covariance matrices."""
+
+    def __init__(
+        self,
+        heritability: float,
+        permanent: float,
+        maternal: float,
+        genetic_correlation: float | None,
+        residual_correlation: float,
+    ) -> None:
+        shares = {"heritability": heritability, "permanent": permanent, "maternal": maternal}
+        if min(as_real(name, share) for name, share in shares.items()) < 0 or sum(shares.values()) >= 1:
+            raise ValueError("heritability, permanent and maternal must each be at least 0, and add up to less than 1")
+        if genetic_correlation is None and residual_correlation:
+            raise ValueError("residual_correlation needs a second trait; give genetic_correlation too")
+        k = 1 if genetic_correlation is None else 2
+        self.names = list(_TRAITS)[:k]
+        self.genetic_names = [*self.names, "maternal"] if maternal else self.names
+        self.mean, self.sd = np.array([_TRAITS[name] for name in self.names]).T
+        self.permanent, self.maternal = permanent, maternal
+        is_milk = np.arange(k) == 0
+        self.sds = {
+            "animal": self.sd * heritability**0.5,
+            "permanent": self.sd * permanent**0.5,
+            "herd": _HERD_SD * self.sd,
+            "maternal": self.sd * maternal**0.5 * is_milk,
+            "Residual": self.sd * np.sqrt(1 - heritability - permanent - maternal * is_milk),
+        }
+        self.genetic = np.zeros((len(self.genetic_names),) * 2)
+        self.genetic[:k, :k] = _root("genetic_correlation", genetic_correlation, self.sds["animal"])
+        self.genetic[k:, k:] = self.sds["maternal"][0]
+        self.residual = _root("residual_correlation", residual_correlation, self.sds["Residual"])
+
+    def truth(self) -> dict[str, "pd.DataFrame"]:
+        import pandas as pd
+
+        fixed = {"Intercept": self.mean, "diet": _DIET_EFFECT * self.sd, "lactation": _LACTATION_EFFECT * self.sd}
+        return {"fixed": pd.DataFrame(fixed, self.names).T, "sd": pd.DataFrame(self.sds, self.names).T}
+
+
+def _records(
+    traits: _Traits,
+    values: np.ndarray,
+    sires: np.ndarray,
+    dams: np.ndarray,
+    herds: np.ndarray,
+    n_herds: int,
+    lactations: int,
+    random: np.random.Generator,
+) -> "pd.DataFrame":
+    """A row for each lactation of each cow, given the animals' breeding values."""
+    import pandas as pd
+
+    n, k = len(values), len(traits.names)
     cows = np.arange(1, n, 2).repeat(lactations)
-    lactation, supplement = np.tile(np.arange(1, lactations + 1), n // 2), random.integers(2, size=len(cows))
+    lactation = np.tile(np.arange(1, lactations + 1), n // 2)
+    supplement = random.integers(2, size=len(cows))
     standard = _DIET_EFFECT * supplement[:, None] + _LACTATION_EFFECT * lactation[:, None]
     standard = standard + _HERD_SD * random.standard_normal((n_herds, k))[herds[cows]]
-    standard += permanent**0.5 * random.standard_normal((n // 2, k)).repeat(lactations, axis=0)
-    y = mean + sd * standard + values[cows, :k] + random.standard_normal((len(cows), k)) @ residual.T
-    if maternal:  # a founder's dam is unknown, but she had one
-        y[:, 0] += values[dams[cows], k] * (dams[cows] >= 0)
-        y[: bounds[1] // 2 * lactations, 0] += random.normal(0, genetic[k, k], bounds[1] // 2).repeat(lactations)
-    records = {
+    standard += traits.permanent**0.5 * random.standard_normal((n // 2, k)).repeat(lactations, axis=0)
+    errors = random.standard_normal((len(cows), k)) @ traits.residual.T
+    y = traits.mean + traits.sd * standard + values[cows, :k] + errors
+    if traits.maternal:  # a founder's dam is unknown, but she had one
+        has_dam = dams[cows] >= 0
+        y[has_dam, 0] += values[dams[cows[has_dam]], k]
+        n_founders = np.count_nonzero(~has_dam) // lactations
+        y[~has_dam, 0] += random.normal(0, traits.genetic[k, k], n_founders).repeat(lactations)
+    columns = {
         "animal": cows + 1,
         "sire": pd.arrays.IntegerArray(sires[cows] + 1, sires[cows] < 0),
         "dam": pd.arrays.IntegerArray(dams[cows] + 1, dams[cows] < 0),
         "herd": herds[cows] + 1,
         "lactation": lactation,
         "diet": pd.Categorical.from_codes(supplement, ["control", "supplement"]),
-    } | dict(zip(traits, y.T, strict=True))
-    fixed = {"Intercept": mean, "diet": _DIET_EFFECT * sd, "lactation": _LACTATION_EFFECT * sd}
-    sds = {"animal": sd * heritability**0.5, "permanent": sd * permanent**0.5, "herd": _HERD_SD * sd}
-    sds |= {"maternal": sd * maternal**0.5 * (np.arange(k) == 0), "Residual": residual_sd}
-    truth |= {"fixed": pd.DataFrame(fixed, traits).T, "sd": pd.DataFrame(sds, traits).T}
-    return Herd(pedigree, pd.DataFrame(records, copy=False), pd.DataFrame(values, ids, names), truth, genotypes)
+    }
+    return pd.DataFrame(columns | dict(zip(traits.names, y.T, strict=True)), copy=False)
 
 
 def _root(name: str, correlation: float | None, sd: np.ndarray) -> np.ndarray:
@@ -122,9 +176,8 @@ def _mate(
     herds[: bounds[1]] = np.arange(bounds[1]) // 2 % n_herds
     for generation, (start, stop) in enumerate(pairwise(bounds[1:]), 1):
         oldest, count = max(generation - overlap, 0), stop - start
-        sires[start:stop] = bounds[random.integers(oldest, generation, count)] + 2 * random.integers(
-            n_sires, size=count
-        )
+        first_bulls = bounds[random.integers(oldest, generation, count)]
+        sires[start:stop] = first_bulls + 2 * random.integers(n_sires, size=count)
         dams[start:stop] = 2 * random.integers(bounds[oldest] // 2, start // 2, count) + 1
         herds[start:stop] = herds[dams[start:stop]]
     return sires, dams, herds
