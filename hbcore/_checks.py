@@ -4,11 +4,24 @@ import math
 from collections.abc import Iterable
 from difflib import get_close_matches
 from numbers import Integral, Real
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
 RngLike: TypeAlias = "int | np.integer | np.random.Generator | None"
+
+
+class UnknownNameError(KeyError, ValueError):
+    """A result was asked for a name that it does not hold."""
+
+    __str__ = ValueError.__str__  # KeyError would quote the whole message
+
+
+class ByName(dict[str, Any]):
+    """A dict that answers an unknown key with those that it has."""
+
+    def __missing__(self, name: object) -> NoReturn:
+        raise UnknownNameError(f"there is no {name!r} among {listing(map(repr, self))}{hint(name, self)}")
 
 
 def as_generator(rng: RngLike) -> np.random.Generator:

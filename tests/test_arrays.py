@@ -92,7 +92,7 @@ for kind, names in UNIVARIATE.items():
     methods(label, law, "ppf interval", x=[SHARES, SHARES / 2])
 methods("GIG", lambda: hb.GIG(1, 2, 30), "log_mgf moment", x=COV)
 methods("GH", lambda: hb.GH(1, 2, 30), "log_mgf", x=COV)
-methods("GH", lambda: hb.GH(1, 2, 30), "value_at_risk expected_shortfall isf", x=SHARES)
+methods("GH", lambda: hb.GH(1, 2, 30), "value_at_risk expected_shortfall isf", x=0.5 + SHARES / 2)
 case("GH.affine", hb.GH(1, 2, 3).affine, draws_and_mean, scale=TWO, shift=TWO)
 case("GH.mixing_given", hb.GH(1, 2, 3).mixing_given, draws_and_mean, x=TWO)
 case("GH.nig", hb.GH.nig, draws_and_mean, alpha=2 * TWO, beta=TWO, delta=TWO, mu=TWO)

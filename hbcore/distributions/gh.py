@@ -24,7 +24,7 @@ def times(factor: Values, moment: Values) -> Values:
 
 def _tail_probability(level: ArrayLike) -> np.ndarray:
     level = numbers("level", level)
-    require((level > 0) & (level < 1), "level", level, "between 0 and 1, such as 0.99")
+    require((level >= 0.5) & (level < 1), "level", level, "a confidence from 0.5 to below 1, such as 0.99")
     return 1 - level
 
 

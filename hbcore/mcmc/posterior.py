@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import numpy as np
 
-from hbcore._checks import RngLike, as_choice, as_flag, as_real, hint, listing, numbers
+from hbcore._checks import RngLike, UnknownNameError, as_choice, as_flag, as_real, hint, listing, numbers
 from hbcore._report import Report, Reportable, format_number
 from hbcore._saveable import Saveable
 from hbcore.mcmc.chains import RunOptions, continue_chains
@@ -29,12 +29,6 @@ if TYPE_CHECKING:
 
 _QUANTILES = (0.025, 0.5, 0.975)
 _PRINTED_ROWS = 40  # of one variable
-
-
-class UnknownVariableError(KeyError, ValueError):
-    """A posterior was asked for a name that it does not hold."""
-
-    __str__ = ValueError.__str__  # KeyError would quote the whole message
 
 
 def _mean_and_sd(batch: np.ndarray) -> np.ndarray:
@@ -223,9 +217,9 @@ class Posterior(Reportable, Saveable):
 
     def _variable(self, name: str) -> Variable:
         if not isinstance(name, str):
-            raise UnknownVariableError(f"a variable is named by text, one of {listing(map(repr, self.names))}")
+            raise UnknownNameError(f"a variable is named by text, one of {listing(map(repr, self.names))}")
         if name not in self._variables:
-            raise UnknownVariableError(f"no variable {name!r} among {listing(self.names)}{hint(name, self.names)}")
+            raise UnknownNameError(f"no variable {name!r} among {listing(self.names)}{hint(name, self.names)}")
         return self._variables[name]
 
     def _owner(self, label: str) -> Variable | None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from hbcore._checks import ByName
 from hbcore._fits import LikelihoodFit
 from hbcore._report import Report
 from hbcore._runtime import ConvergenceWarning, warn
@@ -153,17 +154,19 @@ class MixedFit(FitPredictive, Inference, Weighted, BreedingResults, LikelihoodFi
     def cov(self) -> dict[str, "pd.DataFrame"]:
         """For each grouping factor, the covariance of a level's effects."""
         roots = {group.factor: self._estimate.root(group) for group in self._form.groups}
-        return {f.name: _pandas().DataFrame(root @ root.T, f.columns, f.columns) for f, root in roots.items()}
+        return ByName({f.name: _pandas().DataFrame(root @ root.T, f.columns, f.columns) for f, root in roots.items()})
 
     @cached_property
     def random(self) -> dict[str, "pd.DataFrame"]:
         """The best linear unbiased predictions of the random effects."""
-        return {g.factor.name: _by_level(g, self._estimate.effects(g)) for g in self._form.groups}
+        return ByName({g.factor.name: _by_level(g, self._estimate.effects(g)) for g in self._form.groups})
 
     @cached_property
     def random_se(self) -> dict[str, "pd.DataFrame"]:
         """The roots of their prediction error variances, which allow for the error in the fixed effects."""
-        return {g.factor.name: _by_level(g, np.sqrt(self._estimate.error_variances(g))) for g in self._form.groups}
+        return ByName(
+            {g.factor.name: _by_level(g, np.sqrt(self._estimate.error_variances(g))) for g in self._form.groups}
+        )
 
     @cached_property
     def random_se_error(self) -> dict[str, "pd.DataFrame"]:
@@ -173,7 +176,7 @@ class MixedFit(FitPredictive, Inference, Weighted, BreedingResults, LikelihoodFi
             variances = self._estimate.error_variances(group)
             errors = self._estimate.errors_of_error_variances(group)
             found[group.factor.name] = _by_level(group, np.sqrt(variances + errors) - np.sqrt(variances))
-        return found
+        return ByName(found)
 
     @cached_property
     def components(self) -> "pd.DataFrame":

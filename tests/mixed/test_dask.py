@@ -33,7 +33,8 @@ def fit(data):
 
 @pytest.fixture
 def client(dask_client):
-    with dask.config.set(scheduler=dask_client):
+    """The settings name no client, because Dask pickles them when it starts a worker again."""
+    with dask.config.set(scheduler="distributed"), dask_client.as_current():
         yield dask_client
 
 

@@ -193,3 +193,9 @@ def test_threads_can_share_a_model():
     model = hb.MixedModel(FORMULAS[4], random_table(np.random.default_rng(0), n=2000, levels=(300, 80, 5)))
     with ThreadPoolExecutor(4) as pool:
         assert len(set(pool.map(lambda _: round(model.fit().loglik, 8), range(8)))) == 1
+
+
+def test_an_unknown_factor_is_answered_with_those_there_are():
+    data = hb.datasets.sleepstudy().assign(week=lambda table: table.Days // 5)
+    with pytest.raises(KeyError, match="no 'week' among 'Subject', 'Subject:week'"):
+        hb.MixedModel("Reaction ~ Days + (1 | Subject/week)", data).fit().random["week"]
