@@ -1,18 +1,18 @@
 from hbcore._native.belief cimport Belief
 
 cdef enum:
-    MOST_IN_BLOCK = 12  # variables; the work grows as their cube
+    MOST_IN_BLOCK = 12  # variables, since the work grows as their cube; and states, since each size has its own code
+    BLOCK_WORK = (4 * MOST_IN_BLOCK + 5) * (MOST_IN_BLOCK + 4)
 
 
 cdef struct Block:
-    # p observed variables. Rows of p values are padded, as are those of the m states.
+    # p observed variables. Rows of p values are padded, as are those of the states.
     Py_ssize_t p
-    const double* rows    # the observation matrix, packed
-    double* columns       # its transpose
-    double* noise         # the errors' covariance
-    double* work          # 2 p rows, each of p and then m values
-    double[MOST_IN_BLOCK] variances  # of each innovation given those before it; 1 at a gap
-    double squares        # the sum of the squared innovations over those
+    double* columns  # the transpose of the observation matrix
+    double* noise    # the errors' covariance
+    double* work     # BLOCK_WORK values
+    double product   # of the variances of the innovations, each given those before it
+    double squares   # the sum of the squared innovations over their variances
     Py_ssize_t n_missing
 
 

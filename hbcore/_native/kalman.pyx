@@ -11,7 +11,7 @@ from libc.string cimport memcpy, memset
 
 from hbcore._native.belief cimport (ROUNDING, SHARP, condition, decorrelate, decorrelate_values, factor_noise,
                                     flat_loading, gross_variance, move_flat, semidefinite_root)
-from hbcore._native.block_update cimport MOST_IN_BLOCK, update_at_once
+from hbcore._native.block_update cimport BLOCK_WORK, MOST_IN_BLOCK, update_at_once
 from hbcore._native.padded cimport (add_scaled, add_square, combine, copy_rows, has_settled, inner, padded_length,
                                     sandwich, set_scaled, transpose)
 from hbcore._native.rng cimport normal
@@ -50,7 +50,6 @@ cdef inline void load_block(Kalman k, Py_ssize_t t, bint first) noexcept nogil:
     cdef const double* rows = k.observation.values + t * k.observation.stride
     cdef double* columns = k.block.columns
     if first or k.observation.stride:
-        k.block.rows = rows
         for i in range(p):
             for j in range(m):
                 columns[j * lp + i] = rows[i * m + j]
@@ -96,8 +95,8 @@ cdef class Kalman:
         self.n_slots = N_SLOTS if self.correlated and self.obs_cov.stride == 0 and p <= 32 and n > N_SLOTS else 1
         self.slots = arena.doubles(self.n_slots * slot_size(self))
         choose_slot(self, 0)
-        if self.correlated and 3 <= p <= MOST_IN_BLOCK:
-            self.block.p, self.block.work = p, arena.doubles(2 * p * (padded_length(p) + ld))
+        if self.correlated and 3 <= p <= MOST_IN_BLOCK and m <= MOST_IN_BLOCK:
+            self.block.p, self.block.work = p, arena.doubles(BLOCK_WORK)
             self.block.columns = arena.doubles(ld * padded_length(p))
             self.block.noise = arena.doubles(p * padded_length(p))
 
@@ -323,9 +322,8 @@ cdef inline void steps(Kalman k, Series* series, Rng* rng, bint replay, bint* fa
             look_ahead(k, t, series.ahead + t * (1 + p) * p)
 
         if at_once and update_at_once(&k.block, y, belief, mean):
-            for i in range(p):
-                count_variance(&tally, k.block.variances[i])
-            tally.total, tally.count = tally.total + k.block.squares, tally.count - k.block.n_missing
+            count_variance(&tally, k.block.product)
+            tally.total, tally.count = tally.total + k.block.squares, tally.count + (p - 1 - k.block.n_missing)
         elif at_once:
             at_once, next_block = False, t + RETRY
             k.load_observation(t, y, False)

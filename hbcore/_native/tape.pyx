@@ -1,6 +1,6 @@
 """Runs the straight-line programs over arrays to which a hierarchy is compiled (see hierarchy/tape.py)."""
 
-from libc.math cimport NAN
+from libc.math cimport INFINITY, NAN, fabs
 from libc.string cimport memcmp, memcpy, memset
 
 from hbcore._native cimport dense, vector_math as v
@@ -9,6 +9,7 @@ from hbcore._native.cholesky cimport Cholesky
 from hbcore._native.rng cimport Stream
 from hbcore._native.simd cimport cloned_void, dot
 from hbcore._native.sparse_system cimport SparseSystem
+from hbcore._native.tiles cimport Factors, strip
 from hbcore._native.vector_math cimport times
 
 import numpy as np
@@ -106,10 +107,15 @@ cdef cloned_void multiply(const Instruction* step) noexcept nogil:
                 for j in range(m):
                     out[i] += times(values[i * m + j], a[j])
     else:
-        memset(out, 0, n * sizeof(double))
+        last = n & ~3
+        for j in range(m):
+            if not 0 < fabs(a[j]) < INFINITY:  # zero times infinity is to be zero
+                last = 0
+        strip(Factors(a, 0, 1, values, n, m), 0, 1, last, False, out, n)
+        memset(out + last, 0, (n - last) * sizeof(double))
         for j in range(m):
             total = a[j]
-            for i in range(n):
+            for i in range(last, n):
                 out[i] += times(values[j * n + i], total)
 
 
