@@ -13,6 +13,9 @@ from hbcore._native.cholesky cimport LogSum, add_log, sum_of
 from hbcore._native.layout cimport Batch
 from hbcore._native.simd cimport axpy, cloned_double, cloned_void, dot
 
+cdef extern from *:
+    ctypedef double* unshared "double* __restrict"  # no other argument overlaps it, so its loops are vectorised
+
 cdef enum:
     CHUNK = 128  # slots factored at a time
     FEW = 8      # in a batch with fewer levels, the loop over its rows goes innermost
@@ -38,6 +41,32 @@ cdef inline void add_product(double sign, const double* x, const double* y, bint
             out[i] += sign * x[i] * y[i]
 
 
+cdef inline void add_logs(LogSum* logs, const double* x, Py_ssize_t n) noexcept nogil:
+    cdef Py_ssize_t i
+    for i in range(n >> 2):
+        add_log(logs, (x[4 * i] * x[4 * i + 1]) * (x[4 * i + 2] * x[4 * i + 3]))
+    for i in range(n & ~3, n):
+        add_log(logs, x[i])
+
+
+cdef inline void factor_pairs(const double* root, const double* diagonal, const double* prior, Py_ssize_t stride,
+                              Py_ssize_t n, unshared first, unshared below, unshared second, unshared e00,
+                              unshared e01, unshared e10, unshared e11) noexcept nogil:
+    """For k = 2, in one pass. The entries of inv(L) are first, below and second."""
+    cdef double r00 = root[0], r01 = root[1], r10 = root[2], r11 = root[3], d00, d01, d11, upper, lower, cross
+    cdef Py_ssize_t i
+    for i in range(n):
+        d00, d01, d11 = diagonal[i], diagonal[stride + i], diagonal[3 * stride + i]
+        upper, lower = d00 * r00 + d01 * r10, d01 * r00 + d11 * r10
+        first[i] = 1 / sqrt(r00 * upper + r10 * lower + prior[i])
+        cross = (r01 * upper + r11 * lower) * first[i]
+        upper, lower = d00 * r01 + d01 * r11, d01 * r01 + d11 * r11
+        second[i] = 1 / sqrt(r01 * upper + r11 * lower - cross * cross + prior[i])
+        below[i] = -cross * first[i] * second[i]
+        e00[i], e01[i] = r00 * first[i], r10 * first[i]
+        e10[i], e11[i] = r00 * below[i] + r01 * second[i], r10 * below[i] + r11 * second[i]
+
+
 cdef inline void factor_chunk(const double* root, Py_ssize_t k, const double* diagonal, const double* prior,
                               Py_ssize_t stride, Py_ssize_t n, double* inverse, double* whitener, double* scratch,
                               LogSum* logs) noexcept nogil:
@@ -46,6 +75,12 @@ cdef inline void factor_chunk(const double* root, Py_ssize_t k, const double* di
     cdef double* entry
     cdef double* reciprocal
     cdef Py_ssize_t a, b, c, i
+    if k == 2:
+        factor_pairs(root, diagonal, prior, stride, n, inverse, inverse + 2 * stride, inverse + 3 * stride, whitener,
+                     whitener + stride, whitener + 2 * stride, whitener + 3 * stride)
+        add_logs(logs, inverse, n)
+        add_logs(logs, inverse + 3 * stride, n)
+        return
     for a in range(k):
         for b in range(k):
             for c in range(k):
@@ -63,10 +98,7 @@ cdef inline void factor_chunk(const double* root, Py_ssize_t k, const double* di
                     entry[i] *= inverse[(b * k + b) * stride + i]
         for i in range(n):
             reciprocal[i] = 1 / sqrt(entry[i] + prior[i])
-        for i in range(n >> 2):
-            add_log(logs, (reciprocal[4 * i] * reciprocal[4 * i + 1]) * (reciprocal[4 * i + 2] * reciprocal[4 * i + 3]))
-        for i in range(n & ~3, n):
-            add_log(logs, reciprocal[i])
+        add_logs(logs, reciprocal, n)
         for b in range(a):
             entry = inverse + (a * k + b) * stride
             for c in range(b, a):
@@ -96,11 +128,22 @@ cdef cloned_double factor_slots(Absorption self, const double* root) noexcept no
     return -2 * total
 
 
+cdef inline void apply_pairs(const double* matrices, Py_ssize_t n_slots, bint transposed, const double* x,
+                             Py_ssize_t stride, Py_ssize_t n, unshared first, unshared second) noexcept nogil:
+    cdef Py_ssize_t above = (1 + transposed) * n_slots, below = (2 - transposed) * n_slots, i
+    for i in range(n):
+        first[i] = matrices[i] * x[i] + matrices[above + i] * x[stride + i]
+        second[i] = matrices[below + i] * x[i] + matrices[3 * n_slots + i] * x[stride + i]
+
+
 cdef inline void apply(const double* matrices, Py_ssize_t n_slots, bint transposed, bint shared, Py_ssize_t k,
                        const double* x, Py_ssize_t stride, Py_ssize_t n, double* out) noexcept nogil:
     """For n levels, out = that level's matrix (or one shared by all) times x. Rows of x and out are `stride` apart."""
     cdef Py_ssize_t a, c
     cdef const double* entry
+    if k == 2 and not shared:
+        apply_pairs(matrices, n_slots, transposed, x, stride, n, out, out + stride)
+        return
     for a in range(k):
         for c in range(k):
             entry = matrices + (c * k + a if transposed else a * k + c) * n_slots

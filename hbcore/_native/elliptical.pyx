@@ -6,7 +6,7 @@ around it (Nishihara, Murray and Adams, 2014). Where the fit is good the first g
 poor the second still moves, and more rounds are made.
 """
 
-from libc.math cimport INFINITY, M_PI, ceil, cos, fabs, isfinite, log1p, sin, sqrt
+from libc.math cimport INFINITY, M_PI, ceil, cos, fabs, isfinite, log, log1p, sin, sqrt
 from libc.string cimport memcpy, memset
 
 from hbcore._native cimport dense
@@ -144,7 +144,7 @@ cdef class Elliptical:
                     set_knot(self.sides + 2 * i + above, knot, distance, self.value - value)
 
     cdef double log_reference(self, double squared_norm) noexcept nogil:
-        return -0.5 * (self.df + self.size) * log1p(squared_norm / self.df)
+        return -0.5 * (self.df + self.size) * log(1 + squared_norm / self.df)
 
     cdef bint try_point(self, Target target, const double* proposal, double level, double* z) noexcept nogil:
         """Move z to the proposal if log(target / reference) exceeds the level there. In z the reference is standard."""

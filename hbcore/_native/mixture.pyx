@@ -7,14 +7,14 @@ The unconstrained coordinates are log(df - 1); or log(shape), asinh(skew sd(w)) 
 """
 
 cimport cython
-from libc.math cimport M_LN2, M_PI, M_SQRT2, asinh, cosh, exp, lgamma, log, sinh, sqrt
-from libc.stdint cimport int64_t
+from libc.math cimport M_LN2, M_PI, M_SQRT2, asinh, cosh, exp, fabs, lgamma, log, sinh, sqrt
+from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy
 
 from hbcore._native.arena cimport copy_of, data_of
 from hbcore._native.bessel cimport FIRST_PIECE, N_PIECES, log_kve, look_up, reset_table
 from hbcore._native.chebyshev cimport N_NODES, NODES, interpolate, piece_node, piece_of, polynomial
-from hbcore._native.elementary cimport inline_exp, inline_log
+from hbcore._native.elementary cimport from_bits, inline_log, to_bits
 from hbcore._native.gh cimport Hyperbola, fill_gh_log_density, make_hyperbola
 from hbcore._native.gig cimport fill_gig_rows
 from hbcore._native.gig_moments cimport cumulant, raw_moment
@@ -52,40 +52,48 @@ cdef double sum_log1p(const double* along, const double* across, double factor, 
 
 cdef cloned_double sum_few_logs(const double* along, const double* across, double factor, double* work,
                                 Py_ssize_t n) noexcept nogil:
-    """With one logarithm for four items."""
-    cdef Py_ssize_t i, quarter = n >> 2
+    """With one logarithm: the products of four items are split into powers of two, and fractions in [1, 2)."""
+    cdef Py_ssize_t i, j, quarter = n >> 2
+    cdef uint64_t bits, exponents = 0
+    cdef double[4] products = [1, 1, 1, 1]
     cdef double rest = 1
     for i in range(n):
         work[i] = 1 + factor * (along[i] * along[i] + across[i])
-    for i in range(quarter):
-        work[i] = inline_log((work[i] * work[i + quarter]) * (work[i + 2 * quarter] * work[i + 3 * quarter]))
     for i in range(4 * quarter, n):
         rest *= work[i]
-    return total_of(work, quarter) + log(rest)
+    for i in range(quarter):
+        bits = to_bits((work[i] * work[i + quarter]) * (work[i + 2 * quarter] * work[i + 3 * quarter]))
+        exponents += (bits >> 52) - 1023
+        work[i] = from_bits(bits & 0x000FFFFFFFFFFFFFULL | 0x3FF0000000000000ULL)
+    for i in range(quarter >> 2):
+        for j in range(4):
+            products[j] *= work[4 * i + j]
+    for i in range(quarter & ~3, quarter):
+        products[0] *= work[i]
+    return exponents * M_LN2 + log((products[0] * products[1]) * (products[2] * products[3])) + log(rest)
 
 
 cdef cloned_void fill_chi_square(Rng* rng, double df, double* out, Py_ssize_t n) noexcept nogil:
-    """Marsaglia and Tsang (2000), for df >= 2. The first trials are judged together, and the few failures redrawn."""
-    cdef double[BATCH] heights
-    cdef double d = 0.5 * df - 1.0 / 3, c = 1 / sqrt(9 * d), cube, z
-    cdef Py_ssize_t size, i
+    """Marsaglia and Tsang (2000), for df >= 2. A trial's chance is at least 1 - z^4 / (108 d min(1, 1 + c z)), which
+    is so close that few need a logarithm.
+    """
+    cdef double d = 0.5 * df - 1.0 / 3, c = 1 / sqrt(9 * d), z, root, cube, height
+    cdef Py_ssize_t i
     cdef Rng local
-    while n > 0:
-        size = min(n, <Py_ssize_t>BATCH)
-        fill_normal(rng, out, size)
-        local = rng[0]
-        for i in range(size):
-            heights[i] = uniform(&local)
-        rng[0] = local
-        for i in range(size):
-            z = out[i]
-            cube = max(1 + c * z, 1e-30)
-            cube = cube * cube * cube
-            out[i] = 2 * d * cube if heights[i] < inline_exp(0.5 * z * z + d * (1 - cube + inline_log(cube))) else -1
-        for i in range(size):
-            if out[i] < 0:
-                out[i] = 2 * standard_gamma(rng, 0.5 * df)
-        out, n = out + size, n - size
+    fill_normal(rng, out, n)
+    local = rng[0]
+    for i in range(n):
+        z, height = out[i], uniform(&local)
+        root = 1 + c * z
+        cube = root * root * root
+        out[i] = 2 * d * cube
+        if (z * z) * (z * z) < 108 * d * (1 - height) * (root + 1 - fabs(root - 1)) * 0.5:
+            continue
+        if not (root > 0 and log(height) < 0.5 * z * z + d * (1 - cube + log(cube))):
+            rng[0] = local
+            out[i] = 2 * standard_gamma(rng, 0.5 * df)
+            local = rng[0]
+    rng[0] = local
 
 
 cdef cloned_void fill_span(BesselTable* table, int64_t first) noexcept nogil:

@@ -5,6 +5,7 @@ from libc.string cimport memset
 
 from hbcore._native cimport dense
 from hbcore._native.arena cimport data_of
+from hbcore._native.cache cimport prefetch
 from hbcore._native.ordering cimport Lists, transpose
 from hbcore._native.simd cimport axpy, cloned_void, dot
 
@@ -13,36 +14,51 @@ import numpy as np
 cdef enum:
     CHUNK_VALUES = 8192  # of X, weighted at a time
     NARROW = 6           # columns whose sums fit in registers
+    AHEAD = 32           # rows, by which a scattered entry is fetched early
 
 
 cdef inline void add_rows(Py_ssize_t n, const int* entry_of_row, const double* weights, const double* left,
                           Py_ssize_t k, const double* right, Py_ssize_t width, double* values) noexcept nogil:
     cdef Py_ssize_t i, a
     for i in range(n):
+        if k * width > 1:
+            prefetch(values + entry_of_row[min(i + AHEAD, n - 1)] * k * width)
         for a in range(k):
             axpy(left[i * k + a] * (weights[i] if weights != NULL else 1.0), right + i * width,
                  values + (entry_of_row[i] * k + a) * width, width)
 
 
+cdef inline void add_run(Py_ssize_t n, const double* weights, const double* left, Py_ssize_t k, Py_ssize_t height,
+                         const double* right, Py_ssize_t width, double* values) noexcept nogil:
+    """Sum one or two rows of an entry's matrix in registers."""
+    cdef double[2 * NARROW] total
+    cdef Py_ssize_t i, a, b
+    for b in range(height * width):
+        total[b] = 0
+    for i in range(n):
+        for a in range(height):
+            axpy(left[i * k + a] * (weights[i] if weights != NULL else 1.0), right + i * width, total + a * width,
+                 width)
+    axpy(1, total, values, height * width)
+
+
 cdef inline void add_runs(Py_ssize_t n, const int* entry_of_row, const double* weights, const double* left,
                           Py_ssize_t k, const double* right, Py_ssize_t width, double* values) noexcept nogil:
-    """As `add_rows`, for a narrow and constant width: a run of rows with one entry is summed in registers."""
-    cdef Py_ssize_t start = 0, i = 0, a, b
-    cdef double[NARROW] total
-    cdef double scale
+    """As `add_rows`, for a narrow and constant width, by runs of rows with one entry."""
+    cdef Py_ssize_t start = 0, end, last, a
+    cdef const double* own
+    cdef double* out
     while start < n:
-        for a in range(k):
-            for b in range(width):
-                total[b] = 0
-            i = start
-            while i < min(n, start + 256) and entry_of_row[i] == entry_of_row[start]:
-                scale = left[i * k + a] * weights[i]
-                for b in range(width):
-                    total[b] += scale * right[i * width + b]
-                i += 1
-            for b in range(width):
-                values[(entry_of_row[start] * k + a) * width + b] += total[b]
-        start = i
+        end, last, out = start + 1, min(n, start + 256), values + entry_of_row[start] * k * width
+        while end < last and entry_of_row[end] == entry_of_row[start]:
+            end += 1
+        own = weights + start if weights != NULL else NULL
+        for a in range(0, k - 1, 2):
+            add_run(end - start, own, left + start * k + a, k, 2, right + start * width, width, out + a * width)
+        if k & 1:
+            add_run(end - start, own, left + start * k + k - 1, k, 1, right + start * width, width,
+                    out + (k - 1) * width)
+        start = end
 
 
 cdef inline bint has_runs(Py_ssize_t n, const int* entry_of_row) noexcept nogil:
@@ -58,7 +74,7 @@ cdef cloned_void sum_outer_products(Py_ssize_t n, const int* entry_of_row, const
                                     double* values) noexcept nogil:
     """Add each row's weight x left x right' to the k x width matrix of its entry. A column at `ones` is all one."""
     cdef Py_ssize_t i
-    if weights != NULL and 1 < width <= NARROW and k > 0 and has_runs(n, entry_of_row):
+    if 1 < width <= NARROW and (k > 0 if weights != NULL else k == 1) and has_runs(n, entry_of_row):
         if width == 2:
             add_runs(n, entry_of_row, weights, left, k, right, 2, values)
         elif width == 3:
@@ -83,6 +99,8 @@ cdef cloned_void sum_outer_products(Py_ssize_t n, const int* entry_of_row, const
         add_rows(n, entry_of_row, weights, left, 1, right, width, values)
     elif width == 1:
         add_rows(n, entry_of_row, weights, left, k, right, 1, values)
+    elif k == 2 and width == 2:
+        add_rows(n, entry_of_row, weights, left, 2, right, 2, values)
     elif width == 2:
         add_rows(n, entry_of_row, weights, left, k, right, 2, values)
     else:
