@@ -99,9 +99,10 @@ cdef class MappedRows(Rows):
         self.size, self.n_transfers = self.first[count], len(transfers)
         self.parts = <Part*>self.arena.zeros(len(parts) * sizeof(Part))
         self.entries = <int**>self.arena.zeros(count * count * sizeof(int*))
+        self.columns = <double**>self.arena.zeros(count * sizeof(double*))
         for i, (f, loadings) in enumerate(parts):
-            if loadings is None and (f, f) not in patterns:  # `entry_of_row(f, f)` serves a factor with one level a row
-                self.entries[f * count + f] = inner.entry_of_row(i, i)
+            if loadings is None and (f, f) not in patterns:  # a factor with one level a row has codes and columns
+                self.entries[f * count + f], self.columns[f] = inner.entry_of_row(i, i), inner.columns[i]
             self.parts[i].factor, self.parts[i].n_levels = f, inner.shapes[i][0]
             if loadings is not None:
                 self.parts[i].n_reached = loadings.shape[1]

@@ -8,6 +8,10 @@ from hbcore._native.rng cimport Rng
 from hbcore._native.sampler cimport Sampler
 
 
+cdef enum:
+    MOST_SWEEPS = 5  # for each draw
+
+
 cdef struct TermPrior:
     Py_ssize_t factor, start
     CovariancePrior prior
@@ -46,6 +50,7 @@ cdef class Block(Target):
 
     cdef void start(self, Rng* rng) noexcept nogil
     cdef double set_parameters(self, const double* x, bint relative) noexcept nogil
+    cdef Py_ssize_t place_of(self, Py_ssize_t factor) noexcept nogil
     cdef int find_mode(self) except -1 nogil
     cdef void subtract_others(self, const double* right_side, const double* u, double* side) noexcept nogil
     cdef double inner_product(self, const double* x, const double* y) noexcept nogil
@@ -66,5 +71,6 @@ cdef class MixedSampler(Sampler):
 
     cdef int update(self, Block block, bint settle, bint learn) except -1 nogil
     cdef int sweep(self, bint settle, bint learn) except -1 nogil
+    cdef void follow(self, Watch* watches, const double* x, Py_ssize_t n, Py_ssize_t count, bint last) noexcept nogil
     cdef void watch(self, Py_ssize_t count, bint last) noexcept nogil
     cdef int settle(self, Py_ssize_t iteration, Py_ssize_t warmup) except -1 nogil

@@ -16,7 +16,6 @@ from hbcore._native.simd cimport cloned_void, dot
 
 cdef enum:
     FEWEST_WATCHED = 80  # sweeps of the warm-up from which to judge the mixing
-    MOST_SWEEPS = 5
 
 cdef double PROGRESS = 0.5  # one less the autocorrelation that a draw should reach
 
@@ -127,6 +126,14 @@ cdef class Block(Target):
                         root[a * k + b] / self.unit
         return total
 
+    cdef Py_ssize_t place_of(self, Py_ssize_t factor) noexcept nogil:
+        """Of a factor's first coordinate."""
+        cdef Py_ssize_t place = self.setup.has_scalar, t
+        for t in range(self.setup.n_terms):
+            if self.setup.terms[t].factor < factor and self.holds[self.setup.terms[t].factor]:
+                place += n_coordinates(self.setup.terms + t)
+        return place
+
     cdef int find_mode(self) except -1 nogil:
         if not self.kernel.find_mode(self) and not self.cancelled[0]:
             raise ValueError("the posterior density is zero at plausible variances; check the priors' scales")
@@ -203,22 +210,28 @@ cdef class MixedSampler(Sampler):
             self.update(<Block>self.blocks[b], settle, learn)
         return 0
 
+    cdef void follow(self, Watch* watches, const double* x, Py_ssize_t n, Py_ssize_t count, bint last) noexcept nogil:
+        """Follow n values from sweep to sweep, and at last choose enough sweeps a draw for the slowest."""
+        cdef Watch* watch
+        cdef Py_ssize_t i
+        cdef double gap, needed
+        for i in range(n):
+            watch = watches + i
+            gap = x[i] - watch.mean
+            watch.jumps += (x[i] - watch.latest) ** 2 * (count > 1)
+            watch.latest, watch.mean = x[i], watch.mean + gap / count
+            watch.squares += gap * (x[i] - watch.mean)
+            if last and watch.jumps > 0:
+                needed = ceil(PROGRESS * 2 * watch.squares / watch.jumps - 0.25)
+                self.n_sweeps = max(self.n_sweeps, <Py_ssize_t>min(needed, MOST_SWEEPS))
+
     cdef void watch(self, Py_ssize_t count, bint last) noexcept nogil:
-        """Follow the variances from sweep to sweep, and at last choose enough sweeps a draw for the slowest."""
-        cdef Watch* watch = self.watches
-        cdef Py_ssize_t b, i
-        cdef double x, gap, needed
+        """Follow what may be slow: here, the variances."""
+        cdef Watch* watches = self.watches
+        cdef Py_ssize_t b
         for b in range(self.n_blocks):
-            for i in range((<Block>self.blocks[b]).kernel.size):
-                x = (<Block>self.blocks[b]).kernel.x[i]
-                gap = x - watch.mean
-                watch.jumps += (x - watch.latest) ** 2 * (count > 1)
-                watch.latest, watch.mean = x, watch.mean + gap / count
-                watch.squares += gap * (x - watch.mean)
-                if last and watch.jumps > 0:
-                    needed = ceil(PROGRESS * 2 * watch.squares / watch.jumps - 0.25)
-                    self.n_sweeps = max(self.n_sweeps, <Py_ssize_t>min(needed, MOST_SWEEPS))
-                watch += 1
+            self.follow(watches, (<Block>self.blocks[b]).kernel.x, (<Block>self.blocks[b]).kernel.size, count, last)
+            watches += (<Block>self.blocks[b]).kernel.size
 
     cdef int settle(self, Py_ssize_t iteration, Py_ssize_t warmup) except -1 nogil:
         """Called before each sweep of the warm-up, and before the first in any case."""

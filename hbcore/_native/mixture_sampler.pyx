@@ -11,7 +11,9 @@ from hbcore._native.checkpoint cimport Checkpoint
 from hbcore._native.discrete_sampler cimport DiscreteSampler
 from hbcore._native.gaussian_sampler cimport GaussianBlock, GaussianSampler, update_gaussian
 from hbcore._native.gram cimport Gram
-from hbcore._native.mixed_sampler cimport Block, MixedSampler, Setup
+from hbcore._native.leaps cimport Leaps
+from hbcore._native.mixed_sampler cimport MOST_SWEEPS, Block, MixedSampler, Setup
+from hbcore._native.mixture cimport Mixing
 from hbcore._native.mixture_update cimport Mixtures, MixtureUpdate
 from hbcore._native.outcomes cimport Outcomes
 from hbcore._native.rng cimport Stream
@@ -19,8 +21,13 @@ from hbcore._native.rows cimport Rows
 from hbcore._native.simd cimport cloned_double, dot
 from hbcore._native.transport cimport TransportBlock
 
+from hbcore._native.tracking import Tracking
+
 cdef enum:
     SEARCHES = 6  # sweeps on the way to the first mode
+    BATCH = 256   # rows that stay in the cache through several loops
+
+cdef double LEAPING_DF = 2  # below this the errors have no variance, and effects with several modes are the rule
 
 
 @cython.final
@@ -56,6 +63,7 @@ cdef class MixtureSampler(GaussianSampler):
     cdef MixtureUpdate errors
     cdef Rows rows
     cdef Gram gram
+    cdef void** leaps  # by factor, or NULL
     cdef double total_squares
     cdef double* y
     cdef double* root_weights
@@ -69,15 +77,19 @@ cdef class MixtureSampler(GaussianSampler):
         cdef Py_ssize_t n = rows.n, i
         cdef SkewedGaussianBlock block
         blocks = [SkewedGaussianBlock(setup, with_few_rounds(planned, setup), gram) for planned in setup.plan]
+        cdef bint mixed_errors = (<MixtureUpdate>mixtures.owned[0]).factor < 0
         for block in blocks:
             block.mixtures = mixtures
+            if mixed_errors:  # whose weights move sigma by several times its sd given them
+                most_rounds = block.kernel.most_rounds + 1  # since a round mostly costs one evaluation
+                block.kernel = Tracking(block.kernel.size, block.kernel.least_rounds, most_rounds, True)
         MixedSampler.__init__(self, setup, blocks, stream)
         self.mixtures, self.rows, self.gram, self.squares = mixtures, rows, gram, total_squares
         self.total_squares = total_squares
         self.right_side = self.arena.hold_doubles(right_side.copy(), gram.size)
         self.side, self.work = self.arena.doubles(gram.size), self.arena.doubles(gram.size)
         mixtures.attach(self)
-        if (<MixtureUpdate>mixtures.owned[0]).factor >= 0:
+        if not mixed_errors:
             return
         self.errors = mixtures.owned[0]
         self.y, self.root_weights = self.arena.hold_doubles(y, n), self.arena.hold_doubles(root_weights, n)
@@ -86,6 +98,29 @@ cdef class MixtureSampler(GaussianSampler):
         self.scratch = self.arena.doubles(rows.scratch_size)
         for i in range(n):  # so that a gross outlier cannot spoil the start
             self.errors.precisions[i] = 1 / (1 + 0.04 * (self.y[i] * self.root_weights[i]) ** 2)
+        self.plan_leaps()
+
+    cdef int plan_leaps(self) except -1:
+        cdef MixtureUpdate update
+        cdef Leaps leaps
+        cdef Py_ssize_t f
+        skewed = [update.factor for update in self.mixtures.owned if update.law.skewed]
+        self.leaps = <void**>self.arena.zeros(self.gram.n_factors * sizeof(void*))
+        for f in range(self.gram.n_factors if self.errors.law.kind == Mixing.STUDENT_T else 0):
+            if self.rows.columns[f] != NULL and self.gram.is_block_diagonal(f) and f not in skewed:
+                leaps = Leaps(self.rows, self.owned[self.block_of_factor[f]], f, self.errors.law)
+                leaps.effects, leaps.root_weights = self.u + self.gram.first[f], self.root_weights
+                self.arena.held.append(leaps)
+                self.leaps[f] = <void*>leaps
+        return 0
+
+    cdef int leap(self) except -1 nogil:
+        """The errors' weights must be drawn afresh before they are next used."""
+        cdef Py_ssize_t f
+        for f in range(self.gram.n_factors if self.errors.law.values[0] < LEAPING_DF else 0):
+            if self.leaps[f] != NULL and not self.cancelled:
+                (<Leaps>self.leaps[f]).move(self.rng, self.errors.block.scalar, self.residuals)
+        return 0
 
     cdef void reweigh(self) noexcept nogil:
         """Set up the Gaussian model that the errors' mixing variables imply."""
@@ -129,6 +164,7 @@ cdef class MixtureSampler(GaussianSampler):
         self.mixtures.displace(self, 1, self.right_side)
         if self.errors is not None:
             self.find_errors()
+            self.leap()
         self.mixtures.move(self.rng, settle, learn)
         if self.mixtures.moves_effects and self.errors is None:
             self.find_squares()
@@ -142,6 +178,17 @@ cdef class MixtureSampler(GaussianSampler):
             if not self.cancelled:
                 self.sweep(True, False)
         return 0
+
+    cdef void watch(self, Py_ssize_t count, bint last) noexcept nogil:
+        """The warm-up is too short to time the moves between modes, so a sign of another mode is enough."""
+        cdef Py_ssize_t f
+        MixedSampler.watch(self, count, last)
+        self.mixtures.watch(self, count, last)
+        for f in range(0 if self.errors is None else self.gram.n_factors):
+            if self.leaps[f] != NULL and count == 1:
+                (<Leaps>self.leaps[f]).found_mode = False
+            elif self.leaps[f] != NULL and last and (<Leaps>self.leaps[f]).found_mode:
+                self.n_sweeps = MOST_SWEEPS
 
     cdef int step(self, Py_ssize_t iteration, Py_ssize_t warmup) except -1 nogil:
         MixedSampler.step(self, iteration, warmup)
@@ -164,18 +211,28 @@ cdef class MixtureSampler(GaussianSampler):
 
 cdef cloned_double weigh_rows(MixtureSampler self, const double* precisions, double drift) noexcept nogil:
     """Set the weights W and W (y - the errors' means). Returns the weighted squares of that, less Z u."""
-    cdef Py_ssize_t n = self.rows.n, i
-    cdef double* weights = self.weights
-    cdef double* working = self.working
-    cdef double* deviations = self.errors.law.work
-    cdef const double* roots = self.root_weights
-    for i in range(n):
-        weights[i] = precisions[i] * roots[i] * roots[i]
-    for i in range(n):
-        working[i] = weights[i] * self.y[i] - drift * roots[i] * (1 - precisions[i])
-    for i in range(n):
-        deviations[i] = (roots[i] * self.residuals[i] - drift * (1 / precisions[i] - 1)) ** 2
-    return dot(precisions, deviations, n) + dot(precisions, self.errors.law.across, n)
+    cdef double[BATCH] squares
+    cdef double total = 0
+    cdef Py_ssize_t batch, start, n, i
+    cdef double* weights
+    cdef double* working
+    cdef const double* roots
+    cdef const double* own
+    for batch in range((self.rows.n + BATCH - 1) // BATCH):
+        start = batch * BATCH
+        n, own, roots = min(self.rows.n - start, <Py_ssize_t>BATCH), precisions + start, self.root_weights + start
+        weights, working = self.weights + start, self.working + start
+        for i in range(n):
+            weights[i] = own[i] * roots[i] * roots[i]
+        for i in range(n):
+            working[i] = weights[i] * self.y[start + i] - drift * roots[i] * (1 - own[i])
+        for i in range(n if drift else 0):
+            squares[i] = drift * (1 / own[i] - 1)
+        for i in range(n):
+            squares[i] = ((roots[i] * self.residuals[start + i] - (squares[i] if drift else 0)) ** 2
+                          + self.errors.law.across[start + i])
+        total += dot(own, squares, n)
+    return total
 
 
 @cython.final
@@ -212,6 +269,10 @@ cdef class DiscreteMixtureSampler(DiscreteSampler):
         for i in range(self.n_blocks):
             (<Block>self.blocks[i]).equations.refresh()
         return 0
+
+    cdef void watch(self, Py_ssize_t count, bint last) noexcept nogil:
+        MixedSampler.watch(self, count, last)
+        self.mixtures.watch(self, count, last)
 
     cdef int step(self, Py_ssize_t iteration, Py_ssize_t warmup) except -1 nogil:
         MixedSampler.step(self, iteration, warmup)

@@ -2,7 +2,7 @@ from hbcore._native.arena cimport Arena
 from hbcore._native.checkpoint cimport Checkpoint
 from hbcore._native.covariance cimport ScaleLaw
 from hbcore._native.elliptical cimport Elliptical, Target
-from hbcore._native.mixed_sampler cimport Block, MixedSampler
+from hbcore._native.mixed_sampler cimport Block, MixedSampler, Watch
 from hbcore._native.mixture cimport Mixture
 from hbcore._native.rng cimport Rng
 
@@ -14,6 +14,7 @@ cdef class MixtureUpdate(Target):
     cdef Block block               # the one whose coordinates hold the scale
     cdef readonly Elliptical kernel
     cdef ScaleLaw[3] priors
+    cdef Watch[4] watches
     cdef Py_ssize_t* places        # of the log scales among the block's coordinates
     cdef Py_ssize_t n_places
     cdef double* effects           # or the errors
@@ -46,12 +47,14 @@ cdef class Mixtures:
     cdef bint moves_effects
     cdef void** updates
     cdef double* shift  # the mean of the effects given w
+    cdef Watch* fixed_watches
 
     cdef int attach(self, MixedSampler sampler) except -1
     cdef double log_skew_prior(self, Block block) noexcept nogil
     cdef bint displace(self, MixedSampler sampler, double sign, double* right_side) noexcept nogil
     cdef void find_whitened_effects(self, double* v) noexcept nogil
     cdef void move(self, Rng* rng, bint settle, bint learn) noexcept nogil
+    cdef void watch(self, MixedSampler sampler, Py_ssize_t count, bint last) noexcept nogil
     cdef void adapt(self, Py_ssize_t iteration, Py_ssize_t warmup) noexcept nogil
     cdef void record(self, double* end) noexcept nogil
     cdef int exchange(self, Checkpoint kept) except -1

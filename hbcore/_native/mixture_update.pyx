@@ -10,12 +10,15 @@ from libc.string cimport memcpy
 
 from hbcore._native cimport dense
 from hbcore._native.arena cimport copy_of
+from hbcore._native.covariance cimport log_prior as scale_prior
 from hbcore._native.densities cimport N_PARAMETERS
 from hbcore._native.densities cimport log_density as density_of
 from hbcore._native.gram cimport Gram
 from hbcore._native.mixed_sampler cimport Setup
 from hbcore._native.mixture cimport Mixing
 from hbcore._native.simd cimport axpy, dot
+
+from hbcore._native.tracking import Tracking
 
 
 @cython.final
@@ -29,7 +32,10 @@ cdef class MixtureUpdate(Target):
     def __init__(self, Mixture law not None, Py_ssize_t factor, priors, start, constant=None, ones=None):
         cdef Py_ssize_t i
         self.arena, self.law, self.factor = Arena(), law, factor
-        self.kernel = Elliptical(1 + law.n_parameters, 1, min(law.n_parameters + 1, 3))
+        if factor < 0 and law.kind == Mixing.STUDENT_T:
+            self.kernel = Tracking(2, 1, 2, False)
+        else:  # whose densities change their shape too, and need every slice step
+            self.kernel = Elliptical(1 + law.n_parameters, 1, min(law.n_parameters + 1, 3))
         self.sums = self.arena.doubles(law.n)
         for i in range(law.n_parameters):
             code, parameters = priors[i]._native()
@@ -43,7 +49,7 @@ cdef class MixtureUpdate(Target):
 
     cdef int attach(self, MixedSampler sampler) except -1:
         cdef Setup setup = sampler.setup
-        cdef Py_ssize_t f = self.factor, k = self.law.dimension, place = setup.has_scalar, t, a, width
+        cdef Py_ssize_t f = self.factor, k = self.law.dimension, place, t, a, width
         self.cancelled, self.places = &sampler.cancelled, self.arena.offsets(k)
         self.fixed = sampler.u + setup.gram.first[setup.gram.n_factors]
         if f < 0:  # the sweep hands the last block's sigma to the first
@@ -53,12 +59,13 @@ cdef class MixtureUpdate(Target):
         self.block, self.effects = sampler.owned[sampler.block_of_factor[f]], sampler.u + setup.gram.first[f]
         self.precisions = self.block.gram.precisions[f].values
         self.whitened, self.lower = self.arena.doubles(self.law.n * k), self.arena.doubles(k * k)
+        place = self.block.place_of(f)
         for t in range(setup.n_terms):
-            width = setup.terms[t].prior.k
-            for a in range(width if setup.terms[t].factor == f else 0):
+            width = setup.terms[t].prior.k if setup.terms[t].factor == f else 0
+            for a in range(width):
                 self.places[self.n_places] = place + a
                 self.n_places += 1
-            place += self.block.holds[setup.terms[t].factor] * width * (width + 1) // 2
+            place += width * (width + 1) // 2
         return 0
 
     cdef double scale_in(self, Block block) noexcept nogil:
@@ -109,7 +116,10 @@ cdef class MixtureUpdate(Target):
             return -INFINITY
         for i in range(self.n_places - 1, -1, -1):
             own[self.places[i]] = first + (own[self.places[i]] - own[self.places[0]])
-        total += Block.set_parameters(self.block, own, False)
+        if self.factor < 0:
+            total += scale_prior(&self.block.setup.scalar, own, &self.block.scalar, self.block.scratch)
+        else:
+            total += Block.set_parameters(self.block, own, False)
         for i in range(self.law.n_parameters):
             total += self.log_prior(i, self.law.values[i])
         if self.constant != NULL:
@@ -172,7 +182,9 @@ cdef class Mixtures:
 
     cdef int attach(self, MixedSampler sampler) except -1:
         cdef MixtureUpdate update
-        self.shift = self.arena.doubles(sampler.setup.gram.size)
+        cdef Gram gram = sampler.setup.gram
+        self.shift = self.arena.doubles(gram.size)
+        self.fixed_watches = <Watch*>self.arena.zeros(gram.width[gram.n_factors] * sizeof(Watch))
         sampler.n_parameters += self.n_parameters
         for update in self.owned:
             update.attach(sampler)
@@ -209,6 +221,15 @@ cdef class Mixtures:
         cdef Py_ssize_t i
         for i in range(self.n):
             (<MixtureUpdate>self.updates[i]).move(rng, settle, learn)
+
+    cdef void watch(self, MixedSampler sampler, Py_ssize_t count, bint last) noexcept nogil:
+        """The mixing variables can also hold back the laws' own coordinates, and the fixed effects."""
+        cdef Py_ssize_t n = sampler.setup.gram.n_factors, i
+        sampler.follow(self.fixed_watches, sampler.u + sampler.setup.gram.first[n], sampler.setup.gram.width[n], count,
+                       last)
+        for i in range(self.n):
+            sampler.follow((<MixtureUpdate>self.updates[i]).watches, (<MixtureUpdate>self.updates[i]).kernel.x,
+                           (<MixtureUpdate>self.updates[i]).kernel.size, count, last)
 
     cdef void adapt(self, Py_ssize_t iteration, Py_ssize_t warmup) noexcept nogil:
         cdef Py_ssize_t i
