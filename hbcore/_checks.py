@@ -69,6 +69,11 @@ def as_choice(name: str, value: object, choices: Iterable[str]) -> str:
     return value
 
 
+def as_names(names: str | Iterable[Any]) -> list[Any]:
+    """One name or several, as a list."""
+    return [names] if isinstance(names, str) else list(names)
+
+
 def unmasked(name: str, value: Any) -> np.ndarray:
     """The value as a plain array. `np.asarray` alone would use what lies under a mask."""
     if type(value) is not np.ndarray and isinstance(value, np.ndarray) and np.ma.is_masked(value):

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from hbcore._checks import RngLike, as_choice, as_integer, as_real
+from hbcore._checks import RngLike, as_choice, as_integer, as_names, as_real
 from hbcore._extras import optional
 from hbcore.mcmc import Posterior
 
@@ -214,7 +214,7 @@ def _panels(post: Posterior, names: Names, axes: Any, x: str) -> tuple[np.ndarra
     if names is None:
         names = [variable.name for variable in post._parameters()]
     found = []
-    for name in [names] if isinstance(names, str) else names:
+    for name in as_names(names):
         variable = post._variable(name if name in post else name.partition("[")[0])
         entries = dict(zip(variable.row_labels(variable.free_entries()), variable.free_entries(), strict=True))
         draws = post[variable.name].reshape(*post[variable.name].shape[:2], -1)

@@ -6,7 +6,7 @@ from hbcore._native.gig cimport gig
 from hbcore._native.rng cimport Rng, exponential, normal, standard_gamma
 
 
-cdef enum:  # as hbcore.mixed.shrinkage numbers them
+cdef enum:  # as hbcore.mixed.priors.shrinkage numbers them
     GAMMA
     INVERSE_GAMMA
     SQUARED_CAUCHY

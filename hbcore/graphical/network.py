@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from hbcore._checks import RngLike, as_generator, as_integer, listing
+from hbcore._checks import RngLike, as_generator, as_integer, as_names, listing
 from hbcore._report import Report, Reportable
 from hbcore._runtime import require_memory
 from hbcore.distributions.base import non_negative
@@ -36,7 +36,7 @@ def parents_of(graph: Any) -> dict[Any, tuple[Any, ...]]:
             raise ValueError("a Bayesian network needs a directed graph")
         graph = graph.pred
     if isinstance(graph, Mapping):
-        parents = {node: [above] if isinstance(above, str) else list(above) for node, above in graph.items()}
+        parents = {node: as_names(above) for node, above in graph.items()}
     else:
         for parent, child in checked_edges(graph):
             parents.setdefault(parent, [])

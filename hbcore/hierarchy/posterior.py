@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hbcore._checks import RngLike
+from hbcore._checks import RngLike, as_names
 from hbcore._extras import optional
 from hbcore._report import Report
 from hbcore.hierarchy.simulation import log_densities, replicate
@@ -42,7 +42,7 @@ class HierarchyPosterior(Posterior):
 
         The latent nodes named in `fresh`, and those below them, are drawn anew too, as for groups not yet seen.
         """
-        return replicate(self.model, self, [fresh] if isinstance(fresh, str) else fresh, rng)
+        return replicate(self.model, self, as_names(fresh), rng)
 
     def log_likelihood(self) -> np.ndarray:
         """Of each observation given its parents: (chain, draw, observation), with the observed nodes end to end."""

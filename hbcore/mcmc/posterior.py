@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import numpy as np
 
-from hbcore._checks import RngLike, UnknownNameError, as_choice, as_flag, as_real, hint, listing, numbers
+from hbcore._checks import RngLike, UnknownNameError, as_choice, as_flag, as_names, as_real, hint, listing, numbers
 from hbcore._report import Report, Reportable, format_number
 from hbcore._saveable import Saveable
 from hbcore.mcmc.chains import RunOptions, continue_chains
@@ -29,6 +29,10 @@ if TYPE_CHECKING:
 
 _QUANTILES = (0.025, 0.5, 0.975)
 _PRINTED_ROWS = 40  # of one variable
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def _mean_and_sd(batch: np.ndarray) -> np.ndarray:
@@ -169,12 +173,15 @@ class Posterior(Reportable, Saveable):
         """A row for each chain and draw, and a column for each row of `summary(names)`. If any was thinned, all are."""
         import pandas as pd
 
-        variables, (chains, draws) = self._chosen(names), self._shape()
+        variables = self._chosen(names)
+        chains, draws = self._shape()
         step = max((self.thinning(variable.name) for variable in variables), default=1)
         index = pd.MultiIndex.from_product([range(chains), range(0, draws, step)], names=["chain", "draw"])
-        blocks, columns = [np.empty((len(index), 0))], []
+        blocks = [np.empty((len(index), 0))]
+        columns = []
         for variable in variables:
-            kept, entries = self[variable.name][:, :: step // self.thinning(variable.name)], variable.free_entries()
+            kept = self[variable.name][:, :: step // self.thinning(variable.name)]
+            entries = variable.free_entries()
             blocks.append(kept.reshape(len(index), math.prod(variable.shape))[:, entries])
             columns += variable.row_labels(entries)
         return pd.DataFrame(np.hstack(blocks), index, columns)
@@ -186,7 +193,7 @@ class Posterior(Reportable, Saveable):
         """
         from hbcore.mcmc.export import to_arviz
 
-        chosen = self.names if names is None else [names] if isinstance(names, str) else list(names)
+        chosen = self.names if names is None else as_names(names)
         return to_arviz(self, chosen, as_flag("log_likelihood", log_likelihood))
 
     def _dimensions(self) -> dict[str, list[str]]:
@@ -229,7 +236,7 @@ class Posterior(Reportable, Saveable):
     def _chosen(self, names: str | Iterable[str] | None) -> list[Variable]:
         if names is None:
             return self._parameters()
-        return [self._variable(name) for name in ([names] if isinstance(names, str) else names)]
+        return [self._variable(name) for name in as_names(names)]
 
     def _parameters(self) -> list[Variable]:
         return [variable for variable in self._variables.values() if not variable.latent]
@@ -283,7 +290,7 @@ class Posterior(Reportable, Saveable):
     def _report(self) -> Report:
         chains, draws = self._shape()
         settings = self._run.settings
-        run = f"{chains:,} chain{'s' * (chains != 1)} of {draws:,} draw{'s' * (draws != 1)}"
+        run = f"{_counted(chains, 'chain')} of {_counted(draws, 'draw')}"
         if settings.get("thin", 1) > 1:
             run += f", thinned by {settings['thin']:,}"
         if settings.get("warmup"):

@@ -140,7 +140,7 @@ def test_expected_shortfall_is_the_mean_loss_in_the_tail(law):
 
 def test_expected_shortfall_is_infinite_without_a_mean():
     assert hb.GH.skew_t([1, 1.9], beta=[0, -0.1]).expected_shortfall().tolist() == [np.inf, np.inf]
-    with pytest.raises(ValueError, match="level must be a confidence from 0.5 to below 1"):
+    with pytest.raises(ValueError, match=r"level must be a confidence from 0\.5 to below 1"):
         hb.GH.student_t(3).value_at_risk(99)
     with pytest.raises(ValueError, match="a confidence"):  # and not the tail's probability
         hb.GH.student_t(3).expected_shortfall(0.01)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hbcore._checks import as_choice, listing
+from hbcore._checks import as_choice, as_names, listing
 from hbcore._runtime import warn
 from hbcore.formula import GroupingFactor
 from hbcore.mixed.analysis import prediction
@@ -120,7 +120,7 @@ class BreedingResults(LevelResults):
         engine, form = self._engine, self._engine.form
         if engine.tails or not (engine.has_sigma or engine.family.link in _LATENT_VARIANCE):
             raise ValueError("shares of variance need Gaussian effects, and a binary response or an estimated sigma")
-        left_out = {self._group(name).factor.name for name in ([exclude] if isinstance(exclude, str) else exclude)}
+        left_out = {self._group(name).factor.name for name in as_names(exclude)}
         if clash := left_out & {name for own in parts.values() for name, _ in own}:
             raise ValueError(f"exclude names {clash.pop()!r}, whose share is asked for")
         factors = [factor for factor in form.design.factors if factor.name not in left_out]

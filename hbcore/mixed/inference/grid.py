@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from hbcore._checks import as_choice, hint, listing, unmasked
+from hbcore._checks import as_choice, as_names, hint, listing, unmasked
 from hbcore.formula.factor import Factor
 from hbcore.formula.syntax import names_in
 from hbcore.formula.table import native_order
@@ -26,7 +26,7 @@ class Grid:
     def __init__(self, form: StandardForm, by: str | Sequence[str], at: Mapping[str, Any]) -> None:
         if form.trait_names:
             raise ValueError("marginal_means covers one response; with several traits use contrast()")
-        by = [by] if isinstance(by, str) else list(by)
+        by = as_names(by)
         if not by or len(set(by)) < len(by):
             raise ValueError("marginal_means needs one or more distinct column names")
         design, encoder = form.design, form.design.encoder
@@ -58,7 +58,7 @@ class Grid:
 
     def pairs(self, within: str | Sequence[str]) -> tuple[np.ndarray, np.ndarray, Any, int]:
         """Both rows and the label of each pair that agrees in the columns `within`, and the means in one such set."""
-        held = [as_choice("within", name, self._by) for name in ([within] if isinstance(within, str) else within)]
+        held = [as_choice("within", name, self._by) for name in as_names(within)]
         held = list(dict.fromkeys(held))
         free = [name for name in self._by if name not in held]
         shape, m = [len(self.values[name]) for name in self._by], prod(len(self.values[name]) for name in free)
