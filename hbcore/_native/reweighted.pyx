@@ -20,18 +20,23 @@ cdef class Reweighted(Likelihood):
     cdef Rows rows
     cdef double row_squares
     cdef double* level_squares  # by factor: what doubt about w adds to the squares of a skewed effect
+    cdef double* held           # by factor: whether its one variance stays where a climb starts
     cdef double* on_pattern
     cdef double* weighing
 
     def __init__(self, Layout layout not None, Gram gram not None, blocks, Rows rows not None, bint known_scale):
         Likelihood.__init__(self, layout, blocks, np.zeros(gram.size), 0, False, known_scale, gram)
         self.rows, self.level_squares = rows, self.arena.doubles(gram.n_factors)
+        self.held = self.arena.doubles(gram.n_factors)
         self.on_pattern, self.weighing = self.arena.doubles(gram.n_values), self.arena.doubles(rows.scratch_size)
 
     def set_levels(self, Py_ssize_t f, precisions, double squares):
         """Takes effect at the next `set_rows`."""
         self.gram.relations[f][:] = precisions
         self.level_squares[f] = squares
+
+    def hold(self, Py_ssize_t f):
+        self.held[f] = True
 
     def set_rows(self, weights, y, shift, double squares):
         """The response is y - Z shift, and `squares` are added to its own."""
@@ -61,7 +66,7 @@ cdef class Reweighted(Likelihood):
         return Likelihood.value_at(self, point)
 
     cdef void differentiate(self, double* gradient, double* curvature) noexcept nogil:
-        cdef Py_ssize_t t, f, i
+        cdef Py_ssize_t t, f, i, j, size = self.cone.size
         cdef double variance, slope
         Likelihood.differentiate(self, gradient, curvature)
         for t in range(self.n_terms):
@@ -71,7 +76,11 @@ cdef class Reweighted(Likelihood):
                 slope = 0.5 * self.level_squares[f] / (self.variance * variance * variance)
                 gradient[i] += slope
                 if curvature != NULL:
-                    curvature[i * self.cone.size + i] += slope / variance
+                    curvature[i * size + i] += slope / variance
+            if self.held[f]:
+                gradient[i] = 0
+                for j in range(0 if curvature == NULL else size):
+                    curvature[i * size + j] = curvature[j * size + i] = i == j
 
     def moments(self, point):
         """The law of the random effects u = R v given y and the estimate of beta, in units of sigma^2.

@@ -62,7 +62,7 @@ class MixedFit(FitPredictive, Inference, Weighted, BreedingResults, LikelihoodFi
     def loglik(self) -> float:
         """The log-likelihood as lme4 defines it; restricted under REML.
 
-        With heavy-tailed laws and any random term, it is the lower bound that EM maximises.
+        With heavy-tailed laws and any random term, it is that of expectation propagation.
         """
         return self._estimate.loglik
 

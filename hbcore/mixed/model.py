@@ -154,7 +154,7 @@ class MixedModel(Reportable):
         """Maximise the likelihood: for a Gaussian model the restricted one ("reml", the default) or the full ("ml").
 
         Binary and count models use Laplace's approximation, or, if their only random term is one column, adaptive
-        Gauss-Hermite quadrature with more nodes than one. Models with heavy-tailed laws use EM.
+        Gauss-Hermite quadrature with more nodes than one. Heavy-tailed laws use EM and expectation propagation.
 
         `given` states every variance component under the posterior's names, for BLUP with no estimation.
         """

@@ -34,9 +34,9 @@ _ESTIMATES: dict[str, tuple[Any, str]] = {
     "iterative": (IterativeEstimate, "restricted profiled _probing"),
     "discrete": (DiscreteEstimate, "_n_nodes"),
     "structured": (StructuredEstimate, "restricted _floor _lower _own _unseen"),
-    "robust": (RobustEstimate, "restricted is_bound _message _slopes _pseudo_response"),
+    "robust": (RobustEstimate, "restricted is_bound _message _sites _scales _slopes _pseudo_response"),
 }
-_LAW = "along across coordinates values scale skew loglik inverses means"
+_LAW = "along across coordinates values scale skew loglik inverses means cavities"
 _GIVEN = "stated covariances scalar"
 
 

@@ -52,7 +52,7 @@ def test_without_random_terms_the_fit_maximises_the_exact_likelihood(law):
 
 
 @pytest.mark.parametrize("law", TRUTHS)
-def test_with_random_terms_the_loglik_is_a_close_lower_bound(law):
+def test_with_random_terms_the_loglik_is_nearly_exact(law):
     data = panel(np.random.default_rng(2), law, law, levels=20, size=20)
     fit = hb.MixedModel("y ~ x + z + (1 | g)", data, family=law, effects={"g": law}).fit()
     own = [{name: fit.family_parameters[name + suffix] for name in TRUTHS[law]} for suffix in ("", "_g")]
@@ -61,8 +61,8 @@ def test_with_random_terms_the_loglik_is_a_close_lower_bound(law):
     rows = (mixtures.logpdf(law, errors / fit.sigma, **own[0]) - np.log(fit.sigma)).reshape(20, 20, -1).sum(axis=1)
     exact = special.logsumexp(rows + mixtures.logpdf(law, u / sd, **own[1]) + np.log(0.02 / sd), axis=1).sum()
     assert fit.converged
-    assert 0 < exact - fit.loglik < 20 * (0.75 if law == "laplace" else 0.25)  # the cusp loosens it
-    assert "lower bound" in str(fit)
+    assert fit.loglik == pytest.approx(exact, abs=0.3)
+    assert "lower bound" not in str(fit)
 
 
 @pytest.mark.parametrize("lam", [-12, -4, -1.2, 0, 0.5, 2.2, 5, 30])
@@ -253,16 +253,13 @@ def test_a_scale_is_never_taken_for_an_sd():
     assert fit.breeding_values().reliability.isna().all()
 
 
-def test_only_exact_likelihoods_get_a_ratio_test():
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_lower_bound_gets_no_ratio_test(tied):
     data = panel(np.random.default_rng(0))
-
-    def compare(rest):
-        small, large = (hb.MixedModel(f"y ~ {x}{rest}", data, family="student_t").fit() for x in ("x", "x + z"))
-        return hb.compare(small=small, large=large).chi2["large"], 2 * (large.loglik - small.loglik)
-
-    found, expected = compare("")
-    assert found == pytest.approx(expected)
-    assert np.isnan(compare(" + (1 | g)")[0])
+    data["y"][: 100 * tied] = 0
+    small, large = (hb.MixedModel(f"y ~ {x} + (1 | g)", data, family="student_t").fit() for x in ("x", "x + z"))
+    expected = np.nan if tied else 2 * (large.loglik - small.loglik)
+    assert hb.compare(small=small, large=large).chi2["large"] == pytest.approx(expected, nan_ok=True)
 
 
 def test_a_discrete_fit_needs_gaussian_effects():

@@ -42,3 +42,26 @@ def posterior_means(priors, loglik, log_points):
         means.append(special.softmax(loglik(**values)) @ np.hstack(list(values.values())))
     errors = 1.5 * np.std(means, axis=0, ddof=1) / 8**0.5  # widened, since eight values estimate it
     return dict(zip(priors, np.mean(means, axis=0), strict=True)), dict(zip(priors, errors, strict=True))
+
+
+def one_way_loglik(residuals, sigma, sd, errors, effects, nodes=161):
+    """Of `residuals` shaped (level, row), by the trapezoid rule over each level's effect.
+
+    `errors` and `effects` are each a law's name, or "gaussian", and a dict of its parameters. The nodes span the normal
+    one of the two, or else the level's residuals and zero.
+    """
+
+    def density(law, x, scale):
+        z = x / scale
+        return (-(z**2 + np.log(2 * np.pi)) / 2 if law[0] == "gaussian" else logpdf(law[0], z, **law[1])) - np.log(
+            scale
+        )
+
+    low, high = np.full((2, len(residuals)), [[-8 * sd], [8 * sd]])
+    if errors[0] == "gaussian":
+        low, high = residuals.mean(axis=1) + sigma / residuals.shape[1] ** 0.5 * np.array([[-9], [9]])
+    elif effects[0] != "gaussian":
+        low, high = np.minimum(residuals.min(axis=1), low), np.maximum(residuals.max(axis=1), high)
+    u = np.linspace(low, high, nodes, axis=1)
+    rows = density(errors, residuals[:, :, None] - u[:, None], sigma).sum(axis=1)
+    return np.sum(special.logsumexp(rows + density(effects, u, sd), axis=1) + np.log(u[:, 1] - u[:, 0]))

@@ -3,7 +3,7 @@
 The E-step takes the mixing variables w to be independent of the random effects, so what rises is a lower bound on the
 log-likelihood, and the log-likelihood itself if there are no random terms. A step has two halves. Given the law of w,
 the model is Gaussian, and its likelihood is maximised. Given the law of the effects, each mixture's own likelihood is
-maximised with w integrated out.
+maximised with w integrated out. With random terms the bound's maximum is biased, and is only a start for propagation.
 """
 
 import math
@@ -54,6 +54,7 @@ class Law:
     loglik: float
     inverses: np.ndarray  # E(1 / w)
     means: np.ndarray  # E(w)
+    cavities: np.ndarray | None = None  # means, variances and blur, if the moments are those of tilted laws
 
     def message(self, unit: float) -> np.ndarray:
         """To the Gaussian half: log precisions; if skewed, also the items' means, and the root of the squares left."""
@@ -84,31 +85,43 @@ class Em:
         layout = lay_out(self.form.gram, range(len(self.form.groups)))
         assert layout is not None
         self._cost = layout.cost + 20 * self.form.n
-        self.objective = Reweighted(layout, engine.own_gram(), self.form.blocks, self.form.rows, self.form.known_scale)
-        self._run = partial(run_job, cancel=self.objective.cancel, cost=layout.cost, widest=layout.pattern.widest)
+        self._layout = layout
+        self.objective = self.new_objective(self.form.known_scale)
+        self.run = partial(run_job, cancel=self.objective.cancel, cost=layout.cost, widest=layout.pattern.widest)
         self._mixtures = [tail.mixture() for tail in engine.tails]
         self._ends = np.cumsum([tail.n + tail.skewed * (tail.n + 1) for tail in engine.tails])
-        self._as_nig = True  # a GH law starts from the best NIG one
+        self._as_nig = False  # a GH law starts from the best NIG one
         self.shift = np.zeros(self.form.gram.size)  # the effects' means given w
-        self._tilts = np.zeros(sum(len(tail.names) for tail in engine.tails))  # times the coordinates, join the bound
+        self.tilts = np.zeros(sum(len(tail.names) for tail in engine.tails))  # times the coordinates, join the bound
 
-    def converge(self) -> tuple[Step, float]:
-        """The last step, and what the last cycle gained."""
+    def new_objective(self, known_scale: bool) -> Reweighted:
+        return Reweighted(self._layout, self.engine.own_gram(), self.form.blocks, self.form.rows, known_scale)
+
+    def no_maximum(self) -> ValueError:
+        name = self.form.design.response_name
+        return ValueError(f"the model reproduces most of {name} exactly, so the likelihood has no maximum")
+
+    def tilts_of(self, tail: Tail) -> np.ndarray:
+        earlier = self.engine.tails[: self.engine.tails.index(tail)]
+        return self.tilts[sum(len(each.names) for each in earlier) :][: len(tail.names)]
+
+    def converge(self, rough: bool = False) -> tuple[Step, float]:
+        """The last step, and what the last cycle gained. A rough end serves as a start."""
+        self._as_nig, tolerance = True, 0.01 + 1e-4 * self.form.n if rough else 0.0
         message = np.zeros(self._ends[-1])
         if self.engine.tails[0].group is None:  # so that a gross outlier cannot spoil the start
             message[: self.form.n] = -np.log1p(0.04 * (self.engine.y * self.engine.root_weights) ** 2)
-        best, gain = self._accelerate(self.step(message, None))
+        best, gain = self._accelerate(self.step(message, None), tolerance)
         if any(tail.kind == Mixing.GH for tail in self.engine.tails):
             self._as_nig = False
-            return self._accelerate(self.step(best.message, best))
+            return self._accelerate(self.step(best.message, best), tolerance)
         return best, gain
 
-    def tilted(self, tilts: np.ndarray, start: Step) -> Step:
+    def resume(self, start: Step) -> Step:
         """The maximum, near `start`, of the bound plus the laws' coordinates times `tilts`."""
-        self._as_nig, self._tilts = False, tilts
         return self._accelerate(self.step(start.given, start))[0]
 
-    def _accelerate(self, best: Step) -> tuple[Step, float]:
+    def _accelerate(self, best: Step, tolerance: float = 0.0) -> tuple[Step, float]:
         longest, gain = 4.0, math.inf
         for _ in range(_MOST_CYCLES):
             first, second = best, self.step(best.message, best)
@@ -120,7 +133,7 @@ class Em:
             else:
                 longest = max(length / 4, 1.0)
             gain, earlier = best.bound - first.bound, gain
-            if max(gain, earlier) < 1e-8 + 1e-13 * self.form.n:
+            if max(gain, earlier) < tolerance + 1e-8 + 1e-13 * self.form.n:
                 break
         return best, gain
 
@@ -151,18 +164,16 @@ class Em:
     def climb(self, start: np.ndarray | None) -> tuple[np.ndarray, float, float]:
         """The Gaussian half."""
         if start is None:
-            return self._run(lambda: maximise(self.form, self.objective, 1e-6, self._cost))
-        return self._run(lambda: self.objective.maximise(1e-11, start))
+            return self.run(lambda: maximise(self.form, self.objective, 1e-6, self._cost))
+        return self.run(lambda: self.objective.maximise(1e-11, start))
 
     def step(self, message: np.ndarray, latest: Step | None) -> Step:
         engine, form, objective = self.engine, self.form, self.objective
         self.load(message)
         point, value, gain = self.climb(latest.point if latest else None)
         if not math.isfinite(value):
-            raise ValueError(
-                f"the model reproduces most of {form.design.response_name} exactly, so the likelihood has no maximum"
-            )
-        v, related, blocks, traces, log_determinant, leverages = self._run(lambda: objective.moments(point))
+            raise self.no_maximum()
+        v, related, blocks, traces, log_determinant, leverages = self.run(lambda: objective.moments(point))
         effects, _, roots = objective.state()
         sigma = math.sqrt(objective.variance)
         errors = (engine.y - objective.predictor(effects + self.shift)) * engine.root_weights / sigma
@@ -182,20 +193,20 @@ class Em:
                 levels = v[group.equations].reshape(tail.n, -1) / sigma
                 along = levels[:, 0] + (self.shift[group.equations] / unit if tail.skewed else 0)
                 across = np.square(levels[:, 1:]).sum(axis=1) + blocks[group.index].trace(axis1=1, axis2=2)
-            laws.append(self._fit_law(place, along, across, latest.laws[place] if latest else None))
+            laws.append(self.fit_law(place, along, across, latest.laws[place] if latest else None))
             messages.append(laws[-1].message(unit))
             parts[tail.owner] = laws[-1].loglik + entropy / 2
         bound = sum(parts.values()) - form.n * math.log(sigma) - log_determinant / 2
         return Step(message, np.concatenate(messages), bound, point, gain, laws)
 
-    def _fit_law(self, place: int, along: np.ndarray, across: np.ndarray, latest: Law | None) -> Law:
+    def fit_law(self, place: int, along: np.ndarray, across: np.ndarray, latest: Law | None) -> Law:
         tail, mixture = self.engine.tails[place], self._mixtures[place]
-        least, x, most = np.array([_WIDTH, *_COORDINATES[tail.kind], *[_CENTRE] * (tail.ones is not None)], float).T
+        least, x, most = box(tail)
         if tail.kind == Mixing.GH and self._as_nig:
             least[3] = most[3] = x[3]
         across = across + _CUSP * (tail.kind == Mixing.LAPLACE)
         mixture.observe(along, across)
-        tilts = self._tilts[sum(len(each.names) for each in self.engine.tails[:place]) :][: len(tail.names)]
+        tilts = self.tilts_of(tail)
 
         def loglik(x: np.ndarray) -> float:
             mixture.move_to(x[1:])
@@ -215,6 +226,23 @@ class Em:
         return Law(tail, along, across, coordinates, values, scale, mixture.skew, value, *mixture.expectations(scale))
 
 
+def box(tail: Tail) -> np.ndarray:
+    """The least, first and greatest values of a law's log width, its coordinates, and its centre if that can move."""
+    return np.array([_WIDTH, *_COORDINATES[tail.kind], *[_CENTRE] * (tail.ones is not None)], float).T
+
+
+def uphill(
+    x: np.ndarray, gradient: np.ndarray, curvature: np.ndarray, least: np.ndarray, most: np.ndarray
+) -> np.ndarray:
+    """Newton's step for the coordinates that the box leaves free, at most one along each axis of the curvature."""
+    move, free = np.zeros(len(x)), np.where(gradient > 0, x < most, x > least)
+    if free.any() and np.isfinite(curvature).all():
+        sizes, axes = np.linalg.eigh(curvature[np.ix_(free, free)])
+        slopes = gradient[free] @ axes
+        move[free] = axes @ (slopes / np.maximum(np.abs(sizes), np.abs(slopes) + 1e-300))
+    return move
+
+
 def _climb(function: Callable[[np.ndarray], float], x: np.ndarray, least: np.ndarray, most: np.ndarray) -> np.ndarray:
     """Newton's method within a box, for a few coordinates, by finite differences."""
     value, steps = function(x), _SPACING * np.eye(len(x))
@@ -224,13 +252,8 @@ def _climb(function: Callable[[np.ndarray], float], x: np.ndarray, least: np.nda
         for i, j in combinations(range(len(x)), 2):
             both = function(x + steps[i] + steps[j]) + function(x - steps[i] - steps[j]) - 2 * value
             curvature[i, j] = curvature[j, i] = -(both + curvature[i, i] + curvature[j, j]) / 2
-        free = np.where(gradient > 0, x < most, x > least)
-        if not free.any() or not np.isfinite(curvature).all():
-            break
-        sizes, axes = np.linalg.eigh(curvature[np.ix_(free, free)])
-        move, slopes = np.zeros(len(x)), gradient[free] @ axes
-        move[free] = axes @ (_SPACING * slopes / np.maximum(np.abs(sizes), _SPACING * np.abs(slopes) + 1e-300))
-        if (promise := move @ gradient / _SPACING) < 1e-11:
+        move = uphill(x, gradient / _SPACING, curvature / _SPACING**2, least, most)
+        if not (promise := move @ gradient / _SPACING) >= 1e-11:
             break
         for shrink in 0.25 ** np.arange(8):
             trial = np.clip(x + shrink * move, least, most)

@@ -1,4 +1,4 @@
-"""The EM estimate of a model with heavy-tailed or skewed laws, and its standard errors.
+"""The estimate of a model with heavy-tailed or skewed laws, and its standard errors.
 
 The errors are those of a Gaussian fit to pseudo-observations (Huber, 1981), in which each residual, and each effect
 that has a mixture, is replaced by its score over the score's mean slope. That fit solves the same linearised
@@ -15,13 +15,16 @@ import numpy as np
 from scipy.linalg import eigh
 
 from hbcore._native.mixture import Mixing
+from hbcore._native.tilted import integrate, mixing
 from hbcore.mixed.analysis.weights import Weights
 from hbcore.mixed.engines.em import Em, Law, Step
 from hbcore.mixed.engines.estimate import Estimate
 from hbcore.mixed.engines.gaussian import GaussianEngine, GaussianEstimate
 from hbcore.mixed.engines.information import Variances
+from hbcore.mixed.engines.propagation import Propagation, State
 from hbcore.mixed.engines.robust import RobustEngine
 
+_ASTRAY = 0.5  # of log-likelihood; propagation that ends so far from rest, or below EM's bound, has failed
 _STEP = 1e-4  # of finite differences, in standard errors
 
 
@@ -33,20 +36,46 @@ class RobustEstimate(GaussianEstimate):
     def __init__(self, engine: RobustEngine) -> None:
         form, em = engine.form, Em(engine)
         self.engine, self.form, self.scale, self.restricted = engine, form, engine.response.scale, False
-        self.method, self.method_in_words = "em", "variational EM" if form.groups else "maximum likelihood (EM)"
-        self.is_bound = bool(form.groups or engine.tied)
-        self._cost = form.layout.cost
-        step, gain = em.converge()
-        self.loglik = step.bound + form.log_weights / 2 - form.n * math.log(self.scale)
-        self.gain, self._laws, self._message = max(gain, step.gain), step.laws, step.given
-
-        em.load(step.given)
-        self.point, objective = em.climb(step.point)[0], em.objective
-        self.n_evaluations, self.ranks = objective.n_evaluations, objective.ranks()
-        effects, self.fixed_root, self.roots = objective.state()
-        self.variance, self._effects = self.variance_at(objective), effects + em.shift
+        self.method, self._cost = "em", form.layout.cost
+        if not form.groups:
+            self._take_em(em)
+        else:
+            propagation, start = Propagation(em), em.converge(rough=True)[0]
+            state = propagation.converge(propagation.start(start))
+            doubt = max(state.gain, start.bound - state.loglik) if state else 0.0
+            if state and doubt < _ASTRAY:
+                self._take_propagated(propagation, state)
+            else:
+                self._take_em(em)
+                self.gain = max(self.gain, doubt)
+        self.loglik += form.log_weights / 2 - form.n * math.log(self.scale)
+        self.ranks, (_, self.fixed_root, self.roots) = em.objective.ranks(), em.objective.state()
         self._slopes = [self._mean_slope(law) for law in self._laws]
-        self._pseudo_response = self._pseudo_observations(em, effects)
+        self._pseudo_response = self._pseudo_observations(em)
+
+    def _take_em(self, em: Em) -> None:
+        """Either `_take` leaves EM's objective at the estimate."""
+        step, gain = em.converge()
+        self.loglik, self.gain, self._laws, self._message = step.bound, max(gain, step.gain), step.laws, step.given
+        em.load(step.given)
+        self.point, self.n_evaluations = em.climb(step.point)[0], em.objective.n_evaluations
+        self.variance, self._effects = self.variance_at(em.objective), em.objective.state()[0] + em.shift
+        self._sites, self._scales = np.empty((2, 0)), np.empty(0)
+        self.is_bound = bool(self.point.any() or self.engine.tied)
+        self.method_in_words = "variational EM" if self.point.any() else "maximum likelihood (EM)"
+
+    def _take_propagated(self, propagation: Propagation, state: State) -> None:
+        em, self.method_in_words = propagation.em, "maximum likelihood (expectation propagation)"
+        self.loglik, self.gain, self._laws, self._effects = state.loglik, state.gain, state.laws, state.effects
+        self._sites, self._scales = state.sites, np.array(state.scales)
+        self._message, self.point = propagation.message(state), propagation.relative_point(state)
+        self.variance = (state.parts[0].scale * self.scale) ** 2
+        self.is_bound = bool(self.engine.tied)
+        em.load(self._message)
+        em.run(lambda: em.objective.settle(self.point))
+        for group, root in zip(self.form.by_size, em.objective.state()[2], strict=True):
+            self._effects[group.equations] *= root.any()
+        self.n_evaluations = em.objective.n_evaluations + propagation.objective.n_evaluations
 
     def _mean_slope(self, law: Law) -> float:
         """With Huber's correction, because the fit bends towards the items where the slope is steep."""
@@ -56,21 +85,21 @@ class RobustEstimate(GaussianEstimate):
             between = np.square(form.gram.part(group.index, len(form.groups))[:, 0]).sum(axis=1)
             fitted = (between[sizes > 0] / sizes[sizes > 0]).sum() / form.n
         else:
-            fitted = form.p + law.across @ law.inverses
+            fitted = form.p + law.across @ (law.inverses if law.cavities is None else np.maximum(slopes, 0))
         share = min((fitted + 1 + len(tail.names)) / tail.n, 1)
         slope = slopes.mean() ** 3 / (slopes.mean() ** 2 + share * slopes.var())
         return float(min(slope, 2) if tail.kind == Mixing.LAPLACE else slope)  # its information, at most
 
-    def _pseudo_observations(self, em: Em, centred: np.ndarray) -> np.ndarray:
+    def _pseudo_observations(self, em: Em) -> np.ndarray:
         engine, sigma = self.engine, math.sqrt(self.variance) / self.scale
         effects, errors = self._effects.copy(), engine.y - em.objective.predictor(self._effects)
         for law, slope in zip(self._laws, self._slopes, strict=True):
-            if group := law.tail.group:
-                effects[group.equations] = (
-                    centred[group.equations] * np.repeat(law.inverses, law.tail.dimension) / slope
-                )
+            if not (group := law.tail.group):
+                errors = sigma * _scores(law) / (slope * engine.root_weights)
+            elif law.tail.dimension == 1:
+                effects[group.equations] = sigma * self.roots[group.index].item() * _scores(law) / slope
             else:
-                errors = sigma * (law.inverses * (law.along + law.skew) - law.skew) / (slope * engine.root_weights)
+                effects[group.equations] *= np.repeat(law.inverses, law.tail.dimension) / slope
         return engine.response.y + self.scale * (em.objective.predictor(effects) + errors - engine.y)
 
     @cached_property
@@ -136,18 +165,27 @@ class RobustEstimate(GaussianEstimate):
     def tail_covariances(self) -> np.ndarray:
         """Of the laws' coordinates with themselves, and then with the logarithms of the laws' scales.
 
-        Adding t x to a log-likelihood moves its maximum by t times the covariance with x. So each costs two short runs
-        of EM, and allows for all else that is estimated. A coordinate at the end of its range does not move.
+        Adding t x to a log-likelihood moves its maximum by t times the covariance with x. So each costs two short
+        runs, and allows for all else that is estimated. A coordinate at the end of its range does not move.
         """
         em, laws = Em(self.engine), self._laws
-        start = Step(self._message, self._message, 0.0, self.point, 0.0, laws)
+        propagation = Propagation(em) if len(self._scales) else None
 
         def reached(tilts: np.ndarray) -> np.ndarray:
-            step = em.tilted(tilts, start)
-            em.objective.settle(step.point)
-            sigma, roots = math.sqrt(em.objective.variance), em.objective.state()[2]
+            em.tilts, state = tilts, None
+            if propagation:
+                state = propagation.converge(propagation.resume(self._sites, self.point, list(self._scales), laws))
+            if propagation and state:
+                em.load(self._message)
+                em.objective.settle(propagation.relative_point(state))
+                moved, sigma = state.laws, state.parts[0].scale
+            else:
+                step = em.resume(Step(self._message, self._message, 0.0, self.point, 0.0, laws))
+                em.objective.settle(step.point)
+                moved, sigma = step.laws, math.sqrt(em.objective.variance)
+            roots = em.objective.state()[2]
             sizes = [np.linalg.norm(roots[law.tail.group.index]) if law.tail.group else 1 for law in laws]
-            return np.concatenate([*(law.coordinates for law in step.laws), np.log(sigma * np.array(sizes) + 1e-300)])
+            return np.concatenate([*(law.coordinates for law in moved), np.log(sigma * np.array(sizes) + 1e-300)])
 
         counts = [law.tail.n for law in laws for _ in law.tail.names]
         found = np.zeros((len(counts), len(counts) + len(laws)))
@@ -215,7 +253,9 @@ class _LinearisedInformation:
         square = covariances[:, : len(covariances)]
         sizes, axes = np.linalg.eigh((square + square.T) / 2)
         axes = axes[:, sizes > 1e-6] / np.sqrt(sizes[sizes > 1e-6])
-        excess = np.diag([math.sqrt(_scale_excess(law)) for law in self._estimate._laws])
+        excess = np.diag(
+            [math.sqrt(_scale_excess(*each)) for each in zip(self._estimate._laws, self._estimate._slopes, strict=True)]
+        )
         changes = [*(axes.T @ covariances), *np.pad(excess, [(0, 0), (len(square), 0)])]
         return [(self._moved(_STEP * change), self._moved(-_STEP * change)) for change in changes]
 
@@ -227,13 +267,34 @@ class _LinearisedInformation:
         return total + sum(((function(above) - function(below)) / (2 * _STEP)) ** 2 for above, below in self._pairs)
 
 
-def _scale_excess(law: Law) -> float:
-    """How much more the logarithm of a law's scale varies than a normal law's does, at known parameters."""
-    tail, mixture = law.tail, law.tail.mixture()
+def _tilted(law: Law, scale: float = 1.0, smoothing: float = 0.0) -> tuple[float, np.ndarray]:
+    """The log-likelihood under the cavities, and the rows of `integrate`. `smoothing` adds to their variances."""
+    assert law.cavities is not None
+    mixture, (means, variances, blur) = law.tail.mixture(1), law.cavities
     mixture.move_to(law.coordinates)
-    mixture.observe(law.along, law.across + 1e-10)
-    below, middle, above = (mixture.total(law.scale * math.exp(step)) for step in (-0.01, 0, 0.01))
-    return max(0.01**2 / max(2 * middle - below - above, 1e-12) - 1 / (2 * tail.n * tail.dimension), 0)
+    total, _, rows = integrate(
+        np.array(mixing(mixture)), means[:, None] / scale, (variances[:, None] + smoothing) / scale**2, blur / scale**2
+    )
+    return total - law.tail.n * math.log(scale), rows
+
+
+def _scale_excess(law: Law, slope: float) -> float:
+    """How much more the logarithm of a law's scale varies than a normal law's does, at known parameters."""
+    tail, scales = law.tail, law.scale * np.exp([-0.01, 0, 0.01])
+    if law.cavities is None:
+        mixture = tail.mixture()
+        mixture.move_to(law.coordinates)
+        mixture.observe(law.along, law.across + 1e-10)
+        (below, middle, above), normal = map(mixture.total, scales), 2.0 * tail.n * tail.dimension
+    else:
+        below, middle, above = (_tilted(law, scale)[0] for scale in scales)
+        normal = 2 * np.sum((1 + slope * law.cavities[1]) ** -2.0)
+    return max(0.01**2 / max(2 * middle - below - above, 1e-12) - 1 / normal, 0)
+
+
+def _scores(law: Law) -> np.ndarray:
+    """Of items of one dimension."""
+    return law.inverses * (law.along + law.skew) - law.skew if law.cavities is None else _tilted(law)[1][0]
 
 
 def _slopes(law: Law) -> np.ndarray:
@@ -241,6 +302,13 @@ def _slopes(law: Law) -> np.ndarray:
     tail, mixture = law.tail, law.tail.mixture()
     mixture.move_to(law.coordinates)
     step, scores = tail.n ** (-1 / 3) / math.sqrt(np.median(law.inverses)), []
+    if law.cavities is not None:
+        # Their mean is the one precision that, given to every site, keeps the total information.
+        (_, curvatures, rests, *_), variances = _tilted(law, smoothing=step**2 / 3)[1], law.cavities[1]
+        slope = max(np.mean(curvatures / rests), 1e-3)
+        for _ in range(20):
+            slope = max(slope * curvatures.sum() / np.sum(slope / (1 + slope * variances)), slope / 2)
+        return curvatures * (1 + slope * variances)
     for along in (law.along - step, law.along + step):
         mixture.observe(along, law.across)
         scores.append(mixture.expectations(1)[0] * (along + law.skew))

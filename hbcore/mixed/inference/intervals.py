@@ -48,7 +48,7 @@ def wald_limits(estimate: Estimate, parameters: Parameters, level: float) -> np.
             limits[i] = value + change
         else:
             limits[i] = floor + (value - floor) * np.exp(np.minimum(change / (value - floor), 300))
-    if isinstance(estimate, RobustEstimate):  # EM's bound favours small variances, and the linearised fit does not
+    if isinstance(estimate, RobustEstimate):  # the linearised fit is by REML, which allows for few levels
         normal = {group.factor.name for group in estimate.form.groups} - {tail.owner for tail in tails}
         linear = Parameters(estimate.linearised)
         for name, found in zip(linear.names, wald_limits(estimate.linearised, linear, level), strict=True):

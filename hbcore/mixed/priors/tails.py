@@ -51,8 +51,8 @@ class Tail:
             elif starts_with_intercept(group.factor, group.terms[0]):
                 self.ones = np.ones(self.n)
 
-    def mixture(self) -> Mixture:
-        return Mixture(self.kind, self.n, self.dimension)
+    def mixture(self, n: int | None = None) -> Mixture:
+        return Mixture(self.kind, n or self.n, self.dimension)
 
     def describe(self) -> str:
         subject = "Errors" if self.group is None else f"Effects of {self.owner}"

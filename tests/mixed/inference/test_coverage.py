@@ -115,4 +115,4 @@ def test_other_families(name, method):
     for place, y in enumerate(fit.simulate(300, rng=1)):
         again = fit.refit(np.c_[y, 6 - y] if name == "binomial" else y)
         hits.append(holds(again.confint(method=method, replicates=200, rng=place), truth))
-    assert_nominal(f"{method}, {name}", hits, ["sigma"] * (name == "student_t"))  # which EM's bound overstates
+    assert_nominal(f"{method}, {name}", hits)

@@ -1,0 +1,338 @@
+"""Expectation propagation (Minka, 2001) for a mixed model with normal mixtures, from where EM ended.
+
+Each item, an error or a level's effect, has a normal site in place of its law, so the model is Henderson's. Leaving an
+item's site out gives its cavity, and the cavity times its true law is its tilted law. A step maximises the Gaussian
+likelihood over beta and the normal factors' variances, then each law's likelihood under the cavities, and then moves
+the sites so that the items have their tilted means and variances. At rest, all slopes of the approximate likelihood
+are zero. All is in standard form, and sigma is no unit: it is the scale of the errors' law.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from hbcore._native.mixture import Mixing
+from hbcore._native.tilted import integrate, mixing
+from hbcore.mixed.engines.em import Em, Law, Step, box, uphill
+from hbcore.mixed.priors.tails import Tail
+
+_NARROWEST = 1e-5  # scale of effects, over sigma; it stands for zero
+_REACH = 0.7  # of a law's log width in one step
+_SPACING = 1e-4  # of finite differences
+_MEMORY, _MOST_STEPS = 8, 200
+_SHORT = 0.03  # a move of a law's coordinates
+
+_Value = tuple[float, np.ndarray, float, np.ndarray]  # with the gradient, the law's scale, and the rows of `integrate`
+_Model = tuple[np.ndarray, np.ndarray]  # the curvature, and the slopes of those rows
+
+
+@dataclass
+class Items:
+    """What one step finds for the errors, or for one factor's effects. A site is a precision, and that times a mean."""
+
+    sites: np.ndarray
+    misfit: np.ndarray  # of the old sites; its squares are in units of log-likelihood
+    correction: float  # from the Gaussian log-likelihood towards the true one
+    scale: float
+    law: Law | None = None
+    gain: float = 0.0
+    missed: float = 0.0  # of the slope in log sigma, by sites that cannot match their items' moments
+    model: _Model | None = None  # which serves while the law moves little
+
+
+@dataclass
+class State:
+    """`sites` are those that the step started from, for the errors and then for each factor that has a mixture."""
+
+    sites: np.ndarray
+    point: np.ndarray
+    loglik: float
+    gain: float
+    effects: np.ndarray
+    parts: list[Items]
+
+    @property
+    def scales(self) -> list[float]:
+        return [part.scale for part in self.parts]
+
+    @property
+    def laws(self) -> list[Law]:
+        return [part.law for part in self.parts if part.law]
+
+
+class Propagation:
+    def __init__(self, em: Em) -> None:
+        """`em` lends its layout, and its tilts."""
+        self.em, self.engine, self.form = em, em.engine, em.form
+        tails = self.engine.tails
+        self._tails: list[Tail | None] = [None, *tails] if tails[0].group else [*tails]
+        self._cuts = np.cumsum([tail.n if tail else self.form.n for tail in self._tails])[:-1]
+        self.objective = em.new_objective(known_scale=True)
+        self._diagonal = [i == j for k in self.form.widths for i in range(k) for j in range(i + 1)]
+        counts = [sum(k * (k + 1) // 2 for k in group.factor.blocks) for group in self.form.by_size]
+        self._places = [slice(*ends) for ends in pairwise([0, *accumulate(counts)])]  # of each factor in a point
+        self._held = {t.group.index: self._places[t.group.index].start for t in tails if t.group and t.dimension == 1}
+        for f in self._held:  # their scales are in their sites
+            self.objective.hold(f)
+
+    def start(self, step: Step) -> State:
+        """From EM's end, but away from a variance of zero, which EM favours."""
+        objective = self.em.objective
+        self.em.load(step.given)
+        objective.settle(step.point)
+        singular, sigma = objective.ranks() != self.form.widths, math.sqrt(objective.variance)
+        point = (step.point + 0.2 * singular * np.array(self._diagonal)) * sigma**2
+        parts, laws = [], iter(step.laws)
+        for tail in self._tails:
+            law, scale, sites = next(laws) if tail else None, sigma, np.zeros((2, tail.n if tail else self.form.n))
+            if law and (group := law.tail.group):
+                scale = math.sqrt(point[self._held[group.index]]) if group.index in self._held else 1.0
+                if group.index in self._held and step.point[self._held[group.index]] < 1e-8:  # so its law is arbitrary
+                    law = replace(law, coordinates=box(law.tail)[1][1 : 1 + len(law.tail.names)])
+            sites[0] = (law.inverses if law else 1) / scale**2
+            sites[1] = law.skew * (1 - law.inverses) / scale if law else 0
+            parts.append(Items(sites, np.empty(0), 0.0, scale, law))
+        point[list(self._held.values())] = 1
+        sites = np.hstack([part.sites for part in parts])
+        return replace(self._step(sites, State(sites, point, 0.0, 0.0, np.empty(0), parts), climb=False), gain=math.inf)
+
+    def resume(self, sites: np.ndarray, point: np.ndarray, scales: list[float], laws: list[Law]) -> State:
+        """From what an estimate keeps. `point` is relative."""
+        own, point = [None] * (len(scales) - len(laws)) + laws, point * scales[0] ** 2
+        for f, scale in self._factor_scales(scales).items():
+            point[self._places[f]] /= scale**2
+        point[list(self._held.values())] = 1
+        parts = np.split(sites, self._cuts, axis=1)
+        items = [Items(part, np.empty(0), 0.0, s, law) for part, s, law in zip(parts, scales, own, strict=True)]
+        return self._step(sites, State(sites, point, 0.0, 0.0, np.empty(0), items))
+
+    def converge(self, state: State) -> State | None:
+        """By Anderson's acceleration of damped steps, each shortened if it leaves the sites much further from rest.
+
+        None if Laplace errors are left with no random effects. The sites then have no limit, and EM is exact.
+        """
+        best, share, lowest, stalled = state, 0.8, math.inf, 0
+        targets: list[np.ndarray] = []
+        misfits: list[np.ndarray] = []
+        for _ in range(_MOST_STEPS):
+            change = np.hstack([part.sites for part in state.parts]) - state.sites
+            targets = [*targets[-_MEMORY:], state.sites + share * change]
+            misfits = [*misfits[-_MEMORY:], np.concatenate([part.misfit for part in state.parts])]
+            earlier, state = state, self._step(_extrapolated(targets, misfits), state)
+            for shrink in share * 0.3 ** np.arange(len(targets) == 1, 4):
+                if state.gain < 3 * earlier.gain:
+                    break
+                state, targets, misfits = self._step(earlier.sites + shrink * change, earlier), [], []
+            best = state if state.gain < best.gain else best
+            if state.gain < min(1e-9 + 3e-12 * self.form.n, 3e-7):
+                break
+            lowest, stalled = (state.gain, 0) if state.gain < 0.7 * lowest else (lowest, stalled + 1)
+            if stalled > 15:
+                share, lowest, stalled, targets, misfits = max(share / 2, 0.1), state.gain, 0, [], []
+        laplace = self._tails[0] is not None and self._tails[0].kind == Mixing.LAPLACE
+        return None if laplace and np.abs(self.relative_point(best)).max() < 1e-10 else best
+
+    def _factor_scales(self, scales: list[float]) -> dict[int, float]:
+        return {t.group.index: scale for t, scale in zip(self._tails, scales, strict=True) if t and t.group}
+
+    def relative_point(self, state: State) -> np.ndarray:
+        """The covariances over sigma^2."""
+        point, sigma = state.point.copy(), state.scales[0]
+        for f, scale in self._factor_scales(state.scales).items():
+            point[self._places[f]] *= scale**2 * (f not in self._held or scale > 30 * _NARROWEST * sigma)
+        return point / sigma**2
+
+    def message(self, state: State) -> np.ndarray:
+        """The sites' precisions, as `Em.load` takes them."""
+        parts = [part for part in state.parts if part.law]
+        own = [np.log(part.sites[0] * part.scale**2) for part in parts]
+        pads = [tail.skewed * (tail.n + 1) for tail in self.engine.tails]
+        return np.concatenate([np.pad(each, (0, pad)) for each, pad in zip(own, pads, strict=True)])
+
+    def _step(self, sites: np.ndarray, latest: State, climb: bool = True) -> State:
+        engine, objective, run = self.engine, self.objective, partial(self.em.run, cancel=self.objective.cancel)
+        precisions, means = np.split(sites[0], self._cuts), np.split(sites[1] / sites[0], self._cuts)
+        shift, root_weights = np.zeros(self.form.gram.size), engine.root_weights
+        for tail, precision, mean in zip(self._tails, precisions, means, strict=True):
+            if tail and tail.group:
+                objective.set_levels(tail.group.index, precision, 0.0)
+                shift[tail.group.equations] = np.repeat(mean, tail.dimension)
+        objective.set_rows(precisions[0] * root_weights**2, engine.y - means[0] / root_weights, shift, 0.0)
+        point, value, gain = run(lambda: objective.maximise(1e-12 if climb else math.inf, latest.point))
+        if not math.isfinite(value):
+            raise self.em.no_maximum()
+        v, _, blocks, _, _, leverages = run(lambda: objective.moments(point))
+        effects = objective.state()[0] + shift
+
+        parts: list[Items] = []
+        for tail, precision, mean, before in [*zip(self._tails, precisions, means, latest.parts, strict=True)][::-1]:
+            if tail and (group := tail.group):
+                found, variances = effects[group.equations], blocks[group.index].trace(axis1=1, axis2=2)
+            else:
+                found = (engine.y - objective.predictor(effects)) * root_weights
+                variances = np.maximum(leverages, 0) * root_weights**2
+            if not tail:
+                parts.append(self._normal(found, variances, precision, sum(part.missed for part in parts)))
+            elif tail.group and tail.dimension > 1:
+                parts.append(self._vectors(v[tail.group.equations], blocks[tail.group.index], precision, before))
+            else:
+                left = np.maximum(1 - precision * variances, 1e-13)
+                cavity = found + (found - mean) * precision * variances / left, variances / left
+                least = _NARROWEST * latest.scales[0] if tail.group else 0.0
+                parts.append(self._tilted(*cavity, precision, mean, before, least))
+        parts.reverse()
+        gain += sum(part.gain + part.misfit @ part.misfit for part in parts)
+        value += (
+            sum(np.log(each).sum() * (t.dimension if t else 1) for t, each in zip(self._tails, precisions, strict=True))
+            / 2
+        )
+        loglik = value + sum(part.correction for part in parts)
+        return State(sites, point, loglik, gain, effects, parts)
+
+    def _normal(self, errors: np.ndarray, variances: np.ndarray, precisions: np.ndarray, missed: float) -> Items:
+        """Normal errors, whose variance takes a step of Fisher's scoring under the cavities."""
+        variance, left = 1 / precisions.mean(), 1 - precisions * variances
+        score, information = precisions @ errors**2 - left.sum() + missed, left @ left + 1e-300
+        change = np.clip(score / information, -0.5, 2) * self.engine.has_sigma
+        sites = np.outer([1 / variance / (1 + change), 0], np.ones(len(errors)))
+        return Items(sites, np.array([change * math.sqrt(information) / 2]), 0.0, math.sqrt(variance))
+
+    def _vectors(self, v: np.ndarray, blocks: np.ndarray, precisions: np.ndarray, before: Items) -> Items:
+        """Levels with several effects, in units of the root of their covariance in the Gaussian half.
+
+        A level's site has one precision and no mean. So that half finds the covariance's shape, and the law its size.
+        """
+        assert before.law
+        tail, levels, (sizes, axes) = before.law.tail, v.reshape(len(blocks), -1), np.linalg.eigh(blocks)
+        left = np.maximum(1 - precisions[:, None] * sizes, 1e-9)
+        r, variances = np.einsum("la,lab->lb", levels, axes) / left, np.maximum(sizes, 1e-300) / left
+        likelihood = _CavityLikelihood(before, r, variances, np.zeros(tail.n), self.em.tilts_of(tail))
+        x, (value, _, scale, rows), gain = likelihood.maximise(0.0)
+        coordinates, totals = x[1 : 1 + len(tail.names)], variances + 1 / precisions[:, None]
+        across = (np.square(levels[:, 1:]).sum(axis=1) + sizes.sum(axis=1)) / scale**2
+        values = likelihood.mixture.move_to(coordinates)
+        law = Law(tail, levels[:, 0] / scale, across, coordinates, values, 1.0, 0.0, value, *rows[4:])
+        normal = -(np.log(2 * math.pi * totals) + r**2 / totals).sum() / 2
+        missed = rows[2].sum() - np.sum(variances / totals * (r**2 / totals - 1))
+        misfit = np.log(rows[1] / precisions) * left.max(axis=1) / 2
+        return Items(
+            np.array([rows[1], np.zeros(tail.n)]), misfit, value - normal, scale, law, gain, missed, likelihood.model
+        )
+
+    def _tilted(
+        self, r: np.ndarray, v: np.ndarray, precisions: np.ndarray, means: np.ndarray, before: Items, least: float
+    ) -> Items:
+        """For cavities with the means r and the variances v."""
+        assert before.law
+        tail = before.law.tail
+        blur = np.zeros(tail.n) if tail.group else self.engine.blur
+        # Newton's steps for beta need several rows within the Laplace law's cusp.
+        wider = np.maximum(0.1 * before.scale**2 / tail.n - v, 0) * (tail.kind == Mixing.LAPLACE and not tail.group)
+        likelihood = _CavityLikelihood(before, r, v + wider, blur, self.em.tilts_of(tail))
+        x, (value, _, scale, rows), gain = likelihood.maximise(least)
+        scores, curvatures, rests, along, inverses, mixing_means = rows
+        rests, along = rests + wider / scale**2 * curvatures, along + wider / scale**2 * scores
+        mixture, coordinates = likelihood.mixture, x[1 : 1 + len(tail.names)]
+        values, width, spread = mixture.move_to(coordinates), math.exp(2 * mixture.spread), v / scale**2
+
+        # An outlier's site would have a precision near or below zero, and a far mean that misleads its neighbours. So
+        # none gets less than about its weight in EM, and all then shrink alike, to keep the total information.
+        own = np.maximum(curvatures / rests, (1 + np.abs(scores * along)) / (width + along**2))
+        raised = own / (1 + own * spread)
+        own *= 1 - min((raised - curvatures).sum() / (raised**2 / own).sum(), 0.5)
+        sites = np.array([own / scale**2, (own * along - scores) / scale])
+
+        old, new, total = precisions / (1 + precisions * v), own / (scale**2 + own * v), v + width * scale**2
+        total = total / (1 + np.maximum(old, new) * total)
+        misfit = np.concatenate([(scores / scale - old * (r - means)) * np.sqrt(total), (new - old) * total])
+        normal = (np.log(old / (2 * math.pi)) - old * (r - means) ** 2).sum() / 2
+        across = spread * rests + blur / scale**2
+        law = Law(tail, along, across, coordinates, values, 1.0, mixture.skew, value, inverses, mixing_means)
+        law.cavities = np.array([along + spread * scores, spread, blur / scale**2])
+        return Items(sites, misfit, value - normal, scale, law, gain, model=likelihood.model)
+
+
+def _extrapolated(targets: list[np.ndarray], misfits: list[np.ndarray]) -> np.ndarray:
+    """The mix of the latest steps' sites whose misfits nearly cancel. No precision changes by more than 70%."""
+    if len(targets) == 1:
+        return targets[0]
+    changes = np.array(misfits[:-1]) - misfits[-1]
+    products = changes @ changes.T
+    sizes = np.sqrt(products.diagonal()) + 1e-150
+    products = products / sizes / sizes[:, None] + 1e-8 * np.eye(len(sizes))
+    weights = np.linalg.solve(products, -changes @ misfits[-1] / sizes) / sizes
+    move = np.tensordot(weights, np.array(targets[:-1]) - targets[-1], 1)
+    return targets[-1] + move / np.maximum(np.abs(move[0]) / targets[-1][0] / 0.7, 1)
+
+
+class _CavityLikelihood:
+    """Of a law's log width, its coordinates and, if the intercept must follow the skew, its centre."""
+
+    def __init__(self, before: Items, r: np.ndarray, v: np.ndarray, blur: np.ndarray, tilts: np.ndarray) -> None:
+        law, scale, self.model = before.law, before.scale, before.model
+        assert law
+        self._slow = before.gain + 1e-9  # twice a promise that shows the model to be stale
+        self._tail, self.mixture, self._items = law.tail, law.tail.mixture(1), (r, v, blur)
+        self._least, self._start, self._most = box(law.tail)
+        self._tilts, self._unit = np.zeros(len(self._start)), scale
+        self._tilts[1 : 1 + len(tilts)], self._start[1 : 1 + len(tilts)] = tilts, law.coordinates
+        self.mixture.move_to(law.coordinates)
+        self._start[0], self._centre = self.mixture.spread, self.mixture.centre()
+
+    def _natural(self, x: np.ndarray) -> np.ndarray:
+        """The five numbers of `mixing`, the log of the scale, and the items' shift, both in the first scale."""
+        self.mixture.move_to(x[1:])
+        log_scale, shift = x[0] - self.mixture.spread, 0.0
+        if self._tail.ones is not None:
+            shift = self.mixture.centre() * math.exp(log_scale) - self._centre + x[-1]
+        return np.array([*mixing(self.mixture), log_scale, shift])
+
+    def _at(self, x: np.ndarray) -> _Value:
+        (r, v, blur), ones, natural = self._items, self._tail.ones, self._natural(x)
+        scale = self._unit * math.exp(natural[5])
+        r = r if ones is None else r + self._unit * natural[6] * ones
+        total, slopes, rows = integrate(
+            natural[:5], r.reshape(len(r), -1) / scale, v.reshape(len(r), -1) / scale**2, blur / scale**2
+        )
+        slopes = np.append(slopes, 0 if ones is None else -rows[0] @ ones * self._unit / scale)
+        changes = np.array([self._natural(x + step) - self._natural(x - step) for step in _SPACING * np.eye(len(x))])
+        value = total - r.size * math.log(scale) + self._tilts @ x
+        return value, changes @ slopes / (2 * _SPACING) + self._tilts, scale, rows
+
+    def _differences(self, x: np.ndarray, here: _Value) -> _Model:
+        others = [self._at(x + 1e-3 * step) for step in np.eye(len(x))]
+        curvature = np.array([here[1] - other[1] for other in others]) / 1e-3
+        return (curvature + curvature.T) / 2, np.array([other[3] - here[3] for other in others]) / 1e-3
+
+    def maximise(self, narrowest: float) -> tuple[np.ndarray, _Value, float]:
+        """Newton's method. Returns the point, what is there, and the gain that the first step promised."""
+        x, least, most = self._start, self._least, self._most
+        least[0], most[0] = x[0] + np.clip(math.log(narrowest / self._unit + 1e-300), -_REACH, 0), x[0] + _REACH
+        here, promises = self._at(x), []
+        for _ in range(4):
+            move = uphill(x, here[1], self.model[0], least, most) if self.model else None
+            if self.model is None or move is None or np.abs(move).max() > _SHORT or move @ here[1] > self._slow:
+                self.model = self._differences(x, here)
+                move = uphill(x, here[1], self.model[0], least, most)
+            promises.append(move @ here[1] / 2)
+            if np.abs(move).max() < _SHORT:  # so the integrals can be extrapolated
+                move = np.clip(x + move, least, most) - x
+                rows = here[3] + np.tensordot(move, self.model[1], 1)
+                if (np.abs(rows[2] - here[3][2]) <= np.abs(here[3][2]) / 2).all():
+                    scale = self._unit * math.exp(self._natural(x + move)[5])
+                    return x + move, (here[0] + move @ here[1] / 2, here[1], scale, rows), promises[0]
+            for shrink in 0.25 ** np.arange(6):
+                trial = np.clip(x + shrink * move, least, most)
+                if (there := self._at(trial))[0] > here[0]:
+                    x, here = trial, there
+                    break
+            else:  # on a flat ridge, a small promise that no step keeps is the error of the integrals
+                promises[-1] *= promises[-1] > 1e-3
+                break
+            if promises[-1] < 0.01 + 1e-2 * self._tail.n:
+                break
+        self.model = None
+        return x, here, promises[0]
