@@ -80,8 +80,7 @@ def test_imports_run_one_way_within_mixed():
     }
     assert {("engines", "priors"), ("priors", "form")} <= edges.keys()
     wrong = {edge: file for edge, file in edges.items() if MIXED_PARTS.index(edge[0]) > MIXED_PARTS.index(edge[1])}
-    assert wrong.pop(("chunks", "model")) == "chunks.py"  # `CrossProducts.model` hands over to the model
-    assert wrong.items() <= {(("engines", "analysis"), "robust_estimate.py")}  # for the name of a type
+    assert wrong == {("chunks", "model"): "chunks.py"}  # `CrossProducts.model` hands over to the model
 
 
 def test_array_work_does_not_import_pandas():

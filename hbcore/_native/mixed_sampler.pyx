@@ -51,15 +51,19 @@ cdef class Setup:
     def __init__(self, list plan not None, priors, to_user, fixed_origin, order):
         cdef Gram gram = plan[0][0].gram
         cdef Py_ssize_t f, t = 0, start, p = gram.width[gram.n_factors]
-        self.arena, self.gram, self.plan, self.priors = Arena(), gram, plan, priors
+        self.arena = Arena()
+        self.gram, self.plan, self.priors = gram, plan, priors
         self.order = self.arena.hold_ints(order, gram.n_factors)
-        self.n_terms, self.widest = sum(map(len, priors.terms)), 1
+        self.n_terms = sum(map(len, priors.terms))
+        self.widest = 1
         self.terms = <TermPrior*>self.arena.zeros(self.n_terms * sizeof(TermPrior))
         for f in range(gram.n_factors):
-            start, self.widest = 0, max(self.widest, gram.width[f])
+            self.widest = max(self.widest, gram.width[f])
+            start = 0
             for prior in priors.terms[f]:
                 self.terms[t] = TermPrior(f, start, read_prior(prior, self.arena))
-                t, start = t + 1, start + self.terms[t].prior.k
+                start += self.terms[t].prior.k
+                t += 1
         self.has_scalar = priors.scalar is not None
         if self.has_scalar:
             self.scalar = read_prior(priors.scalar, self.arena)
@@ -80,13 +84,18 @@ cdef class Block(Target):
     def __init__(self, Setup setup not None, planned, Gram gram=None, Py_ssize_t n_extra=0):
         cdef Layout layout = planned[0]
         cdef Py_ssize_t f, t, size = setup.has_scalar + n_extra
-        self.arena, self.setup, self.equations = Arena(), setup, Equations(layout, gram)
-        self.gram, self.scalar = self.equations.gram, 1
-        self.holds, self.scratch = self.arena.ints(self.gram.n_factors + 1), self.arena.doubles(2 * setup.widest ** 2)
+        self.arena = Arena()
+        self.setup = setup
+        self.equations = Equations(layout, gram)
+        self.gram = self.equations.gram
+        self.scalar = 1
+        self.holds = self.arena.ints(self.gram.n_factors + 1)
+        self.scratch = self.arena.doubles(2 * setup.widest ** 2)
         for f in [*layout.members, self.gram.n_factors]:
             self.holds[f] = True
         for t in range(setup.n_terms):
-            size += self.holds[setup.terms[t].factor] * n_coordinates(setup.terms + t)
+            if self.holds[setup.terms[t].factor]:
+                size += n_coordinates(setup.terms + t)
         self.kernel = Elliptical(size, *planned[1:])
 
     cdef void start(self, Rng* rng) noexcept nogil:
@@ -119,7 +128,8 @@ cdef class Block(Target):
             if not self.holds[term.factor]:
                 continue
             total += log_prior(&term.prior, x, root, self.scratch)
-            x, k, width = x + n_coordinates(term), term.prior.k, self.gram.width[term.factor]
+            x += n_coordinates(term)
+            k, width = term.prior.k, self.gram.width[term.factor]
             for a in range(k):
                 for b in range(k):
                     self.equations.roots[term.factor][(term.start + a) * width + term.start + b] = \
@@ -181,10 +191,14 @@ cdef class MixedSampler(Sampler):
         for f in range(gram.n_factors):
             n_parameters += gram.width[f] * (gram.width[f] + 1)
         Sampler.__init__(self, stream, n_parameters, gram.first[gram.n_factors])
-        self.arena, self.setup, self.owned, self.n_blocks = Arena(), setup, blocks, len(blocks)
+        self.arena = Arena()
+        self.setup = setup
+        self.owned = blocks  # keeps alive what `blocks` points to, for use without the GIL
+        self.n_blocks = len(blocks)
         self.blocks = <void**>self.arena.zeros(self.n_blocks * sizeof(void*))
         self.block_of_factor = self.arena.ints(gram.n_factors)
-        self.u, self.root = self.arena.doubles(gram.size), self.arena.doubles(setup.widest * setup.widest)
+        self.u = self.arena.doubles(gram.size)
+        self.root = self.arena.doubles(setup.widest * setup.widest)
         self.n_sweeps = 1
         self.watches = <Watch*>self.arena.zeros(sum([block.kernel.size for block in blocks]) * sizeof(Watch))
         for b, block in enumerate(self.owned):
@@ -249,8 +263,9 @@ cdef class MixedSampler(Sampler):
             self.sweep(False, iteration < warmup)
         if warmup // 2 <= iteration < warmup and warmup // 2 >= FEWEST_WATCHED:
             self.watch(iteration + 1 - warmup // 2, iteration + 1 == warmup)
-        for b in range(self.n_blocks if iteration < warmup else 0):
-            (<Block>self.blocks[b]).kernel.adapt(iteration, warmup)
+        if iteration < warmup:
+            for b in range(self.n_blocks):
+                (<Block>self.blocks[b]).kernel.adapt(iteration, warmup)
         return 0
 
     cdef void record(self, double* parameters, double* latent) noexcept nogil:
@@ -267,12 +282,14 @@ cdef class MixedSampler(Sampler):
             parameters += 1
         for i in range(n):
             f = self.setup.order[i]
-            k, unit = self.setup.gram.width[f], (<Block>self.blocks[self.block_of_factor[f]]).unit
+            k = self.setup.gram.width[f]
+            unit = (<Block>self.blocks[self.block_of_factor[f]]).unit
             dense.multiply(self.setup.to_user[f], False,
                            (<Block>self.blocks[self.block_of_factor[f]]).equations.roots[f], False, k, root)
-            for a in range(k):
+            for a in range(k):  # k standard deviations, then their k x k correlations
                 norm = sqrt(dot(root + a * k, root + a * k, k))
-                parameters[a], parameters[k + a * k + a] = unit * norm, 1
+                parameters[a] = unit * norm
+                parameters[k + a * k + a] = 1
                 for b in range(k):
                     root[a * k + b] /= norm
                 for b in range(a):

@@ -16,9 +16,8 @@ from scipy.linalg import eigh
 
 from hbcore._native.mixture import Mixing
 from hbcore._native.tilted import integrate, mixing
-from hbcore.mixed.analysis.weights import Weights
 from hbcore.mixed.engines.em import Em, Law, Step
-from hbcore.mixed.engines.estimate import Estimate
+from hbcore.mixed.engines.estimate import Estimate, Weights
 from hbcore.mixed.engines.gaussian import GaussianEngine, GaussianEstimate
 from hbcore.mixed.engines.information import Variances
 from hbcore.mixed.engines.propagation import Propagation, State

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from hbcore._checks import hint, listing
+from hbcore._checks import as_names, hint, listing
 from hbcore.mixed.engines.estimate import Estimate
 from hbcore.mixed.engines.robust_estimate import RobustEstimate
 from hbcore.mixed.inference.freedom import reference
@@ -20,7 +20,7 @@ def choose(parameters: Parameters, names: str | Sequence[str] | None) -> list[in
     if names is None:
         return list(range(len(variables)))
     places = []
-    for name in [names] if isinstance(names, str) else names:
+    for name in as_names(names):
         if name not in variables and name not in parameters.names:
             raise ValueError(f"no parameter {name!r} among {listing(parameters.names)}{hint(name, parameters.names)}")
         places += [i for i, pair in enumerate(zip(variables, parameters.names, strict=True)) if name in pair]
