@@ -14,10 +14,9 @@ print("\nHeritability within herds (simulated as 0.3):", fit.heritability(exclud
 print("\nRepeatability (simulated as 0.4):", fit.repeatability(exclude="herd"), sep="\n")
 
 # Bulls have no records of their own: their values come from their relatives.
-values = fit.breeding_values().assign(truth=herd.breeding_values["milk"])
-sires = values[values.index.isin(herd.pedigree.to_frame()["sire"].dropna().astype(int))]
-print("\nThe best sires:", sires.head().round(2), sep="\n")
+sires = fit.breeding_values(among="sires").assign(truth=herd.breeding_values["milk"])
+print("\nThe best sires:", sires[["value", "se", "reliability", "offspring", "truth"]].head().round(2), sep="\n")
 
-post = model.sample(1000, chains=2, rng=1)
+post = model.sample(rng=1)
 print("\nThe posterior of the diet's effect, simulated as 2 kg a day:")
 print(post.summary("beta").filter(like="diet", axis=0)[["mean", "2.5%", "97.5%"]].round(2))

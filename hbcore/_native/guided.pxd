@@ -14,6 +14,8 @@ cdef class Guided(Elliptical):
     cdef readonly Py_ssize_t n_terms  # zero while there is no guide
     cdef bint recording
     cdef double cost, lowest, highest
+    cdef double peak  # the log-density at the mode
+    cdef double rim   # the log(target / reference) above which the reference counts as too thin
 
     cdef double standardise(self, const double* x, double value, double* z) noexcept nogil
     cdef void expand(self, const double* z) noexcept nogil
@@ -21,4 +23,5 @@ cdef class Guided(Elliptical):
     cdef void choose_terms(self) noexcept nogil
     cdef void train(self) noexcept nogil
     cdef void follow_guide(self, Target target, Rng* rng) noexcept nogil
+    cdef void wander(self, Target target, Rng* rng) noexcept nogil
     cdef bint works(self) noexcept nogil

@@ -12,7 +12,7 @@ from hbcore._native cimport dense
 from hbcore._native.checkpoint cimport Checkpoint
 from hbcore._native.cholesky cimport LogSum, add_log, sum_of
 from hbcore._native.elliptical cimport Elliptical, Target
-from hbcore._native.rng cimport Rng, exponential, fill_normal, standard_gamma
+from hbcore._native.rng cimport Rng, exponential, fill_normal, standard_gamma, uniform
 from hbcore._native.simd cimport axpy, dot
 from hbcore._native.warp cimport warp
 
@@ -21,9 +21,12 @@ cdef enum:
     RADIAL = 2        # terms before the monomials
     MOST_TERMS = 222
     MOST_STEPS = 16   # on the guide, in a move
+    MOST_SHRINKS = 8
     PLAIN_EVERY = 16  # moves; the plain transition gets out of places that the guide misjudges
 
 cdef double DEAR = 5e4  # nanoseconds for an evaluation, beside which the largest guide costs little
+cdef double RIM = 1.5  # above the log ratio at the mode
+cdef double WINDOW = 3  # of a slice step, in the reference's units
 cdef double DEEPEST = 4  # below the current log ratio; how much lower a point is does not matter
 
 
@@ -32,7 +35,7 @@ cdef class Guided(Elliptical):
 
     def __init__(self, Py_ssize_t size, Py_ssize_t least_rounds=1, Py_ssize_t most_rounds=1000, double cost=DEAR):
         Elliptical.__init__(self, size, least_rounds, most_rounds)
-        self.cost = min(max(cost, 1), DEAR)
+        self.cost, self.rim = min(max(cost, 1), DEAR), INFINITY
         cdef Py_ssize_t m = min(RADIAL + <Py_ssize_t>sqrt(self.cost), <Py_ssize_t>MOST_TERMS)  # training takes m^2
         self.points, self.vectors = self.arena.doubles(MOST_POINTS * (size + 1)), self.arena.doubles(4 * size)
         self.most_terms, self.coefficients, self.terms = m, self.arena.doubles(m), self.arena.doubles(m)
@@ -141,6 +144,44 @@ cdef class Guided(Elliptical):
         else:
             Elliptical.evaluate(self, target, self.x)
 
+    cdef void wander(self, Target target, Rng* rng) noexcept nogil:
+        """Where the reference is far too thin, as at the end of a bent ridge, independence steps are seldom accepted.
+
+        Slice steps along each coordinate, which stay in that region and so leave the target invariant, carry the chain
+        between its depths and its rim.
+        """
+        cdef Py_ssize_t n = self.size, i, j, _attempt
+        cdef double* z = self.vectors
+        cdef double* direction = self.vectors + n
+        cdef double* proposal = self.vectors + 2 * n
+        cdef double level, low, high, t
+        cdef bint moved = True
+        if self.rim == INFINITY or not self.standardise(self.x, self.value, z) > self.rim:
+            return
+        for i in range(n):
+            for j in range(n):
+                direction[j] = i == j
+            dense.solve_lower(self.root, n, direction, 1)
+            level = self.value + self.log_slope - exponential(rng)
+            low = -WINDOW * uniform(rng)
+            high = low + WINDOW
+            for _attempt in range(MOST_SHRINKS):
+                t = low + (high - low) * uniform(rng)
+                for j in range(n):
+                    proposal[j] = z[j] + t * direction[j]
+                moved = self.try_point(
+                    target, proposal, max(self.rim, level - self.log_reference(dot(proposal, proposal, n))), z)
+                if moved:
+                    break
+                low, high = (t, high) if t < 0 else (low, t)
+        if not moved:
+            Elliptical.evaluate(self, target, self.x)
+
+    cdef bint find_mode(self, Target target) noexcept nogil:
+        cdef bint found = Elliptical.find_mode(self, target)
+        self.peak = self.value
+        return found
+
     cdef bint works(self) noexcept nogil:
         """Whether the guide has been tried, and is accepted often enough to repay the draws that it repeats."""
         return self.n_accepted >= (0.6 if self.cost == DEAR else 0.9) * self.n_tried > 0
@@ -149,6 +190,9 @@ cdef class Guided(Elliptical):
         self.recording, self.n_moves = learn, self.n_moves + 1
         if target_changed:
             self.n_points = self.n_terms = 0
+            self.rim = INFINITY
+        elif not learn:
+            self.wander(target, rng)
         if self.n_terms and self.n_moves % PLAIN_EVERY:
             self.follow_guide(target, rng)
         else:
@@ -160,6 +204,8 @@ cdef class Guided(Elliptical):
         cdef bint last = iteration + 1 == warmup
         if not self.n_terms:
             Elliptical.adapt(self, iteration, warmup)
+        if last:
+            self.rim = self.standardise(self.mode, self.peak, self.vectors) + RIM
         if last and not self.works():
             self.n_terms = 0
         elif last or iteration + 1 in (3 * warmup // 8, 5 * warmup // 8):
@@ -171,6 +217,6 @@ cdef class Guided(Elliptical):
             self.choose_terms()
         self.n_terms = kept.count(self.n_terms, self.n_terms)
         self.n_moves = kept.count(self.n_moves % PLAIN_EVERY, PLAIN_EVERY)
-        self.lowest, self.highest = kept.real(self.lowest), kept.real(self.highest)
+        self.lowest, self.highest, self.rim = kept.real(self.lowest), kept.real(self.highest), kept.real(self.rim)
         kept.doubles(self.coefficients, self.most_terms)
         return Elliptical.exchange(self, kept)

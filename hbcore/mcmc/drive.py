@@ -1,5 +1,6 @@
 """Driving chains, on this process's threads or on an executor: storage, progress and Ctrl-C."""
 
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -152,7 +153,8 @@ class _Progress:
         if self._bar is None:
             from tqdm import tqdm
 
-            self._bar = tqdm(desc="Sampling", total=self._total, initial=done, unit=" steps")
+            pause = 0.1 if sys.stderr is not None and sys.stderr.isatty() else 3  # a log keeps every redrawn bar
+            self._bar = tqdm(desc="Sampling", total=self._total, initial=done, unit=" steps", mininterval=pause)
         self._bar.update(done - self._bar.n)
 
     def close(self) -> None:
