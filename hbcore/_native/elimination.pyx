@@ -91,9 +91,12 @@ cdef class Graph:
         return self.add_neighbour(self.vertices + b, a)
 
     cdef int add_neighbour(self, Vertex* vertex, int other) except -1:
+        cdef int* old = vertex.near
         if vertex.n_near == vertex.room:
             vertex.room = 2 * vertex.room + 15
-            vertex.near = <int*>memcpy(self.arena.ints(vertex.room), vertex.near, vertex.n_near * sizeof(int))
+            vertex.near = self.arena.ints(vertex.room)
+            if old != NULL:
+                memcpy(vertex.near, old, vertex.n_near * sizeof(int))
         vertex.near[vertex.n_near] = other
         vertex.n_near += 1
         vertex.bulk += self.vertices[other].size
