@@ -39,7 +39,7 @@ def sample_milk(data, pedigree, **_):
 
 def genomic_model(n):
     """A function that builds GBLUP from the genotypes of n cows with a record each, at 5,000 markers."""
-    herd = hb.datasets.simulate_herd(2 * n, n_markers=5000, rng=1)
+    herd = hb.datasets.simulate_herd(2 * n, n_herds=max(n // 100, 4), n_markers=5000, rng=1)
     genotypes = herd.genotypes.loc[np.unique(herd.records["animal"])]
     formula = "milk ~ diet + (1 | herd) + (1 | animal)"
     return lambda: hb.MixedModel(formula, herd.records, relations={"animal": hb.GenomicRelationship(genotypes)})

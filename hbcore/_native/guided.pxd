@@ -23,5 +23,6 @@ cdef class Guided(Elliptical):
     cdef void choose_terms(self) noexcept nogil
     cdef void train(self) noexcept nogil
     cdef void follow_guide(self, Target target, Rng* rng) noexcept nogil
+    cdef bint is_far(self, Py_ssize_t i, double value) noexcept nogil
     cdef void wander(self, Target target, Rng* rng) noexcept nogil
     cdef bint works(self) noexcept nogil

@@ -5,7 +5,7 @@ that guide, which cost next to nothing, and the target then accepts or rejects t
 2001). That is exact however poor the guide; a guide that is often rejected is given up.
 """
 
-from libc.math cimport INFINITY, sqrt
+from libc.math cimport INFINITY, fabs, sqrt
 from libc.string cimport memcpy, memset
 
 from hbcore._native cimport dense
@@ -26,7 +26,8 @@ cdef enum:
 
 cdef double DEAR = 5e4  # nanoseconds for an evaluation, beside which the largest guide costs little
 cdef double RIM = 1.5  # above the log ratio at the mode
-cdef double WINDOW = 3  # of a slice step, in the reference's units
+cdef double FAR = 1.5  # standard deviations of the reference
+cdef double WINDOW = 3  # of a slice step, in units such as a log sd
 cdef double DEEPEST = 4  # below the current log ratio; how much lower a point is does not matter
 
 
@@ -144,33 +145,36 @@ cdef class Guided(Elliptical):
         else:
             Elliptical.evaluate(self, target, self.x)
 
+    cdef bint is_far(self, Py_ssize_t i, double value) noexcept nogil:
+        """Whether a coordinate is well away from the mode."""
+        cdef double slope
+        return fabs(warp(self.sides + 2 * i, value - self.mode[i], &slope)) > FAR
+
     cdef void wander(self, Target target, Rng* rng) noexcept nogil:
         """Where the reference is far too thin, as at the end of a bent ridge, independence steps are seldom accepted.
 
-        Slice steps along each coordinate, which stay in that region and so leave the target invariant, carry the chain
-        between its depths and its rim.
+        Slice steps along each far coordinate, which stay in that region and so leave the
+        target invariant, carry the chain between its depths and its rim.
         """
-        cdef Py_ssize_t n = self.size, i, j, _attempt
+        cdef Py_ssize_t n = self.size, i, _attempt
         cdef double* z = self.vectors
-        cdef double* direction = self.vectors + n
+        cdef double* x = self.vectors + n
         cdef double* proposal = self.vectors + 2 * n
-        cdef double level, low, high, t
+        cdef double level, low, high, t, offset
         cdef bint moved = True
         if self.rim == INFINITY or not self.standardise(self.x, self.value, z) > self.rim:
             return
         for i in range(n):
-            for j in range(n):
-                direction[j] = i == j
-            dense.solve_lower(self.root, n, direction, 1)
-            level = self.value + self.log_slope - exponential(rng)
-            low = -WINDOW * uniform(rng)
+            if not self.is_far(i, self.x[i]):
+                continue
+            memcpy(x, self.x, n * sizeof(double))
+            level, low = self.value - exponential(rng), -WINDOW * uniform(rng)
             high = low + WINDOW
             for _attempt in range(MOST_SHRINKS):
                 t = low + (high - low) * uniform(rng)
-                for j in range(n):
-                    proposal[j] = z[j] + t * direction[j]
-                moved = self.try_point(
-                    target, proposal, max(self.rim, level - self.log_reference(dot(proposal, proposal, n))), z)
+                x[i] = self.x[i] + t
+                offset = self.standardise(x, 0, proposal)  # from the log-density to the log ratio
+                moved = self.is_far(i, x[i]) and self.try_point(target, proposal, max(self.rim, level + offset), z)
                 if moved:
                     break
                 low, high = (t, high) if t < 0 else (low, t)
