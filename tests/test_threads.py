@@ -4,6 +4,7 @@ import gc
 import sys
 import threading
 import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -138,7 +139,9 @@ def holdings(job, calls):
             thread.join(0.5)
     (sys._clear_internal_caches if sys.version_info >= (3, 13) else sys._clear_type_cache)()
     gc.collect()
-    return np.array([sys.getallocatedblocks(), threading.active_count(), psutil.Process().memory_info().rss])
+    # A pandas column keeps a dead reference to each view that was taken of it, and sweeps them at 500.
+    dead = sum(type(each) is weakref.ref and each() is None for each in gc.get_objects())
+    return np.array([sys.getallocatedblocks() - dead, threading.active_count(), psutil.Process().memory_info().rss])
 
 
 def test_a_thousand_fits_leave_nothing():

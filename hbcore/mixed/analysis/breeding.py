@@ -86,7 +86,7 @@ class BreedingResults(LevelResults):
         factor, column = chosen.factor, column_of(chosen, effect)
         structure = factor.structure if isinstance(factor, RelatedFactor) else None
         reliability = np.full(len(factor.levels), np.nan)
-        if not any(tail.group is chosen for tail in self._engine.tails):  # its scale need not be its sd
+        if not any(tail.owner == chosen.factor.name for tail in self._engine.tails):  # its scale need not be its sd
             errors, variances = self._errors_given_variances(chosen)
             prior = variances[column] * (1 if structure is None else structure.diagonal)
             with np.errstate(divide="ignore", invalid="ignore"):
