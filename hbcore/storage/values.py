@@ -132,7 +132,7 @@ class Reader:
                 return self._array(contents)
             case "labels":
                 return np.fromiter(contents[1], object, len(contents[1])).reshape(contents[0])
-            case "function":
+            case "function" if isinstance(contents, str):
                 self.wanted.append(contents)
                 return self._functions.get(contents, Outside(contents))
             case "timedelta":

@@ -166,3 +166,13 @@ def test_a_deep_document_is_refused(document, tmp_path):
         archive.writestr("hbcore.json", document)
     with pytest.raises(ValueError, match=r"damaged|not a result"):
         hb.load(tmp_path / "deep")
+
+
+def test_a_sparse_matrix_whose_rows_run_backwards_is_refused(tmp_path):
+    def change(document, members):
+        members[fields(document, "scipy.csr_array")["starts"]["array"]] = as_npy(np.array([0, 1, 3, 0]))
+
+    hb.graphical.Ising([(0, 1), (1, 2)]).sample(2000, rng=1).save(tmp_path / "field.hb")
+    rewrite(tmp_path / "field.hb", change)
+    with pytest.raises(ValueError, match="rows of a matrix do not fit"):
+        hb.load(tmp_path / "field.hb")
