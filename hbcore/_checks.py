@@ -8,7 +8,7 @@ from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
-RngLike: TypeAlias = "int | np.integer | np.random.Generator | None"
+RngLike: TypeAlias = "int | np.integer | np.random.SeedSequence | np.random.Generator | None"
 
 
 class UnknownNameError(KeyError, ValueError):
@@ -25,11 +25,13 @@ class ByName(dict[str, Any]):
 
 
 def as_generator(rng: RngLike) -> np.random.Generator:
-    """The caller's generator, or a new one from an integer seed or, for None, from the system's entropy."""
-    if rng is None or isinstance(rng, np.random.Generator):
+    """The caller's generator, or a new one from a seed, which is left as it was, or from the system's entropy."""
+    if rng is None or isinstance(rng, np.random.Generator | np.random.SeedSequence):
         return np.random.default_rng(rng)
     if not isinstance(rng, int | np.integer):
-        raise TypeError(f"rng must be None, an integer or a numpy.random.Generator, not {type(rng).__name__}")
+        raise TypeError(
+            f"rng must be None, an integer, or numpy.random's SeedSequence or Generator, not {type(rng).__name__}"
+        )
     return np.random.default_rng(as_integer("rng", rng))
 
 

@@ -1,13 +1,16 @@
 """Independent tasks, run here or on the caller's executor."""
 
+import os
 import sys
+import tempfile
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, Future
 from contextlib import suppress
+from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any, TypeAlias, TypeVar
 
-from hbcore._runtime import POLL_SECONDS
+from hbcore._runtime import POLL_SECONDS, STOP_FILE, stop_if_abandoned
 
 T = TypeVar("T")
 ExecutorLike: TypeAlias = Any  # None, a concurrent.futures.Executor or a Dask Client
@@ -31,8 +34,8 @@ def map_tasks(
 ) -> list[T]:
     """As `list(map(function, *arguments))`. `finished` gets each task's place and result, on this thread, as it ends.
 
-    Ctrl-C or the first error cancels the tasks that have not begun. The executor stays open. A task must leave its
-    arguments unchanged, because a cluster runs it again when its worker dies.
+    Ctrl-C or the first error cancels the tasks that have not begun, and stops those that run on this machine. The
+    executor stays open. A task must leave its arguments unchanged, because a cluster reruns it when its worker dies.
     """
     executor, tasks = as_executor(executor), zip(*arguments, strict=True)
     results: dict[int, T] = {}
@@ -48,9 +51,10 @@ def map_tasks(
         return list(results.values())
     waiting: dict[Future[T], int] = {}
     ended: SimpleQueue[Future[T]] = SimpleQueue()
+    stop_file = os.path.join(tempfile.gettempdir(), f"hbcore-stop-{os.urandom(16).hex()}")
     try:
         for place, task in enumerate(tasks):
-            future = executor.submit(function, *task)
+            future = executor.submit(_run_task, stop_file, function, *task)
             waiting[future] = place
             future.add_done_callback(ended.put)
         while waiting:
@@ -60,6 +64,29 @@ def map_tasks(
             if ready is not None:
                 record(waiting.pop(ready), ready.result())
     finally:
-        for future in waiting:
-            future.cancel()
+        _abandon(list(waiting), Path(stop_file))
     return [results[place] for place in range(len(results))]
+
+
+def _run_task(stop_file: str, function: Callable[..., T], *arguments: Any) -> T:
+    token = STOP_FILE.set(stop_file)
+    try:
+        stop_if_abandoned()
+        return function(*arguments)
+    finally:
+        STOP_FILE.reset(token)
+
+
+def _abandon(futures: list[Future[Any]], stop_file: Path) -> None:
+    """A process pool cannot cancel what it has queued for its workers, so a file tells them, until all have ended."""
+    if not (begun := [future for future in futures if not future.cancel()]):
+        return
+
+    def clear(_: object) -> None:
+        if all(future.done() for future in begun):
+            stop_file.unlink(missing_ok=True)
+
+    with suppress(OSError):  # a full disk must not hide the caller's exception
+        stop_file.touch(exist_ok=False)
+    for future in begun:
+        future.add_done_callback(clear)

@@ -8,18 +8,23 @@ import time
 import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError
 from contextlib import AbstractContextManager, suppress
 from functools import cache
-from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
+
+from hbcore._cgroups import cgroup_headroom
+from hbcore._forks import FORK_LOCK, in_forked_child
 
 T = TypeVar("T")
 
 _SMALL_REQUEST = 32 * 10**6  # bytes; less than Python and numpy themselves take, so not worth a look-up
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")  # cgroup v2, v1
 POLL_SECONDS = 0.04  # a wait without a timeout does not see Ctrl-C on Windows or in a notebook
 _GRACE_SECONDS = 0.04
+
+# In an executor's task: the file that appears when its caller no longer wants the result.
+STOP_FILE: contextvars.ContextVar[str | None] = contextvars.ContextVar("stop_file", default=None)
 
 
 class ConvergenceWarning(UserWarning):
@@ -44,15 +49,17 @@ def available_cores() -> int:
 
 
 def available_memory() -> int:
-    """The bytes that can be taken without swapping or passing the container's limit."""
+    """The bytes that can be taken without swapping, or passing a limit of the process or of its control groups."""
     import psutil
 
-    available = psutil.virtual_memory().available
-    for path in filter(os.path.exists, _CONTAINER_LIMITS):  # psutil reports the host
-        limit = Path(path).read_text().strip()
-        if limit != "max":
-            available = min(available, int(limit) - psutil.Process().memory_info().rss)
-    return max(available, 0)
+    process = psutil.Process()
+    used = process.memory_info()
+    left = [psutil.virtual_memory().available, cgroup_headroom(used.rss)]  # psutil reports the host
+    if hasattr(process, "rlimit"):
+        for resource, size in (psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data):  # ulimit -v and -d
+            if (limit := process.rlimit(resource)[0]) != psutil.RLIM_INFINITY:
+                left.append(limit - size)
+    return max(int(min(left)), 0)
 
 
 def format_bytes(n_bytes: float) -> str:
@@ -96,13 +103,12 @@ class _SingleBlasThread:
     """A limit on the whole process, as in the wheels' OpenBLAS, is lifted only by the last thread to leave."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
         self._depths: Counter[int] = Counter()  # by thread
         self._original: dict[Any, int] = {}
 
     def __enter__(self) -> None:
         thread = threading.get_ident()
-        with self._lock:
+        with FORK_LOCK:
             if not self._depths:
                 self._original = {library: library.num_threads for library in _blas_libraries().lib_controllers}
             if thread not in self._depths:
@@ -111,7 +117,7 @@ class _SingleBlasThread:
 
     def __exit__(self, *exception: object) -> None:
         thread = threading.get_ident()
-        with self._lock:
+        with FORK_LOCK:
             self._depths[thread] -= 1
             if self._depths[thread] == 0:
                 del self._depths[thread]
@@ -121,13 +127,27 @@ class _SingleBlasThread:
                     if not self._depths or _limit_is_per_thread(library)
                 )
 
+    def forget_other_threads(self) -> None:
+        """After a fork, where they will never leave."""
+        thread, was_limited = threading.get_ident(), bool(self._depths)
+        self._depths = Counter({thread: self._depths[thread]} if thread in self._depths else {})
+        if was_limited and not self._depths:
+            _set_blas_threads(self._original.items())
+
 
 _SINGLE_BLAS_THREAD = _SingleBlasThread()
+in_forked_child(_SINGLE_BLAS_THREAD.forget_other_threads)
 
 
 def single_blas_thread() -> AbstractContextManager[None]:
     """A context in which numpy's and scipy's BLAS use one thread. It nests; each worker thread enters it too."""
     return _SINGLE_BLAS_THREAD
+
+
+def stop_if_abandoned() -> None:
+    """End an executor's task whose caller has met Ctrl-C or an error."""
+    if (path := STOP_FILE.get()) is not None and os.path.exists(path):
+        raise CancelledError
 
 
 def drain(waiting: deque[T]) -> Iterator[T]:
@@ -173,6 +193,7 @@ def run_on_threads(
                 running -= 1
             if failure is not None:
                 raise failure
+            stop_if_abandoned()
             if tick is not None:
                 tick()
     except BaseException:

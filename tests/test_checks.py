@@ -11,6 +11,12 @@ def test_generators_pass_through_and_seeds_repeat():
     assert as_generator(None).random() != as_generator(None).random()
 
 
+def test_a_seed_sequence_repeats_and_its_children_differ():
+    seed = np.random.SeedSequence(3)
+    assert as_generator(seed).random() == as_generator(seed).random() == as_generator(3).random()
+    assert len({as_generator(child).random() for child in seed.spawn(3)}) == 3
+
+
 @pytest.mark.parametrize("rng", [1.0, "1", True, [1], np.random.RandomState(1)])
 def test_other_kinds_of_rng_are_refused(rng):
     with pytest.raises(TypeError, match="rng must be"):

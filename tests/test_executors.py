@@ -1,11 +1,14 @@
 import _thread
+import multiprocessing
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import pytest
 
+import hbcore as hb
 from hbcore._executors import map_tasks
+from hbcore.mixed.equations.effort import run_job
 
 
 def test_results_keep_their_order_and_are_reported_as_they_end():
@@ -49,3 +52,44 @@ def test_a_fault_cancels_what_has_not_begun(fault, error):
 def test_a_cluster_outlives_a_worker(dask_client, dying_executor):
     for executor in dask_client, dask_client.get_executor(), dying_executor:
         assert map_tasks(abs, [-1, -2, -2, 3], executor=executor) == [1, 2, 2, 3]
+
+
+def many_small_jobs(marker):
+    marker.touch()
+    for _ in range(3000):
+        run_job(lambda: time.sleep(0.01), print, 0, 0)
+    marker.with_suffix(".finished").touch()
+
+
+def test_ctrl_c_stops_what_a_process_pool_has_queued_or_begun(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    markers = [tmp_path / str(number) for number in range(5)]
+
+    def press():
+        while not markers[0].exists():
+            time.sleep(0.01)
+        _thread.interrupt_main()
+
+    threading.Thread(target=press, daemon=True).start()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with pytest.raises(KeyboardInterrupt):
+            map_tasks(many_small_jobs, markers, executor=pool)
+        assert pool.submit(abs, -1).result() == 1
+    assert list(tmp_path.iterdir()) == markers[:1]
+
+
+def test_ctrl_c_stops_running_chains_and_keeps_the_finished_ones():
+    calls = []
+
+    def step(state, rng):
+        calls.append(None)
+        if len(calls) == 550:  # in the second chain
+            time.sleep(0.1)
+            _thread.interrupt_main()
+        time.sleep(0.02 * (len(calls) > 550))
+        return rng.normal()
+
+    with ThreadPoolExecutor(1) as pool, pytest.warns(hb.ConvergenceWarning, match="after 1 of 4 chains"):
+        post = hb.gibbs({"a": step}, {"a": 0.0}, 500, warmup=0, rng=1, executor=pool)
+    assert (post.complete, post["a"].shape) == (False, (1, 500))
+    assert len(calls) < 1000

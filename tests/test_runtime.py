@@ -1,6 +1,8 @@
 import _thread
+import sys
 import threading
 
+import psutil
 import pytest
 from threadpoolctl import threadpool_info
 
@@ -53,14 +55,46 @@ def test_a_request_too_large_is_refused_with_its_size_and_the_way_out():
     assert isinstance(caught.value, MemoryError)
 
 
-def test_a_containers_limit_counts(tmp_path, monkeypatch):
-    limit = tmp_path / "memory.max"
-    monkeypatch.setattr(_runtime, "_CONTAINER_LIMITS", (limit,))
-    limit.write_text("max\n")
-    require_memory(4e7, "it", "no")
-    limit.write_text("40000000\n")
-    with pytest.raises(MemoryError):
-        require_memory(4e7, "it", "no")
+@pytest.mark.parametrize(
+    ("membership", "mount", "limited"),
+    [
+        ("0::/jobs/7/step", "/ {} rw - cgroup2 cgroup2 rw", "jobs/7/step"),
+        ("0::/jobs/7/step", "/ {} rw shared:4 - cgroup2 cgroup2 rw", "jobs"),
+        ("0::/", "/ {} rw - cgroup2 cgroup2 rw", "."),
+        ("5:cpu:/other\n4:memory:/jobs/7/step\n0::/", "/ {} rw - cgroup cgroup rw,memory", "jobs/7"),
+        ("4:cpu,memory:/docker/a1/jobs", "/docker/a1 {} rw - cgroup cgroup rw,cpu,memory", "jobs"),
+        ("4:memory:/hidden", "/docker/a1 {} rw - cgroup cgroup rw,memory", "."),
+    ],
+)
+def test_the_tightest_control_group_counts(tmp_path, monkeypatch, membership, mount, limited):
+    tree, is_v2 = tmp_path / "tree", "cgroup2" in mount
+    limit, usage = ("memory.max", "memory.current") if is_v2 else ("memory.limit_in_bytes", "memory.usage_in_bytes")
+    for group in ".", "jobs", "jobs/7", "jobs/7/step", "other":
+        (tree / group).mkdir()
+        (tree / group / limit).write_text("1\n" if group == "other" else "max\n" if is_v2 else f"{2**63 - 4096}\n")
+    (tmp_path / "cgroup").write_text(membership + "\n")
+    (tmp_path / "mountinfo").write_text(f"1 0 8:1 / / rw - ext4 /dev/a rw\n2 1 0:9 {mount.format(tree)}\n")
+    monkeypatch.setattr("hbcore._cgroups._PROCESS", tmp_path)
+    require_memory(7e7, "it", "no")
+    (tree / limited / limit).write_text("100000000\n")
+    (tree / limited / usage).write_text("90000000\n")
+    (tree / limited / "memory.stat").write_text(f"anon 5\n{'' if is_v2 else 'total_'}inactive_file 50000000\n")
+    with pytest.raises(MemoryError, match="60 MB is available"):
+        require_memory(7e7, "it", "no")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems do not enforce these limits")
+@pytest.mark.parametrize(("name", "field"), [("RLIMIT_AS", "vms"), ("RLIMIT_DATA", "data")])
+def test_ulimit_counts(name, field):
+    process, resource = psutil.Process(), getattr(psutil, name)
+    model, before = hb.MixedModel("Reaction ~ Days", hb.datasets.sleepstudy()), process.rlimit(resource)
+    process.rlimit(resource, (getattr(process.memory_info(), field) + 200 * 10**6, before[1]))
+    try:
+        assert _runtime.available_memory() == pytest.approx(200e6, rel=0.1)
+        with pytest.raises(ValueError, match=r"would take .* fewer draws"):
+            model.sample(5_000_000)
+    finally:
+        process.rlimit(resource, before)
 
 
 def test_results_come_back_in_order_and_errors_unchanged():

@@ -144,7 +144,7 @@ def _run(
     seconds = time.perf_counter() - started
     endings = output.endings
     draws, moments = _collect(variables, schedule, output)
-    complete = all(ending.n_draws == schedule.draws for ending in endings)
+    complete = len(endings) == len(starts) and all(ending.n_draws == schedule.draws for ending in endings)
     states = [ending.state for ending in endings if ending.state is not None]
     seeds = [seed for seed, _ in starts]
     bookmark = Bookmark(seeds, states, source.basis(), latent_memory) if len(states) == len(starts) else None

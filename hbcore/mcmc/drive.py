@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hbcore._executors import ExecutorLike, map_tasks
+from hbcore._forks import FORK_LOCK
 from hbcore._kernels import Chain
 from hbcore._native.rng import Stream
 from hbcore._runtime import drain, run_on_threads, single_blas_thread
@@ -108,17 +109,24 @@ def _ending(chain: Chain, interrupted: bool) -> Ending:
 def on_executor(
     source: Source, schedule: Schedule, starts: Sequence[Start], executor: ExecutorLike, progress: bool | None
 ) -> Output:
-    """One task for each chain. A task depends on its arguments alone, so it can be run again anywhere."""
-    finished: list[int] = []
+    """One task for each chain. A task depends on its arguments alone, so it can be run again anywhere.
 
-    def count(place: int, _: Output) -> None:
-        finished.append(place)
-        bar.show(len(finished) * schedule.steps)
+    Ctrl-C keeps the chains that have finished, and is raised if there are none.
+    """
+    outputs: dict[int, Output] = {}
 
-    with closing(_Progress(schedule.steps * len(starts), progress)) as bar:
-        task = partial(on_threads, source, schedule)
-        outputs = map_tasks(task, [[start] for start in starts], executor=executor, finished=count)
-    parameters, latent, endings = zip(*outputs, strict=True)
+    def keep(place: int, output: Output) -> None:
+        outputs[place] = output
+        bar.show(len(outputs) * schedule.steps)
+
+    try:
+        with closing(_Progress(schedule.steps * len(starts), progress)) as bar:
+            task = partial(on_threads, source, schedule)
+            map_tasks(task, [[start] for start in starts], executor=executor, finished=keep)
+    except KeyboardInterrupt:
+        if not outputs or schedule.first:
+            raise
+    parameters, latent, endings = zip(*(outputs[place] for place in sorted(outputs)), strict=True)
     return Output(np.concatenate(parameters), np.concatenate(latent), [ending for (ending,) in endings])
 
 
@@ -150,13 +158,15 @@ class _Progress:
     def show(self, done: int) -> None:
         if time.perf_counter() < self._due:
             return
-        if self._bar is None:
-            from tqdm import tqdm
+        from tqdm import tqdm
 
-            pause = 0.1 if sys.stderr is not None and sys.stderr.isatty() else 3  # a log keeps every redrawn bar
-            self._bar = tqdm(desc="Sampling", total=self._total, initial=done, unit=" steps", mininterval=pause)
-        self._bar.update(done - self._bar.n)
+        with FORK_LOCK:  # all bars share a lock
+            if self._bar is None:
+                pause = 0.1 if sys.stderr is not None and sys.stderr.isatty() else 3  # a log keeps every redrawn bar
+                self._bar = tqdm(desc="Sampling", total=self._total, initial=done, unit=" steps", mininterval=pause)
+            self._bar.update(done - self._bar.n)
 
     def close(self) -> None:
         if self._bar is not None:
-            self._bar.close()
+            with FORK_LOCK:
+                self._bar.close()

@@ -269,9 +269,10 @@ class Posterior(Reportable, Saveable):
 
     def _complaint(self) -> str | None:
         """Why the draws should not be trusted, if they should not."""
-        draws = self._shape()[1]
+        chains, draws = self._shape()
         if not self.complete:
-            asked = self._run.settings["draws"]
+            if (asked := self._run.settings["draws"]) == draws:
+                return f"Incomplete: sampling was interrupted after {chains:,} of {self.settings['chains']:,} chains."
             return f"Incomplete: sampling was interrupted after {draws:,} of {asked:,} draws a chain."
         if draws < FEWEST_DRAWS:
             return f"Mixing cannot be checked with fewer than {FEWEST_DRAWS} draws a chain."

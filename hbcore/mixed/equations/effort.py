@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import TypeVar
 
-from hbcore._runtime import run_interruptibly, single_blas_thread
+from hbcore._runtime import run_interruptibly, single_blas_thread, stop_if_abandoned
 
 T = TypeVar("T")
 
@@ -14,6 +14,7 @@ _WIDE = 1500  # columns of a dense block; below it BLAS threads gain little, and
 
 
 def run_job(job: Callable[[], T], cancel: Callable[[], object], cost: float, widest: int) -> T:
+    stop_if_abandoned()
     if cost <= _BRIEF:
         return job()
 
