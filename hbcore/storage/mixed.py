@@ -1,5 +1,6 @@
 """Mixed models and their fits. A model is built anew from what it was given, so it passes the usual checks."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +20,7 @@ from hbcore.mixed.engines.robust_estimate import RobustEstimate
 from hbcore.mixed.engines.structured import StructuredEstimate
 from hbcore.mixed.equations.arrays import HendersonSolution
 from hbcore.mixed.families import Family
+from hbcore.mixed.priors.stated import SCALES
 from hbcore.mixed.sampling import MixedSource
 from hbcore.mixed.statement import Statement
 from hbcore.storage.equations import read_solution, write_solution
@@ -38,6 +40,7 @@ _ESTIMATES: dict[str, tuple[Any, str]] = {
 }
 _LAW = "along across coordinates values scale skew loglik inverses means cavities"
 _GIVEN = "stated covariances scalar"
+_DEFAULTS = 2  # the revision of the default priors; a new one needs a migration in `_read_source`
 
 
 def _fields(value: Any, names: str) -> dict[str, Any]:
@@ -129,6 +132,36 @@ def _agree(ours: Any, theirs: Any) -> bool:
         return ours.shape == theirs.shape and not (abs(ours - theirs) > 1e-6 * sd[..., None] * sd[..., None, :]).any()
 
 
+def _write_source(source: MixedSource) -> dict[str, Any]:
+    """`priors` has the defaults too, in words."""
+    return {"statement": source.model._statement, "priors": source.model.priors, "defaults": _DEFAULTS}
+
+
+def _read_source(statement: Statement, priors: Any, defaults: int = 1) -> MixedSource:
+    """Chains must go on under the priors that they had, so the scales of earlier defaults become stated ones."""
+    if defaults == 1:
+        statement = replace(statement, priors={**(statement.priors or {}), SCALES: _first_scales(statement)})
+    elif defaults != _DEFAULTS:
+        raise ValueError("its default priors are those of a later version of hbcore")
+    return MixedSource(MixedModel._stated(statement))
+
+
+def _first_scales(statement: Statement) -> list[dict[str, float]]:
+    """What the default priors of hbcore 0.1.0 scaled with, for each trait."""
+    if statement.family.is_discrete:
+        return [{"fixed_width": 2.5, "spread": 1.0, "row_sd": 1.0}]
+    engine: Any = statement.engine()
+    engine = getattr(engine, "base", engine)  # the model without its shrunk columns
+    scales = []
+    for form, response in getattr(engine.form, "traits", None) or [(engine.form, engine.response)]:
+        _, variance, row_sd = form.deviations(response)
+        if form.known_scale:
+            variance += np.median(form.design.row_values["known_se"]) ** 2
+        spread = math.sqrt(variance)
+        scales.append({"fixed_width": 10 * spread, "spread": spread, "row_sd": row_sd or spread})
+    return scales
+
+
 KINDS = {
     "Family": Kind(Family, lambda family: {"name": family.name, "link": family.link}, Family.named),
     "Lasso": record(Lasso, "scale"),
@@ -141,9 +174,5 @@ KINDS = {
         Probing, "count variances loglik done", lambda probing: expect(probing.count in range(8, 257, 8), "probes")
     ),
     "MixedFit": Kind(MixedFit, _write_fit, _read_fit),
-    "MixedSource": Kind(
-        MixedSource,
-        lambda source: {"statement": source.model._statement, "priors": source.model.priors},  # defaults, in words
-        lambda statement, priors: MixedSource(MixedModel._stated(statement)),
-    ),
+    "MixedSource": Kind(MixedSource, _write_source, _read_source),
 }

@@ -24,9 +24,9 @@ from hbcore.mixed.engines.regression import Regression
 from hbcore.mixed.families import Counts, Family
 from hbcore.mixed.form.related import RelatedFactor
 from hbcore.mixed.form.standard import StandardForm
+from hbcore.mixed.priors.link_scale import link_prior
 from hbcore.mixed.priors.stated import Scalar, Units
 
-_FIXED_SCALE = 2.5  # of the default prior, on the scale of the link
 _ROW_COST = 100  # nanoseconds a row for one evaluation
 _MOST_PROBED = 30  # fixed effects whose errors come from the whole Hessian, at two evaluations each
 
@@ -76,7 +76,12 @@ class DiscreteEngine(Engine):
     def units(self) -> Units:
         centre = self.counts.overall_predictor() if self.form.constant is not None else 0.0
         scalar = Scalar("dispersion", HalfCauchy(1.0), 1.0, 0.3) if self.outcomes.has_dispersion else None
-        return Units(centre, 1.0, _FIXED_SCALE, np.zeros(self.form.p), 1.0, scalar)
+        origin, constant = np.zeros(self.form.p), self.form.constant
+        estimate = None if self.separation() else self.regression.coefficients
+        width, mean_width, separated = link_prior(
+            self.form, self.counts, origin if constant is None else centre * constant, estimate
+        )
+        return Units(centre, 1.0, width, origin, 1.0, scalar, mean_width=mean_width, separated=separated)
 
     def before_sampling(self) -> None:
         if separation := self.separation():

@@ -23,6 +23,7 @@ from hbcore.mixed.engines.gaussian import GaussianEngine
 from hbcore.mixed.families import Family
 from hbcore.mixed.form.identifiability import check_groups
 from hbcore.mixed.form.standard import Response, StandardForm
+from hbcore.mixed.priors.stated import Units
 from hbcore.mixed.priors.tails import Tail, TailPriors, describe_tails, read_tails
 
 _TIED_SHARE, _FEWEST_TIED = 0.2, 5  # rows with one value, from which a law could collapse onto it
@@ -71,6 +72,11 @@ def _update(form: StandardForm, tail: Tail, priors: TailPriors) -> MixtureUpdate
     return MixtureUpdate(tail.mixture(), tail.group.index if tail.group else -1, laws, starts, constant, tail.ones)
 
 
+def _clipped(y: np.ndarray, fence: float) -> np.ndarray:
+    low, high = np.quantile(y, [0.1, 0.9])
+    return np.clip(y, low - fence * (high - low), high + fence * (high - low))
+
+
 class RobustEngine(TailedEngine, GaussianEngine):
     """A continuous response. `y` is in standard form, and `blur` is the variance of its rounding, times its weight."""
 
@@ -95,8 +101,7 @@ class RobustEngine(TailedEngine, GaussianEngine):
     def _resist_outliers(self) -> None:
         """Take the origin and the scale from a clipped response if that fits most rows better, to keep their digits."""
         centred = self.response.y - self._offset
-        low, high = np.quantile(centred, [0.1, 0.9])
-        clipped = np.clip(centred, low - _FENCE * (high - low), high + _FENCE * (high - low))
+        clipped = _clipped(centred, _FENCE)
         if (clipped == centred).all():
             return
         with suppress(ValueError):  # the clipped response may have no variance left
@@ -117,6 +122,15 @@ class RobustEngine(TailedEngine, GaussianEngine):
             self.blur[y == value] = (width / self.response.scale) ** 2 / 12
             self.tied.append(f"{value:g} (to {width:.3g})")
         self.blur = self.form.weighted(self.blur)
+
+    def units(self) -> Units:
+        """Outlying rows do not widen the priors of the scales."""
+        units, clipped = super().units(), _clipped(self.response.y - self._offset, 1)
+        if self.tails[0].group or clipped.min() == clipped.max():
+            return units
+        spread = float(np.sqrt(np.mean(clipped**2)) if self.form.constant is None else clipped.std())
+        share = min(spread / units.spread, 1)
+        return replace(units, spread=share * units.spread, row_sd=share * units.row_sd)
 
     @property
     def title(self) -> str:

@@ -85,18 +85,18 @@ class ShrunkEngine(Engine):
         if type(base) not in (GaussianEngine, DiscreteEngine):
             raise ValueError(f"in a {base.title} the priors of beta must be normal")
         self.base, self.family, self.has_sigma = base, base.family, base.has_sigma
-        self.constant_weights, self._units = base.constant_weights, base.units()
+        self.constant_weights, self.base_units = base.constant_weights, base.units()
 
         fixed = base.form.fixed
         self.variances = matrix.var(axis=1) if base.form.constant is not None else np.square(matrix).mean(axis=1)
         self.projection = matrix @ base.form.weighted(fixed.columns.T).T / base.form.n
         matrix -= self.projection @ fixed.columns.T
-        matrix /= self._units.scale
+        matrix /= self.base_units.scale
         kept[others], kept[self.shrunk] = fixed.kept, True
         self.places = (kept.cumsum() - 1)[np.r_[others[fixed.kept], self.shrunk]]
         self.matrix, self.joint = matrix, 0 < len(matrix) <= MOST_JOINT
         if self.joint:
-            to_user = block_diag(fixed.to_user, np.eye(len(matrix)) / self._units.scale)
+            to_user = block_diag(fixed.to_user, np.eye(len(matrix)) / self.base_units.scale)
             fixed = replace(fixed, columns=np.hstack([fixed.columns, matrix.T]), to_user=to_user)
         self.form = ShrunkForm(design, replace(fixed, kept=kept))
         self._priors = ShrunkPriors(self, priors)
@@ -122,7 +122,7 @@ class ShrunkEngine(Engine):
         return self.for_fit().estimate(method, quadrature)
 
     def units(self) -> Units:
-        return replace(self._units, origin=np.pad(self._units.origin, (0, self.form.p - self.base.form.p)))
+        return replace(self.base_units, origin=np.pad(self.base_units.origin, (0, self.form.p - self.base.form.p)))
 
     def priors(self, stated: Mapping[str, Any] | None) -> Priors:
         return self._priors.of_equations
@@ -146,9 +146,9 @@ class ShrunkEngine(Engine):
             counts = ConditionalDiscrete(setup, form.rows, base.counts.outcomes(), base.counts.own_predictors(), stream)
             columns = DiscreteColumns(counts, self.matrix, self.joint, few_rows)
         else:
-            y = form.design.y - base.form.design.offset - base.form.fixed.columns @ self._units.origin
+            y = form.design.y - base.form.design.offset - base.form.fixed.columns @ self.base_units.origin
             normal = ConditionalGaussian(
-                setup, form.rows, y / self._units.scale, form.weighted(np.ones(form.n)), stream
+                setup, form.rows, y / self.base_units.scale, form.weighted(np.ones(form.n)), stream
             )
             columns = JointGaussian(normal, p) if self.joint else WideGaussian(normal, self.matrix, few_rows)
         rows = (p + 10) * (400 + form.n * (1 if self.constant_weights else 3))
@@ -162,7 +162,7 @@ class ShrunkPriors:
     """The priors as `ShrinkageSampler` reads them."""
 
     def __init__(self, engine: ShrunkEngine, stated: Mapping[str, Any]) -> None:
-        form, names, units = engine.base.form, engine.form.design.fixed_names, engine.base.units()
+        form, names, units = engine.base.form, engine.form.design.fixed_names, engine.base_units
         normals = {
             names[column]: Normal(mu, sd)
             for each in engine.covered
@@ -175,7 +175,7 @@ class ShrunkPriors:
             normals["Intercept"], row = _FLAT, form.fixed.to_user[0]
             kind, *rest, centre = engine.intercept.tolist()
             self.intercept = (int(kind), *rest), np.r_[units.scale * row, row @ units.origin - centre]
-        self.others = engine.base.priors({**stated, "beta": normals or None})
+        self.others = Priors(form, units, {**stated, "beta": normals or None})
         self.mixing, self.centres, self.places = engine.mixing[:, :4], engine.mixing[:, 4], engine.places
 
         # A stated prior is on the formula's coefficient. A default one is on b + A x, so that it ignores where S lies.
@@ -189,12 +189,14 @@ class ShrunkPriors:
             law = each.law
             if each.learned:
                 first, count = int(np.argmax(engine.shrunk == each.columns[0])), len(each.columns)
-                whole = units.spread / (float(np.sqrt(engine.variances[first : first + count].sum())) or 1.0)
+                whole = self.others.units.spread / (
+                    float(np.sqrt(engine.variances[first : first + count].sum())) or 1.0
+                )
                 law = law if law.scale is not None else replace(law, scale=HalfCauchy(whole))
                 self.scales.append((first, count, law.scale, _starts(law.scale, whole)))
             words.append(f"{each.label} {law!r}".lstrip())
         if any(name not in normals for name in form.fixed_names):
-            words.append(f"others {engine.base.priors(None).descriptions['beta']}")
+            words.append(f"others {Priors(form, self.others.units, None).descriptions['beta']}")
 
         self.of_equations = own = copy.copy(self.others)
         own.units, own.descriptions = engine.units(), own.descriptions | {"beta": "; ".join(words)}
@@ -208,10 +210,11 @@ def _starts(law: Any, whole: float) -> tuple[float, float]:
 
 
 def _restricted(design: Design, columns: np.ndarray, offset: np.ndarray) -> Design:
+    ends = {name: columns.searchsorted([span.start, span.stop]).tolist() for name, span in design.fixed_terms.items()}
     return replace(
         design,
         X=design.X[:, columns],
         fixed_names=[design.fixed_names[j] for j in columns],
-        fixed_terms={name: span for name, span in design.fixed_terms.items() if name == "Intercept"},
+        fixed_terms={name: slice(start, stop) for name, (start, stop) in ends.items() if start < stop},
         offset=offset if design.offset is None else design.offset + offset,
     )

@@ -14,6 +14,8 @@ from hbcore._native.gram import Gram
 from hbcore._native.layout import Layout
 from hbcore._runtime import require_memory, run_interruptibly, single_blas_thread
 from hbcore.formula import Design, GroupingFactor
+from hbcore.formula.syntax import label
+from hbcore.formula.terms import model_terms, term_label
 from hbcore.mixed.equations.whitening import Whitened, whiten
 from hbcore.mixed.form.mapping import Part, make_rows
 from hbcore.mixed.form.related import RelatedFactor, group_alike, relation_scale
@@ -227,6 +229,12 @@ class StandardForm:
 
     def _residualise(self, y: np.ndarray, centre: float) -> tuple[np.ndarray, np.ndarray, float]:
         return self.rows.residualise(y, centre, self.weights)
+
+
+def term_variables(form: StandardForm) -> dict[str, frozenset[str]]:
+    encoder = form.design.encoder
+    terms = model_terms(encoder.formula, encoder.dot).fixed.terms
+    return {term_label(term): frozenset(map(label, term)) for term in terms}
 
 
 def _place(factor: GroupingFactor) -> tuple[bool, int, str]:

@@ -2,15 +2,7 @@
 
 import numpy as np
 
-from hbcore.formula.syntax import label
-from hbcore.formula.terms import model_terms, term_label
-from hbcore.mixed.form.standard import StandardForm
-
-
-def term_variables(form: StandardForm) -> dict[str, frozenset[str]]:
-    encoder = form.design.encoder
-    terms = model_terms(encoder.formula, encoder.dot).fixed.terms
-    return {term_label(term): frozenset(map(label, term)) for term in terms}
+from hbcore.mixed.form.standard import StandardForm, term_variables
 
 
 def type_two(form: StandardForm) -> dict[str, np.ndarray]:

@@ -4,13 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from scipy.linalg import block_diag
 
 from hbcore.distributions import Uniform
 from hbcore.distributions.base import Continuous
-from hbcore.distributions.priors import TermPrior
+from hbcore.distributions.priors import TermPrior, as_priors
 from hbcore.mixed.form.standard import Group
 from hbcore.mixed.form.traits import TraitForm
-from hbcore.mixed.priors.stated import Columns, Priors, Units, gaussian_units, standardised_to_user
+from hbcore.mixed.priors.stated import SCALES, Columns, Priors, Units, gaussian_units, standardised_to_user
 
 
 class StructuredPriors(Priors):
@@ -20,6 +21,9 @@ class StructuredPriors(Priors):
 
     def __init__(self, form: TraitForm, units: Units, stated: Mapping[str, Any] | None) -> None:
         self._by_trait = [gaussian_units(trait.form, trait.response) for trait in form.traits]
+        stated = as_priors(stated)
+        if (scales := stated.pop(SCALES, None)) is not None:
+            self._by_trait = [own.with_scales(each) for own, each in zip(self._by_trait, scales, strict=True)]
         self._spreads = np.array([own.spread for own in self._by_trait])
         super().__init__(form, units, stated)
         self.residuals = self._residuals()
@@ -34,14 +38,14 @@ class StructuredPriors(Priors):
             names.append("phi")
         return names
 
-    def _default_fixed(self) -> tuple[np.ndarray, Any, str]:
+    def _default_fixed(self) -> tuple[np.ndarray, np.ndarray, str]:
         form = self._form
         own = [Priors(trait.form, units, None) for trait, units in zip(form.traits, self._by_trait, strict=True)]
-        means, widths, words = zip(*(priors._default_fixed() for priors in own), strict=True)
-        widths = tuple(np.full(len(mean), width) for mean, width in zip(means, widths, strict=True))
+        means, roots, words = zip(*(priors._default_fixed() for priors in own), strict=True)
         if len(own) > 1:
             words = tuple(f"{name} {text}" for name, text in zip(form.names, words, strict=True))
-        return form.by_fixed(list(means)), form.by_fixed(list(widths)), "; ".join(words)
+        units = form.by_fixed([np.ones(len(mean)) for mean in means])
+        return form.by_fixed(list(means)), block_diag(*roots) / units, "; ".join(words)
 
     def _standardised(self, group: Group) -> np.ndarray:
         matrix = np.zeros_like(group.to_user)
@@ -57,7 +61,7 @@ class StructuredPriors(Priors):
     def _residuals(self) -> list[TermPrior]:
         """One trait may have a law for each group. Several have one for each trait, the same in every group."""
         form, t, n_groups = self._form, len(self._form.names), self._form.records.n_groups
-        spreads = np.array([trait.form.deviations(trait.response).sd for trait in form.traits])
+        spreads = np.array([own.row_sd for own in self._by_trait])
         labels, blocks = (form.names, (t,)) if t > 1 else (form.records.levels or form.names, (1,) * n_groups)
         units = np.resize(form.residual_units, len(labels))
         columns = Columns(

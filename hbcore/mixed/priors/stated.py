@@ -7,9 +7,9 @@ from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.linalg import cho_solve, solve_triangular
+from scipy.linalg import solve_triangular
 
-from hbcore._checks import hint, listing
+from hbcore._checks import as_real, hint, listing
 from hbcore.distributions import LKJ, HalfStudentT, InverseWishart, MultivariateNormal, Normal
 from hbcore.distributions.base import Continuous
 from hbcore.distributions.priors import TermPrior, as_priors, check_names, sd_or_variance
@@ -20,6 +20,9 @@ from hbcore.mixed.form.standard import Group, Response, StandardForm, starts_wit
 SD_SCALE = 2.5
 SD_DF = 3.0
 _FIXED_SCALE = 10.0  # of the default prior of beta, in standard deviations of a Gaussian response
+# A key of `priors` that states what the defaults scale with: for each trait, the `Units` fields named below.
+SCALES = "_scales"
+_STATED_SCALES = "fixed_width", "spread", "row_sd"
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class Scalar:
     """A family's one positive parameter, which the sampler moves along with the variances."""
 
     name: str
-    default: Continuous
+    default: Continuous | None  # None for the half-t distribution of a residual sd
     unit: float  # a standard value of one, in the user's units
     start: float  # standard
     square_name: str | None = None  # for a prior on its square
@@ -43,18 +46,31 @@ class Units:
     origin: np.ndarray
     scale: float
     scalar: Scalar | None
+    row_sd: float = 1.0  # the spread of a row of weight one
+    mean_width: float | None = None  # replaces `fixed_width` along a column of ones
+    separated: np.ndarray | None = None  # see `LinkPrior`
+
+    def with_scales(self, scales: Mapping[str, float]) -> "Units":
+        """Stated scales, in place of all that the defaults learn from the data but their centre."""
+        values: dict[str, Any] = {name: as_real(name, scales[name], above=0) for name in _STATED_SCALES}
+        return replace(self, **values, mean_width=None, separated=None)
 
 
 def gaussian_units(form: StandardForm, response: Response) -> Units:
-    centre, variance, sd = form.deviations(response)
+    """A row with almost no weight may be far out, and must not widen the spread."""
+    centre, variance, _ = form.deviations(response)
+    explained = response.origin
+    if form.constant is not None:
+        explained = explained - form.constant * (form.constant @ explained)
+    weighted = float(explained @ explained) + response.scale**2 * response.total_squares / form.n
+    # With weights of geometric mean one, no single heavy row can make the spread small.
+    typical = min(variance, weighted * math.exp(min(-form.log_weights / form.n, 700)))
     if form.known_scale:
-        variance += np.median(form.design.row_values["known_se"]) ** 2
-        sigma = None
+        known, sigma = np.median(form.design.row_values["known_se"]) ** 2, None
     else:
-        unit = response.scale * math.sqrt(form.mean_weight)
-        sigma = Scalar("sigma", HalfStudentT(SD_DF, SD_SCALE * sd), unit, 0.7, square_name="sigma2")
-    spread = math.sqrt(variance)
-    return Units(centre, spread, _FIXED_SCALE * spread, response.origin, response.scale, sigma)
+        known, sigma = 0.0, Scalar("sigma", None, response.scale * math.sqrt(form.mean_weight), 0.7, "sigma2")
+    width, row_sd = _FIXED_SCALE * math.sqrt(variance + known), math.sqrt(form.mean_weight * weighted)
+    return Units(centre, math.sqrt(typical + known), width, response.origin, response.scale, sigma, row_sd)
 
 
 class Columns(NamedTuple):
@@ -75,8 +91,9 @@ class Priors:
 
     def __init__(self, form: StandardForm, units: Units, stated: Mapping[str, Any] | None) -> None:
         self._form = form
-        self.units = units
         self._stated = as_priors(stated)
+        scales = self._stated.pop(SCALES, None)
+        self.units = units if scales is None else units.with_scales(scales[0])
         self._check_names()
         self.descriptions: dict[str, str] = {}
         self.fixed_precision, self.fixed_side = self._fixed()
@@ -94,31 +111,49 @@ class Priors:
         known += [f"{kind}_{group.factor.name}" for group in self._form.groups for kind in ("sd", "var", "corr")]
         check_names(self._stated, known)
 
-    def _default_fixed(self) -> tuple[np.ndarray, Any, str]:
-        """The mean and the sd of the whitened columns' coefficients, and the same in words."""
-        form, centre, width = self._form, self.units.centre, self.units.fixed_width
-        mean = np.zeros(form.p) if form.constant is None else centre * form.constant
-        return mean, width, f"normal, with X beta about {centre:.4g} and sd {width:.4g} along each orthonormal column"
+    def _default_fixed(self) -> tuple[np.ndarray, np.ndarray, str]:
+        """The mean of the whitened columns' coefficients, a root R of their precision R'R, and the same in words."""
+        form, units, width = self._form, self.units, self.units.fixed_width
+        mean = np.zeros(form.p) if form.constant is None else units.centre * form.constant
+        root = np.eye(form.p) / width
+        words = f"normal, with X beta about {units.centre:.4g} and sd {width:.4g} along each orthonormal column"
+        if form.constant is not None and units.mean_width is not None and units.mean_width != width:
+            root += np.outer(form.constant, form.constant) * (1 / units.mean_width - 1 / width)
+            words += f" ({units.mean_width:.4g} for its mean)"
+        if units.separated is not None:
+            root = np.linalg.qr(np.vstack([root, units.separated])).R
+            words += ", narrowed along the separating effects"
+        return mean, root, words
 
     def _fixed(self) -> tuple[np.ndarray, np.ndarray]:
-        """The precision P of the standard fixed effects, and P times their prior mean."""
-        form, units, stated = self._form, self.units, self._stated.get("beta")
-        mean, width, default = self._default_fixed()
-        if stated is None:
-            self.descriptions["beta"] = default
-            precision = np.eye(form.p) * (units.scale / width) ** 2
-            return precision, precision @ (mean - units.origin) / units.scale
+        """The precision P of the standard fixed effects, and P times their prior mean.
 
+        Each case gives a root R of the precision of the whitened coefficients, and R times their mean less `origin`.
+        """
+        form, units, stated = self._form, self.units, self._stated.get("beta")
         to_user = form.fixed.to_user
-        if isinstance(stated, Mapping):
-            mean, covariance = _replace_marginals(to_user @ mean, width**2 * to_user @ to_user.T, stated, form)
-            rest = [f"others {default}"] if len(stated) < form.p else []
-            self.descriptions["beta"] = "; ".join([*(f"{name} {law!r}" for name, law in stated.items()), *rest])
+        if stated is None or isinstance(stated, Mapping):
+            mean, root, default = self._default_fixed()
+            self.descriptions["beta"] = default
+            target = root @ (mean - units.origin)
+            if stated is not None:
+                places, means, sds = _stated_normals(stated, form)
+                # The others keep their marginal prior: the part of the root that the stated coefficients do not move.
+                moved = root @ solve_triangular(to_user, np.eye(form.p)[:, places], check_finite=False)
+                others = np.linalg.qr(moved, mode="complete")[0][:, len(places) :].T
+                root = np.vstack([others @ root, to_user[places] / sds[:, None]])
+                target = np.r_[others @ target, (means - to_user[places] @ units.origin) / sds]
+                rest = [f"others {default}"] if len(stated) < form.p else []
+                self.descriptions["beta"] = "; ".join([*(f"{name} {law!r}" for name, law in stated.items()), *rest])
         else:
             mean, covariance = _normal_moments(stated, form)
             self.descriptions["beta"] = repr(stated)
-        weighted = cho_solve((np.linalg.cholesky(covariance), True), to_user).T if form.p else to_user
-        return units.scale**2 * weighted @ to_user, units.scale * weighted @ (mean - to_user @ units.origin)
+            both = solve_triangular(
+                np.linalg.cholesky(covariance), np.c_[to_user, mean - to_user @ units.origin], lower=True
+            )
+            root, target = both[:, :-1], both[:, -1]
+        root = units.scale * root
+        return root.T @ root, target @ root
 
     def _choose(self, sd_name: str, variance_name: str | None) -> tuple[str, Any]:
         name = sd_or_variance(self._stated, sd_name, variance_name)
@@ -126,7 +161,8 @@ class Priors:
 
     def _scalar(self, scalar: Scalar) -> TermPrior:
         name, law = self._choose(scalar.name, scalar.square_name)
-        law = scalar.default if law is None else law
+        if law is None:
+            law = HalfStudentT(SD_DF, SD_SCALE * self.units.row_sd) if scalar.default is None else scalar.default
         self.descriptions[name] = repr(law)
         start = np.array([scalar.start * scalar.unit])
         return TermPrior(np.array([[1 / scalar.unit]]), start, _scale_laws(name, law, 1), name != scalar.name)
@@ -235,16 +271,13 @@ def _normal_moments(law: Any, form: StandardForm) -> tuple[np.ndarray, np.ndarra
     return mean, covariance
 
 
-def _replace_marginals(
-    mean: np.ndarray, covariance: np.ndarray, laws: Mapping[str, Any], form: StandardForm
-) -> tuple[np.ndarray, np.ndarray]:
+def _stated_normals(laws: Mapping[str, Any], form: StandardForm) -> tuple[list[int], np.ndarray, np.ndarray]:
+    """The places of the coefficients, and their means and standard deviations."""
     names = form.fixed_names
     for name, law in laws.items():
         if name not in names:
             raise ValueError(f"the prior of beta names {name!r}, but beta is {listing(names)}{hint(name, names)}")
         if not isinstance(law, Normal) or law.batch_shape:
             raise TypeError(f"the prior of beta[{name}] must be one Normal, not {law!r}")
-        place = names.index(name)
-        covariance[place] = covariance[:, place] = 0
-        mean[place], covariance[place, place] = law.mean(), law.var()
-    return mean, covariance
+    means, sds = np.array([(law.mu, law.sd) for law in laws.values()], float).reshape(-1, 2).T
+    return list(map(names.index, laws)), means, sds
