@@ -24,6 +24,7 @@ cdef class Conjugate:
     cdef double* image
     cdef double* lengths          # of the latest solve's steps, and the squared residuals before them, by [step][lane]
     cdef double* squares
+    cdef double* weights          # of the directions in a draw, by [step][lane]
     cdef double* scratch
     cdef Py_ssize_t[LANES] n_steps
     cdef volatile bint stopped
@@ -38,4 +39,6 @@ cdef class Conjugate:
     cdef bint iterate(self, Py_ssize_t lanes, double tolerance, double* weights) noexcept nogil
     cdef double* resolve(self, Py_ssize_t lane, double shift) noexcept nogil
     cdef double log_form(self, Py_ssize_t lane) noexcept nogil
-    cdef bint draw(self, const double* noise, double tolerance) noexcept nogil
+    cdef bint draw(self, Py_ssize_t lanes, const double* noise, double tolerance) noexcept nogil
+    cdef void weigh_directions(self, Py_ssize_t lane) noexcept nogil
+    cdef bint find_log_forms(self, const double* probes, double* out) noexcept nogil

@@ -25,6 +25,7 @@ cdef enum:
     WINDOW = 256  # rows that may be taken out of turn; theirs and the next window's entries fit in the cache
     SHORT = 16    # entries of a row
 
+cdef double LOG_TOLERANCE = 1e-4  # a quadrature's error is about the square of its solve's
 cdef double SPACING = 0.5  # of the trapezoid rule over log shifts, whose error is exp(-2 pi^2 / SPACING)
 
 
@@ -266,7 +267,7 @@ cdef class Conjugate:
         self.heading = self.arena.doubles(n * LANES)
         self.lengths = self.arena.doubles(MOST_STEPS * LANES)
         self.squares = self.arena.doubles((MOST_STEPS + 1) * LANES)
-        self.scratch = self.arena.doubles(2 * MOST_STEPS + 2)
+        self.scratch, self.weights = self.arena.doubles(MOST_STEPS + 1), self.arena.doubles((MOST_STEPS + 1) * LANES)
 
     cdef bint precondition(self) noexcept nogil:
         """Find U. Dropping fill can make a pivot negative; then the diagonal is raised until none is."""
@@ -342,7 +343,7 @@ cdef class Conjugate:
     cdef bint iterate(self, Py_ssize_t lanes, double tolerance, double* weights) noexcept nogil:
         """solution = inv(C) side, until inv(U) times each lane's residual has shrunk by `tolerance`. Uses up the side.
 
-        Given `weights` for one lane, the directions are summed with those instead. False if it did not converge.
+        Given `weights` by [step][lane], the directions are summed with those instead. False if it did not converge.
         """
         cdef double[LANES] kept, forms
         cdef double* squares = self.squares
@@ -373,7 +374,7 @@ cdef class Conjugate:
                 if self.n_steps[lane] > step and not forms[lane] > 0:
                     return False
                 lengths[lane] = squares[lane] / forms[lane] if self.n_steps[lane] > step else 0
-            advance(self, lanes, lengths, lengths if weights == NULL else weights + step, squares + LANES)
+            advance(self, lanes, lengths, lengths if weights == NULL else weights + step * LANES, squares + LANES)
             squares, lengths = squares + LANES, lengths + LANES
         self.stalled = True
         return False
@@ -407,26 +408,45 @@ cdef class Conjugate:
             total += shift * (1 / (1 + shift) - self.resolve(lane, shift)[0])
         return SPACING * total * self.squares[lane]
 
-    cdef bint draw(self, const double* noise, double tolerance) noexcept nogil:
-        """solution = inv(U)' B^(-1/2) noise, whose covariance is inv(C). The solve is repeated, not stored.
-
-        b^(-1/2) is the integral of 1 / (pi sqrt(s) (b + s)) over s > 0.
-        """
-        cdef double* weights = self.scratch + MOST_STEPS + 1
-        cdef Py_ssize_t m, j
-        self.colour(1, noise, self.side)
-        if not self.iterate(1, tolerance, NULL):
+    cdef bint draw(self, Py_ssize_t lanes, const double* noise, double tolerance) noexcept nogil:
+        """solution = inv(U)' B^(-1/2) noise, whose covariance is inv(C). The solve is repeated, not stored."""
+        cdef Py_ssize_t lane
+        self.colour(lanes, noise, self.side)
+        if not self.iterate(lanes, tolerance, NULL):
             return False
-        m = self.n_steps[0]
-        memset(weights, 0, (m + 1) * sizeof(double))
-        for j in range(-130, 100 if m else -130):
-            axpy(SPACING / M_PI * exp(SPACING * j / 2), self.resolve(0, exp(SPACING * j)), weights, m)
+        memset(self.weights, 0, (self.most_steps + 1) * LANES * sizeof(double))
+        for lane in range(lanes):
+            self.weigh_directions(lane)
+        self.colour(lanes, noise, self.side)
+        return self.iterate(lanes, tolerance, self.weights)
+
+    cdef void weigh_directions(self, Py_ssize_t lane) noexcept nogil:
+        """Those of the latest solve, for B^(-1/2): b^(-1/2) is the integral of 1 / (pi sqrt(s) (b + s)) over s > 0."""
+        cdef double* weights = self.weights + lane
+        cdef const double* squares = self.squares + lane
+        cdef const double* column
+        cdef Py_ssize_t m = self.n_steps[lane], node, j
+        cdef double width
+        if m == 0:
+            return
+        for node in range(-130, 100):
+            width, column = SPACING / M_PI * exp(SPACING * node / 2), self.resolve(lane, exp(SPACING * node))
+            for j in range(m):
+                weights[j * LANES] += width * column[j]
         for j in range(m):  # from the Lanczos vectors to the residuals, and then to the directions
-            weights[j] *= sqrt(self.squares[0] / self.squares[j * LANES])
+            weights[j * LANES] *= sqrt(squares[0] / squares[j * LANES])
         for j in range(m):
-            weights[j] -= weights[j + 1] * self.squares[(j + 1) * LANES] / self.squares[j * LANES]
-        self.colour(1, noise, self.side)
-        return self.iterate(1, tolerance, weights)
+            weights[j * LANES] -= weights[(j + 1) * LANES] * squares[(j + 1) * LANES] / squares[j * LANES]
+
+    cdef bint find_log_forms(self, const double* probes, double* out) noexcept nogil:
+        """z' log(B) z for each of LANES probes z."""
+        cdef Py_ssize_t lane
+        self.colour(LANES, probes, self.side)
+        if not self.iterate(LANES, LOG_TOLERANCE, NULL):
+            return False
+        for lane in range(LANES):
+            out[lane] = self.log_form(lane)
+        return True
 
     def cancel(self):
         self.cancelled[0] = True
@@ -448,18 +468,32 @@ cdef class Conjugate:
             converged = self.iterate(lanes, tolerance, NULL)
         return copy_of(self.solution, np.shape(sides)) if converged else None
 
-    def probe(self, signs, double tolerance):
-        """For LANES columns z: inv(C) U z and inv(U)' z, whose product has the mean inv(C). None on failure."""
+    def log_forms(self, probes):
+        """z' log(B) z for LANES columns z. If their covariance is I, the mean is log det B. None on failure."""
         cdef Arena scratch = Arena()
-        cdef double* z = scratch.hold_doubles(signs, self.size * LANES)
-        coloured, plain = np.empty((self.size, LANES)), np.array(signs, dtype=float, order="C")
-        cdef double* side = data_of(coloured)
-        cdef double* other = data_of(plain)
+        cdef double* z = scratch.hold_doubles(probes, self.size * LANES)
+        cdef double[LANES] forms
+        cdef bint converged
         with nogil:
-            self.colour(LANES, z, side)
-            self.unwhiten(LANES, other)
-        solved = self.solve(coloured, tolerance)
-        return None if solved is None else (solved, plain)
+            converged = self.find_log_forms(z, forms)
+        return copy_of(forms, LANES) if converged else None
+
+    def exact_draws(self, noise, double tolerance):
+        """From LANES columns of white noise, as many with the covariance inv(C). None on failure."""
+        cdef Arena scratch = Arena()
+        cdef double* z = scratch.hold_doubles(noise, self.size * LANES)
+        cdef bint converged
+        with nogil:
+            converged = self.draw(LANES, z, tolerance)
+        return copy_of(self.solution, (self.size, LANES)) if converged else None
+
+    def approximate_draws(self, noise):
+        """As `exact_draws`, with the covariance inv(U U'), at the cost of half a step. None once cancelled."""
+        draws = np.array(noise, dtype=float, order="C").reshape(self.size, LANES)
+        cdef double* x = data_of(draws)
+        with nogil:
+            self.unwhiten(LANES, x)
+        return None if self.cancelled[0] else draws
 
     def root_entries(self, places):
         """The values of U' at these places among those of C. On the diagonal they are reciprocals."""

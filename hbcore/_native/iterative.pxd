@@ -20,7 +20,7 @@ cdef class IterativeEquations(Equations):
     cdef readonly Conjugate system
     cdef readonly Py_ssize_t n_probes
     cdef double tolerance, trace_tolerance
-    cdef double excess            # what stands for log det B in log_determinant
+    cdef readonly double excess   # what stands for log det B in log_determinant
     cdef double excess_error
     cdef double deviation         # sigma, as of the latest `factor` with a prior
     cdef bint is_solved           # whether the first of `solved` is for the side now loaded
@@ -38,6 +38,6 @@ cdef class IterativeEquations(Equations):
     cdef void turn_blocks(self, Py_ssize_t row, Py_ssize_t f) noexcept nogil
     cdef void set_side(self, Py_ssize_t column) noexcept nogil
     cdef bint solve_sides(self, Py_ssize_t start, Py_ssize_t stop) noexcept nogil
-    cdef bint find_excess(self, Py_ssize_t count, double* error) noexcept nogil
+    cdef bint find_excess(self) noexcept nogil
     cdef bint sample_trace(self, Py_ssize_t f, double* samples) noexcept nogil
     cdef void subtract_fixed(self, double** traces) noexcept nogil

@@ -11,7 +11,7 @@ held. Their exact density then has log det U U' + e' B e for log det C, and sinc
 """
 
 cimport cython
-from libc.math cimport INFINITY, NAN, log, sqrt
+from libc.math cimport NAN, log, sqrt
 from libc.stdint cimport uint64_t
 from libc.string cimport memcmp, memcpy, memset
 
@@ -28,8 +28,7 @@ from hbcore._native.layout import lay_out
 
 TOLERANCE = 1e-10  # of the solves for the effects
 
-cdef double LOG_TOLERANCE = 1e-4  # a quadrature's error is about the square of its solve's
-cdef double STEP_COST = 200       # nanoseconds for each entry of C in one evaluation
+cdef double STEP_COST = 200  # nanoseconds for each entry of C in one evaluation
 
 
 cdef void fill_probes(Py_ssize_t n, Py_ssize_t count, Py_ssize_t first, uint64_t seed, double* out) noexcept nogil:
@@ -207,7 +206,7 @@ cdef class IterativeEquations(Equations):
             self.system.unwhiten(1, self.system.side)
             self.system.multiply(self.system.values, 1, self.system.side, self.system.image)
             self.excess = dot(self.system.side, self.system.image, n)
-        elif not self.find_excess(LANES, &self.excess_error):
+        elif not self.find_excess():
             return False
         self.log_determinant = self.system.log_determinant + self.excess
         for a in range(self.gram.n_factors):
@@ -216,19 +215,18 @@ cdef class IterativeEquations(Equations):
             self.log_determinant += 2 * log(square[a * p + a])
         return True
 
-    cdef bint find_excess(self, Py_ssize_t count, double* error) noexcept nogil:
-        cdef Py_ssize_t n = self.system.size, batch, lane
-        cdef double total = 0, squares = 0, value
-        for batch in range((min(count, n) + LANES - 1) // LANES):
-            fill_probes(n, count, batch * LANES, self.gram.n_factors, self.signs)
-            self.system.colour(LANES, self.signs, self.system.side)
-            if not self.system.iterate(LANES, LOG_TOLERANCE, NULL):
-                return False
-            for lane in range(LANES):
-                value = self.system.log_form(lane)
-                total, squares = total + value, squares + value * value
-        self.excess = total if n <= count else total / count
-        error[0] = 0 if n <= count else sqrt(max(squares - total * total / count, 0) / (count * (count - 1)))
+    cdef bint find_excess(self) noexcept nogil:
+        """From one batch of probes, which is enough to guard a step."""
+        cdef Py_ssize_t n = self.system.size, lane
+        cdef double[LANES] forms
+        cdef double total = 0, squares = 0
+        fill_probes(n, LANES, 0, self.gram.n_factors, self.signs)
+        if not self.system.find_log_forms(self.signs, forms):
+            return False
+        for lane in range(LANES):
+            total, squares = total + forms[lane], squares + forms[lane] * forms[lane]
+        self.excess = total if n <= LANES else total / LANES
+        self.excess_error = 0 if n <= LANES else sqrt(max(squares - total * total / LANES, 0) / (LANES * (LANES - 1)))
         return True
 
     cdef double forward(self, const double* fixed_side, double weight) noexcept nogil:
@@ -248,7 +246,7 @@ cdef class IterativeEquations(Equations):
         cdef double* effects = self.signs
         memcpy(u + n, self.forwarded, p * sizeof(double))
         memcpy(effects, self.solved, n * sizeof(double))
-        if noise != NULL and self.system.draw(noise + p, self.tolerance):
+        if noise != NULL and self.system.draw(1, noise + p, self.tolerance):
             axpy(1, noise, u + n, p)
             axpy(1, self.system.solution, effects, n)
             self.system.whiten(self.system.solution, self.held)
@@ -346,13 +344,6 @@ cdef class IterativeEquations(Equations):
                         for b in range(k):
                             traces[f][a * k + b] -= (related[self.plan.first_row[f] + i * k + a]
                                                      * half[self.plan.first_row[f] + i * k + b])
-
-    def refine(self, Py_ssize_t count):
-        """With `count` probes: the change in the latest log-determinant, and its standard error."""
-        cdef double before = self.excess, error = INFINITY
-        with nogil:
-            self.find_excess(count, &error)
-        return self.excess - before, error
 
     def trace_samples(self):
         """As of the latest gradient, with the factors' matrices side by side: R, and each probe's traces."""

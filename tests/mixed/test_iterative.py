@@ -88,6 +88,65 @@ def test_crossed_fits_agree_and_repeat(monkeypatch):
     assert_array_equal(again.random_se["a"], fit.random_se["a"])
 
 
+def test_tests_and_intervals_agree(monkeypatch):
+    monkeypatch.setattr("hbcore.mixed.engines.iterative._WORK", 0)
+    table = crossed(3000, (400, 30, 12))
+    table = table.assign(of_b=table.groupby("b").z.transform("mean"), of_c=table.groupby("c").z.transform("mean"))
+    direct, iterative = (m.fit() for m in both("y ~ x + of_b + of_c + (x | a) + (1 | b) + (1 | c)", table))
+    assert_allclose(iterative.tests()[["df", "t"]], direct.tests()[["df", "t"]], rtol=0.03, atol=0.01)
+    found, exact = (fit.confint(method="wald").to_numpy()[:, -2:] for fit in (iterative, direct))
+    assert (abs(found - exact) < 0.05 * np.diff(exact)).all()
+
+
+def workers_and_firms(n=6000, n_firms=200, moving=0.1, sigma=0.12):
+    """Few workers move, so the preconditioner misses much."""
+    generator, worker = np.random.default_rng(0), np.arange(n) // 4
+    firm = np.where(generator.random(n) < moving, generator.integers(n_firms, size=n), worker % n_firms)
+    y = 0.4 * generator.normal(size=n)[worker] + 0.2 * generator.normal(size=n_firms)[firm]
+    others = {"x": generator.normal(size=n), "noise": generator.integers(50, size=n)}
+    return others | {"worker": worker, "firm": firm, "plant": -firm, "y": y + sigma * generator.normal(size=n)}
+
+
+@pytest.mark.parametrize("can_factor", [True, False])
+@pytest.mark.parametrize(
+    "terms",
+    [
+        "(1 | worker) + (1 | firm) + (1 | noise)",
+        "x + (1 | firm) + (1 | worker)",
+        "(1 | worker) + (x | firm)",
+        "(x || worker) + (1 | firm)",
+        "(1 | worker) + (1 | plant)",
+        "(1 | worker)",
+    ],
+)
+def test_comparisons_agree_with_direct_ones(terms, can_factor, monkeypatch):
+    monkeypatch.setattr("hbcore.mixed.engines.iterative._WORK", 0)
+    if not can_factor:
+        monkeypatch.setattr("hbcore.mixed.engines.paired.factored_if_cheap", lambda form: None)
+    table = workers_and_firms()
+    first, second = ([m.fit("ml") for m in both(f"y ~ {t}", table)] for t in ("(1 | worker) + (1 | firm)", terms))
+    exact = second[0].aic - first[0].aic
+    assert first[1].numerical_error["loglik"] > 0.2
+    for a, b in (first[1], second[1]), (first[0], second[1]), (first[1], second[0]):
+        aic = hb.compare(a=a, b=b).aic
+        assert aic["b"] - aic["a"] == pytest.approx(exact, abs=0.02 if can_factor else 0.15 * (1 + abs(exact)) ** 0.5)
+
+
+def test_fits_share_their_probes_without_compare():
+    table, formula = workers_and_firms(), "y ~ (1 | worker) + (1 | firm)"
+    small, large = ([m.fit("ml").loglik for m in both(f, table)] for f in (formula, f"{formula} + x + (1 | noise)"))
+    assert large[1] - small[1] == pytest.approx(large[0] - small[0], abs=0.05)
+
+
+def test_small_error_variances_keep_their_relative_accuracy():
+    given = {"sd_worker": 1, "sd_firm": 1, "sigma": 0.05}
+    models = both("y ~ (1 | worker) + (1 | firm)", workers_and_firms(moving=0.05))
+    exact, found = (model.fit(given=given).breeding_values("firm").sort_index() for model in models)
+    assert np.median(exact.reliability) > 0.97
+    assert_allclose(found.se, exact.se, rtol=0.08)
+    assert np.std(found.se / exact.se) < 0.025
+
+
 def test_an_animal_model_agrees(monkeypatch):
     monkeypatch.setattr("hbcore.mixed.engines.iterative._WORK", 0)
     herd = hb.datasets.simulate_herd(1500, rng=1)

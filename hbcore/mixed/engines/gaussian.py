@@ -87,9 +87,14 @@ class GaussianEstimate(Estimate):
                 f"the random effects reproduce {form.design.response_name} exactly, so the residual variance is zero "
                 "and the likelihood has no maximum; keep one row for each group"
             )
-        self.loglik += form.log_weights / 2 - (form.n - form.p * restricted) * math.log(self.scale)
-        if restricted:  # lme4's criterion depends on the scale of X
-            self.loglik += form.log_fixed_scale
+        self.loglik += self.loglik_constant
+
+    @property
+    def loglik_constant(self) -> float:
+        """What the objective leaves out. lme4's restricted criterion depends on the scale of X."""
+        form = self.form
+        units = (form.n - form.p * self.restricted) * math.log(self.scale)
+        return form.log_weights / 2 - units + self.restricted * form.log_fixed_scale
 
     def objective(self) -> Likelihood:
         return Likelihood(*self._arguments())

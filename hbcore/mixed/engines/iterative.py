@@ -1,6 +1,8 @@
 """REML and ML estimates of a Gaussian model whose equations are solved by iteration, with their numerical errors."""
 
 import math
+import zlib
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,8 +14,10 @@ from hbcore._native.iterative import TOLERANCE, IterativeLayout
 from hbcore._native.iterative_models import ProbedLikelihood
 from hbcore.mixed.engines.gaussian import GaussianEngine, GaussianEstimate
 from hbcore.mixed.engines.given import Given
-from hbcore.mixed.equations.probes import STALLED, sample_variances
+from hbcore.mixed.equations.probes import STALLED, converged, sample_variances, signs_of
 from hbcore.mixed.form.standard import Group, StandardForm
+
+Aliases = Mapping[str, tuple[str, np.ndarray]]  # by factor: the name, and the order of its levels, that fix its probes
 
 _WORK = 1e7  # probes times entries of the equations that are cheap enough to use whether needed or not
 _MOST_PROBES = 256
@@ -35,12 +39,44 @@ def _batches(count: float) -> int:
     return N_LANES * math.ceil(min(max(count, 1), _MOST_PROBES) / N_LANES)
 
 
+def log_forms(
+    form: StandardForm, layout: IterativeLayout, likelihood: ProbedLikelihood, probes: range, aliases: Aliases
+) -> np.ndarray:
+    """At the latest point: each probe's estimate of the part of the log-determinant that the preconditioner misses."""
+    batches = _named_probes(form, layout.order, likelihood.state()[2], probes, aliases)
+    return np.concatenate([converged(likelihood.iterative.system.log_forms(batch)) for batch in batches])
+
+
+def _named_probes(
+    form: StandardForm, order: np.ndarray, roots: list[np.ndarray], probes: range, aliases: Aliases
+) -> Iterator[np.ndarray]:
+    """An effect's signs depend only on its factor's name, its column's name and its level.
+
+    So two models have the same probes for the terms that they share, and the errors of their likelihoods cancel.
+    """
+    octets = np.empty(len(order), np.uint8)
+    for first in probes[::N_LANES]:
+        for group in form.by_size:
+            name, levels = aliases.get(group.factor.name, (group.factor.name, slice(None)))
+            for place, column in enumerate(group.factor.columns):
+                generator = np.random.default_rng([zlib.crc32(ascii((name, column)).encode()), first])
+                own = octets[group.equations][place :: len(group.to_user)]
+                own[levels] = generator.integers(256, size=len(own), dtype=np.uint8)
+        signs = signs_of(octets[order])
+        for group, root in zip(form.by_size, roots, strict=True):
+            if len(root) > 1:  # the root's columns come in any order and sign; undo its rotation
+                left, _, right = np.linalg.svd(root)
+                rows = (group.equations.start <= order) & (order < group.equations.stop)
+                signs[rows] = ((left @ right).T @ signs[rows].reshape(-1, len(root), N_LANES)).reshape(-1, N_LANES)
+        yield signs
+
+
 class AdaptiveLikelihood(ProbedLikelihood):
     """Adds probes until the maximum is accurate, and writes what it did to `probing`."""
 
     def __init__(self, form: StandardForm, arguments: tuple, probing: Probing) -> None:
         super().__init__(*arguments)
-        self._form, self._probing = form, probing
+        self._form, self._layout, self._probing = form, arguments[0], probing
         self.iterative.use_probes(probing.count, TOLERANCE if probing.done else _SEARCH_TOLERANCE)
 
     def maximise(self, tolerance: float, start: np.ndarray | None = None) -> tuple[np.ndarray, float, float]:
@@ -56,19 +92,24 @@ class AdaptiveLikelihood(ProbedLikelihood):
                 break
             probing.count = _batches(1.5 * probing.count * (probing.variances / _ACCURACY) ** 2)
             self.iterative.use_probes(probing.count, _SEARCH_TOLERANCE)
-        return start, value + self.refine(max(probing.count, 4 * N_LANES)), gain
+        return start, value + self.refine(), gain
 
     def settle(self, point: np.ndarray) -> float:
         value = self.solve_at(point)
         if self.iterative.system.stalled:
             raise ValueError(STALLED)
-        return value + self.refine(self._probing.count) if math.isfinite(value) else value
+        return value + self.refine() if math.isfinite(value) else value
 
-    def refine(self, count: int) -> float:
-        """What more probes add to the latest value."""
-        change, error = self.iterative.refine(count)
-        self._probing.loglik = error / 2
-        return -change / 2
+    def refine(self) -> float:
+        """What more probes add to the latest value. Their number depends on the data alone, not on the model."""
+        system, count = self.iterative.system, _batches(max(_WORK / (4 * self._form.n), 4 * N_LANES))
+        if system.size <= count:  # the unit vectors give the trace itself
+            units = (np.eye(system.size, N_LANES, -first) for first in range(0, system.size, N_LANES))
+            excess, self._probing.loglik = sum(converged(system.log_forms(batch)).sum() for batch in units), 0.0
+        else:
+            forms = log_forms(self._form, self._layout, self, range(count), {})
+            excess, self._probing.loglik = forms.mean(), float(forms.std(ddof=1)) / math.sqrt(count) / 2
+        return float(self.iterative.excess - excess) / 2
 
 
 def _error_of_maximum(form: StandardForm, likelihood: ProbedLikelihood) -> float:

@@ -1,5 +1,6 @@
 """What conjugate gradients can tell of the inverse of a matrix that is too large to factor."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,11 @@ from hbcore._native.conjugate import N_LANES, Conjugate
 SOLVERS = ["auto", "direct", "iterative"]
 STALLED = "conjugate gradients did not converge, because the equations are close to singular; try solver='direct'"
 
-_TOLERANCE = 1e-5  # far below the sampling error
-_WORK = 5e8  # probes times entries of the matrix
-_FEWEST, _MOST = 128, 2048
+_ACCURACY = 0.02  # the relative error of a standard error to aim for, in all but one item in a hundred
+_WORK = 1e8  # probes times entries of the matrix that are cheap enough to use whether needed or not
+_FEWEST, _MOST = 64, 2048
+_CHEAP_PER_EXACT = 4  # draws from the preconditioner for each one that needs solves
+_SIGNS = 1.0 - 2.0 * np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, count=N_LANES)
 
 
 def most_direct_cost(n_entries: int) -> float:
@@ -20,29 +23,69 @@ def most_direct_cost(n_entries: int) -> float:
     return max(1e9, 300.0 * n_entries)
 
 
+def signs_of(octets: np.ndarray) -> np.ndarray:
+    """A row of N_LANES signs from each byte."""
+    return _SIGNS.take(octets, axis=0)
+
+
+def converged(result: np.ndarray | None) -> np.ndarray:
+    if result is None:
+        raise ValueError(STALLED)
+    return result
+
+
 def sample_variances(system: Conjugate, lower: Any, to_user: Any, widths: np.ndarray | None) -> tuple[np.ndarray, ...]:
     """The diagonal of M inv(C) M', for M = `to_user`, and the standard error of each item.
 
-    A probe z gives x = inv(C) U z and w = inv(U)' z, and x w' has the mean inv(C). If M mixes rows only within blocks,
-    and `widths` gives that of each row's block, the part of w that is due to a block's own z is averaged exactly.
+    It is the mean square of draws x with that covariance, so its relative variance is at most 2 / draws, however small
+    an item is. The same noise z gives w = M inv(U)' z, a control variate whose own mean square comes from many cheap
+    draws. If M mixes rows only within blocks, and `widths` gives that of each row's block, the part of w that is due
+    to a block's own z is averaged exactly.
     """
-    own_root = None if widths is None else to_user @ _inverse_blocks(system, lower, widths)
-    count = int(np.clip(_WORK / lower.nnz, _FEWEST, _MOST)) // N_LANES * N_LANES
-    generator, total, squares = np.random.default_rng(0), *np.zeros((2, to_user.shape[0]))
-    for _ in range(count // N_LANES):
-        signs = 1.0 - 2.0 * generator.integers(2, size=(system.size, N_LANES), dtype=np.int8)
-        if (pair := system.probe(signs, _TOLERANCE)) is None:
-            raise ValueError(STALLED)
-        samples, plain = to_user @ pair[0], to_user @ pair[1]
-        samples -= plain
-        samples *= plain
-        if own_root is not None:
-            plain -= own_root @ signs
-        samples += np.square(plain, out=plain)
-        total += np.einsum("ij->i", samples)
-        squares += np.einsum("ij,ij->i", samples, samples)
-    errors = np.sqrt(np.maximum(squares - total**2 / count, 0) / (count * (count - 1)))
-    return np.maximum(total / count + (0 if own_root is None else (own_root * own_root).sum(axis=1)), 0), errors
+    own_root = (
+        scipy.sparse.csr_array(to_user.shape) if widths is None else to_user @ _inverse_blocks(system, lower, widths)
+    )
+    own = (own_root * own_root).sum(axis=1)
+    generator, tolerance = np.random.default_rng(0), min(0.1 / math.sqrt(system.size), 1e-3)  # or one mode could hide
+    sums, count, wanted = np.zeros((7, to_user.shape[0])), 0, np.clip(_WORK / lower.nnz, _FEWEST, _MOST)
+
+    def noise() -> np.ndarray:
+        return signs_of(generator.integers(256, size=system.size, dtype=np.uint8))
+
+    while True:
+        while count < wanted:
+            z = noise()
+            x = np.square(to_user @ converged(system.exact_draws(z, tolerance)))
+            w = np.square(to_user @ converged(system.approximate_draws(z)))
+            sums[:5] += [np.einsum("ij->i", x), np.einsum("ij->i", w), _dots(x, x), _dots(x, w), _dots(w, w)]
+            for _ in range(_CHEAP_PER_EXACT):
+                rest = to_user @ converged(system.approximate_draws(z := noise()))
+                rest -= own_root @ z
+                sums[5] += (squares := _dots(rest, rest) / N_LANES)
+                sums[6] += squares**2
+            count += N_LANES
+        variances, relative = _ratio_estimate(sums, count, own)
+        shortfall = np.quantile(relative / 2, 0.99) / _ACCURACY
+        if shortfall <= 1 or count >= _MOST:
+            return variances, variances * np.hypot(relative, tolerance)
+        wanted = min(1.1 * count * min(shortfall**2, 4), _MOST)
+
+
+def _dots(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return np.einsum("ij,ij->i", a, b)
+
+
+def _ratio_estimate(sums: np.ndarray, count: int, own: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """mean(x^2) (E w^2 / mean(w^2))^slope, a regression estimate that stays positive, and its relative error."""
+    n_batches = _CHEAP_PER_EXACT * count // N_LANES
+    (x, w, xx, xw, ww), (rest, rest_squared) = sums[:5] / count, sums[5:] / n_batches
+    with np.errstate(divide="ignore", invalid="ignore"):  # an effect with no variance has no draws but zero
+        xx, xw, ww = xx / x / x - 1, xw / x / w - 1, ww / w / w - 1  # relative variances and covariance
+        ww = ww / count + (rest_squared - rest**2) / (own + rest) ** 2 / n_batches  # of the ratio
+        slope = np.clip(xw / count / (ww + 1e-14), 0, 1.5)
+        variances = x * ((own + rest) / w) ** slope
+        relative = np.sqrt(np.maximum((xx - 2 * slope * xw) / count + slope**2 * ww, 0))
+    return np.where(x > 0, variances, 0), np.where(x > 0, relative, 0)
 
 
 def _inverse_blocks(system: Conjugate, lower: Any, widths: np.ndarray) -> Any:
@@ -64,7 +107,5 @@ def _inverse_blocks(system: Conjugate, lower: Any, widths: np.ndarray) -> Any:
 def solve_columns(system: Conjugate, sides: np.ndarray, tolerance: float) -> np.ndarray:
     solved = np.pad(sides, [(0, 0), (0, -sides.shape[1] % N_LANES)])
     for start in range(0, sides.shape[1], N_LANES):
-        if (batch := system.solve(solved[:, start : start + N_LANES], tolerance)) is None:
-            raise ValueError(STALLED)
-        solved[:, start : start + N_LANES] = batch
+        solved[:, start : start + N_LANES] = converged(system.solve(solved[:, start : start + N_LANES], tolerance))
     return solved[:, : sides.shape[1]]

@@ -31,10 +31,19 @@ def affordable(form: "StandardForm", members: Sequence[int], pool: bool, most_co
     dense = any(group.loadings is not None for group in form.groups)  # iterating on a dense block saves nothing
     if form.solver == "direct" or not members or dense:
         return lay_out(form.gram, members, pool)
-    if form.solver == "iterative" or any(_is_tangled(form.gram.relations[f]) for f in members):
+    return None if form.solver == "iterative" else _within_cost(form.gram, members, pool, most_cost)
+
+
+def factored_if_cheap(form: "StandardForm") -> Layout | None:
+    """The direct layout of all the factors, if solver="auto" would choose it."""
+    return _within_cost(form.gram, range(len(form.groups)), False, most_direct_cost(n_entries(form.gram)))
+
+
+def _within_cost(gram: Gram, members: Sequence[int], pool: bool, most_cost: float) -> Layout | None:
+    if any(_is_tangled(gram.relations[f]) for f in members):
         return None
     try:
-        return lay_out(form.gram, members, pool, most_cost)
+        return lay_out(gram, members, pool, most_cost)
     except NotEnoughMemoryError:
         return None
 
@@ -62,7 +71,10 @@ def lay_out_iteratively(form: "StandardForm") -> IterativeLayout:
     require_memory(
         44 * n_entries(gram) + 8 * size * (5 * N_LANES + 2 * form.p), "the iterative solver", "use fewer rows"
     )
-    groups = sorted(form.by_size, key=lambda g: (gram.part(g.index, g.index).any(axis=(1, 2)).sum(), -g.index))
+    groups = sorted(  # ties go by name, so that no other term changes the order of two factors
+        form.by_size,
+        key=lambda g: (gram.part(g.index, g.index).any(axis=(1, 2)).sum(), g.factor.n_levels, g.factor.name),
+    )
     data, prior, order = [], [], []
     relations: list[Conjugate | None] = [None] * len(groups)
     for place, group in enumerate(groups):

@@ -27,6 +27,7 @@ def compare_fits(fits: Mapping[str, "MixedFit"]) -> pd.DataFrame:
             raise ValueError(f"one of {first_name!r} and {name!r} has a density and the other probabilities")
     if not all(fit.method == "reml" and _same_fixed(fit._form, first._form) for fit in fits.values()):
         fits = {name: type(fit)(fit._statement, fit._by_ml(), fit._y) for name, fit in fits.items()}
+    fits = _with_comparable_logliks(fits)
     ordered = sorted(fits.items(), key=lambda item: item[1].n_parameters)
     table = pd.DataFrame(
         [(fit.method, fit.n_parameters, fit.loglik, fit.aic, fit.bic) for _, fit in ordered],
@@ -39,6 +40,15 @@ def compare_fits(fits: Mapping[str, "MixedFit"]) -> pd.DataFrame:
     table["df"] = table.n_parameters.diff().where(nested)
     table["p"] = special.chdtrc(table.df, table.chi2)
     return table
+
+
+def _with_comparable_logliks(fits: Mapping[str, "MixedFit"]) -> Mapping[str, "MixedFit"]:
+    if all(fit.solver == "direct" for fit in fits.values()):
+        return fits
+    from hbcore.mixed.engines.paired import with_comparable_logliks
+
+    pairs = zip(fits.items(), with_comparable_logliks([fit._estimate for fit in fits.values()]), strict=True)
+    return {name: type(fit)(fit._statement, estimate, fit._new_y) for (name, fit), estimate in pairs}
 
 
 def _is_discrete(fit: "MixedFit") -> bool:
