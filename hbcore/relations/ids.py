@@ -87,6 +87,18 @@ def join(*parts: np.ndarray) -> np.ndarray:
     return np.concatenate(list(map(as_text, parts)) if any(map(is_text, parts)) else parts)
 
 
+def within_families(families: np.ndarray, *columns: np.ndarray) -> list[np.ndarray] | None:
+    """Each column as FID_IID, which is PLINK's form, if an id of the first is in several families; otherwise None."""
+    n_pairs = len(pd.MultiIndex.from_arrays([families, columns[0]]).unique())
+    if n_pairs == len(pd.unique(columns[0])):
+        return None
+    prefixes = as_text(families) + "_"
+    named = [prefixes + as_text(column) for column in columns]
+    if len(pd.unique(named[0])) < n_pairs:
+        raise ValueError("ids repeat across families, and still do when written as FID_IID; give each animal its own")
+    return named
+
+
 def examples(labels: np.ndarray) -> str:
     return listing(f"{label!r:.60}" for label in labels[:5].tolist()) + (", ..." if len(labels) > 5 else "")
 

@@ -1,18 +1,19 @@
 """From three columns of ids to distinct animals and the positions of their parents."""
 
 import re
+import unicodedata
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from .._native.pedigree import plain_numbers
-from .._runtime import warn
-from .ids import TEXT, as_text, examples, is_text, join, locate, read_ids
+from .ids import TEXT, as_text, examples, is_text, join, locate, read_ids, within_families
+from .suspects import check_group_codes, check_numbered, check_spelling, check_spreadsheet, check_words
 
 UNKNOWN = ["", ".", "*", "-", "?", "NA", "na", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None"]
-UNKNOWN += ["none", "unknown", "Unknown", "UNKNOWN", "0.0", "0.00", "\\N"]
-_MANGLED = r"\d(?:[.,]\d+)?[eE]\+\d+|#[A-Z/0]+[!?]"  # by a spreadsheet: 8.4E+14, #REF!
+UNKNOWN += ["none", "unknown", "Unknown", "UNKNOWN", "0.0", "0.00", "\\N", "--", "N.A.", "n.a.", "NONE", "Null"]
+UNKNOWN += ["unk", "Unk", "UNK", "missing", "Missing", "MISSING"]
 
 
 def clean(labels: np.ndarray, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -25,7 +26,9 @@ def clean(labels: np.ndarray, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray
     return labels, zeros | pd.Index(labels, dtype=object).isin([*UNKNOWN, *codes])
 
 
-def link(ids: Any, sires: Any, dams: Any, unknown: Any, lines: np.ndarray | None = None) -> tuple[np.ndarray, ...]:
+def link(
+    ids: Any, sires: Any, dams: Any, families: Any, unknown: Any, lines: np.ndarray | None = None
+) -> tuple[np.ndarray, ...]:
     """Labels, sires and dams. Parents without a row come last. Messages count rows from 0, or give a file's `lines`."""
     codes = as_text(read_ids([unknown] if np.isscalar(unknown) else list(unknown), "unknown")[0])
     labels, blank = read_ids(ids, "ids")
@@ -36,6 +39,10 @@ def link(ids: Any, sires: Any, dams: Any, unknown: Any, lines: np.ndarray | None
         if len(given[-1]) != n:
             raise ValueError(f"{what} has {len(given[-1]):,} values, but ids has {n:,}")
     (labels, nameless), *columns = (clean(column, codes) for column in _as_numbers(given, codes))
+    if families is not None:
+        named = within_families(read_ids(families, "FID")[0], labels, columns[0][0], columns[1][0])
+        if named is not None:
+            labels, columns = named[0], [(named[1], columns[0][1]), (named[2], columns[1][1])]
     if nameless.any():
         # An empty row says nothing. Nor does a file's row of zeros, but in an array 0 may be meant as an animal.
         empty = columns[0][1] & columns[1][1] & (lines is not None or blank)
@@ -56,7 +63,9 @@ def link(ids: Any, sires: Any, dams: Any, unknown: Any, lines: np.ndarray | None
         places = np.full(len(values), -1, np.int32)
         labels, places[~absent] = _find_or_add(labels, values[~absent])
         parents.append(places)
-    _check_spelling(labels, n_listed)
+    check_spreadsheet(labels)
+    check_words(labels[n_listed:])
+    check_spelling(labels, n_listed, "the parents")
     if own is not None:
         first = np.unique(own, return_index=True)[1]
         if (differs := (parents[0] != parents[0][first][own]) | (parents[1] != parents[1][first][own])).any():
@@ -66,6 +75,8 @@ def link(ids: Any, sires: Any, dams: Any, unknown: Any, lines: np.ndarray | None
                 f"{rows[row]} (animals with such a conflict: {len(np.unique(own[differs])):,}); keep one {unit} each"
             )
         parents = [places[first] for places in parents]
+    check_group_codes(labels, *parents)
+    check_numbered(labels, n_listed)
     return labels, *(np.pad(places, (0, len(labels) - len(places)), constant_values=-1) for places in parents)
 
 
@@ -85,33 +96,24 @@ def _find_or_add(labels: np.ndarray, parents: np.ndarray) -> tuple[np.ndarray, n
         return labels, places
     codes, new = pd.factorize(parents[lacking])
     text = pd.Series(as_text(new), dtype=object)
-    if (floats := text.str.fullmatch(r"\d+\.0+")).any():  # a column with gaps, saved as floats
+    whole = "".join(text.tolist())  # one search of it spares a match for each id
+    if "." in whole and (floats := text.str.fullmatch(r"\d+\.0+")).any():  # a column with gaps, saved as floats
         text[floats] = text[floats].str.replace(r"\.0+$", "", regex=True)
         labels, found = _find_or_add(labels, text.to_numpy())
         places[lacking] = found[codes]
         return labels, places
-    if (negative := text.str.fullmatch(r"-\d+(\.0+)?").to_numpy(bool)).any():
+    if "-" in whole and (negative := text.str.fullmatch(r"-\d+(\.0+)?").to_numpy(bool)).any():
         raise ValueError(
             f"negative parents have no row of their own ({examples(new[negative])}); "
             "list them in unknown= if they are unknown, or give them rows if they are animals"
         )
+    if not whole.isascii():  # an accent may be stored with its letter or after it
+        forms = [unicodedata.normalize("NFC", label) for label in join(labels, new)]
+        kinds = pd.factorize(np.array(forms, object))[0]
+        first = np.unique(kinds, return_index=True)[1][kinds[len(labels) :]]  # the earliest id that looks the same
+        fresh = first == len(labels) + np.arange(len(new))
+        moved = np.append(np.arange(len(labels)), len(labels) + fresh.cumsum() - 1)
+        places[lacking] = moved[first[codes]]
+        return join(labels, new[fresh]), places
     places[lacking] = len(labels) + codes
     return join(labels, new), places
-
-
-def _check_spelling(labels: np.ndarray, n_listed: int) -> None:
-    """Any text can be an id, so a damaged cell would otherwise become a founder in silence."""
-    if not is_text(labels):
-        return
-    text = "\n".join(labels)
-    if ("+" in text or "#" in text) and (mangled := re.findall(f"^(?:{_MANGLED})$", text, re.MULTILINE)):
-        raise ValueError(
-            f"a spreadsheet has rounded or lost some ids ({examples(np.array(mangled))}); export them again as text"
-        )
-    if "".join(labels[:n_listed]).isdecimal():
-        odd = ~pd.Series(labels[n_listed:], dtype=object).str.fullmatch("[0-9]+").to_numpy(bool)
-        if odd.any():
-            warn(
-                f"the animals are numbered, but the parents {examples(labels[n_listed:][odd])} are not, and have "
-                "become founders; list them in unknown= if they are not animals, or give them rows"
-            )

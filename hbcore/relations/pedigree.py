@@ -9,15 +9,17 @@ import numpy as np
 import pandas as pd
 
 from .._checks import as_flag, as_integer, listing, numbers
+from .._labels import joined
 from .._native import pedigree as native
 from .._runtime import require_memory
 from ..formula.table import Table
 from .base import Relation
-from .columns import choose
+from .columns import choose, family_column
 from .ids import as_text, examples, join, locate, read_ids, text_index
 from .matrices import square_csr
 from .parentage import clean, link
 from .reader import read_columns
+from .suspects import check_spelling
 
 BLOCK = 32  # columns of A in one pair of passes
 _LEAST_VARIANCE = 1e-12  # of Mendelian sampling; rounding in F leaves a smaller one under four correct digits
@@ -36,15 +38,18 @@ class Pedigree(Relation):
     def __init__(
         self, ids: Any, sires: Any = None, dams: Any = None, *, columns: Sequence[Any] | None = None, unknown: Any = ()
     ) -> None:
+        families = None
         if sires is None and dams is None:
             if isinstance(ids, str | PathLike):
                 raise TypeError("to read a file, call Pedigree.read(path)")
             table = Table(ids)
             chosen = choose(table.all_keys, columns)
-            ids, sires, dams = (None if k is None else table.data[table.all_keys[k]] for k in chosen)
+            chosen.append(family_column(table.all_keys, chosen))
+            ids, sires, dams, families = (None if k is None else table.data[table.all_keys[k]] for k in chosen)
         elif columns is not None:
             raise TypeError("columns= is for a table; with sires or dams given, leave it out")
-        self._adopt(*link(ids, sires, dams, unknown))
+        given = joined({"ids": ids, "sires": sires, "dams": dams, "FID": families})[1]
+        self._adopt(*link(given["ids"], given["sires"], given["dams"], given["FID"], unknown))
 
     @classmethod
     def read(
@@ -57,12 +62,15 @@ class Pedigree(Relation):
         unknown: Any = (),
         encoding: str = "utf-8-sig",
     ) -> Self:
-        """Read a text file, keeping ids exactly. Without a header, the first three columns are id, sire and dam."""
+        """Read a text file, keeping ids exactly. Without a header, the first three columns are id, sire and dam.
+
+        R's row names and PLINK's family ids are recognised. Ids that repeat across families become FID_IID.
+        """
         if separator is not None and (not isinstance(separator, str) or len(separator) != 1 or separator in '"\r\n'):
             raise ValueError(f"separator must be one character, such as ';', not {separator!r}")
         header = None if header is None else as_flag("header", header)
-        (ids, sires, dams), lines = read_columns(path, columns, header, separator, encoding)
-        return cls.__new__(cls)._adopt(*link(ids, sires, dams, unknown, lines))
+        (ids, sires, dams, families), lines = read_columns(path, columns, header, separator, encoding)
+        return cls.__new__(cls)._adopt(*link(ids, sires, dams, families, unknown, lines))
 
     def _adopt(self, labels: np.ndarray, sires: np.ndarray, dams: np.ndarray) -> Self:
         self._labels, self._sires, self._dams = labels, sires, dams
@@ -135,8 +143,10 @@ class Pedigree(Relation):
         stripped, unknown = clean(new, np.empty(0, object))
         if (wrong := unknown | (stripped != new)).any():
             raise ValueError(f"{examples(new[wrong])} cannot be ids: they mean unknown or have spaces around them")
+        labels = join(self._labels, new)
+        check_spelling(labels, len(self), "the ids")
         sires, dams = (np.pad(parents, (0, len(new)), constant_values=-1) for parents in (self._sires, self._dams))
-        return type(self).__new__(type(self))._adopt(join(self._labels, new), sires, dams)
+        return type(self).__new__(type(self))._adopt(labels, sires, dams)
 
     def _family(self, ids: Any) -> Any:
         labels, parents = pd.array(ids.to_numpy()), np.r_[self._sires, self._dams[self._dams != self._sires]]

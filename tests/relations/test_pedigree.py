@@ -127,3 +127,19 @@ def test_repeated_rows_and_stated_codes():
 def test_bad_pedigrees_are_explained(arguments, message):
     with pytest.raises(ValueError, match=message):
         hb.Pedigree(*arguments)
+
+
+def test_series_are_joined_by_their_index():
+    table = pd.DataFrame({"id": [1, 2, 3], "sire": [0, 0, 1], "dam": [0, 1, 2]}, index=[7, 8, 9])
+    want, columns = hb.Pedigree(table).to_frame(), {"id": table.id, "sire": table.sire[::-1], "dam": table.dam}
+    assert hb.Pedigree(*columns.values()).to_frame().equals(want)
+    assert hb.Pedigree(columns).to_frame().equals(want)
+    with pytest.raises(ValueError, match="index of 'sires' lacks 7"):
+        hb.Pedigree(table.id, table.sire.reset_index(drop=True), table.dam)
+
+
+def test_a_table_of_plink_families():
+    table = {"FID": [1, 1, 2, 2], "IID": [1, 2, 1, 2], "PAT": [0, 1, 0, 0], "MAT": [0] * 4}
+    assert hb.Pedigree(table).generation.to_dict() == {"1_1": 0, "1_2": 1, "2_1": 0, "2_2": 0}
+    with pytest.raises(ValueError, match="still do"):
+        hb.Pedigree(table | {"FID": ["a", "a_b", "a", "c"], "IID": ["b_c", "c", "d", "d"]})
