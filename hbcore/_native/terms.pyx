@@ -9,10 +9,12 @@ from libc.math cimport exp, log, sqrt
 from libc.string cimport memcpy, memset
 
 from hbcore._native cimport dense
-from hbcore._native.arena cimport Arena, copy_of
+from hbcore._native.arena cimport Arena, copy_of, data_of
 from hbcore._native.ascent cimport Ascent
 from hbcore._native.cone cimport Cone, add_derivative, add_trace_form, unpack
 from hbcore._native.simd cimport axpy, dot
+
+import numpy as np
 
 # Shares of a level's sampling variance. The gradient divides by the eigenvalues of G, so while searching they are
 # raised by FLOOR, which leaves it six digits. An estimate below NEGLIGIBLE is reported as zero.
@@ -312,6 +314,23 @@ cdef class MixedObjective(Objective):
             self.equations.invert(True, self.blocks, self.traces, on_pattern)
         return [copy_of(self.blocks[f], (gram.n_levels[f], gram.width[f], gram.width[f]))
                 for f in range(gram.n_factors)]
+
+    def error_products(self, point, sides):
+        """R inv(C) R' times each row of `sides`: the errors' covariances with their sum so weighted, / sigma^2."""
+        cdef Arena scratch = Arena()
+        cdef Py_ssize_t size = self.gram.size, count = len(sides), i
+        products = np.zeros((count, size))
+        cdef double* packed = scratch.hold_doubles(point, self.cone.size)
+        cdef double* side = scratch.hold_doubles(sides, count * size)
+        cdef double* product = data_of(products)
+        with nogil:
+            self.exact = True
+            self.value_at(packed)
+            for i in range(count):
+                self.equations.load(side + i * size)
+                self.equations.forward(NULL, 0)
+                self.equations.backward(NULL, product + i * size, NULL)
+        return products
 
     def state(self):
         """At the latest point: the effects, the root of X' inv(V) X, and each factor's R."""

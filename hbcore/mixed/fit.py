@@ -219,6 +219,10 @@ class MixedFit(FitPredictive, Inference, Weighted, BreedingResults, LikelihoodFi
     def _errors(self, group: Group) -> tuple[np.ndarray, np.ndarray]:
         return self._estimate.error_variances(group), np.square(self._estimate.root(group)).sum(axis=1)
 
+    def _errors_given_variances(self, group: Group, centred: bool) -> tuple[np.ndarray, np.ndarray]:
+        errors, variances = self._errors(group)
+        return self._estimate.centred_error_variances(group) if centred else errors, variances
+
     def _report(self) -> Report:
         return summaries.describe_fit(self._estimate, self.aic, self.bic)
 

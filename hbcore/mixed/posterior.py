@@ -112,23 +112,26 @@ class MixedPosterior(Weighted, PosteriorPredictive, Posterior, BreedingResults):
         name = group.factor.name
         return self.sd(f"u_{name}") ** 2, np.square(self[f"sd_{name}"]).mean(axis=(0, 1))
 
-    def _errors_given_variances(self, group: Group) -> tuple[np.ndarray, np.ndarray]:
+    def _errors_given_variances(self, group: Group, centred: bool) -> tuple[np.ndarray, np.ndarray]:
         """At their posterior means. The draws of an extreme effect also vary with its sd, by enough to hide all that
         the data say of it. Where variances cannot be given, that part is removed by regression on the sd.
         """
         if self._engine.tails or "scale_beta" in self or self._form.p >= self._form.n:
             (errors, variances), name = self._errors(group), f"u_{group.factor.name}"
             sds = self[f"sd_{group.factor.name}"][:, :: self.thinning(name)]
-            centred = sds - sds.mean(axis=(0, 1))
-            slopes = np.einsum("cdlk,cdk->lk", self[name], centred) / np.square(centred).sum(axis=(0, 1)).clip(1e-300)
-            return errors - slopes**2 * centred.var(axis=(0, 1)), variances
+            shifts, draws = sds - sds.mean(axis=(0, 1)), self[name]
+            if centred:
+                draws = draws - draws.mean(axis=2, keepdims=True)
+                errors = draws.var(axis=(0, 1), ddof=1)
+            slopes = np.einsum("cdlk,cdk->lk", draws, shifts) / np.square(shifts).sum(axis=(0, 1)).clip(1e-300)
+            return errors - slopes**2 * shifts.var(axis=(0, 1)), variances
         names = [each.factor.name for each in self._form.groups]
         given = {f"var_{name}": self._covariance(name).mean(axis=(0, 1)) for name in names}
         given |= {name: self.mean(name) for name in ("corr_residual", "phi", "dispersion") if name in self}
         if "sigma" in self:
             given["sigma"] = np.sqrt(np.square(self["sigma"]).mean(axis=(0, 1)))
         blup = self._model.fit(given=given)
-        return blup._errors(blup._group(group.factor.name))
+        return blup._errors_given_variances(blup._group(group.factor.name), centred)
 
     def _level_limits(self, group: Group, column: int, tail: float) -> dict[str, np.ndarray]:
         draws = np.concatenate(self[f"u_{group.factor.name}"][..., column])

@@ -59,3 +59,25 @@ class Relation(ABC):
     @property
     @abstractmethod
     def _diagonal(self) -> np.ndarray: ...
+
+    def _variance(self, places: np.ndarray) -> float:
+        """The variance that a component of one gives the population, where the ids at `places` have records.
+
+        It is one for a pedigree, whose components are those of the founders.
+        """
+        return 1.0
+
+    def _spread(self, places: np.ndarray) -> float:
+        """The expected sample variance of effects at distinct `places`: (tr K - 1'K1 / n) / (n - 1).
+
+        Adding a constant to K, or centring its markers elsewhere, leaves it unchanged.
+        """
+        n, trace = len(places), self._diagonal[places].sum()
+        if n == 1:
+            return float(trace)
+        return max(float(trace - self._times(places, np.ones((n, 1)))[places].sum() / n) / (n - 1), 0.0)
+
+    @cached_property
+    def _centred_diagonal(self) -> np.ndarray | None:
+        """The variance of each effect less the mean of all, where that mean is an accident of the matrix's coding."""
+        return None

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cached_property, partial
-from os import PathLike, fspath
-from pathlib import Path
+from os import PathLike
 from typing import Any, Self
 
 import numpy as np
@@ -11,10 +10,11 @@ import pandas as pd
 from scipy import linalg
 
 from .._checks import as_real, numbers
-from .._extras import optional
+from .._labels import in_order_of, index_of
 from .._runtime import require_memory, run_interruptibly, warn
 from .ids import complete_ids, examples, locate, require
 from .matrices import EPSILON, ROUNDING, loadings_of
+from .plink import BedFile
 from .relationship import Relationship
 
 _CHUNK_CALLS = 2**22  # 32 MB as floats
@@ -22,7 +22,7 @@ _LEAST_CHUNK = 256  # markers; with fewer, updating G is limited by memory rathe
 
 
 class GenomicRelationship(Relationship):
-    """G from `genotypes`, which count one allele (0 to 2) with a row for each animal and a column for each marker.
+    """G from `genotypes`, which count one allele (0 to 2, or -1 to 1), with animals in rows and markers in columns.
 
     `ids` names the rows, or a table's column that does; by default it is a DataFrame's index. A call that is NaN or
     equals `missing` counts as the marker's mean. `frequencies` of the counted allele default to the observed ones,
@@ -45,7 +45,8 @@ class GenomicRelationship(Relationship):
                 if ids not in genotypes:
                     raise ValueError(f"genotypes has no column {ids!r} of ids")
                 ids, genotypes = genotypes[ids], genotypes.drop(columns=ids)
-            ids, markers = genotypes.index if ids is None else ids, genotypes.columns
+            ids = genotypes.index if ids is None else in_order_of(genotypes.index, ids, "ids", "genotypes")
+            markers = genotypes.columns
         elif ids is None:
             raise TypeError("ids must name the rows of genotypes, unless it is a DataFrame")
         else:
@@ -55,12 +56,18 @@ class GenomicRelationship(Relationship):
         self._build(genotypes, ids, markers, None if missing is None else as_real("missing", missing), frequencies)
 
     @classmethod
-    def read_plink(cls, path: str | PathLike, *, frequencies: Any = None) -> Self:
-        """From a .bed file with its .fam and .bim, or their common stem. Ids are the IIDs; allele A1 is counted."""
-        open_bed = optional("bed_reader", "reading PLINK files").open_bed
-        bed = open_bed(Path(fspath(path).removesuffix(".bed") + ".bed").resolve(strict=True))
+    def read_plink(cls, path: str | PathLike, *, frequencies: Any = None, chromosomes: Any = "autosomes") -> Self:
+        """From a .bed file with its .fam and .bim, or their common stem. Allele A1 is counted.
+
+        Ids are the IIDs, or FID_IID if they repeat across families. `chromosomes` may also be "all" or a list.
+        """
+        bed = BedFile(path, chromosomes)
+        if index_of(frequencies) is None and np.shape(frequencies) == bed.kept.shape:
+            frequencies = np.asarray(frequencies)[bed.kept]
+        elif index_of(frequencies) is not None and frequencies.index.equals(pd.Index(bed.all_markers)):
+            frequencies = frequencies[bed.kept]  # their names may repeat, as "." does
         self = cls.__new__(cls)
-        self._build(bed, bed.iid, bed.sid, None, frequencies)
+        self._build(bed, bed.ids, bed.all_markers[bed.kept], None, frequencies)
         return self
 
     def _build(self, source: Any, ids: Any, markers: Any, missing: float | None, frequencies: Any) -> None:
@@ -73,7 +80,12 @@ class GenomicRelationship(Relationship):
         n, m = source.shape
         self.markers = pd.Index(range(m) if markers is None else markers, name="marker")
         self._stated = frequencies is not None
-        self._frequencies = _checked_frequencies(frequencies, self.markers) if self._stated else np.empty(m)
+        if markers is not None:
+            frequencies = in_order_of(self.markers, frequencies, "frequencies", "the list of markers")
+        self._frequencies = _checked_frequencies(frequencies, m) if self._stated else np.empty(m)
+        self._shift = 0  # added to each call as it is read
+        if not isinstance(source, BedFile) and self._starts_at_minus_one():
+            self._shift = 1
         require_memory(24 * n * min(n, m), f"G for {n:,} animals and {m:,} markers", "use fewer of either")
         held = np.zeros((n, min(n, m)), order="F")
         self._marks = np.empty(m)
@@ -90,19 +102,37 @@ class GenomicRelationship(Relationship):
         held /= np.sqrt(self._divisor) if m < n else self._divisor
         self._scaled, self._covariance = (held, None) if m < n else (None, held.T)
 
+    def _starts_at_minus_one(self) -> bool:
+        """Whether calls run from -1 to 1. The first that is above 1 settles it, so that usually little is read."""
+        counts = np.zeros(3, int)
+        start, step = 0, 16
+        while start < len(self.markers):
+            calls = self._read(slice(start, start + step))
+            if (calls > 1).any() or (calls < -1).any():
+                return False
+            counts += [np.count_nonzero(found) for found in (calls < 0, calls == 0, ~np.isnan(calls))]
+            start, step = start + step, _LEAST_CHUNK
+        negative, zero, called = counts.tolist()
+        if 0 < negative < 0.1 * called and zero > 0.4 * called:  # too many heterozygotes for so few homozygotes
+            raise ValueError(
+                "genotypes has many calls of 0 and few of -1, which may mark the missing ones; "
+                "pass missing=-1 if it does, and otherwise add 1 to every call"
+            )
+        return negative > 0
+
     def _centred(self) -> Iterator[tuple[slice, np.ndarray]]:
         """Z, a few columns at a time. The first pass finds the frequencies."""
         step = max(_CHUNK_CALLS // len(self), _LEAST_CHUNK)
         for start in range(0, len(self.markers), step):
             chunk = slice(start, min(start + step, len(self.markers)))
             calls = self._read(chunk)
-            absent = np.isnan(calls) if self._missing is None else np.isnan(calls) | (calls == self._missing)
+            absent = np.isnan(calls)
             np.copyto(calls, 0, where=absent)
             if calls.min() < 0 or calls.max() > 2:
                 i, j = np.argwhere((calls < 0) | (calls > 2))[0]
                 raise ValueError(
                     f"animal {examples(self._labels[[i]])} has {calls[i, j]:g} at marker {self.markers[start + j]!r}; "
-                    "code calls from 0 to 2, and state a code for missing calls as missing="
+                    "code calls from 0 to 2 or from -1 to 1, and state a code for missing calls as missing="
                 )
             if not self._stated:
                 with np.errstate(invalid="ignore"):  # a marker without calls has no frequency
@@ -112,14 +142,21 @@ class GenomicRelationship(Relationship):
             yield chunk, calls
 
     def _read(self, chunk: slice) -> np.ndarray:
+        """Counts of the allele, with NaN where they are missing."""
+        if isinstance(self._source, BedFile):
+            return self._source.read(chunk)
         try:
             if isinstance(self._source, pd.DataFrame):
-                return self._source.iloc[:, chunk].to_numpy(float, copy=True, na_value=np.nan)
-            if isinstance(self._source, np.ndarray):
-                return np.ma.filled(self._source[:, chunk].astype(float), np.nan)
+                calls = self._source.iloc[:, chunk].to_numpy(float, copy=True, na_value=np.nan)
+            else:
+                calls = np.ma.filled(self._source[:, chunk].astype(float), np.nan)
         except (TypeError, ValueError) as error:
             raise ValueError(f"genotypes must be counts of an allele, with any ids named by ids=: {error}") from None
-        return self._source.read(np.s_[:, chunk], dtype="float64")
+        if self._missing is not None:
+            np.copyto(calls, np.nan, where=calls == self._missing)
+        if self._shift:
+            calls += self._shift
+        return calls
 
     @property
     def frequencies(self) -> Any:
@@ -187,10 +224,8 @@ def _marks(centred: np.ndarray) -> np.ndarray:
     return (1 + np.random.default_rng(0).random(len(centred))) @ centred
 
 
-def _checked_frequencies(frequencies: Any, markers: Any) -> np.ndarray:
-    if isinstance(frequencies, pd.Series) and not frequencies.index.equals(markers):
-        frequencies = frequencies.reindex(markers)
+def _checked_frequencies(frequencies: Any, m: int) -> np.ndarray:
     values = numbers("frequencies", frequencies).copy()
-    if values.shape not in ((), (len(markers),)) or not ((values >= 0) & (values <= 1)).all():
-        raise ValueError(f"frequencies must be from 0 to 1: one number, or one for each of {len(markers):,} markers")
-    return np.broadcast_to(values, len(markers))
+    if values.shape not in ((), (m,)) or not ((values >= 0) & (values <= 1)).all():
+        raise ValueError(f"frequencies must be from 0 to 1: one number, or one for each of {m:,} markers")
+    return np.broadcast_to(values, m)

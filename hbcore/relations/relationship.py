@@ -8,11 +8,15 @@ import pandas as pd
 from scipy import sparse
 
 from .._checks import as_real
+from .._labels import in_order_of
 from .._runtime import require_memory, run_interruptibly
 from .base import Relation
 from .graphs import adjacency_of, field_root, is_matrix
 from .ids import complete_ids, is_text, require
-from .matrices import factor_precision, loadings_of, root_by_blocks, symmetric
+from .matrices import ROUNDING, factor_precision, loadings_of, root_by_blocks, symmetric
+
+_SAME = 1e-5  # relative; enough for an inverse of A that was saved in single precision
+_FOUNDERS_TRIED = 8
 
 
 class Relationship(Relation):
@@ -104,6 +108,33 @@ class Relationship(Relation):
     def _scale(self) -> float:
         return float(np.sqrt(self._diagonal.mean()))
 
+    def _variance(self, places: np.ndarray) -> float:
+        return self._founder_variance or self._spread(places)
+
+    @cached_property
+    def _founder_variance(self) -> float | None:
+        """c, if this looks like c times a pedigree's A: no negative entry, and unrelated ids of the least variance."""
+        least, n = float(self._diagonal.min()), len(self)
+        tolerance = _SAME * least
+        outbred = np.flatnonzero(self._diagonal <= least + tolerance)
+        if len(outbred) < 2 or not 0 < self._diagonal.max() <= 2 * least + tolerance:
+            return None
+        totals = self._times(slice(None), np.ones((n, 1)))[outbred, 0]
+        loners = outbred[np.argsort(totals, kind="stable")[:_FOUNDERS_TRIED]]
+        columns = self._times(loners, np.eye(len(loners)))
+        return least if columns.min() >= -tolerance and columns[outbred].min() <= tolerance else None
+
+    @cached_property
+    def _centred_diagonal(self) -> np.ndarray | None:
+        n = len(self)
+        is_field = self._precision is not None and self._precision.nnz < n * n  # whose mean of zero is meant
+        if is_field or self._founder_variance:
+            return None
+        means = self._times(slice(None), np.full((n, 1), 1 / n))[:, 0]
+        if np.abs(means).max() <= ROUNDING * self._scale**2:  # centred already, as G is by default
+            return None
+        return self._diagonal - 2 * means + means.mean()
+
     @cached_property
     def _diagonal(self) -> np.ndarray:
         if self._covariance is not None:
@@ -121,7 +152,9 @@ def _labelled(ids: Any, matrix: Any, what: str) -> tuple[np.ndarray, Any, float]
                 f"{what} must be square, with ids as its index and its columns, not of shape {matrix.shape}; "
                 "if the table is a pedigree, pass Pedigree(table)"
             )
-        if ids is None or not all(isinstance(axis, pd.RangeIndex) for axis in matrix.axes):
+        if ids is not None and all(_numbers_rows(axis) for axis in matrix.axes):
+            ids, matrix = in_order_of(matrix.index, ids, "ids", what), matrix[matrix.index]
+        else:
             axes = [complete_ids(axis, f"an axis of {what}", distinct=True) for axis in matrix.axes]
             # Text is the more exact: read_csv turns an index of 007 into 7, but not a header.
             labels = max(axes, key=is_text) if ids is None else complete_ids(ids, "ids", distinct=True)
@@ -133,3 +166,8 @@ def _labelled(ids: Any, matrix: Any, what: str) -> tuple[np.ndarray, Any, float]
         raise TypeError(f"ids must name the rows of {what}, unless it is a DataFrame")
     labels = complete_ids(ids, "ids", distinct=True)
     return labels, *symmetric(matrix, labels, what)
+
+
+def _numbers_rows(axis: Any) -> bool:
+    """Whether an axis is pandas' default, perhaps reversed, and so holds no ids."""
+    return isinstance(axis, pd.RangeIndex) and axis.sort_values().equals(pd.RangeIndex(len(axis)))

@@ -24,6 +24,7 @@ class SingleStep(Relationship):
     _noun = "pedigree"
     _way_out = Pedigree._way_out
     _scale = 1.0  # that of the pedigree's founders
+    _centred_diagonal = None
 
     def __init__(self, pedigree: Pedigree, genomic: Any, *, blend: float, tune: bool) -> None:
         if not isinstance(pedigree, Pedigree):
@@ -58,6 +59,10 @@ class SingleStep(Relationship):
 
     def _family(self, ids: Any) -> Any:
         return self._pedigree._family(ids)
+
+    def _variance(self, places: np.ndarray) -> float:
+        """Tuning puts G on the pedigree's scale. Without it, H may spread the animals more than A does, or less."""
+        return 1.0 if self.tune else self._spread(places) / self._pedigree._spread(places)
 
     def marker_effects(self, breeding_values: Any) -> Any:
         """The BLUP of each marker's effect, from single-step breeding values joined by id."""

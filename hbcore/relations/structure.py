@@ -43,6 +43,15 @@ class Structure:
         return self.relation._scale
 
     @property
+    def centred_diagonal(self) -> np.ndarray | None:
+        """Of the covariance of the effects less their mean; None if they are measured from a base population's."""
+        return self.relation._centred_diagonal
+
+    def variance(self, recorded: np.ndarray) -> float:
+        """What a variance component is multiplied by in shares of variance, given the positions that have records."""
+        return self.relation._variance(recorded)
+
+    @property
     def precision(self) -> Any:
         """A symmetric CSR array with both triangles and sorted indices."""
         return self.relation._precision

@@ -47,7 +47,7 @@ def _write_genomic(relation: GenomicRelationship) -> dict[str, Any]:
     parts = []
     for start in range(0, len(relation.markers), _MARKERS_AT_ONCE):
         calls = relation._read(slice(start, min(start + _MARKERS_AT_ONCE, len(relation.markers))))
-        calls[np.isnan(calls) | (calls == relation._missing)] = -1
+        calls[np.isnan(calls)] = -1
         parts.append(calls.astype(np.int8) if (calls == np.rint(calls)).all() else calls)
     frequencies = np.array(relation._frequencies)
     return {"ids": relation._labels, "markers": relation.markers, "calls": np.hstack(parts), "frequencies": frequencies}

@@ -50,6 +50,16 @@ def test_laplace_fits_are_the_dense_maximum(kind, family, name):
     assert_allclose(again.fixed, fit.fixed, atol=1e-4)
 
 
+def genetic_unit(kind, columns):
+    """One for a pedigree. For markers, the expected sample variance of the recorded animals' effects."""
+    data, relations = population(80)
+    if kind in ("pedigree", "single step"):
+        return 1
+    ids = data[columns].stack().dropna().astype(int).astype(str).unique()
+    K = relations[kind].to_frame().loc[ids, ids].to_numpy()
+    return np.trace(K - K.mean(axis=0)) / (len(K) - 1)
+
+
 @pytest.mark.parametrize("kind", ["pedigree", "genomic"])
 def test_given_variances_are_used_as_they_are(kind):
     model, dense = build(kind, "maternal", weights="w")
@@ -61,7 +71,8 @@ def test_given_variances_are_used_as_they_are(kind):
     assert_matches(fit, oracle_of(fit, dense))
     same = model.fit(given={"var_animal": fit.cov["animal"].iloc[::-1], "var_nurse": 0, "sigma2": 0.64})
     assert_allclose(same.refit(population(80)[0].y).random["animal"], fit.random["animal"], atol=1e-12)
-    assert_allclose(fit.heritability().estimate, np.array([0.25, 0.04]) / (0.25 + 0.04 - 0.04 + 0.64))
+    unit, residual = genetic_unit(kind, ["animal", "dam"]), 0.64 * np.mean(1 / population(80)[0].w)
+    assert_allclose(fit.heritability().estimate, np.array([0.25, 0.04]) / (0.25 + 0.04 - 0.04 + residual / unit))
     assert fit.heritability().se.isna().all()
     assert np.isinf(fit.tests().df).all()
 
@@ -108,7 +119,7 @@ def test_two_traits_are_the_dense_maximum(kind, keys):
         assert_allclose(each.random["animal"].to_numpy().ravel(), want["random"]["animal"], atol=1e-6)
         assert_allclose(each.random_se["animal"].to_numpy().ravel() ** 2, want["pev"]["animal"], atol=1e-6)
     assert_allclose(fit.predict(data)[row, trait], X @ want["beta"] + oracle.Z["animal"] @ want["random"]["animal"])
-    G = cov["animal"].to_numpy()[len(keys) :, len(keys) :]
+    G = genetic_unit(kind, list(keys)) * cov["animal"].to_numpy()[len(keys) :, len(keys) :]
     assert_allclose(np.ravel(fit.heritability().estimate["z"]), G.diagonal() / (np.tril(G).sum() + cov["Residual"].z.z))
 
 
@@ -251,8 +262,8 @@ def test_the_units_of_a_relation_change_only_its_variance(formula, by_precision)
             assert (np.abs(other.mean(name) / unit - post.mean(name)) < 6.5 * errors[name]).all()
         spreads = [each.overall_effects({"animal": [999], "x": [0.0]}, rng=1).std() for each in (other, post)]
         assert_allclose(*spreads, rtol=0.3)
-        with pytest.warns(UserWarning, match="mean diagonal"):
-            other_fit.heritability(at={"x": [0.0]})
+        shares = [each.heritability(at={"x": [0.0]}).estimate for each in (other_fit, fit)]
+        assert_allclose(*shares, atol=1e-4)
 
 
 def test_a_sire_model_needs_only_the_sires_ancestors():

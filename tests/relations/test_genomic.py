@@ -93,3 +93,38 @@ def test_bad_genotypes_are_explained(monkeypatch):
     monkeypatch.setitem(sys.modules, "bed_reader", None)
     with pytest.raises(ImportError, match='pip install "bed-reader'):
         hb.GenomicRelationship.read_plink("herd")
+
+
+@pytest.mark.parametrize("frequencies", [None, 0.3])
+def test_calls_may_run_from_minus_one(frequencies, tmp_path):
+    calls = draw_calls(60)
+    calls[:, :20] = np.maximum(calls[:, :20], 1)  # so that the first markers do not show it
+    want = vanraden(calls, frequencies and np.full(60, frequencies))[0]
+    relation = hb.GenomicRelationship(np.nan_to_num(calls - 1, nan=-9), IDS, missing=-9, frequencies=frequencies)
+    assert_describes(relation, IDS, want)
+    data = {"y": np.random.default_rng(0).normal(size=20), "g": IDS}
+    fit = hb.MixedModel("y ~ (1 | g)", data, relations={"g": relation}).fit(given={"sd_g": 1, "sigma": 1})
+    fit.save(tmp_path / "fit.hb")
+    assert_allclose(hb.load(tmp_path / "fit.hb").marker_effects(), fit.marker_effects(), atol=1e-12)
+
+
+def test_minus_one_for_a_missing_call_is_no_genotype():
+    rng = np.random.default_rng(0)
+    gaps = rng.random((20, 60)) < 0.03
+    with pytest.raises(ValueError, match="missing=-1"):
+        hb.GenomicRelationship(np.where(gaps, -1, rng.integers(0, 2, gaps.shape)), IDS)
+    with pytest.raises(ValueError, match="has -1 at marker"):
+        hb.GenomicRelationship(np.where(gaps, -1, rng.integers(0, 3, gaps.shape)), IDS)
+
+
+def test_ids_and_frequencies_are_joined_by_label():
+    calls, p = draw_calls(9), np.linspace(0.1, 0.9, 9)
+    table = pd.DataFrame(calls, columns=list("abcdefghi"))
+    frequencies = pd.Series(p, table.columns)[::-1]
+    assert_describes(
+        hb.GenomicRelationship(table, pd.Series(IDS)[::-1], frequencies=frequencies), IDS, vanraden(calls, p)[0]
+    )
+    with pytest.raises(ValueError, match="index of ids lacks 0"):
+        hb.GenomicRelationship(table, pd.Series(IDS, IDS))
+    with pytest.raises(ValueError, match="index of frequencies lacks i"):
+        hb.GenomicRelationship(table, IDS, frequencies=frequencies[1:])

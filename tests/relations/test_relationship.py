@@ -101,3 +101,12 @@ def test_bad_labels_and_graphs_are_explained():
             hb.Relationship.from_graph(edges, dependence=0.5)
     with pytest.raises(ValueError, match="below 1"):
         hb.Relationship.from_graph([(1, 2)], dependence=1)
+
+
+def test_ids_are_joined_to_a_table_by_label():
+    k = np.diag([1.0, 2, 3])
+    assert_describes(hb.Relationship(pd.Series(["c", "b", "a"], [2, 1, 0]), pd.DataFrame(k)), list("abc"), k)
+    assert_describes(hb.Relationship(pd.Series(list("abc")), pd.DataFrame(k).iloc[::-1]), list("abc"), k)
+    assert_describes(hb.Relationship([3, 1, 2], pd.DataFrame(k, range(1, 4), range(1, 4))), [1, 2, 3], k)
+    with pytest.raises(ValueError, match="index of ids lacks 0"):
+        hb.Relationship(pd.Series(list("abc"), [1, 2, 3]), pd.DataFrame(k))

@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from hbcore._checks import as_choice, as_names, listing
-from hbcore._runtime import warn
 from hbcore.formula import GroupingFactor
 from hbcore.mixed.analysis import prediction
 from hbcore.mixed.analysis.levels import LevelResults, column_of, ranked
-from hbcore.mixed.form.related import RelatedFactor, relation_scale
-from hbcore.mixed.form.standard import Group
+from hbcore.mixed.form.related import RelatedFactor, relation_variance
+from hbcore.mixed.form.standard import Group, StandardForm
 from hbcore.mixed.form.traits import TraitForm
 
 if TYPE_CHECKING:
@@ -35,15 +34,19 @@ class BreedingResults(LevelResults):
     @abstractmethod
     def _tabulate(self, function: OfVariances, labels: Any) -> "pd.DataFrame": ...
 
-    def _errors_given_variances(self, group: Group) -> tuple[np.ndarray, np.ndarray]:
-        """As `_errors`, without any that come from the uncertainty of the variances."""
-        return self._errors(group)
+    @abstractmethod
+    def _errors_given_variances(self, group: Group, centred: bool) -> tuple[np.ndarray, np.ndarray]:
+        """As `_errors`, without any that come from the uncertainty of the variances.
+
+        If `centred`, they are the errors of each effect less the mean of all the levels' effects.
+        """
 
     def heritability(self, group: str | None = None, *, exclude: Iterable[str] = (), at: Any = None) -> "pd.DataFrame":
         """The group's share of the phenotypic variance, with a row for each of its roles, such as animal and dam.
 
         That variance is the sum of the residual one and those of all factors but `exclude`, and a direct-maternal
         covariance. With random slopes it depends on the covariates, and `at` is a table of their values.
+        A pedigree's variance is that of its founders; another relation's is that among the ids with records.
         """
         chosen = self._factor(group)
         return self._shares({name: [(chosen.name, own)] for name, own in _roles(chosen)}, exclude, at)
@@ -76,9 +79,10 @@ class BreedingResults(LevelResults):
     ) -> "pd.DataFrame":
         """Every id from the highest `value` down, with `se`, `reliability` and `rank`, for one of the group's effects.
 
-        Reliability is 1 - PEV / (K_ii variance), where K_ii is the relation's diagonal: 1 + F for a pedigree. It is
-        NaN for heavy-tailed effects. A pedigree adds each animal's `sire`, `dam`, `offspring` and `inbreeding`, and
-        `among` may then be "sires" or "dams", to rank only those.
+        Reliability is 1 - PEV / (K_ii variance), where K_ii is the relation's diagonal: 1 + F for a pedigree. Under
+        a dense relation with no founders, it is that of the difference from the mean of all ids. It is NaN for
+        heavy-tailed effects. A pedigree adds each animal's `sire`, `dam`, `offspring` and `inbreeding`, and `among`
+        may then be "sires" or "dams", to rank only those.
         """
         import pandas as pd
 
@@ -87,8 +91,9 @@ class BreedingResults(LevelResults):
         structure = factor.structure if isinstance(factor, RelatedFactor) else None
         reliability = np.full(len(factor.levels), np.nan)
         if not any(tail.owner == chosen.factor.name for tail in self._engine.tails):  # its scale need not be its sd
-            errors, variances = self._errors_given_variances(chosen)
-            prior = variances[column] * (1 if structure is None else structure.diagonal)
+            centred = None if structure is None else structure.centred_diagonal
+            errors, variances = self._errors_given_variances(chosen, centred is not None)
+            prior = variances[column] * (1 if structure is None else structure.diagonal if centred is None else centred)
             with np.errstate(divide="ignore", invalid="ignore"):
                 reliability = np.where(prior > 0, np.maximum(1 - errors[:, column] / prior, 0), 0)
         columns = {"value": self._predicted(chosen)[:, column], "se": np.sqrt(self._errors(chosen)[0][:, column])}
@@ -124,12 +129,8 @@ class BreedingResults(LevelResults):
         if clash := left_out & {name for own in parts.values() for name, _ in own}:
             raise ValueError(f"exclude names {clash.pop()!r}, whose share is asked for")
         factors = [factor for factor in form.design.factors if factor.name not in left_out]
-        for factor in factors:
-            if not 0.4 < (diagonal := relation_scale(factor) ** 2) < 2.5:
-                warn(
-                    f"The relation of {factor.name} has a mean diagonal of {diagonal:.3g}, and shares of variance take "
-                    "it as one; divide the covariance by that number"
-                )
+        units = {factor.name: relation_variance(factor) for factor in factors}
+        residual_units = _mean_inverse_weights(form) if engine.has_sigma else _LATENT_VARIANCE[engine.family.link]
         axes = {"trait": form.trait_names, "effect": list(parts), "residual": form.residual_groups}
         if at is not None:
             axes["at"], rows = prediction.random_columns(form, at)
@@ -145,10 +146,10 @@ class BreedingResults(LevelResults):
         def of_trait(covariances: list[np.ndarray], residuals: np.ndarray, trait: int) -> list[np.ndarray]:
             def between(name: str, a: slice, b: slice) -> np.ndarray:
                 Z, own = rows[name], places[name][trait]
-                block = covariances[index[name]][..., own[a, None], own[b]]
+                block = units[name] * covariances[index[name]][..., own[a, None], own[b]]
                 return np.einsum("na,...ab,nb->...n", Z[:, a], block, Z[:, b])[..., None, :]
 
-            total = residuals[..., trait, None] * _LATENT_VARIANCE.get(engine.family.link, 1)
+            total = (residuals * residual_units)[..., trait, None]
             for factor in factors:  # an animal and its dam are related by a half, so their covariance counts once
                 roles = [own for _, own in _roles(factor)]
                 total = total + sum(between(factor.name, a, b) for i, a in enumerate(roles) for b in roles[i:])
@@ -167,6 +168,14 @@ class BreedingResults(LevelResults):
     def _factor(self, group: str | None) -> GroupingFactor:
         name = self._group(group).factor.name
         return next(factor for factor in self._engine.form.design.factors if factor.name == name)
+
+
+def _mean_inverse_weights(form: StandardForm) -> Any:
+    """A row's residual variance is sigma^2 / weight. This is its mean over sigma^2, by residual group and trait."""
+    if not isinstance(form, TraitForm) or form.weights is None:
+        return form.mean_inverse_weight
+    inverse, groups = 1 / (form.mean_weight * form.weights), form.records.by_group.codes
+    return np.transpose([np.bincount(groups, inverse * seen) / np.bincount(groups, seen) for seen in form.observed.T])
 
 
 def _roles(factor: GroupingFactor) -> list[tuple[str, slice]]:

@@ -193,6 +193,20 @@ class Estimate(ABC):
             return self.variance * run_interruptibly(lambda: loadings.error_variances(*arguments))
         return (root @ blocks[f] * root).sum(axis=2)
 
+    def centred_error_variances(self, group: Group) -> np.ndarray:
+        """The same for each effect less the mean over the levels."""
+        with_mean = self._covariances_with_mean_error(group)
+        return np.maximum(self.error_variances(group) - 2 * with_mean + with_mean.mean(axis=0), 0)
+
+    def _covariances_with_mean_error(self, group: Group) -> np.ndarray:
+        m, k, objective = group.factor.n_levels, len(group.to_user), self.objective()
+        shares = np.full(m, 1 / m) if group.loadings is None else group.loadings.mean(axis=0)
+        sides = np.zeros((k, self.form.fixed_equations.stop))
+        sides[:, group.equations] = np.kron(shares, group.to_user)
+        products = self.run(objective, lambda: objective.error_products(self.point, sides))
+        columns = [self.effects_in(product, group)[:, a] for a, product in enumerate(products)]
+        return self.variance / self.scale * np.column_stack(columns)
+
     def errors_of_error_variances(self, group: Group) -> np.ndarray:
         """Their numerical standard errors."""
         return np.zeros_like(self.error_variances(group))

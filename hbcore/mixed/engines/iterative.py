@@ -14,7 +14,7 @@ from hbcore._native.iterative import TOLERANCE, IterativeLayout
 from hbcore._native.iterative_models import ProbedLikelihood
 from hbcore.mixed.engines.gaussian import GaussianEngine, GaussianEstimate
 from hbcore.mixed.engines.given import Given
-from hbcore.mixed.equations.probes import STALLED, converged, sample_variances, signs_of
+from hbcore.mixed.equations.probes import STALLED, converged, sample_variances, signs_of, solve_columns
 from hbcore.mixed.form.standard import Group, StandardForm
 
 Aliases = Mapping[str, tuple[str, np.ndarray]]  # by factor: the name, and the order of its levels, that fix its probes
@@ -178,6 +178,23 @@ class IterativeEstimate(GaussianEstimate):
 
     def error_variances(self, group: Group) -> np.ndarray:
         return self._sampled[0][group.equations].reshape(-1, len(group.to_user))
+
+    def _covariances_with_mean_error(self, group: Group) -> np.ndarray:
+        layout, objective, root, m = self.form.layout, self.objective(), self.root(group), group.factor.n_levels
+        assert isinstance(layout, IterativeLayout)
+        sides = np.zeros((len(layout.order), len(root)))
+        sides[group.equations] = np.tile(root.T / m, (m, 1))
+        sides = sides[layout.order]
+
+        def job() -> np.ndarray:
+            objective.solve_at(self.point)
+            solved = solve_columns(objective.iterative.system, sides, TOLERANCE)
+            if self.form.p:
+                half = linalg.solve_triangular(objective.state()[1], objective.iterative.fixed_solutions(), lower=True)
+                solved = solved + half.T @ (half @ sides)
+            return solved[np.argsort(layout.order)][group.equations].reshape(m, len(root), len(root))
+
+        return np.einsum("ab,lba->la", root, self.run(objective, job))
 
     def errors_of_error_variances(self, group: Group) -> np.ndarray:
         return self._sampled[1][group.equations].reshape(-1, len(group.to_user))

@@ -115,6 +115,11 @@ class SummedForm(StandardForm):
         self.log_weights = totals.log_weights - totals.n * math.log(self.mean_weight)
         self._bases: list[np.ndarray] = [np.zeros_like(own) for own in self.design.coefficients[:-1]]
 
+    @property
+    def mean_inverse_weight(self) -> float:
+        total = self.design.sums.totals.inverse_weights
+        return 1 / self.mean_weight if math.isnan(total) else total / self.n
+
     def _whiten_fixed(self) -> tuple[Whitened, list[str]]:
         design = self.design
         return _whiten(design.sums.cells[-1], design.coefficients[-1], self.has_intercept), design.fixed_names

@@ -92,6 +92,13 @@ def relation_scale(factor: GroupingFactor) -> float:
     return factor.structure.scale if isinstance(factor, RelatedFactor) else 1.0
 
 
+def relation_variance(factor: GroupingFactor) -> float:
+    """What the factor's variances are multiplied by in shares of variance, which frees them of the relation's units."""
+    if not isinstance(factor, RelatedFactor):
+        return 1.0
+    return factor.structure.variance(np.flatnonzero(sum(factor.records(role) for role in factor.roles)))
+
+
 def group_alike(first: np.ndarray, second: np.ndarray) -> bool:
     """Whether two sets of codes make the same groups of rows."""
     for a, b in ((first, second), (second, first)):

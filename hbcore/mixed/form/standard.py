@@ -126,6 +126,11 @@ class StandardForm:
         self.weights = None if weights is None else weights / self.mean_weight
         self.log_weights = 0.0 if self.weights is None else float(np.log(self.weights).sum())
 
+    @property
+    def mean_inverse_weight(self) -> float:
+        """In the user's units, so that sigma^2 times it is the mean residual variance of a row."""
+        return (1.0 if self.weights is None else float(np.mean(1 / self.weights))) / self.mean_weight
+
     def _keep_rows(self, columns: list) -> None:
         self.rows = make_rows(columns, self.fixed.columns)
 

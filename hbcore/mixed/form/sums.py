@@ -32,6 +32,7 @@ class Totals:
     high: float
     mean: float
     squares: float  # about the mean
+    inverse_weights: float = np.nan  # which the earliest saved files lack
 
     def __add__(self, other: "Totals") -> "Totals":
         n, gap = self.n + other.n, other.mean - self.mean
@@ -43,6 +44,7 @@ class Totals:
             max(self.high, other.high),
             self.mean + gap * (other.n / n),
             self.squares + other.squares + gap * gap * (self.n * other.n / n),
+            self.inverse_weights + other.inverse_weights,
         )
 
 
@@ -165,7 +167,7 @@ def summarise(formula: str, weight_column: str | None, data: Any) -> tuple[int, 
         if not all(np.isfinite(np.square(own.root).sum()) for own in cells):
             raise ValueError(f"the squares of {label(terms.response)} or of a predictor overflow; rescale it")
     spread = float(y.mean()), len(y) * float(y.var())
-    totals = Totals(len(y), weights.sum(), np.log(weights).sum(), y.min(), y.max(), *spread)
+    totals = Totals(len(y), weights.sum(), np.log(weights).sum(), y.min(), y.max(), *spread, (1 / weights).sum())
     factors = [(codes, levels.count, Z) for (levels, codes), Z in zip(groups, columns, strict=False)]
     blocks = _blocks(Rows(factors, columns[-1]), None if weight_column is None else weights)
     reading = Reading(terms, list(used), widths, frame.memos)

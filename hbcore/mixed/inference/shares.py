@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from hbcore.mixed.engines.engine import Engine
+from hbcore.mixed.form.related import relation_variance
 
 
 def variance_shares(
@@ -21,7 +22,9 @@ def variance_shares(
     root: Any = np.linalg.qr(X - X.mean(axis=0), mode="r")
     fixed = np.square(beta @ root.T).sum(axis=-1) / (len(X) - 1)
     random = {
-        group.factor.name: (covariance * (group.factor.Z.T @ group.factor.Z)).sum(axis=(-2, -1)) / len(X)
+        group.factor.name: relation_variance(group.factor)
+        * (covariance * (group.factor.Z.T @ group.factor.Z)).sum(axis=(-2, -1))
+        / len(X)
         for group, covariance in zip(form.groups, covariances, strict=True)
     }
     between = sum(random.values())

@@ -1,6 +1,7 @@
 """Heritabilities, reliabilities and marker effects, against dense algebra."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 
@@ -89,3 +90,143 @@ def test_marker_effects_are_the_ridge_regression():
     penalty = np.diag(np.r_[0, np.full(50, 4 * (2 * p @ (1 - p)))])
     want = np.linalg.solve(W.T @ W + penalty, W.T @ data.milk)[1:]
     assert_allclose(model.fit(given={"sd_animal": 2, "sigma": 4}).marker_effects(), want, atol=1e-9)
+
+
+def inbred_lines(n=60, m=150):
+    """Markers coded 0/1, and two records on each line but the last ten."""
+    rng = np.random.default_rng(0)
+    markers = pd.DataFrame((rng.random((n, m)) < rng.uniform(0.1, 0.9, m)).astype(int), np.arange(n) + 1)
+    genetic, line = markers @ rng.normal(size=m), np.tile(markers.index[:-10], 2)
+    data = pd.DataFrame({"line": line, "x": rng.normal(size=len(line))})
+    data["y"] = (1 + data.x / 2) * genetic[line].to_numpy() / genetic.std() + rng.normal(size=len(line))
+    return markers, data.assign(z=data.y + rng.normal(size=len(line)), sick=data.y > data.y.median())
+
+
+def centred_results(K, data, variance, sigma):
+    """The heritability among the recorded lines, and the reliabilities of differences from the mean of all."""
+    Z, n = np.eye(len(K))[data.line - 1], len(K)
+    G, centring = variance * np.asarray(K), np.eye(n) - 1 / n
+    inverse = np.linalg.inv(Z @ G @ Z.T + sigma**2 * np.eye(len(Z)))
+    P = inverse - np.outer(inverse.sum(axis=0), inverse.sum(axis=0)) / inverse.sum()
+    seen = Z.any(axis=0)
+    among = G[np.ix_(seen, seen)]
+    pairs = np.add.outer(among.diagonal(), among.diagonal()) - 2 * among  # the variances of differences
+    genetic = pairs[np.triu_indices(seen.sum(), 1)].mean() / 2
+    explained = centring @ G @ Z.T @ P @ Z @ G @ centring
+    return genetic / (genetic + sigma**2), explained.diagonal() / (centring @ G @ centring).diagonal()
+
+
+@pytest.mark.parametrize("m", [30, 150])
+def test_heritability_and_reliabilities_are_free_of_the_coding(m):
+    markers, data = inbred_lines(m=m)
+    products, signs = markers @ markers.T, 2 * markers - 1
+    codings = [hb.GenomicRelationship(calls) for calls in (2 * markers, markers, signs, 1 - markers)]
+    codings += [
+        hb.GenomicRelationship(2 * markers, frequencies=0.5),
+        products,
+        1e-6 * products,
+        signs @ signs.T + 5 * m,
+    ]
+    if m > len(markers):
+        codings.append(hb.Relationship(markers.index, precision=np.linalg.inv(products)))
+    fits = [hb.MixedModel("y ~ (1 | line)", data, relations={"line": relation}).fit() for relation in codings]
+    share, reliability = centred_results(products, data, fits[5].cov["line"].iloc[0, 0], fits[5].sigma)
+    assert 0.1 < share < 0.9
+    for fit in fits:
+        assert_allclose(fit.heritability().iloc[0], [share, fits[0].heritability().se.iloc[0]], atol=1e-4)
+        assert_allclose(fit.breeding_values().reliability.sort_index(), reliability, atol=1e-4)
+        assert_allclose(fit.icc(), share, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("formula", "options", "given"),
+    [
+        ("y ~ x + (x | line)", {}, {"var_line": [[0.04, 0.01], [0.01, 0.02]], "sigma": 1}),
+        ("y ~ x + (x | line)", {"solver": "iterative"}, {"var_line": [[0.04, 0.01], [0.01, 0.02]], "sigma": 1}),
+        ("cbind(y, z) ~ (1 | line)", {}, {"var_line": [[0.04, 0.01], [0.01, 0.02]], "var_residual": np.eye(2)}),
+        ("sick ~ (1 | line)", {"family": "binomial"}, {"sd_line": 0.2}),
+    ],
+)
+def test_reliabilities_are_centred_in_every_kind_of_model(formula, options, given):
+    markers, data = inbred_lines()
+    products, centred = markers @ markers.T, markers - markers.mean()
+    want = hb.MixedModel(
+        formula, data, relations={"line": centred @ centred.T}, family=options.get("family", "gaussian")
+    )
+    want, relations = want.fit(given=given), [hb.Relationship(markers.index, precision=np.linalg.inv(products))]
+    for relation in relations if "solver" in options else [*relations, products]:
+        found = hb.MixedModel(formula, data, relations={"line": relation}, **options).fit(given=given)
+        # Probes have an error, and the intercept of a binary model is no mode, so that its weights differ a little.
+        tolerance = 0.03 if "solver" in options else 0.003 if "family" in options else 1e-7
+        for effect in found.cov["line"]:
+            tables = [fit.breeding_values(effect=effect).reliability.sort_index() for fit in (found, want)]
+            assert_allclose(*tables, atol=tolerance)
+
+
+def test_a_posterior_measures_lines_from_their_mean():
+    markers, data = inbred_lines()
+    products = markers @ markers.T
+    post = hb.MixedModel("y ~ (1 | line)", data, relations={"line": products}).sample(300, chains=2, rng=1)
+    variances, sigmas = post["sd_line"].ravel() ** 2, post["sigma"].ravel()
+    share, reliability = centred_results(products, data, variances.mean(), np.sqrt(np.mean(sigmas**2)))
+    unit = share / (1 - share) * np.mean(sigmas**2) / variances.mean()
+    assert_allclose(post.heritability()["mean"], np.mean(unit * variances / (unit * variances + sigmas**2)))
+    assert_allclose(post.breeding_values().reliability.sort_index(), reliability, atol=1e-8)
+
+
+def test_a_pedigree_keeps_the_textbook_heritability_in_any_form():
+    data, relations = population(80)
+    pedigree, A = relations["pedigree"], relations["covariance"]
+    inverse = hb.Relationship(pedigree.ids, precision=pedigree.inverse() / 7)
+    untuned = hb.SingleStep(pedigree, relations["genomic"], blend=1, tune=False)
+    reliabilities = []
+    for relation, unit in (pedigree, 1), (A, 1), (A / 2, 0.5), (inverse, 7), (untuned, 1):
+        model = hb.MixedModel("y ~ (1 | animal)", data, relations={"animal": relation})
+        fit = model.fit(given={"var_animal": 1 / unit, "sigma2": 3})
+        assert_allclose(fit.heritability().estimate, 0.25)
+        reliabilities.append(fit.breeding_values().reliability.sort_index())
+        assert_allclose(reliabilities[-1], reliabilities[0], atol=1e-8)
+
+
+def test_single_step_without_tuning_allows_for_inbred_lines():
+    markers, data = inbred_lines()
+    genomic, unrelated = hb.GenomicRelationship(2 * markers), hb.Pedigree(markers.index, np.zeros(len(markers)))
+    joint = hb.SingleStep(unrelated, genomic, blend=0.05, tune=False)
+    fit = hb.MixedModel("y ~ (1 | line)", data, relations={"line": joint}).fit(given={"sd_line": 1, "sigma": 1})
+    want = centred_results(0.95 * genomic.to_frame() + 0.05 * np.eye(len(markers)), data, 1, 1)[0]
+    assert_allclose(fit.heritability().estimate, want)
+
+
+@pytest.mark.parametrize("variance_by", [None, "early"])
+def test_the_units_of_weights_change_no_share(variance_by):
+    data, relations = population(80)
+    data = data.assign(early=data.lactation.astype(str) == "1")
+    options = {"relations": {"animal": relations["pedigree"]}, "variance_by": variance_by}
+    fits = [hb.MixedModel("y ~ (1 | animal)", data, weights=c * data.w, **options).fit() for c in (1, 1e-4, 1e4)]
+    genetic = fits[0].cov["animal"].iloc[0, 0]
+    inverse = (1 / data.w).mean() if variance_by is None else (1 / data.w).groupby(data.early).mean().to_numpy()
+    want = genetic / (genetic + np.ravel(fits[0].sigma) ** 2 * inverse)
+    for fit in fits:
+        assert_allclose(fit.heritability().estimate, want, atol=1e-5)
+        assert_allclose(fit.repeatability(), fits[0].repeatability(), atol=1e-4)
+
+
+def test_data_in_chunks_give_the_same_shares():
+    data, formula = population(80)[0], "y ~ x + (1 | animal)"
+    sums = hb.CrossProducts(formula, weights="w").update(data[:50]).update(data[50:])
+    whole = hb.MixedModel(formula, data, weights="w")
+    assert_allclose(sums.model().fit().repeatability(), whole.fit().repeatability(), atol=1e-5)
+
+
+def test_reliabilities_from_draws_are_centred_too():
+    markers, data = inbred_lines()
+    centred = markers - markers.mean()
+    products = centred @ centred.T
+    found, want = (
+        hb.MixedModel("y ~ (1 | line)", data, relations={"line": relation}, family="student_t")
+        .sample(1000, chains=2, rng=1)
+        .breeding_values()
+        .reliability
+        for relation in (products + products.iloc[0, 0], products)
+    )
+    assert abs((found - want).mean()) < 0.05 < want.mean() / 4  # uncentred, they would be half as large

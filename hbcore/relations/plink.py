@@ -1,0 +1,105 @@
+"""PLINK's binary genotypes: its three files, its ids, and which of its markers are autosomal."""
+
+import errno
+import os
+import re
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .._checks import listing
+from .._extras import optional
+from .ids import as_text, complete_ids, within_families
+
+_NOT_AUTOSOMAL = re.compile(r"(?:X|Y|XY|Z|W|M|MT|MITO|PAR[12]|PT|PLTD)(?:_.*)?")
+_HUMAN_X, _HUMAN_Y, _HUMAN_MT = 23, 24, 26  # PLINK's numbers, unless it is told the species
+_MALE = 1
+_MARKERS_TRIED = 200  # of a chromosome, to find how many copies animals have
+_FEWEST_HETEROZYGOTES = 20  # expected; with fewer, their absence says nothing
+
+
+class BedFile:
+    """The markers that are `kept`, a few at a time."""
+
+    def __init__(self, path: str | PathLike, chromosomes: Any) -> None:
+        open_bed = optional("bed_reader", "reading PLINK files").open_bed
+        # Links are not followed: pipelines link one .bed into many folders, each with a .fam of its own.
+        stem = str(Path(path).absolute()).removesuffix(".bed")
+        for suffix in ".bed", ".fam", ".bim":
+            if not Path(stem + suffix).exists():
+                raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), stem + suffix)
+        self._bed = open_bed(Path(stem + ".bed"))
+        self.ids, self.all_markers = self._bed.iid.astype(object), self._bed.sid
+        if (named := within_families(self._bed.fid.astype(object), self.ids)) is not None:
+            self.ids = named[0]
+        self.kept = self._choose(chromosomes)
+        self._places = np.flatnonzero(self.kept)
+        self.shape = len(self.ids), len(self._places)
+
+    def read(self, chunk: slice) -> np.ndarray:
+        return self._bed.read(np.s_[:, self._places[chunk]], dtype="float64")
+
+    def _choose(self, chromosomes: Any) -> np.ndarray:
+        labels, codes = np.unique(self._bed.chromosome, return_inverse=True)
+        names = [_plain(label) for label in labels]
+        if isinstance(chromosomes, str) and chromosomes in ("all", "autosomes"):
+            wanted = set(names) if chromosomes == "all" else self._autosomes(names, codes)
+        else:
+            given = complete_ids([chromosomes] if np.isscalar(chromosomes) else chromosomes, "chromosomes")
+            wanted = set(map(_plain, as_text(given)))
+            if absent := wanted.difference(names):
+                raise ValueError(f"the .bim file has no chromosome {listing(sorted(absent))}, only {listing(labels)}")
+        if names and not wanted:
+            raise ValueError(
+                f"no marker is left, as the .bim file has only the chromosomes {listing(labels)}; "
+                'pass chromosomes="all" to use them'
+            )
+        return np.array([name in wanted for name in names], bool)[codes]
+
+    def _autosomes(self, names: list[str], codes: np.ndarray) -> set[str]:
+        """Unplaced markers and scaffolds count as autosomal."""
+        others = {name for name in names if _NOT_AUTOSOMAL.fullmatch(name)}
+        numbers = np.array([int(name) if name.isdecimal() and len(name) < 4 else 0 for name in names], int)
+        if not others & {"X", "Z"} and (first := self._first_sex_chromosome(numbers[codes])) is not None:
+            others |= {name for name, number in zip(names, numbers, strict=True) if number >= first}
+        return set(names) - others
+
+    def _first_sex_chromosome(self, numbers: np.ndarray) -> int | None:
+        """PLINK numbers X, Y, XY and MT after the autosomes. So 23 is a person's X, but one of a cow's 29 autosomes."""
+        present = np.unique(numbers[numbers > 0]).tolist()
+        if not present:
+            return None
+        may_be_human = _HUMAN_X <= present[-1] <= _HUMAN_MT
+        gaps = set(range(1, present[-1])).difference(present)
+        if may_be_human and (len(gaps) > 1 or max(gaps, default=0) >= _HUMAN_X):  # one autosome may be left out
+            return _HUMAN_X
+        if len(present) <= 4:  # none is left to compare them with
+            return None
+        sexes = self._bed.sex
+        usual = self._heterozygotes(np.flatnonzero((numbers > 0) & (numbers < present[-4])))
+        rate = usual[0].sum() / max(usual[1].sum(), 1)  # below one in inbred lines
+
+        def has_one_copy(number: int, sex: int) -> bool | None:
+            """None if the genotypes cannot tell."""
+            found, expected = self._heterozygotes(np.flatnonzero(numbers == number))[:, sexes == sex].sum(axis=1)
+            if np.count_nonzero(sexes == sex) < 5 or rate * expected < _FEWEST_HETEROZYGOTES:
+                return None
+            return bool(found < 0.25 * rate * expected)  # the pseudo-autosomal region has some
+
+        for number in present[-4:]:
+            if any(has_one_copy(number, sex) for sex in np.unique(sexes)):
+                return _HUMAN_X if may_be_human and number == _HUMAN_Y else number
+        return _HUMAN_X if present[-1] == _HUMAN_X and has_one_copy(_HUMAN_X, _MALE) is not False else None
+
+    def _heterozygotes(self, places: np.ndarray) -> np.ndarray:
+        """For each animal, at a sample of these markers: their number, and that expected under random mating."""
+        calls = self._bed.read(np.s_[:, places[:: 1 + len(places) // _MARKERS_TRIED]], dtype="float32")
+        called = ~np.isnan(calls)
+        p = np.nansum(calls, axis=0) / np.maximum(2 * called.sum(axis=0), 1)
+        return np.array([(calls == 1).sum(axis=1), called @ (2 * p * (1 - p))])
+
+
+def _plain(chromosome: str) -> str:
+    return str(chromosome).upper().removeprefix("CHR")
