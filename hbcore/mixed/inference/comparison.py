@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
-from scipy import special
 
 from hbcore.mixed.form.standard import StandardForm
+from hbcore.mixed.inference.nesting import bounded_parameters, chi_bar_square_tail, offset_of
 
 if TYPE_CHECKING:
     from hbcore.mixed.fit import MixedFit
@@ -34,11 +34,14 @@ def compare_fits(fits: Mapping[str, "MixedFit"]) -> pd.DataFrame:
         [name for name, _ in ordered],
         ["method", "n_parameters", "loglik", "aic", "bic"],
     )
-    pairs = pairwise(fit for _, fit in ordered)
-    nested = [False] + [_is_nested(*pair) and not any(fit._estimate.is_bound for fit in pair) for pair in pairs]
+    bounded = [None, *(bounded_parameters(a._estimate, b._estimate) for (_, a), (_, b) in pairwise(ordered))]
+    nested = [count is not None for count in bounded]
     table["chi2"] = (2 * table.loglik.diff()).clip(lower=0).where(nested)
     table["df"] = table.n_parameters.diff().where(nested)
-    table["p"] = special.chdtrc(table.df, table.chi2)
+    table["p"] = [
+        np.nan if count is None else chi_bar_square_tail(chi2, int(df), count)
+        for chi2, df, count in zip(table.chi2, table.df, bounded, strict=True)
+    ]
     return table
 
 
@@ -57,33 +60,4 @@ def _is_discrete(fit: "MixedFit") -> bool:
 
 def _same_fixed(a: StandardForm, b: StandardForm) -> bool:
     """Restricted likelihoods compare only for the very same X."""
-    return np.array_equal(a.design.X, b.design.X) and np.array_equal(_offset(a), _offset(b))
-
-
-def _offset(form: StandardForm) -> np.ndarray:
-    return np.zeros(len(form.design.y)) if form.design.offset is None else form.design.offset
-
-
-def _spans(large: np.ndarray, small: np.ndarray) -> bool:
-    large = large / np.maximum(np.linalg.norm(large, axis=0), 1e-300)
-    left = small - large @ np.linalg.lstsq(large, small)[0]
-    return bool((np.linalg.norm(left, axis=0) <= 1e-8 * np.linalg.norm(small, axis=0)).all())
-
-
-def _is_nested(small: "MixedFit", large: "MixedFit") -> bool:
-    """Its fixed columns, and the random columns of each factor, lie in the span of the larger model's."""
-    families = small._estimate.engine.family, large._estimate.engine.family
-    names = tuple(family.name for family in families)
-    if families[0] != families[1] and names != ("poisson", "negative_binomial"):
-        return False
-    a, b = small._form.design, large._form.design
-    fixed = np.c_[a.X, _offset(small._form) - _offset(large._form)]
-    return (
-        small.n_parameters < large.n_parameters
-        and _spans(b.X, fixed)
-        and all(any(_groups_alike(f.codes, g.codes) and _spans(g.Z, f.Z) for g in b.factors) for f in a.factors)
-    )
-
-
-def _groups_alike(a: np.ndarray, b: np.ndarray) -> bool:
-    return np.array_equal(pd.factorize(a)[0], pd.factorize(b)[0])
+    return np.array_equal(a.design.X, b.design.X) and np.array_equal(offset_of(a), offset_of(b))

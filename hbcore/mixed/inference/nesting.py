@@ -1,0 +1,95 @@
+"""Whether one mixed model is nested in another, and the null distribution of their likelihood ratio."""
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from hbcore.mixed.engines.estimate import CONVERGED_GAIN, Estimate
+from hbcore.mixed.form.related import RelatedFactor
+from hbcore.mixed.form.standard import Group, StandardForm
+
+_WIDER = {"NIG": "GH"}  # a distribution, and one that has it in its interior
+
+
+def chi_bar_square_tail(statistic: float, df: int, bounded: int) -> float:
+    """The p-value when `bounded` of the `df` tested parameters are on the boundary under the null hypothesis.
+
+    Each of those is estimated away from the boundary half of the time, so the statistic is a binomial mixture of
+    chi-squares (Self and Liang, 1987). That is the limit for one variance with any number of covariances, and for
+    variances with uncorrelated estimates. For a whole covariance matrix it has the mean of the limit.
+    """
+    if bounded and statistic <= 2 * CONVERGED_GAIN:
+        return 1.0
+    held = np.arange(min(bounded, df - 1) + 1)  # with all of them on the boundary, the statistic is zero
+    weights = np.exp(-special.betaln(held + 1, bounded - held + 1) - np.log1p(bounded) - bounded * np.log(2))
+    return float(weights @ special.chdtrc(df - held, statistic))
+
+
+def bounded_parameters(small: Estimate, large: Estimate) -> int | None:
+    """How many of the larger model's parameters the smaller puts on their boundary; None if there is no test."""
+    df = large.n_parameters - small.n_parameters
+    if df <= 0 or small.is_bound or large.is_bound:
+        return None
+    if not _spans(large.form.design.X, np.c_[small.form.design.X, offset_of(small.form) - offset_of(large.form)]):
+        return None
+    of_terms, of_distributions = _of_terms(small.form, large.form), _of_distributions(small, large)
+    if of_terms is None or of_distributions is None:
+        return None
+    return 0 if small.given or large.given else min(of_terms + of_distributions, df)
+
+
+def offset_of(form: StandardForm) -> np.ndarray:
+    return np.zeros(len(form.design.y)) if form.design.offset is None else form.design.offset
+
+
+def _of_terms(small: StandardForm, large: StandardForm) -> int | None:
+    """Each term must lie within one of the larger model's. If that has s more columns, the covariance of those given
+    the rest is zero, which is s (s + 1) / 2 bounded parameters. Their covariances with the rest may have either sign.
+    """
+    own_terms, terms = ([(group, term) for group in form.groups for term in group.terms] for form in (small, large))
+    further = [term.stop - term.start for _, term in terms]
+    for group, own in own_terms:
+        hosts = [
+            place
+            for place, (other, term) in enumerate(terms)
+            if _groups_alike(group, other) and _spans(other.factor.Z[:, term], group.factor.Z[:, own])
+        ]
+        if not hosts:
+            return None
+        further[max(hosts, key=further.__getitem__)] -= own.stop - own.start
+    return sum(count * (count + 1) // 2 for count in further if count > 0)
+
+
+def _of_distributions(small: Estimate, large: Estimate) -> int | None:
+    """A dispersion of zero, normal effects as Student's, and an AR(1) that cannot be negative are on the boundary."""
+    families = small.engine.family, large.engine.family
+    count = int(families[0] != families[1])
+    if count and (families[0].name, families[1].name) != ("poisson", "negative_binomial"):
+        return None
+    own, others = ({tail.owner: tail for tail in each.engine.tails} for each in (small, large))
+    for name in own.keys() | others.keys():
+        if name not in others:
+            return None
+        if name in own and others[name].title not in (own[name].title, _WIDER.get(own[name].title)):
+            return None
+        if name not in own and any(group.factor.name == name for group in small.form.groups):
+            if not others[name].parameters:  # the Laplace distribution has no normal limit
+                return None
+            count += 1
+    if not small.form.design.row_labels.keys() <= large.form.design.row_labels.keys():
+        return None
+    if small.phi_at(small.point) is None and large.phi_at(large.point) is not None:
+        count += not large.form.records.may_alternate  # type: ignore[attr-defined]
+    return count
+
+
+def _spans(large: np.ndarray, small: np.ndarray) -> bool:
+    large = large / np.maximum(np.linalg.norm(large, axis=0), 1e-300)
+    left = small - large @ np.linalg.lstsq(large, small)[0]
+    return bool((np.linalg.norm(left, axis=0) <= 1e-8 * np.linalg.norm(small, axis=0)).all())
+
+
+def _groups_alike(a: Group, b: Group) -> bool:
+    if isinstance(a.factor, RelatedFactor) != isinstance(b.factor, RelatedFactor):
+        return False
+    return np.array_equal(pd.factorize(a.factor.codes)[0], pd.factorize(b.factor.codes)[0])
