@@ -22,7 +22,7 @@ _SPACES = "".join(filter(str.isspace, map(chr, range(0x3001))))  # U+3000 is the
 _FILLER = _SPACES + ',;|"\x1a'  # a line of these alone is an empty row
 _FENCE = re.compile(r"\s*```\w*\s*")  # around text that was copied from Markdown
 _LOST_ID = re.compile(rf"\s*(?:{MANGLED}|#N/A)")
-_REMARK = re.compile(r"\s+#\s+[^\d\s].*")  # at the end of a row; "Lot # 5" is an id
+_REMARK = re.compile(r"(?<!\s)\s+#\s+[^\d\s].*")  # at the end of a row; "Lot # 5" is an id
 _PLINK = (1, 2, 3, 0)  # the positions of the id, the sire, the dam and the family
 
 

@@ -173,3 +173,13 @@ def test_further_columns_do_not_make_a_plink_file(read):
     assert read(written([[*row, "1990", "1", "3.5"] for row in ROWS])) == EXPECTED
     rows = [["1", "11", "21"], ["2", "12", "22"], ["3", "1", "2"]]
     assert read(written([[*row, "1", "1", "2"] for row in rows]))[:3] == rows
+
+
+@pytest.mark.parametrize("code", ["0", "00", "NA", ".", "*", "-", ""])
+def test_unknown_parents_in_a_file_are_never_animals(read, code):
+    text = f"id,dam,sire\n1,{code},{code}\n2,1,{code}\n"
+    assert read(text) == read(text.replace(",", "\t")) == [["1", "", ""], ["2", "", "1"]]
+
+
+def test_a_long_run_of_spaces_is_one_separator(read):
+    assert read("1" + " " * 10**6 + "0 0 # first\n") == [["1", "", ""]]
