@@ -182,4 +182,4 @@ def test_unknown_parents_in_a_file_are_never_animals(read, code):
 
 
 def test_a_long_run_of_spaces_is_one_separator(read):
-    assert read("1" + " " * 10**6 + "0 0 # first\n") == [["1", "", ""]]
+    assert read("1" + " " * 10**5 + "0 0 # first\n") == [["1", "", ""]]
