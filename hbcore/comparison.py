@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 def compare(*results: Any, **named: Any) -> "pd.DataFrame":
-    """Compare fits by AIC, BIC and likelihood-ratio tests, or posteriors by ArviZ's leave-one-out estimates.
+    """Compare fits by AIC, BIC and likelihood-ratio tests, or posteriors by their leave-one-out estimates.
 
     Rows are labelled by keyword, or else by formula or family. REML fits that differ in their fixed effects are
     refitted by ML. Models of different rows are refused.

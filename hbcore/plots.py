@@ -172,7 +172,7 @@ def states(result: Any, state: int | str = 0, *, level: float = 0.95, ax: Any = 
         if result["state"].ndim != 4:
             raise ValueError("states draws one series, and this result has several")
         (steps, names), mean = result.labels("state"), result.mean("state")
-        lower, upper = np.quantile(result["state"], [(1 - level) / 2, (1 + level) / 2], axis=(0, 1))
+        lower, upper = result._quantiles("state", [(1 - level) / 2, (1 + level) / 2]).T.reshape(2, *mean.shape)
     else:
         if result._labels.many:
             raise ValueError("states draws one series, and this result has several")

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from hbcore._checks import RngLike, as_names
-from hbcore._extras import optional
 from hbcore._report import Report
 from hbcore.hierarchy.simulation import log_densities, replicate
 from hbcore.mcmc import Estimate, Posterior, Run
@@ -49,8 +48,8 @@ class HierarchyPosterior(Posterior):
         return log_densities(self.model, self)
 
     def loo(self) -> Any:
-        """ArviZ's Pareto-smoothed estimate of how well each observation is predicted from the others."""
-        return optional("arviz", "loo").loo(self.to_arviz(log_likelihood=True), pointwise=True)
+        """The Pareto-smoothed estimate of how well each observation is predicted from the others."""
+        return self._loo()
 
     def _pointwise(self) -> tuple[str, Any, np.ndarray, np.ndarray]:
         """An observation that is a vector has no single value to show."""

@@ -14,7 +14,14 @@ from hbcore._checks import RngLike, as_flag, as_generator, as_integer, as_real, 
 from hbcore._executors import ExecutorLike
 from hbcore._native.checkpoint import CheckpointError
 from hbcore._native.rng import draw_seed
-from hbcore._runtime import ConvergenceWarning, NotEnoughMemoryError, available_cores, require_memory, warn
+from hbcore._runtime import (
+    ConvergenceWarning,
+    NotEnoughMemoryError,
+    available_cores,
+    available_memory,
+    require_memory,
+    warn,
+)
 from hbcore.mcmc.drive import Output, Schedule, Start, on_executor, on_threads
 from hbcore.mcmc.run import Bookmark, Run, RunningMoments
 from hbcore.mcmc.source import Source
@@ -91,6 +98,25 @@ def continue_chains(source: Source, run: Run, draws: int, **options: Unpack[RunO
         "an unbroken run."
     )
     return go_on(_warmed_anew(source, run, bookmark, options))
+
+
+def repeat_chains(source: Source, run: Run, wanted: int) -> Run | None:
+    """The same chains again, long enough to keep `wanted` draws of the latent variables, or as many as memory allows.
+
+    None if they were interrupted, or if that would be under twice the draws that `run` has.
+    """
+    if run.bookmark is None:
+        return None
+    chains, draws = run.settings["chains"], run.settings["draws"]
+    size = 8 * chains * max(sum(variable.size for variable in run.variables if variable.latent), 1)  # of a draw
+    kept = min(_divide_up(wanted, chains), available_memory() // (4 * size))
+    if kept < 2 * _divide_up(draws, run.latent_thin):
+        return None
+    settings = run.settings | {"draws": kept * max(draws // kept, 1)}
+    again = _run(source, settings, [(seed, None) for seed in run.bookmark.seeds], kept * size, {})
+    if not again.complete:
+        raise KeyboardInterrupt
+    return again
 
 
 def _warmed_anew(source: Source, run: Run, old: Bookmark, options: RunOptions) -> Bookmark:

@@ -23,14 +23,14 @@ def to_arviz(post: "Posterior", names: Sequence[str], log_likelihood: bool) -> A
         for axis, labels in enumerate(post._variable(name).axis_labels()):
             dim = named[name][axis] if name in named else f"{name}_dim_{axis}"
             dims.append(_plain(f"{dim}_level" if dim in post or dim in samples else dim))
-            coords[dims[-1]] = _labels(labels)
+            coords[dims[-1]] = as_coordinate(labels)
         arrays[_plain(name)] = ([*samples, *dims], post[name][:, :: step // post.thinning(name)].copy())
     attrs = {"inference_library": "hbcore", "inference_library_version": post.version}
     groups = {"posterior": xarray.Dataset(arrays, coords, attrs)}
     if log_likelihood:
         response, axes, y, values = post._pointwise()
         response = _plain(f"{response}_observed" if response in (*samples, *axes) else response)
-        axes = {name: _labels(labels) for name, labels in axes.items()}
+        axes = {name: as_coordinate(labels) for name, labels in axes.items()}
         rows = {"row": axes["row"]}
         groups["log_likelihood"] = xarray.Dataset({response: ([*samples, "row"], values)}, samples | rows, attrs)
         groups["observed_data"] = xarray.Dataset({response: (list(axes), y.copy())}, axes, attrs)
@@ -42,6 +42,6 @@ def _plain(name: str) -> str:
     return name.replace("/", "_")
 
 
-def _labels(labels: Any) -> np.ndarray:
+def as_coordinate(labels: Any) -> np.ndarray:
     array = np.asarray(labels)
     return array if array.ndim == 1 and array.dtype != object else np.array([str(label) for label in labels])

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from hbcore._checks import RngLike, UnknownNameError, as_choice, as_flag, as_names, as_real, hint, listing, numbers
 from hbcore._report import Report, Reportable, format_number
 from hbcore._saveable import Saveable
-from hbcore.mcmc.chains import RunOptions, continue_chains
+from hbcore.mcmc.chains import RunOptions, continue_chains, repeat_chains
 from hbcore.mcmc.diagnostics import (
     FEWEST_DRAWS,
     FEWEST_EFFECTIVE_DRAWS,
@@ -20,6 +20,7 @@ from hbcore.mcmc.diagnostics import (
     poorly_mixed,
 )
 from hbcore.mcmc.evidence import Estimate, LogJoint, bridge_sampling
+from hbcore.mcmc.quantiles import ENOUGH_FOR_LIMITS, ENOUGH_FOR_MEANS, MANY_DRAWS, sorted_quantiles
 from hbcore.mcmc.run import Run
 from hbcore.mcmc.source import Source
 from hbcore.mcmc.variable import Variable
@@ -43,10 +44,9 @@ def _mean_and_sd(batch: np.ndarray) -> np.ndarray:
         return np.column_stack([mean, np.sqrt(np.square(deviations).sum(axis=1) / (rows.shape[1] - 1))])
 
 
-def _quantiles(probabilities: Sequence[float], batch: np.ndarray) -> np.ndarray:
+def _quantiles(probabilities: Sequence[float], unbounded: bool, batch: np.ndarray) -> np.ndarray:
     rows = np.ascontiguousarray(batch).reshape(len(batch), -1)
-    with np.errstate(invalid="ignore"):
-        return np.quantile(np.sort(rows), probabilities, axis=1).T  # a SIMD sort beats selecting several
+    return sorted_quantiles(np.sort(rows), probabilities, unbounded=unbounded).T  # a SIMD sort beats selecting several
 
 
 class Posterior(Reportable, Saveable):
@@ -60,6 +60,9 @@ class Posterior(Reportable, Saveable):
         self._variables = {variable.name: variable for variable in run.variables}
         self._diagnosed: dict[str, np.ndarray] = {}
         self._means: dict[str, np.ndarray] = {}  # or predicting one row would read every draw
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_repeated"}
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -155,7 +158,7 @@ class Posterior(Reportable, Saveable):
     ) -> "pd.DataFrame":
         """A row for each entry of the named variables, by default all but the latent ones.
 
-        For a thinned variable the mean and sd are over every draw, and the other columns over those kept.
+        For a thinned variable the mean and sd are over every draw, and the diagnostics over those kept.
         """
         import pandas as pd
 
@@ -252,8 +255,43 @@ class Posterior(Reportable, Saveable):
             moments = np.column_stack([self.mean(name).ravel()[entries], self.sd(name).ravel()[entries]])
         else:
             moments = map_quantities(_mean_and_sd, self[name], 2, entries)
-        spread = map_quantities(partial(_quantiles, probabilities), self[name], len(probabilities), entries)
-        return np.hstack([moments, spread])
+        return np.hstack([moments, self._quantiles(name, probabilities, entries)])
+
+    def _quantiles(self, name: str, probabilities: Sequence[float], entries: np.ndarray | None = None) -> np.ndarray:
+        """Shaped (entry, probability). `entries` are flat indices, by default all."""
+        post = self._with_draws(ENOUGH_FOR_LIMITS) if self._variable(name).latent and len(probabilities) else self
+        function = partial(_quantiles, probabilities, self._is_unbounded(name))
+        return map_quantities(function, post[name], len(probabilities), entries)
+
+    def _is_unbounded(self, name: str) -> bool:
+        """Whether the variable is known to range over the whole line."""
+        return False
+
+    def _n_kept(self) -> int:
+        """The draws, of all chains, at which every variable was kept."""
+        return min(array.shape[0] * array.shape[1] for array in self._run.draws.values())
+
+    def _with_draws(self, least: int, *, lengthen: bool = False) -> Self:
+        """This posterior, or if thinning left it under `least` draws, one from its chains run again to keep more.
+
+        With `lengthen`, chains that are too short for any interval are run again too, and further.
+        """
+        if self._run.latent_thin == 1:
+            least = min(least, ENOUGH_FOR_MEANS) if lengthen else 0
+        return self if self._n_kept() >= least or self._repeated is None else self._repeated
+
+    @cached_property
+    def _repeated(self) -> Any:
+        if self._source is None or (run := repeat_chains(self._source, self._run, MANY_DRAWS)) is None:
+            return None
+        post = self._source.posterior(run)
+        post._repeated = None
+        return post
+
+    def _loo(self) -> Any:
+        from hbcore.mcmc.loo import leave_one_out
+
+        return leave_one_out(self._with_draws(ENOUGH_FOR_LIMITS))
 
     def _diagnostics(self, variables: Sequence[Variable]) -> list[np.ndarray]:
         """For each variable, the four diagnostics of each free entry."""

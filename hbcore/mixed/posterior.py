@@ -1,19 +1,23 @@
 """The result of `MixedModel.sample`."""
 
+import math
 from collections.abc import Mapping, Sequence
 from itertools import product
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import scipy
 
 from hbcore._native.mixture import Mixing
 from hbcore._report import Report
 from hbcore.formula import Encoded
 from hbcore.mcmc import Posterior, Run
 from hbcore.mcmc.evidence import LogJoint
+from hbcore.mcmc.quantiles import ENOUGH_FOR_LIMITS, ENOUGH_FOR_MEANS
 from hbcore.mixed.analysis import prediction
 from hbcore.mixed.analysis.breeding import BreedingResults, OfVariances
 from hbcore.mixed.analysis.draws import read_groups
+from hbcore.mixed.analysis.levels import rank_limits, rank_limits_from_moments
 from hbcore.mixed.analysis.methods import PosteriorPredictive, on_link_scale
 from hbcore.mixed.analysis.summaries import describe_data
 from hbcore.mixed.analysis.weights import Weighted
@@ -26,6 +30,7 @@ if TYPE_CHECKING:
     from hbcore.mixed.sampling import MixedSource
 
 _BATCH_VALUES = 2**18
+_WELL_DETERMINED = 0.1  # the relative error of an sd up to which its effects' posteriors are as good as normal
 
 
 class MixedPosterior(Weighted, PosteriorPredictive, Posterior, BreedingResults):
@@ -50,6 +55,11 @@ class MixedPosterior(Weighted, PosteriorPredictive, Posterior, BreedingResults):
         """The observations used: rows with a missing value or no weight are left out."""
         return self._form.n
 
+    def sd(self, name: str) -> np.ndarray:
+        """The posterior standard deviation over every draw, kept or not; for a dense relation, over those kept."""
+        is_dense = any(name == f"u_{g.factor.name}" and g.loadings is not None for g in self._form.groups)
+        return Posterior.sd(self._with_draws(ENOUGH_FOR_LIMITS if is_dense else 0), name)
+
     def predict(self, data: Any = None, *, groups: bool | str = True, scale: str = "response") -> np.ndarray:
         """The posterior mean of each row of `data`, by default the training table. See `MixedFit.predict`."""
         rows = prediction.encode(self._form, data, read_groups(groups) is True)
@@ -57,11 +67,12 @@ class MixedPosterior(Weighted, PosteriorPredictive, Posterior, BreedingResults):
         family = self._engine.family
         if on_link_scale(scale) or family.link == "identity":
             return prediction.align(rows, self._mean_predictor(rows))
-        beta = self["beta"][:, :: self.thinning(names[0]) if names else 1]
+        post = self._with_draws(ENOUGH_FOR_MEANS if names else 0)
+        beta = post["beta"][:, :: post.thinning(names[0]) if names else 1]
         total, batch = np.zeros(len(rows.X)), max(_BATCH_VALUES // max(len(rows.X), 1), 1)
         for chain, start in product(range(len(beta)), range(0, beta.shape[1], batch)):
             part = np.s_[chain, start : start + batch]
-            eta = prediction.linear_predictor(rows, beta[part], [self[name][part] for name in names])
+            eta = prediction.linear_predictor(rows, beta[part], [post[name][part] for name in names])
             total += family.mean(eta).sum(axis=0)
         return prediction.align(rows, total / (beta.shape[0] * beta.shape[1]))
 
@@ -93,7 +104,8 @@ class MixedPosterior(Weighted, PosteriorPredictive, Posterior, BreedingResults):
     def _unconstrained(self) -> tuple[np.ndarray, LogJoint]:
         from hbcore.mixed.analysis.evidence import unconstrained
 
-        return unconstrained(self, self._priors)
+        post = self if self._engine.constant_weights else self._with_draws(ENOUGH_FOR_LIMITS)
+        return unconstrained(post, self._priors)
 
     def _covariance(self, name: str) -> np.ndarray:
         sd = self[f"sd_{name}"]
@@ -118,8 +130,9 @@ class MixedPosterior(Weighted, PosteriorPredictive, Posterior, BreedingResults):
         """
         if self._engine.tails or "scale_beta" in self or self._form.p >= self._form.n:
             (errors, variances), name = self._errors(group), f"u_{group.factor.name}"
-            sds = self[f"sd_{group.factor.name}"][:, :: self.thinning(name)]
-            shifts, draws = sds - sds.mean(axis=(0, 1)), self[name]
+            post = self._with_draws(ENOUGH_FOR_LIMITS)
+            sds = post[f"sd_{group.factor.name}"][:, :: post.thinning(name)]
+            shifts, draws = sds - sds.mean(axis=(0, 1)), post[name]
             if centred:
                 draws = draws - draws.mean(axis=2, keepdims=True)
                 errors = draws.var(axis=(0, 1), ddof=1)
@@ -134,11 +147,43 @@ class MixedPosterior(Weighted, PosteriorPredictive, Posterior, BreedingResults):
         return blup._errors_given_variances(blup._group(group.factor.name), centred)
 
     def _level_limits(self, group: Group, column: int, tail: float) -> dict[str, np.ndarray]:
-        draws = np.concatenate(self[f"u_{group.factor.name}"][..., column])
-        lower, upper = np.quantile(draws, [tail, 1 - tail], axis=0)
-        ranks = 1 + (-draws).argsort(axis=1).argsort(axis=1)
-        best, worst = np.quantile(ranks, [tail, 1 - tail], axis=0, method="inverted_cdf")
+        name = f"u_{group.factor.name}"
+        from_moments = self._moments_suffice(name)
+        post = self if from_moments else self._with_draws(ENOUGH_FOR_LIMITS, lengthen=True)
+        draws, entries = np.concatenate(post[name][..., column]), np.arange(post.mean(name).size)
+        lower, upper = post._quantiles(name, [tail, 1 - tail], entries[column :: len(group.factor.columns)]).T
+        if from_moments or len(draws) * tail < 1:
+            means, sds = post.mean(name)[:, column], np.nan_to_num(post.sd(name)[:, column])
+            best, worst = rank_limits_from_moments(means, sds, draws, post._standard_quantiles([1 - tail])[0])
+        else:
+            best, worst = rank_limits(draws, tail)
         return {"lower": lower, "upper": upper, "rank_lower": best, "rank_upper": worst}
+
+    def _quantiles(self, name: str, probabilities: Sequence[float], entries: np.ndarray | None = None) -> np.ndarray:
+        if not self._moments_suffice(name):
+            return super()._quantiles(name, probabilities, entries)
+        found = self.mean(name).reshape(-1, 1) + self.sd(name).reshape(-1, 1) * self._standard_quantiles(probabilities)
+        return found if entries is None else found[entries]
+
+    def _standard_quantiles(self, probabilities: Sequence[float]) -> np.ndarray:
+        """Of a further normal draw, in sds from the mean, where both come from all the draws so far."""
+        n = max(math.prod(self._shape()), 2)
+        return scipy.special.stdtrit(n - 1, probabilities) * math.sqrt(1 + 1 / n)
+
+    def _moments_suffice(self, name: str) -> bool:
+        """Whether thinned effects are best described as normal, by their mean and sd over every draw."""
+        group = next((group for group in self._form.groups if name == f"u_{group.factor.name}"), None)
+        total = math.prod(self._shape())
+        if group is None or self.thinning(name) == 1 or self._n_kept() >= ENOUGH_FOR_LIMITS:
+            return False
+        sd = f"sd_{group.factor.name}"
+        is_normal = self._engine.family.kind is None and not self._engine.tails and group.loadings is None
+        if is_normal and total >= ENOUGH_FOR_LIMITS and (self.sd(sd) < _WELL_DETERMINED * self.mean(sd)).all():
+            return True
+        return group.loadings is None and self._with_draws(ENOUGH_FOR_LIMITS)._n_kept() < ENOUGH_FOR_MEANS
+
+    def _is_unbounded(self, name: str) -> bool:
+        return name == "beta" or name.startswith("u_")
 
     def _header(self) -> Report:
         report = describe_data(self._engine, f"Posterior of a {self._engine.title}")

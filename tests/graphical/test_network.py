@@ -41,6 +41,14 @@ def test_queries_match_enumeration(seed, pruned, monkeypatch):
         assert_allclose(net.query(*nodes, given=given), np.einsum(table, range(n), nodes).ravel(), atol=1e-13)
 
 
+def test_evidence_of_probability_zero_is_an_error():
+    net = BayesianNetwork({"b": ["a"], "c": []}, {"a": [1, 0], "b": [[1, 0], [0.5, 0.5]], "c": [0.5, 0.5]})
+    assert (net.probability({"b": 1}), net.log_probability({"b": 1})) == (0, -np.inf)
+    for ask in net.marginals, lambda given: net.query("a", given=given), lambda given: net.query("c", given=given):
+        with pytest.raises(ValueError, match="impossible"):
+            ask({"b": 1})
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_elimination_takes_the_least_weighted_fill(seed):
     graph, sizes = nx.gnm_random_graph(25, 60, seed=seed), np.random.default_rng(seed).integers(2, 6, 25).tolist()

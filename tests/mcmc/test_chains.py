@@ -76,6 +76,11 @@ def test_draws_depend_on_rng_alone(sample, monkeypatch):
     assert len(np.unique([first, sample(rng=2)["x"]])) == 2 * first.size
 
 
+def test_a_seed_sequence_gives_the_same_draws_every_time(sample):
+    seed = np.random.SeedSequence(1).spawn(1)[0]
+    assert_array_equal(sample(rng=seed)["x"], sample(rng=seed)["x"])
+
+
 def test_a_correlated_chain_has_its_known_moments_and_ess(sample):
     post = sample({"rho": 0.8}, draws=20_000)
     assert_means({"x": post["x"], "square": post["x"] ** 2}, {"x": 0, "square": 1})

@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from hbcore._extras import optional
+from hbcore.mcmc.loo import compare_by_loo
 from hbcore.mixed.analysis.methods import PosteriorPredictive
 
 
 def compare_posteriors(posteriors: Mapping[str, PosteriorPredictive]) -> Any:
-    """ArviZ's table, best first."""
+    """Best first."""
     (first_name, first), *others = ((name, post._observations()) for name, post in posteriors.items())
     for name, other in others:
         if not (np.array_equal(other.y, first.y, equal_nan=True) and np.array_equal(other.trials, first.trials)):
             raise ValueError(f"{first_name!r} and {name!r} are of different rows or responses; sample from one table")
         if (other.family.kind is None) != (first.family.kind is None):
             raise ValueError(f"{first_name!r} and {name!r} do not compare: only one has a discrete response")
-    return optional("arviz", "a comparison of posteriors").compare({name: p.loo() for name, p in posteriors.items()})
+    return compare_by_loo({name: p.loo() for name, p in posteriors.items()})

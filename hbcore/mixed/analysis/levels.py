@@ -66,6 +66,38 @@ def ranked(table: "pd.DataFrame", group: Group, column: int) -> "pd.DataFrame":
     return table.sort_values(table.columns[0], ascending=False, kind="stable")
 
 
+def rank_limits(draws: np.ndarray, tail: float) -> tuple[np.ndarray, np.ndarray]:
+    """The best and the worst rank of each level, from draws shaped (draw, level)."""
+    ranks = np.sort(1 + (-draws).argsort(axis=1).argsort(axis=1), axis=0)
+    outside = max(int(tail * (len(draws) + 1)), 1)  # a further draw is below the k-th with probability k / (n + 1)
+    return ranks[outside - 1], ranks[-outside]
+
+
+def rank_limits_from_moments(
+    means: np.ndarray, sds: np.ndarray, draws: np.ndarray, z: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """As `rank_limits` for normal effects, whose own limits are `z` sds from their means, from however few draws.
+
+    A rank counts the others above a level's limit. That count has the variance sum p (1 - p), where p is each other's
+    chance of being above. For a normal effect p (1 - p) integrates to sd / sqrt(pi), so the sum is about the number of
+    levels within half that of the limit.
+    """
+    pooled, near = np.sort(draws, axis=None), sds / (2 * np.sqrt(np.pi))
+    starts, stops = np.sort(means - near), np.sort(means + near)
+
+    def above(x: np.ndarray) -> np.ndarray:
+        return (len(pooled) - pooled.searchsorted(x, "right") - (draws > x).sum(axis=0)) / len(draws)
+
+    def reach(x: np.ndarray) -> np.ndarray:
+        variance = (starts.searchsorted(x) - stops.searchsorted(x)) * (1 + 1 / len(draws))
+        return np.sqrt((above(x) - centre) ** 2 + z**2 * np.maximum(variance, 0))
+
+    centre = above(means)
+    limits = 1 + centre + np.array([-reach(means + z * sds), reach(means - z * sds)])
+    best, worst = np.clip(limits.round(), 1, len(means)).astype(int)
+    return best, worst
+
+
 def column_of(group: Group, effect: str | None) -> int:
     columns = group.factor.columns
     return 0 if effect is None else columns.index(as_choice("effect", effect, columns))

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -12,6 +12,7 @@ import numpy as np
 from hbcore._checks import RngLike, as_choice, as_generator, as_integer, as_real
 from hbcore._runtime import require_memory
 from hbcore.formula import Encoded
+from hbcore.mcmc.quantiles import ENOUGH_FOR_LIMITS, ENOUGH_FOR_MEANS, MANY_DRAWS, sorted_quantiles
 from hbcore.mixed.analysis import prediction
 from hbcore.mixed.analysis.draws import Draws, batches, read_groups, some_rows, unseen_labels
 from hbcore.mixed.engines.engine import Engine
@@ -23,7 +24,8 @@ if TYPE_CHECKING:
 
     from hbcore.mixed.analysis.observations import Observations, Scalars
 
-_QUANTILE_DRAWS = 4000  # for an interval from a fit whose law is not normal
+_DRAWS_BEYOND = 100  # each limit of a fit's interval that is not normal, which then has an error of about 0.04 sd
+_FEWEST_DRAWS, _MOST_DRAWS = 4000, 2_000_000
 
 
 def on_link_scale(scale: str) -> bool:
@@ -41,7 +43,8 @@ class Predictive(ABC):
     _simulated_groups: bool | str
 
     @abstractmethod
-    def _draws(self) -> Draws: ...
+    def _draws(self, least: int = 0) -> Draws:
+        """A posterior whose effects were thinned to under `least` draws makes more."""
 
     @abstractmethod
     def _response(self) -> np.ndarray: ...
@@ -122,7 +125,7 @@ class Predictive(ABC):
         """
         generator = as_generator(rng)
         n, groups = as_integer("n", n, minimum=1), read_groups(self._simulated_groups if groups is None else groups)
-        rows, draws = prediction.encode(self._form, data, bool(groups)), self._draws()
+        rows, draws = prediction.encode(self._form, data, bool(groups)), self._draws(min(n, ENOUGH_FOR_MEANS))
         stated = {"weights": weights, "known_se": known_se, "trials": trials, "variance_by": variance_by, "ar1": ar1}
         new, shape = self._new_observations(data, rows, stated), _shape_of(rows)
         size = 16 * n * (rows.n_input + 1) * math.prod(shape[:-1])
@@ -190,7 +193,7 @@ class FitPredictive(Predictive):
     def _response(self) -> np.ndarray:
         return self._y
 
-    def _draws(self) -> Draws:
+    def _draws(self, least: int = 0) -> Draws:
         return Draws.of_estimate(self._estimate)
 
     def _centre(self, rows: Encoded) -> tuple[np.ndarray, "Scalars"]:
@@ -218,10 +221,11 @@ class FitPredictive(Predictive):
                 return np.array([eta, se, eta - reach, eta + reach])
             return np.array([family.mean(eta), se * family.slope(eta), *map(family.mean, (eta - reach, eta + reach))])
 
-        normals = special.ndtri((np.arange(_QUANTILE_DRAWS)[:, None] + 0.5) / _QUANTILE_DRAWS)
-        draws, table = point.repeated(_QUANTILE_DRAWS), np.empty((4, len(eta)))
+        count = int(np.clip(round(_DRAWS_BEYOND / tails[0]), _FEWEST_DRAWS, _MOST_DRAWS))
+        normals = special.ndtri((np.arange(count)[:, None] + 0.5) / count)
+        draws, table = point.repeated(count), np.empty((4, len(eta)))
         table[0], spread = eta if new is None else new.mean(eta), reach / special.ndtri(tails[1])
-        for part in batches(len(eta), _QUANTILE_DRAWS):
+        for part in batches(len(eta), count):
             values = draws.add_unseen(eta[part] + spread[part] * normals, some_rows(drawn, part), generator)
             if new is not None and not noise:
                 values = new[part].draw(values, draws.scalars, generator)
@@ -239,11 +243,12 @@ class PosteriorPredictive(Predictive):
     def _roots(self) -> dict[str, np.ndarray]:
         return {}
 
-    def _draws(self) -> Draws:
-        return Draws.of_posterior(self, self._engine, self._roots)  # type: ignore[arg-type]
+    def _draws(self, least: int = 0, *, lengthen: bool = False) -> Draws:
+        post = self._with_draws(least, lengthen=lengthen)
+        return Draws.of_posterior(post, self._engine, post._roots)
 
     def _centre(self, rows: Encoded) -> tuple[np.ndarray, "Scalars"]:
-        draws = self._draws()
+        draws = self._draws(ENOUGH_FOR_MEANS)
         return self._mean_predictor(rows)[None], {name: x.mean(axis=0)[None] for name, x in draws.scalars.items()}
 
     @abstractmethod
@@ -252,17 +257,18 @@ class PosteriorPredictive(Predictive):
     def _limits(
         self, rows: Encoded, new: "Observations | None", link: bool, tails: np.ndarray, generator: np.random.Generator
     ) -> np.ndarray:
-        draws, table, family = self._draws(), np.empty((4, *_shape_of(rows))), self._engine.family
+        draws = self._draws(ENOUGH_FOR_LIMITS, lengthen=True)
+        table, family = np.empty((4, *_shape_of(rows))), self._engine.family
         linear = link or family.kind is None
         for part in batches(len(rows.X), len(draws) * math.prod(table.shape[1:-1])):
             own, out = some_rows(rows, part), table[..., part]
             eta = draws.predictor(own, generator)
             out[0] = self._mean_predictor(own) if linear else family.mean(draws.predictor(own)).mean(axis=0)
             if new is None:
-                out[1:] = _spread_of(eta if linear else family.mean(eta), tails)
+                out[1:] = _spread_of(eta if linear else family.mean(eta), tails, linear)
             else:
                 out[0] *= new.trials[part]
-                out[1:] = _spread_of(new[part].draw(eta, draws.scalars, generator), tails)
+                out[1:] = _spread_of(new[part].draw(eta, draws.scalars, generator), tails, linear)
         return table
 
     def overall_effects(self, data: Any = None, *, groups: bool = True, rng: RngLike = None) -> np.ndarray:
@@ -297,12 +303,8 @@ class PosteriorPredictive(Predictive):
         return self._by_chain(result)
 
     def loo(self) -> Any:
-        """ArviZ's Pareto-smoothed estimate of how well each row is predicted from the others."""
-        from hbcore._extras import optional
-
-        arviz = optional("arviz", "loo")
-        require_memory(48 * len(self._draws()) * self._form.n, "leave-one-out", "sample fewer draws")
-        return arviz.loo(self.to_arviz(log_likelihood=True), pointwise=True)
+        """The Pareto-smoothed estimate of how well each row is predicted from the others, as ArviZ holds one."""
+        return self._loo()
 
     def _pointwise(self) -> tuple[str, Any, np.ndarray, np.ndarray]:
         design = self._form.design
@@ -322,13 +324,22 @@ class PosteriorPredictive(Predictive):
 
         def _shape(self) -> tuple[int, int]: ...
 
-        def to_arviz(self, names: str | Iterable[str] | None = None, *, log_likelihood: bool = False) -> Any: ...
+        def _with_draws(self, least: int, *, lengthen: bool = False) -> Any: ...
+
+        def _loo(self) -> Any: ...
 
 
-def _spread_of(draws: np.ndarray, tails: np.ndarray) -> np.ndarray:
-    """Each column's sd and quantiles, which are values that occur, so that those of counts are whole."""
-    ordered = np.sort(np.ascontiguousarray(np.moveaxis(draws, 0, -1)))
-    return np.array([ordered.std(axis=-1), *(ordered[..., math.ceil(tail * len(draws)) - 1] for tail in tails)])
+def _spread_of(draws: np.ndarray, tails: np.ndarray, unbounded: bool = False) -> np.ndarray:
+    """Each column's sd and limits. Unless it is `unbounded` they are values that occur, so a count's are whole."""
+    ordered, n = np.sort(np.ascontiguousarray(np.moveaxis(draws, 0, -1))), len(draws)
+    if n >= MANY_DRAWS:
+        limits = [ordered[..., math.ceil(tail * n) - 1] for tail in tails]
+    elif unbounded:
+        limits = list(sorted_quantiles(ordered, tails.tolist(), unbounded=True))
+    else:
+        outside = max(int(tails[0] * (n + 1)), 1)
+        limits = [ordered[..., outside - 1], ordered[..., -outside]]
+    return np.array([ordered.std(axis=-1), *limits])
 
 
 def _shape_of(rows: Encoded) -> tuple[int, ...]:

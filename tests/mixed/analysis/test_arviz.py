@@ -66,3 +66,33 @@ def test_a_missing_extra_is_named(monkeypatch):
     for method in post.loo, post.to_arviz:
         with pytest.raises(ImportError, match='pip install "arviz'):
             method()
+
+
+@pytest.mark.filterwarnings("ignore:Estimated shape parameter")
+def test_the_figures_are_unrounded_and_named_alike_under_any_arviz():
+    """ArviZ 1.x smooths one weight fewer than 0.x and the paper do, and so agrees less closely."""
+    import arviz
+
+    data = hb.datasets.sleepstudy()
+    formulas = {"full": SLEEP, "plain": "Reaction ~ Days + (1 | Subject)"}
+    posts = {name: hb.MixedModel(formula, data).sample(500, rng=1) for name, formula in formulas.items()}
+    ours, is_old = {name: post.loo() for name, post in posts.items()}, arviz.__version__.startswith("0.")
+    loo, theirs = ours["full"], arviz.loo(posts["full"].to_arviz(log_likelihood=True), pointwise=True)
+    assert_allclose(loo.loo_i, theirs.loo_i if is_old else theirs.elpd_i, atol=1e-9 if is_old else 0.03)
+    assert_allclose(loo.pareto_k, theirs.pareto_k, atol=1e-9 if is_old else 0.1)
+    assert (loo.elpd, loo.p) == (loo.elpd_loo, loo.p_loo)
+    assert f"{loo.elpd:.2f}" in str(loo)
+    table, peer = hb.compare(posts), arviz.compare(ours, **({} if is_old else {"round_to": "none"}))
+    assert list(table) == ["rank", "elpd_loo", "p_loo", "elpd_diff", "weight", "se", "dse", "warning", "scale"]
+    assert table.elpd_loo["full"] == loo.elpd == loo.elpd_i.values.sum()
+    assert table.elpd_diff["plain"] == pytest.approx(loo.elpd - ours["plain"].elpd)
+    assert_allclose(table[["weight", "se", "dse"]], peer[["weight", "se", "dse"]].astype(float), atol=2e-3)
+
+
+def test_loo_of_rows_whose_likelihood_takes_one_value_or_two():
+    h = hb.Hierarchy()
+    h.observe("fixed", hb.Normal(0, 1), [0.5])
+    h.observe("y", hb.Normal(h.add("mu", hb.Normal(0, 1)) > 0, 1), [0.2])
+    loo = h.sample(rng=1).loo()
+    assert_allclose(loo.loo_i, np.log([stats.norm.pdf(0.5), stats.norm.pdf([0.2, 0.8]).mean()]), atol=0.02)
+    assert not loo.warning

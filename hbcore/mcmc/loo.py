@@ -1,0 +1,147 @@
+"""Leave-one-out by Pareto-smoothed importance sampling (Vehtari, Simpson, Gelman, Yao and Gabry, 2024), and stacking.
+
+ArviZ's versions smooth, round and name differently, so the figures are computed here and only held in its container.
+"""
+
+import math
+from collections.abc import Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import scipy
+
+from hbcore._checks import listing
+from hbcore._extras import optional
+from hbcore._runtime import warn
+from hbcore.mcmc.diagnostics import diagnose, map_quantities
+from hbcore.mcmc.export import as_coordinate
+from hbcore.mcmc.quantiles import ENOUGH_FOR_MEANS
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from hbcore.mcmc.posterior import Posterior
+
+_SHORTEST_TAIL = 5
+
+
+def leave_one_out(post: "Posterior") -> Any:
+    """An `ELPDData` that answers to the names of ArviZ 0.x and of 1.x."""
+    arviz, xarray = optional("arviz", "loo"), optional("xarray", "loo")
+    _, axes, _, log_likelihood = post._pointwise()
+    chains, draws, n = log_likelihood.shape
+    if chains * draws < ENOUGH_FOR_MEANS and draws < post._shape()[1]:
+        raise ValueError(
+            f"leave-one-out needs more than the {chains * draws} draws that were kept; raise latent_memory"
+        )
+    tail = math.ceil(min(chains * draws / 5, 3 * math.sqrt(chains * draws / _efficiency(post, draws))))
+    elpd, fitted, shapes = map_quantities(partial(_pointwise, tail), log_likelihood, 3).T
+    rows, good_k = as_coordinate(axes["row"]), min(1 - 1 / math.log10(max(chains * draws, 2)), 0.7)
+    if len(poor := rows[~(shapes <= good_k)]):
+        warn(
+            f"Estimated shape parameter of the importance weights is above {good_k:.2f}, so leave-one-out is "
+            f"unreliable for the rows {listing(poor)}. Each of them largely determines its own prediction."
+        )
+    pointwise, pareto_k = (xarray.DataArray(values, {"row": rows}, "row") for values in (elpd, shapes))
+    total, p, se = float(elpd.sum()), float((fitted - elpd).sum()), math.sqrt(n * elpd.var())
+    counts = {"n_samples": chains * draws, "n_data_points": n, "warning": bool(len(poor))}
+    rest = {"pareto_k": pareto_k, "scale": "log", "good_k": good_k}
+    old, new = {"elpd_loo": total, "p_loo": p, "loo_i": pointwise}, {"elpd": total, "p": p, "elpd_i": pointwise}
+    if arviz.__version__.startswith("0."):  # a Series, which prints its items by position
+        items = {"elpd_loo": total, "se": se, "p_loo": p, **counts, "loo_i": pointwise, **rest} | new
+        return arviz.ELPDData(list(items.values()), list(items))
+    containers = optional("arviz_stats.utils", "loo")
+    if hasattr(containers, "ELPDDataLOO"):
+        result = containers.ELPDDataLOO(se=se, **new, **counts, **rest)
+    else:
+        result = containers.ELPDData(kind="loo", se=se, **new, **counts, **rest)
+    vars(result).update(old)
+    return result
+
+
+def _efficiency(post: "Posterior", draws: int) -> float:
+    """The effective share of the draws in use, averaged over all entries of the posterior."""
+    sizes, total = [], post._shape()[1]
+    for name in post.names:
+        kept = post[name][:, :: max(math.ceil(total / draws) // post.thinning(name), 1)]
+        count, spread = kept.shape[0] * kept.shape[1], map_quantities(_variances, kept, 1)[:, 0]
+        with np.errstate(divide="ignore", invalid="ignore"):
+            sizes.append(spread / np.square(diagnose(kept).mcse).ravel() / count)
+    shares = np.concatenate(sizes)
+    return float(np.where(np.isfinite(shares) & (shares > 0), shares, 1).mean())
+
+
+def _variances(batch: np.ndarray) -> np.ndarray:
+    return batch.var(axis=(1, 2))[:, None]
+
+
+def _pointwise(tail: int, batch: np.ndarray) -> np.ndarray:
+    """For each row: its log predictive density without it and with it, and the Pareto shape of its weights."""
+    ratios = np.sort(-batch.reshape(len(batch), -1))  # on the log scale, as all weights here
+    with np.errstate(all="ignore"):
+        weights, shapes = ratios - ratios[:, -1:], np.full(len(batch), np.inf)
+        if tail >= _SHORTEST_TAIL:
+            shapes = _smooth(weights[:, -tail:], weights[:, -tail - 1, None])
+        total = partial(scipy.special.logsumexp, axis=1)
+        left_out = np.where(ratios[:, -1] == np.inf, -np.inf, total(weights - ratios) - total(weights))
+        return np.column_stack([left_out, total(-ratios) - math.log(ratios.shape[1]), shapes])
+
+
+def _smooth(tails: np.ndarray, cutoffs: np.ndarray) -> np.ndarray:
+    """Replace the sorted `tails` with quantiles of a generalised Pareto distribution, and return its shapes.
+
+    The fit is Zhang and Stephens's (2009): the posterior mean of theta = -shape / scale, on their grid.
+    """
+    excess, length = np.exp(tails) - np.exp(cutoffs), tails.shape[1]
+    counts = (excess > 0).sum(axis=1, keepdims=True)  # weights that tie with the cutoff are no part of the tail
+    quartile = np.take_along_axis(excess, length - counts + (counts + 2) // 4 - 1, axis=1)
+    n_nodes = 30 + math.isqrt(length)
+    grid = 1 / excess[:, -1:] + (1 - np.sqrt(n_nodes / (np.arange(n_nodes) + 0.5))) / (3 * quartile)
+
+    def shape_at(theta: np.ndarray) -> np.ndarray:
+        return np.log1p(-theta * excess).sum(axis=1, keepdims=True) / counts
+
+    on_grid = np.hstack([shape_at(theta[:, None]) for theta in grid.T])
+    posterior = scipy.special.softmax(counts * (np.log(-grid / on_grid) - on_grid), axis=1)
+    theta = (posterior * grid).sum(axis=1, keepdims=True)
+    scales = -shape_at(theta) / theta
+    shapes = (counts * shape_at(theta) + 5) / (counts + 10)  # as if ten more weights had the shape 1/2
+    above = (length - 0.5 - np.arange(length)) / counts
+    quantiles = np.exp(cutoffs) + scales * np.expm1(-shapes * np.log(above)) / shapes
+    is_fitted = (counts >= _SHORTEST_TAIL) & np.isfinite(shapes)
+    np.copyto(tails, np.minimum(np.log(quantiles), 0), where=is_fitted & (excess > 0))
+    return np.where(is_fitted, shapes, np.where(cutoffs > -1e-8, 0, np.inf))[:, 0]  # a flat tail is harmless
+
+
+def compare_by_loo(results: Mapping[str, Any]) -> "pd.DataFrame":
+    """Best first, with the columns of ArviZ 0.x. `dse` is the standard error of `elpd_diff`."""
+    import pandas as pd
+
+    results = dict(sorted(results.items(), key=lambda item: -item[1].elpd_loo))
+    pointwise = np.array([result.loo_i for result in results.values()])
+    behind = pointwise[0] - pointwise
+
+    def column(name: str) -> list[Any]:
+        return [getattr(result, name) for result in results.values()]
+
+    table: dict[str, Any] = {"rank": range(len(results)), "elpd_loo": column("elpd_loo"), "p_loo": column("p_loo")}
+    table |= {"elpd_diff": behind.sum(axis=1), "weight": _stacking_weights(pointwise), "se": column("se")}
+    table |= {"dse": np.sqrt(behind.shape[1] * behind.var(axis=1)), "warning": column("warning")}
+    return pd.DataFrame(table | {"scale": column("scale")}, list(results))
+
+
+def _stacking_weights(pointwise: np.ndarray) -> np.ndarray:
+    """Those of the mixture with the best log score (Yao, Vehtari, Simpson and Gelman, 2018).
+
+    Taking their sum from the mean score makes that sum one at the maximum, so bounds are the only constraints.
+    """
+    densities, count = np.exp(pointwise - pointwise.max(axis=0)), len(pointwise)
+
+    def loss(weights: np.ndarray) -> tuple[float, np.ndarray]:
+        mixture = weights @ densities
+        return weights.sum() - np.log(mixture).mean(), 1 - (densities / mixture).mean(axis=1)
+
+    options = {"jac": True, "bounds": [(1e-12, None)] * count, "options": {"ftol": 1e-15, "gtol": 1e-10}}
+    weights = scipy.optimize.minimize(loss, np.full(count, 1 / count), method="L-BFGS-B", **options).x
+    return weights / weights.sum()
