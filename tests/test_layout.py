@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import tomllib
+from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -81,6 +82,16 @@ def test_imports_run_one_way_within_mixed():
     assert {("engines", "priors"), ("priors", "form")} <= edges.keys()
     wrong = {edge: file for edge, file in edges.items() if MIXED_PARTS.index(edge[0]) > MIXED_PARTS.index(edge[1])}
     assert wrong == {("chunks", "model"): "chunks.py"}  # `CrossProducts.model` hands over to the model
+
+
+def test_imports_run_one_way_within_hierarchy():
+    prefix = "hbcore.hierarchy."
+    imported = {
+        path.stem: {name.split(".")[2] for name in imports_of(path) if name.startswith(prefix)}
+        for path in (PACKAGE / "hierarchy").glob("*.py")
+    }
+    order = list(TopologicalSorter(imported).static_order())  # it raises at a circle
+    assert order.index("ops") < order.index("nodes") < order.index("model")
 
 
 def test_array_work_does_not_import_pandas():

@@ -2,7 +2,8 @@
 
 Warm-up runs in windows. The early ones also choose how far each random effect is centred. In a few dimensions the
 later ones try the elliptical transition, which needs no gradients, and it replaces NUTS if it mixes as well. With
-nothing to centre it is also tried early, and kept if a single round suffices. The last windows try a guide for it.
+nothing to centre it is also tried early, and kept if a single round suffices. The last windows try delayed
+acceptance for it, with a polynomial fitted to the log-density.
 """
 
 from cpython.pyport cimport PY_SSIZE_T_MAX
@@ -61,9 +62,10 @@ cdef class Standardised(Target):
 
 
 cdef struct Effect:
-    # A node whose value is centre + spread * z. Both follow from its prior and a normal stand-in for its likelihood.
+    # A node whose value is centre + spread * z. Both follow from its prior and a Gaussian approximation
+    # to its likelihood.
     Py_ssize_t first, size  # among the coordinates
-    double* precision       # of the stand-in
+    double* precision       # of the approximation
     double* mean
     double* value           # the probe program's results
     double* slope           # of the log-likelihood
@@ -229,7 +231,7 @@ cdef class HierarchySampler(Sampler):
                 effect.sums[2 * n + i] += effect.sums[4 * n + i]
 
     cdef void recentre(self) noexcept nogil:
-        """Refit the stand-ins, and move the coordinates so that no node's value changes. Parents come first."""
+        """Refit the Gaussian approximations, and move the coordinates to keep each node's value, parents first."""
         cdef Py_ssize_t e, i, n
         cdef Effect* effect
         cdef double precision, reach

@@ -34,7 +34,7 @@ cdef class Precision(SparseSystem):
 cdef class Factor(Cholesky):
     cdef Precision precision
     cdef double* entries  # of the latest matrix: a draw is recorded where the density was last found
-    cdef double* solved   # likewise the latest right side, and then its solution
+    cdef double* solved   # likewise the latest right-hand side, and then its solution
     cdef bint is_factored, is_solved
 
     cdef void execute(self, int code, const Operands* o, double* scratch) noexcept nogil:
@@ -65,11 +65,11 @@ cdef class Factor(Cholesky):
         else:
             self.substitute(False, o.b, o.out, scratch)
 
-    cdef void substitute(self, bint both_ways, const double* side, double* out, double* scratch) noexcept nogil:
+    cdef void substitute(self, bint both_ways, const double* rhs, double* out, double* scratch) noexcept nogil:
         cdef Py_ssize_t n = self.pattern.size, i
         cdef const int* column_of = self.precision.column_of
         for i in range(n):
-            scratch[column_of[i]] = side[i]
+            scratch[column_of[i]] = rhs[i]
         if both_ways:
             self.forward(scratch)
         self.backward(scratch)

@@ -1,6 +1,6 @@
 """Hierarchies of any depth: their statement, their posterior, and each level's own quantities.
 
-`ops`, `calculus` and `tape` are a small array language, its transformations and its compiler. `laws` writes each
+`ops`, `calculus` and `tape` are a small array language, its transformations and its compiler. `recipes` writes each
 distribution in that language, `reduction` integrates out what has a closed form, and `chart` maps the rest.
 """
 

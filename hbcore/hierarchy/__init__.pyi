@@ -8,10 +8,10 @@ from .expression import logistic as logistic
 from .expression import sqrt as sqrt
 from .expression import stack as stack
 from .expression import where as where
-from .laws import Flat as Flat
-from .laws import HalfFlat as HalfFlat
-from .laws import Likelihood as Likelihood
 from .levels import Level as Level
 from .model import Hierarchy as Hierarchy
 from .nodes import Node as Node
 from .posterior import HierarchyPosterior as HierarchyPosterior
+from .recipes import Flat as Flat
+from .recipes import HalfFlat as HalfFlat
+from .recipes import Likelihood as Likelihood

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -14,17 +14,15 @@ from hbcore._runtime import ConvergenceWarning, warn
 from hbcore._saveable import Saveable
 from hbcore.hierarchy import ops
 from hbcore.hierarchy.chart import Chart, find_start
+from hbcore.hierarchy.graph import Graph
 from hbcore.hierarchy.integrals import Integral, conditional_parts
-from hbcore.hierarchy.laws import Support
 from hbcore.hierarchy.nodes import Known, Node, ancestry
 from hbcore.hierarchy.quadrature import MOST_DIMENSIONS, Peaks, find_peaks
+from hbcore.hierarchy.recipes import Support
 from hbcore.hierarchy.sampling import no_start
 from hbcore.hierarchy.tape import Function
 from hbcore.mcmc import Estimate, Posterior, Variable
 from hbcore.mcmc.evidence import LogJoint
-
-if TYPE_CHECKING:
-    from hbcore.hierarchy.model import Hierarchy
 
 _MOST_SEARCHED = 200
 _MOST_ITERATIONS = 1000
@@ -88,7 +86,7 @@ class _Search(_Coordinates):
             raise no_start(self.parts)
         return start[None]
 
-    def climb(
+    def maximise(
         self,
         function: Callable[[], float],
         start: np.ndarray,
@@ -117,15 +115,15 @@ def _best_value_of(integral: Integral) -> float:
 
 
 class NormalApproximation(Reportable, Saveable):
-    """The normal law at the posterior mode, with the inverse of the curvature there as its covariance.
+    """The normal distribution at the posterior mode, with the inverse of the curvature there as its covariance.
 
     `mode` and `sd` are by name, and `cov` covers the entries in `labels`; all are in the nodes' own units, by the delta
-    method if the law is `transformed`. `log_evidence` is Laplace's approximation, None under an improper prior.
+    method if it is `transformed`. `log_evidence` is Laplace's approximation, None under an improper prior.
     """
 
     def __init__(
         self,
-        model: "Hierarchy",
+        model: Graph,
         names: Sequence[str],
         transformed: bool,
         point: np.ndarray,
@@ -183,7 +181,7 @@ class NormalApproximation(Reportable, Saveable):
         )
 
 
-def normal_approximation(model: "Hierarchy", nodes: Sequence[Node], transformed: bool) -> NormalApproximation:
+def normal_approximation(model: Graph, nodes: Sequence[Node], transformed: bool) -> NormalApproximation:
     known, names = model._known, [node.name for node in nodes]
     inputs = dict.fromkeys(node.parts[0] for node in nodes)
     counted = ancestry([*inputs, *known])
@@ -193,10 +191,10 @@ def normal_approximation(model: "Hierarchy", nodes: Sequence[Node], transformed:
         raise ValueError(f"{left} cannot be integrated out of the mode's density; use sample()")
     search = _Search(nodes, known, integral)
     rough = partial(_laplace_of, integral)  # slightly noisy, hence the wide spacing
-    peak = search.climb(rough, search.start(rough), None, transformed, spacing=0.1)
+    peak = search.maximise(rough, search.start(rough), None, transformed, spacing=0.1)
     search.set(search.natural(peak.mode)[0])
     if peak.converged and (not integral.left or integral.grid()):
-        peak = search.climb(partial(_best_value_of, integral), peak.mode, peak.root, transformed)
+        peak = search.maximise(partial(_best_value_of, integral), peak.mode, peak.root, transformed)
     if not peak.converged:
         way_out = "use sample()" if transformed else "try transformed=True"
         raise ValueError(f"the posterior of {listing(names)} has no mode inside its support; {way_out}")
@@ -244,7 +242,7 @@ def empirical_bayes(
     search = _Search(nodes, given, integral)
     history: list[float] = []
     if not integral.left:
-        peak = search.climb(integral.closed_form, search.start(integral.closed_form))
+        peak = search.maximise(integral.closed_form, search.start(integral.closed_form))
         point, converged, method = peak.mode, peak.converged, "one M-step, as the lower levels have closed forms"
     else:
         small = integral.is_continuous and integral.cell_size <= MOST_DIMENSIONS
@@ -281,7 +279,7 @@ def _exact_em(search: _Search, point: np.ndarray, history: list[float]) -> tuple
         def expected(points: np.ndarray = grid.points[used], weights: np.ndarray = weights[used]) -> float:
             return float((weights * np.where(weights > 1e-14, integral.integrand(points), 0)).sum())
 
-        point, _, root, _ = search.climb(expected, point, root)
+        point, _, root, _ = search.maximise(expected, point, root)
     return point, False
 
 
@@ -299,7 +297,7 @@ def _monte_carlo_em(search: _Search, point: np.ndarray, generator: np.random.Gen
 
         expected = partial(_mean_of, log_integrand, np.concatenate(draws[:, ::2]))
         previous = point
-        point, _, root, found = search.climb(expected, point, root)
+        point, _, root, found = search.maximise(expected, point, root)
         if not found:
             break
         if settled or np.abs(np.linalg.solve(root[0], (point - previous)[0])).max() < 0.1:

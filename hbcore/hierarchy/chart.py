@@ -11,10 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 from hbcore._native.vector_math import Code
-from hbcore.hierarchy import laws, ops
-from hbcore.hierarchy.laws import Support
+from hbcore.hierarchy import ops, recipes
 from hbcore.hierarchy.nodes import Known, Part, fixing
 from hbcore.hierarchy.ops import Op
+from hbcore.hierarchy.recipes import Support
 
 _MOST_CENTRED_WIDTH = 8  # a longer normal vector is taken to be shaped mostly by its prior, like a Gaussian process
 _STARTS = 24
@@ -60,8 +60,8 @@ class Chart:
         if recipe.support is Support.SIMPLEX:
             free = np.flatnonzero(np.arange(n) % k) if k > 1 else np.arange(n)
             z = self._coordinate(part, len(free))
-            logs = laws.log_softmax(ops.scatter(z, free, n), k)
-            return ops.exp(logs), logs if k > 1 else -0.5 * z**2 - laws.LOG_SQRT_2PI
+            logs = recipes.log_softmax(ops.scatter(z, free, n), k)
+            return ops.exp(logs), logs if k > 1 else -0.5 * z**2 - recipes.LOG_SQRT_2PI
         if recipe.support is Support.COVARIANCE:
             return _covariance(self._coordinate(part, k * (k + 1) // 2), k)
         u = self._standardised(part, self._coordinate(part, n))

@@ -1,7 +1,7 @@
 """Integrating out one node in closed form: a sum over its values, or a gamma, GIG, beta or Dirichlet integral.
 
 Conjugacy is found by algebra, not from a table of pairs. A node is conjugate if the log-density is linear in the
-statistics of one of those families, whichever laws and expressions made it so.
+statistics of one of those families, whichever distributions and expressions made it so.
 """
 
 import math
@@ -12,10 +12,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from hbcore._native.vector_math import Code
-from hbcore.hierarchy import calculus, laws, ops
-from hbcore.hierarchy.laws import Recipe, Support
+from hbcore.hierarchy import calculus, ops, recipes
 from hbcore.hierarchy.nodes import Part
 from hbcore.hierarchy.ops import Op
+from hbcore.hierarchy.recipes import Recipe, Support
 
 FEW_VALUES = 32
 _MOST_ENUMERATED = 4e6  # entries of one array, if there are more than a few values
@@ -25,7 +25,7 @@ _MOST_OF_UNBOUNDED = 1e5  # entries of one array; beyond it a sum is too slow to
 
 @dataclass
 class Elimination:
-    """`terms` replace those that held the parts, and `draw` gives each part's value from its conditional law."""
+    """`terms` replace those that held the parts, and `draw` draws each part from its full conditional."""
 
     parts: list[Part]
     family: str
@@ -58,14 +58,14 @@ def sum_out(part: Part, terms: Sequence[Op], largest: Mapping[Part, int]) -> Eli
     if part in largest:
         return _with_remainder(part, split[0], logs, rest)
     return Elimination(
-        [part], "categorical", [ops.log_sum_exp(logs, k, x.size), *rest], lambda: [laws.categories(logs, k, x.size)]
+        [part], "categorical", [ops.log_sum_exp(logs, k, x.size), *rest], lambda: [recipes.categories(logs, k, x.size)]
     )
 
 
 def _with_remainder(part: Part, own: Op, logs: Op, rest: list[Op]) -> Elimination:
     """`logs` are those of f(0), ..., f(k - 1), and `own` is that of f(x).
 
-    With an auxiliary count t of any law q, the sum over t of q(t) (f(0) + ... + f(k - 1) + f(k + t) / q(t)) is the
+    With an auxiliary count t of any pmf q, the sum over t of q(t) (f(0) + ... + f(k - 1) + f(k + t) / q(t)) is the
     whole sum of f. So nothing is cut off, and t is all but independent of the other nodes.
     """
     n, k = part.variable.size, logs.size // part.variable.size
@@ -75,7 +75,7 @@ def _with_remainder(part: Part, own: Op, logs: Op, rest: list[Op]) -> Eliminatio
     logs = ops.concatenate([logs, calculus.Substitution({part.variable: t + float(k)})(own) - log_q])
 
     def draw() -> list[Op]:
-        chosen = laws.categories(logs, k + 1, n)
+        chosen = recipes.categories(logs, k + 1, n)
         return [chosen + t * ops.less(ops.lift(k - 0.5), chosen)]
 
     return Elimination([part], "categorical", [ops.log_sum_exp(logs, k + 1, n), log_q, *rest], draw, [t.data])
@@ -147,12 +147,12 @@ def integrate_out(part: Part, terms: Sequence[Op]) -> Elimination | None:
 
     if on_unit_interval:
         b = natural["log1m"] + 1.0
-        return None if powers else result("beta", laws.log_beta(a, b), lambda: laws.betas(a, b, n))
+        return None if powers else result("beta", recipes.log_beta(a, b), lambda: recipes.betas(a, b, n))
     if "log1m" in natural or bool(powers) != (recipe.support is Support.POSITIVE):
         return None
     if recipe.support is Support.SIMPLEX:
-        log_mass = laws.row_sums(ops.lgamma(a), n, recipe.width) - ops.lgamma(laws.row_sums(a, n, recipe.width))
-        return result("Dirichlet", log_mass, lambda: laws.dirichlets(a, n, recipe.width))
+        log_mass = recipes.row_sums(ops.lgamma(a), n, recipe.width) - ops.lgamma(recipes.row_sums(a, n, recipe.width))
+        return result("Dirichlet", log_mass, lambda: recipes.dirichlets(a, n, recipe.width))
 
     # Now w = x^p has density proportional to w^(a/p - 1) exp(-rate w), perhaps times exp(-chi / 2w).
     if not (p := powers[-1]):
@@ -163,7 +163,7 @@ def integrate_out(part: Part, terms: Sequence[Op]) -> Elimination | None:
         log_mass = ops.lgamma(shape) - shape * ops.log(rate) - scale
         family = "gamma" if p > 0 else "inverse gamma"
         return result(
-            family + of_what, log_mass, lambda: ops.exp((laws.log_gammas(shape, n) - ops.log(rate)) * (1 / p))
+            family + of_what, log_mass, lambda: ops.exp((recipes.log_gammas(shape, n) - ops.log(rate)) * (1 / p))
         )
     if powers != [-p, p]:
         return None

@@ -10,8 +10,8 @@ from hbcore._native.rng import Stream
 from hbcore._native.vector_math import Code
 from hbcore._runtime import ConvergenceWarning, warn
 from hbcore.hierarchy import calculus, ops
-from hbcore.hierarchy.laws import Support
 from hbcore.hierarchy.ops import Op
+from hbcore.hierarchy.recipes import Support
 from hbcore.hierarchy.sampling import Setup
 from hbcore.hierarchy.tape import Function
 from hbcore.mcmc import Posterior, Run, Variable, run_chains

@@ -180,8 +180,12 @@ class Expression(Symbolic):
 _ALL = slice(None)
 
 
-def step_of(operation: str, *operands: Any) -> Step:
-    return Step(operation, *(x.step if isinstance(x, Expression) else x for x in operands))
+def _replay(operation: str, operands: Sequence[Any]) -> Expression:
+    return OPERATIONS[operation](*operands)
+
+
+def step_of(operation: str, *operands: Any, replay: Callable[[str, Any], Expression] = _replay) -> Step:
+    return Step(replay, operation, *(x.step if isinstance(x, Expression) else x for x in operands))
 
 
 def constant(value: Any) -> Expression:
@@ -195,7 +199,7 @@ def constant(value: Any) -> Expression:
     require_size("data in an expression", array.size)
     text = f"<{'x'.join(map(str, array.shape))} array>" if array.ndim else f"{array:g}"
     whole = bool((array == np.floor(array)).all())
-    return Expression(ops.constant(array), array.shape, text, Step("constant", array), whole=whole)
+    return Expression(ops.constant(array), array.shape, text, step_of("constant", array), whole=whole)
 
 
 def _common_shape(text: str, operands: Sequence[Expression]) -> Shape:
@@ -256,6 +260,12 @@ def _matmul(left: Any, right: Any) -> Expression:
     require_size(text, a.size * b.size // b.shape[0])
     op = ops.matrix_product(a.op, b.op, a.places().reshape(-1, b.shape[0]), b.places().reshape(b.shape[0], -1))
     return Expression(op, a.shape[:-1] + b.shape[1:], text, step_of("matmul", a, b))
+
+
+def _sparse_product(shape: tuple[int, int], rows: Any, columns: Any, values: Any, x: Expression) -> Expression:
+    from scipy import sparse
+
+    return x.__rmatmul__(sparse.coo_array((values, (rows, columns)), shape))
 
 
 def _joined(how: Any, values: Sequence[Any], axis: int) -> Expression:
@@ -345,4 +355,16 @@ _ARRAY_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "mean": Expression.mean,
     "shape": lambda x: x.shape,
     "ndim": lambda x: x.ndim,
+}
+OPERATIONS: dict[str, Callable[..., Any]] = {  # users' files depend on these names and arguments
+    **FUNCTIONS,
+    "constant": constant,
+    "transpose": lambda x: x.T,
+    "reshape": Expression.reshape,
+    "sum": Expression.sum,
+    "index": lambda x, *keys: Expression.__getitem__(x, tuple(... if isinstance(key, str) else key for key in keys)),
+    "sparse_product": _sparse_product,
+    "stack": lambda axis, *parts: stack(parts, axis),
+    "concatenate": lambda axis, *parts: _joined(np.concatenate, parts, axis),
+    "where": where,
 }

@@ -7,9 +7,9 @@ import numpy as np
 from hbcore._native.vector_math import Code
 from hbcore.hierarchy import calculus, ops
 from hbcore.hierarchy.chart import Chart
-from hbcore.hierarchy.laws import Support
 from hbcore.hierarchy.nodes import Part
 from hbcore.hierarchy.ops import Op
+from hbcore.hierarchy.recipes import Support
 from hbcore.hierarchy.tape import Function
 
 _ATTEMPTS = 6

@@ -11,7 +11,7 @@ import numpy as np
 
 from hbcore._native.tape import Precision
 from hbcore._native.vector_math import Code
-from hbcore.hierarchy import calculus, laws, ops
+from hbcore.hierarchy import calculus, ops, recipes
 from hbcore.hierarchy.conjugacy import Elimination
 from hbcore.hierarchy.matrix import Matrix, join
 from hbcore.hierarchy.nodes import Part
@@ -180,13 +180,13 @@ def _eliminate(
 ) -> Elimination | None:
     n = sum(variable.size for variable in starts)
     at_zero = calculus.Substitution({variable: ops.constant(np.zeros(variable.size)) for variable in starts})
-    products, side = [], ops.spread(ops.lift(0.0), n)
+    products, right_hand_side = [], ops.spread(ops.lift(0.0), n)
     for weight, residual, design in squares:
         if not (product := _cross_products(-2.0 * weight, design, n)):
             return None
         products.append(product)
         pulls = ops.gather(2.0 * weight * at_zero(residual), design.rows) * design.values
-        side += ops.scatter(pulls, design.columns, n)
+        right_hand_side += ops.scatter(pulls, design.columns, n)
 
     places, index = np.unique(
         np.concatenate([np.arange(n) * (n + 1), *(own for own, _ in products)]), return_inverse=True
@@ -198,7 +198,7 @@ def _eliminate(
     pattern.multiplicity = ops.constant(2.0 - (rows == columns))
     entries = _summed([values for _, values in products], index[n:], len(places))
     log_determinant = Op(Code.FACTOR, 1, (entries,), pattern)
-    mode = Op(Code.SOLVE, n, (log_determinant, side), pattern)
+    mode = Op(Code.SOLVE, n, (log_determinant, right_hand_side), pattern)
 
     def split(x: Op) -> list[Op]:
         return [ops.gather(x, start + np.arange(variable.size)) for variable, start in starts.items()]
@@ -208,6 +208,6 @@ def _eliminate(
     return Elimination(
         parts,
         "normal",
-        [*rest, *terms, n * laws.LOG_SQRT_2PI - 0.5 * log_determinant],
-        lambda: split(mode + Op(Code.PERTURB, n, (log_determinant, laws.normals(n)), pattern)),
+        [*rest, *terms, n * recipes.LOG_SQRT_2PI - 0.5 * log_determinant],
+        lambda: split(mode + Op(Code.PERTURB, n, (log_determinant, recipes.normals(n)), pattern)),
     )

@@ -5,14 +5,14 @@ from functools import cached_property
 
 import numpy as np
 
-from hbcore._checks import listing
+from hbcore._checks import RngLike, as_choice, as_flag, as_generator, as_integer, listing
 from hbcore.hierarchy import calculus, ops, quadrature
 from hbcore.hierarchy.chart import Chart, find_start
 from hbcore.hierarchy.exploration import Explorer
-from hbcore.hierarchy.laws import Support
 from hbcore.hierarchy.nodes import Known, Part, ancestry
 from hbcore.hierarchy.ops import Op
 from hbcore.hierarchy.quadrature import Grid, Peaks
+from hbcore.hierarchy.recipes import Support
 from hbcore.hierarchy.reduction import Reduction
 from hbcore.hierarchy.sampling import Setup
 from hbcore.hierarchy.tape import Function
@@ -172,3 +172,14 @@ def log_conditional(
     if not np.isfinite(below.value):
         raise ValueError(f"{what} is not defined: what it is conditional on has no finite, positive density")
     return result - below
+
+
+class Integrator:
+    """The options that every integral takes."""
+
+    def __init__(self, rng: RngLike = None, method: str = "auto", draws: int = 1000, collapse: bool = True) -> None:
+        self.generator, self.method = as_generator(rng), as_choice("method", method, METHODS)
+        self.draws, self.collapse = as_integer("draws", draws, minimum=20), as_flag("collapse", collapse)
+
+    def __call__(self, what: str, of: Known, given: Known) -> Estimate:
+        return log_conditional(what, of, given, self.generator, self.method, self.draws, self.collapse)

@@ -1,29 +1,16 @@
 """One level's own likelihood, prior and posterior, with the other levels integrated out."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from hbcore._checks import RngLike, as_choice, as_flag, as_generator, as_integer, listing
-from hbcore.hierarchy.integrals import METHODS, Integral, conditional_parts, log_conditional
+from hbcore._checks import listing
+from hbcore.hierarchy.graph import Graph
+from hbcore.hierarchy.integrals import Integral, Integrator, conditional_parts
 from hbcore.hierarchy.nodes import Known, Node, Part, ancestry
 from hbcore.hierarchy.simulation import draws_of
 from hbcore.mcmc import Estimate, Posterior, mcse
-
-if TYPE_CHECKING:
-    from hbcore.hierarchy.model import Hierarchy
-
-
-class Integrator:
-    """The options that every integral takes."""
-
-    def __init__(self, rng: RngLike = None, method: str = "auto", draws: int = 1000, collapse: bool = True) -> None:
-        self.generator, self.method = as_generator(rng), as_choice("method", method, METHODS)
-        self.draws, self.collapse = as_integer("draws", draws, minimum=20), as_flag("collapse", collapse)
-
-    def __call__(self, what: str, of: Known, given: Known) -> Estimate:
-        return log_conditional(what, of, given, self.generator, self.method, self.draws, self.collapse)
 
 
 class Level:
@@ -32,7 +19,7 @@ class Level:
     `rng`, `method`, `draws` and `collapse` are as for `Hierarchy.log_evidence`.
     """
 
-    def __init__(self, model: "Hierarchy", nodes: list[Node]) -> None:
+    def __init__(self, model: Graph, nodes: list[Node]) -> None:
         self._model, self._nodes = model, nodes
         self.names = tuple(node.name for node in nodes)
 

@@ -6,34 +6,28 @@ from typing import Any, Self, Unpack
 
 import numpy as np
 
-from hbcore._checks import RngLike, as_flag, as_generator, as_integer, hint, listing
+from hbcore._checks import RngLike, as_flag, as_generator, as_integer, listing
 from hbcore._report import Report, Reportable
 from hbcore.distributions.base import Distribution
 from hbcore.hierarchy import approximation, drawing
 from hbcore.hierarchy.approximation import EmpiricalBayes, NormalApproximation
 from hbcore.hierarchy.expression import Expression
-from hbcore.hierarchy.integrals import Integral, require_proper
-from hbcore.hierarchy.levels import Integrator, Level
-from hbcore.hierarchy.nodes import Known, Node, Part, ancestry
+from hbcore.hierarchy.graph import Graph
+from hbcore.hierarchy.integrals import Integral, Integrator
+from hbcore.hierarchy.levels import Level
+from hbcore.hierarchy.nodes import Node, ancestry
 from hbcore.hierarchy.posterior import HierarchyPosterior
-from hbcore.hierarchy.sampling import Setup, prepared
 from hbcore.hierarchy.simulation import simulate
-from hbcore.hierarchy.source import HierarchySource
+from hbcore.hierarchy.source import HierarchySource, posterior_setup
 from hbcore.hierarchy.steps import history
 from hbcore.mcmc import ChainOptions, Estimate, run_chains
 
 
-class Hierarchy(Reportable):
+class Hierarchy(Graph, Reportable):
     """A model stated from the top level down: `add` each latent node, and `observe` the data."""
 
-    def __init__(self) -> None:
-        self._nodes: dict[str, Node] = {}
-        self._defined: dict[str, Expression] = {}
-        self._data: dict[Part, np.ndarray] = {}
-        self._given: dict[Part, np.ndarray] = {}
-
     def add(self, name: str, law: Distribution, size: int | Sequence[int] | None = None) -> Node:
-        """A latent node: `size` independent values of the law, by default one for each entry of its parameters."""
+        """A latent node: `size` independent values, by default one for each entry of its parameters."""
         return self._insert(name, law, size, None)
 
     def observe(self, name: str, law: Distribution, data: Any) -> Node:
@@ -68,56 +62,6 @@ class Hierarchy(Reportable):
         for part in (variable.data for expression in expressions for variable in expression.op.variables):
             if part.name not in self._nodes or part not in self._nodes[part.name].parts:
                 raise ValueError(f"{name} uses {part.name}, which is a node of another model")
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        """Of the nodes, in the order in which they were added."""
-        return tuple(self._nodes)
-
-    @property
-    def n_obs(self) -> int:
-        """How many values are observed."""
-        return sum(values.size for values in self._data.values())
-
-    def __getitem__(self, name: str) -> Node:
-        if name not in self._nodes:
-            raise ValueError(f"no node {name!r} among {listing(self.names)}{hint(name, self.names)}")
-        return self._nodes[name]
-
-    @property
-    def _known(self) -> dict[Part, np.ndarray]:
-        return self._data | self._given
-
-    def _parts(self) -> list[Part]:
-        return [part for node in self._nodes.values() for part in node.parts]
-
-    def _free(self) -> list[Node]:
-        """The nodes that are at least partly unknown."""
-        known = self._known
-        return [node for node in self._nodes.values() if node.parts[0] not in known]
-
-    def _latent(self, names: Iterable[str | Node]) -> list[Node]:
-        """In the model's order."""
-        wanted = {self[name.name if isinstance(name, Node) else name].name for name in names}
-        if fixed := wanted.difference(node.name for node in self._free() if not node.observed):
-            raise ValueError(f"{listing(sorted(fixed))} is observed or given; name only latent nodes")
-        return [node for node in self._nodes.values() if node.name in wanted]
-
-    def _values(self, values: Mapping[str, Any], nodes: Sequence[Node]) -> Known | None:
-        """The unknown entries of exactly these nodes, or None if some are outside their support."""
-        names = [node.name for node in nodes]
-        if extra := [name for name in values if name not in names]:
-            raise ValueError(
-                f"{extra[0]!r} is not among the nodes to give values, {listing(names)}{hint(extra[0], names)}"
-            )
-        if lacking := [name for name in names if name not in values]:
-            raise ValueError(f"a value is needed for {listing(lacking)}")
-        arrays = {node: node.checked_value(values[node.name]) for node in nodes}
-        if any(node.outside_support(array).any() for node, array in arrays.items()):
-            return None
-        return {
-            node.parts[0]: array[node.missing] if node.observed else array.ravel() for node, array in arrays.items()
-        }
 
     def _statement(self) -> dict[str, Any]:
         """The arguments of `_restated`, with a step in place of each expression."""
@@ -162,13 +106,6 @@ class Hierarchy(Reportable):
             raise ValueError("name the nodes of the level")
         return Level(copy.copy(self), self._latent(names))
 
-    def _setup(self, collapse: bool) -> tuple[Setup, list[Part]]:
-        """Also the parts that no known value depends on, which are drawn from their priors."""
-        counted = ancestry(self._known)
-        forward = sorted(set(self._parts()).difference(counted), key=lambda part: part.variable.serial)
-        require_proper(forward, "the posterior, with no data below it,")
-        return prepared(counted, self._known, as_flag("collapse", collapse)), forward
-
     def sample(
         self, draws: int = 1000, *, warmup: int = 500, collapse: bool = True, **options: Unpack[ChainOptions]
     ) -> HierarchyPosterior:
@@ -181,8 +118,8 @@ class Hierarchy(Reportable):
 
     def plan(self, *, collapse: bool = True) -> Report:
         """How `sample` updates each node."""
-        setup, forward = self._setup(collapse)
-        updates = setup.updates | dict.fromkeys(forward, "drawn from its law, as nothing observed depends on it")
+        setup, forward = posterior_setup(self, as_flag("collapse", collapse))
+        updates = setup.updates | dict.fromkeys(forward, "drawn from its prior, as nothing observed depends on it")
         for elimination in setup.reduction.eliminations:
             jointly = ", jointly with the other such nodes" if len(elimination.parts) > 1 else ""
             updates |= dict.fromkeys(
@@ -217,7 +154,7 @@ class Hierarchy(Reportable):
         return nodes
 
     def laplace(self, *names: str | Node, transformed: bool = True) -> NormalApproximation:
-        """The mode of the marginal posterior of some nodes, by default the top level, and the normal law there.
+        """The marginal posterior mode of some nodes, by default the top level, and the normal approximation.
 
         If `transformed`, both are for the logs of positive nodes and the logits of bounded ones.
         """

@@ -1,28 +1,29 @@
-"""Nodes: a law and a shape checked against each other and the data, and turned into operations."""
+"""Nodes: a distribution and a shape checked against each other and the data, and turned into operations."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from hbcore import distributions
 from hbcore._checks import as_integer
 from hbcore.distributions.base import Distribution, Shape, numbers, require
 from hbcore.distributions.multivariate import is_positive_definite
-from hbcore.hierarchy import laws, ops
+from hbcore.hierarchy import ops, recipes
 from hbcore.hierarchy.calculus import Substitution
 from hbcore.hierarchy.expression import Expression, constant, require_size, step_of
-from hbcore.hierarchy.laws import Recipe, Support
 from hbcore.hierarchy.ops import Op
+from hbcore.hierarchy.recipes import Recipe, Support
 
-KINDS = {*laws.ELEMENTWISE, "Categorical", "Dirichlet", "MultivariateNormal", "InverseWishart"}
+KINDS = {*recipes.ELEMENTWISE, "Categorical", "Dirichlet", "MultivariateNormal", "InverseWishart"}
 _ANY_SIGN = {"mu", "mean", "cov", "lam", "beta", "lower", "upper", "log_density"}
 
 
 @dataclass(eq=False)
 class Part:
-    """A variable and its law. A node is one part, or two if some of its data are missing."""
+    """A variable and its distribution. A node is one part, or two if some of its data are missing."""
 
     name: str
     variable: Op
@@ -55,7 +56,9 @@ class Node(Expression):
     def __init__(self, name: str, law: Distribution, size: Any = None, data: Any = None) -> None:
         self.name, self.law, self.kind = name, law, type(law).__name__
         if not isinstance(law, Distribution) or self.kind not in KINDS:
-            raise TypeError(f"the law of {name} must be one that a hierarchy takes, such as hb.Normal, not {self.kind}")
+            raise TypeError(
+                f"the distribution of {name} must be one that hierarchies take, like hb.Normal, not {self.kind}"
+            )
         self._parameters = {key: constant(value) for key, value in law.parameters.items()}
         self.data = None if data is None else _observations(name, data)
         if self.kind == "Likelihood":
@@ -66,12 +69,14 @@ class Node(Expression):
         self.missing = np.zeros(self.shape, bool) if self.data is None else np.isnan(self.data)
         self.parts, op = self._split() if self.missing.any() and not self.missing.all() else self._whole()
         support = self.parts[0].recipe.support
-        step = step_of("node", name, self.kind, self._batch, self.data, *law.parameters.values())
+        step = step_of("node", name, self.kind, self._batch, self.data, *law.parameters.values(), replay=replay_node)
         super().__init__(op, self.shape, name, step, whole=support is Support.COUNT, simplex=support is Support.SIMPLEX)
         self.observed: dict[Part, np.ndarray] = {}
         if self.data is not None and not self.missing.all():
             if self.parts[-1].recipe.draw is None:
-                raise ValueError(f"{name} cannot be observed under {self.kind}, which is not a probability law")
+                raise ValueError(
+                    f"{name} cannot be observed under {self.kind}, which is not a probability distribution"
+                )
             self._check_support(f"the data of {name}", self.data)
             self.observed, self.parts[-1].is_data = {self.parts[-1]: self.data[~self.missing]}, True
 
@@ -90,7 +95,7 @@ class Node(Expression):
         return {variable for value in self._parameters.values() for variable in value.op.variables}
 
     def _shapes(self, size: Any) -> tuple[Shape, Shape]:
-        """Those of the batch of laws, and of one law's value."""
+        """Those of the batch of distributions, and of one distribution's value."""
         shapes: list[Shape] = []
         lengths: set[int] = set()
         for key, value in self._parameters.items():
@@ -119,7 +124,7 @@ class Node(Expression):
         return wanted, event
 
     def _recipe(self, x: Op, rows: np.ndarray | None = None) -> Recipe:
-        """For the laws at these places in the batch, by default all."""
+        """For the distributions at these places in the batch, by default all."""
         parameters, batch = self._parameters, self._batch
         checks = ops.add_all(self._guards(key, value) for key, value in parameters.items())
 
@@ -131,15 +136,15 @@ class Node(Expression):
             p = parameters["p"]
             p = p if p.simplex else p / p.sum(-1)[..., None]
             places = np.broadcast_to(p.places(), (*batch, p.shape[-1])).reshape(-1, p.shape[-1])
-            recipe = laws.categorical(x, p.op, places if rows is None else places[rows])
+            recipe = recipes.categorical(x, p.op, places if rows is None else places[rows])
         elif self.kind == "Dirichlet":
-            recipe = laws.dirichlet(x, flat(parameters["alpha"]), self._event[0])
+            recipe = recipes.dirichlet(x, flat(parameters["alpha"]), self._event[0])
         elif self.kind == "MultivariateNormal":
-            recipe = laws.multivariate_normal(x, flat(parameters["mean"]), parameters["cov"].op, self._event[0])
+            recipe = recipes.multivariate_normal(x, flat(parameters["mean"]), parameters["cov"].op, self._event[0])
         elif self.kind == "InverseWishart":
-            recipe = laws.inverse_wishart(x, parameters["df"].op, parameters["scale"].op, self._event[0])
+            recipe = recipes.inverse_wishart(x, parameters["df"].op, parameters["scale"].op, self._event[0])
         else:
-            recipe = laws.ELEMENTWISE[self.kind](x, *map(flat, parameters.values()))
+            recipe = recipes.ELEMENTWISE[self.kind](x, *map(flat, parameters.values()))
         count = math.prod(batch) if rows is None else len(rows) // math.prod(self._event)
         if checks.size > 1:
             checks = ops.total(checks) if rows is not None or checks.size != count else checks
@@ -231,6 +236,14 @@ class Node(Expression):
         array = self.checked_value(value)
         self._check_support(self.name, array)
         return array
+
+
+def replay_node(operation: str, operands: Sequence[Any]) -> Node:
+    """The node that a step stated."""
+    name, kind, size, data, *parameters = operands
+    if kind not in KINDS:
+        raise ValueError(f"a hierarchy takes no distribution named {kind!r}")
+    return Node(name, (getattr(recipes, kind, None) or getattr(distributions, kind))(*parameters), size, data)
 
 
 def _broadcast(*shapes: Shape) -> Shape | None:

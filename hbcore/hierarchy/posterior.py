@@ -1,17 +1,14 @@
 """The result of `Hierarchy.sample`."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from hbcore._checks import RngLike, as_names
 from hbcore._report import Report
 from hbcore.hierarchy.simulation import log_densities, replicate
-from hbcore.mcmc import Estimate, Posterior, Run
-
-if TYPE_CHECKING:
-    from hbcore.hierarchy.source import HierarchySource
+from hbcore.mcmc import Estimate, Posterior, Run, Source
 
 _MOST_DIVERGENT = 0.01  # of the transitions
 
@@ -22,9 +19,10 @@ class HierarchyPosterior(Posterior):
     `divergences` counts the gradient steps after warm-up that met more curvature than they could follow.
     """
 
-    def __init__(self, run: Run, source: "HierarchySource") -> None:
+    def __init__(self, run: Run, source: Source, model: Any) -> None:
+        """`model` is the `Hierarchy`."""
         super().__init__(run, source)
-        self.model = source.model
+        self.model = model
         self.divergences = run.total("divergences")
 
     @property

@@ -125,7 +125,7 @@ class Grid(NamedTuple):
 
 
 def integrate(function: LogIntegrand, peaks: list[Peaks], most_points: float) -> Grid | None:
-    """Share the integrand among the peaks in proportion to a t law at each, and give every share its own grid."""
+    """Share the integrand among the peaks in proportion to a t density at each, and give every share its own grid."""
     if len(peaks) == 1:
         return _trapezoid(function, peaks[0], most_points)
     whitenings = [np.linalg.inv(peak.root) for peak in peaks]

@@ -5,9 +5,9 @@ from functools import partial
 
 from hbcore.hierarchy import conjugacy, gaussian
 from hbcore.hierarchy.conjugacy import Elimination
-from hbcore.hierarchy.laws import Support
 from hbcore.hierarchy.nodes import Known, Part, fixing
 from hbcore.hierarchy.ops import Op
+from hbcore.hierarchy.recipes import Support
 
 
 class Reduction:

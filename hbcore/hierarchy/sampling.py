@@ -17,9 +17,9 @@ from hbcore.hierarchy import calculus, ops
 from hbcore.hierarchy.chart import Chart, find_start
 from hbcore.hierarchy.conjugacy import FEW_VALUES, count_values
 from hbcore.hierarchy.feasibility import Shortfall
-from hbcore.hierarchy.laws import Support
 from hbcore.hierarchy.nodes import Known, Part
 from hbcore.hierarchy.ops import Op
+from hbcore.hierarchy.recipes import Support
 from hbcore.hierarchy.reduction import Reduction
 from hbcore.hierarchy.tape import Tape
 from hbcore.mcmc import ess_bulk
@@ -107,7 +107,7 @@ class Setup:
         self.record_program = self.tape.program([*first, *assignments])
 
     def completion(self) -> list[tuple[Op, Op]]:
-        """The assignments that give a value to every part: from its coordinates, or from its conditional law."""
+        """The assignments that give a value to every part: from its coordinates, or from its full conditional."""
         assignments = [(part.variable, value) for part, value in self.chart.values.items()]
         for elimination in reversed(self.reduction.eliminations):
             assignments += zip([part.variable for part in elimination.parts], elimination.draw(), strict=True)

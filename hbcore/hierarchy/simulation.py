@@ -1,7 +1,6 @@
 """Simulating a hierarchy downwards, and evaluating its observed nodes at a posterior's draws."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,14 +9,12 @@ from hbcore._native.rng import Stream
 from hbcore._runtime import require_memory
 from hbcore.hierarchy import ops
 from hbcore.hierarchy.expression import Expression
+from hbcore.hierarchy.graph import Graph
 from hbcore.hierarchy.integrals import require_proper
 from hbcore.hierarchy.nodes import Known, Node, Part, fixing
 from hbcore.hierarchy.ops import Op
 from hbcore.hierarchy.tape import Function
 from hbcore.mcmc import Posterior
-
-if TYPE_CHECKING:
-    from hbcore.hierarchy.model import Hierarchy
 
 
 def simulate(
@@ -42,7 +39,7 @@ def simulate(
     }
 
 
-def replicate(model: "Hierarchy", posterior: Posterior, fresh: Sequence[str], rng: RngLike) -> dict[str, np.ndarray]:
+def replicate(model: Graph, posterior: Posterior, fresh: Sequence[str], rng: RngLike) -> dict[str, np.ndarray]:
     """The observed nodes for each draw, after drawing anew those named `fresh` and those below them."""
     anew = {node.name for node in model._latent(fresh)}
     for node in model._nodes.values():
@@ -57,7 +54,7 @@ def replicate(model: "Hierarchy", posterior: Posterior, fresh: Sequence[str], rn
     return {name: values.reshape(*lead, *values.shape[1:]) for name, values in found.items()}
 
 
-def log_densities(model: "Hierarchy", posterior: Posterior) -> np.ndarray:
+def log_densities(model: Graph, posterior: Posterior) -> np.ndarray:
     """Of each observation given its parents, shaped (chain, draw, observation), where every variable was kept."""
     if not model._data:
         raise ValueError("the model has no observed node")
@@ -73,7 +70,7 @@ def log_densities(model: "Hierarchy", posterior: Posterior) -> np.ndarray:
     return found.reshape(chains, -1, found.shape[-1])
 
 
-def draws_of(model: "Hierarchy", posterior: Posterior, parts: Sequence[Part]) -> list[np.ndarray]:
+def draws_of(model: Graph, posterior: Posterior, parts: Sequence[Part]) -> list[np.ndarray]:
     """Shaped (chain, draw, entry), and lined up if some were thinned."""
     step = max((posterior.thinning(part.name) for part in parts), default=1)
     draws = [posterior[part.name][:, :: step // posterior.thinning(part.name)] for part in parts]

@@ -1,24 +1,23 @@
 """From a hierarchy to the chain loop."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from hbcore.hierarchy.expression import Expression
-from hbcore.hierarchy.nodes import Node
+from hbcore.hierarchy.graph import Graph
+from hbcore.hierarchy.integrals import require_proper
+from hbcore.hierarchy.nodes import Node, Part, ancestry
 from hbcore.hierarchy.posterior import HierarchyPosterior
+from hbcore.hierarchy.sampling import Setup, prepared
 from hbcore.hierarchy.simulation import forward_draws
 from hbcore.mcmc import Run, Source, Variable
 from hbcore.mcmc.source import MakeSampler
-
-if TYPE_CHECKING:
-    from hbcore.hierarchy.model import Hierarchy
 
 _MOST_SHOWN = 100  # a node with more entries is latent to summaries, and is thinned if memory is short
 
 
 @dataclass(frozen=True, eq=False)
 class HierarchySource(Source):
-    model: "Hierarchy"
+    model: Graph
     collapse: bool
 
     def _recorded(self) -> dict[str, Expression]:
@@ -28,7 +27,7 @@ class HierarchySource(Source):
         return [_variable(name, value) for name, value in self._recorded().items()]
 
     def prepare(self) -> MakeSampler:
-        setup, forward = self.model._setup(self.collapse)
+        setup, forward = posterior_setup(self.model, self.collapse)
         recorded = [(_variable(name, x).latent, setup.reduction.fix(x.op)) for name, x in self._recorded().items()]
         setup.record(
             [op for latent, op in recorded if not latent],
@@ -38,7 +37,15 @@ class HierarchySource(Source):
         return lambda stream: setup.sampler(stream, {})
 
     def posterior(self, run: Run) -> HierarchyPosterior:
-        return HierarchyPosterior(run, self)
+        return HierarchyPosterior(run, self, self.model)
+
+
+def posterior_setup(model: Graph, collapse: bool) -> tuple[Setup, list[Part]]:
+    """Also the parts that no known value depends on, which are drawn from their priors."""
+    counted = ancestry(model._known)
+    forward = sorted(set(model._parts()).difference(counted), key=lambda part: part.variable.serial)
+    require_proper(forward, "the posterior, with no data below it,")
+    return prepared(counted, model._known, collapse), forward
 
 
 def _variable(name: str, value: Expression) -> Variable:

@@ -1,6 +1,6 @@
 """What a user did to make each expression. Files and pickles hold these steps, and no graph of operations."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Set
 from itertools import count
 from operator import attrgetter
 from typing import Any
@@ -9,28 +9,30 @@ _serials = count()
 
 
 class Step:
-    """One of `replay.OPERATIONS`, with operands that are plain values or earlier steps. It unpickles as its result."""
+    """A named operation, with operands that are plain values or earlier steps.
 
-    __slots__ = ("operands", "operation", "serial")
+    It unpickles as its result, which `replay` makes from the name and the operands' results.
+    """
 
-    def __init__(self, operation: str, *operands: Any) -> None:
-        self.operation, self.operands, self.serial = operation, operands, next(_serials)
+    __slots__ = ("operands", "operation", "replay", "serial")
+
+    def __init__(self, replay: Callable[[str, Any], Any], operation: str, *operands: Any) -> None:
+        self.replay, self.operation, self.operands, self.serial = replay, operation, operands, next(_serials)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from hbcore.hierarchy.replay import replay
-
-        return replay, (self.operation, self.operands)
+        return self.replay, (self.operation, self.operands)
 
 
-def history(last: Iterable[Step]) -> list[Step]:
-    """These and all that they use, oldest first.
+def history(last: Iterable[Step], stop: Set[Step] = frozenset()) -> list[Step]:
+    """These and all that they use, oldest first. Those in `stop` are neither included nor passed.
 
     Whatever stores them in this order has no need to recurse, and a replay sums its terms in the original's order.
     """
-    found = set(last)
+    found = set(last).difference(stop)
     waiting = list(found)
     while waiting:
-        new = {operand for operand in waiting.pop().operands if isinstance(operand, Step)} - found
+        new = {operand for operand in waiting.pop().operands if isinstance(operand, Step)}
+        new = {step for step in new if step not in found and step not in stop}
         found |= new
         waiting += new
     return sorted(found, key=attrgetter("serial"))

@@ -22,7 +22,7 @@ class Mode(NamedTuple):
 
     @property
     def log_volume(self) -> float:
-        """The greatest entropy of a law with these sds."""
+        """The greatest entropy of a distribution with these sds."""
         return float(np.log(self.sd * np.sqrt(2 * np.pi * np.e)).sum())
 
 
@@ -41,5 +41,5 @@ def find_modes(draws: np.ndarray) -> list[Mode]:
 
 
 def nearest(modes: list[Mode], points: np.ndarray) -> np.ndarray:
-    """For each row, the mode whose normal law is densest there."""
+    """For each row, the mode whose normal distribution is densest there."""
     return np.argmin([np.square((points - x.mean) / x.sd).sum(axis=1) / 2 + x.log_volume for x in modes], axis=0)

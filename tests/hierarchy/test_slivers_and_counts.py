@@ -65,5 +65,5 @@ def test_counts_beyond_those_that_are_summed_keep_their_share(monkeypatch):
     h = hb.Hierarchy()
     h.observe("y", hb.Binomial(h.add("n", hb.Poisson(30), size=3), 0.1), [0, 3, 5])
     largest = {h["n"].parts[0]: 2}
-    monkeypatch.setattr("hbcore.hierarchy.model.prepared", lambda *arguments: Setup(Reduction(*arguments, largest)))
+    monkeypatch.setattr("hbcore.hierarchy.source.prepared", lambda *arguments: Setup(Reduction(*arguments, largest)))
     assert_means(h.sample(rng=1), {"n": 27 + np.array([0, 3, 5])})  # about half lie beyond the 28 that are summed

@@ -126,7 +126,7 @@ def test_gamma_functions():
         (lambda h, v: h.add("x", hb.Normal(v, [1, 2])), "parameters of x"),
         (lambda h, v: h.add("x", hb.Normal(), size=0), "size of x"),
         (lambda h, v: h.add("x", hb.Normal(), size=10**12), "x must have"),
-        (lambda h, v: h.add("x", stats.norm()), "law of x"),
+        (lambda h, v: h.add("x", stats.norm()), "distribution of x"),
         (lambda h, v: h.add("x", hb.Normal(0, -hb.exp(v))), "sd of x"),
         (lambda h, v: h.add("x", hb.Normal(hb.Hierarchy().add("v", hb.Normal()))), "x uses v, .* another model"),
         (lambda h, v: h.observe("y", hb.Normal(v, 1), np.zeros((3, 1))), r"y has shape \(3, 1\)"),

@@ -25,7 +25,9 @@ class Flat(Distribution):
         super().__init__()
 
     def _draw(self, generator: np.random.Generator, shape: Shape) -> NoReturn:
-        raise ValueError(f"{self!r} is improper, so it has no draws; use a proper law such as a wide hb.Normal")
+        raise ValueError(
+            f"{self!r} is improper, so it has no draws; use a proper distribution such as a wide hb.Normal"
+        )
 
 
 class HalfFlat(Flat):
@@ -33,7 +35,7 @@ class HalfFlat(Flat):
 
 
 class Likelihood(Distribution):
-    """A law of your own for `observe`: an expression for the log-density of each observation, at its value."""
+    """A distribution of your own for `observe`: an expression for the log-density of each observation."""
 
     def __init__(self, log_density: Parameter) -> None:
         super().__init__(log_density=finite("log_density", log_density))
@@ -49,9 +51,9 @@ def _refuse_to_draw() -> NoReturn:
 class Support(Enum):
     REAL = "finite"
     POSITIVE = "positive"
-    INTERVAL = "within the law's interval"
+    INTERVAL = "within the distribution's interval"
     SIMPLEX = "positive, with a sum of 1 along the last axis"
-    COUNT = "a whole number within the law's range"
+    COUNT = "a whole number within the distribution's range"
     COVARIANCE = "symmetric and positive definite"
 
 
@@ -59,7 +61,7 @@ class Support(Enum):
 class Recipe:
     """`centre` and `scale` roughly locate the unconstrained value: x itself, its log, or its logit."""
 
-    density: Op  # the log-density of each law in the batch
+    density: Op  # the log-density of each distribution in the batch
     draw: Callable[[], Op] | None  # None if improper
     support: Support = Support.REAL
     centre: Op = _ZERO
