@@ -250,3 +250,38 @@ def test_bad_priors_are_refused():
     for options in ({"variance_by": "g"}, {"family": "student_t"}, {"effects": {"g": "laplace"}}):
         with pytest.raises(ValueError, match="must be normal"):
             hb.MixedModel("y ~ X + (1 | g)", example(), priors={"beta": hb.Lasso()}, **options)
+
+
+@pytest.mark.parametrize(
+    ("family", "mean", "rows", "columns"),
+    [
+        ("gaussian", 0, (80, 80), (200, 201)),
+        pytest.param("binomial", 0, (150, 150), (200, 201), marks=pytest.mark.slow),
+        pytest.param("gaussian", 0, (256, 257), (201, 201), marks=pytest.mark.slow),
+        pytest.param("poisson", 0, (256, 257), (201, 201), marks=pytest.mark.slow),
+        pytest.param("poisson", 3, (512, 513), (260, 260), marks=pytest.mark.slow),
+    ],
+)
+def test_the_posterior_is_the_same_on_both_sides_of_each_change_of_sampler(family, mean, rows, columns):
+    """The last column is all but zero, and the last row has all but no weight."""
+    generator, n, p = np.random.default_rng(0), rows[1], columns[1]
+    X, weights = generator.normal(size=(n, p)), np.r_[np.ones(n - 1), 1e-12 if family != "gaussian" else 1]
+    X[:, -1] *= 1e-9
+    X[-1] = 0  # so a Gaussian row tells only of the intercept and sigma
+    eta = mean + X[:, 0] - 0.5 * X[:, 1]
+    y = {"gaussian": generator.normal(eta), "binomial": generator.logistic(eta) > 0}.get(family)
+    y = generator.poisson(np.exp(eta)) if y is None else y
+    first, second = (
+        hb.MixedModel(
+            "y ~ X", {"y": y[:n], "X": X[:n, :p]}, family=family, weights=weights[:n], priors={"beta": hb.Lasso()}
+        ).sample(500, chains=1, rng=1)["beta"][..., 1:6]
+        for n, p in zip(rows, columns, strict=True)
+    )
+    for one, other in (first, second), (abs(first - first.mean(axis=1)), abs(second - second.mean(axis=1))):
+        assert (abs(one.mean(axis=1) - other.mean(axis=1)) < 4.5 * np.hypot(hb.mcse(one), hb.mcse(other))).all()
+
+
+def test_a_fit_that_would_need_the_priors_points_to_sample():
+    model = hb.MixedModel("y ~ X", example(20, 30), priors={"beta": hb.Lasso()})
+    with pytest.raises(ValueError, match=r"ignores priors.*use sample"):
+        model.fit()

@@ -105,11 +105,13 @@ class Em:
         earlier = self.engine.tails[: self.engine.tails.index(tail)]
         return self.tilts[sum(len(each.names) for each in earlier) :][: len(tail.names)]
 
-    def converge(self, rough: bool = False) -> tuple[Step, float]:
-        """The last step, and what the last cycle gained. A rough end serves as a start."""
+    def converge(self, rough: bool = False, row_weights: np.ndarray | None = None) -> tuple[Step, float]:
+        """The last step, and what the last cycle gained. A rough end serves as a start. `row_weights` are the first."""
         self._as_nig, tolerance = True, 0.01 + 1e-4 * self.form.n if rough else 0.0
         message = np.zeros(self._ends[-1])
-        if self.engine.tails[0].group is None:  # so that a gross outlier cannot spoil the start
+        if row_weights is not None:
+            message[: self.form.n] = np.log(row_weights)
+        elif self.engine.tails[0].group is None:  # so that a gross outlier cannot spoil the start
             message[: self.form.n] = -np.log1p(0.04 * (self.engine.y * self.engine.root_weights) ** 2)
         best, gain = self._accelerate(self.step(message, None), tolerance)
         if any(tail.kind == Mixing.GH for tail in self.engine.tails):

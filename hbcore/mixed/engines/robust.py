@@ -12,6 +12,7 @@ import numpy as np
 from hbcore._checks import as_choice
 from hbcore._native.gram import Gram
 from hbcore._native.mixed_sampler import Setup
+from hbcore._native.mixture import Mixing
 from hbcore._native.mixture_sampler import DiscreteMixtureSampler, MixtureSampler
 from hbcore._native.mixture_update import Mixtures, MixtureUpdate
 from hbcore._native.rng import Stream
@@ -117,7 +118,16 @@ class RobustEngine(TailedEngine, GaussianEngine):
         """A value that many rows share counts as rounded, in an interval as wide as the other rows are near."""
         y = self.response.y
         values, counts = np.unique(y, return_counts=True)
-        for value in values[(counts >= max(_TIED_SHARE * len(y), _FEWEST_TIED)) & (counts < len(y))]:
+        least = min(max(_TIED_SHARE * len(y), _FEWEST_TIED), max(len(y) / 2, 2))
+        if self.tails[0].kind == Mixing.GH and len(counts) > 1:
+            # Its density can have a pole, so far fewer rows suffice. If no value stands out, all are on a coarse grid.
+            is_common = counts >= max(len(y) ** 0.5 / 2, 3)
+            least = min(least, max(counts[is_common].min(initial=len(y)), 3 * np.partition(counts, -2)[-2]))
+            if not self.form.groups and (is_common := is_common & (counts < least)).any():
+                step = float(np.median(np.diff(values)))
+                self.blur[np.isin(y, values[is_common])] = (step / self.response.scale) ** 2 / 12
+                self.tied.append(f"the commonest (to {step:.3g})")
+        for value in values[(counts >= least) & (counts < len(y))]:
             width = np.quantile(np.abs(y[y != value] - value), 0.25, method="lower")
             self.blur[y == value] = (width / self.response.scale) ** 2 / 12
             self.tied.append(f"{value:g} (to {width:.3g})")

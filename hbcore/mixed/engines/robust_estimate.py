@@ -6,7 +6,8 @@ equations, so it gives their sandwich variance. The weighted fit of the last ste
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -17,13 +18,17 @@ from scipy.linalg import eigh
 from hbcore._native.mixture import Mixing
 from hbcore._native.tilted import integrate, mixing
 from hbcore.mixed.engines.em import Em, Law, Step
-from hbcore.mixed.engines.estimate import Estimate, Weights
+from hbcore.mixed.engines.estimate import CONVERGED_GAIN, Estimate, Weights
 from hbcore.mixed.engines.gaussian import GaussianEngine, GaussianEstimate
 from hbcore.mixed.engines.information import Variances
 from hbcore.mixed.engines.propagation import Propagation, State
 from hbcore.mixed.engines.robust import RobustEngine
+from hbcore.mixed.form.related import RelatedFactor
 
 _ASTRAY = 0.5  # of log-likelihood; propagation that ends so far from rest, or below EM's bound, has failed
+_FAR = 5  # robust standard deviations, from which a level or a row is an outlier
+_LEVELS_A_PARAMETER = 5  # at which the slope of the scores is trusted by half
+_LEAST_RATIO = 0.6  # of a normal distribution's slope to that one; a gross outlier would bring it to zero
 _STEP = 1e-4  # of finite differences, in standard errors
 
 
@@ -39,9 +44,8 @@ class RobustEstimate(GaussianEstimate):
         if not form.groups:
             self._take_em(em)
         else:
-            propagation, start = Propagation(em), em.converge(rough=True)[0]
-            state = propagation.converge(propagation.start(start))
-            doubt = max(state.gain, start.bound - state.loglik) if state else 0.0
+            propagation = Propagation(em)
+            state, doubt = _highest(propagation)
             if state and doubt < _ASTRAY:
                 self._take_propagated(propagation, state)
             else:
@@ -60,8 +64,9 @@ class RobustEstimate(GaussianEstimate):
         self.point, self.n_evaluations = em.climb(step.point)[0], em.objective.n_evaluations
         self.variance, self._effects = self.variance_at(em.objective), em.objective.state()[0] + em.shift
         self._sites, self._scales = np.empty((2, 0)), np.empty(0)
-        self.is_bound = bool(self.point.any() or self.engine.tied)
-        self.method_in_words = "variational EM" if self.point.any() else "maximum likelihood (EM)"
+        has_effects = bool(np.abs(self.point).max(initial=0) > 1e-10)  # zero, but for rounding
+        self.is_bound = has_effects or bool(self.engine.tied)
+        self.method_in_words = "variational EM" if has_effects else "maximum likelihood (EM)"
 
     def _take_propagated(self, propagation: Propagation, state: State) -> None:
         em, self.method_in_words = propagation.em, "maximum likelihood (expectation propagation)"
@@ -87,6 +92,15 @@ class RobustEstimate(GaussianEstimate):
             fitted = form.p + law.across @ (law.inverses if law.cavities is None else np.maximum(slopes, 0))
         share = min((fitted + 1 + len(tail.names)) / tail.n, 1)
         slope = slopes.mean() ** 3 / (slopes.mean() ** 2 + share * slopes.var())
+        if not group and law.cavities is None and tail.kind == Mixing.GH:
+            # At a pole the slopes can cancel. The errors are then at most twice those of least squares.
+            slope = max(slope, float(np.linalg.norm(_scores(law)) / np.linalg.norm(law.along)) / 2)
+        if group and law.cavities is not None:
+            # With few levels, much of what the tails seem to gain over a normal distribution is overfitting.
+            trust = tail.n / (tail.n + _LEVELS_A_PARAMETER * (fitted + 1 + len(tail.names)))
+            slope = trust * slope + (1 - trust) * np.clip(
+                _normal_slope(law), _LEAST_RATIO * slope, slope / _LEAST_RATIO
+            )
         return float(min(slope, 2) if tail.kind == Mixing.LAPLACE else slope)  # its information, at most
 
     def _pseudo_observations(self, em: Em) -> np.ndarray:
@@ -214,6 +228,52 @@ class RobustEstimate(GaussianEstimate):
         return [bound] if self.is_bound else []
 
 
+def _highest(propagation: Propagation) -> tuple[State | None, float]:
+    """The best end of propagation, and how far it may be from rest. None if there are no effects, so EM is exact."""
+
+    def attempt(rough: bool, row_weights: np.ndarray | None = None) -> tuple[State | None, float]:
+        start = propagation.em.converge(rough, row_weights)[0]
+        state = propagation.converge(propagation.start(start))
+        return state, max(state.gain, start.bound - state.loglik) if state else 0.0
+
+    best, doubt = attempt(True)
+    if best and (best.gain > CONVERGED_GAIN or doubt >= _ASTRAY):
+        best, doubt = min((best, doubt), attempt(False), key=lambda end: end[1])
+    for row_weights in _other_readings(propagation, best) if best else []:
+        with suppress(ValueError):
+            state, own = attempt(True, row_weights)
+            if best and state and own < _ASTRAY and (doubt >= _ASTRAY or state.loglik > best.loglik + 0.01):
+                best, doubt = state, own
+    return best, doubt
+
+
+def _other_readings(propagation: Propagation, state: State) -> Iterator[np.ndarray]:
+    """An outlying level can also be read as several outlying rows. These weights start from the reading not taken."""
+    form, errors = propagation.form, state.laws[0]
+    if errors.tail.group:
+        return
+    weights = errors.inverses / np.median(errors.inverses)
+    residuals = errors.along / _robust_sd(errors.along)
+    student = [tail.group for tail in propagation.engine.tails if tail.kind == Mixing.STUDENT_T]
+    for group in form.groups:
+        codes, n_levels = group.factor.codes, group.factor.n_levels
+        if isinstance(group.factor, RelatedFactor):
+            continue
+        far = _FAR * max(n_levels / 20, 1) ** 0.25  # so that among many levels chance alone seldom costs a restart
+        leaning = np.bincount(codes, np.sign(residuals) * (np.abs(residuals) > far), n_levels)
+        if (as_rows := np.abs(leaning) > np.maximum(np.bincount(codes, None, n_levels) / 2, 1)).any():
+            yield np.where(as_rows[codes], 1.0, weights)
+        effects = state.effects[group.equations].reshape(n_levels, -1)
+        effects = effects - np.median(effects, axis=0)
+        distances = (np.abs(effects) / _robust_sd(effects)).max(axis=1)
+        if group not in student and distances.max() > far:  # one Student-t effect costs less than several errors
+            yield np.where(distances[codes] > far, 1e-6 * distances[codes].clip(far, 1e50) ** -2, weights)
+
+
+def _robust_sd(centred: np.ndarray) -> np.ndarray:
+    return 1.4826 * np.median(np.abs(centred), axis=0) + 1e-100
+
+
 class _LinearisedInformation:
     """That of the Gaussian fit to the pseudo-observations, with the errors of the laws' parameters and scales."""
 
@@ -294,6 +354,15 @@ def _scale_excess(law: Law, slope: float) -> float:
 def _scores(law: Law) -> np.ndarray:
     """Of items of one dimension."""
     return law.inverses * (law.along + law.skew) - law.skew if law.cavities is None else _tilted(law)[1][0]
+
+
+def _normal_slope(law: Law) -> float:
+    """The precision of the normal distribution whose scores, under the cavities, have the same sum of squares."""
+    assert law.cavities is not None
+    (means, variances, _), size, slope = law.cavities, np.linalg.norm(_scores(law)), 1.0
+    for _ in range(20):
+        slope = min(slope * size / (np.linalg.norm(means / (variances + 1 / slope)) + 1e-300), 1e3) + 1e-300
+    return float(slope)
 
 
 def _slopes(law: Law) -> np.ndarray:

@@ -113,7 +113,10 @@ class ShrunkEngine(Engine):
 
     def for_fit(self) -> Engine:
         design, _, plain = self._arguments
-        engine = plain(design)
+        try:
+            engine = plain(design)
+        except ValueError as error:
+            raise ValueError(f"fit() ignores priors, and without them {error}; use sample()") from error
         if dropped := [name for name in engine.form.dropped if name not in self.form.dropped]:
             warn(f"fit() ignores priors, and dropped as collinear with earlier columns: {listing(dropped)}")
         return engine

@@ -53,8 +53,18 @@ def wald_limits(estimate: Estimate, parameters: Parameters, level: float) -> np.
         linear = Parameters(estimate.linearised)
         for name, found in zip(linear.names, wald_limits(estimate.linearised, linear, level), strict=True):
             if name.startswith(tuple(f"{kind}_{factor}[" for kind in ("sd", "corr") for factor in normal)):
-                limits[parameters.names.index(name)] = found
+                place = parameters.names.index(name)
+                limits[place] = _centred(found, values[place], name.startswith("corr_"))
     return limits
+
+
+def _centred(limits: np.ndarray, value: float, is_correlation: bool) -> np.ndarray:
+    """The shortest interval that holds `limits` and is symmetric about `value`, on a scale that has no bounds."""
+    forth, back = (np.arctanh, np.tanh) if is_correlation else (np.log, np.exp)
+    with np.errstate(all="ignore"):
+        if not np.isfinite(centre := forth(value)):
+            return np.array([np.minimum(limits[0], value), np.maximum(limits[1], value)])
+        return back(centre + np.abs(forth(limits) - centre).max() * np.array([-1, 1]))
 
 
 def interval_table(estimate: Estimate, parameters: Parameters, places: list[int], limits: np.ndarray) -> pd.DataFrame:
