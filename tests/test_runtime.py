@@ -2,6 +2,7 @@ import _thread
 import sys
 import threading
 
+import numpy as np
 import psutil
 import pytest
 from threadpoolctl import threadpool_info
@@ -46,6 +47,13 @@ def test_the_blas_limit_lasts_until_the_last_holder_leaves():
         assert blas_threads() == {2}
     finally:
         _runtime._set_blas_threads((library, original) for library in libraries)
+
+
+def test_a_factor_too_large_is_refused_before_it_is_made(monkeypatch):
+    monkeypatch.setattr(_runtime, "available_memory", lambda: 10**7)
+    a, b = np.random.default_rng(0).integers(4000, size=(2, 80_000))
+    with pytest.raises(MemoryError, match=r"would take .* MB .* available; \w+"):
+        hb.MixedModel("y ~ (1 | a) + (1 | b)", {"y": np.cos(a + b), "a": a, "b": b}, solver="direct").fit()
 
 
 def test_a_request_too_large_is_refused_with_its_size_and_the_way_out():

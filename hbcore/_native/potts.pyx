@@ -72,7 +72,25 @@ cdef class PottsSampler(Sampler):
             if self.cancelled:
                 break
             self.states[i] = self.draw_of_two(i) if self.q == 2 else self.draw(i)
+        self.swap_states()
         return 0
+
+    cdef void swap_states(self) noexcept nogil:
+        """A Gibbs step on whether two states trade places everywhere, which crosses between ordered phases.
+
+        No bond changes, so only the field counts.
+        """
+        cdef int a = <int>(uniform(self.rng) * self.q), b = <int>(uniform(self.rng) * self.q)
+        cdef double against = 0
+        cdef Py_ssize_t i
+        if a == b:
+            return
+        for i in range(self.n):
+            against += ((self.states[i] == a) - (self.states[i] == b)) * (self.field[i * self.q + a]
+                                                                          - self.field[i * self.q + b])
+        if uniform(self.rng) * (1 + exp(against)) < 1:
+            for i in range(self.n):
+                self.states[i] += ((self.states[i] == a) - (self.states[i] == b)) * (b - a)
 
     cdef void record(self, double* parameters, double* latent) noexcept nogil:
         cdef Py_ssize_t i, e

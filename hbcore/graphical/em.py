@@ -1,7 +1,7 @@
 """The loop that all the EM algorithms share."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 import numpy as np
@@ -11,9 +11,25 @@ from hbcore._runtime import ConvergenceWarning, warn
 
 State = TypeVar("State")
 
+_SHORT_RUN, _SMALL_GAIN = 100, 0.01
+
 
 def check_effort(tolerance: float, max_iterations: int) -> tuple[float, int]:
     return as_real("tolerance", tolerance, above=0), as_integer("max_iterations", max_iterations, minimum=1)
+
+
+def best_start(step: Callable[[State], tuple[float, State]], starts: Iterable[State]) -> State:
+    """The highest of the states that short runs reach (Biernacki, Celeux and Govaert, 2003)."""
+
+    def short_run(state: State) -> tuple[float, State]:
+        value = -math.inf
+        for _ in range(_SHORT_RUN):
+            previous, (value, state) = value, step(state)
+            if value - previous < _SMALL_GAIN:
+                break
+        return value, state
+
+    return max(map(short_run, starts), key=lambda end: end[0])[1]
 
 
 def climb(

@@ -15,10 +15,12 @@ from hbcore.distributions.base import non_negative
 from hbcore.distributions.compound import log_multivariate_beta
 from hbcore.formula.table import Table
 from hbcore.graphical.cases import Cases
-from hbcore.graphical.em import check_effort, climb
+from hbcore.graphical.em import best_start, check_effort, climb
 from hbcore.graphical.junction import JunctionTree
 from hbcore.graphical.network import BayesianNetwork
 from hbcore.graphical.structure import position
+
+_N_STARTS = 20
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -115,8 +117,9 @@ def learn(
             logs, imputed = tree.expected_counts(theta, rows, weights)
             return logs @ weights + special.xlogy(seen + alpha, theta).sum(), normalised(seen + imputed + alpha)
 
-        hidden = (cases.codes.max(axis=1) < 0).any()
-        start = normalised(generator.uniform(0.2, 1, len(seen)) if hidden else seen + alpha + 1)
+        start = normalised(seen + alpha + 1)
+        if (cases.codes.max(axis=1) < 0).any():  # a hidden node gives the likelihood several maxima
+            start = best_start(step, (normalised(generator.exponential(size=len(seen))) for _ in range(_N_STARTS)))
         theta, history, converged = climb(step, start, *effort)
         expected = seen + tree.expected_counts(theta, rows, weights)[1]
     network = BayesianNetwork(parents, by_node(theta), dict(zip(names, cases.levels, strict=True)))

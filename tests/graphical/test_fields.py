@@ -43,6 +43,13 @@ def test_a_long_cold_chain():
     assert_allclose(Ising(nx.path_graph(2000), 900).log_partition(), np.log(2) + 1999 * 900, rtol=1e-14)
 
 
+def test_cold_chains_give_each_ordered_phase_its_weight():
+    lattice = nx.grid_2d_graph(4, 4)
+    ising, potts = Ising(lattice, 1.5, field=0.03), Potts(lattice, 3, 3.0, field=np.tile([0, 0.02, 0.05], (16, 1)))
+    assert_means(ising.sample(2000, rng=1), {"magnetisation": ising.marginals().to_numpy().mean(axis=0) @ [-1, 1]})
+    assert_means(potts.sample(2000, rng=1), {"shares": potts.marginals().to_numpy().mean(axis=0)})
+
+
 def test_energy_of_a_lattice_is_onsagers():
     k = 0.3
     modulus = 2 * np.sinh(2 * k) / np.cosh(2 * k) ** 2

@@ -159,6 +159,17 @@ def test_em_climbs_to_the_optimum(prior_count):
         assert not BayesianNetwork.learn(parents, data, max_iterations=2).converged
 
 
+def test_hidden_classes_reach_the_highest_maximum_from_any_seed():
+    """Single runs of EM often merge two of the classes, and end far below the likelihood of the true tables."""
+    generator, parents = np.random.default_rng(0), {v: ["class"] for v in "abcdefgh"}
+    tables = {v: np.where(generator.random((6, 1)) < 0.5, [0.95, 0.05], [0.05, 0.95]) for v in parents}
+    truth = BayesianNetwork(parents, {"class": [0.4, 0.3, 0.1, 0.1, 0.05, 0.05]} | tables)
+    data = truth.simulate(3000, rng=1).drop(columns="class")
+    least = sum(n * truth.log_probability(dict(zip(data, row, strict=True))) for row, n in data.value_counts().items())
+    for seed in range(6):
+        assert BayesianNetwork.learn(parents, data, states={"class": 6}, tolerance=1e-3, rng=seed).loglik > least
+
+
 def test_a_hidden_class_is_recovered():
     parents = {v: ["class"] for v in "abcde"}
     truth = BayesianNetwork(parents, {"class": [0.3, 0.7]} | dict.fromkeys("abcde", ((0.9, 0.1), (0.2, 0.8))))

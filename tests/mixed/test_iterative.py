@@ -193,6 +193,16 @@ def test_henderson_agrees(fixed_herds):
     assert_within_errors(iterative.u_variance, direct.u_variance, iterative.u_variance_error)
 
 
+@pytest.mark.parametrize("root", [[[1, 0], [0.8, 0.6]], [[1, 0], [0, 0]]])
+def test_henderson_probes_effects_that_are_correlated_or_have_no_variance(root):
+    table = workers_and_firms(2000, 60)
+    Z = sparse.hstack([sparse.csr_array((np.ones(2000), (np.arange(2000), table[g]))) for g in ("worker", "firm")])
+    G = sparse.block_diag([sparse.eye_array(500), sparse.kron(sparse.eye_array(30), np.inner(root, root))])
+    direct, iterative = (hb.henderson(table["y"], np.ones(2000), Z, G, 0.01, solver=s) for s in ("direct", "iterative"))
+    assert_allclose(iterative.u_variance, direct.u_variance, rtol=0.16, atol=1e-12)
+    assert_within_errors(iterative.u_variance + 1e-30, direct.u_variance + 1e-30, iterative.u_variance_error)
+
+
 def test_a_factor_too_large_for_memory_gives_way(monkeypatch):
     monkeypatch.setattr("hbcore._runtime.available_memory", lambda: 10**7)
     fit = hb.MixedModel("y ~ x + (1 | a) + (1 | b)", crossed(60_000, (3000, 3000, 5))).fit()
