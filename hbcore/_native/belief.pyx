@@ -1,10 +1,9 @@
-"""Conditioning a normal state on one number, in the cases where the textbook update fails.
+"""Conditioning a normal state on one number that has little or no noise, and roots of semi-definite covariances.
 
-Those are a diffuse state (Koopman and Durbin, 2000), whose infinite part is kept as a factor so that its rank is
-exact, and an observation with little or no noise, after which P - P z z' P / F need not be positive semi-definite.
+After such an observation the textbook update, P - P z z' P / F, need not be positive semi-definite.
 """
 
-from libc.math cimport fabs, hypot, sqrt
+from libc.math cimport fabs, sqrt
 from libc.string cimport memcpy, memset
 
 from hbcore._native.padded cimport (LANES, add_scaled, add_square, combine, inner, lanes, magnitude, reflect,
@@ -13,28 +12,7 @@ from hbcore._native.simd cimport cloned_double, cloned_void
 
 SHARP = 1e-4      # a variance that shrinks by more than this has lost digits to cancellation
 ROUNDING = 1e-13  # and one that shrinks by more than this has none left
-cdef double CANCELLED = 1e-11  # likewise for a sum, after the many steps that a diffuse start can take
 cdef double TINY = 1e-290
-
-
-cdef inline double net(double total, double gross) noexcept nogil:
-    """A sum, or zero if it is only what rounding has left of terms whose sizes add up to `gross`."""
-    return 0 if fabs(total) < CANCELLED * gross else total
-
-
-cdef inline double net_sum(double a, double b) noexcept nogil:
-    return net(a + b, fabs(a) + fabs(b))
-
-
-cdef double flat_loading(const Belief* belief, Py_ssize_t row, const double* z) noexcept nogil:
-    """How z' x depends on one diffuse direction."""
-    cdef const double* direction = belief.flat + row * belief.ld
-    cdef double total = 0, gross = 0
-    cdef Py_ssize_t i
-    for i in range(belief.m):
-        total += direction[i] * z[i]
-        gross += fabs(direction[i] * z[i])
-    return net(total, gross)
 
 
 cdef double gross_variance(const Belief* belief, const double* z) noexcept nogil:
@@ -46,60 +24,14 @@ cdef double gross_variance(const Belief* belief, const double* z) noexcept nogil
     return total
 
 
-cdef void move_flat(Belief* belief, const double* transition) noexcept nogil:
-    """Carry the diffuse directions one step on, and drop those that the transition annihilates."""
-    cdef Py_ssize_t m = belief.m, ld = belief.ld, kept = 0, row, i, j
-    cdef double* totals = belief.work
-    cdef double* gross = belief.work + ld
-    cdef double* moved = belief.work + 4 * ld
-    cdef double term
-    cdef bint alive
-    for i in range(m):
-        memset(totals, 0, 2 * ld * sizeof(double))
-        for j in range(m):
-            for row in range(belief.rank if transition[i * ld + j] != 0 else 0):
-                term = transition[i * ld + j] * belief.flat[row * ld + j]
-                totals[row], gross[row] = totals[row] + term, gross[row] + fabs(term)
-        for row in range(belief.rank):
-            moved[row * ld + i] = net(totals[row], gross[row])
-    for row in range(belief.rank):
-        alive = False
-        for i in range(m):
-            belief.flat[kept * ld + i] = moved[row * ld + i]
-            alive |= moved[row * ld + i] != 0
-        kept += alive
-    belief.rank = kept
-
-
-cdef double resolve(Belief* belief, const double* z, double* gain) noexcept nogil:
-    """Rotate the diffuse directions until z sees only one, and remove it. Its squared loading, or 0 if none."""
-    cdef Py_ssize_t ld = belief.ld, row, i
-    cdef double* seen = NULL
-    cdef double* other
-    cdef double length = 0, loading, c, s
-    for row in range(belief.rank):
-        loading, other = flat_loading(belief, row, z), belief.flat + row * ld
-        if loading != 0 and seen == NULL:
-            seen, length = other, loading
-        elif loading != 0:
-            c, s, length = length / hypot(length, loading), loading / hypot(length, loading), hypot(length, loading)
-            for i in range(belief.m):
-                seen[i], other[i] = net_sum(c * seen[i], s * other[i]), net_sum(c * other[i], -s * seen[i])
-    if seen != NULL:
-        belief.rank -= 1
-        set_scaled(1 / length, seen, gain, ld)
-        set_scaled(1, belief.flat + belief.rank * ld, seen, ld)
-    return length * length
-
-
-cdef Py_ssize_t pivoted_root(double* cov, const double* reference, Py_ssize_t m, Py_ssize_t ld,
+cdef Py_ssize_t pivoted_root(double* cov, const double* reference, double least, Py_ssize_t m, Py_ssize_t ld,
                              double* root) noexcept nogil:
-    """Rows R with R' R = cov, less what is only rounding beside the variances in `reference`. Destroys cov."""
+    """Rows R with R' R = cov, less what is below the share `least` of the variances in `reference`. Destroys cov."""
     cdef Py_ssize_t rank, i, pivot
     cdef double share
     cdef double* row
     for rank in range(m):
-        pivot, share, row = -1, ROUNDING, root + rank * ld
+        pivot, share, row = -1, least, root + rank * ld
         for i in range(m):
             if reference[i] > 0 and cov[i * ld + i] > share * reference[i]:
                 pivot, share = i, cov[i * ld + i] / reference[i]
@@ -123,7 +55,18 @@ cdef Py_ssize_t semidefinite_root(Belief* belief, const double* cov, double* roo
     for i in range(m):
         belief.work[i] = cov[i * ld + i]
     memcpy(belief.work + 4 * ld, cov, m * ld * sizeof(double))
-    return pivoted_root(belief.work + 4 * ld, belief.work, m, ld, root)
+    return pivoted_root(belief.work + 4 * ld, belief.work, ROUNDING, m, ld, root)
+
+
+cdef bint is_well_conditioned(Belief* belief, const double* cov) noexcept nogil:
+    """Whether each pivot keeps the share SHARP of its state's variance, if that has any."""
+    cdef Py_ssize_t m = belief.m, ld = belief.ld, n_varying = 0, i
+    cdef double* rest = belief.work + 4 * ld
+    for i in range(m):
+        belief.work[i] = cov[i * ld + i]
+        n_varying += cov[i * ld + i] != 0
+    memcpy(rest, cov, m * ld * sizeof(double))
+    return pivoted_root(rest, belief.work, SHARP, m, ld, rest + ld * ld) == n_varying
 
 
 cdef void project(Belief* belief, const double* gain, const double* spread, double signal) noexcept nogil:
@@ -144,7 +87,7 @@ cdef void project(Belief* belief, const double* gain, const double* spread, doub
         elif cov[i * ld + i] < SHARP * reference[i]:
             doubtful = True
     if doubtful:
-        rank = pivoted_root(cov, reference, m, ld, root)
+        rank = pivoted_root(cov, reference, ROUNDING, m, ld, root)
         memset(cov, 0, m * ld * sizeof(double))
         for i in range(rank):
             add_square(1, root + i * ld, m, ld, cov)
@@ -153,8 +96,7 @@ cdef void project(Belief* belief, const double* gain, const double* spread, doub
 cdef double condition(Belief* belief, const double* z, double noise, double* gain, double* precision) noexcept nogil:
     """Condition the covariance on z' x + e, where e has variance `noise`.
 
-    Returns the variance F of that sum, which is 0 if it is already known, and writes the gain and 1 / F. For a sum
-    that is diffuse, F is the coefficient of its infinite part and the precision is 0.
+    Returns the variance F of that sum, which is 0 if it is already known, and writes the gain and 1 / F.
     """
     return cloned_condition(belief, z, noise, gain, precision)
 
@@ -163,13 +105,9 @@ cdef cloned_double cloned_condition(Belief* belief, const double* z, double nois
                                     double* precision) noexcept nogil:
     cdef Py_ssize_t m = belief.m, ld = belief.ld
     cdef double* spread = belief.work
-    cdef double signal, variance = resolve(belief, z, gain)
+    cdef double signal, variance
     combine(belief.cov, z, m, ld, spread)
     signal, precision[0] = max(inner(z, spread, ld), 0), 0
-    if variance > 0:
-        project(belief, gain, spread, signal)
-        add_square(noise, gain, m if noise else 0, ld, belief.cov)
-        return variance
     variance = signal + noise
     if variance <= ROUNDING * gross_variance(belief, z) + TINY:
         memset(gain, 0, ld * sizeof(double))

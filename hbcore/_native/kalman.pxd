@@ -1,6 +1,7 @@
 from libc.math cimport log
 
 from hbcore._native.arena cimport Arena
+from hbcore._native.augmented cimport RECORD_ROWS, Augmented
 from hbcore._native.belief cimport Belief
 from hbcore._native.block_update cimport Block
 from hbcore._native.rng cimport Rng
@@ -20,7 +21,7 @@ cdef struct Tally:
 cdef struct Series:
     const double* y        # n x p, with NaN where missing
     const double* offsets  # added to the state at each transition, or NULL
-    double* belief         # packed rows: the mean, m of covariance, m of diffuse directions; start in, end out
+    double* belief         # packed as in augmented.pxd; start in, end out
     double* mean           # n x m, or NULL
     double* cov            # n x m x m, or NULL
     double* ahead          # n x (1 + p) x p, the mean and covariance of each y given those before; or NULL
@@ -58,15 +59,33 @@ cdef class Kalman:
     cdef double* entries         # for each row its gain, then its innovation's precision and value
     cdef double* record          # the entries of every step, for the smoother; or NULL
     cdef char* repeats           # likewise, whether each step's covariances are those of the step before
-    cdef double* history         # for each diffuse step its directions (later the smoother's gain) and their count
-    cdef Py_ssize_t n_diffuse, capacity
+    cdef bint recording          # whether this pass is for the smoother
+
+    cdef Augmented augmented
+    cdef Py_ssize_t n_augmented  # the steps before the collapse
+    cdef Py_ssize_t hold         # the first step at which there may be one
+    cdef double strain           # the worst ratio of the terms of a variance to the part of it that is new
+    cdef double most_strain      # beyond which the pass stops, to start again with a later collapse
+    cdef double* collapsed       # the variances at the collapse
+    cdef double* loadings        # work space for 3 p rows, or for one observation's record
+    cdef double* history         # for the smoother, each augmented step's effects and the records of its observations
+    cdef Py_ssize_t capacity
+    cdef double* start_root      # for draws: a root of the first covariance given b, then the prior variances of b
+    cdef Py_ssize_t start_rank
 
     cdef int keep_record(self) except -1
-    cdef bint keep_flat(self, Py_ssize_t t) noexcept nogil
     cdef void load_transition(self, Py_ssize_t t) noexcept nogil
     cdef void load_observation(self, Py_ssize_t t, const double* y, bint first) noexcept nogil
-    cdef int forward(self, Series* series, Rng* rng, bint replay) except -1 nogil
+    cdef int forward(self, Series* series, Rng* rng, bint replay, Py_ssize_t hold) except -1 nogil
     cdef bint is_scalar(self) noexcept nogil
+
+
+cdef inline double* effects_at(Kalman k, Py_ssize_t t) noexcept nogil:
+    return k.history + t * (k.ld + k.p * RECORD_ROWS) * k.ld
+
+
+cdef inline double* record_at(Kalman k, Py_ssize_t t, Py_ssize_t variable) noexcept nogil:
+    return effects_at(k, t) + (k.ld + variable * RECORD_ROWS) * k.ld
 
 
 cdef inline void count_variance(Tally* tally, double variance) noexcept nogil:

@@ -48,6 +48,9 @@ cdef extern from *:
 
 cdef void sandwich(const double* a, const double* a_transposed, bint sparse, const double* s, Py_ssize_t m,
                    double* work, double* out) noexcept nogil
+cdef void multiply(const double* a, const double* b, Py_ssize_t ld, bint add, double* out) noexcept nogil
+cdef void sparse_multiply(const double* a, const double* b, Py_ssize_t m, double* out) noexcept nogil
+cdef void add_gram(const double* a, Py_ssize_t m, double* work, double* s) noexcept nogil
 
 
 cdef inline Py_ssize_t padded_length(Py_ssize_t m) noexcept nogil:

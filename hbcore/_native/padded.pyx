@@ -1,4 +1,4 @@
-"""A S A' for padded matrices. At ten rows, two calls to the BLAS cost several times the arithmetic."""
+"""Products of padded matrices. At ten rows, two calls to the BLAS cost several times the arithmetic."""
 
 from libc.string cimport memset
 
@@ -52,3 +52,32 @@ cdef void sandwich(const double* a, const double* a_transposed, bint sparse, con
                    double* work, double* out) noexcept nogil:
     """out = A S A', exactly symmetric; out may be s. Each is ld x ld, and `work` twice that."""
     sized_sandwich(a, a_transposed, sparse, s, m, work, out)
+
+
+cdef cloned_void cloned_product(const double* a, const double* b, Py_ssize_t ld, bint lower, bint add,
+                                double* out) noexcept nogil:
+    if not add:
+        memset(out, 0, ld * ld * sizeof(double))
+    square_product(Factors(a, ld, 1, b, ld, ld), ld, lower, True, out, ld)
+
+
+cdef void multiply(const double* a, const double* b, Py_ssize_t ld, bint add, double* out) noexcept nogil:
+    """Set out to A B, or add that to it. Each is ld x ld."""
+    cloned_product(a, b, ld, False, add, out)
+
+
+cdef cloned_void cloned_sparse_product(const double* a, const double* b, Py_ssize_t m, double* out) noexcept nogil:
+    sparse_product(a, b, m, padded_length(m), out)
+
+
+cdef void sparse_multiply(const double* a, const double* b, Py_ssize_t m, double* out) noexcept nogil:
+    """The m rows of A B, skipping the zeros of A."""
+    cloned_sparse_product(a, b, m, out)
+
+
+cdef void add_gram(const double* a, Py_ssize_t m, double* work, double* s) noexcept nogil:
+    """s += A A', exactly symmetric. Each is ld x ld."""
+    cdef Py_ssize_t ld = padded_length(m)
+    transpose(a, ld, work)
+    cloned_product(a, work, ld, True, True, s)
+    reflect(s, ld)

@@ -69,7 +69,7 @@ cdef inline void scalar_forward(Kalman k, Series* series) noexcept nogil:
             precision = 1 / variance
             count_variance(&tally, variance)
             tally.total += innovation * innovation * precision
-            mean, cov = mean + (cov * z * precision) * innovation, cov * h * precision
+            mean, cov = (h * precision) * mean + (cov * z * precision) * y, cov * (h * precision)
         elif series.impossible < 0 and fabs(innovation) > 1e-8 * fabs(y):
             series.impossible = t
         if series.mean != NULL:

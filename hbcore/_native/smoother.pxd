@@ -1,3 +1,4 @@
+from hbcore._native.augmented_smoother cimport Sensitivity
 from hbcore._native.kalman cimport Kalman, Series
 from hbcore._native.rng cimport Rng
 
@@ -16,7 +17,9 @@ cdef class Smoother:
     cdef double* obs_score    # and of obs_cov
     cdef double* start        # a packed belief
     cdef double* filtered     # the covariances of all steps, for draws
+    cdef Sensitivity sensitivity
 
     cdef int prepare_draws(self) except -1
-    cdef void backward(self, Series* series, bint means_only, bint replay) noexcept nogil
+    cdef int smooth(self, Series* series) except -1 nogil
+    cdef bint backward(self, Series* series, bint means_only) noexcept nogil
     cdef int draw(self, Series* series, Rng* rng, bint replay) except -1 nogil

@@ -4,14 +4,17 @@ Arrays are C-contiguous doubles with a first axis for the series. A report has a
 log-likelihood, its first impossible step, whether a state is undetermined, and its worst cancellation.
 """
 
+from cpython.exc cimport PyErr_CheckSignals
 from libc.math cimport INFINITY
 from libc.string cimport memcpy
 
 from hbcore._native.arena cimport Arena, data_of
+from hbcore._native.augmented cimport Augmented, add_state_moments, augmented_size, packed_size, place_augmented, unpack
 from hbcore._native.checkpoint cimport Checkpoint
 from hbcore._native.covariance cimport CovariancePrior, log_prior, read_prior, set_start
 from hbcore._native.elliptical cimport Elliptical, Target
 from hbcore._native.kalman cimport Kalman, Series
+from hbcore._native.padded cimport padded_length
 from hbcore._native.rng cimport Stream, normal
 from hbcore._native.sampler cimport Sampler
 from hbcore._native.scalar_kalman cimport scalar_backward, scalar_forward
@@ -31,6 +34,22 @@ cdef inline double* part(double* values, Py_ssize_t start) noexcept nogil:
     return values + start if values != NULL else NULL
 
 
+def state_moments(beliefs):
+    """The mean and covariance of each series' state, from its packed belief."""
+    cdef Py_ssize_t count = len(beliefs), m = beliefs.shape[2], index
+    cdef Arena arena = Arena()
+    cdef double* packed = arena.hold_doubles(beliefs, count * packed_size(m))
+    cdef Augmented augmented
+    place_augmented(&augmented, m, arena.doubles(augmented_size(padded_length(m))))
+    mean, cov = beliefs[:, 0].copy(), beliefs[:, 1:m + 1].copy()
+    for index in range(count):
+        PyErr_CheckSignals()
+        unpack(&augmented, packed + index * packed_size(m))
+        if augmented.running.size:
+            add_state_moments(&augmented, data_of(mean) + index * m, data_of(cov) + index * m * m)
+    return mean, cov
+
+
 cdef class Batch:
     """Series that share a model, with the offsets of their transitions (or None)."""
 
@@ -40,7 +59,7 @@ cdef class Batch:
     cdef double* offsets
 
     def __init__(self, Kalman kalman not None, y, offsets):
-        self.kalman, self.count, self.belief_size = kalman, len(y), kalman.m * (1 + 2 * kalman.m)
+        self.kalman, self.count, self.belief_size = kalman, len(y), packed_size(kalman.m)
         self.y = self.hold(y, kalman.n * kalman.p)
         if offsets is not None:
             self.offsets = kalman.arena.hold_doubles(offsets, len(offsets) * kalman.n * kalman.m)
@@ -74,10 +93,10 @@ cdef class Batch:
                 series.ahead = part(aheads, index * n * (1 + k.p) * k.p)
                 if scalar:
                     scalar_pass(k, &series, smooth)
+                elif smooth:
+                    smoother.smooth(&series)
                 else:
-                    k.forward(&series, NULL, False)
-                    if smooth:
-                        smoother.backward(&series, False, False)
+                    k.forward(&series, NULL, False, 0)
                 write_report(&series, rows + 4 * index)
 
     def draw(self, beliefs, report, out, Stream stream not None):
@@ -151,7 +170,7 @@ cdef class Likelihood(Target):
         for i in range(self.size):
             axpy(self.variances[i], self.shares + i * m * m, self.start + m, m * m)
 
-    cdef double evaluate(self, double* gradient) noexcept nogil:
+    cdef double evaluate(self, double* gradient) except? -1 nogil:
         """At `variances`. Adds to the gradient in them, unless it is NULL."""
         cdef Py_ssize_t index
         cdef double total = 0
@@ -160,13 +179,13 @@ cdef class Likelihood(Target):
         for index in range(self.batch.count):
             memcpy(self.belief, self.start, self.batch.belief_size * sizeof(double))
             series = self.batch.series(index, self.belief)
-            if gradient == NULL and self.kalman.is_scalar():
+            if gradient != NULL:
+                self.smoother.smooth(&series)
+                self.add_score(gradient)
+            elif self.kalman.is_scalar():
                 scalar_pass(self.kalman, &series, False)
             else:
-                self.kalman.forward(&series, NULL, False)  # fails only when it keeps covariances
-            if gradient != NULL:
-                self.smoother.backward(&series, False, False)
-                self.add_score(gradient)
+                self.kalman.forward(&series, NULL, False, 0)  # can fail only when it records
             total += series.loglik
         return total
 
@@ -184,6 +203,16 @@ cdef class Likelihood(Target):
                     if self.shares[(u * m + i) * m + j] != 0:
                         gradient[u] += (self.shares[(u * m + i) * m + j] / 2
                                         * (r[i] * r[j] - self.smoother.information[i * ld + j]))
+
+    def value(self, variances):
+        """The log-likelihood."""
+        cdef double value
+        cdef Py_ssize_t i
+        for i in range(self.size):
+            self.variances[i] = variances[i]
+        with nogil:
+            value = self.evaluate(NULL)
+        return value
 
     def score(self, variances):
         """The log-likelihood and its gradient."""

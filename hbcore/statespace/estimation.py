@@ -10,6 +10,7 @@ from hbcore._checks import as_choice, listing
 from hbcore._fits import LikelihoodFit
 from hbcore._report import Report, format_number
 from hbcore._runtime import ConvergenceWarning, single_blas_thread, warn
+from hbcore.statespace.beliefs import unpack
 from hbcore.statespace.passes import call_kernels
 from hbcore.statespace.problem import Problem
 
@@ -52,7 +53,7 @@ def fit(problem: Problem, method: str) -> VarianceFit:
     as_choice("method", method, ["ml", "em"])
     model, stretch = problem.model, problem.stretch
     n_obs = int(problem.seen.sum())
-    n_diffuse = int(stretch.count * np.count_nonzero(model._start[-stretch.m :]))
+    n_diffuse = int(stretch.count * np.count_nonzero(unpack(model._start)["diffuse"]))
     n_parameters = len(model.unknowns) + n_diffuse
     if n_obs < n_parameters or not problem.n_disturbances.all():
         raise ValueError(

@@ -9,6 +9,7 @@ from hbcore._checks import RngLike, as_flag, as_generator, as_integer, as_real, 
 from hbcore._report import Report, Reportable
 from hbcore._runtime import require_memory
 from hbcore.distributions.base import finite
+from hbcore.statespace.beliefs import pack
 from hbcore.statespace.data import ONE_ARRAY, Labels, read_observations
 from hbcore.statespace.matrices import (
     MOVES,
@@ -96,7 +97,7 @@ class StateSpace(Reportable):
         cov = stationary_cov(self._matrices["transition"][0], self._matrices["state_cov"][0], stationary)
         if stated is not None:
             cov += stated[0] * np.outer(others, others)
-        return np.vstack([mean + np.zeros(m), cov, np.diag(diffuse)])
+        return pack(mean + np.zeros(m), cov, np.diag(diffuse))
 
     @classmethod
     def from_parts(cls, *parts: Part, noise_sd: float | None = None, **options: Any) -> Self:

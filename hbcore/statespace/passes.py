@@ -64,7 +64,7 @@ class Stretch:
     def run(self, start: np.ndarray, smooth: bool = False, **outputs: Any) -> tuple[np.ndarray, np.ndarray]:
         """Fill the outputs, and return each series' log-likelihood and final belief."""
         beliefs, report = self._beliefs(start), np.empty((self.count, 4))
-        work = self.work * (4 + self.m**2 / self.n if smooth else 1)
+        work = self.work * (4 if smooth else 1)
         if work <= _BRIEF_WORK:
             self.batch()[1].run(beliefs, report, smooth=smooth, **outputs)
         else:
@@ -92,12 +92,12 @@ class Stretch:
         states, report = np.empty((draws, self.count, self.n, self.m)), np.empty((self.count, 4))
         kalman, batch = self.batch()
         call = partial(batch.draw, self._beliefs(start), report, states, Stream(generator))
-        call_kernels([call], [kalman], self.work * (draws + self.m**2 / self.n))
+        call_kernels([call], [kalman], self.work * (draws + 1))
         _check(report, _all_finite(states[:, :, 0]))
         return states
 
     def _beliefs(self, start: np.ndarray) -> np.ndarray:
-        shape = (self.count, 1 + 2 * self.m, self.m)
+        shape = (self.count, *start.shape[-2:])
         require_memory(8 * shape[0] * shape[1] * shape[2], "The series' states", "pass fewer series at a time")
         beliefs = np.empty(shape)
         beliefs[:] = start
@@ -128,7 +128,7 @@ def _check(report: np.ndarray, finite: bool) -> None:
     if cancellation > _MOST_CANCELLATION:
         fault = (
             f"rounding has left few or no correct digits in the variances{where(report[:, 3] > _MOST_CANCELLATION)}; "
-            "centre the regressors, or use a diffuse start in place of a very large initial_cov"
+            "check for a state_cov that is vast beside obs_cov, or a long gap under an explosive transition"
         )
         if not finite:
             raise ValueError(fault)

@@ -10,6 +10,7 @@ from hbcore._checks import as_integer, as_real
 from hbcore._report import Report, Reportable, format_number
 from hbcore._runtime import require_memory
 from hbcore._saveable import Saveable
+from hbcore.statespace.beliefs import latest_moments
 from hbcore.statespace.data import Labels, continue_index, read_inputs, read_observations, with_gaps
 from hbcore.statespace.passes import Stretch
 
@@ -81,7 +82,7 @@ class FilterState(Reportable, Saveable):
 
     model: "StateSpace"
     n_steps: int
-    _beliefs: np.ndarray  # by series: a row for the mean, then the covariance, then the diffuse directions
+    _beliefs: np.ndarray  # by series
     _loglik: np.ndarray
     _labels: Labels
     _inputs: np.ndarray | None = None  # of the latest step; they act on the next state
@@ -90,15 +91,12 @@ class FilterState(Reportable, Saveable):
     @property
     def mean(self) -> np.ndarray:
         """Of the latest state; with many series, a row for each."""
-        return self._labels.unstack(self._beliefs[:, 0].copy())
+        return self._labels.unstack(latest_moments(self._beliefs)[0].copy())
 
     @property
     def cov(self) -> np.ndarray:
         """Infinite where the state is still diffuse."""
-        cov, flat = np.split(self._beliefs[:, 1:], 2, axis=1)
-        infinite = flat.mT @ flat
-        diffuse = np.abs(infinite) > 1e-13 * (np.abs(flat.mT) @ np.abs(flat))
-        return self._labels.unstack(np.where(diffuse, np.copysign(np.inf, infinite), cov))
+        return self._labels.unstack(latest_moments(self._beliefs)[1].copy())
 
     @property
     def loglik(self) -> Any:

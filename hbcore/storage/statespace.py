@@ -6,6 +6,7 @@ import numpy as np
 
 from hbcore._checks import as_flag, as_integer
 from hbcore.statespace import FilterState, Forecast, States, StateSpace, Unknown, VarianceFit
+from hbcore.statespace.beliefs import pack, unpack
 from hbcore.statespace.data import Labels, with_gaps
 from hbcore.statespace.problem import Problem
 from hbcore.statespace.results import Moments
@@ -14,13 +15,10 @@ from hbcore.storage.kinds import Kind, expect, expect_numbers, record
 
 
 def _write_state(state: FilterState) -> dict[str, Any]:
-    cov, diffuse = np.split(state._beliefs[:, 1:], 2, axis=1)
     return {
         "model": state.model,
         "n_steps": state.n_steps,
-        "mean": state._beliefs[:, 0],
-        "cov": cov,
-        "diffuse": diffuse,
+        **unpack(state._beliefs),
         "loglik": state._loglik,
         "labels": state._labels,
         "inputs": state._inputs,
@@ -38,12 +36,13 @@ def _read_state(
     labels: Labels,
     inputs: np.ndarray | None,
     unlabelled: int,
+    information: np.ndarray | None = None,
 ) -> FilterState:
     count, m = len(loglik), model.n_states
-    beliefs = np.concatenate([mean[:, None], cov, diffuse], axis=1)
+    beliefs = pack(mean, cov, diffuse, information)
     expect_numbers(beliefs, model.start(count)._beliefs.shape, "moments of the state")
     expect_numbers(loglik, (count,), "log-likelihoods", finite=False)
-    expect(cov.shape == (count, m, m) and (labels.many or count == 1), "series")
+    expect(cov.shape == diffuse.shape == (count, m, m) and (labels.many or count == 1), "series")
     expect((inputs is not None) == bool(as_integer("n_steps", n_steps) and model.n_inputs), "inputs")
     if inputs is not None:
         expect_numbers(inputs, (1 if len(inputs) == 1 else count, 1, model.n_inputs), "inputs")
