@@ -378,10 +378,11 @@ cdef inline void note_strain(Kalman k, Series* series, const double* z, double v
         k.strain = gross / fresh if fresh else INFINITY
 
 
-cdef double condition_carefully(Kalman k, Series* series, const double* z, double noise,
+cdef double condition_carefully(Kalman k, Series* series, Py_ssize_t t, const double* z, double noise,
                                 double* entry) noexcept nogil:
-    """Also note by how much the variances cancel. That of a state which is observed alone is exact."""
+    """Also note by how much the variances cancel, beside the next disturbance. That of a state observed alone is exact."""
     cdef Py_ssize_t ld = k.ld, i, n_seen = 0
+    cdef const double* shock = k.state_cov.values + max(min(t, k.n - 2) + k.resumed, 0) * k.state_cov.stride
     cdef double* before = k.vectors + 2 * ld
     cdef double variance, after
     for i in range(k.m):
@@ -389,7 +390,7 @@ cdef double condition_carefully(Kalman k, Series* series, const double* z, doubl
         n_seen += z[i] != 0
     variance = condition(&k.belief, z, noise, entry, entry + ld)
     for i in range(k.m if noise > 0 else 0):
-        after = k.belief.cov[i * ld + i] + k.shock[i * ld + i]
+        after = k.belief.cov[i * ld + i] + shock[i * k.m + i]
         if after > 0 and not (n_seen == 1 and z[i] != 0):
             series.cancellation = max(series.cancellation, before[i] / after)
     return variance
@@ -481,7 +482,7 @@ cdef inline void steps(Kalman k, Series* series, Rng* rng, bint replay, Py_ssize
                     set_scaled(entry[ld], spread, entry, ld)
                     add_square(-entry[ld], spread, height, ld, cov)
                 else:
-                    variance = condition_carefully(k, series, z, k.noise[i], entry)
+                    variance = condition_carefully(k, series, t, z, k.noise[i], entry)
                 k.variances[i] = variance
             innovation = y[i] - inner(z, mean, ld)
             if rng != NULL:

@@ -48,5 +48,7 @@ def textbook(y, transition, observation, state_cov, obs_cov, initial_cov=None):
                 z, gain, innovation, variance = update
                 L = exact(np.eye(m)) - np.outer(gain, z)
                 r, N = z * (innovation / variance) + L.T @ r, np.outer(z, z) / variance + L.T @ N @ L
-        filtered, smoothed = ([np.array([s[i] for s in each], float) for i in (0, 1)] for each in (steps, smoothed[::-1]))
+        filtered, smoothed = (
+            [np.array([s[i] for s in each], float) for i in (0, 1)] for each in (steps, smoothed[::-1])
+        )
         return filtered, smoothed, float(loglik)

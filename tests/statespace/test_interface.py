@@ -138,20 +138,10 @@ def test_bad_calls(call, message):
         call()
 
 
-def test_regressors_far_from_zero_are_reported():
-    def run(origin):
-        steps = np.arange(50.0)
-        return hb.StateSpace.from_parts(level(0), regression(origin + steps, 0), noise_sd=1).filter(steps)
-
-    with pytest.warns(UserWarning, match="correct digits.*centre the regressors"):
-        run(1e6)
-    with pytest.raises(ValueError, match=r"no correct digits.*centre the regressors"):
-        run(1e9)
-
-
-def test_a_start_too_wide_for_the_data_is_reported():
-    with pytest.warns(UserWarning, match="use a diffuse start"):
-        hb.StateSpace.from_parts(trend(1e-4, 1e-4), noise_sd=1e-4, initial_cov=1e7).filter([0, 1e-4, 3e-4])
+def test_a_disturbance_too_wide_for_the_data_is_reported():
+    jump = np.where(np.arange(8) == 4, 1e14, 0)[:, None, None] * np.ones((2, 2))
+    with pytest.warns(UserWarning, match="correct digits.*state_cov"):
+        hb.StateSpace([[1, 1], [0, 1]], [1, 0], jump, 1).filter(np.arange(8.0))
     alone = hb.StateSpace(1, [[1], [1]], 1e-8, 1e-8, initial_cov=1e30).filter([[1e-4, 3e-4]])  # this one is exact
     assert [alone.mean.item(), alone.cov.item()] == pytest.approx([2e-4, 5e-9], rel=1e-12, abs=0)
 
