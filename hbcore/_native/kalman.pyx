@@ -362,7 +362,8 @@ cdef inline bint keeps_digits(const double* cov, const double* z, const double* 
     return variance > 1e-100
 
 
-cdef inline void note_strain(Kalman k, Series* series, const double* z, double variance, double noise) noexcept nogil:
+cdef inline void note_strain(Kalman k, Series* series, const double* z, double variance,
+                             double noise) noexcept nogil:
     """Compare the terms of an observation's variance with its noise and the latest two steps' disturbances."""
     cdef Py_ssize_t ld = k.ld, i, j
     cdef double gross = gross_variance(&k.belief, z), fresh = noise
@@ -380,7 +381,7 @@ cdef inline void note_strain(Kalman k, Series* series, const double* z, double v
 
 cdef double condition_carefully(Kalman k, Series* series, Py_ssize_t t, const double* z, double noise,
                                 double* entry) noexcept nogil:
-    """Also note by how much the variances cancel, beside the next disturbance. That of a state observed alone is exact."""
+    """Also note how the variances cancel, beside the next disturbance. That of a state observed alone is exact."""
     cdef Py_ssize_t ld = k.ld, i, n_seen = 0
     cdef const double* shock = k.state_cov.values + max(min(t, k.n - 2) + k.resumed, 0) * k.state_cov.stride
     cdef double* before = k.vectors + 2 * ld
