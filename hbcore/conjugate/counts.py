@@ -1,6 +1,6 @@
 """The exponential families of successes, categories, counts and waiting times."""
 
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -62,6 +62,8 @@ class BetaBinomial(_Named):
 
 class DirichletMultinomial(_Named):
     """Counts of categories along a last axis, with a Dirichlet(alpha) prior. `predictive(trials=1)`."""
+
+    _event_axes: ClassVar = {"alpha": 1}
 
     def __init__(self, alpha: ArrayLike) -> None:
         checked = Dirichlet(alpha).alpha

@@ -2,15 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn, Self
+from typing import Any, ClassVar, NoReturn, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from hbcore._checks import as_integer
+from hbcore._labels import COMPONENT, Axes, any_labelled, joined_axes
 from hbcore._saveable import Outside, Saveable
 from hbcore.conjugate.statistics import Sums, spread
 from hbcore.distributions.base import Shape, Values, finite, numbers, require
+from hbcore.distributions.labels import joins_labels, matched, roles
 
 
 class Conjugate(Saveable, ABC):
@@ -23,6 +25,20 @@ class Conjugate(Saveable, ABC):
     shape: Shape
     _prior: tuple[Any, ...]  # all that two states must share to be merged
     _seen: Any
+    _event_axes: ClassVar[dict[str, int]] = {}  # trailing axes of a prior's parameter that belong to a single stream
+    _axes: Axes = {}  # noqa: RUF012  (the labels of the streams and the components; never changed in place)
+
+    def __init_subclass__(cls) -> None:
+        if "__init__" in vars(cls):
+            cls.__init__ = joins_labels(cls.__init__)  # type: ignore[method-assign]
+
+    def _take_labels(self, axes: Axes) -> None:
+        """Those of the observations are of no further use."""
+        lasting = COMPONENT, *range(-len(self.shape), 0)
+        vars(self)["_axes"] = {role: labels for role, labels in axes.items() if role in lasting}
+
+    def _matched(self, values: Mapping[str, Any], n_event: int = 0) -> dict[str, Any]:
+        return matched(self._axes, values, dict.fromkeys(values, n_event), "the state")
 
     def __init__(self, prior: tuple[Any, ...], shapes: Sequence[Shape], nothing: Any) -> None:
         vars(self).update(_prior=prior, _seen=nothing, shape=_broadcast("the prior's parameters", shapes))
@@ -57,7 +73,10 @@ class Conjugate(Saveable, ABC):
                 raise TypeError(f"a {type(self).__name__} cannot be merged with a {type(other).__name__}")
             if not all(map(np.array_equal, self._prior, other._prior)):
                 raise ValueError("only states that started from the same prior can be merged")
+            if not all(labels.equals(merged._axes.get(role, labels)) for role, labels in other._axes.items()):
+                raise ValueError("the states differ in their labels or in the order of those; give their data the same")
             merged = merged._with(other._seen, _broadcast("the states' streams", [merged.shape, other.shape]))
+            merged._take_labels(other._axes | merged._axes)
         return merged
 
     def _with(self, statistics: Any, shape: Shape) -> Self:
@@ -67,6 +86,17 @@ class Conjugate(Saveable, ABC):
 
     def _update(self, where: ArrayLike, data: Mapping[str, tuple[ArrayLike, Shape]]) -> Self:
         """`data` gives each argument with the shape of one observation of it."""
+        values = {name: value for name, (value, _) in data.items()} | {"where": where}
+        if not any_labelled(values.values()):
+            return self._update_by_position(where, data)
+        own = {name: roles(len(event)) for name, (_, event) in data.items()} | {"where": roles(0)}
+        axes, values = joined_axes(values, own, self._axes, "the state")
+        state = self._update_by_position(values["where"], {name: (values[name], x[1]) for name, x in data.items()})
+        if state is not self:
+            state._take_labels(axes)
+        return state
+
+    def _update_by_position(self, where: ArrayLike, data: Mapping[str, tuple[ArrayLike, Shape]]) -> Self:
         used = np.asarray(where)
         if used.dtype != bool:
             raise TypeError(f"where must be True or False for each observation, not {used.dtype}")
@@ -186,10 +216,14 @@ class ExponentialFamily(Conjugate):
 
     def predictive(self, *arguments: Any, **keywords: Any) -> Any:
         """The law of the next observation."""
+        if any_labelled([*arguments, *keywords.values()]):
+            self._matched({f"argument {k + 1}": x for k, x in enumerate(arguments)} | keywords)
         return self._law("predictive", *arguments, **keywords)
 
     def log_predictive(self, *data: ArrayLike) -> Values:
         """The log-density of each value, were it the next observation. This needs only the normaliser."""
+        if any_labelled(data):
+            data = tuple(self._matched({f"argument {k + 1}": x for k, x in enumerate(data)}, len(self._event)).values())
         arrays = [numbers("x", values) for values in data]
         self._check(*arrays)
         statistics, log_base = self._terms(*arrays)

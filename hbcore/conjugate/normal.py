@@ -1,6 +1,6 @@
 """Normal observations with an unknown mean, variance or both. Their sums are kept as centred `Moments`."""
 
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -145,6 +145,8 @@ class NormalInverseGamma(_Scalar):
 
 class NormalInverseWishart(Conjugate):
     """Vectors with an unknown covariance, InverseWishart(df, scale), and a mean as if seen in `count` observations."""
+
+    _event_axes: ClassVar = {"mean": 1, "scale": 2}
 
     def __init__(self, mean: ArrayLike, count: ArrayLike, df: ArrayLike, scale: ArrayLike) -> None:
         prior = normal_joint.NormalInverseWishart(finite("mean", mean), count, df, scale)

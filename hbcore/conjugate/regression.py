@@ -1,6 +1,6 @@
 """Linear regression. The rows [X y] are kept as centred `Moments`, and the posterior comes from a QR factorisation."""
 
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,6 +17,8 @@ from hbcore.distributions.normal_joint import MultivariateNormalInverseGamma
 
 class _Regression(Conjugate):
     """The prior is a normal law of the coefficients, the noise sd at which that law holds, and the variance's law."""
+
+    _event_axes: ClassVar = {"mean": 1, "cov": 2}
 
     def __init__(self, mean: ArrayLike, cov: ArrayLike, unit: Values, variance: InverseGamma | None) -> None:
         if np.ndim(cov) < 2:
@@ -55,7 +57,7 @@ class _Regression(Conjugate):
 
     def _predict(self, X: Any) -> tuple[Values, Values, Values]:
         """Each row's mean and sd, per unit noise sd, and the penalised sum of squares."""
-        X = events("X", finite("X", X), (self._prior[0].dimension,))
+        X = events("X", finite("X", self._matched({"X": X}, 1)["X"]), (self._prior[0].dimension,))
         mean, spread, squares, _ = self._fit()
         return np.vecdot(X, mean), np.hypot(1, np.linalg.norm(transform(spread.mT, X), axis=-1)), squares
 

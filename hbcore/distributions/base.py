@@ -3,7 +3,8 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
+from inspect import signature
 from types import MappingProxyType
 from typing import Any, ClassVar, NoReturn, Self, TypeAlias
 
@@ -11,14 +12,20 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._checks import RngLike, as_generator, as_integer, numbers
+from .._labels import Axes, by_name
 from .._runtime import require_memory, run_interruptibly
 from . import _arrays
+from .labels import joins_labels, matched, with_labels
 
 Values: TypeAlias = Any  # a float for scalar input, otherwise an array of floats
 Shape: TypeAlias = tuple[int, ...]
 Size: TypeAlias = int | Sequence[int] | None
 
 _MANY_POINTS = 50_000  # SciPy takes up to a microsecond a point
+_BROADCASTING = (  # the methods whose arguments broadcast with the parameters
+    "logpdf pdf logpmf pmf cdf sf ppf isf interval moment log_mgf mgf affine given mixing_given "
+    "value_at_risk expected_shortfall"
+)
 
 
 class Symbolic:
@@ -69,9 +76,38 @@ class Distribution(ABC):
     _parameters: dict[str, Values]
     _event_axes: ClassVar[dict[str, int]] = {}  # trailing axes of a parameter that belong to a single law
     _class_attributes: ClassVar[frozenset[str]] = frozenset()
+    _axes: Axes = {}  # noqa: RUF012  (the labels of parameters that were Series or DataFrames; never changed in place)
 
     def __init_subclass__(cls) -> None:
         cls._class_attributes = frozenset(dir(cls))
+        for name, member in list(vars(cls).items()):
+            if name == "__init__":
+                setattr(cls, name, joins_labels(member))
+            elif isinstance(member, classmethod) and not name.startswith("_"):
+                setattr(cls, name, classmethod(joins_labels(member.__func__)))
+
+    def _take_labels(self, axes: Axes) -> None:
+        """Only a distribution with labels pays for checking those of its methods' arguments."""
+        methods = {name: getattr(type(self), name) for name in _BROADCASTING.split() if hasattr(type(self), name)}
+        vars(self).update({name: partial(self._call_matched, method) for name, method in methods.items()}, _axes=axes)
+
+    def _call_matched(self, method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        values = signature(method).bind(self, *arguments, **keywords).arguments
+        point = min(self._event_axes.values(), default=0)
+        events = dict.fromkeys(("x", "k", "t", "location"), point) | self._event_axes
+        return method(**matched(self._axes, values, events, "the parameters"))
+
+    def _arguments(self) -> dict[str, Any]:
+        """The parameters, with the labels that they came with."""
+        if not self._axes:
+            return self._parameters
+        return {name: with_labels(x, self._axes, self._event_axes.get(name, 0)) for name, x in self._parameters.items()}
+
+    def _by_name(self, names: Sequence[str], what: str) -> Self:
+        """With labelled parameters in the order of `names`."""
+        if not self._axes:
+            return self
+        return self.replace(**{key: by_name(x, what, names, names) for key, x in self._arguments().items()})
 
     def __init__(self, **parameters: Values) -> None:
         # A parameter that shares its name with a method, such as `mean`, is found in `parameters` only.
@@ -113,7 +149,7 @@ class Distribution(ABC):
 
     def replace(self, **parameters: Parameter) -> Self:
         """The same law with some parameters changed."""
-        return type(self)(**{**self._parameters, **parameters})
+        return type(self)(**{**self._arguments(), **parameters})
 
     def rvs(self, size: Size = None, *, rng: RngLike = None) -> Values:
         """Random draws. `size` defaults to the shape of the parameters, which must broadcast to it."""
@@ -140,7 +176,7 @@ class Distribution(ABC):
     __delattr__ = __setattr__
 
     def __reduce__(self) -> tuple[type[Self], tuple[Values, ...]]:
-        return type(self), tuple(self._parameters.values())
+        return type(self), tuple(self._arguments().values())
 
     def _key(self) -> tuple[object, ...]:
         def key(value: Values) -> object:

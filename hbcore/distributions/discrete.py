@@ -225,7 +225,7 @@ class NegativeBinomial(Count):
 class Categorical(Count):
     """The values 0, 1, ... with the probabilities along the last axis of `p`."""
 
-    _event_axes: ClassVar = {"p": 1}
+    _event_axes: ClassVar = {"p": 1, "k": 0}
     p: Values
 
     def __init__(self, p: Parameter) -> None:

@@ -11,6 +11,7 @@ from .._native.rng import Stream
 from . import _arrays
 from .base import Parameter, Shape, Values, finite, non_negative, numbers, positive, require
 from .gig import GIG, GIGFamily, mixing_parameters
+from .labels import joins_labels
 
 if TYPE_CHECKING:
     from ..mcmc import Posterior
@@ -127,6 +128,7 @@ class GH(GIGFamily):
         """The posterior of w, given each x."""
         return GIG(self.lam - 0.5, self.chi + (finite("x", x) - self.mu) ** 2, self.psi + self.beta**2)
 
+    @joins_labels
     def affine(self, scale: ArrayLike, shift: ArrayLike = 0.0) -> Self:
         """The law of scale * x + shift."""
         a, b = finite("scale", scale), finite("shift", shift)

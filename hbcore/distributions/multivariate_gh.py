@@ -8,11 +8,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._checks import as_choice
+from .._labels import COMPONENT, Axes, by_name, index_of
 from . import _arrays
 from .base import Parameter, Shape, Values, finite, numbers, require
 from .gh import GH, times
 from .gig import GIG, check_corners, mixing_parameters
-from .labels import Names, checked_names, in_order
+from .labels import Names, checked_names, column_names, in_order
 from .multivariate import Whitening, covariance, events, half_log_determinant, is_positive_definite, transform, vector
 
 if TYPE_CHECKING:
@@ -50,10 +51,21 @@ class MultivariateGH(Whitening):
         dispersion: Parameter,
         names: Sequence[str] | None = None,
     ) -> None:
+        if names is None:
+            names = next(
+                filter(None, (column_names(x) for x in (mu, beta, dispersion) if index_of(x) is not None)), None
+            )
+        if names is not None:
+            mu, beta = by_name(mu, "mu", names), by_name(beta, "beta", names)
+            dispersion = by_name(dispersion, "dispersion", names, names)
         matrix = covariance("dispersion", dispersion)
         vectors = {"mu": vector("mu", mu, matrix), "beta": vector("beta", beta, matrix)}
         super().__init__(**mixing_parameters(lam, chi, psi), **vectors, dispersion=matrix)
         vars(self)["names"] = None if names is None else checked_names(names, self.dimension)
+
+    def _take_labels(self, axes: Axes) -> None:
+        """`names` labels the components."""
+        super()._take_labels({role: labels for role, labels in axes.items() if role != COMPONENT})
 
     def replace(self, **parameters: Any) -> Self:
         return super().replace(**{"names": self.names, **parameters})

@@ -121,7 +121,7 @@ class MultivariateNormalInverseGamma(_ScalarVariance):
 class NormalInverseWishart(LocationAndVariance):
     """A covariance V that is InverseWishart(df, scale), and a mean that is normal about `mu` with V / count."""
 
-    _event_axes: ClassVar = {"mu": 1, "scale": 2}
+    _event_axes: ClassVar = {"mu": 1, "scale": 2, "variance": 2}
     count: Values
     df: Values
     scale: Values

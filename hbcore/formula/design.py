@@ -190,14 +190,7 @@ def _no_rows(columns: dict[str, Column]) -> ValueError:
 
 
 def _row_column(table: Table, name: str, values: Any) -> Column:
-    if isinstance(values, str):
-        return table[values]
-    column, index = table.read(values, name), getattr(values, "index", None)
-    if table.index is None or index is None or callable(index):  # a list has a method of that name
-        return column
-    if not table.index.equals(index) and table.index.isin(index).all():
-        raise ValueError(f"{name} has the data's index in another order; reindex it, or pass its values as an array")
-    return column
+    return table[values] if isinstance(values, str) else table.read(values, name)
 
 
 def _row_numbers(frame: Frame, name: str, column: Column) -> np.ndarray:

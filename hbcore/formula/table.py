@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._checks import hint, listing
+from .._labels import in_order_of, index_of
 from .._native.codes import look_up, number_text
 from .factor import Factor, level_name, number
 
@@ -22,7 +23,7 @@ class Column(NamedTuple):
 
 
 class Table:
-    """Reads only the columns asked for, each once."""
+    """Reads only the columns asked for, each once. The rows of a dict of Series are in the order of the first."""
 
     def __init__(self, data: Any) -> None:
         self.index = None
@@ -42,6 +43,8 @@ class Table:
         self.keys = dict(zip(map(str, keys), keys, strict=True))
         self.all_keys = keys
         self.columns: dict[str, Column] = {}
+        self._owner = "the data"  # of `index`
+        self._unlabelled = self._reordered = ""  # a column that goes by position, and an input that was joined
 
     def __len__(self) -> int:
         if self.n_rows is None and self.keys:
@@ -54,7 +57,7 @@ class Table:
                 raise self.lacks(name)
             if len(self.keys) < len(self.all_keys) and list(map(str, self.all_keys)).count(name) > 1:
                 raise ValueError(f"the data has several columns named {name!r}; rename or drop the others")
-            self.columns[name] = self.read(self.data[self.keys[name]], f"column {name!r}")
+            self.columns[name] = self.read(self.data[self.keys[name]], f"column {name!r}", own=True)
         return self.columns[name]
 
     def lacks(self, name: str) -> ValueError:
@@ -63,9 +66,29 @@ class Table:
             advice = "; it is in the index, so call reset_index()"
         return ValueError(f"the data has no column {name!r}{advice}")
 
-    def read(self, values: Any, what: str) -> Column:
-        """`values` as a column of this table."""
-        column = read_column(values, what)
+    def _joined(self, values: Any, what: str, own: bool) -> Any:
+        if index_of(values) is None:
+            self._unlabelled = what if own else self._unlabelled
+        else:
+            if self.index is None:
+                columns = self.data.items() if isinstance(self.data, Mapping) else ()
+                peers = (
+                    (f"column {key!r}", x) for key, x in columns if index_of(x) is not None and len(x) == len(values)
+                )
+                self._owner, first = next(peers, (what, values))
+                self.index = first.index
+            given, values = values, in_order_of(self.index, values, what, self._owner, exact=own)
+            self._reordered = self._reordered if values is given else what
+        if self._unlabelled and self._reordered:
+            raise ValueError(
+                f"{self._reordered} and {self._owner} have different indexes, so the rows of {self._unlabelled}, "
+                "which has none, cannot be placed; put them all in one DataFrame"
+            )
+        return values
+
+    def read(self, values: Any, what: str, *, own: bool = False) -> Column:
+        """`values` as a column of this table. Unless it is the table's `own`, it may have labelled rows to spare."""
+        column = read_column(self._joined(values, what, own), what)
         if self.n_rows is None:
             self.n_rows = len(column.values)
         if len(column.values) != self.n_rows:

@@ -10,6 +10,7 @@ import pandas as pd
 from scipy import sparse
 
 from hbcore._checks import as_integer, as_real, listing, numbers
+from hbcore._labels import by_name
 from hbcore._native.potts import PottsSampler
 from hbcore._report import Report, Reportable
 from hbcore._runtime import require_memory
@@ -69,6 +70,11 @@ class _Field(Reportable):
         shape = (len(self.names), *tail)
         require_memory(24.0 * np.prod(shape, dtype=float), "the field", "use fewer nodes or states")
         if isinstance(field, pd.Series | pd.DataFrame):
+            if not field.index.is_unique:
+                raise ValueError(
+                    f"field names {field.index[field.index.duplicated()][0]!r} twice; give each node one row"
+                )
+            field = by_name(field, "field", range(tail[0])) if tail and field.ndim == 2 else field
             field = dict(zip(field.index, field.to_numpy(), strict=True))
         if isinstance(field, Mapping):
             places = self.names.get_indexer(pd.Index(list(field), tupleize_cols=False))

@@ -8,6 +8,7 @@ import pandas as pd
 from scipy import special
 
 from hbcore._checks import RngLike, as_generator, as_integer, as_real, listing
+from hbcore._labels import by_name
 from hbcore._report import Report, Reportable
 from hbcore._runtime import require_memory
 from hbcore._saveable import Saveable
@@ -20,12 +21,12 @@ from hbcore.mcmc.posterior import Run
 
 
 def aligned(values: Any, names: Sequence[Any], what: str) -> Any:
-    """A Series or DataFrame in the order of the variables. Anything else is taken to be in that order."""
+    """A Series or DataFrame in the order of the variables, less any others that it has."""
     if not isinstance(values, pd.Series | pd.DataFrame):
         return values
     if lacking := [name for name in names if not all(name in axis for axis in values.axes)]:
         raise ValueError(f"the labels of {what} lack {listing(map(repr, lacking))}")
-    return (values.loc[list(names)] if values.ndim == 1 else values.loc[list(names), list(names)]).to_numpy()
+    return by_name(values.loc[tuple(axis.isin(names) for axis in values.axes)], what, names, names).to_numpy()
 
 
 class Update:

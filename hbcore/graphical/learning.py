@@ -9,6 +9,7 @@ from scipy import special
 
 from hbcore._checks import RngLike, as_generator
 from hbcore._fits import Fitted
+from hbcore._labels import by_name
 from hbcore._report import Report
 from hbcore.distributions import Dirichlet
 from hbcore.distributions.base import non_negative
@@ -61,14 +62,15 @@ class NetworkFit(Fitted):
         return self.network._report().line(f"Log-likelihood {self.loglik:.4f}{steps}")
 
 
-def _prior_of(node: Any, prior_count: Any, counts: np.ndarray) -> np.ndarray:
+def _prior_of(node: Any, prior_count: Any, counts: np.ndarray, levels: list[Any]) -> np.ndarray:
     if not isinstance(prior_count, Mapping):
         if np.ndim(prior_count):
             raise TypeError("prior_count must be a number, or a dict with an array for each node")
         return np.full(counts.shape, non_negative("prior_count", prior_count) / counts.size)
     if node not in prior_count:
         raise ValueError(f"prior_count has no entry for {node!r}")
-    alpha = non_negative(f"prior_count[{node!r}]", prior_count[node])
+    what = f"prior_count[{node!r}]"
+    alpha = non_negative(what, by_name(prior_count[node], what, *levels))
     try:
         return np.broadcast_to(alpha, counts.shape)
     except ValueError:
@@ -93,7 +95,8 @@ def learn(
     scopes = [[index[a] for a in (*parents[node], node)] for node in names]
     whole, partial = cases[cases.complete], cases[~cases.complete & (cases.weights > 0)]
     tables = [whole.tabulate(scope) for scope in scopes]
-    prior = {node: _prior_of(node, prior_count, table) for node, table in zip(names, tables, strict=True)}
+    levels = [[cases.levels[v] for v in scope] for scope in scopes]
+    prior = {node: _prior_of(node, prior_count, tables[v], levels[v]) for v, node in enumerate(names)}
     seen, alpha = np.concatenate(tables, axis=None), np.concatenate(list(prior.values()), axis=None)
     widths = np.repeat(cases.shape, [table.size // table.shape[-1] for table in tables])
     starts, ends = widths.cumsum() - widths, np.cumsum([table.size for table in tables])

@@ -10,6 +10,7 @@ from scipy import special
 
 from hbcore._checks import as_real, listing
 from hbcore._fits import LikelihoodFit
+from hbcore._labels import by_name
 from hbcore._native.projection import Margins
 from hbcore._report import Report, Reportable
 from hbcore._runtime import ConvergenceWarning, run_interruptibly, warn
@@ -119,7 +120,9 @@ class LogLinear(Reportable):
                     axis = position(self._index, name)
                     place[axis] = state_of(self._levels[axis], label)
                 possible[tuple(place)] = False
-        elif (mask := np.asarray(zeros)).dtype == bool and mask.shape == possible.shape:
+        elif (
+            mask := np.asarray(by_name(zeros, "structural_zeros", *self._levels))
+        ).dtype == bool and mask.shape == possible.shape:
             possible = ~np.ascontiguousarray(mask)
         else:
             raise ValueError(f"structural_zeros must be a list of dicts, or booleans of shape {possible.shape}")

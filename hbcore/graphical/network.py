@@ -11,6 +11,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from hbcore._checks import RngLike, as_generator, as_integer, as_names, listing
+from hbcore._labels import by_name, index_of
 from hbcore._report import Report, Reportable
 from hbcore._runtime import require_memory
 from hbcore.distributions.base import non_negative
@@ -59,11 +60,28 @@ def _checked_table(node: Hashable, values: ArrayLike, n_parents: int) -> np.ndar
     return table
 
 
+def _by_state(
+    parents: Mapping[Any, tuple[Any, ...]], tables: Mapping[Any, Any], states: Mapping[Any, Any]
+) -> tuple[dict[Any, Any], dict[Any, Any]]:
+    """The states, which are a labelled table's unless they are given, and such tables in their order."""
+    states, tables = dict(states), dict(tables)
+    scopes = {node: (*above, node) for node, above in parents.items() if index_of(tables[node]) is not None}
+    scopes = {node: scope for node, scope in scopes.items() if len(scope) == tables[node].ndim}
+    for node, scope in scopes.items():
+        for member, labels in zip(scope, tables[node].axes, strict=True):
+            if not isinstance(labels, pd.RangeIndex):
+                states.setdefault(member, labels)
+    for node, scope in scopes.items():
+        levels = [as_levels(v, states.get(v, size)) for v, size in zip(scope, tables[node].shape, strict=True)]
+        tables[node] = by_name(tables[node], f"the table of {node!r}", *levels)
+    return states, tables
+
+
 class BayesianNetwork(Reportable):
     """`graph` is a dict of parents, (parent, child) pairs or a networkx DiGraph.
 
     `tables[node]` has an axis for each parent, in the graph's order, and a last axis that sums to one. `states[node]`
-    labels the node's states, which are otherwise numbered from 0.
+    labels the node's states, which are otherwise those of a labelled table, or numbered from 0.
     """
 
     def __init__(self, graph: Any, tables: Mapping[Any, ArrayLike], states: Mapping[Any, Any] | None = None) -> None:
@@ -77,6 +95,7 @@ class BayesianNetwork(Reportable):
         for node in states:
             position(self._index, node, "node")
         self._scopes = [[self._index[a] for a in (*above, node)] for node, above in self._parents.items()]
+        states, tables = _by_state(self._parents, tables, states)
         self._tables = [_checked_table(node, tables[node], len(above)) for node, above in self._parents.items()]
         self._levels = [
             as_levels(node, states.get(node, table.shape[-1]))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 import numpy as np
 
 from hbcore._checks import RngLike, UnknownNameError, as_choice, as_flag, as_names, as_real, hint, listing, numbers
+from hbcore._labels import by_name
 from hbcore._report import Report, Reportable, format_number
 from hbcore._saveable import Saveable
 from hbcore.mcmc.chains import RunOptions, continue_chains, repeat_chains
@@ -129,6 +130,8 @@ class Posterior(Reportable, Saveable):
     def expected_squared_error(self, name: str, estimate: Any = None) -> np.ndarray:
         """Of an estimate of each entry: var + (estimate - mean)^2. It is least at the mean, which is the default."""
         mean = self.mean(name)
+        if name in self:
+            estimate = by_name(estimate, "estimate", *self._variable(name).axis_labels())
         if estimate is not None and not np.isfinite(estimate := numbers("estimate", estimate)).all():
             raise ValueError("estimate must be finite")
         if np.shape(estimate) not in ((), np.shape(mean)):

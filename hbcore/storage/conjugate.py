@@ -29,13 +29,16 @@ def _kind(cls: Any, names: str, arguments: Callable[[Any], Iterable[Any]]) -> Ki
 
     def write(state: Any) -> dict[str, Any]:
         prior = dict(zip(names.split(), arguments(state), strict=False))
-        return {"prior": prior, "streams": state.shape, "seen": state._seen}
+        return {"prior": prior, "streams": state.shape, "seen": state._seen} | (
+            {"labels": state._axes} if state._axes else {}
+        )
 
-    def read(prior: dict[str, Any], streams: tuple[int, ...], seen: Any) -> Any:
+    def read(prior: dict[str, Any], streams: tuple[int, ...], seen: Any, labels: Any = None) -> Any:
         state = cls(**prior)
         expect(type(seen) is type(state._seen) and np.all(seen.count >= 0), "statistics")
         expect(np.broadcast_shapes(streams, state.shape, np.shape(seen.count)) == streams, "streams")
         vars(state).update(_seen=seen, shape=streams)
+        state._take_labels(labels or {})
         return state
 
     return Kind(cls, write, read)

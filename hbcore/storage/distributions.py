@@ -45,7 +45,7 @@ def _write_source(source: GHSource) -> dict[str, Any]:
 
 KINDS = {
     **{
-        name: Kind(getattr(distributions, name), lambda law: dict(law.parameters), getattr(distributions, name))
+        name: Kind(getattr(distributions, name), lambda law: dict(law._arguments()), getattr(distributions, name))
         for name in _LAWS.split()
     },
     "MultivariateGH": Kind(MultivariateGH, lambda law: {**law.parameters, "names": law.names}, MultivariateGH),

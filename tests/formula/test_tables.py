@@ -191,7 +191,7 @@ def test_bad_row_values(data):
         ([1, 2], "weights has 2 values"),
         (np.full(48, np.inf), "'weights'.*inf in row 0"),
         ("f", "'weights'.*'p' is not a number"),
-        (data.z[::-1], "another order"),
+        (data.z[:0:-1], "the index of weights lacks 0"),
     ]:
         with pytest.raises(ValueError, match=message):
             build_design("y ~ x", data, row_values={"weights": values})

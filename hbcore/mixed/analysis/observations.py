@@ -8,6 +8,7 @@ import numpy as np
 from scipy import special
 
 from hbcore._checks import as_choice, unmasked
+from hbcore._labels import in_order_of
 from hbcore.formula import Encoded
 from hbcore.formula.table import Table
 from hbcore.mixed.engines.engine import Engine
@@ -173,7 +174,7 @@ def _row_values(name: str, stated: Any, data: Any, rows: Encoded) -> np.ndarray:
         stated, missing = Table(data)[stated]
         if missing is not None and isinstance(stated, np.ndarray) and stated.dtype.kind in "iuf":
             stated = np.where(missing, np.nan, stated)
-    values = unmasked(name, stated)
+    values = unmasked(name, in_order_of(rows.index, stated, name, "the data"))
     if values.dtype.kind not in "iuf":
         raise TypeError(f"{name} must be a number, or a column or an array of numbers")
     if values.shape not in ((), (rows.n_input,)):

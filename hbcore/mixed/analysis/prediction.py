@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from hbcore._checks import as_flag, unmasked
+from hbcore._labels import by_name, in_order_of, index_of
 from hbcore._native.predictor import add_effects
 from hbcore.formula import Encoded, EncodedFactor
 from hbcore.mixed.form.related import RelatedFactor
@@ -55,9 +56,22 @@ def encode(form: StandardForm, data: Any, groups: bool, unseen: bool = False) ->
     return rows
 
 
+def rows_in_use(form: StandardForm, y: Any) -> Any:
+    """Labelled responses in the order of the table. They need not have the rows that the model dropped."""
+    design, own = form.design, index_of(y)
+    if own is None or design.index is None or own.equals(design.index):
+        return y
+    return in_order_of(design.index if design.rows is None else design.index[design.rows], y, "y", "the data")
+
+
 def response_in_use(form: StandardForm, y: Any) -> np.ndarray:
     """A copy of a new response, which has a value for each row of the table or for each row that was used."""
-    design, values = form.design, np.array(unmasked("y", y))
+    design, y = form.design, rows_in_use(form, y)
+    if index_of(y) is not None:
+        names = design.response_names  # columns with other names are new traits, which go by position
+        if y.ndim == 2 and any(given != name and given in names for given, name in zip(y, names, strict=False)):
+            y = by_name(y, "y", names)
+    values = np.array(unmasked("y", y))
     if values.dtype.kind not in "biuf":
         raise TypeError(f"y must hold numbers, not {values.dtype}")
     if values.shape not in [(n, *design.y.shape[1:]) for n in (len(design.y), design.n_input)]:

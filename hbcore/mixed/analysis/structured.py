@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from hbcore._checks import listing
+from hbcore._labels import in_order_of
 from hbcore.formula import Encoded
 from hbcore.formula.evaluate import about
 from hbcore.formula.factor import Factor, level_names, match_levels
@@ -47,7 +48,7 @@ class StructuredObservations(Observations):
             if key not in sources:
                 argument = "variance_by" if key == GROUP else "ar1"
                 raise ValueError(f"a new observation needs {key}: give {argument}= as for the model")
-            source = sources[key]
+            source = in_order_of(rows.index, sources[key], key, "the data")
             column = table[source] if isinstance(source, str) else table.read(source, key)
             places = np.arange(rows.n_input) if rows.rows is None else rows.rows
             if len(column.values) != rows.n_input:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from hbcore._checks import as_real, hint, listing, unmasked
+from hbcore._labels import by_name
 from hbcore.mixed.form.standard import Group, StandardForm
 
 
@@ -50,11 +51,8 @@ class Given:
     def _read(self, name: str, columns: list[str], first_axis: list[str] | None = None) -> np.ndarray:
         """Finite numbers. A Series or DataFrame that is labelled by the effects is put in their order."""
         value = self.stated[name]
-        for axis, labels in enumerate(getattr(value, "axes", [])):
-            if any(isinstance(label, str) for label in labels):
-                if sorted(map(str, labels)) != sorted(wanted := first_axis if first_axis and axis == 0 else columns):
-                    raise ValueError(f"given[{name!r}] is labelled {listing(labels)}, not {listing(wanted)}")
-                value = value.reindex(wanted, axis=axis)
+        axes = [first_axis or columns, columns][: len(getattr(value, "axes", ()))]
+        value = by_name(value, f"given[{name!r}]", *axes)
         array = unmasked(f"given[{name!r}]", value)
         if array.dtype.kind not in "iuf":
             raise TypeError(f"given[{name!r}] must hold numbers, not {value!r}")

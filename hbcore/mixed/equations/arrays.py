@@ -10,6 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from hbcore._checks import as_choice
+from hbcore._labels import COMPONENT, any_labelled, joined_axes
 from hbcore._native.conjugate import Conjugate
 from hbcore._native.iterative import TOLERANCE
 from hbcore._native.normal_matrix import lower_triangle
@@ -46,6 +47,8 @@ def henderson(
     given by its inverse instead. G may be singular. `solver` is "direct", "iterative" or, to choose by size, "auto".
     """
     solver = as_choice("solver", solver, SOLVERS)
+    if any_labelled((y, X, Z, G, R, G_inv, R_inv)):
+        y, X, Z, G, R, G_inv, R_inv = _joined(y=y, X=X, Z=Z, G=G, R=R, G_inv=G_inv, R_inv=R_inv)
     y, X, Z = as_matrix("y", y), as_matrix("X", X), as_matrix("Z", Z)
     y = y[:, 0] if y.shape[1:] == (1,) else y
     X = X[:, None] if X.ndim == 1 else X
@@ -76,6 +79,14 @@ def henderson(
 
     _, (lower, order, right_side) = [check(), form()] if q < _MANY else run_on_threads([check, form])
     return HendersonSolution(lower, order, right_side, loadings, to_user, solver)
+
+
+def _joined(**values: Any) -> list[Any]:
+    """With the records in the order of y, and the effects in that of the columns of Z."""
+    roles: dict[str, tuple[Any, ...]] = {name: ("row", None)[: np.ndim(values[name])] for name in ("y", "X")}
+    roles["Z"] = "row", COMPONENT
+    roles |= dict.fromkeys(("G", "G_inv"), (COMPONENT, COMPONENT)) | dict.fromkeys(("R", "R_inv"), ("row", "row"))
+    return list(joined_axes(values, roles)[1].values())
 
 
 def _residual_precision(R: Any, R_inv: Any, n: int) -> Matrix:

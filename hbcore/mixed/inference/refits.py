@@ -9,11 +9,13 @@ import pandas as pd
 
 from hbcore._checks import listing
 from hbcore._executors import ExecutorLike, map_tasks
+from hbcore._labels import joined
 from hbcore._runtime import ConvergenceWarning, warn
 from hbcore.formula.table import Table
 from hbcore.mixed.analysis.draws import BATCH_VALUES
-from hbcore.mixed.analysis.prediction import response_in_use
+from hbcore.mixed.analysis.prediction import response_in_use, rows_in_use
 from hbcore.mixed.engines.estimate import Estimate
+from hbcore.mixed.form.standard import StandardForm
 from hbcore.mixed.inference.parameters import Parameters
 
 Row = dict[Any, Any]
@@ -31,7 +33,7 @@ def refit_many(
 ) -> pd.DataFrame:
     if function is not None and not callable(function):
         raise TypeError(f"function must be callable, not {type(function).__name__}")
-    names, values = _read(responses)
+    names, values = _read(responses, estimate.form)
     describe = None if function is None else partial(_apply, function, make_fit)
     values = [response_in_use(estimate.form, y) for y in values]
     size = batch_size(estimate)
@@ -43,15 +45,17 @@ def refit_many(
     return table.assign(converged=[fault is None for _, fault in found], fault=[fault or "" for _, fault in found])
 
 
-def _read(responses: Any) -> tuple[list[Any], list[Any]]:
+def _read(responses: Any, form: StandardForm) -> tuple[list[Any], list[Any]]:
     if isinstance(responses, np.ndarray) and not responses.dtype.names:
         if responses.ndim < 2:
             raise ValueError(f"responses must have a column for each response, not shape {responses.shape}")
         return list(range(responses.shape[-1])), list(np.moveaxis(responses, -1, 0))
     if isinstance(responses, pd.DataFrame) and all(dtype.kind in "biuf" for dtype in responses.dtypes):
+        responses = rows_in_use(form, responses)
         return list(responses.columns), list(responses.to_numpy(float, na_value=np.nan).T)
     table = Table(responses)
-    return table.all_keys, [table.data[key] for key in table.all_keys]
+    columns = {key: table.data[key] for key in table.all_keys}
+    return table.all_keys, list((joined(columns)[1] if form.design.index is None else columns).values())
 
 
 def _apply(function: Callable[[Any], Any], make_fit: MakeFit, estimate: Estimate, y: np.ndarray) -> Row:

@@ -111,7 +111,7 @@ def cover(design: Design, stated: Any) -> list[Covered]:
     """A key is a term, a column, a tuple of them, or "." for all else but the intercept. Columns come before terms."""
     names, slopes = design.fixed_names, np.arange("Intercept" in design.fixed_terms, len(design.fixed_names))
     if not isinstance(stated, Mapping):
-        return [_checked("", stated, slopes if isinstance(stated, Shrinkage) else np.arange(len(names)))]
+        return [_checked("", stated, names, slopes if isinstance(stated, Shrinkage) else np.arange(len(names)))]
     spans = design.fixed_terms | {name: slice(j, j + 1) for j, name in enumerate(names)}
     keys = [key if isinstance(key, tuple) else (key,) for key in stated]
     owners, seen = np.full(len(names), -1), set()
@@ -126,12 +126,12 @@ def cover(design: Design, stated: Any) -> list[Covered]:
     for name, place in sorted(mentions, key=lambda mention: (mention[0] != REST, mention[0] in single)):
         owners[slopes if name == REST else spans[name]] = place
     return [
-        _checked(", ".join(key), law, np.flatnonzero(owners == place))
+        _checked(", ".join(key), law, names, np.flatnonzero(owners == place))
         for place, (key, law) in enumerate(zip(keys, stated.values(), strict=True))
     ]
 
 
-def _checked(label: str, law: Any, columns: np.ndarray) -> Covered:
+def _checked(label: str, law: Any, names: list[str], columns: np.ndarray) -> Covered:
     subject = f"the prior of beta[{label}]" if label else "the prior of beta"
     if not isinstance(law, (Normal, *_MIXTURES)):
         raise TypeError(f"{subject} must be Normal, StudentT, Cauchy, Laplace or a shrinkage prior, not {law!r}")
@@ -139,4 +139,5 @@ def _checked(label: str, law: Any, columns: np.ndarray) -> Covered:
         raise ValueError(f"{subject}, {law!r}, is left with no coefficient; remove it")
     if not isinstance(law, Shrinkage) and law.batch_shape not in ((), (1,), columns.shape):
         raise ValueError(f"{subject} has shape {law.batch_shape}, but covers {len(columns):,} coefficients")
+    law = law if isinstance(law, Shrinkage) else law._by_name([names[j] for j in columns], subject)
     return Covered(label, law, columns)

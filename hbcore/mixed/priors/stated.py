@@ -11,7 +11,7 @@ from scipy.linalg import solve_triangular
 
 from hbcore._checks import as_real, hint, listing
 from hbcore.distributions import LKJ, HalfStudentT, InverseWishart, MultivariateNormal, Normal
-from hbcore.distributions.base import Continuous
+from hbcore.distributions.base import Continuous, Distribution
 from hbcore.distributions.priors import TermPrior, as_priors, check_names, sd_or_variance
 from hbcore.mixed.form.related import relation_scale
 from hbcore.mixed.form.standard import Group, Response, StandardForm, starts_with_intercept
@@ -187,6 +187,7 @@ class Priors:
         sd_name, variance_name, corr_name = columns.keys
         k, blocks = len(columns.names), columns.blocks
         name, law = self._choose(sd_name, variance_name)
+        law = law._by_name(columns.names, f"the prior of {name}") if isinstance(law, Distribution) else law
         on_variance = name == variance_name
         correlation = self._stated.get(corr_name, LKJ(1.0))
         if not isinstance(correlation, LKJ) or correlation.batch_shape:
@@ -256,6 +257,9 @@ def _scale_laws(name: str, law: Any, k: int) -> list[Continuous]:
 
 def _normal_moments(law: Any, form: StandardForm) -> tuple[np.ndarray, np.ndarray]:
     """A vector of parameters may cover the formula's columns, or only those that were kept."""
+    if isinstance(law, Normal | MultivariateNormal) and law._axes:
+        names = form.fixed_names if np.size(law.mean()) == form.p else form.design.fixed_names
+        law = law._by_name(names, "the prior of beta")
     if isinstance(law, Normal):
         shape = law.batch_shape if law.batch_shape not in ((), (1,)) else (form.p,)
         mean, covariance = np.broadcast_to(law.mean(), shape), np.diag(np.broadcast_to(law.var(), shape).ravel())
