@@ -72,8 +72,8 @@ def steps_of(times: pd.Index) -> Steps | None:
     return found and Steps(found[0], lambda k: pd.Index(times[-1] + found[1] * (k - found[0][-1])))
 
 
-def in_time_order(index: pd.Index, name: str, *, fill: bool = True) -> tuple[pd.Index, np.ndarray | None]:
-    """Every period from the first to the last, and the row that holds each, or -1. Without `fill`, it only sorts.
+def in_time_order(index: pd.Index, name: str) -> tuple[pd.Index, np.ndarray | None]:
+    """Every period from the first to the last, and the row that holds each, or -1.
 
     The rows are None if they need no change, as when the index does not tell the time.
     """
@@ -96,8 +96,8 @@ def in_time_order(index: pd.Index, name: str, *, fill: bool = True) -> tuple[pd.
     order = None if times.is_monotonic_increasing else times.argsort()
     if order is not None:
         times = times[::-1] if times.is_monotonic_decreasing else times.take(order)  # a slice keeps the frequency
-    steps = steps_of(times) if fill and len(times) > 1 else None
-    if steps is None and fill and len(times) > 1:
+    steps = steps_of(times) if len(times) > 1 else None
+    if steps is None and len(times) > 1:
         raise ValueError(
             f"the times in the index of {name} are not evenly spaced, even allowing for absent periods; "
             f"resample it, {way_out}"

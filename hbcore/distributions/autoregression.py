@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -9,12 +10,15 @@ from scipy.linalg.lapack import dtbtrs
 
 from .._checks import RngLike, as_generator, as_integer, as_real
 from .._fits import Fitted
+from .._labels import index_of
 from .._report import Report
 from .._runtime import require_memory
 from .base import Values, finite
 from .fitting import observations
 from .gh import GH
 from .innovation import Innovation
+
+_SOME_EVIDENCE, _STRONG_EVIDENCE = 3.84, 10.83  # chi-squared on one degree of freedom, at 5% and 0.1%
 
 
 @dataclass(frozen=True)
@@ -65,14 +69,39 @@ class GHAutoregression:
     ) -> "AutoregressionFit":
         """Estimate rho by the lag-one autocorrelation, and the marginal law as `GH.fit` does.
 
-        Both estimates are consistent. rho is held at 0 or above unless the law is symmetric.
+        Both estimates are consistent. A dated series is put in order, and only adjacent periods count towards rho.
+        A negative rho needs a symmetric marginal, so the fit keeps whichever of the two the data support.
         """
         series = observations(x, 1)
         fit = GH.fit(series, family=family, symmetric=symmetric, lam=lam)
-        centred = series - series.mean()
-        rho = float(centred[1:] @ centred[:-1] / (centred @ centred))
-        process = GHAutoregression(fit.dist, max(rho, 0.0) if fit.dist.beta else rho)
-        return AutoregressionFit(process, float(np.sqrt((1 - rho**2) / len(series))), len(series), fit.converged)
+        rho, n_pairs = _lag_one_correlation(series, index_of(x))
+        se = float(np.sqrt((1 - rho**2) / (n_pairs + 1)))
+        if rho < 0 and fit.dist.beta:
+            even = GH.fit(series, family=family, symmetric=True, lam=lam)
+            for_skew, for_rho = 2 * (fit.loglik - even.loglik), -n_pairs * np.log1p(-(rho**2))
+            if min(for_skew, for_rho) > _STRONG_EVIDENCE:
+                raise ValueError(
+                    f"x is skewed and has a negative autocorrelation ({rho:.2g}), but this process can have only one "
+                    "of the two; pass symmetric=True to keep the autocorrelation, or use GH.fit to keep the skew"
+                )
+            rho, fit = (0.0, fit) if for_skew > max(for_rho, _SOME_EVIDENCE) else (rho, even)
+        return AutoregressionFit(GHAutoregression(fit.dist, rho), se, len(series), fit.converged)
+
+
+def _lag_one_correlation(series: np.ndarray, index: Any) -> tuple[float, int]:
+    """And the number of pairs of adjacent periods."""
+    centred = series - series.mean()
+    if index is not None:
+        from .._times import in_time_order
+
+        if (rows := in_time_order(index, "x")[1]) is not None:
+            centred = np.where(rows < 0, np.nan, centred[rows])
+    pairs = np.column_stack([centred[:-1], centred[1:]])
+    pairs = pairs[~np.isnan(pairs).any(axis=1)]
+    if not len(pairs):
+        raise ValueError("x has no two adjacent periods, so its autocorrelation cannot be estimated")
+    squares = (np.sum(pairs**2) + centred[0] ** 2 + centred[-1] ** 2) / 2  # without gaps, the sum over the series
+    return float(pairs[:, 0] @ pairs[:, 1] / squares), len(pairs)
 
 
 @dataclass(frozen=True, repr=False)

@@ -2,13 +2,17 @@
 
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from hbcore._checks import as_flag
+from hbcore._labels import in_order_of
 from hbcore.distributions.base import numbers, require
+
+_RECENT = 64  # labels of earlier batches that are kept, to tell the step
 
 
 def is_pandas(value: object) -> bool:
@@ -41,6 +45,29 @@ class Labels:
     index: Any = None
     series: Any = None
     variables: Any = None
+    rows: Any = None  # if y was out of order or lacked some periods: the row that gave each step, or -1
+    recent: Any = None  # the latest labels of all batches so far, where those say more than `index`
+    later: dict[str, Any] = field(default_factory=dict, init=False)  # a cache of where the next steps find their rows
+
+    @cached_property
+    def times(self) -> Any:
+        """The labels that end with the latest labelled step, as times if they are."""
+        return self.recent if self.recent is not None or self.index is None else time_index(self.index)
+
+    @property
+    def n_rows(self) -> int:
+        """Of a y that was rearranged."""
+        return int(np.count_nonzero(self.rows >= 0))
+
+    @property
+    def columns(self) -> Any:
+        """The names of the series, or of several variables."""
+        names = self.series if self.many else self.variables
+        return names if names is not None and len(names) > 1 else None
+
+    def in_order(self, values: Any) -> Any:
+        """Of values with a label for each of those names."""
+        return in_order_of(self.columns, values, "y", "the earlier data")
 
     def unstack(self, values: np.ndarray) -> Any:
         """Drop the axis of series, if the user gave only one."""
@@ -59,7 +86,10 @@ class Labels:
 ONE_ARRAY = Labels()
 
 
-def read_observations(y: Any, p: int, many: bool) -> tuple[np.ndarray, Labels]:
+def read_observations(y: Any, p: int, many: bool, past: Labels = ONE_ARRAY, skip: int = 0) -> tuple[np.ndarray, Labels]:
+    """In time order, with NaN for absent periods. y may go on from data labelled `past`, after `skip` more steps."""
+    if is_pandas(y) and y.ndim == 2:
+        y = past.in_order(y.T).T if past.columns is not None and not y.columns.equals(past.columns) else y
     given = with_gaps(y)
     many = as_flag("many", many) or given.ndim == 3
     array = given.T if many and is_pandas(y) else given
@@ -73,42 +103,64 @@ def read_observations(y: Any, p: int, many: bool) -> tuple[np.ndarray, Labels]:
     if array.size == 0:
         raise ValueError(f"y is empty: it has shape {given.shape}")
     if not is_pandas(y):
-        return array, Labels(True) if many else ONE_ARRAY
+        return array, Labels(many, recent=past.times) if many or past.times is not None else ONE_ARRAY
+    labels = _continuing(y.index, past.times, skip)
+    if labels.rows is not None:
+        array = np.where(labels.rows[:, None] < 0, np.nan, array[:, labels.rows])
     if many:
-        return array, Labels(True, y.index, y.columns)
-    return array, Labels(False, y.index, None, y.columns if y.ndim == 2 else None if y.name is None else [y.name])
+        return array, replace(labels, many=True, series=y.columns)
+    return array, replace(labels, variables=y.columns if y.ndim == 2 else None if y.name is None else [y.name])
 
 
-def read_inputs(inputs: Any, k: int, count: int, n: int, index: Any = None) -> np.ndarray | None:
-    """Shaped (series or 1, step, input), or None for a model that takes none."""
-    if (inputs is None) != (k == 0):
-        raise ValueError(f"this model needs inputs= with {k} values a step" if k else "this model takes no inputs")
-    if inputs is None:
-        return None
-    if index is not None and is_pandas(inputs) and not inputs.index.equals(index):
-        raise ValueError("inputs and y have different indexes; align them, or pass inputs as an array")
-    array = numbers("inputs", inputs)
-    require(np.isfinite(array), "inputs", array, "finite")
-    shaped = array.reshape(-1, 1) if k == 1 and array.ndim < 2 else np.atleast_2d(array)
-    if shaped.shape not in ((n, k), (count, n, k)):
-        raise ValueError(f"inputs must have shape ({n}, {k}), or ({count}, {n}, {k}) by series; got {array.shape}")
-    return shaped.reshape(-1, n, k)
+def _continuing(index: Any, earlier: Any, skip: int) -> Labels:
+    """The steps from the one after the earlier data to the last of the index."""
+    from hbcore._times import as_times, in_time_order
+
+    times = None if earlier is None else as_times(index)
+    if times is not None and tells_time(earlier) and earlier.is_monotonic_increasing:
+        expected = labels_after(earlier, 0, skip + len(times))
+        if expected is not None and expected[skip:].equals(times):
+            return Labels(index=index, recent=earlier[-_RECENT:].append(expected).rename(times.name))
+        if expected is not None or not skip:
+            return _after_a_break(times, earlier[-_RECENT:].append(expected[:skip] if skip else []))
+    whole, rows = in_time_order(index, "y")
+    return Labels(index=whole, rows=rows)
 
 
-def continue_index(index: Any, skip: int, steps: int) -> Any:
-    """The labels that follow a regular index after `skip` more steps; for an irregular one, the steps ahead."""
-    import pandas as pd
+def _after_a_break(times: Any, earlier: Any) -> Labels:
+    from hbcore._times import in_time_order
 
-    ahead = np.arange(skip + 1, skip + steps + 1)
-    if isinstance(index, pd.PeriodIndex | pd.DatetimeIndex | pd.TimedeltaIndex):
-        periods = isinstance(index, pd.PeriodIndex)
-        freq = index.freq or (not periods and len(index) > 2 and type(index)(index, freq="infer").freq)
-        if freq:
-            dates = pd.date_range if isinstance(index, pd.DatetimeIndex) else pd.timedelta_range
-            make = pd.period_range if periods else dates
-            return make(index[-1], periods=ahead[-1] + 1, freq=freq, name=index.name)[skip + 1 :]
-    elif index.dtype.kind in "iuf" and len(index) > 1:
-        gaps = np.diff(index.to_numpy())
-        if gaps[0] > 0 and np.allclose(gaps, gaps[0], rtol=1e-9, atol=0):
-            return pd.Index(index[-1] + gaps[0] * ahead, name=index.name)
-    return pd.RangeIndex(1, steps + 1, name="steps ahead")
+    both, count = earlier.append(times).rename(times.name), len(earlier)
+    if both.dtype != object and not times.min() <= earlier[-1]:
+        whole, rows = in_time_order(both, "y")
+        if rows is None or rows[count - 1] == count - 1:
+            rows = None if rows is None else np.maximum(rows[count:] - count, -1)
+            return Labels(index=whole[count:], rows=rows, recent=whole)
+    raise ValueError(
+        f"y must go on from the earlier data, which end at {earlier[-1]}, with the same step; "
+        "or pass y.to_numpy() to take each row as the next step"
+    )
+
+
+def time_index(index: Any) -> Any:
+    """The same labels, as dates if they are dates written in another way."""
+    from hbcore._times import as_times
+
+    return index if (times := as_times(index)) is None else times
+
+
+def tells_time(index: Any) -> bool:
+    from hbcore._times import as_times
+
+    return as_times(index) is not None
+
+
+def labels_after(times: Any, skip: int, count: int) -> Any:
+    """Those that follow a regular index after `skip` more steps; None for an irregular one."""
+    from hbcore._times import steps_of
+
+    if (times.dtype.kind in "iu" or tells_time(times)) and times.is_monotonic_increasing and times.is_unique:
+        steps = steps_of(times.astype(np.int64) if times.dtype.kind in "iu" else times)
+        if steps is not None and steps.numbers[-1] < len(times):
+            return steps.label(len(times) + skip + np.arange(count)).rename(times.name)
+    return None

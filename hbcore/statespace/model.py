@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 import numpy as np
 
 from hbcore._checks import RngLike, as_flag, as_generator, as_integer, as_real, hint, listing
+from hbcore._labels import index_of
 from hbcore._report import Report, Reportable
 from hbcore._runtime import require_memory
 from hbcore.distributions.base import finite
+from hbcore.statespace.alignment import Span, split_inputs
 from hbcore.statespace.beliefs import pack
-from hbcore.statespace.data import ONE_ARRAY, Labels, read_observations
+from hbcore.statespace.data import ONE_ARRAY, Labels, read_observations, time_index
 from hbcore.statespace.matrices import (
     MOVES,
     Unknown,
@@ -19,7 +21,6 @@ from hbcore.statespace.matrices import (
     flags,
     stack,
     stationary_cov,
-    window,
 )
 from hbcore.statespace.parts import Part, assemble
 from hbcore.statespace.results import FilterState, Forecast, States
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
     from hbcore.mcmc import ChainOptions, Posterior
     from hbcore.statespace.estimation import VarianceFit
     from hbcore.statespace.problem import Problem
+
+_MATRICES = ("transition", "observation", "state_cov", "obs_cov", "state_input", "obs_input")
 
 
 class StateSpace(Reportable):
@@ -38,7 +41,7 @@ class StateSpace(Reportable):
 
     A matrix that varies has a first axis for t. The initial moments describe the first observed state. States marked
     `stationary` start with their long-run covariance. Those marked `diffuse` start with an infinite one, as do all
-    others if there is no `initial_cov`.
+    others if there is no `initial_cov`. `indexes` maps a varying matrix's name to the pandas index of its steps.
     """
 
     def __init__(
@@ -55,6 +58,7 @@ class StateSpace(Reportable):
         state_input: Any = None,
         obs_input: Any = None,
         state_names: Sequence[str] | None = None,
+        indexes: Mapping[str, Any] | None = None,
     ) -> None:
         m = self.n_states = np.atleast_2d(transition).shape[-2]
         matrices = {
@@ -70,6 +74,8 @@ class StateSpace(Reportable):
                 matrices[name] = stack(name, value, rows, self.n_inputs)
                 self.n_inputs = matrices[name].shape[2]
         self._matrices = matrices
+        given = (transition, observation, state_cov, obs_cov, state_input, obs_input)
+        self._indexes = self._read_indexes(dict(zip(_MATRICES, given, strict=True)), indexes or {})
 
         self.unknowns = tuple(dict.fromkeys(name for name in in_states + in_observations if name is not None))
         self._owners = np.array([-1 if n is None else self.unknowns.index(n) for n in in_states + in_observations])
@@ -81,6 +87,14 @@ class StateSpace(Reportable):
         self._diffuse = None if diffuse is None else flags("diffuse", diffuse, m).copy()
         self._initial_cov = None if initial_cov is None else covariances("initial_cov", initial_cov, m)
         self._start = self._initial_belief(finite("initial_mean", initial_mean))
+
+    def _read_indexes(self, given: Mapping[str, Any], stated: Mapping[str, Any]) -> dict[str, Any]:
+        """A number that varies brings its own, if it is a Series."""
+        found = {name: index_of(given[name]) for name, each in self._matrices.items() if len(each) > 1}
+        for name, index in stated.items():
+            if name not in self._matrices or len(index) != len(self._matrices[name]) or not hasattr(index, "nlevels"):
+                raise ValueError(f"indexes[{name!r}] must be a pandas index with a label for each step of that matrix")
+        return {name: time_index(index) for name, index in {**found, **stated}.items() if index is not None}
 
     def _initial_belief(self, mean: Any) -> np.ndarray:
         m, stationary, stated = self.n_states, self._stationary, self._initial_cov
@@ -130,6 +144,7 @@ class StateSpace(Reportable):
             "diffuse": self._diffuse,
             "stationary": self._stationary,
             "state_names": self.state_names,
+            "indexes": self._indexes,
         }
 
     def start(self, series: int | None = None) -> FilterState:
@@ -161,18 +176,16 @@ class StateSpace(Reportable):
 
     def forecast(self, y: Any, steps: int, *, inputs: Any = None, many: bool = False) -> Forecast:
         """The observations after y. `inputs` covers the steps of y and then those of the forecast."""
-        past = future = None
-        if inputs is not None:
-            n = read_observations(y, self.n_observed, many)[0].shape[1]
-            past, future = np.split(np.atleast_1d(inputs), [n], axis=int(np.ndim(inputs) == 3))
-        return self._pass(y, past, many)[0].forecast(steps, inputs=future)
+        values, labels = read_observations(y, self.n_observed, many)
+        past, future = split_inputs(inputs, values.shape[1], labels)
+        return self.start()._advance(values, past, {}, labels)[0].forecast(steps, inputs=future)
 
     def draw_states(
         self, y: Any, draws: int = 1000, *, inputs: Any = None, many: bool = False, rng: RngLike = None
     ) -> np.ndarray:
         """Independent draws of the whole path of states given y, shaped (draw, [series,] step, state)."""
         values, labels = read_observations(y, self.n_observed, many)
-        stretch, _ = self.start()._stretch(values, inputs, {}, labels.index)
+        stretch, _ = self.start()._stretch(values, inputs, {}, Span(0, values.shape[1], labels, y=values))
         states = stretch.draw(self._start, as_integer("draws", draws, minimum=1), as_generator(rng))
         return states if labels.many else states[:, 0]
 
@@ -204,20 +217,32 @@ class StateSpace(Reportable):
     def _problem(self, y: Any, inputs: Any, many: bool) -> "Problem":
         from hbcore.statespace.problem import Problem
 
-        return Problem(self, *read_observations(y, self.n_observed, many), inputs)
+        values, labels = read_observations(y, self.n_observed, many)
+        span = Span(0, values.shape[1], labels, y=values)
+        return Problem(self, values, labels, self._inputs(inputs, len(values), span))
 
     def _pass(self, y: Any, inputs: Any, many: bool, **options: Any) -> tuple[FilterState, Any, dict[str, np.ndarray]]:
         values, labels = read_observations(y, self.n_observed, many)
         return self.start()._advance(values, inputs, {}, labels, **options)
 
-    def _window(self, start: int, n: int, replaced: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        """The matrices of n steps from `start`. A replacement covers just those steps, and the moves into them."""
-        chosen = {name: window(name, each, start, n) for name, each in self._matrices.items() if name not in replaced}
+    def _inputs(self, inputs: Any, count: int, span: Span) -> np.ndarray | None:
+        return span.inputs(inputs, self.n_inputs, count, "state_input" in self._matrices)
+
+    def _window(self, span: Span, replaced: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        """The matrices of some steps. A replacement covers just those steps, and the moves into them."""
+        start, n = span.start, span.n
+        chosen = {
+            name: each if len(each) == 1 else span.matrices(name, each, self._indexes.get(name))
+            for name, each in self._matrices.items()
+            if name not in replaced
+        }
         for name, value in replaced.items():
             if name not in self._matrices:
                 raise TypeError(f"{name!r} is not one of this model's matrices{hint(name, self._matrices)}")
             _, rows, columns = self._matrices[name].shape
             matrices = covariances(name, value, rows) if name.endswith("cov") else stack(name, value, rows, columns)
+            if len(matrices) > 1:
+                matrices = span.own_rows(name, matrices, index_of(value), name in MOVES)
             if len(matrices) not in (1, n):
                 raise ValueError(f"{name} must be one matrix, or one for each of {n:,} steps; got {len(matrices):,}")
             chosen[name] = matrices[1:] if name in MOVES and start == 0 and len(matrices) > 1 else matrices

@@ -2,14 +2,15 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from hbcore._checks import as_integer, as_real, listing
+from hbcore._labels import in_order_of
 from hbcore.distributions.base import finite
-from hbcore.statespace.data import is_pandas
+from hbcore.statespace.data import is_pandas, time_index
 from hbcore.statespace.matrices import MOST_STATES, Unknown
 
 
@@ -22,6 +23,7 @@ class Part:
     observation: np.ndarray  # one row, or one for each step
     variances: Sequence[float | Unknown]
     stationary: bool = False
+    index: Any = None  # the labels of the rows of `observation`
 
 
 def _variance(argument: str, sd: float | None, name: str) -> float | Unknown:
@@ -76,7 +78,10 @@ def autoregressive(coefficients: Any, sd: float | None = None, *, name: str = "a
 
 
 def regression(x: Any, sd: float | Sequence[float | None] | None = None, *, names: Any = None) -> Part:
-    """Coefficients that follow random walks. `x` has a row for each step, including any that will be forecast."""
+    """Coefficients that follow random walks. `x` has a row for each step, including any that will be forecast.
+
+    If it has an index, it is joined to y by label, and may cover more.
+    """
     values = np.atleast_1d(finite("x", x))
     values = values[:, None] if values.ndim == 1 else values
     if values.ndim != 2 or values.size == 0 or values.shape[1] > MOST_STATES:
@@ -88,7 +93,30 @@ def regression(x: Any, sd: float | Sequence[float | None] | None = None, *, name
     sds: Any = sd if np.ndim(sd) else [sd] * k  # type: ignore[arg-type]
     if len(names) != k or len(sds) != k:
         raise ValueError(f"x has {k} columns, but there are {len(names)} names and {len(sds)} values of sd")
-    return Part(names, np.eye(k), values, [_variance("sd", *pair) for pair in zip(sds, names, strict=True)])
+    variances = [_variance("sd", *pair) for pair in zip(sds, names, strict=True)]
+    return Part(names, np.eye(k), values, variances, index=time_index(x.index) if is_pandas(x) else None)
+
+
+def _on_shared_labels(parts: Sequence[Part]) -> tuple[Sequence[Part], Any]:
+    """The parts, cut to the labels that all regressors have. One without labels goes with the first that has them."""
+    labelled = [part for part in parts if part.index is not None]
+    if not labelled or all(part.index.equals(labelled[0].index) for part in labelled):
+        return parts, labelled[0].index if labelled else None
+    import pandas as pd
+
+    first = shared = labelled[0].index
+    for part in labelled[1:]:
+        shared = shared[shared.isin(part.index)]
+    if len(shared) < 2:
+        raise ValueError("the regressors' indexes have no labels in common; give them the same index, or pass arrays")
+
+    def cut(part: Part) -> Part:
+        if part.index is None and len(part.observation) != len(first):
+            return part
+        rows = pd.DataFrame(part.observation, first if part.index is None else part.index)
+        return replace(part, observation=in_order_of(shared, rows, part.names[0], labelled[0].names[0]).to_numpy())
+
+    return [cut(part) for part in parts], shared
 
 
 def assemble(parts: Sequence[Part], noise_sd: float | None) -> dict[str, Any]:
@@ -97,6 +125,7 @@ def assemble(parts: Sequence[Part], noise_sd: float | None) -> dict[str, Any]:
 
     if not parts or not all(isinstance(part, Part) for part in parts):
         raise TypeError("give one or more parts, such as hb.statespace.level()")
+    parts, index = _on_shared_labels(parts)
     lengths = {len(part.observation) for part in parts} - {1}
     if len(lengths) > 1:
         raise ValueError(f"the regressors differ in length: {listing(sorted(lengths))}")
@@ -117,4 +146,5 @@ def assemble(parts: Sequence[Part], noise_sd: float | None) -> dict[str, Any]:
         "obs_cov": noise,
         "stationary": [part.stationary for part in parts for _ in part.names],
         "state_names": names,
+        "indexes": {"observation": index} if index is not None and len(index) == steps else {},
     }

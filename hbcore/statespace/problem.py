@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from hbcore._native.state_space import Likelihood
-from hbcore.statespace.data import Labels, read_inputs
+from hbcore.statespace.alignment import Span
+from hbcore.statespace.data import Labels
 from hbcore.statespace.matrices import stationary_cov
 from hbcore.statespace.passes import Stretch
 
@@ -16,14 +17,14 @@ if TYPE_CHECKING:
 class Problem:
     """A model with unknowns, and its data. Variances are measured in `units`, their plausible sizes."""
 
-    def __init__(self, model: "StateSpace", y: np.ndarray, labels: Labels, inputs: Any) -> None:
+    def __init__(self, model: "StateSpace", y: np.ndarray, labels: Labels, inputs: np.ndarray | None) -> None:
         if not model.unknowns:
             raise ValueError("this model has no unknown variances; mark one with hb.statespace.Unknown(name)")
         self.model, self.labels = model, labels
         count, n, _ = y.shape
-        matrices = model._window(0, n, {})
-        inputs = read_inputs(inputs, model.n_inputs, count, n, labels.index)
         self.y, self.inputs = y.copy(), None if inputs is None else inputs.copy()  # a posterior outlives the call
+        self._span = Span(0, n, labels, y=self.y)
+        matrices = model._window(self._span, {})
         self.stretch = Stretch(matrices, self.y, self.inputs)
         self.owned = model._owners == np.arange(len(model.unknowns))[:, None]  # by unknown and diagonal place
         in_states, in_observations = np.split(self.owned, [model.n_states], axis=1)
@@ -53,4 +54,4 @@ class Problem:
     def given(self, variances: np.ndarray) -> tuple["StateSpace", Stretch]:
         """The model and the data at these variances, in `units`."""
         model = self.model.given(**dict(zip(self.model.unknowns, np.sqrt(variances * self.units), strict=True)))
-        return model, self.stretch.replace(model._window(0, self.stretch.n, {}))
+        return model, self.stretch.replace(model._window(self._span, {}))

@@ -7,11 +7,13 @@ import numpy as np
 from scipy.special import ndtri
 
 from hbcore._checks import as_integer, as_real
+from hbcore._labels import in_order_of
 from hbcore._report import Report, Reportable, format_number
 from hbcore._runtime import require_memory
 from hbcore._saveable import Saveable
+from hbcore.statespace.alignment import Span
 from hbcore.statespace.beliefs import latest_moments
-from hbcore.statespace.data import Labels, continue_index, read_inputs, read_observations, with_gaps
+from hbcore.statespace.data import Labels, is_pandas, labels_after, read_observations, with_gaps
 from hbcore.statespace.passes import Stretch
 
 if TYPE_CHECKING:
@@ -52,6 +54,14 @@ class Moments(Reportable, Saveable):
 
 def _sd(cov: np.ndarray) -> np.ndarray:
     return np.sqrt(np.maximum(np.diagonal(cov, axis1=-2, axis2=-1), 0))
+
+
+def _check_labels_are_new(index: Any, earlier: Any) -> None:
+    if earlier is not None and earlier.nlevels == index.nlevels and index.isin(earlier).any():
+        raise ValueError(
+            "y repeats labels of the earlier data, so it would take their regressors again; "
+            "continue the index, or pass y.to_numpy() to take each row as the next step"
+        )
 
 
 class Forecast(Moments):
@@ -109,20 +119,25 @@ class FilterState(Reportable, Saveable):
 
     def update(self, y: Any, *, inputs: Any = None, **matrices: Any) -> "FilterState":
         """The state after one more step's observation. A matrix given by name replaces the model's for this step."""
+        y = self._labels.in_order(y) if is_pandas(y) else y
         values, count, p = with_gaps(y), len(self._beliefs), self.model.n_observed
         shape = (count, p) if self._labels.many else (p,)
         if y is not None and values.shape not in (shape, shape[: -1 if p == 1 else None]):
             raise ValueError(f"y must be one step's observation, of shape {shape}; got {values.shape}. See filter()")
         values = np.full((count, 1, p), np.nan) if y is None else values.reshape(count, 1, p)
         if self._labels.many and np.ndim(inputs) == 2:
-            inputs = np.asarray(inputs)[:, None]
+            inputs = np.asarray(in_order_of(self._labels.series, inputs, "inputs", "the series"))[:, None]
+        elif is_pandas(inputs):  # a row of a table, whose labels name the inputs
+            inputs = inputs.to_numpy()
         return self._advance(values, inputs, matrices)[0]
 
     def filter(self, y: Any, *, inputs: Any = None, **matrices: Any) -> States:
         """Filter several more steps. The result's `last` is the state after them."""
-        values, labels = read_observations(y, self.model.n_observed, self._labels.many)
+        values, labels = read_observations(y, self.model.n_observed, self._labels.many, self._labels, self._unlabelled)
         if labels.many != self._labels.many or len(values) != len(self._beliefs):
             raise ValueError(f"y has {len(values):,} series, but this state follows {len(self._beliefs):,}")
+        if self.model._indexes and labels.recent is None and labels.index is not None:
+            _check_labels_are_new(labels.times, self._labels.times)
         last, _, moments = self._advance(values, inputs, matrices, labels, keep=True)
         return States("Filtered states", **moments, last=last)
 
@@ -136,17 +151,19 @@ class FilterState(Reportable, Saveable):
         )
         labels = self._labels
         if labels.index is not None:
-            labels = replace(labels, index=continue_index(labels.index, self._unlabelled, steps))
+            import pandas as pd
+
+            index = labels_after(labels.times, self._unlabelled, steps)
+            index = pd.RangeIndex(1, steps + 1, name="steps ahead") if index is None else index
+            labels = replace(labels, index=index, rows=None, recent=None)
         mean = ahead[:, :, 0] + (0 if stretch.obs_offsets is None else stretch.obs_offsets)
         forecast = Forecast("Forecast", mean, ahead[:, :, 1:], labels, labels.variables)
         forecast.states = Moments("Forecast states", **moments, labels=labels, columns=self.model.state_names)
         return forecast
 
-    def _stretch(self, y: np.ndarray, inputs: Any, replaced: dict[str, Any], index: Any) -> tuple[Stretch, Any]:
-        count, n, _ = y.shape
-        inputs = read_inputs(inputs, self.model.n_inputs, count, n, index)
-        matrices = self.model._window(self.n_steps, n, replaced)
-        return Stretch(matrices, y, inputs, self.n_steps > 0, self._inputs), inputs
+    def _stretch(self, y: np.ndarray, inputs: Any, replaced: dict[str, Any], span: Span) -> tuple[Stretch, Any]:
+        inputs = self.model._inputs(inputs, len(y), span)
+        return Stretch(self.model._window(span, replaced), y, inputs, self.n_steps > 0, self._inputs), inputs
 
     def _advance(
         self,
@@ -159,7 +176,10 @@ class FilterState(Reportable, Saveable):
         **options: Any,
     ) -> tuple["FilterState", Stretch, dict[str, np.ndarray]]:
         """The state after y; and the moments on the way, if they are to be kept."""
-        stretch, inputs = self._stretch(y, inputs, replaced, labels and labels.index)
+        skip = None if labels and labels.index is not None else self._unlabelled
+        labels = labels or self._labels
+        span = Span(self.n_steps, y.shape[1], labels, skip, None if "ahead" in options else y)
+        stretch, inputs = self._stretch(y, inputs, replaced, span)
         moments: dict[str, Any] = stretch.moments() if keep else {}
         loglik, beliefs = stretch.run(self._beliefs, **moments, **options)
         last = FilterState(
@@ -167,9 +187,9 @@ class FilterState(Reportable, Saveable):
             self.n_steps + stretch.n,
             beliefs,
             self._loglik + loglik,
-            labels or self._labels,
+            labels,
             None if inputs is None else inputs[:, -1:].copy(),
-            0 if labels else self._unlabelled + stretch.n,
+            0 if skip is None else skip + stretch.n,
         )
         return last, stretch, moments
 

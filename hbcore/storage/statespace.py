@@ -11,7 +11,17 @@ from hbcore.statespace.data import Labels, with_gaps
 from hbcore.statespace.problem import Problem
 from hbcore.statespace.results import Moments
 from hbcore.statespace.sampling import StateSpaceSource
-from hbcore.storage.kinds import Kind, expect, expect_numbers, record
+from hbcore.storage.kinds import Kind, expect, expect_codes, expect_numbers, record
+
+
+def _write_labels(labels: Labels) -> dict[str, Any]:
+    return {name: getattr(labels, name) for name in ("many", "index", "series", "variables", "rows", "recent")}
+
+
+def _read_labels(many: bool, index: Any, series: Any, variables: Any, rows: Any = None, recent: Any = None) -> Labels:
+    if rows is not None:
+        expect_codes(rows, len(index), int(np.count_nonzero(rows >= 0)), "rows of the series", least=-1)
+    return Labels(many, index, series, variables, rows, recent)
 
 
 def _write_state(state: FilterState) -> dict[str, Any]:
@@ -71,14 +81,16 @@ def _read_source(
     model: StateSpace, y: np.ndarray, labels: Labels, inputs: Any, priors: dict[str, Any], states: bool
 ) -> StateSpaceSource:
     expect(y.size and y.shape[2:] == (model.n_observed,) and (labels.many or len(y) == 1), "observations")
-    inputs = inputs[0] if inputs is not None and len(inputs) == 1 else inputs
+    expect((inputs is not None) == bool(model.n_inputs), "inputs")
+    if inputs is not None:
+        expect_numbers(inputs, (1 if len(inputs) == 1 else len(y), y.shape[1], model.n_inputs), "inputs")
     return StateSpaceSource(Problem(model, with_gaps(y), labels, inputs), priors, as_flag("states", states))
 
 
 KINDS = {
     "Unknown": record(Unknown, "name"),
     "StateSpace": Kind(StateSpace, lambda model: model._arguments({}), StateSpace),
-    "Labels": record(Labels, "many index series variables"),
+    "Labels": Kind(Labels, _write_labels, _read_labels),
     "FilterState": Kind(FilterState, _write_state, _read_state),
     "Moments": Kind(Moments, _write_moments, Moments),
     "States": Kind(States, lambda states: _write_moments(states, last=states.last), States),

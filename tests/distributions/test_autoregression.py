@@ -1,5 +1,6 @@
 import mpmath as mp
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
@@ -75,3 +76,25 @@ def test_continues_from_a_start():
 def test_refuses_rho_without_a_process(rho, message):
     with pytest.raises(ValueError, match=message):
         hb.GHAutoregression(LAWS[0], rho)
+
+
+@pytest.mark.parametrize("rho", [-0.5, -0.15])
+def test_a_negative_rho_is_estimated_by_default(rho):
+    fit = hb.GHAutoregression.fit(hb.GHAutoregression(hb.GH.nig(2, 0, 1), rho).simulate(2000, rng=2), family="nig")
+    assert abs(fit.process.rho - rho) < 4 * fit.rho_se < 0.1
+
+
+def test_skew_outweighs_a_slightly_negative_rho_and_conflicts_with_a_clear_one():
+    x = hb.GH.nig(2, 1.5, 1).rvs(2000, rng=1)
+    lag_one = np.corrcoef(x[1:], x[:-1])[0, 1]
+    process = hb.GHAutoregression.fit(x[1:] - (lag_one + 0.02) * x[:-1], family="nig").process
+    assert process.rho == 0 < process.marginal.beta
+    with pytest.raises(ValueError, match=r"skewed and has a negative autocorrelation.*symmetric=True"):
+        hb.GHAutoregression.fit(x[1:] - 0.4 * x[:-1], family="nig")
+
+
+def test_a_dated_series_is_put_in_order_and_its_gaps_are_no_lags():
+    path = hb.GHAutoregression(hb.GH.nig(2, 0, 1), -0.6).simulate(3000, rng=1)
+    shuffled = pd.Series(path, pd.date_range("2010", periods=3000)).sample(frac=0.6, random_state=1)
+    fit = hb.GHAutoregression.fit(shuffled, family="nig")
+    assert abs(fit.process.rho + 0.6) < 4 * fit.rho_se < 0.11
