@@ -14,7 +14,7 @@ BLUE, ORANGE, GREY = "#1f4e8c", "#e07b28", "#9aa3ad"
 def draw_pooling(ax):
     sleep = hb.datasets.sleepstudy()
     fit = hb.MixedModel("Reaction ~ Days + (Days | Subject)", sleep).fit()
-    pooled = (fit.random["Subject"] + fit.fixed).to_numpy()
+    pooled = fit.coef["Subject"].to_numpy()
     alone = np.array([np.polyfit(own.Days, own.Reaction, 1)[::-1] for _, own in sleep.groupby("Subject")])
     ax.plot(*np.stack([alone, pooled]).transpose(2, 0, 1), color=GREY, linewidth=0.9)
     ax.plot(*alone.T, "o", color=ORANGE, markerfacecolor="white", markersize=4.5, label="each alone")

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._fits import LikelihoodFit
+from .._protected import protected
 from .._report import Report
 from .._runtime import ConvergenceWarning, warn
 from . import _arrays
@@ -62,6 +63,7 @@ def root_or_nan(variance: Values) -> Values:
     return np.sqrt(np.where(variance > 0, variance, np.nan))[()]
 
 
+@protected("se")
 @dataclass(frozen=True, repr=False, eq=False)
 class Fit(LikelihoodFit, Generic[D]):
     """A fitted law. `guarded` says that chi rests on the bound that keeps the density from a spike."""

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from .._checks import RngLike, as_choice, as_integer
 from .._native.gh_sampler import GHSampler
+from .._protected import protected
 from .._report import Report
 from ..mcmc import ChainOptions, Posterior, Run, Source, Variable, run_chains
 from ..mcmc.source import MakeSampler
@@ -25,6 +26,7 @@ from .real_line import Normal, StudentT
 _KINDS = {"lam": Continuous, "omega": Continuous, "mu": Normal, "skew": Normal, "cov": InverseWishart}
 
 
+@protected("family priors")
 class GHPosterior(Posterior):
     """Draws of a GH law's parameters, and of each row's mixing variable `w`."""
 

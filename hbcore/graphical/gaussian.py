@@ -10,6 +10,7 @@ import pandas as pd
 from hbcore._checks import as_flag, as_integer, listing
 from hbcore._fits import LikelihoodFit
 from hbcore._native.selection import impute
+from hbcore._protected import protected
 from hbcore._report import Report, Reportable
 from hbcore._runtime import ConvergenceWarning, require_memory, warn
 from hbcore.distributions.base import finite
@@ -189,6 +190,7 @@ def _unit_diagonal(matrix: np.ndarray) -> np.ndarray:
     return matrix / sd / sd[:, None]
 
 
+@protected("history converged mean cov precision partial_correlations loglik n_obs n_parameters df deviance")
 class GaussianGraphFit(LikelihoodFit):
     """`history` is the log-likelihood at each EM step. `df` is the number of pairs seen together, less the edges."""
 

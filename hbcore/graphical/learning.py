@@ -10,6 +10,7 @@ from scipy import special
 from hbcore._checks import RngLike, as_generator
 from hbcore._fits import Fitted
 from hbcore._labels import by_name
+from hbcore._protected import protected
 from hbcore._report import Report
 from hbcore.distributions import Dirichlet
 from hbcore.distributions.base import non_negative
@@ -24,6 +25,7 @@ from hbcore.graphical.structure import position
 _N_STARTS = 20
 
 
+@protected("counts history")
 @dataclass(frozen=True, eq=False, repr=False)
 class NetworkFit(Fitted):
     """The `network` holds (counts + prior) / total, which for complete data is the posterior mean.

@@ -12,6 +12,7 @@ from hbcore._checks import as_real, listing
 from hbcore._fits import LikelihoodFit
 from hbcore._labels import by_name
 from hbcore._native.projection import Margins
+from hbcore._protected import protected
 from hbcore._report import Report, Reportable
 from hbcore._runtime import ConvergenceWarning, run_interruptibly, warn
 from hbcore.formula.table import Table
@@ -243,6 +244,7 @@ class LogLinear(Reportable):
         return Report().heading(f"Log-linear model of a {' x '.join(map(str, self.table.shape))} table").line(terms)
 
 
+@protected("table history converged deviance loglik df fitted")
 class LogLinearFit(LikelihoodFit):
     """`table` holds the expected counts. `loglik` is that of the cases in their order; `history` has it by EM step."""
 

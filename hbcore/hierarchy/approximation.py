@@ -9,6 +9,7 @@ import numpy as np
 
 from hbcore._checks import RngLike, as_generator, as_integer, listing
 from hbcore._fits import Fitted
+from hbcore._protected import protected
 from hbcore._report import Report, Reportable
 from hbcore._runtime import ConvergenceWarning, warn
 from hbcore._saveable import Saveable
@@ -114,6 +115,7 @@ def _best_value_of(integral: Integral) -> float:
     return grid.value if grid else _laplace_of(integral)
 
 
+@protected("transformed labels cov mode sd log_evidence")
 class NormalApproximation(Reportable, Saveable):
     """The normal distribution at the posterior mode, with the inverse of the curvature there as its covariance.
 
@@ -204,6 +206,7 @@ def normal_approximation(model: Graph, nodes: Sequence[Node], transformed: bool)
     return NormalApproximation(model, names, transformed, peak.mode[0], peak.root[0], log_evidence)
 
 
+@protected("estimates history")
 @dataclass(frozen=True, repr=False)
 class EmpiricalBayes(Fitted):
     """`estimates` maximise the likelihood with the lower levels integrated out. Pass them to `Hierarchy.given`.

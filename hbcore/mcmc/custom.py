@@ -13,6 +13,7 @@ from scipy import LowLevelCallable
 from hbcore._checks import listing
 from hbcore._native.rng import Stream
 from hbcore._native.user_samplers import Gibbs, Hastings, Metropolis, RandomWalk
+from hbcore._protected import protected
 from hbcore._report import Report
 from hbcore._runtime import require_memory
 from hbcore._saveable import Outside
@@ -39,6 +40,7 @@ class _UserPosterior(Posterior):
         return vars(self)
 
 
+@protected("acceptance")
 class MetropolisPosterior(_UserPosterior):
     """Holds `x`. `acceptance` is each chain's share of accepted proposals after warm-up."""
 

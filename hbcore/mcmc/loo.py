@@ -37,6 +37,8 @@ def leave_one_out(post: "Posterior") -> Any:
         )
     tail = math.ceil(min(chains * draws / 5, 3 * math.sqrt(chains * draws / _efficiency(post, draws))))
     elpd, fitted, shapes = map_quantities(partial(_pointwise, tail), log_likelihood, 3).T
+    if len(changed := post._steady_for_loo(log_likelihood)):
+        elpd[changed], _, shapes[changed] = map_quantities(partial(_pointwise, tail), log_likelihood, 3, changed).T
     rows, good_k = as_coordinate(axes["row"]), min(1 - 1 / math.log10(max(chains * draws, 2)), 0.7)
     if len(poor := rows[~(shapes <= good_k)]):
         warn(

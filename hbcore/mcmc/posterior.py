@@ -291,6 +291,10 @@ class Posterior(Reportable, Saveable):
         post._repeated = None
         return post
 
+    def _steady_for_loo(self, log_likelihood: np.ndarray) -> np.ndarray:
+        """Integrate out, in place, what a row largely determines by itself. Returns the rows that changed."""
+        return np.empty(0, int)
+
     def _loo(self) -> Any:
         from hbcore.mcmc.loo import leave_one_out
 

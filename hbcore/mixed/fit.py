@@ -1,7 +1,7 @@
 """The result of `MixedModel.fit`."""
 
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,8 +13,7 @@ from hbcore._report import Report
 from hbcore._runtime import ConvergenceWarning, warn
 from hbcore.mixed.analysis import components, prediction, summaries
 from hbcore.mixed.analysis.breeding import BreedingResults, OfVariances
-from hbcore.mixed.analysis.draws import read_groups
-from hbcore.mixed.analysis.methods import FitPredictive, on_link_scale
+from hbcore.mixed.analysis.methods import FitPredictive
 from hbcore.mixed.analysis.weights import Weighted
 from hbcore.mixed.engines.estimate import Estimate
 from hbcore.mixed.engines.information import Variances
@@ -34,7 +33,7 @@ def _pandas() -> Any:
 
 
 class MixedFit(FitPredictive, Inference, Weighted, BreedingResults, LikelihoodFit):
-    """Point estimates of a mixed model. Tables are built, and error variances computed, on first use.
+    """Point estimates of a mixed model. Error variances are computed on first use, and each table is a new copy.
 
     It presents an engine's `Estimate`. Each base class adds one topic's methods.
     """
@@ -112,7 +111,7 @@ class MixedFit(FitPredictive, Inference, Weighted, BreedingResults, LikelihoodFi
             return _pandas().Series(sds.ravel(), groups or traits, name="sigma")
         return sds.item()
 
-    @cached_property
+    @property
     def residual_cov(self) -> "pd.DataFrame":
         """The residual covariance among the traits of a row of weight one; with `variance_by`, group below group."""
         groups, traits = self._form.residual_groups, self._form.trait_names or [self._form.design.response_name]
@@ -127,48 +126,63 @@ class MixedFit(FitPredictive, Inference, Weighted, BreedingResults, LikelihoodFi
     @property
     def family_parameters(self) -> dict[str, float]:
         """Those other than sigma, such as the negative binomial's `dispersion` or Student's `df`."""
-        return self._estimate.extras
+        return dict(self._estimate.extras)
 
     @property
     def dropped(self) -> list[str]:
         """The fixed-effect columns left out because earlier ones span them."""
         return list(self._form.dropped)
 
-    @cached_property
+    @property
     def fixed(self) -> "pd.Series":
         """The estimates of the fixed effects, by column of X."""
         return _pandas().Series(self._estimate.beta, self._form.fixed_names, name="estimate", copy=True)
 
-    @cached_property
+    @property
     def se(self) -> "pd.Series":
         """The standard errors of `fixed`."""
         return _pandas().Series(np.sqrt(self._estimate.beta_covariance.diagonal()), self._form.fixed_names, name="se")
 
-    @cached_property
+    @property
     def vcov(self) -> "pd.DataFrame":
         """The covariance matrix of `fixed`."""
         names = self._form.fixed_names
         return _pandas().DataFrame(self._estimate.beta_covariance, names, names, copy=True)
 
-    @cached_property
+    @property
     def cov(self) -> dict[str, "pd.DataFrame"]:
         """For each grouping factor, the covariance of a level's effects."""
         roots = {group.factor: self._estimate.root(group) for group in self._form.groups}
         return ByName({f.name: _pandas().DataFrame(root @ root.T, f.columns, f.columns) for f, root in roots.items()})
 
-    @cached_property
+    @property
     def random(self) -> dict[str, "pd.DataFrame"]:
         """The best linear unbiased predictions of the random effects."""
         return ByName({g.factor.name: _by_level(g, self._estimate.effects(g)) for g in self._form.groups})
 
-    @cached_property
+    @property
+    def coef(self) -> dict[str, "pd.DataFrame"]:
+        """For each grouping factor, every level's own coefficients: the fixed effects plus its random ones.
+
+        As in lme4, a random column with no fixed counterpart comes first.
+        """
+        fixed, found = self.fixed, ByName()
+        for name, effects in self.random.items():
+            if (traits := self._form.trait_names) and list(effects) == traits:
+                effects = effects.add_suffix(":Intercept")
+            effects = effects.T.groupby(level=0, sort=False).sum().T  # a column may be in several terms
+            columns = [*effects.columns.difference(fixed.index, sort=False), *fixed.index]
+            found[name] = effects.reindex(columns=columns, fill_value=0.0) + fixed.reindex(columns, fill_value=0.0)
+        return found
+
+    @property
     def random_se(self) -> dict[str, "pd.DataFrame"]:
         """The roots of their prediction error variances, which allow for the error in the fixed effects."""
         return ByName(
             {g.factor.name: _by_level(g, np.sqrt(self._estimate.error_variances(g))) for g in self._form.groups}
         )
 
-    @cached_property
+    @property
     def random_se_error(self) -> dict[str, "pd.DataFrame"]:
         """The numerical standard errors of `random_se`: zero unless the solver was iterative."""
         found = {}
@@ -178,25 +192,13 @@ class MixedFit(FitPredictive, Inference, Weighted, BreedingResults, LikelihoodFi
             found[group.factor.name] = _by_level(group, np.sqrt(variances + errors) - np.sqrt(variances))
         return ByName(found)
 
-    @cached_property
+    @property
     def components(self) -> "pd.DataFrame":
         """Each variance and covariance, and the same as an sd or a correlation, with standard errors.
 
         The errors come from the observed information, and are NaN for a value on the boundary.
         """
         return components.table(self._estimate)
-
-    def predict(self, data: Any = None, *, groups: bool | str = True, scale: str = "response") -> np.ndarray:
-        """The mean of each row of `data`, by default the training table, and NaN where a predictor is missing.
-
-        Several traits get a column each. A level that the fit has not seen gets the population mean, as every row does
-        with `groups=False`. `scale="link"` gives the linear predictor.
-        """
-        rows = prediction.encode(self._form, data, read_groups(groups) is True)
-        by_name = {group.factor.name: self._estimate.effects(group) for group in self._form.groups}
-        effects = [by_name[factor.name] for factor in rows.factors]
-        eta = prediction.linear_predictor(rows, self._estimate.beta, effects)
-        return prediction.align(rows, eta if on_link_scale(scale) else self._engine.family.mean(eta))
 
     def refit(self, y: ArrayLike) -> "MixedFit":
         """The same model fitted to a new response: a value for each row of the table, or for each row that was used."""
@@ -223,9 +225,15 @@ class MixedFit(FitPredictive, Inference, Weighted, BreedingResults, LikelihoodFi
         errors, variances = self._errors(group)
         return self._estimate.centred_error_variances(group) if centred else errors, variances
 
+    def _level_limits(self, group: Group, column: int, tail: float) -> dict[str, np.ndarray]:
+        from hbcore.mixed.analysis.errors import effect_reach
+
+        centre, reach = self._predicted(group)[:, column], effect_reach(self._estimate, group, column, tail)
+        return {"lower": centre - reach, "upper": centre + reach}
+
     def _report(self) -> Report:
-        return summaries.describe_fit(self._estimate, self.aic, self.bic)
+        return summaries.describe_fit(self._estimate, self.aic, self.bic, bool(self._statement.priors))
 
 
 def _by_level(group: Group, values: np.ndarray) -> "pd.DataFrame":
-    return _pandas().DataFrame(values, group.factor.levels, group.factor.columns)
+    return _pandas().DataFrame(values, group.factor.levels.view(), group.factor.columns, copy=True)

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from itertools import product
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import scipy
 
 from hbcore._native.mixture import Mixing
+from hbcore._protected import protected
 from hbcore._report import Report
 from hbcore.formula import Encoded
 from hbcore.mcmc import Posterior, Run
@@ -16,9 +16,8 @@ from hbcore.mcmc.evidence import LogJoint
 from hbcore.mcmc.quantiles import ENOUGH_FOR_LIMITS, ENOUGH_FOR_MEANS
 from hbcore.mixed.analysis import prediction
 from hbcore.mixed.analysis.breeding import BreedingResults, OfVariances
-from hbcore.mixed.analysis.draws import read_groups
 from hbcore.mixed.analysis.levels import rank_limits, rank_limits_from_moments
-from hbcore.mixed.analysis.methods import PosteriorPredictive, on_link_scale
+from hbcore.mixed.analysis.methods import PosteriorPredictive
 from hbcore.mixed.analysis.summaries import describe_data
 from hbcore.mixed.analysis.weights import Weighted
 from hbcore.mixed.form.standard import Group
@@ -29,10 +28,10 @@ if TYPE_CHECKING:
 
     from hbcore.mixed.sampling import MixedSource
 
-_BATCH_VALUES = 2**18
 _WELL_DETERMINED = 0.1  # the relative error of an sd up to which its effects' posteriors are as good as normal
 
 
+@protected("priors solver")
 class MixedPosterior(Weighted, PosteriorPredictive, Posterior, BreedingResults):
     """Holds `beta`, `sigma` or `dispersion`, and for each factor `sd_<group>`, `corr_<group>` and `u_<group>`."""
 
@@ -59,22 +58,6 @@ class MixedPosterior(Weighted, PosteriorPredictive, Posterior, BreedingResults):
         """The posterior standard deviation over every draw, kept or not; for a dense relation, over those kept."""
         is_dense = any(name == f"u_{g.factor.name}" and g.loadings is not None for g in self._form.groups)
         return Posterior.sd(self._with_draws(ENOUGH_FOR_LIMITS if is_dense else 0), name)
-
-    def predict(self, data: Any = None, *, groups: bool | str = True, scale: str = "response") -> np.ndarray:
-        """The posterior mean of each row of `data`, by default the training table. See `MixedFit.predict`."""
-        rows = prediction.encode(self._form, data, read_groups(groups) is True)
-        names = [f"u_{factor.name}" for factor in rows.factors]
-        family = self._engine.family
-        if on_link_scale(scale) or family.link == "identity":
-            return prediction.align(rows, self._mean_predictor(rows))
-        post = self._with_draws(ENOUGH_FOR_MEANS if names else 0)
-        beta = post["beta"][:, :: post.thinning(names[0]) if names else 1]
-        total, batch = np.zeros(len(rows.X)), max(_BATCH_VALUES // max(len(rows.X), 1), 1)
-        for chain, start in product(range(len(beta)), range(0, beta.shape[1], batch)):
-            part = np.s_[chain, start : start + batch]
-            eta = prediction.linear_predictor(rows, beta[part], [post[name][part] for name in names])
-            total += family.mean(eta).sum(axis=0)
-        return prediction.align(rows, total / (beta.shape[0] * beta.shape[1]))
 
     def marginal_means(self, by: str | Sequence[str], *, at: Mapping[str, Any] | None = None) -> PosteriorMeans:
         """The posterior of the means of `MixedFit.marginal_means`."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from hbcore._checks import as_choice, listing
 from hbcore._fits import LikelihoodFit
+from hbcore._protected import protected
 from hbcore._report import Report, format_number
 from hbcore._runtime import ConvergenceWarning, single_blas_thread, warn
 from hbcore.statespace.beliefs import unpack
@@ -25,6 +26,7 @@ _MOST_RESTARTS = 8
 _NEGLIGIBLE = 1e-20  # a variance, beside its plausible size
 
 
+@protected("sd")
 @dataclass(frozen=True, eq=False, repr=False)
 class VarianceFit(LikelihoodFit):
     """The estimated `sd` of each unknown, and the `model` with those values filled in.

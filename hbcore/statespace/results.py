@@ -8,6 +8,7 @@ from scipy.special import ndtri
 
 from hbcore._checks import as_integer, as_real
 from hbcore._labels import in_order_of
+from hbcore._protected import protected
 from hbcore._report import Report, Reportable, format_number
 from hbcore._runtime import require_memory
 from hbcore._saveable import Saveable
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 _PRINTED_COLUMNS = 20
 
 
+@protected("mean cov index")
 class Moments(Reportable, Saveable):
     """A normal law at each step. `mean` and `sd` are DataFrames if the data came from pandas; `cov` is an array."""
 
@@ -70,6 +72,7 @@ class Forecast(Moments):
     states: Moments
 
 
+@protected("last loglik")
 class States(Moments):
     """The states at each step, and the log-likelihood of the observations."""
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from hbcore._native.state_space import VarianceSampler
+from hbcore._protected import protected
 from hbcore._report import Report
 from hbcore.distributions import Continuous, HalfStudentT
 from hbcore.distributions.priors import TermPrior, as_priors, check_names, sd_or_variance
@@ -14,6 +15,7 @@ from hbcore.mcmc.source import MakeSampler
 from hbcore.statespace.problem import Problem
 
 
+@protected("priors")
 class StateSpacePosterior(Posterior):
     """Holds `sd_<name>` for each unknown and, unless it was declined, `state`."""
 

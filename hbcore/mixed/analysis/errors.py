@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from copy import copy
+from functools import cached_property
 from itertools import combinations_with_replacement
 from typing import Any
 
 import numpy as np
+from scipy import special
 from scipy.optimize import minimize_scalar
 
 from hbcore._native.predictor import add_effects
@@ -13,6 +15,7 @@ from hbcore._native.solver import Solver
 from hbcore.formula import Encoded
 from hbcore.mixed.analysis import prediction
 from hbcore.mixed.analysis.draws import batches
+from hbcore.mixed.analysis.few_levels import FewLevels, has_few_level_error, strata
 from hbcore.mixed.engines.estimate import Estimate
 from hbcore.mixed.engines.information import Variances
 from hbcore.mixed.equations.effort import run_job
@@ -56,19 +59,51 @@ def predictor_errors(
 
     covariances = [root @ root.T for root in map(estimate.root, form.by_size)]
     variances = total(estimate.beta_covariance, covariances, estimate.residuals)
-    if estimate.given or estimate.engine.family.kind is not None or not len(known):
+    if not (has_few_level_error(estimate) or estimate.engine.has_sigma) or estimate.given or not len(known):
         return variances, added, np.full(len(known), np.inf)
+    moved = _off_boundary(estimate) if rows.factors and not estimate.engine.tails else None
+    for factor in rows.factors:
+        # A variance is not known to be less than the step that takes it off the boundary.
+        group, Z = form.by_size[places[factor.name]], factor.Z[factor.codes < 0]
+        own, raised = (np.square(Z @ each.root(group)).sum(axis=1) for each in (estimate, moved or estimate))
+        added[factor.codes < 0] += np.maximum(raised - 2 * own, 0)
     if known.any() and not estimate.engine.tails:
         # Henderson's variance at estimated variances is too small by about as much again (Prasad and Rao's correction),
         # and by more near a variance of zero, where that expansion fails.
-        shortfall = added[known] = _shrinkage_errors(estimate, rows)[known]
-        if (moved := _off_boundary(estimate)) is not None:
+        shortfall = through = _shrinkage_errors(estimate, rows)[known]
+        if moved is not None:
             shortfall = np.maximum(shortfall, _known_errors(moved, rows, known) - fitted[known])
-        added[known] += shortfall
-    if not estimate.engine.has_sigma:
-        return variances, added, np.full(len(known), np.inf)
+        added[known] += through + shortfall
     with np.errstate(divide="ignore"):
-        return variances, added, np.maximum(2 / estimate.information.variance_of(relative), 1)
+        df = np.maximum(2 / estimate.information.variance_of(relative), 1)
+    if np.isnan(df).any():  # the variance of the row is not identified
+        df[np.isnan(df)] = min((each.df for each in strata(estimate)), default=1)
+    if estimate.engine.has_sigma:
+        return variances, added, df
+    few = FewLevels(estimate)
+    corrected = [few.inflation(group) * covariances[group.index] for group in form.by_size]
+    added += total(few.covariance, corrected, estimate.residuals) - variances
+    df[~known] = few.freedom(df[~known], X)
+    return variances, added, df
+
+
+def effect_reach(estimate: Estimate, group: Group, column: int, tail: float) -> np.ndarray:
+    """Half the width of the interval for each level's effect, with the corrections of `predictor_errors`."""
+    variances = estimate.error_variances(group)[:, column]
+    if estimate.given:
+        return -special.ndtri(tail) * np.sqrt(variances)
+    normal: Estimate = getattr(estimate, "linearised", estimate)
+    objective = normal.objective()
+
+    def effects(at: Variances) -> np.ndarray:
+        normal.run(objective, lambda: objective.settle(at.point))
+        return normal.effects_in(objective.state()[0], group)[:, column]
+
+    shortfall = through = np.nan_to_num(normal.information.variance_of(effects))
+    if (moved := _off_boundary(normal)) is not None:
+        shortfall = np.maximum(through, moved.error_variances(group)[:, column] - variances)
+    df = next(each.df for each in strata(normal) if each.group is group and column < each.term.stop)
+    return -special.stdtrit(df, tail) * np.sqrt(variances + through + shortfall)
 
 
 def _shrinkage_errors(estimate: Estimate, rows: Encoded) -> np.ndarray:
@@ -83,7 +118,7 @@ def _shrinkage_errors(estimate: Estimate, rows: Encoded) -> np.ndarray:
         effects = [estimate.effects_in(solution, groups[factor.name]) for factor in rows.factors]
         return prediction.linear_predictor(rows, beta, effects)
 
-    return estimate.information.variance_of(predictor)
+    return np.nan_to_num(estimate.information.variance_of(predictor))
 
 
 def _off_boundary(estimate: Estimate) -> Estimate | None:
@@ -110,7 +145,8 @@ def _off_boundary(estimate: Estimate) -> Estimate | None:
         return None
     estimate.run(objective, lambda: objective.settle(point))
     moved = copy(estimate)
-    vars(moved).pop("_errors", None)
+    for name in [name for name in vars(moved) if isinstance(getattr(type(moved), name, None), cached_property)]:
+        delattr(moved, name)
     moved.point, moved.roots = point, objective.state()[2]
     return moved
 

@@ -27,16 +27,14 @@ class LevelResults(ABC):
     def _errors(self, group: Group) -> tuple[np.ndarray, np.ndarray]:
         """The error variance of each effect, and the variance of each column."""
 
+    @abstractmethod
     def _level_limits(self, group: Group, column: int, tail: float) -> dict[str, np.ndarray]:
-        from scipy.special import ndtri
-
-        centre, reach = self._predicted(group)[:, column], -ndtri(tail) * np.sqrt(self._errors(group)[0][:, column])
-        return {"lower": centre - reach, "upper": centre + reach}
+        """The table's columns from `lower` on."""
 
     def ranking(self, group: str | None = None, effect: str | None = None, *, level: float = 0.95) -> "pd.DataFrame":
         """A league table: each level's `estimate`, `se`, `lower`, `upper` and `rank`, from the highest effect down.
 
-        A fit's limits take the variances as known. A posterior's do not, and it adds `rank_lower` and `rank_upper`.
+        The limits allow for the error in the variances. A posterior adds `rank_lower` and `rank_upper`.
         """
         import pandas as pd
 

@@ -59,6 +59,37 @@ class Predictive(ABC):
     def _centre(self, rows: Encoded) -> tuple[np.ndarray, "Scalars"]:
         """A point estimate of the linear predictor and of the scalars, as one draw."""
 
+    @abstractmethod
+    def _mean_predictor(self, rows: Encoded) -> np.ndarray: ...
+
+    def predict(self, data: Any = None, *, groups: bool | str = True, scale: str = "response") -> np.ndarray:
+        """The mean of each row of `data`, by default the training table; of a posterior, its posterior mean.
+
+        Several traits get a column each. An unseen level gets the mean over its effect, and `groups=False` sets effects
+        to zero. `scale="link"` gives the linear predictor. NaN marks a missing predictor, or a mean that cannot be
+        estimated.
+        """
+        groups = read_groups(groups)
+        if on_link_scale(scale) or self._engine.family.link == "identity":
+            rows = prediction.encode(self._form, data, groups is True)
+            return prediction.align(rows, self._mean_predictor(rows))
+        rows = prediction.encode(self._form, data, bool(groups), groups == "new")
+        return prediction.align(rows, self._mean_response(rows))
+
+    def _mean_response(self, rows: Encoded) -> np.ndarray:
+        """Of a model with a link."""
+        from hbcore.mixed.analysis.marginal import marginal_mean, warn_if_infinite
+
+        draws, means = self._draws_for(rows), np.empty(len(rows.X))
+        for part in batches(len(means), len(draws) * max([1, *(factor.Z.shape[1] for factor in rows.factors)])):
+            means[part] = marginal_mean(draws, some_rows(rows, part)).mean(axis=0)
+        warn_if_infinite(means)
+        return means
+
+    def _draws_for(self, rows: Encoded) -> Draws:
+        """As many as there are of what these rows need."""
+        return self._draws()
+
     def _observations(self) -> "Observations":
         from hbcore.mixed.analysis.observations import fitted_observations
 
@@ -200,12 +231,17 @@ class FitPredictive(Predictive):
         point = self._draws()
         return point.predictor(rows), point.scalars
 
+    def _mean_predictor(self, rows: Encoded) -> np.ndarray:
+        by_name = {group.factor.name: self._estimate.effects(group) for group in self._form.groups}
+        return prediction.linear_predictor(rows, self._estimate.beta, [by_name[factor.name] for factor in rows.factors])
+
     def _limits(
         self, rows: Encoded, new: "Observations | None", link: bool, tails: np.ndarray, generator: np.random.Generator
     ) -> np.ndarray:
         from scipy import special
 
         from hbcore.mixed.analysis.errors import predictor_errors
+        from hbcore.mixed.analysis.marginal import response_sd
 
         point, family = self._draws(), self._engine.family
         eta, linear = point.predictor(rows)[0], link or family.kind is None
@@ -216,15 +252,18 @@ class FitPredictive(Predictive):
         errors = predictor_errors(self._estimate, replace(rows, factors=others), noise)
         variances, added, df = (each.reshape(eta.shape) for each in errors)
         se, reach = np.sqrt(variances), np.sqrt(variances + added) * special.stdtrit(np.minimum(df, 1e12), tails[1])
+        means = eta if linear else self._mean_response(rows)
         if not drawn.factors and (new is None or noise):
             if linear:
                 return np.array([eta, se, eta - reach, eta + reach])
-            return np.array([family.mean(eta), se * family.slope(eta), *map(family.mean, (eta - reach, eta + reach))])
+            sds, unseen = se * family.slope(eta), np.flatnonzero(np.any([f.codes < 0 for f in rows.factors], axis=0))
+            sds[unseen] = response_sd(family.link, eta[unseen], variances[unseen])
+            return np.array([means, sds, *map(family.mean, (eta - reach, eta + reach))])
 
         count = int(np.clip(round(_DRAWS_BEYOND / tails[0]), _FEWEST_DRAWS, _MOST_DRAWS))
         normals = special.ndtri((np.arange(count)[:, None] + 0.5) / count)
         draws, table = point.repeated(count), np.empty((4, len(eta)))
-        table[0], spread = eta if new is None else new.mean(eta), reach / special.ndtri(tails[1])
+        table[0], spread = means if new is None else new.trials * means, reach / special.ndtri(tails[1])
         for part in batches(len(eta), count):
             values = draws.add_unseen(eta[part] + spread[part] * normals, some_rows(drawn, part), generator)
             if new is not None and not noise:
@@ -251,8 +290,11 @@ class PosteriorPredictive(Predictive):
         draws = self._draws(ENOUGH_FOR_MEANS)
         return self._mean_predictor(rows)[None], {name: x.mean(axis=0)[None] for name, x in draws.scalars.items()}
 
-    @abstractmethod
-    def _mean_predictor(self, rows: Encoded) -> np.ndarray: ...
+    def _draws_for(self, rows: Encoded) -> Draws:
+        if rows.factors:
+            return self._draws(ENOUGH_FOR_MEANS)
+        beta = self["beta"]  # type: ignore[index]
+        return Draws(self._engine, beta.reshape(math.prod(beta.shape[:2]), -1), {}, {}, {})
 
     def _limits(
         self, rows: Encoded, new: "Observations | None", link: bool, tails: np.ndarray, generator: np.random.Generator
@@ -260,10 +302,10 @@ class PosteriorPredictive(Predictive):
         draws = self._draws(ENOUGH_FOR_LIMITS, lengthen=True)
         table, family = np.empty((4, *_shape_of(rows))), self._engine.family
         linear = link or family.kind is None
+        table[0] = self._mean_predictor(rows) if linear else self._mean_response(rows)
         for part in batches(len(rows.X), len(draws) * math.prod(table.shape[1:-1])):
             own, out = some_rows(rows, part), table[..., part]
             eta = draws.predictor(own, generator)
-            out[0] = self._mean_predictor(own) if linear else family.mean(draws.predictor(own)).mean(axis=0)
             if new is None:
                 out[1:] = _spread_of(eta if linear else family.mean(eta), tails, linear)
             else:
@@ -305,6 +347,12 @@ class PosteriorPredictive(Predictive):
     def loo(self) -> Any:
         """The Pareto-smoothed estimate of how well each row is predicted from the others, as ArviZ holds one."""
         return self._loo()
+
+    def _steady_for_loo(self, log_likelihood: np.ndarray) -> np.ndarray:
+        from hbcore.mixed.analysis.leave_one_out import integrate_own_effects
+
+        rows = prediction.encode(self._form, None, True)
+        return integrate_own_effects(log_likelihood.reshape(-1, len(rows.X)), self._draws(), rows, self._observations())
 
     def _pointwise(self) -> tuple[str, Any, np.ndarray, np.ndarray]:
         design = self._form.design

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -12,13 +12,21 @@ from hbcore._checks import as_flag, unmasked
 from hbcore._labels import by_name, in_order_of, index_of
 from hbcore._native.predictor import add_effects
 from hbcore.formula import Encoded, EncodedFactor
+from hbcore.mixed.analysis.estimable import is_estimable
 from hbcore.mixed.form.related import RelatedFactor
 from hbcore.mixed.form.standard import StandardForm
 from hbcore.mixed.form.traits import TraitForm
 
 
 @dataclass(eq=False)
-class TraitRows(Encoded):
+class Rows(Encoded):
+    """Rows of a model that dropped collinear columns, some of whose means it may not determine."""
+
+    estimable: np.ndarray | None = field(default=None, kw_only=True)  # shaped (row) or (trait, row)
+
+
+@dataclass(eq=False)
+class TraitRows(Rows):
     """Rows of a model with several traits, on the columns of one. Their values have the trait as an axis."""
 
     form: TraitForm
@@ -50,8 +58,10 @@ def encode(form: StandardForm, data: Any, groups: bool, unseen: bool = False) ->
                 encoded.name, encoded.Z = factor.name, np.zeros((len(own), len(factor.columns)))
                 encoded.Z[:, role.columns] = own
     if isinstance(form, TraitForm) and form.trait_names:
-        return TraitRows(**vars(rows), form=form)
+        estimable = np.array([is_estimable(trait.form, rows.X) for trait in form.traits]) if form.dropped else None
+        return TraitRows(**vars(rows), form=form, estimable=estimable)
     if form.dropped:
+        rows = Rows(**vars(rows), estimable=None if data is None else is_estimable(form, rows.X))
         rows.X = rows.X[:, form.fixed.kept]
     return rows
 
@@ -115,7 +125,9 @@ def linear_predictor(rows: Encoded, beta: np.ndarray, effects: Sequence[np.ndarr
 
 
 def spread(rows: Encoded, values: np.ndarray) -> np.ndarray:
-    """The last axis over all the table's rows, with NaN for the incomplete ones."""
+    """The last axis over all the table's rows, with NaN for those that are incomplete or cannot be estimated."""
+    if isinstance(rows, Rows) and rows.estimable is not None:
+        values = np.where(rows.estimable, values, np.nan)
     if rows.rows is None:
         return values
     aligned = np.full((*values.shape[:-1], rows.n_input), np.nan)

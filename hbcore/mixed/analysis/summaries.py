@@ -52,7 +52,7 @@ def _covariance_rows(
             yield name if a == 0 else "", columns[a], covariance[a, a], sds[a], correlations
 
 
-def describe_fit(estimate: Estimate, aic: float, bic: float) -> Report:
+def describe_fit(estimate: Estimate, aic: float, bic: float, has_priors: bool) -> Report:
     form = estimate.form
     how = "at given variances" if estimate.given else f"fit by {estimate.method_in_words}"
     report = describe_data(estimate.engine, f"{estimate.engine.title.capitalize()} {how}")
@@ -64,6 +64,8 @@ def describe_fit(estimate: Estimate, aic: float, bic: float) -> Report:
         report.line(f"{name[0].upper()}{name[1:]}: {format_number(value)}")
     for note in estimate.notes():
         report.line(note)
+    if has_priors:
+        report.line("The stated priors were not used: fit() maximises the likelihood, and sample() uses them.")
 
     rows: list[tuple[str, str, float, float, str]] = []
     for group in form.groups:

@@ -1,11 +1,9 @@
 """The weights that heavy-tailed laws give to rows and levels, as fits and posteriors report them."""
 
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from hbcore.mixed.analysis import prediction
 from hbcore.mixed.engines.estimate import Weights
 from hbcore.mixed.form.standard import StandardForm
 
@@ -17,16 +15,18 @@ class Weighted:
     _form: StandardForm
     _weights: Weights
 
-    @cached_property
+    @property
     def row_weights(self) -> np.ndarray:
         """For each row of the table, the posterior mean of 1 / w, where w multiplies its variance; NaN if unused.
 
         An outlier's is small, and under Gaussian errors all are one. For the Laplace law it is 1 / the mean of w.
         """
-        rows = prediction.encode(self._form, None, False)
-        return prediction.spread(rows, np.array(self._weights.get(None, np.ones(len(rows.X)))))
+        design = self._form.design
+        weights = np.full(design.n_input, np.nan)
+        weights[slice(None) if design.rows is None else design.rows] = self._weights.get(None, 1.0)
+        return weights
 
-    @cached_property
+    @property
     def level_weights(self) -> dict[str, "pd.Series"]:
         """The same for the levels of each grouping factor."""
         import pandas as pd

@@ -22,6 +22,7 @@ class Variances:
     phi: float | None  # of AR(1) errors
     extras: dict[str, float]  # the family's own parameters
     point: np.ndarray  # of the objective
+    fixed_root: np.ndarray  # of the precision of the standard fixed effects, in its lower triangle
 
 
 class Information:
@@ -29,6 +30,9 @@ class Information:
 
     The coordinates move each term's root within its rank. Profiling makes sigma^2 a function of them, and the rest
     of its error is independent of theirs, with relative variance 2 / (degrees of freedom).
+
+    Where the likelihood is flat, as when only a sum of variances is identified, a generalised inverse serves for every
+    function that is flat there too.
     """
 
     def __init__(self, estimate: "Estimate") -> None:
@@ -36,7 +40,8 @@ class Information:
         self._terms = [(group.index, term) for group in estimate.form.by_size for term in group.terms]
         self._other_roots = estimate.other_roots()
         parts = [estimate.roots[index][term, term] for index, term in self._terms]
-        ranked = [] if estimate.given else [*zip(parts, estimate.ranks, strict=True), *self._other_roots]
+        ranked = [*zip(parts, estimate.ranks, strict=True), *self._other_roots]
+        self._whole, ranked = [rank == len(root) for root, rank in ranked], [] if estimate.given else ranked
         self._moves = [(place, move) for place, (root, rank) in enumerate(ranked) for move in _moves(root, rank)]
         objective, count = estimate.objective(), len(self._moves) + len(self._others)
         ends = estimate.run(
@@ -44,7 +49,7 @@ class Information:
         )
         self._pairs = [(above[1], below[1]) for above, below in ends]
         hessian = np.reshape([below[0] - above[0] for above, below in ends], (count, count)) / (2 * _STEP)
-        self._root = _inverse_root((hessian + hessian.T) / 2)
+        self._root, self._flat = _inverse_root((hessian + hessian.T) / 2)
         self.estimates = self._variances(estimate.point, estimate.variance, estimate.roots, estimate.fixed_root)
 
     def _variances(
@@ -59,6 +64,7 @@ class Information:
             self._estimate.phi_at(point),
             self._estimate.extras_at(point),
             point,
+            fixed_root,
         )
 
     def _probe(self, objective: MixedObjective, coordinate: int, step: float) -> tuple[np.ndarray, Variances]:
@@ -67,6 +73,8 @@ class Information:
         point, roots = estimate.point.copy(), [root.copy() for root in estimate.roots]
         parts = [roots[index][term, term] for index, term in self._terms]
         parts += [root.copy() for root, _ in self._other_roots]
+        # Off the boundary the gradient is zero, but for a rest that would bend a flat ridge. Holding the root drops it.
+        held = [part.copy() if whole else part for part, whole in zip(parts, self._whole, strict=True)]
         if coordinate < len(self._moves):
             place, move = self._moves[coordinate]
             parts[place] += step * move
@@ -78,7 +86,7 @@ class Information:
         for part, mask, own in zip(parts, masks, np.split(point, ends), strict=False):
             own[:] = (part @ part.T)[mask]
         gradient, by_root = objective.evaluate(point)[1], []
-        for part, mask, own in zip(parts, masks, np.split(gradient, ends), strict=False):
+        for part, mask, own in zip(held, masks, np.split(gradient, ends), strict=False):
             lower = np.zeros_like(part)
             lower[mask] = own
             by_root.append((lower + lower.T) @ part)
@@ -88,22 +96,36 @@ class Information:
 
     def covariance_of_others(self) -> np.ndarray:
         """Of the coordinates in the estimate's `other_steps`."""
-        half = self._root[len(self._moves) :] * np.array(list(self._others.values()))[:, None]
-        return half @ half.T
+        slopes = np.eye(len(self._root))[:, len(self._moves) :] * list(self._others.values())
+        errors = self._identified(self._root.T @ slopes, slopes, 0.0)
+        return errors.T @ errors
 
     def variance_of(self, function: Callable[[Variances], np.ndarray]) -> np.ndarray:
-        """The sampling variance of each item of a vector. NaN if the information is singular."""
-        at = self.estimates
-        slopes = [(function(above) - function(below)) / (2 * _STEP) for above, below in self._pairs]
-        total = np.square(self._root.T @ np.reshape(slopes, (len(slopes), len(function(at))))).sum(axis=0)
-        form = self._estimate.form
-        if not self._estimate.profiled:
-            return total
-        above, below = (
-            function(replace(at, residuals=c * at.residuals, groups=[c * G for G in at.groups], beta=c * at.beta))
-            for c in (1 + _STEP, 1 - _STEP)
-        )
-        return total + ((above - below) / (2 * _STEP)) ** 2 * 2 / (form.n - form.p * (self._estimate.method == "reml"))
+        """The sampling variance of each item of a vector. NaN for one that is not identified."""
+        return np.square(self.errors_of(function)).sum(axis=0)
+
+    def errors_of(self, function: Callable[[Variances], np.ndarray]) -> np.ndarray:
+        """A column for each item. Their cross-products are the covariances that come from the variances' errors."""
+        estimate, at = self._estimate, self.estimates
+        form, values = estimate.form, function(at)
+        slopes, last = np.zeros((len(self._pairs), len(values))), np.zeros(len(values))
+        held = len(at.point) - form.p * estimate.engine.family.is_discrete  # beta is no variance
+        count = len(self._moves) + sum(place < held for place in self._others)
+        for row, (above, below) in zip(slopes, self._pairs[:count], strict=False):
+            row[:] = (function(above) - function(below)) / (2 * _STEP)
+        if estimate.profiled:
+            high, low = (
+                function(replace(at, residuals=c * at.residuals, groups=[c * G for G in at.groups], beta=c * at.beta))
+                for c in (1 + _STEP, 1 - _STEP)
+            )
+            last = (high - low) / (2 * _STEP) * np.sqrt(2 / (form.n - form.p * (estimate.method == "reml")))
+        return self._identified(np.vstack([self._root.T @ slopes, last]), slopes, values)
+
+    def _identified(self, errors: np.ndarray, slopes: np.ndarray, values: np.ndarray | float) -> np.ndarray:
+        """With NaN for each item that changes along a flat direction by more than differencing can explain."""
+        noise = 1e-3 * np.linalg.norm(errors, axis=0) + 1e-7 * np.abs(values)
+        errors[:, np.linalg.norm(self._flat.T @ slopes, axis=0) > noise] = np.nan
+        return errors
 
 
 def _moves(root: np.ndarray, rank: int) -> list[np.ndarray]:
@@ -112,9 +134,11 @@ def _moves(root: np.ndarray, rank: int) -> list[np.ndarray]:
     return [sizes[b] * np.outer(axes[:, a], columns[b]) for b in range(rank) for a in range(b, len(root))]
 
 
-def _inverse_root(information: np.ndarray) -> np.ndarray:
-    scales = np.sqrt(np.abs(information.diagonal())) + 1e-300
+def _inverse_root(information: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A root of a generalised inverse, and the directions in which the likelihood does not curve downwards."""
+    if not np.isfinite(information).all():
+        return np.full_like(information, np.nan), information[:, :0]
+    scales = np.sqrt(np.abs(information.diagonal())) + 1e-100
     values, vectors = np.linalg.eigh(information / scales / scales[:, None])
-    if not (values > 1e-7).all():
-        return np.full_like(information, np.nan)
-    return vectors / np.sqrt(values) / scales[:, None]
+    curved, vectors = values > 1e-7, vectors / scales[:, None]
+    return vectors * curved / np.sqrt(np.where(curved, values, 1)), vectors[:, ~curved]

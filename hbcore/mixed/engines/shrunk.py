@@ -49,12 +49,12 @@ _FLAT = Normal(0, 1e120)  # stands in for the intercept's mixture prior, which t
 class ShrunkForm(StandardForm):
     """It names all the coefficients, but `p` and `fixed` cover only those in the equations."""
 
-    def __init__(self, design: Design, fixed: Whitened) -> None:
-        self.fixed = fixed
+    def __init__(self, design: Design, fixed: Whitened, parts: list[tuple[StandardForm, np.ndarray]]) -> None:
+        self.fixed, self.parts = fixed, parts
         super().__init__(design)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return rebuild, (type(self), self.design, self.fixed)
+        return rebuild, (type(self), self.design, self.fixed, self.parts)
 
     def _whiten_fixed(self) -> tuple[Whitened, list[str]]:
         return self.fixed, self.design.fixed_names
@@ -98,7 +98,7 @@ class ShrunkEngine(Engine):
         if self.joint:
             to_user = block_diag(fixed.to_user, np.eye(len(matrix)) / self.base_units.scale)
             fixed = replace(fixed, columns=np.hstack([fixed.columns, matrix.T]), to_user=to_user)
-        self.form = ShrunkForm(design, replace(fixed, kept=kept))
+        self.form = ShrunkForm(design, replace(fixed, kept=kept), [(base.form, others)])
         self._priors = ShrunkPriors(self, priors)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -15,6 +15,7 @@ from hbcore._native.conjugate import Conjugate
 from hbcore._native.iterative import TOLERANCE
 from hbcore._native.normal_matrix import lower_triangle
 from hbcore._native.sparse_system import SparseSystem, TooDearError
+from hbcore._protected import detached, protected
 from hbcore._runtime import NotEnoughMemoryError, require_memory, run_on_threads
 from hbcore._saveable import Saveable
 from hbcore.mixed.equations.effort import run_job
@@ -149,6 +150,7 @@ def _factored(matrix: Matrix, border: int, use: Callable[[SparseSystem], T], mos
     )
 
 
+@protected("u beta beta_covariance")
 class HendersonSolution(Saveable):
     """`beta` is the generalised least-squares estimate, and `u` the best linear unbiased prediction.
 
@@ -251,22 +253,22 @@ class HendersonSolution(Saveable):
     @property
     def u_variance(self) -> np.ndarray:
         """The prediction error variances, Var(prediction - u)."""
-        return self._variances[0][: self._q]
+        return detached(self._variances[0][: self._q])
 
     @property
     def beta_variance(self) -> np.ndarray:
         """The error variances of `beta`."""
-        return self._variances[0][self._q :]
+        return detached(self._variances[0][self._q :])
 
     @property
     def u_variance_error(self) -> np.ndarray:
         """The numerical standard error of `u_variance`: zero unless that had to be estimated from random probes."""
-        return self._variances[1][: self._q]
+        return detached(self._variances[1][: self._q])
 
     @property
     def beta_variance_error(self) -> np.ndarray:
         """As `u_variance_error`, for `beta_variance`."""
-        return self._variances[1][self._q :]
+        return detached(self._variances[1][self._q :])
 
     def __repr__(self) -> str:
         return f"HendersonSolution(beta={self.beta!r}, u={self.u!r}, solver={self.solver!r})"

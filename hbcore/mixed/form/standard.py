@@ -1,6 +1,7 @@
 """A design in standard form: whitened columns, weights of mean one, and their cross-products."""
 
 import math
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -73,6 +74,7 @@ class StandardForm:
 
     trait_names: list[str] | None = None  # if there are several
     residual_groups: list[str] | None = None  # if each has a variance of its own
+    parts: Sequence[tuple["StandardForm", np.ndarray]] = ()  # forms that dropped columns for it, and their columns
     solver = "direct"  # the user's choice, if the model can be solved by iteration
 
     def __init__(self, design: Design) -> None:

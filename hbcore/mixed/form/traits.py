@@ -52,6 +52,8 @@ class TraitForm(StandardForm):
         require_memory(16 * t * design.X.size, "the fixed effects of each trait", "use fewer traits or fixed effects")
         self._kept = [slice(None) if seen.all() else np.flatnonzero(seen) for seen in self.observed.T]
         self.traits = [_regression(design, *each) for each in zip(self.names, y.T, self._kept, strict=True)]
+        columns = np.arange(t * design.X.shape[1]).reshape(t, -1)
+        self.parts = [(trait.form, own) for trait, own in zip(self.traits, columns, strict=True)]
         self.scales = np.array([trait.response.scale for trait in self.traits])
         self._narrow = {factor.name: factor for factor in design.factors}
         self.places = {factor.name: self._places(factor) for factor in design.factors}

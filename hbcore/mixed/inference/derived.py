@@ -7,6 +7,7 @@ import numpy as np
 
 from hbcore._report import Report, Reportable
 from hbcore.mcmc import Posterior, Run, Variable
+from hbcore.mixed.analysis.estimable import is_estimable
 from hbcore.mixed.engines.engine import Engine
 
 if TYPE_CHECKING:
@@ -25,14 +26,16 @@ class PosteriorMeans(Reportable):
         from hbcore.mixed.inference.grid import Grid
 
         self._grid = Grid(engine.form, by, at or {})
-        L, offsets = self._grid.rows()
-        self.draws = beta @ L.T + offsets
+        self._form, (self._L, offsets) = engine.form, self._grid.rows()
+        self._means = beta @ self._L[:, self._form.fixed.kept].T + offsets
+        self.draws = np.where(is_estimable(self._form, self._L), self._means, np.nan)
         self.table = summarise(self.draws, self._grid.index)
 
     def pairs(self, *, within: str | Sequence[str] = ()) -> "pd.DataFrame":
         """A summary of every difference, or of those among the means that agree in the columns `within`."""
         first, second, labels, _ = self._grid.pairs(within)
-        return summarise(self.draws[..., first] - self.draws[..., second], labels)
+        estimable = is_estimable(self._form, self._L[first] - self._L[second])
+        return summarise(np.where(estimable, self._means[..., first] - self._means[..., second], np.nan), labels)
 
     def _report(self) -> Report:
         table = self.table.loc[:, :"97.5%"]

@@ -1,13 +1,14 @@
-"""The laws against which estimates of fixed effects are judged. A matrix L has one linear combination of beta a row."""
+"""The reference distributions for tests of fixed effects. A matrix L has one linear combination of beta a row."""
 
 import numpy as np
 
 from hbcore._checks import as_choice
+from hbcore.mixed.analysis.few_levels import FewLevels, has_few_level_error
 from hbcore.mixed.engines.estimate import Estimate
 
 
 class Asymptotic:
-    """Normal and chi-squared laws: infinite degrees of freedom."""
+    """Normal and chi-squared distributions: infinite degrees of freedom."""
 
     def __init__(self, estimate: Estimate) -> None:
         self.estimate, self.covariance = estimate, estimate.beta_covariance
@@ -23,7 +24,7 @@ class Asymptotic:
 
 class Satterthwaite(Asymptotic):
     def of_each(self, L: np.ndarray) -> np.ndarray:
-        variances = (L @ self.covariance * L).sum(axis=1)
+        variances = (L @ self.estimate.beta_covariance * L).sum(axis=1)
         relative = self.estimate.information.variance_of(lambda at: (L @ at.beta * L).sum(axis=1) / variances)
         with np.errstate(divide="ignore"):
             return 2 / relative
@@ -34,17 +35,30 @@ class Satterthwaite(Asymptotic):
         if len(L) == 1 or np.isinf(freedom).all():
             return float(freedom[0]), 1.0
         if (freedom <= 2).any():
-            return 2.0, 1.0
+            return min(float(freedom.max()), 2.0), 1.0
         excess = np.sum(2 / (freedom - 2))
         return float(2 + 2 * len(L) / excess), 1.0
 
 
+class WithoutSigma(Satterthwaite):
+    """For binary and count models, and those with known errors."""
+
+    def __init__(self, estimate: Estimate) -> None:
+        self.estimate, self._levels = estimate, FewLevels(estimate)
+        self.covariance = self._levels.covariance
+
+    def of_each(self, L: np.ndarray) -> np.ndarray:
+        return np.where(np.isnan(L).any(axis=1), np.nan, self._levels.freedom(super().of_each(L), L))
+
+
 def reference(estimate: Estimate, df: str) -> Asymptotic:
-    """A model with no sigma to estimate is judged asymptotically unless Kenward-Roger is asked for."""
+    """A model with no variance to estimate is judged asymptotically."""
     name = as_choice("df", str(df).lower().replace("-", "_"), ["satterthwaite", "kenward_roger", "asymptotic"])
     if name == "kenward_roger":
         from hbcore.mixed.inference.kenward_roger import KenwardRoger
 
         return KenwardRoger(estimate)
+    if name == "satterthwaite" and has_few_level_error(estimate):
+        return WithoutSigma(estimate)
     is_small_sample = name == "satterthwaite" and estimate.engine.has_sigma and not estimate.given
     return Satterthwaite(estimate) if is_small_sample else Asymptotic(estimate)

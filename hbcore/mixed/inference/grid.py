@@ -88,7 +88,7 @@ class Grid:
         return rows
 
     def rows(self) -> tuple[np.ndarray, np.ndarray]:
-        """L, with a row for each combination of `by`, and the offsets. A row that the data cannot estimate is NaN.
+        """L, with a row for each combination of `by`, and the offsets. It keeps the dropped columns.
 
         A term is averaged over its own factors alone, so the whole grid is never formed.
         """
@@ -101,11 +101,4 @@ class Grid:
                 L[:, span] = (
                     self._encode(self._by + others).X[:, span].reshape(len(L), -1, span.stop - span.start).mean(1)
                 )
-        kept = L[:, form.fixed.kept]
-        if form.dropped:
-            dropped = form.design.X[:, ~form.fixed.kept]
-            aliases = form.fixed.to_user @ (form.weighted(form.fixed.columns.T) @ dropped) / form.n
-            kept[(np.abs(kept @ aliases - L[:, ~form.fixed.kept]) > 1e-6 * (1e-3 + np.abs(dropped).max(0))).any(1)] = (
-                np.nan
-            )
-        return kept, np.zeros(len(L)) if rows.offset is None else rows.offset
+        return L, np.zeros(len(L)) if rows.offset is None else rows.offset

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
-from scipy import special
+from scipy import optimize, special
 
 from hbcore._checks import as_names, hint, listing
+from hbcore.mixed.analysis.few_levels import Stratum, strata
 from hbcore.mixed.engines.estimate import Estimate
 from hbcore.mixed.engines.robust_estimate import RobustEstimate
 from hbcore.mixed.inference.freedom import reference
@@ -28,7 +29,7 @@ def choose(parameters: Parameters, names: str | Sequence[str] | None) -> list[in
 
 
 def wald_limits(estimate: Estimate, parameters: Parameters, level: float) -> np.ndarray:
-    """Satterthwaite's t for beta, and for the rest a normal law on a scale that has no bounds."""
+    """The t tests' for beta, a shifted chi-squared for a factor's sds, and otherwise normal on an unbounded scale."""
     p, values = estimate.form.p, parameters.of(estimate)
     limits = np.full((len(values), 2), np.nan)
     limits[:p] = t_table(reference(estimate, "satterthwaite"), np.eye(p), None, level)[["lower", "upper"]]
@@ -40,7 +41,7 @@ def wald_limits(estimate: Estimate, parameters: Parameters, level: float) -> np.
     reach = special.ndtri((1 + level) / 2) * np.array([-1, 1])
     tails = estimate.engine.tails
     floors = {name: each.least for tail in tails for name, each in zip(tail.names, tail.parameters, strict=True)}
-    for i in p + np.flatnonzero(errors[p:] > 1e-9 * np.abs(values[p:])):
+    for i in (p + np.flatnonzero(errors[p:] > 1e-9 * np.abs(values[p:]))).tolist():
         name, value, change = parameters.names[i], values[i], reach * errors[i]
         if name.startswith("corr_") or name == "phi":
             limits[i] = np.tanh(np.arctanh(value) + change / (1 - value**2)) if abs(value) < 1 else np.nan
@@ -48,6 +49,13 @@ def wald_limits(estimate: Estimate, parameters: Parameters, level: float) -> np.
             limits[i] = value + change
         else:
             limits[i] = floor + (value - floor) * np.exp(np.minimum(change / (value - floor), 300))
+    if not (tails or estimate.given):
+        for stratum in strata(estimate):
+            for column in range(stratum.term.start, stratum.term.stop):
+                i = parameters.first_sd[stratum.group.index] + column
+                limits[i] = _sd_limits(estimate, stratum, column, values[i], errors[i], level)
+        for i in np.flatnonzero(np.char.startswith(parameters.names, "corr_") & ~(np.abs(values) < 1 - 1e-9)).tolist():
+            limits[i] = -1, 1  # what Fisher's z tends to on the boundary
     if isinstance(estimate, RobustEstimate):  # the linearised fit is by REML, which allows for few levels
         normal = {group.factor.name for group in estimate.form.groups} - {tail.owner for tail in tails}
         linear = Parameters(estimate.linearised)
@@ -62,9 +70,73 @@ def _centred(limits: np.ndarray, value: float, is_correlation: bool) -> np.ndarr
     """The shortest interval that holds `limits` and is symmetric about `value`, on a scale that has no bounds."""
     forth, back = (np.arctanh, np.tanh) if is_correlation else (np.log, np.exp)
     with np.errstate(all="ignore"):
-        if not np.isfinite(centre := forth(value)):
-            return np.array([np.minimum(limits[0], value), np.maximum(limits[1], value)])
+        if not np.isfinite([centre := forth(value), *forth(limits)]).all():
+            return np.array([np.fmin(limits[0], value), np.fmax(limits[1], value)])
         return back(centre + np.abs(forth(limits) - centre).max() * np.array([-1, 1]))
+
+
+def _sd_limits(estimate: Estimate, stratum: Stratum, column: int, sd: float, error: float, level: float) -> np.ndarray:
+    if np.isnan(error):
+        return np.full(2, np.nan)
+    limits = np.zeros(2)
+    if error > 1e-9 * sd:
+        levels = stratum.df if estimate.method == "reml" else stratum.levels
+        limits = _variance_limits(sd**2, 2 * sd * error, levels, stratum.df, level)
+    if limits[0] == 0:
+        limits[1] = max(limits[1], sd**2 + _reach_upwards(estimate, stratum, column, level))
+    return np.sqrt(limits)
+
+
+def _variance_limits(variance: float, error: float, levels: float, df: float, level: float) -> np.ndarray:
+    """A variance plus the noise in a level's mean is a mean square over `levels`, and its error tells that noise.
+
+    In a balanced design with known noise these are the exact chi-squared limits.
+    """
+    square = error * np.sqrt(levels / 2)
+    if square < variance:
+        square, df, levels = variance, df * (variance / square) ** 2, levels * (variance / square) ** 2
+    limits = square * levels / special.chdtri(df, np.array([1 - level, 1 + level]) / 2)
+    return np.maximum(limits - (square - variance), 0)
+
+
+def _reach_upwards(estimate: Estimate, stratum: Stratum, column: int, level: float) -> float:
+    """How far a variance can rise before the restricted likelihood rejects it. Near zero its error says little."""
+    form, objective, term = estimate.form, estimate.objective(), stratum.term
+    standard = np.linalg.inv(stratum.group.to_user)[term, column]
+    size, direction = standard @ standard, np.zeros(len(estimate.point))
+    terms = [(group, each) for group in form.by_size for each in group.terms]
+    first = sum(k * (k + 1) // 2 for k in form.widths[: terms.index((stratum.group, term))])
+    packed = np.outer(standard, standard)[np.tri(len(standard), dtype=bool)] / size
+    direction[first : first + len(packed)] = packed
+
+    def loglik(step: float) -> float:
+        value = estimate.run(objective, lambda: objective.settle(estimate.point + step * direction))
+        return value if estimate.method == "reml" else value - np.log(objective.state()[1].diagonal()).sum()
+
+    contour, low, high = loglik(0) - special.ndtri((1 + level) / 2) ** 2 / 2, 0.0, 1 / form.n
+    while loglik(high) > contour:
+        if (low := high) > 1e12:
+            return np.inf
+        high *= 8
+    step = optimize.brentq(lambda step: max(loglik(step) - contour, -1e3), low, high, rtol=1e-6)
+    loglik(step)
+    return estimate.variance_at(objective) * step / size
+
+
+def with_known_errors(
+    estimate: Estimate, places: list[int], limits: np.ndarray, level: float, method: str
+) -> np.ndarray:
+    """With a few studies, profiles and the bootstrap trust a small variance too much in their limits of beta.
+
+    Those of the t tests replace the first, and widen the second.
+    """
+    p, limits = estimate.form.p, limits.copy()
+    tests = t_table(reference(estimate, "satterthwaite"), np.eye(p), None, level)[["lower", "upper"]].to_numpy()
+    for own, place in zip(limits, places, strict=True):
+        if place < p:
+            low, high = tests[place]
+            own[:] = (low, high) if method == "profile" else (min(own[0], low), max(own[1], high))
+    return limits
 
 
 def interval_table(estimate: Estimate, parameters: Parameters, places: list[int], limits: np.ndarray) -> pd.DataFrame:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class Inference:
-    """`df` is "satterthwaite", "kenward_roger" or "asymptotic". With no sigma to estimate it is always the last."""
+    """`df` is "satterthwaite", "kenward_roger" or "asymptotic". With no variance to estimate it is the last."""
 
     _estimate: Estimate
     _response: Callable[[], np.ndarray]
@@ -59,6 +59,7 @@ class Inference:
         """A t test of each linear combination of the fixed effects or, if `joint`, one F test of them all.
 
         `weights` is a dict by coefficient, a dict of such dicts by name, a DataFrame, or an array with a row for each.
+        One that depends on which collinear column was dropped is NaN.
         """
         from hbcore.mixed.inference import tables
 
@@ -111,6 +112,8 @@ class Inference:
             from hbcore.mixed.inference.profile import profile_limits
 
             limits = profile_limits(self._estimate, parameters, places, level)
+        if self._estimate.form.known_scale and method != "wald":
+            limits = intervals.with_known_errors(self._estimate, places, limits, level, method)
         return intervals.interval_table(self._estimate, parameters, places, limits)
 
     def refit_many(

@@ -25,11 +25,12 @@ class Parameters:
         for prefix in [f"{group}, " for group in groups] if groups else [""]:
             self.names += [f"corr_residual[{prefix}{a}, {b}]" for a, b in combinations(traits, 2)]
         self.names += ["phi"] * (estimate.phi_at(estimate.point) is not None) + list(estimate.extras)
-        self._pairs = {}
+        self._pairs, self.first_sd = {}, {}  # the place of each group's first sd, by its index
         for group in form.groups:
             name, columns = group.factor.name, group.factor.columns
             pairs = [pair for term in group.terms for pair in combinations(range(term.start, term.stop), 2)]
             self._pairs[group] = np.array(pairs, int).reshape(-1, 2).T
+            self.first_sd[group.index] = len(self.names)
             self.names += [f"sd_{name}[{column}]" for column in columns]
             self.names += [f"corr_{name}[{columns[a]}, {columns[b]}]" for a, b in pairs]
 

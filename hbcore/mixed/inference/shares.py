@@ -12,7 +12,7 @@ from hbcore.mixed.form.related import relation_variance
 def variance_shares(
     engine: Engine, beta: np.ndarray, covariances: Sequence[np.ndarray], variance: Any, dispersion: Any
 ) -> dict[str, dict[str, Any]]:
-    """The "icc" by group and the two kinds of "r2", over any leading axes. A group's variance is its mean over rows."""
+    """The "icc" by group and the two kinds of "r2", over any leading axes. Each variance is its mean over the rows."""
     form, family, design = engine.form, engine.family, engine.form.design
     if form.trait_names or form.residual_groups:
         raise ValueError("shares of variance need one response with one residual variance; see `components`")
@@ -32,7 +32,7 @@ def variance_shares(
         centre = beta @ X.mean(axis=0) + (0 if design.offset is None else design.offset.mean())
         residual = np.log1p(np.exp(-centre - between / 2) + dispersion)
     elif family.name == "gaussian":
-        residual = variance * (1 if form.weights is None else np.mean(1 / form.weights))
+        residual = variance * form.mean_inverse_weight
     else:
         residual = np.pi**2 / 3 if family.link == "logit" else 1.0
     total = fixed + between + residual

@@ -9,6 +9,7 @@ from scipy import special
 
 from hbcore._checks import as_choice, as_integer, as_real, hint, listing, numbers
 from hbcore._report import Report, Reportable
+from hbcore.mixed.analysis.estimable import kept_or_nan
 from hbcore.mixed.engines.estimate import Estimate
 from hbcore.mixed.inference.freedom import Asymptotic, reference
 from hbcore.mixed.inference.grid import Grid
@@ -47,20 +48,26 @@ def anova(estimate: Estimate, kind: int, df: str) -> pd.DataFrame:
 
 
 def contrast(estimate: Estimate, weights: Any, joint: bool, df: str, level: float) -> pd.DataFrame:
-    names = estimate.form.fixed_names
+    form, names = estimate.form, estimate.form.fixed_names
+    columns = np.empty(len(form.fixed.kept), object)
+    columns[form.fixed.kept], columns[~form.fixed.kept] = names, form.dropped
     if isinstance(weights, Mapping | pd.Series):
         nested = all(isinstance(row, Mapping) for row in dict(weights).values())
         weights = pd.DataFrame.from_dict(weights if nested else {"contrast": dict(weights)}, orient="index").fillna(0)
     if isinstance(weights, pd.DataFrame):
-        for name in weights.columns.difference(names):
+        for name in weights.columns.difference(columns):
             raise ValueError(f"the contrast names {name!r}, but beta is {listing(names)}{hint(name, names)}")
-        weights = weights.reindex(columns=names, fill_value=0)
+        weights = weights.reindex(columns=columns, fill_value=0)
     L = np.atleast_2d(numbers("weights", weights))
-    if L.shape[1:] != (len(names),) or not len(L) or not np.isfinite(L).all() or not L.any(axis=1).all():
+    if form.dropped and L.shape[1:] == (len(names),):
+        L = L @ np.eye(len(columns))[form.fixed.kept]
+    if L.shape[1:] != (len(columns),) or not len(L) or not np.isfinite(L).all() or not L.any(axis=1).all():
         raise ValueError(f"a contrast needs finite weights, not all zero, one for each of {listing(names)}")
-    law = reference(estimate, df)
+    law, L = reference(estimate, df), kept_or_nan(form, L)
     if not joint:
         return t_table(law, L, getattr(weights, "index", None) if isinstance(weights, pd.DataFrame) else None, level)
+    if np.isnan(L).any():
+        return pd.DataFrame(np.nan, ["joint"], ["num_df", "df", "F", "p"])
     scaled = L * np.sqrt(estimate.beta_covariance.diagonal())
     left, sizes, _ = np.linalg.svd(scaled / np.linalg.norm(scaled, axis=1)[:, None], full_matrices=False)
     rank = int(np.sum(sizes > 1e-9 * sizes[0]))
@@ -76,7 +83,8 @@ class MarginalMeans(Reportable):
     ) -> None:
         self._grid = grid = Grid(estimate.form, by, at or {})
         self._law, self._level, (self._L, self._offsets) = reference(estimate, df), level, grid.rows()
-        self.table = t_table(self._law, self._L, grid.index, level, self._offsets).drop(columns=["t", "p"])
+        L = kept_or_nan(estimate.form, self._L)
+        self.table = t_table(self._law, L, grid.index, level, self._offsets).drop(columns=["t", "p"])
         if (family := estimate.engine.family).link != "identity":
             self.table[["mean", "mean_lower", "mean_upper"]] = family.mean(self.table[["estimate", "lower", "upper"]])
 
@@ -89,7 +97,8 @@ class MarginalMeans(Reportable):
         a, b, index, m = self._grid.pairs(within)
         count = m * (m - 1) // 2
         level = 1 - (1 - self._level) / (count if adjust == "bonferroni" else 1)
-        table = t_table(self._law, self._L[a] - self._L[b], index, level, self._offsets[a] - self._offsets[b])
+        L = kept_or_nan(self._law.estimate.form, self._L[a] - self._L[b])
+        table = t_table(self._law, L, index, level, self._offsets[a] - self._offsets[b])
         if adjust == "bonferroni":
             table["p"] = np.minimum(count * table.p, 1)
         elif adjust == "tukey" and m > 2:

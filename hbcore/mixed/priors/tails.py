@@ -71,6 +71,21 @@ class Tail:
         w = GIG(*self._mixing(own)).rvs(size, rng=generator)
         return own[1] * (w - 1) + np.sqrt(w) * normals
 
+    def log_mgf(self, values: Sequence[np.ndarray], t: np.ndarray) -> np.ndarray:
+        """log E exp(t x) for an item x of unit scale, which is infinite beyond the decay of its tail."""
+        from hbcore.distributions import log_kv
+
+        if self.kind == Mixing.STUDENT_T:
+            return np.where(t == 0, 0, np.inf)
+        if self.kind == Mixing.LAPLACE:
+            with np.errstate(divide="ignore"):
+                return -np.log1p(-np.minimum(t**2 / 2, 1))
+        (lam, chi, psi), skew = self._mixing(values), values[1]
+        tilted = psi - 2 * skew * t - t**2  # exp(t x) tilts the GIG distribution of w to another
+        safe = np.where(tilted > 0, tilted, psi)
+        ratio = lam / 2 * np.log(psi / safe) + log_kv(lam, np.sqrt(chi * safe)) - log_kv(lam, np.sqrt(chi * psi))
+        return np.where(tilted > 0, ratio - skew * t, np.inf)
+
     def _mixing(self, values: Sequence[np.ndarray]) -> tuple[Any, np.ndarray, np.ndarray]:
         """The lam, chi and psi of a skewed law's w, whose mean is one."""
         from hbcore.distributions import log_kv
@@ -91,6 +106,17 @@ class Tail:
         if self.kind == Mixing.LAPLACE:
             return -np.sqrt(2) * np.abs(z) - np.log(2) / 2
         return np.asarray(GH(*self._mixing(values), mu=-values[1], beta=values[1]).logpdf(z))
+
+    def log_kernel(self, values: Sequence[np.ndarray], z: np.ndarray) -> np.ndarray:
+        """The log-density up to a constant, of items whose columns are the last axis of z."""
+        from hbcore.distributions import log_kv
+
+        if (k := self.dimension) == 1:
+            return self.log_density(values, z[..., 0])
+        squares = np.square(z).sum(axis=-1)
+        if self.kind == Mixing.STUDENT_T:
+            return -(values[0] + k) / 2 * np.log1p(squares / values[0])
+        return (2 - k) / 4 * np.log(squares) + log_kv(1 - k / 2, np.sqrt(2 * squares))
 
     def mode(self, values: Sequence[np.ndarray]) -> float:
         """Of one such law. A skewed one's lies between -skew and its mean."""

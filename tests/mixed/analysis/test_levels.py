@@ -29,7 +29,11 @@ def test_ranking(results):
     table = fit.ranking(effect="Days", level=0.9)
     assert list(table.index) == list(fit.random["Subject"].Days.sort_values(ascending=False).index)
     want = stats.norm.ppf(0.95, fit.random["Subject"].Days, fit.random_se["Subject"].Days)
-    assert_allclose(table.upper.sort_index(), want)
+    assert (table.upper.sort_index() > want).all()
+    given = hb.MixedModel("Reaction ~ a * b + (Days | Subject)", SLEEP).fit(
+        given={"var_Subject": fit.cov["Subject"], "sigma": fit.sigma}
+    )
+    assert_allclose(given.ranking(effect="Days", level=0.9).upper.sort_index(), want)
     table, draws = post.ranking("Subject", "Days").sort_index(), np.concatenate(post["u_Subject"][..., 1])
     assert_allclose(table.lower, np.quantile(draws, 0.025, axis=0))
     ranks = stats.rankdata(-draws, axis=1)

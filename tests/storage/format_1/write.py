@@ -37,8 +37,10 @@ def figures(result):
         found = {name: result.mean(name) for name in result}
     else:
         found = {name: value for name in _FIGURES.split() if (value := _attribute(result, name)) is not None}
-    if hasattr(result, "overall_effects") or hasattr(result, "refit"):
+    if hasattr(result, "overall_effects"):
         found["predict"] = result.predict(NEW_ROWS)
+    if hasattr(result, "refit"):  # the figures have an unseen level at an effect of zero
+        found["predict"] = result._engine.family.mean(result.predict(NEW_ROWS, scale="link"))
     if isinstance(result, hb.statespace.FilterState):
         found["update"] = result.update(3.0).forecast(2).mean
     flat = {name: np.nan_to_num(_numbers(value), posinf=0) for name, value in found.items()}

@@ -1,0 +1,44 @@
+"""Which linear combinations of the fixed effects the data determine, once collinear columns are dropped."""
+
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from hbcore.formula import Design
+from hbcore.mixed.form.standard import StandardForm
+
+_ALIASES: WeakKeyDictionary[StandardForm, tuple[np.ndarray, np.ndarray]] = WeakKeyDictionary()
+
+
+def is_estimable(form: StandardForm, L: np.ndarray) -> np.ndarray:
+    """For each row of L, which has a weight for every column, dropped or not.
+
+    Its weights on the dropped columns must follow from the others as those columns of X do, whatever the coding.
+    """
+    if not form.dropped:
+        return np.ones(len(L), bool)
+    if form.parts:
+        return np.all([is_estimable(part, L[:, columns]) for part, columns in form.parts], axis=0)
+    if form not in _ALIASES:
+        _ALIASES[form] = _aliases(form)
+    (aliases, spreads), kept = _ALIASES[form], L[:, form.fixed.kept]
+    # A row of X sets the unit, and a contrast may be any multiple of one.
+    sizes = np.linalg.norm(kept @ form.fixed.to_user, axis=1)[:, None]
+    tolerance = 1e-7 * sizes * spreads + 1e-10 * np.abs(kept) @ np.abs(aliases)
+    return (np.abs(kept @ aliases - L[:, ~form.fixed.kept]) <= tolerance).all(axis=1)
+
+
+def kept_or_nan(form: StandardForm, L: np.ndarray) -> np.ndarray:
+    """The weights of the kept columns, or NaN in a row that cannot be estimated."""
+    return np.where(is_estimable(form, L)[:, None], L[:, form.fixed.kept], np.nan)
+
+
+def _aliases(form: StandardForm) -> tuple[np.ndarray, np.ndarray]:
+    """The coefficients of each dropped column on the kept ones, and its spread."""
+    design, dropped = form.design, ~form.fixed.kept
+    if type(design) is Design:
+        whitened = form.weighted(form.fixed.columns.T) @ design.X[:, dropped] / form.n
+    else:  # there are only sums
+        whitened = form.recoded(design.encoder.codings)[:, dropped]
+    spreads = np.linalg.norm(whitened[int(form.has_intercept) :], axis=0) + 1e-3 * np.linalg.norm(whitened, axis=0)
+    return form.fixed.to_user @ whitened, spreads

@@ -1,0 +1,138 @@
+"""Small-sample corrections for models with no sigma to estimate: binary and count ones, and those with known errors.
+
+The degrees of freedom are Satterthwaite's, kept within the between-within (containment) ones of the terms. Those
+still hold where Satterthwaite's fail, at a variance of zero.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.linalg import solve_triangular
+
+from hbcore.mixed.analysis import prediction
+from hbcore.mixed.engines.estimate import Estimate
+from hbcore.mixed.engines.information import Variances
+from hbcore.mixed.form.related import RelatedFactor
+from hbcore.mixed.form.standard import Group, StandardForm
+
+
+@dataclass(frozen=True, eq=False)
+class Stratum:
+    """The variation between the levels of one random term."""
+
+    group: Group
+    term: slice
+    levels: float  # the rank of its Z, for each of its columns
+    df: float  # less the fixed effects that Z spans
+    taken: float  # as `levels - df`, but counting each fixed effect by its share between the levels
+    between: np.ndarray  # orthonormal columns: the coefficients of the whitened X that Z spans
+    singular: bool
+
+
+def strata(estimate: Estimate) -> list[Stratum]:
+    """In the order of the equations."""
+    terms = [(group, term) for group in estimate.form.by_size for term in group.terms]
+    return [_stratum(estimate.form, *pair, rank) for pair, rank in zip(terms, estimate.ranks, strict=False)]
+
+
+def _stratum(form: StandardForm, group: Group, term: slice, rank: int) -> Stratum:
+    width, f = term.stop - term.start, group.index
+    if isinstance(group.factor, RelatedFactor):  # a row's effect draws on other levels, so only the mean is counted
+        count = len(np.unique(group.factor.codes))
+        between = np.empty((form.p, 0)) if form.constant is None else form.constant[:, None]
+        return Stratum(group, term, count, max(count - between.shape[1], 1), between.shape[1], between, rank < width)
+    sizes, axes = np.linalg.eigh(form.gram.part(f, f)[:, term, term])
+    spanned = sizes > 1e-10 * sizes[:, -1:]
+    projected = (axes.mT @ form.gram.part(f, len(form.groups))[:, term])[spanned] / np.sqrt(sizes[spanned])[:, None]
+    shares, directions = np.linalg.eigh(projected.T @ projected / form.n)  # of X's variation, between the levels
+    between, levels = directions[:, shares > 1 - 1e-6], len(projected) / width
+    df = max(levels - between.shape[1] / width, 1)
+    return Stratum(group, term, levels, df, min(shares.sum() / width, levels - 1), between, rank < width)
+
+
+def has_few_level_error(estimate: Estimate) -> bool:
+    """Whether `FewLevels` applies: the model estimates a variance or a dispersion, but no sigma."""
+    return not (estimate.engine.has_sigma or estimate.given) and bool(estimate.form.groups or estimate.extras)
+
+
+class FewLevels:
+    """`covariance` is that of beta, corrected for the bias of maximum likelihood or by Knapp and Hartung's factor."""
+
+    def __init__(self, estimate: Estimate) -> None:
+        form, self._estimate, self.strata = estimate.form, estimate, strata(estimate)
+        self._least = min((each.df for each in self.strata), default=max(form.n - form.p, 1))
+        self._is_biased = estimate.method != "reml" and not estimate.engine.tails
+        self.one_level = (
+            form.known_scale and form.widths == [1] and self.strata[0].levels == form.n and not estimate.engine.tails
+        )
+        self.covariance = estimate.beta_covariance
+        if self.one_level:
+            self._least = max(form.n - form.p, 1)
+            self.covariance = self._knapp_hartung()
+        elif self._is_biased and form.p and self.strata and not estimate.fault():
+            self.covariance = self.covariance + self._bias()
+
+    def _knapp_hartung(self) -> np.ndarray:
+        """Knapp and Hartung (2003) scale Phi by the mean square of the weighted residuals. Two floors guard that.
+
+        It is at least one, or studies that agree by chance would claim more precision than their errors allow. And a
+        variance is at least half of what it would be if tau^2 were one standard error higher. That binds only when a
+        few studies have most of the weight, so that a small tau^2 is both doubtful and decisive.
+        """
+        estimate, form, group = self._estimate, self._estimate.form, self._estimate.form.groups[0]
+        factor = max(self._weighted_squares() / self._least, 1)
+        if isinstance(group.factor, RelatedFactor) or not form.p:
+            return factor * estimate.beta_covariance
+        slopes = np.square(group.factor.Z[:, 0])  # of V in tau^2
+        weights = 1 / (form.design.row_values["known_se"] ** 2 + slopes * estimate.root(group).item() ** 2)
+        basis, triangle = np.linalg.qr(form.fixed.columns * np.sqrt(weights)[:, None])
+        slopes *= weights
+        changes, axes = np.linalg.eigh(basis.T * slopes @ basis)  # of Phi, as shares
+        information = (slopes**2 @ (1 - 2 * np.square(basis).sum(axis=1)) + changes @ changes) / 2
+        half = form.fixed.to_user @ solve_triangular(triangle, axes)
+        return half * np.maximum(factor, (1 + changes / np.sqrt(information)) / 2) @ half.T
+
+    def _weighted_squares(self) -> float:
+        """r' inv(V) r."""
+        estimate, form = self._estimate, self._estimate.form
+        y, rows = estimate.engine.response.y, prediction.encode(form, None, True)  # type: ignore[attr-defined]
+        marginal = y - prediction.linear_predictor(rows, estimate.beta, [])
+        conditional = y - prediction.linear_predictor(rows, estimate.beta, [estimate.effects(form.groups[0])])
+        return float(form.mean_weight * form.weighted(marginal) @ conditional)
+
+    def _bias(self) -> np.ndarray:
+        """What REML would add to Phi, the covariance of beta, by one Newton step on its term log det(Phi) / 2.
+
+        The step changes Phi by the share c = Cov(Phi, log det(Phi) / 2) / Phi. With m balanced levels and p fixed
+        effects between them c = p / m, so dividing by 1 - c is exact.
+        """
+        estimate, p = self._estimate, self._estimate.form.p
+        root = np.tril(estimate.fixed_root)
+
+        def relative(at: Variances) -> np.ndarray:
+            half = solve_triangular(at.fixed_root, root, lower=True, check_finite=False)
+            return (half.T @ half).ravel()
+
+        errors = np.nan_to_num(estimate.information.errors_of(relative))
+        shares, axes = np.linalg.eigh((errors[:, :: p + 1].sum(axis=1) / 2 @ errors).reshape(p, p))
+        shares = shares.clip(0, max(each.taken / each.levels for each in self.strata))
+        half = estimate.form.fixed.to_user @ solve_triangular(root, axes, lower=True, trans="T")
+        return estimate.variance * half * (shares / (1 - shares)) @ half.T
+
+    def inflation(self, group: Group) -> float:
+        """What corrects the bias in the covariance of a factor's effects."""
+        own = [each.levels / each.df for each in self.strata if each.group is group]
+        return max(own) if self._is_biased else 1.0
+
+    def freedom(self, satterthwaite: np.ndarray, L: np.ndarray) -> np.ndarray:
+        """For each row of L, given Satterthwaite's degrees of freedom at the estimate."""
+        if self.one_level:
+            return np.full(len(L), float(self._least))
+        plain, corrected = ((L @ each * L).sum(axis=1) for each in (self._estimate.beta_covariance, self.covariance))
+        df = np.fmax(satterthwaite * np.divide(plain, corrected, np.ones(len(L)), where=corrected > 0), self._least)
+        standard = L @ self._estimate.form.fixed.to_user
+        for each in self.strata:
+            if each.singular or self._estimate.form.known_scale:
+                inside = np.linalg.norm(standard @ each.between, axis=1) > 1e-2 * np.linalg.norm(standard, axis=1)
+                df[inside] = np.minimum(df[inside], each.df)
+        return df

@@ -1,0 +1,173 @@
+"""Pointwise log-likelihoods for leave-one-out, with a row's own effects integrated out.
+
+Importance sampling fails for a row that largely determines its own effect: no draw shows where that effect would be
+without it. The identity 1 / p(y_i | other rows) = E[1 / p(y_i | other rows, t)] holds for any part t of the parameters,
+so such a row's effects are left out of t (Vehtari, Mononen, Tolvanen, Sivula and Winther, 2016).
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from hbcore.formula import Encoded, EncodedFactor
+from hbcore.mixed.analysis import prediction
+from hbcore.mixed.analysis.draws import Draws, batches
+from hbcore.mixed.analysis.observations import Observations
+from hbcore.mixed.analysis.structured import StructuredObservations
+from hbcore.mixed.form.related import RelatedFactor
+from hbcore.mixed.priors.tails import Tail
+
+# The variance of a row's log-likelihood over the draws. It is at least h^2 / 2 for a normal row of leverage h, and
+# importance ratios have a finite variance up to h = 1/2.
+_STEADY = 0.125
+_SPACING = 0.25  # of the trapezium rule, in the inverse sinh of the distance from the draw
+
+
+@dataclass(frozen=True, eq=False)
+class Level:
+    """The effects of one level, and their prior given all other effects. Arrays start with the draws."""
+
+    Z: np.ndarray  # (trait, row, column), for the rows of its neighbourhood
+    effects: np.ndarray
+    deviations: np.ndarray  # from the prior mean
+    root: np.ndarray  # of the prior covariance
+    tail: Tail | None
+
+
+def integrate_own_effects(loglik: np.ndarray, draws: Draws, rows: Encoded, fitted: Observations) -> np.ndarray:
+    """Replace the unsteady columns of `loglik`, which is shaped (draw, row), and return their places."""
+    factors = {group.factor.name: group.factor for group in draws.engine.form.groups}
+    usable = [
+        factor
+        for factor in rows.factors
+        if not isinstance(whole := factors[factor.name], RelatedFactor) or whole.structure.precision is not None
+    ]
+    if not usable or (isinstance(fitted, StructuredObservations) and fitted.series is not None):
+        return np.empty(0, int)
+    members = [_Members(factor) for factor in usable]
+    is_normal = not (fitted.family.is_discrete or draws.engine.tails)
+    unsteady = np.flatnonzero(loglik.var(axis=0) > _STEADY)
+    for row in unsteady.tolist():
+        chosen, near = _neighbourhood(members, row)
+        if not chosen:
+            continue
+        own = replace(
+            rows,
+            X=rows.X[near],
+            offset=None if rows.offset is None else rows.offset[near],
+            factors=[EncodedFactor(factor.name, factor.codes[near], factor.Z[near]) for factor in rows.factors],
+        )
+        levels = [_level(draws, own, factors[each.name], each, near) for each in chosen]
+        integrate = _normal if is_normal else _along_a_line
+        loglik[:, row] = integrate(draws, draws.predictor(own), levels, fitted, near)
+    return unsteady
+
+
+class _Members:
+    """The rows of each level of a factor."""
+
+    def __init__(self, factor: EncodedFactor) -> None:
+        self.factor, self._codes = factor, np.where(factor.Z.any(axis=1), factor.codes, -1)
+        self._order = np.argsort(self._codes, kind="stable")
+        self._sorted = self._codes[self._order]
+
+    def of(self, code: int) -> np.ndarray:
+        return self._order[slice(*self._sorted.searchsorted(np.array([code, code + 1], self._sorted.dtype)))]
+
+    def with_row(self, row: int) -> np.ndarray:
+        return self.of(code) if (code := self._codes[row]) >= 0 else self._order[:0]
+
+
+def _neighbourhood(members: list[_Members], row: int) -> tuple[list[EncodedFactor], np.ndarray]:
+    """The factors in which the row's level is smallest, or nearly so, and the rows of those levels, its own first."""
+    found = {}
+    for each in sorted(members, key=lambda each: len(each.with_row(row))):
+        if len(each.with_row(row)) and each.factor.name not in found:  # related levels are not independent
+            roles = [other for other in members if other.factor.name == each.factor.name]
+            found[each.factor.name] = each.factor, np.concatenate([role.of(each.factor.codes[row]) for role in roles])
+    least = min((len(near) for _, near in found.values()), default=0)
+    chosen = [(factor, near) for factor, near in found.values() if len(near) <= least + 2]
+    others = np.setdiff1d(np.concatenate([[row], *(near for _, near in chosen)]), row)
+    return [factor for factor, _ in chosen], np.r_[row, others]
+
+
+def _level(draws: Draws, rows: Encoded, factor: Any, chosen: EncodedFactor, near: np.ndarray) -> Level:
+    name, code = factor.name, chosen.codes[near[0]]
+    Z = sum(each.Z * (each.codes == code)[:, None] for each in prediction.stacked(rows).factors if each.name == name)
+    effects, root = draws.effects[name], draws.roots[name]
+    deviations = effects[:, code]
+    if isinstance(factor, RelatedFactor):
+        precision = factor.structure.precision
+        entries = slice(*precision.indptr[code : code + 2])
+        relatives, weights = precision.indices[entries], precision.data[entries]
+        own = weights[relatives == code].item()
+        deviations, root = weights @ effects[:, relatives] / own, root / np.sqrt(own)
+    tail = next((tail for tail in draws.engine.tails if tail.owner == name), None)
+    return Level(np.reshape(Z, (-1, len(near), root.shape[1])), effects[:, code], deviations, root, tail)
+
+
+def _normal(draws: Draws, eta: np.ndarray, levels: list[Level], fitted: Observations, near: np.ndarray) -> np.ndarray:
+    """In closed form, as the ratio of the neighbourhood's marginal densities with and without its first row."""
+    count, traits = len(draws), len(levels[0].Z)
+    errors = (fitted.y[..., near] - eta).reshape(count, traits, -1)
+    errors = errors + sum(np.einsum("trk,dk->dtr", level.Z, level.deviations) for level in levels)
+    columns = np.concatenate([level.Z @ level.root[:, None] for level in levels], axis=-1)
+    system = np.concatenate([columns, errors[..., None]], axis=-1) * np.sqrt(fitted.weights[near])[:, None]
+    if isinstance(fitted, StructuredObservations):
+        covariances = draws.values["residual"][:, fitted.groups[near]]
+    else:
+        covariances = np.square(draws.values.get("sigma", np.ones(count))).reshape(count, 1, 1, 1)
+    present = ~np.isnan(fitted.y[..., near]).reshape(traits, -1).T
+    roots = np.linalg.cholesky(np.where(present[:, None] & present[..., None], covariances, np.eye(traits)))
+    system = np.nan_to_num(system.swapaxes(1, 2)) * present[..., None]
+    system = (system / roots if traits == 1 else np.linalg.solve(roots, system)).reshape(count, -1, system.shape[-1])
+
+    def marginal(own: np.ndarray) -> np.ndarray:
+        """The last pivot is the least penalised sum of squares, plus the one that keeps it positive."""
+        pivots = np.linalg.cholesky(own.mT @ own + np.eye(own.shape[-1])).diagonal(axis1=1, axis2=2)
+        return -np.log(pivots[:, :-1]).sum(axis=1) - pivots[:, -1] ** 2 / 2
+
+    peak = present[0].sum() * np.log(fitted.weights[near[0]] / (2 * np.pi)) / 2
+    volume = np.log(roots[:, 0].diagonal(axis1=1, axis2=2)).sum(axis=1)
+    return marginal(system) - marginal(system[:, traits:]) + peak - volume
+
+
+def _along_a_line(
+    draws: Draws, eta: np.ndarray, levels: list[Level], fitted: Observations, near: np.ndarray
+) -> np.ndarray:
+    """By quadrature, in the direction in which the effects move with the first row's predictor in the posterior."""
+    own = eta[:, 0] - eta[:, 0].mean()
+    directions = [own @ level.effects / (own @ own) for level in levels]
+    slopes = sum(level.Z[0] @ direction for level, direction in zip(levels, directions, strict=True))
+    standard = []  # the effects and the direction, in units of the prior
+    for level, direction in zip(levels, directions, strict=True):
+        both = np.linalg.solve(level.root, np.stack(np.broadcast_arrays(level.deviations, direction), axis=-1))
+        standard.append((both[..., 0], both[..., 1]))
+    prior_sd = sum(np.square(step).sum(axis=1) for _, step in standard) ** -0.5
+    inner = np.minimum(prior_sd, eta[:, 0].std()) / 2
+    outer = prior_sd * (8 + np.sqrt(sum(np.square(at).sum(axis=1) for at, _ in standard)))
+    outer *= 10 if any(level.tail for level in levels) else 1
+    reach = np.arcsinh(outer / inner)
+    nodes = np.linspace(-1, 1, 2 * int(np.quantile(reach, 0.99) / _SPACING) + 3)
+    observations, result = fitted[near], np.empty(len(draws))  # type: ignore[index]
+    for part in batches(len(draws), len(nodes) * len(near)):
+        x = reach[part, None] * nodes
+        moves, weights = inner[part, None] * np.sinh(x), np.log(np.cosh(x))
+        scalars = {name: values[part, None, None] for name, values in draws.values.items()}
+        for level, (at, step) in zip(levels, standard, strict=True):
+            moved = at[part, None] + moves[..., None] * step[part, None]
+            if level.tail is None:
+                weights -= np.square(moved).sum(axis=-1) / 2
+            else:
+                weights += level.tail.log_kernel([scalars[name][..., 0] for name in level.tail.names], moved)
+        terms = observations.log_density(np.minimum(eta[part, None] + moves[..., None] * slopes, _top(fitted)), scalars)
+        weights += terms[..., 1:].sum(axis=-1)
+        result[part] = special.logsumexp(weights + terms[..., 0], axis=1) - special.logsumexp(weights, axis=1)
+    return result
+
+
+def _top(fitted: Observations) -> float:
+    """A linear predictor past which a mean would overflow."""
+    return 600.0 if fitted.family.link == "log" else np.inf
