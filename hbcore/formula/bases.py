@@ -92,13 +92,22 @@ def _knots(x: np.ndarray, df: Value, knots: Value, boundary: Value, fewest_colum
         inner = np.sort(finite_vector(constants(knots)))
     elif df is not None and len(inside):
         count = whole_number(df, "df", fewest_columns, MAX_SPLINE_COLUMNS) - fewest_columns
-        inner = np.quantile(inside, np.arange(1, count + 1) / (count + 1))
+        inner = _off_the_boundary(np.quantile(inside, np.arange(1, count + 1) / (count + 1)), ends)
     if not len(inside) or not np.all((ends[0] < inner) & (inner < ends[1])):
         raise ValueError(
             f"the knots must lie inside ({ends[0]:g}, {ends[1]:g}), with data; lower df or pass knots=c(...)"
         )
     whole_number(len(inner) + fewest_columns, "the number of columns", 1, MAX_SPLINE_COLUMNS)
     return np.concatenate([ends[:1], inner, ends[1:]])
+
+
+def _off_the_boundary(knots: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """Ties can put quantiles on a boundary knot. As in R, those move an eighth of the way to the next knot."""
+    for end in ends:
+        if 0 < (tied := knots == end).sum() < len(knots):
+            others = knots[~tied]
+            knots[tied] = end + (others[np.abs(others - end).argmin()] - end) / 8
+    return knots
 
 
 def _splines(knots: np.ndarray, degree: int, intercept: bool, n_rows: int) -> Any:

@@ -1,33 +1,81 @@
-"""The columns that stand for a factor. They are those of R's contr.treatment, contr.sum, contr.helmert, contr.poly."""
+"""The columns that stand for a factor: those of R's contr.* functions, or of a matrix."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-KINDS = ("treatment", "sum", "helmert", "poly")
+from .._checks import hint, numbers
+from .._labels import index_of, places_among
+
+KINDS = ("treatment", "sum", "helmert", "poly", "sdif", "SAS")
 MAX_POLY_LEVELS = 95  # as in R: the polynomials of higher degree cannot be represented
 
 
 @dataclass(frozen=True, slots=True)
 class Contrast:
-    kind: str = "treatment"
+    kind: str = "treatment"  # one of KINDS, or "matrix"
     reference: Any = None  # the level without a column of its own, by label ...
     position: int | None = None  # ... or counted from 1
+    width: int | None = None  # the number of columns, if it is not their own
+    rows: tuple[tuple[float, ...], ...] = ()  # of a matrix: one for each level
+    row_names: tuple[str, ...] = ()
+    column_names: tuple[str, ...] = ()
 
 
-def as_contrast(value: object) -> Contrast:
+ORDERED = Contrast("poly")  # of ordered(), unless another is asked for
+
+
+def as_contrast(value: Any) -> Contrast:
     if isinstance(value, Contrast):
         return value
-    if isinstance(value, str) and (kind := value.removeprefix("contr.").lower()) in KINDS:
-        return Contrast(kind)
-    raise ValueError(f"a contrast is one of {', '.join(map(repr, KINDS))}, not {value!r:.60}")
+    if isinstance(value, str):
+        for kind in KINDS:
+            if value.removeprefix("contr.").lower() == kind.lower():
+                return Contrast(kind)
+    elif isinstance(value, list | tuple | range | np.ndarray) or index_of(value) is not None:
+        matrix = numbers("a contrast matrix", value)
+        if matrix.ndim not in (1, 2) or not matrix.size or not np.isfinite(matrix).all():
+            raise ValueError("a contrast matrix must hold finite numbers, with a row for each level")
+        rows = tuple(map(tuple, matrix.reshape(len(matrix), -1).tolist()))
+        labels = [tuple(map(str, axis)) for axis in getattr(value, "axes", ())] + [(), ()]
+        return Contrast("matrix", rows=rows, row_names=labels[0], column_names=labels[1])
+    nearest = hint(value.removeprefix("contr."), KINDS) if isinstance(value, str) else ""
+    raise ValueError(f"a contrast is a matrix or one of {', '.join(map(repr, KINDS))}, not {value!r:.60}{nearest}")
 
 
 def contrast_names(kind: str, levels: list[str], omitted: int) -> list[str]:
     if kind == "poly":
         return [(".L", ".Q", ".C")[degree - 1] if degree < 4 else f"^{degree}" for degree in range(1, len(levels))]
+    if kind == "sdif":
+        return [f"D.{levels[i]}-{levels[i - 1]}" for i in range(1, len(levels))]
     return [f"{kind[0].upper()}.{level}" for i, level in enumerate(levels) if i != omitted]
+
+
+def contrast_matrix(contrast: Contrast, levels: list[str], omitted: int) -> tuple[np.ndarray, list[str]]:
+    """With a column for each level, and the names of its rows: for a stated matrix, or a stated width."""
+    n, width = len(levels), contrast.width
+    if width is not None and width >= n and contrast.kind != "matrix":
+        raise ValueError(
+            f"how.many is {width:,}, but {n:,} levels have {n - 1:,} contrasts; to choose the reference, write base="
+        )
+    if contrast.kind != "matrix":
+        rows = contrast_rows(contrast.kind, np.arange(n), n, omitted)
+        return rows[:width].astype(float), contrast_names(contrast.kind, levels, omitted)[:width]
+    matrix = np.array(contrast.rows)
+    if len(matrix) != n:
+        raise ValueError(f"its contrast matrix has {len(matrix):,} rows, but it has {n:,} levels")
+    if contrast.row_names and (places := places_among(levels, contrast.row_names, "the contrast matrix")):
+        matrix = matrix[np.argsort(places)]
+    matrix = matrix[:, :width]
+    spanned = np.column_stack([np.ones(n), matrix])
+    if np.linalg.matrix_rank(spanned / np.abs(spanned).max(axis=0).clip(1e-300)) < spanned.shape[1]:
+        raise ValueError("the columns of its contrast matrix must be independent of one another and of a constant")
+    if width is not None and width > matrix.shape[1]:
+        complement = np.linalg.qr(spanned, mode="complete").Q[:, spanned.shape[1] : width + 1]
+        matrix = np.column_stack([matrix, complement])
+    names = dict(enumerate(contrast.column_names))
+    return matrix.T, [names.get(j) or str(j + 1) for j in range(matrix.shape[1])]
 
 
 def contrast_rows(kind: str, codes: np.ndarray, n_levels: int, omitted: int) -> np.ndarray:
@@ -35,6 +83,8 @@ def contrast_rows(kind: str, codes: np.ndarray, n_levels: int, omitted: int) -> 
     if kind == "poly":
         return _polynomials(n_levels).take(codes, axis=1)
     kept = np.arange(n_levels - 1, dtype=np.int32)[:, None]
+    if kind == "sdif":
+        return (codes > kept) - (n_levels - 1 - kept) / n_levels
     kept[omitted:] += 1
     own = codes == kept
     if kind == "sum":

@@ -1,6 +1,7 @@
 """From a formula and a table to the arrays of a mixed model."""
 
 from collections.abc import Callable, Collection, Mapping
+from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -9,13 +10,14 @@ import numpy as np
 
 from .contrasts import as_contrast
 from .encoder import Encoder
-from .evaluate import Frame, about
+from .evaluate import Frame, about, check_contrast_names, needed_names, tests_missing
 from .factor import Factor, combination_labels, combine, level_names, plain
 from .functions import CONSTANTS, OPTIONS
 from .matrix import Matrices
 from .syntax import Call, Name, Node, label, names_in
 from .table import Column, Table, complete_rows, examples
 from .terms import Grouping, ModelTerms, model_terms
+from .times import Clock, in_zone
 from .values import categorical, numeric, refuse_misread_numbers
 
 
@@ -73,7 +75,7 @@ def build_design(
     formula: str,
     data: Any,
     *,
-    contrasts: Mapping[str, str] | None = None,
+    contrasts: Mapping[str, Any] | None = None,
     functions: Mapping[str, Callable] | None = None,
     row_values: Mapping[str, Any] | None = None,
     row_labels: Mapping[str, Any] | None = None,
@@ -93,22 +95,29 @@ def build_design(
     functions = _checked_functions(functions)
     if not isinstance(formula, str):
         raise TypeError(f"formula must be text such as 'y ~ x + (1 | g)', not {type(formula).__name__}")
-    table = Table(data)
+    table = Table(data, {})
     terms = model_terms(formula, table.keys)
+    variables = terms.variables()
+    check_contrast_names(variables, table.keys)
     _check_names(terms, table)
 
     # The columns that are read, and the rows that are complete in them.
-    variables = [terms.response, *terms.predictors(slopes=True), *(v for g in terms.groupings for v in g.variables)]
     used = {name: table[name] for variable in variables for name in names_in(variable) if name in table.keys}
     extra = {
         name: _row_column(table, name, x) for name, x in _mapping(row_values, "row_values").items() if x is not None
     }
-    labels = {name: _row_column(table, name, x) for name, x in _mapping(row_labels, "row_labels").items()}
+    labels = {
+        name: table.as_given(x) if isinstance(x, str) else table.read(x, name)
+        for name, x in _mapping(row_labels, "row_labels").items()
+    }
     trait_nodes = _trait_nodes(terms.response) if traits else {}
-    needed = _with_any_trait(used, trait_nodes, variables[1:]) if trait_nodes else used
+    variables = variables[bool(trait_nodes) :]
+    needed = {name: used[name] for name in needed_names(variables) if name in used}
+    needed |= _lacking_every_trait(used, trait_nodes) if trait_nodes else {}
     spared = _spared(terms, used, optional) if optional else {}
     needed = {name: column for name, column in needed.items() if name not in spared}
     rows = complete_rows([*needed.values(), *extra.values(), *labels.values()])
+    rows = Frame(table, rows, used, {}, functions).rows_with_values(variables)
     frame = Frame(table, rows, used, {}, functions)
     if frame.n_rows == 0:
         raise _no_rows(used | extra | labels)
@@ -128,6 +137,8 @@ def build_design(
     _check_contrasts_used(contrast_of, matrices)
     behind_X = {name for node in terms.predictors(slopes=False) for name in names_in(node)}
     groups = [{"levels": list(map(plain, f.variable_levels)), "combinations": f.combinations} for f in factors]
+    for factor, grouping in zip(factors, terms.groupings, strict=True):
+        factor.variable_levels = ids_as_given(factor.variable_levels, grouping, table.clocks)
     return Design(
         formula=formula,
         response_name=label(terms.response),
@@ -142,11 +153,19 @@ def build_design(
         rows=rows,
         n_input=len(table),
         index=table.index,
-        encoder=Encoder(formula, list(used), terms.dot, frame.memos, matrices.codings, groups, frame.called),
+        encoder=Encoder(
+            formula, list(used), terms.dot, frame.memos, matrices.codings, groups, frame.called, table.clocks
+        ),
         response_names=response_names,
         predictors={name: _own(frame, used[name]) for name in used if name in behind_X},
         row_labels={name: _row_factor(frame, name, column) for name, column in labels.items()},
     )
+
+
+def ids_as_given(levels: list[np.ndarray], grouping: Grouping, clocks: Mapping[str, Clock] | None) -> list[np.ndarray]:
+    """The levels of a grouping factor's variables, with the time zone that their column had."""
+    zones = [(clocks or {}).get(label(variable), ("", None))[1] for variable in grouping.variables]
+    return list(map(in_zone, levels, zones))
 
 
 def _mapping(value: Any, name: str) -> Mapping[str, Any]:
@@ -202,7 +221,8 @@ def _row_numbers(frame: Frame, name: str, column: Column) -> np.ndarray:
 
 
 def _own(frame: Frame, column: Column) -> np.ndarray | Factor:
-    values = frame.keep(column.values)
+    has_gaps = frame.lacking(column).any()  # as is.na() allows
+    values = frame.keep(column.marked() if has_gaps else column.values)
     return values.copy() if values is column.values and isinstance(values, np.ndarray) else values
 
 
@@ -222,28 +242,30 @@ def _trait_nodes(response: Node) -> dict[str, Node]:
     return nodes
 
 
-def _with_any_trait(used: dict[str, Column], traits: dict[str, Node], others: list[Node]) -> dict[str, Column]:
-    """The columns that a row needs, when those that only a trait uses count as missing only if every trait is."""
-    needed = {name: used[name] for node in others for name in names_in(node) if name in used}
-    masks = [[used[name].missing for name in names_in(node) if name in used] for node in traits.values()]
+def _lacking_every_trait(used: dict[str, Column], traits: dict[str, Node]) -> dict[str, Column]:
+    """A column that is missing where all the traits are, if there are such rows."""
+    masks = [[used[name].missing for name in needed_names([node]) if name in used] for node in traits.values()]
     gaps = [[mask for mask in own if mask is not None] for own in masks]
-    if all(gaps):
-        lacks_all = np.logical_and.reduce([np.logical_or.reduce(own) for own in gaps])
-        needed[""] = Column(lacks_all, lacks_all if lacks_all.any() else None)
-    return needed
+    if not all(gaps):
+        return {}
+    lacks_all = np.logical_and.reduce([np.logical_or.reduce(own) for own in gaps])
+    return {"": Column(lacks_all, lacks_all)} if lacks_all.any() else {}
 
 
 def _trait(frame: Frame, node: Node) -> np.ndarray:
-    own = complete_rows(frame.table[name] for name in names_in(node) if name in frame.columns)
-    if own is None:
-        return frame.numbers(node)
-    present = np.zeros(len(frame.table), bool)
-    present[own] = True
-    rows = np.arange(len(present)) if frame.rows is None else frame.rows
-    if not (present := present[rows]).any():
+    frame = copy(frame)
+    frame.memos = {}  # a trait learns from its own rows
+    with about(label(node)):
+        gaps = [frame.lacking(frame.table[name]) for name in needed_names([node]) if name in frame.columns]
+        present = ~(
+            frame.with_gaps().gaps(node)
+            if tests_missing(node)
+            else np.any([np.zeros(frame.n_rows, bool), *gaps], axis=0)
+        )
+    if not present.any():
         raise ValueError(f"{label(node)} is missing in every row that is otherwise complete; remove it from cbind()")
-    values = np.full(len(rows), np.nan)
-    values[present] = Frame(frame.table, rows[present], frame.columns, {}, frame.functions).numbers(node)
+    values = np.full(frame.n_rows, np.nan)
+    values[present] = (frame if present.all() else frame.on_rows(present)).numbers(node)
     return values
 
 

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from .evaluate import Frame, about
+from .evaluate import Frame, about, needed_names
 from .factor import Finder, combination_labels, combine
 from .matrix import Matrices
 from .syntax import Node, label, names_in
 from .table import Table, complete_rows
 from .terms import Grouping, ModelTerms, model_terms
+from .times import Clock
 from .values import Memo
 
 Locator = Callable[[np.ndarray], np.ndarray]
@@ -48,6 +49,7 @@ class Encoder:
     codings: dict[str, Memo]  # by predictor: its width, or its levels and contrast
     groups: list[Memo]  # by grouping factor: each variable's "levels", and their "combinations" or None
     functions: dict[str, Callable]  # those of the caller's functions that the formula uses
+    clocks: dict[str, Clock] | None = None  # by column of times; None in a model that version 0.1.0 saved
 
     def encode(
         self, data: Any, *, groups: bool = True, unseen: bool = False, locators: Mapping[str, Locator] | None = None
@@ -57,7 +59,7 @@ class Encoder:
         A factor named in `locators` gets its codes from that function of its levels, not from the training rows.
         With `unseen`, every row is of a new level, and the grouping columns are not read.
         """
-        table, terms = Table(data), self._terms
+        table, terms = Table(data, self.clocks), self._terms
         rows = self._complete_rows(table, terms.predictors(slopes=groups))
         groupings = terms.groupings if groups else []
         codes = [
@@ -76,7 +78,7 @@ class Encoder:
 
     def random_columns(self, data: Any) -> tuple[Any, dict[str, np.ndarray]]:
         """The labels of a table's complete rows, and each grouping factor's Z. No other column is needed."""
-        table, groupings = Table(data), self._terms.groupings
+        table, groupings = Table(data, self.clocks), self._terms.groupings
         rows = self._complete_rows(table, (v for g in groupings for term in g.terms for v in term.effects.variables()))
         matrices = Matrices(self._frame(table, rows), self.codings, {})
         index = np.arange(len(table)) if table.index is None else table.index
@@ -95,8 +97,11 @@ class Encoder:
         return Frame(table, rows, set(self.columns), self.memos, self.functions)
 
     def _complete_rows(self, table: Table, variables: Iterable[Node]) -> np.ndarray | None:
-        used = {name for variable in variables for name in names_in(variable)}
-        return complete_rows(table[name] for name in self.columns if name in used)
+        variables = list(variables)
+        used, needed = {name for variable in variables for name in names_in(variable)}, needed_names(variables)
+        columns = {name: table[name] for name in self.columns if name in used}
+        rows = complete_rows(column for name, column in columns.items() if name in needed)
+        return self._frame(table, rows).rows_with_values(variables) if columns else rows
 
     def _codes(self, table: Table, grouping: Grouping, finders: list[Finder], locate: Locator | None) -> np.ndarray:
         for name in [name for variable in grouping.variables for name in names_in(variable)]:

@@ -99,6 +99,8 @@ def level_names(levels: np.ndarray) -> list[str]:
 
 def level_name(level: object) -> str:
     """A whole float reads as an integer, since one NaN turns a column of integers into floats."""
+    if isinstance(level, bytes):
+        return level.decode(errors="backslashreplace")
     return str(level).removesuffix(".0") if isinstance(level, float | np.floating) else str(level)
 
 

@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 
 from .._runtime import require_memory
-from . import bases
-from .contrasts import KINDS, Contrast, as_contrast
-from .factor import Factor, combination_labels, combine, level_name, match_levels, number, plain
+from . import bases, categories
+from .contrasts import KINDS, ORDERED, Contrast, as_contrast
+from .factor import Factor, match_levels, number
+from .rounding import round_decimals, round_significant
 from .table import read_column
-from .values import Memo, Value, categorical, constants, finite_vector, level_position, numeric, whole_number
+from .times import kind_of_times, measured, read_like
+from .values import Memo, Value, categorical, constants, finite_vector, numeric, whole_number
 
 MAX_CONSTANTS = 100_000
 
@@ -45,6 +47,11 @@ def apply_infix(operator: str, left: Value, right: Value) -> Value:
     if operator in _ARITHMETIC:
         if type(left) is type(right) is int and operator in "+-":  # a negative id keeps all its digits
             return left + right if operator == "+" else left - right
+        sides = left, right
+        if any(isinstance(x, tuple | range) for x in sides) and not any(
+            isinstance(x, np.ndarray | Factor) for x in sides
+        ):
+            return tuple(_ARITHMETIC[operator](*(numeric(constants(x)) for x in sides)).tolist())
         return _by_row(_ARITHMETIC[operator], numeric(left), numeric(right))
     if operator in _COMPARISONS:
         return _compare(operator, left, right)
@@ -52,7 +59,7 @@ def apply_infix(operator: str, left: Value, right: Value) -> Value:
         return _is_among(left, right)
     if operator == ":":
         if isinstance(left, Factor) and isinstance(right, Factor):
-            return _interaction(left, right)
+            return categories.interaction(left, right)
         first = whole_number(left, "the start of a range", -(2**53), 2**53)
         last = whole_number(right, "the end of a range", first - MAX_CONSTANTS, first + MAX_CONSTANTS)
         return range(first, last + 1) if first <= last else range(first, last - 1, -1)
@@ -78,7 +85,10 @@ def _truth(value: Value) -> np.ndarray:
 
 def _is_among(column: Value, options: Value) -> np.ndarray:
     factor, levels = categorical(column), constants(options)
-    return (match_levels(levels[number(levels)[1]], factor.levels) >= 0).take(factor.codes)
+    own = factor.levels
+    if levels.dtype == object and kind_of_times(factor):
+        levels, own = np.concatenate([read_like(text, factor) for text in levels]), measured(own)
+    return (match_levels(levels[number(levels)[1]], own) >= 0).take(factor.codes)
 
 
 def _compare(operator: str, left: Value, right: Value) -> Value:
@@ -90,14 +100,10 @@ def _compare(operator: str, left: Value, right: Value) -> Value:
                 return compare(_is_among(column, other), True)
         if isinstance(left, Factor) and isinstance(right, Factor):
             return compare(left.codes, match_levels(left.levels, right.levels).take(right.codes))
-    if any(map(_holds_dates, sides)):
-        left, right = (np.datetime64(side) if isinstance(side, str) else side for side in sides)
+    for column in sides:
+        if isinstance(column, np.ndarray | Factor) and kind_of_times(column):
+            left, right = (read_like(side, column) if isinstance(side, str) else side for side in sides)
     return _by_row(compare, _defined(left), _defined(right))
-
-
-def _holds_dates(value: Value) -> bool:
-    values = plain(value.levels) if isinstance(value, Factor) else value
-    return isinstance(values, np.ndarray) and values.dtype.kind == "M"
 
 
 def _log(x: Value, base: Value = None) -> np.ndarray:
@@ -105,6 +111,7 @@ def _log(x: Value, base: Value = None) -> np.ndarray:
 
 
 def _ifelse(test: Value, yes: Value, no: Value) -> Value:
+    yes, no = (numeric(x) if isinstance(x, Factor) and not x.declared and kind_of_times(x) else x for x in (yes, no))
     if not any(isinstance(branch, str | Factor) for branch in (yes, no)):
         return _by_row(np.where, _truth(test), numeric(yes), numeric(no))
     labels = (np.asarray(branch.labels() if isinstance(branch, Factor) else branch, object) for branch in (yes, no))
@@ -124,53 +131,34 @@ def _cbind(first: Value, *others: Value) -> np.ndarray:
     return np.column_stack([column if column.ndim else np.full(n_rows, column) for column in columns])
 
 
-def _factor(x: Value, levels: Value = None, labels: Value = None) -> Factor:
-    factor = replace(categorical(x), declared=True)
-    if levels is None:
-        if labels is not None:
-            raise ValueError("labels= needs levels= too")
-        return factor
-    levels = constants(levels)
-    labels = levels if labels is None else constants(labels)
-    if not len(levels) == len(labels) == len(number(levels)[1]):
-        raise ValueError("levels must be distinct, and as many as labels")
-    positions = match_levels(levels, factor.levels)
-    if (positions < 0).any():
-        raise ValueError(f"the value {level_name(factor.levels[positions.argmin()])!r} is not among the given levels")
-    merged, firsts = number(labels)
-    return Factor(merged[positions].take(factor.codes), labels[firsts])
+def bind_columns(values: list[Value], names: list[str | None]) -> Value:
+    """cbind() of columns, or of constants, which make a contrast matrix."""
+    if not values:
+        raise ValueError("cbind() needs a column")
+    if not all(isinstance(value, tuple | range) for value in values):
+        return _cbind(*values)
+    if len(set(map(len, values))) > 1:
+        raise ValueError("the columns of a contrast matrix must be equally long")
+    contrast = as_contrast(np.column_stack([finite_vector(constants(value)) for value in values]))
+    return replace(contrast, column_names=tuple(name or "" for name in names))
 
 
-def _contrasted(x: Value, contr: Value = None, base: Value = None, levels: Value = None) -> Factor:
-    contrast = None if contr is None else as_contrast(contr)
-    if base is not None:
-        contrast = _r_contrast(contrast.kind if contrast else "treatment", base=base)
-    factor = _factor(x, levels)
-    return replace(factor, contrast=contrast or factor.contrast)
+def _sequence(start: Value = 1, to: Value = 1, by: Value = None, length_out: Value = None, **named: Value) -> tuple:
+    start = named.pop("from", start)
+    if named or not all(isinstance(x, int | float) and math.isfinite(x) for x in (start, to, 1 if by is None else by)):
+        raise ValueError("seq() takes the numbers from, to, and by or length.out")
+    if length_out is not None:
+        count = whole_number(length_out, "length.out", 1, MAX_CONSTANTS)
+        return tuple((np.linspace(start, to, count) if by is None else start + by * np.arange(count)).tolist())
+    by = math.copysign(1, to - start) if by is None else by
+    steps = whole_number(float(np.floor(np.divide(to - start, by) + 1e-10)), "the number of steps", 0, MAX_CONSTANTS)
+    return tuple((start + by * np.arange(steps + 1)).clip(min(start, to), max(start, to)).tolist())
 
 
-def _r_contrast(kind: str, n: Value = None, base: Value = None) -> Contrast:
-    """contr.treatment(3, base=2) and its like. The data give the number of levels."""
-    base = n if isinstance(n, str) else base
-    if base is None or isinstance(base, str):
-        return Contrast(kind, base)
-    return Contrast(kind, position=whole_number(base, "base", 1, 2**31 - 1))
-
-
-def _relevel(memo: Memo, x: Value, ref: Value) -> Factor:
-    factor = _factor(x)
-    if memo:  # new rows need not hold the reference
-        first = match_levels(memo["reference"], factor.levels) == 0
-    else:
-        first = np.arange(len(factor.levels)) == level_position(factor.levels, ref)
-        memo["reference"] = plain(factor.levels[first])
-    return factor.reordered(np.argsort(~first, kind="stable"))
-
-
-def _interaction(first: Value, *others: Value) -> Factor:
-    factors = list(map(categorical, (first, *others)))
-    codes, combinations = combine(factors)
-    return Factor(codes, combination_labels([factor.levels for factor in factors], combinations))
+def _quantile(memo: Memo, x: Value, probs: Value = (0, 0.25, 0.5, 0.75, 1), *, na_rm: Value = True) -> Value:
+    if not memo:
+        memo["value"] = np.quantile(finite_vector(x), finite_vector(constants(probs)))
+    return tuple(memo["value"].tolist()) if len(memo["value"]) > 1 else memo["value"].item()
 
 
 def _elementwise(function: Callable[[np.ndarray], np.ndarray]) -> Callable[..., np.ndarray]:
@@ -213,6 +201,9 @@ _NUMPY: dict[str, Callable[..., Value]] = {
 }
 FUNCTIONS: dict[str, Callable[..., Value]] = {
     **{prefix + name: function for name, function in _NUMPY.items() for prefix in ("", "np.", "numpy.")},
+    "round": round_decimals,
+    "signif": round_significant,
+    "xor": lambda x, y: _by_row(np.logical_xor, _truth(x), _truth(y)),
     "ceiling": _NUMPY["ceil"],
     "pmin": _NUMPY["minimum"],
     "pmax": _NUMPY["maximum"],
@@ -224,36 +215,57 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "as.numeric": lambda x: numeric(x, parse=True),
     "as.integer": lambda x: np.trunc(numeric(x, parse=True)),
     "c": _concatenate,
+    "as.logical": lambda x: _truth(x),
+    "seq": _sequence,
     "cbind": _cbind,
-    "factor": _factor,
-    "as.factor": lambda x: _factor(x),
-    "interaction": _interaction,
-    "C": _contrasted,
+    "matrix": categories.matrix,
+    **dict.fromkeys(("as.factor", "droplevels"), categories.as_labels),
+    "as.ordered": lambda x: replace(categories.as_labels(x), contrast=ORDERED),
+    "interaction": categories.interaction,
+    "C": categories.contrasted,
     "Treatment": lambda reference=None: Contrast("treatment", reference),
     "Sum": lambda omit=None: Contrast("sum", omit),
     "Helmert": lambda: Contrast("helmert"),
     "Poly": lambda: Contrast("poly"),
-    **{f"contr.{kind}": partial(_r_contrast, kind) for kind in KINDS},
+    "Diff": lambda: Contrast("sdif"),
+    **{f"contr.{kind}": partial(categories.named_contrast, kind) for kind in KINDS},
+}
+# What these meant in a model that version 0.1.0 saved.
+LEGACY_FUNCTIONS: dict[str, Callable[..., Value]] = {
+    "round": _NUMPY["round"],
+    "C": lambda x, contr=None, base=None, levels=None: categories.contrasted(x, contr, levels=levels, base=base),
 }
 
-_SUMMARIES: dict[str, Callable[[np.ndarray], Any]] = {
+_NUMPY_SUMMARIES: dict[str, Callable[[np.ndarray], Any]] = {
     "mean": np.mean,
     "median": np.median,
     "min": np.min,
     "max": np.max,
     "sum": np.sum,
 }
-# These take a memo first, so that new rows are transformed as the training rows were.
-LEARNERS: dict[str, Callable[..., Value]] = {
-    **{prefix + name: _summary(function) for name, function in _SUMMARIES.items() for prefix in ("", "np.", "numpy.")},
+SUMMARIES: dict[str, Callable[..., Value]] = {
+    **{
+        prefix + name: _summary(function)
+        for name, function in _NUMPY_SUMMARIES.items()
+        for prefix in ("", "np.", "numpy.")
+    },
     "var": _summary(_variance),
     "sd": _summary(lambda x: np.sqrt(_variance(x))),
+    "quantile": _quantile,
+}
+# These take a memo first, so that new rows are transformed as the training rows were.
+LEARNERS: dict[str, Callable[..., Value]] = {
+    **SUMMARIES,
     "scale": bases.scale,
     "center": bases.center,
     "poly": bases.poly,
     "bs": bases.bs,
     "ns": bases.ns,
-    "relevel": _relevel,
+    "relevel": categories.relevel,
+    "factor": categories.factor,
+    "ordered": categories.ordered,
+    "cut": categories.cut,
+    "dummy": categories.dummy,
 }
 
 # A column of the same name comes first.
@@ -261,10 +273,12 @@ CONSTANTS: dict[str, Value] = {
     **dict.fromkeys(("TRUE", "True"), True),
     **dict.fromkeys(("FALSE", "False"), False),
     **dict.fromkeys(("pi", "np.pi"), math.pi),
+    **dict.fromkeys(("Inf", "np.inf"), math.inf),
 }
 # Only as a later argument of a call: in I(x * T) a column T that is absent must be an error.
 OPTIONS: dict[str, Value] = {
     "T": True,
     "F": False,
+    "Diff": Contrast("sdif"),
     **{name: Contrast(kind) for kind in KINDS for name in (kind, kind.title(), f"contr.{kind}")},
 }

@@ -2,19 +2,20 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from math import prod
 
 import numpy as np
 
 from .._runtime import require_memory, run_interruptibly
-from .contrasts import MAX_POLY_LEVELS, Contrast, contrast_names, contrast_rows
+from .contrasts import MAX_POLY_LEVELS, ORDERED, Contrast, contrast_matrix, contrast_names, contrast_rows
 from .evaluate import Frame, about
 from .factor import Factor, level_names, match_levels, plain
 from .syntax import Call, Node, label
 from .table import examples
 from .terms import Grouping, TermList, term_label
+from .times import kind_of_times
 from .values import Memo, categorical, level_position, numeric, refuse_misread_numbers, whole_number
 
 _MANY_ROWS = 150_000  # from which one pass over a wide basis can outlast a user's patience after Ctrl-C
@@ -30,16 +31,27 @@ class Variable:
 
     name: str
     values: np.ndarray  # a factor's codes, or numbers shaped (columns, n)
-    coding: Memo  # {"width"} or {"levels", "contrast", "omitted"}
+    coding: Memo  # {"width"} or {"levels", "contrast", "omitted"}; perhaps with a "matrix" and the columns' "names"
 
     @property
     def is_factor(self) -> bool:
         return "levels" in self.coding
 
+    def _matrix(self, full: bool) -> np.ndarray | None:
+        """A coding that was changed to "sum" needs its matrix only if that is narrow, and then centred."""
+        matrix = None if full else self.coding.get("matrix")
+        if matrix is None or self.coding["contrast"] == "matrix":
+            return matrix
+        return matrix - matrix.mean(axis=1, keepdims=True) if len(matrix) < matrix.shape[1] - 1 else None
+
     def width(self, full: bool) -> int:
+        if (matrix := self._matrix(full)) is not None:
+            return len(matrix)
         return len(self.coding["levels"]) - (not full) if self.is_factor else len(self.values)
 
     def names(self, full: bool) -> list[str]:
+        if self._matrix(full) is not None or (not self.is_factor and "names" in self.coding):
+            return [f"{self.name}[{part}]" for part in self.coding["names"]]
         if self.is_factor:
             levels = level_names(self.coding["levels"])
             parts = levels if full else contrast_names(self.coding["contrast"], levels, self.coding["omitted"])
@@ -49,6 +61,8 @@ class Variable:
     def rows(self, full: bool) -> np.ndarray:
         if not self.is_factor:
             return self.values
+        if (matrix := self._matrix(full)) is not None:
+            return matrix.take(self.values, axis=1)
         n_levels = len(self.coding["levels"])
         if full:
             return self.values == np.arange(n_levels, dtype=np.int32)[:, None]
@@ -137,13 +151,14 @@ class Matrices:
     def learn(self, node: Node, value: np.ndarray | Factor) -> Memo:
         if isinstance(value, np.ndarray):
             if value.dtype != bool or value.ndim == 2:
-                return {"width": prod(value.shape[1:])}
+                names = self.frame.memos.get(str(node), {}).get("names", ())
+                return {"width": prod(value.shape[1:])} | ({"names": names} if len(names) > 1 else {})
             value, levels = Factor(value.astype(np.int32), np.array([False, True])), np.array([False, True])
+        elif not value.declared and kind_of_times(value) and self.frame.table.clocks is not None:
+            return {"width": 1}
         else:
             levels = plain(value.observed().levels)
         if not value.declared:
-            if levels.dtype != object:  # dates held as objects
-                return {"width": 1}
             refuse_misread_numbers(levels)
         if len(levels) < 2:
             raise ValueError(
@@ -154,8 +169,19 @@ class Matrices:
         while label(inner) not in self.contrasts and isinstance(inner, Call) and inner.arguments:
             inner = inner.arguments[0][1]
         self.contrasts_used.add(label(inner))
-        contrast = value.contrast or self.contrasts.get(label(inner)) or Contrast()
-        return {"levels": levels, "contrast": contrast.kind, "omitted": _omitted_level(contrast, levels)}
+        own = None if value.contrast is ORDERED else value.contrast
+        return _coding(own or self.contrasts.get(label(inner)) or value.contrast or Contrast(), levels)
+
+
+def _coding(contrast: Contrast, levels: np.ndarray) -> Memo:
+    if contrast.kind == "SAS":
+        contrast = replace(contrast, kind="treatment", position=len(levels))
+    omitted = _omitted_level(contrast, levels)
+    if contrast.kind != "matrix" and contrast.width in (None, len(levels) - 1):
+        return {"levels": levels, "contrast": contrast.kind, "omitted": omitted}
+    require_memory(24 * len(levels) ** 2, "the contrast matrix", "use fewer levels")
+    matrix, names = contrast_matrix(contrast, level_names(levels), omitted)
+    return {"levels": levels, "contrast": "matrix", "omitted": omitted, "matrix": matrix, "names": names}
 
 
 def _omitted_level(contrast: Contrast, levels: np.ndarray) -> int:

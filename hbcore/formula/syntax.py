@@ -11,7 +11,7 @@ MAX_WORD = 1_000
 _NAME = r"(?:[^\W\d]|\.(?!\d))[\w.]*"
 _TOKEN = re.compile(
     rf"""\s*(?:
-      (?P<name>{_NAME}|`[^`]+`)
+      (?:(?:base|stats|splines|MASS|lme4)::)?(?P<name>{_NAME}|`[^`]+`)
     | (?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?L?)
     | (?P<text>"[^"]*"|'[^']*')
     | (?P<symbol>%in%|%/%|%%|\*\*|\|\||&&|[<>=!]=|[-+*/:^~|&!<>=(),])
@@ -93,18 +93,29 @@ def label(node: Node) -> str:
 
 def names_in(node: Node) -> Iterator[str]:
     """Every name that `node` reads, functions aside."""
+    if isinstance(node, Name):
+        yield node.name
+    else:
+        for operand in operands(node):
+            yield from names_in(operand)
+
+
+def operands(node: Node) -> list[Node]:
     match node:
-        case Name(name):
-            yield name
         case Parens(inner) | Prefix(_, inner):
-            yield from names_in(inner)
+            return [inner]
         case Chain(first, rest):
-            yield from names_in(first)
-            for _, operand in rest:
-                yield from names_in(operand)
+            return [first, *(operand for _, operand in rest)]
         case Call(_, arguments):
-            for _, argument in arguments:
-                yield from names_in(argument)
+            return [argument for _, argument in arguments]
+    return []
+
+
+def calls_in(node: Node) -> Iterator[Call]:
+    if isinstance(node, Call):
+        yield node
+    for operand in operands(node):
+        yield from calls_in(operand)
 
 
 def parse_formula(formula: str) -> tuple[Node, Node]:

@@ -14,18 +14,33 @@ import numpy as np
 from .._checks import hint, listing
 from .._labels import in_order_of, index_of
 from .._native.codes import look_up, number_text
-from .factor import Factor, level_name, number
+from .factor import Factor, level_name, level_names, number
+from .times import Clock, Zone, has_zone, kind_of_times, local_times, zone_of, zoned
 
 
 class Column(NamedTuple):
     values: np.ndarray | Factor  # arbitrary where missing
     missing: np.ndarray | None  # None if nothing is
 
+    def marked(self) -> np.ndarray | Factor:
+        """The values, in a form that shows by itself which are missing."""
+        if self.missing is None or isinstance(self.values, Factor) or self.values.ndim > 1:
+            return self.values
+        return np.where(
+            self.missing, self.values.dtype.type("NaT") if self.values.dtype.kind in "Mm" else np.nan, self.values
+        )
+
 
 class Table:
-    """Reads only the columns asked for, each once. The rows of a dict of Series are in the order of the first."""
+    """Reads only the columns asked for, each once. The rows of a dict of Series are in the order of the first.
 
-    def __init__(self, data: Any) -> None:
+    With `clocks`, dates with a time zone are read as local ones: on a column's clock if it is there, and otherwise on
+    its own, which is added. Without, they stay as given, and a formula means what it did in version 0.1.0.
+    """
+
+    def __init__(self, data: Any, clocks: Mapping[str, Clock] | None = None) -> None:
+        self.clocks = None if clocks is None else dict(clocks)
+        self.instants: dict[str, np.ndarray | Factor] = {}  # of the columns that were made local
         self.index = None
         self.n_rows: int | None = None  # a dict has the length of the columns that are read
         if isinstance(data, Mapping):
@@ -57,8 +72,41 @@ class Table:
                 raise self.lacks(name)
             if len(self.keys) < len(self.all_keys) and list(map(str, self.all_keys)).count(name) > 1:
                 raise ValueError(f"the data has several columns named {name!r}; rename or drop the others")
-            self.columns[name] = self.read(self.data[self.keys[name]], f"column {name!r}", own=True)
+            what = f"column {name!r}"
+            self.columns[name] = self._counted(self._on_clock(self._joined(self._raw(name), what, True), name), what)
         return self.columns[name]
+
+    def _raw(self, name: str) -> Any:
+        return self.data[self.keys[name]]
+
+    def as_given(self, name: str) -> Column:
+        """The column, with any time zone."""
+        column = self[name]
+        return self.read(self._raw(name), f"column {name!r}") if name in self.instants else column
+
+    def _on_clock(self, values: Any, name: str) -> Column:
+        what = f"column {name!r}"
+        if self.clocks is None:
+            return read_column(values, what)
+        if (times := zoned(values)) is not None:
+            zone = self._zone(name, "dates", zone_of(times))
+            self.instants[name] = times.tz_convert(None).to_numpy()
+            return read_column(local_times(times, zone), what)
+        column = read_column(values, what)
+        if isinstance(given := column.values, Factor) and has_zone(given):
+            zone, self.instants[name] = self._zone(name, "dates", zone_of(given.levels)), given
+            local = _from_codes(given.codes, local_times(given.levels, zone), given.declared)
+            return Column(local.values, column.missing)
+        if kind := kind_of_times(given):
+            self._zone(name, kind, None)
+        return column
+
+    def _zone(self, name: str, kind: str, own: Zone) -> Zone:
+        assert self.clocks is not None
+        known, zone = self.clocks.setdefault(name, (kind, own))
+        if kind != known:
+            raise ValueError(f"column {name!r} holds {kind}, but the model's holds {known}; convert it")
+        return own if zone is None else zone
 
     def lacks(self, name: str) -> ValueError:
         advice = hint(name, self.keys) or f"; it has {examples(self.keys) or 'none'}"
@@ -86,9 +134,11 @@ class Table:
             )
         return values
 
-    def read(self, values: Any, what: str, *, own: bool = False) -> Column:
-        """`values` as a column of this table. Unless it is the table's `own`, it may have labelled rows to spare."""
-        column = read_column(self._joined(values, what, own), what)
+    def read(self, values: Any, what: str) -> Column:
+        """`values` as a column of this table. It may have labelled rows to spare."""
+        return self._counted(read_column(self._joined(values, what, False), what), what)
+
+    def _counted(self, column: Column, what: str) -> Column:
         if self.n_rows is None:
             self.n_rows = len(column.values)
         if len(column.values) != self.n_rows:
@@ -112,6 +162,8 @@ def read_column(values: Any, what: str) -> Column:
             return _column(values, values.codes < 0)
         if isinstance(values, np.ndarray):
             return _from_numpy(values)
+        if (times := zoned(values)) is not None and (str(times.tz) != "UTC" or index_of(values) is not None):
+            return _from_pandas(times.array)
         if _is(values, "pandas", "Series") or _is(values, "pandas", "Index"):
             return _from_numpy(values.to_numpy()) if isinstance(values.dtype, np.dtype) else _from_pandas(values.array)
         if _is(values, "pandas.api.extensions", "ExtensionArray"):
@@ -211,7 +263,11 @@ def _from_arrow(array: Any) -> Column:
         labels = array.dictionary.to_numpy(zero_copy_only=False)
         distinct, firsts = number(labels)  # a dictionary may repeat an entry
         codes = look_up(array.indices.cast(pyarrow.int32()).fill_null(-1).to_numpy(), distinct)
-        return _from_codes(codes, labels[firsts], declared=True)
+        column = _from_codes(codes, labels[firsts], declared=True)
+        assert isinstance(column.values, Factor)
+        return column if array.type.ordered else Column(column.values.sorted(), column.missing)
+    if getattr(array.type, "extension_name", None) == "arrow.uuid":
+        return _from_numpy(np.array(array.to_pylist(), object))
     if array.null_count and (types.is_integer(array.type) or types.is_boolean(array.type)):
         zero = pyarrow.scalar(0).cast(array.type)
         return Column(np.asarray(array.fill_null(zero)), np.asarray(array.is_null()))
@@ -225,9 +281,9 @@ def _from_text(column: Any, declared: bool) -> Column:
 
 def _from_codes(codes: np.ndarray, labels: np.ndarray, declared: bool) -> Column:
     """A column from distinct labels of any type. Unless `declared` categorical, numbers are numbers and text sorts."""
-    factor = Factor(
-        codes.astype(np.int32, copy=False), labels.astype(object) if labels.dtype.kind in "UST" else labels, declared
-    )
+    if labels.dtype.kind in "UST":
+        labels = np.array(level_names(labels), object) if labels.dtype.kind == "S" else labels.astype(object)
+    factor = Factor(codes.astype(np.int32, copy=False), labels, declared)
     if factor.levels.dtype != object:
         factor = factor.reordered(np.flatnonzero(labels == labels))
     elif set(map(type, factor.levels.tolist())) != {str}:
@@ -259,8 +315,6 @@ def _of_one_type(labels: list) -> np.ndarray:
             return np.array(labels, np.float64)
         if all(-(2**63) <= label < 2**63 for label in labels):  # longer ids become text, which keeps every digit
             return np.array(list(map(int, labels)), np.int64)
-    elif types == {bytes}:
-        labels = [label.decode() for label in labels]
     elif len(types) == 1 and not isinstance(labels[0], str):
         return np.fromiter(labels, object, len(labels))
     return np.array(list(map(level_name, labels)), object)

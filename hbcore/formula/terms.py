@@ -48,6 +48,10 @@ class ModelTerms:
     names: list[str]  # every name written, and those that `.` stands for
     dot: list[str]
 
+    def variables(self) -> list[Node]:
+        """All that is evaluated, the response first."""
+        return [self.response, *self.predictors(slopes=True), *(v for g in self.groupings for v in g.variables)]
+
     def predictors(self, *, slopes: bool) -> Iterator[Node]:
         """The variables behind X and the offset, and if asked those behind Z."""
         yield from self.fixed.variables()

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from .factor import Factor, as_factor, level_name, level_names, parse_number, plain, refuse_rounded_ids
+from .factor import Factor, as_factor, level_name, level_names, parse_number, refuse_rounded_ids
 from .table import examples
+from .times import measured
 
 # A column is an array, (n,) or (n, k), or a Factor. A constant is a Python scalar, a tuple or range, or a Contrast.
 Value = Any
@@ -20,10 +21,10 @@ _MAX_NUMERIC_LABELS, _MAX_INTEGER_LABELS = 20, 100
 
 
 def numeric(value: Value, *, parse: bool = False) -> np.ndarray:
-    """As float64. Dates and durations count days. Text is refused unless `parse` is set."""
+    """As float64. Dates, times and durations count days; periods are numbered. Text is refused unless `parse`."""
     if isinstance(value, Factor):
         value = value.observed()
-        levels = plain(value.levels)
+        levels = measured(value.levels)
         if levels.dtype == object and len(levels):
             numbers = list(map(parse_number, levels))
             if None in numbers:
@@ -36,6 +37,8 @@ def numeric(value: Value, *, parse: bool = False) -> np.ndarray:
         if not isinstance(value, Real):
             raise ValueError(f"expected a number or a numeric column, not {value!r:.60}")
         return np.asarray(value, np.float64)
+    if value.dtype == object:
+        raise ValueError("expected numbers, not text")
     if value.dtype.kind in "Mm":
         return (value - np.datetime64(0, "D") if value.dtype.kind == "M" else value) / np.timedelta64(1, "D")
     return value.astype(np.float64, copy=False)

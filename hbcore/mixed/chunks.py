@@ -28,7 +28,7 @@ class CrossProducts(Saveable):
     `weights` names a column of precisions, and `contrasts` is as in `MixedModel`.
     """
 
-    def __init__(self, formula: str, *, weights: str | None = None, contrasts: Mapping[str, str] | None = None) -> None:
+    def __init__(self, formula: str, *, weights: str | None = None, contrasts: Mapping[str, Any] | None = None) -> None:
         if not isinstance(formula, str):
             raise TypeError(f"formula must be text such as 'y ~ x + (1 | g)', not {type(formula).__name__}")
         if not isinstance(weights, str | None):
@@ -39,6 +39,7 @@ class CrossProducts(Saveable):
         self._formula, self._weights = formula, weights
         self._contrasts = {name: as_contrast(kind) for name, kind in (contrasts or {}).items()}
         self._n_input = 0
+        self._first_clocks: dict[str, Any] | None = {}  # on which to read times until there are sums
         # Each is under half the size of the one before, so that a small chunk does not cost a pass over all the levels.
         self._parts: tuple[Sums, ...] = ()
 
@@ -92,7 +93,8 @@ class CrossProducts(Saveable):
 
         try:
             with single_blas_thread():
-                n_input, sums = summarise(self._formula, self._weights, table)
+                clocks = self._parts[0].reading.clocks if self._parts else self._first_clocks
+                n_input, sums = summarise(self._formula, self._weights, table, clocks)
             return self._with(n_input, [] if sums is None else [sums])
         except (TypeError, ValueError) as error:
             if place:
@@ -116,10 +118,16 @@ class CrossProducts(Saveable):
         """The tasks are pure and their tree is fixed, so one that is run again changes no bit."""
         from dask import delayed
 
+        from hbcore.mixed.form.dask_text import parsers_for, restored
+
         empty = copy(self)
         empty._n_input, empty._parts = 0, ()
+        empty._first_clocks = self._parts[0].reading.clocks if self._parts else {}
         used = {*model_terms(self._formula, map(str, frame.columns)).names, self._weights}
-        partitions = frame[[name for name in frame.columns if str(name) in used]].to_delayed()
+        frame = frame[[name for name in frame.columns if str(name) in used]]
+        partitions = frame.to_delayed()
+        if parsers := parsers_for(frame):
+            partitions = list(map(delayed(partial(restored, parsers)), partitions))
         summarise, merge = delayed(partial(CrossProducts._with_table, empty)), delayed(CrossProducts.merge)
         tasks = [summarise(part, f"partition {number}") for number, part in enumerate(partitions)]
         while len(tasks) > 1:

@@ -19,7 +19,7 @@ from hbcore.mixed.equations.probes import SOLVERS
 from hbcore.mixed.families import Family
 from hbcore.mixed.fit import MixedFit
 from hbcore.mixed.form.identifiability import check_against_fixed, check_related
-from hbcore.mixed.form.records import residual_columns
+from hbcore.mixed.form.records import learn_time_step, residual_columns
 from hbcore.mixed.form.related import Relations, optional_columns, read_relations
 from hbcore.mixed.form.standard import StandardForm
 from hbcore.mixed.posterior import MixedPosterior
@@ -70,7 +70,7 @@ class MixedModel(Reportable):
         variance_by: Any = None,
         ar1: Any = None,
         priors: Mapping[str, Any] | None = None,
-        contrasts: Mapping[str, str] | None = None,
+        contrasts: Mapping[str, Any] | None = None,
         functions: Mapping[str, Callable] | None = None,
         solver: str = "auto",
     ) -> None:
@@ -113,6 +113,7 @@ class MixedModel(Reportable):
         design = build(row_values={"weights": weights, "known_se": known_se})
         if weights is not None and not design.row_values["weights"].all():
             design = build(row_values={"weights": _zero_weights_as_missing(design)})
+        learn_time_step(design)
 
         titles = {key: name for key, name in labels.items() if isinstance(name, str)}
         self._state(Statement(design, chosen, relations, copy(effects), titles, priors, solver))

@@ -13,7 +13,7 @@ from hbcore.storage.kinds import Kind, expect, expect_codes, expect_numbers, rec
 
 
 def _check_factor(factor: Factor) -> None:
-    expect_codes(factor.codes, len(factor.codes), len(factor.levels), "codes of a column")
+    expect_codes(factor.codes, len(factor.codes), len(factor.levels), "codes of a column", least=-1)
     expect(factor.codes.dtype == np.int32 and factor.levels.ndim == 1, "levels of a column")
 
 
@@ -38,6 +38,7 @@ def _check_design(design: Design) -> None:
         expect_numbers(values, (n,), "weights or offsets")
     expect(all(type(factor) is GroupingFactor and len(factor.codes) == n for factor in design.factors), "groups")
     expect(all(len(column) == n for column in [*design.row_labels.values(), *design.predictors.values()]), "columns")
+    expect(all(column.codes.min() >= 0 for column in design.row_labels.values()), "columns")
     expect(design.index is None or len(design.index) == design.n_input, "rows' labels")
     if design.rows is None:
         expect(design.n_input == n, "rows")
@@ -49,7 +50,8 @@ def _check_encoder(encoder: Encoder) -> None:
     expect(len(model_terms(encoder.formula, encoder.dot).groupings) == len(encoder.groups), "formula's groups")
 
 
-_ENCODER = record(Encoder, "formula columns dot memos codings groups functions", _check_encoder)
+_ENCODER = record(Encoder, "formula columns dot memos codings groups functions clocks", _check_encoder)
+_CONTRAST = record(Contrast, "kind reference position width rows row_names column_names")
 
 
 def _write_encoder(encoder: Encoder) -> dict[str, Any]:
@@ -57,12 +59,12 @@ def _write_encoder(encoder: Encoder) -> dict[str, Any]:
 
 
 KINDS: dict[str, Kind] = {
-    "Contrast": record(Contrast, "kind reference position"),
+    "Contrast": _CONTRAST._replace(read=lambda **fields: _CONTRAST.read(**_CONTRAST.write(Contrast()) | fields)),
     "Factor": record(Factor, "codes levels declared contrast", _check_factor),
     "GroupingFactor": record(
         GroupingFactor, "name codes n_levels Z columns blocks variable_levels combinations", _check_grouping
     ),
-    "Encoder": _ENCODER._replace(write=_write_encoder),
+    "Encoder": Kind(Encoder, _write_encoder, lambda clocks=None, **fields: _ENCODER.read(clocks=clocks, **fields)),
     "Design": record(
         Design,
         "formula response_name response_names response_labels y offset X fixed_names fixed_terms factors "

@@ -1,6 +1,7 @@
 """The `CrossProducts` of a mixed model. The formula's terms are parsed again, and only the sums are stored."""
 
 from dataclasses import astuple
+from functools import partial
 from itertools import combinations_with_replacement
 from typing import Any
 
@@ -33,23 +34,31 @@ def read_cross_products(formula: str, weights: Any, contrasts: Any, n_input: int
 def _write_sums(sums: Sums) -> dict[str, Any]:
     reading = sums.reading
     return {
-        "reading": [reading.terms.dot, reading.columns, reading.widths, reading.memos],
+        "reading": [reading.terms.dot, reading.columns, reading.widths, reading.memos, reading.clocks],
         "totals": astuple(sums.totals),
         "predictors": {name: levels.columns for name, levels in sums.predictors.items()},
         "groups": [levels.columns for levels in sums.groups],
+        "spellings": [levels.spellings for levels in [*sums.predictors.values(), *sums.groups]],
         "cells": [[list(map(tuple, own.keys)), own.centres, own.masses, own.root] for own in sums.cells],
         "blocks": {pair: [block.left, block.right, block.values] for pair, block in sums.blocks.items()},
     }
 
 
-def _read_sums(formula: str, reading: Any, totals: Any, predictors: Any, groups: Any, cells: Any, blocks: Any) -> Sums:
+def _read_sums(
+    formula: str, reading: Any, totals: Any, predictors: Any, groups: Any, cells: Any, blocks: Any, spellings: Any = ()
+) -> Sums:
     terms = model_terms(formula, reading[0])
+    reading, spellings = Reading(terms, *reading[1:]), iter(spellings)
+    levels_of = partial(_levels, legacy=reading.clocks is None)
     nodes = {str(node): node for node in terms.predictors(slopes=True)}
     sums = Sums(
-        Reading(terms, *reading[1:]),
+        reading,
         Totals(*totals),
-        {name: _levels((nodes[name],), columns) for name, columns in predictors.items()},
-        [_levels(grouping.variables, columns) for grouping, columns in zip(terms.groupings, groups, strict=True)],
+        {name: levels_of((nodes[name],), columns, next(spellings, {})) for name, columns in predictors.items()},
+        [
+            levels_of(grouping.variables, columns, next(spellings, {}))
+            for grouping, columns in zip(terms.groupings, groups, strict=True)
+        ],
         [Cells([Key(*key) for key in keys], *arrays) for keys, *arrays in cells],
         {pair: Block(*arrays) for pair, arrays in blocks.items()},
     )
@@ -66,8 +75,8 @@ def _read_sums(formula: str, reading: Any, totals: Any, predictors: Any, groups:
     return sums
 
 
-def _levels(term: Term, columns: dict[str, Any]) -> Levels:
+def _levels(term: Term, columns: dict[str, Any], spellings: dict[str, Any], legacy: bool) -> Levels:
     """They hold one example of each level."""
-    levels = Levels.of_examples(term, columns)[0]
+    levels = Levels.of_examples(term, columns, legacy)[0]
     expect(all(len(column) == levels.count for column in columns.values()), "levels")
-    return Levels(term, columns, levels.count)
+    return Levels(term, columns, levels.count, legacy, spellings)

@@ -96,9 +96,19 @@ def test_functions_of_the_caller(data):
         ("y ~ poly(x, 2, 3, 4)", "wrong arguments to poly()"),
         ("y ~ poly(g, 4)", "distinct values, 4"),
         ("y ~ scale(0 * x + 0.1)", "constant"),
-        ("y ~ bs(pmax(x, 0), 8)", "knots must lie inside"),
+        ("y ~ ns(pmax(x, 1), 3)", "knots must lie inside"),
         ("y ~ relevel(f, 's')", "'s' is not among the levels 'p', 'q', 'r'"),
         ("y ~ factor(f, levels=c('p', 'q'))", "'r' is not among the given levels"),
+        ("y ~ lag(x)", "pass it there, or compute the column beforehand"),
+        ("y ~ C(f, contr.sdiff)", "not 'contr.sdiff'; did you mean 'sdif'?"),
+        ("y ~ C(f, contr.wec(3))", "a contrast is a matrix or one of 'treatment'"),
+        ("y ~ C(h, contr.treatment, 2)", "to choose the reference, write base="),
+        ("y ~ C(f, c(1, -1))", "has 2 rows, but it has 3 levels"),
+        ("y ~ C(f, c(1, 1, 1))", "independent of one another and of a constant"),
+        ("y ~ cut(z, c(2, 3, 5))", "is in none of the intervals, from (2,3] to (3,5]"),
+        ("y ~ cut(z, c(0, 3, 3, 5))", "breaks must be distinct"),
+        ("y ~ factor(f, labels=c('a', 'b'))", "3 levels, but 2 labels"),
+        ("y ~ dummy(f, 's')", "'s' is not among 'p', 'q', 'r'"),
         ("y ~ log(f)", "'p' is not a number"),
         ("f ~ x", "'p' is not a number"),
         ("y ~ factor(z > 0)", "only level is 'True'"),
@@ -115,7 +125,7 @@ def test_errors_say_what_is_wrong(data, formula, message):
 def test_bad_arguments(data):
     with pytest.raises(ValueError, match="wrap a numeric column in factor"):
         build_design("y ~ g", data, contrasts={"g": "sum"})
-    with pytest.raises(ValueError, match="'helmert', 'poly', not 'total'"):
+    with pytest.raises(ValueError, match="'poly', 'sdif', 'SAS', not 'total'"):
         build_design("y ~ f", data, contrasts={"f": "total"})
     with pytest.raises(ValueError, match="two columns would be named 'Intercept'"):
         build_design("y ~ Intercept", data.assign(Intercept=data.x))
@@ -159,7 +169,7 @@ def test_a_long_sum_is_not_deep():
 def test_any_formula_gives_finite_arrays_or_a_value_error(data):
     pick = random.Random(0).choice
     functions = [name for name in [*FUNCTIONS, *LEARNERS] if not name.startswith(("n", "a", "s"))]
-    functions += ["ns", "scale", "as.numeric", "sd", "I", "I", "I"]
+    functions += ["ns", "scale", "as.numeric", "sd", "seq", "signif", "is.na", "I", "I", "I"]
     atoms = ["x", "z", "f", "g", "h", "day", "0", "1", "2", "1e400", "'p'", "TRUE", "Sum", "c(1, 2)", "poly(x, 2)"]
     operators = ["+", "-", "*", "/", ":", "^", "%in%", "|", "&", "==", "<"]
 

@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from hbcore.formula import build_design
+from tests.catalogue import as_stored
 
 R = json.loads(Path(__file__).with_name("r_reference.json").read_text())
 
@@ -22,6 +23,29 @@ def test_training_and_new_rows_are_those_of_r(formula):
     assert len(design.fixed_names) == design.X.shape[1]
 
 
+@pytest.mark.parametrize("formula", R["training"])
+def test_training_rows_are_those_of_r_and_new_ones_follow_them(formula):
+    design, table = build_design(formula, R["data"]), pd.DataFrame(R["data"])
+    assert_allclose(design.X.T, R["training"][formula], rtol=1e-9, atol=1e-10)
+    for place, row in enumerate(range(14) if design.rows is None else design.rows):
+        assert_allclose(as_stored(design.encoder).encode(table[row : row + 1]).X[0], design.X[place])
+
+
+@pytest.mark.parametrize("call", R["labels"])
+def test_intervals_are_named_as_in_r(call):
+    assert build_design(f"y ~ (1 | {call})", R["data"]).factors[0].levels.tolist() == R["labels"][call]
+
+
+def test_a_contrast_matrix_is_matched_by_level_and_kept_as_narrow_as_it_is(data):
+    matrix = pd.DataFrame({"ends": [1.0, -1, 0], "middle": [-1.0, -1, 2]}, ["r", "p", "q"])
+    for given in matrix, matrix[["ends"]]:
+        design = build_design("y ~ ordered(f)", data, contrasts={"f": given})
+        assert design.fixed_names[1:] == [f"ordered(f)[{name}]" for name in given]
+        assert_array_equal(design.X[:, 1:], given.loc[data.f])
+        assert_array_equal(as_stored(design.encoder).encode(data[:2]).X, design.X[:2])
+    assert_array_equal(build_design("y ~ f", data, contrasts={"f": matrix.sort_index().values}).X[:, 1], design.X[:, 1])
+
+
 @pytest.mark.parametrize(
     ("right", "names"),
     [
@@ -30,6 +54,8 @@ def test_training_and_new_rows_are_those_of_r(formula):
         ("0 + f:h", "f[p]:h[u], f[q]:h[u], f[r]:h[u], f[p]:h[v], f[q]:h[v], f[r]:h[v]"),
         ("C(f, Sum) + (x>0)", "Intercept, C(f, Sum)[S.p], C(f, Sum)[S.q], x > 0[T.True]"),
         ("poly(x,2)", "Intercept, poly(x, 2)[1], poly(x, 2)[2]"),
+        ("C(f, contr.sdif)", "Intercept, C(f, contr.sdif)[D.q-p], C(f, contr.sdif)[D.r-q]"),
+        ("dummy(f) + dummy(h)", "Intercept, dummy(f)[q], dummy(f)[r], dummy(h)"),
         (". - g - f - h", "Intercept, x, z"),
     ],
 )

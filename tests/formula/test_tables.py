@@ -18,6 +18,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import hbcore
 from hbcore.formula import build_design
+from tests.catalogue import as_stored
 
 
 def chunked(frame):
@@ -125,7 +126,7 @@ ORDER, VALUES = ["low", "unused", "mid", "high"], ["high", None, "low", "mid"]
     [
         pd.Categorical(VALUES, ORDER),
         pl.Series(VALUES, dtype=pl.Enum(ORDER)),
-        pa.array(pd.Categorical(VALUES, ORDER)),
+        pa.array(pd.Categorical(VALUES, ORDER, ordered=True)),
     ],
     ids=["pandas", "polars", "arrow"],
 )
@@ -204,3 +205,50 @@ def test_a_dict_needs_no_table_library():
         "assert not {'pandas', 'narwhals', 'scipy.interpolate'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], check=True, cwd=Path(hbcore.__file__).parent.parent)
+
+
+def test_an_unordered_arrow_dictionary_is_sorted_as_text_is():
+    words = ["yes", "no", None, "yes"]
+    parts = [pa.array(part).dictionary_encode() for part in (words[:1], words[1:])]
+    for column in pa.chunked_array(parts), pd.Series(pd.arrays.ArrowExtensionArray(pa.chunked_array(parts))):
+        design = build_design("y ~ 1", {"y": column}, categorical_response=True)
+        assert (design.response_labels, design.y.tolist()) == (("no", "yes"), [1, 0, 1])
+
+
+BINARY = [bytes([255 - k]) * 15 + b"\0" for k in (0, 1, 0, 2)]
+UUIDS = [uuid.UUID(bytes=each) for each in BINARY]
+
+
+@pytest.mark.parametrize(
+    ("column", "ids"),
+    [
+        (BINARY, BINARY),
+        (pd.Series(BINARY), BINARY),
+        (pl.Series(BINARY), BINARY),
+        (pa.array(BINARY, pa.binary(16)), BINARY),
+        (pa.array(BINARY).dictionary_encode(), BINARY),
+        (pa.array(BINARY, pa.uuid()), UUIDS),
+        (pl.Series(UUIDS, dtype=pl.Object), UUIDS),
+        (np.array([b"b", b"a", b"b", b"c"]), ["b", "a", "b", "c"]),
+    ],
+)
+def test_binary_ids(column, ids):
+    design = build_design("y ~ g + (1 | g)", {"y": np.zeros(4), "g": column})
+    (factor,) = design.factors
+    assert factor.levels[factor.codes].tolist() == ids
+    for new in column, ids:
+        assert_array_equal(as_stored(design.encoder).encode({"g": new}).factors[0].codes, factor.codes)
+
+
+@pytest.mark.parametrize("kind", CONVERSIONS)
+def test_is_na_keeps_the_rows_that_it_gives_a_value(data, kind):
+    holes = data.assign(
+        g=data.g.mask(data.index % 5 == 0), f=data.f.mask(data.index % 7 == 0), x=data.x.mask(data.index == 1)
+    )
+    formula = "y ~ x + is.na(g) + ifelse(is.na(g), 0, g) + ifelse(is.na(f), 'none', f)"
+    filled = holes.assign(gap=holes.g.isna(), g=holes.g.fillna(0), f=holes.f.fillna("none"))
+    design = build_design(formula, CONVERSIONS[kind](holes))
+    assert design.n_dropped == 1
+    assert_array_equal(design.X, build_design("y ~ x + gap + g + f", filled).X)
+    assert_array_equal(design.encoder.encode(as_stored(design).predictors).X, design.X)
+    assert_array_equal(design.encoder.encode({"x": [data.x[0]], "g": [None], "f": [None]}).X, design.X[:1])

@@ -1,7 +1,12 @@
 """A model from chunks against the model of the whole table, which the dense oracle checks elsewhere."""
 
+import datetime
 import pickle
 import tracemalloc
+from decimal import Decimal
+from functools import reduce
+from itertools import permutations
+from operator import add
 
 import numpy as np
 import pandas as pd
@@ -12,6 +17,7 @@ from numpy.testing import assert_allclose
 
 import hbcore as hb
 from hbcore._native.iterative import IterativeLayout
+from tests.catalogue import as_stored
 
 
 def simulate(n=400, seed=0):
@@ -236,3 +242,63 @@ def test_only_like_sums_merge():
         sums.merge(DATA)
     with pytest.raises(TypeError, match="column's name"):
         hb.CrossProducts("y ~ x", weights=DATA.w)
+
+
+@pytest.mark.parametrize("order", list(permutations(range(3))))
+def test_padded_ids_that_some_chunks_hold_as_numbers(order):
+    padded = DATA.assign(g=[f"{g:04d}" if g < 24 else "X" for g in DATA.g])
+    plain, lettered = padded[padded.g != "X"], padded[padded.g == "X"]
+    parts = [plain[:100].astype({"g": int}), lettered, plain[100:]]
+    formula = "y ~ x + (1 | g / k)"
+    sums = hb.CrossProducts(formula)
+    for place in order:
+        sums = as_stored(sums.update(parts[place]))
+        sums._parts = (reduce(add, sums._parts),)  # as chunks of one size would be
+    assert_same(sums.model(), hb.MixedModel(formula, padded), padded[:9])
+
+
+def test_a_number_that_two_ids_spell_is_refused():
+    parts = [DATA.assign(g=7), DATA.assign(g="07"), DATA.assign(g="7")]
+    for order in permutations(parts):
+        with pytest.raises(ValueError, match="number 7 in one chunk, and both '07' and '7'"):
+            hb.MixedModel("y ~ x + (1 | g)", iter(order))
+
+
+@pytest.mark.parametrize(
+    "right",
+    [
+        "cut(x, c(-Inf, -1, 1, Inf)) + ordered(k)",
+        "C(f, contr.sdif) + dummy(k, c(1, 4))",
+        "C(c, c(1, 1, -1, -1), 1) * b",
+        "is.na(m) + ifelse(is.na(m), 0, m) + ifelse(is.na(t), 'none', t)",
+        "local + I(local >= '2020-06-01') + month + start + (1 | local)",
+    ],
+)
+def test_factor_functions_and_times_in_chunks(right):
+    data = DATA.assign(
+        m=DATA.k.astype("Int64").mask(DATA.b), t=DATA.f.mask(DATA.g < 5), month=DATA.day.dt.to_period("M")
+    )
+    data = data.assign(local=DATA.day.dt.tz_localize("Asia/Tokyo"), start=[datetime.time(k) for k in DATA.k])
+    formula = f"y ~ {right} + (1 | g)"
+    for seed in range(2):
+        model, whole = (
+            as_stored(hb.CrossProducts(formula).update(split(data, seed))).model(),
+            hb.MixedModel(formula, data),
+        )
+        assert_same(model, whole, data[:9])
+    assert_allclose(model.fit().anova(), whole.fit().anova(), rtol=1e-4)
+
+
+@pytest.mark.parametrize("term", ["cut(x, 3)", "dummy(f)", "factor(b, labels=c('no', 'yes'))"])
+def test_levels_that_are_learnt_from_the_whole_column_are_refused(term):
+    with pytest.raises(ValueError, match="learns from the whole column"):
+        hb.CrossProducts(f"y ~ {term}").update(DATA)
+
+
+def test_objects_that_dask_turns_into_text():
+    dd = pytest.importorskip("dask.dataframe")
+    data = DATA.assign(day=DATA.day.dt.date.mask(DATA.index == 3), start=[datetime.time(k) for k in DATA.k])
+    data = data.assign(price=[Decimal(f"{w:.2f}") for w in DATA.w], wave=np.where(DATA.b, "2020-01-01", "2021-01-01"))
+    formula = "y ~ day + start + price + wave + (1 | h)"
+    for frame in dd.from_pandas(data, 3), dd.from_map(data.iloc.__getitem__, [slice(200), slice(200, None)]):
+        assert_same(hb.MixedModel(formula, frame[frame.x > -1]), hb.MixedModel(formula, data[data.x > -1]), data[:3])

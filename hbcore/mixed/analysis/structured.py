@@ -15,7 +15,7 @@ from hbcore.formula.table import Table
 from hbcore.formula.values import categorical
 from hbcore.mixed.analysis.observations import Observations, Scalars
 from hbcore.mixed.engines.structured import StructuredEngine
-from hbcore.mixed.form.records import GROUP, SUBJECT, TIME, order_in_time, residual_columns
+from hbcore.mixed.form.records import GROUP, SUBJECT, TIME, residual_columns
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +32,7 @@ class StructuredObservations(Observations):
     @classmethod
     def of_training(cls, plain: Observations, engine: StructuredEngine) -> "StructuredObservations":
         labels = engine.form.design.row_labels
-        series = order_in_time(labels[TIME], labels.get(SUBJECT)) if TIME in labels else None
+        series = engine.form.records.in_time(labels[TIME], labels.get(SUBJECT)) if TIME in labels else None
         groups = engine.form.records.by_group.codes
         return cls(**vars(replace(plain, y=plain.y.T)), engine=engine, groups=groups, series=series)
 
@@ -67,7 +67,8 @@ class StructuredObservations(Observations):
                 raise ValueError(f"variance_by has {unseen}, for which the model has no residual variance")
             groups = places[labels.codes]
         if TIME in known and "ar1" in stated:
-            series = order_in_time(read(TIME), read(SUBJECT) if SUBJECT in known or SUBJECT in sources else None)
+            subjects = read(SUBJECT) if SUBJECT in known or SUBJECT in sources else None
+            series = engine.form.records.in_time(read(TIME), subjects)
         return cls(**vars(plain), engine=engine, groups=groups, series=series)
 
     def __getitem__(self, part: slice) -> "StructuredObservations":
@@ -85,8 +86,9 @@ class StructuredObservations(Observations):
         """Of each row of the series with the one before it, shaped (draw, 1, row)."""
         assert self.series is not None
         gaps, phi = self.series[1], scalars["phi"][:, None]
-        steps = np.rint(np.where(np.isinf(gaps), 0, gaps))
-        if (phi < 0).any() and (np.abs(gaps - steps)[np.isfinite(gaps)] > 1e-6).any():
+        fractions = np.where(np.isinf(gaps), 0, gaps) / self.engine.form.records.least_gap
+        steps = np.rint(fractions)
+        if (phi < 0).any() and (np.abs(fractions - steps) > 1e-6).any():
             raise ValueError("phi is negative, so the times of ar1 must be whole steps apart")
         return np.abs(phi) ** gaps * np.where((phi < 0) & (steps % 2 == 1), -1, 1)
 

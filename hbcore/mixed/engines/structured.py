@@ -23,6 +23,7 @@ from hbcore.mixed.engines.given import Given
 from hbcore.mixed.families import Family
 from hbcore.mixed.form.identifiability import check_groups
 from hbcore.mixed.form.records import GROUP, SUBJECT, TIME
+from hbcore.mixed.form.time_steps import step_in_words
 from hbcore.mixed.form.traits import TraitForm
 from hbcore.mixed.priors.residuals import StructuredPriors
 from hbcore.mixed.priors.stated import Units
@@ -223,12 +224,13 @@ class StructuredEstimate(Estimate):
         if not records.serial:
             return None
         if records.may_alternate:
-            return math.tanh(x)
+            return math.copysign(abs(math.tanh(x)) ** (1 / records.least_gap), x)
         return 0.0 if self._decay_is_zero else math.exp(-math.log1p(1 / x) / records.least_gap)
 
     def notes(self) -> list[str]:
         phi = self.phi_at(self.point)
-        return [] if phi is None else [f"Correlation of residuals one unit of time apart: phi = {phi:.6g}"]
+        step = step_in_words(self.form.records.step)
+        return [] if phi is None else [f"Correlation of residuals {step} apart: phi = {phi:.6g}"]
 
     @property
     def n_parameters(self) -> int:
@@ -249,7 +251,8 @@ def _given_point(form: TraitForm, given: Given, floor: float) -> np.ndarray:
     residuals = given.residual(records.levels, form.names) / units / units[:, None] - floor * np.eye(t)
     decay = []
     if records.may_alternate:
-        decay = [math.atanh(given.number("phi", above=-1, below=1))]
+        phi = given.number("phi", above=-1, below=1)
+        decay = [math.atanh(math.copysign(abs(phi) ** records.least_gap, phi))]
     elif records.serial:
         if (phi := given.number("phi", below=1)) < 0:
             raise ValueError("given['phi'] can be negative only if the times are whole steps apart")

@@ -12,6 +12,7 @@ from hbcore._native.gram import Gram
 from hbcore.formula import Design, Encoder, GroupingFactor
 from hbcore.formula.cells import CellMatrices, Cells, Key
 from hbcore.formula.contrasts import Contrast
+from hbcore.formula.design import ids_as_given
 from hbcore.formula.evaluate import Frame
 from hbcore.formula.factor import plain
 from hbcore.formula.levels import Levels, combined
@@ -40,7 +41,7 @@ class SummedDesign(Design):
         self.row_values = {"weights": np.empty(0)} if weighted else {}
 
         def frame(levels: Levels) -> Frame:
-            return Frame(Table(levels.columns), None, levels.columns, memos, {})
+            return Frame(Table(levels.columns, None if levels.legacy else {}), None, levels.columns, memos, {})
 
         variables, unused = {}, set(contrasts)
         for name, node in {str(node): node for node in terms.predictors(slopes=True)}.items():
@@ -49,7 +50,8 @@ class SummedDesign(Design):
                 variables[name] = matrices.variable(node)
                 unused -= matrices.contrasts_used
             elif name in sums.reading.widths:
-                codings[name] = {"width": sums.reading.widths[name]}
+                names = sums.reading.memos.get(name, {}).get("names", ())
+                codings[name] = {"width": sums.reading.widths[name]} | ({"names": names} if len(names) > 1 else {})
                 variables[name] = Variable(label(node), np.empty(0), codings[name])
         if unused:
             raise ValueError(f"contrasts names {examples(sorted(unused))}, but no such factor is among the predictors")
@@ -69,8 +71,17 @@ class SummedDesign(Design):
         X, self.fixed_names, self.fixed_terms = CellMatrices(sums.cells[-1].keys, variables).fixed(terms.fixed)
         self.coefficients = [cells.restore_centres(own) for cells, own in zip(sums.cells, [*found, X], strict=True)]
         groups = [{"levels": list(map(plain, f.variable_levels)), "combinations": f.combinations} for f in self.factors]
+        for factor, grouping in zip(self.factors, terms.groupings, strict=True):
+            factor.variable_levels = ids_as_given(factor.variable_levels, grouping, sums.reading.clocks)
         self.encoder = Encoder(
-            formula, sums.reading.columns, terms.dot, sums.reading.memos | memos, codings, groups, {}
+            formula,
+            sums.reading.columns,
+            terms.dot,
+            sums.reading.memos | memos,
+            codings,
+            groups,
+            {},
+            sums.reading.clocks,
         )
 
     def __getattr__(self, name: str) -> Any:

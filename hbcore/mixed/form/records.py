@@ -9,7 +9,7 @@ from hbcore._native.rows import Rows
 from hbcore.formula import Design
 from hbcore.formula.evaluate import about
 from hbcore.formula.factor import Factor, as_factor, combine, level_name, level_names
-from hbcore.formula.values import numeric
+from hbcore.mixed.form.time_steps import learn_step, order_in_time
 
 GROUP, TIME, SUBJECT = "variance_by", "the time of ar1", "the subject of ar1"  # keys of `Design.row_labels`
 _GAP_BITS = 32  # gaps that agree this far are one: times such as 2020.1 differ by rounding
@@ -29,14 +29,11 @@ def residual_columns(variance_by: Any, ar1: Any) -> dict[str, Any]:
     return {key: x for key, x in {GROUP: variance_by, TIME: time, SUBJECT: subject}.items() if x is not None}
 
 
-def order_in_time(times: Factor, subjects: Factor | None) -> tuple[np.ndarray, np.ndarray]:
-    """The rows by subject and time, and in that order the time since the row before: infinite at a subject's first."""
-    with about(TIME):
-        values = numeric(times)
-    owners = np.zeros(len(times), np.intc) if subjects is None else subjects.codes
-    ranks = numeric(Factor(np.arange(len(times.levels)), times.levels)).argsort().argsort()
-    sequence = (owners * np.int64(len(ranks)) + ranks[times.codes]).argsort(kind="stable").astype(np.intc)
-    return sequence, np.where(np.diff(owners[sequence], prepend=-1), np.inf, np.diff(values[sequence], prepend=0))
+def learn_time_step(design: Design) -> None:
+    """Keep the step of the AR(1), if there is one, with all else that the design has learnt."""
+    if TIME in (labels := design.row_labels):
+        with about(TIME):
+            labels[TIME], design.encoder.memos[TIME] = learn_step(labels[TIME], labels.get(SUBJECT))
 
 
 class Records:
@@ -50,6 +47,7 @@ class Records:
         self.levels = level_names(self.by_group.levels) if GROUP in design.row_labels else None
         self.sequence, self.previous = np.arange(n, dtype=np.intc), np.full(n, -1, np.intc)
         self.may_alternate, self.least_gap, self.typical_gap = False, 1.0, 1.0
+        self.step = design.encoder.memos.get(TIME)
         gaps = self._link_in_time() if self.serial else np.zeros(n, np.intc)
         previous_groups = np.where(self.previous < 0, groups, groups[self.previous])
         if self.serial and t > 1:
@@ -74,10 +72,15 @@ class Records:
     def _row(self, record: Any) -> int:
         return int(record if self._design.rows is None else self._design.rows[record])
 
+    def in_time(self, times: Factor, subjects: Factor | None) -> tuple[np.ndarray, np.ndarray]:
+        """`order_in_time`, in the model's own step."""
+        with about(TIME):
+            return order_in_time(times, subjects, self.step)
+
     def _link_in_time(self) -> np.ndarray:
         """Find each record's previous one, and return the gaps in units of the least."""
         labels, n = self._design.row_labels, len(self.previous)
-        self.sequence, since = order_in_time(labels[TIME], labels.get(SUBJECT))
+        self.sequence, since = self.in_time(labels[TIME], labels.get(SUBJECT))
         follows = np.flatnonzero(np.isfinite(since))
         earlier, later = self.sequence[follows - 1], self.sequence[follows]
         if not len(later):
@@ -92,7 +95,8 @@ class Records:
             )
         fractions, exponents = np.frexp(steps / self.least_gap)
         steps = np.ldexp(np.rint(fractions * 2.0**_GAP_BITS), exponents - _GAP_BITS)
-        self.may_alternate = abs(self.least_gap - 1) < 2.0**-_GAP_BITS and not (steps % 1).any()
+        allowed = self.step is not None or abs(self.least_gap - 1) < 2.0**-_GAP_BITS  # as it was saved
+        self.may_alternate = allowed and not (steps % 1).any()
         self.typical_gap, self.previous[later] = float(np.median(steps)), earlier
         gaps = np.zeros(n)
         gaps[later] = steps

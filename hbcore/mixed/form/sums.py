@@ -9,13 +9,15 @@ from scipy import sparse
 
 from hbcore._native.rows import Rows
 from hbcore.formula.cells import Cells
-from hbcore.formula.evaluate import Frame, about
+from hbcore.formula.evaluate import Frame, about, check_contrast_names, needed_names
 from hbcore.formula.factor import Factor, as_factor, plain
+from hbcore.formula.functions import LEGACY_FUNCTIONS
 from hbcore.formula.levels import ChunkFrame, Levels
 from hbcore.formula.matrix import Matrices
-from hbcore.formula.syntax import Node, label, names_in
+from hbcore.formula.syntax import Node, calls_in, label, names_in
 from hbcore.formula.table import Table, complete_rows
 from hbcore.formula.terms import ModelTerms, model_terms
+from hbcore.formula.times import Clock, kind_of_times
 from hbcore.formula.values import Memo, numeric
 
 RESPONSE = "~"  # the name of the response less its offset, which no variable can have
@@ -56,6 +58,7 @@ class Reading:
     columns: list[str]
     widths: dict[str, int | None]  # of each predictor; None for a factor
     memos: dict[str, Memo]
+    clocks: dict[str, Clock] | None = None  # None in sums that version 0.1.0 saved
 
     def check_against(self, other: "Reading") -> None:
         if differ := set(self.columns) ^ set(other.columns):
@@ -66,6 +69,14 @@ class Reading:
             if width != other.widths[name]:
                 kinds = [f"{k} column(s) of numbers" if k else "labels" for k in (width, other.widths[name])]
                 raise ValueError(f"{name} holds {kinds[0]} in one chunk and {kinds[1]} in another; give it one type")
+        if self.clocks is not None and other.clocks is not None:
+            for name in self.clocks.keys() & other.clocks.keys():
+                if self.clocks[name] != other.clocks[name]:
+                    raise ValueError(f"{name} differs between chunks in its time zone or its type; give it one")
+        elif (clocks := other.clocks if self.clocks is None else self.clocks) is not None:
+            calls = {call.function for node in self.terms.variables() for call in calls_in(node)}
+            if calls & LEGACY_FUNCTIONS.keys() or any(zone for _, zone in clocks.values()):
+                raise ValueError("sums saved by version 0.1.0 read this formula differently; update() them instead")
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,14 +143,18 @@ def _add_up(left: np.ndarray, right: np.ndarray, values: np.ndarray) -> Block:
     return Block(left, right, (adder @ values.reshape(count, -1)).reshape(len(left), *values.shape[1:]))
 
 
-def summarise(formula: str, weight_column: str | None, data: Any) -> tuple[int, Sums | None]:
+def summarise(
+    formula: str, weight_column: str | None, data: Any, clocks: dict[str, Clock] | None
+) -> tuple[int, Sums | None]:
     """The number of rows in a table, and the sums of the complete ones, if there are any."""
-    table = Table(data)
+    table = Table(data, clocks)
     terms = model_terms(formula, table.keys)
-    nodes = {str(node): node for node in terms.predictors(slopes=True)}
-    variables = [terms.response, *nodes.values(), *(node for g in terms.groupings for node in g.variables)]
+    variables = terms.variables()
+    check_contrast_names(variables, table.keys)
     used = {name: table[name] for node in variables for name in names_in(node) if name in table.keys}
-    rows = complete_rows([*used.values(), *([] if weight_column is None else [table[weight_column]])])
+    needed = [used[name] for name in needed_names(variables) if name in used]
+    rows = complete_rows([*needed, *([] if weight_column is None else [table[weight_column]])])
+    rows = ChunkFrame(table, rows, used, {}, {}).rows_with_values(variables)
     frame = ChunkFrame(table, rows, used, {}, {})
     weights = np.ones(frame.n_rows)
     if weight_column is not None and frame.n_rows:
@@ -170,7 +185,7 @@ def summarise(formula: str, weight_column: str | None, data: Any) -> tuple[int, 
     totals = Totals(len(y), weights.sum(), np.log(weights).sum(), y.min(), y.max(), *spread, (1 / weights).sum())
     factors = [(codes, levels.count, Z) for (levels, codes), Z in zip(groups, columns, strict=False)]
     blocks = _blocks(Rows(factors, columns[-1]), None if weight_column is None else weights)
-    reading = Reading(terms, list(used), widths, frame.memos)
+    reading = Reading(terms, list(used), widths, frame.memos, table.clocks)
     return len(table), Sums(reading, totals, predictors, [levels for levels, _ in groups], list(cells), blocks)
 
 
@@ -195,7 +210,8 @@ def _numbers(frame: Frame, node: Node) -> np.ndarray | None:
     with about(label(node)):
         value = frame.column(node)
         if isinstance(value, Factor):
-            is_factor = value.declared or plain(value.levels).dtype == object
+            was_text = frame.table.clocks is None and plain(value.levels).dtype == object  # times of day and periods
+            is_factor = value.declared or was_text or not kind_of_times(value)
         else:
             is_factor = value.dtype == bool and value.ndim == 1
         return None if is_factor else np.atleast_2d(numeric(value).T)

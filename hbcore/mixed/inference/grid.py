@@ -12,7 +12,8 @@ from hbcore.formula.factor import Factor
 from hbcore.formula.syntax import names_in
 from hbcore.formula.table import native_order
 from hbcore.formula.terms import model_terms, term_label
-from hbcore.formula.values import categorical
+from hbcore.formula.times import kind_of_times
+from hbcore.formula.values import categorical, numeric
 from hbcore.mixed.form.standard import StandardForm
 
 MOST_CELLS = 1_000_000
@@ -41,6 +42,8 @@ class Grid:
         for name, column in table.items():
             if name in at:
                 self.values[name] = np.atleast_1d(native_order(unmasked(f"at[{name!r}]", at[name])).copy())
+            elif isinstance(column, Factor) and kind_of_times(column) and name not in {*discrete, *by}:
+                self.values[name] = numeric(column).mean(keepdims=True)
             elif name in discrete or name in by or isinstance(column, Factor):
                 self.values[name] = categorical(column).levels
                 if not isinstance(column, Factor) and len(self.values[name]) > _FEW_VALUES:

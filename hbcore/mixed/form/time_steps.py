@@ -1,0 +1,139 @@
+"""The unit of time of an AR(1), which for dates and times is the data's own step, and the gaps in that unit."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from hbcore.formula.factor import Factor
+from hbcore.formula.times import has_zone, kind_of_times, local_times, measured, zone_of
+from hbcore.formula.values import Memo, numeric
+
+_DAY = np.timedelta64(1, "D")
+_DAYS_A_MONTH = 365.2425 / 12
+_UNITS = {"D": "day", "h": "hour", "m": "minute", "s": "second", "ms": "millisecond", "us": "microsecond"}
+
+
+def learn_step(times: Factor, subjects: Factor | None) -> tuple[Factor, Memo]:
+    """The times without a zone, and their step: "size" times the "unit", read on "local" clocks or in UTC."""
+    if (kind := kind_of_times(times)) is None:
+        return times, {"unit": "number", "kind": None}
+    readings = [{"kind": kind, "local": False}]
+    if has_zone(times):  # hourly records are even in UTC, and daily ones on local clocks
+        readings.append({"kind": kind, "local": True, "zone": zone_of(times.levels)})
+    found = []
+    for reading in readings:
+        own = _without_zone(times, reading)
+        _, _, earlier, later = _neighbours(_values(own), own.codes, subjects)
+        merit, step = _step_between(earlier, later)
+        found.append((merit, own, reading | step))
+    return max(found, key=lambda each: each[0])[1:]
+
+
+def order_in_time(times: Factor, subjects: Factor | None, step: Memo | None) -> tuple[np.ndarray, np.ndarray]:
+    """The rows by subject and time, and in that order the time since the row before: infinite at a subject's first.
+
+    A model that was saved without a `step` counts days.
+    """
+    if step is not None and len(times) and kind_of_times(times) != step["kind"]:
+        raise ValueError(f"it must hold {step['kind'] or 'numbers'}, as in the model")
+    if step is None or step["unit"] == "number" or not len(times):
+        values = numeric(Factor(np.arange(len(times.levels)), times.levels))
+        sequence, follows, earlier, later = _neighbours(values, times.codes, subjects)
+        gaps = later - earlier
+    else:
+        sequence, follows, earlier, later = _neighbours(_values(_without_zone(times, step)), times.codes, subjects)
+        gaps = _gaps(earlier, later, step["unit"]) / step["size"]
+    since = np.full(len(times), np.inf)
+    since[follows] = gaps
+    return sequence, since
+
+
+def step_in_words(step: Memo | None) -> str:
+    if step is None or step["unit"] == "number":
+        return "one unit of time"
+    unit = _UNITS.get(step["unit"], step["unit"])
+    return f"one {unit}" if step["size"] == 1 else f"{step['size']:.10g} {unit}s"
+
+
+def _without_zone(times: Factor, step: Memo) -> Factor:
+    if not has_zone(times):
+        return times
+    return replace(times, levels=local_times(times.levels, step["zone"]) if step["local"] else measured(times.levels))
+
+
+def _values(times: Factor) -> np.ndarray:
+    """Of each level. Months and years have no fixed length, so they are held as days."""
+    values = measured(times.levels)
+    return values + 0 * _DAY if values.dtype.kind == "M" else values
+
+
+def _neighbours(values: np.ndarray, codes: np.ndarray, subjects: Factor | None) -> tuple[np.ndarray, ...]:
+    """The rows in order, the places there that follow a row of the same subject, and the times of both."""
+    owners = np.zeros(len(codes), np.intc) if subjects is None else subjects.codes
+    ranks = values.argsort().argsort()
+    sequence = (owners * np.int64(len(ranks)) + ranks[codes]).argsort(kind="stable").astype(np.intc)
+    follows = np.flatnonzero(np.diff(owners[sequence]) == 0) + 1
+    ordered = values[codes[sequence]]
+    return sequence, follows, ordered[follows - 1], ordered[follows]
+
+
+def _step_between(earlier: np.ndarray, later: np.ndarray) -> tuple[tuple[int, bool], Memo]:
+    """The step of these pairs of times, and its merit: a calendar's, then an even one, then whole days."""
+    gaps = later - earlier
+    if not len(gaps) or not gaps.astype(bool).all():  # `Records` names the fault
+        return (-1, False), {"unit": "period" if gaps.dtype.kind == "i" else "D", "size": 1}
+    is_even = not (gaps % gaps.min()).astype(bool).any()
+    if gaps.dtype.kind == "i":
+        return (1, True), {"unit": "period", "size": int(gaps.min()) if is_even else 1}
+    in_days = not (gaps % _DAY).astype(bool).any()
+    if in_days and later.dtype.kind == "M":
+        if _whole_months_apart(earlier, later).all():
+            months = _gaps(earlier, later, "month").astype(int)
+            return (2, True), {"unit": "month", "size": 1 if (months % months.min()).any() else int(months.min())}
+        if _on_business_days(earlier.astype("M8[D]"), later.astype("M8[D]")):
+            return (2, True), {"unit": "business day", "size": 1}
+    if is_even:
+        unit = next((unit for unit in _UNITS if not gaps.min() % _one(unit)), "us")
+        return (1, in_days), {"unit": unit, "size": float(gaps.min() / _one(unit))}
+    typical = np.sort(gaps)[len(gaps) // 2]
+    return (0, in_days), {"unit": next((unit for unit in _UNITS if typical >= _one(unit)), "us"), "size": 1}
+
+
+def _one(unit: Any) -> np.timedelta64:
+    return np.timedelta64(1, unit)
+
+
+def _on_business_days(earlier: np.ndarray, later: np.ndarray) -> bool:
+    """Visits that merely avoid weekends are not a series of business days, so most gaps must be of one."""
+    if not (np.is_busday(earlier).all() and np.is_busday(later).all()):
+        return False
+    counts = np.busday_count(earlier, later)
+    return bool(np.mean(counts == 1) > 0.5 and (counts != (later - earlier) / _DAY).any())
+
+
+def _whole_months_apart(earlier: np.ndarray, later: np.ndarray) -> np.ndarray:
+    """On one day of the month, or the last of a month too short for it; or both the first or last business day."""
+    days = np.stack([earlier, later]).astype("M8[D]")
+    months = days.astype("M8[M]")
+    firsts, lasts = months.astype("M8[D]"), (months + 1).astype("M8[D]") - _DAY
+    dates = days - firsts
+    alike = (dates[0] == dates[1]) | ((days == lasts) & (dates <= dates[::-1])).any(axis=0)
+    alike |= (days == np.busday_offset(firsts, 0, "forward")).all(axis=0)
+    alike |= (days == np.busday_offset(lasts, 0, "backward")).all(axis=0)
+    return alike & (months[0] != months[1])
+
+
+def _gaps(earlier: np.ndarray, later: np.ndarray, unit: str) -> np.ndarray:
+    """New times that do not keep to the calendar of the model's are a fraction of a step apart."""
+    if unit == "period":
+        return later - earlier
+    if unit == "month":
+        months = (later.astype("M8[M]") - earlier.astype("M8[M]")).astype(float)
+        return np.where(_whole_months_apart(earlier, later), months, (later - earlier) / _DAY / _DAYS_A_MONTH)
+    if unit == "business day":
+        days = np.stack([earlier, later]).astype("M8[D]")
+        if not np.is_busday(days).all():
+            raise ValueError(f"the model counts business days, but {days[~np.is_busday(days)][0]} is on a weekend")
+        return np.busday_count(*days) + ((later - earlier) - (days[1] - days[0])) / _DAY
+    return (later - earlier) / _one(unit)
