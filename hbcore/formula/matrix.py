@@ -16,7 +16,15 @@ from .syntax import Call, Node, label
 from .table import examples
 from .terms import Grouping, TermList, term_label
 from .times import kind_of_times
-from .values import Memo, categorical, level_position, numeric, refuse_misread_numbers, whole_number
+from .values import (
+    Memo,
+    categorical,
+    level_position,
+    numeric,
+    refuse_misread_numbers,
+    refuse_misread_times,
+    whole_number,
+)
 
 _MANY_ROWS = 150_000  # from which one pass over a wide basis can outlast a user's patience after Ctrl-C
 MAX_COLUMNS = 50_000
@@ -159,7 +167,11 @@ class Matrices:
         else:
             levels = plain(value.observed().levels)
         if not value.declared:
+            if levels.dtype != object:  # dates held as objects
+                return {"width": 1}
             refuse_misread_numbers(levels)
+            if self.frame.table.clocks is not None:
+                refuse_misread_times(levels)
         if len(levels) < 2:
             raise ValueError(
                 f"its only level is {level_names(levels)[0]!r}, so it has no effect to estimate; remove it"

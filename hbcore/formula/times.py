@@ -57,6 +57,8 @@ def read_like(text: str, values: np.ndarray | Factor) -> np.ndarray:
 def zoned(values: Any) -> Any:
     """A pandas, Polars or Arrow column whose type has a time zone, as a DatetimeIndex. None for any other."""
     dtype = getattr(values, "dtype", None)
+    if isinstance(dtype, np.dtype):
+        return None
     if dtype is None and type(values).__module__.startswith("pyarrow"):
         dtype = values.type
     zone = getattr(getattr(dtype, "pyarrow_dtype", dtype), "tz", None) or getattr(dtype, "time_zone", None)

@@ -16,6 +16,7 @@ Memo = dict[str, Any]  # what one call learnt from the training rows: empty at f
 
 _MISSING_MARKS = {"", ".", "..", "-", "--", "?", "*", "na", "n/a", "#n/a", "nan", "null", "none", "missing"}
 _COMMA_NUMBER = re.compile(r"[-+]?[0-9][0-9.]*(,[0-9]+)+(\.[0-9]+)?")
+_TIME = re.compile(r"[0-9]{4}-[0-9]{2}(-[0-9]{2})?([ T].*)?|[0-9]{1,2}:[0-9]{2}(:[0-9.]+)?")
 # Text with more numeric labels than this is taken for a measurement. Whole numbers are often real labels, like years.
 _MAX_NUMERIC_LABELS, _MAX_INTEGER_LABELS = 20, 100
 
@@ -112,7 +113,16 @@ def refuse_misread_numbers(levels: np.ndarray) -> None:
         )
 
 
+def refuse_misread_times(levels: np.ndarray) -> None:
+    """Raise if these text labels are too many dates or times to be meant as a factor."""
+    most = _MAX_NUMERIC_LABELS if ":" in levels[0] else _MAX_INTEGER_LABELS
+    if len(levels) > most and all(map(_TIME.fullmatch, levels)):
+        raise _not_a_number(levels[0], "; if these are labels, wrap the column in factor()")
+
+
 def _not_a_number(text: str, alternative: str = "") -> ValueError:
+    if _TIME.fullmatch(text):
+        return ValueError(f"the value {text!r:.60} is text; convert it with pandas.to_datetime{alternative}")
     return ValueError(
         f"the value {text!r:.60} is not a number; if the column was misread, see na_values= and decimal= "
         f"in pandas.read_csv{alternative}"

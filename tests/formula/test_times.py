@@ -77,3 +77,11 @@ def test_marginal_means_hold_a_time_at_its_mean():
     sleep["start"] = [datetime.time(hour) for hour in sleep.hour]
     fits = [hb.MixedModel(f"Reaction ~ late + {x} + (1 | Subject)", sleep).fit() for x in ("hour", "start")]
     assert_allclose(*(fit.marginal_means("late").table for fit in fits), rtol=1e-5)
+
+
+@pytest.mark.parametrize(("pattern", "step"), [("%Y-%m-%d", "D"), ("%H:%M", "min")])
+def test_many_times_held_as_text_are_refused(pattern, step):
+    table = {"y": np.zeros(120), "t": pd.date_range("2021-01-01", periods=120, freq=step).strftime(pattern)}
+    with pytest.raises(ValueError, match="is text; convert it with pandas"):
+        build_design("y ~ t", table)
+    assert build_design("y ~ factor(t)", table).X.shape[1] == 120

@@ -22,5 +22,5 @@ def test_fits_mean_what_they_did_also_once_saved_again(name, tmp_path):
 def test_sums_read_further_rows_as_they_did():
     sums = hb.load(HERE / "sums.hb")
     assert sums.update(table()[45:]).model().fit().fixed.to_dict() == pytest.approx(FIGURES["sums"], rel=1e-5)
-    with pytest.raises(ValueError, match="in one chunk and|read this formula differently"):
+    with pytest.raises(ValueError, match=r"in one chunk and|read this formula differently"):
         sums.merge(hb.CrossProducts(sums.formula).update(table()))

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from hbcore.formula.factor import Factor
+from hbcore.formula.factor import Factor, as_factor
 from hbcore.formula.times import has_zone, kind_of_times, local_times, measured, zone_of
 from hbcore.formula.values import Memo, numeric
 
@@ -83,20 +83,21 @@ def _step_between(earlier: np.ndarray, later: np.ndarray) -> tuple[tuple[int, bo
     gaps = later - earlier
     if not len(gaps) or not gaps.astype(bool).all():  # `Records` names the fault
         return (-1, False), {"unit": "period" if gaps.dtype.kind == "i" else "D", "size": 1}
+    gaps = as_factor(gaps.view(np.int64)).levels.view(gaps.dtype)
     is_even = not (gaps % gaps.min()).astype(bool).any()
     if gaps.dtype.kind == "i":
         return (1, True), {"unit": "period", "size": int(gaps.min()) if is_even else 1}
     in_days = not (gaps % _DAY).astype(bool).any()
     if in_days and later.dtype.kind == "M":
-        if _whole_months_apart(earlier, later).all():
+        if gaps.min() > 20 * _DAY and _whole_months_apart(earlier, later).all():
             months = _gaps(earlier, later, "month").astype(int)
             return (2, True), {"unit": "month", "size": 1 if (months % months.min()).any() else int(months.min())}
-        if _on_business_days(earlier.astype("M8[D]"), later.astype("M8[D]")):
+        if gaps.max() > 2 * _DAY and _on_business_days(earlier.astype("M8[D]"), later.astype("M8[D]")):
             return (2, True), {"unit": "business day", "size": 1}
     if is_even:
         unit = next((unit for unit in _UNITS if not gaps.min() % _one(unit)), "us")
         return (1, in_days), {"unit": unit, "size": float(gaps.min() / _one(unit))}
-    typical = np.sort(gaps)[len(gaps) // 2]
+    typical = np.sort(later - earlier)[len(later) // 2]
     return (0, in_days), {"unit": next((unit for unit in _UNITS if typical >= _one(unit)), "us"), "size": 1}
 
 
