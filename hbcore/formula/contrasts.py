@@ -1,6 +1,6 @@
 """The columns that stand for a factor: those of R's contr.* functions, or of a matrix."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -17,10 +17,10 @@ class Contrast:
     kind: str = "treatment"  # one of KINDS, or "matrix"
     reference: Any = None  # the level without a column of its own, by label ...
     position: int | None = None  # ... or counted from 1
-    width: int | None = None  # the number of columns, if it is not their own
-    rows: tuple[tuple[float, ...], ...] = ()  # of a matrix: one for each level
-    row_names: tuple[str, ...] = ()
-    column_names: tuple[str, ...] = ()
+    width: int | None = field(default=None, repr=False)  # the number of columns, if it is not their own
+    rows: tuple[tuple[float, ...], ...] = field(default=(), repr=False)  # of a matrix: one for each level
+    row_names: tuple[str, ...] = field(default=(), repr=False)
+    column_names: tuple[str, ...] = field(default=(), repr=False)
 
 
 ORDERED = Contrast("poly")  # of ordered(), unless another is asked for

@@ -133,7 +133,7 @@ def test_time_may_be_dates_or_in_any_unit():
 def test_a_correlation_in_continuous_time_stops_at_zero():
     case = CASES["negative ar1"]
     table = case.simulate()
-    fit = hb.MixedModel(case.formula, table.assign(day=table.day / 2), **DAYS).fit()
+    fit = hb.MixedModel(case.formula, table.assign(day=table.day**0.9), **DAYS).fit()
     assert (fit.phi, fit.converged) == (0, True)
     assert fit.loglik == pytest.approx(hb.MixedModel(case.formula, table).fit().loglik, abs=1e-7)
 
