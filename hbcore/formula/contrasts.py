@@ -18,6 +18,7 @@ class Contrast:
     reference: Any = None  # the level without a column of its own, by label ...
     position: int | None = None  # ... or counted from 1
     width: int | None = field(default=None, repr=False)  # the number of columns, if it is not their own
+    scale: float = field(default=1.0, repr=False)  # multiplies the columns
     rows: tuple[tuple[float, ...], ...] = field(default=(), repr=False)  # of a matrix: one for each level
     row_names: tuple[str, ...] = field(default=(), repr=False)
     column_names: tuple[str, ...] = field(default=(), repr=False)
@@ -53,7 +54,7 @@ def contrast_names(kind: str, levels: list[str], omitted: int) -> list[str]:
 
 
 def contrast_matrix(contrast: Contrast, levels: list[str], omitted: int) -> tuple[np.ndarray, list[str]]:
-    """With a column for each level, and the names of its rows: for a stated matrix, or a stated width."""
+    """With a column for each level, and the names of its rows: for a stated matrix, width or scale."""
     n, width = len(levels), contrast.width
     if width is not None and width >= n and contrast.kind != "matrix":
         raise ValueError(
@@ -61,8 +62,8 @@ def contrast_matrix(contrast: Contrast, levels: list[str], omitted: int) -> tupl
         )
     if contrast.kind != "matrix":
         rows = contrast_rows(contrast.kind, np.arange(n), n, omitted)
-        return rows[:width].astype(float), contrast_names(contrast.kind, levels, omitted)[:width]
-    matrix = np.array(contrast.rows)
+        return rows[:width] * contrast.scale, contrast_names(contrast.kind, levels, omitted)[:width]
+    matrix = np.array(contrast.rows) * contrast.scale
     if len(matrix) != n:
         raise ValueError(f"its contrast matrix has {len(matrix):,} rows, but it has {n:,} levels")
     if contrast.row_names and (places := places_among(levels, contrast.row_names, "the contrast matrix")):

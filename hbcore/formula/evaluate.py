@@ -23,6 +23,7 @@ from .functions import (
 )
 from .syntax import Call, Chain, Literal, Name, Node, Parens, Prefix, calls_in, label, names_in, operands
 from .table import Column, Table, read_column
+from .times import in_utc
 from .values import Memo, Value, categorical, numeric
 
 # A few characters make a range or a basis, so a formula's length does not bound its work.
@@ -211,10 +212,15 @@ class Frame:
                 result = self.counted(self.call_listed(node))
         return result.item() if isinstance(result, np.ndarray | np.generic) and result.ndim == 0 else result
 
-    def _instants(self, *nodes: Node) -> list[np.ndarray | Factor]:
+    def _instants(self, *nodes: Node) -> list[Value]:
         """Times that all have zones are subtracted and compared as instants, not as what their clocks show."""
-        names = [node.name for node in nodes if isinstance(node, Name) and node.name in self.table.instants]
-        return [self.keep(self.table.instants[name]) for name in names] if len(names) == len(nodes) else []
+        found: list[Value] = []
+        for node in nodes if self.table.instants else ():
+            if isinstance(node, Name) and node.name in self.table.instants:
+                found.append(self.keep(self.table.instants[node.name]))
+            elif isinstance(node, Literal) and (text := in_utc(node.value)):
+                found.append(text)
+        return found if len(found) == len(nodes) else []
 
     def counted(self, value: Value) -> Value:
         if isinstance(value, tuple | range):

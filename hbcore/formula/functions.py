@@ -40,10 +40,18 @@ _COMPARISONS: dict[str, np.ufunc] = {
 
 
 def apply_prefix(operator: str, x: Value) -> Value:
+    if isinstance(x, Contrast) and operator == "-":
+        return apply_infix("*", x, -1)
     return ~_truth(x) if operator == "!" else apply_infix(operator, 0, x)
 
 
 def apply_infix(operator: str, left: Value, right: Value) -> Value:
+    if isinstance(right, Contrast) and operator == "*":
+        left, right = right, left
+    if isinstance(left, Contrast) and operator in ("*", "/") and isinstance(right, int | float):
+        if not 1e-100 < abs(right) < 1e100:
+            raise ValueError(f"a contrast cannot be scaled by {right:g}")
+        return replace(left, scale=left.scale * right if operator == "*" else left.scale / right)
     if operator in _ARITHMETIC:
         if type(left) is type(right) is int and operator in "+-":  # a negative id keeps all its digits
             return left + right if operator == "+" else left - right

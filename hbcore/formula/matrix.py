@@ -189,7 +189,7 @@ def _coding(contrast: Contrast, levels: np.ndarray) -> Memo:
     if contrast.kind == "SAS":
         contrast = replace(contrast, kind="treatment", position=len(levels))
     omitted = _omitted_level(contrast, levels)
-    if contrast.kind != "matrix" and contrast.width in (None, len(levels) - 1):
+    if contrast.kind != "matrix" and contrast.scale == 1 and contrast.width in (None, len(levels) - 1):
         return {"levels": levels, "contrast": contrast.kind, "omitted": omitted}
     require_memory(24 * len(levels) ** 2, "the contrast matrix", "use fewer levels")
     matrix, names = contrast_matrix(contrast, level_names(levels), omitted)

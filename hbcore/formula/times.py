@@ -1,7 +1,8 @@
 """Dates, times of day and periods: their local clock, and their values as numbers."""
 
+import re
 import sys
-from datetime import date, datetime, time, timedelta, timezone, tzinfo
+from datetime import UTC, date, datetime, time, timedelta, timezone, tzinfo
 from typing import Any
 from zoneinfo import ZoneInfo
 
@@ -52,6 +53,13 @@ def read_like(text: str, values: np.ndarray | Factor) -> np.ndarray:
     if kind_of_times(values) == "dates":
         return np.array([np.datetime64(text)])
     raise ValueError(f"a duration cannot be compared with the text {text!r:.60}; give a number of days")
+
+
+def in_utc(text: object) -> str | None:
+    """The time in UTC, if this is text that states an offset."""
+    if not (isinstance(text, str) and re.search(r":[0-9.]+(Z|[-+][0-9:]+)$", text)):
+        return None
+    return datetime.fromisoformat(text).astimezone(UTC).replace(tzinfo=None).isoformat()
 
 
 def zoned(values: Any) -> Any:

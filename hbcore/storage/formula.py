@@ -51,7 +51,7 @@ def _check_encoder(encoder: Encoder) -> None:
 
 
 _ENCODER = record(Encoder, "formula columns dot memos codings groups functions clocks", _check_encoder)
-_CONTRAST = record(Contrast, "kind reference position width rows row_names column_names")
+_CONTRAST = record(Contrast, "kind reference position width scale rows row_names column_names")
 
 
 def _write_encoder(encoder: Encoder) -> dict[str, Any]:

@@ -35,7 +35,7 @@ formulas <- paste("y ~", c(
   "dummy(a)", "dummy(a, 'q'):x", "dummy(k, c('10', '2'))", "xor(x > 0, z > 5)",
   "C(factor(k), contr.sdif) * x", "C(factor(a), MASS::contr.sdif(3))", "C(factor(k), contr.SAS)",
   "C(factor(a), contr.treatment, 2)", "C(factor(k), contr.treatment, 2)", "C(factor(k), contr.poly, 1) * b",
-  "C(factor(k), contr.treatment, base = 3)", "C(factor(b), c(-1, 1) / 2)", "C(factor(k), c(3, -1, -1, -1))",
+  "C(factor(k), contr.treatment, base = 3)", "C(factor(b), c(-1, 1) / 2)", "C(factor(a), -contr.sum(3) / 2)", "C(factor(k), c(3, -1, -1, -1))",
   "C(factor(k), c(3, -1, -1, -1), 1)", "C(factor(a), cbind(u = c(1, 0, -1), v = c(1, -2, 1))) * x",
   "C(factor(k), matrix(c(1, 0, 0, 1, -1, 0, 2, 2), ncol = 2, byrow = TRUE))"
 ))

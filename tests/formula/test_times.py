@@ -85,3 +85,9 @@ def test_many_times_held_as_text_are_refused(pattern, step):
     with pytest.raises(ValueError, match="is text; convert it with pandas"):
         build_design("y ~ t", table)
     assert build_design("y ~ factor(t)", table).X.shape[1] == 120
+
+
+def test_text_with_an_offset_is_an_instant():
+    table = {"y": np.zeros(4), "t": pd.date_range("2021-01-01", periods=4, freq="h", tz="Asia/Tokyo")}
+    X = build_design("y ~ I(t >= '2021-01-01T02:00+09:00') + I(t == '2020-12-31T16:00Z')", table).X
+    assert X[:, 1:].T.tolist() == [[0, 0, 1, 1], [0, 1, 0, 0]]

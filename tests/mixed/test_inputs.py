@@ -165,3 +165,11 @@ def test_a_factor_too_large_for_memory_is_refused(monkeypatch):
     table = {name: generator.integers(3000, size=60_000) for name in "ab"} | {"y": generator.normal(size=60_000)}
     with pytest.raises(MemoryError, match=r"Cholesky factor.*MB"):
         hb.MixedModel("y ~ 1 + (1 | a) + (1 | b)", table, solver="direct").fit().random_se  # noqa: B018
+
+
+def test_marginal_means_hold_a_partly_missing_column_at_the_mean_of_its_values(table):
+    table["x"] = table.x.mask(table.index % 4 == 0)
+    result = fit("y ~ f + is.na(x) + ifelse(is.na(x), 0, x) + (1 | a)", table)
+    means = result.marginal_means("f").table.estimate
+    assert result.n_obs == 200
+    assert_allclose(means, result.predict({"f": means.index, "x": [table.x.mean()] * 3}, groups=False))

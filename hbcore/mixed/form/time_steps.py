@@ -26,6 +26,7 @@ def learn_step(times: Factor, subjects: Factor | None) -> tuple[Factor, Memo]:
         own = _without_zone(times, reading)
         _, _, earlier, later = _neighbours(_values(own), own.codes, subjects)
         merit, step = _step_between(earlier, later)
+        merit = merit if merit[0] >= 0 else (-1, bool(reading["local"]))  # so that the error quotes a local time
         found.append((merit, own, reading | step))
     return max(found, key=lambda each: each[0])[1:]
 

@@ -42,6 +42,8 @@ class Grid:
         for name, column in table.items():
             if name in at:
                 self.values[name] = np.atleast_1d(native_order(unmasked(f"at[{name!r}]", at[name])).copy())
+            elif isinstance(column, np.ndarray) and name not in by and np.isnan(column).any():  # under is.na()
+                self.values[name] = np.nanmean(numeric(column), axis=0, keepdims=True)
             elif isinstance(column, Factor) and kind_of_times(column) and name not in {*discrete, *by}:
                 self.values[name] = numeric(column).mean(keepdims=True)
             elif name in discrete or name in by or isinstance(column, Factor):
