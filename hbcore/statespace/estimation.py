@@ -1,5 +1,6 @@
 """Maximum likelihood for unknown variances, by quasi-Newton steps or EM, with the states integrated out."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 _TOLERANCE = 1e-4  # of the log-likelihood's slope in a log variance, for a hundred observations
 _MOST_EM_CYCLES = 1000
 _MOST_RESTARTS = 8
+_SAME_PEAK = 1e-3  # a difference in the log-likelihood
+_FEW_EACH = 15  # with fewer observations for each variance, further peaks are common even if all starts agree
 _NEGLIGIBLE = 1e-20  # a variance, beside its plausible size
 
 
@@ -83,14 +86,35 @@ class _Search:
         """The variances, and whether they are at a peak."""
         climb = self._em if method == "em" else self._quasi_newton
         k = len(self._problem.units)
-        starts = [np.full(k, 1 / k)]
-        if k > 1:  # the likelihood can have several peaks, which differ in the part that explains most
-            starts += list(np.eye(k)[:_MOST_RESTARTS] / 2 + 1e-3)
         with single_blas_thread():
-            variances = self._settle(max(map(climb, starts), key=lambda peak: self._score(peak)[0]))
+            starts = [np.full(k, 1 / k)]
+            if k > 1:  # the likelihood can have several peaks, which differ in the part that explains most
+                starts += sorted(np.eye(k) / 2 + 1e-3, key=self._value)[-_MOST_RESTARTS:]
+            peaks = [climb(start) for start in starts]
+            values = [self._value(peak) for peak in peaks]
+            variances = self._settle(peaks[np.argmax(values)])
+            if min(values) < max(values) - _SAME_PEAK or self._problem.seen.sum() < _FEW_EACH * k:
+                variances = self._leave_out_each(variances, climb)
         if (variances < 1e3 * _NEGLIGIBLE).all() and not self._is_regular(0 * variances):
             raise ValueError("the model fits y exactly, so the likelihood grows without bound as the variances shrink")
         return variances, self._at_peak(variances, self._score(variances)[1], self._tolerance * 10)
+
+    def _leave_out_each(self, variances: np.ndarray, climb: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """Start again with one variance at zero, and with those that were zero free to take its place."""
+        value, untried = self._value(variances), set(range(len(variances)))
+        while candidates := [i for i in untried if variances[i] > 0]:
+            untried.remove(left_out := candidates[0])
+            start = np.maximum(variances, max(1e-2 * variances.max(), _NEGLIGIBLE))
+            start[left_out] = _NEGLIGIBLE
+            if len(start) > 1 and self._value(peak := climb(start)) > value + _SAME_PEAK:
+                variances = self._settle(peak)
+                value = self._value(variances)
+        return variances
+
+    def _value(self, variances: np.ndarray) -> float:
+        call = partial(self._target.value, variances * self._problem.units)
+        (value,) = call_kernels([call], [self._target], self._problem.stretch.work)
+        return value if np.isfinite(value) else -np.inf
 
     def _score(self, variances: np.ndarray) -> tuple[float, np.ndarray]:
         call = partial(self._target.score, variances * self._problem.units)
@@ -110,10 +134,10 @@ class _Search:
 
     def _settle(self, variances: np.ndarray) -> np.ndarray:
         """Set to zero the variances that are best there, which neither method reaches in finitely many steps."""
-        value = self._score(variances)[0]
+        value = self._value(variances)
         for kept in ~np.eye(len(variances), dtype=bool):
             trial = variances * kept
-            at_zero = self._score(trial)[0]
+            at_zero = self._value(trial)
             if at_zero >= value - 1e-13 * abs(value) and self._is_regular(trial):
                 variances, value = trial, at_zero
         return variances
