@@ -21,6 +21,7 @@ from .newton import Chart, Model, has_converged, maximise, onto_edges
 _FEW_ROWS = 200  # for each dimension; with so few, maxima of quite different shapes can compete
 _MOST_CUSPS = 128  # observations on which a cusp is tried
 _CLIMBED_CUSPS = 3
+_MOST_FULL_DIMENSIONS = 30  # beyond which the dispersion gets no standard errors of its own
 
 
 def _starts(family: Family, sample: Sample) -> list[np.ndarray]:
@@ -134,9 +135,9 @@ def _highest(family: Family, sample: Sample) -> tuple[GHPoint, Model[Any]]:
 
 def _standard_errors(point: GHPoint, estimated: np.ndarray, sample: Sample, at_limit: bool) -> dict[str, Values]:
     d, n = point.x.shape
-    # The information on the dispersion costs n d^4, and is nearly orthogonal to the rest.
-    basis = shape_basis(d) if d <= 30 and n * d**4 < 1e10 else np.empty((0, d, d))
-    hessian = point.derivatives(basis)[1]
+    in_full = d == 1 or (d <= _MOST_FULL_DIMENSIONS and n * d**4 < 1e10)  # the dispersion's information costs n d^4
+    basis = shape_basis(d) if in_full else np.empty((0, d, d))
+    hessian = point.derivatives(basis, along_skew=not in_full)[1]
     cov = covariance_of(hessian, np.r_[estimated, np.ones(len(hessian) - 3, bool)])
     if at_limit:  # every parameter is on its way to an edge
         cov[:] = np.nan

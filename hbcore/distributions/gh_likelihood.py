@@ -80,11 +80,12 @@ class GHPoint:
             -2 * ((self.y * self.rows[:, 2]) @ self.y.T + self._totals[3] * np.outer(self.b, self.b)) - cross - cross.T
         )
 
-    def derivatives(self, basis: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+    def derivatives(self, basis: np.ndarray | None = None, along_skew: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        """S moves in `basis`; or, at a maximum and with an empty basis, only `along_skew`: see `_skew_forms`."""
         y, b, rows, totals = self.y, self.b, self.rows, self._totals
         d, n = y.shape
         basis = _newton_basis(d) if basis is None else basis
-        flat, size = basis.reshape(-1, d * d), 3 + 2 * d + len(basis)
+        flat, size = basis.reshape(-1, d * d), 3 + 2 * d + (d if along_skew else len(basis))
         mu, beta, shape = slice(3, 3 + d), slice(3 + d, 3 + 2 * d), slice(3 + 2 * d, size)
 
         # The Jacobians of Z's arguments: one for each row's chi, and common ones for lam and psi.
@@ -93,11 +94,13 @@ class GHPoint:
         common[0, 0], common[2, 1], common[beta, 1] = 1, 1, 2 * b
         if len(basis):
             of_chi[shape], common[shape, 1] = flat @ (y[:, None] * y).reshape(-1, n), basis @ b @ b
+        elif along_skew:
+            of_chi[shape], common[3 + 2 * d, 1] = self._skew_forms(), b @ b * np.sqrt(1 - 1 / d)
         sums = of_chi @ rows
         mixed = sums[:, [5, 8]] @ common.T
         hessian = (of_chi * rows[:, 7]) @ of_chi.T + mixed + mixed.T + common @ totals[TRIANGLE[::2, ::2]] @ common.T
 
-        gradient = np.empty(size)
+        gradient = np.zeros(size)
         gradient[:3] = totals[1:4] - n * self.prior_mean
         gradient[mu], gradient[beta] = sums[mu, 2] - n * b, y.sum(axis=1) + 2 * totals[3] * b
 
@@ -114,10 +117,24 @@ class GHPoint:
             hessian[shape, shifts] += coupling
             hessian[shifts, shape] += coupling.T
             hessian[shape, shape] -= 0.5 * flat @ (basis @ self._scatter).reshape(-1, d * d).T
+        elif along_skew:  # at a maximum the scatter is a multiple of the identity
+            hessian[shape, shape] -= 0.5 * np.trace(self._scatter) / d * np.eye(d)
         if self.symmetric:
             kept = np.r_[: 3 + d, 3 + 2 * d : size]
             return gradient[kept], hessian[kept][:, kept]
         return gradient, hessian
+
+    def _skew_forms(self) -> np.ndarray:
+        """y'Sy for an orthonormal basis of the S that stretch or turn the direction of b.
+
+        The distribution is symmetric about that direction, so the expected information ties no other S to the mixing
+        parameters, mu or beta.
+        """
+        d = len(self.b)
+        turned = np.linalg.qr(self.b[:, None], mode="complete")[0].T @ self.y
+        forms = np.sqrt(2) * turned[0] * turned
+        forms[0] = (turned[0] ** 2 - np.einsum("in,in->n", turned, turned) / d) / np.sqrt(1 - 1 / d)
+        return forms
 
     def moved(self, mixing: np.ndarray, step: np.ndarray | None = None) -> Self:
         mu, beta, root, d = self.mu, self.beta, self.root, len(self.mu)

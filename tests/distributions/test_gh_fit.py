@@ -64,6 +64,17 @@ def test_multivariate_fit_is_stationary_and_its_errors_match_a_numerical_hessian
     assert_allclose(se, np.sqrt(np.diag(np.linalg.inv(-hessian))), rtol=2e-3)
 
 
+@pytest.mark.parametrize(("d", "beta"), [(3, 2), (3, 0), (12, 1.5)])
+def test_errors_allow_for_the_dispersion_in_any_dimension(d, beta, monkeypatch):
+    x = hb.MultivariateGH(-0.5, 1, 1, 0, np.full(d, beta), 0.3 + np.eye(d)).rvs(2000, rng=1)
+    full = hb.MultivariateGH.fit(x, family="nig", symmetric=not beta).se
+    monkeypatch.setattr("hbcore.distributions.gh_fit._MOST_FULL_DIMENSIONS", 2)
+    reduced = hb.MultivariateGH.fit(x, family="nig", symmetric=not beta).se
+    assert np.isnan(reduced["dispersion"]).all()
+    for name in ("chi", "psi", "mu", "beta"):
+        assert_allclose(reduced[name], full[name], rtol=0.01)
+
+
 def test_masked_values_are_not_fitted():
     with pytest.raises(TypeError, match="x has masked values"):
         hb.GH.fit(np.ma.masked_less(np.asarray(SP500), -0.1))

@@ -1,5 +1,7 @@
 """Unknown variances: maximum likelihood and EM against other optimisers, and MCMC against quadrature."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -87,6 +89,22 @@ def test_data_that_cannot_give_an_estimate_are_refused(method):
         LOCAL_LEVEL.fit(np.full(30, 2.5), method=method)
     with pytest.raises(ValueError, match="2 observations cannot determine"):
         LOCAL_LEVEL.fit([1, np.nan, 2], method=method)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_fit_is_the_highest_peak_of_a_short_series(seed):
+    """Against a grid that includes every set of zero variances, with their common scale profiled out."""
+    rng, t = np.random.default_rng(seed), np.arange(16)
+    y = 2 * np.sin(t * rng.uniform(0.2, 2)) + (t > 8) * rng.normal(0, 3) + rng.standard_t(3, 16)
+    fit = hb.StateSpace.from_parts(trend(), autoregressive([0.7])).fit(y)
+    walk, X = np.tri(16, k=-1), np.c_[t**0, t]
+    contrasts = np.linalg.qr(X, mode="complete")[0][:, 2:]
+    parts = [walk @ walk.T, walk @ walk @ (walk @ walk).T, 0.7 ** abs(t - t[:, None]) / 0.51, np.eye(16)]
+    shares = np.array(list(product([0, *np.logspace(-3, 0, 6)], repeat=4))[1:])
+    covs, z = np.tensordot(shares, contrasts.T @ parts @ contrasts, 1), contrasts.T @ y
+    scales = np.linalg.solve(covs, z) @ z / 14
+    peaks = -0.5 * (14 * np.log(scales) + 14 + np.linalg.slogdet(covs)[1] + np.linalg.slogdet(X.T @ X)[1])
+    assert -1e-6 < fit.loglik - (peaks.max() - 8 * np.log(2 * np.pi)) < 0.3
 
 
 def test_the_posterior_matches_quadrature():
