@@ -77,7 +77,7 @@ def in_time_order(index: pd.Index, name: str) -> tuple[pd.Index, np.ndarray | No
 
     The rows are None if they need no change, as when the index does not tell the time.
     """
-    if isinstance(index, pd.DatetimeIndex | pd.TimedeltaIndex) and index.freq is not None and index.freq.n > 0:
+    if _is_plainly_regular(index):
         return index, None
     way_out = f"or pass {name}.to_numpy() to take each row as one step"
     times = as_times(index)
@@ -113,6 +113,19 @@ def in_time_order(index: pd.Index, name: str) -> tuple[pd.Index, np.ndarray | No
     rows = np.full(len(whole), -1)
     rows[steps.numbers] = np.arange(len(times)) if order is None else order
     return whole, rows
+
+
+def _is_plainly_regular(index: pd.Index) -> bool:
+    """The usual case, which must cost far less than filtering a short series."""
+    if isinstance(index, pd.RangeIndex):
+        return bool(index.step > 0)
+    if isinstance(index, pd.DatetimeIndex | pd.TimedeltaIndex) and index.freq is not None:
+        return bool(index.freq.n > 0)
+    values = index.asi8 if isinstance(index, pd.DatetimeIndex | pd.PeriodIndex) else index.values
+    if not isinstance(values, np.ndarray) or values.dtype.kind != "i" or len(values) < 3:
+        return False
+    gaps = values[1:] - values[:-1]
+    return bool(gaps[0] > 0 and not np.count_nonzero(gaps != gaps[0]))
 
 
 def _may_be_years(index: pd.Index) -> bool:

@@ -44,6 +44,7 @@ cdef void move_effects(Augmented* a, const double* transition) noexcept nogil
 cdef void observe(Augmented* a, const double* z, const double* gain, Equation* equation, double* record) noexcept nogil
 cdef void retract(Augmented* a, double* record) noexcept nogil
 cdef double solve(Augmented* a) noexcept nogil
+cdef bint has_unclear_rank(const Augmented* a) noexcept nogil
 cdef void add_effects(const Augmented* a, const double* effects, const double* b, double* mean) noexcept nogil
 cdef void add_moments(Augmented* a, double* rows, const double* gains, Py_ssize_t count, double* mean,
                       double* cov) noexcept nogil

@@ -17,6 +17,7 @@ from hbcore._native.simd cimport cloned_void
 
 cdef double CANCELLED = 1e-13  # an effect this small beside its terms is what rounding has left of zero
 cdef double TINY = 1e-140      # and one that has decayed to this is dropped before subnormal numbers slow the loops
+cdef double UNCLEAR = 1e-10    # a pivot this small beside its terms is near the tolerance of the rank
 cdef double WIDE = 1e3         # a start is wide if its variance is this many times that of a disturbance
 cdef double FADED = 100        # b has faded once it adds no more than this many times each state's variance given b
 
@@ -192,6 +193,15 @@ cdef double solve(Augmented* a) noexcept nogil:
     cdef double change = reveal_rank(&a.solved, rank_tolerance(a), a.inverse, a.reach, a.work)
     back_substitute(&a.solved, a.estimate)
     return -0.5 * (change + shorten(&a.solved, a.inverse, a.estimate, a.work))
+
+
+cdef bint has_unclear_rank(const Augmented* a) noexcept nogil:
+    """After `solve`, whether rounding has chosen the undetermined directions: others only just escaped being so."""
+    cdef Py_ssize_t j
+    for j in range(a.solved.size):
+        if a.solved.n_flat and a.solved.growths[j] * (UNCLEAR * a.reach[j]) ** 2 > 1:
+            return True
+    return False
 
 
 cdef void add_effects(const Augmented* a, const double* effects, const double* b, double* mean) noexcept nogil:

@@ -33,6 +33,7 @@ cdef enum:
     # The smoother loses digits where the steps after a collapse say far more than those before. Unless the start has
     # faded, it therefore waits for this fraction of the series.
     SMOOTHER_WAIT = 16
+    UNCHECKED_BYTES = 1 << 24
 
 cdef double MOST_STRAIN = 1e6  # leaves ten digits
 
@@ -251,9 +252,16 @@ cdef inline void estimate_again(Kalman k) noexcept nogil:
 cdef bint make_room(Kalman k, Py_ssize_t t) noexcept nogil:
     """For step t in the history. False if there is none."""
     cdef Py_ssize_t capacity = min(2 * t + k.m, k.n)
+    cdef Py_ssize_t size = capacity * (k.ld + k.p * RECORD_ROWS) * k.ld * sizeof(double)
     cdef void* history
     if t >= k.capacity:
-        history = realloc(k.history, capacity * (k.ld + k.p * RECORD_ROWS) * k.ld * sizeof(double))
+        if size > UNCHECKED_BYTES:
+            with gil:
+                try:
+                    require_memory(size, "The diffuse steps", "use a shorter series")
+                except MemoryError:
+                    return False
+        history = realloc(k.history, size)
         if history == NULL:
             return False
         k.history, k.capacity = <double*>history, capacity

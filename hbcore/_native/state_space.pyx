@@ -9,7 +9,8 @@ from libc.math cimport INFINITY
 from libc.string cimport memcpy
 
 from hbcore._native.arena cimport Arena, data_of
-from hbcore._native.augmented cimport Augmented, add_state_moments, augmented_size, packed_size, place_augmented, unpack
+from hbcore._native.augmented cimport (Augmented, add_state_moments, augmented_size, has_unclear_rank, packed_size,
+                                       place_augmented, unpack)
 from hbcore._native.checkpoint cimport Checkpoint
 from hbcore._native.covariance cimport CovariancePrior, log_prior, read_prior, set_start
 from hbcore._native.elliptical cimport Elliptical, Target
@@ -144,6 +145,7 @@ cdef class Likelihood(Target):
     cdef double* sds
     cdef double* variances
     cdef CovariancePrior* priors
+    cdef readonly bint unclear  # whether an evaluation has left it to rounding which diffuse states are determined
 
     def __init__(self, Batch batch not None, belief, owners, shares):
         cdef Kalman k = batch.kalman
@@ -187,6 +189,7 @@ cdef class Likelihood(Target):
             else:
                 self.kalman.forward(&series, NULL, False, 0)  # can fail only when it records
             total += series.loglik
+            self.unclear |= self.kalman.n_augmented > 0 and has_unclear_rank(&self.kalman.augmented)
         return total
 
     cdef void add_score(self, double* gradient) noexcept nogil:

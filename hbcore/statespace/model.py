@@ -219,7 +219,9 @@ class StateSpace(Reportable):
 
         values, labels = read_observations(y, self.n_observed, many)
         span = Span(0, values.shape[1], labels, y=values)
-        return Problem(self, values, labels, self._inputs(inputs, len(values), span))
+        problem = Problem(self, values, labels, self._inputs(inputs, len(values), span))
+        problem.check_rank()
+        return problem
 
     def _pass(self, y: Any, inputs: Any, many: bool, **options: Any) -> tuple[FilterState, Any, dict[str, np.ndarray]]:
         values, labels = read_observations(y, self.n_observed, many)

@@ -1,5 +1,6 @@
 """A state-space model with unknown variances and its data, as both the fit and the sampler take them."""
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from hbcore._native.state_space import Likelihood
 from hbcore.statespace.alignment import Span
 from hbcore.statespace.data import Labels
 from hbcore.statespace.matrices import stationary_cov
-from hbcore.statespace.passes import Stretch
+from hbcore.statespace.passes import Stretch, call_kernels
 
 if TYPE_CHECKING:
     from hbcore.statespace.model import StateSpace
@@ -35,6 +36,16 @@ class Problem:
         at_start = np.linalg.matrix_rank(self.shares, hermitian=True)
         self.n_disturbances = count * ((n - 1) * in_states.sum(axis=1) + at_start) + in_observations @ self.seen
         self.units = self.owned @ self._plausible_variances() / self.owned.sum(axis=1)
+
+    def check_rank(self) -> None:
+        """States that are exactly redundant do the likelihood no harm, but those that are nearly so leave it noise."""
+        target = self.likelihood()
+        call_kernels([partial(target.value, self.units)], [target], self.stretch.work)
+        if target.unclear:
+            raise ValueError(
+                "the observations are too few to tell the diffuse states apart, as with many harmonics over a small "
+                "part of their period; remove some states, or give them an initial_cov"
+            )
 
     def _plausible_variances(self) -> np.ndarray:
         """For each diagonal place, one that would explain the changes between successive observations."""

@@ -130,6 +130,18 @@ def test_a_part_that_repeats_others_is_undetermined_and_changes_no_forecast(part
         model.smooth(y)
 
 
+@pytest.mark.parametrize("n", [30, 50, 100])
+def test_variances_are_refused_where_rounding_decides_the_rank(n):
+    y, parts = np.random.default_rng(n).normal(size=n), (level(), seasonal(365.25, 0, harmonics=10))
+    model = hb.StateSpace.from_parts(*parts)
+    for call in (model.fit, lambda y: model.sample(y, states=False)):
+        with pytest.raises(ValueError, match="too few to tell the diffuse states apart"):
+            call(y)
+    assert hb.StateSpace.from_parts(*parts, initial_cov=100).fit(y).converged
+    unused = hb.StateSpace.from_parts(level(), regression(np.zeros(n), 0))
+    assert_allclose(unused.fit(y).sd, hb.StateSpace.from_parts(level()).fit(y).sd, atol=1e-5)
+
+
 def test_an_exact_pattern_of_harmonics_is_recovered():
     X = waves(np.arange(400), 365.25, 6)
     start = np.random.default_rng(3).normal(size=13)

@@ -42,7 +42,11 @@ def series():
 
 
 def driven(noise=0.5):
-    parts = statespace.level(0.3), statespace.autoregressive([0.5], 1), statespace.regression(table().x[:20], 0)
+    parts = (
+        statespace.level(0.3),
+        statespace.autoregressive([0.5], 1),
+        statespace.regression(table().x.to_numpy()[:20], 0, names="x"),
+    )
     return hb.StateSpace.from_parts(*parts, noise_sd=noise, state_input=[[1], [0], [0]], obs_input=0.5)
 
 
