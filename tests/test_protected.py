@@ -7,12 +7,17 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from tests.catalogue import genomic, herd
 from tests.storage.results import DEAR, OTHERS, RESULTS, answers, assert_same, solution
 
 CASES = {
     **OTHERS,
     **{name: RESULTS[name] for name in ["slopes fit", "traits fit", "student fit", "counts fit", "maternal fit"]},
     **{f"{name} posterior": RESULTS[f"{name} posterior"] for name in ["student", "pumps", "gh", "random walk"]},
+    "means": lambda: RESULTS["regression fit"]().marginal_means("f"),
+    "posterior means": lambda: RESULTS["regression posterior"]().marginal_means("f"),
+    "pedigree": lambda: deepcopy(herd().pedigree),
+    "genomic": genomic,
     "henderson": lambda: solution(G=1.0),
 }
 
@@ -35,11 +40,11 @@ def overwrite(value):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", CASES)
 def test_a_result_that_was_written_to_gives_the_same_answers(name):
-    result = CASES[name]()
-    found = {key: value for key, value in answers(result, DEAR).items() if is_plain(value)}
+    result, unasked = CASES[name](), DEAR + ["to_frame"] * (name == "pedigree")  # text with NaN does not compare
+    found = {key: value for key, value in answers(result, unasked).items() if is_plain(value)}
     before = deepcopy(found)
     overwrite(list(found.values()))
-    again = answers(result, DEAR)
+    again = answers(result, unasked)
     assert_same({key: again[key] for key in before}, before, name)
 
 

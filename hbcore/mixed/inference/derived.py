@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from hbcore._protected import protected
 from hbcore._report import Report, Reportable
 from hbcore.mcmc import Posterior, Run, Variable
 from hbcore.mixed.analysis.estimable import is_estimable
@@ -19,6 +20,7 @@ def summarise(draws: np.ndarray, labels: Any) -> "pd.DataFrame":
     return Posterior(Run([Variable("value", draws.shape[2:])], {"value": draws})).summary().set_axis(labels)
 
 
+@protected("draws table")
 class PosteriorMeans(Reportable):
     """`draws` of marginal means on the scale of the link, shaped (chain, draw, mean), and their summary, `table`."""
 

@@ -8,6 +8,7 @@ import pandas as pd
 from scipy import special
 
 from hbcore._checks import as_choice, as_integer, as_real, hint, listing, numbers
+from hbcore._protected import protected
 from hbcore._report import Report, Reportable
 from hbcore.mixed.analysis.estimable import kept_or_nan
 from hbcore.mixed.engines.estimate import Estimate
@@ -75,6 +76,7 @@ def contrast(estimate: Estimate, weights: Any, joint: bool, df: str, level: floa
     return f_table(law, {"joint": independent})
 
 
+@protected("table")
 class MarginalMeans(Reportable):
     """`table` has a row for each combination, on the scale of the link and, if that differs, of the response."""
 
@@ -84,9 +86,10 @@ class MarginalMeans(Reportable):
         self._grid = grid = Grid(estimate.form, by, at or {})
         self._law, self._level, (self._L, self._offsets) = reference(estimate, df), level, grid.rows()
         L = kept_or_nan(estimate.form, self._L)
-        self.table = t_table(self._law, L, grid.index, level, self._offsets).drop(columns=["t", "p"])
+        table = t_table(self._law, L, grid.index, level, self._offsets).drop(columns=["t", "p"])
         if (family := estimate.engine.family).link != "identity":
-            self.table[["mean", "mean_lower", "mean_upper"]] = family.mean(self.table[["estimate", "lower", "upper"]])
+            table[["mean", "mean_lower", "mean_upper"]] = family.mean(table[["estimate", "lower", "upper"]])
+        self.table = table
 
     def pairs(self, adjust: str = "tukey", *, within: str | Sequence[str] = ()) -> pd.DataFrame:
         """Every difference, on the scale of the link. `adjust` is "tukey", "bonferroni" or "none", for p and limits.
