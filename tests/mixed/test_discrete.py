@@ -159,7 +159,8 @@ def test_shares_with_their_trials_as_weights_equal_counts():
         "I(incidence / size) ~ factor(period) + (1 | herd)", data, family="binomial", weights="size"
     ).fit()
     assert fit.loglik == pytest.approx(REAL["cbpp"][3], abs=1e-5)
-    assert np.isinf(fit.tests().df).all()
+    counts = hb.MixedModel("cbind(incidence, size - incidence) ~ factor(period) + (1 | herd)", data, family="binomial")
+    assert_allclose(fit.tests(), counts.fit().tests(), rtol=1e-3)
     assert fit.predict({"period": [1]}, groups=False) == pytest.approx(special.expit(REAL["cbpp"][4]), abs=1e-5)
 
 

@@ -90,7 +90,8 @@ def test_the_later_collinear_column_is_dropped_and_named(table):
     assert len(result.dropped) == 3
     assert "double" in str(result).split("Random effects")[0]
     assert result.loglik == pytest.approx(want.loglik)
-    assert_allclose(result.predict(table.assign(double=0.0)), want.predict(table), atol=1e-7)
+    assert_allclose(result.predict(table), want.predict(table), atol=1e-7)
+    assert np.isnan(result.predict(table.assign(double=0.0))).all()
 
 
 def test_incomplete_rows_are_counted_and_predictions_stay_aligned(table):

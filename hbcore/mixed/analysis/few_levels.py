@@ -24,7 +24,6 @@ class Stratum:
     term: slice
     levels: float  # the rank of its Z, for each of its columns
     df: float  # less the fixed effects that Z spans
-    taken: float  # as `levels - df`, but counting each fixed effect by its share between the levels
     between: np.ndarray  # orthonormal columns: the coefficients of the whitened X that Z spans
     singular: bool
 
@@ -40,14 +39,14 @@ def _stratum(form: StandardForm, group: Group, term: slice, rank: int) -> Stratu
     if isinstance(group.factor, RelatedFactor):  # a row's effect draws on other levels, so only the mean is counted
         count = len(np.unique(group.factor.codes))
         between = np.empty((form.p, 0)) if form.constant is None else form.constant[:, None]
-        return Stratum(group, term, count, max(count - between.shape[1], 1), between.shape[1], between, rank < width)
+        return Stratum(group, term, count, max(count - between.shape[1], 1), between, rank < width)
     sizes, axes = np.linalg.eigh(form.gram.part(f, f)[:, term, term])
     spanned = sizes > 1e-10 * sizes[:, -1:]
     projected = (axes.mT @ form.gram.part(f, len(form.groups))[:, term])[spanned] / np.sqrt(sizes[spanned])[:, None]
     shares, directions = np.linalg.eigh(projected.T @ projected / form.n)  # of X's variation, between the levels
     between, levels = directions[:, shares > 1 - 1e-6], len(projected) / width
     df = max(levels - between.shape[1] / width, 1)
-    return Stratum(group, term, levels, df, min(shares.sum() / width, levels - 1), between, rank < width)
+    return Stratum(group, term, levels, df, between, rank < width)
 
 
 def has_few_level_error(estimate: Estimate) -> bool:
@@ -115,7 +114,9 @@ class FewLevels:
 
         errors = np.nan_to_num(estimate.information.errors_of(relative))
         shares, axes = np.linalg.eigh((errors[:, :: p + 1].sum(axis=1) / 2 @ errors).reshape(p, p))
-        shares = shares.clip(0, max(each.taken / each.levels for each in self.strata))
+        # Near a variance of zero the step is unstable, so it counts at most twice those fixed effects, and one more.
+        most = max(min(2 * (each.levels - each.df) + 1, p, each.levels - 1) / each.levels for each in self.strata)
+        shares = shares.clip(0, max(most, 0))
         half = estimate.form.fixed.to_user @ solve_triangular(root, axes, lower=True, trans="T")
         return estimate.variance * half * (shares / (1 - shares)) @ half.T
 
