@@ -34,6 +34,16 @@ cdef class Objective:
     cdef void differentiate(self, double* gradient, double* curvature) noexcept nogil:
         """At the latest point: the gradient and, unless NULL, a positive approximation to minus the Hessian."""
 
+    cdef void differentiate_free(self, double* gradient, double* curvature) noexcept nogil:
+        """The same, with no slope along the held coordinates, and none of the others tied to them."""
+        cdef Py_ssize_t n = self.cone.size, i, j
+        self.differentiate(gradient, curvature)
+        for i in range(min(self.n_held, n)):
+            gradient[i] = 0
+            if curvature != NULL:
+                for j in range(n):
+                    curvature[i * n + j] = curvature[j * n + i] = i == j
+
 
 cdef class Ascent:
     def __init__(self, Objective objective not None):
@@ -58,7 +68,7 @@ cdef class Ascent:
             # While short steps converge fast the curvature hardly changes, and a dear search keeps the one it has.
             settled = tolerance >= DEAR_TOLERANCE and self.gain < min(NEAR, 0.1 * earlier) and earlier < INFINITY
             earlier = self.gain
-            self.objective.differentiate(self.gradient, NULL if settled else self.curvature)
+            self.objective.differentiate_free(self.gradient, NULL if settled else self.curvature)
             self.find_step()
             if not tolerance < self.gain < INFINITY:
                 return
@@ -79,6 +89,8 @@ cdef class Ascent:
                 self.curvature[i * n + i] *= 1 + ridge
             ridge *= 100
             self.gain = self.objective.cone.maximise(self.point, self.gradient, self.curvature, self.step)
+        for i in range(min(self.objective.n_held, n)):
+            self.step[i] = 0
         if not self.gain >= 0 or self.objective.cancelled:
             self.gain = INFINITY
 

@@ -19,7 +19,17 @@ cdef class Laplace(MixedObjective):
     cdef double* third_spare
     cdef double* covariance   # of the effects given y, laid out like the Gram's values
     cdef double* weighing
+    cdef readonly Py_ssize_t n_nodes  # of the Gauss-Hermite rule of a subclass
+    cdef double* nodes
+    cdef double* node_weights
 
+    cdef void move_to(self, const double* point) noexcept nogil
+    cdef bint factor_or_ridge(self) noexcept nogil
+    cdef bint factor_with_weights(self) noexcept nogil
+    cdef void find_leverages(self, double* out) noexcept nogil
+    cdef double log_prior(self, const double* v) noexcept nogil
+    cdef double completed(self, double value) noexcept nogil
+    cdef void find_curvature(self, double* curvature) noexcept nogil
     cdef double penalised(self, const double* eta, const double* v) noexcept nogil
     cdef void solve(self, const double* row_values, double* u, double* v) noexcept nogil
     cdef void add_random(self, const double* u, double* out) noexcept nogil

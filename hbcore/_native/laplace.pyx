@@ -14,18 +14,16 @@ from hbcore._native.gram cimport Gram
 from hbcore._native.layout cimport Layout
 from hbcore._native.simd cimport axpy, dot
 
+from functools import cache
 
-cdef bint factor_with_ridge(MixedObjective self) noexcept nogil:
-    """Under separation X'WX is singular, and rounding decides the sign of a pivot that the likelihood does not use."""
-    cdef Py_ssize_t fixed = self.gram.n_factors, p = self.gram.width[fixed], a
-    cdef double trace = 0
-    memset(self.fixed_root, 0, p * p * sizeof(double))
-    for a in range(p):
-        self.fixed_root[a * p + a], trace = 1, trace + self.gram.values_of(fixed, fixed)[a * p + a]
-    if not self.equations.factor(self.fixed_root, 1e-13 * trace):
-        return False
-    memcpy(self.fixed_root, self.equations.fixed_root(), p * p * sizeof(double))
-    return True
+from numpy.polynomial.hermite_e import hermegauss
+
+
+@cache
+def gauss_hermite(n_nodes):
+    """The nodes and weights for a mean over the standard normal distribution."""
+    nodes, weights = hermegauss(n_nodes)
+    return nodes, weights / weights.sum()
 
 
 cdef class Laplace(MixedObjective):
@@ -42,17 +40,56 @@ cdef class Laplace(MixedObjective):
         self.score, self.weight, self.slope = self.arena.doubles(n), self.arena.doubles(n), self.arena.doubles(n)
         self.first_spare, self.second_spare = self.arena.doubles(n), self.arena.doubles(n)
         self.third_spare, self.covariance = self.arena.doubles(n), self.arena.doubles(gram.n_values)
-        self.weighing = self.arena.doubles(rows.scratch_size)
+        self.weighing, self.n_nodes = self.arena.doubles(rows.scratch_size), 1
+
+    def use_nodes(self, Py_ssize_t n_nodes):
+        nodes, weights = gauss_hermite(n_nodes)
+        self.nodes = self.arena.hold_doubles(nodes, n_nodes)
+        self.node_weights, self.n_nodes = self.arena.hold_doubles(weights, n_nodes), n_nodes
 
     cdef void guess(self, double* point) noexcept nogil:
         memcpy(point, self.start, self.cone.size * sizeof(double))
 
-    cdef double penalised(self, const double* eta, const double* v) noexcept nogil:
+    cdef void move_to(self, const double* point) noexcept nogil:
+        cdef Py_ssize_t fixed = self.gram.n_factors
+        self.set_roots(point)
+        self.dispersion = max(point[self.cone.n_packed - 1], 0) if self.outcomes.has_dispersion else 0
+        memcpy(self.work + self.gram.first[fixed], point + self.cone.n_packed, self.gram.width[fixed] * sizeof(double))
+        memcpy(self.fixed_part, self.outcomes.offset, self.rows.n * sizeof(double))
+        self.rows.predict(fixed, 1, self.work, self.fixed_part)
+
+    cdef bint factor_or_ridge(self) noexcept nogil:
+        """Under separation X'WX is singular, and rounding decides the sign of a pivot that the likelihood lacks."""
+        cdef Py_ssize_t fixed = self.gram.n_factors, p = self.gram.width[fixed], a
+        cdef double trace = 0
+        if self.factor():
+            return True
+        memset(self.fixed_root, 0, p * p * sizeof(double))
+        for a in range(p):
+            self.fixed_root[a * p + a], trace = 1, trace + self.gram.values_of(fixed, fixed)[a * p + a]
+        if not self.equations.factor(self.fixed_root, 1e-13 * trace):
+            return False
+        memcpy(self.fixed_root, self.equations.fixed_root(), p * p * sizeof(double))
+        return True
+
+    cdef bint factor_with_weights(self) noexcept nogil:
+        self.rows.accumulate(self.weight, self.gram, self.weighing)
+        self.equations.refresh()
+        return self.factor_or_ridge()
+
+    cdef void find_leverages(self, double* out) noexcept nogil:
+        """The variance of each row's eta, given y and beta. This uses up the factor."""
+        self.equations.invert(False, self.blocks, self.traces, self.covariance)
+        self.rows.leverage(self.gram, self.covariance, False, out)
+
+    cdef double log_prior(self, const double* v) noexcept nogil:
         cdef Py_ssize_t f
         for f in range(self.gram.n_factors):
             self.gram.apply_precision(f, v, self.work)
-        return (self.outcomes.values(eta, self.dispersion, self.first_spare)
-                - 0.5 * dot(v, self.work, self.gram.first[self.gram.n_factors]))
+        return -0.5 * dot(v, self.work, self.gram.first[self.gram.n_factors])
+
+    cdef double penalised(self, const double* eta, const double* v) noexcept nogil:
+        return self.outcomes.values(eta, self.dispersion, self.first_spare) + self.log_prior(v)
 
     cdef void solve(self, const double* row_values, double* u, double* v) noexcept nogil:
         """For the right side Z' row_values, with the fixed effects held."""
@@ -73,9 +110,7 @@ cdef class Laplace(MixedObjective):
         """Factor at eta and find the mode of the quadratic expansion there. `change` is the step to it in eta."""
         cdef Py_ssize_t i
         self.outcomes.curvatures(self.eta, self.dispersion, self.score, self.weight, NULL)
-        self.rows.accumulate(self.weight, self.gram, self.weighing)
-        self.equations.refresh()
-        if not (self.factor() or factor_with_ridge(self)):
+        if not self.factor_with_weights():
             return False
         for i in range(self.rows.n):
             self.change[i] = self.fixed_part[i] - self.eta[i]
@@ -129,20 +164,30 @@ cdef class Laplace(MixedObjective):
         return -INFINITY
 
     cdef double value_at(self, const double* point) noexcept nogil:
-        cdef Py_ssize_t fixed = self.gram.n_factors, p = self.gram.width[fixed], a
-        cdef double value, constant, slope
-        self.set_roots(point)
-        self.dispersion = max(point[self.cone.n_packed - 1], 0) if self.outcomes.has_dispersion else 0
-        memcpy(self.work + self.gram.first[fixed], point + self.cone.n_packed, p * sizeof(double))
-        memcpy(self.fixed_part, self.outcomes.offset, self.rows.n * sizeof(double))
-        self.rows.predict(fixed, 1, self.work, self.fixed_part)
-        value, constant = self.find_mode(), self.outcomes.constant(self.dispersion, &slope)
+        self.move_to(point)
+        return self.completed(self.find_mode())
+
+    cdef double completed(self, double value) noexcept nogil:
+        """The log-likelihood, from its penalised part: add the constant and the random effects' determinant."""
+        cdef Py_ssize_t p = self.gram.width[self.gram.n_factors], a
+        cdef double slope, constant = self.outcomes.constant(self.dispersion, &slope)
         if not isfinite(value):
             return -INFINITY
         self.noise = 1e-13 * (fabs(value) + fabs(constant)) + 1e-9
         for a in range(p):
             value += log(self.fixed_root[a * p + a])
         return value + constant - 0.5 * self.equations.log_determinant
+
+    cdef void find_curvature(self, double* curvature) noexcept nogil:
+        """Of the Gaussian model with the present weights: the average information, and X' inv(V) X."""
+        cdef Py_ssize_t count = self.cone.size, first = self.cone.n_packed, p = count - first, i, j
+        self.find_average_information(1, curvature)
+        for i in range(p):
+            for j in range(p):
+                curvature[(first + i) * count + first + j] = dot(self.fixed_root + i * p, self.fixed_root + j * p,
+                                                                 min(i, j) + 1)
+        if self.outcomes.has_dispersion:
+            curvature[(first - 1) * (count + 1)] = self.dispersion_curvature()
 
     cdef void write_fixed_gradient(self, const double* row_values, double* gradient) noexcept nogil:
         cdef Py_ssize_t fixed = self.gram.n_factors
@@ -168,32 +213,24 @@ cdef class Laplace(MixedObjective):
         return max(total, 0.1 * usual)
 
     cdef void differentiate(self, double* gradient, double* curvature) noexcept nogil:
-        cdef Py_ssize_t n = self.rows.n, size = self.gram.size, count = self.cone.size, first = self.cone.n_packed, i, j
-        cdef Py_ssize_t p = count - first
+        cdef Py_ssize_t n = self.rows.n, size = self.gram.size, first = self.cone.n_packed, i
         cdef double* leverage = self.change
         cdef double* response = self.work + size
         cdef double* other = self.work + 2 * size
         cdef double total
         self.outcomes.curvatures(self.eta, self.dispersion, self.score, self.weight, self.slope)
         if curvature != NULL:
-            self.find_average_information(1, curvature)
-            for i in range(p):
-                for j in range(p):
-                    curvature[(first + i) * count + first + j] = dot(self.fixed_root + i * p, self.fixed_root + j * p,
-                                                                     min(i, j) + 1)
-        self.equations.invert(False, self.blocks, self.traces, self.covariance)
-        self.rows.leverage(self.gram, self.covariance, False, leverage)
+            self.find_curvature(curvature)
+        self.find_leverages(leverage)
         for i in range(n):
             self.slope[i] *= -0.5 * leverage[i]
-        (self.factor() or factor_with_ridge(self))  # the inverse took its place
+        self.factor_or_ridge()  # the inverse took its place
         self.solve(self.slope, response, other)
         for i in range(size):
             other[i] = self.v[i] + 2 * other[i]
         self.find_gradient(other, 1, 0, gradient, curvature)
 
         if self.outcomes.has_dispersion:
-            if curvature != NULL:
-                curvature[(first - 1) * (count + 1)] = self.dispersion_curvature()
             self.outcomes.by_dispersion(self.eta, self.dispersion, self.first_spare, self.second_spare,
                                         self.third_spare)
             self.outcomes.constant(self.dispersion, &total)

@@ -23,6 +23,8 @@ cdef class Outcomes:
 
     cdef double values(self, const double* eta, double dispersion, double* out) noexcept nogil
     cdef void scores(self, const double* eta, double dispersion, double* out) noexcept nogil
+    cdef void values_and_scores(self, const double* eta, double dispersion, double* value,
+                                double* score) noexcept nogil
     cdef void curvatures(self, const double* eta, double dispersion, double* score, double* weight,
                          double* slope) noexcept nogil
     cdef void by_dispersion(self, const double* eta, double dispersion, double* value, double* score,

@@ -96,7 +96,11 @@ cdef inline void fill_kind(Kind kind, Outcomes outcomes, const double* eta, doub
     cdef const double* sizes = outcomes.sizes
     cdef Py_ssize_t i
     cdef Point point
-    if value != NULL:
+    if value != NULL and score != NULL:
+        for i in range(outcomes.n):
+            point = point_at(kind, events[i], sizes[i], eta[i], dispersion)
+            value[i], score[i] = point.value, point.score
+    elif value != NULL:
         for i in range(outcomes.n):
             value[i] = point_at(kind, events[i], sizes[i], eta[i], dispersion).value
     elif weight == NULL:
@@ -168,6 +172,10 @@ cdef class Outcomes:
     cdef void scores(self, const double* eta, double dispersion, double* out) noexcept nogil:
         fill(self, eta, dispersion, NULL, out, NULL, NULL)
 
+    cdef void values_and_scores(self, const double* eta, double dispersion, double* value,
+                                double* score) noexcept nogil:
+        fill(self, eta, dispersion, value, score, NULL, NULL)
+
     cdef void curvatures(self, const double* eta, double dispersion, double* score, double* weight,
                          double* slope) noexcept nogil:
         """The first derivative, minus the second and, unless slope is NULL, minus the third."""
@@ -181,7 +189,7 @@ cdef class Outcomes:
         cdef Py_ssize_t i
         cdef double mean, damping, damped, events, size
         for i in range(self.n):
-            mean, events, size = exp(eta[i]), self.events[i], self.sizes[i]
+            mean, events, size = exp(min(eta[i], 300)), self.events[i], self.sizes[i]
             damping = 1 / (1 + dispersion * mean)
             damped = mean * damping
             value[i] = size * mean * mean * (damping - shortfall(dispersion * mean)) - events * damped

@@ -5,12 +5,12 @@ s^-2 = -g''(mode). The gradient follows the nodes as they move, so it is exact f
 """
 
 cimport cython
-from libc.math cimport INFINITY, exp, isfinite, log, sqrt
+from libc.math cimport INFINITY, isfinite, log, sqrt
 from libc.string cimport memset
 
+from hbcore._native.elementary cimport inline_exp
 from hbcore._native.laplace cimport Laplace
-
-from numpy.polynomial.hermite_e import hermegauss
+from hbcore._native.simd cimport cloned_void
 
 
 cdef struct Level:
@@ -21,28 +21,26 @@ cdef struct Level:
 
 @cython.final
 cdef class Quadrature(Laplace):
-    cdef Py_ssize_t n_nodes
-    cdef double* nodes
-    cdef double* node_weights
     cdef double* shares  # of each level's integral, indexed [node][level]
-    cdef double* sums    # one for each level
+    cdef double* sums    # two for each level
     cdef Level* levels
 
-    def __init__(self, Py_ssize_t n_nodes, *arguments):
+    def __init__(self, *arguments):
         Laplace.__init__(self, *arguments)
         if self.gram.n_factors != 1 or self.gram.width[0] != 1 or self.gram.precisions[0].values != NULL:
             raise ValueError("quadrature needs a single random term of one column, with independent levels")
-        nodes, weights = hermegauss(n_nodes)
-        self.n_nodes, self.nodes = n_nodes, self.arena.hold_doubles(nodes, n_nodes)
-        self.node_weights = self.arena.hold_doubles(weights / weights.sum(), n_nodes)
-        self.shares = self.arena.doubles(n_nodes * self.gram.n_levels[0])
-        self.sums = self.arena.doubles(self.gram.n_levels[0])
+        self.sums = self.arena.doubles(2 * self.gram.n_levels[0])
         self.levels = <Level*>self.arena.zeros(self.gram.n_levels[0] * sizeof(Level))
+        self.use_nodes(1)
+
+    def use_nodes(self, Py_ssize_t n_nodes):
+        self.shares = self.arena.doubles(n_nodes * self.gram.n_levels[0])
+        Laplace.use_nodes(self, n_nodes)
 
     cdef inline double node(self, Py_ssize_t q, Py_ssize_t level) noexcept nogil:
         return self.v[level] + self.levels[level].spread * self.nodes[q]
 
-    cdef void move_to(self, Py_ssize_t q) noexcept nogil:
+    cdef void move_to_node(self, Py_ssize_t q) noexcept nogil:
         """change = the linear predictor at node q."""
         cdef const int* codes = self.rows.entry_of_row(0, 0)
         cdef Py_ssize_t i
@@ -53,29 +51,24 @@ cdef class Quadrature(Laplace):
     cdef double value_at(self, const double* point) noexcept nogil:
         cdef Py_ssize_t m = self.gram.n_levels[0], q, j, i
         cdef const int* codes = self.rows.entry_of_row(0, 0)
-        cdef double slope, largest, integral
+        cdef double slope, log_weight
         if not isfinite(Laplace.value_at(self, point)):
             return -INFINITY
         cdef double total = self.outcomes.constant(self.dispersion, &slope), theta = self.equations.roots[0][0]
         for j in range(m):
             self.levels[j].spread = 1 / sqrt(1 + theta * theta * self.gram.values_of(0, 0)[j])
         for q in range(self.n_nodes):
-            self.move_to(q)
+            self.move_to_node(q)
             self.outcomes.values(self.change, self.dispersion, self.first_spare)
+            log_weight = 0.5 * self.nodes[q] ** 2 + log(self.node_weights[q])
             for j in range(m):
-                self.shares[q * m + j] = 0.5 * (self.nodes[q] ** 2 - self.node(q, j) ** 2) + log(self.node_weights[q])
+                self.shares[q * m + j] = log_weight - 0.5 * self.node(q, j) ** 2
             for i in range(self.rows.n):
                 self.shares[q * m + codes[i]] += self.first_spare[i]
+        self.noise += 1e-9 * m  # from each level's mode
+        normalise(self.shares, self.n_nodes, m, self.sums, self.sums + m)
         for j in range(m):
-            largest, integral = -INFINITY, 0
-            for q in range(self.n_nodes):
-                largest = max(largest, self.shares[q * m + j])
-            for q in range(self.n_nodes):
-                self.shares[q * m + j] = exp(self.shares[q * m + j] - largest)
-                integral += self.shares[q * m + j]
-            for q in range(self.n_nodes):
-                self.shares[q * m + j] /= integral
-            total += largest + log(integral * self.levels[j].spread)
+            total += self.sums[j] + log(self.sums[m + j] * self.levels[j].spread)
         return total
 
     cdef void differentiate(self, double* gradient, double* curvature) noexcept nogil:
@@ -91,7 +84,7 @@ cdef class Quadrature(Laplace):
         for j in range(m):
             self.levels[j].shift, self.levels[j].stretch = 0, 1
         for q in range(self.n_nodes):  # with the nodes held
-            self.move_to(q)
+            self.move_to_node(q)
             if self.outcomes.has_dispersion:
                 self.outcomes.by_dispersion(self.change, self.dispersion, self.first_spare, self.second_spare,
                                             self.third_spare)
@@ -133,3 +126,21 @@ cdef class Quadrature(Laplace):
             self.outcomes.constant(self.dispersion, &slope)
             gradient[1] = by_dispersion + slope
         self.write_fixed_gradient(by_row, gradient)
+
+
+cdef cloned_void normalise(double* shares, Py_ssize_t n_nodes, Py_ssize_t m, double* largest,
+                           double* total) noexcept nogil:
+    """From logarithms of masses to each level's shares. Its whole mass is total x exp(largest)."""
+    cdef Py_ssize_t q, j
+    for j in range(m):
+        largest[j], total[j] = -INFINITY, 0
+    for q in range(n_nodes):
+        for j in range(m):
+            largest[j] = max(largest[j], shares[q * m + j])
+    for q in range(n_nodes):
+        for j in range(m):
+            shares[q * m + j] = inline_exp(shares[q * m + j] - largest[j])
+            total[j] += shares[q * m + j]
+    for q in range(n_nodes):
+        for j in range(m):
+            shares[q * m + j] /= total[j]

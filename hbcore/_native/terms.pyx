@@ -5,7 +5,7 @@ covariance G is (Q - T) / 2, where Q = sum h h' / sigma^2 and T = sum Z'P Z. Bot
 h = inv(R)' v, and R' T R = sum (I - inv(C)). Sums over related levels carry their precision K.
 """
 
-from libc.math cimport exp, log, sqrt
+from libc.math cimport INFINITY, NAN, exp, fabs, log, sqrt
 from libc.string cimport memcpy, memset
 
 from hbcore._native cimport dense
@@ -277,15 +277,21 @@ cdef class MixedObjective(Objective):
 
     def evaluate(self, point):
         """The log-likelihood and its gradient."""
+        return self.expand(point, False)[:2]
+
+    def expand(self, point, bint with_curvature=True):
+        """The same, and a positive approximation to minus the Hessian."""
         cdef Arena scratch = Arena()
-        cdef double* packed = scratch.hold_doubles(point, self.cone.size)
-        cdef double* gradient = scratch.doubles(self.cone.size)
+        cdef Py_ssize_t n = self.cone.size
+        cdef double* packed = scratch.hold_doubles(point, n)
+        cdef double* gradient = scratch.doubles(n)
+        cdef double* curvature = scratch.doubles(n * n) if with_curvature else NULL
         cdef double value
         with nogil:
             self.exact = False
             value = self.value_at(packed)
-            self.differentiate(gradient, NULL)
-        return value, copy_of(gradient, self.cone.size)
+            self.differentiate_free(gradient, curvature)
+        return value, copy_of(gradient, n), copy_of(curvature, (n, n)) if with_curvature else None
 
     def settle(self, point):
         """The log-likelihood at a point taken as it is, with no gradient."""
@@ -346,3 +352,33 @@ cdef class MixedObjective(Objective):
     def ranks(self):
         """Of each term's covariance at the latest point."""
         return [self.terms[t].rank for t in range(self.n_terms)]
+
+    def sampling_variances(self):
+        """For each term, that of a typical level's effect."""
+        return [self.terms[t].sampling_variance for t in range(self.n_terms)]
+
+    def misfits(self):
+        """For each term, after a gradient: how far the levels with little data disagree with the rest on its size.
+
+        A level's whitened effect v has the variance 1 - inv(C), its reliability. The estimate balances the sums of v^2
+        and of that. This is the log of the mean of their ratios, over the ratio of their sums: zero in a balanced design.
+        It is NaN where it is not known, as among related levels.
+        """
+        cdef Py_ssize_t t, a, level, count
+        cdef double square, reliability, ratios, squares, reliabilities, worst
+        cdef Term* term
+        found = []
+        for t in range(self.n_terms):
+            term, worst = self.terms + t, 0
+            for a in range(term.k):
+                count = ratios = squares = reliabilities = 0
+                for level in range(term.n_levels):
+                    square = self.v[term.first_equation + level * term.stride + a] ** 2
+                    reliability = 1 - self.blocks[term.factor][level * term.stride * term.stride
+                                                               + (term.start + a) * (term.stride + 1)]
+                    if reliability > 1e-9:
+                        count, ratios = count + 1, ratios + square / reliability
+                        squares, reliabilities = squares + square, reliabilities + reliability
+                worst = max(worst, fabs(log(ratios / count * reliabilities / squares)) if squares > 0 else INFINITY)
+            found.append(worst if self.gram.precisions[term.factor].values == NULL else NAN)
+        return found

@@ -54,7 +54,7 @@ class MixedFit(FitPredictive, Inference, Weighted, BreedingResults, LikelihoodFi
 
     @property
     def method(self) -> str:
-        """How the fit was found: "reml", "ml", "laplace", "quadrature" or "em"."""
+        """How the fit was found: "reml", "ml", "laplace", "ep", "quadrature" or "em"."""
         return self._estimate.method
 
     @property

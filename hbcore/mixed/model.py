@@ -150,22 +150,22 @@ class MixedModel(Reportable):
         return dict(self._priors.descriptions)
 
     def fit(
-        self, method: str | None = None, *, quadrature: int = 1, given: Mapping[str, Any] | None = None
+        self, method: str | None = None, *, quadrature: int | None = None, given: Mapping[str, Any] | None = None
     ) -> MixedFit:
         """Maximise the likelihood: for a Gaussian model the restricted one ("reml", the default) or the full ("ml").
 
-        Binary and count models use Laplace's approximation, or, if their only random term is one column, adaptive
-        Gauss-Hermite quadrature with more nodes than one. Heavy-tailed laws use EM and expectation propagation.
+        A binary or count model chooses an accurate way to integrate over its effects, unless `method` is "laplace",
+        "ep" or "quadrature". `quadrature` is a number of Gauss-Hermite nodes, and 1 is Laplace's approximation.
+        Heavy-tailed distributions use EM and expectation propagation.
 
         `given` states every variance component under the posterior's names, for BLUP with no estimation.
         """
-        quadrature = as_integer("quadrature", quadrature, minimum=1, maximum=100)
+        if quadrature is not None:
+            quadrature = as_integer("quadrature", quadrature, minimum=1, maximum=100)
         engine = self._engine.for_fit()
         method = method if method is None else str(method).lower()
         if given is not None:
-            if quadrature != 1:
-                raise ValueError("quadrature serves to estimate a variance, so it cannot go with given")
-            return MixedFit(self._statement, engine.estimate_given(method, _copied(given)))
+            return MixedFit(self._statement, engine.estimate_given(method, quadrature, _copied(given)))
         check_against_fixed(engine.form)
         check_related(engine.form, engine.has_sigma)
         return MixedFit(self._statement, engine.estimate(method, quadrature))

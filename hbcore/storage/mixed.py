@@ -15,11 +15,13 @@ from hbcore.mixed.engines.engine import Engine
 from hbcore.mixed.engines.estimate import Estimate
 from hbcore.mixed.engines.gaussian import GaussianEstimate
 from hbcore.mixed.engines.given import Given
+from hbcore.mixed.engines.integration import METHODS, MOST_NODES, Integration
 from hbcore.mixed.engines.iterative import IterativeEstimate, Probing
 from hbcore.mixed.engines.robust_estimate import RobustEstimate
 from hbcore.mixed.engines.structured import StructuredEstimate
 from hbcore.mixed.equations.arrays import HendersonSolution
 from hbcore.mixed.families import Family
+from hbcore.mixed.form.standard import StandardForm
 from hbcore.mixed.priors.stated import SCALES
 from hbcore.mixed.sampling import MixedSource
 from hbcore.mixed.statement import Statement
@@ -34,7 +36,7 @@ _COMMON = "method_in_words gain n_evaluations point ranks roots fixed_root varia
 _ESTIMATES: dict[str, tuple[Any, str]] = {
     "gaussian": (GaussianEstimate, "restricted profiled"),
     "iterative": (IterativeEstimate, "restricted profiled _probing"),
-    "discrete": (DiscreteEstimate, "_n_nodes"),
+    "discrete": (DiscreteEstimate, "asked asked_nodes"),
     "structured": (StructuredEstimate, "restricted _floor _lower _own _unseen"),
     "robust": (RobustEstimate, "restricted is_bound _message _sites _scales _slopes _pseudo_response"),
 }
@@ -69,9 +71,11 @@ def _write_fit(fit: MixedFit) -> dict[str, Any]:
     workings = _fields(estimate, f"{_COMMON} {_ESTIMATES[name][1]}") | {"given": given and _fields(given, _GIVEN)}
     if isinstance(estimate, RobustEstimate):
         workings["laws"] = [_fields(law, _LAW) for law in estimate._laws]
+    if isinstance(estimate, DiscreteEstimate):
+        workings |= _fields(estimate.integration, "nodes is_accurate")
     if fit._new_y is not None:
         statement = replace(statement, data=replace(statement.data, y=fit._new_y))  # type: ignore[type-var]
-    options = {"method": estimate.method, "quadrature": workings.get("n_nodes", 1), "given": given and given.stated}
+    options = {"method": estimate.method, "quadrature": workings.get("asked_nodes"), "given": given and given.stated}
     effects = {group.factor.name: estimate._by_level[group.index] for group in estimate.form.groups}
     found = {"loglik": estimate.loglik, "beta": estimate.beta, "random": effects, **_variances(estimate)}
     return {"statement": statement, "options": options, "found": found, "engine": name, "workings": workings}
@@ -101,10 +105,24 @@ def _resumed(engine: Engine, name: str, workings: Fields, found: Fields, **other
     if cls is RobustEstimate:
         laws = zip(workings["laws"], engine.tails, strict=True)
         others["_laws"] = [_assembled(Law, _LAW, law, tail=tail) for law, tail in laws]
+    if cls is DiscreteEstimate:
+        if (n_nodes := workings.get("n_nodes")) is not None:  # hbcore 0.1.0 used one rule, as it was asked
+            workings = workings | {"asked": others["method"], "asked_nodes": n_nodes, "nodes": [n_nodes]}
+        others["integration"] = _read_integration(form, others["method"], workings)
     estimate = _assembled(cls, f"{_COMMON} {names}", workings, **others)
     _check_estimate(estimate)
     expect(_agree(_variances(estimate), found), "workings")
     return estimate
+
+
+def _read_integration(form: StandardForm, method: str, workings: Fields) -> Integration:
+    nodes = [as_integer("nodes", count, minimum=1, maximum=MOST_NODES) for count in workings["nodes"]]
+    expect(method in METHODS and workings["asked"] in (None, *METHODS), "method")
+    expect(workings["asked_nodes"] in (None, *range(1, MOST_NODES + 1)), "nodes")
+    expect(method != "quadrature" or len(nodes) == sum(form.widths), "nodes")
+    integration = Integration(form, method, nodes, is_fixed=True)
+    integration.is_accurate = bool(workings.get("is_accurate", True))
+    return integration
 
 
 def _check_estimate(estimate: Estimate) -> None:
@@ -117,8 +135,6 @@ def _check_estimate(estimate: Estimate) -> None:
         expect_numbers(root, (k, k), f"variances of {group.factor.name}")
         n_levels = group.factor.n_levels if group.loadings is None else len(group.loadings)
         expect_numbers(effects, (n_levels, k), f"effects of {group.factor.name}", finite=False)
-    if isinstance(estimate, DiscreteEstimate):
-        as_integer("n_nodes", estimate._n_nodes, minimum=1, maximum=100)
     if isinstance(estimate, StructuredEstimate):
         expect(np.isin(estimate._unseen, np.arange(len(estimate.point))).all(), "residual covariances")
 

@@ -1,4 +1,4 @@
-"""Models of binary and count outcomes: Laplace and quadrature estimates, and the exact sampler."""
+"""Models of binary and count outcomes: maximum likelihood, and the exact sampler."""
 
 import math
 from collections.abc import Mapping
@@ -6,29 +6,28 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from scipy.linalg import cho_solve
 
 from hbcore._checks import as_choice, listing
 from hbcore._native.discrete_sampler import DiscreteSampler
 from hbcore._native.laplace import Laplace
 from hbcore._native.mixed_sampler import Setup
-from hbcore._native.quadrature import Quadrature
 from hbcore._native.rng import Stream
 from hbcore._native.terms import MixedObjective
 from hbcore._runtime import single_blas_thread, warn
 from hbcore.distributions import HalfCauchy
 from hbcore.mixed.engines.engine import Engine
-from hbcore.mixed.engines.estimate import CONVERGED_GAIN, Estimate
+from hbcore.mixed.engines.estimate import Estimate
 from hbcore.mixed.engines.given import Given
+from hbcore.mixed.engines.integration import METHODS, Integration
 from hbcore.mixed.engines.regression import Regression
+from hbcore.mixed.engines.restarts import End, climb, maximise
 from hbcore.mixed.families import Counts, Family
-from hbcore.mixed.form.related import RelatedFactor
 from hbcore.mixed.form.standard import StandardForm
 from hbcore.mixed.priors.link_scale import link_prior
 from hbcore.mixed.priors.stated import Scalar, Units
 
 _ROW_COST = 100  # nanoseconds a row for one evaluation
-_MOST_PROBED = 30  # fixed effects whose errors come from the whole Hessian, at two evaluations each
+_GAIN_IN_STAGES = 1e-9  # for a climb that takes over from another
 
 
 class DiscreteEngine(Engine):
@@ -61,17 +60,31 @@ class DiscreteEngine(Engine):
             return None
         return f"separation: {listing(names)} can predict {self.form.design.response_name} perfectly in some rows"
 
-    def estimate(self, method: str | None, quadrature: int) -> Estimate:
-        as_choice(f"the method of a {self.family.name} model", method or "ml", ["ml", "laplace"])
-        if quadrature > 1 and any(isinstance(group.factor, RelatedFactor) for group in self.form.groups):
-            raise ValueError("quadrature needs independent levels; with relations, leave it out or use sample()")
-        return DiscreteEstimate(self, quadrature)
+    @cached_property
+    def pure_factor(self) -> str | None:
+        """The name of a factor whose every level has only successes or only failures, some of them more than one."""
+        counts = self.counts
+        for group in self.form.groups if self.family.name == "binomial" else []:
+            factor = group.factor
+            if "Intercept" in factor.columns:
+                events, trials = np.bincount(factor.codes, counts.events), np.bincount(factor.codes, counts.trials)
+                if trials.max() > 1 and ((events == 0) | (events == trials)).all():
+                    return factor.name
+        return None
 
-    def estimate_given(self, method: str | None, stated: Mapping[str, Any]) -> Estimate:
-        as_choice(f"the method of a {self.family.name} model", method or "ml", ["ml", "laplace"])
-        return DiscreteEstimate(
-            self, 1, Given(self.form, stated, "dispersion" if self.outcomes.has_dispersion else None)
-        )
+    def estimate(self, method: str | None, quadrature: int | None) -> Estimate:
+        return DiscreteEstimate(self, *self._request(method, quadrature))
+
+    def estimate_given(self, method: str | None, quadrature: int | None, stated: Mapping[str, Any]) -> Estimate:
+        given = Given(self.form, stated, "dispersion" if self.outcomes.has_dispersion else None)
+        return DiscreteEstimate(self, *self._request(method, quadrature), given)
+
+    def _request(self, method: str | None, quadrature: int | None) -> tuple[str | None, int | None]:
+        method = as_choice(f"the method of a {self.family.name} model", method or "ml", ["ml", *METHODS])
+        implied = None if quadrature is None else "laplace" if quadrature == 1 else "quadrature"
+        if implied and method not in ("ml", implied):
+            raise ValueError(f"quadrature={quadrature} asks for the method {implied!r}, not {method!r}; give only one")
+        return implied or (None if method == "ml" else method), quadrature
 
     def units(self) -> Units:
         centre = self.counts.overall_predictor() if self.form.constant is not None else 0.0
@@ -92,45 +105,53 @@ class DiscreteEngine(Engine):
 
 
 class DiscreteEstimate(Estimate):
-    engine: DiscreteEngine
+    """`asked` and `asked_nodes` are the user's method and rule, or None where the fit chooses."""
 
-    def __init__(self, engine: DiscreteEngine, n_nodes: int, given: Given | None = None) -> None:
-        form, self._n_nodes, self.given = engine.form, n_nodes, given
-        self.method = "laplace" if n_nodes == 1 else "quadrature"
-        approximation = "Laplace" if n_nodes == 1 else f"adaptive quadrature, {n_nodes} nodes"
-        self.method_in_words = f"maximum likelihood ({approximation})" if form.groups else "maximum likelihood"
+    engine: DiscreteEngine
+    has_fixed_in_point = True
+
+    def __init__(
+        self, engine: DiscreteEngine, asked: str | None, asked_nodes: int | None, given: Given | None = None
+    ) -> None:
+        form, self.asked, self.asked_nodes, self.given = engine.form, asked, asked_nodes, given
+        nodes = None if asked_nodes is None else [asked_nodes] * sum(form.widths)
+        self.integration = Integration(form, asked, nodes, is_fixed=asked_nodes is not None)
         super().__init__(engine, 5 * form.layout.cost + (_ROW_COST + form.p**2) * form.n)
         if not math.isfinite(self.loglik):
             raise ValueError(f"the likelihood could not be evaluated; {engine.separation() or 'check the offset'}")
+        self.method = str(self.integration.method)
+        self.method_in_words = "maximum likelihood" + f" ({self.integration.in_words})" * bool(form.groups)
+
+    def _start(self) -> np.ndarray:
+        engine, dispersions = self.engine, self.engine.outcomes.has_dispersion
+        if self.given:
+            return np.r_[self.given.point(1.0), [self.given.scalar] * dispersions, engine.regression.coefficients]
+        covariances = [0.25 * np.eye(k)[np.tri(k, dtype=bool)] for k in self.form.widths]
+        return np.concatenate([*covariances, [0.3] * dispersions, engine.regression.coefficients])
 
     def objective(self) -> Laplace:
-        engine, form = self.engine, self.form
-        covariances = [0.25 * np.eye(k)[np.tri(k, dtype=bool)] for k in form.widths]
-        start = np.concatenate([*covariances, [0.3] * engine.outcomes.has_dispersion, engine.regression.coefficients])
+        engine, form, start = self.engine, self.form, self._start()
         gram = form.rows.cross_products(engine.regression.weights, form.gram.relations)
         arguments = form.layout, gram, form.blocks, form.rows, engine.outcomes, start
-        return Laplace(*arguments) if self._n_nodes == 1 else Quadrature(self._n_nodes, *arguments)
+        objective = self.integration.objective(arguments, vars(self).get("point"))
+        objective.n_held = len(start) - form.p if self.given else 0
+        return objective
 
-    def settle(self, objective: MixedObjective) -> tuple[np.ndarray, float, float]:
-        """Newton's steps in the fixed effects alone, each halved until it gains."""
-        assert self.given is not None
-        held = np.r_[self.given.point(1.0), [self.given.scalar] * self.engine.outcomes.has_dispersion]
-        point, gain = np.r_[held, self.engine.regression.coefficients], 0.0
-        for _ in range(100 if self.form.p else 0):
-            value, gradient = objective.evaluate(point)
-            if not math.isfinite(value):
-                break
-            root = np.tril(objective.state()[1])
-            step = np.r_[np.zeros(len(held)), cho_solve((root, True), gradient[len(held) :])]
-            if (gain := step @ gradient / 2) < 1e-6 * CONVERGED_GAIN:
-                break
-            while step @ gradient > CONVERGED_GAIN and not objective.settle(point + step) > value:
-                step /= 2
-            point += step
-        return point, objective.settle(point), gain
+    def search(self, objective: MixedObjective, tolerance: float) -> End:
+        assert isinstance(objective, Laplace)
+
+        def climb_from(start: np.ndarray | None) -> End:
+            if self.given:
+                return objective.maximise(max(tolerance, _GAIN_IN_STAGES), start)
+            if start is None:
+                return maximise(self.form, objective, tolerance, self._cost)
+            return climb(self.form, objective, max(tolerance, _GAIN_IN_STAGES), start)
+
+        return self.integration.maximise(objective, climb_from, self._start(), has_maximum=not self._no_maximum())
 
     def refit(self, y: np.ndarray) -> Estimate:
-        return DiscreteEstimate(DiscreteEngine(self.form, self.engine.family, y), self._n_nodes, self.given)
+        engine = DiscreteEngine(self.form, self.engine.family, y)
+        return DiscreteEstimate(engine, self.asked, self.asked_nodes, self.given)
 
     @property
     def _first_fixed(self) -> int:
@@ -142,10 +163,10 @@ class DiscreteEstimate(Estimate):
 
     @cached_property
     def beta_covariance(self) -> np.ndarray:
-        """From the whole Hessian, which allows for the error in the variances, where that is affordable."""
-        p, to_user = self.form.p, self.form.fixed.to_user
-        if 0 < p <= _MOST_PROBED and not self.fault():
-            covariance = to_user @ self.information.covariance_of_others()[-p:, -p:] @ to_user.T
+        """From the whole Hessian, which allows for the error in the variances."""
+        if self.form.p and self.form.groups and not self.fault():
+            to_user = self.form.fixed.to_user
+            covariance = to_user @ self.information.covariance_of_fixed() @ to_user.T
             if np.isfinite(covariance).all():
                 return covariance
         return self.fixed_covariance(self.fixed_root)
@@ -162,12 +183,22 @@ class DiscreteEstimate(Estimate):
 
     def other_steps(self) -> dict[int, float]:
         dispersion = 0 if self.given else self.extras.get("dispersion")
-        steps = {self._first_fixed - 1: dispersion} if dispersion else {}
-        if self.form.p <= _MOST_PROBED:
-            steps |= {self._first_fixed + a: 1.0 for a in range(self.form.p)}
-        return steps
+        return {self._first_fixed - 1: dispersion} if dispersion else {}
 
-    def fault(self) -> str | None:
+    def _no_maximum(self) -> str | None:
+        """Why the likelihood rises for ever, if it does."""
         if separation := self.engine.separation():
             return f"there is {separation}, so its estimate is infinite; remove it, or use sample()"
+        if not self.given and (name := self.engine.pure_factor):
+            return (
+                f"{self.form.design.response_name} is constant within every level of {name}, so that variance is "
+                "infinite; keep one row for each level, and remove the term"
+            )
+        return None
+
+    def fault(self) -> str | None:
+        if reason := self._no_maximum():
+            return reason
+        if not self.integration.is_accurate:
+            return "the variances are too large to integrate over, and may be infinite; use sample()"
         return super().fault()

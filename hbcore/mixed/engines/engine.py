@@ -41,9 +41,9 @@ class Engine(ABC):
         return self
 
     @abstractmethod
-    def estimate(self, method: str | None, quadrature: int) -> Estimate: ...
+    def estimate(self, method: str | None, quadrature: int | None) -> Estimate: ...
 
-    def estimate_given(self, method: str | None, stated: Mapping[str, Any]) -> Estimate:
+    def estimate_given(self, method: str | None, quadrature: int | None, stated: Mapping[str, Any]) -> Estimate:
         """The effects at stated variance components."""
         raise ValueError(f"given is not available for a {self.title}")
 

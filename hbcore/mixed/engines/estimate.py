@@ -12,7 +12,7 @@ from hbcore._native.gram import Gram
 from hbcore._native.terms import MixedObjective
 from hbcore._runtime import run_interruptibly
 from hbcore.mixed.engines.information import Information
-from hbcore.mixed.engines.restarts import maximise
+from hbcore.mixed.engines.restarts import End, maximise
 from hbcore.mixed.equations.effort import run_job
 from hbcore.mixed.form import loadings
 from hbcore.mixed.form.standard import Group
@@ -42,6 +42,7 @@ class Estimate(ABC):
     variance = 1.0  # the user's units of a standard variance of one
     scale = 1.0  # the same for effects
     profiled = False  # whether `variance` is estimated, though it is no part of `point`
+    has_fixed_in_point = False  # whether `point` ends with the whitened beta, which is otherwise profiled out
     is_bound = False  # whether `loglik` is only a lower bound
 
     def __init__(self, engine: "Engine", cost: float) -> None:
@@ -49,9 +50,7 @@ class Estimate(ABC):
         self.engine, self.form, self._cost = engine, engine.form, cost
         objective = self.objective()
         tolerance = _GAIN_IF_CHEAP if cost < _CHEAP else _GAIN_IF_DEAR
-        self.point, self.loglik, self.gain = self.run(
-            objective, lambda: self.settle(objective) if self.given else maximise(self.form, objective, tolerance, cost)
-        )
+        self.point, self.loglik, self.gain = self.run(objective, lambda: self.search(objective, tolerance))
         self.n_evaluations, self.ranks = objective.n_evaluations, objective.ranks()
         self._effects, self.fixed_root, self.roots = objective.state()
         self.variance = self.variance_at(objective)
@@ -60,9 +59,10 @@ class Estimate(ABC):
     def objective(self) -> MixedObjective:
         """A new workspace: an estimate keeps no factor, and any thread can use it."""
 
-    def settle(self, objective: MixedObjective) -> tuple[np.ndarray, float, float]:
-        """As `maximise`, at the given variances."""
-        assert self.given is not None
+    def search(self, objective: MixedObjective, tolerance: float) -> End:
+        """The maximum over all that is not given. The objective is left there."""
+        if not self.given:
+            return maximise(self.form, objective, tolerance, self._cost)
         point = self.given.point(self.scale)
         return point, objective.settle(point), 0.0
 

@@ -23,8 +23,8 @@ from hbcore.mixed.form.standard import StandardForm
 from hbcore.mixed.priors.stated import Units, gaussian_units
 
 
-def is_restricted(method: str | None, quadrature: int) -> bool:
-    if quadrature != 1:
+def is_restricted(method: str | None, quadrature: int | None) -> bool:
+    if quadrature not in (None, 1):
         raise ValueError("quadrature is for binary and count families; a Gaussian likelihood is exact without it")
     return as_choice("method", method or "reml", ["reml", "ml"]) == "reml"
 
@@ -45,11 +45,13 @@ class GaussianEngine(Engine):
     def notes(self) -> list[str]:
         return [] if self.has_sigma else ["Residual standard deviations are known."]
 
-    def estimate(self, method: str | None, quadrature: int) -> Estimate:
+    def estimate(self, method: str | None, quadrature: int | None) -> Estimate:
         return self._estimate(is_restricted(method, quadrature), None)
 
-    def estimate_given(self, method: str | None, stated: Mapping[str, Any]) -> Estimate:
-        return self._estimate(is_restricted(method, 1), Given(self.form, stated, "sigma" if self.has_sigma else None))
+    def estimate_given(self, method: str | None, quadrature: int | None, stated: Mapping[str, Any]) -> Estimate:
+        return self._estimate(
+            is_restricted(method, quadrature), Given(self.form, stated, "sigma" if self.has_sigma else None)
+        )
 
     def _estimate(self, restricted: bool, given: Given | None) -> Estimate:
         if not isinstance(self.form.layout, IterativeLayout):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from hbcore._native.terms import MixedObjective
+from hbcore.mixed.engines.fixed_information import FixedInformation
 
 if TYPE_CHECKING:
     from hbcore.mixed.engines.estimate import Estimate
@@ -43,14 +44,22 @@ class Information:
         ranked = [*zip(parts, estimate.ranks, strict=True), *self._other_roots]
         self._whole, ranked = [rank == len(root) for root, rank in ranked], [] if estimate.given else ranked
         self._moves = [(place, move) for place, (root, rank) in enumerate(ranked) for move in _moves(root, rank)]
-        objective, count = estimate.objective(), len(self._moves) + len(self._others)
-        ends = estimate.run(
-            objective, lambda: [[self._probe(objective, i, step) for step in (_STEP, -_STEP)] for i in range(count)]
-        )
-        self._pairs = [(above[1], below[1]) for above, below in ends]
-        hessian = np.reshape([below[0] - above[0] for above, below in ends], (count, count)) / (2 * _STEP)
+        objective = estimate.objective()
+        hessian = estimate.run(objective, lambda: self._hessian(objective))
         self._root, self._flat = _inverse_root((hessian + hessian.T) / 2)
         self.estimates = self._variances(estimate.point, estimate.variance, estimate.roots, estimate.fixed_root)
+
+    def _hessian(self, objective: MixedObjective) -> np.ndarray:
+        """Of the variances' coordinates. A GLMM's beta is profiled out here, and `_fixed` keeps what undoes that."""
+        count = len(self._moves) + len(self._others)
+        ends = [[self._probe(objective, i, step) for step in (_STEP, -_STEP)] for i in range(count)]
+        self._pairs = [(above[1], below[1]) for above, below in ends]
+        width = count + self._estimate.form.p * self._estimate.has_fixed_in_point
+        rows = np.reshape([below[0] - above[0] for above, below in ends], (count, width)) / (2 * _STEP)
+        if width == count:
+            return rows
+        self._fixed = FixedInformation(self._estimate, objective, rows[:, count:].T)
+        return rows[:, :count] - rows[:, count:] @ self._fixed.response
 
     def _variances(
         self, point: np.ndarray, variance: float, roots: list[np.ndarray], fixed_root: np.ndarray
@@ -92,13 +101,14 @@ class Information:
             by_root.append((lower + lower.T) @ part)
         slopes = [np.vdot(by_root[place], move) for place, move in self._moves]
         slopes += [gradient[place] * size for place, size in self._others.items()]
+        if estimate.has_fixed_in_point:
+            slopes += list(gradient[len(gradient) - estimate.form.p :])
         return np.array(slopes), self._variances(point, estimate.variance_at(objective), roots, objective.state()[1])
 
-    def covariance_of_others(self) -> np.ndarray:
-        """Of the coordinates in the estimate's `other_steps`."""
-        slopes = np.eye(len(self._root))[:, len(self._moves) :] * list(self._others.values())
-        errors = self._identified(self._root.T @ slopes, slopes, 0.0)
-        return errors.T @ errors
+    def covariance_of_fixed(self) -> np.ndarray:
+        """Of a GLMM's whitened beta: that at known variances, plus what their error adds."""
+        half = self._fixed.response @ self._root
+        return self._fixed.covariance + half @ half.T
 
     def variance_of(self, function: Callable[[Variances], np.ndarray]) -> np.ndarray:
         """The sampling variance of each item of a vector. NaN for one that is not identified."""
@@ -109,9 +119,7 @@ class Information:
         estimate, at = self._estimate, self.estimates
         form, values = estimate.form, function(at)
         slopes, last = np.zeros((len(self._pairs), len(values))), np.zeros(len(values))
-        held = len(at.point) - form.p * estimate.engine.family.is_discrete  # beta is no variance
-        count = len(self._moves) + sum(place < held for place in self._others)
-        for row, (above, below) in zip(slopes, self._pairs[:count], strict=False):
+        for row, (above, below) in zip(slopes, self._pairs, strict=True):
             row[:] = (function(above) - function(below)) / (2 * _STEP)
         if estimate.profiled:
             high, low = (

@@ -3,17 +3,20 @@
 import numpy as np
 
 from hbcore._native.outcomes import Outcomes
+from hbcore.mixed.equations.whitening import whiten
 from hbcore.mixed.families import Counts
 from hbcore.mixed.form.standard import StandardForm
 
-_MOST_STEPS = 60
+_MOST_STEPS = 100
 _SETTLED = 1e-8  # the gain in log-likelihood that the next step promises
+_PERFECT = 1e-6  # a row's score, below which it counts as predicted perfectly
 
 
 class Regression:
     """`coefficients` are those of the whitened X. `separating` names the columns whose estimates run off to infinity.
 
-    Under separation Newton's steps stay long, about one unit of eta, while their gain vanishes. Otherwise both vanish.
+    Under separation Newton's steps stay long, about one unit of eta, while their gain vanishes. They do so too for a
+    while if a covariate has extreme values; but then the rows that are not yet predicted perfectly fix every coefficient.
     """
 
     def __init__(self, form: StandardForm, counts: Counts, outcomes: Outcomes) -> None:
@@ -28,17 +31,24 @@ class Regression:
             change = X @ step
             longest = np.abs(change).max()
             if step @ gradient < _SETTLED or count == _MOST_STEPS - 1:
-                if longest > 0.05:
+                if longest > 0.05 and not _fix_all(form, np.abs(score) + weights > _PERFECT * counts.weights):
                     self.separating = _moving(form, step)
-                else:
-                    self.coefficients, self.weights = beta, weights
-                return
+                    return
+                self.coefficients, self.weights = beta, weights
+                if longest <= 0.05:
+                    return
             length = 1.0
             while not (trial := outcomes.expand(eta + length * change))[0] >= value and length * longest > 0.1:
                 length /= 2
             beta, eta, (value, score, weights) = beta + length * step, eta + length * change, trial
             if count < 3:  # still finite if there proves to be separation
                 self.coefficients, self.weights = beta, weights
+
+
+def _fix_all(form: StandardForm, rows: np.ndarray) -> bool:
+    """Whether X has full rank in these rows."""
+    X = form.design.X[np.ix_(rows, form.fixed.kept)]
+    return len(X) >= form.p and bool(whiten(X, None, form.has_intercept).kept.all())
 
 
 def _moving(form: StandardForm, step: np.ndarray) -> list[str]:

@@ -1,12 +1,15 @@
 """The search for the highest of a likelihood's maxima.
 
-With many levels to each variance there is one maximum. There can be several when a factor has few levels, when the
-estimate is on the boundary, or when independent terms have nearly collinear columns, as in (year || g).
+A balanced design has one maximum. There can be several when a factor has few levels, when the estimate is on the
+boundary, when independent terms have nearly collinear columns, as in (year || g), when the levels with little data
+disagree with the rest, or when a slope within the levels differs from that between them.
 """
 
+import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cache
-from itertools import chain, islice
+from itertools import islice
 
 import numpy as np
 
@@ -22,41 +25,57 @@ _MOST_RESTARTS = 16
 _STALLED, _CREEPING = 20, 200  # evaluations in a climb that gave up, and in one that seemed to arrive
 _GAIN_IN_ROOTS = 5e-7  # where they are needed, rounding makes a smaller one meaningless
 _SMALL_GAIN = 1e-3
+_MANY = 100  # affordable restarts
+_MISFIT = 0.25  # see `MixedObjective.misfits`
+_LARGE = 30  # times a term's present variance plus the sampling variance of a level
+_ROUGH_GAIN = 0.005  # for each level: a variance within about 15% of its maximum
 _BUDGET = 3e6  # restarts times the nanoseconds of one factorisation
 
 
 def maximise(form: StandardForm, objective: MixedObjective, tolerance: float, cost: float) -> End:
     """As `objective.maximise`, which is left at the point returned. `cost` is that of one evaluation."""
     widths = form.widths
-    n_free = form.p if isinstance(objective, Laplace) else 0  # its points end with beta
-
-    def climb(start: np.ndarray | None) -> End:
-        before = objective.n_evaluations
-        end = objective.maximise(tolerance, start)
-        slow = objective.n_evaluations - before > (_STALLED if end[2] > tolerance else _CREEPING)
-        if not (slow and widths and np.isfinite(end[1])):
-            return end
-        start, (point, value, gain) = end[0], _in_roots(objective, widths, end[0], n_free)
-        end = objective.maximise(max(tolerance, _GAIN_IN_ROOTS), point)
-        if not np.isfinite(end[1]):  # the variances are running away, beyond where the likelihood can be computed
-            return objective.maximise(np.inf, start)
-        # The roots cannot see a gain from a higher rank. Newton's steps can, but here they promise more than there is.
-        return (*end[:2], min(end[2], gain + max(end[1] - value, 0))) if end[2] < _SMALL_GAIN else end
-
-    best = latest = climb(None)
+    best = latest = climb(form, objective, tolerance, None)
+    size, ranks, misfits = sum(k * (k + 1) // 2 for k in widths), objective.ranks(), objective.misfits()
+    affordable = int(_BUDGET / (cost + 30 * size**3 + 1))
     collinear = max(form.inflations, default=0) > _COLLINEAR
-    if collinear or objective.ranks() != widths or any(g.factor.n_levels < _FEW_LEVELS for g in form.groups):
-        size = sum(k * (k + 1) // 2 for k in widths)
-        affordable = int(_BUDGET / (cost + 30 * size**3))
+    if collinear or ranks != widths or any(g.factor.n_levels < _FEW_LEVELS for g in form.groups):
         count = min(_MOST_RESTARTS, 3 * size - 1, affordable)
-        scattered = islice(_starts(widths, form.inflations), max(count, 2 * collinear))
-        for start in chain(scattered, islice(_departures(form, best[0][:size]), affordable)):
-            latest = climb(np.concatenate([start, best[0][size:]]))
+        for start in islice(_starts(widths, form.inflations), max(count, 2 * collinear)):
+            latest = climb(form, objective, tolerance, np.concatenate([start, best[0][size:]]))
             if latest[1] > best[1] + 1e-6:
                 best = latest
+    for term, misfit in zip(_terms(form, objective.sampling_variances()), misfits, strict=True):
+        is_doubtful = misfit > (_MISFIT / 4 if affordable > _MANY else _MISFIT)
+        is_doubtful |= affordable > 0 and (math.isnan(misfit) or term.n_levels < _FEW_LEVELS)
+        for covariance in term.departures(best[0], is_doubtful, column_by_column=is_doubtful and affordable > 0):
+            start = best[0].copy()
+            start[term.entries] = covariance
+            latest = objective.maximise(_ROUGH_GAIN * term.n_levels, start)
+            if latest[1] > best[1] or not term.is_alike(latest[0], best[0]):
+                latest = climb(form, objective, tolerance, latest[0])
+                if latest[1] > best[1] + 1e-6:
+                    best = latest
     if latest is not best:
         objective.maximise(np.inf, best[0])
     return best
+
+
+def climb(form: StandardForm, objective: MixedObjective, tolerance: float, start: np.ndarray | None) -> End:
+    """To the nearest maximum."""
+    widths = form.widths
+    n_free = form.p if isinstance(objective, Laplace) else 0  # its points end with beta
+    before = objective.n_evaluations
+    end = objective.maximise(tolerance, start)
+    slow = objective.n_evaluations - before > (_STALLED if end[2] > tolerance else _CREEPING)
+    if not (slow and widths and np.isfinite(end[1])):
+        return end
+    start, (point, value, gain) = end[0], _in_roots(objective, widths, end[0], n_free)
+    end = objective.maximise(max(tolerance, _GAIN_IN_ROOTS), point)
+    if not np.isfinite(end[1]):  # the variances are running away, beyond where the likelihood can be computed
+        return objective.maximise(np.inf, start)
+    # The roots cannot see a gain from a higher rank. Newton's steps can, but here they promise more than there is.
+    return (*end[:2], min(end[2], gain + max(end[1] - value, 0))) if end[2] < _SMALL_GAIN else end
 
 
 def _in_roots(objective: MixedObjective, widths: list[int], point: np.ndarray, n_free: int) -> End:
@@ -103,19 +122,53 @@ def _lower(k: int) -> np.ndarray:
     return np.tri(k, dtype=bool)
 
 
-def _departures(form: StandardForm, point: np.ndarray) -> Iterator[np.ndarray]:
-    """The estimate with one term changed, of a factor with few levels: to a large variance along each column alone.
+@dataclass(frozen=True)
+class _Term:
+    entries: slice  # of a point
+    diagonal: np.ndarray  # the places of its variances among them
+    to_user: np.ndarray
+    has_slopes: bool
+    n_levels: int
+    sampling_variance: float
 
-    Such a term can stand in for a fixed effect that the formula lacks, at a maximum far from the others.
-    """
+    def departures(self, point: np.ndarray, is_doubtful: bool, column_by_column: bool) -> Iterator[np.ndarray]:
+        """Covariances to start from: large in every direction, large in one of the formula's columns, and zero.
+
+        A large variance lets a term stand in for a fixed effect that the formula lacks, or absorb outlying levels.
+        """
+        if not (is_doubtful or self.has_slopes):
+            return
+        own, k = point[self.entries], len(self.diagonal)
+        large = _LARGE * (own[self.diagonal].max() + self.sampling_variance)
+        raised = own.copy()
+        raised[self.diagonal] += large
+        yield raised
+        if column_by_column and k > 1:
+            for direction in np.linalg.inv(self.to_user).T:
+                yield own + (3 * large / (direction @ direction) * np.outer(direction, direction))[_lower(k)]
+        if is_doubtful and own.any():
+            yield 0 * own
+
+    def is_alike(self, point: np.ndarray, other: np.ndarray) -> bool:
+        """Whether the variances are so near that the points lie on one hill."""
+        a, b = point[self.entries][self.diagonal], other[self.entries][self.diagonal]
+        return bool((abs(a - b) < np.minimum(a, b) + 1e-3 * self.sampling_variance).all())
+
+
+def _terms(form: StandardForm, sampling_variances: list[float]) -> Iterator[_Term]:
     first = 0
-    for group in form.groups:
-        for k in group.factor.blocks:
-            size = k * (k + 1) // 2
-            for column in np.eye(k) if group.factor.n_levels < _FEW_LEVELS and len(point) > 1 else []:
-                large = np.diag(0.01 + 1000 * column)[_lower(k)]
-                yield np.concatenate([point[:first], large, point[first + size :]])
-            first += size
+    terms = ((group, columns) for group in form.by_size for columns in group.terms)
+    for (group, columns), sampling_variance in zip(terms, sampling_variances, strict=True):
+        names = group.factor.columns[columns]
+        diagonal, has_slopes = _diagonal(len(names)), not all("Intercept" in name for name in names)
+        entries = slice(first, first := first + int(diagonal[-1]) + 1)
+        to_user = group.to_user[columns, columns]
+        yield _Term(entries, diagonal, to_user, has_slopes, group.factor.n_levels, sampling_variance)
+
+
+@cache
+def _diagonal(k: int) -> np.ndarray:
+    return np.cumsum(np.arange(1, k + 1)) - 1
 
 
 def _starts(widths: list[int], inflations: list[float]) -> Iterator[np.ndarray]:

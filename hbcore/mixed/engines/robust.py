@@ -40,7 +40,7 @@ class TailedEngine(Engine):
     def priors(self, stated: Mapping[str, Any] | None) -> TailPriors:
         return TailPriors(self.form, self.units(), stated, self.tails)
 
-    def estimate_given(self, method: str | None, stated: Mapping[str, Any]) -> Estimate:
+    def estimate_given(self, method: str | None, quadrature: int | None, stated: Mapping[str, Any]) -> Estimate:
         raise ValueError("given cannot go with heavy-tailed errors or effects; leave one of them out")
 
     def own_gram(self) -> Gram:
@@ -150,10 +150,10 @@ class RobustEngine(TailedEngine, GaussianEngine):
         ties = [f"Heavily tied values are taken as rounded: {', '.join(self.tied)}."] if self.tied else []
         return [*super().notes(), *describe_tails(self.tails, True), *ties]
 
-    def estimate(self, method: str | None, quadrature: int) -> Estimate:
+    def estimate(self, method: str | None, quadrature: int | None) -> Estimate:
         from hbcore.mixed.engines.robust_estimate import RobustEstimate
 
-        if quadrature != 1:
+        if quadrature not in (None, 1):
             raise ValueError("quadrature is for binary and count families")
         as_choice("the method of a model with heavy tails", method or "em", ["em", "ml"])
         return RobustEstimate(self)
@@ -174,7 +174,7 @@ class RobustDiscreteEngine(TailedEngine, DiscreteEngine):
     def notes(self) -> list[str]:
         return [*super().notes(), *describe_tails(self.tails, False)]
 
-    def estimate(self, method: str | None, quadrature: int) -> Estimate:
+    def estimate(self, method: str | None, quadrature: int | None) -> Estimate:
         raise ValueError(f"fit() needs Gaussian effects in a {self.family.name} model; use sample(), or drop effects=")
 
     def chain(self, setup: Setup, mixtures: Mixtures, stream: Stream) -> Sampler:

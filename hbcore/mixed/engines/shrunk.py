@@ -121,7 +121,7 @@ class ShrunkEngine(Engine):
             warn(f"fit() ignores priors, and dropped as collinear with earlier columns: {listing(dropped)}")
         return engine
 
-    def estimate(self, method: str | None, quadrature: int) -> Estimate:
+    def estimate(self, method: str | None, quadrature: int | None) -> Estimate:
         return self.for_fit().estimate(method, quadrature)
 
     def units(self) -> Units:

@@ -72,7 +72,7 @@ class StructuredEngine(Engine):
             lines.append(f"No row has {names}{where}, so the data say nothing of that residual correlation.")
         return lines
 
-    def estimate(self, method: str | None, quadrature: int) -> Estimate:
+    def estimate(self, method: str | None, quadrature: int | None) -> Estimate:
         restricted = is_restricted(method, quadrature)
         for floor in _FLOORS:
             estimate = StructuredEstimate(self, restricted, floor)
@@ -80,9 +80,9 @@ class StructuredEngine(Engine):
                 break
         return estimate
 
-    def estimate_given(self, method: str | None, stated: Mapping[str, Any]) -> Estimate:
+    def estimate_given(self, method: str | None, quadrature: int | None, stated: Mapping[str, Any]) -> Estimate:
         given = Given(self.form, stated, None, [*(variable.name for variable in self.variables()), "var_residual"])
-        return StructuredEstimate(self, is_restricted(method, 1), _FLOORS[-1], given)
+        return StructuredEstimate(self, is_restricted(method, quadrature), _FLOORS[-1], given)
 
     def units(self) -> Units:
         return Units(0.0, 1.0, 1.0, self.form.origin, 1.0, None)
@@ -138,8 +138,8 @@ class StructuredEstimate(Estimate):
         model = form.layout, form.blocks, form.rows, form.pieces, form.records
         return StructuredLikelihood(*model, self.point, self._unseen, self._floor, self.restricted)
 
-    def settle(self, objective: MixedObjective) -> tuple[np.ndarray, float, float]:
-        return self.point, objective.settle(self.point), 0.0
+    def search(self, objective: MixedObjective, tolerance: float) -> tuple[np.ndarray, float, float]:
+        return (self.point, objective.settle(self.point), 0.0) if self.given else super().search(objective, tolerance)
 
     def refit(self, y: np.ndarray) -> Estimate:
         design = self.form.design
@@ -153,7 +153,9 @@ class StructuredEstimate(Estimate):
                 "build a new MixedModel to leave rows out"
             )
         engine = StructuredEngine(replace(design, y=y), self.engine.titles)
-        return engine.estimate_given(self.method, self.given.stated) if self.given else engine.estimate(self.method, 1)
+        if self.given:
+            return engine.estimate_given(self.method, None, self.given.stated)
+        return engine.estimate(self.method, None)
 
     @cached_property
     def beta(self) -> np.ndarray:

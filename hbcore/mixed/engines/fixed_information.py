@@ -1,0 +1,51 @@
+"""The observed information of a GLMM's fixed effects, at known variances.
+
+X' inv(V) X, from the working weights, comes free with the fit. It lacks the way those weights change with beta, which
+matters most along the intercept and along the directions in which beta follows the variances. Differences of the
+gradient give the true curvature along those, or along every direction if there are few, and a block BFGS update puts it in.
+"""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+from scipy.linalg import orth, solve_triangular
+
+from hbcore._native.terms import MixedObjective
+
+if TYPE_CHECKING:
+    from hbcore.mixed.engines.estimate import Estimate
+
+_STEP = 1e-3  # in standard errors
+MOST_PROBED = 30  # directions, at one evaluation each
+
+
+class FixedInformation:
+    """`mixed` is the block of the information between beta and the variances' coordinates.
+
+    `covariance` is beta's, and `response` is minus the change in its estimate for each of those coordinates.
+    """
+
+    def __init__(self, estimate: "Estimate", objective: MixedObjective, mixed: np.ndarray) -> None:
+        p, root = estimate.form.p, np.tril(estimate.fixed_root)
+        to_beta = solve_triangular(root, np.eye(p), lower=True).T  # from coordinates in which X' inv(V) X = I
+        if p <= MOST_PROBED:
+            directions = np.eye(p)
+        else:
+            beta, constant = estimate.point[-p:], estimate.form.constant
+            leading = np.column_stack(
+                [to_beta.T @ mixed, root.T @ beta, root.T @ (beta if constant is None else constant)]
+            )
+            directions = orth(leading / (np.linalg.norm(leading, axis=0) + 1e-300))
+
+        def slope(direction: np.ndarray) -> np.ndarray:
+            point = estimate.point.copy()
+            point[-p:] += _STEP * to_beta @ direction
+            return objective.evaluate(point)[1][-p:] @ to_beta
+
+        at_estimate = slope(np.zeros(p))
+        products = np.transpose([at_estimate - slope(direction) for direction in directions.T]) / _STEP
+        probed = directions.T @ products
+        inverse = np.linalg.pinv((probed + probed.T) / 2, hermitian=True)
+        rest = np.eye(p) - directions @ inverse @ products.T
+        self.covariance = to_beta @ (directions @ inverse @ directions.T + rest @ rest.T) @ to_beta.T
+        self.response = self.covariance @ mixed

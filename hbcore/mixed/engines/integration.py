@@ -1,0 +1,155 @@
+"""How a GLMM's random effects are integrated out, and the search for a way that is accurate enough.
+
+One random column is always integrated by adaptive quadrature. Other models start with Laplace's approximation, and
+expectation propagation (EP) judges it. If they differ, EP takes over, and then quadrature if the factors are nested.
+"""
+
+import math
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from hbcore._native.expectation_propagation import ExpectationPropagation
+from hbcore._native.laplace import Laplace
+from hbcore._native.nested_quadrature import NestedQuadrature
+from hbcore._native.quadrature import Quadrature
+from hbcore.mixed.engines.restarts import End
+from hbcore.mixed.form.related import RelatedFactor
+from hbcore.mixed.form.standard import StandardForm
+
+Climb = Callable[[np.ndarray | None], End]  # from a point, or by a search of its own for None
+
+METHODS = ("laplace", "ep", "quadrature")  # from the least accurate
+MOST_NODES = 100
+_RULES = (3, 5, 7, 11, 17, 25, 40, 64, MOST_NODES, 150)  # the last only checks the one before it
+_MOST_LAYERS = 4
+_MOST_GRID = 6000  # nodes of all layers together, each of which costs a pass over the rows
+
+# Distances between two estimates, in standard errors.
+_LAPLACE_SUFFICES = 0.1
+_FAR = 5  # from which a climb may as well start afresh
+_RULE_SUFFICES = 0.005
+_GRID_SUFFICES = 0.03
+
+
+def nesting(form: StandardForm) -> list[int] | None:
+    """The factors from the coarsest to the finest, if quadrature can integrate them."""
+    groups = sorted(form.by_size, key=lambda group: group.factor.n_levels)
+    if not 0 < sum(form.widths) <= _MOST_LAYERS or any(isinstance(group.factor, RelatedFactor) for group in groups):
+        return None
+    for coarse, fine in pairwise(groups):
+        if form.gram.n_pairs(*sorted([coarse.index, fine.index])) > fine.factor.n_levels:
+            return None
+    return [group.index for group in groups]
+
+
+class Integration:
+    """`method` is None until the search has chosen one. `nodes` has the size of the rule for each random column.
+
+    With `is_fixed` the rule is the user's, and stays as it is. Otherwise it is the least that the search may use.
+    """
+
+    def __init__(self, form: StandardForm, method: str | None, nodes: list[int] | None, is_fixed: bool) -> None:
+        self._order, self._n_rows = nesting(form), form.n
+        if method == "quadrature" and form.groups and self._order is None:
+            raise ValueError(
+                f"quadrature needs nested factors with unrelated levels, and at most {_MOST_LAYERS} random effects a "
+                "row; leave it out, and the fit chooses an accurate method"
+            )
+        self._is_scalar = self._order is not None and form.widths == [1]
+        self.method = "laplace" if not form.groups else method or ("quadrature" if self._is_scalar else None)
+        self.nodes = nodes or [5] * sum(form.widths)
+        self.is_fixed = is_fixed and (self._is_scalar or self.method == "laplace")
+        self.is_accurate = True
+
+    @property
+    def in_words(self) -> str:
+        if self.method == "quadrature":
+            return f"adaptive quadrature, {' x '.join(map(str, self.nodes))} nodes"
+        return "Laplace" if self.method == "laplace" else "expectation propagation"
+
+    def objective(self, arguments: tuple[Any, ...], point: np.ndarray | None) -> Laplace:
+        """To search with, or else as the search left it at `point`."""
+        if self.method == "laplace":
+            return Laplace(*arguments)
+        if self.method == "quadrature" and self._is_scalar:
+            scalar = Quadrature(*arguments)
+            scalar.use_nodes(self.nodes[0])
+            return scalar
+        if self.method == "ep" or self._order is None:
+            return ExpectationPropagation(*arguments)
+        nested = NestedQuadrature(self._order, *arguments)
+        if point is not None:
+            nested.settle(point)
+            nested.use_rules(self.nodes)
+        return nested
+
+    def maximise(self, objective: Laplace, climb: Climb, start: np.ndarray, has_maximum: bool) -> End:
+        """Leaves the objective at the point returned. With no maximum there is nothing to be accurate about."""
+        if isinstance(objective, Quadrature) and has_maximum and not self.is_fixed:
+            return self._refined(objective, lambda: objective.use_nodes(self.nodes[0]), climb, climb(None), _RULE_SUFFICES)
+        if not isinstance(objective, ExpectationPropagation):
+            return climb(None)
+        objective.is_laplace = True
+        end = climb(None)
+        if not has_maximum or (propagated := self._propagated(objective, climb, end[0], start)) is None:
+            self.method, objective.is_laplace = "laplace", True
+            return end[0], objective.settle(end[0]), end[2]
+        self.method = "ep"
+        if not isinstance(objective, NestedQuadrature):
+            return propagated
+        unclimbed = *propagated[:2], math.inf
+        end = self._refined(objective, lambda: objective.use_rules(self.nodes), climb, unclimbed, _GRID_SUFFICES)
+        if self.is_accurate:
+            self.method = "quadrature"
+            return end
+        self.is_accurate = True
+        objective.use_rules(None)
+        return propagated[0], objective.settle(propagated[0]), propagated[2]
+
+    def _propagated(
+        self, objective: ExpectationPropagation, climb: Climb, by_laplace: np.ndarray, start: np.ndarray
+    ) -> End | None:
+        """EP's maximum, or None where Laplace's serves. It also does if counts are so large that EP fails."""
+        objective.is_laplace, objective.tolerance = False, 0.05 / math.sqrt(self._n_rows)
+        distance = math.sqrt(2 * objective.maximise(np.inf, by_laplace)[2])
+        if self.method is None and distance < _LAPLACE_SUFFICES:
+            return None
+        objective.tolerance = 1e-5 / math.sqrt(self._n_rows)
+        end = climb(by_laplace if distance < _FAR else start)
+        self.is_accurate = math.isfinite(end[1]) or distance == math.inf == -objective.settle(start)
+        return end if math.isfinite(end[1]) else None
+
+    def _refined(self, objective: Laplace, use: Callable[[], None], climb: Climb, end: End, within: float) -> End:
+        """Add nodes and climb, in turn, until more nodes would not move the maximum. `use` applies `nodes`."""
+        before = list(self.nodes) if math.isfinite(end[2]) else None
+        while True:
+            self.is_accurate = self._add_nodes(objective, use, end[0], within)
+            use()
+            if self.nodes == before or not (self.is_accurate or self._is_scalar):
+                return end[0], objective.settle(end[0]), end[2]
+            before, end = list(self.nodes), climb(end[0])
+
+    def _add_nodes(self, objective: Laplace, use: Callable[[], None], point: np.ndarray, within: float) -> bool:
+        """False if the limits came first."""
+        use()
+        value, gradient, curvature = objective.expand(point)
+        if not np.isfinite(value + gradient.sum() + curvature.sum()):
+            return False
+        covariance = np.linalg.pinv(curvature, hermitian=True)
+        for layer in reversed(range(len(self.nodes))):
+            for finer in (count for count in _RULES if count > self.nodes[layer]):
+                coarser, self.nodes[layer] = self.nodes[layer], finer
+                use()
+                finer_value, finer_gradient = objective.evaluate(point)
+                change = finer_gradient - gradient
+                if change @ covariance @ change < within**2 and abs(finer_value - value) < within:
+                    self.nodes[layer] = coarser
+                    break
+                if finer > MOST_NODES or math.prod(self.nodes) > _MOST_GRID:
+                    self.nodes[layer] = coarser
+                    return False
+                value, gradient = finer_value, finer_gradient
+        return True
