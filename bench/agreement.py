@@ -82,7 +82,7 @@ def compare(designs: list[Job]) -> int:
         try:
             with warnings.catch_warnings(action="ignore"):
                 model = hb.MixedModel(job.formula, job.table, family=job.family, weights=job.table.get(".weight"))
-                fit = model.fit(job.method)
+                fit = model.fit(job.method, quadrature=1)  # the peer's method
         except ValueError as error:
             tally["refused"] += 1
             print(f"{index}: {job.formula} refused: {error}")

@@ -144,7 +144,7 @@ def examine(example: Example, seed: int) -> bool:
     options = {"family": example.family, "link": example.link, "effects": example.effects}
     with warnings.catch_warnings(record=True, action="always") as caught:
         model = hb.MixedModel(example.formula, table, known_se=table.get("known_se"), **options)
-        fit, summary = model.fit(), model.sample(rng=seed, progress=False).summary()
+        fit, summary = model.fit(quadrature=1), model.sample(rng=seed, progress=False).summary()
     faults, lead = [str(warning.message) for warning in caught], np.nan
     if "known_se" in table:
         lead = fit.loglik - best_restricted_likelihood(example, table)

@@ -1,4 +1,4 @@
-"""hbcore, through its public names and with its defaults."""
+"""hbcore, through its public names and with its defaults, except that a GLMM takes the peers' method, Laplace's."""
 
 import numpy as np
 
@@ -16,7 +16,7 @@ def fit(data, formula, family="gaussian", **_):
             return {"ml": result.loglik, "converged": result.converged}
         return _figures(result) | {"ml": hb.MixedModel(formula, data).fit(method="ml").loglik}
 
-    return lambda: hb.MixedModel(formula, data, family=family).fit(), figures
+    return lambda: hb.MixedModel(formula, data, family=family).fit(quadrature=1), figures
 
 
 def refit(data, formula, **_):

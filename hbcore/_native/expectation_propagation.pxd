@@ -20,7 +20,7 @@ cdef class ExpectationPropagation(Laplace):
     cdef double* at_mean     # each row's log-likelihood at its eta
     cdef double* moments[3]  # of (eta - its mean) / spread, under the true likelihood over the site
 
-    cdef void choose_rule(self) noexcept nogil
+    cdef bint choose_rule(self) noexcept nogil
     cdef bint start_from_mode(self) noexcept nogil
     cdef bint find_means(self) noexcept nogil
     cdef bint find_marginals(self) noexcept nogil

@@ -19,7 +19,7 @@ from hbcore._native.simd cimport cloned_double, cloned_void
 RULE_SIZES = (7, 11, 17, 25, 40, 64, 100, 150)
 
 cdef enum:
-    MOST_SWEEPS = 300
+    MOST_SWEEPS = 150
 
 cdef double LEAST_SPREAD = 1e-3  # of eta: at less, its moments would be lost in rounding
 cdef double ROUNDING = 1e-6  # a distance from rest that rounding may keep from shrinking
@@ -44,8 +44,11 @@ cdef class ExpectationPropagation(Laplace):
             self.rules[r] = Rule(count, self.nodes, self.node_weights)
         self.n_nodes = 0
 
-    cdef void choose_rule(self) noexcept nogil:
-        """A likelihood bends within a unit of eta, so the nodes grow with eta's variance. They never shrink."""
+    cdef bint choose_rule(self) noexcept nogil:
+        """A likelihood bends within a unit of eta, so the nodes grow with eta's variance. They never shrink.
+
+        False if even the largest rule is far too small.
+        """
         cdef double fourth_moment = 0
         cdef Py_ssize_t i, r = 0
         for i in range(self.rows.n):
@@ -53,6 +56,7 @@ cdef class ExpectationPropagation(Laplace):
         while r < N_RULES - 1 and self.rules[r].size < max(self.n_nodes, 5 + 5 * sqrt(fourth_moment)):
             r += 1
         self.n_nodes, self.nodes, self.node_weights = self.rules[r].size, self.rules[r].nodes, self.rules[r].weights
+        return 5 * sqrt(fourth_moment) < 3 * self.n_nodes
 
     cdef bint start_from_mode(self) noexcept nogil:
         cdef Py_ssize_t i
@@ -95,7 +99,8 @@ cdef class ExpectationPropagation(Laplace):
     cdef double find_moments(self) noexcept nogil:
         """Returns how far the sites are from rest."""
         cdef Py_ssize_t n = self.rows.n, q, power
-        self.choose_rule()
+        if not self.choose_rule():
+            return INFINITY
         self.outcomes.values(self.eta, self.dispersion, self.at_mean)
         for power in range(3):
             memset(self.moments[power], 0, n * sizeof(double))

@@ -107,6 +107,22 @@ cdef class NestedQuadrature(ExpectationPropagation):
                 a * k + layer.column]
         return total
 
+    cdef void sort_root(self, Term* term) noexcept nogil:
+        """Put the root's columns in order of length, so that each layer's rule stays with the same principal axis."""
+        cdef double* root = self.equations.roots[term.factor] + term.start * (term.stride + 1)
+        cdef double* inverse = term.inverse_root
+        cdef Py_ssize_t k = term.k, stride = term.stride, a, b, c
+        cdef double excess
+        for b in range(k):
+            for c in range(b + 1, k):
+                excess = 0
+                for a in range(k):
+                    excess += root[a * stride + b] ** 2 - root[a * stride + c] ** 2
+                if excess > 0:
+                    for a in range(k):
+                        root[a * stride + b], root[a * stride + c] = root[a * stride + c], root[a * stride + b]
+                        inverse[a * k + b], inverse[a * k + c] = inverse[a * k + c], inverse[a * k + b]
+
     cdef void eliminate(self) noexcept nogil:
         """From the leaves to the roots, pass each level's Schur complement to its parent."""
         cdef Py_ssize_t size = self.n_layers, d, i, j, a, b
@@ -207,6 +223,8 @@ cdef class NestedQuadrature(ExpectationPropagation):
         if not self.has_rules:
             return ExpectationPropagation.value_at(self, point)
         self.move_to(point)
+        for j in range(self.n_terms):
+            self.sort_root(self.terms + j)
         if not self.find_means():
             return -INFINITY
         self.eliminate()

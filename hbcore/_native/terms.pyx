@@ -361,8 +361,8 @@ cdef class MixedObjective(Objective):
         """For each term, after a gradient: how far the levels with little data disagree with the rest on its size.
 
         A level's whitened effect v has the variance 1 - inv(C), its reliability. The estimate balances the sums of v^2
-        and of that. This is the log of the mean of their ratios, over the ratio of their sums: zero in a balanced design.
-        It is NaN where it is not known, as among related levels.
+        and of that. This is the log of the mean of their ratios, over the ratio of their sums: zero in a balanced
+        design. It is NaN where it is not known, as among related levels, or by iteration.
         """
         cdef Py_ssize_t t, a, level, count
         cdef double square, reliability, ratios, squares, reliabilities, worst
@@ -376,9 +376,10 @@ cdef class MixedObjective(Objective):
                     square = self.v[term.first_equation + level * term.stride + a] ** 2
                     reliability = 1 - self.blocks[term.factor][level * term.stride * term.stride
                                                                + (term.start + a) * (term.stride + 1)]
-                    if reliability > 1e-9:
+                    if 1e-9 < reliability:
                         count, ratios = count + 1, ratios + square / reliability
                         squares, reliabilities = squares + square, reliabilities + reliability
                 worst = max(worst, fabs(log(ratios / count * reliabilities / squares)) if squares > 0 else INFINITY)
-            found.append(worst if self.gram.precisions[term.factor].values == NULL else NAN)
+            is_known = self.gram.precisions[term.factor].values == NULL and self.blocks[term.factor][0] > 0
+            found.append(worst if is_known else NAN)
         return found

@@ -89,7 +89,7 @@ def _read_fit(statement: Statement, options: Fields, found: Fields, engine: str,
     try:
         estimate = _resumed(own, engine, workings, found, method=options["method"], loglik=loglik)
     except (KeyError, ValueError):
-        fit = MixedModel._stated(statement).fit(**options)
+        fit = MixedModel._stated(statement).fit(**options | {"method": workings.get("asked", options["method"])})
         warn(
             "This version of hbcore cannot use the workings of the saved fit, so it has fitted the model again. "
             f"The log-likelihood was {loglik:.6f}, and is {fit.loglik:.6f}."

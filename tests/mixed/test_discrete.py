@@ -73,7 +73,7 @@ def assert_mixed(post, least=400):
 @pytest.mark.parametrize("name", REAL)
 def test_real_data_match_glmmtmb(name):
     data, formula, family, loglik, intercept, se = REAL[name]
-    fit = hb.MixedModel(formula, load(data), family=family).fit()
+    fit = hb.MixedModel(formula, load(data), family=family).fit(quadrature=1)
     assert fit.converged
     assert fit.loglik == pytest.approx(loglik, abs=1e-5)
     assert fit.fixed["Intercept"] == pytest.approx(intercept, abs=2e-5)
@@ -98,7 +98,7 @@ def test_negative_binomial_likelihood_of_small_and_large_counts(dispersion):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_fit_maximises_a_dense_laplace_approximation(family, terms):
     table = outcome_table(family, 0)
-    fit = model(family, terms, table, weights="w").fit()
+    fit = model(family, terms, table, weights="w").fit(quadrature=1)
     dense, dispersion = DenseDiscrete(family, terms, table, table.w), fit.family_parameters.get("dispersion", 0)
     assert fit.converged
     assert fit.loglik == pytest.approx(dense.laplace(fit.fixed.to_numpy(), fit.cov, dispersion), abs=1e-5)
@@ -157,7 +157,7 @@ def test_shares_with_their_trials_as_weights_equal_counts():
     data = load("lme4.cbpp")
     fit = hb.MixedModel(
         "I(incidence / size) ~ factor(period) + (1 | herd)", data, family="binomial", weights="size"
-    ).fit()
+    ).fit(quadrature=1)
     assert fit.loglik == pytest.approx(REAL["cbpp"][3], abs=1e-5)
     counts = hb.MixedModel("cbind(incidence, size - incidence) ~ factor(period) + (1 | herd)", data, family="binomial")
     assert_allclose(fit.tests(), counts.fit().tests(), rtol=1e-3)
@@ -213,7 +213,7 @@ def test_methods_that_do_not_apply_are_refused():
     built = model("poisson", "x + (1 | a) + (1 | b)", outcome_table("poisson", 0))
     with pytest.raises(ValueError, match="not 'reml'"):
         built.fit("reml")
-    with pytest.raises(ValueError, match="single random term"):
+    with pytest.raises(ValueError, match="nested factors"):
         built.fit(quadrature=5)
 
 

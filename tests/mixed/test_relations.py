@@ -37,7 +37,7 @@ def test_laplace_fits_are_the_dense_maximum(kind, family, name):
     data, generator = population(80)[0], np.random.default_rng(2)
     data = data.assign(y=data.y > data.y.median() if family == "binomial" else generator.poisson(np.exp(data.y / 2)))
     model, dense = build(kind, name, data=data, family=family)
-    fit = model.fit()
+    fit = model.fit(quadrature=1)
     oracle = oracle_of(fit, dense)
     value, modes = oracle.laplace(fit.cov, fit.fixed, family)
     assert fit.converged
@@ -45,7 +45,7 @@ def test_laplace_fits_are_the_dense_maximum(kind, family, name):
     assert_allclose(fit.random["animal"].to_numpy().ravel(), modes["animal"], atol=1e-5)
     for _ in range(2):
         assert oracle.laplace(nearby(fit.cov, generator), fit.fixed, family)[0] < fit.loglik + 1e-6
-    again = model.fit(given={f"var_{group}": G for group, G in fit.cov.items()})
+    again = model.fit(quadrature=1, given={f"var_{group}": G for group, G in fit.cov.items()})
     assert again.converged
     assert_allclose(again.fixed, fit.fixed, atol=1e-4)
 

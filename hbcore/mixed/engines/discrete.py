@@ -18,7 +18,7 @@ from hbcore.distributions import HalfCauchy
 from hbcore.mixed.engines.engine import Engine
 from hbcore.mixed.engines.estimate import Estimate
 from hbcore.mixed.engines.given import Given
-from hbcore.mixed.engines.integration import METHODS, Integration
+from hbcore.mixed.engines.integration import METHODS, Integration, nesting
 from hbcore.mixed.engines.regression import Regression
 from hbcore.mixed.engines.restarts import End, climb, maximise
 from hbcore.mixed.families import Counts, Family
@@ -202,3 +202,20 @@ class DiscreteEstimate(Estimate):
         if not self.integration.is_accurate:
             return "the variances are too large to integrate over, and may be infinite; use sample()"
         return super().fault()
+
+
+def by_one_method(estimates: list[Any]) -> list[Estimate]:
+    """The estimates of GLMMs, made again where their log-likelihoods are not approximated alike."""
+
+    def ways(estimates: list[DiscreteEstimate]) -> set[tuple[str, int | None]]:
+        """Without random terms every method is exact."""
+        return {(e.method, e.asked_nodes if e.method == "quadrature" else None) for e in estimates if e.form.groups}
+
+    are_nested = all(nesting(estimate.form) for estimate in estimates if estimate.form.groups)
+    for method in ["quadrature"] * are_nested + ["ep", "laplace"]:
+        if len(ways(estimates)) > 1:
+            estimates = [
+                e if ways([e]) <= {(method, None)} else DiscreteEstimate(e.engine, method, None, e.given)
+                for e in estimates
+            ]
+    return estimates

@@ -2,7 +2,8 @@
 
 X' inv(V) X, from the working weights, comes free with the fit. It lacks the way those weights change with beta, which
 matters most along the intercept and along the directions in which beta follows the variances. Differences of the
-gradient give the true curvature along those, or along every direction if there are few, and a block BFGS update puts it in.
+gradient give the true curvature along those, or along every direction if there are few, and a block BFGS update
+puts it in.
 """
 
 from typing import TYPE_CHECKING
@@ -28,7 +29,8 @@ class FixedInformation:
     def __init__(self, estimate: "Estimate", objective: MixedObjective, mixed: np.ndarray) -> None:
         p, root = estimate.form.p, np.tril(estimate.fixed_root)
         to_beta = solve_triangular(root, np.eye(p), lower=True).T  # from coordinates in which X' inv(V) X = I
-        if p <= MOST_PROBED:
+        is_whole = p <= MOST_PROBED + mixed.shape[1]
+        if is_whole:
             directions = np.eye(p)
         else:
             beta, constant = estimate.point[-p:], estimate.form.constant
@@ -47,5 +49,10 @@ class FixedInformation:
         probed = directions.T @ products
         inverse = np.linalg.pinv((probed + probed.T) / 2, hermitian=True)
         rest = np.eye(p) - directions @ inverse @ products.T
+        if not is_whole:  # the other directions take the curvature of one that mixes them all
+            mix = np.cos(np.arange(p) ** 2)
+            mix -= directions @ (directions.T @ mix)
+            mix /= np.linalg.norm(mix)
+            rest /= np.sqrt(abs(mix @ (at_estimate - slope(mix))) / _STEP)
         self.covariance = to_beta @ (directions @ inverse @ directions.T + rest @ rest.T) @ to_beta.T
         self.response = self.covariance @ mixed

@@ -89,7 +89,9 @@ class Integration:
     def maximise(self, objective: Laplace, climb: Climb, start: np.ndarray, has_maximum: bool) -> End:
         """Leaves the objective at the point returned. With no maximum there is nothing to be accurate about."""
         if isinstance(objective, Quadrature) and has_maximum and not self.is_fixed:
-            return self._refined(objective, lambda: objective.use_nodes(self.nodes[0]), climb, climb(None), _RULE_SUFFICES)
+            return self._refined(
+                objective, lambda: objective.use_nodes(self.nodes[0]), climb, climb(None), _RULE_SUFFICES
+            )
         if not isinstance(objective, ExpectationPropagation):
             return climb(None)
         objective.is_laplace = True

@@ -16,7 +16,7 @@ class Regression:
     """`coefficients` are those of the whitened X. `separating` names the columns whose estimates run off to infinity.
 
     Under separation Newton's steps stay long, about one unit of eta, while their gain vanishes. They do so too for a
-    while if a covariate has extreme values; but then the rows that are not yet predicted perfectly fix every coefficient.
+    while if a covariate has extreme values; but then the rows that are not predicted perfectly fix every coefficient.
     """
 
     def __init__(self, form: StandardForm, counts: Counts, outcomes: Outcomes) -> None:

@@ -25,9 +25,12 @@ _MOST_RESTARTS = 16
 _STALLED, _CREEPING = 20, 200  # evaluations in a climb that gave up, and in one that seemed to arrive
 _GAIN_IN_ROOTS = 5e-7  # where they are needed, rounding makes a smaller one meaningless
 _SMALL_GAIN = 1e-3
+_MOST_EVALUATIONS = 1000  # after which a GLMM's climbs are creeping towards infinite variances
 _MANY = 100  # affordable restarts
 _MISFIT = 0.25  # see `MixedObjective.misfits`
-_LARGE = 30  # times a term's present variance plus the sampling variance of a level
+_BALANCED = 1e-8
+_LARGE = 60  # times a term's present variance plus the sampling variance of a level
+_HUGE = 1000  # times that
 _ROUGH_GAIN = 0.005  # for each level: a variance within about 15% of its maximum
 _BUDGET = 3e6  # restarts times the nanoseconds of one factorisation
 
@@ -38,17 +41,25 @@ def maximise(form: StandardForm, objective: MixedObjective, tolerance: float, co
     best = latest = climb(form, objective, tolerance, None)
     size, ranks, misfits = sum(k * (k + 1) // 2 for k in widths), objective.ranks(), objective.misfits()
     affordable = int(_BUDGET / (cost + 30 * size**3 + 1))
+    has_sigma = not isinstance(objective, Laplace)
+    most_evaluations = math.inf if has_sigma else _MOST_EVALUATIONS
     collinear = max(form.inflations, default=0) > _COLLINEAR
     if collinear or ranks != widths or any(g.factor.n_levels < _FEW_LEVELS for g in form.groups):
         count = min(_MOST_RESTARTS, 3 * size - 1, affordable)
         for start in islice(_starts(widths, form.inflations), max(count, 2 * collinear)):
+            if objective.n_evaluations > most_evaluations:
+                break
             latest = climb(form, objective, tolerance, np.concatenate([start, best[0][size:]]))
             if latest[1] > best[1] + 1e-6:
                 best = latest
     for term, misfit in zip(_terms(form, objective.sampling_variances()), misfits, strict=True):
         is_doubtful = misfit > (_MISFIT / 4 if affordable > _MANY else _MISFIT)
         is_doubtful |= affordable > 0 and (math.isnan(misfit) or term.n_levels < _FEW_LEVELS)
-        for covariance in term.departures(best[0], is_doubtful, column_by_column=is_doubtful and affordable > 0):
+        if not is_doubtful and (misfit < _BALANCED or not term.has_slopes):
+            continue
+        for covariance in term.departures(best[0], is_doubtful, is_doubtful and affordable > 0, has_sigma):
+            if objective.n_evaluations > most_evaluations:
+                break
             start = best[0].copy()
             start[term.entries] = covariance
             latest = objective.maximise(_ROUGH_GAIN * term.n_levels, start)
@@ -131,28 +142,33 @@ class _Term:
     n_levels: int
     sampling_variance: float
 
-    def departures(self, point: np.ndarray, is_doubtful: bool, column_by_column: bool) -> Iterator[np.ndarray]:
+    def departures(
+        self, point: np.ndarray, is_doubtful: bool, column_by_column: bool, has_sigma: bool
+    ) -> Iterator[np.ndarray]:
         """Covariances to start from: large in every direction, large in one of the formula's columns, and zero.
 
         A large variance lets a term stand in for a fixed effect that the formula lacks, or absorb outlying levels.
         """
-        if not (is_doubtful or self.has_slopes):
-            return
         own, k = point[self.entries], len(self.diagonal)
         large = _LARGE * (own[self.diagonal].max() + self.sampling_variance)
         raised = own.copy()
         raised[self.diagonal] += large
         yield raised
-        if column_by_column and k > 1:
-            for direction in np.linalg.inv(self.to_user).T:
-                yield own + (3 * large / (direction @ direction) * np.outer(direction, direction))[_lower(k)]
+        if column_by_column:
+            if has_sigma:  # which may be tiny beside the effects
+                raised[self.diagonal] += _HUGE * large
+                yield raised
+            axes = [*np.linalg.inv(self.to_user).T, *(np.eye(k) if self.n_levels < _FEW_LEVELS else [])]
+            for direction in axes if k > 1 else []:
+                along = np.outer(direction, direction) / (direction @ direction)
+                yield (0.01 * np.eye(k) + max(3 * large, 1000) * along)[_lower(k)]
         if is_doubtful and own.any():
             yield 0 * own
 
     def is_alike(self, point: np.ndarray, other: np.ndarray) -> bool:
         """Whether the variances are so near that the points lie on one hill."""
         a, b = point[self.entries][self.diagonal], other[self.entries][self.diagonal]
-        return bool((abs(a - b) < np.minimum(a, b) + 1e-3 * self.sampling_variance).all())
+        return bool((abs(a - b) < np.minimum(a, b) + self.sampling_variance / math.sqrt(self.n_levels)).all())
 
 
 def _terms(form: StandardForm, sampling_variances: list[float]) -> Iterator[_Term]:

@@ -46,11 +46,16 @@ def compare_fits(fits: Mapping[str, "MixedFit"]) -> pd.DataFrame:
 
 
 def _with_comparable_logliks(fits: Mapping[str, "MixedFit"]) -> Mapping[str, "MixedFit"]:
-    if all(fit.solver == "direct" for fit in fits.values()):
-        return fits
-    from hbcore.mixed.engines.paired import with_comparable_logliks
+    estimates = [fit._estimate for fit in fits.values()]
+    if all(map(_is_discrete, fits.values())):
+        from hbcore.mixed.engines.discrete import by_one_method
 
-    pairs = zip(fits.items(), with_comparable_logliks([fit._estimate for fit in fits.values()]), strict=True)
+        estimates = by_one_method(estimates)
+    elif any(fit.solver != "direct" for fit in fits.values()):
+        from hbcore.mixed.engines.paired import with_comparable_logliks
+
+        estimates = with_comparable_logliks(estimates)
+    pairs = zip(fits.items(), estimates, strict=True)
     return {name: type(fit)(fit._statement, estimate, fit._new_y) for (name, fit), estimate in pairs}
 
 

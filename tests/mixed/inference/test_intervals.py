@@ -87,7 +87,8 @@ def test_profile_intervals_from_the_boundary():
 
 def test_profile_intervals_of_a_binomial_model():
     formula = "cbind(incidence, size - incidence) ~ factor(period) + (1 | herd)"
-    table = hb.MixedModel(formula, load("lme4.cbpp"), family="binomial").fit().confint(["sd_herd", "beta[Intercept]"])
+    fit = hb.MixedModel(formula, load("lme4.cbpp"), family="binomial").fit(quadrature=1)
+    table = fit.confint(["sd_herd", "beta[Intercept]"])
     assert_allclose(table[["lower", "upper"]], [[0.3460732, 1.09997465], [-1.901212, -0.947754]], rtol=2e-3)
 
 
