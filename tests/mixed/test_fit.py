@@ -154,7 +154,7 @@ def test_refit_equals_a_new_model():
     for values in (y, y[table.x.notna()]):
         assert first.refit(values).loglik == pytest.approx(want.loglik, abs=1e-9)
     with pytest.raises(ValueError, match="200 rows"):
-        first.refit(y[:5])
+        first.refit(y.to_numpy()[:5])
     with pytest.raises(ValueError, match="missing or infinite in 1 of"):
         first.refit(y.where(y.index != 0))
 
