@@ -8,6 +8,11 @@ cpdef enum Code:
     ADD
     SUBTRACT
     MULTIPLY     # zero times anything is zero, so that 0 log 0 = 0
+    IEEE_MULTIPLY  # zero times infinity is NaN
+    GAP          # a - b, but zero between equal infinities
+    LOG_ADD_EXP
+    RAISE        # a to the power b
+    LESS_EQUAL
     LESS
     POWER        # the exponent is one value
     EXP
@@ -15,8 +20,11 @@ cpdef enum Code:
     LOG1M        # log(1 - x)
     LOGISTIC
     SOFTPLUS
-    LGAMMA
+    TANH
+    LGAMMA       # of a count or a shape parameter
     DIGAMMA
+    LGAMMA_ANY   # log |gamma(a)| on the whole line
+    DIGAMMA_ANY
     ABS
     FLOOR
     GUARD        # 0 where x >= 0, and otherwise minus infinity

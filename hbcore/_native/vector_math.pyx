@@ -1,9 +1,9 @@
 """Loops over arrays for the tape. The functions have no branches or calls, so that the loops are vectorised."""
 
-from libc.math cimport INFINITY, M_LN2, M_PI, NAN, exp, fabs, floor, log, pow, sqrt
+from libc.math cimport INFINITY, M_LN2, M_PI, NAN, copysign, exp, fabs, floor, log, pow, sin, sqrt, tan
 
 from hbcore._native.arena cimport data_of
-from hbcore._native.elementary cimport inline_exp, inline_log
+from hbcore._native.elementary cimport exponentials, inline_exp, inline_log
 from hbcore._native.gig cimport gig
 from hbcore._native.gig_moments cimport log_scaled_mass
 from hbcore._native.rng cimport exponential, normal, standard_gamma, uniform
@@ -42,6 +42,17 @@ cdef inline double softplus(double x) noexcept nogil:
     return (0.0 if x < 0 else x) + inline_log(rounded) - ((rounded - 1) - small) / rounded
 
 
+cdef inline double log_add_exp(double x, double y) noexcept nogil:
+    cdef double gap = -fabs(x - y)
+    return (x if x > y else y) + softplus(0.0 if x == y else gap)
+
+
+cdef inline double tanh(double x) noexcept nogil:
+    """From expm1(2 |x|), which keeps its digits near zero."""
+    cdef double doubled = min(2 * fabs(x), 100.0), grown = exponentials(doubled).up_excess + doubled
+    return copysign(grown / (grown + 2), x) if x == x else x
+
+
 cdef inline double log_gamma(double x) noexcept nogil:
     """Stirling's series at x + 8. NaN from 1e13, where rounding would swamp the differences that densities take."""
     cdef double y = x + 8, r = 1 / y, s = r * r, u = x * (x + 7)
@@ -50,7 +61,8 @@ cdef inline double log_gamma(double x) noexcept nogil:
     cdef double rising = u * (u + 6) * (u + 10) * (u + 12)  # x (x + 1) ... (x + 7)
     cdef double value = (y - 0.5) * inline_log(y) - y + LOG_SQRT_2PI + r * series - any_log(rising)
     value = value if x >= 0 else NAN
-    return value if x < 1e13 else NAN
+    value = value if x < 1e13 else NAN
+    return x if x == INFINITY else value
 
 
 cdef inline double digamma(double x) noexcept nogil:
@@ -58,6 +70,21 @@ cdef inline double digamma(double x) noexcept nogil:
     cdef double series = 1.0 / 12 - s * (1.0 / 120 - s * (1.0 / 252 - s * (1.0 / 240 - s * (1.0 / 132))))
     cdef double steps = (2 * u + 6) / (u * (u + 6)) + (2 * u + 22) / ((u + 10) * (u + 12))
     return inline_log(y) - 0.5 * r - s * series - (2 * x + 7) * steps
+
+
+cdef double any_log_gamma(double x) noexcept nogil:
+    """By reflection below zero, and by the leading terms of Stirling's series where `log_gamma` stops."""
+    if fabs(x) == INFINITY:
+        return x
+    if x < 0:
+        return log(M_PI / sin(M_PI * fabs(x - floor(x + 0.5)))) - any_log_gamma(1 - x)
+    return (x - 0.5) * log(x) - x + LOG_SQRT_2PI if x >= 1e13 else log_gamma(x)
+
+
+cdef double any_digamma(double x) noexcept nogil:
+    if x < 0:
+        return any_digamma(1 - x) - M_PI / tan(M_PI * (x - floor(x + 0.5)))
+    return log(x) - 0.5 / x if x >= 1e13 else digamma(x)
 
 
 cdef inline double unary(int code, double x) noexcept nogil:
@@ -71,6 +98,8 @@ cdef inline double unary(int code, double x) noexcept nogil:
         return logistic(x)
     if code == SOFTPLUS:
         return softplus(x)
+    if code == TANH:
+        return tanh(x)
     if code == LGAMMA:
         return log_gamma(x)
     if code == DIGAMMA:
@@ -95,6 +124,16 @@ cdef inline double binary(int code, double x, double y) noexcept nogil:
         return x - y
     if code == MULTIPLY:
         return times(x, y)
+    if code == IEEE_MULTIPLY:
+        return x * y
+    if code == GAP:
+        return 0.0 if x == y else x - y
+    if code == LOG_ADD_EXP:
+        return log_add_exp(x, y)
+    if code == RAISE:
+        return any_exp(times(y, any_log(x)))
+    if code == LESS_EQUAL:
+        return 1.0 if x <= y else 0.0
     return 1.0 if x < y else 0.0
 
 
@@ -117,6 +156,11 @@ cdef inline void map_binary(int code, const Operands* o) noexcept nogil:
             out[i] = binary(code, a[i], b[i])
 
 
+cdef inline double root(double x) noexcept nogil:
+    """The square root as `pow` takes it: positive at minus zero and at minus infinity."""
+    return sqrt(INFINITY if x == -INFINITY else x + 0.0)
+
+
 cdef inline void map_power(const double* a, double exponent, double* out, Py_ssize_t n) noexcept nogil:
     cdef Py_ssize_t i
     cdef double size = fabs(exponent)
@@ -129,12 +173,15 @@ cdef inline void map_power(const double* a, double exponent, double* out, Py_ssi
     elif size == 3:
         for i in range(n):
             out[i] = a[i] * a[i] * a[i]
-    elif size == 0.5:
+    elif exponent == 0.5:
         for i in range(n):
             out[i] = sqrt(a[i])
+    elif size == 0.5:
+        for i in range(n):
+            out[i] = root(a[i])
     elif size == 1.5:
         for i in range(n):
-            out[i] = a[i] * sqrt(a[i])
+            out[i] = fabs(a[i]) * root(a[i])
     else:
         for i in range(n):
             out[i] = pow(a[i], size)
@@ -147,6 +194,17 @@ cdef inline double item(const double* values, Py_ssize_t size, Py_ssize_t i) noe
     return values[i if size > 1 else 0]
 
 
+cdef inline void map_raise(const Operands* o) noexcept nogil:
+    """exp(b log a) is vectorised. `pow` redoes the bases that have no logarithm, and whole powers of whole numbers."""
+    cdef Py_ssize_t i
+    cdef double base, exponent
+    map_binary(RAISE, o)
+    for i in range(o.n):
+        base, exponent = item(o.a, o.size_a, i), item(o.b, o.size_b, i)
+        if base <= 0 or (base == floor(base) and exponent == floor(exponent)):
+            o.out[i] = pow(base, exponent)
+
+
 cdef cloned_void dispatch(int code, const Operands* o) noexcept nogil:
     # Each call has a constant code, for which the compiler makes a loop of its own.
     cdef Py_ssize_t i
@@ -157,6 +215,16 @@ cdef cloned_void dispatch(int code, const Operands* o) noexcept nogil:
         map_binary(SUBTRACT, o)
     elif code == MULTIPLY:
         map_binary(MULTIPLY, o)
+    elif code == IEEE_MULTIPLY:
+        map_binary(IEEE_MULTIPLY, o)
+    elif code == GAP:
+        map_binary(GAP, o)
+    elif code == LOG_ADD_EXP:
+        map_binary(LOG_ADD_EXP, o)
+    elif code == LESS_EQUAL:
+        map_binary(LESS_EQUAL, o)
+    elif code == RAISE:
+        map_raise(o)
     elif code == LESS:
         map_binary(LESS, o)
     elif code == POWER:
@@ -175,6 +243,18 @@ cdef cloned_void dispatch(int code, const Operands* o) noexcept nogil:
         map_unary(LGAMMA, o.a, o.out, o.n)
     elif code == DIGAMMA:
         map_unary(DIGAMMA, o.a, o.out, o.n)
+    elif code == TANH:
+        map_unary(TANH, o.a, o.out, o.n)
+    elif code == LGAMMA_ANY:
+        map_unary(LGAMMA, o.a, o.out, o.n)
+        for i in range(o.n):
+            if o.out[i] != o.out[i]:
+                o.out[i] = any_log_gamma(o.a[i])
+    elif code == DIGAMMA_ANY:
+        map_unary(DIGAMMA, o.a, o.out, o.n)
+        for i in range(o.n):
+            if not 0 <= o.a[i] < 1e13:
+                o.out[i] = any_digamma(o.a[i])
     elif code == ABS:
         map_unary(ABS, o.a, o.out, o.n)
     elif code == FLOOR:

@@ -204,8 +204,10 @@ class NegativeBinomial(Count):
     @classmethod
     def from_mean(cls, mean: Parameter, shape: Parameter) -> Self:
         """The law with this mean, and the variance mean + mean^2 / shape."""
-        n = positive("shape", shape)
-        return cls(n, n / (n + positive("mean", mean)))
+        n, mu = positive("shape", shape), positive("mean", mean)
+        if isinstance(n, Symbolic) or isinstance(mu, Symbolic):  # an expression joins a Series by its labels
+            n, mu = shape, mean
+        return cls(n, n / (n + mu))
 
     def _log_mass(self, k: np.ndarray) -> Values:
         log_choices = -np.log(self.n + k) - special.betaln(k + 1, self.n)

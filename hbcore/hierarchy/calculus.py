@@ -35,7 +35,10 @@ class Substitution:
 
 
 def gradients(root: Op, variables: Set[Op]) -> dict[Op, Op]:
-    """The derivative of a single value by each operation between it and the variables, in reverse mode."""
+    """The derivative of a single value by each operation between it and the variables, in reverse mode.
+
+    Zero times anything is zero here, so an infinite or undefined slope of a branch without effect does no harm.
+    """
     found = {root: ops.lift(1.0)}
     for op in reversed(dependants([root], variables)):
         if op not in found:
@@ -50,8 +53,8 @@ def gradients(root: Op, variables: Set[Op]) -> dict[Op, Op]:
 def _pull_back(op: Op, place: int, outer: Op) -> Op | None:
     """None where the derivative is zero. So it is for SOLVE: the density is stationary at its solution."""
     code, x = op.code, op.args[place]
-    if code in (ADD, SUBTRACT, COPY):
-        return -outer if code == SUBTRACT and place else outer
+    if code in (ADD, SUBTRACT, Code.GAP, COPY):
+        return -outer if code != ADD and place else outer
     if code == MULTIPLY:
         return outer * op.args[1 - place]
     if code == LINEAR:
@@ -76,7 +79,19 @@ def _slope(op: Op, place: int) -> Op | None:
     x = op.args[0]
     match op.code:
         case Code.POWER:
-            return op.args[1] * x ** (op.args[1].data[0] - 1)
+            slope = op.args[1] * x ** (op.args[1].data[0] - 1)
+            # The root of a difference such as u[i] - u[i] would otherwise have the slope inf - inf.
+            is_root_of_difference = 0 < op.args[1].data[0] < 1 and ops.bounds(x)[0] < 0
+            return slope * ops.less(ops.lift(0.0), x) if is_root_of_difference else slope
+        case Code.RAISE:
+            exponent = op.args[1]
+            return op * ops.log(x) if place else exponent * ops.binary(Code.RAISE, x, exponent - 1.0)
+        case Code.LOG_ADD_EXP:
+            return ops.unary(Code.LOGISTIC, ops.binary(Code.GAP, op.args[place], op.args[1 - place]))
+        case Code.TANH:
+            return 1.0 - op**2
+        case Code.LGAMMA_ANY:
+            return ops.unary(Code.DIGAMMA_ANY, x)
         case Code.EXP:
             return op
         case Code.LOG:
@@ -90,7 +105,7 @@ def _slope(op: Op, place: int) -> Op | None:
         case Code.LGAMMA:
             return ops.unary(Code.DIGAMMA, x)
         case Code.ABS:
-            return 1.0 - 2.0 * ops.less(x, ops.lift(0.0))
+            return ops.less(ops.lift(0.0), x) - ops.less(x, ops.lift(0.0))
         case Code.GIG_MASS if place:
             return -0.5 * ops.exp(ops.gig_mass(x + (2.0 * place - 3), *op.args[1:]) - op)
         case Code.GIG_MASS:

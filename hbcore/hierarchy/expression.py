@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from operator import itemgetter
 from typing import Any, Self
 
 import numpy as np
 
+from hbcore._labels import index_of
 from hbcore._native.vector_math import Code
 from hbcore._runtime import require_memory
 from hbcore.distributions.base import Shape, Symbolic, numbers, require
-from hbcore.hierarchy import ops
+from hbcore.hierarchy import arithmetic, ops
+from hbcore.hierarchy.axes import Axes, Axis, Operand, align, align_keys, axes_of, broadcasting, reshaped
 from hbcore.hierarchy.matrix import Matrix
 from hbcore.hierarchy.ops import Op
 from hbcore.hierarchy.steps import Step, history
@@ -34,9 +37,18 @@ class Expression(Symbolic):
     __pandas_priority__ = 5000
 
     def __init__(
-        self, op: Op, shape: Shape, text: str, step: Step, *, whole: bool = False, simplex: bool = False
+        self,
+        op: Op,
+        shape: Shape,
+        text: str,
+        step: Step,
+        axes: Axes | None = None,
+        *,
+        whole: bool = False,
+        simplex: bool = False,
     ) -> None:
         self.op, self.shape, self.step, self.whole, self.simplex = op, shape, step, whole, simplex
+        self.axes = axes_of(None, len(shape)) if axes is None else axes
         self._text = text if len(text) <= 200 else f"{text[:200]}..."
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -57,11 +69,11 @@ class Expression(Symbolic):
     __hash__ = object.__hash__
 
     def __neg__(self) -> "Expression":
-        return Expression(-self.op, self.shape, f"-{self}", step_of("negative", self), whole=self.whole)
+        return Expression(-self.op, self.shape, f"-{self}", step_of("negative", self), self.axes, whole=self.whole)
 
     def __abs__(self) -> "Expression":
         step = step_of("absolute", self)
-        return Expression(ops.unary(Code.ABS, self.op), self.shape, f"abs({self})", step, whole=self.whole)
+        return Expression(ops.unary(Code.ABS, self.op), self.shape, f"abs({self})", step, self.axes, whole=self.whole)
 
     def __repr__(self) -> str:
         return self._text
@@ -101,14 +113,18 @@ class Expression(Symbolic):
 
     @property
     def T(self) -> "Expression":
-        return self._picked(self.places().T, f"{self}.T", step_of("transpose", self))
+        return self._picked(self.places().T, f"{self}.T", step_of("transpose", self), self.axes[::-1])
 
     def places(self) -> np.ndarray:
         return np.arange(self.size).reshape(self.shape)
 
-    def _picked(self, places: np.ndarray, text: str, step: Step, simplex: bool = False) -> "Expression":
+    def _picked(
+        self, places: np.ndarray, text: str, step: Step, axes: Axes | None, simplex: bool = False
+    ) -> "Expression":
         require_size(text, places.size)
-        return Expression(ops.gather(self.op, places), places.shape, text, step, whole=self.whole, simplex=simplex)
+        return Expression(
+            ops.gather(self.op, places), places.shape, text, step, axes, whole=self.whole, simplex=simplex
+        )
 
     def flat(self, shape: Shape) -> Op:
         """Broadcast to a shape. A single value stays single."""
@@ -118,13 +134,16 @@ class Expression(Symbolic):
 
     def reshape(self, *shape: Any) -> "Expression":
         places = self.places().reshape(*shape)
-        return self._picked(places, f"{self}.reshape(...)", step_of("reshape", self, places.shape))
+        axes = reshaped(self.axes, self.shape, places.shape)
+        return self._picked(places, f"{self}.reshape(...)", step_of("reshape", self, places.shape), axes)
 
     def sum(self, axis: int | None = None) -> "Expression":
         shape = self.places().sum(axis, keepdims=True).shape
         index = np.broadcast_to(np.arange(math.prod(shape)).reshape(shape), self.shape)
         op = ops.scatter(self.op, index.ravel(), math.prod(shape))
-        return Expression(op, index.sum(axis).shape, f"sum({self})", step_of("sum", self, axis), whole=self.whole)
+        summed = np.arange(self.ndim)[slice(None) if axis is None else np.ravel(axis)]
+        axes = tuple(own for place, own in enumerate(self.axes) if place not in summed)
+        return Expression(op, index.sum(axis).shape, f"sum({self})", step_of("sum", self, axis), axes, whole=self.whole)
 
     def mean(self, axis: int | None = None) -> "Expression":
         sums = self.sum(axis)
@@ -136,7 +155,8 @@ class Expression(Symbolic):
         return (self[i] for i in range(self.shape[0]))
 
     def __getitem__(self, key: Any) -> "Expression":
-        keys = [self._checked_key(part) for part in (key if isinstance(key, tuple) else [key])]
+        stated = key if isinstance(key, tuple) else [key]
+        keys, axes = align_keys(self._operand(), [self._key_operand(part) for part in stated])
         text = f"{self}[{', '.join(str(k) if isinstance(k, Expression | int) else '...' for k in keys)}]"
         one_axis_each = all(
             isinstance(k, Expression | slice | int) or (isinstance(k, np.ndarray) and k.dtype != bool) for k in keys
@@ -149,7 +169,7 @@ class Expression(Symbolic):
             raise ValueError(f"{self}, of shape {self.shape}, cannot be indexed so: {error}") from None
         step = step_of("index", self, *("..." if k is ... else k for k in keys))
         if not (random := [(axis, k) for axis, k in enumerate(keys) if isinstance(k, Expression)]):
-            return self._picked(places, text, step, simplex)
+            return self._picked(places, text, step, axes, simplex)
         if not one_axis_each:
             raise ValueError(f"in {text}, a node cannot be combined with None, an ellipsis or a mask")
         index = ops.constant(places)
@@ -162,7 +182,17 @@ class Expression(Symbolic):
             own = np.broadcast_to(np.arange(k.size).reshape(-1, *[1] * (self.ndim - axis - 1)), shape)
             entries = np.asarray(own[(*fixed[:axis], k.places(), *fixed[axis + 1 :])])
             index += ops.gather(k.op, entries) * float(math.prod(self.shape[axis + 1 :]))
-        return Expression(ops.select(self.op, index), places.shape, text, step, whole=self.whole, simplex=simplex)
+        return Expression(ops.select(self.op, index), places.shape, text, step, axes, whole=self.whole, simplex=simplex)
+
+    def _operand(self) -> Operand:
+        return broadcasting(str(self), self, self.axes)
+
+    def _key_operand(self, key: Any) -> Operand:
+        if isinstance(key, Expression):
+            return key._operand()
+        checked = self._checked_key(key)
+        axes = axes_of(key, checked.ndim) if isinstance(checked, np.ndarray) else ()
+        return broadcasting(_text_of(key, checked.shape) if axes else "a key", checked, axes)
 
     def _checked_key(self, key: Any) -> Any:
         if isinstance(key, slice):
@@ -188,6 +218,11 @@ def step_of(operation: str, *operands: Any, replay: Callable[[str, Any], Express
     return Step(replay, operation, *(x.step if isinstance(x, Expression) else x for x in operands))
 
 
+def _text_of(data: Any, shape: Shape) -> str:
+    name = data.name if index_of(data) is not None and len(shape) == 1 else None
+    return f"<{'x'.join(map(str, shape))} array{f' {name}' * (name is not None)}>"
+
+
 def constant(value: Any) -> Expression:
     """Data as an expression, so that a discrete node can index them. An expression is returned as it is."""
     if isinstance(value, Expression):
@@ -195,11 +230,22 @@ def constant(value: Any) -> Expression:
     if isinstance(value, list | tuple) and any(isinstance(item, Expression | list | tuple) for item in value):
         return stack(value)
     array = numbers("data in an expression", value).copy()
-    require(np.isfinite(array), "data in an expression", array, "finite (to impute a value, observe it as a node)")
+    require(~np.isnan(array), "data in an expression", array, "numbers (to impute a value, observe it as a node)")
     require_size("data in an expression", array.size)
-    text = f"<{'x'.join(map(str, array.shape))} array>" if array.ndim else f"{array:g}"
-    whole = bool((array == np.floor(array)).all())
-    return Expression(ops.constant(array), array.shape, text, step_of("constant", array), whole=whole)
+    text = _text_of(value, array.shape) if array.ndim else f"{array:g}"
+    whole = bool(((array == np.floor(array)) & np.isfinite(array)).all())
+    return Expression(
+        ops.constant(array), array.shape, text, step_of("constant", array), axes_of(value, array.ndim), whole=whole
+    )
+
+
+def _broadcast(values: Sequence[Any]) -> tuple[list[Expression], Axes]:
+    """The values joined by label, and the axes of their broadcast."""
+    operands = [constant(value) for value in values]
+    if not (ndim := max((operand.ndim for operand in operands), default=0)):
+        return operands, ()
+    operands, axes = align([operand._operand() for operand in operands])
+    return operands, tuple(axes[role] for role in range(-ndim, 0))
 
 
 def _common_shape(text: str, operands: Sequence[Expression]) -> Shape:
@@ -212,39 +258,24 @@ def _common_shape(text: str, operands: Sequence[Expression]) -> Shape:
     return shape
 
 
-def _elementwise(
-    name: str, pattern: str, build: Callable[..., Op], whole: Callable[..., bool] = lambda _: False
-) -> Any:
+def elementwise(name: str, pattern: str, build: Callable[..., Op], whole: Callable[..., bool] = lambda _: False) -> Any:
     def function(*values: Any) -> Expression:
-        operands = [constant(value) for value in values]
+        operands, axes = _broadcast(values)
         shape = _common_shape(text := pattern.format(*operands), operands)
         op = ops.spread(build(*(operand.flat(shape) for operand in operands)), math.prod(shape))
-        if op.code == ops.CONSTANT:
-            require(np.isfinite(op.data), text, op.data, "finite")
         return Expression(
-            op, shape, text, step_of(name, *operands), whole=whole([operand.whole for operand in operands])
+            op, shape, text, step_of(name, *operands), axes, whole=whole([operand.whole for operand in operands])
         )
 
     return function
 
 
 def _comparison(name: str, symbol: str, build: Callable[[Op, Op], Op]) -> Any:
-    return _elementwise(name, f"({{}} {symbol} {{}})", build, lambda _: True)
+    return elementwise(name, f"({{}} {symbol} {{}})", build, lambda _: True)
 
 
-def _power(base: Op, exponent: Op) -> Op:
-    if exponent.number is not None:
-        return base**exponent.number
-    if exponent.code != ops.CONSTANT or ops.bounds(base)[0] >= 0:
-        return ops.exp(exponent * ops.log(base))
-    return ops.add_all(ops.constant(exponent.data == each) * base**each for each in np.unique(exponent.data))
-
-
-def _equal(a: Op, b: Op) -> Op:
-    return (1.0 - ops.less(a, b)) * (1.0 - ops.less(b, a))
-
-
-def _matmul(left: Any, right: Any) -> Expression:
+def matmul(left: Any, right: Any, *, ieee: bool = False) -> Expression:
+    """Unless `ieee`, a zero in finite data switches off what it multiplies, as in `arithmetic.product`."""
     b = constant(right)
     if hasattr(left, "tocoo") and b.shape == left.shape[1:]:
         entries = left.tocoo()
@@ -258,8 +289,13 @@ def _matmul(left: Any, right: Any) -> Expression:
     if not (isinstance(a, Expression) and 0 < a.ndim < 3 and 0 < b.ndim < 3 and a.shape[-1] == b.shape[0]):
         raise ValueError(f"in {text}, the shapes {a.shape} and {b.shape} cannot be multiplied")
     require_size(text, a.size * b.size // b.shape[0])
-    op = ops.matrix_product(a.op, b.op, a.places().reshape(-1, b.shape[0]), b.places().reshape(b.shape[0], -1))
-    return Expression(op, a.shape[:-1] + b.shape[1:], text, step_of("matmul", a, b))
+    roles = [*["row"] * (a.ndim - 1), "inner"], ["inner", *["column"] * (b.ndim - 1)]
+    axes = a.axes[:-1] + b.axes[1:]
+    (a, b), _ = align([x._operand()._replace(roles=own) for x, own in zip((a, b), roles, strict=True)])
+    kinds = ops.values(a.op), ops.values(b.op)
+    ieee = ops.Values.ANY in kinds and (ieee or ops.Values.DISCRETE not in kinds)
+    op = ops.matrix_product(a.op, b.op, a.places().reshape(-1, b.shape[0]), b.places().reshape(b.shape[0], -1), ieee)
+    return Expression(op, a.shape[:-1] + b.shape[1:], text, step_of("matmul", a, b), axes)
 
 
 def _sparse_product(shape: tuple[int, int], rows: Any, columns: Any, values: Any, x: Expression) -> Expression:
@@ -268,9 +304,27 @@ def _sparse_product(shape: tuple[int, int], rows: Any, columns: Any, values: Any
     return x.__rmatmul__(sparse.coo_array((values, (rows, columns)), shape))
 
 
+def _joined_axes(parts: list[Expression], axis: int | None, is_new: bool) -> tuple[list[Expression], Axes | None]:
+    """The parts joined by label along all axes but the one that joins them, and the axes of the result."""
+    ndims = {part.ndim + is_new for part in parts}
+    if len(ndims) != 1 or axis is None or not -(ndim := ndims.pop()) <= axis < ndim:
+        return parts, None
+    axis %= ndim
+    labels = [] if is_new else [part.axes[axis].labels for part in parts]
+    roles = [place for place in range(ndim) if place != axis or not is_new]
+    operands = [
+        part._operand()._replace(roles=[(place, k * (place == axis)) for place in roles])
+        for k, part in enumerate(parts)
+    ]
+    parts, found = align(operands)
+    found[axis, 0] = Axis(labels[0].append(labels[1:]) if labels and all(x is not None for x in labels) else None)
+    return parts, tuple(found[place, 0] for place in range(ndim))
+
+
 def _joined(how: Any, values: Sequence[Any], axis: int) -> Expression:
     parts = [constant(value) for value in values]
     text = f"[{', '.join(map(str, parts[:5]))}{', ...' * (len(parts) > 5)}]"
+    parts, axes = _joined_axes(parts, axis, is_new=how is np.stack)
     starts = np.cumsum([0] + [part.size for part in parts])
     try:
         places = how([start + part.places() for start, part in zip(starts, parts, strict=False)], axis)
@@ -278,7 +332,7 @@ def _joined(how: Any, values: Sequence[Any], axis: int) -> Expression:
         raise ValueError(f"{text} cannot be joined: {error}") from None
     op = ops.gather(ops.concatenate([part.op for part in parts]), places)
     return Expression(
-        op, places.shape, text, step_of(how.__name__, axis, *parts), whole=all(part.whole for part in parts)
+        op, places.shape, text, step_of(how.__name__, axis, *parts), axes, whole=all(part.whole for part in parts)
     )
 
 
@@ -289,7 +343,8 @@ def stack(values: Sequence[Any], axis: int = 0) -> Expression:
 
 def where(condition: Any, if_true: Any, if_false: Any) -> Expression:
     """Choose by a comparison, a Bernoulli node or a mask."""
-    test, yes, no = operands = [constant(value) for value in (condition, if_true, if_false)]
+    operands, axes = _broadcast([condition, if_true, if_false])
+    test, yes, no = operands
     shape = _common_shape(text := f"where({test}, {yes}, {no})", operands)
     low, high = ops.bounds(test.op)
     if not (test.whole and low >= 0 and high <= 1):
@@ -297,7 +352,7 @@ def where(condition: Any, if_true: Any, if_false: Any) -> Expression:
     first, second = (np.broadcast_to(branch.places(), shape) for branch in (no, yes))
     index = ops.constant(first) + test.flat(shape) * ops.constant(no.size + second - first)
     op = ops.select(ops.concatenate([no.op, yes.op]), index)
-    return Expression(op, shape, text, step_of("where", *operands), whole=yes.whole and no.whole)
+    return Expression(op, shape, text, step_of("where", *operands), axes, whole=yes.whole and no.whole)
 
 
 def exp(x: Any) -> Expression:
@@ -321,36 +376,36 @@ def logistic(x: Any) -> Expression:
 
 
 FUNCTIONS: dict[str, Callable[..., Expression]] = {  # by the name of the NumPy or SciPy ufunc
-    "add": _elementwise("add", "({} + {})", Op.__add__, all),
-    "subtract": _elementwise("subtract", "({} - {})", Op.__sub__, all),
-    "multiply": _elementwise("multiply", "({} * {})", Op.__mul__, all),
-    "divide": _elementwise("divide", "({} / {})", Op.__truediv__),
-    "power": _elementwise("power", "({} ** {})", _power),
-    "matmul": _matmul,
+    "add": elementwise("add", "({} + {})", Op.__add__, all),
+    "subtract": elementwise("subtract", "({} - {})", Op.__sub__, all),
+    "multiply": elementwise("multiply", "({} * {})", arithmetic.product, all),
+    "divide": elementwise("divide", "({} / {})", lambda a, b: arithmetic.product(a, b**-1)),
+    "power": elementwise("power", "({} ** {})", arithmetic.power),
+    "matmul": matmul,
     "negative": Expression.__neg__,
     "absolute": Expression.__abs__,
-    "square": _elementwise("square", "({} ** 2)", lambda x: x**2),
-    "sqrt": _elementwise("sqrt", "sqrt({})", lambda x: x**0.5),
-    "exp": _elementwise("exp", "exp({})", ops.exp),
-    "log": _elementwise("log", "log({})", ops.log),
-    "log1p": _elementwise("log1p", "log1p({})", lambda x: ops.log1m(-x)),
-    "tanh": _elementwise("tanh", "tanh({})", lambda x: 2.0 * ops.unary(ops.LOGISTIC, 2.0 * x) - 1.0),
-    "gammaln": _elementwise("gammaln", "gammaln({})", ops.lgamma),
-    "logaddexp": _elementwise("logaddexp", "logaddexp({}, {})", lambda a, b: b + ops.unary(Code.SOFTPLUS, a - b)),
-    "expit": _elementwise("expit", "logistic({})", lambda x: ops.unary(ops.LOGISTIC, x)),
-    "logit": _elementwise("logit", "logit({})", lambda x: ops.log(x) - ops.log1m(x)),
+    "square": elementwise("square", "({} ** 2)", lambda x: x**2),
+    "sqrt": elementwise("sqrt", "sqrt({})", lambda x: x**0.5),
+    "exp": elementwise("exp", "exp({})", ops.exp),
+    "log": elementwise("log", "log({})", ops.log),
+    "log1p": elementwise("log1p", "log1p({})", lambda x: ops.log1m(-x)),
+    "tanh": elementwise("tanh", "tanh({})", partial(ops.unary, Code.TANH)),
+    "gammaln": elementwise("gammaln", "gammaln({})", arithmetic.log_gamma),
+    "logaddexp": elementwise("logaddexp", "logaddexp({}, {})", partial(ops.binary, Code.LOG_ADD_EXP)),
+    "expit": elementwise("expit", "logistic({})", lambda x: ops.unary(ops.LOGISTIC, x)),
+    "logit": elementwise("logit", "logit({})", lambda x: ops.log(x) - ops.log1m(x)),
     "less": _comparison("less", "<", ops.less),
     "greater": _comparison("greater", ">", lambda a, b: ops.less(b, a)),
-    "less_equal": _comparison("less_equal", "<=", lambda a, b: 1.0 - ops.less(b, a)),
-    "greater_equal": _comparison("greater_equal", ">=", lambda a, b: 1.0 - ops.less(a, b)),
-    "equal": _comparison("equal", "==", _equal),
-    "not_equal": _comparison("not_equal", "!=", lambda a, b: 1.0 - _equal(a, b)),
+    "less_equal": _comparison("less_equal", "<=", ops.less_equal),
+    "greater_equal": _comparison("greater_equal", ">=", lambda a, b: ops.less_equal(b, a)),
+    "equal": _comparison("equal", "==", arithmetic.equal),
+    "not_equal": _comparison("not_equal", "!=", lambda a, b: 1.0 - arithmetic.equal(a, b)),
 }
 _ARRAY_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "where": where,
     "stack": stack,
     "concatenate": lambda values, axis=0: _joined(np.concatenate, values, axis),
-    "dot": _matmul,
+    "dot": matmul,
     "sum": Expression.sum,
     "mean": Expression.mean,
     "shape": lambda x: x.shape,

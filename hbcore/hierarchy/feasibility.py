@@ -22,7 +22,7 @@ def _margins(term: Op, variables: set[Op]) -> Iterator[Op]:
     for weight, op in calculus.weighted_parts(term, variables):
         if op.code in (Code.GUARD, ops.LOG, ops.LOG1M):
             x, flipped = op.args[0], op.code == ops.LOG1M
-            if x.code == ops.LESS and op.code != Code.GUARD:
+            if x.code in ops.COMPARISONS and op.code != Code.GUARD:
                 margin = (x.args[1] - x.args[0]) * (-1.0 if flipped else 1.0)
             else:
                 margin = 1.0 - x if flipped else x

@@ -8,6 +8,7 @@ import numpy as np
 from hbcore._checks import hint, listing
 from hbcore.hierarchy.expression import Expression
 from hbcore.hierarchy.nodes import Known, Node, Part
+from hbcore.hierarchy.replay import as_recorded
 
 
 class Graph:
@@ -45,6 +46,10 @@ class Graph:
         """The nodes that are at least partly unknown."""
         known = self._known
         return [node for node in self._nodes.values() if node.parts[0] not in known]
+
+    def _quantities(self) -> dict[str, Expression]:
+        """The defined quantities, as they are recorded."""
+        return dict(zip(self._defined, as_recorded(list(self._defined.values()), self._nodes.values()), strict=True))
 
     def _latent(self, names: Iterable[str | Node]) -> list[Node]:
         """In the model's order."""

@@ -11,6 +11,7 @@ from hbcore._report import Report, Reportable
 from hbcore.distributions.base import Distribution
 from hbcore.hierarchy import approximation, drawing
 from hbcore.hierarchy.approximation import EmpiricalBayes, NormalApproximation
+from hbcore.hierarchy.axes import Axis
 from hbcore.hierarchy.expression import Expression
 from hbcore.hierarchy.graph import Graph
 from hbcore.hierarchy.integrals import Integral, Integrator
@@ -68,10 +69,20 @@ class Hierarchy(Graph, Reportable):
         nodes = [node.step for node in self._nodes.values()]
         defined = {name: expression.step for name, expression in self._defined.items()}
         given = {part.name: values.reshape(self[part.name].shape) for part, values in self._given.items()}
-        return {"steps": history([*nodes, *defined.values()]), "nodes": nodes, "defined": defined, "given": given}
+        statement = {"steps": history([*nodes, *defined.values()]), "nodes": nodes, "defined": defined, "given": given}
+        labels = {node.name: [axis.labels for axis in node.axes] for node in self._free()}
+        labels = {name: own for name, own in labels.items() if any(index is not None for index in own)}
+        return statement | {"labels": labels} if labels else statement
 
     @classmethod
-    def _restated(cls, steps: Any, nodes: list[Node], defined: dict[str, Expression], given: dict[str, Any]) -> Self:
+    def _restated(
+        cls,
+        steps: Any,
+        nodes: list[Node],
+        defined: dict[str, Expression],
+        given: dict[str, Any],
+        labels: dict[str, Any] | None = None,
+    ) -> Self:
         """The `steps` have done their work by being replayed first."""
         model = cls.__new__(cls)
         Hierarchy.__init__(model)
@@ -80,6 +91,11 @@ class Hierarchy(Graph, Reportable):
             model._adopt(node)
         for name, expression in defined.items():
             model.define(name, expression)
+        for name, indexes in (labels or {}).items():
+            for axis, length, index in zip(model[name].axes, model[name].shape, indexes, strict=True):
+                if index is not None and len(index) != length:
+                    raise ValueError(f"the labels of {name} do not have its shape")
+                axis.adopt(Axis(index))
         return model.given(given)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -174,7 +190,7 @@ class Hierarchy(Graph, Reportable):
             raise ValueError(f"simulation runs downwards, so {listing(above)} must be given too")
         nodes = [node for node in self._nodes.values() if node.parts[0] not in self._given]
         rows = np.empty((as_integer("draws", draws, minimum=1), 0))
-        return simulate(nodes, self._defined, self._given, [], rows, rng)
+        return simulate(nodes, self._quantities(), self._given, [], rows, rng)
 
     def _shaded(self) -> set[str]:
         """The nodes that are observed or given."""

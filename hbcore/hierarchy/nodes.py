@@ -9,9 +9,11 @@ import numpy as np
 
 from hbcore import distributions
 from hbcore._checks import as_integer
+from hbcore._labels import index_of
 from hbcore.distributions.base import Distribution, Shape, numbers, require
 from hbcore.distributions.multivariate import is_positive_definite
 from hbcore.hierarchy import ops, recipes
+from hbcore.hierarchy.axes import Axes, Axis, Operand, align, axes_of, broadcasting
 from hbcore.hierarchy.calculus import Substitution
 from hbcore.hierarchy.expression import Expression, constant, require_size, step_of
 from hbcore.hierarchy.ops import Op
@@ -59,18 +61,23 @@ class Node(Expression):
             raise TypeError(
                 f"the distribution of {name} must be one that hierarchies take, like hb.Normal, not {self.kind}"
             )
-        self._parameters = {key: constant(value) for key, value in law.parameters.items()}
+        self._parameters = {key: constant(value) for key, value in law._arguments().items()}
         self.data = None if data is None else _observations(name, data)
         if self.kind == "Likelihood":
             self._check_likelihood()
         self._batch, self._event = self._shapes(size)
         self.shape = self._batch + self._event
+        axes = self._join(data)
         require_size(name, math.prod(self.shape))
         self.missing = np.zeros(self.shape, bool) if self.data is None else np.isnan(self.data)
         self.parts, op = self._split() if self.missing.any() and not self.missing.all() else self._whole()
         support = self.parts[0].recipe.support
-        step = step_of("node", name, self.kind, self._batch, self.data, *law.parameters.values(), replay=replay_node)
-        super().__init__(op, self.shape, name, step, whole=support is Support.COUNT, simplex=support is Support.SIMPLEX)
+        step = step_of(
+            "node", name, self.kind, self._batch, self.data, *self.law.parameters.values(), replay=replay_node
+        )
+        super().__init__(
+            op, self.shape, name, step, axes, whole=support is Support.COUNT, simplex=support is Support.SIMPLEX
+        )
         self.observed: dict[Part, np.ndarray] = {}
         if self.data is not None and not self.missing.all():
             if self.parts[-1].recipe.draw is None:
@@ -123,6 +130,31 @@ class Node(Expression):
             raise ValueError(f"{self.name} must be one matrix, but has shape {shape}")
         return wanted, event
 
+    def _join(self, data: Any) -> Axes:
+        """Put the parameters in the order of the data, or else of the first with labels. Returns the node's axes."""
+
+        def roles(ndim: int, event_axes: int) -> list[int | str]:
+            return [*range(event_axes - ndim, 0), *["event"] * min(event_axes, ndim)]
+
+        own, operands = roles(len(self.shape), len(self._event)), []
+        if self.data is not None:
+            operands.append(Operand(f"the data of {self.name}", self.data, axes_of(data, self.data.ndim), own))
+        for key, value in self._parameters.items():
+            stated, event_axes = self.law.parameters[key], self.law._event_axes.get(key, 0)
+            operands.append(
+                Operand(
+                    f"{key} of {self.name}", stated if value.ndim else value, value.axes, roles(value.ndim, event_axes)
+                )
+            )
+        values, axes = align(operands)
+        if self.data is not None:
+            self.data = values[0]
+        pairs = zip(reversed(self._parameters), reversed(operands), reversed(values), strict=False)
+        if moved := {key: value for key, operand, value in pairs if value is not operand.value}:
+            self.law = self.law.replace(**moved)
+            self._parameters |= {key: constant(value) for key, value in moved.items()}
+        return tuple(axes[role] for role in own)
+
     def _recipe(self, x: Op, rows: np.ndarray | None = None) -> Recipe:
         """For the distributions at these places in the batch, by default all."""
         parameters, batch = self._parameters, self._batch
@@ -153,6 +185,8 @@ class Node(Expression):
 
     def _guards(self, key: str, value: Expression) -> Op:
         """Zero density where an expression takes a value that the parameter cannot."""
+        if value.op.code == ops.CONSTANT and key != "log_density":
+            require(np.isfinite(value.op.data), f"{key} of {self.name}", value.op.data, "finite")
         if key in _ANY_SIGN or self.kind == "InverseWishart":
             return ops.lift(0.0)
         if key == "n" and self.kind == "Binomial" and not value.whole:
@@ -169,6 +203,8 @@ class Node(Expression):
                 1.0 if recipe.support is Support.SIMPLEX else ops.bounds(recipe.upper)[1] if recipe.upper else np.inf
             )
             variable.range = ops.bounds(recipe.lower)[0], upper
+        if recipe.support is Support.COUNT:
+            variable.values = ops.Values.DISCRETE
         sources = sorted({*self._sources(), *others}, key=lambda op: op.serial)
         variable.data = Part(self.name, variable, recipe, tuple(source.data for source in sources))
         return variable.data
@@ -207,6 +243,9 @@ class Node(Expression):
         if array.shape not in (self.shape, ()):
             raise ValueError(f"{self.name} has shape {self.shape}, but its value has shape {array.shape}")
         require(~np.isnan(array), self.name, array, "a number")
+        if index_of(value) is not None:  # the node's own labels stay as they are
+            own = broadcasting(self.name, array, tuple(Axis(axis.labels) for axis in self.axes))
+            array = align([own, broadcasting(f"the value of {self.name}", array, axes_of(value, array.ndim))])[0][1]
         return np.broadcast_to(array, self.shape).copy()
 
     def outside_support(self, values: np.ndarray) -> np.ndarray:

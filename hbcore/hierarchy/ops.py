@@ -6,6 +6,7 @@ and cancel pairs such as log and exp, which keeps densities accurate far into th
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from enum import IntEnum
 from itertools import count
 from operator import attrgetter
 from typing import Any, TypeAlias
@@ -20,6 +21,17 @@ CONSTANT, VARIABLE, LINEAR, CONCATENATE = -1, -2, -3, -4  # the codes that a mac
 ADD, SUBTRACT, MULTIPLY, LESS, POWER = map(int, (Code.ADD, Code.SUBTRACT, Code.MULTIPLY, Code.LESS, Code.POWER))
 EXP, LOG, LOG1M, LOGISTIC, COPY = map(int, (Code.EXP, Code.LOG, Code.LOG1M, Code.LOGISTIC, Code.COPY))
 SELECT = int(Code.SELECT)
+COMPARISONS = LESS, int(Code.LESS_EQUAL)
+IEEE = "IEEE"  # the `data` of a product in which zero times infinity is NaN. In other products it is zero.
+
+
+class Values(IntEnum):
+    """What the entries of an operation can be, each kind including those before it."""
+
+    DISCRETE = 0  # finite, and made only of data, counts and comparisons, so that a zero is no underflow
+    FINITE = 1
+    ANY = 2
+
 
 Operand: TypeAlias = "Op | float"
 _serials = count()
@@ -29,13 +41,14 @@ _NO_VARIABLES: frozenset["Op"] = frozenset()
 class Op:
     """An array of `size` floats. `variables` are those that it depends on; `serial` orders it after its arguments."""
 
-    __slots__ = ("args", "code", "data", "number", "range", "serial", "size", "variables")
+    __slots__ = ("args", "code", "data", "number", "range", "serial", "size", "values", "variables")
     __array_ufunc__ = None
 
     def __init__(self, code: int, size: int, args: tuple["Op", ...] = (), data: Any = None) -> None:
         self.code, self.size, self.args, self.data, self.serial = code, size, args, data, next(_serials)
         self.number: float | None = None  # of a constant whose entries are all equal
         self.range: tuple[float, float] | None = None
+        self.values: Values | None = None
         self.variables: frozenset[Op] = args[0].variables if args else _NO_VARIABLES
         for arg in args[1:]:
             if not arg.variables <= self.variables:
@@ -68,7 +81,8 @@ class Op:
 def constant(values: ArrayLike) -> Op:
     array = np.ascontiguousarray(values, float).ravel()
     op = Op(CONSTANT, len(array), (), array)
-    if len(array) == 1 or (array[0] == array[-1] and (array == array[0]).all()):
+    bits = array.view(np.int64)  # 0 and -0 have different reciprocals
+    if len(array) == 1 or (bits[0] == bits[-1] and (bits == bits[0]).all()):
         op.number = float(array[0])
     return op
 
@@ -77,12 +91,14 @@ _COMMON = {number: constant(number) for number in (0.0, 1.0, -1.0, 2.0, -2.0, 0.
 
 
 def lift(value: Operand) -> Op:
-    return value if isinstance(value, Op) else _COMMON.get(value) or constant(value)
+    if isinstance(value, Op):
+        return value
+    return constant(value) if value == 0 and math.copysign(1, value) < 0 else _COMMON.get(value) or constant(value)
 
 
 def variable(size: int, lower: float = -math.inf, upper: float = math.inf) -> Op:
     op = Op(VARIABLE, size)
-    op.variables, op.range = frozenset([op]), (lower, upper)
+    op.variables, op.range, op.values = frozenset([op]), (lower, upper), Values.FINITE
     return op
 
 
@@ -125,9 +141,20 @@ def binary(code: int, a: Op, b: Op) -> Op:
             return spread(binary(code, a, b), size)
     if code == MULTIPLY:
         return _multiply(a, b, size)
-    if b.number == 0 and code != LESS:
+    if code == Code.IEEE_MULTIPLY:
+        return Op(
+            MULTIPLY, size, (a, b) if (a.size, a.code != CONSTANT) <= (b.size, b.code != CONSTANT) else (b, a), IEEE
+        )
+    if code == Code.RAISE and b.number is not None:
+        return spread(power(a, b.number), size)
+    if b.number == 0 and code in (ADD, SUBTRACT):
         return a
     return b if a.number == 0 and code == ADD else Op(code, size, (a, b))
+
+
+def is_product(op: Op) -> bool:
+    """Whether it is a product whose factors may be regrouped."""
+    return op.code == MULTIPLY and op.data is None
 
 
 def _multiply(a: Op, b: Op, size: int) -> Op:
@@ -136,12 +163,12 @@ def _multiply(a: Op, b: Op, size: int) -> Op:
         a, b = b, a
     if a.number in (0, 1):
         return b if a.number else spread(a, size)
-    if b.code == MULTIPLY and b.args[0].size == 1:
+    if is_product(b) and b.args[0].size == 1:
         if (a.size == 1 and size > 1) or (a.number is not None and b.args[0].number is not None):
             return (a * b.args[0]) * b.args[1]
         if size > 1:
             return b.args[0] * (a * b.args[1])
-    if a.size > 1 and a.code == MULTIPLY and a.args[0].size == 1:
+    if a.size > 1 and is_product(a) and a.args[0].size == 1:
         return a.args[0] * (a.args[1] * b)
     return Op(MULTIPLY, size, (a, b))
 
@@ -160,9 +187,10 @@ def power(x: Op, exponent: float) -> Op:
         return x if exponent else spread(lift(1.0), x.size)
     if x.code == CONSTANT:
         return constant(apply(POWER, x.data, lift(exponent).data))
-    if x.code == POWER and (exponent % 1 == 0 or x.args[1].data[0] % 2 != 0):
-        return power(x.args[0], exponent * float(x.args[1].data[0]))
-    return _before_repeating(lambda inner: power(inner, exponent), x) or Op(POWER, x.size, (x, lift(exponent)))
+    if x.code == POWER and math.isfinite(product := exponent * (inner := float(x.args[1].data[0]))):
+        if exponent % 1 == inner % 1 == 0 or bounds(x.args[0])[0] >= 0:
+            return power(x.args[0], product)
+    return _before_repeating(lambda base: power(base, exponent), x) or Op(POWER, x.size, (x, lift(exponent)))
 
 
 def unary(code: int, x: Op) -> Op:
@@ -187,8 +215,10 @@ def _simpler_log(x: Op) -> Op | None:
     if x.code == EXP:
         return x.args[0]
     if x.code == LOGISTIC:
-        return x.args[0] - unary(Code.SOFTPLUS, x.args[0])
-    if x.code == POWER and (x.args[1].data[0] % 2 != 0 or bounds(x.args[0])[0] >= 0):
+        return binary(
+            Code.GAP if values(x.args[0]) is Values.ANY else SUBTRACT, x.args[0], unary(Code.SOFTPLUS, x.args[0])
+        )
+    if x.code == POWER and bounds(x.args[0])[0] >= 0:
         return x.args[1] * log(x.args[0])
     if x.code == MULTIPLY and all(bounds(arg)[0] >= 0 for arg in x.args):
         return log(x.args[0]) + log(x.args[1])
@@ -215,6 +245,10 @@ def less(a: Op, b: Op) -> Op:
     return binary(LESS, a, b)
 
 
+def less_equal(a: Op, b: Op) -> Op:
+    return binary(Code.LESS_EQUAL, a, b)
+
+
 def guard(x: Op) -> Op:
     """Zero where x >= 0, and otherwise minus infinity."""
     return lift(0.0) if bounds(x)[0] >= 0 else unary(Code.GUARD, x)
@@ -239,9 +273,9 @@ def linear(matrix: Matrix, x: Op) -> Op:
     if 2 * n <= m and not matrix.is_gather:
         if x.code in (ADD, SUBTRACT):
             return binary(x.code, linear(matrix, x.args[0]), linear(matrix, x.args[1]))
-        if x.code == MULTIPLY and x.args[0].size == 1:
+        if is_product(x) and x.args[0].size == 1:
             return x.args[0] * linear(matrix, x.args[1])
-        if x.code == MULTIPLY and x.args[0].code == CONSTANT:
+        if is_product(x) and x.args[0].code == CONSTANT and values(x.args[0]) is not Values.ANY:
             return linear(matrix.scaled(x.args[0].data), x.args[1])
     return Op(LINEAR, n, (x,), matrix) if len(matrix.columns) else spread(lift(0.0), n)
 
@@ -289,11 +323,13 @@ def log_sum_exp(x: Op, k: int, inner: int) -> Op:
     return Op(Code.LOG_SUM_EXP, x.size // k, (x,), (k, inner))
 
 
-def matrix_product(a: Op, b: Op, rows: np.ndarray, columns: np.ndarray) -> Op:
+def matrix_product(a: Op, b: Op, rows: np.ndarray, columns: np.ndarray, ieee: bool = False) -> Op:
     """`rows` (n, k) and `columns` (k, m) are the places in a and b of the two matrices' entries."""
     left, right = np.broadcast_arrays(rows[:, None, :], columns.T[None, :, :])
     (n, m, k), left, right = left.shape, left.ravel(), right.ravel()
     cell = np.repeat(np.arange(n * m), k)
+    if ieee:
+        return scatter(binary(Code.IEEE_MULTIPLY, gather(a, left), gather(b, right)), cell, n * m)
     if b.code == CONSTANT:
         a, b, left, right = b, a, right, left
     if a.code == CONSTANT:
@@ -319,7 +355,7 @@ def rebuild(op: Op, args: Sequence[Op]) -> Op:
     if code == CONCATENATE:
         return concatenate(args)
     if code <= LESS:
-        return binary(code, args[0], args[1])
+        return binary(Code.IEEE_MULTIPLY if op.data is IEEE else code, args[0], args[1])
     if code == POWER:
         return power(args[0], float(args[1].data[0]))
     if code < Code.GIG_MASS:
@@ -332,10 +368,11 @@ _BUILDERS: dict[int, Callable[..., Op]] = {SELECT: select, Code.GIG_MASS: gig_ma
 
 
 def bounds(root: Op) -> tuple[float, float]:
-    """An interval that holds every entry, whatever the variables."""
+    """An interval that holds every entry that is not NaN, whatever the variables."""
     if root.range is None:
         for op in walk([root], lambda op: op.range is None):
-            op.range = _bounds(op, [arg.range for arg in op.args])
+            low, high = _bounds(op, [arg.range for arg in op.args])
+            op.range = -math.inf if math.isnan(low) else low, math.inf if math.isnan(high) else high
     assert root.range is not None
     return root.range
 
@@ -343,8 +380,12 @@ def bounds(root: Op) -> tuple[float, float]:
 def _bounds(op: Op, of_args: list[Any]) -> tuple[float, float]:
     if op.code == CONSTANT:
         return (op.number, op.number) if op.number is not None else (float(op.data.min()), float(op.data.max()))
-    if op.code in (LESS, LOGISTIC):
+    if op.code in (*COMPARISONS, LOGISTIC):
         return 0, 1
+    if op.code == Code.TANH:
+        return -1, 1
+    if op.code == Code.LOG_ADD_EXP:
+        return max(low for low, _ in of_args), math.inf
     if op.code in (EXP, Code.ABS, Code.SOFTPLUS):
         return 0, 1 if op.code == EXP and of_args[0][1] <= 0 else math.inf
     if op.code == CONCATENATE:
@@ -353,7 +394,7 @@ def _bounds(op: Op, of_args: list[Any]) -> tuple[float, float]:
         return of_args[0]
     if op.code == LINEAR and of_args[0][0] >= 0 and (op.data.values >= 0).all():
         return 0, of_args[0][1] * (float(op.data.row_sums.max()) or 1)
-    if op.code == POWER and (of_args[0][0] >= 0 or of_args[1][0] % 2 == 0):
+    if (op.code in (POWER, Code.RAISE) and of_args[0][0] >= 0) or (op.code == POWER and of_args[1][0] % 2 == 0):
         return 0, math.inf
     if op.code in (ADD, SUBTRACT, MULTIPLY):
         (a, b), (c, d) = of_args
@@ -362,3 +403,34 @@ def _bounds(op: Op, of_args: list[Any]) -> tuple[float, float]:
         corners = [x * y if x and y else 0 for x in (a, b) for y in (c, d)]
         return min(corners), max(corners)
     return -math.inf, math.inf
+
+
+_KEEPING_FINITE = {
+    ADD,
+    SUBTRACT,
+    MULTIPLY,
+    LINEAR,
+    CONCATENATE,
+    SELECT,
+    COPY,
+    Code.ABS,
+    Code.SOFTPLUS,
+    LOGISTIC,
+    Code.TANH,
+}
+
+
+def values(root: Op) -> Values:
+    """Only powers and exponentials are taken to overflow."""
+    if root.values is None:
+        for op in walk([root], lambda op: op.values is None):
+            if op.code == CONSTANT:
+                op.values = Values.DISCRETE if np.isfinite(op.data).all() else Values.ANY
+            elif op.code in COMPARISONS:
+                op.values = Values.DISCRETE
+            elif op.code in _KEEPING_FINITE or (op.code == POWER and op.args[1].number in (2, 3)):
+                op.values = max(map(values, op.args))
+            else:
+                op.values = Values.ANY
+    assert root.values is not None
+    return root.values

@@ -25,6 +25,7 @@ from hbcore.hierarchy.tape import Tape
 from hbcore.mcmc import ess_bulk
 
 _MOST_ELLIPTICAL = 10  # dimensions
+_JUMPS = (*ops.COMPARISONS, Code.FLOOR)
 _LONG_WORK = 1e5
 _TRIAL = 300  # steps of warm-up, and as many draws
 
@@ -47,7 +48,7 @@ class Setup:
         self._terms = terms = [*map(chart.express, reduction.terms), *chart.jacobians]
         self.log_density = ops.add_all(map(ops.total, terms))
 
-        jumps = [op for op in ops.walk(terms, lambda op: bool(op.variables)) if op.code in (ops.LESS, Code.FLOOR)]
+        jumps = [op for op in ops.walk(terms, lambda op: bool(op.variables)) if op.code in _JUMPS]
         rough = {variable for op in jumps for variable in op.variables}
         # The metric correlates the leading coordinates, so hyperparameters and fixed effects go first.
         self.order = sorted(reduction.left, key=lambda part: (chart.coordinates[part] in rough, part.variable.size))

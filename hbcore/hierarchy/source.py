@@ -28,7 +28,8 @@ class HierarchySource(Source):
 
     def prepare(self) -> MakeSampler:
         setup, forward = posterior_setup(self.model, self.collapse)
-        recorded = [(_variable(name, x).latent, setup.reduction.fix(x.op)) for name, x in self._recorded().items()]
+        values = self._recorded() | self.model._quantities()
+        recorded = [(_variable(name, x).latent, setup.reduction.fix(x.op)) for name, x in values.items()]
         setup.record(
             [op for latent, op in recorded if not latent],
             [op for latent, op in recorded if latent],

@@ -81,6 +81,8 @@ class Tape:
             for source, arg in zip(sources, args, strict=True):
                 self._emit(COPY, arg.size, out, [source], [arg])
                 out += arg.size
+        elif op.data is ops.IEEE:
+            self._emit(Code.IEEE_MULTIPLY, op.size, out, sources, args)
         else:
             code, table = op.data.native if op.code == LINEAR else (op.code, op.data)
             self._emit(code, op.size, out, sources, args, table)
@@ -104,7 +106,7 @@ def _schedule(assignments: Iterable[tuple[Op, Op]]) -> list[tuple[Op, tuple[Op, 
     for variable, value in assignments:
         for op in ops.walk([value], lambda op: op not in same):
             args = tuple([same[arg] for arg in op.args])
-            key: Any = (op.code, op.size, args, op.data if op.number is None else op.number)
+            key: Any = (op.code, op.size, args, op.data if op.number is None else op.number.hex())
             if op.code == VARIABLE or op.code in _RANDOM or (op.code == CONSTANT and op.number is None):
                 key = op
             same[op] = by_key.setdefault(key, op)

@@ -139,7 +139,7 @@ def test_gamma_functions():
         (lambda h, v: h.observe("y", hb.Categorical([0.5, 0.5]), [0, 2]), "data of y"),
         (lambda h, v: h.observe("y", hb.Dirichlet([1, 1]), [0.5, 0.6]), "sum of 1"),
         (lambda h, v: v + np.ones(2), r"\(v \+ .* do not broadcast"),
-        (lambda h, v: v * [1, np.nan, 1], "finite"),
+        (lambda h, v: v * [1, np.nan, 1], "must be numbers"),
         (lambda h, v: np.ones((2, 2)) @ v, "cannot be multiplied"),
         (lambda h, v: v[[1, 3]], "v, of shape"),
         (lambda h, v: v[[0, -1]], "indexes v"),
