@@ -31,10 +31,18 @@ cdef enum:
 
 
 cdef class Density(Smooth):
+    """That of a hierarchy.sampling.Setup, in its smooth coordinates. The machine holds the others."""
+
     cdef Machine machine
     cdef Py_ssize_t size, value_program, gradient_program
     cdef double* position
     cdef double* result  # the log-density, then its gradient
+
+    def __init__(self, setup, Machine machine not None):
+        self.machine, self.size, self.cancelled = machine, setup.n_smooth, &machine.cancelled
+        self.value_program, self.gradient_program = setup.value_program, setup.gradient_program
+        self.position = machine.locate(setup.position, self.size, [])
+        self.result = machine.locate(setup.result, 1 + self.size, [])
 
     cdef double with_gradient(self, const double* x, double* gradient) noexcept nogil:
         memcpy(self.position, x, self.size * sizeof(double))
@@ -94,14 +102,10 @@ cdef class HierarchySampler(Sampler):
 
     def __init__(self, setup, Machine machine not None, Stream stream, bint recentre):
         super().__init__(stream, setup.n_parameters, setup.n_latent)
-        cdef Density density = Density()
+        cdef Density density = Density(setup, machine)
         cdef Effect* effect
         cdef Py_ssize_t n = setup.n_smooth, i, size
         self.arena, self.machine, self.density, self.stale = Arena(), machine, density, True
-        density.machine, density.size, density.cancelled = machine, n, &machine.cancelled
-        density.value_program, density.gradient_program = setup.value_program, setup.gradient_program
-        density.position = machine.locate(setup.position, n, [])
-        density.result = machine.locate(setup.result, 1 + n, [])
         self.probe_program, self.record_program = setup.probe_program, setup.record_program
         self.recorded = machine.locate(setup.recorded, self.n_parameters + self.n_latent, [])
         self.nuts = Nuts(n)

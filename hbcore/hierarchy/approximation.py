@@ -1,6 +1,7 @@
 """Point estimates: the posterior mode with its normal approximation, and empirical Bayes by EM."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,19 +15,22 @@ from hbcore._report import Report, Reportable
 from hbcore._runtime import ConvergenceWarning, warn
 from hbcore._saveable import Saveable
 from hbcore.hierarchy import ops
-from hbcore.hierarchy.chart import Chart, find_start
+from hbcore.hierarchy.chart import Chart
 from hbcore.hierarchy.graph import Graph
 from hbcore.hierarchy.integrals import Integral, conditional_parts
-from hbcore.hierarchy.nodes import Known, Node, ancestry
+from hbcore.hierarchy.nodes import Known, Node, Part, ancestry
 from hbcore.hierarchy.quadrature import MOST_DIMENSIONS, Peaks, find_peaks
 from hbcore.hierarchy.recipes import Support
-from hbcore.hierarchy.sampling import no_start
+from hbcore.hierarchy.reduction import Reduction
+from hbcore.hierarchy.sampling import NoStartError, likely_point, no_start
+from hbcore.hierarchy.starts import find_start
 from hbcore.hierarchy.tape import Function
 from hbcore.mcmc import Estimate, Posterior, Variable
 from hbcore.mcmc.evidence import LogJoint
 
 _MOST_SEARCHED = 200
-_MOST_ITERATIONS = 1000
+_MOST_EXACT_ITERATIONS = 30
+_MOST_ITERATIONS = 100
 _NOISY_ITERATIONS = 10  # of Monte Carlo EM, averaged once the steps have become small
 
 
@@ -37,7 +41,7 @@ class _Coordinates:
         self.nodes, self.parts = nodes, [node.parts[0] for node in nodes]
         if discrete := [part.name for part in self.parts if part.recipe.support is Support.COUNT]:
             raise ValueError(f"{listing(discrete)} is discrete, so it has no smooth mode; name only continuous nodes")
-        chart = Chart(self.parts, known, adaptive=False)
+        self._chart = chart = Chart(self.parts, known, adaptive=False)
         coordinates = [chart.coordinates[part] for part in self.parts]
         self.sizes = [z.size for z in coordinates]
         if sum(self.sizes) > _MOST_SEARCHED:
@@ -79,10 +83,18 @@ class _Search(_Coordinates):
             found = np.array([at(row) for row in self._map(points)])
         return np.where(found < np.inf, found, -np.inf)
 
-    def start(self, function: Callable[[], float]) -> np.ndarray:
-        start = find_start(
-            self.parts, self.sizes, lambda points: self.values(function, points), np.random.default_rng(0)
-        )
+    def likely_point(self, counted: Sequence[Part], known: Known) -> np.ndarray | None:
+        """Where a chain on the `counted` parts would start."""
+        with suppress(NoStartError):
+            found = likely_point(Reduction(counted, known, kept=self.parts), {})
+            return np.concatenate([found[part] for part in self.parts])[None]
+        return None
+
+    def start(self, function: Callable[[], float], likely: np.ndarray | None) -> np.ndarray:
+        """The likely point if it is possible, and otherwise a random one."""
+        if likely is not None and np.isfinite(self.values(function, likely)[0]):
+            return likely
+        start = find_start(self._chart, self.parts, partial(self.values, function), np.random.default_rng(0))
         if start is None:
             raise no_start(self.parts)
         return start[None]
@@ -193,7 +205,9 @@ def normal_approximation(model: Graph, nodes: Sequence[Node], transformed: bool)
         raise ValueError(f"{left} cannot be integrated out of the mode's density; use sample()")
     search = _Search(nodes, known, integral)
     rough = partial(_laplace_of, integral)  # slightly noisy, hence the wide spacing
-    peak = search.maximise(rough, search.start(rough), None, transformed, spacing=0.1)
+    peak = search.maximise(
+        rough, search.start(rough, search.likely_point(counted, known)), None, transformed, spacing=0.1
+    )
     search.set(search.natural(peak.mode)[0])
     if peak.converged and (not integral.left or integral.grid()):
         peak = search.maximise(partial(_best_value_of, integral), peak.mode, peak.root, transformed)
@@ -244,12 +258,13 @@ def empirical_bayes(
     integral = Integral(counted, {**data, **given, **inputs}, collapse)
     search = _Search(nodes, given, integral)
     history: list[float] = []
+    likely = search.likely_point(ancestry([*inputs, *data], given.keys()), {**data, **given})
     if not integral.left:
-        peak = search.maximise(integral.closed_form, search.start(integral.closed_form))
+        peak = search.maximise(integral.closed_form, search.start(integral.closed_form, likely))
         point, converged, method = peak.mode, peak.converged, "one M-step, as the lower levels have closed forms"
     else:
         small = integral.is_continuous and integral.cell_size <= MOST_DIMENSIONS
-        point = search.start(lambda: _laplace_of(integral)) if small else np.zeros((1, sum(search.sizes)))
+        point = search.start(lambda: _laplace_of(integral) if small else 0.0, likely)
         search.set(search.natural(point)[0])
         if small and integral.grid():
             (point, converged), method = _exact_em(search, point, history), "EM with quadrature"
@@ -268,14 +283,15 @@ def empirical_bayes(
 
 
 def _exact_em(search: _Search, point: np.ndarray, history: list[float]) -> tuple[np.ndarray, bool]:
+    """EM slows down near the maximum, where small gains prove nothing, so Newton's method finishes."""
     integral, root = search.integral, None
-    for _ in range(_MOST_ITERATIONS):
+    for _ in range(_MOST_EXACT_ITERATIONS):
         search.set(search.natural(point)[0])
         if not (grid := integral.grid()):
             break
         history.append(grid.value)
         if len(history) > 1 and history[-1] - history[-2] < 1e-8:
-            return point, True
+            break
         weights = np.exp(grid.log_weights)
         used = weights.max(axis=1) > 1e-14
 
@@ -283,7 +299,8 @@ def _exact_em(search: _Search, point: np.ndarray, history: list[float]) -> tuple
             return float((weights * np.where(weights > 1e-14, integral.integrand(points), 0)).sum())
 
         point, _, root, _ = search.maximise(expected, point, root)
-    return point, False
+    peak = search.maximise(partial(_best_value_of, integral), point, root)
+    return peak.mode, peak.converged
 
 
 def _mean_of(function: LogJoint, points: np.ndarray) -> float:
@@ -294,7 +311,7 @@ def _monte_carlo_em(search: _Search, point: np.ndarray, generator: np.random.Gen
     """The missing data are the sampler's coordinates, which say little about the scales, so EM is quick."""
     integral, root = search.integral, None
     settled: list[np.ndarray] = []
-    for _ in range(_MOST_ITERATIONS // 10):
+    for _ in range(_MOST_ITERATIONS):
         search.set(search.natural(point)[0])
         draws, log_integrand = integral.draws(generator, 1000, chains=2)
 

@@ -9,7 +9,7 @@ from hbcore.hierarchy import ops
 from hbcore.hierarchy.matrix import Matrix
 from hbcore.hierarchy.ops import ADD, CONCATENATE, COPY, LINEAR, MULTIPLY, SELECT, SUBTRACT, Op
 
-_NOBODY, _SEVERAL = -1, -2
+NOBODY, SEVERAL = -1, -2
 
 
 def dependants(roots: Iterable[Op], variables: Set[Op]) -> list[Op]:
@@ -171,12 +171,12 @@ def weighted_parts(term: Op, variables: Set[Op]) -> Iterator[tuple[Op, Op]]:
             yield weight, op
 
 
-def _merged(owners: np.ndarray, rows: np.ndarray, size: int) -> np.ndarray:
+def merged_owners(owners: np.ndarray, rows: np.ndarray, size: int) -> np.ndarray:
     """The one owner among those that fall in each row."""
-    rows, owners = rows[owners != _NOBODY], owners[owners != _NOBODY]
-    merged = np.full(size, _NOBODY)
+    rows, owners = rows[owners != NOBODY], owners[owners != NOBODY]
+    merged = np.full(size, NOBODY)
     merged[rows] = owners
-    merged[rows[merged[rows] != owners]] = _SEVERAL
+    merged[rows[merged[rows] != owners]] = SEVERAL
     return merged
 
 
@@ -184,29 +184,68 @@ def _owners(root: Op, cells: Mapping[Op, np.ndarray], found: dict[Op, np.ndarray
     """For each entry, the one cell on whose variables it depends."""
 
     def of(op: Op) -> np.ndarray:
-        return found[op] if op in found else np.full(op.size, _NOBODY)
+        return found[op] if op in found else np.full(op.size, NOBODY)
 
     def pooled(op: Op) -> np.ndarray:
-        return _merged(of(op), np.zeros(op.size, np.intp), 1)
+        return merged_owners(of(op), np.zeros(op.size, np.intp), 1)
 
     for op in ops.walk([root], lambda op: op not in found and not cells.keys().isdisjoint(op.variables)):
         if op.code == LINEAR:
-            found[op] = _merged(of(op.args[0])[op.data.columns], op.data.rows, op.size)
+            found[op] = merged_owners(of(op.args[0])[op.data.columns], op.data.rows, op.size)
         elif op.code == CONCATENATE:
             found[op] = np.concatenate([of(arg) for arg in op.args])
         elif op.code == Code.LOG_SUM_EXP:
             rows = np.arange(op.size).reshape(-1, 1, op.data[1]).repeat(op.data[0], axis=1)
-            found[op] = _merged(of(op.args[0]), rows.ravel(), op.size)
+            found[op] = merged_owners(of(op.args[0]), rows.ravel(), op.size)
         else:
             aligned = [op.code <= COPY or (op.code == SELECT and place == 1) for place in range(len(op.args))]
             first, *others = (
                 of(arg) if same else pooled(arg) for arg, same in zip(op.args, aligned, strict=True) if arg in found
             )
             for other in others:
-                agree = (other == _NOBODY) | (other == first)
-                first = np.where(first == _NOBODY, other, np.where(agree, first, _SEVERAL))
+                agree = (other == NOBODY) | (other == first)
+                first = np.where(first == NOBODY, other, np.where(agree, first, SEVERAL))
             found[op] = first if len(first) == op.size else np.repeat(first, op.size)
     return of(root)
+
+
+def pass_on_users(root: Op, users: np.ndarray, found: dict[Op, np.ndarray]) -> None:
+    """The reverse of `_owners`: given the one user of each entry of the root, note that of each entry of its variables.
+
+    They are merged with those already `found`.
+    """
+
+    def note(among: dict[Op, np.ndarray], op: Op, owners: np.ndarray, entries: np.ndarray) -> None:
+        if op in among:
+            owners, entries = np.concatenate([among[op], owners]), np.concatenate([np.arange(op.size), entries])
+        among[op] = merged_owners(owners, entries, op.size)
+
+    reached = {root: users}
+    for op in reversed(ops.walk([root], lambda op: bool(op.variables))):
+        own, start = reached.pop(op), 0
+        if op.code == ops.VARIABLE:
+            note(found, op, own, np.arange(op.size))
+        for place, arg in enumerate(op.args):
+            entries = np.arange(arg.size)
+            if op.code == LINEAR:
+                owners, entries = own[op.data.rows], op.data.columns
+            elif op.code == CONCATENATE:
+                owners, start = own[start : start + arg.size], start + arg.size
+            elif arg.size == op.size and (op.code <= COPY or (op.code == SELECT and place == 1)):
+                owners = own
+            else:
+                owners = np.repeat(merged_owners(own, np.zeros(op.size, np.intp), 1), arg.size)
+            if arg.variables:
+                note(reached, arg, owners, entries)
+
+
+def restricted(root: Op, entries: np.ndarray) -> Op:
+    """These entries of the root, without computing the others as far as its operations go entry by entry."""
+    done: dict[Op, Op] = {}
+    for op in ops.walk([root], lambda op: ADD <= op.code <= COPY and op.size == root.size):
+        args = [arg if arg.size == 1 else done.get(arg) or ops.gather(arg, entries) for arg in op.args]
+        done[op] = ops.spread(ops.rebuild(op, args), len(entries))
+    return done.get(root) or ops.gather(root, entries)
 
 
 def by_cell(terms: Sequence[Op], cells: Mapping[Op, np.ndarray], n_cells: int) -> tuple[Op, list[Op]] | None:
@@ -221,7 +260,7 @@ def by_cell(terms: Sequence[Op], cells: Mapping[Op, np.ndarray], n_cells: int) -
         owners = _owners(term, cells, found)
         if owners.min() >= 0:
             sums += ops.scatter(term, owners, n_cells)
-        elif owners.min() == _NOBODY:
+        elif owners.min() == NOBODY:
             owned = np.flatnonzero(owners >= 0)
             rest.append(ops.gather(term, np.flatnonzero(owners < 0)))
             if len(owned):

@@ -5,7 +5,7 @@ conditional sd times z. That is the non-centred form where h s^2 is small and th
 each entry and at each value of s, so neither funnel appears. Any h and y give a valid chart; warm-up chooses them.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,8 +17,6 @@ from hbcore.hierarchy.ops import Op
 from hbcore.hierarchy.recipes import Support
 
 _MOST_CENTRED_WIDTH = 8  # a longer normal vector is taken to be shaped mostly by its prior, like a Gaussian process
-_STARTS = 24
-_ROUNDS = 40
 
 
 class Effect(NamedTuple):
@@ -36,6 +34,7 @@ class Chart:
         self.coordinates: dict[Part, Op] = {}
         self.values: dict[Part, Op] = {}
         self.effects: dict[Part, Effect] = {}
+        self.units: dict[Part, tuple[np.ndarray, np.ndarray]] = {}  # see `_note_units`
         self.jacobians: list[Op] = []
         self.constraints: dict[Part, Op] = {}  # the share of the Jacobian that comes from the support
         self.express = fixing(known)
@@ -70,9 +69,23 @@ class Chart:
         if recipe.support is Support.POSITIVE:
             return ops.exp(u), u
         assert recipe.upper is not None
-        share, lower = ops.unary(ops.LOGISTIC, u), self.express(recipe.lower)
-        length = self.express(recipe.upper) - lower
-        return lower + length * share, ops.log(length) + ops.log(share) + ops.log1m(share)
+        return to_interval(u, self.express(recipe.lower), self.express(recipe.upper))
+
+    def _note_units(self, part: Part, centre: Op, spread: Op) -> None:
+        """The coordinates at which the value is of order one, and the change in them that alters it by about as much.
+
+        The coordinates themselves are in the units of the prior, which say nothing of the posterior if it is vague.
+        """
+        origin, unit = 0.0, 1.0
+        if part.recipe.support is Support.INTERVAL and part.recipe.upper:
+            lower, upper = (self.express(end).number for end in (part.recipe.lower, part.recipe.upper))
+            if lower is not None and upper is not None and upper - lower > 2:
+                value = min(max(0, lower + 1), upper - 1)
+                origin = np.log((value - lower) / (upper - value))
+                unit = min(1, 1 / (value - lower) + 1 / (upper - value))
+        if centre.code == spread.code == ops.CONSTANT:
+            with np.errstate(all="ignore"):
+                self.units[part] = (origin - centre.data) / spread.data, unit / spread.data
 
     def _standardised(self, part: Part, z: Op) -> Op:
         recipe = part.recipe
@@ -86,6 +99,7 @@ class Chart:
             self.jacobians.append(jacobian)
             return centre + correlated
         if not random:
+            self._note_units(part, centre, spread)
             self.jacobians.append(ops.spread(ops.log(spread), z.size))
             return centre + spread * z
         precision, mean = ops.variable(z.size, 0), ops.variable(z.size)
@@ -97,6 +111,12 @@ class Chart:
         return value
 
 
+def to_interval(u: Op, lower: Op, upper: Op) -> tuple[Op, Op]:
+    """The value whose place in the interval has the logit u, and the log-Jacobian."""
+    share, length = ops.unary(ops.LOGISTIC, u), upper - lower
+    return lower + length * share, ops.log(length) + ops.log(share) + ops.log1m(share)
+
+
 def _covariance(z: Op, k: int) -> tuple[Op, Op]:
     """D U U' D, from the logs of the diagonal D and the entries of U below its unit diagonal."""
     square, logs = np.arange(k * k).reshape(k, k), ops.gather(z, np.arange(k))
@@ -105,26 +125,3 @@ def _covariance(z: Op, k: int) -> tuple[Op, Op]:
         unit += ops.scatter(ops.gather(z, np.arange(k, z.size)), square[np.tril_indices(k, -1)], k * k)
     root = unit * ops.gather(ops.exp(logs), square // k)
     return ops.matrix_product(root, root, square, square.T), (k + 1.0) * logs + np.log(2).item()
-
-
-def find_start(
-    parts: Sequence[Part],
-    sizes: Sequence[int],
-    log_density: Callable[[np.ndarray], np.ndarray],
-    generator: np.random.Generator,
-) -> np.ndarray | None:
-    """The best of some random points, from as wide as the priors to far narrower. None if none is possible."""
-    tops = np.repeat([ops.bounds(part.variable)[1] + 1 for part in parts], sizes)
-    counts = np.repeat([part.recipe.support is Support.COUNT for part in parts], sizes)
-    for attempt in range(_ROUNDS):
-        radii = np.repeat(10 ** generator.uniform(-3, 0.3 + attempt / 8, (_STARTS, len(parts))), sizes, axis=1)
-        points = radii * generator.uniform(-1, 1, radii.shape)
-        if counts.any():
-            levels = np.repeat(2 ** generator.uniform(-1, 12 + attempt / 2, (_STARTS, len(parts))), sizes, axis=1)
-            anywhere = np.where(np.isfinite(tops), tops, levels) * generator.random(radii.shape)
-            alike = np.minimum(levels, tops - 0.5)  # equal counts satisfy many lower bounds at once
-            points = np.where(counts, np.where(np.arange(_STARTS)[:, None] % 2, anywhere, alike), points)
-        values = log_density(points)
-        if np.isfinite(values).any():
-            return points[np.argmax(np.where(np.isfinite(values), values, -np.inf))]
-    return None

@@ -15,7 +15,7 @@ from hbcore.hierarchy.recipes import Support
 from hbcore.hierarchy.sampling import Setup
 from hbcore.hierarchy.tape import Function
 from hbcore.mcmc import Posterior, Run, Variable, run_chains
-from hbcore.mcmc.modes import Mode, find_modes, stretches
+from hbcore.mcmc.modes import Mode, stretches
 from hbcore.mcmc.source import PlainSource
 
 _WARMUP = 500
@@ -44,7 +44,8 @@ class Explorer:
 
     def __init__(self, setup: Setup, inputs: dict[Op, np.ndarray], generator: np.random.Generator, count: int) -> None:
         self.setup, self._generator, self._count = setup, generator, count
-        pilot = setup.sampler(Stream(generator), inputs)
+        self._maximum = setup.maximum(inputs)
+        pilot = setup.sampler(Stream(generator), inputs, self._maximum)
         if setup.effects:
             setup.advance(pilot, _WARMUP, 1)
         self.machine, self._untuned = pilot.machine, inputs
@@ -58,11 +59,13 @@ class Explorer:
     def log_density(self, points: np.ndarray) -> np.ndarray:
         return self.setup.evaluate(self.machine, points)
 
-    def run(self, starts: Sequence[np.ndarray | None]) -> np.ndarray:
-        """Draws shaped (chain, draw, d). A chain whose start is None finds its own."""
+    def run(self, starts: Sequence[np.ndarray]) -> np.ndarray:
+        """Draws shaped (chain, draw, d)."""
         setup, waiting = self.setup, iter(starts)
         variables = [Variable(part.name, (z.size,)) for part, z in zip(setup.order, setup.coordinates, strict=True)]
-        source = _UncheckedSource(lambda stream: setup.sampler(stream, self.inputs, False, next(waiting)), variables)
+        source = _UncheckedSource(
+            lambda stream: setup.sampler(stream, self.inputs, start=next(waiting), recentre=False), variables
+        )
         posterior = run_chains(source, self._count, _WARMUP, chains=len(starts), rng=self._generator)
         if not posterior.complete:
             raise KeyboardInterrupt
@@ -77,7 +80,7 @@ class Explorer:
         """Chains from scattered starts, and from each mode with its labels swapped, until no new mode turns up."""
         wanted = _CHAINS
         while True:
-            if not (new := self._visit(self._scattered(wanted))):
+            if not (new := self._visit(self.scattered(wanted))):
                 break
             while new:
                 for start in self._relabelled(new.pop()):
@@ -86,9 +89,7 @@ class Explorer:
             if (found := len(self._weighty())) == 1:
                 break
             wanted = min(_CHAINS * found, _MOST_CHECKS)
-        if len(find_modes(draws := np.array(self._chains))) == 1:
-            self.complain()
-        return draws
+        return np.array(self._chains)
 
     def _is_unvisited(self, point: np.ndarray) -> bool:
         return not any(Mode(point, 1.5 * mode.sd).is_near(mode) for mode, _ in self._modes)
@@ -111,15 +112,18 @@ class Explorer:
             raise _too_many()
         return [point for mode, point in new if any(mode is other for other in weighty)]
 
-    def _scattered(self, count: int) -> list[np.ndarray]:
+    def scattered(self, count: int) -> list[np.ndarray]:
         """Starts that owe nothing to the pilot's mode, in mirrored pairs, since a sign may be free."""
         setup, machine, starts = self.setup, self.setup.machine(self._untuned), []
         signs = np.repeat([1 if part.recipe.support is Support.COUNT else -1 for part in setup.order], setup.sizes)
         for _ in range(count // 2):
-            start = setup.start(self._untuned, machine, self._generator)
+            start = setup.random_start(self._untuned, machine, self._generator)
             possible = np.isfinite(setup.evaluate(machine, (signs * start)[None])[0])
-            starts += [start, signs * start if possible else setup.start(self._untuned, machine, self._generator)]
-        return list(self._in_tuned_chart(np.array(starts)))
+            starts += [
+                start,
+                signs * start if possible else setup.random_start(self._untuned, machine, self._generator),
+            ]
+        return list(self._in_tuned_chart(np.array([setup.improved(start, machine, self._maximum) for start in starts])))
 
     def _in_tuned_chart(self, points: np.ndarray) -> np.ndarray:
         """The coordinates at which every node has the same value. Parents come first."""

@@ -1,26 +1,31 @@
 """Integrals of a product of nodes' densities: in closed form, by quadrature, or by Monte Carlo, in that order."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 
 import numpy as np
 
 from hbcore._checks import RngLike, as_choice, as_flag, as_generator, as_integer, listing
 from hbcore.hierarchy import calculus, ops, quadrature
-from hbcore.hierarchy.chart import Chart, find_start
+from hbcore.hierarchy.chart import Chart
 from hbcore.hierarchy.exploration import Explorer
 from hbcore.hierarchy.nodes import Known, Part, ancestry
 from hbcore.hierarchy.ops import Op
 from hbcore.hierarchy.quadrature import Grid, Peaks
 from hbcore.hierarchy.recipes import Support
 from hbcore.hierarchy.reduction import Reduction
-from hbcore.hierarchy.sampling import Setup
+from hbcore.hierarchy.sampling import NoStartError, Setup, likely_point
+from hbcore.hierarchy.starts import LogDensity, find_start
 from hbcore.hierarchy.tape import Function
 from hbcore.mcmc import Estimate, ImproperPriorError
-from hbcore.mcmc.evidence import LogJoint, bridge_each_mode
+from hbcore.mcmc.evidence import LogJoint, UnreliableEvidenceError, bridge_each_mode
 
 METHODS = ("auto", "quadrature", "monte carlo")
 _MOST_WORK = 1e9  # entries computed for one grid; about a second
+_MORE_DRAWS = 4  # times as many, for the one further attempt before an estimate is refused
+_RANGE_POINTS = 200
+_WIDE = 15  # a range of logarithms
 _LARGEST_ERROR = 0.01  # of quadrature, beyond which Monte Carlo does better
 
 
@@ -85,18 +90,30 @@ class Integral:
         if self._peaks and self._peaks.converged and np.isfinite(self.integrand(self._peaks.mode[None])).all():
             self._peaks = quadrature.find_peaks(self.integrand, self._peaks.mode, self._peaks.root)
             return self._peaks
-        sizes = [z.size for z in self._coordinates]
         start = find_start(
-            self.left, sizes, lambda rows: self.integrand(rows[:, places]).sum(axis=1), np.random.default_rng(0)
+            self._chart, self.left, lambda rows: self.integrand(rows[:, places]).sum(axis=1), np.random.default_rng(0)
         )
         self._peaks = None if start is None else quadrature.find_peaks(self.integrand, start[places])
         return self._peaks
 
-    def grid(self) -> Grid | None:
+    def _find_first_peaks(self) -> Peaks | None:
+        """From where a chain would start. Newton's method alone can stall on the plateaus of a vague prior."""
+        with suppress(NoStartError):
+            point = likely_point(self.reduction, self._inputs)
+            start = np.concatenate([point[part] for part in self.left])[self._cells[0]]
+            if np.isfinite(self.integrand(start[None])).all():
+                self._peaks = quadrature.find_peaks(self.integrand, start)
+        return self._peaks
+
+    @property
+    def _is_small(self) -> bool:
+        return self.is_continuous and self.cell_size <= quadrature.MOST_DIMENSIONS
+
+    def grid(self, peaks: Peaks | None = None) -> Grid | None:
         """None unless the integral splits into small ones on which quadrature succeeds."""
-        if not self.is_continuous or self.cell_size > quadrature.MOST_DIMENSIONS:
+        if not self._is_small:
             return None
-        if not (peaks := self.peaks()) or not np.abs(peaks.root).max() < 1e100:
+        if not (peaks := peaks or self.peaks()) or not np.abs(peaks.root).max() < 1e100:
             return None
         most_points = _MOST_WORK / self._cells[1].work
         every = [peaks] if self._one_peak else quadrature.survey(self.integrand, peaks, most_points)
@@ -113,7 +130,7 @@ class Integral:
     def draws(self, generator: np.random.Generator, count: int, chains: int) -> tuple[np.ndarray, LogJoint]:
         """Of some coordinates, and the log-integrand in those at the latest inputs."""
         explorer = Explorer(self.setup, self._inputs, generator, count)
-        draws = explorer.run([None] * chains)
+        draws = explorer.run(explorer.scattered(chains))
         explorer.complain()
 
         def log_integrand(points: np.ndarray) -> np.ndarray:
@@ -127,14 +144,64 @@ class Integral:
         """The logarithm of the integral."""
         if not self.left:
             return Estimate(self.closed_form())
-        if method != "monte carlo" and (grid := self.grid()):
-            return Estimate(grid.value, grid.error, "quadrature")
+        if method != "monte carlo":
+            is_first = self._peaks is None
+            if grid := self.grid(self._find_first_peaks() if is_first and self._is_small else None):
+                if is_first:
+                    self._check_grid_range(grid)
+                return Estimate(grid.value, grid.error, "quadrature")
         if method == "quadrature":
             raise ValueError(
                 f"the integral over {_names(self.left)} does not split into small, smooth ones; use method='auto'"
             )
-        explorer = Explorer(self.setup, self._inputs, generator, draws)
-        return bridge_each_mode(explorer.everywhere(), explorer.log_density, generator)
+        try:
+            return self._bridge(generator, draws)
+        except UnreliableEvidenceError:
+            return self._bridge(generator, _MORE_DRAWS * draws)
+
+    def _bridge(self, generator: np.random.Generator, count: int) -> Estimate:
+        explorer = Explorer(self.setup, self._inputs, generator, count)
+        draws = explorer.everywhere()
+        points = np.concatenate(draws[:, :: max(count // 50, 1)])
+        require_representable(self.setup.chart, self.setup.order, explorer.inputs, points, explorer.log_density)
+        return bridge_each_mode(draws, explorer.log_density, generator)
+
+    def _check_grid_range(self, grid: Grid) -> None:
+        """On quantiles of the grid's weights."""
+        places = self._cells[0]
+        levels = (np.arange(_RANGE_POINTS) + 0.5) / _RANGE_POINTS
+        shares = np.cumsum(np.exp(grid.log_weights), axis=0)
+        chosen = np.column_stack([own.searchsorted(levels * own[-1]) for own in shares.T])
+        points = np.empty((_RANGE_POINTS, self.size))
+        points[:, places] = grid.points[chosen, np.arange(len(places))]
+        require_representable(
+            self._chart, self.left, self._inputs, points, lambda rows: self.integrand(rows[:, places]).sum(axis=1)
+        )
+
+
+def require_representable(
+    chart: Chart, parts: Sequence[Part], inputs: dict[Op, np.ndarray], points: np.ndarray, log_density: LogDensity
+) -> None:
+    """Refuse an integrand with mass where a positive or bounded node overflows or underflows, which would be lost.
+
+    That shows as `points` from it that span many powers of ten, and have no density a little further out.
+    """
+    coordinates = [chart.coordinates[part] for part in parts]
+    for part, z, end in zip(parts, coordinates, np.cumsum([z.size for z in coordinates]), strict=True):
+        own, logs = points[:, end - z.size : end], chart.constraints[part]
+        if part.recipe.support not in (Support.POSITIVE, Support.INTERVAL) or logs.size != z.size:
+            continue
+        function = Function(coordinates, [logs])
+        function.set(inputs)
+        if not (is_wide := np.ptp(function(points), axis=0) > _WIDE).any():
+            continue
+        further = points.copy()
+        further[:, end - z.size : end] += 0.25 * is_wide * (own - np.median(own, axis=0))
+        if np.mean(~np.isfinite(log_density(further))) > 0.01:
+            raise ValueError(
+                f"the integral has mass at values of {part.name} that are too extreme to compute with, because the "
+                "data do not rule out its prior's tail; state a less vague prior, such as a HalfNormal for a scale"
+            )
 
 
 def _names(parts: Sequence[Part]) -> str:

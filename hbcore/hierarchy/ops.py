@@ -187,9 +187,10 @@ def power(x: Op, exponent: float) -> Op:
         return x if exponent else spread(lift(1.0), x.size)
     if x.code == CONSTANT:
         return constant(apply(POWER, x.data, lift(exponent).data))
-    if x.code == POWER and math.isfinite(product := exponent * (inner := float(x.args[1].data[0]))):
-        if exponent % 1 == inner % 1 == 0 or bounds(x.args[0])[0] >= 0:
-            return power(x.args[0], product)
+    if x.code == POWER:
+        inner = float(x.args[1].data[0])
+        if math.isfinite(exponent * inner) and (exponent % 1 == inner % 1 == 0 or bounds(x.args[0])[0] >= 0):
+            return power(x.args[0], exponent * inner)
     return _before_repeating(lambda base: power(base, exponent), x) or Op(POWER, x.size, (x, lift(exponent)))
 
 

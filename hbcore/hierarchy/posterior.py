@@ -7,7 +7,8 @@ import numpy as np
 
 from hbcore._checks import RngLike, as_names
 from hbcore._report import Report
-from hbcore.hierarchy.simulation import log_densities, replicate
+from hbcore.hierarchy.pointwise import log_densities
+from hbcore.hierarchy.simulation import replicate
 from hbcore.mcmc import Estimate, Posterior, Run, Source
 
 _MOST_DIVERGENT = 0.01  # of the transitions
@@ -42,7 +43,10 @@ class HierarchyPosterior(Posterior):
         return replicate(self.model, self, as_names(fresh), rng)
 
     def log_likelihood(self) -> np.ndarray:
-        """Of each observation given its parents: (chain, draw, observation), with the observed nodes end to end."""
+        """Of each observation: (chain, draw, observation), with the observed nodes end to end.
+
+        Latent values on which no other observation depends are summed or integrated out.
+        """
         return log_densities(self.model, self)
 
     def loo(self) -> Any:

@@ -18,6 +18,7 @@ _SURVEY_STARTS = 24
 _SURVEY_STEPS = 40
 _NEGLIGIBLE = 20  # a peak's log-mass below the greatest
 _SHARE_DF = 10
+_LARGEST_VALUE = 1e8  # of a log-integrand whose second differences rounding does not swamp
 
 
 class Peaks(NamedTuple):
@@ -41,11 +42,17 @@ def _around(mode: np.ndarray, root: np.ndarray, offsets: np.ndarray) -> np.ndarr
 
 
 def find_peaks(
-    function: LogIntegrand, start: np.ndarray, root: np.ndarray | None = None, spacing: float = 0.01, steps: int = 200
+    function: LogIntegrand,
+    start: np.ndarray,
+    root: np.ndarray | None = None,
+    spacing: float = 0.01,
+    steps: int = 200,
+    lengths: np.ndarray = _LENGTHS,
 ) -> Peaks:
     """Each step differentiates along the axes that the last one whitened, so that units do not matter.
 
-    `spacing` is that of the finite differences, in standard deviations. The tolerances widen with it.
+    `spacing` is that of the finite differences, in standard deviations. The tolerances widen with it. `lengths`
+    are the multiples of each step that are tried. Values too large to be differenced are tempered.
     """
     n, d = start.shape
     mode, root = start, np.tile(np.eye(d), (n, 1, 1)) if root is None else root
@@ -53,10 +60,12 @@ def find_peaks(
     offsets = spacing * np.vstack([axes, axes[i] + axes[j]])
     value, cells = function(mode[None])[0], np.arange(n)
     for _ in range(steps):
-        with np.errstate(invalid="ignore"):
+        temperature = np.where(np.isfinite(value), np.maximum(np.abs(value) / _LARGEST_VALUE, 1), 1)
+        with np.errstate(invalid="ignore", over="ignore"):
             above, below = np.split(
                 function(_around(mode, root, np.vstack([offsets, -offsets]))).T - value[:, None], 2, axis=1
             )
+            above, below = above / temperature[:, None], below / temperature[:, None]
             usable = np.isfinite(above + below).all(axis=1)[:, None]
             bends = np.where(usable, -(above + below) / spacing**2, 0)
             slope = np.where(usable, (above - below)[:, :d] / (2 * spacing), 0)
@@ -66,19 +75,19 @@ def find_peaks(
         sizes, vectors = np.linalg.eigh(curvature)
         whitening = vectors / np.sqrt(np.clip(np.abs(sizes), 0.1, 1e8))[:, None]
         root, step = root @ whitening, np.einsum("cij,ci->cj", whitening, slope)
-        tried = mode + _LENGTHS[:, None, None] * np.einsum("cij,cj->ci", root, step)
+        tried = mode + lengths[:, None, None] * np.einsum("cij,cj->ci", root, step)
         values = function(tried)
         best = values.argmax(axis=0)
         gain = np.where(values[best, cells] > value, values[best, cells], value)
         settled = (
-            (gain <= value + spacing**4 / 10)
+            (gain <= value + temperature * spacing**4 / 10)
             & (np.abs(step).max(axis=1) < spacing)
             & (np.abs(sizes - 1).max(axis=1) < spacing)
         )
         mode, value = np.where((gain > value)[:, None], tried[best, cells], mode), gain
         if settled.all() or not np.abs(root).max() < 1e100:
             break
-    return Peaks(mode, value, root, bool(settled.all()))
+    return Peaks(mode, value, root / np.sqrt(temperature)[:, None, None], bool(settled.all()))
 
 
 def survey(function: LogIntegrand, known: Peaks, most_points: float) -> list[Peaks]:
@@ -109,6 +118,12 @@ def survey(function: LogIntegrand, known: Peaks, most_points: float) -> list[Pea
     return found
 
 
+class Rule(NamedTuple):
+    reach: int  # a grid extends for sinh(reach) standard deviations
+    densities: tuple[int, ...]  # points to a unit of t, tried in turn
+    tolerance: float
+
+
 class Grid(NamedTuple):
     points: np.ndarray
     log_weights: np.ndarray  # with the integrand's value, shaped (point, cell)
@@ -127,7 +142,7 @@ class Grid(NamedTuple):
 def integrate(function: LogIntegrand, peaks: list[Peaks], most_points: float) -> Grid | None:
     """Share the integrand among the peaks in proportion to a t density at each, and give every share its own grid."""
     if len(peaks) == 1:
-        return _trapezoid(function, peaks[0], most_points)
+        return trapezoid(function, peaks[0], most_points)
     whitenings = [np.linalg.inv(peak.root) for peak in peaks]
 
     def share(k: int, points: np.ndarray) -> np.ndarray:
@@ -140,7 +155,7 @@ def integrate(function: LogIntegrand, peaks: list[Peaks], most_points: float) ->
 
     grids = []
     for k, peak in enumerate(peaks):
-        if not (grid := _trapezoid(partial(share, k), peak, most_points / len(peaks))):
+        if not (grid := trapezoid(partial(share, k), peak, most_points / len(peaks))):
             return None
         grids.append(grid)
     points, logs, masses, errors = zip(*grids, strict=True)
@@ -150,15 +165,16 @@ def integrate(function: LogIntegrand, peaks: list[Peaks], most_points: float) ->
     return Grid(np.concatenate(points), weights, total, (np.exp(parts) * errors).sum(axis=0))
 
 
-def _trapezoid(function: LogIntegrand, peaks: Peaks, most_points: float) -> Grid | None:
+def trapezoid(function: LogIntegrand, peaks: Peaks, most_points: float, rule: Rule | None = None) -> Grid | None:
     """The trapezoid rule in t, where x = mode + root sinh(t), halving the step until the result settles.
 
     The error is the change from the grid with every other point, plus the mass on the grid's edge. Convergence is
     geometric in the number of points, so it is cautious. None if even the coarsest grid has too many points.
     """
     (n, d), grid = peaks.mode.shape, None
-    for density in (4, 8, 16, 32, 64):
-        half = _REACH[d] * density
+    reach, densities, tolerance = rule or Rule(_REACH[d], (4, 8, 16, 32, 64), _TOLERANCE * 30 ** (d - 1))
+    for density in densities:
+        half = reach * density
         if (2 * half + 1) ** d > min(most_points, _MOST_COORDINATES / (n * d)):
             break
         index = np.indices([2 * half + 1] * d).reshape(d, -1).T - half
@@ -168,6 +184,6 @@ def _trapezoid(function: LogIntegrand, peaks: Peaks, most_points: float) -> Grid
         edge = density * np.exp(logs[(np.abs(index) == half).any(axis=1)] - fine).sum(axis=0)
         errors = np.abs(fine - coarse) + edge + 1e-13 * np.abs(fine)
         grid = Grid(points, logs - fine, fine, errors)
-        if errors.max() < _TOLERANCE * 30 ** (d - 1):
+        if not (errors >= tolerance).any():  # the error of a zero integral is NaN
             break
     return grid

@@ -1,6 +1,6 @@
 """A joint density with the known values put in, and with what has a closed form integrated out."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 
 from hbcore.hierarchy import conjugacy, gaussian
@@ -16,11 +16,17 @@ class Reduction:
     The entries of `terms` add up to its logarithm. Integration goes from the data upwards, and stops below any
     continuous node that is left: taking away that node's scale would leave a funnel that no coordinates can undo.
 
-    `largest` gives the largest value seen of some unbounded counts, which are then summed out too.
+    `largest` gives the largest value seen of some unbounded counts, which are then summed out too. The parts that
+    are `kept` are left in any case.
     """
 
     def __init__(
-        self, counted: Sequence[Part], known: Known, collapse: bool = True, largest: Mapping[Part, int] | None = None
+        self,
+        counted: Sequence[Part],
+        known: Known,
+        collapse: bool = True,
+        largest: Mapping[Part, int] | None = None,
+        kept: Collection[Part] = (),
     ) -> None:
         self.known, self.fix = known, fixing(known)
         self.left = [part for part in counted if part not in known]
@@ -31,9 +37,11 @@ class Reduction:
             return
         summed = [part for part in self.left if self._can_be_summed(part)]
         self._each(partial(conjugacy.sum_out, largest=largest or {}), summed)
-        normal = [part for part in self.left if part.recipe.support is Support.REAL]
+        normal = [part for part in self.left if part.recipe.support is Support.REAL and part not in kept]
         size = sum(part.variable.size for part in normal)
-        others = [part for part in self.left if part.recipe.support not in (Support.REAL, Support.COUNT)]
+        others = [
+            part for part in self.left if part.recipe.support not in (Support.REAL, Support.COUNT) and part not in kept
+        ]
         # Whatever goes first can spoil the rest's conjugacy, so the larger goes first.
         self._each(self._integrate_if_lowest, [part for part in others if part.variable.size > size])
         if normal:

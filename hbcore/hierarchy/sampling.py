@@ -8,31 +8,39 @@ import numpy as np
 
 from hbcore._checks import listing
 from hbcore._kernels import Chain
-from hbcore._native.hierarchy_sampler import HierarchySampler
+from hbcore._native.hierarchy_sampler import Density, HierarchySampler
+from hbcore._native.lbfgs import Lbfgs
 from hbcore._native.rng import Stream
 from hbcore._native.tape import Machine
 from hbcore._native.vector_math import Code
 from hbcore._runtime import run_interruptibly
 from hbcore.hierarchy import calculus, ops
-from hbcore.hierarchy.chart import Chart, find_start
+from hbcore.hierarchy.chart import Chart
 from hbcore.hierarchy.conjugacy import FEW_VALUES, count_values
 from hbcore.hierarchy.feasibility import Shortfall
 from hbcore.hierarchy.nodes import Known, Part
 from hbcore.hierarchy.ops import Op
 from hbcore.hierarchy.recipes import Support
 from hbcore.hierarchy.reduction import Reduction
+from hbcore.hierarchy.starts import Maximum, find_start, highest, hopeless_deficit, typical_deficit
 from hbcore.hierarchy.tape import Tape
 from hbcore.mcmc import ess_bulk
 
 _MOST_ELLIPTICAL = 10  # dimensions
 _JUMPS = (*ops.COMPARISONS, Code.FLOOR)
 _LONG_WORK = 1e5
+_MOST_STEPS = 400  # of one search for a maximum
+_BRIEF_WARMUP = 100
 _TRIAL = 300  # steps of warm-up, and as many draws
 
 
-def no_start(parts: Sequence[Part]) -> ValueError:
+class NoStartError(ValueError):
+    """No point of positive density was found."""
+
+
+def no_start(parts: Sequence[Part]) -> NoStartError:
     names = listing(dict.fromkeys(part.name for part in parts))
-    return ValueError(
+    return NoStartError(
         f"no values {f'of {names} ' * bool(names)}were found that give the data a positive, finite density; "
         "check that each scale, rate and probability can take valid values, that the data are possible, "
         "and that the posterior is proper"
@@ -133,21 +141,80 @@ class Setup:
     def _shortfall(self) -> Shortfall:
         return Shortfall(self.chart, self.order, self._terms)
 
-    def start(self, inputs: dict[Op, np.ndarray], machine: Machine, generator: np.random.Generator) -> np.ndarray:
+    def random_start(
+        self, inputs: dict[Op, np.ndarray], machine: Machine, generator: np.random.Generator
+    ) -> np.ndarray:
         """A random point of positive density. The machine must hold the inputs."""
         log_density = partial(self.evaluate, machine)
-        start = find_start(self.order, self.sizes, log_density, generator)
+        start = find_start(self.chart, self.order, log_density, generator)
         if start is None and self.order:
             start = self._shortfall.remove(inputs, log_density, generator)
         if start is None:
             raise no_start(self.order)
         return start
 
+    @cached_property
+    def _held(self) -> tuple[np.ndarray, np.ndarray]:
+        """Masks of the smooth coordinates: the random effects, and all that a search leaves alone.
+
+        A maximum over random effects, or over as many values as there are data, lies deep in the neck of a funnel.
+        """
+        count = len(self.smooth)
+        sizes, effects = (
+            np.array(self.sizes[:count], int),
+            np.array([part in self.chart.effects for part in self.order[:count]], bool),
+        )
+        n_data = sum(part.variable.size for part in self.reduction.known if part.is_data)
+        saturating = (sizes > _MOST_ELLIPTICAL) & (np.cumsum(sizes * ~effects) >= n_data)
+        return np.repeat(effects, sizes), np.repeat(effects | saturating, sizes)
+
+    def _search(self, machine: Machine, start: np.ndarray, enough: float = np.inf) -> Maximum | None:
+        """Uphill until the log-density is `enough`. None if that fails, or leads to a singularity."""
+        (effects, held), n = self._held, self.n_smooth
+        if held.all():
+            return None
+        machine.write(self.position, start)
+        lbfgs = Lbfgs(Density(self, machine), 1.0 * ~held)
+        # Effects of a typical size keep their scales from drifting to wherever a vague prior has its mode.
+        for first in np.where(effects, np.copysign(0.5, start[:n]), start[:n]), start[:n]:
+            run = partial(lbfgs.maximise, first, enough, _MOST_STEPS)
+            point, value = run_interruptibly(run, machine.cancel, long=_MOST_STEPS * self.tape.work > 30 * _LONG_WORK)
+            if np.isfinite(value):
+                found = Maximum(np.concatenate([point, start[n:]]), value)
+                return None if found.is_singular(partial(self.evaluate, machine)) else found
+        return None
+
+    def maximum(self, inputs: dict[Op, np.ndarray]) -> Maximum | None:
+        """The highest point found, to which chains compare their starts. The seed is fixed, so all processes agree.
+
+        None if some coordinates have no gradient, since heights then depend on the luck of their random values.
+        """
+        if self.sites or self._held[1].all():
+            return None
+        machine, generator = self.machine(inputs), np.random.default_rng(0)
+        return highest(lambda: self._search(machine, self.random_start(inputs, machine, generator)), self.n_smooth)
+
+    def improved(self, start: np.ndarray, machine: Machine, maximum: Maximum | None) -> np.ndarray:
+        """A point uphill of a random one, and about as high as the draws will be."""
+        enough = maximum.value - typical_deficit(self.n_smooth) if maximum else np.inf
+        found = self._search(machine, start, enough)
+        if maximum and not (found and found.value > maximum.value - hopeless_deficit(self.n_smooth)):
+            return maximum.point
+        return found.point if found else start
+
     def sampler(
-        self, stream: Stream, inputs: dict[Op, np.ndarray], recentre: bool = True, start: np.ndarray | None = None
+        self,
+        stream: Stream,
+        inputs: dict[Op, np.ndarray],
+        maximum: Maximum | None = None,
+        *,
+        start: np.ndarray | None = None,
+        recentre: bool = True,
     ) -> HierarchySampler:
         machine = self.machine(inputs)
-        start = self.start(inputs, machine, np.random.default_rng(stream.words)) if start is None else start
+        if start is None:
+            start = self.random_start(inputs, machine, np.random.default_rng(stream.words))
+            start = self.improved(start, machine, maximum)
         machine.write(self.position, start)
         return HierarchySampler(self, machine, stream, recentre)
 
@@ -159,6 +226,23 @@ class Setup:
         return draws
 
 
+def likely_point(reduction: Reduction, inputs: dict[Op, np.ndarray]) -> dict[Part, np.ndarray]:
+    """A point where the posterior is, in the coordinates of a chart that is not adaptive.
+
+    It is the maximum if the search moves all coordinates, and otherwise a draw.
+    """
+    setup = Setup(reduction)
+    maximum, effects = setup.maximum(inputs), setup.chart.effects
+    if maximum and not setup._held[1].any():
+        point = maximum.point
+    else:
+        setup.record(
+            [effects[part].value if part in effects else setup.chart.coordinates[part] for part in setup.order], []
+        )
+        point = setup.advance(setup.sampler(Stream(np.random.default_rng(0)), inputs, maximum), _BRIEF_WARMUP, 1)[0]
+    return dict(zip(setup.order, np.split(point, np.cumsum(setup.sizes)), strict=False))
+
+
 def prepared(counted: Sequence[Part], known: Known, collapse: bool) -> Setup:
     """Where a short trial shows that unbounded counts hold the chain back, their likely values are summed out."""
     reduction = Reduction(counted, known, collapse)
@@ -168,7 +252,7 @@ def prepared(counted: Sequence[Part], known: Known, collapse: bool) -> Setup:
     trial = Setup(reduction)
     trial.record(trial.coordinates, [])
     # The seed is fixed so that every process makes the same plan. The draws are exact whatever the plan.
-    draws = trial.advance(trial.sampler(Stream(np.random.default_rng(0)), {}), _TRIAL, _TRIAL)
+    draws = trial.advance(trial.sampler(Stream(np.random.default_rng(0)), {}, trial.maximum({})), _TRIAL, _TRIAL)
     if ess_bulk(draws[None]).min() > _TRIAL / 6:
         return Setup(reduction)
     by_part = dict(zip(trial.order, np.hsplit(draws, np.cumsum(trial.sizes)[:-1]), strict=True))

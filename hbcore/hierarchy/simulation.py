@@ -6,7 +6,6 @@ import numpy as np
 
 from hbcore._checks import RngLike, as_generator
 from hbcore._native.rng import Stream
-from hbcore._runtime import require_memory
 from hbcore.hierarchy import ops
 from hbcore.hierarchy.expression import Expression
 from hbcore.hierarchy.graph import Graph
@@ -52,22 +51,6 @@ def replicate(model: Graph, posterior: Posterior, fresh: Sequence[str], rng: Rng
     rows = np.concatenate(np.concatenate([np.empty((*lead, 0)), *draws], axis=2))
     found = simulate(nodes, {}, model._given, held, rows, rng)
     return {name: values.reshape(*lead, *values.shape[1:]) for name, values in found.items()}
-
-
-def log_densities(model: Graph, posterior: Posterior) -> np.ndarray:
-    """Of each observation given its parents, shaped (chain, draw, observation), where every variable was kept."""
-    if not model._data:
-        raise ValueError("the model has no observed node")
-    held = [node.parts[0] for node in model._free()]
-    fix = fixing(model._known)
-    densities = [ops.spread(fix(part.recipe.density), part.recipe.density.size) for part in model._data]
-    chains, draws = posterior._shape()
-    step = max(map(posterior.thinning, posterior.names))
-    rows = np.concatenate(draws_of(model, posterior, held), axis=2)
-    rows = np.concatenate(rows[:, :: step // max(posterior.thinning(part.name) for part in held)])
-    require_memory(48 * len(rows) * model.n_obs, "the pointwise log-likelihood", f"sample fewer than {draws:,} draws")
-    found = Function([part.variable for part in held], densities, [])(rows, Stream(as_generator(0)))
-    return found.reshape(chains, -1, found.shape[-1])
 
 
 def draws_of(model: Graph, posterior: Posterior, parts: Sequence[Part]) -> list[np.ndarray]:

@@ -35,7 +35,8 @@ class HierarchySource(Source):
             [op for latent, op in recorded if latent],
             setup.completion() + forward_draws(forward, self.model._known),
         )
-        return lambda stream: setup.sampler(stream, {})
+        maximum = setup.maximum({})
+        return lambda stream: setup.sampler(stream, {}, maximum)
 
     def posterior(self, run: Run) -> HierarchyPosterior:
         return HierarchyPosterior(run, self, self.model)

@@ -4,21 +4,23 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from hbcore._checks import RngLike, as_generator, numbers
 from hbcore._report import format_number
-from hbcore._runtime import ConvergenceWarning, warn
-from hbcore.mcmc.diagnostics import mcse
+from hbcore.mcmc.diagnostics import mcse, r_hat
 from hbcore.mcmc.modes import Mode, find_modes, nearest
 
 LogJoint = Callable[[np.ndarray], ArrayLike]
 
 _FEWEST_DRAWS = 20
 _LEAST_OVERLAP = 30  # effective draws
+_LARGEST_R_HAT = 1.1
+_LARGEST_ERROR = 0.3  # beyond it the error of the logarithm is itself unreliable
+_LARGEST_MISMATCH = 6  # standard errors
 _NEGLIGIBLE = 12  # a bound on a mode's log-mass, below the greatest
 
 
@@ -58,15 +60,27 @@ class ImproperPriorError(ValueError):
     """The evidence was asked for under a prior that has no normalising constant."""
 
 
+class UnreliableEvidenceError(ValueError):
+    """The draws cannot give the evidence to within an error that can be stated."""
+
+
+class _Bridge(NamedTuple):
+    """The log of an integral, its standard error, and why not to trust them, if there is a reason."""
+
+    value: float
+    se: float
+    doubt: str | None = None
+
+
 def bridge_sampling(draws: ArrayLike, log_joint: LogJoint, *, rng: RngLike = None) -> Estimate:
     """The log of the integral of exp(log_joint), from draws of the density that is proportional to it.
 
     `draws` is shaped (chain, draw, d), best in unconstrained coordinates. `log_joint` maps points shaped (n, d) to n
     values, with every normalising constant and Jacobian; it is asked for four points a draw.
 
-    The bridge (Meng and Wong, 1996) joins a normal law to the posterior made symmetric about its mean (Meng and
-    Schilling, 2002). Each half of the draws is bridged to the law that was fitted to the other. Chains that have
-    settled in separate modes are refused; a mode that no chain found cannot be counted.
+    The bridge (Meng and Wong, 1996) joins a normal distribution to the posterior made symmetric about its mean (Meng
+    and Schilling, 2002). Each half of the draws is bridged to the normal that was fitted to the other. Draws that have
+    not mixed, are too few, or do not follow `log_joint` are refused. A mode that no chain found cannot be counted.
     """
     draws, generator = numbers("draws", draws), as_generator(rng)
     if draws.ndim != 3 or draws.shape[1] < _FEWEST_DRAWS or not draws.size:
@@ -99,78 +113,112 @@ def bridge_each_mode(draws: np.ndarray, log_joint: LogJoint, generator: np.rando
     owners = nearest(modes, points)
     groups = {index: points[owners == index] for index in np.unique(owners)}
     bounds = {index: bound(own) for index, own in groups.items()}
-    parts: list[tuple[float, float, float]] = []
+    parts: list[_Bridge] = []
     for index in sorted(groups, key=lambda index: -bounds[index]):
-        if parts and bounds[index] < max(parts)[0] - _NEGLIGIBLE:
+        if parts and bounds[index] < max(part.value for part in parts) - _NEGLIGIBLE:
             break
         if len(groups[index]) < _FEWEST_DRAWS:
-            raise ValueError("the integrand has several modes, and some have too few draws to weigh; raise draws")
+            raise UnreliableEvidenceError(
+                "the integrand has several modes, and some have too few draws to weigh; raise draws"
+            )
         parts.append(_crossed_bridges(groups[index][None], partial(within, index), generator))
     return _total(parts)
 
 
-def _crossed_bridges(
-    draws: np.ndarray, log_joint: LogJoint, generator: np.random.Generator
-) -> tuple[float, float, float]:
+def _crossed_bridges(draws: np.ndarray, log_joint: LogJoint, generator: np.random.Generator) -> _Bridge:
     first, second = np.array_split(draws, 2, axis=1)
-    values, errors, overlaps = np.transpose(
-        [_bridge(*pair, log_joint, generator) for pair in [(first, second), (second, first)]]
-    )
+    one, other = _bridge(first, second, log_joint, generator), _bridge(second, first, log_joint, generator)
     # Each half's error depends on the other half, so their mean is not credited with a smaller one.
-    return values.mean(), np.sqrt(np.square(errors).mean()), overlaps.sum()
+    se, gap = math.hypot(one.se, other.se) / math.sqrt(2), abs(one.value - other.value)
+    doubt = one.doubt or other.doubt
+    if not _have_mixed(draws):
+        doubt = "the chains have not mixed"
+    elif gap > _LARGEST_MISMATCH * math.sqrt(2) * se + 1e-6:
+        doubt = doubt or f"the two halves of the draws give logs that differ by {gap:.2g}"
+    return _Bridge((one.value + other.value) / 2, max(se, gap / 2), doubt)
 
 
-def _total(parts: list[tuple[float, float, float]]) -> Estimate:
-    """The sum of integrals, each given as `_bridge` gives it."""
+def _have_mixed(draws: np.ndarray) -> bool:
+    """R-hat may exceed its limit by what chance gives in short chains."""
+    if len(draws) == 1:
+        draws = draws[:, : draws.shape[1] // 2 * 2].reshape(2, -1, draws.shape[2])
+    return bool(np.all(r_hat(draws) < _LARGEST_R_HAT + 10 / draws.shape[1]))
+
+
+def _total(parts: list[_Bridge]) -> Estimate:
+    """The sum of the integrals."""
     from scipy.special import logsumexp, softmax
 
-    values, errors, overlaps = np.transpose(parts)
+    values, errors = np.array([part[:2] for part in parts]).T
     shares = softmax(values)
-    if shares[overlaps < _LEAST_OVERLAP].sum() > 0.01:
-        warn(
-            "The evidence is unreliable: the draws are too few, or too far from normal. Use more draws.",
-            ConvergenceWarning,
+    doubted = [(share, part.doubt) for share, part in zip(shares, parts, strict=True) if part.doubt]
+    if sum(share for share, _ in doubted) > 0.01:
+        raise UnreliableEvidenceError(
+            f"the evidence cannot be estimated, because {max(doubted)[1]}; use more draws, or less vague priors"
         )
     return Estimate(float(logsumexp(values)), math.hypot(*(shares * errors)[shares > 1e-9]), "bridge sampling")
 
 
-def _fit_normal(points: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The mean, the sds, and the Cholesky factor of the correlations of as many coordinates as can be learnt."""
-    mean, sd = points.mean(axis=0), points.std(axis=0)
-    if not sd.all():
-        raise ValueError(f"coordinate {np.argmin(sd)} of the draws never changes, so they have no density")
-    scaled = ((points - mean) / sd)[:, : max(len(points) // 10, 1)]
-    correlation = scaled.T @ scaled / len(points)
-    return mean, sd, np.linalg.cholesky(correlation + 1e-12 * np.eye(len(correlation)))
+class _Normal:
+    """A normal distribution fitted to draws shaped (chain, draw, d).
+
+    Each coordinate is regressed on those of the first k that come before it. Every estimated coefficient adds noise, so
+    Akaike's criterion chooses k. Random effects that follow their hyperparameters then cost few coefficients.
+    """
+
+    def __init__(self, draws: np.ndarray) -> None:
+        self.mean, self._sd = draws.mean(axis=(0, 1)), draws.std(axis=(0, 1))
+        if not self._sd.all():
+            raise ValueError(f"coordinate {np.argmin(self._sd)} of the draws never changes, so they have no density")
+        chains = (draws - self.mean) / self._sd
+        scaled = np.concatenate(chains)
+        (n, d), lagged = scaled.shape, np.mean(np.square((chains[:, 1:] * chains[:, :-1]).mean(axis=(0, 1))))
+        most = min(max(n // 10, 1), d)
+        correlations = scaled.T @ scaled[:, :most] / n + 1e-12 * np.eye(d, most)
+        columns = np.tril(np.linalg.solve(np.linalg.cholesky(correlations[:most]), correlations.T).T)
+        # The residual variance of each coordinate (row) for each k (column).
+        variances = np.maximum(1 + 1e-12 - np.cumsum(np.square(np.tril(columns, -1)), axis=1), 1e-12)
+        # Halved, since the products of NUTS's draws are autocorrelated even where the draws are not.
+        effective = n / 2 * max(1 - lagged, 0.01) / (1 + lagged)
+        k = 1 + int(np.argmin(np.log(variances).sum(axis=0) / 2 + np.cumsum(d - 1 - np.arange(most)) / effective))
+        self._columns, self._residual_sd = columns[:, :k], np.sqrt(variances[k:, k - 1])
+        logs = np.log(np.concatenate([self._sd, np.diagonal(self._columns), self._residual_sd]))
+        self.log_volume = logs.sum() + d / 2 * math.log(2 * math.pi)
+
+    def whitened(self, points: np.ndarray) -> np.ndarray:
+        white, k = (points - self.mean) / self._sd, self._columns.shape[1]
+        white[:, :k] = np.linalg.solve(self._columns[:k], white[:, :k].T).T
+        white[:, k:] = (white[:, k:] - white[:, :k] @ self._columns[k:].T) / self._residual_sd
+        return white
+
+    def coloured(self, white: np.ndarray) -> np.ndarray:
+        k = self._columns.shape[1]
+        scaled = white[:, :k] @ self._columns.T
+        scaled[:, k:] += white[:, k:] * self._residual_sd
+        return self.mean + self._sd * scaled
 
 
-def _bridge(
-    training: np.ndarray, draws: np.ndarray, log_joint: LogJoint, generator: np.random.Generator
-) -> tuple[float, float, float]:
-    """The log evidence, its standard error (Frühwirth-Schnatter, 2004), and how many draws are effectively shared."""
-    from scipy.special import expit, logsumexp
+def _bridge(training: np.ndarray, draws: np.ndarray, log_joint: LogJoint, generator: np.random.Generator) -> _Bridge:
+    """With the standard error of Frühwirth-Schnatter (2004)."""
+    from scipy.special import logsumexp
 
-    d = draws.shape[2]
-    mean, sd, root = _fit_normal(training.reshape(-1, d))
-    k, volume = len(root), np.log(sd).sum() + np.log(np.diagonal(root)).sum() + d / 2 * math.log(2 * math.pi)
+    normal = _Normal(training)
 
     def log_ratios(points: np.ndarray, white: np.ndarray) -> np.ndarray:
-        sides = np.array([np.asarray(log_joint(side), float) for side in (points, 2 * mean - points)])
+        sides = np.array([np.asarray(log_joint(side), float) for side in (points, 2 * normal.mean - points)])
         if sides.shape != (2, len(points)):
             raise ValueError(f"log_joint must return one value for each of {len(points)} points, not {sides.shape[1:]}")
         return (
             np.logaddexp(*np.where(sides < np.inf, sides, -np.inf))
             - math.log(2)
-            + volume
+            + normal.log_volume
             + np.square(white).sum(axis=1) / 2
         )
 
-    points = draws.reshape(-1, d)
-    white = (points - mean) / sd
-    white[:, :k] = np.linalg.solve(root, white[:, :k].T).T
-    of_draws = log_ratios(points, white)
+    points = np.concatenate(draws)
+    of_draws = log_ratios(points, normal.whitened(points))
     white = generator.standard_normal(points.shape)
-    of_normals = log_ratios(mean + sd * np.hstack([white[:, :k] @ root.T, white[:, k:]]), white)
+    of_normals = log_ratios(normal.coloured(white), white)
     if not (np.isfinite(of_draws).all() and np.isfinite(of_normals).any()):
         raise ValueError("log_joint is not finite at the draws or near them")
 
@@ -180,13 +228,36 @@ def _bridge(
         value += step
         if abs(step) < 1e-10:
             break
-    shares, others = expit(value - of_draws), expit(of_normals - value)
+    return _assessed(value, (of_draws - value).reshape(draws.shape[:2]), of_normals - value)
+
+
+def _assessed(value: float, of_draws: np.ndarray, of_normals: np.ndarray) -> _Bridge:
+    """From the log-ratios of the normalised density to the normal one, at the chains' draws and at the normal's."""
+    from scipy.special import expit
+
+    shares, others = expit(-of_draws), expit(of_normals)
+    sparse = "the draws are too few for their dimension, or too far from normal"
     if not shares.sum() > 1e-100:
-        return value, np.inf, 0
-    variance = (mcse(shares.reshape(draws.shape[:2])) / shares.mean()) ** 2 + np.var(others / others.mean()) / len(
-        others
-    )
-    return value, float(np.sqrt(variance)), float(shares.sum())
+        return _Bridge(value, np.inf, sparse)
+
+    def error(at_draws: np.ndarray, at_normals: np.ndarray) -> float:
+        """Of the difference between the two means, relative to the mean share."""
+        return math.hypot(mcse(at_draws), at_normals.std() / math.sqrt(at_normals.size)) / shares.mean()
+
+    se = error(shares, others)
+    if shares.sum() < _LEAST_OVERLAP / 2 or not se < _LARGEST_ERROR:
+        return _Bridge(value, se, sparse)
+    # Weighted by their shares, both samples have the same distribution of log-ratios (Bennett, 1976), if the draws
+    # follow the density. The two means of a bounded function of the log-ratio test that.
+    at_draws, at_normals = np.tanh(of_draws / 2), np.tanh(of_normals / 2)
+    centre = np.average(at_draws, weights=shares)
+    at_draws, at_normals = shares * (at_draws - centre), others * (at_normals - centre)
+    mismatch = abs(at_draws.mean() - at_normals.mean()) / shares.mean()
+    if mismatch > _LARGEST_MISMATCH * error(at_draws, at_normals) + 1e-6:
+        return _Bridge(
+            value, se, "the draws do not follow the density (the chains may be stuck, or a Jacobian missing)"
+        )
+    return _Bridge(value, se)
 
 
 def bayes_factor(first: Any, second: Any, *, rng: RngLike = None) -> "BayesFactor":

@@ -35,7 +35,7 @@ STATEMENTS = {  # `move` is applied to one input
     "two terms": lambda b, t, move: (hb.Normal(b[0] * t.x + b[1] * move(t.s), 1), t.y.to_numpy()),
     "series first": lambda b, t, move: (hb.Normal(np.logaddexp(t.x, b[1] * move(t.s)), 1), t.y),
     "parameter": lambda b, t, move: (hb.Normal(b[0], move(t.s)), t.y),
-    "two parameters": lambda b, t, move: (hb.Normal(t.x, move(t.s)), t.y.to_numpy()[:, None]),
+    "two parameters": lambda b, t, move: (hb.Normal(b[0] * t.x, move(t.s)), t.y.to_numpy()),
     "trials": lambda b, t, move: (hb.Binomial(move(t.g + t.k), hb.logistic(b[0])), t.g),
     "from_mean": lambda b, t, move: (hb.NegativeBinomial.from_mean(move(t.x), hb.exp(b[0])), t.g),
     "groups": lambda b, t, move: (hb.Normal(b[move(t.g)], 1), t.y),
@@ -55,7 +55,7 @@ STATEMENTS = {  # `move` is applied to one input
 def model(name, move):
     h = hb.Hierarchy()
     law, data = STATEMENTS[name](h.add("b", hb.Normal(), size=3), TABLE, move)
-    h.observe("y", law, np.broadcast_to(data, (6, 6)) if name == "two parameters" else data)
+    h.observe("y", law, data)
     return h
 
 
