@@ -10,6 +10,7 @@ from hbcore.hierarchy.matrix import Matrix
 from hbcore.hierarchy.ops import ADD, CONCATENATE, COPY, LINEAR, MULTIPLY, SELECT, SUBTRACT, Op
 
 NOBODY, SEVERAL = -1, -2
+_MOST_CHOICES = 32
 
 
 def dependants(roots: Iterable[Op], variables: Set[Op]) -> list[Op]:
@@ -209,6 +210,21 @@ def _owners(root: Op, cells: Mapping[Op, np.ndarray], found: dict[Op, np.ndarray
     return of(root)
 
 
+def _choices(index: Op, depth: int = 4) -> np.ndarray | None:
+    """Rows that between them hold every value that each entry of an index can take. None if there are too many."""
+    if index.code == ops.CONSTANT:
+        return index.data[None]
+    if depth and index.code in (ADD, MULTIPLY):
+        a, b = (_choices(arg, depth - 1) for arg in index.args)
+        if a is None or b is None or len(a) * len(b) > _MOST_CHOICES:
+            return None
+        return (a[:, None] + b if index.code == ADD else a[:, None] * b).reshape(-1, index.size)
+    low, high = ops.bounds(index)
+    if not high - low < _MOST_CHOICES:
+        return None
+    return np.repeat(np.arange(np.ceil(low), high + 1)[:, None], index.size, axis=1)
+
+
 def pass_on_users(root: Op, users: np.ndarray, found: dict[Op, np.ndarray]) -> None:
     """The reverse of `_owners`: given the one user of each entry of the root, note that of each entry of its variables.
 
@@ -233,6 +249,9 @@ def pass_on_users(root: Op, users: np.ndarray, found: dict[Op, np.ndarray]) -> N
                 owners, start = own[start : start + arg.size], start + arg.size
             elif arg.size == op.size and (op.code <= COPY or (op.code == SELECT and place == 1)):
                 owners = own
+            elif op.code == SELECT and place == 0 and (choices := _choices(op.args[1])) is not None:
+                valid = (choices >= 0) & (choices < arg.size)
+                owners, entries = np.broadcast_to(own, choices.shape)[valid], choices[valid].astype(np.intp)
             else:
                 owners = np.repeat(merged_owners(own, np.zeros(op.size, np.intp), 1), arg.size)
             if arg.variables:

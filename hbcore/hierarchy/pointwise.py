@@ -19,7 +19,7 @@ from hbcore.hierarchy.conjugacy import FEW_VALUES
 from hbcore.hierarchy.graph import Graph
 from hbcore.hierarchy.nodes import Part, ancestry, fixing
 from hbcore.hierarchy.ops import Op
-from hbcore.hierarchy.quadrature import Rule
+from hbcore.hierarchy.quadrature import LogIntegrand, Rule
 from hbcore.hierarchy.recipes import LOG_SQRT_2PI, Support
 from hbcore.hierarchy.simulation import draws_of
 from hbcore.hierarchy.tape import Function
@@ -33,6 +33,8 @@ _BATCH = 200_000  # values computed at once
 _QUICK = Rule(reach=4, densities=(3,), tolerance=0.05)
 _CAREFUL = Rule(reach=6, densities=(4, 8, 16), tolerance=0.02)
 _QUICK_LENGTHS = np.array([1, 0.3])
+_SHIFTS = np.array([0, 0.5, -0.5, 1, -1, 2, -2, 4, -4])
+_LARGEST_ERROR = 0.2
 
 
 class _Local(NamedTuple):
@@ -152,7 +154,8 @@ class _Marginal:
         everything = np.hstack(list(draws.values()))
         self._held = np.hstack([everything[:, :0], *(draws[part] for part in held)])
         starts = Function([part.variable for part in draws], self._starts)(everything)
-        self._at_draws = np.clip(starts, -1e300, 1e300).reshape(len(starts), len(self._starts), n).transpose(0, 2, 1)
+        self._at_draws = starts.reshape(len(starts), len(self._starts), n).transpose(0, 2, 1)
+        self._sd = np.where((sd := self._at_draws.std(axis=0)) > 0, sd, 1)
 
     def _substitute(self, local: _Local) -> list[Op]:
         """Put the slots in place of the local entries, and return what their priors add to each observation."""
@@ -225,11 +228,29 @@ class _Marginal:
             logs = self._joint(np.hstack([np.tile(held, (len(points), 1)), by_slot])).reshape(len(points), -1)
             return np.where(logs < np.inf, logs, -np.inf)
 
-        peaks = quadrature.find_peaks(integrand, at_draws.reshape(-1, d), None, 0.3, 4, _QUICK_LENGTHS)
-        grid = quadrature.trapezoid(integrand, peaks, np.inf, _QUICK)
-        if not grid or (grid.errors > _QUICK.tolerance).any():
-            peaks = quadrature.find_peaks(integrand, peaks.mode, peaks.root, 0.3, 40)
-            grid = quadrature.trapezoid(integrand, peaks, np.inf, _CAREFUL) or grid
-        if not grid:
-            raise ValueError(f"{n:,} observations are too many to integrate out {d} latent values of each")
-        return grid.values.reshape(count, n)
+        return _integrate(integrand, at_draws.reshape(-1, d), np.tile(self._sd, (count, 1))).reshape(count, n)
+
+
+def _integrate(integrand: LogIntegrand, start: np.ndarray, sd: np.ndarray) -> np.ndarray:
+    """The log of each cell's integral, by ever more careful rules. `sd` is that of the cell's draws."""
+    if not np.isfinite(integrand(start[None])).all():  # a draw may be impossible with other discrete values
+        tried = start + _SHIFTS[:, None, None] * sd
+        start = tried[integrand(tried).argmax(axis=0), np.arange(len(start))]
+    peaks = quadrature.find_peaks(integrand, start, None, 0.3, 4, _QUICK_LENGTHS)
+    grid = quadrature.trapezoid(integrand, peaks, np.inf, _QUICK)
+    if grid and not (grid.errors > _QUICK.tolerance).any():
+        return grid.values
+    peaks = quadrature.find_peaks(integrand, peaks.mode, peaks.root, 0.3, 40)
+    if not (grid := quadrature.trapezoid(integrand, peaks, np.inf, _CAREFUL) or grid):
+        raise ValueError("there are too many observations to integrate out their latent values; use fewer")
+    values, errors = grid.values, grid.errors
+    if (errors > _CAREFUL.tolerance).any():  # a mode at a jump has no curvature to go by
+        at_jump = peaks._replace(root=0.05 * sd[:, :, None] * np.eye(sd.shape[1]))
+        if other := quadrature.trapezoid(integrand, at_jump, np.inf, _CAREFUL):
+            values, errors = np.where(other.errors < errors, other.values, values), np.fmin(other.errors, errors)
+    if np.mean(errors > _LARGEST_ERROR) > 0.01:
+        raise ValueError(
+            "the latent values of single observations cannot be integrated out, because their density is too "
+            "irregular; state the observations' marginal distribution instead, as an hb.Likelihood"
+        )
+    return values

@@ -75,6 +75,12 @@ def switch_and_effect(h):
     )
 
 
+def spike_and_slab(h):
+    on, b = h.add("on", hb.Bernoulli(h.add("a", hb.Beta(1, 5))), size=10), h.add("b", hb.HalfNormal(5))
+    h.observe("y", hb.Normal(hb.where(on, h.add("u", hb.Normal(0, b), size=10), 0), 1), Y)
+    return lambda a, b: np.log(a * stats.norm.pdf(Y, 0, np.hypot(b, 1)) + (1 - a) * stats.norm.pdf(Y))
+
+
 def two_levels(h):
     upper = h.add("v", hb.Normal(h.add("a", hb.Normal()), h.add("b", hb.HalfNormal())), size=10)
     h.observe("y", hb.Normal(h.add("u", hb.Normal(upper, 1)), 0.1), Y)
@@ -122,7 +128,15 @@ def a_random_walk_belongs_to_no_one_observation(h):
     "state",
     [
         *(zero_inflated, mixture, two_switches_in_a_row, thinned_counts, nested_counts, normal_effects, gamma_rates),
-        *(beta_shares, scales_of_outliers, switch_and_effect, two_levels, correlated_pairs, some_groups_of_one),
+        *(
+            beta_shares,
+            scales_of_outliers,
+            switch_and_effect,
+            spike_and_slab,
+            two_levels,
+            correlated_pairs,
+            some_groups_of_one,
+        ),
         *(missing_covariates, partly_missing_vectors, a_random_walk_belongs_to_no_one_observation),
     ],
 )
@@ -132,6 +146,16 @@ def test_against_the_marginal_density(state):
     names = exact.__code__.co_varnames[: exact.__code__.co_argcount]
     expected = [exact(*values) for values in zip(*(post[name][0] for name in names), strict=True)]
     assert_allclose(post.log_likelihood()[0], expected, atol=2e-3)
+
+
+def test_a_latent_value_beyond_a_threshold():
+    """The jump leaves the grid with an error of a few per cent, of either sign."""
+    h, y = hb.Hierarchy(), COUNTS > 2
+    h.observe("y", hb.Bernoulli(h.add("z", hb.Normal(h.add("mean", hb.Normal()), 1), size=10) > 0), y)
+    post = h.sample(200, chains=1, rng=1)
+    errors = post.log_likelihood() - stats.norm.logcdf(post["mean"][..., None] * np.where(y, 1, -1))
+    assert np.abs(errors).max() < 0.05
+    assert abs(errors.mean()) < 0.005
 
 
 def elpd(found):

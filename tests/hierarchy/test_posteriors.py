@@ -145,6 +145,7 @@ def test_many_groups_are_thinned_and_still_predicted():
     assert abs(post.mean("sigma") - 0.7) < 4 * post.sd("sigma")
 
 
+@pytest.mark.filterwarnings("ignore::hbcore.ConvergenceWarning")  # the chains are short
 def test_draws_depend_on_the_seed_alone_and_survive_pickling():
     h = PROBLEMS["logistic"].model()
     first, second = (
