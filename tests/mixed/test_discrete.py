@@ -160,7 +160,7 @@ def test_shares_with_their_trials_as_weights_equal_counts():
     ).fit(quadrature=1)
     assert fit.loglik == pytest.approx(REAL["cbpp"][3], abs=1e-5)
     counts = hb.MixedModel("cbind(incidence, size - incidence) ~ factor(period) + (1 | herd)", data, family="binomial")
-    assert_allclose(fit.tests(), counts.fit().tests(), rtol=1e-3)
+    assert_allclose(fit.tests(), counts.fit(quadrature=1).tests(), rtol=1e-3)
     assert fit.predict({"period": [1]}, groups=False) == pytest.approx(special.expit(REAL["cbpp"][4]), abs=1e-5)
 
 
