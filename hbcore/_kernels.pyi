@@ -1,6 +1,6 @@
 import numpy as np
 
-from hbcore._native.sampler import Sampler
+from hbcore._native.mcmc.sampler import Sampler
 
 class Chain:
     sampler: Sampler

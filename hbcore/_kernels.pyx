@@ -2,7 +2,7 @@
 
 from cpython.time cimport perf_counter
 
-from hbcore._native.sampler cimport Sampler
+from hbcore._native.mcmc.sampler cimport Sampler
 
 import numpy as np
 

@@ -7,9 +7,9 @@ import hbcore as hb
 from bench.case import OURS, Case, Inputs, Job
 from bench.problems import REAL
 from bench.suites.iterative import animal_model
-from hbcore._native.conjugate import Conjugate
-from hbcore._native.iterative import TOLERANCE
-from hbcore._native.solver import Solver
+from hbcore._native.linalg.pcg import Conjugate
+from hbcore._native.mme.iterative import TOLERANCE
+from hbcore._native.mme.solver import Solver
 from hbcore._runtime import single_blas_thread
 
 ORDER = 1140  # of InstEval's dense factor

@@ -4,7 +4,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hbcore._native.rng import Stream
+from hbcore._native.base.rng import Stream
 
 def prepared(law: int, shape: tuple[int, ...], arguments: Iterable[ArrayLike]) -> np.ndarray: ...
 def logpdf(law: int, x: ArrayLike, parameters: np.ndarray) -> Any: ...

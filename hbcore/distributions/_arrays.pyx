@@ -4,14 +4,15 @@ cimport numpy as cnp
 from cpython.exc cimport PyErr_CheckSignals
 from libc.math cimport sqrt
 
-from hbcore._native cimport bessel, gig_moments
-from hbcore._native.densities cimport N_PARAMETERS, log_density, prepare
-from hbcore._native.gh cimport Hyperbola, fill_gh_log_density, gh_log_density, make_hyperbola
-from hbcore._native.gh_tails cimport gh_tails, gig_tails
-from hbcore._native.gig cimport fill_gig, fill_gig_each
-from hbcore._native.polya_gamma cimport polya_gamma, polya_gamma_mean, polya_gamma_tails, polya_gamma_variance
-from hbcore._native.rng cimport Stream, normal
-from hbcore._native.tails cimport Tails
+from hbcore._native.distributions cimport bessel, gig_moments
+from hbcore._native.base.rng cimport Stream, normal
+from hbcore._native.distributions.densities cimport N_PARAMETERS, log_density, prepare
+from hbcore._native.distributions.gh cimport Hyperbola, fill_gh_log_density, gh_log_density, make_hyperbola
+from hbcore._native.distributions.gh_tails cimport gh_tails, gig_tails
+from hbcore._native.distributions.gig cimport fill_gig, fill_gig_each
+from hbcore._native.distributions.polya_gamma cimport (polya_gamma, polya_gamma_mean, polya_gamma_tails,
+                                                       polya_gamma_variance)
+from hbcore._native.distributions.tails cimport Tails
 
 import numpy as np
 

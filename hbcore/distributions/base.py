@@ -215,7 +215,7 @@ class Density(Distribution):
 
 
 class Continuous(Density):
-    """A univariate continuous law. Subclasses define the hooks below, and a case in _native/densities.pyx."""
+    """A univariate continuous distribution. Subclasses define the hooks below, and a case in densities.pyx."""
 
     _law: ClassVar[int]
     _lower: ClassVar[float] = -np.inf

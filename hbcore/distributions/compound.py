@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
-from .._native.densities import Law
+from .._native.distributions.densities import Law
 from .._runtime import require_memory
 from .base import Distribution, Parameter, Shape, Values, finite, positive, require
 from .discrete import Count, entries

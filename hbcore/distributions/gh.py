@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._native.densities import Law
-from .._native.rng import Stream
+from .._native.base.rng import Stream
+from .._native.distributions.densities import Law
 from . import _arrays
 from .base import Parameter, Shape, Values, finite, non_negative, numbers, positive, require
 from .gig import GIG, GIGFamily, mixing_parameters

@@ -1,4 +1,4 @@
-"""The Bayesian fit of a GH law: its priors, and the set-up of _native/gh_sampler.pyx."""
+"""The Bayesian fit of a GH law: its priors, and the set-up of _native/mcmc/gh_sampler.pyx."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._checks import RngLike, as_choice, as_integer
-from .._native.gh_sampler import GHSampler
+from .._native.mcmc.gh_sampler import GHSampler
 from .._protected import protected
 from .._report import Report
 from ..mcmc import ChainOptions, Posterior, Run, Source, Variable, run_chains

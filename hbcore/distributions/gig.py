@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._native.densities import Law
-from .._native.rng import Stream
+from .._native.base.rng import Stream
+from .._native.distributions.densities import Law
 from . import _arrays
 from .base import Continuous, Parameter, Shape, Values, finite, non_negative, require
 

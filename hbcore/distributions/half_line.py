@@ -3,7 +3,7 @@
 import numpy as np
 import scipy
 
-from .._native.densities import Law
+from .._native.distributions.densities import Law
 from .base import Continuous, Parameter, Shape, Values, finite, positive
 
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from .._native.densities import Law
-from .._native.rng import Stream
+from .._native.base.rng import Stream
+from .._native.distributions.densities import Law
 from . import _arrays
 from .base import Parameter, Shape, Values, finite, positive, require
 from .gig import Tabulated

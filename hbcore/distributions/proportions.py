@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
-from .._native.densities import Law
+from .._native.distributions.densities import Law
 from .base import Continuous, Density, Parameter, Shape, Symbolic, Values, positive
 from .multivariate import events
 

@@ -5,7 +5,7 @@ from abc import abstractmethod
 import numpy as np
 import scipy
 
-from .._native.densities import Law
+from .._native.distributions.densities import Law
 from .base import Continuous, Parameter, Shape, Values, finite, positive, require
 
 

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from .._native.codes import look_up, mark, number_objects, number_rows
+from .._native.base.codes import look_up, mark, number_objects, number_rows
 from .contrasts import Contrast
 
 

@@ -6,7 +6,7 @@ from inspect import signature
 
 import numpy as np
 
-from .._native.codes import look_up
+from .._native.base.codes import look_up
 from .evaluate import Frame, tests_missing
 from .factor import Factor, as_factor, combine, level_names, parse_number
 from .functions import LEARNERS

@@ -13,7 +13,7 @@ import numpy as np
 
 from .._checks import hint, listing
 from .._labels import in_order_of, index_of
-from .._native.codes import look_up, number_text
+from .._native.base.codes import look_up, number_text
 from .factor import Factor, level_name, level_names, number
 from .times import Clock, Zone, has_zone, kind_of_times, local_times, zone_of, zoned
 

@@ -10,7 +10,7 @@ import pandas as pd
 from scipy import special
 
 from hbcore._checks import hint, listing, unmasked
-from hbcore._native.codes import look_up, number_rows
+from hbcore._native.base.codes import look_up, number_rows
 from hbcore._runtime import require_memory
 from hbcore.formula.factor import Factor, as_factor
 from hbcore.formula.table import Table

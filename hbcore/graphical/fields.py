@@ -11,7 +11,7 @@ from scipy import sparse
 
 from hbcore._checks import as_integer, as_real, listing, numbers
 from hbcore._labels import by_name
-from hbcore._native.potts import PottsSampler
+from hbcore._native.graphical.potts import PottsSampler
 from hbcore._report import Report, Reportable
 from hbcore._runtime import require_memory
 from hbcore.distributions.base import finite

@@ -9,7 +9,7 @@ import pandas as pd
 
 from hbcore._checks import as_flag, as_integer, listing
 from hbcore._fits import LikelihoodFit
-from hbcore._native.selection import impute
+from hbcore._native.graphical.selection import impute
 from hbcore._protected import protected
 from hbcore._report import Report, Reportable
 from hbcore._runtime import ConvergenceWarning, require_memory, warn

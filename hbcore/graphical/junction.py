@@ -7,8 +7,8 @@ from itertools import pairwise
 import numpy as np
 
 from hbcore._checks import listing
-from hbcore._native.elimination import eliminate
-from hbcore._native.junction import Propagation
+from hbcore._native.graphical.elimination import eliminate
+from hbcore._native.graphical.junction import Propagation
 from hbcore._runtime import require_memory
 
 _SURELY_FITS = 10**6  # cells

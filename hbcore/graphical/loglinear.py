@@ -11,7 +11,7 @@ from scipy import special
 from hbcore._checks import as_real, listing
 from hbcore._fits import LikelihoodFit
 from hbcore._labels import by_name
-from hbcore._native.projection import Margins
+from hbcore._native.graphical.projection import Margins
 from hbcore._protected import protected
 from hbcore._report import Report, Reportable
 from hbcore._runtime import ConvergenceWarning, run_interruptibly, warn

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 from scipy import linalg
 
-from hbcore._native.selection import raise_determinant
+from hbcore._native.graphical.selection import raise_determinant
 from hbcore._runtime import run_interruptibly
 from hbcore.graphical.structure import perfect_parents
 

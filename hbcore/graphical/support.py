@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import linalg, sparse
 
-from hbcore._native.projection import Margins
+from hbcore._native.graphical.projection import Margins
 from hbcore._runtime import require_memory, run_interruptibly
 from hbcore.graphical.structure import adjacency_of, perfect_cliques, perfect_parents
 

@@ -4,7 +4,7 @@ In a density one product differs, where NumPy has NaN: a zero in data, a count o
 it multiplies, so that y * log(p) is zero at y = p = 0. Any other zero may be an underflow, and switches off nothing.
 """
 
-from hbcore._native.vector_math import Code
+from hbcore._native.hierarchy.vector_math import Code
 from hbcore.hierarchy import ops
 from hbcore.hierarchy.ops import Op, Values
 

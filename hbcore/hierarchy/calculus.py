@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 
 import numpy as np
 
-from hbcore._native.vector_math import Code
+from hbcore._native.hierarchy.vector_math import Code
 from hbcore.hierarchy import ops
 from hbcore.hierarchy.matrix import Matrix
 from hbcore.hierarchy.ops import ADD, CONCATENATE, COPY, LINEAR, MULTIPLY, SELECT, SUBTRACT, Op

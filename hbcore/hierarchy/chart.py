@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hbcore._native.vector_math import Code
+from hbcore._native.hierarchy.vector_math import Code
 from hbcore.hierarchy import ops, recipes
 from hbcore.hierarchy.nodes import Known, Part, fixing
 from hbcore.hierarchy.ops import Op

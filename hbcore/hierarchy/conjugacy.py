@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from hbcore._native.vector_math import Code
+from hbcore._native.hierarchy.vector_math import Code
 from hbcore.hierarchy import calculus, ops, recipes
 from hbcore.hierarchy.nodes import Part
 from hbcore.hierarchy.ops import Op

@@ -6,8 +6,8 @@ from itertools import combinations
 
 import numpy as np
 
-from hbcore._native.rng import Stream
-from hbcore._native.vector_math import Code
+from hbcore._native.base.rng import Stream
+from hbcore._native.hierarchy.vector_math import Code
 from hbcore._runtime import ConvergenceWarning, warn
 from hbcore.hierarchy import calculus, ops
 from hbcore.hierarchy.ops import Op

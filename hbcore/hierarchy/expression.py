@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from hbcore._labels import index_of
-from hbcore._native.vector_math import Code
+from hbcore._native.hierarchy.vector_math import Code
 from hbcore._runtime import require_memory
 from hbcore.distributions.base import Shape, Symbolic, numbers, require
 from hbcore.hierarchy import arithmetic, ops

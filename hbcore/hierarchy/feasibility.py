@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from hbcore._native.vector_math import Code
+from hbcore._native.hierarchy.vector_math import Code
 from hbcore.hierarchy import calculus, ops
 from hbcore.hierarchy.chart import Chart
 from hbcore.hierarchy.nodes import Part

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hbcore._native.tape import Precision
-from hbcore._native.vector_math import Code
+from hbcore._native.hierarchy.tape import Precision
+from hbcore._native.hierarchy.vector_math import Code
 from hbcore.hierarchy import calculus, ops, recipes
 from hbcore.hierarchy.conjugacy import Elimination
 from hbcore.hierarchy.matrix import Matrix, join

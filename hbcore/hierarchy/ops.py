@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hbcore._native.vector_math import Code, apply
+from hbcore._native.hierarchy.vector_math import Code, apply
 from hbcore.hierarchy.matrix import Matrix
 
 CONSTANT, VARIABLE, LINEAR, CONCATENATE = -1, -2, -3, -4  # the codes that a machine never sees

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import numpy as np
 
-from hbcore._native.vector_math import Code
+from hbcore._native.hierarchy.vector_math import Code
 from hbcore.distributions.base import Distribution, Parameter, Shape, finite
 from hbcore.hierarchy import ops
 from hbcore.hierarchy.ops import Op, exp, lgamma, log, log1m

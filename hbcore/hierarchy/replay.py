@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
-from hbcore._native.vector_math import Code
+from hbcore._native.hierarchy.vector_math import Code
 from hbcore.hierarchy import expression, ops
 from hbcore.hierarchy.arithmetic import ieee_power, ieee_product
 from hbcore.hierarchy.expression import Expression, elementwise

@@ -8,11 +8,11 @@ import numpy as np
 
 from hbcore._checks import listing
 from hbcore._kernels import Chain
-from hbcore._native.hierarchy_sampler import Density, HierarchySampler
-from hbcore._native.lbfgs import Lbfgs
-from hbcore._native.rng import Stream
-from hbcore._native.tape import Machine
-from hbcore._native.vector_math import Code
+from hbcore._native.base.rng import Stream
+from hbcore._native.hierarchy.hierarchy_sampler import Density, HierarchySampler
+from hbcore._native.hierarchy.lbfgs import Lbfgs
+from hbcore._native.hierarchy.tape import Machine
+from hbcore._native.hierarchy.vector_math import Code
 from hbcore._runtime import run_interruptibly
 from hbcore.hierarchy import calculus, ops
 from hbcore.hierarchy.chart import Chart

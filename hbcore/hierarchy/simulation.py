@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from hbcore._checks import RngLike, as_generator
-from hbcore._native.rng import Stream
+from hbcore._native.base.rng import Stream
 from hbcore.hierarchy import ops
 from hbcore.hierarchy.expression import Expression
 from hbcore.hierarchy.graph import Graph

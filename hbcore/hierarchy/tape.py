@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from hbcore._native.rng import Stream
-from hbcore._native.tape import Machine
-from hbcore._native.vector_math import Code
+from hbcore._native.base.rng import Stream
+from hbcore._native.hierarchy.tape import Machine
+from hbcore._native.hierarchy.vector_math import Code
 from hbcore._runtime import require_memory, run_interruptibly
 from hbcore.hierarchy import ops
 from hbcore.hierarchy.ops import CONCATENATE, CONSTANT, COPY, LINEAR, VARIABLE, Op

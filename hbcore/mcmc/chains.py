@@ -12,8 +12,8 @@ import numpy as np
 from hbcore import __version__
 from hbcore._checks import RngLike, as_flag, as_generator, as_integer, as_real, hint, listing
 from hbcore._executors import ExecutorLike
-from hbcore._native.checkpoint import CheckpointError
-from hbcore._native.rng import draw_seed
+from hbcore._native.base.rng import draw_seed
+from hbcore._native.mcmc.checkpoint import CheckpointError
 from hbcore._runtime import (
     ConvergenceWarning,
     NotEnoughMemoryError,

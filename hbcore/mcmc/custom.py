@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike
 from scipy import LowLevelCallable
 
 from hbcore._checks import listing
-from hbcore._native.rng import Stream
-from hbcore._native.user_samplers import Gibbs, Hastings, Metropolis, RandomWalk
+from hbcore._native.base.rng import Stream
+from hbcore._native.mcmc.user_samplers import Gibbs, Hastings, Metropolis, RandomWalk
 from hbcore._protected import protected
 from hbcore._report import Report
 from hbcore._runtime import require_memory

@@ -10,7 +10,7 @@ import scipy
 from numpy.typing import ArrayLike
 
 from hbcore._checks import unmasked
-from hbcore._native.diagnostics import Diagnoser, argsort_rows
+from hbcore._native.mcmc.diagnostics import Diagnoser, argsort_rows
 from hbcore._runtime import available_cores, drain, require_memory, run_on_threads
 
 FEWEST_DRAWS = 4  # a chain: two for each half

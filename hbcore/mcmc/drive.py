@@ -14,7 +14,7 @@ import numpy as np
 from hbcore._executors import ExecutorLike, map_tasks
 from hbcore._forks import FORK_LOCK
 from hbcore._kernels import Chain
-from hbcore._native.rng import Stream
+from hbcore._native.base.rng import Stream
 from hbcore._runtime import drain, run_on_threads, single_blas_thread
 from hbcore.mcmc.source import Source
 

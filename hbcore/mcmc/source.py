@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
-from hbcore._native.rng import Stream
-from hbcore._native.sampler import Sampler
+from hbcore._native.base.rng import Stream
+from hbcore._native.mcmc.sampler import Sampler
 from hbcore.mcmc.run import Run
 from hbcore.mcmc.variable import Variable
 

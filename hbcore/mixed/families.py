@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from hbcore._checks import as_choice
-from hbcore._native.outcomes import Kind, Outcomes
+from hbcore._native.families.outcomes import Kind, Outcomes
 from hbcore.formula import Design
 
 _LINKS: dict[str, dict[str, Kind | None]] = {

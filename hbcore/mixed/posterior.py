@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import scipy
 
-from hbcore._native.mixture import Mixing
+from hbcore._native.families.mixture import Mixing
 from hbcore._protected import protected
 from hbcore._report import Report
 from hbcore.formula import Encoded

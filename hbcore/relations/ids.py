@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from .._checks import listing
-from .._native.codes import look_up
+from .._native.base.codes import look_up
 from ..formula.factor import Factor, level_names, refuse_rounded_ids
 from ..formula.table import read_column
 

@@ -7,8 +7,8 @@ from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
 from .._checks import unmasked
-from .._native.lapack import pivoted_cholesky
-from .._native.sparse_system import SparseSystem
+from .._native.linalg.lapack import pivoted_cholesky
+from .._native.linalg.sparse_system import SparseSystem
 from .._runtime import require_memory, run_interruptibly
 from .ids import examples
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .._native.pedigree import plain_numbers
+from .._native.pedigree.passes import plain_numbers
 from .ids import TEXT, as_text, examples, is_text, join, locate, read_ids, within_families
 from .suspects import check_group_codes, check_numbered, check_spelling, check_spreadsheet, check_words
 

@@ -10,7 +10,7 @@ import pandas as pd
 
 from .._checks import as_flag, as_integer, listing, numbers
 from .._labels import joined
-from .._native import pedigree as native
+from .._native.pedigree import passes as native
 from .._runtime import require_memory
 from ..formula.table import Table
 from .base import Relation

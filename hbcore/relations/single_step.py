@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .._checks import as_flag, as_real
-from .._native.lapack import cholesky_inverse
+from .._native.linalg.lapack import cholesky_inverse
 from .._runtime import require_memory, run_interruptibly
 from .genomic import GenomicRelationship
 from .matrices import ROUNDING, loadings_of, square_csr

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hbcore._native.state_space import state_moments
+from hbcore._native.statespace.state_space import state_moments
 
 
 def pack(mean: np.ndarray, cov: np.ndarray, diffuse: np.ndarray, information: np.ndarray | None = None) -> np.ndarray:

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from hbcore._native.kalman import Kalman
-from hbcore._native.rng import Stream
-from hbcore._native.state_space import Batch
+from hbcore._native.base.rng import Stream
+from hbcore._native.statespace.kalman import Kalman
+from hbcore._native.statespace.state_space import Batch
 from hbcore._runtime import available_cores, require_memory, run_on_threads, warn
 
 T = TypeVar("T")

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hbcore._native.state_space import Likelihood
+from hbcore._native.statespace.state_space import Likelihood
 from hbcore.statespace.alignment import Span
 from hbcore.statespace.data import Labels
 from hbcore.statespace.matrices import stationary_cov

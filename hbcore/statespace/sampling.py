@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from hbcore._native.state_space import VarianceSampler
+from hbcore._native.statespace.state_space import VarianceSampler
 from hbcore._protected import protected
 from hbcore._report import Report
 from hbcore.distributions import Continuous, HalfStudentT

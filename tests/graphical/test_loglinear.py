@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 from scipy import optimize, special, stats
 
 import hbcore as hb
-from hbcore._native.projection import Margins
+from hbcore._native.graphical.projection import Margins
 from hbcore.graphical import LogLinear, cliques
 from tests.oracles import graphical as oracle
 

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from scipy import optimize, special, stats
 
 import hbcore as hb
-from hbcore._native.elimination import eliminate
+from hbcore._native.graphical.elimination import eliminate
 from hbcore.graphical import BayesianNetwork, network
 from tests.oracles.graphical import joint, random_network
 

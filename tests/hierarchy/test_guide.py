@@ -7,7 +7,7 @@ from scipy import special, stats
 
 import hbcore as hb
 from hbcore._kernels import Chain
-from hbcore._native.rng import Stream
+from hbcore._native.base.rng import Stream
 from hbcore.hierarchy.model import HierarchySource
 from tests.oracles.calibration import assert_means
 

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from scipy import special, stats
 
 import hbcore as hb
-from hbcore._native.vector_math import Code, apply
+from hbcore._native.hierarchy.vector_math import Code, apply
 from hbcore.hierarchy.reduction import Reduction
 from hbcore.hierarchy.sampling import Setup
 

@@ -6,7 +6,7 @@ from scipy import stats
 
 import hbcore as hb
 from hbcore._kernels import Chain
-from hbcore._native.rng import Stream
+from hbcore._native.base.rng import Stream
 from hbcore.hierarchy.reduction import Reduction
 from hbcore.hierarchy.sampling import Setup
 from tests.oracles.calibration import assert_means

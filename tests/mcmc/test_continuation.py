@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import hbcore as hb
-from hbcore._native.layout import lay_out
+from hbcore._native.mme.layout import lay_out
 from hbcore.mixed.form import loadings
 from tests.catalogue import MIXED, SAMPLERS, assert_same_draws, many_levels
 

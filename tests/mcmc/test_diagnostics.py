@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.signal import lfilter
 
 import hbcore as hb
-from hbcore._native.diagnostics import argsort_rows
+from hbcore._native.mcmc.diagnostics import argsort_rows
 from hbcore.mcmc import diagnostics
 
 

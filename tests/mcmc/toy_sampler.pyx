@@ -1,8 +1,8 @@
 from libc.math cimport sqrt
 
-from hbcore._native.checkpoint cimport Checkpoint
-from hbcore._native.rng cimport normal
-from hbcore._native.sampler cimport Sampler
+from hbcore._native.base.rng cimport normal
+from hbcore._native.mcmc.checkpoint cimport Checkpoint
+from hbcore._native.mcmc.sampler cimport Sampler
 
 
 cdef class Autoregression(Sampler):

@@ -16,7 +16,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import hbcore as hb
-from hbcore._native.iterative import IterativeLayout
+from hbcore._native.mme.iterative import IterativeLayout
 from tests.catalogue import as_stored
 
 

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 from scipy import integrate, special, stats
 
 import hbcore as hb
-from hbcore._native.layout import lay_out
+from hbcore._native.mme.layout import lay_out
 from tests.oracles.calibration import assert_calibrated, assert_means
 from tests.oracles.discrete import FAMILIES, DenseDiscrete, law, response
 from tests.oracles.lme4 import load

@@ -11,8 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
 import hbcore as hb
-from hbcore._native.conjugate import Conjugate
-from hbcore._native.normal_matrix import lower_triangle
+from hbcore._native.linalg.normal_matrix import lower_triangle
+from hbcore._native.linalg.pcg import Conjugate
 from tests.mixed.test_sample import EXACT
 from tests.oracles.calibration import assert_means
 from tests.oracles.lme4 import CASES, load

@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 import hbcore as hb
-from hbcore._native.layout import lay_out
+from hbcore._native.mme.layout import lay_out
 from tests.mixed.residual_cases import CASES, DAYS, TRAITS, Case
 from tests.oracles.calibration import assert_calibrated, assert_means
 

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 import hbcore as hb
-from hbcore._native.layout import lay_out
+from hbcore._native.mme.layout import lay_out
 from tests.oracles.calibration import assert_calibrated, assert_means
 from tests.oracles.lme4 import CASES, load
 from tests.oracles.mixed import DenseModel, random_table

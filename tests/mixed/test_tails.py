@@ -6,7 +6,7 @@ import pytest
 from scipy import optimize, special, stats
 
 import hbcore as hb
-from hbcore._native.mixture import Mixing, Mixture
+from hbcore._native.families.mixture import Mixing, Mixture
 from hbcore.mixed.form import blocks
 from tests.oracles import mixtures
 from tests.oracles.calibration import assert_calibrated, assert_means

@@ -5,8 +5,8 @@ import pytest
 from scipy import integrate, optimize, special, stats
 
 import hbcore as hb
-from hbcore._native import tilted
-from hbcore._native.mixture import Mixing, Mixture
+from hbcore._native.families import tilted
+from hbcore._native.families.mixture import Mixing, Mixture
 from hbcore.mixed.engines import propagation
 from tests.oracles import mixtures
 

@@ -4,7 +4,7 @@ import polars as pl
 import pyarrow as pa
 import pytest
 
-from hbcore._native.codes import look_up, mark, number_objects, number_rows, number_text
+from hbcore._native.base.codes import look_up, mark, number_objects, number_rows, number_text
 
 
 @pytest.mark.parametrize(("n", "distinct"), [(0, 1), (1, 1), (500, 7), (5_000, 300), (40_000, 10**9)])

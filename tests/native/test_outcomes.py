@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from hbcore._native.outcomes import Kind, Outcomes
+from hbcore._native.families.outcomes import Kind, Outcomes
 
 
 def negative_binomial(y, mean, dispersion):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from hbcore._native.rng import Stream
+from hbcore._native.base.rng import Stream
 
 
 @pytest.fixture

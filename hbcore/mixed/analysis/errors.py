@@ -10,8 +10,8 @@ import numpy as np
 from scipy import special
 from scipy.optimize import minimize_scalar
 
-from hbcore._native.predictor import add_effects
-from hbcore._native.solver import Solver
+from hbcore._native.mme.predictor import add_effects
+from hbcore._native.mme.solver import Solver
 from hbcore.formula import Encoded
 from hbcore.mixed.analysis import prediction
 from hbcore.mixed.analysis.draws import batches

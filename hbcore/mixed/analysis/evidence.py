@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from scipy import special
 
-from hbcore._native.joint import Transported, gaussian_densities
-from hbcore._native.layout import lay_out
+from hbcore._native.mme.layout import lay_out
+from hbcore._native.moves.joint import Transported, gaussian_densities
 from hbcore.distributions import LKJ
 from hbcore.distributions.priors import TermPrior
 from hbcore.mcmc.evidence import LogJoint
@@ -93,7 +93,7 @@ def _variance_coordinates(
 
 
 def _coordinates(prior: TermPrior, lower: np.ndarray) -> np.ndarray:
-    """The inverse of the map in _native/covariance.pyx, from a Cholesky factor."""
+    """The inverse of the map in _native/mcmc/covariance.pyx, from a Cholesky factor."""
     left = np.sqrt(np.cumsum(lower[..., ::-1] ** 2, axis=-1)[..., ::-1])  # the norm of each row from a column on
     scales = np.log(left[..., 0])
     for a, law in enumerate(prior.scales):

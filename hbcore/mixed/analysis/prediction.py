@@ -10,7 +10,7 @@ import numpy as np
 
 from hbcore._checks import as_flag, unmasked
 from hbcore._labels import by_name, in_order_of, index_of
-from hbcore._native.predictor import add_effects
+from hbcore._native.mme.predictor import add_effects
 from hbcore.formula import Encoded, EncodedFactor
 from hbcore.mixed.analysis.estimable import is_estimable
 from hbcore.mixed.form.related import RelatedFactor

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from hbcore._checks import as_choice, listing
-from hbcore._native.discrete_sampler import DiscreteSampler
-from hbcore._native.laplace import Laplace
-from hbcore._native.mixed_sampler import Setup
-from hbcore._native.rng import Stream
-from hbcore._native.terms import MixedObjective
+from hbcore._native.base.rng import Stream
+from hbcore._native.fitting.laplace import Laplace
+from hbcore._native.fitting.mixed_objective import MixedObjective
+from hbcore._native.moves.discrete_sampler import DiscreteSampler
+from hbcore._native.moves.mixed_sampler import Setup
 from hbcore._runtime import single_blas_thread, warn
 from hbcore.distributions import HalfCauchy
 from hbcore.mixed.engines.engine import Engine

@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from hbcore._native.layout import lay_out
-from hbcore._native.mixture import Mixing
-from hbcore._native.reweighted import Reweighted
+from hbcore._native.families.mixture import Mixing
+from hbcore._native.fitting.reweighted import Reweighted
+from hbcore._native.mme.layout import lay_out
 from hbcore.mixed.engines.restarts import maximise
 from hbcore.mixed.equations.effort import run_job
 from hbcore.mixed.priors.tails import Tail

@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from hbcore._native.layout import Layout
-from hbcore._native.mixed_sampler import Setup
-from hbcore._native.rng import Stream
-from hbcore._native.sampler import Sampler
+from hbcore._native.base.rng import Stream
+from hbcore._native.mcmc.sampler import Sampler
+from hbcore._native.mme.layout import Layout
+from hbcore._native.moves.mixed_sampler import Setup
 from hbcore.mcmc import Variable
 from hbcore.mixed.engines.estimate import Estimate
 from hbcore.mixed.families import Family

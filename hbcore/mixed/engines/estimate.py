@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, TypeVar
 import numpy as np
 from scipy.linalg import lapack
 
-from hbcore._native.gram import Gram
-from hbcore._native.terms import MixedObjective
+from hbcore._native.fitting.mixed_objective import MixedObjective
+from hbcore._native.mme.gram import Gram
 from hbcore._runtime import run_interruptibly
 from hbcore.mixed.engines.information import Information
 from hbcore.mixed.engines.restarts import End, maximise

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from scipy.linalg import orth, solve_triangular
 
-from hbcore._native.terms import MixedObjective
+from hbcore._native.fitting.mixed_objective import MixedObjective
 
 if TYPE_CHECKING:
     from hbcore.mixed.engines.estimate import Estimate

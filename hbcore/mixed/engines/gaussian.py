@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from hbcore._checks import as_choice
-from hbcore._native.gaussian_sampler import GaussianSampler
-from hbcore._native.iterative import IterativeLayout
-from hbcore._native.iterative_models import IterativeSampler
-from hbcore._native.mixed_sampler import Setup
-from hbcore._native.reml import Likelihood
-from hbcore._native.rng import Stream
-from hbcore._native.terms import MixedObjective
+from hbcore._native.base.rng import Stream
+from hbcore._native.fitting.mixed_objective import MixedObjective
+from hbcore._native.fitting.reml import Likelihood
+from hbcore._native.mme.iterative import IterativeLayout
+from hbcore._native.moves.gaussian_sampler import GaussianSampler
+from hbcore._native.moves.iterative_models import IterativeSampler
+from hbcore._native.moves.mixed_sampler import Setup
 from hbcore.mixed.engines.engine import Engine
 from hbcore.mixed.engines.estimate import Estimate
 from hbcore.mixed.engines.given import Given

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from hbcore._native.terms import MixedObjective
+from hbcore._native.fitting.mixed_objective import MixedObjective
 from hbcore.mixed.engines.fixed_information import FixedInformation
 
 if TYPE_CHECKING:

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from hbcore._native.expectation_propagation import ExpectationPropagation
-from hbcore._native.laplace import Laplace
-from hbcore._native.nested_quadrature import NestedQuadrature
-from hbcore._native.quadrature import Quadrature
+from hbcore._native.fitting.expectation_propagation import ExpectationPropagation
+from hbcore._native.fitting.laplace import Laplace
+from hbcore._native.fitting.nested_quadrature import NestedQuadrature
+from hbcore._native.fitting.quadrature import Quadrature
 from hbcore.mixed.engines.restarts import End
 from hbcore.mixed.form.related import RelatedFactor
 from hbcore.mixed.form.standard import StandardForm

@@ -9,9 +9,9 @@ from functools import cached_property
 import numpy as np
 from scipy import linalg, sparse
 
-from hbcore._native.conjugate import N_LANES
-from hbcore._native.iterative import TOLERANCE, IterativeLayout
-from hbcore._native.iterative_models import ProbedLikelihood
+from hbcore._native.linalg.pcg import N_LANES
+from hbcore._native.mme.iterative import TOLERANCE, IterativeLayout
+from hbcore._native.moves.iterative_models import ProbedLikelihood
 from hbcore.mixed.engines.gaussian import GaussianEngine, GaussianEstimate
 from hbcore.mixed.engines.given import Given
 from hbcore.mixed.equations.probes import STALLED, converged, sample_variances, signs_of, solve_columns

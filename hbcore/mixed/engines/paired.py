@@ -6,9 +6,9 @@ from copy import copy
 
 import numpy as np
 
-from hbcore._native.iterative import IterativeLayout
-from hbcore._native.iterative_models import ProbedLikelihood
-from hbcore._native.reml import Likelihood
+from hbcore._native.fitting.reml import Likelihood
+from hbcore._native.mme.iterative import IterativeLayout
+from hbcore._native.moves.iterative_models import ProbedLikelihood
 from hbcore._runtime import ConvergenceWarning, warn
 from hbcore.mixed.engines.estimate import Estimate
 from hbcore.mixed.engines.gaussian import GaussianEstimate

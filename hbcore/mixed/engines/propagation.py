@@ -14,8 +14,8 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from hbcore._native.mixture import Mixing
-from hbcore._native.tilted import integrate, mixing
+from hbcore._native.families.mixture import Mixing
+from hbcore._native.families.tilted import integrate, mixing
 from hbcore.mixed.engines.em import Em, Law, Step, box, uphill
 from hbcore.mixed.priors.tails import Tail
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hbcore._native.outcomes import Outcomes
+from hbcore._native.families.outcomes import Outcomes
 from hbcore.mixed.equations.whitening import whiten
 from hbcore.mixed.families import Counts
 from hbcore.mixed.form.standard import StandardForm

@@ -13,8 +13,8 @@ from itertools import islice
 
 import numpy as np
 
-from hbcore._native.laplace import Laplace
-from hbcore._native.terms import MixedObjective
+from hbcore._native.fitting.laplace import Laplace
+from hbcore._native.fitting.mixed_objective import MixedObjective
 from hbcore.mixed.form.standard import StandardForm
 
 End = tuple[np.ndarray, float, float]  # a point, its value, and the gain that is still on offer

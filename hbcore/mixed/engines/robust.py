@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from hbcore._checks import as_choice
-from hbcore._native.gram import Gram
-from hbcore._native.mixed_sampler import Setup
-from hbcore._native.mixture import Mixing
-from hbcore._native.mixture_sampler import DiscreteMixtureSampler, MixtureSampler
-from hbcore._native.mixture_update import Mixtures, MixtureUpdate
-from hbcore._native.rng import Stream
-from hbcore._native.sampler import Sampler
+from hbcore._native.base.rng import Stream
+from hbcore._native.families.mixture import Mixing
+from hbcore._native.mcmc.sampler import Sampler
+from hbcore._native.mme.gram import Gram
+from hbcore._native.moves.mixed_sampler import Setup
+from hbcore._native.moves.mixture_sampler import DiscreteMixtureSampler, MixtureSampler
+from hbcore._native.moves.mixture_update import Mixtures, MixtureUpdate
 from hbcore.mixed.engines.discrete import DiscreteEngine
 from hbcore.mixed.engines.engine import Engine
 from hbcore.mixed.engines.estimate import Estimate

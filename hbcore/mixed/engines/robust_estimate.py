@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 from scipy.linalg import eigh
 
-from hbcore._native.mixture import Mixing
-from hbcore._native.tilted import integrate, mixing
+from hbcore._native.families.mixture import Mixing
+from hbcore._native.families.tilted import integrate, mixing
 from hbcore.mixed.engines.em import Em, Law, Step
 from hbcore.mixed.engines.estimate import CONVERGED_GAIN, Estimate, Weights
 from hbcore.mixed.engines.gaussian import GaussianEngine, GaussianEstimate

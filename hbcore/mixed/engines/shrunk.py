@@ -13,11 +13,11 @@ import numpy as np
 from scipy.linalg import block_diag, solve_triangular
 
 from hbcore._checks import listing
-from hbcore._native.iterative import IterativeLayout
-from hbcore._native.mixed_sampler import Setup
-from hbcore._native.rng import Stream
-from hbcore._native.shrinkage_sampler import ShrinkageSampler
-from hbcore._native.shrunk_columns import (
+from hbcore._native.base.rng import Stream
+from hbcore._native.mme.iterative import IterativeLayout
+from hbcore._native.moves.mixed_sampler import Setup
+from hbcore._native.moves.shrinkage_sampler import ShrinkageSampler
+from hbcore._native.moves.shrunk_columns import (
     ConditionalDiscrete,
     ConditionalGaussian,
     DiscreteColumns,

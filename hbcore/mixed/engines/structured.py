@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from hbcore._checks import listing
-from hbcore._native.mixed_sampler import Setup
-from hbcore._native.rng import Stream
-from hbcore._native.structured_reml import StructuredLikelihood
-from hbcore._native.structured_sampler import StructuredSampler
-from hbcore._native.terms import MixedObjective
+from hbcore._native.base.rng import Stream
+from hbcore._native.fitting.mixed_objective import MixedObjective
+from hbcore._native.fitting.structured_reml import StructuredLikelihood
+from hbcore._native.moves.mixed_sampler import Setup
+from hbcore._native.moves.structured_sampler import StructuredSampler
 from hbcore.formula import Design
 from hbcore.mcmc import Variable
 from hbcore.mixed.engines.engine import Engine

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hbcore._native.gram import Gram
+from hbcore._native.mme.gram import Gram
 from hbcore.formula import Design, Encoder, GroupingFactor
 from hbcore.formula.cells import CellMatrices, Cells, Key
 from hbcore.formula.contrasts import Contrast

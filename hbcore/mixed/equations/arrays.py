@@ -11,10 +11,10 @@ from scipy import sparse
 
 from hbcore._checks import as_choice
 from hbcore._labels import COMPONENT, any_labelled, joined_axes
-from hbcore._native.conjugate import Conjugate
-from hbcore._native.iterative import TOLERANCE
-from hbcore._native.normal_matrix import lower_triangle
-from hbcore._native.sparse_system import SparseSystem, TooDearError
+from hbcore._native.linalg.normal_matrix import lower_triangle
+from hbcore._native.linalg.pcg import Conjugate
+from hbcore._native.linalg.sparse_system import SparseSystem, TooDearError
+from hbcore._native.mme.iterative import TOLERANCE
 from hbcore._protected import detached, protected
 from hbcore._runtime import NotEnoughMemoryError, require_memory, run_on_threads
 from hbcore._saveable import Saveable

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import scipy
 
-from hbcore._native.conjugate import N_LANES, Conjugate
+from hbcore._native.linalg.pcg import N_LANES, Conjugate
 
 SOLVERS = ["auto", "direct", "iterative"]
 STALLED = "conjugate gradients did not converge, because the equations are close to singular; try solver='direct'"

@@ -2,7 +2,7 @@
 
 from itertools import combinations
 
-from hbcore._native.layout import Layout, lay_out
+from hbcore._native.mme.layout import Layout, lay_out
 from hbcore.mixed.form.solvers import affordable, lay_out_iteratively, n_entries
 from hbcore.mixed.form.standard import StandardForm
 

@@ -13,7 +13,7 @@ from scipy import linalg
 from hbcore._runtime import require_memory, run_interruptibly
 
 if TYPE_CHECKING:
-    from hbcore._native.gram import Gram
+    from hbcore._native.mme.gram import Gram
     from hbcore.mcmc import Run
 
 _CHUNK = 2**22  # values in one product, so that Ctrl-C is heard

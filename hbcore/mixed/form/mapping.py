@@ -1,4 +1,4 @@
-"""The rows of a model in which a row touches several levels of one factor. See `hbcore._native.mapped_rows`."""
+"""The rows of a model in which a row touches several levels of one factor. See `hbcore._native.mme.mapped_rows`."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -7,9 +7,9 @@ from itertools import combinations_with_replacement
 
 import numpy as np
 
-from hbcore._native.gram import Gram
-from hbcore._native.mapped_rows import MappedRows
-from hbcore._native.rows import Rows
+from hbcore._native.mme.gram import Gram
+from hbcore._native.mme.mapped_rows import MappedRows
+from hbcore._native.mme.rows import Rows
 from hbcore._runtime import require_memory
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from hbcore._checks import listing
-from hbcore._native.rows import Rows
+from hbcore._native.mme.rows import Rows
 from hbcore.formula import Design
 from hbcore.formula.evaluate import about
 from hbcore.formula.factor import Factor, as_factor, combine, level_name, level_names
@@ -37,7 +37,7 @@ def learn_time_step(design: Design) -> None:
 
 
 class Records:
-    """Sorts the records into kinds, as `hbcore._native.residuals` describes. `observed` is (records, traits)."""
+    """Sorts the records into kinds, as residuals.pyx describes. `observed` is (records, traits)."""
 
     def __init__(self, design: Design, observed: np.ndarray) -> None:
         n, t = observed.shape

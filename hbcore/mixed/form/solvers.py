@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import scipy
 
-from hbcore._native.conjugate import N_LANES, Conjugate
-from hbcore._native.gram import Gram
-from hbcore._native.iterative import IterativeLayout
-from hbcore._native.layout import Layout, lay_out
+from hbcore._native.linalg.pcg import N_LANES, Conjugate
+from hbcore._native.mme.gram import Gram
+from hbcore._native.mme.iterative import IterativeLayout
+from hbcore._native.mme.layout import Layout, lay_out
 from hbcore._runtime import NotEnoughMemoryError, require_memory
 from hbcore.mixed.equations.probes import most_direct_cost
 
@@ -65,7 +65,7 @@ def lay_out_iteratively(form: "StandardForm") -> IterativeLayout:
 
     Factors come from the coarsest to the finest, as nesting would have them, and parents before their offspring.
     """
-    from hbcore._native.normal_matrix import lower_triangle  # it imports scipy.sparse
+    from hbcore._native.linalg.normal_matrix import lower_triangle  # it imports scipy.sparse
 
     gram, size = form.gram, form.fixed_equations.start
     require_memory(

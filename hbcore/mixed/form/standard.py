@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hbcore._checks import listing
-from hbcore._native.gram import Gram
-from hbcore._native.layout import Layout
+from hbcore._native.mme.gram import Gram
+from hbcore._native.mme.layout import Layout
 from hbcore._runtime import require_memory, run_interruptibly, single_blas_thread
 from hbcore.formula import Design, GroupingFactor
 from hbcore.formula.syntax import label

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from hbcore._native.rows import Rows
+from hbcore._native.mme.rows import Rows
 from hbcore.formula.cells import Cells
 from hbcore.formula.evaluate import Frame, about, check_contrast_names, needed_names
 from hbcore.formula.factor import Factor, as_factor, plain

@@ -13,9 +13,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import block_diag
 
-from hbcore._native.gram import Gram
-from hbcore._native.mapped_rows import MappedPieces, MappedRows
-from hbcore._native.pieces import Pieces
+from hbcore._native.mme.gram import Gram
+from hbcore._native.mme.mapped_rows import MappedPieces, MappedRows
+from hbcore._native.mme.pieces import Pieces
 from hbcore._runtime import require_memory
 from hbcore.formula import Design, GroupingFactor
 from hbcore.mixed.equations.whitening import Whitened

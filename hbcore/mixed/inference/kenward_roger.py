@@ -8,7 +8,7 @@ parameter is log sigma^2. Everything here is in standard form and in units of si
 import numpy as np
 from scipy.linalg import pinvh
 
-from hbcore._native.solver import Solver
+from hbcore._native.mme.solver import Solver
 from hbcore.mixed.engines.estimate import Estimate
 from hbcore.mixed.engines.gaussian import GaussianEstimate
 from hbcore.mixed.equations.effort import run_job

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hbcore._native.outcomes import Outcomes
+from hbcore._native.families.outcomes import Outcomes
 from hbcore.mixed.families import Counts
 from hbcore.mixed.form.standard import StandardForm, term_variables
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from hbcore._checks import as_choice, hint, listing
-from hbcore._native.mixture import Mixing, Mixture
+from hbcore._native.families.mixture import Mixing, Mixture
 from hbcore.distributions import Gamma, LogNormal, Normal
 from hbcore.distributions.base import Continuous
 from hbcore.mixed.form.related import RelatedFactor

@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import hbcore as hb
-from hbcore._native.predictor import add_effects
+from hbcore._native.mme.predictor import add_effects
 
 PEDIGREE = hb.Pedigree(range(1, 41), [0] * 4 + [1, 2] * 18, [0] * 4 + [3, 3, 4] * 12)
 

@@ -1,0 +1,1 @@
+"""Memory, vector loops, elementary functions, random streams and codes."""

@@ -1,0 +1,1 @@
+"""Densities, tails and draws."""

@@ -1,0 +1,1 @@
+"""The distributions of a mixed model's response."""

@@ -1,0 +1,191 @@
+"""A normal mixture's items when each is known only through a normal law, its cavity: one integral over w for each.
+
+The rule is the trapezoid in t = log w, on a grid of the item's own. The density of t is proportional to
+exp(lam t - (chi / w + psi w) / 2).
+"""
+
+from libc.math cimport INFINITY, M_LN2, M_PI, ceil, fabs, lgamma, log, log1p, sqrt
+
+from hbcore._native.base.elementary cimport Exponentials, exponentials, inline_exp, inline_log
+from hbcore._native.base.simd cimport cloned_void, dot
+from hbcore._native.distributions.bessel cimport log_kve
+from hbcore._native.families.mixture cimport LAPLACE, STUDENT_T, Mixture
+
+import numpy as np
+
+cdef enum:
+    MOST_NODES = 512
+    DROP = 15  # of the log-density, at the ends of a grid
+
+
+cdef struct Law:
+    double lam, chi, psi, skew
+
+
+cdef struct Item:
+    double log_mass, score, curvature, rest, mean  # as `integrate` describes them
+    double log_w, inverse, w, by_skew, by_scale
+
+
+cdef inline double end_of(double lam, double chi, double psi, double drop, double side) noexcept nogil:
+    """A t on one side of the mode, where the log-density has fallen by at least `drop`."""
+    cdef double root = sqrt(lam * lam + chi * psi)
+    cdef double mode = (lam + root) / psi if lam > 0 else chi / (root - lam)
+    cdef double steep = 0.5 * psi * mode + 1e-100, gentle = 0.5 * chi / mode + 1e-100
+    if side < 0:
+        steep, gentle = gentle, steep
+    steep, gentle = drop / steep, drop / gentle
+    return log(mode) + side * min(log(1 + steep + sqrt(2 * steep)), gentle + sqrt(2 * gentle))
+
+
+cdef inline int divide(double low, double high, double curvature, double* first, double* step) noexcept nogil:
+    """Finely enough for a peak with this curvature. Returns the number of nodes."""
+    cdef double count = 4 * ceil(0.25 * (high - low) * sqrt(0.8 * curvature + 1.8) + 0.25)  # whole vectors
+    count = count if 2 < count < MOST_NODES else MOST_NODES
+    first[0], step[0] = low, (high - low) / (count - 1)
+    return <int>count
+
+
+cdef inline double normalise(double* p, const double* factors, int n, double step) noexcept nogil:
+    """Turn exp(p) sqrt(factors) into probabilities, and return the log of its integral."""
+    cdef double top = -INFINITY, total = 0
+    cdef int j
+    for j in range(0, n, 4):
+        top = max(top, max(max(p[j], p[j + 1]), max(p[j + 2], p[j + 3])))
+    for j in range(n):
+        p[j] = inline_exp(p[j] - top) * sqrt(factors[j])
+    for j in range(0, n, 4):
+        total += (p[j] + p[j + 1]) + (p[j + 2] + p[j + 3])
+    top, total = top + log(total * step), 1 / total
+    for j in range(n):
+        p[j] *= total
+    return top
+
+
+cdef inline int lay_grid(const Law* law, double r, double v, double* first, double* step) noexcept nogil:
+    """It spans w's law given any likely value of the item. A wide cavity can move w little from its own law."""
+    cdef double lam = law.lam - 0.5, psi = law.psi + law.skew * law.skew, size = fabs(r + law.skew)
+    cdef double fall = 2 * sqrt(psi) * size + (fabs(lam) + 1) * log1p(size * size / (law.chi + 1e-6))
+    cdef double least = max(size - sqrt(2 * v * (DROP + fall)), 0), most = max(size, fabs(law.skew)) + 3 * sqrt(v)
+    cdef double low = end_of(lam, law.chi + least * least, psi, DROP, -1)
+    cdef double high = end_of(lam, law.chi + most * most, psi, DROP, 1), drop
+    if v > 1e-3:
+        drop = DROP + 0.5 * (r * r + 1 + law.skew * law.skew) / v if v > 1 else DROP + fall - 0.5 * log(v)
+        if v > 1 or least == 0:
+            low = max(low, end_of(law.lam, law.chi, law.psi, drop, -1))
+        if v > 1:
+            high = min(high, end_of(law.lam, law.chi, law.psi, drop, 1))
+    cdef double curvature = sqrt(lam * lam + law.chi * law.psi + size * size * psi / (1 + v))
+    curvature += law.skew * law.skew * (1 + size) / (1 + v)
+    return divide(low, high, curvature, first, step)
+
+
+cdef cloned_void integrate_item(const Law* law, double r, double v, Item* item) noexcept nogil:
+    """In units of the law's scale."""
+    cdef double[MOST_NODES] t, w, inverse, precision, z, p, work
+    cdef double first, step, gap, spread, shrunk
+    cdef double lam = law.lam, chi = law.chi, psi = law.psi, skew = law.skew
+    cdef int n = lay_grid(law, r, v, &first, &step), j
+    cdef Exponentials e
+    for j in range(n):
+        t[j] = first + step * j
+        e = exponentials(t[j])
+        w[j], inverse[j], precision[j] = e.up, e.down, 1 / (v + e.up)
+        gap = r - skew * (e.up - 1)
+        z[j] = gap * precision[j]
+        p[j] = lam * t[j] - 0.5 * (chi * e.down + psi * e.up + gap * z[j])
+    item.log_mass = normalise(p, precision, n, step)
+    item.log_w, item.inverse, item.w, item.score = dot(p, t, n), dot(p, inverse, n), dot(p, w, n), dot(p, z, n)
+    for j in range(n):
+        work[j] = (z[j] - item.score) * (z[j] - item.score)
+        w[j] *= p[j]
+        t[j] = z[j] * z[j]
+    spread, shrunk, gap = dot(p, work, n), dot(w, precision, n), dot(w, z, n)
+    item.curvature, item.rest = dot(p, precision, n) - spread, shrunk + v * spread
+    item.mean, item.by_skew = gap + skew * (item.w - 1), gap - item.score
+    item.by_scale = skew * item.by_skew + dot(w, t, n) - shrunk
+
+
+cdef cloned_void integrate_vector(const Law* law, const double* r, const double* v, Py_ssize_t k,
+                                  Item* item) noexcept nogil:
+    """For a symmetric law, and a cavity given along its axes."""
+    cdef double[MOST_NODES] t, w, inverse, p, ones, by_scale, excess, trace
+    cdef double first, step, drop = DROP, far = 0, near = 0, precision, square
+    cdef Py_ssize_t a
+    cdef Exponentials e
+    for a in range(k):
+        square = r[a] * r[a]
+        drop, far, near = drop + 0.5 * log1p(1 / v[a]), far + square * (square > v[a]), near + square / (1 + v[a])
+    cdef int j, n = divide(end_of(law.lam, law.chi, law.psi, drop, -1),
+                           end_of(law.lam, law.chi + far, law.psi, DROP, 1),
+                           sqrt((fabs(law.lam) + 0.5 * k) ** 2 + near * law.psi), &first, &step)
+    for j in range(n):
+        t[j] = first + step * j
+        e = exponentials(t[j])
+        w[j], inverse[j], ones[j], by_scale[j], excess[j], trace[j] = e.up, e.down, 1, 0, 0, 0
+        p[j] = law.lam * t[j] - 0.5 * (law.chi * e.down + law.psi * e.up)
+    for a in range(k):
+        for j in range(n):
+            precision = 1 / (v[a] + w[j])
+            square = r[a] * r[a] * precision
+            p[j] -= 0.5 * (square + inline_log(v[a] + w[j]))
+            by_scale[j] += w[j] * precision * (square - 1)
+            excess[j] += v[a] * precision * (square - 1)
+            trace[j] += precision
+    item.log_mass = normalise(p, ones, n, step)
+    item.log_w, item.inverse, item.w = dot(p, t, n), dot(p, inverse, n), dot(p, w, n)
+    item.by_scale, item.rest = dot(p, by_scale, n), dot(p, excess, n)
+    for j in range(n):
+        trace[j] *= p[j]
+        w[j] *= trace[j]
+    item.curvature = dot(trace, ones, n) / dot(w, ones, n)
+
+
+def mixing(Mixture mixture not None):
+    """The lam, chi and psi of w, the skew, and the logarithm of the constant that divides w's density."""
+    cdef double half = 0.5 * mixture.values[0], lam = mixture.lam, delta = mixture.delta, gamma = mixture.gamma
+    if mixture.kind == STUDENT_T:
+        return -half, 2 * half, 0.0, 0.0, lgamma(half) - half * log(half)
+    if mixture.kind == LAPLACE:
+        return 1.0, 0.0, 2.0, 0.0, 0.0
+    constant = M_LN2 + log_kve(lam, delta * gamma) - delta * gamma + lam * log(delta / gamma)
+    return lam, delta * delta, gamma * gamma, mixture.skew, constant
+
+
+def integrate(const double[::1] law, const double[:, ::1] means, const double[:, ::1] variances,
+              const double[::1] blur):
+    """For cavities shaped (item, axis) in units of the scale, and a law from `mixing`. `blur` adds to a squared item.
+
+    Returns the sum of log Z, where Z is the mean of the law's density under a cavity; its slopes in the five numbers of
+    the law and in the log of the scale; and six rows: minus the first and second derivatives of log Z in the cavity's
+    mean, and under the tilted law the item's variance over the cavity's, its mean, E(1 / w) and E(w).
+
+    With several axes the first and fourth are zero. The second is the precision of a normal law that shrinks as much,
+    and the third is the slope of log Z in the log of the cavity's width.
+    """
+    cdef Py_ssize_t n = means.shape[0], k = means.shape[1], i
+    if law.shape[0] != 5 or variances.shape[0] != n or variances.shape[1] != k or not k or blur.shape[0] != n:
+        raise ValueError("a law has five numbers, and each item a mean, a variance and a blur")
+    rows, slopes = np.empty((6, n)), np.zeros(6)
+    cdef double[:, ::1] out = rows
+    cdef double[::1] by = slopes
+    cdef double total = 0, constant = law[4] + 0.5 * k * log(2 * M_PI)
+    cdef Law own = Law(law[0], law[1], law[2], law[3])
+    cdef Item item = Item(0, 0, 0, 0, 0, 0, 0, 0, 0, 0)
+    with nogil:
+        for i in range(n):
+            own.chi = law[1] + blur[i] + 1e-30
+            if k == 1:
+                integrate_item(&own, means[i, 0], variances[i, 0], &item)
+            else:
+                integrate_vector(&own, &means[i, 0], &variances[i, 0], k, &item)
+            total += item.log_mass - constant
+            by[0] += item.log_w
+            by[1] -= 0.5 * item.inverse
+            by[2] -= 0.5 * item.w if own.psi else 0
+            by[3] += item.by_skew
+            by[5] += item.by_scale + blur[i] * item.inverse
+            out[0, i], out[1, i], out[2, i] = item.score, item.curvature, item.rest
+            out[3, i], out[4, i], out[5, i] = item.mean, item.inverse, item.w
+    by[4] = -n
+    return total, slopes, rows

@@ -1,0 +1,1 @@
+"""Marginal likelihoods of mixed models, and their optimiser."""

@@ -1,0 +1,38 @@
+from hbcore._native.base.arena cimport Arena
+from hbcore._native.fitting.cone cimport Cone
+
+
+cdef class Objective:
+    cdef Arena arena
+    cdef Cone cone
+    cdef volatile bint cancelled
+    cdef double noise  # how much of a change in the value may be rounding
+    cdef readonly Py_ssize_t n_evaluations
+    cdef public Py_ssize_t n_held  # the leading coordinates that stay as they are; they must be whole matrices
+
+    cdef double value_at(self, const double* point) noexcept nogil
+    cdef void differentiate(self, double* gradient, double* curvature) noexcept nogil
+    cdef void differentiate_free(self, double* gradient, double* curvature) noexcept nogil
+
+
+cdef class Ascent:
+    cdef Arena arena
+    cdef Objective objective
+    cdef Py_ssize_t size
+    cdef double value
+    cdef double gain
+    cdef double* point
+    cdef double* gradient
+    cdef double* curvature
+    cdef double* step
+    cdef double* trial
+    cdef Py_ssize_t n_remembered
+    cdef double* past_steps    # the latest first
+    cdef double* past_targets  # the square roots of the points that they led to
+    cdef double* scratch
+
+    cdef void climb(self, double tolerance) noexcept nogil
+    cdef bint search_line(self) noexcept nogil
+    cdef void find_step(self) noexcept nogil
+    cdef void remember(self) noexcept nogil
+    cdef bint extrapolate(self) noexcept nogil

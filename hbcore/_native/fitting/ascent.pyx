@@ -1,0 +1,157 @@
+"""Maximisation over covariance matrices: Newton steps within the cone, with Anderson's acceleration.
+
+The curvature is only approximate, so the steps alone converge linearly. Near the optimum, the combination of recent
+steps that most nearly cancels is tried first. It is formed from the matrices' square roots, in which a face of the
+cone, where a correlation is one, is smooth.
+"""
+
+from libc.math cimport INFINITY, isfinite
+from libc.string cimport memcpy, memmove
+
+from hbcore._native.base.simd cimport axpy, dot
+from hbcore._native.linalg cimport dense
+
+cdef enum:
+    MOST_STEPS = 500
+    MEMORY = 5
+    PATIENCE = 20  # steps in which a small gain must be halved
+
+cdef double NEAR = 0.3  # a gain below which the objective is close to quadratic
+cdef double SMALL = 1e-3
+cdef double DEAR_TOLERANCE = 1e-7  # only a search whose evaluations are dear asks for so little
+
+
+cdef class Objective:
+    """A smooth function of the packed covariance matrices."""
+
+    def cancel(self):
+        self.cancelled = True
+
+    cdef double value_at(self, const double* point) noexcept nogil:
+        """The value, or minus infinity."""
+        return -INFINITY
+
+    cdef void differentiate(self, double* gradient, double* curvature) noexcept nogil:
+        """At the latest point: the gradient and, unless NULL, a positive approximation to minus the Hessian."""
+
+    cdef void differentiate_free(self, double* gradient, double* curvature) noexcept nogil:
+        """The same, with no slope along the held coordinates, and none of the others tied to them."""
+        cdef Py_ssize_t n = self.cone.size, i, j
+        self.differentiate(gradient, curvature)
+        for i in range(min(self.n_held, n)):
+            gradient[i] = 0
+            if curvature != NULL:
+                for j in range(n):
+                    curvature[i * n + j] = curvature[j * n + i] = i == j
+
+
+cdef class Ascent:
+    def __init__(self, Objective objective not None):
+        cdef Py_ssize_t n = objective.cone.size
+        self.arena, self.objective, self.size = Arena(), objective, n
+        self.point = self.arena.doubles(n * (n + 4 + 4 * MEMORY))
+        self.gradient, self.step, self.trial = self.point + n, self.point + 2 * n, self.point + 3 * n
+        self.past_steps = self.point + 4 * n
+        self.past_targets, self.scratch = self.past_steps + MEMORY * n, self.past_steps + 2 * MEMORY * n
+        self.curvature = self.past_steps + 4 * MEMORY * n
+
+    cdef void climb(self, double tolerance) noexcept nogil:
+        """Move `point` until no feasible step promises more than `tolerance`. What remains is left in `gain`."""
+        cdef Py_ssize_t step, halved = 0
+        cdef double earlier = INFINITY, least = INFINITY
+        cdef bint settled
+        self.gain, self.n_remembered = INFINITY, 0
+        self.value = self.objective.value_at(self.point)
+        if not isfinite(self.value):
+            return
+        for step in range(MOST_STEPS):
+            # While short steps converge fast the curvature hardly changes, and a dear search keeps the one it has.
+            settled = tolerance >= DEAR_TOLERANCE and self.gain < min(NEAR, 0.1 * earlier) and earlier < INFINITY
+            earlier = self.gain
+            self.objective.differentiate_free(self.gradient, NULL if settled else self.curvature)
+            self.find_step()
+            if not tolerance < self.gain < INFINITY:
+                return
+            if self.gain < 0.5 * least:
+                least, halved = self.gain, step
+            if self.gain < SMALL and step > halved + PATIENCE:
+                return
+            self.remember()
+            if not self.extrapolate() and not self.search_line():
+                return
+
+    cdef void find_step(self) noexcept nogil:
+        cdef Py_ssize_t n = self.size, i
+        cdef double ridge = 1e-10
+        self.gain = self.objective.cone.maximise(self.point, self.gradient, self.curvature, self.step)
+        while self.gain < 0 and ridge < 1e3:
+            for i in range(n):
+                self.curvature[i * n + i] *= 1 + ridge
+            ridge *= 100
+            self.gain = self.objective.cone.maximise(self.point, self.gradient, self.curvature, self.step)
+        for i in range(min(self.objective.n_held, n)):
+            self.step[i] = 0
+        if not self.gain >= 0 or self.objective.cancelled:
+            self.gain = INFINITY
+
+    cdef void remember(self) noexcept nogil:
+        cdef Py_ssize_t n = self.size, i
+        self.n_remembered = min(self.n_remembered, n, MEMORY - 1) if self.gain < NEAR else 0
+        memmove(self.past_steps + n, self.past_steps, self.n_remembered * n * sizeof(double))
+        memmove(self.past_targets + n, self.past_targets, self.n_remembered * n * sizeof(double))
+        for i in range(n):
+            self.past_steps[i], self.past_targets[i] = self.step[i], self.point[i] + self.step[i]
+        self.objective.cone.raise_to(0.5, self.past_targets)
+        self.n_remembered += 1
+
+    cdef bint extrapolate(self) noexcept nogil:
+        """Move to the accelerated point, if it gains."""
+        cdef Py_ssize_t n = self.size, m = self.n_remembered - 1, i, j
+        cdef double[MEMORY * MEMORY] normal
+        cdef double[MEMORY] weights
+        cdef double* changes = self.scratch
+        cdef double* weighted = self.scratch + MEMORY * n
+        for j in range(m):
+            for i in range(n):
+                changes[j * n + i] = self.step[i] - self.past_steps[(j + 1) * n + i]
+            for i in range(n):
+                weighted[i] = dot(self.curvature + i * n, changes + j * n, n)
+            for i in range(j + 1):
+                normal[j * m + i] = dot(weighted, changes + i * n, n) * (1 + 1e-6 * (i == j))
+            weights[j] = dot(weighted, self.step, n)
+        if m == 0 or not dense.cholesky(normal, m):
+            return False
+        dense.solve_lower(normal, m, weights, 1)
+        dense.solve_upper(normal, m, weights, 1)
+        memcpy(self.trial, self.past_targets, n * sizeof(double))
+        for j in range(m):
+            axpy(weights[j], self.past_targets + (j + 1) * n, self.trial, n)
+            axpy(-weights[j], self.past_targets, self.trial, n)
+        self.objective.cone.raise_to(2, self.trial)
+        cdef double value = self.objective.value_at(self.trial)
+        if not value - self.value >= 0.3 * self.gain - self.objective.noise:
+            self.n_remembered = 1
+            return False
+        self.value = value
+        memcpy(self.point, self.trial, n * sizeof(double))
+        return True
+
+    cdef bint search_line(self) noexcept nogil:
+        """Shorten the step until it gains, and take it."""
+        cdef Py_ssize_t n = self.size, i, _attempt
+        cdef double slope, value, shrink
+        for _attempt in range(25):
+            slope = dot(self.gradient, self.step, n)
+            for i in range(n):
+                self.trial[i] = self.point[i] + self.step[i]
+            value = self.objective.value_at(self.trial)
+            if value - self.value >= 0.1 * slope - self.objective.noise:
+                self.value = value
+                memcpy(self.point, self.trial, n * sizeof(double))
+                return True
+            if self.objective.cancelled:
+                break
+            shrink = 0.5 * slope / (slope - (value - self.value))  # the top of the parabola through what is known
+            for i in range(n):
+                self.step[i] *= min(shrink, 0.7) if shrink > 0.2 else 0.2
+        return False

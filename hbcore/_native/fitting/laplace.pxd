@@ -1,0 +1,39 @@
+from hbcore._native.families.outcomes cimport Outcomes
+from hbcore._native.fitting.mixed_objective cimport MixedObjective
+from hbcore._native.mme.rows cimport Rows
+
+
+cdef class Laplace(MixedObjective):
+    cdef Rows rows
+    cdef Outcomes outcomes
+    cdef double dispersion
+    cdef double* start
+    cdef double* fixed_part   # the offset plus X beta; this and the next eight have one item a row
+    cdef double* eta
+    cdef double* change
+    cdef double* score
+    cdef double* weight
+    cdef double* slope
+    cdef double* first_spare
+    cdef double* second_spare
+    cdef double* third_spare
+    cdef double* covariance   # of the effects given y, laid out like the Gram's values
+    cdef double* weighing
+    cdef readonly Py_ssize_t n_nodes  # of the Gauss-Hermite rule of a subclass
+    cdef double* nodes
+    cdef double* node_weights
+
+    cdef void move_to(self, const double* point) noexcept nogil
+    cdef bint factor_or_ridge(self) noexcept nogil
+    cdef bint factor_with_weights(self) noexcept nogil
+    cdef void find_leverages(self, double* out) noexcept nogil
+    cdef double log_prior(self, const double* v) noexcept nogil
+    cdef double completed(self, double value) noexcept nogil
+    cdef void find_curvature(self, double* curvature) noexcept nogil
+    cdef double penalised(self, const double* eta, const double* v) noexcept nogil
+    cdef void solve(self, const double* row_values, double* u, double* v) noexcept nogil
+    cdef void add_random(self, const double* u, double* out) noexcept nogil
+    cdef bint newton_target(self, double* u, double* v) noexcept nogil
+    cdef double find_mode(self) noexcept nogil
+    cdef void write_fixed_gradient(self, const double* row_values, double* gradient) noexcept nogil
+    cdef double dispersion_curvature(self) noexcept nogil

@@ -1,0 +1,24 @@
+from collections.abc import Sequence
+
+import numpy as np
+
+from hbcore._native.families.outcomes import Outcomes
+from hbcore._native.fitting.mixed_objective import MixedObjective
+from hbcore._native.mme.gram import Gram
+from hbcore._native.mme.layout import Layout
+from hbcore._native.mme.rows import Rows
+
+class Laplace(MixedObjective):
+    def __init__(
+        self,
+        layout: Layout,
+        gram: Gram,
+        blocks: Sequence[Sequence[int]],
+        rows: Rows,
+        outcomes: Outcomes,
+        start: np.ndarray,
+    ) -> None: ...
+    n_nodes: int
+    def use_nodes(self, n_nodes: int) -> None: ...
+
+def gauss_hermite(n_nodes: int) -> tuple[np.ndarray, np.ndarray]: ...

@@ -1,0 +1,245 @@
+"""Laplace's approximation to the likelihood of a binary or count mixed model, with its exact gradient.
+
+    log L = log p(y | eta) - v'K v / 2 - log det(R' Z'WZ R + K) / 2, at the mode of v for the given beta.
+
+The determinant depends on eta through the weights W. Its derivative by eta is c = -(leverage x slope of W) / 2, and
+one more solve carries c through the mode's own response to the parameters.
+"""
+
+from libc.math cimport INFINITY, fabs, isfinite, log
+from libc.string cimport memcpy, memset
+
+from hbcore._native.base.simd cimport axpy, dot
+from hbcore._native.mme.equations cimport Equations
+from hbcore._native.mme.gram cimport Gram
+from hbcore._native.mme.layout cimport Layout
+
+from functools import cache
+
+from numpy.polynomial.hermite_e import hermegauss
+
+
+@cache
+def gauss_hermite(n_nodes):
+    """The nodes and weights for a mean over the standard normal distribution."""
+    nodes, weights = hermegauss(n_nodes)
+    return nodes, weights / weights.sum()
+
+
+cdef class Laplace(MixedObjective):
+    """A point is the terms' covariances, the dispersion if there is one, and beta. `gram` is overwritten."""
+
+    def __init__(self, Layout layout not None, Gram gram not None, blocks, Rows rows not None,
+                 Outcomes outcomes not None, start):
+        cdef Py_ssize_t n = rows.n
+        if outcomes.n != n or rows.patterns is not gram.patterns:
+            raise ValueError("the rows, the outcomes and the Gram do not belong together")
+        MixedObjective.__init__(self, Equations(layout, gram), blocks, layout.pattern.border, outcomes.has_dispersion)
+        self.rows, self.outcomes, self.start = rows, outcomes, self.arena.hold_doubles(start, self.cone.size)
+        self.fixed_part, self.eta, self.change = self.arena.doubles(n), self.arena.doubles(n), self.arena.doubles(n)
+        self.score, self.weight, self.slope = self.arena.doubles(n), self.arena.doubles(n), self.arena.doubles(n)
+        self.first_spare, self.second_spare = self.arena.doubles(n), self.arena.doubles(n)
+        self.third_spare, self.covariance = self.arena.doubles(n), self.arena.doubles(gram.n_values)
+        self.weighing, self.n_nodes = self.arena.doubles(rows.scratch_size), 1
+
+    def use_nodes(self, Py_ssize_t n_nodes):
+        nodes, weights = gauss_hermite(n_nodes)
+        self.nodes = self.arena.hold_doubles(nodes, n_nodes)
+        self.node_weights, self.n_nodes = self.arena.hold_doubles(weights, n_nodes), n_nodes
+
+    cdef void guess(self, double* point) noexcept nogil:
+        memcpy(point, self.start, self.cone.size * sizeof(double))
+
+    cdef void move_to(self, const double* point) noexcept nogil:
+        cdef Py_ssize_t fixed = self.gram.n_factors
+        self.set_roots(point)
+        self.dispersion = max(point[self.cone.n_packed - 1], 0) if self.outcomes.has_dispersion else 0
+        memcpy(self.work + self.gram.first[fixed], point + self.cone.n_packed, self.gram.width[fixed] * sizeof(double))
+        memcpy(self.fixed_part, self.outcomes.offset, self.rows.n * sizeof(double))
+        self.rows.predict(fixed, 1, self.work, self.fixed_part)
+
+    cdef bint factor_or_ridge(self) noexcept nogil:
+        """Under separation X'WX is singular, and rounding decides the sign of a pivot that the likelihood lacks."""
+        cdef Py_ssize_t fixed = self.gram.n_factors, p = self.gram.width[fixed], a
+        cdef double trace = 0
+        if self.factor():
+            return True
+        memset(self.fixed_root, 0, p * p * sizeof(double))
+        for a in range(p):
+            self.fixed_root[a * p + a], trace = 1, trace + self.gram.values_of(fixed, fixed)[a * p + a]
+        if not self.equations.factor(self.fixed_root, 1e-13 * trace):
+            return False
+        memcpy(self.fixed_root, self.equations.fixed_root(), p * p * sizeof(double))
+        return True
+
+    cdef bint factor_with_weights(self) noexcept nogil:
+        self.rows.accumulate(self.weight, self.gram, self.weighing)
+        self.equations.refresh()
+        return self.factor_or_ridge()
+
+    cdef void find_leverages(self, double* out) noexcept nogil:
+        """The variance of each row's eta, given y and beta. This uses up the factor."""
+        self.equations.invert(False, self.blocks, self.traces, self.covariance)
+        self.rows.leverage(self.gram, self.covariance, False, out)
+
+    cdef double log_prior(self, const double* v) noexcept nogil:
+        cdef Py_ssize_t f
+        for f in range(self.gram.n_factors):
+            self.gram.apply_precision(f, v, self.work)
+        return -0.5 * dot(v, self.work, self.gram.first[self.gram.n_factors])
+
+    cdef double penalised(self, const double* eta, const double* v) noexcept nogil:
+        return self.outcomes.values(eta, self.dispersion, self.first_spare) + self.log_prior(v)
+
+    cdef void solve(self, const double* row_values, double* u, double* v) noexcept nogil:
+        """For the right side Z' row_values, with the fixed effects held."""
+        cdef Py_ssize_t f
+        for f in range(self.gram.n_factors + 1):
+            self.rows.project(f, NULL, row_values, self.work)
+        self.equations.load(self.work)
+        self.equations.forward(NULL, 0)
+        self.equations.hold_fixed()
+        self.equations.backward(NULL, u, v)
+
+    cdef void add_random(self, const double* u, double* out) noexcept nogil:
+        cdef Py_ssize_t f
+        for f in range(self.gram.n_factors):
+            self.rows.predict(f, 1, u, out)
+
+    cdef bint newton_target(self, double* u, double* v) noexcept nogil:
+        """Factor at eta and find the mode of the quadratic expansion there. `change` is the step to it in eta."""
+        cdef Py_ssize_t i
+        self.outcomes.curvatures(self.eta, self.dispersion, self.score, self.weight, NULL)
+        if not self.factor_with_weights():
+            return False
+        for i in range(self.rows.n):
+            self.change[i] = self.fixed_part[i] - self.eta[i]
+            self.first_spare[i] = self.score[i] - self.weight[i] * self.change[i]
+        self.solve(self.first_spare, u, v)
+        self.add_random(u, self.change)
+        return True
+
+    cdef double find_mode(self) noexcept nogil:
+        """Damped Newton steps, the first from the previous mode. Returns the penalised log-likelihood."""
+        cdef Py_ssize_t n = self.rows.n, size = self.gram.size, i, _step, _attempt
+        cdef double* u = self.work + size
+        cdef double* v = self.work + 2 * size
+        cdef double* trial_v = self.work + 3 * size
+        cdef double value = -INFINITY, trial, length, longest, previous = INFINITY
+        memcpy(self.eta, self.fixed_part, n * sizeof(double))
+        self.add_random(self.u, self.eta)
+        if self.newton_target(self.u, self.v):
+            axpy(1, self.change, self.eta, n)
+            value = self.penalised(self.eta, self.v)
+        memset(v, 0, size * sizeof(double))
+        trial = self.penalised(self.fixed_part, v)
+        if not value >= trial:
+            value = trial
+            memset(self.u, 0, 2 * size * sizeof(double))
+            memcpy(self.eta, self.fixed_part, n * sizeof(double))
+        for _step in range(200):
+            if not isfinite(value) or not self.newton_target(u, v):
+                break
+            longest = 0
+            for i in range(n):
+                longest = max(longest, fabs(self.change[i]))
+            if longest < 1e-9 or 0.5 * previous < longest < 1e-5:  # the second: rounding has taken over
+                memcpy(self.u, u, 2 * size * sizeof(double))
+                return value
+            length, previous = min(1, 5 / longest), longest
+            for _attempt in range(30):
+                for i in range(n):
+                    self.second_spare[i] = self.eta[i] + length * self.change[i]
+                for i in range(size):
+                    trial_v[i] = self.v[i] + length * (v[i] - self.v[i])
+                trial = self.penalised(self.second_spare, trial_v)
+                if trial > value or length * longest < 0.1:  # a step this short cannot overshoot
+                    break
+                length *= 0.5
+            value = trial
+            self.eta, self.second_spare = self.second_spare, self.eta
+            for i in range(size):
+                self.u[i], self.v[i] = self.u[i] + length * (u[i] - self.u[i]), trial_v[i]
+        memset(self.u, 0, size * sizeof(double))
+        return -INFINITY
+
+    cdef double value_at(self, const double* point) noexcept nogil:
+        self.move_to(point)
+        return self.completed(self.find_mode())
+
+    cdef double completed(self, double value) noexcept nogil:
+        """The log-likelihood, from its penalised part: add the constant and the random effects' determinant."""
+        cdef Py_ssize_t p = self.gram.width[self.gram.n_factors], a
+        cdef double slope, constant = self.outcomes.constant(self.dispersion, &slope)
+        if not isfinite(value):
+            return -INFINITY
+        self.noise = 1e-13 * (fabs(value) + fabs(constant)) + 1e-9
+        for a in range(p):
+            value += log(self.fixed_root[a * p + a])
+        return value + constant - 0.5 * self.equations.log_determinant
+
+    cdef void find_curvature(self, double* curvature) noexcept nogil:
+        """Of the Gaussian model with the present weights: the average information, and X' inv(V) X."""
+        cdef Py_ssize_t count = self.cone.size, first = self.cone.n_packed, p = count - first, i, j
+        self.find_average_information(1, curvature)
+        for i in range(p):
+            for j in range(p):
+                curvature[(first + i) * count + first + j] = dot(self.fixed_root + i * p, self.fixed_root + j * p,
+                                                                 min(i, j) + 1)
+        if self.outcomes.has_dispersion:
+            curvature[(first - 1) * (count + 1)] = self.dispersion_curvature()
+
+    cdef void write_fixed_gradient(self, const double* row_values, double* gradient) noexcept nogil:
+        cdef Py_ssize_t fixed = self.gram.n_factors
+        self.rows.project(fixed, NULL, row_values, self.work)
+        memcpy(gradient + self.cone.n_packed, self.work + self.gram.first[fixed],
+               self.gram.width[fixed] * sizeof(double))
+
+    cdef double dispersion_curvature(self) noexcept nogil:
+        """With eta held, by a difference of slopes, and no less than a tenth of its usual size."""
+        cdef double usual = 0, total = 0, slope, step
+        cdef Py_ssize_t i
+        cdef int sign
+        for i in range(self.rows.n):
+            usual += 0.5 * self.weight[i] * self.weight[i] / self.outcomes.sizes[i]
+        step = 0.01 * (self.dispersion + usual ** -0.5)
+        for sign in range(1, -2, -2):
+            self.outcomes.by_dispersion(self.eta, self.dispersion + (sign < 0) * step, self.first_spare,
+                                        self.second_spare, self.third_spare)
+            self.outcomes.constant(self.dispersion + (sign < 0) * step, &slope)
+            for i in range(self.rows.n):
+                slope += self.first_spare[i]
+            total += sign * slope / step
+        return max(total, 0.1 * usual)
+
+    cdef void differentiate(self, double* gradient, double* curvature) noexcept nogil:
+        cdef Py_ssize_t n = self.rows.n, size = self.gram.size, first = self.cone.n_packed, i
+        cdef double* leverage = self.change
+        cdef double* response = self.work + size
+        cdef double* other = self.work + 2 * size
+        cdef double total
+        self.outcomes.curvatures(self.eta, self.dispersion, self.score, self.weight, self.slope)
+        if curvature != NULL:
+            self.find_curvature(curvature)
+        self.find_leverages(leverage)
+        for i in range(n):
+            self.slope[i] *= -0.5 * leverage[i]
+        self.factor_or_ridge()  # the inverse took its place
+        self.solve(self.slope, response, other)
+        for i in range(size):
+            other[i] = self.v[i] + 2 * other[i]
+        self.find_gradient(other, 1, 0, gradient, curvature)
+
+        if self.outcomes.has_dispersion:
+            self.outcomes.by_dispersion(self.eta, self.dispersion, self.first_spare, self.second_spare,
+                                        self.third_spare)
+            self.outcomes.constant(self.dispersion, &total)
+            for i in range(n):
+                total += self.first_spare[i] - 0.5 * leverage[i] * self.third_spare[i]
+        memset(self.first_spare, 0, n * sizeof(double))
+        self.add_random(response, self.first_spare)
+        if self.outcomes.has_dispersion:
+            gradient[first - 1] = total + dot(self.first_spare, self.second_spare, n)
+        for i in range(n):
+            self.first_spare[i] = self.score[i] + self.slope[i] - self.weight[i] * self.first_spare[i]
+        self.write_fixed_gradient(self.first_spare, gradient)

@@ -1,0 +1,385 @@
+"""What the likelihoods of mixed models share: covariance matrices as parameters, and derivatives by them.
+
+With P the usual projection of the inverse covariance of y, each level has the score h = Z'P y. The gradient by a term's
+covariance G is (Q - T) / 2, where Q = sum h h' / sigma^2 and T = sum Z'P Z. Both come from the equations:
+h = inv(R)' v, and R' T R = sum (I - inv(C)). Sums over related levels carry their precision K.
+"""
+
+from libc.math cimport INFINITY, NAN, exp, fabs, log, sqrt
+from libc.string cimport memcpy, memset
+
+from hbcore._native.base.arena cimport Arena, copy_of, data_of
+from hbcore._native.base.simd cimport axpy, dot
+from hbcore._native.fitting.ascent cimport Ascent
+from hbcore._native.fitting.cone cimport Cone, add_derivative, add_trace_form, unpack
+from hbcore._native.linalg cimport dense
+
+import numpy as np
+
+# Shares of a level's sampling variance. The gradient divides by the eigenvalues of G, so while searching they are
+# raised by FLOOR, which leaves it six digits. An estimate below NEGLIGIBLE is reported as zero.
+cdef double FLOOR = 1e-10, NEGLIGIBLE = 1e-7
+
+
+cdef inline void sum_products(const Term* term, const double* x, const double* y, double* out) noexcept nogil:
+    """out = the sum over the term's levels of x y'."""
+    cdef Py_ssize_t a, b, level
+    cdef double total
+    x, y = x + term.first_equation, y + term.first_equation
+    for a in range(term.k):
+        for b in range(term.k):
+            total = 0
+            for level in range(term.n_levels):
+                total += x[level * term.stride + a] * y[level * term.stride + b]
+            out[a * term.k + b] = total
+
+
+cdef inline void unwhiten(const Term* term, double* matrix, double* scratch) noexcept nogil:
+    """Replace M with inv(R)' M inv(R)."""
+    dense.multiply(term.inverse_root, False, matrix, False, term.k, scratch)
+    dense.multiply(scratch, False, term.inverse_root, True, term.k, matrix)
+
+
+cdef void add_information(MixedObjective self, Py_ssize_t first, Py_ssize_t stop, double scale,
+                          double* row) noexcept nogil:
+    """For these terms, from the solution in the third part of `work`."""
+    cdef Py_ssize_t size = self.gram.size, t, k
+    for t in range(first, stop):
+        k = self.terms[t].k
+        sum_products(self.terms + t, self.work + 4 * size, self.work + 2 * size, self.scratch)
+        unwhiten(self.terms + t, self.scratch, self.scratch + k * k)
+        add_derivative(scale, self.scratch, k, row + self.terms[t].first_parameter)
+
+
+cdef void solve_reduced(MixedObjective self, const Term* term) noexcept nogil:
+    """The solution for x = Z R e, outside the absorbed factor. R e is in `work`, and is zero outside the term.
+
+    It is e - inv(C) K e, whose terms cancel no more than those of the gradient's trace.
+    """
+    cdef Py_ssize_t size = self.gram.size, n = self.equations.layout.pattern.size, level, a, b, i
+    cdef const int* equation_of_column = self.equations.layout.equation_of_column
+    cdef double* whitened = self.work + size
+    cdef double* solution = self.work + 2 * size
+    cdef double* reduced = self.equations.solution
+    for level in range(term.n_levels):
+        i = term.first_equation + level * term.stride
+        for a in range(term.k):
+            for b in range(term.k):
+                whitened[i + a] += term.inverse_root[b * term.k + a] * self.work[i + b]
+    self.gram.apply_precision(term.factor, whitened, self.work)
+    for i in range(n):
+        reduced[i] = self.work[equation_of_column[i]]
+    self.equations.reduced.forward(reduced)
+    self.equations.reduced.backward(reduced)
+    for i in range(n):
+        solution[equation_of_column[i]] = whitened[equation_of_column[i]] - reduced[i]
+
+
+cdef class MixedObjective(Objective):
+    """`blocks` gives, for each grouping factor, the widths of its terms. A point is their packed covariances, in that
+    order, then `n_positive` parameters that may reach zero, then `n_free` others. A subclass defines `guess`,
+    `value_at` and `differentiate`.
+    """
+
+    def __init__(self, Equations equations not None, blocks, Py_ssize_t n_free=0, Py_ssize_t n_positive=0):
+        cdef Gram gram = equations.gram
+        cdef Py_ssize_t f, t = 0, start, k, widest = 0, p = gram.width[gram.n_factors]
+        widths = [width for factor in blocks for width in factor]
+        self.arena, self.gram, self.equations = Arena(), gram, equations
+        self.cone = Cone(widths + [1] * n_positive, n_free)
+        equations.reduced.cancelled = &self.cancelled
+        self.n_terms = len(widths)
+        self.terms = <Term*>self.arena.zeros(self.n_terms * sizeof(Term))
+        self.blocks = <double**>self.arena.zeros(2 * gram.n_factors * sizeof(double*))
+        self.traces = self.blocks + gram.n_factors
+        for f in range(gram.n_factors):
+            self.blocks[f] = self.arena.doubles(gram.n_levels[f] * gram.width[f] * gram.width[f])
+            self.traces[f], start = self.arena.doubles(gram.width[f] * gram.width[f]), 0
+            for k in blocks[f]:
+                self.terms[t] = Term(f, start, k, gram.n_levels[f], gram.width[f], gram.first[f] + start,
+                                     self.cone.first[t], k, self.find_sampling_variance(f, start, k),
+                                     self.arena.doubles(k * k))
+                t, start, widest = t + 1, start + k, max(widest, k)
+        self.u = self.arena.doubles(7 * gram.size)
+        self.v, self.work = self.u + gram.size, self.u + 2 * gram.size
+        self.fixed_root, self.scratch = self.arena.doubles(p * p), self.arena.doubles(3 * widest * widest)
+        self.observed_part, self.stretch = self.arena.doubles(self.cone.size), self.arena.doubles(self.cone.size)
+
+    cdef double find_sampling_variance(self, Py_ssize_t f, Py_ssize_t start, Py_ssize_t k) noexcept:
+        """The geometric mean over levels, of which a thousand are enough, in the units of their prior precision."""
+        cdef Py_ssize_t width = self.gram.width[f], m = self.gram.n_levels[f], count = 0, i, a
+        cdef const double* block
+        cdef double total = 0, information
+        cdef double unit = exp(self.gram.precisions[f].log_determinant / m) if self.gram.precisions[f].start else 1
+        for i in range(min(m, 1000)):
+            block, information = self.gram.values_of(f, f) + i * m // min(m, 1000) * width * width, 0
+            for a in range(start, start + k):
+                information += block[a * width + a] / k
+            if information > 0:
+                total, count = total + log(information), count + 1
+        return unit * exp(-total / count) if count else <double>m / self.gram.n_rows
+
+    cdef void set_root(self, Term* term, const double* packed) noexcept nogil:
+        """R = Q sqrt(eigenvalues): its columns keep their relative accuracy however close G is to singular."""
+        cdef Py_ssize_t k = term.k, a, b
+        cdef double* vectors = self.scratch + k * k
+        cdef double* values = self.scratch + 2 * k * k
+        cdef double* root = self.equations.roots[term.factor] + term.start * (term.stride + 1)
+        cdef double largest = 0, scale
+        unpack(packed, k, self.scratch)
+        dense.eigen(self.scratch, k, values, vectors)
+        for b in range(k):
+            largest = max(largest, values[b])
+        term.rank = k
+        for b in range(k):
+            if values[b] < NEGLIGIBLE * term.sampling_variance + 1e-13 * largest:
+                term.rank -= 1
+                values[b] = 0 if self.exact else max(values[b], 0)
+            scale = sqrt(values[b] + (0 if self.exact else FLOOR * term.sampling_variance))
+            for a in range(k):
+                root[a * term.stride + b] = vectors[a * k + b] * scale
+                term.inverse_root[a * k + b] = vectors[a * k + b] / scale
+
+    cdef void set_roots(self, const double* point) noexcept nogil:
+        cdef Py_ssize_t t
+        self.n_evaluations += 1
+        for t in range(self.n_terms):
+            self.set_root(self.terms + t, point + self.terms[t].first_parameter)
+
+    cdef bint factor(self) noexcept nogil:
+        cdef Py_ssize_t p = self.gram.width[self.gram.n_factors]
+        if not self.equations.factor(NULL, 0):
+            return False
+        memcpy(self.fixed_root, self.equations.fixed_root(), p * p * sizeof(double))
+        return True
+
+    cdef void guess(self, double* point) noexcept nogil:
+        """Write a starting point."""
+
+    cdef void find_average_information(self, double variance, double* curvature) noexcept nogil:
+        """y'P V_i P V_j P y / (2 sigma^2). The vector V_i P y is Z E_i h, and is projected by solving for it.
+
+        The absorbed factor comes first. Its solves serve every term, so the others need only the reduced equations.
+        """
+        cdef Py_ssize_t size = self.gram.size, n = self.cone.size, lead = self.equations.layout.lead, n_absorbed = 0
+        cdef Py_ssize_t t, a, b, c, level, f, k
+        cdef double* effects = self.work
+        cdef double* side = self.work + size
+        cdef double* scores = self.work + 3 * size
+        cdef double* related = self.work + 4 * size
+        cdef double* row = curvature
+        cdef Term* term
+        memset(curvature, 0, n * n * sizeof(double))
+        for f in range(self.gram.n_factors):
+            self.gram.apply_precision(f, self.v, related)
+        for t in range(self.n_terms):
+            term, k = self.terms + t, self.terms[t].k
+            n_absorbed += term.factor == lead
+            for level in range(term.n_levels):
+                c = term.first_equation + level * term.stride
+                for a in range(k):
+                    scores[c + a] = dot(term.inverse_root + a * k, self.v + c, k)
+            for a in range(k):
+                for b in range(a + 1):
+                    memset(effects, 0, 2 * size * sizeof(double))
+                    for level in range(term.n_levels):
+                        c = term.first_equation + level * term.stride
+                        effects[c + a], effects[c + b] = scores[c + b], scores[c + a]
+                    if 0 < n_absorbed <= t:
+                        solve_reduced(self, term)
+                        add_information(self, n_absorbed, t + 1, 0.5 / variance, row)
+                    else:
+                        for f in range(self.gram.n_factors + 1):
+                            self.gram.multiply(f, term.factor, 1, effects, side)
+                        self.inform_terms(side, self.n_terms if n_absorbed else t + 1, 0.5 / variance, row)
+                    row += n
+                    if self.cancelled:
+                        return
+        if 0 < n_absorbed < self.n_terms:
+            for a in range(self.terms[n_absorbed].first_parameter):
+                for b in range(self.terms[n_absorbed].first_parameter, n):
+                    curvature[b * n + a] = curvature[a * n + b]
+        dense.mirror(curvature, n)
+
+    cdef void inform_terms(self, const double* side, Py_ssize_t n_terms, double scale, double* row) noexcept nogil:
+        """Add scale y'P V_i P x for the first terms' parameters, where side = [Z X]' W x. Leaves x's effects in `work`.
+
+        During or after `find_average_information`.
+        """
+        self.equations.load(side)
+        self.equations.forward(NULL, 0)
+        self.equations.backward(NULL, self.work, self.work + 2 * self.gram.size)
+        add_information(self, 0, n_terms, scale, row)
+
+    cdef void find_gradient(self, const double* other, double variance, double profiled, double* gradient,
+                            double* curvature) noexcept nogil:
+        """After the equations are inverted: the gradient by the covariances, with R' Q R = sum v other' / variance.
+
+        Unless it is NULL, the curvature holds the average information, and is adjusted here. If sigma is profiled out,
+        `profiled` is the reciprocal of its degrees of freedom, and otherwise zero.
+        """
+        cdef Py_ssize_t n = self.cone.size, t, k, a, b, i, j
+        cdef double* observed = self.scratch
+        cdef double* expected
+        cdef double ratio, observed_trace, expected_trace
+        cdef Term* term
+        memset(gradient, 0, n * sizeof(double))
+        for i in range(n):
+            self.observed_part[i], self.stretch[i] = 0, 1
+        for t in range(self.gram.n_factors):
+            self.gram.apply_precision(t, self.v, self.work)
+        for t in range(self.n_terms):
+            term, k, i = self.terms + t, self.terms[t].k, self.terms[t].first_parameter
+            expected, observed_trace, expected_trace = self.scratch + k * k, 0, 0
+            sum_products(term, self.work, other, observed)
+            for a in range(k):
+                for b in range(k):
+                    expected[a * k + b] = self.traces[term.factor][(term.start + a) * term.stride + term.start + b]
+                observed_trace += observed[a * k + a] / variance
+                expected_trace += expected[a * k + a]
+            unwhiten(term, observed, self.scratch + 2 * k * k)
+            unwhiten(term, expected, self.scratch + 2 * k * k)
+            add_derivative(0.5 / variance, observed, k, self.observed_part + i)
+            add_derivative(-0.5, expected, k, gradient + i)
+            if curvature != NULL:
+                # Far from the optimum, Fisher's information is the better guide: it is near (T / Q) x the average
+                # information. A small lower bound on it keeps the curvature positive when the scores are degenerate.
+                ratio = min(max(expected_trace / observed_trace, 1e-3), 1e3) if observed_trace > 0 else 1
+                for j in range(k * (k + 1) // 2):
+                    self.stretch[i + j] = sqrt(ratio)
+                add_trace_form(1e-3 / (term.n_levels * ratio), expected, expected, k, curvature + i * n + i, n)
+        axpy(1, self.observed_part, gradient, n)
+        for i in range(self.cone.n_packed if curvature != NULL else 0):
+            axpy(-2 * profiled * self.observed_part[i], self.observed_part, curvature + i * n, n)
+            for j in range(self.cone.n_packed):
+                curvature[i * n + j] *= self.stretch[i] * self.stretch[j]
+
+    def maximise(self, double tolerance, start=None):
+        """Return the estimate, its log-likelihood, and the gain that a further step promises."""
+        cdef Ascent ascent = Ascent(self)
+        cdef Py_ssize_t t
+        cdef bint singular = False
+        cdef double value
+        if start is None:
+            self.guess(ascent.point)
+        else:
+            memcpy(ascent.point, ascent.arena.hold_doubles(start, self.cone.size), self.cone.size * sizeof(double))
+        with nogil:
+            self.exact = False
+            ascent.climb(tolerance)
+            value = ascent.value
+            for t in range(self.n_terms):
+                singular |= self.terms[t].rank < self.terms[t].k
+            if singular or ascent.gain > tolerance:
+                self.exact = True
+                value = self.value_at(ascent.point)
+        return copy_of(ascent.point, self.cone.size), value, ascent.gain
+
+    def evaluate(self, point):
+        """The log-likelihood and its gradient."""
+        return self.expand(point, False)[:2]
+
+    def expand(self, point, bint with_curvature=True):
+        """The same, and a positive approximation to minus the Hessian."""
+        cdef Arena scratch = Arena()
+        cdef Py_ssize_t n = self.cone.size
+        cdef double* packed = scratch.hold_doubles(point, n)
+        cdef double* gradient = scratch.doubles(n)
+        cdef double* curvature = scratch.doubles(n * n) if with_curvature else NULL
+        cdef double value
+        with nogil:
+            self.exact = False
+            value = self.value_at(packed)
+            self.differentiate_free(gradient, curvature)
+        return value, copy_of(gradient, n), copy_of(curvature, (n, n)) if with_curvature else None
+
+    def settle(self, point):
+        """The log-likelihood at a point taken as it is, with no gradient."""
+        cdef Arena scratch = Arena()
+        cdef double* packed = scratch.hold_doubles(point, self.cone.size)
+        cdef double value
+        with nogil:
+            self.exact = True
+            value = self.value_at(packed)
+        return value
+
+    def error_blocks(self, point, Gram errors=None):
+        """For each factor, the blocks of inv(C): R times them times R' are the prediction error variances / sigma^2.
+
+        `errors`, a copy of the Gram, gets R inv(C) R' on the whole pattern.
+        """
+        if errors is not None and errors.patterns is not self.gram.patterns:
+            raise ValueError("errors must be a copy of the Gram")
+        cdef double* on_pattern = NULL if errors is None else errors.values
+        cdef Arena scratch = Arena()
+        cdef double* packed = scratch.hold_doubles(point, self.cone.size)
+        cdef Gram gram = self.gram
+        with nogil:
+            self.exact = True
+            self.value_at(packed)
+            self.equations.invert(True, self.blocks, self.traces, on_pattern)
+        return [copy_of(self.blocks[f], (gram.n_levels[f], gram.width[f], gram.width[f]))
+                for f in range(gram.n_factors)]
+
+    def error_products(self, point, sides):
+        """R inv(C) R' times each row of `sides`: the errors' covariances with their sum so weighted, / sigma^2."""
+        cdef Arena scratch = Arena()
+        cdef Py_ssize_t size = self.gram.size, count = len(sides), i
+        products = np.zeros((count, size))
+        cdef double* packed = scratch.hold_doubles(point, self.cone.size)
+        cdef double* side = scratch.hold_doubles(sides, count * size)
+        cdef double* product = data_of(products)
+        with nogil:
+            self.exact = True
+            self.value_at(packed)
+            for i in range(count):
+                self.equations.load(side + i * size)
+                self.equations.forward(NULL, 0)
+                self.equations.backward(NULL, product + i * size, NULL)
+        return products
+
+    def state(self):
+        """At the latest point: the effects, the root of X' inv(V) X, and each factor's R."""
+        cdef Gram gram = self.gram
+        cdef Py_ssize_t p = gram.width[gram.n_factors]
+        roots = [copy_of(self.equations.roots[f], (gram.width[f], gram.width[f])) for f in range(gram.n_factors)]
+        return copy_of(self.u, gram.size), copy_of(self.fixed_root, (p, p)), roots
+
+    def cross_products(self):
+        """As the latest point weights them."""
+        return self.gram
+
+    def ranks(self):
+        """Of each term's covariance at the latest point."""
+        return [self.terms[t].rank for t in range(self.n_terms)]
+
+    def sampling_variances(self):
+        """For each term, that of a typical level's effect."""
+        return [self.terms[t].sampling_variance for t in range(self.n_terms)]
+
+    def misfits(self):
+        """For each term, after a gradient: how far the levels with little data disagree with the rest on its size.
+
+        A level's whitened effect v has the variance 1 - inv(C), its reliability. The estimate balances the sums of v^2
+        and of that. This is the log of the mean of their ratios, over the ratio of their sums: zero in a balanced
+        design. It is NaN where it is not known, as among related levels, or by iteration.
+        """
+        cdef Py_ssize_t t, a, level, count
+        cdef double square, reliability, ratios, squares, reliabilities, worst
+        cdef Term* term
+        found = []
+        for t in range(self.n_terms):
+            term, worst = self.terms + t, 0
+            for a in range(term.k):
+                count = ratios = squares = reliabilities = 0
+                for level in range(term.n_levels):
+                    square = self.v[term.first_equation + level * term.stride + a] ** 2
+                    reliability = 1 - self.blocks[term.factor][level * term.stride * term.stride
+                                                               + (term.start + a) * (term.stride + 1)]
+                    if 1e-9 < reliability:
+                        count, ratios = count + 1, ratios + square / reliability
+                        squares, reliabilities = squares + square, reliabilities + reliability
+                worst = max(worst, fabs(log(ratios / count * reliabilities / squares)) if squares > 0 else INFINITY)
+            is_known = self.gram.precisions[term.factor].values == NULL and self.blocks[term.factor][0] > 0
+            found.append(worst if is_known else NAN)
+        return found

@@ -1,0 +1,3 @@
+from hbcore._native.fitting.laplace import Laplace
+
+class Quadrature(Laplace): ...

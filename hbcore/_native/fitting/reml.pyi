@@ -1,0 +1,20 @@
+from collections.abc import Sequence
+
+import numpy as np
+
+from hbcore._native.fitting.mixed_objective import MixedObjective
+from hbcore._native.mme.gram import Gram
+from hbcore._native.mme.layout import Layout
+
+class Likelihood(MixedObjective):
+    variance: float
+    def __init__(
+        self,
+        layout: Layout,
+        blocks: Sequence[Sequence[int]],
+        right_side: np.ndarray,
+        total_squares: float,
+        restricted: bool,
+        known_scale: bool,
+        gram: Gram | None = None,
+    ) -> None: ...

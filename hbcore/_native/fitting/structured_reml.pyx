@@ -1,0 +1,257 @@
+"""The restricted and the full likelihood of a Gaussian mixed model whose residuals have a structure.
+
+With Q = inv(R), W = [Z X] and e the residuals at the solution, the derivative by a parameter of R is
+-(d log|R| + e' dQ e + trace(W' dQ W inv(C))) / 2. With g = dQ e, the average information between two such parameters
+is g' (R - W inv(C) W') g / 2. Both are linear in the derivatives of the weights.
+"""
+
+cimport cython
+from libc.math cimport INFINITY, M_PI, exp, fabs, isfinite, log, log1p
+from libc.string cimport memcpy, memset
+
+from hbcore._native.base.simd cimport axpy, cloned_void, dot
+from hbcore._native.families.residuals cimport Residuals
+from hbcore._native.fitting.cone cimport Cone, unpack
+from hbcore._native.fitting.mixed_objective cimport MixedObjective
+from hbcore._native.linalg cimport dense
+from hbcore._native.mme.equations cimport Equations
+from hbcore._native.mme.gram cimport Gram
+from hbcore._native.mme.layout cimport Layout
+from hbcore._native.mme.pieces cimport Pieces
+from hbcore._native.mme.rows cimport Rows
+
+from hbcore._runtime import require_memory
+
+
+cdef inline void add_product(const double* matrix, const double* x, Py_ssize_t t, double* out) noexcept nogil:
+    cdef Py_ssize_t a
+    for a in range(t):
+        out[a] += dot(matrix + a * t, x, t)
+
+
+cdef inline void add_outer(const double* x, const double* y, Py_ssize_t t, double* out) noexcept nogil:
+    cdef Py_ssize_t a
+    for a in range(t):
+        axpy(x[a], y, out + a * t, t)
+
+
+cdef inline void sum_sides(StructuredLikelihood self, Py_ssize_t t, const double* x, double* moments) noexcept nogil:
+    """The derivative of e' Q x by each weight."""
+    cdef const double* e = self.errors
+    cdef Py_ssize_t i, own, other
+    cdef double* out
+    memset(moments, 0, self.residuals.n_weights * sizeof(double))
+    for i in range(self.pieces.n):
+        own, other, out = i * t, self.pieces.previous[i] * t, moments + self.pieces.kinds[i] * self.residuals.stride
+        add_outer(e + own, x + own, t, out)
+        if other >= 0:
+            add_outer(e + own, x + other, t, out + t * t)
+            add_outer(e + other, x + own, t, out + t * t)
+            add_outer(e + other, x + other, t, out + 2 * t * t)
+
+
+cdef inline void spread_change(StructuredLikelihood self, Py_ssize_t t, const double* change, double* x) noexcept nogil:
+    """x = R dQ e. R is inv(B) V inv(B)', where B takes residuals to innovations, whose covariance is V."""
+    cdef const double* e = self.errors
+    cdef const double* weights
+    cdef double* g = x + self.pieces.n * t
+    cdef Py_ssize_t step, i, own, other, kind, a
+    memset(x, 0, 2 * self.pieces.n * t * sizeof(double))
+    for step in range(self.pieces.n - 1, -1, -1):
+        i = self.sequence[step]
+        own, other, kind = i * t, self.pieces.previous[i] * t, self.pieces.kinds[i]
+        weights = change + kind * self.residuals.stride
+        add_product(weights, e + own, t, g + own)
+        if other >= 0:
+            add_product(weights + t * t, e + other, t, g + own)
+            add_product(weights + t * t, e + own, t, g + other)
+            add_product(weights + 2 * t * t, e + other, t, g + other)
+            axpy(self.residuals.slope[kind], g + own, g + other, t)
+    for step in range(self.pieces.n):
+        i = self.sequence[step]
+        own, other, kind = i * t, self.pieces.previous[i] * t, self.pieces.kinds[i]
+        add_product(self.residuals.covariances + self.residuals.group[kind] * t * t, g + own, t, x + own)
+        for a in range(t if other >= 0 else 0):
+            x[own + a] = self.residuals.novelty[kind] * x[own + a] + self.residuals.slope[kind] * x[other + a]
+
+
+cdef inline void pass_records(StructuredLikelihood self, Py_ssize_t t, const double* change) noexcept nogil:
+    if change != NULL:
+        spread_change(self, t, change, self.by_record)
+    sum_sides(self, t, self.errors if change == NULL else self.by_record, self.moments)
+
+
+cdef cloned_void find_moments(StructuredLikelihood self, const double* change) noexcept nogil:
+    """Of e with itself or, given the weights of a dQ, with R dQ e.
+
+    From the records, because near a singular R the cross-products would leave these no digits.
+    """
+    if self.pieces.t == 1:
+        pass_records(self, 1, change)
+    elif self.pieces.t == 2:
+        pass_records(self, 2, change)
+    elif self.pieces.t == 3:
+        pass_records(self, 3, change)
+    else:
+        pass_records(self, self.pieces.t, change)
+
+
+@cython.final
+cdef class StructuredLikelihood(MixedObjective):
+    """A point is the terms' covariances, each group's residual covariance less floor x I, and an AR(1)'s coordinate.
+
+    That is atanh(u) if u may be negative, and otherwise u / (1 - u), which may reach zero. `unseen` lists the
+    coordinates that no record bears on; `evaluate` ties them to the start, so that the information has an inverse.
+    """
+
+    cdef Rows rows
+    cdef Pieces pieces
+    cdef Residuals residuals
+    cdef Gram changed            # the cross-products of a dQ; its values also serve for any matrix on the pattern
+    cdef bint restricted
+    cdef Py_ssize_t n_own, first_own, n_unseen
+    cdef double floor, degrees_of_freedom, decay_rate
+    cdef int* sequence           # the records, each after its previous one
+    cdef Py_ssize_t* unseen
+    cdef double* start
+    cdef double* latest
+    cdef double* side
+    cdef double* jacobian        # for each parameter of R, the weights' derivatives
+    cdef double* volume_changes  # and that of log |R|
+    cdef double* moments
+    cdef double* errors
+    cdef double* by_record
+
+    def __init__(self, Layout layout not None, blocks, Rows rows not None, Pieces pieces not None, records, start,
+                 unseen, double floor, bint restricted):
+        cdef Gram gram = layout.gram
+        cdef Residuals residuals = Residuals(records)
+        cdef Py_ssize_t t = residuals.t, n = pieces.n
+        self.n_own = residuals.n_groups * t * (t + 1) // 2 + residuals.serial
+        MixedObjective.__init__(self, Equations(layout, gram.copy()), blocks, self.n_own)
+        self.first_own = self.cone.n_packed
+        widths = [width for factor in blocks for width in factor] + [t] * residuals.n_groups
+        self.cone = Cone(widths + [1] * (residuals.serial and not residuals.may_alternate), residuals.may_alternate)
+        self.rows, self.pieces, self.residuals, self.changed = rows, pieces, residuals, gram.copy()
+        self.restricted, self.floor, self.n_unseen = restricted, floor, len(unseen)
+        self.degrees_of_freedom = records.n_values - (layout.pattern.border if restricted else 0)
+        self.sequence = self.arena.hold_ints(records.sequence, n)
+        self.unseen = self.arena.hold_offsets(unseen, len(unseen))
+        self.start, self.latest = self.arena.hold_doubles(start, self.cone.size), self.arena.doubles(self.cone.size)
+        require_memory(8 * self.n_own * residuals.n_weights, "the derivatives of the residual covariance",
+                       "use fewer traits, groups or distinct gaps in time")
+        self.side = self.arena.doubles(gram.size + t)
+        self.jacobian = self.arena.doubles(self.n_own * residuals.n_weights)
+        self.volume_changes, self.moments = self.arena.doubles(self.n_own), self.arena.doubles(residuals.n_weights)
+        self.errors, self.by_record = self.arena.doubles(n * t), self.arena.doubles(2 * n * t)
+
+    cdef void guess(self, double* point) noexcept nogil:
+        memcpy(point, self.start, self.cone.size * sizeof(double))
+
+    cdef void set_residuals(self, const double* x) noexcept nogil:
+        cdef Py_ssize_t t = self.residuals.t, group, a
+        cdef double* covariance
+        for group in range(self.residuals.n_groups):
+            covariance = self.residuals.covariances + group * t * t
+            unpack(x, t, covariance)
+            for a in range(t):
+                covariance[a * t + a] += self.floor
+            x += t * (t + 1) // 2
+        if self.residuals.may_alternate:
+            self.residuals.alternates = x[0] < 0
+            self.residuals.log_decay = log1p(-2 / (exp(2 * fabs(x[0])) + 1))
+            self.decay_rate = 4 / (2 + exp(2 * x[0]) + exp(-2 * x[0]))
+        elif self.residuals.serial:
+            self.residuals.log_decay = -log1p(1 / x[0]) if x[0] > 0 else -INFINITY
+            self.decay_rate = 1 / ((1 + x[0]) * (1 + x[0]))
+
+    cdef double value_at(self, const double* point) noexcept nogil:
+        cdef Py_ssize_t a, p = self.equations.layout.pattern.border
+        cdef double total_squares, squares, log_determinant
+        memcpy(self.latest, point, self.cone.size * sizeof(double))
+        self.set_roots(point)
+        self.set_residuals(point + self.first_own)
+        log_determinant = self.residuals.weigh_all()
+        if not isfinite(log_determinant):
+            return -INFINITY
+        total_squares = self.pieces.combine(self.residuals.weights, self.gram, self.side)
+        self.equations.refresh()
+        if not self.factor():
+            return -INFINITY
+        self.equations.load(self.side)
+        squares = total_squares - self.equations.forward(NULL, 0)
+        if not squares > 0:
+            return -INFINITY
+        self.equations.backward(NULL, self.u, self.v)
+        log_determinant += self.equations.log_determinant
+        for a in range(0 if self.restricted else p):
+            log_determinant -= 2 * log(self.fixed_root[a * p + a])
+        self.noise = 1e-13 * (total_squares + fabs(log_determinant))
+        return -0.5 * (log_determinant + squares + self.degrees_of_freedom * log(2 * M_PI))
+
+    cdef void find_jacobian(self) noexcept nogil:
+        cdef Py_ssize_t size = self.residuals.n_weights, i = 0, group, a, b
+        for group in range(self.residuals.n_groups):
+            for a in range(self.residuals.t):
+                for b in range(a + 1):
+                    self.volume_changes[i] = self.residuals.by_covariance(group, a, b, self.jacobian + i * size)
+                    i += 1
+        if self.residuals.serial:
+            self.volume_changes[i] = self.residuals.by_decay(self.decay_rate, self.jacobian + i * size)
+
+    cdef void find_errors(self) noexcept nogil:
+        cdef Py_ssize_t n = self.pieces.n, t = self.pieces.t, a, i, f
+        for a in range(t):
+            for i in range(self.gram.size):
+                self.side[i] = self.u[i] if self.pieces.traits[i] == a else 0
+            memset(self.by_record, 0, n * sizeof(double))
+            for f in range(self.gram.n_factors + 1):
+                self.rows.predict(f, 1, self.side, self.by_record)
+            for i in range(n):
+                self.errors[i * t + a] = self.pieces.scales[i] * (self.pieces.y[i * t + a] - self.by_record[i])
+
+    cdef void inform_residuals(self, double* curvature) noexcept nogil:
+        """The rows of the average information for the parameters of R."""
+        cdef Py_ssize_t n = self.cone.size, size = self.residuals.n_weights, i, j, f, g
+        cdef double* effects = self.work
+        cdef double* row
+        for i in range(self.n_own):
+            if self.cancelled:
+                return
+            row = curvature + (self.first_own + i) * n
+            self.pieces.combine(self.jacobian + i * size, self.changed, self.side)
+            for f in range(self.gram.n_factors + 1):
+                for g in range(self.gram.n_factors + 1):
+                    self.changed.multiply(f, g, -1, self.u, self.side)  # which leaves W' g
+            self.inform_terms(self.side, self.n_terms, -0.5, row)
+            find_moments(self, self.jacobian + i * size)
+            self.pieces.multiply_out(0.5, self.u, effects, self.changed.values)  # to take e' Q W effects away
+            for j in range(self.gram.size + self.pieces.t):
+                self.side[j] = -effects[j] if j < self.gram.size else 0
+            self.pieces.add_moments(self.changed.values, True, self.side, self.moments)
+            for j in range(i + 1):
+                row[self.first_own + j] = 0.5 * dot(self.jacobian + j * size, self.moments, size)
+        dense.mirror(curvature, n)
+
+    cdef void differentiate(self, double* gradient, double* curvature) noexcept nogil:
+        cdef Py_ssize_t n = self.cone.size, size = self.residuals.n_weights, i, j
+        self.find_jacobian()
+        self.find_errors()
+        if curvature != NULL:
+            self.find_average_information(1, curvature)
+            self.inform_residuals(curvature)
+        self.equations.invert(self.restricted, self.blocks, self.traces, self.changed.values)
+        self.find_gradient(self.v, 1, 0, gradient, curvature)
+        for i in range(n - 1 if curvature != NULL and self.residuals.may_alternate else 0):  # the one free coordinate
+            curvature[i * n + n - 1] = curvature[(n - 1) * n + i] = curvature[(n - 1) * n + i] * self.stretch[i]
+        find_moments(self, NULL)
+        self.pieces.add_moments(self.changed.values, self.restricted, NULL, self.moments)
+        for i in range(self.n_own):
+            gradient[self.first_own + i] = -0.5 * (self.volume_changes[i]
+                                                   + dot(self.jacobian + i * size, self.moments, size))
+        for j in range(self.n_unseen):
+            i = self.unseen[j]
+            if curvature != NULL:
+                curvature[i * n + i] = 1e-3
+            else:
+                gradient[i] = self.pieces.n * (self.start[i] - self.latest[i])

@@ -1,0 +1,1 @@
+"""Tables, junction trees and fields."""

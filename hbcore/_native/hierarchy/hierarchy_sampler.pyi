@@ -1,0 +1,16 @@
+from typing import Any
+
+from hbcore._native.base.rng import Stream
+from hbcore._native.hierarchy.tape import Machine
+from hbcore._native.mcmc.sampler import Sampler
+
+class Density:
+    def __init__(self, setup: Any, machine: Machine) -> None: ...
+
+class HierarchySampler(Sampler):
+    machine: Machine
+    is_elliptical: bool
+    @property
+    def is_guided(self) -> bool: ...
+    def __init__(self, setup: Any, machine: Machine, stream: Stream, recentre: bool) -> None: ...
+    def invalidate(self) -> None: ...

@@ -1,0 +1,288 @@
+"""One chain of a hierarchy: it moves the coordinates that were not integrated out, and tunes those moves.
+
+Warm-up runs in windows. The early ones also choose how far each random effect is centred. In a few dimensions the
+later ones try the elliptical transition, which needs no gradients, and it replaces NUTS if it mixes as well. With
+nothing to centre it is also tried early, and kept if a single round suffices. The last windows try delayed
+acceptance for it, with a polynomial fitted to the log-density.
+"""
+
+from cpython.pyport cimport PY_SSIZE_T_MAX
+from libc.math cimport INFINITY, fabs, isfinite, sqrt
+from libc.string cimport memcpy, memset
+
+from hbcore._native.base.arena cimport Arena
+from hbcore._native.base.rng cimport Stream, next_bits
+from hbcore._native.hierarchy.sites cimport Sites
+from hbcore._native.hierarchy.tape cimport Machine
+from hbcore._native.mcmc.checkpoint cimport Checkpoint
+from hbcore._native.mcmc.delayed_acceptance cimport Guided
+from hbcore._native.mcmc.elliptical cimport Target
+from hbcore._native.mcmc.nuts cimport Nuts, Smooth
+from hbcore._native.mcmc.sampler cimport Sampler
+
+cdef double[10] WINDOW_ENDS = [0.02, 0.04, 0.07, 0.11, 0.17, 0.26, 0.44, 0.6, 0.82, 1]  # as shares of the warm-up
+
+cdef enum:
+    CENTRING_WINDOWS = 6
+    SHALLOW_WINDOWS = 3
+    PROBES = 8              # of each random effect in a window
+    MOST_ROUNDS = 3
+    EARLY_TRIAL = 3         # the window after which a density that no other update changes is first tried
+
+
+cdef class Density(Smooth):
+    """That of a hierarchy.sampling.Setup, in its smooth coordinates. The machine holds the others."""
+
+    cdef Machine machine
+    cdef Py_ssize_t size, value_program, gradient_program
+    cdef double* position
+    cdef double* result  # the log-density, then its gradient
+
+    def __init__(self, setup, Machine machine not None):
+        self.machine, self.size, self.cancelled = machine, setup.n_smooth, &machine.cancelled
+        self.value_program, self.gradient_program = setup.value_program, setup.gradient_program
+        self.position = machine.locate(setup.position, self.size, [])
+        self.result = machine.locate(setup.result, 1 + self.size, [])
+
+    cdef double with_gradient(self, const double* x, double* gradient) noexcept nogil:
+        memcpy(self.position, x, self.size * sizeof(double))
+        self.machine.run(self.gradient_program, NULL)
+        memcpy(gradient, self.result + 1, self.size * sizeof(double))
+        return self.result[0] if isfinite(self.result[0]) else -INFINITY
+
+
+cdef class Standardised(Target):
+    """The density in the units of a metric's scales, about an origin."""
+
+    cdef Density density
+    cdef const double* origin
+    cdef const double* scale
+
+    cdef void place(self, const double* y, double* x) noexcept nogil:
+        cdef Py_ssize_t i
+        for i in range(self.density.size):
+            x[i] = self.origin[i] + self.scale[i] * y[i]
+
+    cdef double log_density(self, const double* x) noexcept nogil:
+        self.place(x, self.density.position)
+        self.density.machine.run(self.density.value_program, NULL)
+        return self.density.result[0]
+
+
+cdef struct Effect:
+    # A node whose value is centre + spread * z. Both follow from its prior and a Gaussian approximation
+    # to its likelihood.
+    Py_ssize_t first, size  # among the coordinates
+    double* precision       # of the approximation
+    double* mean
+    double* value           # the probe program's results
+    double* slope           # of the log-likelihood
+    double* centre
+    double* spread
+    double* sums            # over the probes, of the curvature, the value and the slope; then two rows of scratch
+
+
+cdef class HierarchySampler(Sampler):
+    """`setup` is a hierarchy.sampling.Setup, and the machine holds the starting point."""
+
+    cdef readonly Machine machine
+    cdef Py_ssize_t divergences
+    cdef readonly bint is_elliptical
+    cdef Arena arena
+    cdef Density density
+    cdef Standardised standardised
+    cdef Nuts nuts
+    cdef Guided elliptical
+    cdef list sites
+    cdef void** site_updates
+    cdef Effect* effects
+    cdef Py_ssize_t n_sites, n_effects, probe_program, record_program, window, n_probes
+    cdef bint stale
+    cdef double* recorded
+
+    def __init__(self, setup, Machine machine not None, Stream stream, bint recentre):
+        super().__init__(stream, setup.n_parameters, setup.n_latent)
+        cdef Density density = Density(setup, machine)
+        cdef Effect* effect
+        cdef Py_ssize_t n = setup.n_smooth, i, size
+        self.arena, self.machine, self.density, self.stale = Arena(), machine, density, True
+        self.probe_program, self.record_program = setup.probe_program, setup.record_program
+        self.recorded = machine.locate(setup.recorded, self.n_parameters + self.n_latent, [])
+        self.nuts = Nuts(n)
+        memcpy(self.nuts.x, density.position, n * sizeof(double))
+        self.sites = [Sites(machine, *arguments) for arguments in setup.sites]
+        self.n_sites, self.n_effects = len(self.sites), len(setup.effects) if recentre else 0
+        self.site_updates = <void**>self.arena.zeros(self.n_sites * sizeof(void*))
+        for i in range(self.n_sites):
+            self.site_updates[i] = <void*>self.sites[i]
+        self.effects = <Effect*>self.arena.zeros(self.n_effects * sizeof(Effect))
+        for i in range(self.n_effects):
+            effect = self.effects + i
+            effect.first, size, address = setup.effects[i]
+            effect.size, effect.precision = size, machine.locate(address, 6 * size, [])
+            effect.mean, effect.value = effect.precision + size, effect.precision + 2 * size
+            effect.slope, effect.centre = effect.value + size, effect.value + 2 * size
+            effect.spread, effect.sums = effect.centre + size, self.arena.doubles(5 * size)
+        if n and setup.try_elliptical:
+            self.elliptical, self.standardised = Guided(n, cost=setup.cost), Standardised()
+            self.standardised.density, self.standardised.cancelled = density, &machine.cancelled
+            self.standardised.origin, self.standardised.scale = self.nuts.metric.means, self.nuts.metric.scale
+
+    def cancel(self):
+        self.cancelled = self.machine.cancelled = True
+
+    @property
+    def is_guided(self):
+        return self.is_elliptical and self.elliptical.n_terms > 0
+
+    def invalidate(self):
+        """Say that the machine's inputs have been rewritten."""
+        self.stale = True
+
+    cdef int step(self, Py_ssize_t iteration, Py_ssize_t warmup) except -1 nogil:
+        cdef Py_ssize_t i
+        cdef bint adapt = iteration < warmup
+        for i in range(self.n_sites):
+            (<Sites>self.site_updates[i]).move(self.rng, adapt)
+        if not self.density.size:
+            return 0
+        if self.is_elliptical:
+            self.elliptical.move(self.standardised, self.rng, self.stale, adapt)
+            self.standardised.place(self.elliptical.x, self.nuts.x)
+        else:
+            self.move_by_gradient(iteration, warmup)
+        self.stale = False
+        if adapt and iteration + 1 >= WINDOW_ENDS[self.window] * warmup:
+            self.end_window()
+        memcpy(self.density.position, self.nuts.x, self.density.size * sizeof(double))
+        return 0
+
+    cdef void move_by_gradient(self, Py_ssize_t iteration, Py_ssize_t warmup) noexcept nogil:
+        cdef Py_ssize_t i
+        if iteration == 0 and warmup and self.n_effects:
+            self.probe()
+            self.recentre()
+        if self.stale or self.n_sites:
+            self.nuts.refresh(self.density)
+        if iteration == 0 and warmup:
+            for i in range(self.density.size):
+                self.nuts.metric.scale[i] = 1 / sqrt(1 + fabs(self.nuts.gradient[i]))
+            self.nuts.find_step(self.density, self.rng)
+        self.nuts.most_depth = 6 if iteration < warmup and self.window < SHALLOW_WINDOWS else 10
+        self.nuts.move(self.density, self.rng)
+        if iteration >= warmup:
+            self.divergences += self.nuts.diverged
+            return
+        self.nuts.adapt_step()
+        self.nuts.metric.observe(self.nuts.x, self.nuts.gradient)
+        if self.window < CENTRING_WINDOWS and iteration + PROBES >= WINDOW_ENDS[self.window] * warmup:
+            self.probe()
+
+    cdef void end_window(self) noexcept nogil:
+        cdef bint early
+        self.window += 1
+        if self.is_elliptical and self.elliptical.n_terms:
+            if not self.elliptical.works():
+                self.elliptical.n_terms = 0
+            elif self.window == 10:
+                self.elliptical.train()
+        elif self.is_elliptical:
+            self.elliptical.refit()
+            if self.elliptical.rounds > (MOST_ROUNDS if self.window == 9 else 1 if self.window == 5 else INFINITY):
+                self.is_elliptical = False
+                self.nuts.refresh(self.density)
+            elif self.window in (7, 9):
+                self.elliptical.train()
+        elif self.window < 10 and self.window != 8:
+            self.nuts.metric.refit(self.window > CENTRING_WINDOWS or not self.n_effects)
+            if self.window <= CENTRING_WINDOWS and self.n_effects:
+                self.recentre()
+                self.nuts.refresh(self.density)
+            self.nuts.find_step(self.density, self.rng)
+            early = self.window == EARLY_TRIAL and not (self.n_effects or self.n_sites)
+            if (early or self.window == 7) and self.elliptical is not None:
+                self.start_elliptical()
+
+    cdef void start_elliptical(self) noexcept nogil:
+        """Its units are the last window's, which do not change while it runs."""
+        cdef Py_ssize_t i
+        for i in range(self.density.size):
+            self.elliptical.x[i] = (self.nuts.x[i] - self.standardised.origin[i]) / self.standardised.scale[i]
+        self.is_elliptical = self.stale = self.elliptical.find_mode(self.standardised)
+
+    cdef void run_probe(self) noexcept nogil:
+        self.machine.run(self.probe_program, NULL)
+
+    cdef void probe(self) noexcept nogil:
+        """Measure each effect's likelihood curvature by a small step. Its random signs average out the others."""
+        cdef Py_ssize_t e, i, n
+        cdef Effect* effect
+        cdef double curvature
+        cdef double* position = self.density.position
+        self.n_probes += 1
+        for e in range(self.n_effects):
+            effect, n = self.effects + e, self.effects[e].size
+            memcpy(position, self.nuts.x, self.density.size * sizeof(double))
+            self.run_probe()
+            memcpy(effect.sums + 3 * n, effect.value, 2 * n * sizeof(double))
+            for i in range(n):
+                position[effect.first + i] += 1e-3 if next_bits(self.rng) >> 63 else -1e-3
+            self.run_probe()
+            for i in range(n):
+                curvature = (effect.sums[4 * n + i] - effect.slope[i]) / (effect.value[i] - effect.sums[3 * n + i])
+                effect.sums[i] += curvature
+                effect.sums[n + i] += effect.sums[3 * n + i]
+                effect.sums[2 * n + i] += effect.sums[4 * n + i]
+
+    cdef void recentre(self) noexcept nogil:
+        """Refit the Gaussian approximations, and move the coordinates to keep each node's value, parents first."""
+        cdef Py_ssize_t e, i, n
+        cdef Effect* effect
+        cdef double precision, reach
+        cdef double* position = self.density.position
+        memcpy(position, self.nuts.x, self.density.size * sizeof(double))
+        self.run_probe()
+        for e in range(self.n_effects):
+            effect, n = self.effects + e, self.effects[e].size
+            memcpy(effect.sums + 3 * n, effect.value, n * sizeof(double))
+        for e in range(self.n_effects):
+            effect, n = self.effects + e, self.effects[e].size
+            for i in range(n):
+                precision = effect.sums[i] / self.n_probes
+                effect.precision[i] = effect.mean[i] = 0
+                if 0 < precision < INFINITY:
+                    effect.precision[i], reach = precision, 3 / sqrt(precision)
+                    effect.mean[i] = effect.sums[n + i] / self.n_probes
+                    effect.mean[i] += min(max(effect.sums[2 * n + i] / effect.sums[i], -reach), reach)
+            self.run_probe()
+            for i in range(n):
+                position[effect.first + i] = (effect.sums[3 * n + i] - effect.centre[i]) / effect.spread[i]
+                self.nuts.metric.scale[effect.first + i] = 1
+            memset(effect.sums, 0, 3 * n * sizeof(double))
+        self.n_probes = 0
+        memcpy(self.nuts.x, position, self.density.size * sizeof(double))
+
+    cdef void record(self, double* parameters, double* latent) noexcept nogil:
+        """The program draws the nodes that were integrated out."""
+        self.machine.run(self.record_program, self.rng)
+        if self.n_parameters:
+            memcpy(parameters, self.recorded, self.n_parameters * sizeof(double))
+        if self.n_latent:
+            memcpy(latent, self.recorded + self.n_parameters, self.n_latent * sizeof(double))
+
+    cdef int exchange(self, Checkpoint kept) except -1:
+        cdef Sites sites
+        cdef Py_ssize_t e
+        self.divergences, self.stale = kept.count(self.divergences, PY_SSIZE_T_MAX), kept.count(self.stale, 1)
+        self.is_elliptical = kept.count(self.is_elliptical, self.elliptical is not None)
+        if self.is_elliptical:
+            self.elliptical.exchange(kept)
+        for sites in self.sites:
+            sites.exchange(kept)
+        for e in range(self.n_effects):
+            kept.doubles(self.effects[e].precision, 2 * self.effects[e].size)  # and the mean
+        kept.doubles(self.density.position, self.density.size)
+        return self.nuts.exchange(kept)
+
+    def tallies(self):
+        return {"divergences": self.divergences}

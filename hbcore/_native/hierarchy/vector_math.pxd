@@ -1,0 +1,73 @@
+# The elementwise operations of a tape, and its random draws.
+
+from hbcore._native.base.rng cimport Rng
+
+
+cpdef enum Code:
+    # Elementwise; an operand of one value is repeated.
+    ADD
+    SUBTRACT
+    MULTIPLY     # zero times anything is zero, so that 0 log 0 = 0
+    IEEE_MULTIPLY  # zero times infinity is NaN
+    GAP          # a - b, but zero between equal infinities
+    LOG_ADD_EXP
+    RAISE        # a to the power b
+    LESS_EQUAL
+    LESS
+    POWER        # the exponent is one value
+    EXP
+    LOG
+    LOG1M        # log(1 - x)
+    LOGISTIC
+    SOFTPLUS
+    TANH
+    LGAMMA       # of a count or a shape parameter
+    DIGAMMA
+    LGAMMA_ANY   # log |gamma(a)| on the whole line
+    DIGAMMA_ANY
+    ABS
+    FLOOR
+    GUARD        # 0 where x >= 0, and otherwise minus infinity
+    GIG_MASS     # the log of the integral of w^(a - 1) exp(-(b / w + c w) / 2)
+    COPY
+    # Random.
+    DRAW_NORMAL
+    DRAW_UNIFORM
+    DRAW_LOG_GAMMA
+    DRAW_GIG
+    DRAW_POISSON
+    DRAW_BINOMIAL
+    DRAW_CATEGORY  # from log-weights laid out as for LOG_SUM_EXP
+    # Others, which tape.pyx runs.
+    LOG_SUM_EXP  # over the middle axis of three
+    GATHER
+    SPARSE
+    DENSE
+    SELECT       # a[b]
+    SCATTER      # the sums of a by the indices b
+    WHITEN       # the inverse of a small dense matrix's Cholesky factor
+    FACTOR       # of a sparse matrix; its value is the log-determinant
+    SOLVE
+    PERTURB      # from standard normals to normals whose precision is the matrix
+    INVERSE      # the inverse's entries on the matrix's pattern; it uses up the factor
+
+
+cdef struct Operands:
+    Py_ssize_t n
+    double* out
+    double* a
+    double* b
+    double* c
+    Py_ssize_t size_a, size_b, size_c
+
+
+cdef void elementwise(int code, const Operands* o) noexcept nogil
+cdef void draw(int code, const Operands* o, Rng* rng) noexcept nogil
+cdef void log_sum_exp(const Operands* o, Py_ssize_t k, Py_ssize_t inner, double* scratch) noexcept nogil
+cdef void draw_category(const Operands* o, Py_ssize_t k, Py_ssize_t inner, Rng* rng) noexcept nogil
+
+
+cdef inline double times(double x, double y) noexcept nogil:
+    cdef double product = x * y
+    product = 0 if x == 0 else product
+    return 0 if y == 0 else product

@@ -1,7 +1,0 @@
-import numpy as np
-
-from hbcore._native.hierarchy_sampler import Density
-
-class Lbfgs:
-    def __init__(self, target: Density, free: np.ndarray) -> None: ...
-    def maximise(self, start: np.ndarray, enough: float, most_steps: int) -> tuple[np.ndarray, float]: ...

@@ -1,0 +1,44 @@
+from hbcore._native.base.arena cimport Arena
+
+cdef enum:
+    LANES = 8  # right sides solved at once: a cache line for each equation
+
+
+cdef class Conjugate:
+    cdef Arena arena
+    cdef readonly Py_ssize_t size
+    cdef readonly Py_ssize_t most_steps  # of any solve so far
+    cdef readonly bint stalled           # whether one has run out of steps
+    cdef readonly Py_ssize_t n_active    # the later rows drop no fill, so they are absorbed and not iterated on
+    cdef Py_ssize_t* start
+    cdef int* columns
+    cdef int* schedule            # the active rows, in the order in which a step takes them
+    cdef double* values
+    cdef double* reduced          # the active rows' values after that
+    cdef double* root             # U', with the reciprocals of its diagonal
+    cdef double log_determinant   # of U U'
+    cdef double* side             # this and the next four are indexed [equation][lane]
+    cdef double* solution
+    cdef double* direction
+    cdef double* heading          # U' times the direction
+    cdef double* image
+    cdef double* lengths          # of the latest solve's steps, and the squared residuals before them, by [step][lane]
+    cdef double* squares
+    cdef double* weights          # of the directions in a draw, by [step][lane]
+    cdef double* scratch
+    cdef Py_ssize_t[LANES] n_steps
+    cdef volatile bint stopped
+    cdef volatile bint* cancelled
+
+    cdef bint precondition(self) noexcept nogil
+    cdef bint factor_shifted(self, double shift) noexcept nogil
+    cdef void multiply(self, const double* values, Py_ssize_t lanes, const double* x, double* out) noexcept nogil
+    cdef void colour(self, Py_ssize_t lanes, const double* x, double* out) noexcept nogil
+    cdef void whiten(self, const double* x, double* out) noexcept nogil
+    cdef void unwhiten(self, Py_ssize_t lanes, double* x) noexcept nogil
+    cdef bint iterate(self, Py_ssize_t lanes, double tolerance, double* weights) noexcept nogil
+    cdef double* resolve(self, Py_ssize_t lane, double shift) noexcept nogil
+    cdef double log_form(self, Py_ssize_t lane) noexcept nogil
+    cdef bint draw(self, Py_ssize_t lanes, const double* noise, double tolerance) noexcept nogil
+    cdef void weigh_directions(self, Py_ssize_t lane) noexcept nogil
+    cdef bint find_log_forms(self, const double* probes, double* out) noexcept nogil

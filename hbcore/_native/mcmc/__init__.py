@@ -1,0 +1,1 @@
+"""What every sampler shares, and the general transitions."""

@@ -1,0 +1,49 @@
+from hbcore._native.base.arena cimport Arena
+from hbcore._native.base.rng cimport Rng
+from hbcore._native.mcmc.checkpoint cimport Checkpoint
+from hbcore._native.mcmc.elliptical cimport Target
+
+
+cdef class Smooth(Target):
+    cdef double with_gradient(self, const double* x, double* gradient) noexcept nogil
+
+
+cdef class Metric:
+    cdef Arena arena
+    cdef Py_ssize_t size, most_dense, n_dense
+    cdef double count
+    cdef double* scale
+    cdef double* root       # n_dense x n_dense
+    cdef double* means      # of the points, then of the gradients
+    cdef double* squares    # likewise, their sums of squared deviations
+    cdef double* products   # and their two matrices of products, over the first most_dense coordinates
+    cdef double* scratch
+
+    cdef void colour(self, const double* white, double step, double* x) noexcept nogil
+    cdef void pull_back(self, const double* gradient, double* white) noexcept nogil
+    cdef void observe(self, const double* x, const double* gradient) noexcept nogil
+    cdef void refit(self, bint correlated) noexcept nogil
+    cdef void fit_block(self, Py_ssize_t n) noexcept nogil
+
+
+cdef class Nuts:
+    cdef Arena arena
+    cdef Metric metric
+    cdef Py_ssize_t size, most_depth
+    cdef double step, acceptance, value, n_adapted
+    cdef bint diverged
+    cdef double* x          # followed by its gradient
+    cdef double* gradient
+    cdef double* ends       # for each: the point, its gradient, the gradient whitened, the momentum
+    cdef double* candidate
+    cdef double* sums       # of the momenta: over the trajectory, then over its new half
+    cdef double* marks      # for each depth: the momentum and the running sum where a subtree began
+
+    cdef void refresh(self, Smooth target) noexcept nogil
+    cdef double launch(self, Rng* rng) noexcept nogil
+    cdef double leap(self, Smooth target, double* end, double step, double* value) noexcept nogil
+    cdef bint turned_within(self, Py_ssize_t leaf, const double* momentum) noexcept nogil
+    cdef void move(self, Smooth target, Rng* rng) noexcept nogil
+    cdef void find_step(self, Smooth target, Rng* rng) noexcept nogil
+    cdef void adapt_step(self) noexcept nogil
+    cdef int exchange(self, Checkpoint kept) except -1

@@ -1,0 +1,224 @@
+"""The No-U-Turn sampler (Hoffman and Gelman, 2014) with multinomial selection (Betancourt, 2017), and its metric."""
+
+from libc.math cimport INFINITY, M_LN2, exp, fabs, isfinite, sqrt
+from libc.string cimport memcpy, memset
+
+from hbcore._native.base.rng cimport fill_normal, next_bits, uniform
+from hbcore._native.base.simd cimport axpy, dot
+from hbcore._native.linalg cimport dense
+
+cdef enum:
+    DEEPEST = 10
+    MOST_DENSE = 64
+
+cdef double ACCEPTANCE = 0.85
+
+
+cdef class Smooth(Target):
+    cdef double with_gradient(self, const double* x, double* gradient) noexcept nogil:
+        return -INFINITY
+
+
+cdef class Metric:
+    """The linear map x = scale * (root white) under which the target is nearest a standard normal.
+
+    It is fitted to gradients as well as points: its covariance S solves S cov(gradient) S = cov(x). That is exact for a
+    normal target however little of it the points have explored. Only the leading coordinates are correlated.
+    """
+
+    def __init__(self, Py_ssize_t size):
+        cdef Py_ssize_t n = min(size, MOST_DENSE)
+        self.arena, self.size, self.most_dense = Arena(), size, n
+        self.scale, self.root = self.arena.hold_doubles([1.0] * size, size), self.arena.doubles(n * n)
+        self.means, self.squares = self.arena.doubles(2 * size), self.arena.doubles(2 * size)
+        self.products, self.scratch = self.arena.doubles(2 * n * n), self.arena.doubles(4 * n * n + 2 * n)
+
+    cdef void colour(self, const double* white, double step, double* x) noexcept nogil:
+        """Add `step` times the image of `white` to x."""
+        cdef Py_ssize_t n = self.n_dense, i
+        for i in range(n):
+            x[i] += step * self.scale[i] * dot(self.root + i * n, white, n)
+        for i in range(n, self.size):
+            x[i] += step * self.scale[i] * white[i]
+
+    cdef void pull_back(self, const double* gradient, double* white) noexcept nogil:
+        cdef Py_ssize_t n = self.n_dense, i
+        memset(white, 0, n * sizeof(double))
+        for i in range(n):
+            axpy(self.scale[i] * gradient[i], self.root + i * n, white, n)
+        for i in range(n, self.size):
+            white[i] = self.scale[i] * gradient[i]
+
+    cdef void observe(self, const double* x, const double* gradient) noexcept nogil:
+        cdef Py_ssize_t n = self.most_dense, side, i
+        cdef double deviation, weight = 1 / (self.count + 1)
+        cdef const double* values
+        self.count += 1
+        for side in range(2):
+            values = gradient if side else x
+            for i in range(self.size):
+                deviation = values[i] - self.means[side * self.size + i]
+                self.means[side * self.size + i] += weight * deviation
+                self.squares[side * self.size + i] += (1 - weight) * deviation * deviation
+                if i < n:
+                    self.scratch[i] = deviation
+                    axpy((1 - weight) * deviation, self.scratch, self.products + (side * n + i) * n, i + 1)
+
+    cdef void refit(self, bint correlated) noexcept nogil:
+        """From what was observed since the last fit. `means` holds until the next observation."""
+        cdef Py_ssize_t i
+        cdef double ratio
+        for i in range(self.size):
+            ratio = self.squares[i] / self.squares[self.size + i]
+            if 0 < ratio < INFINITY:
+                self.scale[i] = sqrt(sqrt(ratio))
+            elif self.squares[i] > 0 and self.count > 1:
+                self.scale[i] = sqrt(self.squares[i] / (self.count - 1))
+        self.n_dense = 0
+        if correlated and self.count >= 10:
+            self.fit_block(min(self.most_dense, <Py_ssize_t>((self.count - 6) / 1.5)))
+        self.count = 0
+        memset(self.squares, 0, 2 * self.size * sizeof(double))
+        memset(self.products, 0, 2 * self.most_dense * self.most_dense * sizeof(double))
+
+    cdef void fit_block(self, Py_ssize_t n) noexcept nogil:
+        """With cov(gradient) = R R' and R' cov(x) R = U D U', the root is inv(R') U D^(1/4)."""
+        cdef Py_ssize_t m = self.most_dense, i, j
+        cdef double* points = self.scratch
+        cdef double* slopes = points + n * n
+        cdef double* work = slopes + n * n
+        cdef double* vectors = work + n * n
+        cdef double* values = vectors + n * n
+        cdef double unit
+        memset(slopes, 0, n * n * sizeof(double))
+        for i in range(n):
+            for j in range(i + 1):
+                unit = self.scale[i] * self.scale[j]
+                points[i * n + j] = self.products[i * m + j] / (unit * self.count) + 1e-6 * (i == j)
+                slopes[i * n + j] = self.products[(m + i) * m + j] * unit / self.count + 1e-6 * (i == j)
+        dense.mirror(points, n)
+        if not dense.cholesky(slopes, n):
+            return
+        dense.multiply(points, False, slopes, False, n, work)
+        dense.multiply(slopes, True, work, False, n, points)
+        dense.eigen(points, n, values, vectors)
+        for j in range(n):
+            if not 0 < values[j] < INFINITY:
+                return
+            for i in range(n):
+                work[j * n + i] = vectors[i * n + j] * sqrt(sqrt(values[j]))
+        dense.solve_upper(slopes, n, work, n)
+        for i in range(n):
+            for j in range(n):
+                self.root[i * n + j] = work[j * n + i]
+        self.n_dense = n
+
+
+cdef class Nuts:
+    def __init__(self, Py_ssize_t size):
+        self.arena, self.metric, self.size, self.step, self.most_depth = Arena(), Metric(size), size, 0.25, DEEPEST
+        self.x, self.candidate = self.arena.doubles(2 * size), self.arena.doubles(2 * size)
+        self.gradient, self.ends, self.sums = self.x + size, self.arena.doubles(8 * size), self.arena.doubles(2 * size)
+        self.marks = self.arena.doubles(2 * size * (DEEPEST + 1))
+
+    cdef void refresh(self, Smooth target) noexcept nogil:
+        """Call when x or the target has changed."""
+        self.value = target.with_gradient(self.x, self.gradient)
+
+    cdef double launch(self, Rng* rng) noexcept nogil:
+        """Put both ends at x with a new momentum, and return the log joint density."""
+        cdef Py_ssize_t n = self.size
+        memcpy(self.ends, self.x, 2 * n * sizeof(double))
+        self.metric.pull_back(self.gradient, self.ends + 2 * n)
+        fill_normal(rng, self.ends + 3 * n, n)
+        memcpy(self.ends + 4 * n, self.ends, 4 * n * sizeof(double))
+        return self.value - 0.5 * dot(self.ends + 3 * n, self.ends + 3 * n, n)
+
+    cdef double leap(self, Smooth target, double* end, double step, double* value) noexcept nogil:
+        cdef Py_ssize_t n = self.size
+        cdef double* momentum = end + 3 * n
+        axpy(0.5 * step, end + 2 * n, momentum, n)
+        self.metric.colour(momentum, step, end)
+        value[0] = target.with_gradient(end, end + n)
+        self.metric.pull_back(end + n, end + 2 * n)
+        axpy(0.5 * step, end + 2 * n, momentum, n)
+        cdef double joint = value[0] - 0.5 * dot(momentum, momentum, n)
+        return joint if isfinite(joint) else -INFINITY
+
+    cdef bint turned_within(self, Py_ssize_t leaf, const double* momentum) noexcept nogil:
+        """Add a leaf to the new half, and say whether any subtree that it completes has turned back."""
+        cdef Py_ssize_t n = self.size, level = 0, bits = leaf >> 1
+        cdef double* total = self.sums + n
+        cdef double* mark
+        while bits:
+            level, bits = level + (bits & 1), bits >> 1
+        mark = self.marks + 2 * n * level
+        if not leaf & 1:
+            memcpy(mark, momentum, n * sizeof(double))
+            memcpy(mark + n, total, n * sizeof(double))
+        axpy(1, momentum, total, n)
+        while leaf & 1:
+            if dot(total, mark, n) <= dot(mark + n, mark, n) or dot(total, momentum, n) <= dot(mark + n, momentum, n):
+                return True
+            leaf, mark = leaf >> 1, mark - 2 * n
+        return False
+
+    cdef void move(self, Smooth target, Rng* rng) noexcept nogil:
+        cdef Py_ssize_t n = self.size, depth, leaf, leaps = 0
+        cdef double start = self.launch(rng), total = 1, added, gain, weight, value, chosen = 0, accepted = 0
+        cdef double step = self.step * (0.85 + 0.3 * uniform(rng))  # so that no orbit's period is hit every time
+        cdef bint backwards, stopped = False
+        cdef double* end
+        memcpy(self.sums, self.ends + 3 * n, n * sizeof(double))
+        self.diverged = False
+        for depth in range(self.most_depth):
+            backwards, added = next_bits(rng) >> 63, 0
+            end = self.ends + 4 * n * backwards
+            memset(self.sums + n, 0, n * sizeof(double))
+            for leaf in range(1 << depth):
+                gain = self.leap(target, end, -step if backwards else step, &value) - start
+                weight = exp(min(gain, 600))
+                added, accepted, leaps = added + weight, accepted + min(weight, 1), leaps + 1
+                self.diverged = -INFINITY < gain < -1000  # an infinite loss is the edge of the support
+                stopped = not gain >= -1000 or target.cancelled[0] or self.turned_within(leaf, end + 3 * n)
+                if stopped:
+                    break
+                if uniform(rng) * added <= weight:
+                    chosen = value
+                    memcpy(self.candidate, end, 2 * n * sizeof(double))
+            if stopped:
+                break
+            if uniform(rng) * total < added:
+                self.value = chosen
+                memcpy(self.x, self.candidate, 2 * n * sizeof(double))
+            total += added
+            axpy(1, self.sums + n, self.sums, n)
+            if dot(self.sums, self.ends + 3 * n, n) <= 0 or dot(self.sums, self.ends + 7 * n, n) <= 0:
+                break
+        self.acceptance = accepted / leaps
+
+    cdef void find_step(self, Smooth target, Rng* rng) noexcept nogil:
+        """Halve or double the step until one leap changes the density about twofold, and restart its adaptation."""
+        cdef double start, value
+        cdef bint small, was_small = False
+        cdef int attempt
+        self.n_adapted = 0
+        for attempt in range(100):
+            start = self.launch(rng)
+            small = fabs(self.leap(target, self.ends, self.step, &value) - start) < M_LN2
+            if target.cancelled[0] or (small and (self.step > 1 or (attempt and not was_small))):
+                return
+            self.step *= 2 if small else 0.5
+            was_small = small
+
+    cdef void adapt_step(self) noexcept nogil:
+        self.n_adapted += 1
+        self.step *= exp((self.acceptance - ACCEPTANCE) * 10 / (self.n_adapted + 8))
+
+    cdef int exchange(self, Checkpoint kept) except -1:
+        self.step, self.value = kept.real(self.step), kept.real(self.value)
+        self.metric.n_dense = kept.count(self.metric.n_dense, self.metric.most_dense)
+        kept.doubles(self.metric.root, self.metric.n_dense * self.metric.n_dense)
+        kept.doubles(self.metric.scale, self.size)
+        kept.doubles(self.metric.means, self.size)
+        return kept.doubles(self.x, 2 * self.size)

@@ -1,0 +1,13 @@
+from typing import Any
+
+import numpy as np
+
+from hbcore._native.base.rng import Stream
+
+class Sampler:
+    n_parameters: int
+    n_latent: int
+    def __init__(self, stream: Stream, n_parameters: int, n_latent: int = 0) -> None: ...
+    def cancel(self) -> None: ...
+    def checkpoint(self, stored: np.ndarray | None = None) -> np.ndarray: ...
+    def tallies(self) -> dict[str, Any]: ...

@@ -1,0 +1,28 @@
+from hbcore._native.base.arena cimport Arena
+from hbcore._native.linalg.cholesky cimport Cholesky
+from hbcore._native.mme.coefficients cimport Coefficients
+from hbcore._native.mme.layout cimport Layout
+
+
+cdef class Absorption:
+    cdef Arena arena
+    cdef Layout layout
+    cdef Coefficients coefficients
+    cdef double* inverse_root  # inv(L) and E for each slot, indexed [a][b][slot]
+    cdef double* whitener
+    cdef double* pooled_weights
+    cdef double* right_side    # this and the next two are indexed [a][level in absorbed order]
+    cdef double* first_vector
+    cdef double* second_vector
+    cdef double** side_moments
+    cdef double* panel
+    cdef double* product
+    cdef double* scratch
+
+    cdef void load(self, const double* right_side) noexcept nogil
+    cdef double factor(self, const double* root, Cholesky reduced) noexcept nogil
+    cdef double forward(self, double* reduced_side) noexcept nogil
+    cdef void whiten_side(self, const double* side, const double* prior_side, double* reduced_side,
+                          double* out) noexcept nogil
+    cdef void backward(self, const double* reduced_solution, const double* noise, double* u, double* v) noexcept nogil
+    cdef void invert(self, Cholesky inverse, double* blocks, double* on_pattern) noexcept nogil

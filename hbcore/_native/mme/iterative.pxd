@@ -1,0 +1,43 @@
+from hbcore._native.linalg.pcg cimport Conjugate
+from hbcore._native.mme.equations cimport Equations
+from hbcore._native.mme.layout cimport Layout
+
+
+cdef class IterativeLayout(Layout):
+    cdef readonly object lower   # the random effects' Z'WZ, as Conjugate takes it, with room for the prior
+    cdef readonly object order   # the equation in each row
+    cdef list relations
+    cdef double* products
+    cdef double* prior
+    cdef int* equation_of_row
+    cdef int* factor_of_row
+    cdef Py_ssize_t* first_row   # by factor
+    cdef void** related          # by factor: a Conjugate for the precision among its levels, or NULL
+
+
+cdef class IterativeEquations(Equations):
+    cdef IterativeLayout plan
+    cdef readonly Conjugate system
+    cdef readonly Py_ssize_t n_probes
+    cdef double tolerance, trace_tolerance
+    cdef readonly double excess   # what stands for log det B in log_determinant
+    cdef double excess_error
+    cdef double deviation         # sigma, as of the latest `factor` with a prior
+    cdef bint is_solved           # whether the first of `solved` is for the side now loaded
+    cdef double* data             # R' Z'WZ R
+    cdef double* sides            # R' Z'W [y X], indexed [column][row]
+    cdef double* solved           # inv(C) times those
+    cdef double* held             # the whitened effects of the latest draw
+    cdef double* signs
+    cdef double* samples          # of the traces, indexed [probe][factor][a][b]
+    cdef double* sampled_roots
+    cdef Py_ssize_t n_traces
+
+    cdef void turn(self, bint transposed, double* x) noexcept nogil
+    cdef void assemble(self) noexcept nogil
+    cdef void turn_blocks(self, Py_ssize_t row, Py_ssize_t f) noexcept nogil
+    cdef void set_side(self, Py_ssize_t column) noexcept nogil
+    cdef bint solve_sides(self, Py_ssize_t start, Py_ssize_t stop) noexcept nogil
+    cdef bint find_excess(self) noexcept nogil
+    cdef bint sample_trace(self, Py_ssize_t f, double* samples) noexcept nogil
+    cdef void subtract_fixed(self, double** traces) noexcept nogil

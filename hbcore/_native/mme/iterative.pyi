@@ -1,0 +1,24 @@
+from typing import Any
+
+import numpy as np
+
+from hbcore._native.linalg.pcg import Conjugate
+from hbcore._native.mme.gram import Gram
+from hbcore._native.mme.layout import Layout
+
+TOLERANCE: float
+
+class IterativeLayout(Layout):
+    lower: Any
+    order: np.ndarray
+    def __init__(
+        self, gram: Gram, lower: Any, prior: np.ndarray, order: np.ndarray, relations: list[Conjugate | None]
+    ) -> None: ...
+
+class IterativeEquations:
+    system: Conjugate
+    n_probes: int
+    excess: float
+    def use_probes(self, count: int, trace_tolerance: float) -> None: ...
+    def trace_samples(self) -> tuple[np.ndarray, np.ndarray]: ...
+    def fixed_solutions(self) -> np.ndarray: ...

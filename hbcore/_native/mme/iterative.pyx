@@ -1,0 +1,354 @@
+"""Henderson's equations by conjugate gradients, for designs whose Cholesky factor is too large.
+
+C, U and B are as in `conjugate`, for the random effects alone. The fixed effects are p more right sides, so their
+estimates and covariance are exact. What a factor would give besides is found in one of two ways.
+
+A likelihood uses probes of random signs, the same at all variances, so that it is smooth and repeatable. Then
+log det C = log det U U' + the mean of z' log(B) z, and the traces are Hutchinson's, for one factor at a time.
+
+A sampler needs no determinant. It writes the effects as their mean + sigma inv(U)' e, and moves the variances with e
+held. Their exact density then has log det U U' + e' B e for log det C, and since B is near I, e hardly holds them back.
+"""
+
+cimport cython
+from libc.math cimport NAN, log, sqrt
+from libc.stdint cimport uint64_t
+from libc.string cimport memcmp, memcpy, memset
+
+from hbcore._native.base.arena cimport Arena, copy_of
+from hbcore._native.base.rng cimport Rng, next_bits
+from hbcore._native.base.simd cimport axpy, dot
+from hbcore._native.linalg cimport dense
+from hbcore._native.linalg.pcg cimport LANES
+from hbcore._native.mme.gram cimport Gram
+
+import numpy as np
+
+from hbcore._native.mme.layout import lay_out
+
+TOLERANCE = 1e-10  # of the solves for the effects
+
+cdef double STEP_COST = 200  # nanoseconds for each entry of C in one evaluation
+
+
+cdef void fill_probes(Py_ssize_t n, Py_ssize_t count, Py_ssize_t first, uint64_t seed, double* out) noexcept nogil:
+    """LANES of `count` probes, from the `first`: random signs, or if there are enough for that, the unit vectors."""
+    cdef Rng rng = Rng(seed, first, 0x9E3779B97F4A7C15ULL, 1)
+    cdef Py_ssize_t i, lane, _round
+    cdef uint64_t bits
+    for _round in range(16):
+        next_bits(&rng)
+    for i in range(n):
+        bits = next_bits(&rng)
+        for lane in range(LANES):
+            out[i * LANES + lane] = (i == first + lane) if n <= count else 1 - 2.0 * <int>((bits >> lane) & 1)
+
+
+cdef inline void turn_items(const double* root, Py_ssize_t k, bint transposed, double* x, const Py_ssize_t* places,
+                            double* scratch) noexcept nogil:
+    """Multiply k items by R or its transpose. They are adjacent if `places` is NULL."""
+    cdef Py_ssize_t a, c
+    for a in range(k):
+        scratch[a] = 0
+        for c in range(k):
+            scratch[a] += root[c * k + a if transposed else a * k + c] * x[c if places == NULL else places[c]]
+    for a in range(k):
+        x[a if places == NULL else places[a]] = scratch[a]
+
+
+@cython.final
+cdef class IterativeLayout(Layout):
+    """Its `pattern` is that of the fixed effects alone. See `hbcore.mixed.form.solvers.lay_out_iteratively`."""
+
+    def __init__(self, Gram gram not None, lower, prior, order, list relations not None):
+        cdef Py_ssize_t n = gram.first[gram.n_factors], f
+        self.arena, self.gram, self.lead, self.members = Arena(), gram, -1, tuple(range(gram.n_factors))
+        self.pattern, self.cost = lay_out(gram, []).pattern, STEP_COST * lower.nnz + 3e6
+        self.lower, self.order, self.relations = lower, order, relations
+        self.products = self.arena.hold_doubles(lower.data, lower.nnz)
+        self.prior = self.arena.hold_doubles(prior, lower.nnz)
+        factors = np.repeat(np.arange(gram.n_factors), [m * k for m, k in gram.shapes[:gram.n_factors]])[order]
+        self.equation_of_row, self.factor_of_row = self.arena.hold_ints(order, n), self.arena.hold_ints(factors, n)
+        self.first_row = self.arena.offsets(gram.n_factors)
+        self.related = <void**>self.arena.zeros(gram.n_factors * sizeof(void*))
+        for f in range(gram.n_factors):
+            self.first_row[f] = np.argmax(factors == f)
+            if relations[f] is not None:
+                self.related[f] = <void*><Conjugate?>relations[f]
+
+
+@cython.final
+cdef class IterativeEquations(Equations):
+    """For a sampler, until `use_probes` is called. `invert` gives only the traces."""
+
+    def __init__(self, IterativeLayout layout not None):
+        cdef Py_ssize_t n = layout.lower.shape[0], p = layout.pattern.border
+        Equations.__init__(self, layout)
+        lower = layout.lower
+        self.plan, self.n_effects, self.tolerance = layout, n + p, 100 * TOLERANCE
+        self.system = Conjugate(type(lower)((np.empty(lower.nnz), lower.indices, lower.indptr), shape=lower.shape))
+        self.data, self.right_side = self.arena.doubles(lower.nnz), self.arena.doubles(n + p)
+        self.sides, self.solved = self.arena.doubles((p + 1) * n), self.arena.doubles((p + 1) * n)
+        self.scales, self.held, self.signs = self.arena.doubles(n), self.arena.doubles(n), self.arena.doubles(n * LANES)
+        self.n_traces = sum([k * k for _, k in self.gram.shapes[:self.gram.n_factors]])
+        self.scratch, self.sampled_roots = self.arena.doubles(3 * self.n_traces), self.arena.doubles(self.n_traces)
+
+    def use_probes(self, Py_ssize_t count, double trace_tolerance):
+        if count <= 0 or count % LANES:
+            raise ValueError(f"the number of probes must be a multiple of {LANES}")
+        self.n_probes, self.tolerance, self.trace_tolerance = count, TOLERANCE, trace_tolerance
+        self.samples = self.arena.doubles(count * self.n_traces)
+
+    cdef void turn(self, bint transposed, double* x) noexcept nogil:
+        """Multiply a vector over the rows by R or its transpose."""
+        cdef Py_ssize_t f, k, level
+        for f in range(self.gram.n_factors):
+            k = self.gram.width[f]
+            for level in range(self.gram.n_levels[f]):
+                if k == 1:
+                    x[self.plan.first_row[f] + level] *= self.roots[f][0]
+                else:
+                    turn_items(self.roots[f], k, transposed, x + self.plan.first_row[f] + level * k, NULL, self.scratch)
+
+    cdef void assemble(self) noexcept nogil:
+        cdef const Py_ssize_t* start = self.system.start
+        cdef Py_ssize_t n = self.system.size, i, e, f
+        for i in range(n):
+            f = self.plan.factor_of_row[i]
+            self.scales[i] = self.roots[f][0] if self.gram.width[f] == 1 else 1
+            for e in range(start[i], start[i + 1]):
+                self.data[e] = self.plan.products[e] * self.scales[i] * self.scales[self.system.columns[e]]
+        i = 0
+        while self.has_blocks and i < n:
+            self.turn_blocks(i, self.plan.factor_of_row[i])
+            i += self.gram.width[self.plan.factor_of_row[i]]
+        for e in range(start[n]):
+            self.system.values[e] = self.data[e] + self.plan.prior[e]
+
+    cdef void turn_blocks(self, Py_ssize_t row, Py_ssize_t f) noexcept nogil:
+        """Apply the roots wider than one to a level's rows, which meet the same columns before their own."""
+        cdef const Py_ssize_t* start = self.system.start + row
+        cdef Py_ssize_t k = self.gram.width[f], n_before = start[1] - start[0] - 1, e = 0, g, a, b
+        cdef double* own = self.scratch + k * k
+        while e < n_before:
+            g = self.plan.factor_of_row[self.system.columns[start[0] + e]]
+            for a in range(k if self.gram.width[g] > 1 else 0):
+                turn_items(self.roots[g], self.gram.width[g], True, self.data + start[a] + e, NULL, self.scratch)
+            e += self.gram.width[g]
+        if k == 1:
+            return
+        for e in range(n_before):
+            turn_items(self.roots[f], k, True, self.data + e, start, self.scratch)
+        for a in range(k):
+            memcpy(own + a * k, self.data + start[a] + n_before, (a + 1) * sizeof(double))
+        dense.mirror(own, k)
+        dense.multiply(self.roots[f], True, own, False, k, self.scratch)
+        dense.multiply(self.scratch, False, self.roots[f], False, k, own)
+        for a in range(k):
+            for b in range(a + 1):
+                self.data[start[a] + n_before + b] = own[a * k + b]
+
+    cdef void load(self, const double* right_side) noexcept nogil:
+        self.is_solved &= memcmp(self.right_side, right_side, self.gram.size * sizeof(double)) == 0
+        memcpy(self.right_side, right_side, self.gram.size * sizeof(double))
+
+    cdef void set_side(self, Py_ssize_t column) noexcept nogil:
+        cdef Py_ssize_t n = self.system.size, p = self.gram.size - n, f, first, i
+        cdef double* side = self.sides + column * n
+        cdef const double* source
+        for f in range(self.gram.n_factors):
+            source = self.right_side
+            if column:
+                source = self.gram.values_of(f, self.gram.n_factors) + column - 1 - self.gram.first[f] * p
+            first = self.plan.first_row[f]
+            for i in range(first, first + self.gram.n_levels[f] * self.gram.width[f]):
+                side[i] = source[self.plan.equation_of_row[i] * (p if column else 1)]
+        self.turn(True, side)
+
+    cdef bint solve_sides(self, Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+        cdef Py_ssize_t n = self.system.size, lanes, count, lane, i
+        while start < stop:
+            lanes = LANES if stop - start > 2 else 1
+            count = min(lanes, stop - start)
+            for lane in range(count):
+                self.set_side(start + lane)
+            for i in range(n):
+                for lane in range(lanes):
+                    self.system.side[i * lanes + lane] = self.sides[(start + lane) * n + i] if lane < count else 0
+            if not self.system.iterate(lanes, self.tolerance, NULL):
+                return False
+            for i in range(n):
+                for lane in range(count):
+                    self.solved[(start + lane) * n + i] = self.system.solution[i * lanes + lane]
+            start += count
+        return True
+
+    cdef bint factor(self, const double* fixed_precision, double weight) noexcept nogil:
+        cdef Py_ssize_t n = self.system.size, p = self.gram.size - n, a, b
+        cdef double* square = self.fixed_root()
+        if self.reduced.cancelled != NULL:
+            self.system.cancelled = self.reduced.cancelled
+        self.assemble()
+        self.is_solved = self.system.precondition() and self.solve_sides(0, p + 1)
+        if not self.is_solved:
+            return False
+        memcpy(square, self.gram.values_of(self.gram.n_factors, self.gram.n_factors), p * p * sizeof(double))
+        for a in range(p):
+            for b in range(a + 1):
+                square[a * p + b] -= dot(self.sides + (a + 1) * n, self.solved + (b + 1) * n, n)
+        if fixed_precision != NULL:
+            axpy(weight, fixed_precision, square, p * p)
+            self.deviation = sqrt(weight)
+        if not dense.cholesky(square, p):
+            return False
+        if self.n_probes == 0:
+            memcpy(self.system.side, self.held, n * sizeof(double))
+            self.system.unwhiten(1, self.system.side)
+            self.system.multiply(self.system.values, 1, self.system.side, self.system.image)
+            self.excess = dot(self.system.side, self.system.image, n)
+        elif not self.find_excess():
+            return False
+        self.log_determinant = self.system.log_determinant + self.excess
+        for a in range(self.gram.n_factors):
+            self.log_determinant -= self.gram.width[a] * self.gram.precisions[a].log_determinant
+        for a in range(p):
+            self.log_determinant += 2 * log(square[a * p + a])
+        return True
+
+    cdef bint find_excess(self) noexcept nogil:
+        """From one batch of probes, which is enough to guard a step."""
+        cdef Py_ssize_t n = self.system.size, lane
+        cdef double[LANES] forms
+        cdef double total = 0, squares = 0
+        fill_probes(n, LANES, 0, self.gram.n_factors, self.signs)
+        if not self.system.find_log_forms(self.signs, forms):
+            return False
+        for lane in range(LANES):
+            total, squares = total + forms[lane], squares + forms[lane] * forms[lane]
+        self.excess = total if n <= LANES else total / LANES
+        self.excess_error = 0 if n <= LANES else sqrt(max(squares - total * total / LANES, 0) / (LANES * (LANES - 1)))
+        return True
+
+    cdef double forward(self, const double* fixed_side, double weight) noexcept nogil:
+        cdef Py_ssize_t n = self.system.size, p = self.gram.size - n, a
+        self.is_solved = self.is_solved or self.solve_sides(0, 1)
+        if not self.is_solved:
+            self.solved[0] = NAN
+        for a in range(p):
+            self.forwarded[a] = self.right_side[n + a] - dot(self.sides + (a + 1) * n, self.solved, n)
+        if fixed_side != NULL:
+            axpy(weight, fixed_side, self.forwarded, p)
+        dense.solve_lower(self.fixed_root(), p, self.forwarded, 1)
+        return dot(self.sides, self.solved, n) + dot(self.forwarded, self.forwarded, p)
+
+    cdef void backward(self, const double* noise, double* u, double* v) noexcept nogil:
+        cdef Py_ssize_t n = self.system.size, p = self.gram.size - n, i
+        cdef double* effects = self.signs
+        memcpy(u + n, self.forwarded, p * sizeof(double))
+        memcpy(effects, self.solved, n * sizeof(double))
+        if noise != NULL and self.system.draw(1, noise + p, self.tolerance):
+            axpy(1, noise, u + n, p)
+            axpy(1, self.system.solution, effects, n)
+            self.system.whiten(self.system.solution, self.held)
+            for i in range(n):
+                self.held[i] /= self.deviation
+        dense.solve_upper(self.fixed_root(), p, u + n, 1)
+        for i in range(p):
+            axpy(-u[n + i], self.solved + (i + 1) * n, effects, n)
+        if v != NULL:
+            memcpy(v + n, u + n, p * sizeof(double))
+            for i in range(n):
+                v[self.plan.equation_of_row[i]] = effects[i]
+        self.turn(False, effects)
+        for i in range(n):
+            u[self.plan.equation_of_row[i]] = effects[i]
+
+    cdef void invert(self, bint with_fixed, double** blocks, double** traces, double* on_pattern) noexcept nogil:
+        cdef Py_ssize_t f, k, a, b, probe, offset = 0
+        cdef double* sample
+        for f in range(self.gram.n_factors):
+            k = self.gram.width[f]
+            memcpy(self.sampled_roots + offset, self.roots[f], k * k * sizeof(double))
+            memset(traces[f], 0, k * k * sizeof(double))
+            if not self.sample_trace(f, self.samples + offset):
+                traces[f][0] = NAN
+            for probe in range(self.n_probes):
+                sample = self.samples + probe * self.n_traces + offset
+                for a in range(k):
+                    for b in range(a):
+                        sample[a * k + b] = sample[b * k + a] = (sample[a * k + b] + sample[b * k + a]) / 2
+                axpy(1.0 / self.n_probes, sample, traces[f], k * k)
+            offset += k * k
+        if with_fixed:
+            self.subtract_fixed(traces)
+
+    cdef bint sample_trace(self, Py_ssize_t f, double* samples) noexcept nogil:
+        """I - K inv(C) = R' Z'WZ R inv(C), which keeps its digits when a variance is near zero.
+
+        With K near M M', the probes M z and inv(M)' z make the variance of a sample at most Fisher's information.
+        """
+        cdef Py_ssize_t m = self.gram.n_levels[f], k = self.gram.width[f], count = self.n_probes
+        cdef Py_ssize_t offset = self.plan.first_row[f] * LANES, batch, level, lane, a, b
+        cdef double[LANES] sums
+        cdef double* coloured = self.system.image
+        cdef double strength
+        for batch in range((min(count, m) + LANES - 1) // LANES):
+            for b in range(k):
+                fill_probes(m, count, batch * LANES, f, self.signs)
+                if self.plan.related[f] == NULL:
+                    memcpy(coloured, self.signs, m * LANES * sizeof(double))
+                else:
+                    (<Conjugate>self.plan.related[f]).colour(LANES, self.signs, coloured)
+                    (<Conjugate>self.plan.related[f]).unwhiten(LANES, self.signs)
+                memset(self.system.side, 0, self.system.size * LANES * sizeof(double))
+                strength = 0
+                for level in range(m):
+                    memcpy(self.system.side + offset + (level * k + b) * LANES, coloured + level * LANES, sizeof(sums))
+                    strength += self.data[self.system.start[self.plan.first_row[f] + level * k + b + 1] - 1] / m
+                if not self.system.iterate(LANES, self.trace_tolerance * sqrt(min(strength, 1)), NULL):
+                    return False
+                self.system.multiply(self.data, LANES, self.system.solution, self.system.image)
+                for a in range(k):
+                    memset(sums, 0, sizeof(sums))
+                    for level in range(m):
+                        for lane in range(LANES):
+                            sums[lane] += (self.signs[level * LANES + lane]
+                                           * self.system.image[offset + (level * k + a) * LANES + lane])
+                    for lane in range(LANES):
+                        samples[(batch * LANES + lane) * self.n_traces + a * k + b] = sums[lane]
+        for a in range(k * k if m <= count else 0):  # the unit vectors' sum is exact
+            strength = 0
+            for level in range(m):
+                strength += samples[level * self.n_traces + a]
+            for level in range(count):
+                samples[level * self.n_traces + a] = strength
+        return True
+
+    cdef void subtract_fixed(self, double** traces) noexcept nogil:
+        """The fixed effects add H H' to inv(C), where H = inv(C) R' Z'WX inv(fixed_root)'."""
+        cdef Py_ssize_t n = self.system.size, p = self.gram.size - n, column, i, f, k, a, b
+        cdef double* half = self.system.side
+        cdef double* related = self.system.image
+        for column in range(p):
+            memset(self.solution, 0, p * sizeof(double))
+            self.solution[column] = 1
+            dense.solve_upper(self.fixed_root(), p, self.solution, 1)
+            memset(half, 0, n * sizeof(double))
+            for a in range(column + 1):
+                axpy(self.solution[a], self.solved + (a + 1) * n, half, n)
+            self.system.multiply(self.plan.prior, 1, half, related)
+            for f in range(self.gram.n_factors):
+                k = self.gram.width[f]
+                for i in range(self.gram.n_levels[f]):
+                    for a in range(k):
+                        for b in range(k):
+                            traces[f][a * k + b] -= (related[self.plan.first_row[f] + i * k + a]
+                                                     * half[self.plan.first_row[f] + i * k + b])
+
+    def trace_samples(self):
+        """As of the latest gradient, with the factors' matrices side by side: R, and each probe's traces."""
+        return copy_of(self.sampled_roots, self.n_traces), copy_of(self.samples, (self.n_probes, self.n_traces))
+
+    def fixed_solutions(self):
+        """inv(C) R' Z'WX, transposed."""
+        return copy_of(self.solved + self.system.size, (self.gram.size - self.system.size, self.system.size))

@@ -1,0 +1,1 @@
+"""The moves of a mixed model's sampler."""

@@ -1,0 +1,16 @@
+import numpy as np
+
+from hbcore._native.families.outcomes import Outcomes
+from hbcore._native.mme.rows import Rows
+from hbcore._native.moves.mixed_sampler import Setup
+
+def gaussian_densities(
+    setup: Setup, right_side: np.ndarray, total_squares: float, points: np.ndarray
+) -> np.ndarray: ...
+
+class Transported:
+    def __init__(
+        self, setup: Setup, rows: Rows, outcomes: Outcomes, weights: np.ndarray, working: np.ndarray
+    ) -> None: ...
+    def noise(self, coordinates: np.ndarray, u: np.ndarray, v: np.ndarray) -> np.ndarray: ...
+    def densities(self, points: np.ndarray) -> np.ndarray: ...

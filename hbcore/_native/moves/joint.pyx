@@ -1,0 +1,77 @@
+"""The samplers' densities at given points, one a row, for the evidence. The Setup must have a single block."""
+
+from cpython.exc cimport PyErr_CheckSignals
+from libc.string cimport memcpy
+
+from hbcore._native.base.arena cimport Arena, copy_of, data_of
+from hbcore._native.families.outcomes cimport Outcomes
+from hbcore._native.mme.rows cimport Rows
+from hbcore._native.moves.gaussian_sampler cimport GaussianBlock
+from hbcore._native.moves.mixed_sampler cimport Setup
+from hbcore._native.moves.transport cimport State, TransportBlock
+
+import numpy as np
+
+
+def gaussian_densities(Setup setup not None, right_side, double total_squares, points):
+    """Of the variance coordinates, with all the effects integrated out."""
+    cdef Arena scratch = Arena()
+    cdef GaussianBlock block = GaussianBlock(setup, setup.plan[0])
+    cdef Py_ssize_t count = len(points), size = block.kernel.size, i
+    cdef double* x = scratch.hold_doubles(points, count * size)
+    values = np.empty(count)
+    cdef double* out = data_of(values)
+    block.total_squares = total_squares
+    block.equations.load(scratch.hold_doubles(right_side, setup.gram.size))
+    for i in range(count):
+        PyErr_CheckSignals()
+        with nogil:
+            out[i] = block.log_density(x + i * size)
+    return values
+
+
+cdef class Transported:
+    """A binary or count model, with the stand-in of these row weights and this working response times them."""
+
+    cdef TransportBlock block
+    cdef Py_ssize_t n_variances
+
+    def __init__(self, Setup setup not None, Rows rows not None, Outcomes outcomes not None, weights, working):
+        cdef Arena scratch = Arena()
+        cdef State state = State(rows, outcomes, rows.cross_products(weights, setup.gram.relations))
+        cdef double* values = scratch.hold_doubles(working, rows.n)
+        cdef Py_ssize_t f
+        for f in range(rows.n_factors + 1):
+            rows.project(f, NULL, values, state.right_side)
+        self.block = TransportBlock(setup, setup.plan[0], state)
+        self.block.enter(False)
+        self.n_variances = self.block.kernel.size - (self.block.equations.layout.pattern.border > 0)
+
+    def noise(self, coordinates, u, v):
+        """That which gives these effects at these variances."""
+        cdef Arena scratch = Arena()
+        cdef Py_ssize_t size = self.block.gram.size
+        cdef double constant
+        memcpy(self.block.state.u, scratch.hold_doubles(u, size), size * sizeof(double))
+        memcpy(self.block.state.v, scratch.hold_doubles(v, size), size * sizeof(double))
+        self.block.enter(False)
+        if not self.block.factor(scratch.hold_doubles(coordinates, self.n_variances), &constant):
+            raise ValueError("the equations cannot be factored at one of the draws")
+        self.block.recover_noise()
+        return copy_of(self.block.noise, size)
+
+    def densities(self, points):
+        """Of the variance coordinates followed by the noise."""
+        cdef Arena scratch = Arena()
+        cdef Py_ssize_t count = len(points), size = self.block.gram.size, width = self.n_variances + size, i
+        cdef double* x = scratch.hold_doubles(points, count * width)
+        cdef double constant
+        values = np.full(count, -np.inf)
+        cdef double* out = data_of(values)
+        for i in range(count):
+            PyErr_CheckSignals()
+            with nogil:
+                memcpy(self.block.noise, x + i * width + self.n_variances, size * sizeof(double))
+                if self.block.factor(x + i * width, &constant):
+                    out[i] = constant + self.block.place(True)
+        return values

@@ -1,0 +1,144 @@
+"""Metropolis moves between the modes that Student-t errors give a level's effect, with the weights integrated out.
+
+There can be a mode at each cluster of the level's rows, and one at zero, where all are outliers. Given the weights, an
+effect stays by the rows that it fits now. So a leap proposes a value from near any row, or from near zero. The factor's
+sd changes in step with the effects' root mean square, or it would hold them in their present modes.
+"""
+
+cimport cython
+from libc.math cimport INFINITY, fabs, log, sqrt
+from libc.string cimport memcpy, memset
+
+from hbcore._native.base.rng cimport exponential, uniform
+from hbcore._native.base.simd cimport axpy
+from hbcore._native.linalg cimport dense
+from hbcore._native.linalg.cholesky cimport LogSum, add_log, sum_of
+from hbcore._native.linalg.ordering cimport transpose
+
+import numpy as np
+
+cdef double FAR = 4         # sigmas
+cdef double PLAUSIBLE = -5  # a log ratio of acceptance
+
+
+cdef inline double cauchy(Rng* rng) noexcept nogil:
+    """The slope of a point in the unit disc."""
+    cdef double x, y
+    while True:
+        x, y = uniform(rng), 2 * uniform(rng) - 1
+        if x > 0 and x * x + y * y < 1:
+            return y / x
+
+
+cdef inline void add_square(double weight, const double* u, Py_ssize_t k, double* products) noexcept nogil:
+    cdef Py_ssize_t a
+    for a in range(k):
+        axpy(weight * u[a], u, products + a * k, k)
+
+
+@cython.final
+cdef class Leaps:
+    """For the first column of a factor whose levels are independent, with mean zero. The `block` holds the factor."""
+
+    def __init__(self, Rows rows not None, Block block not None, Py_ssize_t factor, Mixture errors not None):
+        cdef Py_ssize_t k = rows.width[factor]
+        self.arena, self.rows, self.block, self.errors = Arena(), rows, block, errors
+        self.factor, self.width = factor, k
+        self.products, self.proposed = self.arena.doubles(k * k), self.arena.doubles(k * k)
+        self.scratch = self.arena.doubles(2 * k * k)
+
+    cdef int list_members(self) except -1:
+        cdef Arena scratch = Arena()
+        cdef Py_ssize_t n = self.rows.n, f = self.factor
+        self.members = transpose(Lists(n, scratch.hold_offsets(np.arange(n + 1), n + 1), self.rows.entry_of_row(f, f)),
+                                 self.block.gram.n_levels[f], self.arena)
+        return 0
+
+    cdef double log_prior(self, const double* products) noexcept nogil:
+        """Of the block's coordinates, and of effects with these products."""
+        cdef Py_ssize_t k = self.width, a
+        cdef double* root = self.block.equations.roots[self.factor]
+        cdef double* lower = self.scratch
+        cdef double* solved = self.scratch + k * k
+        cdef double total = Block.set_parameters(self.block, self.block.kernel.x, False)
+        dense.multiply(root, False, root, True, k, lower)
+        if not dense.cholesky(lower, k):
+            return -INFINITY
+        memcpy(solved, products, k * k * sizeof(double))
+        dense.solve_lower(lower, k, solved, k)
+        dense.solve_upper(lower, k, solved, k)
+        for a in range(k):
+            total -= self.members.n * log(lower[a * k + a]) + 0.5 * solved[a * k + a]
+        return total
+
+    cdef double propose(self, Rng* rng, Py_ssize_t level, double sigma, double spread) noexcept nogil:
+        """A change in the effect: from a Cauchy law around the value that fits one row, or around zero."""
+        cdef Py_ssize_t first = self.members.start[level], count = self.members.start[level + 1] - first
+        cdef Py_ssize_t choice = <Py_ssize_t>(uniform(rng) * (count + 1)), row
+        if choice >= count:
+            return spread * cauchy(rng) - self.effects[level * self.width]
+        row = self.members.items[first + choice]
+        cdef double z = self.rows.columns[self.factor][row * self.width] * self.root_weights[row]
+        return (self.errors.along[row] + sigma * cauchy(rng)) / z if z else 0
+
+    cdef double log_odds(self, Py_ssize_t level, double change, double sigma, double spread) noexcept nogil:
+        """The log of the ratio of likelihoods, over that of the proposal's densities."""
+        cdef double df = self.errors.values[0], variance = sigma * sigma, u = self.effects[level * self.width]
+        cdef double back = spread / (spread * spread + u * u), forth = spread / (spread * spread + (u + change) ** 2)
+        cdef double z, before, after, floor
+        cdef const double* column = self.rows.columns[self.factor]
+        cdef LogSum ratios = LogSum(0, 1)
+        cdef Py_ssize_t e, row
+        for e in range(self.members.start[level], self.members.start[level + 1]):
+            row = self.members.items[e]
+            z, floor = column[row * self.width] * self.root_weights[row], df * variance + self.errors.across[row]
+            before, after = self.errors.along[row] ** 2, (self.errors.along[row] - z * change) ** 2
+            back += fabs(z) * sigma / (variance + before)
+            forth += fabs(z) * sigma / (variance + after)
+            add_log(&ratios, (floor + before) / (floor + after))
+        return 0.5 * (df + 1) * sum_of(ratios) + log(back / forth)
+
+    cdef int move(self, Rng* rng, double sigma, double* residuals) except -1 nogil:
+        """Try one leap for each level. Keeps the errors, and the unweighted `residuals`, up to date."""
+        cdef Py_ssize_t k = self.width, level, e, row
+        cdef const double* precisions = self.block.gram.precisions[self.factor].values
+        cdef const double* column = self.rows.columns[self.factor]
+        cdef double* log_sd = self.block.kernel.x + self.block.place_of(self.factor)
+        cdef double* errors = self.errors.along
+        cdef double* u
+        cdef double weight, others, spread, change, odds, prior, held_effect, held_sd, current
+        if self.members.start == NULL:
+            with gil:
+                self.list_members()
+        memset(self.products, 0, k * k * sizeof(double))
+        for level in range(self.members.n):
+            add_square(precisions[level] if precisions != NULL else 1, self.effects + level * k, k, self.products)
+        current = self.log_prior(self.products)
+        for level in range(self.members.n):
+            u, weight = self.effects + level * k, precisions[level] if precisions != NULL else 1
+            others = self.products[0] - weight * u[0] * u[0]  # which the leap leaves as it is
+            if not others > 0:
+                continue
+            spread = sqrt(others / (weight * self.members.n))
+            change = self.propose(rng, level, sigma, spread)
+            odds = self.log_odds(level, change, sigma, spread)
+            held_effect, held_sd = u[0], log_sd[0]
+            memcpy(self.proposed, self.products, k * k * sizeof(double))
+            add_square(-weight, u, k, self.proposed)
+            u[0] += change
+            add_square(weight, u, k, self.proposed)
+            log_sd[0] += 0.5 * log(self.proposed[0] / self.products[0])
+            prior = self.log_prior(self.proposed)
+            odds += prior - current
+            if odds > PLAUSIBLE and fabs(change) > FAR * sigma:  # the log sd's own sd is 1 / sqrt(2 levels)
+                self.found_mode |= 2 * self.members.n * (log_sd[0] - held_sd) ** 2 > 1
+            if not odds > -exponential(rng):
+                u[0], log_sd[0] = held_effect, held_sd
+                continue
+            current, self.products, self.proposed = prior, self.proposed, self.products
+            for e in range(self.members.start[level], self.members.start[level + 1]):
+                row = self.members.items[e]
+                residuals[row] -= change * column[row * k]
+                errors[row] -= change * column[row * k] * self.root_weights[row]
+        Block.set_parameters(self.block, self.block.kernel.x, False)
+        return 0

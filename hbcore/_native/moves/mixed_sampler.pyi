@@ -1,0 +1,21 @@
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from hbcore._native.mcmc.sampler import Sampler
+from hbcore._native.mme.layout import Layout
+
+class Setup:
+    priors: Any
+    plan: list[tuple[Layout, int, int]]
+    def __init__(
+        self,
+        plan: list[tuple[Layout, int, int]],
+        priors: Any,
+        to_user: Sequence[np.ndarray],
+        fixed_origin: np.ndarray,
+        order: Sequence[int],
+    ) -> None: ...
+
+class MixedSampler(Sampler): ...

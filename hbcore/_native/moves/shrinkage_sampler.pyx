@@ -1,0 +1,542 @@
+"""Sampling under priors x_j ~ N(0, scale^2 w_j) on some fixed effects, in turn with the rest of a mixed model.
+
+The columns arrive orthogonal to the other fixed effects', so that the two do not hold each other back. Each w_j is
+drawn with its x_j integrated out, and each learned scale is interwoven between parametrisations (Yu and Meng, 2011).
+Where the coefficients are in Henderson's equations, the scales are also drawn with all of them integrated out.
+"""
+
+cimport cython
+from libc.math cimport ceil, exp, fabs, isfinite, log, log1p, sqrt
+from libc.string cimport memcpy, memset
+
+from hbcore._native.base.arena cimport Arena
+from hbcore._native.base.rng cimport exponential, normal, uniform
+from hbcore._native.base.simd cimport axpy, dot
+from hbcore._native.distributions.densities cimport N_PARAMETERS, log_density
+from hbcore._native.linalg.cholesky cimport LogSum, add_log, sum_of
+from hbcore._native.linalg.dense cimport add_matrix_vector
+from hbcore._native.mcmc.checkpoint cimport Checkpoint
+from hbcore._native.mcmc.sampler cimport Sampler
+from hbcore._native.moves.local_scales cimport (SQUARED_CAUCHY, Local, draw_from_prior, in_range, log_prior_of_log,
+                                                make_local, update_local, variance_of)
+from hbcore._native.moves.mixed_sampler cimport MixedSampler
+from hbcore._native.moves.shrunk_columns cimport BATCH, ShrunkColumns
+
+cdef double SLAB = 8  # a prior variance this many times the data's lets a coefficient leave zero
+cdef double ACCEPTANCE = 0.7
+cdef double MOST_LEAPS = 12
+
+
+cdef struct Scale:
+    Py_ssize_t first, count  # of its coefficients
+    int law
+    double* parameters
+    double value
+
+
+cdef struct Choice:
+    # A value of w. Where the log-likelihood is b x - h x^2 / 2, x ~ N(b variance, variance) given that w.
+    double w, variance, log_weight
+
+
+cdef struct Stretch:
+    # The log-density of t, where a scale is multiplied by e^t: its prior, - power t - inverse e^-2t, and the
+    # sums of -log(1 + each e^-2t) over `falling` and of -log(1 + each e^2t) over `rising`.
+    double power, inverse
+    double* falling
+    double* rising
+    Py_ssize_t n_falling, n_rising
+    double slope, bend  # of the other fixed effects' log prior, along the move of the coefficients that follow
+    bint moves          # whether any do
+    bint collapsed      # whether instead the coefficients are integrated out
+
+
+cdef inline Choice make_choice(const Local* local, double w, double h, double slab) noexcept nogil:
+    """Its weight is prior / candidate law. That law is half the prior and half a logistic law of log(w / slab)."""
+    cdef double shrink = 1 / (1 + h * local.squared_scale * w), ratio = w / slab
+    cdef double excess = log(ratio / ((1 + ratio) * (1 + ratio))) - log_prior_of_log(local, w)
+    cdef double log_weight = log(sqrt(shrink) / (1 + exp(-fabs(excess)))) - max(excess, 0.0)
+    return Choice(w, local.squared_scale * w * shrink, log_weight)
+
+
+cdef inline double sum_log1p(const double* values, Py_ssize_t n, double factor) noexcept nogil:
+    cdef LogSum total = LogSum(0, 1)
+    cdef Py_ssize_t j
+    for j in range(n):
+        add_log(&total, 1 + factor * values[j])
+    return sum_of(total)
+
+
+@cython.final
+cdef class ShrinkageSampler(Sampler):
+    """Records all of beta in the formula's order, the model's scalar, the learned scales, and the groups' parameters.
+
+    `priors` is a `hbcore.mixed.engines.shrunk.ShrunkPriors`. The k other fixed effects have a normal prior, on their
+    values in the equations less coupling' x. The setup of the other sampler must be its own.
+    """
+
+    cdef Arena arena
+    cdef ShrunkColumns columns
+    cdef MixedSampler others
+    cdef Py_ssize_t p, k, n_scales
+    cdef Py_ssize_t n_sweeps  # for each draw
+    cdef double* x
+    cdef Local* laws
+    cdef Scale* scales
+    cdef double* spans       # by batch: how many coefficients one Metropolis step moves
+    cdef double* information  # the curvature of the log-density in each x_j, less its own prior
+    cdef double* work
+    cdef double leap         # the step of the Hamiltonian move
+    cdef bint coupled
+    cdef double* coupling    # p x k, as are the next two
+    cdef double* weighted    # coupling times the precision
+    cdef double* loadings    # what x takes from the other fixed effects, in the user's units
+    cdef double* precision   # of the others' prior; the next is that times their mean
+    cdef double* side
+    cdef double* pull        # the gradient of their log prior
+    cdef double* own         # k items of scratch, twice
+    cdef double* base_precision
+    cdef double* base_side
+    cdef double* intercept_row  # NULL unless the intercept has a mixture prior; its last item is a constant
+    cdef Local intercept
+    cdef double* centres
+    cdef Py_ssize_t* places  # in beta: of the other fixed effects, then of x
+
+    def __init__(self, ShrunkColumns columns not None, priors, Py_ssize_t n_sweeps):
+        cdef MixedSampler others = columns.others
+        cdef Py_ssize_t p = columns.p, width = others.setup.gram.width[others.setup.gram.n_factors], j
+        cdef Py_ssize_t k = width - (p if columns.joint != NULL else 0)
+        cdef Arena arena = Arena()
+        self.arena, self.columns, self.others, self.p, self.k = arena, columns, others, p, k
+        self.n_scales, self.n_sweeps = len(priors.scales), n_sweeps
+        Sampler.__init__(self, others.stream, others.n_parameters - width + k + p + self.n_scales, others.n_latent)
+        self.x, self.information, self.work = arena.doubles(p), arena.doubles(p), arena.doubles(5 * p)
+        self.leap = 0.2
+        self.spans = arena.doubles(p // BATCH + 1)
+        self.centres, self.places = arena.hold_doubles(priors.centres, p), arena.hold_offsets(priors.places, k + p)
+        self.coupling = arena.hold_doubles(priors.coupling, p * k)
+        self.loadings = arena.hold_doubles(priors.loadings, p * k)
+        self.coupled, self.weighted = priors.coupling.any(), arena.doubles(p * k)
+        self.base_precision = arena.hold_doubles(priors.others.fixed_precision, k * k)
+        self.base_side = arena.hold_doubles(priors.others.fixed_side, k)
+        self.precision, self.side = arena.doubles(k * k), arena.doubles(k)
+        self.pull, self.own = arena.doubles(k), arena.doubles(2 * k)
+        others.setup.fixed_precision, others.setup.fixed_side = arena.doubles(width * width), arena.doubles(width)
+
+        cdef double* mixing = arena.hold_doubles(priors.mixing, 4 * p)
+        self.laws = <Local*>arena.zeros(p * sizeof(Local))
+        for j in range(p):
+            self.laws[j] = make_local(<int>mixing[4 * j], mixing[4 * j + 1], mixing[4 * j + 2], mixing[4 * j + 3])
+            self.spans[j // BATCH] = BATCH
+        if priors.intercept is not None:
+            (kind, shape, rate, scale), row = priors.intercept
+            self.intercept, self.intercept_row = make_local(kind, shape, rate, scale), arena.hold_doubles(row, k + 1)
+        self.scales = <Scale*>arena.zeros(self.n_scales * sizeof(Scale))
+        for j, (first, count, law, (low, high)) in enumerate(priors.scales):
+            code, parameters = law._native()
+            self.scales[j] = Scale(first, count, code, arena.hold_doubles(parameters, N_PARAMETERS), low)
+            self.rescale(self.scales + j, (high / low) ** uniform(self.rng))
+        self.set_other_prior()
+
+    def cancel(self):
+        self.cancelled = True
+        self.others.cancel()
+
+    cdef void set_other_prior(self) noexcept nogil:
+        cdef Py_ssize_t k = self.k, a, j
+        cdef double* row = self.intercept_row
+        cdef double weight
+        memcpy(self.precision, self.base_precision, k * k * sizeof(double))
+        memcpy(self.side, self.base_side, k * sizeof(double))
+        for a in range(k if row != NULL else 0):
+            weight = row[a] / variance_of(&self.intercept)
+            axpy(weight, row, self.precision + a * k, k)
+            self.side[a] -= weight * row[k]
+        for j in range(self.p if self.coupled else 0):
+            for a in range(k):
+                self.weighted[j * k + a] = dot(self.precision + a * k, self.coupling + j * k, k)
+
+    cdef void publish(self) noexcept nogil:
+        """Give the other sampler the prior of the fixed effects in its equations."""
+        cdef Py_ssize_t k = self.k, p = self.p, width = k + (p if self.columns.joint != NULL else 0), a, j
+        cdef double* precision = self.others.setup.fixed_precision
+        cdef double* side = self.others.setup.fixed_side
+        memcpy(side, self.side, k * sizeof(double))
+        for a in range(k):
+            memcpy(precision + a * width, self.precision + a * k, k * sizeof(double))
+        if self.columns.joint == NULL:
+            add_matrix_vector(1, self.weighted, p, k, True, self.x, side)
+            return
+        for j in range(p):
+            for a in range(k):
+                precision[(k + j) * width + a] = precision[a * width + k + j] = -self.weighted[j * k + a]
+            for a in range(p if self.coupled else 0):
+                precision[(k + j) * width + k + a] = self.prior_product(j, a)
+            precision[(k + j) * (width + 1)] = self.prior_product(j, j) + 1 / variance_of(self.laws + j)
+            side[k + j] = -dot(self.coupling + j * k, self.side, k)
+
+    cdef inline double prior_product(self, Py_ssize_t i, Py_ssize_t j) noexcept nogil:
+        return dot(self.coupling + i * self.k, self.weighted + j * self.k, self.k) if self.coupled else 0
+
+    cdef void read_others(self) noexcept nogil:
+        cdef Py_ssize_t k = self.k, j
+        self.columns.begin()
+        if self.columns.joint != NULL:
+            memcpy(self.x, self.columns.joint, self.p * sizeof(double))
+        memcpy(self.own, self.others.u + self.others.n_latent, k * sizeof(double))
+        add_matrix_vector(-1, self.coupling, self.p, k, True, self.x, self.own)
+        if self.intercept_row != NULL:
+            update_local(self.rng, &self.intercept, dot(self.intercept_row, self.own, k) + self.intercept_row[k])
+            self.set_other_prior()
+        for j in range(k):
+            self.pull[j] = self.side[j] - dot(self.precision + j * k, self.own, k)
+
+    cdef void move_all(self) noexcept nogil:
+        cdef double* direction = self.work + self.p
+        cdef Stretch prior
+        cdef Py_ssize_t j
+        for j in range(self.p):
+            self.work[j] = variance_of(self.laws + j)
+        if not self.columns.propose_all(self.work, self.x, direction):
+            return
+        axpy(-1, self.x, direction, self.p)
+        self.measure_prior(0, self.p, direction, &prior)
+        if prior.slope - 0.5 * prior.bend > -exponential(self.rng):
+            self.columns.accept_all()
+            self.columns.aim(0, self.p, direction)
+            self.columns.commit(1)
+            axpy(1, self.own, self.pull, self.k)
+            axpy(1, direction, self.x, self.p)
+
+    cdef void kick(self, double length, bint at_trial, double* momentum) noexcept nogil:
+        cdef double* direction = self.work + self.p
+        cdef double* gradient = self.work + 2 * self.p
+        cdef Py_ssize_t j
+        self.find_gradient(0, self.p, at_trial, gradient)
+        for j in range(self.p):
+            momentum[j] += length * (gradient[j] - (self.x[j] + direction[j]) / self.work[j])
+
+    cdef void move_all_by_gradient(self, double adaptation) noexcept nogil:
+        """Hamiltonian steps in the metric of the Gaussian stand-in, for a likelihood that is not quadratic."""
+        cdef Py_ssize_t p = self.p, j, step
+        cdef double* variances = self.work
+        cdef double* direction = self.work + p
+        cdef double* momentum = self.work + 3 * p
+        cdef double* velocity = self.work + 4 * p
+        cdef double leap = self.leap * (0.4 + 0.8 * uniform(self.rng)), gain = 0, log_ratio
+        cdef Py_ssize_t n_steps = <Py_ssize_t>min(ceil(1.5 / leap), MOST_LEAPS)
+        cdef Stretch prior
+        for j in range(p):
+            variances[j], direction[j] = variance_of(self.laws + j), 0
+        if not self.columns.space.draw_momentum(self.rng, variances, momentum):
+            return
+        self.columns.space.find_velocity(variances, momentum, velocity)
+        log_ratio = 0.5 * dot(momentum, velocity, p)
+        self.kick(0.5 * leap, False, momentum)
+        for step in range(n_steps):
+            self.columns.space.find_velocity(variances, momentum, velocity)
+            axpy(leap, velocity, direction, p)
+            self.columns.aim(0, p, direction)
+            self.measure_prior(0, p, direction, &prior)
+            gain = self.columns.gain(1) + prior.slope - 0.5 * prior.bend
+            if self.cancelled:
+                return
+            self.kick(leap if step < n_steps - 1 else 0.5 * leap, True, momentum)
+        self.columns.space.find_velocity(variances, momentum, velocity)
+        log_ratio += gain - 0.5 * dot(momentum, velocity, p)
+        for j in range(p):
+            log_ratio -= direction[j] * (self.x[j] + 0.5 * direction[j]) / variances[j]
+        self.leap *= exp(adaptation * ((exp(min(log_ratio, 0.0)) if isfinite(log_ratio) else 0) - ACCEPTANCE))
+        self.leap = min(max(self.leap, 1e-3), 1.0)
+        if isfinite(log_ratio) and log_ratio > -exponential(self.rng):
+            self.columns.commit(1)
+            axpy(1, self.own, self.pull, self.k)
+            axpy(1, direction, self.x, p)
+
+    cdef void find_information(self) noexcept nogil:
+        cdef Py_ssize_t j
+        for j in range(self.p):
+            self.information[j] = (self.columns.precision * self.columns.curvature[j * BATCH + j % BATCH]
+                                   + self.prior_product(j, j))
+
+    cdef double scan(self, Py_ssize_t first, Py_ssize_t count, const Choice* choices, double* gradient, bint backward,
+                     const double* old, double* new, double* w) noexcept nogil:
+        """Gibbs steps on the quadratic model with this gradient at `old`, each choosing between two values of w.
+
+        Returns the log chance of reaching `new`, over its prior density. If w is NULL, `new` is given, not drawn.
+        """
+        cdef Py_ssize_t step, a, j, c
+        cdef double total = 0, h, b, kept, swapped, odds
+        cdef const Choice* choice
+        for step in range(count):
+            a = count - 1 - step if backward else step
+            j, choice = first + a, choices + 2 * a
+            h = self.information[j]
+            b = gradient[a] + h * old[a]
+            kept = choice[0].log_weight + 0.5 * b * b * choice[0].variance
+            swapped = choice[1].log_weight + 0.5 * b * b * choice[1].variance
+            odds = exp(-fabs(kept - swapped))
+            if w != NULL:
+                choice += (uniform(self.rng) * (1 + odds) < 1) == (swapped > kept)
+                w[a], new[a] = choice.w, b * choice.variance + sqrt(choice.variance) * normal(self.rng)
+            if not self.columns.quadratic:
+                total += new[a] * (b - 0.5 * h * new[a]) - max(kept, swapped) - log1p(odds)
+            axpy((old[a] - new[a]) * self.columns.precision, self.columns.curvature + j * BATCH + first % BATCH,
+                 gradient, count)
+            for c in range(count if self.coupled else 0):
+                gradient[c] += (old[a] - new[a]) * self.prior_product(j, first + c)
+        return total
+
+    cdef void measure_prior(self, Py_ssize_t first, Py_ssize_t count, const double* direction,
+                            Stretch* out) noexcept nogil:
+        """The slope and bend of the others' log prior along a direction. `own` is left with the change in `pull`."""
+        cdef Py_ssize_t k = self.k
+        memset(self.own, 0, 2 * k * sizeof(double))
+        if self.coupled:
+            add_matrix_vector(1, self.weighted + first * k, count, k, True, direction, self.own)
+            add_matrix_vector(1, self.coupling + first * k, count, k, True, direction, self.own + k)
+        out.slope, out.bend = -dot(self.own + k, self.pull, k), dot(self.own + k, self.own, k)
+
+    cdef void find_gradient(self, Py_ssize_t first, Py_ssize_t count, bint at_trial, double* out) noexcept nogil:
+        cdef Py_ssize_t k = self.k, a
+        for a in range(count):
+            out[a] = -dot(self.coupling + (first + a) * k, self.pull, k) if self.coupled else 0
+            if at_trial and self.coupled:
+                out[a] -= dot(self.coupling + (first + a) * k, self.own, k)
+        self.columns.gradient(first, count, at_trial, out)
+
+    cdef bint move_some(self, Py_ssize_t first, Py_ssize_t count, bint climb) noexcept nogil:
+        """Update coefficients of one batch with their w. To `climb` is to accept any gain, as only a warm-up may."""
+        cdef Choice[2 * BATCH] choices
+        cdef double[BATCH] gradient, new, w, direction
+        cdef double* old = self.x + first
+        cdef Local* local
+        cdef Stretch prior
+        cdef double h, slab, level, log_ratio, gain
+        cdef bint backward = not self.columns.quadratic and uniform(self.rng) < 0.5
+        cdef Py_ssize_t a
+        memset(choices, 0, sizeof(choices))
+        for a in range(count):
+            local, h, level = self.laws + first + a, self.information[first + a], 2 * uniform(self.rng)
+            slab = min(max(SLAB / (h * local.squared_scale), 1e-40), 1e40)
+            choices[2 * a] = make_choice(local, local.w, h, slab)
+            choices[2 * a + 1] = make_choice(
+                local, slab * level / (1 - level) if level < 1 else draw_from_prior(self.rng, local), h, slab)
+        self.find_gradient(first, count, False, gradient)
+        log_ratio = -self.scan(first, count, choices, gradient, backward, old, new, w)
+        for a in range(count):
+            direction[a] = new[a] - old[a]
+        self.columns.aim(first, count, direction)
+        self.measure_prior(first, count, direction, &prior)
+        if not self.columns.quadratic:
+            gain = self.columns.gain(1) + prior.slope - 0.5 * prior.bend
+            self.find_gradient(first, count, True, gradient)
+            log_ratio += gain + self.scan(first, count, choices, gradient, not backward, new, old, NULL)
+            if not (isfinite(log_ratio) and (log_ratio > -exponential(self.rng) or (climb and gain > 0))):
+                return False
+        self.columns.commit(1)
+        axpy(1, self.own, self.pull, self.k)
+        for a in range(count):
+            old[a], self.laws[first + a].w = new[a], w[a]
+        return True
+
+    cdef void move_coefficients(self, Py_ssize_t iteration, Py_ssize_t warmup) noexcept nogil:
+        cdef Py_ssize_t first = 0, batch, count
+        cdef bint accepted
+        while first < self.p and not self.cancelled:
+            batch = first // BATCH
+            count = min(<Py_ssize_t>self.spans[batch], (batch + 1) * BATCH - first, self.p - first)
+            accepted = self.move_some(first, count, iteration < warmup // 8)
+            if iteration < warmup:
+                self.spans[batch] *= exp((accepted - ACCEPTANCE) * count / <double>BATCH * 2 / sqrt(iteration + 4.0))
+                self.spans[batch] = min(max(self.spans[batch], 1.0), 1.5 * BATCH)
+            first += count
+
+    cdef double stretch_density(self, const Scale* scale, const Stretch* stretch, double t) noexcept nogil:
+        cdef double factor = exp(t), square = factor * factor, length = factor - 1
+        cdef double total = (log_density(scale.law, scale.value * factor, scale.parameters) + (1 - stretch.power) * t
+                             - stretch.inverse / square - sum_log1p(stretch.falling, stretch.n_falling, 1 / square)
+                             - sum_log1p(stretch.rising, stretch.n_rising, square))
+        if stretch.collapsed:
+            self.set_scale(scale, scale.value * factor)
+            self.publish()
+            total += self.columns.marginal()
+        if stretch.moves and t != 0:
+            total += self.columns.gain(length) + length * (stretch.slope - 0.5 * length * stretch.bend)
+        return total
+
+    cdef double draw_factor(self, const Scale* scale, const Stretch* stretch, double information) noexcept nogil:
+        """By slice sampling. One means that nothing moved."""
+        cdef double level = self.stretch_density(scale, stretch, 0) - exponential(self.rng)
+        cdef double width = 12 / sqrt(1 + information), low = -width * uniform(self.rng), high = low + width, t
+        cdef int _attempt
+        for _attempt in range(60):
+            t = low + (high - low) * uniform(self.rng)
+            if 1e-100 < scale.value * exp(t) < 1e100 and self.stretch_density(scale, stretch, t) > level:
+                return exp(t)
+            if self.cancelled:
+                break
+            low, high = (t, high) if t < 0 else (low, t)
+        return 1
+
+    cdef void set_scale(self, const Scale* scale, double value) noexcept nogil:
+        cdef Py_ssize_t j
+        for j in range(scale.first, scale.first + scale.count):
+            self.laws[j].squared_scale = value * value
+
+    cdef void rescale(self, Scale* scale, double factor) noexcept nogil:
+        scale.value *= factor
+        self.set_scale(scale, scale.value)
+
+    cdef void move_scale_collapsed(self, Scale* scale) noexcept nogil:
+        cdef Stretch stretch = Stretch(scale.count, 0, NULL, NULL, 0, 0, 0, 0, False, True)
+        cdef double factor = self.draw_factor(scale, &stretch, 4 + 0.5 * scale.count)
+        if factor == 1:
+            self.stretch_density(scale, &stretch, 0)
+        self.rescale(scale, factor)
+
+    cdef void move_scale_alone(self, Scale* scale) noexcept nogil:
+        cdef Stretch stretch = Stretch(scale.count, 0, NULL, NULL, 0, 0, 0, 0, False, False)
+        cdef Py_ssize_t j
+        for j in range(scale.first, scale.first + scale.count):
+            stretch.inverse += 0.5 * self.x[j] * self.x[j] / variance_of(self.laws + j)
+        self.rescale(scale, self.draw_factor(scale, &stretch, 2 * scale.count))
+
+    cdef void move_scale_with_noise(self, Scale* scale, double eagerness) noexcept nogil:
+        """Coefficients that the data pin down keep their value and prior variance; the rest grow with the scale.
+
+        Which are pinned is an auxiliary variable, whose odds are eagerness x prior variance / the data's variance.
+        """
+        cdef Stretch stretch = Stretch(0, 0, self.work + self.p, self.work + 2 * self.p, 0, 0, 0, 0, True, False)
+        cdef Local* laws = self.laws + scale.first
+        cdef double* x = self.x + scale.first
+        cdef double* direction = self.work
+        cdef double odds, factor
+        cdef Py_ssize_t j
+        for j in range(scale.count):
+            odds = eagerness * self.information[scale.first + j] * variance_of(laws + j)
+            direction[j] = 0
+            if uniform(self.rng) * (1 + odds) < 1:
+                direction[j], stretch.rising[stretch.n_rising] = x[j], odds
+                stretch.n_rising += 1
+            elif laws[j].kind == SQUARED_CAUCHY:
+                stretch.power, stretch.falling[stretch.n_falling] = stretch.power + 1, laws[j].w
+                stretch.n_falling += 1
+            else:
+                stretch.power += 2 * laws[j].shape
+                stretch.inverse += laws[j].rate * laws[j].w
+        self.columns.aim(scale.first, scale.count, direction)
+        self.columns.measure(scale.first, scale.count, direction)
+        self.measure_prior(scale.first, scale.count, direction, &stretch)
+        factor = self.draw_factor(scale, &stretch, stretch.power)
+        if factor == 1:
+            return
+        self.rescale(scale, factor)
+        self.columns.commit(factor - 1)
+        axpy(factor - 1, self.own, self.pull, self.k)
+        for j in range(scale.count):
+            if direction[j] != 0:
+                x[j] *= factor
+            else:
+                laws[j].w = in_range(laws[j].w / (factor * factor))
+
+    cdef void move_large(self) noexcept nogil:
+        """Stretch the coefficients that the data pin down, with their prior sds.
+
+        Where they nearly separate a binary response, the data fix their ratios and hardly their size. Which they are
+        is an auxiliary variable, as for `move_scale_with_noise`.
+        """
+        cdef double* direction = self.work
+        cdef double odds, t = 2 * normal(self.rng) * exp(-3 * uniform(self.rng)), square = exp(2 * t), log_ratio = 0
+        cdef double length = exp(t) - 1
+        cdef Local* law
+        cdef Stretch prior
+        cdef Py_ssize_t j
+        for j in range(self.p):
+            law = self.laws + j
+            odds, direction[j] = self.information[j] * variance_of(law), 0
+            if uniform(self.rng) * (1 + odds) >= 1:
+                if in_range(law.w * square) != law.w * square:
+                    return
+                direction[j] = self.x[j]
+                log_ratio += log_prior_of_log(law, law.w * square) - log_prior_of_log(law, law.w)
+                log_ratio += log(square * (1 + odds) / (1 + square * odds))
+        self.columns.aim(0, self.p, direction)
+        self.measure_prior(0, self.p, direction, &prior)
+        log_ratio += self.columns.gain(length) + length * (prior.slope - 0.5 * length * prior.bend)
+        if not (isfinite(log_ratio) and log_ratio > -exponential(self.rng)):
+            return
+        self.columns.commit(length)
+        axpy(length, self.own, self.pull, self.k)
+        for j in range(self.p):
+            if direction[j] != 0:
+                self.x[j], self.laws[j].w = self.x[j] * (1 + length), self.laws[j].w * square
+
+    cdef int step(self, Py_ssize_t iteration, Py_ssize_t warmup) except -1 nogil:
+        cdef Py_ssize_t count
+        self.columns.temper(max(1 - 5 * iteration / (warmup + 1.0), 0.0) if warmup else 0)
+        for count in range(self.n_sweeps):
+            if not self.cancelled:  # only the first adapts
+                self.sweep(iteration if count == 0 else warmup + 1, warmup, count % 4 == 0)
+        return 0
+
+    cdef int sweep(self, Py_ssize_t iteration, Py_ssize_t warmup, bint all_at_once) except -1 nogil:
+        cdef Py_ssize_t j
+        self.publish()
+        if self.columns.joint != NULL and self.n_scales and iteration > 0 and self.columns.hold():
+            for j in range(self.n_scales):
+                self.move_scale_collapsed(self.scales + j)
+        self.others.n_sweeps = 1  # more would not move what the shrunk coefficients hold back
+        self.others.step(iteration, warmup)
+        self.read_others()
+        if all_at_once and self.columns.quadratic:
+            self.move_all()
+        elif all_at_once and self.columns.space is not None:
+            self.move_all_by_gradient(2 / sqrt(iteration + 4.0) if iteration < warmup else 0)
+        self.find_information()
+        self.move_coefficients(iteration, warmup)
+        for j in range(self.n_scales):
+            self.move_scale_with_noise(self.scales + j, 1)
+            if not self.columns.quadratic:
+                self.move_scale_with_noise(self.scales + j, 0)
+        if not self.columns.quadratic:
+            self.move_large()
+        for j in range(self.p):
+            update_local(self.rng, self.laws + j, self.x[j])
+        for j in range(self.n_scales):
+            self.move_scale_alone(self.scales + j)
+            if self.columns.joint == NULL:
+                self.move_scale_with_noise(self.scales + j, 0.05)
+        self.columns.finish(self.x)
+        return 0
+
+    cdef void record(self, double* parameters, double* latent) noexcept nogil:
+        cdef Py_ssize_t k = self.k, j
+        cdef double* theirs = parameters + self.n_parameters - self.others.n_parameters
+        cdef double* scales = parameters + k + self.p + self.others.setup.has_scalar
+        self.others.record(theirs, latent)
+        memcpy(self.own, theirs, k * sizeof(double))
+        add_matrix_vector(-1, self.loadings, self.p, k, True, self.x, self.own)
+        for j in range(k):
+            parameters[self.places[j]] = self.own[j]
+        for j in range(self.p):
+            parameters[self.places[k + j]] = self.centres[j] + self.x[j]
+        if self.others.setup.has_scalar:
+            parameters[k + self.p] = parameters[k + self.p + self.n_scales]
+        for j in range(self.n_scales):
+            scales[j] = self.scales[j].value
+
+    cdef int exchange(self, Checkpoint kept) except -1:
+        cdef Py_ssize_t j
+        kept.doubles(self.x, self.p)
+        for j in range(self.p):
+            self.laws[j].w = kept.real(self.laws[j].w)
+        for j in range(self.p // BATCH + (self.p % BATCH > 0)):
+            self.spans[j] = kept.between(self.spans[j], 1, 1.5 * BATCH)
+        for j in range(self.n_scales):
+            self.scales[j].value = kept.real(self.scales[j].value)
+            self.set_scale(self.scales + j, self.scales[j].value)
+        self.leap = kept.between(self.leap, 1e-3, 1)
+        self.intercept.w = kept.real(self.intercept.w)
+        self.set_other_prior()
+        return self.others.exchange(kept)

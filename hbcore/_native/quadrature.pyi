@@ -1,3 +1,0 @@
-from hbcore._native.laplace import Laplace
-
-class Quadrature(Laplace): ...

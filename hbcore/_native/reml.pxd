@@ -1,8 +1,0 @@
-from hbcore._native.terms cimport MixedObjective
-
-
-cdef class Likelihood(MixedObjective):
-    cdef bint restricted, known_scale
-    cdef double total_squares, degrees_of_freedom
-    cdef readonly double variance  # sigma^2
-    cdef double* right_side
