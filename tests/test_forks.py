@@ -10,7 +10,7 @@ import pytest
 
 import hbcore as hb
 from hbcore import _runtime
-from hbcore.mixed.engines.estimate import Estimate
+from hbcore.mixed.fitting.estimate import Estimate
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks safely"),

@@ -15,8 +15,8 @@ from hbcore.mixed.analysis import components, prediction, summaries
 from hbcore.mixed.analysis.breeding import BreedingResults, OfVariances
 from hbcore.mixed.analysis.methods import FitPredictive
 from hbcore.mixed.analysis.weights import Weighted
-from hbcore.mixed.engines.estimate import Estimate
-from hbcore.mixed.engines.information import Variances
+from hbcore.mixed.fitting.estimate import Estimate
+from hbcore.mixed.fitting.information import Variances
 from hbcore.mixed.form.standard import Group
 from hbcore.mixed.inference.methods import Inference
 

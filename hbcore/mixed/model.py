@@ -18,6 +18,7 @@ from hbcore.mixed.engines.engine import Engine
 from hbcore.mixed.equations.probes import SOLVERS
 from hbcore.mixed.families import Family
 from hbcore.mixed.fit import MixedFit
+from hbcore.mixed.fitting.driver import estimate_of
 from hbcore.mixed.form.identifiability import check_against_fixed, check_related
 from hbcore.mixed.form.records import learn_time_step, residual_columns
 from hbcore.mixed.form.related import Relations, optional_columns, read_relations
@@ -165,10 +166,10 @@ class MixedModel(Reportable):
         engine = self._engine.for_fit()
         method = method if method is None else str(method).lower()
         if given is not None:
-            return MixedFit(self._statement, engine.estimate_given(method, quadrature, _copied(given)))
+            return MixedFit(self._statement, estimate_of(engine, method, quadrature, _copied(given)))
         check_against_fixed(engine.form)
         check_related(engine.form, engine.has_sigma)
-        return MixedFit(self._statement, engine.estimate(method, quadrature))
+        return MixedFit(self._statement, estimate_of(engine, method, quadrature))
 
     def sample(self, draws: int = 1000, *, warmup: int = 200, **options: Unpack[ChainOptions]) -> MixedPosterior:
         """Draw from the posterior, `draws` times in each chain.

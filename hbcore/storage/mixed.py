@@ -9,18 +9,18 @@ import numpy as np
 from hbcore._checks import as_integer
 from hbcore._runtime import warn
 from hbcore.mixed import CrossProducts, Horseshoe, Lasso, MixedFit, MixedModel, NormalGamma
-from hbcore.mixed.engines.discrete import DiscreteEstimate
-from hbcore.mixed.engines.em import Law
 from hbcore.mixed.engines.engine import Engine
-from hbcore.mixed.engines.estimate import Estimate
-from hbcore.mixed.engines.gaussian import GaussianEstimate
-from hbcore.mixed.engines.given import Given
-from hbcore.mixed.engines.integration import METHODS, MOST_NODES, Integration
-from hbcore.mixed.engines.iterative import IterativeEstimate, Probing
-from hbcore.mixed.engines.robust_estimate import RobustEstimate
-from hbcore.mixed.engines.structured import StructuredEstimate
 from hbcore.mixed.equations.arrays import HendersonSolution
 from hbcore.mixed.families import Family
+from hbcore.mixed.fitting.em import Law
+from hbcore.mixed.fitting.estimate import Estimate
+from hbcore.mixed.fitting.gaussian import GaussianEstimate
+from hbcore.mixed.fitting.given import Given
+from hbcore.mixed.fitting.glmm import DiscreteEstimate
+from hbcore.mixed.fitting.heavy_tails import RobustEstimate
+from hbcore.mixed.fitting.integration import METHODS, MOST_NODES, Integration
+from hbcore.mixed.fitting.iterative import IterativeEstimate, Probing
+from hbcore.mixed.fitting.structured import StructuredEstimate
 from hbcore.mixed.form.standard import StandardForm
 from hbcore.mixed.priors.stated import SCALES
 from hbcore.mixed.sampling import MixedSource

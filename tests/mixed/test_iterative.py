@@ -78,7 +78,7 @@ def assert_agree(direct, iterative):
 
 
 def test_crossed_fits_agree_and_repeat(monkeypatch):
-    monkeypatch.setattr("hbcore.mixed.engines.iterative._WORK", 0)
+    monkeypatch.setattr("hbcore.mixed.fitting.iterative._WORK", 0)
     direct, model = both("y ~ x + (x | a) + (1 | b) + (1 | c)", crossed())
     fit = model.fit()
     assert_agree(direct.fit(), fit)
@@ -89,7 +89,7 @@ def test_crossed_fits_agree_and_repeat(monkeypatch):
 
 
 def test_tests_and_intervals_agree(monkeypatch):
-    monkeypatch.setattr("hbcore.mixed.engines.iterative._WORK", 0)
+    monkeypatch.setattr("hbcore.mixed.fitting.iterative._WORK", 0)
     table = crossed(3000, (400, 30, 12))
     table = table.assign(of_b=table.groupby("b").z.transform("mean"), of_c=table.groupby("c").z.transform("mean"))
     direct, iterative = (m.fit() for m in both("y ~ x + of_b + of_c + (x | a) + (1 | b) + (1 | c)", table))
@@ -120,9 +120,9 @@ def workers_and_firms(n=6000, n_firms=200, moving=0.1, sigma=0.12):
     ],
 )
 def test_comparisons_agree_with_direct_ones(terms, can_factor, monkeypatch):
-    monkeypatch.setattr("hbcore.mixed.engines.iterative._WORK", 0)
+    monkeypatch.setattr("hbcore.mixed.fitting.iterative._WORK", 0)
     if not can_factor:
-        monkeypatch.setattr("hbcore.mixed.engines.paired.factored_if_cheap", lambda form: None)
+        monkeypatch.setattr("hbcore.mixed.fitting.paired.factored_if_cheap", lambda form: None)
     table = workers_and_firms()
     first, second = ([m.fit("ml") for m in both(f"y ~ {t}", table)] for t in ("(1 | worker) + (1 | firm)", terms))
     exact = second[0].aic - first[0].aic
@@ -148,14 +148,14 @@ def test_small_error_variances_keep_their_relative_accuracy():
 
 
 def test_an_animal_model_agrees(monkeypatch):
-    monkeypatch.setattr("hbcore.mixed.engines.iterative._WORK", 0)
+    monkeypatch.setattr("hbcore.mixed.fitting.iterative._WORK", 0)
     herd = hb.datasets.simulate_herd(1500, rng=1)
     models = both("milk ~ diet + (1 | herd) + (1 | animal)", herd.records, relations={"animal": herd.pedigree})
     assert_agree(*(model.fit() for model in models))
 
 
 def test_a_variance_of_zero_is_found(monkeypatch):
-    monkeypatch.setattr("hbcore.mixed.engines.iterative._WORK", 0)
+    monkeypatch.setattr("hbcore.mixed.fitting.iterative._WORK", 0)
     table = crossed()
     table["y"] -= table.groupby("b").y.transform("mean")
     direct, iterative = (model.fit() for model in both("y ~ x + (1 | a) + (1 | b)", table))

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from hbcore.mixed.analysis.summaries import residual_names
-from hbcore.mixed.engines.estimate import Estimate
-from hbcore.mixed.engines.information import Variances
+from hbcore.mixed.fitting.estimate import Estimate
+from hbcore.mixed.fitting.information import Variances
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -10,8 +10,9 @@ from hbcore._runtime import require_memory
 from hbcore.formula import Encoded, EncodedFactor
 from hbcore.mixed.analysis import prediction
 from hbcore.mixed.engines.engine import Engine
-from hbcore.mixed.engines.estimate import Estimate
-from hbcore.mixed.engines.structured import StructuredEngine, StructuredEstimate
+from hbcore.mixed.engines.structured import StructuredEngine
+from hbcore.mixed.fitting.estimate import Estimate
+from hbcore.mixed.fitting.structured import StructuredEstimate
 from hbcore.mixed.form.loadings import loadings_from_precision
 from hbcore.mixed.form.related import RelatedFactor
 from hbcore.mixed.form.standard import StandardForm

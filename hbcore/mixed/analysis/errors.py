@@ -16,9 +16,9 @@ from hbcore.formula import Encoded
 from hbcore.mixed.analysis import prediction
 from hbcore.mixed.analysis.draws import batches
 from hbcore.mixed.analysis.few_levels import FewLevels, has_few_level_error, strata
-from hbcore.mixed.engines.estimate import Estimate
-from hbcore.mixed.engines.information import Variances
 from hbcore.mixed.equations.effort import run_job
+from hbcore.mixed.fitting.estimate import Estimate
+from hbcore.mixed.fitting.information import Variances
 from hbcore.mixed.form.standard import Group
 
 Part = tuple[Group, np.ndarray, np.ndarray]  # each row's level and columns, which are zero if the level is unseen

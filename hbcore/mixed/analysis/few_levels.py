@@ -10,8 +10,8 @@ import numpy as np
 from scipy.linalg import solve_triangular
 
 from hbcore.mixed.analysis import prediction
-from hbcore.mixed.engines.estimate import Estimate
-from hbcore.mixed.engines.information import Variances
+from hbcore.mixed.fitting.estimate import Estimate
+from hbcore.mixed.fitting.information import Variances
 from hbcore.mixed.form.related import RelatedFactor
 from hbcore.mixed.form.standard import Group, StandardForm
 

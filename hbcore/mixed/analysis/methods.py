@@ -16,7 +16,7 @@ from hbcore.mcmc.quantiles import ENOUGH_FOR_LIMITS, ENOUGH_FOR_MEANS, MANY_DRAW
 from hbcore.mixed.analysis import prediction
 from hbcore.mixed.analysis.draws import Draws, batches, read_groups, some_rows, unseen_labels
 from hbcore.mixed.engines.engine import Engine
-from hbcore.mixed.engines.estimate import Estimate
+from hbcore.mixed.fitting.estimate import Estimate
 from hbcore.mixed.form.standard import StandardForm
 
 if TYPE_CHECKING:

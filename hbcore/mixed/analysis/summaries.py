@@ -8,7 +8,7 @@ from hbcore._checks import listing
 from hbcore._report import Report, format_number
 from hbcore.formula import GroupingFactor
 from hbcore.mixed.engines.engine import Engine
-from hbcore.mixed.engines.estimate import Estimate
+from hbcore.mixed.fitting.estimate import Estimate
 from hbcore.mixed.form.related import RelatedFactor
 
 

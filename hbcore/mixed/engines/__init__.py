@@ -1,1 +1,1 @@
-"""For each kind of model, its estimate and its sampler."""
+"""For each kind of model, its data in standard form, its priors and its sampler."""

@@ -9,7 +9,6 @@ from hbcore._native.mcmc.sampler import Sampler
 from hbcore._native.mme.layout import Layout
 from hbcore._native.moves.mixed_sampler import Setup
 from hbcore.mcmc import Variable
-from hbcore.mixed.engines.estimate import Estimate
 from hbcore.mixed.families import Family
 from hbcore.mixed.form.standard import StandardForm
 from hbcore.mixed.priors.stated import Priors, Units
@@ -39,13 +38,6 @@ class Engine(ABC):
     def for_fit(self) -> "Engine":
         """The engine of the same model without its priors."""
         return self
-
-    @abstractmethod
-    def estimate(self, method: str | None, quadrature: int | None) -> Estimate: ...
-
-    def estimate_given(self, method: str | None, quadrature: int | None, stated: Mapping[str, Any]) -> Estimate:
-        """The effects at stated variance components."""
-        raise ValueError(f"given is not available for a {self.title}")
 
     @abstractmethod
     def units(self) -> Units:

@@ -1,32 +1,16 @@
-"""Models with normal errors: REML and ML estimates, and the collapsed Gibbs sampler."""
-
-import math
-from collections.abc import Mapping
-from functools import cached_property
-from typing import Any
+"""Models with normal errors, and their collapsed Gibbs sampler."""
 
 import numpy as np
 
-from hbcore._checks import as_choice
 from hbcore._native.base.rng import Stream
-from hbcore._native.fitting.mixed_objective import MixedObjective
-from hbcore._native.fitting.reml import Likelihood
 from hbcore._native.mme.iterative import IterativeLayout
 from hbcore._native.moves.gaussian_sampler import GaussianSampler
 from hbcore._native.moves.iterative_models import IterativeSampler
 from hbcore._native.moves.mixed_sampler import Setup
 from hbcore.mixed.engines.engine import Engine
-from hbcore.mixed.engines.estimate import Estimate
-from hbcore.mixed.engines.given import Given
 from hbcore.mixed.families import Family
 from hbcore.mixed.form.standard import StandardForm
 from hbcore.mixed.priors.stated import Units, gaussian_units
-
-
-def is_restricted(method: str | None, quadrature: int | None) -> bool:
-    if quadrature not in (None, 1):
-        raise ValueError("quadrature is for binary and count families; a Gaussian likelihood is exact without it")
-    return as_choice("method", method or "reml", ["reml", "ml"]) == "reml"
 
 
 class GaussianEngine(Engine):
@@ -45,85 +29,9 @@ class GaussianEngine(Engine):
     def notes(self) -> list[str]:
         return [] if self.has_sigma else ["Residual standard deviations are known."]
 
-    def estimate(self, method: str | None, quadrature: int | None) -> Estimate:
-        return self._estimate(is_restricted(method, quadrature), None)
-
-    def estimate_given(self, method: str | None, quadrature: int | None, stated: Mapping[str, Any]) -> Estimate:
-        return self._estimate(
-            is_restricted(method, quadrature), Given(self.form, stated, "sigma" if self.has_sigma else None)
-        )
-
-    def _estimate(self, restricted: bool, given: Given | None) -> Estimate:
-        if not isinstance(self.form.layout, IterativeLayout):
-            return GaussianEstimate(self, restricted, given)
-        from hbcore.mixed.engines.iterative import IterativeEstimate
-
-        return IterativeEstimate(self, restricted, given)
-
     def units(self) -> Units:
         return gaussian_units(self.form, self.response)
 
     def sampler(self, setup: Setup, stream: Stream) -> GaussianSampler:
         kind = IterativeSampler if isinstance(setup.plan[0][0], IterativeLayout) else GaussianSampler
         return kind(setup, self.response.right_side, self.response.total_squares, stream)
-
-
-class GaussianEstimate(Estimate):
-    """`variance` is that of a residual of mean weight."""
-
-    engine: GaussianEngine
-
-    def __init__(self, engine: GaussianEngine, restricted: bool, given: Given | None = None) -> None:
-        form, self.scale, self.restricted = engine.form, engine.response.scale, restricted
-        self.profiled = engine.has_sigma and not given
-        if given:
-            self.given, self.scale = given, given.scalar / math.sqrt(form.mean_weight)
-        self.method, self.method_in_words = ("reml", "REML") if restricted else ("ml", "maximum likelihood")
-        super().__init__(engine, form.layout.cost)
-        if given and not math.isfinite(self.loglik):
-            raise ValueError(
-                "the equations are singular at the given variances; is sigma far too small beside the rest?"
-            )
-        if not math.isfinite(self.loglik):
-            raise ValueError(
-                f"the random effects reproduce {form.design.response_name} exactly, so the residual variance is zero "
-                "and the likelihood has no maximum; keep one row for each group"
-            )
-        self.loglik += self.loglik_constant
-
-    @property
-    def loglik_constant(self) -> float:
-        """What the objective leaves out. lme4's restricted criterion depends on the scale of X."""
-        form = self.form
-        units = (form.n - form.p * self.restricted) * math.log(self.scale)
-        return form.log_weights / 2 - units + self.restricted * form.log_fixed_scale
-
-    def objective(self) -> Likelihood:
-        return Likelihood(*self._arguments())
-
-    def _arguments(self) -> tuple[Any, ...]:
-        """Of a `Likelihood`. Given variances set the units, so that sigma is one."""
-        form, response = self.form, self.engine.response
-        side, squares = response.right_side, response.total_squares
-        if self.given:
-            side, squares = side * (response.scale / self.scale), squares * (response.scale / self.scale) ** 2
-        return form.layout, form.blocks, side, squares, self.restricted, form.known_scale or bool(self.given)
-
-    def refit(self, y: np.ndarray) -> Estimate:
-        return type(self)(GaussianEngine(self.form, y), self.restricted, self.given)
-
-    def variance_at(self, objective: MixedObjective) -> float:
-        assert isinstance(objective, Likelihood)
-        return objective.variance * self.scale**2
-
-    @cached_property
-    def beta(self) -> np.ndarray:
-        standard = self.engine.response.origin + self.scale * self._effects[self.form.fixed_equations]
-        return self.form.fixed.to_user @ standard
-
-    def fault(self) -> str | None:
-        # Effects that can fit every row drive sigma towards zero, until rounding alone seems to stop the climb.
-        saturated = self.engine.has_sigma and not self.given and self.form.gram.size >= self.form.n
-        if (saturated or super().fault()) and self.variance < 1e-9 * self.scale**2:
-            return "the random effects leave almost no residual variance, so the likelihood may have no maximum"
-        return super().fault()

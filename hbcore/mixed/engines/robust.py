@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from hbcore._checks import as_choice
 from hbcore._native.base.rng import Stream
 from hbcore._native.families.mixture import Mixing
 from hbcore._native.mcmc.sampler import Sampler
@@ -19,7 +18,6 @@ from hbcore._native.moves.mixture_sampler import DiscreteMixtureSampler, Mixture
 from hbcore._native.moves.mixture_update import Mixtures, MixtureUpdate
 from hbcore.mixed.engines.discrete import DiscreteEngine
 from hbcore.mixed.engines.engine import Engine
-from hbcore.mixed.engines.estimate import Estimate
 from hbcore.mixed.engines.gaussian import GaussianEngine
 from hbcore.mixed.families import Family
 from hbcore.mixed.form.identifiability import check_groups
@@ -39,9 +37,6 @@ class TailedEngine(Engine):
 
     def priors(self, stated: Mapping[str, Any] | None) -> TailPriors:
         return TailPriors(self.form, self.units(), stated, self.tails)
-
-    def estimate_given(self, method: str | None, quadrature: int | None, stated: Mapping[str, Any]) -> Estimate:
-        raise ValueError("given cannot go with heavy-tailed errors or effects; leave one of them out")
 
     def own_gram(self) -> Gram:
         """One whose values can change, and the precisions of the factors that have a mixture."""
@@ -150,14 +145,6 @@ class RobustEngine(TailedEngine, GaussianEngine):
         ties = [f"Heavily tied values are taken as rounded: {', '.join(self.tied)}."] if self.tied else []
         return [*super().notes(), *describe_tails(self.tails, True), *ties]
 
-    def estimate(self, method: str | None, quadrature: int | None) -> Estimate:
-        from hbcore.mixed.engines.robust_estimate import RobustEstimate
-
-        if quadrature not in (None, 1):
-            raise ValueError("quadrature is for binary and count families")
-        as_choice("the method of a model with heavy tails", method or "em", ["em", "ml"])
-        return RobustEstimate(self)
-
     def chain(self, setup: Setup, mixtures: Mixtures, stream: Stream) -> Sampler:
         sums, rows = (self.response.right_side, self.response.total_squares), (self.y, self.root_weights, self.blur)
         return MixtureSampler(setup, self.own_gram(), mixtures, self.form.rows, *sums, *rows, stream)
@@ -173,9 +160,6 @@ class RobustDiscreteEngine(TailedEngine, DiscreteEngine):
 
     def notes(self) -> list[str]:
         return [*super().notes(), *describe_tails(self.tails, False)]
-
-    def estimate(self, method: str | None, quadrature: int | None) -> Estimate:
-        raise ValueError(f"fit() needs Gaussian effects in a {self.family.name} model; use sample(), or drop effects=")
 
     def chain(self, setup: Setup, mixtures: Mixtures, stream: Stream) -> Sampler:
         outcomes, start = self.counts.outcomes(), self.counts.own_predictors()

@@ -31,7 +31,6 @@ from hbcore.formula import Design
 from hbcore.mcmc import Variable
 from hbcore.mixed.engines.discrete import DiscreteEngine
 from hbcore.mixed.engines.engine import Engine, make_setup
-from hbcore.mixed.engines.estimate import Estimate
 from hbcore.mixed.engines.gaussian import GaussianEngine
 from hbcore.mixed.equations.whitening import Whitened
 from hbcore.mixed.form.standard import StandardForm, rebuild
@@ -120,9 +119,6 @@ class ShrunkEngine(Engine):
         if dropped := [name for name in engine.form.dropped if name not in self.form.dropped]:
             warn(f"fit() ignores priors, and dropped as collinear with earlier columns: {listing(dropped)}")
         return engine
-
-    def estimate(self, method: str | None, quadrature: int | None) -> Estimate:
-        return self.for_fit().estimate(method, quadrature)
 
     def units(self) -> Units:
         return replace(self.base_units, origin=np.pad(self.base_units.origin, (0, self.form.p - self.base.form.p)))

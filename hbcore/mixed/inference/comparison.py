@@ -48,11 +48,11 @@ def compare_fits(fits: Mapping[str, "MixedFit"]) -> pd.DataFrame:
 def _with_comparable_logliks(fits: Mapping[str, "MixedFit"]) -> Mapping[str, "MixedFit"]:
     estimates = [fit._estimate for fit in fits.values()]
     if all(map(_is_discrete, fits.values())):
-        from hbcore.mixed.engines.discrete import by_one_method
+        from hbcore.mixed.fitting.glmm import by_one_method
 
         estimates = by_one_method(estimates)
     elif any(fit.solver != "direct" for fit in fits.values()):
-        from hbcore.mixed.engines.paired import with_comparable_logliks
+        from hbcore.mixed.fitting.paired import with_comparable_logliks
 
         estimates = with_comparable_logliks(estimates)
     pairs = zip(fits.items(), estimates, strict=True)

@@ -4,7 +4,7 @@ import numpy as np
 
 from hbcore._checks import as_choice
 from hbcore.mixed.analysis.few_levels import FewLevels, has_few_level_error
-from hbcore.mixed.engines.estimate import Estimate
+from hbcore.mixed.fitting.estimate import Estimate
 
 
 class Asymptotic:

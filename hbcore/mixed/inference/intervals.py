@@ -8,8 +8,8 @@ from scipy import optimize, special
 
 from hbcore._checks import as_names, hint, listing
 from hbcore.mixed.analysis.few_levels import Stratum, strata
-from hbcore.mixed.engines.estimate import Estimate
-from hbcore.mixed.engines.robust_estimate import RobustEstimate
+from hbcore.mixed.fitting.estimate import Estimate
+from hbcore.mixed.fitting.heavy_tails import RobustEstimate
 from hbcore.mixed.inference.freedom import reference
 from hbcore.mixed.inference.parameters import Parameters
 from hbcore.mixed.inference.tables import t_table

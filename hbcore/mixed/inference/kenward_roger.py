@@ -9,9 +9,9 @@ import numpy as np
 from scipy.linalg import pinvh
 
 from hbcore._native.mme.solver import Solver
-from hbcore.mixed.engines.estimate import Estimate
-from hbcore.mixed.engines.gaussian import GaussianEstimate
 from hbcore.mixed.equations.effort import run_job
+from hbcore.mixed.fitting.estimate import Estimate
+from hbcore.mixed.fitting.gaussian import GaussianEstimate
 from hbcore.mixed.form.standard import Group
 from hbcore.mixed.inference.freedom import Asymptotic
 

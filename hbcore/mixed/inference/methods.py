@@ -7,7 +7,8 @@ import numpy as np
 
 from hbcore._checks import RngLike, as_choice, as_flag, as_real
 from hbcore.mixed.analysis.components import with_errors
-from hbcore.mixed.engines.estimate import Estimate
+from hbcore.mixed.fitting.driver import estimate_of
+from hbcore.mixed.fitting.estimate import Estimate
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -27,7 +28,7 @@ class Inference:
         estimate = self._estimate
         if estimate.given:
             raise ValueError("this needs estimated variances, and these were given")
-        return estimate.engine.estimate("ml", 1) if estimate.method == "reml" else estimate
+        return estimate_of(estimate.engine, "ml") if estimate.method == "reml" else estimate
 
     @property
     def family_se(self) -> dict[str, float]:

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from hbcore.mixed.engines.estimate import CONVERGED_GAIN, Estimate
+from hbcore.mixed.fitting.estimate import CONVERGED_GAIN, Estimate
 from hbcore.mixed.form.related import RelatedFactor
 from hbcore.mixed.form.standard import Group, StandardForm
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hbcore.mixed.engines.estimate import Estimate
+from hbcore.mixed.fitting.estimate import Estimate
 
 
 class Parameters:

@@ -4,9 +4,9 @@ import numpy as np
 from scipy import optimize, special
 
 from hbcore._runtime import ConvergenceWarning, warn
-from hbcore.mixed.engines.discrete import DiscreteEstimate
-from hbcore.mixed.engines.estimate import Estimate
-from hbcore.mixed.engines.gaussian import GaussianEstimate
+from hbcore.mixed.fitting.estimate import Estimate
+from hbcore.mixed.fitting.gaussian import GaussianEstimate
+from hbcore.mixed.fitting.glmm import DiscreteEstimate
 from hbcore.mixed.inference.parameters import Parameters
 
 _STEP = 1e-3  # of finite differences, in about standard errors

@@ -14,7 +14,7 @@ from hbcore._runtime import ConvergenceWarning, warn
 from hbcore.formula.table import Table
 from hbcore.mixed.analysis.draws import BATCH_VALUES
 from hbcore.mixed.analysis.prediction import response_in_use, rows_in_use
-from hbcore.mixed.engines.estimate import Estimate
+from hbcore.mixed.fitting.estimate import Estimate
 from hbcore.mixed.form.standard import StandardForm
 from hbcore.mixed.inference.parameters import Parameters
 

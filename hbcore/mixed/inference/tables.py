@@ -11,7 +11,7 @@ from hbcore._checks import as_choice, as_integer, as_real, hint, listing, number
 from hbcore._protected import protected
 from hbcore._report import Report, Reportable
 from hbcore.mixed.analysis.estimable import kept_or_nan
-from hbcore.mixed.engines.estimate import Estimate
+from hbcore.mixed.fitting.estimate import Estimate
 from hbcore.mixed.inference.freedom import Asymptotic, reference
 from hbcore.mixed.inference.grid import Grid
 from hbcore.mixed.inference.terms import type_three, type_two

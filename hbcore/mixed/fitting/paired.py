@@ -10,10 +10,10 @@ from hbcore._native.fitting.reml import Likelihood
 from hbcore._native.mme.iterative import IterativeLayout
 from hbcore._native.moves.iterative_models import ProbedLikelihood
 from hbcore._runtime import ConvergenceWarning, warn
-from hbcore.mixed.engines.estimate import Estimate
-from hbcore.mixed.engines.gaussian import GaussianEstimate
-from hbcore.mixed.engines.iterative import Aliases, IterativeEstimate, log_forms
 from hbcore.mixed.equations.effort import run_job
+from hbcore.mixed.fitting.estimate import Estimate
+from hbcore.mixed.fitting.gaussian import GaussianEstimate
+from hbcore.mixed.fitting.iterative import Aliases, IterativeEstimate, log_forms
 from hbcore.mixed.form.related import RelatedFactor
 from hbcore.mixed.form.solvers import factored_if_cheap, lay_out_iteratively
 from hbcore.mixed.form.standard import StandardForm

@@ -15,7 +15,7 @@ from hbcore._native.fitting.expectation_propagation import ExpectationPropagatio
 from hbcore._native.fitting.laplace import Laplace
 from hbcore._native.fitting.nested_quadrature import NestedQuadrature
 from hbcore._native.fitting.quadrature import Quadrature
-from hbcore.mixed.engines.restarts import End
+from hbcore.mixed.fitting.restarts import End
 from hbcore.mixed.form.related import RelatedFactor
 from hbcore.mixed.form.standard import StandardForm
 

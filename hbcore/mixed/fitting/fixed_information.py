@@ -14,7 +14,7 @@ from scipy.linalg import orth, solve_triangular
 from hbcore._native.fitting.mixed_objective import MixedObjective
 
 if TYPE_CHECKING:
-    from hbcore.mixed.engines.estimate import Estimate
+    from hbcore.mixed.fitting.estimate import Estimate
 
 _STEP = 1e-3  # in standard errors
 MOST_PROBED = 30  # directions, at one evaluation each

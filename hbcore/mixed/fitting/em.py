@@ -18,8 +18,8 @@ import numpy as np
 from hbcore._native.families.mixture import Mixing
 from hbcore._native.fitting.reweighted import Reweighted
 from hbcore._native.mme.layout import lay_out
-from hbcore.mixed.engines.restarts import maximise
 from hbcore.mixed.equations.effort import run_job
+from hbcore.mixed.fitting.restarts import maximise
 from hbcore.mixed.priors.tails import Tail
 
 if TYPE_CHECKING:

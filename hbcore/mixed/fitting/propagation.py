@@ -16,7 +16,7 @@ import numpy as np
 
 from hbcore._native.families.mixture import Mixing
 from hbcore._native.families.tilted import integrate, mixing
-from hbcore.mixed.engines.em import Em, Law, Step, box, uphill
+from hbcore.mixed.fitting.em import Em, Law, Step, box, uphill
 from hbcore.mixed.priors.tails import Tail
 
 _NARROWEST = 1e-5  # scale of effects, over sigma; it stands for zero

@@ -11,15 +11,15 @@ from scipy.linalg import lapack
 from hbcore._native.fitting.mixed_objective import MixedObjective
 from hbcore._native.mme.gram import Gram
 from hbcore._runtime import run_interruptibly
-from hbcore.mixed.engines.information import Information
-from hbcore.mixed.engines.restarts import End, maximise
 from hbcore.mixed.equations.effort import run_job
+from hbcore.mixed.fitting.information import Information
+from hbcore.mixed.fitting.restarts import End, maximise
 from hbcore.mixed.form import loadings
 from hbcore.mixed.form.standard import Group
 
 if TYPE_CHECKING:
     from hbcore.mixed.engines.engine import Engine
-    from hbcore.mixed.engines.given import Given
+    from hbcore.mixed.fitting.given import Given
 
 T = TypeVar("T")
 Weights = Mapping[str | None, np.ndarray]  # from heavy-tailed laws: by grouping factor, and under None for the rows

@@ -17,12 +17,13 @@ from scipy.linalg import eigh
 
 from hbcore._native.families.mixture import Mixing
 from hbcore._native.families.tilted import integrate, mixing
-from hbcore.mixed.engines.em import Em, Law, Step
-from hbcore.mixed.engines.estimate import CONVERGED_GAIN, Estimate, Weights
-from hbcore.mixed.engines.gaussian import GaussianEngine, GaussianEstimate
-from hbcore.mixed.engines.information import Variances
-from hbcore.mixed.engines.propagation import Propagation, State
+from hbcore.mixed.engines.gaussian import GaussianEngine
 from hbcore.mixed.engines.robust import RobustEngine
+from hbcore.mixed.fitting.em import Em, Law, Step
+from hbcore.mixed.fitting.estimate import CONVERGED_GAIN, Estimate, Weights
+from hbcore.mixed.fitting.gaussian import GaussianEstimate
+from hbcore.mixed.fitting.information import Variances
+from hbcore.mixed.fitting.propagation import Propagation, State
 from hbcore.mixed.form.related import RelatedFactor
 
 _ASTRAY = 0.5  # of log-likelihood; propagation that ends so far from rest, or below EM's bound, has failed

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from hbcore._native.fitting.mixed_objective import MixedObjective
-from hbcore.mixed.engines.fixed_information import FixedInformation
+from hbcore.mixed.fitting.fixed_information import FixedInformation
 
 if TYPE_CHECKING:
-    from hbcore.mixed.engines.estimate import Estimate
+    from hbcore.mixed.fitting.estimate import Estimate
 
 _STEP = 1e-4  # relative; central differences of the exact gradient then have about eight digits
 

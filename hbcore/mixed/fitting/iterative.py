@@ -12,9 +12,10 @@ from scipy import linalg, sparse
 from hbcore._native.linalg.pcg import N_LANES
 from hbcore._native.mme.iterative import TOLERANCE, IterativeLayout
 from hbcore._native.moves.iterative_models import ProbedLikelihood
-from hbcore.mixed.engines.gaussian import GaussianEngine, GaussianEstimate
-from hbcore.mixed.engines.given import Given
+from hbcore.mixed.engines.gaussian import GaussianEngine
 from hbcore.mixed.equations.probes import STALLED, converged, sample_variances, signs_of, solve_columns
+from hbcore.mixed.fitting.gaussian import GaussianEstimate
+from hbcore.mixed.fitting.given import Given
 from hbcore.mixed.form.standard import Group, StandardForm
 
 Aliases = Mapping[str, tuple[str, np.ndarray]]  # by factor: the name, and the order of its levels, that fix its probes
