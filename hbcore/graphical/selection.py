@@ -6,6 +6,7 @@ import numpy as np
 from scipy import linalg
 
 from hbcore._native.graphical.selection import raise_determinant
+from hbcore._optimise import Step, newton
 from hbcore._runtime import run_interruptibly
 from hbcore.graphical.structure import perfect_parents
 
@@ -14,7 +15,6 @@ _BATCH = 5  # sweeps between looks at the progress
 _MOST_BATCHES = 4000
 _BATCHES_BEFORE_NEWTON = 60
 _LARGEST_NEWTON = 4000  # variables and edges
-_NEWTON_STEPS = 100
 
 
 class NoMaximumError(ValueError):
@@ -87,28 +87,19 @@ def _cost(precision: np.ndarray, sample: np.ndarray) -> float:
 def _newton(precision: np.ndarray, sample: np.ndarray, free: np.ndarray) -> np.ndarray:
     """Newton's method on the free entries, for strong correlations, among which coordinate ascent crawls."""
     a, b = np.nonzero(np.triu(free))
-    for _ in range(_NEWTON_STEPS):
-        cov = inverse(precision)
+
+    def propose(precision: np.ndarray, _: tuple[float]) -> Step:
+        cov, move = inverse(precision), np.zeros_like(precision)
         gap = (cov - sample)[a, b]
         if np.abs(gap).max() < 1e-12 + 1e-16 * precision.max():
-            break
+            return Step(move, 0.0)
         curvature = cov[np.ix_(a, a)] * cov[np.ix_(b, b)] + cov[np.ix_(a, b)] * cov[np.ix_(b, a)]
-        _, entries, failed = run_interruptibly(partial(linalg.lapack.dposv, curvature, gap))
-        if failed:
-            break
-        step = np.zeros_like(precision)
-        step[a, b] = entries
-        step += step.T
-        decrement, length, cost = 2 * gap @ entries, 1.0, _cost(precision, sample)
+        move[a, b], failed = run_interruptibly(partial(linalg.lapack.dposv, curvature, gap))[1:]
+        decrement = 0.0 if failed else max(2 * gap @ move[a, b], 0.0)
         # The cost is self-concordant, so a step of 1 / (1 + sqrt(decrement)) is safe, and near the end a full one.
-        while decrement > 0.1 and length > 1 / (1 + np.sqrt(decrement)):
-            if _cost(precision + length * step, sample) < cost - 0.1 * length * decrement:
-                break
-            length /= 2
-        precision = precision + length * step
-        if decrement < 1e-16:
-            break
-    return precision
+        return Step(move + move.T, decrement, 1 / (1 + np.sqrt(decrement)) if decrement > 0.1 else 1.0)
+
+    return newton(lambda x: (-_cost(x, sample),), propose, precision, tolerance=0.0, last_below=1e-16)[0]
 
 
 def select(sample: np.ndarray, adjacency: np.ndarray) -> tuple[np.ndarray, np.ndarray, bool]:

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import logsumexp
 
+from hbcore._optimise import central_differences, stencil
+
 LogIntegrand = Callable[[np.ndarray], np.ndarray]  # from points shaped (point, cell, d) to values (point, cell)
 
 MOST_DIMENSIONS = 3
@@ -56,22 +58,15 @@ def find_peaks(
     """
     n, d = start.shape
     mode, root = start, np.tile(np.eye(d), (n, 1, 1)) if root is None else root
-    axes, (i, j) = np.eye(d), np.tril_indices(d, -1)
-    offsets = spacing * np.vstack([axes, axes[i] + axes[j]])
+    offsets = stencil(d, spacing)
     value, cells = function(mode[None])[0], np.arange(n)
     for _ in range(steps):
         temperature = np.where(np.isfinite(value), np.maximum(np.abs(value) / _LARGEST_VALUE, 1), 1)
         with np.errstate(invalid="ignore", over="ignore"):
-            above, below = np.split(
-                function(_around(mode, root, np.vstack([offsets, -offsets]))).T - value[:, None], 2, axis=1
-            )
-            above, below = above / temperature[:, None], below / temperature[:, None]
-            usable = np.isfinite(above + below).all(axis=1)[:, None]
-            bends = np.where(usable, -(above + below) / spacing**2, 0)
-            slope = np.where(usable, (above - below)[:, :d] / (2 * spacing), 0)
-        curvature = np.zeros((n, d, d))
-        curvature[:, range(d), range(d)] = np.where(usable, bends[:, :d], 100)
-        curvature[:, i, j] = (bends[:, d:] - bends[:, i] - bends[:, j]) / 2
+            changes = (function(_around(mode, root, offsets)).T - value[:, None]) / temperature[:, None]
+            slope, curvature = central_differences(changes, d, spacing)
+        unusable = ~np.isfinite(curvature).all(axis=(1, 2))
+        slope[unusable], curvature[unusable] = 0, 100 * np.eye(d)  # so that the next differences are finer
         sizes, vectors = np.linalg.eigh(curvature)
         whitening = vectors / np.sqrt(np.clip(np.abs(sizes), 0.1, 1e8))[:, None]
         root, step = root @ whitening, np.einsum("cij,ci->cj", whitening, slope)

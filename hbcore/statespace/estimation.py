@@ -9,6 +9,7 @@ import numpy as np
 
 from hbcore._checks import as_choice, listing
 from hbcore._fits import LikelihoodFit
+from hbcore._optimise import Squarem
 from hbcore._protected import protected
 from hbcore._report import Report, format_number
 from hbcore._runtime import ConvergenceWarning, single_blas_thread, warn
@@ -176,9 +177,7 @@ class _Search:
         return variances
 
     def _em(self, variances: np.ndarray) -> np.ndarray:
-        """Each variance becomes its disturbances' mean square given the data, with the extrapolation of Varadhan and
-        Roland (2008) wherever that raises the likelihood.
-        """
+        """Each variance becomes its disturbances' mean square given the data, accelerated by SQUAREM."""
 
         def step(x: np.ndarray) -> tuple[float, bool, np.ndarray]:
             value, gradient = self._score(np.exp(x))
@@ -186,7 +185,8 @@ class _Search:
             after = np.maximum(x + np.log(np.maximum(ratio, 1e-8)), np.log(_NEGLIGIBLE))
             return value, self._at_peak(np.exp(x), gradient, self._tolerance / 10) or (after == x).all(), after
 
-        x, longest = np.log(variances), [4.0, 4.0]
+        # Every other cycle each variance has a step length of its own, because a small one moves far more slowly.
+        x, squarems = np.log(variances), [Squarem(), Squarem(by_coordinate=True)]
         for cycle in range(1, _MOST_EM_CYCLES):
             if cycle % 10 == 0:  # EM creeps towards zero for ever, and cannot leave it
                 trial = self._settle(np.exp(x))
@@ -196,14 +196,8 @@ class _Search:
             if done:
                 break
             value, _, twice = step(once)
-            change, bend = once - x, twice - 2 * once + x
-            # Every other cycle each variance has a length of its own, because a small one moves far more slowly.
-            own = cycle % 2
-            size = np.abs if own else np.linalg.norm
-            length = np.clip(size(change) / (size(bend) + 1e-300), 1, longest[own])
-            leap_value, _, leap = step(x + np.clip(2 * length * change + length**2 * bend, -3, 3))
-            if leap_value >= value:
-                x, longest[own] = leap, min(4 * longest[own], 1e12)
-            else:
-                x, longest[own] = twice, max(length.max() / 4, 4)
+            squarem = squarems[cycle % 2]
+            leap_value, _, leap = step(x + np.clip(squarem.leap(x, once, twice), -3, 3))
+            squarem.learn(leap_value >= value)
+            x = leap if leap_value >= value else twice
         return np.exp(x)

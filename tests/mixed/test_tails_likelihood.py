@@ -7,7 +7,7 @@ from scipy import integrate, optimize, special, stats
 import hbcore as hb
 from hbcore._native.families import tilted
 from hbcore._native.families.mixture import Mixing, Mixture
-from hbcore.mixed.engines import propagation
+from hbcore.mixed.fitting import propagation
 from tests.oracles import mixtures
 
 NORMAL = "gaussian", {}

@@ -1,5 +1,6 @@
 from hbcore._native.base.arena cimport Arena
 from hbcore._native.fitting.cone cimport Cone
+from hbcore._native.linalg.anderson cimport Anderson
 
 
 cdef class Objective:
@@ -26,10 +27,7 @@ cdef class Ascent:
     cdef double* curvature
     cdef double* step
     cdef double* trial
-    cdef Py_ssize_t n_remembered
-    cdef double* past_steps    # the latest first
-    cdef double* past_targets  # the square roots of the points that they led to
-    cdef double* scratch
+    cdef Anderson anderson  # its targets are the square roots of the points that the steps led to
 
     cdef void climb(self, double tolerance) noexcept nogil
     cdef bint search_line(self) noexcept nogil

@@ -6,10 +6,9 @@ cone, where a correlation is one, is smooth.
 """
 
 from libc.math cimport INFINITY, isfinite
-from libc.string cimport memcpy, memmove
+from libc.string cimport memcpy
 
-from hbcore._native.base.simd cimport axpy, dot
-from hbcore._native.linalg cimport dense
+from hbcore._native.base.simd cimport dot
 
 cdef enum:
     MOST_STEPS = 500
@@ -49,18 +48,17 @@ cdef class Ascent:
     def __init__(self, Objective objective not None):
         cdef Py_ssize_t n = objective.cone.size
         self.arena, self.objective, self.size = Arena(), objective, n
-        self.point = self.arena.doubles(n * (n + 4 + 4 * MEMORY))
-        self.gradient, self.step, self.trial = self.point + n, self.point + 2 * n, self.point + 3 * n
-        self.past_steps = self.point + 4 * n
-        self.past_targets, self.scratch = self.past_steps + MEMORY * n, self.past_steps + 2 * MEMORY * n
-        self.curvature = self.past_steps + 4 * MEMORY * n
+        self.point, self.gradient = self.arena.doubles(n), self.arena.doubles(n)
+        self.step, self.trial, self.curvature = self.arena.doubles(n), self.arena.doubles(n), self.arena.doubles(n * n)
+        self.anderson = Anderson(n, n, min(n + 1, MEMORY), 1e-6)
 
     cdef void climb(self, double tolerance) noexcept nogil:
         """Move `point` until no feasible step promises more than `tolerance`. What remains is left in `gain`."""
         cdef Py_ssize_t step, halved = 0
         cdef double earlier = INFINITY, least = INFINITY
         cdef bint settled
-        self.gain, self.n_remembered = INFINITY, 0
+        self.gain = INFINITY
+        self.anderson.keep(0)
         self.value = self.objective.value_at(self.point)
         if not isfinite(self.value):
             return
@@ -95,45 +93,25 @@ cdef class Ascent:
             self.gain = INFINITY
 
     cdef void remember(self) noexcept nogil:
-        cdef Py_ssize_t n = self.size, i
-        self.n_remembered = min(self.n_remembered, n, MEMORY - 1) if self.gain < NEAR else 0
-        memmove(self.past_steps + n, self.past_steps, self.n_remembered * n * sizeof(double))
-        memmove(self.past_targets + n, self.past_targets, self.n_remembered * n * sizeof(double))
-        for i in range(n):
-            self.past_steps[i], self.past_targets[i] = self.step[i], self.point[i] + self.step[i]
-        self.objective.cone.raise_to(0.5, self.past_targets)
-        self.n_remembered += 1
+        cdef Py_ssize_t i
+        if not self.gain < NEAR:
+            self.anderson.keep(0)
+        for i in range(self.size):
+            self.trial[i] = self.point[i] + self.step[i]
+        self.objective.cone.raise_to(0.5, self.trial)
+        self.anderson.remember(self.trial, self.step)
 
     cdef bint extrapolate(self) noexcept nogil:
         """Move to the accelerated point, if it gains."""
-        cdef Py_ssize_t n = self.size, m = self.n_remembered - 1, i, j
-        cdef double[MEMORY * MEMORY] normal
-        cdef double[MEMORY] weights
-        cdef double* changes = self.scratch
-        cdef double* weighted = self.scratch + MEMORY * n
-        for j in range(m):
-            for i in range(n):
-                changes[j * n + i] = self.step[i] - self.past_steps[(j + 1) * n + i]
-            for i in range(n):
-                weighted[i] = dot(self.curvature + i * n, changes + j * n, n)
-            for i in range(j + 1):
-                normal[j * m + i] = dot(weighted, changes + i * n, n) * (1 + 1e-6 * (i == j))
-            weights[j] = dot(weighted, self.step, n)
-        if m == 0 or not dense.cholesky(normal, m):
+        if not self.anderson.extrapolate(self.curvature, self.trial):
             return False
-        dense.solve_lower(normal, m, weights, 1)
-        dense.solve_upper(normal, m, weights, 1)
-        memcpy(self.trial, self.past_targets, n * sizeof(double))
-        for j in range(m):
-            axpy(weights[j], self.past_targets + (j + 1) * n, self.trial, n)
-            axpy(-weights[j], self.past_targets, self.trial, n)
         self.objective.cone.raise_to(2, self.trial)
         cdef double value = self.objective.value_at(self.trial)
         if not value - self.value >= 0.3 * self.gain - self.objective.noise:
-            self.n_remembered = 1
+            self.anderson.keep(1)
             return False
         self.value = value
-        memcpy(self.point, self.trial, n * sizeof(double))
+        memcpy(self.point, self.trial, self.size * sizeof(double))
         return True
 
     cdef bint search_line(self) noexcept nogil:

@@ -7,10 +7,8 @@ maximised with w integrated out. With random terms the bound's maximum is biased
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from itertools import combinations
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -18,6 +16,7 @@ import numpy as np
 from hbcore._native.families.mixture import Mixing
 from hbcore._native.fitting.reweighted import Reweighted
 from hbcore._native.mme.layout import lay_out
+from hbcore._optimise import Squarem, maximise_within
 from hbcore.mixed.equations.effort import run_job
 from hbcore.mixed.fitting.restarts import maximise
 from hbcore.mixed.priors.tails import Tail
@@ -36,7 +35,6 @@ _COORDINATES: dict[Mixing, list[tuple[float, float, float]]] = {
 }
 _WIDTH, _CENTRE = (-10, 0, 10), (-10, 0, 10)
 _CUSP = 1e-10  # added to a squared residual, in units of sigma^2, so that the Laplace law's weights are finite
-_SPACING = 1e-3  # of finite differences
 _MOST_CYCLES = 300
 
 
@@ -124,16 +122,12 @@ class Em:
         return self._accelerate(self.step(start.given, start))[0]
 
     def _accelerate(self, best: Step, tolerance: float = 0.0) -> tuple[Step, float]:
-        longest, gain = 4.0, math.inf
+        squarem, gain = Squarem(), math.inf
         for _ in range(_MOST_CYCLES):
             first, second = best, self.step(best.message, best)
-            change, bend = first.message - first.given, second.message - 2 * first.message + first.given
-            length = min(max(np.linalg.norm(change) / (np.linalg.norm(bend) + 1e-300), 1.0), longest)
-            best = second
-            if (leap := self._leap(first.given + 2 * length * change + length**2 * bend, second)) is not None:
-                best, longest = leap, longest * (4 if length == longest else 1)
-            else:
-                longest = max(length / 4, 1.0)
+            leap = self._leap(first.given + squarem.leap(first.given, first.message, second.message), second)
+            squarem.learn(leap is not None)
+            best = leap or second
             gain, earlier = best.bound - first.bound, gain
             if max(gain, earlier) < tolerance + 1e-8 + 1e-13 * self.form.n:
                 break
@@ -222,7 +216,7 @@ class Em:
             x[1 : 1 + len(tail.names)] = latest.coordinates
         mixture.move_to(x[1:])
         x[0], centre = mixture.spread, mixture.centre()
-        x = _climb(loglik, x, least, most)
+        x = maximise_within(loglik, x, (least, most))
         value, scale, coordinates = loglik(x), math.exp(x[0] - mixture.spread), x[1 : 1 + len(tail.names)]
         values = mixture.move_to(coordinates)
         return Law(tail, along, across, coordinates, values, scale, mixture.skew, value, *mixture.expectations(scale))
@@ -231,39 +225,3 @@ class Em:
 def box(tail: Tail) -> np.ndarray:
     """The least, first and greatest values of a law's log width, its coordinates, and its centre if that can move."""
     return np.array([_WIDTH, *_COORDINATES[tail.kind], *[_CENTRE] * (tail.ones is not None)], float).T
-
-
-def uphill(
-    x: np.ndarray, gradient: np.ndarray, curvature: np.ndarray, least: np.ndarray, most: np.ndarray
-) -> np.ndarray:
-    """Newton's step for the coordinates that the box leaves free, at most one along each axis of the curvature."""
-    move, free = np.zeros(len(x)), np.where(gradient > 0, x < most, x > least)
-    if free.any() and np.isfinite(curvature).all():
-        sizes, axes = np.linalg.eigh(curvature[np.ix_(free, free)])
-        slopes = gradient[free] @ axes
-        move[free] = axes @ (slopes / np.maximum(np.abs(sizes), np.abs(slopes) + 1e-300))
-    return move
-
-
-def _climb(function: Callable[[np.ndarray], float], x: np.ndarray, least: np.ndarray, most: np.ndarray) -> np.ndarray:
-    """Newton's method within a box, for a few coordinates, by finite differences."""
-    value, steps = function(x), _SPACING * np.eye(len(x))
-    for _ in range(20):
-        above, below = (np.array([function(x + sign * step) for step in steps]) - value for sign in (1, -1))
-        gradient, curvature = (above - below) / 2, np.diag(-above - below)
-        for i, j in combinations(range(len(x)), 2):
-            both = function(x + steps[i] + steps[j]) + function(x - steps[i] - steps[j]) - 2 * value
-            curvature[i, j] = curvature[j, i] = -(both + curvature[i, i] + curvature[j, j]) / 2
-        move = uphill(x, gradient / _SPACING, curvature / _SPACING**2, least, most)
-        if not (promise := move @ gradient / _SPACING) >= 1e-11:
-            break
-        for shrink in 0.25 ** np.arange(8):
-            trial = np.clip(x + shrink * move, least, most)
-            if (found := function(trial)) > value:
-                x, value = trial, found
-                break
-        else:
-            break
-        if promise < 1e-4:  # Newton's method squares it
-            break
-    return x

@@ -16,13 +16,15 @@ import numpy as np
 
 from hbcore._native.families.mixture import Mixing
 from hbcore._native.families.tilted import integrate, mixing
-from hbcore.mixed.fitting.em import Em, Law, Step, box, uphill
+from hbcore._native.linalg.anderson import Anderson
+from hbcore._optimise import bounded_step, line_search
+from hbcore.mixed.fitting.em import Em, Law, Step, box
 from hbcore.mixed.priors.tails import Tail
 
 _NARROWEST = 1e-5  # scale of effects, over sigma; it stands for zero
 _REACH = 0.7  # of a law's log width in one step
 _SPACING = 1e-4  # of finite differences
-_MEMORY, _MOST_STEPS = 8, 200
+_MEMORY, _MOST_STEPS = 9, 200
 _SHORT = 0.03  # a move of a law's coordinates
 
 _Value = tuple[float, np.ndarray, float, np.ndarray]  # with the gradient, the law's scale, and the rows of `integrate`
@@ -115,23 +117,25 @@ class Propagation:
         None if Laplace errors are left with no random effects. The sites then have no limit, and EM is exact.
         """
         best, share, lowest, stalled = state, 0.8, math.inf, 0
-        targets: list[np.ndarray] = []
-        misfits: list[np.ndarray] = []
+        anderson = Anderson(state.sites.size, sum(part.misfit.size for part in state.parts), _MEMORY, 1e-8)
         for _ in range(_MOST_STEPS):
             change = np.hstack([part.sites for part in state.parts]) - state.sites
-            targets = [*targets[-_MEMORY:], state.sites + share * change]
-            misfits = [*misfits[-_MEMORY:], np.concatenate([part.misfit for part in state.parts])]
-            earlier, state = state, self._step(_extrapolated(targets, misfits), state)
-            for shrink in share * 0.3 ** np.arange(len(targets) == 1, 4):
+            target = state.sites + share * change
+            move = anderson.accelerate(target, np.concatenate([part.misfit for part in state.parts])) - target
+            move /= np.maximum(np.abs(move[0]) / target[0] / 0.7, 1)  # no precision changes by more than 70%
+            earlier, state = state, self._step(target + move, state)
+            for shrink in share * 0.3 ** np.arange(anderson.count == 1, 4):
                 if state.gain < 3 * earlier.gain:
                     break
-                state, targets, misfits = self._step(earlier.sites + shrink * change, earlier), [], []
+                state = self._step(earlier.sites + shrink * change, earlier)
+                anderson.restart()
             best = state if state.gain < best.gain else best
             if state.gain < min(1e-9 + 3e-12 * self.form.n, 3e-7):
                 break
             lowest, stalled = (state.gain, 0) if state.gain < 0.7 * lowest else (lowest, stalled + 1)
             if stalled > 15:
-                share, lowest, stalled, targets, misfits = max(share / 2, 0.1), state.gain, 0, [], []
+                share, lowest, stalled = max(share / 2, 0.1), state.gain, 0
+                anderson.restart()
         laplace = self._tails[0] is not None and self._tails[0].kind == Mixing.LAPLACE
         return None if laplace and np.abs(self.relative_point(best)).max() < 1e-10 else best
 
@@ -255,19 +259,6 @@ class Propagation:
         return Items(sites, misfit, value - normal, scale, law, gain, model=likelihood.model)
 
 
-def _extrapolated(targets: list[np.ndarray], misfits: list[np.ndarray]) -> np.ndarray:
-    """The mix of the latest steps' sites whose misfits nearly cancel. No precision changes by more than 70%."""
-    if len(targets) == 1:
-        return targets[0]
-    changes = np.array(misfits[:-1]) - misfits[-1]
-    products = changes @ changes.T
-    sizes = np.sqrt(products.diagonal()) + 1e-150
-    products = products / sizes / sizes[:, None] + 1e-8 * np.eye(len(sizes))
-    weights = np.linalg.solve(products, -changes @ misfits[-1] / sizes) / sizes
-    move = np.tensordot(weights, np.array(targets[:-1]) - targets[-1], 1)
-    return targets[-1] + move / np.maximum(np.abs(move[0]) / targets[-1][0] / 0.7, 1)
-
-
 class _CavityLikelihood:
     """Of a law's log width, its coordinates and, if the intercept must follow the skew, its centre."""
 
@@ -313,25 +304,21 @@ class _CavityLikelihood:
         least[0], most[0] = x[0] + np.clip(math.log(narrowest / self._unit + 1e-300), -_REACH, 0), x[0] + _REACH
         here, promises = self._at(x), []
         for _ in range(4):
-            move = uphill(x, here[1], self.model[0], least, most) if self.model else None
-            if self.model is None or move is None or np.abs(move).max() > _SHORT or move @ here[1] > self._slow:
+            step = bounded_step(x, here[1], self.model[0], (least, most)) if self.model else None
+            if self.model is None or step is None or np.abs(step.move).max() > _SHORT or step.decrement > self._slow:
                 self.model = self._differences(x, here)
-                move = uphill(x, here[1], self.model[0], least, most)
-            promises.append(move @ here[1] / 2)
-            if np.abs(move).max() < _SHORT:  # so the integrals can be extrapolated
-                move = np.clip(x + move, least, most) - x
+                step = bounded_step(x, here[1], self.model[0], (least, most))
+            promises.append(step.decrement / 2)
+            if np.abs(step.move).max() < _SHORT:  # so the integrals can be extrapolated
+                move = np.clip(x + step.move, least, most) - x
                 rows = here[3] + np.tensordot(move, self.model[1], 1)
                 if (np.abs(rows[2] - here[3][2]) <= np.abs(here[3][2]) / 2).all():
                     scale = self._unit * math.exp(self._natural(x + move)[5])
                     return x + move, (here[0] + move @ here[1] / 2, here[1], scale, rows), promises[0]
-            for shrink in 0.25 ** np.arange(6):
-                trial = np.clip(x + shrink * move, least, most)
-                if (there := self._at(trial))[0] > here[0]:
-                    x, here = trial, there
-                    break
-            else:  # on a flat ridge, a small promise that no step keeps is the error of the integrals
-                promises[-1] *= promises[-1] > 1e-3
+            if (found := line_search(self._at, x, here[0], step, (least, most))) is None:
+                promises[-1] *= promises[-1] > 1e-3  # on a flat ridge, a small one is only the error of the integrals
                 break
+            x, here = found
             if promises[-1] < 0.01 + 1e-2 * self._tail.n:
                 break
         self.model = None
