@@ -6,7 +6,7 @@ from libc.math cimport sqrt
 
 from hbcore._native.distributions cimport bessel, gig_moments
 from hbcore._native.base.rng cimport Stream, normal
-from hbcore._native.distributions.densities cimport N_PARAMETERS, log_density, prepare
+from hbcore._native.distributions.densities cimport N_PARAMETERS, log_density, prepare, student_constant
 from hbcore._native.distributions.gh cimport Hyperbola, fill_gh_log_density, gh_log_density, make_hyperbola
 from hbcore._native.distributions.gh_tails cimport gh_tails, gig_tails
 from hbcore._native.distributions.gig cimport fill_gig, fill_gig_each
@@ -228,6 +228,14 @@ def logpdf(int law, x, parameters):
             for i in range(chunks.size):
                 chunks.out[i] = log_density(law, chunks.data[0][i], &rows[<Py_ssize_t>chunks.data[1][i], 0])
     return chunks.result[()]
+
+
+cdef double student_kernel(const double* a) noexcept nogil:
+    return student_constant(a[0], <Py_ssize_t>a[1])
+
+
+def student_log_constant(df, dimension):
+    return elementwise(student_kernel, (df, dimension))
 
 
 cdef double gh_kernel(const double* a) noexcept nogil:

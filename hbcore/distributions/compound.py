@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 from scipy import special
 
 from .._native.distributions.densities import Law
+from . import _arrays
 from .._runtime import require_memory
 from .base import Distribution, Parameter, Shape, Values, finite, positive, require
 from .discrete import Count, entries
@@ -162,7 +163,7 @@ class MultivariateT(Whitening):
     def logpdf(self, x: ArrayLike) -> Values:
         half = self.dimension / 2
         distance = self._squared_distance(events("x", x, (self.dimension,)) - self.mu)
-        constant = special.gammaln(half) - special.betaln(half, self.df / 2) - half * np.log(np.pi * self.df)
+        constant = _arrays.student_log_constant(self.df, self.dimension)
         return constant - half_log_determinant(self._factor) - (self.df / 2 + half) * np.log1p(distance / self.df)
 
     def support(self) -> tuple[float, float]:

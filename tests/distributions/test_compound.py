@@ -2,6 +2,7 @@
 
 import pickle
 
+import mpmath
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -88,3 +89,13 @@ def test_joint_laws(law, location, variance, want):
     assert pickle.loads(pickle.dumps(law)) == law
     for draws, mean, var in zip(law.rvs(DRAWS, rng=1), law.mean(), law.var(), strict=True):
         assert_draws_have_the_moments(draws, mean, var)
+
+
+@pytest.mark.parametrize("dimension", [1, 2, 3, 6, 7])
+@pytest.mark.parametrize("df", [0.01, 3, 59.9, 60.1, 1e7, 1e15])
+def test_student_t_keeps_its_digits_at_any_df(df, dimension):
+    with mpmath.workdps(50):
+        half, k = mpmath.mpf(df) / 2, mpmath.mpf(dimension) / 2
+        want = float(mpmath.loggamma(half + k) - mpmath.loggamma(half) - k * mpmath.log(2 * half * mpmath.pi))
+    centre = np.zeros(dimension)
+    assert laws.MultivariateT(df, centre, np.eye(dimension)).logpdf(centre) == pytest.approx(want, abs=1e-13)

@@ -25,5 +25,6 @@ cdef enum:
     N_PARAMETERS = 13
     LOG_CONSTANT = N_PARAMETERS - 1
 
+cdef double student_constant(double df, Py_ssize_t dimension) noexcept nogil
 cdef void prepare(int law, double* parameters) noexcept nogil
 cdef double log_density(int law, double x, const double* parameters) noexcept nogil

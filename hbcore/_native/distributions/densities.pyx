@@ -10,11 +10,17 @@ from hbcore._native.distributions.polya_gamma cimport polya_gamma_log_density
 cdef double LOG_SQRT_2PI = 0.5 * log(2 * M_PI)
 
 
-cdef double student_constant(double df) noexcept nogil:
-    cdef double r = 1 / (df * df)
-    if df > 60:  # the two log-gammas would cancel
-        return -LOG_SQRT_2PI - (1.0 / 4 - r * (1.0 / 24 - r * (1.0 / 20 - r * 17.0 / 112))) / df
-    return lgamma(0.5 * (df + 1)) - lgamma(0.5 * df) - 0.5 * log(df * M_PI)
+cdef double student_constant(double df, Py_ssize_t dimension) noexcept nogil:
+    """The log of Student's t density at its centre, for a unit dispersion matrix. It keeps its digits at any df."""
+    cdef double r = 1 / (df * df), total = 0
+    cdef Py_ssize_t k
+    if dimension % 2 and df > 60:  # the two log-gammas would cancel
+        total = -LOG_SQRT_2PI - (1.0 / 4 - r * (1.0 / 24 - r * (1.0 / 20 - r * 17.0 / 112))) / df
+    elif dimension % 2:
+        total = lgamma(0.5 * (df + 1)) - lgamma(0.5 * df) - 0.5 * log(df * M_PI)
+    for k in range(dimension % 2, dimension, 2):  # two dimensions at a time, by gamma(x + 1) = x gamma(x)
+        total += log1p(k / df) - 2 * LOG_SQRT_2PI
+    return total
 
 
 cdef inline double log1p_square(double z) noexcept nogil:
@@ -29,9 +35,9 @@ cdef void prepare(int law, double* p) noexcept nogil:
     elif law == HALF_NORMAL:
         constant = M_LN2 - LOG_SQRT_2PI - log(p[0])
     elif law == STUDENT_T:
-        constant = student_constant(p[0]) - log(p[2])
+        constant = student_constant(p[0], 1) - log(p[2])
     elif law == HALF_STUDENT_T:
-        constant = M_LN2 + student_constant(p[0]) - log(p[1])
+        constant = M_LN2 + student_constant(p[0], 1) - log(p[1])
     elif law == CAUCHY:
         constant = -log(M_PI * p[1])
     elif law == HALF_CAUCHY:

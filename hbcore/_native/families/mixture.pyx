@@ -7,7 +7,7 @@ The unconstrained coordinates are log(df - 1); or log(shape), asinh(skew sd(w)) 
 """
 
 cimport cython
-from libc.math cimport M_LN2, M_PI, M_SQRT2, asinh, cosh, exp, fabs, lgamma, log, sinh, sqrt
+from libc.math cimport M_LN2, M_SQRT2, asinh, cosh, exp, fabs, log, sinh, sqrt
 from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy
 
@@ -17,6 +17,7 @@ from hbcore._native.base.elementary cimport from_bits, inline_log, to_bits
 from hbcore._native.base.rng cimport fill_normal, standard_gamma, uniform
 from hbcore._native.base.simd cimport cloned_double, cloned_void
 from hbcore._native.distributions.bessel cimport FIRST_PIECE, N_PIECES, log_kve, look_up, reset_table
+from hbcore._native.distributions.densities cimport student_constant
 from hbcore._native.distributions.gh cimport Hyperbola, fill_gh_log_density, make_hyperbola
 from hbcore._native.distributions.gig cimport fill_gig_rows
 from hbcore._native.distributions.gig_moments cimport cumulant, raw_moment
@@ -185,7 +186,7 @@ cdef class Mixture:
         cdef double k = self.dimension, df = self.values[0], inverse = 1 / scale, total = -n * k * log(scale)
         cdef Hyperbola law
         if self.kind == STUDENT_T:
-            total += n * (lgamma(0.5 * (df + k)) - lgamma(0.5 * df) - 0.5 * k * log(M_PI * df))
+            total += n * student_constant(df, <Py_ssize_t>k)
             return total - 0.5 * (df + k) * sum_log1p(self.along, self.across, inverse * inverse / df, self.work, n)
         if self.kind == LAPLACE and k == 1:
             for i in range(n):
