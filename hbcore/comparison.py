@@ -22,11 +22,12 @@ def compare(*results: Any, **named: Any) -> "pd.DataFrame":
     if len(results) == 1 and not named and isinstance(results[0], list | tuple | dict):
         return compare(**results[0]) if isinstance(results[0], dict) else compare(*results[0])
     everything = [*results, *named.values()]
-    ways: dict[type, Any] = {MixedFit: compare_fits, MixedPosterior: compare_posteriors, Fit: _compare_laws}
+    ways: dict[type, Any] = {MixedFit: compare_fits, MixedPosterior: compare_posteriors, Fit: _compare_distributions}
     kind = next((kind for kind in ways if all(isinstance(result, kind) for result in everything)), None)
     if len(everything) < 2 or kind is None:
         raise TypeError(
-            "compare takes two or more fits, or two or more posteriors, of mixed models, or two or more fits of laws; "
+            "compare takes two or more fits, or two or more posteriors, of mixed models, or two or more fits of "
+            "distributions; "
             "for hierarchies use bayes_factor"
         )
     labels = [result.family if kind is Fit else result._form.design.formula for result in results] + list(named)
@@ -35,7 +36,7 @@ def compare(*results: Any, **named: Any) -> "pd.DataFrame":
     return ways[kind](dict(zip(labels, everything, strict=True)))
 
 
-def _compare_laws(fits: dict[str, Fit[Any]]) -> "pd.DataFrame":
+def _compare_distributions(fits: dict[str, Fit[Any]]) -> "pd.DataFrame":
     """Lowest AIC first. There is no test, since most of the families lie on an edge of the others."""
     import pandas as pd
 

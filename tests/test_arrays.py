@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import hbcore as hb
 from hbcore import conjugate as cj
-from hbcore import distributions as laws
+from hbcore import distributions as dists
 from hbcore import graphical as gm
 from hbcore import statespace as ss
 from tests.oracles.refusals import refused_clearly
@@ -58,8 +58,8 @@ def methods(name, make, names, **arrays):
         case(f"{name}.{method}", lambda x, method=method: getattr(make(), method)(x), pointwise=True, **arrays)
 
 
-def draws_and_mean(law):
-    return law.rvs(rng=1), law.mean()
+def draws_and_mean(dist):
+    return dist.rvs(rng=1), dist.mean()
 
 
 # Distributions
@@ -69,7 +69,7 @@ UNIVARIATE = {
     **dict.fromkeys([hb.Normal, hb.LogNormal], "mu sd"),
     **dict.fromkeys([hb.Cauchy, hb.Laplace], "mu scale"),
     **dict.fromkeys([hb.HalfNormal, hb.HalfCauchy], "scale"),
-    **dict.fromkeys([hb.InverseGamma, laws.Lomax], "shape scale"),
+    **dict.fromkeys([hb.InverseGamma, dists.Lomax], "shape scale"),
     **dict.fromkeys([hb.Exponential, hb.Poisson], "rate"),
     **dict.fromkeys([hb.Binomial, hb.NegativeBinomial], "n p"),
     **dict.fromkeys([hb.Bernoulli, hb.Categorical], "p"),
@@ -81,15 +81,15 @@ UNIVARIATE = {
     hb.GIG: "lam chi psi",
     hb.GH: "lam chi psi mu beta",
     hb.PolyaGamma: "shape tilt",
-    laws.BetaBinomial: "n a b",
+    dists.BetaBinomial: "n a b",
 }
 for kind, names in UNIVARIATE.items():
     given = {name: SHARES if name == "p" else TWO for name in names.split()}
-    label, law = kind.__name__, cache(lambda kind=kind, given=given: kind(**given))
-    case(label, kind, lambda law: (law.rvs(rng=1), law.cdf(1)), **given)
-    density = "logpmf" if issubclass(kind, laws.Discrete) else "logpdf"
-    methods(label, law, f"cdf sf {density}", x=COV / 8 if kind is hb.Beta else COV - 1)
-    methods(label, law, "ppf interval", x=[SHARES, SHARES / 2])
+    label, dist = kind.__name__, cache(lambda kind=kind, given=given: kind(**given))
+    case(label, kind, lambda dist: (dist.rvs(rng=1), dist.cdf(1)), **given)
+    density = "logpmf" if issubclass(kind, dists.Discrete) else "logpdf"
+    methods(label, dist, f"cdf sf {density}", x=COV / 8 if kind is hb.Beta else COV - 1)
+    methods(label, dist, "ppf interval", x=[SHARES, SHARES / 2])
 methods("GIG", lambda: hb.GIG(1, 2, 30), "log_mgf moment", x=COV)
 methods("GH", lambda: hb.GH(1, 2, 30), "log_mgf", x=COV)
 methods("GH", lambda: hb.GH(1, 2, 30), "value_at_risk expected_shortfall isf", x=0.5 + SHARES / 2)
@@ -107,13 +107,13 @@ methods("GHAutoregression", lambda: hb.GHAutoregression(hb.GH(-0.5, 1, 1), 0.5),
 MULTIVARIATE = {
     hb.MultivariateNormal: ({"mean": TWO, "cov": COV}, PAIRS[:3]),
     hb.MultivariateGH: ({"lam": 1, "chi": 2, "psi": 300, "mu": TWO, "beta": TWO, "dispersion": COV}, PAIRS[:3]),
-    laws.MultivariateT: ({"df": TWO, "mu": TWO, "dispersion": COV}, PAIRS[:2]),
+    dists.MultivariateT: ({"df": TWO, "mu": TWO, "dispersion": COV}, PAIRS[:2]),
     hb.InverseWishart: ({"df": 2 * TWO, "scale": COV}, COV),
     hb.Dirichlet: ({"alpha": TWO}, SHARES),
-    laws.DirichletMultinomial: ({"n": 7, "alpha": TWO}, TWO),
-    laws.NormalInverseGamma: ({"mu": TWO, "count": TWO, "shape": TWO, "scale": TWO}, None),
-    laws.MultivariateNormalInverseGamma: ({"mu": TWO, "cov": COV, "shape": 3, "scale": 2}, None),
-    laws.NormalInverseWishart: ({"mu": TWO, "count": 2, "df": 6, "scale": COV}, None),
+    dists.DirichletMultinomial: ({"n": 7, "alpha": TWO}, TWO),
+    dists.NormalInverseGamma: ({"mu": TWO, "count": TWO, "shape": TWO, "scale": TWO}, None),
+    dists.MultivariateNormalInverseGamma: ({"mu": TWO, "cov": COV, "shape": 3, "scale": 2}, None),
+    dists.NormalInverseWishart: ({"mu": TWO, "count": 2, "df": 6, "scale": COV}, None),
 }
 for kind, (given, point) in MULTIVARIATE.items():
     case(kind.__name__, kind, draws_and_mean, **given)
@@ -418,8 +418,8 @@ def test_genotypes_are_not_copied_but_a_change_is_noticed():
 
 
 def test_a_point_at_infinity_has_no_density():
-    for law in hb.MultivariateNormal(TWO, COV), laws.MultivariateT(3, TWO, COV), JOINT:
-        assert_array_equal(law.logpdf([[1, np.inf], [np.inf, np.inf], [np.nan, 1]]), [-np.inf, -np.inf, np.nan])
+    for dist in hb.MultivariateNormal(TWO, COV), dists.MultivariateT(3, TWO, COV), JOINT:
+        assert_array_equal(dist.logpdf([[1, np.inf], [np.inf, np.inf], [np.nan, 1]]), [-np.inf, -np.inf, np.nan])
 
 
 def with_last(array, value):

@@ -83,9 +83,9 @@ JOBS = {
         lambda: mixed("y ~ x + (1 | a)").sample(**SHORT | {"draws": 100}, rng=1),
         lambda post, k: (post.summary(), post.predict(TABLE), post.simulate(2, rng=k), post.log_evidence(rng=k).value),
     ),
-    "laws": (
+    "dists": (
         lambda: hb.GH([-0.5, 1, 2], 1, 2, beta=0.3),
-        lambda law, k: (law.cdf(np.linspace(-k, 5, 50)[:, None]), law.ppf(1 / (k + 2)), law.rvs((400, 3), rng=k)),
+        lambda dist, k: (dist.cdf(np.linspace(-k, 5, 50)[:, None]), dist.ppf(1 / (k + 2)), dist.rvs((400, 3), rng=k)),
     ),
     "GH fit": (lambda: TABLE.z.to_numpy() ** 3, lambda x, k: [hb.GH.fit(x[k:], family="nig").loglik]),
     "hierarchy": (

@@ -32,14 +32,14 @@ _UNIVARIATE = {
 
 
 def univariate(large):
-    """One point or 20,000, beside a frozen law of scipy.stats."""
+    """One point or 20,000, beside a frozen distribution of scipy.stats."""
     rng, size = np.random.default_rng(1), 20_000 if large else None
     variables, table = {"q": rng.random(size), "rng": rng, "size": size, "stats": stats}, []
     for ours, theirs in _UNIVARIATE.items():
         name = ours.partition("(")[0]
-        law = variables[name] = eval(f"hb.distributions.{ours}", {"hb": hb, "np": np})
-        variables[f"{name}_x"], variables[f"{name}_scipy"] = law.rvs(size, rng=1), theirs and eval(f"stats.{theirs}")
-        log = "logpmf" if hasattr(law, "logpmf") else "logpdf"
+        dist = variables[name] = eval(f"hb.distributions.{ours}", {"hb": hb, "np": np})
+        variables[f"{name}_x"], variables[f"{name}_scipy"] = dist.rvs(size, rng=1), theirs and eval(f"stats.{theirs}")
+        log = "logpmf" if hasattr(dist, "logpmf") else "logpdf"
         calls = [f"{log}({name}_x)", f"cdf({name}_x)", f"sf({name}_x)", "ppf(q)", "rvs(size, rng=rng)"]
         for call in calls if large else [*calls, "mean()", "interval(0.9)"]:
             table.append((f"{name}.{call}", theirs and f"{name}_scipy.{call.replace('rng=', 'random_state=')}"))
@@ -50,7 +50,7 @@ def multivariate(large):
     """One point of 3 dimensions, or 1,000 of 40, beside scipy.stats; and one point of 500."""
     rng, size, k = np.random.default_rng(1), *((1000, 40) if large else (None, 3))
     cov, alpha, wide = np.eye(k) + 0.5, np.arange(1.0, k + 1), np.eye(500) + 0.5
-    laws = {
+    dists = {
         "normal": (hb.MultivariateNormal(alpha, cov), stats.multivariate_normal(alpha, cov)),
         "t": (hb.distributions.MultivariateT(5, alpha, cov), stats.multivariate_t(alpha, cov, 5)),
         "gh": (hb.MultivariateGH(-1, 2, 1, alpha, alpha / 99, cov), None),
@@ -59,7 +59,7 @@ def multivariate(large):
         "lkj": (hb.LKJ(2, k), None),
     }
     variables, table = {"rng": rng, "size": size, "alpha": alpha, "cov": cov, "wide": wide, "stats": stats}, []
-    for name, (ours, theirs) in laws.items():
+    for name, (ours, theirs) in dists.items():
         variables |= {name: ours, f"{name}_scipy": theirs, f"{name}_x": ours.rvs(size, rng=1)}
         x = f"{name}_x.T" if name in ("dirichlet", "wishart") else f"{name}_x"
         table.append((f"{name}.logpdf({name}_x)", theirs and f"{name}_scipy.logpdf({x})"))

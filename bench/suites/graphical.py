@@ -18,8 +18,8 @@ def network(nodes, reach, queries):
     return parents, tables, [(target, dict.fromkeys(seen, 1)) for target, *seen in chosen]
 
 
-def checksum(laws):
-    return {"mean_probability": np.mean([law.values[0] for law in laws])}
+def checksum(dists):
+    return {"mean_probability": np.mean([dist.values[0] for dist in dists])}
 
 
 def our_queries(data, every, **size):
@@ -30,7 +30,7 @@ def our_queries(data, every, **size):
     def run():
         net = BayesianNetwork(parents, tables)
         if every:
-            return [law for _, seen in queries for node, law in net.marginals(seen).items() if node not in seen]
+            return [dist for _, seen in queries for node, dist in net.marginals(seen).items() if node not in seen]
         return [net.query(target, given=seen) for target, seen in queries]
 
     return run, checksum

@@ -8,7 +8,7 @@ import numpy as np
 import hbcore as hb
 from bench.case import OURS, Case, Inputs, Job, Target
 
-LAW = {"p": 0.8, "a": 1.5, "b": 0.3, "loc": 0.1, "scale": 1.2}
+DISTRIBUTION = {"p": 0.8, "a": 1.5, "b": 0.3, "loc": 0.1, "scale": 1.2}
 
 
 def _mean(values):
@@ -96,14 +96,14 @@ GIGRVG = r"""function(data, n, lam, omega, changing) {
 
 
 def _points(method, n):
-    points = np.linspace(0, 1, n + 2)[1:-1] if method == "ppf" else hb.GH.from_scipy(**LAW).rvs(n, rng=1)
+    points = np.linspace(0, 1, n + 2)[1:-1] if method == "ppf" else hb.GH.from_scipy(**DISTRIBUTION).rvs(n, rng=1)
     return points if n > 1 else 0.3
 
 
 def gh_method(data, method, n):
-    """The law is built inside the timing, and so are its tables."""
+    """The distribution is built inside the timing, and so are its tables."""
     x = _points(method, n)
-    parameters = hb.GH.from_scipy(**LAW).parameters
+    parameters = hb.GH.from_scipy(**DISTRIBUTION).parameters
     return lambda: getattr(hb.GH(**parameters), method)(x), _mean
 
 
@@ -111,7 +111,7 @@ def genhyperbolic_method(data, method, n):
     from scipy.stats import genhyperbolic
 
     x = _points(method, n)
-    return lambda: getattr(genhyperbolic, method)(x, **LAW), _mean
+    return lambda: getattr(genhyperbolic, method)(x, **DISTRIBUTION), _mean
 
 
 def gh_fit(data):

@@ -17,8 +17,10 @@ class _Named(ExponentialFamily):
 
     def _start(self, statistics: Any, count: Values = 0.0, **options: Any) -> None:
         own: Any = type(self)
-        laws = {"posterior": own._posterior, "predictive": own._predictive}
-        super().__init__(own._statistic, own._log_z, statistics, count, log_base=own._log_base, **laws, **options)
+        distributions = {"posterior": own._posterior, "predictive": own._predictive}
+        super().__init__(
+            own._statistic, own._log_z, statistics, count, log_base=own._log_base, **distributions, **options
+        )
 
 
 def _log_gamma_integral(shape: Values, rate: Values) -> Values:

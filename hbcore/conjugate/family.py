@@ -51,7 +51,7 @@ class Conjugate(Saveable, ABC):
     @property
     @abstractmethod
     def posterior(self) -> Any:
-        """The law of the parameters given the data."""
+        """The distribution of the parameters given the data."""
 
     @property
     def log_evidence(self) -> Values:
@@ -162,11 +162,12 @@ class ExponentialFamily(Conjugate):
 
     An update adds T(x) to `statistics` and one to `count`. The functions work on arrays: `statistic(x)` gives the k
     components of T, `log_base(x)` gives log h, and `log_normaliser(statistics, count)` gives log Z. `posterior` and
-    `predictive`, if given, make laws from those same two arguments. One observation has the shape `event_shape`.
+    `predictive`, if given, make distributions from those same two arguments. One observation has the shape
+    `event_shape`.
     """
 
     _event: Shape
-    _laws: dict[str, Callable[..., Any] | None]
+    _distributions: dict[str, Callable[..., Any] | None]
 
     def __init__(
         self,
@@ -191,7 +192,9 @@ class ExponentialFamily(Conjugate):
         super().__init__(
             (statistic, log_normaliser, log_base, start, count), [start.shape[:-1], np.shape(count)], nothing
         )
-        vars(self).update(_laws=optional, _event=tuple(as_integer("event_shape", n, minimum=1) for n in event_shape))
+        vars(self).update(
+            _distributions=optional, _event=tuple(as_integer("event_shape", n, minimum=1) for n in event_shape)
+        )
         if not isinstance(log_normaliser, Outside):
             at_start = numbers("log_normaliser", self._log_normaliser(nothing))
             require(np.isfinite(at_start), "log_normaliser", at_start, "finite at the prior, which must be proper")
@@ -212,13 +215,13 @@ class ExponentialFamily(Conjugate):
 
     @property
     def posterior(self) -> Any:
-        return self._law("posterior")
+        return self._distribution("posterior")
 
     def predictive(self, *arguments: Any, **keywords: Any) -> Any:
-        """The law of the next observation."""
+        """The distribution of the next observation."""
         if any_labelled([*arguments, *keywords.values()]):
             self._matched({f"argument {k + 1}": x for k, x in enumerate(arguments)} | keywords)
-        return self._law("predictive", *arguments, **keywords)
+        return self._distribution("predictive", *arguments, **keywords)
 
     def log_predictive(self, *data: ArrayLike) -> Values:
         """The log-density of each value, were it the next observation. This needs only the normaliser."""
@@ -230,8 +233,8 @@ class ExponentialFamily(Conjugate):
         after = self._seen + Sums(1, statistics, log_base)
         return log_base + self._log_normaliser(after) - self._log_normaliser(self._seen)
 
-    def _law(self, kind: str, *arguments: Any, **keywords: Any) -> Any:
-        if (make := self._laws[kind]) is None:
+    def _distribution(self, kind: str, *arguments: Any, **keywords: Any) -> Any:
+        if (make := self._distributions[kind]) is None:
             raise ValueError(f"this family was made without {kind}=; use statistics, count and log_predictive()")
         return make(*self._parameters(self._seen), *arguments, **keywords)
 

@@ -30,10 +30,10 @@ def log_evidence_over(prior: Any, n: Values, squares: Values) -> Values:
 
 
 class _Scalar(Conjugate):
-    """The prior is a law, and any known parameter of the model."""
+    """The prior is a distribution, and any known parameter of the model."""
 
-    def __init__(self, law: Any, known: Values = 0.0) -> None:
-        super().__init__((law, known), [law.batch_shape, np.shape(known)], Moments.empty(1))
+    def __init__(self, distribution: Any, known: Values = 0.0) -> None:
+        super().__init__((distribution, known), [distribution.batch_shape, np.shape(known)], Moments.empty(1))
 
     def update(self, x: ArrayLike, *, where: ArrayLike = True) -> Self:
         """The state after x, leaving out the observations at which `where` is false."""
@@ -65,7 +65,7 @@ class NormalMean(_Scalar):
         return Normal(mean, self._prior[1] / np.sqrt(count + self.n_obs))
 
     def predictive(self) -> Normal:
-        """The law of the next observation."""
+        """The distribution of the next observation."""
         posterior = self.posterior
         return Normal(posterior.mean(), np.hypot(posterior.std(), self._prior[1]))
 
@@ -86,9 +86,9 @@ class NormalVariance(_Scalar):
         return InverseGamma(prior.shape + self.n_obs / 2, prior.scale + self._shrink(mean)[1] / 2)
 
     def predictive(self) -> StudentT:
-        """The law of the next observation."""
-        law = self.posterior
-        return StudentT(2 * law.shape, self._prior[1], np.sqrt(law.scale / law.shape))
+        """The distribution of the next observation."""
+        distribution = self.posterior
+        return StudentT(2 * distribution.shape, self._prior[1], np.sqrt(distribution.scale / distribution.shape))
 
     def _log_evidence(self) -> Values:
         prior, mean = self._prior
@@ -107,9 +107,9 @@ class GIGVariance(_Scalar):
         return GIG(prior.lam - self.n_obs / 2, prior.chi + self._shrink(mean)[1], prior.psi)
 
     def predictive(self) -> GH:
-        """The law of the next observation."""
-        law = self.posterior
-        return GH(law.lam, law.chi, law.psi, mu=self._prior[1])
+        """The distribution of the next observation."""
+        distribution = self.posterior
+        return GH(distribution.lam, distribution.chi, distribution.psi, mu=self._prior[1])
 
     def _log_evidence(self) -> Values:
         """Likelihood times prior over posterior, which is the same at any variance: take the mode of its logarithm."""
@@ -133,9 +133,9 @@ class NormalInverseGamma(_Scalar):
         return normal_joint.NormalInverseGamma(mean, prior.count + n, prior.shape + n / 2, prior.scale + squares / 2)
 
     def predictive(self) -> StudentT:
-        """The law of the next observation."""
-        law = self.posterior
-        return law.replace(count=law.count / (law.count + 1)).location
+        """The distribution of the next observation."""
+        distribution = self.posterior
+        return distribution.replace(count=distribution.count / (distribution.count + 1)).location
 
     def _log_evidence(self) -> Values:
         prior = self._prior[0]
@@ -173,9 +173,9 @@ class NormalInverseWishart(Conjugate):
         )
 
     def predictive(self) -> MultivariateT:
-        """The law of the next observation."""
-        law = self.posterior
-        return law.replace(count=law.count / (law.count + 1)).location
+        """The distribution of the next observation."""
+        distribution = self.posterior
+        return distribution.replace(count=distribution.count / (distribution.count + 1)).location
 
     def _log_evidence(self) -> Values:
         prior, n = self._prior[0], self.n_obs

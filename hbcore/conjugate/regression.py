@@ -16,7 +16,7 @@ from hbcore.distributions.normal_joint import MultivariateNormalInverseGamma
 
 
 class _Regression(Conjugate):
-    """The prior is a normal law of the coefficients, the noise sd at which that law holds, and the variance's law."""
+    """The prior has three parts: normal coefficients, the noise sd at which they are so, and the variance's prior."""
 
     _event_axes: ClassVar = {"mean": 1, "cov": 2}
 
@@ -24,9 +24,9 @@ class _Regression(Conjugate):
         if np.ndim(cov) < 2:
             diagonal = np.atleast_1d(positive("cov", cov))
             cov = np.eye(max(len(diagonal), np.atleast_1d(mean).shape[-1])) * diagonal
-        law = MultivariateNormal(mean, cov)
-        shapes = [law.batch_shape, np.shape(unit), () if variance is None else variance.batch_shape]
-        super().__init__((law, unit, variance), shapes, Moments.empty(law.dimension + 1))
+        distribution = MultivariateNormal(mean, cov)
+        shapes = [distribution.batch_shape, np.shape(unit), () if variance is None else variance.batch_shape]
+        super().__init__((distribution, unit, variance), shapes, Moments.empty(distribution.dimension + 1))
 
     def update(self, X: ArrayLike, y: ArrayLike, *, where: ArrayLike = True) -> Self:
         """The state after these rows, leaving out those at which `where` is false. X includes any intercept."""
@@ -41,9 +41,9 @@ class _Regression(Conjugate):
         """The coefficients, a root of their covariance per unit noise variance, the penalised sum of squares, and the
         log of the factor by which their spread has shrunk.
         """
-        (law, unit, _), seen = self._prior, self._seen
-        whiten = np.linalg.inv(root_of(law.cov)) * per_matrix(unit) + np.zeros((*self.shape, 1, 1))
-        prior_rows = np.concatenate([whiten, transform(whiten, law.mu)[..., None]], axis=-1)
+        (distribution, unit, _), seen = self._prior, self._seen
+        whiten = np.linalg.inv(root_of(distribution.cov)) * per_matrix(unit) + np.zeros((*self.shape, 1, 1))
+        prior_rows = np.concatenate([whiten, transform(whiten, distribution.mu)[..., None]], axis=-1)
         mean_row = per_matrix(np.sqrt(seen.count)) * seen.mean_less(0)[..., None, :]
         root = combined_root(mean_row, seen.root, prior_rows)
         spread = np.linalg.inv(root[..., :-1, :-1])
@@ -81,7 +81,7 @@ class LinearRegression(_Regression):
         return MultivariateNormalInverseGamma(mean, from_root(spread), *self._variance(squares))
 
     def predictive(self, X: ArrayLike) -> StudentT:
-        """The law of a new response at each row of X, taken alone."""
+        """The distribution of a new response at each row of X, taken alone."""
         mean, sd, squares = self._predict(X)
         shape, scale = self._variance(squares)
         return StudentT(2 * shape, mean, sd * np.sqrt(scale / shape))
@@ -103,7 +103,7 @@ class KnownNoiseRegression(_Regression):
         return MultivariateNormal(mean, from_root(spread * per_matrix(self._prior[1])))
 
     def predictive(self, X: ArrayLike) -> Normal:
-        """The law of a new response at each row of X, taken alone."""
+        """The distribution of a new response at each row of X, taken alone."""
         mean, sd, _ = self._predict(X)
         return Normal(mean, sd * self._prior[1])
 

@@ -1,4 +1,4 @@
-"""Probability laws: one set of classes for priors, nodes of a hierarchy and conjugate posteriors."""
+"""Probability distributions: one set of classes for priors, nodes of a hierarchy and conjugate posteriors."""
 
 import lazy_loader
 

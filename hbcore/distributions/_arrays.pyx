@@ -196,7 +196,7 @@ def normal_mixture(Stream stream not None, w, mu, beta):
     return chunks.result
 
 
-def prepared(int law, shape, arguments):
+def prepared(int density, shape, arguments):
     """The kernel's parameters for each element of the broadcast arguments, along a last axis."""
     out = np.zeros((*shape, N_PARAMETERS))
     for column, argument in enumerate(arguments):
@@ -207,7 +207,7 @@ def prepared(int law, shape, arguments):
         PyErr_CheckSignals()
         with nogil:
             for i in range(first, min(first + CHUNK, rows.shape[0])):
-                prepare(law, &rows[i, 0])
+                prepare(density, &rows[i, 0])
     out.flags.writeable = False
     return out
 
@@ -217,16 +217,16 @@ cdef row_numbers(parameters):
     return np.arange(first.size).reshape(first.shape)
 
 
-def logpdf(int law, x, parameters):
+def logpdf(int density, x, parameters):
     cdef const double[:, ::1] rows = parameters.reshape(-1, N_PARAMETERS)
     if parameters.ndim == 1 and x.ndim == 0:
-        return np.float64(log_density(law, x, &rows[0, 0]))
+        return np.float64(log_density(density, x, &rows[0, 0]))
     cdef Chunks chunks = Chunks(x, row_numbers(parameters))
     cdef Py_ssize_t i
     while chunks.advance():
         with nogil:
             for i in range(chunks.size):
-                chunks.out[i] = log_density(law, chunks.data[0][i], &rows[<Py_ssize_t>chunks.data[1][i], 0])
+                chunks.out[i] = log_density(density, chunks.data[0][i], &rows[<Py_ssize_t>chunks.data[1][i], 0])
     return chunks.result[()]
 
 
@@ -266,7 +266,7 @@ cdef int let_others_run() except -1:
 
 
 cdef class TailFunctions:
-    """The tails and quantiles of Pólya-Gamma, GIG or GH laws, from a row of parameters each. Keeps one table."""
+    """Tails and quantiles of Pólya-Gamma, GIG or GH distributions, from a row of parameters each. Keeps one table."""
 
     cdef const double[:, ::1] rows
     cdef object index
@@ -300,7 +300,7 @@ cdef class TailFunctions:
         cdef const Py_ssize_t[:] row, order
         cdef bint several = self.rows.shape[0] > 1
         cdef Py_ssize_t i, k
-        if several:  # visit each law once
+        if several:  # visit each distribution once
             row = index.flatten()
             order = np.argsort(row, kind="stable")
         for k in range(values.shape[0]):

@@ -1,4 +1,4 @@
-"""The stationary AR(1) process with a GH marginal law."""
+"""The stationary AR(1) process with a GH marginal distribution."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -25,7 +25,7 @@ _SOME_EVIDENCE, _STRONG_EVIDENCE = 3.84, 10.83  # chi-squared on one degree of f
 class GHAutoregression:
     """X_t = rho X_(t-1) + e_t with independent e_t, such that every X_t follows `marginal`.
 
-    Such e_t exist for 0 <= rho < 1 because GH laws are self-decomposable, and for negative rho if beta is 0.
+    Such e_t exist for 0 <= rho < 1 because GH distributions are self-decomposable, and for negative rho if beta is 0.
     """
 
     marginal: GH
@@ -33,9 +33,9 @@ class GHAutoregression:
 
     def __post_init__(self) -> None:
         if not isinstance(self.marginal, GH):
-            raise TypeError(f"marginal must be a GH law, not {type(self.marginal).__name__}")
+            raise TypeError(f"marginal must be a GH distribution, not {type(self.marginal).__name__}")
         if self.marginal.batch_shape:
-            raise ValueError("marginal must be one law, with numbers and not arrays as parameters")
+            raise ValueError("marginal must be one distribution, with numbers and not arrays as parameters")
         if as_real("rho", self.rho, above=-1, below=1) < 0 and self.marginal.beta != 0:
             raise ValueError("a negative rho needs a symmetric marginal: set beta to 0")
 
@@ -52,7 +52,7 @@ class GHAutoregression:
         return self._innovation.draw(generator, n) if n else np.empty(0)
 
     def simulate(self, n: int, *, start: float | None = None, rng: RngLike = None) -> np.ndarray:
-        """The n values that follow `start`, which by default is drawn from the marginal law."""
+        """The n values that follow `start`, which by default is drawn from the marginal distribution."""
         generator = as_generator(rng)
         previous = self.marginal.rvs(rng=generator) if start is None else as_real("start", start)
         steps = np.r_[previous, self.innovations(n, rng=generator)]
@@ -67,7 +67,7 @@ class GHAutoregression:
     def fit(
         x: ArrayLike, *, family: str = "gh", symmetric: bool = False, lam: float | None = None
     ) -> "AutoregressionFit":
-        """Estimate rho by the lag-one autocorrelation, and the marginal law as `GH.fit` does.
+        """Estimate rho by the lag-one autocorrelation, and the marginal distribution as `GH.fit` does.
 
         Both estimates are consistent. A dated series is put in order, and only adjacent periods count towards rho.
         A negative rho needs a symmetric marginal, so the fit keeps whichever of the two the data support.
@@ -114,5 +114,5 @@ class AutoregressionFit(Fitted):
     converged: bool
 
     def _report(self) -> Report:
-        report = Report().heading(f"AR(1) with a GH marginal law, fitted to {self.n_obs:,} observations")
+        report = Report().heading(f"AR(1) with a GH marginal distribution, fitted to {self.n_obs:,} observations")
         return report.line(f"rho {self.process.rho:.4f} (se {self.rho_se:.2g})").line(repr(self.process.marginal))

@@ -71,10 +71,10 @@ def positive(name: str, value: Parameter) -> Values:
 
 
 class Distribution(ABC):
-    """An immutable probability law. Its parameters are attributes, and are listed in `parameters`."""
+    """An immutable probability distribution. Its parameters are attributes, and are listed in `parameters`."""
 
     _parameters: dict[str, Values]
-    _event_axes: ClassVar[dict[str, int]] = {}  # trailing axes of a parameter that belong to a single law
+    _event_axes: ClassVar[dict[str, int]] = {}  # trailing axes of a parameter that belong to a single distribution
     _class_attributes: ClassVar[frozenset[str]] = frozenset()
     _axes: Axes = {}  # noqa: RUF012  (the labels of parameters that were Series or DataFrames; never changed in place)
 
@@ -144,11 +144,11 @@ class Distribution(ABC):
 
     @cached_property
     def batch_shape(self) -> Shape:
-        """The broadcast shape of the parameters: one law for each element."""
+        """The broadcast shape of the parameters: one distribution for each element."""
         raise TypeError(f"{self!r} has parameters that are not numbers yet; give them values with replace()")
 
     def replace(self, **parameters: Parameter) -> Self:
-        """The same law with some parameters changed."""
+        """The same distribution with some parameters changed."""
         return type(self)(**{**self._arguments(), **parameters})
 
     def rvs(self, size: Size = None, *, rng: RngLike = None) -> Values:
@@ -203,7 +203,7 @@ class Distribution(ABC):
 
 
 class Density(Distribution):
-    """A law with a density."""
+    """A distribution with a density."""
 
     @abstractmethod
     def logpdf(self, x: ArrayLike) -> Values:
@@ -217,7 +217,7 @@ class Density(Distribution):
 class Continuous(Density):
     """A univariate continuous distribution. Subclasses define the hooks below, and a case in densities.pyx."""
 
-    _law: ClassVar[int]
+    _density: ClassVar[int]
     _lower: ClassVar[float] = -np.inf
 
     @abstractmethod
@@ -234,11 +234,11 @@ class Continuous(Density):
 
     @cached_property
     def _prepared(self) -> np.ndarray:
-        return _arrays.prepared(self._law, self.batch_shape, self._parameters.values())
+        return _arrays.prepared(self._density, self.batch_shape, self._parameters.values())
 
     def _native(self) -> tuple[int, np.ndarray]:
-        """The arguments of the compiled `log_density`: the law, and its parameters along a last axis."""
-        return int(self._law), self._prepared
+        """The arguments of the compiled `log_density`: the distribution, and its parameters along a last axis."""
+        return int(self._density), self._prepared
 
     def _spread(self, value: Values) -> Values:
         return value + np.zeros(self.batch_shape)
@@ -248,7 +248,7 @@ class Continuous(Density):
         return self._lower, np.inf
 
     def logpdf(self, x: ArrayLike) -> Values:
-        return _arrays.logpdf(self._law, numbers("x", x), self._prepared)
+        return _arrays.logpdf(self._density, numbers("x", x), self._prepared)
 
     def _probability(self, x: ArrayLike, upper: bool) -> Values:
         with np.errstate(divide="ignore", over="ignore"):

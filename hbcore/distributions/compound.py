@@ -1,4 +1,4 @@
-"""Laws whose own parameter has been drawn from a conjugate prior: the predictive laws of hbcore.conjugate."""
+"""Compound distributions, whose parameter is drawn from a conjugate prior: the predictives of hbcore.conjugate."""
 
 from typing import Any, ClassVar
 
@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
-from .._native.distributions.densities import Law
-from . import _arrays
+from .._native.distributions.densities import DensityKind
 from .._runtime import require_memory
+from . import _arrays
 from .base import Distribution, Parameter, Shape, Values, finite, positive, require
 from .discrete import Count, entries
 from .half_line import Positive
@@ -114,7 +114,7 @@ class DirichletMultinomial(Distribution):
 class Lomax(Positive):
     """An exponential time whose rate is Gamma(shape, scale). It exceeds x with probability (1 + x / scale)^-shape."""
 
-    _law = Law.LOMAX
+    _density = DensityKind.LOMAX
     shape: Values
     scale: Values
 
@@ -156,7 +156,7 @@ class MultivariateT(Whitening):
 
     @property
     def marginals(self) -> StudentT:
-        """The law of each component, along the last axis."""
+        """The distribution of each component, along the last axis."""
         scale = np.sqrt(np.diagonal(self.dispersion, axis1=-2, axis2=-1))
         return StudentT(np.expand_dims(self.df, -1), self.mu, scale)
 

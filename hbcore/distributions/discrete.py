@@ -1,4 +1,4 @@
-"""Laws of counts and categories. Their draws are integers."""
+"""Distributions of counts and categories. Their draws are integers."""
 
 from abc import abstractmethod
 from collections.abc import Callable
@@ -27,7 +27,7 @@ def _level(q: ArrayLike) -> np.ndarray:
 
 
 class Discrete(Distribution):
-    """A law on the whole numbers from zero. A subclass overrides `support` if it ends."""
+    """A distribution on the whole numbers from zero. A subclass overrides `support` if it ends."""
 
     @abstractmethod
     def _log_mass(self, k: np.ndarray) -> Values:
@@ -49,7 +49,7 @@ class Discrete(Distribution):
         return np.where(inside, mass, np.where(np.isnan(k), k, -np.inf))[()]
 
     def _at_counts(self, function: Callable[[np.ndarray], Values], k: np.ndarray) -> Values:
-        """A function of whole numbers. Many counts from one law take few values, and each is then computed once."""
+        """A function of whole numbers. Counts from one distribution take few values, so each is computed once."""
         if self.batch_shape or k.size < 100 or (last := k.max()) - (first := k.min()) > k.size / 2 or last > 2**52:
             return self._interruptibly(function, k)
         return function(np.arange(first, last + 1)).take((k - first).astype(np.intp))
@@ -93,7 +93,7 @@ class Discrete(Distribution):
 
 
 class Count(Discrete):
-    """A law of counts, whose quantiles are found by searching its `cdf`."""
+    """A distribution of counts, whose quantiles are found by searching its `cdf`."""
 
     @abstractmethod
     def _tail(self, k: np.ndarray, upper: bool) -> Values:
@@ -169,7 +169,7 @@ class Bernoulli(Binomial):
 
 
 class Poisson(Count):
-    """The Poisson law with mean `rate`."""
+    """The Poisson distribution with mean `rate`."""
 
     rate: Values
 
@@ -203,7 +203,7 @@ class NegativeBinomial(Count):
 
     @classmethod
     def from_mean(cls, mean: Parameter, shape: Parameter) -> Self:
-        """The law with this mean, and the variance mean + mean^2 / shape."""
+        """The distribution with this mean, and the variance mean + mean^2 / shape."""
         n, mu = positive("shape", shape), positive("mean", mean)
         if isinstance(n, Symbolic) or isinstance(mu, Symbolic):  # an expression joins a Series by its labels
             n, mu = shape, mean

@@ -66,7 +66,7 @@ def root_or_nan(variance: Values) -> Values:
 @protected("se")
 @dataclass(frozen=True, repr=False, eq=False)
 class Fit(LikelihoodFit, Generic[D]):
-    """A fitted law. `guarded` says that chi rests on the bound that keeps the density from a spike."""
+    """A fitted distribution. `guarded` says that chi rests on the bound that keeps the density from a spike."""
 
     dist: D
     loglik: float

@@ -1,4 +1,4 @@
-"""The generalised hyperbolic law of one variable."""
+"""The generalised hyperbolic distribution of one variable."""
 
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._native.base.rng import Stream
-from .._native.distributions.densities import Law
+from .._native.distributions.densities import DensityKind
 from . import _arrays
 from .base import Parameter, Shape, Values, finite, non_negative, numbers, positive, require
 from .gig import GIG, GIGFamily, mixing_parameters
@@ -32,7 +32,7 @@ def _tail_probability(level: ArrayLike) -> np.ndarray:
 class GH(GIGFamily):
     """The normal mean-variance mixture: x given w is N(mu + beta w, w), and w is GIG(lam, chi, psi)."""
 
-    _law = Law.GH
+    _density = DensityKind.GH
     mu: Values
     beta: Values
 
@@ -68,17 +68,17 @@ class GH(GIGFamily):
 
     @classmethod
     def nig(cls, alpha: ArrayLike, beta: ArrayLike, delta: ArrayLike, mu: ArrayLike = 0.0) -> Self:
-        """The normal inverse Gaussian law: lam = -1/2."""
+        """The normal inverse Gaussian distribution: lam = -1/2."""
         return cls.from_alpha_delta(-0.5, alpha, beta, delta, mu)
 
     @classmethod
     def hyperbolic(cls, alpha: ArrayLike, beta: ArrayLike, delta: ArrayLike, mu: ArrayLike = 0.0) -> Self:
-        """The law whose log-density is a hyperbola: lam = 1."""
+        """The distribution whose log-density is a hyperbola: lam = 1."""
         return cls.from_alpha_delta(1.0, alpha, beta, delta, mu)
 
     @classmethod
     def variance_gamma(cls, lam: ArrayLike, alpha: ArrayLike, beta: ArrayLike = 0.0, mu: ArrayLike = 0.0) -> Self:
-        """The edge chi = 0. lam = 1 gives the asymmetric Laplace law."""
+        """The edge chi = 0. lam = 1 gives the asymmetric Laplace distribution."""
         return cls.from_alpha_delta(lam, alpha, beta, 0.0, mu)
 
     @classmethod
@@ -107,8 +107,8 @@ class GH(GIGFamily):
     def sample_posterior(x: ArrayLike, draws: int = 1000, **options: Any) -> "Posterior":
         """The Bayesian fit, by data augmentation.
 
-        The options are `family`, `symmetric` and `lam` as in `fit`; `priors`, a dict of laws for "lam", "omega", "mu",
-        "skew" and "cov"; and those of every sampler, such as `warmup`, `chains` and `rng`.
+        The options are `family`, `symmetric` and `lam` as in `fit`; `priors`, a dict of distributions for "lam",
+        "omega", "mu", "skew" and "cov"; and those of every sampler, such as `warmup`, `chains` and `rng`.
         """
         from .gh_posterior import sample_gh
 
@@ -121,7 +121,7 @@ class GH(GIGFamily):
 
     @cached_property
     def mixing(self) -> GIG:
-        """The law of w."""
+        """The distribution of w."""
         return GIG(self.lam, self.chi, self.psi)
 
     def mixing_given(self, x: ArrayLike) -> GIG:
@@ -130,7 +130,7 @@ class GH(GIGFamily):
 
     @joins_labels
     def affine(self, scale: ArrayLike, shift: ArrayLike = 0.0) -> Self:
-        """The law of scale * x + shift."""
+        """The distribution of scale * x + shift."""
         a, b = finite("scale", scale), finite("shift", shift)
         require(a != 0, "scale", a, "nonzero")
         return type(self)(self.lam, self.chi * a**2, self.psi / a**2, a * self.mu + b, self.beta / a)
@@ -165,7 +165,7 @@ class GH(GIGFamily):
         return -(self.mu + below / p)
 
     def _heavy_partial_mean(self, p: np.ndarray, edge: Values) -> Values:
-        """E[x - mu; x < edge] for the t laws whose mixing variable has no mean."""
+        """E[x - mu; x < edge] for the t distributions whose mixing variable has no mean."""
         df = -2 * self.lam
         with np.errstate(divide="ignore"):
             symmetric = -(self.chi + (edge - self.mu) ** 2) * self.pdf(edge) / np.maximum(df - 1, 0)

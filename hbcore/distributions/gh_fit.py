@@ -1,4 +1,4 @@
-"""Maximum likelihood for the GH laws, in one dimension or many."""
+"""Maximum likelihood for the GH distributions, in one dimension or many."""
 
 from dataclasses import replace
 from functools import partial
@@ -60,7 +60,7 @@ def _on_cusps(like: GHPoint, family: Family, sample: Sample) -> list[tuple[GHPoi
     white = np.linalg.solve(root, x - mean[:, None])
 
     def on(lam: float, mu: np.ndarray) -> GHPoint:
-        """w has the mean at which an asymmetric Laplace law would fit best."""
+        """w has the mean at which an asymmetric Laplace distribution would fit best."""
         drift = (mean - mu) * (not family.symmetric)
         gap = np.linalg.solve(root, mean - mu)
         distance = np.linalg.norm(white + gap[:, None], axis=0).mean()
@@ -121,7 +121,8 @@ def _highest(family: Family, sample: Sample) -> tuple[GHPoint, Model[Any]]:
         ends += _on_cusps(max(ends, key=lambda end: end[0].value)[0], family, sample)
     point, model = max(ends, key=lambda end: end[0].value)
 
-    # Light tails lead towards two limits that a climb nears only slowly: a shifted GIG law, and the normal law.
+    # Light tails lead towards two limits that a climb nears only slowly: a shifted GIG distribution, and the normal
+    # distribution.
     can_narrow, few_rows = family.free.sum() > 1, sample.n <= _FEW_ROWS * sample.dimension
     if can_narrow and not family.symmetric and (_concentration(point) + _drift(point) > 5 or few_rows):
         ends += near_limits(point, family)
@@ -156,7 +157,7 @@ def _standard_errors(point: GHPoint, estimated: np.ndarray, sample: Sample, at_l
 
 
 def _refuse_flat_columns(dist: MultivariateGH, sample: Sample) -> None:
-    """The bound on chi cannot stop the law from collapsing onto the plane of one column's tied values."""
+    """The bound on chi cannot stop the distribution from collapsing onto the plane of one column's tied values."""
     for j in np.flatnonzero(np.mean(sample.data == np.median(sample.data, axis=0), axis=0) > 0.5):
         if np.ptp(dist.marginal(j).interval(0.5)) < 1e-3 * sample.spread[j]:
             raise ValueError(f"column {j} of x holds one value so often that the likelihood has no maximum; drop it")

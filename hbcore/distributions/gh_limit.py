@@ -1,4 +1,4 @@
-"""The limit of the GH laws in which, along one direction, all the variance comes from beta w: a shifted GIG law.
+"""The limit of the GH family in which, along one direction, all the variance comes from beta w: a shifted GIG.
 
 The likelihood of skewed data with light tails often rises all the way to it, so it is fitted in its own right. That
 direction gives each row's w, and the other directions are then a regression on w with weights 1 / w.
@@ -66,7 +66,7 @@ class LimitPoint:
         return self
 
     def member(self, x: np.ndarray, factor: np.ndarray) -> GHPoint:
-        """The GH law next to this limit, for the x that is its mean plus factor @ y."""
+        """The GH distribution next to this limit, for the x that is its mean plus factor @ y."""
         roots = np.sqrt(self.v)
         predictors = np.array([1 / roots, roots])
         mu, drift = coefficients = np.linalg.lstsq(predictors.T, (x / roots).T)[0]
@@ -101,7 +101,7 @@ def near_limits(like: GHPoint, family: Family) -> list[tuple[GHPoint, Model[Limi
     for direction in directions[: max(int(_MOST_WORK / (n * d**3)), d == 1)]:
         skewness = np.mean((direction @ y) ** 3)
         towards = np.copysign(1, skewness) * direction
-        cv = min(max(abs(skewness) / 2, 0.01), -0.8 / (towards @ y).min())  # that of a gamma law as skewed
+        cv = min(max(abs(skewness) / 2, 0.01), -0.8 / (towards @ y).min())  # that of a gamma distribution as skewed
         start = LimitPoint(y, family.concentrated(cv**-2) + np.array([0, 0.1 * family.has_chi, 0]), cv * towards)
         if start.value > -np.inf and has_converged(model := maximise(start, chart)):
             ends.append((onto_edges(model.point, chart).member(like.x, factor), model))

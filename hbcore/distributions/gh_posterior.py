@@ -1,4 +1,4 @@
-"""The Bayesian fit of a GH law: its priors, and the set-up of _native/mcmc/gh_sampler.pyx."""
+"""The Bayesian fit of a GH distribution: its priors, and the set-up of _native/mcmc/gh_sampler.pyx."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -28,7 +28,7 @@ _KINDS = {"lam": Continuous, "omega": Continuous, "mu": Normal, "skew": Normal, 
 
 @protected("family priors")
 class GHPosterior(Posterior):
-    """Draws of a GH law's parameters, and of each row's mixing variable `w`."""
+    """Draws of a GH distribution's parameters, and of each row's mixing variable `w`."""
 
     def __init__(self, run: Run, source: "GHSource") -> None:
         super().__init__(run, source)
@@ -37,7 +37,7 @@ class GHPosterior(Posterior):
 
     @property
     def dist(self) -> GH | MultivariateGH:
-        """One law for each draw, shaped (chain, draw), so that any of its methods gives posterior draws."""
+        """One distribution for each draw, shaped (chain, draw), so that any of its methods gives posterior draws."""
         values = {name: self[name] for name in ("lam", "chi", "psi", "mu", "beta")}
         if self["mu"].ndim == 2:
             return GH(**values)
@@ -45,12 +45,14 @@ class GHPosterior(Posterior):
 
     def simulate(self, n: int = 1, *, rng: RngLike = None) -> np.ndarray:
         """New observations from the posterior predictive distribution, each under one of n evenly spaced draws."""
-        law, (chains, draws) = self.dist, self._shape()
+        distribution, (chains, draws) = self.dist, self._shape()
         places = np.divmod(np.arange(as_integer("n", n, minimum=1)) * (chains * draws) // n, draws)
-        return law.replace(**{name: values[places] for name, values in law.parameters.items()}).rvs(rng=rng)
+        return distribution.replace(**{name: values[places] for name, values in distribution.parameters.items()}).rvs(
+            rng=rng
+        )
 
     def _header(self) -> Report:
-        report = Report().heading(f"Posterior of a GH law, family {self.family}")
+        report = Report().heading(f"Posterior of a GH distribution, family {self.family}")
         return report.table([("parameter", self.priors), ("prior", self.priors.values())])
 
 
@@ -71,7 +73,7 @@ def _priors(given: Mapping[str, Distribution] | None, family: Family, sample: Sa
     for name, prior in as_priors(given).items():
         kind = _KINDS[as_choice("a name in priors", name, priors)]
         if not isinstance(prior, kind):
-            raise TypeError(f"the prior of {name} must be a {kind.__name__} law, not {prior!r}")
+            raise TypeError(f"the prior of {name} must be a {kind.__name__} distribution, not {prior!r}")
         if prior.batch_shape not in ([(), (d,)] if kind is Normal else [()]) or getattr(prior, "dimension", d) != d:
             raise ValueError(f"the prior of {name}, {prior!r}, does not match the shape of that parameter")
         priors[name] = prior

@@ -44,7 +44,7 @@ class Family:
         return np.array([self.lam is None, self.has_chi, self.has_psi])
 
     def concentrated(self, concentration: float) -> np.ndarray:
-        """The lam, chi and psi of a mixing law with a mean near 1 and a variance near 1 / concentration."""
+        """The lam, chi and psi of a mixing distribution with a mean near 1 and a variance near 1 / concentration."""
         if self.lam is not None:
             return np.array([self.lam, concentration * self.has_chi, concentration * self.has_psi])
         return concentration * np.array([1.0, 0, 2] if self.has_psi else [-1.0, 2, 0])
@@ -73,7 +73,7 @@ class Sample:
             raise ValueError("x must have a spread from 1e-100 to 1e100, and no value 1e40 times as far out")
 
         self.x, factor = centred / self.spread[:, None], np.diag(self.spread)
-        for _ in range(3 * (d > 1)):  # EM steps for the centre and scatter of a t law
+        for _ in range(3 * (d > 1)):  # EM steps for the centre and scatter of a t distribution
             weights = 1 / (4 + np.einsum("in,in->n", self.x, self.x))
             shift = self.x @ weights / weights.sum()
             self.centre, self.x = self.centre + factor @ shift, self.x - shift[:, None]

@@ -1,4 +1,4 @@
-"""The generalised inverse Gaussian law."""
+"""The generalised inverse Gaussian distribution."""
 
 from abc import abstractmethod
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._native.base.rng import Stream
-from .._native.distributions.densities import Law
+from .._native.distributions.densities import DensityKind
 from . import _arrays
 from .base import Continuous, Parameter, Shape, Values, finite, non_negative, require
 
@@ -27,7 +27,7 @@ def check_corners(lam: Values, chi: Values, psi: Values) -> None:
 
 
 class Tabulated(Continuous):
-    """A law whose tails and quantiles come from a table of its density's integral."""
+    """A distribution whose tails and quantiles come from a table of its density's integral."""
 
     @cached_property
     def _tails(self) -> _arrays.TailFunctions:
@@ -76,7 +76,7 @@ class GIGFamily(Tabulated):
         return self._standardised_cumulant(3)
 
     def kurtosis(self) -> Values:
-        """The excess over the normal law's."""
+        """The excess over the normal distribution's."""
         return self._standardised_cumulant(4)
 
 
@@ -86,7 +86,7 @@ class GIG(GIGFamily):
     chi = 0 with lam > 0 is Gamma(lam, psi / 2), and psi = 0 with lam < 0 is InverseGamma(-lam, chi / 2).
     """
 
-    _law = Law.GIG
+    _density = DensityKind.GIG
     _lower = 0.0
 
     def __init__(self, lam: Parameter, chi: Parameter, psi: Parameter) -> None:

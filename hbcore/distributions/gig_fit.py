@@ -1,4 +1,4 @@
-"""Maximum likelihood for the GIG law: an exponential family, so its log-likelihood is concave."""
+"""Maximum likelihood for the GIG distribution: an exponential family, so its log-likelihood is concave."""
 
 from functools import partial
 from typing import Self

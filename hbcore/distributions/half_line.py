@@ -1,14 +1,14 @@
-"""Elementary laws on the positive half-line."""
+"""Elementary distributions on the positive half-line."""
 
 import numpy as np
 import scipy
 
-from .._native.distributions.densities import Law
+from .._native.distributions.densities import DensityKind
 from .base import Continuous, Parameter, Shape, Values, finite, positive
 
 
 class Positive(Continuous):
-    """A law on (0, inf)."""
+    """A distribution on (0, inf)."""
 
     _lower = 0.0
 
@@ -16,7 +16,7 @@ class Positive(Continuous):
 class HalfNormal(Positive):
     """The absolute value of Normal(0, scale)."""
 
-    _law = Law.HALF_NORMAL
+    _density = DensityKind.HALF_NORMAL
     scale: Values
 
     def __init__(self, scale: Parameter = 1.0) -> None:
@@ -38,7 +38,7 @@ class HalfNormal(Positive):
 class HalfCauchy(Positive):
     """The absolute value of Cauchy(0, scale)."""
 
-    _law = Law.HALF_CAUCHY
+    _density = DensityKind.HALF_CAUCHY
     scale: Values
 
     def __init__(self, scale: Parameter = 1.0) -> None:
@@ -61,7 +61,7 @@ class HalfCauchy(Positive):
 class HalfStudentT(Positive):
     """The absolute value of StudentT(df, 0, scale)."""
 
-    _law = Law.HALF_STUDENT_T
+    _density = DensityKind.HALF_STUDENT_T
     df: Values
     scale: Values
 
@@ -93,7 +93,7 @@ class HalfStudentT(Positive):
 class LogNormal(Positive):
     """The exponential of Normal(mu, sd)."""
 
-    _law = Law.LOG_NORMAL
+    _density = DensityKind.LOG_NORMAL
     mu: Values
     sd: Values
 
@@ -117,7 +117,7 @@ class LogNormal(Positive):
 class Exponential(Positive):
     """Density proportional to exp(-rate x)."""
 
-    _law = Law.EXPONENTIAL
+    _density = DensityKind.EXPONENTIAL
     rate: Values
 
     def __init__(self, rate: Parameter = 1.0) -> None:
@@ -139,7 +139,7 @@ class Exponential(Positive):
 class Gamma(Positive):
     """Density proportional to x^(shape - 1) exp(-rate x)."""
 
-    _law = Law.GAMMA
+    _density = DensityKind.GAMMA
     shape: Values
     rate: Values
 
@@ -162,7 +162,7 @@ class Gamma(Positive):
 class InverseGamma(Positive):
     """Density proportional to x^(-shape - 1) exp(-scale / x)."""
 
-    _law = Law.INVERSE_GAMMA
+    _density = DensityKind.INVERSE_GAMMA
     shape: Values
     scale: Values
 

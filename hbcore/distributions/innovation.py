@@ -1,12 +1,13 @@
-"""The law of e in X = rho X' + e, where X and X' follow one GH law.
+"""The distribution of e in X = rho X' + e, where X and X' follow one GH distribution.
 
 A GIG variable is a sum of gamma variables (Halgreen 1979). Their rates are (psi + z^2 / chi) / 2, and their shapes are
 max(lam, 0) at z = 0 and otherwise have the density 2 / (pi^2 z (J^2 + Y^2)(z)), with Bessel functions of order |lam|.
-Each puts one gamma variable on either side of a GH law. The innovation of a gamma law of shape k and scale s is a
-Poisson number, of mean k log(1 / rho), of exponential jumps with scales s rho^u, u uniform (Lawrance 1982).
+Each puts one gamma variable on either side of a GH distribution. The innovation of a gamma distribution of shape k and
+scale s is a Poisson number, of mean k log(1 / rho), of exponential jumps with scales s rho^u, u uniform (Lawrance
+1982).
 
 So e is a sum of exponential jumps over a continuum of scales. Gauss quadrature replaces that by about a hundred scales,
-and a normal variable stands for the countless jumps far below the law's own scale.
+and a normal variable stands for the countless jumps far below the distribution's own scale.
 """
 
 import numpy as np
@@ -58,8 +59,8 @@ def _gauss_rule(points: np.ndarray, masses: np.ndarray) -> tuple[np.ndarray, np.
 class Innovation:
     """e = mean + sd * normal + the sum over j of Poisson(rates[j]) exponential jumps of signed scale scales[j]."""
 
-    def __init__(self, law: GH, rho: float) -> None:
-        lam, chi, psi, mu, beta = law.parameters.values()
+    def __init__(self, distribution: GH, rho: float) -> None:
+        lam, chi, psi, mu, beta = distribution.parameters.values()
         omega, decay = np.sqrt(chi) * np.sqrt(psi), -np.log(abs(rho))
         cut = min(1e3 * (1 + omega + abs(lam)), 1e16)
         if chi > 0:

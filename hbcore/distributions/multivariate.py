@@ -1,4 +1,4 @@
-"""Elementary laws of vectors and matrices. Leading axes of the parameters broadcast."""
+"""Elementary distributions of vectors and matrices. Leading axes of the parameters broadcast."""
 
 from functools import cached_property
 from typing import ClassVar
@@ -64,7 +64,7 @@ def transform(matrix: np.ndarray, vectors: np.ndarray) -> np.ndarray:
 
 
 class Whitening(Density):
-    """A law of vectors that is factored once, however many densities are asked for."""
+    """A distribution of vectors that is factored once, however many densities are asked for."""
 
     _matrix: ClassVar[str]  # the parameter that is its covariance or dispersion
 
@@ -87,7 +87,7 @@ class Whitening(Density):
 
 
 class MultivariateNormal(Whitening):
-    """The normal law of a vector. As everywhere `mean()` is a method; the attribute is `mu`."""
+    """The normal distribution of a vector. As everywhere `mean()` is a method; the attribute is `mu`."""
 
     _matrix = "cov"
     _event_axes: ClassVar = {"mean": 1, "cov": 2}
@@ -175,7 +175,7 @@ class LKJ(Density):
         return np.multiply.outer(1 / (2 * self.eta + k - 1), 1 - np.eye(k))
 
     def _draw(self, generator: np.random.Generator, shape: Shape) -> Values:
-        # The correlations of a Wishart matrix with 2 eta + k - 1 degrees of freedom follow this law.
+        # The correlations of a Wishart matrix with 2 eta + k - 1 degrees of freedom follow this distribution.
         k = self._order()
         factor = _bartlett(generator, np.add.outer(2 * self.eta, np.arange(k)[::-1]), shape)
         factor[..., 0, 0] = 1

@@ -1,4 +1,4 @@
-"""The generalised hyperbolic law of a vector."""
+"""The generalised hyperbolic distribution of a vector."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -99,7 +99,7 @@ class MultivariateGH(Whitening):
 
     @cached_property
     def mixing(self) -> GIG:
-        """The law of w."""
+        """The distribution of w."""
         return GIG(self.lam, self.chi, self.psi)
 
     def _whiten(self, x: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
@@ -160,7 +160,7 @@ class MultivariateGH(Whitening):
         return np.exp(self.log_mgf(t))
 
     def portfolio(self, weights: ArrayLike) -> GH:
-        """The law of weights . x. Each row of a matrix of weights gives a law of its own.
+        """The distribution of weights . x. Each row of a matrix of weights gives a distribution of its own.
 
         Labelled weights may leave out the components that are not held.
         """
@@ -173,7 +173,7 @@ class MultivariateGH(Whitening):
         return GH(self.lam, self.chi * variance, self.psi / variance, mu, drift / variance)
 
     def linear(self, matrix: ArrayLike, shift: ArrayLike = 0.0) -> "MultivariateGH":
-        """The law of matrix @ x + shift."""
+        """The distribution of matrix @ x + shift."""
         matrix = in_order("matrix", matrix, self.names, complete=False)
         matrix = events("matrix", np.atleast_2d(finite("matrix", matrix)), (self.dimension,))
         if not matrix.size:
@@ -201,7 +201,7 @@ class MultivariateGH(Whitening):
         return self.names and tuple(self.names[i] for i in positions)
 
     def marginal(self, indices: ArrayLike) -> Any:
-        """The `GH` law of one component, or the `MultivariateGH` law of a list of them."""
+        """The `GH` distribution of one component, or the `MultivariateGH` distribution of a list of them."""
         positions = self._positions(indices)
         rows = np.eye(self.dimension)[positions]
         return (
@@ -209,7 +209,7 @@ class MultivariateGH(Whitening):
         )
 
     def conditional(self, indices: ArrayLike, values: ArrayLike) -> "MultivariateGH":
-        """The law of the other components, in their order, given the values of these."""
+        """The distribution of the other components, in their order, given the values of these."""
         known = self._positions(indices)
         rest = np.setdiff1d(np.arange(self.dimension), known)
         if len(rest) == 0:

@@ -14,7 +14,7 @@ _LARGEST = 1e5  # of lam, chi and psi on standardised data; beyond it the Hessia
 class Chart:
     """Coordinates t for (lam, chi, psi): edge + sinh(t)^2, or sinh(t) where the edge is minus infinity.
 
-    A maximum on an edge is then a smooth one at t = 0, and the ridge towards the normal law is straight.
+    A maximum on an edge is then a smooth one at t = 0, and the ridge towards the normal distribution is straight.
     """
 
     edges: np.ndarray

@@ -1,4 +1,4 @@
-"""Joint laws of a normal model's location and its variance, in which the location is normal given the variance."""
+"""Joint distributions of a normal model's location and variance; the location is normal given the variance."""
 
 from abc import abstractmethod
 from typing import Any, ClassVar
@@ -16,23 +16,23 @@ from .real_line import Normal, StudentT
 
 
 class LocationAndVariance(Distribution):
-    """Its values, and so its draws and moments, are pairs. `location` and `variance` are the marginal laws."""
+    """Its values, and so its draws and moments, are pairs. `location` and `variance` are the marginal distributions."""
 
     mu: Values
 
     @property
     @abstractmethod
     def location(self) -> Any:
-        """The marginal law of the location."""
+        """The marginal distribution of the location."""
 
     @property
     @abstractmethod
     def variance(self) -> Any:
-        """The marginal law of the variance, or of the covariance matrix."""
+        """The marginal distribution of the variance, or of the covariance matrix."""
 
     @abstractmethod
     def given(self, variance: ArrayLike) -> Any:
-        """The law of the location at this variance."""
+        """The distribution of the location at this variance."""
 
     @abstractmethod
     def _scatter(self, variance: np.ndarray, generator: np.random.Generator) -> Values:
@@ -127,8 +127,13 @@ class NormalInverseWishart(LocationAndVariance):
     scale: Values
 
     def __init__(self, mu: Parameter, count: Parameter, df: Parameter, scale: Parameter) -> None:
-        law = InverseWishart(df, scale)
-        super().__init__(mu=vector("mu", mu, law.scale), count=positive("count", count), df=law.df, scale=law.scale)
+        distribution = InverseWishart(df, scale)
+        super().__init__(
+            mu=vector("mu", mu, distribution.scale),
+            count=positive("count", count),
+            df=distribution.df,
+            scale=distribution.scale,
+        )
 
     @property
     def variance(self) -> InverseWishart:

@@ -1,9 +1,9 @@
-"""The Pólya-Gamma law."""
+"""The Pólya-Gamma distribution."""
 
 import numpy as np
 
 from .._native.base.rng import Stream
-from .._native.distributions.densities import Law
+from .._native.distributions.densities import DensityKind
 from . import _arrays
 from .base import Parameter, Shape, Values, finite, positive, require
 from .gig import Tabulated
@@ -15,7 +15,7 @@ class PolyaGamma(Tabulated):
     Given such a variable, a logistic likelihood is Gaussian in its linear predictor. Draws are exact for every shape.
     """
 
-    _law = Law.POLYA_GAMMA
+    _density = DensityKind.POLYA_GAMMA
     _lower = 0.0
     shape: Values
     tilt: Values

@@ -1,4 +1,4 @@
-"""Laws of one proportion, and of several that sum to one."""
+"""Distributions of one proportion, and of several that sum to one."""
 
 from typing import ClassVar
 
@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
-from .._native.distributions.densities import Law
+from .._native.distributions.densities import DensityKind
 from .base import Continuous, Density, Parameter, Shape, Symbolic, Values, positive
 from .multivariate import events
 
@@ -25,7 +25,7 @@ def beta_tail(a: Values, b: Values, x: Values, upper: bool) -> Values:
 class Beta(Continuous):
     """Density proportional to x^(a - 1) (1 - x)^(b - 1)."""
 
-    _law = Law.BETA
+    _density = DensityKind.BETA
     a: Values
     b: Values
 

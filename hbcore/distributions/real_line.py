@@ -1,11 +1,11 @@
-"""Elementary laws on the real line or an interval."""
+"""Elementary distributions on the real line or an interval."""
 
 from abc import abstractmethod
 
 import numpy as np
 import scipy
 
-from .._native.distributions.densities import Law
+from .._native.distributions.densities import DensityKind
 from .base import Continuous, Parameter, Shape, Values, finite, positive, require
 
 
@@ -31,9 +31,9 @@ class Symmetric(Continuous):
 
 
 class Normal(Symmetric):
-    """The normal law with mean `mu` and standard deviation `sd`."""
+    """The normal distribution with mean `mu` and standard deviation `sd`."""
 
-    _law = Law.NORMAL
+    _density = DensityKind.NORMAL
     sd: Values
 
     def __init__(self, mu: Parameter = 0.0, sd: Parameter = 1.0) -> None:
@@ -56,7 +56,7 @@ class Normal(Symmetric):
 class StudentT(Symmetric):
     """Student's t with `df` degrees of freedom, shifted and scaled."""
 
-    _law = Law.STUDENT_T
+    _density = DensityKind.STUDENT_T
     df: Values
 
     def __init__(self, df: Parameter, mu: Parameter = 0.0, scale: Parameter = 1.0) -> None:
@@ -77,9 +77,9 @@ class StudentT(Symmetric):
 
 
 class Cauchy(Symmetric):
-    """The Cauchy law with median `mu` and quartiles mu ± scale."""
+    """The Cauchy distribution with median `mu` and quartiles mu ± scale."""
 
-    _law = Law.CAUCHY
+    _density = DensityKind.CAUCHY
 
     def __init__(self, mu: Parameter = 0.0, scale: Parameter = 1.0) -> None:
         super().__init__(mu=finite("mu", mu), scale=positive("scale", scale))
@@ -100,7 +100,7 @@ class Cauchy(Symmetric):
 class Laplace(Symmetric):
     """Density proportional to exp(-|x - mu| / scale)."""
 
-    _law = Law.LAPLACE
+    _density = DensityKind.LAPLACE
 
     def __init__(self, mu: Parameter = 0.0, scale: Parameter = 1.0) -> None:
         super().__init__(mu=finite("mu", mu), scale=positive("scale", scale))
@@ -120,9 +120,9 @@ class Laplace(Symmetric):
 
 
 class Uniform(Continuous):
-    """The uniform law from `lower` to `upper`."""
+    """The uniform distribution from `lower` to `upper`."""
 
-    _law = Law.UNIFORM
+    _density = DensityKind.UNIFORM
     lower: Values
     upper: Values
 

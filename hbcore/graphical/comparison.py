@@ -14,7 +14,7 @@ from hbcore._checks import as_integer
 
 
 class Test(NamedTuple):
-    """Twice the log-likelihood ratio, referred to the chi-square law."""
+    """Twice the log-likelihood ratio, referred to the chi-square distribution."""
 
     deviance: float
     df: int

@@ -103,8 +103,8 @@ class _Field(Reportable):
         tree = JunctionTree(self.names.tolist(), [q] * n, scopes)
         require_memory(16.0 * upper.nnz * q * q, "the edges' tables", "sample instead")
         factors = np.concatenate([self._field, np.multiply.outer(upper.data, np.eye(q))], axis=None)
-        total, laws = tree.marginals(factors, np.full(n, -1), logs=True)
-        return total - self._shift, np.array(laws)
+        total, distributions = tree.marginals(factors, np.full(n, -1), logs=True)
+        return total - self._shift, np.array(distributions)
 
     def log_partition(self) -> float:
         """The log of the sum of exp(-energy) over all states, by junction tree: exact, if the graph is thin enough."""

@@ -24,7 +24,7 @@ from hbcore.graphical.selection import NoMaximumError, regression, select
 from hbcore.graphical.structure import checked_edges, named_edges, perfect_parents, position
 
 
-class NormalLaw(NamedTuple):
+class NormalMoments(NamedTuple):
     mean: np.ndarray  # less the model's origin
     cov: np.ndarray
     precision: np.ndarray
@@ -127,33 +127,33 @@ class GaussianGraph(Reportable):
         mean = sums / self.n_obs
         return mean, products / self.n_obs - np.outer(mean, mean)
 
-    def _expect(self, law: NormalLaw) -> tuple[float, np.ndarray, np.ndarray]:
+    def _expect(self, normal: NormalMoments) -> tuple[float, np.ndarray, np.ndarray]:
         """The log-likelihood, and the expected mean and covariance of the completed sample."""
-        rows = self._partial - law.mean
-        spread, gain = impute(rows, law.precision)
-        rows += law.mean
+        rows = self._partial - normal.mean
+        spread, gain = impute(rows, normal.precision)
+        rows += normal.mean
         mean, sample = self._moments(self._sums + rows.sum(axis=0), self._products + rows.T @ rows)
-        squares = np.vdot(law.precision, sample + np.outer(mean - law.mean, mean - law.mean))
-        loglik = gain - self.n_obs / 2 * (squares + np.linalg.slogdet(2 * np.pi * law.cov)[1])
+        squares = np.vdot(normal.precision, sample + np.outer(mean - normal.mean, mean - normal.mean))
+        loglik = gain - self.n_obs / 2 * (squares + np.linalg.slogdet(2 * np.pi * normal.cov)[1])
         return float(loglik), mean, sample + spread / self.n_obs
 
-    def _maximise(self, adjacency: np.ndarray, effort: tuple[float, int]) -> tuple[NormalLaw, np.ndarray, bool]:
+    def _maximise(self, adjacency: np.ndarray, effort: tuple[float, int]) -> tuple[NormalMoments, np.ndarray, bool]:
         if len(self._partial):
 
-            def step(law: NormalLaw) -> tuple[float, NormalLaw]:
-                loglik, mean, sample = self._expect(law)
-                return loglik, NormalLaw(mean, *select(sample, adjacency))
+            def step(normal: NormalMoments) -> tuple[float, NormalMoments]:
+                loglik, mean, sample = self._expect(normal)
+                return loglik, NormalMoments(mean, *select(sample, adjacency))
 
             variances = (self._products.diagonal() + np.nansum(self._partial**2, axis=0)) / self.n_obs
-            start = NormalLaw(np.zeros(len(variances)), np.diag(variances), np.diag(1 / variances))
-            law, history, converged = climb(step, start, *effort)
+            start = NormalMoments(np.zeros(len(variances)), np.diag(variances), np.diag(1 / variances))
+            normal, history, converged = climb(step, start, *effort)
         else:
             mean, sample = self._moments(self._sums, self._products)
-            law, converged = NormalLaw(mean, *select(sample, adjacency)), True
-            history = np.array([self._expect(law)[0]])
-        if not law.exact:
+            normal, converged = NormalMoments(mean, *select(sample, adjacency)), True
+            history = np.array([self._expect(normal)[0]])
+        if not normal.exact:
             warn("the likelihood equations were not met; the variables are nearly collinear", ConvergenceWarning)
-        return law, history, converged and law.exact
+        return normal, history, converged and normal.exact
 
     def fit(self, *, tolerance: float = 1e-9, max_iterations: int = 10_000) -> "GaussianGraphFit":
         """Maximum likelihood. The arguments govern EM: `tolerance` is the log-likelihood still to be gained."""
@@ -195,13 +195,20 @@ class GaussianGraphFit(LikelihoodFit):
     """`history` is the log-likelihood at each EM step. `df` is the number of pairs seen together, less the edges."""
 
     def __init__(
-        self, model: GaussianGraph, effort: tuple[float, int], law: NormalLaw, history: np.ndarray, converged: bool
+        self,
+        model: GaussianGraph,
+        effort: tuple[float, int],
+        normal: NormalMoments,
+        history: np.ndarray,
+        converged: bool,
     ) -> None:
-        self.model, self._effort, self._law, self.history, self.converged = model, effort, law, history, converged
+        self.model, self._effort, self._normal, self.history, self.converged = model, effort, normal, history, converged
         names = pd.Index(model.names, tupleize_cols=False)
-        self.mean = pd.Series(model._origin + law.mean, names)
-        self.cov, self.precision = pd.DataFrame(law.cov, names, names), pd.DataFrame(law.precision, names, names)
-        self.partial_correlations = pd.DataFrame(2 * np.eye(len(names)) - _unit_diagonal(law.precision), names, names)
+        self.mean = pd.Series(model._origin + normal.mean, names)
+        self.cov, self.precision = pd.DataFrame(normal.cov, names, names), pd.DataFrame(normal.precision, names, names)
+        self.partial_correlations = pd.DataFrame(
+            2 * np.eye(len(names)) - _unit_diagonal(normal.precision), names, names
+        )
         together = model._seen_together()
         self.loglik = float(self.history[-1])
         self.n_obs = model.n_obs
@@ -224,7 +231,7 @@ class GaussianGraphFit(LikelihoodFit):
 
     @property
     def p_value(self) -> float:
-        """Of the deviance under the chi-square law; NaN if there is nothing to test."""
+        """Of the deviance under the chi-square distribution; NaN if there is nothing to test."""
         return Test.of(self.deviance, self.df).p_value if self.deviance < np.inf else np.nan
 
     def compare(self, other: "GaussianGraphFit") -> Test:

@@ -16,7 +16,7 @@ from hbcore.graphical.cases import Cases
 
 
 class HyperDirichlet(Reportable, Saveable):
-    """A law of cell probabilities: independent Dirichlet laws for each variable given its perfect parents."""
+    """A distribution of cell probabilities: an independent Dirichlet for each variable given its perfect parents."""
 
     def __init__(self, cases: Cases, cliques: support.Sets, parents: dict[int, list[int]], prior_count: float) -> None:
         self._cases, self._cliques, self._parents, self._prior_count = cases, cliques, parents, prior_count
@@ -35,7 +35,7 @@ class HyperDirichlet(Reportable, Saveable):
 
     @property
     def cliques(self) -> dict[tuple[Any, ...], Dirichlet]:
-        """The law of each clique's table of probabilities, flattened in C order."""
+        """The distribution of each clique's table of probabilities, flattened in C order."""
         return {self._names(clique): Dirichlet(self._alpha(clique).ravel()) for clique in self._cliques}
 
     def _conditionals(self) -> dict[int, Dirichlet]:
@@ -52,14 +52,20 @@ class HyperDirichlet(Reportable, Saveable):
 
     def mean(self) -> np.ndarray:
         """The probability that the next case falls in each cell."""
-        return self._joint({axis: law.mean() for axis, law in self._conditionals().items()}, ())
+        return self._joint({axis: distribution.mean() for axis, distribution in self._conditionals().items()}, ())
 
     def rvs(self, size: int, *, rng: RngLike = None) -> np.ndarray:
         """Independent tables of probabilities, along a first axis."""
         size, generator = as_integer("size", size), as_generator(rng)
         require_memory(40.0 * size * math.prod(self._cases.shape), f"{size:,} tables", "draw them in batches")
-        laws = self._conditionals().items()
-        return self._joint({axis: law.rvs((size, *law.batch_shape), rng=generator) for axis, law in laws}, (size,))
+        distributions = self._conditionals().items()
+        return self._joint(
+            {
+                axis: distribution.rvs((size, *distribution.batch_shape), rng=generator)
+                for axis, distribution in distributions
+            },
+            (size,),
+        )
 
     def _report(self) -> Report:
         cliques = listing((":".join(map(str, self._names(clique))) for clique in self._cliques), 30)

@@ -69,7 +69,7 @@ class Update:
 
 
 class HyperInverseWishart(Reportable, Saveable):
-    """A law of covariances that are Markov to the graph: independent regressions on each variable's perfect parents."""
+    """Random covariances that are Markov to the graph: independent regressions on each variable's perfect parents."""
 
     def __init__(self, update: Update, parents: dict[int, list[int]]) -> None:
         self._update, self._parents = update, parents
@@ -79,30 +79,34 @@ class HyperInverseWishart(Reportable, Saveable):
 
     @property
     def cliques(self) -> dict[tuple[Any, ...], InverseWishart]:
-        """The law of each clique's covariance matrix."""
-        law = self._update
+        """The distribution of each clique's covariance matrix."""
+        distribution = self._update
         return {
-            tuple(law.names[v] for v in c): InverseWishart(law.df + len(c) - 1, law.scale[np.ix_(c, c)])
+            tuple(distribution.names[v] for v in c): InverseWishart(
+                distribution.df + len(c) - 1, distribution.scale[np.ix_(c, c)]
+            )
             for c in perfect_cliques(self._parents)
         }
 
     def sample(self, draws: int = 1000, *, rng: RngLike = None) -> Posterior:
         """Exact, independent draws of `mean`, `cov` and `precision`, as one chain."""
-        draws, generator, law = as_integer("draws", draws, minimum=1), as_generator(rng), self._update
-        p = len(law.names)
+        draws, generator, distribution = as_integer("draws", draws, minimum=1), as_generator(rng), self._update
+        p = len(distribution.names)
         require_memory(40.0 * draws * p * p, f"{draws:,} draws of {p:,} x {p:,} matrices", "ask for fewer draws")
         root, precision = np.zeros((2, draws, p, p))  # root maps independent errors to the variables
         for node, earlier in self._parents.items():
-            centre, squares = regression(law.scale, node, earlier)
-            sd = np.sqrt(squares / generator.chisquare(law.df + len(earlier), (draws, 1)))
-            spread = np.linalg.inv(np.linalg.cholesky(law.scale[np.ix_(earlier, earlier)]))
+            centre, squares = regression(distribution.scale, node, earlier)
+            sd = np.sqrt(squares / generator.chisquare(distribution.df + len(earlier), (draws, 1)))
+            spread = np.linalg.inv(np.linalg.cholesky(distribution.scale[np.ix_(earlier, earlier)]))
             slopes = centre + sd * generator.standard_normal((draws, len(earlier))) @ spread
             root[:, node] = np.einsum("dk,dkp->dp", slopes, root[:, earlier])
             root[:, node, node] = sd[:, 0]
             weights, family = np.column_stack([-slopes, np.ones(draws)]) / sd, np.array([*earlier, node])
             precision[:, family[:, None], family] += weights[:, :, None] * weights[:, None, :]
-        mean = law.mean + (root @ generator.standard_normal((draws, p, 1)))[..., 0] / np.sqrt(law.count)
-        labels = [list(law.names)] * 2
+        mean = distribution.mean + (root @ generator.standard_normal((draws, p, 1)))[..., 0] / np.sqrt(
+            distribution.count
+        )
+        labels = [list(distribution.names)] * 2
         variables = [
             Variable("mean", (p,), labels[:1]),
             Variable("cov", (p, p), labels, matrix="symmetric"),

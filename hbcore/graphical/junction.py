@@ -20,7 +20,7 @@ class TooManyCellsError(Exception):
 
 
 class JunctionTree:
-    """For tables over `scopes`. The joint law of the variables `together` can be read too."""
+    """For tables over `scopes`. The joint distribution of the variables `together` can be read too."""
 
     def __init__(
         self,
@@ -43,17 +43,19 @@ class JunctionTree:
         self._n_factors, self._n_variables = len(scopes), len(sizes)
 
     def marginals(self, factors: np.ndarray, case: np.ndarray, logs: bool = False) -> tuple[float, list[np.ndarray]]:
-        """The log weight of the case, a state or -1 for each variable, and each variable's law given it."""
+        """The log weight of the case, a state or -1 for each variable, and each variable's distribution given it."""
         first, last = self._n_factors, self._n_factors + self._n_variables
-        total, laws = self._kernel.run(factors, case, [1.0], first, last, logs)
+        total, distributions = self._kernel.run(factors, case, [1.0], first, last, logs)
         starts = self._kernel.starts[first : last + 1]
-        return float(total[0]), [laws[a - starts[0] : b - starts[0]] for a, b in pairwise(starts)]
+        return float(total[0]), [distributions[a - starts[0] : b - starts[0]] for a, b in pairwise(starts)]
 
-    def law(self, factors: np.ndarray, case: np.ndarray, variable: int | None = None) -> tuple[float, np.ndarray]:
+    def distribution(
+        self, factors: np.ndarray, case: np.ndarray, variable: int | None = None
+    ) -> tuple[float, np.ndarray]:
         """The same for one variable, or else for those named `together`."""
         view = self._n_factors + (self._n_variables if variable is None else variable)
-        total, law = self._kernel.run(factors, case, [1.0], view, view + 1)
-        return float(total[0]), law
+        total, distribution = self._kernel.run(factors, case, [1.0], view, view + 1)
+        return float(total[0]), distribution
 
     def expected_counts(self, factors: np.ndarray, cases: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, ...]:
         """Each case's log weight, and the expected count in each cell of the factors."""

@@ -49,15 +49,20 @@ class NetworkFit(Fitted):
 
     @property
     def posterior(self) -> dict[Any, Dirichlet]:
-        """For each node, independent laws of the rows of its table."""
+        """For each node, independent distributions of the rows of its table."""
         self._require_conjugate()
         return {node: Dirichlet(alpha + self.counts[node]) for node, alpha in self._prior.items()}
 
     @property
     def log_evidence(self) -> float:
         """The log-probability of the cases, in their order, with the tables integrated out."""
-        laws = zip(self.posterior.values(), self._prior.values(), strict=True)
-        return float(sum(np.sum(log_multivariate_beta(law.alpha) - log_multivariate_beta(a)) for law, a in laws))
+        distributions = zip(self.posterior.values(), self._prior.values(), strict=True)
+        return float(
+            sum(
+                np.sum(log_multivariate_beta(distribution.alpha) - log_multivariate_beta(a))
+                for distribution, a in distributions
+            )
+        )
 
     def _report(self) -> Report:
         steps = "" if self._complete else f" after {len(self.history) - 1:,} EM steps"

@@ -203,7 +203,7 @@ class LogLinear(Reportable):
         return fitted.reshape(shape), history, converged
 
     def posterior(self, prior_count: float = 1.0) -> HyperDirichlet:
-        """For a decomposable model: the hyper-Dirichlet law, from `prior_count` cases spread evenly over the cells."""
+        """For a decomposable model: the hyper-Dirichlet, from `prior_count` cases spread evenly over the cells."""
         parents = support.decomposition(self.table.ndim, self._margins)
         if parents is None or len(parents) < self.table.ndim:
             raise ValueError(
@@ -272,7 +272,7 @@ class LogLinearFit(LikelihoodFit):
 
     @property
     def p_value(self) -> float:
-        """Of the deviance under the chi-square law; NaN if there is nothing to test."""
+        """Of the deviance under the chi-square distribution; NaN if there is nothing to test."""
         return Test.of(self.deviance, self.df).p_value
 
     @property

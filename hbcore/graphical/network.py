@@ -176,7 +176,7 @@ class BayesianNetwork(Reportable):
     def _prepare(
         self, wanted: Sequence[int] | None, case: dict[int, int]
     ) -> tuple[JunctionTree, np.ndarray, np.ndarray]:
-        """A tree for the joint law of `wanted`, or for all marginals, with its factors and its row of evidence.
+        """A tree for the joint distribution of `wanted`, or for all marginals, with its factors and row of evidence.
 
         In a large network only ancestors matter, and each seen node is cut out of the tables, which opens loops.
         """
@@ -201,35 +201,37 @@ class BayesianNetwork(Reportable):
                 slices[k] = slices[k][tuple([cut.get(a, slice(None)) for a in self._scopes[v]])]
         return tree, np.concatenate(slices, axis=None), np.array([-1 if v in cut else case.get(v, -1) for v in kept])
 
-    def _law(self, wanted: list[int], given: Evidence) -> tuple[float, np.ndarray]:
+    def _distribution(self, wanted: list[int], given: Evidence) -> tuple[float, np.ndarray]:
         tree, factors, row = self._prepare(wanted, self._case(given))
-        return tree.law(factors, row, wanted[0] if len(wanted) == 1 and self._small_tree else None)
+        return tree.distribution(factors, row, wanted[0] if len(wanted) == 1 and self._small_tree else None)
 
     def query(self, *nodes: Hashable, given: Evidence = None) -> pd.Series:
-        """The law of one node, or the joint law of several, given the states of others."""
+        """The distribution of one node, or the joint distribution of several, given the states of others."""
         wanted = [position(self._index, node, "node") for node in nodes]
         if not wanted or len(set(wanted)) < len(wanted):
             raise ValueError("name one node or several distinct ones")
-        total, law = self._law(wanted, given)
+        total, distribution = self._distribution(wanted, given)
         _require_possible(total, given)
         levels = [self._levels[v] for v in wanted]
-        return pd.Series(law, levels[0].view() if len(levels) == 1 else pd.MultiIndex.from_product(levels), copy=False)
+        return pd.Series(
+            distribution, levels[0].view() if len(levels) == 1 else pd.MultiIndex.from_product(levels), copy=False
+        )
 
     def marginals(self, given: Evidence = None) -> dict[Any, pd.Series]:
-        """Every node's law given the evidence, from one propagation."""
+        """Every node's distribution given the evidence, from one propagation."""
         tree, factors, row = self._prepare(None, case := self._case(given))
-        total, laws = tree.marginals(factors, row)
+        total, distributions = tree.marginals(factors, row)
         _require_possible(total, given)
         for v, state in case.items():
-            laws[v] = np.eye(1, self._sizes[v], state)[0]
+            distributions[v] = np.eye(1, self._sizes[v], state)[0]
         return {
-            node: pd.Series(law, levels.view(), copy=False)
-            for node, levels, law in zip(self.names, self._levels, laws, strict=True)
+            node: pd.Series(distribution, levels.view(), copy=False)
+            for node, levels, distribution in zip(self.names, self._levels, distributions, strict=True)
         }
 
     def log_probability(self, evidence: Evidence) -> float:
         """Of the evidence; minus infinity if it is impossible."""
-        return min(self._law([], evidence)[0], 0.0) if self._case(evidence) else 0.0
+        return min(self._distribution([], evidence)[0], 0.0) if self._case(evidence) else 0.0
 
     def probability(self, evidence: Evidence) -> float:
         """The probability that the nodes in `evidence` have those states."""

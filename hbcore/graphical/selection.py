@@ -1,4 +1,4 @@
-"""Covariance selection: the normal law that matches a covariance matrix on a graph, and is Markov to that graph."""
+"""Covariance selection (Dempster, 1972): the normal distribution on a graph that is nearest to a covariance."""
 
 from functools import partial
 

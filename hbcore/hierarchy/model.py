@@ -45,9 +45,9 @@ class Hierarchy(Graph, Reportable):
         self._defined[name] = expression
         return expression
 
-    def _insert(self, name: str, law: Distribution, size: Any, data: Any) -> Node:
-        self._check_new(name, law.parameters.values() if isinstance(law, Distribution) else [])
-        return self._adopt(Node(name, law, size, data))
+    def _insert(self, name: str, distribution: Distribution, size: Any, data: Any) -> Node:
+        self._check_new(name, distribution.parameters.values() if isinstance(distribution, Distribution) else [])
+        return self._adopt(Node(name, distribution, size, data))
 
     def _adopt(self, node: Node) -> Node:
         self._nodes[node.name] = node
@@ -87,7 +87,7 @@ class Hierarchy(Graph, Reportable):
         model = cls.__new__(cls)
         Hierarchy.__init__(model)
         for node in nodes:
-            model._check_new(node.name, node.law.parameters.values())
+            model._check_new(node.name, node.distribution.parameters.values())
             model._adopt(node)
         for name, expression in defined.items():
             model.define(name, expression)
@@ -211,7 +211,7 @@ class Hierarchy(Graph, Reportable):
             state = ""
             if name in shaded:
                 state = ", given" if node.data is None else ", observed"
-            report.line(f" {name}{list(node.shape) or ''} ~ {node.law!r}{state}")
+            report.line(f" {name}{list(node.shape) or ''} ~ {node.distribution!r}{state}")
         for name, expression in self._defined.items():
             report.line(f" {name} = {expression}")
         return report

@@ -55,13 +55,13 @@ def ancestry(start: Iterable[Part], stop: Set[Part] = frozenset()) -> list[Part]
 class Node(Expression):
     """A named random array. `data` is None for a latent node, and is NaN where an observation is missing."""
 
-    def __init__(self, name: str, law: Distribution, size: Any = None, data: Any = None) -> None:
-        self.name, self.law, self.kind = name, law, type(law).__name__
-        if not isinstance(law, Distribution) or self.kind not in KINDS:
+    def __init__(self, name: str, distribution: Distribution, size: Any = None, data: Any = None) -> None:
+        self.name, self.distribution, self.kind = name, distribution, type(distribution).__name__
+        if not isinstance(distribution, Distribution) or self.kind not in KINDS:
             raise TypeError(
                 f"the distribution of {name} must be one that hierarchies take, like hb.Normal, not {self.kind}"
             )
-        self._parameters = {key: constant(value) for key, value in law._arguments().items()}
+        self._parameters = {key: constant(value) for key, value in distribution._arguments().items()}
         self.data = None if data is None else _observations(name, data)
         if self.kind == "Likelihood":
             self._check_likelihood()
@@ -73,7 +73,7 @@ class Node(Expression):
         self.parts, op = self._split() if self.missing.any() and not self.missing.all() else self._whole()
         support = self.parts[0].recipe.support
         step = step_of(
-            "node", name, self.kind, self._batch, self.data, *self.law.parameters.values(), replay=replay_node
+            "node", name, self.kind, self._batch, self.data, *self.distribution.parameters.values(), replay=replay_node
         )
         super().__init__(
             op, self.shape, name, step, axes, whole=support is Support.COUNT, simplex=support is Support.SIMPLEX
@@ -106,7 +106,7 @@ class Node(Expression):
         shapes: list[Shape] = []
         lengths: set[int] = set()
         for key, value in self._parameters.items():
-            axes = self.law._event_axes.get(key, 0)
+            axes = self.distribution._event_axes.get(key, 0)
             if value.ndim < axes and key != "mean":
                 raise ValueError(f"{key} of {self.name} needs {axes} or more axes, but has shape {value.shape}")
             shapes.append(value.shape[: max(value.ndim - axes, 0)])
@@ -140,7 +140,7 @@ class Node(Expression):
         if self.data is not None:
             operands.append(Operand(f"the data of {self.name}", self.data, axes_of(data, self.data.ndim), own))
         for key, value in self._parameters.items():
-            stated, event_axes = self.law.parameters[key], self.law._event_axes.get(key, 0)
+            stated, event_axes = self.distribution.parameters[key], self.distribution._event_axes.get(key, 0)
             operands.append(
                 Operand(
                     f"{key} of {self.name}", stated if value.ndim else value, value.axes, roles(value.ndim, event_axes)
@@ -151,7 +151,7 @@ class Node(Expression):
             self.data = values[0]
         pairs = zip(reversed(self._parameters), reversed(operands), reversed(values), strict=False)
         if moved := {key: value for key, operand, value in pairs if value is not operand.value}:
-            self.law = self.law.replace(**moved)
+            self.distribution = self.distribution.replace(**moved)
             self._parameters |= {key: constant(value) for key, value in moved.items()}
         return tuple(axes[role] for role in own)
 
@@ -263,7 +263,7 @@ class Node(Expression):
         for key, beyond in [("lower", np.less), ("upper", np.greater)] + [("n", np.greater)] * (
             self.kind == "Binomial"
         ):
-            if isinstance(limit := self.law.parameters.get(key), np.ndarray):
+            if isinstance(limit := self.distribution.parameters.get(key), np.ndarray):
                 bad |= beyond(values, limit)
         return np.asarray(bad)
 

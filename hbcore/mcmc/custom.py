@@ -80,19 +80,21 @@ def _proposal_functions(proposal: Any, shape: tuple[int, ...]) -> tuple[Any, Any
         return proposal
     if not (hasattr(proposal, "rvs") or callable(proposal)):
         raise TypeError("proposal must be a distribution, a function from x to a distribution, or a pair (draw, log_q)")
-    law_at = (lambda x: proposal) if hasattr(proposal, "rvs") else proposal
+    distribution_at = (lambda x: proposal) if hasattr(proposal, "rvs") else proposal
 
     def draw(x: Any, generator: np.random.Generator) -> Any:
-        law = law_at(x)
-        if not hasattr(law, "rvs"):
-            raise TypeError(f"proposal(x) must return a distribution, not {type(law).__name__}")
-        rvs = partial(law.rvs, **{"rng" if isinstance(law, Distribution) else "random_state": generator})
+        distribution = distribution_at(x)
+        if not hasattr(distribution, "rvs"):
+            raise TypeError(f"proposal(x) must return a distribution, not {type(distribution).__name__}")
+        rvs = partial(
+            distribution.rvs, **{"rng" if isinstance(distribution, Distribution) else "random_state": generator}
+        )
         value = rvs()
         return rvs(size=shape) if shape and np.ndim(value) == 0 else value
 
     def log_q(to: Any, origin: Any) -> Any:
-        law = law_at(origin)
-        return law.logpdf(to) if hasattr(law, "logpdf") else law.logpmf(to)
+        distribution = distribution_at(origin)
+        return distribution.logpdf(to) if hasattr(distribution, "logpdf") else distribution.logpmf(to)
 
     return draw, log_q
 

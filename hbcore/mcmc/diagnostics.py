@@ -125,8 +125,8 @@ def poorly_mixed(found: Diagnostics, chains: int, draws: int) -> np.ndarray:
     """Which quantities have too few effective draws, or an R-hat above 1.01 that chance does not explain.
 
     For m half-chains that have mixed, R-hat^2 is about 1 - 2 / draws + (m / ESS) chi^2(m - 1) / (m - 1). At an ESS
-    of 400 that passes 1.01 four times in ten, so the limit is this law's upper quantile, corrected for the number
-    of quantities. A low ESS is no excuse: it counts as at least 100 a chain.
+    of 400 that passes 1.01 four times in ten, so the limit is this distribution's upper quantile, corrected for the
+    number of quantities. A low ESS is no excuse: it counts as at least 100 a chain.
     """
     ess = np.minimum(found.ess_bulk, found.ess_tail)
     halves, tests = 2 * chains, max(2 * ess.size, 1)  # bulk and folded

@@ -70,7 +70,7 @@ def seasonal(period: float, sd: float | None = None, *, harmonics: int | None = 
 
 
 def autoregressive(coefficients: Any, sd: float | None = None, *, name: str = "ar") -> Part:
-    """A stationary autoregression with known coefficients, the first lag's first. It starts in its stationary law."""
+    """An autoregression with known coefficients, the first lag's first. It starts in its stationary distribution."""
     values = np.atleast_1d(finite("coefficients", coefficients))
     if values.ndim != 1 or not 0 < len(values) <= MOST_STATES:
         raise ValueError(f"coefficients must be from 1 to {MOST_STATES:,} numbers; got shape {values.shape}")

@@ -25,7 +25,7 @@ _PRINTED_COLUMNS = 20
 
 @protected("mean cov index")
 class Moments(Reportable, Saveable):
-    """A normal law at each step. `mean` and `sd` are DataFrames if the data came from pandas; `cov` is an array."""
+    """A normal distribution at each step. `mean` and `sd` are DataFrames for pandas data; `cov` is an array."""
 
     def __init__(self, title: str, mean: np.ndarray, cov: np.ndarray, labels: Labels, columns: Any) -> None:
         self._title, self._mean, self._cov, self._labels, self._columns = title, mean, cov, labels, columns
@@ -91,7 +91,7 @@ class States(Moments):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class FilterState(Reportable, Saveable):
-    """All that the filter keeps of the past: the law of the latest state. Immutable."""
+    """All that the filter keeps of the past: the distribution of the latest state. Immutable."""
 
     model: "StateSpace"
     n_steps: int

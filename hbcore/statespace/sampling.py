@@ -21,7 +21,7 @@ class StateSpacePosterior(Posterior):
 
     def __init__(self, run: Run, source: "StateSpaceSource") -> None:
         super().__init__(run, source)
-        self.priors = {key: repr(law) for key, law in source.priors.items()}
+        self.priors = {key: repr(distribution) for key, distribution in source.priors.items()}
 
     def _header(self) -> Report:
         return (
@@ -47,8 +47,8 @@ class StateSpaceSource(Source):
 
     def prepare(self) -> MakeSampler:
         priors = [
-            TermPrior(np.ones((1, 1)), np.array([size / 3]), [law], key.startswith("var_"))
-            for (key, law), size in zip(self.priors.items(), np.sqrt(self.problem.units), strict=True)
+            TermPrior(np.ones((1, 1)), np.array([size / 3]), [distribution], key.startswith("var_"))
+            for (key, distribution), size in zip(self.priors.items(), np.sqrt(self.problem.units), strict=True)
         ]
         return lambda stream: VarianceSampler(self.problem.likelihood(), priors, self.states, stream)
 
@@ -63,11 +63,13 @@ def _check_states(problem: Problem) -> None:
 
 
 def _priors(problem: Problem, stated: Mapping[str, Any]) -> dict[str, Any]:
-    """One law for each unknown, in order."""
+    """One distribution for each unknown, in order."""
     check_names(stated, [f"{kind}_{name}" for name in problem.model.unknowns for kind in ("sd", "var")])
-    for key, law in stated.items():
-        if not isinstance(law, Continuous) or law.batch_shape or law.support()[1] <= 0:
-            raise TypeError(f"the prior of {key} must be one law such as hb.HalfNormal(1), not {law!r}")
+    for key, distribution in stated.items():
+        if not isinstance(distribution, Continuous) or distribution.batch_shape or distribution.support()[1] <= 0:
+            raise TypeError(
+                f"the prior of {key} must be one distribution such as hb.HalfNormal(1), not {distribution!r}"
+            )
     priors = {}
     for name, size in zip(problem.model.unknowns, np.sqrt(problem.units), strict=True):
         key = sd_or_variance(stated, f"sd_{name}", f"var_{name}")

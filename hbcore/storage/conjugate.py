@@ -15,13 +15,20 @@ def _statistics(state: Any) -> np.ndarray:
     return np.moveaxis(state._prior[3], -1, 0)
 
 
-def _law_and_rest(state: Any) -> list[Any]:
+def _distribution_and_rest(state: Any) -> list[Any]:
     return [*state._prior[0].parameters.values(), *state._prior[1:]]
 
 
 def _own_family(state: Any) -> list[Any]:
-    laws = [None if function is None else Outside(name) for name, function in state._laws.items()]
-    return [Outside("statistic"), Outside("log_normaliser"), _statistics(state), state._prior[4], state._event, *laws]
+    distributions = [None if function is None else Outside(name) for name, function in state._distributions.items()]
+    return [
+        Outside("statistic"),
+        Outside("log_normaliser"),
+        _statistics(state),
+        state._prior[4],
+        state._event,
+        *distributions,
+    ]
 
 
 def _kind(cls: Any, names: str, arguments: Callable[[Any], Iterable[Any]]) -> Kind:
@@ -58,12 +65,12 @@ _PRIORS: dict[str, tuple[str, Callable[[Any], Iterable[Any]]]] = {
         "statistic log_normaliser statistics count event_shape log_base posterior predictive",
         _own_family,
     ),
-    "NormalMean": ("mean sd noise_sd", _law_and_rest),
-    "NormalVariance": ("shape scale mean", _law_and_rest),
-    "GIGVariance": ("lam chi psi mean", _law_and_rest),
-    "NormalInverseGamma": ("mean count shape scale", _law_and_rest),
-    "NormalInverseWishart": ("mean count df scale", _law_and_rest),
-    "KnownNoiseRegression": ("mean cov noise_sd", _law_and_rest),
+    "NormalMean": ("mean sd noise_sd", _distribution_and_rest),
+    "NormalVariance": ("shape scale mean", _distribution_and_rest),
+    "GIGVariance": ("lam chi psi mean", _distribution_and_rest),
+    "NormalInverseGamma": ("mean count shape scale", _distribution_and_rest),
+    "NormalInverseWishart": ("mean count df scale", _distribution_and_rest),
+    "KnownNoiseRegression": ("mean cov noise_sd", _distribution_and_rest),
     "LinearRegression": (
         "mean cov shape scale",
         lambda state: [*state._prior[0].parameters.values(), *state._prior[2].parameters.values()],

@@ -1,4 +1,4 @@
-"""Laws, by their constructors' arguments, and their fits."""
+"""Distributions, by their constructors' arguments, and their fits."""
 
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ from hbcore.distributions.factored import Factored, from_root
 from hbcore.distributions.gh_posterior import GHSource
 from hbcore.storage.kinds import Kind, expect, record
 
-_LAWS = """
+_DISTRIBUTIONS = """
     Bernoulli Beta BetaBinomial Binomial Categorical Cauchy Dirichlet DirichletMultinomial Exponential GH GIG Gamma
     HalfCauchy HalfNormal HalfStudentT InverseGamma InverseWishart LKJ Laplace LogNormal Lomax
     MultivariateNormal MultivariateNormalInverseGamma MultivariateT NegativeBinomial Normal NormalInverseGamma
@@ -45,10 +45,10 @@ def _write_source(source: GHSource) -> dict[str, Any]:
 
 KINDS = {
     **{
-        name: Kind(getattr(distributions, name), lambda law: dict(law._arguments()), getattr(distributions, name))
-        for name in _LAWS.split()
+        name: Kind(getattr(distributions, name), lambda x: dict(x._arguments()), getattr(distributions, name))
+        for name in _DISTRIBUTIONS.split()
     },
-    "MultivariateGH": Kind(MultivariateGH, lambda law: {**law.parameters, "names": law.names}, MultivariateGH),
+    "MultivariateGH": Kind(MultivariateGH, lambda x: {**x.parameters, "names": x.names}, MultivariateGH),
     "Factored": Kind(
         Factored,
         lambda matrix: {"matrix": np.asarray(matrix)} if matrix.root is None else {"root": matrix.root},

@@ -10,7 +10,7 @@ from hbcore.graphical import BayesianNetwork, GaussianGraph, Ising, LogLinear, P
 from hbcore.graphical.cases import Cases, as_levels, checked_counts
 from hbcore.graphical.em import check_effort
 from hbcore.graphical.fields import FieldSource
-from hbcore.graphical.gaussian import GaussianGraphFit, NormalLaw
+from hbcore.graphical.gaussian import GaussianGraphFit, NormalMoments
 from hbcore.graphical.hyper_dirichlet import HyperDirichlet
 from hbcore.graphical.hyper_wishart import HyperInverseWishart, Update
 from hbcore.graphical.learning import NetworkFit
@@ -67,12 +67,14 @@ def _read_graph(
 
 
 def _write_graph_fit(fit: GaussianGraphFit) -> dict[str, Any]:
-    law = {"mean": fit._law.mean, "cov": fit._law.cov, "precision": fit._law.precision}  # the mean, from the origin
-    return {"model": fit.model, "effort": fit._effort, **law, "history": fit.history, "converged": fit.converged}
+    normal = fit._normal._asdict()  # its mean is measured from the origin
+    return {"model": fit.model, "effort": fit._effort, **normal, "history": fit.history, "converged": fit.converged}
 
 
-def _read_graph_fit(model: GaussianGraph, effort: Any, history: Any, converged: bool, **law: Any) -> GaussianGraphFit:
-    return GaussianGraphFit(model, check_effort(*effort), NormalLaw(**law), history, converged)
+def _read_graph_fit(
+    model: GaussianGraph, effort: Any, history: Any, converged: bool, **normal: Any
+) -> GaussianGraphFit:
+    return GaussianGraphFit(model, check_effort(*effort), NormalMoments(**normal), history, converged)
 
 
 def _read_wishart(cliques: Any, **arguments: Any) -> HyperInverseWishart:
@@ -113,14 +115,14 @@ KINDS = {
     ),
     "HyperDirichlet": Kind(
         HyperDirichlet,
-        lambda law: {"cases": law._cases, "cliques": law._cliques, "prior_count": law._prior_count},
+        lambda x: {"cases": x._cases, "cliques": x._cliques, "prior_count": x._prior_count},
         _read_dirichlet,
     ),
     "GaussianGraph": Kind(GaussianGraph, _write_graph, _read_graph),
     "GaussianGraphFit": Kind(GaussianGraphFit, _write_graph_fit, _read_graph_fit),
     "HyperInverseWishart": Kind(
         HyperInverseWishart,
-        lambda law: law._update.arguments | {"cliques": perfect_cliques(law._parents)},
+        lambda x: x._update.arguments | {"cliques": perfect_cliques(x._parents)},
         _read_wishart,
     ),
     "BayesianNetwork": Kind(

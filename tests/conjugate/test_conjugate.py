@@ -34,7 +34,7 @@ def pareto_posterior(statistics, count):
 
 
 def pareto(scale):
-    """A user's own family: the tail index of a Pareto law, with a gamma prior."""
+    """A user's own family: the tail index of a Pareto distribution, with a gamma prior."""
     return cj.ExponentialFamily(log_of, pareto_normaliser, [scale], 3, log_base=pareto_base, posterior=pareto_posterior)
 
 
@@ -157,7 +157,7 @@ def test_textbook_posteriors(state, want):
 
 
 @EVERY_FAMILY
-def test_the_predictive_law_is_the_ratio_of_evidences(name):
+def test_the_predictive_distribution_is_the_ratio_of_evidences(name):
     prior, data = case(name, (9,))
     state, last = prior.update(*take(data, slice(8))), take(data, 8)
     want = state.update(*last).log_evidence - state.log_evidence
@@ -165,8 +165,8 @@ def test_the_predictive_law_is_the_ratio_of_evidences(name):
         assert state.log_predictive(*last) == pytest.approx(want)
     if name != "own":
         value, *given = last[::-1] if name in ("regression", "known-noise") else last
-        law = state.predictive(*([value.sum()] if name == "dirichlet" else given))
-        assert (law.logpmf if hasattr(law, "logpmf") else law.logpdf)(value) == pytest.approx(want)
+        dist = state.predictive(*([value.sum()] if name == "dirichlet" else given))
+        assert (dist.logpmf if hasattr(dist, "logpmf") else dist.logpdf)(value) == pytest.approx(want)
 
 
 @pytest.mark.parametrize("prior", [(2, 0, 1), (-2, 1, 0), (0, 1, 1), (40, 1e-3, 5)])
@@ -277,15 +277,15 @@ def test_regression_far_from_the_origin_matches_exact_arithmetic(x_shift, y_shif
     assert_allclose(posterior.location.var(), variances, rtol=1e-6)
     assert posterior.given(1.0).logpdf(posterior.mu) == pytest.approx(peak, abs=1e-5)
     # The intercept and the slope must cancel in each draw, to nine digits.
-    law = stats.t(44, float(fitted), np.sqrt(float(leverage * scale / 22)))
+    dist = stats.t(44, float(fitted), np.sqrt(float(leverage * scale / 22)))
     for draws in (posterior.rvs(4000, rng=1)[0], posterior.location.rvs(4000, rng=1)):
-        assert stats.kstest(draws @ X[0], law.cdf).pvalue > 1e-4
+        assert stats.kstest(draws @ X[0], dist.cdf).pvalue > 1e-4
     half = cj.LinearRegression([0, 0], wide, 2, 1).update(X[:20], y[:20])
     rest = cj.LinearRegression(*half.posterior.parameters.values()).update(X[20:], y[20:])
     assert half.log_evidence + rest.log_evidence == pytest.approx(state.log_evidence, abs=1e-4)
 
 
-def test_vectors_far_from_the_prior_mean_have_a_predictive_law():
+def test_vectors_far_from_the_prior_mean_have_a_predictive_distribution():
     x = 1e9 + np.random.default_rng(5).normal(size=(30, 2))
     before = cj.NormalInverseWishart(0, 1, 4, MATRIX).update(x[1:])
     gain = before.update(x[0]).log_evidence - before.log_evidence

@@ -7,7 +7,7 @@ from scipy import stats
 
 import hbcore as hb
 
-LAWS = [
+DISTRIBUTIONS = [
     hb.GH.nig(2, 0.7, 1.5, 0.3),
     hb.GH(1, 1e-4, 1e4, 0, -60),
     hb.GH(0, 1e-3, 1e-3, 0, 0.02),
@@ -21,61 +21,64 @@ LAWS = [
 ]
 
 
-def characteristic_function(law, u):
+def characteristic_function(dist, u):
     def mass(psi):
-        if law.chi == 0:
-            return psi**-law.lam
+        if dist.chi == 0:
+            return psi**-dist.lam
         if psi == 0:
-            return mp.gamma(-law.lam) * mp.mpf(law.chi / 2) ** law.lam
-        return 2 * (law.chi / psi) ** (law.lam / 2) * mp.besselk(law.lam, mp.sqrt(law.chi * psi))
+            return mp.gamma(-dist.lam) * mp.mpf(dist.chi / 2) ** dist.lam
+        return 2 * (dist.chi / psi) ** (dist.lam / 2) * mp.besselk(dist.lam, mp.sqrt(dist.chi * psi))
 
     u = mp.mpf(u)
-    return mp.expj(law.mu * u) * mass(law.psi + u**2 - 2j * law.beta * u) / mass(mp.mpf(law.psi))
+    return mp.expj(dist.mu * u) * mass(dist.psi + u**2 - 2j * dist.beta * u) / mass(mp.mpf(dist.psi))
 
 
-@pytest.mark.parametrize("law", LAWS, ids=repr)
+@pytest.mark.parametrize("dist", DISTRIBUTIONS, ids=repr)
 @pytest.mark.parametrize("rho", [0.6, *(pytest.param(rho, marks=pytest.mark.slow) for rho in (1e-3, 0.999))])
-def test_a_step_keeps_the_characteristic_function(law, rho):
-    e = hb.GHAutoregression(law, rho)._innovation
-    for u in np.geomspace(1e-3, 30, 8) / np.ptp(law.interval(0.5)):
+def test_a_step_keeps_the_characteristic_function(dist, rho):
+    e = hb.GHAutoregression(dist, rho)._innovation
+    for u in np.geomspace(1e-3, 30, 8) / np.ptp(dist.interval(0.5)):
         found = np.exp(1j * u * e.mean - (u * e.sd) ** 2 / 2 + e.rates @ (1j * u * e.scales / (1 - 1j * u * e.scales)))
         with mp.workdps(25):
-            now, before = (complex(characteristic_function(law, v)) for v in (u, rho * u))
+            now, before = (complex(characteristic_function(dist, v)) for v in (u, rho * u))
         assert abs(found * before - now) < 1e-8 * (1 - rho)  # the errors of about 1 / (1 - rho) steps add up
 
 
 @pytest.mark.parametrize(
-    "law", [law if k % 4 == 0 else pytest.param(law, marks=pytest.mark.slow) for k, law in enumerate(LAWS)], ids=repr
+    "dist",
+    [dist if k % 4 == 0 else pytest.param(dist, marks=pytest.mark.slow) for k, dist in enumerate(DISTRIBUTIONS)],
+    ids=repr,
 )
-def test_marginal_is_the_given_law(law):
-    process = hb.GHAutoregression(law, 0.4)
-    assert stats.kstest(process.simulate(36_000, rng=1)[::12], law.cdf).pvalue > 1e-4
-    assert stats.kstest(0.4 * law.rvs(30_000, rng=2) + process.innovations(30_000, rng=3), law.cdf).pvalue > 1e-4
+def test_marginal_is_the_given_distribution(dist):
+    process = hb.GHAutoregression(dist, 0.4)
+    assert stats.kstest(process.simulate(36_000, rng=1)[::12], dist.cdf).pvalue > 1e-4
+    assert stats.kstest(0.4 * dist.rvs(30_000, rng=2) + process.innovations(30_000, rng=3), dist.cdf).pvalue > 1e-4
 
 
 @pytest.mark.parametrize(
-    ("law", "rho"), [(LAWS[0], 0.8), pytest.param(LAWS[0], 0, marks=pytest.mark.slow), (hb.GH.student_t(9, 5), -0.6)]
+    ("dist", "rho"),
+    [(DISTRIBUTIONS[0], 0.8), pytest.param(DISTRIBUTIONS[0], 0, marks=pytest.mark.slow), (hb.GH.student_t(9, 5), -0.6)],
 )
-def test_autocorrelation_and_fit(law, rho):
-    process = hb.GHAutoregression(law, rho)
+def test_autocorrelation_and_fit(dist, rho):
+    process = hb.GHAutoregression(dist, rho)
     x = process.simulate(60_000, rng=1)
     lags = [1, 2, 5]
     assert_allclose([np.corrcoef(x[:-k], x[k:])[0, 1] for k in lags], process.autocorrelation(lags), atol=0.03)
-    fit = hb.GHAutoregression.fit(x, symmetric=law.beta == 0)
+    fit = hb.GHAutoregression.fit(x, symmetric=dist.beta == 0)
     assert abs(fit.process.rho - rho) < 4 * fit.rho_se
-    assert_allclose(fit.process.marginal.cdf(law.ppf([0.01, 0.5, 0.9])), [0.01, 0.5, 0.9], rtol=0.25, atol=0)
+    assert_allclose(fit.process.marginal.cdf(dist.ppf([0.01, 0.5, 0.9])), [0.01, 0.5, 0.9], rtol=0.25, atol=0)
     assert "rho" in repr(fit)
 
 
 def test_continues_from_a_start():
-    path = hb.GHAutoregression(LAWS[0], 0.5).simulate(3, start=1e9, rng=1)
+    path = hb.GHAutoregression(DISTRIBUTIONS[0], 0.5).simulate(3, start=1e9, rng=1)
     assert_allclose(path, [5e8, 2.5e8, 1.25e8], rtol=1e-6)
 
 
 @pytest.mark.parametrize(("rho", "message"), [(1, "below 1"), (-0.5, "symmetric")])
 def test_refuses_rho_without_a_process(rho, message):
     with pytest.raises(ValueError, match=message):
-        hb.GHAutoregression(LAWS[0], rho)
+        hb.GHAutoregression(DISTRIBUTIONS[0], rho)
 
 
 @pytest.mark.parametrize("rho", [-0.5, -0.15])

@@ -1,4 +1,4 @@
-"""The predictive and joint laws of conjugate models, against scipy."""
+"""The predictive and joint distributions of conjugate models, against scipy."""
 
 import pickle
 
@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
 
-from hbcore import distributions as laws
+from hbcore import distributions as dists
 
 MATRIX = np.array([[2.0, 0.6], [0.6, 1.0]])
 DRAWS = 100_000
@@ -22,8 +22,8 @@ def assert_draws_have_the_moments(draws, mean, var):
 @pytest.mark.parametrize(
     ("ours", "theirs", "density", "x"),
     [
-        (laws.BetaBinomial(9, [2, 0.4], 3), stats.betabinom(9, [2, 0.4], 3), "logpmf", [[-1], [0], [4], [9], [10]]),
-        (laws.Lomax([7, 30], 2), stats.lomax([7, 30], scale=2), "logpdf", [[-1], [0], [1e-12], [3], [1e6]]),
+        (dists.BetaBinomial(9, [2, 0.4], 3), stats.betabinom(9, [2, 0.4], 3), "logpmf", [[-1], [0], [4], [9], [10]]),
+        (dists.Lomax([7, 30], 2), stats.lomax([7, 30], scale=2), "logpdf", [[-1], [0], [1e-12], [3], [1e6]]),
     ],
 )
 def test_univariate(ours, theirs, density, x):
@@ -37,16 +37,16 @@ def test_univariate(ours, theirs, density, x):
 def test_beta_binomial_tails_carry_over_from_block_to_block(monkeypatch):
     monkeypatch.setattr("hbcore.distributions.compound._BLOCK_VALUES", 8)
     k, arguments = np.arange(-1, 32)[:, None], ([30, 5], [2, 0.4], 3)
-    assert_allclose(laws.BetaBinomial(*arguments).cdf(k), stats.betabinom(*arguments).cdf(k))
+    assert_allclose(dists.BetaBinomial(*arguments).cdf(k), stats.betabinom(*arguments).cdf(k))
 
 
 def test_tails_and_missing_moments():
-    assert laws.BetaBinomial(100, 1, 200).sf(99) == pytest.approx(stats.betabinom.pmf(100, 100, 1, 200), abs=0)
-    assert np.isinf([laws.Lomax(1).mean(), laws.Lomax(2).var()]).all()
+    assert dists.BetaBinomial(100, 1, 200).sf(99) == pytest.approx(stats.betabinom.pmf(100, 100, 1, 200), abs=0)
+    assert np.isinf([dists.Lomax(1).mean(), dists.Lomax(2).var()]).all()
 
 
 def test_dirichlet_multinomial():
-    ours, theirs = laws.DirichletMultinomial(6, [1, 0.5, 3]), stats.dirichlet_multinomial([1, 0.5, 3], 6)
+    ours, theirs = dists.DirichletMultinomial(6, [1, 0.5, 3]), stats.dirichlet_multinomial([1, 0.5, 3], 6)
     assert_allclose(ours.logpmf([[1, 2, 3], [0, 0, 6]]), theirs.logpmf([[1, 2, 3], [0, 0, 6]]))
     assert not ours.pmf([[1, 1, 1], [-1, 1, 6], [0.5, 0.5, 5]]).any()
     assert_allclose([ours.mean(), ours.var()], [theirs.mean(), theirs.var()])
@@ -54,40 +54,40 @@ def test_dirichlet_multinomial():
 
 
 def test_multivariate_t():
-    ours, x = laws.MultivariateT(9, [1, -1], MATRIX), [[0, 0], [3, -20]]
+    ours, x = dists.MultivariateT(9, [1, -1], MATRIX), [[0, 0], [3, -20]]
     assert_allclose(ours.logpdf(x), stats.multivariate_t([1, -1], MATRIX, 9).logpdf(x))
     assert_allclose(ours.var(), np.diag(MATRIX) * 9 / 7)
     assert_draws_have_the_moments(ours.rvs(DRAWS, rng=1) @ [1, 2], -1, 8.4 * 9 / 7)
 
 
 @pytest.mark.parametrize(
-    ("law", "location", "variance", "want"),
+    ("dist", "location", "variance", "want"),
     [
         (
-            laws.NormalInverseGamma(1, 4, 9, 3),
+            dists.NormalInverseGamma(1, 4, 9, 3),
             0.5,
             0.7,
             stats.invgamma.logpdf(0.7, 9, scale=3) + stats.norm.logpdf(0.5, 1, np.sqrt(0.7 / 4)),
         ),
         (
-            laws.MultivariateNormalInverseGamma([1, 2], MATRIX, 9, 3),
+            dists.MultivariateNormalInverseGamma([1, 2], MATRIX, 9, 3),
             [0, 1],
             0.7,
             stats.invgamma.logpdf(0.7, 9, scale=3) + stats.multivariate_normal.logpdf([0, 1], [1, 2], 0.7 * MATRIX),
         ),
         (
-            laws.NormalInverseWishart([1, 2], 4, 20, MATRIX),
+            dists.NormalInverseWishart([1, 2], 4, 20, MATRIX),
             [0, 1],
             np.eye(2),
             stats.invwishart.logpdf(np.eye(2), 20, MATRIX) + stats.multivariate_normal.logpdf([0, 1], [1, 2], 1 / 4),
         ),
     ],
 )
-def test_joint_laws(law, location, variance, want):
-    assert law.logpdf(location, variance) == pytest.approx(want)
-    assert law.pdf(location, -variance) == 0
-    assert pickle.loads(pickle.dumps(law)) == law
-    for draws, mean, var in zip(law.rvs(DRAWS, rng=1), law.mean(), law.var(), strict=True):
+def test_joint_distributions(dist, location, variance, want):
+    assert dist.logpdf(location, variance) == pytest.approx(want)
+    assert dist.pdf(location, -variance) == 0
+    assert pickle.loads(pickle.dumps(dist)) == dist
+    for draws, mean, var in zip(dist.rvs(DRAWS, rng=1), dist.mean(), dist.var(), strict=True):
         assert_draws_have_the_moments(draws, mean, var)
 
 
@@ -98,4 +98,4 @@ def test_student_t_keeps_its_digits_at_any_df(df, dimension):
         half, k = mpmath.mpf(df) / 2, mpmath.mpf(dimension) / 2
         want = float(mpmath.loggamma(half + k) - mpmath.loggamma(half) - k * mpmath.log(2 * half * mpmath.pi))
     centre = np.zeros(dimension)
-    assert laws.MultivariateT(df, centre, np.eye(dimension)).logpdf(centre) == pytest.approx(want, abs=1e-13)
+    assert dists.MultivariateT(df, centre, np.eye(dimension)).logpdf(centre) == pytest.approx(want, abs=1e-13)

@@ -19,22 +19,22 @@ COUNTS = [
 ]
 
 
-@pytest.mark.parametrize(("law", "peer"), COUNTS, ids=lambda value: type(value).__name__)
-def test_counts_match_scipy(law, peer):
+@pytest.mark.parametrize(("dist", "peer"), COUNTS, ids=lambda value: type(value).__name__)
+def test_counts_match_scipy(dist, peer):
     k = np.array([-1, 0, 1, 2, 7, 30, np.nan])[:, None]
     for method in ("logpmf", "cdf", "sf"):
-        assert_allclose(getattr(law, method)(k), getattr(peer, method)(k), rtol=1e-11, atol=1e-14)
-    assert np.all(law.pmf(0.5) == 0)
-    assert_allclose(law.ppf([[0.2], [0.95]]), peer.ppf([[0.2], [0.95]]))
-    assert_allclose([law.mean(), law.var()], [peer.mean(), peer.var()])
-    draws = law.rvs((20_000, *law.batch_shape), rng=0)
+        assert_allclose(getattr(dist, method)(k), getattr(peer, method)(k), rtol=1e-11, atol=1e-14)
+    assert np.all(dist.pmf(0.5) == 0)
+    assert_allclose(dist.ppf([[0.2], [0.95]]), peer.ppf([[0.2], [0.95]]))
+    assert_allclose([dist.mean(), dist.var()], [peer.mean(), peer.var()])
+    draws = dist.rvs((20_000, *dist.batch_shape), rng=0)
     assert draws.dtype.kind == "i"
-    assert np.all(np.abs(draws.mean(axis=0) - law.mean()) <= 5 * law.std() / np.sqrt(20_000))
-    assert pickle.loads(pickle.dumps(law)) == law
+    assert np.all(np.abs(draws.mean(axis=0) - dist.mean()) <= 5 * dist.std() / np.sqrt(20_000))
+    assert pickle.loads(pickle.dumps(dist)) == dist
 
 
 @pytest.mark.parametrize(
-    ("law", "peer"),
+    ("dist", "peer"),
     [
         (hb.Binomial(300, 0.02), stats.binom(300, 0.02)),
         (hb.Binomial([9, 10**7], 0.4), stats.binom([9, 10**7], 0.4)),
@@ -45,18 +45,18 @@ def test_counts_match_scipy(law, peer):
     ],
     ids=lambda value: type(value).__name__,
 )
-def test_quantiles_invert_the_tails_of_many_counts(law, peer):
+def test_quantiles_invert_the_tails_of_many_counts(dist, peer):
     q = np.r_[1e-12, np.linspace(0.001, 0.999, 300), 1 - 1e-9][:, None]
-    k = law.ppf(q)
+    k = dist.ppf(q)
     assert np.all((peer.cdf(k - 1) < q) & (q <= peer.cdf(k)))
-    assert np.array_equal(law.ppf(law.cdf(k)), k)
-    assert np.array_equal(law.ppf(q[7]), k[7])
+    assert np.array_equal(dist.ppf(dist.cdf(k)), k)
+    assert np.array_equal(dist.ppf(q[7]), k[7])
     for method in ("logpmf", "cdf", "sf"):
-        assert_allclose(getattr(law, method)(k), getattr(peer, method)(k), rtol=1e-7)
-    end = law.support()[1] + np.zeros(law.batch_shape)
-    assert_allclose([law.ppf(0), law.ppf(1), law.ppf(np.nan)], [np.zeros_like(end), end, end * np.nan])
-    assert_allclose([law.cdf(-np.inf), law.cdf(np.inf), law.sf(np.inf)], np.multiply.outer([0, 1, 0], end > 0))
-    assert law.ppf(np.empty((0, 1))).size == 0
+        assert_allclose(getattr(dist, method)(k), getattr(peer, method)(k), rtol=1e-7)
+    end = dist.support()[1] + np.zeros(dist.batch_shape)
+    assert_allclose([dist.ppf(0), dist.ppf(1), dist.ppf(np.nan)], [np.zeros_like(end), end, end * np.nan])
+    assert_allclose([dist.cdf(-np.inf), dist.cdf(np.inf), dist.sf(np.inf)], np.multiply.outer([0, 1, 0], end > 0))
+    assert dist.ppf(np.empty((0, 1))).size == 0
 
 
 def test_small_upper_tails_keep_their_digits():
@@ -68,21 +68,21 @@ def test_small_upper_tails_keep_their_digits():
 
 def test_beta_matches_scipy():
     a, b = [0.3, 1, 40], [2, 1, 0.7]
-    law, peer, x = hb.Beta(a, b), stats.beta(a, b), np.array([-1, 0, 1e-9, 0.3, 0.999, 1, 2])[:, None]
+    dist, peer, x = hb.Beta(a, b), stats.beta(a, b), np.array([-1, 0, 1e-9, 0.3, 0.999, 1, 2])[:, None]
     for method in ("logpdf", "cdf", "sf"):
-        assert_allclose(getattr(law, method)(x), getattr(peer, method)(x), rtol=1e-10, atol=1e-13)
-    assert_allclose(law.ppf(0.2), peer.ppf(0.2))
-    assert_allclose([law.mean(), law.var()], peer.stats())
-    assert stats.kstest(law.cdf(law.rvs((5000, 3), rng=0)).ravel(), "uniform").pvalue > 1e-4
+        assert_allclose(getattr(dist, method)(x), getattr(peer, method)(x), rtol=1e-10, atol=1e-13)
+    assert_allclose(dist.ppf(0.2), peer.ppf(0.2))
+    assert_allclose([dist.mean(), dist.var()], peer.stats())
+    assert stats.kstest(dist.cdf(dist.rvs((5000, 3), rng=0)).ravel(), "uniform").pvalue > 1e-4
 
 
 def test_dirichlet_matches_scipy():
-    law, peer = hb.Dirichlet([0.5, 2, 3]), stats.dirichlet([0.5, 2, 3])
-    draws = law.rvs(5000, rng=0)
-    assert_allclose(law.logpdf(draws[:9]), peer.logpdf(draws[:9].T))
-    assert_allclose([law.mean(), law.var()], [peer.mean(), peer.var()])
+    dist, peer = hb.Dirichlet([0.5, 2, 3]), stats.dirichlet([0.5, 2, 3])
+    draws = dist.rvs(5000, rng=0)
+    assert_allclose(dist.logpdf(draws[:9]), peer.logpdf(draws[:9].T))
+    assert_allclose([dist.mean(), dist.var()], [peer.mean(), peer.var()])
     assert stats.kstest(draws[:, 0], stats.beta(0.5, 5).cdf).pvalue > 1e-4
-    assert law.logpdf([0.5, 0.5, 0.5]) == -np.inf
+    assert dist.logpdf([0.5, 0.5, 0.5]) == -np.inf
     assert_allclose(hb.Dirichlet([1e-5, 1e-5]).rvs(100, rng=0).sum(axis=1), 1)
 
 

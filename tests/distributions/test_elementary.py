@@ -43,42 +43,42 @@ def test_agrees_with_scipy(ours, theirs):
 
 
 def test_half_student_is_the_folded_t():
-    law, t = hb.HalfStudentT(5, 2), stats.t(5, scale=2)
-    assert law.pdf(3) == pytest.approx(2 * t.pdf(3))
-    assert law.cdf(3) == pytest.approx(2 * t.cdf(3) - 1)
-    assert law.mean() == pytest.approx(t.expect(abs))
-    assert law.var() == pytest.approx(t.var() - t.expect(abs) ** 2)
+    dist, t = hb.HalfStudentT(5, 2), stats.t(5, scale=2)
+    assert dist.pdf(3) == pytest.approx(2 * t.pdf(3))
+    assert dist.cdf(3) == pytest.approx(2 * t.cdf(3) - 1)
+    assert dist.mean() == pytest.approx(t.expect(abs))
+    assert dist.var() == pytest.approx(t.var() - t.expect(abs) ** 2)
 
 
 def test_parameters_broadcast():
     mu, sd, x = np.array([[0.0], [1]]), np.array([1.0, 2, 3]), np.arange(4.0).reshape(4, 1, 1)
-    law = hb.Normal(mu, sd)
-    assert_allclose(law.logpdf(x), stats.norm.logpdf(x, mu, sd))
-    assert law.mean().shape == law.rvs().shape == law._native()[1].shape[:-1] == (2, 3)
-    assert law.rvs((5, 2, 3)).shape == (5, 2, 3)
+    dist = hb.Normal(mu, sd)
+    assert_allclose(dist.logpdf(x), stats.norm.logpdf(x, mu, sd))
+    assert dist.mean().shape == dist.rvs().shape == dist._native()[1].shape[:-1] == (2, 3)
+    assert dist.rvs((5, 2, 3)).shape == (5, 2, 3)
     with pytest.raises(ValueError, match="size"):
-        law.rvs(3)
+        dist.rvs(3)
 
 
 def test_is_immutable_and_readable():
     scale = np.array([1.0, 2.5])
-    law = hb.HalfNormal(scale)
+    dist = hb.HalfNormal(scale)
     scale[0] = 9
-    assert repr(law) == "HalfNormal(scale=[1, 2.5])"
-    assert repr(law.replace(scale=50)) == "HalfNormal(scale=50)"
+    assert repr(dist) == "HalfNormal(scale=[1, 2.5])"
+    assert repr(dist.replace(scale=50)) == "HalfNormal(scale=50)"
     with pytest.raises(AttributeError, match="immutable"):
-        law.scale = 3
+        dist.scale = 3
     with pytest.raises(ValueError, match="read-only"):
-        law.scale[0] = 3
+        dist.scale[0] = 3
 
 
 def test_keeps_expressions_as_parameters():
     node = Symbolic()
-    law = hb.Gamma(node, 2)
-    assert law.shape is node
-    assert law.replace(shape=3).mean() == 1.5
+    dist = hb.Gamma(node, 2)
+    assert dist.shape is node
+    assert dist.replace(shape=3).mean() == 1.5
     with pytest.raises(TypeError, match="not numbers yet"):
-        law.logpdf(1)
+        dist.logpdf(1)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from scipy import integrate, special, stats
 import hbcore as hb
 from tests.oracles.hyperbolic import GigRule, gh_logpdf
 
-LAWS = [
+DISTRIBUTIONS = [
     hb.GH(1, 1, 5, 0, 2),
     hb.GH(-0.5, 1e-4, 1e4, 1e-3, -8),
     hb.GH(0, 1e-12, 1e-12, 0, 1e-7),
@@ -33,38 +33,42 @@ LAWS = [
 
 
 @pytest.mark.parametrize(  # mpmath is slow on some
-    "law", [pytest.param(law, marks=[pytest.mark.slow] * (k in (1, 7))) for k, law in enumerate(LAWS)], ids=repr
+    "dist",
+    [pytest.param(dist, marks=[pytest.mark.slow] * (k in (1, 7))) for k, dist in enumerate(DISTRIBUTIONS)],
+    ids=repr,
 )
-def test_density_agrees_with_mpmath(law):
-    x = np.r_[law.ppf([1e-30, 0.01, 0.45]), law.isf([0.01, 1e-30])]
+def test_density_agrees_with_mpmath(dist):
+    x = np.r_[dist.ppf([1e-30, 0.01, 0.45]), dist.isf([0.01, 1e-30])]
     with mp.workdps(80):
-        exact = [gh_logpdf(value, *law.parameters.values()) for value in x]
-    atol = 1e-12 + 1e-14 * (abs(law.lam) * 3 + (law.chi * law.psi) ** 0.25)
-    assert_allclose(law.logpdf(x), exact, rtol=1e-13, atol=atol)
-    assert_allclose(law.logpdf(np.tile(x, 60))[:5], exact, rtol=1e-13, atol=atol)
-    assert_allclose(law.replace(mu=[law.mu]).logpdf(x), exact, rtol=1e-13, atol=atol)
+        exact = [gh_logpdf(value, *dist.parameters.values()) for value in x]
+    atol = 1e-12 + 1e-14 * (abs(dist.lam) * 3 + (dist.chi * dist.psi) ** 0.25)
+    assert_allclose(dist.logpdf(x), exact, rtol=1e-13, atol=atol)
+    assert_allclose(dist.logpdf(np.tile(x, 60))[:5], exact, rtol=1e-13, atol=atol)
+    assert_allclose(dist.replace(mu=[dist.mu]).logpdf(x), exact, rtol=1e-13, atol=atol)
 
 
-@pytest.mark.parametrize("law", LAWS, ids=repr)
-def test_tails_agree_with_the_mixture_of_normal_tails(law):
-    rule = GigRule(law.lam, law.chi, law.psi, depth=130, panels=12_000)
-    rtol = 1e-10 + 1e-13 * (abs(law.lam) + (law.chi * law.psi) ** 0.25)
+@pytest.mark.parametrize("dist", DISTRIBUTIONS, ids=repr)
+def test_tails_agree_with_the_mixture_of_normal_tails(dist):
+    rule = GigRule(dist.lam, dist.chi, dist.psi, depth=130, panels=12_000)
+    rtol = 1e-10 + 1e-13 * (abs(dist.lam) + (dist.chi * dist.psi) ** 0.25)
     # A heavy skewed tail is a step in w, too sharp for the rule far out.
-    for q in [0.3, 1e-3, *([1e-9, 1e-35] if law.psi > 1e-3 or law.beta == 0 else [])]:
-        for sign, quantile, tail in [(1, law.ppf, law.cdf), (-1, law.isf, law.sf)]:
+    for q in [0.3, 1e-3, *([1e-9, 1e-35] if dist.psi > 1e-3 or dist.beta == 0 else [])]:
+        for sign, quantile, tail in [(1, dist.ppf, dist.cdf), (-1, dist.isf, dist.sf)]:
             x = quantile(q)
-            exact = rule.expect(lambda w, x=x, sign=sign: special.ndtr(sign * (x - law.mu - law.beta * w) / np.sqrt(w)))
+            exact = rule.expect(
+                lambda w, x=x, sign=sign: special.ndtr(sign * (x - dist.mu - dist.beta * w) / np.sqrt(w))
+            )
             assert_allclose([q, tail(x)], exact, rtol=rtol)
 
 
-@pytest.mark.parametrize("law", LAWS, ids=repr)
-def test_draws_and_edges(law):
-    x = np.sort(law.rvs(20_000, rng=1))
-    assert stats.kstest(x, law.cdf).pvalue > 1e-4
-    assert_allclose(law.cdf(x) + law.sf(x), 1, rtol=1e-14)
-    assert_allclose(law.cdf([-np.inf, np.inf, np.nan]), [0, 1, np.nan])
-    assert_allclose(law.pdf([-np.inf, np.inf, np.nan, 1e300]), [0, 0, np.nan, 0])
-    assert law.sf(law.isf(1e-200)) == pytest.approx(1e-200, rel=1e-7, abs=0)
+@pytest.mark.parametrize("dist", DISTRIBUTIONS, ids=repr)
+def test_draws_and_edges(dist):
+    x = np.sort(dist.rvs(20_000, rng=1))
+    assert stats.kstest(x, dist.cdf).pvalue > 1e-4
+    assert_allclose(dist.cdf(x) + dist.sf(x), 1, rtol=1e-14)
+    assert_allclose(dist.cdf([-np.inf, np.inf, np.nan]), [0, 1, np.nan])
+    assert_allclose(dist.pdf([-np.inf, np.inf, np.nan, 1e300]), [0, 0, np.nan, 0])
+    assert dist.sf(dist.isf(1e-200)) == pytest.approx(1e-200, rel=1e-7, abs=0)
 
 
 def test_far_tails_in_closed_form():
@@ -77,33 +81,33 @@ def test_far_tails_in_closed_form():
 
 
 def test_variance_gamma_with_mass_closer_to_mu_than_any_double():
-    law = hb.GH(0.002, 0, 1, 0, 0.3)
+    dist = hb.GH(0.002, 0, 1, 0, 0.3)
     rule = GigRule(0.002, 0, 1, panels=30_000)
     for x in (1e-100, 1e-3, 2):
-        assert law.sf(x) == pytest.approx(
+        assert dist.sf(x) == pytest.approx(
             rule.expect(lambda w, x=x: special.ndtr((0.3 * w - x) / np.sqrt(w))), rel=1e-10
         )
 
 
 def test_cases_that_defeat_scipy():
-    law = hb.GH.from_scipy(1, 3, 2)
+    dist = hb.GH.from_scipy(1, 3, 2)
     exact = integrate.quad(lambda x: np.exp(2 * x - 3 * np.hypot(1, x) + 85), 85, 200, epsabs=0)[0]
-    assert law.cdf(85) == 1
-    assert law.sf(85) * np.exp(85) == pytest.approx(exact * np.sqrt(5) / (6 * special.k1(np.sqrt(5))), rel=1e-10)
+    assert dist.cdf(85) == 1
+    assert dist.sf(85) * np.exp(85) == pytest.approx(exact * np.sqrt(5) / (6 * special.k1(np.sqrt(5))), rel=1e-10)
     nig = hb.GH.from_scipy(-0.5, 1.414e6, 1e6)
     assert nig.pdf(nig.mean()) == pytest.approx(1 / (nig.std() * np.sqrt(2 * np.pi)), rel=1e-5)
 
 
 def test_agrees_with_scipy_and_converts_both_ways():
     arguments = {"p": 0.7, "a": 2.0, "b": -0.6, "loc": 1.0, "scale": 3.0}
-    law, theirs = hb.GH.from_scipy(**arguments), stats.genhyperbolic(**arguments)
-    assert law.to_scipy() == pytest.approx(arguments)
-    assert law.to_alpha_delta() == pytest.approx({"lam": 0.7, "alpha": 2 / 3, "beta": -0.2, "delta": 3, "mu": 1})
-    assert hb.GH.from_alpha_delta(**law.to_alpha_delta()).logpdf(2) == pytest.approx(theirs.logpdf(2))
-    assert_allclose([law.mean(), law.var(), law.skewness(), law.kurtosis()], theirs.stats("mvsk"), rtol=1e-10)
-    assert law.mgf(0.3) == pytest.approx(integrate.quad(lambda x: np.exp(0.3 * x) * theirs.pdf(x), -90, 90)[0])
-    assert law.mgf(0.9) == np.inf
-    assert law.affine(-2, 1).cdf(-3) == pytest.approx(theirs.sf(2))
+    dist, theirs = hb.GH.from_scipy(**arguments), stats.genhyperbolic(**arguments)
+    assert dist.to_scipy() == pytest.approx(arguments)
+    assert dist.to_alpha_delta() == pytest.approx({"lam": 0.7, "alpha": 2 / 3, "beta": -0.2, "delta": 3, "mu": 1})
+    assert hb.GH.from_alpha_delta(**dist.to_alpha_delta()).logpdf(2) == pytest.approx(theirs.logpdf(2))
+    assert_allclose([dist.mean(), dist.var(), dist.skewness(), dist.kurtosis()], theirs.stats("mvsk"), rtol=1e-10)
+    assert dist.mgf(0.3) == pytest.approx(integrate.quad(lambda x: np.exp(0.3 * x) * theirs.pdf(x), -90, 90)[0])
+    assert dist.mgf(0.9) == np.inf
+    assert dist.affine(-2, 1).cdf(-3) == pytest.approx(theirs.sf(2))
 
 
 def test_named_members():
@@ -119,22 +123,26 @@ def test_named_members():
 
 
 def test_mixing_posterior_obeys_bayes_rule():
-    law, x, w = hb.GH(-1.2, 2, 0.5, 0.3, -0.4), np.array([-3, 0.3, 8]), 1.7
-    joint = law.mixing.logpdf(w) + stats.norm.logpdf(x, 0.3 - 0.4 * w, np.sqrt(w))
-    assert_allclose(law.mixing_given(x).logpdf(w), joint - law.logpdf(x), rtol=1e-12)
+    dist, x, w = hb.GH(-1.2, 2, 0.5, 0.3, -0.4), np.array([-3, 0.3, 8]), 1.7
+    joint = dist.mixing.logpdf(w) + stats.norm.logpdf(x, 0.3 - 0.4 * w, np.sqrt(w))
+    assert_allclose(dist.mixing_given(x).logpdf(w), joint - dist.logpdf(x), rtol=1e-12)
 
 
 @pytest.mark.parametrize(
-    "law",
-    [*LAWS[:2], hb.GH(0.2, 0, 1, 2, 0.3), *(hb.GH.skew_t(*a) for a in [(1.8,), (1.5, 1, 1, 0.4), (5, 0, 1, -0.3)])],
+    "dist",
+    [
+        *DISTRIBUTIONS[:2],
+        hb.GH(0.2, 0, 1, 2, 0.3),
+        *(hb.GH.skew_t(*a) for a in [(1.8,), (1.5, 1, 1, 0.4), (5, 0, 1, -0.3)]),
+    ],
     ids=repr,
 )
-def test_expected_shortfall_is_the_mean_loss_in_the_tail(law):
+def test_expected_shortfall_is_the_mean_loss_in_the_tail(dist):
     for level, var, shortfall in zip(
-        [0.9, 0.99], law.value_at_risk([0.9, 0.99]), law.expected_shortfall([0.9, 0.99]), strict=True
+        [0.9, 0.99], dist.value_at_risk([0.9, 0.99]), dist.expected_shortfall([0.9, 0.99]), strict=True
     ):
-        assert law.cdf(-var) == pytest.approx(1 - level)
-        loss = integrate.quad(lambda x: -x * law.pdf(x), -np.inf, -var)[0]
+        assert dist.cdf(-var) == pytest.approx(1 - level)
+        loss = integrate.quad(lambda x: -x * dist.pdf(x), -np.inf, -var)[0]
         assert shortfall == pytest.approx(loss / (1 - level), rel=1e-6)
 
 
@@ -147,13 +155,13 @@ def test_expected_shortfall_is_infinite_without_a_mean():
 
 
 def test_a_long_computation_obeys_ctrl_c():
-    law = hb.GH(1, np.linspace(1, 2, 200_000), 1)  # a table for each: many seconds
-    law.logpdf(0)
+    dist = hb.GH(1, np.linspace(1, 2, 200_000), 1)  # a table for each: many seconds
+    dist.logpdf(0)
     started = time.perf_counter()
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
-        law.cdf(1)
+        dist.cdf(1)
     signal.signal(signal.SIGINT, previous)
     assert time.perf_counter() - started < 5
 
@@ -167,7 +175,7 @@ def test_fitting_imports_nothing_heavy():
     assert not {"pandas", "scipy.stats"} & set(modules)
 
 
-def test_random_laws_invert_their_tails():
+def test_random_distributions_invert_their_tails():
     rng = np.random.default_rng(1)
     n = 200
     lam = rng.choice([-1, 1], n) * 10 ** rng.uniform(-2, 4, n)
@@ -175,7 +183,7 @@ def test_random_laws_invert_their_tails():
     chi, psi = omega * unit**2, omega / unit**2
     edge = rng.random(n) < 0.3
     beta = rng.normal(size=n) * 10 ** rng.uniform(-3, 2, n) * np.sqrt(psi)
-    law = hb.GH(lam, np.where(edge & (lam > 0.1), 0, chi), np.where(edge & (lam < -0.1), 0, psi), 0, beta)
+    dist = hb.GH(lam, np.where(edge & (lam > 0.1), 0, chi), np.where(edge & (lam < -0.1), 0, psi), 0, beta)
     q = np.array([[1e-20], [0.02], [0.6]])
-    assert_allclose(law.cdf(law.ppf(q)) / q, 1, rtol=1e-6)
-    assert stats.kstest(law.cdf(law.rvs((30, n), rng=rng)).ravel(), "uniform").pvalue > 1e-4
+    assert_allclose(dist.cdf(dist.ppf(q)) / q, 1, rtol=1e-6)
+    assert stats.kstest(dist.cdf(dist.rvs((30, n), rng=rng)).ravel(), "uniform").pvalue > 1e-4

@@ -95,13 +95,13 @@ def test_many_dimensions_reach_the_fixed_point_of_em():
     truth = hb.MultivariateGH(-2, 4, 0.5, 0, rng.normal(size=25), root @ root.T)
     x = truth.rvs(1500, rng=rng)
     fit = hb.MultivariateGH.fit(x)
-    law, w = fit.dist, fit.dist.mixing_given(x)
-    y = x - law.mu
+    dist, w = fit.dist, fit.dist.mixing_given(x)
+    y = x - dist.mu
     assert fit.converged
     assert fit.loglik > truth.logpdf(x).sum()
-    assert_allclose(law.beta, y.mean(axis=0) / w.mean().mean(), atol=1e-3)
-    scatter = (y.T * w.moment(-1)) @ y / len(x) - w.mean().mean() * np.outer(law.beta, law.beta)
-    assert_allclose(law.dispersion, scatter, atol=1e-4)
+    assert_allclose(dist.beta, y.mean(axis=0) / w.mean().mean(), atol=1e-3)
+    scatter = (y.T * w.moment(-1)) @ y / len(x) - w.mean().mean() * np.outer(dist.beta, dist.beta)
+    assert_allclose(dist.dispersion, scatter, atol=1e-4)
 
 
 @pytest.mark.parametrize(("scale", "shift"), [(1e-6, 0), (1e9, 0), (1, 1e5)])
@@ -124,7 +124,7 @@ def test_exact_zeros_never_draw_a_spike(family, share):
 
 @pytest.mark.parametrize("family", ["gh", "nig", "variance_gamma", "student_t"])
 @pytest.mark.parametrize("seed", [0, 1, pytest.param(2, marks=pytest.mark.slow)])
-def test_light_tailed_data_give_a_law_at_least_as_good_as_the_normal(family, seed):
+def test_light_tailed_data_give_a_distribution_at_least_as_good_as_the_normal(family, seed):
     rng = np.random.default_rng(seed)
     x = rng.normal(size=1000) if seed else rng.random(1000)
     fit = hb.GH.fit(x, family=family)
@@ -156,7 +156,7 @@ def test_finds_the_observation_on_which_a_cusp_is_best():
 
 @pytest.mark.parametrize("d", [2, 4])
 def test_reaches_the_limit_in_which_one_direction_is_a_shifted_gamma(d):
-    """The first column gives w, and the others are a weighted regression on it. That law bounds the supremum."""
+    """The first column gives w, and the others are a weighted regression on it. That model bounds the supremum."""
     rng = np.random.default_rng(d)
     w = rng.gamma(12, size=300)
     others = 0.2 * w[:, None] + np.sqrt(w)[:, None] * rng.normal(size=(300, d - 1))

@@ -16,8 +16,8 @@ def priors_for(family, d):
     return priors | ({"lam": lam[family]} if family in lam else {})
 
 
-def draw_laws(priors, d, size, rng):
-    """Laws from the prior, in the posterior's parameters."""
+def draw_dists(priors, d, size, rng):
+    """Distributions from the prior, in the posterior's parameters."""
     draw = {name: prior.rvs((*size, d) if name in ("mu", "skew") else size, rng=rng) for name, prior in priors.items()}
     lam, omega = draw.get("lam", np.full(size, -0.5)), draw.get("omega", 0)
     unit = np.linalg.det(draw["cov"]) ** (1 / d)
@@ -35,11 +35,13 @@ CASES = [("gh", 1), ("gh", 2), ("nig", 1), ("variance_gamma", 1), ("student_t", 
 def test_agrees_with_importance_sampling_from_the_prior(family, d):
     rng, priors = np.random.default_rng(1), priors_for(family, d)
     x = 1 + rng.standard_t(5, size=(d + 4, d))
-    laws = draw_laws(priors, d, (60_000,), rng)
-    weights = np.exp(laws.logpdf(x[:, None]).sum(axis=0))
+    dists = draw_dists(priors, d, (60_000,), rng)
+    weights = np.exp(dists.logpdf(x[:, None]).sum(axis=0))
     weights /= weights.sum()
-    exact = {name: np.tensordot(weights, values, 1) for name, values in laws.parameters.items()}
-    errors = {name: np.sqrt(np.tensordot(weights**2, (v - exact[name]) ** 2, 1)) for name, v in laws.parameters.items()}
+    exact = {name: np.tensordot(weights, values, 1) for name, values in dists.parameters.items()}
+    errors = {
+        name: np.sqrt(np.tensordot(weights**2, (v - exact[name]) ** 2, 1)) for name, v in dists.parameters.items()
+    }
     post = hb.MultivariateGH.sample_posterior(x, family=family, priors=priors, draws=2000, rng=1)
     assert_means(post, {name: exact[name] for name in varying(post)}, exact_error=errors)
 
@@ -56,14 +58,14 @@ def test_is_calibrated(family, d):
     priors = priors_for(family, d)
 
     def replicate(rng):
-        law = draw_laws(priors, d, (), rng)
-        x = law.rvs(150, rng=rng)
+        dist = draw_dists(priors, d, (), rng)
+        x = dist.rvs(150, rng=rng)
         post = hb.MultivariateGH.sample_posterior(
             x, family=family, priors=priors, chains=1, draws=400, warmup=100, rng=rng
         )
         draws = {name: post[name] for name in varying(post)}
-        truth = {name: law.parameters[name] for name in draws}
-        draws["fit"], truth["fit"] = post.dist.logpdf(x[:20, None, None]).sum(axis=0), law.logpdf(x[:20]).sum()
+        truth = {name: dist.parameters[name] for name in draws}
+        draws["fit"], truth["fit"] = post.dist.logpdf(x[:20, None, None]).sum(axis=0), dist.logpdf(x[:20]).sum()
         return truth, draws
 
     assert_calibrated(replicate, replicates=200)

@@ -23,14 +23,14 @@ def downstream(compile_pyx):
 def test_each_generator_passes_goodness_of_fit_on_the_grid(downstream, n):
     rng, p_values = np.random.default_rng(1), {}
     for parameters in GIG_GRID:
-        law, rule = hb.GIG(*parameters), GigRule(*parameters)
+        dist, rule = hb.GIG(*parameters), GigRule(*parameters)
         columns = [np.full(n, float(value)) for value in parameters]
         paths = {
-            "fixed": law.rvs(n, rng=rng),
+            "fixed": dist.rvs(n, rng=rng),
             "each": hb.GIG(*columns).rvs(rng=rng),
             "one": downstream.draws(rng, *columns),
         }
-        cuts = law.ppf(CELLS[1:-1])
+        cuts = dist.ppf(CELLS[1:-1])
         expected = n * np.diff(np.r_[0, rule.tails(cuts)[0], 1])
         counts = [np.diff(np.r_[0, np.searchsorted(np.sort(draws), cuts, "right"), n]) for draws in paths.values()]
         for path, p_value in zip(paths, stats.chisquare(counts, expected, axis=1).pvalue, strict=True):
@@ -39,7 +39,7 @@ def test_each_generator_passes_goodness_of_fit_on_the_grid(downstream, n):
     assert stats.kstest(list(p_values.values()), "uniform").pvalue > 1e-4
 
 
-def test_every_row_is_drawn_from_its_own_law(downstream):
+def test_every_row_is_drawn_from_its_own_distribution(downstream):
     rng = np.random.default_rng(2)
     rows = rng.integers(len(GIG_GRID), size=30_000)
     draws = hb.GIG(*np.array(GIG_GRID)[rows].T).rvs(rng=rng)
@@ -52,7 +52,7 @@ def test_every_row_is_drawn_from_its_own_law(downstream):
     assert stats.kstest(np.concatenate(levels), "uniform").pvalue > 1e-4
 
 
-def test_downstream_extension_gets_log_kv_and_nan_for_no_law(downstream):
+def test_downstream_extension_gets_log_kv_and_nan_for_no_distribution(downstream):
     assert downstream.bessel(2.5, 3) == pytest.approx([np.log(special.kv(2.5, 3))] * 2, rel=1e-14)
     bad = np.array([[0, 0, 1], [1, 1, 0], [1, -1, -1], [np.nan, 1, 1], [1, np.inf, 1], [1, 0, np.inf], [1, 1, np.nan]])
     assert np.isnan(downstream.draws(np.random.default_rng(1), *bad.T)).all()
@@ -69,32 +69,32 @@ def test_draws_end_at_the_limits_of_double_precision():
 def test_tails_and_quantiles_agree_with_quadrature():
     q = np.array([1e-100, 1e-12, 1e-3, 0.4])
     for parameters in GIG_GRID:
-        law, rule = hb.GIG(*parameters), GigRule(*parameters, depth=280, panels=3000)
-        # Rounding x alone moves the tails of a narrow law.
+        dist, rule = hb.GIG(*parameters), GigRule(*parameters, depth=280, panels=3000)
+        # Rounding x alone moves the tails of a narrow distribution.
         rtol = 2e-11 + 1e-12 * np.sqrt(np.hypot(parameters[0], np.sqrt(parameters[1] * parameters[2])))
-        for side, (quantile, tail) in enumerate([(law.ppf, law.cdf), (law.isf, law.sf)]):
+        for side, (quantile, tail) in enumerate([(dist.ppf, dist.cdf), (dist.isf, dist.sf)]):
             x = quantile(q)
             seen = (x > 1e-300) & (x < 1e300)
             assert seen[-1]
-            assert_allclose(rule.tails(x[seen])[side], q[seen], rtol=rtol, err_msg=repr(law))
-            assert_allclose(tail(x[seen]), q[seen], rtol=rtol, err_msg=repr(law))
+            assert_allclose(rule.tails(x[seen])[side], q[seen], rtol=rtol, err_msg=repr(dist))
+            assert_allclose(tail(x[seen]), q[seen], rtol=rtol, err_msg=repr(dist))
 
 
 @pytest.mark.parametrize("parameters", GIG_GRID[::4], ids=str)
 def test_density_and_moments_agree_with_mpmath(parameters):
-    (lam, chi, psi), law = parameters, hb.GIG(*parameters)
+    (lam, chi, psi), dist = parameters, hb.GIG(*parameters)
     with mp.workdps(60):
         lam, base = mp.mpf(lam), log_mass(lam, chi, psi)
-        for x in map(mp.mpf, law.ppf([0.01, 0.5, 0.99])):
+        for x in map(mp.mpf, dist.ppf([0.01, 0.5, 0.99])):
             exact = (lam - 1) * mp.log(x) - (chi / x + psi * x) / 2 - base
-            assert law.logpdf(float(x)) == pytest.approx(float(exact), abs=1e-11 + 1e-14 * (chi * psi) ** 0.25)
+            assert dist.logpdf(float(x)) == pytest.approx(float(exact), abs=1e-11 + 1e-14 * (chi * psi) ** 0.25)
         step = mp.mpf(10) ** -15
         slope = (log_mass(lam + step, chi, psi) - log_mass(lam - step, chi, psi)) / (2 * step)
-        assert law.mean_log() == pytest.approx(float(slope), rel=1e-12, abs=1e-12)
+        assert dist.mean_log() == pytest.approx(float(slope), rel=1e-12, abs=1e-12)
         if psi > 0 or lam < -2:
             first, second = (mp.exp(log_mass(lam + k, chi, psi) - base) for k in (1, 2))
-            assert_allclose([law.mean(), law.var()], [float(first), float(second - first**2)], rtol=1e-11)
-            assert law.moment(2) == pytest.approx(float(second), rel=1e-9)
+            assert_allclose([dist.mean(), dist.var()], [float(first), float(second - first**2)], rtol=1e-11)
+            assert dist.moment(2) == pytest.approx(float(second), rel=1e-9)
 
 
 @pytest.mark.parametrize(
@@ -119,17 +119,17 @@ def test_members_agree_with_scipy(ours, theirs):
 
 
 def test_missing_moments_are_infinite():
-    law = hb.GIG(-1.5, 1, 0)
-    assert [law.mean(), law.var(), law.mgf(0.1), law.mgf(0)] == [pytest.approx(1), np.inf, np.inf, 1]
+    dist = hb.GIG(-1.5, 1, 0)
+    assert [dist.mean(), dist.var(), dist.mgf(0.1), dist.mgf(0)] == [pytest.approx(1), np.inf, np.inf, 1]
     assert hb.GIG(1, 0, 1).moment(-1) == np.inf
 
 
 def test_parameters_broadcast():
     lam, chi, x = np.array([[-1.0], [2]]), np.array([0.5, 1, 3]), np.array([0.3, 2]).reshape(2, 1, 1)
-    law, theirs = hb.GIG(lam, chi, chi), stats.geninvgauss(lam, chi)
-    assert_allclose([law.pdf(x), law.cdf(x)], [theirs.pdf(x), theirs.cdf(x)], rtol=1e-7)
-    assert_allclose(law.isf(law.sf(x)), np.broadcast_to(x, (2, 2, 3)))
-    assert_allclose(law.rvs((40_000, 2, 3), rng=1).mean(axis=0), theirs.mean(), rtol=0.05)
+    dist, theirs = hb.GIG(lam, chi, chi), stats.geninvgauss(lam, chi)
+    assert_allclose([dist.pdf(x), dist.cdf(x)], [theirs.pdf(x), theirs.cdf(x)], rtol=1e-7)
+    assert_allclose(dist.isf(dist.sf(x)), np.broadcast_to(x, (2, 2, 3)))
+    assert_allclose(dist.rvs((40_000, 2, 3), rng=1).mean(axis=0), theirs.mean(), rtol=0.05)
 
 
 @pytest.mark.parametrize(
@@ -161,12 +161,12 @@ def test_fit_is_a_maximum(parameters):
 @pytest.mark.parametrize(
     "parameters", [(0.05, 0, 1), (-0.05, 1, 0), (0, 1e-20, 1e-20), (1e4, 0, 1), (3, 1e8, 1e8)], ids=str
 )
-def test_fit_holds_for_very_wide_and_very_narrow_laws(parameters):
-    law = hb.GIG(*parameters)
-    x = law.rvs(500, rng=1)
+def test_fit_holds_for_very_wide_and_very_narrow_distributions(parameters):
+    dist = hb.GIG(*parameters)
+    x = dist.rvs(500, rng=1)
     fit = hb.GIG.fit(x)
     assert fit.converged
-    assert 0 < fit.loglik - law.logpdf(x).sum() < 10
+    assert 0 < fit.loglik - dist.logpdf(x).sum() < 10
 
 
 def test_fit_with_lam_fixed_gives_the_inverse_gaussian_estimates():

@@ -9,31 +9,31 @@ COV = np.array([[2, 0.6, -0.3], [0.6, 1, 0.2], [-0.3, 0.2, 0.5]])
 
 
 def test_normal_agrees_with_scipy():
-    law = hb.MultivariateNormal([1, 2, 3], COV)
-    x = law.rvs(20_000, rng=1)
-    assert_allclose(law.logpdf(x), stats.multivariate_normal([1, 2, 3], COV).logpdf(x))
-    assert_allclose(x.mean(axis=0), law.mean(), atol=0.05)
+    dist = hb.MultivariateNormal([1, 2, 3], COV)
+    x = dist.rvs(20_000, rng=1)
+    assert_allclose(dist.logpdf(x), stats.multivariate_normal([1, 2, 3], COV).logpdf(x))
+    assert_allclose(x.mean(axis=0), dist.mean(), atol=0.05)
     assert_allclose(np.cov(x.T), COV, atol=0.1)
     stacked = hb.MultivariateNormal([1, 2, 3], [2 * COV, COV])
-    assert_allclose(stacked.logpdf(x[:5, None])[:, 1], law.logpdf(x[:5]))
+    assert_allclose(stacked.logpdf(x[:5, None])[:, 1], dist.logpdf(x[:5]))
 
 
 def test_inverse_wishart_agrees_with_scipy():
-    law, theirs = hb.InverseWishart(9.5, COV), stats.invwishart(9.5, COV)
-    x = law.rvs(20_000, rng=1)
-    assert_allclose(law.logpdf(x[:5]), theirs.logpdf(x[:5].T))
-    assert_allclose([law.mean(), law.var()], [theirs.mean(), theirs.var()])
+    dist, theirs = hb.InverseWishart(9.5, COV), stats.invwishart(9.5, COV)
+    x = dist.rvs(20_000, rng=1)
+    assert_allclose(dist.logpdf(x[:5]), theirs.logpdf(x[:5].T))
+    assert_allclose([dist.mean(), dist.var()], [theirs.mean(), theirs.var()])
     assert np.all(np.abs(x.mean(axis=0) - theirs.mean()) < 5 * np.sqrt(theirs.var() / len(x)))
-    assert law.logpdf(-COV) == -np.inf
+    assert dist.logpdf(-COV) == -np.inf
 
 
 @pytest.mark.parametrize("eta", [0.5, 3])
 def test_lkj_correlations_are_beta(eta):
-    law = hb.LKJ(eta, 4)
-    x, marginal = law.rvs(5000, rng=1), stats.beta(eta + 1, eta + 1, -1, 2)
+    dist = hb.LKJ(eta, 4)
+    x, marginal = dist.rvs(5000, rng=1), stats.beta(eta + 1, eta + 1, -1, 2)
     for i, j in zip(*np.triu_indices(4, 1), strict=True):
         assert stats.kstest(x[:, i, j], marginal.cdf).pvalue > 1e-4
-    assert law.var()[0, 1] == pytest.approx(marginal.var())
+    assert dist.var()[0, 1] == pytest.approx(marginal.var())
 
 
 def test_lkj_is_normalised():

@@ -32,21 +32,21 @@ def exact_log_density(shape, tilt, x):
 @pytest.mark.parametrize("shape", [0.01, 0.4, 1, 2.5, 12, 73, pytest.param(300, marks=pytest.mark.slow)])
 def test_density_matches_its_series(shape):
     tilt = 0 if shape in (0.4, 12, 300) else 3.0
-    law = hb.PolyaGamma(shape, tilt)
-    x = np.r_[law.mean() * np.array([0.05, 0.5, 0.9, 1, 1.3, 2]), 0.74, 0.76, 2, 15]
-    np.testing.assert_allclose(law.logpdf(x), [exact_log_density(shape, tilt, v) for v in x], rtol=1e-11, atol=1e-11)
+    dist = hb.PolyaGamma(shape, tilt)
+    x = np.r_[dist.mean() * np.array([0.05, 0.5, 0.9, 1, 1.3, 2]), 0.74, 0.76, 2, 15]
+    np.testing.assert_allclose(dist.logpdf(x), [exact_log_density(shape, tilt, v) for v in x], rtol=1e-11, atol=1e-11)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("tilt", TILTS)
 @pytest.mark.parametrize("n", [4000, pytest.param(100_000, marks=pytest.mark.slow)])
-def test_draws_have_the_exact_moments_and_law(shape, tilt, n):
-    law, (mean, variance, _, fourth) = hb.PolyaGamma(shape, tilt), cumulants(shape, tilt)
-    np.testing.assert_allclose([law.mean(), law.var()], [mean, variance], rtol=1e-9)
-    x = law.rvs(n, rng=1)
+def test_draws_have_the_exact_moments_and_distribution(shape, tilt, n):
+    dist, (mean, variance, _, fourth) = hb.PolyaGamma(shape, tilt), cumulants(shape, tilt)
+    np.testing.assert_allclose([dist.mean(), dist.var()], [mean, variance], rtol=1e-9)
+    x = dist.rvs(n, rng=1)
     assert abs(x.mean() - mean) < 5 * np.sqrt(variance / n)
     assert abs(np.mean((x - mean) ** 2) - variance) < 6 * np.sqrt((fourth + 2 * variance**2) / n)
-    assert stats.kstest(law.cdf(x), "uniform").pvalue > 1e-6
+    assert stats.kstest(dist.cdf(x), "uniform").pvalue > 1e-6
 
 
 def test_large_shapes_keep_the_skew_that_a_normal_approximation_lacks():
@@ -58,14 +58,14 @@ def test_large_shapes_keep_the_skew_that_a_normal_approximation_lacks():
 
 @pytest.mark.parametrize("tilt", [0, 2.2, 7.99, 8.0])
 def test_unit_shape_in_a_million_draws(tilt):
-    law = hb.PolyaGamma(1, tilt)
-    edges = np.r_[0, law.ppf(np.linspace(0, 1, 41)[1:-1]), np.inf]
-    assert stats.chisquare(np.histogram(law.rvs(10**6, rng=3), edges)[0]).pvalue > 1e-5
+    dist = hb.PolyaGamma(1, tilt)
+    edges = np.r_[0, dist.ppf(np.linspace(0, 1, 41)[1:-1]), np.inf]
+    assert stats.chisquare(np.histogram(dist.rvs(10**6, rng=3), edges)[0]).pvalue > 1e-5
 
 
 def test_unit_shape_at_every_tabulated_tilt():
-    law, n = hb.PolyaGamma(1, np.arange(0.1, 8.5, 0.25)), 50_000
-    z = (law.rvs((n, *law.batch_shape), rng=5).mean(axis=0) - law.mean()) * np.sqrt(n) / law.std()
+    dist, n = hb.PolyaGamma(1, np.arange(0.1, 8.5, 0.25)), 50_000
+    z = (dist.rvs((n, *dist.batch_shape), rng=5).mean(axis=0) - dist.mean()) * np.sqrt(n) / dist.std()
     assert stats.chi2.sf(z @ z, len(z)) > 1e-5
 
 
@@ -77,13 +77,13 @@ def test_tails_match_the_closed_form_at_unit_shape():
 
 
 def test_parameters_broadcast_out_to_their_limits():
-    law = hb.PolyaGamma(np.array([1e-8, 0.5, 1, 300, 1e15])[:, None], [0, 1e-200, 5, 30, 1e4, -1e15])
-    x = law.rvs((50, 5, 6), rng=4)
+    dist = hb.PolyaGamma(np.array([1e-8, 0.5, 1, 300, 1e15])[:, None], [0, 1e-200, 5, 30, 1e4, -1e15])
+    x = dist.rvs((50, 5, 6), rng=4)
     assert (x > 0).all()
-    assert np.isfinite(law.logpdf(x)).all()
-    np.testing.assert_allclose(x[:, -1] / law.mean()[-1], 1, rtol=1e-6)
-    np.testing.assert_array_equal(x, law.rvs((50, 5, 6), rng=4))
-    assert (law.logpdf(np.array([-1, 0, np.inf])[:, None, None]) == -np.inf).all()
+    assert np.isfinite(dist.logpdf(x)).all()
+    np.testing.assert_allclose(x[:, -1] / dist.mean()[-1], 1, rtol=1e-6)
+    np.testing.assert_array_equal(x, dist.rvs((50, 5, 6), rng=4))
+    assert (dist.logpdf(np.array([-1, 0, np.inf])[:, None, None]) == -np.inf).all()
 
 
 @pytest.mark.parametrize(("shape", "tilt", "name"), [(0, 1, "shape"), (1e16, 1, "shape"), (1, np.nan, "tilt")])

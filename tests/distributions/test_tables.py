@@ -1,4 +1,4 @@
-"""Laws fitted to tables: components by name, comparison, and simulation from the posterior."""
+"""Distributions fitted to tables: components by name, comparison, and simulation from the posterior."""
 
 import pickle
 
@@ -10,8 +10,8 @@ from scipy import stats
 
 import hbcore as hb
 
-LAW = hb.MultivariateGH(-1, 2, 0.5, mu=[0, 1, 2], beta=[-0.1, 0, 0.2], dispersion=0.5 + np.diag([0.5, 2, 8]))
-TABLE = pd.DataFrame(LAW.rvs(300, rng=1), columns=["a", "b", "c"])
+DISTRIBUTION = hb.MultivariateGH(-1, 2, 0.5, mu=[0, 1, 2], beta=[-0.1, 0, 0.2], dispersion=0.5 + np.diag([0.5, 2, 8]))
+TABLE = pd.DataFrame(DISTRIBUTION.rvs(300, rng=1), columns=["a", "b", "c"])
 
 
 @pytest.fixture(scope="module")
@@ -20,22 +20,22 @@ def fit():
 
 
 def test_labelled_arguments_are_matched_by_name(fit):
-    law, turned = fit.dist, TABLE[["c", "a", "b"]]
-    assert law.portfolio(pd.Series({"c": 0.1, "a": 0.7, "b": 0.2})) == law.portfolio([0.7, 0.2, 0.1])
-    assert law.portfolio({"c": 1}) == law.marginal("c") == law.marginal(2)
-    assert law.portfolio(pd.Series([0, 0, 1])) == law.marginal(2)
-    assert_allclose(law.logpdf(turned).sum(), fit.loglik)
-    assert law.mixing_given(turned) == law.mixing_given(TABLE.to_numpy())
-    assert law.log_mgf({"b": 0.01, "c": 0, "a": 0}) == law.log_mgf([0, 0.01, 0])
-    assert law.linear(turned[:2]) == law.linear(TABLE[:2].to_numpy())
-    given = law.conditional(["c", "a"], {"a": 1, "c": 5})
-    assert (given, given.names, law.marginal([2, 0]).names) == (law.conditional([2, 0], [5, 1]), ("b",), ("c", "a"))
+    dist, turned = fit.dist, TABLE[["c", "a", "b"]]
+    assert dist.portfolio(pd.Series({"c": 0.1, "a": 0.7, "b": 0.2})) == dist.portfolio([0.7, 0.2, 0.1])
+    assert dist.portfolio({"c": 1}) == dist.marginal("c") == dist.marginal(2)
+    assert dist.portfolio(pd.Series([0, 0, 1])) == dist.marginal(2)
+    assert_allclose(dist.logpdf(turned).sum(), fit.loglik)
+    assert dist.mixing_given(turned) == dist.mixing_given(TABLE.to_numpy())
+    assert dist.log_mgf({"b": 0.01, "c": 0, "a": 0}) == dist.log_mgf([0, 0.01, 0])
+    assert dist.linear(turned[:2]) == dist.linear(TABLE[:2].to_numpy())
+    given = dist.conditional(["c", "a"], {"a": 1, "c": 5})
+    assert (given, given.names, dist.marginal([2, 0]).names) == (dist.conditional([2, 0], [5, 1]), ("b",), ("c", "a"))
     assert "mu[b]" in str(fit.summary())
 
 
 def test_numbers_may_be_names():
-    law = hb.MultivariateGH.fit(TABLE.set_axis([30, 10, 20], axis=1), family="nig").dist
-    assert law.portfolio(pd.Series({10: 1.0, 20: 0.0, 30: 0.0})) == law.marginal(1)
+    dist = hb.MultivariateGH.fit(TABLE.set_axis([30, 10, 20], axis=1), family="nig").dist
+    assert dist.portfolio(pd.Series({10: 1.0, 20: 0.0, 30: 0.0})) == dist.marginal(1)
 
 
 def test_wrong_labels_are_named(fit):
@@ -66,7 +66,7 @@ def test_fits_compare_only_on_the_same_data():
         hb.compare(fits[0], hb.GH.fit(TABLE.b))
 
 
-def test_simulations_follow_the_predictive_law():
+def test_simulations_follow_the_predictive_distribution():
     post = hb.GH.sample_posterior(TABLE.a[:60], family="nig", draws=300, chains=2, rng=1)
     new = post.simulate(30_000, rng=1)
     for x in (-4, 0, 3):

@@ -98,11 +98,11 @@ def test_posterior_agrees_with_the_conjugate_models_of_its_cliques():
     )
     draws, precision = post.sample(20_000, rng=1), np.zeros((4, 4))
     for c, sign in (([0, 2, 3], 1), ([1, 2], 1), ([2], -1)):
-        law = state(c).posterior
-        precision[np.ix_(c, c)] += sign * law.df * np.linalg.inv(law.scale)
+        dist = state(c).posterior
+        precision[np.ix_(c, c)] += sign * dist.df * np.linalg.inv(dist.scale)
         block, location = draws["cov"][..., c, :][..., c], draws["mean"][..., c]
-        found = {"cov": block, "mean": location, "squares": (location - law.mu) ** 2}
-        assert_means(found, {"cov": law.variance.mean(), "mean": law.mu, "squares": law.location.var()})
+        found = {"cov": block, "mean": location, "squares": (location - dist.mu) ** 2}
+        assert_means(found, {"cov": dist.variance.mean(), "mean": dist.mu, "squares": dist.location.var()})
     assert_allclose(post.cliques[1, 2].mean(), state([1, 2]).posterior.variance.mean())
     assert_allclose(draws["precision"].mean(axis=(0, 1)), precision, atol=0.02 * precision.max())
     assert_allclose(draws["precision"][0, 0] @ draws["cov"][0, 0], np.eye(4), atol=1e-10)

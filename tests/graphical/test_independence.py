@@ -19,7 +19,7 @@ def independent(table, a, b, given):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_separation_is_independence_in_a_generic_law(seed):
+def test_separation_is_independence_in_a_generic_distribution(seed):
     rng = np.random.default_rng(seed)
     parents, tables = random_network(rng, 5, most_parents=2)
     graph = nx.gnm_random_graph(5, 5, seed=seed)

@@ -135,10 +135,10 @@ def test_posterior_and_evidence():
     assert_allclose(post.log_evidence, evidence)
     assert_allclose(post.mean(), predictive(table))
     draws = post.rvs(20_000, rng=1)
-    margin, law = draws.sum(axis=1).reshape(len(draws), -1), post.cliques[1, 2]
-    assert_allclose(law.alpha, table.sum(0).ravel() + 5 / 12)
+    margin, dist = draws.sum(axis=1).reshape(len(draws), -1), post.cliques[1, 2]
+    assert_allclose(dist.alpha, table.sum(0).ravel() + 5 / 12)
     for k in range(12):
-        assert stats.kstest(margin[:, k], stats.beta(law.alpha[k], law.alpha.sum() - law.alpha[k]).cdf).pvalue > 1e-5
+        assert stats.kstest(margin[:, k], stats.beta(dist.alpha[k], dist.alpha.sum() - dist.alpha[k]).cdf).pvalue > 1e-5
     with pytest.raises(ValueError, match="decomposable"):
         LogLinear(table, TWO_WAY).posterior()
 

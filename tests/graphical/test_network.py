@@ -34,9 +34,9 @@ def test_queries_match_enumeration(seed, pruned, monkeypatch):
                     ask()
             continue
         table /= table.sum()
-        for v, law in net.marginals(given).items():
-            assert_allclose(law, np.einsum(table, range(n), [v]), atol=1e-13)
-            assert_allclose(net.query(v, given=given), law, atol=1e-13)
+        for v, dist in net.marginals(given).items():
+            assert_allclose(dist, np.einsum(table, range(n), [v]), atol=1e-13)
+            assert_allclose(net.query(v, given=given), dist, atol=1e-13)
         nodes = rng.permutation(n)[:3].tolist()
         assert_allclose(net.query(*nodes, given=given), np.einsum(table, range(n), nodes).ravel(), atol=1e-13)
 
@@ -103,7 +103,7 @@ def test_a_huge_clique_is_refused_unless_the_query_avoids_it():
     assert_allclose(net.marginals(dict.fromkeys(range(40), 0))[44], 0.5)
 
 
-def test_simulation_follows_the_joint_law():
+def test_simulation_follows_the_joint_distribution():
     parents, tables = random_network(np.random.default_rng(3), 4, most_states=6, zeros=0.2)
     net, p = BayesianNetwork(parents, tables), joint(parents, tables)
     cases = net.simulate(100_000, rng=1)

@@ -54,8 +54,8 @@ STATEMENTS = {  # `move` is applied to one input
 
 def model(name, move):
     h = hb.Hierarchy()
-    law, data = STATEMENTS[name](h.add("b", hb.Normal(), size=3), TABLE, move)
-    h.observe("y", law, data)
+    dist, data = STATEMENTS[name](h.add("b", hb.Normal(), size=3), TABLE, move)
+    h.observe("y", dist, data)
     return h
 
 

@@ -17,15 +17,15 @@ def assert_close(estimate, exact, largest_error=0.08):
     assert estimate.se < largest_error
 
 
-def chain(depth, law):
+def chain(depth, dist):
     h, above = hb.Hierarchy(), 0.5
     for level in range(depth, 0, -1):
-        above = h.add(f"t{level}", law(above))
+        above = h.add(f"t{level}", dist(above))
     h.observe("y", hb.Normal(above, 1), Y)
     return h
 
 
-CHAINS = {  # a level's law given the one above, its density, and a grid with its weights
+CHAINS = {  # a level's distribution given the one above, its density, and a grid with its weights
     "normal": (lambda up: hb.Normal(up, 0.8), lambda x, up: stats.norm.pdf(x, up, 0.8), np.linspace(-12, 12, 601)),
     "gamma": (
         lambda up: hb.Gamma(6, 5 / up),
@@ -41,7 +41,7 @@ CHAINS = {  # a level's law given the one above, its density, and a grid with it
     + [pytest.param(depth, "gamma", marks=pytest.mark.slow) for depth in (3, 4)],
 )
 def test_the_direct_levelwise_and_conditional_routes_agree(depth, kind):
-    law, density, grid = CHAINS[kind]
+    dist, density, grid = CHAINS[kind]
     weights = np.gradient(grid) if kind == "normal" else grid * np.log(grid[1] / grid[0])
     kernel, at = density(grid[:, None], grid), np.searchsorted(grid, 0.9)
     likelihoods, priors = [stats.norm.pdf(Y[:, None], grid).prod(0)], [density(grid, 0.5)]
@@ -50,7 +50,7 @@ def test_the_direct_levelwise_and_conditional_routes_agree(depth, kind):
         priors.insert(0, kernel @ (priors[0] * weights))
     log_evidence = np.log(likelihoods[0] * priors[0] @ weights)
 
-    h = chain(depth, law)
+    h = chain(depth, dist)
     post, evidence = h.sample(rng=1), h.log_evidence(rng=1)
     assert_close(evidence, log_evidence)
     for index, (likelihood, prior) in enumerate(np.log(np.stack([likelihoods, priors], axis=1) + 1e-300)):

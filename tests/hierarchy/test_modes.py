@@ -63,8 +63,8 @@ def test_quadrature_counts_the_six_labellings_of_three_means(centres):
     y, h = clusters(3), hb.Hierarchy()
     means = h.add("means", hb.Normal(centres, 10), size=3)
     h.observe("y", hb.Normal(means[h.add("z", hb.Categorical(np.ones(3) / 3), size=24)], 1), y.ravel())
-    law = stats.multivariate_normal(cov=np.eye(8) + 100)
-    logs = [law.logpdf(y - np.c_[list(order)]).sum() for order in itertools.permutations(centres + np.zeros(3))]
+    dist = stats.multivariate_normal(cov=np.eye(8) + 100)
+    logs = [dist.logpdf(y - np.c_[list(order)]).sum() for order in itertools.permutations(centres + np.zeros(3))]
     assert_close(h.log_evidence(rng=1), special.logsumexp(logs) - 24 * np.log(3), 0.02)
 
 

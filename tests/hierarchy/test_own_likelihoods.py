@@ -22,8 +22,8 @@ def survival():
 
 
 def pointwise(shape, scale):
-    law = stats.weibull_min(shape[..., None], scale=scale[..., None])
-    return np.where(DIED, law.logpdf(TIMES), law.logsf(TIMES))
+    dist = stats.weibull_min(shape[..., None], scale=scale[..., None])
+    return np.where(DIED, dist.logpdf(TIMES), dist.logsf(TIMES))
 
 
 def test_censored_weibull_against_a_grid(tmp_path):
@@ -39,7 +39,7 @@ def test_censored_weibull_against_a_grid(tmp_path):
         post.predict()
 
 
-def test_a_written_normal_law_has_the_normal_evidence():
+def test_a_written_normal_distribution_has_the_normal_evidence():
     h = hb.Hierarchy()
     h.observe("y", hb.Likelihood(-0.5 * (TIMES - h.add("mu", hb.Normal())) ** 2 - 0.5 * np.log(2 * np.pi)), TIMES)
     assert_allclose(h.log_evidence().value, stats.multivariate_normal.logpdf(TIMES, cov=np.eye(40) + 1))

@@ -77,8 +77,8 @@ def test_funnels_mix_whether_the_data_are_weak_or_strong(trials, sd):
 def test_units_do_not_matter(shift, unit, collapse):
     y, se = (np.asarray(column) for column in PROBLEMS["schools"].data().values())
     h = hb.Hierarchy()
-    law = hb.Normal(h.add("mu", hb.Normal(shift, 5 * unit)), h.add("tau", hb.HalfCauchy(5 * unit)))
-    h.observe("y", hb.Normal(h.add("theta", law, size=8), se * unit), shift + unit * y)
+    dist = hb.Normal(h.add("mu", hb.Normal(shift, 5 * unit)), h.add("tau", hb.HalfCauchy(5 * unit)))
+    h.observe("y", hb.Normal(h.add("theta", dist, size=8), se * unit), shift + unit * y)
     post = h.sample(rng=1, collapse=collapse)
     assert_means({"mu": (post["mu"] - shift) / unit, "tau": post["tau"] / unit}, {"mu": 4.3968, "tau": 3.5977})
 
@@ -90,14 +90,14 @@ def test_crossed_effects_and_a_design_matrix_match_dense_algebra(rows):
     W, y = np.hstack([X, np.eye(5)[a], np.eye(4)[b]]), rng.normal(size=rows)
     beta, u, v = (h.add(name, hb.Normal(1, 2), size=size) for name, size in [("beta", 3), ("u", 5), ("v", 4)])
     h.observe("y", hb.Normal(X @ beta + u[a] + sparse.csr_array(np.eye(4)[b]) @ v, 0.5), y)
-    law = stats.multivariate_normal(
+    dist = stats.multivariate_normal(
         cov=(cov := np.linalg.inv(4 * W.T @ W + np.eye(12) / 4)), mean=cov @ (4 * W.T @ y + 0.25)
     )
     post = h.sample(rng=1)
-    assert_means(post, dict(zip(["beta", "u", "v"], np.split(law.mean, [3, 8]), strict=True)))
+    assert_means(post, dict(zip(["beta", "u", "v"], np.split(dist.mean, [3, 8]), strict=True)))
     assert_allclose(post.sd("beta"), np.sqrt(np.diag(cov))[:3], rtol=0.06)
-    joint = stats.norm.logpdf(y, W @ law.mean, 0.5).sum() + stats.norm.logpdf(law.mean, 1, 2).sum()
-    assert h.log_evidence() == hb.Estimate(pytest.approx(joint - law.logpdf(law.mean), abs=1e-5))
+    joint = stats.norm.logpdf(y, W @ dist.mean, 0.5).sum() + stats.norm.logpdf(dist.mean, 1, 2).sum()
+    assert h.log_evidence() == hb.Estimate(pytest.approx(joint - dist.logpdf(dist.mean), abs=1e-5))
 
 
 def test_a_hidden_markov_chain_is_summed_exactly():

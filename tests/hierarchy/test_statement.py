@@ -1,4 +1,4 @@
-"""Laws, expressions and their derivatives against NumPy and SciPy; and what is refused."""
+"""Distributions, expressions and their derivatives against NumPy and SciPy; and what is refused."""
 
 import numpy as np
 import pandas as pd
@@ -12,7 +12,7 @@ from hbcore.hierarchy.reduction import Reduction
 from hbcore.hierarchy.sampling import Setup
 
 K = np.array([[2, 0.5], [0.5, 1]])
-LAWS = [  # functions of a positive number
+DISTRIBUTIONS = [  # functions of a positive number
     lambda a: hb.Normal(a, 2 * a),
     lambda a: hb.StudentT(3 * a, a, a),
     lambda a: hb.Cauchy(a, a),
@@ -51,17 +51,17 @@ def assert_gradient(h):
     assert_allclose(found, (above - below) / 2e-5, rtol=1e-5, atol=1e-5)
 
 
-@pytest.mark.parametrize("make", LAWS, ids=lambda make: type(make(0.7)).__name__)
-def test_each_law_as_a_node(make):
-    law, h = make(0.7), hb.Hierarchy()
-    data = law.rvs(None if isinstance(law, hb.InverseWishart) else 20, rng=0)
+@pytest.mark.parametrize("make", DISTRIBUTIONS, ids=lambda make: type(make(0.7)).__name__)
+def test_each_distribution_as_a_node(make):
+    dist, h = make(0.7), hb.Hierarchy()
+    data = dist.rvs(None if isinstance(dist, hb.InverseWishart) else 20, rng=0)
     h.observe("y", make(h.add("a", hb.LogNormal(0, 1))), data)
-    log_density = law.logpmf if hasattr(law, "logpmf") else law.logpdf
+    log_density = dist.logpmf if hasattr(dist, "logpmf") else dist.logpdf
     assert h.log_joint(a=0.7) == pytest.approx(log_density(data).sum() + stats.lognorm.logpdf(0.7, 1), rel=1e-10)
-    if not isinstance(law, hb.Uniform):
+    if not isinstance(dist, hb.Uniform):
         assert_gradient(h)
     ours = h.given(a=0.7).prior_predictive(3000, rng=1)["y"]
-    ours, theirs = ours if data.shape == (2, 2) else ours[:, 0], law.rvs(3000, rng=2)
+    ours, theirs = ours if data.shape == (2, 2) else ours[:, 0], dist.rvs(3000, rng=2)
     assert np.min(stats.ks_2samp(ours, theirs, method="asymp").pvalue) > 1e-5
 
 

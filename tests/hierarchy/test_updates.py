@@ -120,8 +120,8 @@ def successive_conditionals(h, steps, collapse=True, elliptical=False):
 @pytest.mark.parametrize(("state", "update", "options"), CASES, ids=lambda x: getattr(x, "__name__", None))
 def test_the_joint_distribution_is_preserved(state, update, options, steps):
     h = hb.Hierarchy()
-    law = state(h)
-    h.add("y", law)
+    dist = state(h)
+    h.add("y", dist)
     prior, observed = h.prior_predictive(10 * steps, rng=0), hb.Hierarchy()
     observed.observe("y", state(observed), prior.pop("y")[0])
     assert update in repr(observed.plan(collapse=options.get("collapse", True)))

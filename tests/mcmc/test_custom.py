@@ -108,9 +108,9 @@ def test_the_bridge_gives_the_evidence_of_a_mixed_model():
     def log_joint(x):
         beta, sd, r = x[:, :2], np.exp(x[:, 2:5]), np.tanh(x[:, 5])
         G = (np.eye(2) + r[:, None, None] * (1 - np.eye(2))) * sd[:, :2, None] * sd[:, None, :2]
-        law = hb.MultivariateNormal(beta @ Z.T, Z @ G @ Z.T + sd[:, 2, None, None] ** 2 * np.eye(10))
+        dist = hb.MultivariateNormal(beta @ Z.T, Z @ G @ Z.T + sd[:, 2, None, None] ** 2 * np.eye(10))
         of_scales = (half.logpdf(sd) + np.log(sd)).sum(1) + np.log(0.75 * (1 - r**2) ** 2)
-        return law.logpdf(y[:, None]).sum(0) + stats.norm.logpdf(beta, 0, 500).sum(1) + of_scales
+        return dist.logpdf(y[:, None]).sum(0) + stats.norm.logpdf(beta, 0, 500).sum(1) + of_scales
 
     scales = np.log(np.dstack([post["sd_Subject"], post["sigma"]]))
     draws = np.dstack([post["beta"], scales, np.arctanh(post["corr_Subject"][..., 0, 1])])

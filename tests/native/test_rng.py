@@ -24,5 +24,5 @@ def test_normals_fill_every_bin_out_to_the_tails(stream):
 
 
 @pytest.mark.parametrize("shape", [0.05, 0.9, 1, 3.5, 1e6])
-def test_gammas_follow_their_law(stream, shape):
+def test_gammas_follow_their_distribution(stream, shape):
     assert stats.kstest(stream.gammas(shape, 100_000), stats.gamma(shape).cdf).pvalue > 1e-4

@@ -1,4 +1,4 @@
-"""A state-space model as one joint normal law of all states and observations. Diffuse states have a flat prior."""
+"""A state-space model as one joint normal distribution of states and observations. Diffuse states have a flat prior."""
 
 import numpy as np
 from scipy.linalg import block_diag

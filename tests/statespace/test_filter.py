@@ -1,4 +1,4 @@
-"""The filter, smoother, forecasts and draws against a dense joint normal law and statsmodels."""
+"""The filter, smoother, forecasts and draws against a dense joint normal distribution and statsmodels."""
 
 import pickle
 
@@ -34,7 +34,7 @@ def test_nile():
 @pytest.mark.parametrize(("m", "p"), SIZES)
 @pytest.mark.parametrize("varying", [False, True])
 @pytest.mark.parametrize("start", ["known", "diffuse", "mixed"])
-def test_against_the_joint_law(m, p, varying, start):
+def test_against_the_joint_distribution(m, p, varying, start):
     rng = np.random.default_rng([m, p, varying])
     diffuse = {"known": False, "diffuse": True, "mixed": np.arange(m) % 2 == 0}[start]
     arguments, y, u = random_model(rng, 28, m, p, varying=varying, diffuse=diffuse, inputs=2)

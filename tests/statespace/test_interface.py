@@ -124,7 +124,7 @@ def test_bad_matrices(change, message):
         (lambda: UNKNOWN.given(levle=1), "did you mean 'level'"),
         (lambda: UNKNOWN.fit(Y, method="reml"), "method must be one of"),
         (lambda: UNKNOWN.sample(Y, priors={"sd_levle": hb.HalfNormal(1)}), "did you mean 'sd_level'"),
-        (lambda: UNKNOWN.sample(Y, priors={"sd_level": 1}), "must be one law"),
+        (lambda: UNKNOWN.sample(Y, priors={"sd_level": 1}), "must be one distribution"),
         (lambda: hb.StateSpace(10, 1, 1, 1, initial_cov=1).filter([np.nan] * 400), "overflowed"),
         (lambda: hb.StateSpace.from_parts(regression([1, 2, 3, 4], 1), noise_sd=1).forecast(Y, 1), "5 are needed"),
         (lambda: hb.StateSpace.from_parts(level(), trend()), "more than one part is named level"),

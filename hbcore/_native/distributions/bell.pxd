@@ -3,7 +3,7 @@
 #
 #     decay(s) = a (e^s - 1 - s) + b (e^-s - 1 + s),    a - b = lam,    4 a b = omega^2 = chi psi.
 #
-# Both terms are convex and never negative, so nothing cancels or overflows. A gamma law has b = 0.
+# Both terms are convex and never negative, so nothing cancels or overflows. A gamma distribution has b = 0.
 
 from libc.math cimport fabs, hypot, sqrt
 

@@ -1,8 +1,8 @@
-# The log-density of every univariate continuous law.
+# The log-density of every univariate continuous distribution.
 #
-# A law's N_PARAMETERS doubles start with its constructor's arguments, in order. `prepare` fills the rest.
+# A distribution's N_PARAMETERS doubles start with its constructor's arguments, in order. `prepare` fills the rest.
 
-cpdef enum Law:
+cpdef enum DensityKind:
     NORMAL
     HALF_NORMAL
     STUDENT_T
@@ -26,5 +26,5 @@ cdef enum:
     LOG_CONSTANT = N_PARAMETERS - 1
 
 cdef double student_constant(double df, Py_ssize_t dimension) noexcept nogil
-cdef void prepare(int law, double* parameters) noexcept nogil
-cdef double log_density(int law, double x, const double* parameters) noexcept nogil
+cdef void prepare(int density, double* parameters) noexcept nogil
+cdef double log_density(int density, double x, const double* parameters) noexcept nogil

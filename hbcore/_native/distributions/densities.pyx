@@ -27,107 +27,107 @@ cdef inline double log1p_square(double z) noexcept nogil:
     return log1p(z * z) if fabs(z) < 1e100 else 2 * log(fabs(z))
 
 
-cdef void prepare(int law, double* p) noexcept nogil:
+cdef void prepare(int density, double* p) noexcept nogil:
     """Derive the constants that `log_density` needs. Call it again after changing a parameter."""
     cdef double constant = NAN
-    if law == NORMAL or law == LOG_NORMAL:
+    if density == NORMAL or density == LOG_NORMAL:
         constant = -LOG_SQRT_2PI - log(p[1])
-    elif law == HALF_NORMAL:
+    elif density == HALF_NORMAL:
         constant = M_LN2 - LOG_SQRT_2PI - log(p[0])
-    elif law == STUDENT_T:
+    elif density == STUDENT_T:
         constant = student_constant(p[0], 1) - log(p[2])
-    elif law == HALF_STUDENT_T:
+    elif density == HALF_STUDENT_T:
         constant = M_LN2 + student_constant(p[0], 1) - log(p[1])
-    elif law == CAUCHY:
+    elif density == CAUCHY:
         constant = -log(M_PI * p[1])
-    elif law == HALF_CAUCHY:
+    elif density == HALF_CAUCHY:
         constant = M_LN2 - log(M_PI * p[0])
-    elif law == BETA:
+    elif density == BETA:
         constant = lgamma(p[0] + p[1]) - lgamma(p[0]) - lgamma(p[1])
-    elif law == LAPLACE:
+    elif density == LAPLACE:
         constant = -log(2 * p[1])
-    elif law == LOMAX:
+    elif density == LOMAX:
         constant = log(p[0]) - log(p[1])
-    elif law == EXPONENTIAL:
+    elif density == EXPONENTIAL:
         constant = log(p[0])
-    elif law == GAMMA or law == INVERSE_GAMMA:
+    elif density == GAMMA or density == INVERSE_GAMMA:
         constant = p[0] * log(p[1]) - lgamma(p[0])
-    elif law == UNIFORM:
+    elif density == UNIFORM:
         constant = -log(p[1] - p[0])
-    elif law == GIG:
+    elif density == GIG:
         (<LogGig*>(p + 3))[0] = make_log_gig(p[0], sqrt(p[1]), sqrt(p[2]))
         constant = 0
-    elif law == GH:
+    elif density == GH:
         (<Hyperbola*>(p + 5))[0] = make_hyperbola(p[0], sqrt(p[1]), sqrt(p[2]), p[4], 1)
         constant = 0
-    elif law == POLYA_GAMMA:
+    elif density == POLYA_GAMMA:
         constant = 0
     p[<int>LOG_CONSTANT] = constant
 
 
 cdef double gig_log_density(const double* p, double x) noexcept nogil:
-    cdef const LogGig* law = <const LogGig*>(p + 3)
+    cdef const LogGig* density = <const LogGig*>(p + 3)
     if x == 0:
         if p[1] > 0 or p[0] > 1:
             return -INFINITY
         return INFINITY if p[0] < 1 else log(p[2] / 2)
-    cdef double s = centred_log(law, x)
-    return -decay(&law.bell, s) - law.log_area - (s + law.log_mode)
+    cdef double s = centred_log(density, x)
+    return -decay(&density.bell, s) - density.log_area - (s + density.log_mode)
 
 
-cdef inline double log_kernel(int law, double x, const double* p) noexcept nogil:
+cdef inline double log_kernel(int density, double x, const double* p) noexcept nogil:
     cdef double z
-    if law == NORMAL:
+    if density == NORMAL:
         z = (x - p[0]) / p[1]
         return -0.5 * z * z
-    if law == STUDENT_T:
+    if density == STUDENT_T:
         return -0.5 * (p[0] + 1) * log1p_square((x - p[1]) / (p[2] * sqrt(p[0])))
-    if law == CAUCHY:
+    if density == CAUCHY:
         return -log1p_square((x - p[0]) / p[1])
-    if law == LAPLACE:
+    if density == LAPLACE:
         return -fabs(x - p[0]) / p[1]
-    if law == UNIFORM:
+    if density == UNIFORM:
         return 0 if p[0] <= x <= p[1] else -INFINITY
-    if law == GH:
+    if density == GH:
         return gh_log_density(<const Hyperbola*>(p + 5), NULL, x - p[3], 0)
 
     if x < 0:
         return -INFINITY
-    if law == HALF_NORMAL:
+    if density == HALF_NORMAL:
         z = x / p[0]
         return -0.5 * z * z
-    if law == BETA:
+    if density == BETA:
         if x > 1:
             return -INFINITY
         return (0 if p[0] == 1 else (p[0] - 1) * log(x)) + (0 if p[1] == 1 else (p[1] - 1) * log1p(-x))
-    if law == HALF_STUDENT_T:
+    if density == HALF_STUDENT_T:
         return -0.5 * (p[0] + 1) * log1p_square(x / (p[1] * sqrt(p[0])))
-    if law == HALF_CAUCHY:
+    if density == HALF_CAUCHY:
         return -log1p_square(x / p[0])
-    if law == LOMAX:
+    if density == LOMAX:
         return -(p[0] + 1) * log1p(x / p[1])
-    if law == EXPONENTIAL:
+    if density == EXPONENTIAL:
         return -p[0] * x
-    if law == GIG:
+    if density == GIG:
         return gig_log_density(p, x)
-    if law == GAMMA:
+    if density == GAMMA:
         return (0 if p[0] == 1 else (p[0] - 1) * log(x)) - p[1] * x
 
     if x == 0:
         return -INFINITY
-    if law == INVERSE_GAMMA:
+    if density == INVERSE_GAMMA:
         return -(p[0] + 1) * log(x) - p[1] / x
-    if law == POLYA_GAMMA:
+    if density == POLYA_GAMMA:
         return polya_gamma_log_density(p[0], p[1], x)
-    if law == LOG_NORMAL:
+    if density == LOG_NORMAL:
         x = log(x)
         z = (x - p[0]) / p[1]
         return -0.5 * z * z - x
     return NAN
 
 
-cdef double log_density(int law, double x, const double* parameters) noexcept nogil:
+cdef double log_density(int density, double x, const double* parameters) noexcept nogil:
     """Minus infinity outside the support, and NaN at NaN."""
     if not isfinite(x):
         return x if isnan(x) else -INFINITY
-    return parameters[<int>LOG_CONSTANT] + log_kernel(law, x, parameters)
+    return parameters[<int>LOG_CONSTANT] + log_kernel(density, x, parameters)

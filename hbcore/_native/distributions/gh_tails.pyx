@@ -13,31 +13,31 @@ from hbcore._native.distributions.gig_moments cimport LogGig, centred_log, make_
 cdef class GIGTails(Tails):
     """t = log(x / mode)."""
 
-    cdef LogGig law
+    cdef LogGig gig
 
     cdef void log_densities(self, const double* t, double* out) noexcept:
         cdef int k
         for k in range(N_NODES):
-            out[k] = -decay(&self.law.bell, t[k]) - self.law.log_area
+            out[k] = -decay(&self.gig.bell, t[k]) - self.gig.log_area
 
     cdef double coordinate(self, double x) noexcept:
-        return centred_log(&self.law, x)
+        return centred_log(&self.gig, x)
 
     cdef double position(self, double t) noexcept:
-        if fabs(t) < 700 and fabs(self.law.log_mode) < 700:
-            return self.law.mode * exp(t)
-        return exp(self.law.log_mode + t)
+        if fabs(t) < 700 and fabs(self.gig.log_mode) < 700:
+            return self.gig.mode * exp(t)
+        return exp(self.gig.log_mode + t)
 
 
-cdef inline double log_spread(const LogGig* law) noexcept:
+cdef inline double log_spread(const LogGig* gig) noexcept:
     """About the standard deviation of log w, but at most 1."""
-    return 1 / sqrt(1 + law.bell.a + law.bell.b)
+    return 1 / sqrt(1 + gig.bell.a + gig.bell.b)
 
 
 cdef Tails gig_tails(double lam, double chi, double psi):
     cdef GIGTails tails = GIGTails.__new__(GIGTails)
-    tails.law = make_log_gig(lam, sqrt(chi), sqrt(psi))
-    tails.width, tails.limit = log_spread(&tails.law), 1600
+    tails.gig = make_log_gig(lam, sqrt(chi), sqrt(psi))
+    tails.width, tails.limit = log_spread(&tails.gig), 1600
     return tails
 
 
@@ -77,8 +77,8 @@ cdef Tails gh_tails(double lam, double chi, double psi, double mu, double beta):
     cdef Hyperbola* shape = &tails.shape
     shape[0] = make_hyperbola(lam, delta, gamma, beta, 1)
     if lam > 0:
-        # Round off the cusp of the variance-gamma law at a scale that holds a mass of 1e-17. Where no double is that
-        # small, the mass that this removes is put back as a bump around t = 0, which is within 1e-280 of mu.
+        # Round off the cusp of the variance-gamma distribution at a scale that holds a mass of 1e-17. Where no double
+        # is that small, the mass that this removes is put back as a bump around t = 0, which is within 1e-280 of mu.
         least = max(max(pow(1e-17, 1 / min(1.0, 2 * lam)), 1e-290) / shape.alpha, 1e-305)
         if delta < least:
             shape.delta = least

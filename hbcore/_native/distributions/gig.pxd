@@ -1,7 +1,7 @@
 from hbcore._native.base.rng cimport Rng
 
 
-# One draw. NaN if the parameters do not define a law.
+# One draw. NaN if the parameters do not define a distribution.
 cdef double gig(Rng* rng, double lam, double chi, double psi) noexcept nogil
 
 # One draw for each chi[i], with lam[i] and psi[i] or one value of both; several times faster than a loop over gig.
@@ -11,5 +11,5 @@ cdef void fill_gig_each(
 ) noexcept nogil
 cdef void fill_gig_rows(Rng* rng, double lam, const double* chi, double psi, double* out, Py_ssize_t n) noexcept nogil
 
-# n draws from one law.
+# n draws from one distribution.
 cdef void fill_gig(Rng* rng, double lam, double chi, double psi, double* out, Py_ssize_t n) noexcept nogil

@@ -33,7 +33,7 @@ cdef struct Proposal:
 
 
 cdef inline bint is_regular(double lam, double chi, double psi) noexcept nogil:
-    """Whether the law is valid, and its bell lies within the range of exp."""
+    """Whether the distribution is valid, and its bell lies within the range of exp."""
     cdef double product = chi * psi
     return (
         (chi >= 0) & (psi >= 0) & (product + lam * lam < 1e300)

@@ -15,7 +15,7 @@ cdef enum:
 
 
 cdef LogGig make_log_gig(double lam, double delta, double gamma) noexcept nogil
-cdef double centred_log(const LogGig* law, double w) noexcept nogil
+cdef double centred_log(const LogGig* gig, double w) noexcept nogil
 cdef double log_scaled_mass(double lam, double delta, double gamma) noexcept nogil
 cdef double raw_moment(double lam, double delta, double gamma, double order) noexcept nogil
 cdef double cumulant(double lam, double delta, double gamma, int order) noexcept nogil

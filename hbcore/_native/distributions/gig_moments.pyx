@@ -1,4 +1,4 @@
-"""The normalising constant of the GIG law, its derivatives, and moments."""
+"""The normalising constant of the GIG distribution, its derivatives, and moments."""
 
 from libc.float cimport DBL_MIN
 from libc.math cimport INFINITY, M_LN2, exp, fabs, lgamma, log, pow, sqrt
@@ -22,24 +22,24 @@ cdef inline double log_ratio(double x, double y) noexcept nogil:
 
 
 cdef LogGig make_log_gig(double lam, double delta, double gamma) noexcept nogil:
-    cdef LogGig law
+    cdef LogGig gig
     cdef double shape = fabs(lam)
-    law.bell = make_bell(lam, delta * gamma)
-    if shape <= law.bell.omega:
-        law.mode, law.log_mode = delta / gamma * exp(peak(&law.bell)), log_ratio(delta, gamma) + peak(&law.bell)
+    gig.bell = make_bell(lam, delta * gamma)
+    if shape <= gig.bell.omega:
+        gig.mode, gig.log_mode = delta / gamma * exp(peak(&gig.bell)), log_ratio(delta, gamma) + peak(&gig.bell)
     elif lam > 0:
-        law.mode, law.log_mode = 2 * law.bell.a / gamma / gamma, log(2 * law.bell.a) - 2 * log(gamma)
+        gig.mode, gig.log_mode = 2 * gig.bell.a / gamma / gamma, log(2 * gig.bell.a) - 2 * log(gamma)
     else:
-        law.mode, law.log_mode = delta / (2 * law.bell.b) * delta, 2 * log(delta) - log(2 * law.bell.b)
-    if law.bell.omega == 0 and shape < 10:
-        law.log_area = lgamma(shape) + shape * (1 - log(shape))
+        gig.mode, gig.log_mode = delta / (2 * gig.bell.b) * delta, 2 * log(delta) - log(2 * gig.bell.b)
+    if gig.bell.omega == 0 and shape < 10:
+        gig.log_area = lgamma(shape) + shape * (1 - log(shape))
     else:
-        law.log_area = log(area(&law.bell))
-    return law
+        gig.log_area = log(area(&gig.bell))
+    return gig
 
 
-cdef double centred_log(const LogGig* law, double w) noexcept nogil:
-    return log(w / law.mode) if law.mode > DBL_MIN and DBL_MIN < w / law.mode < INFINITY else log(w) - law.log_mode
+cdef double centred_log(const LogGig* gig, double w) noexcept nogil:
+    return log(w / gig.mode) if gig.mode > DBL_MIN and DBL_MIN < w / gig.mode < INFINITY else log(w) - gig.log_mode
 
 
 cdef double log_scaled_mass(double lam, double delta, double gamma) noexcept nogil:
@@ -59,15 +59,15 @@ cdef double raw_moment(double lam, double delta, double gamma, double order) noe
 
 cdef double cumulant(double lam, double delta, double gamma, int order) noexcept nogil:
     """Of order 1 to 4. Infinite if the moment of that order is."""
-    cdef LogGig law = make_log_gig(lam, delta, gamma)
+    cdef LogGig gig = make_log_gig(lam, delta, gamma)
     cdef double[5] m  # of (w - origin) / unit
     cdef double origin = 0, unit = 1, variance
     cdef BellMoments about_mode
     cdef int k
-    if law.bell.a + law.bell.b > CONCENTRATED:
-        about_mode = moments(&law.bell, 4)
+    if gig.bell.a + gig.bell.b > CONCENTRATED:
+        about_mode = moments(&gig.bell, 4)
         m[1], m[2], m[3], m[4] = about_mode.u, about_mode.uu, about_mode.uuu, about_mode.uuuu
-        origin = unit = law.mode
+        origin = unit = gig.mode
     else:
         for k in range(1, order + 1):
             m[k] = raw_moment(lam, delta, gamma, k)
@@ -82,11 +82,11 @@ cdef double cumulant(double lam, double delta, double gamma, int order) noexcept
 
 
 cdef double mean_log(double lam, double delta, double gamma) noexcept nogil:
-    cdef LogGig law = make_log_gig(lam, delta, gamma)
+    cdef LogGig gig = make_log_gig(lam, delta, gamma)
     cdef double step = 1 if lam > 0 else -1
-    if law.bell.omega == 0 and fabs(lam) < 1:  # the recurrence of the digamma function shortens the long tail
+    if gig.bell.omega == 0 and fabs(lam) < 1:  # the recurrence of the digamma function shortens the long tail
         return mean_log(lam + step, delta, gamma) - 1 / lam
-    return law.log_mode + moments(&law.bell, 0).s
+    return gig.log_mode + moments(&gig.bell, 0).s
 
 
 cdef void unit_derivatives(double lam, double omega, double* out, int stride) noexcept nogil:

@@ -1,7 +1,7 @@
-"""The Pólya-Gamma law (Polson, Scott and Windle, 2013).
+"""The Pólya-Gamma distribution (Polson, Scott and Windle, 2013).
 
 Everything here works on J = 4 PG(b, 2c), whose Laplace transform is (cosh c / cosh sqrt(c^2 + 2s))^b. Its density is
-(1 + e^-2c)^b times that of an inverse Gaussian law, times an alternating series that lies between 0 and 1.
+(1 + e^-2c)^b times that of an inverse Gaussian distribution, times an alternating series that lies between 0 and 1.
 """
 
 from libc.math cimport (INFINITY, M_LN2, M_PI, NAN, atan2, ceil, copysign, cos, cosh, exp, expm1, fabs, lgamma, log,
@@ -163,7 +163,7 @@ cdef double log_density(double b, double c, double x) noexcept nogil:
     if x < 3 or (2 + b) * exp(-2 * (1 + b) / x) < 0.5:
         return (log_excess + log(b) - 0.5 * (log(2 * M_PI) + 3 * log(x) + (b - c * x) * ((b - c * x) / x))
                 + log(alternating_series(b, x, NAN)))
-    if x > 1e7 * max(b, 1.0):  # only the slowest of the law's gamma terms is left
+    if x > 1e7 * max(b, 1.0):  # only the slowest of the distribution's gamma terms is left
         return log_excess + b * (c - M_LN2 + log(0.5 * M_PI)) + (b - 1) * log(x) - 0.5 * (POLE + c * c) * x - lgamma(b)
     return log_density_by_inversion(b, c, x)
 
@@ -251,7 +251,7 @@ cdef inline double draw_unit(Rng* rng, double c) noexcept nogil:
 
 
 cdef double draw_by_series(Rng* rng, double b, double c) noexcept nogil:
-    """Rejection from the inverse Gaussian law, in (1 + e^-2c)^b tries on average."""
+    """Rejection from the inverse Gaussian distribution, in (1 + e^-2c)^b tries on average."""
     cdef double x, level
     while True:
         x, level = inverse_gaussian(rng, b, c), uniform(rng)
@@ -264,8 +264,8 @@ cdef double draw_by_series(Rng* rng, double b, double c) noexcept nogil:
 cdef double draw_by_inversion(Rng* rng, double b, double c) noexcept nogil:
     """Rejection from a flat top with exponential sides, for b above 30.
 
-    The characteristic function of a law with any tilt is at most (1 + t^2 variance / b)^(-b / 2) in modulus, so its
-    density is below 1 / sqrt(2 pi variance (1 - 2 / b)). Undoing the tilt turns that into an exponential bound.
+    The characteristic function of a distribution with any tilt is at most (1 + t^2 variance / b)^(-b / 2) in modulus,
+    so its density is below 1 / sqrt(2 pi variance (1 - 2 / b)). Undoing the tilt turns that into an exponential bound.
     """
     cdef Base base = base_at(c * c)
     cdef double variance = unit_variance(base.u), mean = b * unit_mean(base.u), rate = sqrt(2 / (b * variance))

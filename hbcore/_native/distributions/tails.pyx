@@ -114,7 +114,7 @@ cdef class Tails:
                 self.end_slope[side] = fall
                 return count
             width *= min(2.0, LOG_RANGE / (highest - lowest), 0.9 * factor if error > 0.05 * tolerance else 1.25)
-        raise ValueError("the law is too narrow or too wide for its cdf to be computed in double precision")
+        raise ValueError("the distribution is too narrow or too wide for its cdf to be computed in double precision")
 
     cdef int build(self, double depth) except -1:
         cdef int n_below, k

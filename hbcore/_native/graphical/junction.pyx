@@ -173,7 +173,7 @@ cdef class Propagation:
         return top
 
     cdef double collect(self, double* work, double* factors, const int* states, bint logs) except? -1:
-        """The log of the total weight. Afterwards a table over its message is the law given the separator."""
+        """The log of the total weight. Afterwards a table over its message is the distribution given the separator."""
         cdef double zero = -INFINITY if logs else 0, one = 0 if logs else 1, total = 0
         cdef const Input* given = self.inputs
         cdef double* margin
@@ -220,7 +220,7 @@ cdef class Propagation:
         return 0
 
     def run(self, factors, cases, weights, Py_ssize_t first, Py_ssize_t last, bint logs=False):
-        """Each case's log weight, and the weighted sum over cases of the laws of the views from `first` to `last`.
+        """Each case's log weight, and the weighted sum of the cases' marginals for the views from `first` to `last`.
 
         A case is a row of states, -1 where unseen. With `logs` the factors are logarithms.
         """
@@ -233,7 +233,7 @@ cdef class Propagation:
         cdef double* weight = arena.hold_doubles(weights, n)
         cdef int* states = arena.hold_ints(cases, n * self.n_variables)
         cdef int* needed = arena.ints(self.n_cliques)
-        cdef double* laws = arena.doubles(n_read)
+        cdef double* distributions = arena.doubles(n_read)
         workspace, totals, sums = np.empty(self.n_work + self.n_scratch), np.empty(n), np.zeros(n_read)
         cdef double* work = data_of(workspace)
         cdef double* total = data_of(totals)
@@ -258,7 +258,7 @@ cdef class Propagation:
             if total[row] > -INFINITY:
                 self.distribute(work, needed)
                 for v in range(first, last):
-                    self.apply(v, SUM, work, laws + self.views[v].start - offset)
+                    self.apply(v, SUM, work, distributions + self.views[v].start - offset)
                 for i in range(n_read):
-                    summed[i], laws[i] = summed[i] + weight[row] * laws[i], 0
+                    summed[i], distributions[i] = summed[i] + weight[row] * distributions[i], 0
         return totals, sums

@@ -1,4 +1,4 @@
-"""The posterior of a GH law in d dimensions, by data augmentation.
+"""The posterior of a GH distribution in d dimensions, by data augmentation.
 
 Here x given w is N(mu + skew w, w cov), and w ~ GIG(lam, 2b, 2a) has its typical value, the mode of log w, at 1.
 Given w the parameters lam and omega could hardly move, so a step first draws a block with w integrated out.
@@ -42,7 +42,7 @@ cdef class Block(Target):
     cdef Py_ssize_t n, d
     cdef int at_skew, at_lam, at_omega  # places among the coordinates, or 0
     cdef int lam_sign                   # the sign that the family requires of lam, or 0
-    cdef int lam_law, omega_law
+    cdef int lam_density, omega_density
     cdef const double* lam_prior
     cdef const double* omega_prior
     cdef double cov_df, least_chi
@@ -62,11 +62,11 @@ cdef class Block(Target):
         cdef double lam = self.bell.lam, omega = 0, value = 0, least_size = 0, change
         if self.at_lam:
             lam = self.lam_sign * exp(x[self.at_lam]) if self.lam_sign else sinh(x[self.at_lam])
-            value += densities.log_density(self.lam_law, lam, self.lam_prior)
+            value += densities.log_density(self.lam_density, lam, self.lam_prior)
             value += x[self.at_lam] if self.lam_sign else log(cosh(x[self.at_lam]))
         if self.at_omega:
             omega = exp(x[self.at_omega])
-            value += densities.log_density(self.omega_law, omega, self.omega_prior) + x[self.at_omega]
+            value += densities.log_density(self.omega_density, omega, self.omega_prior) + x[self.at_omega]
         if not (value > -INFINITY and fabs(lam) < 1e8):
             return -INFINITY
         self.bell = make_bell(lam, omega)
@@ -139,7 +139,7 @@ cdef class GHSampler(Sampler):
     cdef Arena arena
     cdef Block block
     cdef Elliptical kernel
-    cdef Py_ssize_t n, d, k          # k: the length of mu and, unless the law is symmetric, skew
+    cdef Py_ssize_t n, d, k          # k: the length of mu and, unless the distribution is symmetric, skew
     cdef const double* x             # centred rows
     cdef const double* centre
     cdef const double* prior_mean    # of (mu, skew)
@@ -178,11 +178,11 @@ cdef class GHSampler(Sampler):
             block.at_skew = len(start)
             start.append(0)
         if setup.lam_prior is not None:
-            block.at_lam, (block.lam_law, parameters) = len(start), setup.lam_prior._native()
+            block.at_lam, (block.lam_density, parameters) = len(start), setup.lam_prior._native()
             block.lam_prior = arena.hold_doubles(parameters, N_PARAMETERS)
             start.append(log(fabs(setup.lam)) if block.lam_sign else asinh(setup.lam))
         if setup.omega_prior is not None:
-            block.at_omega, (block.omega_law, parameters) = len(start), setup.omega_prior._native()
+            block.at_omega, (block.omega_density, parameters) = len(start), setup.omega_prior._native()
             block.omega_prior = arena.hold_doubles(parameters, N_PARAMETERS)
             start.append(log(setup.omega))
         self.kernel = Elliptical(len(start))
