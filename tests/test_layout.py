@@ -101,13 +101,16 @@ import numpy as np
 import hbcore as hb
 
 x = hb.GH(-0.5, 1, 1, beta=0.2).rvs(300, rng=1)
-distribution = hb.GH.fit(x, family="nig").dist
-distribution.cdf(x), distribution.ppf(0.1), hb.log_kv(1, 2), hb.GIG(1, 1, 1).rvs(rng=1), hb.Poisson(2).cdf(1),
-hb.PolyaGamma().rvs(rng=1) hb.MultivariateNormal([0, 0], np.eye(2)).logpdf([1, 1]) hb.henderson(x, np.ones((300, 1)),
-np.eye(3).repeat(100, 0), G=1, R=1).u hb.conjugate.BetaBinomial(1, 1).update([0, 1]).posterior.mean() walk =
-hb.metropolis(lambda x: -x @ x, [0.0], chains=1, rng=1) hb.r_hat(walk["x"]), walk.mean("x"), str(walk) hb.gibbs({"x":
-lambda state, rng: rng.normal()}, {"x": 0.0}, rng=1)["x"] print(*{"pandas", "narwhals", "pyarrow", "polars",
-"matplotlib", "arviz"} & set(sys.modules))
+dist = hb.GH.fit(x, family="nig").dist
+dist.cdf(x), dist.ppf(0.1), hb.log_kv(1, 2), hb.GIG(1, 1, 1).rvs(rng=1)
+hb.Poisson(2).cdf(1), hb.PolyaGamma().rvs(rng=1)
+hb.MultivariateNormal([0, 0], np.eye(2)).logpdf([1, 1])
+hb.henderson(x, np.ones((300, 1)), np.eye(3).repeat(100, 0), G=1, R=1).u
+hb.conjugate.BetaBinomial(1, 1).update([0, 1]).posterior.mean()
+walk = hb.metropolis(lambda x: -x @ x, [0.0], chains=1, rng=1)
+hb.r_hat(walk["x"]), walk.mean("x"), str(walk)
+hb.gibbs({"x": lambda state, rng: rng.normal()}, {"x": 0.0}, rng=1)["x"]
+print(*{"pandas", "narwhals", "pyarrow", "polars", "matplotlib", "arviz"} & set(sys.modules))
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=PACKAGE.parent)
     assert (done.returncode, done.stdout.split()) == (0, []), done.stderr

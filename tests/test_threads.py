@@ -83,7 +83,7 @@ JOBS = {
         lambda: mixed("y ~ x + (1 | a)").sample(**SHORT | {"draws": 100}, rng=1),
         lambda post, k: (post.summary(), post.predict(TABLE), post.simulate(2, rng=k), post.log_evidence(rng=k).value),
     ),
-    "dists": (
+    "distributions": (
         lambda: hb.GH([-0.5, 1, 2], 1, 2, beta=0.3),
         lambda dist, k: (dist.cdf(np.linspace(-k, 5, 50)[:, None]), dist.ppf(1 / (k + 2)), dist.rvs((400, 3), rng=k)),
     ),

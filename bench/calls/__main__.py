@@ -13,7 +13,7 @@ import pandas as pd
 import scipy
 
 import hbcore as hb
-from bench.calls import Fresh, dists, mixed, models
+from bench.calls import Fresh, distributions, mixed, models
 from bench.worker import start_memory_gauge
 from hbcore._report import format_number
 
@@ -21,7 +21,7 @@ _LINE = "{:>9} {:>8} {:>7}  {}"
 
 TOPICS = {
     name: topic
-    for module in (mixed, dists, models)
+    for module in (mixed, distributions, models)
     for name, topic in inspect.getmembers(module, inspect.isfunction)
     if topic.__module__ == module.__name__ and not name.startswith("_")
 }

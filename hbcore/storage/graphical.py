@@ -67,7 +67,7 @@ def _read_graph(
 
 
 def _write_graph_fit(fit: GaussianGraphFit) -> dict[str, Any]:
-    normal = fit._normal._asdict()  # its mean is measured from the origin
+    normal = {name: getattr(fit._normal, name) for name in ("mean", "cov", "precision")}  # less the origin
     return {"model": fit.model, "effort": fit._effort, **normal, "history": fit.history, "converged": fit.converged}
 
 

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from scipy import special, stats
 
 import hbcore as hb
-from hbcore.mixed.engines import fixed_information
+from hbcore.mixed.fitting import fixed_information
 from tests.oracles.discrete import FAMILIES, law
 from tests.oracles.lme4 import load
 
