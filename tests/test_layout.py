@@ -29,7 +29,7 @@ LAYERS = [
 # The same within hbcore.mixed, where a part may import only from those after it.
 MIXED_PARTS = [
     *("__init__", "model", "sampling", "posterior", "fit", "statement", "chunks"),
-    *("inference", "analysis", "fitting", "engines", "priors", "families", "form", "equations"),
+    *("inference", "analysis", "fitting", "engines", "priors", "parameters", "families", "form", "equations"),
 ]
 CYTHON_IMPORT = re.compile(r"^\s*(?:from\s+([\w.]+)\s+c?import\s+\(?\s*(\w+)|c?import\s+([\w.]+))", re.MULTILINE)
 

@@ -130,6 +130,9 @@ class CellMatrices(Matrices):
             values = variable.values[chosen] if variable.is_factor else np.eye(variable.coding["width"])[:, chosen]
             self.variables[name] = Variable(variable.name, values, variable.coding)
 
+    def declared_levels(self, node: object) -> None:
+        return None
+
     def transposed(self, terms: TermList, beside: int = 0) -> tuple[np.ndarray, list[ColumnName], dict[str, slice]]:
         matrix, names, spans = super().transposed(terms, beside)
         for term in [()] * terms.intercept + terms.terms:

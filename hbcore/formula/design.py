@@ -14,6 +14,7 @@ from .evaluate import Frame, about, check_contrast_names, needed_names, tests_mi
 from .factor import Factor, combination_labels, combine, level_names, plain
 from .functions import CONSTANTS, OPTIONS
 from .matrix import Matrices
+from .structures import Structure
 from .syntax import Call, Name, Node, label, names_in
 from .table import Column, Table, complete_rows, examples
 from .terms import Grouping, ModelTerms, model_terms
@@ -30,9 +31,10 @@ class GroupingFactor:
     n_levels: int
     Z: np.ndarray  # (n, k), C order
     columns: list[str]
-    blocks: tuple[int, ...]  # runs of columns that share an unstructured covariance
+    blocks: tuple[int, ...]  # runs of columns that share a covariance matrix
     variable_levels: list[np.ndarray] = field(repr=False)  # of a and of b, for a:b
     combinations: np.ndarray | None = field(repr=False)  # (n_levels, variables) positions in those; None for one
+    structures: dict[int, Structure] = field(default_factory=dict, kw_only=True)  # by block; the rest are unstructured
 
     @cached_property
     def levels(self) -> Any:
@@ -309,7 +311,10 @@ def _grouping_factor(matrices: Matrices, grouping: Grouping, missing: np.ndarray
     parts = [frame.labels(variable) for variable in grouping.variables]
     codes, combinations = (parts[0].codes, None) if len(parts) == 1 else combine(parts)
     n_levels = len(parts[0].levels if combinations is None else combinations)
-    Z, columns, blocks = matrices.random(grouping)
+    Z, columns, blocks, structures = matrices.random(grouping)
     if missing is not None:
         Z = Z * ~missing[:, None]
-    return GroupingFactor(grouping.name, codes, n_levels, Z, columns, blocks, [p.levels for p in parts], combinations)
+    levels = [part.levels for part in parts]
+    return GroupingFactor(
+        grouping.name, codes, n_levels, Z, columns, blocks, levels, combinations, structures=structures
+    )

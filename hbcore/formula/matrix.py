@@ -12,9 +12,10 @@ from .._runtime import require_memory, run_interruptibly
 from .contrasts import MAX_POLY_LEVELS, ORDERED, Contrast, contrast_matrix, contrast_names, contrast_rows
 from .evaluate import Frame, about
 from .factor import Factor, level_names, match_levels, plain
+from .structures import Structure, is_serial, times_of
 from .syntax import Call, Node, label
 from .table import examples
-from .terms import Grouping, TermList, term_label
+from .terms import Grouping, RandomTerm, TermList, term_label
 from .times import kind_of_times
 from .values import (
     Memo,
@@ -93,16 +94,17 @@ class Matrices:
     def offset(self, nodes: list[Node]) -> np.ndarray | None:
         return np.sum([self.frame.numbers(node) for node in nodes], axis=0) if nodes else None
 
-    def random(self, grouping: Grouping) -> tuple[np.ndarray, list[str], tuple[int, ...]]:
-        """Z, its column names and its covariance blocks, from all the terms on one grouping factor."""
+    def random(self, grouping: Grouping) -> tuple[np.ndarray, list[str], tuple[int, ...], dict[int, Structure]]:
+        """Z, its column names, its covariance blocks and their structures, from all the terms on one factor."""
         columns: dict[frozenset[str], tuple[ColumnName, np.ndarray]] = {}  # by set of parts: a:b is b:a
-        blocks: dict[frozenset[frozenset[str]], None] = {}
+        blocks: dict[frozenset[frozenset[str]], str | None] = {}
+        structures: dict[int, Structure] = {}
         for term in grouping.terms:
             rows, names, _ = self.transposed(term.effects, beside=len(columns))
             _distinct(names)
             for block in [range(len(names))] if term.correlated else [range(j, j + 1) for j in range(len(names))]:
                 new = {frozenset(names[j]): (names[j], rows[j]) for j in block}
-                if frozenset(new) in blocks:
+                if blocks.get(frozenset(new), "") == term.structure:
                     continue
                 if repeated := [":".join(columns[key][0]) for key in new if key in columns]:
                     raise ValueError(
@@ -110,13 +112,34 @@ class Matrices:
                         f"write (x | {grouping.name}) alone for correlated effects, or (1 | {grouping.name}) + "
                         f"(0 + x | {grouping.name}) for independent ones"
                     )
-                blocks[frozenset(new)] = None
+                if term.structure:
+                    structures[len(blocks)] = Structure(term.structure, self.times(term, len(names)))
+                blocks[frozenset(new)] = term.structure
                 columns |= new
         if len(grouping.terms) == 1:
             Z = np.ascontiguousarray(rows.T)
         else:
             Z = np.stack([row for _, row in columns.values()], axis=1)
-        return Z, _distinct([name for name, _ in columns.values()]), tuple(map(len, blocks))
+        return Z, _distinct([name for name, _ in columns.values()]), tuple(map(len, blocks)), structures
+
+    def times(self, term: RandomTerm, k: int) -> np.ndarray:
+        """Of the k columns of a structured term."""
+        name, variables = str(term.structure), list(map(self.variable, term.effects.variables()))
+        if is_serial(name) and (term.effects.intercept or len(variables) != 1 or not variables[0].is_factor):
+            raise ValueError(f"{name}({term.source}) needs a column for each time; write {name}(0 + factor(t) | g)")
+        if k < 2:
+            raise ValueError(f"{name}({term.source}) has one column, so it has no correlation; write ({term.source})")
+        if not is_serial(name):
+            return np.arange(float(k))
+        with about(variables[0].name):
+            return times_of(variables[0].coding["levels"], self.declared_levels(term.effects.terms[0][0]))
+
+    def declared_levels(self, node: Node) -> np.ndarray | None:
+        """Those of a column in their stated order, with the ones that have no rows and that factor() drops."""
+        if isinstance(node, Call) and len(node.arguments) == 1:
+            node = node.arguments[0][1]
+        value = self.frame.column(node)
+        return value.levels if isinstance(value, Factor) and value.declared else None
 
     def transposed(self, terms: TermList, beside: int = 0) -> tuple[np.ndarray, list[ColumnName], dict[str, slice]]:
         """The matrix with a row for each column, the columns' names, and the columns of each term."""

@@ -3,11 +3,13 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from .structures import AMBIGUOUS, BARS, COVARIANCES
 from .syntax import Call, Chain, Literal, Name, Node, Parens, Prefix, label, names_in, parse_formula
 
 MAX_TERMS = 50_000
 MAX_DEGREE = 32
 MAX_STEPS = 1_000_000  # terms formed on the way, repeats included
+_STRUCTURES = {*COVARIANCES, *BARS, *AMBIGUOUS}
 
 Term = tuple[Node, ...]  # the variables that are multiplied
 _Terms = dict[frozenset[int], None]  # an ordered set of terms, each a set of variable numbers
@@ -27,6 +29,7 @@ class RandomTerm:
     effects: TermList
     correlated: bool
     source: Node
+    structure: str | None = None  # a key of `COVARIANCES`
 
 
 @dataclass(slots=True)
@@ -78,19 +81,31 @@ def model_terms(formula: str, columns: Iterable[str]) -> ModelTerms:
     if any(len(term) == 1 and term[0] == response for term in fixed.terms):
         raise ValueError(f"the response {label(response)!r} is also on the right of '~'; remove it there")
     groupings: dict[frozenset[str], Grouping] = {}
-    for bar in expansion.bars:
+    for bar, name in expansion.bars:
         (operator, right), *more = bar.rest
         effects, groups = expansion.inside_bar(bar.first, bar), expansion.inside_bar(right, bar)
         if more or not groups.terms:
             raise ValueError(f"({bar}) needs one bar with a grouping column on its right, as in (1 | g)")
         if not (effects.intercept or effects.terms):
             raise ValueError(f"({bar}) has no effect on the left of its bar; write (1 | {right}) or remove it")
+        structure = name if name in COVARIANCES else None
         for variables in groups.terms:
             expansion.spend(len(effects.terms) + 1)
             grouping = groupings.setdefault(frozenset(map(str, variables)), Grouping(variables))
-            grouping.terms.append(RandomTerm(effects, operator == "|", bar))
+            grouping.terms.append(RandomTerm(effects, BARS.get(name, operator) == "|", bar, structure))
     offsets = list(expansion.offsets.values())
     return ModelTerms(response, fixed, offsets, list(groupings.values()), [*in_response, *names, *dot], dot)
+
+
+def _check_structure(call: Call, bar: Chain) -> None:
+    if call.function in AMBIGUOUS:
+        several, one = AMBIGUOUS[call.function]
+        raise ValueError(
+            f"{call.function}() means opposite things in glmmTMB and SAS; write {several}({bar}) for a variance of "
+            f"each column, or {one}({bar}) for one variance"
+        )
+    if len(call.arguments) > 1 or bar.rest[0][0] == "||":
+        raise ValueError(f"{call} must hold one term with a single bar, as in {call.function}(0 + factor(t) | g)")
 
 
 class _Expansion:
@@ -102,7 +117,7 @@ class _Expansion:
         self.variables: list[Node] = []
         self.intercept = True
         self.offsets: dict[str, Node] = {}
-        self.bars: list[Chain] = []
+        self.bars: list[tuple[Chain, str]] = []  # each with the name before its parentheses
 
     def term_list(self, node: Node) -> TermList:
         terms = sorted(self.expand(node, adding=True, alone=True), key=len)
@@ -127,7 +142,11 @@ class _Expansion:
                 raise ValueError(f"{node} is not a term; put arithmetic inside I() and a column's name in `backticks`")
             case Parens(Chain(_, [("|" | "||", _), *_]) as bar):
                 self.require_added(node, adding and alone)
-                self.bars.append(bar)
+                self.bars.append((bar, ""))
+            case Call(name, [(None, Chain(_, [("|" | "||", _), *_]) as bar), *_]) if name in _STRUCTURES:
+                self.require_added(node, adding and alone)
+                _check_structure(node, bar)
+                self.bars.append((bar, name))
             case Call("offset", _):
                 self.require_added(node, adding and alone)
                 self.offsets[str(node)] = node

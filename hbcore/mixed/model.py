@@ -159,17 +159,18 @@ class MixedModel(Reportable):
         "ep" or "quadrature". `quadrature` is a number of Gauss-Hermite nodes, and 1 is Laplace's approximation.
         Heavy-tailed distributions use EM and expectation propagation.
 
-        `given` states every variance component under the posterior's names, for BLUP with no estimation.
+        `given` holds any of the parameters at stated values, under the posterior's names, and the rest are estimated.
+        With every variance given, the fit is BLUP.
         """
         if quadrature is not None:
             quadrature = as_integer("quadrature", quadrature, minimum=1, maximum=100)
         engine = self._engine.for_fit()
         method = method if method is None else str(method).lower()
-        if given is not None:
-            return MixedFit(self._statement, estimate_of(engine, method, quadrature, _copied(given)))
-        check_against_fixed(engine.form)
-        check_related(engine.form, engine.has_sigma)
-        return MixedFit(self._statement, estimate_of(engine, method, quadrature))
+        table = engine.parameters(_copied(given))
+        if not any(row.is_held for row in table.rows if given):  # holding one variance may identify the others
+            check_against_fixed(engine.form)
+            check_related(engine.form, engine.has_sigma)
+        return MixedFit(self._statement, estimate_of(engine, method, quadrature, table))
 
     def sample(self, draws: int = 1000, *, warmup: int = 200, **options: Unpack[ChainOptions]) -> MixedPosterior:
         """Draw from the posterior, `draws` times in each chain.
@@ -180,6 +181,8 @@ class MixedModel(Reportable):
         If the draws of the random effects would take more than `latent_memory` bytes, they are thinned to fit; their
         means and standard deviations still cover every draw. Ctrl-C returns the draws so far, marked incomplete.
         """
+        if any(factor.structures for factor in self._form.design.factors):
+            raise ValueError("sample() does not cover structured terms; use fit()")
         self._engine.before_sampling()
         return run_chains(MixedSource(self), draws, warmup, **options)
 

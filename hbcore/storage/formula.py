@@ -1,5 +1,6 @@
 """A design: the rows that a model used, as numbers, and how to encode new ones."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from hbcore._saveable import Outside
 from hbcore.formula import Design, Encoder, GroupingFactor
 from hbcore.formula.contrasts import Contrast
 from hbcore.formula.factor import Factor
+from hbcore.formula.structures import COVARIANCES, Structure
 from hbcore.formula.terms import model_terms
 from hbcore.storage.kinds import Kind, expect, expect_codes, expect_numbers, record
 
@@ -22,6 +24,9 @@ def _check_grouping(factor: GroupingFactor) -> None:
     expect_codes(factor.codes, n, factor.n_levels, what)
     expect_numbers(factor.Z, (n, len(factor.columns)), what)
     expect(min(factor.blocks) > 0 and sum(factor.blocks) == len(factor.columns), what)
+    for block, own in factor.structures.items():
+        expect_numbers(own.times, (dict(enumerate(factor.blocks)).get(block, 0),), what)
+        expect(own.name in COVARIANCES and 1 < len(set(own.times)) == len(own.times), what)
     if factor.combinations is None:
         expect([levels.shape for levels in factor.variable_levels] == [(factor.n_levels,)], what)
     else:
@@ -51,7 +56,20 @@ def _check_encoder(encoder: Encoder) -> None:
 
 
 _ENCODER = record(Encoder, "formula columns dot memos codings groups functions clocks", _check_encoder)
+_GROUPING = record(
+    GroupingFactor, "name codes n_levels Z columns blocks variable_levels combinations structures", _check_grouping
+)
 _CONTRAST = record(Contrast, "kind reference position width scale rows row_names column_names")
+
+
+def _write_grouping(factor: GroupingFactor) -> dict[str, Any]:
+    structures = [{"block": block, "name": own.name, "times": own.times} for block, own in factor.structures.items()]
+    return _GROUPING.write(factor) | {"structures": structures}
+
+
+def _read_grouping(structures: Sequence[dict[str, Any]] = (), **fields: Any) -> GroupingFactor:
+    by_block = {own["block"]: Structure(own["name"], own["times"]) for own in structures}
+    return _GROUPING.read(structures=by_block, **fields)
 
 
 def _write_encoder(encoder: Encoder) -> dict[str, Any]:
@@ -61,9 +79,7 @@ def _write_encoder(encoder: Encoder) -> dict[str, Any]:
 KINDS: dict[str, Kind] = {
     "Contrast": _CONTRAST._replace(read=lambda **fields: _CONTRAST.read(**_CONTRAST.write(Contrast()) | fields)),
     "Factor": record(Factor, "codes levels declared contrast", _check_factor),
-    "GroupingFactor": record(
-        GroupingFactor, "name codes n_levels Z columns blocks variable_levels combinations", _check_grouping
-    ),
+    "GroupingFactor": Kind(GroupingFactor, _write_grouping, _read_grouping),
     "Encoder": Kind(Encoder, _write_encoder, lambda clocks=None, **fields: _ENCODER.read(clocks=clocks, **fields)),
     "Design": record(
         Design,

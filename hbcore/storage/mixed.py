@@ -15,7 +15,6 @@ from hbcore.mixed.families import Family
 from hbcore.mixed.fitting.em import Law
 from hbcore.mixed.fitting.estimate import Estimate
 from hbcore.mixed.fitting.gaussian import GaussianEstimate
-from hbcore.mixed.fitting.given import Given
 from hbcore.mixed.fitting.glmm import DiscreteEstimate
 from hbcore.mixed.fitting.heavy_tails import RobustEstimate
 from hbcore.mixed.fitting.integration import METHODS, MOST_NODES, Integration
@@ -41,7 +40,6 @@ _ESTIMATES: dict[str, tuple[Any, str]] = {
     "robust": (RobustEstimate, "restricted is_bound _message _sites _scales _slopes _pseudo_response"),
 }
 _LAW = "along across coordinates values scale skew loglik inverses means cavities"
-_GIVEN = "stated covariances scalar"
 _DEFAULTS = 2  # the revision of the default priors; a new one needs a migration in `_read_source`
 
 
@@ -66,16 +64,16 @@ def _variances(estimate: Estimate) -> dict[str, Any]:
 
 
 def _write_fit(fit: MixedFit) -> dict[str, Any]:
-    estimate, statement, given = fit._estimate, fit._statement, fit._estimate.given
+    estimate, statement, given = fit._estimate, fit._statement, fit._estimate.table.stated
     name = next(name for name, (cls, _) in _ESTIMATES.items() if cls is type(estimate))
-    workings = _fields(estimate, f"{_COMMON} {_ESTIMATES[name][1]}") | {"given": given and _fields(given, _GIVEN)}
+    workings = _fields(estimate, f"{_COMMON} {_ESTIMATES[name][1]}")
     if isinstance(estimate, RobustEstimate):
         workings["laws"] = [_fields(law, _LAW) for law in estimate._laws]
     if isinstance(estimate, DiscreteEstimate):
         workings |= _fields(estimate.integration, "nodes is_accurate")
     if fit._new_y is not None:
         statement = replace(statement, data=replace(statement.data, y=fit._new_y))  # type: ignore[type-var]
-    options = {"method": estimate.method, "quadrature": workings.get("asked_nodes"), "given": given and given.stated}
+    options = {"method": estimate.method, "quadrature": workings.get("asked_nodes"), "given": given}
     effects = {group.factor.name: estimate._by_level[group.index] for group in estimate.form.groups}
     found = {"loglik": estimate.loglik, "beta": estimate.beta, "random": effects, **_variances(estimate)}
     return {"statement": statement, "options": options, "found": found, "engine": name, "workings": workings}
@@ -86,8 +84,9 @@ def _read_fit(statement: Statement, options: Fields, found: Fields, engine: str,
     if engine in ("gaussian", "iterative") and statement.solver == "auto":  # which may depend on the free memory
         statement = replace(statement, solver="iterative" if engine == "iterative" else "direct")
     own, loglik = statement.engine().for_fit(), float(found["loglik"])
+    table = own.parameters(options["given"])
     try:
-        estimate = _resumed(own, engine, workings, found, method=options["method"], loglik=loglik)
+        estimate = _resumed(own, engine, workings, found, method=options["method"], loglik=loglik, table=table)
     except (KeyError, ValueError):
         fit = MixedModel._stated(statement).fit(**options | {"method": workings.get("asked", options["method"])})
         warn(
@@ -99,8 +98,8 @@ def _read_fit(statement: Statement, options: Fields, found: Fields, engine: str,
 
 
 def _resumed(engine: Engine, name: str, workings: Fields, found: Fields, **others: Any) -> Estimate:
-    (cls, names), form, given = _ESTIMATES[name], engine.form, workings["given"]
-    others |= {"engine": engine, "form": form, "given": given and _assembled(Given, _GIVEN, given, _form=form)}
+    (cls, names), form = _ESTIMATES[name], engine.form
+    others |= {"engine": engine, "form": form}
     others |= {"beta": found["beta"], "_by_level": [found["random"][group.factor.name] for group in form.by_size]}
     if cls is RobustEstimate:
         laws = zip(workings["laws"], engine.tails, strict=True)

@@ -80,8 +80,6 @@ def test_given_variances_are_used_as_they_are(kind):
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        ({"sd_animal": [1, 1], "corr_animal": 0}, "lacks 'sigma'"),
-        ({"sd_animal": [1, 1], "sigma": 1}, "lacks 'corr_animal'"),
         ({"sd_animal": 1, "corr_animal": 0, "sigma": 1}, "each of Intercept, x"),
         ({"sd_animal": [1, 1], "corr_animal": 1.2, "sigma": 1}, "semi-definite"),
         ({"var_animal": np.eye(2), "sigma": 0}, "sigma"),

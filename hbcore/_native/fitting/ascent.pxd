@@ -9,11 +9,9 @@ cdef class Objective:
     cdef volatile bint cancelled
     cdef double noise  # how much of a change in the value may be rounding
     cdef readonly Py_ssize_t n_evaluations
-    cdef public Py_ssize_t n_held  # the leading coordinates that stay as they are; they must be whole matrices
 
     cdef double value_at(self, const double* point) noexcept nogil
     cdef void differentiate(self, double* gradient, double* curvature) noexcept nogil
-    cdef void differentiate_free(self, double* gradient, double* curvature) noexcept nogil
 
 
 cdef class Ascent:

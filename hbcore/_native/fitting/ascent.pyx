@@ -17,7 +17,7 @@ cdef enum:
 
 cdef double NEAR = 0.3  # a gain below which the objective is close to quadratic
 cdef double SMALL = 1e-3
-cdef double DEAR_TOLERANCE = 1e-7  # only a search whose evaluations are dear asks for so little
+cdef double LOOSE_TOLERANCE = 1e-7  # only a search whose evaluations are expensive asks for so little
 
 
 cdef class Objective:
@@ -32,16 +32,6 @@ cdef class Objective:
 
     cdef void differentiate(self, double* gradient, double* curvature) noexcept nogil:
         """At the latest point: the gradient and, unless NULL, a positive approximation to minus the Hessian."""
-
-    cdef void differentiate_free(self, double* gradient, double* curvature) noexcept nogil:
-        """The same, with no slope along the held coordinates, and none of the others tied to them."""
-        cdef Py_ssize_t n = self.cone.size, i, j
-        self.differentiate(gradient, curvature)
-        for i in range(min(self.n_held, n)):
-            gradient[i] = 0
-            if curvature != NULL:
-                for j in range(n):
-                    curvature[i * n + j] = curvature[j * n + i] = i == j
 
 
 cdef class Ascent:
@@ -63,10 +53,10 @@ cdef class Ascent:
         if not isfinite(self.value):
             return
         for step in range(MOST_STEPS):
-            # While short steps converge fast the curvature hardly changes, and a dear search keeps the one it has.
-            settled = tolerance >= DEAR_TOLERANCE and self.gain < min(NEAR, 0.1 * earlier) and earlier < INFINITY
+            # While short steps converge fast the curvature hardly changes, so an expensive search keeps it.
+            settled = tolerance >= LOOSE_TOLERANCE and self.gain < min(NEAR, 0.1 * earlier) and earlier < INFINITY
             earlier = self.gain
-            self.objective.differentiate_free(self.gradient, NULL if settled else self.curvature)
+            self.objective.differentiate(self.gradient, NULL if settled else self.curvature)
             self.find_step()
             if not tolerance < self.gain < INFINITY:
                 return
@@ -81,14 +71,12 @@ cdef class Ascent:
     cdef void find_step(self) noexcept nogil:
         cdef Py_ssize_t n = self.size, i
         cdef double ridge = 1e-10
-        self.gain = self.objective.cone.maximise(self.point, self.gradient, self.curvature, self.step)
+        self.gain = self.objective.cone.maximise_within_bounds(self.point, self.gradient, self.curvature, self.step)
         while self.gain < 0 and ridge < 1e3:
             for i in range(n):
                 self.curvature[i * n + i] *= 1 + ridge
             ridge *= 100
-            self.gain = self.objective.cone.maximise(self.point, self.gradient, self.curvature, self.step)
-        for i in range(min(self.objective.n_held, n)):
-            self.step[i] = 0
+            self.gain = self.objective.cone.maximise_within_bounds(self.point, self.gradient, self.curvature, self.step)
         if not self.gain >= 0 or self.objective.cancelled:
             self.gain = INFINITY
 
@@ -106,6 +94,7 @@ cdef class Ascent:
         if not self.anderson.extrapolate(self.curvature, self.trial):
             return False
         self.objective.cone.raise_to(2, self.trial)
+        self.objective.cone.clamp(self.trial)
         cdef double value = self.objective.value_at(self.trial)
         if not value - self.value >= 0.3 * self.gain - self.objective.noise:
             self.anderson.keep(1)
@@ -122,6 +111,7 @@ cdef class Ascent:
             slope = dot(self.gradient, self.step, n)
             for i in range(n):
                 self.trial[i] = self.point[i] + self.step[i]
+            self.objective.cone.clamp(self.trial)
             value = self.objective.value_at(self.trial)
             if value - self.value >= 0.1 * slope - self.objective.noise:
                 self.value = value

@@ -14,11 +14,18 @@ cdef class Cone:
     cdef double* inverse
     cdef double* trial
     cdef double* scratch
+    cdef double* lower  # bounds on the free coordinates, or NULL
+    cdef double* upper
+    cdef double* face   # the point, the gradient, the step and the curvature, with some coordinates on their bounds
 
+    cdef int bound(self, lower, upper) except -1
+    cdef void clamp(self, double* point) noexcept nogil
     cdef void raise_to(self, double power, double* point) noexcept nogil
     cdef bint contains(self, const double* point, double length, const double* direction) noexcept nogil
     cdef double maximise(self, const double* point, const double* gradient, const double* curvature,
                          double* step) noexcept nogil
+    cdef double maximise_within_bounds(self, const double* point, const double* gradient, const double* curvature,
+                                       double* step) noexcept nogil
     cdef double follow_path(self, const double* point, const double* gradient, const double* curvature,
                             double* step) noexcept nogil
     cdef bint find_direction(self, const double* gradient, const double* curvature, const double* step,

@@ -28,6 +28,14 @@ cdef void add_trace_form(double scale, const double* left, const double* right, 
                         scale * total / ((1 + (a == b)) * (1 + (c == d)))
 
 
+cdef inline void pin(Py_ssize_t i, Py_ssize_t n, double* gradient, double* curvature) noexcept nogil:
+    """Make a quadratic model whose best step leaves coordinate i as it is."""
+    cdef Py_ssize_t j
+    gradient[i] = 0
+    for j in range(n):
+        curvature[i * n + j] = curvature[j * n + i] = i == j
+
+
 cdef class Cone:
     def __init__(self, widths, Py_ssize_t n_free=0):
         cdef Py_ssize_t b, widest = 0
@@ -44,6 +52,17 @@ cdef class Cone:
         self.move, self.dual_move = self.dual + self.size, self.dual + 2 * self.size
         self.inverse, self.trial = self.dual + 3 * self.size, self.dual + 4 * self.size
         self.scratch = self.arena.doubles(4 * widest * widest)
+
+    cdef int bound(self, lower, upper) except -1:
+        self.lower, self.upper = self.arena.hold_doubles(lower, self.size), self.arena.hold_doubles(upper, self.size)
+        self.face = self.arena.doubles(self.size * (self.size + 3))
+        return 0
+
+    cdef void clamp(self, double* point) noexcept nogil:
+        cdef Py_ssize_t i
+        if self.lower != NULL:
+            for i in range(self.n_packed, self.size):
+                point[i] = min(max(point[i], self.lower[i]), self.upper[i])
 
     cdef void raise_to(self, double power, double* point) noexcept nogil:
         """Replace each matrix with that power of its absolute value."""
@@ -96,6 +115,43 @@ cdef class Cone:
         for i in range(n):
             bound += step[i] * (gradient[i] - 0.5 * dot(curvature + i * n, step, n))
         return min(gain, max(bound, 0))
+
+    cdef double maximise_within_bounds(self, const double* point, const double* gradient, const double* curvature,
+                                       double* step) noexcept nogil:
+        """The same by an active set: go as far as the first bound, stay on it, and solve again for the rest."""
+        if self.lower == NULL:
+            return self.maximise(point, gradient, curvature, step)
+        cdef Py_ssize_t n = self.size, i, met
+        cdef double* reached = self.face
+        cdef double* slope = self.face + n
+        cdef double* leg = self.face + 2 * n
+        cdef double* bend = self.face + 3 * n
+        cdef double gain, gained = 0, length, room, change
+        memcpy(reached, point, n * sizeof(double))
+        memcpy(slope, gradient, n * sizeof(double))
+        memcpy(bend, curvature, n * n * sizeof(double))
+        memset(step, 0, n * sizeof(double))
+        for i in range(self.n_packed, n):
+            room = self.upper[i] - point[i] if slope[i] > 0 else point[i] - self.lower[i]
+            if room < 1e-14 or bend[i * n + i] == 0:  # the second: as for a correlation where the variance is zero
+                pin(i, n, slope, bend)
+        while True:
+            gain = self.maximise(reached, slope, bend, leg)
+            if not gain >= 0:
+                return gain
+            length, met = 1, -1
+            for i in range(self.n_packed, n):
+                room = max(self.upper[i] - reached[i] if leg[i] > 0 else reached[i] - self.lower[i], 0)
+                if room < length * fabs(leg[i]):
+                    length, met = room / fabs(leg[i]), i
+            axpy(length, leg, step, n)
+            if met < 0:
+                return gained + gain
+            for i in range(n):
+                change = length * dot(bend + i * n, leg, n)
+                gained += length * leg[i] * (slope[i] - 0.5 * change)
+                slope[i], reached[i] = slope[i] - change, reached[i] + length * leg[i]
+            pin(met, n, slope, bend)
 
     cdef double follow_path(self, const double* point, const double* gradient, const double* curvature,
                             double* step) noexcept nogil:

@@ -17,6 +17,7 @@ cdef class MixedObjective(Objective):
     cdef Py_ssize_t n_terms
     cdef Term* terms
     cdef bint exact            # whether negligible eigenvalues count as zero; then there is no gradient
+    cdef public object chart   # of the points that `maximise` may reach, if some parameters are held or tied
     cdef double* u
     cdef double* v
     cdef double* fixed_root

@@ -264,9 +264,14 @@ cdef class MixedObjective(Objective):
             self.guess(ascent.point)
         else:
             memcpy(ascent.point, ascent.arena.hold_doubles(start, self.cone.size), self.cone.size * sizeof(double))
+        self.exact = False
+        if self.chart is not None:
+            point, ascent.value, ascent.gain = self.chart.maximise(
+                self, tolerance, copy_of(ascent.point, self.cone.size), start is None)
+            memcpy(ascent.point, ascent.arena.hold_doubles(point, self.cone.size), self.cone.size * sizeof(double))
         with nogil:
-            self.exact = False
-            ascent.climb(tolerance)
+            if self.chart is None:
+                ascent.climb(tolerance)
             value = ascent.value
             for t in range(self.n_terms):
                 singular |= self.terms[t].rank < self.terms[t].k
@@ -281,27 +286,30 @@ cdef class MixedObjective(Objective):
 
     def expand(self, point, bint with_curvature=True):
         """The same, and a positive approximation to minus the Hessian."""
-        cdef Arena scratch = Arena()
-        cdef Py_ssize_t n = self.cone.size
-        cdef double* packed = scratch.hold_doubles(point, n)
-        cdef double* gradient = scratch.doubles(n)
-        cdef double* curvature = scratch.doubles(n * n) if with_curvature else NULL
-        cdef double value
-        with nogil:
-            self.exact = False
-            value = self.value_at(packed)
-            self.differentiate_free(gradient, curvature)
-        return value, copy_of(gradient, n), copy_of(curvature, (n, n)) if with_curvature else None
+        return self.value(point), *self.derivatives(with_curvature)
 
-    def settle(self, point):
-        """The log-likelihood at a point taken as it is, with no gradient."""
+    def value(self, point, bint exact=False):
         cdef Arena scratch = Arena()
         cdef double* packed = scratch.hold_doubles(point, self.cone.size)
         cdef double value
         with nogil:
-            self.exact = True
+            self.exact = exact
             value = self.value_at(packed)
         return value
+
+    def derivatives(self, bint with_curvature):
+        """At the point of the latest `value`, and only once for each."""
+        cdef Arena scratch = Arena()
+        cdef Py_ssize_t n = self.cone.size
+        cdef double* gradient = scratch.doubles(n)
+        cdef double* curvature = scratch.doubles(n * n) if with_curvature else NULL
+        with nogil:
+            self.differentiate(gradient, curvature)
+        return copy_of(gradient, n), copy_of(curvature, (n, n)) if with_curvature else None
+
+    def settle(self, point):
+        """The log-likelihood at a point taken as it is, with no gradient."""
+        return self.value(point, True)
 
     def error_blocks(self, point, Gram errors=None):
         """For each factor, the blocks of inv(C): R times them times R' are the prediction error variances / sigma^2.
@@ -348,6 +356,10 @@ cdef class MixedObjective(Objective):
     def cross_products(self):
         """As the latest point weights them."""
         return self.gram
+
+    def dimensions(self):
+        """The widths of the matrices that a point starts with, a positive scalar's being one; and its length."""
+        return [self.cone.widths[b] for b in range(self.cone.n_blocks)], self.cone.size
 
     def ranks(self):
         """Of each term's covariance at the latest point."""

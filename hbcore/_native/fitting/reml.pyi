@@ -8,6 +8,8 @@ from hbcore._native.mme.layout import Layout
 
 class Likelihood(MixedObjective):
     variance: float
+    stated_variance: float
+    def by_log_variance(self) -> tuple[float, np.ndarray]: ...
     def __init__(
         self,
         layout: Layout,
@@ -15,6 +17,6 @@ class Likelihood(MixedObjective):
         right_side: np.ndarray,
         total_squares: float,
         restricted: bool,
-        known_scale: bool,
+        stated_variance: float,
         gram: Gram | None = None,
     ) -> None: ...

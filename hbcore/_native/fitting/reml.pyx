@@ -8,18 +8,21 @@ from hbcore._native.mme.equations cimport Equations
 from hbcore._native.mme.gram cimport Gram
 from hbcore._native.mme.layout cimport Layout
 
+import numpy as np
+
 
 cdef class Likelihood(MixedObjective):
     """A function of the terms' covariances over sigma^2. The response enters as [Z X]' W y and y' W y.
 
-    With `known_scale`, sigma is one. Constants that depend only on the weights and on X are left to the caller.
-    `gram` is as in Equations.
+    sigma^2 is the `stated_variance`, unless that is zero. Constants that depend only on the weights and on X are left
+    to the caller. `gram` is as in Equations.
     """
 
     def __init__(self, Layout layout not None, blocks, right_side, double total_squares, bint restricted,
-                 bint known_scale, Gram gram=None):
+                 double stated_variance, Gram gram=None):
         MixedObjective.__init__(self, Equations(layout, gram), blocks)
-        self.restricted, self.known_scale, self.total_squares = restricted, known_scale, total_squares
+        self.restricted, self.known_scale, self.total_squares = restricted, stated_variance > 0, total_squares
+        self.stated_variance = stated_variance
         self.degrees_of_freedom = self.gram.n_rows - (layout.pattern.border if restricted else 0)
         self.right_side = self.arena.hold_doubles(right_side, self.gram.size)
 
@@ -31,13 +34,13 @@ cdef class Likelihood(MixedObjective):
             return -INFINITY
         self.equations.load(self.right_side)
         squares = self.total_squares - self.equations.forward(NULL, 0)
-        if not squares > 0 and not self.known_scale:
+        if not squares > 0 and not self.stated_variance:
             return -INFINITY
         self.equations.backward(NULL, self.u, self.v)
         log_determinant = self.equations.log_determinant
         for a in range(0 if self.restricted else p):
             log_determinant -= 2 * log(self.fixed_root[a * p + a])
-        self.variance = 1 if self.known_scale else squares / self.degrees_of_freedom
+        self.squares, self.variance = squares, self.stated_variance or squares / self.degrees_of_freedom
         self.noise = 1e-13 * (self.total_squares / self.variance + fabs(log_determinant))
         return -0.5 * (log_determinant + squares / self.variance
                        + self.degrees_of_freedom * log(2 * M_PI * self.variance))
@@ -46,8 +49,14 @@ cdef class Likelihood(MixedObjective):
         if curvature != NULL:
             self.find_average_information(self.variance, curvature)
         self.equations.invert(self.restricted, self.blocks, self.traces, NULL)
-        self.find_gradient(self.v, self.variance, 0 if self.known_scale else 1 / self.degrees_of_freedom, gradient,
-                           curvature)
+        self.find_gradient(self.v, self.variance, 0 if self.stated_variance else 1 / self.degrees_of_freedom,
+                           gradient, curvature)
+
+    def by_log_variance(self):
+        """After `derivatives`: the slope by the log of a stated sigma^2, and its row of the curvature, itself last."""
+        row = [self.observed_part[i] * self.stretch[i] for i in range(self.cone.size)]
+        scaled = 0.5 * self.squares / self.variance
+        return scaled - 0.5 * self.degrees_of_freedom, np.array([*row, scaled])
 
     cdef void guess(self, double* point) noexcept nogil:
         """Each variance from a one-way analysis of variance that ignores the other terms."""

@@ -1,8 +1,6 @@
 """A fit's variance components, and functions of them, with standard errors."""
 
-import math
 from collections.abc import Callable
-from itertools import combinations
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,6 +8,7 @@ import numpy as np
 from hbcore.mixed.analysis.summaries import residual_names
 from hbcore.mixed.fitting.estimate import Estimate
 from hbcore.mixed.fitting.information import Variances
+from hbcore.mixed.parameters.table import Parameter
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -27,38 +26,28 @@ def table(estimate: Estimate) -> "pd.DataFrame":
     """A row for each variance and covariance: the groups', then the residuals', then phi."""
     import pandas as pd
 
-    form = estimate.form
-    owners = residual_names(estimate.engine)
-    traits = form.trait_names or [""]
-    of_groups = [(group, a, b) for group in form.groups for term in group.terms for a, b in _pairs(term)]
-    of_residuals = [(owner, a, b) for owner in range(len(owners)) for a, b in _pairs(slice(0, len(traits)))]
+    parameters, owners = estimate.table, residual_names(estimate.engine)
+    matrices = [matrix for group in estimate.form.groups for matrix in parameters.terms if matrix.group is group]
+    matrices += parameters.matrices[len(matrices) :]
+    rows = [row for matrix in matrices for row in parameters.rows if row.matrix is matrix]
+    rows += [row for row in parameters.rows if row.matrix is None and row.name in ("sigma", "phi")]
 
-    labels = [(group.factor.name, group.factor.columns[a], group.factor.columns[b]) for group, a, b in of_groups]
-    labels += [(owners[owner], traits[a], traits[b]) for owner, a, b in of_residuals]
-    if estimate.phi_at(estimate.point) is not None:
-        labels.append(("AR(1)", "phi", ""))
+    def label(row: Parameter) -> tuple[str, ...]:
+        if (matrix := row.matrix) is None:
+            return ("AR(1)", "phi", "") if row.name == "phi" else (owners[0], "", "")
+        owner = matrix.group.factor.name if matrix.group else owners[matrix.index]
+        return owner, *(matrix.columns[column] for column in row.columns)
 
-    def entries(variances: Variances) -> np.ndarray:
-        pairs = [_entry(variances.groups[group.index], a, b) for group, a, b in of_groups]
-        pairs += [_entry(variances.residuals[owner], a, b) for owner, a, b in of_residuals]
-        if variances.phi is not None:
-            pairs.append((variances.phi, variances.phi))
-        return np.ravel(pairs)
+    def entries(at: Variances) -> np.ndarray:
+        return np.ravel(
+            [[at.phi] * 2 if row.name == "phi" else parameters.entry(row, at.residuals, at.groups) for row in rows]
+        )
 
     values, errors = with_errors(estimate, entries)
+    errors[1::2][[row.is_held for row in rows]] = np.nan
+    errors[::2][[row.is_held and (row.is_sd or abs(x) < 1e-12) for row, x in zip(rows, values[1::2], strict=True)]] = (
+        np.nan
+    )
+    labels = list(map(label, rows))
     columns = {"var_cov": values[::2], "se": errors[::2], "sd_corr": values[1::2], "sd_corr_se": errors[1::2]}
     return pd.DataFrame(columns, pd.MultiIndex.from_tuples(labels, names=["group", "effect", "with"]))
-
-
-def _pairs(span: slice) -> list[tuple[int, int]]:
-    """The variances, and then the covariances."""
-    columns = range(span.start, span.stop)
-    return [*zip(columns, columns, strict=True), *combinations(columns, 2)]
-
-
-def _entry(covariance: np.ndarray, a: int, b: int) -> tuple[float, float]:
-    """A variance and its root, or a covariance and its correlation."""
-    if a == b:
-        return covariance[a, a], math.sqrt(covariance[a, a])
-    scale = math.sqrt(covariance[a, a]) * math.sqrt(covariance[b, b])
-    return covariance[a, b], covariance[a, b] / scale if scale else math.nan

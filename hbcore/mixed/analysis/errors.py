@@ -122,16 +122,15 @@ def _shrinkage_errors(estimate: Estimate, rows: Encoded) -> np.ndarray:
 
 
 def _off_boundary(estimate: Estimate) -> Estimate | None:
-    """The equations with each term's covariance G raised to where sqrt(det G) times the likelihood is greatest.
+    """The equations with each free covariance G raised to where sqrt(det G) times the likelihood is greatest.
 
     None if that would change no variance by a twentieth.
     """
-    objective, point, first = estimate.objective(), estimate.point.copy(), 0
-    for root in [estimate.roots[group.index][term, term] for group in estimate.form.by_size for term in group.terms]:
-        sizes, lower = np.square(root).sum(axis=0), np.tri(len(root), dtype=bool)
+    objective, point = estimate.objective(), estimate.point.copy()
+    for matrix in [matrix for matrix in estimate.table.terms if not matrix.held]:
+        sizes = np.square(estimate.roots[matrix.index][matrix.span, matrix.span]).sum(axis=0)
         direction = np.zeros(len(point))
-        direction[first : first + lower.sum()] = np.eye(len(root))[lower]
-        first += lower.sum()
+        direction[matrix.entries] = np.eye(len(sizes))[np.tri(len(sizes), dtype=bool)]
 
         def loss(log_step: float, sizes: np.ndarray = sizes, direction: np.ndarray = direction) -> float:
             value = estimate.run(objective, lambda: objective.settle(point + np.exp(log_step) * direction))

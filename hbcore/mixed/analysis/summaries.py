@@ -10,6 +10,7 @@ from hbcore.formula import GroupingFactor
 from hbcore.mixed.engines.engine import Engine
 from hbcore.mixed.fitting.estimate import Estimate
 from hbcore.mixed.form.related import RelatedFactor
+from hbcore.mixed.parameters.table import Matrix
 
 
 def describe_data(engine: Engine, title: str) -> Report:
@@ -52,6 +53,17 @@ def _covariance_rows(
             yield name if a == 0 else "", columns[a], covariance[a, a], sds[a], correlations
 
 
+def _structure_rows(estimate: Estimate, matrix: Matrix, rows: list) -> list:
+    """Its distinct variances, and the correlations that stand for its parameters."""
+    assert matrix.group
+    assert matrix.held
+    root, covariance = estimate.root(matrix.group)[matrix.span], matrix.held.covariance
+    with np.errstate(invalid="ignore"):
+        unit = root / np.linalg.norm(root, axis=1, keepdims=True)
+    words = " ".join(f"{unit[a] @ unit[b]:5.2f}" for a, b in covariance.pairs) + f" ({matrix.structure})"
+    return [(*row[:4], "" if place else words) for place, row in enumerate(rows[: covariance.n_sds])]
+
+
 def describe_fit(estimate: Estimate, aic: float, bic: float, has_priors: bool) -> Report:
     form = estimate.form
     how = "at given variances" if estimate.given else f"fit by {estimate.method_in_words}"
@@ -64,13 +76,19 @@ def describe_fit(estimate: Estimate, aic: float, bic: float, has_priors: bool) -
         report.line(f"{name[0].upper()}{name[1:]}: {format_number(value)}")
     for note in estimate.notes():
         report.line(note)
+    if not estimate.given and (held := [row.name for row in estimate.table.rows if row.is_held]):
+        report.line(f"Held at given values: {listing(held)}")
     if has_priors:
         report.line("The stated priors were not used: fit() maximises the likelihood, and sample() uses them.")
 
     rows: list[tuple[str, str, float, float, str]] = []
     for group in form.groups:
         root = estimate.root(group)
-        rows += _covariance_rows(group.factor.name, group.factor.columns, group.terms, root @ root.T)
+        own = list(_covariance_rows(group.factor.name, group.factor.columns, group.terms, root @ root.T))
+        for matrix in [matrix for matrix in estimate.table.terms if matrix.group is group][::-1]:
+            if matrix.structure:
+                own[matrix.span] = _structure_rows(estimate, matrix, own[matrix.span])
+        rows += own
     traits = form.trait_names or [""]
     for name, covariance in zip(residual_names(estimate.engine), estimate.residuals, strict=False):
         rows += _covariance_rows(name, traits, [slice(0, len(traits))], covariance)

@@ -15,6 +15,7 @@ from hbcore.mixed.engines.engine import Engine
 from hbcore.mixed.engines.regression import Regression
 from hbcore.mixed.families import Counts, Family
 from hbcore.mixed.form.standard import StandardForm
+from hbcore.mixed.parameters import table
 from hbcore.mixed.priors.link_scale import link_prior
 from hbcore.mixed.priors.stated import Scalar, Units
 
@@ -60,6 +61,9 @@ class DiscreteEngine(Engine):
                 if trials.max() > 1 and ((events == 0) | (events == trials)).all():
                     return factor.name
         return None
+
+    def scalars(self) -> list[table.Scalar]:
+        return [table.Scalar("dispersion", {"above": 0}, float)] * self.outcomes.has_dispersion + super().scalars()
 
     def units(self) -> Units:
         centre = self.counts.overall_predictor() if self.form.constant is not None else 0.0

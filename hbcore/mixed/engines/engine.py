@@ -11,6 +11,7 @@ from hbcore._native.moves.mixed_sampler import Setup
 from hbcore.mcmc import Variable
 from hbcore.mixed.families import Family
 from hbcore.mixed.form.standard import StandardForm
+from hbcore.mixed.parameters.table import ParameterTable, Scalar
 from hbcore.mixed.priors.stated import Priors, Units
 
 if TYPE_CHECKING:
@@ -38,6 +39,17 @@ class Engine(ABC):
     def for_fit(self) -> "Engine":
         """The engine of the same model without its priors."""
         return self
+
+    def scalars(self) -> list[Scalar]:
+        """The parameters other than beta, sigma and the covariance matrices."""
+        return [
+            Scalar(name, {"above": each.least})
+            for tail in self.tails
+            for name, each in zip(tail.names, tail.parameters, strict=True)
+        ]
+
+    def parameters(self, given: Mapping[str, Any] | None = None) -> ParameterTable:
+        return ParameterTable(self.form, self.has_sigma, self.scalars(), given)
 
     @abstractmethod
     def units(self) -> Units:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from hbcore.mixed.families import Family
 from hbcore.mixed.form.identifiability import check_groups
 from hbcore.mixed.form.records import GROUP, SUBJECT, TIME
 from hbcore.mixed.form.traits import TraitForm
+from hbcore.mixed.parameters.table import Scalar
 from hbcore.mixed.priors.residuals import StructuredPriors
 from hbcore.mixed.priors.stated import Units
 
@@ -60,6 +62,11 @@ class StructuredEngine(Engine):
             lines.append(f"No row has {names}{where}, so the data say nothing of that residual correlation.")
         return lines
 
+    def scalars(self) -> list[Scalar]:
+        records = self.form.records
+        to_point = partial(_decay_coordinate, records.least_gap, records.may_alternate) if records.serial else None
+        return [Scalar("phi", {"above": -1, "below": 1}, to_point)] * records.serial
+
     def units(self) -> Units:
         return Units(0.0, 1.0, 1.0, self.form.origin, 1.0, None)
 
@@ -79,6 +86,16 @@ class StructuredEngine(Engine):
     def sampler(self, setup: Setup, stream: Stream) -> StructuredSampler:
         form = self.form
         return StructuredSampler(setup, form.pieces, form.records, _joint_block(form, setup.plan), stream)
+
+
+def _decay_coordinate(least_gap: float, may_alternate: bool, phi: float) -> float:
+    """As `StructuredLikelihood` takes it."""
+    step = abs(phi) ** least_gap
+    if may_alternate:
+        return math.atanh(math.copysign(step, phi))
+    if phi < 0:
+        raise ValueError("given['phi'] can be negative only if the times are whole steps apart")
+    return step / (1 - step)
 
 
 def _joint_block(form: TraitForm, plan: list) -> int:

@@ -60,9 +60,10 @@ class SummedDesign(Design):
         for grouping, levels, cells in zip(terms.groupings, sums.groups, sums.cells, strict=False):
             parts = list(map(frame(levels).labels, grouping.variables))
             places, combinations = combined(parts)
-            Z, names, blocks = CellMatrices(cells.keys, variables).random(grouping)
+            Z, names, blocks, structures = CellMatrices(cells.keys, variables).random(grouping)
             labels = [part.levels for part in parts]
             factor = GroupingFactor(grouping.name, places[:0], levels.count, Z[:0], names, blocks, labels, combinations)
+            factor.structures = structures
             self.factors.append(factor)
             self.places.append(places)
             found.append(Z)

@@ -160,7 +160,7 @@ class Em:
     def climb(self, start: np.ndarray | None) -> tuple[np.ndarray, float, float]:
         """The Gaussian half."""
         if start is None:
-            return self.run(lambda: maximise(self.form, self.objective, 1e-6, self._cost))
+            return self.run(lambda: maximise(self.engine.parameters(), self.objective, 1e-6, self._cost))
         return self.run(lambda: self.objective.maximise(1e-11, start))
 
     def step(self, message: np.ndarray, latest: Step | None) -> Step:

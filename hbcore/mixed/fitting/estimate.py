@@ -16,10 +16,11 @@ from hbcore.mixed.fitting.information import Information
 from hbcore.mixed.fitting.restarts import End, maximise
 from hbcore.mixed.form import loadings
 from hbcore.mixed.form.standard import Group
+from hbcore.mixed.parameters.chart import Chart, Part
+from hbcore.mixed.parameters.table import Matrix, ParameterTable
 
 if TYPE_CHECKING:
     from hbcore.mixed.engines.engine import Engine
-    from hbcore.mixed.fitting.given import Given
 
 T = TypeVar("T")
 Weights = Mapping[str | None, np.ndarray]  # from heavy-tailed laws: by grouping factor, and under None for the rows
@@ -37,7 +38,7 @@ class Estimate(ABC):
     method: str  # as `fit` names it
     method_in_words: str
     loglik: float
-    given: "Given | None" = None  # the variances, if they are stated and not estimated
+    floor = 0.0  # what the objective adds to the residuals' variances
     solver = "direct"
     variance = 1.0  # the user's units of a standard variance of one
     scale = 1.0  # the same for effects
@@ -49,11 +50,25 @@ class Estimate(ABC):
         """`cost` is that of one evaluation, in nanoseconds. Leaves the objective's maximum in `loglik`."""
         self.engine, self.form, self._cost = engine, engine.form, cost
         objective = self.objective()
+        if self.table.is_constrained:
+            objective.chart = self.chart(objective)
         tolerance = _GAIN_IF_CHEAP if cost < _CHEAP else _GAIN_IF_DEAR
         self.point, self.loglik, self.gain = self.run(objective, lambda: self.search(objective, tolerance))
         self.n_evaluations, self.ranks = objective.n_evaluations, objective.ranks()
         self._effects, self.fixed_root, self.roots = objective.state()
         self.variance = self.variance_at(objective)
+
+    @cached_property
+    def table(self) -> ParameterTable:
+        return self.engine.parameters()
+
+    @property
+    def given(self) -> bool:
+        """Whether all the parameters but beta are held."""
+        return self.table.holds_all
+
+    def chart(self, objective: MixedObjective, free: Callable[[Matrix], Part] | None = None) -> Chart:
+        return Chart(self.table, objective, self.scale, self.floor, free)
 
     @abstractmethod
     def objective(self) -> MixedObjective:
@@ -62,8 +77,8 @@ class Estimate(ABC):
     def search(self, objective: MixedObjective, tolerance: float) -> End:
         """The maximum over all that is not given. The objective is left there."""
         if not self.given:
-            return maximise(self.form, objective, tolerance, self._cost)
-        point = self.given.point(self.scale)
+            return maximise(self.table, objective, tolerance, self._cost)
+        point = objective.chart.place(objective, np.empty(0)) if objective.chart else np.empty(0)
         return point, objective.settle(point), 0.0
 
     @abstractmethod
@@ -114,8 +129,7 @@ class Estimate(ABC):
 
     @property
     def n_parameters(self) -> int:
-        n_covariances = sum(k * (k + 1) // 2 for group in self.form.groups for k in group.factor.blocks)
-        return self.form.p + (0 if self.given else n_covariances + self.engine.has_sigma + len(self.extras))
+        return self.form.p + self.table.n_free
 
     @property
     def singular(self) -> bool:
@@ -173,7 +187,7 @@ class Estimate(ABC):
 
     def root(self, group: Group) -> np.ndarray:
         """Times its transpose, the covariance of a level's effects."""
-        return self.variance**0.5 * group.to_user @ self.roots[group.index]
+        return self.variance**0.5 * self.table.user_root(group, self.roots[group.index])
 
     @cached_property
     def information(self) -> Information:

@@ -11,7 +11,7 @@ from hbcore._native.fitting.mixed_objective import MixedObjective
 from hbcore._native.fitting.reml import Likelihood
 from hbcore.mixed.engines.gaussian import GaussianEngine
 from hbcore.mixed.fitting.estimate import Estimate
-from hbcore.mixed.fitting.given import Given
+from hbcore.mixed.parameters.table import ParameterTable
 
 
 def is_restricted(method: str | None, quadrature: int | None) -> bool:
@@ -25,14 +25,15 @@ class GaussianEstimate(Estimate):
 
     engine: GaussianEngine
 
-    def __init__(self, engine: GaussianEngine, restricted: bool, given: Given | None = None) -> None:
+    def __init__(self, engine: GaussianEngine, restricted: bool, table: ParameterTable | None = None) -> None:
         form, self.scale, self.restricted = engine.form, engine.response.scale, restricted
-        self.profiled = engine.has_sigma and not given
-        if given:
-            self.given, self.scale = given, given.scalar / math.sqrt(form.mean_weight)
+        self.table = table = table or engine.parameters()
+        self.profiled = engine.has_sigma and not table.fixes_scale
+        if "sigma" in table.held:
+            self.scale = table.held["sigma"] / math.sqrt(form.mean_weight)
         self.method, self.method_in_words = ("reml", "REML") if restricted else ("ml", "maximum likelihood")
         super().__init__(engine, form.layout.cost)
-        if given and not math.isfinite(self.loglik):
+        if table.fixes_scale and not math.isfinite(self.loglik):
             raise ValueError(
                 "the equations are singular at the given variances; is sigma far too small beside the rest?"
             )
@@ -54,15 +55,16 @@ class GaussianEstimate(Estimate):
         return Likelihood(*self._arguments())
 
     def _arguments(self) -> tuple[Any, ...]:
-        """Of a `Likelihood`. Given variances set the units, so that sigma is one."""
+        """Of a `Likelihood`. A given sigma sets the units."""
         form, response = self.form, self.engine.response
         side, squares = response.right_side, response.total_squares
-        if self.given:
+        if self.scale != response.scale:
             side, squares = side * (response.scale / self.scale), squares * (response.scale / self.scale) ** 2
-        return form.layout, form.blocks, side, squares, self.restricted, form.known_scale or bool(self.given)
+        stated = 0.0 if self.profiled else vars(self).get("variance", self.scale**2) / self.scale**2
+        return form.layout, form.blocks, side, squares, self.restricted, stated
 
     def refit(self, y: np.ndarray) -> Estimate:
-        return type(self)(GaussianEngine(self.form, y), self.restricted, self.given)
+        return type(self)(GaussianEngine(self.form, y), self.restricted, self.table)
 
     def variance_at(self, objective: MixedObjective) -> float:
         assert isinstance(objective, Likelihood)
@@ -75,7 +77,7 @@ class GaussianEstimate(Estimate):
 
     def fault(self) -> str | None:
         # Effects that can fit every row drive sigma towards zero, until rounding alone seems to stop the climb.
-        saturated = self.engine.has_sigma and not self.given and self.form.gram.size >= self.form.n
+        saturated = self.engine.has_sigma and "sigma" not in self.table.held and self.form.gram.size >= self.form.n
         if (saturated or super().fault()) and self.variance < 1e-9 * self.scale**2:
             return "the random effects leave almost no residual variance, so the likelihood may have no maximum"
         return super().fault()

@@ -12,9 +12,9 @@ from hbcore._native.fitting.mixed_objective import MixedObjective
 from hbcore.mixed.engines.discrete import DiscreteEngine
 from hbcore.mixed.families import Family
 from hbcore.mixed.fitting.estimate import Estimate
-from hbcore.mixed.fitting.given import Given
 from hbcore.mixed.fitting.integration import METHODS, Integration, nesting
 from hbcore.mixed.fitting.restarts import End, climb, maximise
+from hbcore.mixed.parameters.table import ParameterTable
 
 _ROW_COST = 100  # nanoseconds a row for one evaluation
 _GAIN_IN_STAGES = 1e-9  # for a climb that takes over from another
@@ -35,9 +35,9 @@ class DiscreteEstimate(Estimate):
     has_fixed_in_point = True
 
     def __init__(
-        self, engine: DiscreteEngine, asked: str | None, asked_nodes: int | None, given: Given | None = None
+        self, engine: DiscreteEngine, asked: str | None, asked_nodes: int | None, table: ParameterTable | None = None
     ) -> None:
-        form, self.asked, self.asked_nodes, self.given = engine.form, asked, asked_nodes, given
+        form, self.asked, self.asked_nodes, self.table = engine.form, asked, asked_nodes, table or engine.parameters()
         nodes = None if asked_nodes is None else [asked_nodes] * sum(form.widths)
         self.integration = Integration(form, asked, nodes, is_fixed=asked_nodes is not None)
         super().__init__(engine, 5 * form.layout.cost + (_ROW_COST + form.p**2) * form.n)
@@ -48,8 +48,6 @@ class DiscreteEstimate(Estimate):
 
     def _start(self) -> np.ndarray:
         engine, dispersions = self.engine, self.engine.outcomes.has_dispersion
-        if self.given:
-            return np.r_[self.given.point(1.0), [self.given.scalar] * dispersions, engine.regression.coefficients]
         covariances = [0.25 * np.eye(k)[np.tri(k, dtype=bool)] for k in self.form.widths]
         return np.concatenate([*covariances, [0.3] * dispersions, engine.regression.coefficients])
 
@@ -57,9 +55,7 @@ class DiscreteEstimate(Estimate):
         engine, form, start = self.engine, self.form, self._start()
         gram = form.rows.cross_products(engine.regression.weights, form.gram.relations)
         arguments = form.layout, gram, form.blocks, form.rows, engine.outcomes, start
-        objective = self.integration.objective(arguments, vars(self).get("point"))
-        objective.n_held = len(start) - form.p if self.given else 0
-        return objective
+        return self.integration.objective(arguments, vars(self).get("point"))
 
     def search(self, objective: MixedObjective, tolerance: float) -> End:
         assert isinstance(objective, Laplace)
@@ -68,14 +64,14 @@ class DiscreteEstimate(Estimate):
             if self.given:
                 return objective.maximise(max(tolerance, _GAIN_IN_STAGES), start)
             if start is None:
-                return maximise(self.form, objective, tolerance, self._cost)
-            return climb(self.form, objective, max(tolerance, _GAIN_IN_STAGES), start)
+                return maximise(self.table, objective, tolerance, self._cost)
+            return climb(self.table, objective, max(tolerance, _GAIN_IN_STAGES), start)
 
         return self.integration.maximise(objective, climb_from, self._start(), has_maximum=not self._no_maximum())
 
     def refit(self, y: np.ndarray) -> Estimate:
         engine = DiscreteEngine(self.form, self.engine.family, y)
-        return DiscreteEstimate(engine, self.asked, self.asked_nodes, self.given)
+        return DiscreteEstimate(engine, self.asked, self.asked_nodes, self.table)
 
     @property
     def _first_fixed(self) -> int:
@@ -100,20 +96,27 @@ class DiscreteEstimate(Estimate):
         if not self.engine.outcomes.has_dispersion:
             return {}
         value = float(self.point[self._first_fixed - 1])
-        return {"dispersion": value if value * self.engine.regression.weights.sum() > 1e-7 else 0.0}
+        return {
+            "dispersion": value
+            if "dispersion" in self.table.held or value * self.engine.regression.weights.sum() > 1e-7
+            else 0.0
+        }
 
     def extras_at(self, point: np.ndarray) -> dict[str, float]:
         return {name: value and float(point[self._first_fixed - 1]) for name, value in self.extras.items()}
 
     def other_steps(self) -> dict[int, float]:
-        dispersion = 0 if self.given else self.extras.get("dispersion")
+        dispersion = self.extras.get("dispersion")
         return {self._first_fixed - 1: dispersion} if dispersion else {}
 
     def _no_maximum(self) -> str | None:
         """Why the likelihood rises for ever, if it does."""
         if separation := self.engine.separation():
             return f"there is {separation}, so its estimate is infinite; remove it, or use sample()"
-        if not self.given and (name := self.engine.pure_factor):
+        name = self.engine.pure_factor
+        if name and any(
+            row.is_sd and not row.is_held and row.name.startswith(f"sd_{name}[") for row in self.table.rows
+        ):
             return (
                 f"{self.form.design.response_name} is constant within every level of {name}, so that variance is "
                 "infinite; keep one row for each level, and remove the term"
@@ -139,7 +142,7 @@ def by_one_method(estimates: list[Any]) -> list[Estimate]:
     for method in ["quadrature"] * are_nested + ["ep", "laplace"]:
         if len(ways(estimates)) > 1:
             estimates = [
-                e if ways([e]) <= {(method, None)} else DiscreteEstimate(e.engine, method, None, e.given)
+                e if ways([e]) <= {(method, None)} else DiscreteEstimate(e.engine, method, None, e.table)
                 for e in estimates
             ]
     return estimates

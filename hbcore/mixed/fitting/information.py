@@ -8,6 +8,8 @@ import numpy as np
 
 from hbcore._native.fitting.mixed_objective import MixedObjective
 from hbcore.mixed.fitting.fixed_information import FixedInformation
+from hbcore.mixed.parameters.chart import Root
+from hbcore.mixed.parameters.table import Matrix
 
 if TYPE_CHECKING:
     from hbcore.mixed.fitting.estimate import Estimate
@@ -25,35 +27,43 @@ class Variances:
     point: np.ndarray  # of the objective
     fixed_root: np.ndarray  # of the precision of the standard fixed effects, in its lower triangle
 
+    @property
+    def scalars(self) -> dict[str, float]:
+        return self.extras if self.phi is None else {"phi": self.phi, **self.extras}
+
 
 class Information:
     """The delta method for any function of the variances. A variance on the boundary is held there.
 
-    The coordinates move each term's root within its rank. Profiling makes sigma^2 a function of them, and the rest
-    of its error is independent of theirs, with relative variance 2 / (degrees of freedom).
+    The coordinates move each term's root within its rank, or a structure's parameters. Profiling makes sigma^2 a
+    function of them, and the rest of its error is independent of theirs, with relative variance 2 / (its df).
 
     Where the likelihood is flat, as when only a sum of variances is identified, a generalised inverse serves for every
     function that is flat there too.
     """
 
     def __init__(self, estimate: "Estimate") -> None:
-        self._estimate, self._others = estimate, estimate.other_steps()
-        self._terms = [(group.index, term) for group in estimate.form.by_size for term in group.terms]
-        self._other_roots = estimate.other_roots()
-        parts = [estimate.roots[index][term, term] for index, term in self._terms]
-        ranked = [*zip(parts, estimate.ranks, strict=True), *self._other_roots]
-        self._whole, ranked = [rank == len(root) for root, rank in ranked], [] if estimate.given else ranked
-        self._moves = [(place, move) for place, (root, rank) in enumerate(ranked) for move in _moves(root, rank)]
-        objective = estimate.objective()
+        self._estimate, table, objective = estimate, estimate.table, estimate.objective()
+        roots = [estimate.roots[matrix.index][matrix.span, matrix.span] for matrix in table.terms]
+        ranked = [*zip(roots, estimate.ranks, strict=True), *estimate.other_roots()]
+        of_matrix = dict(zip(table.matrices, ranked, strict=True))
+        self._chart = chart = estimate.chart(objective, lambda matrix: _within_rank(matrix, *of_matrix[matrix]))
+        self._best = chart.locate(estimate.point)
+        # A typical size of each coordinate's changes: zero on a bound, and for beta.
+        self._sizes = np.minimum(np.minimum(self._best - chart.lower, chart.upper - self._best), 1 + abs(self._best))
+        self._sizes[self._sizes < 1e-9] = 0
+        others = estimate.other_steps()
+        self._sizes[chart.spans[chart.rest]] = [others.get(place, 0) for place in chart.rest.entries.tolist()]
         hessian = estimate.run(objective, lambda: self._hessian(objective))
         self._root, self._flat = _inverse_root((hessian + hessian.T) / 2)
         self.estimates = self._variances(estimate.point, estimate.variance, estimate.roots, estimate.fixed_root)
 
     def _hessian(self, objective: MixedObjective) -> np.ndarray:
         """Of the variances' coordinates. A GLMM's beta is profiled out here, and `_fixed` keeps what undoes that."""
-        count = len(self._moves) + len(self._others)
-        ends = [[self._probe(objective, i, step) for step in (_STEP, -_STEP)] for i in range(count)]
-        self._pairs = [(above[1], below[1]) for above, below in ends]
+        ends = [
+            [self._probe(objective, i, step) for step in (_STEP, -_STEP)] for i in np.flatnonzero(self._sizes).tolist()
+        ]
+        self._pairs, count = [(above[1], below[1]) for above, below in ends], len(ends)
         width = count + self._estimate.form.p * self._estimate.has_fixed_in_point
         rows = np.reshape([below[0] - above[0] for above, below in ends], (count, width)) / (2 * _STEP)
         if width == count:
@@ -64,46 +74,28 @@ class Information:
     def _variances(
         self, point: np.ndarray, variance: float, roots: list[np.ndarray], fixed_root: np.ndarray
     ) -> Variances:
-        form = self._estimate.form
-        user_roots = [group.to_user @ root for group, root in zip(form.by_size, roots, strict=True)]
+        estimate = self._estimate
+        user_roots = map(estimate.table.user_root, estimate.form.by_size, roots)
         return Variances(
-            self._estimate.residuals_at(point, variance),
+            estimate.residuals_at(point, variance),
             [variance * root @ root.T for root in user_roots],
-            variance * self._estimate.fixed_covariance(fixed_root),
-            self._estimate.phi_at(point),
-            self._estimate.extras_at(point),
+            variance * estimate.fixed_covariance(fixed_root),
+            estimate.phi_at(point),
+            estimate.extras_at(point),
             point,
             fixed_root,
         )
 
     def _probe(self, objective: MixedObjective, coordinate: int, step: float) -> tuple[np.ndarray, Variances]:
         """The gradient by every coordinate, and the variances, one step away."""
-        estimate = self._estimate
-        point, roots = estimate.point.copy(), [root.copy() for root in estimate.roots]
-        parts = [roots[index][term, term] for index, term in self._terms]
-        parts += [root.copy() for root, _ in self._other_roots]
-        # Off the boundary the gradient is zero, but for a rest that would bend a flat ridge. Holding the root drops it.
-        held = [part.copy() if whole else part for part, whole in zip(parts, self._whole, strict=True)]
-        if coordinate < len(self._moves):
-            place, move = self._moves[coordinate]
-            parts[place] += step * move
-        else:
-            place, size = list(self._others.items())[coordinate - len(self._moves)]
-            point[place] += step * size
-        masks = [np.tri(len(part), dtype=bool) for part in parts]
-        ends = np.cumsum([mask.sum() for mask in masks], dtype=int)
-        for part, mask, own in zip(parts, masks, np.split(point, ends), strict=False):
-            own[:] = (part @ part.T)[mask]
-        gradient, by_root = objective.evaluate(point)[1], []
-        for part, mask, own in zip(held, masks, np.split(gradient, ends), strict=False):
-            lower = np.zeros_like(part)
-            lower[mask] = own
-            by_root.append((lower + lower.T) @ part)
-        slopes = [np.vdot(by_root[place], move) for place, move in self._moves]
-        slopes += [gradient[place] * size for place, size in self._others.items()]
-        if estimate.has_fixed_in_point:
-            slopes += list(gradient[len(gradient) - estimate.form.p :])
-        return np.array(slopes), self._variances(point, estimate.variance_at(objective), roots, objective.state()[1])
+        estimate, chart, z = self._estimate, self._chart, self._best.copy()
+        z[coordinate] += step * self._sizes[coordinate]
+        point = chart.place(objective, z)
+        objective.value(point)
+        gradient = chart.derivatives(objective, False)[0]
+        by_beta = gradient[len(z) - estimate.form.p * estimate.has_fixed_in_point :]
+        variances = self._variances(point, estimate.variance_at(objective), chart.roots(z), objective.state()[1])
+        return np.concatenate([(gradient * self._sizes)[self._sizes > 0], by_beta]), variances
 
     def covariance_of_fixed(self) -> np.ndarray:
         """Of a GLMM's whitened beta: that at known variances, plus what their error adds."""
@@ -136,10 +128,14 @@ class Information:
         return errors
 
 
-def _moves(root: np.ndarray, rank: int) -> list[np.ndarray]:
-    """A basis of the changes to a root with orthogonal columns that change its product but not its rank."""
+def _within_rank(matrix: Matrix, root: np.ndarray, rank: int) -> Root:
+    """A basis of the changes to a root with orthogonal columns that change its product but not its rank.
+
+    Off the boundary the gradient is zero but for a remainder that would bend a flat ridge, and is dropped.
+    """
     axes, sizes, columns = np.linalg.svd(root)
-    return [sizes[b] * np.outer(axes[:, a], columns[b]) for b in range(rank) for a in range(b, len(root))]
+    moves = [sizes[b] * np.outer(axes[:, a], columns[b]) for b in range(rank) for a in range(b, len(root))]
+    return Root(matrix.entries, root, np.array(moves), is_linear=rank == len(root))
 
 
 def _inverse_root(information: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -15,8 +15,8 @@ from hbcore._native.moves.iterative_models import ProbedLikelihood
 from hbcore.mixed.engines.gaussian import GaussianEngine
 from hbcore.mixed.equations.probes import STALLED, converged, sample_variances, signs_of, solve_columns
 from hbcore.mixed.fitting.gaussian import GaussianEstimate
-from hbcore.mixed.fitting.given import Given
 from hbcore.mixed.form.standard import Group, StandardForm
+from hbcore.mixed.parameters.table import ParameterTable
 
 Aliases = Mapping[str, tuple[str, np.ndarray]]  # by factor: the name, and the order of its levels, that fix its probes
 
@@ -135,11 +135,11 @@ def _error_of_maximum(form: StandardForm, likelihood: ProbedLikelihood) -> float
 class IterativeEstimate(GaussianEstimate):
     solver = "iterative"
 
-    def __init__(self, engine: GaussianEngine, restricted: bool, given: Given | None = None) -> None:
+    def __init__(self, engine: GaussianEngine, restricted: bool, table: ParameterTable | None = None) -> None:
         layout = engine.form.layout
         assert isinstance(layout, IterativeLayout)
         self._probing = Probing(_batches(_WORK / (layout.lower.nnz * sum(engine.form.widths))))
-        super().__init__(engine, restricted, given)
+        super().__init__(engine, restricted, table)
         self._probing.done = True
 
     def objective(self) -> AdaptiveLikelihood:

@@ -7,7 +7,6 @@ disagree with the rest, or when a slope within the levels differs from that betw
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cache
 from itertools import islice
 
@@ -15,7 +14,8 @@ import numpy as np
 
 from hbcore._native.fitting.laplace import Laplace
 from hbcore._native.fitting.mixed_objective import MixedObjective
-from hbcore.mixed.form.standard import StandardForm
+from hbcore.mixed.parameters.chart import Chart, Root
+from hbcore.mixed.parameters.table import Matrix, ParameterTable, triangle, unpack
 
 End = tuple[np.ndarray, float, float]  # a point, its value, and the gain that is still on offer
 
@@ -35,36 +35,44 @@ _ROUGH_GAIN = 0.005  # for each level: a variance within about 15% of its maximu
 _BUDGET = 3e6  # restarts times the nanoseconds of one factorisation
 
 
-def maximise(form: StandardForm, objective: MixedObjective, tolerance: float, cost: float) -> End:
+def maximise(table: ParameterTable, objective: MixedObjective, tolerance: float, cost: float) -> End:
     """As `objective.maximise`, which is left at the point returned. `cost` is that of one evaluation."""
-    widths = form.widths
-    best = latest = climb(form, objective, tolerance, None)
+    form, widths = table.form, table.form.widths
+    best = latest = climb(table, objective, tolerance, None)
     size, ranks, misfits = sum(k * (k + 1) // 2 for k in widths), objective.ranks(), objective.misfits()
     affordable = int(_BUDGET / (cost + 30 * size**3 + 1))
     has_sigma = not isinstance(objective, Laplace)
     most_evaluations = math.inf if has_sigma else _MOST_EVALUATIONS
+    for start in _other_correlations(objective, best, affordable > 0 or ranks != widths):
+        latest = climb(table, objective, tolerance, start)
+        if latest[1] > best[1] + 1e-6:
+            best = latest
     collinear = max(form.inflations, default=0) > _COLLINEAR
     if collinear or ranks != widths or any(g.factor.n_levels < _FEW_LEVELS for g in form.groups):
         count = min(_MOST_RESTARTS, 3 * size - 1, affordable)
         for start in islice(_starts(widths, form.inflations), max(count, 2 * collinear)):
             if objective.n_evaluations > most_evaluations:
                 break
-            latest = climb(form, objective, tolerance, np.concatenate([start, best[0][size:]]))
+            latest = climb(table, objective, tolerance, np.concatenate([start, best[0][size:]]))
             if latest[1] > best[1] + 1e-6:
                 best = latest
-    for term, misfit in zip(_terms(form, objective.sampling_variances()), misfits, strict=True):
+    for matrix, sampling_variance, misfit in zip(table.terms, objective.sampling_variances(), misfits, strict=True):
+        if matrix.is_held:
+            continue
+        term = _Term(matrix, sampling_variance)
         is_doubtful = misfit > (_MISFIT / 4 if affordable > _MANY else _MISFIT)
         is_doubtful |= affordable > 0 and (math.isnan(misfit) or term.n_levels < _FEW_LEVELS)
         if not is_doubtful and (misfit < _BALANCED or not term.has_slopes):
             continue
-        for covariance in term.departures(best[0], is_doubtful, is_doubtful and affordable > 0, has_sigma):
+        column_by_column = is_doubtful and affordable > 0 and not matrix.structure
+        for covariance in term.departures(best[0], is_doubtful, column_by_column, has_sigma):
             if objective.n_evaluations > most_evaluations:
                 break
             start = best[0].copy()
             start[term.entries] = covariance
             latest = objective.maximise(_ROUGH_GAIN * term.n_levels, start)
             if latest[1] > best[1] or not term.is_alike(latest[0], best[0]):
-                latest = climb(form, objective, tolerance, latest[0])
+                latest = climb(table, objective, tolerance, latest[0])
                 if latest[1] > best[1] + 1e-6:
                     best = latest
     if latest is not best:
@@ -72,16 +80,21 @@ def maximise(form: StandardForm, objective: MixedObjective, tolerance: float, co
     return best
 
 
-def climb(form: StandardForm, objective: MixedObjective, tolerance: float, start: np.ndarray | None) -> End:
+def _other_correlations(objective: MixedObjective, best: End, is_wanted: bool) -> Iterator[np.ndarray]:
+    """A structure's likelihood can have a maximum at each sign of its correlation, and another at no variance."""
+    if is_wanted and (chart := objective.chart) and (chart.upper < np.inf).any():
+        for share in (0.9, -0.6):
+            yield chart.point(chart.restarted(chart.locate(best[0]), share))
+
+
+def climb(table: ParameterTable, objective: MixedObjective, tolerance: float, start: np.ndarray | None) -> End:
     """To the nearest maximum."""
-    widths = form.widths
-    n_free = form.p if isinstance(objective, Laplace) else 0  # its points end with beta
     before = objective.n_evaluations
     end = objective.maximise(tolerance, start)
     slow = objective.n_evaluations - before > (_STALLED if end[2] > tolerance else _CREEPING)
-    if not (slow and widths and np.isfinite(end[1])):
+    if not (slow and table.terms and np.isfinite(end[1])):
         return end
-    start, (point, value, gain) = end[0], _in_roots(objective, widths, end[0], n_free)
+    start, (point, value, gain) = end[0], _in_roots(table, objective, end[0])
     end = objective.maximise(max(tolerance, _GAIN_IN_ROOTS), point)
     if not np.isfinite(end[1]):  # the variances are running away, beyond where the likelihood can be computed
         return objective.maximise(np.inf, start)
@@ -89,7 +102,7 @@ def climb(form: StandardForm, objective: MixedObjective, tolerance: float, start
     return (*end[:2], min(end[2], gain + max(end[1] - value, 0))) if end[2] < _SMALL_GAIN else end
 
 
-def _in_roots(objective: MixedObjective, widths: list[int], point: np.ndarray, n_free: int) -> End:
+def _in_roots(table: ParameterTable, objective: MixedObjective, point: np.ndarray) -> End:
     """BFGS in the matrices' roots, for when Newton's steps creep.
 
     Where a matrix has lost rank and its levels are measured almost exactly, the average information overstates by far
@@ -97,50 +110,31 @@ def _in_roots(objective: MixedObjective, widths: list[int], point: np.ndarray, n
     """
     from scipy.optimize import minimize
 
-    masks = list(map(_lower, widths))
-    cuts, root_cuts = np.cumsum([mask.sum() for mask in masks]), np.cumsum([k * k for k in widths])
-    held = point[cuts[-1] : len(point) - n_free]
-
-    def unpacked(packed: np.ndarray) -> Iterator[np.ndarray]:
-        for mask, part in zip(masks, np.split(packed, cuts), strict=False):
-            lower = np.zeros(mask.shape)
-            lower[mask] = part
-            yield lower
-
-    def placed(x: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
-        *flat, free = np.split(x, root_cuts)
-        roots = [part.reshape(k, k) for part, k in zip(flat, widths, strict=True)]
-        return roots, np.concatenate([*((r @ r.T)[mask] for r, mask in zip(roots, masks, strict=True)), held, free])
+    def free(matrix: Matrix) -> Root:
+        values, axes = np.linalg.eigh(unpack(point[matrix.entries]))
+        return Root(matrix.entries, axes * np.sqrt(np.maximum(values, 0)), np.eye(axes.size))
 
     def loss(x: np.ndarray) -> tuple[float, np.ndarray]:
-        roots, trial = placed(x)
-        value, gradient = objective.evaluate(trial)
-        if not np.isfinite(value + gradient.sum()):
+        z, slopes = chart.folded(x)
+        if not np.isfinite(value := chart.value(objective, z)):
             return np.inf, 0 * x
-        slopes = [((half + half.T) @ root).ravel() for half, root in zip(unpacked(gradient), roots, strict=True)]
-        return -value, -np.concatenate([*slopes, gradient[len(point) - n_free :]])
+        gradient = chart.derivatives(objective, False)[0]
+        return (-value, -gradient * slopes) if np.isfinite(gradient.sum()) else (np.inf, 0 * x)
 
-    roots = [(axes * np.sqrt(np.maximum(values, 0))).ravel() for values, axes in map(np.linalg.eigh, unpacked(point))]
+    unit, floor = objective.chart.units if objective.chart else (1.0, 0.0)
+    chart = Chart(table, objective, unit, floor, free)
     with np.errstate(all="ignore"):
-        best = minimize(
-            loss, np.concatenate([*roots, point[len(point) - n_free :]]), jac=True, options={"maxiter": 500}
-        )
-    return placed(best.x)[1], -best.fun, abs(best.jac @ best.hess_inv @ best.jac) / 2
+        best = minimize(loss, chart.unfolded(chart.locate(point)), jac=True, options={"maxiter": 500})
+    return chart.point(chart.folded(best.x)[0]), -best.fun, abs(best.jac @ best.hess_inv @ best.jac) / 2
 
 
-@cache
-def _lower(k: int) -> np.ndarray:
-    return np.tri(k, dtype=bool)
-
-
-@dataclass(frozen=True)
 class _Term:
-    entries: slice  # of a point
-    diagonal: np.ndarray  # the places of its variances among them
-    to_user: np.ndarray
-    has_slopes: bool
-    n_levels: int
-    sampling_variance: float
+    def __init__(self, matrix: Matrix, sampling_variance: float) -> None:
+        assert matrix.group
+        self.entries, self.to_user, self.sampling_variance = matrix.entries, matrix.to_user, sampling_variance
+        self.diagonal = _diagonal(len(matrix.columns))  # the places of its variances among its entries
+        self.has_slopes = not all("Intercept" in name for name in matrix.columns)
+        self.n_levels = matrix.group.factor.n_levels
 
     def departures(
         self, point: np.ndarray, is_doubtful: bool, column_by_column: bool, has_sigma: bool
@@ -161,7 +155,7 @@ class _Term:
             axes = [*np.linalg.inv(self.to_user).T, *(np.eye(k) if self.n_levels < _FEW_LEVELS else [])]
             for direction in axes if k > 1 else []:
                 along = np.outer(direction, direction) / (direction @ direction)
-                yield (0.01 * np.eye(k) + max(3 * large, 1000) * along)[_lower(k)]
+                yield (0.01 * np.eye(k) + max(3 * large, 1000) * along)[triangle(k)]
         if is_doubtful and own.any():
             yield 0 * own
 
@@ -169,17 +163,6 @@ class _Term:
         """Whether the variances are so near that the points lie on one hill."""
         a, b = point[self.entries][self.diagonal], other[self.entries][self.diagonal]
         return bool((abs(a - b) < np.minimum(a, b) + self.sampling_variance / math.sqrt(self.n_levels)).all())
-
-
-def _terms(form: StandardForm, sampling_variances: list[float]) -> Iterator[_Term]:
-    first = 0
-    terms = ((group, columns) for group in form.by_size for columns in group.terms)
-    for (group, columns), sampling_variance in zip(terms, sampling_variances, strict=True):
-        names = group.factor.columns[columns]
-        diagonal, has_slopes = _diagonal(len(names)), not all("Intercept" in name for name in names)
-        entries = slice(first, first := first + int(diagonal[-1]) + 1)
-        to_user = group.to_user[columns, columns]
-        yield _Term(entries, diagonal, to_user, has_slopes, group.factor.n_levels, sampling_variance)
 
 
 @cache
@@ -195,4 +178,4 @@ def _starts(widths: list[int], inflations: list[float]) -> Iterator[np.ndarray]:
     generator = np.random.default_rng(0)
     while True:
         roots = [generator.normal(size=(k, k + 1)) * np.exp(generator.normal(-1, 2, k + 1)) for k in widths]
-        yield np.concatenate([(root @ root.T)[_lower(len(root))] for root in roots])
+        yield np.concatenate([(root @ root.T)[triangle(len(root))] for root in roots])

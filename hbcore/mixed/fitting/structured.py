@@ -1,20 +1,17 @@
 """REML and ML estimates with several traits, variances that differ by group, or AR(1) errors."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
-from hbcore._native.fitting.mixed_objective import MixedObjective
 from hbcore._native.fitting.structured_reml import StructuredLikelihood
 from hbcore.mixed.engines.structured import StructuredEngine
 from hbcore.mixed.fitting.estimate import Estimate
-from hbcore.mixed.fitting.given import Given
 from hbcore.mixed.form.time_steps import step_in_words
 from hbcore.mixed.form.traits import TraitForm
+from hbcore.mixed.parameters.table import ParameterTable
 
 # The equations need inv(R), so its eigenvalues are kept above a share of the variance about the fixed effects. Lower
 # floors cost digits, and are tried only while the floor costs more than _FLOOR_COST of log-likelihood.
@@ -22,12 +19,10 @@ _FLOORS = (1e-6, 1e-9, 1e-12)
 _FLOOR_COST = 0.01
 
 
-def estimate_structured(engine: StructuredEngine, restricted: bool, stated: Mapping[str, Any] | None) -> Estimate:
-    if stated is not None:
-        given = Given(engine.form, stated, None, [*(variable.name for variable in engine.variables()), "var_residual"])
-        return StructuredEstimate(engine, restricted, _FLOORS[-1], given)
-    for floor in _FLOORS:
-        estimate = StructuredEstimate(engine, restricted, floor)
+def estimate_structured(engine: StructuredEngine, restricted: bool, table: ParameterTable) -> Estimate:
+    holds_residuals = any(matrix.held for matrix in table.matrices if not matrix.group)
+    for floor in _FLOORS[-1:] if holds_residuals else _FLOORS:
+        estimate = StructuredEstimate(engine, restricted, floor, table)
         if not estimate.held_up:
             break
     return estimate
@@ -39,14 +34,14 @@ class StructuredEstimate(Estimate):
     engine: StructuredEngine
     form: TraitForm
 
-    def __init__(self, engine: StructuredEngine, restricted: bool, floor: float, given: Given | None = None) -> None:
+    def __init__(self, engine: StructuredEngine, restricted: bool, floor: float, table: ParameterTable) -> None:
         form, t = engine.form, len(engine.form.names)
         self.restricted, self._floor, self._lower = restricted, floor, np.tri(t, dtype=bool)
         self.method, self.method_in_words = ("reml", "REML") if restricted else ("ml", "maximum likelihood")
-        first = sum(k * (k + 1) // 2 for k in form.widths)
-        self._own = slice(first, first + form.records.n_groups * t * (t + 1) // 2)
+        first = table.matrices[len(table.terms)].entries.start
+        self._own = slice(first, table.n_packed)
         self._unseen = first + np.flatnonzero(form.records.together[:, self._lower] == 0)
-        self.given, self.point = given, _given_point(form, given, floor) if given else _start(form)
+        self.table, self.point = table, _start(form)
         super().__init__(engine, form.layout.cost + form.pieces.cost + 2 * (self._own.stop - first) * form.n)
         if not math.isfinite(self.loglik):
             raise ValueError("the likelihood could not be evaluated; check for traits that repeat one another")
@@ -57,8 +52,9 @@ class StructuredEstimate(Estimate):
         model = form.layout, form.blocks, form.rows, form.pieces, form.records
         return StructuredLikelihood(*model, self.point, self._unseen, self._floor, self.restricted)
 
-    def search(self, objective: MixedObjective, tolerance: float) -> tuple[np.ndarray, float, float]:
-        return (self.point, objective.settle(self.point), 0.0) if self.given else super().search(objective, tolerance)
+    @property
+    def floor(self) -> float:  # type: ignore[override]
+        return self._floor
 
     def refit(self, y: np.ndarray) -> Estimate:
         design = self.form.design
@@ -72,7 +68,7 @@ class StructuredEstimate(Estimate):
                 "build a new MixedModel to leave rows out"
             )
         engine = StructuredEngine(replace(design, y=y), self.engine.titles)
-        return estimate_structured(engine, self.restricted, self.given.stated if self.given else None)
+        return estimate_structured(engine, self.restricted, engine.parameters(self.table.stated))
 
     @cached_property
     def beta(self) -> np.ndarray:
@@ -92,7 +88,7 @@ class StructuredEstimate(Estimate):
     @cached_property
     def held_up(self) -> bool:
         """Whether the likelihood would gain noticeably from a lower floor."""
-        if self._spectrum[0].all():
+        if self._spectrum[0].all() or self.given:
             return False
         objective = self.objective()
         gradient = self.run(objective, lambda: objective.evaluate(self.point))[1]
@@ -109,7 +105,7 @@ class StructuredEstimate(Estimate):
 
     def other_steps(self) -> dict[int, float]:
         records = self.form.records
-        if self.given or not records.serial or self._decay_is_zero:
+        if not records.serial or self._decay_is_zero:
             return {}
         return {len(self.point) - 1: 1.0 if records.may_alternate else float(self.point[-1])}
 
@@ -153,7 +149,9 @@ class StructuredEstimate(Estimate):
 
     @property
     def n_parameters(self) -> int:
-        return self.form.p + (0 if self.given else len(self.point) - len(self._unseen))
+        together = self.form.records.together
+        free = [(row.matrix, row.columns) for row in self.table.rows if not row.is_held]
+        return super().n_parameters - sum(not together[m.index][pair] for m, pair in free if m and not m.group)
 
     @property
     def singular(self) -> bool:
@@ -163,20 +161,6 @@ class StructuredEstimate(Estimate):
         if self.held_up:
             return "a residual variance is zero, or some traits repeat one another, so the likelihood has no maximum"
         return super().fault()
-
-
-def _given_point(form: TraitForm, given: Given, floor: float) -> np.ndarray:
-    records, t, units = form.records, len(form.names), form.residual_units
-    residuals = given.residual(records.levels, form.names) / units / units[:, None] - floor * np.eye(t)
-    decay = []
-    if records.may_alternate:
-        phi = given.number("phi", above=-1, below=1)
-        decay = [math.atanh(math.copysign(abs(phi) ** records.least_gap, phi))]
-    elif records.serial:
-        if (phi := given.number("phi", below=1)) < 0:
-            raise ValueError("given['phi'] can be negative only if the times are whole steps apart")
-        decay = [(step := phi**records.least_gap) / (1 - step)]
-    return np.concatenate([given.point(1.0), residuals[:, np.tri(t, dtype=bool)].ravel(), decay])
 
 
 def _start(form: TraitForm) -> np.ndarray:

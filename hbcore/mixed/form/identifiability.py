@@ -15,7 +15,7 @@ def check_groups(form: StandardForm, has_residual: bool) -> None:
     independent = [group for group in form.groups if not isinstance(group.factor, RelatedFactor)]
     for group in independent:
         name = group.factor.name
-        if group.factor.n_levels == 1:
+        if group.factor.n_levels == 1 and len(group.factor.structures) < len(group.terms):
             raise ValueError(f"{name} has only one level, so its variance cannot be identified; remove its term")
         if has_residual and group.factor.n_levels == form.n:
             raise ValueError(
@@ -63,7 +63,10 @@ def _mimics_residuals(form: StandardForm, group: Group) -> bool:
     """Whether some G gives Z G Z' = I in every level. The least |Z G Z' - I|^2 is n - t' inv(H) t."""
     if form.n > group.factor.n_levels * len(group.factor.columns):
         return False
-    pairs = [(a, b) for term in group.terms for a in range(term.start, term.stop) for b in range(term.start, a + 1)]
+    terms = [term for place, term in enumerate(group.terms) if place not in group.factor.structures]
+    if not terms:  # correlations tell a structure from the residuals
+        return False
+    pairs = [(a, b) for term in terms for a in range(term.start, term.stop) for b in range(term.start, a + 1)]
     a, b = np.transpose(pairs)
     blocks = form.gram.part(group.index, group.index)
     k = blocks.shape[1]
@@ -86,8 +89,8 @@ def check_against_fixed(form: StandardForm) -> None:
         cross = form.gram.part(group.index, len(form.groups))
         total = form.gram.part(group.index, group.index).sum(axis=0)
         unexplained = (total - np.einsum("lap,lbp->ab", cross, cross) / form.n) / total.diagonal().max()
-        for term in group.terms:
-            if np.linalg.eigvalsh(unexplained[term, term])[0] < 1e-10:
+        for place, term in enumerate(group.terms):  # a structure needs only some direction that is left
+            if np.linalg.eigvalsh(unexplained[term, term])[-(place in group.factor.structures)] < 1e-10:
                 raise ValueError(
                     f"the fixed effects already give each level of {group.factor.name} its own "
                     f"{' or '.join(group.factor.columns[term])}, so that variance cannot be identified; "

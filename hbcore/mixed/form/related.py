@@ -200,10 +200,10 @@ def _join(members: list[GroupingFactor], relation: Any, constant_weights: bool) 
         roles.append(Role(member.name, codes, own))
     Z, columns, blocks = first.Z, first.columns, first.blocks
     if len(members) > 1:
-        if split := [member.name for member in members if len(member.blocks) > 1]:
+        if split := [member.name for member in members if len(member.blocks) > 1 or member.structures]:
             raise ValueError(
                 f"the effects of {listing(member.name for member in members)} are all to be correlated, but {split[0]} "
-                "has independent terms; write one term with a single bar, or give each column a key of its own"
+                "has independent or structured terms; write one term with a single bar, or give each column its own key"
             )
         columns = columns + [f"{m.name}:{c}".removesuffix(":Intercept") for m in members[1:] for c in m.columns]
         if len(set(columns)) < len(columns):
@@ -215,4 +215,6 @@ def _join(members: list[GroupingFactor], relation: Any, constant_weights: bool) 
         loadings = run_interruptibly(lambda: loadings_from_precision(structure.precision.toarray()))
     n_levels = m if loadings is None else loadings.shape[1]
     grouping = first.name, roles[0].codes, n_levels, Z, columns, blocks, first.variable_levels, first.combinations
-    return RelatedFactor(*grouping, structure, roles, loadings, simple and loadings is not None)
+    return RelatedFactor(
+        *grouping, structure, roles, loadings, simple and loadings is not None, structures=first.structures
+    )

@@ -74,6 +74,7 @@ class StandardForm:
 
     trait_names: list[str] | None = None  # if there are several
     residual_groups: list[str] | None = None  # if each has a variance of its own
+    residual_units: np.ndarray | None = None  # of each trait, if the residuals' covariance is more than one sigma
     parts: Sequence[tuple["StandardForm", np.ndarray]] = ()  # forms that dropped columns for it, and their columns
     solver = "direct"  # the user's choice, if the model can be solved by iteration
 
@@ -86,7 +87,8 @@ class StandardForm:
         if count > MOST_PARAMETERS:
             raise ValueError(
                 f"the random terms have {count:,} variances and covariances, and the limit is {MOST_PARAMETERS:,}; "
-                "write a factor with many levels as a group, (1 | g:f), not as a slope, (f | g)"
+                "write a factor with many levels as a group, (1 | g:f), not as a slope, (f | g); for a long series "
+                "use ar1="
             )
         self.has_intercept = "Intercept" in design.fixed_terms
         self.fixed, names = self._whiten_fixed()

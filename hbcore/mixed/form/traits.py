@@ -60,7 +60,7 @@ class TraitForm(StandardForm):
         super().__init__(replace(design, factors=list(map(self._widen_factor, design.factors))))
         self.design, self.n = design, self.records.n_values
         # Of a standard residual of one, in a row of weight one.
-        self.residual_units = self.scales * self.mean_weight**0.5
+        self.residual_units: np.ndarray = self.scales * self.mean_weight**0.5
         self.log_jacobian = -self.observed.sum(axis=0) @ np.log(self.scales)
         if self.weights is not None:
             self.log_jacobian += np.log(self.weights) @ self.observed.sum(axis=1) / 2
@@ -92,6 +92,8 @@ class TraitForm(StandardForm):
         t, order = len(self.names), self.places[factor.name].argsort(axis=None)
         if t == 1:
             return factor
+        if factor.structures:
+            raise ValueError(f"a structured covariance of {factor.name} cannot go with several traits; write (... | g)")
         if not isinstance(factor, RelatedFactor):
             for name, kept in zip(self.names, self._kept, strict=True):
                 if np.bincount(factor.codes[kept]).max() == 1:

@@ -13,6 +13,7 @@ from hbcore.mixed.fitting.heavy_tails import RobustEstimate
 from hbcore.mixed.inference.freedom import reference
 from hbcore.mixed.inference.parameters import Parameters
 from hbcore.mixed.inference.tables import t_table
+from hbcore.mixed.parameters.table import Matrix, triangle
 
 
 def choose(parameters: Parameters, names: str | Sequence[str] | None) -> list[int]:
@@ -33,11 +34,9 @@ def wald_limits(estimate: Estimate, parameters: Parameters, level: float) -> np.
     p, values = estimate.form.p, parameters.of(estimate)
     limits = np.full((len(values), 2), np.nan)
     limits[:p] = t_table(reference(estimate, "satterthwaite"), np.eye(p), None, level)[["lower", "upper"]]
-    errors = np.sqrt(
-        estimate.information.variance_of(
-            lambda at: parameters.join(values[:p], at.residuals, at.extras, at.groups, at.phi)
-        )
-    )
+    table, errors = estimate.table, np.zeros(len(values))
+    errors[p:] = np.sqrt(estimate.information.variance_of(lambda at: table.values(at.residuals, at.groups, at.scalars)))
+    errors[parameters.is_held] = 0
     reach = special.ndtri((1 + level) / 2) * np.array([-1, 1])
     tails = estimate.engine.tails
     floors = {name: each.least for tail in tails for name, each in zip(tail.names, tail.parameters, strict=True)}
@@ -50,11 +49,17 @@ def wald_limits(estimate: Estimate, parameters: Parameters, level: float) -> np.
         else:
             limits[i] = floor + (value - floor) * np.exp(np.minimum(change / (value - floor), 300))
     if not (tails or estimate.given):
-        for stratum in strata(estimate):
-            for column in range(stratum.term.start, stratum.term.stop):
-                i = parameters.first_sd[stratum.group.index] + column
-                limits[i] = _sd_limits(estimate, stratum, column, values[i], errors[i], level)
-        for i in np.flatnonzero(np.char.startswith(parameters.names, "corr_") & ~(np.abs(values) < 1 - 1e-9)).tolist():
+        of_matrix = dict(zip(table.terms, strata(estimate), strict=True))
+        for i, row in enumerate(table.rows, p):
+            if row.is_sd and (matrix := row.matrix) and matrix.group and not row.is_held:
+                if not matrix.held:
+                    limits[i] = _sd_limits(
+                        estimate, of_matrix[matrix], matrix, row.columns[0], values[i], errors[i], level
+                    )
+                elif values[i] == 0:
+                    limits[i, 0] = 0
+        is_extreme = np.char.startswith(parameters.names, "corr_") & ~(np.abs(values) < 1 - 1e-9)
+        for i in np.flatnonzero(is_extreme & ~parameters.is_held).tolist():
             limits[i] = -1, 1  # what Fisher's z tends to on the boundary
     if isinstance(estimate, RobustEstimate):  # the linearised fit is by REML, which allows for few levels
         normal = {group.factor.name for group in estimate.form.groups} - {tail.owner for tail in tails}
@@ -75,7 +80,9 @@ def _centred(limits: np.ndarray, value: float, is_correlation: bool) -> np.ndarr
         return back(centre + np.abs(forth(limits) - centre).max() * np.array([-1, 1]))
 
 
-def _sd_limits(estimate: Estimate, stratum: Stratum, column: int, sd: float, error: float, level: float) -> np.ndarray:
+def _sd_limits(
+    estimate: Estimate, stratum: Stratum, matrix: Matrix, column: int, sd: float, error: float, level: float
+) -> np.ndarray:
     if np.isnan(error):
         return np.full(2, np.nan)
     limits = np.zeros(2)
@@ -83,7 +90,7 @@ def _sd_limits(estimate: Estimate, stratum: Stratum, column: int, sd: float, err
         levels = stratum.df if estimate.method == "reml" else stratum.levels
         limits = _variance_limits(sd**2, 2 * sd * error, levels, stratum.df, level)
     if limits[0] == 0:
-        limits[1] = max(limits[1], sd**2 + _reach_upwards(estimate, stratum, column, level))
+        limits[1] = max(limits[1], sd**2 + _reach_upwards(estimate, matrix, column, level))
     return np.sqrt(limits)
 
 
@@ -99,15 +106,11 @@ def _variance_limits(variance: float, error: float, levels: float, df: float, le
     return np.maximum(limits - (square - variance), 0)
 
 
-def _reach_upwards(estimate: Estimate, stratum: Stratum, column: int, level: float) -> float:
+def _reach_upwards(estimate: Estimate, matrix: Matrix, column: int, level: float) -> float:
     """How far a variance can rise before the restricted likelihood rejects it. Near zero its error says little."""
-    form, objective, term = estimate.form, estimate.objective(), stratum.term
-    standard = np.linalg.inv(stratum.group.to_user)[term, column]
+    form, objective, standard = estimate.form, estimate.objective(), np.linalg.inv(matrix.to_user)[:, column]
     size, direction = standard @ standard, np.zeros(len(estimate.point))
-    terms = [(group, each) for group in form.by_size for each in group.terms]
-    first = sum(k * (k + 1) // 2 for k in form.widths[: terms.index((stratum.group, term))])
-    packed = np.outer(standard, standard)[np.tri(len(standard), dtype=bool)] / size
-    direction[first : first + len(packed)] = packed
+    direction[matrix.entries] = np.outer(standard, standard)[triangle(len(standard))] / size
 
     def loglik(step: float) -> float:
         value = estimate.run(objective, lambda: objective.settle(estimate.point + step * direction))
@@ -140,5 +143,6 @@ def with_known_errors(
 
 
 def interval_table(estimate: Estimate, parameters: Parameters, places: list[int], limits: np.ndarray) -> pd.DataFrame:
+    limits = np.where(parameters.is_held[places, None], np.nan, limits)
     values = np.column_stack([parameters.of(estimate)[places], limits])
     return pd.DataFrame(values, [parameters.names[place] for place in places], ["estimate", "lower", "upper"])

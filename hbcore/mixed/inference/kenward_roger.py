@@ -108,8 +108,10 @@ def _equations(group: Group, column: int) -> slice:
 
 def _check(estimate: Estimate) -> None:
     advice = 'use df="satterthwaite"'
-    if type(estimate) is not GaussianEstimate or estimate.method != "reml" or estimate.given:
+    if type(estimate) is not GaussianEstimate or estimate.method != "reml":
         raise ValueError(f"Kenward-Roger needs a direct REML fit of one response with plain normal errors; {advice}")
+    if estimate.table.is_constrained:
+        raise ValueError(f"Kenward-Roger does not cover structured terms or given variances; {advice}")
     if any(relation is not None for relation in estimate.form.gram.relations):
         raise ValueError(f"Kenward-Roger does not cover related levels; {advice}")
     if (count := estimate.form.fixed_equations.start) > MOST_EFFECTS:

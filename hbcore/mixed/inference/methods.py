@@ -26,9 +26,7 @@ class Inference:
 
     def _by_ml(self) -> Estimate:
         estimate = self._estimate
-        if estimate.given:
-            raise ValueError("this needs estimated variances, and these were given")
-        return estimate_of(estimate.engine, "ml") if estimate.method == "reml" else estimate
+        return estimate_of(estimate.engine, "ml", None, estimate.table) if estimate.method == "reml" else estimate
 
     @property
     def family_se(self) -> dict[str, float]:

@@ -6,7 +6,10 @@ from scipy import special
 
 from hbcore.mixed.fitting.estimate import CONVERGED_GAIN, Estimate
 from hbcore.mixed.form.related import RelatedFactor
-from hbcore.mixed.form.standard import Group, StandardForm
+from hbcore.mixed.form.standard import StandardForm
+from hbcore.mixed.inference.parameters import Parameters
+from hbcore.mixed.parameters.chart import Structured
+from hbcore.mixed.parameters.table import Matrix, ParameterTable, triangle
 
 _WIDER = {"NIG": "GH"}  # a distribution, and one that has it in its interior
 
@@ -32,32 +35,69 @@ def bounded_parameters(small: Estimate, large: Estimate) -> int | None:
         return None
     if not _spans(large.form.design.X, np.c_[small.form.design.X, offset_of(small.form) - offset_of(large.form)]):
         return None
-    of_terms, of_distributions = _of_terms(small.form, large.form), _of_distributions(small, large)
-    if of_terms is None or of_distributions is None:
+    of_terms, of_distributions = _of_terms(small.table, large.table), _of_distributions(small, large)
+    if of_terms is None or of_distributions is None or not _holds_the_same(small, large):
         return None
-    return 0 if small.given or large.given else min(of_terms + of_distributions, df)
+    return min(of_terms + of_distributions, df)
 
 
 def offset_of(form: StandardForm) -> np.ndarray:
     return np.zeros(len(form.design.y)) if form.design.offset is None else form.design.offset
 
 
-def _of_terms(small: StandardForm, large: StandardForm) -> int | None:
-    """Each term must lie within one of the larger model's. If that has s more columns, the covariance of those given
+def _holds_the_same(small: Estimate, large: Estimate) -> bool:
+    """Whether the smaller model also holds what the larger does of its residuals and its family."""
+    own, others = (
+        {
+            row.name: value
+            for row, value in zip(each.table.rows, Parameters(each).of(each)[each.form.p :], strict=True)
+            if row.is_held and not (row.matrix and row.matrix.group)
+        }
+        for each in (small, large)
+    )
+    return all(np.isclose(own.get(name, np.nan), value, 1e-6, 1e-9) for name, value in others.items())
+
+
+def _of_terms(small: ParameterTable, large: ParameterTable) -> int | None:
+    """Each term must lie within one of the larger model's. If that has s more dimensions, the covariance of those given
     the rest is zero, which is s (s + 1) / 2 bounded parameters. Their covariances with the rest may have either sign.
+
+    With structures or held values, a typical covariance of the smaller model must be within the larger's reach.
     """
-    own_terms, terms = ([(group, term) for group in form.groups for term in group.terms] for form in (small, large))
-    further = [term.stop - term.start for _, term in terms]
-    for group, own in own_terms:
-        hosts = [
-            place
-            for place, (other, term) in enumerate(terms)
-            if _groups_alike(group, other) and _spans(other.factor.Z[:, term], group.factor.Z[:, own])
-        ]
+    roots = {host: np.empty((len(host.columns), 0)) for host in large.terms}
+    for own in small.terms:
+        hosts = [host for host in large.terms if _groups_alike(own, host) and _spans(_Z(host), _Z(own))]
         if not hosts:
             return None
-        further[max(hosts, key=further.__getitem__)] -= own.stop - own.start
-    return sum(count * (count + 1) // 2 for count in further if count > 0)
+        host = max(hosts, key=lambda x: (x.columns == own.columns, not x.held, len(roots[x]) - roots[x].shape[1]))
+        columns = np.linalg.lstsq(_Z(host) @ host.to_user, _Z(own) @ own.to_user)[0]
+        roots[host] = np.hstack([roots[host], columns @ _typical_root(own)])
+    count = 0
+    for host, root in roots.items():
+        if not host.held:
+            further = len(root) - np.linalg.matrix_rank(root, rtol=1e-7) if root.size else len(root)
+            count += int(further * (further + 1) // 2)
+            continue
+        part, values = Structured(host, 1.0, 0.0), (root @ root.T)[triangle(len(root))]
+        z = part.locate(values, 1.0)
+        if not np.allclose(part.values(z, 1.0), values, 0, 1e-6 * np.abs(values).max()):
+            return None
+        count += int(np.sum((z <= part.lower + 1e-9 * z.max(initial=0)) | (z >= part.upper - 1e-9)))
+    return count
+
+
+def _Z(matrix: Matrix) -> np.ndarray:
+    assert matrix.group
+    return matrix.group.factor.Z[:, matrix.span]
+
+
+def _typical_root(matrix: Matrix) -> np.ndarray:
+    """Of a standard covariance that the term can have, and that is special in no other way."""
+    generator, k = np.random.default_rng(0), len(matrix.columns)
+    if not matrix.held:
+        return np.eye(k) + generator.uniform(0.1, 0.5, (k, k)) / k
+    part = Structured(matrix, 1.0, 0.0)
+    return part.root(part.restarted(generator.uniform(1, 2, part.size), 0.37), 1.0)
 
 
 def _of_distributions(small: Estimate, large: Estimate) -> int | None:
@@ -89,7 +129,10 @@ def _spans(large: np.ndarray, small: np.ndarray) -> bool:
     return bool((np.linalg.norm(left, axis=0) <= 1e-8 * np.linalg.norm(small, axis=0)).all())
 
 
-def _groups_alike(a: Group, b: Group) -> bool:
+def _groups_alike(first: Matrix, second: Matrix) -> bool:
+    a, b = first.group, second.group
+    assert a
+    assert b
     if isinstance(a.factor, RelatedFactor) != isinstance(b.factor, RelatedFactor):
         return False
     return np.array_equal(pd.factorize(a.factor.codes)[0], pd.factorize(b.factor.codes)[0])

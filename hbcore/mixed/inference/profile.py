@@ -8,6 +8,8 @@ from hbcore.mixed.fitting.estimate import Estimate
 from hbcore.mixed.fitting.gaussian import GaussianEstimate
 from hbcore.mixed.fitting.glmm import DiscreteEstimate
 from hbcore.mixed.inference.parameters import Parameters
+from hbcore.mixed.parameters.chart import Root
+from hbcore.mixed.parameters.table import Matrix, triangle
 
 _STEP = 1e-3  # of finite differences, in about standard errors
 
@@ -15,54 +17,45 @@ _STEP = 1e-3  # of finite differences, in about standard errors
 class Surface:
     """The log-likelihood that the fit maximised, and the parameters, over unconstrained coordinates.
 
-    Those are each term's Cholesky factor, and then log sigma; or the root of the dispersion, and beta. A Gaussian
-    model's beta is profiled in closed form: a last coordinate t moves each coefficient by t of its standard errors.
+    Those are a chart's, with the Cholesky factor of each free matrix. A Gaussian model's sigma and beta are profiled in
+    closed form: one coordinate is the log of sigma, and a last one moves each coefficient by so many standard errors.
     """
 
-    def __init__(self, estimate: Estimate, parameters: Parameters) -> None:
-        if estimate.given:
-            raise ValueError("a profile needs estimated variances, and these were given")
+    def __init__(self, estimate: Estimate) -> None:
         if type(estimate) not in (GaussianEstimate, DiscreteEstimate):
             raise ValueError('profiles cover direct fits of normal, binary and count models; use method="wald"')
-        self._estimate, self._parameters, self.objective = estimate, parameters, estimate.objective()
-        self.masks = [np.tri(k, dtype=bool) for k in estimate.form.widths]
-        self.ends = np.cumsum([0, *(mask.sum() for mask in self.masks)], dtype=int)
-        roots = [estimate.roots[group.index][term, term] for group in estimate.form.by_size for term in group.terms]
-        lower = [np.linalg.qr(root.T)[1].T[mask] for root, mask in zip(roots, self.masks, strict=True)]
-        rest = estimate.point[self.ends[-1] :].copy()
-        rest[: len(estimate.extras)] = np.sqrt(list(estimate.extras.values()))
-        if isinstance(estimate, GaussianEstimate):
-            rest = np.zeros(1 + estimate.engine.has_sigma)
-        self.best = np.concatenate([*lower, rest])
+
+        def free(matrix: Matrix) -> Root:
+            lower, k = np.linalg.qr(estimate.roots[matrix.index][matrix.span, matrix.span].T)[1].T, len(matrix.columns)
+            return Root(matrix.entries, lower, np.eye(k * k)[triangle(k).ravel()])
+
+        self._estimate, self.objective = estimate, estimate.objective()
+        self._chart = estimate.chart(self.objective, free)
+        closed = np.zeros(isinstance(estimate, GaussianEstimate) + estimate.profiled)
+        self.best = np.concatenate([self._chart.unfolded(self._chart.locate(estimate.point)), closed])
 
     def at(self, x: np.ndarray) -> tuple[float, np.ndarray]:
-        estimate, form, point = self._estimate, self._estimate.form, x.copy()
-        for mask, start, stop in zip(self.masks, self.ends, self.ends[1:], strict=False):
-            lower = np.zeros(mask.shape)
-            lower[mask] = x[start:stop]
-            point[start:stop] = (lower @ lower.T)[mask]
-        rest = point[self.ends[-1] :]
-        rest[: len(estimate.extras)] **= 2
-        value = self.objective.settle(point[: len(estimate.point)])
+        estimate, form, chart = self._estimate, self._estimate.form, self._chart
+        z = chart.folded(x[: chart.size])[0]
+        point = chart.place(self.objective, z)
+        value = self.objective.settle(point) if np.isfinite(point).all() else -np.inf
         effects, fixed_root, roots = self.objective.state()
+        variance = estimate.variance_at(self.objective)
         if isinstance(estimate, GaussianEstimate):
-            variance = estimate.variance * np.exp(2 * np.clip(rest[0], -50, 50) * estimate.engine.has_sigma)
-            ratio = estimate.variance_at(self.objective) / variance
-            freedom = form.n - form.p * estimate.restricted
-            value -= (freedom * (ratio - 1 - np.log(ratio)) + rest[-1] ** 2) / 2
+            if estimate.profiled:
+                best, variance = variance, estimate.variance * np.exp(2 * np.clip(x[-2], -50, 50))
+                value -= (form.n - form.p * estimate.restricted) * (best / variance - 1 - np.log(best / variance)) / 2
+            value -= x[-1] ** 2 / 2
             beta = form.fixed.to_user @ (
                 estimate.engine.response.origin + estimate.scale * effects[form.fixed_equations]
             )
-            beta += rest[-1] * np.sqrt(variance * estimate.fixed_covariance(fixed_root).diagonal())
+            beta += x[-1] * np.sqrt(variance * estimate.fixed_covariance(fixed_root).diagonal())
         else:
-            variance, beta = 1.0, form.fixed.to_user @ rest[len(estimate.extras) :]
-        user_roots = [group.to_user @ root for group, root in zip(form.by_size, roots, strict=True)]
-        return value, self._parameters.join(
-            beta,
-            estimate.residuals_at(point, variance),
-            dict(zip(estimate.extras, rest, strict=False)),
-            [variance * root @ root.T for root in user_roots],
-        )
+            beta = form.fixed.to_user @ point[len(point) - form.p :]
+        table = estimate.table
+        covariances = [variance * root @ root.T for root in map(table.user_root, form.by_size, roots)]
+        scalars = {name: point[place] for name, place in table.places.items()}
+        return value, np.r_[beta, table.values(estimate.residuals_at(point, variance), covariances, scalars)]
 
 
 class Contour:
@@ -119,11 +112,14 @@ class Contour:
 
 
 def profile_limits(estimate: Estimate, parameters: Parameters, places: list[int], level: float) -> np.ndarray:
-    surface = Surface(estimate, parameters)
+    surface = Surface(estimate)
 
     def search() -> np.ndarray:
         contour, limits = Contour(surface, level), []
         for place in places:
+            if parameters.is_held[place]:
+                limits.append([np.nan, np.nan])
+                continue
             name = parameters.names[place]
             can_vanish = name.startswith("sd_")
             low, high = contour.extreme(place, -1, 1 + can_vanish), contour.extreme(place, 1, 1)
@@ -131,6 +127,6 @@ def profile_limits(estimate: Estimate, parameters: Parameters, places: list[int]
         return np.reshape(limits, (-1, 2))
 
     limits = estimate.run(surface.objective, search)
-    for place in np.compress(np.isnan(limits).any(axis=1), places):
+    for place in np.compress(np.isnan(limits).any(axis=1) & ~parameters.is_held[places], places):
         warn(f'A profile limit of {parameters.names[place]} was not found; try method="wald".', ConvergenceWarning)
     return limits

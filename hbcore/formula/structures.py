@@ -1,0 +1,82 @@
+"""Terms with a structured covariance, such as `ar1(0 + factor(t) | g)`."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from hbcore._checks import listing
+from hbcore._native.terms.autoregressive import Autoregressive
+from hbcore._native.terms.compound import Compound
+from hbcore._native.terms.covariance import Covariance
+from hbcore._native.terms.toeplitz import Toeplitz
+
+from .factor import level_names
+from .times import kind_of_times, measured
+
+# By name: the covariance, whether its columns share one standard deviation, and whether they are the levels of a time.
+COVARIANCES: dict[str, tuple[Any, bool, bool]] = {
+    "ar1": (Autoregressive, True, True),
+    "ar1h": (Autoregressive, False, True),
+    "homcs": (Compound, True, False),
+    "csh": (Compound, False, False),
+    "homtoep": (Toeplitz, True, True),
+    "toeph": (Toeplitz, False, True),
+}
+BARS = {"us": "|", "diag": "||"}  # other names for lme4's terms
+AMBIGUOUS = {"cs": ("csh", "homcs"), "toep": ("toeph", "homtoep")}  # glmmTMB means the first, and SAS the second
+
+
+@dataclass(frozen=True, eq=False)
+class Structure:
+    """`times` has a distinct number for each of the term's columns."""
+
+    name: str
+    times: np.ndarray
+
+    @cached_property
+    def covariance(self) -> Covariance:
+        kind, equal_sds, _ = COVARIANCES[self.name]
+        return kind(self.times, equal_sds)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Structure, (self.name, self.times)
+
+
+def is_serial(name: str) -> bool:
+    return COVARIANCES[name][2]
+
+
+def times_of(levels: np.ndarray, declared: np.ndarray | None) -> np.ndarray:
+    """Numbers and dates keep their distances. Other labels are a step apart, in their order.
+
+    `levels` are those that have rows. One of the `declared` levels that has none is still a step.
+    """
+    if kind_of_times(levels):
+        return _elapsed(measured(levels))
+    names = level_names(levels)
+    if all(re.fullmatch(r"[-+]?\d+\.?\d*(e[-+]?\d+)?", name) for name in names):
+        times = np.array(names, float)
+        if len(set(times)) < len(times):
+            raise ValueError(f"its levels {listing(names)} repeat a time; make it a column of numbers")
+        return times
+    places = {name: place for place, name in enumerate([] if declared is None else level_names(declared))}
+    times = np.array([places[name] for name in names] if places.keys() >= set(names) else range(len(names)), float)
+    numbers = [[int(digits) for digits in re.findall(r"\d+", name)] for name in names]
+    if names == sorted(names) and len({re.sub(r"\d+", "", name) for name in names}) == 1 and numbers != sorted(numbers):
+        raise ValueError(
+            f"its levels {listing(names)} are in the order of the alphabet, not of time; use numbers, or a "
+            "categorical column with its levels in order"
+        )
+    return times
+
+
+def _elapsed(moments: np.ndarray) -> np.ndarray:
+    """In months if the dates keep to one day or to the end of the month, since months differ in length."""
+    if moments.dtype.kind == "M":
+        months = moments.astype("M8[M]")
+        if any(len(np.unique(moments - edge)) == 1 for edge in (months, months + 1)):
+            moments = months
+    return (moments - moments.min()).astype(np.int64).astype(float)

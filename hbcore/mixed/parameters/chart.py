@@ -1,0 +1,302 @@
+"""Coordinates z for the free parameters, their map to the optimiser's point, and the chain rule back.
+
+An objective knows only whole covariance matrices. A structure or a held value confines the point to a surface, and a
+chart of that surface serves the search, the observed information and the profiles, whatever the family.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from hbcore._native.fitting.charted import Charted
+from hbcore._native.fitting.mixed_objective import MixedObjective
+from hbcore.mixed.parameters.table import Matrix, ParameterTable, triangle, unpack
+
+_SPACING = 1e-5  # of differences of a correlation matrix by theta
+_FIRST_SHARE = 0.4  # of the way from no correlation to the greatest, where a search starts
+
+
+class Part:
+    """Coordinates for some `entries` of the point. In this base class they are those entries themselves.
+
+    `variance` is sigma^2 in standard units, if the point is relative to it, and otherwise one.
+    """
+
+    def __init__(self, entries: Any, size: int, lower: Any = -np.inf, upper: Any = np.inf) -> None:
+        self.entries, self.size = entries, size
+        self.lower, self.upper = np.full(size, lower, float), np.full(size, upper, float)
+
+    def locate(self, values: np.ndarray, variance: float) -> np.ndarray:
+        return values
+
+    def values(self, z: np.ndarray, variance: float) -> np.ndarray:
+        return z
+
+    def pull(self, z: np.ndarray, variance: float) -> Callable[[np.ndarray], tuple[np.ndarray, Any]]:
+        """From derivatives by the entries, along the first axis, to those by z and by the log of the variance."""
+        return lambda slopes: (slopes, 0.0)
+
+
+class Root(Part):
+    """A free matrix as Lambda Lambda', where Lambda = origin + the sum of z times the `moves`.
+
+    With `is_linear` the chain rule is that at the origin.
+    """
+
+    def __init__(self, entries: slice, origin: np.ndarray, moves: np.ndarray, is_linear: bool = False) -> None:
+        super().__init__(entries, len(moves))
+        self._origin, self._moves, self._is_linear = origin, moves.reshape(len(moves), origin.size), is_linear
+
+    def locate(self, values: np.ndarray, variance: float) -> np.ndarray:
+        return np.zeros(self.size)
+
+    def root(self, z: np.ndarray, variance: float) -> np.ndarray:
+        return self._origin + (z @ self._moves).reshape(self._origin.shape)
+
+    def values(self, z: np.ndarray, variance: float) -> np.ndarray:
+        root = self.root(z, variance)
+        return (root @ root.T)[triangle(len(root))]
+
+    def pull(self, z: np.ndarray, variance: float) -> Callable[[np.ndarray], tuple[np.ndarray, Any]]:
+        root = self._origin if self._is_linear else self.root(z, variance)
+
+        def back(slopes: np.ndarray) -> tuple[np.ndarray, float]:
+            by_matrix = unpack(slopes)
+            return self._moves @ ((by_matrix + np.diag(by_matrix.diagonal())) @ root).ravel(), 0.0
+
+        return back
+
+
+class Structured(Part):
+    """A matrix with a structure or with held parts: its free sds, relative to sigma, and then its free theta.
+
+    Where the matrix is linear in the variances they replace the sds, which at zero would have no slope.
+    """
+
+    def __init__(self, matrix: Matrix, unit: float, floor: float) -> None:
+        assert matrix.held
+        held = self._held = matrix.held.for_fit
+        covariance, k = held.covariance, held.covariance.k
+        self._free_sds, self._free_theta = np.isnan(held.sds), np.isnan(held.correlations)
+        self.n_sds, self._floor = int(self._free_sds.sum()), floor * np.eye(k)[triangle(k)]
+        self._sd_of_column = np.arange(k) % covariance.n_sds
+        sizes = np.linalg.norm(matrix.to_user, axis=1) * unit  # the user's sds for standard ones
+        self._sizes = np.sqrt(np.bincount(self._sd_of_column, sizes**2) / np.bincount(self._sd_of_column))
+        self._to_user = unit * matrix.to_user / self._sizes[self._sd_of_column, None]
+        self._from_user = np.linalg.inv(self._to_user)
+        self._power = 2 if covariance.n_sds == 1 or not held.correlations.any() else 1
+        lower = np.r_[np.full(self.n_sds, floor ** (self._power / 2)), covariance.lowest[self._free_theta]]
+        super().__init__(matrix.entries, len(lower), lower, np.where(np.arange(len(lower)) < self.n_sds, np.inf, 1))
+        self._constant_root = None
+        if self.size == self.n_sds:
+            self._constant_root = self._correlation_root(np.empty(0))
+
+    def _correlation_root(self, free: np.ndarray) -> np.ndarray:
+        """NaN if a held correlation is out of reach."""
+        if self._constant_root is not None:
+            return self._constant_root
+        theta = self._held.start.copy()
+        theta[self._free_theta] = free
+        _, root, log_jacobian = self._held.covariance.solve(theta, self._held.correlations)
+        return root if log_jacobian > -np.inf else root * np.nan
+
+    def _sds(self, z: np.ndarray, variance: float) -> np.ndarray:
+        sds = self._held.sds / self._sizes / math.sqrt(variance)
+        sds[self._free_sds] = z[: self.n_sds] ** (1 / self._power)
+        return sds[self._sd_of_column]
+
+    def _scaled(self, values: np.ndarray) -> np.ndarray:
+        return self._to_user @ unpack(values + self._floor) @ self._to_user.T
+
+    def implied_variance(self, values: np.ndarray) -> float | None:
+        """That at which these relative values give a held sd."""
+        sds = np.nan_to_num(self._held.sds / self._sizes)
+        return sds.max() ** 2 / max(self._scaled(values).diagonal()[sds.argmax()], 1e-300) if sds.any() else None
+
+    def locate(self, values: np.ndarray, variance: float) -> np.ndarray:
+        """Exact on the surface, and otherwise a point that is like the given one."""
+        G, (a, b), held = self._scaled(values), self._held.covariance.pairs.T, self._held
+        variances = np.maximum(G.diagonal(), 0)
+        stated = np.where(
+            self._free_theta, G[a, b] / (np.sqrt(variances[a] * variances[b]) + 1e-300), held.correlations
+        )
+        theta = held.covariance.solve(held.start, stated)[0][self._free_theta]
+        if np.isnan(self._correlation_root(theta)).any():
+            theta = held.start[self._free_theta]
+        variances = (np.bincount(self._sd_of_column, variances) / np.bincount(self._sd_of_column))[self._free_sds]
+        z = np.clip(np.r_[variances ** (self._power / 2), theta], self.lower, self.upper)
+        z[self.n_sds :][np.abs(theta) > 1 - 1e-12] = theta[np.abs(theta) > 1 - 1e-12].round()
+        return z
+
+    def restarted(self, z: np.ndarray, share: float) -> np.ndarray:
+        """With theta at this share of its range on either side of zero, and no variance near zero."""
+        theta = np.where(share > 0, 1, -self.lower[self.n_sds :]) * share
+        if np.isnan(self._correlation_root(theta)).any():
+            return z
+        return np.r_[np.maximum(z[: self.n_sds], 0.2**self._power), theta]
+
+    def root(self, z: np.ndarray, variance: float) -> np.ndarray:
+        return self._from_user @ (self._sds(z, variance)[:, None] * self._correlation_root(z[self.n_sds :]))
+
+    def values(self, z: np.ndarray, variance: float) -> np.ndarray:
+        root = self.root(z, variance)
+        return (root @ root.T)[triangle(len(root))] - self._floor
+
+    def _correlations(self, theta: np.ndarray) -> np.ndarray:
+        root = self._correlation_root(theta)
+        return root @ root.T
+
+    def _by_theta(self, theta: np.ndarray, R: np.ndarray) -> Iterator[np.ndarray]:
+        """By differences, which are one-sided at the edge of what is feasible."""
+        for j, lowest in enumerate(self.lower[self.n_sds :]):
+            step, ends = _SPACING * max(min(theta[j] - lowest, 1 - theta[j]), 1e-3), []
+            for end in (max(theta[j] - step, lowest), min(theta[j] + step, 1)):
+                moved = self._correlations(np.where(np.arange(len(theta)) == j, end, theta))
+                ends.append((theta[j], R) if np.isnan(moved[0, 0]) else (end, moved))
+            yield (ends[1][1] - ends[0][1]) / (ends[1][0] - ends[0][0] + 1e-300)
+
+    def pull(self, z: np.ndarray, variance: float) -> Callable[[np.ndarray], tuple[np.ndarray, Any]]:
+        sds, theta = self._sds(z, variance), z[self.n_sds :]
+        R, is_free = self._correlations(theta), self._free_sds[self._sd_of_column]
+        # Each change is U R V + V R U for diagonal U and V, or else D (dR) D.
+        members = (self._sd_of_column == np.flatnonzero(self._free_sds)[:, None]).astype(float)
+        left = np.vstack([members, -sds * ~is_free / 2])
+        right = np.vstack([members / 2 if self._power == 2 else np.broadcast_to(sds, members.shape), sds])
+        halves = left[:, :, None] * R * right[:, None]
+        by_theta = np.reshape([sds[:, None] * change * sds for change in self._by_theta(theta, R)], (-1, *R.shape))
+        changes = np.insert(halves + halves.mT, self.n_sds, by_theta, axis=0)
+        jacobian = (self._from_user @ changes @ self._from_user.T)[:, triangle(len(R))]
+        return lambda slopes: (jacobian[:-1] @ slopes, jacobian[-1] @ slopes)
+
+
+class Chart:
+    """z lists the free matrices, then the other parts, and last log sigma^2 if that is free but cannot be profiled.
+
+    `unit` is a standard effect in the user's units. `floor` is what the objective adds to the residuals' variances.
+    `free` makes the part for a free matrix from its entries; without it they are coordinates as they are.
+    """
+
+    def __init__(
+        self,
+        table: ParameterTable,
+        objective: MixedObjective,
+        unit: float = 1.0,
+        floor: float = 0.0,
+        free: Callable[[Matrix], Part] | None = None,
+    ) -> None:
+        self.table, self.units = table, (unit, floor)
+        widths, n = objective.dimensions()
+        self._base, held = np.zeros(n), table.held_in_point
+        self._base[list(held)] = list(held.values())
+        self.of_matrix = {
+            matrix: Structured(matrix, unit, 0.0 if matrix.group else floor)
+            if matrix.held
+            else free(matrix)
+            if free
+            else Part(matrix.entries, matrix.entries.stop - matrix.entries.start)
+            for matrix in table.matrices
+        }
+        self.widths = [len(matrix.columns) for matrix in table.matrices if not matrix.held]
+        self.parts = [part for matrix, part in sorted(self.of_matrix.items(), key=lambda item: bool(item[0].held))]
+        self._structured = [part for part in self.parts if isinstance(part, Structured)]
+        rest = np.array([place for place in range(table.n_packed, n) if place not in held], int)
+        n_positive = len(widths) - len(table.matrices)
+        self.rest = Part(rest, len(rest), np.where(rest < table.n_packed + n_positive, 0, -np.inf))
+        self.parts.append(self.rest)
+
+        self._states_variance = table.has_lone_sigma and table.fixes_scale
+        self.has_variance = self._states_variance and "sigma" not in table.held
+        self._variance = (table.held["sigma"] / unit) ** 2 / table.form.mean_weight if "sigma" in table.held else 1.0
+        ends = np.cumsum([part.size for part in self.parts]).tolist()
+        self.spans = {part: slice(end - part.size, end) for part, end in zip(self.parts, ends, strict=True)}
+        self.size = ends[-1] + self.has_variance
+        self.lower = np.concatenate([*(part.lower for part in self.parts), [-np.inf] * self.has_variance])
+        self.upper = np.concatenate([*(part.upper for part in self.parts), [np.inf] * self.has_variance])
+
+    def variance(self, z: np.ndarray) -> float:
+        return math.exp(min(max(z[-1], -100), 100)) if self.has_variance else self._variance
+
+    def locate(self, point: np.ndarray) -> np.ndarray:
+        variance = self._variance
+        if self.has_variance:  # the response has a standard variance of one, so a far greater sigma is no start
+            implied = (part.implied_variance(point[part.entries]) for part in self._structured)
+            variance = next(each for each in implied if each is not None)
+            variance = variance if variance < 100 else 1.0
+        located = [part.locate(point[part.entries], variance) for part in self.parts]
+        return np.concatenate([*located, [math.log(variance)] * self.has_variance])
+
+    def point(self, z: np.ndarray) -> np.ndarray:
+        point, variance = self._base.copy(), self.variance(z)
+        for part, span in self.spans.items():
+            point[part.entries] = part.values(z[span], variance)
+        return point
+
+    def roots(self, z: np.ndarray) -> list[np.ndarray]:
+        """Each factor's standard root, from a chart whose free matrices are `Root`s."""
+        roots = [np.zeros_like(group.to_user) for group in self.table.form.by_size]
+        for matrix in self.table.terms:
+            part: Any = self.of_matrix[matrix]
+            roots[matrix.index][matrix.span, matrix.span] = part.root(z[self.spans[part]], self.variance(z))
+        return roots
+
+    def place(self, objective: Any, z: np.ndarray) -> np.ndarray:
+        """Tell the objective what sigma is, and return the point."""
+        self._latest = z
+        if self._states_variance:
+            objective.stated_variance = self.variance(z)
+        return self.point(z)
+
+    def value(self, objective: MixedObjective, z: np.ndarray, exact: bool = False) -> float:
+        point = self.place(objective, z)
+        return objective.value(point, exact) if np.isfinite(point).all() else -np.inf
+
+    def derivatives(self, objective: Any, with_curvature: bool) -> tuple[np.ndarray, Any]:
+        """At the latest `value`: the gradient by z and, if asked, the Gauss-Newton curvature."""
+        z, (gradient, curvature) = self._latest, objective.derivatives(with_curvature)
+        pulls = [(part.entries, part.pull(z[span], self.variance(z))) for part, span in self.spans.items()]
+
+        def back(slopes: np.ndarray) -> np.ndarray:
+            pulled = [pull(slopes[entries]) for entries, pull in pulls]
+            last = [[slopes[-1] + sum(by_variance for _, by_variance in pulled)]] if self.has_variance else []
+            return np.concatenate([by_z for by_z, _ in pulled] + last)
+
+        if self.has_variance:
+            slope, row = objective.by_log_variance()
+            gradient = np.append(gradient, slope)
+            curvature = np.block([[curvature, row[:-1, None]], [row]]) if with_curvature else None
+        return back(gradient), back(back(curvature).T) if with_curvature else None
+
+    def restarted(self, z: np.ndarray, share: float) -> np.ndarray:
+        z = z.copy()
+        for part in self._structured:
+            z[self.spans[part]] = part.restarted(z[self.spans[part]], share)
+        return z
+
+    def maximise(
+        self, objective: MixedObjective, tolerance: float, start: np.ndarray, is_guess: bool
+    ) -> tuple[np.ndarray, float, float]:
+        """What `MixedObjective.maximise` calls."""
+        z = self.locate(start)
+        if not self.size:
+            return self.point(z), self.value(objective, z), 0.0
+        if is_guess:
+            z = self.restarted(z, _FIRST_SHARE)
+            z[-1] = math.log(0.5) if self.has_variance else z[-1]
+        z, value, gain = Charted(objective, self).maximise(tolerance, z)
+        return self.place(objective, z), value, gain
+
+    def unfolded(self, z: np.ndarray) -> np.ndarray:
+        """The inverse of `folded`."""
+        with np.errstate(invalid="ignore"):
+            angles = np.arcsin(np.clip(2 * (z - self.lower) / (self.upper - self.lower) - 1, -1, 1))
+            return np.where(self.upper < np.inf, angles, np.where(self.lower > -np.inf, np.sqrt(z - self.lower), z))
+
+    def folded(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """z and its slopes, from coordinates x that have no bounds: by a square, or by a sine."""
+        z, slopes, half, both = x.copy(), np.ones(len(x)), self.lower > -np.inf, self.upper < np.inf
+        z[half], slopes[half] = self.lower[half] + x[half] ** 2, 2 * x[half]
+        radii = (self.upper[both] - self.lower[both]) / 2
+        z[both], slopes[both] = self.lower[both] + radii * (1 + np.sin(x[both])), radii * np.cos(x[both])
+        return np.minimum(z, self.upper), slopes

@@ -1,0 +1,244 @@
+"""Reading `given=`: values for any of a model's parameters, under the posterior's names."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from hbcore._checks import as_real, hint, listing, unmasked
+from hbcore._labels import by_name
+from hbcore._native.terms.covariance import Covariance
+from hbcore._native.terms.unstructured import Unstructured
+from hbcore.mixed.form.standard import Group
+
+_ROUNDING = 1e-6  # of a stated correlation, or of the ratio of two stated sds
+
+
+@dataclass(frozen=True, eq=False)
+class Held:
+    """What is known of a matrix: its structure, and that structure's sds and correlations, with NaN for the free."""
+
+    covariance: Covariance
+    sds: np.ndarray
+    correlations: np.ndarray
+    start: np.ndarray  # values of theta from which the held correlations are within reach
+
+    @property
+    def n_free(self) -> int:
+        return int(np.isnan(self.sds).sum() + np.isnan(self.correlations).sum())
+
+    @cached_property
+    def for_fit(self) -> "Held":
+        """The likelihood says nothing of a correlation with an effect of no variance, so that is held too."""
+        is_zero = np.broadcast_to(self.sds == 0, self.covariance.k)
+        is_void = is_zero[self.covariance.pairs].any(axis=1) & np.isnan(self.correlations)
+        if not is_void.any() or not (isinstance(self.covariance, Unstructured) or (~is_zero).sum() < 2):
+            return self
+        root = self.covariance.solve(self.start, self.correlations)[1]
+        implied = (root @ root.T)[tuple(self.covariance.pairs.T)]
+        return replace(self, correlations=np.where(is_void, implied, self.correlations))
+
+
+class Given:
+    """Each method reads the names of one part of the model.
+
+    A vector or a matrix is stated whole, or in part: as a dict by label, or under a summary's label such as "sd_g[x]".
+    """
+
+    def __init__(self, stated: Mapping[str, Any] | None) -> None:
+        if not isinstance(stated, Mapping | None):
+            raise TypeError(f"given must be a dict such as {{'sd_g': 2, 'sigma': 3}}, not {type(stated).__name__}")
+        self._stated, self._known, self._used = stated or {}, list[str](), set[str]()
+
+    def refuse_the_rest(self) -> None:
+        for name in self._stated:
+            if name not in self._used:
+                known = self._known
+                raise ValueError(f"given names {name!r}, but this model has {listing(known)}{hint(name, known)}")
+
+    def of_beta(self, names: list[str]) -> dict[str, float]:
+        return {name: float(x) for name, x in zip(names, self._read("beta", names), strict=True) if not np.isnan(x)}
+
+    def of_scalars(self, bounds: Mapping[str, Mapping[str, float]], has_sigma: bool) -> dict[str, float]:
+        bounds = {"sigma": {"above": 0}, "sigma2": {"above": 0}, **bounds} if has_sigma else bounds
+        self._known += bounds
+        held = {name: as_real(f"given[{name!r}]", self._stated[name], **bounds[name]) for name in self._have(*bounds)}
+        self._used |= held.keys()
+        if "sigma2" in held:
+            self._refuse_both("sigma", "sigma2")
+            held["sigma"] = held.pop("sigma2") ** 0.5
+        return held
+
+    def of_group(self, group: Group) -> list[Held | None]:
+        """For each of its terms."""
+        factor = group.factor
+        structures = [s.covariance if (s := factor.structures.get(i)) else None for i in range(len(group.terms))]
+        k = len(factor.columns)
+        if not self._stated and not factor.structures:
+            return [None] * len(structures)
+        sd_name, corr_name = f"sd_{factor.name}", f"corr_{factor.name}"
+        shared = len(structures) == 1 and structures[0] is not None and structures[0].n_sds == 1
+        pairs = [
+            term.start + pair
+            for term, structure in zip(group.terms, structures, strict=True)
+            for pair in (structure.pairs if structure else np.argwhere(np.tri(term.stop - term.start, k=-1)))
+        ]
+        sds, R = self._matrices((sd_name, f"var_{factor.name}", corr_name), [], factor.columns, pairs, shared)
+        term_of = np.repeat(np.arange(len(structures)), factor.blocks)
+        if (np.abs(R.reshape(k, k)[term_of[:, None] != term_of]) > 1e-8).any():
+            raise ValueError(f"given correlates effects of {factor.name} that the formula makes independent")
+        return [
+            _held(factor.name, factor.columns[term], structure, sds[term], R[term, term])
+            for term, structure in zip(group.terms, structures, strict=True)
+        ]
+
+    def of_residuals(self, groups: list[str] | None, traits: list[str]) -> list[Held | None]:
+        """For each group of `variance_by`, or for the one."""
+        t, axes = len(traits), [groups] if groups else []
+        if not self._stated:
+            return [None] * len(groups or [None])
+        pairs = list(np.argwhere(np.tri(t, k=-1)))
+        sds, R = self._matrices(("sigma", "var_residual", "corr_residual"), axes, traits, pairs, False)
+        found = [
+            _held("residual", traits, None, *own) for own in zip(sds.reshape(-1, t), R.reshape(-1, t, t), strict=True)
+        ]
+        for held in filter(None, found):
+            root = held.covariance.solve(held.start, held.correlations)[1]
+            if (held.sds == 0).any() or np.linalg.svd(root, compute_uv=False)[-1] < 1e-5:
+                raise ValueError("the given residual covariance must be positive definite")
+        return found
+
+    def _have(self, *names: str) -> list[str]:
+        return [name for name in names if name in self._stated]
+
+    def _refuse_both(self, name: str, other: str) -> None:
+        if len(self._have(name, other)) == 2:
+            raise ValueError(f"given has both {name!r} and {other!r}; give one")
+
+    def _matrices(
+        self, keys: tuple[str, str, str], axes: list[list[str]], columns: list[str], pairs: list, shared: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Standard deviations and correlation matrices, after any leading `axes`.
+
+        A number may state all the sds if they are `shared`, and the correlation if `pairs` lists only one.
+        """
+        sd_name, var_name, corr_name = keys
+        self._known += keys
+        self._refuse_both(sd_name, var_name)
+        k, leading = len(columns), tuple(map(len, axes))
+        if np.ndim(whole := _plain(self._stated.get(var_name))) == len(axes) + 2 and np.shape(whole)[-1] == k:
+            if self._have(corr_name):
+                raise ValueError(f"given[{var_name!r}] is a whole covariance matrix, so leave out {corr_name!r}")
+            G = self._read(var_name, *axes, columns, columns)
+            variances = G.diagonal(axis1=-2, axis2=-1)
+            sds = np.sqrt(np.abs(variances))
+            R = G / (sds[..., None] + 1e-150) / (sds[..., None, :] + 1e-150) + np.eye(k) * (sds[..., None] == 0)
+            return sds, R
+        sds, variances = (self._read(name, *axes, columns, shared=shared) for name in (sd_name, var_name))
+        for name, values in ((sd_name, sds), (var_name, variances)):
+            if (values < 0).any():
+                raise ValueError(f"given[{name!r}] must hold one value, at least 0, for each of {listing(columns)}")
+        if (np.isfinite(sds) & np.isfinite(variances)).any():
+            raise ValueError(f"given has both {sd_name!r} and {var_name!r} of one effect; give one")
+
+        value, R = _plain(self._stated.get(corr_name)), np.full((*leading, k, k), np.nan)
+        if value is not None and not isinstance(value, Mapping) and np.ndim(value) == 0 and len(pairs) == 1:
+            R[..., pairs[0][0], pairs[0][1]] = self._read(corr_name)
+        elif np.ndim(value) == 2:
+            R[:] = self._read(corr_name, columns, columns)
+        else:
+            R = self._read(corr_name, *axes, columns, columns)
+        if (np.abs(R.diagonal(axis1=-2, axis2=-1) - 1) > 1e-8).any():
+            raise ValueError(f"given[{corr_name!r}] must be {k} x {k} with a unit diagonal, or a number for a pair")
+        return np.fmax(sds, np.sqrt(variances)), np.where(np.isnan(R), R.swapaxes(-1, -2), R)
+
+    def _read(self, name: str, *axes: Sequence[str], shared: bool = False) -> np.ndarray:
+        """An array over the axes, with NaN for what is not stated."""
+        what, shape = f"given[{name!r}]", tuple(map(len, axes))
+        found, value = np.full(shape, np.nan), self._stated.get(name, {})
+        labelled = [key for key in self._stated if str(key).startswith(f"{name}[") and key.endswith("]")]
+        self._used |= {name, *labelled}
+        if hasattr(value, "to_dict") and value.ndim == 1 and len(value) < found.size and value.index.dtype.kind == "O":
+            value = value.to_dict()
+        parts = [(key[len(name) + 1 : -1], self._stated[key]) for key in labelled]
+        if isinstance(value, Mapping):
+            parts += [(", ".join(map(str, key)) if isinstance(key, tuple) else str(key), x) for key, x in value.items()]
+        else:
+            array = _numbers(what, by_name(value, what, *axes[: len(getattr(value, "axes", ()))]))
+            if array.squeeze().shape != found.squeeze().shape and not (shared and array.size == 1):
+                if len(axes) > 1 and axes[-1] is axes[-2]:
+                    raise ValueError(
+                        f"{what} must be {shape[-1]} x {shape[-1]} with a unit diagonal, or a number for a pair"
+                    )
+                labels = " by ".join(listing(axis) for axis in axes if list(axis) != [""])
+                raise ValueError(f"{what} must hold one value for each of {labels}, or be a dict of some by name")
+            found[...] = array.reshape(shape) if array.size == found.size else array.item()
+        if parts:
+            places = {
+                ", ".join(filter(None, (str(axis[i]) for axis, i in zip(axes, at, strict=True)))): at
+                for at in np.ndindex(shape)
+            }
+            for label, number in parts:
+                if label not in places:
+                    raise ValueError(
+                        f"{what} has no entry {label!r} among {listing(places)}{hint(label, list(places))}"
+                    )
+                if not np.isnan(found[places[label]]):
+                    raise ValueError(f"given states {name}[{label}] twice; give it once")
+                found[places[label]] = as_real(f"given['{name}[{label}]']", number)
+        return found
+
+
+def is_beta(name: Any) -> bool:
+    return str(name).partition("[")[0] == "beta"
+
+
+def _plain(value: Any) -> Any:
+    """So that `np.ndim` can be asked of it. A ragged list is refused later, by name."""
+    return np.array(value, object) if isinstance(value, list | tuple) else value
+
+
+def _numbers(what: str, value: Any) -> np.ndarray:
+    array = unmasked(what, value)
+    if array.dtype.kind not in "iuf":
+        raise TypeError(f"{what} must hold numbers, not {value!r}")
+    if not np.isfinite(array).all():
+        raise ValueError(f"{what} must be finite")
+    return array.astype(float)
+
+
+def _held(owner: str, columns: list[str], structure: Covariance | None, sds: np.ndarray, R: np.ndarray) -> Held | None:
+    is_stated = ~np.isnan(R) & ~np.eye(len(R), dtype=bool)
+    if structure is None and not is_stated.any() and np.isnan(sds).all():
+        return None
+    # Columns with many held correlations come first, so that those restrict the free partial correlations least.
+    covariance = structure or Unstructured(np.argsort(-is_stated.sum(axis=1), kind="stable"))
+    if covariance.n_sds < len(sds):
+        if np.fmax.reduce(sds) > (1 + _ROUNDING) * np.fmin.reduce(sds):
+            raise ValueError(f"{listing(columns)} of {owner} share one standard deviation, but given has several")
+        sds = np.fmax.reduce(sds, keepdims=True)
+    correlations = R[tuple(covariance.pairs.T)]
+    start = _feasible(covariance, correlations)
+    if start is None or (np.abs(R - R.T) > 1e-8).any() or (R.diagonal() < 0).any():
+        raise ValueError(f"the given covariance of {owner} is not symmetric and positive semi-definite")
+    if structure:
+        root, others = covariance.solve(start, correlations)[1], is_stated & (np.outer(sds, sds) != 0)
+        for a, b in covariance.pairs:
+            others[a, b] = others[b, a] = False
+        if others.any() and (np.isnan(correlations).any() or (np.abs(root @ root.T - R)[others] > _ROUNDING).any()):
+            own = listing(f"corr_{owner}[{columns[a]}, {columns[b]}]" for a, b in np.sort(covariance.pairs))
+            raise ValueError(f"the given correlations of {owner} do not have the term's structure; state only {own}")
+    return Held(covariance, sds, correlations, start)
+
+
+def _feasible(covariance: Covariance, correlations: np.ndarray) -> np.ndarray | None:
+    """Zero serves unless the held correlations force some of the others away from it."""
+    theta, _, log_jacobian = covariance.solve(np.zeros(len(correlations)), correlations)
+    generator = np.random.default_rng(0) if log_jacobian == -np.inf else None
+    for _ in range(2000):
+        if generator is None or log_jacobian > -np.inf or not np.isnan(correlations).any():
+            break
+        theta, _, log_jacobian = covariance.solve(generator.uniform(covariance.lowest, 1), correlations)
+    return theta if log_jacobian > -np.inf else None

@@ -1,0 +1,198 @@
+"""One table of a model's parameters: their names, their places in the optimiser's point, and which are held.
+
+A point holds the packed lower triangle of each covariance matrix, in standard units: the terms' in the order of the
+equations, and then any residual ones. The family's scalars follow, and last whatever has no name here, such as a
+GLMM's whitened beta.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from itertools import combinations
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hbcore.mixed.form.standard import Group, StandardForm
+from hbcore.mixed.parameters.given import Given, Held
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """A parameter of the family. `bounds` are those of `as_real`. With a `to_point` it is a coordinate of the point."""
+
+    name: str
+    bounds: Mapping[str, float] = field(default_factory=dict)
+    to_point: Callable[[float], float] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """The covariance of a term's effects, or of the residuals' traits.
+
+    `held` is None if the matrix is unstructured and wholly free.
+    """
+
+    group: Group | None  # None for the residuals
+    index: int  # of the group in the equations, or of the residual group
+    span: slice  # of the group's columns
+    columns: list[str]
+    entries: slice  # of the point
+    to_user: np.ndarray  # from standard effects, but for the unit of the response
+    structure: str | None  # as the formula names it
+    held: Held | None
+
+    @property
+    def is_held(self) -> bool:
+        return self.held is not None and not self.held.for_fit.n_free
+
+
+class Parameter(NamedTuple):
+    """An sd if the two `columns` of its matrix are one, and otherwise their correlation; or else a scalar."""
+
+    name: str
+    is_held: bool
+    matrix: Matrix | None = None
+    columns: tuple[int, int] = (0, 0)
+
+    @property
+    def is_sd(self) -> bool:
+        return self.matrix is not None and self.columns[0] == self.columns[1]
+
+
+class ParameterTable:
+    """`stated` is the user's `given`. `held` has its scalars, sigma among them if the model has only one."""
+
+    def __init__(
+        self, form: StandardForm, has_sigma: bool, scalars: Sequence[Scalar], stated: Mapping[str, Any] | None = None
+    ) -> None:
+        self.form, self.scalars, self.stated = form, scalars, stated
+        self.has_lone_sigma = has_sigma and form.residual_units is None
+        given = Given(stated)
+        self.matrices: list[Matrix] = []
+        for group in form.by_size:
+            factor = group.factor
+            for place, (term, held) in enumerate(zip(group.terms, given.of_group(group), strict=True)):
+                name = factor.structures[place].name if place in factor.structures else None
+                self._add(group, group.index, term, factor.columns[term], group.to_user[term, term], name, held)
+        self.terms = list(self.matrices)
+        if (units := form.residual_units) is not None:
+            traits = form.trait_names or [""]
+            for index, held in enumerate(given.of_residuals(form.residual_groups, traits)):
+                self._add(None, index, slice(0, len(traits)), traits, np.diag(units), None, held)
+        self.held = given.of_scalars({scalar.name: scalar.bounds for scalar in scalars}, self.has_lone_sigma)
+        in_point = [scalar.name for scalar in scalars if scalar.to_point]
+        self.places = {name: place for place, name in enumerate(in_point, self.n_packed)}
+        self.held_in_point = {
+            self.places[scalar.name]: scalar.to_point(self.held[scalar.name])
+            for scalar in scalars
+            if scalar.to_point and scalar.name in self.held
+        }
+        given.refuse_the_rest()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        has_sigma = self.has_lone_sigma or self.form.residual_units is not None
+        return ParameterTable, (self.form, has_sigma, self.scalars, self.stated)
+
+    def _add(self, group: Group | None, index: int, span: slice, columns: list[str], *others: Any) -> None:
+        entries = slice(self.n_packed, self.n_packed + len(columns) * (len(columns) + 1) // 2)
+        self.matrices.append(Matrix(group, index, span, columns, entries, *others))
+
+    @property
+    def n_packed(self) -> int:
+        return self.matrices[-1].entries.stop if self.matrices else 0
+
+    @property
+    def is_constrained(self) -> bool:
+        """Whether the optimiser needs a chart."""
+        return bool(self.held) or any(matrix.held for matrix in self.matrices)
+
+    @property
+    def holds_all(self) -> bool:
+        """Whether beta is all that is left to estimate."""
+        return self.is_constrained and not self.n_free
+
+    @property
+    def fixes_scale(self) -> bool:
+        """Whether a held value ties sigma down, so that it cannot be profiled out."""
+        return "sigma" in self.held or any((matrix.held.sds > 0).any() for matrix in self.terms if matrix.held)
+
+    @property
+    def n_free(self) -> int:
+        """Of the parameters other than beta."""
+        return sum(not row.is_held for row in self.rows)
+
+    @cached_property
+    def rows(self) -> list[Parameter]:
+        """Under the labels of the posterior's summary: the residuals', the family's, and then each factor's."""
+        form = self.form
+        residuals = [row for matrix in self.matrices[len(self.terms) :] for row in self._rows_of(matrix)]
+        rows = [Parameter("sigma", "sigma" in self.held)] * self.has_lone_sigma
+        rows += sorted(residuals, key=lambda row: not row.is_sd)
+        rows += [Parameter(scalar.name, scalar.name in self.held) for scalar in self.scalars]
+        for group in form.groups:
+            own = [row for matrix in self.terms if matrix.group is group for row in self._rows_of(matrix)]
+            rows += sorted(own, key=lambda row: not row.is_sd)
+        return rows
+
+    def _rows_of(self, matrix: Matrix) -> list[Parameter]:
+        """Of a structure, only the entries that stand for its parameters."""
+        k, held, groups = len(matrix.columns), matrix.held and matrix.held.for_fit, self.form.residual_groups
+        pairs = dict.fromkeys([*zip(range(k), range(k), strict=True), *combinations(range(k), 2)], False)
+        if held:
+            pairs = {(a, a): not np.isnan(sd) for a, sd in enumerate(held.sds)}
+            ordered = map(tuple, np.sort(held.covariance.pairs).tolist())
+            pairs |= sorted(zip(ordered, (~np.isnan(held.correlations)).tolist(), strict=True))
+        rows = []
+        for (a, b), is_held in pairs.items():
+            labels = [matrix.columns[a]] if a == b else [matrix.columns[a], matrix.columns[b]]
+            if matrix.group:
+                name = f"{'sd' if a == b else 'corr'}_{matrix.group.factor.name}"
+            else:
+                name = "sigma" if a == b else "corr_residual"
+                labels = [str(groups[matrix.index]), *labels] if groups else labels
+            label = ", ".join(filter(None, labels))
+            rows.append(Parameter(f"{name}[{label}]" if label else name, is_held, matrix, (a, b)))
+        return rows
+
+    def user_root(self, group: Group, root: np.ndarray) -> np.ndarray:
+        """From a standard one. An sd that is held at zero is exactly so, or rounding would give it correlations."""
+        root = group.to_user @ root
+        for matrix in self.terms:
+            if matrix.held and matrix.group is group:
+                root[matrix.span] *= (matrix.held.sds != 0)[:, None]
+        return root
+
+    def entry(self, row: Parameter, residuals: np.ndarray, covariances: Sequence[np.ndarray]) -> tuple[float, float]:
+        """A variance and its root, or a covariance and its correlation, which is NaN beside a variance of zero."""
+        matrix, (a, b) = row.matrix, row.columns
+        whole = residuals[0] if matrix is None else (covariances if matrix.group else residuals)[matrix.index]
+        own = whole if matrix is None else whole[matrix.span, matrix.span]
+        if a == b:
+            return own[a, a], np.sqrt(own[a, a])
+        scale = np.sqrt(own[a, a]) * np.sqrt(own[b, b])
+        return own[a, b], own[a, b] / scale if scale > 0 else np.nan
+
+    def values(
+        self, residuals: np.ndarray, covariances: Sequence[np.ndarray], scalars: Mapping[str, float]
+    ) -> np.ndarray:
+        """Of the rows. `covariances` go by the groups' indices."""
+        return np.array(
+            [
+                scalars[row.name] if row.name in scalars else self.entry(row, residuals, covariances)[1]
+                for row in self.rows
+            ]
+        )
+
+
+@cache
+def triangle(k: int) -> np.ndarray:
+    """The mask that packs a k x k matrix."""
+    return np.tri(k, dtype=bool)
+
+
+def unpack(packed: np.ndarray) -> np.ndarray:
+    k = int((2 * len(packed)) ** 0.5)
+    matrix = np.empty((k, k))
+    matrix[triangle(k)] = matrix.T[triangle(k)] = packed
+    return matrix

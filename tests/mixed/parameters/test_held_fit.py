@@ -1,0 +1,311 @@
+"""Fits with held parameters and structured terms, against dense likelihoods maximised by SciPy."""
+
+from functools import cache
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import linalg, optimize, special, stats
+
+import hbcore as hb
+
+TIMES = np.array([0.0, 1, 2, 3])
+SLOPES = "y ~ t + x + (t | g)"
+
+
+@cache
+def panel(times=tuple(TIMES), seed=0, m=20, copies=2):
+    rng, times = np.random.default_rng(seed), np.array(times)
+    G = 0.6 ** np.abs(times - times[:, None])
+    g, place = np.divmod(np.repeat(np.arange(m * len(times)), copies), len(times))
+    u = rng.multivariate_normal(np.zeros(len(times)), G, m)[g, place] + (0.3 * rng.normal(size=m))[g] * times[place]
+    data = pd.DataFrame({"g": g, "t": times[place], "place": place, "x": rng.normal(size=len(g))})
+    data["y"] = 3 + 0.5 * data.x + u + 0.7 * rng.normal(size=len(g))
+    data["count"] = rng.poisson(np.exp(0.5 + 0.3 * data.x + 0.6 * u + 0.3 * rng.normal(size=len(g))))
+    return data.sample(frac=0.9, random_state=seed).reset_index(drop=True)
+
+
+def gaussian_loglik(y, X, V, restricted=True):
+    """The log-likelihood, beta and its covariance."""
+    lower = np.linalg.cholesky(V)
+    y, X = (linalg.solve_triangular(lower, np.asarray(a, float), lower=True) for a in (y, X))
+    beta, freedom = np.linalg.lstsq(X, y)[0], len(y) - restricted * X.shape[1]
+    total = 2 * np.log(lower.diagonal()).sum() + np.sum((y - X @ beta) ** 2) + freedom * np.log(2 * np.pi)
+    return -(total + restricted * np.linalg.slogdet(X.T @ X)[1]) / 2, beta, np.linalg.inv(X.T @ X)
+
+
+def marginal(data, Z, G, sigma):
+    return Z @ G @ Z.T * (data.g.to_numpy()[:, None] == data.g.to_numpy()) + sigma**2 * np.eye(len(data))
+
+
+def maximum(loglik, start, bounds):
+    found = optimize.minimize(lambda x: -loglik(x), start, bounds=bounds, options={"ftol": 1e-14, "gtol": 1e-8})
+    return found.x, -found.fun
+
+
+def hessian(function, x, step=1e-3):
+    steps = step * np.eye(len(x))
+    corners = [
+        [(function(x + a + b) + function(x - a - b)) - (function(x + a - b) + function(x - a + b)) for b in steps]
+        for a in steps
+    ]
+    return np.array(corners) / (4 * step**2)
+
+
+NAMES = ["sigma", "sd_g[Intercept]", "sd_g[t]", "corr_g[Intercept, t]"]
+
+
+def slopes_oracle(held, restricted=True):
+    """As a function of the free ones among NAMES."""
+    data, free = panel(), [name for name in NAMES if name not in held]
+    X, Z = np.c_[np.ones(len(data)), data.t, data.x], np.c_[np.ones(len(data)), data.t]
+
+    def at(x):
+        sigma, a, b, r = ((held | dict(zip(free, x, strict=True)))[name] for name in NAMES)
+        V = marginal(data, Z, np.array([[a * a, a * b * r], [a * b * r, b * b]]), sigma)
+        return gaussian_loglik(data.y, X, V, restricted)
+
+    bounds = [(-1, 1) if "corr" in name else (1e-3, 9) for name in free]
+    return free, at, *maximum(lambda x: at(x)[0], [0.5] * len(free), bounds)
+
+
+@pytest.mark.parametrize(
+    ("given", "held"),
+    [
+        ({"sigma": 0.6}, {"sigma": 0.6}),
+        ({"sd_g": {"t": 0.5}}, {"sd_g[t]": 0.5}),
+        ({"var_g[Intercept]": 0.25}, {"sd_g[Intercept]": 0.5}),
+        ({"corr_g": 0.3}, {"corr_g[Intercept, t]": 0.3}),
+        ({"corr_g": 0, "sigma2": 1}, {"corr_g[Intercept, t]": 0, "sigma": 1}),
+        ({"sd_g": [1, 0.3]}, {"sd_g[Intercept]": 1, "sd_g[t]": 0.3}),
+        ({"var_g": [[1, 0.1], [0.1, 0.25]]}, {"sd_g[Intercept]": 1, "sd_g[t]": 0.5, "corr_g[Intercept, t]": 0.2}),
+    ],
+)
+def test_the_rest_are_estimated_with_their_errors_and_degrees_of_freedom(given, held):
+    fit = hb.MixedModel(SLOPES, panel()).fit(given=given)
+    free, at, best, top = slopes_oracle(held)
+    table = fit.confint(method="wald")
+    assert fit.converged
+    assert fit.n_parameters == 3 + len(free)
+    assert fit.loglik == pytest.approx(top, abs=1e-6)
+    np.testing.assert_allclose(table.estimate[free], best, atol=1e-4)
+    np.testing.assert_allclose(table.estimate[list(held)], list(held.values()), atol=1e-9)
+    assert table.lower[list(held)].isna().all()
+    np.testing.assert_allclose(fit.vcov, at(best)[2], rtol=1e-3, atol=1e-7)
+
+    covariance = np.linalg.inv(-hessian(lambda x: at(x)[0], best))
+    errors = pd.Series(fit.components.sd_corr_se.to_numpy(), [*NAMES[1:], "sigma"])
+    np.testing.assert_allclose(errors[free], np.sqrt(covariance.diagonal()), rtol=2e-3)
+    assert errors[list(held)].isna().all()
+    slopes = np.array(
+        [(at(best + step)[2] - at(best - step)[2]).diagonal() / 2e-4 for step in 1e-4 * np.eye(len(best))]
+    )
+    freedom = 2 * at(best)[2].diagonal() ** 2 / np.einsum("ij,ik,kj->j", slopes, covariance, slopes)
+    np.testing.assert_allclose(fit.tests().df, freedom, rtol=5e-3)
+
+
+def test_a_profile_of_the_rest_ends_where_holding_it_too_costs_a_chi_square():
+    model = hb.MixedModel(SLOPES, panel())
+    fit = model.fit(given={"sd_g[t]": 0.5})
+    for name, limits in fit.confint(["sigma", "sd_g[Intercept]"])[["lower", "upper"]].iterrows():
+        for limit in limits:
+            drop = fit.loglik - model.fit(given={"sd_g[t]": 0.5, name: limit}).loglik
+            assert 2 * drop == pytest.approx(stats.chi2.isf(0.05, 1), abs=2e-3)
+
+
+def test_likelihood_ratio_tests_know_the_boundary():
+    model = hb.MixedModel(SLOPES, panel())
+    free = model.fit()
+    interior = hb.compare({"held": model.fit(given={"corr_g": 0.5, "sigma": 0.7}), "free": free}).iloc[1]
+    assert interior.df == 2
+    assert interior.p == pytest.approx(stats.chi2.sf(interior.chi2, 2))
+    zero = hb.compare({"held": model.fit(given={"sd_g[t]": 0}), "free": free}).iloc[1]
+    without = hb.compare({"held": hb.MixedModel("y ~ t + x + (1 | g)", panel()).fit(), "free": free}).iloc[1]
+    np.testing.assert_allclose(
+        zero[["df", "chi2", "p"]].astype(float), without[["df", "chi2", "p"]].astype(float), 1e-5
+    )
+    for small, large in [({"sigma": 1, "corr_g": 0}, {"sigma": 2}), ({"sd_g": [1, 1]}, {"sd_g[t]": 0.5})]:
+        assert np.isnan(hb.compare({"a": model.fit(given=small), "b": model.fit(given=large)}).p.iloc[1])
+
+
+def correlations(name, theta, times):
+    if name.startswith("ar1"):
+        return theta[0] ** np.abs(times - times[:, None])
+    return linalg.toeplitz([1, *(theta if "toep" in name else np.repeat(theta, len(times) - 1))])
+
+
+@pytest.mark.parametrize(
+    ("name", "times"),
+    [
+        *((name, tuple(TIMES)) for name in ["ar1", "ar1h", "homcs", "csh", "homtoep", "toeph"]),
+        ("ar1", (0, 0.4, 2, 3.5)),
+    ],
+)
+def test_a_structure_has_the_maximum_of_the_dense_likelihood(name, times):
+    data, n_sds, n_correlations = panel(times), 4 if name.endswith("h") else 1, 3 if "toep" in name else 1
+    fit = hb.MixedModel(f"y ~ x + {name}(0 + factor(t) | g)", data).fit()
+
+    def covariance(x):
+        sds = np.broadcast_to(x[1 : 1 + n_sds], 4)
+        return sds * correlations(name, x[1 + n_sds :], np.array(times)) * sds[:, None]
+
+    def loglik(x):
+        V = marginal(data, np.eye(4)[data.place], covariance(x), x[0])
+        return (
+            gaussian_loglik(data.y, np.c_[np.ones(len(data)), data.x], V)[0] if np.linalg.eigvalsh(V)[0] > 0 else -1e4
+        )
+
+    best, top = maximum(
+        loglik, [1] * (1 + n_sds) + [0.5] * n_correlations, [(0.1, 3)] * (1 + n_sds) + [(0.01, 0.95)] * n_correlations
+    )
+    assert fit.converged
+    assert fit.n_parameters == 2 + len(best) == 2 + len(fit.components)
+    assert fit.loglik == pytest.approx(top, abs=1e-6)
+    np.testing.assert_allclose(fit.cov["g"], covariance(best), atol=1e-3)
+    errors = np.sqrt(np.linalg.inv(-hessian(loglik, best)).diagonal())
+    np.testing.assert_allclose(fit.components.sd_corr_se.iloc[[-1, *range(n_sds)]], errors[: 1 + n_sds], rtol=5e-3)
+    assert f"({name})" in str(fit)
+
+
+def test_us_and_diag_are_the_single_and_the_double_bar():
+    for name, bar in [("us", "|"), ("diag", "||")]:
+        fits = [hb.MixedModel(f"y ~ x + {term}", panel()).fit() for term in (f"{name}(t | g)", f"(t {bar} g)")]
+        assert fits[0].loglik == fits[1].loglik
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_ar1_finds_the_highest_point_of_a_grid_even_on_the_boundary(seed):
+    rng = np.random.default_rng(seed)
+    data = pd.DataFrame({"g": np.repeat(np.arange(8), 5), "t": np.tile(np.arange(5), 8)})
+    signal = [0, 1, (-1) ** data.t][seed % 3] * rng.normal(size=8)[data.g]
+    data["y"] = signal + rng.normal(size=40)
+    fit, lags = (
+        hb.MixedModel("y ~ ar1(0 + factor(t) | g)", data).fit(given={"sigma": 1}),
+        np.abs(np.arange(5) - np.arange(5)[:, None]),
+    )
+    ones, Z = np.ones((40, 1)), np.eye(5)[data.t]
+    grid = [
+        gaussian_loglik(data.y, ones, marginal(data, Z, sd**2 * rho**lags, 1))[0]
+        for sd in np.linspace(0, 1.6, 17)
+        for rho in np.linspace(-1, 1, 11)
+    ]
+    assert fit.converged
+    assert fit.loglik >= max(grid) - 1e-7
+    assert fit.loglik == pytest.approx(gaussian_loglik(data.y, ones, marginal(data, Z, fit.cov["g"].values, 1))[0])
+
+
+def test_structures_are_tested_against_those_that_contain_them():
+    terms = {
+        "intercept": "(1 | g)",
+        **{name: f"{name}(0 + factor(t) | g)" for name in ["ar1", "homcs", "toeph", "csh", "us"]},
+    }
+    fits = {name: hb.MixedModel(f"y ~ x + {term}", panel()).fit() for name, term in terms.items()}
+
+    def test(*names):
+        return hb.compare({name: fits[name] for name in names}).iloc[1]
+
+    for pair, df in [(("ar1", "toeph"), 5), (("homcs", "csh"), 3), (("ar1", "us"), 8)]:
+        assert test(*pair).p == pytest.approx(stats.chi2.sf(test(*pair).chi2, df))
+    assert test("intercept", "ar1").p == pytest.approx(stats.chi2.sf(test("intercept", "ar1").chi2, 1) / 2)
+    assert np.isnan(test("ar1", "csh").p)
+
+
+def laplace_loglik(data, beta, G, dispersion):
+    """Of negative binomial counts with an effect for each time within g."""
+    total, size, precision = 0.0, 1 / dispersion, np.linalg.inv(G)
+    for _, rows in data.groupby("g"):
+        Z, y, u = np.eye(len(G))[rows.place], rows["count"].to_numpy(), np.zeros(len(G))
+        fixed = beta[0] + beta[1] * rows.x.to_numpy()
+        for _ in range(12):
+            mean = np.exp(fixed + Z @ u)
+            curvature = Z.T * (size * mean * (y + size) / (mean + size) ** 2) @ Z + precision
+            u = u + np.linalg.solve(curvature, Z.T @ (size * (y - mean) / (mean + size)) - precision @ u)
+        total += np.sum(special.gammaln(y + size) - special.gammaln(size) - special.gammaln(y + 1))
+        total += size * np.log(size / (size + mean)).sum() + y @ np.log(mean / (size + mean))
+        total -= (u @ precision @ u + np.linalg.slogdet(G @ curvature)[1]) / 2
+    return total
+
+
+def test_a_count_model_takes_a_structure_and_a_held_dispersion():
+    model = hb.MixedModel("count ~ x + ar1(0 + factor(t) | g)", panel(), family="negative_binomial")
+    fit = model.fit(quadrature=1, given={"dispersion": 0.1})
+
+    def loglik(x):
+        return laplace_loglik(panel(), x[:2], x[2] ** 2 * correlations("ar1", x[3:], TIMES), 0.1)
+
+    best = np.r_[fit.fixed, fit.components.sd_corr]
+    covariance = np.linalg.inv(-hessian(loglik, best))
+    gradient = np.array([loglik(best + step) - loglik(best - step) for step in 1e-5 * np.eye(4)]) / 2e-5
+    assert fit.loglik == pytest.approx(loglik(best), abs=1e-6)
+    assert gradient @ covariance @ gradient < 1e-6
+    np.testing.assert_allclose(np.r_[fit.se, fit.components.sd_corr_se], np.sqrt(covariance.diagonal()), rtol=5e-3)
+    assert (fit.family_parameters, fit.n_parameters) == ({"dispersion": 0.1}, 4)
+
+
+@pytest.mark.parametrize(
+    ("formula", "options", "names"),
+    [
+        ("y ~ x + (1 | g)", {"ar1": ("t", "g")}, ["phi", "sigma", "sd_g[Intercept]"]),
+        ("y ~ x + (1 | g)", {"variance_by": "place"}, ["sigma[1]"]),
+        ("cbind(y, count) ~ x + (1 | g)", {}, ["sigma[y]", "corr_residual[y, count]", "sd_g[count]"]),
+        ("y ~ x + (0 + factor(t) | g)", {}, ["corr_g[factor(t)[1], factor(t)[3]]", "sd_g[factor(t)[2]]"]),
+        ("y ~ x + toeph(0 + factor(t) | g)", {}, ["corr_g[factor(t)[0], factor(t)[2]]"]),
+        ("count ~ x + (t | g)", {"family": "poisson"}, ["sd_g[t]"]),
+        ("y ~ x + (1 | g) + (1 | place)", {"solver": "iterative"}, ["sd_g[Intercept]", "sigma"]),
+    ],
+)
+def test_holding_a_parameter_at_its_estimate_changes_nothing_and_elsewhere_costs(formula, options, names, tmp_path):
+    model = hb.MixedModel(formula, panel(m=40, copies=1 if "ar1" in options else 2), **options)
+    free, tolerance = model.fit(), 0.03 if "solver" in options else 1e-3
+    estimates = free.confint(method="wald").estimate
+    for name in names:
+        fit = model.fit(given={name: estimates[name]})
+        assert fit.n_parameters == free.n_parameters - 1
+        np.testing.assert_allclose(fit.confint(method="wald").estimate, estimates, atol=tolerance)
+        moved = model.fit(given={name: 0.7 * estimates[name]})
+        assert moved.converged
+        assert moved.loglik < free.loglik
+        assert moved.confint(method="wald").estimate[name] == pytest.approx(0.7 * estimates[name])
+    moved.save(tmp_path / "fit.hb")
+    loaded = hb.load(tmp_path / "fit.hb")
+    assert str(loaded) == str(moved)
+    pd.testing.assert_frame_equal(loaded.components, moved.components, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        pd.to_datetime(["2020-01-31", "2020-02-29", "2020-04-30", "2020-05-31"]),
+        pd.Categorical(["b", "a", "d", "e"], ["b", "a", "c", "d", "e"]),
+        ["9", "10", "12", "13"],
+    ],
+)
+def test_times_keep_their_order_and_their_gaps(labels):
+    data = panel((0, 1, 3, 4))
+    expected = hb.MixedModel("y ~ ar1(0 + factor(t) | g)", data).fit().loglik
+    relabelled = data.assign(t=pd.Series(labels).take(data.place).array)
+    assert hb.MixedModel("y ~ ar1(0 + factor(t) | g)", relabelled).fit().loglik == pytest.approx(expected, abs=1e-8)
+
+
+@pytest.mark.parametrize(
+    ("term", "given", "message"),
+    [
+        ("cs(t | g)", None, r"csh\(t \| g\) .* homcs\(t \| g\)"),
+        ("toep(0 + factor(t) | g)", None, "toeph.*homtoep"),
+        ("ar1(factor(t) | g)", None, r"0 \+ factor"),
+        ("ar1(0 + t | g)", None, r"0 \+ factor"),
+        ("homcs(1 | g)", None, "one column"),
+        ("ar1(0 + week | g)", None, "order of the alphabet"),
+        ("x:ar1(0 + factor(t) | g)", None, "only be added"),
+        ("ar1(0 + factor(t) | g)", {"sd_g": [1, 1, 2, 1]}, "share one"),
+        ("ar1(0 + factor(t) | g)", {"corr_g": 0.5 + 0.5 * np.eye(4)}, "structure"),
+        ("homcs(0 + factor(t) | g)", {"corr_g": -0.5}, "positive semi-definite"),
+        ("(t | g)", {"sd_g": {"T": 1}}, "no entry 'T'"),
+        ("(t | g)", {"sd_g": [1, 1], "sd_g[t]": 1}, "twice"),
+        ("(t || g)", {"corr_g[Intercept, t]": 0.5}, "independent"),
+    ],
+)
+def test_bad_terms_and_values_are_named(term, given, message):
+    data = panel().assign(week="week" + (panel().place + 8).astype(str))
+    with pytest.raises(ValueError, match=message):
+        hb.MixedModel(f"y ~ x + {term}", data).fit(given=given)
