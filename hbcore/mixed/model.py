@@ -107,7 +107,7 @@ class MixedModel(Reportable):
             contrasts=contrasts,
             functions=functions,
             row_labels=labels,
-            categorical_response=chosen.name == "binomial",
+            categorical_response=chosen.is_discrete and chosen.distribution.has_trials,
             traits=chosen.is_gaussian,
             optional=optional_columns(data, relations),
         )

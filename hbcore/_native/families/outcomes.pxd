@@ -1,32 +1,40 @@
 from hbcore._native.base.arena cimport Arena
-
-
-cpdef enum Kind:
-    LOGIT
-    PROBIT
-    POISSON
-    NEGATIVE_BINOMIAL
+from hbcore._native.families.density cimport MOST_PREDICTORS, Batch, Density, Order
 
 
 cdef class Outcomes:
     cdef Arena arena
-    cdef readonly Kind kind
-    cdef readonly Py_ssize_t n
-    cdef readonly bint has_dispersion
-    cdef double* events    # successes or counts, times the row's weight
-    cdef double* sizes     # trials or one, times the row's weight
+    cdef Density density
+    cdef readonly Py_ssize_t n               # stacked rows
+    cdef readonly Py_ssize_t n_observations, n_predictors
+    cdef Py_ssize_t n_pairs
+    cdef int[MOST_PREDICTORS] predictors     # which one each of the first layers holds
+    cdef readonly bint has_dispersion        # as one number; it may instead have a predictor
+    cdef bint is_plain                       # whether there is one predictor, and no wrapper
+    cdef bint is_weighted
+    cdef double* y                           # this and the next two have one item an observation
+    cdef double* trials
+    cdef double* weights
     cdef double* offset
-    cdef double base       # the terms of the log-likelihood that hold no parameter
+    cdef double base                         # the terms of the log-likelihood that hold no parameter
     cdef Py_ssize_t n_distinct
-    cdef double* distinct  # the distinct counts, and the total weight of each
+    cdef double* distinct                    # the distinct responses, and the total weight of each
     cdef double* frequencies
 
     cdef double values(self, const double* eta, double dispersion, double* out) noexcept nogil
     cdef void scores(self, const double* eta, double dispersion, double* out) noexcept nogil
     cdef void values_and_scores(self, const double* eta, double dispersion, double* value,
                                 double* score) noexcept nogil
-    cdef void curvatures(self, const double* eta, double dispersion, double* score, double* weight,
-                         double* slope) noexcept nogil
-    cdef void by_dispersion(self, const double* eta, double dispersion, double* value, double* score,
-                            double* weight) noexcept nogil
+    cdef void curvatures(self, const double* eta, double dispersion, double* score, double* weight) noexcept nogil
+    cdef void make_positive(self, double* weight) noexcept nogil
+    cdef double weight_slopes(self, const double* eta, double dispersion, const double* leverage,
+                              double* out) noexcept nogil
+    cdef void by_dispersion(self, const double* eta, double dispersion, double* value, double* score) noexcept nogil
+    cdef double dispersion_information(self, const double* eta, double dispersion) noexcept nogil
     cdef double constant(self, double dispersion, double* slope) noexcept nogil
+
+    cdef void expand_rows(self, const double* eta, double dispersion, double* value, double* score,
+                          double* weight) noexcept nogil
+    cdef void load(self, Batch* batch, Py_ssize_t start, const double* eta, double dispersion) noexcept nogil
+    cdef void aim(self, Batch* batch, Order order, Py_ssize_t by_t, Py_ssize_t by_s) noexcept nogil
+    cdef void evaluate(self, Batch* batch, Order order, Py_ssize_t by_t, Py_ssize_t by_s) noexcept nogil

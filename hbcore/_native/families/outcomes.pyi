@@ -1,26 +1,27 @@
-from enum import IntEnum
-
 import numpy as np
 from numpy.typing import ArrayLike
 
-class Kind(IntEnum):
-    LOGIT = ...
-    PROBIT = ...
-    POISSON = ...
-    NEGATIVE_BINOMIAL = ...
+from hbcore._native.families.density import Density
 
 class Outcomes:
-    kind: Kind
     n: int
+    n_observations: int
+    n_predictors: int
     has_dispersion: bool
     def __init__(
         self,
-        kind: Kind,
-        events: np.ndarray,
-        sizes: np.ndarray,
+        density: Density,
+        y: np.ndarray,
+        trials: np.ndarray,
+        weights: np.ndarray,
         offset: np.ndarray,
         base: float,
         distinct: ArrayLike = (),
         frequencies: ArrayLike = (),
+        dispersion_varies: bool = False,
+        with_pairs: bool = False,
     ) -> None: ...
     def expand(self, eta: np.ndarray, dispersion: float = 0) -> tuple[float, np.ndarray, np.ndarray]: ...
+    def higher_derivatives(
+        self, eta: np.ndarray, dispersion: float, leverage: np.ndarray
+    ) -> tuple[np.ndarray, float, float, np.ndarray]: ...

@@ -1,216 +1,257 @@
-"""Log-likelihoods of binary and count outcomes, row by row, and their derivatives by the linear predictor eta.
+"""A GLMM's log-likelihood, row by row, and its derivatives by the linear predictors eta.
 
-The negative binomial has mean mu and variance mu + dispersion mu^2, and is written so that the Poisson law at
-dispersion zero is an ordinary point.
+With m predictors the model's rows are stacked in layers, each with a row for every observation. Layer a holds the
+columns of predictor a alone, so its eta is that predictor. Further layers hold the columns of two predictors, a and
+a + 1 (mod m). An observation's m x m matrix of weights W is then a sum of scalar weights times outer products:
+
+    W = sum over pairs of W_ab (e_a + e_b) (e_a + e_b)'  +  sum over a of (W_aa - the W_ab of its pairs) e_a e_a'
+
+So Henderson's equations need know nothing of predictors. Without the layers of pairs the weights are W's diagonal.
 """
 
-from libc.math cimport M_PI, exp, fabs, log, log1p
+from libc.math cimport fabs, log
+from libc.string cimport memcpy, memset
 
 from hbcore._native.base.arena cimport data_of
-from hbcore._native.base.elementary cimport inline_exp, inline_log
-from hbcore._native.base.simd cimport cloned_void
+from hbcore._native.base.simd cimport axpy, dot
+from hbcore._native.families.density cimport BATCH, DISPERSION, MEAN, SLOPES, VALUES, WHOLE, ZERO_INFLATION, Pass
 
 import numpy as np
 
-cdef enum:
-    MILLS_TERMS = 24  # good to a few units in the last place
-    HEAD = 30         # terms of a rising factorial that are summed before Stirling's series takes over
+cdef enum:  # directions other than those of the layers
+    NOWHERE = -1
+    LOG_DISPERSION = -2
 
-cdef double LEAST_DISPERSION = 1e-100
-cdef double LOG_ROOT_TWO_PI = 0.5 * log(2 * M_PI)
-
-# mpmath.chebyfit of the polynomial in `mills_ratio`, lowest power first. A C constant, so that loops can be vectorised.
-cdef extern from *:
-    """
-    static const double hb_mills[] = {
-        0.47330476582712133, 0.38094272770499576, 0.24260238871690462, 0.11688524074959261,
-        0.03784794057775381, 0.004725112715183613, -0.0021805738119242235, -0.0010219639173980068,
-        8.356109022673688e-05, 0.000144817306977347, -1.195453958527937e-06, -2.202385524056202e-05,
-        4.477967705630784e-07, 3.7106178719367225e-06, -3.916068807380375e-07, -6.418452926484993e-07,
-        1.6586645128112744e-07, 9.974149252725655e-08, -4.93473292837637e-08, -1.0915817923503033e-08,
-        1.0059063242271839e-08, 2.6178497851665356e-10, -1.0564486872851603e-09, 9.360050466075089e-11,
-    };
-    """
-    const double* MILLS "hb_mills"
+cdef double LEAST_DISPERSION = 2e-30  # which stands for zero
 
 
-cdef struct Point:
-    double value, score
-    double weight, slope  # minus the second and the third derivative
+cdef inline double at_least(double dispersion) noexcept nogil:
+    return max(dispersion, LEAST_DISPERSION)
 
 
-cdef inline double inline_log1p(double x) noexcept nogil:
-    cdef double rounded = 1 + x
-    return inline_log(rounded) + (x - (rounded - 1)) / rounded
-
-
-cdef inline Point logit_at(double events, double size, double eta) noexcept nogil:
-    cdef double odds = inline_exp(-fabs(eta)), likely = 1 / (1 + odds), unlikely = odds * likely
-    cdef double rare = size - events if eta > 0 else events, sign = 1 if eta > 0 else -1
-    cdef double weight = size * likely * unlikely
-    return Point(-rare * fabs(eta) - size * inline_log1p(odds), sign * (size * unlikely - rare), weight,
-                 sign * weight * (unlikely - likely))
-
-
-cdef inline double mills_ratio(double x) noexcept nogil:
-    """P(Z > x) over the normal density, for x >= 0. With t = 4 / (4 + x), it is t times a polynomial in 2 t - 1."""
-    cdef double t = 4 / (4 + x), s = 2 * t - 1, s2 = s * s, even = 0, odd = 0
-    cdef int j
-    for j in range(MILLS_TERMS // 2 - 1, -1, -1):
-        even, odd = even * s2 + MILLS[2 * j], odd * s2 + MILLS[2 * j + 1]
-    return t * (even + s * odd)
-
-
-cdef inline Point tail_point(double value, double hazard, double x, double count, double sign) noexcept nogil:
-    """For count x log P(Z < x), given that logarithm and its derivative; eta is sign x."""
-    cdef double excess = x + hazard, weight = count * hazard
-    return Point(count * value, sign * weight, weight * excess, sign * weight * (1 - excess * (excess + hazard)))
-
-
-cdef inline Point probit_at(double events, double size, double eta) noexcept nogil:
-    cdef double x = fabs(eta), ratio = mills_ratio(x), log_density = -0.5 * x * x - LOG_ROOT_TWO_PI
-    cdef double density = inline_exp(log_density), tail = density * ratio
-    cdef double rare = size - events if eta > 0 else events, sign = 1 if eta > 0 else -1
-    cdef Point low = tail_point(log_density + inline_log(ratio), 1 / ratio, -x, rare, -sign)
-    cdef Point high = tail_point(inline_log1p(-tail), density / (1 - tail), x, size - rare, sign)
-    return Point(low.value + high.value, low.score + high.score, low.weight + high.weight, low.slope + high.slope)
-
-
-cdef inline Point point_at(Kind kind, double events, double size, double eta, double dispersion) noexcept nogil:
-    if kind == LOGIT:
-        return logit_at(events, size, eta)
-    if kind == PROBIT:
-        return probit_at(events, size, eta)
-    cdef double mean = inline_exp(300 if eta > 300 else eta), excess = dispersion * mean, damping = 1 / (1 + excess)
-    cdef double value = events * (600 - eta if eta > 300 else eta)  # falls on, where the mean would overflow
-    if kind == POISSON:
-        return Point(value - size * mean, events - size * mean, size * mean, size * mean)
-    cdef double weight = mean * damping * (size + events * dispersion) * damping
-    return Point(value - (events + size / dispersion) * inline_log1p(excess), (events - size * mean) * damping, weight,
-                 weight * (1 - excess) * damping)
-
-
-cdef inline void fill_kind(Kind kind, Outcomes outcomes, const double* eta, double dispersion, double* value,
-                           double* score, double* weight, double* slope) noexcept nogil:
-    cdef const double* events = outcomes.events
-    cdef const double* sizes = outcomes.sizes
+cdef inline void weigh(double scale, const double* weights, const double* x, Py_ssize_t n, double* out) noexcept nogil:
     cdef Py_ssize_t i
-    cdef Point point
-    if value != NULL and score != NULL:
-        for i in range(outcomes.n):
-            point = point_at(kind, events[i], sizes[i], eta[i], dispersion)
-            value[i], score[i] = point.value, point.score
-    elif value != NULL:
-        for i in range(outcomes.n):
-            value[i] = point_at(kind, events[i], sizes[i], eta[i], dispersion).value
-    elif weight == NULL:
-        for i in range(outcomes.n):
-            score[i] = point_at(kind, events[i], sizes[i], eta[i], dispersion).score
-    elif slope == NULL:
-        for i in range(outcomes.n):
-            point = point_at(kind, events[i], sizes[i], eta[i], dispersion)
-            score[i], weight[i] = point.score, point.weight
-    else:
-        for i in range(outcomes.n):
-            slope[i] = point_at(kind, events[i], sizes[i], eta[i], dispersion).slope
-
-
-cdef cloned_void fill(Outcomes outcomes, const double* eta, double dispersion, double* value, double* score,
-                      double* weight, double* slope) noexcept nogil:
-    # Each call has a constant kind, for which the compiler makes loops of their own.
-    if outcomes.kind == LOGIT:
-        fill_kind(LOGIT, outcomes, eta, 0, value, score, weight, slope)
-    elif outcomes.kind == PROBIT:
-        fill_kind(PROBIT, outcomes, eta, 0, value, score, weight, slope)
-    elif outcomes.kind == POISSON:
-        fill_kind(POISSON, outcomes, eta, 0, value, score, weight, slope)
-    else:
-        fill_kind(NEGATIVE_BINOMIAL, outcomes, eta, max(dispersion, LEAST_DISPERSION), value, score, weight, slope)
-
-
-cdef inline double shortfall(double x) noexcept nogil:
-    """(x - log(1 + x)) / x^2."""
-    return 0.5 - x * (1.0 / 3 - x * (0.25 - x * 0.2)) if x < 1e-3 else (x - log1p(x)) / (x * x)
-
-
-cdef double rising_tail(double head, double count, double a, double* slope) noexcept nogil:
-    """The sum of log(1 + a j) for j from head to below count, and its derivative by a, by Stirling's series."""
-    cdef double y = count - head, shrink = 1 / (1 + a * head), b = a * shrink, t = b * y, q = 1 / (1 + t)
-    cdef double q2 = q * q, lack = shortfall(t)
-    slope[0] = y * head * shrink + shrink * shrink * (y * y * lack - 0.5 * y * q + (q2 - 1) / 12
-                                                      - b * b * (q2 * q2 - 1) / 120)
-    return (y * log1p(a * head) + (y - 0.5) * log1p(t) - y * t * lack + b * (q - 1) / 12
-            - b * b * b * (q2 * q - 1) / 360)
+    for i in range(n):
+        out[i] = scale * weights[i] * x[i]
 
 
 cdef class Outcomes:
-    """Immutable. In the methods, eta includes the offset, and results have one item a row.
+    """Immutable. In the methods, eta includes the offset, and arrays have one item a stacked row.
 
-    `distinct` lists the negative binomial's counts in increasing order.
+    `weights` multiply the log-densities. The predictors are the mean's, the dispersion's if `dispersion_varies`, and
+    that of any zero inflation. The normaliser is summed over `distinct` responses with their `frequencies`.
     """
 
-    def __init__(self, Kind kind, events, sizes, offset, double base, distinct=(), frequencies=()):
-        self.arena, self.kind, self.n, self.base = Arena(), kind, len(events), base
-        self.has_dispersion, self.n_distinct = kind == NEGATIVE_BINOMIAL, len(distinct)
-        self.events, self.sizes = self.arena.hold_doubles(events, self.n), self.arena.hold_doubles(sizes, self.n)
-        self.offset = self.arena.hold_doubles(offset, self.n)
-        self.distinct = self.arena.hold_doubles(distinct, self.n_distinct)
-        self.frequencies = self.arena.hold_doubles(frequencies, self.n_distinct)
+    def __init__(self, Density density not None, y, trials, weights, offset, double base, distinct=(), frequencies=(),
+                 bint dispersion_varies=False, bint with_pairs=False):
+        if dispersion_varies and not density.has_dispersion:
+            raise ValueError("the family has no dispersion")
+        predictors = [MEAN] + [DISPERSION] * dispersion_varies + [ZERO_INFLATION] * density.is_inflated
+        cdef Py_ssize_t n = len(y), m = len(predictors), a
+        for a in range(m):
+            self.predictors[a] = predictors[a]
+        self.arena, self.density, self.base = Arena(), density, base
+        self.n_observations, self.n_predictors, self.n_pairs = n, m, m * (m - 1) // 2 if with_pairs else 0
+        self.n = n * (m + self.n_pairs)
+        self.has_dispersion = density.has_dispersion and not dispersion_varies
+        self.is_plain = m == 1 and not density.is_truncated
+        self.y, self.trials = self.arena.hold_doubles(y, n), self.arena.hold_doubles(trials, n)
+        self.weights, self.offset = self.arena.hold_doubles(weights, n), self.arena.hold_doubles(offset, self.n)
+        self.is_weighted = not np.equal(weights, 1).all()
+        self.n_distinct = len(distinct) if self.has_dispersion else 0
+        self.distinct = self.arena.hold_doubles(distinct, len(distinct))
+        self.frequencies = self.arena.hold_doubles(frequencies, len(distinct))
 
     cdef double values(self, const double* eta, double dispersion, double* out) noexcept nogil:
-        """Each row's log-likelihood less its share of `constant`, and their sum."""
+        """Each observation's log-likelihood less its share of `constant`, in the first layer, and their sum."""
         cdef double first = 0, second = 0, third = 0, fourth = 0
-        cdef Py_ssize_t i
-        fill(self, eta, dispersion, out, NULL, NULL, NULL)
-        for i in range(self.n >> 2):
+        cdef Py_ssize_t n = self.n_observations, i
+        self.expand_rows(eta, dispersion, out, NULL, NULL)
+        for i in range(n >> 2):
             first, second = first + out[4 * i], second + out[4 * i + 1]
             third, fourth = third + out[4 * i + 2], fourth + out[4 * i + 3]
-        for i in range(self.n & ~3, self.n):
+        for i in range(n & ~3, n):
             first += out[i]
         return (first + second) + (third + fourth)
 
     cdef void scores(self, const double* eta, double dispersion, double* out) noexcept nogil:
-        fill(self, eta, dispersion, NULL, out, NULL, NULL)
+        self.expand_rows(eta, dispersion, NULL, out, NULL)
 
     cdef void values_and_scores(self, const double* eta, double dispersion, double* value,
                                 double* score) noexcept nogil:
-        fill(self, eta, dispersion, value, score, NULL, NULL)
+        self.expand_rows(eta, dispersion, value, score, NULL)
 
-    cdef void curvatures(self, const double* eta, double dispersion, double* score, double* weight,
-                         double* slope) noexcept nogil:
-        """The first derivative, minus the second and, unless slope is NULL, minus the third."""
-        fill(self, eta, dispersion, NULL, score, weight, NULL)
-        if slope != NULL:
-            fill(self, eta, dispersion, NULL, score, weight, slope)
+    cdef void curvatures(self, const double* eta, double dispersion, double* score, double* weight) noexcept nogil:
+        """The first derivative, and minus the second. A weight may be negative."""
+        self.expand_rows(eta, dispersion, NULL, score, weight)
 
-    cdef void by_dispersion(self, const double* eta, double dispersion, double* value, double* score,
-                            double* weight) noexcept nogil:
-        """The derivatives of those three by the dispersion."""
-        cdef Py_ssize_t i
-        cdef double mean, damping, damped, events, size
+    cdef void make_positive(self, double* weight) noexcept nogil:
+        """Replace each W with the sizes of its diagonal, under which a Newton step always goes uphill."""
+        cdef Py_ssize_t n = self.n_observations, m = self.n_predictors, a, i
+        for a in range(self.n_pairs):
+            axpy(1, weight + (m + a) * n, weight + a * n, n)
+            axpy(1, weight + (m + a) * n, weight + (a + 1) % m * n, n)
         for i in range(self.n):
-            mean, events, size = exp(min(eta[i], 300)), self.events[i], self.sizes[i]
-            damping = 1 / (1 + dispersion * mean)
-            damped = mean * damping
-            value[i] = size * mean * mean * (damping - shortfall(dispersion * mean)) - events * damped
-            score[i] = (size * mean - events) * damped * damping
-            weight[i] = damped * damping * (events - 2 * damped * (size + events * dispersion))
+            weight[i] = fabs(weight[i]) if i < m * n else 0
+
+    cdef void expand_rows(self, const double* eta, double dispersion, double* value, double* score,
+                          double* weight) noexcept nogil:
+        cdef Py_ssize_t n = self.n_observations, m = self.n_predictors, start = 0, a, b
+        cdef Batch batch
+        cdef Pass rows
+        cdef const double* own
+        cdef double** outputs = [value, score, weight]
+        if self.is_plain:
+            rows = Pass(n, self.y, self.trials, eta, log(at_least(dispersion)), value, score, weight)
+            self.density.loops.run(self.density.link, &rows)
+            for a in range(3):
+                if self.is_weighted and outputs[a] != NULL:
+                    weigh(1, self.weights, outputs[a], n, outputs[a])
+            return
+        if value != NULL:
+            memset(value + n, 0, (self.n - n) * sizeof(double))
+        if score != NULL:
+            memset(score + m * n, 0, self.n_pairs * n * sizeof(double))
+        while start < n:
+            self.load(&batch, start, eta, dispersion)
+            own = self.weights + start
+            if weight != NULL:
+                for a in range(m):
+                    self.evaluate(&batch, WHOLE, a, (a + 1) % m)
+                    weigh(1, own, batch.result.t, batch.n, score + a * n + start)
+                    weigh(-1, own, batch.result.tt, batch.n, weight + a * n + start)
+                    if a < self.n_pairs:
+                        weigh(-1, own, batch.result.st, batch.n, weight + (m + a) * n + start)
+                for a in range(self.n_pairs):
+                    axpy(-1, weight + (m + a) * n + start, weight + a * n + start, batch.n)
+                    axpy(-1, weight + (m + a) * n + start, weight + (a + 1) % m * n + start, batch.n)
+            elif score != NULL:
+                for a in range(0, m, 2):
+                    b = a + 1 if a + 1 < m else NOWHERE
+                    self.evaluate(&batch, SLOPES, a, b)
+                    weigh(1, own, batch.result.t, batch.n, score + a * n + start)
+                    if b != NOWHERE:
+                        weigh(1, own, batch.result.s, batch.n, score + b * n + start)
+            if value != NULL:
+                if score == NULL or m == 3:  # the last pass for three scores leaves out the normaliser
+                    self.evaluate(&batch, VALUES, NOWHERE, NOWHERE)
+                weigh(1, own, batch.result.value, batch.n, value + start)
+            start += BATCH
+
+    cdef double weight_slopes(self, const double* eta, double dispersion, const double* leverage,
+                              double* out) noexcept nogil:
+        """The derivatives of the sum of leverage x weight: by eta in `out`, and by the dispersion as the result.
+
+        That sum is also one of shares x minus the second derivative along each layer's direction.
+        """
+        cdef Py_ssize_t n = self.n_observations, m = self.n_predictors, start = 0, layer, a, i
+        cdef double[2 * MOST_PREDICTORS][BATCH] shares
+        cdef double total = 0
+        cdef Batch batch
+        memset(out, 0, self.n * sizeof(double))
+        while start < n:
+            self.load(&batch, start, eta, dispersion)
+            for layer in range(m + self.n_pairs):
+                weigh(-1, self.weights + start, leverage + layer * n + start, batch.n, shares[layer])
+            for a in range(self.n_pairs):
+                for i in range(batch.n):
+                    shares[m + a][i] = 0.5 * (shares[m + a][i] - shares[a][i] - shares[(a + 1) % m][i])
+            for a in range(self.n_pairs):
+                axpy(-1, shares[m + a], shares[a], batch.n)
+                axpy(-1, shares[m + a], shares[(a + 1) % m], batch.n)
+            for layer in range(m + self.n_pairs):
+                if dot(shares[layer], shares[layer], batch.n) == 0:  # a predictor with no random term
+                    continue
+                for a in range(m):
+                    self.evaluate(&batch, WHOLE, layer, a)
+                    for i in range(batch.n):
+                        out[a * n + start + i] += shares[layer][i] * batch.result.stt[i]
+                if self.has_dispersion:
+                    self.evaluate(&batch, WHOLE, layer, LOG_DISPERSION)
+                    total += dot(shares[layer], batch.result.stt, batch.n)
+            start += BATCH
+        return total / at_least(dispersion)
+
+    cdef void by_dispersion(self, const double* eta, double dispersion, double* value, double* score) noexcept nogil:
+        """The derivatives by the dispersion of the values and, unless that is NULL, of the scores."""
+        cdef Py_ssize_t n = self.n_observations, m = self.n_predictors, start = 0, a
+        cdef double scale = 1 / at_least(dispersion)
+        cdef Batch batch
+        memset(value + n, 0, (self.n - n) * sizeof(double))
+        if score != NULL:
+            memset(score + m * n, 0, self.n_pairs * n * sizeof(double))
+        while start < n:
+            self.load(&batch, start, eta, dispersion)
+            if score == NULL:
+                self.evaluate(&batch, SLOPES, NOWHERE, LOG_DISPERSION)
+            else:
+                for a in range(m):
+                    self.evaluate(&batch, WHOLE, a, LOG_DISPERSION)
+                    weigh(scale, self.weights + start, batch.result.st, batch.n, score + a * n + start)
+            weigh(scale, self.weights + start, batch.result.s, batch.n, value + start)
+            start += BATCH
+
+    cdef double dispersion_information(self, const double* eta, double dispersion) noexcept nogil:
+        """Roughly the sum of the observations' squared scores for it, from a quarter of them."""
+        cdef Py_ssize_t start = 0, count = 0, i
+        cdef double total = 0, scale = 1 / at_least(dispersion)
+        cdef Batch batch
+        while start < self.n_observations:
+            self.load(&batch, start, eta, dispersion)
+            self.aim(&batch, SLOPES, NOWHERE, LOG_DISPERSION)
+            self.density.evaluate(&batch, True)
+            for i in range(batch.n):
+                total += self.weights[start + i] * (scale * batch.result.s[i]) ** 2
+            start, count = start + 4 * BATCH, count + batch.n
+        return total * self.n_observations / count
 
     cdef double constant(self, double dispersion, double* slope) noexcept nogil:
         """The rest of the log-likelihood, which does not depend on eta, and its derivative by the dispersion."""
-        cdef double total = self.base, head = 0, head_slope = 0, tail = 0, tail_slope = 0
-        cdef Py_ssize_t i, j = 0
+        cdef Py_ssize_t start = 0, i
+        cdef double total = self.base, log_dispersion = log(at_least(dispersion))
+        cdef Batch batch
         slope[0] = 0
-        for i in range(self.n_distinct):
-            while j < HEAD and j < self.distinct[i]:
-                head += log1p(dispersion * j)
-                head_slope += j / (1 + dispersion * j)
-                j += 1
-            if self.distinct[i] > HEAD:
-                tail = rising_tail(HEAD, self.distinct[i], dispersion, &tail_slope)
-            total += self.frequencies[i] * (head + tail)
-            slope[0] += self.frequencies[i] * (head_slope + tail_slope)
+        self.aim(&batch, SLOPES, NOWHERE, LOG_DISPERSION)
+        while start < self.n_distinct:
+            batch.n = min(<Py_ssize_t>BATCH, self.n_distinct - start)
+            for i in range(batch.n):
+                batch.y[i], batch.eta[<int>DISPERSION][i] = self.distinct[start + i], log_dispersion
+                batch.result.value[i] = batch.result.t[i] = batch.result.s[i] = 0
+            self.density.loops.add_normaliser(&batch)
+            total += dot(self.frequencies + start, batch.result.value, batch.n)
+            slope[0] += dot(self.frequencies + start, batch.result.s, batch.n) / at_least(dispersion)
+            start += BATCH
         return total
+
+    cdef void load(self, Batch* batch, Py_ssize_t start, const double* eta, double dispersion) noexcept nogil:
+        cdef double log_dispersion = log(at_least(dispersion))
+        cdef Py_ssize_t a, i
+        batch.n = min(<Py_ssize_t>BATCH, self.n_observations - start)
+        memcpy(batch.y, self.y + start, batch.n * sizeof(double))
+        memcpy(batch.trials, self.trials + start, batch.n * sizeof(double))
+        for i in range(batch.n):
+            batch.eta[<int>DISPERSION][i] = log_dispersion
+        for a in range(self.n_predictors):
+            memcpy(batch.eta[self.predictors[a]], eta + a * self.n_observations + start, batch.n * sizeof(double))
+
+    cdef void aim(self, Batch* batch, Order order, Py_ssize_t by_t, Py_ssize_t by_s) noexcept nogil:
+        """Set the two directions, each of which is a layer's or else one of the named ones."""
+        cdef Py_ssize_t m = self.n_predictors, a
+        batch.order = order
+        for a in range(MOST_PREDICTORS):
+            batch.by_t[a] = batch.by_s[a] = 0
+        if by_t != NOWHERE:
+            batch.by_t[self.predictors[by_t % m]] = 1
+        if by_t >= m:
+            batch.by_t[self.predictors[(by_t + 1) % m]] = 1
+        if by_s != NOWHERE:
+            batch.by_s[<int>DISPERSION if by_s == LOG_DISPERSION else self.predictors[by_s]] = 1
+
+    cdef void evaluate(self, Batch* batch, Order order, Py_ssize_t by_t, Py_ssize_t by_s) noexcept nogil:
+        """Derivatives need the normaliser only if the dispersion moves. That of one dispersion is in `constant`."""
+        self.aim(batch, order, by_t, by_s)
+        cdef bint is_needed = order == VALUES or batch.by_t[<int>DISPERSION] or batch.by_s[<int>DISPERSION]
+        self.density.evaluate(batch, is_needed and not self.has_dispersion)
 
     def expand(self, eta, double dispersion=0):
         """The log-likelihood, and each row's score and weight."""
@@ -219,5 +260,17 @@ cdef class Outcomes:
         cdef double slope
         score, weight = np.empty(self.n), np.empty(self.n)
         total = self.values(predictor, dispersion, data_of(score)) + self.constant(dispersion, &slope)
-        self.curvatures(predictor, dispersion, data_of(score), data_of(weight), NULL)
+        self.curvatures(predictor, dispersion, data_of(score), data_of(weight))
         return total, score, weight
+
+    def higher_derivatives(self, eta, double dispersion, leverage):
+        """The two results of `weight_slopes`; and by the dispersion, those of the log-likelihood and of the scores."""
+        cdef Arena scratch = Arena()
+        cdef double* predictor = scratch.hold_doubles(eta, self.n)
+        cdef double slope = 0
+        by_eta, values, scores = np.empty(self.n), np.zeros(self.n), np.zeros(self.n)
+        total = self.weight_slopes(predictor, dispersion, scratch.hold_doubles(leverage, self.n), data_of(by_eta))
+        if self.has_dispersion:
+            self.by_dispersion(predictor, dispersion, data_of(values), data_of(scores))
+            self.constant(dispersion, &slope)
+        return by_eta, total, values.sum() + slope, scores

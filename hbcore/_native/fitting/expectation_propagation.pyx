@@ -170,8 +170,7 @@ cdef class ExpectationPropagation(Laplace):
             self.outcomes.constant(self.dispersion, &total)
             for q in range(self.n_nodes):
                 self.weigh_node(q)
-                self.outcomes.by_dispersion(self.change, self.dispersion, self.slope, self.second_spare,
-                                            self.third_spare)
+                self.outcomes.by_dispersion(self.change, self.dispersion, self.slope, NULL)
                 for i in range(n):
                     if self.first_spare[i] > 0:
                         total += self.first_spare[i] / self.moments[0][i] * self.slope[i]

@@ -8,7 +8,7 @@ cdef class Laplace(MixedObjective):
     cdef Outcomes outcomes
     cdef double dispersion
     cdef double* start
-    cdef double* fixed_part   # the offset plus X beta; this and the next eight have one item a row
+    cdef double* fixed_part   # the offset plus X beta; this and the next seven have one item a row
     cdef double* eta
     cdef double* change
     cdef double* score
@@ -16,7 +16,6 @@ cdef class Laplace(MixedObjective):
     cdef double* slope
     cdef double* first_spare
     cdef double* second_spare
-    cdef double* third_spare
     cdef double* covariance   # of the effects given y, laid out like the Gram's values
     cdef double* weighing
     cdef readonly Py_ssize_t n_nodes  # of the Gauss-Hermite rule of a subclass

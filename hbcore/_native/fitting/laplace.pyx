@@ -1,4 +1,4 @@
-"""Laplace's approximation to the likelihood of a binary or count mixed model, with its exact gradient.
+"""Laplace's approximation to the likelihood of a GLMM, with its exact gradient.
 
     log L = log p(y | eta) - v'K v / 2 - log det(R' Z'WZ R + K) / 2, at the mode of v for the given beta.
 
@@ -39,7 +39,7 @@ cdef class Laplace(MixedObjective):
         self.fixed_part, self.eta, self.change = self.arena.doubles(n), self.arena.doubles(n), self.arena.doubles(n)
         self.score, self.weight, self.slope = self.arena.doubles(n), self.arena.doubles(n), self.arena.doubles(n)
         self.first_spare, self.second_spare = self.arena.doubles(n), self.arena.doubles(n)
-        self.third_spare, self.covariance = self.arena.doubles(n), self.arena.doubles(gram.n_values)
+        self.covariance = self.arena.doubles(gram.n_values)
         self.weighing, self.n_nodes = self.arena.doubles(rows.scratch_size), 1
 
     def use_nodes(self, Py_ssize_t n_nodes):
@@ -109,7 +109,7 @@ cdef class Laplace(MixedObjective):
     cdef bint newton_target(self, double* u, double* v) noexcept nogil:
         """Factor at eta and find the mode of the quadratic expansion there. `change` is the step to it in eta."""
         cdef Py_ssize_t i
-        self.outcomes.curvatures(self.eta, self.dispersion, self.score, self.weight, NULL)
+        self.outcomes.curvatures(self.eta, self.dispersion, self.score, self.weight)
         if not self.factor_with_weights():
             return False
         for i in range(self.rows.n):
@@ -197,15 +197,12 @@ cdef class Laplace(MixedObjective):
 
     cdef double dispersion_curvature(self) noexcept nogil:
         """With eta held, by a difference of slopes, and no less than a tenth of its usual size."""
-        cdef double usual = 0, total = 0, slope, step
+        cdef double usual = self.outcomes.dispersion_information(self.eta, self.dispersion), total = 0, slope, step
         cdef Py_ssize_t i
         cdef int sign
-        for i in range(self.rows.n):
-            usual += 0.5 * self.weight[i] * self.weight[i] / self.outcomes.sizes[i]
         step = 0.01 * (self.dispersion + usual ** -0.5)
         for sign in range(1, -2, -2):
-            self.outcomes.by_dispersion(self.eta, self.dispersion + (sign < 0) * step, self.first_spare,
-                                        self.second_spare, self.third_spare)
+            self.outcomes.by_dispersion(self.eta, self.dispersion + (sign < 0) * step, self.first_spare, NULL)
             self.outcomes.constant(self.dispersion + (sign < 0) * step, &slope)
             for i in range(self.rows.n):
                 slope += self.first_spare[i]
@@ -217,29 +214,28 @@ cdef class Laplace(MixedObjective):
         cdef double* leverage = self.change
         cdef double* response = self.work + size
         cdef double* other = self.work + 2 * size
-        cdef double total
-        self.outcomes.curvatures(self.eta, self.dispersion, self.score, self.weight, self.slope)
+        cdef double total, slope
+        self.outcomes.curvatures(self.eta, self.dispersion, self.score, self.weight)
         if curvature != NULL:
             self.find_curvature(curvature)
         self.find_leverages(leverage)
         for i in range(n):
-            self.slope[i] *= -0.5 * leverage[i]
+            leverage[i] *= -0.5
+        total = self.outcomes.weight_slopes(self.eta, self.dispersion, leverage, self.slope)
         self.factor_or_ridge()  # the inverse took its place
         self.solve(self.slope, response, other)
         for i in range(size):
             other[i] = self.v[i] + 2 * other[i]
         self.find_gradient(other, 1, 0, gradient, curvature)
 
-        if self.outcomes.has_dispersion:
-            self.outcomes.by_dispersion(self.eta, self.dispersion, self.first_spare, self.second_spare,
-                                        self.third_spare)
-            self.outcomes.constant(self.dispersion, &total)
-            for i in range(n):
-                total += self.first_spare[i] - 0.5 * leverage[i] * self.third_spare[i]
         memset(self.first_spare, 0, n * sizeof(double))
         self.add_random(response, self.first_spare)
         if self.outcomes.has_dispersion:
-            gradient[first - 1] = total + dot(self.first_spare, self.second_spare, n)
+            self.outcomes.by_dispersion(self.eta, self.dispersion, self.change, self.second_spare)
+            self.outcomes.constant(self.dispersion, &slope)
+            for i in range(n):
+                total += self.change[i] + self.first_spare[i] * self.second_spare[i]
+            gradient[first - 1] = total + slope
         for i in range(n):
             self.first_spare[i] = self.score[i] + self.slope[i] - self.weight[i] * self.first_spare[i]
         self.write_fixed_gradient(self.first_spare, gradient)

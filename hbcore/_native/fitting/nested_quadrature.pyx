@@ -182,7 +182,7 @@ cdef class NestedQuadrature(ExpectationPropagation):
         for i in range(n):
             layer.log_mass[layer.level_of_row[i]] += self.first_spare[i]
         if self.outcomes.has_dispersion:
-            self.outcomes.by_dispersion(layer.eta, self.dispersion, self.slope, self.second_spare, self.third_spare)
+            self.outcomes.by_dispersion(layer.eta, self.dispersion, self.slope, NULL)
         return NULL
 
     cdef void integrate(self, Py_ssize_t d, const double* eta_above) noexcept nogil:

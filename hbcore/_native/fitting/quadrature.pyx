@@ -86,8 +86,7 @@ cdef class Quadrature(Laplace):
         for q in range(self.n_nodes):  # with the nodes held
             self.move_to_node(q)
             if self.outcomes.has_dispersion:
-                self.outcomes.by_dispersion(self.change, self.dispersion, self.first_spare, self.second_spare,
-                                            self.third_spare)
+                self.outcomes.by_dispersion(self.change, self.dispersion, self.first_spare, NULL)
                 for i in range(n):
                     if self.shares[q * m + codes[i]] > 0:
                         by_dispersion += self.shares[q * m + codes[i]] * self.first_spare[i]
@@ -101,26 +100,25 @@ cdef class Quadrature(Laplace):
                 self.levels[j].shift += share * slope
                 self.levels[j].stretch += share * slope * self.levels[j].spread * self.nodes[q]
 
-        self.outcomes.curvatures(self.eta, self.dispersion, self.score, self.weight, self.change)
+        self.outcomes.curvatures(self.eta, self.dispersion, self.score, self.weight)
         for i in range(n):  # through s, whose derivative by each row's eta goes in `change`
             level = self.levels + codes[i]
-            self.change[i] *= -0.5 * level.stretch * (level.spread * theta * z[i]) ** 2
+            self.first_spare[i] = -0.5 * level.stretch * (level.spread * theta * z[i]) ** 2
+        by_dispersion += self.outcomes.weight_slopes(self.eta, self.dispersion, self.first_spare, self.change)
         self.rows.project(0, NULL, self.change, self.sums)
         for j in range(m):
             level = self.levels + j
             level.pull = (level.shift + theta * self.sums[j]) * level.spread ** 2
             by_theta -= level.stretch * theta * self.gram.values_of(0, 0)[j] * level.spread ** 2
         if self.outcomes.has_dispersion:
-            self.outcomes.by_dispersion(self.eta, self.dispersion, self.first_spare, self.second_spare,
-                                        self.third_spare)
+            self.outcomes.by_dispersion(self.eta, self.dispersion, self.first_spare, self.second_spare)
         for i in range(n):  # and through the mode
             level = self.levels + codes[i]
             carried = self.change[i] - level.pull * theta * z[i] * self.weight[i]
             by_row[i] += carried
             by_theta += z[i] * (self.v[codes[i]] * carried + level.pull * self.score[i])
             if self.outcomes.has_dispersion:
-                by_dispersion += theta * z[i] * (level.pull * self.second_spare[i] - 0.5 * level.stretch * theta * z[i]
-                                                 * level.spread ** 2 * self.third_spare[i])
+                by_dispersion += theta * z[i] * level.pull * self.second_spare[i]
         gradient[0] = by_theta / (2 * theta)
         if self.outcomes.has_dispersion:
             self.outcomes.constant(self.dispersion, &slope)

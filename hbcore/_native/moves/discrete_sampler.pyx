@@ -42,7 +42,7 @@ cdef class DiscreteSampler(MixedSampler):
         cdef double* weight = self.state.other_values
         cdef Py_ssize_t i
         cdef double gap
-        self.state.outcomes.curvatures(eta, (<Block>self.blocks[self.n_blocks - 1]).scalar, score, weight, NULL)
+        self.state.outcomes.curvatures(eta, (<Block>self.blocks[self.n_blocks - 1]).scalar, score, weight)
         self.n_observed += 1
         for i in range(self.state.rows.n):
             if self.n_observed == 1:
@@ -108,7 +108,7 @@ cdef class DiscreteSampler(MixedSampler):
                 if prior.scales[a].lower > 0 or prior.scales[a].upper < INFINITY:
                     return
         self.state.outcomes.curvatures(self.state.eta, (<Block>self.blocks[self.n_blocks - 1]).scalar,
-                                       self.state.other_eta, weight, NULL)
+                                       self.state.other_eta, weight)
         for i in range(n):
             eta = self.state.eta[i] - self.state.outcomes.offset[i]
             information, total, squares = information + weight[i] * eta * eta, total + eta, squares + eta * eta

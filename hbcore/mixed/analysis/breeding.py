@@ -1,6 +1,5 @@
 """A fit or a posterior in a breeder's terms."""
 
-import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterable
 from itertools import combinations
@@ -21,8 +20,6 @@ if TYPE_CHECKING:
 
 # From each group's covariance (..., k, k) and the residual variances (..., residual group, trait) to (..., rows).
 OfVariances = Callable[[list[np.ndarray], Any], np.ndarray]
-
-_LATENT_VARIANCE = {"logit": math.pi**2 / 3, "probit": 1.0}
 
 
 class BreedingResults(LevelResults):
@@ -123,14 +120,15 @@ class BreedingResults(LevelResults):
         import pandas as pd
 
         engine, form = self._engine, self._engine.form
-        if engine.tails or not (engine.has_sigma or engine.family.link in _LATENT_VARIANCE):
+        latent_variance = engine.family.link_function.latent_variance
+        if engine.tails or not (engine.has_sigma or latent_variance):
             raise ValueError("shares of variance need Gaussian effects, and a binary response or an estimated sigma")
         left_out = {self._group(name).factor.name for name in as_names(exclude)}
         if clash := left_out & {name for own in parts.values() for name, _ in own}:
             raise ValueError(f"exclude names {clash.pop()!r}, whose share is asked for")
         factors = [factor for factor in form.design.factors if factor.name not in left_out]
         units = {factor.name: relation_variance(factor) for factor in factors}
-        residual_units = _mean_inverse_weights(form) if engine.has_sigma else _LATENT_VARIANCE[engine.family.link]
+        residual_units = _mean_inverse_weights(form) if engine.has_sigma else latent_variance
         axes = {"trait": form.trait_names, "effect": list(parts), "residual": form.residual_groups}
         if at is not None:
             axes["at"], rows = prediction.random_columns(form, at)

@@ -195,7 +195,7 @@ class Predictive(ABC):
         y, generator = self._observations().y, as_generator(rng)
         if statistics is None:
             statistics = {"mean": np.mean, "sd": np.std, "min": np.min, "max": np.max}
-            if self._engine.family.kind is not None:
+            if self._engine.family.is_discrete:
                 statistics["zeros"] = lambda values: np.mean(values == 0)
         if not isinstance(statistics, Mapping) or not statistics or not all(map(callable, statistics.values())):
             raise TypeError("statistics must be a dict of functions, such as {'median': np.median}")
@@ -244,11 +244,11 @@ class FitPredictive(Predictive):
         from hbcore.mixed.analysis.marginal import response_sd
 
         point, family = self._draws(), self._engine.family
-        eta, linear = point.predictor(rows)[0], link or family.kind is None
+        eta, linear = point.predictor(rows)[0], link or not family.is_discrete
         heavy = {tail.owner for tail in self._engine.tails}
         drawn = replace(rows, factors=[f for f in rows.factors if f.name in heavy and (f.codes < 0).any()])
         others = [replace(f, Z=f.Z * (f.codes >= 0)[:, None]) if f.name in heavy else f for f in rows.factors]
-        noise = new.noise if new is not None and family.kind is None and new.tail is None else None
+        noise = new.noise if new is not None and not family.is_discrete and new.tail is None else None
         errors = predictor_errors(self._estimate, replace(rows, factors=others), noise)
         variances, added, df = (each.reshape(eta.shape) for each in errors)
         se, reach = np.sqrt(variances), np.sqrt(variances + added) * special.stdtrit(np.minimum(df, 1e12), tails[1])
@@ -256,7 +256,8 @@ class FitPredictive(Predictive):
         if not drawn.factors and (new is None or noise):
             if linear:
                 return np.array([eta, se, eta - reach, eta + reach])
-            sds, unseen = se * family.slope(eta), np.flatnonzero(np.any([f.codes < 0 for f in rows.factors], axis=0))
+            sds = se * family.link_function.slope(eta)
+            unseen = np.flatnonzero(np.any([f.codes < 0 for f in rows.factors], axis=0))
             sds[unseen] = response_sd(family.link, eta[unseen], variances[unseen])
             return np.array([means, sds, *map(family.mean, (eta - reach, eta + reach))])
 
@@ -301,7 +302,7 @@ class PosteriorPredictive(Predictive):
     ) -> np.ndarray:
         draws = self._draws(ENOUGH_FOR_LIMITS, lengthen=True)
         table, family = np.empty((4, *_shape_of(rows))), self._engine.family
-        linear = link or family.kind is None
+        linear = link or not family.is_discrete
         table[0] = self._mean_predictor(rows) if linear else self._mean_response(rows)
         for part in batches(len(rows.X), len(draws) * math.prod(table.shape[1:-1])):
             own, out = some_rows(rows, part), table[..., part]

@@ -1,11 +1,10 @@
-"""The law of each row's response, given its linear predictor."""
+"""The distribution of each row's response, given its linear predictor."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-from scipy import special
 
 from hbcore._checks import as_choice, unmasked
 from hbcore._labels import in_order_of
@@ -14,13 +13,13 @@ from hbcore.formula.table import Table
 from hbcore.mixed.engines.engine import Engine
 from hbcore.mixed.engines.structured import StructuredEngine
 from hbcore.mixed.families import Counts, Family
+from hbcore.mixed.families.conditional import Parameters
 from hbcore.mixed.form.records import GROUP, TIME
 
 if TYPE_CHECKING:
     from hbcore.mixed.priors.tails import Tail
 
 Scalars = dict[str, np.ndarray]  # sigma and the parameters of the family, each shaped (draw, 1, ...)
-_MOST_POISSON = 1e18  # NumPy's limit on the mean
 
 
 def fitted_observations(engine: Engine, y: np.ndarray) -> "Observations":
@@ -29,7 +28,7 @@ def fitted_observations(engine: Engine, y: np.ndarray) -> "Observations":
     form, family, ones = engine.form, engine.family, np.ones(len(y))
     if family.is_discrete:
         counts = Counts(family, form.design, y)
-        return Observations(family, None, counts.weights, counts.trials, counts.events)
+        return GeneralisedObservations(family, None, counts.weights, counts.trials, counts.events)
     plain = Observations(family, _error_tail(engine), form.mean_weight * form.weighted(ones), ones, y)
     return StructuredObservations.of_training(plain, engine) if isinstance(engine, StructuredEngine) else plain
 
@@ -45,14 +44,15 @@ def new_observations(
         name = "known_se" if engine.form.known_scale else "weights"
         needed = name in design.row_values
     else:
-        name, needed = "trials" if family.name == "binomial" else "", bool((fitted().trials != 1).any())
+        name, needed = "trials" if family.distribution.has_trials else "", bool((fitted().trials != 1).any())
     labels = [argument for argument, key in (("variance_by", GROUP), ("ar1", TIME)) if key in design.row_labels]
     for key in [key for key, value in stated.items() if value is not None and key != name]:
         if key not in labels:
             raise ValueError(f"{key} does not apply to a new observation of this {engine.title}")
         if data is None:
             raise ValueError(f"{key} describes new rows, so it needs data")
-    own = fitted() if data is None else Observations(family, _error_tail(engine), ones, ones, ones * np.nan)
+    kind = GeneralisedObservations if family.is_discrete else Observations
+    own = fitted() if data is None else kind(family, _error_tail(engine), ones, ones, ones * np.nan)
     if data is not None and isinstance(engine, StructuredEngine):
         own = StructuredObservations.of_table(own, engine, data, rows, stated)
     if stated.get(name) is None:
@@ -71,16 +71,13 @@ def _error_tail(engine: Engine) -> "Tail | None":
 
 @dataclass(frozen=True, eq=False)
 class Observations:
-    """Arrays end in the rows, and a predictor starts with the draws.
-
-    `weights` are precisions for a continuous response, and multiply the log-likelihood of a discrete one.
-    """
+    """Of a linear predictor plus an error. Arrays end in the rows, and a predictor starts with the draws."""
 
     family: Family
-    tail: "Tail | None"  # the law of continuous errors that are not normal
-    weights: np.ndarray
+    tail: "Tail | None"  # the distribution of errors that are not normal
+    weights: np.ndarray  # precisions
     trials: np.ndarray
-    y: np.ndarray  # the successes, if binomial; NaN in new data
+    y: np.ndarray  # the successes, if there are trials; NaN in new data
 
     def __getitem__(self, part: slice) -> Self:
         return replace(self, weights=self.weights[part], trials=self.trials[part], y=self.y[..., part])
@@ -89,82 +86,72 @@ class Observations:
         """Each normal error's variance, given the model's residual covariances."""
         return residuals.item() / self.weights
 
-    def mean(self, eta: np.ndarray) -> np.ndarray:
-        return self.trials * self.family.mean(eta)
+    def mean(self, eta: np.ndarray, scalars: Scalars) -> np.ndarray:
+        return eta
 
     def variance(self, eta: np.ndarray, scalars: Scalars) -> np.ndarray:
-        """Of a continuous law, the square of its scale."""
-        if not self.family.is_discrete:
-            return np.broadcast_to(scalars.get("sigma", 1.0) ** 2 / self.weights, eta.shape)
-        mean = self.mean(eta)
-        return mean * (
-            self.family.mean(-eta) if self.family.name == "binomial" else 1 + scalars.get("dispersion", 0.0) * mean
-        )
+        """The square of the error's scale."""
+        return np.broadcast_to(scalars.get("sigma", 1.0) ** 2 / self.weights, eta.shape)
 
     def draw(self, eta: np.ndarray, scalars: Scalars, generator: np.random.Generator) -> np.ndarray:
-        if not self.family.is_discrete:
-            errors = generator.standard_normal(eta.shape)
-            if self.tail:
-                values = [scalars[name][:, 0] for name in self.tail.names]
-                errors = self.tail.draw(values, errors[..., None], generator)[..., 0]
-            return eta + scalars.get("sigma", 1.0) / np.sqrt(self.weights) * errors
-        if self.family.name == "binomial":
-            return generator.binomial(self.trials.astype(np.int64), self.family.mean(eta)).astype(float)
-        mean = np.exp(np.minimum(eta, 600))
-        if np.any(alpha := scalars.get("dispersion", 0.0)):
-            mean = mean * generator.gamma(1 / alpha, alpha, eta.shape)
-        return np.where(mean < _MOST_POISSON, generator.poisson(np.minimum(mean, _MOST_POISSON)), mean)
+        errors = generator.standard_normal(eta.shape)
+        if self.tail:
+            values = [scalars[name][:, 0] for name in self.tail.names]
+            errors = self.tail.draw(values, errors[..., None], generator)[..., 0]
+        return eta + scalars.get("sigma", 1.0) / np.sqrt(self.weights) * errors
 
     def log_density(self, eta: np.ndarray, scalars: Scalars) -> np.ndarray:
-        y, n = self.y, self.trials
-        if not self.family.is_discrete:
-            sigma, roots = scalars.get("sigma", 1.0), np.sqrt(self.weights)
-            z = (y - eta) * roots / sigma
-            if self.tail:
-                standard = self.tail.log_density([scalars[name] for name in self.tail.names], z)
-                return standard + np.log(roots) - np.log(sigma)
-            return np.square(z, out=z) / -2 + np.log(roots) - np.log(np.sqrt(2 * np.pi) * sigma)
-        if self.family.name == "binomial":
-            if self.family.link == "logit":
-                terms = _log_shares(eta, y, n - y)
-            else:
-                terms = y * special.log_ndtr(eta) + (n - y) * special.log_ndtr(-eta)
-            terms -= special.betaln(y + 1, n - y + 1) + np.log1p(n)
-        elif np.any(alpha := scalars.get("dispersion", 0.0)):
-            odds, size = eta + np.log(alpha), 1 / alpha
-            terms = _log_shares(odds, y, size)
-            counts, places = np.unique(y, return_inverse=True)
-            terms -= (special.betaln(size, counts + 1) + np.log(size + counts))[..., places]
-        else:
-            terms = y * eta - np.exp(eta) - special.gammaln(y + 1)
-        return self.weights * terms
+        sigma, roots = scalars.get("sigma", 1.0), np.sqrt(self.weights)
+        z = (self.y - eta) * roots / sigma
+        if self.tail:
+            standard = self.tail.log_density([scalars[name] for name in self.tail.names], z)
+            return standard + np.log(roots) - np.log(sigma)
+        return np.square(z, out=z) / -2 + np.log(roots) - np.log(np.sqrt(2 * np.pi) * sigma)
 
     def residuals(self, kind: str, eta: np.ndarray, scalars: Scalars) -> np.ndarray:
-        kind, raw = as_choice("kind", kind, ["response", "pearson", "deviance"]), self.y - self.mean(eta)
+        kind, raw = as_choice("kind", kind, ["response", "pearson", "deviance"]), self.y - self.mean(eta, scalars)
         if kind == "response":
             return raw / np.maximum(self.trials, 1)
         if kind == "deviance":
             return self.deviance_residuals(eta, scalars)
-        weights = 1.0 if not self.family.is_discrete else self.weights
-        return raw * np.sqrt(weights / np.maximum(self.variance(eta, scalars), 1e-300))
+        return raw / np.sqrt(np.maximum(self.variance(eta, scalars), 1e-300))
+
+    def best_predictor(self, eta: np.ndarray, scalars: Scalars) -> np.ndarray:
+        """That under which each response is most likely."""
+        mode = self.tail.mode([scalars[name] for name in self.tail.names]) if self.tail else 0.0
+        return self.y - mode * np.sqrt(self.variance(eta, scalars))
 
     def deviance_residuals(self, eta: np.ndarray, scalars: Scalars) -> np.ndarray:
-        if self.family.is_discrete:
-            share = np.maximum(self.y / np.maximum(self.trials, 1), 1e-300)
-            best = np.clip(self.family.predictor(share), -700, 700)
-        elif self.tail:
-            mode = self.tail.mode([scalars[name] for name in self.tail.names])
-            best = self.y - mode * np.sqrt(self.variance(eta, scalars))
-        else:
+        if self.family.is_gaussian and not self.tail:
             return self.residuals("pearson", eta, scalars)
+        best = self.best_predictor(eta, scalars)
         gain = self.log_density(best, scalars) - self.log_density(eta, scalars)
         return np.sign(best - eta) * np.sqrt(2 * np.abs(gain))
 
 
-def _log_shares(log_odds: np.ndarray, first: Any, second: Any) -> np.ndarray:
-    """first log p + second log(1 - p), with one exponential for both."""
-    below = np.minimum(log_odds, 0)
-    return first * below + second * (below - log_odds) - (first + second) * np.log1p(np.exp(-np.abs(log_odds)))
+class GeneralisedObservations(Observations):
+    """Of a GLMM, whose `weights` multiply the log-likelihood."""
+
+    def _at(self, eta: np.ndarray, scalars: Scalars) -> Parameters:
+        return Parameters(self.family.link_function, eta, self.trials, scalars.get("dispersion", 0.0))
+
+    def mean(self, eta: np.ndarray, scalars: Scalars) -> np.ndarray:
+        return self.family.distribution.mean(self._at(eta, scalars))
+
+    def variance(self, eta: np.ndarray, scalars: Scalars) -> np.ndarray:
+        return self.family.distribution.variance(self._at(eta, scalars)) / self.weights
+
+    def draw(self, eta: np.ndarray, scalars: Scalars, generator: np.random.Generator) -> np.ndarray:
+        return self.family.distribution.draw(self._at(eta, scalars), generator)
+
+    def log_density(self, eta: np.ndarray, scalars: Scalars) -> np.ndarray:
+        log_dispersion = np.log(np.maximum(scalars.get("dispersion", 0.0), 1e-300))
+        terms = self.family.density(self.y, self.trials, eta, log_dispersion)
+        return self.weights * (terms + self.family.distribution.log_constant(self.y, self.trials))
+
+    def best_predictor(self, eta: np.ndarray, scalars: Scalars) -> np.ndarray:
+        share = np.maximum(self.y / np.maximum(self.trials, 1), 1e-300)
+        return np.clip(self.family.link_function.predictor(share), -700, 700)
 
 
 def _row_values(name: str, stated: Any, data: Any, rows: Encoded) -> np.ndarray:

@@ -54,7 +54,7 @@ class DiscreteEngine(Engine):
     def pure_factor(self) -> str | None:
         """The name of a factor whose every level has only successes or only failures, some of them more than one."""
         counts = self.counts
-        for group in self.form.groups if self.family.name == "binomial" else []:
+        for group in self.form.groups if self.family.distribution.has_trials else []:
             factor = group.factor
             if "Intercept" in factor.columns:
                 events, trials = np.bincount(factor.codes, counts.events), np.bincount(factor.codes, counts.trials)

@@ -54,7 +54,7 @@ def robust_engine(form: StandardForm, family: Family, effects: Mapping[str, str]
     """None if every law is Gaussian."""
     if not (tails := read_tails(form, family.name, effects)):
         return None
-    if family.kind is None:
+    if not family.is_discrete:
         check_groups(form, not form.known_scale)
         return RobustEngine(form, form.design.y, tails)
     engine = RobustDiscreteEngine(form, family, form.design.y, tails)

@@ -34,7 +34,7 @@ def variance_shares(
     elif family.name == "gaussian":
         residual = variance * form.mean_inverse_weight
     else:
-        residual = np.pi**2 / 3 if family.link == "logit" else 1.0
+        residual = family.link_function.latent_variance
     total = fixed + between + residual
     return {
         "icc": {name: own / (between + residual) for name, own in random.items()},

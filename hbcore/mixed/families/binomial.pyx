@@ -1,0 +1,35 @@
+"""Successes in a known number of trials. The link gives the chance of each."""
+
+from hbcore._native.families.jets cimport Jet, add, constant, scale
+from hbcore._native.families.links cimport CLOGLOG, LOGIT, PROBIT, Link, Linked
+
+import numpy as np
+from scipy import special
+
+from hbcore.mixed.families.conditional import Successes
+
+
+cdef inline bint has_link(Link link) noexcept nogil:
+    return link == LOGIT or link == PROBIT or link == CLOGLOG
+
+
+cdef inline Jet log_density(double y, double trials, Linked mean, Linked dispersion) noexcept nogil:
+    return add(scale(y, mean.log), scale(trials - y, mean.log_complement))
+
+
+cdef inline Jet log_normaliser(double y, Linked dispersion) noexcept nogil:
+    return constant(0)
+
+
+class Distribution(Successes):
+    def variance(self, at):
+        return at.trials * at.mean * at.complement
+
+    def sf(self, y, at):
+        return np.where(y < at.trials, special.betainc(y + 1, np.maximum(at.trials - y, 1), at.mean), 0.0)
+
+    def draw(self, at, generator):
+        return generator.binomial(np.asarray(at.trials, np.int64), at.mean).astype(float)
+
+
+include "loops.pxi"

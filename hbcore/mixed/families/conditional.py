@@ -1,0 +1,111 @@
+"""The distribution of a GLMM's response given its linear predictors: what a family states besides its log-density."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from hbcore.mixed.families.links import Link
+
+_MOST_POISSON = 1e18  # NumPy's limit on the mean
+
+
+@dataclass(frozen=True, eq=False)
+class Parameters:
+    """Arrays that broadcast to the shape of eta."""
+
+    link: Link
+    eta: np.ndarray
+    trials: Any = 1.0
+    dispersion: Any = 0.0
+
+    @cached_property
+    def mean(self) -> np.ndarray:
+        """The inverse link: the mean of one trial, before any truncation or zero inflation."""
+        return self.link.inverse(np.minimum(self.eta, 300) if self.link.inverse is np.exp else self.eta)
+
+    @property
+    def complement(self) -> np.ndarray:
+        assert self.link.complement
+        return self.link.complement(self.eta)
+
+
+class Conditional(ABC):
+    support: str  # in words
+    has_trials = False
+    has_dispersion = False
+
+    @abstractmethod
+    def allows(self, y: np.ndarray) -> np.ndarray:
+        """Which of these finite values are in the range of the support."""
+
+    @abstractmethod
+    def log_constant(self, y: np.ndarray, trials: np.ndarray) -> np.ndarray:
+        """The terms of the log-density that hold no parameter."""
+
+    def mean(self, at: Parameters) -> np.ndarray:
+        return at.trials * at.mean
+
+    @abstractmethod
+    def variance(self, at: Parameters) -> np.ndarray: ...
+
+    @abstractmethod
+    def sf(self, y: Any, at: Parameters) -> np.ndarray:
+        """The probability above y, for a y in the support."""
+
+    def cdf(self, y: Any, at: Parameters) -> np.ndarray:
+        return 1 - self.sf(y, at)
+
+    @abstractmethod
+    def draw(self, at: Parameters, generator: np.random.Generator) -> np.ndarray: ...
+
+
+class Count(Conditional):
+    support = "from 0 to 1e15"  # whole numbers end a little above it
+
+    def allows(self, y: np.ndarray) -> np.ndarray:
+        return (y >= 0) & (y < 1e15)
+
+    def log_constant(self, y: np.ndarray, trials: np.ndarray) -> np.ndarray:
+        return -special.gammaln(y + 1)
+
+
+class Successes(Count):
+    has_trials = True
+
+    def log_constant(self, y: np.ndarray, trials: np.ndarray) -> np.ndarray:
+        return -special.betaln(y + 1, trials - y + 1) - np.log1p(trials)
+
+
+class GammaPoisson(Count):
+    """A Poisson count whose mean is multiplied by a gamma variable of mean one."""
+
+    has_dispersion = True
+
+    @abstractmethod
+    def rate_variance(self, at: Parameters) -> Any:
+        """That of the gamma variable."""
+
+    def variance(self, at: Parameters) -> np.ndarray:
+        return at.mean * (1 + self.rate_variance(at) * at.mean)
+
+    def sf(self, y: Any, at: Parameters) -> np.ndarray:
+        spread = np.maximum(self.rate_variance(at), 1e-18)
+        odds = spread * at.mean
+        few, many = (
+            special.betainc(y + 1, 1 / spread, odds / (1 + odds)),
+            special.betaincc(1 / spread, y + 1, 1 / (1 + odds)),
+        )
+        return np.where(odds < 1, few, many)
+
+    def draw(self, at: Parameters, generator: np.random.Generator) -> np.ndarray:
+        spread = np.maximum(self.rate_variance(at), 1e-300)
+        rates = generator.gamma(1 / spread, spread, at.eta.shape) if np.any(at.dispersion) else 1.0
+        return draw_poisson(at.mean * rates, generator)
+
+
+def draw_poisson(mean: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+    return np.where(mean < _MOST_POISSON, generator.poisson(np.minimum(mean, _MOST_POISSON)), mean)

@@ -1,0 +1,90 @@
+"""The links, on arrays. `_native/families/links.pxd` has their derivatives for the likelihood."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+Function = Callable[[np.ndarray], np.ndarray]
+
+
+class Link(NamedTuple):
+    predictor: Function  # of a mean
+    inverse: Function
+    slope: Function  # of the inverse
+    normal_mean: Callable[[np.ndarray, np.ndarray], np.ndarray]  # of the inverse, for eta's mean and variance
+    complement: Function | None = None  # one less the inverse, if that is a probability
+    latent_variance: float | None = None  # of the error behind such a probability
+
+
+def normal_mean(function: Function, centre: np.ndarray, variance: np.ndarray) -> np.ndarray:
+    """The mean of a smooth function of a normal variable, by the trapezium rule in steps of at most 0.4."""
+    sd = np.sqrt(variance)
+    nodes = np.linspace(-9, 9, 1 + int(np.clip(45 * np.max(sd, initial=0), 30, 2000)))
+    weights = special.softmax(-(nodes**2) / 2)
+    return np.asarray(sum(w * function(centre + node * sd) for node, w in zip(nodes, weights, strict=True)))
+
+
+def _lognormal_mean(centre: np.ndarray, variance: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        return np.exp(centre + variance / 2)
+
+
+def _logit_normal_mean(centre: np.ndarray, variance: np.ndarray) -> np.ndarray:
+    """The logistic distribution is a scale mixture of normals (Stefanski, 1991), so this is a mixture of probits.
+
+    Far in the lower tail that loses its relative accuracy. There expit(x) = exp(x) expit(-x) gives a reflection.
+    """
+    far = centre < -variance / 2
+    reflected, total = np.where(far, -centre - variance, centre), np.zeros(centre.shape)
+    for square, weight in zip(*_logistic_mixture(), strict=True):
+        total += weight * special.ndtr(reflected / np.sqrt(square + variance))
+    return total * np.exp(np.where(far, centre + variance / 2, 0))
+
+
+@cache
+def _logistic_mixture() -> tuple[np.ndarray, np.ndarray]:
+    """Variances (2 k)^2 and their weights, by the trapezium rule in log k for Kolmogorov's distribution of k."""
+    k, j = np.exp(np.arange(-1.2, 1.3, 0.2)), np.arange(1, 30)[:, None]
+    weights = k**2 * np.sum((-1.0) ** (j - 1) * j**2 * np.exp(-2 * (j * k) ** 2), axis=0)
+    return 4 * k**2, weights / weights.sum()
+
+
+def _hazard(eta: np.ndarray) -> np.ndarray:
+    return np.exp(np.minimum(eta, 700))
+
+
+def _gumbel_cdf(eta: np.ndarray) -> np.ndarray:
+    return -np.expm1(-_hazard(eta))
+
+
+LINKS = {
+    "identity": Link(np.positive, np.positive, np.ones_like, lambda centre, _: centre),
+    "log": Link(np.log, np.exp, np.exp, _lognormal_mean),
+    "logit": Link(
+        special.logit,
+        special.expit,
+        lambda eta: special.expit(eta) * special.expit(-eta),
+        _logit_normal_mean,
+        lambda eta: special.expit(-eta),
+        np.pi**2 / 3,
+    ),
+    "probit": Link(
+        special.ndtri,
+        special.ndtr,
+        lambda eta: np.exp(-(eta**2) / 2) / np.sqrt(2 * np.pi),
+        lambda centre, variance: special.ndtr(centre / np.sqrt(1 + variance)),
+        lambda eta: special.ndtr(-eta),
+        1.0,
+    ),
+    "cloglog": Link(
+        lambda mean: np.log(-special.log1p(-mean)),
+        _gumbel_cdf,
+        lambda eta: np.exp(eta - _hazard(eta)),
+        lambda centre, variance: normal_mean(_gumbel_cdf, centre, variance),
+        lambda eta: np.exp(-_hazard(eta)),
+        np.pi**2 / 6,
+    ),
+}

@@ -1,0 +1,93 @@
+# The loops over rows, which a family's file includes so that its log-density is inlined in them. It defines:
+#
+#   has_link(link)                                which links it takes
+#   log_density(y, trials, mean, dispersion)      the terms that depend on the mean
+#   log_normaliser(y, dispersion)                 the other terms that depend on the dispersion
+#
+# The conditions below are on constants, so each link and each set of outputs gets a vectorised loop of its own.
+
+from hbcore._native.base.simd cimport cloned_void
+from hbcore._native.families cimport density, jets, links
+
+
+cdef inline jets.Jet row_of(links.Link link, const density.Pass* rows, links.Linked dispersion,
+                            Py_ssize_t i) noexcept nogil:
+    cdef links.Linked mean = links.inverse_link(link, jets.variable(rows.eta[i], 1, 0))
+    return log_density(rows.y[i], rows.trials[i], mean, dispersion)
+
+
+cdef inline void run_with(links.Link link, density.Pass rows) noexcept nogil:
+    cdef links.Linked dispersion = density.dispersion_at(rows.log_dispersion, 0, 0)
+    cdef jets.Jet row
+    cdef Py_ssize_t i
+    if rows.weight != NULL:
+        for i in range(rows.n):
+            row = row_of(link, &rows, dispersion, i)
+            rows.score[i], rows.weight[i] = row.t, -row.tt
+    elif rows.score == NULL:
+        for i in range(rows.n):
+            rows.value[i] = row_of(link, &rows, dispersion, i).value
+    elif rows.value == NULL:
+        for i in range(rows.n):
+            rows.score[i] = row_of(link, &rows, dispersion, i).t
+    else:
+        for i in range(rows.n):
+            row = row_of(link, &rows, dispersion, i)
+            rows.value[i], rows.score[i] = row.value, row.t
+
+
+cdef inline void write_at(density.Order order, links.Link link, density.Batch* b) noexcept nogil:
+    """With N_LINKS for the link, add the normaliser instead."""
+    cdef double mean_t = b.by_t[<int>density.MEAN], dispersion_t = b.by_t[<int>density.DISPERSION]
+    cdef double mean_s = b.by_s[<int>density.MEAN], dispersion_s = b.by_s[<int>density.DISPERSION]
+    cdef links.Linked mean, dispersion
+    cdef jets.Jet row
+    cdef Py_ssize_t i
+    for i in range(b.n):
+        dispersion = density.dispersion_at(b.eta[<int>density.DISPERSION][i], dispersion_t, dispersion_s)
+        if link == links.N_LINKS:
+            row = jets.add(density.load(&b.result, i), log_normaliser(b.y[i], dispersion))
+        else:
+            mean = links.inverse_link(link, jets.variable(b.eta[<int>density.MEAN][i], mean_t, mean_s))
+            row = log_density(b.y[i], b.trials[i], mean, dispersion)
+        density.store(row, order, &b.result, i)
+
+
+cdef inline void work_with(links.Link link, const density.Pass* rows, density.Batch* batch) noexcept nogil:
+    if rows != NULL:
+        run_with(link, rows[0])
+    elif batch.order == density.VALUES:
+        write_at(density.VALUES, link, batch)
+    elif batch.order == density.SLOPES:
+        write_at(density.SLOPES, link, batch)
+    else:
+        write_at(density.WHOLE, link, batch)
+
+
+cdef cloned_void work(links.Link link, const density.Pass* rows, density.Batch* batch) noexcept nogil:
+    if link == links.N_LINKS:
+        work_with(links.N_LINKS, NULL, batch)
+    elif link == links.LOGIT and has_link(links.LOGIT):
+        work_with(links.LOGIT, rows, batch)
+    elif link == links.PROBIT and has_link(links.PROBIT):
+        work_with(links.PROBIT, rows, batch)
+    elif link == links.CLOGLOG and has_link(links.CLOGLOG):
+        work_with(links.CLOGLOG, rows, batch)
+    elif link == links.LOG and has_link(links.LOG):
+        work_with(links.LOG, rows, batch)
+
+
+cdef void run(links.Link link, const density.Pass* rows) noexcept nogil:
+    work(link, rows, NULL)
+
+
+cdef void write_density(links.Link link, density.Batch* batch) noexcept nogil:
+    work(link, NULL, batch)
+
+
+cdef void add_normaliser(density.Batch* batch) noexcept nogil:
+    work(links.N_LINKS, NULL, batch)
+
+
+DENSITIES = density.densities_by_link(density.Loops(run, write_density, add_normaliser), has_link,
+                                      Distribution.has_dispersion)

@@ -1,0 +1,34 @@
+"""Count whose variance is their mean."""
+
+from hbcore._native.families.jets cimport Jet, constant, scale, subtract
+from hbcore._native.families.links cimport LOG, Link, Linked
+
+from scipy import special
+
+from hbcore.mixed.families.conditional import Count, draw_poisson
+
+
+cdef inline bint has_link(Link link) noexcept nogil:
+    return link == LOG
+
+
+cdef inline Jet log_density(double y, double trials, Linked mean, Linked dispersion) noexcept nogil:
+    return subtract(scale(y, mean.log), mean.value)
+
+
+cdef inline Jet log_normaliser(double y, Linked dispersion) noexcept nogil:
+    return constant(0)
+
+
+class Distribution(Count):
+    def variance(self, at):
+        return at.mean
+
+    def sf(self, y, at):
+        return special.gammainc(y + 1, at.mean)
+
+    def draw(self, at, generator):
+        return draw_poisson(at.mean, generator)
+
+
+include "loops.pxi"

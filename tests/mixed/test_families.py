@@ -1,0 +1,118 @@
+"""One set of invariants over every family and link."""
+
+import mpmath
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy import stats
+
+from hbcore._native.families.outcomes import Outcomes
+from hbcore.mixed.families import Family
+from hbcore.mixed.families.conditional import Parameters
+from hbcore.mixed.families.family import GENERALISED, _load
+
+FAMILIES = [Family(name, link) for name in GENERALISED for link in _load(name)[1]]
+TRIALS = 3
+every_family = pytest.mark.parametrize("family", FAMILIES, ids=lambda f: "-".join(map(str, vars(f).values())))
+
+INVERSE_LINKS = {
+    "log": lambda eta: (mpmath.exp(eta), None),
+    "logit": lambda eta: (mpmath.sigmoid(eta), mpmath.sigmoid(-eta)),
+    "probit": lambda eta: (mpmath.ncdf(eta), mpmath.ncdf(-eta)),
+    "cloglog": lambda eta: (-mpmath.expm1(-mpmath.exp(eta)), mpmath.exp(-mpmath.exp(eta))),
+}
+
+
+def negative_binomial(y, mean, size):
+    choices = mpmath.loggamma(y + size) - mpmath.loggamma(size) - mpmath.loggamma(y + 1)
+    return choices + y * mpmath.log(mean / (size + mean)) - size * mpmath.log1p(mean / size)
+
+
+TEXTBOOK = {
+    "binomial": lambda y, p, q, _: mpmath.log(mpmath.binomial(TRIALS, y) * p**y * q ** (TRIALS - y)),
+    "poisson": lambda y, mean, _, __: y * mpmath.log(mean) - mean - mpmath.loggamma(y + 1),
+    "negative_binomial": lambda y, mean, _, dispersion: negative_binomial(y, mean, 1 / dispersion),
+}
+
+
+def textbook(family, y, eta, dispersion):
+    return TEXTBOOK[family.name](y, *INVERSE_LINKS[family.link](eta), dispersion)
+
+
+def responses(family):
+    return [0, 1, 3] if family.distribution.has_trials else [0, 1, 7, 5000]
+
+
+def trials_of(family):
+    return TRIALS if family.distribution.has_trials else 1
+
+
+def one_row(family, y, weight=1.0):
+    base = weight * family.distribution.log_constant(y, trials_of(family))
+    return Outcomes(family.density, [y], [trials_of(family)], [weight], [0], base, [y], [weight])
+
+
+@every_family
+def test_the_density_and_its_derivatives_match_mpmath(family):
+    dispersions = (1e-12, 1e-3, 0.5, 80) if family.distribution.has_dispersion else (1,)
+    with mpmath.workdps(60):
+        for y, dispersion in [(y, dispersion) for y in responses(family) for dispersion in dispersions]:
+            outcomes = one_row(family, y, weight=2.0)
+
+            def exact(eta, dispersion=mpmath.mpf(dispersion), y=y):  # noqa: B008
+                return 2 * textbook(family, y, eta, dispersion)
+
+            for eta in (-45, -8.5, -1.3, 1e-3, 0.7, 4, 12):
+                value, *slopes = map(float, mpmath.diffs(exact, eta, 3))
+                by_eta, *by_dispersion = outcomes.higher_derivatives([eta], dispersion, [1.0])
+                got = np.hstack([*outcomes.expand([eta], dispersion), by_eta])
+                tolerance = 1e-13 * (1 + y) * (1 + abs(eta)) ** 2 + 1e-14 * abs(slopes[0])
+                assert_allclose(got, [value, slopes[0], -slopes[1], -slopes[2]], rtol=1e-9, atol=tolerance)
+                if outcomes.has_dispersion and abs(eta) < 5:
+                    want = [float(mpmath.diff(exact, (eta, dispersion), (k, 1))) for k in (2, 0, 1)]
+                    assert_allclose(np.hstack(by_dispersion), want * np.array([-1, 1, 1]), rtol=1e-7, atol=1e-9)
+
+
+@every_family
+def test_extreme_arguments_give_no_nan_and_no_false_maximum(family):
+    etas = np.array([-1e6, -800, -300, -40, 40, 300, 800, 1e6])
+    for y in responses(family):
+        outcomes = one_row(family, y)
+        for dispersion in (0, 1e-300, 1e-20, 1e20, 1e300):
+            for eta in etas:
+                value, *slopes = outcomes.expand([eta], dispersion)
+                assert value < 1e-9
+                assert np.isfinite(
+                    np.hstack([value, *slopes, *outcomes.higher_derivatives([eta], dispersion, [1])])
+                ).all()
+    at = Parameters(family.link_function, etas, trials_of(family), 0.5)
+    distribution = family.distribution
+    for values in distribution.draw(at, np.random.default_rng(0)), distribution.variance(at), distribution.cdf(1, at):
+        assert (values >= 0).all()
+
+
+@every_family
+@pytest.mark.parametrize(("eta", "dispersion"), [(-2.0, 0.3), (0.4, 1e-9), (1.5, 1.2)])
+def test_the_moments_the_cdf_and_the_draws_follow_from_the_density(family, eta, dispersion):
+    distribution, trials = family.distribution, trials_of(family)
+    y = np.arange(TRIALS + 1.0 if distribution.has_trials else 400.0)
+    masses = np.exp(family.density(y, trials, eta, np.log(dispersion)) + distribution.log_constant(y, trials))
+    at = Parameters(family.link_function, np.full(20_000, eta), trials, dispersion)
+    one, mean = Parameters(family.link_function, np.array(eta), trials, dispersion), masses @ y
+    assert_allclose(distribution.cdf(y, one), masses.cumsum(), atol=1e-11)
+    assert_allclose([distribution.mean(one), distribution.variance(one)], [mean, masses @ (y - mean) ** 2], rtol=1e-9)
+
+    generator = np.random.default_rng(1)
+    draws = distribution.draw(at, generator).astype(int)
+    uniforms = masses.cumsum()[draws] - generator.random(len(draws)) * masses[draws]
+    assert stats.kstest(uniforms, "uniform").pvalue > 1e-4
+
+
+@every_family
+def test_the_link_agrees_with_itself(family):
+    link, eta = family.link_function, np.linspace(-4, 2, 13)
+    assert_allclose(link.predictor(link.inverse(eta)), eta, atol=1e-10)
+    assert_allclose(link.slope(eta), (link.inverse(eta + 1e-5) - link.inverse(eta - 1e-5)) / 2e-5, rtol=1e-7)
+    for sd in 0.3, 3.0:
+        want = [stats.norm(centre, sd).expect(link.inverse, lb=-40, ub=40) for centre in eta[::6]]
+        assert_allclose(link.normal_mean(eta[::6], np.full(3, sd**2)), want, rtol=1e-4)
