@@ -35,7 +35,7 @@ def _pandas() -> Any:
 class MixedFit(FitPredictive, Inference, Weighted, BreedingResults, LikelihoodFit):
     """Point estimates of a mixed model. Error variances are computed on first use, and each table is a new copy.
 
-    It presents an engine's `Estimate`. Each base class adds one topic's methods.
+    It presents an `Estimate`. Each base class adds one topic's methods.
     """
 
     def __init__(self, statement: "Statement", estimate: Estimate, y: np.ndarray | None = None) -> None:
@@ -44,7 +44,7 @@ class MixedFit(FitPredictive, Inference, Weighted, BreedingResults, LikelihoodFi
         self._new_y = y  # the response of a refit
         self._engine = estimate.engine
         self._form = estimate.form
-        self._weights = estimate.weights
+        self._weights = estimate.likelihood.weights
         if fault := estimate.fault():
             warn(f"The fit did not converge: {fault}.", ConvergenceWarning)
 
@@ -83,14 +83,14 @@ class MixedFit(FitPredictive, Inference, Weighted, BreedingResults, LikelihoodFi
     @property
     def solver(self) -> str:
         """How the equations were solved: "direct" or "iterative"."""
-        return self._estimate.solver
+        return self._estimate.solver.name
 
     @property
     def numerical_error(self) -> dict[str, float]:
         """What iteration left: the relative residual of the "effects", and the standard errors of the "loglik" and,
         as a share of their statistical ones, of the "variances". All are zero for the direct solver.
         """
-        return self._estimate.numerical_error
+        return dict(self._estimate.solver.numerical_error)
 
     @property
     def singular(self) -> bool:
@@ -121,7 +121,7 @@ class MixedFit(FitPredictive, Inference, Weighted, BreedingResults, LikelihoodFi
     @property
     def phi(self) -> float:
         """The correlation of a subject's residuals one unit of time apart. It is zero without `ar1`."""
-        return self._estimate.phi_at(self._estimate.point) or 0.0
+        return self._estimate.phi or 0.0
 
     @property
     def family_parameters(self) -> dict[str, float]:

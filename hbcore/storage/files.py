@@ -21,7 +21,7 @@ from hbcore._runtime import NotEnoughMemoryError, require_memory
 from hbcore._saveable import Saveable
 from hbcore.storage.values import Reader, Writer
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _DOCUMENT = "hbcore.json"
 
 

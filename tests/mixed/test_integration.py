@@ -102,7 +102,7 @@ def test_crossed_factors_get_expectation_propagation_where_laplace_fails():
 def test_the_gradient_of_expectation_propagation_is_that_of_its_value(family):
     table = households(family).assign(rater=np.arange(240) % 7)
     estimate = hb.MixedModel("y ~ x + (x | village) + (1 | rater)", table, **FAMILIES[family]).fit("ep")._estimate
-    objective, point = estimate.objective(), (estimate._start() + estimate.point) / 2
+    objective, point = estimate.objective(), (estimate.likelihood._start() + estimate.point) / 2
     steps = 1e-4 * np.eye(len(point))
     differences = [(objective.settle(point + step) - objective.settle(point - step)) / 2e-4 for step in steps]
     assert_allclose(objective.evaluate(point)[1], differences, rtol=0.01, atol=0.05)  # its sd is about 3

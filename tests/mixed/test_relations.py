@@ -171,7 +171,7 @@ def test_given_variances_by_iteration(name):
     model = build("pedigree", name)[0]
     model._form.solver = "iterative"
     fit = model.fit(given=given)
-    assert fit._estimate.solver == "iterative"
+    assert fit.solver == "iterative"
     assert_allclose(fit.random["animal"], direct.random["animal"], atol=1e-5)
 
 

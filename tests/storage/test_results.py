@@ -3,7 +3,7 @@
 import datetime as dt
 import enum
 from decimal import Decimal
-from functools import cached_property
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -35,7 +35,8 @@ def new_rows(fit):
     return table()[:5].assign(g=[0, 1, 2, 3, 99], h=list("abcdz"))
 
 
-def assert_same_fit(found, expected, close=assert_array_equal):
+def assert_same_fit(found, expected, close=partial(assert_allclose, rtol=1e-6, atol=1e-12)):  # noqa: B008
+    """What is derived passes through the user's units and back, and some of it through finite differences."""
     assert str(found) == str(expected)
     assert (found.loglik, found.converged, found.singular) == (expected.loglik, expected.converged, expected.singular)
     for name in ("vcov", "components"):
@@ -50,7 +51,8 @@ def assert_same_fit(found, expected, close=assert_array_equal):
 @pytest.mark.parametrize("name", [name for name in MIXED if name not in WITHOUT_FIT])
 def test_fits(name, reloaded):
     fit = MIXED[name]().fit()
-    assert_same_fit(reloaded(reloaded(fit)), fit)
+    iterated = 2e-3 if fit._engine.tails else 1e-6  # the errors of a tail's parameters come from further runs of EP
+    assert_same_fit(reloaded(reloaded(fit)), fit, partial(assert_allclose, rtol=iterated, atol=1e-12))
 
 
 @pytest.mark.parametrize(
@@ -192,25 +194,20 @@ def test_indexes(index):
     assert getattr(as_stored(index), "freq", None) == getattr(index, "freq", None)
 
 
-@pytest.mark.parametrize("name", ["slopes", "counts", "student", "serial", "chunks", "lasso"])
-def test_a_fit_whose_workings_do_not_serve_is_made_again(name, tmp_path):
+@pytest.mark.parametrize("name", ["slopes", "counts", "serial", "chunks", "lasso"])
+def test_a_fit_whose_estimates_do_not_give_its_likelihood_is_made_again(name, tmp_path):
     (fit := MIXED[name]().fit()).save(path := tmp_path / "fit.hb")
     document, members = read_members(path)
-    workings = document["objects"][-1]["fields"]["workings"]["dict"]
-    workings[:] = [[key, 2 * value if key == "variance" else value] for key, value in workings]
+    found = document["objects"][-1]["fields"]["found"]["dict"]
+    found[:] = [[key, value + 1 if key == "loglik" else value] for key, value in found]
     write_members(path, document, members)
     with pytest.warns(UserWarning, match="fitted the model again"):
         assert_same_fit(hb.load(path), fit)
 
 
 @pytest.mark.parametrize("name", ["crossed", "iterative", "counts", "student", "serial"])
-def test_no_attribute_of_an_estimate_is_left_out(name):
-    fit = MIXED[name]().fit()
-    kept, cls = vars(as_stored(fit)._estimate), type(fit._estimate)
-    lost = {
-        key for key in vars(fit._estimate) if key not in kept and not isinstance(getattr(cls, key, 0), cached_property)
-    }
-    assert lost == {"_effects"}  # in standard units, from which come only beta and the effects by level
+def test_loading_evaluates_the_likelihood_once(name):
+    assert as_stored(MIXED[name]().fit())._estimate.n_evaluations <= 1 + (name == "student")
 
 
 def test_what_would_not_load_is_not_saved(tmp_path):

@@ -238,6 +238,14 @@ cdef class Mixture:
         self.place(own)
         return copy_of(self.values, self.n_parameters)
 
+    def coordinates_of(self, values):
+        """The inverse of `move_to`, which also sets the distribution."""
+        cdef double[3] own
+        for i in range(self.n_parameters):
+            self.values[i] = values[i]
+        self.locate(own)
+        return copy_of(own, self.n_parameters)
+
     def total(self, double scale):
         """The log-likelihood."""
         cdef double value

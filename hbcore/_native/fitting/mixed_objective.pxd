@@ -13,7 +13,7 @@ cdef struct Term:
 
 cdef class MixedObjective(Objective):
     cdef Gram gram
-    cdef Equations equations
+    cdef readonly Equations equations
     cdef Py_ssize_t n_terms
     cdef Term* terms
     cdef bint exact            # whether negligible eigenvalues count as zero; then there is no gradient
@@ -24,6 +24,7 @@ cdef class MixedObjective(Objective):
     cdef double* work          # five vectors over the equations
     cdef double* observed_part
     cdef double* stretch
+    cdef double* latest_curvature  # NULL unless it is to be kept
     cdef double* scratch
     cdef double** blocks
     cdef double** traces

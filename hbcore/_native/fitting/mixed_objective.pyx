@@ -253,6 +253,8 @@ cdef class MixedObjective(Objective):
             axpy(-2 * profiled * self.observed_part[i], self.observed_part, curvature + i * n, n)
             for j in range(self.cone.n_packed):
                 curvature[i * n + j] *= self.stretch[i] * self.stretch[j]
+        if curvature != NULL and self.latest_curvature != NULL:
+            memcpy(self.latest_curvature, curvature, n * n * sizeof(double))
 
     def maximise(self, double tolerance, start=None):
         """Return the estimate, its log-likelihood, and the gain that a further step promises."""
@@ -353,6 +355,13 @@ cdef class MixedObjective(Objective):
         roots = [copy_of(self.equations.roots[f], (gram.width[f], gram.width[f])) for f in range(gram.n_factors)]
         return copy_of(self.u, gram.size), copy_of(self.fixed_root, (p, p)), roots
 
+    def keep_curvature(self):
+        self.latest_curvature = self.arena.doubles(self.cone.size * self.cone.size)
+
+    def kept_curvature(self):
+        """That of the latest step, after `keep_curvature`."""
+        return None if self.latest_curvature == NULL else copy_of(self.latest_curvature, (self.cone.size,) * 2)
+
     def cross_products(self):
         """As the latest point weights them."""
         return self.gram
@@ -393,5 +402,6 @@ cdef class MixedObjective(Objective):
                         squares, reliabilities = squares + square, reliabilities + reliability
                 worst = max(worst, fabs(log(ratios / count * reliabilities / squares)) if squares > 0 else INFINITY)
             is_known = self.gram.precisions[term.factor].values == NULL and self.blocks[term.factor][0] > 0
+            is_known = is_known and not self.equations.is_probed
             found.append(worst if is_known else NAN)
         return found

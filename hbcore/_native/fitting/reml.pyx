@@ -4,8 +4,8 @@ from libc.math cimport INFINITY, M_PI, fabs, log
 from libc.string cimport memset
 
 from hbcore._native.fitting.mixed_objective cimport MixedObjective, Term
-from hbcore._native.mme.equations cimport Equations
 from hbcore._native.mme.gram cimport Gram
+from hbcore._native.mme.iterative cimport equations_for
 from hbcore._native.mme.layout cimport Layout
 
 import numpy as np
@@ -20,7 +20,7 @@ cdef class Likelihood(MixedObjective):
 
     def __init__(self, Layout layout not None, blocks, right_side, double total_squares, bint restricted,
                  double stated_variance, Gram gram=None):
-        MixedObjective.__init__(self, Equations(layout, gram), blocks)
+        MixedObjective.__init__(self, equations_for(layout, gram), blocks)
         self.restricted, self.known_scale, self.total_squares = restricted, stated_variance > 0, total_squares
         self.stated_variance = stated_variance
         self.degrees_of_freedom = self.gram.n_rows - (layout.pattern.border if restricted else 0)
@@ -30,9 +30,9 @@ cdef class Likelihood(MixedObjective):
         cdef Py_ssize_t a, p = self.equations.layout.pattern.border
         cdef double squares, log_determinant
         self.set_roots(point)
+        self.equations.load(self.right_side)  # first, so that iteration solves it along with the fixed effects
         if not self.factor():
             return -INFINITY
-        self.equations.load(self.right_side)
         squares = self.total_squares - self.equations.forward(NULL, 0)
         if not squares > 0 and not self.stated_variance:
             return -INFINITY
@@ -41,7 +41,7 @@ cdef class Likelihood(MixedObjective):
         for a in range(0 if self.restricted else p):
             log_determinant -= 2 * log(self.fixed_root[a * p + a])
         self.squares, self.variance = squares, self.stated_variance or squares / self.degrees_of_freedom
-        self.noise = 1e-13 * (self.total_squares / self.variance + fabs(log_determinant))
+        self.noise = 1e-13 * (self.total_squares / self.variance + fabs(log_determinant)) + self.equations.noise
         return -0.5 * (log_determinant + squares / self.variance
                        + self.degrees_of_freedom * log(2 * M_PI * self.variance))
 

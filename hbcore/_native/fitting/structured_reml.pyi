@@ -9,6 +9,7 @@ from hbcore._native.mme.pieces import Pieces
 from hbcore._native.mme.rows import Rows
 
 class StructuredLikelihood(MixedObjective):
+    floor: float
     def __init__(
         self,
         layout: Layout,

@@ -110,7 +110,8 @@ cdef class StructuredLikelihood(MixedObjective):
     cdef Gram changed            # the cross-products of a dQ; its values also serve for any matrix on the pattern
     cdef bint restricted
     cdef Py_ssize_t n_own, first_own, n_unseen
-    cdef double floor, degrees_of_freedom, decay_rate
+    cdef public double floor
+    cdef double degrees_of_freedom, decay_rate
     cdef int* sequence           # the records, each after its previous one
     cdef Py_ssize_t* unseen
     cdef double* start

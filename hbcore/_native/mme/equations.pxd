@@ -13,6 +13,8 @@ cdef class Equations:
     cdef Cholesky reduced
     cdef double** roots          # set by the caller: for each factor, a k x k matrix R with R R' = G / sigma^2
     cdef double log_determinant  # of C, less that of the random effects' prior precision
+    cdef double noise            # how far from the truth random probes may leave half of that
+    cdef bint is_probed          # whether `invert` gives only estimates
     cdef Py_ssize_t n_effects    # the members' and the fixed effects
     cdef bint has_scalars, has_blocks
     cdef double* right_side      # this and the next three are in the reduced matrix's order

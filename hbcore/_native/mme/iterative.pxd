@@ -1,5 +1,6 @@
 from hbcore._native.linalg.pcg cimport Conjugate
 from hbcore._native.mme.equations cimport Equations
+from hbcore._native.mme.gram cimport Gram
 from hbcore._native.mme.layout cimport Layout
 
 
@@ -7,7 +8,7 @@ cdef class IterativeLayout(Layout):
     cdef readonly object lower   # the random effects' Z'WZ, as Conjugate takes it, with room for the prior
     cdef readonly object order   # the equation in each row
     cdef list relations
-    cdef double* products
+    cdef int* sources            # where a Gram holds each entry of `lower`, or -1
     cdef double* prior
     cdef int* equation_of_row
     cdef int* factor_of_row
@@ -18,17 +19,19 @@ cdef class IterativeLayout(Layout):
 cdef class IterativeEquations(Equations):
     cdef IterativeLayout plan
     cdef readonly Conjugate system
-    cdef readonly Py_ssize_t n_probes
+    cdef public Py_ssize_t n_probes
+    cdef public Py_ssize_t seed   # of the probes of `invert`
     cdef double tolerance, trace_tolerance
     cdef readonly double excess   # what stands for log det B in log_determinant
-    cdef double excess_error
     cdef double deviation         # sigma, as of the latest `factor` with a prior
     cdef bint is_solved           # whether the first of `solved` is for the side now loaded
     cdef double* data             # R' Z'WZ R
+    cdef double* prior            # K, laid out like the system
     cdef double* sides            # R' Z'W [y X], indexed [column][row]
     cdef double* solved           # inv(C) times those
     cdef double* held             # the whitened effects of the latest draw
     cdef double* signs
+    cdef double* pair             # two batches of vectors over the equations, whose products estimate inv(C)
     cdef double* samples          # of the traces, indexed [probe][factor][a][b]
     cdef double* sampled_roots
     cdef Py_ssize_t n_traces
@@ -39,5 +42,11 @@ cdef class IterativeEquations(Equations):
     cdef void set_side(self, Py_ssize_t column) noexcept nogil
     cdef bint solve_sides(self, Py_ssize_t start, Py_ssize_t stop) noexcept nogil
     cdef bint find_excess(self) noexcept nogil
-    cdef bint sample_trace(self, Py_ssize_t f, double* samples) noexcept nogil
-    cdef void subtract_fixed(self, double** traces) noexcept nogil
+    cdef bint sample_trace(self, Py_ssize_t f, double* samples, double* blocks, double* on_pattern) noexcept nogil
+    cdef void sample_inverse(self, Py_ssize_t f, Py_ssize_t b, double weight, double* blocks,
+                             double* on_pattern) noexcept nogil
+    cdef void add_products(self, const double* x, const double* y, double weight, double* on_pattern) noexcept nogil
+    cdef void subtract_fixed(self, double** traces, double* on_pattern) noexcept nogil
+
+
+cdef Equations equations_for(Layout layout, Gram gram)

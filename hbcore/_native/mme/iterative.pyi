@@ -18,6 +18,7 @@ class IterativeLayout(Layout):
 class IterativeEquations:
     system: Conjugate
     n_probes: int
+    seed: int
     excess: float
     def use_probes(self, count: int, trace_tolerance: float) -> None: ...
     def trace_samples(self) -> tuple[np.ndarray, np.ndarray]: ...

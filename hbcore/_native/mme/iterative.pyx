@@ -1,10 +1,11 @@
 """Henderson's equations by conjugate gradients, for designs whose Cholesky factor is too large.
 
-C, U and B are as in `conjugate`, for the random effects alone. The fixed effects are p more right sides, so their
+C, U and B are as in `pcg`, for the random effects alone. The fixed effects are p more right sides, so their
 estimates and covariance are exact. What a factor would give besides is found in one of two ways.
 
 A likelihood uses probes of random signs, the same at all variances, so that it is smooth and repeatable. Then
 log det C = log det U U' + the mean of z' log(B) z, and the traces are Hutchinson's, for one factor at a time.
+The same solves estimate inv(C) on the pattern of the cross-products, and so the rows' leverages.
 
 A sampler needs no determinant. It writes the effects as their mean + sigma inv(U)' e, and moves the variances with e
 held. Their exact density then has log det U U' + e' B e for log det C, and since B is near I, e hardly holds them back.
@@ -20,7 +21,7 @@ from hbcore._native.base.rng cimport Rng, next_bits
 from hbcore._native.base.simd cimport axpy, dot
 from hbcore._native.linalg cimport dense
 from hbcore._native.linalg.pcg cimport LANES
-from hbcore._native.mme.gram cimport Gram
+from hbcore._native.mme.gram cimport Block, Gram, between_levels
 
 import numpy as np
 
@@ -56,6 +57,29 @@ cdef inline void turn_items(const double* root, Py_ssize_t k, bint transposed, d
         x[a if places == NULL else places[a]] = scratch[a]
 
 
+cdef void add_block(Gram gram, const Block* block, Py_ssize_t f, Py_ssize_t g, const double* x, const double* y,
+                    double weight, double* on_pattern) noexcept nogil:
+    cdef Py_ssize_t height = gram.width[f], width = gram.width[g], level, e, first, stop, other, a, b, i, j
+    for level in range(gram.n_levels[f]):
+        first, stop, other = level, level + 1, level if f == g else 0
+        if block.start != NULL:
+            first, stop = block.start[level], block.start[level + 1]
+        for e in range(first, stop):
+            if block.start != NULL:
+                other = block.columns[e]
+            for a in range(height):
+                i = (gram.first[f] + level * height + a) * LANES
+                for b in range(width):
+                    j = (gram.first[g] + other * width + b) * LANES
+                    on_pattern[block.offset + (e * height + a) * width + b] += weight * (dot(x + i, y + j, LANES)
+                                                                                         + dot(y + i, x + j, LANES))
+
+
+cdef Equations equations_for(Layout layout, Gram gram):
+    """Those of the layout's solver."""
+    return IterativeEquations(layout, gram) if isinstance(layout, IterativeLayout) else Equations(layout, gram)
+
+
 @cython.final
 cdef class IterativeLayout(Layout):
     """Its `pattern` is that of the fixed effects alone. See `hbcore.mixed.form.solvers.lay_out_iteratively`."""
@@ -65,7 +89,7 @@ cdef class IterativeLayout(Layout):
         self.arena, self.gram, self.lead, self.members = Arena(), gram, -1, tuple(range(gram.n_factors))
         self.pattern, self.cost = lay_out(gram, []).pattern, STEP_COST * lower.nnz + 3e6
         self.lower, self.order, self.relations = lower, order, relations
-        self.products = self.arena.hold_doubles(lower.data, lower.nnz)
+        self.sources = self.arena.hold_ints(lower.data.astype(np.int32) - 1, lower.nnz)
         self.prior = self.arena.hold_doubles(prior, lower.nnz)
         factors = np.repeat(np.arange(gram.n_factors), [m * k for m, k in gram.shapes[:gram.n_factors]])[order]
         self.equation_of_row, self.factor_of_row = self.arena.hold_ints(order, n), self.arena.hold_ints(factors, n)
@@ -79,15 +103,18 @@ cdef class IterativeLayout(Layout):
 
 @cython.final
 cdef class IterativeEquations(Equations):
-    """For a sampler, until `use_probes` is called. `invert` gives only the traces."""
+    """For a sampler, until `use_probes` is called. `invert` gives blocks only along with `on_pattern`."""
 
-    def __init__(self, IterativeLayout layout not None):
+    def __init__(self, IterativeLayout layout not None, Gram gram=None):
         cdef Py_ssize_t n = layout.lower.shape[0], p = layout.pattern.border
-        Equations.__init__(self, layout)
+        Equations.__init__(self, layout, gram)
         lower = layout.lower
         self.plan, self.n_effects, self.tolerance = layout, n + p, 100 * TOLERANCE
         self.system = Conjugate(type(lower)((np.empty(lower.nnz), lower.indices, lower.indptr), shape=lower.shape))
         self.data, self.right_side = self.arena.doubles(lower.nnz), self.arena.doubles(n + p)
+        self.is_probed, self.prior = True, layout.prior
+        if any([isinstance(relation, np.ndarray) for relation in self.gram.relations]):  # weights that may change
+            self.prior = self.arena.hold_doubles(copy_of(layout.prior, lower.nnz), lower.nnz)
         self.sides, self.solved = self.arena.doubles((p + 1) * n), self.arena.doubles((p + 1) * n)
         self.scales, self.held, self.signs = self.arena.doubles(n), self.arena.doubles(n), self.arena.doubles(n * LANES)
         self.n_traces = sum([k * k for _, k in self.gram.shapes[:self.gram.n_factors]])
@@ -98,6 +125,8 @@ cdef class IterativeEquations(Equations):
             raise ValueError(f"the number of probes must be a multiple of {LANES}")
         self.n_probes, self.tolerance, self.trace_tolerance = count, TOLERANCE, trace_tolerance
         self.samples = self.arena.doubles(count * self.n_traces)
+        if self.pair == NULL and self.gram is not self.plan.gram:
+            self.pair = self.arena.doubles(2 * LANES * self.gram.size)
 
     cdef void turn(self, bint transposed, double* x) noexcept nogil:
         """Multiply a vector over the rows by R or its transpose."""
@@ -112,18 +141,23 @@ cdef class IterativeEquations(Equations):
 
     cdef void assemble(self) noexcept nogil:
         cdef const Py_ssize_t* start = self.system.start
-        cdef Py_ssize_t n = self.system.size, i, e, f
+        cdef const int* sources = self.plan.sources
+        cdef Py_ssize_t n = self.system.size, i, e, f, level
         for i in range(n):
             f = self.plan.factor_of_row[i]
             self.scales[i] = self.roots[f][0] if self.gram.width[f] == 1 else 1
             for e in range(start[i], start[i + 1]):
-                self.data[e] = self.plan.products[e] * self.scales[i] * self.scales[self.system.columns[e]]
+                self.data[e] = (self.gram.values[max(sources[e], 0)] * (sources[e] >= 0)
+                                * self.scales[i] * self.scales[self.system.columns[e]])
+            if self.gram.precisions[f].values != NULL and self.gram.precisions[f].start == NULL:
+                level = (self.plan.equation_of_row[i] - self.gram.first[f]) // self.gram.width[f]
+                self.prior[start[i + 1] - 1] = self.gram.precisions[f].values[level]
         i = 0
         while self.has_blocks and i < n:
             self.turn_blocks(i, self.plan.factor_of_row[i])
             i += self.gram.width[self.plan.factor_of_row[i]]
         for e in range(start[n]):
-            self.system.values[e] = self.data[e] + self.plan.prior[e]
+            self.system.values[e] = self.data[e] + self.prior[e]
 
     cdef void turn_blocks(self, Py_ssize_t row, Py_ssize_t f) noexcept nogil:
         """Apply the roots wider than one to a level's rows, which meet the same columns before their own."""
@@ -226,7 +260,9 @@ cdef class IterativeEquations(Equations):
         for lane in range(LANES):
             total, squares = total + forms[lane], squares + forms[lane] * forms[lane]
         self.excess = total if n <= LANES else total / LANES
-        self.excess_error = 0 if n <= LANES else sqrt(max(squares - total * total / LANES, 0) / (LANES * (LANES - 1)))
+        self.noise = 0.5
+        if n > LANES:
+            self.noise += 2 * sqrt(max(squares - total * total / LANES, 0) / (LANES * (LANES - 1)))
         return True
 
     cdef double forward(self, const double* fixed_side, double weight) noexcept nogil:
@@ -266,11 +302,13 @@ cdef class IterativeEquations(Equations):
     cdef void invert(self, bint with_fixed, double** blocks, double** traces, double* on_pattern) noexcept nogil:
         cdef Py_ssize_t f, k, a, b, probe, offset = 0
         cdef double* sample
+        if on_pattern != NULL:
+            memset(on_pattern, 0, self.gram.n_values * sizeof(double))
         for f in range(self.gram.n_factors):
             k = self.gram.width[f]
             memcpy(self.sampled_roots + offset, self.roots[f], k * k * sizeof(double))
             memset(traces[f], 0, k * k * sizeof(double))
-            if not self.sample_trace(f, self.samples + offset):
+            if not self.sample_trace(f, self.samples + offset, blocks[f], on_pattern):
                 traces[f][0] = NAN
             for probe in range(self.n_probes):
                 sample = self.samples + probe * self.n_traces + offset
@@ -280,9 +318,9 @@ cdef class IterativeEquations(Equations):
                 axpy(1.0 / self.n_probes, sample, traces[f], k * k)
             offset += k * k
         if with_fixed:
-            self.subtract_fixed(traces)
+            self.subtract_fixed(traces, on_pattern)
 
-    cdef bint sample_trace(self, Py_ssize_t f, double* samples) noexcept nogil:
+    cdef bint sample_trace(self, Py_ssize_t f, double* samples, double* blocks, double* on_pattern) noexcept nogil:
         """I - K inv(C) = R' Z'WZ R inv(C), which keeps its digits when a variance is near zero.
 
         With K near M M', the probes M z and inv(M)' z make the variance of a sample at most Fisher's information.
@@ -292,9 +330,11 @@ cdef class IterativeEquations(Equations):
         cdef double[LANES] sums
         cdef double* coloured = self.system.image
         cdef double strength
+        if on_pattern != NULL:
+            memset(blocks, 0, m * k * k * sizeof(double))
         for batch in range((min(count, m) + LANES - 1) // LANES):
             for b in range(k):
-                fill_probes(m, count, batch * LANES, f, self.signs)
+                fill_probes(m, count, batch * LANES, f + (self.seed << 32), self.signs)
                 if self.plan.related[f] == NULL:
                     memcpy(coloured, self.signs, m * LANES * sizeof(double))
                 else:
@@ -307,6 +347,8 @@ cdef class IterativeEquations(Equations):
                     strength += self.data[self.system.start[self.plan.first_row[f] + level * k + b + 1] - 1] / m
                 if not self.system.iterate(LANES, self.trace_tolerance * sqrt(min(strength, 1)), NULL):
                     return False
+                if on_pattern != NULL:
+                    self.sample_inverse(f, b, 1 if m <= count else 1.0 / count, blocks, on_pattern)
                 self.system.multiply(self.data, LANES, self.system.solution, self.system.image)
                 for a in range(k):
                     memset(sums, 0, sizeof(sums))
@@ -324,7 +366,40 @@ cdef class IterativeEquations(Equations):
                 samples[level * self.n_traces + a] = strength
         return True
 
-    cdef void subtract_fixed(self, double** traces) noexcept nogil:
+    cdef void sample_inverse(self, Py_ssize_t f, Py_ssize_t b, double weight, double* blocks,
+                             double* on_pattern) noexcept nogil:
+        """A solution times its probe, in `signs`, has as its mean the columns of inv(C) for f's b-th effects."""
+        cdef Py_ssize_t size = self.gram.size, g, k, level, row, a, c
+        cdef double* solved = self.pair
+        cdef double* probed = self.pair + size * LANES
+        cdef const double* own
+        cdef double product
+        memset(self.pair, 0, 2 * size * LANES * sizeof(double))
+        for g in range(self.gram.n_factors):
+            k = self.gram.width[g]
+            for level in range(self.gram.n_levels[g]):
+                row = self.plan.first_row[g] + level * k
+                own, row = self.system.solution + row * LANES, self.plan.equation_of_row[row]
+                for a in range(k):
+                    for c in range(k):
+                        axpy(self.roots[g][a * k + c], own + c * LANES, solved + (row + a) * LANES, LANES)
+                    if g == f:
+                        axpy(self.roots[g][a * k + b], self.signs + level * LANES, probed + (row + a) * LANES, LANES)
+                        product = weight / 2 * dot(own + a * LANES, self.signs + level * LANES, LANES)
+                        blocks[(row - self.gram.first[f] + a) * k + b] += product
+                        blocks[(row - self.gram.first[f] + b) * k + a] += product
+        self.add_products(solved, probed, weight, on_pattern)
+
+    cdef void add_products(self, const double* x, const double* y, double weight, double* on_pattern) noexcept nogil:
+        """Add weight (x y' + y x') / 2, summed over the lanes, wherever the Gram has a value."""
+        cdef Py_ssize_t f, g
+        for f in range(self.gram.n_factors + 1):
+            for g in range(f, self.gram.n_factors + 1):
+                add_block(self.gram, self.gram.block(f, g), f, g, x, y, weight / 2, on_pattern)
+            if f < self.gram.n_factors and between_levels(self.gram, f).n_entries:
+                add_block(self.gram, between_levels(self.gram, f), f, f, x, y, weight / 2, on_pattern)
+
+    cdef void subtract_fixed(self, double** traces, double* on_pattern) noexcept nogil:
         """The fixed effects add H H' to inv(C), where H = inv(C) R' Z'WX inv(fixed_root)'."""
         cdef Py_ssize_t n = self.system.size, p = self.gram.size - n, column, i, f, k, a, b
         cdef double* half = self.system.side
@@ -336,7 +411,7 @@ cdef class IterativeEquations(Equations):
             memset(half, 0, n * sizeof(double))
             for a in range(column + 1):
                 axpy(self.solution[a], self.solved + (a + 1) * n, half, n)
-            self.system.multiply(self.plan.prior, 1, half, related)
+            self.system.multiply(self.prior, 1, half, related)
             for f in range(self.gram.n_factors):
                 k = self.gram.width[f]
                 for i in range(self.gram.n_levels[f]):
@@ -344,6 +419,17 @@ cdef class IterativeEquations(Equations):
                         for b in range(k):
                             traces[f][a * k + b] -= (related[self.plan.first_row[f] + i * k + a]
                                                      * half[self.plan.first_row[f] + i * k + b])
+            if on_pattern == NULL:
+                continue
+            if column % LANES == 0:
+                memset(self.pair, 0, self.gram.size * LANES * sizeof(double))
+            self.turn(False, half)
+            for i in range(n):
+                self.pair[self.plan.equation_of_row[i] * LANES + column % LANES] = -half[i]
+            for a in range(p):
+                self.pair[(n + a) * LANES + column % LANES] = self.solution[a]
+            if column % LANES == LANES - 1 or column == p - 1:
+                self.add_products(self.pair, self.pair, 1, on_pattern)
 
     def trace_samples(self):
         """As of the latest gradient, with the factors' matrices side by side: R, and each probe's traces."""

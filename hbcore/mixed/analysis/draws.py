@@ -12,7 +12,6 @@ from hbcore.mixed.analysis import prediction
 from hbcore.mixed.engines.engine import Engine
 from hbcore.mixed.engines.structured import StructuredEngine
 from hbcore.mixed.fitting.estimate import Estimate
-from hbcore.mixed.fitting.structured import StructuredEstimate
 from hbcore.mixed.form.loadings import loadings_from_precision
 from hbcore.mixed.form.related import RelatedFactor
 from hbcore.mixed.form.standard import StandardForm
@@ -64,11 +63,7 @@ class Draws:
 
     @classmethod
     def of_estimate(cls, estimate: Estimate) -> "Draws":
-        groups, values = estimate.form.groups, dict[str, Any](estimate.extras)
-        if isinstance(estimate, StructuredEstimate):
-            values |= {"residual": estimate.completed_residuals, "phi": estimate.phi_at(estimate.point) or 0.0}
-        elif estimate.engine.has_sigma:
-            values["sigma"] = estimate.residuals.item() ** 0.5
+        groups, values = estimate.form.groups, estimate.likelihood.parameters(estimate.variance)
         effects = {group.factor.name: estimate.effects(group)[None] for group in groups}
         roots = {group.factor.name: estimate.root(group)[None] for group in groups}
         return cls(estimate.engine, estimate.beta[None], effects, roots, {k: np.array([v]) for k, v in values.items()})

@@ -92,7 +92,7 @@ def effect_reach(estimate: Estimate, group: Group, column: int, tail: float) -> 
     variances = estimate.error_variances(group)[:, column]
     if estimate.given:
         return -special.ndtri(tail) * np.sqrt(variances)
-    normal: Estimate = getattr(estimate, "linearised", estimate)
+    normal = estimate.linearised or estimate
     objective = normal.objective()
 
     def effects(at: Variances) -> np.ndarray:
@@ -133,7 +133,9 @@ def _off_boundary(estimate: Estimate) -> Estimate | None:
         direction[matrix.entries] = np.eye(len(sizes))[np.tri(len(sizes), dtype=bool)]
 
         def loss(log_step: float, sizes: np.ndarray = sizes, direction: np.ndarray = direction) -> float:
-            value = estimate.run(objective, lambda: objective.settle(point + np.exp(log_step) * direction))
+            value = estimate.run(
+                objective, lambda: estimate.solver.value_at(objective, point + np.exp(log_step) * direction)
+            )
             return min(-value - np.log(sizes + np.exp(log_step)).sum() / 2, 1e100)
 
         least = np.log(max(sizes.min() / 20, 1e-3 / estimate.form.n))
@@ -153,7 +155,7 @@ def _off_boundary(estimate: Estimate) -> Estimate | None:
 def _known_errors(estimate: Estimate, rows: Encoded, known: np.ndarray) -> np.ndarray:
     """a' inv(C) a for each row a of [Z X]."""
     form = estimate.form
-    if estimate.solver == "iterative":
+    if estimate.solver.name == "iterative":
         raise ValueError(
             "a fit by iteration has no intervals for fitted levels; use sample(), or groups=False or 'new'"
         )
@@ -210,7 +212,7 @@ def _solved_errors(estimate: Estimate, solver: Solver, parts: list[Part], starts
     lead, *further = [part for part in parts if part[0].index == 0]
     if not further and lead[0].loadings is None and len(values) > _FEW_ROWS:
         half = lead[2] @ estimate.root(lead[0])
-        result += np.einsum("ia,iab,ib->i", half, estimate._errors[0][0][lead[1]], half)
+        result += np.einsum("ia,iab,ib->i", half, estimate.error_blocks[0][0][lead[1]], half)
         wanted, others = wanted & (columns >= starts[1]), np.where(columns < starts[1], 2 * values, values)
 
     row, place = np.nonzero(wanted)

@@ -66,7 +66,7 @@ def _structure_rows(estimate: Estimate, matrix: Matrix, rows: list) -> list:
 
 def describe_fit(estimate: Estimate, aic: float, bic: float, has_priors: bool) -> Report:
     form = estimate.form
-    how = "at given variances" if estimate.given else f"fit by {estimate.method_in_words}"
+    how = "at given variances" if estimate.given else f"fit by {estimate.likelihood.method_in_words}"
     report = describe_data(estimate.engine, f"{estimate.engine.title.capitalize()} {how}")
     if estimate.method == "reml":
         report.line(f"REML criterion: {-2 * estimate.loglik:.1f} (log-likelihood {estimate.loglik:.2f})")

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from hbcore.mixed.fitting.estimate import Weights
+from hbcore.mixed.fitting.likelihood import Weights
 from hbcore.mixed.form.standard import StandardForm
 
 if TYPE_CHECKING:

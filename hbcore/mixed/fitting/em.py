@@ -9,13 +9,12 @@ maximised with w integrated out. With random terms the bound's maximum is biased
 import math
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from hbcore._native.families.mixture import Mixing
 from hbcore._native.fitting.reweighted import Reweighted
-from hbcore._native.mme.layout import lay_out
 from hbcore._optimise import Squarem, maximise_within
 from hbcore.mixed.equations.effort import run_job
 from hbcore.mixed.fitting.restarts import maximise
@@ -36,6 +35,8 @@ _COORDINATES: dict[Mixing, list[tuple[float, float, float]]] = {
 _WIDTH, _CENTRE = (-10, 0, 10), (-10, 0, 10)
 _CUSP = 1e-10  # added to a squared residual, in units of sigma^2, so that the Laplace law's weights are finite
 _MOST_CYCLES = 300
+
+Sites = tuple[np.ndarray, Any, float]  # the items' precisions and means, and what doubt about those adds to the squares
 
 
 @dataclass
@@ -78,13 +79,12 @@ class Step:
 class Em:
     """All in standard form."""
 
-    def __init__(self, engine: "RobustEngine") -> None:
+    def __init__(self, engine: "RobustEngine", objective: Any = None) -> None:
         self.engine, self.form = engine, engine.form
-        layout = lay_out(self.form.gram, range(len(self.form.groups)))
-        assert layout is not None
+        layout = self.form.layout
         self._cost = layout.cost + 20 * self.form.n
         self._layout = layout
-        self.objective = self.new_objective(self.form.known_scale)
+        self.objective: Reweighted = objective or self.new_objective(self.form.known_scale)
         self.run = partial(run_job, cancel=self.objective.cancel, cost=layout.cost, widest=layout.pattern.widest)
         self._mixtures = [tail.mixture() for tail in engine.tails]
         self._ends = np.cumsum([tail.n + tail.skewed * (tail.n + 1) for tail in engine.tails])
@@ -143,18 +143,23 @@ class Em:
             return None
         return leap if leap.bound >= latest.bound else None
 
-    def load(self, message: np.ndarray) -> None:
-        """Make the objective the Gaussian likelihood that the message implies."""
+    def parts_of(self, message: np.ndarray) -> list[Sites]:
+        parts = zip(self.engine.tails, np.split(message, self._ends[:-1]), strict=True)
+        return [
+            (np.exp(part[: t.n]), *((part[t.n : -1], t.n * part[-1] ** 2) if t.skewed else (0.0, 0.0)))
+            for t, part in parts
+        ]
+
+    def load(self, sites: list[Sites]) -> None:
+        """Make the objective the Gaussian likelihood that the sites imply."""
         engine, weights, y, squares = self.engine, self.engine.root_weights**2, self.engine.y, 0.0
-        for tail, part in zip(engine.tails, np.split(message, self._ends[:-1]), strict=True):
-            precisions = np.exp(part[: tail.n])
-            means, doubt = (part[tail.n : -1], tail.n * part[-1] ** 2) if tail.skewed else (0.0, 0.0)
+        for tail, (precisions, means, doubt) in zip(engine.tails, sites, strict=True):
             if tail.group is None:
                 weights, y = weights * precisions, y - means / engine.root_weights
-                squares = doubt + precisions @ engine.blur
+                squares = doubt + float(precisions @ engine.blur)
             else:
                 self.objective.set_levels(tail.group.index, precisions, doubt)
-                self.shift[tail.group.equations] = means
+                self.shift[tail.group.equations] = means if tail.dimension == 1 else 0.0
         self.objective.set_rows(weights, y, self.shift, squares)
 
     def climb(self, start: np.ndarray | None) -> tuple[np.ndarray, float, float]:
@@ -165,7 +170,7 @@ class Em:
 
     def step(self, message: np.ndarray, latest: Step | None) -> Step:
         engine, form, objective = self.engine, self.form, self.objective
-        self.load(message)
+        self.load(self.parts_of(message))
         point, value, gain = self.climb(latest.point if latest else None)
         if not math.isfinite(value):
             raise self.no_maximum()

@@ -1,83 +1,85 @@
-"""REML and ML estimates of a model with normal errors."""
+"""The restricted (REML) and the full likelihood of a model with independent normal errors, from cross-products."""
 
 import math
-from functools import cached_property
-from typing import Any
+from typing import Self
 
 import numpy as np
 
 from hbcore._checks import as_choice
 from hbcore._native.fitting.mixed_objective import MixedObjective
 from hbcore._native.fitting.reml import Likelihood
+from hbcore._native.mme.layout import Layout
 from hbcore.mixed.engines.gaussian import GaussianEngine
 from hbcore.mixed.fitting.estimate import Estimate
+from hbcore.mixed.fitting.likelihood import Fields, MarginalLikelihood
 from hbcore.mixed.parameters.table import ParameterTable
 
 
-def is_restricted(method: str | None, quadrature: int | None) -> bool:
-    if quadrature not in (None, 1):
+def read_method(options: Fields) -> tuple[str, str]:
+    """The name of a Gaussian model's method, and the same in words."""
+    if options["quadrature"] not in (None, 1):
         raise ValueError("quadrature is for binary and count families; a Gaussian likelihood is exact without it")
-    return as_choice("method", method or "reml", ["reml", "ml"]) == "reml"
+    method = as_choice("method", options["method"] or "reml", ["reml", "ml"])
+    return method, "REML" if method == "reml" else "maximum likelihood"
 
 
-class GaussianEstimate(Estimate):
-    """`variance` is that of a residual of mean weight."""
+class GaussianLikelihood(MarginalLikelihood):
+    """`variance` is that of a residual of mean weight. A given sigma sets the units."""
 
     engine: GaussianEngine
+    is_plain = True
 
-    def __init__(self, engine: GaussianEngine, restricted: bool, table: ParameterTable | None = None) -> None:
-        form, self.scale, self.restricted = engine.form, engine.response.scale, restricted
-        self.table = table = table or engine.parameters()
-        self.profiled = engine.has_sigma and not table.fixes_scale
+    def __init__(self, engine: GaussianEngine, options: Fields, table: ParameterTable) -> None:
+        super().__init__(engine, options, table)
+        form, self.scale, self.cost = engine.form, engine.response.scale, engine.form.layout.cost
+        self.method, self.method_in_words = read_method(options)
         if "sigma" in table.held:
             self.scale = table.held["sigma"] / math.sqrt(form.mean_weight)
-        self.method, self.method_in_words = ("reml", "REML") if restricted else ("ml", "maximum likelihood")
-        super().__init__(engine, form.layout.cost)
-        if table.fixes_scale and not math.isfinite(self.loglik):
-            raise ValueError(
-                "the equations are singular at the given variances; is sigma far too small beside the rest?"
-            )
-        if not math.isfinite(self.loglik):
-            raise ValueError(
-                f"the random effects reproduce {form.design.response_name} exactly, so the residual variance is zero "
-                "and the likelihood has no maximum; keep one row for each group"
-            )
-        self.loglik += self.loglik_constant
+        self.profiled, restricted = engine.has_sigma and not table.fixes_scale, self.method == "reml"
+        self._stated_variance = 0.0 if self.profiled else 1.0
+        # lme4's restricted criterion depends on the scale of X.
+        units = (form.n - form.p * restricted) * math.log(self.scale)
+        self.constant = form.log_weights / 2 - units + restricted * form.log_fixed_scale
 
-    @property
-    def loglik_constant(self) -> float:
-        """What the objective leaves out. lme4's restricted criterion depends on the scale of X."""
-        form = self.form
-        units = (form.n - form.p * self.restricted) * math.log(self.scale)
-        return form.log_weights / 2 - units + self.restricted * form.log_fixed_scale
-
-    def objective(self) -> Likelihood:
-        return Likelihood(*self._arguments())
-
-    def _arguments(self) -> tuple[Any, ...]:
-        """Of a `Likelihood`. A given sigma sets the units."""
-        form, response = self.form, self.engine.response
+    def new_objective(self, layout: Layout) -> Likelihood:
+        response = self.engine.response
         side, squares = response.right_side, response.total_squares
         if self.scale != response.scale:
             side, squares = side * (response.scale / self.scale), squares * (response.scale / self.scale) ** 2
-        stated = 0.0 if self.profiled else vars(self).get("variance", self.scale**2) / self.scale**2
-        return form.layout, form.blocks, side, squares, self.restricted, stated
+        return Likelihood(layout, self.form.blocks, side, squares, self.method == "reml", self._stated_variance)
 
-    def refit(self, y: np.ndarray) -> Estimate:
-        return type(self)(GaussianEngine(self.form, y), self.restricted, self.table)
+    def with_response(self, y: np.ndarray) -> Self:
+        return type(self)(GaussianEngine(self.form, y), self.options, self.table)
+
+    def failure(self) -> str:
+        if self.table.fixes_scale:
+            return "the equations are singular at the given variances; is sigma far too small beside the rest?"
+        return (
+            f"the random effects reproduce {self.form.design.response_name} exactly, so the residual variance is zero "
+            "and the likelihood has no maximum; keep one row for each group"
+        )
+
+    def state(self, objective: MixedObjective) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
+        assert isinstance(objective, Likelihood)
+        self._stated_variance = objective.stated_variance  # which a chart may have moved
+        return objective.state()
 
     def variance_at(self, objective: MixedObjective) -> float:
         assert isinstance(objective, Likelihood)
         return objective.variance * self.scale**2
 
-    @cached_property
-    def beta(self) -> np.ndarray:
-        standard = self.engine.response.origin + self.scale * self._effects[self.form.fixed_equations]
-        return self.form.fixed.to_user @ standard
+    def standard_beta(self, solution: np.ndarray) -> np.ndarray:
+        return self.engine.response.origin + self.scale * solution[self.form.fixed_equations]
 
-    def fault(self) -> str | None:
-        # Effects that can fit every row drive sigma towards zero, until rounding alone seems to stop the climb.
+    def restore(self, found: Fields, approximation: Fields) -> np.ndarray:
+        variance = found["parameters"]["sigma"] ** 2 / self.form.mean_weight if self.engine.has_sigma else self.scale**2
+        self._stated_variance = 0.0 if self.profiled else variance / self.scale**2
+        return self.packed(found["cov_root"], variance)
+
+    def fault(self, estimate: Estimate) -> str | None:
+        # Effects that can fit every row drive sigma towards zero, until rounding alone seems to stop the search.
         saturated = self.engine.has_sigma and "sigma" not in self.table.held and self.form.gram.size >= self.form.n
-        if (saturated or super().fault()) and self.variance < 1e-9 * self.scale**2:
+        fault = super().fault(estimate)
+        if (saturated or fault) and estimate.variance < 1e-9 * self.scale**2:
             return "the random effects leave almost no residual variance, so the likelihood may have no maximum"
-        return super().fault()
+        return fault

@@ -1,18 +1,18 @@
-"""Maximum likelihood for a generalised linear mixed model (GLMM)."""
+"""The likelihood of a generalised linear mixed model (GLMM)."""
 
-import math
-from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from hbcore._checks import as_choice
+from hbcore._checks import as_choice, as_integer
 from hbcore._native.fitting.laplace import Laplace
 from hbcore._native.fitting.mixed_objective import MixedObjective
+from hbcore._native.mme.layout import Layout
 from hbcore.mixed.engines.discrete import DiscreteEngine
 from hbcore.mixed.families import Family
 from hbcore.mixed.fitting.estimate import Estimate
-from hbcore.mixed.fitting.integration import METHODS, Integration, nesting
+from hbcore.mixed.fitting.integration import METHODS, MOST_NODES, Integration, nesting
+from hbcore.mixed.fitting.likelihood import Fields, MarginalLikelihood
 from hbcore.mixed.fitting.restarts import End, climb, maximise
 from hbcore.mixed.parameters.table import ParameterTable
 
@@ -28,86 +28,99 @@ def read_request(family: Family, method: str | None, quadrature: int | None) -> 
     return implied or (None if method == "ml" else method), quadrature
 
 
-class DiscreteEstimate(Estimate):
-    """`asked` and `asked_nodes` are the user's method and rule, or None where the fit chooses."""
+class GlmmLikelihood(MarginalLikelihood):
+    """A point is the terms' covariances, the dispersion if there is one, and the whitened beta."""
 
     engine: DiscreteEngine
     has_fixed_in_point = True
 
-    def __init__(
-        self, engine: DiscreteEngine, asked: str | None, asked_nodes: int | None, table: ParameterTable | None = None
-    ) -> None:
-        form, self.asked, self.asked_nodes, self.table = engine.form, asked, asked_nodes, table or engine.parameters()
-        nodes = None if asked_nodes is None else [asked_nodes] * sum(form.widths)
-        self.integration = Integration(form, asked, nodes, is_fixed=asked_nodes is not None)
-        super().__init__(engine, 5 * form.layout.cost + (_ROW_COST + form.p**2) * form.n)
-        if not math.isfinite(self.loglik):
-            raise ValueError(f"the likelihood could not be evaluated; {engine.separation() or 'check the offset'}")
+    def __init__(self, engine: DiscreteEngine, options: Fields, table: ParameterTable) -> None:
+        super().__init__(engine, options, table)
+        form, (method, count) = engine.form, read_request(engine.family, options["method"], options["quadrature"])
+        nodes = None if count is None else [count] * sum(form.widths)
+        self.integration = Integration(form, method, nodes, is_fixed=count is not None)
+        self.cost = 5 * form.layout.cost + (_ROW_COST + form.p**2) * form.n
+
+    def _name_method(self) -> None:
         self.method = str(self.integration.method)
-        self.method_in_words = "maximum likelihood" + f" ({self.integration.in_words})" * bool(form.groups)
+        self.method_in_words = "maximum likelihood" + f" ({self.integration.in_words})" * bool(self.form.groups)
 
     def _start(self) -> np.ndarray:
         engine, dispersions = self.engine, self.engine.outcomes.has_dispersion
         covariances = [0.25 * np.eye(k)[np.tri(k, dtype=bool)] for k in self.form.widths]
         return np.concatenate([*covariances, [0.3] * dispersions, engine.regression.coefficients])
 
-    def objective(self) -> Laplace:
+    def new_objective(self, layout: Layout) -> Laplace:
         engine, form, start = self.engine, self.form, self._start()
         gram = form.rows.cross_products(engine.regression.weights, form.gram.relations)
-        arguments = form.layout, gram, form.blocks, form.rows, engine.outcomes, start
+        arguments = layout, gram, form.blocks, form.rows, engine.outcomes, start
         return self.integration.objective(arguments, vars(self).get("point"))
 
-    def search(self, objective: MixedObjective, tolerance: float) -> End:
+    def search(self, objective: MixedObjective, tolerance: float, start: np.ndarray | None = None) -> End:
         assert isinstance(objective, Laplace)
 
         def climb_from(start: np.ndarray | None) -> End:
-            if self.given:
+            if self.table.holds_all:
                 return objective.maximise(max(tolerance, _GAIN_IN_STAGES), start)
             if start is None:
-                return maximise(self.table, objective, tolerance, self._cost)
+                return maximise(self.table, objective, tolerance, self.cost)
             return climb(self.table, objective, max(tolerance, _GAIN_IN_STAGES), start)
 
-        return self.integration.maximise(objective, climb_from, self._start(), has_maximum=not self._no_maximum())
+        if start is not None:
+            return climb_from(start)
+        end = self.integration.maximise(objective, climb_from, self._start(), has_maximum=not self._no_maximum())
+        self._name_method()
+        return end
 
-    def refit(self, y: np.ndarray) -> Estimate:
-        engine = DiscreteEngine(self.form, self.engine.family, y)
-        return DiscreteEstimate(engine, self.asked, self.asked_nodes, self.table)
+    def with_response(self, y: np.ndarray) -> Self:
+        return type(self)(DiscreteEngine(self.form, self.engine.family, y), self.options, self.table)
+
+    def failure(self) -> str:
+        return f"{super().failure()}; {self.engine.separation() or 'check the offset'}"
 
     @property
     def _first_fixed(self) -> int:
         return len(self.point) - self.form.p
 
-    @cached_property
-    def beta(self) -> np.ndarray:
-        return self.form.fixed.to_user @ self.point[self._first_fixed :]
+    def standard_beta(self, solution: np.ndarray) -> np.ndarray:
+        return self.point[self._first_fixed :]
 
-    @cached_property
-    def beta_covariance(self) -> np.ndarray:
+    def beta_covariance(self, estimate: Estimate) -> np.ndarray:
         """From the whole Hessian, which allows for the error in the variances."""
-        if self.form.p and self.form.groups and not self.fault():
+        if self.form.p and self.form.groups and not estimate.fault():
             to_user = self.form.fixed.to_user
-            covariance = to_user @ self.information.covariance_of_fixed() @ to_user.T
+            covariance = to_user @ estimate.information.covariance_of_fixed() @ to_user.T
             if np.isfinite(covariance).all():
                 return covariance
-        return self.fixed_covariance(self.fixed_root)
-
-    @property
-    def extras(self) -> dict[str, float]:
-        if not self.engine.outcomes.has_dispersion:
-            return {}
-        value = float(self.point[self._first_fixed - 1])
-        return {
-            "dispersion": value
-            if "dispersion" in self.table.held or value * self.engine.regression.weights.sum() > 1e-7
-            else 0.0
-        }
+        return super().beta_covariance(estimate)
 
     def extras_at(self, point: np.ndarray) -> dict[str, float]:
-        return {name: value and float(point[self._first_fixed - 1]) for name, value in self.extras.items()}
+        """A dispersion whose estimate is negligible stays at zero."""
+        if not self.engine.outcomes.has_dispersion:
+            return {}
+        is_positive = (
+            "dispersion" in self.table.held
+            or self.point[self._first_fixed - 1] * self.engine.regression.weights.sum() > 1e-7
+        )
+        return {"dispersion": float(point[self._first_fixed - 1]) if is_positive else 0.0}
 
     def other_steps(self) -> dict[int, float]:
-        dispersion = self.extras.get("dispersion")
+        dispersion = self.extras_at(self.point).get("dispersion")
         return {self._first_fixed - 1: dispersion} if dispersion else {}
+
+    def approximation(self) -> Fields:
+        return {"nodes": list(self.integration.nodes), "is_accurate": self.integration.is_accurate}
+
+    def restore(self, found: Fields, approximation: Fields) -> np.ndarray:
+        form, method = self.form, as_choice("method", found["method"], METHODS)
+        nodes = [as_integer("nodes", count, minimum=1, maximum=MOST_NODES) for count in approximation["nodes"]]
+        if method == "quadrature" and len(nodes) != sum(form.widths):
+            raise ValueError("the rule of quadrature does not suit the model")
+        self.integration = Integration(form, method, nodes, is_fixed=True)
+        self.integration.is_accurate = bool(approximation["is_accurate"])
+        self._name_method()
+        scalars = self.scalars_in_point(found["parameters"])
+        return np.r_[self.packed(found["cov_root"], 1.0), scalars, np.linalg.solve(form.fixed.to_user, found["beta"])]
 
     def _no_maximum(self) -> str | None:
         """Why the likelihood rises for ever, if it does."""
@@ -123,26 +136,31 @@ class DiscreteEstimate(Estimate):
             )
         return None
 
-    def fault(self) -> str | None:
+    def fault(self, estimate: Estimate) -> str | None:
         if reason := self._no_maximum():
             return reason
         if not self.integration.is_accurate:
             return "the variances are too large to integrate over, and may be infinite; use sample()"
-        return super().fault()
+        return super().fault(estimate)
 
 
-def by_one_method(estimates: list[Any]) -> list[Estimate]:
+def by_one_method(estimates: list[Estimate]) -> list[Estimate]:
     """The estimates of GLMMs, made again where their log-likelihoods are not approximated alike."""
 
-    def ways(estimates: list[DiscreteEstimate]) -> set[tuple[str, int | None]]:
+    def ways(estimates: list[Estimate]) -> set[tuple[str, int | None]]:
         """Without random terms every method is exact."""
-        return {(e.method, e.asked_nodes if e.method == "quadrature" else None) for e in estimates if e.form.groups}
+        return {
+            (e.method, e.likelihood.options["quadrature"] if e.method == "quadrature" else None)
+            for e in estimates
+            if e.form.groups
+        }
+
+    def again(estimate: Estimate, method: str) -> Estimate:
+        likelihood: Any = estimate.likelihood
+        return Estimate(type(likelihood)(likelihood.engine, {"method": method, "quadrature": None}, likelihood.table))
 
     are_nested = all(nesting(estimate.form) for estimate in estimates if estimate.form.groups)
     for method in ["quadrature"] * are_nested + ["ep", "laplace"]:
         if len(ways(estimates)) > 1:
-            estimates = [
-                e if ways([e]) <= {(method, None)} else DiscreteEstimate(e.engine, method, None, e.table)
-                for e in estimates
-            ]
+            estimates = [e if ways([e]) <= {(method, None)} else again(e, method) for e in estimates]
     return estimates

@@ -1,4 +1,4 @@
-"""The estimate of a model with heavy-tailed or skewed laws, and its standard errors.
+"""The likelihood of a model with heavy-tailed or skewed distributions, and the standard errors.
 
 The errors are those of a Gaussian fit to pseudo-observations (Huber, 1981), in which each residual, and each effect
 that has a mixture, is replaced by its score over the score's mean slope. That fit solves the same linearised
@@ -10,77 +10,153 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from scipy.linalg import eigh
 
+from hbcore._checks import as_choice
 from hbcore._native.families.mixture import Mixing
 from hbcore._native.families.tilted import integrate, mixing
+from hbcore._native.fitting.mixed_objective import MixedObjective
+from hbcore._native.mme.layout import Layout
 from hbcore.mixed.engines.gaussian import GaussianEngine
 from hbcore.mixed.engines.robust import RobustEngine
-from hbcore.mixed.fitting.em import Em, Law, Step
-from hbcore.mixed.fitting.estimate import CONVERGED_GAIN, Estimate, Weights
-from hbcore.mixed.fitting.gaussian import GaussianEstimate
+from hbcore.mixed.fitting.em import Em, Law, Sites, Step
+from hbcore.mixed.fitting.estimate import Estimate
+from hbcore.mixed.fitting.gaussian import GaussianLikelihood
 from hbcore.mixed.fitting.information import Variances
+from hbcore.mixed.fitting.likelihood import CONVERGED_GAIN, Fields, MarginalLikelihood, Weights
 from hbcore.mixed.fitting.propagation import Propagation, State
+from hbcore.mixed.fitting.restarts import End
 from hbcore.mixed.form.related import RelatedFactor
+from hbcore.mixed.form.standard import Group
+from hbcore.mixed.parameters.table import ParameterTable
 
 _ASTRAY = 0.5  # of log-likelihood; propagation that ends so far from rest, or below EM's bound, has failed
 _FAR = 5  # robust standard deviations, from which a level or a row is an outlier
 _LEVELS_A_PARAMETER = 5  # at which the slope of the scores is trusted by half
 _LEAST_RATIO = 0.6  # of a normal distribution's slope to that one; a gross outlier would bring it to zero
 _STEP = 1e-4  # of finite differences, in standard errors
+# A file's names for what is known of the items, in units of their scale.
+_SAVED = {
+    "mean": "along",
+    "variance": "across",
+    "weight": "inverses",
+    "mixing": "means",
+    "cavities": "cavities",
+    "scale": "scale",
+}
 
 
-class RobustEstimate(GaussianEstimate):
-    """`variance` and the roots are the squared scales of the normal parts."""
+class HeavyTailedLikelihood(MarginalLikelihood):
+    """`variance` and the roots are the squared scales of the normal parts.
+
+    A search leaves each item, an error or a level's effect, with a normal site in place of its distribution: a
+    precision and a mean, in units of that distribution's scale. Given the sites the model is Gaussian.
+    """
 
     engine: RobustEngine
+    method = "em"
 
-    def __init__(self, engine: RobustEngine) -> None:
-        form, em = engine.form, Em(engine)
-        self.engine, self.form, self.scale, self.restricted = engine, form, engine.response.scale, False
-        self.method, self._cost = "em", form.layout.cost
-        if not form.groups:
-            self._take_em(em)
-        else:
+    def __init__(self, engine: RobustEngine, options: Fields, table: ParameterTable) -> None:
+        if table.is_constrained:
+            raise ValueError("fit() of a heavy-tailed model takes neither given nor a structured term")
+        if (family := engine.family).is_discrete:
+            raise ValueError(f"fit() needs Gaussian effects in a {family.name} model; use sample(), or drop effects=")
+        if options["quadrature"] not in (None, 1):
+            raise ValueError("quadrature is for binary and count families")
+        as_choice("the method of a model with heavy tails", options["method"] or "em", ["em", "ml"])
+        super().__init__(engine, options, table)
+        form, self.scale, self.cost = engine.form, engine.response.scale, engine.form.layout.cost
+        self.constant = form.log_weights / 2 - form.n * math.log(self.scale)
+        self._laws: list[Law] = []
+        self._sites: list[np.ndarray] = []
+
+    def new_objective(self, layout: Layout) -> Any:
+        """For the errors of the effects: rows have their mean information, and levels their own weights."""
+        return self._with_rows(self._slopes[0]) if self._laws else Em(self.engine).objective
+
+    def search(self, objective: MixedObjective, tolerance: float, start: np.ndarray | None = None) -> End:
+        em, doubt = Em(self.engine, objective), 0.0
+        if self.form.groups:
             propagation = Propagation(em)
             state, doubt = _highest(propagation)
             if state and doubt < _ASTRAY:
-                self._take_propagated(propagation, state)
-            else:
-                self._take_em(em)
-                self.gain = max(self.gain, doubt)
-        self.loglik += form.log_weights / 2 - form.n * math.log(self.scale)
-        self.ranks, (_, self.fixed_root, self.roots) = em.objective.ranks(), em.objective.state()
-        self._slopes = [self._mean_slope(law) for law in self._laws]
-        self._pseudo_response = self._pseudo_observations(em)
-
-    def _take_em(self, em: Em) -> None:
-        """Either `_take` leaves EM's objective at the estimate."""
+                sites = np.split(state.sites, propagation.cuts, axis=1)
+                self._sites = [
+                    np.array([own[0] * part.scale**2, own[1] / own[0] / part.scale])
+                    for own, part in zip(sites, state.parts, strict=True)
+                    if part.law
+                ]
+                self._take(state.laws, propagation.relative_point(state), state.scales[0], True)
+                return self.point, state.loglik, state.gain
         step, gain = em.converge()
-        self.loglik, self.gain, self._laws, self._message = step.bound, max(gain, step.gain), step.laws, step.given
-        em.load(step.given)
-        self.point, self.n_evaluations = em.climb(step.point)[0], em.objective.n_evaluations
-        self.variance, self._effects = self.variance_at(em.objective), em.objective.state()[0] + em.shift
-        self._sites, self._scales = np.empty((2, 0)), np.empty(0)
-        has_effects = bool(np.abs(self.point).max(initial=0) > 1e-10)  # zero, but for rounding
-        self.is_bound = has_effects or bool(self.engine.tied)
-        self.method_in_words = "variational EM" if has_effects else "maximum likelihood (EM)"
+        objective.settle(step.point)
+        self._sites = [np.array([law.inverses, law.skew * (1 / law.inverses - 1)]) for law in step.laws]
+        self._take(step.laws, step.point, math.sqrt(em.objective.variance), False)
+        return self.point, step.bound, max(gain, step.gain, doubt)
 
-    def _take_propagated(self, propagation: Propagation, state: State) -> None:
-        em, self.method_in_words = propagation.em, "maximum likelihood (expectation propagation)"
-        self.loglik, self.gain, self._laws, self._effects = state.loglik, state.gain, state.laws, state.effects
-        self._sites, self._scales = state.sites, np.array(state.scales)
-        self._message, self.point = propagation.message(state), propagation.relative_point(state)
-        self.variance = (state.parts[0].scale * self.scale) ** 2
-        self.is_bound = bool(self.engine.tied)
-        em.load(self._message)
-        em.run(lambda: em.objective.settle(self.point))
-        for group, root in zip(self.form.by_size, em.objective.state()[2], strict=True):
-            self._effects[group.equations] *= root.any()
-        self.n_evaluations = em.objective.n_evaluations + propagation.objective.n_evaluations
+    def _take(self, laws: list[Law], point: np.ndarray, sigma: float, is_propagated: bool) -> None:
+        self._laws, self.point, self._sigma, self._is_propagated = laws, point, sigma, is_propagated
+        is_variational = not is_propagated and bool(np.abs(point).max(initial=0) > 1e-10)  # zero, but for rounding
+        self.is_bound = is_variational or bool(self.engine.tied)
+        how = "expectation propagation" if is_propagated else "EM"
+        self.method_in_words = "variational EM" if is_variational else f"maximum likelihood ({how})"
+
+    def approximation(self) -> Fields:
+        items = {
+            law.tail.owner: {name: getattr(law, own) for name, own in _SAVED.items()} | {"sites": sites}
+            for law, sites in zip(self._laws, self._sites, strict=True)
+        }
+        return {"is_propagated": self._is_propagated, "items": items}
+
+    def restore(self, found: Fields, approximation: Fields) -> np.ndarray:
+        laws, parameters = [], found["parameters"]
+        for tail in self.engine.tails:
+            items, mixture = approximation["items"][tail.owner], tail.mixture()
+            values = np.array([parameters[name] for name in tail.names], float)
+            coordinates = mixture.coordinates_of(values)
+            own = {own: items[name] for name, own in _SAVED.items()}
+            if any(np.shape(each)[-1:] != (tail.n,) for each in items.values() if np.ndim(each)):
+                raise ValueError("the heavy-tailed items do not suit the model")
+            laws.append(Law(tail, coordinates=coordinates, values=values, skew=mixture.skew, loglik=math.nan, **own))
+            self._sites.append(items["sites"])
+        variance = parameters["sigma"] ** 2 / self.form.mean_weight if self.engine.has_sigma else self.scale**2
+        point = self.packed(found["cov_root"], variance)
+        self._take(laws, point, math.sqrt(variance) / self.scale, bool(approximation["is_propagated"]))
+        return point
+
+    @cached_property
+    def _scales(self) -> list[float]:
+        """Of each distribution, in standard form. That of several effects a level is in their covariance."""
+        sizes = [self._size(law.tail.group) if law.tail.group else self._sigma for law in self._laws]
+        return [1.0 if law.tail.dimension > 1 else size for law, size in zip(self._laws, sizes, strict=True)]
+
+    def _size(self, group: Group) -> float:
+        first = sum(k * (k + 1) // 2 for blocks in self.form.blocks[: group.index] for k in blocks)
+        return self._sigma * math.sqrt(max(self.point[first], 0))
+
+    def _standard_sites(self) -> list[Sites]:
+        return [(each[0], scale * each[1], 0.0) for each, scale in zip(self._sites, self._scales, strict=True)]
+
+    def state(self, objective: MixedObjective) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
+        em = Em(self.engine, objective)
+        em.load(self._standard_sites())
+        self.run(objective, lambda: objective.settle(self.point))
+        solution, fixed_root, self._roots = objective.state()
+        self._solution = solution + em.shift
+        return self._solution, fixed_root, self._roots
+
+    def variance_at(self, objective: MixedObjective) -> float:
+        return (self._sigma * self.scale) ** 2
+
+    def standard_beta(self, solution: np.ndarray) -> np.ndarray:
+        return self.engine.response.origin + self.scale * solution[self.form.fixed_equations]
+
+    @cached_property
+    def _slopes(self) -> list[float]:
+        return [self._mean_slope(law) for law in self._laws]
 
     def _mean_slope(self, law: Law) -> float:
         """With Huber's correction, because the fit bends towards the items where the slope is steep."""
@@ -104,47 +180,42 @@ class RobustEstimate(GaussianEstimate):
             )
         return float(min(slope, 2) if tail.kind == Mixing.LAPLACE else slope)  # its information, at most
 
-    def _pseudo_observations(self, em: Em) -> np.ndarray:
-        engine, sigma = self.engine, math.sqrt(self.variance) / self.scale
-        effects, errors = self._effects.copy(), engine.y - em.objective.predictor(self._effects)
+    def linearised(self) -> GaussianLikelihood:
+        """That of the pseudo-observations."""
+        engine, sigma, em = self.engine, self._sigma, Em(self.engine)
+        effects, errors = self._solution.copy(), engine.y - em.objective.predictor(self._solution)
         for law, slope in zip(self._laws, self._slopes, strict=True):
             if not (group := law.tail.group):
                 errors = sigma * _scores(law) / (slope * engine.root_weights)
             elif law.tail.dimension == 1:
-                effects[group.equations] = sigma * self.roots[group.index].item() * _scores(law) / slope
+                effects[group.equations] = sigma * self._roots[group.index].item() * _scores(law) / slope
             else:
                 effects[group.equations] *= np.repeat(law.inverses, law.tail.dimension) / slope
-        return engine.response.y + self.scale * (em.objective.predictor(effects) + errors - engine.y)
+        y = engine.response.y + self.scale * (em.objective.predictor(effects) + errors - engine.y)
+        normal = GaussianEngine(self.form, y)
+        return GaussianLikelihood(normal, {"method": "reml", "quadrature": None}, normal.parameters())
 
-    @cached_property
-    def linearised(self) -> GaussianEstimate:
-        return GaussianEstimate(GaussianEngine(self.form, self._pseudo_response), True)
-
-    @cached_property
-    def beta_covariance(self) -> np.ndarray:
+    def beta_covariance(self, estimate: Estimate) -> np.ndarray:
         """With the skew unknown, the mean is found no better than by the average, which adds to its variance."""
         form, extra = self.form, 0.0
         for law, slope in zip(self._laws, self._slopes, strict=True):
             if law.tail.skewed:
                 group = law.tail.group
-                square = self.variance * (self.roots[group.index].item() ** 2 if group else 1)
+                square = estimate.variance * (self._roots[group.index].item() ** 2 if group else 1)
                 extra += square * max(np.mean(law.along**2 + law.across) - 1 / slope, 0) / law.tail.n
         ones = form.fixed.to_user @ (form.weighted(np.ones(form.n)) @ form.fixed.columns / form.n)
-        return self.linearised.beta_covariance + self._leverage_excess() + extra * np.outer(ones, ones)
+        assert estimate.linearised
+        return estimate.linearised.beta_covariance + self._leverage_excess(estimate) + extra * np.outer(ones, ones)
 
     def _with_rows(self, weights: np.ndarray | float) -> Any:
         """The Gaussian likelihood of the last step, with these weights if the errors have a mixture."""
-        em, message = Em(self.engine), self._message.copy()
+        em, sites = Em(self.engine), self._standard_sites()
         if self._laws[0].tail.group is None:
-            message[: self.form.n] = np.log(weights)
-        em.load(message)
+            sites[0] = weights * np.ones(self.form.n), 0.0, 0.0
+        em.load(sites)
         return em.objective
 
-    def objective(self) -> Any:
-        """For the errors of the effects: rows have their mean information, and levels their own weights."""
-        return self._with_rows(self._slopes[0])
-
-    def _leverage_excess(self) -> np.ndarray:
+    def _leverage_excess(self, estimate: Estimate) -> np.ndarray:
         """What the covariance of beta gains because the rows that say most about it are the outlying ones."""
         law, covariances = self._laws[0], []
         if law.tail.group or not self.form.p:
@@ -155,26 +226,21 @@ class RobustEstimate(GaussianEstimate):
         for weights in (own / own.mean(), 1.0):
             objective = self._with_rows(weights * self._slopes[0])
             self.run(objective, partial(objective.moments, self.point))
-            covariances.append(self.variance * self.fixed_covariance(objective.state()[1]))
+            covariances.append(estimate.variance * estimate.fixed_covariance(objective.state()[1]))
         sizes = np.sqrt(covariances[1].diagonal())
         ratios, axes = eigh(*(each / sizes / sizes[:, None] for each in covariances))
         half = covariances[1] / sizes @ axes * np.sqrt(np.maximum(ratios - 1, 0))
         return half @ half.T
 
-    @cached_property
-    def information(self) -> Any:
-        return _LinearisedInformation(self)
+    def information(self, estimate: Estimate) -> Any:
+        return _LinearisedInformation(estimate, self)
 
-    def refit(self, y: np.ndarray) -> Estimate:
-        return RobustEstimate(RobustEngine(self.form, y, self.engine.tails))
+    def with_response(self, y: np.ndarray) -> Self:
+        return type(self)(RobustEngine(self.form, y, self.engine.tails), self.options, self.table)
 
-    def score(self, other: Estimate) -> np.ndarray:
+    def score(self, other: Self) -> np.ndarray:
         """EM has no gradient to offer."""
         return np.empty(0)
-
-    def rough_errors(self) -> np.ndarray:
-        """Those of the last step would take its weights as known."""
-        return self.linearised.rough_errors()
 
     def tail_covariances(self) -> np.ndarray:
         """Of the laws' coordinates with themselves, and then with the logarithms of the laws' scales.
@@ -183,18 +249,23 @@ class RobustEstimate(GaussianEstimate):
         runs, and allows for all else that is estimated. A coordinate at the end of its range does not move.
         """
         em, laws = Em(self.engine), self._laws
-        propagation = Propagation(em) if len(self._scales) else None
+        propagation = Propagation(em) if self._is_propagated else None
+        message = np.concatenate(
+            [law.message(scale / law.scale) for law, scale in zip(laws, self._scales, strict=True)]
+        )
 
         def reached(tilts: np.ndarray) -> np.ndarray:
             em.tilts, state = tilts, None
             if propagation:
-                state = propagation.converge(propagation.resume(self._sites, self.point, list(self._scales), laws))
+                state = propagation.converge(
+                    propagation.resume(self._sites, self.point, self._sigma, self._scales, laws)
+                )
             if propagation and state:
-                em.load(self._message)
+                em.load(self._standard_sites())
                 em.objective.settle(propagation.relative_point(state))
                 moved, sigma = state.laws, state.parts[0].scale
             else:
-                step = em.resume(Step(self._message, self._message, 0.0, self.point, 0.0, laws))
+                step = em.resume(Step(message, message, 0.0, self.point, 0.0, laws))
                 em.objective.settle(step.point)
                 moved, sigma = step.laws, math.sqrt(em.objective.variance)
             roots = em.objective.state()[2]
@@ -212,8 +283,7 @@ class RobustEstimate(GaussianEstimate):
                 tilt *= 0.05 / reach
         return found
 
-    @property
-    def extras(self) -> dict[str, float]:
+    def extras_at(self, point: np.ndarray) -> dict[str, float]:
         return {
             name: float(value) for law in self._laws for name, value in zip(law.tail.names, law.values, strict=True)
         }
@@ -278,8 +348,9 @@ def _robust_sd(centred: np.ndarray) -> np.ndarray:
 class _LinearisedInformation:
     """That of the Gaussian fit to the pseudo-observations, with the errors of the laws' parameters and scales."""
 
-    def __init__(self, estimate: RobustEstimate) -> None:
-        self._estimate, self._information = estimate, estimate.linearised.information
+    def __init__(self, estimate: Estimate, likelihood: HeavyTailedLikelihood) -> None:
+        assert estimate.linearised
+        self._likelihood, self._information = likelihood, estimate.linearised.information
         groups = [root @ root.T for root in map(estimate.root, estimate.form.by_size)]
         self.estimates = replace(
             self._information.estimates, residuals=estimate.residuals, groups=groups, extras=estimate.extras
@@ -295,7 +366,7 @@ class _LinearisedInformation:
 
     def _moved(self, change: np.ndarray) -> Variances:
         """By a change to the laws' coordinates and log scales."""
-        at, laws = self.estimates, self._estimate._laws
+        at, laws = self.estimates, self._likelihood._laws
         *parts, scales = np.split(change, np.cumsum([len(law.tail.names) for law in laws]))
         residuals, groups, extras = at.residuals, list(at.groups), dict[str, float]()
         for law, part, scale in zip(laws, parts, scales, strict=True):
@@ -303,25 +374,28 @@ class _LinearisedInformation:
             if law.tail.group:
                 groups[law.tail.group.index] = at.groups[law.tail.group.index] * math.exp(2 * scale)
             else:
-                residuals = residuals * math.exp(2 * scale * self._estimate.engine.has_sigma)
+                residuals = residuals * math.exp(2 * scale * self._likelihood.engine.has_sigma)
         return replace(at, residuals=residuals, groups=groups, extras=extras)
 
     @cached_property
     def _pairs(self) -> list[tuple[Variances, Variances]]:
         """A short step to each side, for each of the independent parts of the laws' errors."""
-        covariances = self._estimate.tail_covariances()
+        covariances = self._likelihood.tail_covariances()
         square = covariances[:, : len(covariances)]
         sizes, axes = np.linalg.eigh((square + square.T) / 2)
         axes = axes[:, sizes > 1e-6] / np.sqrt(sizes[sizes > 1e-6])
         excess = np.diag(
-            [math.sqrt(_scale_excess(*each)) for each in zip(self._estimate._laws, self._estimate._slopes, strict=True)]
+            [
+                math.sqrt(_scale_excess(*each))
+                for each in zip(self._likelihood._laws, self._likelihood._slopes, strict=True)
+            ]
         )
         changes = [*(axes.T @ covariances), *np.pad(excess, [(0, 0), (len(square), 0)])]
         return [(self._moved(_STEP * change), self._moved(-_STEP * change)) for change in changes]
 
     def variance_of(self, function: Callable[[Variances], np.ndarray]) -> np.ndarray:
         total = self._information.variance_of(lambda at: function(self._rescaled(at)))
-        count = len(self.estimates.extras) + len(self._estimate._laws)
+        count = len(self.estimates.extras) + len(self._likelihood._laws)
         if np.array_equal(function(self._moved(np.zeros(count))), function(self._moved(np.linspace(0.1, 0.2, count)))):
             return total  # as for tests of beta, which need not wait for EM
         return total + sum(((function(above) - function(below)) / (2 * _STEP)) ** 2 for above, below in self._pairs)

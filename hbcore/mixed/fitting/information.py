@@ -45,14 +45,16 @@ class Information:
     def __init__(self, estimate: "Estimate") -> None:
         self._estimate, table, objective = estimate, estimate.table, estimate.objective()
         roots = [estimate.roots[matrix.index][matrix.span, matrix.span] for matrix in table.terms]
-        ranked = [*zip(roots, estimate.ranks, strict=True), *estimate.other_roots()]
+        ranked = [*zip(roots, estimate.ranks, strict=True), *estimate.likelihood.other_roots()]
         of_matrix = dict(zip(table.matrices, ranked, strict=True))
-        self._chart = chart = estimate.chart(objective, lambda matrix: _within_rank(matrix, *of_matrix[matrix]))
+        self._chart = chart = estimate.likelihood.chart(
+            objective, lambda matrix: _within_rank(matrix, *of_matrix[matrix])
+        )
         self._best = chart.locate(estimate.point)
         # A typical size of each coordinate's changes: zero on a bound, and for beta.
         self._sizes = np.minimum(np.minimum(self._best - chart.lower, chart.upper - self._best), 1 + abs(self._best))
         self._sizes[self._sizes < 1e-9] = 0
-        others = estimate.other_steps()
+        others = estimate.likelihood.other_steps()
         self._sizes[chart.spans[chart.rest]] = [others.get(place, 0) for place in chart.rest.entries.tolist()]
         hessian = estimate.run(objective, lambda: self._hessian(objective))
         self._root, self._flat = _inverse_root((hessian + hessian.T) / 2)
@@ -64,7 +66,7 @@ class Information:
             [self._probe(objective, i, step) for step in (_STEP, -_STEP)] for i in np.flatnonzero(self._sizes).tolist()
         ]
         self._pairs, count = [(above[1], below[1]) for above, below in ends], len(ends)
-        width = count + self._estimate.form.p * self._estimate.has_fixed_in_point
+        width = count + self._estimate.form.p * self._estimate.likelihood.has_fixed_in_point
         rows = np.reshape([below[0] - above[0] for above, below in ends], (count, width)) / (2 * _STEP)
         if width == count:
             return rows
@@ -77,11 +79,11 @@ class Information:
         estimate = self._estimate
         user_roots = map(estimate.table.user_root, estimate.form.by_size, roots)
         return Variances(
-            estimate.residuals_at(point, variance),
+            estimate.likelihood.residuals_at(point, variance),
             [variance * root @ root.T for root in user_roots],
             variance * estimate.fixed_covariance(fixed_root),
-            estimate.phi_at(point),
-            estimate.extras_at(point),
+            estimate.likelihood.phi_at(point),
+            estimate.likelihood.extras_at(point),
             point,
             fixed_root,
         )
@@ -93,8 +95,10 @@ class Information:
         point = chart.place(objective, z)
         objective.value(point)
         gradient = chart.derivatives(objective, False)[0]
-        by_beta = gradient[len(z) - estimate.form.p * estimate.has_fixed_in_point :]
-        variances = self._variances(point, estimate.variance_at(objective), chart.roots(z), objective.state()[1])
+        by_beta = gradient[len(z) - estimate.form.p * estimate.likelihood.has_fixed_in_point :]
+        variances = self._variances(
+            point, estimate.likelihood.variance_at(objective), chart.roots(z), objective.state()[1]
+        )
         return np.concatenate([(gradient * self._sizes)[self._sizes > 0], by_beta]), variances
 
     def covariance_of_fixed(self) -> np.ndarray:
@@ -113,7 +117,7 @@ class Information:
         slopes, last = np.zeros((len(self._pairs), len(values))), np.zeros(len(values))
         for row, (above, below) in zip(slopes, self._pairs, strict=True):
             row[:] = (function(above) - function(below)) / (2 * _STEP)
-        if estimate.profiled:
+        if estimate.likelihood.profiled:
             high, low = (
                 function(replace(at, residuals=c * at.residuals, groups=[c * G for G in at.groups], beta=c * at.beta))
                 for c in (1 + _STEP, 1 - _STEP)

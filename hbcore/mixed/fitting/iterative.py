@@ -1,22 +1,22 @@
-"""REML and ML estimates of a Gaussian model whose equations are solved by iteration, with their numerical errors."""
+"""The iterative solver's part in a fit: how many random probes it uses, and the numerical errors that they leave."""
 
 import math
 import zlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 from scipy import linalg, sparse
 
+from hbcore._checks import as_integer
+from hbcore._native.fitting.mixed_objective import MixedObjective
 from hbcore._native.linalg.pcg import N_LANES
 from hbcore._native.mme.iterative import TOLERANCE, IterativeLayout
-from hbcore._native.moves.iterative_models import ProbedLikelihood
-from hbcore.mixed.engines.gaussian import GaussianEngine
-from hbcore.mixed.equations.probes import STALLED, converged, sample_variances, signs_of, solve_columns
-from hbcore.mixed.fitting.gaussian import GaussianEstimate
-from hbcore.mixed.form.standard import Group, StandardForm
-from hbcore.mixed.parameters.table import ParameterTable
+from hbcore.mixed.equations.probes import STALLED, converged, sample_variances, signs_of
+from hbcore.mixed.fitting.estimate import Estimate
+from hbcore.mixed.fitting.likelihood import Fields, MarginalLikelihood
+from hbcore.mixed.fitting.restarts import End
+from hbcore.mixed.fitting.solvers import Solver
+from hbcore.mixed.form.standard import StandardForm
 
 Aliases = Mapping[str, tuple[str, np.ndarray]]  # by factor: the name, and the order of its levels, that fix its probes
 
@@ -26,26 +26,24 @@ _ACCURACY = 0.1  # the numerical error of the variances to aim for, as a share o
 _SEARCH_TOLERANCE = 1e-5  # of the traces' solves; differences of the gradient need more
 
 
-@dataclass
-class Probing:
-    """How many probes the search needed, and the errors that they left."""
-
-    count: int
-    variances: float = 0.0
-    loglik: float = 0.0
-    done: bool = False
-
-
 def _batches(count: float) -> int:
     return N_LANES * math.ceil(min(max(count, 1), _MOST_PROBES) / N_LANES)
 
 
+def solve_at(objective: MixedObjective, point: np.ndarray) -> float:
+    """Find only the effects and the preconditioner. Returns the value, less the part that needs probes."""
+    equations, count = objective.equations, objective.equations.n_probes
+    equations.n_probes = 0
+    value, equations.n_probes = objective.settle(point), count
+    return value
+
+
 def log_forms(
-    form: StandardForm, layout: IterativeLayout, likelihood: ProbedLikelihood, probes: range, aliases: Aliases
+    form: StandardForm, order: np.ndarray, objective: MixedObjective, probes: range, aliases: Aliases
 ) -> np.ndarray:
     """At the latest point: each probe's estimate of the part of the log-determinant that the preconditioner misses."""
-    batches = _named_probes(form, layout.order, likelihood.state()[2], probes, aliases)
-    return np.concatenate([converged(likelihood.iterative.system.log_forms(batch)) for batch in batches])
+    batches = _named_probes(form, order, objective.state()[2], probes, aliases)
+    return np.concatenate([converged(objective.equations.system.log_forms(batch)) for batch in batches])
 
 
 def _named_probes(
@@ -72,50 +70,96 @@ def _named_probes(
         yield signs
 
 
-class AdaptiveLikelihood(ProbedLikelihood):
-    """Adds probes until the maximum is accurate, and writes what it did to `probing`."""
+class IterativeSolver(Solver):
+    """The maximum is where the probed gradient vanishes. The values, from other probes, only guard the steps."""
 
-    def __init__(self, form: StandardForm, arguments: tuple, probing: Probing) -> None:
-        super().__init__(*arguments)
-        self._form, self._layout, self._probing = form, arguments[0], probing
-        self.iterative.use_probes(probing.count, TOLERANCE if probing.done else _SEARCH_TOLERANCE)
+    name = "iterative"
 
-    def maximise(self, tolerance: float, start: np.ndarray | None = None) -> tuple[np.ndarray, float, float]:
-        probing = self._probing
+    def __init__(self, form: StandardForm, layout: IterativeLayout) -> None:
+        self._form, self._layout = form, layout
+        self.numerical_error = {"effects": TOLERANCE, "variances": 0.0, "loglik": 0.0}
+        self._n_probes = _batches(_WORK / (layout.lower.nnz * sum(form.widths)))
+
+    def prepare(self, objective: MixedObjective) -> None:
+        objective.equations.use_probes(self._n_probes, TOLERANCE)
+
+    def search(self, likelihood: MarginalLikelihood, objective: MixedObjective, tolerance: float) -> End:
+        """Adds probes until the maximum is accurate."""
+        point, errors = None, self.numerical_error
+        objective.keep_curvature()
         while True:
-            start, value, gain = super().maximise(tolerance, start)
+            objective.equations.use_probes(self._n_probes, _SEARCH_TOLERANCE)
+            point, value, gain = likelihood.search(objective, tolerance, point)
             if not math.isfinite(value):
-                if self.iterative.system.stalled:
+                if objective.equations.system.stalled:
                     raise ValueError(STALLED)
-                return start, value, gain
-            probing.variances = _error_of_maximum(self._form, self) if math.isfinite(gain) else math.nan
-            if not probing.variances > _ACCURACY or probing.count == _MOST_PROBES:
+                return point, value, gain
+            if not likelihood.table.holds_all:
+                errors["variances"] = _error_of_maximum(self._form, objective) if math.isfinite(gain) else math.nan
+            if not errors["variances"] > _ACCURACY or self._n_probes == _MOST_PROBES:
                 break
-            probing.count = _batches(1.5 * probing.count * (probing.variances / _ACCURACY) ** 2)
-            self.iterative.use_probes(probing.count, _SEARCH_TOLERANCE)
-        return start, value + self.refine(), gain
+            self._n_probes = _batches(1.5 * self._n_probes * (errors["variances"] / _ACCURACY) ** 2)
+        correction, errors["loglik"] = self._refine(objective)
+        return point, value + correction, gain
 
-    def settle(self, point: np.ndarray) -> float:
-        value = self.solve_at(point)
-        if self.iterative.system.stalled:
+    def value_at(self, objective: MixedObjective, point: np.ndarray) -> float:
+        value = solve_at(objective, point)
+        if objective.equations.system.stalled:
             raise ValueError(STALLED)
-        return value + self.refine() if math.isfinite(value) else value
+        return value + self._refine(objective)[0] if math.isfinite(value) else value
 
-    def refine(self) -> float:
-        """What more probes add to the latest value. Their number depends on the data alone, not on the model."""
-        system, count = self.iterative.system, _batches(max(_WORK / (4 * self._form.n), 4 * N_LANES))
+    def _refine(self, objective: MixedObjective) -> tuple[float, float]:
+        """What more probes add to the latest value, and its error. Their number depends on the data alone."""
+        system, count = objective.equations.system, _batches(max(_WORK / (4 * self._form.n), 4 * N_LANES))
         if system.size <= count:  # the unit vectors give the trace itself
             units = (np.eye(system.size, N_LANES, -first) for first in range(0, system.size, N_LANES))
-            excess, self._probing.loglik = sum(converged(system.log_forms(batch)).sum() for batch in units), 0.0
+            excess, error = sum(converged(system.log_forms(batch)).sum() for batch in units), 0.0
         else:
-            forms = log_forms(self._form, self._layout, self, range(count), {})
-            excess, self._probing.loglik = forms.mean(), float(forms.std(ddof=1)) / math.sqrt(count) / 2
-        return float(self.iterative.excess - excess) / 2
+            forms = log_forms(self._form, self._layout.order, objective, range(count), {})
+            excess, error = forms.mean(), float(forms.std(ddof=1)) / math.sqrt(count) / 2
+        return float(objective.equations.excess - excess) / 2, error
+
+    def error_variances(self, estimate: Estimate) -> list[np.ndarray]:
+        form, layout, objective = self._form, self._layout, estimate.objective()
+        shapes = form.gram.shapes[:-1]
+        parts = [
+            sparse.kron(sparse.eye_array(m), estimate.root(g)) for g, (m, _) in zip(form.by_size, shapes, strict=True)
+        ]
+        to_user = sparse.block_diag(parts, format="csr")[:, layout.order]
+        widths = np.repeat([k for _, k in shapes], [m * k for m, k in shapes])[layout.order]
+
+        def job() -> np.ndarray:
+            solve_at(objective, estimate.point)
+            variances, errors = sample_variances(objective.equations.system, layout.lower, to_user, widths)
+            if form.p:  # what the error in the fixed effects adds is exact
+                half = linalg.solve_triangular(objective.state()[1], objective.equations.fixed_solutions(), lower=True)
+                variances += np.square(to_user @ half.T).sum(axis=1)
+            return np.array([variances, errors])
+
+        both = estimate.run(objective, job)
+        return [both[:, g.equations].reshape(2, -1, len(g.to_user)) for g in form.by_size]
+
+    def notes(self, estimate: Estimate) -> list[str]:
+        errors = self.numerical_error
+        variances = "" if estimate.given else f"; variances {errors['variances']:.2g} of their standard errors"
+        return [
+            f"Solved iteratively, with random probes. Numerical standard errors: "
+            f"log-likelihood {errors['loglik']:.2g}{variances}."
+        ]
+
+    def approximation(self) -> Fields:
+        return super().approximation() | {"probes": self._n_probes, "numerical_error": dict(self.numerical_error)}
+
+    def restore(self, approximation: Fields) -> None:
+        self._n_probes = _batches(as_integer("probes", approximation["probes"], minimum=1, maximum=_MOST_PROBES))
+        self.numerical_error.update(
+            {key: float(approximation["numerical_error"][key]) for key in ("variances", "loglik")}
+        )
 
 
-def _error_of_maximum(form: StandardForm, likelihood: ProbedLikelihood) -> float:
+def _error_of_maximum(form: StandardForm, objective: MixedObjective) -> float:
     """The largest ratio of numerical to statistical standard error, among all combinations of the variances."""
-    roots, samples = likelihood.iterative.trace_samples()
+    roots, samples = objective.equations.trace_samples()
     gradients, first = [], 0
     for group in form.by_size:
         k = len(group.to_user)
@@ -124,78 +168,9 @@ def _error_of_maximum(form: StandardForm, likelihood: ProbedLikelihood) -> float
         halves = inverse @ traces @ inverse.T * (1 - np.eye(k) / 2)
         gradients += [halves[:, term, term][:, np.tri(term.stop - term.start, dtype=bool)] for term in group.terms]
         first += k * k
-    curvature, deviations = likelihood.curvature(), np.hstack(gradients)
+    curvature, deviations = objective.kept_curvature(), np.hstack(gradients)
     scales = np.sqrt(curvature.diagonal())
     deviations = (deviations - deviations.mean(axis=0)) / scales
     values, vectors = np.linalg.eigh(curvature / scales / scales[:, None])
     whitened = deviations @ vectors / np.sqrt(np.maximum(values, 1e-10))
     return float(np.linalg.norm(whitened, 2)) / math.sqrt(len(samples) * (len(samples) - 1))
-
-
-class IterativeEstimate(GaussianEstimate):
-    solver = "iterative"
-
-    def __init__(self, engine: GaussianEngine, restricted: bool, table: ParameterTable | None = None) -> None:
-        layout = engine.form.layout
-        assert isinstance(layout, IterativeLayout)
-        self._probing = Probing(_batches(_WORK / (layout.lower.nnz * sum(engine.form.widths))))
-        super().__init__(engine, restricted, table)
-        self._probing.done = True
-
-    def objective(self) -> AdaptiveLikelihood:
-        return AdaptiveLikelihood(self.form, self._arguments(), self._probing)
-
-    @property
-    def numerical_error(self) -> dict[str, float]:
-        return {"effects": TOLERANCE, "variances": self._probing.variances, "loglik": self._probing.loglik}
-
-    def notes(self) -> list[str]:
-        errors = self.numerical_error
-        variances = "" if self.given else f"; variances {errors['variances']:.2g} of their standard errors"
-        return [
-            f"Solved iteratively, with random probes. Numerical standard errors: "
-            f"log-likelihood {errors['loglik']:.2g}{variances}."
-        ]
-
-    @cached_property
-    def _sampled(self) -> tuple[np.ndarray, ...]:
-        """The error variances of all the effects, in the order of the equations, and their numerical errors."""
-        form, layout, objective = self.form, self.form.layout, self.objective()
-        assert isinstance(layout, IterativeLayout)
-        shapes = form.gram.shapes[:-1]
-        parts = [sparse.kron(sparse.eye_array(m), self.root(g)) for g, (m, _) in zip(form.by_size, shapes, strict=True)]
-        to_user = sparse.block_diag(parts, format="csr")[:, layout.order]
-        widths = np.repeat([k for _, k in shapes], [m * k for m, k in shapes])[layout.order]
-
-        def job() -> tuple[np.ndarray, ...]:
-            objective.solve_at(self.point)
-            variances, errors = sample_variances(objective.iterative.system, layout.lower, to_user, widths)
-            if form.p:  # what the error in the fixed effects adds is exact
-                half = linalg.solve_triangular(objective.state()[1], objective.iterative.fixed_solutions(), lower=True)
-                variances += np.square(to_user @ half.T).sum(axis=1)
-            return variances, errors
-
-        return self.run(objective, job)
-
-    def error_variances(self, group: Group) -> np.ndarray:
-        return self._sampled[0][group.equations].reshape(-1, len(group.to_user))
-
-    def _covariances_with_mean_error(self, group: Group) -> np.ndarray:
-        layout, objective, root, m = self.form.layout, self.objective(), self.root(group), group.factor.n_levels
-        assert isinstance(layout, IterativeLayout)
-        sides = np.zeros((len(layout.order), len(root)))
-        sides[group.equations] = np.tile(root.T / m, (m, 1))
-        sides = sides[layout.order]
-
-        def job() -> np.ndarray:
-            objective.solve_at(self.point)
-            solved = solve_columns(objective.iterative.system, sides, TOLERANCE)
-            if self.form.p:
-                half = linalg.solve_triangular(objective.state()[1], objective.iterative.fixed_solutions(), lower=True)
-                solved = solved + half.T @ (half @ sides)
-            return solved[np.argsort(layout.order)][group.equations].reshape(m, len(root), len(root))
-
-        return np.einsum("ab,lba->la", root, self.run(objective, job))
-
-    def errors_of_error_variances(self, group: Group) -> np.ndarray:
-        return self._sampled[1][group.equations].reshape(-1, len(group.to_user))

@@ -6,14 +6,12 @@ from copy import copy
 
 import numpy as np
 
-from hbcore._native.fitting.reml import Likelihood
-from hbcore._native.mme.iterative import IterativeLayout
-from hbcore._native.moves.iterative_models import ProbedLikelihood
+from hbcore._native.linalg.pcg import N_LANES
+from hbcore._native.mme.iterative import TOLERANCE, IterativeLayout
 from hbcore._runtime import ConvergenceWarning, warn
 from hbcore.mixed.equations.effort import run_job
 from hbcore.mixed.fitting.estimate import Estimate
-from hbcore.mixed.fitting.gaussian import GaussianEstimate
-from hbcore.mixed.fitting.iterative import Aliases, IterativeEstimate, log_forms
+from hbcore.mixed.fitting.iterative import Aliases, log_forms, solve_at
 from hbcore.mixed.form.related import RelatedFactor
 from hbcore.mixed.form.solvers import factored_if_cheap, lay_out_iteratively
 from hbcore.mixed.form.standard import StandardForm
@@ -30,7 +28,7 @@ def with_comparable_logliks(estimates: Sequence[Estimate]) -> list[Estimate]:
     """
     found, probed = [copy(estimate) for estimate in estimates], []
     for estimate in found:
-        if isinstance(estimate, IterativeEstimate):
+        if estimate.solver.name == "iterative":
             if (exact := _exact_loglik(estimate)) is None:
                 probed.append(estimate)
             else:
@@ -40,17 +38,17 @@ def with_comparable_logliks(estimates: Sequence[Estimate]) -> list[Estimate]:
     return found
 
 
-def _exact_loglik(estimate: IterativeEstimate) -> float | None:
+def _exact_loglik(estimate: Estimate) -> float | None:
     if (layout := factored_if_cheap(estimate.form)) is None:
         return None
-    likelihood = Likelihood(layout, *estimate._arguments()[1:])
-    value = run_job(lambda: likelihood.settle(estimate.point), likelihood.cancel, layout.cost, layout.pattern.widest)
-    return value + estimate.loglik_constant
+    objective = estimate.likelihood.new_objective(layout)
+    value = run_job(lambda: objective.settle(estimate.point), objective.cancel, layout.cost, layout.pattern.widest)
+    return value + estimate.likelihood.constant
 
 
-def _probe_together(probed: list[IterativeEstimate], exact: list[Estimate]) -> None:
+def _probe_together(probed: list[Estimate], exact: list[Estimate]) -> None:
     """Set the `loglik` of those `probed`. The probes' known errors on the `exact` ones are control variates."""
-    controls = [estimate for estimate in exact if isinstance(estimate, GaussianEstimate) and _can_iterate(estimate)]
+    controls = [estimate for estimate in exact if _can_iterate(estimate)]
     members = [(each, _iterative_layout(each), _aliases(each.form)) for each in (*probed, *controls)]
     samples = np.empty((0, len(members)))
     while True:
@@ -79,11 +77,15 @@ def _worst_error(samples: np.ndarray) -> float:
     return float(np.sqrt(differences.var(axis=0, ddof=1) / len(samples) / statistical).max())
 
 
-def _can_iterate(estimate: GaussianEstimate) -> bool:
-    return bool(estimate.form.groups) and all(group.loadings is None for group in estimate.form.groups)
+def _can_iterate(estimate: Estimate) -> bool:
+    return (
+        estimate.likelihood.is_plain
+        and bool(estimate.form.groups)
+        and all(group.loadings is None for group in estimate.form.groups)
+    )
 
 
-def _iterative_layout(estimate: GaussianEstimate) -> IterativeLayout:
+def _iterative_layout(estimate: Estimate) -> IterativeLayout:
     layout = estimate.form.layout
     return layout if isinstance(layout, IterativeLayout) else lay_out_iteratively(estimate.form)
 
@@ -100,11 +102,12 @@ def _aliases(form: StandardForm) -> Aliases:
     return found
 
 
-def _sample_loglik(estimate: GaussianEstimate, layout: IterativeLayout, aliases: Aliases, probes: range) -> np.ndarray:
-    likelihood = ProbedLikelihood(layout, *estimate._arguments()[1:])
+def _sample_loglik(estimate: Estimate, layout: IterativeLayout, aliases: Aliases, probes: range) -> np.ndarray:
+    objective = estimate.likelihood.new_objective(layout)
+    objective.equations.use_probes(N_LANES, TOLERANCE)
 
     def job() -> np.ndarray:
-        value = likelihood.solve_at(estimate.point)
-        return value - log_forms(estimate.form, layout, likelihood, probes, aliases) / 2
+        value = solve_at(objective, estimate.point)
+        return value - log_forms(estimate.form, layout.order, objective, probes, aliases) / 2
 
-    return run_job(job, likelihood.cancel, layout.cost, 0) + estimate.loglik_constant
+    return run_job(job, objective.cancel, layout.cost, 0) + estimate.likelihood.constant

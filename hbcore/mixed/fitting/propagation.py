@@ -71,7 +71,7 @@ class Propagation:
         self.em, self.engine, self.form = em, em.engine, em.form
         tails = self.engine.tails
         self._tails: list[Tail | None] = [None, *tails] if tails[0].group else [*tails]
-        self._cuts = np.cumsum([tail.n if tail else self.form.n for tail in self._tails])[:-1]
+        self.cuts = np.cumsum([tail.n if tail else self.form.n for tail in self._tails])[:-1]
         self.objective = em.new_objective(known_scale=True)
         self._diagonal = [i == j for k in self.form.widths for i in range(k) for j in range(i + 1)]
         counts = [sum(k * (k + 1) // 2 for k in group.factor.blocks) for group in self.form.by_size]
@@ -83,7 +83,7 @@ class Propagation:
     def start(self, step: Step) -> State:
         """From EM's end, but away from a variance of zero, which EM favours."""
         objective = self.em.objective
-        self.em.load(step.given)
+        self.em.load(self.em.parts_of(step.given))
         objective.settle(step.point)
         singular, sigma = objective.ranks() != self.form.widths, math.sqrt(objective.variance)
         point = (step.point + 0.2 * singular * np.array(self._diagonal)) * sigma**2
@@ -101,15 +101,22 @@ class Propagation:
         sites = np.hstack([part.sites for part in parts])
         return replace(self._step(sites, State(sites, point, 0.0, 0.0, np.empty(0), parts), climb=False), gain=math.inf)
 
-    def resume(self, sites: np.ndarray, point: np.ndarray, scales: list[float], laws: list[Law]) -> State:
-        """From what an estimate keeps. `point` is relative."""
-        own, point = [None] * (len(scales) - len(laws)) + laws, point * scales[0] ** 2
-        for f, scale in self._factor_scales(scales).items():
-            point[self._places[f]] /= scale**2
+    def resume(
+        self, sites: list[np.ndarray], point: np.ndarray, sigma: float, scales: list[float], laws: list[Law]
+    ) -> State:
+        """From a `relative_point`, and the precisions and means of each distribution's sites in units of its scale."""
+        items = (
+            [] if self._tails[0] else [Items(np.outer([sigma**-2, 0], np.ones(self.form.n)), np.empty(0), 0.0, sigma)]
+        )
+        for (precisions, means), size, law in zip(sites, scales, laws, strict=True):
+            scale = max(size, _NARROWEST * sigma)
+            items.append(
+                Items(np.array([precisions / scale**2, precisions * means / scale]), np.empty(0), 0.0, scale, law)
+            )
+        point = point * sigma**2
         point[list(self._held.values())] = 1
-        parts = np.split(sites, self._cuts, axis=1)
-        items = [Items(part, np.empty(0), 0.0, s, law) for part, s, law in zip(parts, scales, own, strict=True)]
-        return self._step(sites, State(sites, point, 0.0, 0.0, np.empty(0), items))
+        joined = np.hstack([part.sites for part in items])
+        return self._step(joined, State(joined, point, 0.0, 0.0, np.empty(0), items))
 
     def converge(self, state: State) -> State | None:
         """By Anderson's acceleration of damped steps, each shortened if it leaves the sites much further from rest.
@@ -149,16 +156,9 @@ class Propagation:
             point[self._places[f]] *= scale**2 * (f not in self._held or scale > 30 * _NARROWEST * sigma)
         return point / sigma**2
 
-    def message(self, state: State) -> np.ndarray:
-        """The sites' precisions, as `Em.load` takes them."""
-        parts = [part for part in state.parts if part.law]
-        own = [np.log(part.sites[0] * part.scale**2) for part in parts]
-        pads = [tail.skewed * (tail.n + 1) for tail in self.engine.tails]
-        return np.concatenate([np.pad(each, (0, pad)) for each, pad in zip(own, pads, strict=True)])
-
     def _step(self, sites: np.ndarray, latest: State, climb: bool = True) -> State:
         engine, objective, run = self.engine, self.objective, partial(self.em.run, cancel=self.objective.cancel)
-        precisions, means = np.split(sites[0], self._cuts), np.split(sites[1] / sites[0], self._cuts)
+        precisions, means = np.split(sites[0], self.cuts), np.split(sites[1] / sites[0], self.cuts)
         shift, root_weights = np.zeros(self.form.gram.size), engine.root_weights
         for tail, precision, mean in zip(self._tails, precisions, means, strict=True):
             if tail and tail.group:

@@ -1,14 +1,20 @@
-"""REML and ML estimates with several traits, variances that differ by group, or AR(1) errors."""
+"""The restricted and the full likelihood with several traits, variances that differ by group, or AR(1) errors."""
 
 import math
 from dataclasses import replace
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
+from hbcore._native.fitting.mixed_objective import MixedObjective
 from hbcore._native.fitting.structured_reml import StructuredLikelihood
+from hbcore._native.mme.layout import Layout
 from hbcore.mixed.engines.structured import StructuredEngine
 from hbcore.mixed.fitting.estimate import Estimate
+from hbcore.mixed.fitting.gaussian import read_method
+from hbcore.mixed.fitting.likelihood import Fields, MarginalLikelihood
+from hbcore.mixed.fitting.restarts import End
 from hbcore.mixed.form.time_steps import step_in_words
 from hbcore.mixed.form.traits import TraitForm
 from hbcore.mixed.parameters.table import ParameterTable
@@ -19,44 +25,62 @@ _FLOORS = (1e-6, 1e-9, 1e-12)
 _FLOOR_COST = 0.01
 
 
-def estimate_structured(engine: StructuredEngine, restricted: bool, table: ParameterTable) -> Estimate:
-    holds_residuals = any(matrix.held for matrix in table.matrices if not matrix.group)
-    for floor in _FLOORS[-1:] if holds_residuals else _FLOORS:
-        estimate = StructuredEstimate(engine, restricted, floor, table)
-        if not estimate.held_up:
-            break
-    return estimate
-
-
-class StructuredEstimate(Estimate):
-    """See `StructuredLikelihood` for the layout of `point`."""
+class StructuredResiduals(MarginalLikelihood):
+    """See `StructuredLikelihood` for the layout of a point."""
 
     engine: StructuredEngine
     form: TraitForm
 
-    def __init__(self, engine: StructuredEngine, restricted: bool, floor: float, table: ParameterTable) -> None:
+    def __init__(self, engine: StructuredEngine, options: Fields, table: ParameterTable) -> None:
+        super().__init__(engine, options, table)
         form, t = engine.form, len(engine.form.names)
-        self.restricted, self._floor, self._lower = restricted, floor, np.tri(t, dtype=bool)
-        self.method, self.method_in_words = ("reml", "REML") if restricted else ("ml", "maximum likelihood")
+        self.method, self.method_in_words = read_method(options)
+        holds_residuals = any(matrix.held for matrix in table.matrices if not matrix.group)
+        self.floor, self._lower, self._is_held_up = _FLOORS[-1 if holds_residuals else 0], np.tri(t, dtype=bool), False
         first = table.matrices[len(table.terms)].entries.start
         self._own = slice(first, table.n_packed)
         self._unseen = first + np.flatnonzero(form.records.together[:, self._lower] == 0)
-        self.table, self.point = table, _start(form)
-        super().__init__(engine, form.layout.cost + form.pieces.cost + 2 * (self._own.stop - first) * form.n)
-        if not math.isfinite(self.loglik):
-            raise ValueError("the likelihood could not be evaluated; check for traits that repeat one another")
-        self.loglik += form.log_jacobian + restricted * form.log_fixed_scale
+        self.point = _start(form)
+        self.cost = form.layout.cost + form.pieces.cost + 2 * (self._own.stop - first) * form.n
+        self.constant = form.log_jacobian + (self.method == "reml") * form.log_fixed_scale
 
-    def objective(self) -> StructuredLikelihood:
+    def new_objective(self, layout: Layout) -> StructuredLikelihood:
         form = self.form
-        model = form.layout, form.blocks, form.rows, form.pieces, form.records
-        return StructuredLikelihood(*model, self.point, self._unseen, self._floor, self.restricted)
+        model = layout, form.blocks, form.rows, form.pieces, form.records
+        return StructuredLikelihood(*model, self.point, self._unseen, self.floor, self.method == "reml")
 
-    @property
-    def floor(self) -> float:  # type: ignore[override]
-        return self._floor
+    def search(self, objective: MixedObjective, tolerance: float, start: np.ndarray | None = None) -> End:
+        assert isinstance(objective, StructuredLikelihood)
+        for floor in _FLOORS[_FLOORS.index(self.floor) :]:
+            objective.floor = self.floor = floor
+            end = super().search(objective, tolerance, start)
+            self._is_held_up = math.isfinite(end[1]) and self._gains_from_lower_floor(objective, end[0])
+            if not self._is_held_up:
+                break
+        return end
 
-    def refit(self, y: np.ndarray) -> Estimate:
+    def _gains_from_lower_floor(self, objective: MixedObjective, point: np.ndarray) -> bool:
+        if self.table.holds_all or self._spectrum_at(point)[0].all():
+            return False
+        gradient = objective.evaluate(point)[1]
+        objective.settle(point)
+        return not -self.floor * np.trace(self._unpack(gradient), axis1=1, axis2=2).sum() < _FLOOR_COST
+
+    def approximation(self) -> Fields:
+        return {"floor": self.floor, "is_accurate": not self._is_held_up}
+
+    def restore(self, found: Fields, approximation: Fields) -> np.ndarray:
+        self.floor, self._is_held_up = _FLOORS[_FLOORS.index(approximation["floor"])], not approximation["is_accurate"]
+        units = self.form.residual_units
+        values, vectors = np.linalg.eigh(found["parameters"]["residual"] / units / units[:, None])
+        above = (vectors * np.maximum(values - self.floor, 0)[:, None]) @ vectors.mT  # a zero lies on the floor
+        own = np.r_[above[:, self._lower].ravel(), self.scalars_in_point(found["parameters"])]
+        return np.r_[self.packed(found["cov_root"], 1.0), own]
+
+    def failure(self) -> str:
+        return f"{super().failure()}; check for traits that repeat one another"
+
+    def with_response(self, y: np.ndarray) -> Self:
         design = self.form.design
         if (
             np.isinf(y).any()
@@ -68,11 +92,10 @@ class StructuredEstimate(Estimate):
                 "build a new MixedModel to leave rows out"
             )
         engine = StructuredEngine(replace(design, y=y), self.engine.titles)
-        return estimate_structured(engine, self.restricted, engine.parameters(self.table.stated))
+        return type(self)(engine, self.options, engine.parameters(self.table.stated))
 
-    @cached_property
-    def beta(self) -> np.ndarray:
-        return self.form.fixed.to_user @ (self.form.origin + self._effects[self.form.fixed_equations])
+    def standard_beta(self, solution: np.ndarray) -> np.ndarray:
+        return self.form.origin + solution[self.form.fixed_equations]
 
     def _unpack(self, point: np.ndarray) -> np.ndarray:
         """Each group's standard covariance above the floor."""
@@ -80,19 +103,13 @@ class StructuredEstimate(Estimate):
         lower[:, self._lower] = point[self._own].reshape(len(lower), -1)
         return lower + np.tril(lower, -1).swapaxes(1, 2)
 
-    @cached_property
-    def _spectrum(self) -> tuple[np.ndarray, np.ndarray]:
-        values, vectors = np.linalg.eigh(self._unpack(self.point))
-        return np.where(values > 1e-3 * self._floor, values, 0), vectors
+    def _spectrum_at(self, point: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        values, vectors = np.linalg.eigh(self._unpack(point))
+        return np.where(values > 1e-3 * self.floor, values, 0), vectors
 
     @cached_property
-    def held_up(self) -> bool:
-        """Whether the likelihood would gain noticeably from a lower floor."""
-        if self._spectrum[0].all() or self.given:
-            return False
-        objective = self.objective()
-        gradient = self.run(objective, lambda: objective.evaluate(self.point))[1]
-        return not -self._floor * np.trace(self._unpack(gradient), axis1=1, axis2=2).sum() < _FLOOR_COST
+    def _spectrum(self) -> tuple[np.ndarray, np.ndarray]:
+        return self._spectrum_at(self.point)
 
     @property
     def _decay_is_zero(self) -> bool:
@@ -109,23 +126,21 @@ class StructuredEstimate(Estimate):
             return {}
         return {len(self.point) - 1: 1.0 if records.may_alternate else float(self.point[-1])}
 
-    @property
-    def completed_residuals(self) -> np.ndarray:
+    def parameters(self, variance: float) -> Fields:
         """With a covariance, as a rule zero, for traits that no row has together."""
-        return self._residuals_at(self.point)
+        return {"residual": self._residuals_at(self.point), "phi": self.phi_at(self.point) or 0.0}
 
     def _residuals_at(self, point: np.ndarray) -> np.ndarray:
         values, vectors = self._spectrum
-        standard = self._unpack(point) + self._floor * (vectors * (values > 0)[:, None]) @ vectors.swapaxes(1, 2)
-        zero = self._unpack(self.point).diagonal(axis1=1, axis2=2) <= 1e-3 * self._floor
+        standard = self._unpack(point) + self.floor * (vectors * (values > 0)[:, None]) @ vectors.swapaxes(1, 2)
+        zero = self._unpack(self.point).diagonal(axis1=1, axis2=2) <= 1e-3 * self.floor
         return standard * (units := self.form.residual_units * ~zero)[:, None] * units[..., None]
 
     def residuals_at(self, point: np.ndarray, variance: float) -> np.ndarray:
         return np.where(self.form.records.together == 0, np.nan, self._residuals_at(point))
 
-    def score(self, other: Estimate) -> np.ndarray:
+    def score(self, other: Self) -> np.ndarray:
         """Each response has standard units of its own."""
-        assert isinstance(other, StructuredEstimate)
         ratios, form = self.form.scales / other.form.scales, self.form
         columns = [ratios[form.trait_of_column(g.factor.name)[term]] for g in form.by_size for term in g.terms]
         columns += [ratios] * form.records.n_groups
@@ -148,19 +163,15 @@ class StructuredEstimate(Estimate):
         return [] if phi is None else [f"Correlation of residuals {step} apart: phi = {phi:.6g}"]
 
     @property
-    def n_parameters(self) -> int:
+    def n_free(self) -> int:
         together = self.form.records.together
         free = [(row.matrix, row.columns) for row in self.table.rows if not row.is_held]
-        return super().n_parameters - sum(not together[m.index][pair] for m, pair in free if m and not m.group)
+        return len(free) - sum(not together[m.index][pair] for m, pair in free if m and not m.group)
 
-    @property
-    def singular(self) -> bool:
-        return super().singular or not self._spectrum[0].all()
-
-    def fault(self) -> str | None:
-        if self.held_up:
+    def fault(self, estimate: Estimate) -> str | None:
+        if self._is_held_up:
             return "a residual variance is zero, or some traits repeat one another, so the likelihood has no maximum"
-        return super().fault()
+        return super().fault(estimate)
 
 
 def _start(form: TraitForm) -> np.ndarray:

@@ -69,24 +69,26 @@ def lay_out_iteratively(form: "StandardForm") -> IterativeLayout:
 
     gram, size = form.gram, form.fixed_equations.start
     require_memory(
-        44 * n_entries(gram) + 8 * size * (5 * N_LANES + 2 * form.p), "the iterative solver", "use fewer rows"
+        52 * n_entries(gram) + 8 * size * (5 * N_LANES + 2 * form.p), "the iterative solver", "use fewer rows"
     )
     groups = sorted(  # ties go by name, so that no other term changes the order of two factors
         form.by_size,
         key=lambda g: (gram.part(g.index, g.index).any(axis=(1, 2)).sum(), g.factor.n_levels, g.factor.name),
     )
+    places = gram.copy()  # the layout records where each entry lies, so that it serves for any weights
+    places.array[:] = np.arange(1, gram.n_values + 1)
     data, prior, order = [], [], []
     relations: list[Conjugate | None] = [None] * len(groups)
     for place, group in enumerate(groups):
         f, first, (m, k) = group.index, group.equations.start, gram.shapes[group.index]
         own, levels, relation = (np.arange(m + 1), np.arange(m)), _levels_in_order(gram, group), gram.relations[f]
         order.append((first + k * levels[:, None] + np.arange(k)).ravel())
-        data.append((_expand(gram.part(f, f), own, m), first, first))
+        data.append((_expand(places.part(f, f), own, m), first, first))
         if (f, f) in gram.patterns:
-            data.append((_expand(gram.part(f, f, True), gram.patterns[f, f], m), first, first))
+            data.append((_expand(places.part(f, f, True), gram.patterns[f, f], m), first, first))
         for other in groups[:place]:
             low, high = sorted([f, other.index])
-            block = _expand(gram.part(low, high), gram.patterns[low, high], gram.shapes[high][0])
+            block = _expand(places.part(low, high), gram.patterns[low, high], gram.shapes[high][0])
             data.append((block if low == f else block.T.tocsr(), first, other.equations.start))
         values = np.ones(m) if relation is None else relation
         if isinstance(relation, tuple):

@@ -121,7 +121,7 @@ def _replicate(estimate: Estimate, y: np.ndarray, count: int, seed: np.random.Se
         except ValueError:  # such as a response of zeros only
             continue
         if refitted.fault() is None:
-            scores = np.empty(0) if estimate.table.is_constrained else estimate.score(refitted)
+            scores = np.empty(0) if estimate.table.is_constrained else estimate.likelihood.score(refitted.likelihood)
             found.append(np.concatenate([parameters.of(refitted), scores]))
             found[-1][: form.p] = estimate.beta - errors / refitted.rough_errors() * (refitted.beta - estimate.beta)
     return found

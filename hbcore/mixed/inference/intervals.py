@@ -9,7 +9,6 @@ from scipy import optimize, special
 from hbcore._checks import as_names, hint, listing
 from hbcore.mixed.analysis.few_levels import Stratum, strata
 from hbcore.mixed.fitting.estimate import Estimate
-from hbcore.mixed.fitting.heavy_tails import RobustEstimate
 from hbcore.mixed.inference.freedom import reference
 from hbcore.mixed.inference.parameters import Parameters
 from hbcore.mixed.inference.tables import t_table
@@ -61,7 +60,7 @@ def wald_limits(estimate: Estimate, parameters: Parameters, level: float) -> np.
         is_extreme = np.char.startswith(parameters.names, "corr_") & ~(np.abs(values) < 1 - 1e-9)
         for i in np.flatnonzero(is_extreme & ~parameters.is_held).tolist():
             limits[i] = -1, 1  # what Fisher's z tends to on the boundary
-    if isinstance(estimate, RobustEstimate):  # the linearised fit is by REML, which allows for few levels
+    if estimate.linearised:  # the linearised fit is by REML, which allows for few levels
         normal = {group.factor.name for group in estimate.form.groups} - {tail.owner for tail in tails}
         linear = Parameters(estimate.linearised)
         for name, found in zip(linear.names, wald_limits(estimate.linearised, linear, level), strict=True):
@@ -113,7 +112,7 @@ def _reach_upwards(estimate: Estimate, matrix: Matrix, column: int, level: float
     direction[matrix.entries] = np.outer(standard, standard)[triangle(len(standard))] / size
 
     def loglik(step: float) -> float:
-        value = estimate.run(objective, lambda: objective.settle(estimate.point + step * direction))
+        value = estimate.run(objective, lambda: estimate.solver.value_at(objective, estimate.point + step * direction))
         return value if estimate.method == "reml" else value - np.log(objective.state()[1].diagonal()).sum()
 
     contour, low, high = loglik(0) - special.ndtri((1 + level) / 2) ** 2 / 2, 0.0, 1 / form.n
@@ -123,7 +122,7 @@ def _reach_upwards(estimate: Estimate, matrix: Matrix, column: int, level: float
         high *= 8
     step = optimize.brentq(lambda step: max(loglik(step) - contour, -1e3), low, high, rtol=1e-6)
     loglik(step)
-    return estimate.variance_at(objective) * step / size
+    return estimate.likelihood.variance_at(objective) * step / size
 
 
 def with_known_errors(

@@ -11,7 +11,6 @@ from scipy.linalg import pinvh
 from hbcore._native.mme.solver import Solver
 from hbcore.mixed.equations.effort import run_job
 from hbcore.mixed.fitting.estimate import Estimate
-from hbcore.mixed.fitting.gaussian import GaussianEstimate
 from hbcore.mixed.form.standard import Group
 from hbcore.mixed.inference.freedom import Asymptotic
 
@@ -108,7 +107,7 @@ def _equations(group: Group, column: int) -> slice:
 
 def _check(estimate: Estimate) -> None:
     advice = 'use df="satterthwaite"'
-    if type(estimate) is not GaussianEstimate or estimate.method != "reml":
+    if not estimate.likelihood.is_plain or estimate.solver.name != "direct" or estimate.method != "reml":
         raise ValueError(f"Kenward-Roger needs a direct REML fit of one response with plain normal errors; {advice}")
     if estimate.table.is_constrained:
         raise ValueError(f"Kenward-Roger does not cover structured terms or given variances; {advice}")

@@ -4,7 +4,8 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from hbcore.mixed.fitting.estimate import CONVERGED_GAIN, Estimate
+from hbcore.mixed.fitting.estimate import Estimate
+from hbcore.mixed.fitting.likelihood import CONVERGED_GAIN
 from hbcore.mixed.form.related import RelatedFactor
 from hbcore.mixed.form.standard import StandardForm
 from hbcore.mixed.inference.parameters import Parameters
@@ -31,7 +32,7 @@ def chi_bar_square_tail(statistic: float, df: int, bounded: int) -> float:
 def bounded_parameters(small: Estimate, large: Estimate) -> int | None:
     """How many of the larger model's parameters the smaller puts on their boundary; None if there is no test."""
     df = large.n_parameters - small.n_parameters
-    if df <= 0 or small.is_bound or large.is_bound:
+    if df <= 0 or small.likelihood.is_bound or large.likelihood.is_bound:
         return None
     if not _spans(large.form.design.X, np.c_[small.form.design.X, offset_of(small.form) - offset_of(large.form)]):
         return None
@@ -118,7 +119,7 @@ def _of_distributions(small: Estimate, large: Estimate) -> int | None:
             count += 1
     if not small.form.design.row_labels.keys() <= large.form.design.row_labels.keys():
         return None
-    if small.phi_at(small.point) is None and large.phi_at(large.point) is not None:
+    if small.phi is None and large.phi is not None:
         count += not large.form.records.may_alternate  # type: ignore[attr-defined]
     return count
 

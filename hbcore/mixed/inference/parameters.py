@@ -13,5 +13,5 @@ class Parameters:
 
     def of(self, estimate: Estimate) -> np.ndarray:
         covariances = [root @ root.T for root in map(estimate.root, estimate.form.by_size)]
-        scalars = estimate.extras | ({} if (phi := estimate.phi_at(estimate.point)) is None else {"phi": phi})
+        scalars = estimate.extras | ({} if (phi := estimate.phi) is None else {"phi": phi})
         return np.concatenate([estimate.beta, self.table.values(estimate.residuals, covariances, scalars)])

@@ -5,8 +5,6 @@ from scipy import optimize, special
 
 from hbcore._runtime import ConvergenceWarning, warn
 from hbcore.mixed.fitting.estimate import Estimate
-from hbcore.mixed.fitting.gaussian import GaussianEstimate
-from hbcore.mixed.fitting.glmm import DiscreteEstimate
 from hbcore.mixed.inference.parameters import Parameters
 from hbcore.mixed.parameters.chart import Root
 from hbcore.mixed.parameters.table import Matrix, triangle
@@ -22,7 +20,8 @@ class Surface:
     """
 
     def __init__(self, estimate: Estimate) -> None:
-        if type(estimate) not in (GaussianEstimate, DiscreteEstimate):
+        likelihood = estimate.likelihood
+        if not (likelihood.is_plain or likelihood.has_fixed_in_point) or estimate.solver.name != "direct":
             raise ValueError('profiles cover direct fits of normal, binary and count models; use method="wald"')
 
         def free(matrix: Matrix) -> Root:
@@ -30,8 +29,8 @@ class Surface:
             return Root(matrix.entries, lower, np.eye(k * k)[triangle(k).ravel()])
 
         self._estimate, self.objective = estimate, estimate.objective()
-        self._chart = estimate.chart(self.objective, free)
-        closed = np.zeros(isinstance(estimate, GaussianEstimate) + estimate.profiled)
+        self._chart = likelihood.chart(self.objective, free)
+        closed = np.zeros(estimate.likelihood.is_plain + estimate.likelihood.profiled)
         self.best = np.concatenate([self._chart.unfolded(self._chart.locate(estimate.point)), closed])
 
     def at(self, x: np.ndarray) -> tuple[float, np.ndarray]:
@@ -40,22 +39,24 @@ class Surface:
         point = chart.place(self.objective, z)
         value = self.objective.settle(point) if np.isfinite(point).all() else -np.inf
         effects, fixed_root, roots = self.objective.state()
-        variance = estimate.variance_at(self.objective)
-        if isinstance(estimate, GaussianEstimate):
-            if estimate.profiled:
+        variance = estimate.likelihood.variance_at(self.objective)
+        if estimate.likelihood.is_plain:
+            if estimate.likelihood.profiled:
                 best, variance = variance, estimate.variance * np.exp(2 * np.clip(x[-2], -50, 50))
-                value -= (form.n - form.p * estimate.restricted) * (best / variance - 1 - np.log(best / variance)) / 2
+                value -= (
+                    (form.n - form.p * (estimate.method == "reml"))
+                    * (best / variance - 1 - np.log(best / variance))
+                    / 2
+                )
             value -= x[-1] ** 2 / 2
-            beta = form.fixed.to_user @ (
-                estimate.engine.response.origin + estimate.scale * effects[form.fixed_equations]
-            )
+            beta = form.fixed.to_user @ estimate.likelihood.standard_beta(effects)
             beta += x[-1] * np.sqrt(variance * estimate.fixed_covariance(fixed_root).diagonal())
         else:
             beta = form.fixed.to_user @ point[len(point) - form.p :]
         table = estimate.table
         covariances = [variance * root @ root.T for root in map(table.user_root, form.by_size, roots)]
         scalars = {name: point[place] for name, place in table.places.items()}
-        return value, np.r_[beta, table.values(estimate.residuals_at(point, variance), covariances, scalars)]
+        return value, np.r_[beta, table.values(estimate.likelihood.residuals_at(point, variance), covariances, scalars)]
 
 
 class Contour:

@@ -1,0 +1,66 @@
+"""The solver as a part of a fit: what differs between a Cholesky factor and conjugate gradients."""
+
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from hbcore._native.fitting.mixed_objective import MixedObjective
+from hbcore._native.mme.iterative import IterativeLayout
+from hbcore._runtime import run_interruptibly
+from hbcore.mixed.fitting.restarts import End
+from hbcore.mixed.form import loadings
+from hbcore.mixed.form.standard import StandardForm
+
+if TYPE_CHECKING:
+    from hbcore.mixed.fitting.estimate import Estimate
+    from hbcore.mixed.fitting.likelihood import MarginalLikelihood
+
+
+class Solver:
+    """The direct one, whose results are exact."""
+
+    name = "direct"
+
+    def __init__(self) -> None:
+        self.numerical_error = dict.fromkeys(["effects", "variances", "loglik"], 0.0)
+
+    def prepare(self, objective: MixedObjective) -> None:
+        """Make a new objective ready for use."""
+
+    def search(self, likelihood: "MarginalLikelihood", objective: MixedObjective, tolerance: float) -> End:
+        return likelihood.search(objective, tolerance)
+
+    def value_at(self, objective: MixedObjective, point: np.ndarray) -> float:
+        """As accurately as a search reports it."""
+        return objective.settle(point)
+
+    def error_variances(self, estimate: "Estimate") -> list[np.ndarray]:
+        """For each group, by size: the prediction error variances, and their numerical standard errors."""
+        (blocks, whole), form, found = estimate.error_blocks, estimate.form, []
+        for f, group in enumerate(form.by_size):
+            if group.loadings is not None and whole is not None:
+                arguments = form.gram, f, whole, group.loadings, group.to_user, estimate.roots[f][0, 0] ** 2
+                found.append(estimate.variance * run_interruptibly(partial(loadings.error_variances, *arguments)))
+            else:
+                root = estimate.root(group)
+                found.append((root @ blocks[f] * root).sum(axis=2))
+        return [np.array([variances, np.zeros_like(variances)]) for variances in found]
+
+    def notes(self, estimate: "Estimate") -> list[str]:
+        return []
+
+    def approximation(self) -> dict[str, Any]:
+        """What the search chose, for a file."""
+        return {"solver": self.name}
+
+    def restore(self, approximation: dict[str, Any]) -> None:
+        """Be as that search left it."""
+
+
+def solver_for(form: StandardForm) -> Solver:
+    if not isinstance(form.layout, IterativeLayout):
+        return Solver()
+    from hbcore.mixed.fitting.iterative import IterativeSolver  # it imports scipy.sparse
+
+    return IterativeSolver(form, form.layout)
