@@ -2,6 +2,7 @@ from hbcore._native.base.arena cimport Arena
 from hbcore._native.base.rng cimport Rng
 from hbcore._native.hierarchy.tape cimport Machine
 from hbcore._native.mcmc.checkpoint cimport Checkpoint
+from hbcore._native.mcmc.slice cimport Slice
 
 
 cdef class Sites:
@@ -13,6 +14,7 @@ cdef class Sites:
     cdef double* logs    # the program's result: the conditional log-density of each site that moves
     cdef double* widths
     cdef double* scratch
+    cdef Slice* windows
 
     cdef void enumerate(self, double* x, Rng* rng) noexcept nogil
     cdef void slice(self, double* x, double* widths, Rng* rng, bint adapt) noexcept nogil

@@ -6,6 +6,7 @@ A count k is held as a real number in [k, k + 1). Entries that are independent g
 from libc.math cimport INFINITY, fabs, log
 
 from hbcore._native.base.rng cimport exponential, uniform
+from hbcore._native.mcmc.slice cimport next_step, open_slice
 
 
 cdef class Sites:
@@ -16,7 +17,8 @@ cdef class Sites:
         self.together, self.n_values, self.least_width = together, n_values, least_width
         self.x, self.logs = machine.locate(address, size, []), machine.locate(logs, together, [])
         self.widths = self.arena.hold_doubles([max(least_width, 4.0)] * size, size)
-        self.scratch = self.arena.doubles(4 * together)
+        self.scratch = self.arena.doubles(2 * together)
+        self.windows = <Slice*>self.arena.zeros(together * sizeof(Slice))
 
     cdef void enumerate(self, double* x, Rng* rng) noexcept nogil:
         """The value whose log-density is largest after Gumbel noise is added is a draw."""
@@ -38,38 +40,25 @@ cdef class Sites:
             x[i] = chosen[i]
 
     cdef void slice(self, double* x, double* widths, Rng* rng, bint adapt) noexcept nogil:
-        """Shrink a window that is placed at random. A site that has moved has a level of minus infinity."""
-        cdef Py_ssize_t n = self.together, waiting = n, i, _attempt
-        cdef double* level = self.scratch
-        cdef double* start = level + n
-        cdef double* low = start + n
-        cdef double* high = low + n
+        """One slice step for each site, side by side. A site that has moved has a level of minus infinity."""
+        cdef Py_ssize_t n = self.together, waiting = n, i
+        cdef Slice* windows = self.windows
+        cdef double* start = self.scratch
+        cdef bint has_attempts = True
         self.machine.run(self.program, rng)
         for i in range(n):
-            level[i], start[i] = max(self.logs[i] - exponential(rng), -1e308), x[i]
-            low[i] = x[i] - widths[i] * uniform(rng)
-            high[i] = low[i] + widths[i]
-        for _attempt in range(100):
+            start[i], windows[i] = x[i], open_slice(rng, max(self.logs[i], -1e308), widths[i])
+        while waiting and has_attempts and not self.machine.cancelled:
             for i in range(n):
-                if level[i] != -INFINITY:
-                    x[i] = low[i] + (high[i] - low[i]) * uniform(rng)
+                if windows[i].level != -INFINITY:
+                    has_attempts = next_step(windows + i, rng)
+                    x[i] = start[i] + windows[i].step if has_attempts else start[i]
             self.machine.run(self.program, rng)
             for i in range(n):
-                if level[i] == -INFINITY:
-                    continue
-                if self.logs[i] > level[i]:
-                    level[i], waiting = -INFINITY, waiting - 1
+                if windows[i].level != -INFINITY and self.logs[i] > windows[i].level:
+                    windows[i].level, waiting = -INFINITY, waiting - 1
                     if adapt:
                         widths[i] = max(0.9 * widths[i] + 0.8 * fabs(x[i] - start[i]), self.least_width)
-                elif x[i] < start[i]:
-                    low[i] = x[i]
-                else:
-                    high[i] = x[i]
-            if not waiting or self.machine.cancelled:
-                return
-        for i in range(n):
-            if level[i] != -INFINITY:
-                x[i] = start[i]
 
     cdef void move(self, Rng* rng, bint adapt) noexcept nogil:
         cdef Py_ssize_t batch

@@ -3,11 +3,12 @@
 from libc.math cimport INFINITY, exp, fabs, sqrt
 from libc.string cimport memcpy
 
-from hbcore._native.base.rng cimport Stream, exponential, uniform
+from hbcore._native.base.rng cimport Stream
 from hbcore._native.base.simd cimport dot
 from hbcore._native.families.outcomes cimport Outcomes
 from hbcore._native.mcmc.checkpoint cimport Checkpoint
 from hbcore._native.mcmc.covariance cimport CovariancePrior
+from hbcore._native.mcmc.slice cimport Slice, next_step, open_slice
 from hbcore._native.mme.gram cimport Gram
 from hbcore._native.mme.rows cimport Rows
 from hbcore._native.moves.mixed_sampler cimport Block, MixedSampler, Setup
@@ -146,23 +147,22 @@ cdef class DiscreteSampler(MixedSampler):
 
         When the sds are large, binary outcomes tell little more than the sign of eta, which no Gaussian stand-in knows.
         """
-        cdef Py_ssize_t first = self.n_latent, p = self.state.gram.size - first, i, _attempt
+        cdef Py_ssize_t first = self.n_latent, p = self.state.gram.size - first, i
         cdef double* beta = self.state.v + first
         cdef double slope = dot(beta, self.setup.fixed_side, p), bend = 0, t = 0, previous
         for i in range(p):
             bend += beta[i] * dot(self.setup.fixed_precision + i * p, beta, p)
-        cdef double level = self.shift_scales(0) + self.stretched(0, slope, bend) - exponential(self.rng)
-        cdef double low = -self.stretch_width * uniform(self.rng), high = low + self.stretch_width
-        for _attempt in range(60):
-            previous, t = t, low + (high - low) * uniform(self.rng)
-            if self.shift_scales(t - previous) + self.stretched(t, slope, bend) > level:
+        cdef Slice window = open_slice(self.rng, self.shift_scales(0) + self.stretched(0, slope, bend),
+                                       self.stretch_width)
+        while next_step(&window, self.rng):
+            previous, t = t, window.step
+            if self.shift_scales(t - previous) + self.stretched(t, slope, bend) > window.level:
                 memcpy(self.state.eta, self.state.other_eta, self.state.rows.n * sizeof(double))
                 for i in range(first + p):
                     self.u[i] *= exp(t)
                 for i in range(p):
                     beta[i] *= exp(t)
                 return
-            low, high = (t, high) if t < 0 else (low, t)
         self.shift_scales(-t)
 
     cdef int sweep(self, bint settle, bint learn) except -1 nogil:

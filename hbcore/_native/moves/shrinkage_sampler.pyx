@@ -16,6 +16,7 @@ from hbcore._native.distributions.densities cimport N_PARAMETERS, log_density
 from hbcore._native.linalg.cholesky cimport LogSum, add_log, sum_of
 from hbcore._native.linalg.dense cimport add_matrix_vector
 from hbcore._native.mcmc.checkpoint cimport Checkpoint
+from hbcore._native.mcmc.slice cimport Slice, next_step, open_slice
 from hbcore._native.mcmc.sampler cimport Sampler
 from hbcore._native.moves.local_scales cimport (SQUARED_CAUCHY, Local, draw_from_prior, in_range, log_prior_of_log,
                                                 make_local, update_local, variance_of)
@@ -367,16 +368,11 @@ cdef class ShrinkageSampler(Sampler):
 
     cdef double draw_factor(self, const Scale* scale, const Stretch* stretch, double information) noexcept nogil:
         """By slice sampling. One means that nothing moved."""
-        cdef double level = self.stretch_density(scale, stretch, 0) - exponential(self.rng)
-        cdef double width = 12 / sqrt(1 + information), low = -width * uniform(self.rng), high = low + width, t
-        cdef int _attempt
-        for _attempt in range(60):
-            t = low + (high - low) * uniform(self.rng)
-            if 1e-100 < scale.value * exp(t) < 1e100 and self.stretch_density(scale, stretch, t) > level:
-                return exp(t)
-            if self.cancelled:
-                break
-            low, high = (t, high) if t < 0 else (low, t)
+        cdef Slice window = open_slice(self.rng, self.stretch_density(scale, stretch, 0), 12 / sqrt(1 + information))
+        while next_step(&window, self.rng) and not self.cancelled:
+            if (1e-100 < scale.value * exp(window.step) < 1e100
+                    and self.stretch_density(scale, stretch, window.step) > window.level):
+                return exp(window.step)
         return 1
 
     cdef void set_scale(self, const Scale* scale, double value) noexcept nogil:
