@@ -53,7 +53,7 @@ def ring():
 
 
 def many_levels():
-    """Dear enough to evaluate that its sampler trains a guide."""
+    """So expensive to evaluate that its sampler trains a surrogate."""
     rng, g = np.random.default_rng(2), np.arange(60_000) // 3
     return hb.MixedModel(
         "y ~ (1 | g) + (1 | h)", {"y": rng.normal(size=20_000)[g] + rng.normal(size=len(g)), "g": g, "h": g // 9}

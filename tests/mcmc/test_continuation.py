@@ -40,7 +40,7 @@ def test_so_are_chains_in_several_blocks(name, monkeypatch):
     check_continuation(SAMPLERS[name], **SHORT)
 
 
-def test_so_are_chains_with_a_guide():
+def test_so_are_chains_with_a_surrogate():
     check_continuation(many_levels().sample, chains=1, rng=1)
 
 

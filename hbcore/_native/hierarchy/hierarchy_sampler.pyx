@@ -15,10 +15,10 @@ from hbcore._native.base.rng cimport Stream, next_bits
 from hbcore._native.hierarchy.sites cimport Sites
 from hbcore._native.hierarchy.tape cimport Machine
 from hbcore._native.mcmc.checkpoint cimport Checkpoint
-from hbcore._native.mcmc.delayed_acceptance cimport Guided
-from hbcore._native.mcmc.elliptical cimport Target
+from hbcore._native.mcmc.delayed_acceptance cimport DelayedAcceptance
 from hbcore._native.mcmc.nuts cimport Nuts, Smooth
 from hbcore._native.mcmc.sampler cimport Sampler
+from hbcore._native.mcmc.target cimport Target
 
 cdef double[10] WINDOW_ENDS = [0.02, 0.04, 0.07, 0.11, 0.17, 0.26, 0.44, 0.6, 0.82, 1]  # as shares of the warm-up
 
@@ -92,7 +92,7 @@ cdef class HierarchySampler(Sampler):
     cdef Density density
     cdef Standardised standardised
     cdef Nuts nuts
-    cdef Guided elliptical
+    cdef DelayedAcceptance elliptical
     cdef list sites
     cdef void** site_updates
     cdef Effect* effects
@@ -124,7 +124,7 @@ cdef class HierarchySampler(Sampler):
             effect.slope, effect.centre = effect.value + size, effect.value + 2 * size
             effect.spread, effect.sums = effect.centre + size, self.arena.doubles(5 * size)
         if n and setup.try_elliptical:
-            self.elliptical, self.standardised = Guided(n, cost=setup.cost), Standardised()
+            self.elliptical, self.standardised = DelayedAcceptance(n, cost=setup.cost), Standardised()
             self.standardised.density, self.standardised.cancelled = density, &machine.cancelled
             self.standardised.origin, self.standardised.scale = self.nuts.metric.means, self.nuts.metric.scale
 
@@ -132,7 +132,7 @@ cdef class HierarchySampler(Sampler):
         self.cancelled = self.machine.cancelled = True
 
     @property
-    def is_guided(self):
+    def has_surrogate(self):
         return self.is_elliptical and self.elliptical.n_terms > 0
 
     def invalidate(self):

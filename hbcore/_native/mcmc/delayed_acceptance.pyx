@@ -1,44 +1,45 @@
-"""The elliptical transition for a fixed density that is not trivial to evaluate, at about one evaluation a draw.
+"""Delayed acceptance: the elliptical transition for an expensive, fixed density, at about one evaluation a draw.
 
-The warm-up's evaluations train a polynomial for log(target / reference). A move makes several independence steps on
-that guide, which cost next to nothing, and the target then accepts or rejects their result (Liu's surrogate transition,
-2001). That is exact however poor the guide; a guide that is often rejected is given up.
+The warm-up's evaluations train a polynomial surrogate for log(target / reference). A move makes several independence
+steps on the surrogate, which cost next to nothing, and the target then accepts or rejects their result (Liu, 2001;
+Christen and Fox, 2005). That is exact however poor the surrogate. One that is often rejected is given up, and a density
+with several modes gets none.
 """
 
 from libc.math cimport INFINITY, fabs, sqrt
 from libc.string cimport memcpy, memset
 
-from hbcore._native.base.rng cimport Rng, exponential, fill_normal, standard_gamma, uniform
+from hbcore._native.base.rng cimport Rng, exponential
 from hbcore._native.base.simd cimport axpy, dot
 from hbcore._native.linalg cimport dense
-from hbcore._native.linalg.cholesky cimport LogSum, add_log, sum_of
 from hbcore._native.mcmc.checkpoint cimport Checkpoint
-from hbcore._native.mcmc.elliptical cimport Elliptical, Target
-from hbcore._native.mcmc.warp cimport warp
+from hbcore._native.mcmc.slice cimport Slice, next_step, open_slice
+
+from hbcore._native.mcmc.checkpoint import CheckpointError
 
 cdef enum:
     MOST_POINTS = 2000
     RADIAL = 2        # terms before the monomials
     MOST_TERMS = 222
-    MOST_STEPS = 16   # on the guide, in a move
+    MOST_STEPS = 16   # on the surrogate, in a move
     MOST_SHRINKS = 8
-    PLAIN_EVERY = 16  # moves; the plain transition gets out of places that the guide misjudges
+    PLAIN_EVERY = 16  # moves; the plain transition gets out of places that the surrogate misjudges
 
-cdef double DEAR = 5e4  # nanoseconds for an evaluation, beside which the largest guide costs little
+cdef double EXPENSIVE = 5e4  # nanoseconds for an evaluation, beside which the largest surrogate costs little
 cdef double RIM = 1.5  # above the log ratio at the mode
 cdef double FAR = 1.5  # standard deviations of the reference
 cdef double WINDOW = 3  # of a slice step, in units such as a log sd
 cdef double DEEPEST = 4  # below the current log ratio; how much lower a point is does not matter
 
 
-cdef class Guided(Elliptical):
-    """`cost` is the rough nanoseconds of an evaluation. The cheaper that is, the less is spent on the guide."""
+cdef class DelayedAcceptance(Elliptical):
+    """`cost` is the rough nanoseconds of an evaluation. The cheaper, the smaller the surrogate."""
 
-    def __init__(self, Py_ssize_t size, Py_ssize_t least_rounds=1, Py_ssize_t most_rounds=1000, double cost=DEAR):
+    def __init__(self, Py_ssize_t size, Py_ssize_t least_rounds=1, Py_ssize_t most_rounds=1000, double cost=EXPENSIVE):
         Elliptical.__init__(self, size, least_rounds, most_rounds)
-        self.cost, self.rim = min(max(cost, 1), DEAR), INFINITY
+        self.cost, self.rim = min(max(cost, 1), EXPENSIVE), INFINITY
         cdef Py_ssize_t m = min(RADIAL + <Py_ssize_t>sqrt(self.cost), <Py_ssize_t>MOST_TERMS)  # training takes m^2
-        self.points, self.vectors = self.arena.doubles(MOST_POINTS * (size + 1)), self.arena.doubles(4 * size)
+        self.points, self.shrunk = self.arena.doubles(MOST_POINTS * (size + 1)), self.arena.doubles(size)
         self.most_terms, self.coefficients, self.terms = m, self.arena.doubles(m), self.arena.doubles(m)
         self.normal_matrix = self.arena.doubles(m * m)
         self.parents, self.variables = self.arena.ints(m), self.arena.ints(m)
@@ -51,34 +52,26 @@ cdef class Guided(Elliptical):
             self.n_points += 1
         return value
 
-    cdef double standardise(self, const double* x, double value, double* z) noexcept nogil:
-        """Find the z of x, and return log(target / reference) there."""
-        cdef LogSum slopes = LogSum(0, 1)
-        cdef double slope
-        cdef Py_ssize_t i
-        for i in range(self.size):
-            z[i] = warp(self.sides + 2 * i, x[i] - self.mode[i], &slope) - self.centre[i]
-            add_log(&slopes, slope)
-        dense.solve_lower(self.root, self.size, z, 1)
-        return value - sum_of(slopes) - self.log_reference(dot(z, z, self.size))
+    cdef double log_ratio_at(self, const double* x, double value, double* z) noexcept nogil:
+        """Find the z of x, and return log(target / reference) there, given the target's log-density."""
+        return value - self.standardise(self.components, x, z)
 
     cdef void expand(self, const double* z) noexcept nogil:
-        """For z drawn into a ball, which keeps them bounded: two powers of its length, and then its monomials.
+        """The polynomial's terms: two powers of z's length, then its monomials. z is first shrunk into a ball.
 
-        Much of what the reference gets wrong is the weight of its tails, which is a matter of length alone.
+        That keeps them bounded. Much of what the reference gets wrong is the weight of its tails, a matter of length.
         """
         cdef double squared_norm = dot(z, z, self.size), shrink = 1 / (1 + squared_norm / (16 + 4 * self.size))
         cdef double radial = squared_norm * shrink / (1 + self.size)
         cdef double* terms = self.terms
-        cdef double* drawn = self.vectors + 3 * self.size
         cdef Py_ssize_t j
         for j in range(self.size):
-            drawn[j] = z[j] * sqrt(shrink)
+            self.shrunk[j] = z[j] * sqrt(shrink)
         terms[0], terms[1], terms[RADIAL] = radial * radial, radial * radial * radial, 1
         for j in range(RADIAL + 1, self.n_terms):
-            terms[j] = terms[self.parents[j]] * drawn[self.variables[j]]
+            terms[j] = terms[self.parents[j]] * self.shrunk[self.variables[j]]
 
-    cdef double guide(self, const double* z) noexcept nogil:
+    cdef double surrogate(self, const double* z) noexcept nogil:
         self.expand(z)
         return min(max(dot(self.terms, self.coefficients, self.n_terms), self.lowest), self.highest)
 
@@ -86,6 +79,8 @@ cdef class Guided(Elliptical):
         """All monomials up to the highest degree from 3 to 6 that the points can support, or none."""
         cdef Py_ssize_t count = RADIAL + 1, first = RADIAL, last, degree, j, i
         self.n_terms = 0
+        if self.n_components > 1:
+            return
         for degree in range(1, 7):
             if RADIAL + (count - RADIAL) * (self.size + degree) // degree > min(self.n_points // 3, self.most_terms):
                 return
@@ -98,8 +93,8 @@ cdef class Guided(Elliptical):
 
     cdef void train(self) noexcept nogil:
         """By least squares, with little weight on the points that no chain would reach."""
-        cdef double* z = self.vectors
-        cdef double origin = self.standardise(self.x, self.value, z), ratio, weight
+        cdef double* z = self.z
+        cdef double origin = self.log_ratio_at(self.x, self.value, z), ratio, weight
         cdef const double* point
         cdef Py_ssize_t m, e, j
         self.choose_terms()
@@ -108,7 +103,7 @@ cdef class Guided(Elliptical):
         memset(self.coefficients, 0, m * sizeof(double))
         for e in range(self.n_points):
             point = self.points + e * (self.size + 1)
-            ratio = max(self.standardise(point, point[self.size], z) - origin, self.lowest)
+            ratio = max(self.log_ratio_at(point, point[self.size], z) - origin, self.lowest)
             weight, self.highest = 1 / (1 + min(ratio, 0) ** 2), max(self.highest, ratio)
             self.expand(z)
             axpy(weight * ratio, self.terms, self.coefficients, m)
@@ -122,73 +117,59 @@ cdef class Guided(Elliptical):
         dense.solve_lower(self.normal_matrix, m, self.coefficients, 1)
         dense.solve_upper(self.normal_matrix, m, self.coefficients, 1)
 
-    cdef void follow_guide(self, Target target, Rng* rng) noexcept nogil:
-        cdef Py_ssize_t n = self.size, i, _step
-        cdef double* z = self.vectors
-        cdef double* reached = self.vectors + n
-        cdef double* proposal = self.vectors + 2 * n
-        cdef double ratio = self.standardise(self.x, self.value, z), start = self.guide(z)
-        cdef double current = start, value, scale
-        cdef Py_ssize_t affordable = <Py_ssize_t>(0.2 * self.cost / (60 + 2 * self.n_terms))
-        memcpy(reached, z, n * sizeof(double))
+    cdef void follow_surrogate(self, Target target, Rng* rng) noexcept nogil:
+        cdef Py_ssize_t affordable = <Py_ssize_t>(0.2 * self.cost / (60 + 2 * self.n_terms)), _step
+        cdef double* reached = self.other
+        cdef double* proposal = self.proposal
+        self.enter(target, rng, False)
+        cdef double start = self.surrogate(self.z), current = start, value
+        memcpy(reached, self.z, self.size * sizeof(double))
         for _step in range(min(max(affordable, 3 * self.rounds), <Py_ssize_t>MOST_STEPS)):
-            scale = sqrt(0.5 * self.df / standard_gamma(rng, 0.5 * self.df))
-            fill_normal(rng, proposal, n)
-            for i in range(n):
-                proposal[i] *= scale
-            value = self.guide(proposal)
+            self.draw_standard(rng, proposal)
+            value = self.surrogate(proposal)
             if value > current - exponential(rng):
                 current, reached, proposal = value, proposal, reached
         self.n_tried += 1
-        if self.try_point(target, reached, ratio + current - start - exponential(rng), z):
+        if self.try_point(target, 0, reached, self.log_ratio + current - start - exponential(rng)):
             self.n_accepted += current != start
         else:
-            Elliptical.evaluate(self, target, self.x)
+            self.return_to_x(target)
 
-    cdef bint is_far(self, Py_ssize_t i, double value) noexcept nogil:
+    cdef bint is_far(self, const double* x, Py_ssize_t i) noexcept nogil:
         """Whether a coordinate is well away from the mode."""
-        cdef double slope
-        return fabs(warp(self.sides + 2 * i, value - self.mode[i], &slope)) > FAR
+        self.standardise(self.components, x, self.standard)
+        return fabs(self.warped[i]) > FAR
 
-    cdef void wander(self, Target target, Rng* rng) noexcept nogil:
-        """Where the reference is far too thin, as at the end of a bent ridge, independence steps are seldom accepted.
+    cdef void cross_thin_region(self, Target target, Rng* rng) noexcept nogil:
+        """Where the reference is far too thin, an independence step is seldom accepted, and the chain would stick.
 
-        Slice steps along each far coordinate, which stay in that region and so leave the
-        target invariant, carry the chain between its depths and its rim.
+        So slice steps are made along each far coordinate. They are confined to that region, which leaves the target
+        invariant, and carry the chain to its rim.
         """
-        cdef Py_ssize_t n = self.size, i, _attempt
-        cdef double* z = self.vectors
-        cdef double* x = self.vectors + n
-        cdef double* proposal = self.vectors + 2 * n
-        cdef double level, low, high, t, offset
+        cdef double* x = self.other
+        cdef double offset
+        cdef Slice window
+        cdef Py_ssize_t i
         cdef bint moved = True
-        if self.rim == INFINITY or not self.standardise(self.x, self.value, z) > self.rim:
+        if self.rim == INFINITY or not self.log_ratio_at(self.x, self.value, self.z) > self.rim:
             return
-        for i in range(n):
-            if not self.is_far(i, self.x[i]):
+        for i in range(self.size):
+            if not self.is_far(self.x, i):
                 continue
-            memcpy(x, self.x, n * sizeof(double))
-            level, low = self.value - exponential(rng), -WINDOW * uniform(rng)
-            high = low + WINDOW
-            for _attempt in range(MOST_SHRINKS):
-                t = low + (high - low) * uniform(rng)
-                x[i] = self.x[i] + t
-                offset = self.standardise(x, 0, proposal)  # from the log-density to the log ratio
-                moved = self.is_far(i, x[i]) and self.try_point(target, proposal, max(self.rim, level + offset), z)
-                if moved:
-                    break
-                low, high = (t, high) if t < 0 else (low, t)
+            memcpy(x, self.x, self.size * sizeof(double))
+            window = open_slice(rng, self.value, WINDOW)
+            window.attempts, moved = MOST_SHRINKS, False
+            while not moved and next_step(&window, rng):
+                x[i] = self.x[i] + window.step
+                offset = self.log_ratio_at(x, 0, self.proposal)  # from the log-density to the log ratio
+                if self.is_far(x, i):
+                    moved = self.try_point(target, 0, self.proposal, max(self.rim, window.level + offset))
         if not moved:
-            Elliptical.evaluate(self, target, self.x)
-
-    cdef bint find_mode(self, Target target) noexcept nogil:
-        cdef bint found = Elliptical.find_mode(self, target)
-        self.peak = self.value
-        return found
+            self.return_to_x(target)
 
     cdef bint works(self) noexcept nogil:
-        """Whether the guide has been tried, and is accepted often enough to repay the draws that it repeats."""
-        return self.n_accepted >= (0.6 if self.cost == DEAR else 0.9) * self.n_tried > 0
+        """Whether the surrogate has been tried, and is accepted often enough to repay the draws that it repeats."""
+        return self.n_accepted >= (0.6 if self.cost == EXPENSIVE else 0.9) * self.n_tried > 0
 
     cdef void move(self, Target target, Rng* rng, bint target_changed, bint learn) noexcept nogil:
         self.recording, self.n_moves = learn, self.n_moves + 1
@@ -196,31 +177,35 @@ cdef class Guided(Elliptical):
             self.n_points = self.n_terms = 0
             self.rim = INFINITY
         elif not learn:
-            self.wander(target, rng)
+            self.cross_thin_region(target, rng)
         if self.n_terms and self.n_moves % PLAIN_EVERY:
-            self.follow_guide(target, rng)
+            self.follow_surrogate(target, rng)
         else:
             Elliptical.move(self, target, rng, target_changed, learn)
         self.recording = False
 
     cdef void adapt(self, Py_ssize_t iteration, Py_ssize_t warmup) noexcept nogil:
-        """The reference stays as it is while a guide is in use. No guide is kept that has not been tried."""
+        """The reference stays as it is while a surrogate is in use. None is kept that has not been tried."""
         cdef bint last = iteration + 1 == warmup
         if not self.n_terms:
             Elliptical.adapt(self, iteration, warmup)
-        if last:
-            self.rim = self.standardise(self.mode, self.peak, self.vectors) + RIM
+        if last and self.n_components == 1:
+            self.locate_mode(self.components, self.point)
+            self.rim = self.log_ratio_at(self.point, self.components.peak, self.z) + RIM
         if last and not self.works():
             self.n_terms = 0
         elif last or iteration + 1 in (3 * warmup // 8, 5 * warmup // 8):
             self.train()
 
     cdef int exchange(self, Checkpoint kept) except -1:
-        if kept.restoring:  # fewer terms are the first of these
-            self.n_points = MOST_POINTS
+        if kept.restoring:  # the terms in use are the first of all that there can be
+            self.n_points, self.n_components = MOST_POINTS, 1
             self.choose_terms()
         self.n_terms = kept.count(self.n_terms, self.n_terms)
         self.n_moves = kept.count(self.n_moves % PLAIN_EVERY, PLAIN_EVERY)
         self.lowest, self.highest, self.rim = kept.real(self.lowest), kept.real(self.highest), kept.real(self.rim)
         kept.doubles(self.coefficients, self.most_terms)
-        return Elliptical.exchange(self, kept)
+        Elliptical.exchange(self, kept)
+        if self.n != self.size:
+            raise CheckpointError()
+        return 0

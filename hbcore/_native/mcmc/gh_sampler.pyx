@@ -20,8 +20,9 @@ from hbcore._native.distributions.gh cimport Hyperbola, fill_gh_log_density, mak
 from hbcore._native.distributions.gig cimport fill_gig_rows
 from hbcore._native.distributions.gig_moments cimport mean_log
 from hbcore._native.mcmc.checkpoint cimport Checkpoint
-from hbcore._native.mcmc.elliptical cimport Elliptical, Target
+from hbcore._native.mcmc.elliptical cimport Elliptical
 from hbcore._native.mcmc.sampler cimport Sampler
+from hbcore._native.mcmc.target cimport Target
 
 cdef enum:
     CHUNK = 256

@@ -1,7 +1,7 @@
 from hbcore._native.base.arena cimport Arena
 from hbcore._native.base.rng cimport Rng
 from hbcore._native.mcmc.checkpoint cimport Checkpoint
-from hbcore._native.mcmc.elliptical cimport Target
+from hbcore._native.mcmc.target cimport Target
 
 
 cdef class Smooth(Target):

@@ -1,31 +1,33 @@
 """The elliptical transition for a conditional density whose place changes from move to move, but hardly its shape.
 
-One Newton step from a fixed anchor finds the place, whatever x is, and the reference law goes there. While that fits,
-a round is one Metropolis step, over-relaxed (Adler, 1981) by enough to undo the pull of what the density is
-conditional on. A few rounds also slide, to get out of the places that the reference misjudges.
+One Newton step from a fixed anchor finds the place, whatever x is, and the reference is shifted there. While it fits,
+a round is one over-relaxed Metropolis step (Adler, 1981): the proposal lies on the far side of the mode, which offsets
+the autocorrelation that comes from the variables conditioned on. A small share of the rounds add an elliptical slice
+step, so that the chain cannot stick where the reference is too thin.
 """
 
 cimport cython
 from libc.math cimport fabs, isfinite, log1p, sqrt
 from libc.string cimport memcpy, memset
 
-from hbcore._native.base.rng cimport Rng, exponential, normal, standard_gamma, uniform
+from hbcore._native.base.rng cimport Rng, exponential, normal, uniform
 from hbcore._native.base.simd cimport dot
 from hbcore._native.linalg cimport dense
 from hbcore._native.mcmc.checkpoint cimport Checkpoint
-from hbcore._native.mcmc.elliptical cimport Elliptical, Target
+from hbcore._native.mcmc.elliptical cimport Elliptical
+from hbcore._native.mcmc.target cimport Target
 
 cdef double SLIDING = 0.08          # the share of rounds that slide while the reference fits
 cdef double LEAST_ACCEPTANCE = 0.55
 cdef double STAYING = 0.04          # the chance that all of a move's rounds are rejected
-cdef double LEAST_RECOIL = 0.4      # which makes up for rejections
+cdef double LEAST_RECOIL = 0.4      # the proposal's negative correlation with x; this much makes up for rejections
 cdef double MOST_RECOIL = 0.8       # more would leave the tails slow to mix
 cdef double PROBE = 0.01            # standard deviations
 
 
 @cython.final
 cdef class Tracking(Elliptical):
-    """If `scale_only`, just the first coordinate changes its place, and it is the log of a normal law's scale."""
+    """If `scale_only`, just the first coordinate changes its place, and it is the log of a normal's scale."""
 
     cdef Py_ssize_t n_followed
     cdef bint scale_only
@@ -35,22 +37,21 @@ cdef class Tracking(Elliptical):
     cdef double* anchor
     cdef double* gain       # from the gradient at the anchor to the shift
     cdef double* pull       # for each coordinate, the variance of its place over that about it
-    cdef double* gradient
-    cdef double* shifts     # the sums of their squares
+    cdef double* shifts     # for each coordinate, the sum of the squares of the reference's shifts
     cdef double n_shifts, n_tried, n_accepted
 
     def __init__(self, Py_ssize_t size, Py_ssize_t least_rounds, Py_ssize_t most_rounds, bint scale_only):
         Elliptical.__init__(self, size, least_rounds, most_rounds)
         self.scale_only, self.n_followed = scale_only, 1 if scale_only else size
         self.anchor, self.pull = self.arena.doubles(size), self.arena.doubles(size)
-        self.gradient, self.shifts = self.arena.doubles(size), self.arena.doubles(size)
-        self.gain = self.arena.doubles(size * size)
+        self.shifts, self.gain = self.arena.doubles(size), self.arena.doubles(size * size)
+        self.explores = False
 
     cdef bint find_mode(self, Target target) noexcept nogil:
         cdef Py_ssize_t n = self.size
         cdef bint found = Elliptical.find_mode(self, target)
-        memcpy(self.anchor, self.mode, n * sizeof(double))
-        memcpy(self.gain, self.at_mode, n * n * sizeof(double))
+        memcpy(self.anchor, self.components.mode, n * sizeof(double))
+        memcpy(self.gain, self.components.covariance, n * n * sizeof(double))
         memset(self.shifts, 0, n * sizeof(double))
         self.n_shifts = 0
         if self.scale_only and dense.cholesky(self.gain, n):  # the first coordinate's variance given the others
@@ -61,15 +62,15 @@ cdef class Tracking(Elliptical):
         return found
 
     cdef void follow(self, Target target, bint learn) noexcept nogil:
-        """Move the reference. To learn is to keep the anchor at the mean of its places."""
+        """Shift the reference to the density's place. While learning, keep the anchor at the mean of those places."""
         cdef Py_ssize_t n = self.n_followed, i
         cdef double base = self.evaluate(target, self.anchor), step, longest = 1
-        memcpy(self.mode, self.anchor, self.size * sizeof(double))
+        memcpy(self.components.mode, self.anchor, self.size * sizeof(double))
         for i in range(n):
             step = PROBE * sqrt(self.gain[i * n + i])
-            self.mode[i] += step
-            self.gradient[i] = (self.evaluate(target, self.mode) - base) / step
-            self.mode[i] = self.anchor[i]
+            self.components.mode[i] += step
+            self.gradient[i] = (self.evaluate(target, self.components.mode) - base) / step
+            self.components.mode[i] = self.anchor[i]
         if not isfinite(dot(self.gradient, self.gradient, n)):  # at the edge of a prior
             if learn:
                 memcpy(self.anchor, self.x, n * sizeof(double))
@@ -81,34 +82,31 @@ cdef class Tracking(Elliptical):
             step = dot(self.gain + i * n, self.gradient, n) / longest
             if self.scale_only:
                 step = 0.5 * log1p(max(2 * step, -0.9))
-            self.mode[i] += step
+            self.components.mode[i] += step
             if learn:
                 self.anchor[i] += step / self.n_shifts
                 self.shifts[i] += step * step * (self.n_shifts - 1) / self.n_shifts
 
-    cdef void jump(self, Target target, Rng* rng, double* z) noexcept nogil:
+    cdef void jump(self, Target target, Rng* rng) noexcept nogil:
         """The reference is normal given its scale, and so the proposal is reversible for it. If all were accepted, a
         recoil equal to the pull would leave successive draws uncorrelated.
         """
         cdef Py_ssize_t n = self.size, i
-        cdef double* proposal = self.scratch + 2 * n
-        cdef double squared_norm = dot(z, z, n), recoil
-        cdef double scale = sqrt(0.5 * (self.df + squared_norm) / standard_gamma(rng, 0.5 * (self.df + n)))
-        cdef double level = self.value + self.log_slope - self.log_reference(squared_norm) - exponential(rng)
+        cdef double scale = self.draw_scale(rng), recoil
         for i in range(n):
             if not self.has_jumped:
                 recoil = min(LEAST_RECOIL + self.pull[i], MOST_RECOIL)
             else:  # the later rounds are for the other coordinates, and must not undo the scale's recoil
                 recoil = -min(self.pull[i], MOST_RECOIL) if self.scale_only else 0
-            proposal[i] = sqrt(1 - recoil * recoil) * scale * normal(rng) - recoil * z[i]
-        self.astray = not self.try_point(target, proposal, level, z)
+            self.proposal[i] = sqrt(1 - recoil * recoil) * scale * normal(rng) - recoil * self.z[i]
+        self.astray = not self.try_point(target, 0, self.proposal, self.log_ratio - exponential(rng))
         self.n_tried += 1
         self.has_jumped = True
         self.n_accepted += not self.astray
 
-    cdef void slide(self, Target target, Rng* rng, double* z) noexcept nogil:
+    cdef void slide(self, Target target, Rng* rng) noexcept nogil:
         if not self.fits or uniform(rng) < SLIDING:
-            Elliptical.slide(self, target, rng, z)
+            Elliptical.slide(self, target, rng)
             self.astray = False
 
     cdef void move(self, Target target, Rng* rng, bint _target_changed, bint learn) noexcept nogil:
@@ -116,14 +114,14 @@ cdef class Tracking(Elliptical):
         self.has_jumped = False
         Elliptical.move(self, target, rng, True, learn)
         if self.astray:
-            self.evaluate(target, self.x)
+            self.return_to_x(target)
 
     cdef void refit(self) noexcept nogil:
         cdef Py_ssize_t n = self.size, i
         cdef double rejected = 1 - self.n_accepted / max(self.n_tried, 1)
         Elliptical.refit(self)
         for i in range(n if self.n_shifts >= 10 else 0):
-            self.pull[i] = self.shifts[i] / (self.n_shifts * self.at_mode[i * n + i])
+            self.pull[i] = self.shifts[i] / (self.n_shifts * self.components.covariance[i * n + i])
         if self.n_tried < 10:
             return
         self.fits, self.n_tried, self.n_accepted = rejected <= 1 - LEAST_ACCEPTANCE, 0, 0

@@ -1,13 +1,41 @@
-# A monotone, piecewise linear map of one coordinate, under which a skewed density is close to a standard normal one.
+# Changes of coordinates under which a posterior of variances is close to normal: one for ridges, and one for skew.
 
-from libc.math cimport sqrt
+from libc.math cimport exp, log1p, sqrt
 
 cdef enum:
     KNOTS_A_SIDE = 6
 
 
+cdef struct Ridge:
+    # Where the data fix only c sd1^2 + sd2^2, the two log sds lie along an L. They are replaced by log(sd1 / sd2) and
+    # by half the log of that sum, which makes the ridge straight. The Jacobian is one.
+    Py_ssize_t ratio, total  # the places of sd1 and sd2, and of what replaces them
+    double shift             # log(c) / 2
+
+
+cdef inline double total_over_second(const Ridge* ridge, double log_ratio) noexcept nogil:
+    cdef double t = log_ratio + ridge.shift
+    return t + 0.5 * log1p(exp(-2 * t)) if t > 0 else 0.5 * log1p(exp(2 * t))
+
+
+cdef inline void straighten(const Ridge* ridges, Py_ssize_t count, double* x) noexcept nogil:
+    cdef Py_ssize_t r
+    for r in range(count):
+        x[ridges[r].ratio] -= x[ridges[r].total]
+        x[ridges[r].total] += total_over_second(ridges + r, x[ridges[r].ratio])
+
+
+cdef inline void bend(const Ridge* ridges, Py_ssize_t count, double* x) noexcept nogil:
+    """The inverse of `straighten`."""
+    cdef Py_ssize_t r
+    for r in range(count - 1, -1, -1):
+        x[ridges[r].total] -= total_over_second(ridges + r, x[ridges[r].ratio])
+        x[ridges[r].ratio] += x[ridges[r].total]
+
+
 cdef struct Side:
-    # Distances from the mode, both increasing from zero. The last piece goes on for ever.
+    # Half of a monotone, piecewise linear warp of one coordinate, from a skewed density to a standard normal one.
+    # Both arrays are distances from the mode, increasing from zero. The last piece goes on for ever.
     double[KNOTS_A_SIDE + 1] z
     double[KNOTS_A_SIDE + 1] x
 

@@ -11,7 +11,7 @@ from hbcore._native.base.rng cimport Stream, fill_normal
 from hbcore._native.mcmc.checkpoint cimport Checkpoint
 from hbcore._native.moves.mixed_sampler cimport Setup
 
-from hbcore._native.mcmc.delayed_acceptance import Guided
+from hbcore._native.mcmc.delayed_acceptance import DelayedAcceptance
 
 cdef double DEAR = 5e4  # nanoseconds for a factorisation, from which training a guide repays its cost
 
@@ -49,7 +49,7 @@ cdef class GaussianSampler(MixedSampler):
         cdef Block block = <Block>self.blocks[0]
         steady = type(self) is GaussianSampler and self.n_blocks == 1  # nothing changes the block's density
         if steady and block.kernel.size and block.equations.layout.cost > DEAR:
-            block.kernel = Guided(block.kernel.size, block.kernel.least_rounds, block.kernel.most_rounds)
+            block.kernel = DelayedAcceptance(block.kernel.size, block.kernel.least_rounds, block.kernel.most_rounds)
         self.right_side, self.squares = self.arena.hold_doubles(right_side, setup.gram.size), total_squares
         self.side, self.work = self.arena.doubles(setup.gram.size), self.arena.doubles(setup.gram.size)
 

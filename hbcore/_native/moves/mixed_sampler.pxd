@@ -2,8 +2,9 @@ from hbcore._native.base.arena cimport Arena
 from hbcore._native.base.rng cimport Rng
 from hbcore._native.mcmc.checkpoint cimport Checkpoint
 from hbcore._native.mcmc.covariance cimport CovariancePrior
-from hbcore._native.mcmc.elliptical cimport Elliptical, Target
+from hbcore._native.mcmc.elliptical cimport Elliptical
 from hbcore._native.mcmc.sampler cimport Sampler
+from hbcore._native.mcmc.target cimport Target
 from hbcore._native.mme.equations cimport Equations
 from hbcore._native.mme.gram cimport Gram
 

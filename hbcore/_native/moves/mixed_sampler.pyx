@@ -11,6 +11,7 @@ from hbcore._native.base.rng cimport Stream, normal
 from hbcore._native.base.simd cimport cloned_void, dot
 from hbcore._native.linalg cimport dense
 from hbcore._native.mcmc.covariance cimport log_prior, read_prior, set_start
+from hbcore._native.mcmc.target cimport CORRELATION, LOG_SD, LOG_SLOPE_SD, UNKNOWN, Role
 from hbcore._native.mme.layout cimport Layout
 
 
@@ -143,6 +144,23 @@ cdef class Block(Target):
             if self.setup.terms[t].factor < factor and self.holds[self.setup.terms[t].factor]:
                 place += n_coordinates(self.setup.terms + t)
         return place
+
+    cdef Role role_of(self, Py_ssize_t i) noexcept nogil:
+        cdef Py_ssize_t t
+        cdef TermPrior* term
+        i -= self.setup.has_scalar
+        if i < 0:
+            return LOG_SD
+        for t in range(self.setup.n_terms):
+            term = self.setup.terms + t
+            if not self.holds[term.factor]:
+                continue
+            if i < term.prior.k:
+                return LOG_SD if self.gram.width[term.factor] == 1 else LOG_SLOPE_SD
+            if i < n_coordinates(term):
+                return CORRELATION
+            i -= n_coordinates(term)
+        return UNKNOWN
 
     cdef int find_mode(self) except -1 nogil:
         if not self.kernel.find_mode(self) and not self.cancelled[0]:

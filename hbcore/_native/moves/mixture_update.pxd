@@ -3,7 +3,8 @@ from hbcore._native.base.rng cimport Rng
 from hbcore._native.families.mixture cimport Mixture
 from hbcore._native.mcmc.checkpoint cimport Checkpoint
 from hbcore._native.mcmc.covariance cimport ScaleLaw
-from hbcore._native.mcmc.elliptical cimport Elliptical, Target
+from hbcore._native.mcmc.elliptical cimport Elliptical
+from hbcore._native.mcmc.target cimport Target
 from hbcore._native.moves.mixed_sampler cimport Block, MixedSampler, Watch
 
 

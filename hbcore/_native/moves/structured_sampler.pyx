@@ -16,7 +16,8 @@ from hbcore._native.families.residuals cimport Residuals
 from hbcore._native.linalg cimport dense
 from hbcore._native.mcmc.checkpoint cimport Checkpoint
 from hbcore._native.mcmc.covariance cimport CovariancePrior, log_prior, read_prior, set_start
-from hbcore._native.mcmc.elliptical cimport Elliptical, Target
+from hbcore._native.mcmc.elliptical cimport Elliptical
+from hbcore._native.mcmc.target cimport Target
 from hbcore._native.mme.gram cimport Gram
 from hbcore._native.mme.pieces cimport Pieces
 from hbcore._native.moves.gaussian_sampler cimport GaussianBlock

@@ -14,8 +14,9 @@ from hbcore._native.base.simd cimport axpy, cloned_void
 from hbcore._native.linalg.padded cimport padded_length
 from hbcore._native.mcmc.checkpoint cimport Checkpoint
 from hbcore._native.mcmc.covariance cimport CovariancePrior, log_prior, read_prior, set_start
-from hbcore._native.mcmc.elliptical cimport Elliptical, Target
+from hbcore._native.mcmc.elliptical cimport Elliptical
 from hbcore._native.mcmc.sampler cimport Sampler
+from hbcore._native.mcmc.target cimport LOG_SD, Role, Target
 from hbcore._native.statespace.augmented cimport (Augmented, add_state_moments, augmented_size, has_unclear_rank,
                                                   packed_size, place_augmented, unpack)
 from hbcore._native.statespace.kalman cimport Kalman, Series
@@ -238,6 +239,9 @@ cdef class Likelihood(Target):
             total += log_prior(self.priors + i, x + i, self.sds + i, &scratch)
             self.variances[i] = self.sds[i] * self.sds[i]
         return total + self.evaluate(NULL) if total > -INFINITY else -INFINITY
+
+    cdef Role role_of(self, Py_ssize_t _i) noexcept nogil:
+        return LOG_SD
 
 
 cdef class VarianceSampler(Sampler):

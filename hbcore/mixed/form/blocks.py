@@ -8,7 +8,9 @@ from hbcore.mixed.form.standard import StandardForm
 
 _AFFORDABLE = 2e5  # a factorisation this cheap makes a default run last a second or two
 _PATIENCE = 2.0  # sweeps of separate blocks that one joint factorisation may cost, for the sake of independent draws
-_ITERATION = 1000  # for each entry of the equations: a factorisation dearer than this loses to conjugate gradients
+_ENTANGLED_PATIENCE = 40.0  # the same where separate blocks would hardly mix
+_FEW_PARTNERS = 4  # levels of another factor that a level meets, below which the two factors are entangled
+_ITERATION = 1000  # for each entry of the equations: a factorisation that costs more loses to conjugate gradients
 _BEARABLE = 1e8  # but up to this, it is kept for its better mixing
 
 
@@ -46,14 +48,26 @@ def plan_blocks(form: StandardForm, constant_weights: bool) -> list[tuple[Layout
         for layout in sorted(
             layouts, key=lambda x: gram.n_pairs(x.members[0], f) / groups[x.members[0]].factor.n_levels
         ):
-            if joined := lay_out(
-                gram, [*layout.members, f], constant_weights, layout.cost + max(_AFFORDABLE, sweep) / 2
-            ):
+            spare = max(_AFFORDABLE, sweep) / 2
+            if any(_are_entangled(form, g, f) for g in layout.members):
+                spare = max(spare, _ENTANGLED_PATIENCE * sweep)
+            if joined := lay_out(gram, [*layout.members, f], constant_weights, layout.cost + spare):
                 layouts[layouts.index(layout)] = joined
                 break
         else:
             layouts.append(alone.get(f) or _alone(form, f, constant_weights))
+    if len(layouts) == 1:
+        return [(layouts[0], 1, 1000)]
     return [(x, _spare_rounds(sweep / len(layouts), x.cost + rows), _useful_rounds(form, sweep, x)) for x in layouts]
+
+
+def _are_entangled(form: StandardForm, f: int, g: int) -> bool:
+    """If most levels meet only one or two of the other factor's, the data fix little but sums of their effects.
+
+    Given either factor's effects, the other's variance could then barely move.
+    """
+    fewer_levels = min(form.by_size[f].factor.n_levels, form.by_size[g].factor.n_levels)
+    return form.gram.n_pairs(f, g) < _FEW_PARTNERS * fewer_levels
 
 
 def _alone(form: StandardForm, f: int, pool: bool) -> Layout:

@@ -1,4 +1,4 @@
-"""The guided transition, which a model gets when its one factorisation is dear, against quadrature."""
+"""Delayed acceptance, which a model gets when its one factorisation is expensive, against quadrature."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""The guided transition in a hierarchy. Geweke's test cannot reach it, since new data discard the guide."""
+"""Delayed acceptance in a hierarchy. Geweke's test cannot reach it, since new data discard the surrogate."""
 
 import numpy as np
 import pytest
@@ -42,10 +42,10 @@ def test_against_quadrature(sd, draws):
     assert hb.mcmc.ess_tail(found).min() > draws
 
 
-def test_a_guide_is_kept_and_survives_a_checkpoint():
+def test_a_surrogate_is_kept_and_survives_a_checkpoint():
     h, _ = one_way(2)
     sampler = HierarchySource(h, True).prepare()(Stream(np.random.default_rng(1)))
     chain = Chain(sampler, np.empty((1, 2 + GROUPS)), np.empty((1, 0)), 500, 1, 1)
     chain.advance(np.inf)
-    assert sampler.is_guided
+    assert sampler.has_surrogate
     assert_array_equal(h.sample(300, rng=1).extend(100)["theta"], h.sample(400, rng=1)["theta"])
