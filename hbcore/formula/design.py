@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -14,6 +14,7 @@ from .evaluate import Frame, about, check_contrast_names, needed_names, tests_mi
 from .factor import Factor, combination_labels, combine, level_names, plain
 from .functions import CONSTANTS, OPTIONS
 from .matrix import Matrices
+from .sparse import Matrix, is_sparse, to_dense
 from .structures import Structure
 from .syntax import Call, Name, Node, label, names_in
 from .table import Column, Table, complete_rows, examples
@@ -55,7 +56,7 @@ class Design:
     y: np.ndarray  # (n,), or (n, c) for cbind(); NaN where a trait is missing
     response_labels: tuple[Any, Any] | None  # the labels of 0 and of 1
     offset: np.ndarray | None
-    X: np.ndarray  # (n, p), Fortran order
+    X: Matrix  # (n, p), in Fortran order or sparse
     fixed_names: list[str]
     fixed_terms: dict[str, slice]  # "Intercept" is a term too
     factors: list[GroupingFactor]
@@ -72,6 +73,13 @@ class Design:
     def n_dropped(self) -> int:
         return self.n_input - len(self.y)
 
+    def with_dense_X(self, reason: str) -> "Design":
+        """`reason` names what cannot use a sparse one."""
+        if not is_sparse(self.X):
+            return self
+        way_out = f"{reason} needs it dense, so write a factor with many levels as (1 | g)"
+        return replace(self, X=to_dense(self.X, "a model matrix", way_out))
+
 
 def build_design(
     formula: str,
@@ -84,6 +92,7 @@ def build_design(
     traits: bool = False,
     categorical_response: bool = False,
     optional: Collection[str] = (),
+    sparse: bool = False,
 ) -> Design:
     """Evaluate `formula` on the rows of `data` that are complete in the columns it uses and in `row_values`.
 
@@ -92,6 +101,7 @@ def build_design(
     With `categorical_response` the response may be two labels, of which the second becomes 1.
     A row that lacks a grouping column named in `optional` is kept, with zeros in that factor's Z. The same holds for
     any grouping column that is missing in exactly the same rows, as a copy is.
+    With `sparse`, X is a sparse array if a term has many levels.
     """
     contrast_of = {name: as_contrast(kind) for name, kind in _mapping(contrasts, "contrasts").items()}
     functions = _checked_functions(functions)
@@ -132,7 +142,10 @@ def build_design(
     name = label(terms.response)
     response_names = list(trait_nodes) or ([name] if y.ndim == 1 else [f"{name}[{j + 1}]" for j in range(y.shape[1])])
     matrices = Matrices(frame, {}, contrast_of)
-    X, fixed_names, fixed_terms = matrices.fixed(terms.fixed)
+    if sparse and matrices.suits_sparse(terms.fixed):
+        X, (fixed_names, fixed_terms) = matrices.sparse_fixed(terms.fixed), matrices.fixed_names(terms.fixed)
+    else:
+        X, fixed_names, fixed_terms = matrices.fixed(terms.fixed)
     offset = matrices.offset(terms.offsets)
     factors = [_grouping_factor(matrices, grouping, spared.get(grouping.name)) for grouping in terms.groupings]
     _check_distinct(factors)

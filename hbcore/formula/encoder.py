@@ -9,7 +9,8 @@ import numpy as np
 
 from .evaluate import Frame, about, needed_names
 from .factor import Finder, combination_labels, combine
-from .matrix import Matrices
+from .matrix import CodedTerm, Matrices
+from .sparse import Matrix
 from .syntax import Node, label, names_in
 from .table import Table, complete_rows
 from .terms import Grouping, ModelTerms, model_terms
@@ -30,12 +31,16 @@ class EncodedFactor:
 class Encoded:
     """The complete rows of a new table."""
 
-    X: np.ndarray
+    X: Matrix
     offset: np.ndarray | None
     factors: list[EncodedFactor]  # empty without groups
     rows: np.ndarray | None  # positions of these rows in the table; None if they are all of it
     n_input: int
     index: Any  # the table's pandas index, or None
+
+    @property
+    def n(self) -> int:
+        return self.X.shape[0]
 
 
 @dataclass(eq=False, repr=False)
@@ -52,7 +57,13 @@ class Encoder:
     clocks: dict[str, Clock] | None = None  # by column of times; None in a model that version 0.1.0 saved
 
     def encode(
-        self, data: Any, *, groups: bool = True, unseen: bool = False, locators: Mapping[str, Locator] | None = None
+        self,
+        data: Any,
+        *,
+        groups: bool = True,
+        unseen: bool = False,
+        locators: Mapping[str, Locator] | None = None,
+        sparse: bool = False,
     ) -> Encoded:
         """Encode a table that needs no response, and with `groups=False` nothing that only random terms use.
 
@@ -73,8 +84,13 @@ class Encoder:
             EncodedFactor(grouping.name, own if rows is None else own[rows], matrices.random(grouping)[0])
             for grouping, own in zip(groupings, codes, strict=True)
         ]
-        X, offset = matrices.fixed(terms.fixed)[0], matrices.offset(terms.offsets)
-        return Encoded(X, offset, factors, rows, len(table), table.index)
+        X = matrices.sparse_fixed(terms.fixed) if sparse else matrices.fixed(terms.fixed)[0]
+        return Encoded(X, matrices.offset(terms.offsets), factors, rows, len(table), table.index)
+
+    def coded_terms(self, data: Any) -> list[CodedTerm]:
+        """How each fixed term but the intercept is coded. `data` is any table whose first row is complete."""
+        frame = self._frame(Table(data, self.clocks), np.arange(1))
+        return Matrices(frame, self.codings, {}).coded(self._terms.fixed)
 
     def random_columns(self, data: Any) -> tuple[Any, dict[str, np.ndarray]]:
         """The labels of a table's complete rows, and each grouping factor's Z. No other column is needed."""

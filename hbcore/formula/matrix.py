@@ -12,6 +12,7 @@ from .._runtime import require_memory, run_interruptibly
 from .contrasts import MAX_POLY_LEVELS, ORDERED, Contrast, contrast_matrix, contrast_names, contrast_rows
 from .evaluate import Frame, about
 from .factor import Factor, level_names, match_levels, plain
+from .sparse import Matrix, from_slots
 from .structures import Structure, is_serial, times_of
 from .syntax import Call, Node, label
 from .table import examples
@@ -28,7 +29,11 @@ from .values import (
 )
 
 _MANY_ROWS = 150_000  # from which one pass over a wide basis can outlast a user's patience after Ctrl-C
-MAX_COLUMNS = 50_000
+MAX_COLUMNS = 50_000  # dense ones
+MAX_SPARSE_COLUMNS = 10_000_000
+SPARSE_WIDTH = 200  # columns of one term from which X is sparse, however few its rows
+_SPARSE_VALUES = 2**22  # or this many entries of one term
+LEAST_SPARSE_WIDTH = 16  # a narrower term is stored in full even then
 INTERCEPT = "Intercept"
 
 ColumnName = tuple[str, ...]  # one part for each variable of the term
@@ -77,6 +82,21 @@ class Variable:
             return self.values == np.arange(n_levels, dtype=np.int32)[:, None]
         return contrast_rows(self.coding["contrast"], self.values, n_levels, self.coding["omitted"])
 
+    def has_indicators(self, full: bool) -> bool:
+        return self.is_factor and (full or (self.coding["contrast"] == "treatment" and "matrix" not in self.coding))
+
+    def mean_over_levels(self, full: bool) -> np.ndarray:
+        """Of each column. Those of a number are zero."""
+        if not self.is_factor:
+            return np.zeros(len(self.values))
+        n_levels = len(self.coding["levels"])
+        if self.has_indicators(full):
+            return np.full(self.width(full), 1 / n_levels)
+        return replace(self, values=np.arange(n_levels, dtype=np.int32)).rows(full).mean(axis=1)
+
+
+CodedTerm = list[tuple[Variable, bool]]  # each variable, and whether it is coded in full
+
 
 class Matrices:
     """Builds X and Z on a frame. A variable that `codings` lacks is learnt from the frame and added to it."""
@@ -90,6 +110,36 @@ class Matrices:
     def fixed(self, terms: TermList) -> tuple[np.ndarray, list[str], dict[str, slice]]:
         rows, names, spans = run_interruptibly(lambda: self.transposed(terms), long=self.frame.n_rows > _MANY_ROWS)
         return rows.T, _distinct(names), spans
+
+    def suits_sparse(self, terms: TermList) -> bool:
+        widest = max(map(_n_indicators, self.coded(terms)), default=0)
+        return widest >= SPARSE_WIDTH or widest * self.frame.n_rows >= _SPARSE_VALUES
+
+    def sparse_fixed(self, terms: TermList) -> Matrix:
+        """X as `hbcore.formula.sparse` describes it."""
+        n_rows, coded = self.frame.n_rows, self.coded(terms)
+        widths = list(map(_width, coded))
+        counts = [width // (_n_indicators(term) or 1) for term, width in zip(coded, widths, strict=True)]
+        _require_room(n_rows, terms.intercept + sum(counts), terms, counts)
+        if (width := terms.intercept + sum(widths)) > MAX_SPARSE_COLUMNS:
+            raise ValueError(
+                f"the model matrix would have {width:,} columns, over the limit of {MAX_SPARSE_COLUMNS:,}; "
+                "interaction(a, b) has columns for only the cells that occur"
+            )
+        values = np.empty((n_rows, terms.intercept + sum(counts)))
+        columns, slot, first = np.empty(values.shape, np.int32), int(terms.intercept), int(terms.intercept)
+        values[:, :slot], columns[:, :slot] = 1, 0
+        for nodes, term, count, size in zip(terms.terms, coded, counts, widths, strict=True):
+            factors, places = _slots(term)
+            rows = np.empty((count, n_rows))
+            self._fill(nodes, factors, rows)
+            values[:, slot : slot + count], columns[:, slot : slot + count] = rows.T, first + places
+            slot, first = slot + count, first + size
+        return from_slots(values, columns, width)
+
+    def fixed_names(self, terms: TermList) -> tuple[list[str], dict[str, slice]]:
+        names, spans = _names(terms, self.coded(terms))
+        return _distinct(names), spans
 
     def offset(self, nodes: list[Node]) -> np.ndarray | None:
         return np.sum([self.frame.numbers(node) for node in nodes], axis=0) if nodes else None
@@ -145,26 +195,28 @@ class Matrices:
         """The matrix with a row for each column, the columns' names, and the columns of each term."""
         n_rows = self.frame.n_rows
         require_memory(8 * n_rows * len(terms.terms), f"{len(terms.terms):,} terms", "use fewer")
-        coded = _code_terms([[self.variable(node) for node in term] for term in terms.terms], terms.intercept)
-        widths = [prod(variable.width(full) for variable, full in term) for term in coded]
+        coded = self.coded(terms)
+        widths = list(map(_width, coded))
         width = terms.intercept + sum(widths)
         if width + beside > MAX_COLUMNS or width * n_rows > 2**22:
             _require_room(n_rows, width + beside, terms, widths)
         matrix = np.empty((width, n_rows))
         matrix[: terms.intercept] = 1
-        names: list[ColumnName] = [(INTERCEPT,)] * terms.intercept
-        spans = {INTERCEPT: slice(0, 1)} if terms.intercept else {}
-        for nodes, term, size in zip(terms.terms, coded, widths, strict=True):
-            span = spans[term_label(nodes)] = slice(len(names), len(names) + size)
-            # The first variable changes fastest.
-            names += [parts[::-1] for parts in product(*(variable.names(full) for variable, full in term[::-1]))]
-            if len(term) == 1:
-                matrix[span] = term[0][0].rows(term[0][1])
-            else:
-                with about(term_label(nodes)):
-                    _multiply([variable.rows(full) for variable, full in term], matrix[span])
-                    self.frame.finite(matrix[span].T, "the product")
+        names, spans = _names(terms, coded)
+        for nodes, term in zip(terms.terms, coded, strict=True):
+            self._fill(nodes, [variable.rows(full) for variable, full in term], matrix[spans[term_label(nodes)]])
         return matrix, names, spans
+
+    def coded(self, terms: TermList) -> list[CodedTerm]:
+        return _code_terms([[self.variable(node) for node in term] for term in terms.terms], terms.intercept)
+
+    def _fill(self, nodes: tuple[Node, ...], factors: list[np.ndarray], out: np.ndarray) -> None:
+        if len(factors) == 1:
+            out[:] = factors[0]
+            return
+        with about(term_label(nodes)):
+            _multiply(factors, out)
+            self.frame.finite(out.T, "the product")
 
     def variable(self, node: Node) -> Variable:
         key = str(node)
@@ -247,7 +299,7 @@ def _encode(value: np.ndarray | Factor, coding: Memo) -> np.ndarray:
     return positions.take(factor.codes)
 
 
-def _code_terms(terms: list[list[Variable]], intercept: bool) -> list[list[tuple[Variable, bool]]]:
+def _code_terms(terms: list[list[Variable]], intercept: bool) -> list[CodedTerm]:
     """Pair each variable with whether it is coded in full.
 
     R's rule (Chambers and Hastie, Statistical Models in S): a factor takes contrasts if the rest of its term lies
@@ -272,6 +324,43 @@ def _code_terms(terms: list[list[Variable]], intercept: bool) -> list[list[tuple
     return coded
 
 
+def _width(term: CodedTerm) -> int:
+    return prod(variable.width(full) for variable, full in term)
+
+
+def _names(terms: TermList, coded: list[CodedTerm]) -> tuple[list[ColumnName], dict[str, slice]]:
+    """Of the columns, in which a term's first variable changes fastest; and the columns of each term."""
+    names: list[ColumnName] = [(INTERCEPT,)] * terms.intercept
+    spans = {INTERCEPT: slice(0, 1)} if terms.intercept else {}
+    for nodes, term in zip(terms.terms, coded, strict=True):
+        first = len(names)
+        names += [parts[::-1] for parts in product(*(variable.names(full) for variable, full in term[::-1]))]
+        spans[term_label(nodes)] = slice(first, len(names))
+    return names, spans
+
+
+def _n_indicators(term: CodedTerm) -> int:
+    """The number of a term's columns that share each slot of a sparse X, or zero if it is stored in full."""
+    count = prod(variable.width(full) for variable, full in term if variable.has_indicators(full))
+    return count if count >= LEAST_SPARSE_WIDTH else 0
+
+
+def _slots(term: CodedTerm) -> tuple[list[np.ndarray], np.ndarray]:
+    """The factors whose products are the values of a term's slots, and the column of each row in each slot."""
+    factors, offsets, places, stride = [], np.zeros(1, np.int32), np.zeros(1, np.int32), 1
+    is_sparse = _n_indicators(term) > 0
+    for variable, full in term:
+        if is_sparse and variable.has_indicators(full):
+            codes, omitted = variable.values, len(variable.coding["levels"]) if full else variable.coding["omitted"]
+            factors.append((codes != omitted)[None])
+            places = places + stride * np.maximum(codes - (codes >= omitted), 0)
+        else:
+            factors.append(variable.rows(full))
+            offsets = (offsets + stride * np.arange(variable.width(full), dtype=np.int32)[:, None]).ravel()
+        stride *= variable.width(full)
+    return factors, places[:, None] + offsets
+
+
 def _multiply(factors: list[np.ndarray], out: np.ndarray) -> None:
     """Every product of one row from each of `factors`, the first changing fastest."""
     size = len(factors[0])
@@ -288,7 +377,7 @@ def _require_room(n_rows: int, width: int, terms: TermList, widths: list[int]) -
     advice = "use fewer terms"
     if widths and max(widths) > 1:
         widest = term_label(terms.terms[widths.index(max(widths))])
-        advice = f"{widest!r} has {max(widths):,} columns, and a factor with many levels fits better as (1 | g)"
+        advice = f"{widest!r} has {max(widths):,} columns; give it treatment contrasts, or write it as (1 | g)"
     if width > MAX_COLUMNS:
         raise ValueError(f"the model matrix would have {width:,} columns, over the limit of {MAX_COLUMNS:,}; {advice}")
     require_memory(2 * 8 * n_rows * width, f"a model matrix of {n_rows:,} rows and {width:,} columns", advice)

@@ -10,13 +10,15 @@ from numpy.typing import ArrayLike
 from hbcore._checks import ByName
 from hbcore._fits import LikelihoodFit
 from hbcore._report import Report
-from hbcore._runtime import ConvergenceWarning, warn
+from hbcore._runtime import ConvergenceWarning, require_memory, warn
 from hbcore.mixed.analysis import components, prediction, summaries
 from hbcore.mixed.analysis.breeding import BreedingResults, OfVariances
+from hbcore.mixed.analysis.estimable import each_coefficient
 from hbcore.mixed.analysis.methods import FitPredictive
 from hbcore.mixed.analysis.weights import Weighted
 from hbcore.mixed.fitting.estimate import Estimate
 from hbcore.mixed.fitting.information import Variances
+from hbcore.mixed.form.contrasts import covariance_of
 from hbcore.mixed.form.standard import Group
 from hbcore.mixed.inference.methods import Inference
 
@@ -145,9 +147,11 @@ class MixedFit(FitPredictive, Inference, Weighted, BreedingResults, LikelihoodFi
 
     @property
     def vcov(self) -> "pd.DataFrame":
-        """The covariance matrix of `fixed`."""
+        """The covariance matrix of `fixed`. `se` and `contrast` do without it, and so serve any number of levels."""
         names = self._form.fixed_names
-        return _pandas().DataFrame(self._estimate.beta_covariance, names, names, copy=True)
+        return _pandas().DataFrame(
+            covariance_of(each_coefficient(self._form), self._estimate.beta_covariance), names, names, copy=False
+        )
 
     @property
     def cov(self) -> dict[str, "pd.DataFrame"]:
@@ -172,6 +176,7 @@ class MixedFit(FitPredictive, Inference, Weighted, BreedingResults, LikelihoodFi
                 effects = effects.add_suffix(":Intercept")
             effects = effects.T.groupby(level=0, sort=False).sum().T  # a column may be in several terms
             columns = [*effects.columns.difference(fixed.index, sort=False), *fixed.index]
+            require_memory(24 * len(effects) * len(columns), f"the coefficients of {name}", "use fixed and random")
             found[name] = effects.reindex(columns=columns, fill_value=0.0) + fixed.reindex(columns, fill_value=0.0)
         return found
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from copy import copy, deepcopy
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Self, Unpack
 
@@ -110,6 +111,7 @@ class MixedModel(Reportable):
             categorical_response=chosen.is_discrete and chosen.distribution.has_trials,
             traits=chosen.is_gaussian,
             optional=optional_columns(data, relations),
+            sparse=True,
         )
         design = build(row_values={"weights": weights, "known_se": known_se})
         if weights is not None and not design.row_values["weights"].all():
@@ -141,7 +143,16 @@ class MixedModel(Reportable):
         return self._form.design.formula
 
     @cached_property
+    def _sampled(self) -> "MixedModel":
+        """The samplers need a dense X."""
+        design = self._statement.data
+        assert isinstance(design, Design)
+        return self._stated(replace(self._statement, data=design.with_dense_X("sample()")))
+
+    @cached_property
     def _priors(self) -> Priors:
+        if self._form.fixed.flat:
+            return self._sampled._priors
         with single_blas_thread():
             return self._engine.priors(self._statement.priors)
 
@@ -184,7 +195,7 @@ class MixedModel(Reportable):
         if any(factor.structures for factor in self._form.design.factors):
             raise ValueError("sample() does not cover structured terms; use fit()")
         self._engine.before_sampling()
-        return run_chains(MixedSource(self), draws, warmup, **options)
+        return run_chains(MixedSource(self._sampled if self._form.fixed.flat else self), draws, warmup, **options)
 
     def _report(self) -> Report:
         return describe_data(self._engine, self._engine.title.capitalize())

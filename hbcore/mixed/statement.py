@@ -47,12 +47,27 @@ class Statement:
         constant_weights = self.family.is_gaussian and not self.effects and not _has_structured_residuals(design)
         with blas_threads_for(design):
             design = relate(design, self.relations, constant_weights=constant_weights)
+            if reason := self._needs_dense_X(design):
+                design = design.with_dense_X(reason)
             unshrunk = partial(_engine, family=self.family, titles=self.titles, effects=self.effects)
             if self.priors is None or not has_mixture(self.priors):
                 return unshrunk(design)
             from hbcore.mixed.engines.shrunk import ShrunkEngine
 
             return ShrunkEngine(design, self.priors, unshrunk)
+
+    def _needs_dense_X(self, design: Design) -> str | None:
+        """The option that sparse fixed effects do not cover, if there is one."""
+        options = {
+            f"the {self.family.name} family": not self.family.is_gaussian,
+            "effects=": self.effects,
+            "a residual structure": _has_structured_residuals(design),
+            "known_se": "known_se" in design.row_values,
+            "a prior of beta": self.priors and "beta" in self.priors,
+            "solver='iterative'": self.solver == "iterative",
+            "a dense relation": any(getattr(factor, "loadings", None) is not None for factor in design.factors),
+        }
+        return next((name for name, is_used in options.items() if is_used), None)
 
 
 def _has_structured_residuals(design: Design) -> bool:

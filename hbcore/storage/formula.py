@@ -9,6 +9,7 @@ from hbcore._saveable import Outside
 from hbcore.formula import Design, Encoder, GroupingFactor
 from hbcore.formula.contrasts import Contrast
 from hbcore.formula.factor import Factor
+from hbcore.formula.sparse import is_sparse
 from hbcore.formula.structures import COVARIANCES, Structure
 from hbcore.formula.terms import model_terms
 from hbcore.storage.kinds import Kind, expect, expect_codes, expect_numbers, record
@@ -38,7 +39,15 @@ def _check_design(design: Design) -> None:
     n, width = len(design.y), len(design.response_names)
     expect_numbers(design.y, (n,) if width == 1 else (n, width), "responses", finite=False)
     expect(n and not np.isinf(design.y).any() and not np.isnan(design.y).reshape(n, -1).all(axis=1).any(), "responses")
-    expect_numbers(design.X, (n, len(design.fixed_names)), "fixed columns")
+    if is_sparse(design.X):
+        X = design.X
+        expect(
+            X.shape == (n, len(design.fixed_names)) and X.nnz and (np.diff(X.indptr) == X.nnz // n).all(),
+            "fixed columns",
+        )
+        expect_numbers(X.data, (X.nnz,), "fixed columns")
+    else:
+        expect_numbers(design.X, (n, len(design.fixed_names)), "fixed columns")
     for values in [*design.row_values.values(), *([] if design.offset is None else [design.offset])]:
         expect_numbers(values, (n,), "weights or offsets")
     expect(all(type(factor) is GroupingFactor and len(factor.codes) == n for factor in design.factors), "groups")

@@ -95,7 +95,7 @@ cdef class MixedObjective(Objective):
         for f in range(gram.n_factors):
             self.blocks[f] = self.arena.doubles(gram.n_levels[f] * gram.width[f] * gram.width[f])
             self.traces[f], start = self.arena.doubles(gram.width[f] * gram.width[f]), 0
-            for k in blocks[f]:
+            for k in blocks[f] if f < gram.n_random else ():
                 self.terms[t] = Term(f, start, k, gram.n_levels[f], gram.width[f], gram.first[f] + start,
                                      self.cone.first[t], k, self.find_sampling_variance(f, start, k),
                                      self.arena.doubles(k * k))
@@ -329,7 +329,7 @@ cdef class MixedObjective(Objective):
             self.value_at(packed)
             self.equations.invert(True, self.blocks, self.traces, on_pattern)
         return [copy_of(self.blocks[f], (gram.n_levels[f], gram.width[f], gram.width[f]))
-                for f in range(gram.n_factors)]
+                for f in range(gram.n_random)]
 
     def error_products(self, point, sides):
         """R inv(C) R' times each row of `sides`: the errors' covariances with their sum so weighted, / sigma^2."""
@@ -352,7 +352,7 @@ cdef class MixedObjective(Objective):
         """At the latest point: the effects, the root of X' inv(V) X, and each factor's R."""
         cdef Gram gram = self.gram
         cdef Py_ssize_t p = gram.width[gram.n_factors]
-        roots = [copy_of(self.equations.roots[f], (gram.width[f], gram.width[f])) for f in range(gram.n_factors)]
+        roots = [copy_of(self.equations.roots[f], (gram.width[f], gram.width[f])) for f in range(gram.n_random)]
         return copy_of(self.u, gram.size), copy_of(self.fixed_root, (p, p)), roots
 
     def keep_curvature(self):
@@ -361,6 +361,11 @@ cdef class MixedObjective(Objective):
     def kept_curvature(self):
         """That of the latest step, after `keep_curvature`."""
         return None if self.latest_curvature == NULL else copy_of(self.latest_curvature, (self.cone.size,) * 2)
+
+    def log_fixed_information(self):
+        """log det(X' inv(V) X) at the latest point."""
+        cdef Py_ssize_t p = self.gram.width[self.gram.n_factors]
+        return 2 * np.log(copy_of(self.fixed_root, (p, p)).diagonal()).sum()
 
     def cross_products(self):
         """As the latest point weights them."""

@@ -24,6 +24,7 @@ cdef class Cholesky:
     cdef void multiply(self, const int* stencil, const double* panel, Py_ssize_t r, Py_ssize_t w,
                        double* out) noexcept nogil
     cdef bint factor(self) noexcept nogil
+    cdef void factor_semidefinite(self, const double* negligible, int* is_zero) noexcept nogil
     cdef void forward(self, double* x) noexcept nogil
     cdef void backward(self, double* x) noexcept nogil
     cdef void invert(self, bint with_border) noexcept nogil

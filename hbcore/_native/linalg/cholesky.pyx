@@ -238,6 +238,14 @@ cdef inline void backward_narrow(const Supernode* own, const double* block, Py_s
             z[j] -= block[i * w + j] * z[i]
 
 
+cdef cloned_void substitute(const double* block, Py_ssize_t w, Py_ssize_t n, const int* is_zero,
+                            double* row) noexcept nogil:
+    """Forward substitution through the first n rows of a triangle, leaving out those with a zero pivot."""
+    cdef Py_ssize_t j
+    for j in range(n):
+        row[j] = 0 if is_zero[j] else (row[j] - dot(row, block + j * w, j)) / block[j * w + j]
+
+
 cdef bint NEVER = False
 
 
@@ -309,6 +317,29 @@ cdef class Cholesky:
                 add_log(&logs, block[j * w + j])
         self.log_determinant = 2 * sum_of(logs)
         return True
+
+    cdef void factor_semidefinite(self, const double* negligible, int* is_zero) noexcept nogil:
+        """A column whose pivot is negligible is a combination of earlier ones. It is marked, and set to a unit vector.
+
+        Its row of L stays, so that the solution of L' x = that unit vector is in the null space.
+        """
+        cdef Py_ssize_t s, i, w, r, first
+        cdef double* block
+        cdef double* row
+        cdef double pivot
+        for s in range(self.pattern.n_supernodes):
+            block, first = self.values + self.pattern.supernodes[s].offset, self.pattern.supernodes[s].first
+            w, r = self.pattern.supernodes[s].width, self.pattern.supernodes[s].n_rows
+            for i in range(w + r):
+                if self.cancelled[0]:
+                    return
+                row = block + i * w
+                substitute(block, w, min(i, w), is_zero + first, row)
+                if i < w:
+                    pivot = row[i] - dot(row, row, i)
+                    is_zero[first + i] = not pivot > negligible[first + i]
+                    row[i] = 1 if is_zero[first + i] else sqrt(pivot)
+            self.subtract_outer(self.pattern.supernodes[s].stencil, block + w * w, r, w)
 
     cdef void forward(self, double* x) noexcept nogil:
         """Overwrite x with the solution of L z = x."""

@@ -1,17 +1,48 @@
 """The sparse Cholesky factorisation for any positive definite matrix, from Python."""
 
-from libc.math cimport INFINITY
+from libc.math cimport INFINITY, fabs
 
 from hbcore._native.base.arena cimport Arena, data_of
+from hbcore._native.base.simd cimport axpy
+from hbcore._native.linalg cimport dense
 from hbcore._native.linalg.cholesky cimport Cholesky
 from hbcore._native.linalg.ordering cimport Lists
-from hbcore._native.linalg.pattern cimport analyse
+from hbcore._native.linalg.pattern cimport Supernode, analyse
 
 import numpy as np
+
+cdef double ROUNDING = 1e-9  # in a null vector, of which one entry is one
 
 
 class TooDearError(Exception):
     """One factorisation would take more than `most_cost` nanoseconds."""
+
+
+cdef Py_ssize_t solve_in_subtree(Cholesky cholesky, Py_ssize_t column, const int* child, const int* sibling, int* queue,
+                                 double* x, int* places, double* values) noexcept nogil:
+    """Solve L' x = the column's unit vector, and count the entries that are not zero. x is zero before and after."""
+    cdef Py_ssize_t done = 0, n_queued = 1, length = 0, i, w, s
+    cdef Supernode* own
+    cdef double* block
+    queue[0], x[column] = cholesky.pattern.supernode_of_column[column], 1
+    while done < n_queued:
+        own, s = cholesky.pattern.supernodes + queue[done], child[queue[done]]
+        block, w, done = cholesky.values + own.offset, own.width, done + 1
+        for i in range(own.n_rows):
+            axpy(-x[own.rows[i]], block + (w + i) * w, x + own.first, w)
+        dense.solve_upper(block, w, x + own.first, 1)
+        for i in range(own.first, own.first + w):
+            if fabs(x[i]) > ROUNDING:
+                places[length], values[length] = i, x[i]
+                length += 1
+            else:
+                x[i] = 0
+        while s:
+            queue[n_queued], s = s - 1, sibling[s - 1]
+            n_queued += 1
+    for i in range(length):
+        x[places[i]] = 0
+    return length
 
 
 cdef class SparseSystem:
@@ -52,6 +83,45 @@ cdef class SparseSystem:
         with nogil:
             positive = self.cholesky.factor()
         return self.cholesky.log_determinant if positive else None
+
+    def pivots(self):
+        """The squares of the factor's diagonal, by the matrix's own columns."""
+        cdef double[::1] found = np.empty(self.size)
+        cdef Py_ssize_t i
+        for i in range(self.size):
+            found[i] = self.cholesky.values[self.pattern.locate(self.column_of[i], self.column_of[i])] ** 2
+        return np.asarray(found)
+
+    def null_space(self, negligible):
+        """In place of `factor`, for a semidefinite matrix, given the pivot that counts as zero in each column.
+
+        For each such column: its number, and the places and values of a null vector that is one there. The vector
+        lies within the column's subtree of the elimination tree, so no other supernode is visited.
+        """
+        cdef Arena scratch = Arena()
+        cdef Py_ssize_t count = self.pattern.n_supernodes, size = self.size, s, j, parent, length
+        own_columns = np.argsort(<int[:size]>self.column_of)
+        cdef double* limits = scratch.hold_doubles(np.asarray(negligible)[own_columns], size)
+        cdef double* x = scratch.doubles(size)
+        cdef int* is_zero = scratch.ints(size)
+        cdef int* child = scratch.ints(count)  # this and the next hold one more than a supernode's number, or zero
+        cdef int* sibling = scratch.ints(count)
+        cdef int* queue = scratch.ints(count)
+        cdef int[::1] places = np.empty(size, np.intc)
+        cdef double[::1] values = np.empty(size)
+        with nogil:
+            self.cholesky.factor_semidefinite(limits, is_zero)
+        for s in range(count):
+            if self.pattern.supernodes[s].n_rows:
+                parent = self.pattern.supernode_of_column[self.pattern.supernodes[s].rows[0]]
+                child[parent], sibling[s] = s + 1, child[parent]
+        found = []
+        for j in range(size):
+            if is_zero[j] and not self.cancelled:
+                with nogil:
+                    length = solve_in_subtree(self.cholesky, j, child, sibling, queue, x, &places[0], &values[0])
+                found.append((own_columns[j], own_columns[places[:length]], np.array(values[:length])))
+        return found
 
     def solve(self, right_sides):
         """For each row of a two-dimensional array. Between `factor` and `invert`."""

@@ -10,6 +10,7 @@ cdef class Absorption:
     cdef Coefficients coefficients
     cdef double* inverse_root  # inv(L) and E for each slot, indexed [a][b][slot]
     cdef double* whitener
+    cdef double* prior         # each slot's prior precision
     cdef double* pooled_weights
     cdef double* right_side    # this and the next two are indexed [a][level in absorbed order]
     cdef double* first_vector

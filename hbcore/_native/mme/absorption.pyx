@@ -117,7 +117,7 @@ cdef cloned_double factor_slots(Absorption self, const double* root) noexcept no
     for chunk in range((n + CHUNK - 1) // CHUNK):
         start = chunk * CHUNK
         size = min(<Py_ssize_t>CHUNK, n - start)
-        factor_chunk(root, k, self.coefficients.diagonal + start, self.coefficients.prior + start, n, size,
+        factor_chunk(root, k, self.coefficients.diagonal + start, self.prior + start, n, size,
                      self.inverse_root + start, self.whitener + start, self.scratch, &logs)
     cdef double total = sum_of(logs)
     for i in range(self.layout.n_pooled):
@@ -353,6 +353,7 @@ cdef class Absorption:
         cdef Layout layout = coefficients.layout
         cdef Py_ssize_t k = layout.k, i
         self.arena, self.layout, self.coefficients = Arena(), layout, coefficients
+        self.prior = coefficients.prior
         self.inverse_root = self.arena.doubles(k * k * layout.n_slots)
         self.whitener = self.arena.doubles(k * k * layout.n_slots)
         self.pooled_weights = self.arena.doubles(k * k * layout.n_pooled)

@@ -17,12 +17,14 @@ cdef class Equations:
     cdef bint is_probed          # whether `invert` gives only estimates
     cdef Py_ssize_t n_effects    # the members' and the fixed effects
     cdef bint has_scalars, has_blocks
+    cdef bint is_proper          # whether the flat factors have a prior
     cdef double* right_side      # this and the next three are in the reduced matrix's order
     cdef double* solution
     cdef double* forwarded       # the result of the latest `forward`
     cdef double* scales
     cdef double* scratch
 
+    cdef void make_proper(self, double root) noexcept nogil
     cdef void scale_matrix(self, bint transposed) noexcept nogil
     cdef void scale_vector(self, bint transposed) noexcept nogil
     cdef void refresh(self) noexcept nogil

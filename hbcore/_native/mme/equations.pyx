@@ -7,6 +7,7 @@ the levels, most often I. The matrix is then
         [   X'WZ R        X'WX + P]
 
 which stays positive definite when a variance is zero. P is the prior precision of the fixed effects, if any.
+A fixed factor with many levels is not in X. It is a flat factor: one with R = 1 and K = 0.
 """
 
 from libc.math cimport isfinite
@@ -107,6 +108,8 @@ cdef class Equations:
         for f in layout.members:
             self.roots[f] = self.arena.doubles(self.gram.width[f] * self.gram.width[f])
             widest = max(widest, self.gram.width[f])
+            if f >= self.gram.n_random:
+                self.roots[f][0] = 1
             if f != layout.lead:
                 self.has_scalars |= self.gram.width[f] == 1
                 self.has_blocks |= self.gram.width[f] > 1
@@ -114,6 +117,18 @@ cdef class Equations:
         self.right_side, self.solution = self.arena.doubles(size), self.arena.doubles(size)
         self.scales, self.scratch = self.arena.doubles(size), self.arena.doubles(widest * widest)
         self.forwarded = self.arena.doubles(size)
+        if layout.lead >= self.gram.n_random:
+            self.absorbed.prior = self.arena.doubles(layout.n_slots)
+
+    cdef void make_proper(self, double root) noexcept nogil:
+        """From now on the flat factors are random ones, with K = I and this R."""
+        cdef Py_ssize_t f
+        self.is_proper = True
+        if self.absorbed is not None:
+            self.absorbed.prior = self.absorbed.coefficients.prior
+        for f in range(self.gram.n_random, self.gram.n_factors):
+            if self.roots[f] != NULL:
+                self.roots[f][0] = root
 
     cdef void scale_matrix(self, bint transposed) noexcept nogil:
         """Replace the reduced matrix S with R S R', or with R' S R."""
@@ -147,7 +162,7 @@ cdef class Equations:
         cdef const Py_ssize_t* places
         cdef Supernode* supernode
         cdef Precision* prior
-        for f in range(self.gram.n_factors):
+        for f in range(self.gram.n_factors if self.is_proper else self.gram.n_random):
             if self.roots[f] == NULL:
                 continue
             prior, k, places = self.gram.precisions + f, self.gram.width[f], self.layout.prior_places[f]

@@ -30,6 +30,8 @@ cdef class Gram:
     cdef Arena arena
     cdef readonly Py_ssize_t n_rows
     cdef readonly Py_ssize_t n_factors  # grouping factors; the fixed effects follow them, as a factor with one level
+    cdef readonly Py_ssize_t n_random   # the factors after these are flat: sparse fixed effects, one for each level
+    cdef readonly Py_ssize_t n_fixed    # the equations of flat factors and of the dense fixed effects, which come last
     cdef readonly Py_ssize_t size
     cdef readonly Py_ssize_t n_values
     cdef readonly tuple shapes

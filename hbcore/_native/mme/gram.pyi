@@ -3,9 +3,13 @@ from typing import Any
 
 import numpy as np
 
+FLAT: object
+
 class Gram:
     n_rows: int
     n_factors: int
+    n_random: int
+    n_fixed: int
     size: int
     n_values: int
     shapes: tuple[tuple[int, int], ...]

@@ -13,6 +13,8 @@ import numpy as np
 
 from hbcore._runtime import require_memory
 
+FLAT = object()  # the relation of a factor whose levels are fixed effects
+
 
 cdef inline double sum_at(const double* x, const int* places, Py_ssize_t n) noexcept nogil:
     cdef double first = 0, second = 0
@@ -107,7 +109,7 @@ cdef class Gram:
 
     `shapes` gives (levels, columns) for each grouping factor and last (1, p). `patterns[f, g]`, for f < g, is the
     (start, columns) of that Block; `patterns[f, f]` is optional. `relations[f]` is None for independent levels, a
-    diagonal precision, or (CSR precision, its log-determinant).
+    diagonal precision, (CSR precision, its log-determinant), or for any of the last factors FLAT.
     """
 
     def __init__(self, shapes, Py_ssize_t n_rows, dict patterns not None, relations=None):
@@ -123,6 +125,10 @@ cdef class Gram:
             self.n_levels[f], self.width[f] = shapes[f]
             self.first[f + 1] = self.first[f] + self.n_levels[f] * self.width[f]
         self.size = self.first[count]
+        self.n_random = self.n_factors - sum([relation is FLAT for relation in self.relations])
+        self.n_fixed = self.size - self.first[self.n_random]
+        if any([self.relations[f] is not FLAT or self.width[f] != 1 for f in range(self.n_random, self.n_factors)]):
+            raise ValueError("flat factors must come last, and have one column")
         for f in range(count):
             for g in range(f, count):
                 self.add_block(self.block(f, g), f, g, patterns[f, g] if f < g < self.n_factors else None)
@@ -133,7 +139,7 @@ cdef class Gram:
         require_memory(8 * self.n_values, "the cross-products", "use fewer fixed effects or random slopes")
         self.array = np.zeros(self.n_values)
         self.values = data_of(self.array)
-        for f, relation in enumerate(self.relations):
+        for f, relation in enumerate(self.relations[:self.n_random]):
             precision, m = self.precisions + f, self.n_levels[f]
             if isinstance(relation, tuple):
                 matrix, precision.log_determinant = relation

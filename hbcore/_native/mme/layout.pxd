@@ -15,6 +15,12 @@ cdef struct Batch:
     Py_ssize_t moments   # if pooled, where these start: for each a >= b, B_a B_b' + B_b B_a' (only once if a = b)
 
 
+cdef struct Meetings:
+    # The Gram's block between the absorbed factor and another, by the absorbed factor's levels.
+    Block block
+    int* entries  # where each entry is among the Gram's own, if this is their transpose; otherwise NULL
+
+
 cdef class Layout:
     cdef Arena arena
     cdef readonly Gram gram
@@ -37,11 +43,14 @@ cdef class Layout:
     cdef int* entry_sources
     cdef Py_ssize_t** prior_places      # for a factor with a relation: where the factor stores each entry times I
     cdef object shared                  # the Coefficients of `gram`
+    cdef Layout random_part
 
-    cdef Lists find_cliques(self, list rest, const Py_ssize_t* first_node, Arena scratch) except *
+    cdef Meetings* find_meetings(self, list rest, Arena scratch) except NULL
+    cdef Lists find_cliques(self, list rest, const Meetings* meetings, const Py_ssize_t* first_node,
+                            Arena scratch) except *
     cdef int number_columns(self, list rest, const Py_ssize_t* first_node) except -1
     cdef int place_entries(self, list rest) except -1
     cdef int form_batches(self, Lists met, bint pool, Arena scratch) except -1
-    cdef int fill_batches(self, Lists met, list rest, Arena scratch) except -1
+    cdef int fill_batches(self, Lists met, list rest, const Meetings* meetings, Arena scratch) except -1
     cdef int place_block(self, const Block* block, Py_ssize_t f, Py_ssize_t g) except -1
     cdef int place_prior(self, Py_ssize_t f) except -1

@@ -8,5 +8,6 @@ class Layout:
     pattern: Pattern
     members: tuple[int, ...]
     cost: float
+    def without_flat(self) -> Layout: ...
 
 def lay_out(gram: Gram, members: Sequence[int], pool: bool = False, most_cost: float = ...) -> Layout | None: ...

@@ -49,10 +49,20 @@ cdef inline bint same_block(const double* a, const double* b, Py_ssize_t k) noex
     return True
 
 
-cdef bint would_fill(Gram gram, Py_ssize_t lead, Py_ssize_t f) noexcept:
+cdef bint would_fill(Gram gram, Py_ssize_t lead, Py_ssize_t f) except -1:
     """Whether absorbing the lead would join many related levels of f, as a herd does its cows. It then goes last."""
     return (gram.precisions[f].start != NULL and gram.n_levels[f] > gram.n_levels[lead]
-            and gram.block(lead, f).n_entries > 3 * gram.n_levels[lead])
+            and gram.n_pairs(lead, f) > 3 * gram.n_levels[lead])
+
+
+cdef Py_ssize_t choose_lead(Gram gram, list members) except -2:
+    """The factor to absorb, or -1: the largest random one, unless a flat one is larger."""
+    cdef Py_ssize_t lead = -1, f
+    for f in members:
+        if ((f == members[0] or f >= gram.n_random) and gram.is_block_diagonal(f)
+                and (lead < 0 or gram.n_levels[f] > gram.n_levels[lead] * gram.width[lead])):
+            lead = f
+    return -1 if lead < 0 or any([would_fill(gram, lead, f) for f in members if f != lead]) else lead
 
 
 cdef Lists pad_long_lists(Pattern pattern, Lists met, Py_ssize_t n_nodes, Arena scratch) except *:
@@ -91,10 +101,12 @@ def lay_out(Gram gram not None, members, bint pool=False, double most_cost=INFIN
     cdef Py_ssize_t f, e, n_nodes = 0
     cdef Lists cliques, holders
     cdef int* widths
-    layout.arena, layout.gram, layout.members, layout.lead = Arena(), gram, tuple(members), -1
+    cdef Meetings* meetings
+    layout.arena, layout.gram, layout.members = Arena(), gram, tuple(members)
     rest = list(members)
-    if rest and gram.is_block_diagonal(rest[0]) and not any([would_fill(gram, rest[0], f) for f in rest[1:]]):
-        layout.lead = rest.pop(0)
+    layout.lead = choose_lead(gram, rest)
+    if layout.lead >= 0:
+        rest.remove(layout.lead)
         pool &= gram.precisions[layout.lead].values == NULL
         layout.k, layout.n_levels = gram.width[layout.lead], gram.n_levels[layout.lead]
     for f in rest:
@@ -104,7 +116,8 @@ def lay_out(Gram gram not None, members, bint pool=False, double most_cost=INFIN
     for f in rest:
         for e in range(gram.n_levels[f]):
             widths[first_node[f] + e] = gram.width[f]
-    cliques = layout.find_cliques(rest, first_node, scratch)
+    meetings = layout.find_meetings(rest, scratch)
+    cliques = layout.find_cliques(rest, meetings, first_node, scratch)
     layout.pattern = analyse(cliques, n_nodes, widths, gram.width[gram.n_factors], most_cost)
     if layout.pattern is None:
         return None
@@ -120,31 +133,59 @@ def lay_out(Gram gram not None, members, bint pool=False, double most_cost=INFIN
         cliques = transpose(holders, layout.n_levels, scratch)
         cliques = pad_long_lists(layout.pattern, cliques, n_nodes, scratch)
         layout.form_batches(cliques, pool, scratch)
-        layout.fill_batches(cliques, rest, scratch)
+        layout.fill_batches(cliques, rest, meetings, scratch)
     return layout if layout.cost <= most_cost else None
 
 
 cdef class Layout:
     """Made by `lay_out`. Immutable, so threads share it."""
 
-    cdef Lists find_cliques(self, list rest, const Py_ssize_t* first_node, Arena scratch) except *:
+    def without_flat(self):
+        """The layout of the random factors alone, whose determinant is the one in a full likelihood."""
+        if self.gram.n_random == self.gram.n_factors:
+            return self
+        if self.random_part is None:
+            self.random_part = lay_out(self.gram, [f for f in self.members if f < self.gram.n_random])
+        return self.random_part
+
+    cdef Meetings* find_meetings(self, list rest, Arena scratch) except NULL:
+        """By factor. Only a flat lead has factors before it, and its 1 x k matrices are stored as their transposes."""
+        cdef Meetings* meetings = <Meetings*>scratch.zeros((self.gram.n_factors + 1) * sizeof(Meetings))
+        cdef Py_ssize_t f
+        cdef Block* block
+        if self.lead < 0:
+            return meetings
+        for f in [*rest, self.gram.n_factors]:
+            block = &meetings[f].block
+            block[0] = self.gram.block(min(f, self.lead), max(f, self.lead))[0]
+            if f < self.lead:
+                start, columns = self.gram.patterns[f, self.lead]
+                order = np.argsort(columns, kind="stable")
+                counts = np.bincount(columns, minlength=self.n_levels)
+                block.start = scratch.hold_offsets(np.r_[0, counts.cumsum()], self.n_levels + 1)
+                block.columns = scratch.hold_ints(np.arange(len(start) - 1).repeat(np.diff(start))[order], len(order))
+                meetings[f].entries = scratch.hold_ints(order, len(order))
+        return meetings
+
+    cdef Lists find_cliques(self, list rest, const Meetings* meetings, const Py_ssize_t* first_node,
+                            Arena scratch) except *:
         """One clique for each absorbed level, then those that hold the coupled pairs of other levels."""
         cdef Gram gram = self.gram
         cdef Py_ssize_t n_rest = len(rest), i, j, f, level, e, n_met = 0, n_pairs = 0, length = 0
         cdef Py_ssize_t* factors = scratch.hold_offsets(rest, n_rest)
-        cdef Block* block
+        cdef const Block* block
         cdef Precision* prior
         cdef Lists cliques
         for i in range(n_rest):
             f, prior = factors[i], gram.precisions + factors[i]
-            n_met += gram.block(self.lead, f).n_entries if self.lead >= 0 else 0
+            n_met += meetings[f].block.n_entries
             n_pairs += between_levels(gram, f).n_entries + (prior.start[gram.n_levels[f]] if prior.start else 0)
             for j in range(i + 1, n_rest):
                 n_pairs += gram.block(f, factors[j]).n_entries
         cliques = Lists(self.n_levels, scratch.offsets(self.n_levels + n_pairs + 1), scratch.ints(n_met + 2 * n_pairs))
         for level in range(self.n_levels):
             for i in range(n_rest):
-                block = gram.block(self.lead, factors[i])
+                block = &meetings[factors[i]].block
                 for e in range(block.start[level], block.start[level + 1]):
                     cliques.items[length] = first_node[factors[i]] + block.columns[e]
                     length += 1
@@ -275,7 +316,7 @@ cdef class Layout:
             batch.count += 1
         return 0
 
-    cdef int fill_batches(self, Lists met, list rest, Arena scratch) except -1:
+    cdef int fill_batches(self, Lists met, list rest, const Meetings* meetings, Arena scratch) except -1:
         """Give each batch its rows and its stencil, and find its cross-products in the Gram."""
         cdef Gram gram = self.gram
         cdef Pattern pattern = self.pattern
@@ -287,7 +328,8 @@ cdef class Layout:
         cdef int* stencils
         cdef int* sources
         cdef Batch* batch
-        cdef Block* block
+        cdef const Block* block
+        cdef const int* entries
         for i in range(self.n_batches):
             batch, level = self.batches + i, self.level_at[self.batches[i].first]
             batch.n_rows = p
@@ -313,13 +355,14 @@ cdef class Layout:
             for member in range(batch.count):
                 level = self.level_at[batch.first + member]
                 for a in range(n_others):
-                    block, width = gram.block(self.lead, others[a]), gram.width[others[a]]
+                    block, entries = &meetings[others[a]].block, meetings[others[a]].entries
+                    width = gram.width[others[a]]
                     if block.start == NULL:
                         note_sources(block.offset + level * k * p, k, p, batch.count, sources + (r - p) * w + member)
                         continue
                     for e in range(block.start[level], block.start[level + 1]):
                         c = self.column_of_equation[gram.first[others[a]] + block.columns[e] * width]
-                        note_sources(block.offset + e * k * width, k, width, batch.count,
+                        note_sources(block.offset + (entries[e] if entries else e) * k * width, k, width, batch.count,
                                      sources + row_of_column[c] * w + member)
             n_places += pattern.make_stencil(rows, r, NULL)
             rows += r

@@ -14,7 +14,7 @@ cdef class Rows:
     cdef double* ones  # shared by the factors whose one column is an intercept
 
     cdef int* entry_of_row(self, Py_ssize_t f, Py_ssize_t g) noexcept nogil
-    cdef int find_pairs(self, Py_ssize_t f) except -1
+    cdef int find_pairs(self, Py_ssize_t f, Py_ssize_t first_flat) except -1
     cdef void accumulate(self, const double* weights, Gram gram, double* scratch) noexcept nogil
     cdef void accumulate_into(self, const double* weights, Gram gram, double* values, double* scratch) noexcept nogil
     cdef void project(self, Py_ssize_t f, const double* weights, const double* y, double* out) noexcept nogil

@@ -10,7 +10,9 @@ class Rows:
     size: int
     shapes: list[tuple[int, int]]
     patterns: dict[tuple[int, int], tuple[np.ndarray, np.ndarray]]
-    def __init__(self, factors: Sequence[tuple[np.ndarray, int, np.ndarray]], X: np.ndarray) -> None: ...
+    def __init__(
+        self, factors: Sequence[tuple[np.ndarray, int, np.ndarray]], X: np.ndarray, n_flat: int = 0
+    ) -> None: ...
     def cross_products(self, weights: np.ndarray | None = None, relations: Sequence[Any] | None = None) -> Gram: ...
     def residualise(
         self, y: np.ndarray, centre: float, weights: np.ndarray | None = None

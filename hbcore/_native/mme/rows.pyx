@@ -138,10 +138,11 @@ cdef cloned_void add_forms(Py_ssize_t n, const int* entry_of_row, const double* 
 cdef class Rows:
     """`factors` lists (codes, n_levels, columns) for each grouping factor. Immutable, so threads share it.
 
+    In the last `n_flat` factors, which have one column, a row whose value is zero has no level.
     In the methods, weights may be NULL or None for ones, and a vector of effects covers all the equations.
     """
 
-    def __init__(self, factors, X):
+    def __init__(self, factors, X, Py_ssize_t n_flat=0):
         cdef Py_ssize_t f, n = len(X), count = len(factors) + 1
         cdef int* codes
         if n >= 2**31:
@@ -162,16 +163,16 @@ cdef class Rows:
                 raise ValueError(f"a level code is outside 0 .. {n_levels - 1}")
         self.size = self.first[count]
         for f in range(self.n_factors - 1):
-            self.find_pairs(f)
+            self.find_pairs(f, self.n_factors - n_flat)
 
     cdef int* entry_of_row(self, Py_ssize_t f, Py_ssize_t g) noexcept nogil:
         """In the Gram's block (f, g). For g = f that is the row's level."""
         return self.entries[f * (self.n_factors + 1) + g]
 
-    cdef int find_pairs(self, Py_ssize_t f) except -1:
+    cdef int find_pairs(self, Py_ssize_t f, Py_ssize_t first_flat) except -1:
         """Find the pairs of levels that share a row, for factor f and every later one."""
         cdef Arena scratch = Arena()
-        cdef Py_ssize_t n = self.n, g, level, e, count
+        cdef Py_ssize_t n = self.n, g, level, e, i, count
         cdef Lists rows = transpose(Lists(n, scratch.hold_offsets(np.arange(n + 1), n + 1), self.entry_of_row(f, f)),
                                     self.shapes[f][0], scratch)
         cdef int[::1] found = np.empty(n, np.intc)
@@ -186,11 +187,15 @@ cdef class Rows:
             codes = self.entry_of_row(g, g)
             for level in range(rows.n):
                 for e in range(rows.start[level], rows.start[level + 1]):
-                    if latest[codes[rows.items[e]]] <= start[level]:
-                        found[count] = codes[rows.items[e]]
+                    i = rows.items[e]
+                    if g >= first_flat and count and (self.columns[g][i] == 0
+                                                      or (f >= first_flat and self.columns[f][i] == 0)):
+                        continue  # it adds its zero to the first entry
+                    if latest[codes[i]] <= start[level]:
+                        found[count] = codes[i]
                         count += 1
-                        latest[codes[rows.items[e]]] = count
-                    entry_of_row[rows.items[e]] = latest[codes[rows.items[e]]] - 1
+                        latest[codes[i]] = count
+                    entry_of_row[i] = latest[codes[i]] - 1
                 start[level + 1] = count
             self.patterns[f, g] = np.asarray(start), np.array(found[:count])
         return 0

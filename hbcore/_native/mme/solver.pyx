@@ -11,7 +11,7 @@ import numpy as np
 
 
 cdef class Solver:
-    """`roots` holds each factor's R, and `gram` is as in Equations. Arrays have one vector over the equations a row."""
+    """`roots` holds each random factor's R, and `gram` is as in Equations. Each row of an array is a vector."""
 
     cdef Equations equations
     cdef Gram gram
@@ -24,6 +24,8 @@ cdef class Solver:
         self.gram = self.equations.gram
         self.equations.reduced.cancelled = &self.cancelled
         for f in layout.members:
+            if f >= self.gram.n_random:
+                break
             area = self.gram.width[f] * self.gram.width[f]
             memcpy(self.equations.roots[f], scratch.hold_doubles(roots[f], area), area * sizeof(double))
 
@@ -52,6 +54,19 @@ cdef class Solver:
                 self.equations.forward(NULL, 0)
                 self.equations.backward(NULL, out + i * size, NULL)
         return solutions
+
+    def invert(self):
+        """R inv(C) R' on the Gram's pattern, as a Gram. It comes after `factor`, and uses up the factor."""
+        cdef Arena scratch = Arena()
+        cdef Py_ssize_t f, count = self.gram.n_factors
+        cdef Gram inverse = Gram(self.gram.shapes, self.gram.n_rows, self.gram.patterns)
+        cdef double** blocks = <double**>scratch.zeros(2 * count * sizeof(double*))
+        for f in range(count):
+            blocks[f] = scratch.doubles(self.gram.n_levels[f] * self.gram.width[f] * self.gram.width[f])
+            blocks[count + f] = scratch.doubles(self.gram.width[f] * self.gram.width[f])
+        with nogil:
+            self.equations.invert(True, blocks, blocks + count, inverse.values)
+        return inverse
 
     def multiply(self, vectors):
         """[Z X]' W [Z X] x for each x."""

@@ -7,19 +7,22 @@ from itertools import combinations_with_replacement
 from typing import Any
 
 import numpy as np
+import scipy
 from scipy import special
 from scipy.optimize import minimize_scalar
 
 from hbcore._native.mme.predictor import add_effects
 from hbcore._native.mme.solver import Solver
 from hbcore.formula import Encoded
+from hbcore.formula.sparse import from_slots
 from hbcore.mixed.analysis import prediction
 from hbcore.mixed.analysis.draws import batches
 from hbcore.mixed.analysis.few_levels import FewLevels, has_few_level_error, strata
 from hbcore.mixed.equations.effort import run_job
 from hbcore.mixed.fitting.estimate import Estimate
 from hbcore.mixed.fitting.information import Variances
-from hbcore.mixed.form.standard import Group
+from hbcore.mixed.form.contrasts import side_by_side, variances_of
+from hbcore.mixed.form.standard import Group, StandardForm
 
 Part = tuple[Group, np.ndarray, np.ndarray]  # each row's level and columns, which are zero if the level is unseen
 
@@ -34,8 +37,8 @@ def predictor_errors(
     `noise` gives the variances of new errors from the residual covariances. The part that comes from fitted levels is
     taken to vary as its trait's residual variance does. Results go trait after trait.
     """
-    form, count, rows = estimate.form, len(rows.X), prediction.stacked(rows)
-    known = np.zeros(len(rows.X), bool)
+    form, count, rows = estimate.form, rows.n, prediction.stacked(rows)
+    known = np.zeros(rows.n, bool)
     for factor in rows.factors:
         known |= factor.codes >= 0
     fitted, added = np.zeros((2, len(known)))
@@ -48,7 +51,7 @@ def predictor_errors(
 
     def total(beta: np.ndarray, groups: Any, residuals: np.ndarray) -> np.ndarray:
         variances = fitted * np.repeat(by_trait(residuals) / by_trait(estimate.residuals), count)
-        variances[~known] += (X @ beta * X).sum(axis=1)
+        variances[~known] += variances_of(X, beta)
         for factor in rows.factors:
             Z = factor.Z[factor.codes < 0]
             variances[factor.codes < 0] += (Z @ groups[places[factor.name]] * Z).sum(axis=1)
@@ -114,7 +117,7 @@ def _shrinkage_errors(estimate: Estimate, rows: Encoded) -> np.ndarray:
     def predictor(at: Variances) -> np.ndarray:
         estimate.run(objective, lambda: objective.settle(at.point))
         solution = objective.state()[0]
-        beta = estimate.scale * form.fixed.to_user @ solution[form.fixed_equations]
+        beta = estimate.scale * (form.fixed.to_user @ solution[form.fixed_equations])
         effects = [estimate.effects_in(solution, groups[factor.name]) for factor in rows.factors]
         return prediction.linear_predictor(rows, beta, effects)
 
@@ -159,6 +162,9 @@ def _known_errors(estimate: Estimate, rows: Encoded, known: np.ndarray) -> np.nd
         raise ValueError(
             "a fit by iteration has no intervals for fitted levels; use sample(), or groups=False or 'new'"
         )
+    if form.fixed.flat:
+        covariance = estimate.variance * estimate.fixed_covariance(estimate.fixed_root)
+        return covariance.error_variances(_over_equations(form, rows)[known])
     gram = None
     if not estimate.engine.constant_weights:
         objective = estimate.objective()
@@ -177,6 +183,18 @@ def _known_errors(estimate: Estimate, rows: Encoded, known: np.ndarray) -> np.nd
     if left.any():
         result[left] += _solved_errors(estimate, solver, [(g, codes[left], Z[left]) for g, codes, Z in parts], starts)
     return np.maximum(result[known], 0)
+
+
+def _over_equations(form: StandardForm, rows: Encoded) -> Any:
+    """[Z X] in standard form, as a sparse array."""
+    blocks = []
+    for group in form.by_size:
+        k, shape = len(group.to_user), (rows.n, group.equations.stop - group.equations.start)
+        blocks.append(scipy.sparse.csr_array(shape))
+        for factor in [factor for factor in rows.factors if factor.name == group.factor.name]:
+            columns = np.maximum(factor.codes, 0)[:, None] * k + np.arange(k)
+            blocks[-1] += from_slots(factor.Z @ group.to_user * (factor.codes >= 0)[:, None], columns, shape[1])
+    return side_by_side([*blocks, rows.X @ form.fixed.to_user])
 
 
 def _errors_on_pattern(estimate: Estimate, parts: list[Part]) -> np.ndarray:
@@ -234,7 +252,7 @@ def _fixed_errors(estimate: Estimate, solver: Solver, rows: Encoded, starts: np.
     """The part of a' inv(C) a that involves X. `starts` are those of each factor's effects, and then of beta."""
     form, used = estimate.form, np.flatnonzero(rows.X.any(axis=0))
     places, size = {group.factor.name: group.index for group in form.groups}, starts[-1] + form.p
-    result, covariance = np.zeros(len(rows.X)), np.zeros((form.p, form.p))
+    result, covariance = np.zeros(rows.n), np.zeros((form.p, form.p))
     for batch in batches(len(used), max(4 * size, len(result))):
         own = used[batch]
         solved = _covariances(estimate, solver, starts[-1] + own, starts)

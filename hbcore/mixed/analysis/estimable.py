@@ -3,20 +3,30 @@
 from weakref import WeakKeyDictionary
 
 import numpy as np
+import scipy
 
 from hbcore.formula import Design
+from hbcore.formula.sparse import Matrix, is_sparse
+from hbcore.mixed.form.contrasts import identity_like
 from hbcore.mixed.form.standard import StandardForm
 
 _ALIASES: WeakKeyDictionary[StandardForm, tuple[np.ndarray, np.ndarray]] = WeakKeyDictionary()
 
 
-def is_estimable(form: StandardForm, L: np.ndarray) -> np.ndarray:
+def each_coefficient(form: StandardForm) -> Matrix:
+    """The rows that pick the kept columns one by one."""
+    return identity_like(form.fixed.to_user, form.p)
+
+
+def is_estimable(form: StandardForm, L: Matrix) -> np.ndarray:
     """For each row of L, which has a weight for every column, dropped or not.
 
     Its weights on the dropped columns must follow from the others as those columns of X do, whatever the coding.
     """
     if not form.dropped:
-        return np.ones(len(L), bool)
+        return np.ones(L.shape[0], bool)
+    if form.fixed.flat:
+        return form.fixed.is_estimable(L)
     if form.parts:
         return np.all([is_estimable(part, L[:, columns]) for part, columns in form.parts], axis=0)
     if form not in _ALIASES:
@@ -28,9 +38,13 @@ def is_estimable(form: StandardForm, L: np.ndarray) -> np.ndarray:
     return (np.abs(kept @ aliases - L[:, ~form.fixed.kept]) <= tolerance).all(axis=1)
 
 
-def kept_or_nan(form: StandardForm, L: np.ndarray) -> np.ndarray:
+def kept_or_nan(form: StandardForm, L: Matrix) -> Matrix:
     """The weights of the kept columns, or NaN in a row that cannot be estimated."""
-    return np.where(is_estimable(form, L)[:, None], L[:, form.fixed.kept], np.nan)
+    estimable, kept = is_estimable(form, L), L[:, form.fixed.kept]
+    if not is_sparse(L):
+        return np.where(estimable[:, None], kept, np.nan)
+    rows = np.flatnonzero(~estimable)
+    return kept + scipy.sparse.csr_array((np.full(len(rows), np.nan), (rows, 0 * rows)), kept.shape)
 
 
 def _aliases(form: StandardForm) -> tuple[np.ndarray, np.ndarray]:

@@ -4,14 +4,19 @@ The degrees of freedom are Satterthwaite's, kept within the between-within (cont
 still hold where Satterthwaite's fail, at a variance of zero.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy.linalg import solve_triangular
 
+from hbcore._native.mme.rows import Rows
 from hbcore.mixed.analysis import prediction
+from hbcore.mixed.equations.whitening import whiten
 from hbcore.mixed.fitting.estimate import Estimate
 from hbcore.mixed.fitting.information import Variances
+from hbcore.mixed.form.contrasts import identity_like, side_by_side, stored_like
 from hbcore.mixed.form.related import RelatedFactor
 from hbcore.mixed.form.standard import Group, StandardForm
 
@@ -42,11 +47,38 @@ def _stratum(form: StandardForm, group: Group, term: slice, rank: int) -> Stratu
         return Stratum(group, term, count, max(count - between.shape[1], 1), between, rank < width)
     sizes, axes = np.linalg.eigh(form.gram.part(f, f)[:, term, term])
     spanned = sizes > 1e-10 * sizes[:, -1:]
-    projected = (axes.mT @ form.gram.part(f, len(form.groups))[:, term])[spanned] / np.sqrt(sizes[spanned])[:, None]
+
+    def project(products: np.ndarray, levels: Any = slice(None)) -> np.ndarray:
+        """From Z'W x in each level, the coordinates of x on orthonormal columns of Z."""
+        scales = np.divide(1, np.sqrt(np.abs(sizes)), np.zeros_like(sizes), where=spanned)
+        return axes[levels].mT @ products[:, term] * scales[levels, :, None]
+
+    products, to_standard = _dense_products(form, group)
+    projected = project(products)[spanned]
     shares, directions = np.linalg.eigh(projected.T @ projected / form.n)  # of X's variation, between the levels
-    between, levels = directions[:, shares > 1 - 1e-6], len(projected) / width
+    between, levels = to_standard(directions[:, shares > 1 - 1e-6]), len(projected) / width
+    if form.fixed.flat:  # whose columns are judged one by one
+        by_column = []
+        for g in range(form.gram.n_random, form.gram.n_factors):
+            start, columns = form.gram.patterns[f, g]
+            squares = np.square(project(form.gram.part(f, g), np.arange(len(sizes)).repeat(np.diff(start))))
+            by_column.append(np.bincount(columns, squares.sum(axis=(1, 2)), form.gram.shapes[g][0]) / form.n)
+        own = identity_like(form.fixed.to_user, form.p)[:, np.flatnonzero(np.concatenate(by_column) > 1 - 1e-6)]
+        between = side_by_side([own, stored_like(own, between)])
     df = max(levels - between.shape[1] / width, 1)
     return Stratum(group, term, levels, df, between, rank < width)
+
+
+def _dense_products(form: StandardForm, group: Group) -> tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]:
+    """Z'W Q in each level, for whitened columns Q that span X's dense ones; and from Q's coefficients to standard."""
+    if not form.fixed.flat:
+        return form.gram.part(group.index, form.gram.n_factors), lambda coefficients: coefficients
+    Q, factor = (
+        whiten(form.design.X[:, form.fixed.dense_places].toarray(), form.weights, form.has_intercept).columns,
+        group.factor,
+    )
+    products = Rows([(factor.codes, factor.n_levels, factor.Z @ group.to_user)], Q).cross_products(form.weights)
+    return products.part(0, 1).copy(), lambda coefficients: form.fixed.regress(form.weighted((Q @ coefficients).T).T)
 
 
 def has_few_level_error(estimate: Estimate) -> bool:

@@ -80,7 +80,7 @@ class Predictive(ABC):
         """Of a model with a link."""
         from hbcore.mixed.analysis.marginal import marginal_mean, warn_if_infinite
 
-        draws, means = self._draws_for(rows), np.empty(len(rows.X))
+        draws, means = self._draws_for(rows), np.empty(rows.n)
         for part in batches(len(means), len(draws) * max([1, *(factor.Z.shape[1] for factor in rows.factors)])):
             means[part] = marginal_mean(draws, some_rows(rows, part)).mean(axis=0)
         warn_if_infinite(means)
@@ -304,7 +304,7 @@ class PosteriorPredictive(Predictive):
         table, family = np.empty((4, *_shape_of(rows))), self._engine.family
         linear = link or not family.is_discrete
         table[0] = self._mean_predictor(rows) if linear else self._mean_response(rows)
-        for part in batches(len(rows.X), len(draws) * math.prod(table.shape[1:-1])):
+        for part in batches(rows.n, len(draws) * math.prod(table.shape[1:-1])):
             own, out = some_rows(rows, part), table[..., part]
             eta = draws.predictor(own, generator)
             if new is None:
@@ -339,8 +339,8 @@ class PosteriorPredictive(Predictive):
         """
         fitted, draws = self._observations(), self._draws()
         rows = prediction.encode(self._form, None, True)
-        require_memory(8 * len(draws) * len(rows.X), "the pointwise log-likelihood", "sample fewer draws")
-        result = np.empty((len(draws), len(rows.X)))
+        require_memory(8 * len(draws) * rows.n, "the pointwise log-likelihood", "sample fewer draws")
+        result = np.empty((len(draws), rows.n))
         for part in batches(len(draws), fitted.y.size):
             result[part] = fitted.log_density(draws[part].predictor(rows), draws[part].scalars)
         return self._by_chain(result)
@@ -353,7 +353,7 @@ class PosteriorPredictive(Predictive):
         from hbcore.mixed.analysis.leave_one_out import integrate_own_effects
 
         rows = prediction.encode(self._form, None, True)
-        return integrate_own_effects(log_likelihood.reshape(-1, len(rows.X)), self._draws(), rows, self._observations())
+        return integrate_own_effects(log_likelihood.reshape(-1, rows.n), self._draws(), rows, self._observations())
 
     def _pointwise(self) -> tuple[str, Any, np.ndarray, np.ndarray]:
         design = self._form.design
@@ -393,4 +393,4 @@ def _spread_of(draws: np.ndarray, tails: np.ndarray, unbounded: bool = False) ->
 
 def _shape_of(rows: Encoded) -> tuple[int, ...]:
     """Of one draw of their predictor."""
-    return (len(rows.form.names), len(rows.X)) if isinstance(rows, prediction.TraitRows) else (len(rows.X),)
+    return (len(rows.form.names), rows.n) if isinstance(rows, prediction.TraitRows) else (rows.n,)

@@ -39,7 +39,7 @@ def new_observations(
     """Of a table's rows, whose weights, known_se or trials must be `stated` if the fitted rows had any."""
     from hbcore.mixed.analysis.structured import StructuredObservations
 
-    design, family, ones = engine.form.design, engine.family, np.ones(len(rows.X))
+    design, family, ones = engine.form.design, engine.family, np.ones(rows.n)
     if not family.is_discrete:
         name = "known_se" if engine.form.known_scale else "weights"
         needed = name in design.row_values

@@ -13,6 +13,7 @@ from hbcore._labels import by_name, in_order_of, index_of
 from hbcore._native.mme.predictor import add_effects
 from hbcore.formula import Encoded, EncodedFactor
 from hbcore.mixed.analysis.estimable import is_estimable
+from hbcore.mixed.form.contrasts import values_of
 from hbcore.mixed.form.related import RelatedFactor
 from hbcore.mixed.form.standard import StandardForm
 from hbcore.mixed.form.traits import TraitForm
@@ -49,7 +50,9 @@ def encode(form: StandardForm, data: Any, groups: bool, unseen: bool = False) ->
         rows = Encoded(design.X, design.offset, factors, design.rows, design.n_input, design.index)
     else:
         locators = {name: partial(factor.structure.locate, name=name) for name, (factor, _) in roles.items()}
-        rows = design.encoder.encode(data, groups=groups, unseen=unseen, locators=locators)
+        rows = design.encoder.encode(
+            data, groups=groups, unseen=unseen, locators=locators, sparse=bool(form.fixed.flat)
+        )
         for encoded in rows.factors:
             if encoded.name in roles and (new := encoded.codes < 0).any():  # a new id varies as a typical one does
                 encoded.Z = encoded.Z * np.where(new, roles[encoded.name][0].structure.scale, 1)[:, None]
@@ -98,7 +101,7 @@ def stacked(rows: Encoded) -> Encoded:
         EncodedFactor(f.name, np.tile(f.codes, len(traits)), np.kron(traits, f.Z)[:, form.places[f.name].argsort(None)])
         for f in rows.factors
     ]
-    return Encoded(np.kron(traits, rows.X)[:, form.fixed.kept], None, factors, None, len(traits) * len(rows.X), None)
+    return Encoded(np.kron(traits, rows.X)[:, form.fixed.kept], None, factors, None, len(traits) * rows.n, None)
 
 
 def random_columns(form: StandardForm, data: Any) -> tuple[Any, dict[str, np.ndarray]]:
@@ -115,10 +118,10 @@ def linear_predictor(rows: Encoded, beta: np.ndarray, effects: Sequence[np.ndarr
     if isinstance(rows, TraitRows):
         beta, effects = rows.form.split_by_trait(beta, zip([f.name for f in rows.factors], effects, strict=False))
     count = math.prod(beta.shape[:-1])
-    total = beta.reshape(count, beta.shape[-1]) @ rows.X.T
+    total = values_of(rows.X, beta.reshape(count, beta.shape[-1]))
     for factor, u in zip(rows.factors, effects, strict=False):
         add_effects(total, u.reshape(count, *u.shape[-2:]), factor.codes, factor.Z)
-    total = total.reshape(*beta.shape[:-1], len(rows.X))
+    total = total.reshape(*beta.shape[:-1], rows.n)
     if rows.offset is not None:
         total += rows.offset
     return total

@@ -58,7 +58,7 @@ class StructuredObservations(Observations):
             with about(key):
                 return categorical(column.values[places]).observed()
 
-        groups, series = np.zeros(len(rows.X), int), None
+        groups, series = np.zeros(rows.n, int), None
         if GROUP in known:
             labels = read(GROUP)
             places = match_levels(known[GROUP].levels, labels.levels)

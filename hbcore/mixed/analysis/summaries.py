@@ -10,7 +10,10 @@ from hbcore.formula import GroupingFactor
 from hbcore.mixed.engines.engine import Engine
 from hbcore.mixed.fitting.estimate import Estimate
 from hbcore.mixed.form.related import RelatedFactor
+from hbcore.mixed.form.standard import StandardForm
 from hbcore.mixed.parameters.table import Matrix
+
+_LONG_TABLE, _LONG_TERM, _FIRST_FEW = 60, 20, 5  # coefficients
 
 
 def describe_data(engine: Engine, title: str) -> Report:
@@ -64,6 +67,17 @@ def _structure_rows(estimate: Estimate, matrix: Matrix, rows: list) -> list:
     return [(*row[:4], "" if place else words) for place, row in enumerate(rows[: covariance.n_sds])]
 
 
+def _shown(form: StandardForm) -> np.ndarray:
+    """The coefficients to print: of a long table, the first few of each long term."""
+    if form.p <= _LONG_TABLE:
+        return np.arange(form.p)
+    shown = np.ones(len(form.design.fixed_names), bool)
+    for span in form.design.fixed_terms.values():
+        if span.stop - span.start > _LONG_TERM:
+            shown[span][_FIRST_FEW:] = False
+    return np.flatnonzero(np.resize(shown, len(form.fixed.kept))[form.fixed.kept])
+
+
 def describe_fit(estimate: Estimate, aic: float, bic: float, has_priors: bool) -> Report:
     form = estimate.form
     how = "at given variances" if estimate.given else f"fit by {estimate.likelihood.method_in_words}"
@@ -97,15 +111,18 @@ def describe_fit(estimate: Estimate, aic: float, bic: float, has_priors: bool) -
         report.heading("Random effects").table(zip(titles, zip(*rows, strict=True), strict=False))
 
     if form.p:
-        errors = np.sqrt(estimate.beta_covariance.diagonal())
+        shown = _shown(form)
+        beta, errors = estimate.beta[shown], np.sqrt(estimate.beta_covariance.diagonal()[shown])
         report.heading("Fixed effects").table(
             {
-                "": form.fixed_names,
-                "Estimate": map(format_number, estimate.beta, errors),
+                "": [form.fixed_names[j] for j in shown],
+                "Estimate": map(format_number, beta, errors),
                 "Std. Error": errors,
-                "t value" if estimate.engine.has_sigma else "z value": [f"{t:.2f}" for t in estimate.beta / errors],
+                "t value" if estimate.engine.has_sigma else "z value": [f"{t:.2f}" for t in beta / errors],
             }
         )
+        if len(shown) < form.p:
+            report.line(f"... and {form.p - len(shown):,} more, which are in fixed, se and tests().")
     if estimate.singular:
         report.heading("Singular fit").line("A variance is zero, or some random effects are perfectly correlated.")
     if fault := estimate.fault():

@@ -4,16 +4,17 @@ Cross-products square the condition number, so a covariate such as a calendar ye
 Every computation therefore runs on whitened columns, and results are mapped back at the end.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import scipy
 from scipy.linalg import lapack, qr_delete, solve_triangular
 
 _WELL_CONDITIONED = 1e-3  # the least share of a column's norm, new given earlier columns, for Cholesky to suffice
-_REDUNDANT = 1e-8  # the share of its norm about its mean at or below which a column is dropped; lm() uses 1e-7
-_ROUNDING = 1e-13  # the same, of its whole norm
+REDUNDANT = 1e-8  # the share of its norm about its mean at or below which a column is dropped; lm() uses 1e-7
+ROUNDING = 1e-13  # the same, of its whole norm
 _RIDGE = 1e-11  # of a mean square: above its rounding, and far below the square of _WELL_CONDITIONED
 _SPARSE_WORK = 1e9  # n k^2 from which it pays to look for zeros, as among the indicators of a factor with many levels
 _SPARSE_SHARE = 1 / 16  # of entries that are not zero, up to which sparse products beat BLAS
@@ -24,14 +25,44 @@ class Whitened:
     columns: np.ndarray  # (n, r), C order: the kept columns times `to_user`, with weighted mean square I
     to_user: np.ndarray  # (r, r), upper triangular: coefficients of `columns` to those of the kept columns
     kept: np.ndarray  # a mask: false for each column that the earlier ones span
+    flat: ClassVar[Sequence[Any]] = ()  # the factors of a sparse X, whose coefficients come before those of `dense`
+
+    @property
+    def dense(self) -> np.ndarray:
+        return self.columns
+
+    @property
+    def log_scale(self) -> float:
+        """The log-determinant of `to_user`."""
+        return float(np.log(self.to_user.diagonal()).sum())
+
+    def predict(self, coefficients: np.ndarray) -> np.ndarray:
+        return self.columns @ coefficients
+
+    def regress(self, weighted: np.ndarray) -> np.ndarray:
+        """The coefficients of least squares, from a vector or columns that are multiplied by the weights."""
+        return (weighted.T @ self.columns).T / len(weighted)
+
+    def solve(self, sides: np.ndarray) -> np.ndarray:
+        """With the weighted mean products of `columns`."""
+        return sides
+
+    def mean_square(self, coefficients: np.ndarray) -> float:
+        """The weighted one of `predict`."""
+        return float(coefficients @ coefficients)
 
 
 def whiten(
-    columns: np.ndarray, weights: np.ndarray | None, has_intercept: bool, centres: np.ndarray | None = None
+    columns: np.ndarray,
+    weights: np.ndarray | None,
+    has_intercept: bool,
+    centres: np.ndarray | None = None,
+    floor: Any = 0.0,
 ) -> Whitened:
     """`weights` have mean one. The intercept, if there is one, is the first column.
 
     `centres` are the columns' means if the caller has taken them out; the rows may then be any rotation of the data's.
+    A column is also dropped if the root mean square of what it adds is within its `floor`.
     """
     n, k = columns.shape
     kept = np.ones(k, bool)
@@ -45,7 +76,7 @@ def whiten(
     if not np.isfinite(square).all():
         raise ValueError("a predictor has values beyond 1e150, whose squares overflow; rescale it")
     spreads = np.sqrt(square.diagonal())
-    negligible = np.maximum(_REDUNDANT * spreads, _ROUNDING * np.abs(centres))
+    negligible = np.maximum(REDUNDANT * spreads, np.maximum(ROUNDING * np.abs(centres), floor))
     doubtful = np.maximum(_WELL_CONDITIONED * spreads, negligible)
     root, failed = lapack.dpotrf(square)
     if failed or (root.diagonal() <= doubtful).any():

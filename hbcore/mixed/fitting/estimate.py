@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Callable
-from functools import cached_property
-from typing import TypeVar
+from functools import cached_property, partial
+from typing import Any, TypeVar
 
 import numpy as np
 from scipy.linalg import lapack
 
 from hbcore._native.fitting.mixed_objective import MixedObjective
 from hbcore._native.mme.gram import Gram
+from hbcore._native.mme.solver import Solver
+from hbcore.mixed.equations.effort import run_job
 from hbcore.mixed.fitting.information import Information
 from hbcore.mixed.fitting.likelihood import MarginalLikelihood
+from hbcore.mixed.form.contrasts import BetaCovariance
 from hbcore.mixed.form.standard import Group
 
 T = TypeVar("T")
@@ -118,7 +121,7 @@ class Estimate:
         return Estimate(likelihood) if likelihood else None
 
     @cached_property
-    def beta_covariance(self) -> np.ndarray:
+    def beta_covariance(self) -> BetaCovariance:
         return self.likelihood.beta_covariance(self)
 
     def rough_errors(self) -> np.ndarray:
@@ -126,8 +129,24 @@ class Estimate:
         own = self.linearised or self
         return np.sqrt(own.variance * own.fixed_covariance(own.fixed_root).diagonal())
 
-    def fixed_covariance(self, fixed_root: np.ndarray) -> np.ndarray:
-        """The covariance of the estimate of beta at known variances, over `variance`."""
+    def inverse_at(self, point: np.ndarray, roots: list[np.ndarray]) -> Any:
+        """Henderson's equations there, factored."""
+        from hbcore.mixed.fitting.sparse_covariance import Inverse
+
+        layout, gram = self.form.layout, None
+        if not self.engine.constant_weights:
+            objective = self.objective()
+            self.run(objective, lambda: objective.settle(point))
+            gram = objective.cross_products()
+        solver = Solver(layout, roots, gram)
+        return Inverse(solver, partial(run_job, cancel=solver.cancel, cost=layout.cost, widest=layout.pattern.widest))
+
+    def fixed_covariance(self, fixed_root: np.ndarray, *elsewhere: Any) -> BetaCovariance:
+        """That of the estimate of beta at known variances, over `variance`. `elsewhere` is a point and its roots."""
+        if self.form.fixed.flat:
+            from hbcore.mixed.fitting.sparse_covariance import SparseCovariance
+
+            return SparseCovariance(self.form, partial(self.inverse_at, *(elsewhere or (self.point, self.roots))))
         if not self.form.p:
             return fixed_root
         half = self.form.fixed.to_user @ lapack.dtrtri(np.tril(fixed_root), lower=True)[0].T

@@ -8,6 +8,7 @@ import numpy as np
 
 from hbcore._native.fitting.mixed_objective import MixedObjective
 from hbcore.mixed.fitting.fixed_information import FixedInformation
+from hbcore.mixed.form.contrasts import BetaCovariance
 from hbcore.mixed.parameters.chart import Root
 from hbcore.mixed.parameters.table import Matrix
 
@@ -21,7 +22,7 @@ _STEP = 1e-4  # relative; central differences of the exact gradient then have ab
 class Variances:
     residuals: np.ndarray  # (residual group, trait, trait); (1, 1, 1) for an ordinary model
     groups: list[np.ndarray]  # each group's covariance, by its index
-    beta: np.ndarray  # the covariance of the estimate of beta
+    beta: BetaCovariance  # the covariance of the estimate of beta
     phi: float | None  # of AR(1) errors
     extras: dict[str, float]  # the family's own parameters
     point: np.ndarray  # of the objective
@@ -81,7 +82,7 @@ class Information:
         return Variances(
             estimate.likelihood.residuals_at(point, variance),
             [variance * root @ root.T for root in user_roots],
-            variance * estimate.fixed_covariance(fixed_root),
+            variance * estimate.fixed_covariance(fixed_root, point, roots),
             estimate.likelihood.phi_at(point),
             estimate.likelihood.extras_at(point),
             point,

@@ -85,10 +85,7 @@ def check_against_fixed(form: StandardForm) -> None:
     for group in form.groups:
         if group.factor.n_levels > form.p and not isinstance(group.factor, RelatedFactor):
             continue
-        # X'WX = n I, so the part of Z'WZ that X explains is (Z'WX)(X'WZ) / n.
-        cross = form.gram.part(group.index, len(form.groups))
-        total = form.gram.part(group.index, group.index).sum(axis=0)
-        unexplained = (total - np.einsum("lap,lbp->ab", cross, cross) / form.n) / total.diagonal().max()
+        unexplained = _unexplained(form, group)
         for place, term in enumerate(group.terms):  # a structure needs only some direction that is left
             if np.linalg.eigvalsh(unexplained[term, term])[-(place in group.factor.structures)] < 1e-10:
                 raise ValueError(
@@ -96,3 +93,18 @@ def check_against_fixed(form: StandardForm) -> None:
                     f"{' or '.join(group.factor.columns[term])}, so that variance cannot be identified; "
                     "remove it from the fixed or from the random terms"
                 )
+
+
+def _unexplained(form: StandardForm, group: Group) -> np.ndarray:
+    """The share of Z'WZ, summed over the levels, that X leaves; for a sparse X, of one random mix of the levels."""
+    if not form.fixed.flat:  # X'WX = n I, so the part that X explains is (Z'WX)(X'WZ) / n
+        cross = form.gram.part(group.index, len(form.groups))
+        total = form.gram.part(group.index, group.index).sum(axis=0)
+        return (total - np.einsum("lap,lbp->ab", cross, cross) / form.n) / total.diagonal().max()
+    factor, mix = group.factor, np.random.default_rng(0).normal(size=group.factor.n_levels)
+    codes = np.repeat(factor.codes[:, None], len(factor.columns), axis=1)
+    for role in factor.roles if isinstance(factor, RelatedFactor) else []:
+        codes[:, role.columns] = role.codes[:, None]
+    Z = factor.Z @ group.to_user * mix[codes]
+    left = Z - form.fixed.predict(form.fixed.regress(form.weighted(Z.T).T))
+    return form.weighted(left.T) @ left / (form.weighted(Z.T) @ Z).diagonal().max()

@@ -35,10 +35,12 @@ class _Transfer:
     mirrors: np.ndarray | None = None
 
 
-def make_rows(factors: Sequence[tuple[int, Sequence[Part]]], X: np.ndarray) -> Rows:
-    """From each factor's number of levels and its parts."""
+def make_rows(factors: Sequence[tuple[int, Sequence[Part]]], X: np.ndarray, n_flat: int = 0) -> Rows:
+    """From each factor's number of levels and its parts. The last `n_flat` are flat."""
     owned = [(f, part) for f, (_, parts) in enumerate(factors) for part in parts]
-    inner = Rows([(p.codes, factors[f][0] if p.loadings is None else len(p.loadings), p.Z) for f, p in owned], X)
+    inner = Rows(
+        [(p.codes, factors[f][0] if p.loadings is None else len(p.loadings), p.Z) for f, p in owned], X, n_flat
+    )
     if len(owned) == len(factors) and all(part.loadings is None for _, part in owned):
         return inner
 

@@ -29,14 +29,14 @@ def n_entries(gram: Gram) -> int:
 def affordable(form: "StandardForm", members: Sequence[int], pool: bool, most_cost: float) -> Layout | None:
     """The direct layout of these factors, unless the form's solver turns it down for its cost or its size."""
     dense = any(group.loadings is not None for group in form.groups)  # iterating on a dense block saves nothing
-    if form.solver == "direct" or not members or dense:
+    if form.solver == "direct" or not members or dense or form.fixed.flat:
         return lay_out(form.gram, members, pool)
     return None if form.solver == "iterative" else _within_cost(form.gram, members, pool, most_cost)
 
 
 def factored_if_cheap(form: "StandardForm") -> Layout | None:
     """The direct layout of all the factors, if solver="auto" would choose it."""
-    return _within_cost(form.gram, range(len(form.groups)), False, most_direct_cost(n_entries(form.gram)))
+    return _within_cost(form.gram, range(form.gram.n_factors), False, most_direct_cost(n_entries(form.gram)))
 
 
 def _within_cost(gram: Gram, members: Sequence[int], pool: bool, most_cost: float) -> Layout | None:
@@ -57,7 +57,7 @@ def _is_tangled(relation: Any) -> bool:
 
 def choose_layout(form: "StandardForm") -> Layout:
     most_cost = most_direct_cost(n_entries(form.gram))
-    return affordable(form, range(len(form.groups)), False, most_cost) or lay_out_iteratively(form)
+    return affordable(form, range(form.gram.n_factors), False, most_cost) or lay_out_iteratively(form)
 
 
 def lay_out_iteratively(form: "StandardForm") -> IterativeLayout:
@@ -83,12 +83,12 @@ def lay_out_iteratively(form: "StandardForm") -> IterativeLayout:
         f, first, (m, k) = group.index, group.equations.start, gram.shapes[group.index]
         own, levels, relation = (np.arange(m + 1), np.arange(m)), _levels_in_order(gram, group), gram.relations[f]
         order.append((first + k * levels[:, None] + np.arange(k)).ravel())
-        data.append((_expand(places.part(f, f), own, m), first, first))
+        data.append((expand_blocks(places.part(f, f), own, m), first, first))
         if (f, f) in gram.patterns:
-            data.append((_expand(places.part(f, f, True), gram.patterns[f, f], m), first, first))
+            data.append((expand_blocks(places.part(f, f, True), gram.patterns[f, f], m), first, first))
         for other in groups[:place]:
             low, high = sorted([f, other.index])
-            block = _expand(places.part(low, high), gram.patterns[low, high], gram.shapes[high][0])
+            block = expand_blocks(places.part(low, high), gram.patterns[low, high], gram.shapes[high][0])
             data.append((block if low == f else block.T.tocsr(), first, other.equations.start))
         values = np.ones(m) if relation is None else relation
         if isinstance(relation, tuple):
@@ -96,7 +96,7 @@ def lay_out_iteratively(form: "StandardForm") -> IterativeLayout:
             related = relations[f] = Conjugate(lower_triangle([(relation[0], 0, 0, 1.0)], levels))
             if not related.factor():
                 raise ValueError(f"the relation of {group.factor.name} is not positive definite")
-        prior.append((_expand(values[:, None, None] * np.eye(k), own, m), first, first))
+        prior.append((expand_blocks(values[:, None, None] * np.eye(k), own, m), first, first))
     rows = np.concatenate(order)
     products, precision = (
         lower_triangle([(*part, share) for part in data] + [(*part, 1 - share) for part in prior], rows)
@@ -117,7 +117,7 @@ def _levels_in_order(gram: Gram, group: "Group") -> np.ndarray:
     return order[np.argsort(idle[order], kind="stable")]
 
 
-def _expand(blocks: np.ndarray, pattern: tuple[np.ndarray, np.ndarray], n_columns: int) -> Any:
+def expand_blocks(blocks: np.ndarray, pattern: tuple[np.ndarray, np.ndarray], n_columns: int) -> Any:
     """A matrix of blocks, given by level, as a CSR array that keeps the blocks' zeros."""
     (start, columns), (_, height, width) = pattern, blocks.shape
     shape = ((len(start) - 1) * height, n_columns * width)

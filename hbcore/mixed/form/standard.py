@@ -5,16 +5,17 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import accumulate, compress, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hbcore._checks import listing
-from hbcore._native.mme.gram import Gram
+from hbcore._native.mme.gram import FLAT, Gram
 from hbcore._native.mme.layout import Layout
 from hbcore._runtime import require_memory, run_interruptibly, single_blas_thread
 from hbcore.formula import Design, GroupingFactor
+from hbcore.formula.sparse import is_sparse
 from hbcore.formula.syntax import label
 from hbcore.formula.terms import model_terms, term_label
 from hbcore.mixed.equations.whitening import Whitened, whiten
@@ -29,6 +30,7 @@ _THREADED_WORK = 2e9  # n p^2 from which BLAS threads pay; below it they only li
 
 def blas_threads_for(design: Design) -> AbstractContextManager[None]:
     n, p = design.X.shape if type(design) is Design else (0, 0)  # sums have no rows
+    p = p and design.X.size // n  # the entries of a row, if it is sparse
     return single_blas_thread() if 5000 < n * (p * p + 1) < _THREADED_WORK else nullcontext()
 
 
@@ -92,10 +94,9 @@ class StandardForm:
             )
         self.has_intercept = "Intercept" in design.fixed_terms
         self.fixed, names = self._whiten_fixed()
-        self.p = len(self.fixed.to_user)
-        self.log_fixed_scale = float(np.log(self.fixed.to_user.diagonal()).sum())
-        self.fixed_names = [name for name, kept in zip(names, self.fixed.kept, strict=True) if kept]
-        self.dropped = [name for name, kept in zip(names, self.fixed.kept, strict=True) if not kept]
+        self.p, self.log_fixed_scale = self.fixed.to_user.shape[0], self.fixed.log_scale
+        self.fixed_names = list(compress(names, self.fixed.kept.tolist()))
+        self.dropped = list(compress(names, (~self.fixed.kept).tolist()))
 
         self.by_size: list[Group] = []
         columns, first = [], 0
@@ -115,7 +116,7 @@ class StandardForm:
         self.widths = [k for widths in self.blocks for k in widths]  # of all terms
         self.fixed_equations = slice(first, first + self.p)
         self._keep_rows(columns)
-        self.gram = self._cross_products([_precision(group.factor) for group in self.by_size])
+        self.gram = self._cross_products([_precision(g.factor) for g in self.by_size] + [FLAT] * len(self.fixed.flat))
         self.gram.freeze()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -136,10 +137,15 @@ class StandardForm:
         return (1.0 if self.weights is None else float(np.mean(1 / self.weights))) / self.mean_weight
 
     def _keep_rows(self, columns: list) -> None:
-        self.rows = make_rows(columns, self.fixed.columns)
+        flat = [(n_levels, [Part(codes, Z)]) for codes, n_levels, Z in self.fixed.flat]
+        self.rows = make_rows(columns + flat, self.fixed.dense, len(flat))
 
-    def _whiten_fixed(self) -> tuple[Whitened, list[str]]:
+    def _whiten_fixed(self) -> tuple[Any, list[str]]:
         X = self.design.X
+        if is_sparse(X):
+            from hbcore.mixed.form.flat import SparseFixed  # it imports scipy.sparse
+
+            return SparseFixed(X, self.weights, self.has_intercept), self.design.fixed_names
         whitened = run_interruptibly(lambda: whiten(X, self.weights, self.has_intercept), long=X.size > _MANY_VALUES)
         return whitened, self.design.fixed_names
 
@@ -187,13 +193,13 @@ class StandardForm:
     @cached_property
     def constant(self) -> np.ndarray | None:
         """The coefficients of the whitened X that give a column of ones, if any do."""
-        coefficients = self.weighted(np.ones(self.n)) @ self.fixed.columns / self.n
-        return coefficients if coefficients @ coefficients > 1 - 1e-9 else None
+        coefficients = self.fixed.regress(self.weighted(np.ones(self.n)))
+        return coefficients if self.fixed.mean_square(coefficients) > 1 - 1e-9 else None
 
     def recoded(self, codings: dict[str, Any]) -> np.ndarray:
-        """The coefficients of the whitened X that give X under other contrasts: a projection, as it is orthonormal."""
+        """The coefficients of the whitened X that give X under other contrasts."""
         X = replace(self.design.encoder, codings=codings).encode(self.design.predictors, groups=False).X
-        return self.weighted(self.fixed.columns.T) @ X / self.n
+        return self.fixed.regress(self.weighted(X.T).T)
 
     def are_alike(self, first: GroupingFactor, second: GroupingFactor) -> bool:
         """Whether two factors make the same groups of rows."""
@@ -222,9 +228,14 @@ class StandardForm:
         if not 1e-150 < (size := max(high, -low)) < 1e150 and size != 0:
             raise ValueError(f"the response {name} is of the order of {size:.0e}, whose square is out of range")
         middle = (low + high) / 2 if self.has_intercept else 0.0
-        origin, right_side, squares = self._residualise(centred, middle)
-        if self.has_intercept:
-            origin[0] += middle
+        if self.fixed.flat:
+            origin = self.fixed.regress(self.weighted(centred - middle))
+            rest, right_side, squares = self._residualise(centred - self.fixed.predict(origin), middle)
+            origin[len(origin) - len(rest) :] += rest
+            origin += 0 if self.constant is None else middle * self.constant
+        else:
+            origin, right_side, squares = self._residualise(centred, middle)
+            origin[: self.has_intercept] += middle
         scale = self.mean_weight**-0.5 if self.known_scale else (squares / self.n) ** 0.5
         if not self.known_scale and scale <= 1e-13 * (high - low) + 2e-16 * size:
             raise ValueError(f"the fixed effects reproduce {name} exactly, so no variance can be estimated")

@@ -65,4 +65,5 @@ def _is_discrete(fit: "MixedFit") -> bool:
 
 def _same_fixed(a: StandardForm, b: StandardForm) -> bool:
     """Restricted likelihoods compare only for the very same X."""
-    return np.array_equal(a.design.X, b.design.X) and np.array_equal(offset_of(a), offset_of(b))
+    first, second = a.design.X, b.design.X
+    return first.shape == second.shape and not (first != second).sum() and np.array_equal(offset_of(a), offset_of(b))

@@ -10,6 +10,7 @@ from hbcore._report import Report, Reportable
 from hbcore.mcmc import Posterior, Run, Variable
 from hbcore.mixed.analysis.estimable import is_estimable
 from hbcore.mixed.engines.engine import Engine
+from hbcore.mixed.form.contrasts import values_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -29,7 +30,7 @@ class PosteriorMeans(Reportable):
 
         self._grid = Grid(engine.form, by, at or {})
         self._form, (self._L, offsets) = engine.form, self._grid.rows()
-        self._means = beta @ self._L[:, self._form.fixed.kept].T + offsets
+        self._means = values_of(self._L[:, self._form.fixed.kept], beta) + offsets
         self.draws = np.where(is_estimable(self._form, self._L), self._means, np.nan)
         self.table = summarise(self.draws, self._grid.index)
 

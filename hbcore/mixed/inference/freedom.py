@@ -3,8 +3,10 @@
 import numpy as np
 
 from hbcore._checks import as_choice
+from hbcore.formula.sparse import Matrix
 from hbcore.mixed.analysis.few_levels import FewLevels, has_few_level_error
 from hbcore.mixed.fitting.estimate import Estimate
+from hbcore.mixed.form.contrasts import covariance_of, stored_like, variances_of
 
 
 class Asymptotic:
@@ -13,31 +15,31 @@ class Asymptotic:
     def __init__(self, estimate: Estimate) -> None:
         self.estimate, self.covariance = estimate, estimate.beta_covariance
 
-    def of_each(self, L: np.ndarray) -> np.ndarray:
+    def of_each(self, L: Matrix) -> np.ndarray:
         """The degrees of freedom of each row's t statistic."""
-        return np.full(len(L), np.inf)
+        return np.full(L.shape[0], np.inf)
 
-    def of_all(self, L: np.ndarray) -> tuple[float, float]:
+    def of_all(self, L: Matrix) -> tuple[float, float]:
         """For independent rows: the denominator's degrees of freedom, and the factor by which to scale F."""
         return np.inf, 1.0
 
 
 class Satterthwaite(Asymptotic):
-    def of_each(self, L: np.ndarray) -> np.ndarray:
-        variances = (L @ self.estimate.beta_covariance * L).sum(axis=1)
-        relative = self.estimate.information.variance_of(lambda at: (L @ at.beta * L).sum(axis=1) / variances)
+    def of_each(self, L: Matrix) -> np.ndarray:
+        variances = variances_of(L, self.estimate.beta_covariance)
+        relative = self.estimate.information.variance_of(lambda at: variances_of(L, at.beta) / variances)
         with np.errstate(divide="ignore"):
             return 2 / relative
 
-    def of_all(self, L: np.ndarray) -> tuple[float, float]:
+    def of_all(self, L: Matrix) -> tuple[float, float]:
         """Fai and Cornelius (1996): match the mean of F, a sum of squared t statistics of uncorrelated rows."""
-        freedom = self.of_each(np.linalg.eigh(L @ self.covariance @ L.T)[1].T @ L)
-        if len(L) == 1 or np.isinf(freedom).all():
+        freedom = self.of_each(stored_like(L, np.linalg.eigh(covariance_of(L, self.covariance))[1].T) @ L)
+        if len(freedom) == 1 or np.isinf(freedom).all():
             return float(freedom[0]), 1.0
         if (freedom <= 2).any():
             return min(float(freedom.max()), 2.0), 1.0
         excess = np.sum(2 / (freedom - 2))
-        return float(2 + 2 * len(L) / excess), 1.0
+        return float(2 + 2 * len(freedom) / excess), 1.0
 
 
 class WithoutSigma(Satterthwaite):
@@ -47,8 +49,8 @@ class WithoutSigma(Satterthwaite):
         self.estimate, self._levels = estimate, FewLevels(estimate)
         self.covariance = self._levels.covariance
 
-    def of_each(self, L: np.ndarray) -> np.ndarray:
-        return np.where(np.isnan(L).any(axis=1), np.nan, self._levels.freedom(super().of_each(L), L))
+    def of_each(self, L: Matrix) -> np.ndarray:
+        return np.where(np.isnan(L.sum(axis=1)), np.nan, self._levels.freedom(super().of_each(L), L))
 
 
 def reference(estimate: Estimate, df: str) -> Asymptotic:

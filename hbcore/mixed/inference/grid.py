@@ -8,12 +8,15 @@ import numpy as np
 import pandas as pd
 
 from hbcore._checks import as_choice, as_names, hint, listing, unmasked
+from hbcore._runtime import require_memory
 from hbcore.formula.factor import Factor
+from hbcore.formula.sparse import Matrix, from_slots, is_sparse
 from hbcore.formula.syntax import names_in
 from hbcore.formula.table import native_order
 from hbcore.formula.terms import model_terms, term_label
 from hbcore.formula.times import kind_of_times
 from hbcore.formula.values import categorical, numeric
+from hbcore.mixed.form.contrasts import side_by_side
 from hbcore.mixed.form.standard import StandardForm
 
 MOST_CELLS = 1_000_000
@@ -37,7 +40,7 @@ class Grid:
                 raise ValueError(f"{name!r} is not a fixed predictor; they are {listing(table)}{hint(name, table)}")
         self._terms = model_terms(encoder.formula, encoder.dot).fixed
         as_factors = [node for node in self._terms.variables() if "levels" in encoder.codings[str(node)]]
-        discrete = {name for node in as_factors for name in names_in(node)}
+        discrete = {name: len(encoder.codings[str(node)]["levels"]) for node in as_factors for name in names_in(node)}
         self.values: dict[str, np.ndarray] = {}
         for name, column in table.items():
             if name in at:
@@ -48,7 +51,7 @@ class Grid:
                 self.values[name] = numeric(column).mean(keepdims=True)
             elif name in discrete or name in by or isinstance(column, Factor):
                 self.values[name] = categorical(column).levels
-                if not isinstance(column, Factor) and len(self.values[name]) > _FEW_VALUES:
+                if not isinstance(column, Factor) and len(self.values[name]) > max(_FEW_VALUES, discrete.get(name, 0)):
                     raise ValueError(f"{name!r} has too many values to list; choose some with at={{{name!r}: [...]}}")
             elif column.dtype.kind in "Mm":
                 self.values[name] = column.min() + (column - column.min()).mean(keepdims=True)
@@ -87,23 +90,37 @@ class Grid:
         places = dict(zip(varying, np.indices(shape).reshape(len(shape), -1), strict=True))
         first = np.zeros(prod(shape), int)
         table = {name: values[places.get(name, first)] for name, values in self.values.items()}
-        rows = self._form.design.encoder.encode(table, groups=False)
+        rows = self._form.design.encoder.encode(table, groups=False, sparse=bool(self._form.fixed.flat))
         if rows.rows is not None:
             raise ValueError("at= has missing values")
         return rows
 
-    def rows(self) -> tuple[np.ndarray, np.ndarray]:
+    def rows(self) -> tuple[Matrix, np.ndarray]:
         """L, with a row for each combination of `by`, and the offsets. It keeps the dropped columns.
 
         A term is averaged over its own factors alone, so the whole grid is never formed.
         """
         form, rows = self._form, self._encode(self._by)
-        L = np.array(rows.X)
+        spans, shape = form.design.fixed_terms, [len(self.values[name]) for name in self._by]
+        blocks = {name: rows.X[:, span] for name, span in spans.items()}
+        places = dict(zip(self._by, np.indices(shape).reshape(len(shape), -1), strict=True))
         for term in self._terms.terms:
             names = dict.fromkeys(name for node in term for name in names_in(node))
             if others := [name for name in names if name in self.values and name not in self._by]:
-                span = form.design.fixed_terms[term_label(term)]
-                L[:, span] = (
-                    self._encode(self._by + others).X[:, span].reshape(len(L), -1, span.stop - span.start).mean(1)
-                )
-        return L, np.zeros(len(L)) if rows.offset is None else rows.offset
+                own, cells = [name for name in self._by if name in names], np.zeros(rows.n, int)
+                for name in own:
+                    cells = cells * len(self.values[name]) + places[name]
+                X, count = self._encode(own + others).X[:, spans[term_label(term)]], cells.max() + 1
+                means = _means_of_runs(X, count)
+                require_memory(40 * means.size // count * rows.n, "the marginal means", "choose values with at=")
+                blocks[term_label(term)] = means[cells]
+        L = side_by_side([rows.X[:, :0], *blocks.values()])
+        return L, np.zeros(rows.n) if rows.offset is None else rows.offset
+
+
+def _means_of_runs(X: Matrix, count: int) -> Matrix:
+    """Of `count` runs of rows, all of one length."""
+    length = X.shape[0] // count
+    if not is_sparse(X):
+        return X.reshape(count, length, -1).mean(axis=1)
+    return from_slots(np.full((count, length), 1 / length), np.arange(X.shape[0]), X.shape[0]) @ X

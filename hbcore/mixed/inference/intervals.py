@@ -7,6 +7,7 @@ import pandas as pd
 from scipy import optimize, special
 
 from hbcore._checks import as_names, hint, listing
+from hbcore.mixed.analysis.estimable import each_coefficient
 from hbcore.mixed.analysis.few_levels import Stratum, strata
 from hbcore.mixed.fitting.estimate import Estimate
 from hbcore.mixed.inference.freedom import reference
@@ -32,7 +33,7 @@ def wald_limits(estimate: Estimate, parameters: Parameters, level: float) -> np.
     """The t tests' for beta, a shifted chi-squared for a factor's sds, and otherwise normal on an unbounded scale."""
     p, values = estimate.form.p, parameters.of(estimate)
     limits = np.full((len(values), 2), np.nan)
-    limits[:p] = t_table(reference(estimate, "satterthwaite"), np.eye(p), None, level)[["lower", "upper"]]
+    limits[:p] = _t_limits(estimate, level)
     table, errors = estimate.table, np.zeros(len(values))
     errors[p:] = np.sqrt(estimate.information.variance_of(lambda at: table.values(at.residuals, at.groups, at.scalars)))
     errors[parameters.is_held] = 0
@@ -68,6 +69,11 @@ def wald_limits(estimate: Estimate, parameters: Parameters, level: float) -> np.
                 place = parameters.names.index(name)
                 limits[place] = _centred(found, values[place], name.startswith("corr_"))
     return limits
+
+
+def _t_limits(estimate: Estimate, level: float) -> np.ndarray:
+    tests = t_table(reference(estimate, "satterthwaite"), each_coefficient(estimate.form), None, level)
+    return tests[["lower", "upper"]].to_numpy()
 
 
 def _centred(limits: np.ndarray, value: float, is_correlation: bool) -> np.ndarray:
@@ -113,7 +119,7 @@ def _reach_upwards(estimate: Estimate, matrix: Matrix, column: int, level: float
 
     def loglik(step: float) -> float:
         value = estimate.run(objective, lambda: estimate.solver.value_at(objective, estimate.point + step * direction))
-        return value if estimate.method == "reml" else value - np.log(objective.state()[1].diagonal()).sum()
+        return value if estimate.method == "reml" else value - objective.log_fixed_information() / 2
 
     contour, low, high = loglik(0) - special.ndtri((1 + level) / 2) ** 2 / 2, 0.0, 1 / form.n
     while loglik(high) > contour:
@@ -133,7 +139,7 @@ def with_known_errors(
     Those of the t tests replace the first, and widen the second.
     """
     p, limits = estimate.form.p, limits.copy()
-    tests = t_table(reference(estimate, "satterthwaite"), np.eye(p), None, level)[["lower", "upper"]].to_numpy()
+    tests = _t_limits(estimate, level)
     for own, place in zip(limits, places, strict=True):
         if place < p:
             low, high = tests[place]

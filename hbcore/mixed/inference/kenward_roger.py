@@ -9,6 +9,8 @@ import numpy as np
 from scipy.linalg import pinvh
 
 from hbcore._native.mme.solver import Solver
+from hbcore._runtime import require_memory
+from hbcore.formula.sparse import to_dense
 from hbcore.mixed.equations.effort import run_job
 from hbcore.mixed.fitting.estimate import Estimate
 from hbcore.mixed.form.standard import Group
@@ -30,6 +32,9 @@ class KenwardRoger(Asymptotic):
             for a in range(term.start, term.stop)
             for b in range(term.start, a + 1)
         ]
+        require_memory(
+            24 * (len(self._entries) + 2) * form.p * form.gram.size, "Kenward-Roger", 'use df="satterthwaite"'
+        )
         self._solver = Solver(form.layout, estimate.roots)
         run_job(self._prepare, self._solver.cancel, form.layout.cost * form.gram.size, 0)
 
@@ -53,8 +58,9 @@ class KenwardRoger(Asymptotic):
         self._weights = pinvh(information / scales / scales[:, None]) / scales / scales[:, None]
         mixed = np.tensordot(self._weights[: len(spread), : len(spread)], spread, axes=1)
         correction = sum(self._project(own) @ other.T for own, other in zip(spread, mixed, strict=True))
-        to_user = self.estimate.variance**0.5 * form.fixed.to_user
+        to_user = self.estimate.variance**0.5 * to_dense(form.fixed.to_user)
         self._slopes = to_user @ np.reshape(slopes, (-1, p, p)) @ to_user.T
+        self._plain = to_user @ plain @ to_user.T
         self.covariance = to_user @ (plain + 2 * correction) @ to_user.T
 
     def _expected_information(self) -> np.ndarray:
@@ -82,14 +88,15 @@ class KenwardRoger(Asymptotic):
         return information
 
     def of_each(self, L: np.ndarray) -> np.ndarray:
-        slopes = (L @ self._slopes * L).sum(axis=2) / (L @ self.estimate.beta_covariance * L).sum(axis=1)
+        L = to_dense(L)
+        slopes = (L @ self._slopes * L).sum(axis=2) / (L @ self._plain * L).sum(axis=1)
         return 2 / (self._weights @ slopes * slopes).sum(axis=0)
 
     def of_all(self, L: np.ndarray) -> tuple[float, float]:
-        q = len(L)
+        q, L = L.shape[0], to_dense(L)
         if q == 1:
             return float(self.of_each(L)[0]), 1.0
-        slopes = np.linalg.solve(L @ self.estimate.beta_covariance @ L.T, L @ self._slopes @ L.T)
+        slopes = np.linalg.solve(L @ self._plain @ L.T, L @ self._slopes @ L.T)
         traces = np.trace(slopes, axis1=1, axis2=2)
         A1, A2 = traces @ self._weights @ traces, np.einsum("ij,iab,jba", self._weights, slopes, slopes)
         if abs(A1 - q * A2) < 1e-9 * A1:  # an exact F test, where the general formula may be 0 / 0
@@ -111,7 +118,7 @@ def _check(estimate: Estimate) -> None:
         raise ValueError(f"Kenward-Roger needs a direct REML fit of one response with plain normal errors; {advice}")
     if estimate.table.is_constrained:
         raise ValueError(f"Kenward-Roger does not cover structured terms or given variances; {advice}")
-    if any(relation is not None for relation in estimate.form.gram.relations):
+    if any(relation is not None for relation in estimate.form.gram.relations[: len(estimate.form.groups)]):
         raise ValueError(f"Kenward-Roger does not cover related levels; {advice}")
     if (count := estimate.form.fixed_equations.start) > MOST_EFFECTS:
         raise ValueError(f"Kenward-Roger is limited to {MOST_EFFECTS:,} random effects, not {count:,}; {advice}")

@@ -7,6 +7,7 @@ import numpy as np
 
 from hbcore._checks import RngLike, as_choice, as_flag, as_real
 from hbcore.mixed.analysis.components import with_errors
+from hbcore.mixed.analysis.estimable import each_coefficient
 from hbcore.mixed.fitting.driver import estimate_of
 from hbcore.mixed.fitting.estimate import Estimate
 
@@ -42,7 +43,7 @@ class Inference:
         from hbcore.mixed.inference.tables import t_table
 
         form = self._estimate.form
-        return t_table(reference(self._estimate, df), np.eye(form.p), form.fixed_names, level)
+        return t_table(reference(self._estimate, df), each_coefficient(form), form.fixed_names, level)
 
     def anova(self, df: str = "satterthwaite", *, type: int = 3) -> "pd.DataFrame":
         """An F test of each fixed term, of type 3 or 2. Neither depends on the contrasts of the fit."""

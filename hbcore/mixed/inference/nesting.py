@@ -34,7 +34,7 @@ def bounded_parameters(small: Estimate, large: Estimate) -> int | None:
     df = large.n_parameters - small.n_parameters
     if df <= 0 or small.likelihood.is_bound or large.likelihood.is_bound:
         return None
-    if not _spans(large.form.design.X, np.c_[small.form.design.X, offset_of(small.form) - offset_of(large.form)]):
+    if not _spans_fixed(large.form, small.form):
         return None
     of_terms, of_distributions = _of_terms(small.table, large.table), _of_distributions(small, large)
     if of_terms is None or of_distributions is None or not _holds_the_same(small, large):
@@ -124,10 +124,24 @@ def _of_distributions(small: Estimate, large: Estimate) -> int | None:
     return count
 
 
+def _spans_fixed(large: StandardForm, small: StandardForm) -> bool:
+    """A few random combinations of a sparse X's columns stand for them all."""
+    columns = small.design.X
+    if small.fixed.flat:
+        columns = small.fixed.predict(np.random.default_rng(0).normal(size=(small.p, 2)))
+    columns = np.c_[columns, offset_of(small) - offset_of(large)]
+    if not large.fixed.flat:
+        return _spans(large.design.X, columns)
+    return _is_negligible(columns - large.fixed.predict(large.fixed.regress(large.weighted(columns.T).T)), columns)
+
+
 def _spans(large: np.ndarray, small: np.ndarray) -> bool:
     large = large / np.maximum(np.linalg.norm(large, axis=0), 1e-300)
-    left = small - large @ np.linalg.lstsq(large, small)[0]
-    return bool((np.linalg.norm(left, axis=0) <= 1e-8 * np.linalg.norm(small, axis=0)).all())
+    return _is_negligible(small - large @ np.linalg.lstsq(large, small)[0], small)
+
+
+def _is_negligible(residuals: np.ndarray, columns: np.ndarray) -> bool:
+    return bool((np.linalg.norm(residuals, axis=0) <= 1e-8 * np.linalg.norm(columns, axis=0)).all())
 
 
 def _groups_alike(first: Matrix, second: Matrix) -> bool:

@@ -50,7 +50,7 @@ class Surface:
                 )
             value -= x[-1] ** 2 / 2
             beta = form.fixed.to_user @ estimate.likelihood.standard_beta(effects)
-            beta += x[-1] * np.sqrt(variance * estimate.fixed_covariance(fixed_root).diagonal())
+            beta += x[-1] * np.sqrt(variance * estimate.fixed_covariance(fixed_root, point, roots).diagonal())
         else:
             beta = form.fixed.to_user @ point[len(point) - form.p :]
         table = estimate.table

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from hbcore.formula.sparse import is_sparse
 from hbcore.mixed.engines.engine import Engine
 from hbcore.mixed.form.related import relation_variance
 
@@ -19,12 +20,15 @@ def variance_shares(
     if engine.tails:
         raise ValueError("shares of variance need Gaussian errors and effects, since a scale need not be an sd")
     X = design.X[:, form.fixed.kept]
-    root: Any = np.linalg.qr(X - X.mean(axis=0), mode="r")
-    fixed = np.square(beta @ root.T).sum(axis=-1) / (len(X) - 1)
+    if is_sparse(X):
+        fixed = np.apply_along_axis(lambda own: np.var(X @ own, ddof=1), -1, beta)
+    else:
+        root: Any = np.linalg.qr(X - X.mean(axis=0), mode="r")
+        fixed = np.square(beta @ root.T).sum(axis=-1) / (len(X) - 1)
     random = {
         group.factor.name: relation_variance(group.factor)
         * (covariance * (group.factor.Z.T @ group.factor.Z)).sum(axis=(-2, -1))
-        / len(X)
+        / X.shape[0]
         for group, covariance in zip(form.groups, covariances, strict=True)
     }
     between = sum(random.values())

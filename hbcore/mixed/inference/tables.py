@@ -5,21 +5,28 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import scipy
 from scipy import special
 
 from hbcore._checks import as_choice, as_integer, as_real, hint, listing, numbers
 from hbcore._protected import protected
 from hbcore._report import Report, Reportable
+from hbcore.formula.sparse import Matrix
 from hbcore.mixed.analysis.estimable import kept_or_nan
 from hbcore.mixed.fitting.estimate import Estimate
+from hbcore.mixed.form.contrasts import covariance_of, stored_like, variances_of
 from hbcore.mixed.inference.freedom import Asymptotic, reference
 from hbcore.mixed.inference.grid import Grid
 from hbcore.mixed.inference.terms import type_three, type_two
 
+_MOST_ROWS = 500  # of a hypothesis on sparse fixed effects whose covariance matrix is formed
+_SAMPLED_ROWS = 32
+_PRINTED_ROWS = 100
 
-def t_table(law: Asymptotic, L: np.ndarray, index: Any, level: float, shift: Any = 0.0) -> pd.DataFrame:
+
+def t_table(law: Asymptotic, L: Matrix, index: Any, level: float, shift: Any = 0.0) -> pd.DataFrame:
     level = as_real("level", level, above=0, below=1)
-    estimates, se = L @ law.estimate.beta + shift, np.sqrt((L @ law.covariance * L).sum(axis=1))
+    estimates, se = L @ law.estimate.beta + shift, np.sqrt(variances_of(L, law.covariance))
     with np.errstate(invalid="ignore"):
         df, t = law.of_each(L), estimates / se
     reach = se * special.stdtrit(df, (1 + level) / 2)
@@ -27,17 +34,42 @@ def t_table(law: Asymptotic, L: np.ndarray, index: Any, level: float, shift: Any
     return pd.DataFrame(columns | {"lower": estimates - reach, "upper": estimates + reach}, index)
 
 
-def f_table(law: Asymptotic, hypotheses: Mapping[str, np.ndarray]) -> pd.DataFrame:
+def f_table(law: Asymptotic, hypotheses: Mapping[str, Any]) -> pd.DataFrame:
     rows = []
     for L in hypotheses.values():
-        if not len(L):
+        if not (q := L.shape[0]):
             rows.append((0, np.nan, np.nan, np.nan))
             continue
-        q, (df, factor), sds = len(L), law.of_all(L), np.sqrt((L @ law.covariance * L).sum(axis=1))
-        t = L @ law.estimate.beta / sds
-        F = factor * t @ np.linalg.solve(L @ law.covariance @ L.T / sds / sds[:, None], t) / q
+        if q > _MOST_ROWS and not isinstance(law.covariance, np.ndarray):
+            df, F = _large_test(law, L)
+        else:
+            L = _written_out(L, np.eye(q))
+            (df, factor), covariance = law.of_all(L), covariance_of(L, law.covariance)
+            t = L @ law.estimate.beta / (sds := np.sqrt(covariance.diagonal()))
+            F = factor * t @ np.linalg.solve(covariance / sds / sds[:, None], t) / q
         rows.append((q, df, F, special.chdtrc(q, q * F) if np.isinf(df) else special.fdtrc(q, df, F)))
     return pd.DataFrame(rows, list(hypotheses), ["num_df", "df", "F", "p"])
+
+
+def _written_out(L: Any, combinations: np.ndarray) -> Matrix:
+    """These combinations of the rows of L, which may be a linear operator."""
+    if not hasattr(L, "rmatvec"):
+        return stored_like(L, combinations) @ L
+    return scipy.sparse.vstack([scipy.sparse.csr_array(L.rmatvec(row)[None]) for row in combinations], format="csr")
+
+
+def _large_test(law: Asymptotic, L: Any) -> tuple[float, float]:
+    """F by conjugate gradients, and the degrees of freedom of an even sample of differences between the rows."""
+    q, multiply, values = L.shape[0], law.covariance.multiplier(), L @ law.estimate.beta
+    sds = np.ones(q) if hasattr(L, "rmatvec") else np.sqrt(variances_of(L, law.covariance))
+    linalg, transposed = scipy.sparse.linalg, L.T
+    matrix = linalg.LinearOperator((q, q), lambda x: L @ multiply(transposed @ (x / sds)) / sds, dtype=float)
+    solution, failed = linalg.cg(matrix, values / sds, rtol=1e-7)
+    if failed:
+        raise ValueError(f"the joint test of {q:,} contrasts did not converge; compare the fits with and without them")
+    differences, places = np.zeros((_SAMPLED_ROWS, q)), np.linspace(0, q - 2, _SAMPLED_ROWS).astype(int)
+    differences[np.arange(_SAMPLED_ROWS), [places, places + 1]] = [[1], [-1]]
+    return law.of_all(_written_out(L, differences))[0], float(values / sds @ solution) / q
 
 
 def anova(estimate: Estimate, kind: int, df: str) -> pd.DataFrame:
@@ -61,7 +93,8 @@ def contrast(estimate: Estimate, weights: Any, joint: bool, df: str, level: floa
         weights = weights.reindex(columns=columns, fill_value=0)
     L = np.atleast_2d(numbers("weights", weights))
     if form.dropped and L.shape[1:] == (len(names),):
-        L = L @ np.eye(len(columns))[form.fixed.kept]
+        L, own = np.zeros((len(L), len(columns))), L
+        L[:, form.fixed.kept] = own
     if L.shape[1:] != (len(columns),) or not len(L) or not np.isfinite(L).all() or not L.any(axis=1).all():
         raise ValueError(f"a contrast needs finite weights, not all zero, one for each of {listing(names)}")
     law, L = reference(estimate, df), kept_or_nan(form, L)
@@ -113,5 +146,7 @@ class MarginalMeans(Reportable):
         return table
 
     def _report(self) -> Report:
-        table = self.table.reset_index()
-        return Report().heading("Marginal means").table({name: table[name].tolist() for name in table})
+        table = self.table.head(_PRINTED_ROWS).reset_index()
+        report = Report().heading("Marginal means").table({name: table[name].tolist() for name in table})
+        more = len(self._offsets) - len(table)
+        return report.line(f"... and {more:,} more, which are in table.") if more else report

@@ -1,0 +1,37 @@
+"""Model matrices that are mostly zero, because a factor or an interaction has many levels.
+
+Under treatment coding a row has one entry for such a term, or one for each column of a basis that multiplies it.
+The matrix is a CSR array that stores the same number of entries in every row, zeros included, so its arrays can also
+be read as a table with one column, or slot, for each of those entries.
+"""
+
+from typing import Any
+
+import numpy as np
+import scipy
+
+from .._runtime import require_memory
+
+Matrix = Any  # a NumPy array, or a CSR array of SciPy's
+
+
+def is_sparse(X: Matrix) -> bool:
+    return not isinstance(X, np.ndarray)
+
+
+def from_slots(values: np.ndarray, columns: np.ndarray, width: int) -> Matrix:
+    """Both arrays are shaped (row, slot). The columns of a row increase."""
+    n, count = values.shape
+    starts = np.arange(n + 1, dtype=np.int32 if values.size < 2**31 else np.int64) * count
+    return scipy.sparse.csr_array((values.ravel(), columns.ravel(), starts), (n, width))
+
+
+def to_slots(X: Matrix) -> tuple[np.ndarray, np.ndarray]:
+    return X.data.reshape(X.shape[0], -1), X.indices.reshape(X.shape[0], -1)
+
+
+def to_dense(X: Matrix, what: str = "a dense matrix", way_out: str = "ask for fewer rows") -> np.ndarray:
+    if not is_sparse(X):
+        return X
+    require_memory(16 * X.shape[0] * X.shape[1], f"{what} of {X.shape[0]:,} rows and {X.shape[1]:,} columns", way_out)
+    return X.toarray(order="F")

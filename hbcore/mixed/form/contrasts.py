@@ -1,0 +1,45 @@
+"""What the analysis of a fit needs of its fixed effects, whether X is dense or sparse.
+
+A matrix L has one linear combination of beta a row. A covariance of beta is an array, or for a sparse X an object
+that finds its entries from the equations. Both can be multiplied by a number, and have a `diagonal`.
+"""
+
+from typing import Any
+
+import numpy as np
+import scipy
+
+from hbcore.formula.sparse import Matrix, is_sparse
+
+BetaCovariance = Any
+
+
+def variances_of(L: Matrix, covariance: BetaCovariance) -> np.ndarray:
+    if isinstance(covariance, np.ndarray):
+        return (L @ covariance * L).sum(axis=1)
+    return covariance.variances_of(L)
+
+
+def covariance_of(L: Matrix, covariance: BetaCovariance) -> np.ndarray:
+    if isinstance(covariance, np.ndarray):
+        return L @ covariance @ L.T
+    return covariance.covariance_of(L)
+
+
+def values_of(L: Matrix, beta: np.ndarray) -> np.ndarray:
+    """L beta, over any leading axes of beta."""
+    flat = beta.reshape(int(np.prod(beta.shape[:-1])), beta.shape[-1]) @ L.T
+    return np.ascontiguousarray(flat).reshape(*beta.shape[:-1], L.shape[0])
+
+
+def stored_like(model: Matrix, matrix: Matrix) -> Matrix:
+    """`matrix`, made sparse if `model` is."""
+    return scipy.sparse.csr_array(matrix) if is_sparse(model) else matrix
+
+
+def identity_like(model: Matrix, size: int) -> Matrix:
+    return scipy.sparse.eye_array(size, format="csr") if is_sparse(model) else np.eye(size)
+
+
+def side_by_side(blocks: list[Matrix]) -> Matrix:
+    return scipy.sparse.hstack(blocks, format="csr") if is_sparse(blocks[0]) else np.hstack(blocks)

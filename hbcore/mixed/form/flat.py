@@ -1,0 +1,258 @@
+"""Sparse fixed effects. Each slot of X that runs over many columns becomes a flat factor of the equations.
+
+The standard columns are [F D]. Those of F are the flat factors' own, with a weighted mean square of one. D is what is
+left of the other columns after regression on F, whitened. So [F D]' W [F D] / n has two diagonal blocks: a sparse one
+with a unit diagonal, and the identity.
+"""
+
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from hbcore._native.linalg.sparse_system import SparseSystem
+from hbcore.formula.sparse import Matrix, from_slots, to_slots
+from hbcore.mixed.equations.effort import run_job
+from hbcore.mixed.equations.whitening import REDUNDANT, ROUNDING, whiten
+
+_ZERO = 1e-7  # an entry of a null vector, as a share of its largest, when the columns have a mean square of one
+_PROBES = 3  # random vectors of the null space, to which an estimable contrast must be orthogonal
+
+Vector = tuple[np.ndarray, np.ndarray]  # places, which increase, and values
+
+
+class Flat(NamedTuple):
+    """Row i adds Z[i] u[codes[i]]. A row that has none of the factor's columns has a Z of zero."""
+
+    codes: np.ndarray
+    n_levels: int
+    Z: np.ndarray
+
+
+class SparseFixed:
+    """Offers what `Whitened` does, for a sparse X. As there, the later of two redundant columns is dropped."""
+
+    def __init__(self, X: Matrix, weights: np.ndarray | None, has_intercept: bool, among: Any = True) -> None:
+        """`among` is a mask of the columns that may be kept."""
+        values, places = (np.ascontiguousarray(each.T) for each in to_slots(X))
+        self._is_empty = np.bincount(places[values != 0], minlength=X.shape[1]) == 0
+        self.kept, null_spaces = ~self._is_empty & among, [sparse.csc_array((X.shape[1], 0))]
+        while True:
+            basis = _Basis(values, places, self.kept, weights, has_intercept)
+            if not len(basis.redundant):
+                break
+            self.kept[basis.redundant] = False
+            null_spaces.append(basis.null_space)
+        null_space = sparse.hstack(null_spaces)
+        mix = np.random.default_rng(0).normal(size=(null_space.shape[1], _PROBES))
+        self._probes, self._probe_sizes = null_space @ mix, abs(null_space) @ abs(mix)
+        self._basis, self.flat, self.dense = basis, basis.flat, basis.whitened.columns
+        self.to_user, self.log_scale = basis.to_user()[self.kept], basis.log_scale
+        self.dense_places = basis.dense_places  # among X's columns
+
+    @cached_property
+    def columns(self) -> Matrix:
+        return sparse.hstack([self._basis.F, sparse.csr_array(self.dense)], format="csr")
+
+    def predict(self, coefficients: np.ndarray) -> np.ndarray:
+        m = self._basis.F.shape[1]
+        return self._basis.F @ coefficients[:m] + self.dense @ coefficients[m:]
+
+    def regress(self, weighted: np.ndarray) -> np.ndarray:
+        return np.concatenate([self._basis.regress(weighted), self.dense.T @ weighted / len(weighted)])
+
+    def solve(self, sides: np.ndarray) -> np.ndarray:
+        m = self._basis.F.shape[1]
+        return np.concatenate([self._basis.solve(sides[:m]), sides[m:]])
+
+    def mean_square(self, coefficients: np.ndarray) -> float:
+        own, others = np.split(coefficients, [self._basis.F.shape[1]])
+        return float(own @ (self._basis.normal @ own) + others @ others)
+
+    def is_estimable(self, L: Matrix) -> np.ndarray:
+        """For each row of L, which has a weight for every column, dropped or not."""
+        sizes = abs(L)
+        is_orthogonal = (np.abs(L @ self._probes) <= 1e-8 * (sizes @ self._probe_sizes)).all(axis=1)
+        return is_orthogonal & (sizes @ self._is_empty.astype(float) == 0)
+
+
+class _Basis:
+    """The standard columns for the `kept` ones of X, which serve unless some of those prove `redundant`.
+
+    Columns are first centred, each by earlier ones, so that a covariate such as a calendar year costs no digits.
+    """
+
+    def __init__(
+        self, values: np.ndarray, places: np.ndarray, kept: np.ndarray, weights: np.ndarray | None, has_intercept: bool
+    ) -> None:
+        self._n, self._width, self._weights = values.shape[1], len(kept), weights
+        is_flat = np.array([own.min() < own.max() for own in places])
+        is_dense = ~is_flat & kept[places[:, 0]]
+        self.dense_places = places[is_dense, 0]
+        self._shifts: list[tuple[np.ndarray, ...]] = []  # entries above the diagonal of the matrix that centres X
+        self._scales = np.ones(len(kept))  # the root mean square of each centred column
+        self._set_flat([(places[s], values[s] * kept[places[s]]) for s in np.flatnonzero(is_flat)])
+        nulls = self._factor() + self._set_dense(values[is_dense].T, has_intercept)
+        vanished = kept.copy()  # by centring, as does a slope in a level with one row
+        vanished[self._flat_places] = vanished[self.dense_places] = False
+        nulls += [(place, np.ones(1)) for place in np.flatnonzero(vanished)[:, None]]
+        self.redundant = _last_places(nulls)
+        if nulls:
+            own, entries = map(np.concatenate, zip(*nulls, strict=True))
+            starts = np.cumsum([0, *(len(each) for each, _ in nulls)])
+            self.null_space = self._uncentred(sparse.csc_array((entries, own, starts), (len(kept), len(nulls))))
+
+    def _weighted(self, values: np.ndarray) -> np.ndarray:
+        return values if self._weights is None else (self._weights * values.T).T
+
+    def _sums(self, places: np.ndarray, values: np.ndarray) -> np.ndarray:
+        return np.bincount(places, values, self._width)
+
+    def _set_flat(self, slots: list[tuple[np.ndarray, np.ndarray]]) -> None:
+        self.flat: list[Flat] = []
+        indicators, found, unscaled, columns = [], [np.empty(0, int)], [], []
+        for places, values in slots:
+            if ((values == 0) | (values == 1)).all():
+                indicators.append((places, values))
+            else:
+                for other in indicators:
+                    values = self._centre_within(places, values, *other)
+            with np.errstate(over="ignore"):
+                squares = self._sums(places, self._weighted(values * values))
+            if not np.isfinite(squares).all():
+                raise ValueError("a predictor has values beyond 1e150, whose squares overflow; rescale it")
+            if not len(used := np.flatnonzero(squares)):
+                continue
+            self._scales[used] = np.sqrt(squares[used] / self._n)
+            level_of = np.zeros(self._width, np.int32)
+            level_of[used] = np.arange(len(used))
+            codes = level_of[places]
+            self.flat.append(Flat(codes, len(used), (values / self._scales[places])[:, None]))
+            columns.append(codes + np.int32(sum(map(len, found))))
+            found.append(used)
+            unscaled.append(values)
+        self._flat_places = np.concatenate(found)
+        m, scales = len(self._flat_places), self._scales[self._flat_places]
+        table, indices = (np.reshape(each, (-1, self._n)).T for each in (unscaled, columns))
+        self.F = from_slots(table / scales[indices.astype(np.int32)], indices.astype(np.int32), m)
+        # Sums of unscaled indicators are exact, which keeps a zero pivot near zero.
+        left, right = (
+            from_slots(each, self.F.indices.reshape(table.shape), m) for each in (table, self._weighted(table))
+        )
+        self.normal = (left.T @ right).tocoo()
+        self.normal.data /= self._n * scales[self.normal.row] * scales[self.normal.col]
+
+    def _centre_within(
+        self, places: np.ndarray, values: np.ndarray, other_places: np.ndarray, indicator: np.ndarray
+    ) -> np.ndarray:
+        """Take out the mean of each column that has the very rows of one of these earlier indicators."""
+        present = values != 0
+        partners = np.zeros(self._width, int)
+        partners[places[present]] = other_places[present]
+        counts, shared = self._sums(places, present), present * indicator * (other_places == partners[places])
+        paired = (counts > 0) & (self._sums(places, shared) == counts)
+        paired &= self._sums(other_places, indicator)[partners] == counts
+        totals = self._sums(places, self._weighted(present))
+        means = np.divide(self._sums(places, self._weighted(values)), totals, np.zeros(self._width), where=paired)
+        self._shifts.append((partners[paired], np.flatnonzero(paired), -means[paired]))
+        centred = values - present * means[places]
+        varies = self._sums(places, np.abs(centred) > ROUNDING * np.abs(values)) > 0
+        return centred * varies[places]
+
+    def _factor(self) -> list[Vector]:
+        """Factor F'WF / n, and return its null vectors."""
+        normal, places = self.normal, self._flat_places
+        lower = normal.row >= normal.col
+        entries = len(places), normal.row[lower], normal.col[lower], normal.data[lower]
+        # The rounding in a pivot grows with the rows that its null vector covers, over those of its own column.
+        shares = np.concatenate([[], *(np.bincount(f.codes, self._weighted(f.Z[:, 0] != 0)) for f in self.flat)])
+        negligible = np.minimum(1e-10 + 1e-12 * self._n / shares, 1e-5)
+        self._system = SparseSystem(*entries)
+        if self._run(self._system.factor) is not None and (self._system.pivots() > negligible).all():
+            return []
+        self._system = SparseSystem(*entries)
+        found = self._run(lambda: self._system.null_space(negligible))
+        return [_in_order(places[own], values) for _, own, values in found]
+
+    def _run(self, job: Any) -> Any:
+        return run_job(job, self._system.cancel, self._system.pattern.cost, self._system.pattern.widest)
+
+    def solve(self, sides: np.ndarray) -> np.ndarray:
+        """With F'WF / n, for a vector or for each column."""
+        return self._system.solve(np.atleast_2d(sides.T)).T.reshape(sides.shape)
+
+    def regress(self, weighted: np.ndarray) -> np.ndarray:
+        return self.solve(self.F.T @ weighted / self._n)
+
+    def _set_dense(self, columns: np.ndarray, has_intercept: bool) -> list[Vector]:
+        """Whiten what F leaves of the dense columns, and return a null vector for each that adds nothing."""
+        places, centres = self.dense_places, np.zeros(columns.shape[1])
+        if has_intercept:
+            centres[1:] = self._weighted(columns[:, 1:]).mean(axis=0)
+            self._shifts.append((0 * places[1:], places[1:], -centres[1:]))
+        left = np.subtract(columns, centres, order="C")
+        with np.errstate(over="ignore"):
+            spreads = np.sqrt(np.einsum("ij,ij->j", self._weighted(left), left) / self._n)
+        self._scales[places] = np.where(spreads > ROUNDING * np.abs(centres), spreads, 1)
+        self._slopes = np.zeros((self.F.shape[1], len(places)))
+        for _ in range(min(len(self.flat), 2)):  # a second pass restores the digits that the normal equations lose
+            step = self.regress(self._weighted(left))
+            self._slopes += step
+            left -= self.F @ step
+        negligible = np.maximum(REDUNDANT * spreads, ROUNDING * np.abs(centres))
+        self.whitened = whitened = whiten(left, self._weights, False, floor=negligible)
+        nulls = []
+        for j in np.flatnonzero(~whitened.kept):
+            own = np.eye(len(places))[j]
+            if spreads[j] <= negligible[j]:  # a constant
+                nulls.append((places[[j]], np.ones(1)))
+                continue
+            own[whitened.kept] = -whitened.to_user @ whitened.regress(self._weighted(left[:, j]))
+            values = np.r_[-self._slopes @ own, own * self._scales[places]] / self._scales[places[j]]
+            matters = np.abs(values) > 1e-10 * np.abs(values).max()
+            nulls.append(_in_order(np.r_[self._flat_places, places][matters], values[matters]))
+        return nulls
+
+    def _uncentred(self, coefficients: Matrix) -> Matrix:
+        """From coefficients of the centred and scaled columns to those of X."""
+        every = np.arange(self._width)
+        rows, columns, values = map(
+            np.concatenate, zip((every, every, np.ones(self._width)), *self._shifts, strict=True)
+        )
+        return sparse.csr_array((values / self._scales[columns], (rows, columns)), (self._width,) * 2) @ coefficients
+
+    def to_user(self) -> Matrix:
+        """From the standard coefficients to those of all of X's columns."""
+        m, triangle = len(self._flat_places), self.whitened.to_user
+        places = np.r_[self._flat_places, self.dense_places]
+        border = np.vstack([-self._slopes @ triangle, self._scales[self.dense_places, None] * triangle])
+        standard = sparse.hstack([sparse.eye_array(len(places), m), sparse.csr_array(border)], format="csr")
+        placed = sparse.csr_array((np.ones(len(places)), (places, np.arange(len(places)))), (self._width, len(places)))
+        return self._uncentred(placed) @ standard
+
+    @property
+    def log_scale(self) -> float:
+        return self.whitened.log_scale - float(np.log(self._scales[self._flat_places]).sum())
+
+
+def _in_order(places: np.ndarray, values: np.ndarray) -> Vector:
+    order = np.argsort(places)
+    return places[order], values[order]
+
+
+def _last_places(nulls: list[Vector]) -> np.ndarray:
+    """The columns that earlier ones span: where the null vectors end, once elimination has made those ends distinct."""
+    ending_at: dict[int, Vector] = {}
+    for places, values in sorted(nulls, key=lambda vector: len(vector[0])):
+        size = np.abs(values).max()
+        while (matters := np.abs(values) > _ZERO * size).any():
+            places, values = places[matters], values[matters]
+            if (end := int(places[-1])) not in ending_at:
+                ending_at[end] = places, values
+                break
+            other_places, others = ending_at[end]
+            others = others * (-values[-1] / others[-1])
+            places, where = np.unique(np.r_[places, other_places], return_inverse=True)
+            values, size = np.bincount(where, np.r_[values, others]), max(size, np.abs(others).max())
+    return np.fromiter(ending_at, int)

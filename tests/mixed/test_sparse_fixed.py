@@ -1,0 +1,245 @@
+"""Sparse fixed effects give what dense ones do, and what dense NumPy does."""
+
+import pickle
+import warnings
+from functools import cache
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import hbcore as hb
+from hbcore.formula import build_design, matrix
+from hbcore.mixed.inference import tables
+
+pytestmark = pytest.mark.filterwarnings("ignore:Dropped as collinear")
+
+
+@cache
+def table(n=700, seed=0):
+    rng = np.random.default_rng(seed)
+    f, h, g, s = (rng.integers(count, size=n) for count in (40, 18, 25, 90))
+    x, z = rng.normal(size=(2, n))
+    eta = 0.5 * x + np.sin(f) + np.cos(h) / 2 + rng.normal(size=25)[g] * (1 + 0.4 * z) + rng.normal(size=90)[s] / 2
+    labels = {
+        "f": f,
+        "h": h,
+        "g": g,
+        "s": s,
+        "a": rng.integers(3, size=n),
+        "island": h % 9 + 9 * (f % 2),  # two sets of levels that never meet
+        "pupils": 2 * f + (z > 0),  # nested in f
+        "rare": np.where(np.arange(n) < 5, 50 + np.arange(n), f),  # five levels have one row
+    }
+    return pd.DataFrame(
+        {name: [f"{name}{code:02}" for code in codes] for name, codes in labels.items()}
+        | {"x": x, "z": z, "year": 2000 + 3 * z, "size": np.sqrt(f + 1), "w": rng.uniform(0.2, 3, n)}
+        | {"y": 100 + eta + rng.normal(size=n), "count": rng.poisson(np.exp(0.6 + eta / 2))}
+        | {"event": (rng.logistic(size=n) < eta / 2).astype(int)}
+    )
+
+
+def by_route(sparse, formula, data=None, **options):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(matrix, "SPARSE_WIDTH", 16 if sparse else 10**9)
+        model = hb.MixedModel(formula, table() if data is None else data, **options)
+    assert bool(model._form.fixed.flat) == sparse
+    return model
+
+
+def both(formula, data=None, fit=None, **options):
+    return [by_route(sparse, formula, data, **options).fit(**fit or {}) for sparse in (True, False)]
+
+
+def assert_alike(fits, function, rtol=2e-5):
+    ours, theirs = map(function, fits)
+    if isinstance(theirs, pd.DataFrame | pd.Series):
+        assert ours.index.equals(theirs.index)
+    np.testing.assert_allclose(np.asarray(ours, float), np.asarray(theirs, float), rtol=rtol, atol=rtol / 10)
+
+
+FORMULAS = [
+    "y ~ x + f",
+    "y ~ x + f + (1 | g)",
+    "y ~ 0 + f + x + (1 | s)",
+    "y ~ f + h + poly(x, 2) + a + (1 + z | g) + (1 | s)",
+    "y ~ C(f, contr.SAS) + C(a, contr.sum) + (z || g)",
+    "y ~ f * a + (1 | g)",
+    "y ~ f * x + (1 | g)",
+    "y ~ f + f:poly(x, 2) + (1 | g)",
+    "y ~ f + f:year + (1 | g)",
+    "y ~ a + a:h + (1 | f:g)",
+    "y ~ size + f + (1 | g)",
+    "y ~ f + size + x + I(x + size) + (1 | g)",
+    "y ~ f + island + (1 | g)",
+    "y ~ f + pupils + (1 | g)",
+    "y ~ pupils + f + (1 | g)",
+    "y ~ rare * x + (1 | g)",
+    "y ~ x + f:h + (1 | g)",
+    "y ~ f * island + (1 | g)",
+]
+
+
+@pytest.mark.parametrize("formula", FORMULAS)
+def test_the_sparse_matrix_is_the_dense_one(formula, monkeypatch):
+    monkeypatch.setattr(matrix, "SPARSE_WIDTH", 16)
+    ours, theirs = (build_design(formula, table(), sparse=sparse) for sparse in (True, False))
+    np.testing.assert_array_equal(ours.X.toarray(), theirs.X)
+    assert (ours.fixed_names, ours.fixed_terms) == (theirs.fixed_names, theirs.fixed_terms)
+
+
+@pytest.mark.parametrize("formula", FORMULAS)
+def test_fits_agree(formula):
+    weighted = FORMULAS.index(formula) % 2
+    fits = both(formula, weights="w" if weighted else None, fit={"method": "ml" if len(formula) % 3 == 0 else "reml"})
+    assert fits[0].dropped == fits[1].dropped
+    assert fits[0].n_parameters == fits[1].n_parameters
+    assert fits[0].converged
+    assert fits[0].loglik == pytest.approx(fits[1].loglik, abs=1e-6)
+    assert_alike(fits, lambda fit: fit.tests())
+    assert_alike(fits, lambda fit: fit.se)
+    new = table(60, 1).assign(rare="rare03", pupils=table().pupils[:60])
+    assert_alike(fits, lambda fit: fit.predict(new))
+    if " * " in formula and fits[0].dropped:
+        assert_alike(fits, lambda fit: fit.anova(type=2).F)
+    elif not fits[0].dropped:
+        assert_alike(fits, lambda fit: fit.anova(), 1e-3)
+
+
+@pytest.mark.parametrize("method", ["reml", "ml"])
+def test_against_dense_numpy(method):
+    data = table()
+    fit = by_route(True, "y ~ x + f + h + (1 | g)").fit(method)
+    X = np.c_[np.ones(len(data)), data.x, pd.get_dummies(data[["f", "h"]], drop_first=True)]
+    Z = pd.get_dummies(data.g).to_numpy(float)
+
+    def at(ratio):
+        inverse = np.linalg.inv(np.eye(len(data)) + ratio * Z @ Z.T)
+        information = X.T @ inverse @ X
+        beta = np.linalg.solve(information, X.T @ inverse @ data.y)
+        df, left = len(data) - X.shape[1] * (method == "reml"), data.y - X @ beta
+        variance = left @ inverse @ left / df
+        determinants = np.linalg.slogdet(information)[1] * (method == "reml") - np.linalg.slogdet(inverse)[1]
+        return (
+            -(determinants + df * (1 + np.log(2 * np.pi * variance))) / 2,
+            beta,
+            variance * np.linalg.inv(information),
+        )
+
+    ratio = fit.cov["g"].iloc[0, 0] / fit.sigma**2
+    loglik, beta, covariance = at(ratio)
+    assert fit.loglik == pytest.approx(loglik, abs=1e-7)
+    assert max(at(ratio * 1.01)[0], at(ratio / 1.01)[0]) < loglik
+    np.testing.assert_allclose(fit.fixed, beta, atol=1e-8)
+    np.testing.assert_allclose(fit.vcov, covariance, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    "formula", ["y ~ x + f + h + (1 + z | g) + (1 | s)", "y ~ size + f * a + island + (1 | g)", "y ~ f + (1 | pupils)"]
+)
+@pytest.mark.parametrize("method", ["reml", "ml"])
+def test_analyses_agree(formula, method):
+    fits = both(formula, fit={"method": method})
+    new = table(40, 2).assign(g=["new"] * 5 + list(table().g[:35]))
+    for groups in (True, False):
+        assert_alike(fits, lambda fit, groups=groups: fit.predict_interval(new, groups=groups), 1e-4)
+    assert_alike(fits, lambda fit: fit.predict_interval(), 1e-4)
+    assert_alike(fits, lambda fit: fit.marginal_means("f").table)
+    assert_alike(fits, lambda fit: fit.marginal_means("f").pairs("none"), 1e-4)
+    assert_alike(fits, lambda fit: fit.confint(method="wald"), 1e-4)
+    weights = {"one": {"f[T.f03]": 1, "f[T.f05]": -1}, "two": {"f[T.f39]": 1}}
+    assert_alike(fits, lambda fit: fit.contrast(weights))
+    assert_alike(fits, lambda fit: fit.contrast(weights, joint=True))
+    assert_alike(fits, lambda fit: fit.r2())
+    assert_alike(fits, lambda fit: fit.residuals())
+    assert_alike(fits, lambda fit: next(iter(fit.random_se.values())))
+    assert_alike(fits, lambda fit: fit.refit(table()["count"]).tests())
+    assert_alike(fits, lambda fit: fit.simulate(2, rng=1))
+    assert repr(fits[0]) == repr(fits[1])
+
+
+def test_slower_methods_agree():
+    fits = both("y ~ x + f + (1 | g)")
+    assert_alike(fits, lambda fit: fit.tests("kenward_roger"))
+    assert_alike(fits, lambda fit: fit.anova("kenward_roger"))
+    assert_alike(fits, lambda fit: fit.confint(["beta[x]", "sd_g"]), 1e-4)
+    assert_alike(fits, lambda fit: fit.confint("beta", method="bootstrap", replicates=40, rng=1), 1e-3)
+    given = both("y ~ x + f + (1 | g)", fit={"given": {"sigma": 1.2, "sd_g": 0.7}})
+    assert_alike(given, lambda fit: fit.tests())
+
+
+@pytest.mark.parametrize("kind", [2, 3])
+def test_a_large_joint_test_needs_no_matrix(kind, monkeypatch):
+    fits = both("y ~ f * x + h + (1 | g)")
+    monkeypatch.setattr(tables, "_MOST_ROWS", 35)
+    assert_alike(fits, lambda fit: fit.anova(type=kind)[["num_df", "F"]])
+    assert_alike(fits, lambda fit: fit.anova(type=kind).df, 0.02)
+
+
+def test_comparisons_agree_across_the_routes():
+    formulas = {"none": "y ~ x + (1 | g)", "f": "y ~ x + f + (1 | g)", "finer": "y ~ x + pupils + (1 | g)"}
+    formulas["other"] = "y ~ x + f:a + (1 | g)"
+    ours, theirs = (
+        hb.compare({name: by_route(sparse and name != "none", formula).fit() for name, formula in formulas.items()})
+        for sparse in (True, False)
+    )
+    pd.testing.assert_frame_equal(ours, theirs, rtol=1e-6)
+    assert ours.p.notna().tolist() == [False, True, True, False]
+    assert (
+        hb.compare([by_route(s, f"y ~ f + {term}").fit() for s, term in [(True, "(1 | g)"), (False, "(z | g)")]]).method
+        == "reml"
+    ).all()
+
+
+@pytest.mark.parametrize("terms", ["(1 | animal)", "(1 | animal) + (1 | dam)"])
+def test_with_a_pedigree(terms):
+    rng, count = np.random.default_rng(3), 400
+    ids = np.arange(1, count + 1)
+    sires, dams = (np.where(ids > 40, 2 * rng.integers(0, np.maximum(ids // 2 - 1, 1)) + k, 0) for k in (1, 2))
+    animals = rng.integers(40, count, 700)
+    data = table().assign(animal=ids[animals], dam=dams[animals])
+    data["y"] += rng.normal(size=count)[animals] + rng.normal(size=count + 1)[dams[animals]]
+    relations = {("animal", "dam") if "dam" in terms else "animal": hb.Pedigree(ids, sires, dams)}
+    fits = both(f"y ~ x + f + {terms}", data, relations=relations)
+    assert fits[0].loglik == pytest.approx(fits[1].loglik, abs=1e-6)
+    assert_alike(fits, lambda fit: fit.tests(), 1e-4)
+    assert_alike(fits, lambda fit: next(iter(fit.random_se.values())), 1e-4)
+    assert_alike(fits, lambda fit: fit.predict_interval(data[:50]), 1e-4)
+
+
+def test_a_random_term_within_the_fixed_ones_is_refused():
+    for formula in ("y ~ f + (1 | f)", "y ~ pupils + (1 | f)", "y ~ f * x + (0 + x | f)"):
+        with pytest.raises(ValueError, match="already give each level of f"):
+            by_route(True, formula).fit()
+
+
+def test_saving(tmp_path):
+    fit = by_route(True, "y ~ size + f + (1 | g)").fit()
+    fit.tests()
+    fit.save(tmp_path / "fit.hb")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        copies = [hb.load(tmp_path / "fit.hb"), pickle.loads(pickle.dumps(fit))]
+    for copy in copies:
+        assert copy._form.fixed.flat
+        assert_alike([copy, fit], lambda each: each.tests(), 1e-9)
+        assert_alike([copy, fit], lambda each: each.predict_interval(table(30, 1)), 1e-9)
+
+
+def test_sixty_thousand_levels():
+    """With one factor, least squares is a regression of deviations from the levels' means."""
+    rng, m = np.random.default_rng(4), 60_000
+    f, x = np.tile(np.arange(m), 2), rng.normal(size=2 * m)
+    y = x + rng.normal(size=m)[f] + rng.normal(size=2 * m)
+    fit = hb.MixedModel("y ~ x + factor(f)", {"y": y, "x": x, "f": f}).fit()
+    dx, dy = x[:m] - x[m:], y[:m] - y[m:]
+    slope = dx @ dy / (dx @ dx)
+    variance = np.square(dy - slope * dx).sum() / (m - 1)
+    assert fit.tests().loc["x", ["estimate", "se", "df"]].tolist() == pytest.approx(
+        [slope, (variance / (dx @ dx)) ** 0.5, m - 1], rel=1e-6
+    )
+    within = np.c_[np.ones(2 * m), x]
+    between = np.square(y - within @ np.linalg.lstsq(within, y)[0]).sum() - variance * (m - 1) / 2
+    assert fit.anova().F["factor(f)"] == pytest.approx(between / (m - 1) / (variance / 2), rel=1e-6)
+    assert len(repr(fit).splitlines()) < 25
+    assert "59,994 more" in repr(fit)
