@@ -12,7 +12,7 @@ from hbcore._native.base.arena cimport Arena
 from hbcore._native.base.simd cimport axpy, cloned_void, dot
 from hbcore._native.linalg cimport dense
 from hbcore._native.mme.gram cimport Gram
-from hbcore._native.mme.pieces cimport Pieces, add_weighted
+from hbcore._native.mme.pieces cimport Builder, Pieces, add_weighted
 from hbcore._native.mme.rows cimport Rows
 
 import numpy as np
@@ -262,6 +262,9 @@ cdef class MappedPieces(Pieces):
     @property
     def cost(self):
         return self.inner.cost + self.rows.cost
+
+    cdef Builder builder(self, Rows rows, records):
+        return self.inner.builder(self.rows.inner, records)
 
     cdef double combine(self, const double* weights, Gram gram, double* side) noexcept nogil:
         cdef Py_ssize_t size = self.rows.inner.size, i

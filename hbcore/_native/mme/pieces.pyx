@@ -6,26 +6,20 @@ once. Each value is then listed with its place and the weight that multiplies it
 
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
+from libc.math cimport sqrt
 from libc.stdlib cimport free, realloc
 from libc.string cimport memset
 
 from hbcore._native.base.simd cimport axpy, cloned_void
 from hbcore._native.linalg cimport dense
 from hbcore._native.mme.gram cimport Block, between_levels
-from hbcore._native.mme.rows cimport Rows
 
 import numpy as np
 
 from hbcore._runtime import require_memory
 
-cdef enum:
-    CHUNK = 256  # records that are multiplied at a time
 
-
-cdef int make_room(Table* table, Py_ssize_t count) except -1:
-    cdef Py_ssize_t room = table.count + count
-    if room <= table.room:
-        return 0
+cdef int make_room(Table* table, Py_ssize_t room) except -1 with gil:
     room += room // 2 + 1024
     if room > 1 << 20:
         require_memory(room * sizeof(Entry), "the cross-products of each kind of record",
@@ -49,54 +43,73 @@ cdef inline Py_ssize_t find_entry(const Block* block, int level, int other) noex
     return low
 
 
-cdef inline void add_pairs(Builder self, Py_ssize_t count, const int* left, const double* columns, Py_ssize_t k,
-                           const int* right, const double* others, Py_ssize_t width) noexcept nogil:
+cdef inline void add_pairs(Builder self, Py_ssize_t count, const double* roots, const int* left, const double* columns,
+                           Py_ssize_t k, const int* right, const double* others, Py_ssize_t width) noexcept nogil:
     cdef const double* scales = self.pieces.scales
     cdef Py_ssize_t i, a, r, s
     for i in range(count):
         r, s = left[i], right[i]
         for a in range(k):
-            axpy(scales[r] * scales[s] * columns[r * k + a], others + s * width, self.sums + self.places[i] + a * width,
-                 width)
+            axpy(roots[i] * roots[i] * scales[r] * scales[s] * columns[r * k + a], others + s * width,
+                 self.sums + self.places[i] + a * width, width)
 
 
-cdef cloned_void add_products(Builder self, Py_ssize_t count, const int* left, const double* columns, Py_ssize_t k,
-                              const int* right, const double* others, Py_ssize_t width) noexcept nogil:
+cdef cloned_void add_products(Builder self, Py_ssize_t count, const double* roots, const int* left,
+                              const double* columns, Py_ssize_t k, const int* right, const double* others,
+                              Py_ssize_t width) noexcept nogil:
     if width == 1:
-        add_pairs(self, count, left, columns, k, right, others, 1)
+        add_pairs(self, count, roots, left, columns, k, right, others, 1)
     elif width == 2:
-        add_pairs(self, count, left, columns, k, right, others, 2)
+        add_pairs(self, count, roots, left, columns, k, right, others, 2)
     else:
-        add_pairs(self, count, left, columns, k, right, others, width)
+        add_pairs(self, count, roots, left, columns, k, right, others, width)
 
 
 @cython.final
 cdef class Builder:
     """Treats y as a last factor with one level. `sums` holds a Gram's values, and then t for each place in a side."""
 
-    cdef Arena arena
-    cdef Pieces pieces
-    cdef Rows rows
-    cdef Gram gram
-    cdef bint serial
-    cdef double* sums
-    cdef char* seen
-    cdef Py_ssize_t* touched
-    cdef Py_ssize_t[CHUNK] places
-    cdef double* panels
-
-    def __init__(self, Pieces pieces, Rows rows, bint serial):
+    def __init__(self, Pieces pieces, Rows rows, records):
         cdef Gram gram = pieces.gram
         cdef Py_ssize_t size = gram.n_values + (gram.size + pieces.t) * pieces.t
-        self.arena, self.pieces, self.rows, self.gram, self.serial = Arena(), pieces, rows, gram, serial
+        self.arena, self.pieces, self.rows, self.gram, self.serial = Arena(), pieces, rows, gram, records.serial
+        self.n_kinds, self.roots = len(records.counts), self.arena.doubles(pieces.n)
+        self.counts = self.arena.hold_doubles(records.counts, self.n_kinds)
+        by_kind = np.argsort(records.kinds.astype(np.min_scalar_type(self.n_kinds)), kind="stable").astype(np.intc)
+        self.records = self.arena.hold_ints(by_kind, pieces.n)
+        self.previous = self.arena.hold_ints(records.previous[by_kind], pieces.n)
         self.sums, self.seen = self.arena.doubles(size), <char*>self.arena.zeros(size)
         self.touched = self.arena.offsets(2 * pieces.n)
         self.panels = self.arena.doubles(2 * CHUNK * gram.width[gram.n_factors])
 
-    cdef Py_ssize_t width(self, Py_ssize_t f) noexcept:
+    cdef int build(self, const double* precisions) except -1 nogil:
+        """Fill the tables afresh from y. Each record's three sides are multiplied by its precision, unless NULL."""
+        cdef Py_ssize_t area = self.pieces.t * self.pieces.t, kind, count, i
+        cdef const int* own = self.records
+        cdef const int* previous = self.previous
+        self.pieces.matrix.count = self.pieces.side.count = 0
+        for i in range(self.pieces.n):
+            self.roots[i] = 1 if precisions == NULL else sqrt(precisions[own[i]])
+        for kind in range(self.n_kinds):
+            count, self.in_hand = <Py_ssize_t>self.counts[kind], self.roots + (own - self.records)
+            self.add_side(own, own, count, kind * area * (3 if self.serial else 1))
+            if previous[0] >= 0:
+                self.add_side(own, previous, count, (3 * kind + 1) * area)
+                self.add_side(previous, previous, count, (3 * kind + 2) * area)
+            own, previous = own + count, previous + count
+        return 0
+
+    cdef int check_signals(self) except -1 nogil:
+        if self.has_gil:
+            with gil:
+                PyErr_CheckSignals()
+        return 0
+
+    cdef Py_ssize_t width(self, Py_ssize_t f) noexcept nogil:
         return self.gram.width[f] if f <= self.gram.n_factors else self.pieces.t
 
-    cdef void locate(self, Py_ssize_t f, Py_ssize_t g, const int* left, const int* right, Py_ssize_t count) noexcept:
+    cdef void locate(self, Py_ssize_t f, Py_ssize_t g, const int* left, const int* right,
+                     Py_ssize_t count) noexcept nogil:
         """Find where the products of the left records' columns of f and the right ones' columns of g are summed."""
         cdef Py_ssize_t fixed = self.gram.n_factors, area = self.width(f) * self.width(g), i, entry
         cdef Py_ssize_t first = self.gram.n_values + self.gram.first[f] * self.pieces.t
@@ -116,7 +129,7 @@ cdef class Builder:
                 self.places[i] = block.offset + entry * area
 
     cdef int add_block(self, Py_ssize_t f, Py_ssize_t g, const int* left, const int* right, Py_ssize_t count,
-                       Py_ssize_t weight) except -1:
+                       Py_ssize_t weight) except -1 nogil:
         """Sum over pairs of records, both ways round unless they are the same records, and list the result."""
         cdef Py_ssize_t fixed = self.gram.n_factors, k = self.width(f), width = self.width(g), n_touched = 0
         cdef Py_ssize_t i, chunk, start, size, _way
@@ -129,7 +142,7 @@ cdef class Builder:
                 start = chunk * CHUNK
                 size = min(count - start, CHUNK)
                 self.locate(f, g, left + start, right + start, size)
-                add_products(self, size, left + start, columns, k, right + start, others, width)
+                add_products(self, size, self.in_hand + start, left + start, columns, k, right + start, others, width)
                 for i in range(size):
                     if not self.seen[self.places[i]]:
                         self.seen[self.places[i]], self.touched[n_touched] = True, self.places[i]
@@ -140,27 +153,28 @@ cdef class Builder:
             self.list_values(f, g, self.touched[i], weight)
         return 0
 
-    cdef int add_fixed(self, const int* left, const int* right, Py_ssize_t count, Py_ssize_t weight) except -1:
+    cdef int add_fixed(self, const int* left, const int* right, Py_ssize_t count, Py_ssize_t weight) except -1 nogil:
         cdef Py_ssize_t fixed = self.gram.n_factors, p = self.gram.width[fixed], size, i, a
         cdef Py_ssize_t place = self.gram.block(fixed, fixed).offset
         cdef const double* X = self.rows.columns[fixed]
         cdef double* second = self.panels + CHUNK * p if left != right else self.panels
+        cdef const double* roots = self.in_hand
         while count and p:
-            PyErr_CheckSignals()
+            self.check_signals()
             size = min(count, CHUNK)
             for i in range(size):
                 for a in range(p):
-                    self.panels[i * p + a] = self.pieces.scales[left[i]] * X[left[i] * p + a]
+                    self.panels[i * p + a] = roots[i] * self.pieces.scales[left[i]] * X[left[i] * p + a]
                 for a in range(p if left != right else 0):
-                    second[i * p + a] = self.pieces.scales[right[i]] * X[right[i] * p + a]
+                    second[i * p + a] = roots[i] * self.pieces.scales[right[i]] * X[right[i] * p + a]
             dense.add_inner_product(self.panels, second, size, p, self.sums + place)
             if left != right:
                 dense.add_inner_product(second, self.panels, size, p, self.sums + place)
-            left, right, count = left + size, right + size, count - size
+            left, right, roots, count = left + size, right + size, roots + size, count - size
         dense.mirror(self.sums + place, p)
         return self.list_values(fixed, fixed, place, weight)
 
-    cdef int list_values(self, Py_ssize_t f, Py_ssize_t g, Py_ssize_t place, Py_ssize_t weight) except -1:
+    cdef int list_values(self, Py_ssize_t f, Py_ssize_t g, Py_ssize_t place, Py_ssize_t weight) except -1 nogil:
         """Move one matrix from the sums to a table."""
         cdef Py_ssize_t k = self.width(f), width = self.width(g), t = self.pieces.t, a, b
         cdef bint of_side = g > self.gram.n_factors
@@ -168,7 +182,8 @@ cdef class Builder:
         cdef const int* traits = self.pieces.traits + self.gram.first[f]
         cdef const int* other_traits = self.pieces.traits + self.gram.first[g]
         cdef Py_ssize_t equation = (place - self.gram.n_values) // t if of_side else 0
-        make_room(table, k * width)
+        if table.count + k * width > table.room:
+            make_room(table, table.count + k * width)
         for a in range(k):
             for b in range(width):
                 if self.sums[place] != 0:
@@ -179,11 +194,11 @@ cdef class Builder:
                 place += 1
         return 0
 
-    cdef int add_side(self, const int* left, const int* right, Py_ssize_t count, Py_ssize_t weight) except -1:
+    cdef int add_side(self, const int* left, const int* right, Py_ssize_t count, Py_ssize_t weight) except -1 nogil:
         cdef Py_ssize_t f, g
         for f in range(self.gram.n_factors + 2):
             for g in range(f, self.gram.n_factors + 2):
-                PyErr_CheckSignals()
+                self.check_signals()
                 self.add_block(f, g, left, right, count, weight)
         return 0
 
@@ -216,7 +231,7 @@ cdef class Pieces:
     """
 
     def __init__(self, Rows rows not None, Gram gram not None, records, y, scales, traits):
-        cdef Py_ssize_t n = rows.n, t = y.shape[1], n_kinds = len(records.counts), area = t * t, kind, count
+        cdef Py_ssize_t n = rows.n, t = y.shape[1], n_kinds = len(records.counts)
         cdef bint serial = records.serial
         cdef Arena scratch = Arena()
         self.arena, self.gram, self.n, self.t = Arena(), gram, n, t
@@ -225,18 +240,9 @@ cdef class Pieces:
         self.traits = self.arena.hold_ints(np.concatenate([traits, np.arange(t)]).astype(np.intc), gram.size + t)
         if type(rows) is not Rows:
             raise TypeError("mapped rows need MappedPieces")
-        cdef Builder builder = Builder(self, rows, serial)
-        cdef const double* counts = scratch.hold_doubles(records.counts, n_kinds)
-        by_kind = np.argsort(records.kinds.astype(np.min_scalar_type(n_kinds)), kind="stable").astype(np.intc)
-        cdef const int* own = scratch.hold_ints(by_kind, n)
-        cdef const int* previous = scratch.hold_ints(records.previous[by_kind], n)
-        for kind in range(n_kinds):
-            count = <Py_ssize_t>counts[kind]
-            builder.add_side(own, own, count, kind * area * (3 if serial else 1))
-            if previous[0] >= 0:
-                builder.add_side(own, previous, count, (3 * kind + 1) * area)
-                builder.add_side(previous, previous, count, (3 * kind + 2) * area)
-            own, previous = own + count, previous + count
+        cdef Builder builder = self.builder(rows, records)
+        builder.has_gil = True
+        builder.build(NULL)
         identity = np.zeros((n_kinds, 3 if serial else 1, t, t))
         identity[:, 0] = np.eye(t)
         self.combine(scratch.hold_doubles(identity, identity.size), gram, scratch.doubles(gram.size + t))
@@ -249,6 +255,23 @@ cdef class Pieces:
     def cost(self):
         """Of one combination, in nanoseconds."""
         return 1.5 * (self.matrix.count + self.side.count)
+
+    cdef Builder builder(self, Rows rows, records):
+        """For one thread's own Pieces, whose y or precisions are to change."""
+        return Builder(self, rows, records)
+
+    cdef void find_residuals(self, Rows rows, const double* u, double* work, double* out) noexcept nogil:
+        """y less its fit, by record and trait. Work has room for the effects and a value for each record."""
+        cdef Py_ssize_t t = self.t, a, i, f
+        cdef double* fitted = work + self.gram.size
+        for a in range(t):
+            for i in range(self.gram.size):
+                work[i] = u[i] if self.traits[i] == a else 0
+            memset(fitted, 0, self.n * sizeof(double))
+            for f in range(self.gram.n_factors + 1):
+                rows.predict(f, 1, work, fitted)
+            for i in range(self.n):
+                out[i * t + a] = self.y[i * t + a] - fitted[i]
 
     cdef double combine(self, const double* weights, Gram gram, double* side) noexcept nogil:
         """Set the Gram's values and the right side, which has room for t more. Returns y' inv(R) y."""

@@ -6,9 +6,9 @@ from libc.string cimport memcpy
 from hbcore._native.base.arena cimport Arena, copy_of, data_of
 from hbcore._native.families.outcomes cimport Outcomes
 from hbcore._native.mme.rows cimport Rows
-from hbcore._native.moves.gaussian_sampler cimport GaussianBlock
+from hbcore._native.moves.gaussian cimport GaussianBlock, GaussianState
 from hbcore._native.moves.mixed_sampler cimport Setup
-from hbcore._native.moves.transport cimport State, TransportBlock
+from hbcore._native.moves.transport cimport GlmState, TransportBlock
 
 import numpy as np
 
@@ -16,13 +16,12 @@ import numpy as np
 def gaussian_densities(Setup setup not None, right_side, double total_squares, points):
     """Of the variance coordinates, with all the effects integrated out."""
     cdef Arena scratch = Arena()
-    cdef GaussianBlock block = GaussianBlock(setup, setup.plan[0])
+    cdef GaussianBlock block = GaussianBlock(GaussianState(setup, setup.gram, right_side, total_squares), setup.plan[0])
     cdef Py_ssize_t count = len(points), size = block.kernel.size, i
     cdef double* x = scratch.hold_doubles(points, count * size)
     values = np.empty(count)
     cdef double* out = data_of(values)
-    block.total_squares = total_squares
-    block.equations.load(scratch.hold_doubles(right_side, setup.gram.size))
+    block.condition()
     for i in range(count):
         PyErr_CheckSignals()
         with nogil:
@@ -31,20 +30,18 @@ def gaussian_densities(Setup setup not None, right_side, double total_squares, p
 
 
 cdef class Transported:
-    """A binary or count model, with the stand-in of these row weights and this working response times them."""
+    """A binary or count model, approximated with these row weights and this working response times them."""
 
     cdef TransportBlock block
     cdef Py_ssize_t n_variances
 
     def __init__(self, Setup setup not None, Rows rows not None, Outcomes outcomes not None, weights, working):
         cdef Arena scratch = Arena()
-        cdef State state = State(rows, outcomes, rows.cross_products(weights, setup.gram.relations))
-        cdef double* values = scratch.hold_doubles(working, rows.n)
-        cdef Py_ssize_t f
-        for f in range(rows.n_factors + 1):
-            rows.project(f, NULL, values, state.right_side)
-        self.block = TransportBlock(setup, setup.plan[0], state)
-        self.block.enter(False)
+        cdef GlmState state = GlmState(setup, setup.gram.copy(), rows, outcomes)
+        memcpy(state.weights, scratch.hold_doubles(weights, rows.n), rows.n * sizeof(double))
+        state.approximate(scratch.hold_doubles(working, rows.n))
+        self.block = TransportBlock(state, setup.plan[0])
+        self.block.condition()
         self.n_variances = self.block.kernel.size - (self.block.equations.layout.pattern.border > 0)
 
     def noise(self, coordinates, u, v):
@@ -52,9 +49,9 @@ cdef class Transported:
         cdef Arena scratch = Arena()
         cdef Py_ssize_t size = self.block.gram.size
         cdef double constant
-        memcpy(self.block.state.u, scratch.hold_doubles(u, size), size * sizeof(double))
-        memcpy(self.block.state.v, scratch.hold_doubles(v, size), size * sizeof(double))
-        self.block.enter(False)
+        memcpy(self.block.model.u, scratch.hold_doubles(u, size), size * sizeof(double))
+        memcpy(self.block.model.v, scratch.hold_doubles(v, size), size * sizeof(double))
+        self.block.condition()
         if not self.block.factor(scratch.hold_doubles(coordinates, self.n_variances), &constant):
             raise ValueError("the equations cannot be factored at one of the draws")
         self.block.recover_noise()

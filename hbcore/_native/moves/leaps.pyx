@@ -9,14 +9,20 @@ cimport cython
 from libc.math cimport INFINITY, fabs, log, sqrt
 from libc.string cimport memcpy, memset
 
-from hbcore._native.base.rng cimport exponential, uniform
+from hbcore._native.base.arena cimport Arena
+from hbcore._native.base.rng cimport Rng, exponential, uniform
 from hbcore._native.base.simd cimport axpy
+from hbcore._native.families.mixture cimport Mixture
 from hbcore._native.linalg cimport dense
 from hbcore._native.linalg.cholesky cimport LogSum, add_log, sum_of
-from hbcore._native.linalg.ordering cimport transpose
+from hbcore._native.linalg.ordering cimport Lists, transpose
+from hbcore._native.mme.rows cimport Rows
+from hbcore._native.moves.gaussian cimport RowState
+from hbcore._native.moves.mixed_sampler cimport MOST_SWEEPS, PARAMETERS, Block, Move
 
 import numpy as np
 
+cdef double LEAPING_DF = 2  # below this the errors have no variance, and effects with several modes are the rule
 cdef double FAR = 4         # sigmas
 cdef double PLAUSIBLE = -5  # a log ratio of acceptance
 
@@ -37,13 +43,33 @@ cdef inline void add_square(double weight, const double* u, Py_ssize_t k, double
 
 
 @cython.final
-cdef class Leaps:
-    """For the first column of a factor whose levels are independent, with mean zero. The `block` holds the factor."""
+cdef class Leaps(Move):
+    """For the first column of a factor whose levels are independent, with mean zero.
 
-    def __init__(self, Rows rows not None, Block block not None, Py_ssize_t factor, Mixture errors not None):
-        cdef Py_ssize_t k = rows.width[factor]
-        self.arena, self.rows, self.block, self.errors = Arena(), rows, block, errors
-        self.factor, self.width = factor, k
+    The errors' local scales must be drawn afresh before they are next used.
+    """
+
+    cdef RowState model
+    cdef Rows rows
+    cdef Block block       # the one that holds the factor
+    cdef Mixture errors
+    cdef Py_ssize_t factor, width
+    cdef bint found_mode   # a plausible one, far enough away to matter to the sd
+    cdef Lists members     # each level's rows, listed when first needed
+    cdef const double* root_weights
+    cdef double* effects
+    cdef double* products  # the sum over levels of precision x u u'
+    cdef double* proposed
+    cdef double* scratch
+
+    def __init__(self, RowState state not None, Py_ssize_t factor):
+        cdef Py_ssize_t k = state.gram.shapes[factor][1]
+        Move.__init__(self, state)
+        if state.errors is None or state.block_of_factor[factor] == NULL or state.rows.columns[factor] == NULL:
+            raise ValueError("leaps need heavy-tailed errors, the factor's block, and one level a row")
+        self.model, self.rows, self.errors, self.root_weights = state, state.rows, state.errors, state.root_weights
+        self.factor, self.width, self.block = factor, k, <Block>state.block_of_factor[factor]
+        self.effects = state.u + state.gram.first[factor]
         self.products, self.proposed = self.arena.doubles(k * k), self.arena.doubles(k * k)
         self.scratch = self.arena.doubles(2 * k * k)
 
@@ -60,7 +86,7 @@ cdef class Leaps:
         cdef double* root = self.block.equations.roots[self.factor]
         cdef double* lower = self.scratch
         cdef double* solved = self.scratch + k * k
-        cdef double total = Block.set_parameters(self.block, self.block.kernel.x, False)
+        cdef double total = self.block.set_parameters(self.block.kernel.x, False)
         dense.multiply(root, False, root, True, k, lower)
         if not dense.cholesky(lower, k):
             return -INFINITY
@@ -98,8 +124,12 @@ cdef class Leaps:
             add_log(&ratios, (floor + before) / (floor + after))
         return 0.5 * (df + 1) * sum_of(ratios) + log(back / forth)
 
-    cdef int move(self, Rng* rng, double sigma, double* residuals) except -1 nogil:
-        """Try one leap for each level. Keeps the errors, and the unweighted `residuals`, up to date."""
+    cdef int update(self, bint settle, bint learn) except -1 nogil:
+        """Try one leap for each level."""
+        if self.errors.values[0] >= LEAPING_DF:
+            return 0
+        cdef Rng* rng = self.state.rng
+        cdef double sigma = self.state.scalar
         cdef Py_ssize_t k = self.width, level, e, row
         cdef const double* precisions = self.block.gram.precisions[self.factor].values
         cdef const double* column = self.rows.columns[self.factor]
@@ -107,6 +137,7 @@ cdef class Leaps:
         cdef double* errors = self.errors.along
         cdef double* u
         cdef double weight, others, spread, change, odds, prior, held_effect, held_sd, current
+        self.model.find_errors()
         if self.members.start == NULL:
             with gil:
                 self.list_members()
@@ -138,7 +169,13 @@ cdef class Leaps:
             current, self.products, self.proposed = prior, self.proposed, self.products
             for e in range(self.members.start[level], self.members.start[level + 1]):
                 row = self.members.items[e]
-                residuals[row] -= change * column[row * k]
                 errors[row] -= change * column[row * k] * self.root_weights[row]
-        Block.set_parameters(self.block, self.block.kernel.x, False)
+        self.block.set_parameters(self.block.kernel.x, False)
+        self.state.changed(PARAMETERS)
+        self.model.errors_revision = self.state.revision
         return 0
+
+    cdef Py_ssize_t watch(self, Py_ssize_t count) noexcept nogil:
+        """The warm-up is too short to time the moves between modes, so a sign of another mode is enough."""
+        self.found_mode &= count > 1
+        return MOST_SWEEPS if self.found_mode else 1

@@ -7,10 +7,20 @@ from hbcore._native.mcmc.sampler cimport Sampler
 from hbcore._native.mcmc.target cimport Target
 from hbcore._native.mme.equations cimport Equations
 from hbcore._native.mme.gram cimport Gram
+from hbcore._native.mme.rows cimport Rows
 
 
 cdef enum:
     MOST_SWEEPS = 5  # for each draw
+
+
+cdef enum Change:  # what a move tells the state
+    PARAMETERS = 1   # effects, variances, or the prior of the fixed effects
+    OFFSET = 2
+    WEIGHTS = 4      # of single rows
+    COVARIANCE = 8   # of the residuals
+    PRECISIONS = 16  # among a factor's levels
+    EVERYTHING = 31
 
 
 cdef struct TermPrior:
@@ -38,40 +48,96 @@ cdef class Setup:
     cdef int* order
 
 
-cdef class Block(Target):
+cdef class State:
     cdef Arena arena
+    cdef Setup setup
+    cdef Rng* rng
+    cdef volatile bint cancelled
+    cdef Py_ssize_t iteration, warmup, sweep  # the last counts within a draw
+    cdef Py_ssize_t n_blocks, n_moves
+    cdef void** blocks
+    cdef void** block_of_factor
+    cdef void** moves
+
+    cdef double* u
+    cdef double scalar, coordinate  # sigma or the dispersion, or one if the model has neither; and its coordinate
+    cdef double* shift              # the prior mean of the effects of a factor that `is_shifted`
+    cdef int* is_shifted
+    cdef double* fixed_precision    # of the fixed effects' normal prior; the next is that times its mean
+    cdef double* fixed_side
+    cdef Rows rows                  # None if the cross-products are all that is needed
+    cdef Gram gram                  # of the working Gaussian model
+    cdef double* right_side         # likewise
+
+    cdef Py_ssize_t revision          # counts all changes
+    cdef Py_ssize_t weights_revision  # those to the weights
+    cdef Py_ssize_t gram_revision     # those to the weights or the precisions
+    cdef int stale                    # the changes that the working model has yet to follow
+
+    # What the moves declare when they are made:
+    cdef bint is_conditional        # the blocks' model changes from sweep to sweep
+    cdef bint is_reweighted         # and so do its weights, which move sigma by several times its sd given them
+    cdef bint is_coupled            # some move has a `log_coupling`
+    cdef int* has_local_scales      # by factor
+    cdef Py_ssize_t n_coefficients  # of beta; some may be outside the equations
+
+    cdef void changed(self, int what) noexcept nogil
+    cdef int refresh(self) except -1 nogil
+    cdef int rebuild(self) except -1 nogil
+    cdef int exchange(self, Checkpoint kept) except -1
+
+
+cdef class Move(Target):
+    cdef Arena arena
+    cdef State state
+    cdef readonly Elliptical kernel  # None if it has no coordinates of its own
+    cdef Watch* watches
+    cdef Py_ssize_t least_sweeps     # for each draw
+    cdef Py_ssize_t n_recorded, first_recorded
+    cdef bint precedes_groups        # in the record
+
+    cdef int start(self) except -1
+    cdef Py_ssize_t prepare(self, Py_ssize_t iteration, Py_ssize_t warmup) except -1 nogil
+    cdef int update(self, bint settle, bint learn) except -1 nogil
+    cdef double log_coupling(self, Block block) noexcept nogil
+    cdef Py_ssize_t watch(self, Py_ssize_t count) noexcept nogil
+    cdef void adapt(self, Py_ssize_t iteration, Py_ssize_t warmup) noexcept nogil
+    cdef void record(self, double* parameters) noexcept nogil
+    cdef int exchange(self, Checkpoint kept) except -1
+
+
+cdef class Block(Move):
     cdef Setup setup
     cdef Gram gram
     cdef Equations equations
-    cdef readonly Elliptical kernel
     cdef int* holds     # by factor, the fixed effects last
-    cdef double scalar  # sigma or the dispersion; one if the model has neither
+    cdef double scalar  # as of the latest `set_parameters`
     cdef double unit    # the roots are relative to this
+    cdef Py_ssize_t revision, gram_revision  # of the state, as the block last knew it
     cdef double* scratch
 
-    cdef void start(self, Rng* rng) noexcept nogil
+    cdef Elliptical choose_kernel(self, Py_ssize_t least_rounds, Py_ssize_t most_rounds)
     cdef double set_parameters(self, const double* x, bint relative) noexcept nogil
+    cdef double log_parameters(self, const double* x, bint relative) noexcept nogil
     cdef Py_ssize_t place_of(self, Py_ssize_t factor) noexcept nogil
     cdef int find_mode(self) except -1 nogil
-    cdef void subtract_others(self, const double* right_side, const double* u, double* side) noexcept nogil
+    cdef const double* known(self, Py_ssize_t factor) noexcept nogil
+    cdef void load_equations(self, double* side) noexcept nogil
+    cdef void shift_effects(self, double sign) noexcept nogil
     cdef double inner_product(self, const double* x, const double* y) noexcept nogil
-    cdef int exchange(self, Checkpoint kept) except -1
+    cdef int enter(self) except -1 nogil
+    cdef void leave(self) noexcept nogil
+
+
+cdef Py_ssize_t sweeps_needed(Watch* watches, const double* x, Py_ssize_t n, Py_ssize_t count) noexcept nogil
 
 
 cdef class MixedSampler(Sampler):
     cdef Arena arena
-    cdef Setup setup
-    cdef readonly list owned
-    cdef Py_ssize_t n_blocks
-    cdef void** blocks
-    cdef int* block_of_factor
-    cdef double* u
+    cdef State state
+    cdef readonly list moves
+    cdef Py_ssize_t first_group        # among the recorded parameters
     cdef double* root
     cdef readonly Py_ssize_t n_sweeps  # for each draw
-    cdef Watch* watches                # one for each variance coordinate of each block
 
-    cdef int update(self, Block block, bint settle, bint learn) except -1 nogil
     cdef int sweep(self, bint settle, bint learn) except -1 nogil
-    cdef void follow(self, Watch* watches, const double* x, Py_ssize_t n, Py_ssize_t count, bint last) noexcept nogil
-    cdef void watch(self, Py_ssize_t count, bint last) noexcept nogil
-    cdef int settle(self, Py_ssize_t iteration, Py_ssize_t warmup) except -1 nogil

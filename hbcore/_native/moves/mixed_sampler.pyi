@@ -3,6 +3,7 @@ from typing import Any
 
 import numpy as np
 
+from hbcore._native.base.rng import Stream
 from hbcore._native.mcmc.sampler import Sampler
 from hbcore._native.mme.layout import Layout
 
@@ -18,4 +19,8 @@ class Setup:
         order: Sequence[int],
     ) -> None: ...
 
-class MixedSampler(Sampler): ...
+class State: ...
+class Move: ...
+
+class MixedSampler(Sampler):
+    def __init__(self, state: State, moves: list[Move], stream: Stream) -> None: ...

@@ -1,17 +1,20 @@
-"""What the Gibbs samplers of mixed models share: the priors, the blocks, the sweep, and the record of a draw.
+"""The Gibbs sampler of mixed models: one state, and a list of moves that update it in turn.
 
 The grouping factors are split into blocks that factor cheaply, and every block also holds the fixed effects
-(Papaspiliopoulos, Roberts and Zanella, 2020). A subclass says how one block is updated given the others.
+(Papaspiliopoulos, Roberts and Zanella, 2020). A block sees a working Gaussian model: a Gram, a right-hand side and
+normal priors. Any other move may change that model, and says so with `State.changed`.
 """
 
+cimport cython
 from libc.math cimport ceil, sqrt
 from libc.string cimport memcpy
 
 from hbcore._native.base.rng cimport Stream, normal
-from hbcore._native.base.simd cimport cloned_void, dot
+from hbcore._native.base.simd cimport axpy, cloned_void, dot
 from hbcore._native.linalg cimport dense
 from hbcore._native.mcmc.covariance cimport log_prior, read_prior, set_start
 from hbcore._native.mcmc.target cimport CORRELATION, LOG_SD, LOG_SLOPE_SD, UNKNOWN, Role
+from hbcore._native.mme.iterative cimport IterativeEquations, equations_for
 from hbcore._native.mme.layout cimport Layout
 
 
@@ -76,33 +79,141 @@ cdef class Setup:
             self.to_user[f] = self.arena.hold_doubles(to_user[f], gram.width[f] * gram.width[f])
 
 
-cdef class Block(Target):
-    """A density over a block's variance parameters, after the model's scalar and before `n_extra` other coordinates.
+cdef class State:
+    """One chain's effects and parameters, and the working model. A subclass knows one kind of response.
 
-    `gram` is as in Equations.
+    `gram` is the setup's, or a copy if anything is to change its values or precisions.
     """
 
-    def __init__(self, Setup setup not None, planned, Gram gram=None, Py_ssize_t n_extra=0):
+    def __init__(self, Setup setup not None, Gram gram not None, Rows rows=None):
+        cdef Py_ssize_t count = gram.n_factors + 1
+        self.arena, self.setup, self.gram, self.rows, self.scalar = Arena(), setup, gram, rows, 1
+        self.u, self.n_coefficients = self.arena.doubles(gram.size), gram.width[gram.n_factors]
+        self.fixed_precision, self.fixed_side = setup.fixed_precision, setup.fixed_side
+        self.is_shifted, self.has_local_scales = self.arena.ints(count), self.arena.ints(count)
+        self.blocks = <void**>self.arena.zeros(len(setup.plan) * sizeof(void*))
+        self.block_of_factor = <void**>self.arena.zeros(count * sizeof(void*))
+
+    cdef void changed(self, int what) noexcept nogil:
+        """`what` is a sum of `Change`s."""
+        self.revision += 1
+        self.weights_revision += (what & (WEIGHTS | COVARIANCE)) != 0
+        self.gram_revision += (what & (WEIGHTS | COVARIANCE | PRECISIONS)) != 0
+        self.stale |= what
+
+    cdef int refresh(self) except -1 nogil:
+        """Call this before reading the working model."""
+        if self.stale & (OFFSET | WEIGHTS | COVARIANCE):
+            self.rebuild()
+        self.stale = 0
+        return 0
+
+    cdef int rebuild(self) except -1 nogil:
+        """Make the Gram and the right-hand side follow the changes in `stale`."""
+        return 0
+
+    cdef int exchange(self, Checkpoint kept) except -1:
+        self.scalar, self.coordinate = kept.real(self.scalar), kept.real(self.coordinate)
+        if kept.restoring:
+            self.changed(EVERYTHING)
+        return kept.doubles(self.u, self.gram.size)
+
+
+cdef class Move(Target):
+    """A transition that leaves the posterior invariant. As a Target, it is the density that its kernel samples."""
+
+    def __init__(self, State state not None):
+        self.arena, self.state, self.cancelled = Arena(), state, &state.cancelled
+
+    cdef int start(self) except -1:
+        """Called in the list's order, once all the moves are made and the state has its random numbers."""
+        return 0
+
+    cdef Py_ssize_t prepare(self, Py_ssize_t iteration, Py_ssize_t warmup) except -1 nogil:
+        """Called before each step of the warm-up, and the first in any case. Returns how many sweeps should settle."""
+        return 0
+
+    cdef int update(self, bint settle, bint learn) except -1 nogil:
+        """To `settle` is to go to the conditional mode and fit the kernel there first. To `learn` is to tune it."""
+        return 0
+
+    cdef double log_coupling(self, Block block) noexcept nogil:
+        """The log-density of what this move holds, as far as it depends on the block's latest parameters."""
+        return 0
+
+    cdef Py_ssize_t watch(self, Py_ssize_t count) noexcept nogil:
+        """After the count-th step of the late warm-up: how many sweeps a draw seems to need."""
+        return 1 if self.kernel is None else sweeps_needed(self.watches, self.kernel.x, self.kernel.size, count)
+
+    cdef void adapt(self, Py_ssize_t iteration, Py_ssize_t warmup) noexcept nogil:
+        """After each step of the warm-up."""
+        if self.kernel is not None:
+            self.kernel.adapt(iteration, warmup)
+
+    cdef void record(self, double* parameters) noexcept nogil:
+        """Write `n_recorded` values from `first_recorded` on. Beta comes first, and is already there."""
+
+    cdef int exchange(self, Checkpoint kept) except -1:
+        return 0 if self.kernel is None else self.kernel.exchange(kept)
+
+    def tallies(self):
+        return {}
+
+
+cdef Py_ssize_t sweeps_needed(Watch* watches, const double* x, Py_ssize_t n, Py_ssize_t count) noexcept nogil:
+    """Follow n values from step to step. Returns enough sweeps a draw for the slowest."""
+    cdef Watch* watch
+    cdef Py_ssize_t i
+    cdef double gap, needed = 1
+    for i in range(n):
+        watch = watches + i
+        gap = x[i] - watch.mean
+        watch.jumps += (x[i] - watch.latest) ** 2 * (count > 1)
+        watch.latest, watch.mean = x[i], watch.mean + gap / count
+        watch.squares += gap * (x[i] - watch.mean)
+        if watch.jumps > 0:
+            needed = max(needed, ceil(PROGRESS * 2 * watch.squares / watch.jumps - 0.25))
+    return <Py_ssize_t>min(needed, MOST_SWEEPS)
+
+
+cdef class Block(Move):
+    """Moves some factors' variances and effects, and the fixed effects. `planned` is an item of the setup's plan.
+
+    Its coordinates are the model's scalar, those of the variances, and `n_extra` more.
+    """
+
+    def __init__(self, State state not None, planned, Py_ssize_t n_extra=0):
         cdef Layout layout = planned[0]
+        cdef Setup setup = state.setup
+        cdef Gram own = None if state.gram is setup.gram else state.gram
         cdef Py_ssize_t f, t, size = setup.has_scalar + n_extra
-        self.arena = Arena()
-        self.setup = setup
-        self.equations = Equations(layout, gram)
-        self.gram = self.equations.gram
-        self.scalar = 1
+        Move.__init__(self, state)
+        self.setup, self.gram, self.scalar, self.revision = setup, state.gram, 1, -1
+        self.equations = equations_for(layout, own)
+        self.equations.reduced.cancelled = self.cancelled
         self.holds = self.arena.ints(self.gram.n_factors + 1)
         self.scratch = self.arena.doubles(2 * setup.widest ** 2)
         for f in [*layout.members, self.gram.n_factors]:
-            self.holds[f] = True
+            self.holds[f], state.block_of_factor[f] = True, <void*>self
+        if state.n_blocks == len(setup.plan):
+            raise ValueError("the state already has a block for each item of the plan")
+        state.blocks[state.n_blocks] = <void*>self
+        state.n_blocks += 1
         for t in range(setup.n_terms):
             if self.holds[setup.terms[t].factor]:
                 size += n_coordinates(setup.terms + t)
         self.kernel = Elliptical(size, *planned[1:])
 
-    cdef void start(self, Rng* rng) noexcept nogil:
+    cdef Elliptical choose_kernel(self, Py_ssize_t least_rounds, Py_ssize_t most_rounds):
+        return Elliptical(self.kernel.size, least_rounds, most_rounds)
+
+    cdef int start(self) except -1:
         """At plausible values, scattered so that chains can reach different modes."""
+        cdef Py_ssize_t least = self.kernel.least_rounds, most = self.kernel.most_rounds, t
+        if self.state.is_conditional:  # the other moves hold the variances back, and more rounds cannot cure that
+            most = min(most, max(least, 2, self.setup.widest ** 2 // 3, self.kernel.size // 3))
+        self.kernel = self.choose_kernel(least, most)
         cdef double* x = self.kernel.x
-        cdef Py_ssize_t t
         if self.setup.has_scalar:
             set_start(&self.setup.scalar, x)
             x += 1
@@ -112,7 +223,10 @@ cdef class Block(Target):
                 x += n_coordinates(self.setup.terms + t)
         x = self.kernel.x
         for t in range(self.kernel.size):
-            x[t] += 0.4 * normal(rng)
+            x[t] += 0.4 * normal(self.state.rng)
+        if self.setup.has_scalar:
+            self.state.coordinate = x[0]
+        return 0
 
     cdef double set_parameters(self, const double* x, bint relative) noexcept nogil:
         """Set the scalar, and the roots, `relative` to it or not. Returns the log prior density of x."""
@@ -135,6 +249,15 @@ cdef class Block(Target):
                 for b in range(k):
                     self.equations.roots[term.factor][(term.start + a) * width + term.start + b] = \
                         root[a * k + b] / self.unit
+        return total
+
+    cdef double log_parameters(self, const double* x, bint relative) noexcept nogil:
+        """As `set_parameters`, with all else that depends on x beside the working model."""
+        cdef double total = self.set_parameters(x, relative)
+        cdef Py_ssize_t i
+        if self.state.is_coupled:
+            for i in range(self.state.n_moves):
+                total += (<Move>self.state.moves[i]).log_coupling(self)
         return total
 
     cdef Py_ssize_t place_of(self, Py_ssize_t factor) noexcept nogil:
@@ -167,16 +290,34 @@ cdef class Block(Target):
             raise ValueError("the posterior density is zero at plausible variances; check the priors' scales")
         return 0
 
-    cdef void subtract_others(self, const double* right_side, const double* u, double* side) noexcept nogil:
-        """side = this block's part of [Z X]' W (y - the other blocks' Z u)."""
+    cdef const double* known(self, Py_ssize_t factor) noexcept nogil:
+        """What the block takes as given of a factor's effects: all of another's, the prior mean of its own, or NULL."""
+        if not self.holds[factor]:
+            return self.state.u
+        return self.state.shift if self.state.is_shifted[factor] else NULL
+
+    cdef void load_equations(self, double* side) noexcept nogil:
+        """With the state's Gram, and with side = this block's part of [Z X]' W (y - Z times the known effects)."""
         cdef Py_ssize_t n = self.gram.n_factors, f, g
         cdef Py_ssize_t* first = self.gram.first
         for f in range(n + 1):
             if self.holds[f]:
-                memcpy(side + first[f], right_side + first[f], (first[f + 1] - first[f]) * sizeof(double))
+                memcpy(side + first[f], self.state.right_side + first[f], (first[f + 1] - first[f]) * sizeof(double))
                 for g in range(n):
-                    if not self.holds[g]:
-                        self.gram.multiply(f, g, -1, u, side)
+                    if self.known(g) != NULL:
+                        self.gram.multiply(f, g, -1, self.known(g), side)
+        if self.gram_revision != self.state.gram_revision and self.gram is not self.setup.gram:
+            self.equations.refresh()
+        self.gram_revision = self.state.gram_revision
+        self.equations.load(side)
+
+    cdef void shift_effects(self, double sign) noexcept nogil:
+        """The equations are for the effects less their prior mean."""
+        cdef Py_ssize_t* first = self.gram.first
+        cdef Py_ssize_t f
+        for f in range(self.gram.n_factors):
+            if self.holds[f] and self.state.is_shifted[f]:
+                axpy(sign, self.state.shift + first[f], self.state.u + first[f], first[f + 1] - first[f])
 
     cdef double inner_product(self, const double* x, const double* y) noexcept nogil:
         """Over this block's random effects."""
@@ -188,122 +329,117 @@ cdef class Block(Target):
                 total += dot(x + first[f], y + first[f], first[f + 1] - first[f])
         return total
 
+    cdef int enter(self) except -1 nogil:
+        """Condition on the rest of the state, so that `log_density` can be used. False if rounding prevents that."""
+        if self.setup.has_scalar:
+            self.kernel.x[0] = self.state.coordinate
+        self.state.refresh()
+        return True
+
+    cdef void leave(self) noexcept nogil:
+        """After `enter`, give the state the parameters of the latest evaluation, which must be the kernel's."""
+        if self.setup.has_scalar:
+            self.state.scalar, self.state.coordinate = self.scalar, self.kernel.x[0]
+        self.state.changed(PARAMETERS)
+        self.revision = self.state.revision
+
     cdef int exchange(self, Checkpoint kept) except -1:
-        """A Gram of the chain's own must have been restored first."""
         cdef Py_ssize_t f
         self.scalar, self.unit = kept.real(self.scalar), kept.real(self.unit)
         for f in self.equations.layout.members:
             kept.doubles(self.equations.roots[f], self.gram.width[f] * self.gram.width[f])
-        if kept.restoring and self.gram is not self.setup.gram:
-            self.equations.refresh()
+        is_current = kept.count(self.revision == self.state.revision, 1)
+        self.revision = self.state.revision if is_current else -1
         return self.kernel.exchange(kept)
 
+    def tallies(self):
+        return {"iterative": True} if isinstance(self.equations, IterativeEquations) else {}
 
+
+@cython.final
 cdef class MixedSampler(Sampler):
-    """Records beta, the scalar, and each factor's sds and correlations; and, as latent, each factor's effects."""
+    """Records beta, the scalar, the parameters of the moves that precede the groups, each factor's sds and
+    correlations, and the other moves' parameters; and, as latent, each factor's effects.
+    """
 
-    def __init__(self, Setup setup not None, list blocks not None, Stream stream not None):
-        cdef Gram gram = setup.gram
-        cdef Py_ssize_t f, b, n_parameters = gram.width[gram.n_factors] + setup.has_scalar
-        cdef Block block
-        for f in range(gram.n_factors):
-            n_parameters += gram.width[f] * (gram.width[f] + 1)
-        Sampler.__init__(self, stream, n_parameters, gram.first[gram.n_factors])
-        self.arena = Arena()
-        self.setup = setup
-        self.owned = blocks  # keeps alive what `blocks` points to, for use without the GIL
-        self.n_blocks = len(blocks)
-        self.blocks = <void**>self.arena.zeros(self.n_blocks * sizeof(void*))
-        self.block_of_factor = self.arena.ints(gram.n_factors)
-        self.u = self.arena.doubles(gram.size)
-        self.root = self.arena.doubles(setup.widest * setup.widest)
-        self.n_sweeps = 1
-        self.watches = <Watch*>self.arena.zeros(sum([block.kernel.size for block in blocks]) * sizeof(Watch))
-        for b, block in enumerate(self.owned):
-            self.blocks[b] = <void*>block
-            block.cancelled = block.equations.reduced.cancelled = &self.cancelled
-            block.start(self.rng)
-            for f in block.equations.layout.members:
-                self.block_of_factor[f] = b
+    def __init__(self, State state not None, list moves not None, Stream stream not None):
+        cdef Gram gram = state.gram
+        cdef Py_ssize_t f, i, count = state.n_coefficients + state.setup.has_scalar
+        cdef Move move
+        if state.n_blocks != len(state.setup.plan):
+            raise ValueError("the state needs a block for each item of the plan")
+        for precedes in (True, False):
+            for move in moves:
+                if move.precedes_groups == precedes:
+                    move.first_recorded, count = count, count + move.n_recorded
+            if precedes:
+                self.first_group = count
+                for f in range(gram.n_factors):
+                    count += gram.width[f] * (gram.width[f] + 1)
+        Sampler.__init__(self, stream, count, gram.first[gram.n_factors])
+        self.arena, self.state, self.moves, self.n_sweeps = Arena(), state, moves, 1
+        self.root = self.arena.doubles(state.setup.widest ** 2)
+        state.rng, state.n_moves = self.rng, len(moves)
+        state.moves = <void**>self.arena.zeros(len(moves) * sizeof(void*))
+        for i, move in enumerate(moves):
+            state.moves[i] = <void*>move
+            move.start()
+            if move.kernel is not None:
+                move.watches = <Watch*>self.arena.zeros(move.kernel.size * sizeof(Watch))
+            self.n_sweeps = max(self.n_sweeps, move.least_sweeps)
 
-    cdef int update(self, Block block, bint settle, bint learn) except -1 nogil:
-        """Draw the block's variances and effects. To `settle` is to fit its kernel afresh first."""
-        raise TypeError("a mixed model's sampler must define update")
+    def cancel(self):
+        self.cancelled = self.state.cancelled = True
 
     cdef int sweep(self, bint settle, bint learn) except -1 nogil:
-        cdef Py_ssize_t b
-        cdef double* x
-        for b in range(self.n_blocks):
-            if self.cancelled:
-                break
-            if self.setup.has_scalar and not settle:  # every block moves the same scalar
-                x = (<Block>self.blocks[b]).kernel.x
-                x[0] = (<Block>self.blocks[(b + self.n_blocks - 1) % self.n_blocks]).kernel.x[0]
-            self.update(<Block>self.blocks[b], settle, learn)
-        return 0
-
-    cdef void follow(self, Watch* watches, const double* x, Py_ssize_t n, Py_ssize_t count, bint last) noexcept nogil:
-        """Follow n values from sweep to sweep, and at last choose enough sweeps a draw for the slowest."""
-        cdef Watch* watch
         cdef Py_ssize_t i
-        cdef double gap, needed
-        for i in range(n):
-            watch = watches + i
-            gap = x[i] - watch.mean
-            watch.jumps += (x[i] - watch.latest) ** 2 * (count > 1)
-            watch.latest, watch.mean = x[i], watch.mean + gap / count
-            watch.squares += gap * (x[i] - watch.mean)
-            if last and watch.jumps > 0:
-                needed = ceil(PROGRESS * 2 * watch.squares / watch.jumps - 0.25)
-                self.n_sweeps = max(self.n_sweeps, <Py_ssize_t>min(needed, MOST_SWEEPS))
-
-    cdef void watch(self, Py_ssize_t count, bint last) noexcept nogil:
-        """Follow what may be slow: here, the variances."""
-        cdef Watch* watches = self.watches
-        cdef Py_ssize_t b
-        for b in range(self.n_blocks):
-            self.follow(watches, (<Block>self.blocks[b]).kernel.x, (<Block>self.blocks[b]).kernel.size, count, last)
-            watches += (<Block>self.blocks[b]).kernel.size
-
-    cdef int settle(self, Py_ssize_t iteration, Py_ssize_t warmup) except -1 nogil:
-        """Called before each sweep of the warm-up, and before the first in any case."""
-        if iteration == 0:
-            self.sweep(True, False)
-        if self.n_blocks > 1 and iteration in (0, warmup // 4):  # by then the other blocks' effects are typical
-            self.sweep(True, False)
+        for i in range(self.state.n_moves):
+            if not self.cancelled:
+                (<Move>self.state.moves[i]).update(settle, learn)
         return 0
 
     cdef int step(self, Py_ssize_t iteration, Py_ssize_t warmup) except -1 nogil:
-        cdef Py_ssize_t b
+        cdef Py_ssize_t n = self.state.n_moves, n_settling = 0, needed, i
+        cdef void** moves = self.state.moves
+        self.state.iteration, self.state.warmup = iteration, warmup
         if iteration == 0 or iteration < warmup:
-            self.settle(iteration, warmup)
-        for _ in range(self.n_sweeps):
+            for i in range(n):
+                needed = (<Move>moves[i]).prepare(iteration, warmup)
+                n_settling = max(n_settling, needed)
+        for _ in range(n_settling):
+            self.sweep(True, False)
+        for i in range(self.n_sweeps):
+            self.state.sweep = i
             self.sweep(False, iteration < warmup)
-        if warmup // 2 <= iteration < warmup and warmup // 2 >= FEWEST_WATCHED:
-            self.watch(iteration + 1 - warmup // 2, iteration + 1 == warmup)
-        if iteration < warmup:
-            for b in range(self.n_blocks):
-                (<Block>self.blocks[b]).kernel.adapt(iteration, warmup)
+        if iteration >= warmup:
+            return 0
+        for i in range(n):
+            if iteration >= warmup // 2 >= FEWEST_WATCHED:
+                needed = (<Move>moves[i]).watch(iteration + 1 - warmup // 2)
+                if iteration + 1 == warmup:
+                    self.n_sweeps = max(self.n_sweeps, needed)
+            (<Move>moves[i]).adapt(iteration, warmup)
         return 0
 
     cdef void record(self, double* parameters, double* latent) noexcept nogil:
-        cdef Py_ssize_t n = self.setup.gram.n_factors, k = self.setup.gram.width[n], i, f, a, b
-        cdef Py_ssize_t* first = self.setup.gram.first
+        cdef Py_ssize_t n = self.state.gram.n_factors, k = self.state.gram.width[n], i, f, a, b
+        cdef Py_ssize_t* first = self.state.gram.first
         cdef double* root = self.root
         cdef double unit, norm
-        to_user_units(self.setup.to_user[n], k, self.u + first[n], 1, parameters)
+        to_user_units(self.state.setup.to_user[n], k, self.state.u + first[n], 1, parameters)
         for a in range(k):
-            parameters[a] += self.setup.fixed_origin[a]
-        parameters += k
-        if self.setup.has_scalar:
-            parameters[0] = (<Block>self.blocks[self.n_blocks - 1]).scalar / self.setup.scalar.to_standard[0]
-            parameters += 1
+            parameters[a] += self.state.setup.fixed_origin[a]
+        if self.state.setup.has_scalar:
+            parameters[self.state.n_coefficients] = self.state.scalar / self.state.setup.scalar.to_standard[0]
+        for i in range(self.state.n_moves):
+            (<Move>self.state.moves[i]).record(parameters)
+        parameters += self.first_group
         for i in range(n):
-            f = self.setup.order[i]
-            k = self.setup.gram.width[f]
-            unit = (<Block>self.blocks[self.block_of_factor[f]]).unit
-            dense.multiply(self.setup.to_user[f], False,
-                           (<Block>self.blocks[self.block_of_factor[f]]).equations.roots[f], False, k, root)
+            f = self.state.setup.order[i]
+            k = self.state.gram.width[f]
+            unit = (<Block>self.state.block_of_factor[f]).unit
+            dense.multiply(self.state.setup.to_user[f], False,
+                           (<Block>self.state.block_of_factor[f]).equations.roots[f], False, k, root)
             for a in range(k):  # k standard deviations, then their k x k correlations
                 norm = sqrt(dot(root + a * k, root + a * k, k))
                 parameters[a] = unit * norm
@@ -313,12 +449,16 @@ cdef class MixedSampler(Sampler):
                 for b in range(a):
                     parameters[k + a * k + b] = parameters[k + b * k + a] = dot(root + a * k, root + b * k, k)
             parameters += k * (k + 1)
-            to_user_units(self.setup.to_user[f], k, self.u + first[f], self.setup.gram.n_levels[f], latent)
+            to_user_units(self.state.setup.to_user[f], k, self.state.u + first[f], self.state.gram.n_levels[f], latent)
             latent += first[f + 1] - first[f]
 
     cdef int exchange(self, Checkpoint kept) except -1:
-        cdef Block block
-        self.n_sweeps = kept.count(self.n_sweeps, MOST_SWEEPS)
-        for block in self.owned:
-            block.exchange(kept)
-        return kept.doubles(self.u, self.setup.gram.size)
+        cdef Move move
+        self.n_sweeps = kept.count(self.n_sweeps, max([move.least_sweeps for move in self.moves] + [MOST_SWEEPS]))
+        self.state.exchange(kept)
+        for move in self.moves:
+            move.exchange(kept)
+        return 0
+
+    def tallies(self):
+        return {name: value for move in self.moves for name, value in move.tallies().items()}

@@ -13,7 +13,8 @@ cdef class RowSpace:
     cdef double* root
     cdef double* work
     cdef double coordinate     # of sigma under its prior; set by the caller, and moved by `draw`
-    cdef double sigma
+    cdef double sigma       # likewise
+    cdef double rounding    # set by the caller: weighted squares that the rounding of the response adds
 
     cdef double log_density(self, const CovariancePrior* prior, double coordinate) noexcept nogil
     cdef void find_signal(self, const double* variances) noexcept nogil

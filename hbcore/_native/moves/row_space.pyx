@@ -18,17 +18,17 @@ cdef enum:
 
 cdef class RowSpace:
     def __init__(self, Py_ssize_t p, Py_ssize_t n):
-        self.arena, self.p, self.n = Arena(), p, n
+        self.arena, self.p, self.n, self.sigma = Arena(), p, n, 1
         self.target, self.work = self.arena.doubles(n), self.arena.doubles(CHUNK * n)
         self.signal, self.root = self.arena.doubles(n * n), self.arena.doubles(n * n)
 
     cdef double log_density(self, const CovariancePrior* prior, double coordinate) noexcept nogil:
-        """Of sigma, with the coefficients integrated out. It sets `sigma`, and the root of the target's covariance."""
+        """Of sigma, with the coefficients integrated out. It sets the root of the target's covariance."""
         cdef Py_ssize_t n = self.n, i
         cdef double total = 0
-        self.sigma = 1
         if prior != NULL:
             total = log_prior(prior, &coordinate, &self.sigma, self.work)
+            total -= 0.5 * self.rounding / self.sigma ** 2
         memcpy(self.root, self.signal, n * n * sizeof(double))
         for i in range(n):
             self.root[i * n + i] += self.sigma * self.sigma / self.weights[i]

@@ -1,32 +1,29 @@
-from hbcore._native.base.arena cimport Arena
 from hbcore._native.base.rng cimport Rng
 from hbcore._native.families.outcomes cimport Outcomes
-from hbcore._native.mme.gram cimport Gram
-from hbcore._native.mme.rows cimport Rows
-from hbcore._native.moves.mixed_sampler cimport Block
+from hbcore._native.moves.mixed_sampler cimport Block, State
 
 
-cdef class State:
-    cdef Arena arena
-    cdef Rows rows
+cdef class GlmState(State):
     cdef Outcomes outcomes
-    cdef Gram gram           # of the stand-in Gaussian likelihood
-    cdef double* right_side  # likewise
-    cdef double* u           # this and the next five cover the equations
-    cdef double* v
+    cdef double* v           # this and the next four cover the equations
     cdef double* side
     cdef double* prior_side
     cdef double* other_u
     cdef double* other_v
-    cdef double* eta         # this and the next four have one item a row
+    cdef double* eta         # this and the rest have one item a row
+    cdef double* offset      # the outcomes' own, unless a move adds to it
+    cdef double* weights     # of the Gaussian approximation
     cdef double* values
-    cdef double* base        # the offset plus the effects of the blocks not being updated
+    cdef double* base        # the offset plus the effects that the block in hand takes as known
     cdef double* other_eta
     cdef double* other_values
+    cdef double* scratch
+
+    cdef void approximate(self, const double* working) noexcept nogil
 
 
 cdef class TransportBlock(Block):
-    cdef State state
+    cdef GlmState model
     cdef double* noise
     cdef double* saved
     cdef double* velocity
@@ -37,7 +34,8 @@ cdef class TransportBlock(Block):
     cdef double n_tuned
 
     cdef bint factor(self, const double* x, double* log_density) noexcept nogil
-    cdef void enter(self, bint shared) noexcept nogil
+    cdef void condition(self) noexcept nogil
+    cdef void find_whitened_effects(self) noexcept nogil
     cdef void find_prior_side(self) noexcept nogil
     cdef void recover_noise(self) noexcept nogil
     cdef double place(self, bint evaluate) noexcept nogil

@@ -1,9 +1,9 @@
 """Exact updates of a block of effects whose likelihood is not Gaussian.
 
-A fixed Gaussian stand-in for the likelihood gives Henderson's equations, and with them a map from noise to effects at
-any variances: effects = solution + inv(L)' noise. The chain runs on the noise, whose true posterior is then nearly
-N(0, I) and nearly independent of the variances. The stand-in only shapes the moves; each is corrected by the true
-likelihood. Unlike data augmentation this does not slow down with rare events or large counts.
+A fixed Gaussian approximation of the likelihood gives Henderson's equations, and with them a map from noise to effects
+at any variances: effects = solution + inv(L)' noise. The chain runs on the noise, whose true posterior is then nearly
+N(0, I) and nearly independent of the variances. The approximation only shapes the moves; each is corrected by the
+true likelihood. Unlike data augmentation this does not slow down with rare events or large counts.
 """
 
 from libc.math cimport INFINITY, M_PI, ceil, cos, exp, fabs, isfinite, sin, sqrt
@@ -12,8 +12,11 @@ from libc.string cimport memcpy, memset
 from hbcore._native.base.elementary cimport inline_exp, inline_log
 from hbcore._native.base.rng cimport exponential, fill_normal, uniform
 from hbcore._native.base.simd cimport axpy, cloned_void, dot
+from hbcore._native.linalg cimport dense
 from hbcore._native.mcmc.checkpoint cimport Checkpoint
-from hbcore._native.moves.mixed_sampler cimport Setup
+from hbcore._native.mme.gram cimport Gram
+from hbcore._native.mme.rows cimport Rows
+from hbcore._native.moves.mixed_sampler cimport WEIGHTS, Setup
 
 cdef enum:
     MOST_STEPS = 20
@@ -23,19 +26,36 @@ cdef double LONGEST_STEP = 2.1
 cdef double LOGISTIC_SCALE = 0.6  # as near N(0, 1) as it gets, with tails that outlast any Gaussian prior's
 
 
-cdef class State:
-    """One chain's effects and linear predictor, which its blocks share."""
+cdef class GlmState(State):
+    """The working model is a Gaussian approximation of the likelihood, so `gram` must be the chain's own."""
 
-    def __init__(self, Rows rows not None, Outcomes outcomes not None, Gram gram not None):
+    def __init__(self, Setup setup not None, Gram gram not None, Rows rows not None, Outcomes outcomes not None):
         cdef Py_ssize_t n = rows.n, size = gram.size
         if outcomes.n != n or rows.patterns is not gram.patterns:
             raise ValueError("the rows, the outcomes and the Gram do not belong together")
-        self.arena, self.rows, self.outcomes, self.gram = Arena(), rows, outcomes, gram
-        self.right_side, self.u, self.v = self.arena.doubles(size), self.arena.doubles(size), self.arena.doubles(size)
+        State.__init__(self, setup, gram, rows)
+        self.outcomes, self.offset = outcomes, outcomes.offset
+        self.right_side, self.v = self.arena.doubles(size), self.arena.doubles(size)
         self.side, self.prior_side = self.arena.doubles(size), self.arena.doubles(size)
         self.other_u, self.other_v = self.arena.doubles(size), self.arena.doubles(size)
         self.eta, self.values, self.base = self.arena.doubles(n), self.arena.doubles(n), self.arena.doubles(n)
         self.other_eta, self.other_values = self.arena.doubles(n), self.arena.doubles(n)
+        self.weights, self.scratch = self.arena.doubles(n), self.arena.doubles(rows.scratch_size)
+
+    cdef void approximate(self, const double* working) noexcept nogil:
+        """Set the working model from `weights`, and from the working response less the offset, times them."""
+        cdef Py_ssize_t f
+        self.rows.accumulate(self.weights, self.gram, self.scratch)
+        for f in range(self.gram.n_factors + 1):
+            self.rows.project(f, NULL, working, self.right_side)
+        self.changed(WEIGHTS)
+
+    cdef int exchange(self, Checkpoint kept) except -1:
+        kept.doubles(self.gram.values, self.gram.n_values)
+        kept.doubles(self.right_side, self.gram.size)
+        kept.doubles(self.v, self.gram.size)
+        kept.doubles(self.eta, self.rows.n)
+        return State.exchange(self, kept)
 
 
 cdef cloned_void propose_logistic(const double* old, double* new, double* log_ratios, Py_ssize_t n) noexcept nogil:
@@ -52,13 +72,16 @@ cdef cloned_void propose_logistic(const double* old, double* new, double* log_ra
 cdef class TransportBlock(Block):
     """As a Target: the density of the variance parameters, and last of the intercept's noise, with the rest held.
 
-    The intercept comes along because the link ties it to the variances, in a way that no Gaussian stand-in knows.
+    The intercept comes along because the link ties it to the variances, which no Gaussian approximation knows.
     """
 
-    def __init__(self, Setup setup not None, planned, State state not None):
-        Block.__init__(self, setup, planned, state.gram, state.gram.shapes[state.gram.n_factors][1] > 0)
+    def __init__(self, GlmState state not None, planned):
+        layout, least, most = planned
+        # With the noise held, more rounds of variance updates soon add nothing; more sweeps do.
+        most = min(most, 1 + sum([state.gram.shapes[f][1] for f in layout.members]))
+        Block.__init__(self, state, (layout, least, most), state.gram.width[state.gram.n_factors] > 0)
         cdef Py_ssize_t size = self.equations.n_effects
-        self.state, self.step = state, 0.8
+        self.model, self.step = state, 0.8
         self.noise, self.saved = self.arena.doubles(size), self.arena.doubles(size)
         self.velocity, self.force = self.arena.doubles(size), self.arena.doubles(size)
         self.odds = self.arena.doubles(self.equations.layout.n_levels)
@@ -66,11 +89,11 @@ cdef class TransportBlock(Block):
     cdef bint factor(self, const double* x, double* log_density) noexcept nogil:
         """Set up the map at x, and give the part of the density that does not depend on the noise."""
         cdef double slope
-        log_density[0] = self.set_parameters(x, False)
-        if not log_density[0] > -INFINITY or not self.equations.factor(self.setup.fixed_precision, 1):
+        log_density[0] = self.log_parameters(x, False)
+        if not log_density[0] > -INFINITY or not self.equations.factor(self.model.fixed_precision, 1):
             return False
-        self.equations.forward(self.setup.fixed_side, 1)
-        log_density[0] += self.state.outcomes.constant(self.scalar, &slope) - 0.5 * self.equations.log_determinant
+        self.equations.forward(self.model.fixed_side, 1)
+        log_density[0] += self.model.outcomes.constant(self.scalar, &slope) - 0.5 * self.equations.log_determinant
         return True
 
     cdef double log_density(self, const double* x) noexcept nogil:
@@ -80,66 +103,85 @@ cdef class TransportBlock(Block):
             self.noise[self.equations.layout.pattern.size - p] = x[self.kernel.size - 1]
         return total + self.place(True) if self.factor(x, &total) else -INFINITY
 
-    cdef void enter(self, bint shared) noexcept nogil:
-        """Condition on the other blocks' effects."""
+    cdef void condition(self) noexcept nogil:
+        """On the working model and the known effects."""
         cdef Py_ssize_t f
-        self.subtract_others(self.state.right_side, self.state.u, self.state.side)
-        self.equations.load(self.state.side)
-        memcpy(self.state.base, self.state.outcomes.offset, self.state.rows.n * sizeof(double))
-        for f in range(self.gram.n_factors if shared else 0):
-            if not self.holds[f]:
-                self.state.rows.predict(f, 1, self.state.u, self.state.base)
+        self.load_equations(self.model.side)
+        memcpy(self.model.base, self.model.offset, self.model.rows.n * sizeof(double))
+        for f in range(self.gram.n_factors):
+            if self.known(f) != NULL:
+                self.model.rows.predict(f, 1, self.known(f), self.model.base)
+
+    cdef void find_whitened_effects(self) noexcept nogil:
+        """v = inv(root) u = root' inv(root root') u, where another move may have changed u or the root."""
+        cdef Py_ssize_t* first = self.gram.first
+        cdef Py_ssize_t fixed = self.gram.n_factors, f, k, m, e
+        cdef double* v = self.model.v
+        memcpy(v + first[fixed], self.model.u + first[fixed], self.gram.width[fixed] * sizeof(double))
+        for f in range(fixed):
+            if not (self.holds[f] and self.model.has_local_scales[f]):
+                continue
+            k, m = self.gram.width[f], self.gram.n_levels[f]
+            dense.multiply(self.equations.roots[f], False, self.equations.roots[f], True, k, self.scratch)
+            if not dense.cholesky(self.scratch, k):
+                continue
+            memcpy(self.model.other_v, self.model.u + first[f], m * k * sizeof(double))
+            dense.solve_lower(self.scratch, k, self.model.other_v, m)
+            dense.solve_upper(self.scratch, k, self.model.other_v, m)
+            memset(v + first[f], 0, m * k * sizeof(double))
+            for e in range(m * k):
+                axpy(self.model.other_v[e], self.equations.roots[f] + e % k * k, v + first[f] + e - e % k, k)
 
     cdef void find_prior_side(self) noexcept nogil:
         """Minus the gradient of the effects' log prior density, by v."""
         cdef Py_ssize_t fixed = self.gram.n_factors, p = self.gram.width[fixed], first = self.gram.first[fixed], f, a
-        cdef double* out = self.state.prior_side
+        cdef double* out = self.model.prior_side
         for f in range(fixed):
             if self.holds[f]:
-                self.gram.apply_precision(f, self.state.v, out)
+                self.gram.apply_precision(f, self.model.v, out)
         for a in range(p):
-            out[first + a] = dot(self.setup.fixed_precision + a * p, self.state.v + first, p) - self.setup.fixed_side[a]
+            out[first + a] = dot(self.model.fixed_precision + a * p, self.model.v + first, p) - self.model.fixed_side[a]
 
     cdef void recover_noise(self) noexcept nogil:
-        """After `enter` and `factor`: the noise that gives the current effects, inv(L) (C v - R' b)."""
+        """After `condition` and `factor`: the noise that gives the current effects, inv(L) (C v - R' b)."""
         cdef Py_ssize_t f, g
-        cdef double* side = self.state.side
+        cdef double* side = self.model.side
         for f in range(self.gram.size):
             side[f] = -side[f]
         for f in range(self.gram.n_factors + 1):
             for g in range(self.gram.n_factors + 1):
                 if self.holds[f] and self.holds[g]:
-                    self.gram.multiply(f, g, 1, self.state.u, side)
+                    self.gram.multiply(f, g, 1, self.model.u, side)
         self.find_prior_side()
-        self.equations.whiten_side(side, self.state.prior_side, self.noise)
+        self.equations.whiten_side(side, self.model.prior_side, self.noise)
 
     cdef double place(self, bint evaluate) noexcept nogil:
         """Map the noise to effects and eta. If asked, also set `value` and return it."""
         cdef Py_ssize_t fixed = self.gram.n_factors, p = self.gram.width[fixed], first = self.gram.first[fixed], f
-        self.equations.backward(self.noise, self.state.u, self.state.v)
-        memcpy(self.state.eta, self.state.base, self.state.rows.n * sizeof(double))
+        self.equations.backward(self.noise, self.model.u, self.model.v)
+        memcpy(self.model.eta, self.model.base, self.model.rows.n * sizeof(double))
         for f in range(fixed + 1):
             if self.holds[f]:
-                self.state.rows.predict(f, 1, self.state.u, self.state.eta)
+                self.model.rows.predict(f, 1, self.model.u, self.model.eta)
         self.find_prior_side()
         if evaluate:
-            self.value = self.state.outcomes.values(self.state.eta, self.scalar, self.state.values) - 0.5 * (
-                self.inner_product(self.state.v, self.state.prior_side)
-                + dot(self.state.v + first, self.state.prior_side + first, p)
-                - dot(self.state.v + first, self.setup.fixed_side, p))
+            self.value = self.model.outcomes.values(self.model.eta, self.scalar, self.model.values) - 0.5 * (
+                self.inner_product(self.model.v, self.model.prior_side)
+                + dot(self.model.v + first, self.model.prior_side + first, p)
+                - dot(self.model.v + first, self.model.fixed_side, p))
         return self.value
 
     cdef void find_force(self) noexcept nogil:
         """After `place`: the gradient by the noise of minus the log-density, less that of N(0, I)."""
         cdef Py_ssize_t f, i
-        cdef double* side = self.state.side
-        self.state.outcomes.scores(self.state.eta, self.scalar, self.state.other_values)
+        cdef double* side = self.model.side
+        self.model.outcomes.scores(self.model.eta, self.scalar, self.model.other_values)
         for f in range(self.gram.n_factors + 1):
             if self.holds[f]:
-                self.state.rows.project(f, NULL, self.state.other_values, side)
+                self.model.rows.project(f, NULL, self.model.other_values, side)
         for i in range(self.gram.size):
             side[i] = -side[i]
-        self.equations.whiten_side(side, self.state.prior_side, self.force)
+        self.equations.whiten_side(side, self.model.prior_side, self.force)
         axpy(-1, self.noise, self.force, self.equations.layout.pattern.size)
 
     cdef void move_reduced(self, Rng* rng, bint learn) noexcept nogil:
@@ -186,33 +228,33 @@ cdef class TransportBlock(Block):
         It must follow `place`, and keeps all that `place` sets up to date, except the rows' own values.
         """
         cdef Py_ssize_t f = self.equations.layout.lead, k = self.equations.layout.k, m = self.equations.layout.n_levels
-        cdef Py_ssize_t size = self.equations.layout.pattern.size, n = self.state.rows.n, i, a, level, e
+        cdef Py_ssize_t size = self.equations.layout.pattern.size, n = self.model.rows.n, i, a, level, e
         if f < 0:
             return
         cdef const int* level_at = self.equations.layout.level_at
-        cdef const int* codes = self.state.rows.entry_of_row(f, f)
+        cdef const int* codes = self.model.rows.entry_of_row(f, f)
         cdef const double* precision = self.gram.precisions[f].values
         cdef double* log_ratios = self.velocity
         cdef double* odds = self.odds
-        cdef double* v = self.state.v + self.gram.first[f]
-        cdef double* new_v = self.state.other_v + self.gram.first[f]
+        cdef double* v = self.model.v + self.gram.first[f]
+        cdef double* new_v = self.model.other_v + self.gram.first[f]
         memcpy(self.saved, self.noise, size * sizeof(double))
         memset(log_ratios, 0, m * sizeof(double))
         for i in range(k * m):
             self.saved[size + i] = uniform(rng)
         for a in range(k):
             propose_logistic(self.noise + size + a * m, self.saved + size + a * m, log_ratios, m)
-        self.equations.backward(self.saved, self.state.other_u, self.state.other_v)
+        self.equations.backward(self.saved, self.model.other_u, self.model.other_v)
         for e in range(self.gram.first[f], self.gram.first[f + 1]):
-            self.state.side[e] = self.state.other_u[e] - self.state.u[e]
-        memcpy(self.state.other_eta, self.state.eta, n * sizeof(double))
-        self.state.rows.predict(f, 1, self.state.side, self.state.other_eta)
-        self.state.outcomes.values(self.state.other_eta, self.scalar, self.state.other_values)
+            self.model.side[e] = self.model.other_u[e] - self.model.u[e]
+        memcpy(self.model.other_eta, self.model.eta, n * sizeof(double))
+        self.model.rows.predict(f, 1, self.model.side, self.model.other_eta)
+        self.model.outcomes.values(self.model.other_eta, self.scalar, self.model.other_values)
         for level in range(m):
             odds[level] = 0.5 * (dot(v + level * k, v + level * k, k) - dot(new_v + level * k, new_v + level * k, k))
             odds[level] *= precision[level] if precision != NULL else 1.0
         for i in range(n):
-            odds[codes[i]] += self.state.other_values[i] - self.state.values[i]
+            odds[codes[i]] += self.model.other_values[i] - self.model.values[i]
         for i in range(m):
             level = level_at[i]
             if odds[level] + log_ratios[i] > -exponential(rng):
@@ -220,13 +262,60 @@ cdef class TransportBlock(Block):
                 for a in range(k):
                     e = self.gram.first[f] + level * k + a
                     self.noise[size + a * m + i] = self.saved[size + a * m + i]
-                    self.state.u[e], self.state.v[e] = self.state.other_u[e], self.state.other_v[e]
+                    self.model.u[e], self.model.v[e] = self.model.other_u[e], self.model.other_v[e]
             else:
-                memset(self.state.side + self.gram.first[f] + level * k, 0, k * sizeof(double))
-        self.state.rows.predict(f, 1, self.state.side, self.state.eta)
+                memset(self.model.side + self.gram.first[f] + level * k, 0, k * sizeof(double))
+        self.model.rows.predict(f, 1, self.model.side, self.model.eta)
         self.find_prior_side()
 
+    cdef int enter(self) except -1 nogil:
+        """Find the noise of the present effects. False if rounding spoils the map between the two.
+
+        That happens while a heavy-tailed prior is all but flat on more columns than the rows can tell apart.
+        """
+        cdef Py_ssize_t size = self.equations.layout.pattern.size, p = self.equations.layout.pattern.border, i
+        cdef double constant, error = 0, largest = 1
+        Block.enter(self)
+        self.condition()
+        self.shift_effects(-1)
+        if not self.factor(self.kernel.x, &constant):
+            return not self.model.is_conditional
+        self.find_whitened_effects()
+        self.recover_noise()
+        if p:
+            self.kernel.x[self.kernel.size - 1] = self.noise[size - p]
+        if self.model.is_conditional:
+            self.equations.backward(self.noise, self.model.other_u, self.model.other_v)
+            for i in range(self.gram.size - p, self.gram.size):
+                error += fabs(self.model.other_v[i] - self.model.v[i])
+                largest = max(largest, fabs(self.model.v[i]))
+        return error < 1e-5 * largest
+
+    cdef void leave(self) noexcept nogil:
+        self.shift_effects(1)
+        Block.leave(self)
+
+    cdef int update(self, bint settle, bint learn) except -1 nogil:
+        if self.revision != self.model.revision or self.model.is_conditional:
+            if not self.enter():
+                self.leave()
+                return 0
+            self.place(True)
+        self.move_reduced(self.model.rng, learn)
+        if settle:
+            self.find_mode()
+        self.kernel.move(self, self.model.rng, True, learn)
+        self.move_absorbed(self.model.rng)
+        self.leave()
+        return 0
+
     cdef int exchange(self, Checkpoint kept) except -1:
+        cdef double constant
         self.value, self.step = kept.real(self.value), kept.between(self.step, 0, LONGEST_STEP)
         kept.doubles(self.noise, self.equations.n_effects)
-        return Block.exchange(self, kept)
+        Block.exchange(self, kept)
+        if kept.restoring and self.revision >= 0:  # the next update starts from the last factor
+            self.condition()
+            self.factor(self.kernel.x, &constant)
+            self.find_prior_side()
+        return 0

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from hbcore._checks import listing
-from hbcore._native.base.rng import Stream
-from hbcore._native.moves.discrete_sampler import DiscreteSampler
-from hbcore._native.moves.mixed_sampler import Setup
+from hbcore._native.mme.gram import Gram
+from hbcore._native.moves.glm_moves import Linearisation, Stretch
+from hbcore._native.moves.mixed_sampler import Move, Setup, State
+from hbcore._native.moves.transport import GlmState, TransportBlock
 from hbcore._runtime import single_blas_thread, warn
 from hbcore.distributions import HalfCauchy
 from hbcore.mixed.engines.engine import Engine
@@ -79,5 +80,10 @@ class DiscreteEngine(Engine):
         if separation := self.separation():
             warn(f"There is {separation}, so the size of that effect comes from its prior.")
 
-    def sampler(self, setup: Setup, stream: Stream) -> DiscreteSampler:
-        return DiscreteSampler(setup, self.form.rows, self.outcomes, self.counts.own_predictors(), stream)
+    def chain(
+        self, setup: Setup, form: StandardForm | None = None, gram: Gram | None = None
+    ) -> tuple[State, list[Move]]:
+        form = form or self.form
+        state = GlmState(setup, gram or form.gram.copy(), form.rows, self.outcomes)
+        blocks = [TransportBlock(state, planned) for planned in setup.plan]
+        return state, [Linearisation(state, self.counts.own_predictors()), *blocks, Stretch(state)]

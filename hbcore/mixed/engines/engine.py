@@ -5,9 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from hbcore._native.base.rng import Stream
-from hbcore._native.mcmc.sampler import Sampler
 from hbcore._native.mme.layout import Layout
-from hbcore._native.moves.mixed_sampler import Setup
+from hbcore._native.moves.mixed_sampler import MixedSampler, Move, Setup, State
 from hbcore.mcmc import Variable
 from hbcore.mixed.families import Family
 from hbcore.mixed.form.standard import StandardForm
@@ -59,7 +58,11 @@ class Engine(ABC):
         return Priors(self.form, self.units(), stated)
 
     @abstractmethod
-    def sampler(self, setup: Setup, stream: Stream) -> Sampler: ...
+    def chain(self, setup: Setup) -> tuple[State, list[Move]]:
+        """One chain's state, and its moves in their order."""
+
+    def sampler(self, setup: Setup, stream: Stream) -> MixedSampler:
+        return MixedSampler(*self.chain(setup), stream)
 
     def variables(self) -> list[Variable]:
         """What the sampler records after beta and the scalar, and before the groups."""

@@ -2,11 +2,8 @@
 
 import numpy as np
 
-from hbcore._native.base.rng import Stream
-from hbcore._native.mme.iterative import IterativeLayout
-from hbcore._native.moves.gaussian_sampler import GaussianSampler
-from hbcore._native.moves.iterative_models import IterativeSampler
-from hbcore._native.moves.mixed_sampler import Setup
+from hbcore._native.moves.gaussian import GaussianBlock, GaussianState
+from hbcore._native.moves.mixed_sampler import Move, Setup, State
 from hbcore.mixed.engines.engine import Engine
 from hbcore.mixed.families import Family
 from hbcore.mixed.form.standard import StandardForm
@@ -32,6 +29,6 @@ class GaussianEngine(Engine):
     def units(self) -> Units:
         return gaussian_units(self.form, self.response)
 
-    def sampler(self, setup: Setup, stream: Stream) -> GaussianSampler:
-        kind = IterativeSampler if isinstance(setup.plan[0][0], IterativeLayout) else GaussianSampler
-        return kind(setup, self.response.right_side, self.response.total_squares, stream)
+    def chain(self, setup: Setup) -> tuple[State, list[Move]]:
+        state = GaussianState(setup, self.form.gram, self.response.right_side, self.response.total_squares)
+        return state, [GaussianBlock(state, planned) for planned in setup.plan]

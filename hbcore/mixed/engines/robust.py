@@ -1,6 +1,5 @@
 """The engines of models whose errors or random effects have heavy-tailed or skewed laws."""
 
-from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -9,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from hbcore._native.base.rng import Stream
 from hbcore._native.families.mixture import Mixing
-from hbcore._native.mcmc.sampler import Sampler
 from hbcore._native.mme.gram import Gram
-from hbcore._native.moves.mixed_sampler import Setup
-from hbcore._native.moves.mixture_sampler import DiscreteMixtureSampler, MixtureSampler
-from hbcore._native.moves.mixture_update import Mixtures, MixtureUpdate
+from hbcore._native.moves.gaussian import GaussianBlock, GaussianState, RowState
+from hbcore._native.moves.leaps import Leaps
+from hbcore._native.moves.local_scales import EffectScales, ErrorScales
+from hbcore._native.moves.mixed_sampler import Move, Setup, State
 from hbcore.mixed.engines.discrete import DiscreteEngine
 from hbcore.mixed.engines.engine import Engine
 from hbcore.mixed.engines.gaussian import GaussianEngine
@@ -43,11 +41,8 @@ class TailedEngine(Engine):
         mixed = {tail.group.index: np.ones(tail.n) for tail in self.tails if tail.group}
         return self.form.gram.copy([mixed.get(f, relation) for f, relation in enumerate(self.form.gram.relations)])
 
-    def sampler(self, setup: Setup, stream: Stream) -> Any:
-        return self.chain(setup, Mixtures([_update(self.form, tail, setup.priors) for tail in self.tails]), stream)
-
-    @abstractmethod
-    def chain(self, setup: Setup, mixtures: Mixtures, stream: Stream) -> Sampler: ...
+    def effect_scales(self, state: State) -> list[Move]:
+        return [EffectScales(state, tail, i, self.form.constant) for i, tail in enumerate(self.tails) if tail.group]
 
 
 def robust_engine(form: StandardForm, family: Family, effects: Mapping[str, str] | None) -> Engine | None:
@@ -60,12 +55,6 @@ def robust_engine(form: StandardForm, family: Family, effects: Mapping[str, str]
     engine = RobustDiscreteEngine(form, family, form.design.y, tails)
     check_groups(form, engine.counts.is_binary)
     return engine
-
-
-def _update(form: StandardForm, tail: Tail, priors: TailPriors) -> MixtureUpdate:
-    laws, starts = [priors.laws[name] for name in tail.names], [priors.starts[name] for name in tail.names]
-    constant = None if tail.ones is None else form.constant
-    return MixtureUpdate(tail.mixture(), tail.group.index if tail.group else -1, laws, starts, constant, tail.ones)
 
 
 def _clipped(y: np.ndarray, fence: float) -> np.ndarray:
@@ -145,9 +134,23 @@ class RobustEngine(TailedEngine, GaussianEngine):
         ties = [f"Heavily tied values are taken as rounded: {', '.join(self.tied)}."] if self.tied else []
         return [*super().notes(), *describe_tails(self.tails, True), *ties]
 
-    def chain(self, setup: Setup, mixtures: Mixtures, stream: Stream) -> Sampler:
-        sums, rows = (self.response.right_side, self.response.total_squares), (self.y, self.root_weights, self.blur)
-        return MixtureSampler(setup, self.own_gram(), mixtures, self.form.rows, *sums, *rows, stream)
+    def chain(self, setup: Setup) -> tuple[State, list[Move]]:
+        form, errors, gram = self.form, self.tails[0], self.own_gram()
+        if errors.group:
+            state = GaussianState(setup, gram, self.response.right_side, self.response.total_squares)
+        else:
+            state = RowState(setup, gram, form.rows, self.y, self.root_weights**2)
+        moves: list[Move] = [GaussianBlock(state, planned) for planned in setup.plan]
+        if not errors.group:
+            scales = ErrorScales(state, errors, 0, form.constant, self.blur)
+            skewed = [tail.group.index for tail in self.tails if tail.group and tail.skewed]
+            leaping = [
+                g
+                for g in form.by_size
+                if gram.is_block_diagonal(g.index) and g.loadings is None and g.index not in skewed
+            ]
+            moves += [*(Leaps(state, g.index) for g in leaping if errors.kind == Mixing.STUDENT_T), scales]
+        return state, moves + self.effect_scales(state)
 
 
 class RobustDiscreteEngine(TailedEngine, DiscreteEngine):
@@ -161,6 +164,6 @@ class RobustDiscreteEngine(TailedEngine, DiscreteEngine):
     def notes(self) -> list[str]:
         return [*super().notes(), *describe_tails(self.tails, False)]
 
-    def chain(self, setup: Setup, mixtures: Mixtures, stream: Stream) -> Sampler:
-        outcomes, start = self.counts.outcomes(), self.counts.own_predictors()
-        return DiscreteMixtureSampler(setup, self.own_gram(), mixtures, self.form.rows, outcomes, start, stream)
+    def chain(self, setup: Setup, *_: Any) -> tuple[State, list[Move]]:
+        state, moves = DiscreteEngine.chain(self, setup, gram=self.own_gram())
+        return state, moves + self.effect_scales(state)

@@ -13,24 +13,17 @@ import numpy as np
 from scipy.linalg import block_diag, solve_triangular
 
 from hbcore._checks import listing
-from hbcore._native.base.rng import Stream
 from hbcore._native.mme.iterative import IterativeLayout
-from hbcore._native.moves.mixed_sampler import Setup
-from hbcore._native.moves.shrinkage_sampler import ShrinkageSampler
-from hbcore._native.moves.shrunk_columns import (
-    ConditionalDiscrete,
-    ConditionalGaussian,
-    DiscreteColumns,
-    JointGaussian,
-    ShrunkColumns,
-    WideGaussian,
-)
+from hbcore._native.moves.gaussian import GaussianBlock, RowState
+from hbcore._native.moves.mixed_sampler import Move, Setup, State
+from hbcore._native.moves.shrinkage import CollapsedScales, ShrunkCoefficients
+from hbcore._native.moves.shrunk_columns import GlmColumns, JointGaussian, ShrunkColumns, WideGaussian
 from hbcore._runtime import require_memory, warn
 from hbcore.distributions import HalfCauchy, Normal
 from hbcore.formula import Design
 from hbcore.mcmc import Variable
 from hbcore.mixed.engines.discrete import DiscreteEngine
-from hbcore.mixed.engines.engine import Engine, make_setup
+from hbcore.mixed.engines.engine import Engine
 from hbcore.mixed.engines.gaussian import GaussianEngine
 from hbcore.mixed.equations.whitening import Whitened
 from hbcore.mixed.form.standard import StandardForm, rebuild
@@ -133,32 +126,31 @@ class ShrunkEngine(Engine):
         labels = [each.label or "all" for each in self.covered if each.learned]
         return [Variable("scale_beta", (len(labels),), [labels])] if labels else []
 
-    def sampler(self, setup: Setup, stream: Stream) -> ShrinkageSampler:
+    def chain(self, setup: Setup) -> tuple[State, list[Move]]:
         base, form, p = self.base, self.form, len(self.matrix)
         if isinstance(setup.plan[0][0], IterativeLayout):
             raise ValueError("priors of beta that are not normal need the direct solver")
-        setup = make_setup(form, self._priors.of_equations, setup.plan)  # each chain changes its own
         columns: ShrunkColumns
         precise = isinstance(base, DiscreteEngine) and base.counts.y.mean() > _LARGE_COUNT
         few_rows = form.n <= min(MOST_ROWS * (2 if precise else 1), 2 * p)
         if isinstance(base, DiscreteEngine):
-            counts = ConditionalDiscrete(setup, form.rows, base.counts.outcomes(), base.counts.own_predictors(), stream)
-            columns = DiscreteColumns(counts, self.matrix, self.joint, few_rows)
+            state, moves = base.chain(setup, form)
+            columns = GlmColumns(state, self.matrix, self.joint, few_rows)
         else:
             y = form.design.y - base.form.design.offset - base.form.fixed.columns @ self.base_units.origin
-            normal = ConditionalGaussian(
-                setup, form.rows, y / self.base_units.scale, form.weighted(np.ones(form.n)), stream
-            )
-            columns = JointGaussian(normal, p) if self.joint else WideGaussian(normal, self.matrix, few_rows)
+            state = RowState(setup, form.gram, form.rows, y / self.base_units.scale, form.weighted(np.ones(form.n)))
+            moves = [GaussianBlock(state, planned) for planned in setup.plan]
+            columns = JointGaussian(state, p) if self.joint else WideGaussian(state, self.matrix, few_rows)
         rows = (p + 10) * (400 + form.n * (1 if self.constant_weights else 3))
         cost = rows + 8 * sum(layout.cost for layout, _, _ in setup.plan)
-        return ShrinkageSampler(
-            columns, self._priors, int(np.clip(_DRAW_COST / cost, 1, 2 if self.joint else MOST_SWEEPS))
-        )
+        n_sweeps = int(np.clip(_DRAW_COST / cost, 1, 2 if self.joint else MOST_SWEEPS))
+        coefficients = ShrunkCoefficients(columns, self._priors, n_sweeps)
+        collapsed = [CollapsedScales(coefficients)] if self.joint and self._priors.scales else []
+        return state, [*collapsed, *moves, coefficients]
 
 
 class ShrunkPriors:
-    """The priors as `ShrinkageSampler` reads them."""
+    """The priors as `ShrunkCoefficients` reads them."""
 
     def __init__(self, engine: ShrunkEngine, stated: Mapping[str, Any]) -> None:
         form, names, units = engine.base.form, engine.form.design.fixed_names, engine.base_units

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from hbcore._checks import listing
-from hbcore._native.base.rng import Stream
-from hbcore._native.moves.mixed_sampler import Setup
-from hbcore._native.moves.structured_sampler import StructuredSampler
+from hbcore._native.moves.gaussian import GaussianBlock
+from hbcore._native.moves.mixed_sampler import Move, Setup, State
+from hbcore._native.moves.structured import ResidualCovariance, StructuredState
 from hbcore.formula import Design
 from hbcore.mcmc import Variable
 from hbcore.mixed.engines.engine import Engine
@@ -83,9 +83,11 @@ class StructuredEngine(Engine):
             variables.append(Variable("corr_residual", tuple(map(len, axes)), axes, matrix="correlation"))
         return variables + [Variable("phi")] * form.records.serial
 
-    def sampler(self, setup: Setup, stream: Stream) -> StructuredSampler:
-        form = self.form
-        return StructuredSampler(setup, form.pieces, form.records, _joint_block(form, setup.plan), stream)
+    def chain(self, setup: Setup) -> tuple[State, list[Move]]:
+        form, joint = self.form, _joint_block(self.form, setup.plan)
+        state = StructuredState(setup, form.gram.copy(), form.rows, form.pieces, form.records, False)
+        blocks = [GaussianBlock(state, planned, place == joint) for place, planned in enumerate(setup.plan)]
+        return state, [*blocks, ResidualCovariance(state, form.records, joint >= 0)]
 
 
 def _decay_coordinate(least_gap: float, may_alternate: bool, phi: float) -> float:

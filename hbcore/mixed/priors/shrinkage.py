@@ -12,7 +12,7 @@ from hbcore.distributions import Cauchy, Laplace, Normal, StudentT
 from hbcore.distributions.base import Continuous
 from hbcore.formula import Design
 
-_GAMMA, _INVERSE_GAMMA, _SQUARED_CAUCHY = range(3)  # the laws of _native/moves/local_scales.pxd
+_GAMMA, _INVERSE_GAMMA, _SQUARED_CAUCHY = range(3)  # the laws of _native/moves/coefficient_scales.pxd
 _LEAST_SHAPE = 0.05  # below it, a mixing variable leaves the range of floating point
 REST = "."
 

@@ -44,6 +44,7 @@ class Tail:
         self.skewed = _SKEW in self.parameters
         self.n, self.dimension = (form.n, 1) if group is None else (group.factor.n_levels, len(group.factor.columns))
         self.names = [each.name + (f"_{self.owner}" if group else "") for each in self.parameters]
+        self.contrasts = None
         self.ones = None  # for a skewed law: the items that add one to every row, if the fixed effects can as well
         if self.skewed and form.constant is not None:
             if group is None:

@@ -10,17 +10,16 @@ from libc.math cimport ceil, exp, fabs, isfinite, log, log1p, sqrt
 from libc.string cimport memcpy, memset
 
 from hbcore._native.base.arena cimport Arena
-from hbcore._native.base.rng cimport exponential, normal, uniform
+from hbcore._native.base.rng cimport Rng, exponential, normal, uniform
 from hbcore._native.base.simd cimport axpy, dot
 from hbcore._native.distributions.densities cimport N_PARAMETERS, log_density
 from hbcore._native.linalg.cholesky cimport LogSum, add_log, sum_of
 from hbcore._native.linalg.dense cimport add_matrix_vector
 from hbcore._native.mcmc.checkpoint cimport Checkpoint
 from hbcore._native.mcmc.slice cimport Slice, next_step, open_slice
-from hbcore._native.mcmc.sampler cimport Sampler
-from hbcore._native.moves.local_scales cimport (SQUARED_CAUCHY, Local, draw_from_prior, in_range, log_prior_of_log,
-                                                make_local, update_local, variance_of)
-from hbcore._native.moves.mixed_sampler cimport MixedSampler
+from hbcore._native.moves.coefficient_scales cimport (SQUARED_CAUCHY, Local, draw_from_prior, in_range,
+                                                      log_prior_of_log, make_local, update_local, variance_of)
+from hbcore._native.moves.mixed_sampler cimport PARAMETERS, Block, Move, State
 from hbcore._native.moves.shrunk_columns cimport BATCH, ShrunkColumns
 
 cdef double SLAB = 8  # a prior variance this many times the data's lets a coefficient leave zero
@@ -69,21 +68,20 @@ cdef inline double sum_log1p(const double* values, Py_ssize_t n, double factor) 
 
 
 @cython.final
-cdef class ShrinkageSampler(Sampler):
-    """Records all of beta in the formula's order, the model's scalar, the learned scales, and the groups' parameters.
+cdef class ShrunkCoefficients(Move):
+    """Records the learned scales, and puts all of beta in the formula's order. A draw takes at least `n_sweeps`.
 
     `priors` is a `hbcore.mixed.engines.shrunk.ShrunkPriors`. The k other fixed effects have a normal prior, on their
-    values in the equations less coupling' x. The setup of the other sampler must be its own.
+    values in the equations less coupling' x.
     """
 
-    cdef Arena arena
     cdef ShrunkColumns columns
-    cdef MixedSampler others
+    cdef Rng* rng
     cdef Py_ssize_t p, k, n_scales
-    cdef Py_ssize_t n_sweeps  # for each draw
     cdef double* x
     cdef Local* laws
     cdef Scale* scales
+    cdef list starts         # for each scale, the range in which it starts
     cdef double* spans       # by batch: how many coefficients one Metropolis step moves
     cdef double* information  # the curvature of the log-density in each x_j, less its own prior
     cdef double* work
@@ -104,13 +102,14 @@ cdef class ShrinkageSampler(Sampler):
     cdef Py_ssize_t* places  # in beta: of the other fixed effects, then of x
 
     def __init__(self, ShrunkColumns columns not None, priors, Py_ssize_t n_sweeps):
-        cdef MixedSampler others = columns.others
-        cdef Py_ssize_t p = columns.p, width = others.setup.gram.width[others.setup.gram.n_factors], j
+        cdef State state = columns.state
+        cdef Py_ssize_t p = columns.p, width = state.gram.width[state.gram.n_factors], j
         cdef Py_ssize_t k = width - (p if columns.joint != NULL else 0)
-        cdef Arena arena = Arena()
-        self.arena, self.columns, self.others, self.p, self.k = arena, columns, others, p, k
-        self.n_scales, self.n_sweeps = len(priors.scales), n_sweeps
-        Sampler.__init__(self, others.stream, others.n_parameters - width + k + p + self.n_scales, others.n_latent)
+        Move.__init__(self, state)
+        cdef Arena arena = self.arena
+        self.columns, self.p, self.k, self.least_sweeps, self.precedes_groups = columns, p, k, n_sweeps, True
+        self.n_recorded = self.n_scales = len(priors.scales)
+        state.n_coefficients, state.is_conditional = k + p, True
         self.x, self.information, self.work = arena.doubles(p), arena.doubles(p), arena.doubles(5 * p)
         self.leap = 0.2
         self.spans = arena.doubles(p // BATCH + 1)
@@ -122,7 +121,7 @@ cdef class ShrinkageSampler(Sampler):
         self.base_side = arena.hold_doubles(priors.others.fixed_side, k)
         self.precision, self.side = arena.doubles(k * k), arena.doubles(k)
         self.pull, self.own = arena.doubles(k), arena.doubles(2 * k)
-        others.setup.fixed_precision, others.setup.fixed_side = arena.doubles(width * width), arena.doubles(width)
+        state.fixed_precision, state.fixed_side = arena.doubles(width * width), arena.doubles(width)
 
         cdef double* mixing = arena.hold_doubles(priors.mixing, 4 * p)
         self.laws = <Local*>arena.zeros(p * sizeof(Local))
@@ -133,15 +132,18 @@ cdef class ShrinkageSampler(Sampler):
             (kind, shape, rate, scale), row = priors.intercept
             self.intercept, self.intercept_row = make_local(kind, shape, rate, scale), arena.hold_doubles(row, k + 1)
         self.scales = <Scale*>arena.zeros(self.n_scales * sizeof(Scale))
-        for j, (first, count, law, (low, high)) in enumerate(priors.scales):
+        for j, (first, count, law, (low, _)) in enumerate(priors.scales):
             code, parameters = law._native()
             self.scales[j] = Scale(first, count, code, arena.hold_doubles(parameters, N_PARAMETERS), low)
-            self.rescale(self.scales + j, (high / low) ** uniform(self.rng))
-        self.set_other_prior()
+        self.starts = [starts for _, _, _, starts in priors.scales]
 
-    def cancel(self):
-        self.cancelled = True
-        self.others.cancel()
+    cdef int start(self) except -1:
+        self.rng = self.state.rng
+        for j, (low, high) in enumerate(self.starts):
+            self.rescale(self.scales + <Py_ssize_t>j, (high / low) ** uniform(self.rng))
+        self.set_other_prior()
+        self.publish()
+        return 0
 
     cdef void set_other_prior(self) noexcept nogil:
         cdef Py_ssize_t k = self.k, a, j
@@ -158,10 +160,11 @@ cdef class ShrinkageSampler(Sampler):
                 self.weighted[j * k + a] = dot(self.precision + a * k, self.coupling + j * k, k)
 
     cdef void publish(self) noexcept nogil:
-        """Give the other sampler the prior of the fixed effects in its equations."""
+        """Give the state the prior of the fixed effects in its equations."""
         cdef Py_ssize_t k = self.k, p = self.p, width = k + (p if self.columns.joint != NULL else 0), a, j
-        cdef double* precision = self.others.setup.fixed_precision
-        cdef double* side = self.others.setup.fixed_side
+        cdef double* precision = self.state.fixed_precision
+        cdef double* side = self.state.fixed_side
+        self.state.changed(PARAMETERS)
         memcpy(side, self.side, k * sizeof(double))
         for a in range(k):
             memcpy(precision + a * width, self.precision + a * k, k * sizeof(double))
@@ -179,12 +182,12 @@ cdef class ShrinkageSampler(Sampler):
     cdef inline double prior_product(self, Py_ssize_t i, Py_ssize_t j) noexcept nogil:
         return dot(self.coupling + i * self.k, self.weighted + j * self.k, self.k) if self.coupled else 0
 
-    cdef void read_others(self) noexcept nogil:
+    cdef void read_state(self) noexcept nogil:
         cdef Py_ssize_t k = self.k, j
         self.columns.begin()
         if self.columns.joint != NULL:
             memcpy(self.x, self.columns.joint, self.p * sizeof(double))
-        memcpy(self.own, self.others.u + self.others.n_latent, k * sizeof(double))
+        memcpy(self.own, self.state.u + self.state.gram.first[self.state.gram.n_factors], k * sizeof(double))
         add_matrix_vector(-1, self.coupling, self.p, k, True, self.x, self.own)
         if self.intercept_row != NULL:
             update_local(self.rng, &self.intercept, dot(self.intercept_row, self.own, k) + self.intercept_row[k])
@@ -218,7 +221,7 @@ cdef class ShrinkageSampler(Sampler):
             momentum[j] += length * (gradient[j] - (self.x[j] + direction[j]) / self.work[j])
 
     cdef void move_all_by_gradient(self, double adaptation) noexcept nogil:
-        """Hamiltonian steps in the metric of the Gaussian stand-in, for a likelihood that is not quadratic."""
+        """Hamiltonian steps in the metric of the Gaussian approximation, if the likelihood is not quadratic."""
         cdef Py_ssize_t p = self.p, j, step
         cdef double* variances = self.work
         cdef double* direction = self.work + p
@@ -240,7 +243,7 @@ cdef class ShrinkageSampler(Sampler):
             self.columns.aim(0, p, direction)
             self.measure_prior(0, p, direction, &prior)
             gain = self.columns.gain(1) + prior.slope - 0.5 * prior.bend
-            if self.cancelled:
+            if self.cancelled[0]:
                 return
             self.kick(leap if step < n_steps - 1 else 0.5 * leap, True, momentum)
         self.columns.space.find_velocity(variances, momentum, velocity)
@@ -344,7 +347,7 @@ cdef class ShrinkageSampler(Sampler):
     cdef void move_coefficients(self, Py_ssize_t iteration, Py_ssize_t warmup) noexcept nogil:
         cdef Py_ssize_t first = 0, batch, count
         cdef bint accepted
-        while first < self.p and not self.cancelled:
+        while first < self.p and not self.cancelled[0]:
             batch = first // BATCH
             count = min(<Py_ssize_t>self.spans[batch], (batch + 1) * BATCH - first, self.p - first)
             accepted = self.move_some(first, count, iteration < warmup // 8)
@@ -361,7 +364,7 @@ cdef class ShrinkageSampler(Sampler):
         if stretch.collapsed:
             self.set_scale(scale, scale.value * factor)
             self.publish()
-            total += self.columns.marginal()
+            total += (<Block>self.state.blocks[0]).log_density((<Block>self.state.blocks[0]).kernel.x)
         if stretch.moves and t != 0:
             total += self.columns.gain(length) + length * (stretch.slope - 0.5 * length * stretch.bend)
         return total
@@ -369,7 +372,7 @@ cdef class ShrinkageSampler(Sampler):
     cdef double draw_factor(self, const Scale* scale, const Stretch* stretch, double information) noexcept nogil:
         """By slice sampling. One means that nothing moved."""
         cdef Slice window = open_slice(self.rng, self.stretch_density(scale, stretch, 0), 12 / sqrt(1 + information))
-        while next_step(&window, self.rng) and not self.cancelled:
+        while next_step(&window, self.rng) and not self.cancelled[0]:
             if (1e-100 < scale.value * exp(window.step) < 1e100
                     and self.stretch_density(scale, stretch, window.step) > window.level):
                 return exp(window.step)
@@ -468,23 +471,18 @@ cdef class ShrinkageSampler(Sampler):
             if direction[j] != 0:
                 self.x[j], self.laws[j].w = self.x[j] * (1 + length), self.laws[j].w * square
 
-    cdef int step(self, Py_ssize_t iteration, Py_ssize_t warmup) except -1 nogil:
-        cdef Py_ssize_t count
-        self.columns.temper(max(1 - 5 * iteration / (warmup + 1.0), 0.0) if warmup else 0)
-        for count in range(self.n_sweeps):
-            if not self.cancelled:  # only the first adapts
-                self.sweep(iteration if count == 0 else warmup + 1, warmup, count % 4 == 0)
-        return 0
+    cdef Py_ssize_t prepare(self, Py_ssize_t iteration, Py_ssize_t warmup) except -1 nogil:
+        return iteration in (0, warmup // 16, warmup // 4) or (iteration == warmup // 2 and self.columns.quadratic)
 
-    cdef int sweep(self, Py_ssize_t iteration, Py_ssize_t warmup, bint all_at_once) except -1 nogil:
-        cdef Py_ssize_t j
-        self.publish()
-        if self.columns.joint != NULL and self.n_scales and iteration > 0 and self.columns.hold():
-            for j in range(self.n_scales):
-                self.move_scale_collapsed(self.scales + j)
-        self.others.n_sweeps = 1  # more would not move what the shrunk coefficients hold back
-        self.others.step(iteration, warmup)
-        self.read_others()
+    cdef int update(self, bint settle, bint learn) except -1 nogil:
+        if settle:
+            return 0
+        cdef Py_ssize_t warmup = self.state.warmup, j
+        cdef Py_ssize_t iteration = self.state.iteration if self.state.sweep == 0 else warmup  # only the first adapts
+        cdef bint all_at_once = self.state.sweep % 4 == 0
+        self.columns.temper(max(1 - 5 * self.state.iteration / (warmup + 1.0), 0.0) if warmup else 0)
+        self.state.refresh()
+        self.read_state()
         if all_at_once and self.columns.quadratic:
             self.move_all()
         elif all_at_once and self.columns.space is not None:
@@ -504,23 +502,19 @@ cdef class ShrinkageSampler(Sampler):
             if self.columns.joint == NULL:
                 self.move_scale_with_noise(self.scales + j, 0.05)
         self.columns.finish(self.x)
+        self.publish()
         return 0
 
-    cdef void record(self, double* parameters, double* latent) noexcept nogil:
+    cdef void record(self, double* parameters) noexcept nogil:
         cdef Py_ssize_t k = self.k, j
-        cdef double* theirs = parameters + self.n_parameters - self.others.n_parameters
-        cdef double* scales = parameters + k + self.p + self.others.setup.has_scalar
-        self.others.record(theirs, latent)
-        memcpy(self.own, theirs, k * sizeof(double))
+        memcpy(self.own, parameters, k * sizeof(double))
         add_matrix_vector(-1, self.loadings, self.p, k, True, self.x, self.own)
         for j in range(k):
             parameters[self.places[j]] = self.own[j]
         for j in range(self.p):
             parameters[self.places[k + j]] = self.centres[j] + self.x[j]
-        if self.others.setup.has_scalar:
-            parameters[k + self.p] = parameters[k + self.p + self.n_scales]
         for j in range(self.n_scales):
-            scales[j] = self.scales[j].value
+            parameters[self.first_recorded + j] = self.scales[j].value
 
     cdef int exchange(self, Checkpoint kept) except -1:
         cdef Py_ssize_t j
@@ -534,5 +528,32 @@ cdef class ShrinkageSampler(Sampler):
             self.set_scale(self.scales + j, self.scales[j].value)
         self.leap = kept.between(self.leap, 1e-3, 1)
         self.intercept.w = kept.real(self.intercept.w)
-        self.set_other_prior()
-        return self.others.exchange(kept)
+        if kept.restoring:
+            self.set_other_prior()
+            self.publish()
+        return self.columns.exchange(kept)
+
+
+@cython.final
+cdef class CollapsedScales(Move):
+    """Draws the learned scales of coefficients that are in the equations. The first block must move next.
+
+    That block's effects, the coefficients among them, are integrated out, or follow the prior with their noise held.
+    """
+
+    cdef ShrunkCoefficients coefficients
+
+    def __init__(self, ShrunkCoefficients coefficients not None):
+        Move.__init__(self, coefficients.state)
+        self.coefficients = coefficients
+
+    cdef int update(self, bint settle, bint learn) except -1 nogil:
+        cdef Py_ssize_t j
+        if settle:
+            return 0
+        if (<Block>self.state.blocks[0]).enter():
+            for j in range(self.coefficients.n_scales):
+                self.coefficients.move_scale_collapsed(self.coefficients.scales + j)
+        (<Block>self.state.blocks[0]).leave()
+        self.coefficients.publish()
+        return 0

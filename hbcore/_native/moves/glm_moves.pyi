@@ -1,0 +1,9 @@
+import numpy as np
+
+from hbcore._native.moves.mixed_sampler import Move, State
+
+class Linearisation(Move):
+    def __init__(self, state: State, start: np.ndarray) -> None: ...
+
+class Stretch(Move):
+    def __init__(self, state: State) -> None: ...

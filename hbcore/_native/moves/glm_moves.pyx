@@ -1,0 +1,190 @@
+"""The moves that go with `TransportBlock`: the fitting of its Gaussian approximation, and a stretch of everything."""
+
+cimport cython
+from libc.math cimport INFINITY, exp, sqrt
+from libc.string cimport memcpy
+
+from hbcore._native.base.simd cimport dot
+from hbcore._native.mcmc.checkpoint cimport Checkpoint
+from hbcore._native.mcmc.covariance cimport CovariancePrior
+from hbcore._native.mcmc.slice cimport Slice, next_step, open_slice
+from hbcore._native.moves.mixed_sampler cimport PARAMETERS, Block, Move, Setup
+from hbcore._native.moves.transport cimport GlmState, TransportBlock
+
+cdef enum:
+    SEARCHES = 8  # linearisations on the way to the first mode
+
+cdef double WIDE = 4  # a variance of eta
+cdef double FAINT = 1e-8
+cdef double TRUST = 1.5  # how far a row's eta may move between two of them
+
+
+cdef inline bint is_refitted(Py_ssize_t iteration, Py_ssize_t warmup) noexcept nogil:
+    return 0 < iteration < warmup // 2 and iteration in (warmup // 16, warmup // 4, warmup // 2 - 1)
+
+
+@cython.final
+cdef class Linearisation(Move):
+    """Fits the Gaussian approximation during the warm-up. `start` is a predictor that fits each row by itself."""
+
+    cdef GlmState model
+    cdef double n_observed
+    cdef double* anchor
+    cdef double* scores    # their mean over the observed states, of which `anchor` is the mean eta
+    cdef double* products  # the sum of minus the products of the two's deviations
+    cdef double* squares   # the sum of eta's squared deviations
+
+    def __init__(self, GlmState state not None, start):
+        cdef Py_ssize_t n = state.rows.n
+        Move.__init__(self, state)
+        self.model, self.anchor, self.scores = state, self.arena.hold_doubles(start.copy(), n), self.arena.doubles(n)
+        self.products, self.squares = self.arena.doubles(n), self.arena.doubles(n)
+
+    cdef void observe(self, const double* eta) noexcept nogil:
+        """Add a state to each row's regression of its score on eta. The slope starts at the first one's curvature."""
+        cdef double* score = self.model.other_eta
+        cdef double* weight = self.model.other_values
+        cdef Py_ssize_t i
+        cdef double gap
+        self.model.outcomes.curvatures(eta, self.model.scalar, score, weight)
+        self.n_observed += 1
+        for i in range(self.model.rows.n):
+            if self.n_observed == 1:
+                self.anchor[i], self.scores[i] = eta[i], score[i]
+                self.squares[i], self.products[i] = FAINT, FAINT * weight[i]
+                continue
+            gap = eta[i] - self.anchor[i]
+            self.anchor[i] += gap / self.n_observed
+            self.scores[i] += (score[i] - self.scores[i]) / self.n_observed
+            self.squares[i] += gap * (eta[i] - self.anchor[i])
+            self.products[i] -= gap * (score[i] - self.scores[i])
+
+    cdef void linearise(self) noexcept nogil:
+        """Make that regression the approximation's score. Its posterior then has about the true mean and variance."""
+        cdef double* weights = self.model.weights
+        cdef Py_ssize_t i
+        for i in range(self.model.rows.n):
+            weights[i] = max(self.products[i] / self.squares[i], 0)
+            self.scores[i] += weights[i] * (self.anchor[i] - self.model.offset[i])
+        self.model.approximate(self.scores)
+        self.n_observed = 0
+
+    cdef int approach(self, TransportBlock block, bint with_variances) except -1 nogil:
+        """Go to the mode of the approximation, with no noise."""
+        Block.enter(block)
+        block.condition()
+        if with_variances:
+            block.find_mode()
+        block.log_density(block.kernel.x)
+        block.leave()
+        return 0
+
+    cdef Py_ssize_t prepare(self, Py_ssize_t iteration, Py_ssize_t warmup) except -1 nogil:
+        cdef Py_ssize_t search, b, i
+        if iteration == 0:
+            for search in range(SEARCHES):
+                self.observe(self.anchor)
+                self.linearise()
+                for b in range(self.model.n_blocks):
+                    self.approach(<TransportBlock>self.model.blocks[b], search in (3, 5))
+                for i in range(self.model.rows.n):
+                    self.anchor[i] += min(max(self.model.eta[i] - self.anchor[i], -TRUST), TRUST)
+            self.model.changed(PARAMETERS)
+            return 1
+        if iteration < warmup // 2:
+            self.observe(self.model.eta)
+        if is_refitted(iteration, warmup):
+            self.linearise()
+        return is_refitted(iteration, warmup)
+
+
+@cython.final
+cdef class Stretch(Move):
+    """Multiplies all effects and sds by one factor, drawn by slice sampling.
+
+    When the sds are large, binary outcomes tell little more than the sign of eta, which no Gaussian likelihood knows.
+    """
+
+    cdef GlmState model
+    cdef Setup setup
+    cdef double width  # of the slice, or zero if the move is not needed
+
+    def __init__(self, GlmState state not None):
+        Move.__init__(self, state)
+        self.model, self.setup = state, state.setup
+
+    cdef Py_ssize_t prepare(self, Py_ssize_t iteration, Py_ssize_t warmup) except -1 nogil:
+        """It is needed where eta varies widely, and the rows say less about its scale than the effects do."""
+        cdef Py_ssize_t n = self.model.rows.n, n_random = self.model.gram.first[self.model.gram.n_factors], i, a
+        cdef double* weight = self.model.other_values
+        cdef double information = 0, total = 0, squares = 0, eta
+        cdef const CovariancePrior* prior
+        if self.model.is_conditional or not is_refitted(iteration, warmup):
+            return 0
+        self.width = 0
+        for i in range(self.setup.n_terms):  # the sds' coordinates must be their logs
+            prior = &self.setup.terms[i].prior
+            for a in range(prior.k if prior.scales != NULL else 0):
+                if prior.scales[a].lower > 0 or prior.scales[a].upper < INFINITY:
+                    return 0
+        self.model.outcomes.curvatures(self.model.eta, self.model.scalar, self.model.other_eta, weight)
+        for i in range(n):
+            eta = self.model.eta[i] - self.model.offset[i]
+            information, total, squares = information + weight[i] * eta * eta, total + eta, squares + eta * eta
+        if squares / n - (total / n) ** 2 > WIDE and information < 2 * n_random:
+            self.width = 8 / sqrt(4 + information)
+        return 0
+
+    cdef double shift_scales(self, double t) noexcept nogil:
+        """Add t to every log sd, and return their log prior density."""
+        cdef void** blocks = self.model.blocks
+        cdef Py_ssize_t b, i, a, k
+        cdef double total = 0
+        cdef double* x
+        for b in range(self.model.n_blocks):
+            x = (<Block>blocks[b]).kernel.x + self.setup.has_scalar
+            for i in range(self.setup.n_terms):
+                k = self.setup.terms[i].prior.k * (<Block>blocks[b]).holds[self.setup.terms[i].factor]
+                for a in range(k):
+                    x[a] += t
+                x += k * (k + 1) // 2
+            x = (<Block>blocks[b]).kernel.x
+            total += (<Block>blocks[b]).set_parameters(x, False)
+        return total
+
+    cdef double stretched(self, double t, double slope, double bend) noexcept nogil:
+        """The log-density of the rows and the fixed effects, with its Jacobian. Their eta is left in `other_eta`."""
+        cdef const double* offset = self.model.offset
+        cdef double factor = exp(t)
+        cdef Py_ssize_t i
+        for i in range(self.model.rows.n):
+            self.model.other_eta[i] = offset[i] + factor * (self.model.eta[i] - offset[i])
+        return (self.model.outcomes.values(self.model.other_eta, self.model.scalar, self.model.other_values)
+                + factor * (slope - 0.5 * factor * bend) + self.model.gram.width[self.model.gram.n_factors] * t)
+
+    cdef int update(self, bint settle, bint learn) except -1 nogil:
+        if not self.width:
+            return 0
+        cdef Py_ssize_t first = self.model.gram.first[self.model.gram.n_factors], p = self.model.gram.size - first
+        cdef Py_ssize_t i
+        cdef double* u = self.model.u
+        cdef double* beta = u + first
+        cdef double slope = dot(beta, self.model.fixed_side, p), bend = 0, t = 0, previous
+        for i in range(p):
+            bend += beta[i] * dot(self.model.fixed_precision + i * p, beta, p)
+        cdef Slice window = open_slice(self.model.rng, self.shift_scales(0) + self.stretched(0, slope, bend),
+                                       self.width)
+        self.model.changed(PARAMETERS)
+        while next_step(&window, self.model.rng):
+            previous, t = t, window.step
+            if self.shift_scales(t - previous) + self.stretched(t, slope, bend) > window.level:
+                memcpy(self.model.eta, self.model.other_eta, self.model.rows.n * sizeof(double))
+                for i in range(first + p):
+                    u[i] *= exp(t)
+                return 0
+        self.shift_scales(-t)
+        return 0
+
+    cdef int exchange(self, Checkpoint kept) except -1:
+        self.width = kept.between(self.width, 0, 4)
+        return 0

@@ -1,3 +1,0 @@
-from hbcore._native.moves.gaussian_sampler import GaussianSampler
-
-class IterativeSampler(GaussianSampler): ...

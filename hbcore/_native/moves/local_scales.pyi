@@ -1,0 +1,14 @@
+from typing import Any
+
+import numpy as np
+
+from hbcore._native.moves.mixed_sampler import Move, State
+
+class ErrorScales(Move):
+    def __init__(self, state: State, tail: Any, number: int, constant: np.ndarray | None, blur: np.ndarray) -> None: ...
+
+class RecordScales(Move):
+    def __init__(self, state: State, tail: Any, number: int) -> None: ...
+
+class EffectScales(Move):
+    def __init__(self, state: State, tail: Any, number: int, constant: np.ndarray | None) -> None: ...

@@ -1,0 +1,234 @@
+"""The state of a mixed model whose residuals have a structure, and the move of their covariance R.
+
+The parameters of R either move with one block's variances, that block's effects integrated out, or are drawn given
+all the effects, a group at a time. The second way is for large crossed models and for many groups.
+"""
+
+cimport cython
+from libc.math cimport exp, fabs, log, log1p, sqrt
+from libc.string cimport memcpy, memset
+
+from hbcore._native.base.arena cimport Arena
+from hbcore._native.base.rng cimport normal
+from hbcore._native.base.simd cimport axpy, dot
+from hbcore._native.distributions.densities cimport N_PARAMETERS, log_density as density_of
+from hbcore._native.linalg cimport dense
+from hbcore._native.mcmc.checkpoint cimport Checkpoint
+from hbcore._native.mcmc.covariance cimport log_prior, read_prior, set_start
+from hbcore._native.mcmc.elliptical cimport Elliptical
+from hbcore._native.mcmc.target cimport Target
+from hbcore._native.mme.gram cimport Gram
+from hbcore._native.mme.rows cimport Rows
+from hbcore._native.moves.mixed_sampler cimport COVARIANCE, OFFSET, WEIGHTS, Move, Setup
+
+import numpy as np
+
+
+@cython.final
+cdef class StructuredState(GaussianState):
+    """The parts of R are each group's covariance, and then the AR(1). Values go by record, and then by trait.
+
+    `gram` must be the chain's own. If `own_pieces`, so are they and their y, and moves may change weights and offsets.
+    """
+
+    def __init__(self, Setup setup not None, Gram gram not None, Rows rows not None, Pieces pieces not None, records,
+                 bint own_pieces):
+        cdef Py_ssize_t t = pieces.t, group, n_groups = records.n_groups
+        GaussianState.__init__(self, setup, gram, np.zeros(gram.size + t), 0, rows)
+        self.residuals, self.pieces, self.y, self.n_values = Residuals(records), pieces, pieces.y, pieces.n * t
+        self.builder = pieces.builder(rows, records) if own_pieces else None
+        self.n_parts, self.n_packed = n_groups + records.serial, t * (t + 1) // 2
+        self.n_own = n_groups * self.n_packed + records.serial
+        self.own = self.arena.doubles(self.n_own)
+        self.priors = <CovariancePrior*>self.arena.zeros(n_groups * sizeof(CovariancePrior))
+        for group in range(n_groups):
+            self.priors[group] = read_prior(setup.priors.residuals[group], self.arena)
+            set_start(self.priors + group, self.own + group * self.n_packed)
+        if records.serial:
+            prior, self.lower, self.upper, self.lag = setup.priors.phi
+            self.phi_prior, parameters = prior._native()
+            self.phi_parameters, self.least_gap = self.arena.hold_doubles(parameters, N_PARAMETERS), records.least_gap
+        self.scratch = self.arena.doubles(2 * t * t + (gram.size + pieces.n) * own_pieces)
+        self.moments = self.arena.doubles(self.residuals.n_weights)
+
+    cdef double set_part(self, Py_ssize_t part, const double* x) noexcept nogil:
+        """Returns the log prior density of x."""
+        cdef Py_ssize_t t = self.pieces.t
+        cdef double total, value
+        if part < self.residuals.n_groups:
+            total = log_prior(self.priors + part, x, self.scratch, self.scratch + t * t)
+            dense.multiply(self.scratch, False, self.scratch, True, t, self.residuals.covariances + part * t * t)
+            return total
+        value = self.lower + (self.upper - self.lower) / (1 + exp(-x[0]))
+        self.residuals.alternates, self.residuals.log_decay = value < 0, log(fabs(value)) / self.lag
+        return density_of(self.phi_prior, value, self.phi_parameters) - fabs(x[0]) - 2 * log1p(exp(-fabs(x[0])))
+
+    cdef double set_parts(self) noexcept nogil:
+        """From the state's own coordinates."""
+        cdef Py_ssize_t part
+        cdef double total = 0
+        for part in range(self.n_parts):
+            total += self.set_part(part, self.own + part * self.n_packed)
+        return total
+
+    cdef double set_own(self, const double* x) noexcept nogil:
+        memcpy(self.own, x, self.n_own * sizeof(double))
+        self.changed(COVARIANCE)
+        self.stale &= ~COVARIANCE
+        cdef double total = self.set_parts()
+        return total - 0.5 * self.combine()
+
+    cdef int rebuild(self) except -1 nogil:
+        if self.stale & (OFFSET | WEIGHTS) and self.builder is not None:
+            self.builder.build(self.precisions)
+        self.set_parts()
+        self.combine()
+        return 0
+
+    cdef double combine(self) noexcept nogil:
+        """Bring the cross-products up to date. Returns log |R|."""
+        cdef double log_determinant = self.residuals.weigh_all()
+        self.total_squares = self.pieces.combine(self.residuals.weights, self.gram, self.right_side)
+        return log_determinant
+
+    cdef void find_moments(self) noexcept nogil:
+        """Spoils the cross-products."""
+        cdef const double* u = self.u
+        cdef Py_ssize_t i
+        memset(self.moments, 0, self.residuals.n_weights * sizeof(double))
+        self.pieces.multiply_out(0.5, u, u, self.gram.values)
+        for i in range(self.gram.size + self.pieces.t):
+            self.right_side[i] = -2 * u[i] if i < self.gram.size else 1
+        self.pieces.add_moments(self.gram.values, True, self.right_side, self.moments)
+
+    cdef void find_residuals(self, double* out) noexcept nogil:
+        self.pieces.find_residuals(self.rows, self.u, self.scratch, out)
+
+    cdef double weigh_innovation(self, const double* x, Py_ssize_t record, double* out) noexcept nogil:
+        """For the record's innovation e in x, set out to P e and return e' P e. P is as in residuals.pyx."""
+        cdef Py_ssize_t t = self.pieces.t, kind = self.pieces.kinds[record], previous = self.pieces.previous[record], a
+        cdef double* innovation = self.scratch
+        for a in range(t):
+            innovation[a] = self.pieces.scales[record] * x[record * t + a]
+        if previous >= 0:
+            axpy(-self.residuals.slope[kind] * self.pieces.scales[previous], x + previous * t, innovation, t)
+        for a in range(t):
+            out[a] = dot(self.residuals.weights + kind * self.residuals.stride + a * t, innovation, t)
+        return dot(innovation, out, t)
+
+    cdef void weigh(self, const double* x, double* out) noexcept nogil:
+        cdef Py_ssize_t t = self.pieces.t, record, previous
+        cdef double* weighted = self.scratch + t
+        cdef double precision
+        memset(out, 0, self.n_values * sizeof(double))
+        for record in range(self.pieces.n):
+            self.weigh_innovation(x, record, weighted)
+            precision = 1 if self.precisions == NULL else self.precisions[record]
+            axpy(precision * self.pieces.scales[record], weighted, out + record * t, t)
+            previous = self.pieces.previous[record]
+            if previous >= 0:
+                axpy(-precision * self.residuals.slope[self.pieces.kinds[record]] * self.pieces.scales[previous],
+                     weighted, out + previous * t, t)
+
+
+@cython.final
+cdef class Part(Target):
+    """The density of one part of R, given the other parts and all the effects."""
+
+    cdef Arena arena
+    cdef StructuredState state
+    cdef Elliptical kernel
+    cdef Py_ssize_t part, n_kinds
+    cdef Py_ssize_t* kinds  # those that depend on it
+
+    def __init__(self, StructuredState state, records, Py_ssize_t part):
+        cdef bint is_group = part < records.n_groups
+        in_group = (records.groups == part) | (records.previous_groups == part)
+        kinds = np.flatnonzero(in_group if is_group else records.gaps)
+        self.arena, self.state, self.part, self.n_kinds = Arena(), state, part, len(kinds)
+        self.kinds, self.cancelled = self.arena.hold_offsets(kinds, len(kinds)), &state.cancelled
+        self.kernel = Elliptical(state.n_packed if is_group else 1)
+
+    cdef double log_density(self, const double* x) noexcept nogil:
+        cdef Py_ssize_t stride = self.state.residuals.stride, i, first
+        cdef double total = self.state.set_part(self.part, x)
+        for i in range(self.n_kinds):
+            total -= 0.5 * self.state.residuals.weigh(self.kinds[i])
+            first = self.kinds[i] * stride
+            total -= 0.5 * dot(self.state.residuals.weights + first, self.state.moments + first, stride)
+        return total
+
+    cdef int update(self, bint settle, bint learn) except -1 nogil:
+        cdef double* own = self.state.own + self.part * self.state.n_packed
+        memcpy(self.kernel.x, own, self.kernel.size * sizeof(double))
+        if settle and not self.kernel.find_mode(self) and not self.state.cancelled:
+            raise ValueError("the posterior density is zero at plausible residual variances; check the priors' scales")
+        self.kernel.move(self, self.state.rng, True, learn)
+        memcpy(own, self.kernel.x, self.kernel.size * sizeof(double))
+        return 0
+
+
+@cython.final
+cdef class ResidualCovariance(Move):
+    """Draws R given all the effects, a part at a time. If a block moves R, which is then `joint`, it only records."""
+
+    cdef StructuredState model
+    cdef list held
+    cdef Py_ssize_t n_parts
+    cdef void** parts
+
+    def __init__(self, StructuredState state not None, records, bint joint):
+        cdef Py_ssize_t t = state.pieces.t, i
+        Move.__init__(self, state)
+        self.model, self.n_parts, self.precedes_groups = state, 0 if joint else state.n_parts, True
+        self.n_recorded = records.n_groups * (t + t * t * (t > 1)) + records.serial
+        self.held = [Part(state, records, i) for i in range(self.n_parts)]
+        self.parts = <void**>self.arena.zeros(self.n_parts * sizeof(void*))
+        for i in range(self.n_parts):
+            self.parts[i] = <void*>self.held[i]
+
+    cdef int start(self) except -1:
+        cdef Py_ssize_t i
+        for i in range(self.model.n_own):
+            self.model.own[i] += 0.4 * normal(self.model.rng)
+        self.model.changed(COVARIANCE)
+        return 0
+
+    cdef int update(self, bint settle, bint learn) except -1 nogil:
+        cdef Py_ssize_t i
+        if not self.n_parts:
+            return 0
+        self.model.refresh()
+        self.model.find_moments()
+        for i in range(self.n_parts):
+            (<Part>self.parts[i]).update(settle, learn)
+        self.model.changed(COVARIANCE)
+        return 0
+
+    cdef void adapt(self, Py_ssize_t iteration, Py_ssize_t warmup) noexcept nogil:
+        cdef Py_ssize_t i
+        for i in range(self.n_parts):
+            (<Part>self.parts[i]).kernel.adapt(iteration, warmup)
+
+    cdef void record(self, double* parameters) noexcept nogil:
+        """Each group's standard deviations; their correlations, if there are several traits; and phi."""
+        cdef Py_ssize_t t = self.model.pieces.t, n_groups = self.model.residuals.n_groups, group, a, b
+        cdef const double* covariance
+        cdef double* sds = parameters + self.first_recorded
+        cdef double* rest = sds + n_groups * t
+        for group in range(n_groups):
+            covariance = self.model.residuals.covariances + group * t * t
+            for a in range(t):
+                sds[group * t + a] = sqrt(covariance[a * t + a]) / self.model.priors[group].to_standard[a * t + a]
+                for b in range(t if t > 1 else 0):
+                    rest[0] = covariance[a * t + b] / sqrt(covariance[a * t + a] * covariance[b * t + b])
+                    rest += 1
+        if self.model.residuals.serial:
+            rest[0] = exp(self.model.residuals.log_decay / self.model.least_gap)
+            rest[0] *= -1 if self.model.residuals.alternates else 1
+
+    cdef int exchange(self, Checkpoint kept) except -1:
+        cdef Part part
+        for part in self.held:
+            part.kernel.exchange(kept)
+        return 0
