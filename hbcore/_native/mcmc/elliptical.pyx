@@ -44,14 +44,12 @@ cdef class Elliptical(Reference):
 
     cdef bint find_mode(self, Target target) noexcept nogil:
         """Fit the reference afresh, and put x at the heaviest mode. False if the density at x is zero."""
-        if not self.n_evaluations:
-            memcpy(self.guess, self.x, self.size * sizeof(double))
         self.n_components = 0
         self.get_point(self.point)
         if not self.add_mode(target, self.point):
             return False
         if self.explores:
-            self.search(target, self.point, self.other)
+            self.search(target, self.point)
         # Between modes, and around the lighter ones, the fit is poorer. Heavier tails keep the chain from sticking.
         self.df = 5 + 1.5 * self.n if self.n_components == 1 else 5
         self.locate_mode(self.components, self.point)

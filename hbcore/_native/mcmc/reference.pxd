@@ -31,7 +31,6 @@ cdef class Reference:
     cdef Py_ssize_t n        # how many of those coordinates move; a point has only these
     cdef int* places         # of the ones that move
     cdef double* x           # the chain's state, with all coordinates
-    cdef double* guess       # its first value
     cdef double df
     cdef bint explores       # for ridges and further modes
     cdef Component* components
@@ -69,6 +68,5 @@ cdef class Reference:
     cdef void set_weight(self, Component* component, double weight) noexcept nogil
     cdef bint add_mode(self, Target target, const double* start) noexcept nogil
     cdef void drop_light_modes(self) noexcept nogil
-    cdef void depart(self, Target target, const double* direction, double length, double* start) noexcept nogil
-    cdef void search(self, Target target, double* start, double* direction) noexcept nogil
+    cdef void search(self, Target target, double* start) noexcept nogil
     cdef int exchange(self, Checkpoint kept) except -1

@@ -4,22 +4,18 @@ It is a mixture with a component at each mode. A component is a multivariate t d
 straighten any ridge between two variances, and then remove each coordinate's skew (see `warp.pxd`).
 """
 
-from libc.math cimport INFINITY, exp, fabs, isfinite, log, sqrt
+from libc.math cimport INFINITY, copysign, exp, fabs, isfinite, log, log1p, sqrt
 from libc.string cimport memcpy, memset
 
-from hbcore._native.base.simd cimport axpy, dot
+from hbcore._native.base.simd cimport dot
 from hbcore._native.linalg cimport dense
 from hbcore._native.linalg.cholesky cimport LogSum, add_log, sum_of
 from hbcore._native.mcmc.target cimport CORRELATION, LOG_SD, LOG_SLOPE_SD, Role
 from hbcore._native.mcmc.warp cimport KNOTS_A_SIDE, bend, next_probe, set_knot, straighten, unwarp, warp
 
-cdef enum:
-    SCAN_STOPS = 7
-
-cdef double STRIDE = 1.4  # between them, in a log sd
 cdef double LEAST_CURVATURE = 0.1
 cdef double RIDGE_CORRELATION = -0.2  # between two log sds, below which a ridge is looked for
-cdef double RAISED = 3.5, LOWERED = -4  # how far from the first mode a log sd starts, in the search for others
+cdef double DEPARTURE = 8             # of a log sd from the first mode, in the search for others
 cdef double VAGUE = 0.07              # the posterior sd of a log sd that has about 100 levels behind it
 cdef double NEGLIGIBLE = 1e-4         # a mode's mass, beside that of the heaviest
 
@@ -36,7 +32,6 @@ cdef class Reference:
         self.arena, self.size, self.n = arena, size, size
         self.df, self.explores = 5, True
         self.places, self.x = arena.hold_ints(list(range(size)), size), arena.doubles(size)
-        self.guess = arena.doubles(size)
         self.components = <Component*>arena.zeros((MOST_COMPONENTS + 1) * sizeof(Component))  # and a candidate
         for c in range(MOST_COMPONENTS + 1):
             component = self.components + c
@@ -166,28 +161,28 @@ cdef class Reference:
     cdef bint maximise(self, Target target, Component* component, bint jointly) noexcept nogil:
         """Take the component's mode uphill by Newton's method. False if that leads to a mode that is already known.
 
-        Unless `jointly`, the steps ignore the mixed derivatives. They cost far less, and are short enough not to
-        cross a valley.
+        Unless `jointly`, the steps ignore the mixed derivatives. They cost far less, and stop short of a valley.
         """
         cdef Py_ssize_t n = self.n, i, j, _step, _attempt
         cdef double* step = self.step
         cdef double length, value = -INFINITY
-        for _step in range(50 if jointly else 12):
+        for _step in range(50):
             self.differentiate(target, component, jointly)
             if target.cancelled[0]:
                 break
             dense.eigen(self.curvature, n, step, self.axes)
             for i in range(n):
                 for j in range(n):
-                    self.axes[i * n + j] /= sqrt(max(fabs(step[j]), LEAST_CURVATURE))
+                    self.axes[i * n + j] /= sqrt(max(fabs(step[j]), LEAST_CURVATURE if jointly else 0.001))
             length = 1
             for i in range(n):
                 for j in range(n):
                     component.covariance[i * n + j] = dot(self.axes + i * n, self.axes + j * n, n)
                 step[i] = dot(component.covariance + i * n, self.gradient, n)
-                if not jointly:
-                    step[i] = min(max(step[i], -1), 1)
-                length = min(length, 2 / fabs(step[i]))
+                if jointly:
+                    length = min(length, 2 / fabs(step[i]))
+                elif fabs(step[i]) > 0.7:  # far out, this is the distance to a log sd's mode
+                    step[i] = copysign(max(0.5 * log1p(2 * fabs(step[i])), 0.7), step[i])
             for _attempt in range(12):
                 for i in range(n):
                     self.probe[i] = component.mode[i] + length * step[i]
@@ -358,44 +353,27 @@ cdef class Reference:
         for c in range(self.n_components):
             components[c].share = exp(components[c].share - heaviest) / total
 
-    cdef void depart(self, Target target, const double* direction, double length, double* start) noexcept nogil:
-        """Move `start` along the direction: to the furthest summit that a coarse scan finds, or else by `length`."""
-        cdef double stride = STRIDE if length > 0 else -STRIDE, value, previous = INFINITY
-        cdef Py_ssize_t stop
-        cdef bint was_rising = False
-        for stop in range(1, SCAN_STOPS + 1):
-            memcpy(self.probe, start, self.n * sizeof(double))
-            axpy(stop * stride, direction, self.probe, self.n)
-            value = self.evaluate(target, self.probe)
-            if was_rising and value < previous:
-                length = (stop - 1) * stride
-            was_rising, previous = value > previous, value
-        axpy(length, direction, start, self.n)
-
-    cdef void search(self, Target target, double* start, double* direction) noexcept nogil:
+    cdef void search(self, Target target, double* start) noexcept nogil:
         """For further modes: from each doubtful sd far above and far below the first mode, and from all sds so.
 
         A large variance lets a term stand in for a fixed effect that the formula lacks, or absorb outlying levels.
         The first coordinate is mostly sigma, and stays where it is when all the others move.
         """
         cdef Py_ssize_t n = self.n, chosen, i, side
-        cdef double raised
         cdef Role role
-        cdef bint is_doubtful
+        cdef bint is_doubtful, has_moved
         for chosen in range(n + 1):
             for side in range(2):
                 self.locate_mode(self.components, start)
-                raised = RAISED
+                has_moved = False
                 for i in range(n):
                     role = target.role_of(self.places[i])
                     is_doubtful = role == LOG_SLOPE_SD or self.components.covariance[i * n + i] > VAGUE * VAGUE
-                    direction[i] = is_log_sd(role) and (i > 0 or n == 1 if chosen == n else i == chosen and is_doubtful)
-                    if direction[i]:  # at least as far as the chain's first guess, which knows the response's scale
-                        raised = max(raised, self.guess[self.places[i]] + 1 - start[i])
                     if role == CORRELATION:
                         start[i] = 0
-                if dot(direction, direction, n) and not target.cancelled[0]:
-                    self.depart(target, direction, LOWERED if side else raised, start)
+                    elif is_log_sd(role) and (i > 0 or n == 1 if chosen == n else i == chosen and is_doubtful):
+                        start[i], has_moved = start[i] + (2 * side - 1) * DEPARTURE, True
+                if has_moved and not target.cancelled[0]:
                     self.add_mode(target, start)
 
     cdef int exchange(self, Checkpoint kept) except -1:
