@@ -20,6 +20,11 @@ class TermPrior:
     on_variance: bool = False
     eta: float = 1.0
     wishart: tuple[float, np.ndarray] | None = None  # df and the Cholesky factor of the scale, instead of the above
+    held: Any = None  # a structure and its held values, as in hbcore.mixed.parameters.given
+    to_prior: np.ndarray | None = (
+        None  # with those: from the columns to the ones that `scales` describe, if they differ
+    )
+    is_padded: bool = False  # whether held values keep their places among the coordinates
 
 
 def as_priors(stated: Mapping[str, Any] | None) -> dict[str, Any]:

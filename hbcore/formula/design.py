@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -47,6 +47,13 @@ class GroupingFactor:
         return pd.Index(combination_labels(self.variable_levels, self.combinations), name=self.name)
 
 
+class HeldColumns(NamedTuple):
+    """Coefficients with stated values. Their columns of X are zero, and what they add is in the offset."""
+
+    values: np.ndarray  # for each column, NaN if it is free
+    predictor: np.ndarray  # for each row
+
+
 @dataclass(eq=False)
 class Design:
     """The complete rows of a table as float64 arrays, none of which shares memory with the table."""
@@ -68,10 +75,20 @@ class Design:
     response_names: list[str]  # one for each column of y
     row_labels: dict[str, Factor]
     predictors: dict[str, np.ndarray | Factor]  # the columns behind X and the offset: a table for `encoder`
+    held: HeldColumns | None = None
 
     @property
     def n_dropped(self) -> int:
         return self.n_input - len(self.y)
+
+    def holding(self, values: np.ndarray) -> "Design":
+        """With each coefficient at its value, unless that is NaN."""
+        is_free, predictor = np.isnan(values), self.X @ np.nan_to_num(values)
+        X = self.X.copy() if is_sparse(self.X) else self.X * is_free
+        if is_sparse(X):
+            X.data *= is_free[X.indices]
+        offset = predictor if self.offset is None else self.offset + predictor
+        return replace(self, X=X, offset=offset, held=HeldColumns(values, predictor))
 
     def with_dense_X(self, reason: str) -> "Design":
         """`reason` names what cannot use a sparse one."""

@@ -41,9 +41,6 @@ class Structure:
         kind, equal_sds, _ = COVARIANCES[self.name]
         return kind(self.times, equal_sds)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Structure, (self.name, self.times)
-
 
 def is_serial(name: str) -> bool:
     return COVARIANCES[name][2]

@@ -138,20 +138,30 @@ class MixedFit(FitPredictive, Inference, Weighted, BreedingResults, LikelihoodFi
     @property
     def fixed(self) -> "pd.Series":
         """The estimates of the fixed effects, by column of X."""
-        return _pandas().Series(self._estimate.beta, self._form.fixed_names, name="estimate", copy=True)
+        found = _pandas().Series(self._estimate.beta, self._form.fixed_names, name="estimate", copy=True)
+        return self._with_held(found, np.nan).fillna(self._form.held_beta) if self._form.held_beta else found
+
+    def _with_held(self, table: Any, value: float) -> Any:
+        """From the estimated coefficients to those and the held ones."""
+        form = self._form
+        if not form.held_beta:
+            return table
+        dropped = set(form.dropped)
+        names = [name for name in form.design.fixed_names if name not in dropped]
+        return table.reindex(**dict.fromkeys(["index", "columns"][: table.ndim], names), fill_value=value)
 
     @property
     def se(self) -> "pd.Series":
-        """The standard errors of `fixed`."""
-        return _pandas().Series(np.sqrt(self._estimate.beta_covariance.diagonal()), self._form.fixed_names, name="se")
+        """The standard errors of `fixed`; zero for a coefficient that was given."""
+        errors = np.sqrt(self._estimate.beta_covariance.diagonal())
+        return self._with_held(_pandas().Series(errors, self._form.fixed_names, name="se"), 0.0)
 
     @property
     def vcov(self) -> "pd.DataFrame":
         """The covariance matrix of `fixed`. `se` and `contrast` do without it, and so serve any number of levels."""
         names = self._form.fixed_names
-        return _pandas().DataFrame(
-            covariance_of(each_coefficient(self._form), self._estimate.beta_covariance), names, names, copy=False
-        )
+        covariance = covariance_of(each_coefficient(self._form), self._estimate.beta_covariance)
+        return self._with_held(_pandas().DataFrame(covariance, names, names, copy=False), 0.0)
 
     @property
     def cov(self) -> dict[str, "pd.DataFrame"]:

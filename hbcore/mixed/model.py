@@ -175,7 +175,7 @@ class MixedModel(Reportable):
         """
         if quadrature is not None:
             quadrature = as_integer("quadrature", quadrature, minimum=1, maximum=100)
-        engine = self._engine.for_fit()
+        engine = self._statement.engine_for_fit(self._engine, given)
         method = method if method is None else str(method).lower()
         table = engine.parameters(_copied(given))
         if not any(row.is_held for row in table.rows if given):  # holding one variance may identify the others
@@ -183,8 +183,17 @@ class MixedModel(Reportable):
             check_related(engine.form, engine.has_sigma)
         return MixedFit(self._statement, estimate_of(engine, method, quadrature, table))
 
-    def sample(self, draws: int = 1000, *, warmup: int = 200, **options: Unpack[ChainOptions]) -> MixedPosterior:
+    def sample(
+        self,
+        draws: int = 1000,
+        *,
+        warmup: int = 200,
+        given: Mapping[str, Any] | None = None,
+        **options: Unpack[ChainOptions],
+    ) -> MixedPosterior:
         """Draw from the posterior, `draws` times in each chain.
+
+        `given` holds any of the parameters, as in `fit`, and the rest follow their conditional posterior.
 
         The options are `chains` (4), `rng`, `thin`, `threads`, `executor`, `progress` and `latent_memory`. The same
         `rng` gives the same draws on any threads or executor.
@@ -192,10 +201,9 @@ class MixedModel(Reportable):
         If the draws of the random effects would take more than `latent_memory` bytes, they are thinned to fit; their
         means and standard deviations still cover every draw. Ctrl-C returns the draws so far, marked incomplete.
         """
-        if any(factor.structures for factor in self._form.design.factors):
-            raise ValueError("sample() does not cover structured terms; use fit()")
-        self._engine.before_sampling()
-        return run_chains(MixedSource(self._sampled if self._form.fixed.flat else self), draws, warmup, **options)
+        source = MixedSource(self._sampled if self._form.fixed.flat else self, _copied(given))
+        source.engine.before_sampling()
+        return run_chains(source, draws, warmup, **options)
 
     def _report(self) -> Report:
         return describe_data(self._engine, self._engine.title.capitalize())

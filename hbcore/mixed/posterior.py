@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import scipy
 
+from hbcore._checks import listing
 from hbcore._native.families.mixture import Mixing
 from hbcore._protected import protected
 from hbcore._report import Report
@@ -41,6 +42,9 @@ class MixedPosterior(Weighted, PosteriorPredictive, Posterior, BreedingResults):
         self._form = source.model._form
         self._priors = source.model._priors
         self._model = source.model
+        self._given = source.given
+        self._table = source.table
+        self._held_beta = source.engine.form.held_beta
         self.priors = source.model.priors
         self.solver = "iterative" if run.total("iterative") else "direct"
         # The chains sum the weights as they go, because their draws would be as large as the data times the run.
@@ -87,6 +91,8 @@ class MixedPosterior(Weighted, PosteriorPredictive, Posterior, BreedingResults):
     def _unconstrained(self) -> tuple[np.ndarray, LogJoint]:
         from hbcore.mixed.analysis.evidence import unconstrained
 
+        if self._given or self._table.is_constrained:
+            raise ValueError("the evidence covers neither given parameters nor structured terms; compare by loo()")
         post = self if self._engine.constant_weights else self._with_draws(ENOUGH_FOR_LIMITS)
         return unconstrained(post, self._priors)
 
@@ -121,8 +127,15 @@ class MixedPosterior(Weighted, PosteriorPredictive, Posterior, BreedingResults):
                 errors = draws.var(axis=(0, 1), ddof=1)
             slopes = np.einsum("cdlk,cdk->lk", draws, shifts) / np.square(shifts).sum(axis=(0, 1)).clip(1e-300)
             return errors - slopes**2 * shifts.var(axis=(0, 1)), variances
-        names = [each.factor.name for each in self._form.groups]
-        given = {f"var_{name}": self._covariance(name).mean(axis=(0, 1)) for name in names}
+        given: dict[str, Any] = {}
+        for factor in self._form.design.factors:
+            G = self._covariance(factor.name).mean(axis=(0, 1))
+            if not factor.structures:
+                given[f"var_{factor.name}"] = G
+                continue
+            for row in self._table.rows_as_stated:  # a mean of structured matrices need not have the structure
+                if row.matrix and row.matrix.group and row.matrix.group.factor.name == factor.name:
+                    given[row.name] = np.nan_to_num(self._table.entry(row, G, {row.matrix.index: G})[1])
         given |= {name: self.mean(name) for name in ("corr_residual", "phi", "dispersion") if name in self}
         if "sigma" in self:
             given["sigma"] = np.sqrt(np.square(self["sigma"]).mean(axis=(0, 1)))
@@ -176,4 +189,7 @@ class MixedPosterior(Weighted, PosteriorPredictive, Posterior, BreedingResults):
         width = max(map(len, self.priors))
         for name, description in self.priors.items():
             report.line(f" {name:{width}} ~ {description}")
+        held = [f"beta[{name}]" for name in self._held_beta if name in self._form.fixed_names]
+        if held := held + [row.name for row in self._table.rows_as_stated if row.is_held]:
+            report.line(f"Held at given values: {listing(held)}")
         return report

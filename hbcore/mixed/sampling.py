@@ -1,18 +1,24 @@
 """From a model and its priors to the chain loop."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import TYPE_CHECKING
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from hbcore.mcmc import Run, Source, Variable
 from hbcore.mcmc.source import MakeSampler
-from hbcore.mixed.engines.engine import make_setup
+from hbcore.mixed.engines.engine import Engine, make_setup
 from hbcore.mixed.form.blocks import plan_blocks
 from hbcore.mixed.form.loadings import expand_draws, fingerprint
 from hbcore.mixed.form.standard import Group
+from hbcore.mixed.parameters.given import holds_beta
+from hbcore.mixed.parameters.table import ParameterTable
 from hbcore.mixed.posterior import MixedPosterior
+from hbcore.mixed.priors.held import conditioned, given_coefficients
+from hbcore.mixed.priors.shrinkage import has_mixture
+from hbcore.mixed.priors.stated import SCALES, Priors
 
 if TYPE_CHECKING:
     from hbcore.mixed.model import MixedModel
@@ -21,15 +27,42 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, eq=False)
 class MixedSource(Source):
     model: "MixedModel"
+    given: Mapping[str, Any] | None = None
+
+    @cached_property
+    def engine(self) -> Engine:
+        """The model's own, unless some of beta is held."""
+        statement, whole = self.model._statement, self.model._engine
+        if not holds_beta(self.given):
+            return whole
+        if has_mixture(statement.priors):
+            raise ValueError("holding beta needs normal priors for it; put the known part in an offset() instead")
+        return statement.holding(whole, self.given, and_dropped=True).engine()
+
+    @cached_property
+    def table(self) -> ParameterTable:
+        return self.engine.parameters(self.given)
+
+    def priors(self) -> Priors:
+        priors = whole = self.model._priors
+        if self.engine is not self.model._engine:
+            priors = self.engine.priors({SCALES: whole.scales(), **(self.model._statement.priors or {}), "beta": None})
+            given_coefficients(whole, self.model._form, priors, self.engine.form)
+        return conditioned(priors, self.table, bool(self.engine.tails)) if self.table.is_constrained else priors
 
     def variables(self) -> list[Variable]:
-        return self._variables(by_id=False)
+        return self._variables(self.engine, by_id=False)
 
     def shown(self) -> list[Variable]:
-        return self._variables(by_id=True)
+        """Summaries leave out what is held, and the entries of a structure that follow from its parameters."""
+        variables = self._variables(self.model._engine, by_id=True)
+        if not (self.given or self.table.is_constrained):
+            return variables
+        free = {row.name for row in self.table.rows_as_stated if not row.is_held}
+        free |= {f"beta[{name}]" for name in self.engine.form.fixed_names}
+        return [each if each.latent or each.name == "scale_beta" else _with_free(each, free) for each in variables]
 
-    def _variables(self, by_id: bool) -> list[Variable]:
-        engine = self.model._engine
+    def _variables(self, engine: Engine, by_id: bool) -> list[Variable]:
         scalar = self.model._priors.units.scalar
         names = engine.form.fixed_names
         return [
@@ -41,9 +74,9 @@ class MixedSource(Source):
         ]
 
     def prepare(self) -> MakeSampler:
-        engine = self.model._engine
+        engine = self.engine
         plan = plan_blocks(engine.form, engine.constant_weights)
-        return partial(engine.sampler, make_setup(engine.form, self.model._priors, plan))
+        return partial(engine.sampler, make_setup(engine.form, self.priors(), plan))
 
     def basis(self) -> np.ndarray:
         loadings = [group.loadings for group in self.model._form.groups if group.loadings is not None]
@@ -53,10 +86,35 @@ class MixedSource(Source):
         for group in self.model._form.groups:
             if group.loadings is not None:
                 run = expand_draws(run, f"u_{group.factor.name}", group.loadings)
-        return replace(run, variables=self.shown())
+        return replace(run, variables=self.shown(), draws=self._with_held(run.draws) if self.given else run.draws)
+
+    def _with_held(self, draws: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """The held values as they were stated, which the sampler's units would have rounded."""
+        draws, shape = dict(draws), draws["beta"].shape[:2]
+        if (held := self.engine.form.design.held) is not None:
+            beta = np.tile(held.values[self.model._form.fixed.kept], (*shape, 1))
+            beta[..., np.isnan(held.values[self.model._form.fixed.kept])] = draws["beta"]
+            draws["beta"] = beta
+        draws |= {name: np.full(shape, value) for name, value in self.table.held.items()}
+        for row in self.table.rows_as_stated:
+            if row.is_held and (matrix := row.matrix) and matrix.held:
+                name, (a, b) = row.name.partition("[")[0], np.add(row.columns, matrix.span.start)
+                k = len(matrix.group.to_user if matrix.group else matrix.columns)
+                draws[name] = draws[name].copy()
+                own = draws[name].reshape(*shape, -1, *[k] * (2 - row.is_sd))[:, :, 0 if matrix.group else matrix.index]
+                if row.is_sd:
+                    own[..., a if matrix.held.covariance.n_sds > 1 else matrix.span] = row.value
+                else:
+                    own[..., a, b] = own[..., b, a] = row.value
+        return draws
 
     def posterior(self, run: Run) -> MixedPosterior:
         return MixedPosterior(run, self)
+
+
+def _with_free(variable: Variable, free: set[str]) -> Variable:
+    labels = variable.row_labels(np.arange(variable.size))
+    return replace(variable, constant=np.reshape([label not in free for label in labels], variable.shape))
 
 
 def _group_variables(group: Group, by_id: bool) -> list[Variable]:

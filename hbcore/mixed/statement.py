@@ -1,9 +1,11 @@
 """All that a mixed model was given, and the choice of its engine."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from hbcore._checks import as_choice
 from hbcore.formula import Design
@@ -15,6 +17,7 @@ from hbcore.mixed.families import Family
 from hbcore.mixed.form.identifiability import check_groups
 from hbcore.mixed.form.related import Relations, relate
 from hbcore.mixed.form.standard import StandardForm, blas_threads_for
+from hbcore.mixed.parameters.given import Given, holds_beta
 from hbcore.mixed.priors.shrinkage import has_mixture
 
 
@@ -42,6 +45,19 @@ class Statement:
                 "and sparse relations; leave it out"
             )
         return engine
+
+    def holding(self, engine: Engine, given: Mapping[str, Any] | None, and_dropped: bool = False) -> "Statement":
+        """With the coefficients of `given` in the offset; and if asked, those that `engine` dropped held at zero."""
+        if isinstance(self.data, CrossProducts) or engine.form.trait_names:
+            raise ValueError("holding beta needs the rows of one response; subtract the known part from it instead")
+        kept = engine.form.fixed.kept
+        values = Given(given).of_beta(self.data.fixed_names, kept)
+        values[~kept & np.isnan(values) & and_dropped] = 0
+        return replace(self, data=self.data.holding(values))
+
+    def engine_for_fit(self, engine: Engine, given: Mapping[str, Any] | None) -> Engine:
+        """From this statement's `engine`: one without priors, and with any held coefficients in its offset."""
+        return replace(self.holding(engine, given), priors=None).engine() if holds_beta(given) else engine.for_fit()
 
     def _from_rows(self, design: Design) -> Engine:
         constant_weights = self.family.is_gaussian and not self.effects and not _has_structured_residuals(design)

@@ -22,16 +22,17 @@ _DEFAULTS = 2  # the revision of the default priors; a new one needs a migration
 
 def _write_source(source: MixedSource) -> dict[str, Any]:
     """`priors` has the defaults too, in words."""
-    return {"statement": source.model._statement, "priors": source.model.priors, "defaults": _DEFAULTS}
+    model = source.model
+    return {"statement": model._statement, "priors": model.priors, "defaults": _DEFAULTS, "given": source.given}
 
 
-def _read_source(statement: Statement, priors: Any, defaults: int = 1) -> MixedSource:
+def _read_source(statement: Statement, priors: Any, defaults: int = 1, given: Any = None) -> MixedSource:
     """Chains must go on under the priors that they had, so the scales of earlier defaults become stated ones."""
     if defaults == 1:
         statement = replace(statement, priors={**(statement.priors or {}), SCALES: _first_scales(statement)})
     elif defaults != _DEFAULTS:
         raise ValueError("its default priors are those of a later version of hbcore")
-    return MixedSource(MixedModel._stated(statement))
+    return MixedSource(MixedModel._stated(statement), given)
 
 
 def _first_scales(statement: Statement) -> list[dict[str, float]]:

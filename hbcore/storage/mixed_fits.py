@@ -45,7 +45,7 @@ def read_fit(statement: Statement, options: Fields, found: Fields, **others: Any
     solver = others["engine"] if is_format_1 else others["approximation"]["solver"]
     if statement.solver == "auto":  # which may depend on the free memory
         statement = replace(statement, solver="iterative" if solver == "iterative" else "direct")
-    engine = statement.engine().for_fit()
+    engine = statement.engine_for_fit(statement.engine(), options["given"])
     if is_format_1:
         from hbcore.storage.format_1 import migrate_fit
 

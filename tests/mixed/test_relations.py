@@ -144,8 +144,6 @@ def test_heavy_tails_give_one_answer_by_loadings_or_precision(options):
     first, second = (model.sample(500, rng=1) for model in models)
     errors = {name: hb.diagnose(first[name]).mcse for name in ("sigma", "sd_animal", "beta")}
     assert_means(second, {name: first.mean(name) for name in errors}, exact_error=errors, fewest_effective=100)
-    with pytest.raises(ValueError, match="heavy-tailed"):
-        models[0].fit(given={"sd_animal": 1, "sd_herd": 1, "sigma": 1})
 
 
 @pytest.mark.parametrize(("step", "phi"), [(1, -0.3), (0.5, 0.4)])

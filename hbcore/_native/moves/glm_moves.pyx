@@ -6,7 +6,7 @@ from libc.string cimport memcpy
 
 from hbcore._native.base.simd cimport dot
 from hbcore._native.mcmc.checkpoint cimport Checkpoint
-from hbcore._native.mcmc.covariance cimport CovariancePrior
+from hbcore._native.mcmc.covariance cimport CovariancePrior, holds_a_scale
 from hbcore._native.mcmc.slice cimport Slice, next_step, open_slice
 from hbcore._native.moves.mixed_sampler cimport PARAMETERS, Block, Move, Setup
 from hbcore._native.moves.transport cimport GlmState, TransportBlock
@@ -124,6 +124,8 @@ cdef class Stretch(Move):
         self.width = 0
         for i in range(self.setup.n_terms):  # the sds' coordinates must be their logs
             prior = &self.setup.terms[i].prior
+            if holds_a_scale(prior):
+                return 0
             for a in range(prior.k if prior.scales != NULL else 0):
                 if prior.scales[a].lower > 0 or prior.scales[a].upper < INFINITY:
                     return 0
@@ -138,16 +140,16 @@ cdef class Stretch(Move):
     cdef double shift_scales(self, double t) noexcept nogil:
         """Add t to every log sd, and return their log prior density."""
         cdef void** blocks = self.model.blocks
-        cdef Py_ssize_t b, i, a, k
+        cdef Py_ssize_t b, i, a
         cdef double total = 0
         cdef double* x
         for b in range(self.model.n_blocks):
             x = (<Block>blocks[b]).kernel.x + self.setup.has_scalar
             for i in range(self.setup.n_terms):
-                k = self.setup.terms[i].prior.k * (<Block>blocks[b]).holds[self.setup.terms[i].factor]
-                for a in range(k):
-                    x[a] += t
-                x += k * (k + 1) // 2
+                if (<Block>blocks[b]).holds[self.setup.terms[i].factor]:
+                    for a in range(self.setup.terms[i].prior.n_scales):
+                        x[a] += t
+                    x += self.setup.terms[i].prior.size
             x = (<Block>blocks[b]).kernel.x
             total += (<Block>blocks[b]).set_parameters(x, False)
         return total

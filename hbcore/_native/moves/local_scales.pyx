@@ -35,7 +35,7 @@ cdef enum:
 
 
 cdef class LocalScales(Move):
-    """Its coordinates are the log of the mixture's width, and then the mixture's own. A subclass knows the items.
+    """Its coordinates are the log of the mixture's width, and then its free ones. A subclass knows the items.
 
     `tail` is a `hbcore.mixed.priors.tails.Tail`, and `number` its place among the model's. A skewed distribution's
     mean is far from its peak, so the intercept moves to keep the peak in place. That needs `constant`, the fixed
@@ -45,6 +45,8 @@ cdef class LocalScales(Move):
     cdef Mixture mixture
     cdef Py_ssize_t number
     cdef ScaleLaw[3] priors
+    cdef double[3] whole      # all the mixture's coordinates
+    cdef bint[3] is_held
     cdef double* coordinates  # those among which the log scales are
     cdef Py_ssize_t* places   # of the log scales
     cdef Py_ssize_t n_places
@@ -66,18 +68,22 @@ cdef class LocalScales(Move):
         cdef Mixture mixture = tail.mixture()
         Move.__init__(self, state)
         self.mixture, self.number, self.n_recorded, self.divisor = mixture, number, mixture.n_parameters, 1
-        if tail.group is None and mixture.kind == Mixing.STUDENT_T:
+        held = state.setup.priors.held
+        n_free = sum([name not in held for name in tail.names])
+        if tail.group is None and mixture.kind == Mixing.STUDENT_T and n_free:
             self.kernel = Tracking(2, 1, 2, False)
         else:  # whose densities change their shape too, and need every slice step
-            self.kernel = Elliptical(1 + mixture.n_parameters, 1, min(mixture.n_parameters + 1, 3))
+            self.kernel = Elliptical(1 + n_free, 1, min(n_free + 1, 3))
         self.sums, self.fixed_watches = self.arena.doubles(mixture.n), <Watch*>self.arena.zeros(p * sizeof(Watch))
         for i, name in enumerate(tail.names):
             prior = state.setup.priors.laws[name]
             code, parameters = prior._native()
             lower, upper = prior.support()
             self.priors[i] = ScaleLaw(code, False, lower, upper, self.arena.hold_doubles(parameters, N_PARAMETERS))
-            mixture.values[i] = state.setup.priors.starts[name]
-        mixture.locate(self.kernel.x + 1)
+            mixture.values[i], self.is_held[i] = held.get(name, state.setup.priors.starts[name]), name in held
+        if self.is_held[1] and mixture.values[1]:  # the other moves change the scale at a constant drift
+            raise ValueError(f"sample() can hold {tail.names[1]} only at zero; give it a narrow prior instead")
+        self.locate()
         if tail.ones is not None:
             self.constant = self.arena.hold_doubles(np.pad(constant, (0, p - len(constant))), p)
             self.ones, self.held = self.arena.hold_doubles(tail.ones, mixture.n), self.arena.doubles(mixture.n + p)
@@ -87,6 +93,28 @@ cdef class LocalScales(Move):
     cdef int set_places(self, places) except -1:
         self.places, self.n_places = self.arena.hold_offsets(np.array(places), len(places)), len(places)
         return 0
+
+    cdef void locate(self) noexcept nogil:
+        """Set the kernel's coordinates from the mixture's values."""
+        cdef Py_ssize_t i, place = 1
+        self.mixture.locate(self.whole)
+        for i in range(self.mixture.n_parameters):
+            if not self.is_held[i]:
+                self.kernel.x[place], place = self.whole[i], place + 1
+
+    cdef double place(self, const double* x) noexcept nogil:
+        """The reverse. Returns the log prior density of the free coordinates."""
+        cdef Py_ssize_t i
+        for i in range(self.mixture.n_parameters):
+            if not self.is_held[i]:
+                self.whole[i], x = x[0], x + 1
+        self.mixture.place(self.whole)
+        cdef double total = self.mixture.log_jacobian
+        if self.is_held[1]:  # the skew's coordinate has no part in the Jacobian
+            total += log(self.mixture.set_mixing())
+        for i in range(self.mixture.n_parameters):
+            total += 0 if self.is_held[i] else self.log_prior(i, self.mixture.values[i])
+        return total
 
     cdef void find_items(self) noexcept nogil:
         """From the rest of the state."""
@@ -126,15 +154,12 @@ cdef class LocalScales(Move):
     cdef double log_density(self, const double* x) noexcept nogil:
         cdef double* own = self.coordinates
         cdef Py_ssize_t i
-        self.mixture.place(x + 1)
-        cdef double first = x[0] - self.mixture.spread, total = self.mixture.log_jacobian
+        cdef double total = self.place(x + 1), first = x[0] - self.mixture.spread
         if not -700 < first < 700:
             return -INFINITY
         for i in range(self.n_places - 1, -1, -1):
             own[self.places[i]] = first + (own[self.places[i]] - own[self.places[0]])
         total += self.set_scales()
-        for i in range(self.mixture.n_parameters):
-            total += self.log_prior(i, self.mixture.values[i])
         if self.constant != NULL:
             total += self.follow_centre()
         total += self.whiten()
@@ -149,7 +174,7 @@ cdef class LocalScales(Move):
         self.set_scales()
         if self.drift:
             self.mixture.values[1] = self.drift / self.scale
-        self.mixture.locate(self.kernel.x + 1)
+        self.locate()
         self.kernel.x[0] = self.coordinates[self.places[0]] + self.mixture.spread
         if self.constant != NULL:
             self.held_centre = self.mixture.centre() * self.scale
@@ -299,7 +324,7 @@ cdef class EffectScales(LocalScales):
     cdef Py_ssize_t* targets  # for each pair of entries in a row of B, their place in the precision
 
     def __init__(self, State state not None, tail, Py_ssize_t number, constant):
-        cdef Py_ssize_t f = tail.group.index, k = state.gram.width[f], m = state.gram.n_levels[f], place, t, width
+        cdef Py_ssize_t f = tail.group.index, k = state.gram.width[f], m = state.gram.n_levels[f], place, t
         LocalScales.__init__(self, state, tail, number, constant)
         if state.block_of_factor[f] == NULL or state.gram is state.setup.gram or not state.gram.precisions[f].values:
             raise ValueError("local scales need the factor's block, and a precision of the chain's own")
@@ -309,9 +334,9 @@ cdef class EffectScales(LocalScales):
         self.whitened, self.lower = self.arena.doubles(m * k), self.arena.doubles(k * k)
         place, places = self.block.place_of(f), []
         for t in range(state.setup.n_terms):
-            width = state.setup.terms[t].prior.k if state.setup.terms[t].factor == f else 0
-            places += range(place, place + width)
-            place += width * (width + 1) // 2
+            if state.setup.terms[t].factor == f:
+                places += range(place, place + state.setup.terms[t].prior.n_scales)
+                place += state.setup.terms[t].prior.size
         self.set_places(places)
         if self.mixture.skewed:
             state.is_shifted[f] = True

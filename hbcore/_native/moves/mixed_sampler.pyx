@@ -24,10 +24,6 @@ cdef enum:
 cdef double PROGRESS = 0.5  # one less the autocorrelation that a draw should reach
 
 
-cdef inline Py_ssize_t n_coordinates(const TermPrior* term) noexcept nogil:
-    return term.prior.k * (term.prior.k + 1) // 2
-
-
 cdef inline void transform_levels(const double* matrix, Py_ssize_t k, const double* u, Py_ssize_t m,
                                   double* out) noexcept nogil:
     cdef Py_ssize_t level, a
@@ -201,7 +197,7 @@ cdef class Block(Move):
         state.n_blocks += 1
         for t in range(setup.n_terms):
             if self.holds[setup.terms[t].factor]:
-                size += n_coordinates(setup.terms + t)
+                size += setup.terms[t].prior.size
         self.kernel = Elliptical(size, *planned[1:])
 
     cdef Elliptical choose_kernel(self, Py_ssize_t least_rounds, Py_ssize_t most_rounds):
@@ -220,7 +216,7 @@ cdef class Block(Move):
         for t in range(self.setup.n_terms):
             if self.holds[self.setup.terms[t].factor]:
                 set_start(&self.setup.terms[t].prior, x)
-                x += n_coordinates(self.setup.terms + t)
+                x += self.setup.terms[t].prior.size
         x = self.kernel.x
         for t in range(self.kernel.size):
             x[t] += 0.4 * normal(self.state.rng)
@@ -243,7 +239,7 @@ cdef class Block(Move):
             if not self.holds[term.factor]:
                 continue
             total += log_prior(&term.prior, x, root, self.scratch)
-            x += n_coordinates(term)
+            x += term.prior.size
             k, width = term.prior.k, self.gram.width[term.factor]
             for a in range(k):
                 for b in range(k):
@@ -265,7 +261,7 @@ cdef class Block(Move):
         cdef Py_ssize_t place = self.setup.has_scalar, t
         for t in range(self.setup.n_terms):
             if self.setup.terms[t].factor < factor and self.holds[self.setup.terms[t].factor]:
-                place += n_coordinates(self.setup.terms + t)
+                place += self.setup.terms[t].prior.size
         return place
 
     cdef Role role_of(self, Py_ssize_t i) noexcept nogil:
@@ -278,11 +274,11 @@ cdef class Block(Move):
             term = self.setup.terms + t
             if not self.holds[term.factor]:
                 continue
-            if i < term.prior.k:
+            if i < term.prior.n_scales:
                 return LOG_SD if self.gram.width[term.factor] == 1 else LOG_SLOPE_SD
-            if i < n_coordinates(term):
+            if i < term.prior.size:
                 return CORRELATION
-            i -= n_coordinates(term)
+            i -= term.prior.size
         return UNKNOWN
 
     cdef int find_mode(self) except -1 nogil:

@@ -61,6 +61,8 @@ cdef class StructuredState(GaussianState):
             return total
         value = self.lower + (self.upper - self.lower) / (1 + exp(-x[0]))
         self.residuals.alternates, self.residuals.log_decay = value < 0, log(fabs(value)) / self.lag
+        if self.lower == self.upper:  # it is held, and its coordinate is a standard normal that changes nothing
+            return -0.5 * x[0] * x[0]
         return density_of(self.phi_prior, value, self.phi_parameters) - fabs(x[0]) - 2 * log1p(exp(-fabs(x[0])))
 
     cdef double set_parts(self) noexcept nogil:

@@ -1,6 +1,7 @@
 cdef class Covariance:
     cdef readonly Py_ssize_t k, n_sds, n_correlations
     cdef readonly object pairs, lowest, shapes
+    cdef tuple arguments
     cdef const Py_ssize_t[:, ::1] _pairs
     cdef const double[::1] _lowest, _shapes
 

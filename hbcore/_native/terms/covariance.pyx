@@ -18,6 +18,12 @@ cdef class Covariance:
     Under the prior LKJ(eta), parameter j has the distribution Beta(a, a) over its range, with a = eta + shapes[j].
     """
 
+    def __cinit__(self, *arguments):
+        self.arguments = arguments
+
+    def __reduce__(self):
+        return type(self), self.arguments
+
     def __init__(self, Py_ssize_t k, bint equal_sds, pairs, lowest=-1.0, shapes=0.0):
         self.k, self.n_sds, self.n_correlations = k, 1 if equal_sds else k, len(pairs)
         self._pairs = self.pairs = np.array(pairs, np.intp).reshape(-1, 2)

@@ -25,6 +25,9 @@ def is_estimable(form: StandardForm, L: Matrix) -> np.ndarray:
     """
     if not form.dropped:
         return np.ones(L.shape[0], bool)
+    if form.design.held is not None:  # those columns of X are zero
+        is_free = np.isnan(form.design.held.values)
+        L = L @ scipy.sparse.diags_array(is_free.astype(float)) if is_sparse(L) else L * is_free
     if form.fixed.flat:
         return form.fixed.is_estimable(L)
     if form.parts:

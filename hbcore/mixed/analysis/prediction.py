@@ -63,7 +63,9 @@ def encode(form: StandardForm, data: Any, groups: bool, unseen: bool = False) ->
     if isinstance(form, TraitForm) and form.trait_names:
         estimable = np.array([is_estimable(trait.form, rows.X) for trait in form.traits]) if form.dropped else None
         return TraitRows(**vars(rows), form=form, estimable=estimable)
-    if form.dropped:
+    if form.held_beta and data is not None:
+        rows.offset = form.held_part(rows.X) + (0 if rows.offset is None else rows.offset)
+    if form.dropped or form.held_beta:
         rows = Rows(**vars(rows), estimable=None if data is None else is_estimable(form, rows.X))
         rows.X = rows.X[:, form.fixed.kept]
     return rows

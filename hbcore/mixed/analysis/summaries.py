@@ -90,7 +90,8 @@ def describe_fit(estimate: Estimate, aic: float, bic: float, has_priors: bool) -
         report.line(f"{name[0].upper()}{name[1:]}: {format_number(value)}")
     for note in estimate.notes():
         report.line(note)
-    if not estimate.given and (held := [row.name for row in estimate.table.rows if row.is_held]):
+    held = [f"beta[{name}] = {format_number(value)}" for name, value in form.held_beta.items()]
+    if held := held + [row.name for row in estimate.table.rows if row.is_held and not estimate.given]:
         report.line(f"Held at given values: {listing(held)}")
     if has_priors:
         report.line("The stated priors were not used: fit() maximises the likelihood, and sample() uses them.")

@@ -7,17 +7,21 @@ maximised with w integrated out. With random terms the bound's maximum is biased
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from hbcore._checks import listing
 from hbcore._native.families.mixture import Mixing
 from hbcore._native.fitting.reweighted import Reweighted
 from hbcore._optimise import Squarem, maximise_within
 from hbcore.mixed.equations.effort import run_job
 from hbcore.mixed.fitting.restarts import maximise
+from hbcore.mixed.parameters.chart import Chart
+from hbcore.mixed.parameters.table import ParameterTable
 from hbcore.mixed.priors.tails import Tail
 
 if TYPE_CHECKING:
@@ -79,12 +83,16 @@ class Step:
 class Em:
     """All in standard form."""
 
-    def __init__(self, engine: "RobustEngine", objective: Any = None) -> None:
-        self.engine, self.form = engine, engine.form
+    def __init__(self, engine: "RobustEngine", table: ParameterTable, objective: Any = None) -> None:
+        self.engine, self.form, self.table = engine, engine.form, table
         layout = self.form.layout
         self._cost = layout.cost + 20 * self.form.n
         self._layout = layout
         self.objective: Reweighted = objective or self.new_objective(self.form.known_scale)
+        if table.is_constrained:
+            self.objective.chart = Chart(table, self.objective, engine.response.scale)
+        self._boxes = {tail: _box(tail, table.held) for tail in engine.tails}
+        self.held_scales = {tail for tail in engine.tails if _holds_scale(tail, table)}
         self.run = partial(run_job, cancel=self.objective.cancel, cost=layout.cost, widest=layout.pattern.widest)
         self._mixtures = [tail.mixture() for tail in engine.tails]
         self._ends = np.cumsum([tail.n + tail.skewed * (tail.n + 1) for tail in engine.tails])
@@ -98,6 +106,10 @@ class Em:
     def no_maximum(self) -> ValueError:
         name = self.form.design.response_name
         return ValueError(f"the model reproduces most of {name} exactly, so the likelihood has no maximum")
+
+    def box(self, tail: Tail) -> np.ndarray:
+        """The least, first and greatest values of a log width, the tail's coordinates, and any centre that can move."""
+        return self._boxes[tail].copy()
 
     def tilts_of(self, tail: Tail) -> np.ndarray:
         earlier = self.engine.tails[: self.engine.tails.index(tail)]
@@ -165,7 +177,7 @@ class Em:
     def climb(self, start: np.ndarray | None) -> tuple[np.ndarray, float, float]:
         """The Gaussian half."""
         if start is None:
-            return self.run(lambda: maximise(self.engine.parameters(), self.objective, 1e-6, self._cost))
+            return self.run(lambda: maximise(self.table, self.objective, 1e-6, self._cost))
         return self.run(lambda: self.objective.maximise(1e-11, start))
 
     def step(self, message: np.ndarray, latest: Step | None) -> Step:
@@ -202,31 +214,53 @@ class Em:
 
     def fit_law(self, place: int, along: np.ndarray, across: np.ndarray, latest: Law | None) -> Law:
         tail, mixture = self.engine.tails[place], self._mixtures[place]
-        least, x, most = box(tail)
+        least, x, most = self.box(tail)
         if tail.kind == Mixing.GH and self._as_nig:
             least[3] = most[3] = x[3]
         across = across + _CUSP * (tail.kind == Mixing.LAPLACE)
         mixture.observe(along, across)
         tilts = self.tilts_of(tail)
 
+        def scale_at(x: np.ndarray) -> float:
+            return 1.0 if tail in self.held_scales else math.exp(x[0] - mixture.spread)
+
         def loglik(x: np.ndarray) -> float:
             mixture.move_to(x[1:])
             if tail.ones is not None:  # the intercept must follow the skew, or EM crawls
-                mixture.observe(
-                    along + (mixture.centre() * math.exp(x[0] - mixture.spread) - centre + x[-1]) * tail.ones, across
-                )
-            return mixture.total(math.exp(x[0] - mixture.spread)) + tilts @ x[1 : 1 + len(tilts)]
+                mixture.observe(along + (mixture.centre() * scale_at(x) - centre + x[-1]) * tail.ones, across)
+            return mixture.total(scale_at(x)) + tilts @ x[1 : 1 + len(tilts)]
 
         if latest:
             x[1 : 1 + len(tail.names)] = latest.coordinates
         mixture.move_to(x[1:])
         x[0], centre = mixture.spread, mixture.centre()
+        if tail in self.held_scales:
+            least[0] = most[0] = x[0]
         x = maximise_within(loglik, x, (least, most))
-        value, scale, coordinates = loglik(x), math.exp(x[0] - mixture.spread), x[1 : 1 + len(tail.names)]
+        value, scale, coordinates = loglik(x), scale_at(x), x[1 : 1 + len(tail.names)]
         values = mixture.move_to(coordinates)
         return Law(tail, along, across, coordinates, values, scale, mixture.skew, value, *mixture.expectations(scale))
 
 
-def box(tail: Tail) -> np.ndarray:
-    """The least, first and greatest values of a law's log width, its coordinates, and its centre if that can move."""
-    return np.array([_WIDTH, *_COORDINATES[tail.kind], *[_CENTRE] * (tail.ones is not None)], float).T
+def _box(tail: Tail, held: Mapping[str, float]) -> np.ndarray:
+    limits = np.array([_WIDTH, *_COORDINATES[tail.kind], *[_CENTRE] * (tail.ones is not None)], float).T
+    if is_held := np.flatnonzero([name in held for name in tail.names]).tolist():
+        if tail.skewed and held.get(tail.names[1]) and len(is_held) < len(tail.names):  # its coordinate needs them all
+            raise ValueError(f"fit() can hold {tail.names[1]} only at zero, or with all of {listing(tail.names)}")
+        values = [held.get(name, each.start) for name, each in zip(tail.names, tail.parameters, strict=True)]
+        limits[:, np.add(is_held, 1)] = tail.mixture(1).coordinates_of(np.array(values))[is_held]
+    return limits
+
+
+def _holds_scale(tail: Tail, table: ParameterTable) -> bool:
+    if tail.group is None:
+        return "sigma" in table.held
+    sds = [
+        row.value for row in table.rows if row.is_sd and row.is_held and row.matrix and row.matrix.group is tail.group
+    ]
+    if sds and (tail.dimension > 1 or not sds[0]):
+        raise ValueError(
+            f"the effects of {tail.owner} are heavy-tailed, so fit() can hold only a lone sd of theirs, above zero; "
+            "use sample()"
+        )
+    return bool(sds)

@@ -60,8 +60,6 @@ class HeavyTailedLikelihood(MarginalLikelihood):
     method = "em"
 
     def __init__(self, engine: RobustEngine, options: Fields, table: ParameterTable) -> None:
-        if table.is_constrained:
-            raise ValueError("fit() of a heavy-tailed model takes neither given nor a structured term")
         if (family := engine.family).is_discrete:
             raise ValueError(f"fit() needs Gaussian effects in a {family.name} model; use sample(), or drop effects=")
         if options["quadrature"] not in (None, 1):
@@ -75,10 +73,10 @@ class HeavyTailedLikelihood(MarginalLikelihood):
 
     def new_objective(self, layout: Layout) -> Any:
         """For the errors of the effects: rows have their mean information, and levels their own weights."""
-        return self._with_rows(self._slopes[0]) if self._laws else Em(self.engine).objective
+        return self._with_rows(self._slopes[0]) if self._laws else Em(self.engine, self.table).objective
 
     def search(self, objective: MixedObjective, tolerance: float, start: np.ndarray | None = None) -> End:
-        em, doubt = Em(self.engine, objective), 0.0
+        em, doubt = Em(self.engine, self.table, objective), 0.0
         if self.form.groups:
             propagation = Propagation(em)
             state, doubt = _highest(propagation)
@@ -141,7 +139,7 @@ class HeavyTailedLikelihood(MarginalLikelihood):
         return [(each[0], scale * each[1], 0.0) for each, scale in zip(self._sites, self._scales, strict=True)]
 
     def state(self, objective: MixedObjective) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
-        em = Em(self.engine, objective)
+        em = Em(self.engine, self.table, objective)
         em.load(self._standard_sites())
         self.run(objective, lambda: objective.settle(self.point))
         solution, fixed_root, self._roots = objective.state()
@@ -182,7 +180,7 @@ class HeavyTailedLikelihood(MarginalLikelihood):
 
     def linearised(self) -> GaussianLikelihood:
         """That of the pseudo-observations."""
-        engine, sigma, em = self.engine, self._sigma, Em(self.engine)
+        engine, sigma, em = self.engine, self._sigma, Em(self.engine, self.table)
         effects, errors = self._solution.copy(), engine.y - em.objective.predictor(self._solution)
         for law, slope in zip(self._laws, self._slopes, strict=True):
             if not (group := law.tail.group):
@@ -193,13 +191,15 @@ class HeavyTailedLikelihood(MarginalLikelihood):
                 effects[group.equations] *= np.repeat(law.inverses, law.tail.dimension) / slope
         y = engine.response.y + self.scale * (em.objective.predictor(effects) + errors - engine.y)
         normal = GaussianEngine(self.form, y)
-        return GaussianLikelihood(normal, {"method": "reml", "quadrature": None}, normal.parameters())
+        # A held scale is not the sd of its pseudo-observations, so only what is held of the normal parts carries over.
+        table = normal.parameters(self.table.stated_without([tail.group for tail in engine.tails]))
+        return GaussianLikelihood(normal, {"method": "reml", "quadrature": None}, table)
 
     def beta_covariance(self, estimate: Estimate) -> np.ndarray:
         """With the skew unknown, the mean is found no better than by the average, which adds to its variance."""
         form, extra = self.form, 0.0
         for law, slope in zip(self._laws, self._slopes, strict=True):
-            if law.tail.skewed:
+            if law.tail.skewed and law.tail.names[1] not in self.table.held:
                 group = law.tail.group
                 square = estimate.variance * (self._roots[group.index].item() ** 2 if group else 1)
                 extra += square * max(np.mean(law.along**2 + law.across) - 1 / slope, 0) / law.tail.n
@@ -209,7 +209,7 @@ class HeavyTailedLikelihood(MarginalLikelihood):
 
     def _with_rows(self, weights: np.ndarray | float) -> Any:
         """The Gaussian likelihood of the last step, with these weights if the errors have a mixture."""
-        em, sites = Em(self.engine), self._standard_sites()
+        em, sites = Em(self.engine, self.table), self._standard_sites()
         if self._laws[0].tail.group is None:
             sites[0] = weights * np.ones(self.form.n), 0.0, 0.0
         em.load(sites)
@@ -248,7 +248,7 @@ class HeavyTailedLikelihood(MarginalLikelihood):
         Adding t x to a log-likelihood moves its maximum by t times the covariance with x. So each costs two short
         runs, and allows for all else that is estimated. A coordinate at the end of its range does not move.
         """
-        em, laws = Em(self.engine), self._laws
+        em, laws = Em(self.engine, self.table), self._laws
         propagation = Propagation(em) if self._is_propagated else None
         message = np.concatenate(
             [law.message(scale / law.scale) for law, scale in zip(laws, self._scales, strict=True)]

@@ -10,7 +10,6 @@ are zero. All is in standard form, and sigma is no unit: it is the scale of the 
 import math
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -18,7 +17,9 @@ from hbcore._native.families.mixture import Mixing
 from hbcore._native.families.tilted import integrate, mixing
 from hbcore._native.linalg.anderson import Anderson
 from hbcore._optimise import bounded_step, line_search
-from hbcore.mixed.fitting.em import Em, Law, Step, box
+from hbcore.mixed.fitting.em import Em, Law, Step
+from hbcore.mixed.parameters.chart import Chart
+from hbcore.mixed.parameters.table import ParameterTable
 from hbcore.mixed.priors.tails import Tail
 
 _NARROWEST = 1e-5  # scale of effects, over sigma; it stands for zero
@@ -74,11 +75,15 @@ class Propagation:
         self.cuts = np.cumsum([tail.n if tail else self.form.n for tail in self._tails])[:-1]
         self.objective = em.new_objective(known_scale=True)
         self._diagonal = [i == j for k in self.form.widths for i in range(k) for j in range(i + 1)]
-        counts = [sum(k * (k + 1) // 2 for k in group.factor.blocks) for group in self.form.by_size]
-        self._places = [slice(*ends) for ends in pairwise([0, *accumulate(counts)])]  # of each factor in a point
+        entries = [[matrix.entries for matrix in em.table.terms if matrix.group is g] for g in self.form.by_size]
+        self._places = [slice(own[0].start, own[-1].stop) for own in entries]  # of each factor in a point
         self._held = {t.group.index: self._places[t.group.index].start for t in tails if t.group and t.dimension == 1}
         for f in self._held:  # their scales are in their sites
             self.objective.hold(f)
+        if em.table.is_constrained:  # this objective has sigma in its weights
+            stated = em.table.stated_without([None, *(self.form.by_size[f] for f in self._held)])
+            table = ParameterTable(self.form, False, [], stated)
+            self.objective.chart = Chart(table, self.objective, self.engine.response.scale)
 
     def start(self, step: Step) -> State:
         """From EM's end, but away from a variance of zero, which EM favours."""
@@ -92,8 +97,10 @@ class Propagation:
             law, scale, sites = next(laws) if tail else None, sigma, np.zeros((2, tail.n if tail else self.form.n))
             if law and (group := law.tail.group):
                 scale = math.sqrt(point[self._held[group.index]]) if group.index in self._held else 1.0
+                if law.tail in self.em.held_scales:
+                    scale = sigma * math.sqrt(step.point[self._held[group.index]])
                 if group.index in self._held and step.point[self._held[group.index]] < 1e-8:  # so its law is arbitrary
-                    law = replace(law, coordinates=box(law.tail)[1][1 : 1 + len(law.tail.names)])
+                    law = replace(law, coordinates=self.em.box(law.tail)[1][1 : 1 + len(law.tail.names)])
             sites[0] = (law.inverses if law else 1) / scale**2
             sites[1] = law.skew * (1 - law.inverses) / scale if law else 0
             parts.append(Items(sites, np.empty(0), 0.0, scale, law))
@@ -200,7 +207,7 @@ class Propagation:
         """Normal errors, whose variance takes a step of Fisher's scoring under the cavities."""
         variance, left = 1 / precisions.mean(), 1 - precisions * variances
         score, information = precisions @ errors**2 - left.sum() + missed, left @ left + 1e-300
-        change = np.clip(score / information, -0.5, 2) * self.engine.has_sigma
+        change = np.clip(score / information, -0.5, 2) * (self.engine.has_sigma and "sigma" not in self.em.table.held)
         sites = np.outer([1 / variance / (1 + change), 0], np.ones(len(errors)))
         return Items(sites, np.array([change * math.sqrt(information) / 2]), 0.0, math.sqrt(variance))
 
@@ -213,7 +220,7 @@ class Propagation:
         tail, levels, (sizes, axes) = before.law.tail, v.reshape(len(blocks), -1), np.linalg.eigh(blocks)
         left = np.maximum(1 - precisions[:, None] * sizes, 1e-9)
         r, variances = np.einsum("la,lab->lb", levels, axes) / left, np.maximum(sizes, 1e-300) / left
-        likelihood = _CavityLikelihood(before, r, variances, np.zeros(tail.n), self.em.tilts_of(tail))
+        likelihood = _CavityLikelihood(before, r, variances, np.zeros(tail.n), self.em)
         x, (value, _, scale, rows), gain = likelihood.maximise(0.0)
         coordinates, totals = x[1 : 1 + len(tail.names)], variances + 1 / precisions[:, None]
         across = (np.square(levels[:, 1:]).sum(axis=1) + sizes.sum(axis=1)) / scale**2
@@ -235,7 +242,7 @@ class Propagation:
         blur = np.zeros(tail.n) if tail.group else self.engine.blur
         # Newton's steps for beta need several rows within the Laplace law's cusp.
         wider = np.maximum(0.1 * before.scale**2 / tail.n - v, 0) * (tail.kind == Mixing.LAPLACE and not tail.group)
-        likelihood = _CavityLikelihood(before, r, v + wider, blur, self.em.tilts_of(tail))
+        likelihood = _CavityLikelihood(before, r, v + wider, blur, self.em)
         x, (value, _, scale, rows), gain = likelihood.maximise(least)
         scores, curvatures, rests, along, inverses, mixing_means = rows
         rests, along = rests + wider / scale**2 * curvatures, along + wider / scale**2 * scores
@@ -262,12 +269,13 @@ class Propagation:
 class _CavityLikelihood:
     """Of a law's log width, its coordinates and, if the intercept must follow the skew, its centre."""
 
-    def __init__(self, before: Items, r: np.ndarray, v: np.ndarray, blur: np.ndarray, tilts: np.ndarray) -> None:
+    def __init__(self, before: Items, r: np.ndarray, v: np.ndarray, blur: np.ndarray, em: Em) -> None:
         law, scale, self.model = before.law, before.scale, before.model
         assert law
         self._slow = before.gain + 1e-9  # twice a promise that shows the model to be stale
         self._tail, self.mixture, self._items = law.tail, law.tail.mixture(1), (r, v, blur)
-        self._least, self._start, self._most = box(law.tail)
+        self._least, self._start, self._most = em.box(law.tail)
+        tilts, self._has_scale = em.tilts_of(law.tail), law.tail not in em.held_scales
         self._tilts, self._unit = np.zeros(len(self._start)), scale
         self._tilts[1 : 1 + len(tilts)], self._start[1 : 1 + len(tilts)] = tilts, law.coordinates
         self.mixture.move_to(law.coordinates)
@@ -276,7 +284,7 @@ class _CavityLikelihood:
     def _natural(self, x: np.ndarray) -> np.ndarray:
         """The five numbers of `mixing`, the log of the scale, and the items' shift, both in the first scale."""
         self.mixture.move_to(x[1:])
-        log_scale, shift = x[0] - self.mixture.spread, 0.0
+        log_scale, shift = (x[0] - self.mixture.spread) * self._has_scale, 0.0
         if self._tail.ones is not None:
             shift = self.mixture.centre() * math.exp(log_scale) - self._centre + x[-1]
         return np.array([*mixing(self.mixture), log_scale, shift])
@@ -302,6 +310,8 @@ class _CavityLikelihood:
         """Newton's method. Returns the point, what is there, and the gain that the first step promised."""
         x, least, most = self._start, self._least, self._most
         least[0], most[0] = x[0] + np.clip(math.log(narrowest / self._unit + 1e-300), -_REACH, 0), x[0] + _REACH
+        if not self._has_scale:
+            least[0] = most[0] = x[0]
         here, promises = self._at(x), []
         for _ in range(4):
             step = bounded_step(x, here[1], self.model[0], (least, most)) if self.model else None

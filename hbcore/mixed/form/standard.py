@@ -92,11 +92,15 @@ class StandardForm:
                 "write a factor with many levels as a group, (1 | g:f), not as a slope, (f | g); for a long series "
                 "use ar1="
             )
-        self.has_intercept = "Intercept" in design.fixed_terms
+        self.has_intercept = "Intercept" in design.fixed_terms and (
+            not design.held or math.isnan(design.held.values[0])
+        )
         self.fixed, names = self._whiten_fixed()
         self.p, self.log_fixed_scale = self.fixed.to_user.shape[0], self.fixed.log_scale
         self.fixed_names = list(compress(names, self.fixed.kept.tolist()))
-        self.dropped = list(compress(names, (~self.fixed.kept).tolist()))
+        values = () if design.held is None else design.held.values.tolist()
+        self.held_beta = {name: value for name, value in zip(names, values, strict=False) if not math.isnan(value)}
+        self.dropped = [name for name in compress(names, (~self.fixed.kept).tolist()) if name not in self.held_beta]
 
         self.by_size: list[Group] = []
         columns, first = [], 0
@@ -200,6 +204,10 @@ class StandardForm:
         """The coefficients of the whitened X that give X under other contrasts."""
         X = replace(self.design.encoder, codings=codings).encode(self.design.predictors, groups=False).X
         return self.fixed.regress(self.weighted(X.T).T)
+
+    def held_part(self, L: Any) -> Any:
+        """What the held coefficients add to each row of L, which has a weight for every column of X."""
+        return 0.0 if self.design.held is None else L @ np.nan_to_num(self.design.held.values)
 
     def are_alike(self, first: GroupingFactor, second: GroupingFactor) -> bool:
         """Whether two factors make the same groups of rows."""

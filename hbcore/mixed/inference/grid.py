@@ -115,7 +115,7 @@ class Grid:
                 require_memory(40 * means.size // count * rows.n, "the marginal means", "choose values with at=")
                 blocks[term_label(term)] = means[cells]
         L = side_by_side([rows.X[:, :0], *blocks.values()])
-        return L, np.zeros(rows.n) if rows.offset is None else rows.offset
+        return L, self._form.held_part(L) + (np.zeros(rows.n) if rows.offset is None else rows.offset)
 
 
 def _means_of_runs(X: Matrix, count: int) -> Matrix:

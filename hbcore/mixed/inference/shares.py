@@ -19,9 +19,9 @@ def variance_shares(
         raise ValueError("shares of variance need one response with one residual variance; see `components`")
     if engine.tails:
         raise ValueError("shares of variance need Gaussian errors and effects, since a scale need not be an sd")
-    X = design.X[:, form.fixed.kept]
-    if is_sparse(X):
-        fixed = np.apply_along_axis(lambda own: np.var(X @ own, ddof=1), -1, beta)
+    X, held = design.X[:, form.fixed.kept], design.held
+    if is_sparse(X) or held:
+        fixed = np.apply_along_axis(lambda own: np.var(X @ own + (held.predictor if held else 0), ddof=1), -1, beta)
     else:
         root: Any = np.linalg.qr(X - X.mean(axis=0), mode="r")
         fixed = np.square(beta @ root.T).sum(axis=-1) / (len(X) - 1)

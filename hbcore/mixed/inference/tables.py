@@ -27,7 +27,7 @@ _PRINTED_ROWS = 100
 def t_table(law: Asymptotic, L: Matrix, index: Any, level: float, shift: Any = 0.0) -> pd.DataFrame:
     level = as_real("level", level, above=0, below=1)
     estimates, se = L @ law.estimate.beta + shift, np.sqrt(variances_of(L, law.covariance))
-    with np.errstate(invalid="ignore"):
+    with np.errstate(invalid="ignore", divide="ignore"):
         df, t = law.of_each(L), estimates / se
     reach = se * special.stdtrit(df, (1 + level) / 2)
     columns = {"estimate": estimates, "se": se, "df": df, "t": t, "p": 2 * special.stdtr(df, -np.abs(t))}
@@ -75,6 +75,8 @@ def _large_test(law: Asymptotic, L: Any) -> tuple[float, float]:
 def anova(estimate: Estimate, kind: int, df: str) -> pd.DataFrame:
     if estimate.form.trait_names:
         raise ValueError("anova covers one response; with several traits use contrast()")
+    if estimate.form.held_beta:
+        raise ValueError("anova needs every coefficient estimated; use contrast(), or compare two fits")
     third = as_integer("type", kind, minimum=2, maximum=3) == 3
     hypotheses = type_three(estimate.form) if third else type_two(estimate.form)
     return f_table(reference(estimate, df), hypotheses)
@@ -83,7 +85,10 @@ def anova(estimate: Estimate, kind: int, df: str) -> pd.DataFrame:
 def contrast(estimate: Estimate, weights: Any, joint: bool, df: str, level: float) -> pd.DataFrame:
     form, names = estimate.form, estimate.form.fixed_names
     columns = np.empty(len(form.fixed.kept), object)
-    columns[form.fixed.kept], columns[~form.fixed.kept] = names, form.dropped
+    if form.held_beta:
+        columns[:] = form.design.fixed_names
+    else:
+        columns[form.fixed.kept], columns[~form.fixed.kept] = names, form.dropped
     if isinstance(weights, Mapping | pd.Series):
         nested = all(isinstance(row, Mapping) for row in dict(weights).values())
         weights = pd.DataFrame.from_dict(weights if nested else {"contrast": dict(weights)}, orient="index").fillna(0)
@@ -97,9 +102,13 @@ def contrast(estimate: Estimate, weights: Any, joint: bool, df: str, level: floa
         L[:, form.fixed.kept] = own
     if L.shape[1:] != (len(columns),) or not len(L) or not np.isfinite(L).all() or not L.any(axis=1).all():
         raise ValueError(f"a contrast needs finite weights, not all zero, one for each of {listing(names)}")
-    law, L = reference(estimate, df), kept_or_nan(form, L)
+    law, shift, L = reference(estimate, df), form.held_part(L), kept_or_nan(form, L)
     if not joint:
-        return t_table(law, L, getattr(weights, "index", None) if isinstance(weights, pd.DataFrame) else None, level)
+        return t_table(
+            law, L, getattr(weights, "index", None) if isinstance(weights, pd.DataFrame) else None, level, shift
+        )
+    if np.any(shift):
+        raise ValueError("a joint test cannot involve held coefficients; leave them out of it")
     if np.isnan(L).any():
         return pd.DataFrame(np.nan, ["joint"], ["num_df", "df", "F", "p"])
     scaled = L * np.sqrt(estimate.beta_covariance.diagonal())

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -50,16 +51,21 @@ class Given:
     def __init__(self, stated: Mapping[str, Any] | None) -> None:
         if not isinstance(stated, Mapping | None):
             raise TypeError(f"given must be a dict such as {{'sd_g': 2, 'sigma': 3}}, not {type(stated).__name__}")
-        self._stated, self._known, self._used = stated or {}, list[str](), set[str]()
+        self._stated, self._known, self._used = stated or {}, ["beta"], set[str]()
 
     def refuse_the_rest(self) -> None:
         for name in self._stated:
-            if name not in self._used:
+            if name not in self._used and not is_beta(name):
                 known = self._known
                 raise ValueError(f"given names {name!r}, but this model has {listing(known)}{hint(name, known)}")
 
-    def of_beta(self, names: list[str]) -> dict[str, float]:
-        return {name: float(x) for name, x in zip(names, self._read("beta", names), strict=True) if not np.isnan(x)}
+    def of_beta(self, names: list[str], kept: np.ndarray) -> np.ndarray:
+        """For every column of X. A whole vector may also cover only the columns that were `kept`."""
+        values, whole = np.full(len(names), np.nan), _plain(self._stated.get("beta"))
+        if np.shape(whole) == kept.shape:
+            kept = np.ones_like(kept)
+        values[kept] = self._read("beta", list(compress(names, kept)))
+        return values
 
     def of_scalars(self, bounds: Mapping[str, Mapping[str, float]], has_sigma: bool) -> dict[str, float]:
         bounds = {"sigma": {"above": 0}, "sigma2": {"above": 0}, **bounds} if has_sigma else bounds
@@ -189,6 +195,10 @@ class Given:
                     raise ValueError(f"given states {name}[{label}] twice; give it once")
                 found[places[label]] = as_real(f"given['{name}[{label}]']", number)
         return found
+
+
+def holds_beta(stated: Any) -> bool:
+    return isinstance(stated, Mapping) and any(map(is_beta, stated))
 
 
 def is_beta(name: Any) -> bool:

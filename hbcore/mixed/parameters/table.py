@@ -5,6 +5,7 @@ equations, and then any residual ones. The family's scalars follow, and last wha
 GLMM's whitened beta.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
@@ -51,9 +52,13 @@ class Parameter(NamedTuple):
     """An sd if the two `columns` of its matrix are one, and otherwise their correlation; or else a scalar."""
 
     name: str
-    is_held: bool
+    value: float  # NaN unless it is held
     matrix: Matrix | None = None
     columns: tuple[int, int] = (0, 0)
+
+    @property
+    def is_held(self) -> bool:
+        return not math.isnan(self.value)
 
     @property
     def is_sd(self) -> bool:
@@ -90,10 +95,6 @@ class ParameterTable:
         }
         given.refuse_the_rest()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        has_sigma = self.has_lone_sigma or self.form.residual_units is not None
-        return ParameterTable, (self.form, has_sigma, self.scalars, self.stated)
-
     def _add(self, group: Group | None, index: int, span: slice, columns: list[str], *others: Any) -> None:
         entries = slice(self.n_packed, self.n_packed + len(columns) * (len(columns) + 1) // 2)
         self.matrices.append(Matrix(group, index, span, columns, entries, *others))
@@ -124,27 +125,35 @@ class ParameterTable:
 
     @cached_property
     def rows(self) -> list[Parameter]:
-        """Under the labels of the posterior's summary: the residuals', the family's, and then each factor's."""
-        form = self.form
-        residuals = [row for matrix in self.matrices[len(self.terms) :] for row in self._rows_of(matrix)]
-        rows = [Parameter("sigma", "sigma" in self.held)] * self.has_lone_sigma
-        rows += sorted(residuals, key=lambda row: not row.is_sd)
-        rows += [Parameter(scalar.name, scalar.name in self.held) for scalar in self.scalars]
-        for group in form.groups:
-            own = [row for matrix in self.terms if matrix.group is group for row in self._rows_of(matrix)]
-            rows += sorted(own, key=lambda row: not row.is_sd)
-        return rows
+        """As a fit has them, with a correlation held if the likelihood lacks it."""
+        return self._rows(for_fit=True)
 
-    def _rows_of(self, matrix: Matrix) -> list[Parameter]:
+    @cached_property
+    def rows_as_stated(self) -> list[Parameter]:
+        return self._rows(for_fit=False)
+
+    def _rows(self, for_fit: bool) -> list[Parameter]:
+        """Under the labels of the posterior's summary: the residuals', the family's, and then each factor's."""
+
+        def of_matrices(group: Group | None) -> list[Parameter]:
+            own = [row for matrix in self.matrices if matrix.group is group for row in self._rows_of(matrix, for_fit)]
+            return sorted(own, key=lambda row: not row.is_sd)
+
+        sigma = [Parameter("sigma", self.held.get("sigma", math.nan))] * self.has_lone_sigma
+        scalars = [Parameter(scalar.name, self.held.get(scalar.name, math.nan)) for scalar in self.scalars]
+        return sigma + of_matrices(None) + scalars + [row for group in self.form.groups for row in of_matrices(group)]
+
+    def _rows_of(self, matrix: Matrix, for_fit: bool) -> list[Parameter]:
         """Of a structure, only the entries that stand for its parameters."""
-        k, held, groups = len(matrix.columns), matrix.held and matrix.held.for_fit, self.form.residual_groups
-        pairs = dict.fromkeys([*zip(range(k), range(k), strict=True), *combinations(range(k), 2)], False)
-        if held:
-            pairs = {(a, a): not np.isnan(sd) for a, sd in enumerate(held.sds)}
+        k, groups = len(matrix.columns), self.form.residual_groups
+        if held := matrix.held and (matrix.held.for_fit if for_fit else matrix.held):
+            pairs = {(a, a): sd for a, sd in enumerate(held.sds.tolist())}
             ordered = map(tuple, np.sort(held.covariance.pairs).tolist())
-            pairs |= sorted(zip(ordered, (~np.isnan(held.correlations)).tolist(), strict=True))
+            pairs |= sorted(zip(ordered, held.correlations.tolist(), strict=True))
+        else:
+            pairs = dict.fromkeys([*zip(range(k), range(k), strict=True), *combinations(range(k), 2)], math.nan)
         rows = []
-        for (a, b), is_held in pairs.items():
+        for (a, b), value in pairs.items():
             labels = [matrix.columns[a]] if a == b else [matrix.columns[a], matrix.columns[b]]
             if matrix.group:
                 name = f"{'sd' if a == b else 'corr'}_{matrix.group.factor.name}"
@@ -152,8 +161,13 @@ class ParameterTable:
                 name = "sigma" if a == b else "corr_residual"
                 labels = [str(groups[matrix.index]), *labels] if groups else labels
             label = ", ".join(filter(None, labels))
-            rows.append(Parameter(f"{name}[{label}]" if label else name, is_held, matrix, (a, b)))
+            rows.append(Parameter(f"{name}[{label}]" if label else name, value, matrix, (a, b)))
         return rows
+
+    def stated_without(self, owners: Sequence[Group | None]) -> dict[str, float]:
+        """What is held of the groups and of sigma, but for these `owners`, among which None stands for sigma."""
+        rows = [row for row in self.rows_as_stated if row.is_held and (row.matrix or row.name == "sigma")]
+        return {row.name: row.value for row in rows if (row.matrix and row.matrix.group) not in owners}
 
     def user_root(self, group: Group, root: np.ndarray) -> np.ndarray:
         """From a standard one. An sd that is held at zero is exactly so, or rounding would give it correlations."""
@@ -163,7 +177,7 @@ class ParameterTable:
                 root[matrix.span] *= (matrix.held.sds != 0)[:, None]
         return root
 
-    def entry(self, row: Parameter, residuals: np.ndarray, covariances: Sequence[np.ndarray]) -> tuple[float, float]:
+    def entry(self, row: Parameter, residuals: np.ndarray, covariances: Any) -> tuple[float, float]:
         """A variance and its root, or a covariance and its correlation, which is NaN beside a variance of zero."""
         matrix, (a, b) = row.matrix, row.columns
         whole = residuals[0] if matrix is None else (covariances if matrix.group else residuals)[matrix.index]

@@ -29,6 +29,12 @@ class StructuredPriors(Priors):
         self.residuals = self._residuals()
         self.phi = self._phi() if form.records.serial else None
 
+    def scales(self) -> list[dict[str, float]]:
+        return [
+            Priors(trait.form, own, None).scales()[0]
+            for trait, own in zip(self._form.traits, self._by_trait, strict=True)
+        ]
+
     def _own_names(self) -> list[str]:
         form = self._form
         names = ["sigma", "sigma2"]

@@ -1,7 +1,7 @@
 """A mixed model's priors: the user's, the defaults for the rest, and both in the standard form's coordinates."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
@@ -84,10 +84,13 @@ class Columns(NamedTuple):
     standardised: np.ndarray  # see `standardised_to_user`
     spread: Any
     unit: Any
+    structured: Collection[int] = ()  # the blocks that have a structure
 
 
 class Priors:
     """`descriptions` says in words what each prior is."""
+
+    held: Mapping[str, float] = {}  # the scalars that are given
 
     def __init__(self, form: StandardForm, units: Units, stated: Mapping[str, Any] | None) -> None:
         self._form = form
@@ -100,6 +103,10 @@ class Priors:
         self.scalar = None if units.scalar is None else self._scalar(units.scalar)
         by_group = {group: self._covariances(self._columns(group)) for group in form.groups}
         self.terms = [by_group[group] for group in form.by_size]
+
+    def scales(self) -> list[dict[str, float]]:
+        """What the defaults scale with, as `SCALES` states it."""
+        return [{name: getattr(self.units, name) for name in _STATED_SCALES}]
 
     def _own_names(self) -> list[str]:
         """Of the parameters other than beta and the groups'."""
@@ -174,7 +181,8 @@ class Priors:
         scale = relation_scale(factor)
         standardised = self._standardised(replace(group, to_user=scale * group.to_user))
         spread, unit = self._sizes(group)
-        return Columns(keys, name, factor.columns, factor.blocks, to_user, standardised, spread / scale, unit / scale)
+        sizes = spread / scale, unit / scale
+        return Columns(keys, name, factor.columns, factor.blocks, to_user, standardised, *sizes, factor.structures)
 
     def _sizes(self, group: Group) -> tuple[Any, Any]:
         """The spread and the unit of the response that each of the group's columns adds to."""
@@ -200,9 +208,9 @@ class Priors:
         sizes = np.linalg.norm(standardised, axis=1)
         start = 0.4 * unit * sizes
         if isinstance(law, InverseWishart):
-            if not on_variance or blocks != (law.dimension,) or law.batch_shape:
+            if not on_variance or blocks != (law.dimension,) or law.batch_shape or columns.structured:
                 raise ValueError(
-                    f"an InverseWishart prior goes under {variance_name!r}, and must match one term of correlated "
+                    f"an InverseWishart prior goes under {variance_name!r}, and must match one unstructured term of "
                     f"effects; {columns.owner} has {listing(columns.names)} in terms of sizes {blocks}"
                 )
             self.descriptions[name] = repr(law)
@@ -218,6 +226,11 @@ class Priors:
         self.descriptions[name] = repr(law) + note
         if max(blocks) > 1:
             self.descriptions[corr_name] = repr(correlation) + note
+        if columns.structured:
+            eta = float(correlation.eta)
+            own = f"Beta({eta:g}, {eta:g}) over the range of each correlation parameter"
+            others = any(width > 1 and block not in columns.structured for block, width in enumerate(blocks))
+            self.descriptions[corr_name] = f"{self.descriptions[corr_name]}; in a structure, {own}" if others else own
         laws = _scale_laws(name, law, k)
         terms = [slice(*ends) for ends in pairwise([0, *accumulate(blocks)])]
         return [TermPrior(from_user[t, t], start[t], laws[t], on_variance, correlation.eta) for t in terms]
@@ -226,11 +239,14 @@ class Priors:
 def standardised_to_user(group: Group) -> np.ndarray:
     """From effects of columns scaled to mean square one, and centred in a term with an intercept, to the user's."""
     matrix = np.zeros_like(group.to_user)
-    for term in group.terms:
+    for place, term in enumerate(group.terms):
+        structure = group.factor.structures.get(place)
         block = matrix[term, term]
         # The inverse of a whitening matrix holds the columns' means in its first row, and their spreads below it.
         root = solve_triangular(group.to_user[term, term], np.eye(len(block)), check_finite=False)
-        if starts_with_intercept(group.factor, term):
+        if structure and structure.covariance.n_sds == 1:  # one scale, that of a whole row
+            spreads = np.full(len(block), np.linalg.norm(root))
+        elif starts_with_intercept(group.factor, term) and not structure:
             spreads = np.r_[1.0, np.linalg.norm(root[1:, 1:], axis=0)]
             block[0, 1:] = -root[0, 1:] / spreads[1:]
         else:

@@ -1,41 +1,12 @@
 """Fits with held parameters and structured terms, against dense likelihoods maximised by SciPy."""
 
-from functools import cache
-
 import numpy as np
 import pandas as pd
 import pytest
 from scipy import linalg, optimize, special, stats
 
 import hbcore as hb
-
-TIMES = np.array([0.0, 1, 2, 3])
-SLOPES = "y ~ t + x + (t | g)"
-
-
-@cache
-def panel(times=tuple(TIMES), seed=0, m=20, copies=2):
-    rng, times = np.random.default_rng(seed), np.array(times)
-    G = 0.6 ** np.abs(times - times[:, None])
-    g, place = np.divmod(np.repeat(np.arange(m * len(times)), copies), len(times))
-    u = rng.multivariate_normal(np.zeros(len(times)), G, m)[g, place] + (0.3 * rng.normal(size=m))[g] * times[place]
-    data = pd.DataFrame({"g": g, "t": times[place], "place": place, "x": rng.normal(size=len(g))})
-    data["y"] = 3 + 0.5 * data.x + u + 0.7 * rng.normal(size=len(g))
-    data["count"] = rng.poisson(np.exp(0.5 + 0.3 * data.x + 0.6 * u + 0.3 * rng.normal(size=len(g))))
-    return data.sample(frac=0.9, random_state=seed).reset_index(drop=True)
-
-
-def gaussian_loglik(y, X, V, restricted=True):
-    """The log-likelihood, beta and its covariance."""
-    lower = np.linalg.cholesky(V)
-    y, X = (linalg.solve_triangular(lower, np.asarray(a, float), lower=True) for a in (y, X))
-    beta, freedom = np.linalg.lstsq(X, y)[0], len(y) - restricted * X.shape[1]
-    total = 2 * np.log(lower.diagonal()).sum() + np.sum((y - X @ beta) ** 2) + freedom * np.log(2 * np.pi)
-    return -(total + restricted * np.linalg.slogdet(X.T @ X)[1]) / 2, beta, np.linalg.inv(X.T @ X)
-
-
-def marginal(data, Z, G, sigma):
-    return Z @ G @ Z.T * (data.g.to_numpy()[:, None] == data.g.to_numpy()) + sigma**2 * np.eye(len(data))
+from tests.mixed.parameters.panels import SLOPES, TIMES, gaussian_loglik, marginal, panel
 
 
 def maximum(loglik, start, bounds):
@@ -251,6 +222,10 @@ def test_a_count_model_takes_a_structure_and_a_held_dispersion():
         ("y ~ x + (0 + factor(t) | g)", {}, ["corr_g[factor(t)[1], factor(t)[3]]", "sd_g[factor(t)[2]]"]),
         ("y ~ x + toeph(0 + factor(t) | g)", {}, ["corr_g[factor(t)[0], factor(t)[2]]"]),
         ("count ~ x + (t | g)", {"family": "poisson"}, ["sd_g[t]"]),
+        ("y ~ x + ar1(0 + factor(t) | g)", {"family": "laplace"}, ["sigma", "corr_g[factor(t)[0], factor(t)[1]]"]),
+        ("count ~ x + (1 | g)", {"family": "student_t"}, ["sigma", "df", "sd_g[Intercept]"]),
+        ("count ~ x", {"family": "nig"}, ["sigma", "shape"]),
+        ("count ~ x + (1 | g)", {"effects": {"g": "laplace"}}, ["sigma", "sd_g[Intercept]"]),
         ("y ~ x + (1 | g) + (1 | place)", {"solver": "iterative"}, ["sd_g[Intercept]", "sigma"]),
     ],
 )
@@ -262,10 +237,10 @@ def test_holding_a_parameter_at_its_estimate_changes_nothing_and_elsewhere_costs
         fit = model.fit(given={name: estimates[name]})
         assert fit.n_parameters == free.n_parameters - 1
         np.testing.assert_allclose(fit.confint(method="wald").estimate, estimates, atol=tolerance)
-        moved = model.fit(given={name: 0.7 * estimates[name]})
+        moved = model.fit(given={name: 0.8 * estimates[name]})
         assert moved.converged
         assert moved.loglik < free.loglik
-        assert moved.confint(method="wald").estimate[name] == pytest.approx(0.7 * estimates[name])
+        assert moved.confint(method="wald").estimate[name] == pytest.approx(0.8 * estimates[name])
     moved.save(tmp_path / "fit.hb")
     loaded = hb.load(tmp_path / "fit.hb")
     assert str(loaded) == str(moved)
@@ -309,3 +284,37 @@ def test_bad_terms_and_values_are_named(term, given, message):
     data = panel().assign(week="week" + (panel().place + 8).astype(str))
     with pytest.raises(ValueError, match=message):
         hb.MixedModel(f"y ~ x + {term}", data).fit(given=given)
+
+
+@pytest.mark.parametrize(("response", "family"), [("y", "gaussian"), ("count", "poisson"), ("y", "student_t")])
+@pytest.mark.parametrize(("given", "rest"), [({"x": 0.4}, "t"), ({"Intercept": 1, "x": 0.4}, "0 + t")])
+def test_held_coefficients_are_an_offset(response, family, given, rest, tmp_path):
+    data, known = panel(), f"offset({given.get('Intercept', 0)} + 0.4 * x)"
+    model = hb.MixedModel(f"{response} ~ t + x + (1 | g)", data, family=family)
+    model.fit(given={"beta": given}).save(tmp_path / "fit.hb")
+    fit, expected = (
+        hb.load(tmp_path / "fit.hb"),
+        hb.MixedModel(f"{response} ~ {rest} + {known} + (1 | g)", data, family=family).fit(),
+    )
+    assert (fit.n_parameters, fit.dropped) == (expected.n_parameters, [])
+    assert fit.loglik == pytest.approx(expected.loglik, abs=1e-6)
+    assert fit.fixed.to_dict() == pytest.approx(expected.fixed.to_dict() | given, abs=1e-5)
+    assert fit.se.to_dict() == pytest.approx(expected.se.to_dict() | dict.fromkeys(given, 0), abs=1e-5)
+    new = data.head(5).assign(x=3.0)
+    np.testing.assert_allclose(fit.predict(new), expected.predict(new), rtol=1e-5)
+    pd.testing.assert_frame_equal(fit.tests(), expected.tests(), rtol=1e-3)
+    means = [each.marginal_means("t", at={"x": 2}).table for each in (fit, expected)]
+    pd.testing.assert_frame_equal(*means, rtol=1e-3)
+    assert fit.contrast({"t": 1, "x": 2}).estimate.item() == pytest.approx(fit.fixed.t + 0.8)
+    assert hb.compare({"held": fit, "free": model.fit()}).df.iloc[1] == len(given)
+
+
+def test_with_everything_held_the_log_likelihood_is_the_density():
+    data, given = panel(), {"beta": [3, 0.1, 0.4], "sigma": 0.8, "sd_g": [1, 0.3], "corr_g": -0.2}
+    fit = hb.MixedModel(SLOPES, data).fit(given=given)
+    Z = np.c_[np.ones(len(data)), data.t]
+    V = marginal(data, Z, np.array([[1, -0.06], [-0.06, 0.09]]), 0.8)
+    assert fit.n_parameters == 0
+    assert fit.loglik == pytest.approx(stats.multivariate_normal(np.c_[Z, data.x] @ given["beta"], V).logpdf(data.y))
+    assert fit.r2().marginal > 0.05
+    assert "beta[x]" in str(fit)
