@@ -7,12 +7,17 @@ kept in place of weights, so that an exact equation and a coefficient of which n
 from libc.math cimport fabs, log, sqrt
 from libc.string cimport memcpy, memset
 
-from hbcore._native.base.simd cimport cloned_void
-from hbcore._native.linalg.padded cimport LANES, add_scaled, inner, lanes, set_scaled
+from hbcore._native.base.simd cimport cloned_double, cloned_void
+from hbcore._native.linalg.padded cimport LANES, add_scaled, inner, lanes, padded_length, set_scaled, sum_lanes
+from hbcore._native.linalg.tiles cimport Factors, strip
 
 # Loadings that count as zero, beside their column's norm. No later row can undo an exact equation, so it needs more.
 cdef double LEAST_LOADING = 1e-14
 cdef double LEAST_EXACT_LOADING = 1e-11
+
+# Windows on these select lanes. Writing one element of a row would instead stall the next load of the whole row.
+cdef double[8] LATER = [0, 0, 0, 0, 1, 1, 1, 1]
+cdef double[8] ONLY = [0, 0, 0, 1, 0, 0, 0, 0]
 
 
 cdef void place_information(Information* information, Py_ssize_t ld, double* memory) noexcept nogil:
@@ -34,11 +39,10 @@ cdef cloned_void cloned_absorb(Information* f, double* x, Equation* equation, do
     cdef Py_ssize_t ld = f.ld, j, block
     cdef Equation e = equation[0]
     cdef double loading, least, variance, total, keep, take, value
-    cdef lanes own, new
+    cdef lanes own, new, later
     memset(rotation, 0, ld * sizeof(double))
     for j in range(f.size):
         loading, variance = x[j], f.variances[j]
-        x[j] = 0
         least = LEAST_EXACT_LOADING if e.variance == 0 else LEAST_LOADING if variance == FLAT else 0
         if loading * loading <= (least * least * f.norms[j] * e.growth if variance != 0 else 0):
             continue
@@ -54,8 +58,10 @@ cdef cloned_void cloned_absorb(Information* f, double* x, Equation* equation, do
             total = e.growth + loading * loading * f.growths[j]
             keep, take = e.growth / total, loading * f.growths[j] / total
         rotation[j], rotation[ld + j], rotation[2 * ld + j] = loading, keep, take
+        later = (<lanes*>(LATER + 4 - (j + 1) % LANES))[0]
         for block in range((j + 1) // LANES, ld // LANES):
-            own, new = (<lanes*>(f.upper + j * ld))[block], (<lanes*>x)[block]
+            own, new = (<lanes*>(f.upper + j * ld))[block], later * (<lanes*>x)[block]
+            later = (<lanes*>(LATER + 4))[0]
             (<lanes*>(f.upper + j * ld))[block] = keep * own + take * new
             (<lanes*>x)[block] = new - loading * own
         value = f.values[j]
@@ -93,19 +99,22 @@ cdef double reveal_rank(Information* information, double tolerance, double* inve
 
 cdef cloned_void cloned_reveal_rank(Information* f, double tolerance, double* inverse, double* reach, double* work,
                                     double* change) noexcept nogil:
-    cdef Py_ssize_t ld = f.ld, i, j
-    cdef double* column
+    cdef Py_ssize_t ld = f.ld, j, block
+    cdef lanes* column
+    cdef lanes total
     cdef Equation e
+    memset(inverse, 0, f.size * ld * sizeof(double))
     for j in range(f.size):
-        column = inverse + j * ld
-        memset(column, 0, ld * sizeof(double))
-        column[j], reach[j] = 1, 0
-        for i in range(j):
-            if f.upper[i * ld + j] != 0:
-                add_scaled(-f.upper[i * ld + j], inverse + i * ld, column, (i + 4) & ~3)
-        for i in range(j + 1):
-            reach[j] += column[i] * column[i] * f.norms[i]
-        reach[j] = sqrt(reach[j])
+        column = <lanes*>(inverse + j * ld)
+        if j:
+            strip(Factors(f.upper + j, 0, ld, inverse, ld, j), 0, 1, padded_length(j), False, inverse + j * ld, ld)
+        block = j // LANES
+        column[block] = (<lanes*>(ONLY + 3 - j % LANES))[0] - column[block]
+        total = column[block] * column[block] * (<lanes*>f.norms)[block]
+        for block in range(j // LANES):
+            column[block] = -column[block]
+            total = total + column[block] * column[block] * (<lanes*>f.norms)[block]
+        reach[j] = sqrt(sum_lanes(&total))
         if f.variances[j] == FLAT or not f.growths[j] * (tolerance * reach[j]) ** 2 > 1:
             continue
         # The rest of its row is an equation in the later coefficients (Miller, 1992).
@@ -123,10 +132,20 @@ cdef cloned_void cloned_reveal_rank(Information* f, double tolerance, double* in
 
 cdef void back_substitute(const Information* information, double* out) noexcept nogil:
     """The estimate, with zero for the FLAT coefficients."""
-    cdef Py_ssize_t ld = information.ld, j
+    cloned_back_substitute(information, out)
+
+
+cdef cloned_void cloned_back_substitute(const Information* f, double* out) noexcept nogil:
+    cdef Py_ssize_t ld = f.ld, j, k, far
+    cdef double total
     memset(out, 0, ld * sizeof(double))
-    for j in range(information.size - 1, -1, -1):
-        out[j] = information.values[j] - inner(information.upper + j * ld, out, ld)
+    for j in range(f.size - 1, -1, -1):
+        far, total = padded_length(j + 8), f.values[j]  # nearer values are too newly written to load as vectors
+        if far < f.size:
+            total -= inner(f.upper + j * ld + far, out + far, ld - far)
+        for k in range(min(far, f.size) - 1, j, -1):
+            total -= f.upper[j * ld + k] * out[k]
+        out[j] = total
 
 
 cdef double shorten(const Information* information, const double* inverse, double* estimate,
@@ -136,18 +155,29 @@ cdef double shorten(const Information* information, const double* inverse, doubl
     Returns what such priors add to -2 log-likelihood: the log-determinant of the cross-products of the directions that
     are undetermined. `work` has a row for each of them.
     """
-    cdef Py_ssize_t ld = information.ld, found = 0, i, j
-    cdef double total = 0, square
+    return cloned_shorten(information, inverse, estimate, work) if information.n_flat else 0
+
+
+cdef cloned_double cloned_shorten(const Information* f, const double* inverse, double* estimate,
+                                  double* work) noexcept nogil:
+    """By modified Gram-Schmidt. The direction of coefficient j has only j + 1 entries, and the last of them is 1."""
+    cdef Py_ssize_t ld = f.ld, count = 0, done = 0, length, i, j
+    cdef double total = 0, product = 1, square, precision
     cdef double* direction
-    for j in range(information.size):
-        if information.variances[j] != FLAT:
+    for j in range(f.size):
+        if f.variances[j] == FLAT:
+            set_scaled(1, inverse + j * ld, work + count * ld, ld)
+            count += 1
+    for j in range(f.size):
+        if f.variances[j] != FLAT:
             continue
-        direction = work + found * ld
-        set_scaled(1, inverse + j * ld, direction, ld)
-        for i in range(found):
-            add_scaled(-inner(work + i * ld, direction, ld), work + i * ld, direction, ld)
-        square = inner(direction, direction, ld)
-        set_scaled(1 / sqrt(square), direction, direction, ld)
-        add_scaled(-inner(direction, estimate, ld), direction, estimate, ld)
-        total, found = total + log(square), found + 1
-    return total
+        direction, length, done = work + done * ld, padded_length(j + 1), done + 1
+        square = inner(direction, direction, length)
+        precision = 1 / square
+        for i in range(done, count):
+            add_scaled(-precision * inner(direction, work + i * ld, length), direction, work + i * ld, length)
+        add_scaled(-precision * inner(direction, estimate, length), direction, estimate, length)
+        if product * square > 1e100:
+            total, product = total + log(product), 1
+        product *= square
+    return total + log(product)

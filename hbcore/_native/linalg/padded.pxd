@@ -10,46 +10,51 @@ cdef extern from *:
     typedef double hb_lanes __attribute__((vector_size(32), aligned(8), may_alias));
     typedef long long hb_bits __attribute__((vector_size(32)));
     #define HB_LANES 4
+    #define hb_zeros ((hb_lanes){0, 0, 0, 0})
     #define hb_magnitude(x) ((hb_lanes)((hb_bits)(x) & 0x7FFFFFFFFFFFFFFF))
     #define hb_zero_below(x, bound) ((hb_lanes)((hb_bits)(x) & ~(hb_bits)(hb_magnitude(x) < (bound))))
     #else
     typedef double hb_lanes;
     #define HB_LANES 1
+    #define hb_zeros 0.0
     #define hb_magnitude fabs
     #define hb_zero_below(x, bound) (fabs(x) < (bound) ? 0 : (x))
     #endif
 
     /* Writes the transpose of a 4 x 4 block; if `upper`, only above the diagonal, and `out` must be `a`. */
-    static CYTHON_INLINE void hb_turn_block(const double* a, Py_ssize_t ld, int upper, double* out) {
+    static CYTHON_INLINE void hb_turn_block(const double* a, Py_ssize_t ld, int upper, double* out,
+                                            Py_ssize_t out_ld) {
     #if defined(__clang__) || __GNUC__ >= 12
-    #define HB_ROW(x, i) (*(hb_lanes*)((x) + (i) * ld))
+    #define HB_ROW(i) (*(const hb_lanes*)(a + (i) * ld))
+    #define HB_OUT(i) (*(hb_lanes*)(out + (i) * out_ld))
     #define HB_PICK __builtin_shufflevector
-        hb_lanes r0 = HB_ROW(a, 0), r1 = HB_ROW(a, 1), r2 = HB_ROW(a, 2), r3 = HB_ROW(a, 3);
+        hb_lanes r0 = HB_ROW(0), r1 = HB_ROW(1), r2 = HB_ROW(2), r3 = HB_ROW(3);
         hb_lanes even01 = HB_PICK(r0, r1, 0, 4, 2, 6), odd01 = HB_PICK(r0, r1, 1, 5, 3, 7);
         hb_lanes even23 = HB_PICK(r2, r3, 0, 4, 2, 6), odd23 = HB_PICK(r2, r3, 1, 5, 3, 7);
         hb_lanes c1 = HB_PICK(odd01, odd23, 0, 1, 4, 5), c2 = HB_PICK(even01, even23, 2, 3, 6, 7);
         hb_lanes c3 = HB_PICK(odd01, odd23, 2, 3, 6, 7);
         if (upper) c1 = HB_PICK(r1, c1, 0, 5, 6, 7), c2 = HB_PICK(r2, c2, 0, 1, 6, 7), c3 = r3;
-        HB_ROW(out, 0) = HB_PICK(even01, even23, 0, 1, 4, 5);
-        HB_ROW(out, 1) = c1, HB_ROW(out, 2) = c2, HB_ROW(out, 3) = c3;
+        HB_OUT(0) = HB_PICK(even01, even23, 0, 1, 4, 5);
+        HB_OUT(1) = c1, HB_OUT(2) = c2, HB_OUT(3) = c3;
     #else
         for (int i = 0; i < 4; i++)
-            for (int j = upper ? i + 1 : 0; j < 4; j++) out[i * ld + j] = a[j * ld + i];
+            for (int j = upper ? i + 1 : 0; j < 4; j++) out[i * out_ld + j] = a[j * ld + i];
     #endif
     }
     """
     ctypedef double lanes "hb_lanes"  # LANES doubles, with elementwise arithmetic
     enum:
         LANES "HB_LANES"
+    const lanes zero_lanes "hb_zeros"
     lanes magnitude "hb_magnitude"(lanes x) noexcept nogil
     lanes zero_below "hb_zero_below"(lanes x, lanes bound) noexcept nogil
-    void turn_block "hb_turn_block"(const double* a, Py_ssize_t ld, bint upper, double* out) noexcept nogil
+    void turn_block "hb_turn_block"(const double* a, Py_ssize_t ld, bint upper, double* out,
+                                    Py_ssize_t out_ld) noexcept nogil
 
 
-cdef void sandwich(const double* a, const double* a_transposed, bint sparse, const double* s, Py_ssize_t m,
-                   double* work, double* out) noexcept nogil
+cdef void sandwich(const double* a, const double* a_transposed, const double* s, Py_ssize_t m, double* work,
+                   double* out) noexcept nogil
 cdef void multiply(const double* a, const double* b, Py_ssize_t ld, bint add, double* out) noexcept nogil
-cdef void sparse_multiply(const double* a, const double* b, Py_ssize_t m, double* out) noexcept nogil
 cdef void add_gram(const double* a, Py_ssize_t m, double* work, double* s) noexcept nogil
 
 
@@ -153,7 +158,7 @@ cdef inline void transpose(const double* a, Py_ssize_t ld, double* out) noexcept
     cdef Py_ssize_t i, j
     for i in range(ld >> 2):
         for j in range(ld >> 2):
-            turn_block(a + 4 * (i * ld + j), ld, False, out + 4 * (j * ld + i))
+            turn_block(a + 4 * (i * ld + j), ld, False, out + 4 * (j * ld + i), ld)
 
 
 cdef inline void reflect(double* s, Py_ssize_t ld) noexcept nogil:
@@ -161,5 +166,5 @@ cdef inline void reflect(double* s, Py_ssize_t ld) noexcept nogil:
     cdef Py_ssize_t i, j
     for i in range(ld >> 2):
         for j in range(i):
-            turn_block(s + 4 * (i * ld + j), ld, False, s + 4 * (j * ld + i))
-        turn_block(s + 4 * (i * ld + i), ld, True, s + 4 * (i * ld + i))
+            turn_block(s + 4 * (i * ld + j), ld, False, s + 4 * (j * ld + i), ld)
+        turn_block(s + 4 * (i * ld + i), ld, True, s + 4 * (i * ld + i), ld)

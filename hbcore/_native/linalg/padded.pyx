@@ -13,18 +13,8 @@ cdef inline void dense_sandwich(const double* a, const double* a_transposed, con
     reflect(out, ld)
 
 
-cdef inline void sparse_product(const double* a, const double* b, Py_ssize_t m, Py_ssize_t ld,
-                                double* out) noexcept nogil:
-    cdef Py_ssize_t i, k
-    memset(out, 0, m * ld * sizeof(double))
-    for i in range(m):
-        for k in range(m):
-            if a[i * ld + k] != 0:
-                add_scaled(a[i * ld + k], b + k * ld, out + i * ld, ld)
-
-
-cdef cloned_void sized_sandwich(const double* a, const double* a_transposed, bint sparse, const double* s,
-                                Py_ssize_t m, double* work, double* out) noexcept nogil:
+cdef cloned_void sized_sandwich(const double* a, const double* a_transposed, const double* s, Py_ssize_t m,
+                                double* work, double* out) noexcept nogil:
     cdef Py_ssize_t ld = padded_length(m)
     # With a constant size every loop unrolls, which repays a row or two of zeros.
     if m == 2:
@@ -39,19 +29,14 @@ cdef cloned_void sized_sandwich(const double* a, const double* a_transposed, bin
         dense_sandwich(a, a_transposed, s, 10, 12, work, out)
     elif m <= 12:
         dense_sandwich(a, a_transposed, s, 12, 12, work, out)
-    elif not sparse:
-        dense_sandwich(a, a_transposed, s, m, ld, work, out)
     else:
-        sparse_product(a, s, m, ld, work)
-        transpose(work, ld, work + ld * ld)
-        sparse_product(a, work + ld * ld, m, ld, out)
-        reflect(out, ld)
+        dense_sandwich(a, a_transposed, s, m, ld, work, out)
 
 
-cdef void sandwich(const double* a, const double* a_transposed, bint sparse, const double* s, Py_ssize_t m,
-                   double* work, double* out) noexcept nogil:
+cdef void sandwich(const double* a, const double* a_transposed, const double* s, Py_ssize_t m, double* work,
+                   double* out) noexcept nogil:
     """out = A S A', exactly symmetric; out may be s. Each is ld x ld, and `work` twice that."""
-    sized_sandwich(a, a_transposed, sparse, s, m, work, out)
+    sized_sandwich(a, a_transposed, s, m, work, out)
 
 
 cdef cloned_void cloned_product(const double* a, const double* b, Py_ssize_t ld, bint lower, bint add,
@@ -64,15 +49,6 @@ cdef cloned_void cloned_product(const double* a, const double* b, Py_ssize_t ld,
 cdef void multiply(const double* a, const double* b, Py_ssize_t ld, bint add, double* out) noexcept nogil:
     """Set out to A B, or add that to it. Each is ld x ld."""
     cloned_product(a, b, ld, False, add, out)
-
-
-cdef cloned_void cloned_sparse_product(const double* a, const double* b, Py_ssize_t m, double* out) noexcept nogil:
-    sparse_product(a, b, m, padded_length(m), out)
-
-
-cdef void sparse_multiply(const double* a, const double* b, Py_ssize_t m, double* out) noexcept nogil:
-    """The m rows of A B, skipping the zeros of A."""
-    cloned_sparse_product(a, b, m, out)
 
 
 cdef void add_gram(const double* a, Py_ssize_t m, double* work, double* s) noexcept nogil:

@@ -1,4 +1,5 @@
 from hbcore._native.linalg.givens cimport ROTATION_ROWS, Equation, Information
+from hbcore._native.linalg.sparse_rows cimport SparseRows
 from hbcore._native.statespace.belief cimport Belief
 
 
@@ -21,11 +22,16 @@ cdef struct Augmented:
     # What `collapse` leaves for the smoother:
     double* root          # the effects of b in units of its posterior's independent standard deviations
     double* conditional   # the covariance given b
-    double* work          # three matrices, and eight rows
+    double* work          # `moments_size(ld, ld)` values
+
+
+cdef inline Py_ssize_t moments_size(Py_ssize_t ld, Py_ssize_t width) noexcept nogil:
+    """Of the work space for the moments of `width` variables, a multiple of four."""
+    return (3 * ld + 9) * width
 
 
 cdef inline Py_ssize_t augmented_size(Py_ssize_t ld) noexcept nogil:
-    return (9 * ld + 19) * ld
+    return (6 * ld + 11) * ld + moments_size(ld, ld)
 
 
 cdef inline Py_ssize_t packed_size(Py_ssize_t m) noexcept nogil:
@@ -40,14 +46,13 @@ cdef void place_augmented(Augmented* a, Py_ssize_t m, double* memory) noexcept n
 cdef void unpack(Augmented* a, const double* packed) noexcept nogil
 cdef void pack(const Augmented* a, bint active, double* packed) noexcept nogil
 cdef void split_start(Augmented* a, Belief* belief, const double* disturbance) noexcept nogil
-cdef void move_effects(Augmented* a, const double* transition) noexcept nogil
+cdef void move_effects(Augmented* a, SparseRows* transition) noexcept nogil
 cdef void observe(Augmented* a, const double* z, const double* gain, Equation* equation, double* record) noexcept nogil
 cdef void retract(Augmented* a, double* record) noexcept nogil
 cdef double solve(Augmented* a) noexcept nogil
 cdef bint has_unclear_rank(const Augmented* a) noexcept nogil
 cdef void add_effects(const Augmented* a, const double* effects, const double* b, double* mean) noexcept nogil
-cdef void add_moments(Augmented* a, double* rows, const double* gains, Py_ssize_t count, double* mean,
-                      double* cov) noexcept nogil
-cdef bint is_due(const Augmented* a) noexcept nogil
+cdef void add_moments(const Augmented* a, const double* loadings, const double* gains, Py_ssize_t count, double* mean,
+                      double* cov, double* work) noexcept nogil
 cdef bint collapse(Augmented* a, Belief* belief, bint only_if_faded) noexcept nogil
 cdef void add_state_moments(Augmented* a, double* mean, double* cov) noexcept nogil

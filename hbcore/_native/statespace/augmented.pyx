@@ -8,11 +8,13 @@ when one covariance matrix can hold their sum without losing digits.
 from libc.math cimport INFINITY, copysign, fabs, sqrt
 from libc.string cimport memcpy, memset
 
-from hbcore._native.base.simd cimport cloned_void
+from hbcore._native.base.simd cimport cloned_double, cloned_void
 from hbcore._native.linalg.givens cimport (FLAT, absorb, back_substitute, copy_information, place_information,
                                            reveal_rank, shorten)
 from hbcore._native.linalg.padded cimport (LANES, add_gram, add_scaled, add_square, copy_rows, inner, lanes, magnitude,
-                                           padded_length, set_scaled, zero_below)
+                                           padded_length, set_scaled, transpose, turn_block, zero_below, zero_lanes)
+from hbcore._native.linalg.sparse_rows cimport index_rows
+from hbcore._native.linalg.tiles cimport Factors, strip
 from hbcore._native.statespace.belief cimport SHARP, is_well_conditioned, semidefinite_root
 
 cdef double CANCELLED = 1e-13  # an effect this small beside its terms is what rounding has left of zero
@@ -20,6 +22,17 @@ cdef double TINY = 1e-140      # and one that has decayed to this is dropped bef
 cdef double UNCLEAR = 1e-10    # a pivot this small beside its terms is near the tolerance of the rank
 cdef double WIDE = 1e3         # a start is wide if its variance is this many times that of a disturbance
 cdef double FADED = 100        # b has faded once it adds no more than this many times each state's variance given b
+
+
+cdef struct Whitened:
+    # Variables' loadings on b, rewritten by `whiten`. Each variable has a column, and rows are `width` long.
+    Py_ssize_t width
+    Py_ssize_t n_finite, n_infinite  # the rows of each matrix that may not be zero
+    double* finite    # on independent standard normal variables, a row for each coefficient
+    double* infinite  # on those that are still diffuse
+    double* sizes     # the magnitudes of the loadings; at the end, those of `infinite`
+    double* growth    # each variable's squared rounding error, beside that of an observation's loadings
+    double* spare     # eight rows
 
 
 cdef void place_augmented(Augmented* a, Py_ssize_t m, double* memory) noexcept nogil:
@@ -86,7 +99,7 @@ cdef void pack(const Augmented* a, bint active, double* packed) noexcept nogil:
     vectors[4 * m], vectors[5 * m] = a.running.size, a.age
 
 
-cdef double variance_along(const double* direction, const double* cov, Py_ssize_t m, Py_ssize_t ld) noexcept nogil:
+cdef cloned_double variance_along(const double* direction, const double* cov, Py_ssize_t m, Py_ssize_t ld) noexcept nogil:
     """That of c in x = c direction + the rest."""
     cdef double total = 0, square = inner(direction, direction, ld)
     cdef Py_ssize_t i
@@ -125,27 +138,47 @@ cdef void split_start(Augmented* a, Belief* belief, const double* disturbance) n
             add_square(share, direction, m, ld, belief.cov)
 
 
-cdef void move_effects(Augmented* a, const double* transition) noexcept nogil:
-    cloned_move_effects(a, transition)
+cdef void move_effects(Augmented* a, SparseRows* transition) noexcept nogil:
+    index_rows(transition)
+    sized_move(a, transition)
 
 
-cdef cloned_void cloned_move_effects(Augmented* a, const double* transition) noexcept nogil:
-    cdef Py_ssize_t m = a.m, ld = a.ld, width = padded_length(a.running.size) // LANES, i, k, block
-    cdef lanes* gross = <lanes*>(a.work + ld * ld)
-    cdef lanes* total
-    cdef lanes term
-    memset(a.work, 0, (ld + 1) * ld * sizeof(double))
-    for i in range(m):
-        total = <lanes*>(a.work + i * ld)
-        for k in range(m):
-            if transition[i * ld + k] != 0:
-                for block in range(width):
-                    term = transition[i * ld + k] * (<lanes*>(a.effects + k * ld))[block]
-                    total[block], gross[block] = total[block] + term, gross[block] + magnitude(term)
-        for block in range(width):
-            total[block] = zero_below(total[block], CANCELLED * gross[block] + TINY)
-            gross[block] = 0 * gross[block]
-    memcpy(a.effects, a.work, m * ld * sizeof(double))
+cdef inline void move(Augmented* a, const SparseRows* transition, Py_ssize_t ld, Py_ssize_t first,
+                      int n_blocks) noexcept nogil:
+    """Write up to four blocks of columns of the moved effects to `work`."""
+    cdef Py_ssize_t i, place, k
+    cdef int block
+    cdef const int* starts = transition.starts
+    cdef const int* columns = transition.columns
+    cdef const double* weights = transition.dense
+    cdef const lanes* effects = <lanes*>a.effects + first
+    cdef lanes* out = <lanes*>a.work + first
+    cdef lanes[4] total, gross
+    cdef lanes term, zero = zero_lanes
+    for i in range(transition.m):
+        for block in range(n_blocks):
+            total[block], gross[block] = zero, zero
+        for place in range(starts[i], starts[i + 1]):
+            k = columns[place]
+            for block in range(n_blocks):
+                term = weights[i * ld + k] * effects[k * (ld // LANES) + block]
+                total[block], gross[block] = total[block] + term, gross[block] + magnitude(term)
+        for block in range(n_blocks):
+            out[i * (ld // LANES) + block] = zero_below(total[block], CANCELLED * gross[block] + TINY)
+
+
+cdef cloned_void sized_move(Augmented* a, const SparseRows* transition) noexcept nogil:
+    cdef Py_ssize_t ld = a.ld, first = 0, last = ld // LANES
+    while last - first >= 4:
+        move(a, transition, ld, first, 4)
+        first += 4
+    if last - first == 3:
+        move(a, transition, ld, first, 3)
+    elif last - first == 2:
+        move(a, transition, ld, first, 2)
+    elif last - first == 1:
+        move(a, transition, ld, first, 1)
+    set_scaled(1, a.work, a.effects, a.m * ld)
 
 
 cdef void observe(Augmented* a, const double* z, const double* gain, Equation* equation, double* record) noexcept nogil:
@@ -210,70 +243,105 @@ cdef void add_effects(const Augmented* a, const double* effects, const double* b
         mean[i] += inner(effects + i * a.ld, b, a.ld)
 
 
-cdef cloned_void whiten(Augmented* a, const double* loadings, double growth, double* finite,
-                        double* infinite) noexcept nogil:
-    """Write loadings on b as loadings on independent standard normal variables, and on those that are still diffuse.
-
-    `growth` is their squared rounding error, beside that of an observation's loadings.
-    """
+cdef inline Whitened whiten(const Augmented* a, const double* loadings, const double* gains, Py_ssize_t width,
+                            double* work) noexcept nogil:
+    """After `solve`, rewrite `width` rows of loadings, by substitution in I + upper for all the rows at once."""
     cdef const Information* f = &a.solved
-    cdef Py_ssize_t ld = a.ld, i, j, first
-    cdef double gross
-    set_scaled(1, loadings, finite, ld)
-    memset(infinite, 0, ld * sizeof(double))
+    cdef Py_ssize_t ld = a.ld, size = ld * width, i, j
+    cdef Whitened w = Whitened(width, 0, 0, work, work + size, work + 2 * size, work + 3 * size,
+                               work + 3 * size + width)
+    cdef lanes* row
+    for i in range(width >> 2):
+        for j in range(ld >> 2):
+            turn_block(loadings + 4 * (i * ld + j), ld, False, w.finite + 4 * (j * width + i), width)
+    for i in range(width):
+        w.growth[i] = 1 if gains == NULL else gains[i]
+    if f.n_flat:
+        for i in range(f.size * width // LANES):
+            (<lanes*>w.sizes)[i] = magnitude((<lanes*>w.finite)[i])
     for j in range(f.size):
-        if finite[j] == 0:
+        row = <lanes*>(w.finite + j * width)
+        if w.n_finite:
+            strip(Factors(f.upper + j, 0, ld, w.finite, width, w.n_finite), 0, 1, width, False, w.spare, width)
+            add_scaled(-1, w.spare, <double*>row, width)
+        if f.variances[j] == FLAT:
+            note_diffuse(a, &w, j)
             continue
-        if f.variances[j] != FLAT:
-            first = (j + 1) & ~3
-            add_scaled(-finite[j], f.upper + j * ld + first, finite + first, ld - first)
-            growth += finite[j] * finite[j] * f.growths[j]
-            finite[j] *= sqrt(f.variances[j])
-            continue
-        gross = sqrt(growth) * a.reach[j]
-        for i in range(j + 1):
-            gross += fabs(loadings[i] * a.inverse[j * ld + i])
-        infinite[j], finite[j] = finite[j] if fabs(finite[j]) > rank_tolerance(a) * gross else 0, 0
+        w.n_finite = j + 1
+        for i in range(width // LANES):
+            (<lanes*>w.growth)[i] = (<lanes*>w.growth)[i] + f.growths[j] * row[i] * row[i]
+    for j in range(f.size):
+        set_scaled(sqrt(max(f.variances[j], 0)), w.finite + j * width, w.finite + j * width, width)
+    for i in range(w.n_infinite * width // LANES):
+        (<lanes*>w.sizes)[i] = magnitude((<lanes*>w.infinite)[i])
+    return w
 
 
-cdef void add_moments(Augmented* a, double* rows, const double* gains, Py_ssize_t count, double* mean,
-                      double* cov) noexcept nogil:
+cdef inline void note_diffuse(const Augmented* a, Whitened* w, Py_ssize_t j) noexcept nogil:
+    """Keep the loadings on the undetermined coefficient j that are more than rounding explains."""
+    cdef Py_ssize_t width = w.width, i
+    cdef const double* row = w.finite + j * width
+    cdef double* out = w.infinite + w.n_infinite * width
+    cdef double* terms = w.spare
+    cdef double tolerance = rank_tolerance(a), reach = a.reach[j], weight
+    for i in range(width):
+        terms[i] = sqrt(w.growth[i]) * reach
+    for i in range(j + 1):
+        weight = fabs(a.inverse[j * a.ld + i])
+        if weight != 0:
+            add_scaled(weight, w.sizes + i * width, terms, width)
+    for i in range(width // LANES):
+        (<lanes*>out)[i] = zero_below((<const lanes*>row)[i], tolerance * (<lanes*>terms)[i])
+    for i in range(width):
+        if out[i] != 0:
+            w.n_infinite += 1
+            return
+
+
+cdef inline void four_products(const double* columns, Py_ssize_t depth, Py_ssize_t width, Py_ssize_t first,
+                               double* out) noexcept nogil:
+    """Four rows of C' C from row `first`, as far as the diagonal."""
+    strip(Factors(columns + first, 1, width, columns, width, depth), 0, 4, first + 4, False, out, width)
+
+
+cdef void add_moments(const Augmented* a, const double* loadings, const double* gains, Py_ssize_t count, double* mean,
+                      double* cov, double* work) noexcept nogil:
     """After `solve`, add the share of b to the mean and the packed covariance of `count` variables.
 
-    `rows` has their loadings on b, and room for twice as many rows after them. `gains` is NULL for observations.
+    Their `loadings` on b are padded to a multiple of four rows. `gains` is NULL for observations.
     """
-    cdef Py_ssize_t ld = a.ld, i, j, c
-    cdef double* finite = rows + count * ld
-    cdef double* infinite = finite + count * ld
-    cdef double total, gross, term
+    cloned_add_moments(a, loadings, gains, count, mean, cov, work)
+
+
+cdef cloned_void cloned_add_moments(const Augmented* a, const double* loadings, const double* gains, Py_ssize_t count,
+                                    double* mean, double* cov, double* work) noexcept nogil:
+    cdef Py_ssize_t width = padded_length(count), block, first, i, j, place
+    cdef Whitened w = whiten(a, loadings, gains, width, work)
+    cdef double* products = w.spare
+    cdef double* gross = w.spare + 4 * width
     for i in range(count):
-        mean[i] += inner(rows + i * ld, a.estimate, ld)
-        whiten(a, rows + i * ld, 1 if gains == NULL else gains[i], finite + i * ld, infinite + i * ld)
-    add_products(finite, count, ld, cov)
-    for i in range(count if a.solved.n_flat else 0):
-        for j in range(i + 1):
-            total = gross = 0
-            for c in range(a.solved.size):
-                term = infinite[i * ld + c] * infinite[j * ld + c]
-                total, gross = total + term, gross + fabs(term)
-            if fabs(total) > CANCELLED * gross:
-                cov[i * count + j] = cov[j * count + i] = copysign(INFINITY, total)
+        mean[i] += inner(loadings + i * a.ld, a.estimate, a.ld)
+    for block in range(width >> 2):
+        first = 4 * block
+        if w.n_finite:
+            four_products(w.finite, w.n_finite, width, first, products)
+            for i in range(first, min(first + 4, count)):
+                for j in range(i + 1):
+                    cov[i * count + j] = cov[j * count + i] = cov[i * count + j] + products[(i - first) * width + j]
+        if w.n_infinite:
+            four_products(w.infinite, w.n_infinite, width, first, products)
+            four_products(w.sizes, w.n_infinite, width, first, gross)
+            for i in range(first, min(first + 4, count)):
+                for j in range(i + 1):
+                    place = (i - first) * width + j
+                    if fabs(products[place]) > CANCELLED * gross[place]:
+                        cov[i * count + j] = cov[j * count + i] = copysign(INFINITY, products[place])
 
 
-cdef cloned_void add_products(const double* rows, Py_ssize_t count, Py_ssize_t ld, double* cov) noexcept nogil:
-    cdef Py_ssize_t i, j
-    for i in range(count):
-        for j in range(i + 1):
-            cov[i * count + j] += inner(rows + i * ld, rows + j * ld, ld)
-            cov[j * count + i] = cov[i * count + j]
-
-
-cdef bint is_due(const Augmented* a) noexcept nogil:
-    """Whether to try a collapse: four times as the age doubles, so that the tries cost little."""
-    cdef Py_ssize_t spacing = 1
-    while 8 * spacing <= a.age:
-        spacing *= 2
-    return a.age > 0 and a.age & (spacing - 1) == 0 and (a.running.n_flat == 0 or a.age >= 2 * a.m)
+cdef cloned_void find_root(Augmented* a, bint* determined) noexcept nogil:
+    cdef Whitened w = whiten(a, a.effects, a.gains, a.ld, a.work)
+    determined[0] = w.n_infinite == 0
+    transpose(w.finite, a.ld, a.root)
 
 
 cdef bint collapse(Augmented* a, Belief* belief, bint only_if_faded) noexcept nogil:
@@ -285,14 +353,14 @@ cdef bint collapse(Augmented* a, Belief* belief, bint only_if_faded) noexcept no
     """
     cdef Py_ssize_t m = a.m, ld = a.ld, i
     cdef double* total = a.work + ld * ld
-    cdef bint faded = True
+    cdef bint faded = True, determined
     for i in range(a.solved.size):  # an exact value that rests on nearly collinear rows will yet improve
         if a.solved.variances[i] == 0 and a.solved.growths[i] * (SHARP * a.reach[i]) ** 2 > 1:
             return False
+    find_root(a, &determined)
+    if not determined:
+        return False
     for i in range(m):
-        whiten(a, a.effects + i * ld, a.gains[i], a.root + i * ld, a.work)
-        if inner(a.work, a.work, ld) != 0:
-            return False
         faded &= inner(a.root + i * ld, a.root + i * ld, ld) <= FADED * belief.cov[i * ld + i]
     if only_if_faded and not faded:
         return False
@@ -308,5 +376,4 @@ cdef bint collapse(Augmented* a, Belief* belief, bint only_if_faded) noexcept no
 cdef void add_state_moments(Augmented* a, double* mean, double* cov) noexcept nogil:
     """Turn the state's mean and packed covariance given b into those given the data so far."""
     solve(a)
-    memcpy(a.work, a.effects, a.m * a.ld * sizeof(double))
-    add_moments(a, a.work, a.gains, a.m, mean, cov)
+    add_moments(a, a.effects, a.gains, a.m, mean, cov, a.work)

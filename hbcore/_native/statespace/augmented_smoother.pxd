@@ -1,3 +1,4 @@
+from hbcore._native.linalg.sparse_rows cimport SparseRows
 from hbcore._native.statespace.augmented cimport Augmented
 
 
@@ -18,7 +19,7 @@ cdef void place_sensitivity(Sensitivity* s, Py_ssize_t ld, double* memory) noexc
 cdef void start_sensitivity(Sensitivity* s, const Augmented* a, bint means_only) noexcept nogil
 cdef void revise_estimate(Sensitivity* s, Augmented* a, const double* r, double* shift) noexcept nogil
 cdef bint separate(Sensitivity* s, Augmented* a, double* information, const double* smoothed) noexcept nogil
-cdef void move_slopes(Sensitivity* s, Augmented* a, const double* back) noexcept nogil
+cdef void move_slopes(Sensitivity* s, Augmented* a, SparseRows* back) noexcept nogil
 cdef void find_spread(Sensitivity* s, Augmented* a, const double* effects, const double* filtered) noexcept nogil
 cdef void add_spread(Sensitivity* s, Augmented* a, double* cov) noexcept nogil
 cdef double observe_slopes(Sensitivity* s, Augmented* a, const double* z, const double* entry,

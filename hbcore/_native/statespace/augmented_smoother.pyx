@@ -10,7 +10,8 @@ from libc.string cimport memcpy, memset
 from hbcore._native.base.simd cimport cloned_double
 from hbcore._native.linalg cimport dense
 from hbcore._native.linalg.padded cimport (add_gram, add_scaled, combine, copy_rows, inner, multiply, set_scaled,
-                                           sparse_multiply, transpose)
+                                           transpose)
+from hbcore._native.linalg.sparse_rows cimport sparse_multiply
 
 cdef double MOST_GAIN = 1e6  # in the precision of b after the collapse; this leaves ten digits
 
@@ -86,8 +87,8 @@ cdef bint separate(Sensitivity* s, Augmented* a, double* information, const doub
     return True
 
 
-cdef void move_slopes(Sensitivity* s, Augmented* a, const double* back) noexcept nogil:
-    sparse_multiply(back, s.slopes, a.m, a.work)
+cdef void move_slopes(Sensitivity* s, Augmented* a, SparseRows* back) noexcept nogil:
+    sparse_multiply(back, s.slopes, a.work)
     memcpy(s.slopes, a.work, a.m * a.ld * sizeof(double))
 
 

@@ -27,6 +27,11 @@ cdef double gross_variance(const Belief* belief, const double* z) noexcept nogil
 cdef Py_ssize_t pivoted_root(double* cov, const double* reference, double least, Py_ssize_t m, Py_ssize_t ld,
                              double* root) noexcept nogil:
     """Rows R with R' R = cov, less what is below the share `least` of the variances in `reference`. Destroys cov."""
+    return <Py_ssize_t>cloned_pivoted_root(cov, reference, least, m, ld, root)
+
+
+cdef cloned_double cloned_pivoted_root(double* cov, const double* reference, double least, Py_ssize_t m, Py_ssize_t ld,
+                                       double* root) noexcept nogil:
     cdef Py_ssize_t rank, i, pivot
     cdef double share
     cdef double* row
@@ -119,7 +124,8 @@ cdef cloned_double cloned_condition(Belief* belief, const double* z, double nois
     else:  # as if without noise, and then add what the noise leaves
         set_scaled(1 / signal, spread, gain, ld)
         project(belief, gain, spread, signal)
-        add_square(noise * (signal / variance), gain, m if noise else 0, ld, belief.cov)
+        if noise:
+            add_square(noise * (signal / variance), gain, m, ld, belief.cov)
     set_scaled(precision[0], spread, gain, ld)
     return variance
 

@@ -2,6 +2,8 @@ from libc.math cimport log
 
 from hbcore._native.base.arena cimport Arena
 from hbcore._native.base.rng cimport Rng
+from hbcore._native.linalg.padded cimport sandwich
+from hbcore._native.linalg.sparse_rows cimport SparseRows, sparse_sandwich
 from hbcore._native.statespace.augmented cimport RECORD_ROWS, Augmented
 from hbcore._native.statespace.belief cimport Belief
 from hbcore._native.statespace.block_update cimport Block
@@ -36,13 +38,13 @@ cdef class Kalman:
     cdef Py_ssize_t n, m, p, ld
     cdef Path transition, observation, state_cov, obs_cov
     cdef bint resumed            # the start is the state before the first step, so a transition comes first
-    cdef bint correlated, sparse
+    cdef bint correlated, sparse, has_transition
     cdef volatile bint* cancelled
     cdef bint stop
     cdef Belief belief
     cdef double* vectors         # eight of work space
-    cdef double* forth           # the current transition
-    cdef double* back            # its transpose
+    cdef SparseRows forth        # the current transition
+    cdef SparseRows back         # its transpose
     cdef double* shock           # the current state_cov
     cdef double* shock_root
     cdef Py_ssize_t shock_rank
@@ -64,10 +66,12 @@ cdef class Kalman:
     cdef Augmented augmented
     cdef Py_ssize_t n_augmented  # the steps before the collapse
     cdef Py_ssize_t hold         # the first step at which there may be one
+    cdef Py_ssize_t next_try     # the step at which to try one again
     cdef double strain           # the worst ratio of the terms of a variance to the part of it that is new
     cdef double most_strain      # beyond which the pass stops, to start again with a later collapse
     cdef double* collapsed       # the variances at the collapse
-    cdef double* loadings        # work space for 3 p rows, or for one observation's record
+    cdef double* loadings        # on b, of each observed variable; or one observation's record
+    cdef double* moments_work    # for their moments
     cdef double* history         # for the smoother, each augmented step's effects and the records of its observations
     cdef Py_ssize_t capacity
     cdef double* start_root      # for draws: a root of the first covariance given b, then the prior variances of b
@@ -78,6 +82,15 @@ cdef class Kalman:
     cdef void load_observation(self, Py_ssize_t t, const double* y, bint first) noexcept nogil
     cdef int forward(self, Series* series, Rng* rng, bint replay, Py_ssize_t hold) except -1 nogil
     cdef bint is_scalar(self) noexcept nogil
+
+
+cdef inline void propagate(Kalman k, SparseRows* a, const SparseRows* transposed, const double* s,
+                           double* out) noexcept nogil:
+    """out = A S A', where A is the transition or its transpose; out may be s."""
+    if k.sparse:
+        sparse_sandwich(a, s, k.belief.work + 4 * k.ld, out)
+    else:
+        sandwich(a.dense, transposed.dense, s, k.m, k.belief.work + 4 * k.ld, out)
 
 
 cdef inline double* effects_at(Kalman k, Py_ssize_t t) noexcept nogil:

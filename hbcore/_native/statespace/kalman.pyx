@@ -14,10 +14,10 @@ from hbcore._native.base.rng cimport normal
 from hbcore._native.base.simd cimport cloned_void
 from hbcore._native.linalg.givens cimport Equation, absorb_again, back_substitute
 from hbcore._native.linalg.padded cimport (add_scaled, add_square, combine, copy_rows, has_settled, inner,
-                                           padded_length, sandwich, set_scaled, transpose)
+                                           padded_length, set_scaled, transpose)
 from hbcore._native.statespace.augmented cimport (add_effects, add_moments, add_state_moments, augmented_size, collapse,
-                                                  is_due, move_effects, observe, pack, place_augmented, retract, solve,
-                                                  split_start, unpack)
+                                                  moments_size, move_effects, observe, pack, place_augmented, retract,
+                                                  solve, split_start, unpack)
 from hbcore._native.statespace.belief cimport (ROUNDING, SHARP, condition, decorrelate, decorrelate_values,
                                                factor_noise, gross_variance, semidefinite_root)
 from hbcore._native.statespace.block_update cimport BLOCK_WORK, MOST_IN_BLOCK, update_at_once
@@ -46,14 +46,19 @@ cdef Path path_of(Arena arena, matrices, Py_ssize_t size, Py_ssize_t steps) exce
 
 
 cdef cloned_void load_moves(Kalman k, Py_ssize_t t) noexcept nogil:
-    """What is constant is loaded only with the first step."""
+    """A constant transition is loaded once. A constant state_cov is loaded with each first step: a fit changes it."""
     cdef Py_ssize_t ld = k.ld
-    if t == 0 or k.transition.stride:
-        copy_rows(k.transition.values + t * k.transition.stride, k.m, k.m, k.m, k.forth, ld)
-        transpose(k.forth, ld, k.back)
+    if k.transition.stride or not k.has_transition:
+        copy_rows(k.transition.values + t * k.transition.stride, k.m, k.m, k.m, k.forth.dense, ld)
+        transpose(k.forth.dense, ld, k.back.dense)
+        k.has_transition, k.forth.indexed, k.back.indexed = True, False, False
     if t == 0 or k.state_cov.stride:
         copy_rows(k.state_cov.values + t * k.state_cov.stride, k.m, k.m, k.m, k.shock, ld)
         k.shock_rank = -1
+
+
+cdef SparseRows new_rows(Arena arena, Py_ssize_t m, Py_ssize_t ld) except *:
+    return SparseRows(m, ld, arena.doubles(ld * ld), arena.ints(ld + 1), arena.ints(m * m), False)
 
 
 cdef inline void load_block(Kalman k, Py_ssize_t t, bint first) noexcept nogil:
@@ -90,21 +95,22 @@ cdef class Kalman:
         self.state_cov = path_of(arena, state_cov, m * m, n - 1 + resumed)
         self.observation = path_of(arena, observation, p * m, n)
         self.obs_cov = path_of(arena, obs_cov, p * p, n)
-        self.sparse = m > 24 and 8 * np.count_nonzero(transition) < transition.size
-        for i in range(len(obs_cov) * p * p if p > 1 else 0):
-            if self.obs_cov.values[i] != 0 and i % (p * p) % (p + 1):
-                self.correlated = True
-                break
+        if m > (24 if self.transition.stride else 8):
+            self.sparse = (8 if self.transition.stride else 4) * np.count_nonzero(transition) < transition.size
+        if p > 1:
+            for i in range(len(obs_cov) * p * p):
+                if self.obs_cov.values[i] != 0 and i % (p * p) % (p + 1):
+                    self.correlated = True
+                    break
 
-        self.forth = arena.doubles(8 * square + 13 * ld + p * (ld + 4))
-        self.back, self.shock, self.shock_root = self.forth + square, self.forth + 2 * square, self.forth + 3 * square
-        self.earlier = self.forth + 4 * square
-        self.belief = Belief(m, ld, self.forth + 5 * square, self.forth + 6 * square)
-        self.vectors = self.forth + 8 * square + 4 * ld
-        self.collapsed, self.entries = self.vectors + 8 * ld, self.vectors + 9 * ld
-        self.values, self.variances = self.entries + p * (ld + 2), self.entries + p * (ld + 3)
-        self.loadings = arena.doubles(RECORD_ROWS * p * ld + augmented_size(ld))
-        place_augmented(&self.augmented, m, self.loadings + RECORD_ROWS * p * ld)
+        self.forth, self.back = new_rows(arena, m, ld), new_rows(arena, m, ld)
+        self.shock, self.shock_root, self.earlier = arena.doubles(square), arena.doubles(square), arena.doubles(square)
+        self.belief = Belief(m, ld, arena.doubles(square), arena.doubles(2 * square + 4 * ld))
+        self.vectors, self.collapsed = arena.doubles(8 * ld), arena.doubles(ld)
+        self.entries, self.values, self.variances = arena.doubles(p * (ld + 2)), arena.doubles(p), arena.doubles(p)
+        self.loadings = arena.doubles(max(<Py_ssize_t>RECORD_ROWS, padded_length(p)) * ld)
+        self.moments_work = arena.doubles(moments_size(ld, padded_length(p)))
+        place_augmented(&self.augmented, m, arena.doubles(augmented_size(ld)))
         self.n_slots = N_SLOTS if self.correlated and self.obs_cov.stride == 0 and p <= 32 and n > N_SLOTS else 1
         self.slots = arena.doubles(self.n_slots * slot_size(self))
         choose_slot(self, 0)
@@ -139,9 +145,10 @@ cdef class Kalman:
         cdef bint changed = first or self.obs_cov.stride != 0
         cdef size_t gaps = 0
         if self.correlated:
-            for i in range(self.n_slots if first else 0):
-                choose_slot(self, i)
-                self.absent[0] = -1
+            if first:
+                for i in range(self.n_slots):
+                    choose_slot(self, i)
+                    self.absent[0] = -1
             if self.n_slots > 1:
                 for i in range(p):
                     gaps = 2 * gaps + (isnan(y[i]) != 0)
@@ -208,13 +215,13 @@ cdef double load_start(Kalman k, Series* series) noexcept nogil:
     unpack(a, series.belief)
     k.load_transition(0)
     if k.hold or a.running.size and a.age == 0:
-        sandwich(k.forth, k.back, k.sparse, k.shock, m, k.belief.work + 4 * ld, k.earlier)
+        propagate(k, &k.forth, &k.back, k.shock, k.earlier)
         add_scaled(1, k.shock, k.earlier, m * ld)  # two steps' disturbances, which reach a level through its slope
         split_start(a, &k.belief, k.earlier)
-    k.n_augmented = k.n if a.running.size else 0
+    k.n_augmented, k.next_try = k.n if a.running.size else 0, k.hold
     k.strain, k.most_strain = 0, INFINITY if a.running.size or k.hold else MOST_STRAIN
     note_variances(k)
-    return solve(a) if a.running.size else 0
+    return solve(a) if a.running.size and a.age else 0
 
 
 cdef inline void note_variances(Kalman k) noexcept nogil:
@@ -272,15 +279,19 @@ cdef bint stays_augmented(Kalman k, Py_ssize_t t, bint replay, Tally* tally) noe
     """Collapse the prediction for step t, if that is due and safe."""
     cdef Augmented* a = &k.augmented
     cdef double change
+    cdef bint waits
     if replay:
         if t < k.n_augmented:
             return True
         estimate_again(k)
     else:
-        if t < k.hold or not is_due(a):
+        if t < k.next_try or a.age == 0 or (a.running.n_flat and a.age < 2 * k.m):
             return True
-        change = solve(a)
-        if not collapse(a, &k.belief, k.recording and SMOOTHER_WAIT * t < k.n):
+        change, waits = solve(a), k.recording and SMOOTHER_WAIT * t < k.n
+        if not collapse(a, &k.belief, waits):
+            k.next_try = t + 2 + a.age // 2  # a try costs several steps
+            if waits:
+                k.next_try = min(k.next_try, k.n // SMOOTHER_WAIT + 1)
             return True
         tally.total -= 2 * change
         k.n_augmented, k.most_strain = t, max(MOST_STRAIN, 100 * k.strain)  # what came without b will not go with it
@@ -345,7 +356,7 @@ cdef void look_ahead(Kalman k, Py_ssize_t t, bint augmented, double* out) noexce
         solve(&k.augmented)
         for i in range(p):
             combine(k.augmented.effects, z + i * m, m, ld, k.loadings + i * ld)
-        add_moments(&k.augmented, k.loadings, NULL, p, out, out + p)
+        add_moments(&k.augmented, k.loadings, NULL, p, out, out + p, k.moments_work)
 
 
 cdef bint contradicts(Kalman k, const double* z, double innovation, double size) noexcept nogil:
@@ -382,7 +393,7 @@ cdef inline void note_strain(Kalman k, Series* series, const double* z, double v
     if gross > MOST_STRAIN * fresh:
         for i in range(k.m):
             for j in range(k.m):
-                fresh += (z[i] * k.forth[i * ld + j]) ** 2 * k.shock[j * ld + j]
+                fresh += (z[i] * k.forth.dense[i * ld + j]) ** 2 * k.shock[j * ld + j]
     if gross > k.strain * fresh:
         k.strain = gross / fresh if fresh else INFINITY
 
@@ -398,7 +409,9 @@ cdef double condition_carefully(Kalman k, Series* series, Py_ssize_t t, const do
         before[i] = k.belief.cov[i * ld + i]
         n_seen += z[i] != 0
     variance = condition(&k.belief, z, noise, entry, entry + ld)
-    for i in range(k.m if noise > 0 else 0):
+    if not noise > 0:
+        return variance
+    for i in range(k.m):
         after = k.belief.cov[i * ld + i] + shock[i * k.m + i]
         if after > 0 and not (n_seen == 1 and z[i] != 0):
             series.cancellation = max(series.cancellation, before[i] / after)
@@ -445,7 +458,7 @@ cdef inline void steps(Kalman k, Series* series, Rng* rng, bint replay, Py_ssize
         if move >= 0:
             if moves_vary:
                 k.load_transition(move)
-            combine(k.back, mean, height, ld, spread)
+            combine(k.back.dense, mean, height, ld, spread)
             set_scaled(1, spread, mean, ld)
             if series.offsets != NULL:
                 for i in range(m):
@@ -455,10 +468,10 @@ cdef inline void steps(Kalman k, Series* series, Rng* rng, bint replay, Py_ssize
                     k.shock_rank = semidefinite_root(belief, k.shock, k.shock_root)
                 perturb(k, k.shock_root, k.shock_rank, rng)
             if not frozen:
-                sandwich(k.forth, k.back, k.sparse, cov, m, belief.work + 4 * ld, cov)
+                propagate(k, &k.forth, &k.back, cov, cov)
                 add_scaled(1, k.shock, cov, height * ld)
                 if augmented:
-                    move_effects(&k.augmented, k.forth)
+                    move_effects(&k.augmented, &k.forth)
         if augmented:
             augmented = stays_augmented(k, t, replay, &tally)
             if augmented and k.recording and not make_room(k, t):
@@ -475,7 +488,9 @@ cdef inline void steps(Kalman k, Series* series, Rng* rng, bint replay, Py_ssize
             k.load_observation(t, y, False)
         if k.correlated:
             y = k.values
-        for i in range(0 if at_once else p):
+        for i in range(p):
+            if at_once:
+                break
             if isnan(y[i]):
                 continue
             z = k.rows + i * ld

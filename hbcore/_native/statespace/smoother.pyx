@@ -9,6 +9,7 @@ apart also need augmented_smoother.pyx.
 from libc.math cimport isnan
 from libc.string cimport memcpy, memset
 
+from hbcore._native.base.arena cimport Arena
 from hbcore._native.base.cache cimport prefetch
 from hbcore._native.base.simd cimport cloned_void
 from hbcore._native.linalg.padded cimport (add_scaled, add_square, combine, copy_rows, has_settled, inner, sandwich,
@@ -18,7 +19,7 @@ from hbcore._native.statespace.augmented_smoother cimport (add_spread, find_spre
                                                            place_sensitivity, revise_estimate, sensitivity_size,
                                                            separate, start_sensitivity)
 from hbcore._native.statespace.belief cimport SHARP, Belief, condition, decorrelate, factor_noise
-from hbcore._native.statespace.kalman cimport effects_at, record_at
+from hbcore._native.statespace.kalman cimport effects_at, propagate, record_at
 
 from hbcore._runtime import require_memory
 
@@ -26,16 +27,15 @@ from hbcore._runtime import require_memory
 cdef class Smoother:
     def __init__(self, Kalman kalman not None):
         cdef Py_ssize_t square = kalman.ld * kalman.ld
+        cdef Arena arena = kalman.arena
         self.kalman = kalman
         kalman.keep_record()
-        self.information = kalman.arena.doubles(7 * square + 2 * kalman.ld + kalman.p + packed_size(kalman.m))
-        self.smoothed, self.gain = self.information + square, self.information + 2 * square
-        self.rows, self.mixing, self.lower = self.gain + square, self.gain + 2 * square, self.gain + 3 * square
-        self.earlier, self.noise = self.lower + square, self.lower + 2 * square
-        self.state_score = self.noise + kalman.ld
-        self.obs_score = self.state_score + kalman.ld
-        self.start = self.obs_score + kalman.p
-        place_sensitivity(&self.sensitivity, kalman.ld, kalman.arena.doubles(sensitivity_size(kalman.ld)))
+        self.information, self.smoothed, self.gain = arena.doubles(square), arena.doubles(square), arena.doubles(square)
+        self.rows, self.mixing, self.lower = arena.doubles(square), arena.doubles(square), arena.doubles(square)
+        self.earlier, self.noise = arena.doubles(square), arena.doubles(kalman.ld)
+        self.state_score, self.obs_score = arena.doubles(kalman.ld), arena.doubles(kalman.p)
+        self.start = arena.doubles(packed_size(kalman.m))
+        place_sensitivity(&self.sensitivity, kalman.ld, arena.doubles(sensitivity_size(kalman.ld)))
 
     cdef int prepare_draws(self) except -1:
         cdef Py_ssize_t size = self.kalman.n * self.kalman.m * self.kalman.m
@@ -72,7 +72,8 @@ cdef class Smoother:
         """False if the collapse came too early to be undone accurately."""
         cdef bint accurate = True
         memset(self.information, 0, self.kalman.ld * self.kalman.ld * sizeof(double))
-        memset(self.state_score, 0, (self.kalman.ld + self.kalman.p) * sizeof(double))
+        memset(self.state_score, 0, self.kalman.ld * sizeof(double))
+        memset(self.obs_score, 0, self.kalman.p * sizeof(double))
         memset(self.kalman.vectors, 0, 8 * self.kalman.ld * sizeof(double))
         series.undetermined = self.kalman.n_augmented > 0 and self.kalman.augmented.solved.n_flat > 0
         if not self.kalman.cancelled[0]:  # or the record is incomplete
@@ -89,7 +90,7 @@ cdef void regress_on_next(Smoother s, Kalman k, Py_ssize_t t) noexcept nogil:
     cdef double* gain = k.earlier
     cdef double precision
     factor_noise(k.state_cov.values + t * k.state_cov.stride, NULL, m, s.lower, s.noise)
-    memcpy(s.rows, k.forth, m * ld * sizeof(double))
+    memcpy(s.rows, k.forth.dense, m * ld * sizeof(double))
     memset(s.mixing, 0, m * ld * sizeof(double))
     memset(gain, 0, m * ld * sizeof(double))
     for i in range(m):
@@ -134,7 +135,7 @@ cdef inline bint smooth_step(Smoother s, Kalman k, Series* series, Py_ssize_t t,
         foresee(k.state_cov.values + (t - 4) * k.state_cov.stride, k.state_cov.stride)
         foresee(k.observation.values + (t - 4) * k.observation.stride, k.observation.stride)
     if not means_only:
-        sandwich(cov, cov, False, s.information, m, work, s.smoothed)
+        sandwich(cov, cov, s.information, m, work, s.smoothed)
         for i in range(m):
             regress |= s.smoothed[i * ld + i] > (1 - SHARP) * cov[i * ld + i]
             regress |= SHARP * cov[i * ld + i] * s.information[i * ld + i] > 1
@@ -147,7 +148,7 @@ cdef inline bint smooth_step(Smoother s, Kalman k, Series* series, Py_ssize_t t,
         combine(s.gain, shift, m, ld, spare)
         set_scaled(1, spare, shift, ld)
         copy_rows(s.sensitivity.conditional if t < k.n_augmented else out + m * m, m, m, m, s.smoothed, ld)
-        sandwich(k.earlier, s.gain, False, s.smoothed, m, work, s.smoothed)
+        sandwich(k.earlier, s.gain, s.smoothed, m, work, s.smoothed)
         add_scaled(1, s.smoothed, cov, m * ld)
     if not means_only:
         copy_rows(cov, ld, m, m, out, m)
@@ -172,7 +173,7 @@ cdef void start_augmented_step(Smoother s, Kalman k, Series* series, Py_ssize_t 
     if not means_only and t < k.n - 1:
         for i in range(m):
             s.state_score[i] += inner(s.sensitivity.slopes + i * ld, s.sensitivity.slopes + i * ld, ld)
-        move_slopes(&s.sensitivity, &k.augmented, k.back)
+        move_slopes(&s.sensitivity, &k.augmented, &k.back)
     if series.mean != NULL:
         add_effects(&k.augmented, effects_at(k, t), s.sensitivity.estimate, series.mean + t * m)
         if not means_only:
@@ -208,10 +209,10 @@ cdef inline bint steps(Smoother s, Kalman k, Series* series, bint means_only, Py
             if series.mean == NULL:
                 for i in range(m):
                     s.state_score[i] += r[i] * r[i] - information[i * ld + i]
-            combine(k.forth, r, height, ld, spare)
+            combine(k.forth.dense, r, height, ld, spare)
             set_scaled(1, spare, r, ld)
             if not (means_only or settled):
-                sandwich(k.back, k.forth, k.sparse, information, m, k.belief.work + 4 * ld, information)
+                propagate(k, &k.back, &k.forth, information, information)
             if series.mean != NULL:
                 streak = streak + 1 if smooth_step(s, k, series, t, means_only or settled, height, ld) else 0
                 if settled:
