@@ -7,6 +7,7 @@ import numpy as np
 
 from hbcore._checks import RngLike, as_flag, as_generator, as_integer, as_real, hint, listing
 from hbcore._labels import index_of
+from hbcore._native.statespace.state_space import with_unclear_rank
 from hbcore._report import Report, Reportable
 from hbcore._runtime import require_memory
 from hbcore.distributions.base import finite
@@ -23,6 +24,7 @@ from hbcore.statespace.matrices import (
     stationary_cov,
 )
 from hbcore.statespace.parts import Part, assemble
+from hbcore.statespace.passes import UNCLEAR_RANK
 from hbcore.statespace.results import FilterState, Forecast, States
 
 if TYPE_CHECKING:
@@ -162,7 +164,10 @@ class StateSpace(Reportable):
 
     def loglik(self, y: Any, *, inputs: Any = None, many: bool = False) -> Any:
         """The log-likelihood, without storing the states. NaN in y is a missing value."""
-        return self._pass(y, inputs, many)[0].loglik
+        last = self._pass(y, inputs, many)[0]
+        if with_unclear_rank(last._beliefs):
+            raise ValueError(UNCLEAR_RANK)
+        return last._by_series(last._loglik)
 
     def filter(self, y: Any, *, inputs: Any = None, many: bool = False) -> States:
         """Each state given the observations up to its own step."""

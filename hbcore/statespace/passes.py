@@ -18,6 +18,11 @@ T = TypeVar("T")
 _BRIEF_WORK = 3e7  # in multiplications: a few milliseconds, which need neither threads nor a watch for Ctrl-C
 _MOST_CANCELLATION = 1e11  # leaves about five digits
 
+UNCLEAR_RANK = (
+    "the observations are too few to tell the diffuse states apart, as with many harmonics over a small part of their "
+    "period; remove some states, or give them an initial_cov"
+)
+
 
 class Stretch:
     """Observations with their own steps' matrices, and with the inputs' effects worked out.

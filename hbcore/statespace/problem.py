@@ -9,7 +9,7 @@ from hbcore._native.statespace.state_space import Likelihood
 from hbcore.statespace.alignment import Span
 from hbcore.statespace.data import Labels
 from hbcore.statespace.matrices import stationary_cov
-from hbcore.statespace.passes import Stretch, call_kernels
+from hbcore.statespace.passes import UNCLEAR_RANK, Stretch, call_kernels
 
 if TYPE_CHECKING:
     from hbcore.statespace.model import StateSpace
@@ -42,10 +42,7 @@ class Problem:
         target = self.likelihood()
         call_kernels([partial(target.value, self.units)], [target], self.stretch.work)
         if target.unclear:
-            raise ValueError(
-                "the observations are too few to tell the diffuse states apart, as with many harmonics over a small "
-                "part of their period; remove some states, or give them an initial_cov"
-            )
+            raise ValueError(UNCLEAR_RANK)
 
     def _plausible_variances(self) -> np.ndarray:
         """For each diagonal place, one that would explain the changes between successive observations."""

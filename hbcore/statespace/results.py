@@ -8,6 +8,7 @@ from scipy.special import ndtri
 
 from hbcore._checks import as_integer, as_real
 from hbcore._labels import in_order_of
+from hbcore._native.statespace.state_space import with_unclear_rank
 from hbcore._protected import protected
 from hbcore._report import Report, Reportable, format_number
 from hbcore._runtime import require_memory
@@ -29,9 +30,7 @@ class Moments(Reportable, Saveable):
 
     def __init__(self, title: str, mean: np.ndarray, cov: np.ndarray, labels: Labels, columns: Any) -> None:
         self._title, self._mean, self._cov, self._labels, self._columns = title, mean, cov, labels, columns
-        self.mean = labels.table(mean, columns)
-        self.cov = labels.unstack(cov)
-        self.index = labels.index
+        vars(self).update(mean=labels.table(mean, columns), cov=labels.unstack(cov), index=labels.index)
 
     @property
     def sd(self) -> Any:
@@ -78,15 +77,14 @@ class States(Moments):
 
     def __init__(self, title: str, mean: np.ndarray, cov: np.ndarray, last: "FilterState") -> None:
         super().__init__(title, mean, cov, last._labels, last.model.state_names)
-        self.last = last
-        self.loglik = last.loglik
+        vars(self).update(last=last, loglik=last.loglik)
 
     def forecast(self, steps: int, *, inputs: Any = None, **matrices: Any) -> Forecast:
         """See `FilterState.forecast`."""
         return self.last.forecast(steps, inputs=inputs, **matrices)
 
     def _report(self) -> Report:
-        return super()._report().line(f"Log-likelihood {format_number(self.last._loglik.sum(), digits=7)}")
+        return super()._report().line(f"Log-likelihood {format_number(np.asarray(self.loglik).sum(), digits=7)}")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -113,12 +111,19 @@ class FilterState(Reportable, Saveable):
 
     @property
     def loglik(self) -> Any:
-        """Of all observations so far; one for each series, if there are many."""
+        """Of all observations so far, for each series. NaN while they are too few to tell the diffuse states apart."""
+        values = self._loglik
+        if unclear := with_unclear_rank(self._beliefs):
+            values = values.copy()
+            values[unclear] = np.nan
+        return self._by_series(values)
+
+    def _by_series(self, values: np.ndarray) -> Any:
         if self._labels.series is not None:
             import pandas as pd
 
-            return pd.Series(self._loglik, self._labels.series)
-        return self._loglik.copy() if self._labels.many else float(self._loglik[0])
+            return pd.Series(values, self._labels.series)
+        return values.copy() if self._labels.many else float(values[0])
 
     def update(self, y: Any, *, inputs: Any = None, **matrices: Any) -> "FilterState":
         """The state after one more step's observation. A matrix given by name replaces the model's for this step."""

@@ -134,12 +134,24 @@ def test_a_part_that_repeats_others_is_undetermined_and_changes_no_forecast(part
 def test_variances_are_refused_where_rounding_decides_the_rank(n):
     y, parts = np.random.default_rng(n).normal(size=n), (level(), seasonal(365.25, 0, harmonics=10))
     model = hb.StateSpace.from_parts(*parts)
-    for call in (model.fit, lambda y: model.sample(y, states=False)):
+    known = model.given(level=0.1, noise=1)
+    assert np.isnan(known.filter(y).loglik)
+    for call in (model.fit, known.loglik, lambda y: model.sample(y, states=False)):
         with pytest.raises(ValueError, match="too few to tell the diffuse states apart"):
             call(y)
     assert hb.StateSpace.from_parts(*parts, initial_cov=100).fit(y).converged
     unused = hb.StateSpace.from_parts(level(), regression(np.zeros(n), 0))
     assert_allclose(unused.fit(y).sd, hb.StateSpace.from_parts(level()).fit(y).sd, atol=1e-5)
+
+
+def test_a_stream_recovers_its_likelihood_once_the_rank_is_clear():
+    y = np.random.default_rng(1).normal(size=(2, 250))
+    y[0, 30:100] = np.nan
+    model = hb.StateSpace.from_parts(level(0), seasonal(365.25, 0, harmonics=6), noise_sd=1)
+    early = model.filter(y[:, :100], many=True).last
+    assert np.isnan(early.loglik).tolist() == [True, False]
+    want = least_squares(y[1], waves(np.arange(250), 365.25, 6), np.eye(250))[2]
+    assert_allclose(early.filter(y[:, 100:]).loglik, [model.loglik(y[0]), want], rtol=1e-9)
 
 
 def test_an_exact_pattern_of_harmonics_is_recovered():

@@ -42,6 +42,11 @@ cdef inline Py_ssize_t packed_size(Py_ssize_t m) noexcept nogil:
     return (3 * m + 8) * m
 
 
+cdef inline bint is_holding(const double* packed, Py_ssize_t m) noexcept nogil:
+    """Whether a packed belief has taken steps with coefficients b, and has not collapsed."""
+    return packed[packed_size(m) - 2 * m] >= 1
+
+
 cdef void place_augmented(Augmented* a, Py_ssize_t m, double* memory) noexcept nogil
 cdef void unpack(Augmented* a, const double* packed) noexcept nogil
 cdef void pack(const Augmented* a, bint active, double* packed) noexcept nogil

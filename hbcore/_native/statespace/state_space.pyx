@@ -18,7 +18,7 @@ from hbcore._native.mcmc.elliptical cimport Elliptical
 from hbcore._native.mcmc.sampler cimport Sampler
 from hbcore._native.mcmc.target cimport LOG_SD, Role, Target
 from hbcore._native.statespace.augmented cimport (Augmented, add_state_moments, augmented_size, has_unclear_rank,
-                                                  packed_size, place_augmented, unpack)
+                                                  is_holding, packed_size, place_augmented, solve, unpack)
 from hbcore._native.statespace.kalman cimport Kalman, Series
 from hbcore._native.statespace.scalar_kalman cimport scalar_backward, scalar_forward
 from hbcore._native.statespace.smoother cimport Smoother
@@ -50,6 +50,26 @@ def state_moments(beliefs):
         if augmented.running.size:
             add_state_moments(&augmented, data_of(mean) + index * m, data_of(cov) + index * m * m)
     return mean, cov
+
+
+def with_unclear_rank(beliefs):
+    """The numbers of the series for which rounding has chosen the diffuse directions that count as undetermined."""
+    cdef Py_ssize_t count = len(beliefs), m = beliefs.shape[2], index
+    cdef Arena arena = Arena()
+    cdef double* packed = arena.hold_doubles(beliefs, count * packed_size(m))
+    cdef Augmented augmented
+    augmented.m = 0
+    found = []
+    for index in range(count):
+        if is_holding(packed + index * packed_size(m), m):
+            PyErr_CheckSignals()
+            if augmented.m == 0:
+                place_augmented(&augmented, m, arena.doubles(augmented_size(padded_length(m))))
+            unpack(&augmented, packed + index * packed_size(m))
+            solve(&augmented)
+            if has_unclear_rank(&augmented):
+                found.append(index)
+    return found
 
 
 cdef class Batch:
