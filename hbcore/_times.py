@@ -1,9 +1,9 @@
-"""The step of some dates, periods or numbers: which period each falls in, and the labels of those that are absent.
+"""A pandas index as one series of times: which period each falls in, and the labels of those that are absent.
 
 Importing this module imports pandas.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,10 +13,9 @@ import pandas as pd
 
 from hbcore._checks import listing
 from hbcore._runtime import require_memory
+from hbcore._steps import JITTER, Step, days_into_month, even_step, nearest_on, possible_steps
 
-_JITTER = 0.1  # of a step, by which a gap may differ from a whole number of steps
 _DAY = pd.Timedelta(days=1)
-_MONDAY = np.datetime64("1970-01-05")
 _YEARS = range(1500, 2200)
 
 
@@ -68,8 +67,10 @@ def steps_of(times: pd.Index) -> Steps | None:
         if len(times) < 2:
             return None
         return _of_dates(times) if isinstance(times, pd.DatetimeIndex) else _of_clock(times)
-    found = _even(times.to_numpy()) if len(times) > 1 else None
-    return found and Steps(found[0], lambda k: pd.Index(times[-1] + found[1] * (k - found[0][-1])))
+    if len(times) < 2 or (found := _usual([even_step(np.diff(times.to_numpy()), JITTER)])) is None:
+        return None
+    numbers, step = found
+    return Steps(numbers, lambda k: pd.Index(times[-1] + step.size * (k - numbers[-1])))
 
 
 def in_time_order(index: pd.Index, name: str) -> tuple[pd.Index, np.ndarray | None]:
@@ -140,20 +141,13 @@ def _closes_at_night(times: pd.Index, steps: Steps) -> bool:
     return bool(per_day > 1.5 and times.hour.nunique() <= 0.75 * min(per_day, 24))
 
 
-def _even(values: np.ndarray) -> tuple[np.ndarray, Any] | None:
-    """The number of steps to each value, and the step: the least gap, if that is a usual one and divides the others."""
-    gaps = np.diff(values)
-    if not gaps.min() > 0 or not np.isfinite(gaps).all():
-        return None
-    least = gaps[gaps <= (1 + 4 * _JITTER) * gaps.min()]
-    excess = np.mean(least - gaps.min())
-    step = gaps.min() + (round(excess) if values.dtype.kind == "i" else excess)
-    counts = np.rint(gaps / step)
-    if np.abs(gaps / step - counts).max() > _JITTER or counts.sum() > 2**53:
-        return None
-    if 2 * len(least) < np.unique(counts, return_counts=True)[1].max():
-        return None
-    return np.r_[0, np.cumsum(counts)].astype(np.int64), step
+def _usual(steps: Iterable[Step | None]) -> tuple[np.ndarray, Step] | None:
+    """The first step that is itself a usual gap, after the number of such steps to each time."""
+    for step in filter(None, steps):
+        lengths, frequencies = np.unique(step.counts, return_counts=True)
+        if lengths[0] == 1 and 2 * frequencies[0] >= frequencies.max() and step.counts.sum(dtype=float) <= 2**53:
+            return np.r_[0, np.cumsum(step.counts)].astype(np.int64), step
+    return None
 
 
 def _inferred_frequency(times: pd.Index) -> Any:
@@ -174,21 +168,21 @@ def _on_frequency(times: pd.Index, freq: Any, numbers: np.ndarray) -> pd.Index:
 def _of_periods(times: pd.PeriodIndex) -> Steps | None:
     """The step is one period, unless the data keep to a multiple of it."""
     ordinals = times.asi8 - times.asi8[0]
-    found = _whole_steps(ordinals) if len(times) > 2 else None
-    step = found[1] if found else abs(times.freq.n)
+    found = _usual([even_step(np.diff(ordinals), 0)]) if len(times) > 2 else None
+    step = found[1].size if found else abs(times.freq.n)
     if (ordinals % step).any():
         return None
     return Steps(ordinals // step, lambda k: pd.PeriodIndex.from_ordinals(times.asi8[0] + step * k, freq=times.freq))
 
 
 def _of_clock(times: pd.Index) -> Steps | None:
-    if (found := _even(times.asi8)) is None:
+    if (found := _usual([even_step(np.diff(times.asi8), JITTER)])) is None:
         return None
     numbers, step = found
 
     def label(k: np.ndarray) -> pd.Index:
         before = np.searchsorted(numbers, k, side="right") - 1
-        return times[before] + (step * (k - numbers[before])).astype(f"m8[{times.unit}]")
+        return times[before] + (step.size * (k - numbers[before])).astype(f"m8[{times.unit}]")
 
     return Steps(numbers, label)
 
@@ -197,18 +191,17 @@ def _of_dates(times: pd.DatetimeIndex) -> Steps | None:
     local = times.tz_localize(None)
     elapsed = ((local - local[0]) / _DAY).to_numpy()
     days = np.rint(elapsed)
-    if np.abs(elapsed - days).max() > _JITTER or not (np.diff(days) > 0).all():
+    if np.abs(elapsed - days).max() > JITTER or not (np.diff(days) > 0).all():
         # A change of the clocks adds a gap of another length to whichever kind of time the data do not follow.
         by_wall = len(np.unique(np.diff(local.asi8))) < len(np.unique(np.diff(times.asi8)))
         if by_wall and (wall := _of_clock(local)) is not None:
             return Steps(wall.numbers, lambda k: _in_zone(wall.label(k), times))
         return _of_clock(times)
     dates = local[:1].to_numpy().astype("M8[D]") + days.astype(np.int64)
-    found = _monthly(dates, 0) or _weekly(dates) or _monthly(dates, 6) or _daily(dates)
-    if found is None:
+    if (found := _usual(possible_steps(dates[:-1], dates[1:], rough=True))) is None:
         return None
-    time_of_day, (numbers, dates_at) = local[0] - local[0].normalize(), found
-    return Steps(numbers, lambda k: _in_zone(pd.DatetimeIndex(dates_at(k)) + time_of_day, times))
+    time_of_day, (numbers, step) = local[0] - local[0].normalize(), found
+    return Steps(numbers, lambda k: _in_zone(pd.DatetimeIndex(_dates_at(k, step, dates)) + time_of_day, times))
 
 
 def _in_zone(local: pd.DatetimeIndex, like: pd.DatetimeIndex) -> pd.DatetimeIndex:
@@ -216,58 +209,19 @@ def _in_zone(local: pd.DatetimeIndex, like: pd.DatetimeIndex) -> pd.DatetimeInde
     return local.as_unit(like.unit).tz_localize(like.tz, ambiguous=earlier, nonexistent="shift_forward")
 
 
-Calendar = tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]  # as Steps, for NumPy's dates
-
-
-def _whole_steps(counts: np.ndarray) -> tuple[np.ndarray, int] | None:
-    found = _even(counts.astype(np.int64))
-    return found if found and not (np.diff(counts.astype(np.int64)) % found[1]).any() else None
-
-
-def _monthly(dates: np.ndarray, slack: int) -> Calendar | None:
-    """Dates within `slack` days of one distance from the start of their month, or from its end."""
-    months = dates.astype("M8[M]")
-    after, before = (dates - months).astype(int), (months + 1 - dates).astype(int)
-    if min(np.ptp(after), np.ptp(before)) > slack or (found := _whole_steps(months)) is None:
-        return None
-    from_end = np.ptp(before) < np.ptp(after) or (before == 1).all()
-    day = np.bincount(before if from_end else after).argmax()
-    on_weekdays = slack > 0 and np.is_busday(dates).all()
-
-    def dates_at(k: np.ndarray) -> np.ndarray:
-        month = months[0] + found[1] * k
-        start, end = month.astype("M8[D]"), (month + 1).astype("M8[D]")
-        chosen = np.clip(end - day if from_end else start + day, start, end - 1)
-        return np.busday_offset(chosen, 0, "modifiedfollowing") if on_weekdays else chosen
-
-    return found[0], dates_at
-
-
-def _weekly(dates: np.ndarray) -> Calendar | None:
-    """Dates on one weekday, but for some that a holiday has moved."""
-    days = (dates - _MONDAY).astype(np.int64)
-    tally = np.bincount(days % 7)
-    weeks = (days - tally.argmax() + 3) // 7
-    if tally.max() < 0.7 * len(dates) or (found := _whole_steps(weeks)) is None:
-        return None
-    return found[0], lambda k: _MONDAY + tally.argmax() + 7 * (weeks[0] + found[1] * k)
-
-
-def _daily(dates: np.ndarray) -> Calendar | None:
-    """The weekdays on which the data are never taken are no steps. A holiday is an absent step."""
-    tally = np.bincount((dates - _MONDAY).astype(np.int64) % 7, minlength=7)
-    weeks = []
-    if tally[tally > 0].min() >= max(3, tally.max() / 2) and not tally.all():
-        weeks.append(tally > 0)
-    if not tally[5:].any() and np.busday_count(dates[0], dates[-1], "Sat Sun"):
-        weeks.append(np.arange(7) < 5)
-    for week in weeks:
-        found = _whole_steps(np.busday_count(dates[0], dates, week))
-        if found and found[1] == 1:
-            return found[0], partial(_open_days, dates[0], week)
-    found = _whole_steps(dates)
-    return found and (found[0], lambda k: dates[0] + found[1] * k)
-
-
-def _open_days(first: np.datetime64, week: np.ndarray, numbers: np.ndarray) -> np.ndarray:
-    return np.busday_offset(first, numbers, weekmask=week)
+def _dates_at(numbers: np.ndarray, step: Step, dates: np.ndarray) -> np.ndarray:
+    """Those that are so many steps after the first of `dates`."""
+    if step.unit == "tick":
+        return dates[0] + step.size * numbers
+    if step.unit == "week":
+        return nearest_on(int(step.weekdays.argmax()), dates[0]) + 7 * step.size * numbers
+    if step.unit == "business day":
+        return np.busday_offset(dates[0], numbers, weekmask=step.weekdays)
+    since, until = days_into_month(dates)
+    months = dates[0].astype("M8[M]") + step.size * numbers
+    start, end = months.astype("M8[D]"), (months + 1).astype("M8[D]")
+    from_end = np.ptp(until) < np.ptp(since) or (until == 1).all()
+    usual = end - np.bincount(until).argmax() if from_end else start + np.bincount(since).argmax()
+    chosen = np.clip(usual, start, end - 1)
+    avoids_weekends = np.ptp(since) and np.ptp(until) and np.is_busday(dates).all()
+    return np.busday_offset(chosen, 0, "modifiedfollowing") if avoids_weekends else chosen

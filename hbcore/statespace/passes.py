@@ -71,7 +71,7 @@ class Stretch:
         beliefs, report = self._beliefs(start), np.empty((self.count, 4))
         work = self.work * (4 if smooth else 1)
         if work <= _BRIEF_WORK:
-            self.batch()[1].run(beliefs, report, smooth=smooth, **outputs)
+            finite = self.batch()[1].run(beliefs, report, smooth=smooth, **outputs)
         else:
             share = -(-self.count // available_cores())
             kalmans, calls = [], []
@@ -81,8 +81,8 @@ class Stretch:
                 parts = {name: values[series] for name, values in outputs.items()}
                 kalmans.append(kalman)
                 calls.append(partial(batch.run, beliefs[series], report[series], smooth=smooth, **parts))
-            call_kernels(calls, kalmans, work)
-        _check(report, _all_finite(beliefs) and (not smooth or _all_finite(outputs["mean"][:, 0])))
+            finite = all(call_kernels(calls, kalmans, work))
+        _check(report, finite)
         return report[:, 0], beliefs
 
     def moments(self) -> dict[str, np.ndarray]:
@@ -98,7 +98,7 @@ class Stretch:
         kalman, batch = self.batch()
         call = partial(batch.draw, self._beliefs(start), report, states, Stream(generator))
         call_kernels([call], [kalman], self.work * (draws + 1))
-        _check(report, _all_finite(states[:, :, 0]))
+        _check(report, bool(np.isfinite(states[:, :, 0]).all()))
         return states
 
     def _beliefs(self, start: np.ndarray) -> np.ndarray:
@@ -119,10 +119,6 @@ def _apply(matrices: np.ndarray, inputs: np.ndarray) -> np.ndarray:
     if len(matrices) == 1:
         return inputs @ matrices[0].T
     return np.einsum("tik,stk->sti", matrices[: inputs.shape[1]], inputs)
-
-
-def _all_finite(values: np.ndarray) -> bool:
-    return bool(np.count_nonzero(np.isfinite(values)) == values.size)  # on a few values, far quicker than all()
 
 
 def _check(report: np.ndarray, finite: bool) -> None:

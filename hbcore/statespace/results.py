@@ -28,6 +28,10 @@ _PRINTED_COLUMNS = 20
 class Moments(Reportable, Saveable):
     """A normal distribution at each step. `mean` and `sd` are DataFrames for pandas data; `cov` is an array."""
 
+    mean: Any
+    cov: np.ndarray
+    index: Any
+
     def __init__(self, title: str, mean: np.ndarray, cov: np.ndarray, labels: Labels, columns: Any) -> None:
         self._title, self._mean, self._cov, self._labels, self._columns = title, mean, cov, labels, columns
         vars(self).update(mean=labels.table(mean, columns), cov=labels.unstack(cov), index=labels.index)
@@ -74,6 +78,9 @@ class Forecast(Moments):
 @protected("last loglik")
 class States(Moments):
     """The states at each step, and the log-likelihood of the observations."""
+
+    last: "FilterState"
+    loglik: Any
 
     def __init__(self, title: str, mean: np.ndarray, cov: np.ndarray, last: "FilterState") -> None:
         super().__init__(title, mean, cov, last._labels, last.model.state_names)

@@ -5,7 +5,7 @@ log-likelihood, its first impossible step, whether a state is undetermined, and 
 """
 
 from cpython.exc cimport PyErr_CheckSignals
-from libc.math cimport INFINITY
+from libc.math cimport INFINITY, isfinite
 from libc.string cimport memcpy
 
 from hbcore._native.base.arena cimport Arena, data_of
@@ -95,10 +95,13 @@ cdef class Batch:
                       belief, NULL, NULL, NULL, 0, -1, False, 0)
 
     def run(self, beliefs, report, mean=None, cov=None, ahead=None, bint smooth=False):
-        """Filter each series from its belief, which becomes the final one, and fill the arrays that are given."""
+        """Filter each series from its belief, which becomes the final one, and fill the arrays that are given.
+
+        False if a final belief, or a first smoothed mean, has overflowed.
+        """
         cdef Kalman k = self.kalman
         cdef Py_ssize_t n = k.n, m = k.m, index
-        cdef bint scalar = k.is_scalar() and ahead is None
+        cdef bint scalar = k.is_scalar() and ahead is None, finite = True
         cdef Smoother smoother = Smoother(k) if smooth and not scalar else None
         cdef double* starts = self.hold(beliefs, self.belief_size)
         cdef double* rows = self.hold(report, 4)
@@ -120,6 +123,8 @@ cdef class Batch:
                 else:
                     k.forward(&series, NULL, False, 0)
                 write_report(&series, rows + 4 * index)
+                finite &= all_finite(series.belief, self.belief_size) and (not smooth or all_finite(series.mean, m))
+        return finite
 
     def draw(self, beliefs, report, out, Stream stream not None):
         """Fill `out`, shaped (draw, series, step, state), with joint draws of the states."""
@@ -141,6 +146,14 @@ cdef class Batch:
                     smoother.draw(&series, &stream.state, draw > 0)
                     if draw == 0:
                         write_report(&series, rows + 4 * index)
+
+
+cdef inline bint all_finite(const double* values, Py_ssize_t n) noexcept nogil:
+    cdef Py_ssize_t i
+    for i in range(n):
+        if not isfinite(values[i]):
+            return False
+    return True
 
 
 cdef inline void write_report(const Series* series, double* row) noexcept nogil:

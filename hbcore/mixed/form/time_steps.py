@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from hbcore.formula.factor import Factor, as_factor
+from hbcore._steps import DAY, months_between, possible_steps, whole_months_apart
+from hbcore.formula.factor import Factor
 from hbcore.formula.times import has_zone, kind_of_times, local_times, measured, zone_of
 from hbcore.formula.values import Memo, numeric
 
-_DAY = np.timedelta64(1, "D")
 _DAYS_A_MONTH = 365.2425 / 12
 _UNITS = {"D": "day", "h": "hour", "m": "minute", "s": "second", "ms": "millisecond", "us": "microsecond"}
 
@@ -66,7 +66,7 @@ def _without_zone(times: Factor, step: Memo) -> Factor:
 def _values(times: Factor) -> np.ndarray:
     """Of each level. Months and years have no fixed length, so they are held as days."""
     values = measured(times.levels)
-    return values + 0 * _DAY if values.dtype.kind == "M" else values
+    return values + 0 * DAY if values.dtype.kind == "M" else values
 
 
 def _neighbours(values: np.ndarray, codes: np.ndarray, subjects: Factor | None) -> tuple[np.ndarray, ...]:
@@ -84,21 +84,18 @@ def _step_between(earlier: np.ndarray, later: np.ndarray) -> tuple[tuple[int, bo
     gaps = later - earlier
     if not len(gaps) or not gaps.astype(bool).all():  # `Records` names the fault
         return (-1, False), {"unit": "period" if gaps.dtype.kind == "i" else "D", "size": 1}
-    gaps = as_factor(gaps.view(np.int64)).levels.view(gaps.dtype)
-    is_even = not (gaps % gaps.min()).astype(bool).any()
+    in_days = gaps.dtype.kind == "i" or not (gaps % DAY).astype(bool).any()
+    for step in possible_steps(earlier, later):
+        if gaps.dtype.kind == "i":
+            return (1, True), {"unit": "period", "size": int(step.size)}
+        if step.unit == "tick":
+            unit = next((unit for unit in _UNITS if not step.size % _one(unit)), "us")
+            return (1, in_days), {"unit": unit, "size": float(step.size / _one(unit))}
+        if step.unit == "month" or np.mean(step.counts == 1) > 0.5:  # visits may merely avoid weekends
+            return (2, True), {"unit": step.unit, "size": int(step.size)}
     if gaps.dtype.kind == "i":
-        return (1, True), {"unit": "period", "size": int(gaps.min()) if is_even else 1}
-    in_days = not (gaps % _DAY).astype(bool).any()
-    if in_days and later.dtype.kind == "M":
-        if gaps.min() > 20 * _DAY and _whole_months_apart(earlier, later).all():
-            months = _gaps(earlier, later, "month").astype(int)
-            return (2, True), {"unit": "month", "size": 1 if (months % months.min()).any() else int(months.min())}
-        if gaps.max() > 2 * _DAY and _on_business_days(earlier.astype("M8[D]"), later.astype("M8[D]")):
-            return (2, True), {"unit": "business day", "size": 1}
-    if is_even:
-        unit = next((unit for unit in _UNITS if not gaps.min() % _one(unit)), "us")
-        return (1, in_days), {"unit": unit, "size": float(gaps.min() / _one(unit))}
-    typical = np.sort(later - earlier)[len(later) // 2]
+        return (1, True), {"unit": "period", "size": 1}
+    typical = np.sort(gaps)[len(gaps) // 2]
     return (0, in_days), {"unit": next((unit for unit in _UNITS if typical >= _one(unit)), "us"), "size": 1}
 
 
@@ -106,36 +103,16 @@ def _one(unit: Any) -> np.timedelta64:
     return np.timedelta64(1, unit)
 
 
-def _on_business_days(earlier: np.ndarray, later: np.ndarray) -> bool:
-    """Visits that merely avoid weekends are not a series of business days, so most gaps must be of one."""
-    if not (np.is_busday(earlier).all() and np.is_busday(later).all()):
-        return False
-    counts = np.busday_count(earlier, later)
-    return bool(np.mean(counts == 1) > 0.5 and (counts != (later - earlier) / _DAY).any())
-
-
-def _whole_months_apart(earlier: np.ndarray, later: np.ndarray) -> np.ndarray:
-    """On one day of the month, or the last of a month too short for it; or both the first or last business day."""
-    days = np.stack([earlier, later]).astype("M8[D]")
-    months = days.astype("M8[M]")
-    firsts, lasts = months.astype("M8[D]"), (months + 1).astype("M8[D]") - _DAY
-    dates = days - firsts
-    alike = (dates[0] == dates[1]) | ((days == lasts) & (dates <= dates[::-1])).any(axis=0)
-    alike |= (days == np.busday_offset(firsts, 0, "forward")).all(axis=0)
-    alike |= (days == np.busday_offset(lasts, 0, "backward")).all(axis=0)
-    return alike & (months[0] != months[1])
-
-
 def _gaps(earlier: np.ndarray, later: np.ndarray, unit: str) -> np.ndarray:
     """New times that do not keep to the calendar of the model's are a fraction of a step apart."""
     if unit == "period":
         return later - earlier
     if unit == "month":
-        months = (later.astype("M8[M]") - earlier.astype("M8[M]")).astype(float)
-        return np.where(_whole_months_apart(earlier, later), months, (later - earlier) / _DAY / _DAYS_A_MONTH)
+        months = months_between(earlier, later)
+        return np.where(whole_months_apart(earlier, later), months, (later - earlier) / DAY / _DAYS_A_MONTH)
     if unit == "business day":
         days = np.stack([earlier, later]).astype("M8[D]")
         if not np.is_busday(days).all():
             raise ValueError(f"the model counts business days, but {days[~np.is_busday(days)][0]} is on a weekend")
-        return np.busday_count(*days) + ((later - earlier) - (days[1] - days[0])) / _DAY
+        return np.busday_count(*days) + ((later - earlier) - (days[1] - days[0])) / DAY
     return (later - earlier) / _one(unit)
