@@ -5,6 +5,8 @@ import re
 import subprocess
 import sys
 import tomllib
+from collections import defaultdict
+from functools import cache
 from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
@@ -31,6 +33,7 @@ MIXED_PARTS = [
     *("__init__", "model", "sampling", "posterior", "fit", "statement", "chunks"),
     *("inference", "analysis", "fitting", "engines", "priors", "parameters", "families", "form", "equations"),
 ]
+MIXED_FOLDERS = {"mme", "families", "fitting", "moves"}  # of hbcore._native
 CYTHON_IMPORT = re.compile(r"^\s*(?:from\s+([\w.]+)\s+c?import\s+\(?\s*(\w+)|c?import\s+([\w.]+))", re.MULTILINE)
 
 
@@ -84,14 +87,37 @@ def test_imports_run_one_way_within_mixed():
     assert wrong == {("chunks", "model"): "chunks.py"}  # `CrossProducts.model` hands over to the model
 
 
-def test_imports_run_one_way_within_hierarchy():
-    prefix = "hbcore.hierarchy."
-    imported = {
-        path.stem: {name.split(".")[2] for name in imports_of(path) if name.startswith(prefix)}
-        for path in (PACKAGE / "hierarchy").glob("*.py")
-    }
-    order = list(TopologicalSorter(imported).static_order())  # it raises at a circle
-    assert order.index("ops") < order.index("nodes") < order.index("model")
+@cache
+def import_graph():
+    """For each module, those that it imports in any way. A .pyx and its .pxd are one module."""
+    paths = [path for path in PACKAGE.rglob("*.p[xy]*") if path.suffix in (".py", ".pyx", ".pxd")]
+    modules = {path: path.relative_to(PACKAGE.parent).with_suffix("").parts for path in paths}
+    modules = {path: ".".join(parts).removesuffix(".__init__") for path, parts in modules.items()}
+    graph = {module: set() for module in modules.values()}
+    for path, module in modules.items():
+        for name in imports_of(path):
+            while name and name not in graph:
+                name = name.rpartition(".")[0]
+            graph[module] |= {name} - {"", module}
+    graph["hbcore._saveable"] = {name for name in graph["hbcore._saveable"] if not name.startswith("hbcore.storage")}
+    return graph
+
+
+def test_no_modules_import_in_a_circle():
+    graph = {module: names for module, names in import_graph().items() if not module.startswith("hbcore.mixed")}
+    order = list(TopologicalSorter(graph).static_order())  # it raises at a circle, and names it
+    assert order.index("hbcore.hierarchy.ops") < order.index("hbcore.hierarchy.model")
+
+
+def test_the_compiled_folders_import_one_way():
+    folders = defaultdict(set)
+    for module, names in import_graph().items():
+        if module.startswith("hbcore._native."):
+            own = module.split(".")[2]
+            folders[own] |= {name.split(".")[2] for name in names if name.startswith("hbcore._native.")} - {own}
+    order = list(TopologicalSorter(folders).static_order())
+    assert order.index("base") < order.index("linalg") < order.index("mme")
+    assert not any(folders[shared] & MIXED_FOLDERS for shared in folders.keys() - MIXED_FOLDERS)
 
 
 def test_array_work_does_not_import_pandas():

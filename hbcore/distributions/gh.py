@@ -101,7 +101,7 @@ class GH(GIGFamily):
         """
         from .gh_fit import fit_gh
 
-        return fit_gh(x, family, symmetric, lam, univariate=True)
+        return fit_gh(GH, x, family, symmetric, lam)
 
     @staticmethod
     def sample_posterior(x: ArrayLike, draws: int = 1000, **options: Any) -> "Posterior":
@@ -112,7 +112,7 @@ class GH(GIGFamily):
         """
         from .gh_posterior import sample_gh
 
-        return sample_gh(x, True, draws=draws, **options)
+        return sample_gh(GH, x, draws=draws, **options)
 
     def logpdf(self, x: ArrayLike) -> Values:
         if self.batch_shape or isinstance(x, float):

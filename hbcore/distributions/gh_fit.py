@@ -8,14 +8,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._runtime import single_blas_thread
-from .base import Values
+from .base import Continuous, Values
 from .fitting import Fit, checksum, covariance_of, root_or_nan
-from .gh import GH
 from .gh_likelihood import GHPoint, shape_basis, unimodular_root
 from .gh_limit import LimitPoint, near_limits
 from .gh_problem import Family, Sample
 from .labels import column_names
-from .multivariate_gh import MultivariateGH
 from .newton import Chart, Model, has_converged, maximise, onto_edges
 
 _FEW_ROWS = 200  # for each dimension; with so few, maxima of quite different shapes can compete
@@ -156,14 +154,16 @@ def _standard_errors(point: GHPoint, estimated: np.ndarray, sample: Sample, at_l
     return {"lam": lam, "chi": chi, "psi": psi, "mu": mu, "beta": beta, "dispersion": dispersion}
 
 
-def _refuse_flat_columns(dist: MultivariateGH, sample: Sample) -> None:
+def _refuse_flat_columns(dist: Any, sample: Sample) -> None:
     """The bound on chi cannot stop the distribution from collapsing onto the plane of one column's tied values."""
     for j in np.flatnonzero(np.mean(sample.data == np.median(sample.data, axis=0), axis=0) > 0.5):
         if np.ptp(dist.marginal(j).interval(0.5)) < 1e-3 * sample.spread[j]:
             raise ValueError(f"column {j} of x holds one value so often that the likelihood has no maximum; drop it")
 
 
-def fit_gh(x: ArrayLike, family_name: str, symmetric: bool, lam: float | None, univariate: bool) -> Fit[Any]:
+def fit_gh(kind: type, x: ArrayLike, family_name: str, symmetric: bool, lam: float | None) -> Fit[Any]:
+    """`kind` is the class GH or MultivariateGH."""
+    univariate = issubclass(kind, Continuous)
     with single_blas_thread():
         sample = Sample(x, univariate)
         d = sample.dimension
@@ -176,12 +176,10 @@ def fit_gh(x: ArrayLike, family_name: str, symmetric: bool, lam: float | None, u
         mixing = point.mixing * [1, scale**2, scale**-2]
         mu, beta = sample.centre + scale * sample.root @ point.mu, sample.root @ point.beta / scale
         lam, chi, psi = mixing.tolist()
-        dist = (
-            GH(lam, chi, psi, mu[0], beta[0])
-            if univariate
-            else MultivariateGH(lam, chi, psi, mu, beta, root @ root.T, column_names(x))
-        )
-        if isinstance(dist, MultivariateGH):
+        if univariate:
+            dist = kind(lam, chi, psi, mu[0], beta[0])
+        else:
+            dist = kind(lam, chi, psi, mu, beta, root @ root.T, column_names(x))
             _refuse_flat_columns(dist, sample)
         loglik = float(dist.logpdf(sample.data).sum())
     n_parameters = int(chart.free.sum()) + d * (2 - family.symmetric) + d * (d + 1) // 2 - 1

@@ -14,12 +14,10 @@ from .._report import Report
 from ..mcmc import ChainOptions, Posterior, Run, Source, Variable, run_chains
 from ..mcmc.source import MakeSampler
 from .base import Continuous, Distribution, numbers
-from .gh import GH
 from .gh_problem import Family, Sample
 from .half_line import HalfStudentT
 from .labels import checked_names, column_names
 from .multivariate import InverseWishart
-from .multivariate_gh import MultivariateGH
 from .priors import as_priors
 from .real_line import Normal, StudentT
 
@@ -33,23 +31,21 @@ class GHPosterior(Posterior):
     def __init__(self, run: Run, source: "GHSource") -> None:
         super().__init__(run, source)
         self.family, self.priors = source.family.name, dict(source.priors)
-        self._components = source.names
+        self._kind, self._components = source.kind, source.names
 
     @property
-    def dist(self) -> GH | MultivariateGH:
-        """One distribution for each draw, shaped (chain, draw), so that any of its methods gives posterior draws."""
+    def dist(self) -> Any:
+        """A GH or MultivariateGH for each draw, shaped (chain, draw), so that its methods give posterior draws."""
         values = {name: self[name] for name in ("lam", "chi", "psi", "mu", "beta")}
         if self["mu"].ndim == 2:
-            return GH(**values)
-        return MultivariateGH(**values, dispersion=self["dispersion"], names=self._components)
+            return self._kind(**values)
+        return self._kind(**values, dispersion=self["dispersion"], names=self._components)
 
     def simulate(self, n: int = 1, *, rng: RngLike = None) -> np.ndarray:
         """New observations from the posterior predictive distribution, each under one of n evenly spaced draws."""
-        distribution, (chains, draws) = self.dist, self._shape()
+        dist, (chains, draws) = self.dist, self._shape()
         places = np.divmod(np.arange(as_integer("n", n, minimum=1)) * (chains * draws) // n, draws)
-        return distribution.replace(**{name: values[places] for name, values in distribution.parameters.items()}).rvs(
-            rng=rng
-        )
+        return dist.replace(**{name: values[places] for name, values in dist.parameters.items()}).rvs(rng=rng)
 
     def _header(self) -> Report:
         report = Report().heading(f"Posterior of a GH distribution, family {self.family}")
@@ -123,16 +119,19 @@ class _Setup:
 
 
 class GHSource(Source):
+    """`kind` is the class GH or MultivariateGH."""
+
     def __init__(
         self,
+        kind: type,
         x: ArrayLike,
-        univariate: bool,
         family: str,
         symmetric: bool,
         lam: float | None,
         priors: Any,
         names: Any = None,
     ) -> None:
+        self.kind, univariate = kind, issubclass(kind, Continuous)
         self.sample = Sample(numbers("x", x).copy(), univariate)  # a posterior outlives the call
         self.names = None if univariate else checked_names(names or column_names(x), self.sample.dimension)
         self.family = Family.chosen(family, symmetric, lam, self.sample.dimension)
@@ -167,8 +166,8 @@ class GHSource(Source):
 
 
 def sample_gh(
+    kind: type,
     x: ArrayLike,
-    univariate: bool,
     *,
     family: str = "gh",
     symmetric: bool = False,
@@ -179,4 +178,4 @@ def sample_gh(
     **options: Unpack[ChainOptions],
 ) -> GHPosterior:
     options.setdefault("latent_memory", 32e6)
-    return run_chains(GHSource(x, univariate, family, symmetric, lam, priors), draws, warmup, **options)
+    return run_chains(GHSource(kind, x, family, symmetric, lam, priors), draws, warmup, **options)

@@ -97,7 +97,7 @@ class GIG(GIGFamily):
         """Maximum likelihood, the gamma and inverse-gamma edges included. A given `lam` is held fixed."""
         from .gig_fit import fit_gig
 
-        return fit_gig(x, lam)
+        return fit_gig(GIG, x, lam)
 
     def _cumulant(self, order: int) -> Values:
         return _arrays.gig_cumulant(self.lam, self.chi, self.psi, order)

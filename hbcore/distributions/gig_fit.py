@@ -1,16 +1,18 @@
 """Maximum likelihood for the GIG distribution: an exponential family, so its log-likelihood is concave."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import Self
+from typing import Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from .._checks import as_real
-from .base import Values, require
+from .base import Continuous, Values, require
 from .fitting import Fit, covariance_of, is_proper, normaliser, observations, root_or_nan
-from .gig import GIG
 from .newton import Chart, has_converged, maximise, onto_edges
+
+C = TypeVar("C", bound=Continuous)
 
 
 class _Point:
@@ -45,7 +47,8 @@ def _standard_errors(point: _Point, free: np.ndarray, units: np.ndarray) -> dict
     return dict(zip(("lam", "chi", "psi"), units * root_or_nan(np.diag(cov)), strict=True))
 
 
-def fit_gig(x: ArrayLike, lam: float | None) -> Fit[GIG]:
+def fit_gig(kind: Callable[..., C], x: ArrayLike, lam: float | None) -> Fit[C]:
+    """`kind` is the class GIG."""
     data = observations(x, 1)
     require(data > 0, "x", data, "positive")
     logs = np.log(data)
@@ -61,6 +64,6 @@ def fit_gig(x: ArrayLike, lam: float | None) -> Fit[GIG]:
     model = maximise(_Point((-shift, spread, len(data)), start), chart)
     point, converged = onto_edges(model.point, chart), has_converged(model)
     units = point.units * np.exp([0, centre + shift, -centre - shift])
-    dist = GIG(*point.mixing * units)
+    dist = kind(*point.mixing * units)
     errors = partial(_standard_errors, point, chart.free, units)
     return Fit(dist, float(dist.logpdf(data).sum()), len(data), int(chart.free.sum()), converged, "gig", errors)

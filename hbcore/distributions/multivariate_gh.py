@@ -83,14 +83,14 @@ class MultivariateGH(Whitening):
         """Maximum likelihood from one observation a row, as `GH.fit`. The dispersion has determinant 1."""
         from .gh_fit import fit_gh
 
-        return fit_gh(x, family, symmetric, lam, univariate=False)
+        return fit_gh(MultivariateGH, x, family, symmetric, lam)
 
     @staticmethod
     def sample_posterior(x: ArrayLike, draws: int = 1000, **options: Any) -> "Posterior":
         """The Bayesian fit, by data augmentation. The options are those of `GH.sample_posterior`."""
         from .gh_posterior import sample_gh
 
-        return sample_gh(x, False, draws=draws, **options)
+        return sample_gh(MultivariateGH, x, draws=draws, **options)
 
     @property
     def dimension(self) -> int:

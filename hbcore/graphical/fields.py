@@ -16,7 +16,7 @@ from hbcore._report import Report, Reportable
 from hbcore._runtime import require_memory
 from hbcore.distributions.base import finite
 from hbcore.graphical.junction import JunctionTree
-from hbcore.mcmc import ChainOptions, Posterior, Source, Variable, run_chains
+from hbcore.mcmc import ChainOptions, Posterior, Run, Source, Variable, run_chains
 from hbcore.mcmc.source import MakeSampler
 from hbcore.relations.graphs import edges_of, is_matrix, weight_matrix
 
@@ -139,6 +139,9 @@ class FieldSource(Source):
     def prepare(self) -> MakeSampler:
         field = self.field
         return lambda stream: PottsSampler(stream, field._bonds, field._field, field._shift, field._spins)
+
+    def posterior(self, run: Run) -> Posterior:
+        return Posterior(run, self)
 
 
 class Potts(_Field):

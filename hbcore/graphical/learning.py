@@ -1,8 +1,8 @@
 """The tables of a Bayesian network, from complete or incomplete data."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from scipy import special
@@ -11,7 +11,7 @@ from hbcore._checks import RngLike, as_generator
 from hbcore._fits import Fitted
 from hbcore._labels import by_name
 from hbcore._protected import protected
-from hbcore._report import Report
+from hbcore._report import Report, Reportable
 from hbcore.distributions import Dirichlet
 from hbcore.distributions.base import non_negative
 from hbcore.distributions.compound import log_multivariate_beta
@@ -19,21 +19,22 @@ from hbcore.formula.table import Table
 from hbcore.graphical.cases import Cases
 from hbcore.graphical.em import best_start, check_effort, climb
 from hbcore.graphical.junction import JunctionTree
-from hbcore.graphical.network import BayesianNetwork
 from hbcore.graphical.structure import position
+
+Network = TypeVar("Network", bound=Reportable)
 
 _N_STARTS = 20
 
 
 @protected("counts history")
 @dataclass(frozen=True, eq=False, repr=False)
-class NetworkFit(Fitted):
+class NetworkFit(Fitted, Generic[Network]):
     """The `network` holds (counts + prior) / total, which for complete data is the posterior mean.
 
     `history` is EM's objective at each step: the log-likelihood plus the sum of prior count times log probability.
     """
 
-    network: BayesianNetwork
+    network: Network
     counts: dict[Any, np.ndarray]  # expected, if values are missing
     loglik: float
     history: np.ndarray
@@ -56,13 +57,8 @@ class NetworkFit(Fitted):
     @property
     def log_evidence(self) -> float:
         """The log-probability of the cases, in their order, with the tables integrated out."""
-        distributions = zip(self.posterior.values(), self._prior.values(), strict=True)
-        return float(
-            sum(
-                np.sum(log_multivariate_beta(distribution.alpha) - log_multivariate_beta(a))
-                for distribution, a in distributions
-            )
-        )
+        pairs = zip(self.posterior.values(), self._prior.values(), strict=True)
+        return float(sum(np.sum(log_multivariate_beta(after.alpha) - log_multivariate_beta(a)) for after, a in pairs))
 
     def _report(self) -> Report:
         steps = "" if self._complete else f" after {len(self.history) - 1:,} EM steps"
@@ -85,6 +81,7 @@ def _prior_of(node: Any, prior_count: Any, counts: np.ndarray, levels: list[Any]
 
 
 def learn(
+    make_network: Callable[..., Network],
     parents: dict[Any, tuple[Any, ...]],
     data: Any,
     counts: str | None,
@@ -93,7 +90,7 @@ def learn(
     rng: RngLike,
     tolerance: float,
     max_iterations: int,
-) -> NetworkFit:
+) -> NetworkFit[Network]:
     effort, generator, names = check_effort(tolerance, max_iterations), as_generator(rng), list(parents)
     index = {node: v for v, node in enumerate(names)}
     for node in states:
@@ -132,6 +129,6 @@ def learn(
             start = best_start(step, (normalised(generator.exponential(size=len(seen))) for _ in range(_N_STARTS)))
         theta, history, converged = climb(step, start, *effort)
         expected = seen + tree.expected_counts(theta, rows, weights)[1]
-    network = BayesianNetwork(parents, by_node(theta), dict(zip(names, cases.levels, strict=True)))
+    network = make_network(parents, by_node(theta), dict(zip(names, cases.levels, strict=True)))
     loglik = float(history[-1] - special.xlogy(alpha, theta).sum())
     return NetworkFit(network, by_node(expected), loglik, history, converged, _prior=prior, _complete=complete)

@@ -138,7 +138,7 @@ class BayesianNetwork(Reportable):
         rng: RngLike = None,
         tolerance: float = 1e-8,
         max_iterations: int = 10_000,
-    ) -> "NetworkFit":
+    ) -> "NetworkFit[BayesianNetwork]":
         """Tables from data, by EM if values are missing. A node with `states` and no column is hidden.
 
         `prior_count` cases are spread evenly over each table; a dict gives each node's Dirichlet parameters instead.
@@ -146,7 +146,9 @@ class BayesianNetwork(Reportable):
         """
         from hbcore.graphical.learning import learn
 
-        return learn(parents_of(graph), data, counts, states or {}, prior_count, rng, tolerance, max_iterations)
+        return learn(
+            BayesianNetwork, parents_of(graph), data, counts, states or {}, prior_count, rng, tolerance, max_iterations
+        )
 
     def _case(self, given: Evidence) -> dict[int, int]:
         if not isinstance(given, Mapping | None):

@@ -16,7 +16,7 @@ from hbcore.hierarchy.sampling import Setup
 from hbcore.hierarchy.tape import Function
 from hbcore.mcmc import Posterior, Run, Variable, run_chains
 from hbcore.mcmc.modes import Mode, stretches
-from hbcore.mcmc.source import PlainSource
+from hbcore.mcmc.posterior import PlainSource
 
 _WARMUP = 500
 _CHAINS = 8

@@ -1,17 +1,15 @@
 """A posterior as ArviZ holds one."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from hbcore._extras import optional
-
-if TYPE_CHECKING:
-    from hbcore.mcmc.posterior import Posterior
+from hbcore.mcmc.draws import Draws
 
 
-def to_arviz(post: "Posterior", names: Sequence[str], log_likelihood: bool) -> Any:
+def to_arviz(post: Draws, names: Sequence[str], log_likelihood: bool) -> Any:
     """The groups are built as xarray datasets, which both generations of ArviZ take; their `from_dict`s differ."""
     arviz, xarray = optional("arviz", "to_arviz"), optional("xarray", "to_arviz")
     step = max(map(post.thinning, post.names if log_likelihood else names), default=1)

@@ -15,18 +15,17 @@ from hbcore._checks import listing
 from hbcore._extras import optional
 from hbcore._runtime import warn
 from hbcore.mcmc.diagnostics import diagnose, map_quantities
+from hbcore.mcmc.draws import Draws
 from hbcore.mcmc.export import as_coordinate
 from hbcore.mcmc.quantiles import ENOUGH_FOR_MEANS
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from hbcore.mcmc.posterior import Posterior
-
 _SHORTEST_TAIL = 5
 
 
-def leave_one_out(post: "Posterior") -> Any:
+def leave_one_out(post: Draws) -> Any:
     """An `ELPDData` that answers to the names of ArviZ 0.x and of 1.x."""
     arviz, xarray = optional("arviz", "loo"), optional("xarray", "loo")
     _, axes, _, log_likelihood = post._pointwise()
@@ -62,7 +61,7 @@ def leave_one_out(post: "Posterior") -> Any:
     return result
 
 
-def _efficiency(post: "Posterior", draws: int) -> float:
+def _efficiency(post: Draws, draws: int) -> float:
     """The effective share of the draws in use, averaged over all entries of the posterior."""
     sizes, total = [], post._shape()[1]
     for name in post.names:

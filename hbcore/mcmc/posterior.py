@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import numpy as np
 
-from hbcore._checks import RngLike, UnknownNameError, as_choice, as_flag, as_names, as_real, hint, listing, numbers
+from hbcore._checks import RngLike, as_flag, as_names, as_real, listing, numbers
 from hbcore._labels import by_name
 from hbcore._report import Report, Reportable, format_number
 from hbcore._saveable import Saveable
@@ -20,10 +20,11 @@ from hbcore.mcmc.diagnostics import (
     map_quantities,
     poorly_mixed,
 )
+from hbcore.mcmc.draws import Draws
 from hbcore.mcmc.evidence import Estimate, LogJoint, bridge_sampling
 from hbcore.mcmc.quantiles import ENOUGH_FOR_LIMITS, ENOUGH_FOR_MEANS, MANY_DRAWS, sorted_quantiles
 from hbcore.mcmc.run import Run
-from hbcore.mcmc.source import Source
+from hbcore.mcmc.source import MakeSampler, Source
 from hbcore.mcmc.variable import Variable
 
 if TYPE_CHECKING:
@@ -50,25 +51,20 @@ def _quantiles(probabilities: Sequence[float], unbounded: bool, batch: np.ndarra
     return sorted_quantiles(np.sort(rows), probabilities, unbounded=unbounded).T  # a SIMD sort beats selecting several
 
 
-class Posterior(Reportable, Saveable):
+class Posterior(Draws, Reportable, Saveable):
     """Draws from a posterior, by name: `post[name]` is a read-only array shaped (chain, draw, ...).
 
     A model's own subclass passes the `Run` and its `Source` on to this constructor, and may override `_header`.
     """
 
     def __init__(self, run: Run, source: Source | None = None) -> None:
-        self._run, self._source = run, source
-        self._variables = {variable.name: variable for variable in run.variables}
+        super().__init__(run)
+        self._source = source
         self._diagnosed: dict[str, np.ndarray] = {}
         self._means: dict[str, np.ndarray] = {}  # or predicting one row would read every draw
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_repeated"}
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        """Of the variables, each of which is a key: `post[name]`."""
-        return tuple(self._variables)
 
     @property
     def complete(self) -> bool:
@@ -81,38 +77,9 @@ class Posterior(Reportable, Saveable):
         return dict(self._run.settings)
 
     @property
-    def version(self) -> str:
-        """The version of hbcore that made the draws."""
-        return self._run.version
-
-    @property
     def seconds(self) -> float | None:
         """How long the chains ran, warm-up included."""
         return self._run.seconds
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._variables
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._variables)
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        """The draws of a variable, as "beta", or of one entry as a summary labels it, as "beta[Days]"."""
-        if isinstance(name, str) and name not in self and (variable := self._owner(name)) is not None:
-            labels = variable.row_labels(np.arange(math.prod(variable.shape)))
-            entry = labels.index(as_choice("an entry", name, labels))
-            return self[variable.name].reshape(*self[variable.name].shape[:2], len(labels))[..., entry]
-        view = self._run.draws[self._variable(name).name].view()
-        view.flags.writeable = False  # the diagnostics are cached
-        return view
-
-    def labels(self, name: str) -> list[list[Any]]:
-        """The labels along each axis of a variable, after chain and draw."""
-        return [list(axis) for axis in self._variable(name).axis_labels()]
-
-    def thinning(self, name: str) -> int:
-        """The t for which `post[name]` lines up with `post[parameter][:, ::t]`. It is 1 unless memory was short."""
-        return self._run.latent_thin if self._variable(name).latent else 1
 
     def mean(self, name: str) -> np.ndarray:
         """The posterior mean over every draw, kept or not."""
@@ -202,14 +169,6 @@ class Posterior(Reportable, Saveable):
         chosen = self.names if names is None else as_names(names)
         return to_arviz(self, chosen, as_flag("log_likelihood", log_likelihood))
 
-    def _dimensions(self) -> dict[str, list[str]]:
-        """Names for the axes of those variables whose model has any."""
-        return {}
-
-    def _pointwise(self) -> tuple[str, Any, np.ndarray, np.ndarray]:
-        """The response's name, its rows' labels, its values, and their log-likelihood at each kept draw."""
-        raise TypeError("only the posterior of a MixedModel or a Hierarchy has a pointwise log-likelihood")
-
     def unmixed(self) -> list[str]:
         """The summary's rows that fail the convergence check, worst first."""
         variables = self._parameters()
@@ -228,17 +187,6 @@ class Posterior(Reportable, Saveable):
         ]
         return [labels[i] for i in np.argsort(np.where(found.mcse > 0, found.ess_bulk, 0)[failed], kind="stable")]
 
-    def _variable(self, name: str) -> Variable:
-        if not isinstance(name, str):
-            raise UnknownNameError(f"a variable is named by text, one of {listing(map(repr, self.names))}")
-        if name not in self._variables:
-            raise UnknownNameError(f"no variable {name!r} among {listing(self.names)}{hint(name, self.names)}")
-        return self._variables[name]
-
-    def _owner(self, label: str) -> Variable | None:
-        """The variable that an entry's label starts with."""
-        return next((each for each in self._variables.values() if label.startswith(f"{each.name}[")), None)
-
     def _chosen(self, names: str | Iterable[str] | None) -> list[Variable]:
         if names is None:
             return self._parameters()
@@ -246,10 +194,6 @@ class Posterior(Reportable, Saveable):
 
     def _parameters(self) -> list[Variable]:
         return [variable for variable in self._variables.values() if not variable.latent]
-
-    def _shape(self) -> tuple[int, int]:
-        """The chains and the draws in each, of the variable with the most."""
-        return max((array.shape[0], array.shape[1]) for array in self._run.draws.values())
 
     def _describe(self, variable: Variable, probabilities: Sequence[float], limit: int | None = None) -> np.ndarray:
         """The mean, sd and quantiles of the first `limit` free entries."""
@@ -290,10 +234,6 @@ class Posterior(Reportable, Saveable):
         post = self._source.posterior(run)
         post._repeated = None
         return post
-
-    def _steady_for_loo(self, log_likelihood: np.ndarray) -> np.ndarray:
-        """Integrate out, in place, what a row largely determines by itself. Returns the rows that changed."""
-        return np.empty(0, int)
 
     def _loo(self) -> Any:
         from hbcore.mcmc.loo import leave_one_out
@@ -362,3 +302,19 @@ class Posterior(Reportable, Saveable):
             yield [label, *numbers, f"{bulk:.0f}", f"{tail:.0f}", f"{r_hat:.3f}"]
         if len(entries) > _PRINTED_ROWS:
             yield [f"... {len(entries) - _PRINTED_ROWS:,} more", *[""] * 8]
+
+
+class PlainSource(Source):
+    """For draws that are not to be saved."""
+
+    def __init__(self, make_sampler: MakeSampler, variables: Sequence[Variable]) -> None:
+        self._make_sampler, self._variables = make_sampler, variables
+
+    def variables(self) -> Sequence[Variable]:
+        return self._variables
+
+    def prepare(self) -> MakeSampler:
+        return self._make_sampler
+
+    def posterior(self, run: Run) -> Posterior:
+        return Posterior(run, self)

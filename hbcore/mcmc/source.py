@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -10,9 +10,6 @@ from hbcore._native.base.rng import Stream
 from hbcore._native.mcmc.sampler import Sampler
 from hbcore.mcmc.run import Run
 from hbcore.mcmc.variable import Variable
-
-if TYPE_CHECKING:
-    from hbcore.mcmc.posterior import Posterior
 
 MakeSampler: TypeAlias = Callable[[Stream], Sampler]
 
@@ -45,20 +42,6 @@ class Source(ABC):
         """The variables after that."""
         return self.variables()
 
-    def posterior(self, run: Run) -> "Posterior":
-        from hbcore.mcmc.posterior import Posterior
-
-        return Posterior(run, self)
-
-
-class PlainSource(Source):
-    """For draws that are not to be saved."""
-
-    def __init__(self, make_sampler: MakeSampler, variables: Sequence[Variable]) -> None:
-        self._make_sampler, self._variables = make_sampler, variables
-
-    def variables(self) -> Sequence[Variable]:
-        return self._variables
-
-    def prepare(self) -> MakeSampler:
-        return self._make_sampler
+    @abstractmethod
+    def posterior(self, run: Run) -> Any:
+        """A `Posterior` of these draws and this source, or the model's own subclass of it."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Generic
 
 import numpy as np
 
@@ -15,12 +15,10 @@ from hbcore._report import Report, format_number
 from hbcore._runtime import ConvergenceWarning, single_blas_thread, warn
 from hbcore.statespace.beliefs import unpack
 from hbcore.statespace.passes import call_kernels
-from hbcore.statespace.problem import Problem
+from hbcore.statespace.problem import Model, Problem
 
 if TYPE_CHECKING:
     import pandas as pd
-
-    from hbcore.statespace.model import StateSpace
 
 _TOLERANCE = 1e-4  # of the log-likelihood's slope in a log variance, for a hundred observations
 _MOST_EM_CYCLES = 1000
@@ -32,13 +30,13 @@ _NEGLIGIBLE = 1e-20  # a variance, beside its plausible size
 
 @protected("sd")
 @dataclass(frozen=True, eq=False, repr=False)
-class VarianceFit(LikelihoodFit):
+class VarianceFit(LikelihoodFit, Generic[Model]):
     """The estimated `sd` of each unknown, and the `model` with those values filled in.
 
     `n_obs` counts the observed values. `n_parameters` counts the unknowns and each series' diffuse initial states.
     """
 
-    model: "StateSpace"
+    model: Model
     sd: "pd.Series"
     loglik: float
     n_obs: int
@@ -53,7 +51,7 @@ class VarianceFit(LikelihoodFit):
         return report.line(f"Log-likelihood {format_number(self.loglik, digits=7)}{warning}")
 
 
-def fit(problem: Problem, method: str) -> VarianceFit:
+def fit(problem: Problem[Model], method: str) -> VarianceFit[Model]:
     import pandas as pd
 
     as_choice("method", method, ["ml", "em"])

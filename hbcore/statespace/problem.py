@@ -1,7 +1,7 @@
 """A state-space model with unknown variances and its data, as both the fit and the sampler take them."""
 
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -10,15 +10,15 @@ from hbcore.statespace.alignment import Span
 from hbcore.statespace.data import Labels
 from hbcore.statespace.matrices import stationary_cov
 from hbcore.statespace.passes import UNCLEAR_RANK, Stretch, call_kernels
+from hbcore.statespace.system import System
 
-if TYPE_CHECKING:
-    from hbcore.statespace.model import StateSpace
+Model = TypeVar("Model", bound=System)
 
 
-class Problem:
+class Problem(Generic[Model]):
     """A model with unknowns, and its data. Variances are measured in `units`, their plausible sizes."""
 
-    def __init__(self, model: "StateSpace", y: np.ndarray, labels: Labels, inputs: np.ndarray | None) -> None:
+    def __init__(self, model: Model, y: np.ndarray, labels: Labels, inputs: np.ndarray | None) -> None:
         if not model.unknowns:
             raise ValueError("this model has no unknown variances; mark one with hb.statespace.Unknown(name)")
         self.model, self.labels = model, labels
@@ -59,7 +59,7 @@ class Problem:
         own: dict[str, Any] = {name: self.stretch.matrices[name].copy() for name in ("state_cov", "obs_cov")}
         return Likelihood(self.stretch.batch(**own)[1], self.model._start, self.model._owners, self.shares)
 
-    def given(self, variances: np.ndarray) -> tuple["StateSpace", Stretch]:
+    def given(self, variances: np.ndarray) -> tuple[Model, Stretch]:
         """The model and the data at these variances, in `units`."""
         model = self.model.given(**dict(zip(self.model.unknowns, np.sqrt(variances * self.units), strict=True)))
         return model, self.stretch.replace(model._window(self._span, {}))

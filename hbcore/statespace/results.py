@@ -1,7 +1,7 @@
 """What filtering, smoothing and forecasting return."""
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from scipy.special import ndtri
@@ -17,9 +17,7 @@ from hbcore.statespace.alignment import Span
 from hbcore.statespace.beliefs import latest_moments
 from hbcore.statespace.data import Labels, is_pandas, labels_after, read_observations, with_gaps
 from hbcore.statespace.passes import Stretch
-
-if TYPE_CHECKING:
-    from hbcore.statespace.model import StateSpace
+from hbcore.statespace.system import System
 
 _PRINTED_COLUMNS = 20
 
@@ -98,7 +96,7 @@ class States(Moments):
 class FilterState(Reportable, Saveable):
     """All that the filter keeps of the past: the distribution of the latest state. Immutable."""
 
-    model: "StateSpace"
+    model: System
     n_steps: int
     _beliefs: np.ndarray  # by series
     _loglik: np.ndarray

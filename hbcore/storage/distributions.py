@@ -43,6 +43,10 @@ def _write_source(source: GHSource) -> dict[str, Any]:
     return {"x": source.sample.data, "univariate": source.sample.data.ndim == 1, "names": source.names, **options}
 
 
+def _read_source(univariate: bool, **fields: Any) -> GHSource:
+    return GHSource(distributions.GH if univariate else MultivariateGH, **fields)
+
+
 KINDS = {
     **{
         name: Kind(getattr(distributions, name), lambda x: dict(x._arguments()), getattr(distributions, name))
@@ -57,5 +61,5 @@ KINDS = {
     "Fit": Kind(Fit, lambda fit: _FIT.write(fit) | {"se": fit.se, "checksum": fit._checksum}, _read_fit),
     "GHAutoregression": record(GHAutoregression, "marginal rho"),
     "AutoregressionFit": record(AutoregressionFit, "process rho_se n_obs converged"),
-    "GHSource": Kind(GHSource, _write_source, GHSource),
+    "GHSource": Kind(GHSource, _write_source, _read_source),
 }

@@ -10,7 +10,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 import hbcore as hb
 from hbcore.mcmc import Posterior, Variable, drive, run_chains
-from hbcore.mcmc.source import PlainSource
+from hbcore.mcmc.posterior import PlainSource
 from tests.oracles.calibration import assert_means
 
 pytestmark = pytest.mark.filterwarnings("error::hbcore.ConvergenceWarning")

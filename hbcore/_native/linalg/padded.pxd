@@ -52,12 +52,6 @@ cdef extern from *:
                                     Py_ssize_t out_ld) noexcept nogil
 
 
-cdef void sandwich(const double* a, const double* a_transposed, const double* s, Py_ssize_t m, double* work,
-                   double* out) noexcept nogil
-cdef void multiply(const double* a, const double* b, Py_ssize_t ld, bint add, double* out) noexcept nogil
-cdef void add_gram(const double* a, Py_ssize_t m, double* work, double* s) noexcept nogil
-
-
 cdef inline Py_ssize_t padded_length(Py_ssize_t m) noexcept nogil:
     return (m + 3) & ~3
 

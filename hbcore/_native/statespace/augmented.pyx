@@ -11,8 +11,9 @@ from libc.string cimport memcpy, memset
 from hbcore._native.base.simd cimport cloned_double, cloned_void
 from hbcore._native.linalg.givens cimport (FLAT, absorb, back_substitute, copy_information, place_information,
                                            reveal_rank, shorten)
-from hbcore._native.linalg.padded cimport (LANES, add_gram, add_scaled, add_square, copy_rows, inner, lanes, magnitude,
+from hbcore._native.linalg.padded cimport (LANES, add_scaled, add_square, copy_rows, inner, lanes, magnitude,
                                            padded_length, set_scaled, transpose, turn_block, zero_below, zero_lanes)
+from hbcore._native.linalg.products cimport add_gram
 from hbcore._native.linalg.sparse_rows cimport index_rows
 from hbcore._native.linalg.tiles cimport Factors, strip
 from hbcore._native.statespace.belief cimport SHARP, is_well_conditioned, semidefinite_root
@@ -99,7 +100,8 @@ cdef void pack(const Augmented* a, bint active, double* packed) noexcept nogil:
     vectors[4 * m], vectors[5 * m] = a.running.size, a.age
 
 
-cdef cloned_double variance_along(const double* direction, const double* cov, Py_ssize_t m, Py_ssize_t ld) noexcept nogil:
+cdef cloned_double variance_along(const double* direction, const double* cov, Py_ssize_t m,
+                                  Py_ssize_t ld) noexcept nogil:
     """That of c in x = c direction + the rest."""
     cdef double total = 0, square = inner(direction, direction, ld)
     cdef Py_ssize_t i

@@ -9,8 +9,8 @@ from libc.string cimport memcpy, memset
 
 from hbcore._native.base.simd cimport cloned_double
 from hbcore._native.linalg cimport dense
-from hbcore._native.linalg.padded cimport (add_gram, add_scaled, combine, copy_rows, inner, multiply, set_scaled,
-                                           transpose)
+from hbcore._native.linalg.padded cimport add_scaled, combine, copy_rows, inner, set_scaled, transpose
+from hbcore._native.linalg.products cimport add_gram, multiply
 from hbcore._native.linalg.sparse_rows cimport sparse_multiply
 
 cdef double MOST_GAIN = 1e6  # in the precision of b after the collapse; this leaves ten digits

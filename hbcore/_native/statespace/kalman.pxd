@@ -2,7 +2,7 @@ from libc.math cimport log
 
 from hbcore._native.base.arena cimport Arena
 from hbcore._native.base.rng cimport Rng
-from hbcore._native.linalg.padded cimport sandwich
+from hbcore._native.linalg.products cimport sandwich
 from hbcore._native.linalg.sparse_rows cimport SparseRows, sparse_sandwich
 from hbcore._native.statespace.augmented cimport RECORD_ROWS, Augmented
 from hbcore._native.statespace.belief cimport Belief

@@ -12,8 +12,9 @@ from libc.string cimport memcpy, memset
 from hbcore._native.base.arena cimport Arena
 from hbcore._native.base.cache cimport prefetch
 from hbcore._native.base.simd cimport cloned_void
-from hbcore._native.linalg.padded cimport (add_scaled, add_square, combine, copy_rows, has_settled, inner, sandwich,
-                                           set_scaled, subtract_cross, transpose)
+from hbcore._native.linalg.padded cimport (add_scaled, add_square, combine, copy_rows, has_settled, inner, set_scaled,
+                                           subtract_cross, transpose)
+from hbcore._native.linalg.products cimport sandwich
 from hbcore._native.statespace.augmented cimport add_effects, packed_size
 from hbcore._native.statespace.augmented_smoother cimport (add_spread, find_spread, move_slopes, observe_slopes,
                                                            place_sensitivity, revise_estimate, sensitivity_size,

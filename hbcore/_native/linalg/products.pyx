@@ -3,6 +3,7 @@
 from libc.string cimport memset
 
 from hbcore._native.base.simd cimport cloned_void
+from hbcore._native.linalg.padded cimport padded_length, reflect, transpose
 from hbcore._native.linalg.tiles cimport Factors, square_product
 
 
