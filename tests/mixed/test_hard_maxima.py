@@ -6,6 +6,7 @@ from scipy import optimize
 
 import hbcore as hb
 from bench.agreement import random_design
+from tests.oracles.lme4 import load
 
 
 @pytest.mark.parametrize(
@@ -96,3 +97,23 @@ def test_slopes_that_vary_most_where_they_are_measured_worst(seed):
     least = min(optimize.minimize_scalar(deviance, bounds=bounds).fun for bounds in [(-20, 2), (2, 15)])
     fit = hb.MixedModel("y ~ x + (0 + x | g)", {"y": y, "x": x, "g": g}).fit()
     assert deviance(np.log(fit.cov["g"].iloc[0, 0] / fit.sigma**2 + 1e-12)) < least + 1e-3
+
+
+@pytest.mark.parametrize(
+    ("data", "formula", "highest"),
+    [
+        ("plm.Cigar", "price ~ pimin + (1 | state) + (1 | year)", -4208.38),
+        ("nlme.Orthodont", "distance ~ 0 + age + (1 | Subject)", -278.15),
+        ("gapminder.gapminder", "lifeExp ~ gdpPercap + (0 + year | country)", -5507.72),
+    ],
+)
+def test_a_slope_that_differs_within_and_between_levels(data, formula, highest):
+    """The values are lme4's. Each likelihood has a far lower maximum at a small variance, with the other slope."""
+    assert hb.MixedModel(formula, load(data)).fit().loglik == pytest.approx(highest, abs=0.01)
+
+
+def test_a_covariate_that_separates_within_every_level_is_soon_given_up():
+    """No state ever repeals its law, so the slope and the variance are infinite."""
+    with pytest.warns(hb.ConvergenceWarning, match="may be infinite"):
+        fit = hb.MixedModel("law ~ year + (1 | state)", load("AER.Guns"), family="binomial").fit()
+    assert fit._estimate.n_evaluations < 1000

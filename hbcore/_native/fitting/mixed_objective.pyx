@@ -75,6 +75,46 @@ cdef void solve_reduced(MixedObjective self, const Term* term) noexcept nogil:
         solution[equation_of_column[i]] = whitened[equation_of_column[i]] - reduced[i]
 
 
+cdef double hausman_statistic(MixedObjective self, const Term* term) except? -1:
+    """The fall in the sum of squares if beta were estimated within the term's levels alone, with the other terms held.
+
+    With D, B and h a level's Z'WZ, Z'WX and score, it is t' inv(S) t for t = sum B' inv(D) h and the Schur complement
+    S = X'WX - sum B' inv(D) B. A combination of X that does not vary within the levels has a zero pivot, and is left out.
+    """
+    cdef Py_ssize_t fixed = self.gram.n_factors, p = self.gram.width[fixed], k = term.k, w = p + 1, level, a, b, c
+    cdef Arena scratch = Arena()
+    cdef double* schur = scratch.doubles(w * w)  # the last row is t
+    cdef double* rows = scratch.doubles(k * w)   # [B h], made orthonormal under D
+    cdef double* lower = scratch.doubles(k * k)
+    cdef const double* square = self.gram.values_of(fixed, fixed)
+    cdef const double* own
+    cdef double pivot
+    for a in range(p):
+        memcpy(schur + a * w, square + a * p, p * sizeof(double))
+    for level in range(term.n_levels):
+        for a in range(k):
+            c = level * term.stride + term.start + a
+            own = self.gram.values_of(term.factor, term.factor) + c * term.stride + term.start
+            memcpy(rows + a * w, self.gram.values_of(term.factor, fixed) + c * p, p * sizeof(double))
+            rows[a * w + p] = dot(term.inverse_root + a * k, self.v + term.first_equation + level * term.stride, k)
+            for b in range(a):
+                lower[a * k + b] = (own[b] - dot(lower + a * k, lower + b * k, b)) * lower[b * k + b]
+                axpy(-lower[a * k + b], rows + b * w, rows + a * w, w)
+            pivot = own[a] - dot(lower + a * k, lower + a * k, a)
+            lower[a * k + a] = 1 / sqrt(pivot) if pivot > 1e-10 * own[a] else 0  # the diagonal holds reciprocals
+            for b in range(w):
+                rows[a * w + b] *= lower[a * k + a]
+            for b in range(w):
+                axpy(-rows[a * w + b], rows + a * w, schur + b * w, min(b + 1, p))
+    for a in range(p):
+        pivot = schur[a * w + a]
+        if pivot > 1e-11 * square[a * p + a]:
+            for b in range(a + 1, w):
+                for c in range(a + 1, b + 1):
+                    schur[b * w + c] -= schur[b * w + a] * schur[c * w + a] / pivot
+    return -schur[p * w + p]
+
+
 cdef class MixedObjective(Objective):
     """`blocks` gives, for each grouping factor, the widths of its terms. A point is their packed covariances, in that
     order, then `n_positive` parameters that may reach zero, then `n_free` others. A subclass defines `guess`,
@@ -410,3 +450,7 @@ cdef class MixedObjective(Objective):
             is_known = is_known and not self.equations.is_probed
             found.append(worst if is_known else NAN)
         return found
+
+    def hausman_statistics(self):
+        """For each term, in units of sigma^2 and for each of its levels."""
+        return [hausman_statistic(self, self.terms + t) / self.terms[t].n_levels for t in range(self.n_terms)]

@@ -17,6 +17,7 @@ from hbcore.mixed.fitting.restarts import End, climb, maximise
 from hbcore.mixed.parameters.table import ParameterTable
 
 _ROW_COST = 100  # nanoseconds a row for one evaluation
+_RUNAWAY = "the variances are too large to integrate over, and may be infinite; use sample()"
 _GAIN_IN_STAGES = 1e-9  # for a climb that takes over from another
 
 
@@ -76,7 +77,7 @@ class GlmmLikelihood(MarginalLikelihood):
         return type(self)(DiscreteEngine(self.form, self.engine.family, y), self.options, self.table)
 
     def failure(self) -> str:
-        return f"{super().failure()}; {self.engine.separation() or 'check the offset'}"
+        return f"{super().failure()}; {self._no_maximum() or _RUNAWAY}"
 
     @property
     def _first_fixed(self) -> int:
@@ -140,7 +141,7 @@ class GlmmLikelihood(MarginalLikelihood):
         if reason := self._no_maximum():
             return reason
         if not self.integration.is_accurate:
-            return "the variances are too large to integrate over, and may be infinite; use sample()"
+            return _RUNAWAY
         return super().fault(estimate)
 
 

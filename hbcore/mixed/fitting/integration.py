@@ -26,6 +26,7 @@ MOST_NODES = 100
 _RULES = (3, 5, 7, 11, 17, 25, 40, 64, MOST_NODES, 150)  # the last only checks the one before it
 _MOST_LAYERS = 4
 _MOST_GRID = 6000  # nodes of all layers together, each of which costs a pass over the rows
+_ROUGH_GAIN = 0.3
 
 # Distances between two estimates, in standard errors.
 _LAPLACE_SUFFICES = 0.1
@@ -127,12 +128,18 @@ class Integration:
     def _refined(self, objective: Laplace, use: Callable[[], None], climb: Climb, end: End, within: float) -> End:
         """Add nodes and climb, in turn, until more nodes would not move the maximum. `use` applies `nodes`."""
         before = list(self.nodes) if math.isfinite(end[2]) else None
+        is_rough = False
         while True:
             self.is_accurate = self._add_nodes(objective, use, end[0], within)
             use()
-            if self.nodes == before or not (self.is_accurate or self._is_scalar):
+            is_done = self.nodes == before and not (is_rough and self.is_accurate)
+            if is_done or not (self.is_accurate or self._is_scalar):
                 return end[0], objective.settle(end[0]), end[2]
-            before, end = list(self.nodes), climb(end[0])
+            before = list(self.nodes)
+            if self.is_accurate:
+                end, is_rough = climb(end[0]), False
+            else:  # a small rule may have led the variances astray, and a rough climb shows that
+                end, is_rough = objective.maximise(_ROUGH_GAIN, end[0]), True
 
     def _add_nodes(self, objective: Laplace, use: Callable[[], None], point: np.ndarray, within: float) -> bool:
         """False if the limits came first."""

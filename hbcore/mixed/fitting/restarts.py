@@ -28,8 +28,10 @@ _SMALL_GAIN = 1e-3
 _MOST_EVALUATIONS = 1000  # after which a GLMM's climbs are creeping towards infinite variances
 _MANY = 100  # affordable restarts
 _MISFIT = 0.25  # see `MixedObjective.misfits`
+_HAUSMAN = 0.25  # see `MixedObjective.hausman_statistics`
 _BALANCED = 1e-8
 _LARGE = 60  # times a term's present variance plus the sampling variance of a level
+_LARGE_ON_LINK = 30  # a variance beyond which a GLMM's outcomes are all but certain
 _HUGE = 1000  # times that
 _ROUGH_GAIN = 0.005  # for each level: a variance within about 15% of its maximum
 _BUDGET = 3e6  # restarts times the nanoseconds of one factorisation
@@ -40,6 +42,9 @@ def maximise(table: ParameterTable, objective: MixedObjective, tolerance: float,
     form, widths = table.form, table.form.widths
     best = latest = climb(table, objective, tolerance, None)
     size, ranks, misfits = sum(k * (k + 1) // 2 for k in widths), objective.ranks(), objective.misfits()
+    # A large variance costs half a log for each level, and frees beta to follow the slope within the levels.
+    limit = _HAUSMAN * getattr(objective, "variance", 1)
+    misfits = [math.inf if gap > limit else x for x, gap in zip(misfits, objective.hausman_statistics(), strict=True)]
     affordable = int(_BUDGET / (cost + 30 * size**3 + 1))
     has_sigma = not isinstance(objective, Laplace)
     most_evaluations = math.inf if has_sigma else _MOST_EVALUATIONS
@@ -145,6 +150,10 @@ class _Term:
         """
         own, k = point[self.entries], len(self.diagonal)
         large = _LARGE * (own[self.diagonal].max() + self.sampling_variance)
+        if not has_sigma:
+            if own[self.diagonal].max() > _LARGE_ON_LINK:
+                return
+            large = min(large, _LARGE_ON_LINK)
         raised = own.copy()
         raised[self.diagonal] += large
         yield raised
@@ -155,7 +164,7 @@ class _Term:
             axes = [*np.linalg.inv(self.to_user).T, *(np.eye(k) if self.n_levels < _FEW_LEVELS else [])]
             for direction in axes if k > 1 else []:
                 along = np.outer(direction, direction) / (direction @ direction)
-                yield (0.01 * np.eye(k) + max(3 * large, 1000) * along)[triangle(k)]
+                yield (0.01 * np.eye(k) + max(3 * large, 1000 * has_sigma) * along)[triangle(k)]
         if is_doubtful and own.any():
             yield 0 * own
 

@@ -1,11 +1,11 @@
 """Whether one mixed model is nested in another, and the null distribution of their likelihood ratio."""
 
 import numpy as np
-import pandas as pd
 from scipy import special
 
 from hbcore.mixed.fitting.estimate import Estimate
 from hbcore.mixed.fitting.likelihood import CONVERGED_GAIN
+from hbcore.mixed.form.records import GROUP
 from hbcore.mixed.form.related import RelatedFactor
 from hbcore.mixed.form.standard import StandardForm
 from hbcore.mixed.inference.parameters import Parameters
@@ -36,6 +36,8 @@ def bounded_parameters(small: Estimate, large: Estimate) -> int | None:
         return None
     if not _spans_fixed(large.form, small.form):
         return None
+    if not _weigh_alike(small, large):
+        return None
     of_terms, of_distributions = _of_terms(small.table, large.table), _of_distributions(small, large)
     if of_terms is None or of_distributions is None or not _holds_the_same(small, large):
         return None
@@ -44,6 +46,15 @@ def bounded_parameters(small: Estimate, large: Estimate) -> int | None:
 
 def offset_of(form: StandardForm) -> np.ndarray:
     return np.zeros(len(form.design.y)) if form.design.offset is None else form.design.offset
+
+
+def _weigh_alike(small: Estimate, large: Estimate) -> bool:
+    """An estimated sigma takes up any common factor of the weights, and includes the known errors as sigma = 1."""
+    weights = [np.ones(len(e.form.design.y)) if e.form.weights is None else e.form.weights for e in (small, large)]
+    if large.engine.has_sigma:
+        return np.allclose(*weights, rtol=1e-9, atol=0)
+    scaled = [own * e.form.mean_weight for own, e in zip(weights, (small, large), strict=True)]
+    return not small.engine.has_sigma and np.allclose(*scaled, rtol=1e-9, atol=0)
 
 
 def _holds_the_same(small: Estimate, large: Estimate) -> bool:
@@ -117,8 +128,12 @@ def _of_distributions(small: Estimate, large: Estimate) -> int | None:
             if not others[name].parameters:  # the Laplace distribution has no normal limit
                 return None
             count += 1
-    if not small.form.design.row_labels.keys() <= large.form.design.row_labels.keys():
-        return None
+    labels = large.form.design.row_labels
+    for key, own_labels in small.form.design.row_labels.items():
+        if key not in labels or not _refines(labels[key].codes, own_labels.codes):
+            return None
+        if key != GROUP and not _refines(own_labels.codes, labels[key].codes):
+            return None
     if small.phi is None and large.phi is not None:
         count += not large.form.records.may_alternate  # type: ignore[attr-defined]
     return count
@@ -150,4 +165,11 @@ def _groups_alike(first: Matrix, second: Matrix) -> bool:
     assert b
     if isinstance(a.factor, RelatedFactor) != isinstance(b.factor, RelatedFactor):
         return False
-    return np.array_equal(pd.factorize(a.factor.codes)[0], pd.factorize(b.factor.codes)[0])
+    return _refines(a.factor.codes, b.factor.codes) and _refines(b.factor.codes, a.factor.codes)
+
+
+def _refines(fine: np.ndarray, coarse: np.ndarray) -> bool:
+    """Whether the rows of each fine level share one coarse level."""
+    within = np.zeros(fine.max() + 1, coarse.dtype)
+    within[fine] = coarse
+    return np.array_equal(within[fine], coarse)

@@ -137,3 +137,17 @@ def test_shares_of_variance():
     fixed = np.var(fit.fixed["Days"] * days, ddof=1)
     assert fit.icc()["Subject"] == pytest.approx(random / (random + fit.sigma**2))
     assert_allclose(fit.r2(), np.array([fixed, fixed + random]) / (fixed + random + fit.sigma**2))
+
+
+def test_fits_that_weigh_their_rows_differently_are_not_nested():
+    data = hb.datasets.sleepstudy().assign(w=lambda t: 1 + t.Days, half=lambda t: t.Days > 4, odd=lambda t: t.Days % 2)
+
+    def p_value(small, large):
+        first = hb.MixedModel("Reaction ~ 1 + (1 | Subject)", data, **small).fit()
+        return hb.compare(first, hb.MixedModel("Reaction ~ Days + (1 | Subject)", data, **large).fit()).p.iloc[1]
+
+    assert np.isnan(p_value({}, {"weights": "w"}))
+    assert np.isnan(p_value({"known_se": 10 * data.w}, {"known_se": 20 * data.w}))
+    assert np.isnan(p_value({"variance_by": "half"}, {"variance_by": "odd"}))
+    assert p_value({"variance_by": "half"}, {"variance_by": "Days"}) < 1e-6
+    assert p_value({"weights": "w"}, {"weights": 3 * data.w}) == pytest.approx(p_value(*[{"weights": "w"}] * 2), abs=0)
