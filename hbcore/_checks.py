@@ -99,6 +99,23 @@ def numbers(name: str, value: Any) -> np.ndarray:
     return array.astype(float, copy=False)
 
 
+def refuse_date_codes(name: str, times: np.ndarray) -> None:
+    """Distinct times such as 199912 and 200001, or 1999.4 and 2000.1, are neighbours that seem far apart."""
+    if times.dtype.kind not in "iuf" or len(times) < 4:
+        return
+    for base, last, layout in (10, 4, "YYYYQ"), (100, 53, "YYYYMM"), (1000, 366, "YYYYDDD"), (10_000, 1231, "YYYYMMDD"):
+        codes = times * float(base if times.max() < 2200 else 1)
+        years, within = np.divmod(np.rint(codes), base)
+        is_coded = 1500 <= years.min() <= years.max() < 2200 and 1 <= within.min() < within.max() <= last
+        if is_coded and layout == "YYYYMMDD":
+            is_coded, years = within.min() > 100 and (within % 100).max() <= 31, codes // 100
+        if is_coded and np.ptp(years) > 0 and np.allclose(codes, np.rint(codes), rtol=1e-12, atol=0):
+            raise ValueError(
+                f"{name} looks like dates written as {layout}, such as {times.max():.10g}, whose gaps are no measure "
+                "of time; convert it to dates or periods, or subtract its first value if it is a plain number"
+            )
+
+
 def hint(value: object, known: Iterable[str]) -> str:
     """The end of a message about an unknown name: the nearest known name as a question, or nothing."""
     by_lower_case = {name.lower(): name for name in known}

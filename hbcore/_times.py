@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from hbcore._checks import listing
+from hbcore._checks import listing, refuse_date_codes
 from hbcore._runtime import require_memory
 from hbcore._steps import JITTER, Step, days_into_month, even_step, nearest_on, possible_steps
 
@@ -94,6 +94,8 @@ def in_time_order(index: pd.Index, name: str) -> tuple[pd.Index, np.ndarray | No
     if not times.is_unique:
         repeated = listing(times[times.duplicated()].unique(), 3)
         raise ValueError(f"the index of {name} repeats {repeated}; combine those rows, {way_out}")
+    if times.dtype.kind in "iuf":
+        refuse_date_codes(f"the index of {name}", times.to_numpy())
     order = None if times.is_monotonic_increasing else times.argsort()
     if order is not None:
         times = times[::-1] if times.is_monotonic_decreasing else times.take(order)  # a slice keeps the frequency

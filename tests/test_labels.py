@@ -13,6 +13,7 @@ import hbcore as hb
 from hbcore._labels import in_order_of, joined
 from hbcore.conjugate import BetaBinomial, DirichletMultinomial, LinearRegression, NormalInverseWishart, NormalMean
 from hbcore.graphical import BayesianNetwork, GaussianGraph, Potts
+from hbcore.statespace import level
 from tests.catalogue import as_stored
 
 SERIES = pd.Series([10.0, 20.0, 30.0], ["a", "b", "c"])
@@ -223,3 +224,33 @@ def test_graphical_models():
     assert (
         GaussianGraph.from_covariance(COV[::-1], 9).fit().loglik == GaussianGraph.from_covariance(COV, 9).fit().loglik
     )
+
+
+MONTHS = pd.period_range("1998-01", periods=36, freq="M")
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        MONTHS.year * 100 + MONTHS.month,
+        MONTHS.year + MONTHS.month / 100,
+        (MONTHS.year * 10 + MONTHS.quarter).unique(),
+        (MONTHS.year + MONTHS.quarter / 10).unique(),
+        pd.date_range("2020-01-20", periods=30).strftime("%Y%m%d").astype(int),
+        pd.date_range("2020-12-20", periods=30).strftime("%Y%j").astype(int),
+    ],
+)
+def test_dates_written_as_numbers_are_refused(times):
+    y = pd.Series(np.random.default_rng(0).normal(size=len(times)), times.rename("time"))
+    with pytest.raises(ValueError, match="the index of y looks like dates written as YYYY"):
+        hb.StateSpace.from_parts(level(1), noise_sd=1).loglik(y)
+    with pytest.raises(ValueError, match="looks like dates written as YYYY"):
+        hb.MixedModel("y ~ 1", {"y": y.to_numpy(), "time": times.to_numpy()}, ar1="time")
+
+
+@pytest.mark.parametrize("step", [1, 1 / 4, 1 / 10, 1 / 12])
+def test_years_and_their_fractions_are_times(step):
+    y, model = np.random.default_rng(0).normal(size=30), hb.StateSpace.from_parts(level(1), noise_sd=1)
+    y[[4, 17]] = np.nan
+    series = pd.Series(y, pd.Index(1990 + step * np.arange(30), name="time"))
+    assert model.loglik(series.dropna()) == pytest.approx(model.loglik(y))

@@ -79,7 +79,7 @@ cdef double hausman_statistic(MixedObjective self, const Term* term) except? -1:
     """The fall in the sum of squares if beta were estimated within the term's levels alone, with the other terms held.
 
     With D, B and h a level's Z'WZ, Z'WX and score, it is t' inv(S) t for t = sum B' inv(D) h and the Schur complement
-    S = X'WX - sum B' inv(D) B. A combination of X that does not vary within the levels has a zero pivot, and is left out.
+    S = X'WX - sum B' inv(D) B. What does not vary within the levels has a zero pivot, and is left out.
     """
     cdef Py_ssize_t fixed = self.gram.n_factors, p = self.gram.width[fixed], k = term.k, w = p + 1, level, a, b, c
     cdef Arena scratch = Arena()

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from hbcore._checks import refuse_date_codes
 from hbcore._steps import DAY, months_between, possible_steps, whole_months_apart
 from hbcore.formula.factor import Factor
 from hbcore.formula.times import has_zone, kind_of_times, local_times, measured, zone_of
@@ -17,6 +18,7 @@ _UNITS = {"D": "day", "h": "hour", "m": "minute", "s": "second", "ms": "millisec
 def learn_step(times: Factor, subjects: Factor | None) -> tuple[Factor, Memo]:
     """The times without a zone, and their step: "size" times the "unit", read on "local" clocks or in UTC."""
     if (kind := kind_of_times(times)) is None:
+        refuse_date_codes("it", times.levels)
         return times, {"unit": "number", "kind": None}
     readings = [{"kind": kind, "local": False}]
     if has_zone(times):  # hourly records are even in UTC, and daily ones on local clocks
