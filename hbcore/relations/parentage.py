@@ -9,7 +9,15 @@ import pandas as pd
 
 from .._native.pedigree.passes import plain_numbers
 from .ids import TEXT, as_text, examples, is_text, join, locate, read_ids, within_families
-from .suspects import check_group_codes, check_numbered, check_spelling, check_spreadsheet, check_words
+from .suspects import (
+    check_group_codes,
+    check_named_fillers,
+    check_numbered,
+    check_padding,
+    check_spelling,
+    check_spreadsheet,
+    check_words,
+)
 
 UNKNOWN = ["", ".", "*", "-", "?", "NA", "na", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None"]
 UNKNOWN += ["none", "unknown", "Unknown", "UNKNOWN", "0.0", "0.00", "\\N", "--", "N.A.", "n.a.", "NONE", "Null"]
@@ -66,6 +74,7 @@ def link(
     check_spreadsheet(labels)
     check_words(labels[n_listed:])
     check_spelling(labels, n_listed, "the parents")
+    check_padding(labels, n_listed)
     if own is not None:
         first = np.unique(own, return_index=True)[1]
         if (differs := (parents[0] != parents[0][first][own]) | (parents[1] != parents[1][first][own])).any():
@@ -76,6 +85,7 @@ def link(
             )
         parents = [places[first] for places in parents]
     check_group_codes(labels, *parents)
+    check_named_fillers(labels, *parents)
     check_numbered(labels, n_listed)
     return labels, *(np.pad(places, (0, len(labels) - len(places)), constant_values=-1) for places in parents)
 

@@ -61,6 +61,8 @@ class BedFile:
     def _autosomes(self, names: list[str], codes: np.ndarray) -> set[str]:
         """Unplaced markers and scaffolds count as autosomal."""
         others = {name for name in names if _NOT_AUTOSOMAL.fullmatch(name)}
+        if "IX" in names and "XI" in names:  # Roman numerals, as yeast has
+            others.discard("X")
         numbers = np.array([int(name) if name.isdecimal() and len(name) < 4 else 0 for name in names], int)
         if not others & {"X", "Z"} and (first := self._first_sex_chromosome(numbers[codes])) is not None:
             others |= {name for name, number in zip(names, numbers, strict=True) if number >= first}

@@ -74,6 +74,34 @@ def _keys(labels: np.ndarray) -> list[str]:
     return list(map(str.casefold, map(str.strip, plain, repeat(_MARKS))))
 
 
+def check_padding(labels: np.ndarray, n_listed: int) -> None:
+    """Ids may differ by leading zeros alone. But if most parents without a row do so, one column has lost its zeros."""
+    if not is_text(labels) or len(labels) - n_listed < 2 or "\n0" not in "\n".join(labels.tolist()):
+        return
+    listed = dict(zip(map(str.lstrip, labels[:n_listed], repeat("0")), labels, strict=False))
+    pairs = [(label, listed[key]) for label in labels[n_listed:] if (key := label.lstrip("0")) in listed]
+    if len(pairs) > max(1, (len(labels) - n_listed) / 2):
+        shown = listing((f"{one!r:.60} and {other!r:.60}" for one, other in pairs), 3)
+        raise ValueError(
+            f"most parents without a row differ from a listed animal only in leading zeros: {shown}; "
+            "pad every column alike, or give each a row if they are different animals"
+        )
+
+
+def check_named_fillers(labels: np.ndarray, sires: np.ndarray, dams: np.ndarray) -> None:
+    """A word for an unknown parent, in any language, is both parents of the founders, and leaves no parent unknown."""
+    n_listed = len(sires)
+    if len(labels) == n_listed or not is_text(labels) or (sires < 0).any():
+        return
+    as_both = np.bincount(sires[(sires == dams) & (sires >= n_listed)], minlength=len(labels))
+    crossed = np.r_[sires[sires != dams], dams[sires != dams]]
+    if as_both.max() >= _MANY_FOR_A_FILLER and (crossed < n_listed).any():
+        raise ValueError(
+            f"the parent {labels[as_both.argmax()]!r:.60} has no row, and is both parents of {as_both.max():,}, "
+            "as a code for unknown parents is; list it in unknown= if it is one, or give it a row if it was selfed"
+        )
+
+
 def check_numbered(labels: np.ndarray, n_listed: int) -> None:
     """Only a warning: a herd's cows are often numbered while its bulls have names."""
     if is_text(labels) and n_listed < len(labels) and all(map(str.isdecimal, labels[:n_listed])):

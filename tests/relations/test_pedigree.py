@@ -143,3 +143,22 @@ def test_a_table_of_plink_families():
     assert hb.Pedigree(table).generation.to_dict() == {"1_1": 0, "1_2": 1, "2_1": 0, "2_2": 0}
     with pytest.raises(ValueError, match="still do"):
         hb.Pedigree(table | {"FID": ["a", "a_b", "a", "c"], "IID": ["b_c", "c", "d", "d"]})
+
+
+def two_generations(unknown, write=str):
+    """Six founders, and a cross of each pair of neighbours."""
+    parents = [[unknown] * 6 + [write(i) for i in range(first, first + 5)] for first in (1, 2)]
+    return [f"{i:03}" for i in range(1, 12)], *parents
+
+
+@pytest.mark.parametrize("word", ["Founder", "inconnu", "x"])
+def test_any_word_for_both_parents_of_the_founders_is_refused_until_listed(word):
+    columns = two_generations(word, "{:03}".format)
+    with pytest.raises(ValueError, match=f"'{word}' has no row, and is both parents of 6"):
+        hb.Pedigree(*columns)
+    assert hb.Pedigree(*columns, unknown=[word]).inbreeding.max() == 0
+
+
+def test_parents_that_lost_their_leading_zeros_are_refused():
+    with pytest.raises(ValueError, match="only in leading zeros: '1' and '001'"):
+        hb.Pedigree(*two_generations("0"))

@@ -32,6 +32,7 @@ def write(path, chromosomes, single=(), sexes=SEXES):
         pytest.param(numbered(22, "23"), [], 0 * SEXES, 22, id="people of unknown sex"),
         pytest.param(numbered(22, "23", "24", "25", "26"), ["23", "24"], SEXES, 22, id="people"),
         pytest.param(numbered(18, "23", "24"), [], SEXES, 18, id="pigs with the default codes"),
+        pytest.param(["chrI", "chrIX", "chrX", "chrXI", "chrM"], [], SEXES, 4, id="yeast"),
         pytest.param(numbered(29), [], SEXES, 29, id="cattle"),
         pytest.param(numbered(30), ["30"], SEXES, 29, id="cattle with X"),
         pytest.param(numbered(26), [], 0 * SEXES, 26, id="sheep"),
