@@ -155,6 +155,16 @@ class Expression(Symbolic):
         return (self[i] for i in range(self.shape[0]))
 
     def __getitem__(self, key: Any) -> "Expression":
+        for axis, part in enumerate(key if isinstance(key, tuple) else [key]):
+            is_truth = isinstance(part, Expression) and part.step.operation in _COMPARISONS and part.ndim > 0
+            if is_truth and part.shape == self.shape[axis : axis + part.ndim] and part.shape[0] > 2:
+                raise ValueError(
+                    f"{part} cannot mask {self}, since the result's shape would change from draw to draw; "
+                    "multiply by it, or use hb.where"
+                )
+        return self._indexed(key)
+
+    def _indexed(self, key: Any) -> "Expression":
         stated = key if isinstance(key, tuple) else [key]
         keys, axes = align_keys(self._operand(), [self._key_operand(part) for part in stated])
         text = f"{self}[{', '.join(str(k) if isinstance(k, Expression | int) else '...' for k in keys)}]"
@@ -208,6 +218,7 @@ class Expression(Symbolic):
 
 
 _ALL = slice(None)
+_COMPARISONS = {"less", "greater", "less_equal", "greater_equal", "equal", "not_equal"}
 
 
 def _replay(operation: str, operands: Sequence[Any]) -> Expression:
@@ -417,7 +428,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {  # users' files depend on these na
     "transpose": lambda x: x.T,
     "reshape": Expression.reshape,
     "sum": Expression.sum,
-    "index": lambda x, *keys: Expression.__getitem__(x, tuple(... if isinstance(key, str) else key for key in keys)),
+    "index": lambda x, *keys: Expression._indexed(x, tuple(... if isinstance(key, str) else key for key in keys)),
     "sparse_product": _sparse_product,
     "stack": lambda axis, *parts: stack(parts, axis),
     "concatenate": lambda axis, *parts: _joined(np.concatenate, parts, axis),

@@ -169,3 +169,11 @@ def test_the_graph_is_printed_and_drawn():
     figure.draw_without_rendering()
     assert top.get_position()[1] > bottom.get_position()[1]
     assert arrow.xy == bottom.get_position()
+
+
+def test_a_comparison_picks_one_of_two_entries_and_is_no_mask():
+    h, times = hb.Hierarchy(), np.arange(5.0)
+    k = h.add("k", hb.Normal(2, 1))
+    assert h.add("rate", hb.Exponential(1), size=2)[times > k].shape == (5,)
+    with pytest.raises(ValueError, match="cannot mask"):
+        hb.constant(times)[times > k]
