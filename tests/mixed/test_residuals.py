@@ -246,3 +246,24 @@ def test_bad_input(formula, options, message):
     table = table.assign(q=table.q.where(table.index > 3), word=[f"w{i}" for i in table.index])
     with pytest.raises(ValueError, match=message):
         hb.MixedModel(formula, table, **options)
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        pd.date_range("2020-01-01", periods=299, tz="Europe/Berlin").tz_convert("UTC"),
+        pd.date_range("1990", periods=299, freq="WOM-3FRI"),
+        np.round(1990 + np.arange(299) / 12, 3),
+    ],
+)
+def test_nearly_even_times_keep_a_negative_correlation(times):
+    y = np.random.default_rng(0).normal(size=299)
+    for t in range(1, 299):
+        y[t] -= 0.7 * y[t - 1]
+    even, nearly = (
+        hb.MixedModel("y ~ 1", pd.DataFrame({"y": y, "t": t}), ar1="t").fit() for t in (np.arange(299), times)
+    )
+    assert nearly.phi < 0
+    assert nearly.loglik == pytest.approx(even.loglik, abs=2)
+    simulated = nearly.simulate(20, rng=1)
+    assert np.corrcoef(simulated[:, 1:].ravel(), simulated[:, :-1].ravel())[0, 1] == pytest.approx(even.phi, abs=0.06)

@@ -10,7 +10,7 @@ These are the three sides. Records that agree in traits, group, previous group a
 """
 
 cimport cython
-from libc.math cimport NAN, exp, expm1, fmod, log, sqrt
+from libc.math cimport NAN, exp, expm1, fmod, log, rint, sqrt
 from libc.string cimport memset
 
 from hbcore._native.base.simd cimport axpy
@@ -20,7 +20,7 @@ from hbcore._native.linalg cimport dense
 cdef inline double power(Residuals self, double exponent) noexcept nogil:
     """Of u."""
     cdef double size = exp(exponent * self.log_decay) if exponent else 1
-    return -size if self.alternates and fmod(exponent, 2) else size
+    return -size if self.alternates and fmod(rint(exponent), 2) else size
 
 
 cdef inline double ratio_of_sds(Residuals self, Py_ssize_t kind) noexcept nogil:

@@ -15,7 +15,7 @@ from hbcore.formula.table import Table
 from hbcore.formula.values import categorical
 from hbcore.mixed.analysis.observations import Observations, Scalars
 from hbcore.mixed.engines.structured import StructuredEngine
-from hbcore.mixed.form.records import GROUP, SUBJECT, TIME, residual_columns
+from hbcore.mixed.form.records import GROUP, SUBJECT, TIME, are_nearly_whole, residual_columns
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,7 +88,7 @@ class StructuredObservations(Observations):
         gaps, phi = self.series[1], scalars["phi"][:, None]
         fractions = np.where(np.isinf(gaps), 0, gaps) / self.engine.form.records.least_gap
         steps = np.rint(fractions)
-        if (phi < 0).any() and (np.abs(fractions - steps) > 1e-6).any():
+        if (phi < 0).any() and (np.abs(fractions - steps) > 1e-6).any() and not are_nearly_whole(fractions[steps > 0]):
             raise ValueError("phi is negative, so the times of ar1 must be whole steps apart")
         return np.abs(phi) ** gaps * np.where((phi < 0) & (steps % 2 == 1), -1, 1)
 

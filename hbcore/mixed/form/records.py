@@ -13,6 +13,7 @@ from hbcore.mixed.form.time_steps import learn_step, order_in_time
 
 GROUP, TIME, SUBJECT = "variance_by", "the time of ar1", "the subject of ar1"  # keys of `Design.row_labels`
 _GAP_BITS = 32  # gaps that agree this far are one: times such as 2020.1 differ by rounding
+_FADED = 3.5  # steps, beyond which the sign of the correlation matters little
 
 Patterns = dict[tuple[int, int], tuple[np.ndarray, np.ndarray]]
 
@@ -34,6 +35,15 @@ def learn_time_step(design: Design) -> None:
     if TIME in (labels := design.row_labels):
         with about(TIME):
             labels[TIME], design.encoder.memos[TIME] = learn_step(labels[TIME], labels.get(SUBJECT))
+
+
+def are_nearly_whole(steps: np.ndarray) -> bool:
+    """Whether the sign of a negative correlation is plain at each gap, which is in units of the least.
+
+    Local days stored in UTC, third Fridays and rounded decimal years are all nearly whole steps apart.
+    """
+    misses = np.abs(steps - np.rint(steps))
+    return not misses.any() or bool(np.mean(steps < 1.5) > 0.5 and (misses[steps < _FADED] < 0.35).all())
 
 
 class Records:
@@ -95,8 +105,9 @@ class Records:
             )
         fractions, exponents = np.frexp(steps / self.least_gap)
         steps = np.ldexp(np.rint(fractions * 2.0**_GAP_BITS), exponents - _GAP_BITS)
-        allowed = self.step is not None or abs(self.least_gap - 1) < 2.0**-_GAP_BITS  # as it was saved
-        self.may_alternate = allowed and not (steps % 1).any()
+        self.may_alternate = are_nearly_whole(steps)
+        if self.step is None:  # as it was saved
+            self.may_alternate = abs(self.least_gap - 1) < 2.0**-_GAP_BITS and not (steps % 1).any()
         self.typical_gap, self.previous[later] = float(np.median(steps)), earlier
         gaps = np.zeros(n)
         gaps[later] = steps

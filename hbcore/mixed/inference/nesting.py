@@ -50,11 +50,13 @@ def offset_of(form: StandardForm) -> np.ndarray:
 
 def _weigh_alike(small: Estimate, large: Estimate) -> bool:
     """An estimated sigma takes up any common factor of the weights, and includes the known errors as sigma = 1."""
-    weights = [np.ones(len(e.form.design.y)) if e.form.weights is None else e.form.weights for e in (small, large)]
-    if large.engine.has_sigma:
-        return np.allclose(*weights, rtol=1e-9, atol=0)
-    scaled = [own * e.form.mean_weight for own, e in zip(weights, (small, large), strict=True)]
-    return not small.engine.has_sigma and np.allclose(*scaled, rtol=1e-9, atol=0)
+    own, other = (1.0 if each.form.weights is None else each.form.weights for each in (small, large))
+    ratios = own / other
+    if not large.engine.has_sigma:
+        if small.engine.has_sigma:
+            return False
+        ratios *= small.form.mean_weight / large.form.mean_weight
+    return np.allclose(ratios, 1, rtol=1e-9, atol=0)
 
 
 def _holds_the_same(small: Estimate, large: Estimate) -> bool:
