@@ -36,14 +36,10 @@ class Statement:
     def engine(self) -> Engine:
         solver = as_choice("solver", self.solver, SOLVERS)
         engine = self.data._engine() if isinstance(self.data, CrossProducts) else self._from_rows(self.data)
-        is_plain = isinstance(self.data, CrossProducts) or type(engine) is GaussianEngine
-        if is_plain and all(group.loadings is None for group in engine.form.groups):
+        if not has_mixture(self.priors) and all(group.loadings is None for group in engine.form.groups):
             engine.form.solver = solver
         elif solver == "iterative":
-            raise ValueError(
-                "solver='iterative' is for Gaussian models of one trait, with independent errors, normal priors "
-                "and sparse relations; leave it out"
-            )
+            raise ValueError("solver='iterative' needs normal priors and sparse relations; leave it out")
         return engine
 
     def holding(self, engine: Engine, given: Mapping[str, Any] | None, and_dropped: bool = False) -> "Statement":

@@ -65,6 +65,7 @@ def read_fit(statement: Statement, options: Fields, found: Fields, **others: Any
     # With heavy tails the value needs all the iterations again. At no maximum it is sensitive to rounding.
     within = math.inf if estimate and (engine.tails or estimate.fault()) else _SAME_LOGLIK
     if estimate and abs(estimate.loglik - loglik) <= within + 6 * likelihood.solver.numerical_error["loglik"]:
+        likelihood.constant += (loglik - estimate.loglik) * bool(engine.tails)
         estimate.loglik, estimate.beta = loglik, found["beta"]
         estimate.by_level = [found["random"][group.factor.name] for group in engine.form.by_size]
         return MixedFit(statement, estimate)

@@ -65,6 +65,58 @@ def test_small_models_are_exact_because_every_unit_vector_is_a_probe(formula, me
     assert iterative.singular == direct.singular
 
 
+def with_responses(table, seed=1):
+    """Binary and count responses, a second trait and heavy tails, all from the normal `y`."""
+    generator, eta = np.random.default_rng(seed), (table["y"] - np.mean(table["y"])) / np.std(table["y"])
+    n, mean = len(eta), np.exp(eta / 2)
+    return dict(table) | {
+        "bit": generator.random(n) < 1 / (1 + np.exp(-1.5 * eta)),
+        "count": generator.poisson(mean * generator.gamma(4, 1 / 4, n)),
+        "second": np.where(generator.random(n) < 0.2, np.nan, eta + generator.normal(size=n)),
+        "wild": eta + 0.3 * generator.standard_t(2, n),
+        "time": np.arange(n),
+        "half": np.arange(n) % 2,
+    }
+
+
+OTHER_LIKELIHOODS = {
+    "laplace": ("bit ~ x + (1 | a) + (1 | b)", {"family": "binomial"}, "laplace"),
+    "ep": ("bit ~ x + (1 | a) + (x | b)", {"family": "binomial"}, "ep"),
+    "dispersion": ("count ~ x + (1 | a) + (1 | b)", {"family": "negative_binomial"}, "laplace"),
+    "traits": ("cbind(y, second) ~ x + (1 | a) + (1 | b)", {}, "reml"),
+    "variance_by": ("y ~ x + (1 | a) + (x | b)", {"variance_by": "half"}, "reml"),
+    "ar1": ("y ~ x + (1 | a) + (1 | b)", {"ar1": ("time", "half")}, "ml"),
+    "student_t": ("wild ~ x + (1 | a) + (1 | b)", {"family": "student_t", "effects": {"a": "student_t"}}, None),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_LIKELIHOODS)
+def test_every_likelihood_is_exact_when_every_unit_vector_is_a_probe(name):
+    formula, options, method = OTHER_LIKELIHOODS[name]
+    direct, iterative = (m.fit(method) for m in both(formula, with_responses(crossed(400, (30, 12, 5))), **options))
+    assert (iterative.solver, iterative.converged) == ("iterative", True)
+    assert iterative.loglik == pytest.approx(direct.loglik, abs=1e-3)
+    assert_allclose(iterative.fixed, direct.fixed, atol=0.01 * direct.se.min())
+    assert_allclose(iterative.se, direct.se, rtol=0.01)
+
+
+@pytest.mark.parametrize("name", OTHER_LIKELIHOODS)
+def test_every_likelihood_agrees_with_few_probes(name, monkeypatch):
+    monkeypatch.setattr("hbcore.mixed.fitting.iterative._WORK", 0)
+    formula, options, method = OTHER_LIKELIHOODS[name]
+    models = both(formula, with_responses(crossed(2500, (400, 100, 5))), **options)
+    direct, iterative = (model.fit(method) for model in models)
+    assert iterative.converged
+    assert 0 < iterative.numerical_error["variances"] < 0.11
+    assert abs(iterative.loglik - direct.loglik) < 4 * iterative.numerical_error["loglik"] + 0.02
+    found, exact = iterative.components, direct.components
+    assert not ((found.var_cov - exact.var_cov).abs() > 0.25 * exact.se).any()
+    assert ((iterative.fixed - direct.fixed).abs() < 0.05 * direct.se).all()
+    assert_allclose(iterative.se, direct.se, rtol=0.02)
+    table = hb.compare(direct=direct, iterative=iterative)
+    assert table.loglik.max() - table.loglik.min() < 0.05
+
+
 def assert_agree(direct, iterative):
     errors = iterative.numerical_error
     assert iterative.converged
@@ -239,8 +291,6 @@ def test_bad_choices_are_refused():
     table = crossed(200, (25, 9, 5))
     with pytest.raises(ValueError, match="solver"):
         hb.MixedModel("y ~ (1 | a)", table, solver="cg")
-    with pytest.raises(ValueError, match="solver='iterative' is for Gaussian"):
-        hb.MixedModel("y ~ (1 | a)", table.assign(y=table.y > 0), family="binomial", solver="iterative")
     with pytest.raises(ValueError, match="positive definite"):
         hb.henderson([1, 2], np.ones(2), np.eye(2), G_inv=[[1, 9], [9, 1]], R=1, solver="iterative")
 

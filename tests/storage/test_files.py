@@ -40,7 +40,7 @@ def test_other_programs_can_read_the_file_as_documented(fit, path):
         document = json.loads(archive["hbcore.json"])
         estimate = dict(fields(document, "mixed.MixedFit")["found"]["dict"])
         np.testing.assert_array_equal(archive[estimate["beta"]["array"]], fit.fixed)
-    assert (document["format"], document["hbcore"]) == (1, hb.__version__)
+    assert (document["format"], document["hbcore"]) == (2, hb.__version__)
 
 
 def test_columns_that_the_model_does_not_use_stay_out(tmp_path):
@@ -108,7 +108,7 @@ def test_a_changed_bit_is_refused_or_harmless(fit, path):
 
 
 def test_a_newer_format_asks_for_an_upgrade(path):
-    rewrite(path, lambda document, _: document.update(format=2, hbcore="9.0"))
+    rewrite(path, lambda document, _: document.update(format=3, hbcore="9.0"))
     with pytest.raises(ValueError, match=r"hbcore 9\.0 in a newer format"):
         hb.load(path)
 

@@ -152,7 +152,8 @@ cdef class ExpectationPropagation(Laplace):
         cdef double value = self.log_prior(self.v)
         for i in range(self.rows.n):
             value += self.at_mean[i] + inline_log(self.moments[0][i])
-        self.factor_or_ridge()  # the inverse took its place
+        if not self.equations.is_probed:  # the inverse took the factor's place
+            self.factor_or_ridge()
         value = self.completed(value)
         self.noise += 1e-3
         return value

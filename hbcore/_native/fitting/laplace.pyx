@@ -10,8 +10,8 @@ from libc.math cimport INFINITY, fabs, isfinite, log
 from libc.string cimport memcpy, memset
 
 from hbcore._native.base.simd cimport axpy, dot
-from hbcore._native.mme.equations cimport Equations
 from hbcore._native.mme.gram cimport Gram
+from hbcore._native.mme.iterative cimport IterativeEquations, equations_for
 from hbcore._native.mme.layout cimport Layout
 
 from functools import cache
@@ -34,7 +34,8 @@ cdef class Laplace(MixedObjective):
         cdef Py_ssize_t n = rows.n
         if outcomes.n != n or rows.patterns is not gram.patterns:
             raise ValueError("the rows, the outcomes and the Gram do not belong together")
-        MixedObjective.__init__(self, Equations(layout, gram), blocks, layout.pattern.border, outcomes.has_dispersion)
+        MixedObjective.__init__(self, equations_for(layout, gram), blocks, layout.pattern.border,
+                                outcomes.has_dispersion)
         self.rows, self.outcomes, self.start = rows, outcomes, self.arena.hold_doubles(start, self.cone.size)
         self.fixed_part, self.eta, self.change = self.arena.doubles(n), self.arena.doubles(n), self.arena.doubles(n)
         self.score, self.weight, self.slope = self.arena.doubles(n), self.arena.doubles(n), self.arena.doubles(n)
@@ -53,6 +54,8 @@ cdef class Laplace(MixedObjective):
     cdef void move_to(self, const double* point) noexcept nogil:
         cdef Py_ssize_t fixed = self.gram.n_factors
         self.set_roots(point)
+        if self.equations.is_probed:  # the search for the mode needs no more
+            (<IterativeEquations>self.equations).effects_only = True
         self.dispersion = max(point[self.cone.n_packed - 1], 0) if self.outcomes.has_dispersion else 0
         memcpy(self.work + self.gram.first[fixed], point + self.cone.n_packed, self.gram.width[fixed] * sizeof(double))
         memcpy(self.fixed_part, self.outcomes.offset, self.rows.n * sizeof(double))
@@ -173,7 +176,11 @@ cdef class Laplace(MixedObjective):
         cdef double slope, constant = self.outcomes.constant(self.dispersion, &slope)
         if not isfinite(value):
             return -INFINITY
-        self.noise = 1e-13 * (fabs(value) + fabs(constant)) + 1e-9
+        if self.equations.is_probed:
+            (<IterativeEquations>self.equations).effects_only = False
+            if not self.factor_or_ridge():
+                return -INFINITY
+        self.noise = 1e-13 * (fabs(value) + fabs(constant)) + 1e-9 + self.equations.noise
         for a in range(p):
             value += log(self.fixed_root[a * p + a])
         return value + constant - 0.5 * self.equations.log_determinant
@@ -222,7 +229,8 @@ cdef class Laplace(MixedObjective):
         for i in range(n):
             leverage[i] *= -0.5
         total = self.outcomes.weight_slopes(self.eta, self.dispersion, leverage, self.slope)
-        self.factor_or_ridge()  # the inverse took its place
+        if not self.equations.is_probed:  # the inverse took the factor's place
+            self.factor_or_ridge()
         self.solve(self.slope, response, other)
         for i in range(size):
             other[i] = self.v[i] + 2 * other[i]

@@ -35,8 +35,9 @@ cdef class Reweighted(Likelihood):
         self.gram.relations[f][:] = precisions
         self.level_squares[f] = squares
 
-    def hold(self, Py_ssize_t f):
-        self.held[f] = True
+    def hold(self, factors):
+        for f in range(self.gram.n_factors):
+            self.held[f] = f in factors
 
     def set_rows(self, weights, y, shift, double squares):
         """The response is y - Z shift, and `squares` are added to its own."""

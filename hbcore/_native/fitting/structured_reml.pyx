@@ -14,8 +14,8 @@ from hbcore._native.families.residuals cimport Residuals
 from hbcore._native.fitting.cone cimport Cone, unpack
 from hbcore._native.fitting.mixed_objective cimport MixedObjective
 from hbcore._native.linalg cimport dense
-from hbcore._native.mme.equations cimport Equations
 from hbcore._native.mme.gram cimport Gram
+from hbcore._native.mme.iterative cimport equations_for
 from hbcore._native.mme.layout cimport Layout
 from hbcore._native.mme.pieces cimport Pieces
 from hbcore._native.mme.rows cimport Rows
@@ -129,7 +129,7 @@ cdef class StructuredLikelihood(MixedObjective):
         cdef Residuals residuals = Residuals(records)
         cdef Py_ssize_t t = residuals.t, n = pieces.n
         self.n_own = residuals.n_groups * t * (t + 1) // 2 + residuals.serial
-        MixedObjective.__init__(self, Equations(layout, gram.copy()), blocks, self.n_own)
+        MixedObjective.__init__(self, equations_for(layout, gram.copy()), blocks, self.n_own)
         self.first_own = self.cone.n_packed
         widths = [width for factor in blocks for width in factor] + [t] * residuals.n_groups
         self.cone = Cone(widths + [1] * (residuals.serial and not residuals.may_alternate), residuals.may_alternate)
@@ -177,9 +177,9 @@ cdef class StructuredLikelihood(MixedObjective):
             return -INFINITY
         total_squares = self.pieces.combine(self.residuals.weights, self.gram, self.side)
         self.equations.refresh()
+        self.equations.load(self.side)
         if not self.factor():
             return -INFINITY
-        self.equations.load(self.side)
         squares = total_squares - self.equations.forward(NULL, 0)
         if not squares > 0:
             return -INFINITY
@@ -187,7 +187,7 @@ cdef class StructuredLikelihood(MixedObjective):
         log_determinant += self.equations.log_determinant
         for a in range(0 if self.restricted else p):
             log_determinant -= 2 * log(self.fixed_root[a * p + a])
-        self.noise = 1e-13 * (total_squares + fabs(log_determinant))
+        self.noise = 1e-13 * (total_squares + fabs(log_determinant)) + self.equations.noise
         return -0.5 * (log_determinant + squares + self.degrees_of_freedom * log(2 * M_PI))
 
     cdef void find_jacobian(self) noexcept nogil:

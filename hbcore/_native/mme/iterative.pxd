@@ -19,11 +19,13 @@ cdef class IterativeLayout(Layout):
 cdef class IterativeEquations(Equations):
     cdef IterativeLayout plan
     cdef readonly Conjugate system
-    cdef public Py_ssize_t n_probes
+    cdef readonly Py_ssize_t n_probes
     cdef public Py_ssize_t seed   # of the probes of `invert`
     cdef double tolerance, trace_tolerance
     cdef readonly double excess   # what stands for log det B in log_determinant
     cdef double deviation         # sigma, as of the latest `factor` with a prior
+    cdef bint effects_only        # whether `factor` leaves out the fixed effects and the determinant
+    cdef bint holds_fixed
     cdef bint is_solved           # whether the first of `solved` is for the side now loaded
     cdef double* data             # R' Z'WZ R
     cdef double* prior            # K, laid out like the system
@@ -41,6 +43,7 @@ cdef class IterativeEquations(Equations):
     cdef void turn_blocks(self, Py_ssize_t row, Py_ssize_t f) noexcept nogil
     cdef void set_side(self, Py_ssize_t column) noexcept nogil
     cdef bint solve_sides(self, Py_ssize_t start, Py_ssize_t stop) noexcept nogil
+    cdef bint complete(self, const double* fixed_precision, double weight) noexcept nogil
     cdef bint find_excess(self) noexcept nogil
     cdef bint sample_trace(self, Py_ssize_t f, double* samples, double* blocks, double* on_pattern) noexcept nogil
     cdef void sample_inverse(self, Py_ssize_t f, Py_ssize_t b, double weight, double* blocks,

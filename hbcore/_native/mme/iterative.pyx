@@ -218,12 +218,17 @@ cdef class IterativeEquations(Equations):
         return True
 
     cdef bint factor(self, const double* fixed_precision, double weight) noexcept nogil:
-        cdef Py_ssize_t n = self.system.size, p = self.gram.size - n, a, b
-        cdef double* square = self.fixed_root()
         if self.reduced.cancelled != NULL:
             self.system.cancelled = self.reduced.cancelled
         self.assemble()
-        self.is_solved = self.system.precondition() and self.solve_sides(0, p + 1)
+        self.is_solved = False
+        return self.system.precondition() and (self.effects_only or self.complete(fixed_precision, weight))
+
+    cdef bint complete(self, const double* fixed_precision, double weight) noexcept nogil:
+        """The fixed effects' root and the determinant, which take several solves each."""
+        cdef Py_ssize_t n = self.system.size, p = self.gram.size - n, a, b
+        cdef double* square = self.fixed_root()
+        self.is_solved = self.solve_sides(0, p + 1)
         if not self.is_solved:
             return False
         memcpy(square, self.gram.values_of(self.gram.n_factors, self.gram.n_factors), p * p * sizeof(double))
@@ -267,7 +272,7 @@ cdef class IterativeEquations(Equations):
 
     cdef double forward(self, const double* fixed_side, double weight) noexcept nogil:
         cdef Py_ssize_t n = self.system.size, p = self.gram.size - n, a
-        self.is_solved = self.is_solved or self.solve_sides(0, 1)
+        self.is_solved, self.holds_fixed = self.is_solved or self.solve_sides(0, 1), False
         if not self.is_solved:
             self.solved[0] = NAN
         for a in range(p):
@@ -276,6 +281,10 @@ cdef class IterativeEquations(Equations):
             axpy(weight, fixed_side, self.forwarded, p)
         dense.solve_lower(self.fixed_root(), p, self.forwarded, 1)
         return dot(self.sides, self.solved, n) + dot(self.forwarded, self.forwarded, p)
+
+    cdef void hold_fixed(self) noexcept nogil:
+        Equations.hold_fixed(self)
+        self.holds_fixed = True
 
     cdef void backward(self, const double* noise, double* u, double* v) noexcept nogil:
         cdef Py_ssize_t n = self.system.size, p = self.gram.size - n, i
@@ -288,9 +297,10 @@ cdef class IterativeEquations(Equations):
             self.system.whiten(self.system.solution, self.held)
             for i in range(n):
                 self.held[i] /= self.deviation
-        dense.solve_upper(self.fixed_root(), p, u + n, 1)
-        for i in range(p):
-            axpy(-u[n + i], self.solved + (i + 1) * n, effects, n)
+        if not self.holds_fixed:
+            dense.solve_upper(self.fixed_root(), p, u + n, 1)
+            for i in range(p):
+                axpy(-u[n + i], self.solved + (i + 1) * n, effects, n)
         if v != NULL:
             memcpy(v + n, u + n, p * sizeof(double))
             for i in range(n):

@@ -9,7 +9,6 @@ maximised with w integrated out. With random terms the bound's maximum is biased
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,7 +17,7 @@ from hbcore._checks import listing
 from hbcore._native.families.mixture import Mixing
 from hbcore._native.fitting.reweighted import Reweighted
 from hbcore._optimise import Squarem, maximise_within
-from hbcore.mixed.equations.effort import run_job
+from hbcore._runtime import stop_if_abandoned
 from hbcore.mixed.fitting.restarts import maximise
 from hbcore.mixed.parameters.chart import Chart
 from hbcore.mixed.parameters.table import ParameterTable
@@ -83,25 +82,18 @@ class Step:
 class Em:
     """All in standard form."""
 
-    def __init__(self, engine: "RobustEngine", table: ParameterTable, objective: Any = None) -> None:
+    def __init__(self, engine: "RobustEngine", table: ParameterTable, objective: Any) -> None:
         self.engine, self.form, self.table = engine, engine.form, table
-        layout = self.form.layout
-        self._cost = layout.cost + 20 * self.form.n
-        self._layout = layout
-        self.objective: Reweighted = objective or self.new_objective(self.form.known_scale)
+        self.objective: Reweighted = objective
         if table.is_constrained:
             self.objective.chart = Chart(table, self.objective, engine.response.scale)
         self._boxes = {tail: _box(tail, table.held) for tail in engine.tails}
         self.held_scales = {tail for tail in engine.tails if _holds_scale(tail, table)}
-        self.run = partial(run_job, cancel=self.objective.cancel, cost=layout.cost, widest=layout.pattern.widest)
         self._mixtures = [tail.mixture() for tail in engine.tails]
         self._ends = np.cumsum([tail.n + tail.skewed * (tail.n + 1) for tail in engine.tails])
         self._as_nig = False  # a GH law starts from the best NIG one
         self.shift = np.zeros(self.form.gram.size)  # the effects' means given w
         self.tilts = np.zeros(sum(len(tail.names) for tail in engine.tails))  # times the coordinates, join the bound
-
-    def new_objective(self, known_scale: bool) -> Reweighted:
-        return Reweighted(self._layout, self.engine.own_gram(), self.form.blocks, self.form.rows, known_scale)
 
     def no_maximum(self) -> ValueError:
         name = self.form.design.response_name
@@ -177,16 +169,17 @@ class Em:
     def climb(self, start: np.ndarray | None) -> tuple[np.ndarray, float, float]:
         """The Gaussian half."""
         if start is None:
-            return self.run(lambda: maximise(self.table, self.objective, 1e-6, self._cost))
-        return self.run(lambda: self.objective.maximise(1e-11, start))
+            return maximise(self.table, self.objective, 1e-6, self.form.layout.cost + 20 * self.form.n)
+        return self.objective.maximise(1e-11, start)
 
     def step(self, message: np.ndarray, latest: Step | None) -> Step:
         engine, form, objective = self.engine, self.form, self.objective
+        stop_if_abandoned()
         self.load(self.parts_of(message))
         point, value, gain = self.climb(latest.point if latest else None)
         if not math.isfinite(value):
             raise self.no_maximum()
-        v, related, blocks, traces, log_determinant, leverages = self.run(lambda: objective.moments(point))
+        v, related, blocks, traces, log_determinant, leverages = objective.moments(point)
         effects, _, roots = objective.state()
         sigma = math.sqrt(objective.variance)
         errors = (engine.y - objective.predictor(effects + self.shift)) * engine.root_weights / sigma

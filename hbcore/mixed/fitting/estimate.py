@@ -34,7 +34,7 @@ class Estimate:
         self.likelihood, self.solver, self.engine = likelihood, likelihood.solver, likelihood.engine
         self.form, self.table, self.scale = likelihood.form, likelihood.table, likelihood.scale
         self.given = self.table.holds_all  # whether beta is all that is estimated
-        objective = likelihood.objective()
+        objective = self.solver.prepared(likelihood.new_objective(self.form.layout))
         if at is None:
             if self.table.is_constrained:
                 objective.chart = likelihood.chart(objective)

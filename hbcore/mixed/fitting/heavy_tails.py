@@ -19,6 +19,7 @@ from hbcore._checks import as_choice
 from hbcore._native.families.mixture import Mixing
 from hbcore._native.families.tilted import integrate, mixing
 from hbcore._native.fitting.mixed_objective import MixedObjective
+from hbcore._native.fitting.reweighted import Reweighted
 from hbcore._native.mme.layout import Layout
 from hbcore.mixed.engines.gaussian import GaussianEngine
 from hbcore.mixed.engines.robust import RobustEngine
@@ -66,14 +67,21 @@ class HeavyTailedLikelihood(MarginalLikelihood):
             raise ValueError("quadrature is for binary and count families")
         as_choice("the method of a model with heavy tails", options["method"] or "em", ["em", "ml"])
         super().__init__(engine, options, table)
-        form, self.scale, self.cost = engine.form, engine.response.scale, engine.form.layout.cost
-        self.constant = form.log_weights / 2 - form.n * math.log(self.scale)
+        self.scale, self.cost = engine.response.scale, engine.form.layout.cost
         self._laws: list[Law] = []
         self._sites: list[np.ndarray] = []
 
-    def new_objective(self, layout: Layout) -> Any:
+    def new_objective(self, layout: Layout) -> Reweighted:
+        form = self.form
+        objective = Reweighted(layout, self.engine.own_gram(), form.blocks, form.rows, form.known_scale)
+        if self._laws:
+            Em(self.engine, self.table, objective).load(self._standard_sites())
+        return objective
+
+    def objective(self) -> MixedObjective:
         """For the errors of the effects: rows have their mean information, and levels their own weights."""
-        return self._with_rows(self._slopes[0]) if self._laws else Em(self.engine, self.table).objective
+        self._weigh_rows(objective := super().objective(), self._slopes[0])
+        return objective
 
     def search(self, objective: MixedObjective, tolerance: float, start: np.ndarray | None = None) -> End:
         em, doubt = Em(self.engine, self.table, objective), 0.0
@@ -88,12 +96,20 @@ class HeavyTailedLikelihood(MarginalLikelihood):
                     if part.law
                 ]
                 self._take(state.laws, propagation.relative_point(state), state.scales[0], True)
-                return self.point, state.loglik, state.gain
+                return self._settled(em, state.loglik, state.gain)
         step, gain = em.converge()
+        em.load(em.parts_of(step.given))
         objective.settle(step.point)
         self._sites = [np.array([law.inverses, law.skew * (1 / law.inverses - 1)]) for law in step.laws]
         self._take(step.laws, step.point, math.sqrt(em.objective.variance), False)
-        return self.point, step.bound, max(gain, step.gain, doubt)
+        return self._settled(em, step.bound, max(gain, step.gain, doubt))
+
+    def _settled(self, em: Em, loglik: float, gain: float) -> End:
+        """Leave the objective at the sites and the point. What the true distributions add is in the `constant`."""
+        em.load(self._standard_sites())
+        value = em.objective.settle(self.point)
+        self.constant = loglik - value + self.form.log_weights / 2 - self.form.n * math.log(self.scale)
+        return self.point, value, gain
 
     def _take(self, laws: list[Law], point: np.ndarray, sigma: float, is_propagated: bool) -> None:
         self._laws, self.point, self._sigma, self._is_propagated = laws, point, sigma, is_propagated
@@ -125,25 +141,24 @@ class HeavyTailedLikelihood(MarginalLikelihood):
         self._take(laws, point, math.sqrt(variance) / self.scale, bool(approximation["is_propagated"]))
         return point
 
-    @cached_property
+    @property
     def _scales(self) -> list[float]:
         """Of each distribution, in standard form. That of several effects a level is in their covariance."""
         sizes = [self._size(law.tail.group) if law.tail.group else self._sigma for law in self._laws]
         return [1.0 if law.tail.dimension > 1 else size for law, size in zip(self._laws, sizes, strict=True)]
 
     def _size(self, group: Group) -> float:
-        first = sum(k * (k + 1) // 2 for blocks in self.form.blocks[: group.index] for k in blocks)
+        first = next(matrix for matrix in self.table.terms if matrix.index == group.index).entries.start
         return self._sigma * math.sqrt(max(self.point[first], 0))
 
     def _standard_sites(self) -> list[Sites]:
         return [(each[0], scale * each[1], 0.0) for each, scale in zip(self._sites, self._scales, strict=True)]
 
     def state(self, objective: MixedObjective) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
-        em = Em(self.engine, self.table, objective)
-        em.load(self._standard_sites())
-        self.run(objective, lambda: objective.settle(self.point))
-        solution, fixed_root, self._roots = objective.state()
-        self._solution = solution + em.shift
+        self._solution, fixed_root, self._roots = objective.state()
+        for law, (_, means, _) in zip(self._laws, self._standard_sites(), strict=True):
+            if law.tail.group and law.tail.dimension == 1:
+                self._solution[law.tail.group.equations] += means
         return self._solution, fixed_root, self._roots
 
     def variance_at(self, objective: MixedObjective) -> float:
@@ -180,8 +195,9 @@ class HeavyTailedLikelihood(MarginalLikelihood):
 
     def linearised(self) -> GaussianLikelihood:
         """That of the pseudo-observations."""
-        engine, sigma, em = self.engine, self._sigma, Em(self.engine, self.table)
-        effects, errors = self._solution.copy(), engine.y - em.objective.predictor(self._solution)
+        engine, sigma = self.engine, self._sigma
+        objective: Any = self.objective()
+        effects, errors = self._solution.copy(), engine.y - objective.predictor(self._solution)
         for law, slope in zip(self._laws, self._slopes, strict=True):
             if not (group := law.tail.group):
                 errors = sigma * _scores(law) / (slope * engine.root_weights)
@@ -189,7 +205,7 @@ class HeavyTailedLikelihood(MarginalLikelihood):
                 effects[group.equations] = sigma * self._roots[group.index].item() * _scores(law) / slope
             else:
                 effects[group.equations] *= np.repeat(law.inverses, law.tail.dimension) / slope
-        y = engine.response.y + self.scale * (em.objective.predictor(effects) + errors - engine.y)
+        y = engine.response.y + self.scale * (objective.predictor(effects) + errors - engine.y)
         normal = GaussianEngine(self.form, y)
         # A held scale is not the sd of its pseudo-observations, so only what is held of the normal parts carries over.
         table = normal.parameters(self.table.stated_without([tail.group for tail in engine.tails]))
@@ -207,13 +223,12 @@ class HeavyTailedLikelihood(MarginalLikelihood):
         assert estimate.linearised
         return estimate.linearised.beta_covariance + self._leverage_excess(estimate) + extra * np.outer(ones, ones)
 
-    def _with_rows(self, weights: np.ndarray | float) -> Any:
-        """The Gaussian likelihood of the last step, with these weights if the errors have a mixture."""
-        em, sites = Em(self.engine, self.table), self._standard_sites()
+    def _weigh_rows(self, objective: MixedObjective, weights: np.ndarray | float) -> None:
+        """Load the sites, but for these weights if the errors have a mixture."""
+        sites = self._standard_sites()
         if self._laws[0].tail.group is None:
             sites[0] = weights * np.ones(self.form.n), 0.0, 0.0
-        em.load(sites)
-        return em.objective
+        Em(self.engine, self.table, objective).load(sites)
 
     def _leverage_excess(self, estimate: Estimate) -> np.ndarray:
         """What the covariance of beta gains because the rows that say most about it are the outlying ones."""
@@ -223,9 +238,10 @@ class HeavyTailedLikelihood(MarginalLikelihood):
         own = np.maximum(_slopes(law), 0) + 0.05 * law.inverses / law.inverses.mean() * self._slopes[0]
         if law.tail.kind == Mixing.LAPLACE:  # too few rows are at the cusp to use their slopes
             own = 1 / law.means
+        objective = self.objective()
         for weights in (own / own.mean(), 1.0):
-            objective = self._with_rows(weights * self._slopes[0])
-            self.run(objective, partial(objective.moments, self.point))
+            self._weigh_rows(objective, weights * self._slopes[0])
+            self.run(objective, partial(objective.value, self.point))
             covariances.append(estimate.variance * estimate.fixed_covariance(objective.state()[1]))
         sizes = np.sqrt(covariances[1].diagonal())
         ratios, axes = eigh(*(each / sizes / sizes[:, None] for each in covariances))
@@ -242,13 +258,13 @@ class HeavyTailedLikelihood(MarginalLikelihood):
         """EM has no gradient to offer."""
         return np.empty(0)
 
-    def tail_covariances(self) -> np.ndarray:
+    def tail_covariances(self, objective: MixedObjective) -> np.ndarray:
         """Of the laws' coordinates with themselves, and then with the logarithms of the laws' scales.
 
         Adding t x to a log-likelihood moves its maximum by t times the covariance with x. So each costs two short
         runs, and allows for all else that is estimated. A coordinate at the end of its range does not move.
         """
-        em, laws = Em(self.engine, self.table), self._laws
+        em, laws = Em(self.engine, self.table, objective), self._laws
         propagation = Propagation(em) if self._is_propagated else None
         message = np.concatenate(
             [law.message(scale / law.scale) for law, scale in zip(laws, self._scales, strict=True)]
@@ -380,7 +396,8 @@ class _LinearisedInformation:
     @cached_property
     def _pairs(self) -> list[tuple[Variances, Variances]]:
         """A short step to each side, for each of the independent parts of the laws' errors."""
-        covariances = self._likelihood.tail_covariances()
+        likelihood, objective = self._likelihood, self._likelihood.objective()
+        covariances = likelihood.run(objective, lambda: likelihood.tail_covariances(objective))
         square = covariances[:, : len(covariances)]
         sizes, axes = np.linalg.eigh((square + square.T) / 2)
         axes = axes[:, sizes > 1e-6] / np.sqrt(sizes[sizes > 1e-6])

@@ -15,6 +15,7 @@ from hbcore._native.fitting.expectation_propagation import ExpectationPropagatio
 from hbcore._native.fitting.laplace import Laplace
 from hbcore._native.fitting.nested_quadrature import NestedQuadrature
 from hbcore._native.fitting.quadrature import Quadrature
+from hbcore._native.mme.iterative import IterativeLayout
 from hbcore.mixed.fitting.restarts import End
 from hbcore.mixed.form.related import RelatedFactor
 from hbcore.mixed.form.standard import StandardForm
@@ -40,6 +41,8 @@ def nesting(form: StandardForm) -> list[int] | None:
     groups = sorted(form.by_size, key=lambda group: group.factor.n_levels)
     if not 0 < sum(form.widths) <= _MOST_LAYERS or any(isinstance(group.factor, RelatedFactor) for group in groups):
         return None
+    if isinstance(form.layout, IterativeLayout):
+        return None
     for coarse, fine in pairwise(groups):
         if form.gram.n_pairs(*sorted([coarse.index, fine.index])) > fine.factor.n_levels:
             return None
@@ -56,8 +59,8 @@ class Integration:
         self._order, self._n_rows = nesting(form), form.n
         if method == "quadrature" and form.groups and self._order is None:
             raise ValueError(
-                f"quadrature needs nested factors with unrelated levels, and at most {_MOST_LAYERS} random effects a "
-                "row; leave it out, and the fit chooses an accurate method"
+                f"quadrature needs the direct solver, nested factors with unrelated levels, and at most {_MOST_LAYERS} "
+                "random effects a row; leave it out, and the fit chooses an accurate method"
             )
         self._is_scalar = self._order is not None and form.widths == [1]
         self.method = "laplace" if not form.groups else method or ("quadrature" if self._is_scalar else None)

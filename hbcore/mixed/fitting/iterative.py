@@ -22,20 +22,13 @@ Aliases = Mapping[str, tuple[str, np.ndarray]]  # by factor: the name, and the o
 
 _WORK = 1e7  # probes times entries of the equations that are cheap enough to use whether needed or not
 _MOST_PROBES = 256
+_MOST_REPLICATES = 6  # of the gradient, from one batch of new probes each
 _ACCURACY = 0.1  # the numerical error of the variances to aim for, as a share of their standard error
 _SEARCH_TOLERANCE = 1e-5  # of the traces' solves; differences of the gradient need more
 
 
 def _batches(count: float) -> int:
     return N_LANES * math.ceil(min(max(count, 1), _MOST_PROBES) / N_LANES)
-
-
-def solve_at(objective: MixedObjective, point: np.ndarray) -> float:
-    """Find only the effects and the preconditioner. Returns the value, less the part that needs probes."""
-    equations, count = objective.equations, objective.equations.n_probes
-    equations.n_probes = 0
-    value, equations.n_probes = objective.settle(point), count
-    return value
 
 
 def log_forms(
@@ -80,12 +73,14 @@ class IterativeSolver(Solver):
         self.numerical_error = {"effects": TOLERANCE, "variances": 0.0, "loglik": 0.0}
         self._n_probes = _batches(_WORK / (layout.lower.nnz * sum(form.widths)))
 
-    def prepare(self, objective: MixedObjective) -> None:
+    def prepared(self, objective: MixedObjective) -> MixedObjective:
         objective.equations.use_probes(self._n_probes, TOLERANCE)
+        return objective
 
     def search(self, likelihood: MarginalLikelihood, objective: MixedObjective, tolerance: float) -> End:
         """Adds probes until the maximum is accurate."""
         point, errors = None, self.numerical_error
+        accuracy = _ACCURACY if likelihood.is_plain else _ACCURACY / 2  # whose own estimate is rougher
         objective.keep_curvature()
         while True:
             objective.equations.use_probes(self._n_probes, _SEARCH_TOLERANCE)
@@ -94,16 +89,35 @@ class IterativeSolver(Solver):
                 if objective.equations.system.stalled:
                     raise ValueError(STALLED)
                 return point, value, gain
-            if not likelihood.table.holds_all:
-                errors["variances"] = _error_of_maximum(self._form, objective) if math.isfinite(gain) else math.nan
-            if not errors["variances"] > _ACCURACY or self._n_probes == _MOST_PROBES:
+            if not math.isfinite(gain):
+                errors["variances"] = math.nan
+            elif not likelihood.table.holds_all:
+                errors["variances"] = self._error_of_maximum(objective, point, likelihood.is_plain)
+            if not errors["variances"] > accuracy or self._n_probes == _MOST_PROBES:
                 break
-            self._n_probes = _batches(1.5 * self._n_probes * (errors["variances"] / _ACCURACY) ** 2)
+            self._n_probes = _batches(1.5 * self._n_probes * (errors["variances"] / accuracy) ** 2)
         correction, errors["loglik"] = self._refine(objective)
         return point, value + correction, gain
 
+    def _error_of_maximum(self, objective: MixedObjective, point: np.ndarray, is_plain: bool) -> float:
+        """The largest ratio of numerical to statistical standard error, among all combinations of the parameters."""
+        if is_plain:  # the traces are all that is probed, and each probe has left its own
+            samples = _gradient_samples(self._form, objective)
+            return _largest(objective.kept_curvature(), samples - samples.mean(axis=0)) / math.sqrt(len(samples) - 1)
+        equations, gradient, curvature = objective.equations, *objective.expand(point)[1:]
+        changes, error = list[np.ndarray](), math.inf
+        equations.use_probes(N_LANES, _SEARCH_TOLERANCE)
+        while len(changes) < (2 if error < _ACCURACY / 8 else _MOST_REPLICATES):
+            equations.seed = len(changes) + 1
+            changes.append(objective.evaluate(point)[1] - gradient)
+            error = _largest(curvature, np.array(changes)) / math.sqrt(1 + self._n_probes / N_LANES)
+        equations.seed = 0
+        equations.use_probes(self._n_probes, _SEARCH_TOLERANCE)
+        objective.settle(point)
+        return error
+
     def value_at(self, objective: MixedObjective, point: np.ndarray) -> float:
-        value = solve_at(objective, point)
+        value = objective.settle(point)
         if objective.equations.system.stalled:
             raise ValueError(STALLED)
         return value + self._refine(objective)[0] if math.isfinite(value) else value
@@ -129,7 +143,7 @@ class IterativeSolver(Solver):
         widths = np.repeat([k for _, k in shapes], [m * k for m, k in shapes])[layout.order]
 
         def job() -> np.ndarray:
-            solve_at(objective, estimate.point)
+            objective.settle(estimate.point)
             variances, errors = sample_variances(objective.equations.system, layout.lower, to_user, widths)
             if form.p:  # what the error in the fixed effects adds is exact
                 half = linalg.solve_triangular(objective.state()[1], objective.equations.fixed_solutions(), lower=True)
@@ -157,8 +171,8 @@ class IterativeSolver(Solver):
         )
 
 
-def _error_of_maximum(form: StandardForm, objective: MixedObjective) -> float:
-    """The largest ratio of numerical to statistical standard error, among all combinations of the variances."""
+def _gradient_samples(form: StandardForm, objective: MixedObjective) -> np.ndarray:
+    """Each probe's part of the latest gradient by the terms' covariances."""
     roots, samples = objective.equations.trace_samples()
     gradients, first = [], 0
     for group in form.by_size:
@@ -168,9 +182,14 @@ def _error_of_maximum(form: StandardForm, objective: MixedObjective) -> float:
         halves = inverse @ traces @ inverse.T * (1 - np.eye(k) / 2)
         gradients += [halves[:, term, term][:, np.tri(term.stop - term.start, dtype=bool)] for term in group.terms]
         first += k * k
-    curvature, deviations = objective.kept_curvature(), np.hstack(gradients)
+    return np.hstack(gradients)
+
+
+def _largest(curvature: np.ndarray, deviations: np.ndarray) -> float:
+    """The root mean square, in standard errors, of the moves that these errors of the gradient cause, at its worst."""
+    if not np.isfinite(deviations).all():
+        return math.nan
     scales = np.sqrt(curvature.diagonal())
-    deviations = (deviations - deviations.mean(axis=0)) / scales
     values, vectors = np.linalg.eigh(curvature / scales / scales[:, None])
-    whitened = deviations @ vectors / np.sqrt(np.maximum(values, 1e-10))
-    return float(np.linalg.norm(whitened, 2)) / math.sqrt(len(samples) * (len(samples) - 1))
+    whitened = deviations / scales @ vectors / np.sqrt(np.maximum(values, 1e-10))
+    return float(np.linalg.norm(whitened, 2)) / math.sqrt(len(deviations))

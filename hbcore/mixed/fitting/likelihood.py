@@ -55,9 +55,7 @@ class MarginalLikelihood(ABC):
 
     def objective(self) -> MixedObjective:
         """A new workspace. An estimate keeps no factor, so any thread can use it."""
-        objective = self.new_objective(self.form.layout)
-        self.solver.prepare(objective)
-        return objective
+        return self.solver.prepared(self.new_objective(self.form.layout))
 
     @abstractmethod
     def with_response(self, y: np.ndarray) -> Self:

@@ -11,7 +11,7 @@ from hbcore._native.mme.iterative import TOLERANCE, IterativeLayout
 from hbcore._runtime import ConvergenceWarning, warn
 from hbcore.mixed.equations.effort import run_job
 from hbcore.mixed.fitting.estimate import Estimate
-from hbcore.mixed.fitting.iterative import Aliases, log_forms, solve_at
+from hbcore.mixed.fitting.iterative import Aliases, log_forms
 from hbcore.mixed.form.related import RelatedFactor
 from hbcore.mixed.form.solvers import factored_if_cheap, lay_out_iteratively
 from hbcore.mixed.form.standard import StandardForm
@@ -105,9 +105,10 @@ def _aliases(form: StandardForm) -> Aliases:
 def _sample_loglik(estimate: Estimate, layout: IterativeLayout, aliases: Aliases, probes: range) -> np.ndarray:
     objective = estimate.likelihood.new_objective(layout)
     objective.equations.use_probes(N_LANES, TOLERANCE)
+    estimate.solver.prepared(objective)
 
     def job() -> np.ndarray:
-        value = solve_at(objective, estimate.point)
+        value = objective.settle(estimate.point) + objective.equations.excess / 2
         return value - log_forms(estimate.form, layout.order, objective, probes, aliases) / 2
 
     return run_job(job, objective.cancel, layout.cost, 0) + estimate.likelihood.constant

@@ -8,8 +8,9 @@ are zero. All is in standard form, and sigma is no unit: it is the scale of the 
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from hbcore._native.families.mixture import Mixing
 from hbcore._native.families.tilted import integrate, mixing
 from hbcore._native.linalg.anderson import Anderson
 from hbcore._optimise import bounded_step, line_search
+from hbcore._runtime import stop_if_abandoned
 from hbcore.mixed.fitting.em import Em, Law, Step
 from hbcore.mixed.parameters.chart import Chart
 from hbcore.mixed.parameters.table import ParameterTable
@@ -68,22 +70,21 @@ class State:
 
 class Propagation:
     def __init__(self, em: Em) -> None:
-        """`em` lends its layout, and its tilts."""
+        """`em` lends its objective, and its tilts."""
         self.em, self.engine, self.form = em, em.engine, em.form
         tails = self.engine.tails
         self._tails: list[Tail | None] = [None, *tails] if tails[0].group else [*tails]
         self.cuts = np.cumsum([tail.n if tail else self.form.n for tail in self._tails])[:-1]
-        self.objective = em.new_objective(known_scale=True)
+        self.objective = em.objective
         self._diagonal = [i == j for k in self.form.widths for i in range(k) for j in range(i + 1)]
-        entries = [[matrix.entries for matrix in em.table.terms if matrix.group is g] for g in self.form.by_size]
+        entries = [[matrix.entries for matrix in em.table.terms if matrix.index == g.index] for g in self.form.by_size]
         self._places = [slice(own[0].start, own[-1].stop) for own in entries]  # of each factor in a point
         self._held = {t.group.index: self._places[t.group.index].start for t in tails if t.group and t.dimension == 1}
-        for f in self._held:  # their scales are in their sites
-            self.objective.hold(f)
-        if em.table.is_constrained:  # this objective has sigma in its weights
+        self._chart = None
+        if em.table.is_constrained:  # here sigma is in the weights
             stated = em.table.stated_without([None, *(self.form.by_size[f] for f in self._held)])
             table = ParameterTable(self.form, False, [], stated)
-            self.objective.chart = Chart(table, self.objective, self.engine.response.scale)
+            self._chart = Chart(table, self.objective, self.engine.response.scale)
 
     def start(self, step: Step) -> State:
         """From EM's end, but away from a variance of zero, which EM favours."""
@@ -163,8 +164,21 @@ class Propagation:
             point[self._places[f]] *= scale**2 * (f not in self._held or scale > 30 * _NARROWEST * sigma)
         return point / sigma**2
 
+    @contextmanager
+    def _scales_in_sites(self) -> Iterator[None]:
+        """The objective is EM's, for which sigma and those scales are parameters."""
+        objective, of_em = self.objective, (self.objective.chart, self.objective.stated_variance)
+        objective.chart, objective.stated_variance = self._chart, 1.0
+        objective.hold(self._held)
+        try:
+            yield
+        finally:
+            objective.chart, objective.stated_variance = of_em
+            objective.hold(())
+
     def _step(self, sites: np.ndarray, latest: State, climb: bool = True) -> State:
-        engine, objective, run = self.engine, self.objective, partial(self.em.run, cancel=self.objective.cancel)
+        stop_if_abandoned()
+        engine, objective = self.engine, self.objective
         precisions, means = np.split(sites[0], self.cuts), np.split(sites[1] / sites[0], self.cuts)
         shift, root_weights = np.zeros(self.form.gram.size), engine.root_weights
         for tail, precision, mean in zip(self._tails, precisions, means, strict=True):
@@ -172,10 +186,11 @@ class Propagation:
                 objective.set_levels(tail.group.index, precision, 0.0)
                 shift[tail.group.equations] = np.repeat(mean, tail.dimension)
         objective.set_rows(precisions[0] * root_weights**2, engine.y - means[0] / root_weights, shift, 0.0)
-        point, value, gain = run(lambda: objective.maximise(1e-12 if climb else math.inf, latest.point))
-        if not math.isfinite(value):
-            raise self.em.no_maximum()
-        v, _, blocks, _, _, leverages = run(lambda: objective.moments(point))
+        with self._scales_in_sites():
+            point, value, gain = objective.maximise(1e-12 if climb else math.inf, latest.point)
+            if not math.isfinite(value):
+                raise self.em.no_maximum()
+            v, _, blocks, _, _, leverages = objective.moments(point)
         effects = objective.state()[0] + shift
 
         parts: list[Items] = []

@@ -25,8 +25,9 @@ class Solver:
     def __init__(self) -> None:
         self.numerical_error = dict.fromkeys(["effects", "variances", "loglik"], 0.0)
 
-    def prepare(self, objective: MixedObjective) -> None:
-        """Make a new objective ready for use."""
+    def prepared(self, objective: MixedObjective) -> MixedObjective:
+        """A new objective, ready for use."""
+        return objective
 
     def search(self, likelihood: "MarginalLikelihood", objective: MixedObjective, tolerance: float) -> End:
         return likelihood.search(objective, tolerance)

@@ -25,9 +25,11 @@ def plan_blocks(form: StandardForm, constant_weights: bool) -> list[tuple[Layout
     sweep = effects + sum(
         2 * gram.n_pairs(f, g) * widths[f] * widths[g] for f, g in combinations(range(len(groups)), 2)
     )
+    if form.solver == "iterative" and not constant_weights:
+        raise ValueError("sample() takes solver='iterative' only for a Gaussian model with plain errors; leave it out")
     most_cost = max(_BEARABLE, _ITERATION * n_entries(gram))
     alone = {
-        f: affordable(form, [f], constant_weights, most_cost)
+        f: affordable(form, [f], True, most_cost) if constant_weights else _alone(form, f, False)
         for f in range(len(groups))
         if not gram.is_block_diagonal(f) or form.solver == "iterative"
     }

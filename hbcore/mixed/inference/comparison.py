@@ -51,7 +51,7 @@ def _with_comparable_logliks(fits: Mapping[str, "MixedFit"]) -> Mapping[str, "Mi
         from hbcore.mixed.fitting.glmm import by_one_method
 
         estimates = by_one_method(estimates)
-    elif any(fit.solver != "direct" for fit in fits.values()):
+    if any(fit.solver != "direct" for fit in fits.values()):
         from hbcore.mixed.fitting.paired import with_comparable_logliks
 
         estimates = with_comparable_logliks(estimates)
