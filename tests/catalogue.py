@@ -70,6 +70,9 @@ MIXED = {
     "chunks": lambda: hb.MixedModel("y ~ f * x + (x | g) + (1 | h)", iter([table()[:50], table()[50:]])),
     "binomial": mixed(f"yes ~ {TWO}", family="binomial", link="probit"),
     "counts": mixed("count ~ x + (x || g)", family="negative_binomial"),
+    "extra zeros": mixed(
+        "count ~ x + (1 | g)", family="negative_binomial", dispersion="~ 1 + (1 | g)", zero_inflation="~ 1"
+    ),
     "student": mixed(f"y ~ {TWO}", family="student_t"),
     "skewed": mixed(f"y ~ {TWO}", family="gh", effects={"g": "laplace"}),
     "skewed effects": mixed(f"y ~ {TWO}", effects={"g": "nig"}),

@@ -137,7 +137,15 @@ class MixedFit(FitPredictive, Inference, Weighted, BreedingResults, LikelihoodFi
 
     @property
     def fixed(self) -> "pd.Series":
-        """The estimates of the fixed effects, by column of X."""
+        """The estimates of the mean's fixed effects, by column of X. `tests` has those of any other predictors too."""
+        return self._of_mean(self._all_fixed)
+
+    def _of_mean(self, table: Any) -> Any:
+        count = len(table) - (self._form.p - self._form.of_mean.p)
+        return table.iloc[(slice(count),) * table.ndim]
+
+    @property
+    def _all_fixed(self) -> "pd.Series":
         found = _pandas().Series(self._estimate.beta, self._form.fixed_names, name="estimate", copy=True)
         return self._with_held(found, np.nan).fillna(self._form.held_beta) if self._form.held_beta else found
 
@@ -154,14 +162,14 @@ class MixedFit(FitPredictive, Inference, Weighted, BreedingResults, LikelihoodFi
     def se(self) -> "pd.Series":
         """The standard errors of `fixed`; zero for a coefficient that was given."""
         errors = np.sqrt(self._estimate.beta_covariance.diagonal())
-        return self._with_held(_pandas().Series(errors, self._form.fixed_names, name="se"), 0.0)
+        return self._of_mean(self._with_held(_pandas().Series(errors, self._form.fixed_names, name="se"), 0.0))
 
     @property
     def vcov(self) -> "pd.DataFrame":
         """The covariance matrix of `fixed`. `se` and `contrast` do without it, and so serve any number of levels."""
         names = self._form.fixed_names
         covariance = covariance_of(each_coefficient(self._form), self._estimate.beta_covariance)
-        return self._with_held(_pandas().DataFrame(covariance, names, names, copy=False), 0.0)
+        return self._of_mean(self._with_held(_pandas().DataFrame(covariance, names, names, copy=False), 0.0))
 
     @property
     def cov(self) -> dict[str, "pd.DataFrame"]:
@@ -180,7 +188,7 @@ class MixedFit(FitPredictive, Inference, Weighted, BreedingResults, LikelihoodFi
 
         As in lme4, a random column with no fixed counterpart comes first.
         """
-        fixed, found = self.fixed, ByName()
+        fixed, found = self._all_fixed, ByName()
         for name, effects in self.random.items():
             if (traits := self._form.trait_names) and list(effects) == traits:
                 effects = effects.add_suffix(":Intercept")

@@ -21,6 +21,7 @@ from hbcore.mixed.families import Family
 from hbcore.mixed.fit import MixedFit
 from hbcore.mixed.fitting.driver import estimate_of
 from hbcore.mixed.form.identifiability import check_against_fixed, check_related
+from hbcore.mixed.form.predictors import build_designs
 from hbcore.mixed.form.records import learn_time_step, residual_columns
 from hbcore.mixed.form.related import Relations, optional_columns, read_relations
 from hbcore.mixed.form.standard import StandardForm
@@ -37,8 +38,12 @@ class MixedModel(Reportable):
     `data` is a pandas or Polars frame, an Arrow table or a dict of arrays. `weights` are precisions: row i has the
     residual variance sigma^2 / weights[i]. `known_se` gives each row's residual standard deviation outright, as in a
     meta-analysis. Either is a column's name or an array. `priors` is a dict under the posterior's names, and matters
-    only to `sample`. `family` is "gaussian", "binomial" (with the `link` "logit" or "probit"), "poisson" or
-    "negative_binomial". `contrasts` chooses the coding of factors by name, and `functions` adds to the formula's.
+    only to `sample`. `family` is "gaussian", "binomial" (with the `link` "logit", "probit" or "cloglog"), or one of
+    counts, such as "poisson" or "negative_binomial". `contrasts` chooses the coding of factors by name, and `functions`
+    adds to the formula's.
+
+    `dispersion` and `zero_inflation` are formulas such as "~ x + (1 | g)", for the log of the family's dispersion and
+    the logit of the chance of an extra zero.
 
     For a plain Gaussian model `data` may also be a Dask DataFrame or an iterator of tables, of which only the
     `CrossProducts` are kept.
@@ -65,6 +70,8 @@ class MixedModel(Reportable):
         *,
         family: str = "gaussian",
         link: str | None = None,
+        dispersion: str | None = None,
+        zero_inflation: str | None = None,
         weights: Any = None,
         known_se: Any = None,
         relations: Relations | None = None,
@@ -76,12 +83,14 @@ class MixedModel(Reportable):
         functions: Mapping[str, Callable] | None = None,
         solver: str = "auto",
     ) -> None:
-        chosen = Family.named(family, link)
+        chosen = Family.named(family, link, zero_inflation is not None)
+        formulas = {"dispersion": dispersion, "zero_inflation": zero_inflation}
         solver = as_choice("solver", solver, SOLVERS)
         priors = _copied(priors)
         if is_chunked(data):
             refuse_options_that_need_rows(
                 family=None if chosen.is_gaussian else family,
+                dispersion=dispersion,
                 known_se=known_se,
                 effects=effects,
                 relations=relations,
@@ -103,9 +112,7 @@ class MixedModel(Reportable):
         relations = read_relations(relations)
         build = partial(
             build_design,
-            formula,
-            data,
-            contrasts=contrasts,
+            data=data,
             functions=functions,
             row_labels=labels,
             categorical_response=chosen.is_discrete and chosen.distribution.has_trials,
@@ -113,13 +120,14 @@ class MixedModel(Reportable):
             optional=optional_columns(data, relations),
             sparse=True,
         )
-        design = build(row_values={"weights": weights, "known_se": known_se})
+        build_all = partial(build_designs, build, formula, formulas, contrasts)
+        design, further = build_all({"weights": weights, "known_se": known_se})
         if weights is not None and not design.row_values["weights"].all():
-            design = build(row_values={"weights": _zero_weights_as_missing(design)})
+            design, further = build_all({"weights": _zero_weights_as_missing(design)})
         learn_time_step(design)
 
         titles = {key: name for key, name in labels.items() if isinstance(name, str)}
-        self._state(Statement(design, chosen, relations, copy(effects), titles, priors, solver))
+        self._state(Statement(design, chosen, relations, copy(effects), titles, priors, solver, further or None))
 
     @classmethod
     def _stated(cls, statement: Statement) -> Self:

@@ -15,6 +15,7 @@ from hbcore.mixed.engines.gaussian import GaussianEngine
 from hbcore.mixed.equations.probes import SOLVERS
 from hbcore.mixed.families import Family
 from hbcore.mixed.form.identifiability import check_groups
+from hbcore.mixed.form.predictors import ZERO_INFLATION, JoinedDesign, StackedForm, join
 from hbcore.mixed.form.related import Relations, relate
 from hbcore.mixed.form.standard import StandardForm, blas_threads_for
 from hbcore.mixed.parameters.given import Given, holds_beta
@@ -32,21 +33,26 @@ class Statement:
     titles: dict[str, str]
     priors: Mapping[str, Any] | None
     solver: str
+    further: Mapping[str, Design] | None = None  # of the predictors other than the mean's
 
     def engine(self) -> Engine:
         solver = as_choice("solver", self.solver, SOLVERS)
         engine = self.data._engine() if isinstance(self.data, CrossProducts) else self._from_rows(self.data)
-        if not has_mixture(self.priors) and all(group.loadings is None for group in engine.form.groups):
+        if not (has_mixture(self.priors) or self.further) and all(
+            group.loadings is None for group in engine.form.groups
+        ):
             engine.form.solver = solver
         elif solver == "iterative":
-            raise ValueError("solver='iterative' needs normal priors and sparse relations; leave it out")
+            raise ValueError(
+                "solver='iterative' needs one linear predictor, normal priors and sparse relations; leave it out"
+            )
         return engine
 
     def holding(self, engine: Engine, given: Mapping[str, Any] | None, and_dropped: bool = False) -> "Statement":
         """With the coefficients of `given` in the offset; and if asked, those that `engine` dropped held at zero."""
         if isinstance(self.data, CrossProducts) or engine.form.trait_names:
             raise ValueError("holding beta needs the rows of one response; subtract the known part from it instead")
-        kept = engine.form.fixed.kept
+        kept = engine.form.of_mean.fixed.kept
         values = Given(given).of_beta(self.data.fixed_names, kept)
         values[~kept & np.isnan(values) & and_dropped] = 0
         return replace(self, data=self.data.holding(values))
@@ -55,10 +61,19 @@ class Statement:
         """From this statement's `engine`: one without priors, and with any held coefficients in its offset."""
         return replace(self.holding(engine, given), priors=None).engine() if holds_beta(given) else engine.for_fit()
 
+    def _joined(self, design: Design) -> Design:
+        if (ZERO_INFLATION in (self.further or ())) != self.family.is_inflated:
+            raise ValueError("a zero-inflated family and the formula of its zero inflation go together")
+        if self.further and not self.family.is_discrete:
+            raise ValueError(f"dispersion= is not available for the {self.family.name} family; see variance_by=")
+        if self.further and (self.effects or has_mixture(self.priors)):
+            raise ValueError("dispersion= and zero_inflation= need Gaussian effects and normal priors of beta")
+        return join(design, self.further)
+
     def _from_rows(self, design: Design) -> Engine:
         constant_weights = self.family.is_gaussian and not self.effects and not _has_structured_residuals(design)
         with blas_threads_for(design):
-            design = relate(design, self.relations, constant_weights=constant_weights)
+            design = relate(self._joined(design), self.relations, constant_weights=constant_weights)
             if reason := self._needs_dense_X(design):
                 design = design.with_dense_X(reason)
             unshrunk = partial(_engine, family=self.family, titles=self.titles, effects=self.effects)
@@ -95,7 +110,7 @@ def _engine(design: Design, family: Family, titles: dict[str, str], effects: Map
         if effects or not family.is_gaussian:
             raise ValueError("several traits, variance_by and ar1 need Gaussian errors and effects")
         return StructuredEngine(design, titles)
-    form = StandardForm(design)
+    form = StackedForm(design) if isinstance(design, JoinedDesign) else StandardForm(design)
     has_heavy_errors = not family.is_discrete and not family.is_gaussian
     if has_heavy_errors or effects is not None:
         from hbcore.mixed.engines.robust import robust_engine

@@ -6,14 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from hbcore.formula import Design
 from hbcore.mixed import CrossProducts, Horseshoe, Lasso, MixedFit, MixedModel, NormalGamma
 from hbcore.mixed.equations.arrays import HendersonSolution
 from hbcore.mixed.families import Family
+from hbcore.mixed.form.predictors import PREDICTORS
 from hbcore.mixed.priors.stated import SCALES
 from hbcore.mixed.sampling import MixedSource
 from hbcore.mixed.statement import Statement
 from hbcore.storage.equations import read_solution, write_solution
-from hbcore.storage.kinds import Kind, record
+from hbcore.storage.kinds import Kind, expect, record
 from hbcore.storage.mixed_fits import read_fit, write_fit
 from hbcore.storage.sums import read_cross_products, write_cross_products
 
@@ -55,14 +57,22 @@ class _Probing:
     """Only format 1 has this kind, which is read as a dict."""
 
 
+def _check_statement(statement: Statement) -> None:
+    for name, design in (statement.further or {}).items():
+        expect(name in PREDICTORS[1:] and type(design) is type(statement.data) is Design, "further predictors")
+        expect(len(design.y) == len(statement.data.y), "further predictors")  # type: ignore[union-attr]
+
+
+_STATEMENT = record(Statement, "data family relations effects titles priors solver further", _check_statement)
+
 KINDS = {
-    "Family": Kind(Family, lambda family: {"name": family.name, "link": family.link}, Family.named),
+    "Family": Kind(Family, lambda family: dict(vars(family)), Family.named),
     "Lasso": record(Lasso, "scale"),
     "Horseshoe": record(Horseshoe, "scale"),
     "NormalGamma": record(NormalGamma, "shape scale"),
     "CrossProducts": Kind(CrossProducts, write_cross_products, read_cross_products),
     "HendersonSolution": Kind(HendersonSolution, write_solution, read_solution),
-    "Statement": record(Statement, "data family relations effects titles priors solver"),
+    "Statement": _STATEMENT._replace(read=lambda further=None, **fields: _STATEMENT.read(further=further, **fields)),
     "Probing": Kind(_Probing, vars, lambda **fields: fields),
     "MixedFit": Kind(MixedFit, write_fit, read_fit),
     "MixedSource": Kind(MixedSource, _write_source, _read_source),

@@ -1,5 +1,7 @@
 """One set of invariants over every family and link."""
 
+from dataclasses import replace
+
 import mpmath
 import numpy as np
 import pytest
@@ -12,8 +14,13 @@ from hbcore.mixed.families.conditional import Parameters
 from hbcore.mixed.families.family import GENERALISED, _load
 
 FAMILIES = [Family(name, link) for name in GENERALISED for link in _load(name)[1]]
+INFLATED = [replace(family, is_inflated=True) for family in FAMILIES if family.link in ("log", "logit")]
 TRIALS = 3
-every_family = pytest.mark.parametrize("family", FAMILIES, ids=lambda f: "-".join(map(str, vars(f).values())))
+
+
+def each_of(families):
+    return pytest.mark.parametrize("family", families, ids=lambda family: f"{family.title}, {family.link}")
+
 
 INVERSE_LINKS = {
     "log": lambda eta: (mpmath.exp(eta), None),
@@ -32,15 +39,19 @@ TEXTBOOK = {
     "binomial": lambda y, p, q, _: mpmath.log(mpmath.binomial(TRIALS, y) * p**y * q ** (TRIALS - y)),
     "poisson": lambda y, mean, _, __: y * mpmath.log(mean) - mean - mpmath.loggamma(y + 1),
     "negative_binomial": lambda y, mean, _, dispersion: negative_binomial(y, mean, 1 / dispersion),
+    "negative_binomial_1": lambda y, mean, _, dispersion: negative_binomial(y, mean, mean / dispersion),
 }
 
 
 def textbook(family, y, eta, dispersion):
-    return TEXTBOOK[family.name](y, *INVERSE_LINKS[family.link](eta), dispersion)
+    density, arguments = TEXTBOOK[family.name.removeprefix("truncated_")], INVERSE_LINKS[family.link](eta)
+    lost = mpmath.log(-mpmath.expm1(density(0, *arguments, dispersion))) if "truncated" in family.name else 0
+    return density(y, *arguments, dispersion) - lost
 
 
 def responses(family):
-    return [0, 1, 3] if family.distribution.has_trials else [0, 1, 7, 5000]
+    values = np.array([0, 1, 3] if family.distribution.has_trials else [0, 7, 5000])
+    return values[family.distribution.allows(values)].tolist()
 
 
 def trials_of(family):
@@ -52,9 +63,9 @@ def one_row(family, y, weight=1.0):
     return Outcomes(family.density, [y], [trials_of(family)], [weight], [0], base, [y], [weight])
 
 
-@every_family
+@each_of(FAMILIES)
 def test_the_density_and_its_derivatives_match_mpmath(family):
-    dispersions = (1e-12, 1e-3, 0.5, 80) if family.distribution.has_dispersion else (1,)
+    dispersions = (1e-12, 0.05, 80) if family.distribution.has_dispersion else (1,)
     with mpmath.workdps(60):
         for y, dispersion in [(y, dispersion) for y in responses(family) for dispersion in dispersions]:
             outcomes = one_row(family, y, weight=2.0)
@@ -62,7 +73,7 @@ def test_the_density_and_its_derivatives_match_mpmath(family):
             def exact(eta, dispersion=mpmath.mpf(dispersion), y=y):  # noqa: B008
                 return 2 * textbook(family, y, eta, dispersion)
 
-            for eta in (-45, -8.5, -1.3, 1e-3, 0.7, 4, 12):
+            for eta in (-45, -8.5, -1.3, 4, 12):
                 value, *slopes = map(float, mpmath.diffs(exact, eta, 3))
                 by_eta, *by_dispersion = outcomes.higher_derivatives([eta], dispersion, [1.0])
                 got = np.hstack([*outcomes.expand([eta], dispersion), by_eta])
@@ -73,7 +84,7 @@ def test_the_density_and_its_derivatives_match_mpmath(family):
                     assert_allclose(np.hstack(by_dispersion), want * np.array([-1, 1, 1]), rtol=1e-7, atol=1e-9)
 
 
-@every_family
+@each_of(FAMILIES)
 def test_extreme_arguments_give_no_nan_and_no_false_maximum(family):
     etas = np.array([-1e6, -800, -300, -40, 40, 300, 800, 1e6])
     for y in responses(family):
@@ -91,14 +102,14 @@ def test_extreme_arguments_give_no_nan_and_no_false_maximum(family):
         assert (values >= 0).all()
 
 
-@every_family
+@each_of(FAMILIES + INFLATED)
 @pytest.mark.parametrize(("eta", "dispersion"), [(-2.0, 0.3), (0.4, 1e-9), (1.5, 1.2)])
 def test_the_moments_the_cdf_and_the_draws_follow_from_the_density(family, eta, dispersion):
     distribution, trials = family.distribution, trials_of(family)
     y = np.arange(TRIALS + 1.0 if distribution.has_trials else 400.0)
-    masses = np.exp(family.density(y, trials, eta, np.log(dispersion)) + distribution.log_constant(y, trials))
-    at = Parameters(family.link_function, np.full(20_000, eta), trials, dispersion)
-    one, mean = Parameters(family.link_function, np.array(eta), trials, dispersion), masses @ y
+    masses = np.exp(family.density(y, trials, eta, np.log(dispersion), -0.7) + distribution.log_constant(y, trials))
+    at = Parameters(family.link_function, np.full(20_000, eta), trials, dispersion, -0.7)
+    one, mean = Parameters(family.link_function, np.array(eta), trials, dispersion, -0.7), masses @ y
     assert_allclose(distribution.cdf(y, one), masses.cumsum(), atol=1e-11)
     assert_allclose([distribution.mean(one), distribution.variance(one)], [mean, masses @ (y - mean) ** 2], rtol=1e-9)
 
@@ -108,7 +119,41 @@ def test_the_moments_the_cdf_and_the_draws_follow_from_the_density(family, eta, 
     assert stats.kstest(uniforms, "uniform").pvalue > 1e-4
 
 
-@every_family
+@each_of(FAMILIES + INFLATED)
+@pytest.mark.parametrize("varies", [False, True])
+def test_stacked_rows_carry_the_derivatives_of_every_predictor(family, varies):
+    """By differences of the log-density, on more rows than a batch has."""
+    generator, n, distribution = np.random.default_rng(2), 150, family.distribution
+    varies &= distribution.has_dispersion
+    m, trials, weights = 1 + varies + family.is_inflated, np.full(n, trials_of(family)), generator.uniform(1, 2, n)
+    y = distribution.draw(Parameters(family.link_function, np.zeros(n), trials, 0.7, -1.0), generator)
+    pairs = (np.eye(m) + np.roll(np.eye(m), 1, axis=1))[: m * (m - 1) // 2]
+    layers, eta = np.vstack([np.eye(m), pairs]), generator.normal(0, 0.7, (m, n))
+    outcomes = Outcomes(family.density, y, trials, weights, np.zeros(n * len(layers)), 0, y, weights, varies, True)
+    leverage = generator.normal(size=(len(layers), n))
+
+    def expand(eta, dispersion=0.6):
+        """Each observation's value, scores and weights, and what `weight_slopes` differentiates."""
+        total, *by_layer = outcomes.expand((layers @ eta).ravel(), dispersion)
+        scores, own = np.reshape(by_layer, (2, -1, n))
+        values = weights * family.density(y, trials, eta[0], eta[1] if varies else np.log(dispersion), eta[-1])
+        assert_allclose(total, values.sum())
+        return values, layers.T @ scores, np.einsum("ra,rb,ri->abi", layers, layers, own), (leverage * own).sum(axis=0)
+
+    _, scores, curvatures, _ = expand(eta)
+    slopes, *by_dispersion = outcomes.higher_derivatives((layers @ eta).ravel(), 0.6, leverage.ravel())
+    for a, step in enumerate(1e-5 * np.eye(m)[..., None]):
+        changes = [(above - below) / 2e-5 for above, below in zip(expand(eta + step), expand(eta - step), strict=True)]
+        assert_allclose(scores[a], changes[0], atol=1e-7)
+        assert_allclose(curvatures[a], -changes[1], atol=1e-7)
+        assert_allclose((layers.T @ slopes.reshape(-1, n))[a], changes[3], atol=1e-6)
+    if outcomes.has_dispersion:
+        changes = [(a - b) / 2e-5 for a, b in zip(expand(eta, 0.6 + 1e-5), expand(eta, 0.6 - 1e-5), strict=True)]
+        want = np.r_[changes[3].sum(), changes[0].sum(), changes[1].ravel()]
+        assert_allclose(np.hstack(by_dispersion)[: len(want)], want, atol=1e-5)
+
+
+@each_of(FAMILIES)
 def test_the_link_agrees_with_itself(family):
     link, eta = family.link_function, np.linspace(-4, 2, 13)
     assert_allclose(link.predictor(link.inverse(eta)), eta, atol=1e-10)

@@ -1,7 +1,13 @@
 # The parts of log Gamma that densities need, as jets. Their argument is a dispersion, the reciprocal of a shape, so
 # that a dispersion near zero is an ordinary point.
 
-from hbcore._native.families.jets cimport Jet, add, choose, log, log1p, multiply, reciprocal, scale, shift, subtract
+from hbcore._native.families.jets cimport (Jet, add, choose, constant, log, log1p, multiply, reciprocal, scale, shift,
+                                           subtract)
+
+
+cdef inline Jet bounded(Jet x) noexcept nogil:
+    """The logarithm of an argument, kept where the functions below do not overflow."""
+    return choose(abs(x.value) < 95, x, constant(95 if x.value > 0 else -95))
 
 
 cdef inline Jet stirling_error(Jet z) noexcept nogil:
@@ -30,5 +36,5 @@ cdef inline Jet over_dispersion(Jet logarithm, Jet a, Jet x) noexcept nogil:
 cdef inline Jet log_rising(double y, Jet a) noexcept nogil:
     """The sum of log(1 + a j) for j < y, which is log Gamma(1 / a + y) - log Gamma(1 / a) + y log a."""
     cdef Jet logarithm = log1p(scale(y, a)), end = multiply(a, reciprocal(shift(1, scale(y, a))))
-    cdef Jet leading = add(shift(-y, over_dispersion(logarithm, a, Jet(y, 0, 0, 0, 0, 0))), scale(y - 0.5, logarithm))
+    cdef Jet leading = add(shift(-y, over_dispersion(logarithm, a, constant(y))), scale(y - 0.5, logarithm))
     return add(leading, subtract(stirling_error(end), stirling_error(a)))

@@ -18,12 +18,15 @@ cdef class Laplace(MixedObjective):
     cdef double* second_spare
     cdef double* covariance   # of the effects given y, laid out like the Gram's values
     cdef double* weighing
+    cdef double* square       # room for a dense matrix
+    cdef bint is_concave      # at the latest expansion
     cdef readonly Py_ssize_t n_nodes  # of the Gauss-Hermite rule of a subclass
     cdef double* nodes
     cdef double* node_weights
 
     cdef void move_to(self, const double* point) noexcept nogil
     cdef bint factor_or_ridge(self) noexcept nogil
+    cdef bint factor_with_ridge(self, double ridge) noexcept nogil
     cdef bint factor_with_weights(self) noexcept nogil
     cdef void find_leverages(self, double* out) noexcept nogil
     cdef double log_prior(self, const double* v) noexcept nogil
@@ -34,5 +37,6 @@ cdef class Laplace(MixedObjective):
     cdef void add_random(self, const double* u, double* out) noexcept nogil
     cdef bint newton_target(self, double* u, double* v) noexcept nogil
     cdef double find_mode(self) noexcept nogil
+    cdef void make_definite(self, double* curvature) noexcept nogil
     cdef void write_fixed_gradient(self, const double* row_values, double* gradient) noexcept nogil
     cdef double dispersion_curvature(self) noexcept nogil

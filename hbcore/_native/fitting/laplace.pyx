@@ -10,6 +10,7 @@ from libc.math cimport INFINITY, fabs, isfinite, log
 from libc.string cimport memcpy, memset
 
 from hbcore._native.base.simd cimport axpy, dot
+from hbcore._native.linalg cimport dense
 from hbcore._native.mme.gram cimport Gram
 from hbcore._native.mme.iterative cimport IterativeEquations, equations_for
 from hbcore._native.mme.layout cimport Layout
@@ -24,6 +25,14 @@ def gauss_hermite(n_nodes):
     """The nodes and weights for a mean over the standard normal distribution."""
     nodes, weights = hermegauss(n_nodes)
     return nodes, weights / weights.sum()
+
+
+cdef bint has_negative(const double* values, Py_ssize_t n) noexcept nogil:
+    cdef Py_ssize_t i
+    for i in range(n):
+        if values[i] < 0:
+            return True
+    return False
 
 
 cdef class Laplace(MixedObjective):
@@ -41,6 +50,7 @@ cdef class Laplace(MixedObjective):
         self.score, self.weight, self.slope = self.arena.doubles(n), self.arena.doubles(n), self.arena.doubles(n)
         self.first_spare, self.second_spare = self.arena.doubles(n), self.arena.doubles(n)
         self.covariance = self.arena.doubles(gram.n_values)
+        self.square = self.arena.doubles(max(gram.width[gram.n_factors] ** 2, 3 * self.cone.n_packed ** 2))
         self.weighing, self.n_nodes = self.arena.doubles(rows.scratch_size), 1
 
     def use_nodes(self, Py_ssize_t n_nodes):
@@ -62,15 +72,38 @@ cdef class Laplace(MixedObjective):
         self.rows.predict(fixed, 1, self.work, self.fixed_part)
 
     cdef bint factor_or_ridge(self) noexcept nogil:
-        """Under separation X'WX is singular, and rounding decides the sign of a pivot that the likelihood lacks."""
-        cdef Py_ssize_t fixed = self.gram.n_factors, p = self.gram.width[fixed], a
-        cdef double trace = 0
+        """False if the random effects' equations are not positive definite. Those of beta only guide the search.
+
+        Under separation X'WX is singular, and rounding decides the sign of a pivot. Where weights are negative it
+        may be indefinite: a large ridge then reveals X' inv(V) X, and so the ridge that it needs.
+        """
+        cdef Py_ssize_t fixed = self.gram.n_factors, p = self.gram.width[fixed], a, b
+        cdef double size = 0, ridge
         if self.factor():
             return True
+        for a in range(p * p):
+            size += fabs(self.gram.values_of(fixed, fixed)[a])
+        if self.factor_with_ridge(1e-13 * size):
+            return True
+        if not self.factor_with_ridge(1e3 * size):
+            return False
+        ridge = 1e-12 * size
+        while ridge < 1e3 * size:
+            for a in range(p):
+                for b in range(a + 1):
+                    self.square[a * p + b] = dot(self.fixed_root + a * p, self.fixed_root + b * p, b + 1)
+                self.square[a * p + a] += ridge - 1e3 * size
+            if dense.cholesky(self.square, p):
+                break
+            ridge *= 2
+        return self.factor_with_ridge(2 * ridge)
+
+    cdef bint factor_with_ridge(self, double ridge) noexcept nogil:
+        cdef Py_ssize_t p = self.gram.width[self.gram.n_factors], a
         memset(self.fixed_root, 0, p * p * sizeof(double))
         for a in range(p):
-            self.fixed_root[a * p + a], trace = 1, trace + self.gram.values_of(fixed, fixed)[a * p + a]
-        if not self.equations.factor(self.fixed_root, 1e-13 * trace):
+            self.fixed_root[a * p + a] = 1
+        if not self.equations.factor(self.fixed_root, ridge):
             return False
         memcpy(self.fixed_root, self.equations.fixed_root(), p * p * sizeof(double))
         return True
@@ -110,11 +143,17 @@ cdef class Laplace(MixedObjective):
             self.rows.predict(f, 1, u, out)
 
     cdef bint newton_target(self, double* u, double* v) noexcept nogil:
-        """Factor at eta and find the mode of the quadratic expansion there. `change` is the step to it in eta."""
+        """Factor at eta and find the mode of the quadratic expansion there. `change` is the step to it in eta.
+
+        A likelihood that is not log-concave may give the expansion no mode. Positive weights then stand in.
+        """
         cdef Py_ssize_t i
         self.outcomes.curvatures(self.eta, self.dispersion, self.score, self.weight)
-        if not self.factor_with_weights():
-            return False
+        self.is_concave = self.factor_with_weights()
+        if not self.is_concave:
+            self.outcomes.make_positive(self.weight)
+            if not self.factor_with_weights():
+                return False
         for i in range(self.rows.n):
             self.change[i] = self.fixed_part[i] - self.eta[i]
             self.first_spare[i] = self.score[i] - self.weight[i] * self.change[i]
@@ -146,17 +185,20 @@ cdef class Laplace(MixedObjective):
             longest = 0
             for i in range(n):
                 longest = max(longest, fabs(self.change[i]))
-            if longest < 1e-9 or 0.5 * previous < longest < 1e-5:  # the second: rounding has taken over
+            # In the second case rounding has taken over.
+            if self.is_concave and (longest < 1e-9 or 0.5 * previous < longest < 1e-5):
                 memcpy(self.u, u, 2 * size * sizeof(double))
                 return value
             length, previous = min(1, 5 / longest), longest
+            if not self.is_concave:  # near a saddle such steps are far too short
+                length = max(length, 0.5 / longest)
             for _attempt in range(30):
                 for i in range(n):
                     self.second_spare[i] = self.eta[i] + length * self.change[i]
                 for i in range(size):
                     trial_v[i] = self.v[i] + length * (v[i] - self.v[i])
                 trial = self.penalised(self.second_spare, trial_v)
-                if trial > value or length * longest < 0.1:  # a step this short cannot overshoot
+                if trial > value or (length * longest < 0.1 and self.is_concave):  # too short to overshoot
                     break
                 length *= 0.5
             value = trial
@@ -195,6 +237,22 @@ cdef class Laplace(MixedObjective):
                                                                  min(i, j) + 1)
         if self.outcomes.has_dispersion:
             curvature[(first - 1) * (count + 1)] = self.dispersion_curvature()
+
+    cdef void make_definite(self, double* curvature) noexcept nogil:
+        """Negative weights can give the variances' curvature negative eigenvalues, whose signs are then reversed."""
+        cdef Py_ssize_t count = self.cone.size, k = self.cone.n_packed, a, b, c
+        cdef double* vectors = self.square + k * k
+        cdef double* values = self.square + 2 * k * k
+        if curvature == NULL or not has_negative(self.weight, self.rows.n):
+            return
+        for a in range(k):
+            memcpy(self.square + a * k, curvature + a * count, k * sizeof(double))
+        dense.eigen(self.square, k, values, vectors)
+        for c in range(k):
+            if values[c] < 0:
+                for a in range(k):
+                    for b in range(k):
+                        curvature[a * count + b] -= 2 * values[c] * vectors[a * k + c] * vectors[b * k + c]
 
     cdef void write_fixed_gradient(self, const double* row_values, double* gradient) noexcept nogil:
         cdef Py_ssize_t fixed = self.gram.n_factors
@@ -235,6 +293,7 @@ cdef class Laplace(MixedObjective):
         for i in range(size):
             other[i] = self.v[i] + 2 * other[i]
         self.find_gradient(other, 1, 0, gradient, curvature)
+        self.make_definite(curvature)
 
         memset(self.first_spare, 0, n * sizeof(double))
         self.add_random(response, self.first_spare)

@@ -273,6 +273,7 @@ cdef class NestedQuadrature(ExpectationPropagation):
             self.find_curvature(curvature)
             self.equations.invert(False, self.blocks, self.traces, NULL)
             self.find_gradient(self.v, 1, 0, gradient, curvature)
+            self.make_definite(curvature)
         for t in range(self.n_terms):
             self.write_term_gradient(self.terms + t, gradient + self.terms[t].first_parameter)
         if self.outcomes.has_dispersion:

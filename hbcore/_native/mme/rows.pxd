@@ -6,7 +6,7 @@ cdef class Rows:
     cdef Arena arena
     cdef readonly Py_ssize_t n, n_factors, size
     cdef readonly list shapes
-    cdef readonly dict patterns
+    cdef public dict patterns
     cdef Py_ssize_t* width
     cdef Py_ssize_t* first
     cdef int** entries

@@ -32,6 +32,8 @@ cdef class TransportBlock(Block):
     cdef double value        # log p(y, effects), less what is constant given the variances
     cdef readonly double step
     cdef double n_tuned
+    cdef double reach        # the mean length of a trajectory, in quarter turns
+    cdef double* squares     # the recent mean square of each fixed effect's noise
 
     cdef bint factor(self, const double* x, double* log_density) noexcept nogil
     cdef void condition(self) noexcept nogil
@@ -41,4 +43,5 @@ cdef class TransportBlock(Block):
     cdef double place(self, bint evaluate) noexcept nogil
     cdef void find_force(self) noexcept nogil
     cdef void move_reduced(self, Rng* rng, bint learn) noexcept nogil
+    cdef void learn_reach(self) noexcept nogil
     cdef void move_absorbed(self, Rng* rng) noexcept nogil

@@ -23,6 +23,7 @@ cdef enum:
 
 cdef double ACCEPTANCE = 0.8
 cdef double LONGEST_STEP = 2.1
+cdef double LONGEST_REACH = 8
 cdef double LOGISTIC_SCALE = 0.6  # as near N(0, 1) as it gets, with tails that outlast any Gaussian prior's
 
 
@@ -81,10 +82,11 @@ cdef class TransportBlock(Block):
         most = min(most, 1 + sum([state.gram.shapes[f][1] for f in layout.members]))
         Block.__init__(self, state, (layout, least, most), state.gram.width[state.gram.n_factors] > 0)
         cdef Py_ssize_t size = self.equations.n_effects
-        self.model, self.step = state, 0.8
+        self.model, self.step, self.reach = state, 0.8, 1
         self.noise, self.saved = self.arena.doubles(size), self.arena.doubles(size)
         self.velocity, self.force = self.arena.doubles(size), self.arena.doubles(size)
         self.odds = self.arena.doubles(self.equations.layout.n_levels)
+        self.squares = self.arena.doubles(self.equations.layout.pattern.border)
 
     cdef bint factor(self, const double* x, double* log_density) noexcept nogil:
         """Set up the map at x, and give the part of the density that does not depend on the noise."""
@@ -191,7 +193,9 @@ cdef class TransportBlock(Block):
         """
         cdef Py_ssize_t size = self.equations.layout.pattern.size, step, i
         cdef double turn = M_PI * (0.4 + 0.25 * uniform(rng))
-        cdef Py_ssize_t n_steps = <Py_ssize_t>min(ceil(turn / self.step), MOST_STEPS)
+        if self.reach > 1:
+            turn *= 1 + 2 * (self.reach - 1) * uniform(rng)
+        cdef Py_ssize_t n_steps = <Py_ssize_t>min(ceil(turn / self.step), MOST_STEPS * self.reach)
         cdef double angle = min(turn / n_steps, self.step), along = cos(angle), across = sin(angle), gain
         cdef double* x = self.kernel.x
         if size == 0:
@@ -221,6 +225,21 @@ cdef class TransportBlock(Block):
             self.n_tuned += 1
             self.step *= exp(1.5 * (exp(min(gain, 0)) - ACCEPTANCE) / sqrt(self.n_tuned + 3))
             self.step = min(self.step, LONGEST_STEP)
+            if self.model.outcomes.n_predictors > 1:
+                self.learn_reach()
+
+    cdef void learn_reach(self) noexcept nogil:
+        """The approximation leaves out the weights between predictors, and negative ones, so it is too narrow for beta.
+
+        A trajectory must be longer by as much as the widest of beta's noises is.
+        """
+        cdef Py_ssize_t p = self.equations.layout.pattern.border, a
+        cdef const double* noise = self.noise + self.equations.layout.pattern.size - p
+        cdef double largest = 1
+        for a in range(p):
+            self.squares[a] += (noise[a] * noise[a] - self.squares[a]) / min(self.n_tuned, 50)
+            largest = max(largest, self.squares[a])
+        self.reach = min(sqrt(largest), LONGEST_REACH)
 
     cdef void move_absorbed(self, Rng* rng) noexcept nogil:
         """Given the rest, the absorbed levels are independent: propose new noise for all, and judge each on its own.
@@ -312,6 +331,8 @@ cdef class TransportBlock(Block):
     cdef int exchange(self, Checkpoint kept) except -1:
         cdef double constant
         self.value, self.step = kept.real(self.value), kept.between(self.step, 0, LONGEST_STEP)
+        if self.model.outcomes.n_predictors > 1:
+            self.reach = kept.between(self.reach, 1, LONGEST_REACH)
         kept.doubles(self.noise, self.equations.n_effects)
         Block.exchange(self, kept)
         if kept.restoring and self.revision >= 0:  # the next update starts from the last factor

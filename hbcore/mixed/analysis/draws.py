@@ -36,7 +36,9 @@ def batches(count: int, width: int) -> Iterator[slice]:
     return (slice(start, min(start + step, count)) for start in range(0, count, step))
 
 
-def some_rows(rows: Encoded, part: slice) -> Encoded:
+def some_rows(rows: Encoded, part: slice | np.ndarray) -> Encoded:
+    if isinstance(rows, prediction.Rows):
+        rows = replace(rows, further={name: some_rows(own, part) for name, own in rows.further.items()})
     factors = [EncodedFactor(factor.name, factor.codes[part], factor.Z[part]) for factor in rows.factors]
     return replace(rows, X=rows.X[part], offset=None if rows.offset is None else rows.offset[part], factors=factors)
 
@@ -129,6 +131,13 @@ class Draws:
         """Shaped (draw, row) or (draw, trait, row). Unseen levels get effects if there is a generator."""
         eta = prediction.linear_predictor(rows, self.beta, [self.effects[factor.name] for factor in rows.factors])
         return eta if generator is None else self.add_unseen(eta, rows, generator, labels)
+
+    def parameters(
+        self, rows: Encoded, generator: np.random.Generator | None = None, labels: list[np.ndarray] | None = None
+    ) -> dict[str, np.ndarray]:
+        """The `scalars`, and the values of any further predictors, whose effects are independent of the mean's."""
+        further = {name: self.predictor(own, generator, labels) for name, own in prediction.further_of(rows).items()}
+        return self.scalars | prediction.row_parameters(further)
 
     def add_unseen(
         self, eta: np.ndarray, rows: Encoded, generator: np.random.Generator, labels: list[np.ndarray] | None = None

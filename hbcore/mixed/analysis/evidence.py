@@ -11,7 +11,7 @@ from hbcore._native.moves.joint import Transported, gaussian_densities
 from hbcore.distributions import LKJ
 from hbcore.distributions.priors import TermPrior
 from hbcore.mcmc.evidence import LogJoint
-from hbcore.mixed.analysis.prediction import encode
+from hbcore.mixed.analysis.prediction import encode, further_of
 from hbcore.mixed.engines.discrete import DiscreteEngine
 from hbcore.mixed.engines.engine import make_setup
 from hbcore.mixed.engines.gaussian import GaussianEngine
@@ -63,9 +63,12 @@ def unconstrained(post: "MixedPosterior", priors: Priors) -> tuple[np.ndarray, L
             raise ValueError(f"this evidence needs the relation of {group.factor.name} as a pedigree or a precision")
         u[..., group.equations] = standard.reshape(*x.shape[:2], -1)
         v[..., group.equations] = (standard @ np.linalg.inv(root).swapaxes(-1, -2)).reshape(*x.shape[:2], -1)
-    eta = post._mean_predictor(encode(form, None, True))
+    rows = encode(form, None, True)
+    eta = np.concatenate([post._mean_predictor(own) for own in [rows, *further_of(rows).values()]])
+    offset = np.pad(engine.counts.offset, (0, len(eta) - form.n))
     _, score, weights = engine.outcomes.expand(eta, float(post.mean("dispersion")) if "dispersion" in post else 0)
-    model = Transported(setup, form.rows, engine.outcomes, weights, score + weights * (eta - engine.counts.offset))
+    weights = np.abs(weights)
+    model = Transported(setup, form.rows, engine.outcomes, weights, score + weights * (eta - offset))
     noise = np.array([list(map(model.noise, *chain)) for chain in zip(x, u, v, strict=True)])
     constant -= form.gram.size * math.log(2 * math.pi) / 2
     return np.concatenate([x, noise], axis=2), lambda points: constant + model.densities(points)

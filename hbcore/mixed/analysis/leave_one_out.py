@@ -5,7 +5,7 @@ without it. The identity 1 / p(y_i | other rows) = E[1 / p(y_i | other rows, t)]
 so such a row's effects are left out of t (Vehtari, Mononen, Tolvanen, Sivula and Winther, 2016).
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from scipy import special
 
 from hbcore.formula import Encoded, EncodedFactor
 from hbcore.mixed.analysis import prediction
-from hbcore.mixed.analysis.draws import Draws, batches
+from hbcore.mixed.analysis.draws import Draws, batches, some_rows
 from hbcore.mixed.analysis.observations import Observations
 from hbcore.mixed.analysis.structured import StructuredObservations
 from hbcore.mixed.form.related import RelatedFactor
@@ -53,15 +53,10 @@ def integrate_own_effects(loglik: np.ndarray, draws: Draws, rows: Encoded, fitte
         chosen, near = _neighbourhood(members, row)
         if not chosen:
             continue
-        own = replace(
-            rows,
-            X=rows.X[near],
-            offset=None if rows.offset is None else rows.offset[near],
-            factors=[EncodedFactor(factor.name, factor.codes[near], factor.Z[near]) for factor in rows.factors],
-        )
+        own = some_rows(rows, near)
         levels = [_level(draws, own, factors[each.name], each, near) for each in chosen]
         integrate = _normal if is_normal else _along_a_line
-        loglik[:, row] = integrate(draws, draws.predictor(own), levels, fitted, near)
+        loglik[:, row] = integrate(draws, own, levels, fitted, near)
     return unsteady
 
 
@@ -108,10 +103,10 @@ def _level(draws: Draws, rows: Encoded, factor: Any, chosen: EncodedFactor, near
     return Level(np.reshape(Z, (-1, len(near), root.shape[1])), effects[:, code], deviations, root, tail)
 
 
-def _normal(draws: Draws, eta: np.ndarray, levels: list[Level], fitted: Observations, near: np.ndarray) -> np.ndarray:
+def _normal(draws: Draws, rows: Encoded, levels: list[Level], fitted: Observations, near: np.ndarray) -> np.ndarray:
     """In closed form, as the ratio of the neighbourhood's marginal densities with and without its first row."""
     count, traits = len(draws), len(levels[0].Z)
-    errors = (fitted.y[..., near] - eta).reshape(count, traits, -1)
+    errors = (fitted.y[..., near] - draws.predictor(rows)).reshape(count, traits, -1)
     errors = errors + sum(np.einsum("trk,dk->dtr", level.Z, level.deviations) for level in levels)
     columns = np.concatenate([level.Z @ level.root[:, None] for level in levels], axis=-1)
     system = np.concatenate([columns, errors[..., None]], axis=-1) * np.sqrt(fitted.weights[near])[:, None]
@@ -135,11 +130,14 @@ def _normal(draws: Draws, eta: np.ndarray, levels: list[Level], fitted: Observat
 
 
 def _along_a_line(
-    draws: Draws, eta: np.ndarray, levels: list[Level], fitted: Observations, near: np.ndarray
+    draws: Draws, rows: Encoded, levels: list[Level], fitted: Observations, near: np.ndarray
 ) -> np.ndarray:
     """By quadrature, in the direction in which the effects move with the first row's predictor in the posterior."""
+    eta, parameters = draws.predictor(rows), draws.parameters(rows)
     own = eta[:, 0] - eta[:, 0].mean()
     directions = [own @ level.effects / (own @ own) for level in levels]
+    if prediction.further_of(rows):  # whose effects stay as they are
+        directions = [direction * level.Z[0].any(axis=0) for level, direction in zip(levels, directions, strict=True)]
     slopes = sum(level.Z[0] @ direction for level, direction in zip(levels, directions, strict=True))
     standard = []  # the effects and the direction, in units of the prior
     for level, direction in zip(levels, directions, strict=True):
@@ -155,7 +153,7 @@ def _along_a_line(
     for part in batches(len(draws), len(nodes) * len(near)):
         x = reach[part, None] * nodes
         moves, weights = inner[part, None] * np.sinh(x), np.log(np.cosh(x))
-        scalars = {name: values[part, None, None] for name, values in draws.values.items()}
+        scalars = {name: values[part, None] for name, values in parameters.items()}
         for level, (at, step) in zip(levels, standard, strict=True):
             moved = at[part, None] + moves[..., None] * step[part, None]
             if level.tail is None:

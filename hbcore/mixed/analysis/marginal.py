@@ -1,14 +1,77 @@
 """The mean response of a row, averaged over the effects of its unseen levels."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from hbcore._runtime import warn
 from hbcore.formula import Encoded
 from hbcore.mixed.analysis.draws import Draws
+from hbcore.mixed.analysis.prediction import further_of, row_parameters
+from hbcore.mixed.families import Family
 from hbcore.mixed.families.links import LINKS, normal_mean
+from hbcore.mixed.form.predictors import DISPERSION, MEAN, ZERO_INFLATION
 
 
 def marginal_mean(draws: Draws, rows: Encoded) -> np.ndarray:
+    """Shaped (draw, row). The predictors are independent given the parameters, so the chance of a zero factors out."""
+    family = replace(draws.engine.family, is_inflated=False)
+    mean = _truncated_mean(family, draws, rows) if family.is_wrapped else _mean_of_inverse_link(draws, rows)
+    return mean * (1 - further_mean(ZERO_INFLATION, draws, rows)) if draws.engine.family.is_inflated else mean
+
+
+def further_mean(predictor: str, draws: Draws, rows: Encoded) -> np.ndarray:
+    """The dispersion, or the chance of an extra zero."""
+    centre, variance = _normal_predictor(draws, further_of(rows)[predictor])
+    link = LINKS["log" if predictor == DISPERSION else "logit"]
+    return link.normal_mean(centre, variance) if variance.any() else link.inverse(centre)
+
+
+def _normal_predictor(draws: Draws, rows: Encoded) -> tuple[np.ndarray, np.ndarray]:
+    """Its mean and variance over the effects of unseen levels."""
+    eta = draws.predictor(rows)
+    loadings = [(f.Z * (f.codes < 0)[:, None]) @ draws.roots[f.name] for f in rows.factors if (f.codes < 0).any()]
+    return eta, sum((np.square(own).sum(axis=-1) for own in loadings), np.zeros_like(eta))
+
+
+def _truncated_mean(family: Family, draws: Draws, rows: Encoded) -> np.ndarray:
+    """What truncation adds grows slowly with eta, so only that needs quadrature."""
+    if draws.engine.tails and any((factor.codes < 0).any() for factor in rows.factors):
+        raise ValueError("the mean of a truncated count over heavy-tailed effects is not available; use groups=False")
+    predictor, dispersion = _normal_predictor(draws, rows), further_of(rows).get(DISPERSION)
+
+    def added(values: dict[str, np.ndarray]) -> np.ndarray:
+        def at(eta: np.ndarray) -> np.ndarray:
+            own = family.at(eta, values)
+            return family.distribution.mean(own) - own.mean
+
+        return normal_mean(at, *predictor)
+
+    if dispersion is None:
+        return _mean_of_inverse_link(draws, rows) + added(draws.scalars)
+    over_both = normal_mean(lambda eta: added(row_parameters({DISPERSION: eta})), *_normal_predictor(draws, dispersion))
+    return _mean_of_inverse_link(draws, rows) + over_both
+
+
+def linearised(draws: Draws, rows: Encoded) -> tuple[np.ndarray, Encoded]:
+    """At one draw: the link of a truncated or zero-inflated mean, and rows whose predictor changes as that does."""
+    family, parts = draws.engine.family, {MEAN: rows, **further_of(rows)}
+    predictors = {name: draws.predictor(own) for name, own in parts.items()}
+
+    def linked(name: str, step: float) -> np.ndarray:
+        moved = predictors | {name: predictors[name] + step}
+        mean = family.response_mean(moved.pop(MEAN), draws.scalars | row_parameters(moved))
+        return family.link_function.predictor(mean[0])
+
+    slopes = {name: (linked(name, 1e-4) - linked(name, -1e-4))[:, None] / 2e-4 for name in parts}
+    factors = [
+        replace(factor, Z=np.sum([slopes[name] * own.factors[place].Z for name, own in parts.items()], axis=0))
+        for place, factor in enumerate(rows.factors)
+    ]
+    return linked(MEAN, 0), replace(rows, X=sum(slopes[name] * own.X for name, own in parts.items()), factors=factors)
+
+
+def _mean_of_inverse_link(draws: Draws, rows: Encoded) -> np.ndarray:
     """Shaped (draw, row). Given their mixing variables, the new effects add a normal term to the linear predictor.
 
     With the log link those variables are integrated out exactly. Otherwise each draw of the posterior takes one draw

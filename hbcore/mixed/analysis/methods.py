@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -66,10 +66,15 @@ class Predictive(ABC):
         """The mean of each row of `data`, by default the training table; of a posterior, its posterior mean.
 
         Several traits get a column each. An unseen level gets the mean over its effect, and `groups=False` sets effects
-        to zero. `scale="link"` gives the linear predictor. NaN marks a missing predictor, or a mean that cannot be
-        estimated.
+        to zero. `scale="link"` gives the mean's linear predictor, and "dispersion" or "zero_inflation" the value of
+        that formula. NaN marks a missing predictor, or a mean that cannot be estimated.
         """
         groups = read_groups(groups)
+        if scale in list(self._form.predictors)[1:]:
+            from hbcore.mixed.analysis.marginal import further_mean
+
+            rows = prediction.encode(self._form, data, bool(groups), groups == "new")
+            return prediction.align(rows, self._mean_over_draws(partial(further_mean, scale), rows))
         if on_link_scale(scale) or self._engine.family.link == "identity":
             rows = prediction.encode(self._form, data, groups is True)
             return prediction.align(rows, self._mean_predictor(rows))
@@ -80,10 +85,13 @@ class Predictive(ABC):
         """Of a model with a link."""
         from hbcore.mixed.analysis.marginal import marginal_mean, warn_if_infinite
 
+        warn_if_infinite(means := self._mean_over_draws(marginal_mean, rows))
+        return means
+
+    def _mean_over_draws(self, function: Callable[[Draws, Encoded], np.ndarray], rows: Encoded) -> np.ndarray:
         draws, means = self._draws_for(rows), np.empty(rows.n)
         for part in batches(len(means), len(draws) * max([1, *(factor.Z.shape[1] for factor in rows.factors)])):
-            means[part] = marginal_mean(draws, some_rows(rows, part)).mean(axis=0)
-        warn_if_infinite(means)
+            means[part] = function(draws, some_rows(rows, part)).mean(axis=0)
         return means
 
     def _draws_for(self, rows: Encoded) -> Draws:
@@ -165,7 +173,9 @@ class Predictive(ABC):
         result = np.empty((n, *shape))
         for part in batches(n, math.prod(shape) + draws.width):
             own = draws[places[part]].redrawn(generator) if groups == "new" else draws[places[part]]
-            result[part] = new.draw(own.predictor(rows, generator, labels), own.scalars, generator)
+            result[part] = new.draw(
+                own.predictor(rows, generator, labels), own.parameters(rows, generator, labels), generator
+            )
         return prediction.align(rows, result)
 
     def residuals(self, kind: str = "response", *, groups: bool = True) -> np.ndarray:
@@ -229,7 +239,7 @@ class FitPredictive(Predictive):
 
     def _centre(self, rows: Encoded) -> tuple[np.ndarray, "Scalars"]:
         point = self._draws()
-        return point.predictor(rows), point.scalars
+        return point.predictor(rows), point.parameters(rows)
 
     def _mean_predictor(self, rows: Encoded) -> np.ndarray:
         by_name = {group.factor.name: self._estimate.effects(group) for group in self._form.groups}
@@ -241,10 +251,13 @@ class FitPredictive(Predictive):
         from scipy import special
 
         from hbcore.mixed.analysis.errors import predictor_errors
-        from hbcore.mixed.analysis.marginal import response_sd
+        from hbcore.mixed.analysis.marginal import linearised, response_sd
 
         point, family = self._draws(), self._engine.family
         eta, linear = point.predictor(rows)[0], link or not family.is_discrete
+        means = eta if linear else self._mean_response(rows)
+        if family.is_wrapped and not linear and new is None:
+            eta, rows = linearised(point, rows)
         heavy = {tail.owner for tail in self._engine.tails}
         drawn = replace(rows, factors=[f for f in rows.factors if f.name in heavy and (f.codes < 0).any()])
         others = [replace(f, Z=f.Z * (f.codes >= 0)[:, None]) if f.name in heavy else f for f in rows.factors]
@@ -252,7 +265,6 @@ class FitPredictive(Predictive):
         errors = predictor_errors(self._estimate, replace(rows, factors=others), noise)
         variances, added, df = (each.reshape(eta.shape) for each in errors)
         se, reach = np.sqrt(variances), np.sqrt(variances + added) * special.stdtrit(np.minimum(df, 1e12), tails[1])
-        means = eta if linear else self._mean_response(rows)
         if not drawn.factors and (new is None or noise):
             if linear:
                 return np.array([eta, se, eta - reach, eta + reach])
@@ -265,10 +277,17 @@ class FitPredictive(Predictive):
         normals = special.ndtri((np.arange(count)[:, None] + 0.5) / count)
         draws, table = point.repeated(count), np.empty((4, len(eta)))
         table[0], spread = means if new is None else new.trials * means, reach / special.ndtri(tails[1])
+        further = {
+            name: (point.predictor(own)[0], np.sqrt(predictor_errors(self._estimate, own, None)[0]))
+            for name, own in prediction.further_of(rows).items()
+        }
         for part in batches(len(eta), count):
             values = draws.add_unseen(eta[part] + spread[part] * normals, some_rows(drawn, part), generator)
             if new is not None and not noise:
-                values = new[part].draw(values, draws.scalars, generator)
+                varied = {
+                    name: generator.normal(at[part], sd[part], values.shape) for name, (at, sd) in further.items()
+                }
+                values = new[part].draw(values, draws.scalars | prediction.row_parameters(varied), generator)
             table[1:, part] = _spread_of(values, tails)
         return table
 
@@ -289,10 +308,12 @@ class PosteriorPredictive(Predictive):
 
     def _centre(self, rows: Encoded) -> tuple[np.ndarray, "Scalars"]:
         draws = self._draws(ENOUGH_FOR_MEANS)
-        return self._mean_predictor(rows)[None], {name: x.mean(axis=0)[None] for name, x in draws.scalars.items()}
+        scalars = {name: x.mean(axis=0)[None] for name, x in draws.scalars.items()}
+        further = {name: self._mean_predictor(own)[None] for name, own in prediction.further_of(rows).items()}
+        return self._mean_predictor(rows)[None], scalars | prediction.row_parameters(further)
 
     def _draws_for(self, rows: Encoded) -> Draws:
-        if rows.factors:
+        if rows.factors or self._engine.family.is_wrapped:
             return self._draws(ENOUGH_FOR_MEANS)
         beta = self["beta"]  # type: ignore[index]
         return Draws(self._engine, beta.reshape(math.prod(beta.shape[:2]), -1), {}, {}, {})
@@ -306,12 +327,12 @@ class PosteriorPredictive(Predictive):
         table[0] = self._mean_predictor(rows) if linear else self._mean_response(rows)
         for part in batches(rows.n, len(draws) * math.prod(table.shape[1:-1])):
             own, out = some_rows(rows, part), table[..., part]
-            eta = draws.predictor(own, generator)
+            eta, values = draws.predictor(own, generator), draws.parameters(own, generator)
             if new is None:
-                out[1:] = _spread_of(eta if linear else family.mean(eta), tails, linear)
+                out[1:] = _spread_of(eta if linear else family.response_mean(eta, values), tails, linear)
             else:
                 out[0] *= new.trials[part]
-                out[1:] = _spread_of(new[part].draw(eta, draws.scalars, generator), tails, linear)
+                out[1:] = _spread_of(new[part].draw(eta, values, generator), tails, linear)
         return table
 
     def overall_effects(self, data: Any = None, *, groups: bool = True, rng: RngLike = None) -> np.ndarray:
@@ -342,7 +363,7 @@ class PosteriorPredictive(Predictive):
         require_memory(8 * len(draws) * rows.n, "the pointwise log-likelihood", "sample fewer draws")
         result = np.empty((len(draws), rows.n))
         for part in batches(len(draws), fitted.y.size):
-            result[part] = fitted.log_density(draws[part].predictor(rows), draws[part].scalars)
+            result[part] = fitted.log_density(draws[part].predictor(rows), draws[part].parameters(rows))
         return self._by_chain(result)
 
     def loo(self) -> Any:

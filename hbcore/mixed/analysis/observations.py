@@ -19,7 +19,7 @@ from hbcore.mixed.form.records import GROUP, TIME
 if TYPE_CHECKING:
     from hbcore.mixed.priors.tails import Tail
 
-Scalars = dict[str, np.ndarray]  # sigma and the parameters of the family, each shaped (draw, 1, ...)
+Scalars = dict[str, np.ndarray]  # sigma and the family's parameters, shaped (draw, 1, ...) or else like a predictor
 
 
 def fitted_observations(engine: Engine, y: np.ndarray) -> "Observations":
@@ -133,7 +133,7 @@ class GeneralisedObservations(Observations):
     """Of a GLMM, whose `weights` multiply the log-likelihood."""
 
     def _at(self, eta: np.ndarray, scalars: Scalars) -> Parameters:
-        return Parameters(self.family.link_function, eta, self.trials, scalars.get("dispersion", 0.0))
+        return self.family.at(eta, scalars, self.trials)
 
     def mean(self, eta: np.ndarray, scalars: Scalars) -> np.ndarray:
         return self.family.distribution.mean(self._at(eta, scalars))
@@ -145,13 +145,17 @@ class GeneralisedObservations(Observations):
         return self.family.distribution.draw(self._at(eta, scalars), generator)
 
     def log_density(self, eta: np.ndarray, scalars: Scalars) -> np.ndarray:
-        log_dispersion = np.log(np.maximum(scalars.get("dispersion", 0.0), 1e-300))
-        terms = self.family.density(self.y, self.trials, eta, log_dispersion)
+        at = self._at(eta, scalars)
+        terms = self.family.density(self.y, self.trials, eta, np.log(at.dispersion + 1e-300), at.zero_inflation)
         return self.weights * (terms + self.family.distribution.log_constant(self.y, self.trials))
 
     def best_predictor(self, eta: np.ndarray, scalars: Scalars) -> np.ndarray:
         share = np.maximum(self.y / np.maximum(self.trials, 1), 1e-300)
-        return np.clip(self.family.link_function.predictor(share), -700, 700)
+        best = np.clip(self.family.link_function.predictor(share), -700, 700) + np.zeros_like(eta)
+        for step in () if self.family.distribution.peaks_at_response else 0.5 ** np.arange(-4, 24):
+            trials = best + step * np.array([0, -1, 1]).reshape(3, *[1] * best.ndim)
+            best = np.take_along_axis(trials, self.log_density(trials, scalars).argmax(axis=0)[None], 0)[0]
+        return best
 
 
 def _row_values(name: str, stated: Any, data: Any, rows: Encoded) -> np.ndarray:

@@ -1,8 +1,8 @@
 """The rows that a prediction is for, and their alignment with the user's table."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from hbcore._native.mme.predictor import add_effects
 from hbcore.formula import Encoded, EncodedFactor
 from hbcore.mixed.analysis.estimable import is_estimable
 from hbcore.mixed.form.contrasts import values_of
+from hbcore.mixed.form.predictors import DISPERSION, StackedForm, predictor_of
 from hbcore.mixed.form.related import RelatedFactor
 from hbcore.mixed.form.standard import StandardForm
 from hbcore.mixed.form.traits import TraitForm
@@ -21,9 +22,13 @@ from hbcore.mixed.form.traits import TraitForm
 
 @dataclass(eq=False)
 class Rows(Encoded):
-    """Rows of a model that dropped collinear columns, some of whose means it may not determine."""
+    """Rows of a model that dropped collinear columns, some of whose means it may not determine.
+
+    With several predictors their columns are zero outside the mean's, and `further` has the same for each other one.
+    """
 
     estimable: np.ndarray | None = field(default=None, kw_only=True)  # shaped (row) or (trait, row)
+    further: dict[str, Encoded] = field(default_factory=dict, kw_only=True)
 
 
 @dataclass(eq=False)
@@ -68,7 +73,27 @@ def encode(form: StandardForm, data: Any, groups: bool, unseen: bool = False) ->
     if form.dropped or form.held_beta:
         rows = Rows(**vars(rows), estimable=None if data is None else is_estimable(form, rows.X))
         rows.X = rows.X[:, form.fixed.kept]
-    return rows
+    return _by_predictor(form, rows) if isinstance(form, StackedForm) else rows
+
+
+def _by_predictor(form: StackedForm, rows: Encoded) -> Rows:
+    feeds = {factor.name: np.array(list(map(predictor_of, factor.columns))) for factor in form.design.factors}
+
+    def alone(name: str) -> Encoded:
+        factors = [replace(factor, Z=factor.Z * (feeds[factor.name] == name)) for factor in rows.factors]
+        return replace(rows, X=rows.X * (form.feeds == name), factors=factors, offset=None)
+
+    mean, *others = form.predictors
+    return replace(Rows(**vars(alone(mean))), offset=rows.offset, further={name: alone(name) for name in others})
+
+
+def further_of(rows: Encoded) -> dict[str, Encoded]:
+    return rows.further if isinstance(rows, Rows) else {}
+
+
+def row_parameters(predictors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """From the further linear predictors: each row's dispersion, and the logit of its zero inflation."""
+    return {name: np.exp(eta.clip(-69, 69)) if name == DISPERSION else eta for name, eta in predictors.items()}
 
 
 def rows_in_use(form: StandardForm, y: Any) -> Any:

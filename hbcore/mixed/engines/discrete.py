@@ -15,6 +15,7 @@ from hbcore.distributions import HalfCauchy
 from hbcore.mixed.engines.engine import Engine
 from hbcore.mixed.engines.regression import Regression
 from hbcore.mixed.families import Counts, Family
+from hbcore.mixed.form.predictors import describe
 from hbcore.mixed.form.standard import StandardForm
 from hbcore.mixed.parameters import table
 from hbcore.mixed.priors.link_scale import link_prior
@@ -31,20 +32,19 @@ class DiscreteEngine(Engine):
 
     @property
     def title(self) -> str:
-        return (
-            f"{self.family.name.replace('_', ' ')} {'mixed ' * bool(self.form.groups)}model ({self.family.link} link)"
-        )
+        return f"{self.family.title} {'mixed ' * bool(self.form.groups)}model ({self.family.link} link)"
 
     def notes(self) -> list[str]:
-        design = self.form.design
-        return (
-            [] if design.response_labels is None else [f"Success: {design.response_name} = {design.response_labels[1]}"]
-        )
+        design, labels = self.form.design, self.form.design.response_labels
+        notes = [] if labels is None else [f"Success: {design.response_name} = {labels[1]}"]
+        return notes + [describe(name, self.form.predictors[name].design) for name in self.counts.further]
 
     @cached_property
     def regression(self) -> Regression:
+        """Of the mean alone."""
+        counts = self.counts.of_mean()
         with single_blas_thread():
-            return Regression(self.form, self.counts, self.outcomes)
+            return Regression(self.form.of_mean, counts, counts.outcomes() if self.form.predictors else self.outcomes)
 
     def separation(self) -> str | None:
         if not (names := self.regression.separating):
@@ -67,14 +67,14 @@ class DiscreteEngine(Engine):
         return [table.Scalar("dispersion", {"above": 0}, float)] * self.outcomes.has_dispersion + super().scalars()
 
     def units(self) -> Units:
-        centre = self.counts.overall_predictor() if self.form.constant is not None else 0.0
+        form, counts = self.form.of_mean, self.counts.of_mean()
+        centre = counts.overall_predictor() if form.constant is not None else 0.0
         scalar = Scalar("dispersion", HalfCauchy(1.0), 1.0, 0.3) if self.outcomes.has_dispersion else None
-        origin, constant = np.zeros(self.form.p), self.form.constant
         estimate = None if self.separation() else self.regression.coefficients
-        width, mean_width, separated = link_prior(
-            self.form, self.counts, origin if constant is None else centre * constant, estimate
-        )
-        return Units(centre, 1.0, width, origin, 1.0, scalar, mean_width=mean_width, separated=separated)
+        mean = np.zeros(form.p) if form.constant is None else centre * form.constant
+        width, mean_width, separated = link_prior(form, counts, mean, estimate)
+        separated = separated if separated is None else np.pad(separated, [(0, 0), (0, self.form.p - form.p)])
+        return Units(centre, 1.0, width, np.zeros(self.form.p), 1.0, scalar, mean_width=mean_width, separated=separated)
 
     def before_sampling(self) -> None:
         if separation := self.separation():

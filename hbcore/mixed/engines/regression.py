@@ -32,7 +32,7 @@ class Regression:
             longest = np.abs(change).max()
             if step @ gradient < _SETTLED or count == _MOST_STEPS - 1:
                 if longest > 0.05 and not _fix_all(form, np.abs(score) + weights > _PERFECT * counts.weights):
-                    self.separating = _moving(form, step)
+                    self.separating = moving_columns(form, step)
                     return
                 self.coefficients, self.weights = beta, weights
                 if longest <= 0.05:
@@ -51,8 +51,10 @@ def _fix_all(form: StandardForm, rows: np.ndarray) -> bool:
     return len(X) >= form.p and bool(whiten(X, None, form.has_intercept).kept.all())
 
 
-def _moving(form: StandardForm, step: np.ndarray) -> list[str]:
+def moving_columns(form: StandardForm, step: np.ndarray) -> list[str]:
     """The columns through which a step changes eta; the intercept only if it is alone."""
     X = form.design.X[:, form.fixed.kept]
     sizes = np.abs(form.fixed.to_user @ step) * np.ptp(X, axis=0)
+    if sizes.max() < 0.01 * np.abs(step).max():
+        sizes = np.abs(form.fixed.to_user @ step * X[0])
     return [name for name, size in zip(form.fixed_names, sizes, strict=True) if size >= 0.01 * sizes.max()]

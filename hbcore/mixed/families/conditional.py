@@ -21,6 +21,7 @@ class Parameters:
     eta: np.ndarray
     trials: Any = 1.0
     dispersion: Any = 0.0
+    zero_inflation: Any = -np.inf  # the logit of its chance
 
     @cached_property
     def mean(self) -> np.ndarray:
@@ -32,11 +33,16 @@ class Parameters:
         assert self.link.complement
         return self.link.complement(self.eta)
 
+    def __getitem__(self, where: np.ndarray) -> "Parameters":
+        arrays = np.broadcast_arrays(self.eta, self.trials, self.dispersion, self.zero_inflation)
+        return Parameters(self.link, *(values[where] for values in arrays))
+
 
 class Conditional(ABC):
     support: str  # in words
     has_trials = False
     has_dispersion = False
+    peaks_at_response = True  # whether a response is most likely when `Parameters.mean` equals it
 
     @abstractmethod
     def allows(self, y: np.ndarray) -> np.ndarray:

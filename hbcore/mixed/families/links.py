@@ -21,7 +21,8 @@ class Link(NamedTuple):
 
 def normal_mean(function: Function, centre: np.ndarray, variance: np.ndarray) -> np.ndarray:
     """The mean of a smooth function of a normal variable, by the trapezium rule in steps of at most 0.4."""
-    sd = np.sqrt(variance)
+    if not (sd := np.sqrt(variance)).any():
+        return function(centre)
     nodes = np.linspace(-9, 9, 1 + int(np.clip(45 * np.max(sd, initial=0), 30, 2000)))
     weights = special.softmax(-(nodes**2) / 2)
     return np.asarray(sum(w * function(centre + node * sd) for node, w in zip(nodes, weights, strict=True)))

@@ -4,11 +4,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from hbcore._checks import as_choice, as_integer
+from hbcore._checks import as_choice, as_integer, listing
 from hbcore._native.fitting.laplace import Laplace
 from hbcore._native.fitting.mixed_objective import MixedObjective
 from hbcore._native.mme.layout import Layout
 from hbcore.mixed.engines.discrete import DiscreteEngine
+from hbcore.mixed.engines.regression import moving_columns
 from hbcore.mixed.families import Family
 from hbcore.mixed.fitting.estimate import Estimate
 from hbcore.mixed.fitting.integration import METHODS, MOST_NODES, Integration, nesting
@@ -18,6 +19,7 @@ from hbcore.mixed.parameters.table import ParameterTable
 
 _ROW_COST = 100  # nanoseconds a row for one evaluation
 _RUNAWAY = "the variances are too large to integrate over, and may be infinite; use sample()"
+_FLAT = 0.01  # the reciprocal of a standard error, for a whitened column on the scale of a link
 _GAIN_IN_STAGES = 1e-9  # for a climb that takes over from another
 
 
@@ -40,7 +42,7 @@ class GlmmLikelihood(MarginalLikelihood):
         form, (method, count) = engine.form, read_request(engine.family, options["method"], options["quadrature"])
         nodes = None if count is None else [count] * sum(form.widths)
         self.integration = Integration(form, method, nodes, is_fixed=count is not None)
-        self.cost = 5 * form.layout.cost + (_ROW_COST + form.p**2) * form.n
+        self.cost = 5 * form.layout.cost + (_ROW_COST + form.p**2) * form.paired_rows.n
 
     def _name_method(self) -> None:
         self.method = str(self.integration.method)
@@ -49,12 +51,19 @@ class GlmmLikelihood(MarginalLikelihood):
     def _start(self) -> np.ndarray:
         engine, dispersions = self.engine, self.engine.outcomes.has_dispersion
         covariances = [0.25 * np.eye(k)[np.tri(k, dtype=bool)] for k in self.form.widths]
-        return np.concatenate([*covariances, [0.3] * dispersions, engine.regression.coefficients])
+        further = [(self.form.predictors[name], engine.counts.start(name)) for name in engine.counts.further]
+        others = [form.weighted(np.full(form.n, start)) @ form.fixed.columns / form.n for form, start in further]
+        return np.concatenate([*covariances, [0.3] * dispersions, engine.regression.coefficients, *others])
 
     def new_objective(self, layout: Layout) -> Laplace:
         engine, form, start = self.engine, self.form, self._start()
-        gram = form.rows.cross_products(engine.regression.weights, form.gram.relations)
-        arguments = layout, gram, form.blocks, form.rows, engine.outcomes, start
+        rows, outcomes, weights = form.paired_rows, engine.outcomes, engine.regression.weights
+        if form.predictors:
+            outcomes = engine.counts.outcomes(with_pairs=True)
+            # These weights only set the scale of a negligible variance.
+            weights = np.r_[weights, np.tile(engine.counts.weights / 4, len(engine.counts.further))]
+            weights = np.pad(weights, (0, rows.n - len(weights)))
+        arguments = layout, rows.cross_products(weights, form.gram.relations), form.blocks, rows, outcomes, start
         return self.integration.objective(arguments, vars(self).get("point"))
 
     def search(self, objective: MixedObjective, tolerance: float, start: np.ndarray | None = None) -> End:
@@ -137,9 +146,21 @@ class GlmmLikelihood(MarginalLikelihood):
             )
         return None
 
+    def _unbounded(self, estimate: Estimate) -> list[str]:
+        """The coefficients along which the likelihood has become flat, as it does when they run off to infinity."""
+        _, sizes, axes = np.linalg.svd(np.tril(estimate.fixed_root))
+        flat = axes[sizes < _FLAT * np.sqrt(self.form.mean_weight)]
+        moving = {name for direction in flat for name in moving_columns(self.form, direction)}
+        return [name for name in self.form.fixed_names if name in moving]
+
     def fault(self, estimate: Estimate) -> str | None:
         if reason := self._no_maximum():
             return reason
+        if self.form.predictors and (names := self._unbounded(estimate)):
+            return (
+                f"the data do not bound {listing(names)}, as when some rows need no dispersion or extra zeros, or have "
+                "only zeros; simplify that formula, or use sample()"
+            )
         if not self.integration.is_accurate:
             return _RUNAWAY
         return super().fault(estimate)
@@ -161,7 +182,8 @@ def by_one_method(estimates: list[Estimate]) -> list[Estimate]:
         return Estimate(type(likelihood)(likelihood.engine, {"method": method, "quadrature": None}, likelihood.table))
 
     are_nested = all(nesting(estimate.form) for estimate in estimates if estimate.form.groups)
-    for method in ["quadrature"] * are_nested + ["ep", "laplace"]:
+    have_ep = not any(estimate.form.predictors for estimate in estimates)
+    for method in ["quadrature"] * are_nested + ["ep"] * have_ep + ["laplace"]:
         if len(ways(estimates)) > 1:
             estimates = [e if ways([e]) <= {(method, None)} else again(e, method) for e in estimates]
     return estimates

@@ -2,6 +2,7 @@
 
 One random column is always integrated by adaptive quadrature. Other models start with Laplace's approximation, and
 expectation propagation (EP) judges it. If they differ, EP takes over, and then quadrature if the factors are nested.
+With several predictors a row there is no EP, and nested factors go straight on to quadrature.
 """
 
 import math
@@ -62,6 +63,9 @@ class Integration:
                 f"quadrature needs the direct solver, nested factors with unrelated levels, and at most {_MOST_LAYERS} "
                 "random effects a row; leave it out, and the fit chooses an accurate method"
             )
+        if method == "ep" and form.predictors:
+            raise ValueError("expectation propagation needs one linear predictor a row; leave the method out")
+        self._has_ep = not form.predictors
         self._is_scalar = self._order is not None and form.widths == [1]
         self.method = "laplace" if not form.groups else method or ("quadrature" if self._is_scalar else None)
         self.nodes = nodes or [5] * sum(form.widths)
@@ -100,10 +104,13 @@ class Integration:
             return climb(None)
         objective.is_laplace = True
         end = climb(None)
-        if not has_maximum or (propagated := self._propagated(objective, climb, end[0], start)) is None:
+        propagated: End | None = end if isinstance(objective, NestedQuadrature) else None
+        if has_maximum and self._has_ep:
+            propagated = self._propagated(objective, climb, end[0], start)
+        if not has_maximum or propagated is None:
             self.method, objective.is_laplace = "laplace", True
             return end[0], objective.settle(end[0]), end[2]
-        self.method = "ep"
+        self.method = "ep" if self._has_ep else "laplace"
         if not isinstance(objective, NestedQuadrature):
             return propagated
         unclimbed = *propagated[:2], math.inf

@@ -1,7 +1,7 @@
 """A design in standard form: whitened columns, weights of mean one, and their cross-products."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,6 +13,7 @@ import numpy as np
 from hbcore._checks import listing
 from hbcore._native.mme.gram import FLAT, Gram
 from hbcore._native.mme.layout import Layout
+from hbcore._native.mme.rows import Rows
 from hbcore._runtime import require_memory, run_interruptibly, single_blas_thread
 from hbcore.formula import Design, GroupingFactor
 from hbcore.formula.sparse import is_sparse
@@ -78,6 +79,8 @@ class StandardForm:
     residual_groups: list[str] | None = None  # if each has a variance of its own
     residual_units: np.ndarray | None = None  # of each trait, if the residuals' covariance is more than one sigma
     parts: Sequence[tuple["StandardForm", np.ndarray]] = ()  # forms that dropped columns for it, and their columns
+    predictors: Mapping[str, "StandardForm"] = {}  # if there are several: that of the fixed effects of each
+    feeds: np.ndarray  # and for each fixed effect, the name of its predictor
     solver = "direct"  # the user's choice, if the model can be solved by iteration
 
     def __init__(self, design: Design) -> None:
@@ -175,6 +178,16 @@ class StandardForm:
                 )
             to_user[term, term] = part.to_user
         return parts[0].columns if len(parts) == 1 else np.hstack([part.columns for part in parts]), to_user
+
+    @property
+    def of_mean(self) -> "StandardForm":
+        """Its fixed effects are the first of this form's."""
+        return next(iter(self.predictors.values()), self)
+
+    @property
+    def paired_rows(self) -> Rows:
+        """Those that carry the whole curvature of a likelihood."""
+        return self.rows
 
     @cached_property
     def layout(self) -> Layout:
@@ -275,7 +288,7 @@ def _precision(factor: GroupingFactor) -> tuple[Any, float] | None:
 
 
 def starts_with_intercept(factor: GroupingFactor, term: slice) -> bool:
-    return factor.columns[term.start] == "Intercept" and bool((factor.Z[:, term.start] == 1).all())
+    return factor.columns[term.start].rpartition("~")[2] == "Intercept" and bool((factor.Z[:, term.start] == 1).all())
 
 
 def _weights(design: Design) -> np.ndarray | None:

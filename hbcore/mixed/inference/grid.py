@@ -33,6 +33,7 @@ class Grid:
         by = as_names(by)
         if not by or len(set(by)) < len(by):
             raise ValueError("marginal_means needs one or more distinct column names")
+        self._n_further, form = len(form.fixed.kept) - len(form.of_mean.fixed.kept), form.of_mean
         design, encoder = form.design, form.design.encoder
         self._form, self._by, table = form, list(by), design.predictors
         for name in [*by, *at]:
@@ -115,7 +116,8 @@ class Grid:
                 require_memory(40 * means.size // count * rows.n, "the marginal means", "choose values with at=")
                 blocks[term_label(term)] = means[cells]
         L = side_by_side([rows.X[:, :0], *blocks.values()])
-        return L, self._form.held_part(L) + (np.zeros(rows.n) if rows.offset is None else rows.offset)
+        offsets = self._form.held_part(L) + (np.zeros(rows.n) if rows.offset is None else rows.offset)
+        return np.pad(L, [(0, 0), (0, self._n_further)]) if self._n_further else L, offsets
 
 
 def _means_of_runs(X: Matrix, count: int) -> Matrix:

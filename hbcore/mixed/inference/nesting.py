@@ -1,10 +1,13 @@
 """Whether one mixed model is nested in another, and the null distribution of their likelihood ratio."""
 
+import re
+
 import numpy as np
 from scipy import special
 
 from hbcore.mixed.fitting.estimate import Estimate
 from hbcore.mixed.fitting.likelihood import CONVERGED_GAIN
+from hbcore.mixed.form.predictors import DISPERSION, MEAN, predictor_of
 from hbcore.mixed.form.records import GROUP
 from hbcore.mixed.form.related import RelatedFactor
 from hbcore.mixed.form.standard import StandardForm
@@ -81,6 +84,7 @@ def _of_terms(small: ParameterTable, large: ParameterTable) -> int | None:
     roots = {host: np.empty((len(host.columns), 0)) for host in large.terms}
     for own in small.terms:
         hosts = [host for host in large.terms if _groups_alike(own, host) and _spans(_Z(host), _Z(own))]
+        hosts = [host for host in hosts if predictor_of(host.columns[0]) == predictor_of(own.columns[0])]
         if not hosts:
             return None
         host = max(hosts, key=lambda x: (x.columns == own.columns, not x.held, len(roots[x]) - roots[x].shape[1]))
@@ -114,11 +118,26 @@ def _typical_root(matrix: Matrix) -> np.ndarray:
     return part.root(part.restarted(generator.uniform(1, 2, part.size), 0.37), 1.0)
 
 
+def _of_families(small: Estimate, large: Estimate) -> int | None:
+    """No dispersion and no zero inflation are on the boundary, where the slopes of a formula would mean nothing."""
+    own, other = small.engine.family, large.engine.family
+    gains_dispersion = own.name != other.name
+    if own.link != other.link or own.is_inflated > other.is_inflated:
+        return None
+    if gains_dispersion and own.name != re.sub("negative_binomial.*", "poisson", other.name):
+        return None
+    for name in large.form.predictors.keys() - small.form.predictors.keys() - {MEAN}:
+        form = large.form.predictors[name]
+        has_groups = any(predictor_of(term.columns[0]) == name for term in large.table.terms)
+        is_new = gains_dispersion or name != DISPERSION
+        if form.constant is None or (is_new and (form.p > 1 or has_groups)):
+            return None
+    return gains_dispersion + (other.is_inflated > own.is_inflated)
+
+
 def _of_distributions(small: Estimate, large: Estimate) -> int | None:
     """A dispersion of zero, normal effects as Student's, and an AR(1) that cannot be negative are on the boundary."""
-    families = small.engine.family, large.engine.family
-    count = int(families[0] != families[1])
-    if count and (families[0].name, families[1].name) != ("poisson", "negative_binomial"):
+    if (count := _of_families(small, large)) is None:
         return None
     own, others = ({tail.owner: tail for tail in each.engine.tails} for each in (small, large))
     for name in own.keys() | others.keys():
@@ -143,6 +162,11 @@ def _of_distributions(small: Estimate, large: Estimate) -> int | None:
 
 def _spans_fixed(large: StandardForm, small: StandardForm) -> bool:
     """A few random combinations of a sparse X's columns stand for them all."""
+    if large.predictors or small.predictors:
+        for name, own in list(small.predictors.items())[1:]:
+            if name not in large.predictors or not _spans(large.predictors[name].design.X, own.design.X):
+                return False
+        large, small = large.of_mean, small.of_mean
     columns = small.design.X
     if small.fixed.flat:
         columns = small.fixed.predict(np.random.default_rng(0).normal(size=(small.p, 2)))

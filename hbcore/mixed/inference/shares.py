@@ -17,6 +17,8 @@ def variance_shares(
     form, family, design = engine.form, engine.family, engine.form.design
     if form.trait_names or form.residual_groups:
         raise ValueError("shares of variance need one response with one residual variance; see `components`")
+    if form.predictors or family.is_wrapped:
+        raise ValueError("shares of variance are not defined with truncation, zero inflation or a dispersion formula")
     if engine.tails:
         raise ValueError("shares of variance need Gaussian errors and effects, since a scale need not be an sd")
     X, held = design.X[:, form.fixed.kept], design.held
@@ -34,7 +36,8 @@ def variance_shares(
     between = sum(random.values())
     if family.link == "log":
         centre = beta @ X.mean(axis=0) + (0 if design.offset is None else design.offset.mean())
-        residual = np.log1p(np.exp(-centre - between / 2) + dispersion)
+        at = family.at(centre + between / 2, {"dispersion": dispersion})
+        residual = np.log1p(family.distribution.variance(at) / at.mean**2)
     elif family.name == "gaussian":
         residual = variance * form.mean_inverse_weight
     else:

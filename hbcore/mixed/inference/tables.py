@@ -15,6 +15,7 @@ from hbcore.formula.sparse import Matrix
 from hbcore.mixed.analysis.estimable import kept_or_nan
 from hbcore.mixed.fitting.estimate import Estimate
 from hbcore.mixed.form.contrasts import covariance_of, stored_like, variances_of
+from hbcore.mixed.form.predictors import prefix
 from hbcore.mixed.inference.freedom import Asymptotic, reference
 from hbcore.mixed.inference.grid import Grid
 from hbcore.mixed.inference.terms import type_three, type_two
@@ -78,7 +79,11 @@ def anova(estimate: Estimate, kind: int, df: str) -> pd.DataFrame:
     if estimate.form.held_beta:
         raise ValueError("anova needs every coefficient estimated; use contrast(), or compare two fits")
     third = as_integer("type", kind, minimum=2, maximum=3) == 3
-    hypotheses = type_three(estimate.form) if third else type_two(estimate.form)
+    form, find = estimate.form, type_three if third else type_two
+    hypotheses = {} if form.predictors else find(form)
+    for name, own in form.predictors.items():
+        places = np.eye(form.p)[form.feeds == name]
+        hypotheses |= {prefix(name) + term: L @ places for term, L in find(own).items()}
     return f_table(reference(estimate, df), hypotheses)
 
 

@@ -20,6 +20,7 @@ from hbcore.mixed.form.standard import Group, Response, StandardForm, starts_wit
 SD_SCALE = 2.5
 SD_DF = 3.0
 _FIXED_SCALE = 10.0  # of the default prior of beta, in standard deviations of a Gaussian response
+_FURTHER_SD = 2.5  # of the coefficients of a log dispersion, or of the logit of zero inflation
 # A key of `priors` that states what the defaults scale with: for each trait, the `Units` fields named below.
 SCALES = "_scales"
 _STATED_SCALES = "fixed_width", "spread", "row_sd"
@@ -127,6 +128,10 @@ class Priors:
         if form.constant is not None and units.mean_width is not None and units.mean_width != width:
             root += np.outer(form.constant, form.constant) * (1 / units.mean_width - 1 / width)
             words += f" ({units.mean_width:.4g} for its mean)"
+        if further := list(form.predictors)[1:]:
+            places = np.arange(form.of_mean.p, form.p)
+            root[places, places] = 1 / _FURTHER_SD
+            words += f"; about 0 with sd {_FURTHER_SD:g} for {' and '.join(further)}"
         if units.separated is not None:
             root = np.linalg.qr(np.vstack([root, units.separated])).R
             words += ", narrowed along the separating effects"

@@ -1,0 +1,78 @@
+"""Wrappers that give any count family too few or too many zeros. `_native/families/density.pyx` has their densities."""
+
+from abc import abstractmethod
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from hbcore.mixed.families.conditional import Conditional, Parameters
+
+
+class Wrapper(Conditional):
+    """It multiplies the probability of every positive count by one `factor`."""
+
+    def __init__(self, base: Conditional) -> None:
+        self.base, self.support, self.peaks_at_response = base, base.support, base.peaks_at_response
+        self.has_trials, self.has_dispersion = base.has_trials, base.has_dispersion
+
+    @abstractmethod
+    def factor(self, at: Parameters) -> np.ndarray: ...
+
+    def allows(self, y: np.ndarray) -> np.ndarray:
+        return self.base.allows(y)
+
+    def log_constant(self, y: np.ndarray, trials: np.ndarray) -> np.ndarray:
+        return self.base.log_constant(y, trials)
+
+    def mean(self, at: Parameters) -> np.ndarray:
+        return self.factor(at) * self.base.mean(at)
+
+    def variance(self, at: Parameters) -> np.ndarray:
+        factor, mean = self.factor(at), self.base.mean(at)
+        return np.maximum(factor * self.base.variance(at) + (factor * mean) * ((1 - factor) * mean), 0)
+
+    def sf(self, y: Any, at: Parameters) -> np.ndarray:
+        return np.minimum(self.factor(at) * self.base.sf(y, at), 1)
+
+
+class ZeroInflated(Wrapper):
+    """Around a truncated family it is a hurdle."""
+
+    def factor(self, at: Parameters) -> np.ndarray:
+        return special.expit(-at.zero_inflation)
+
+    def allows(self, y: np.ndarray) -> np.ndarray:
+        return self.base.allows(y) | (y == 0)
+
+    def draw(self, at: Parameters, generator: np.random.Generator) -> np.ndarray:
+        return self.base.draw(at, generator) * (generator.random(at.eta.shape) < self.factor(at))
+
+
+class Truncated(Wrapper):
+    """Given that the count is positive."""
+
+    def __init__(self, base: Conditional) -> None:
+        super().__init__(base)
+        self.support, self.peaks_at_response = "from 1 to 1e15 (with zeros, zero_inflation= makes a hurdle)", False
+
+    def factor(self, at: Parameters) -> np.ndarray:
+        return 1 / np.maximum(self.base.sf(0, at), 1e-300)
+
+    def allows(self, y: np.ndarray) -> np.ndarray:
+        return self.base.allows(y) & (y > 0)
+
+    def draw(self, at: Parameters, generator: np.random.Generator) -> np.ndarray:
+        """Zeros are drawn again by inversion, since rejection would never end where they are all but certain."""
+        counts = self.base.draw(at, generator)
+        own = at[counts == 0]
+        level = generator.random(own.eta.shape) * self.base.sf(0, own)
+        low, high = np.zeros_like(level), np.ones_like(level)
+        while (short := (self.base.sf(high, own) > level) & (high < 1e15)).any():
+            low, high = np.where(short, high, low), np.where(short, 2 * high, high)
+        while (high - low > 1).any():
+            middle = np.ceil((low + high) / 2)
+            short = self.base.sf(middle, own) > level
+            low, high = np.where(short & (middle < high), middle, low), np.where(short, high, middle)
+        counts[counts == 0] = high
+        return counts

@@ -1,0 +1,196 @@
+"""Several linear predictors a row: the mean's, and those of `dispersion=` and `zero_inflation=`.
+
+Their designs are joined side by side, so the model has one beta and one set of effects for each grouping factor. The
+equations see each observation as one row for each predictor, as `_native/families/outcomes.pyx` explains.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property, reduce
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+from scipy.linalg import block_diag
+
+from hbcore._native.mme.gram import Gram
+from hbcore._native.mme.rows import Rows
+from hbcore._runtime import require_memory
+from hbcore.formula import Design, Encoded, EncodedFactor, Encoder, GroupingFactor
+from hbcore.formula.syntax import label, parse_formula
+from hbcore.formula.terms import model_terms
+from hbcore.mixed.equations.whitening import Whitened
+from hbcore.mixed.form.mapping import Part, make_rows
+from hbcore.mixed.form.standard import StandardForm
+
+MEAN, DISPERSION, ZERO_INFLATION = PREDICTORS = "mean", "dispersion", "zero_inflation"
+
+
+def prefix(predictor: str) -> str:
+    """Of the names of its columns."""
+    return "" if predictor == MEAN else f"{predictor}~"
+
+
+def predictor_of(column: str) -> str:
+    return next((name for name in PREDICTORS[1:] if prefix(name) in column), MEAN)
+
+
+def describe(predictor: str, design: Design) -> str:
+    scale = {DISPERSION: "Log dispersion", ZERO_INFLATION: "Logit of zero inflation"}[predictor]
+    return f"{scale}: ~ {parse_formula(design.formula)[1]}"
+
+
+def build_designs(
+    build: Callable[..., Design],
+    formula: str,
+    further: Mapping[str, Any],
+    contrasts: Mapping[str, Any] | None,
+    row_values: Mapping[str, Any],
+) -> tuple[Design, dict[str, Design]]:
+    """The design of the mean, and those of the `further` formulas, on the rows that are complete in all of them."""
+    further = {name: text for name, text in further.items() if text is not None}
+    if not further or not isinstance(formula, str):
+        return build(formula, row_values=row_values, contrasts=contrasts), {}
+    formulas, response = {MEAN: formula}, parse_formula(formula)[0]
+    for name, text in further.items():
+        if not isinstance(text, str) or not text.lstrip().startswith("~"):
+            raise ValueError(f"{name} must be a formula with no response, such as '~ 1' or '~ x', not {text!r}")
+        formulas[name] = f"{response} {text.strip()}"
+    shares = _share_contrasts(formulas, contrasts)
+
+    def build_all(values: Mapping[str, Any]) -> dict[str, Design]:
+        return {name: build(text, row_values=values, contrasts=shares[name]) for name, text in formulas.items()}
+
+    designs = build_all(row_values)
+    common = _common_rows(list(designs.values()))
+    if common is not None and any(len(design.y) > len(common) for design in designs.values()):
+        complete = np.full(designs[MEAN].n_input, np.nan)
+        complete[common] = 1
+        designs = build_all({**row_values, "the other formulas": complete})
+        for design in designs.values():
+            del design.row_values["the other formulas"]
+    for name in further:
+        if designs[name].offset is not None or not designs[name].fixed_names:
+            raise ValueError(f"the formula of {name} needs a fixed effect, such as the intercept, and takes no offset")
+    return designs.pop(MEAN), designs
+
+
+def _share_contrasts(formulas: Mapping[str, str], contrasts: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Each formula gets those that it names. The mean also gets any that none names, and will refuse them."""
+    if not isinstance(contrasts, Mapping):
+        return dict.fromkeys(formulas, contrasts)
+    terms = {name: model_terms(text, []) for name, text in formulas.items()}
+    named = {name: set(map(label, own.predictors(slopes=True))) for name, own in terms.items()}
+    named[MEAN] |= contrasts.keys() - set().union(*named.values())
+    return {name: {key: value for key, value in contrasts.items() if key in own} for name, own in named.items()}
+
+
+def _common_rows(parts: Sequence[Design | Encoded]) -> np.ndarray | None:
+    own = [part.rows for part in parts if part.rows is not None]
+    return reduce(np.intersect1d, own) if own else None
+
+
+@dataclass(eq=False, repr=False)
+class JoinedEncoder(Encoder):
+    """Its attributes are those of the mean's."""
+
+    parts: list[Encoder] = field(kw_only=True)
+
+    def encode(self, data: Any, **options: Any) -> Encoded:
+        parts = [encoder.encode(data, **options) for encoder in self.parts]
+        rows, first = _common_rows(parts), parts[0]
+        places = [slice(None) if rows is None else rows if e.rows is None else e.rows.searchsorted(rows) for e in parts]
+        factors: dict[str, EncodedFactor] = {}
+        for part, kept in zip(parts, places, strict=True):
+            for factor in part.factors:
+                earlier = [factors[factor.name].Z] if factor.name in factors else []
+                Z = np.hstack([*earlier, factor.Z[kept]])
+                factors[factor.name] = EncodedFactor(factor.name, factor.codes[kept], Z)
+        X = np.hstack([part.X[kept] for part, kept in zip(parts, places, strict=True)])
+        offset = None if first.offset is None else first.offset[places[0]]
+        return Encoded(X, offset, list(factors.values()), rows, first.n_input, first.index)
+
+
+@dataclass(eq=False)
+class JoinedDesign(Design):
+    parts: dict[str, Design] = field(kw_only=True)  # by predictor
+
+
+def predictors_of(design: Design) -> list[str]:
+    return list(design.parts) if isinstance(design, JoinedDesign) else [MEAN]
+
+
+def join(mean: Design, further: Mapping[str, Design] | None) -> Design:
+    if not further:
+        return mean
+    parts = {MEAN: mean} | {name: further[name] for name in PREDICTORS[1:] if name in further}
+    parts = {name: part.with_dense_X("a model of several predictors") for name, part in parts.items()}
+    factors: dict[str, GroupingFactor] = {}
+    for name, part in parts.items():
+        for factor in part.factors:
+            own = replace(factor, columns=[prefix(name) + column for column in factor.columns])
+            factors[factor.name] = _beside(factors[factor.name], own) if factor.name in factors else own
+    encoder = {each.name: getattr(mean.encoder, each.name) for each in fields(Encoder)}
+    X = np.hstack([part.X for part in parts.values()])
+    held = mean.held and mean.held._replace(values=np.r_[mean.held.values, [np.nan] * (X.shape[1] - mean.X.shape[1])])
+    return replace(
+        JoinedDesign(**{each.name: getattr(mean, each.name) for each in fields(Design)}, parts=parts),
+        X=X,
+        held=held,
+        fixed_names=[prefix(name) + column for name, part in parts.items() for column in part.fixed_names],
+        factors=list(factors.values()),
+        encoder=JoinedEncoder(**encoder, parts=[part.encoder for part in parts.values()]),
+    )
+
+
+def _beside(first: GroupingFactor, second: GroupingFactor) -> GroupingFactor:
+    structures = first.structures | {len(first.blocks) + block: own for block, own in second.structures.items()}
+    columns, blocks = first.columns + second.columns, first.blocks + second.blocks
+    return replace(first, Z=np.hstack([first.Z, second.Z]), columns=columns, blocks=blocks, structures=structures)
+
+
+class StackedForm(StandardForm):
+    """`fixed.columns` are zero outside the mean's, so that they give its predictor. `rows` has a layer for each."""
+
+    design: JoinedDesign
+
+    def _whiten_fixed(self) -> tuple[Whitened, list[str]]:
+        self.predictors = {name: StandardForm(replace(part, factors=[])) for name, part in self.design.parts.items()}
+        forms = list(self.predictors.values())
+        ends = accumulate(len(form.fixed.kept) for form in forms)
+        self.parts = [(form, np.arange(*span)) for form, span in zip(forms, pairwise([0, *ends]), strict=True)]
+        self.feeds = np.repeat(list(self.predictors), [form.p for form in forms])
+        self._columns = np.hstack([form.fixed.columns for form in forms])
+        to_user = block_diag(*(form.fixed.to_user for form in forms))
+        kept = np.concatenate([form.fixed.kept for form in forms])
+        return Whitened(self._columns * (self.feeds == MEAN), to_user, kept), self.design.fixed_names
+
+    def _keep_rows(self, columns: list) -> None:
+        self._factors = columns
+        self.rows = self._stack([[name] for name in self.predictors])
+
+    def _cross_products(self, relations: list) -> Gram:
+        weights = None if self.weights is None else np.tile(self.weights, len(self.predictors))
+        return self.rows.cross_products(weights, relations)
+
+    @cached_property
+    def paired_rows(self) -> Rows:
+        """With the layers for pairs of predictors too."""
+        names = list(self.predictors)
+        pairs = [[a, b] for a, b in pairwise([*names, names[0]])][: len(names) * (len(names) - 1) // 2]
+        rows = self._stack([[name] for name in names] + pairs)
+        rows.patterns = self.rows.patterns  # which are equal, as every layer has the same levels
+        return rows
+
+    def _stack(self, layers: list[list[str]]) -> Rows:
+        def stacked(columns: np.ndarray, feeds: Any) -> np.ndarray:
+            require_memory(16 * len(layers) * columns.size, "the columns of several predictors", "use fewer terms")
+            return np.vstack([columns * np.isin(feeds, layer) for layer in layers])
+
+        def stack(part: Part, factor: GroupingFactor) -> Part:
+            Z = stacked(part.Z, list(map(predictor_of, factor.columns)))
+            return replace(part, codes=np.tile(part.codes, len(layers)), Z=Z)
+
+        pairs = zip(self._factors, self.by_size, strict=True)
+        factors = [(n_levels, [stack(part, group.factor) for part in parts]) for (n_levels, parts), group in pairs]
+        return make_rows(factors, stacked(self._columns, self.feeds))
