@@ -1,6 +1,6 @@
 """From a formula and a table to the arrays of a mixed model."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -14,7 +14,7 @@ from .evaluate import Frame, about, check_contrast_names, needed_names, tests_mi
 from .factor import Factor, combination_labels, combine, level_names, plain
 from .functions import CONSTANTS, OPTIONS
 from .matrix import Matrices
-from .sparse import Matrix, is_sparse, to_dense
+from .sparse import Flat, Matrix, is_sparse, to_dense
 from .structures import Structure
 from .syntax import Call, Name, Node, label, names_in
 from .table import Column, Table, complete_rows, examples
@@ -76,6 +76,7 @@ class Design:
     row_labels: dict[str, Factor]
     predictors: dict[str, np.ndarray | Factor]  # the columns behind X and the offset: a table for `encoder`
     held: HeldColumns | None = None
+    flat: Sequence[Flat] = ()  # fixed effects beside those of X, with proper priors
 
     @property
     def n_dropped(self) -> int:
@@ -89,6 +90,14 @@ class Design:
             X.data *= is_free[X.indices]
         offset = predictor if self.offset is None else self.offset + predictor
         return replace(self, X=X, offset=offset, held=HeldColumns(values, predictor))
+
+    def with_columns(self, columns: np.ndarray) -> "Design":
+        """Only these of X's, which increase."""
+        ends = {name: columns.searchsorted([span.start, span.stop]).tolist() for name, span in self.fixed_terms.items()}
+        terms = {name: slice(start, stop) for name, (start, stop) in ends.items() if start < stop}
+        return replace(
+            self, X=self.X[:, columns], fixed_names=[self.fixed_names[j] for j in columns], fixed_terms=terms
+        )
 
     def with_dense_X(self, reason: str) -> "Design":
         """`reason` names what cannot use a sparse one."""

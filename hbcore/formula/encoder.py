@@ -87,6 +87,11 @@ class Encoder:
         X = matrices.sparse_fixed(terms.fixed) if sparse else matrices.fixed(terms.fixed)[0]
         return Encoded(X, matrices.offset(terms.offsets), factors, rows, len(table), table.index)
 
+    def indicators(self, data: Any) -> Matrix:
+        """A sparse X in which no level of a sparse term is a reference, for a table whose rows are complete."""
+        matrices = Matrices(self._frame(Table(data, self.clocks), None), self.codings, {})
+        return matrices.sparse_fixed(self._terms.fixed, in_full=True)
+
     def coded_terms(self, data: Any) -> list[CodedTerm]:
         """How each fixed term but the intercept is coded. `data` is any table whose first row is complete."""
         frame = self._frame(Table(data, self.clocks), np.arange(1))

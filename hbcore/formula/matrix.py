@@ -115,9 +115,11 @@ class Matrices:
         widest = max(map(_n_indicators, self.coded(terms)), default=0)
         return widest >= SPARSE_WIDTH or widest * self.frame.n_rows >= _SPARSE_VALUES
 
-    def sparse_fixed(self, terms: TermList) -> Matrix:
-        """X as `hbcore.formula.sparse` describes it."""
+    def sparse_fixed(self, terms: TermList, in_full: bool = False) -> Matrix:
+        """X as `hbcore.formula.sparse` describes it. With `in_full`, its sparse terms have no reference level."""
         n_rows, coded = self.frame.n_rows, self.coded(terms)
+        if in_full:
+            coded = [[(v, full or v.has_indicators(full)) for v, full in t] if _n_indicators(t) else t for t in coded]
         widths = list(map(_width, coded))
         counts = [width // (_n_indicators(term) or 1) for term, width in zip(coded, widths, strict=True)]
         _require_room(n_rows, terms.intercept + sum(counts), terms, counts)

@@ -5,7 +5,8 @@ The matrix is a CSR array that stores the same number of entries in every row, z
 be read as a table with one column, or slot, for each of those entries.
 """
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy
@@ -13,6 +14,15 @@ import scipy
 from .._runtime import require_memory
 
 Matrix = Any  # a NumPy array, or a CSR array of SciPy's
+
+
+class Flat(NamedTuple):
+    """Sparse fixed effects u, of which row i adds Z[i] u[codes[i]]. A row that has none of them has a Z of zero."""
+
+    codes: np.ndarray
+    n_levels: int
+    Z: np.ndarray
+    sd: float = np.inf  # of each effect's prior
 
 
 def is_sparse(X: Matrix) -> bool:
@@ -33,5 +43,5 @@ def to_slots(X: Matrix) -> tuple[np.ndarray, np.ndarray]:
 def to_dense(X: Matrix, what: str = "a dense matrix", way_out: str = "ask for fewer rows") -> np.ndarray:
     if not is_sparse(X):
         return X
-    require_memory(16 * X.shape[0] * X.shape[1], f"{what} of {X.shape[0]:,} rows and {X.shape[1]:,} columns", way_out)
+    require_memory(16 * math.prod(X.shape), f"{what} of {X.shape[0]:,} rows and {X.shape[-1]:,} columns", way_out)
     return X.toarray(order="F")

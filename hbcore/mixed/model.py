@@ -27,7 +27,7 @@ from hbcore.mixed.form.related import Relations, optional_columns, read_relation
 from hbcore.mixed.form.standard import StandardForm
 from hbcore.mixed.posterior import MixedPosterior
 from hbcore.mixed.priors.shrinkage import has_mixture
-from hbcore.mixed.priors.stated import Priors
+from hbcore.mixed.priors.stated import Priors, as_priors
 from hbcore.mixed.sampling import MixedSource
 from hbcore.mixed.statement import Statement
 
@@ -150,12 +150,25 @@ class MixedModel(Reportable):
         """The formula, as text."""
         return self._form.design.formula
 
-    @cached_property
-    def _sampled(self) -> "MixedModel":
-        """The samplers need a dense X."""
+    def _with_dense_X(self, reason: str) -> "MixedModel":
         design = self._statement.data
         assert isinstance(design, Design)
-        return self._stated(replace(self._statement, data=design.with_dense_X("sample()")))
+        return self._stated(replace(self._statement, data=design.with_dense_X(reason)))
+
+    @cached_property
+    def _sampled(self) -> "MixedModel":
+        """The model whose equations the chains use."""
+        if not self._form.fixed.flat:
+            return self
+        from hbcore.mixed.engines.levels import suits_prior, with_wide_levels
+
+        statement = self._statement
+        assert isinstance(statement.data, Design)
+        wide = self._stated(replace(statement, data=with_wide_levels(statement.data, self._engine), priors=None))
+        if not suits_prior(self._form, wide._form, as_priors(statement.priors).get("beta")):
+            return self._with_dense_X("this prior of beta")
+        wide._statement = replace(wide._statement, priors=statement.priors)
+        return wide
 
     @cached_property
     def _priors(self) -> Priors:
@@ -183,6 +196,9 @@ class MixedModel(Reportable):
         """
         if quadrature is not None:
             quadrature = as_integer("quadrature", quadrature, minimum=1, maximum=100)
+        if self._form.fixed.flat and (self._engine.tails or self._form.known_scale or self._engine.family.is_discrete):
+            reason = "fit() with heavy tails" if self._engine.tails else "fit() with known_se"
+            return self._with_dense_X(reason).fit(method, quadrature=quadrature, given=given)
         engine = self._statement.engine_for_fit(self._engine, given)
         method = method if method is None else str(method).lower()
         table = engine.parameters(_copied(given))
@@ -209,8 +225,8 @@ class MixedModel(Reportable):
         If the draws of the random effects would take more than `latent_memory` bytes, they are thinned to fit; their
         means and standard deviations still cover every draw. Ctrl-C returns the draws so far, marked incomplete.
         """
-        source = MixedSource(self._sampled if self._form.fixed.flat else self, _copied(given))
-        source.engine.before_sampling()
+        source = MixedSource(self, _copied(given))
+        (self._engine if source.engine.form.flat else source.engine).before_sampling()
         return run_chains(source, draws, warmup, **options)
 
     def _report(self) -> Report:

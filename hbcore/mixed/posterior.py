@@ -40,12 +40,12 @@ class MixedPosterior(Weighted, PosteriorPredictive, Posterior, BreedingResults):
         super().__init__(run, source)
         self._engine = source.model._engine
         self._form = source.model._form
-        self._priors = source.model._priors
+        self._sampled = source.sampled
         self._model = source.model
         self._given = source.given
         self._table = source.table
         self._held_beta = source.engine.form.held_beta
-        self.priors = source.model.priors
+        self.priors = source.sampled.priors
         self.solver = "iterative" if run.total("iterative") else "direct"
         # The chains sum the weights as they go, because their draws would be as large as the data times the run.
         self._weights = {
@@ -65,7 +65,10 @@ class MixedPosterior(Weighted, PosteriorPredictive, Posterior, BreedingResults):
 
     def marginal_means(self, by: str | Sequence[str], *, at: Mapping[str, Any] | None = None) -> PosteriorMeans:
         """The posterior of the means of `MixedFit.marginal_means`."""
-        return PosteriorMeans(self._engine, self["beta"], by, at)
+        return PosteriorMeans(self._engine, self._beta_draws(), by, at)
+
+    def _beta_draws(self) -> np.ndarray:
+        return (self if self.thinning("beta") == 1 else self._with_draws(ENOUGH_FOR_MEANS))["beta"]
 
     def icc(self) -> "pd.DataFrame":
         """A summary of the posterior of `MixedFit.icc`."""
@@ -78,9 +81,10 @@ class MixedPosterior(Weighted, PosteriorPredictive, Posterior, BreedingResults):
     def _summarise_shares(self, which: str) -> "pd.DataFrame":
         from hbcore.mixed.inference.shares import variance_shares
 
-        covariances = [self._covariance(group.factor.name) for group in self._form.groups]
-        variance = self["sigma"] ** 2 if "sigma" in self else 1.0
-        dispersion = self["dispersion"] if "dispersion" in self else 0.0  # noqa: SIM401  (a posterior has no get)
+        kept = np.s_[:, :: self.thinning("beta")]
+        covariances = [self._covariance(group.factor.name)[kept] for group in self._form.groups]
+        variance = self["sigma"][kept] ** 2 if "sigma" in self else 1.0
+        dispersion = self["dispersion"][kept] if "dispersion" in self else 0.0
         shares = variance_shares(self._engine, self["beta"], covariances, variance, dispersion)[which]
         return summarise(np.stack(list(shares.values()), axis=-1) if shares else self["beta"][..., :0], list(shares))
 
@@ -94,7 +98,7 @@ class MixedPosterior(Weighted, PosteriorPredictive, Posterior, BreedingResults):
         if self._given or self._table.is_constrained:
             raise ValueError("the evidence covers neither given parameters nor structured terms; compare by loo()")
         post = self if self._engine.constant_weights else self._with_draws(ENOUGH_FOR_LIMITS)
-        return unconstrained(post, self._priors)
+        return unconstrained(post, self._sampled._engine, self._sampled._priors)
 
     def _covariance(self, name: str) -> np.ndarray:
         sd = self[f"sd_{name}"]
@@ -102,7 +106,7 @@ class MixedPosterior(Weighted, PosteriorPredictive, Posterior, BreedingResults):
 
     def _tabulate(self, function: OfVariances, labels: Any) -> Any:
         covariances = [self._covariance(group.factor.name) for group in self._form.by_size]
-        sigma = self["sigma"] if "sigma" in self else np.ones(self["beta"].shape[:2])
+        sigma = self["sigma"] if "sigma" in self else np.ones(self._shape())
         draws = function(covariances, sigma.reshape(*sigma.shape[:2], -1, len(self._form.trait_names or [None])) ** 2)
         return summarise(draws, labels)
 

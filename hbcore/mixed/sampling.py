@@ -23,6 +23,8 @@ from hbcore.mixed.priors.stated import SCALES, Priors
 if TYPE_CHECKING:
     from hbcore.mixed.model import MixedModel
 
+_MOST_COEFFICIENTS = 5000  # that are parameters, with diagnostics and a row of the summary each
+
 
 @dataclass(frozen=True, eq=False)
 class MixedSource(Source):
@@ -30,9 +32,23 @@ class MixedSource(Source):
     given: Mapping[str, Any] | None = None
 
     @cached_property
+    def sampled(self) -> "MixedModel":
+        if self.model._form.fixed.flat and holds_beta(self.given):
+            return self.model._with_dense_X("holding beta in sample()")
+        return self.model._sampled
+
+    @cached_property
+    def _chosen(self) -> np.ndarray:
+        """The coefficients that are kept at every draw. Very many are latent, as a random factor's effects are."""
+        form = self.model._form
+        if form.p <= _MOST_COEFFICIENTS or not self.engine.form.flat:
+            return np.arange(form.p)
+        return (form.fixed.kept.cumsum() - 1)[form.fixed.dense_places]
+
+    @cached_property
     def engine(self) -> Engine:
-        """The model's own, unless some of beta is held."""
-        statement, whole = self.model._statement, self.model._engine
+        """The sampled model's own, unless some of beta is held."""
+        statement, whole = self.sampled._statement, self.sampled._engine
         if not holds_beta(self.given):
             return whole
         if has_mixture(statement.priors):
@@ -44,14 +60,19 @@ class MixedSource(Source):
         return self.engine.parameters(self.given)
 
     def priors(self) -> Priors:
-        priors = whole = self.model._priors
-        if self.engine is not self.model._engine:
+        priors = whole = self.sampled._priors
+        if self.engine is not self.sampled._engine:
             priors = self.engine.priors({SCALES: whole.scales(), **(self.model._statement.priors or {}), "beta": None})
-            given_coefficients(whole, self.model._form, priors, self.engine.form)
+            given_coefficients(whole, self.sampled._form, priors, self.engine.form)
         return conditioned(priors, self.table, bool(self.engine.tails)) if self.table.is_constrained else priors
 
+    @property
+    def _named(self) -> Engine:
+        """The engine whose coefficients are recorded."""
+        return self.model._engine if self.engine.form.flat else self.engine
+
     def variables(self) -> list[Variable]:
-        return self._variables(self.engine, by_id=False)
+        return self._variables(self._named, by_id=False)
 
     def shown(self) -> list[Variable]:
         """Summaries leave out what is held, and the entries of a structure that follow from its parameters."""
@@ -59,24 +80,35 @@ class MixedSource(Source):
         if not (self.given or self.table.is_constrained):
             return variables
         free = {row.name for row in self.table.rows_as_stated if not row.is_held}
-        free |= {f"beta[{name}]" for name in self.engine.form.fixed_names}
-        return [each if each.latent or each.name == "scale_beta" else _with_free(each, free) for each in variables]
+        free |= {f"beta[{name}]" for name in self._named.form.fixed_names}
+        return [
+            each if each.latent or each.name in ("scale_beta", "beta_dense") else _with_free(each, free)
+            for each in variables
+        ]
 
     def _variables(self, engine: Engine, by_id: bool) -> list[Variable]:
         scalar = self.model._priors.units.scalar
         names = engine.form.fixed_names
+        is_latent = len(self._chosen) < self.model._form.p
+        beta = Variable("beta", (len(names),), [names], latent=is_latent)
         return [
-            Variable("beta", (len(names),), [names]),
+            Variable("beta_dense", self._chosen.shape, [[names[j] for j in self._chosen]]) if is_latent else beta,
             *([] if scalar is None else [Variable(scalar.name)]),
             *engine.variables(),
             *(variable for group in engine.form.groups for variable in _group_variables(group, by_id)),
             *(Variable(name) for tail in engine.tails for name in tail.names),
+            *[beta] * is_latent,
         ]
 
     def prepare(self) -> MakeSampler:
         engine = self.engine
         plan = plan_blocks(engine.form, engine.constant_weights)
-        return partial(engine.sampler, make_setup(engine.form, self.priors(), plan))
+        priors, recoded = self.priors(), None
+        if engine.form.flat:
+            from hbcore.mixed.engines.levels import recoding
+
+            recoded = recoding(self.model._form, engine.form, priors.units, self._chosen)
+        return partial(engine.sampler, make_setup(engine.form, priors, plan, recoded))
 
     def basis(self) -> np.ndarray:
         loadings = [group.loadings for group in self.model._form.groups if group.loadings is not None]
@@ -90,7 +122,7 @@ class MixedSource(Source):
 
     def _with_held(self, draws: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         """The held values as they were stated, which the sampler's units would have rounded."""
-        draws, shape = dict(draws), draws["beta"].shape[:2]
+        draws, shape = dict(draws), draws.get("beta_dense", draws["beta"]).shape[:2]
         if (held := self.engine.form.design.held) is not None:
             beta = np.tile(held.values[self.model._form.fixed.kept], (*shape, 1))
             beta[..., np.isnan(held.values[self.model._form.fixed.kept])] = draws["beta"]

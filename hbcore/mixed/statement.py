@@ -86,11 +86,8 @@ class Statement:
     def _needs_dense_X(self, design: Design) -> str | None:
         """The option that sparse fixed effects do not cover, if there is one."""
         options = {
-            f"the {self.family.name} family": not self.family.is_gaussian,
-            "effects=": self.effects,
-            "a residual structure": _has_structured_residuals(design),
-            "known_se": "known_se" in design.row_values,
-            "a prior of beta": self.priors and "beta" in self.priors,
+            "a residual structure": not self.family.is_discrete and _has_structured_residuals(design),
+            "a shrinkage prior": has_mixture(self.priors),
             "solver='iterative'": self.solver == "iterative",
             "a dense relation": any(getattr(factor, "loadings", None) is not None for factor in design.factors),
         }

@@ -24,7 +24,7 @@ cdef class Equations:
     cdef double* scales
     cdef double* scratch
 
-    cdef void make_proper(self, double root) noexcept nogil
+    cdef void make_proper(self) noexcept nogil
     cdef void scale_matrix(self, bint transposed) noexcept nogil
     cdef void scale_vector(self, bint transposed) noexcept nogil
     cdef void refresh(self) noexcept nogil

@@ -120,15 +120,11 @@ cdef class Equations:
         if layout.lead >= self.gram.n_random:
             self.absorbed.prior = self.arena.doubles(layout.n_slots)
 
-    cdef void make_proper(self, double root) noexcept nogil:
-        """From now on the flat factors are random ones, with K = I and this R."""
-        cdef Py_ssize_t f
+    cdef void make_proper(self) noexcept nogil:
+        """From now on the flat factors are random ones, with K = I. The caller sets their R."""
         self.is_proper = True
         if self.absorbed is not None:
             self.absorbed.prior = self.absorbed.coefficients.prior
-        for f in range(self.gram.n_random, self.gram.n_factors):
-            if self.roots[f] != NULL:
-                self.roots[f][0] = root
 
     cdef void scale_matrix(self, bint transposed) noexcept nogil:
         """Replace the reduced matrix S with R S R', or with R' S R."""

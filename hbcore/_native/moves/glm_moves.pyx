@@ -121,6 +121,8 @@ cdef class Stretch(Move):
         cdef const CovariancePrior* prior
         if self.model.is_conditional or not is_refitted(iteration, warmup):
             return 0
+        if self.model.gram.n_random < self.model.gram.n_factors:  # a flat factor has no sd to stretch
+            return 0
         self.width = 0
         for i in range(self.setup.n_terms):  # the sds' coordinates must be their logs
             prior = &self.setup.terms[i].prior

@@ -7,6 +7,7 @@ from hbcore._native.mcmc.sampler cimport Sampler
 from hbcore._native.mcmc.target cimport Target
 from hbcore._native.mme.equations cimport Equations
 from hbcore._native.mme.gram cimport Gram
+from hbcore._native.mme.recoding cimport Recoding
 from hbcore._native.mme.rows cimport Rows
 
 
@@ -46,6 +47,8 @@ cdef class Setup:
     cdef double** to_user  # for each factor and then the fixed effects
     cdef double* fixed_origin
     cdef int* order
+    cdef double* flat_roots
+    cdef Recoding recoding
 
 
 cdef class State:
@@ -138,6 +141,7 @@ cdef class MixedSampler(Sampler):
     cdef readonly list moves
     cdef Py_ssize_t first_group        # among the recorded parameters
     cdef double* root
+    cdef double* recoded               # beta, and as much to work in
     cdef readonly Py_ssize_t n_sweeps  # for each draw
 
     cdef int sweep(self, bint settle, bint learn) except -1 nogil

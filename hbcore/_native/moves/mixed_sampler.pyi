@@ -6,6 +6,7 @@ import numpy as np
 from hbcore._native.base.rng import Stream
 from hbcore._native.mcmc.sampler import Sampler
 from hbcore._native.mme.layout import Layout
+from hbcore._native.mme.recoding import Recoding
 
 class Setup:
     priors: Any
@@ -17,6 +18,8 @@ class Setup:
         to_user: Sequence[np.ndarray],
         fixed_origin: np.ndarray,
         order: Sequence[int],
+        flat_roots: Sequence[float] = (),
+        recoding: Recoding | None = None,
     ) -> None: ...
 
 class State: ...

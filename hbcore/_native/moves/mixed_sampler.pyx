@@ -46,18 +46,22 @@ cdef class Setup:
     """What all chains share. `plan` lists each block's layout with its fewest and most rounds of variance updates.
 
     `priors` is a `hbcore.mixed.priors.stated.Priors`. `order` lists the Gram's factors as they are to be recorded.
+    `flat_roots` are the prior sds of the flat factors' effects, and `recoding` makes beta of those and the dense ones.
     """
 
-    def __init__(self, list plan not None, priors, to_user, fixed_origin, order):
+    def __init__(self, list plan not None, priors, to_user, fixed_origin, order, flat_roots=(), Recoding recoding=None):
         cdef Gram gram = plan[0][0].gram
         cdef Py_ssize_t f, t = 0, start, p = gram.width[gram.n_factors]
         self.arena = Arena()
         self.gram, self.plan, self.priors = gram, plan, priors
-        self.order = self.arena.hold_ints(order, gram.n_factors)
+        self.order = self.arena.hold_ints(order, gram.n_random)
+        self.flat_roots, self.recoding = self.arena.hold_doubles(flat_roots, gram.n_factors - gram.n_random), recoding
+        if recoding is not None and recoding.n_effects != gram.n_fixed:
+            raise ValueError("the recoding does not belong to these equations")
         self.n_terms = sum(map(len, priors.terms))
         self.widest = 1
         self.terms = <TermPrior*>self.arena.zeros(self.n_terms * sizeof(TermPrior))
-        for f in range(gram.n_factors):
+        for f in range(gram.n_random):
             self.widest = max(self.widest, gram.width[f])
             start = 0
             for prior in priors.terms[f]:
@@ -71,8 +75,8 @@ cdef class Setup:
         self.fixed_side = self.arena.hold_doubles(priors.fixed_side, p)
         self.fixed_origin = self.arena.hold_doubles(fixed_origin, p)
         self.to_user = <double**>self.arena.zeros((gram.n_factors + 1) * sizeof(double*))
-        for f in range(gram.n_factors + 1):
-            self.to_user[f] = self.arena.hold_doubles(to_user[f], gram.width[f] * gram.width[f])
+        for f, matrix in zip([*range(gram.n_random), gram.n_factors], to_user):
+            self.to_user[f] = self.arena.hold_doubles(matrix, gram.width[f] * gram.width[f])
 
 
 cdef class State:
@@ -85,6 +89,8 @@ cdef class State:
         cdef Py_ssize_t count = gram.n_factors + 1
         self.arena, self.setup, self.gram, self.rows, self.scalar = Arena(), setup, gram, rows, 1
         self.u, self.n_coefficients = self.arena.doubles(gram.size), gram.width[gram.n_factors]
+        if setup.recoding is not None:
+            self.n_coefficients = setup.recoding.n_chosen
         self.fixed_precision, self.fixed_side = setup.fixed_precision, setup.fixed_side
         self.is_shifted, self.has_local_scales = self.arena.ints(count), self.arena.ints(count)
         self.blocks = <void**>self.arena.zeros(len(setup.plan) * sizeof(void*))
@@ -187,6 +193,7 @@ cdef class Block(Move):
         self.setup, self.gram, self.scalar, self.revision = setup, state.gram, 1, -1
         self.equations = equations_for(layout, own)
         self.equations.reduced.cancelled = self.cancelled
+        self.equations.make_proper()
         self.holds = self.arena.ints(self.gram.n_factors + 1)
         self.scratch = self.arena.doubles(2 * setup.widest ** 2)
         for f in [*layout.members, self.gram.n_factors]:
@@ -234,6 +241,9 @@ cdef class Block(Move):
             total = log_prior(&self.setup.scalar, x, &self.scalar, self.scratch)
             x += 1
         self.unit = self.scalar if relative else 1
+        for t in range(self.gram.n_random, self.gram.n_factors):
+            if self.holds[t]:
+                self.equations.roots[t][0] = self.setup.flat_roots[t - self.gram.n_random] / self.unit
         for t in range(self.setup.n_terms):
             term = self.setup.terms + t
             if not self.holds[term.factor]:
@@ -355,7 +365,8 @@ cdef class Block(Move):
 @cython.final
 cdef class MixedSampler(Sampler):
     """Records beta, the scalar, the parameters of the moves that precede the groups, each factor's sds and
-    correlations, and the other moves' parameters; and, as latent, each factor's effects.
+    correlations, and the other moves' parameters; and, as latent, each factor's effects. If a recoding chooses only
+    some of beta, all of it comes last among those.
     """
 
     def __init__(self, State state not None, list moves not None, Stream stream not None):
@@ -370,11 +381,12 @@ cdef class MixedSampler(Sampler):
                     move.first_recorded, count = count, count + move.n_recorded
             if precedes:
                 self.first_group = count
-                for f in range(gram.n_factors):
+                for f in range(gram.n_random):
                     count += gram.width[f] * (gram.width[f] + 1)
-        Sampler.__init__(self, stream, count, gram.first[gram.n_factors])
+        size = 0 if state.setup.recoding is None else state.setup.recoding.size
+        Sampler.__init__(self, stream, count, gram.first[gram.n_random] + size * (size > state.n_coefficients))
         self.arena, self.state, self.moves, self.n_sweeps = Arena(), state, moves, 1
-        self.root = self.arena.doubles(state.setup.widest ** 2)
+        self.root, self.recoded = self.arena.doubles(state.setup.widest ** 2), self.arena.doubles(2 * size)
         state.rng, state.n_moves = self.rng, len(moves)
         state.moves = <void**>self.arena.zeros(len(moves) * sizeof(void*))
         for i, move in enumerate(moves):
@@ -421,10 +433,18 @@ cdef class MixedSampler(Sampler):
         cdef Py_ssize_t n = self.state.gram.n_factors, k = self.state.gram.width[n], i, f, a, b
         cdef Py_ssize_t* first = self.state.gram.first
         cdef double* root = self.root
+        cdef double* beta
         cdef double unit, norm
-        to_user_units(self.state.setup.to_user[n], k, self.state.u + first[n], 1, parameters)
-        for a in range(k):
-            parameters[a] += self.state.setup.fixed_origin[a]
+        if self.state.setup.recoding is None:
+            to_user_units(self.state.setup.to_user[n], k, self.state.u + first[n], 1, parameters)
+            for a in range(k):
+                parameters[a] += self.state.setup.fixed_origin[a]
+        else:
+            n, k = self.state.gram.n_random, self.state.setup.recoding.size
+            beta = latent + first[n] if k > self.state.n_coefficients else self.recoded + k
+            self.state.setup.recoding.apply(self.state.u + first[n], self.recoded, beta)
+            for a in range(self.state.n_coefficients):
+                parameters[a] = beta[self.state.setup.recoding.chosen[a]]
         if self.state.setup.has_scalar:
             parameters[self.state.n_coefficients] = self.state.scalar / self.state.setup.scalar.to_standard[0]
         for i in range(self.state.n_moves):

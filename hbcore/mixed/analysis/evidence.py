@@ -13,7 +13,7 @@ from hbcore.distributions.priors import TermPrior
 from hbcore.mcmc.evidence import LogJoint
 from hbcore.mixed.analysis.prediction import encode, further_of
 from hbcore.mixed.engines.discrete import DiscreteEngine
-from hbcore.mixed.engines.engine import make_setup
+from hbcore.mixed.engines.engine import Engine, make_setup
 from hbcore.mixed.engines.gaussian import GaussianEngine
 from hbcore.mixed.priors.stated import Priors
 
@@ -25,18 +25,20 @@ _FEWEST_DRAWS = 100  # in each chain
 _DEAREST = 3e8  # nanoseconds for one factorisation
 
 
-def unconstrained(post: "MixedPosterior", priors: Priors) -> tuple[np.ndarray, LogJoint]:
-    engine, form = post._engine, post._form
+def unconstrained(post: "MixedPosterior", engine: Engine, priors: Priors) -> tuple[np.ndarray, LogJoint]:
+    form = engine.form
+    if form.flat and not engine.constant_weights:
+        raise ValueError("the evidence of a GLMM does not cover a fixed factor with many levels; compare by loo()")
     if type(engine) not in (GaussianEngine, DiscreteEngine):
         raise ValueError(
             "the evidence covers normal, binary and count models of one response, without heavy tails, shrinkage "
             "priors or a residual structure"
         )
-    layout = lay_out(form.gram, range(len(form.groups)), engine.constant_weights, _DEAREST)
+    layout = lay_out(form.gram, range(form.gram.n_factors), engine.constant_weights, _DEAREST)
     if layout is None:
         raise ValueError("the evidence needs thousands of factorisations of the whole model, and this one is too large")
     setup = make_setup(form, priors, [(layout, 1, 1)])
-    chains, draws = post["beta"].shape[:2]
+    chains, draws = post._shape()
     stored = 1 if engine.constant_weights or not form.groups else post.thinning(f"u_{form.groups[0].factor.name}")
     affordable = max(int(_BUDGET / (4 * chains * (layout.cost + 1e3))), _FEWEST_DRAWS)
     skip = max(draws // stored // affordable, 1)
@@ -78,7 +80,7 @@ def _variance_coordinates(
     post: "MixedPosterior", priors: Priors, kept: tuple[slice, slice]
 ) -> tuple[np.ndarray, list[np.ndarray], float]:
     """The coordinates, each factor's standard root, and the constant that the compiled priors leave out."""
-    parts, roots, constant = [post["beta"][kept][..., :0]], [], 0.0
+    parts, roots, constant = [np.empty((*post._shape(), 0))[kept]], [], 0.0
     if priors.scalar is not None and priors.units.scalar is not None:
         parts.append(_coordinates(priors.scalar, post[priors.units.scalar.name][kept][..., None, None]))
         constant += _log_constant(priors.scalar)

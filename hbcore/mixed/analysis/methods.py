@@ -313,7 +313,7 @@ class PosteriorPredictive(Predictive):
         return self._mean_predictor(rows)[None], scalars | prediction.row_parameters(further)
 
     def _draws_for(self, rows: Encoded) -> Draws:
-        if rows.factors or self._engine.family.is_wrapped:
+        if rows.factors or self._engine.family.is_wrapped or "beta_dense" in self:  # type: ignore[operator]
             return self._draws(ENOUGH_FOR_MEANS)
         beta = self["beta"]  # type: ignore[index]
         return Draws(self._engine, beta.reshape(math.prod(beta.shape[:2]), -1), {}, {}, {})

@@ -18,7 +18,7 @@ from hbcore.mixed.families import Counts, Family
 from hbcore.mixed.form.predictors import describe
 from hbcore.mixed.form.standard import StandardForm
 from hbcore.mixed.parameters import table
-from hbcore.mixed.priors.link_scale import link_prior
+from hbcore.mixed.priors.link_scale import link_prior, width_of_levels
 from hbcore.mixed.priors.stated import Scalar, Units
 
 
@@ -75,6 +75,9 @@ class DiscreteEngine(Engine):
         width, mean_width, separated = link_prior(form, counts, mean, estimate)
         separated = separated if separated is None else np.pad(separated, [(0, 0), (0, self.form.p - form.p)])
         return Units(centre, 1.0, width, np.zeros(self.form.p), 1.0, scalar, mean_width=mean_width, separated=separated)
+
+    def level_width(self) -> float:
+        return width_of_levels(self.form, self.counts, self.regression.coefficients)
 
     def before_sampling(self) -> None:
         if separation := self.separation():

@@ -54,6 +54,10 @@ class Engine(ABC):
     def units(self) -> Units:
         """What default priors scale with."""
 
+    def level_width(self) -> float:
+        """The default prior sd of the effect of one of many fixed levels."""
+        return self.units().fixed_width
+
     def priors(self, stated: Mapping[str, Any] | None) -> Priors:
         return Priors(self.form, self.units(), stated)
 
@@ -72,7 +76,8 @@ class Engine(ABC):
         """A place to warn."""
 
 
-def make_setup(form: StandardForm, priors: Priors, plan: list[tuple[Layout, int, int]]) -> Setup:
+def make_setup(form: StandardForm, priors: Priors, plan: list[tuple[Layout, int, int]], recoding: Any = None) -> Setup:
     units = priors.units
     to_user = [units.scale * part for part in [*(group.to_user for group in form.by_size), form.fixed.to_user]]
-    return Setup(plan, priors, to_user, form.fixed.to_user @ units.origin, [group.index for group in form.groups])
+    order, roots = [group.index for group in form.groups], [each.sd / units.scale for each in form.flat]
+    return Setup(plan, priors, to_user, form.fixed.to_user @ units.origin, order, roots, recoding)

@@ -3,6 +3,9 @@
 import numpy as np
 
 from hbcore._native.families.outcomes import Outcomes
+from hbcore._native.mme.solver import Solver
+from hbcore.formula.sparse import to_dense
+from hbcore.mixed.equations.effort import run_job
 from hbcore.mixed.equations.whitening import whiten
 from hbcore.mixed.families import Counts
 from hbcore.mixed.form.standard import StandardForm
@@ -20,17 +23,16 @@ class Regression:
     """
 
     def __init__(self, form: StandardForm, counts: Counts, outcomes: Outcomes) -> None:
-        X = form.fixed.columns
+        predict = form.fixed.predict
         beta = np.zeros(form.p) if form.constant is None else counts.overall_predictor() * form.constant
-        eta = counts.offset + X @ beta
+        eta = counts.offset + predict(beta)
         value, score, weights = outcomes.expand(eta)
         self.coefficients, self.weights, self.separating = beta, weights, []
         for count in range(_MOST_STEPS if form.p else 0):
-            gradient, curvature = score @ X, X.T @ (X * weights[:, None])
-            step = np.linalg.solve(curvature + 1e-15 * np.trace(curvature) * np.eye(form.p), gradient)
-            change = X @ step
+            step = _newton_step(form, score, weights)
+            change = predict(step)
             longest = np.abs(change).max()
-            if step @ gradient < _SETTLED or count == _MOST_STEPS - 1:
+            if change @ score < _SETTLED or count == _MOST_STEPS - 1:
                 if longest > 0.05 and not _fix_all(form, np.abs(score) + weights > _PERFECT * counts.weights):
                     self.separating = moving_columns(form, step)
                     return
@@ -45,8 +47,23 @@ class Regression:
                 self.coefficients, self.weights = beta, weights
 
 
+def _newton_step(form: StandardForm, score: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """A slight ridge keeps the equations positive definite under separation."""
+    if not form.fixed.flat:
+        X = form.fixed.columns
+        curvature = X.T @ (X * weights[:, None])
+        return np.linalg.solve(curvature + 1e-15 * np.trace(curvature) * np.eye(form.p), score @ X)
+    layout, side = form.fixed_layout, np.zeros(form.gram.size)
+    solver = Solver(layout, [], form.rows.cross_products(weights + 1e-13 * weights.mean(), form.gram.relations))
+    run_job(solver.factor, solver.cancel, layout.cost, layout.pattern.widest)
+    side[form.fixed_equations] = form.fixed.products(score)
+    return solver.solve(side[None])[0, form.fixed_equations]
+
+
 def _fix_all(form: StandardForm, rows: np.ndarray) -> bool:
     """Whether X has full rank in these rows."""
+    if form.fixed.flat:
+        return rows.sum() >= form.p and form.fixed.has_full_rank(form.design.X[rows], form.has_intercept)
     X = form.design.X[np.ix_(rows, form.fixed.kept)]
     return len(X) >= form.p and bool(whiten(X, None, form.has_intercept).kept.all())
 
@@ -54,7 +71,7 @@ def _fix_all(form: StandardForm, rows: np.ndarray) -> bool:
 def moving_columns(form: StandardForm, step: np.ndarray) -> list[str]:
     """The columns through which a step changes eta; the intercept only if it is alone."""
     X = form.design.X[:, form.fixed.kept]
-    sizes = np.abs(form.fixed.to_user @ step) * np.ptp(X, axis=0)
+    sizes = np.abs(form.fixed.to_user @ step) * to_dense(X.max(axis=0) - X.min(axis=0)).ravel()
     if sizes.max() < 0.01 * np.abs(step).max():
-        sizes = np.abs(form.fixed.to_user @ step * X[0])
+        sizes = np.abs(form.fixed.to_user @ step * to_dense(X[:1])[0])
     return [name for name, size in zip(form.fixed_names, sizes, strict=True) if size >= 0.01 * sizes.max()]

@@ -201,11 +201,4 @@ def _starts(law: Any, whole: float) -> tuple[float, float]:
 
 
 def _restricted(design: Design, columns: np.ndarray, offset: np.ndarray) -> Design:
-    ends = {name: columns.searchsorted([span.start, span.stop]).tolist() for name, span in design.fixed_terms.items()}
-    return replace(
-        design,
-        X=design.X[:, columns],
-        fixed_names=[design.fixed_names[j] for j in columns],
-        fixed_terms={name: slice(start, stop) for name, (start, stop) in ends.items() if start < stop},
-        offset=offset if design.offset is None else design.offset + offset,
-    )
+    return replace(design.with_columns(columns), offset=offset if design.offset is None else design.offset + offset)

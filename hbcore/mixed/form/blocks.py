@@ -19,18 +19,16 @@ def plan_blocks(form: StandardForm, constant_weights: bool) -> list[tuple[Layout
 
     Without `constant_weights`, every evaluation also passes over the rows, and no levels can be pooled.
     """
-    gram, groups = form.gram, form.by_size
-    widths = [len(group.factor.columns) for group in groups]
+    gram, factors = form.gram, range(form.gram.n_factors)
+    widths = [k for _, k in gram.shapes]
     effects: float = (8 + form.p) * gram.size
-    sweep = effects + sum(
-        2 * gram.n_pairs(f, g) * widths[f] * widths[g] for f, g in combinations(range(len(groups)), 2)
-    )
+    sweep = effects + sum(2 * gram.n_pairs(f, g) * widths[f] * widths[g] for f, g in combinations(factors, 2))
     if form.solver == "iterative" and not constant_weights:
         raise ValueError("sample() takes solver='iterative' only for a Gaussian model with plain errors; leave it out")
     most_cost = max(_BEARABLE, _ITERATION * n_entries(gram))
     alone = {
         f: affordable(form, [f], True, most_cost) if constant_weights else _alone(form, f, False)
-        for f in range(len(groups))
+        for f in factors
         if not gram.is_block_diagonal(f) or form.solver == "iterative"
     }
     if None in alone.values():
@@ -38,18 +36,16 @@ def plan_blocks(form: StandardForm, constant_weights: bool) -> list[tuple[Layout
     sweep += 2 * sum(layout.cost for layout in alone.values() if layout)
     rows = 0 if constant_weights else (8 + form.p) * form.n
     sweep += 3 * rows
-    limit = max(_AFFORDABLE, _PATIENCE * sweep) if len(groups) > 1 else float("inf")
-    if whole := lay_out(gram, range(len(groups)), constant_weights, limit):
+    limit = max(_AFFORDABLE, _PATIENCE * sweep) if len(factors) > 1 else float("inf")
+    if whole := lay_out(gram, factors, constant_weights, limit):
         return [(whole, _spare_rounds(effects, whole.cost + rows), 1000)]
 
     if constant_weights:
         gram.prepare_products()
     layouts: list[Layout] = []
-    for f in range(len(groups)):
+    for f in factors:
         # Join the block whose levels each meet the fewest of this factor's: one, if they are nested in it.
-        for layout in sorted(
-            layouts, key=lambda x: gram.n_pairs(x.members[0], f) / groups[x.members[0]].factor.n_levels
-        ):
+        for layout in sorted(layouts, key=lambda x: gram.n_pairs(x.members[0], f) / gram.shapes[x.members[0]][0]):
             spare = max(_AFFORDABLE, sweep) / 2
             if any(_are_entangled(form, g, f) for g in layout.members):
                 spare = max(spare, _ENTANGLED_PATIENCE * sweep)
@@ -68,7 +64,7 @@ def _are_entangled(form: StandardForm, f: int, g: int) -> bool:
 
     Given either factor's effects, the other's variance could then barely move.
     """
-    fewer_levels = min(form.by_size[f].factor.n_levels, form.by_size[g].factor.n_levels)
+    fewer_levels = min(form.gram.shapes[f][0], form.gram.shapes[g][0])
     return form.gram.n_pairs(f, g) < _FEW_PARTNERS * fewer_levels
 
 
@@ -80,7 +76,9 @@ def _alone(form: StandardForm, f: int, pool: bool) -> Layout:
 
 def _useful_rounds(form: StandardForm, sweep: float, layout: Layout) -> int:
     """The other blocks' effects hold a block's variances back, and more rounds cannot cure that."""
-    count = sum(k * (k + 1) // 2 for f in layout.members for k in form.by_size[f].factor.blocks)
+    count = sum(
+        k * (k + 1) // 2 for group in form.by_size if group.index in layout.members for k in group.factor.blocks
+    )
     return int(max(2, count / 3, max(_AFFORDABLE, sweep) / (3 * layout.cost + 1000)))
 
 

@@ -6,13 +6,13 @@ with a unit diagonal, and the identity.
 """
 
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from scipy import sparse
 
 from hbcore._native.linalg.sparse_system import SparseSystem
-from hbcore.formula.sparse import Matrix, from_slots, to_slots
+from hbcore.formula.sparse import Flat, Matrix, from_slots, to_slots
 from hbcore.mixed.equations.effort import run_job
 from hbcore.mixed.equations.whitening import REDUNDANT, ROUNDING, whiten
 
@@ -20,14 +20,6 @@ _ZERO = 1e-7  # an entry of a null vector, as a share of its largest, when the c
 _PROBES = 3  # random vectors of the null space, to which an estimable contrast must be orthogonal
 
 Vector = tuple[np.ndarray, np.ndarray]  # places, which increase, and values
-
-
-class Flat(NamedTuple):
-    """Row i adds Z[i] u[codes[i]]. A row that has none of the factor's columns has a Z of zero."""
-
-    codes: np.ndarray
-    n_levels: int
-    Z: np.ndarray
 
 
 class SparseFixed:
@@ -50,6 +42,7 @@ class SparseFixed:
         self._basis, self.flat, self.dense = basis, basis.flat, basis.whitened.columns
         self.to_user, self.log_scale = basis.to_user()[self.kept], basis.log_scale
         self.dense_places = basis.dense_places  # among X's columns
+        self.system = basis.system  # F'WF / n, factored
 
     @cached_property
     def columns(self) -> Matrix:
@@ -60,7 +53,14 @@ class SparseFixed:
         return self._basis.F @ coefficients[:m] + self.dense @ coefficients[m:]
 
     def regress(self, weighted: np.ndarray) -> np.ndarray:
-        return np.concatenate([self._basis.regress(weighted), self.dense.T @ weighted / len(weighted)])
+        return self.solve(self.products(weighted) / len(weighted))
+
+    def products(self, values: np.ndarray) -> np.ndarray:
+        return np.concatenate([self._basis.F.T @ values, self.dense.T @ values])
+
+    def has_full_rank(self, rows: Matrix, has_intercept: bool) -> bool:
+        """Whether the kept columns are independent in these rows of X."""
+        return bool((SparseFixed(rows, None, has_intercept, self.kept).kept == self.kept).all())
 
     def solve(self, sides: np.ndarray) -> np.ndarray:
         m = self._basis.F.shape[1]
@@ -168,19 +168,19 @@ class _Basis:
         # The rounding in a pivot grows with the rows that its null vector covers, over those of its own column.
         shares = np.concatenate([[], *(np.bincount(f.codes, self._weighted(f.Z[:, 0] != 0)) for f in self.flat)])
         negligible = np.minimum(1e-10 + 1e-12 * self._n / shares, 1e-5)
-        self._system = SparseSystem(*entries)
-        if self._run(self._system.factor) is not None and (self._system.pivots() > negligible).all():
+        self.system = SparseSystem(*entries)
+        if self._run(self.system.factor) is not None and (self.system.pivots() > negligible).all():
             return []
-        self._system = SparseSystem(*entries)
-        found = self._run(lambda: self._system.null_space(negligible))
+        self.system = SparseSystem(*entries)
+        found = self._run(lambda: self.system.null_space(negligible))
         return [_in_order(places[own], values) for _, own, values in found]
 
     def _run(self, job: Any) -> Any:
-        return run_job(job, self._system.cancel, self._system.pattern.cost, self._system.pattern.widest)
+        return run_job(job, self.system.cancel, self.system.pattern.cost, self.system.pattern.widest)
 
     def solve(self, sides: np.ndarray) -> np.ndarray:
         """With F'WF / n, for a vector or for each column."""
-        return self._system.solve(np.atleast_2d(sides.T)).T.reshape(sides.shape)
+        return self.system.solve(np.atleast_2d(sides.T)).T.reshape(sides.shape)
 
     def regress(self, weighted: np.ndarray) -> np.ndarray:
         return self.solve(self.F.T @ weighted / self._n)

@@ -29,7 +29,7 @@ def n_entries(gram: Gram) -> int:
 def affordable(form: "StandardForm", members: Sequence[int], pool: bool, most_cost: float) -> Layout | None:
     """The direct layout of these factors, unless the form's solver turns it down for its cost or its size."""
     dense = any(group.loadings is not None for group in form.groups)  # iterating on a dense block saves nothing
-    if form.solver == "direct" or not members or dense or form.fixed.flat:
+    if form.solver == "direct" or not members or dense or form.flat:
         return lay_out(form.gram, members, pool)
     return None if form.solver == "iterative" else _within_cost(form.gram, members, pool, most_cost)
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from hbcore._checks import listing
 from hbcore._native.mme.gram import FLAT, Gram
-from hbcore._native.mme.layout import Layout
+from hbcore._native.mme.layout import Layout, lay_out
 from hbcore._native.mme.rows import Rows
 from hbcore._runtime import require_memory, run_interruptibly, single_blas_thread
 from hbcore.formula import Design, GroupingFactor
@@ -100,6 +100,9 @@ class StandardForm:
         )
         self.fixed, names = self._whiten_fixed()
         self.p, self.log_fixed_scale = self.fixed.to_user.shape[0], self.fixed.log_scale
+        self.flat = self.fixed.flat or getattr(
+            design, "flat", ()
+        )  # the factors that follow the groups in the equations
         self.fixed_names = list(compress(names, self.fixed.kept.tolist()))
         values = () if design.held is None else design.held.values.tolist()
         self.held_beta = {name: value for name, value in zip(names, values, strict=False) if not math.isnan(value)}
@@ -121,9 +124,10 @@ class StandardForm:
         self.groups = sorted(self.by_size, key=lambda group: design.factors.index(group.factor))  # in formula order
         self.blocks = [group.factor.blocks for group in self.by_size]
         self.widths = [k for widths in self.blocks for k in widths]  # of all terms
+        first += sum(each.n_levels for each in self.flat if each.sd < np.inf)
         self.fixed_equations = slice(first, first + self.p)
         self._keep_rows(columns)
-        self.gram = self._cross_products([_precision(g.factor) for g in self.by_size] + [FLAT] * len(self.fixed.flat))
+        self.gram = self._cross_products([_precision(g.factor) for g in self.by_size] + [FLAT] * len(self.flat))
         self.gram.freeze()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -144,7 +148,7 @@ class StandardForm:
         return (1.0 if self.weights is None else float(np.mean(1 / self.weights))) / self.mean_weight
 
     def _keep_rows(self, columns: list) -> None:
-        flat = [(n_levels, [Part(codes, Z)]) for codes, n_levels, Z in self.fixed.flat]
+        flat = [(each.n_levels, [Part(each.codes, each.Z)]) for each in self.flat]
         self.rows = make_rows(columns + flat, self.fixed.dense, len(flat))
 
     def _whiten_fixed(self) -> tuple[Any, list[str]]:
@@ -193,6 +197,13 @@ class StandardForm:
     def layout(self) -> Layout:
         """Of all the equations at once."""
         return choose_layout(self)
+
+    @cached_property
+    def fixed_layout(self) -> Layout:
+        """Of the fixed effects alone."""
+        layout = lay_out(self.gram, range(self.gram.n_random, self.gram.n_factors))
+        assert layout is not None
+        return layout
 
     @cached_property
     def inflations(self) -> list[float]:

@@ -39,6 +39,12 @@ def link_prior(form: StandardForm, counts: Counts, mean: np.ndarray, estimate: n
     return LinkPrior(width, max(width, _MEAN_SD), separated)
 
 
+def width_of_levels(form: StandardForm, counts: Counts, estimate: np.ndarray) -> float:
+    """For each level of sparse fixed effects. It is that of an ordinary effect, so it also bounds a separated level."""
+    mean = 0.0 if form.constant is None else counts.overall_predictor()
+    return _width(counts.outcomes(), counts.offset + np.full(form.n, mean), form.fixed.predict(estimate) - mean, form.p)
+
+
 def _width(outcomes: Outcomes, at_mean: np.ndarray, change: np.ndarray, p: int) -> float:
     """`_MARGIN` times the least root mean square of the effects that the likelihood allows, and at least `LINK_SD`.
 

@@ -132,6 +132,9 @@ class Priors:
             places = np.arange(form.of_mean.p, form.p)
             root[places, places] = 1 / _FURTHER_SD
             words += f"; about 0 with sd {_FURTHER_SD:g} for {' and '.join(further)}"
+        if form.flat:
+            sds = ", ".join(f"{each.sd:.4g}" for each in form.flat)
+            words += f"; each level of a sparse term normal about that, with sd {sds}"
         if units.separated is not None:
             root = np.linalg.qr(np.vstack([root, units.separated])).R
             words += ", narrowed along the separating effects"
