@@ -15,7 +15,7 @@ from hbcore.formula.contrasts import as_contrast
 from hbcore.formula.terms import model_terms
 
 if TYPE_CHECKING:
-    from hbcore.mixed.engines.summed import SummedEngine
+    from hbcore.mixed.engines.engine import Engine
     from hbcore.mixed.form.sums import Sums
     from hbcore.mixed.model import MixedModel
 
@@ -134,8 +134,10 @@ class CrossProducts(Saveable):
             tasks = [merge(*tasks[start : start + _FAN_IN]) for start in range(0, len(tasks), _FAN_IN)]
         return tasks[0].compute()
 
-    def _engine(self) -> "SummedEngine":
-        from hbcore.mixed.engines.summed import SummedDesign, SummedEngine, SummedForm
+    def _engine(self) -> "Engine":
+        from hbcore.mixed.engines.engine import Engine
+        from hbcore.mixed.engines.gaussian import ContinuousRows
+        from hbcore.mixed.engines.summed import SummedDesign, SummedForm
         from hbcore.mixed.form.identifiability import check_groups
 
         if not self._parts:
@@ -144,7 +146,8 @@ class CrossProducts(Saveable):
             sums, weighted = reduce(add, reversed(self._parts)), self._weights is not None
             form = SummedForm(SummedDesign(self._formula, sums, self._contrasts, self._n_input, weighted))
             check_groups(form, True)
-            return SummedEngine(form)
+            standard = form.standardise_between(np.empty(0), np.empty(0), sums.totals.low, sums.totals.high)
+            return Engine(ContinuousRows(form, standard))
 
 
 def _is_dask(data: Any) -> bool:

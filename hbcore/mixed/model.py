@@ -51,7 +51,7 @@ class MixedModel(Reportable):
     For heavy-tailed errors `family` is "student_t" or "laplace", and for skewed ones too, "nig" or "gh". `effects`
     gives a grouping factor's effects one of those laws, as in `{"school": "student_t"}`.
 
-    A Gaussian response may be several traits, `cbind(milk, fat)`. `variance_by` gives each of a column's labels a
+    A continuous response may be several traits, `cbind(milk, fat)`. `variance_by` gives each of a column's labels a
     residual variance of its own, and `ar1=(time, subject)` makes a subject's residuals an autoregression in time.
 
     `relations` ties a grouping factor to a pedigree or a relationship matrix by id, as in {"animal": pedigree}. The
@@ -107,8 +107,8 @@ class MixedModel(Reportable):
         if weights is not None and known_se is not None:
             raise ValueError("give weights or known_se, not both: known_se already fixes each row's variance")
         labels = residual_columns(variance_by, ar1)
-        if labels and not chosen.is_gaussian:
-            raise ValueError(f"variance_by and ar1 are for the Gaussian family, not for {family!r}")
+        if labels and chosen.is_discrete:
+            raise ValueError(f"variance_by and ar1 are for a continuous response, not for {family!r}")
         relations = read_relations(relations)
         build = partial(
             build_design,
@@ -116,7 +116,7 @@ class MixedModel(Reportable):
             functions=functions,
             row_labels=labels,
             categorical_response=chosen.is_discrete and chosen.distribution.has_trials,
-            traits=chosen.is_gaussian,
+            traits=not chosen.is_discrete,
             optional=optional_columns(data, relations),
             sparse=True,
         )
@@ -226,7 +226,7 @@ class MixedModel(Reportable):
         means and standard deviations still cover every draw. Ctrl-C returns the draws so far, marked incomplete.
         """
         source = MixedSource(self, _copied(given))
-        (self._engine if source.engine.form.flat else source.engine).before_sampling()
+        (self._engine if source.engine.form.flat else source.engine).response.before_sampling()
         return run_chains(source, draws, warmup, **options)
 
     def _report(self) -> Report:

@@ -11,7 +11,8 @@ from hbcore._checks import as_choice
 from hbcore.formula import Design
 from hbcore.mixed.chunks import CrossProducts
 from hbcore.mixed.engines.engine import Engine
-from hbcore.mixed.engines.gaussian import GaussianEngine
+from hbcore.mixed.engines.gaussian import ContinuousRows
+from hbcore.mixed.engines.response import ResponsePart
 from hbcore.mixed.equations.probes import SOLVERS
 from hbcore.mixed.families import Family
 from hbcore.mixed.form.identifiability import check_groups
@@ -37,15 +38,13 @@ class Statement:
 
     def engine(self) -> Engine:
         solver = as_choice("solver", self.solver, SOLVERS)
-        engine = self.data._engine() if isinstance(self.data, CrossProducts) else self._from_rows(self.data)
-        if not (has_mixture(self.priors) or self.further) and all(
-            group.loadings is None for group in engine.form.groups
-        ):
+        if isinstance(self.data, CrossProducts):
+            engine = self.data._engine()
             engine.form.solver = solver
-        elif solver == "iterative":
-            raise ValueError(
-                "solver='iterative' needs one linear predictor, normal priors and sparse relations; leave it out"
-            )
+            return engine
+        engine = self._from_rows(self.data)
+        if solver == "iterative" and engine.form.solver != solver:
+            raise ValueError("solver='iterative' needs one linear predictor and sparse relations; leave it out")
         return engine
 
     def holding(self, engine: Engine, given: Mapping[str, Any] | None, and_dropped: bool = False) -> "Statement":
@@ -76,12 +75,14 @@ class Statement:
             design = relate(self._joined(design), self.relations, constant_weights=constant_weights)
             if reason := self._needs_dense_X(design):
                 design = design.with_dense_X(reason)
-            unshrunk = partial(_engine, family=self.family, titles=self.titles, effects=self.effects)
+            unshrunk = partial(
+                _engine, family=self.family, titles=self.titles, effects=self.effects, solver=self.solver
+            )
             if self.priors is None or not has_mixture(self.priors):
                 return unshrunk(design)
-            from hbcore.mixed.engines.shrunk import ShrunkEngine
+            from hbcore.mixed.engines.shrunk import shrunk_engine
 
-            return ShrunkEngine(design, self.priors, unshrunk)
+            return shrunk_engine(design, self.priors, unshrunk)
 
     def _needs_dense_X(self, design: Design) -> str | None:
         """The option that sparse fixed effects do not cover, if there is one."""
@@ -99,26 +100,33 @@ def _has_structured_residuals(design: Design) -> bool:
     return bool(design.row_labels) or design.y.ndim > 1
 
 
-def _engine(design: Design, family: Family, titles: dict[str, str], effects: Mapping[str, str] | None) -> Engine:
-    """Engines other than the Gaussian one are imported on first use, which keeps the first plain fit quick."""
-    if not family.is_discrete and _has_structured_residuals(design):
-        from hbcore.mixed.engines.structured import StructuredEngine
+def _engine(
+    design: Design, family: Family, titles: dict[str, str], effects: Mapping[str, str] | None, solver: str
+) -> Engine:
+    """Parts other than the Gaussian one are imported on first use, which keeps the first plain fit quick."""
+    response = _response(design, family, titles)
+    if not response.form.predictors and all(group.loadings is None for group in response.form.groups):
+        response.form.solver = solver
+    if effects is None and (family.is_discrete or family.is_gaussian):
+        return Engine(response)
+    from hbcore.mixed.priors.tails import read_tails
 
-        if effects or not family.is_gaussian:
-            raise ValueError("several traits, variance_by and ar1 need Gaussian errors and effects")
-        return StructuredEngine(design, titles)
-    form = StackedForm(design) if isinstance(design, JoinedDesign) else StandardForm(design)
-    has_heavy_errors = not family.is_discrete and not family.is_gaussian
-    if has_heavy_errors or effects is not None:
-        from hbcore.mixed.engines.robust import robust_engine
+    return Engine(response, read_tails(response.form, family.name, effects))
 
-        if robust := robust_engine(form, family, effects):
-            return robust
-    if not family.is_discrete:
-        check_groups(form, not form.known_scale)
-        return GaussianEngine(form, form.design.y)
-    from hbcore.mixed.engines.discrete import DiscreteEngine
 
-    engine = DiscreteEngine(form, family, form.design.y)
-    check_groups(form, engine.counts.is_binary)
-    return engine
+def _response(design: Design, family: Family, titles: dict[str, str]) -> ResponsePart:
+    if family.is_discrete:
+        from hbcore.mixed.engines.discrete import GlmRows
+
+        rows = GlmRows(
+            StackedForm(design) if isinstance(design, JoinedDesign) else StandardForm(design), family, design.y
+        )
+        check_groups(rows.form, rows.counts.is_binary)
+        return rows
+    if _has_structured_residuals(design):
+        from hbcore.mixed.engines.structured import StructuredRecords
+
+        return StructuredRecords(design, family, titles)
+    form = StandardForm(design)
+    check_groups(form, not form.known_scale)
+    return ContinuousRows(form, design.y, family)

@@ -41,10 +41,9 @@ def _first_scales(statement: Statement) -> list[dict[str, float]]:
     """What the default priors of hbcore 0.1.0 scaled with, for each trait."""
     if statement.family.is_discrete:
         return [{"fixed_width": 2.5, "spread": 1.0, "row_sd": 1.0}]
-    engine: Any = statement.engine()
-    engine = getattr(engine, "base", engine)  # the model without its shrunk columns
+    part = statement.engine().response
     scales = []
-    for form, response in getattr(engine.form, "traits", None) or [(engine.form, engine.response)]:
+    for form, response in getattr(part.form, "traits", None) or [(part.form, part.standard)]:
         _, variance, row_sd = form.deviations(response)
         if form.known_scale:
             variance += np.median(form.design.row_values["known_se"]) ** 2

@@ -230,7 +230,7 @@ def test_refit():
         ("p ~ x", {"ar1": ("word", "subject")}, "time of ar1"),
         ("p ~ x", {"variance_by": "when"}, "fewer than two values"),
         ("p ~ x", {"variance_by": "sex", "known_se": "w"}, "known_se"),
-        ("day ~ x", {"variance_by": "sex", "family": "poisson"}, "Gaussian"),
+        ("day ~ x", {"variance_by": "sex", "family": "poisson"}, "continuous response"),
         ("cbind(p, q) ~ x", {"known_se": "w"}, "known_se"),
         ("cbind(p, q) ~ x", DAYS, "all its traits or none"),
         ("cbind(p, w) ~ x", DAYS | {"variance_by": "site"}, "stay in one group"),

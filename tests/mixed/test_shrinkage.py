@@ -247,9 +247,6 @@ def test_bad_priors_are_refused():
     for make in (lambda: hb.Lasso(scale=0), lambda: hb.Horseshoe(scale=hb.Normal()), lambda: hb.NormalGamma(0)):
         with pytest.raises(ValueError, match=r"scale|shape"):
             make()
-    for options in ({"variance_by": "g"}, {"family": "student_t"}, {"effects": {"g": "laplace"}}):
-        with pytest.raises(ValueError, match="must be normal"):
-            hb.MixedModel("y ~ X + (1 | g)", example(), priors={"beta": hb.Lasso()}, **options)
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,7 @@ cdef class IterativeEquations(Equations):
     cdef bint is_solved           # whether the first of `solved` is for the side now loaded
     cdef double* data             # R' Z'WZ R
     cdef double* prior            # K, laid out like the system
+    cdef int** prior_sources      # by factor: NULL unless its precision may change
     cdef double* sides            # R' Z'W [y X], indexed [column][row]
     cdef double* solved           # inv(C) times those
     cdef double* held             # the whitened effects of the latest draw
@@ -38,6 +39,7 @@ cdef class IterativeEquations(Equations):
     cdef double* sampled_roots
     cdef Py_ssize_t n_traces
 
+    cdef int follow_precision(self, Py_ssize_t f) except -1
     cdef void turn(self, bint transposed, double* x) noexcept nogil
     cdef void assemble(self) noexcept nogil
     cdef void turn_blocks(self, Py_ssize_t row, Py_ssize_t f) noexcept nogil

@@ -113,12 +113,32 @@ cdef class IterativeEquations(Equations):
         self.system = Conjugate(type(lower)((np.empty(lower.nnz), lower.indices, lower.indptr), shape=lower.shape))
         self.data, self.right_side = self.arena.doubles(lower.nnz), self.arena.doubles(n + p)
         self.is_probed, self.prior = True, layout.prior
-        if any([isinstance(relation, np.ndarray) for relation in self.gram.relations]):  # weights that may change
-            self.prior = self.arena.hold_doubles(copy_of(layout.prior, lower.nnz), lower.nnz)
+        self.prior_sources = <int**>self.arena.zeros(self.gram.n_factors * sizeof(int*))
+        for f, (own, first) in enumerate(zip(self.gram.relations, layout.gram.relations)):
+            if isinstance(own, np.ndarray) or own is not first:  # a precision that may change
+                self.follow_precision(f)
         self.sides, self.solved = self.arena.doubles((p + 1) * n), self.arena.doubles((p + 1) * n)
         self.scales, self.held, self.signs = self.arena.doubles(n), self.arena.doubles(n), self.arena.doubles(n * LANES)
         self.n_traces = sum([k * k for _, k in self.gram.shapes[:self.gram.n_factors]])
         self.scratch, self.sampled_roots = self.arena.doubles(3 * self.n_traces), self.arena.doubles(self.n_traces)
+
+    cdef int follow_precision(self, Py_ssize_t f) except -1:
+        """Find where the factor's precision holds each entry of its rows, or -1."""
+        cdef Py_ssize_t m = self.gram.n_levels[f], k = self.gram.width[f], first = self.plan.first_row[f]
+        lower, relation = self.plan.lower, self.gram.relations[f]
+        if self.prior == self.plan.prior:
+            self.prior = self.arena.hold_doubles(copy_of(self.plan.prior, lower.nnz), lower.nnz)
+        start, equations = lower.indptr[first:first + m * k + 1], self.plan.order.astype(np.int64) - self.gram.first[f]
+        rows = equations[first:first + m * k].repeat(np.diff(start))
+        columns = equations[lower.indices[start[0]:start[m * k]]]
+        keys = np.arange(m) * (m + 1)
+        if isinstance(relation, tuple):
+            keys = np.arange(m).repeat(np.diff(relation[0].indptr)) * m + relation[0].indices
+        order, wanted = keys.argsort(), rows // k * m + columns // k
+        sources = order.take(keys[order].searchsorted(wanted), mode="clip")
+        is_own = (columns >= 0) & (columns < m * k) & (rows % k == columns % k) & (keys[sources] == wanted)
+        self.prior_sources[f] = self.arena.hold_ints(np.where(is_own, sources, -1).astype(np.intc), len(sources))
+        return 0
 
     def use_probes(self, Py_ssize_t count, double trace_tolerance):
         if count <= 0 or count % LANES:
@@ -142,16 +162,17 @@ cdef class IterativeEquations(Equations):
     cdef void assemble(self) noexcept nogil:
         cdef const Py_ssize_t* start = self.system.start
         cdef const int* sources = self.plan.sources
-        cdef Py_ssize_t n = self.system.size, i, e, f, level
+        cdef Py_ssize_t n = self.system.size, i, e, f, source
         for i in range(n):
             f = self.plan.factor_of_row[i]
             self.scales[i] = self.roots[f][0] if self.gram.width[f] == 1 else 1
             for e in range(start[i], start[i + 1]):
                 self.data[e] = (self.gram.values[max(sources[e], 0)] * (sources[e] >= 0)
                                 * self.scales[i] * self.scales[self.system.columns[e]])
-            if self.gram.precisions[f].values != NULL and self.gram.precisions[f].start == NULL:
-                level = (self.plan.equation_of_row[i] - self.gram.first[f]) // self.gram.width[f]
-                self.prior[start[i + 1] - 1] = self.gram.precisions[f].values[level]
+            if self.prior_sources[f] != NULL:
+                for e in range(start[i], start[i + 1]):
+                    source = self.prior_sources[f][e - start[self.plan.first_row[f]]]
+                    self.prior[e] = self.gram.precisions[f].values[source] if source >= 0 else 0
         i = 0
         while self.has_blocks and i < n:
             self.turn_blocks(i, self.plan.factor_of_row[i])

@@ -56,7 +56,8 @@ cdef class Builder:
     cdef Py_ssize_t[CHUNK] places
     cdef double* panels
 
-    cdef int build(self, const double* precisions) except -1 nogil
+    cdef int build(self, const double* precisions, const double* blur) except -1 nogil
+    cdef int add_blur(self, const int* records, Py_ssize_t count, const double* blur, Py_ssize_t weight) except -1 nogil
     cdef int check_signals(self) except -1 nogil
     cdef Py_ssize_t width(self, Py_ssize_t f) noexcept nogil
     cdef void locate(self, Py_ssize_t f, Py_ssize_t g, const int* left, const int* right,

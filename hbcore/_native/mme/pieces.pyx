@@ -82,8 +82,10 @@ cdef class Builder:
         self.touched = self.arena.offsets(2 * pieces.n)
         self.panels = self.arena.doubles(2 * CHUNK * gram.width[gram.n_factors])
 
-    cdef int build(self, const double* precisions) except -1 nogil:
-        """Fill the tables afresh from y. Each record's three sides are multiplied by its precision, unless NULL."""
+    cdef int build(self, const double* precisions, const double* blur) except -1 nogil:
+        """Fill the tables afresh from y. Each record's three sides are multiplied by its precision, and `blur` is
+        added to the squares of y. Either may be NULL.
+        """
         cdef Py_ssize_t area = self.pieces.t * self.pieces.t, kind, count, i
         cdef const int* own = self.records
         cdef const int* previous = self.previous
@@ -93,11 +95,24 @@ cdef class Builder:
         for kind in range(self.n_kinds):
             count, self.in_hand = <Py_ssize_t>self.counts[kind], self.roots + (own - self.records)
             self.add_side(own, own, count, kind * area * (3 if self.serial else 1))
+            if blur != NULL:
+                self.add_blur(own, count, blur, kind * area * (3 if self.serial else 1))
             if previous[0] >= 0:
                 self.add_side(own, previous, count, (3 * kind + 1) * area)
                 self.add_side(previous, previous, count, (3 * kind + 2) * area)
             own, previous = own + count, previous + count
         return 0
+
+    cdef int add_blur(self, const int* records, Py_ssize_t count, const double* blur,
+                      Py_ssize_t weight) except -1 nogil:
+        cdef Py_ssize_t t = self.pieces.t, last = self.gram.n_factors + 1, i, a
+        cdef Py_ssize_t place = self.gram.n_values + self.gram.size * t
+        cdef const double* scales = self.pieces.scales
+        cdef double* squares = self.sums + place
+        for i in range(count):
+            for a in range(t):
+                squares[a * (t + 1)] += (self.in_hand[i] * scales[records[i]]) ** 2 * blur[records[i] * t + a]
+        return self.list_values(last, last, place, weight)
 
     cdef int check_signals(self) except -1 nogil:
         if self.has_gil:
@@ -242,7 +257,7 @@ cdef class Pieces:
             raise TypeError("mapped rows need MappedPieces")
         cdef Builder builder = self.builder(rows, records)
         builder.has_gil = True
-        builder.build(NULL)
+        builder.build(NULL, NULL)
         identity = np.zeros((n_kinds, 3 if serial else 1, t, t))
         identity[:, 0] = np.eye(t)
         self.combine(scratch.hold_doubles(identity, identity.size), gram, scratch.doubles(gram.size + t))

@@ -38,8 +38,8 @@ cdef class LocalScales(Move):
     """Its coordinates are the log of the mixture's width, and then its free ones. A subclass knows the items.
 
     `tail` is a `hbcore.mixed.priors.tails.Tail`, and `number` its place among the model's. A skewed distribution's
-    mean is far from its peak, so the intercept moves to keep the peak in place. That needs `constant`, the fixed
-    effects that add one to every row.
+    mean is far from its peak, so the intercept moves to keep the peak in place. That needs the tail's
+    `constant` and `ones`.
     """
 
     cdef Mixture mixture
@@ -63,7 +63,7 @@ cdef class LocalScales(Move):
     cdef double* sums
     cdef double n_summed
 
-    def __init__(self, State state not None, tail, Py_ssize_t number, constant):
+    def __init__(self, State state not None, tail, Py_ssize_t number):
         cdef Py_ssize_t p = state.gram.width[state.gram.n_factors], i
         cdef Mixture mixture = tail.mixture()
         Move.__init__(self, state)
@@ -76,16 +76,16 @@ cdef class LocalScales(Move):
             self.kernel = Elliptical(1 + n_free, 1, min(n_free + 1, 3))
         self.sums, self.fixed_watches = self.arena.doubles(mixture.n), <Watch*>self.arena.zeros(p * sizeof(Watch))
         for i, name in enumerate(tail.names):
-            prior = state.setup.priors.laws[name]
+            prior, start, _ = state.setup.priors.tails[name]
             code, parameters = prior._native()
             lower, upper = prior.support()
             self.priors[i] = ScaleLaw(code, False, lower, upper, self.arena.hold_doubles(parameters, N_PARAMETERS))
-            mixture.values[i], self.is_held[i] = held.get(name, state.setup.priors.starts[name]), name in held
+            mixture.values[i], self.is_held[i] = held.get(name, start), name in held
         if self.is_held[1] and mixture.values[1]:  # the other moves change the scale at a constant drift
             raise ValueError(f"sample() can hold {tail.names[1]} only at zero; give it a narrow prior instead")
         self.locate()
         if tail.ones is not None:
-            self.constant = self.arena.hold_doubles(np.pad(constant, (0, p - len(constant))), p)
+            self.constant = self.arena.hold_doubles(np.pad(tail.constant, (0, p - len(tail.constant))), p)
             self.ones, self.held = self.arena.hold_doubles(tail.ones, mixture.n), self.arena.doubles(mixture.n + p)
         state.is_conditional = True
         state.is_coupled |= mixture.skewed
@@ -229,9 +229,9 @@ cdef class ErrorScales(LocalScales):
 
     cdef RowState model
 
-    def __init__(self, RowState state not None, tail, Py_ssize_t number, constant, blur):
+    def __init__(self, RowState state not None, tail, Py_ssize_t number, blur):
         cdef Py_ssize_t n = state.rows.n, i
-        LocalScales.__init__(self, state, tail, number, constant)
+        LocalScales.__init__(self, state, tail, number)
         if self.mixture.n != n:
             raise ValueError("the distribution of the errors does not belong to these rows")
         self.model, self.coordinates, self.items = state, &state.coordinate, self.mixture.along
@@ -263,15 +263,16 @@ cdef class RecordScales(LocalScales):
     """Of structured residuals: one w for each record's innovation, over all its traits. All the sds move in step.
 
     A missing trait is filled in with a standard innovation given w, so that every item has the same dimension.
+    `blur` is the variance of each value's rounding.
     """
 
     cdef StructuredState model
     cdef double* filled  # by record: the squares of what was filled in
     cdef double* weighted
 
-    def __init__(self, StructuredState state not None, tail, Py_ssize_t number):
+    def __init__(self, StructuredState state not None, tail, Py_ssize_t number, blur):
         cdef Py_ssize_t n = state.pieces.n, t = state.pieces.t, i
-        LocalScales.__init__(self, state, tail, number, None)
+        LocalScales.__init__(self, state, tail, number)
         if self.mixture.n != n or self.mixture.skewed or state.builder is None:
             raise ValueError("the distribution of the errors does not belong to these records")
         self.model, self.coordinates = state, state.own
@@ -281,6 +282,8 @@ cdef class RecordScales(LocalScales):
         for i in range(n):
             self.precisions[i] = first_precision(state.pieces.scales[i] ** 2 * dot(state.y + i * t, state.y + i * t, t))
         state.precisions = self.precisions
+        if blur.any():
+            state.blur = state.arena.hold_doubles(blur, n * t)
         self.publish()
 
     cdef void find_items(self) noexcept nogil:
@@ -298,9 +301,12 @@ cdef class RecordScales(LocalScales):
 
     cdef double whiten(self) noexcept nogil:
         cdef double log_determinant = self.model.residuals.weigh_all()
+        cdef double* squares = self.mixture.across
         cdef Py_ssize_t i
         for i in range(self.mixture.n):
-            self.mixture.across[i] = self.filled[i] + self.model.weigh_innovation(self.items, i, self.weighted)
+            squares[i] = self.filled[i] + self.model.weigh_innovation(self.items, i, self.weighted)
+            if self.model.blur != NULL:
+                squares[i] += self.model.rounding_of(i)
         return -0.5 * log_determinant
 
     cdef void publish(self) noexcept nogil:
@@ -323,9 +329,9 @@ cdef class EffectScales(LocalScales):
     cdef double* contrasts    # its values
     cdef Py_ssize_t* targets  # for each pair of entries in a row of B, their place in the precision
 
-    def __init__(self, State state not None, tail, Py_ssize_t number, constant):
+    def __init__(self, State state not None, tail, Py_ssize_t number):
         cdef Py_ssize_t f = tail.group.index, k = state.gram.width[f], m = state.gram.n_levels[f], place, t
-        LocalScales.__init__(self, state, tail, number, constant)
+        LocalScales.__init__(self, state, tail, number)
         if state.block_of_factor[f] == NULL or state.gram is state.setup.gram or not state.gram.precisions[f].values:
             raise ValueError("local scales need the factor's block, and a precision of the chain's own")
         self.factor, self.block, state.has_local_scales[f] = f, <Block>state.block_of_factor[f], True

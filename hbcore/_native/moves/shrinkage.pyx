@@ -96,8 +96,9 @@ cdef class ShrunkCoefficients(Move):
     cdef double* own         # k items of scratch, twice
     cdef double* base_precision
     cdef double* base_side
-    cdef double* intercept_row  # NULL unless the intercept has a mixture prior; its last item is a constant
-    cdef Local intercept
+    cdef Py_ssize_t n_intercepts  # that have a mixture prior
+    cdef double* intercept_rows   # k + 1 items give each from the other fixed effects and a constant
+    cdef Local* intercepts
     cdef double* centres
     cdef Py_ssize_t* places  # in beta: of the other fixed effects, then of x
 
@@ -128,9 +129,12 @@ cdef class ShrunkCoefficients(Move):
         for j in range(p):
             self.laws[j] = make_local(<int>mixing[4 * j], mixing[4 * j + 1], mixing[4 * j + 2], mixing[4 * j + 3])
             self.spans[j // BATCH] = BATCH
-        if priors.intercept is not None:
-            (kind, shape, rate, scale), row = priors.intercept
-            self.intercept, self.intercept_row = make_local(kind, shape, rate, scale), arena.hold_doubles(row, k + 1)
+        self.n_intercepts = len(priors.intercepts)
+        self.intercepts = <Local*>arena.zeros(self.n_intercepts * sizeof(Local))
+        self.intercept_rows = arena.doubles(self.n_intercepts * (k + 1))
+        for j, ((kind, shape, rate, scale), row) in enumerate(priors.intercepts):
+            self.intercepts[j] = make_local(kind, shape, rate, scale)
+            memcpy(self.intercept_rows + j * (k + 1), arena.hold_doubles(row, k + 1), (k + 1) * sizeof(double))
         self.scales = <Scale*>arena.zeros(self.n_scales * sizeof(Scale))
         for j, (first, count, law, (low, _)) in enumerate(priors.scales):
             code, parameters = law._native()
@@ -147,14 +151,16 @@ cdef class ShrunkCoefficients(Move):
 
     cdef void set_other_prior(self) noexcept nogil:
         cdef Py_ssize_t k = self.k, a, j
-        cdef double* row = self.intercept_row
+        cdef double* row
         cdef double weight
         memcpy(self.precision, self.base_precision, k * k * sizeof(double))
         memcpy(self.side, self.base_side, k * sizeof(double))
-        for a in range(k if row != NULL else 0):
-            weight = row[a] / variance_of(&self.intercept)
-            axpy(weight, row, self.precision + a * k, k)
-            self.side[a] -= weight * row[k]
+        for j in range(self.n_intercepts):
+            row = self.intercept_rows + j * (k + 1)
+            for a in range(k):
+                weight = row[a] / variance_of(self.intercepts + j)
+                axpy(weight, row, self.precision + a * k, k)
+                self.side[a] -= weight * row[k]
         for j in range(self.p if self.coupled else 0):
             for a in range(k):
                 self.weighted[j * k + a] = dot(self.precision + a * k, self.coupling + j * k, k)
@@ -184,13 +190,16 @@ cdef class ShrunkCoefficients(Move):
 
     cdef void read_state(self) noexcept nogil:
         cdef Py_ssize_t k = self.k, j
+        cdef const double* row
         self.columns.begin()
         if self.columns.joint != NULL:
             memcpy(self.x, self.columns.joint, self.p * sizeof(double))
         memcpy(self.own, self.state.u + self.state.gram.first[self.state.gram.n_factors], k * sizeof(double))
         add_matrix_vector(-1, self.coupling, self.p, k, True, self.x, self.own)
-        if self.intercept_row != NULL:
-            update_local(self.rng, &self.intercept, dot(self.intercept_row, self.own, k) + self.intercept_row[k])
+        for j in range(self.n_intercepts):
+            row = self.intercept_rows + j * (k + 1)
+            update_local(self.rng, self.intercepts + j, dot(row, self.own, k) + row[k])
+        if self.n_intercepts:
             self.set_other_prior()
         for j in range(k):
             self.pull[j] = self.side[j] - dot(self.precision + j * k, self.own, k)
@@ -527,7 +536,8 @@ cdef class ShrunkCoefficients(Move):
             self.scales[j].value = kept.real(self.scales[j].value)
             self.set_scale(self.scales + j, self.scales[j].value)
         self.leap = kept.between(self.leap, 1e-3, 1)
-        self.intercept.w = kept.real(self.intercept.w)
+        for j in range(self.n_intercepts):
+            self.intercepts[j].w = kept.real(self.intercepts[j].w)
         if kept.restoring:
             self.set_other_prior()
             self.publish()

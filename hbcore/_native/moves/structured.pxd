@@ -17,10 +17,12 @@ cdef class StructuredState(GaussianState):
     cdef double* phi_parameters
     cdef double lower, upper, lag, least_gap
     cdef double* moments                     # the derivative of e' inv(R) e by each weight
+    cdef double* blur                        # the variance of each value's rounding, or NULL
     cdef double* scratch
 
     cdef double set_part(self, Py_ssize_t part, const double* x) noexcept nogil
     cdef double set_parts(self) noexcept nogil
     cdef double combine(self) noexcept nogil
     cdef void find_moments(self) noexcept nogil
+    cdef double rounding_of(self, Py_ssize_t record) noexcept nogil
     cdef double weigh_innovation(self, const double* x, Py_ssize_t record, double* out) noexcept nogil

@@ -82,7 +82,7 @@ cdef class StructuredState(GaussianState):
 
     cdef int rebuild(self) except -1 nogil:
         if self.stale & (OFFSET | WEIGHTS) and self.builder is not None:
-            self.builder.build(self.precisions)
+            self.builder.build(self.precisions, self.blur)
         self.set_parts()
         self.combine()
         return 0
@@ -105,6 +105,15 @@ cdef class StructuredState(GaussianState):
 
     cdef void find_residuals(self, double* out) noexcept nogil:
         self.pieces.find_residuals(self.rows, self.u, self.scratch, out)
+
+    cdef double rounding_of(self, Py_ssize_t record) noexcept nogil:
+        """What the rounding of a record's values adds to e' P e."""
+        cdef Py_ssize_t t = self.pieces.t, a
+        cdef const double* weights = self.residuals.weights + self.pieces.kinds[record] * self.residuals.stride
+        cdef double total = 0
+        for a in range(t):
+            total += self.blur[record * t + a] * weights[a * (t + 1)]
+        return total * self.pieces.scales[record] ** 2
 
     cdef double weigh_innovation(self, const double* x, Py_ssize_t record, double* out) noexcept nogil:
         """For the record's innovation e in x, set out to P e and return e' P e. P is as in residuals.pyx."""

@@ -10,7 +10,7 @@ from hbcore._runtime import require_memory
 from hbcore.formula import Encoded, EncodedFactor
 from hbcore.mixed.analysis import prediction
 from hbcore.mixed.engines.engine import Engine
-from hbcore.mixed.engines.structured import StructuredEngine
+from hbcore.mixed.engines.structured import StructuredRecords
 from hbcore.mixed.fitting.estimate import Estimate
 from hbcore.mixed.form.loadings import loadings_from_precision
 from hbcore.mixed.form.related import RelatedFactor
@@ -85,8 +85,8 @@ class Draws:
             roots[name] = flat(f"sd_{name}")[..., None] * vectors * np.sqrt(np.abs(sizes))[:, None]
         scalars = ["sigma", "dispersion", "phi", *(name for tail in engine.tails for name in tail.names)]
         values = {name: flat(name) for name in scalars if name in post}
-        if isinstance(engine, StructuredEngine):
-            t, n_groups = len(engine.form.names), engine.form.records.n_groups
+        if isinstance(engine.response, StructuredRecords):
+            t, n_groups = len(engine.response.form.names), engine.response.form.records.n_groups
             sds = values.pop("sigma").reshape(-1, n_groups, t, 1)
             values["residual"] = sds * sds.mT * (flat("corr_residual").reshape(-1, n_groups, t, t) if t > 1 else 1)
         return cls(engine, flat("beta"), {name: flat(f"u_{name}") for name in names}, roots, values)

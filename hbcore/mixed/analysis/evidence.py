@@ -12,9 +12,9 @@ from hbcore.distributions import LKJ
 from hbcore.distributions.priors import TermPrior
 from hbcore.mcmc.evidence import LogJoint
 from hbcore.mixed.analysis.prediction import encode, further_of
-from hbcore.mixed.engines.discrete import DiscreteEngine
+from hbcore.mixed.engines.discrete import GlmRows
 from hbcore.mixed.engines.engine import Engine, make_setup
-from hbcore.mixed.engines.gaussian import GaussianEngine
+from hbcore.mixed.engines.gaussian import ContinuousRows
 from hbcore.mixed.priors.stated import Priors
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ def unconstrained(post: "MixedPosterior", engine: Engine, priors: Priors) -> tup
     form = engine.form
     if form.flat and not engine.constant_weights:
         raise ValueError("the evidence of a GLMM does not cover a fixed factor with many levels; compare by loo()")
-    if type(engine) not in (GaussianEngine, DiscreteEngine):
+    if engine.tails or engine.shrunk or not isinstance(engine.response, ContinuousRows | GlmRows):
         raise ValueError(
             "the evidence covers normal, binary and count models of one response, without heavy tails, shrinkage "
             "priors or a residual structure"
@@ -46,8 +46,8 @@ def unconstrained(post: "MixedPosterior", engine: Engine, priors: Priors) -> tup
     P, side = priors.fixed_precision, priors.fixed_side
     constant += (np.linalg.slogdet(P)[1] - side @ np.linalg.solve(P, side)) / 2
 
-    if isinstance(engine, GaussianEngine):
-        response = engine.response
+    if isinstance(engine.response, ContinuousRows):
+        response = engine.response.standard
         constant += form.log_weights / 2 - form.n * math.log(math.sqrt(2 * math.pi) * response.scale)
         if not x.shape[2]:  # nothing is left to integrate, so integrate a standard normal
             constant += gaussian_densities(setup, response.right_side, response.total_squares, x[0, :1])[0]
@@ -55,7 +55,7 @@ def unconstrained(post: "MixedPosterior", engine: Engine, priors: Priors) -> tup
             return x, lambda points: constant - (points[:, 0] ** 2 + math.log(2 * math.pi)) / 2
         return x, lambda at: constant + gaussian_densities(setup, response.right_side, response.total_squares, at)
 
-    assert isinstance(engine, DiscreteEngine)
+    assert isinstance(engine.response, GlmRows)
     u = np.empty((*x.shape[:2], form.gram.size))
     u[..., form.fixed_equations] = post["beta"][:, :: stored * skip] @ np.linalg.inv(form.fixed.to_user).T
     v = u.copy()
@@ -67,10 +67,12 @@ def unconstrained(post: "MixedPosterior", engine: Engine, priors: Priors) -> tup
         v[..., group.equations] = (standard @ np.linalg.inv(root).swapaxes(-1, -2)).reshape(*x.shape[:2], -1)
     rows = encode(form, None, True)
     eta = np.concatenate([post._mean_predictor(own) for own in [rows, *further_of(rows).values()]])
-    offset = np.pad(engine.counts.offset, (0, len(eta) - form.n))
-    _, score, weights = engine.outcomes.expand(eta, float(post.mean("dispersion")) if "dispersion" in post else 0)
+    offset = np.pad(engine.response.counts.offset, (0, len(eta) - form.n))
+    _, score, weights = engine.response.outcomes.expand(
+        eta, float(post.mean("dispersion")) if "dispersion" in post else 0
+    )
     weights = np.abs(weights)
-    model = Transported(setup, form.rows, engine.outcomes, weights, score + weights * (eta - offset))
+    model = Transported(setup, form.rows, engine.response.outcomes, weights, score + weights * (eta - offset))
     noise = np.array([list(map(model.noise, *chain)) for chain in zip(x, u, v, strict=True)])
     constant -= form.gram.size * math.log(2 * math.pi) / 2
     return np.concatenate([x, noise], axis=2), lambda points: constant + model.densities(points)

@@ -126,7 +126,7 @@ class FewLevels:
     def _weighted_squares(self) -> float:
         """r' inv(V) r."""
         estimate, form = self._estimate, self._estimate.form
-        y, rows = estimate.engine.response.y, prediction.encode(form, None, True)  # type: ignore[attr-defined]
+        y, rows = estimate.engine.response.standard.y, prediction.encode(form, None, True)
         marginal = y - prediction.linear_predictor(rows, estimate.beta, [])
         conditional = y - prediction.linear_predictor(rows, estimate.beta, [estimate.effects(form.groups[0])])
         return float(form.mean_weight * form.weighted(marginal) @ conditional)

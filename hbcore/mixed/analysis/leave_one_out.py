@@ -31,8 +31,9 @@ class Level:
 
     Z: np.ndarray  # (trait, row, column), for the rows of its neighbourhood
     effects: np.ndarray
-    deviations: np.ndarray  # from the prior mean
-    root: np.ndarray  # of the prior covariance
+    deviations: np.ndarray  # (draw, term, column): the independent terms of the prior that the effects enter
+    coefficients: np.ndarray  # of the effects in each term
+    root: np.ndarray  # of a term's covariance
     tail: Tail | None
 
 
@@ -92,22 +93,28 @@ def _level(draws: Draws, rows: Encoded, factor: Any, chosen: EncodedFactor, near
     name, code = factor.name, chosen.codes[near[0]]
     Z = sum(each.Z * (each.codes == code)[:, None] for each in prediction.stacked(rows).factors if each.name == name)
     effects, root = draws.effects[name], draws.roots[name]
-    deviations = effects[:, code]
-    if isinstance(factor, RelatedFactor):
+    tail = next((tail for tail in draws.engine.tails if tail.owner == name), None)
+    deviations, coefficients = effects[:, [code]], np.ones(1)
+    if tail and tail.contrasts:  # the Mendelian sampling terms of the animal and its offspring
+        contrasts = tail.contrasts[0]
+        own = contrasts[contrasts[:, [code]].nonzero()[0]]
+        family = np.unique(own.indices)
+        deviations, coefficients = own[:, family].toarray() @ effects[:, family], own[:, [code]].toarray()[:, 0]
+    elif isinstance(factor, RelatedFactor):
         precision = factor.structure.precision
         entries = slice(*precision.indptr[code : code + 2])
         relatives, weights = precision.indices[entries], precision.data[entries]
         own = weights[relatives == code].item()
-        deviations, root = weights @ effects[:, relatives] / own, root / np.sqrt(own)
-    tail = next((tail for tail in draws.engine.tails if tail.owner == name), None)
-    return Level(np.reshape(Z, (-1, len(near), root.shape[1])), effects[:, code], deviations, root, tail)
+        deviations, root = (weights @ effects[:, relatives] / own)[:, None], root / np.sqrt(own)
+    Z = np.reshape(Z, (-1, len(near), root.shape[1]))
+    return Level(Z, effects[:, code], deviations, coefficients, root, tail)
 
 
 def _normal(draws: Draws, rows: Encoded, levels: list[Level], fitted: Observations, near: np.ndarray) -> np.ndarray:
     """In closed form, as the ratio of the neighbourhood's marginal densities with and without its first row."""
     count, traits = len(draws), len(levels[0].Z)
     errors = (fitted.y[..., near] - draws.predictor(rows)).reshape(count, traits, -1)
-    errors = errors + sum(np.einsum("trk,dk->dtr", level.Z, level.deviations) for level in levels)
+    errors = errors + sum(np.einsum("trk,dk->dtr", level.Z, level.deviations[:, 0]) for level in levels)
     columns = np.concatenate([level.Z @ level.root[:, None] for level in levels], axis=-1)
     system = np.concatenate([columns, errors[..., None]], axis=-1) * np.sqrt(fitted.weights[near])[:, None]
     if isinstance(fitted, StructuredObservations):
@@ -133,34 +140,40 @@ def _along_a_line(
     draws: Draws, rows: Encoded, levels: list[Level], fitted: Observations, near: np.ndarray
 ) -> np.ndarray:
     """By quadrature, in the direction in which the effects move with the first row's predictor in the posterior."""
-    eta, parameters = draws.predictor(rows), draws.parameters(rows)
-    own = eta[:, 0] - eta[:, 0].mean()
+    eta, parameters = draws.predictor(rows).reshape(len(draws), -1, len(near)), draws.parameters(rows)
+    first = eta[:, np.isnan(fitted.y[..., near[0]]).argmin(), 0]  # of its first trait
+    own = first - first.mean()
     directions = [own @ level.effects / (own @ own) for level in levels]
     if prediction.further_of(rows):  # whose effects stay as they are
         directions = [direction * level.Z[0].any(axis=0) for level, direction in zip(levels, directions, strict=True)]
-    slopes = sum(level.Z[0] @ direction for level, direction in zip(levels, directions, strict=True))
-    standard = []  # the effects and the direction, in units of the prior
+    slopes = sum(level.Z @ direction for level, direction in zip(levels, directions, strict=True))
+    standard = []  # the terms and their change along the direction, in units of the prior
     for level, direction in zip(levels, directions, strict=True):
-        both = np.linalg.solve(level.root, np.stack(np.broadcast_arrays(level.deviations, direction), axis=-1))
-        standard.append((both[..., 0], both[..., 1]))
-    prior_sd = sum(np.square(step).sum(axis=1) for _, step in standard) ** -0.5
-    inner = np.minimum(prior_sd, eta[:, 0].std()) / 2
-    outer = prior_sd * (8 + np.sqrt(sum(np.square(at).sum(axis=1) for at, _ in standard)))
+        inverse = np.linalg.inv(level.root).mT
+        standard.append((level.deviations @ inverse, np.outer(level.coefficients, direction) @ inverse))
+    prior_sd = sum(np.square(step).sum(axis=(1, 2)) for _, step in standard) ** -0.5
+    inner = np.minimum(prior_sd, first.std()) / 2
+    outer = prior_sd * (8 + np.sqrt(sum(np.square(at).sum(axis=(1, 2)) for at, _ in standard)))
     outer *= 10 if any(level.tail for level in levels) else 1
     reach = np.arcsinh(outer / inner)
     nodes = np.linspace(-1, 1, 2 * int(np.quantile(reach, 0.99) / _SPACING) + 3)
     observations, result = fitted[near], np.empty(len(draws))  # type: ignore[index]
-    for part in batches(len(draws), len(nodes) * len(near)):
+    for part in batches(len(draws), len(nodes) * max(eta[0].size, *(at[0].size for at, _ in standard))):
         x = reach[part, None] * nodes
         moves, weights = inner[part, None] * np.sinh(x), np.log(np.cosh(x))
         scalars = {name: values[part, None] for name, values in parameters.items()}
         for level, (at, step) in zip(levels, standard, strict=True):
-            moved = at[part, None] + moves[..., None] * step[part, None]
+            moved = at[part, None] + moves[..., None, None] * step[part, None]
             if level.tail is None:
-                weights -= np.square(moved).sum(axis=-1) / 2
+                weights -= np.square(moved).sum(axis=(2, 3)) / 2
             else:
-                weights += level.tail.log_kernel([scalars[name][..., 0] for name in level.tail.names], moved)
-        terms = observations.log_density(np.minimum(eta[part, None] + moves[..., None] * slopes, _top(fitted)), scalars)
+                weights += level.tail.log_kernel([scalars[name] for name in level.tail.names], moved).sum(axis=2)
+        moved = np.minimum(eta[part, None] + moves[..., None, None] * slopes, _top(fitted))
+        if isinstance(fitted, StructuredObservations):  # which has no axis for the nodes
+            scalars = {name: values[part].repeat(len(nodes), axis=0) for name, values in parameters.items()}
+            terms = observations.log_density(moved.reshape(-1, *observations.y.shape), scalars).reshape(*x.shape, -1)
+        else:
+            terms = observations.log_density(moved[:, :, 0], scalars)
         weights += terms[..., 1:].sum(axis=-1)
         result[part] = special.logsumexp(weights + terms[..., 0], axis=1) - special.logsumexp(weights, axis=1)
     return result

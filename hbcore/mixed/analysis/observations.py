@@ -11,7 +11,7 @@ from hbcore._labels import in_order_of
 from hbcore.formula import Encoded
 from hbcore.formula.table import Table
 from hbcore.mixed.engines.engine import Engine
-from hbcore.mixed.engines.structured import StructuredEngine
+from hbcore.mixed.engines.structured import StructuredRecords
 from hbcore.mixed.families import Counts, Family
 from hbcore.mixed.families.conditional import Parameters
 from hbcore.mixed.form.records import GROUP, TIME
@@ -30,7 +30,9 @@ def fitted_observations(engine: Engine, y: np.ndarray) -> "Observations":
         counts = Counts(family, form.design, y)
         return GeneralisedObservations(family, None, counts.weights, counts.trials, counts.events)
     plain = Observations(family, _error_tail(engine), form.mean_weight * form.weighted(ones), ones, y)
-    return StructuredObservations.of_training(plain, engine) if isinstance(engine, StructuredEngine) else plain
+    return (
+        StructuredObservations.of_training(plain, engine) if isinstance(engine.response, StructuredRecords) else plain
+    )
 
 
 def new_observations(
@@ -53,7 +55,7 @@ def new_observations(
             raise ValueError(f"{key} describes new rows, so it needs data")
     kind = GeneralisedObservations if family.is_discrete else Observations
     own = fitted() if data is None else kind(family, _error_tail(engine), ones, ones, ones * np.nan)
-    if data is not None and isinstance(engine, StructuredEngine):
+    if data is not None and isinstance(engine.response, StructuredRecords):
         own = StructuredObservations.of_table(own, engine, data, rows, stated)
     if stated.get(name) is None:
         if needed and data is not None:

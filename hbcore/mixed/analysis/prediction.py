@@ -66,7 +66,9 @@ def encode(form: StandardForm, data: Any, groups: bool, unseen: bool = False) ->
                 encoded.name, encoded.Z = factor.name, np.zeros((len(own), len(factor.columns)))
                 encoded.Z[:, role.columns] = own
     if isinstance(form, TraitForm) and form.trait_names:
-        estimable = np.array([is_estimable(trait.form, rows.X) for trait in form.traits]) if form.dropped else None
+        estimable = None
+        if form.dropped:
+            estimable = np.array([is_estimable(part, rows.X[:, own % rows.X.shape[1]]) for part, own in form.parts])
         return TraitRows(**vars(rows), form=form, estimable=estimable)
     if form.held_beta and data is not None:
         rows.offset = form.held_part(rows.X) + (0 if rows.offset is None else rows.offset)

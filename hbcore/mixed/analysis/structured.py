@@ -1,8 +1,8 @@
-"""Normal responses whose residuals are correlated across traits or over time, or differ in variance by group."""
+"""Responses whose residuals are correlated across traits or over time, or differ in variance by group."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,8 +14,12 @@ from hbcore.formula.factor import Factor, level_names, match_levels
 from hbcore.formula.table import Table
 from hbcore.formula.values import categorical
 from hbcore.mixed.analysis.observations import Observations, Scalars
-from hbcore.mixed.engines.structured import StructuredEngine
+from hbcore.mixed.engines.engine import Engine
+from hbcore.mixed.engines.structured import StructuredRecords
 from hbcore.mixed.form.records import GROUP, SUBJECT, TIME, are_nearly_whole, residual_columns
+
+if TYPE_CHECKING:
+    from hbcore.mixed.priors.tails import Tail
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,26 +27,27 @@ class StructuredObservations(Observations):
     """With several traits, `y` and predictors end in (trait, row). The scalars are "residual" and "phi".
 
     A row's residuals are a root of its group's covariance times standard ones, each of which is an AR(1).
+    With a `tail`, it is the distribution of a row's standard innovations, across its traits.
     """
 
-    engine: StructuredEngine
+    engine: Engine[StructuredRecords]
     groups: np.ndarray
     series: tuple[np.ndarray, np.ndarray] | None  # the rows in order, and the time since the one before, or infinity
 
     @classmethod
-    def of_training(cls, plain: Observations, engine: StructuredEngine) -> "StructuredObservations":
+    def of_training(cls, plain: Observations, engine: Engine[StructuredRecords]) -> "StructuredObservations":
         labels = engine.form.design.row_labels
-        series = engine.form.records.in_time(labels[TIME], labels.get(SUBJECT)) if TIME in labels else None
-        groups = engine.form.records.by_group.codes
+        series = engine.response.form.records.in_time(labels[TIME], labels.get(SUBJECT)) if TIME in labels else None
+        groups = engine.response.form.records.by_group.codes
         return cls(**vars(replace(plain, y=plain.y.T)), engine=engine, groups=groups, series=series)
 
     @classmethod
     def of_table(
-        cls, plain: Observations, engine: StructuredEngine, data: Any, rows: Encoded, stated: dict[str, Any]
+        cls, plain: Observations, engine: Engine[StructuredRecords], data: Any, rows: Encoded, stated: dict[str, Any]
     ) -> "StructuredObservations":
         """The labels come from the model's own columns unless they are `stated`. Without "ar1" rows are independent."""
         known, table = engine.form.design.row_labels, Table(data)
-        sources = engine.titles | residual_columns(stated.get("variance_by"), stated.get("ar1"))
+        sources = engine.response.titles | residual_columns(stated.get("variance_by"), stated.get("ar1"))
 
         def read(key: str) -> Factor:
             if key not in sources:
@@ -68,7 +73,7 @@ class StructuredObservations(Observations):
             groups = places[labels.codes]
         if TIME in known and "ar1" in stated:
             subjects = read(SUBJECT) if SUBJECT in known or SUBJECT in sources else None
-            series = engine.form.records.in_time(read(TIME), subjects)
+            series = engine.response.form.records.in_time(read(TIME), subjects)
         return cls(**vars(plain), engine=engine, groups=groups, series=series)
 
     def __getitem__(self, part: slice) -> "StructuredObservations":
@@ -86,7 +91,7 @@ class StructuredObservations(Observations):
         """Of each row of the series with the one before it, shaped (draw, 1, row)."""
         assert self.series is not None
         gaps, phi = self.series[1], scalars["phi"][:, None]
-        fractions = np.where(np.isinf(gaps), 0, gaps) / self.engine.form.records.least_gap
+        fractions = np.where(np.isinf(gaps), 0, gaps) / self.engine.response.form.records.least_gap
         steps = np.rint(fractions)
         if (phi < 0).any() and (np.abs(fractions - steps) > 1e-6).any() and not are_nearly_whole(fractions[steps > 0]):
             raise ValueError("phi is negative, so the times of ar1 must be whole steps apart")
@@ -98,6 +103,8 @@ class StructuredObservations(Observations):
         values, vectors = np.linalg.eigh(covariances / sds / sds.mT)
         roots = sds * (vectors * np.sqrt(np.abs(values))[..., None, :] @ vectors.mT)
         standard = generator.standard_normal((len(eta), roots.shape[-1], len(self.groups)))
+        if self.tail:
+            standard = self.tail.draw([scalars[name][:, 0] for name in self.tail.names], standard.mT, generator).mT
         if self.series is not None:
             carried, shift = self._correlations(scalars), 1
             ordered = standard * np.sqrt(1 - carried**2)
@@ -110,10 +117,11 @@ class StructuredObservations(Observations):
 
     @cached_property
     def _kinds(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each training row's kind, and each kind's group and traits."""
-        records = self.engine.form.records
-        distinct, places = np.unique(np.c_[records.groups, records.present], axis=0, return_inverse=True)
-        return places.ravel()[records.kinds], distinct[:, 0], distinct[:, 1:] > 0
+        """Each row's kind, and each kind's group and traits."""
+        present = ~np.isnan(self.y).reshape(-1, len(self.groups)).T
+        keys = (self.groups.astype(np.int64) << present.shape[1]) + present @ 2 ** np.arange(present.shape[1])
+        _, firsts, kinds = np.unique(keys, return_index=True, return_inverse=True)
+        return kinds, self.groups[firsts], present[firsts]
 
     def _standardise(self, eta: np.ndarray, scalars: Scalars) -> tuple[np.ndarray, np.ndarray]:
         """The standard residuals, zero where missing, and each row's log-density at zero if it stood alone."""
@@ -138,6 +146,8 @@ class StructuredObservations(Observations):
     def log_density(self, eta: np.ndarray, scalars: Scalars) -> np.ndarray:
         """Of each row given all the others, which is what leave-one-out needs."""
         standard, peaks = self._standardise(eta, scalars)
+        if self.tail:
+            return peaks + self._log_heavy_tailed(self.tail, standard, scalars)
         if self.series is not None:
             innovations, correlations = self._innovations(standard, scalars)
             own = 1 / (1 - correlations**2)
@@ -146,6 +156,22 @@ class StructuredObservations(Observations):
             standard[..., self.series[0]] = scores / np.sqrt(precisions)
             peaks[:, self.series[0]] += standard.shape[1] * np.log(precisions[:, 0]) / 2
         return peaks - np.square(standard).sum(axis=1) / 2
+
+    def _log_heavy_tailed(self, tail: "Tail", standard: np.ndarray, scalars: Scalars) -> np.ndarray:
+        """Of standard residuals given the other rows, over the normal density at zero."""
+        kinds, _, present = self._kinds
+        values, t = [scalars[name] for name in tail.names], present.sum(axis=1)[kinds]
+        if self.series is None:
+            return tail.log_spherical(values, np.square(standard).sum(axis=1), t) + t / 2 * np.log(2 * np.pi)
+        # A row enters its own innovation and the next. They combine to one that is free of it, whose density divides.
+        innovations, correlations = self._innovations(standard, scalars)
+        ahead, variances = np.roll(correlations, -1, axis=-1), 1 - correlations[:, 0] ** 2
+        own = tail.log_spherical(values, np.square(innovations).sum(axis=1) / variances, t) - t / 2 * np.log(variances)
+        combined = np.square(np.roll(innovations, -1, axis=-1) + ahead * innovations).sum(axis=1)
+        both = tail.log_of_sum(values, combined, ahead[:, 0] ** 2 * variances, 1 - ahead[:, 0] ** 2)
+        result = np.empty_like(own)
+        result[:, self.series[0]] = own + np.where(ahead[:, 0] == 0, 0, np.roll(own, -1, axis=-1) - both)
+        return result + t / 2 * np.log(2 * np.pi)
 
     def deviance_residuals(self, eta: np.ndarray, scalars: Scalars) -> np.ndarray:
         """Each given the earlier traits and times."""

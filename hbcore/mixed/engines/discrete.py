@@ -12,8 +12,8 @@ from hbcore._native.moves.mixed_sampler import Move, Setup, State
 from hbcore._native.moves.transport import GlmState, TransportBlock
 from hbcore._runtime import single_blas_thread, warn
 from hbcore.distributions import HalfCauchy
-from hbcore.mixed.engines.engine import Engine
 from hbcore.mixed.engines.regression import Regression
+from hbcore.mixed.engines.response import ResponsePart
 from hbcore.mixed.families import Counts, Family
 from hbcore.mixed.form.predictors import describe
 from hbcore.mixed.form.standard import StandardForm
@@ -22,7 +22,7 @@ from hbcore.mixed.priors.link_scale import link_prior, width_of_levels
 from hbcore.mixed.priors.stated import Scalar, Units
 
 
-class DiscreteEngine(Engine):
+class GlmRows(ResponsePart):
     def __init__(self, form: StandardForm, family: Family, y: np.ndarray) -> None:
         self.form, self.family, self.counts = form, family, Counts(family, form.design, y)
         self.outcomes = self.counts.outcomes()
@@ -64,7 +64,7 @@ class DiscreteEngine(Engine):
         return None
 
     def scalars(self) -> list[table.Scalar]:
-        return [table.Scalar("dispersion", {"above": 0}, float)] * self.outcomes.has_dispersion + super().scalars()
+        return [table.Scalar("dispersion", {"above": 0}, float)] * self.outcomes.has_dispersion
 
     def units(self) -> Units:
         form, counts = self.form.of_mean, self.counts.of_mean()
@@ -83,10 +83,7 @@ class DiscreteEngine(Engine):
         if separation := self.separation():
             warn(f"There is {separation}, so the size of that effect comes from its prior.")
 
-    def chain(
-        self, setup: Setup, form: StandardForm | None = None, gram: Gram | None = None
-    ) -> tuple[State, list[Move]]:
-        form = form or self.form
+    def chain(self, setup: Setup, form: StandardForm, gram: Gram | None) -> tuple[State, list[Move]]:
         state = GlmState(setup, gram or form.gram.copy(), form.rows, self.outcomes)
         blocks = [TransportBlock(state, planned) for planned in setup.plan]
         return state, [Linearisation(state, self.counts.own_predictors()), *blocks, Stretch(state)]

@@ -1,47 +1,80 @@
-"""What `MixedModel` needs from the part that knows its family."""
+"""A model in standard form, as the fits and the sampler use it."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from hbcore._native.base.rng import Stream
+from hbcore._native.mme.gram import Gram
 from hbcore._native.mme.layout import Layout
-from hbcore._native.moves.mixed_sampler import MixedSampler, Move, Setup, State
+from hbcore._native.moves.mixed_sampler import MixedSampler, Setup
 from hbcore.mcmc import Variable
+from hbcore.mixed.engines.response import ResponsePart
 from hbcore.mixed.families import Family
-from hbcore.mixed.form.standard import StandardForm
+from hbcore.mixed.form.standard import StandardForm, rebuild
 from hbcore.mixed.parameters.table import ParameterTable, Scalar
-from hbcore.mixed.priors.stated import Priors, Units
+from hbcore.mixed.priors.stated import Priors
 
 if TYPE_CHECKING:
+    from hbcore.mixed.engines.shrunk import Shrunk
     from hbcore.mixed.priors.tails import Tail
 
+Part = TypeVar("Part", bound=ResponsePart)
 
-class Engine(ABC):
-    """A design in standard form, with a response and its family."""
 
-    form: StandardForm
-    family: Family
-    tails: Sequence["Tail"] = ()  # the laws of the errors and effects that are not Gaussian
-    has_sigma = False
-    constant_weights = False  # whether the sampler leaves the cross-products as they are
+@dataclass(frozen=True, eq=False)
+class Engine(Generic[Part]):
+    """A response part; the distributions of errors and effects that are not normal, the errors' first; and any
+    coefficients with shrinkage priors. Each goes with the others.
+    """
+
+    response: Part
+    tails: Sequence["Tail"] = ()
+    shrunk: "Shrunk | None" = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (rebuild, self.shrunk.recipe) if self.shrunk else (Engine, (self.response, self.tails))
 
     @property
-    @abstractmethod
+    def form(self) -> StandardForm:
+        return (self.shrunk or self.response).form
+
+    @property
+    def family(self) -> Family:
+        return self.response.family
+
+    @property
+    def has_sigma(self) -> bool:
+        return self.response.has_sigma
+
+    @property
+    def constant_weights(self) -> bool:
+        """Whether the sampler leaves the cross-products and the precisions as they are."""
+        return self.response.constant_weights and not self.tails
+
+    @property
     def title(self) -> str:
-        """Such as "linear mixed model"."""
+        return self.response.title + " with heavy tails" * (bool(self.tails) and not self.family.is_discrete)
 
     def notes(self) -> list[str]:
-        """Lines for a summary, on how the response was read."""
-        return []
+        """Lines for a summary."""
+        lines = [*self.response.notes(), *(tail.describe() for tail in self.tails)]
+        if self.tails:
+            what = "the mean linear predictor" if self.family.is_discrete else "the mean"
+            centre = ", not the median or mode" * any(tail.skewed for tail in self.tails)
+            lines.append(f"The intercept and the other fixed effects describe {what}{centre}.")
+        return lines
 
-    def for_fit(self) -> "Engine":
+    def for_fit(self) -> "Engine[Part]":
         """The engine of the same model without its priors."""
-        return self
+        return self.shrunk.without_priors() if self.shrunk else self
+
+    def with_response(self, response: Part) -> "Engine[Part]":
+        return replace(self, response=response)
 
     def scalars(self) -> list[Scalar]:
         """The parameters other than beta, sigma and the covariance matrices."""
-        return [
+        return self.response.scalars() + [
             Scalar(name, {"above": each.least})
             for tail in self.tails
             for name, each in zip(tail.names, tail.parameters, strict=True)
@@ -50,30 +83,29 @@ class Engine(ABC):
     def parameters(self, given: Mapping[str, Any] | None = None) -> ParameterTable:
         return ParameterTable(self.form, self.has_sigma, self.scalars(), given)
 
-    @abstractmethod
-    def units(self) -> Units:
-        """What default priors scale with."""
-
-    def level_width(self) -> float:
-        """The default prior sd of the effect of one of many fixed levels."""
-        return self.units().fixed_width
-
     def priors(self, stated: Mapping[str, Any] | None) -> Priors:
-        return Priors(self.form, self.units(), stated)
-
-    @abstractmethod
-    def chain(self, setup: Setup) -> tuple[State, list[Move]]:
-        """One chain's state, and its moves in their order."""
-
-    def sampler(self, setup: Setup, stream: Stream) -> MixedSampler:
-        return MixedSampler(*self.chain(setup), stream)
+        return self.shrunk.priors.of_equations if self.shrunk else self.response.priors(stated, self.tails)
 
     def variables(self) -> list[Variable]:
         """What the sampler records after beta and the scalar, and before the groups."""
-        return []
+        return self.response.variables() + (self.shrunk.variables() if self.shrunk else [])
 
-    def before_sampling(self) -> None:
-        """A place to warn."""
+    def own_gram(self) -> Gram:
+        """One whose values can change, and the precisions of the factors that have local scales."""
+        own = {tail.group.index: tail.own_precision() for tail in self.tails if tail.group}
+        return self.form.gram.copy([own.get(f, relation) for f, relation in enumerate(self.form.gram.relations)])
+
+    def sampler(self, setup: Setup, stream: Stream) -> MixedSampler:
+        state, moves = self.response.chain(setup, self.form, self.own_gram() if self.tails else None)
+        if self.shrunk:
+            moves = self.shrunk.around(moves, state, setup)
+        if self.tails:
+            from hbcore._native.moves.local_scales import EffectScales
+
+            if self.tails[0].group is None:
+                moves += self.response.error_moves(state, self.tails)
+            moves += [EffectScales(state, tail, i) for i, tail in enumerate(self.tails) if tail.group]
+        return MixedSampler(state, moves, stream)
 
 
 def make_setup(form: StandardForm, priors: Priors, plan: list[tuple[Layout, int, int]], recoding: Any = None) -> Setup:

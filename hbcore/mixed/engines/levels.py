@@ -23,7 +23,7 @@ from hbcore.mixed.priors.stated import Units
 def with_wide_levels(design: Design, engine: Engine) -> Design:
     """`engine` has the sparse X of `design`."""
     form, fixed = engine.form, engine.form.fixed
-    width, is_discrete = engine.level_width(), engine.family.is_discrete
+    width, is_discrete = engine.response.level_width(), engine.family.is_discrete
     # Each level's prior pulls a little on sigma. This width keeps their sum far below sigma's posterior sd.
     flat = [each._replace(sd=width * (1 if is_discrete else each.n_levels**0.25)) for each in _in_full(form)]
     narrow = design.with_columns(fixed.dense_places)

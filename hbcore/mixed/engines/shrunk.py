@@ -1,7 +1,7 @@
 """Mixed models in which some coefficients have a scale mixture of normals as their prior.
 
 Those columns are kept out of the whitening. The equations see only what the other columns leave of them,
-X0 b + S x = X0 (b + A x) + (S - X0 A) x, and x stays in the user's units.
+X0 b + S x = X0 (b + A x) + (S - X0 A) x, and x stays in the user's units. Each trait has its own x.
 """
 
 import copy
@@ -13,8 +13,6 @@ import numpy as np
 from scipy.linalg import block_diag, solve_triangular
 
 from hbcore._checks import listing
-from hbcore._native.mme.iterative import IterativeLayout
-from hbcore._native.moves.gaussian import GaussianBlock, RowState
 from hbcore._native.moves.mixed_sampler import Move, Setup, State
 from hbcore._native.moves.shrinkage import CollapsedScales, ShrunkCoefficients
 from hbcore._native.moves.shrunk_columns import GlmColumns, JointGaussian, ShrunkColumns, WideGaussian
@@ -22,13 +20,9 @@ from hbcore._runtime import require_memory, warn
 from hbcore.distributions import HalfCauchy, Normal
 from hbcore.formula import Design
 from hbcore.mcmc import Variable
-from hbcore.mixed.engines.discrete import DiscreteEngine
 from hbcore.mixed.engines.engine import Engine
-from hbcore.mixed.engines.gaussian import GaussianEngine
-from hbcore.mixed.equations.whitening import Whitened
-from hbcore.mixed.form.standard import StandardForm, rebuild
 from hbcore.mixed.priors.shrinkage import Shrinkage, cover
-from hbcore.mixed.priors.stated import Priors, Units
+from hbcore.mixed.priors.stated import SCALES
 
 MOST_JOINT = 200  # shrunk columns that join Henderson's equations, at a cost of their cube
 MOST_ROWS = 256  # for joint draws of more columns than that, at a cost of their square for each column
@@ -38,73 +32,66 @@ _DRAW_COST = 1e6  # nanoseconds that cheap sweeps may fill
 _FLAT = Normal(0, 1e120)  # stands in for the intercept's mixture prior, which the sampler adds
 
 
-class ShrunkForm(StandardForm):
-    """It names all the coefficients, but `p` and `fixed` cover only those in the equations."""
-
-    def __init__(self, design: Design, fixed: Whitened, parts: list[tuple[StandardForm, np.ndarray]]) -> None:
-        self.fixed, self.parts = fixed, parts
-        super().__init__(design)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return rebuild, (type(self), self.design, self.fixed, self.parts)
-
-    def _whiten_fixed(self) -> tuple[Whitened, list[str]]:
-        return self.fixed, self.design.fixed_names
-
-
-class ShrunkEngine(Engine):
+def shrunk_engine(design: Design, priors: Mapping[str, Any], plain: Callable[[Design], Engine]) -> Engine:
     """`plain` makes the engine of a design whose coefficients all have normal priors."""
+    shrunk = Shrunk(design, priors, plain)
+    return replace(shrunk.base, shrunk=shrunk)
+
+
+class Shrunk:
+    """The shrunk columns, as a part of an engine. `base` is the engine of the other columns.
+
+    `matrix` has a row for each coefficient, trait after trait, and a column for each record and trait.
+    """
 
     def __init__(self, design: Design, priors: Mapping[str, Any], plain: Callable[[Design], Engine]) -> None:
-        self._arguments = design, dict(priors), plain
-        require_memory(32 * design.X.size, "the shrunk columns", "use fewer columns or rows")
-        self.covered = cover(design, priors["beta"])
+        self.recipe, t = (shrunk_engine, design, dict(priors), plain), len(design.response_names)
+        require_memory(32 * t * t * design.X.size, "the shrunk columns", "use fewer columns or rows")
+        by_column, self.by_trait = _split_by_trait(design, priors["beta"])
+        self.covered = cover(design, by_column)
         mixtures = [each for each in self.covered if not isinstance(each.law, Normal)]
         columns = np.concatenate([each.columns for each in mixtures])
-        mixing = np.vstack([each.mixing() for each in mixtures])
+        mixing, centres = np.hsplit(np.vstack([each.mixing() for each in mixtures]), [4])
         is_intercept = (columns == 0) & ("Intercept" in design.fixed_terms)
         if any(isinstance(each.law, Shrinkage) and each.columns[0] == 0 for each in mixtures) and is_intercept.any():
             raise ValueError("the intercept cannot be shrunk; give it a Normal, StudentT, Cauchy or Laplace prior")
-        self.intercept = mixing[is_intercept][0] if is_intercept.any() else None
-        self.shrunk, self.mixing = columns[~is_intercept], mixing[~is_intercept]
+        self.intercept = (mixing[is_intercept][0], centres[is_intercept].item()) if is_intercept.any() else None
+        self.columns, centres = columns[~is_intercept], centres[~is_intercept, 0]
+        self.mixing, self.centres = np.tile(mixing[~is_intercept], (t, 1)), np.tile(centres, t)
 
-        matrix, kept = design.X.T[self.shrunk], np.ones(design.X.shape[1], bool)
-        if matrix.size and max(matrix.max(), -matrix.min()) > 1e50:
+        values = design.X.T[self.columns]
+        if values.size and max(values.max(), -values.min()) > 1e50:
             raise ValueError("a shrunk predictor has values beyond 1e50; rescale it")
-        kept[self.shrunk] = False
-        others = np.flatnonzero(kept)
-        base = plain(_restricted(design, others, self.mixing[:, 4] @ matrix))
-        if type(base) not in (GaussianEngine, DiscreteEngine):
-            raise ValueError(f"in a {base.title} the priors of beta must be normal")
-        self.base, self.family, self.has_sigma = base, base.family, base.has_sigma
-        self.constant_weights, self.base_units = base.constant_weights, base.units()
+        others = np.setdiff1d(np.arange(design.X.shape[1]), self.columns)
+        self.base = plain(_restricted(design, others, centres @ values))
+        form, self.units = self.base.form, self.base.response.units()
+        has_constant = (form.parts[0][0] if form.parts else form).constant is not None
+        self.variances = values.var(axis=1) if has_constant else np.square(values).mean(axis=1)
 
-        fixed = base.form.fixed
-        self.variances = matrix.var(axis=1) if base.form.constant is not None else np.square(matrix).mean(axis=1)
-        self.projection = matrix @ base.form.weighted(fixed.columns.T).T / base.form.n
-        matrix -= self.projection @ fixed.columns.T
-        matrix /= self.base_units.scale
-        kept[others], kept[self.shrunk] = fixed.kept, True
-        self.places = (kept.cumsum() - 1)[np.r_[others[fixed.kept], self.shrunk]]
-        self.matrix, self.joint = matrix, 0 < len(matrix) <= MOST_JOINT
+        standard = np.zeros((t, len(values), len(design.X), t))
+        fixed, projections = form.fixed, []
+        for a, scale in enumerate(getattr(form, "scales", [self.units.scale])):
+            own = standard[a, ..., a]
+            np.multiply(values, ~np.isnan(design.y.reshape(-1, t)[:, a]) / scale, out=own)
+            projections.append(form.weighted(own) @ fixed.columns / form.n * (form.trait_of_fixed == a))
+            own -= projections[-1] @ fixed.columns.T
+        self.projection, self.matrix = np.vstack(projections), standard.reshape(t * len(values), t * len(design.X))
+        self.joint = 0 < len(self.matrix) <= MOST_JOINT
+
+        others, shrunk = (np.add.outer(np.arange(t) * design.X.shape[1], x).ravel() for x in (others, self.columns))
+        kept = np.ones(t * design.X.shape[1], bool)
+        kept[others] = fixed.kept
+        self.places = (kept.cumsum() - 1)[np.r_[others[fixed.kept], shrunk]]
         if self.joint:
-            to_user = block_diag(fixed.to_user, np.eye(len(matrix)) / self.base_units.scale)
-            fixed = replace(fixed, columns=np.hstack([fixed.columns, matrix.T]), to_user=to_user)
-        self.form = ShrunkForm(design, replace(fixed, kept=kept), [(base.form, others)])
-        self._priors = ShrunkPriors(self, priors)
+            to_user = block_diag(fixed.to_user, np.eye(len(shrunk)) / self.units.scale)
+            further = standard.sum(axis=-1).reshape(len(shrunk), -1).T
+            fixed = replace(fixed, columns=np.hstack([fixed.columns, further]), to_user=to_user)
+        parts = [(part, others[own]) for part, own in form.parts] or [(form, others)]
+        self.form = form.with_fixed(design, replace(fixed, kept=kept), parts)
+        self.priors = ShrunkPriors(self, priors)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return rebuild, (type(self), *self._arguments)
-
-    @property
-    def title(self) -> str:
-        return self.base.title
-
-    def notes(self) -> list[str]:
-        return self.base.notes()
-
-    def for_fit(self) -> Engine:
-        design, _, plain = self._arguments
+    def without_priors(self) -> Engine:
+        _, design, _, plain = self.recipe
         try:
             engine = plain(design)
         except ValueError as error:
@@ -113,85 +100,90 @@ class ShrunkEngine(Engine):
             warn(f"fit() ignores priors, and dropped as collinear with earlier columns: {listing(dropped)}")
         return engine
 
-    def units(self) -> Units:
-        return replace(self.base_units, origin=np.pad(self.base_units.origin, (0, self.form.p - self.base.form.p)))
-
-    def priors(self, stated: Mapping[str, Any] | None) -> Priors:
-        return self._priors.of_equations
-
-    def before_sampling(self) -> None:
-        self.base.before_sampling()
-
     def variables(self) -> list[Variable]:
-        labels = [each.label or "all" for each in self.covered if each.learned]
+        labels = self.form._label([each.label or "all" for each in self.covered if each.learned])
         return [Variable("scale_beta", (len(labels),), [labels])] if labels else []
 
-    def chain(self, setup: Setup) -> tuple[State, list[Move]]:
-        base, form, p = self.base, self.form, len(self.matrix)
-        if isinstance(setup.plan[0][0], IterativeLayout):
-            raise ValueError("priors of beta that are not normal need the direct solver")
+    def around(self, moves: list[Move], state: State, setup: Setup) -> list[Move]:
+        """Add the moves of the coefficients to those of the other effects."""
+        form, p, is_glm = self.form, len(self.matrix), self.base.family.is_discrete
+        precise = is_glm and form.design.y.mean() > _LARGE_COUNT
+        few_rows = form.n <= min(MOST_ROWS * (2 if precise else 1), 2 * p) and not hasattr(form, "records")
         columns: ShrunkColumns
-        precise = isinstance(base, DiscreteEngine) and base.counts.y.mean() > _LARGE_COUNT
-        few_rows = form.n <= min(MOST_ROWS * (2 if precise else 1), 2 * p)
-        if isinstance(base, DiscreteEngine):
-            state, moves = base.chain(setup, form)
+        if is_glm:
             columns = GlmColumns(state, self.matrix, self.joint, few_rows)
         else:
-            y = form.design.y - base.form.design.offset - base.form.fixed.columns @ self.base_units.origin
-            state = RowState(setup, form.gram, form.rows, y / self.base_units.scale, form.weighted(np.ones(form.n)))
-            moves = [GaussianBlock(state, planned) for planned in setup.plan]
             columns = JointGaussian(state, p) if self.joint else WideGaussian(state, self.matrix, few_rows)
-        rows = (p + 10) * (400 + form.n * (1 if self.constant_weights else 3))
+        rows = (p + 10) * (400 + form.n * (1 if self.base.constant_weights else 3))
         cost = rows + 8 * sum(layout.cost for layout, _, _ in setup.plan)
         n_sweeps = int(np.clip(_DRAW_COST / cost, 1, 2 if self.joint else MOST_SWEEPS))
-        coefficients = ShrunkCoefficients(columns, self._priors, n_sweeps)
-        collapsed = [CollapsedScales(coefficients)] if self.joint and self._priors.scales else []
-        return state, [*collapsed, *moves, coefficients]
+        coefficients = ShrunkCoefficients(columns, self.priors, n_sweeps)
+        collapsed = [CollapsedScales(coefficients)] if self.joint and self.priors.scales else []
+        return [*collapsed, *moves, coefficients]
 
 
 class ShrunkPriors:
-    """The priors as `ShrunkCoefficients` reads them."""
+    """The priors as `ShrunkCoefficients` reads them. `of_equations` has those of all else."""
 
-    def __init__(self, engine: ShrunkEngine, stated: Mapping[str, Any]) -> None:
-        form, names, units = engine.base.form, engine.form.design.fixed_names, engine.base_units
+    def __init__(self, shrunk: Shrunk, stated: Mapping[str, Any]) -> None:
+        base, names, units = shrunk.base, shrunk.form.design.fixed_names, shrunk.units
+        form, to_user = base.form, base.form.fixed.to_user
         normals = {
-            names[column]: Normal(mu, sd)
-            for each in engine.covered
+            name: Normal(mu, sd)
+            for each in shrunk.covered
             if isinstance(each.law, Normal)
             for column, mu, sd in np.broadcast(each.columns, each.law.mu, each.law.sd)
-            if names[column] not in form.dropped
+            for name in form._label([names[column]])
+            if name not in form.dropped
         }
-        self.intercept = None
-        if engine.intercept is not None:
-            normals["Intercept"], row = _FLAT, form.fixed.to_user[0]
-            kind, *rest, centre = engine.intercept.tolist()
-            self.intercept = (int(kind), *rest), np.r_[units.scale * row, row @ units.origin - centre]
-        self.others = Priors(form, units, {**stated, "beta": normals or None})
-        self.mixing, self.centres, self.places = engine.mixing[:, :4], engine.mixing[:, 4], engine.places
+        if clash := set(shrunk.by_trait) - set(form.fixed_names + form.dropped):
+            raise ValueError(f"{listing(sorted(clash))} is shrunk in every trait, so it cannot have a prior of its own")
+        self.intercepts = []
+        if shrunk.intercept is not None:
+            (kind, *rest), centre = shrunk.intercept
+            for name in [name for name in form._label(["Intercept"]) if name not in shrunk.by_trait]:
+                normals[name], row = _FLAT, to_user[form.fixed_names.index(name)]
+                self.intercepts.append(((int(kind), *rest), np.r_[units.scale * row, row @ units.origin - centre]))
+        normals |= shrunk.by_trait
+        self.others = base.priors({**stated, "beta": normals or None})
+        self.mixing, self.centres, self.places = shrunk.mixing, shrunk.centres, shrunk.places
 
         # A stated prior is on the formula's coefficient. A default one is on b + A x, so that it ignores where S lies.
-        self.loadings = engine.projection @ form.fixed.to_user.T
+        self.loadings = units.scale * shrunk.projection @ to_user.T
         self.coupling = self.loadings * [name in normals for name in form.fixed_names] / units.scale
         if self.coupling.size:
-            self.coupling = solve_triangular(form.fixed.to_user, self.coupling.T).T
+            self.coupling = solve_triangular(to_user, self.coupling.T).T
 
         self.scales, words = [], []
-        for each in engine.covered:
-            law = each.law
-            if each.learned:
-                first, count = int(np.argmax(engine.shrunk == each.columns[0])), len(each.columns)
-                whole = self.others.units.spread / (
-                    float(np.sqrt(engine.variances[first : first + count].sum())) or 1.0
-                )
-                law = law if law.scale is not None else replace(law, scale=HalfCauchy(whole))
-                self.scales.append((first, count, law.scale, _starts(law.scale, whole)))
-            words.append(f"{each.label} {law!r}".lstrip())
+        for a, (trait, spread) in enumerate(zip(form.trait_names or [""], self.others.spreads.tolist(), strict=True)):
+            for each in shrunk.covered:
+                law = each.law
+                if each.learned:
+                    first, count = int(np.argmax(shrunk.columns == each.columns[0])), len(each.columns)
+                    whole = spread / (float(np.sqrt(shrunk.variances[first : first + count].sum())) or 1.0)
+                    law = law if law.scale is not None else replace(law, scale=HalfCauchy(whole))
+                    self.scales.append((a * len(shrunk.columns) + first, count, law.scale, _starts(law.scale, whole)))
+                words.append(" ".join(filter(None, [trait, each.label, repr(law)])))
+        words += [f"{name} {law!r}" for name, law in shrunk.by_trait.items()]
         if any(name not in normals for name in form.fixed_names):
-            words.append(f"others {Priors(form, self.others.units, None).descriptions['beta']}")
+            defaults = base.response.priors({key: value for key, value in stated.items() if key == SCALES})
+            words.append(f"others {defaults.descriptions['beta']}")
 
         self.of_equations = own = copy.copy(self.others)
-        own.units, own.descriptions = engine.units(), own.descriptions | {"beta": "; ".join(words)}
-        own.fixed_precision, own.fixed_side = np.zeros((engine.form.p,) * 2), np.zeros(engine.form.p)
+        own.units = replace(own.units, origin=np.pad(units.origin, (0, shrunk.form.p - form.p)))
+        own.descriptions = own.descriptions | {"beta": "; ".join(words)}
+        own.fixed_precision, own.fixed_side = np.zeros((shrunk.form.p,) * 2), np.zeros(shrunk.form.p)
+
+
+def _split_by_trait(design: Design, stated: Any) -> tuple[Any, dict[str, Normal]]:
+    """The priors that name columns, and so hold for every trait; and those that name one trait's coefficient."""
+    if design.y.ndim == 1 or not isinstance(stated, Mapping):
+        return stated, {}
+    names = {f"{trait}:{column}" for trait in design.response_names for column in design.fixed_names}
+    own = {key: law for key, law in stated.items() if key in names}
+    for key in [key for key, law in own.items() if not isinstance(law, Normal)]:
+        raise ValueError(f"a prior of beta that is not normal covers a column in every trait; name {key!r} without one")
+    return {key: law for key, law in stated.items() if key not in own}, own
 
 
 def _starts(law: Any, whole: float) -> tuple[float, float]:

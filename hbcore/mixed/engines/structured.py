@@ -1,44 +1,49 @@
-"""Gaussian models with several traits, variances that differ by group, or AR(1) errors."""
+"""A continuous response with several traits, variances that differ by group, or AR(1) errors."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from hbcore._checks import listing
+from hbcore._native.mme.gram import Gram
 from hbcore._native.moves.gaussian import GaussianBlock
 from hbcore._native.moves.mixed_sampler import Move, Setup, State
 from hbcore._native.moves.structured import ResidualCovariance, StructuredState
 from hbcore.formula import Design
 from hbcore.mcmc import Variable
-from hbcore.mixed.engines.engine import Engine
+from hbcore.mixed.engines.response import ResponsePart
 from hbcore.mixed.families import Family
 from hbcore.mixed.form.identifiability import check_groups
+from hbcore.mixed.form.outliers import describe_ties
 from hbcore.mixed.form.records import GROUP, SUBJECT, TIME
+from hbcore.mixed.form.standard import StandardForm
 from hbcore.mixed.form.traits import TraitForm
 from hbcore.mixed.parameters.table import Scalar
 from hbcore.mixed.priors.residuals import StructuredPriors
 from hbcore.mixed.priors.stated import Units
 
+if TYPE_CHECKING:
+    from hbcore.mixed.priors.tails import Tail
+
 _MOST_JOINT = 24  # parameters of R that can move together with a block's variances
 _ENTANGLED = 0.2  # effects for each value, from which a block's effects pin R down
 
 
-class StructuredEngine(Engine):
+class StructuredRecords(ResponsePart):
     """`titles` names the columns behind the residual structure, by their key in `Design.row_labels`."""
 
-    family = Family("gaussian", "identity")
     form: TraitForm
     has_sigma = True
 
-    def __init__(self, design: Design, titles: dict[str, str]) -> None:
+    def __init__(self, design: Design, family: Family, titles: dict[str, str]) -> None:
         if "known_se" in design.row_values:
             raise ValueError("known_se fixes the residuals, so it cannot go with several traits, variance_by or ar1")
         if design.y.ndim > 1 and any(factor.name == "residual" for factor in design.factors):
             raise ValueError("a grouping column cannot be named 'residual' with several traits; rename it in the data")
-        self.form, self.titles = TraitForm(design), titles
+        self.form, self.family, self.titles = TraitForm(design, not family.is_gaussian), family, titles
         check_groups(self.form, True)
 
     @property
@@ -60,7 +65,7 @@ class StructuredEngine(Engine):
             names = listing(f"{form.names[a]} with {form.names[b]}" for a, b in sorted(pairs))
             where = " in some groups" * (form.records.n_groups > 1)
             lines.append(f"No row has {names}{where}, so the data say nothing of that residual correlation.")
-        return lines
+        return lines + describe_ties(form.tied)
 
     def scalars(self) -> list[Scalar]:
         records = self.form.records
@@ -70,8 +75,8 @@ class StructuredEngine(Engine):
     def units(self) -> Units:
         return Units(0.0, 1.0, 1.0, self.form.origin, 1.0, None)
 
-    def priors(self, stated: Mapping[str, Any] | None) -> StructuredPriors:
-        return StructuredPriors(self.form, self.units(), stated)
+    def priors(self, stated: Mapping[str, Any] | None, tails: Sequence["Tail"] = ()) -> StructuredPriors:
+        return StructuredPriors(self.form, self.units(), stated, tails)
 
     def variables(self) -> list[Variable]:
         form, t = self.form, len(self.form.names)
@@ -83,11 +88,20 @@ class StructuredEngine(Engine):
             variables.append(Variable("corr_residual", tuple(map(len, axes)), axes, matrix="correlation"))
         return variables + [Variable("phi")] * form.records.serial
 
-    def chain(self, setup: Setup) -> tuple[State, list[Move]]:
-        form, joint = self.form, _joint_block(self.form, setup.plan)
-        state = StructuredState(setup, form.gram.copy(), form.rows, form.pieces, form.records, False)
+    def chain(self, setup: Setup, form: StandardForm, gram: Gram | None) -> tuple[State, list[Move]]:
+        assert isinstance(form, TraitForm)
+        gram, joint = gram or form.gram.copy(), _joint_block(form, setup.plan)
+        # Local scales reweigh the records, and shrunk coefficients outside the equations are taken from y.
+        is_changed = not self.family.is_gaussian or form.p < len(form.fixed_names)
+        pieces = form.new_pieces(gram) if is_changed else form.pieces
+        state = StructuredState(setup, gram, form.rows, pieces, form.records, is_changed)
         blocks = [GaussianBlock(state, planned, place == joint) for place, planned in enumerate(setup.plan)]
         return state, [*blocks, ResidualCovariance(state, form.records, joint >= 0)]
+
+    def error_moves(self, state: State, tails: Sequence["Tail"]) -> list[Move]:
+        from hbcore._native.moves.local_scales import RecordScales
+
+        return [RecordScales(state, tails[0], 0, self.form.blur)]
 
 
 def _decay_coordinate(least_gap: float, may_alternate: bool, phi: float) -> float:

@@ -20,7 +20,6 @@ from hbcore.formula.matrix import Matrices, Variable
 from hbcore.formula.syntax import label
 from hbcore.formula.table import Table, examples
 from hbcore.formula.values import Memo
-from hbcore.mixed.engines.gaussian import GaussianEngine
 from hbcore.mixed.equations.whitening import Whitened, whiten
 from hbcore.mixed.form.standard import Deviations, Response, StandardForm, starts_with_intercept
 from hbcore.mixed.form.sums import RESPONSE, Sums, transform
@@ -218,12 +217,3 @@ class SummedForm(StandardForm):
         residuals = root @ response
         side[self.fixed_equations] = self.n * residuals @ self._fixed_rows
         return origin, side, self.n * residuals @ residuals
-
-
-class SummedEngine(GaussianEngine):
-    form: SummedForm
-
-    def __init__(self, form: SummedForm) -> None:
-        totals = form.design.sums.totals
-        self.form, self.has_sigma = form, True
-        self.response = form.standardise_between(np.empty(0), np.empty(0), totals.low, totals.high)

@@ -24,7 +24,8 @@ from hbcore.mixed.parameters.table import ParameterTable
 from hbcore.mixed.priors.tails import Tail
 
 if TYPE_CHECKING:
-    from hbcore.mixed.engines.robust import RobustEngine
+    from hbcore.mixed.engines.engine import Engine
+    from hbcore.mixed.engines.gaussian import ContinuousRows
 
 # The least, first and greatest value of each of a law's coordinates. At the ends it is as good as its limit.
 _DF = math.log(0.01), math.log(4), math.log(999)
@@ -82,11 +83,11 @@ class Step:
 class Em:
     """All in standard form."""
 
-    def __init__(self, engine: "RobustEngine", table: ParameterTable, objective: Any) -> None:
+    def __init__(self, engine: "Engine[ContinuousRows]", table: ParameterTable, objective: Any) -> None:
         self.engine, self.form, self.table = engine, engine.form, table
         self.objective: Reweighted = objective
         if table.is_constrained:
-            self.objective.chart = Chart(table, self.objective, engine.response.scale)
+            self.objective.chart = Chart(table, self.objective, engine.response.standard.scale)
         self._boxes = {tail: _box(tail, table.held) for tail in engine.tails}
         self.held_scales = {tail for tail in engine.tails if _holds_scale(tail, table)}
         self._mixtures = [tail.mixture() for tail in engine.tails]
@@ -114,7 +115,7 @@ class Em:
         if row_weights is not None:
             message[: self.form.n] = np.log(row_weights)
         elif self.engine.tails[0].group is None:  # so that a gross outlier cannot spoil the start
-            message[: self.form.n] = -np.log1p(0.04 * (self.engine.y * self.engine.root_weights) ** 2)
+            message[: self.form.n] = -np.log1p(0.04 * (self.engine.response.y * self.engine.response.root_weights) ** 2)
         best, gain = self._accelerate(self.step(message, None), tolerance)
         if any(tail.kind == Mixing.GH for tail in self.engine.tails):
             self._as_nig = False
@@ -156,11 +157,11 @@ class Em:
 
     def load(self, sites: list[Sites]) -> None:
         """Make the objective the Gaussian likelihood that the sites imply."""
-        engine, weights, y, squares = self.engine, self.engine.root_weights**2, self.engine.y, 0.0
+        engine, weights, y, squares = self.engine, self.engine.response.root_weights**2, self.engine.response.y, 0.0
         for tail, (precisions, means, doubt) in zip(engine.tails, sites, strict=True):
             if tail.group is None:
-                weights, y = weights * precisions, y - means / engine.root_weights
-                squares = doubt + float(precisions @ engine.blur)
+                weights, y = weights * precisions, y - means / engine.response.root_weights
+                squares = doubt + float(precisions @ engine.response.blur)
             else:
                 self.objective.set_levels(tail.group.index, precisions, doubt)
                 self.shift[tail.group.equations] = means if tail.dimension == 1 else 0.0
@@ -182,8 +183,8 @@ class Em:
         v, related, blocks, traces, log_determinant, leverages = objective.moments(point)
         effects, _, roots = objective.state()
         sigma = math.sqrt(objective.variance)
-        errors = (engine.y - objective.predictor(effects + self.shift)) * engine.root_weights / sigma
-        variances = np.maximum(leverages, 0) * engine.root_weights**2 + engine.blur / sigma**2
+        errors = (engine.response.y - objective.predictor(effects + self.shift)) * engine.response.root_weights / sigma
+        variances = np.maximum(leverages, 0) * engine.response.root_weights**2 + engine.response.blur / sigma**2
 
         # Each part's expected log-density, in units of its scale, and the entropy of the effects.
         parts: dict[str | None, float] = {

@@ -9,7 +9,8 @@ from hbcore._checks import as_choice
 from hbcore._native.fitting.mixed_objective import MixedObjective
 from hbcore._native.fitting.reml import Likelihood
 from hbcore._native.mme.layout import Layout
-from hbcore.mixed.engines.gaussian import GaussianEngine
+from hbcore.mixed.engines.engine import Engine
+from hbcore.mixed.engines.gaussian import ContinuousRows
 from hbcore.mixed.fitting.estimate import Estimate
 from hbcore.mixed.fitting.likelihood import Fields, MarginalLikelihood
 from hbcore.mixed.parameters.table import ParameterTable
@@ -26,12 +27,12 @@ def read_method(options: Fields) -> tuple[str, str]:
 class GaussianLikelihood(MarginalLikelihood):
     """`variance` is that of a residual of mean weight. A given sigma sets the units."""
 
-    engine: GaussianEngine
+    engine: Engine[ContinuousRows]
     is_plain = True
 
-    def __init__(self, engine: GaussianEngine, options: Fields, table: ParameterTable) -> None:
+    def __init__(self, engine: Engine[ContinuousRows], options: Fields, table: ParameterTable) -> None:
         super().__init__(engine, options, table)
-        form, self.scale, self.cost = engine.form, engine.response.scale, engine.form.layout.cost
+        form, self.scale, self.cost = engine.form, engine.response.standard.scale, engine.form.layout.cost
         self.method, self.method_in_words = read_method(options)
         if "sigma" in table.held:
             self.scale = table.held["sigma"] / math.sqrt(form.mean_weight)
@@ -42,14 +43,14 @@ class GaussianLikelihood(MarginalLikelihood):
         self.constant = form.log_weights / 2 - units + restricted * form.log_fixed_scale
 
     def new_objective(self, layout: Layout) -> Likelihood:
-        response = self.engine.response
+        response = self.engine.response.standard
         side, squares = response.right_side, response.total_squares
         if self.scale != response.scale:
             side, squares = side * (response.scale / self.scale), squares * (response.scale / self.scale) ** 2
         return Likelihood(layout, self.form.blocks, side, squares, self.method == "reml", self._stated_variance)
 
     def with_response(self, y: np.ndarray) -> Self:
-        return type(self)(GaussianEngine(self.form, y), self.options, self.table)
+        return type(self)(Engine(ContinuousRows(self.form, y)), self.options, self.table)
 
     def failure(self) -> str:
         if self.table.fixes_scale:
@@ -69,7 +70,7 @@ class GaussianLikelihood(MarginalLikelihood):
         return objective.variance * self.scale**2
 
     def standard_beta(self, solution: np.ndarray) -> np.ndarray:
-        return self.engine.response.origin + self.scale * solution[self.form.fixed_equations]
+        return self.engine.response.standard.origin + self.scale * solution[self.form.fixed_equations]
 
     def restore(self, found: Fields, approximation: Fields) -> np.ndarray:
         variance = found["parameters"]["sigma"] ** 2 / self.form.mean_weight if self.engine.has_sigma else self.scale**2

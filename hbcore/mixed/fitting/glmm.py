@@ -8,7 +8,8 @@ from hbcore._checks import as_choice, as_integer, listing
 from hbcore._native.fitting.laplace import Laplace
 from hbcore._native.fitting.mixed_objective import MixedObjective
 from hbcore._native.mme.layout import Layout
-from hbcore.mixed.engines.discrete import DiscreteEngine
+from hbcore.mixed.engines.discrete import GlmRows
+from hbcore.mixed.engines.engine import Engine
 from hbcore.mixed.engines.regression import moving_columns
 from hbcore.mixed.families import Family
 from hbcore.mixed.fitting.estimate import Estimate
@@ -34,10 +35,10 @@ def read_request(family: Family, method: str | None, quadrature: int | None) -> 
 class GlmmLikelihood(MarginalLikelihood):
     """A point is the terms' covariances, the dispersion if there is one, and the whitened beta."""
 
-    engine: DiscreteEngine
+    engine: Engine[GlmRows]
     has_fixed_in_point = True
 
-    def __init__(self, engine: DiscreteEngine, options: Fields, table: ParameterTable) -> None:
+    def __init__(self, engine: Engine[GlmRows], options: Fields, table: ParameterTable) -> None:
         super().__init__(engine, options, table)
         form, (method, count) = engine.form, read_request(engine.family, options["method"], options["quadrature"])
         nodes = None if count is None else [count] * sum(form.widths)
@@ -49,19 +50,21 @@ class GlmmLikelihood(MarginalLikelihood):
         self.method_in_words = "maximum likelihood" + f" ({self.integration.in_words})" * bool(self.form.groups)
 
     def _start(self) -> np.ndarray:
-        engine, dispersions = self.engine, self.engine.outcomes.has_dispersion
+        engine, dispersions = self.engine, self.engine.response.outcomes.has_dispersion
         covariances = [0.25 * np.eye(k)[np.tri(k, dtype=bool)] for k in self.form.widths]
-        further = [(self.form.predictors[name], engine.counts.start(name)) for name in engine.counts.further]
+        further = [
+            (self.form.predictors[name], engine.response.counts.start(name)) for name in engine.response.counts.further
+        ]
         others = [form.weighted(np.full(form.n, start)) @ form.fixed.columns / form.n for form, start in further]
-        return np.concatenate([*covariances, [0.3] * dispersions, engine.regression.coefficients, *others])
+        return np.concatenate([*covariances, [0.3] * dispersions, engine.response.regression.coefficients, *others])
 
     def new_objective(self, layout: Layout) -> Laplace:
         engine, form, start = self.engine, self.form, self._start()
-        rows, outcomes, weights = form.paired_rows, engine.outcomes, engine.regression.weights
+        rows, outcomes, weights = form.paired_rows, engine.response.outcomes, engine.response.regression.weights
         if form.predictors:
-            outcomes = engine.counts.outcomes(with_pairs=True)
+            outcomes = engine.response.counts.outcomes(with_pairs=True)
             # These weights only set the scale of a negligible variance.
-            weights = np.r_[weights, np.tile(engine.counts.weights / 4, len(engine.counts.further))]
+            weights = np.r_[weights, np.tile(engine.response.counts.weights / 4, len(engine.response.counts.further))]
             weights = np.pad(weights, (0, rows.n - len(weights)))
         arguments = layout, rows.cross_products(weights, form.gram.relations), form.blocks, rows, outcomes, start
         return self.integration.objective(arguments, vars(self).get("point"))
@@ -83,7 +86,7 @@ class GlmmLikelihood(MarginalLikelihood):
         return end
 
     def with_response(self, y: np.ndarray) -> Self:
-        return type(self)(DiscreteEngine(self.form, self.engine.family, y), self.options, self.table)
+        return type(self)(Engine(GlmRows(self.form, self.engine.family, y)), self.options, self.table)
 
     def failure(self) -> str:
         return f"{super().failure()}; {self._no_maximum() or _RUNAWAY}"
@@ -106,11 +109,11 @@ class GlmmLikelihood(MarginalLikelihood):
 
     def extras_at(self, point: np.ndarray) -> dict[str, float]:
         """A dispersion whose estimate is negligible stays at zero."""
-        if not self.engine.outcomes.has_dispersion:
+        if not self.engine.response.outcomes.has_dispersion:
             return {}
         is_positive = (
             "dispersion" in self.table.held
-            or self.point[self._first_fixed - 1] * self.engine.regression.weights.sum() > 1e-7
+            or self.point[self._first_fixed - 1] * self.engine.response.regression.weights.sum() > 1e-7
         )
         return {"dispersion": float(point[self._first_fixed - 1]) if is_positive else 0.0}
 
@@ -134,9 +137,9 @@ class GlmmLikelihood(MarginalLikelihood):
 
     def _no_maximum(self) -> str | None:
         """Why the likelihood rises for ever, if it does."""
-        if separation := self.engine.separation():
+        if separation := self.engine.response.separation():
             return f"there is {separation}, so its estimate is infinite; remove it, or use sample()"
-        name = self.engine.pure_factor
+        name = self.engine.response.pure_factor
         if name and any(
             row.is_sd and not row.is_held and row.name.startswith(f"sd_{name}[") for row in self.table.rows
         ):

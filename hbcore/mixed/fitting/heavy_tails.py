@@ -21,8 +21,8 @@ from hbcore._native.families.tilted import integrate, mixing
 from hbcore._native.fitting.mixed_objective import MixedObjective
 from hbcore._native.fitting.reweighted import Reweighted
 from hbcore._native.mme.layout import Layout
-from hbcore.mixed.engines.gaussian import GaussianEngine
-from hbcore.mixed.engines.robust import RobustEngine
+from hbcore.mixed.engines.engine import Engine
+from hbcore.mixed.engines.gaussian import ContinuousRows
 from hbcore.mixed.fitting.em import Em, Law, Sites, Step
 from hbcore.mixed.fitting.estimate import Estimate
 from hbcore.mixed.fitting.gaussian import GaussianLikelihood
@@ -57,17 +57,21 @@ class HeavyTailedLikelihood(MarginalLikelihood):
     precision and a mean, in units of that distribution's scale. Given the sites the model is Gaussian.
     """
 
-    engine: RobustEngine
+    engine: Engine[ContinuousRows]
     method = "em"
 
-    def __init__(self, engine: RobustEngine, options: Fields, table: ParameterTable) -> None:
+    def __init__(self, engine: Engine[ContinuousRows], options: Fields, table: ParameterTable) -> None:
         if (family := engine.family).is_discrete:
             raise ValueError(f"fit() needs Gaussian effects in a {family.name} model; use sample(), or drop effects=")
+        if hasattr(engine.form, "records") or any(tail.is_related for tail in engine.tails):
+            raise ValueError(
+                "fit() needs normal distributions with traits, variance_by or ar1, and on a pedigree; use sample()"
+            )
         if options["quadrature"] not in (None, 1):
             raise ValueError("quadrature is for binary and count families")
         as_choice("the method of a model with heavy tails", options["method"] or "em", ["em", "ml"])
         super().__init__(engine, options, table)
-        self.scale, self.cost = engine.response.scale, engine.form.layout.cost
+        self.scale, self.cost = engine.response.standard.scale, engine.form.layout.cost
         self._laws: list[Law] = []
         self._sites: list[np.ndarray] = []
 
@@ -114,7 +118,7 @@ class HeavyTailedLikelihood(MarginalLikelihood):
     def _take(self, laws: list[Law], point: np.ndarray, sigma: float, is_propagated: bool) -> None:
         self._laws, self.point, self._sigma, self._is_propagated = laws, point, sigma, is_propagated
         is_variational = not is_propagated and bool(np.abs(point).max(initial=0) > 1e-10)  # zero, but for rounding
-        self.is_bound = is_variational or bool(self.engine.tied)
+        self.is_bound = is_variational or bool(self.engine.response.tied)
         how = "expectation propagation" if is_propagated else "EM"
         self.method_in_words = "variational EM" if is_variational else f"maximum likelihood ({how})"
 
@@ -165,7 +169,7 @@ class HeavyTailedLikelihood(MarginalLikelihood):
         return (self._sigma * self.scale) ** 2
 
     def standard_beta(self, solution: np.ndarray) -> np.ndarray:
-        return self.engine.response.origin + self.scale * solution[self.form.fixed_equations]
+        return self.engine.response.standard.origin + self.scale * solution[self.form.fixed_equations]
 
     @cached_property
     def _slopes(self) -> list[float]:
@@ -197,16 +201,16 @@ class HeavyTailedLikelihood(MarginalLikelihood):
         """That of the pseudo-observations."""
         engine, sigma = self.engine, self._sigma
         objective: Any = self.objective()
-        effects, errors = self._solution.copy(), engine.y - objective.predictor(self._solution)
+        effects, errors = self._solution.copy(), engine.response.y - objective.predictor(self._solution)
         for law, slope in zip(self._laws, self._slopes, strict=True):
             if not (group := law.tail.group):
-                errors = sigma * _scores(law) / (slope * engine.root_weights)
+                errors = sigma * _scores(law) / (slope * engine.response.root_weights)
             elif law.tail.dimension == 1:
                 effects[group.equations] = sigma * self._roots[group.index].item() * _scores(law) / slope
             else:
                 effects[group.equations] *= np.repeat(law.inverses, law.tail.dimension) / slope
-        y = engine.response.y + self.scale * (objective.predictor(effects) + errors - engine.y)
-        normal = GaussianEngine(self.form, y)
+        y = engine.response.standard.y + self.scale * (objective.predictor(effects) + errors - engine.response.y)
+        normal = Engine(ContinuousRows(self.form, y))
         # A held scale is not the sd of its pseudo-observations, so only what is held of the normal parts carries over.
         table = normal.parameters(self.table.stated_without([tail.group for tail in engine.tails]))
         return GaussianLikelihood(normal, {"method": "reml", "quadrature": None}, table)
@@ -252,7 +256,9 @@ class HeavyTailedLikelihood(MarginalLikelihood):
         return _LinearisedInformation(estimate, self)
 
     def with_response(self, y: np.ndarray) -> Self:
-        return type(self)(RobustEngine(self.form, y, self.engine.tails), self.options, self.table)
+        return type(self)(
+            self.engine.with_response(ContinuousRows(self.form, y, self.engine.family)), self.options, self.table
+        )
 
     def score(self, other: Self) -> np.ndarray:
         """EM has no gradient to offer."""

@@ -84,7 +84,7 @@ class Propagation:
         if em.table.is_constrained:  # here sigma is in the weights
             stated = em.table.stated_without([None, *(self.form.by_size[f] for f in self._held)])
             table = ParameterTable(self.form, False, [], stated)
-            self._chart = Chart(table, self.objective, self.engine.response.scale)
+            self._chart = Chart(table, self.objective, self.engine.response.standard.scale)
 
     def start(self, step: Step) -> State:
         """From EM's end, but away from a variance of zero, which EM favours."""
@@ -180,12 +180,12 @@ class Propagation:
         stop_if_abandoned()
         engine, objective = self.engine, self.objective
         precisions, means = np.split(sites[0], self.cuts), np.split(sites[1] / sites[0], self.cuts)
-        shift, root_weights = np.zeros(self.form.gram.size), engine.root_weights
+        shift, root_weights = np.zeros(self.form.gram.size), engine.response.root_weights
         for tail, precision, mean in zip(self._tails, precisions, means, strict=True):
             if tail and tail.group:
                 objective.set_levels(tail.group.index, precision, 0.0)
                 shift[tail.group.equations] = np.repeat(mean, tail.dimension)
-        objective.set_rows(precisions[0] * root_weights**2, engine.y - means[0] / root_weights, shift, 0.0)
+        objective.set_rows(precisions[0] * root_weights**2, engine.response.y - means[0] / root_weights, shift, 0.0)
         with self._scales_in_sites():
             point, value, gain = objective.maximise(1e-12 if climb else math.inf, latest.point)
             if not math.isfinite(value):
@@ -198,7 +198,7 @@ class Propagation:
             if tail and (group := tail.group):
                 found, variances = effects[group.equations], blocks[group.index].trace(axis1=1, axis2=2)
             else:
-                found = (engine.y - objective.predictor(effects)) * root_weights
+                found = (engine.response.y - objective.predictor(effects)) * root_weights
                 variances = np.maximum(leverages, 0) * root_weights**2
             if not tail:
                 parts.append(self._normal(found, variances, precision, sum(part.missed for part in parts)))
@@ -254,7 +254,7 @@ class Propagation:
         """For cavities with the means r and the variances v."""
         assert before.law
         tail = before.law.tail
-        blur = np.zeros(tail.n) if tail.group else self.engine.blur
+        blur = np.zeros(tail.n) if tail.group else self.engine.response.blur
         # Newton's steps for beta need several rows within the Laplace law's cusp.
         wider = np.maximum(0.1 * before.scale**2 / tail.n - v, 0) * (tail.kind == Mixing.LAPLACE and not tail.group)
         likelihood = _CavityLikelihood(before, r, v + wider, blur, self.em)

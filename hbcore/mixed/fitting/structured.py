@@ -10,7 +10,8 @@ import numpy as np
 from hbcore._native.fitting.mixed_objective import MixedObjective
 from hbcore._native.fitting.structured_reml import StructuredLikelihood
 from hbcore._native.mme.layout import Layout
-from hbcore.mixed.engines.structured import StructuredEngine
+from hbcore.mixed.engines.engine import Engine
+from hbcore.mixed.engines.structured import StructuredRecords
 from hbcore.mixed.fitting.estimate import Estimate
 from hbcore.mixed.fitting.gaussian import read_method
 from hbcore.mixed.fitting.likelihood import Fields, MarginalLikelihood
@@ -28,12 +29,12 @@ _FLOOR_COST = 0.01
 class StructuredResiduals(MarginalLikelihood):
     """See `StructuredLikelihood` for the layout of a point."""
 
-    engine: StructuredEngine
+    engine: Engine[StructuredRecords]
     form: TraitForm
 
-    def __init__(self, engine: StructuredEngine, options: Fields, table: ParameterTable) -> None:
+    def __init__(self, engine: Engine[StructuredRecords], options: Fields, table: ParameterTable) -> None:
         super().__init__(engine, options, table)
-        form, t = engine.form, len(engine.form.names)
+        form, t = engine.response.form, len(engine.response.form.names)
         self.method, self.method_in_words = read_method(options)
         holds_residuals = any(matrix.held for matrix in table.matrices if not matrix.group)
         self.floor, self._lower, self._is_held_up = _FLOORS[-1 if holds_residuals else 0], np.tri(t, dtype=bool), False
@@ -91,7 +92,7 @@ class StructuredResiduals(MarginalLikelihood):
                 f"{design.response_name} is infinite, or is missing in a whole row or column that the model uses; "
                 "build a new MixedModel to leave rows out"
             )
-        engine = StructuredEngine(replace(design, y=y), self.engine.titles)
+        engine = Engine(StructuredRecords(replace(design, y=y), self.engine.family, self.engine.response.titles))
         return type(self)(engine, self.options, engine.parameters(self.table.stated))
 
     def standard_beta(self, solution: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, compress, pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -75,15 +75,33 @@ class Deviations(NamedTuple):
 class StandardForm:
     """Everything about a model that does not depend on its response."""
 
+    fixed: Any  # `Whitened`, or `SparseFixed`
     trait_names: list[str] | None = None  # if there are several
     residual_groups: list[str] | None = None  # if each has a variance of its own
     residual_units: np.ndarray | None = None  # of each trait, if the residuals' covariance is more than one sigma
     parts: Sequence[tuple["StandardForm", np.ndarray]] = ()  # forms that dropped columns for it, and their columns
     predictors: Mapping[str, "StandardForm"] = {}  # if there are several: that of the fixed effects of each
     feeds: np.ndarray  # and for each fixed effect, the name of its predictor
+    trait_of_fixed: Any = 0  # for each fixed effect in the equations
     solver = "direct"  # the user's choice, if the model can be solved by iteration
+    _recipe: tuple[Any, ...] = ()  # for `rebuild`, if the type and the design are not all
 
     def __init__(self, design: Design) -> None:
+        self._assemble(design)
+
+    def with_fixed(self, design: Design, fixed: Whitened, parts: Sequence[tuple["StandardForm", np.ndarray]]) -> Self:
+        """For a design with further columns. It names them all, but `p` and `fixed` cover those in the equations."""
+        form, cls = object.__new__(type(self)), type(self)
+        vars(form).update({k: v for k, v in vars(self).items() if not isinstance(getattr(cls, k, 0), cached_property)})
+        form.parts, form._recipe = parts, (self.with_fixed, design, fixed, parts)
+        form._assemble(design, fixed)
+        return form
+
+    def _label(self, columns: list[str]) -> list[str]:
+        """The names of their coefficients."""
+        return columns
+
+    def _assemble(self, design: Design, fixed: Whitened | None = None) -> None:
         self.design = design
         self.known_scale = "known_se" in design.row_values
         self._weigh_rows()
@@ -98,7 +116,7 @@ class StandardForm:
         self.has_intercept = "Intercept" in design.fixed_terms and (
             not design.held or math.isnan(design.held.values[0])
         )
-        self.fixed, names = self._whiten_fixed()
+        self.fixed, names = (fixed, self._label(design.fixed_names)) if fixed else self._whiten_fixed()
         self.p, self.log_fixed_scale = self.fixed.to_user.shape[0], self.fixed.log_scale
         self.flat = self.fixed.flat or getattr(
             design, "flat", ()
@@ -131,7 +149,7 @@ class StandardForm:
         self.gram.freeze()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return rebuild, (type(self), self.design), {"solver": self.solver}
+        return rebuild, self._recipe or (type(self), self.design), {"solver": self.solver}
 
     def _weigh_rows(self) -> None:
         design = self.design
@@ -273,8 +291,15 @@ class StandardForm:
             raise ValueError(f"the fixed effects reproduce {name} exactly, so no variance can be estimated")
         return Response(y, origin, scale, right_side / scale, squares / scale**2)
 
+    @property
+    def offset(self) -> Any:
+        return 0.0 if self.design.offset is None else self.design.offset
+
+    def standard_values(self, response: Response) -> np.ndarray:
+        return (response.y - self.offset - self.fixed.predict(response.origin)) / response.scale
+
     def deviations(self, response: Response) -> Deviations:
-        y = response.y if self.design.offset is None else response.y - self.design.offset
+        y = response.y - self.offset
         centre = float(y.mean()) if self.constant is not None else 0.0
         y = y - centre
         return Deviations(centre, y @ y / self.n, math.sqrt(self.mean_weight * self.weighted(y) @ y / self.n))

@@ -19,6 +19,7 @@ from hbcore._native.mme.pieces import Pieces
 from hbcore._runtime import require_memory
 from hbcore.formula import Design, GroupingFactor
 from hbcore.mixed.equations.whitening import Whitened
+from hbcore.mixed.form.outliers import blur_ties, resistant_response
 from hbcore.mixed.form.records import Records
 from hbcore.mixed.form.related import RelatedFactor
 from hbcore.mixed.form.standard import MOST_PARAMETERS, Group, Response, StandardForm
@@ -34,9 +35,13 @@ class Trait(NamedTuple):
 
 
 class TraitForm(StandardForm):
-    """`n` counts the observed values, and `gram` holds the cross-products at R = I. Each `to_user` has the scales."""
+    """`n` counts the observed values, and `gram` holds the cross-products at R = I. Each `to_user` has the scales.
 
-    def __init__(self, design: Design) -> None:
+    A `resistant` one is for heavy-tailed errors: `blur` is then the variance of each standard value's rounding.
+    """
+
+    def __init__(self, design: Design, resistant: bool = False) -> None:
+        self.resistant, self._recipe = resistant, (type(self), design, resistant)
         self.names, t = design.response_names, len(design.response_names)
         if t > MOST_TRAITS:
             raise ValueError(f"the response has {t:,} traits, and the limit is {MOST_TRAITS}")
@@ -51,19 +56,29 @@ class TraitForm(StandardForm):
             )
         require_memory(16 * t * design.X.size, "the fixed effects of each trait", "use fewer traits or fixed effects")
         self._kept = [slice(None) if seen.all() else np.flatnonzero(seen) for seen in self.observed.T]
-        self.traits = [_regression(design, *each) for each in zip(self.names, y.T, self._kept, strict=True)]
+        self.traits = [_regression(design, resistant, *each) for each in zip(self.names, y.T, self._kept, strict=True)]
         columns = np.arange(t * design.X.shape[1]).reshape(t, -1)
         self.parts = [(trait.form, own) for trait, own in zip(self.traits, columns, strict=True)]
         self.scales = np.array([trait.response.scale for trait in self.traits])
         self._narrow = {factor.name: factor for factor in design.factors}
         self.places = {factor.name: self._places(factor) for factor in design.factors}
-        super().__init__(replace(design, factors=list(map(self._widen_factor, design.factors))))
-        self.design, self.n = design, self.records.n_values
+        self._assemble(design)
+        self.blur, self.tied = np.zeros(y.shape), list[str]()
+        for a, trait in enumerate(self.traits if resistant else []):
+            self.blur[self._kept[a], a], tied = blur_ties(*trait, has_pole=False)
+            self.tied += [f"{self.names[a]} = {value}" for value in tied]
         # Of a standard residual of one, in a row of weight one.
         self.residual_units: np.ndarray = self.scales * self.mean_weight**0.5
         self.log_jacobian = -self.observed.sum(axis=0) @ np.log(self.scales)
         if self.weights is not None:
             self.log_jacobian += np.log(self.weights) @ self.observed.sum(axis=1) / 2
+
+    def _assemble(self, design: Design, fixed: Whitened | None = None) -> None:
+        if fixed:  # each trait has as many further columns
+            t, further = len(self.names), len(fixed.to_user) - self.p
+            self.trait_of_fixed = np.r_[self.trait_of_fixed, np.arange(t).repeat(further // t)]
+        super()._assemble(replace(design, factors=list(map(self._widen_factor, design.factors))), fixed)
+        self.design, self.n = design, self.records.n_values
 
     @cached_property
     def boosts(self) -> np.ndarray:
@@ -108,13 +123,12 @@ class TraitForm(StandardForm):
     def _whiten_fixed(self) -> tuple[Whitened, list[str]]:
         parts = [trait.form.fixed for trait in self.traits]
         ends = list(accumulate((len(part.to_user) for part in parts), initial=0))
-        self._fixed_traits = np.repeat(np.arange(len(parts)), np.diff(ends))
+        self.trait_of_fixed = np.repeat(np.arange(len(parts)), np.diff(ends))
         columns, self.y = np.zeros((len(self.observed), ends[-1])), np.zeros(self.observed.shape)
         for a, (trait, kept, boost) in enumerate(zip(self.traits, self._kept, self.boosts, strict=True)):
             columns[kept, ends[a] : ends[a + 1]] = boost * parts[a].columns
-            offset = 0 if trait.form.design.offset is None else trait.form.design.offset
-            self.y[kept, a] = (trait.response.y - offset - parts[a].columns @ trait.response.origin) / self.scales[a]
-        to_user = block_diag(*(part.to_user for part in parts)) * (self.scales * self.boosts)[self._fixed_traits]
+            self.y[kept, a] = trait.form.standard_values(trait.response)
+        to_user = block_diag(*(part.to_user for part in parts)) * (self.scales * self.boosts)[self.trait_of_fixed]
         kept_columns = np.concatenate([part.kept for part in parts])
         return Whitened(columns, to_user, kept_columns), self._label(self.design.fixed_names)
 
@@ -155,8 +169,7 @@ class TraitForm(StandardForm):
 
     def _cross_products(self, relations: list) -> Gram:
         factors = [group.factor for group in self.by_size]
-        mapped = isinstance(self.rows, MappedRows)
-        if mapped and self.records.serial:
+        if isinstance(self.rows, MappedRows) and self.records.serial:
             raise ValueError(
                 "ar1 cannot go with correlated maternal effects or a relation given by a dense covariance; "
                 "give that relation as a precision, and each column a key of its own"
@@ -164,14 +177,18 @@ class TraitForm(StandardForm):
         patterns = self.records.patterns(self.rows, [factor.codes for factor in factors])
         shapes = [(factor.n_levels, len(factor.columns)) for factor in factors] + [(1, self.p)]
         gram = Gram(shapes, self.records.n_values, patterns, relations)
-        traits = [np.tile(self.trait_of_column(factor.name), factor.n_levels) for factor in factors]
-        scales = np.sqrt(self.weighted(np.ones(len(self.y))))
-        kind = MappedPieces if mapped else Pieces
-        self.pieces = kind(self.rows, gram, self.records, self.y, scales, np.hstack([*traits, self._fixed_traits]))
+        self.pieces = self.new_pieces(gram)
         return gram
 
+    def new_pieces(self, gram: Gram) -> Pieces:
+        """With a y of their own. They set the Gram's values to those at R = I."""
+        traits = [np.tile(self.trait_of_column(g.factor.name), g.factor.n_levels) for g in self.by_size]
+        scales = np.sqrt(self.weighted(np.ones(len(self.y))))
+        kind = MappedPieces if isinstance(self.rows, MappedRows) else Pieces
+        return kind(self.rows, gram, self.records, self.y.copy(), scales, np.hstack([*traits, self.trait_of_fixed]))
 
-def _regression(design: Design, name: str, y: np.ndarray, kept: slice | np.ndarray) -> Trait:
+
+def _regression(design: Design, resistant: bool, name: str, y: np.ndarray, kept: slice | np.ndarray) -> Trait:
     own = replace(
         design,
         response_name=name,
@@ -183,4 +200,4 @@ def _regression(design: Design, name: str, y: np.ndarray, kept: slice | np.ndarr
         rows=np.arange(len(y))[kept] if design.rows is None else design.rows[kept],
     )
     form = StandardForm(own)
-    return Trait(form, form.standardise(own.y))
+    return Trait(form, resistant_response(form, own.y) if resistant else form.standardise(own.y))

@@ -1,7 +1,7 @@
 """The priors of a model with several traits or structured residuals. Defaults scale with each trait."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from scipy.linalg import block_diag
@@ -13,19 +13,23 @@ from hbcore.mixed.form.standard import Group
 from hbcore.mixed.form.traits import TraitForm
 from hbcore.mixed.priors.stated import SCALES, Columns, Priors, Units, gaussian_units, standardised_to_user
 
+if TYPE_CHECKING:
+    from hbcore.mixed.priors.tails import Tail
+
 
 class StructuredPriors(Priors):
     """Adds `residuals`, for each group, and `phi`: its law, its bounds, and the lag in least gaps that it refers to."""
 
     _form: TraitForm
 
-    def __init__(self, form: TraitForm, units: Units, stated: Mapping[str, Any] | None) -> None:
-        self._by_trait = [gaussian_units(trait.form, trait.response) for trait in form.traits]
+    def __init__(
+        self, form: TraitForm, units: Units, stated: Mapping[str, Any] | None, tails: Sequence["Tail"]
+    ) -> None:
+        self._by_trait = [gaussian_units(*trait, form.resistant) for trait in form.traits]
         stated = as_priors(stated)
         if (scales := stated.pop(SCALES, None)) is not None:
             self._by_trait = [own.with_scales(each) for own, each in zip(self._by_trait, scales, strict=True)]
-        self._spreads = np.array([own.spread for own in self._by_trait])
-        super().__init__(form, units, stated)
+        super().__init__(form, units, stated, tails)
         self.residuals = self._residuals()
         self.phi = self._phi() if form.records.serial else None
 
@@ -34,6 +38,10 @@ class StructuredPriors(Priors):
             Priors(trait.form, own, None).scales()[0]
             for trait, own in zip(self._form.traits, self._by_trait, strict=True)
         ]
+
+    @property
+    def spreads(self) -> np.ndarray:
+        return np.array([own.spread for own in self._by_trait])
 
     def _own_names(self) -> list[str]:
         form = self._form
@@ -61,7 +69,7 @@ class StructuredPriors(Priors):
 
     def _sizes(self, group: Group) -> tuple[Any, Any]:
         form, traits = self._form, self._form.trait_of_column(group.factor.name)
-        spreads = self._spreads[traits] if form.trait_names else float(self._spreads[0])
+        spreads = self.spreads[traits] if form.trait_names else float(self.spreads[0])
         return spreads, form.scales[traits]
 
     def _residuals(self) -> list[TermPrior]:

@@ -1,10 +1,10 @@
 """A mixed model's priors: the user's, the defaults for the rest, and both in the standard form's coordinates."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from scipy.linalg import solve_triangular
@@ -13,8 +13,12 @@ from hbcore._checks import as_real, hint, listing
 from hbcore.distributions import LKJ, HalfStudentT, InverseWishart, MultivariateNormal, Normal
 from hbcore.distributions.base import Continuous, Distribution
 from hbcore.distributions.priors import TermPrior, as_priors, check_names, sd_or_variance
+from hbcore.mixed.form.outliers import resistant_spread
 from hbcore.mixed.form.related import relation_scale
 from hbcore.mixed.form.standard import Group, Response, StandardForm, starts_with_intercept
+
+if TYPE_CHECKING:
+    from hbcore.mixed.priors.tails import Tail
 
 # The default half-t law of a standard deviation; its scale is in units of the spread.
 SD_SCALE = 2.5
@@ -57,8 +61,8 @@ class Units:
         return replace(self, **values, mean_width=None, separated=None)
 
 
-def gaussian_units(form: StandardForm, response: Response) -> Units:
-    """A row with almost no weight may be far out, and must not widen the spread."""
+def gaussian_units(form: StandardForm, response: Response, resistant: bool = False) -> Units:
+    """A row with almost no weight may be far out, and must not widen the spread; nor any outlier, if `resistant`."""
     centre, variance, _ = form.deviations(response)
     explained = response.origin
     if form.constant is not None:
@@ -71,7 +75,9 @@ def gaussian_units(form: StandardForm, response: Response) -> Units:
     else:
         known, sigma = 0.0, Scalar("sigma", None, response.scale * math.sqrt(form.mean_weight), 0.7, "sigma2")
     width, row_sd = _FIXED_SCALE * math.sqrt(variance + known), math.sqrt(form.mean_weight * weighted)
-    return Units(centre, math.sqrt(typical + known), width, response.origin, response.scale, sigma, row_sd)
+    spread = math.sqrt(typical + known)
+    share = min(resistant_spread(form, response) / spread, 1) if resistant else 1
+    return Units(centre, share * spread, width, response.origin, response.scale, sigma, share * row_sd)
 
 
 class Columns(NamedTuple):
@@ -89,21 +95,30 @@ class Columns(NamedTuple):
 
 
 class Priors:
-    """`descriptions` says in words what each prior is."""
+    """`descriptions` says in words what each prior is. `tails` has the prior and the start of their parameters."""
 
     held: Mapping[str, float] = {}  # the scalars that are given
 
-    def __init__(self, form: StandardForm, units: Units, stated: Mapping[str, Any] | None) -> None:
+    def __init__(
+        self, form: StandardForm, units: Units, stated: Mapping[str, Any] | None, tails: Sequence["Tail"] = ()
+    ) -> None:
         self._form = form
         self._stated = as_priors(stated)
         scales = self._stated.pop(SCALES, None)
         self.units = units if scales is None else units.with_scales(scales[0])
-        self._check_names()
+        self._check_names([name for tail in tails for name in tail.names])
         self.descriptions: dict[str, str] = {}
         self.fixed_precision, self.fixed_side = self._fixed()
         self.scalar = None if units.scalar is None else self._scalar(units.scalar)
         by_group = {group: self._covariances(self._columns(group)) for group in form.groups}
         self.terms = [by_group[group] for group in form.by_size]
+        self.tails = {name: prior for tail in tails for name, prior in tail.priors(self._stated).items()}
+        self.descriptions |= {name: prior.description for name, prior in self.tails.items()}
+
+    @property
+    def spreads(self) -> np.ndarray:
+        """Of each trait."""
+        return np.array([self.units.spread])
 
     def scales(self) -> list[dict[str, float]]:
         """What the defaults scale with, as `SCALES` states it."""
@@ -114,8 +129,8 @@ class Priors:
         scalar = self.units.scalar
         return [] if scalar is None else [*filter(None, [scalar.name, scalar.square_name])]
 
-    def _check_names(self) -> None:
-        known = ["beta", *self._own_names()]
+    def _check_names(self, others: list[str]) -> None:
+        known = ["beta", *self._own_names(), *others]
         known += [f"{kind}_{group.factor.name}" for group in self._form.groups for kind in ("sd", "var", "corr")]
         check_names(self._stated, known)
 

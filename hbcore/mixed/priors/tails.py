@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +13,6 @@ from hbcore.distributions import Gamma, LogNormal, Normal
 from hbcore.distributions.base import Continuous
 from hbcore.mixed.form.related import RelatedFactor
 from hbcore.mixed.form.standard import Group, StandardForm, starts_with_intercept
-from hbcore.mixed.priors.stated import Priors, Units
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,12 @@ class Parameter:
     least: float
     start: float
     default: Continuous
+
+
+class TailPrior(NamedTuple):
+    distribution: Continuous
+    start: float
+    description: str
 
 
 _DF = Parameter("df", 1.0, 5.0, Gamma(2.0, 0.1))  # above one, so that the law has a mean
@@ -42,21 +48,85 @@ class Tail:
         self.law, self.group, self.owner = law, group, None if group is None else group.factor.name
         self.title, self.kind, self.parameters = _LAWS[law]
         self.skewed = _SKEW in self.parameters
-        self.n, self.dimension = (form.n, 1) if group is None else (group.factor.n_levels, len(group.factor.columns))
+        self.n, self.dimension = len(form.design.y), len(form.trait_names or [None])
+        if group:
+            self.n, self.dimension = group.factor.n_levels, len(group.factor.columns)
         self.names = [each.name + (f"_{self.owner}" if group else "") for each in self.parameters]
-        self.contrasts = None
-        self.ones = None  # for a skewed law: the items that add one to every row, if the fixed effects can as well
-        if self.skewed and form.constant is not None:
+        self.is_related = group is not None and isinstance(group.factor, RelatedFactor)
+        self._check(form)
+        # For a skewed distribution: the fixed effects, and the items, that add one to every row, if both can.
+        self.constant, self.ones = form.constant if self.skewed else None, None
+        if self.constant is not None:
             if group is None:
                 self.ones = np.sqrt(form.weighted(np.ones(form.n)))
             elif starts_with_intercept(group.factor, group.terms[0]):
                 self.ones = np.ones(self.n)
 
+    def _check(self, form: StandardForm) -> None:
+        factor, symmetric = self.group and self.group.factor, "use 'student_t' or 'laplace'"
+        if factor is None and self.skewed and hasattr(form, "records"):
+            raise ValueError(f"skewed errors need one trait, without variance_by or ar1; {symmetric}")
+        if factor and self.skewed and self.dimension > 1:
+            raise ValueError(
+                f"a skewed distribution is for a factor with one effect a level, and {self.owner} has "
+                f"{listing(factor.columns)}; {symmetric}"
+            )
+        if isinstance(factor, RelatedFactor):
+            if not hasattr(factor.structure.relation, "_mendelian"):
+                raise ValueError(
+                    f"the levels of {self.owner} are related by a matrix, which does not say which of their "
+                    "combinations are independent, so their effects must be Gaussian; or give a pedigree"
+                )
+            if self.skewed:
+                raise ValueError(f"the Mendelian sampling terms of {self.owner} must be symmetric; {symmetric}")
+
+    @cached_property
+    def contrasts(self) -> tuple[Any, np.ndarray] | None:
+        """For a pedigree: the root B of the precision B'B, whose rows give the Mendelian sampling terms; and where the
+        precision holds the product of each pair of entries in a row of B.
+        """
+        if not (self.group and isinstance(factor := self.group.factor, RelatedFactor)):
+            return None
+        root, precision = factor.structure.root, factor.structure.precision
+        counts, columns = np.diff(root.indptr), root.indices.astype(np.int64)
+        rows = np.arange(self.n).repeat(counts**2)
+        left, right = np.divmod(np.arange(len(rows)) - (np.cumsum(counts**2) - counts**2)[rows], counts[rows])
+        wanted = columns[root.indptr[rows] + left] * self.n + columns[root.indptr[rows] + right]
+        keys = np.arange(self.n).repeat(np.diff(precision.indptr)) * self.n + precision.indices
+        order = keys.argsort()
+        return root, order[keys[order].searchsorted(wanted)]
+
+    def own_precision(self) -> Any:
+        """Among the levels, as a Gram takes it, for local scales to change."""
+        if self.group and isinstance(factor := self.group.factor, RelatedFactor):
+            return factor.structure.precision.copy(), factor.structure.log_determinant
+        return np.ones(self.n)
+
+    def priors(self, stated: Mapping[str, Any]) -> dict[str, TailPrior]:
+        found = {}
+        for name, parameter in zip(self.names, self.parameters, strict=True):
+            prior, start = stated.get(name, parameter.default), parameter.start
+            if not isinstance(prior, Continuous) or prior.batch_shape:
+                raise TypeError(f"the prior of {name} must be one continuous distribution, not {prior!r}")
+            if name in stated:
+                if not (mass := prior.sf(parameter.least)) > 1e-12:
+                    raise ValueError(
+                        f"the prior of {name} must allow values above {parameter.least:g}, unlike {prior!r}"
+                    )
+                start = float(np.clip(start, *prior.isf(mass * np.array([0.9, 0.1]))))
+            is_cut = prior.support()[0] < parameter.least
+            found[name] = TailPrior(prior, start, repr(prior) + f", above {parameter.least:g}" * int(is_cut))
+        return found
+
     def mixture(self, n: int | None = None) -> Mixture:
         return Mixture(self.kind, n or self.n, self.dimension)
 
     def describe(self) -> str:
-        subject = "Errors" if self.group is None else f"Effects of {self.owner}"
+        subject = (
+            f"{'Mendelian sampling terms' if self.is_related else 'Effects'} of {self.owner}"
+            if self.group
+            else "Errors"
+        )
         scale = "" if self.kind == Mixing.LAPLACE else "; their Std.Dev. is a scale, below the law's own sd"
         return f"{subject} are {self.title} with mean zero{scale}."
 
@@ -108,16 +178,47 @@ class Tail:
             return -np.sqrt(2) * np.abs(z) - np.log(2) / 2
         return np.asarray(GH(*self._mixing(values), mu=-values[1], beta=values[1]).logpdf(z))
 
-    def log_kernel(self, values: Sequence[np.ndarray], z: np.ndarray) -> np.ndarray:
-        """The log-density up to a constant, of items whose columns are the last axis of z."""
+    def log_spherical(self, values: Sequence[np.ndarray], squares: np.ndarray, k: Any) -> np.ndarray:
+        """The log-density of a symmetric distribution of unit scale in k dimensions, at this squared length."""
+        from scipy.special import gammaln
+
         from hbcore.distributions import log_kv
 
-        if (k := self.dimension) == 1:
-            return self.log_density(values, z[..., 0])
-        squares = np.square(z).sum(axis=-1)
         if self.kind == Mixing.STUDENT_T:
-            return -(values[0] + k) / 2 * np.log1p(squares / values[0])
-        return (2 - k) / 4 * np.log(squares) + log_kv(1 - k / 2, np.sqrt(2 * squares))
+            (df,) = values
+            peak = gammaln((df + k) / 2) - gammaln(df / 2) - k / 2 * np.log(np.pi * df)
+            return peak - (df + k) / 2 * np.log1p(squares / df)
+        squares = np.maximum(squares, 1e-300)
+        bessel = log_kv(1 - k / 2, np.sqrt(2 * squares))
+        return np.log(2) - k / 2 * np.log(2 * np.pi) + (2 - k) / 4 * np.log(squares / 2) + bessel
+
+    def log_kernel(self, values: Sequence[np.ndarray], z: np.ndarray) -> np.ndarray:
+        """The log-density of items whose columns are the last axis of z."""
+        if self.dimension == 1:
+            return self.log_density(values, z[..., 0])
+        return self.log_spherical(values, np.square(z).sum(axis=-1), self.dimension)
+
+    def log_of_sum(self, values: Sequence[np.ndarray], squares: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        """The log-density of sqrt(a) x + sqrt(b) y for two symmetric items. Arrays are shaped (draw, row)."""
+        k, low, high = self.dimension, np.maximum(np.minimum(a, b), 1e-12), np.maximum(a, b)
+
+        def scaled(values: Sequence[np.ndarray], variance: np.ndarray) -> np.ndarray:
+            return self.log_spherical(values, squares / variance, k) - k / 2 * np.log(variance)
+
+        if self.kind == Mixing.LAPLACE:  # partial fractions of the characteristic function
+            low, wider = np.minimum(low, high * (1 - 1e-6)), scaled((), high)
+            return wider + np.log((high - low * np.exp(scaled((), low) - wider)) / (high - low))
+        # Given the share s of the two chi-squares that belongs to x, which is Beta(df / 2, df / 2), the sum is t
+        # on 2 df. The trapezium rule in logit(s) must reach the shares at which either item alone explains the sum.
+        (df,) = values
+        reach = np.log1p((squares / (df * high)).max(axis=1, keepdims=True)) + 20 / np.sqrt(df)
+        count = int(np.ceil(reach * np.sqrt(df + 4) / 2.6).max())
+        total, mass = np.full(squares.shape, -np.inf), np.full(reach.shape, -np.inf)
+        for logit in np.linspace(-reach, reach, 2 * count + 1):
+            weight = -df * np.logaddexp(logit / 2, -logit / 2)
+            variance = (low * (1 + np.exp(logit)) + high * (1 + np.exp(-logit))) / 2
+            total, mass = np.logaddexp(total, weight + scaled([2 * df], variance)), np.logaddexp(mass, weight)
+        return total - mass
 
     def mode(self, values: Sequence[np.ndarray]) -> float:
         """Of one such law. A skewed one's lies between -skew and its mean."""
@@ -147,43 +248,4 @@ def read_tails(form: StandardForm, family: str, effects: Mapping[str, str] | Non
         if as_choice(f"the law of {name}", law, ["gaussian", *_LAWS]) == "gaussian":
             continue
         tails.append(Tail(law, form, groups[name]))
-        if isinstance(groups[name].factor, RelatedFactor):
-            raise ValueError(f"the levels of {name} are related, so their effects must be Gaussian")
-        if tails[-1].skewed and tails[-1].dimension > 1:
-            raise ValueError(
-                f"a skewed law is for a factor with one effect a level, and {name} has "
-                f"{listing(groups[name].factor.columns)}; use 'student_t' or 'laplace'"
-            )
     return tails
-
-
-def describe_tails(tails: Sequence[Tail], identity_link: bool) -> list[str]:
-    what = "the mean" if identity_link else "the mean linear predictor"
-    centre = ", not the median or mode." if any(tail.skewed for tail in tails) else "."
-    return [*(tail.describe() for tail in tails), f"The intercept and the other fixed effects describe {what}{centre}"]
-
-
-class TailPriors(Priors):
-    """`laws` and `starts` hold the tails' parameters by name."""
-
-    def __init__(
-        self, form: StandardForm, units: Units, stated: Mapping[str, Any] | None, tails: Sequence[Tail]
-    ) -> None:
-        self._parameters = {name: each for t in tails for name, each in zip(t.names, t.parameters, strict=True)}
-        super().__init__(form, units, stated)
-        self.laws: dict[str, Continuous] = {}
-        self.starts: dict[str, float] = {}
-        for name, parameter in self._parameters.items():
-            law = self.laws[name] = self._stated.get(name, parameter.default)
-            if not isinstance(law, Continuous) or law.batch_shape:
-                raise TypeError(f"the prior of {name} must be one continuous law, not {law!r}")
-            cut = law.support()[0] < parameter.least
-            self.descriptions[name] = f"{law!r}, above {parameter.least:g}" if cut else repr(law)
-            self.starts[name] = parameter.start
-            if name in self._stated:
-                if not (mass := law.sf(parameter.least)) > 1e-12:
-                    raise ValueError(f"the prior of {name} must allow values above {parameter.least:g}, unlike {law!r}")
-                self.starts[name] = float(np.clip(parameter.start, *law.isf(mass * np.array([0.9, 0.1]))))
-
-    def _own_names(self) -> list[str]:
-        return [*super()._own_names(), *self._parameters]

@@ -1,0 +1,94 @@
+"""Every option of `sample` with every other, on a tiny design."""
+
+import itertools
+import pickle
+
+import numpy as np
+import pytest
+
+import hbcore as hb
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+OPTIONS = {
+    "family": ["gaussian", "student_t", "nig", "poisson"],
+    "related": [False, True],
+    "effects": [None, "student_t", "nig"],
+    "shrunk": [False, True],
+    "traits": [False, True],
+    "variance_by": [None, "half"],
+    "ar1": [None, ("time", "g")],
+    "solver": ["auto", "iterative"],
+}
+PEDIGREE = hb.Pedigree(list("abcdefgh"), [None, None, None, *"aaadd"], [None, None, None, *"bbcee"])
+
+
+def tiny_data():
+    generator, n = np.random.default_rng(0), 32
+    data = {"g": np.repeat(list("abcdefgh"), 4), "time": np.tile(np.arange(4), 8), "half": np.arange(n) // 16}
+    data |= {name: generator.normal(size=n) for name in ("x", "z", "y", "w")}
+    return data | {"count": generator.poisson(3, n)}
+
+
+def tiny_model(family, related, effects, shrunk, traits, **others):
+    first = "count" if family == "poisson" else "y"
+    return hb.MixedModel(
+        f"{f'cbind({first}, w)' if traits else first} ~ x + z + (1 | g)",
+        tiny_data(),
+        family=family,
+        relations={"g": PEDIGREE} if related else None,
+        effects=effects and {"g": effects},
+        priors={"beta": hb.Horseshoe()} if shrunk else None,
+        **others,
+    )
+
+
+def refusals(family, related, effects, traits, variance_by, ar1, solver, **_):
+    """The rows of the table in docs/limits.md, each with words of its error."""
+    rules = {
+        "are for a continuous response": family == "poisson" and (variance_by or ar1),
+        "cbind": family == "poisson" and traits,
+        "skewed errors need one trait": family == "nig" and (traits or variance_by or ar1),
+        "one effect a level": effects == "nig" and traits,
+        "must be symmetric": effects == "nig" and related,
+        "only for a continuous response": family == "poisson" and solver == "iterative",
+    }
+    return [words for words, applies in rules.items() if applies]
+
+
+def product(**fixed):
+    cases = [dict(zip(OPTIONS, values, strict=True)) for values in itertools.product(*OPTIONS.values())]
+    return [case for case in cases if all(case[name] == value for name, value in fixed.items())]
+
+
+def check(case, path, thoroughly):
+    if reasons := refusals(**case):
+        with pytest.raises(ValueError, match="|".join(reasons)):
+            tiny_model(**case).sample(2, warmup=2, chains=1)
+        return
+    model, options = tiny_model(**case), {"warmup": 4, "chains": 1, "rng": 1}
+    whole, first = model.sample(6, **options), model.sample(3, **options)
+    if thoroughly:
+        first.save(path)
+        first = pickle.loads(pickle.dumps(hb.load(path)))
+        assert np.isfinite(whole.log_likelihood()).all()
+        assert np.isfinite(whole.simulate(2, groups="new", rng=0)).all()
+        assert np.isfinite(whole.predict(tiny_data())).all() or case["family"] == "poisson"
+    extended = first.extend(3)
+    assert whole.solver == ("iterative" if case["solver"] == "iterative" else "direct")
+    for name in whole:
+        assert np.isfinite(whole[name]).all()
+        np.testing.assert_array_equal(extended[name], whole[name], f"{name} of {case}")
+
+
+@pytest.mark.parametrize("family", OPTIONS["family"])
+def test_every_combination_samples_and_extends_or_is_refused(family, tmp_path):
+    for number, case in enumerate(product(family=family)):
+        check(case, tmp_path / "post.hb", thoroughly=number % 7 == 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", OPTIONS["family"])
+def test_every_combination_is_saved_and_predicts(family, tmp_path):
+    for case in product(family=family):
+        check(case, tmp_path / "post.hb", thoroughly=True)
