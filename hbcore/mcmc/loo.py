@@ -112,7 +112,9 @@ def _smooth(tails: np.ndarray, cutoffs: np.ndarray) -> np.ndarray:
     quantiles = np.exp(cutoffs) + scales * np.expm1(-shapes * np.log(above)) / shapes
     is_fitted = (counts >= _SHORTEST_TAIL) & np.isfinite(shapes)
     np.copyto(tails, np.minimum(np.log(quantiles), 0), where=is_fitted & (excess > 0))
-    return np.where(is_fitted, shapes, np.where(cutoffs > -1e-8, 0, np.inf))[:, 0]  # a flat tail is harmless
+    shapes = np.where(is_fitted, shapes, np.inf)
+    # A tail that is flat to 1% is harmless, and its shape may be only that of a quadrature's errors.
+    return np.where((cutoffs > -0.01) & (shapes > 0.5), 0, shapes)[:, 0]
 
 
 def compare_by_loo(results: Mapping[str, Any]) -> "pd.DataFrame":
