@@ -7,7 +7,7 @@ import hbcore as hb
 from bench.case import OURS, Case, Inputs, Job
 from bench.problems import REAL
 from bench.suites.iterative import animal_model
-from hbcore._native.linalg.pcg import Conjugate
+from hbcore._native.linalg.pcg import Pcg
 from hbcore._native.mme.iterative import TOLERANCE
 from hbcore._native.mme.solver import Solver
 from hbcore._runtime import single_blas_thread
@@ -57,7 +57,7 @@ def gradients(_, limit, n_animals=1_000_000):
     """A step passes twice over the active rows: 20 bytes an entry, and 68 a row."""
     y, X, Z, G_inv, _ = animal_model(n_animals)
     lower = hb.henderson(y, X, Z, G_inv=G_inv, R=1)._lower
-    system, side = Conjugate(lower), np.random.default_rng(1).normal(size=lower.shape[0])
+    system, side = Pcg(lower), np.random.default_rng(1).normal(size=lower.shape[0])
     system.factor()
     system.solve(side, TOLERANCE)
     n_bytes = 2.0 * system.most_steps * (20 * int(lower.indptr[system.n_active]) + 68 * system.n_active)

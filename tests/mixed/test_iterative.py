@@ -12,7 +12,7 @@ from scipy import sparse
 
 import hbcore as hb
 from hbcore._native.linalg.normal_matrix import lower_triangle
-from hbcore._native.linalg.pcg import Conjugate
+from hbcore._native.linalg.pcg import Pcg
 from tests.mixed.test_sample import EXACT
 from tests.oracles.calibration import assert_means
 from tests.oracles.lme4 import CASES, load
@@ -48,7 +48,7 @@ def test_the_kernels_match_dense_algebra(seed):
     dense = (0.01 * np.eye(n) + design.T @ (weights[:, None] * design.toarray()))[np.ix_(order, order)]
     lower = lower_triangle([(sparse.eye_array(n, format="csr"), 0, 0, 0.01)], order, design, weights)
     assert_allclose(lower.toarray(), np.tril(dense), atol=1e-12)
-    system, sides = Conjugate(lower), generator.normal(size=(n, 8))
+    system, sides = Pcg(lower), generator.normal(size=(n, 8))
     assert system.factor()
     assert_allclose(system.solve(sides, 1e-13), np.linalg.solve(dense, sides), rtol=1e-6, atol=1e-8)
 

@@ -112,7 +112,7 @@ cdef Py_ssize_t gather_row(const Sum* total, Py_ssize_t i, Row* row) noexcept no
 
 
 def lower_triangle(list parts not None, order, design=None, weights=None):
-    """Of M + W' diag(weights) W, with row and column order[i] in place i, as `Conjugate` takes it. Zeros are kept.
+    """Of M + W' diag(weights) W, with row and column order[i] in place i, as `Pcg` takes it. Zeros are kept.
 
     M is the sum of the `parts`, each (a CSR array, its first row, its first column, a scale). Only those entries
     are read that the order leaves on or below the diagonal. The `design` W is a CSR array too.

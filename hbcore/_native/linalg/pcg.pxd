@@ -1,10 +1,10 @@
 from hbcore._native.base.arena cimport Arena
 
 cdef enum:
-    LANES = 8  # right sides solved at once: a cache line for each equation
+    LANES = 8  # right-hand sides solved at once: a cache line for each equation
 
 
-cdef class Conjugate:
+cdef class Pcg:
     cdef Arena arena
     cdef readonly Py_ssize_t size
     cdef readonly Py_ssize_t most_steps  # of any solve so far
@@ -17,7 +17,7 @@ cdef class Conjugate:
     cdef double* reduced          # the active rows' values after that
     cdef double* root             # U', with the reciprocals of its diagonal
     cdef double log_determinant   # of U U'
-    cdef double* side             # this and the next four are indexed [equation][lane]
+    cdef double* rhs             # this and the next four are indexed [equation][lane]
     cdef double* solution
     cdef double* direction
     cdef double* heading          # U' times the direction

@@ -1,4 +1,4 @@
-"""Conjugate gradients for a sparse positive definite matrix C, on one right side or on LANES at once.
+"""Conjugate gradients for a sparse positive definite matrix C, on one right-hand side or on LANES at once.
 
 The preconditioner U U' is the Cholesky factorisation without fill, made from the last row to the first. It absorbs a
 block-diagonal factor at the end exactly, and is exact for nested factors, and for the inverse of a pedigree's A when
@@ -39,7 +39,7 @@ cdef inline void add_lanes(double scale, const double* x, Py_ssize_t i, double* 
         axpy(scale, own, out + j * LANES, LANES)
 
 
-cdef cloned_void gather(Conjugate self, const double* values, Py_ssize_t i, Py_ssize_t lanes, double scale,
+cdef cloned_void gather(Pcg self, const double* values, Py_ssize_t i, Py_ssize_t lanes, double scale,
                         const double* x, double* out) noexcept nogil:
     """Add scale times row i, less its diagonal, times x to out's row i."""
     cdef Py_ssize_t e
@@ -47,7 +47,7 @@ cdef cloned_void gather(Conjugate self, const double* values, Py_ssize_t i, Py_s
         add_lanes(scale * values[e], x, self.columns[e], out, i, lanes)
 
 
-cdef cloned_void scatter(Conjugate self, const double* values, Py_ssize_t i, Py_ssize_t lanes, const double* x,
+cdef cloned_void scatter(Pcg self, const double* values, Py_ssize_t i, Py_ssize_t lanes, const double* x,
                          double* out) noexcept nogil:
     """Add the transpose of row i, less its diagonal, times x's row i to out."""
     cdef Py_ssize_t e
@@ -55,7 +55,7 @@ cdef cloned_void scatter(Conjugate self, const double* values, Py_ssize_t i, Py_
         add_lanes(values[e], x, i, out, self.columns[e], lanes)
 
 
-cdef void plan_schedule(Conjugate self) noexcept nogil:
+cdef void plan_schedule(Pcg self) noexcept nogil:
     """Sort by length each run of short rows that do not meet, so that the processor can foresee where a row ends."""
     cdef int[SHORT + 2] places
     cdef Py_ssize_t first = 0, stop, i
@@ -75,7 +75,7 @@ cdef void plan_schedule(Conjugate self) noexcept nogil:
         first = stop
 
 
-cdef inline int nearest(Conjugate self, Py_ssize_t i) noexcept nogil:
+cdef inline int nearest(Pcg self, Py_ssize_t i) noexcept nogil:
     """The last column of row i before the diagonal, or 0. It is the least likely to be in the cache."""
     return self.columns[self.start[i + 1] - 2] if self.start[i + 1] - self.start[i] > 1 else 0
 
@@ -90,13 +90,13 @@ cdef struct Rows:
     const double* reduced
     double* direction
     double* image
-    double* side
+    double* rhs
     double* own  # the heading or the solution, whichever a pass uses
 
 
-cdef inline Rows rows_of(Conjugate self, double* own) noexcept nogil:
+cdef inline Rows rows_of(Pcg self, double* own) noexcept nogil:
     return Rows(self.n_active, self.start, self.schedule, self.columns, self.root, self.reduced, self.direction,
-                self.image, self.side, own)
+                self.image, self.rhs, own)
 
 
 cdef inline void foresee_row(const Rows* rows, Py_ssize_t i, Py_ssize_t further, Py_ssize_t lanes) noexcept nogil:
@@ -109,11 +109,11 @@ cdef inline void foresee_row(const Rows* rows, Py_ssize_t i, Py_ssize_t further,
         prefetch(rows.start + further)
         prefetch(rows.direction + i * lanes)
         prefetch(rows.image + i * lanes)
-        prefetch(rows.side + i * lanes)
+        prefetch(rows.rhs + i * lanes)
         prefetch(rows.own + i * lanes)
 
 
-cdef inline void foresee_earlier(Conjugate self, Py_ssize_t i, const double* values) noexcept nogil:
+cdef inline void foresee_earlier(Pcg self, Py_ssize_t i, const double* values) noexcept nogil:
     """Ask for the rows that those a little before row i reach."""
     if i >= 24:
         prefetch(self.start + nearest(self, i - 24))
@@ -125,7 +125,7 @@ cdef inline void foresee_earlier(Conjugate self, Py_ssize_t i, const double* val
 
 
 cdef inline void aim_rows(Rows rows, Py_ssize_t lanes, const double* kept, double* forms) noexcept nogil:
-    """Set the next direction p, and forms = p' C p. The side becomes the lower triangle of C times p."""
+    """Set the next direction p, and forms = p' C p. The rhs becomes the lower triangle of C times p."""
     cdef double[LANES] own, total, sums, heading
     cdef Py_ssize_t turn, i, e, lane, last
     cdef const double* other
@@ -147,7 +147,7 @@ cdef inline void aim_rows(Rows rows, Py_ssize_t lanes, const double* kept, doubl
             total[lane] += rows.reduced[last] * own[lane]
         memcpy(rows.own + i * lanes, heading, lanes * sizeof(double))
         memcpy(rows.direction + i * lanes, own, lanes * sizeof(double))
-        memcpy(rows.side + i * lanes, total, lanes * sizeof(double))
+        memcpy(rows.rhs + i * lanes, total, lanes * sizeof(double))
     memcpy(forms, sums, lanes * sizeof(double))
 
 
@@ -162,31 +162,31 @@ cdef inline void advance_rows(Rows rows, Py_ssize_t lanes, const double* length,
     for turn in range(rows.n - 1, -1, -1):
         foresee_row(&rows, turn - WINDOW, turn - 2 * WINDOW, lanes)
         if turn > 24:
-            prefetch(rows.side + rows.columns[max(rows.start[rows.schedule[turn - 24] + 1] - 2, 0)] * lanes)
+            prefetch(rows.rhs + rows.columns[max(rows.start[rows.schedule[turn - 24] + 1] - 2, 0)] * lanes)
         i = rows.schedule[turn]
         last = rows.start[i + 1] - 1
         for lane in range(lanes):
-            own[lane], change[lane] = rows.direction[i * lanes + lane], rows.side[i * lanes + lane] * rows.root[last]
+            own[lane], change[lane] = rows.direction[i * lanes + lane], rows.rhs[i * lanes + lane] * rows.root[last]
             residual[lane] = rows.image[i * lanes + lane] - length[lane] * change[lane]
             moved[lane] = rows.own[i * lanes + lane] + weight[lane] * own[lane]
             sums[lane] += residual[lane] * residual[lane]
         memcpy(rows.image + i * lanes, residual, lanes * sizeof(double))
         memcpy(rows.own + i * lanes, moved, lanes * sizeof(double))
         for e in range(rows.start[i], last):
-            other, value, root = rows.side + rows.columns[e] * lanes, rows.reduced[e], rows.root[e]
+            other, value, root = rows.rhs + rows.columns[e] * lanes, rows.reduced[e], rows.root[e]
             for lane in range(lanes):
                 other[lane] += value * own[lane] - root * change[lane]
     memcpy(squares, sums, lanes * sizeof(double))
 
 
-cdef cloned_void aim(Conjugate self, Py_ssize_t lanes, const double* kept, double* forms) noexcept nogil:
+cdef cloned_void aim(Pcg self, Py_ssize_t lanes, const double* kept, double* forms) noexcept nogil:
     if lanes == 1:
         aim_rows(rows_of(self, self.heading), 1, kept, forms)
     else:
         aim_rows(rows_of(self, self.heading), LANES, kept, forms)
 
 
-cdef cloned_void advance(Conjugate self, Py_ssize_t lanes, const double* length, const double* weight,
+cdef cloned_void advance(Pcg self, Py_ssize_t lanes, const double* length, const double* weight,
                          double* squares) noexcept nogil:
     if lanes == 1:
         advance_rows(rows_of(self, self.solution), 1, length, weight, squares)
@@ -194,7 +194,7 @@ cdef cloned_void advance(Conjugate self, Py_ssize_t lanes, const double* length,
         advance_rows(rows_of(self, self.solution), LANES, length, weight, squares)
 
 
-cdef inline Py_ssize_t find_entry(Conjugate self, Py_ssize_t i, int column) noexcept nogil:
+cdef inline Py_ssize_t find_entry(Pcg self, Py_ssize_t i, int column) noexcept nogil:
     """Its place in row i, or -1."""
     cdef Py_ssize_t low = self.start[i], high = self.start[i + 1] - 1, middle
     while low < high:
@@ -206,7 +206,7 @@ cdef inline Py_ssize_t find_entry(Conjugate self, Py_ssize_t i, int column) noex
     return low if self.columns[low] == column else -1
 
 
-cdef bint drops_no_fill(Conjugate self, Py_ssize_t i) noexcept nogil:
+cdef bint drops_no_fill(Pcg self, Py_ssize_t i) noexcept nogil:
     """Whether row i is short, and every two of its columns already meet."""
     cdef Py_ssize_t e, c
     if self.start[i + 1] - self.start[i] > SHORT:
@@ -218,20 +218,20 @@ cdef bint drops_no_fill(Conjugate self, Py_ssize_t i) noexcept nogil:
     return True
 
 
-cdef cloned_void whiten_side(Conjugate self, Py_ssize_t lanes, double* squares) noexcept nogil:
-    """image = inv(U) side, and the squares of its active rows."""
+cdef cloned_void whiten_rhs(Pcg self, Py_ssize_t lanes, double* squares) noexcept nogil:
+    """image = inv(U) rhs, and the squares of its active rows."""
     cdef Py_ssize_t i, e, lane
     memset(squares, 0, lanes * sizeof(double))
     for i in range(self.size - 1, -1, -1):
         for lane in range(lanes):
-            self.image[i * lanes + lane] = self.side[i * lanes + lane] * self.root[self.start[i + 1] - 1]
+            self.image[i * lanes + lane] = self.rhs[i * lanes + lane] * self.root[self.start[i + 1] - 1]
         for lane in range(lanes if i < self.n_active else 0):
             squares[lane] += self.image[i * lanes + lane] * self.image[i * lanes + lane]
         for e in range(self.start[i], self.start[i + 1] - 1):
-            add_lanes(-self.root[e], self.image, i, self.side, self.columns[e], lanes)
+            add_lanes(-self.root[e], self.image, i, self.rhs, self.columns[e], lanes)
 
 
-cdef cloned_void substitute(Conjugate self, Py_ssize_t first, Py_ssize_t lanes, double* x) noexcept nogil:
+cdef cloned_void substitute(Pcg self, Py_ssize_t first, Py_ssize_t lanes, double* x) noexcept nogil:
     cdef Py_ssize_t i, lane
     for i in range(first, self.size):
         gather(self, self.root, i, lanes, -1, x, x)
@@ -240,7 +240,7 @@ cdef cloned_void substitute(Conjugate self, Py_ssize_t first, Py_ssize_t lanes, 
 
 
 @cython.final
-cdef class Conjugate:
+cdef class Pcg:
     """From the lower triangle of C as a CSR array, with sorted columns and every diagonal entry. It is not copied."""
 
     def __init__(self, lower):
@@ -262,7 +262,7 @@ cdef class Conjugate:
         self.schedule = self.arena.ints(self.n_active)
         plan_schedule(self)
         self.reduced = self.values if self.n_active == n else self.arena.doubles(self.start[self.n_active])
-        self.side, self.solution = self.arena.doubles(n * LANES), self.arena.doubles(n * LANES)
+        self.rhs, self.solution = self.arena.doubles(n * LANES), self.arena.doubles(n * LANES)
         self.direction, self.image = self.arena.doubles(n * LANES), self.arena.doubles(n * LANES)
         self.heading = self.arena.doubles(n * LANES)
         self.lengths = self.arena.doubles(MOST_STEPS * LANES)
@@ -341,7 +341,7 @@ cdef class Conjugate:
         substitute(self, 0, lanes, x)
 
     cdef bint iterate(self, Py_ssize_t lanes, double tolerance, double* weights) noexcept nogil:
-        """solution = inv(C) side, until inv(U) times each lane's residual has shrunk by `tolerance`. Uses up the side.
+        """solution = inv(C) rhs, until inv(U) times each lane's residual has shrunk by `tolerance`. Uses up the rhs.
 
         Given `weights` by [step][lane], the directions are summed with those instead. False if it did not converge.
         """
@@ -353,7 +353,7 @@ cdef class Conjugate:
         memset(self.solution, 0, n_active_values * sizeof(double))
         memset(self.heading, 0, n_active_values * sizeof(double))
         memset(self.n_steps, 0, sizeof(self.n_steps))
-        whiten_side(self, lanes, squares)
+        whiten_rhs(self, lanes, squares)
         for step in range(MOST_STEPS):
             n_open = 0
             for lane in range(lanes):
@@ -411,13 +411,13 @@ cdef class Conjugate:
     cdef bint draw(self, Py_ssize_t lanes, const double* noise, double tolerance) noexcept nogil:
         """solution = inv(U)' B^(-1/2) noise, whose covariance is inv(C). The solve is repeated, not stored."""
         cdef Py_ssize_t lane
-        self.colour(lanes, noise, self.side)
+        self.colour(lanes, noise, self.rhs)
         if not self.iterate(lanes, tolerance, NULL):
             return False
         memset(self.weights, 0, (self.most_steps + 1) * LANES * sizeof(double))
         for lane in range(lanes):
             self.weigh_directions(lane)
-        self.colour(lanes, noise, self.side)
+        self.colour(lanes, noise, self.rhs)
         return self.iterate(lanes, tolerance, self.weights)
 
     cdef void weigh_directions(self, Py_ssize_t lane) noexcept nogil:
@@ -441,7 +441,7 @@ cdef class Conjugate:
     cdef bint find_log_forms(self, const double* probes, double* out) noexcept nogil:
         """z' log(B) z for each of LANES probes z."""
         cdef Py_ssize_t lane
-        self.colour(LANES, probes, self.side)
+        self.colour(LANES, probes, self.rhs)
         if not self.iterate(LANES, LOG_TOLERANCE, NULL):
             return False
         for lane in range(LANES):
@@ -458,15 +458,15 @@ cdef class Conjugate:
             positive = self.precondition()
         return positive
 
-    def solve(self, sides, double tolerance):
+    def solve(self, rhs, double tolerance):
         """inv(C) times a vector, or times LANES columns. None if it did not converge."""
-        cdef Py_ssize_t lanes = 1 if np.ndim(sides) == 1 else LANES, n_bytes = self.size * lanes * sizeof(double)
+        cdef Py_ssize_t lanes = 1 if np.ndim(rhs) == 1 else LANES, n_bytes = self.size * lanes * sizeof(double)
         cdef Arena scratch = Arena()
         cdef bint converged
-        memcpy(self.side, scratch.hold_doubles(sides, self.size * lanes), n_bytes)
+        memcpy(self.rhs, scratch.hold_doubles(rhs, self.size * lanes), n_bytes)
         with nogil:
             converged = self.iterate(lanes, tolerance, NULL)
-        return copy_of(self.solution, np.shape(sides)) if converged else None
+        return copy_of(self.solution, np.shape(rhs)) if converged else None
 
     def log_forms(self, probes):
         """z' log(B) z for LANES columns z. If their covariance is I, the mean is log det B. None on failure."""

@@ -2,7 +2,7 @@ import numpy as np
 
 from hbcore._native.linalg.pattern import Pattern
 
-class TooDearError(Exception): ...
+class TooCostlyError(Exception): ...
 
 class SparseSystem:
     pattern: Pattern

@@ -14,7 +14,7 @@ import numpy as np
 cdef double ROUNDING = 1e-9  # in a null vector, of which one entry is one
 
 
-class TooDearError(Exception):
+class TooCostlyError(Exception):
     """One factorisation would take more than `most_cost` nanoseconds."""
 
 
@@ -65,7 +65,7 @@ cdef class SparseSystem:
         self.arena, self.size = Arena(), size
         self.pattern = analyse(edges, n, scratch.hold_ints(np.ones(n), n), border, most_cost)
         if self.pattern is None:
-            raise TooDearError
+            raise TooCostlyError
         self.cholesky = Cholesky(self.pattern)
         self.cholesky.cancelled = &self.cancelled
         self.column_of = self.arena.ints(size)
@@ -129,18 +129,18 @@ cdef class SparseSystem:
         cdef double* x = scratch.doubles(self.size)
         cdef Py_ssize_t count = len(right_sides), _row, i
         out = np.array(right_sides, dtype=float, order="C").reshape(count, self.size)
-        cdef double* side = data_of(out)
+        cdef double* rhs = data_of(out)
         with nogil:
             for _row in range(count):
                 if self.cancelled:
                     break
                 for i in range(self.size):
-                    x[self.column_of[i]] = side[i]
+                    x[self.column_of[i]] = rhs[i]
                 self.cholesky.forward(x)
                 self.cholesky.backward(x)
                 for i in range(self.size):
-                    side[i] = x[self.column_of[i]]
-                side += self.size
+                    rhs[i] = x[self.column_of[i]]
+                rhs += self.size
         return out
 
     def invert(self, rows, columns):

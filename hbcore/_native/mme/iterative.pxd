@@ -1,11 +1,11 @@
-from hbcore._native.linalg.pcg cimport Conjugate
+from hbcore._native.linalg.pcg cimport Pcg
 from hbcore._native.mme.equations cimport Equations
 from hbcore._native.mme.gram cimport Gram
 from hbcore._native.mme.layout cimport Layout
 
 
 cdef class IterativeLayout(Layout):
-    cdef readonly object lower   # the random effects' Z'WZ, as Conjugate takes it, with room for the prior
+    cdef readonly object lower   # the random effects' Z'WZ, as Pcg takes it, with room for the prior
     cdef readonly object order   # the equation in each row
     cdef list relations
     cdef int* sources            # where a Gram holds each entry of `lower`, or -1
@@ -13,12 +13,12 @@ cdef class IterativeLayout(Layout):
     cdef int* equation_of_row
     cdef int* factor_of_row
     cdef Py_ssize_t* first_row   # by factor
-    cdef void** related          # by factor: a Conjugate for the precision among its levels, or NULL
+    cdef void** related          # by factor: a Pcg for the precision among its levels, or NULL
 
 
 cdef class IterativeEquations(Equations):
     cdef IterativeLayout plan
-    cdef readonly Conjugate system
+    cdef readonly Pcg system
     cdef readonly Py_ssize_t n_probes
     cdef public Py_ssize_t seed   # of the probes of `invert`
     cdef double tolerance, trace_tolerance

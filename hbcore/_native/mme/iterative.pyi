@@ -2,7 +2,7 @@ from typing import Any
 
 import numpy as np
 
-from hbcore._native.linalg.pcg import Conjugate
+from hbcore._native.linalg.pcg import Pcg
 from hbcore._native.mme.gram import Gram
 from hbcore._native.mme.layout import Layout
 
@@ -12,11 +12,11 @@ class IterativeLayout(Layout):
     lower: Any
     order: np.ndarray
     def __init__(
-        self, gram: Gram, lower: Any, prior: np.ndarray, order: np.ndarray, relations: list[Conjugate | None]
+        self, gram: Gram, lower: Any, prior: np.ndarray, order: np.ndarray, relations: list[Pcg | None]
     ) -> None: ...
 
 class IterativeEquations:
-    system: Conjugate
+    system: Pcg
     n_probes: int
     seed: int
     excess: float

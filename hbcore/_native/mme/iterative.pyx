@@ -98,7 +98,7 @@ cdef class IterativeLayout(Layout):
         for f in range(gram.n_factors):
             self.first_row[f] = np.argmax(factors == f)
             if relations[f] is not None:
-                self.related[f] = <void*><Conjugate?>relations[f]
+                self.related[f] = <void*><Pcg?>relations[f]
 
 
 @cython.final
@@ -110,7 +110,7 @@ cdef class IterativeEquations(Equations):
         Equations.__init__(self, layout, gram)
         lower = layout.lower
         self.plan, self.n_effects, self.tolerance = layout, n + p, 100 * TOLERANCE
-        self.system = Conjugate(type(lower)((np.empty(lower.nnz), lower.indices, lower.indptr), shape=lower.shape))
+        self.system = Pcg(type(lower)((np.empty(lower.nnz), lower.indices, lower.indptr), shape=lower.shape))
         self.data, self.right_side = self.arena.doubles(lower.nnz), self.arena.doubles(n + p)
         self.is_probed, self.prior = True, layout.prior
         self.prior_sources = <int**>self.arena.zeros(self.gram.n_factors * sizeof(int*))
@@ -229,7 +229,7 @@ cdef class IterativeEquations(Equations):
                 self.set_side(start + lane)
             for i in range(n):
                 for lane in range(lanes):
-                    self.system.side[i * lanes + lane] = self.sides[(start + lane) * n + i] if lane < count else 0
+                    self.system.rhs[i * lanes + lane] = self.sides[(start + lane) * n + i] if lane < count else 0
             if not self.system.iterate(lanes, self.tolerance, NULL):
                 return False
             for i in range(n):
@@ -262,10 +262,10 @@ cdef class IterativeEquations(Equations):
         if not dense.cholesky(square, p):
             return False
         if self.n_probes == 0:
-            memcpy(self.system.side, self.held, n * sizeof(double))
-            self.system.unwhiten(1, self.system.side)
-            self.system.multiply(self.system.values, 1, self.system.side, self.system.image)
-            self.excess = dot(self.system.side, self.system.image, n)
+            memcpy(self.system.rhs, self.held, n * sizeof(double))
+            self.system.unwhiten(1, self.system.rhs)
+            self.system.multiply(self.system.values, 1, self.system.rhs, self.system.image)
+            self.excess = dot(self.system.rhs, self.system.image, n)
         elif not self.find_excess():
             return False
         self.log_determinant = self.system.log_determinant + self.excess
@@ -369,12 +369,12 @@ cdef class IterativeEquations(Equations):
                 if self.plan.related[f] == NULL:
                     memcpy(coloured, self.signs, m * LANES * sizeof(double))
                 else:
-                    (<Conjugate>self.plan.related[f]).colour(LANES, self.signs, coloured)
-                    (<Conjugate>self.plan.related[f]).unwhiten(LANES, self.signs)
-                memset(self.system.side, 0, self.system.size * LANES * sizeof(double))
+                    (<Pcg>self.plan.related[f]).colour(LANES, self.signs, coloured)
+                    (<Pcg>self.plan.related[f]).unwhiten(LANES, self.signs)
+                memset(self.system.rhs, 0, self.system.size * LANES * sizeof(double))
                 strength = 0
                 for level in range(m):
-                    memcpy(self.system.side + offset + (level * k + b) * LANES, coloured + level * LANES, sizeof(sums))
+                    memcpy(self.system.rhs + offset + (level * k + b) * LANES, coloured + level * LANES, sizeof(sums))
                     strength += self.data[self.system.start[self.plan.first_row[f] + level * k + b + 1] - 1] / m
                 if not self.system.iterate(LANES, self.trace_tolerance * sqrt(min(strength, 1)), NULL):
                     return False
@@ -433,7 +433,7 @@ cdef class IterativeEquations(Equations):
     cdef void subtract_fixed(self, double** traces, double* on_pattern) noexcept nogil:
         """The fixed effects add H H' to inv(C), where H = inv(C) R' Z'WX inv(fixed_root)'."""
         cdef Py_ssize_t n = self.system.size, p = self.gram.size - n, column, i, f, k, a, b
-        cdef double* half = self.system.side
+        cdef double* half = self.system.rhs
         cdef double* related = self.system.image
         for column in range(p):
             memset(self.solution, 0, p * sizeof(double))

@@ -12,8 +12,8 @@ from scipy import sparse
 from hbcore._checks import as_choice
 from hbcore._labels import COMPONENT, any_labelled, joined_axes
 from hbcore._native.linalg.normal_matrix import lower_triangle
-from hbcore._native.linalg.pcg import Conjugate
-from hbcore._native.linalg.sparse_system import SparseSystem, TooDearError
+from hbcore._native.linalg.pcg import Pcg
+from hbcore._native.linalg.sparse_system import SparseSystem, TooCostlyError
 from hbcore._native.mme.iterative import TOLERANCE
 from hbcore._protected import detached, protected
 from hbcore._runtime import NotEnoughMemoryError, require_memory, run_on_threads
@@ -192,7 +192,7 @@ class HendersonSolution(Saveable):
 
     def _directly(self, matrix: Matrix, use: Callable[[SparseSystem], T], most_cost: float) -> T | None:
         """None if the factor would be too slow or too large."""
-        with suppress(*[TooDearError, NotEnoughMemoryError] * (most_cost < math.inf)):
+        with suppress(*[TooCostlyError, NotEnoughMemoryError] * (most_cost < math.inf)):
             if most_cost > 0:
                 border = 0 if sparse.issparse(self._to_user) else self._p
                 if (result := _factored(matrix, border, use, most_cost)) is None:
@@ -200,8 +200,8 @@ class HendersonSolution(Saveable):
                 return result
         return None
 
-    def _iteratively(self, use: Callable[[Conjugate], T]) -> T:
-        system = Conjugate(self._lower)
+    def _iteratively(self, use: Callable[[Pcg], T]) -> T:
+        system = Pcg(self._lower)
 
         def job() -> T:
             if not system.factor():

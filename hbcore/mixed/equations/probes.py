@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import scipy
 
-from hbcore._native.linalg.pcg import N_LANES, Conjugate
+from hbcore._native.linalg.pcg import N_LANES, Pcg
 
 SOLVERS = ["auto", "direct", "iterative"]
 STALLED = "conjugate gradients did not converge, because the equations are close to singular; try solver='direct'"
@@ -34,7 +34,7 @@ def converged(result: np.ndarray | None) -> np.ndarray:
     return result
 
 
-def sample_variances(system: Conjugate, lower: Any, to_user: Any, widths: np.ndarray | None) -> tuple[np.ndarray, ...]:
+def sample_variances(system: Pcg, lower: Any, to_user: Any, widths: np.ndarray | None) -> tuple[np.ndarray, ...]:
     """The diagonal of M inv(C) M', for M = `to_user`, and the standard error of each item.
 
     It is the mean square of draws x with that covariance, so its relative variance is at most 2 / draws, however small
@@ -88,7 +88,7 @@ def _ratio_estimate(sums: np.ndarray, count: int, own: np.ndarray) -> tuple[np.n
     return np.where(x > 0, variances, 0), np.where(x > 0, relative, 0)
 
 
-def _inverse_blocks(system: Conjugate, lower: Any, widths: np.ndarray) -> Any:
+def _inverse_blocks(system: Pcg, lower: Any, widths: np.ndarray) -> Any:
     """The transposed inverse of the block diagonal of U."""
     parts = []
     for k in np.unique(widths):
@@ -104,7 +104,7 @@ def _inverse_blocks(system: Conjugate, lower: Any, widths: np.ndarray) -> Any:
     return scipy.sparse.csr_array((values, (rows, columns)), shape=lower.shape)
 
 
-def solve_columns(system: Conjugate, sides: np.ndarray, tolerance: float) -> np.ndarray:
+def solve_columns(system: Pcg, sides: np.ndarray, tolerance: float) -> np.ndarray:
     solved = np.pad(sides, [(0, 0), (0, -sides.shape[1] % N_LANES)])
     for start in range(0, sides.shape[1], N_LANES):
         solved[:, start : start + N_LANES] = converged(system.solve(solved[:, start : start + N_LANES], tolerance))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import scipy
 
-from hbcore._native.linalg.pcg import N_LANES, Conjugate
+from hbcore._native.linalg.pcg import N_LANES, Pcg
 from hbcore._native.mme.gram import Gram
 from hbcore._native.mme.iterative import IterativeLayout
 from hbcore._native.mme.layout import Layout, lay_out
@@ -78,7 +78,7 @@ def lay_out_iteratively(form: "StandardForm") -> IterativeLayout:
     places = gram.copy()  # the layout records where each entry lies, so that it serves for any weights
     places.array[:] = np.arange(1, gram.n_values + 1)
     data, prior, order = [], [], []
-    relations: list[Conjugate | None] = [None] * len(groups)
+    relations: list[Pcg | None] = [None] * len(groups)
     for place, group in enumerate(groups):
         f, first, (m, k) = group.index, group.equations.start, gram.shapes[group.index]
         own, levels, relation = (np.arange(m + 1), np.arange(m)), _levels_in_order(gram, group), gram.relations[f]
@@ -93,7 +93,7 @@ def lay_out_iteratively(form: "StandardForm") -> IterativeLayout:
         values = np.ones(m) if relation is None else relation
         if isinstance(relation, tuple):
             own, values = (relation[0].indptr, relation[0].indices), relation[0].data
-            related = relations[f] = Conjugate(lower_triangle([(relation[0], 0, 0, 1.0)], levels))
+            related = relations[f] = Pcg(lower_triangle([(relation[0], 0, 0, 1.0)], levels))
             if not related.factor():
                 raise ValueError(f"the relation of {group.factor.name} is not positive definite")
         prior.append((expand_blocks(values[:, None, None] * np.eye(k), own, m), first, first))
