@@ -21,7 +21,9 @@ D = TypeVar("D", bound=Distribution)
 
 # Inside a fit chi and psi are held this far from zero, where the second derivatives may be infinite.
 NEARLY_ZERO = 1e-60
-TRIANGLE = np.array([[4, 5, 6], [5, 7, 8], [6, 8, 9]])  # where a row of gig_derivatives keeps the Hessian
+# The columns of `gig_derivatives`: the log of the GIG's normalising integral, its gradient, and its Hessian.
+LOG_MASS, GRADIENT, D_CHI, D_PSI = 0, slice(1, 4), 2, 3
+HESSIAN = np.array([[4, 5, 6], [5, 7, 8], [6, 8, 9]])
 
 
 def observations(x: ArrayLike, ndim: int) -> np.ndarray:
@@ -48,7 +50,7 @@ def is_proper(lam: float, chi: float, psi: float) -> bool:
 def normaliser(lam: float, chi: float, psi: float) -> tuple[float, np.ndarray, np.ndarray]:
     """The log of the GIG's normalising integral plus sqrt(chi psi); and the gradient and Hessian of that log alone."""
     row = _arrays.gig_derivatives(lam, np.array([max(chi, NEARLY_ZERO)]), max(psi, NEARLY_ZERO))[0]
-    return row[0], row[1:4], row[TRIANGLE]
+    return row[LOG_MASS], row[GRADIENT], row[HESSIAN]
 
 
 def covariance_of(hessian: np.ndarray, estimated: np.ndarray) -> np.ndarray:

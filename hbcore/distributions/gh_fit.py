@@ -18,7 +18,7 @@ from .newton import Chart, Model, has_converged, maximise, onto_edges
 
 _FEW_ROWS = 200  # for each dimension; with so few, maxima of quite different shapes can compete
 _MOST_CUSPS = 128  # observations on which a cusp is tried
-_CLIMBED_CUSPS = 3
+_BEST_CUSPS = 3  # of those, from which a search starts
 _MOST_FULL_DIMENSIONS = 30  # beyond which the dispersion gets no standard errors of its own
 
 
@@ -32,7 +32,7 @@ def _starts(family: Family, sample: Sample) -> list[np.ndarray]:
     return starts
 
 
-def _climb(point: GHPoint, family: Family, sample: Sample) -> tuple[GHPoint, Model[GHPoint]]:
+def _maximise_from(point: GHPoint, family: Family, sample: Sample) -> tuple[GHPoint, Model[GHPoint]]:
     """The local maximum, and the last model on the way there."""
     chart = Chart(np.array([-np.inf, sample.least_chi, 0]), family.free)
     model = maximise(point, chart)
@@ -48,7 +48,7 @@ def _climb(point: GHPoint, family: Family, sample: Sample) -> tuple[GHPoint, Mod
 
 
 def _on_cusps(like: GHPoint, family: Family, sample: Sample) -> list[tuple[GHPoint, Model[GHPoint]]]:
-    """A sharp peak makes a local maximum of each observation that it can sit on, so climb from the likeliest few."""
+    """A sharp peak makes a local maximum of each observation that it can sit on, so start from the likeliest few."""
     x, d = sample.x, sample.dimension
     lams = [d / 2 + 0.05, sample.safe_lam] if family.lam is None else [family.lam]
     lams = [lam for lam in lams if 0 < lam < sample.safe_lam + 0.1 and (sample.most_ties < 3 or lam >= sample.safe_lam)]
@@ -73,8 +73,8 @@ def _on_cusps(like: GHPoint, family: Family, sample: Sample) -> list[tuple[GHPoi
         if sample.n > _MOST_CUSPS and on(lam, places[0]).value < like.value - 15 - 0.005 * x.size:
             continue
         tried = sorted((on(lam, mu) for mu in places), key=lambda point: -point.value)
-        hopeful = [start for start in tried[:_CLIMBED_CUSPS] if start.value > like.value - 5 - 0.005 * x.size]
-        ends += [_climb(start, family, sample) for start in hopeful]
+        hopeful = [start for start in tried[:_BEST_CUSPS] if start.value > like.value - 5 - 0.005 * x.size]
+        ends += [_maximise_from(start, family, sample) for start in hopeful]
     return ends
 
 
@@ -110,7 +110,7 @@ def _highest(family: Family, sample: Sample) -> tuple[GHPoint, Model[Any]]:
     origin = np.zeros(sample.dimension), np.zeros(sample.dimension), np.eye(sample.dimension)
     ends: list[tuple[GHPoint, Model[Any]]] = []
     for mixing in _starts(family, sample):
-        ends.append(_climb(GHPoint(sample.x, family.symmetric, mixing, *origin), family, sample))
+        ends.append(_maximise_from(GHPoint(sample.x, family.symmetric, mixing, *origin), family, sample))
         point, model = ends[-1]
         lam = point.mixing[0]
         if has_converged(model) and lam + 4 * np.sqrt((1 + lam**2) * model.variance(0)) < 1:
@@ -119,15 +119,14 @@ def _highest(family: Family, sample: Sample) -> tuple[GHPoint, Model[Any]]:
         ends += _on_cusps(max(ends, key=lambda end: end[0].value)[0], family, sample)
     point, model = max(ends, key=lambda end: end[0].value)
 
-    # Light tails lead towards two limits that a climb nears only slowly: a shifted GIG distribution, and the normal
-    # distribution.
+    # Light tails lead towards two limits that Newton's method nears only slowly: a shifted GIG, and the normal.
     can_narrow, few_rows = family.free.sum() > 1, sample.n <= _FEW_ROWS * sample.dimension
     if can_narrow and not family.symmetric and (_concentration(point) + _drift(point) > 5 or few_rows):
         ends += near_limits(point, family)
     if can_narrow and _concentration(point) > 10:
         if not family.symmetric:
             start = _matching_moments(point, family, 30, 0.8)
-            ends.append(_climb(start.moved(start.mixing + np.array([0, sample.least_chi, 0])), family, sample))
+            ends.append(_maximise_from(start.moved(start.mixing + np.array([0, sample.least_chi, 0])), family, sample))
         ends.append((_matching_moments(point, family, 1e6, 0), model))
     return max(ends, key=lambda end: end[0].value)
 

@@ -15,7 +15,7 @@ from typing import Self
 import numpy as np
 
 from . import _arrays
-from .fitting import TRIANGLE, is_proper, normaliser
+from .fitting import D_CHI, D_PSI, GRADIENT, HESSIAN, LOG_MASS, is_proper, normaliser
 
 _MOST_NEWTON_DIMENSIONS = 10  # above it the dispersion moves by EM steps, which are cheaper and converge faster there
 
@@ -66,7 +66,7 @@ class GHPoint:
         self.rows = _arrays.gig_derivatives(lam - len(self.x) / 2, chis, tilted)
         log_mass, self.prior_mean, self.prior_cov = normaliser(lam, chi, psi)
         exponents = np.dot(self.b, self.y) - np.sqrt(chis * tilted) + np.sqrt(chi * psi)
-        self.value = float((self.rows[:, 0] + (exponents - log_mass)).sum())
+        self.value = float((self.rows[:, LOG_MASS] + (exponents - log_mass)).sum())
 
     @cached_property
     def _totals(self) -> np.ndarray:
@@ -76,9 +76,8 @@ class GHPoint:
     def _scatter(self) -> np.ndarray:
         """The sum of E[(y - w b)(y - w b)' / w], given each row."""
         cross = np.outer(self.y.sum(axis=1), self.b)
-        return (
-            -2 * ((self.y * self.rows[:, 2]) @ self.y.T + self._totals[3] * np.outer(self.b, self.b)) - cross - cross.T
-        )
+        squares = (self.y * self.rows[:, D_CHI]) @ self.y.T + self._totals[D_PSI] * np.outer(self.b, self.b)
+        return -2 * squares - cross - cross.T
 
     def derivatives(self, basis: np.ndarray | None = None, along_skew: bool = False) -> tuple[np.ndarray, np.ndarray]:
         """S moves in `basis`; or, at a maximum and with an empty basis, only `along_skew`: see `_skew_forms`."""
@@ -97,18 +96,19 @@ class GHPoint:
         elif along_skew:
             of_chi[shape], common[3 + 2 * d, 1] = self._skew_forms(), b @ b * np.sqrt(1 - 1 / d)
         sums = of_chi @ rows
-        mixed = sums[:, [5, 8]] @ common.T
-        hessian = (of_chi * rows[:, 7]) @ of_chi.T + mixed + mixed.T + common @ totals[TRIANGLE[::2, ::2]] @ common.T
+        mixed = sums[:, HESSIAN[1, ::2]] @ common.T  # chi with lam and psi
+        hessian = (of_chi * rows[:, HESSIAN[1, 1]]) @ of_chi.T + mixed + mixed.T
+        hessian += common @ totals[HESSIAN[::2, ::2]] @ common.T
 
         gradient = np.zeros(size)
-        gradient[:3] = totals[1:4] - n * self.prior_mean
-        gradient[mu], gradient[beta] = sums[mu, 2] - n * b, y.sum(axis=1) + 2 * totals[3] * b
+        gradient[:3] = totals[GRADIENT] - n * self.prior_mean
+        gradient[mu], gradient[beta] = sums[mu, D_CHI] - n * b, y.sum(axis=1) + 2 * totals[D_PSI] * b
 
         # The curvature of those arguments and of y.b.
         hessian[:3, :3] -= n * self.prior_cov
         shifts, i = slice(3, 3 + 2 * d), np.arange(3, 3 + d)
-        hessian[i, i] += 2 * totals[2]
-        hessian[i + d, i + d] += 2 * totals[3]
+        hessian[i, i] += 2 * totals[D_CHI]
+        hessian[i + d, i + d] += 2 * totals[D_PSI]
         hessian[i, i + d] -= n
         hessian[i + d, i] -= n
         if len(basis):

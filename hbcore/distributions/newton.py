@@ -113,7 +113,7 @@ def _advance(model: Model[P], radius: float) -> tuple[P, float]:
 
 
 def maximise(point: P, chart: Chart) -> Model[P]:
-    """Climb to a local maximum."""
+    """The quadratic model at a local maximum."""
     radius, history = 0.5, [-np.inf, point.value]
     model = Model(point, chart)
     while len(history) < _MOST_STEPS:

@@ -39,7 +39,7 @@ class LocationAndVariance(Distribution):
         """A draw of the location, less its mean, for each variance. Unlike `given`, it accepts extreme ones."""
 
     def _possible(self, variance: np.ndarray) -> np.ndarray:
-        """With a stand-in for each variance that has no density."""
+        """With a placeholder for each variance that has no density."""
         return np.where((variance > 0) & (variance < np.inf), variance, 1.0)
 
     def logpdf(self, location: ArrayLike, variance: ArrayLike) -> Values:

@@ -1,4 +1,4 @@
-"""The loop that all the EM algorithms share."""
+"""The loop that the EM algorithms of graphical models share (Dempster, Laird and Rubin, 1977)."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -32,7 +32,7 @@ def best_start(step: Callable[[State], tuple[float, State]], starts: Iterable[St
     return max(map(short_run, starts), key=lambda end: end[0])[1]
 
 
-def climb(
+def run_em(
     step: Callable[[State], tuple[float, State]], state: State, tolerance: float, max_iterations: int
 ) -> tuple[State, np.ndarray, bool]:
     """The last state, the objective at every state, and whether the gain still to come is below the tolerance.

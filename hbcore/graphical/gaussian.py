@@ -18,7 +18,7 @@ from hbcore.distributions.multivariate import vector
 from hbcore.formula.factor import Factor
 from hbcore.formula.table import Table
 from hbcore.graphical.comparison import Test, bit_sets, search, stays_decomposable
-from hbcore.graphical.em import check_effort, climb
+from hbcore.graphical.em import check_effort, run_em
 from hbcore.graphical.hyper_wishart import HyperInverseWishart, Update, aligned
 from hbcore.graphical.selection import NoMaximumError, regression, select
 from hbcore.graphical.structure import checked_edges, named_edges, perfect_parents, position
@@ -146,7 +146,7 @@ class GaussianGraph(Reportable):
 
             variances = (self._products.diagonal() + np.nansum(self._partial**2, axis=0)) / self.n_obs
             start = NormalMoments(np.zeros(len(variances)), np.diag(variances), np.diag(1 / variances))
-            normal, history, converged = climb(step, start, *effort)
+            normal, history, converged = run_em(step, start, *effort)
         else:
             mean, sample = self._moments(self._sums, self._products)
             normal, converged = NormalMoments(mean, *select(sample, adjacency)), True

@@ -1,4 +1,4 @@
-"""The conjugate posterior of a decomposable log-linear model."""
+"""The conjugate posterior of a decomposable log-linear model: hyper-Dirichlet (Dawid and Lauritzen, 1993)."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""The conjugate posterior of a decomposable Gaussian graph."""
+"""The conjugate posterior of a decomposable Gaussian graph: hyper-inverse-Wishart (Dawid and Lauritzen, 1993)."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -17,7 +17,7 @@ from hbcore.distributions.base import non_negative
 from hbcore.distributions.compound import log_multivariate_beta
 from hbcore.formula.table import Table
 from hbcore.graphical.cases import Cases
-from hbcore.graphical.em import best_start, check_effort, climb
+from hbcore.graphical.em import best_start, check_effort, run_em
 from hbcore.graphical.junction import JunctionTree
 from hbcore.graphical.structure import position
 
@@ -127,7 +127,7 @@ def learn(
         start = normalised(seen + alpha + 1)
         if (cases.codes.max(axis=1) < 0).any():  # a hidden node gives the likelihood several maxima
             start = best_start(step, (normalised(generator.exponential(size=len(seen))) for _ in range(_N_STARTS)))
-        theta, history, converged = climb(step, start, *effort)
+        theta, history, converged = run_em(step, start, *effort)
         expected = seen + tree.expected_counts(theta, rows, weights)[1]
     network = make_network(parents, by_node(theta), dict(zip(names, cases.levels, strict=True)))
     loglik = float(history[-1] - special.xlogy(alpha, theta).sum())

@@ -19,7 +19,7 @@ from hbcore.formula.table import Table
 from hbcore.graphical import independence, support
 from hbcore.graphical.cases import Cases, as_levels, checked_counts, state_of
 from hbcore.graphical.comparison import Test, search
-from hbcore.graphical.em import check_effort, climb
+from hbcore.graphical.em import check_effort, run_em
 from hbcore.graphical.hyper_dirichlet import HyperDirichlet
 from hbcore.graphical.structure import adjacency_of, maximal, named_edges, position
 
@@ -199,7 +199,7 @@ class LogLinear(Reportable):
             sums.fit(following, sums.of(completed), 1, 0.0)
             return special.xlogy(counts, expected / total).sum(), following
 
-        fitted, history, converged = climb(step, self._possible.ravel() * (total / self._possible.sum()), *effort)
+        fitted, history, converged = run_em(step, self._possible.ravel() * (total / self._possible.sum()), *effort)
         return fitted.reshape(shape), history, converged
 
     def posterior(self, prior_count: float = 1.0) -> HyperDirichlet:

@@ -52,7 +52,7 @@ def named_edges(adjacency: np.ndarray, names: Any) -> list[tuple[Any, Any]]:
 def perfect_parents(adjacency: np.ndarray) -> dict[int, list[int]] | None:
     """A directed graph with the same independences, parents first, or None if the graph is not decomposable.
 
-    By maximum cardinality search. Each node's parents are all joined to one another.
+    By maximum cardinality search (Tarjan and Yannakakis, 1984). Each node's parents are all joined to one another.
     """
     n = len(adjacency)
     parents, placed, votes = {}, np.zeros(n, bool), np.zeros(n, int)

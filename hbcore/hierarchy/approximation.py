@@ -308,7 +308,7 @@ def _mean_of(function: LogJoint, points: np.ndarray) -> float:
 
 
 def _monte_carlo_em(search: _Search, point: np.ndarray, generator: np.random.Generator) -> tuple[np.ndarray, bool]:
-    """The missing data are the sampler's coordinates, which say little about the scales, so EM is quick."""
+    """Monte Carlo EM (Wei and Tanner, 1990). It is quick, as non-centred effects say little about their scales."""
     integral, root = search.integral, None
     settled: list[np.ndarray] = []
     for _ in range(_MOST_ITERATIONS):

@@ -182,7 +182,7 @@ def merged_owners(owners: np.ndarray, rows: np.ndarray, size: int) -> np.ndarray
 
 
 def _owners(root: Op, cells: Mapping[Op, np.ndarray], found: dict[Op, np.ndarray]) -> np.ndarray:
-    """For each entry, the one cell on whose variables it depends."""
+    """For each entry, its owner: the one independent group of variables, or cell, on which it depends."""
 
     def of(op: Op) -> np.ndarray:
         return found[op] if op in found else np.full(op.size, NOBODY)
@@ -226,7 +226,7 @@ def _choices(index: Op, depth: int = 4) -> np.ndarray | None:
 
 
 def pass_on_users(root: Op, users: np.ndarray, found: dict[Op, np.ndarray]) -> None:
-    """The reverse of `_owners`: given the one user of each entry of the root, note that of each entry of its variables.
+    """Given the one observation that uses each entry of the root, find which uses each entry of its variables.
 
     They are merged with those already `found`.
     """

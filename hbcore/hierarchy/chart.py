@@ -1,5 +1,6 @@
-"""Unconstrained coordinates for the nodes that are not integrated out.
+"""A chart: unconstrained coordinates for the nodes that are not integrated out.
 
+Random effects are partially non-centred (Papaspiliopoulos, Roberts and Sköld, 2007).
 A random effect u ~ N(m, s^2) whose likelihood is roughly N(y, 1 / h) is written as its conditional mean plus its
 conditional sd times z. That is the non-centred form where h s^2 is small and the centred form where it is large, for
 each entry and at each value of s, so neither funnel appears. Any h and y give a valid chart; warm-up chooses them.

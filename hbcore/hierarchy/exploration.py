@@ -113,7 +113,7 @@ class Explorer:
         return [point for mode, point in new if any(mode is other for other in weighty)]
 
     def scattered(self, count: int) -> list[np.ndarray]:
-        """Starts that owe nothing to the pilot's mode, in mirrored pairs, since a sign may be free."""
+        """Starts that are independent of the pilot chain. They come in pairs x and -x, as a sign may be free."""
         setup, machine, starts = self.setup, self.setup.machine(self._untuned), []
         signs = np.repeat([1 if part.recipe.support is Support.COUNT else -1 for part in setup.order], setup.sizes)
         for _ in range(count // 2):

@@ -1,7 +1,7 @@
 """The log-likelihood of each observation at a posterior's draws, without the latent values that are its alone.
 
 Given such a value, say a switch or an outlier's scale, an observation predicts itself, and importance sampling cannot
-leave it out. So those values are summed or integrated out under their priors.
+leave it out. So those values are summed or integrated out under their priors (Vehtari and others, 2016).
 """
 
 import itertools

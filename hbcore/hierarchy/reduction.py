@@ -42,7 +42,7 @@ class Reduction:
         others = [
             part for part in self.left if part.recipe.support not in (Support.REAL, Support.COUNT) and part not in kept
         ]
-        # Whatever goes first can spoil the rest's conjugacy, so the larger goes first.
+        # Integrating out one node may leave another non-conjugate, so the larger is taken first.
         self._each(self._integrate_if_lowest, [part for part in others if part.variable.size > size])
         if normal:
             self._accept(gaussian.integrate_block(normal, self.terms, set(self.left).difference(normal)))

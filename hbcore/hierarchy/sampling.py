@@ -175,7 +175,7 @@ class Setup:
             return None
         machine.write(self.position, start)
         lbfgs = Lbfgs(Density(self, machine), 1.0 * ~held)
-        # Effects of a typical size keep their scales from drifting to wherever a vague prior has its mode.
+        # Hold the random effects at a typical size, or their scales would drift to a vague prior's mode.
         for first in np.where(effects, np.copysign(0.5, start[:n]), start[:n]), start[:n]:
             run = partial(lbfgs.maximise, first, enough, _MOST_STEPS)
             point, value = run_interruptibly(run, machine.cancel, long=_MOST_STEPS * self.tape.work > 30 * _LONG_WORK)

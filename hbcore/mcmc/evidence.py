@@ -128,7 +128,7 @@ def bridge_each_mode(draws: np.ndarray, log_joint: LogJoint, generator: np.rando
 def _crossed_bridges(draws: np.ndarray, log_joint: LogJoint, generator: np.random.Generator) -> _Bridge:
     first, second = np.array_split(draws, 2, axis=1)
     one, other = _bridge(first, second, log_joint, generator), _bridge(second, first, log_joint, generator)
-    # Each half's error depends on the other half, so their mean is not credited with a smaller one.
+    # The two halves' errors are dependent, so averaging them is not taken to reduce the error.
     se, gap = math.hypot(one.se, other.se) / math.sqrt(2), abs(one.value - other.value)
     doubt = one.doubt or other.doubt
     if not _have_mixed(draws):

@@ -42,7 +42,7 @@ class Bookmark:
 
     seeds: list[np.ndarray]
     states: list[np.ndarray]
-    basis: np.ndarray  # the source's, in which those are written
+    basis: np.ndarray  # the `Source.basis` of the checkpoints' coordinates
     latent_memory: float
     earlier: list[dict[str, Any]] = field(default_factory=list)  # tallies from before the chains were started anew
 

@@ -83,29 +83,29 @@ class _Search:
 
     def maximise(self, method: str) -> tuple[np.ndarray, bool]:
         """The variances, and whether they are at a peak."""
-        climb = self._em if method == "em" else self._quasi_newton
+        search_from = self._em if method == "em" else self._quasi_newton
         k = len(self._problem.units)
         with single_blas_thread():
             starts = [np.full(k, 1 / k)]
             if k > 1:  # the likelihood can have several peaks, which differ in the part that explains most
                 starts += sorted(np.eye(k) / 2 + 1e-3, key=self._value)[-_MOST_RESTARTS:]
-            peaks = [climb(start) for start in starts]
+            peaks = [search_from(start) for start in starts]
             values = [self._value(peak) for peak in peaks]
             variances = self._settle(peaks[np.argmax(values)])
             if min(values) < max(values) - _SAME_PEAK or self._problem.seen.sum() < _FEW_EACH * k:
-                variances = self._leave_out_each(variances, climb)
+                variances = self._leave_out_each(variances, search_from)
         if (variances < 1e3 * _NEGLIGIBLE).all() and not self._is_regular(0 * variances):
             raise ValueError("the model fits y exactly, so the likelihood grows without bound as the variances shrink")
         return variances, self._at_peak(variances, self._score(variances)[1], self._tolerance * 10)
 
-    def _leave_out_each(self, variances: np.ndarray, climb: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    def _leave_out_each(self, variances: np.ndarray, search_from: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         """Start again with one variance at zero, and with those that were zero free to take its place."""
         value, untried = self._value(variances), set(range(len(variances)))
         while candidates := [i for i in untried if variances[i] > 0]:
             untried.remove(left_out := candidates[0])
             start = np.maximum(variances, max(1e-2 * variances.max(), _NEGLIGIBLE))
             start[left_out] = _NEGLIGIBLE
-            if len(start) > 1 and self._value(peak := climb(start)) > value + _SAME_PEAK:
+            if len(start) > 1 and self._value(peak := search_from(start)) > value + _SAME_PEAK:
                 variances = self._settle(peak)
                 value = self._value(variances)
         return variances

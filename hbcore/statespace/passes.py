@@ -17,6 +17,7 @@ T = TypeVar("T")
 
 _BRIEF_WORK = 3e7  # in multiplications: a few milliseconds, which need neither threads nor a watch for Ctrl-C
 _MOST_CANCELLATION = 1e11  # leaves about five digits
+_LOGLIK, _IMPOSSIBLE, _UNDETERMINED, _CANCELLATION = range(4)  # the columns of a report, which has a row a series
 
 UNCLEAR_RANK = (
     "the observations are too few to tell the diffuse states apart, as with many harmonics over a small part of their "
@@ -83,7 +84,7 @@ class Stretch:
                 calls.append(partial(batch.run, beliefs[series], report[series], smooth=smooth, **parts))
             finite = all(call_kernels(calls, kalmans, work))
         _check(report, finite)
-        return report[:, 0], beliefs
+        return report[:, _LOGLIK], beliefs
 
     def moments(self) -> dict[str, np.ndarray]:
         """Room for the states' means and covariances."""
@@ -127,23 +128,26 @@ def _check(report: np.ndarray, finite: bool) -> None:
 
     loglik, impossible, undetermined, cancellation = (report.max(axis=0) if len(report) > 1 else report[0]).tolist()
     if cancellation > _MOST_CANCELLATION:
+        faulty = report[:, _CANCELLATION] > _MOST_CANCELLATION
         fault = (
-            f"rounding has left few or no correct digits in the variances{where(report[:, 3] > _MOST_CANCELLATION)}; "
+            f"rounding has left few or no correct digits in the variances{where(faulty)}; "
             "check for a state_cov that is vast beside obs_cov, or a long gap under an explosive transition"
         )
         if not finite:
             raise ValueError(fault)
         warn(fault)
     if undetermined:
+        faulty = report[:, _UNDETERMINED] > 0
         raise ValueError(
-            f"the observations{where(report[:, 2] > 0)} do not determine every diffuse state: there are too few, "
+            f"the observations{where(faulty)} do not determine every diffuse state: there are too few, "
             "or two states have the same effect; remove one, or give the states an initial_cov"
         )
     if math.isnan(loglik) or not finite:
         raise ValueError("the filter overflowed: rescale the data, or check for an explosive transition")
     if impossible >= 0:
-        faulty = report[:, 1] >= 0
+        faulty = report[:, _IMPOSSIBLE] >= 0
         warn(
-            f"the observation at position {report[faulty.argmax(), 1]:.0f}{where(faulty)} is impossible: the model "
-            "leaves it no variance, yet predicts another value. It was ignored, and the log-likelihood is -inf"
+            f"the observation at position {report[faulty.argmax(), _IMPOSSIBLE]:.0f}{where(faulty)} is impossible: "
+            "the model leaves it no variance, yet predicts another value. It was ignored, and the log-likelihood "
+            "is -inf"
         )

@@ -1,5 +1,6 @@
 """Exact GIG draws, by rejection from the log-concave bell of bell.pxd.
 
+The "hat" is the envelope from which proposals are drawn.
 The reciprocal of GIG(lam, chi, psi) is GIG(-lam, psi, chi), so the bell is always taken with a >= b.
 """
 
@@ -13,7 +14,7 @@ from hbcore._native.distributions.gig_moments cimport make_log_gig
 
 cdef enum:
     BATCH = 128
-    N_STRIPS = 640       # aimed at; rounding up the hat adds a few
+    N_STRIPS = 640       # the target; a few more may be needed to cover the density
     MAX_STRIPS = 768
     STRIPS_REPAID = 1500  # draws
 

@@ -298,8 +298,9 @@ cdef double polya_gamma(Rng* rng, double shape, double tilt) noexcept nogil:
         for _piece in range(<int>shape):
             total += draw_unit(rng, c)
         shape, pieces = shape - <int>shape, 1
-    for _piece in range(<int>pieces if shape > 0 else 0):
-        total += draw_by_series(rng, shape / pieces, c)
+    if shape > 0:
+        for _piece in range(<int>pieces):
+            total += draw_by_series(rng, shape / pieces, c)
     return 0.25 * total
 
 

@@ -1,7 +1,7 @@
 """An order in which to sum out the variables of a product of tables.
 
-The next is the one whose new edges weigh least, an edge weighing the product of its ends' sizes. The heuristics of
-networkx count variables, not cells.
+By the weighted min-fill heuristic, the next is the one whose new edges weigh least. An edge weighs the product of its
+ends' sizes. The heuristics of networkx count variables, not cells.
 """
 
 cimport cython

@@ -1,4 +1,4 @@
-"""Junction trees: their cliques, and sum-product propagation."""
+"""Junction trees: their cliques, and sum-product propagation (Lauritzen and Spiegelhalter, 1988)."""
 
 from libc.float cimport DBL_MIN
 from libc.math cimport INFINITY, exp, log

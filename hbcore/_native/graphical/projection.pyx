@@ -1,4 +1,4 @@
-"""Margins of many-way tables, and iterative proportional fitting."""
+"""Margins of many-way tables, and iterative proportional fitting (IPF; Deming and Stephan, 1940)."""
 
 from cpython.exc cimport PyErr_CheckSignals
 from libc.math cimport INFINITY, exp, fabs, log1p

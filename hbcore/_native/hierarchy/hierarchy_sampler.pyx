@@ -8,7 +8,7 @@ acceptance for it, with a polynomial fitted to the log-density.
 
 from cpython.pyport cimport PY_SSIZE_T_MAX
 from libc.math cimport INFINITY, fabs, isfinite, sqrt
-from libc.string cimport memcpy, memset
+from libc.string cimport memcpy
 
 from hbcore._native.base.arena cimport Arena
 from hbcore._native.base.rng cimport Stream, next_bits
@@ -27,11 +27,11 @@ cdef enum:
     SHALLOW_WINDOWS = 3
     PROBES = 8              # of each random effect in a window
     MOST_ROUNDS = 3
-    EARLY_TRIAL = 3         # the window after which a density that no other update changes is first tried
+    EARLY_TRIAL = 3         # the window after which elliptical moves are tried, if all nodes are smooth
 
 
 cdef class Density(Smooth):
-    """That of a hierarchy.sampling.Setup, in its smooth coordinates. The machine holds the others."""
+    """The log-density of a hierarchy.sampling.Setup in its differentiable coordinates, with the others held fixed."""
 
     cdef Machine machine
     cdef Py_ssize_t size, value_program, gradient_program
@@ -79,7 +79,11 @@ cdef struct Effect:
     double* slope           # of the log-likelihood
     double* centre
     double* spread
-    double* sums            # over the probes, of the curvature, the value and the slope; then two rows of scratch
+    double* earlier_value   # those two before a probe's step, or before recentring
+    double* earlier_slope
+    double* curvature_sum   # over a window's probes
+    double* value_sum
+    double* slope_sum
 
 
 cdef class HierarchySampler(Sampler):
@@ -122,11 +126,13 @@ cdef class HierarchySampler(Sampler):
             effect.size, effect.precision = size, machine.locate(address, 6 * size, [])
             effect.mean, effect.value = effect.precision + size, effect.precision + 2 * size
             effect.slope, effect.centre = effect.value + size, effect.value + 2 * size
-            effect.spread, effect.sums = effect.centre + size, self.arena.doubles(5 * size)
+            effect.spread, effect.curvature_sum = effect.centre + size, self.arena.doubles(size)
+            effect.earlier_value, effect.earlier_slope = self.arena.doubles(size), self.arena.doubles(size)
+            effect.value_sum, effect.slope_sum = self.arena.doubles(size), self.arena.doubles(size)
         if n and setup.try_elliptical:
             self.elliptical, self.standardised = DelayedAcceptance(n, cost=setup.cost), Standardised()
             self.standardised.density, self.standardised.cancelled = density, &machine.cancelled
-            self.standardised.origin, self.standardised.scale = self.nuts.metric.means, self.nuts.metric.scale
+            self.standardised.origin, self.standardised.scale = self.nuts.metric.points.means, self.nuts.metric.scale
 
     def cancel(self):
         self.cancelled = self.machine.cancelled = True
@@ -204,7 +210,7 @@ cdef class HierarchySampler(Sampler):
                 self.start_elliptical()
 
     cdef void start_elliptical(self) noexcept nogil:
-        """Its units are the last window's, which do not change while it runs."""
+        """It works in the metric's means and scales from the last window, which stay fixed while it runs."""
         cdef Py_ssize_t i
         for i in range(self.density.size):
             self.elliptical.x[i] = (self.nuts.x[i] - self.standardised.origin[i]) / self.standardised.scale[i]
@@ -214,7 +220,7 @@ cdef class HierarchySampler(Sampler):
         self.machine.run(self.probe_program, NULL)
 
     cdef void probe(self) noexcept nogil:
-        """Measure each effect's likelihood curvature by a small step. Its random signs average out the others."""
+        """Estimate the diagonal of the likelihood's Hessian from one small step. Random signs cancel the rest."""
         cdef Py_ssize_t e, i, n
         cdef Effect* effect
         cdef double curvature
@@ -224,15 +230,16 @@ cdef class HierarchySampler(Sampler):
             effect, n = self.effects + e, self.effects[e].size
             memcpy(position, self.nuts.x, self.density.size * sizeof(double))
             self.run_probe()
-            memcpy(effect.sums + 3 * n, effect.value, 2 * n * sizeof(double))
+            memcpy(effect.earlier_value, effect.value, n * sizeof(double))
+            memcpy(effect.earlier_slope, effect.slope, n * sizeof(double))
             for i in range(n):
                 position[effect.first + i] += 1e-3 if next_bits(self.rng) >> 63 else -1e-3
             self.run_probe()
             for i in range(n):
-                curvature = (effect.sums[4 * n + i] - effect.slope[i]) / (effect.value[i] - effect.sums[3 * n + i])
-                effect.sums[i] += curvature
-                effect.sums[n + i] += effect.sums[3 * n + i]
-                effect.sums[2 * n + i] += effect.sums[4 * n + i]
+                curvature = (effect.earlier_slope[i] - effect.slope[i]) / (effect.value[i] - effect.earlier_value[i])
+                effect.curvature_sum[i] += curvature
+                effect.value_sum[i] += effect.earlier_value[i]
+                effect.slope_sum[i] += effect.earlier_slope[i]
 
     cdef void recentre(self) noexcept nogil:
         """Refit the Gaussian approximations, and move the coordinates to keep each node's value, parents first."""
@@ -244,21 +251,21 @@ cdef class HierarchySampler(Sampler):
         self.run_probe()
         for e in range(self.n_effects):
             effect, n = self.effects + e, self.effects[e].size
-            memcpy(effect.sums + 3 * n, effect.value, n * sizeof(double))
+            memcpy(effect.earlier_value, effect.value, n * sizeof(double))
         for e in range(self.n_effects):
             effect, n = self.effects + e, self.effects[e].size
             for i in range(n):
-                precision = effect.sums[i] / self.n_probes
+                precision = effect.curvature_sum[i] / self.n_probes
                 effect.precision[i] = effect.mean[i] = 0
                 if 0 < precision < INFINITY:
                     effect.precision[i], reach = precision, 3 / sqrt(precision)
-                    effect.mean[i] = effect.sums[n + i] / self.n_probes
-                    effect.mean[i] += min(max(effect.sums[2 * n + i] / effect.sums[i], -reach), reach)
+                    effect.mean[i] = effect.value_sum[i] / self.n_probes
+                    effect.mean[i] += min(max(effect.slope_sum[i] / effect.curvature_sum[i], -reach), reach)
             self.run_probe()
             for i in range(n):
-                position[effect.first + i] = (effect.sums[3 * n + i] - effect.centre[i]) / effect.spread[i]
+                position[effect.first + i] = (effect.earlier_value[i] - effect.centre[i]) / effect.spread[i]
                 self.nuts.metric.scale[effect.first + i] = 1
-            memset(effect.sums, 0, 3 * n * sizeof(double))
+                effect.curvature_sum[i] = effect.value_sum[i] = effect.slope_sum[i] = 0
         self.n_probes = 0
         memcpy(self.nuts.x, position, self.density.size * sizeof(double))
 

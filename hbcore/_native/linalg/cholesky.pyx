@@ -1,4 +1,4 @@
-"""The one sparse Cholesky factorisation: supernodal, in place, with its selected inverse."""
+"""The one sparse Cholesky factorisation: supernodal (Ng and Peyton, 1993), in place, with its selected inverse."""
 
 from libc.math cimport sqrt
 from libc.string cimport memset
@@ -124,14 +124,15 @@ cdef inline void visit_adjacent(Action action, double* stored, Py_ssize_t width,
             if whole * LANES + j < i:
                 axpy(row[whole * LANES + j], source + (whole * LANES + j) * w, out + i * w, w)
                 axpy(row[whole * LANES + j], source + i * w, out + (whole * LANES + j) * w, w)
-    for i in range(n if action == MULTIPLY else 0):
-        for c in range(w):
-            out[i * w + c] += sums[c][i]
+    if action == MULTIPLY:
+        for i in range(n):
+            for c in range(w):
+                out[i * w + c] += sums[c][i]
 
 
 cdef inline void visit(Action action, double* values, const Supernode* supernodes, const int* stencil, Py_ssize_t r,
                        const double* source, Py_ssize_t w, double* out) noexcept nogil:
-    """Act on the lower triangle of the r x r square that a stencil describes."""
+    """Act on the lower triangle of an r x r submatrix of the factor. Its stencil lists where the entries are kept."""
     cdef Py_ssize_t start = 0, stop, i, width
     cdef const int* places
     cdef double* target
@@ -384,7 +385,7 @@ cdef class Cholesky:
                 dense.solve_upper(block, w, x + supernode.first, 1)
 
     cdef void invert(self, bint with_border) noexcept nogil:
-        """Takahashi's recurrence, last supernode first. Without the border, inverts the leading block of C alone.
+        """Takahashi's (1973) recurrence, last supernode first. Without the border, inverts C's leading block alone.
 
         With W = L_rs inv(L_ss): Z_rs = -Z_rr W and Z_ss = inv(L_ss L_ss') + W' Z_rr W.
         """

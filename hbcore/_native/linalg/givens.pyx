@@ -11,7 +11,7 @@ from hbcore._native.base.simd cimport cloned_double, cloned_void
 from hbcore._native.linalg.padded cimport LANES, add_scaled, inner, lanes, padded_length, set_scaled, sum_lanes
 from hbcore._native.linalg.tiles cimport Factors, strip
 
-# Loadings that count as zero, beside their column's norm. No later row can undo an exact equation, so it needs more.
+# A loading below this share of its column's norm is zero. The bar is higher in an exact equation, which is final.
 cdef double LEAST_LOADING = 1e-14
 cdef double LEAST_EXACT_LOADING = 1e-11
 
@@ -87,7 +87,7 @@ cdef void absorb_again(Information* information, double value, const double* rot
 
 cdef double reveal_rank(Information* information, double tolerance, double* inverse, double* reach,
                         double* work) noexcept nogil:
-    """Make FLAT each coefficient that changes in the columns, of this relative size, would leave undetermined.
+    """Make FLAT each coefficient whose column is within a relative `tolerance` of the span of the earlier ones.
 
     Writes the columns of the inverse of I + upper, as rows; and for each, in `reach`, the size of the terms that cancel
     when it multiplies the data. Returns the change in -2 log-likelihood. `work` has 1 + ROTATION_ROWS rows.

@@ -62,8 +62,9 @@ cdef inline void add_entry(Row* row, int column, double value) noexcept nogil:
         row.entries[i] = row.entries[i - 1]
     row.entries[place] = Entry(column, value)
     row.length += 1
-    for i in range(SHORT if row.length == SHORT else 0):
-        row.places[row.entries[i].column] = i
+    if row.length == SHORT:
+        for i in range(SHORT):
+            row.places[row.entries[i].column] = i
 
 
 cdef inline void add_row(Row* row, const Sparse* part, Py_ssize_t own, double scale, const int* ranks) noexcept nogil:

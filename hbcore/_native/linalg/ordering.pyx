@@ -12,9 +12,8 @@ from libc.string cimport memcpy
 
 import numpy as np
 
-# Nanoseconds: for the cube of a dense block's width, and for an ordering that is worth finishing in any case, because
-# its factor may be used many times.
-cdef double DENSE_COST = 0.012, LEAST_PATIENCE = 3e9
+cdef double DENSE_COST = 0.012    # nanoseconds to factor a dense block, over the cube of its width
+cdef double LEAST_PATIENCE = 3e9  # nanoseconds that an ordering may always take, as its factor may be used many times
 
 
 cdef Lists transpose(Lists lists, Py_ssize_t n_items, Arena arena) except *:
@@ -75,7 +74,7 @@ cdef class Elimination:
     cdef list connect(self, Lists cliques, const int* widths, double most_cost):
         """List each node's neighbours. Nodes adjacent to very many are set aside, to come last.
 
-        None if those alone are too dear: once they share their neighbours, they end up in dense blocks.
+        None if those alone are too expensive: once they share their neighbours, they end up in dense blocks.
         """
         cdef Lists holders = transpose(cliques, self.n, self.arena)
         cdef Py_ssize_t most = 16 + <Py_ssize_t>min(10 * sqrt(self.n), 0.5 * self.n)

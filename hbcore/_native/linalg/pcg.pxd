@@ -17,11 +17,11 @@ cdef class Pcg:
     cdef double* reduced          # the active rows' values after that
     cdef double* root             # U', with the reciprocals of its diagonal
     cdef double log_determinant   # of U U'
-    cdef double* rhs             # this and the next four are indexed [equation][lane]
+    cdef double* rhs              # this and the next four are indexed [equation][lane]
     cdef double* solution
     cdef double* direction
-    cdef double* heading          # U' times the direction
-    cdef double* image
+    cdef double* heading          # U' times the search direction
+    cdef double* image            # inv(U) times the residual
     cdef double* lengths          # of the latest solve's steps, and the squared residuals before them, by [step][lane]
     cdef double* squares
     cdef double* weights          # of the directions in a draw, by [step][lane]

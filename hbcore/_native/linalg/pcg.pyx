@@ -1,8 +1,9 @@
-"""Conjugate gradients for a sparse positive definite matrix C, on one right-hand side or on LANES at once.
+"""Preconditioned conjugate gradients (PCG) for a sparse positive definite C, on one right-hand side or LANES at once.
 
-The preconditioner U U' is the Cholesky factorisation without fill, made from the last row to the first. It absorbs a
-block-diagonal factor at the end exactly, and is exact for nested factors, and for the inverse of a pedigree's A when
-parents come first. Rows are then short, and mostly reach the few early ones, which stay in the cache.
+The preconditioner U U' is the incomplete Cholesky factor without fill (Meijerink and van der Vorst, 1977), made from
+the last row to the first. It absorbs a block-diagonal factor at the end exactly, and is exact for nested factors, and
+for the inverse of a pedigree's A when parents come first. Rows are then short, and mostly reach the few early ones,
+which stay in the cache.
 
 The steps of a solve are also the Lanczos process of B = inv(U) C inv(U)', which gives log B and the inverse root of B.
 """
@@ -125,7 +126,7 @@ cdef inline void foresee_earlier(Pcg self, Py_ssize_t i, const double* values) n
 
 
 cdef inline void aim_rows(Rows rows, Py_ssize_t lanes, const double* kept, double* forms) noexcept nogil:
-    """Set the next direction p, and forms = p' C p. The rhs becomes the lower triangle of C times p."""
+    """Set the next direction p, and forms = p' C p. `rhs` becomes the lower triangle of C times p."""
     cdef double[LANES] own, total, sums, heading
     cdef Py_ssize_t turn, i, e, lane, last
     cdef const double* other
@@ -225,8 +226,9 @@ cdef cloned_void whiten_rhs(Pcg self, Py_ssize_t lanes, double* squares) noexcep
     for i in range(self.size - 1, -1, -1):
         for lane in range(lanes):
             self.image[i * lanes + lane] = self.rhs[i * lanes + lane] * self.root[self.start[i + 1] - 1]
-        for lane in range(lanes if i < self.n_active else 0):
-            squares[lane] += self.image[i * lanes + lane] * self.image[i * lanes + lane]
+        if i < self.n_active:
+            for lane in range(lanes):
+                squares[lane] += self.image[i * lanes + lane] * self.image[i * lanes + lane]
         for e in range(self.start[i], self.start[i + 1] - 1):
             add_lanes(-self.root[e], self.image, i, self.rhs, self.columns[e], lanes)
 
@@ -341,7 +343,7 @@ cdef class Pcg:
         substitute(self, 0, lanes, x)
 
     cdef bint iterate(self, Py_ssize_t lanes, double tolerance, double* weights) noexcept nogil:
-        """solution = inv(C) rhs, until inv(U) times each lane's residual has shrunk by `tolerance`. Uses up the rhs.
+        """solution = inv(C) rhs, until inv(U) times each lane's residual has shrunk by `tolerance`. Destroys `rhs`.
 
         Given `weights` by [step][lane], the directions are summed with those instead. False if it did not converge.
         """
@@ -403,7 +405,9 @@ cdef class Pcg:
         """After a solve for U z: z' log(B) z, because log b is the integral of 1 / (1 + s) - 1 / (b + s) over s > 0."""
         cdef double total = 0, shift
         cdef Py_ssize_t node
-        for node in range(-100, 60 if self.n_steps[lane] else -100):
+        if not self.n_steps[lane]:
+            return 0
+        for node in range(-100, 60):
             shift = exp(SPACING * node)
             total += shift * (1 / (1 + shift) - self.resolve(lane, shift)[0])
         return SPACING * total * self.squares[lane]

@@ -171,7 +171,7 @@ cdef class Diagnoser:
         cdef bint from_low
         for i in range(n // 2):  # and from the middle outwards, so that two chains of comparisons overlap
             from_low = median - ascending[low] > ascending[high] - median
-            taken = high + from_low * (low - high)  # arithmetic, as a branch here would be a coin toss
+            taken = high + from_low * (low - high)  # without a branch, which would be mispredicted
             self.distances[n - 1 - i] = fabs(ascending[taken] - median)
             self.folded_places[n - 1 - i] = self.places[taken]
             low += from_low

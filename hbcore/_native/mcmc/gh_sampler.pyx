@@ -99,7 +99,7 @@ cdef class Block(Target):
         cdef double length = norm(self.drift(), self.skew_second), shift = self.shift(), total = 0, first, turned
         cdef double cosine = self.drift() / length if length > 0 else 1
         cdef double sine = self.skew_second / length if length > 0 else 0
-        # Moving the size from cov into w leaves the rows as they are.
+        # Multiplying w by the size and dividing cov by it leaves the distribution of x unchanged.
         cdef double delta = sqrt(2 * self.bell.b * self.size), gamma = sqrt(2 * self.bell.a / self.size)
         cdef Hyperbola h = make_hyperbola(self.bell.lam, delta, gamma, length / self.size, self.d)
         cdef BesselTable* table = &self.table if self.n >= TABLE_REPAID else NULL

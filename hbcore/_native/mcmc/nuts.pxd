@@ -8,15 +8,27 @@ cdef class Smooth(Target):
     cdef double with_gradient(self, const double* x, double* gradient) noexcept nogil
 
 
+cdef struct Moments:
+    double* means
+    double* squares   # the sums of squared deviations
+    double* products  # and of their products, over the first `most_dense` coordinates
+
+
+cdef struct End:
+    # One end of a trajectory. The four vectors are one block, in this order.
+    double* x
+    double* gradient
+    double* force     # the gradient in whitened coordinates
+    double* momentum
+
+
 cdef class Metric:
     cdef Arena arena
     cdef Py_ssize_t size, most_dense, n_dense
     cdef double count
     cdef double* scale
     cdef double* root       # n_dense x n_dense
-    cdef double* means      # of the points, then of the gradients
-    cdef double* squares    # likewise, their sums of squared deviations
-    cdef double* products   # and their two matrices of products, over the first most_dense coordinates
+    cdef Moments points, gradients
     cdef double* scratch
 
     cdef void colour(self, const double* white, double step, double* x) noexcept nogil
@@ -34,14 +46,15 @@ cdef class Nuts:
     cdef bint diverged
     cdef double* x          # followed by its gradient
     cdef double* gradient
-    cdef double* ends       # for each: the point, its gradient, the gradient whitened, the momentum
+    cdef End front, back
     cdef double* candidate
-    cdef double* sums       # of the momenta: over the trajectory, then over its new half
+    cdef double* old_sum    # of the momenta, over the trajectory before its latest doubling
+    cdef double* new_sum    # and over the new half
     cdef double* marks      # for each depth: the momentum and the running sum where a subtree began
 
     cdef void refresh(self, Smooth target) noexcept nogil
     cdef double launch(self, Rng* rng) noexcept nogil
-    cdef double leap(self, Smooth target, double* end, double step, double* value) noexcept nogil
+    cdef double leapfrog(self, Smooth target, End end, double step, double* value) noexcept nogil
     cdef bint turned_within(self, Py_ssize_t leaf, const double* momentum) noexcept nogil
     cdef void move(self, Smooth target, Rng* rng) noexcept nogil
     cdef void find_step(self, Smooth target, Rng* rng) noexcept nogil

@@ -1,4 +1,7 @@
-"""The No-U-Turn sampler (Hoffman and Gelman, 2014) with multinomial selection (Betancourt, 2017), and its metric."""
+"""Hamiltonian Monte Carlo (HMC) by the No-U-Turn sampler, and its metric, or inverse mass matrix.
+
+It follows Hoffman and Gelman (2014), with the multinomial selection of Betancourt (2017).
+"""
 
 from libc.math cimport INFINITY, M_LN2, exp, fabs, isfinite, sqrt
 from libc.string cimport memcpy, memset
@@ -19,6 +22,33 @@ cdef class Smooth(Target):
         return -INFINITY
 
 
+cdef Moments new_moments(Arena arena, Py_ssize_t size, Py_ssize_t n_dense) except *:
+    return Moments(arena.doubles(size), arena.doubles(size), arena.doubles(n_dense * n_dense))
+
+
+cdef End new_end(Arena arena, Py_ssize_t size) except *:
+    cdef double* block = arena.doubles(4 * size)
+    return End(block, block + size, block + 2 * size, block + 3 * size)
+
+
+cdef void add_sample(Metric metric, Moments moments, const double* values) noexcept nogil:
+    """Welford's (1962) update."""
+    cdef Py_ssize_t n = metric.most_dense, i
+    cdef double deviation, weight = 1 / metric.count
+    for i in range(metric.size):
+        deviation = values[i] - moments.means[i]
+        moments.means[i] += weight * deviation
+        moments.squares[i] += (1 - weight) * deviation * deviation
+        if i < n:
+            metric.scratch[i] = deviation
+            axpy((1 - weight) * deviation, metric.scratch, moments.products + i * n, i + 1)
+
+
+cdef void clear_sums(Metric metric, Moments moments) noexcept nogil:
+    memset(moments.squares, 0, metric.size * sizeof(double))
+    memset(moments.products, 0, metric.most_dense * metric.most_dense * sizeof(double))
+
+
 cdef class Metric:
     """The linear map x = scale * (root white) under which the target is nearest a standard normal.
 
@@ -30,8 +60,8 @@ cdef class Metric:
         cdef Py_ssize_t n = min(size, MOST_DENSE)
         self.arena, self.size, self.most_dense = Arena(), size, n
         self.scale, self.root = self.arena.hold_doubles([1.0] * size, size), self.arena.doubles(n * n)
-        self.means, self.squares = self.arena.doubles(2 * size), self.arena.doubles(2 * size)
-        self.products, self.scratch = self.arena.doubles(2 * n * n), self.arena.doubles(4 * n * n + 2 * n)
+        self.points, self.gradients = new_moments(self.arena, size, n), new_moments(self.arena, size, n)
+        self.scratch = self.arena.doubles(4 * n * n + 2 * n)
 
     cdef void colour(self, const double* white, double step, double* x) noexcept nogil:
         """Add `step` times the image of `white` to x."""
@@ -50,36 +80,26 @@ cdef class Metric:
             white[i] = self.scale[i] * gradient[i]
 
     cdef void observe(self, const double* x, const double* gradient) noexcept nogil:
-        cdef Py_ssize_t n = self.most_dense, side, i
-        cdef double deviation, weight = 1 / (self.count + 1)
-        cdef const double* values
         self.count += 1
-        for side in range(2):
-            values = gradient if side else x
-            for i in range(self.size):
-                deviation = values[i] - self.means[side * self.size + i]
-                self.means[side * self.size + i] += weight * deviation
-                self.squares[side * self.size + i] += (1 - weight) * deviation * deviation
-                if i < n:
-                    self.scratch[i] = deviation
-                    axpy((1 - weight) * deviation, self.scratch, self.products + (side * n + i) * n, i + 1)
+        add_sample(self, self.points, x)
+        add_sample(self, self.gradients, gradient)
 
     cdef void refit(self, bint correlated) noexcept nogil:
-        """From what was observed since the last fit. `means` holds until the next observation."""
+        """From what was observed since the last fit. The means hold until the next observation."""
         cdef Py_ssize_t i
         cdef double ratio
         for i in range(self.size):
-            ratio = self.squares[i] / self.squares[self.size + i]
+            ratio = self.points.squares[i] / self.gradients.squares[i]
             if 0 < ratio < INFINITY:
                 self.scale[i] = sqrt(sqrt(ratio))
-            elif self.squares[i] > 0 and self.count > 1:
-                self.scale[i] = sqrt(self.squares[i] / (self.count - 1))
+            elif self.points.squares[i] > 0 and self.count > 1:
+                self.scale[i] = sqrt(self.points.squares[i] / (self.count - 1))
         self.n_dense = 0
         if correlated and self.count >= 10:
             self.fit_block(min(self.most_dense, <Py_ssize_t>((self.count - 6) / 1.5)))
         self.count = 0
-        memset(self.squares, 0, 2 * self.size * sizeof(double))
-        memset(self.products, 0, 2 * self.most_dense * self.most_dense * sizeof(double))
+        clear_sums(self, self.points)
+        clear_sums(self, self.gradients)
 
     cdef void fit_block(self, Py_ssize_t n) noexcept nogil:
         """With cov(gradient) = R R' and R' cov(x) R = U D U', the root is inv(R') U D^(1/4)."""
@@ -94,8 +114,8 @@ cdef class Metric:
         for i in range(n):
             for j in range(i + 1):
                 unit = self.scale[i] * self.scale[j]
-                points[i * n + j] = self.products[i * m + j] / (unit * self.count) + 1e-6 * (i == j)
-                slopes[i * n + j] = self.products[(m + i) * m + j] * unit / self.count + 1e-6 * (i == j)
+                points[i * n + j] = self.points.products[i * m + j] / (unit * self.count) + 1e-6 * (i == j)
+                slopes[i * n + j] = self.gradients.products[i * m + j] * unit / self.count + 1e-6 * (i == j)
         dense.mirror(points, n)
         if not dense.cholesky(slopes, n):
             return
@@ -118,7 +138,8 @@ cdef class Nuts:
     def __init__(self, Py_ssize_t size):
         self.arena, self.metric, self.size, self.step, self.most_depth = Arena(), Metric(size), size, 0.25, DEEPEST
         self.x, self.candidate = self.arena.doubles(2 * size), self.arena.doubles(2 * size)
-        self.gradient, self.ends, self.sums = self.x + size, self.arena.doubles(8 * size), self.arena.doubles(2 * size)
+        self.gradient, self.front, self.back = self.x + size, new_end(self.arena, size), new_end(self.arena, size)
+        self.old_sum, self.new_sum = self.arena.doubles(size), self.arena.doubles(size)
         self.marks = self.arena.doubles(2 * size * (DEEPEST + 1))
 
     cdef void refresh(self, Smooth target) noexcept nogil:
@@ -128,27 +149,27 @@ cdef class Nuts:
     cdef double launch(self, Rng* rng) noexcept nogil:
         """Put both ends at x with a new momentum, and return the log joint density."""
         cdef Py_ssize_t n = self.size
-        memcpy(self.ends, self.x, 2 * n * sizeof(double))
-        self.metric.pull_back(self.gradient, self.ends + 2 * n)
-        fill_normal(rng, self.ends + 3 * n, n)
-        memcpy(self.ends + 4 * n, self.ends, 4 * n * sizeof(double))
-        return self.value - 0.5 * dot(self.ends + 3 * n, self.ends + 3 * n, n)
+        memcpy(self.front.x, self.x, 2 * n * sizeof(double))
+        self.metric.pull_back(self.gradient, self.front.force)
+        fill_normal(rng, self.front.momentum, n)
+        memcpy(self.back.x, self.front.x, 4 * n * sizeof(double))
+        return self.value - 0.5 * dot(self.front.momentum, self.front.momentum, n)
 
-    cdef double leap(self, Smooth target, double* end, double step, double* value) noexcept nogil:
+    cdef double leapfrog(self, Smooth target, End end, double step, double* value) noexcept nogil:
         cdef Py_ssize_t n = self.size
-        cdef double* momentum = end + 3 * n
-        axpy(0.5 * step, end + 2 * n, momentum, n)
-        self.metric.colour(momentum, step, end)
-        value[0] = target.with_gradient(end, end + n)
-        self.metric.pull_back(end + n, end + 2 * n)
-        axpy(0.5 * step, end + 2 * n, momentum, n)
+        cdef double* momentum = end.momentum
+        axpy(0.5 * step, end.force, momentum, n)
+        self.metric.colour(momentum, step, end.x)
+        value[0] = target.with_gradient(end.x, end.gradient)
+        self.metric.pull_back(end.gradient, end.force)
+        axpy(0.5 * step, end.force, momentum, n)
         cdef double joint = value[0] - 0.5 * dot(momentum, momentum, n)
         return joint if isfinite(joint) else -INFINITY
 
     cdef bint turned_within(self, Py_ssize_t leaf, const double* momentum) noexcept nogil:
         """Add a leaf to the new half, and say whether any subtree that it completes has turned back."""
         cdef Py_ssize_t n = self.size, level = 0, bits = leaf >> 1
-        cdef double* total = self.sums + n
+        cdef double* total = self.new_sum
         cdef double* mark
         while bits:
             level, bits = level + (bits & 1), bits >> 1
@@ -168,44 +189,44 @@ cdef class Nuts:
         cdef double start = self.launch(rng), total = 1, added, gain, weight, value, chosen = 0, accepted = 0
         cdef double step = self.step * (0.85 + 0.3 * uniform(rng))  # so that no orbit's period is hit every time
         cdef bint backwards, stopped = False
-        cdef double* end
-        memcpy(self.sums, self.ends + 3 * n, n * sizeof(double))
+        cdef End end
+        memcpy(self.old_sum, self.front.momentum, n * sizeof(double))
         self.diverged = False
         for depth in range(self.most_depth):
             backwards, added = next_bits(rng) >> 63, 0
-            end = self.ends + 4 * n * backwards
-            memset(self.sums + n, 0, n * sizeof(double))
+            end = self.back if backwards else self.front
+            memset(self.new_sum, 0, n * sizeof(double))
             for leaf in range(1 << depth):
-                gain = self.leap(target, end, -step if backwards else step, &value) - start
+                gain = self.leapfrog(target, end, -step if backwards else step, &value) - start
                 weight = exp(min(gain, 600))
                 added, accepted, leaps = added + weight, accepted + min(weight, 1), leaps + 1
                 self.diverged = -INFINITY < gain < -1000  # an infinite loss is the edge of the support
-                stopped = not gain >= -1000 or target.cancelled[0] or self.turned_within(leaf, end + 3 * n)
+                stopped = not gain >= -1000 or target.cancelled[0] or self.turned_within(leaf, end.momentum)
                 if stopped:
                     break
                 if uniform(rng) * added <= weight:
                     chosen = value
-                    memcpy(self.candidate, end, 2 * n * sizeof(double))
+                    memcpy(self.candidate, end.x, 2 * n * sizeof(double))
             if stopped:
                 break
             if uniform(rng) * total < added:
                 self.value = chosen
                 memcpy(self.x, self.candidate, 2 * n * sizeof(double))
             total += added
-            axpy(1, self.sums + n, self.sums, n)
-            if dot(self.sums, self.ends + 3 * n, n) <= 0 or dot(self.sums, self.ends + 7 * n, n) <= 0:
+            axpy(1, self.new_sum, self.old_sum, n)
+            if dot(self.old_sum, self.front.momentum, n) <= 0 or dot(self.old_sum, self.back.momentum, n) <= 0:
                 break
         self.acceptance = accepted / leaps
 
     cdef void find_step(self, Smooth target, Rng* rng) noexcept nogil:
-        """Halve or double the step until one leap changes the density about twofold, and restart its adaptation."""
+        """Halve or double the step until one leapfrog changes the density about twofold, and restart adaptation."""
         cdef double start, value
         cdef bint small, was_small = False
         cdef int attempt
         self.n_adapted = 0
         for attempt in range(100):
             start = self.launch(rng)
-            small = fabs(self.leap(target, self.ends, self.step, &value) - start) < M_LN2
+            small = fabs(self.leapfrog(target, self.front, self.step, &value) - start) < M_LN2
             if target.cancelled[0] or (small and (self.step > 1 or (attempt and not was_small))):
                 return
             self.step *= 2 if small else 0.5
@@ -220,5 +241,5 @@ cdef class Nuts:
         self.metric.n_dense = kept.count(self.metric.n_dense, self.metric.most_dense)
         kept.doubles(self.metric.root, self.metric.n_dense * self.metric.n_dense)
         kept.doubles(self.metric.scale, self.size)
-        kept.doubles(self.metric.means, self.size)
+        kept.doubles(self.metric.points.means, self.size)
         return kept.doubles(self.x, 2 * self.size)

@@ -150,7 +150,7 @@ cdef inline void post(uint64_t* keys, Py_ssize_t* end, int row, int column, Py_s
 
 
 def inverse(sires, dams, weights):
-    """The values, columns and row starts of (I - P)' diag(weights) (I - P), by Henderson's rules.
+    """The values, columns and row starts of (I - P)' diag(weights) (I - P), by Henderson's (1976) rules.
 
     An entry is first a key: its column, the offspring that it comes from, and whether it joins mates. Sorted keys sum
     in one order in both triangles, so the result is exactly symmetric. Values then overwrite the keys.

@@ -12,7 +12,7 @@ cdef struct Augmented:
     Py_ssize_t m, ld
     Py_ssize_t age        # the steps for which there have been coefficients b
     double* effects
-    double* gains         # each state's largest, squared: rounding errors in the loadings reach its effects so
+    double* gains         # each state's largest squared Kalman gain, which scales the rounding in its effects
     Information running
     # What `solve` finds:
     Information solved    # with its rank revealed

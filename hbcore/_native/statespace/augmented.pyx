@@ -356,7 +356,7 @@ cdef bint collapse(Augmented* a, Belief* belief, bint only_if_faded) noexcept no
     cdef Py_ssize_t m = a.m, ld = a.ld, i
     cdef double* total = a.work + ld * ld
     cdef bint faded = True, determined
-    for i in range(a.solved.size):  # an exact value that rests on nearly collinear rows will yet improve
+    for i in range(a.solved.size):  # later rows will correct an exact value from nearly collinear ones
         if a.solved.variances[i] == 0 and a.solved.growths[i] * (SHARP * a.reach[i]) ** 2 > 1:
             return False
     find_root(a, &determined)

@@ -2,7 +2,9 @@ cdef struct Belief:
     # The covariance of a state. Storage is as in padded.pxd.
     Py_ssize_t m, ld
     double* cov
-    double* work     # (2 ld + 4) ld values
+    double* work       # a vector of work space,
+    double* variances  # another, for the variances that rounding is judged against,
+    double* matrices   # and two matrices
 
 cdef double SHARP, ROUNDING
 

@@ -58,28 +58,28 @@ cdef Py_ssize_t semidefinite_root(Belief* belief, const double* cov, double* roo
     """Write rows R with R' R = cov, and count them. The belief only lends its sizes and work space."""
     cdef Py_ssize_t m = belief.m, ld = belief.ld, i
     for i in range(m):
-        belief.work[i] = cov[i * ld + i]
-    memcpy(belief.work + 4 * ld, cov, m * ld * sizeof(double))
-    return pivoted_root(belief.work + 4 * ld, belief.work, ROUNDING, m, ld, root)
+        belief.variances[i] = cov[i * ld + i]
+    memcpy(belief.matrices, cov, m * ld * sizeof(double))
+    return pivoted_root(belief.matrices, belief.variances, ROUNDING, m, ld, root)
 
 
 cdef bint is_well_conditioned(Belief* belief, const double* cov) noexcept nogil:
     """Whether each pivot keeps the share SHARP of its state's variance, if that has any."""
     cdef Py_ssize_t m = belief.m, ld = belief.ld, n_varying = 0, i
-    cdef double* rest = belief.work + 4 * ld
+    cdef double* rest = belief.matrices
     for i in range(m):
-        belief.work[i] = cov[i * ld + i]
+        belief.variances[i] = cov[i * ld + i]
         n_varying += cov[i * ld + i] != 0
     memcpy(rest, cov, m * ld * sizeof(double))
-    return pivoted_root(rest, belief.work, SHARP, m, ld, rest + ld * ld) == n_varying
+    return pivoted_root(rest, belief.variances, SHARP, m, ld, rest + ld * ld) == n_varying
 
 
 cdef void project(Belief* belief, const double* gain, const double* spread, double signal) noexcept nogil:
     """P becomes (I - K z') P (I - K z')', given P z and z' P z, and is rebuilt from a root if digits were lost."""
     cdef Py_ssize_t m = belief.m, ld = belief.ld, i, rank
     cdef double* cov = belief.cov
-    cdef double* reference = belief.work + ld
-    cdef double* root = belief.work + 4 * ld
+    cdef double* reference = belief.variances
+    cdef double* root = belief.matrices
     cdef bint doubtful = False
     for i in range(m):
         reference[i] = cov[i * ld + i] + signal * gain[i] * gain[i]
@@ -149,7 +149,7 @@ cdef cloned_void cloned_factor_noise(const double* cov, const double* y, Py_ssiz
 
 cdef inline void factor_columns(const double* cov, const double* y, Py_ssize_t p, double* lower,
                                 double* noise) noexcept nogil:
-    """`lower` gets L D below its diagonal and L' above. A gap only scales by zero, since a branch would be a guess."""
+    """`lower` gets L D below its diagonal and L' above. Gaps are scaled by zero, to avoid mispredicted branches."""
     cdef Py_ssize_t i, j, k
     cdef double total, pivot = 1, kept = 0
     for j in range(p):

@@ -8,7 +8,7 @@ from hbcore._native.base.simd cimport cloned_void
 from hbcore._native.linalg.padded cimport LANES, add_scaled, lanes, padded_length, reflect
 from hbcore._native.linalg.tiles cimport Factors, square_product, strip
 
-cdef double LEAST_SHARE = 1e-3  # of its terms' size that a variance must keep; ten times what the filter asks elsewhere
+cdef double LEAST_SHARE = 1e-3  # a variance below this share of its terms has cancelled too far for this method
 
 cdef enum:  # the places in the work space of five vectors over the variables, and of the rows
     SPAN = MOST_IN_BLOCK + 4
@@ -55,7 +55,7 @@ cdef inline void reduce_row(double* rows, double* gains, Py_ssize_t i, const dou
 
 cdef inline void eliminate(Block* block, Elimination* e, const double* y, Py_ssize_t start, Py_ssize_t lp,
                            Py_ssize_t width) noexcept nogil:
-    """Up to four variables. A gap only scales by zero, since a branch would be a guess."""
+    """Up to four variables. A missing one is scaled by zero, as a branch would often be mispredicted."""
     cdef double* work = block.work
     cdef double* rows = work + ROWS
     cdef double* gains = rows + lp * width

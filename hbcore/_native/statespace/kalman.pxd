@@ -42,7 +42,9 @@ cdef class Kalman:
     cdef volatile bint* cancelled
     cdef bint stop
     cdef Belief belief
-    cdef double* vectors         # eight of work space
+    cdef double* mean            # of the state; `belief` has its covariance
+    cdef double* spread          # that covariance times a row of the observation matrix
+    cdef double* before          # the variances before an observation
     cdef SparseRows forth        # the current transition
     cdef SparseRows back         # its transpose
     cdef double* shock           # the current state_cov
@@ -67,7 +69,7 @@ cdef class Kalman:
     cdef Py_ssize_t n_augmented  # the steps before the collapse
     cdef Py_ssize_t hold         # the first step at which there may be one
     cdef Py_ssize_t next_try     # the step at which to try one again
-    cdef double strain           # the worst ratio of the terms of a variance to the part of it that is new
+    cdef double strain           # the most that a variance cancels: its terms over the noise that is new
     cdef double most_strain      # beyond which the pass stops, to start again with a later collapse
     cdef double* collapsed       # the variances at the collapse
     cdef double* loadings        # on b, of each observed variable; or one observation's record
@@ -88,9 +90,9 @@ cdef inline void propagate(Kalman k, SparseRows* a, const SparseRows* transposed
                            double* out) noexcept nogil:
     """out = A S A', where A is the transition or its transpose; out may be s."""
     if k.sparse:
-        sparse_sandwich(a, s, k.belief.work + 4 * k.ld, out)
+        sparse_sandwich(a, s, k.belief.matrices, out)
     else:
-        sandwich(a.dense, transposed.dense, s, k.m, k.belief.work + 4 * k.ld, out)
+        sandwich(a.dense, transposed.dense, s, k.m, k.belief.matrices, out)
 
 
 cdef inline double* effects_at(Kalman k, Py_ssize_t t) noexcept nogil:

@@ -105,8 +105,10 @@ cdef class Kalman:
 
         self.forth, self.back = new_rows(arena, m, ld), new_rows(arena, m, ld)
         self.shock, self.shock_root, self.earlier = arena.doubles(square), arena.doubles(square), arena.doubles(square)
-        self.belief = Belief(m, ld, arena.doubles(square), arena.doubles(2 * square + 4 * ld))
-        self.vectors, self.collapsed = arena.doubles(8 * ld), arena.doubles(ld)
+        self.belief = Belief(m, ld, arena.doubles(square), arena.doubles(ld), arena.doubles(ld),
+                             arena.doubles(2 * square))
+        self.mean, self.spread = arena.doubles(ld), arena.doubles(ld)
+        self.before, self.collapsed = arena.doubles(ld), arena.doubles(ld)
         self.entries, self.values, self.variances = arena.doubles(p * (ld + 2)), arena.doubles(p), arena.doubles(p)
         self.loadings = arena.doubles(max(<Py_ssize_t>RECORD_ROWS, padded_length(p)) * ld)
         self.moments_work = arena.doubles(moments_size(ld, padded_length(p)))
@@ -178,7 +180,7 @@ cdef class Kalman:
         cdef double at_start = 0
         self.hold = hold
         while True:
-            copy_rows(series.belief, m, 1, m, self.vectors, ld)
+            copy_rows(series.belief, m, 1, m, self.mean, ld)
             if not replay:
                 at_start = load_start(self, series)
             if rng != NULL:
@@ -201,7 +203,7 @@ cdef class Kalman:
                 estimate_again(self)
             return 0
         series.loglik += (solve(&self.augmented) if self.n_augmented == self.n else 0) - at_start
-        copy_rows(self.vectors, ld, 1, m, series.belief, m)
+        copy_rows(self.mean, ld, 1, m, series.belief, m)
         copy_rows(self.belief.cov, ld, m, m, series.belief + m, m)
         pack(&self.augmented, self.n_augmented == self.n, series.belief)
         return 0
@@ -294,9 +296,10 @@ cdef bint stays_augmented(Kalman k, Py_ssize_t t, bint replay, Tally* tally) noe
                 k.next_try = min(k.next_try, k.n // SMOOTHER_WAIT + 1)
             return True
         tally.total -= 2 * change
-        k.n_augmented, k.most_strain = t, max(MOST_STRAIN, 100 * k.strain)  # what came without b will not go with it
+        # The strain so far is not due to b, so a later collapse would not remove it.
+        k.n_augmented, k.most_strain = t, max(MOST_STRAIN, 100 * k.strain)
         note_variances(k)
-    add_effects(a, a.effects, a.estimate, k.vectors)
+    add_effects(a, a.effects, a.estimate, k.mean)
     return False
 
 
@@ -332,20 +335,20 @@ cdef void end_augmented_step(Kalman k, Series* series, Py_ssize_t t) noexcept no
 cdef inline void perturb(Kalman k, const double* root, Py_ssize_t rank, Rng* rng) noexcept nogil:
     cdef Py_ssize_t i
     for i in range(rank):
-        add_scaled(normal(rng), root + i * k.ld, k.vectors, k.ld)
+        add_scaled(normal(rng), root + i * k.ld, k.mean, k.ld)
 
 
 cdef void look_ahead(Kalman k, Py_ssize_t t, bint augmented, double* out) noexcept nogil:
     """The mean and covariance of y[t] under the current belief."""
     cdef Py_ssize_t m = k.m, p = k.p, ld = k.ld, i, j, c
     cdef const double* z = k.observation.values + t * k.observation.stride
-    cdef double* spread = k.vectors + ld
+    cdef double* spread = k.spread
     cdef double total
     for i in range(p):
         combine(k.belief.cov, z + i * m, m, ld, spread)
         out[i] = 0
         for c in range(m):
-            out[i] += z[i * m + c] * k.vectors[c]
+            out[i] += z[i * m + c] * k.mean[c]
         for j in range(i + 1):
             total = 0
             for c in range(m):
@@ -366,7 +369,7 @@ cdef bint contradicts(Kalman k, const double* z, double innovation, double size)
     """
     cdef Py_ssize_t i
     for i in range(k.m):
-        size += fabs(z[i] * k.vectors[i])
+        size += fabs(z[i] * k.mean[i])
     return fabs(innovation) > 1e-8 * size + 10 * sqrt(ROUNDING * gross_variance(&k.belief, z))
 
 
@@ -403,7 +406,7 @@ cdef double condition_carefully(Kalman k, Series* series, Py_ssize_t t, const do
     """Also note how the variances cancel, beside the next disturbance. That of a state observed alone is exact."""
     cdef Py_ssize_t ld = k.ld, i, n_seen = 0
     cdef const double* shock = k.state_cov.values + max(min(t, k.n - 2) + k.resumed, 0) * k.state_cov.stride
-    cdef double* before = k.vectors + 2 * ld
+    cdef double* before = k.before
     cdef double variance, after
     for i in range(k.m):
         before[i] = k.belief.cov[i * ld + i]
@@ -423,8 +426,8 @@ cdef inline void steps(Kalman k, Series* series, Rng* rng, bint replay, Py_ssize
     """Sets `reached` to the step at which the strain became too great, to -1 if memory ran out, or else to n."""
     cdef Py_ssize_t m = k.m, p = k.p, t, i, move, streak = 0, saved = -2
     cdef Belief* belief = &k.belief
-    cdef double* mean = k.vectors
-    cdef double* spread = k.vectors + ld
+    cdef double* mean = k.mean
+    cdef double* spread = k.spread
     cdef double* cov = belief.cov
     cdef double* entry
     cdef const double* y

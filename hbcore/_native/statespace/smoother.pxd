@@ -5,7 +5,11 @@ from hbcore._native.statespace.kalman cimport Kalman, Series
 
 cdef class Smoother:
     cdef Kalman kalman
-    cdef double* information  # N: the variance of r, the gradient of the later data's log-density in the state's mean
+    cdef double* r            # the gradient of the later data's log-density in the state's mean
+    cdef double* shift        # the smoothed mean less the filter's
+    cdef double* spare        # two vectors of work space
+    cdef double* surprise
+    cdef double* information  # N: the variance of r
     cdef double* earlier      # its value one step before
     cdef double* smoothed     # a smoothed covariance
     cdef double* gain         # J', where J regresses a state on the next

@@ -35,6 +35,8 @@ cdef class Smoother:
         self.rows, self.mixing, self.lower = arena.doubles(square), arena.doubles(square), arena.doubles(square)
         self.earlier, self.noise = arena.doubles(square), arena.doubles(kalman.ld)
         self.state_score, self.obs_score = arena.doubles(kalman.ld), arena.doubles(kalman.p)
+        self.r, self.shift = arena.doubles(kalman.ld), arena.doubles(kalman.ld)
+        self.spare, self.surprise = arena.doubles(kalman.ld), arena.doubles(kalman.ld)
         self.start = arena.doubles(packed_size(kalman.m))
         place_sensitivity(&self.sensitivity, kalman.ld, arena.doubles(sensitivity_size(kalman.ld)))
 
@@ -75,7 +77,8 @@ cdef class Smoother:
         memset(self.information, 0, self.kalman.ld * self.kalman.ld * sizeof(double))
         memset(self.state_score, 0, self.kalman.ld * sizeof(double))
         memset(self.obs_score, 0, self.kalman.p * sizeof(double))
-        memset(self.kalman.vectors, 0, 8 * self.kalman.ld * sizeof(double))
+        memset(self.r, 0, self.kalman.ld * sizeof(double))
+        memset(self.shift, 0, self.kalman.ld * sizeof(double))
         series.undetermined = self.kalman.n_augmented > 0 and self.kalman.augmented.solved.n_flat > 0
         if not self.kalman.cancelled[0]:  # or the record is incomplete
             sized_steps(self, self.kalman, series, means_only, &accurate)
@@ -86,8 +89,8 @@ cdef void regress_on_next(Smoother s, Kalman k, Py_ssize_t t) noexcept nogil:
     """Condition the belief, whose covariance is the filtered one at t, on the next state; and write the gain."""
     cdef Py_ssize_t m = k.m, ld = k.ld, i, j
     cdef Belief* belief = &k.belief
-    cdef double* step_gain = k.vectors + 4 * ld
-    cdef double* surprise = k.vectors + 5 * ld
+    cdef double* step_gain = s.spare
+    cdef double* surprise = s.surprise
     cdef double* gain = k.earlier
     cdef double precision
     factor_noise(k.state_cov.values + t * k.state_cov.stride, NULL, m, s.lower, s.noise)
@@ -122,10 +125,10 @@ cdef inline bint smooth_step(Smoother s, Kalman k, Series* series, Py_ssize_t t,
     Returns whether the step was an ordinary one.
     """
     cdef Py_ssize_t m = k.m, i
-    cdef double* shift = k.vectors + ld
-    cdef double* spare = k.vectors + 2 * ld
+    cdef double* shift = s.shift
+    cdef double* spare = s.spare
     cdef double* cov = k.belief.cov
-    cdef double* work = k.belief.work + 4 * ld
+    cdef double* work = k.belief.matrices
     cdef double* out = series.cov + t * m * m
     cdef bint regress = False
     copy_rows(out, m, m, m, cov, ld)
@@ -141,7 +144,7 @@ cdef inline bint smooth_step(Smoother s, Kalman k, Series* series, Py_ssize_t t,
             regress |= s.smoothed[i * ld + i] > (1 - SHARP) * cov[i * ld + i]
             regress |= SHARP * cov[i * ld + i] * s.information[i * ld + i] > 1
     if not regress:
-        combine(cov, k.vectors, height, ld, shift)
+        combine(cov, s.r, height, ld, shift)
         if not means_only:
             add_scaled(-1, s.smoothed, cov, height * ld)
     else:
@@ -164,7 +167,7 @@ cdef bint enter_augmented(Smoother s, Kalman k, Series* series, bint means_only)
     start_sensitivity(&s.sensitivity, &k.augmented, means_only)
     if k.n_augmented == k.n:
         return True
-    revise_estimate(&s.sensitivity, &k.augmented, k.vectors, k.vectors + k.ld)
+    revise_estimate(&s.sensitivity, &k.augmented, s.r, s.shift)
     return means_only or separate(&s.sensitivity, &k.augmented, s.information, smoothed)
 
 
@@ -184,9 +187,9 @@ cdef void start_augmented_step(Smoother s, Kalman k, Series* series, Py_ssize_t 
 cdef inline bint steps(Smoother s, Kalman k, Series* series, bint means_only, Py_ssize_t height,
                        Py_ssize_t ld) noexcept nogil:
     cdef Py_ssize_t m = k.m, p = k.p, last = k.n - 1, t, i, streak = 0
-    cdef double* r = k.vectors
-    cdef double* shift = k.vectors + ld
-    cdef double* spare = k.vectors + 2 * ld
+    cdef double* r = s.r
+    cdef double* shift = s.shift
+    cdef double* spare = s.spare
     cdef double* information = s.information
     cdef const double* entry
     cdef const double* z

@@ -229,7 +229,7 @@ cdef class Likelihood(Target):
     cdef void add_score(self, double* gradient) noexcept nogil:
         """Koopman and Shephard (1992): each disturbance, and the start, gives (r r' - N) / 2."""
         cdef Py_ssize_t m = self.kalman.m, ld = self.kalman.ld, i, j, u
-        cdef const double* r = self.kalman.vectors
+        cdef const double* r = self.smoother.r
         for i in range(m + self.kalman.p):
             if self.owners[i] >= 0:
                 gradient[self.owners[i]] += (self.smoother.state_score[i] if i < m
