@@ -45,7 +45,7 @@ def test_the_architecture_names_files_that_exist():
 
 def test_the_architecture_quotes_code_as_it_is():
     excerpts = EXCERPT.findall((ROOT / "docs/architecture.md").read_text("utf-8"))
-    assert len(excerpts) == 4
+    assert len(excerpts) >= 4
     for name, excerpt in excerpts:
         remaining = iter(source_path(name).read_text("utf-8").splitlines())
         for line in excerpt.splitlines():

@@ -8,6 +8,7 @@ cone, where a correlation is one, is smooth.
 from libc.math cimport INFINITY, isfinite
 from libc.string cimport memcpy
 
+from hbcore._native.base.arena cimport copy_of
 from hbcore._native.base.simd cimport dot
 
 cdef enum:
@@ -37,10 +38,19 @@ cdef class Objective:
 cdef class Ascent:
     def __init__(self, Objective objective not None):
         cdef Py_ssize_t n = objective.cone.size
+        if objective.cone.system == NULL:  # not sooner, since an objective that has a chart may be far too large for it
+            objective.cone.system = objective.cone.arena.doubles(n * n)
         self.arena, self.objective, self.size = Arena(), objective, n
         self.point, self.gradient = self.arena.doubles(n), self.arena.doubles(n)
         self.step, self.trial, self.curvature = self.arena.doubles(n), self.arena.doubles(n), self.arena.doubles(n * n)
         self.anderson = Anderson(n, n, min(n + 1, MEMORY), 1e-6)
+
+    def maximise(self, double tolerance, start):
+        """The point that it reaches, the value there, and the gain that a further step promises."""
+        memcpy(self.point, self.arena.hold_doubles(start, self.size), self.size * sizeof(double))
+        with nogil:
+            self.climb(tolerance)
+        return copy_of(self.point, self.size), self.value, self.gain
 
     cdef void climb(self, double tolerance) noexcept nogil:
         """Move `point` until no feasible step promises more than `tolerance`. What remains is left in `gain`."""

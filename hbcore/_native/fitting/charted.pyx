@@ -45,11 +45,7 @@ cdef class Charted(Objective):
                 self.error, self.cancelled = error, True
 
     def maximise(self, double tolerance, start):
-        """The coordinates of the maximum, its value, and the gain that a further step promises."""
-        cdef Ascent ascent = Ascent(self)
-        memcpy(ascent.point, ascent.arena.hold_doubles(start, self.cone.size), self.cone.size * sizeof(double))
-        with nogil:
-            ascent.climb(tolerance)
+        end = Ascent(self).maximise(tolerance, start)
         if self.error is not None:
             raise self.error
-        return copy_of(ascent.point, self.cone.size), ascent.value, ascent.gain
+        return end

@@ -47,7 +47,6 @@ cdef class Cone:
             self.order += self.widths[b]
             widest = max(widest, self.widths[b])
         self.n_packed, self.size = self.size, self.size + n_free
-        self.system = self.arena.doubles(self.size * self.size)
         self.dual = self.arena.doubles(5 * self.size)
         self.move, self.dual_move = self.dual + self.size, self.dual + 2 * self.size
         self.inverse, self.trial = self.dual + 3 * self.size, self.dual + 4 * self.size

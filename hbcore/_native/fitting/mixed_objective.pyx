@@ -298,29 +298,19 @@ cdef class MixedObjective(Objective):
 
     def maximise(self, double tolerance, start=None):
         """Return the estimate, its log-likelihood, and the gain that a further step promises."""
-        cdef Ascent ascent = Ascent(self)
-        cdef Py_ssize_t t
-        cdef bint singular = False
-        cdef double value
+        cdef Arena scratch = Arena()
+        cdef Py_ssize_t n = self.cone.size, t
+        cdef double* point = scratch.doubles(n) if start is None else scratch.hold_doubles(start, n)
         if start is None:
-            self.guess(ascent.point)
-        else:
-            memcpy(ascent.point, ascent.arena.hold_doubles(start, self.cone.size), self.cone.size * sizeof(double))
+            self.guess(point)
         self.exact = False
-        if self.chart is not None:
-            point, ascent.value, ascent.gain = self.chart.maximise(
-                self, tolerance, copy_of(ascent.point, self.cone.size), start is None)
-            memcpy(ascent.point, ascent.arena.hold_doubles(point, self.cone.size), self.cone.size * sizeof(double))
-        with nogil:
-            if self.chart is None:
-                ascent.climb(tolerance)
-            value = ascent.value
-            for t in range(self.n_terms):
-                singular |= self.terms[t].rank < self.terms[t].k
-            if singular or ascent.gain > tolerance:
-                self.exact = True
-                value = self.value_at(ascent.point)
-        return copy_of(ascent.point, self.cone.size), value, ascent.gain
+        if self.chart is None:
+            found, value, gain = Ascent(self).maximise(tolerance, copy_of(point, n))
+        else:
+            found, value, gain = self.chart.maximise(self, tolerance, copy_of(point, n), start is None)
+        if gain > tolerance or any([self.terms[t].rank < self.terms[t].k for t in range(self.n_terms)]):
+            value = self.value(found, True)
+        return found, value, gain
 
     def evaluate(self, point):
         """The log-likelihood and its gradient."""

@@ -4,9 +4,9 @@ A row-major lower triangle is LAPACK's column-major upper one, hence "U" in ever
 """
 
 from libc.math cimport copysign, fabs, hypot, sqrt
-from libc.string cimport memset
+from libc.string cimport memcpy, memset
 from scipy.linalg.cython_blas cimport dgemm, dgemv, dsymm, dsyrk, dtrsm
-from scipy.linalg.cython_lapack cimport dpotrf, dpotri
+from scipy.linalg.cython_lapack cimport dpotrf, dpotri, dsyev
 
 from hbcore._native.base.simd cimport axpy, cloned_void, dot
 
@@ -176,11 +176,23 @@ cdef inline void rotate(double* x, double* y, Py_ssize_t n, Py_ssize_t stride, d
         x[i * stride], y[i * stride] = c * x[i * stride] - s * y[i * stride], s * x[i * stride] + c * y[i * stride]
 
 
+cdef void eigen_by_lapack(double* a, int n, double* values, double* vectors) noexcept nogil:
+    cdef int n_work = n * n, info, i, j
+    memcpy(vectors, a, n * n * sizeof(double))
+    dsyev("V", "L", &n, vectors, &n, values, a, &n_work, &info)
+    for i in range(n):
+        for j in range(i):
+            vectors[i * n + j], vectors[j * n + i] = vectors[j * n + i], vectors[i * n + j]
+
+
 cdef void eigen(double* a, Py_ssize_t n, double* values, double* vectors) noexcept nogil:
     """Eigenvalues, unordered, and eigenvectors in columns, by Jacobi's rotations. Needs both triangles; destroys a."""
     cdef Py_ssize_t i, j, _sweep
     cdef double gap, tangent, cosine
     cdef bint rotated
+    if n > 16:  # where the rotations are several times slower
+        eigen_by_lapack(a, <int>n, values, vectors)
+        return
     for i in range(n):
         for j in range(n):
             vectors[i * n + j] = i == j

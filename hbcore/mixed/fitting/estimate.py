@@ -16,10 +16,12 @@ from hbcore.mixed.fitting.information import Information
 from hbcore.mixed.fitting.likelihood import MarginalLikelihood
 from hbcore.mixed.form.contrasts import BetaCovariance
 from hbcore.mixed.form.standard import Group
+from hbcore.mixed.parameters.table import Matrix
 
 T = TypeVar("T")
 
 _CHEAP = 2e6  # nanoseconds for an evaluation
+_DWARFS = 1e5  # a variance over sigma^2
 _GAIN_IF_CHEAP = 1e-12
 _GAIN_IF_EXPENSIVE = 1e-6
 
@@ -102,7 +104,18 @@ class Estimate:
     @property
     def singular(self) -> bool:
         has_lost_rank = any(rank < len(root) for root, rank in self.likelihood.other_roots())
-        return has_lost_rank or sum(self.ranks) < sum(len(root) for root in self.roots)
+        return has_lost_rank or sum(self.ranks) < sum(map(len, self.roots)) or self.replaces_residuals is not None
+
+    @cached_property
+    def replaces_residuals(self) -> Matrix | None:
+        """A structured term with an effect for every row, if it leaves sigma on its boundary of zero."""
+        for matrix in self.table.terms if self.likelihood.profiled else []:
+            if matrix.structure:
+                cells = self.form.gram.part(matrix.index, matrix.index).diagonal(axis1=1, axis2=2)[:, matrix.span]
+                ratios = np.square(self.roots[matrix.index][matrix.span]).sum(axis=1) * cells.max(axis=0)
+                if np.count_nonzero(cells) == self.form.n and ratios.max() > _DWARFS:
+                    return matrix
+        return None
 
     def fault(self) -> str | None:
         return self.likelihood.fault(self)

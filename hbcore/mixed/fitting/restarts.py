@@ -25,7 +25,7 @@ _MOST_RESTARTS = 16
 _STALLED, _CREEPING = 20, 200  # evaluations in a climb that gave up, and in one that seemed to arrive
 _GAIN_IN_ROOTS = 5e-7  # where they are needed, rounding makes a smaller one meaningless
 _SMALL_GAIN = 1e-3
-_MOST_EVALUATIONS = 1000  # after which a GLMM's climbs are creeping towards infinite variances
+_MOST_EVALUATIONS = 1000  # after which the climbs of a GLMM, or on a chart, are creeping towards infinite variances
 _MANY = 100  # affordable restarts
 _MISFIT = 0.25  # see `MixedObjective.misfits`
 _HAUSMAN = 0.25  # see `MixedObjective.hausman_statistics`
@@ -41,13 +41,13 @@ def maximise(table: ParameterTable, objective: MixedObjective, tolerance: float,
     """As `objective.maximise`, which is left at the point returned. `cost` is that of one evaluation."""
     form, widths = table.form, table.form.widths
     best = latest = climb(table, objective, tolerance, None)
-    size, ranks, misfits = sum(k * (k + 1) // 2 for k in widths), objective.ranks(), objective.misfits()
+    size, ranks, misfits = table.n_of_terms, objective.ranks(), objective.misfits()
     # A large variance costs half a log for each level, and frees beta to follow the slope within the levels.
     limit = _HAUSMAN * getattr(objective, "variance", 1)
     misfits = [math.inf if gap > limit else x for x, gap in zip(misfits, objective.hausman_statistics(), strict=True)]
     affordable = int(_BUDGET / (cost + 30 * size**3 + 1))
     has_sigma = not isinstance(objective, Laplace)
-    most_evaluations = math.inf if has_sigma else _MOST_EVALUATIONS
+    most_evaluations = math.inf if has_sigma and not objective.chart else _MOST_EVALUATIONS
     for start in _other_correlations(objective, best, affordable > 0 or ranks != widths):
         latest = climb(table, objective, tolerance, start)
         if latest[1] > best[1] + 1e-6:
@@ -138,7 +138,7 @@ class _Term:
         assert matrix.group
         self.entries, self.to_user, self.sampling_variance = matrix.entries, matrix.to_user, sampling_variance
         self.diagonal = _diagonal(len(matrix.columns))  # the places of its variances among its entries
-        self.has_slopes = not all("Intercept" in name for name in matrix.columns)
+        self.has_slopes = not matrix.structure and not all("Intercept" in name for name in matrix.columns)
         self.n_levels = matrix.group.factor.n_levels
 
     def departures(

@@ -4,7 +4,7 @@ from itertools import combinations
 
 from hbcore._native.mme.layout import Layout, lay_out
 from hbcore.mixed.form.solvers import affordable, lay_out_iteratively, n_entries
-from hbcore.mixed.form.standard import StandardForm
+from hbcore.mixed.form.standard import StandardForm, n_covariance_parameters
 
 _AFFORDABLE = 2e5  # a factorisation this cheap makes a default run last a second or two
 _PATIENCE = 2.0  # sweeps of separate blocks that one joint factorisation may cost, for the sake of independent draws
@@ -76,9 +76,7 @@ def _alone(form: StandardForm, f: int, pool: bool) -> Layout:
 
 def _useful_rounds(form: StandardForm, sweep: float, layout: Layout) -> int:
     """The other blocks' effects hold a block's variances back, and more rounds cannot cure that."""
-    count = sum(
-        k * (k + 1) // 2 for group in form.by_size if group.index in layout.members for k in group.factor.blocks
-    )
+    count = sum(n_covariance_parameters(group.factor) for group in form.by_size if group.index in layout.members)
     return int(max(2, count / 3, max(_AFFORDABLE, sweep) / (3 * layout.cost + 1000)))
 
 

@@ -26,6 +26,7 @@ from hbcore.mixed.form.solvers import choose_layout
 
 _MANY_VALUES = 2**22  # of X, from which one pass may outlast a user's patience after Ctrl-C
 MOST_PARAMETERS = 2000  # variances and covariances; a Newton step costs their cube
+_MOST_STRUCTURED = 250  # columns
 _THREADED_WORK = 2e9  # n p^2 from which BLAS threads pay; below it they only linger and slow what follows
 
 
@@ -106,13 +107,7 @@ class StandardForm:
         self.known_scale = "known_se" in design.row_values
         self._weigh_rows()
 
-        count = sum(k * (k + 1) // 2 for factor in design.factors for k in factor.blocks)
-        if count > MOST_PARAMETERS:
-            raise ValueError(
-                f"the random terms have {count:,} variances and covariances, and the limit is {MOST_PARAMETERS:,}; "
-                "write a factor with many levels as a group, (1 | g:f), not as a slope, (f | g); for a long series "
-                "use ar1="
-            )
+        _check_sizes(design)
         self.has_intercept = "Intercept" in design.fixed_terms and (
             not design.held or math.isnan(design.held.values[0])
         )
@@ -306,6 +301,26 @@ class StandardForm:
 
     def _residualise(self, y: np.ndarray, centre: float) -> tuple[np.ndarray, np.ndarray, float]:
         return self.rows.residualise(y, centre, self.weights)
+
+
+def n_covariance_parameters(factor: GroupingFactor) -> int:
+    structures = [own.covariance for own in factor.structures.values()]
+    others = [k for block, k in enumerate(factor.blocks) if block not in factor.structures]
+    return sum(own.n_sds + own.n_correlations for own in structures) + sum(k * (k + 1) // 2 for k in others)
+
+
+def _check_sizes(design: Design) -> None:
+    for factor in design.factors:
+        if (widest := max((factor.blocks[block] for block in factor.structures), default=0)) > _MOST_STRUCTURED:
+            raise ValueError(
+                f"a structured term of {factor.name} has {widest:,} columns, and the limit is {_MOST_STRUCTURED}, as "
+                "each level costs their cube; for a long series use ar1=, or a StateSpace"
+            )
+    if (count := sum(map(n_covariance_parameters, design.factors))) > MOST_PARAMETERS:
+        raise ValueError(
+            f"the random terms have {count:,} variances and covariances, and the limit is {MOST_PARAMETERS:,}; "
+            "write a factor with many levels as a group, (1 | g:f), not as a slope, (f | g)"
+        )
 
 
 def term_variables(form: StandardForm) -> dict[str, frozenset[str]]:

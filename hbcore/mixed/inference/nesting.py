@@ -115,7 +115,7 @@ def _typical_root(matrix: Matrix) -> np.ndarray:
     if not matrix.held:
         return np.eye(k) + generator.uniform(0.1, 0.5, (k, k)) / k
     part = Structured(matrix, 1.0, 0.0)
-    return part.root(part.restarted(generator.uniform(1, 2, part.size), 0.37), 1.0)
+    return part.root(part.restarted(np.zeros(part.size), 0.37) * generator.uniform(0.9, 1, part.size), 1.0)
 
 
 def _of_families(small: Estimate, large: Estimate) -> int | None:

@@ -11,10 +11,14 @@ from typing import Any
 import numpy as np
 
 from hbcore._native.fitting.charted import Charted
+from hbcore._native.fitting.laplace import Laplace
 from hbcore._native.fitting.mixed_objective import MixedObjective
+from hbcore._native.mme.iterative import IterativeLayout
+from hbcore.mixed.form.standard import MOST_PARAMETERS
 from hbcore.mixed.parameters.table import Matrix, ParameterTable, triangle, unpack
 
 _SPACING = 1e-5  # of differences of a correlation matrix by theta
+_WIDE = 7  # columns of a structure for each coordinate
 _FIRST_SHARE = 0.4  # of the way from no correlation to the greatest, where a search starts
 
 
@@ -131,11 +135,11 @@ class Structured(Part):
         return z
 
     def restarted(self, z: np.ndarray, share: float) -> np.ndarray:
-        """With theta at this share of its range on either side of zero, and no variance near zero."""
+        """With theta at this share of its range on one side of zero, and sds that give a row a variance near 1/2."""
         theta = np.where(share > 0, 1, -self.lower[self.n_sds :]) * share
         if np.isnan(self._correlation_root(theta)).any():
             return z
-        return np.r_[np.maximum(z[: self.n_sds], 0.2**self._power), theta]
+        return np.r_[np.full(self.n_sds, (0.5 / self._held.covariance.k) ** (self._power / 2)), theta]
 
     def root(self, z: np.ndarray, variance: float) -> np.ndarray:
         return self._from_user @ (self._sds(z, variance)[:, None] * self._correlation_root(z[self.n_sds :]))
@@ -215,6 +219,12 @@ class Chart:
         self.lower = np.concatenate([*(part.lower for part in self.parts), [-np.inf] * self.has_variance])
         self.upper = np.concatenate([*(part.upper for part in self.parts), [np.inf] * self.has_variance])
 
+        # The average information takes a solve for every entry of a matrix, which a wide structure does not repay.
+        widest = max((len(matrix.columns) for matrix in table.terms if matrix.structure), default=0)
+        is_wide = widest > _WIDE * (self.size - len(rest)) or table.n_packed > MOST_PARAMETERS
+        self._by_differences = is_wide and not isinstance(table.form.layout, IterativeLayout)
+        self._kept: tuple[np.ndarray, np.ndarray] | None = None
+
     def variance(self, z: np.ndarray) -> float:
         return math.exp(min(max(z[-1], -100), 100)) if self.has_variance else self._variance
 
@@ -254,6 +264,9 @@ class Chart:
 
     def derivatives(self, objective: Any, with_curvature: bool) -> tuple[np.ndarray, Any]:
         """At the latest `value`: the gradient by z and, if asked, the Gauss-Newton curvature."""
+        if with_curvature and self._by_differences:
+            gradient = self.derivatives(objective, False)[0]
+            return gradient, self._differenced(objective, self._latest, gradient)
         z, (gradient, curvature) = self._latest, objective.derivatives(with_curvature)
         pulls = [(part.entries, part.pull(z[span], self.variance(z))) for part, span in self.spans.items()]
 
@@ -268,6 +281,28 @@ class Chart:
             curvature = np.block([[curvature, row[:-1, None]], [row]]) if with_curvature else None
         return back(gradient), back(back(curvature).T) if with_curvature else None
 
+    def _differenced(self, objective: MixedObjective, z: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        """Minus the Hessian, made positive. It is kept until z has moved by a standard error."""
+        if self._kept and (moved := z - self._kept[0]) @ self._kept[1] @ moved < 1:
+            return self._kept[1]
+        root = np.tril(objective.state()[1]) if isinstance(objective, Laplace) else np.empty((0, 0))
+        count, curvature = len(z) - len(root), np.empty((len(z), len(z)))
+        for i in range(count):
+            step = 1e-3 * min(abs(z[i]) + 0.01, max(self.upper[i] - z[i], 0.01)) * (-1 if z[i] > 0.5 else 1)
+            step *= -1 if not self.lower[i] <= z[i] + step <= self.upper[i] else 1
+            self.value(objective, z + step * (np.arange(len(z)) == i))
+            curvature[i] = (gradient - self.derivatives(objective, False)[0]) / step
+        self.value(objective, z)
+        self.derivatives(objective, False)
+        curvature[count:] = np.c_[curvature[:count, count:].T, root @ root.T]  # a GLMM's beta needs no differences
+        if not np.isfinite(curvature).all():
+            return curvature
+        curvature *= np.outer(curvature.diagonal() != 0, curvature.diagonal() != 0)
+        scales = np.sqrt(np.abs(curvature.diagonal())) + 1e-200
+        sizes, axes = np.linalg.eigh((curvature + curvature.T) / 2 / scales / scales[:, None])
+        self._kept = z, (axes * np.maximum(np.abs(sizes), 1e-8) @ axes.T) * scales * scales[:, None]
+        return self._kept[1]
+
     def restarted(self, z: np.ndarray, share: float) -> np.ndarray:
         z = z.copy()
         for part in self._structured:
@@ -278,7 +313,7 @@ class Chart:
         self, objective: MixedObjective, tolerance: float, start: np.ndarray, is_guess: bool
     ) -> tuple[np.ndarray, float, float]:
         """What `MixedObjective.maximise` calls."""
-        z = self.locate(start)
+        z, self._kept = self.locate(start), None
         if not self.size:
             return self.point(z), self.value(objective, z), 0.0
         if is_guess:

@@ -80,7 +80,7 @@ class ParameterTable:
             for place, (term, held) in enumerate(zip(group.terms, given.of_group(group), strict=True)):
                 name = factor.structures[place].name if place in factor.structures else None
                 self._add(group, group.index, term, factor.columns[term], group.to_user[term, term], name, held)
-        self.terms = list(self.matrices)
+        self.terms, self.n_of_terms = list(self.matrices), self.n_packed
         if (units := form.residual_units) is not None:
             traits = form.trait_names or [""]
             for index, held in enumerate(given.of_residuals(form.residual_groups, traits)):
@@ -170,11 +170,12 @@ class ParameterTable:
         return {row.name: row.value for row in rows if (row.matrix and row.matrix.group) not in owners}
 
     def user_root(self, group: Group, root: np.ndarray) -> np.ndarray:
-        """From a standard one. An sd that is held at zero is exactly so, or rounding would give it correlations."""
-        root = group.to_user @ root
+        """From a standard one. An sd of zero is exactly so, or rounding would give it correlations."""
+        rounding, root = 1e-12 * np.abs(group.to_user) @ np.abs(root), group.to_user @ root
         for matrix in self.terms:
             if matrix.held and matrix.group is group:
-                root[matrix.span] *= (matrix.held.sds != 0)[:, None]
+                is_zero = (matrix.held.sds == 0) | (np.abs(root).sum(axis=1) < rounding.sum(axis=1))[matrix.span]
+                root[matrix.span] *= ~is_zero[:, None]
         return root
 
     def entry(self, row: Parameter, residuals: np.ndarray, covariances: Any) -> tuple[float, float]:

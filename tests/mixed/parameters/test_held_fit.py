@@ -138,6 +138,30 @@ def test_a_structure_has_the_maximum_of_the_dense_likelihood(name, times):
     assert f"({name})" in str(fit)
 
 
+@pytest.mark.parametrize("seed", [0, 5, 7])
+def test_an_ar1_term_that_leaves_no_residual_is_the_model_with_ar1_errors(seed):
+    rng = np.random.default_rng(seed)
+    data = pd.DataFrame({"g": np.repeat(range(40), 6), "t": np.tile(range(6), 40), "x": rng.normal(size=240)})
+    data["y"] = rng.multivariate_normal(np.zeros(6), correlations("ar1", [0.6], np.arange(6)), 40).ravel()
+    fit = hb.MixedModel("y ~ x + ar1(0 + factor(t) | g)", data).fit()
+    errors = hb.MixedModel("y ~ x", data, ar1=("t", "g")).fit()
+    assert (fit.converged, fit.singular) == (True, True)
+    pd.testing.assert_frame_equal(fit.tests()[["se", "df"]], errors.tests()[["se", "df"]], rtol=2e-3)
+    np.testing.assert_allclose(fit.components.sd_corr_se[:2], errors.components.sd_corr_se, rtol=2e-3)
+
+
+def test_a_wide_structure_has_the_dense_maximum():
+    times = np.arange(20.0)
+    data = panel(tuple(times / 10), m=4)
+    fit = hb.MixedModel("y ~ ar1(0 + factor(t) | g)", data).fit()
+
+    def loglik(x):
+        V = marginal(data, np.eye(20)[data.place], x[0] ** 2 * correlations("ar1", x[1:], times), x[2])
+        return gaussian_loglik(data.y, np.ones((len(data), 1)), V)[0]
+
+    assert fit.loglik == pytest.approx(maximum(loglik, [1, 0.5, 1], [(0.1, 3), (0, 0.999), (0.1, 3)])[1], abs=1e-6)
+
+
 def test_us_and_diag_are_the_single_and_the_double_bar():
     for name, bar in [("us", "|"), ("diag", "||")]:
         fits = [hb.MixedModel(f"y ~ x + {term}", panel()).fit() for term in (f"{name}(t | g)", f"(t {bar} g)")]
