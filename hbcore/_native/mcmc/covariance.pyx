@@ -177,7 +177,10 @@ cdef double structured_density(const CovariancePrior* prior, const double* x, do
 
 
 cdef double log_prior(const CovariancePrior* prior, const double* x, double* root, double* scratch) noexcept nogil:
-    """Up to a constant. Writes a root of the covariance of the equations' columns; scratch holds k x k values."""
+    """Up to a constant. Writes a root of the covariance of the equations' columns; scratch holds k x k values.
+
+    If there is no structure, scratch is left with the Cholesky factor for the columns that the prior describes.
+    """
     cdef Py_ssize_t k = prior.k, a, b
     cdef const double* partial = x + k
     cdef double* lower = scratch

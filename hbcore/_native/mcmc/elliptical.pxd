@@ -5,6 +5,8 @@ from hbcore._native.mcmc.target cimport Target
 
 cdef class Elliptical(Reference):
     cdef readonly Py_ssize_t rounds, least_rounds, most_rounds
+    cdef int* is_held        # for each coordinate
+    cdef double duty         # the share of moves that are made; the others only evaluate the target
     cdef double value        # the target's log-density at x
     cdef double log_ratio    # of the target to the reference, at x
     cdef Py_ssize_t current  # the component that x is counted to
@@ -18,7 +20,7 @@ cdef class Elliptical(Reference):
     cdef double* squares     # likewise, of its squares
     cdef double* jumps       # since the latest refit: of the squared change in each coordinate
 
-    cdef void restrict_to(self, const int* moves) noexcept nogil
+    cdef void choose(self, Py_ssize_t place, bint moves) noexcept nogil
     cdef bint find_mode(self, Target target) noexcept nogil
     cdef void enter(self, Target target, Rng* rng, bint target_changed) noexcept nogil
     cdef void return_to_x(self, Target target) noexcept nogil

@@ -28,17 +28,18 @@ cdef class Elliptical(Reference):
         Reference.__init__(self, size)
         self.rounds = self.least_rounds = least_rounds
         self.most_rounds = min(most_rounds, 6 + 3 * size)
+        self.is_held, self.duty = self.arena.ints(size), 1
         self.z, self.point = self.arena.doubles(size), self.arena.doubles(size)
         self.proposal, self.other = self.arena.doubles(size), self.arena.doubles(size)
         self.latest, self.totals = self.arena.doubles(size), self.arena.doubles(size)
         self.squares, self.jumps = self.arena.doubles(size), self.arena.doubles(size)
 
-    cdef void restrict_to(self, const int* moves) noexcept nogil:
-        """Move only the coordinates that are marked, given the others. `find_mode` must follow."""
+    cdef void choose(self, Py_ssize_t place, bint moves) noexcept nogil:
+        """Say whether a coordinate is to move, or is left to another transition. `find_mode` must follow."""
         cdef Py_ssize_t i
-        self.n = 0
+        self.is_held[place], self.n, self.n_components = not moves, 0, 0
         for i in range(self.size):
-            if moves[i]:
+            if not self.is_held[i]:
                 self.places[self.n] = i
                 self.n += 1
 
@@ -156,7 +157,7 @@ cdef class Elliptical(Reference):
     cdef void move(self, Target target, Rng* rng, bint target_changed, bint learn) noexcept nogil:
         """Update x, leaving the target invariant. Say if the target, or x, has changed since the last move."""
         cdef Py_ssize_t _round
-        if not (self.n and self.n_components):
+        if not (self.n and self.n_components) or (self.duty < 1 and uniform(rng) > self.duty):
             self.return_to_x(target)
             return
         self.enter(target, rng, target_changed)
@@ -179,6 +180,8 @@ cdef class Elliptical(Reference):
                 progress = self.jumps[i] / (2 * self.n_jumps * variance) if variance > 0 else 0  # 1 - autocorrelation
                 slowest, typical = min(slowest, progress), typical + progress / n
             self.rounds = <Py_ssize_t>ceil(DECAY / -log1p(-min(max(slowest, 1e-4), 0.99)) - 0.2)
+            if n < self.size:  # the held coordinates hold the others back, and more rounds cannot cure that
+                self.rounds = min(self.rounds, 1 + n // 3)
             self.rounds = max(min(self.rounds + self.n_components - 1, self.most_rounds), self.least_rounds)
             self.n_jumps = 0
             memset(self.jumps, 0, n * sizeof(double))
@@ -196,5 +199,5 @@ cdef class Elliptical(Reference):
 
     cdef int exchange(self, Checkpoint kept) except -1:
         self.rounds = kept.count(self.rounds, max(self.least_rounds, self.most_rounds))
-        self.value = kept.real(self.value)
+        self.value, self.duty = kept.real(self.value), kept.real(self.duty)
         return Reference.exchange(self, kept)

@@ -48,7 +48,7 @@ cdef class Tracking(Elliptical):
         self.explores = False
 
     cdef bint find_mode(self, Target target) noexcept nogil:
-        cdef Py_ssize_t n = self.size
+        cdef Py_ssize_t n = self.n
         cdef bint found = Elliptical.find_mode(self, target)
         memcpy(self.anchor, self.components.mode, n * sizeof(double))
         memcpy(self.gain, self.components.covariance, n * n * sizeof(double))
@@ -65,7 +65,7 @@ cdef class Tracking(Elliptical):
         """Shift the reference to the density's place. While learning, keep the anchor at the mean of those places."""
         cdef Py_ssize_t n = self.n_followed, i
         cdef double base = self.evaluate(target, self.anchor), step, longest = 1
-        memcpy(self.components.mode, self.anchor, self.size * sizeof(double))
+        memcpy(self.components.mode, self.anchor, self.n * sizeof(double))
         for i in range(n):
             step = PROBE * sqrt(self.gain[i * n + i])
             self.components.mode[i] += step
@@ -91,7 +91,7 @@ cdef class Tracking(Elliptical):
         """The reference is normal given its scale, and so the proposal is reversible for it. If all were accepted, a
         recoil equal to the pull would leave successive draws uncorrelated.
         """
-        cdef Py_ssize_t n = self.size, i
+        cdef Py_ssize_t n = self.n, i
         cdef double scale = self.draw_scale(rng), recoil
         for i in range(n):
             if not self.has_jumped:
@@ -117,7 +117,7 @@ cdef class Tracking(Elliptical):
             self.return_to_x(target)
 
     cdef void refit(self) noexcept nogil:
-        cdef Py_ssize_t n = self.size, i
+        cdef Py_ssize_t n = self.n, i
         cdef double rejected = 1 - self.n_accepted / max(self.n_tried, 1)
         Elliptical.refit(self)
         for i in range(n if self.n_shifts >= 10 else 0):

@@ -145,7 +145,10 @@ cdef class Move(Target):
 
     cdef Py_ssize_t watch(self, Py_ssize_t count) noexcept nogil:
         """After the count-th step of the late warm-up: how many sweeps a draw seems to need."""
-        return 1 if self.kernel is None else sweeps_needed(self.watches, self.kernel.x, self.kernel.size, count)
+        if self.kernel is None:
+            return 1
+        self.kernel.get_point(self.kernel.point)
+        return sweeps_needed(self.watches, self.kernel.point, self.kernel.n, count)
 
     cdef void adapt(self, Py_ssize_t iteration, Py_ssize_t warmup) noexcept nogil:
         """After each step of the warm-up."""

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from hbcore._native.base.rng import Stream
 from hbcore._native.mme.gram import Gram
 from hbcore._native.mme.layout import Layout
+from hbcore._native.moves.interweaving import interweavings
 from hbcore._native.moves.mixed_sampler import MixedSampler, Setup
 from hbcore.mcmc import Variable
 from hbcore.mixed.engines.response import ResponsePart
@@ -105,7 +106,7 @@ class Engine(Generic[Part]):
             if self.tails[0].group is None:
                 moves += self.response.error_moves(state, self.tails)
             moves += [EffectScales(state, tail, i) for i, tail in enumerate(self.tails) if tail.group]
-        return MixedSampler(state, moves, stream)
+        return MixedSampler(state, [*interweavings(state), *moves], stream)
 
 
 def make_setup(form: StandardForm, priors: Priors, plan: list[tuple[Layout, int, int]], recoding: Any = None) -> Setup:

@@ -1,0 +1,6 @@
+from hbcore._native.moves.mixed_sampler import Move, State
+
+class Interweaving(Move):
+    def __init__(self, state: State, term: int) -> None: ...
+
+def interweavings(state: State) -> list[Move]: ...
