@@ -10,6 +10,7 @@ from typing import NoReturn
 import numpy as np
 
 from hbcore._native.hierarchy.vector_math import Code
+from hbcore.distributions._arrays import student_log_constant
 from hbcore.distributions.base import Distribution, Parameter, Shape, finite
 from hbcore.hierarchy import ops
 from hbcore.hierarchy.ops import Op, exp, lgamma, log, log1m
@@ -113,8 +114,11 @@ def _normal(x: Op, mu: Op, sd: Op) -> Recipe:
 
 
 def _student_t(x: Op, df: Op, mu: Op, scale: Op) -> Recipe:
-    constant = lgamma(0.5 * df + 0.5) - lgamma(0.5 * df) - 0.5 * log(math.pi * df) - log(scale)
-    density = constant - (0.5 * df + 0.5) * log1m(-(scale**-2 / df) * (x - mu) ** 2)
+    if df.code == ops.CONSTANT:
+        constant = ops.constant(student_log_constant(df.data, 1))
+    else:
+        constant = lgamma(0.5 * df + 0.5) - lgamma(0.5 * df) - 0.5 * log(math.pi * df)
+    density = constant - log(scale) - (0.5 * df + 0.5) * log1m(-(scale**-2 / df) * (x - mu) ** 2)
 
     def draw() -> Op:
         return mu + scale * normals(x.size) * exp(0.5 * (log(0.5 * df) - log_gammas(0.5 * df, x.size)))

@@ -177,3 +177,10 @@ def test_a_comparison_picks_one_of_two_entries_and_is_no_mask():
     assert h.add("rate", hb.Exponential(1), size=2)[times > k].shape == (5,)
     with pytest.raises(ValueError, match="cannot mask"):
         hb.constant(times)[times > k]
+
+
+@pytest.mark.parametrize("df", [4, 1e12, 1e20])
+def test_a_t_node_with_known_df_keeps_its_digits(df):
+    h = hb.Hierarchy()
+    h.add("x", hb.StudentT(df, 1, 2))
+    assert h.log_joint(x=0.3) == pytest.approx(hb.StudentT(df, 1, 2).logpdf(0.3), abs=1e-12)
