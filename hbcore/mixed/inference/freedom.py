@@ -7,21 +7,7 @@ from hbcore.formula.sparse import Matrix
 from hbcore.mixed.analysis.few_levels import FewLevels, has_few_level_error
 from hbcore.mixed.fitting.estimate import Estimate
 from hbcore.mixed.form.contrasts import covariance_of, stored_like, variances_of
-
-
-class Asymptotic:
-    """Normal and chi-squared distributions: infinite degrees of freedom."""
-
-    def __init__(self, estimate: Estimate) -> None:
-        self.estimate, self.covariance = estimate, estimate.beta_covariance
-
-    def of_each(self, L: Matrix) -> np.ndarray:
-        """The degrees of freedom of each row's t statistic."""
-        return np.full(L.shape[0], np.inf)
-
-    def of_all(self, L: Matrix) -> tuple[float, float]:
-        """For independent rows: the denominator's degrees of freedom, and the factor by which to scale F."""
-        return np.inf, 1.0
+from hbcore.mixed.inference.asymptotic import Asymptotic
 
 
 class Satterthwaite(Asymptotic):

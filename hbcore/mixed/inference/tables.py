@@ -16,7 +16,8 @@ from hbcore.mixed.analysis.estimable import kept_or_nan
 from hbcore.mixed.fitting.estimate import Estimate
 from hbcore.mixed.form.contrasts import covariance_of, stored_like, variances_of
 from hbcore.mixed.form.predictors import prefix
-from hbcore.mixed.inference.freedom import Asymptotic, reference
+from hbcore.mixed.inference.asymptotic import Asymptotic
+from hbcore.mixed.inference.freedom import reference
 from hbcore.mixed.inference.grid import Grid
 from hbcore.mixed.inference.terms import type_three, type_two
 
