@@ -84,7 +84,7 @@ def test_imports_run_one_way_within_mixed():
     }
     assert {("engines", "priors"), ("priors", "form")} <= edges.keys()
     wrong = {edge: file for edge, file in edges.items() if MIXED_PARTS.index(edge[0]) > MIXED_PARTS.index(edge[1])}
-    assert wrong == {("chunks", "model"): "chunks.py"}  # `CrossProducts.model` hands over to the model
+    assert not wrong
 
 
 @cache

@@ -1,7 +1,7 @@
-from .chunks import CrossProducts as CrossProducts
 from .equations.arrays import HendersonSolution as HendersonSolution
 from .equations.arrays import henderson as henderson
 from .fit import MixedFit as MixedFit
+from .model import CrossProducts as CrossProducts
 from .model import MixedModel as MixedModel
 from .posterior import MixedPosterior as MixedPosterior
 from .priors.shrinkage import Horseshoe as Horseshoe

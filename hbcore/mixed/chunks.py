@@ -5,28 +5,23 @@ from collections.abc import Iterable, Iterator, Mapping
 from copy import copy
 from functools import partial, reduce
 from operator import add
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from hbcore._runtime import single_blas_thread
-from hbcore._saveable import Saveable
 from hbcore.formula.contrasts import as_contrast
 from hbcore.formula.terms import model_terms
 
 if TYPE_CHECKING:
     from hbcore.mixed.engines.engine import Engine
     from hbcore.mixed.form.sums import Sums
-    from hbcore.mixed.model import MixedModel
 
 _FAN_IN = 8  # of the tree that adds up partitions
 
 
-class CrossProducts(Saveable):
-    """All that a Gaussian mixed model needs of the rows seen so far. It never changes.
-
-    `weights` names a column of precisions, and `contrasts` is as in `MixedModel`.
-    """
+class ChunkSums:
+    """The sums behind `CrossProducts`, which adds the way from them to a model."""
 
     def __init__(self, formula: str, *, weights: str | None = None, contrasts: Mapping[str, Any] | None = None) -> None:
         if not isinstance(formula, str):
@@ -53,7 +48,7 @@ class CrossProducts(Saveable):
         """The rows so far, less those with a missing value or no weight."""
         return sum(part.totals.n for part in self._parts)
 
-    def update(self, data: Any) -> "CrossProducts":
+    def update(self, data: Any) -> Self:
         """With the rows of a table, of each table of an iterable, or of a Dask DataFrame."""
         if _is_dask(data):
             return self.merge(self._reduce(data))
@@ -65,11 +60,11 @@ class CrossProducts(Saveable):
             total = total._with_table(table, f"chunk {number}")
         return total
 
-    def merge(self, *others: "CrossProducts") -> "CrossProducts":
+    def merge(self, *others: Self) -> Self:
         """With the rows that `others` have seen."""
         total = self
         for other in others:
-            if not isinstance(other, CrossProducts):
+            if not isinstance(other, ChunkSums):
                 raise TypeError(
                     f"only CrossProducts can be merged, not {type(other).__name__}; use update() for a table"
                 )
@@ -79,16 +74,10 @@ class CrossProducts(Saveable):
             total = total._with(other._n_input, other._parts)
         return total
 
-    def model(self, *, priors: Mapping[str, Any] | None = None, solver: str = "auto") -> "MixedModel":
-        """The model of the rows so far, to fit or to sample."""
-        from hbcore.mixed.model import MixedModel
-
-        return MixedModel(self._formula, self, priors=priors, solver=solver)
-
     def __repr__(self) -> str:
         return f"<CrossProducts of {self.n_obs:,} rows for {self._formula!r}>"
 
-    def _with_table(self, table: Any, place: str | None = None) -> "CrossProducts":
+    def _with_table(self, table: Any, place: str | None = None) -> Self:
         from hbcore.mixed.form.sums import summarise
 
         try:
@@ -101,7 +90,7 @@ class CrossProducts(Saveable):
                 error.add_note(f"This was in {place} (counting from 0).")
             raise
 
-    def _with(self, n_input: int, added: Iterable["Sums"]) -> "CrossProducts":
+    def _with(self, n_input: int, added: Iterable["Sums"]) -> Self:
         parts = list(self._parts)
         with single_blas_thread():
             for sums in added:
@@ -114,7 +103,7 @@ class CrossProducts(Saveable):
         total._n_input, total._parts = self._n_input + n_input, tuple(parts)
         return total
 
-    def _reduce(self, frame: Any) -> "CrossProducts":
+    def _reduce(self, frame: Any) -> Self:
         """The tasks are pure and their tree is fixed, so one that is run again changes no bit."""
         from dask import delayed
 
@@ -128,7 +117,7 @@ class CrossProducts(Saveable):
         partitions = frame.to_delayed()
         if parsers := parsers_for(frame):
             partitions = list(map(delayed(partial(restored, parsers)), partitions))
-        summarise, merge = delayed(partial(CrossProducts._with_table, empty)), delayed(CrossProducts.merge)
+        summarise, merge = delayed(partial(ChunkSums._with_table, empty)), delayed(ChunkSums.merge)
         tasks = [summarise(part, f"partition {number}") for number, part in enumerate(partitions)]
         while len(tasks) > 1:
             tasks = [merge(*tasks[start : start + _FAN_IN]) for start in range(0, len(tasks), _FAN_IN)]
@@ -155,7 +144,7 @@ def _is_dask(data: Any) -> bool:
 
 
 def is_chunked(data: Any) -> bool:
-    return isinstance(data, CrossProducts | Iterator) or _is_dask(data)
+    return isinstance(data, ChunkSums | Iterator) or _is_dask(data)
 
 
 def refuse_options_that_need_rows(**options: Any) -> None:
@@ -163,11 +152,3 @@ def refuse_options_that_need_rows(**options: Any) -> None:
         if value is not None:
             advice = "compute the column in each chunk" if name == "functions" else "pass one whole table"
             raise ValueError(f"data in chunks make a plain Gaussian model, which cannot take this {name}=; {advice}")
-
-
-def cross_products(formula: str, data: Any, weights: Any, contrasts: Any) -> CrossProducts:
-    if not isinstance(data, CrossProducts):
-        return CrossProducts(formula, weights=weights, contrasts=contrasts).update(data)
-    if formula != data.formula or weights is not None or contrasts is not None:
-        raise ValueError("CrossProducts fix the formula, the weights and the contrasts; call their model()")
-    return data

@@ -1,4 +1,4 @@
-"""The model class that users call."""
+"""The model class that users call, and the sums of chunks that lead to one."""
 
 from collections.abc import Callable, Mapping
 from copy import copy, deepcopy
@@ -11,10 +11,11 @@ import numpy as np
 from hbcore._checks import as_choice, as_integer, listing
 from hbcore._report import Report, Reportable
 from hbcore._runtime import single_blas_thread, warn
+from hbcore._saveable import Saveable
 from hbcore.formula import Design, build_design
 from hbcore.mcmc import ChainOptions, run_chains
 from hbcore.mixed.analysis.summaries import describe_data
-from hbcore.mixed.chunks import cross_products, is_chunked, refuse_options_that_need_rows
+from hbcore.mixed.chunks import ChunkSums, is_chunked, refuse_options_that_need_rows
 from hbcore.mixed.engines.engine import Engine
 from hbcore.mixed.equations.probes import SOLVERS
 from hbcore.mixed.families import Family
@@ -99,7 +100,7 @@ class MixedModel(Reportable):
                 functions=functions,
                 priors=priors if has_mixture(priors) else None,
             )
-            sums = cross_products(formula, data, weights, contrasts)
+            sums = _cross_products(formula, data, weights, contrasts)
             self._state(Statement(sums, chosen, relations=None, effects=None, titles={}, priors=priors, solver=solver))
             return
         if known_se is not None and not chosen.is_gaussian:
@@ -246,3 +247,22 @@ def _zero_weights_as_missing(design: Design) -> np.ndarray:
 def _copied(value: Any) -> Any:
     """So that later changes to the caller's dicts, lists and arrays do not reach a result."""
     return {key: _copied(item) for key, item in value.items()} if isinstance(value, Mapping) else deepcopy(value)
+
+
+class CrossProducts(ChunkSums, Saveable):
+    """All that a Gaussian mixed model needs of the rows seen so far. It never changes.
+
+    `weights` names a column of precisions, and `contrasts` is as in `MixedModel`.
+    """
+
+    def model(self, *, priors: Mapping[str, Any] | None = None, solver: str = "auto") -> MixedModel:
+        """The model of the rows so far, to fit or to sample."""
+        return MixedModel(self._formula, self, priors=priors, solver=solver)
+
+
+def _cross_products(formula: str, data: Any, weights: Any, contrasts: Any) -> CrossProducts:
+    if not isinstance(data, CrossProducts):
+        return CrossProducts(formula, weights=weights, contrasts=contrasts).update(data)
+    if formula != data.formula or weights is not None or contrasts is not None:
+        raise ValueError("CrossProducts fix the formula, the weights and the contrasts; call their model()")
+    return data

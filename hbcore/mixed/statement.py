@@ -9,7 +9,7 @@ import numpy as np
 
 from hbcore._checks import as_choice
 from hbcore.formula import Design
-from hbcore.mixed.chunks import CrossProducts
+from hbcore.mixed.chunks import ChunkSums
 from hbcore.mixed.engines.engine import Engine
 from hbcore.mixed.engines.gaussian import ContinuousRows
 from hbcore.mixed.engines.response import ResponsePart
@@ -27,7 +27,7 @@ from hbcore.mixed.priors.shrinkage import has_mixture
 class Statement:
     """The options are `MixedModel`'s. `titles` holds the names of the columns behind `variance_by` and `ar1`."""
 
-    data: Design | CrossProducts
+    data: Design | ChunkSums
     family: Family
     relations: Relations | None
     effects: Mapping[str, str] | None
@@ -38,7 +38,7 @@ class Statement:
 
     def engine(self) -> Engine:
         solver = as_choice("solver", self.solver, SOLVERS)
-        if isinstance(self.data, CrossProducts):
+        if isinstance(self.data, ChunkSums):
             engine = self.data._engine()
             engine.form.solver = solver
             return engine
@@ -49,7 +49,7 @@ class Statement:
 
     def holding(self, engine: Engine, given: Mapping[str, Any] | None, and_dropped: bool = False) -> "Statement":
         """With the coefficients of `given` in the offset; and if asked, those that `engine` dropped held at zero."""
-        if isinstance(self.data, CrossProducts) or engine.form.trait_names:
+        if isinstance(self.data, ChunkSums) or engine.form.trait_names:
             raise ValueError("holding beta needs the rows of one response; subtract the known part from it instead")
         kept = engine.form.of_mean.fixed.kept
         values = Given(given).of_beta(self.data.fixed_names, kept)
