@@ -3,6 +3,7 @@
 import math
 import zlib
 from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from scipy import linalg, sparse
@@ -12,11 +13,13 @@ from hbcore._native.fitting.mixed_objective import MixedObjective
 from hbcore._native.linalg.pcg import N_LANES
 from hbcore._native.mme.iterative import TOLERANCE, IterativeLayout
 from hbcore.mixed.equations.probes import STALLED, converged, sample_variances, signs_of
-from hbcore.mixed.fitting.estimate import Estimate
-from hbcore.mixed.fitting.likelihood import Fields, MarginalLikelihood
 from hbcore.mixed.fitting.restarts import End
 from hbcore.mixed.fitting.solvers import Solver
 from hbcore.mixed.form.standard import StandardForm
+
+if TYPE_CHECKING:
+    from hbcore.mixed.fitting.estimate import Estimate
+    from hbcore.mixed.fitting.likelihood import MarginalLikelihood
 
 Aliases = Mapping[str, tuple[str, np.ndarray]]  # by factor: the name, and the order of its levels, that fix its probes
 
@@ -77,7 +80,7 @@ class IterativeSolver(Solver):
         objective.equations.use_probes(self._n_probes, TOLERANCE)
         return objective
 
-    def search(self, likelihood: MarginalLikelihood, objective: MixedObjective, tolerance: float) -> End:
+    def search(self, likelihood: "MarginalLikelihood", objective: MixedObjective, tolerance: float) -> End:
         """Adds probes until the maximum is accurate."""
         point, errors = None, self.numerical_error
         accuracy = _ACCURACY if likelihood.is_plain else _ACCURACY / 2  # whose own estimate is rougher
@@ -133,7 +136,7 @@ class IterativeSolver(Solver):
             excess, error = forms.mean(), float(forms.std(ddof=1)) / math.sqrt(count) / 2
         return float(objective.equations.excess - excess) / 2, error
 
-    def error_variances(self, estimate: Estimate) -> list[np.ndarray]:
+    def error_variances(self, estimate: "Estimate") -> list[np.ndarray]:
         form, layout, objective = self._form, self._layout, estimate.objective()
         shapes = form.gram.shapes[:-1]
         parts = [
@@ -153,7 +156,7 @@ class IterativeSolver(Solver):
         both = estimate.run(objective, job)
         return [both[:, g.equations].reshape(2, -1, len(g.to_user)) for g in form.by_size]
 
-    def notes(self, estimate: Estimate) -> list[str]:
+    def notes(self, estimate: "Estimate") -> list[str]:
         errors = self.numerical_error
         variances = "" if estimate.given else f"; variances {errors['variances']:.2g} of their standard errors"
         return [
@@ -161,10 +164,10 @@ class IterativeSolver(Solver):
             f"log-likelihood {errors['loglik']:.2g}{variances}."
         ]
 
-    def approximation(self) -> Fields:
+    def approximation(self) -> dict[str, Any]:
         return super().approximation() | {"probes": self._n_probes, "numerical_error": dict(self.numerical_error)}
 
-    def restore(self, approximation: Fields) -> None:
+    def restore(self, approximation: dict[str, Any]) -> None:
         self._n_probes = _batches(as_integer("probes", approximation["probes"], minimum=1, maximum=_MOST_PROBES))
         self.numerical_error.update(
             {key: float(approximation["numerical_error"][key]) for key in ("variances", "loglik")}

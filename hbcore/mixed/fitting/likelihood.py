@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import numpy as np
 
 from hbcore._native.fitting.mixed_objective import MixedObjective
+from hbcore._native.mme.iterative import IterativeLayout
 from hbcore._native.mme.layout import Layout
 from hbcore.mixed.engines.engine import Engine
 from hbcore.mixed.equations.effort import run_job
 from hbcore.mixed.fitting.information import Information
 from hbcore.mixed.fitting.restarts import End, climb, maximise
-from hbcore.mixed.fitting.solvers import solver_for
+from hbcore.mixed.fitting.solvers import Solver
+from hbcore.mixed.form.standard import StandardForm
 from hbcore.mixed.parameters.chart import Chart, Part
 from hbcore.mixed.parameters.table import Matrix, ParameterTable, triangle
 
@@ -48,7 +50,7 @@ class MarginalLikelihood(ABC):
     def __init__(self, engine: Engine, options: Fields, table: ParameterTable) -> None:
         """`options` are the `method` and the `quadrature` that `fit` was asked for."""
         self.engine, self.form, self.options, self.table = engine, engine.form, options, table
-        self.solver = solver_for(engine.form)
+        self.solver = _solver_for(engine.form)
 
     @abstractmethod
     def new_objective(self, layout: Layout) -> MixedObjective: ...
@@ -180,3 +182,11 @@ class MarginalLikelihood(ABC):
     def notes(self) -> list[str]:
         """Lines for the summary, on how the estimate was made."""
         return []
+
+
+def _solver_for(form: StandardForm) -> Solver:
+    if not isinstance(form.layout, IterativeLayout):
+        return Solver()
+    from hbcore.mixed.fitting.iterative import IterativeSolver  # it imports scipy.sparse
+
+    return IterativeSolver(form, form.layout)

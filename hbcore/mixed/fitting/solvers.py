@@ -6,11 +6,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from hbcore._native.fitting.mixed_objective import MixedObjective
-from hbcore._native.mme.iterative import IterativeLayout
 from hbcore._runtime import run_interruptibly
 from hbcore.mixed.fitting.restarts import End
 from hbcore.mixed.form import loadings
-from hbcore.mixed.form.standard import StandardForm
 
 if TYPE_CHECKING:
     from hbcore.mixed.fitting.estimate import Estimate
@@ -57,11 +55,3 @@ class Solver:
 
     def restore(self, approximation: dict[str, Any]) -> None:
         """Be as that search left it."""
-
-
-def solver_for(form: StandardForm) -> Solver:
-    if not isinstance(form.layout, IterativeLayout):
-        return Solver()
-    from hbcore.mixed.fitting.iterative import IterativeSolver  # it imports scipy.sparse
-
-    return IterativeSolver(form, form.layout)
