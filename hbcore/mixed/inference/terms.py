@@ -18,7 +18,7 @@ from hbcore.mixed.form.standard import StandardForm, term_variables
 
 def type_two(form: StandardForm) -> dict[str, Any]:
     """Each term after all that do not contain it: its coefficients, less their regression on those that do."""
-    variables, identity, hypotheses = term_variables(form), identity_like(form.design.X, form.p), {}
+    variables, identity, hypotheses = term_variables(form), identity_like(form.fixed.to_user, form.p), {}
     for name, own in variables.items():
         rows, above = (
             _columns_of(form, names)[form.fixed.kept]
@@ -67,7 +67,7 @@ def type_three(form: StandardForm) -> dict[str, Any]:
         return type_two(form)
     if form.dropped:
         raise ValueError(f"type 3 tests are not defined once {form.dropped[0]} is dropped as collinear; use type=2")
-    if is_sparse(design.X):
+    if is_sparse(form.fixed.to_user):
         coded = dict(zip(variables, design.encoder.coded_terms(design.predictors), strict=True))
         if form.has_intercept and all(
             _is_averaged_plainly(own, other) for own in coded.values() for other in coded.values()
