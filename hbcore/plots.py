@@ -143,7 +143,7 @@ def predictive(
     samples = samples[:, ~np.isnan(samples[-1])]
     name = "successes" if (seen.trials > 1).any() else name
     low, high = _span(samples)
-    if seen.family.is_discrete and high - low <= 100:
+    if seen.family.is_count and high - low <= 100:
         counts = np.arange(np.ceil(low), np.floor(high) + 1)
         shares = np.array([np.histogram(values, np.r_[counts, counts[-1] + 1] - 0.5)[0] for values in samples])
         shares = shares / samples.shape[1]

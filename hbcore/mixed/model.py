@@ -108,7 +108,7 @@ class MixedModel(Reportable):
         if weights is not None and known_se is not None:
             raise ValueError("give weights or known_se, not both: known_se already fixes each row's variance")
         labels = residual_columns(variance_by, ar1)
-        if labels and chosen.is_discrete:
+        if labels and chosen.is_generalised:
             raise ValueError(f"variance_by and ar1 are for a continuous response, not for {family!r}")
         relations = read_relations(relations)
         build = partial(
@@ -116,8 +116,8 @@ class MixedModel(Reportable):
             data=data,
             functions=functions,
             row_labels=labels,
-            categorical_response=chosen.is_discrete and chosen.distribution.has_trials,
-            traits=not chosen.is_discrete,
+            categorical_response=chosen.is_generalised and chosen.distribution.has_trials,
+            traits=not chosen.is_generalised,
             optional=optional_columns(data, relations),
             sparse=True,
         )
@@ -197,7 +197,9 @@ class MixedModel(Reportable):
         """
         if quadrature is not None:
             quadrature = as_integer("quadrature", quadrature, minimum=1, maximum=100)
-        if self._form.fixed.flat and (self._engine.tails or self._form.known_scale or self._engine.family.is_discrete):
+        if self._form.fixed.flat and (
+            self._engine.tails or self._form.known_scale or self._engine.family.is_generalised
+        ):
             reason = "fit() with heavy tails" if self._engine.tails else "fit() with known_se"
             return self._with_dense_X(reason).fit(method, quadrature=quadrature, given=given)
         engine = self._statement.engine_for_fit(self._engine, given)

@@ -177,7 +177,7 @@ class MixedPosterior(Weighted, PosteriorPredictive, Posterior, BreedingResults):
         if group is None or self.thinning(name) == 1 or self._n_kept() >= ENOUGH_FOR_LIMITS:
             return False
         sd = f"sd_{group.factor.name}"
-        is_normal = not self._engine.family.is_discrete and not self._engine.tails and group.loadings is None
+        is_normal = not self._engine.family.is_generalised and not self._engine.tails and group.loadings is None
         if is_normal and total >= ENOUGH_FOR_LIMITS and (self.sd(sd) < _WELL_DETERMINED * self.mean(sd)).all():
             return True
         return group.loadings is None and self._with_draws(ENOUGH_FOR_LIMITS)._n_kept() < ENOUGH_FOR_MEANS

@@ -63,7 +63,7 @@ class Statement:
     def _joined(self, design: Design) -> Design:
         if (ZERO_INFLATION in (self.further or ())) != self.family.is_inflated:
             raise ValueError("a zero-inflated family and the formula of its zero inflation go together")
-        if self.further and not self.family.is_discrete:
+        if self.further and not self.family.is_generalised:
             raise ValueError(f"dispersion= is not available for the {self.family.name} family; see variance_by=")
         if self.further and (self.effects or has_mixture(self.priors)):
             raise ValueError("dispersion= and zero_inflation= need Gaussian effects and normal priors of beta")
@@ -87,7 +87,7 @@ class Statement:
     def _needs_dense_X(self, design: Design) -> str | None:
         """The option that sparse fixed effects do not cover, if there is one."""
         options = {
-            "a residual structure": not self.family.is_discrete and _has_structured_residuals(design),
+            "a residual structure": not self.family.is_generalised and _has_structured_residuals(design),
             "a shrinkage prior": has_mixture(self.priors),
             "solver='iterative'": self.solver == "iterative",
             "a dense relation": any(getattr(factor, "loadings", None) is not None for factor in design.factors),
@@ -107,7 +107,7 @@ def _engine(
     response = _response(design, family, titles)
     if not response.form.predictors and all(group.loadings is None for group in response.form.groups):
         response.form.solver = solver
-    if effects is None and (family.is_discrete or family.is_gaussian):
+    if effects is None and (family.is_generalised or family.is_gaussian):
         return Engine(response)
     from hbcore.mixed.priors.tails import read_tails
 
@@ -115,13 +115,13 @@ def _engine(
 
 
 def _response(design: Design, family: Family, titles: dict[str, str]) -> ResponsePart:
-    if family.is_discrete:
+    if family.is_generalised:
         from hbcore.mixed.engines.discrete import GlmRows
 
         rows = GlmRows(
             StackedForm(design) if isinstance(design, JoinedDesign) else StandardForm(design), family, design.y
         )
-        check_groups(rows.form, rows.counts.is_binary)
+        check_groups(rows.form, rows.counts.has_residual)
         return rows
     if _has_structured_residuals(design):
         from hbcore.mixed.engines.structured import StructuredRecords

@@ -39,7 +39,7 @@ def _read_source(statement: Statement, priors: Any, defaults: int = 1, given: An
 
 def _first_scales(statement: Statement) -> list[dict[str, float]]:
     """What the default priors of hbcore 0.1.0 scaled with, for each trait."""
-    if statement.family.is_discrete:
+    if statement.family.is_generalised:
         return [{"fixed_width": 2.5, "spread": 1.0, "row_sd": 1.0}]
     part = statement.engine().response
     scales = []

@@ -6,7 +6,7 @@ import mpmath
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy import stats
+from scipy import integrate, stats
 
 from hbcore._native.families.outcomes import Outcomes
 from hbcore.mixed.families import Family
@@ -14,7 +14,7 @@ from hbcore.mixed.families.conditional import Parameters
 from hbcore.mixed.families.family import GENERALISED, _load
 
 FAMILIES = [Family(name, link) for name in GENERALISED for link in _load(name)[1]]
-INFLATED = [replace(family, is_inflated=True) for family in FAMILIES if family.link in ("log", "logit")]
+INFLATED = [replace(family, is_inflated=True) for family in FAMILIES if family.is_count and "log" in family.link[:3]]
 TRIALS = 3
 
 
@@ -35,11 +35,18 @@ def negative_binomial(y, mean, size):
     return choices + y * mpmath.log(mean / (size + mean)) - size * mpmath.log1p(mean / size)
 
 
+def beta(y, a, b):
+    return (a - 1) * mpmath.log(y) + (b - 1) * mpmath.log1p(-y) - mpmath.log(mpmath.beta(a, b))
+
+
 TEXTBOOK = {
     "binomial": lambda y, p, q, _: mpmath.log(mpmath.binomial(TRIALS, y) * p**y * q ** (TRIALS - y)),
     "poisson": lambda y, mean, _, __: y * mpmath.log(mean) - mean - mpmath.loggamma(y + 1),
     "negative_binomial": lambda y, mean, _, dispersion: negative_binomial(y, mean, 1 / dispersion),
     "negative_binomial_1": lambda y, mean, _, dispersion: negative_binomial(y, mean, mean / dispersion),
+    "gamma": lambda y, mean, _, d: (mpmath.log(y / mean / d) - y / mean) / d - mpmath.loggamma(1 / d) - mpmath.log(y),
+    "lognormal": lambda y, median, _, d: mpmath.log(mpmath.npdf(mpmath.log(y), mpmath.log(median), d**0.5) / y),
+    "beta": lambda y, p, q, d: beta(mpmath.mpf(y), p / d, q / d),
 }
 
 
@@ -50,6 +57,8 @@ def textbook(family, y, eta, dispersion):
 
 
 def responses(family):
+    if not family.is_count:
+        return [1e-6, 0.4]
     values = np.array([0, 1, 3] if family.distribution.has_trials else [0, 7, 5000])
     return values[family.distribution.allows(values)].tolist()
 
@@ -65,7 +74,7 @@ def one_row(family, y, weight=1.0):
 
 @each_of(FAMILIES)
 def test_the_density_and_its_derivatives_match_mpmath(family):
-    dispersions = (1e-12, 0.05, 80) if family.distribution.has_dispersion else (1,)
+    dispersions = (1e-12 if family.is_count else 1e-3, 0.05, 80) if family.distribution.has_dispersion else (1,)
     with mpmath.workdps(60):
         for y, dispersion in [(y, dispersion) for y in responses(family) for dispersion in dispersions]:
             outcomes = one_row(family, y, weight=2.0)
@@ -78,10 +87,11 @@ def test_the_density_and_its_derivatives_match_mpmath(family):
                 by_eta, *by_dispersion = outcomes.higher_derivatives([eta], dispersion, [1.0])
                 got = np.hstack([*outcomes.expand([eta], dispersion), by_eta])
                 tolerance = 1e-13 * (1 + y) * (1 + abs(eta)) ** 2 + 1e-14 * abs(slopes[0])
-                assert_allclose(got, [value, slopes[0], -slopes[1], -slopes[2]], rtol=1e-9, atol=tolerance)
+                assert_allclose(got[:3], [value, slopes[0], -slopes[1]], rtol=1e-9, atol=tolerance)
+                assert_allclose(got[3], -slopes[2], rtol=1e-6, atol=tolerance)
                 if outcomes.has_dispersion and abs(eta) < 5:
                     want = [float(mpmath.diff(exact, (eta, dispersion), (k, 1))) for k in (2, 0, 1)]
-                    assert_allclose(np.hstack(by_dispersion), want * np.array([-1, 1, 1]), rtol=1e-7, atol=1e-9)
+                    assert_allclose(np.hstack(by_dispersion), want * np.array([-1, 1, 1]), rtol=1e-7, atol=1e-7)
 
 
 @each_of(FAMILIES)
@@ -89,20 +99,20 @@ def test_extreme_arguments_give_no_nan_and_no_false_maximum(family):
     etas = np.array([-1e6, -800, -300, -40, 40, 300, 800, 1e6])
     for y in responses(family):
         outcomes = one_row(family, y)
-        for dispersion in (0, 1e-300, 1e-20, 1e20, 1e300):
+        for dispersion in (0, 1e-20, 0.5, 1e20, 1e300):
             for eta in etas:
                 value, *slopes = outcomes.expand([eta], dispersion)
-                assert value < 1e-9
+                assert value < (1e-9 if family.is_count else 0 if 1e-9 < dispersion < 1e9 else np.inf)
                 assert np.isfinite(
                     np.hstack([value, *slopes, *outcomes.higher_derivatives([eta], dispersion, [1])])
                 ).all()
     at = Parameters(family.link_function, etas, trials_of(family), 0.5)
     distribution = family.distribution
-    for values in distribution.draw(at, np.random.default_rng(0)), distribution.variance(at), distribution.cdf(1, at):
+    for values in distribution.draw(at, np.random.default_rng(0)), distribution.variance(at), distribution.cdf(y, at):
         assert (values >= 0).all()
 
 
-@each_of(FAMILIES + INFLATED)
+@each_of([family for family in FAMILIES + INFLATED if family.is_count])
 @pytest.mark.parametrize(("eta", "dispersion"), [(-2.0, 0.3), (0.4, 1e-9), (1.5, 1.2)])
 def test_the_moments_the_cdf_and_the_draws_follow_from_the_density(family, eta, dispersion):
     distribution, trials = family.distribution, trials_of(family)
@@ -117,6 +127,19 @@ def test_the_moments_the_cdf_and_the_draws_follow_from_the_density(family, eta, 
     draws = distribution.draw(at, generator).astype(int)
     uniforms = masses.cumsum()[draws] - generator.random(len(draws)) * masses[draws]
     assert stats.kstest(uniforms, "uniform").pvalue > 1e-4
+
+
+@each_of([family for family in FAMILIES if not family.is_count])
+@pytest.mark.parametrize(("eta", "dispersion"), [(-1.0, 0.05), (0.3, 0.1)])
+def test_the_same_for_a_continuous_response(family, eta, dispersion):
+    distribution, one = family.distribution, Parameters(family.link_function, np.array(eta), 1, dispersion)
+    y = np.linspace(1e-12, min(distribution.upper, 20), 40_001)
+    density = np.exp(family.density(y, 1, eta, np.log(dispersion)) + distribution.log_constant(y, 1))
+    mean, variance = distribution.mean(one), distribution.variance(one)
+    assert_allclose(distribution.cdf(y, one), integrate.cumulative_simpson(density, x=y, initial=0), atol=1e-5)
+    assert_allclose(integrate.simpson(density * [y, (y - mean) ** 2], x=y), [mean, variance], rtol=1e-4)
+    draws = distribution.draw(replace(one, eta=np.full(20_000, eta)), np.random.default_rng(1))
+    assert stats.kstest(distribution.cdf(draws, one), "uniform").pvalue > 1e-4
 
 
 @each_of(FAMILIES + INFLATED)

@@ -120,7 +120,7 @@ class BreedingResults(LevelResults):
         import pandas as pd
 
         engine, form = self._engine, self._engine.form
-        latent_variance = engine.family.link_function.latent_variance
+        latent_variance = engine.family.latent_variance
         if engine.tails or not (engine.has_sigma or latent_variance):
             raise ValueError("shares of variance need Gaussian effects, and a binary response or an estimated sigma")
         left_out = {self._group(name).factor.name for name in as_names(exclude)}

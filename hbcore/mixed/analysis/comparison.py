@@ -15,6 +15,6 @@ def compare_posteriors(posteriors: Mapping[str, PosteriorPredictive]) -> Any:
     for name, other in others:
         if not (np.array_equal(other.y, first.y, equal_nan=True) and np.array_equal(other.trials, first.trials)):
             raise ValueError(f"{first_name!r} and {name!r} are of different rows or responses; sample from one table")
-        if other.family.is_discrete != first.family.is_discrete:
+        if other.family.is_count != first.family.is_count:
             raise ValueError(f"{first_name!r} and {name!r} do not compare: only one has a discrete response")
     return compare_by_loo({name: p.loo() for name, p in posteriors.items()})

@@ -16,7 +16,9 @@ from hbcore.mixed.form.predictors import DISPERSION, MEAN, ZERO_INFLATION
 def marginal_mean(draws: Draws, rows: Encoded) -> np.ndarray:
     """Shaped (draw, row). The predictors are independent given the parameters, so the chance of a zero factors out."""
     family = replace(draws.engine.family, is_inflated=False)
-    mean = _truncated_mean(family, draws, rows) if family.is_wrapped else _mean_of_inverse_link(draws, rows)
+    mean = _mean_of_inverse_link(draws, rows)
+    if not family.has_linked_mean:
+        mean = mean + _beyond_inverse_link(family, draws, rows)
     return mean * (1 - further_mean(ZERO_INFLATION, draws, rows)) if draws.engine.family.is_inflated else mean
 
 
@@ -34,10 +36,10 @@ def _normal_predictor(draws: Draws, rows: Encoded) -> tuple[np.ndarray, np.ndarr
     return eta, sum((np.square(own).sum(axis=-1) for own in loadings), np.zeros_like(eta))
 
 
-def _truncated_mean(family: Family, draws: Draws, rows: Encoded) -> np.ndarray:
-    """What truncation adds grows slowly with eta, so only that needs quadrature."""
+def _beyond_inverse_link(family: Family, draws: Draws, rows: Encoded) -> np.ndarray:
+    """What the family adds to the mean, as truncation does."""
     if draws.engine.tails and any((factor.codes < 0).any() for factor in rows.factors):
-        raise ValueError("the mean of a truncated count over heavy-tailed effects is not available; use groups=False")
+        raise ValueError(f"the mean of a {family.title} over new heavy-tailed effects is unknown; use groups=False")
     predictor, dispersion = _normal_predictor(draws, rows), further_of(rows).get(DISPERSION)
 
     def added(values: dict[str, np.ndarray]) -> np.ndarray:
@@ -48,13 +50,12 @@ def _truncated_mean(family: Family, draws: Draws, rows: Encoded) -> np.ndarray:
         return normal_mean(at, *predictor)
 
     if dispersion is None:
-        return _mean_of_inverse_link(draws, rows) + added(draws.scalars)
-    over_both = normal_mean(lambda eta: added(row_parameters({DISPERSION: eta})), *_normal_predictor(draws, dispersion))
-    return _mean_of_inverse_link(draws, rows) + over_both
+        return added(draws.scalars)
+    return normal_mean(lambda eta: added(row_parameters({DISPERSION: eta})), *_normal_predictor(draws, dispersion))
 
 
 def linearised(draws: Draws, rows: Encoded) -> tuple[np.ndarray, Encoded]:
-    """At one draw: the link of a truncated or zero-inflated mean, and rows whose predictor changes as that does."""
+    """At one draw: the link of a mean that is not the inverse link, and rows whose predictor changes as that does."""
     family, parts = draws.engine.family, {MEAN: rows, **further_of(rows)}
     predictors = {name: draws.predictor(own) for name, own in parts.items()}
 

@@ -205,7 +205,7 @@ class Predictive(ABC):
         y, generator = self._observations().y, as_generator(rng)
         if statistics is None:
             statistics = {"mean": np.mean, "sd": np.std, "min": np.min, "max": np.max}
-            if self._engine.family.is_discrete:
+            if self._engine.family.is_count:
                 statistics["zeros"] = lambda values: np.mean(values == 0)
         if not isinstance(statistics, Mapping) or not statistics or not all(map(callable, statistics.values())):
             raise TypeError("statistics must be a dict of functions, such as {'median': np.median}")
@@ -254,14 +254,14 @@ class FitPredictive(Predictive):
         from hbcore.mixed.analysis.marginal import linearised, response_sd
 
         point, family = self._draws(), self._engine.family
-        eta, linear = point.predictor(rows)[0], link or not family.is_discrete
+        eta, linear = point.predictor(rows)[0], link or not family.is_generalised
         means = eta if linear else self._mean_response(rows)
-        if family.is_wrapped and not linear and new is None:
+        if not (family.has_linked_mean or linear) and new is None:
             eta, rows = linearised(point, rows)
         heavy = {tail.owner for tail in self._engine.tails}
         drawn = replace(rows, factors=[f for f in rows.factors if f.name in heavy and (f.codes < 0).any()])
         others = [replace(f, Z=f.Z * (f.codes >= 0)[:, None]) if f.name in heavy else f for f in rows.factors]
-        noise = new.noise if new is not None and not family.is_discrete and new.tail is None else None
+        noise = new.noise if new is not None and not family.is_generalised and new.tail is None else None
         errors = predictor_errors(self._estimate, replace(rows, factors=others), noise)
         variances, added, df = (each.reshape(eta.shape) for each in errors)
         se, reach = np.sqrt(variances), np.sqrt(variances + added) * special.stdtrit(np.minimum(df, 1e12), tails[1])
@@ -313,7 +313,7 @@ class PosteriorPredictive(Predictive):
         return self._mean_predictor(rows)[None], scalars | prediction.row_parameters(further)
 
     def _draws_for(self, rows: Encoded) -> Draws:
-        if rows.factors or self._engine.family.is_wrapped or "beta_dense" in self:  # type: ignore[operator]
+        if rows.factors or not self._engine.family.has_linked_mean or "beta_dense" in self:  # type: ignore[operator]
             return self._draws(ENOUGH_FOR_MEANS)
         beta = self["beta"]  # type: ignore[index]
         return Draws(self._engine, beta.reshape(math.prod(beta.shape[:2]), -1), {}, {}, {})
@@ -323,7 +323,7 @@ class PosteriorPredictive(Predictive):
     ) -> np.ndarray:
         draws = self._draws(ENOUGH_FOR_LIMITS, lengthen=True)
         table, family = np.empty((4, *_shape_of(rows))), self._engine.family
-        linear = link or not family.is_discrete
+        linear = link or not family.is_generalised
         table[0] = self._mean_predictor(rows) if linear else self._mean_response(rows)
         for part in batches(rows.n, len(draws) * math.prod(table.shape[1:-1])):
             own, out = some_rows(rows, part), table[..., part]

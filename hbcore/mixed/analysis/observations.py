@@ -26,7 +26,7 @@ def fitted_observations(engine: Engine, y: np.ndarray) -> "Observations":
     from hbcore.mixed.analysis.structured import StructuredObservations
 
     form, family, ones = engine.form, engine.family, np.ones(len(y))
-    if family.is_discrete:
+    if family.is_generalised:
         counts = Counts(family, form.design, y)
         return GeneralisedObservations(family, None, counts.weights, counts.trials, counts.events)
     plain = Observations(family, _error_tail(engine), form.mean_weight * form.weighted(ones), ones, y)
@@ -42,7 +42,7 @@ def new_observations(
     from hbcore.mixed.analysis.structured import StructuredObservations
 
     design, family, ones = engine.form.design, engine.family, np.ones(rows.n)
-    if not family.is_discrete:
+    if not family.is_generalised:
         name = "known_se" if engine.form.known_scale else "weights"
         needed = name in design.row_values
     else:
@@ -53,7 +53,7 @@ def new_observations(
             raise ValueError(f"{key} does not apply to a new observation of this {engine.title}")
         if data is None:
             raise ValueError(f"{key} describes new rows, so it needs data")
-    kind = GeneralisedObservations if family.is_discrete else Observations
+    kind = GeneralisedObservations if family.is_generalised else Observations
     own = fitted() if data is None else kind(family, _error_tail(engine), ones, ones, ones * np.nan)
     if data is not None and isinstance(engine.response, StructuredRecords):
         own = StructuredObservations.of_table(own, engine, data, rows, stated)

@@ -1,4 +1,4 @@
-"""Models of binary and count outcomes, and their exact sampler."""
+"""The response of a GLMM: its starting values, its default priors and the moves of its sampler."""
 
 from functools import cached_property
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from hbcore._checks import listing
+from hbcore._native.families.outcomes import Outcomes
 from hbcore._native.mme.gram import Gram
 from hbcore._native.moves.glm_moves import Linearisation, Stretch
 from hbcore._native.moves.mixed_sampler import Move, Setup, State
@@ -15,7 +16,8 @@ from hbcore.distributions import HalfCauchy
 from hbcore.mixed.engines.regression import Regression
 from hbcore.mixed.engines.response import ResponsePart
 from hbcore.mixed.families import Counts, Family
-from hbcore.mixed.form.predictors import describe
+from hbcore.mixed.families.response import FIRST_DISPERSION
+from hbcore.mixed.form.predictors import DISPERSION, ZERO_INFLATION, describe
 from hbcore.mixed.form.standard import StandardForm
 from hbcore.mixed.parameters import table
 from hbcore.mixed.priors.link_scale import link_prior, width_of_levels
@@ -46,6 +48,26 @@ class GlmRows(ResponsePart):
         with single_blas_thread():
             return Regression(self.form.of_mean, counts, counts.outcomes() if self.form.predictors else self.outcomes)
 
+    def start(self) -> np.ndarray:
+        """Of a search: the dispersion, if it is one number, and the whitened beta."""
+        dispersion = self.regression.dispersion
+        further = [self._constant(name, self.counts.start(name, dispersion)) for name in self.counts.further]
+        scalars = [dispersion or FIRST_DISPERSION] * self.outcomes.has_dispersion
+        return np.concatenate([scalars, self.regression.coefficients, *further])
+
+    def _constant(self, predictor: str, value: float) -> np.ndarray:
+        """The whitened coefficients that bring a predictor nearest to one value."""
+        form = self.form.predictors[predictor]
+        return form.fixed.regress(form.weighted(np.full(form.n, value)))
+
+    def paired(self) -> tuple[Outcomes, np.ndarray]:
+        """For the form's `paired_rows`: the likelihood, and weights of a typical size."""
+        if not self.form.predictors:
+            return self.outcomes, self.regression.weights
+        weights = np.r_[self.regression.weights, np.tile(self.counts.weights / 4, len(self.counts.further))]
+        outcomes = self.counts.outcomes(with_pairs=True)
+        return outcomes, np.pad(weights, (0, outcomes.n - len(weights)))
+
     def separation(self) -> str | None:
         if not (names := self.regression.separating):
             return None
@@ -69,12 +91,19 @@ class GlmRows(ResponsePart):
     def units(self) -> Units:
         form, counts = self.form.of_mean, self.counts.of_mean()
         centre = counts.overall_predictor() if form.constant is not None else 0.0
-        scalar = Scalar("dispersion", HalfCauchy(1.0), 1.0, 0.3) if self.outcomes.has_dispersion else None
+        start = self.regression.dispersion or FIRST_DISPERSION
+        scalar = Scalar("dispersion", HalfCauchy(1.0), 1.0, start) if self.outcomes.has_dispersion else None
         estimate = None if self.separation() else self.regression.coefficients
         mean = np.zeros(form.p) if form.constant is None else centre * form.constant
         width, mean_width, separated = link_prior(form, counts, mean, estimate)
         separated = separated if separated is None else np.pad(separated, [(0, 0), (0, self.form.p - form.p)])
-        return Units(centre, 1.0, width, np.zeros(self.form.p), 1.0, scalar, mean_width=mean_width, separated=separated)
+        # Only a continuous response's dispersion has no usual size.
+        centres = {DISPERSION: np.log(self.regression.dispersion or 1), ZERO_INFLATION: 0}
+        further = np.concatenate([[], *(self._constant(name, centres[name]) for name in self.counts.further)])
+        origin = np.zeros(self.form.p)
+        return Units(
+            centre, 1.0, width, origin, 1.0, scalar, mean_width=mean_width, separated=separated, further=further
+        )
 
     def level_width(self) -> float:
         return width_of_levels(self.form, self.counts, self.regression.coefficients)
@@ -86,4 +115,5 @@ class GlmRows(ResponsePart):
     def chain(self, setup: Setup, form: StandardForm, gram: Gram | None) -> tuple[State, list[Move]]:
         state = GlmState(setup, gram or form.gram.copy(), form.rows, self.outcomes)
         blocks = [TransportBlock(state, planned) for planned in setup.plan]
-        return state, [Linearisation(state, self.counts.own_predictors()), *blocks, Stretch(state)]
+        start = self.counts.own_predictors(self.regression.dispersion)
+        return state, [Linearisation(state, start), *blocks, Stretch(state)]

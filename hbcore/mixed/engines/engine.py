@@ -55,13 +55,13 @@ class Engine(Generic[Part]):
 
     @property
     def title(self) -> str:
-        return self.response.title + " with heavy tails" * (bool(self.tails) and not self.family.is_discrete)
+        return self.response.title + " with heavy tails" * (bool(self.tails) and not self.family.is_generalised)
 
     def notes(self) -> list[str]:
         """Lines for a summary."""
         lines = [*self.response.notes(), *(tail.describe() for tail in self.tails)]
         if self.tails:
-            what = "the mean linear predictor" if self.family.is_discrete else "the mean"
+            what = "the mean linear predictor" if self.family.is_generalised else "the mean"
             centre = ", not the median or mode" * any(tail.skewed for tail in self.tails)
             lines.append(f"The intercept and the other fixed effects describe {what}{centre}.")
         return lines

@@ -23,9 +23,9 @@ from hbcore.mixed.priors.stated import Units
 def with_wide_levels(design: Design, engine: Engine) -> Design:
     """`engine` has the sparse X of `design`."""
     form, fixed = engine.form, engine.form.fixed
-    width, is_discrete = engine.response.level_width(), engine.family.is_discrete
+    width, is_generalised = engine.response.level_width(), engine.family.is_generalised
     # Each level's prior pulls a little on sigma. This width keeps their sum far below sigma's posterior sd.
-    flat = [each._replace(sd=width * (1 if is_discrete else each.n_levels**0.25)) for each in _in_full(form)]
+    flat = [each._replace(sd=width * (1 if is_generalised else each.n_levels**0.25)) for each in _in_full(form)]
     narrow = design.with_columns(fixed.dense_places)
     X, names, terms = narrow.X.toarray(), narrow.fixed_names, narrow.fixed_terms
     if form.constant is not None and not form.has_intercept:  # which lets every block of the sampler move the mean

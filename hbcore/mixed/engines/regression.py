@@ -1,4 +1,4 @@
-"""The fit of a binary or count model without its random terms: a starting point, and the test for separation."""
+"""The fit of a GLMM without its random terms: a starting point, and the test for separation."""
 
 import numpy as np
 
@@ -17,6 +17,7 @@ _PERFECT = 1e-6  # a row's score, below which it counts as predicted perfectly
 
 class Regression:
     """`coefficients` are those of the whitened X. `separating` names the columns whose estimates run off to infinity.
+    `dispersion` is a rough one, and zero for counts.
 
     Under separation Newton's steps stay long, about one unit of eta, while their gain vanishes. They do so too for a
     while if a covariate has extreme values; but then the rows that are not predicted perfectly fix every coefficient.
@@ -26,7 +27,13 @@ class Regression:
         predict = form.fixed.predict
         beta = np.zeros(form.p) if form.constant is None else counts.overall_predictor() * form.constant
         eta = counts.offset + predict(beta)
-        value, score, weights = outcomes.expand(eta)
+        self.dispersion = counts.rough_dispersion(outcomes, eta)
+
+        def expand(eta: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+            value, score, weights = outcomes.expand(eta, self.dispersion)
+            return value, score, np.abs(weights)  # so that each step goes uphill
+
+        value, score, weights = expand(eta)
         self.coefficients, self.weights, self.separating = beta, weights, []
         for count in range(_MOST_STEPS if form.p else 0):
             step = _newton_step(form, score, weights)
@@ -38,9 +45,10 @@ class Regression:
                     return
                 self.coefficients, self.weights = beta, weights
                 if longest <= 0.05:
+                    self.dispersion = counts.rough_dispersion(outcomes, eta)
                     return
             length = 1.0
-            while not (trial := outcomes.expand(eta + length * change))[0] >= value and length * longest > 0.1:
+            while not (trial := expand(eta + length * change))[0] >= value and length * longest > 0.1:
                 length /= 2
             beta, eta, (value, score, weights) = beta + length * step, eta + length * change, trial
             if count < 3:  # still finite if there proves to be separation

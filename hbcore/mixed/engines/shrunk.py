@@ -106,7 +106,7 @@ class Shrunk:
 
     def around(self, moves: list[Move], state: State, setup: Setup) -> list[Move]:
         """Add the moves of the coefficients to those of the other effects."""
-        form, p, is_glm = self.form, len(self.matrix), self.base.family.is_discrete
+        form, p, is_glm = self.form, len(self.matrix), self.base.family.is_generalised
         precise = is_glm and form.design.y.mean() > _LARGE_COUNT
         few_rows = form.n <= min(MOST_ROWS * (2 if precise else 1), 2 * p) and not hasattr(form, "records")
         columns: ShrunkColumns

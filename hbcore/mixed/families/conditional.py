@@ -40,8 +40,10 @@ class Parameters:
 
 class Conditional(ABC):
     support: str  # in words
+    is_count = False
     has_trials = False
     has_dispersion = False
+    has_linked_mean = True  # whether the mean of one trial is `Parameters.mean`
     peaks_at_response = True  # whether a response is most likely when `Parameters.mean` equals it
 
     @abstractmethod
@@ -71,6 +73,7 @@ class Conditional(ABC):
 
 class Count(Conditional):
     support = "from 0 to 1e15"  # whole numbers end a little above it
+    is_count = True
 
     def allows(self, y: np.ndarray) -> np.ndarray:
         return (y >= 0) & (y < 1e15)
@@ -111,6 +114,23 @@ class GammaPoisson(Count):
         spread = np.maximum(self.rate_variance(at), 1e-300)
         rates = generator.gamma(1 / spread, spread, at.eta.shape) if np.any(at.dispersion) else 1.0
         return draw_poisson(at.mean * rates, generator)
+
+
+class Positive(Conditional):
+    """Continuous. Its log-density leaves out the factor 1 / (y sqrt(2 pi)), and its normaliser does not depend on y."""
+
+    support, lower, upper = "positive (from 1e-300 to 1e300)", 1e-300, 1e300
+    has_dispersion = True
+
+    def allows(self, y: np.ndarray) -> np.ndarray:
+        return (y >= self.lower) & (y <= self.upper)
+
+    def log_constant(self, y: np.ndarray, trials: np.ndarray) -> np.ndarray:
+        return -np.log(y) - np.log(2 * np.pi) / 2
+
+    def inside(self, draws: np.ndarray) -> np.ndarray:
+        """Rounding may have put them on the edge of the support."""
+        return np.clip(draws, self.lower, self.upper)
 
 
 def draw_poisson(mean: np.ndarray, generator: np.random.Generator) -> np.ndarray:

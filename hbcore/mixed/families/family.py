@@ -25,6 +25,9 @@ GENERALISED = (
     "negative_binomial_1",
     "truncated_poisson",
     "truncated_negative_binomial",
+    "gamma",
+    "lognormal",
+    "beta",
 )
 
 
@@ -52,7 +55,7 @@ class Family:
     def named(cls, name: str, link: str | None, is_inflated: bool = False) -> "Family":
         name = as_choice("family", name, [*NORMAL_MIXTURES, *GENERALISED])
         links = list(_load(name)[1]) if name in GENERALISED else ["identity"]
-        if is_inflated and name not in GENERALISED:
+        if is_inflated and not cls(name, links[0]).is_count:
             raise ValueError(f"zero_inflation is for counts, not for the {name} family")
         return cls(name, links[0] if link is None else as_choice(f"the link of {name}", link, links), bool(is_inflated))
 
@@ -68,14 +71,19 @@ class Family:
         return self.name == "gaussian"
 
     @property
-    def is_discrete(self) -> bool:
-        """Whether the response is binary or a count."""
+    def is_generalised(self) -> bool:
+        """Whether the model is a GLMM, with a link and a log-density of its own."""
         return self.name in GENERALISED
 
     @property
-    def is_wrapped(self) -> bool:
-        """Whether truncation or zero inflation makes the mean differ from the inverse link."""
-        return self.is_discrete and (self.is_inflated or self.density.is_truncated)
+    def is_count(self) -> bool:
+        """Binary outcomes are counts too."""
+        return self.is_generalised and self.distribution.is_count
+
+    @property
+    def has_linked_mean(self) -> bool:
+        """Whether the mean is the inverse link, which truncation and zero inflation change."""
+        return not self.is_generalised or self.distribution.has_linked_mean
 
     @property
     def distribution(self) -> "Conditional":
@@ -91,6 +99,11 @@ class Family:
 
         return LINKS[self.link]
 
+    @property
+    def latent_variance(self) -> float | None:
+        """Of the error on the scale of the link, if each trial is a threshold on that scale."""
+        return self.link_function.latent_variance if self.is_count and self.has_linked_mean else None
+
     def at(self, eta: np.ndarray, values: Mapping[str, Any], trials: Any = 1.0) -> "Parameters":
         """`values` has the dispersion and the logit of the zero inflation, if the family has those."""
         from hbcore.mixed.families.conditional import Parameters
@@ -100,7 +113,7 @@ class Family:
 
     def response_mean(self, eta: np.ndarray, values: Mapping[str, Any]) -> np.ndarray:
         """Of one trial."""
-        return self.distribution.mean(self.at(eta, values)) if self.is_wrapped else self.mean(eta)
+        return self.mean(eta) if self.has_linked_mean else self.distribution.mean(self.at(eta, values))
 
     def mean(self, eta: np.ndarray) -> np.ndarray:
         """The inverse of the link; for the binomial, the chance of a success."""

@@ -11,9 +11,11 @@ from hbcore.formula import Design
 from hbcore.mixed.families.family import Family
 from hbcore.mixed.form.predictors import DISPERSION, ZERO_INFLATION, predictors_of
 
+FIRST_DISPERSION = 0.3  # of counts
+
 
 class Counts:
-    """Each row's events in so many trials (one, for a count), with a weight that multiplies its log-likelihood."""
+    """Each row's `events`, or its value, in so many trials, with a weight that multiplies its log-likelihood."""
 
     def __init__(self, family: Family, design: Design, y: np.ndarray) -> None:
         self.family, self.design, self.y = family, design, y
@@ -30,10 +32,14 @@ class Counts:
             self._require(y <= 1, "0 or 1, two labels, cbind(successes, failures), or a share of `weights` trials")
             if (y % 1).any():  # shares, so the weights are the trials
                 self.events, self.trials, self.weights = y * self.weights, self.weights, np.ones(n)
-        whole = np.abs(self.events - self.events.round()) + np.abs(self.trials - self.trials.round()) < 1e-6
-        self._require(whole, "whole numbers of events (with shares, give the trials as weights)")
-        self.events, self.trials = self.events.round(), self.trials.round()
-        if not self.events.any() or (distribution.has_trials and (self.events == self.trials).all()):
+        if distribution.is_count:
+            whole = np.abs(self.events - self.events.round()) + np.abs(self.trials - self.trials.round()) < 1e-6
+            self._require(whole, "whole numbers of events (with shares, give the trials as weights)")
+            self.events, self.trials = self.events.round(), self.trials.round()
+            is_constant = not self.events.any() or (distribution.has_trials and (self.events == self.trials).all())
+        else:
+            is_constant = not np.ptp(y)
+        if is_constant:
             raise ValueError(f"the response {design.response_name} is constant, so there is nothing to explain")
         self.offset = np.zeros(n) if design.offset is None else design.offset
         self.further = predictors_of(design)[1:]
@@ -55,6 +61,11 @@ class Counts:
     def is_binary(self) -> bool:
         return self.family.distribution.has_trials and bool(self.trials.max() == 1)
 
+    @property
+    def has_residual(self) -> bool:
+        """Whether a random effect for each row could not be told from the family's own variation."""
+        return self.is_binary or not self.family.is_count
+
     def outcomes(self, with_pairs: bool = False) -> Outcomes:
         """For the form's `rows`, or with pairs for its `paired_rows`."""
         distribution, density, m = self.family.distribution, self.family.density, 1 + len(self.further)
@@ -63,7 +74,7 @@ class Counts:
         arguments = density, self.events, self.trials, self.weights, offset, base
         if not density.has_dispersion:
             return Outcomes(*arguments, with_pairs=with_pairs)
-        distinct, places = np.unique(self.events, return_inverse=True)
+        distinct, places = np.unique(self.events if distribution.is_count else self.trials, return_inverse=True)
         return Outcomes(*arguments, distinct, np.bincount(places, self.weights), DISPERSION in self.further, with_pairs)
 
     def of_mean(self) -> Self:
@@ -74,11 +85,22 @@ class Counts:
             own.weights, own.events = self.weights * (self.events > 0), np.maximum(self.events, 1)
         return own
 
-    def start(self, predictor: str) -> float:
-        """A first guess at a further predictor."""
+    def rough_dispersion(self, outcomes: Outcomes, eta: np.ndarray) -> float:
+        """For the mean alone, at this predictor. Counts need none to start from."""
+        if self.family.is_count:
+            return 0.0
+        best = 0.0
+        for step in 16, 8, 4, 2, 1, 0.5:
+            best = max(best - step, best, best + step, key=lambda x: outcomes.expand(eta, np.exp(x))[0])
+        return float(np.exp(best))
+
+    def start(self, predictor: str, dispersion: float) -> float:
+        """A first guess at a further predictor, given the rough dispersion."""
         zeros = (np.count_nonzero(self.events == 0) + 0.5) / (len(self.events) + 1)
         chance = zeros if self.family.density.is_truncated else zeros / 2
-        return {DISPERSION: -1.0, ZERO_INFLATION: float(np.log(chance / (1 - chance)))}[predictor]
+        return float(
+            np.log({DISPERSION: dispersion or FIRST_DISPERSION, ZERO_INFLATION: chance / (1 - chance)}[predictor])
+        )
 
     def overall_predictor(self) -> float:
         """Roughly the intercept of a model with no other effect."""
@@ -88,12 +110,13 @@ class Counts:
             return float(np.log(events / (self.weights @ np.exp(self.offset - top))) - top)
         return float(self.family.link_function.predictor(events / (self.weights @ self.trials)) - self.offset.mean())
 
-    def own_predictors(self) -> np.ndarray:
-        """A finite linear predictor for each row by itself: its own rate, with one event's worth of the overall one."""
-        link = self.family.link_function
-        overall = link.inverse(np.clip(self.offset + self.overall_predictor(), -700, 700))
-        overall = np.clip(overall, 1e-12, 1 - 1e-12 if link.complement else None)
-        prior_trials = 1 / (np.minimum(overall, 1 - overall) if link.complement else overall)
-        own = (self.events + overall * prior_trials) / (self.trials + prior_trials)
+    def own_predictors(self, dispersion: float) -> np.ndarray:
+        """Finite linear predictors for each row by itself. A count gets one event's worth of the overall rate."""
+        link, own = self.family.link_function, self.events
+        if self.family.is_count:
+            overall = link.inverse(np.clip(self.offset + self.overall_predictor(), -700, 700))
+            overall = np.clip(overall, 1e-12, 1 - 1e-12 if link.complement else None)
+            prior_trials = 1 / (np.minimum(overall, 1 - overall) if link.complement else overall)
+            own = (self.events + overall * prior_trials) / (self.trials + prior_trials)
         eta = link.predictor(np.minimum(own, 1 - 1e-15) if link.complement else own)
-        return np.concatenate([eta, *(np.full_like(eta, self.start(name)) for name in self.further)])
+        return np.concatenate([eta, *(np.full_like(eta, self.start(name, dispersion)) for name in self.further)])

@@ -12,6 +12,8 @@ from hbcore.mixed.families.conditional import Conditional, Parameters
 class Wrapper(Conditional):
     """It multiplies the probability of every positive count by one `factor`."""
 
+    is_count, has_linked_mean = True, False
+
     def __init__(self, base: Conditional) -> None:
         self.base, self.support, self.peaks_at_response = base, base.support, base.peaks_at_response
         self.has_trials, self.has_dispersion = base.has_trials, base.has_dispersion

@@ -18,7 +18,7 @@ def likelihood_of(
         from hbcore.mixed.fitting.heavy_tails import HeavyTailedLikelihood
 
         return HeavyTailedLikelihood(engine, options, table)
-    if engine.family.is_discrete:
+    if engine.family.is_generalised:
         from hbcore.mixed.fitting.glmm import GlmmLikelihood
 
         return GlmmLikelihood(engine, options, table)

@@ -50,23 +50,13 @@ class GlmmLikelihood(MarginalLikelihood):
         self.method_in_words = "maximum likelihood" + f" ({self.integration.in_words})" * bool(self.form.groups)
 
     def _start(self) -> np.ndarray:
-        engine, dispersions = self.engine, self.engine.response.outcomes.has_dispersion
         covariances = [0.25 * np.eye(k)[np.tri(k, dtype=bool)] for k in self.form.widths]
-        further = [
-            (self.form.predictors[name], engine.response.counts.start(name)) for name in engine.response.counts.further
-        ]
-        others = [form.weighted(np.full(form.n, start)) @ form.fixed.columns / form.n for form, start in further]
-        return np.concatenate([*covariances, [0.3] * dispersions, engine.response.regression.coefficients, *others])
+        return np.concatenate([*covariances, self.engine.response.start()])
 
     def new_objective(self, layout: Layout) -> Laplace:
-        engine, form, start = self.engine, self.form, self._start()
-        rows, outcomes, weights = form.paired_rows, engine.response.outcomes, engine.response.regression.weights
-        if form.predictors:
-            outcomes = engine.response.counts.outcomes(with_pairs=True)
-            # These weights only set the scale of a negligible variance.
-            weights = np.r_[weights, np.tile(engine.response.counts.weights / 4, len(engine.response.counts.further))]
-            weights = np.pad(weights, (0, rows.n - len(weights)))
-        arguments = layout, rows.cross_products(weights, form.gram.relations), form.blocks, rows, outcomes, start
+        form, (outcomes, weights) = self.form, self.engine.response.paired()
+        gram = form.paired_rows.cross_products(weights, form.gram.relations)
+        arguments = layout, gram, form.blocks, form.paired_rows, outcomes, self._start()
         return self.integration.objective(arguments, vars(self).get("point"))
 
     def search(self, objective: MixedObjective, tolerance: float, start: np.ndarray | None = None) -> End:

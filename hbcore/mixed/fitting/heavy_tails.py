@@ -61,7 +61,7 @@ class HeavyTailedLikelihood(MarginalLikelihood):
     method = "em"
 
     def __init__(self, engine: Engine[ContinuousRows], options: Fields, table: ParameterTable) -> None:
-        if (family := engine.family).is_discrete:
+        if (family := engine.family).is_generalised:
             raise ValueError(f"fit() needs Gaussian effects in a {family.name} model; use sample(), or drop effects=")
         if hasattr(engine.form, "records") or any(tail.is_related for tail in engine.tails):
             raise ValueError(

@@ -30,7 +30,7 @@ def bootstrap_limits(
 ) -> np.ndarray:
     """For each of the `Parameters`. Replicates that cannot be fitted are left out, with a warning."""
     replicates = as_integer("replicates", replicates, minimum=2, maximum=_MOST_REPLICATES)
-    if estimate.engine.family.is_discrete and (fitted_observations(estimate.engine, y).weights != 1).any():
+    if estimate.engine.family.is_generalised and (fitted_observations(estimate.engine, y).weights != 1).any():
         raise ValueError("the bootstrap cannot simulate weights on a likelihood; repeat the rows, or use cbind()")
     counts = np.diff([*range(0, replicates, batch_size(estimate)), replicates]).tolist()
     seeds = np.random.SeedSequence(as_generator(rng).integers(2**63, size=2).tolist()).spawn(len(counts))

@@ -23,7 +23,7 @@ def compare_fits(fits: Mapping[str, "MixedFit"]) -> pd.DataFrame:
                 f"{first_name!r} and {name!r} are fitted to different rows or responses ({first.n_obs:,} and "
                 f"{fit.n_obs:,} rows), so their likelihoods do not compare; drop incomplete rows before fitting"
             )
-        if _is_discrete(fit) != _is_discrete(first):
+        if fit._engine.family.is_count != first._engine.family.is_count:
             raise ValueError(f"one of {first_name!r} and {name!r} has a density and the other probabilities")
     if not all(fit.method == "reml" and _same_fixed(fit._form, first._form) for fit in fits.values()):
         fits = {name: type(fit)(fit._statement, fit._by_ml(), fit._y) for name, fit in fits.items()}
@@ -47,7 +47,7 @@ def compare_fits(fits: Mapping[str, "MixedFit"]) -> pd.DataFrame:
 
 def _with_comparable_logliks(fits: Mapping[str, "MixedFit"]) -> Mapping[str, "MixedFit"]:
     estimates = [fit._estimate for fit in fits.values()]
-    if all(map(_is_discrete, fits.values())):
+    if all(fit._engine.family.is_generalised for fit in fits.values()):
         from hbcore.mixed.fitting.glmm import by_one_method
 
         estimates = by_one_method(estimates)
@@ -57,10 +57,6 @@ def _with_comparable_logliks(fits: Mapping[str, "MixedFit"]) -> Mapping[str, "Mi
         estimates = with_comparable_logliks(estimates)
     pairs = zip(fits.items(), estimates, strict=True)
     return {name: type(fit)(fit._statement, estimate, fit._new_y) for (name, fit), estimate in pairs}
-
-
-def _is_discrete(fit: "MixedFit") -> bool:
-    return fit._estimate.engine.family.is_discrete
 
 
 def _same_fixed(a: StandardForm, b: StandardForm) -> bool:

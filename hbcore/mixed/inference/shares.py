@@ -17,7 +17,7 @@ def variance_shares(
     form, family, design = engine.form, engine.family, engine.form.design
     if form.trait_names or form.residual_groups:
         raise ValueError("shares of variance need one response with one residual variance; see `components`")
-    if form.predictors or family.is_wrapped:
+    if form.predictors or (family.is_count and not family.has_linked_mean):
         raise ValueError("shares of variance are not defined with truncation, zero inflation or a dispersion formula")
     if engine.tails:
         raise ValueError("shares of variance need Gaussian errors and effects, since a scale need not be an sd")
@@ -37,11 +37,11 @@ def variance_shares(
     if family.link == "log":
         centre = beta @ X.mean(axis=0) + (0 if design.offset is None else design.offset.mean())
         at = family.at(centre + between / 2, {"dispersion": dispersion})
-        residual = np.log1p(family.distribution.variance(at) / at.mean**2)
+        residual = np.log1p(family.distribution.variance(at) / family.distribution.mean(at) ** 2)
     elif family.name == "gaussian":
         residual = variance * form.mean_inverse_weight
-    else:
-        residual = family.link_function.latent_variance
+    elif (residual := family.latent_variance) is None:
+        raise ValueError(f"shares of variance are not defined for the {family.name} family")
     total = fixed + between + residual
     return {
         "icc": {name: own / (between + residual) for name, own in random.items()},

@@ -1,4 +1,4 @@
-"""The default prior of beta in a binary or count model.
+"""The default prior of beta in a GLMM.
 
 No one normal distribution suits every data set on the scale of a link: it is too narrow for a steep slope, or too wide
 for a level with no events. So this one is fitted to the model without its random terms, as a normal approximation to a
@@ -35,17 +35,17 @@ def link_prior(form: StandardForm, counts: Counts, mean: np.ndarray, estimate: n
         effects, separated = _under_separation(form, counts, outcomes, at_mean)
     else:
         effects = estimate - mean
-    width = _width(outcomes, at_mean, X @ effects, form.p)
+    width = _width(counts, at_mean, X @ effects, form.p)
     return LinkPrior(width, max(width, _MEAN_SD), separated)
 
 
 def width_of_levels(form: StandardForm, counts: Counts, estimate: np.ndarray) -> float:
     """For each level of sparse fixed effects. It is that of an ordinary effect, so it also bounds a separated level."""
     mean = 0.0 if form.constant is None else counts.overall_predictor()
-    return _width(counts.outcomes(), counts.offset + np.full(form.n, mean), form.fixed.predict(estimate) - mean, form.p)
+    return _width(counts, counts.offset + np.full(form.n, mean), form.fixed.predict(estimate) - mean, form.p)
 
 
-def _width(outcomes: Outcomes, at_mean: np.ndarray, change: np.ndarray, p: int) -> float:
+def _width(counts: Counts, at_mean: np.ndarray, change: np.ndarray, p: int) -> float:
     """`_MARGIN` times the least root mean square of the effects that the likelihood allows, and at least `LINK_SD`.
 
     The estimate itself would not do, since near separation it is huge and means little.
@@ -53,12 +53,13 @@ def _width(outcomes: Outcomes, at_mean: np.ndarray, change: np.ndarray, p: int) 
     low, high = LINK_SD, (full := _MARGIN * float(np.sqrt(np.mean(change**2))))
     if not high > low:
         return LINK_SD
-    allowed = outcomes.expand(at_mean + change)[0] - (p + 4) / 2  # noise alone gains about p / 2
-    if outcomes.expand(at_mean + change * (low / full))[0] >= allowed:
+    dispersion = counts.rough_dispersion(outcomes := counts.outcomes(), at_mean + change)
+    allowed = outcomes.expand(at_mean + change, dispersion)[0] - (p + 4) / 2  # noise alone gains about p / 2
+    if outcomes.expand(at_mean + change * (low / full), dispersion)[0] >= allowed:
         return LINK_SD
     while high > 1.02 * low:
         middle = (low * high) ** 0.5
-        is_allowed = outcomes.expand(at_mean + change * (middle / full))[0] >= allowed
+        is_allowed = outcomes.expand(at_mean + change * (middle / full), dispersion)[0] >= allowed
         low, high = (low, middle) if is_allowed else (middle, high)
     return high
 

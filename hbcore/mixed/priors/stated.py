@@ -54,6 +54,7 @@ class Units:
     row_sd: float = 1.0  # the spread of a row of weight one
     mean_width: float | None = None  # replaces `fixed_width` along a column of ones
     separated: np.ndarray | None = None  # see `LinkPrior`
+    further: Any = ()  # the prior means of the coefficients of any further predictors
 
     def with_scales(self, scales: Mapping[str, float]) -> "Units":
         """Stated scales, in place of all that the defaults learn from the data but their centre."""
@@ -145,11 +146,10 @@ class Priors:
             words += f" ({units.mean_width:.4g} for its mean)"
         if further := list(form.predictors)[1:]:
             places = np.arange(form.of_mean.p, form.p)
-            root[places, places] = 1 / _FURTHER_SD
-            words += f"; about 0 with sd {_FURTHER_SD:g} for {' and '.join(further)}"
-        if form.flat:
-            sds = ", ".join(f"{each.sd:.4g}" for each in form.flat)
-            words += f"; each level of a sparse term normal about that, with sd {sds}"
+            mean[places], root[places, places] = units.further, 1 / _FURTHER_SD
+            for name in further:
+                own = form.predictors[name].fixed.predict(mean[form.feeds == name]).mean()
+                words += f"; for {name}, about {own:.4g} with sd {_FURTHER_SD:g}"
         if units.separated is not None:
             root = np.linalg.qr(np.vstack([root, units.separated])).R
             words += ", narrowed along the separating effects"

@@ -1,0 +1,42 @@
+"""Positive responses whose logarithm is normal, with the dispersion as its variance. The link gives their median."""
+
+from hbcore._native.base.elementary cimport inline_log
+from hbcore._native.families.jets cimport Jet, multiply, reciprocal, scale, shift
+from hbcore._native.families.links cimport LOG, Link, Linked
+
+import numpy as np
+from scipy import special
+
+from hbcore.mixed.families.conditional import Positive
+
+
+cdef inline bint has_link(Link link) noexcept nogil:
+    return link == LOG
+
+
+cdef inline Jet log_density(double y, double trials, Linked mean, Linked dispersion) noexcept nogil:
+    cdef Jet error = shift(-inline_log(y), mean.log)
+    return multiply(multiply(error, error), scale(-0.5, reciprocal(dispersion.value)))
+
+
+cdef inline Jet log_normaliser(double y, Linked dispersion) noexcept nogil:
+    return scale(-0.5, dispersion.log)
+
+
+class Distribution(Positive):
+    has_linked_mean = False
+
+    def mean(self, at):
+        return at.mean * np.exp(np.minimum(at.dispersion / 2, 300))
+
+    def variance(self, at):
+        return self.mean(at) ** 2 * np.expm1(at.dispersion)
+
+    def sf(self, y, at):
+        return special.ndtr((at.eta - np.log(y)) / np.sqrt(at.dispersion))
+
+    def draw(self, at, generator):
+        return self.inside(generator.lognormal(np.minimum(at.eta, 600), np.sqrt(at.dispersion)))
+
+
+include "loops.pxi"
