@@ -39,9 +39,9 @@ class MixedModel(Reportable):
     `data` is a pandas or Polars frame, an Arrow table or a dict of arrays. `weights` are precisions: row i has the
     residual variance sigma^2 / weights[i]. `known_se` gives each row's residual standard deviation outright, as in a
     meta-analysis. Either is a column's name or an array. `priors` is a dict under the posterior's names, and matters
-    only to `sample`. `family` is "gaussian", "binomial" (with the `link` "logit", "probit" or "cloglog"), or one of
-    counts, such as "poisson" or "negative_binomial". `contrasts` chooses the coding of factors by name, and `functions`
-    adds to the formula's.
+    only to `sample`. `family` is "gaussian", "binomial" (with the `link` "logit", "probit" or "cloglog"),
+    "poisson", "negative_binomial", "negative_binomial_1", "truncated_poisson", "truncated_negative_binomial", "gamma",
+    "lognormal" or "beta". `contrasts` chooses the coding of factors by name, and `functions` adds to the formula's.
 
     `dispersion` and `zero_inflation` are formulas such as "~ x + (1 | g)", for the log of the family's dispersion and
     the logit of the chance of an extra zero.
