@@ -50,7 +50,8 @@ def contrast_names(kind: str, levels: list[str], omitted: int) -> list[str]:
         return [(".L", ".Q", ".C")[degree - 1] if degree < 4 else f"^{degree}" for degree in range(1, len(levels))]
     if kind == "sdif":
         return [f"D.{levels[i]}-{levels[i - 1]}" for i in range(1, len(levels))]
-    return [f"{kind[0].upper()}.{level}" for i, level in enumerate(levels) if i != omitted]
+    prefix = f"{kind[0].upper()}."
+    return [prefix + level for level in levels[:omitted] + levels[omitted + 1 :]]
 
 
 def contrast_matrix(contrast: Contrast, levels: list[str], omitted: int) -> tuple[np.ndarray, list[str]]:

@@ -94,7 +94,9 @@ def combination_labels(levels: Sequence[np.ndarray], combinations: np.ndarray) -
 def level_names(levels: np.ndarray) -> list[str]:
     if levels.dtype.kind == "M":
         return np.datetime_as_string(levels, unit="auto").tolist()
-    return list(map(level_name, levels.tolist() if levels.dtype.kind in "biu" else levels))
+    if levels.dtype.kind in "biu":
+        return list(map(str, levels.tolist()))
+    return [level if type(level) is str else level_name(level) for level in levels]
 
 
 def level_name(level: object) -> str:

@@ -336,7 +336,8 @@ def _names(terms: TermList, coded: list[CodedTerm]) -> tuple[list[ColumnName], d
     spans = {INTERCEPT: slice(0, 1)} if terms.intercept else {}
     for nodes, term in zip(terms.terms, coded, strict=True):
         first = len(names)
-        names += [parts[::-1] for parts in product(*(variable.names(full) for variable, full in term[::-1]))]
+        parts = [variable.names(full) for variable, full in term[::-1]]
+        names += zip(*parts, strict=True) if len(parts) == 1 else [each[::-1] for each in product(*parts)]
         spans[term_label(nodes)] = slice(first, len(names))
     return names, spans
 

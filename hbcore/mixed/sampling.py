@@ -43,7 +43,7 @@ class MixedSource(Source):
         form = self.model._form
         if form.p <= _MOST_COEFFICIENTS or not self.engine.form.flat:
             return np.arange(form.p)
-        return (form.fixed.kept.cumsum() - 1)[form.fixed.dense_places]
+        return form.dense_coefficients
 
     @cached_property
     def engine(self) -> Engine:

@@ -243,3 +243,62 @@ def test_sixty_thousand_levels():
     assert fit.anova().F["factor(f)"] == pytest.approx(between / (m - 1) / (variance / 2), rel=1e-6)
     assert len(repr(fit).splitlines()) < 25
     assert "59,994 more" in repr(fit)
+
+
+@pytest.mark.parametrize(
+    ("formula", "family", "options"),
+    [
+        ("count ~ x + f + h", "poisson", {}),
+        ("count ~ 0 + f + (1 | g)", "poisson", {"method": "laplace"}),
+        ("count ~ size + x + f + (1 | g) + (1 | s)", "negative_binomial", {"method": "laplace"}),
+        ("event ~ x + f + (1 | g)", "binomial", {}),
+        ("event ~ x + h + (1 + z | g)", "binomial", {"method": "ep"}),
+        ("count ~ x + h + (1 | f) + (1 | pupils)", "poisson", {"quadrature": 5}),
+        ("count ~ x + f + (1 | f:a)", "poisson", {}),
+        ("count ~ x + f + (1 | g)", "poisson", {"given": {"sd_g": 0.3}}),
+    ],
+)
+def test_glmms_agree(formula, family, options, tmp_path):
+    """The estimates are the same. The levels' errors rest on the working weights, as some dense ones do."""
+    fits = both(formula, family=family, fit=options)
+    assert fits[0].converged
+    assert fits[0].method == fits[1].method
+    assert fits[0].loglik == pytest.approx(fits[1].loglik, abs=1e-4)
+    assert ((fits[0].fixed - fits[1].fixed).abs() < 2e-3 * fits[1].se).all()
+    assert_alike(fits, lambda fit: fit.se, 0.02)
+    assert_alike(fits, lambda fit: fit.tests().se, 0.03)
+    assert_alike(fits, lambda fit: fit.tests().df.clip(upper=100), 0.15)
+    assert_alike(fits, lambda fit: fit.anova().F, 0.03)
+    assert_alike(
+        fits,
+        lambda fit: np.ptp(
+            fit.predict_interval(table(12, 1).assign(pupils="new"), scale="link")[["lower", "upper"]], axis=1
+        ),
+        0.05,
+    )
+    assert_alike(fits, lambda fit: fit.components, 0.01)
+    assert_alike(
+        fits, lambda fit: np.concatenate([[], *(each.to_numpy().ravel() for each in fit.random_se.values())]), 0.01
+    )
+    fits[0].save(tmp_path / "fit.hb")
+    assert_alike([hb.load(tmp_path / "fit.hb"), fits[0]], lambda fit: fit.se, 1e-4)
+
+
+def test_a_glmm_is_profiled_in_all_but_its_levels():
+    fits = both("count ~ x + h + (1 | g)", family="poisson")
+    assert_alike(fits, lambda fit: fit.confint(["beta[x]", "sd_g"]), 1e-3)
+    assert fits[0].confint("beta[h[T.h03]]").upper.item() == fits[0].tests().upper["h[T.h03]"]
+
+
+@pytest.mark.parametrize("level", ["f00", "f07"])
+@pytest.mark.parametrize("terms", ["", "+ (1 | g)"])
+def test_a_level_with_no_events_is_separation(level, terms):
+    data = table().assign(count=table()["count"].where(table().f != level, 0))
+    fits, messages = [], []
+    for sparse in (True, False):
+        with pytest.warns(hb.ConvergenceWarning, match="separation") as caught:
+            fits.append(by_route(sparse, f"count ~ x + f {terms}", data, family="poisson").fit())
+        messages.append(str(caught[0].message))
+    assert messages[0] == messages[1]
+    assert fits[0].loglik == pytest.approx(fits[1].loglik, abs=1e-3)
+    assert_alike(fits, lambda fit: [fit.fixed["x"], fit.se["x"]], 1e-3)

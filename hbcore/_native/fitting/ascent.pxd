@@ -11,6 +11,7 @@ cdef class Objective:
     cdef readonly Py_ssize_t n_evaluations
 
     cdef double value_at(self, const double* point) noexcept nogil
+    cdef double profile_at(self, const double* point) noexcept nogil
     cdef void differentiate(self, double* gradient, double* curvature) noexcept nogil
 
 

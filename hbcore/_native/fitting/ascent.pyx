@@ -31,6 +31,10 @@ cdef class Objective:
         """The value, or minus infinity."""
         return -INFINITY
 
+    cdef double profile_at(self, const double* point) noexcept nogil:
+        """The same, at the best values of any parameters that are no part of a point."""
+        return self.value_at(point)
+
     cdef void differentiate(self, double* gradient, double* curvature) noexcept nogil:
         """At the latest point: the gradient and, unless NULL, a positive approximation to minus the Hessian."""
 
@@ -59,7 +63,7 @@ cdef class Ascent:
         cdef bint settled
         self.gain = INFINITY
         self.anderson.keep(0)
-        self.value = self.objective.value_at(self.point)
+        self.value = self.objective.profile_at(self.point)
         if not isfinite(self.value):
             return
         for step in range(MOST_STEPS):
@@ -105,7 +109,7 @@ cdef class Ascent:
             return False
         self.objective.cone.raise_to(2, self.trial)
         self.objective.cone.clamp(self.trial)
-        cdef double value = self.objective.value_at(self.trial)
+        cdef double value = self.objective.profile_at(self.trial)
         if not value - self.value >= 0.3 * self.gain - self.objective.noise:
             self.anderson.keep(1)
             return False
@@ -122,7 +126,7 @@ cdef class Ascent:
             for i in range(n):
                 self.trial[i] = self.point[i] + self.step[i]
             self.objective.cone.clamp(self.trial)
-            value = self.objective.value_at(self.trial)
+            value = self.objective.profile_at(self.trial)
             if value - self.value >= 0.1 * slope - self.objective.noise:
                 self.value = value
                 memcpy(self.point, self.trial, n * sizeof(double))

@@ -1,4 +1,5 @@
 from hbcore._native.families.outcomes cimport Outcomes
+from hbcore._native.fitting.flat_effects cimport FlatEffects
 from hbcore._native.fitting.mixed_objective cimport MixedObjective
 from hbcore._native.mme.rows cimport Rows
 
@@ -6,6 +7,8 @@ from hbcore._native.mme.rows cimport Rows
 cdef class Laplace(MixedObjective):
     cdef Rows rows
     cdef Outcomes outcomes
+    cdef FlatEffects flat     # or None
+    cdef double left_out      # what the fixed effects would add to the log-determinant, if there are flat ones
     cdef double dispersion
     cdef double* start
     cdef double* fixed_part   # the offset plus X beta; this and the next seven have one item a row

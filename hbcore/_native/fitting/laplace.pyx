@@ -36,14 +36,17 @@ cdef bint has_negative(const double* values, Py_ssize_t n) noexcept nogil:
 
 
 cdef class Laplace(MixedObjective):
-    """A point is the terms' covariances, the dispersion if there is one, and beta. `gram` is overwritten."""
+    """A point is the terms' covariances, the dispersion if there is one, and the dense part of beta.
+
+    `gram` is overwritten.
+    """
 
     def __init__(self, Layout layout not None, Gram gram not None, blocks, Rows rows not None,
                  Outcomes outcomes not None, start):
         cdef Py_ssize_t n = rows.n
         if outcomes.n != n or rows.patterns is not gram.patterns:
             raise ValueError("the rows, the outcomes and the Gram do not belong together")
-        MixedObjective.__init__(self, equations_for(layout, gram), blocks, layout.pattern.border,
+        MixedObjective.__init__(self, equations_for(layout.without_flat(), gram), blocks, layout.pattern.border,
                                 outcomes.has_dispersion)
         self.rows, self.outcomes, self.start = rows, outcomes, self.arena.hold_doubles(start, self.cone.size)
         self.fixed_part, self.eta, self.change = self.arena.doubles(n), self.arena.doubles(n), self.arena.doubles(n)
@@ -52,6 +55,19 @@ cdef class Laplace(MixedObjective):
         self.covariance = self.arena.doubles(gram.n_values)
         self.square = self.arena.doubles(max(gram.width[gram.n_factors] ** 2, 3 * self.cone.n_packed ** 2))
         self.weighing, self.n_nodes = self.arena.doubles(rows.scratch_size), 1
+        if gram.n_random < gram.n_factors:
+            self.flat = FlatEffects(layout, self.equations, rows, self.cone.size)
+            self.whole = self.flat.equations
+
+    def start_flat(self, values):
+        """Where the flat factors' effects start from."""
+        cdef Py_ssize_t count = self.gram.n_fixed - self.gram.width[self.gram.n_factors]
+        if count:
+            memcpy(self.flat.values + self.gram.first[self.gram.n_random], self.arena.hold_doubles(values, count),
+                   count * sizeof(double))
+
+    def log_fixed_information(self):
+        return MixedObjective.log_fixed_information(self) if self.flat is None else self.left_out
 
     def use_nodes(self, Py_ssize_t n_nodes):
         nodes, weights = gauss_hermite(n_nodes)
@@ -70,6 +86,8 @@ cdef class Laplace(MixedObjective):
         memcpy(self.work + self.gram.first[fixed], point + self.cone.n_packed, self.gram.width[fixed] * sizeof(double))
         memcpy(self.fixed_part, self.outcomes.offset, self.rows.n * sizeof(double))
         self.rows.predict(fixed, 1, self.work, self.fixed_part)
+        if self.flat is not None:
+            self.flat.predict(self.flat.values, self.fixed_part)
 
     cdef bint factor_or_ridge(self) noexcept nogil:
         """False if the random effects' equations are not positive definite. Those of beta only guide the search.
@@ -120,9 +138,9 @@ cdef class Laplace(MixedObjective):
 
     cdef double log_prior(self, const double* v) noexcept nogil:
         cdef Py_ssize_t f
-        for f in range(self.gram.n_factors):
+        for f in range(self.gram.n_random):
             self.gram.apply_precision(f, v, self.work)
-        return -0.5 * dot(v, self.work, self.gram.first[self.gram.n_factors])
+        return -0.5 * dot(v, self.work, self.gram.first[self.gram.n_random])
 
     cdef double penalised(self, const double* eta, const double* v) noexcept nogil:
         return self.outcomes.values(eta, self.dispersion, self.first_spare) + self.log_prior(v)
@@ -131,7 +149,8 @@ cdef class Laplace(MixedObjective):
         """For the right side Z' row_values, with the fixed effects held."""
         cdef Py_ssize_t f
         for f in range(self.gram.n_factors + 1):
-            self.rows.project(f, NULL, row_values, self.work)
+            if not self.gram.n_random <= f < self.gram.n_factors:
+                self.rows.project(f, NULL, row_values, self.work)
         self.equations.load(self.work)
         self.equations.forward(NULL, 0)
         self.equations.hold_fixed()
@@ -139,7 +158,7 @@ cdef class Laplace(MixedObjective):
 
     cdef void add_random(self, const double* u, double* out) noexcept nogil:
         cdef Py_ssize_t f
-        for f in range(self.gram.n_factors):
+        for f in range(self.gram.n_random):
             self.rows.predict(f, 1, u, out)
 
     cdef bint newton_target(self, double* u, double* v) noexcept nogil:
@@ -212,6 +231,20 @@ cdef class Laplace(MixedObjective):
         self.move_to(point)
         return self.completed(self.find_mode())
 
+    cdef double profile_at(self, const double* point) noexcept nogil:
+        if self.flat is None:
+            return self.value_at(point)
+        cdef Py_ssize_t first = self.gram.first[self.gram.n_random], p = self.gram.width[self.gram.n_factors], f, a
+        cdef double value = self.flat.maximise(self, point)
+        self.left_out = self.whole.log_determinant - self.equations.log_determinant
+        for f in range(self.gram.n_random, self.gram.n_factors):
+            self.left_out -= 2 * self.gram.n_levels[f] * log(self.whole.roots[f][0])
+        for a in range(p):
+            self.left_out += 2 * log(self.fixed_root[a * p + a])
+        memcpy(self.fixed_root, self.whole.fixed_root(), p * p * sizeof(double))
+        memcpy(self.u + first, self.flat.values + first, (self.gram.n_fixed - p) * sizeof(double))
+        return value
+
     cdef double completed(self, double value) noexcept nogil:
         """The log-likelihood, from its penalised part: add the constant and the random effects' determinant."""
         cdef Py_ssize_t p = self.gram.width[self.gram.n_factors], a
@@ -256,6 +289,8 @@ cdef class Laplace(MixedObjective):
 
     cdef void write_fixed_gradient(self, const double* row_values, double* gradient) noexcept nogil:
         cdef Py_ssize_t fixed = self.gram.n_factors
+        if self.flat is not None:
+            self.flat.set_gradient(row_values)
         self.rows.project(fixed, NULL, row_values, self.work)
         memcpy(gradient + self.cone.n_packed, self.work + self.gram.first[fixed],
                self.gram.width[fixed] * sizeof(double))

@@ -14,6 +14,7 @@ cdef struct Term:
 cdef class MixedObjective(Objective):
     cdef Gram gram
     cdef readonly Equations equations
+    cdef Equations whole       # the same, unless `equations` leave out the flat factors
     cdef Py_ssize_t n_terms
     cdef Term* terms
     cdef bint exact            # whether negligible eigenvalues count as zero; then there is no gradient

@@ -56,11 +56,11 @@ cdef void solve_reduced(MixedObjective self, const Term* term) noexcept nogil:
 
     It is e - inv(C) K e, whose terms cancel no more than those of the gradient's trace.
     """
-    cdef Py_ssize_t size = self.gram.size, n = self.equations.layout.pattern.size, level, a, b, i
-    cdef const int* equation_of_column = self.equations.layout.equation_of_column
+    cdef Py_ssize_t size = self.gram.size, n = self.whole.layout.pattern.size, level, a, b, i
+    cdef const int* equation_of_column = self.whole.layout.equation_of_column
     cdef double* whitened = self.work + size
     cdef double* solution = self.work + 2 * size
-    cdef double* reduced = self.equations.solution
+    cdef double* reduced = self.whole.solution
     for level in range(term.n_levels):
         i = term.first_equation + level * term.stride
         for a in range(term.k):
@@ -69,8 +69,8 @@ cdef void solve_reduced(MixedObjective self, const Term* term) noexcept nogil:
     self.gram.apply_precision(term.factor, whitened, self.work)
     for i in range(n):
         reduced[i] = self.work[equation_of_column[i]]
-    self.equations.reduced.forward(reduced)
-    self.equations.reduced.backward(reduced)
+    self.whole.reduced.forward(reduced)
+    self.whole.reduced.backward(reduced)
     for i in range(n):
         solution[equation_of_column[i]] = whitened[equation_of_column[i]] - reduced[i]
 
@@ -127,6 +127,7 @@ cdef class MixedObjective(Objective):
         widths = [width for factor in blocks for width in factor]
         self.arena, self.gram, self.equations = Arena(), gram, equations
         self.cone = Cone(widths + [1] * n_positive, n_free)
+        self.whole = equations
         equations.reduced.cancelled = &self.cancelled
         self.n_terms = len(widths)
         self.terms = <Term*>self.arena.zeros(self.n_terms * sizeof(Term))
@@ -201,7 +202,7 @@ cdef class MixedObjective(Objective):
 
         The absorbed factor comes first. Its solves serve every term, so the others need only the reduced equations.
         """
-        cdef Py_ssize_t size = self.gram.size, n = self.cone.size, lead = self.equations.layout.lead, n_absorbed = 0
+        cdef Py_ssize_t size = self.gram.size, n = self.cone.size, lead = self.whole.layout.lead, n_absorbed = 0
         cdef Py_ssize_t t, a, b, c, level, f, k
         cdef double* effects = self.work
         cdef double* side = self.work + size
@@ -246,9 +247,9 @@ cdef class MixedObjective(Objective):
 
         During or after `find_average_information`.
         """
-        self.equations.load(side)
-        self.equations.forward(NULL, 0)
-        self.equations.backward(NULL, self.work, self.work + 2 * self.gram.size)
+        self.whole.load(side)
+        self.whole.forward(NULL, 0)
+        self.whole.backward(NULL, self.work, self.work + 2 * self.gram.size)
         add_information(self, 0, n_terms, scale, row)
 
     cdef void find_gradient(self, const double* other, double variance, double profiled, double* gradient,
@@ -326,7 +327,7 @@ cdef class MixedObjective(Objective):
         cdef double value
         with nogil:
             self.exact = exact
-            value = self.value_at(packed)
+            value = self.profile_at(packed)
         return value
 
     def derivatives(self, bint with_curvature):
@@ -356,8 +357,8 @@ cdef class MixedObjective(Objective):
         cdef Gram gram = self.gram
         with nogil:
             self.exact = True
-            self.value_at(packed)
-            self.equations.invert(True, self.blocks, self.traces, on_pattern)
+            self.profile_at(packed)
+            self.whole.invert(True, self.blocks, self.traces, on_pattern)
         return [copy_of(self.blocks[f], (gram.n_levels[f], gram.width[f], gram.width[f]))
                 for f in range(gram.n_random)]
 
@@ -371,11 +372,11 @@ cdef class MixedObjective(Objective):
         cdef double* product = data_of(products)
         with nogil:
             self.exact = True
-            self.value_at(packed)
+            self.profile_at(packed)
             for i in range(count):
-                self.equations.load(side + i * size)
-                self.equations.forward(NULL, 0)
-                self.equations.backward(NULL, product + i * size, NULL)
+                self.whole.load(side + i * size)
+                self.whole.forward(NULL, 0)
+                self.whole.backward(NULL, product + i * size, NULL)
         return products
 
     def state(self):

@@ -57,7 +57,7 @@ cdef class NestedQuadrature(ExpectationPropagation):
         ExpectationPropagation.__init__(self, *arguments)
         cdef Py_ssize_t n = self.rows.n, f, d, i, m
         cdef Layer* layer
-        if sorted(coarse_to_fine) != list(range(self.gram.n_factors)):
+        if sorted(coarse_to_fine) != list(range(self.gram.n_random)):
             raise ValueError("the order must list each factor once")
         places = [(f, column) for f in coarse_to_fine for column in range(self.gram.width[f])]
         if not 0 < len(places) <= MOST_LAYERS:

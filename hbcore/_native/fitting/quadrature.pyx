@@ -27,7 +27,7 @@ cdef class Quadrature(Laplace):
 
     def __init__(self, *arguments):
         Laplace.__init__(self, *arguments)
-        if self.gram.n_factors != 1 or self.gram.width[0] != 1 or self.gram.precisions[0].values != NULL:
+        if self.gram.n_random != 1 or self.gram.width[0] != 1 or self.gram.precisions[0].values != NULL:
             raise ValueError("quadrature needs a single random term of one column, with independent levels")
         self.sums = self.arena.doubles(2 * self.gram.n_levels[0])
         self.levels = <Level*>self.arena.zeros(self.gram.n_levels[0] * sizeof(Level))

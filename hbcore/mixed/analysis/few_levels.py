@@ -16,7 +16,7 @@ from hbcore.mixed.analysis import prediction
 from hbcore.mixed.equations.whitening import whiten
 from hbcore.mixed.fitting.estimate import Estimate
 from hbcore.mixed.fitting.information import Variances
-from hbcore.mixed.form.contrasts import identity_like, side_by_side, stored_like
+from hbcore.mixed.form.contrasts import BetaCovariance, identity_like, side_by_side, stored_like, variances_of
 from hbcore.mixed.form.related import RelatedFactor
 from hbcore.mixed.form.standard import Group, StandardForm
 
@@ -101,7 +101,7 @@ class FewLevels:
             self._least = max(form.n - form.p, 1)
             self.covariance = self._knapp_hartung()
         elif self._is_biased and form.p and self.strata and not estimate.fault():
-            self.covariance = self.covariance + self._bias()
+            self.covariance = self._less_biased()
 
     def _knapp_hartung(self) -> np.ndarray:
         """Knapp and Hartung (2003) scale Phi by the mean square of the weighted residuals. Two floors guard that.
@@ -131,13 +131,21 @@ class FewLevels:
         conditional = y - prediction.linear_predictor(rows, estimate.beta, [estimate.effects(form.groups[0])])
         return float(form.mean_weight * form.weighted(marginal) @ conditional)
 
-    def _bias(self) -> np.ndarray:
-        """What REML would add to Phi, the covariance of beta, by one Newton step on its term log det(Phi) / 2.
+    def _less_biased(self) -> BetaCovariance:
+        """With what REML would add to Phi, the covariance of beta, by one Newton step on its term log det(Phi) / 2.
 
         The step changes Phi by the share c = Cov(Phi, log det(Phi) / 2) / Phi. With m balanced levels and p fixed
         effects between them c = p / m, so dividing by 1 - c is exact.
         """
         estimate, p = self._estimate, self._estimate.form.p
+        # Near a variance of zero the step is unstable, so it counts at most twice those fixed effects, and one more.
+        most = max(0, *(min(2 * (each.levels - each.df) + 1, p, each.levels - 1) / each.levels for each in self.strata))
+        if estimate.form.flat:
+            from hbcore.mixed.fitting.sparse_covariance import Corrected, Sum
+
+            change = estimate.information.step_in_beta(lambda at: -at.log_information / 2)
+            plain = estimate.information.estimates.beta
+            return Corrected(self.covariance, plain, Sum(change), most) if change else self.covariance
         root = np.tril(estimate.fixed_root)
 
         def relative(at: Variances) -> np.ndarray:
@@ -146,11 +154,9 @@ class FewLevels:
 
         errors = np.nan_to_num(estimate.information.errors_of(relative))
         shares, axes = np.linalg.eigh((errors[:, :: p + 1].sum(axis=1) / 2 @ errors).reshape(p, p))
-        # Near a variance of zero the step is unstable, so it counts at most twice those fixed effects, and one more.
-        most = max(min(2 * (each.levels - each.df) + 1, p, each.levels - 1) / each.levels for each in self.strata)
-        shares = shares.clip(0, max(most, 0))
+        shares = shares.clip(0, most)
         half = estimate.form.fixed.to_user @ solve_triangular(root, axes, lower=True, trans="T")
-        return estimate.variance * half * (shares / (1 - shares)) @ half.T
+        return self.covariance + estimate.variance * half * (shares / (1 - shares)) @ half.T
 
     def inflation(self, group: Group) -> float:
         """What corrects the bias in the covariance of a factor's effects."""
@@ -160,12 +166,12 @@ class FewLevels:
     def freedom(self, satterthwaite: np.ndarray, L: np.ndarray) -> np.ndarray:
         """For each row of L, given Satterthwaite's degrees of freedom at the estimate."""
         if self.one_level:
-            return np.full(len(L), float(self._least))
-        plain, corrected = ((L @ each * L).sum(axis=1) for each in (self._estimate.beta_covariance, self.covariance))
-        df = np.fmax(satterthwaite * np.divide(plain, corrected, np.ones(len(L)), where=corrected > 0), self._least)
+            return np.full(L.shape[0], float(self._least))
+        plain, corrected = (variances_of(L, each) for each in (self._estimate.beta_covariance, self.covariance))
+        df = np.fmax(satterthwaite * np.divide(plain, corrected, np.ones(L.shape[0]), where=corrected > 0), self._least)
         standard = L @ self._estimate.form.fixed.to_user
         for each in self.strata:
             if each.singular or self._estimate.form.known_scale:
-                inside = np.linalg.norm(standard @ each.between, axis=1) > 1e-2 * np.linalg.norm(standard, axis=1)
+                inside = ((standard @ each.between) ** 2).sum(axis=1) > 1e-4 * (standard**2).sum(axis=1)
                 df[inside] = np.minimum(df[inside], each.df)
         return df

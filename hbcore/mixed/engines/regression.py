@@ -1,5 +1,7 @@
 """The fit of a GLMM without its random terms: a starting point, and the test for separation."""
 
+from itertools import compress
+
 import numpy as np
 
 from hbcore._native.families.outcomes import Outcomes
@@ -82,4 +84,4 @@ def moving_columns(form: StandardForm, step: np.ndarray) -> list[str]:
     sizes = np.abs(form.fixed.to_user @ step) * to_dense(X.max(axis=0) - X.min(axis=0)).ravel()
     if sizes.max() < 0.01 * np.abs(step).max():
         sizes = np.abs(form.fixed.to_user @ step * to_dense(X[:1])[0])
-    return [name for name, size in zip(form.fixed_names, sizes, strict=True) if size >= 0.01 * sizes.max()]
+    return list(compress(form.fixed_names, (sizes >= 0.01 * sizes.max()).tolist()))

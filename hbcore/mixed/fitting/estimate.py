@@ -2,16 +2,14 @@
 
 import math
 from collections.abc import Callable
-from functools import cached_property, partial
-from typing import Any, TypeVar
+from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 from scipy.linalg import lapack
 
 from hbcore._native.fitting.mixed_objective import MixedObjective
 from hbcore._native.mme.gram import Gram
-from hbcore._native.mme.solver import Solver
-from hbcore.mixed.equations.effort import run_job
 from hbcore.mixed.fitting.information import Information
 from hbcore.mixed.fitting.likelihood import MarginalLikelihood
 from hbcore.mixed.form.contrasts import BetaCovariance
@@ -49,7 +47,7 @@ class Estimate:
             raise ValueError(likelihood.failure())
         likelihood.point = self.point
         self.method, self.loglik = likelihood.method, value + likelihood.constant
-        self._solution, self.fixed_root, self.roots = likelihood.state(objective)
+        self.solution, self.fixed_root, self.roots = likelihood.state(objective)
         self.ranks, self.variance = objective.ranks(), likelihood.variance_at(objective)
         self.n_evaluations = objective.n_evaluations
 
@@ -65,7 +63,7 @@ class Estimate:
 
     @cached_property
     def beta(self) -> np.ndarray:
-        return self.form.fixed.to_user @ self.likelihood.standard_beta(self._solution)
+        return self.form.fixed.to_user @ self.likelihood.standard_beta(self.solution)
 
     @property
     def residuals(self) -> np.ndarray:
@@ -82,7 +80,7 @@ class Estimate:
     @cached_property
     def by_level(self) -> list[np.ndarray]:
         """Each group's effects, in the user's units and the order of the equations."""
-        return [self.effects_in(self._solution, group) for group in self.form.by_size]
+        return [self.effects_in(self.solution, group) for group in self.form.by_size]
 
     def effects_in(self, solution: np.ndarray, group: Group) -> np.ndarray:
         standard = solution[group.equations].reshape(group.factor.n_levels, -1)
@@ -142,24 +140,29 @@ class Estimate:
         own = self.linearised or self
         return np.sqrt(own.variance * own.fixed_covariance(own.fixed_root).diagonal())
 
-    def inverse_at(self, point: np.ndarray, roots: list[np.ndarray]) -> Any:
-        """Henderson's equations there, factored."""
-        from hbcore.mixed.fitting.sparse_covariance import Inverse
+    def _cross_products(self, objective: MixedObjective | None) -> np.ndarray | None:
+        """The values of the Gram, if weights change them: at the objective's latest point, or else at the estimate."""
+        if self.engine.constant_weights:
+            return None
+        return self._own_cross_products if objective is None else objective.cross_products().array.copy()
 
-        layout, gram = self.form.layout, None
-        if not self.engine.constant_weights:
-            objective = self.objective()
-            self.run(objective, lambda: objective.settle(point))
-            gram = objective.cross_products()
-        solver = Solver(layout, roots, gram)
-        return Inverse(solver, partial(run_job, cancel=solver.cancel, cost=layout.cost, widest=layout.pattern.widest))
+    @cached_property
+    def _own_cross_products(self) -> np.ndarray:
+        objective = self.objective()
+        self.run(objective, lambda: objective.settle(self.point))
+        return objective.cross_products().array
 
-    def fixed_covariance(self, fixed_root: np.ndarray, *elsewhere: Any) -> BetaCovariance:
-        """That of the estimate of beta at known variances, over `variance`. `elsewhere` is a point and its roots."""
+    def fixed_covariance(
+        self, fixed_root: np.ndarray, objective: MixedObjective | None = None, roots: list[np.ndarray] | None = None
+    ) -> BetaCovariance:
+        """That of the estimate of beta at known variances, over `variance`.
+
+        Away from the estimate, `objective` is at the point in question, which has these `roots`.
+        """
         if self.form.fixed.flat:
             from hbcore.mixed.fitting.sparse_covariance import SparseCovariance
 
-            return SparseCovariance(self.form, partial(self.inverse_at, *(elsewhere or (self.point, self.roots))))
+            return SparseCovariance(self.form, self.roots if roots is None else roots, self._cross_products(objective))
         if not self.form.p:
             return fixed_root
         half = self.form.fixed.to_user @ lapack.dtrtri(np.tril(fixed_root), lower=True)[0].T

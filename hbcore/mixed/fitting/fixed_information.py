@@ -27,7 +27,7 @@ class FixedInformation:
     """
 
     def __init__(self, estimate: "Estimate", objective: MixedObjective, mixed: np.ndarray) -> None:
-        p, root = estimate.form.p, np.tril(estimate.fixed_root)
+        p, root = estimate.form.n_dense, np.tril(estimate.fixed_root)
         to_beta = solve_triangular(root, np.eye(p), lower=True).T  # from coordinates in which X' inv(V) X = I
         is_whole = p <= MOST_PROBED + mixed.shape[1]
         if is_whole:
@@ -35,7 +35,7 @@ class FixedInformation:
         else:
             beta, constant = estimate.point[-p:], estimate.form.constant
             leading = np.column_stack(
-                [to_beta.T @ mixed, root.T @ beta, root.T @ (beta if constant is None else constant)]
+                [to_beta.T @ mixed, root.T @ beta, root.T @ (beta if constant is None else constant[-p:])]
             )
             directions = orth(leading / (np.linalg.norm(leading, axis=0) + 1e-300))
 

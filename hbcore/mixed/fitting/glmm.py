@@ -16,6 +16,7 @@ from hbcore.mixed.fitting.estimate import Estimate
 from hbcore.mixed.fitting.integration import METHODS, MOST_NODES, Integration, nesting
 from hbcore.mixed.fitting.likelihood import Fields, MarginalLikelihood
 from hbcore.mixed.fitting.restarts import End, climb, maximise
+from hbcore.mixed.form.contrasts import BetaCovariance
 from hbcore.mixed.parameters.table import ParameterTable
 
 _ROW_COST = 100  # nanoseconds a row for one evaluation
@@ -33,7 +34,7 @@ def read_request(family: Family, method: str | None, quadrature: int | None) -> 
 
 
 class GlmmLikelihood(MarginalLikelihood):
-    """A point is the terms' covariances, the dispersion if there is one, and the whitened beta."""
+    """A point is the terms' covariances, the dispersion if there is one, and the dense part of the whitened beta."""
 
     engine: Engine[GlmRows]
     has_fixed_in_point = True
@@ -43,7 +44,8 @@ class GlmmLikelihood(MarginalLikelihood):
         form, (method, count) = engine.form, read_request(engine.family, options["method"], options["quadrature"])
         nodes = None if count is None else [count] * sum(form.widths)
         self.integration = Integration(form, method, nodes, is_fixed=count is not None)
-        self.cost = 5 * form.layout.cost + (_ROW_COST + form.p**2) * form.paired_rows.n
+        self.cost = 5 * form.layout.cost + (_ROW_COST + form.n_dense**2) * form.paired_rows.n
+        self._flat = engine.response.regression.coefficients[: form.p - form.n_dense]  # where objectives start them
 
     def _name_method(self) -> None:
         self.method = str(self.integration.method)
@@ -51,13 +53,19 @@ class GlmmLikelihood(MarginalLikelihood):
 
     def _start(self) -> np.ndarray:
         covariances = [0.25 * np.eye(k)[np.tri(k, dtype=bool)] for k in self.form.widths]
-        return np.concatenate([*covariances, self.engine.response.start()])
+        start, n_scalars = self.engine.response.start(), len(self.table.places)
+        return np.concatenate([*covariances, start[:n_scalars], start[n_scalars + len(self._flat) :]])
 
     def new_objective(self, layout: Layout) -> Laplace:
         form, (outcomes, weights) = self.form, self.engine.response.paired()
         gram = form.paired_rows.cross_products(weights, form.gram.relations)
         arguments = layout, gram, form.blocks, form.paired_rows, outcomes, self._start()
-        return self.integration.objective(arguments, vars(self).get("point"))
+        return self.integration.objective(arguments, self._flat, vars(self).get("point"))
+
+    def state(self, objective: MixedObjective) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
+        found = objective.state()
+        self._flat = found[0][self.form.flat_equations]
+        return found
 
     def search(self, objective: MixedObjective, tolerance: float, start: np.ndarray | None = None) -> End:
         assert isinstance(objective, Laplace)
@@ -83,14 +91,18 @@ class GlmmLikelihood(MarginalLikelihood):
 
     @property
     def _first_fixed(self) -> int:
-        return len(self.point) - self.form.p
+        return len(self.point) - self.form.n_dense
 
     def standard_beta(self, solution: np.ndarray) -> np.ndarray:
-        return self.point[self._first_fixed :]
+        return np.r_[solution[self.form.flat_equations], self.point[self._first_fixed :]]
 
-    def beta_covariance(self, estimate: Estimate) -> np.ndarray:
+    def beta_covariance(self, estimate: Estimate) -> BetaCovariance:
         """From the whole Hessian, which allows for the error in the variances."""
         if self.form.p and self.form.groups and not estimate.fault():
+            if self.form.flat:
+                from hbcore.mixed.fitting.sparse_covariance import with_observed_information
+
+                return with_observed_information(super().beta_covariance(estimate), estimate.information)
             to_user = self.form.fixed.to_user
             covariance = to_user @ estimate.information.covariance_of_fixed() @ to_user.T
             if np.isfinite(covariance).all():
@@ -123,7 +135,12 @@ class GlmmLikelihood(MarginalLikelihood):
         self.integration.is_accurate = bool(approximation["is_accurate"])
         self._name_method()
         scalars = self.scalars_in_point(found["parameters"])
-        return np.r_[self.packed(found["cov_root"], 1.0), scalars, np.linalg.solve(form.fixed.to_user, found["beta"])]
+        if form.flat:
+            beta = form.fixed.regress(form.weighted(form.design.X[:, form.fixed.kept] @ found["beta"]))
+        else:
+            beta = np.linalg.solve(form.fixed.to_user, found["beta"])
+        self._flat, dense = np.split(beta, [form.p - form.n_dense])
+        return np.r_[self.packed(found["cov_root"], 1.0), scalars, dense]
 
     def _no_maximum(self) -> str | None:
         """Why the likelihood rises for ever, if it does."""

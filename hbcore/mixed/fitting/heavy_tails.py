@@ -159,11 +159,11 @@ class HeavyTailedLikelihood(MarginalLikelihood):
         return [(each[0], scale * each[1], 0.0) for each, scale in zip(self._sites, self._scales, strict=True)]
 
     def state(self, objective: MixedObjective) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
-        self._solution, fixed_root, self._roots = objective.state()
+        self.solution, fixed_root, self._roots = objective.state()
         for law, (_, means, _) in zip(self._laws, self._standard_sites(), strict=True):
             if law.tail.group and law.tail.dimension == 1:
-                self._solution[law.tail.group.equations] += means
-        return self._solution, fixed_root, self._roots
+                self.solution[law.tail.group.equations] += means
+        return self.solution, fixed_root, self._roots
 
     def variance_at(self, objective: MixedObjective) -> float:
         return (self._sigma * self.scale) ** 2
@@ -201,7 +201,7 @@ class HeavyTailedLikelihood(MarginalLikelihood):
         """That of the pseudo-observations."""
         engine, sigma = self.engine, self._sigma
         objective: Any = self.objective()
-        effects, errors = self._solution.copy(), engine.response.y - objective.predictor(self._solution)
+        effects, errors = self.solution.copy(), engine.response.y - objective.predictor(self.solution)
         for law, slope in zip(self._laws, self._slopes, strict=True):
             if not (group := law.tail.group):
                 errors = sigma * _scores(law) / (slope * engine.response.root_weights)

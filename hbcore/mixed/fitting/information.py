@@ -27,6 +27,8 @@ class Variances:
     extras: dict[str, float]  # the family's own parameters
     point: np.ndarray  # of the objective
     fixed_root: np.ndarray  # of the precision of the standard fixed effects, in its lower triangle
+    flat: np.ndarray  # the standard sparse fixed effects
+    log_information: float  # log det(X' inv(V) X), but for a constant
 
     @property
     def scalars(self) -> dict[str, float]:
@@ -62,7 +64,7 @@ class Information:
         self._sizes[chart.spans[chart.rest]] = [others.get(place, 0) for place in chart.rest.entries.tolist()]
         hessian = estimate.run(objective, lambda: self._hessian(objective))
         self._root, self._flat = _inverse_root((hessian + hessian.T) / 2)
-        self.estimates = self._variances(estimate.point, estimate.variance, estimate.roots, estimate.fixed_root)
+        self.estimates = self._variances(estimate.point, estimate.variance, estimate.roots, None)
 
     def _hessian(self, objective: MixedObjective) -> np.ndarray:
         """Of the variances' coordinates. A GLMM's beta is profiled out here, and `_fixed` keeps what undoes that."""
@@ -70,7 +72,7 @@ class Information:
             [self._probe(objective, i, step) for step in (_STEP, -_STEP)] for i in np.flatnonzero(self._sizes).tolist()
         ]
         self._pairs, count = [(above[1], below[1]) for above, below in ends], len(ends)
-        width = count + self._estimate.form.p * self._estimate.likelihood.has_fixed_in_point
+        width = count + self._estimate.form.n_dense * self._estimate.likelihood.has_fixed_in_point
         rows = np.reshape([below[0] - above[0] for above, below in ends], (count, width)) / (2 * _STEP)
         if width == count:
             return rows
@@ -78,18 +80,22 @@ class Information:
         return rows[:, :count] - rows[:, count:] @ self._fixed.response
 
     def _variances(
-        self, point: np.ndarray, variance: float, roots: list[np.ndarray], fixed_root: np.ndarray
+        self, point: np.ndarray, variance: float, roots: list[np.ndarray], objective: MixedObjective | None
     ) -> Variances:
+        """`objective` is at the point, unless that is the estimate."""
         estimate = self._estimate
+        solution, fixed_root = (estimate.solution, estimate.fixed_root) if objective is None else objective.state()[:2]
         user_roots = map(estimate.table.user_root, estimate.form.by_size, roots)
         return Variances(
             estimate.likelihood.residuals_at(point, variance),
             [variance * root @ root.T for root in user_roots],
-            variance * estimate.fixed_covariance(fixed_root, point, roots),
+            variance * estimate.fixed_covariance(fixed_root, objective, roots),
             estimate.likelihood.phi_at(point),
             estimate.likelihood.extras_at(point),
             point,
             fixed_root,
+            solution[estimate.form.flat_equations].copy(),
+            objective.log_fixed_information() if objective and estimate.form.flat else 0.0,
         )
 
     def _probe(self, objective: MixedObjective, coordinate: int, step: float) -> tuple[np.ndarray, Variances]:
@@ -99,16 +105,30 @@ class Information:
         point = chart.place(objective, z)
         objective.value(point)
         gradient = chart.derivatives(objective, False)[0]
-        by_beta = gradient[len(z) - estimate.form.p * estimate.likelihood.has_fixed_in_point :]
-        variances = self._variances(
-            point, estimate.likelihood.variance_at(objective), chart.roots(z), objective.state()[1]
-        )
+        by_beta = gradient[len(z) - estimate.form.n_dense * estimate.likelihood.has_fixed_in_point :]
+        variances = self._variances(point, estimate.likelihood.variance_at(objective), chart.roots(z), objective)
         return np.concatenate([(gradient * self._sizes)[self._sizes > 0], by_beta]), variances
 
     def covariance_of_fixed(self) -> np.ndarray:
         """Of a GLMM's whitened beta: that at known variances, plus what their error adds."""
         half = self._fixed.response @ self._root
         return self._fixed.covariance + half @ half.T
+
+    def parts_of_dense(self) -> tuple[np.ndarray, np.ndarray]:
+        """The same for the dense columns, apart: the first, and what each row of `errors_of` moves them by."""
+        if not self._estimate.form.n_dense:
+            return np.empty((0, 0)), np.empty((0, len(self._root)))
+        return self._fixed.covariance, -self._fixed.response @ self._root
+
+    def step_in_beta(self, function: Callable[[Variances], float]) -> list[tuple[float, BetaCovariance]]:
+        """As a weighted sum: the change in beta's covariance from one Newton step on the likelihood plus `function`."""
+        slopes = np.array([function(above) - function(below) for above, below in self._pairs]) / (2 * _STEP)
+        steps = np.nan_to_num(self._root @ (self._root.T @ slopes)) / (2 * _STEP)
+        return [
+            (sign * step, at.beta)
+            for step, pair in zip(steps, self._pairs, strict=True)
+            for sign, at in zip((1, -1), pair, strict=True)
+        ]
 
     def variance_of(self, function: Callable[[Variances], np.ndarray]) -> np.ndarray:
         """The sampling variance of each item of a vector. NaN for one that is not identified."""

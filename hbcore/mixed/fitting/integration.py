@@ -78,8 +78,17 @@ class Integration:
             return f"adaptive quadrature, {' x '.join(map(str, self.nodes))} nodes"
         return "Laplace" if self.method == "laplace" else "expectation propagation"
 
-    def objective(self, arguments: tuple[Any, ...], point: np.ndarray | None) -> Laplace:
-        """To search with, or else as the search left it at `point`."""
+    def objective(self, arguments: tuple[Any, ...], flat: np.ndarray, point: np.ndarray | None) -> Laplace:
+        """To search with, or else as the search left it at `point`. `flat` are the sparse fixed effects there."""
+        objective = self._new_objective(arguments)
+        objective.start_flat(flat)
+        if isinstance(objective, NestedQuadrature) and point is not None:
+            objective.settle(point)
+            objective.use_rules(self.nodes)
+            objective.start_flat(flat)
+        return objective
+
+    def _new_objective(self, arguments: tuple[Any, ...]) -> Laplace:
         if self.method == "laplace":
             return Laplace(*arguments)
         if self.method == "quadrature" and self._is_scalar:
@@ -88,11 +97,7 @@ class Integration:
             return scalar
         if self.method == "ep" or self._order is None:
             return ExpectationPropagation(*arguments)
-        nested = NestedQuadrature(self._order, *arguments)
-        if point is not None:
-            nested.settle(point)
-            nested.use_rules(self.nodes)
-        return nested
+        return NestedQuadrature(self._order, *arguments)
 
     def maximise(self, objective: Laplace, climb: Climb, start: np.ndarray, has_maximum: bool) -> End:
         """Leaves the objective at the point returned. With no maximum there is nothing to be accurate about."""

@@ -157,7 +157,7 @@ class MarginalLikelihood(ABC):
     def information(self, estimate: "Estimate") -> Information:
         return Information(estimate)
 
-    def beta_covariance(self, estimate: "Estimate") -> np.ndarray:
+    def beta_covariance(self, estimate: "Estimate") -> Any:
         return estimate.variance * estimate.fixed_covariance(estimate.fixed_root)
 
     def linearised(self) -> "MarginalLikelihood | None":

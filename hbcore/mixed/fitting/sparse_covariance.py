@@ -10,31 +10,67 @@ from typing import Any, Self
 
 import numpy as np
 from scipy import sparse
+from scipy.linalg import block_diag
 
 from hbcore._native.mme.gram import Gram
+from hbcore._native.mme.solver import Solver
 from hbcore._runtime import require_memory
 from hbcore.formula.sparse import Matrix
+from hbcore.mixed.equations.effort import run_job
+from hbcore.mixed.fitting.information import Information
+from hbcore.mixed.form.contrasts import covariance_of, variances_of
 from hbcore.mixed.form.solvers import expand_blocks
 from hbcore.mixed.form.standard import StandardForm
 
 _FEW_ROWS = 8  # for which solving costs less than a selected inverse
 _FEW_ENTRIES = 12  # in a row whose pairs are looked up
 _BATCH_VALUES = 2**21
+_RIDGE = 1e-13  # added to each row's weight, which under separation may be nothing
+
+
+class Inverse:
+    """Of the equations, by their factor. `selected` uses that up."""
+
+    def __init__(self, form: StandardForm, roots: list[np.ndarray], cross_products: np.ndarray | None) -> None:
+        gram = None
+        if cross_products is not None:
+            gram = form.gram.copy()
+            gram.array[:] = cross_products + _RIDGE * gram.array
+        self._form, self._solver = form, Solver(form.layout, roots, gram)
+        self._run(self._solver.factor)
+
+    def _run(self, job: Callable[[], Any]) -> Any:
+        return run_job(job, self._solver.cancel, self._form.layout.cost, self._form.layout.pattern.widest)
+
+    def solve(self, sides: np.ndarray) -> np.ndarray:
+        return self._run(lambda: self._solver.solve(sides))
+
+    def with_dense(self) -> np.ndarray:
+        """The columns of the dense fixed effects."""
+        size, count = self._form.gram.size, self._form.n_dense
+        return self.solve(np.eye(count, size, k=size - count)).T
+
+    def selected(self) -> Gram:
+        return self._run(self._solver.invert)
 
 
 @dataclass(frozen=True, eq=False)
 class SparseCovariance:
-    """`variance` times inv(C). `factored` makes a new `Inverse` of C, so that no factor is kept."""
+    """`variance` times inv(C). It keeps no factor, but what is needed to make one."""
 
     form: StandardForm
-    factored: Callable[[], Any]
+    roots: list[np.ndarray]
+    cross_products: np.ndarray | None  # the values of the Gram, if they are not the form's
     variance: float = 1.0
-    _cache: dict[str, np.ndarray] = field(default_factory=dict)  # shared by multiples of one covariance
+    _cache: dict[str, Any] = field(default_factory=dict)  # shared by multiples of one covariance
 
     __array_ufunc__ = None  # so that a NumPy number defers to __rmul__
 
     def __rmul__(self, factor: float) -> Self:
         return replace(self, variance=factor * self.variance)
+
+    def inverse(self) -> Inverse:
+        return Inverse(self.form, self.roots, self.cross_products)
 
     def diagonal(self) -> np.ndarray:
         if "diagonal" not in self._cache:
@@ -42,7 +78,12 @@ class SparseCovariance:
         return self.variance * self._cache["diagonal"]
 
     def variances_of(self, L: Matrix) -> np.ndarray:
-        return self.error_variances(self._over_equations(sparse.csr_array(L) @ self.form.fixed.to_user))
+        """Those of the latest L are kept, as a table asks for them several times."""
+        rows, found = self._cache.get("latest", (None, None))
+        if rows is not L:
+            found = self._quadratic_forms(self._over_equations(sparse.csr_array(L) @ self.form.fixed.to_user))
+            self._cache["latest"] = L, found
+        return self.variance * found
 
     def error_variances(self, rows: Matrix) -> np.ndarray:
         """For sparse rows over all the equations, those of the random effects included."""
@@ -52,13 +93,13 @@ class SparseCovariance:
         count = L.shape[0]
         require_memory(16 * count**2, f"the covariance matrix of {count:,} estimates", "use se, or contrast()")
         rows, found = self._over_equations(sparse.csr_array(L) @ self.form.fixed.to_user), np.empty((count, count))
-        for part, solved in _solutions(self.factored(), rows):
+        for part, solved in _solutions(self.inverse(), rows):
             found[part] = self.variance * (rows @ solved.T).T
         return found
 
     def multiplier(self) -> Callable[[np.ndarray], np.ndarray]:
         """The product with a vector, as a function that keeps the factor."""
-        inverse, to_user, fixed = self.factored(), self.form.fixed.to_user, self.form.fixed_equations
+        inverse, to_user, fixed = self.inverse(), self.form.fixed.to_user, self.form.fixed_equations
 
         def multiply(vector: np.ndarray) -> np.ndarray:
             side = np.r_[np.zeros(fixed.start), vector @ to_user]
@@ -72,25 +113,25 @@ class SparseCovariance:
 
     def _quadratic_forms(self, rows: Matrix) -> np.ndarray:
         """a' inv(C) a for each row a = [s d], where d is on the dense columns."""
-        inverse, found = self.factored(), np.zeros(rows.shape[0])
+        inverse, found = self.inverse(), np.zeros(rows.shape[0])
         if len(found) <= _FEW_ROWS:
             for part, solved in _solutions(inverse, rows):
                 found[part] = (rows[part] * solved).sum(axis=1)
             return found
-        first = rows.shape[1] - self.form.fixed.dense.shape[1]
+        first = rows.shape[1] - self.form.n_dense
         s, d = rows[:, :first], rows[:, first:].toarray()
-        with_dense = inverse.solve(np.eye(d.shape[1], rows.shape[1], k=first)).T
+        with_dense = inverse.with_dense()
         found += np.einsum("ij,ij->i", 2 * (s @ with_dense[:first]) + d @ with_dense[first:], d)
         selected = inverse.selected()
         diagonal = np.concatenate([selected.part(f, f).diagonal(0, 1, 2).ravel() for f in range(selected.n_factors)])
         s.eliminate_zeros()
         own = _on_pattern(s, selected, diagonal)
         if (left := np.isnan(own) & ~np.isnan(s @ np.ones(first))).any():
-            own[left] = _by_solving(s[left], self.factored(), diagonal, rows.shape[1])
+            own[left] = _by_solving(s[left], self.inverse(), diagonal, rows.shape[1])
         return np.maximum(found + own, 0)
 
 
-def _solutions(inverse: Any, rows: Matrix) -> Iterator[tuple[slice, np.ndarray]]:
+def _solutions(inverse: Inverse, rows: Matrix) -> Iterator[tuple[slice, np.ndarray]]:
     step = max(_BATCH_VALUES // rows.shape[1], 1)
     for start in range(0, rows.shape[0], step):
         yield (part := slice(start, start + step)), inverse.solve(rows[part].toarray())
@@ -125,7 +166,7 @@ def _upper_blocks(gram: Gram) -> Matrix:
     return upper
 
 
-def _by_solving(rows: Matrix, inverse: Any, diagonal: np.ndarray, size: int) -> np.ndarray:
+def _by_solving(rows: Matrix, inverse: Inverse, diagonal: np.ndarray, size: int) -> np.ndarray:
     """Each row is split into its rarest entry and the rest, h. Rows with the same h share one solve.
 
     So the means of a factor's levels, each averaged over another factor, take one solve in all.
@@ -146,15 +187,91 @@ def _by_solving(rows: Matrix, inverse: Any, diagonal: np.ndarray, size: int) -> 
     return found
 
 
-class Inverse:
-    """Of the equations, by their factor. `selected` uses that up."""
+@dataclass(frozen=True, eq=False)
+class LowRank:
+    """axes middle axes'."""
 
-    def __init__(self, solver: Any, run: Callable[[Callable[[], Any]], Any]) -> None:
-        self._solver, self._run = solver, run
-        run(solver.factor)
+    axes: np.ndarray
+    middle: np.ndarray
 
-    def solve(self, sides: np.ndarray) -> np.ndarray:
-        return self._run(lambda: self._solver.solve(sides))
+    def diagonal(self) -> np.ndarray:
+        return variances_of(self.axes, self.middle)
 
-    def selected(self) -> Gram:
-        return self._run(self._solver.invert)
+    def variances_of(self, L: Matrix) -> np.ndarray:
+        return variances_of(L @ self.axes, self.middle)
+
+    def covariance_of(self, L: Matrix) -> np.ndarray:
+        return covariance_of(L @ self.axes, self.middle)
+
+    def multiplier(self) -> Callable[[np.ndarray], np.ndarray]:
+        return lambda vector: self.axes @ (self.middle @ (vector @ self.axes))
+
+
+@dataclass(frozen=True, eq=False)
+class Sum:
+    """Of covariances, each with a weight."""
+
+    parts: list[tuple[float, Any]]
+
+    def diagonal(self) -> Any:
+        return sum(weight * part.diagonal() for weight, part in self.parts)
+
+    def variances_of(self, L: Matrix) -> Any:
+        return sum(weight * part.variances_of(L) for weight, part in self.parts)
+
+    def covariance_of(self, L: Matrix) -> Any:
+        return sum(weight * part.covariance_of(L) for weight, part in self.parts)
+
+    def multiplier(self) -> Callable[[np.ndarray], Any]:
+        multipliers = [(weight, part.multiplier()) for weight, part in self.parts]
+        return lambda vector: sum(weight * multiply(vector) for weight, multiply in multipliers)
+
+
+@dataclass(frozen=True, eq=False)
+class Corrected:
+    """`base`, plus `plain` times c / (1 - c). c is `change` as a share of `plain`, from zero to `most`.
+
+    The shares are those of the contrasts in question, as no root of the whole is at hand.
+    """
+
+    base: Any
+    plain: SparseCovariance
+    change: Sum
+    most: float
+
+    def _factors(self, shares: np.ndarray) -> np.ndarray:
+        shares = shares.clip(0, self.most)
+        return shares / (1 - shares)
+
+    def variances_of(self, L: Matrix) -> np.ndarray:
+        plain = self.plain.variances_of(L)
+        return self.base.variances_of(L) + plain * self._factors(self.change.variances_of(L) / (plain + 1e-300))
+
+    def covariance_of(self, L: Matrix) -> np.ndarray:
+        root = np.linalg.cholesky(self.plain.covariance_of(L))
+        shares, axes = np.linalg.eigh(np.linalg.solve(root, np.linalg.solve(root, self.change.covariance_of(L)).T))
+        return self.base.covariance_of(L) + covariance_of(root @ axes, np.diag(self._factors(shares)))
+
+    def multiplier(self) -> Callable[[np.ndarray], np.ndarray]:
+        """With the median share of the coefficients."""
+        share = np.median(self.change.diagonal() / self.plain.diagonal(), keepdims=True)
+        weight = (self._factors(share) / np.maximum(share, 1e-300)).item()
+        return Sum([(1, self.base), (weight, self.change)]).multiplier()
+
+
+def with_observed_information(working: SparseCovariance, information: Information) -> Any:
+    """A GLMM's covariance, from that at the working weights.
+
+    The dense columns take theirs from the observed information, and the levels follow them by regression. The error
+    of the variances adds to both.
+    """
+    form, (dense, moves) = working.form, information.parts_of_dense()
+    with_dense = working.inverse().with_dense()[form.fixed_equations]
+    own = with_dense[form.p - form.n_dense :]
+    slopes = np.linalg.solve(own, with_dense.T).T
+    through = slopes @ moves
+    through[: form.p - form.n_dense] += information.errors_of(lambda at: at.flat)[:-1].T
+    axes, middle = np.c_[slopes, through], block_diag(dense - own, np.eye(through.shape[1]))
+    if not (np.isfinite(axes).all() and np.isfinite(middle).all()):
+        return working
+    return Sum([(1, working), (1, LowRank(form.fixed.to_user @ axes, middle))])

@@ -139,6 +139,8 @@ class StandardForm:
         self.widths = [k for widths in self.blocks for k in widths]  # of all terms
         first += sum(each.n_levels for each in self.flat if each.sd < np.inf)
         self.fixed_equations = slice(first, first + self.p)
+        self.n_dense = self.p - sum(each.n_levels for each in self.fixed.flat)  # the last of the fixed equations
+        self.flat_equations = slice(first, first + self.p - self.n_dense)
         self._keep_rows(columns)
         self.gram = self._cross_products([_precision(g.factor) for g in self.by_size] + [FLAT] * len(self.flat))
         self.gram.freeze()
@@ -210,6 +212,11 @@ class StandardForm:
     def layout(self) -> Layout:
         """Of all the equations at once."""
         return choose_layout(self)
+
+    @property
+    def dense_coefficients(self) -> np.ndarray:
+        """The places in beta of the columns that are stored in full."""
+        return (self.fixed.kept.cumsum() - 1)[self.fixed.dense_places] if self.fixed.flat else np.arange(self.p)
 
     @cached_property
     def fixed_layout(self) -> Layout:

@@ -10,6 +10,7 @@ from hbcore._checks import as_names, hint, listing
 from hbcore.mixed.analysis.estimable import each_coefficient
 from hbcore.mixed.analysis.few_levels import Stratum, strata
 from hbcore.mixed.fitting.estimate import Estimate
+from hbcore.mixed.form.standard import StandardForm
 from hbcore.mixed.inference.freedom import reference
 from hbcore.mixed.inference.parameters import Parameters
 from hbcore.mixed.inference.tables import t_table
@@ -33,7 +34,7 @@ def wald_limits(estimate: Estimate, parameters: Parameters, level: float) -> np.
     """The t tests' for beta, a shifted chi-squared for a factor's sds, and otherwise normal on an unbounded scale."""
     p, values = estimate.form.p, parameters.of(estimate)
     limits = np.full((len(values), 2), np.nan)
-    limits[:p] = _t_limits(estimate, level)
+    limits[:p] = t_limits(estimate, level)
     table, errors = estimate.table, np.zeros(len(values))
     errors[p:] = np.sqrt(estimate.information.variance_of(lambda at: table.values(at.residuals, at.groups, at.scalars)))
     errors[parameters.is_held] = 0
@@ -71,7 +72,13 @@ def wald_limits(estimate: Estimate, parameters: Parameters, level: float) -> np.
     return limits
 
 
-def _t_limits(estimate: Estimate, level: float) -> np.ndarray:
+def are_sparse(form: StandardForm, places: list[int]) -> np.ndarray:
+    """Whether each parameter is a level of a sparse term. Those are too many to profile."""
+    sparse = np.setdiff1d(np.arange(form.p), form.dense_coefficients)
+    return np.isin(places, sparse)
+
+
+def t_limits(estimate: Estimate, level: float) -> np.ndarray:
     tests = t_table(reference(estimate, "satterthwaite"), each_coefficient(estimate.form), None, level)
     return tests[["lower", "upper"]].to_numpy()
 
@@ -139,7 +146,7 @@ def with_known_errors(
     Those of the t tests replace the first, and widen the second.
     """
     p, limits = estimate.form.p, limits.copy()
-    tests = _t_limits(estimate, level)
+    tests = t_limits(estimate, level)
     for own, place in zip(limits, places, strict=True):
         if place < p:
             low, high = tests[place]

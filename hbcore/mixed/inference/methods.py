@@ -111,7 +111,11 @@ class Inference:
         else:
             from hbcore.mixed.inference.profile import profile_limits
 
-            limits = profile_limits(self._estimate, parameters, places, level)
+            is_level = intervals.are_sparse(self._estimate.form, places)
+            limits = np.empty((len(places), 2))
+            limits[~is_level] = profile_limits(self._estimate, parameters, np.array(places)[~is_level].tolist(), level)
+            if is_level.any():
+                limits[is_level] = intervals.t_limits(self._estimate, level)[np.array(places)[is_level]]
         if self._estimate.form.known_scale and method != "wald":
             limits = intervals.with_known_errors(self._estimate, places, limits, level, method)
         return intervals.interval_table(self._estimate, parameters, places, limits)

@@ -50,9 +50,9 @@ class Surface:
                 )
             value -= x[-1] ** 2 / 2
             beta = form.fixed.to_user @ estimate.likelihood.standard_beta(effects)
-            beta += x[-1] * np.sqrt(variance * estimate.fixed_covariance(fixed_root, point, roots).diagonal())
+            beta += x[-1] * np.sqrt(variance * estimate.fixed_covariance(fixed_root, self.objective, roots).diagonal())
         else:
-            beta = form.fixed.to_user @ point[len(point) - form.p :]
+            beta = form.fixed.to_user @ np.r_[effects[form.flat_equations], point[len(point) - form.n_dense :]]
         table = estimate.table
         covariances = [variance * root @ root.T for root in map(table.user_root, form.by_size, roots)]
         scalars = {name: point[place] for name, place in table.places.items()}
