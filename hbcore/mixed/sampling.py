@@ -102,7 +102,7 @@ class MixedSource(Source):
 
     def prepare(self) -> MakeSampler:
         engine = self.engine
-        plan = plan_blocks(engine.form, engine.constant_weights, not engine.family.is_generalised)
+        plan = plan_blocks(engine.form, engine.constant_weights)
         priors, recoded = self.priors(), None
         if engine.form.flat:
             from hbcore.mixed.engines.levels import recoding

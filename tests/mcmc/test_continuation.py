@@ -32,7 +32,7 @@ def test_extended_chains_are_those_of_an_unbroken_run(name, options):
     "name", ["crossed", "binomial", "student", "skewed effects", "heavy counts", "traits", "serial", "lasso"]
 )
 def test_so_are_chains_in_several_blocks(name, monkeypatch):
-    def plan(form, pool, *_):
+    def plan(form, pool):
         return [(lay_out(form.gram, [f], pool), 1, 20) for f in range(len(form.groups))]
 
     monkeypatch.setattr("hbcore.mixed.sampling.plan_blocks", plan)

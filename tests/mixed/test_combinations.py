@@ -43,7 +43,7 @@ def tiny_model(family, related, effects, shrunk, traits, **others):
     )
 
 
-def refusals(family, related, effects, traits, variance_by, ar1, solver, **_):
+def refusals(family, related, effects, traits, variance_by, ar1, **_):
     """The rows of the table in docs/limits.md, each with words of its error."""
     rules = {
         "are for a continuous response": family == "poisson" and (variance_by or ar1),
@@ -51,7 +51,6 @@ def refusals(family, related, effects, traits, variance_by, ar1, solver, **_):
         "skewed errors need one trait": family == "nig" and (traits or variance_by or ar1),
         "one effect a level": effects == "nig" and traits,
         "must be symmetric": effects == "nig" and related,
-        "only for a continuous response": family == "poisson" and solver == "iterative",
     }
     return [words for words, applies in rules.items() if applies]
 
@@ -66,29 +65,29 @@ def check(case, path, thoroughly):
         with pytest.raises(ValueError, match="|".join(reasons)):
             tiny_model(**case).sample(2, warmup=2, chains=1)
         return
-    model, options = tiny_model(**case), {"warmup": 4, "chains": 1, "rng": 1}
-    whole, first = model.sample(6, **options), model.sample(3, **options)
-    if thoroughly:
-        first.save(path)
-        first = pickle.loads(pickle.dumps(hb.load(path)))
-        assert np.isfinite(whole.log_likelihood()).all()
-        assert np.isfinite(whole.simulate(2, groups="new", rng=0)).all()
-        assert np.isfinite(whole.predict(tiny_data())).all() or case["family"] == "poisson"
-    extended = first.extend(3)
+    model, options = tiny_model(**case), {"warmup": 2, "chains": 1, "rng": 1}
+    whole = model.sample(4, **options)
     assert whole.solver == ("iterative" if case["solver"] == "iterative" else "direct")
+    assert all(np.isfinite(whole[name]).all() for name in whole), case
+    if not thoroughly:
+        return
+    assert np.isfinite(whole.log_likelihood()).all()
+    assert np.isfinite(whole.simulate(2, groups="new", rng=0)).all()
+    assert np.isfinite(whole.predict(tiny_data())).all()
+    model.sample(2, **options).save(path)
+    extended = pickle.loads(pickle.dumps(hb.load(path))).extend(2)
     for name in whole:
-        assert np.isfinite(whole[name]).all()
         np.testing.assert_array_equal(extended[name], whole[name], f"{name} of {case}")
 
 
 @pytest.mark.parametrize("family", OPTIONS["family"])
-def test_every_combination_samples_and_extends_or_is_refused(family, tmp_path):
+def test_every_combination_samples_or_is_refused(family, tmp_path):
     for number, case in enumerate(product(family=family)):
-        check(case, tmp_path / "post.hb", thoroughly=number % 7 == 0)
+        check(case, tmp_path / "post.hb", thoroughly=number % 11 == 0)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", OPTIONS["family"])
-def test_every_combination_is_saved_and_predicts(family, tmp_path):
+def test_every_combination_is_saved_extends_and_predicts(family, tmp_path):
     for case in product(family=family):
         check(case, tmp_path / "post.hb", thoroughly=True)

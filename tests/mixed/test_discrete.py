@@ -251,7 +251,7 @@ def test_posterior_means_match_quadrature(family):
 )
 def test_calibration(family, separate, replicates, monkeypatch):
     if separate:
-        blocks = lambda form, pool, *_: [(lay_out(form.gram, [f], pool), 1, 4) for f in range(2)]  # noqa: E731
+        blocks = lambda form, pool: [(lay_out(form.gram, [f], pool), 1, 4) for f in range(2)]  # noqa: E731
         monkeypatch.setattr("hbcore.mixed.sampling.plan_blocks", blocks)
     table, terms = outcome_table(family, 0, n=50, levels=(8, 5, 2)), "x + (x | a) + (1 | b)"
     priors = {"beta": hb.Normal([0.3, 0], 0.4), "sd_a": hb.HalfNormal(0.5), "corr_a": hb.LKJ(2, 2)}
@@ -275,7 +275,7 @@ def test_calibration(family, separate, replicates, monkeypatch):
 def test_large_sds_of_binary_pairs_mix_and_match_quadrature(separate, monkeypatch):
     """The pairs seldom differ, so the data say little of the scale of eta. The factor b has next to no variance."""
     if separate:
-        blocks = lambda form, pool, *_: [(lay_out(form.gram, [f], pool), 1, 4) for f in range(2)]  # noqa: E731
+        blocks = lambda form, pool: [(lay_out(form.gram, [f], pool), 1, 4) for f in range(2)]  # noqa: E731
         monkeypatch.setattr("hbcore.mixed.sampling.plan_blocks", blocks)
     counts = np.array([50, 20, 80])  # of pairs with no, one and two successes
     y = np.repeat([[0, 0], [0, 1], [1, 1]], counts, axis=0).ravel()

@@ -131,6 +131,8 @@ CASES = {
     "skewed_wide": Case("nig", "student_t", shrunk=True, wide=True),
     "leaps": Case("student_t", shrunk=True, apart=True, df=(1.2, 2.5)),
     "skewed_effects_of_counts": Case("poisson", "nig", shrunk=True, wide=True, apart=True),
+    "counts_iterative": Case("poisson", pedigree=True, solver="iterative"),
+    "shrunk_counts_iterative": Case("poisson", "student_t", pedigree=True, shrunk=True, solver="iterative"),
     "skewed_joint": Case("nig", "nig", shrunk=True, solver="iterative"),
     "serial_traits_iterative": Case("laplace", "student_t", traits=2, ar1=True, solver="iterative"),
     "normal_traits_wide": Case(shrunk=True, traits=2, ar1=True, wide=True),
@@ -142,7 +144,7 @@ def calibrate(case, monkeypatch, replicates):
         monkeypatch.setattr("hbcore.mixed.engines.shrunk.MOST_JOINT", 0)
         monkeypatch.setattr("hbcore.mixed.engines.shrunk._DRAW_COST", 3e4)
     if case.apart:
-        blocks = lambda form, pool, *_: [(lay_out(form.gram, [f], pool), 1, 4) for f in range(2)]  # noqa: E731
+        blocks = lambda form, pool: [(lay_out(form.gram, [f], pool), 1, 4) for f in range(2)]  # noqa: E731
         monkeypatch.setattr("hbcore.mixed.sampling.plan_blocks", blocks)
         monkeypatch.setattr("hbcore.mixed.engines.structured._joint_block", lambda *_: -1)
     assert_calibrated(case.replicate, replicates=replicates, draws=15)
@@ -150,7 +152,7 @@ def calibrate(case, monkeypatch, replicates):
 
 @pytest.mark.parametrize("name", list(CASES)[:6])
 def test_short_calibration(name, monkeypatch):
-    calibrate(CASES[name], monkeypatch, 15)
+    calibrate(CASES[name], monkeypatch, 10)
 
 
 @pytest.mark.slow

@@ -20,7 +20,7 @@ SLEEP = "Reaction ~ Days + (Days | Subject)"
 def separate_blocks(monkeypatch):
     """Sample small crossed designs the way that large ones are."""
 
-    def plan(form, pool, *_):
+    def plan(form, pool):
         return [(lay_out(form.gram, [f], pool), 1, 20) for f in range(len(form.groups))]
 
     monkeypatch.setattr("hbcore.mixed.sampling.plan_blocks", plan)

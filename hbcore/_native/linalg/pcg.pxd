@@ -34,6 +34,7 @@ cdef class Pcg:
     cdef bint factor_shifted(self, double shift) noexcept nogil
     cdef void multiply(self, const double* values, Py_ssize_t lanes, const double* x, double* out) noexcept nogil
     cdef void colour(self, Py_ssize_t lanes, const double* x, double* out) noexcept nogil
+    cdef void uncolour(self, double* x) noexcept nogil
     cdef void whiten(self, const double* x, double* out) noexcept nogil
     cdef void unwhiten(self, Py_ssize_t lanes, double* x) noexcept nogil
     cdef bint iterate(self, Py_ssize_t lanes, double tolerance, double* weights) noexcept nogil

@@ -331,6 +331,14 @@ cdef class Pcg:
             add_lanes(1 / self.root[self.start[i + 1] - 1], x, i, out, i, lanes)
             scatter(self, self.root, i, lanes, x, out)
 
+    cdef void uncolour(self, double* x) noexcept nogil:
+        """Replace one vector x with inv(U) x."""
+        cdef Py_ssize_t i
+        for i in range(self.size - 1, -1, -1):
+            x[i] *= -self.root[self.start[i + 1] - 1]
+            scatter(self, self.root, i, 1, x, x)
+            x[i] = -x[i]
+
     cdef void whiten(self, const double* x, double* out) noexcept nogil:
         """out = U' x, for one vector."""
         cdef Py_ssize_t i

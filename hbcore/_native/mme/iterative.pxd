@@ -24,6 +24,7 @@ cdef class IterativeEquations(Equations):
     cdef double tolerance, trace_tolerance
     cdef readonly double excess   # what stands for log det B in log_determinant
     cdef double deviation         # sigma, as of the latest `factor` with a prior
+    cdef bint is_map              # whether U stands for the Cholesky factor, in a map from noise to effects
     cdef bint effects_only        # whether `factor` leaves out the fixed effects and the determinant
     cdef bint holds_fixed
     cdef bint is_solved           # whether the first of `solved` is for the side now loaded
@@ -46,6 +47,7 @@ cdef class IterativeEquations(Equations):
     cdef void set_side(self, Py_ssize_t column) noexcept nogil
     cdef bint solve_sides(self, Py_ssize_t start, Py_ssize_t stop) noexcept nogil
     cdef bint complete(self, const double* fixed_precision, double weight) noexcept nogil
+    cdef void find_noise(self, const double* v, double* noise) noexcept nogil
     cdef bint find_excess(self) noexcept nogil
     cdef bint sample_trace(self, Py_ssize_t f, double* samples, double* blocks, double* on_pattern) noexcept nogil
     cdef void sample_inverse(self, Py_ssize_t f, Py_ssize_t b, double weight, double* blocks,

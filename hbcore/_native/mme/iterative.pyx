@@ -9,6 +9,7 @@ The same solves estimate inv(C) on the pattern of the cross-products, and so the
 
 A sampler needs no determinant. It writes the effects as their mean + sigma inv(U)' e, and moves the variances with e
 held. Their exact density then has log det U U' + e' B e for log det C, and since B is near I, e hardly holds them back.
+If the likelihood is not Gaussian, that is only a map from noise to effects, whose Jacobian needs just log det U.
 """
 
 cimport cython
@@ -261,7 +262,9 @@ cdef class IterativeEquations(Equations):
             self.deviation = sqrt(weight)
         if not dense.cholesky(square, p):
             return False
-        if self.n_probes == 0:
+        if self.is_map:
+            self.excess = 0
+        elif self.n_probes == 0:
             memcpy(self.system.rhs, self.held, n * sizeof(double))
             self.system.unwhiten(1, self.system.rhs)
             self.system.multiply(self.system.values, 1, self.system.rhs, self.system.image)
@@ -312,7 +315,12 @@ cdef class IterativeEquations(Equations):
         cdef double* effects = self.signs
         memcpy(u + n, self.forwarded, p * sizeof(double))
         memcpy(effects, self.solved, n * sizeof(double))
-        if noise != NULL and self.system.draw(1, noise + p, self.tolerance):
+        if self.is_map:
+            axpy(1, noise, u + n, p)
+            memcpy(effects, noise + p, n * sizeof(double))
+            self.system.unwhiten(1, effects)
+            axpy(1, self.solved, effects, n)
+        elif noise != NULL and self.system.draw(1, noise + p, self.tolerance):
             axpy(1, noise, u + n, p)
             axpy(1, self.system.solution, effects, n)
             self.system.whiten(self.system.solution, self.held)
@@ -329,6 +337,33 @@ cdef class IterativeEquations(Equations):
         self.turn(False, effects)
         for i in range(n):
             u[self.plan.equation_of_row[i]] = effects[i]
+
+    cdef void find_noise(self, const double* v, double* noise) noexcept nogil:
+        """The inverse of the map, after `forward`."""
+        cdef Py_ssize_t n = self.system.size, p = self.gram.size - n, i, a
+        cdef const double* root = self.fixed_root()
+        cdef double* deviations = self.signs
+        for i in range(n):
+            deviations[i] = v[self.plan.equation_of_row[i]] - self.solved[i]
+        for a in range(p):
+            axpy(v[n + a], self.solved + (a + 1) * n, deviations, n)
+            noise[a] = -self.forwarded[a]
+            axpy(v[n + a], root + a * p, noise, a + 1)
+        self.system.whiten(deviations, noise + p)
+
+    cdef void whiten_side(self, const double* side, const double* prior_side, double* out) noexcept nogil:
+        """The transpose of the map."""
+        cdef Py_ssize_t n = self.system.size, p = self.gram.size - n, i
+        cdef double* by_row = out + p
+        for i in range(n):
+            by_row[i] = side[self.plan.equation_of_row[i]]
+        self.turn(True, by_row)
+        for i in range(n):
+            by_row[i] += prior_side[self.plan.equation_of_row[i]]
+        for i in range(p):
+            out[i] = side[n + i] + prior_side[n + i] - dot(self.solved + (i + 1) * n, by_row, n)
+        dense.solve_lower(self.fixed_root(), p, out, 1)
+        self.system.uncolour(by_row)
 
     cdef void invert(self, bint with_fixed, double** blocks, double** traces, double* on_pattern) noexcept nogil:
         cdef Py_ssize_t f, k, a, b, probe, offset = 0

@@ -1,5 +1,4 @@
 from hbcore._native.families.mixture cimport Mixture
-from hbcore._native.mme.iterative cimport IterativeEquations
 from hbcore._native.moves.mixed_sampler cimport Block, State
 
 
@@ -33,7 +32,6 @@ cdef class RowState(GaussianState):
 
 cdef class GaussianBlock(Block):
     cdef GaussianState model
-    cdef IterativeEquations iterative  # the equations, unless they are factored
     cdef Py_ssize_t n_own              # the state's coordinates, if they move with the block's
     cdef bint keeps_squares
     cdef double total_squares          # of y less the known effects

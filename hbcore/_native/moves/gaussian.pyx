@@ -143,8 +143,6 @@ cdef class GaussianBlock(Block):
         self.model, self.n_own = state, state.n_own if joint else 0
         Block.__init__(self, state, planned, self.n_own)
         self.side, self.work = self.arena.doubles(self.gram.size), self.arena.doubles(self.gram.size)
-        if isinstance(self.equations, IterativeEquations):
-            self.iterative = self.equations
 
     cdef Elliptical choose_kernel(self, Py_ssize_t least_rounds, Py_ssize_t most_rounds):
         cdef Py_ssize_t size = self.kernel.size

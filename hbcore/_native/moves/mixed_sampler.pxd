@@ -8,6 +8,7 @@ from hbcore._native.mcmc.target cimport Target
 from hbcore._native.mme.equations cimport Equations
 from hbcore._native.mme.gram cimport Gram
 from hbcore._native.mme.recoding cimport Recoding
+from hbcore._native.mme.iterative cimport IterativeEquations
 from hbcore._native.mme.rows cimport Rows
 
 
@@ -113,6 +114,7 @@ cdef class Block(Move):
     cdef Setup setup
     cdef Gram gram
     cdef Equations equations
+    cdef IterativeEquations iterative  # the same, or None if they are factored
     cdef int* holds     # by factor, the fixed effects last
     cdef double scalar  # as of the latest `set_parameters`
     cdef double unit    # the roots are relative to this

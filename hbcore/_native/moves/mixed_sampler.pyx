@@ -14,7 +14,7 @@ from hbcore._native.base.simd cimport axpy, cloned_void, dot
 from hbcore._native.linalg cimport dense
 from hbcore._native.mcmc.covariance cimport log_prior, read_prior, set_start
 from hbcore._native.mcmc.target cimport CORRELATION, LOG_SD, LOG_SLOPE_SD, UNKNOWN, Role
-from hbcore._native.mme.iterative cimport IterativeEquations, equations_for
+from hbcore._native.mme.iterative cimport equations_for
 from hbcore._native.mme.layout cimport Layout
 
 
@@ -195,6 +195,7 @@ cdef class Block(Move):
         Move.__init__(self, state)
         self.setup, self.gram, self.scalar, self.revision = setup, state.gram, 1, -1
         self.equations = equations_for(layout, own)
+        self.iterative = self.equations if isinstance(self.equations, IterativeEquations) else None
         self.equations.reduced.cancelled = self.cancelled
         self.equations.make_proper()
         self.holds = self.arena.ints(self.gram.n_factors + 1)
@@ -362,7 +363,7 @@ cdef class Block(Move):
         return self.kernel.exchange(kept)
 
     def tallies(self):
-        return {"iterative": True} if isinstance(self.equations, IterativeEquations) else {}
+        return {} if self.iterative is None else {"iterative": True}
 
 
 @cython.final

@@ -24,6 +24,7 @@ cdef class GlmState(State):
 
 cdef class TransportBlock(Block):
     cdef GlmState model
+    cdef Py_ssize_t n_reduced  # effects, those of the absorbed levels aside
     cdef double* noise
     cdef double* saved
     cdef double* velocity

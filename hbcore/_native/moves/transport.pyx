@@ -86,6 +86,9 @@ cdef class TransportBlock(Block):
         self.noise, self.saved = self.arena.doubles(size), self.arena.doubles(size)
         self.velocity, self.force = self.arena.doubles(size), self.arena.doubles(size)
         self.odds = self.arena.doubles(self.equations.layout.n_levels)
+        self.n_reduced = size - self.equations.layout.k * self.equations.layout.n_levels
+        if self.iterative is not None:
+            self.iterative.is_map = True
         self.squares = self.arena.doubles(self.equations.layout.pattern.border)
 
     cdef bint factor(self, const double* x, double* log_density) noexcept nogil:
@@ -148,6 +151,9 @@ cdef class TransportBlock(Block):
         """After `condition` and `factor`: the noise that gives the current effects, inv(L) (C v - R' b)."""
         cdef Py_ssize_t f, g
         cdef double* side = self.model.side
+        if self.iterative is not None:
+            self.iterative.find_noise(self.model.v, self.noise)
+            return
         for f in range(self.gram.size):
             side[f] = -side[f]
         for f in range(self.gram.n_factors + 1):
@@ -184,14 +190,14 @@ cdef class TransportBlock(Block):
         for i in range(self.gram.size):
             side[i] = -side[i]
         self.equations.whiten_side(side, self.model.prior_side, self.force)
-        axpy(-1, self.noise, self.force, self.equations.layout.pattern.size)
+        axpy(-1, self.noise, self.force, self.n_reduced)
 
     cdef void move_reduced(self, Rng* rng, bint learn) noexcept nogil:
         """Hamiltonian steps on the noise of all but the absorbed levels, exact for N(0, I): about a quarter turn.
 
         It must follow `place`. Afterwards the effects may be those of a rejected proposal.
         """
-        cdef Py_ssize_t size = self.equations.layout.pattern.size, step, i
+        cdef Py_ssize_t size = self.n_reduced, p = self.equations.layout.pattern.border, step, i
         cdef double turn = M_PI * (0.4 + 0.25 * uniform(rng))
         if self.reach > 1:
             turn *= 1 + 2 * (self.reach - 1) * uniform(rng)
@@ -219,8 +225,8 @@ cdef class TransportBlock(Block):
             gain = -INFINITY
         if gain < -exponential(rng):
             memcpy(self.noise, self.saved, size * sizeof(double))
-        if self.equations.layout.pattern.border:
-            x[self.kernel.size - 1] = self.noise[size - self.equations.layout.pattern.border]
+        if p:
+            x[self.kernel.size - 1] = self.noise[self.equations.layout.pattern.size - p]
         if learn:
             self.n_tuned += 1
             self.step *= exp(1.5 * (exp(min(gain, 0)) - ACCEPTANCE) / sqrt(self.n_tuned + 3))

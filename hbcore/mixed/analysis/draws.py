@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from hbcore._runtime import require_memory
-from hbcore.formula import Encoded, EncodedFactor
+from hbcore.formula import Encoded, EncodedFactor, GroupingFactor
 from hbcore.mixed.analysis import prediction
 from hbcore.mixed.engines.engine import Engine
 from hbcore.mixed.engines.structured import StructuredRecords
@@ -117,12 +117,11 @@ class Draws:
         """With new effects for every level, as related as the old ones."""
         effects = {}
         for factor in [group.factor for group in self.engine.form.groups]:
+            effects[factor.name] = self._new_effects(factor.name, _n_independent(factor), generator)
             if isinstance(factor, RelatedFactor):
-                normals = _related_normals(factor, len(self) * len(factor.columns), generator)
-                effects[factor.name] = self.roots[factor.name] @ normals.reshape(len(self), len(factor.columns), -1)
-                effects[factor.name] = effects[factor.name].swapaxes(1, 2)
-            else:
-                effects[factor.name] = self._new_effects(factor.name, factor.n_levels, generator)
+                terms = np.moveaxis(effects[factor.name], 1, 0)
+                related = _relate(factor, terms.reshape(len(terms), -1))
+                effects[factor.name] = np.moveaxis(related.reshape(-1, *terms.shape[1:]), 0, 1)
         return replace(self, effects=effects)
 
     def predictor(
@@ -166,13 +165,19 @@ class Draws:
         return normals @ root.swapaxes(1, 2)
 
 
-def _related_normals(factor: RelatedFactor, count: int, generator: np.random.Generator) -> np.ndarray:
-    """Rows whose covariance is the relation's."""
+def _n_independent(factor: GroupingFactor) -> int:
+    """How many independent terms make up the levels' effects."""
+    if isinstance(factor, RelatedFactor) and factor.loadings is None and factor.structure.root is not None:
+        return factor.structure.root.shape[0]
+    return factor.n_levels
+
+
+def _relate(factor: RelatedFactor, terms: np.ndarray) -> np.ndarray:
+    """From columns of independent terms, such as a pedigree's Mendelian ones, to columns related as the levels are."""
     structure, loadings = factor.structure, factor.loadings
     if loadings is None and (root := structure.root) is not None:  # inv(P) B' z, where B'B = P
-        sides = root.T @ generator.standard_normal((root.shape[0], count))
-        return structure.relation._times(np.arange(len(structure)), sides).T
+        return structure.relation._times(np.arange(len(structure)), root.T @ terms)
     if loadings is None:
         require_memory(32 * len(structure) ** 2, f"new effects of {factor.name}", "keep the fitted ones: groups=True")
         loadings = loadings_from_precision(structure.precision.toarray())
-    return generator.standard_normal((count, loadings.shape[1])) @ loadings.T
+    return loadings @ terms

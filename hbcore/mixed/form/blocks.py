@@ -14,7 +14,7 @@ _ITERATION = 1000  # for each entry of the equations: a factorisation that costs
 _BEARABLE = 1e8  # but up to this, it is kept for its better mixing
 
 
-def plan_blocks(form: StandardForm, constant_weights: bool, can_iterate: bool = True) -> list[tuple[Layout, int, int]]:
+def plan_blocks(form: StandardForm, constant_weights: bool) -> list[tuple[Layout, int, int]]:
     """Each block's layout, and the fewest and the most rounds of variance updates that it should make in a sweep.
 
     Without `constant_weights`, every evaluation also passes over the rows, and no levels can be pooled.
@@ -23,11 +23,9 @@ def plan_blocks(form: StandardForm, constant_weights: bool, can_iterate: bool = 
     widths = [k for _, k in gram.shapes]
     effects: float = (8 + form.p) * gram.size
     sweep = effects + sum(2 * gram.n_pairs(f, g) * widths[f] * widths[g] for f, g in combinations(factors, 2))
-    if form.solver == "iterative" and not can_iterate:
-        raise ValueError("sample() takes solver='iterative' only for a continuous response; leave it out")
     most_cost = max(_BEARABLE, _ITERATION * n_entries(gram))
     alone = {
-        f: affordable(form, [f], constant_weights, most_cost) if can_iterate else _alone(form, f, False)
+        f: affordable(form, [f], constant_weights, most_cost)
         for f in factors
         if not gram.is_block_diagonal(f) or form.solver == "iterative"
     }
