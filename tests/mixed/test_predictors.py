@@ -226,6 +226,12 @@ def test_rows_are_those_complete_in_every_formula_and_files_keep_them(tmp_path):
         assert_allclose(own.se, complete.se, rtol=1e-3)
 
 
+def test_the_bootstrap_simulates_from_every_predictor():
+    fit = hb.MixedModel("y ~ x", TABLE, **BOTH | {"dispersion": "~ z"}).fit()
+    wald, resampled = (fit.confint(method=method, level=0.8, replicates=100, rng=1) for method in ("wald", "bootstrap"))
+    assert ((resampled - wald).abs().max(axis=1) < 0.7 * fit.tests()["se"].to_numpy()).all()
+
+
 def test_a_held_coefficient_of_the_mean(model):
     free = model.fit(quadrature=1)
     held = model.fit(quadrature=1, given={"beta": {"x": free.fixed["x"]}})

@@ -106,8 +106,8 @@ def _replicate(estimate: Estimate, y: np.ndarray, count: int, seed: np.random.Se
     generator, parameters, form = np.random.default_rng(seed), Parameters(estimate), estimate.form
     observations, draws = fitted_observations(estimate.engine, y), Draws.of_estimate(estimate).repeated(count)
     with single_blas_thread():
-        eta = draws.redrawn(generator).predictor(prediction.encode(form, None, True))
-        responses = observations.draw(eta, draws.scalars, generator)
+        draws, rows = draws.redrawn(generator), prediction.encode(form, None, True)
+        responses = observations.draw(draws.predictor(rows), draws.parameters(rows), generator)
     if form.trait_names:
         responses = np.where(np.isnan(y), np.nan, responses.mT)
     elif y.ndim > 1:
