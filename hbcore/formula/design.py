@@ -51,7 +51,7 @@ class HeldColumns(NamedTuple):
     """Coefficients with stated values. Their columns of X are zero, and what they add is in the offset."""
 
     values: np.ndarray  # for each column, NaN if it is free
-    predictor: np.ndarray  # for each row
+    predictor: np.ndarray | None  # for each row; None if the values go by trait, and each trait has yet to take its own
 
 
 @dataclass(eq=False)
@@ -84,6 +84,8 @@ class Design:
 
     def holding(self, values: np.ndarray) -> "Design":
         """With each coefficient at its value, unless that is NaN."""
+        if np.isnan(values).all():
+            return self
         is_free, predictor = np.isnan(values), self.X @ np.nan_to_num(values)
         X = self.X.copy() if is_sparse(self.X) else self.X * is_free
         if is_sparse(X):

@@ -141,7 +141,8 @@ class MixedFit(FitPredictive, Inference, Weighted, BreedingResults, LikelihoodFi
         return self._of_mean(self._all_fixed)
 
     def _of_mean(self, table: Any) -> Any:
-        count = len(table) - (self._form.p - self._form.of_mean.p)
+        mean = self._form.of_mean
+        count = len(mean.fixed_names) + len(mean.held_beta)
         return table.iloc[(slice(count),) * table.ndim]
 
     @property
@@ -155,7 +156,7 @@ class MixedFit(FitPredictive, Inference, Weighted, BreedingResults, LikelihoodFi
         if not form.held_beta:
             return table
         dropped = set(form.dropped)
-        names = [name for name in form.design.fixed_names if name not in dropped]
+        names = [name for name in form.column_names if name not in dropped]
         return table.reindex(**dict.fromkeys(["index", "columns"][: table.ndim], names), fill_value=value)
 
     @property

@@ -9,6 +9,7 @@ import numpy as np
 
 from hbcore._checks import as_choice
 from hbcore.formula import Design
+from hbcore.formula.design import HeldColumns
 from hbcore.mixed.chunks import ChunkSums
 from hbcore.mixed.engines.engine import Engine
 from hbcore.mixed.engines.gaussian import ContinuousRows
@@ -49,12 +50,16 @@ class Statement:
 
     def holding(self, engine: Engine, given: Mapping[str, Any] | None, and_dropped: bool = False) -> "Statement":
         """With the coefficients of `given` in the offset; and if asked, those that `engine` dropped held at zero."""
-        if isinstance(self.data, ChunkSums) or engine.form.trait_names:
-            raise ValueError("holding beta needs the rows of one response; subtract the known part from it instead")
-        kept = engine.form.of_mean.fixed.kept
-        values = Given(given).of_beta(self.data.fixed_names, kept)
+        if isinstance(self.data, ChunkSums):
+            raise ValueError("holding beta needs the rows, and chunks keep only sums; put its part in an offset()")
+        form, kept = engine.form, engine.form.fixed.kept
+        values = Given(given).of_beta(form.column_names, kept, len(form.of_mean.column_names))
         values[~kept & np.isnan(values) & and_dropped] = 0
-        return replace(self, data=self.data.holding(values))
+        if form.trait_names:
+            return replace(self, data=replace(self.data, held=HeldColumns(values, None)))
+        own = {name: values[columns] for name, (_, columns) in zip(form.predictors, form.parts, strict=False)}
+        further = self.further and {name: design.holding(own[name]) for name, design in self.further.items()}
+        return replace(self, data=self.data.holding(values[: self.data.X.shape[1]]), further=further)
 
     def engine_for_fit(self, engine: Engine, given: Mapping[str, Any] | None) -> Engine:
         """From this statement's `engine`: one without priors, and with any held coefficients in its offset."""

@@ -46,6 +46,7 @@ cdef class Likelihood(MixedObjective):
         for a in range(0 if self.restricted else p):
             log_determinant -= 2 * log(self.determinant.fixed_root()[a * p + a])
         self.left_out = self.equations.log_determinant - log_determinant
+        squares = max(squares, 0)
         self.squares, self.variance = squares, self.stated_variance or squares / self.degrees_of_freedom
         self.noise = 1e-13 * (self.total_squares / self.variance + fabs(log_determinant)) + self.equations.noise
         return -0.5 * (log_determinant + squares / self.variance

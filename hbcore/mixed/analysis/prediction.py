@@ -70,20 +70,27 @@ def encode(form: StandardForm, data: Any, groups: bool, unseen: bool = False) ->
         if form.dropped:
             estimable = np.array([is_estimable(part, rows.X[:, own % rows.X.shape[1]]) for part, own in form.parts])
         return TraitRows(**vars(rows), form=form, estimable=estimable)
-    if form.held_beta and data is not None:
-        rows.offset = form.held_part(rows.X) + (0 if rows.offset is None else rows.offset)
+    offsets = {name: own.design.offset for name, own in form.predictors.items()}
+    if data is not None:
+        offsets = {
+            name: own.held_part(rows.X[:, at]) if own.held_beta else None
+            for name, (own, at) in zip(offsets, form.parts, strict=False)
+        }
+        if form.of_mean.held_beta:
+            held = form.of_mean.held_part(rows.X[:, : len(form.of_mean.column_names)])
+            rows.offset = held if rows.offset is None else rows.offset + held
     if form.dropped or form.held_beta:
         rows = Rows(**vars(rows), estimable=None if data is None else is_estimable(form, rows.X))
         rows.X = rows.X[:, form.fixed.kept]
-    return _by_predictor(form, rows) if isinstance(form, StackedForm) else rows
+    return _by_predictor(form, rows, offsets) if isinstance(form, StackedForm) else rows
 
 
-def _by_predictor(form: StackedForm, rows: Encoded) -> Rows:
+def _by_predictor(form: StackedForm, rows: Encoded, offsets: dict[str, Any]) -> Rows:
     feeds = {factor.name: np.array(list(map(predictor_of, factor.columns))) for factor in form.design.factors}
 
     def alone(name: str) -> Encoded:
         factors = [replace(factor, Z=factor.Z * (feeds[factor.name] == name)) for factor in rows.factors]
-        return replace(rows, X=rows.X * (form.feeds == name), factors=factors, offset=None)
+        return replace(rows, X=rows.X * (form.feeds == name), factors=factors, offset=offsets[name])
 
     mean, *others = form.predictors
     return replace(Rows(**vars(alone(mean))), offset=rows.offset, further={name: alone(name) for name in others})

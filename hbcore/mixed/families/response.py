@@ -9,7 +9,7 @@ import numpy as np
 from hbcore._native.families.outcomes import Outcomes
 from hbcore.formula import Design
 from hbcore.mixed.families.family import Family
-from hbcore.mixed.form.predictors import DISPERSION, ZERO_INFLATION, predictors_of
+from hbcore.mixed.form.predictors import DISPERSION, ZERO_INFLATION, JoinedDesign, predictors_of
 
 FIRST_DISPERSION = 0.3  # of counts
 
@@ -70,7 +70,12 @@ class Counts:
         """For the form's `rows`, or with pairs for its `paired_rows`."""
         distribution, density, m = self.family.distribution, self.family.density, 1 + len(self.further)
         base = 0.0 if self.is_binary else float(self.weights @ distribution.log_constant(self.events, self.trials))
-        offset = self.offset if m == 1 else np.pad(self.offset, (0, len(self.y) * (m - 1) * (2 + m * with_pairs) // 2))
+        offset = self.offset
+        if self.further and isinstance(
+            self.design, JoinedDesign
+        ):  # a further predictor has one only from held coefficients
+            own = [np.zeros(len(offset)) if part.offset is None else part.offset for part in self.design.parts.values()]
+            offset = np.pad(np.concatenate(own), (0, len(offset) * m * (m - 1) // 2 * with_pairs))
         arguments = density, self.events, self.trials, self.weights, offset, base
         if not density.has_dispersion:
             return Outcomes(*arguments, with_pairs=with_pairs)

@@ -107,7 +107,7 @@ class Estimate:
     @cached_property
     def replaces_residuals(self) -> Matrix | None:
         """A structured term with an effect for every row, if it leaves sigma on its boundary of zero."""
-        for matrix in self.table.terms if self.likelihood.profiled else []:
+        for matrix in self.table.terms if self.table.has_lone_sigma and "sigma" not in self.table.held else []:
             if matrix.structure:
                 cells = self.form.gram.part(matrix.index, matrix.index).diagonal(axis1=1, axis2=2)[:, matrix.span]
                 ratios = np.square(self.roots[matrix.index][matrix.span]).sum(axis=1) * cells.max(axis=0)

@@ -57,7 +57,9 @@ class Information:
         # A typical size of each coordinate's changes: zero on a bound, and for beta.
         self._sizes = np.minimum(np.minimum(self._best - chart.lower, chart.upper - self._best), 1 + abs(self._best))
         self._sizes[self._sizes < 1e-9] = 0
-        if term := estimate.replaces_residuals:  # hold its ratio to sigma, whose error then stands for the term's
+        if (term := estimate.replaces_residuals) and chart.has_variance:
+            self._sizes[-1] = 0
+        elif term:  # hold its ratio to sigma, whose error then stands for the term's
             span = chart.spans[chart.of_matrix[term]]
             self._sizes[span.start + self._best[span].argmax()] = 0
         others = estimate.likelihood.other_steps()

@@ -36,8 +36,11 @@ class StructuredResiduals(MarginalLikelihood):
         super().__init__(engine, options, table)
         form, t = engine.response.form, len(engine.response.form.names)
         self.method, self.method_in_words = read_method(options)
-        holds_residuals = any(matrix.held for matrix in table.matrices if not matrix.group)
-        self.floor, self._lower, self._is_held_up = _FLOORS[-1 if holds_residuals else 0], np.tri(t, dtype=bool), False
+        held = [m.held.sds / m.to_user.diagonal() for m in table.matrices if m.held and not m.group]
+        least = np.fmin.reduce(np.concatenate([[1.0], *held])) ** 2  # a held variance must be well above the floor
+        self.floor = next((floor for floor in _FLOORS if floor < 1e-3 * least), _FLOORS[-1])
+        self.floor = _FLOORS[-1] if table.holds_all else self.floor
+        self._lower, self._is_held_up = np.tri(t, dtype=bool), False
         first = table.matrices[len(table.terms)].entries.start
         self._own = slice(first, table.n_packed)
         self._unseen = first + np.flatnonzero(form.records.together[:, self._lower] == 0)
@@ -54,6 +57,7 @@ class StructuredResiduals(MarginalLikelihood):
         assert isinstance(objective, StructuredLikelihood)
         for floor in _FLOORS[_FLOORS.index(self.floor) :]:
             objective.floor = self.floor = floor
+            objective.chart = objective.chart and self.chart(objective)
             end = super().search(objective, tolerance, start)
             self._is_held_up = math.isfinite(end[1]) and self._gains_from_lower_floor(objective, end[0])
             if not self._is_held_up:

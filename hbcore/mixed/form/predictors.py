@@ -17,6 +17,7 @@ from hbcore._native.mme.gram import Gram
 from hbcore._native.mme.rows import Rows
 from hbcore._runtime import require_memory
 from hbcore.formula import Design, Encoded, EncodedFactor, Encoder, GroupingFactor
+from hbcore.formula.design import HeldColumns
 from hbcore.formula.syntax import label, parse_formula
 from hbcore.formula.terms import model_terms
 from hbcore.mixed.equations.whitening import Whitened
@@ -132,7 +133,8 @@ def join(mean: Design, further: Mapping[str, Design] | None) -> Design:
             factors[factor.name] = _beside(factors[factor.name], own) if factor.name in factors else own
     encoder = {each.name: getattr(mean.encoder, each.name) for each in fields(Encoder)}
     X = np.hstack([part.X for part in parts.values()])
-    held = mean.held and mean.held._replace(values=np.r_[mean.held.values, [np.nan] * (X.shape[1] - mean.X.shape[1])])
+    values = [part.held.values if part.held else np.full(part.X.shape[1], np.nan) for part in parts.values()]
+    held = HeldColumns(np.concatenate(values), None) if any(part.held for part in parts.values()) else None
     return replace(
         JoinedDesign(**{each.name: getattr(mean, each.name) for each in fields(Design)}, parts=parts),
         X=X,

@@ -117,6 +117,7 @@ class StandardForm:
             design, "flat", ()
         )  # the factors that follow the groups in the equations
         self.fixed_names = list(compress(names, self.fixed.kept.tolist()))
+        self.column_names = names  # of all that X has, whether dropped, held or estimated
         values = () if design.held is None else design.held.values.tolist()
         self.held_beta = {name: value for name, value in zip(names, values, strict=False) if not math.isnan(value)}
         self.dropped = [name for name in compress(names, (~self.fixed.kept).tolist()) if name not in self.held_beta]

@@ -56,7 +56,10 @@ class TraitForm(StandardForm):
             )
         require_memory(16 * t * design.X.size, "the fixed effects of each trait", "use fewer traits or fixed effects")
         self._kept = [slice(None) if seen.all() else np.flatnonzero(seen) for seen in self.observed.T]
-        self.traits = [_regression(design, resistant, *each) for each in zip(self.names, y.T, self._kept, strict=True)]
+        held = np.full((t, design.X.shape[1]), np.nan) if design.held is None else design.held.values.reshape(t, -1)
+        designs = [design] if t == 1 else [replace(design, held=None).holding(own) for own in held]
+        parts = zip(designs, self.names, y.T, self._kept, strict=True)
+        self.traits = [_regression(own, resistant, *each) for own, *each in parts]
         columns = np.arange(t * design.X.shape[1]).reshape(t, -1)
         self.parts = [(trait.form, own) for trait, own in zip(self.traits, columns, strict=True)]
         self.scales = np.array([trait.response.scale for trait in self.traits])
@@ -159,6 +162,7 @@ class TraitForm(StandardForm):
     ) -> tuple[np.ndarray, list[np.ndarray]]:
         """Shaped (..., trait, column) and (..., trait, level, column). A dropped column has no effect."""
         whole = np.zeros((*beta.shape[:-1], len(self.fixed.kept)))
+        whole += 0 if self.design.held is None else np.nan_to_num(self.design.held.values)
         whole[..., self.fixed.kept] = beta
         split = [u[..., self.places[name]].swapaxes(-2, -3) for name, u in effects]
         return whole.reshape(*beta.shape[:-1], len(self.names), -1), split

@@ -61,5 +61,7 @@ def _with_comparable_logliks(fits: Mapping[str, "MixedFit"]) -> Mapping[str, "Mi
 
 def _same_fixed(a: StandardForm, b: StandardForm) -> bool:
     """Restricted likelihoods compare only for the very same X."""
+    if a.trait_names and a.held_beta != b.held_beta:  # each trait has its own X
+        return False
     first, second = a.design.X, b.design.X
     return first.shape == second.shape and not (first != second).sum() and np.array_equal(offset_of(a), offset_of(b))

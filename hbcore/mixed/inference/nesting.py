@@ -162,9 +162,11 @@ def _of_distributions(small: Estimate, large: Estimate) -> int | None:
 
 def _spans_fixed(large: StandardForm, small: StandardForm) -> bool:
     """A few random combinations of a sparse X's columns stand for them all."""
+    if large.trait_names and not large.held_beta.items() <= small.held_beta.items():
+        return False
     if large.predictors or small.predictors:
         for name, own in list(small.predictors.items())[1:]:
-            if name not in large.predictors or not _spans(large.predictors[name].design.X, own.design.X):
+            if name not in large.predictors or not _spans_fixed(large.predictors[name], own):
                 return False
         large, small = large.of_mean, small.of_mean
     columns = small.design.X

@@ -90,11 +90,7 @@ def anova(estimate: Estimate, kind: int, df: str) -> pd.DataFrame:
 
 def contrast(estimate: Estimate, weights: Any, joint: bool, df: str, level: float) -> pd.DataFrame:
     form, names = estimate.form, estimate.form.fixed_names
-    columns = np.empty(len(form.fixed.kept), object)
-    if form.held_beta:
-        columns[:] = form.design.fixed_names
-    else:
-        columns[form.fixed.kept], columns[~form.fixed.kept] = names, form.dropped
+    columns = form.column_names
     if isinstance(weights, Mapping | pd.Series):
         nested = all(isinstance(row, Mapping) for row in dict(weights).values())
         weights = pd.DataFrame.from_dict(weights if nested else {"contrast": dict(weights)}, orient="index").fillna(0)

@@ -19,6 +19,7 @@ from hbcore.mixed.parameters.table import Matrix, ParameterTable, triangle, unpa
 
 _SPACING = 1e-5  # of differences of a correlation matrix by theta
 _WIDE = 7  # columns of a structure for each coordinate
+_LEAST_LOG_VARIANCE = math.log(1e-11)  # of a standard sigma^2; below it the sum of squares is rounding
 _FIRST_SHARE = 0.4  # of the way from no correlation to the greatest, where a search starts
 
 
@@ -216,7 +217,7 @@ class Chart:
         ends = np.cumsum([part.size for part in self.parts]).tolist()
         self.spans = {part: slice(end - part.size, end) for part, end in zip(self.parts, ends, strict=True)}
         self.size = ends[-1] + self.has_variance
-        self.lower = np.concatenate([*(part.lower for part in self.parts), [-np.inf] * self.has_variance])
+        self.lower = np.concatenate([*(part.lower for part in self.parts), [_LEAST_LOG_VARIANCE] * self.has_variance])
         self.upper = np.concatenate([*(part.upper for part in self.parts), [np.inf] * self.has_variance])
 
         # The average information takes a solve for every entry of a matrix, which a wide structure does not repay.
@@ -233,7 +234,7 @@ class Chart:
         if self.has_variance:  # the response has a standard variance of one, so a far greater sigma is no start
             implied = (part.implied_variance(point[part.entries]) for part in self._structured)
             variance = next(each for each in implied if each is not None)
-            variance = variance if variance < 100 else 1.0
+            variance = max(variance, math.exp(_LEAST_LOG_VARIANCE)) if variance < 100 else 1.0
         located = [part.locate(point[part.entries], variance) for part in self.parts]
         return np.concatenate([*located, [math.log(variance)] * self.has_variance])
 

@@ -59,12 +59,14 @@ class Given:
                 known = self._known
                 raise ValueError(f"given names {name!r}, but this model has {listing(known)}{hint(name, known)}")
 
-    def of_beta(self, names: list[str], kept: np.ndarray) -> np.ndarray:
-        """For every column of X. A whole vector may also cover only the columns that were `kept`."""
-        values, whole = np.full(len(names), np.nan), _plain(self._stated.get("beta"))
-        if np.shape(whole) == kept.shape:
-            kept = np.ones_like(kept)
-        values[kept] = self._read("beta", list(compress(names, kept)))
+    def of_beta(self, names: list[str], kept: np.ndarray, n_of_mean: int) -> np.ndarray:
+        """For every column of X. A whole vector may cover only those that were `kept`, or only the mean's."""
+        values, whole = np.full(len(names), np.nan), self._stated.get("beta")
+        shape = () if _has_names(whole) else np.shape(_plain(whole))
+        of_mean = np.arange(len(names)) < n_of_mean
+        masks = [kept, np.ones_like(kept), kept & of_mean, of_mean]
+        covered = next((mask for mask in masks if shape == (mask.sum(),)), kept)
+        values[covered] = self._read("beta", list(compress(names, covered)))
         return values
 
     def of_scalars(self, bounds: Mapping[str, Mapping[str, float]], has_sigma: bool) -> dict[str, float]:
@@ -166,10 +168,8 @@ class Given:
         found, value = np.full(shape, np.nan), self._stated.get(name, {})
         labelled = [key for key in self._stated if str(key).startswith(f"{name}[") and key.endswith("]")]
         self._used |= {name, *labelled}
-        if hasattr(value, "to_dict") and value.ndim == 1 and len(value) < found.size and value.index.dtype.kind == "O":
-            value = value.to_dict()
         parts = [(key[len(name) + 1 : -1], self._stated[key]) for key in labelled]
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) or (_has_names(value) and len(value) < found.size):
             parts += [(", ".join(map(str, key)) if isinstance(key, tuple) else str(key), x) for key, x in value.items()]
         else:
             array = _numbers(what, by_name(value, what, *axes[: len(getattr(value, "axes", ()))]))
@@ -203,6 +203,11 @@ def holds_beta(stated: Any) -> bool:
 
 def is_beta(name: Any) -> bool:
     return str(name).partition("[")[0] == "beta"
+
+
+def _has_names(value: Any) -> bool:
+    """Whether it is a Series with text for labels."""
+    return len(getattr(value, "axes", ())) == 1 and value.index.dtype.kind == "O"
 
 
 def _plain(value: Any) -> Any:

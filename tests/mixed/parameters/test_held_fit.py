@@ -237,6 +237,9 @@ def test_a_count_model_takes_a_structure_and_a_held_dispersion():
     assert (fit.family_parameters, fit.n_parameters) == ({"dispersion": 0.1}, 4)
 
 
+ZERO_INFLATED = {"family": "negative_binomial", "zero_inflation": "~ 1", "dispersion": "~ x"}
+
+
 @pytest.mark.parametrize(
     ("formula", "options", "names"),
     [
@@ -250,21 +253,31 @@ def test_a_count_model_takes_a_structure_and_a_held_dispersion():
         ("count ~ x + (1 | g)", {"family": "student_t"}, ["sigma", "df", "sd_g[Intercept]"]),
         ("count ~ x", {"family": "nig"}, ["sigma", "shape"]),
         ("count ~ x + (1 | g)", {"effects": {"g": "laplace"}}, ["sigma", "sd_g[Intercept]"]),
+        ("cbind(y, count) ~ x + (1 | g)", {}, ["beta[y:Intercept]", "beta[count:x]"]),
+        ("count ~ x + (1 | g)", ZERO_INFLATED, ["beta[x]", "beta[zero_inflation~Intercept]", "beta[dispersion~x]"]),
         ("y ~ x + (1 | g) + (1 | place)", {"solver": "iterative"}, ["sd_g[Intercept]", "sigma"]),
     ],
 )
 def test_holding_a_parameter_at_its_estimate_changes_nothing_and_elsewhere_costs(formula, options, names, tmp_path):
-    model = hb.MixedModel(formula, panel(m=40, copies=1 if "ar1" in options else 2), **options)
-    free, tolerance = model.fit(), 0.03 if "solver" in options else 1e-3
+    data = panel(m=40, copies=1 if "ar1" in options else 2)
+    if options is ZERO_INFLATED:
+        data = data.assign(count=data["count"] * (np.arange(len(data)) % 4 > 0))
+    model, method = hb.MixedModel(formula, data, **options), "ml" if "beta" in names[0] else None
+    free, tolerance = model.fit(method), 0.03 if "solver" in options else 1e-3
     estimates = free.confint(method="wald").estimate
     for name in names:
-        fit = model.fit(given={name: estimates[name]})
+        fit = model.fit(method, given={name: estimates[name]})
+        found = fit.confint(method="wald").estimate
         assert fit.n_parameters == free.n_parameters - 1
-        np.testing.assert_allclose(fit.confint(method="wald").estimate, estimates, atol=tolerance)
-        moved = model.fit(given={name: 0.8 * estimates[name]})
+        np.testing.assert_allclose(found, estimates[found.index], atol=tolerance)
+        np.testing.assert_allclose(fit.fixed, free.fixed, atol=tolerance)
+        for rows in (None, data.head(4)):
+            np.testing.assert_allclose(fit.predict(rows), free.predict(rows), atol=5 * tolerance)
+        moved = model.fit(method, given={name: 0.8 * estimates[name]})
         assert moved.converged
         assert moved.loglik < free.loglik
-        assert moved.confint(method="wald").estimate[name] == pytest.approx(0.8 * estimates[name])
+        if not name.startswith("beta"):
+            assert moved.confint(method="wald").estimate[name] == pytest.approx(0.8 * estimates[name])
     moved.save(tmp_path / "fit.hb")
     loaded = hb.load(tmp_path / "fit.hb")
     assert str(loaded) == str(moved)
