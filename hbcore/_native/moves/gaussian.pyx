@@ -202,6 +202,10 @@ cdef class GaussianBlock(Block):
             self.condition()
         if not total > -INFINITY or not self.equations.factor(self.state.fixed_precision, variance):
             return -INFINITY
+        # Effects that can fit every row let sigma near zero, where rounding in the squares would make false modes.
+        if self.gram.size >= self.gram.n_rows and (self.setup.has_scalar or self.n_own):
+            if self.total_squares > 1e14 * variance:
+                return -INFINITY
         explained = self.equations.forward(self.state.fixed_side, variance)
         return (total - (self.gram.n_rows - self.gram.width[self.gram.n_factors]) * log(self.scalar)
                 - 0.5 * (self.equations.log_determinant + (self.total_squares - explained) / variance))

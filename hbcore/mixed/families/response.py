@@ -71,9 +71,7 @@ class Counts:
         distribution, density, m = self.family.distribution, self.family.density, 1 + len(self.further)
         base = 0.0 if self.is_binary else float(self.weights @ distribution.log_constant(self.events, self.trials))
         offset = self.offset
-        if self.further and isinstance(
-            self.design, JoinedDesign
-        ):  # a further predictor has one only from held coefficients
+        if self.further and isinstance(self.design, JoinedDesign):  # whose offsets are from held coefficients
             own = [np.zeros(len(offset)) if part.offset is None else part.offset for part in self.design.parts.values()]
             offset = np.pad(np.concatenate(own), (0, len(offset) * m * (m - 1) // 2 * with_pairs))
         arguments = density, self.events, self.trials, self.weights, offset, base

@@ -150,6 +150,14 @@ def test_an_ar1_term_that_leaves_no_residual_is_the_model_with_ar1_errors(seed):
     np.testing.assert_allclose(fit.components.sd_corr_se[:2], errors.components.sd_corr_se, rtol=2e-3)
 
 
+def test_a_held_variance_does_not_let_sigma_sink_into_rounding():
+    data = panel(m=30, copies=1)
+    model = hb.MixedModel("y ~ x + (1 | h) + ar1(0 + factor(t) | g)", data.assign(h=np.arange(len(data)) % 5))
+    free, held = model.fit("ml"), model.fit("ml", given={"sd_h": 0.18})
+    assert held.converged
+    assert free.loglik - 0.01 < held.loglik < free.loglik
+
+
 def test_a_wide_structure_has_the_dense_maximum():
     times = np.arange(20.0)
     data = panel(tuple(times / 10), m=4)

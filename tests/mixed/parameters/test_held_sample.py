@@ -189,6 +189,14 @@ def test_calibration_of_ar1(family, replicates):
     assert_calibrated(replicate, replicates=replicates)
 
 
+@pytest.mark.filterwarnings("ignore::hbcore.ConvergenceWarning")
+def test_no_chain_sinks_into_rounding_when_every_row_has_an_effect():
+    data = panel(m=30, copies=1)
+    model = hb.MixedModel("y ~ x + ar1(0 + factor(t) | g)", data.assign(half=data.g % 2), variance_by="half")
+    post = model.sample(100, chains=16, warmup=60, rng=0)
+    assert np.median(post["sigma"], axis=1).min() > 0.01
+
+
 def test_ar1_serves_prediction_simulation_loo_and_saving(tmp_path):
     data = panel()
     model = hb.MixedModel("y ~ x + ar1(0 + factor(t) | g)", data)
