@@ -11,7 +11,9 @@ from hbcore._checks import listing
 from hbcore._native.terms.autoregressive import Autoregressive
 from hbcore._native.terms.compound import Compound
 from hbcore._native.terms.covariance import Covariance
+from hbcore._native.terms.kronecker import Kronecker
 from hbcore._native.terms.toeplitz import Toeplitz
+from hbcore._native.terms.unstructured import Unstructured
 
 from .factor import level_names
 from .times import kind_of_times, measured
@@ -35,11 +37,13 @@ class Structure:
 
     name: str
     times: np.ndarray
+    n_traits: int = 1
 
     @cached_property
     def covariance(self) -> Covariance:
         kind, equal_sds, _ = COVARIANCES[self.name]
-        return kind(self.times, equal_sds)
+        own = kind(self.times, equal_sds)
+        return own if self.n_traits == 1 else Kronecker(own, Unstructured(np.arange(self.n_traits)))
 
 
 def is_serial(name: str) -> bool:

@@ -203,7 +203,8 @@ class MixedModel(Reportable):
         engine = self._statement.engine_for_fit(self._engine, given)
         method = method if method is None else str(method).lower()
         table = engine.parameters(_copied(given))
-        if not any(row.is_held for row in table.rows if given):  # holding one variance may identify the others
+        # Holding one variance may identify the others.
+        if not (given and (table.holds_all or any(row.is_held for row in table.rows))):
             check_against_fixed(engine.form)
             check_related(engine.form, engine.has_sigma)
         return MixedFit(self._statement, estimate_of(engine, method, quadrature, table))

@@ -135,7 +135,7 @@ class MixedSource(Source):
                 draws[name] = draws[name].copy()
                 own = draws[name].reshape(*shape, -1, *[k] * (2 - row.is_sd))[:, :, 0 if matrix.group else matrix.index]
                 if row.is_sd:
-                    own[..., a if matrix.held.covariance.n_sds > 1 else matrix.span] = row.value
+                    own[..., a : matrix.span.stop : matrix.held.covariance.n_sds] = row.value
                 else:
                     own[..., a, b] = own[..., b, a] = row.value
         return draws

@@ -118,7 +118,7 @@ cdef double wishart_density(const CovariancePrior* prior, const double* lower, d
 
 cdef double correlation_density(Covariance structure, const CovariancePrior* prior, const double* x, double* root,
                                 double* theta) noexcept nogil:
-    """Of the coordinates of the correlations, whose root it writes. `theta` has room for k more values."""
+    """Of the coordinates of the correlations, whose root it writes. `theta` holds k x k values."""
     cdef const double* held = prior.held + structure.n_sds
     cdef Py_ssize_t m = structure.n_correlations, j
     cdef double total = 0, share
@@ -141,23 +141,23 @@ cdef double correlation_density(Covariance structure, const CovariancePrior* pri
 cdef double structured_density(const CovariancePrior* prior, const double* x, double* root,
                                double* scratch) noexcept nogil:
     """As `log_prior`. A density of the covariance is one of sds and correlations times the product of sd^k."""
-    cdef Py_ssize_t k = prior.k, n_sds = (<Covariance>prior.structure).n_sds, a, b
+    cdef Py_ssize_t k = prior.k, n_sds = (<Covariance>prior.structure).n_sds, a, b, row
     cdef double total = correlation_density(<Covariance>prior.structure, prior, x + prior.n_scales, root, scratch)
     cdef bint is_direct = prior.scales != NULL and prior.to_prior == NULL
     cdef double sd = 0
-    for a in range(k):
-        if a < n_sds:
-            if not isnan(prior.held[a]):
-                sd = prior.held[a]
-                total -= 0.5 * x[0] * x[0] if prior.is_padded else 0
-            elif is_direct:
-                total += scale_density(prior.scales + a, x[0], &sd)
-            else:
-                sd, total = exp(x[0]), total + x[0]
-            x += isnan(prior.held[a]) or prior.is_padded
-            total += 0 if is_direct else k * log(sd)
-        for b in range(k):
-            root[a * k + b] *= sd
+    for a in range(n_sds):
+        if not isnan(prior.held[a]):
+            sd = prior.held[a]
+            total -= 0.5 * x[0] * x[0] if prior.is_padded else 0
+        elif is_direct:
+            total += scale_density(prior.scales + a, x[0], &sd)
+        else:
+            sd, total = exp(x[0]), total + x[0]
+        x += isnan(prior.held[a]) or prior.is_padded
+        total += 0 if is_direct else k * log(sd)
+        for row in range(k // n_sds):
+            for b in range(k):
+                root[(row * n_sds + a) * k + b] *= sd
     if prior.to_prior != NULL:  # only a default prior has other columns: half-t sds, and uniform correlations
         dense.multiply(prior.to_prior, False, root, False, k, scratch)
         for a in range(n_sds):

@@ -13,7 +13,7 @@ import numpy as np
 
 
 cdef class Covariance:
-    """With `equal_sds` the columns share one standard deviation.
+    """With `equal_sds` the columns share one standard deviation. In any case column a has number a % n_sds.
 
     Under the prior LKJ(eta), parameter j has the distribution Beta(a, a) over its range, with a = eta + shapes[j].
     """
@@ -31,7 +31,7 @@ cdef class Covariance:
         self._shapes = self.shapes = np.full(len(pairs), shapes, float)
 
     cdef void find_root(self, const double* theta, double* root, double* work) noexcept nogil:
-        """Write all k x k values of an L with L L' = R. `work` holds k values."""
+        """Write all k x k values of an L with L L' = R. `work` holds k (k + 1) / 2 values."""
 
     cdef double complete(self, const double* stated, double* theta, double* root, double* work) noexcept nogil:
         """Solve for the parameters whose correlations are `stated` (the others are NaN there), and write the root.
@@ -60,7 +60,7 @@ cdef class Covariance:
     def solve(self, theta, stated):
         """As `complete`: theta with the stated parts solved for, the root, and the log of the Jacobian."""
         theta, root = np.append(theta, 0.0), np.empty((self.k, self.k))  # the spare value spares empty arrays
-        cdef double[::1] parameters = theta, correlations = np.append(stated, 0.0), work = np.empty(self.k)
+        cdef double[::1] parameters = theta, correlations = np.append(stated, 0.0), work = np.empty(self.k ** 2)
         cdef double[:, ::1] out = root
         if not len(parameters) == len(correlations) == self.n_correlations + 1:
             raise ValueError(f"this covariance has {self.n_correlations} correlations")

@@ -59,7 +59,7 @@ class TraitForm(StandardForm):
         held = np.full((t, design.X.shape[1]), np.nan) if design.held is None else design.held.values.reshape(t, -1)
         designs = [design] if t == 1 else [replace(design, held=None).holding(own) for own in held]
         parts = zip(designs, self.names, y.T, self._kept, strict=True)
-        self.traits = [_regression(own, resistant, *each) for own, *each in parts]
+        self.traits = [_regression(own, resistant, name, values, kept) for own, name, values, kept in parts]
         columns = np.arange(t * design.X.shape[1]).reshape(t, -1)
         self.parts = [(trait.form, own) for trait, own in zip(self.traits, columns, strict=True)]
         self.scales = np.array([trait.response.scale for trait in self.traits])
@@ -99,9 +99,13 @@ class TraitForm(StandardForm):
         return np.concatenate([x / size for x, size in zip(values, self.scales * self.boosts, strict=True)])
 
     def _places(self, factor: GroupingFactor) -> np.ndarray:
-        """Where each trait's copy of each column stands: term by term, and within a term trait by trait."""
-        t, ends = len(self.names), pairwise([0, *accumulate(factor.blocks)])
-        return np.hstack([np.arange(t * start, t * stop).reshape(t, -1) for start, stop in ends])
+        """Where each trait's copy of each column stands: term by term, and within a term trait by trait.
+
+        Within a structured term it is column by column, as `Kronecker` has them.
+        """
+        t, ends = len(self.names), enumerate(pairwise([0, *accumulate(factor.blocks)]))
+        runs = [(np.arange(t * start, t * stop), i in factor.structures) for i, (start, stop) in ends]
+        return np.hstack([run.reshape(-1, t).T if is_structured else run.reshape(t, -1) for run, is_structured in runs])
 
     def _label(self, columns: list[str]) -> list[str]:
         return columns if len(self.names) == 1 else [f"{name}:{column}" for name in self.names for column in columns]
@@ -110,8 +114,6 @@ class TraitForm(StandardForm):
         t, order = len(self.names), self.places[factor.name].argsort(axis=None)
         if t == 1:
             return factor
-        if factor.structures:
-            raise ValueError(f"a structured covariance of {factor.name} cannot go with several traits; write (... | g)")
         if not isinstance(factor, RelatedFactor):
             for name, kept in zip(self.names, self._kept, strict=True):
                 if np.bincount(factor.codes[kept]).max() == 1:
@@ -121,7 +123,9 @@ class TraitForm(StandardForm):
                     )
         names = self.names if factor.columns == ["Intercept"] else self._label(factor.columns)
         Z = (self.observed[:, :, None] * factor.Z[:, None]).reshape(len(factor.Z), -1).take(order, axis=1)
-        return replace(factor, Z=Z, columns=[names[a] for a in order], blocks=tuple(t * k for k in factor.blocks))
+        columns, blocks = [names[a] for a in order], tuple(t * k for k in factor.blocks)
+        structures = {block: replace(own, n_traits=t) for block, own in factor.structures.items()}
+        return replace(factor, Z=Z, columns=columns, blocks=blocks, structures=structures)
 
     def _whiten_fixed(self) -> tuple[Whitened, list[str]]:
         parts = [trait.form.fixed for trait in self.traits]

@@ -6,6 +6,7 @@ chart of that surface serves the search, the observed information and the profil
 
 import math
 from collections.abc import Callable, Iterator
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -31,10 +32,15 @@ class Part:
 
     def __init__(self, entries: Any, size: int, lower: Any = -np.inf, upper: Any = np.inf) -> None:
         self.entries, self.size = entries, size
-        self.lower, self.upper = np.full(size, lower, float), np.full(size, upper, float)
+        self.lower, self.upper = np.empty((2, size))
+        self.lower[:], self.upper[:] = lower, upper
 
     def locate(self, values: np.ndarray, variance: float) -> np.ndarray:
         return values
+
+    def implied_variance(self, values: np.ndarray) -> float | None:
+        """That at which these relative values give a held sd, if there is one."""
+        return None
 
     def values(self, z: np.ndarray, variance: float) -> np.ndarray:
         return z
@@ -74,6 +80,33 @@ class Root(Part):
         return back
 
 
+class Constant(Part):
+    """A matrix that is wholly held."""
+
+    def __init__(self, matrix: Matrix, unit: float, floor: float) -> None:
+        assert matrix.held
+        super().__init__(matrix.entries, 0)
+        held, k = matrix.held.for_fit, len(matrix.columns)
+        self._root = np.linalg.solve(unit * matrix.to_user, held.column_sds[:, None] * held.correlation_root)
+        self._values, self._floor = (self._root @ self._root.T)[triangle(k)], floor and floor * np.eye(k)[triangle(k)]
+
+    def implied_variance(self, values: np.ndarray) -> float | None:
+        largest = self._values.argmax()
+        return self._values[largest] / max(values[largest], 1e-300) if self._values[largest] else None
+
+    def locate(self, values: np.ndarray, variance: float) -> np.ndarray:
+        return values[:0]
+
+    def root(self, z: np.ndarray, variance: float) -> np.ndarray:
+        return self._root / math.sqrt(variance)
+
+    def values(self, z: np.ndarray, variance: float) -> np.ndarray:
+        return self._values / variance - self._floor
+
+    def pull(self, z: np.ndarray, variance: float) -> Callable[[np.ndarray], tuple[np.ndarray, Any]]:
+        return lambda slopes: (slopes[:0], self._values @ slopes / -variance)
+
+
 class Structured(Part):
     """A matrix with a structure or with held parts: its free sds, relative to sigma, and then its free theta.
 
@@ -94,14 +127,11 @@ class Structured(Part):
         self._power = 2 if covariance.n_sds == 1 or not held.correlations.any() else 1
         lower = np.r_[np.full(self.n_sds, floor ** (self._power / 2)), covariance.lowest[self._free_theta]]
         super().__init__(matrix.entries, len(lower), lower, np.where(np.arange(len(lower)) < self.n_sds, np.inf, 1))
-        self._constant_root = None
-        if self.size == self.n_sds:
-            self._constant_root = self._correlation_root(np.empty(0))
 
     def _correlation_root(self, free: np.ndarray) -> np.ndarray:
         """NaN if a held correlation is out of reach."""
-        if self._constant_root is not None:
-            return self._constant_root
+        if not len(free):
+            return self._held.correlation_root
         theta = self._held.start.copy()
         theta[self._free_theta] = free
         _, root, log_jacobian = self._held.covariance.solve(theta, self._held.correlations)
@@ -116,7 +146,6 @@ class Structured(Part):
         return self._to_user @ unpack(values + self._floor) @ self._to_user.T
 
     def implied_variance(self, values: np.ndarray) -> float | None:
-        """That at which these relative values give a held sd."""
         sds = np.nan_to_num(self._held.sds / self._sizes)
         return sds.max() ** 2 / max(self._scaled(values).diagonal()[sds.argmax()], 1e-300) if sds.any() else None
 
@@ -195,14 +224,13 @@ class Chart:
         widths, n = objective.dimensions()
         self._base, held = np.zeros(n), table.held_in_point
         self._base[list(held)] = list(held.values())
-        self.of_matrix = {
-            matrix: Structured(matrix, unit, 0.0 if matrix.group else floor)
-            if matrix.held
-            else free(matrix)
-            if free
-            else Part(matrix.entries, matrix.entries.stop - matrix.entries.start)
-            for matrix in table.matrices
-        }
+
+        def part_of(matrix: Matrix) -> Part:
+            if matrix.held:
+                return (Constant if matrix.is_held else Structured)(matrix, unit, 0.0 if matrix.group else floor)
+            return free(matrix) if free else Part(matrix.entries, matrix.entries.stop - matrix.entries.start)
+
+        self.of_matrix = {matrix: part_of(matrix) for matrix in table.matrices}
         self.widths = [len(matrix.columns) for matrix in table.matrices if not matrix.held]
         self.parts = [part for matrix, part in sorted(self.of_matrix.items(), key=lambda item: bool(item[0].held))]
         self._structured = [part for part in self.parts if isinstance(part, Structured)]
@@ -214,7 +242,7 @@ class Chart:
         self._states_variance = table.has_lone_sigma and table.fixes_scale
         self.has_variance = self._states_variance and "sigma" not in table.held
         self._variance = (table.held["sigma"] / unit) ** 2 / table.form.mean_weight if "sigma" in table.held else 1.0
-        ends = np.cumsum([part.size for part in self.parts]).tolist()
+        ends = list(accumulate(part.size for part in self.parts))
         self.spans = {part: slice(end - part.size, end) for part, end in zip(self.parts, ends, strict=True)}
         self.size = ends[-1] + self.has_variance
         self.lower = np.concatenate([*(part.lower for part in self.parts), [_LEAST_LOG_VARIANCE] * self.has_variance])
@@ -232,7 +260,7 @@ class Chart:
     def locate(self, point: np.ndarray) -> np.ndarray:
         variance = self._variance
         if self.has_variance:  # the response has a standard variance of one, so a far greater sigma is no start
-            implied = (part.implied_variance(point[part.entries]) for part in self._structured)
+            implied = (part.implied_variance(point[part.entries]) for part in self.parts)
             variance = next(each for each in implied if each is not None)
             variance = max(variance, math.exp(_LEAST_LOG_VARIANCE)) if variance < 100 else 1.0
         located = [part.locate(point[part.entries], variance) for part in self.parts]

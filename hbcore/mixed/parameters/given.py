@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import compress
 from typing import Any
 
@@ -27,18 +27,28 @@ class Held:
     start: np.ndarray  # values of theta from which the held correlations are within reach
 
     @property
+    def column_sds(self) -> np.ndarray:
+        return np.tile(self.sds, self.covariance.k // len(self.sds))
+
+    @cached_property
+    def correlation_root(self) -> np.ndarray:
+        """At the `start`."""
+        return self.covariance.solve(self.start, self.correlations)[1]
+
+    @cached_property
     def n_free(self) -> int:
         return int(np.isnan(self.sds).sum() + np.isnan(self.correlations).sum())
 
     @cached_property
     def for_fit(self) -> "Held":
         """The likelihood says nothing of a correlation with an effect of no variance, so that is held too."""
-        is_zero = np.broadcast_to(self.sds == 0, self.covariance.k)
+        if self.sds.all():
+            return self
+        is_zero = self.column_sds == 0
         is_void = is_zero[self.covariance.pairs].any(axis=1) & np.isnan(self.correlations)
         if not is_void.any() or not (isinstance(self.covariance, Unstructured) or (~is_zero).sum() < 2):
             return self
-        root = self.covariance.solve(self.start, self.correlations)[1]
-        implied = (root @ root.T)[tuple(self.covariance.pairs.T)]
+        implied = (self.correlation_root @ self.correlation_root.T)[tuple(self.covariance.pairs.T)]
         return replace(self, correlations=np.where(is_void, implied, self.correlations))
 
 
@@ -83,7 +93,6 @@ class Given:
         """For each of its terms."""
         factor = group.factor
         structures = [s.covariance if (s := factor.structures.get(i)) else None for i in range(len(group.terms))]
-        k = len(factor.columns)
         if not self._stated and not factor.structures:
             return [None] * len(structures)
         sd_name, corr_name = f"sd_{factor.name}", f"corr_{factor.name}"
@@ -91,11 +100,11 @@ class Given:
         pairs = [
             term.start + pair
             for term, structure in zip(group.terms, structures, strict=True)
-            for pair in (structure.pairs if structure else np.argwhere(np.tri(term.stop - term.start, k=-1)))
+            for pair in (structure or _unstructured(*range(term.stop - term.start))).pairs
         ]
         sds, R = self._matrices((sd_name, f"var_{factor.name}", corr_name), [], factor.columns, pairs, shared)
         term_of = np.repeat(np.arange(len(structures)), factor.blocks)
-        if (np.abs(R.reshape(k, k)[term_of[:, None] != term_of]) > 1e-8).any():
+        if len(structures) > 1 and (np.abs(R[term_of[:, None] != term_of]) > 1e-8).any():
             raise ValueError(f"given correlates effects of {factor.name} that the formula makes independent")
         return [
             _held(factor.name, factor.columns[term], structure, sds[term], R[term, term])
@@ -113,8 +122,7 @@ class Given:
             _held("residual", traits, None, *own) for own in zip(sds.reshape(-1, t), R.reshape(-1, t, t), strict=True)
         ]
         for held in filter(None, found):
-            root = held.covariance.solve(held.start, held.correlations)[1]
-            if (held.sds == 0).any() or np.linalg.svd(root, compute_uv=False)[-1] < 1e-5:
+            if (held.sds == 0).any() or np.linalg.svd(held.correlation_root, compute_uv=False)[-1] < 1e-5:
                 raise ValueError("the given residual covariance must be positive definite")
         return found
 
@@ -169,6 +177,8 @@ class Given:
         labelled = [key for key in self._stated if str(key).startswith(f"{name}[") and key.endswith("]")]
         self._used |= {name, *labelled}
         parts = [(key[len(name) + 1 : -1], self._stated[key]) for key in labelled]
+        if not labelled and name not in self._stated:
+            return found
         if isinstance(value, Mapping) or (_has_names(value) and len(value) < found.size):
             parts += [(", ".join(map(str, key)) if isinstance(key, tuple) else str(key), x) for key, x in value.items()]
         else:
@@ -224,22 +234,32 @@ def _numbers(what: str, value: Any) -> np.ndarray:
     return array.astype(float)
 
 
+@lru_cache
+def _unstructured(*order: int) -> Unstructured:
+    return Unstructured(np.array(order))
+
+
 def _held(owner: str, columns: list[str], structure: Covariance | None, sds: np.ndarray, R: np.ndarray) -> Held | None:
     is_stated = ~np.isnan(R) & ~np.eye(len(R), dtype=bool)
     if structure is None and not is_stated.any() and np.isnan(sds).all():
         return None
     # Columns with many held correlations come first, so that those restrict the free partial correlations least.
-    covariance = structure or Unstructured(np.argsort(-is_stated.sum(axis=1), kind="stable"))
+    covariance = structure or _unstructured(*np.argsort(-is_stated.sum(axis=1), kind="stable").tolist())
     if covariance.n_sds < len(sds):
-        if np.fmax.reduce(sds) > (1 + _ROUNDING) * np.fmin.reduce(sds):
-            raise ValueError(f"{listing(columns)} of {owner} share one standard deviation, but given has several")
-        sds = np.fmax.reduce(sds, keepdims=True)
+        sharing = sds.reshape(-1, covariance.n_sds)
+        sds = np.fmax.reduce(sharing)
+        if (differs := sds > (1 + _ROUNDING) * np.fmin.reduce(sharing)).any():
+            names = listing(columns[differs.argmax() :: covariance.n_sds])
+            raise ValueError(f"{names} of {owner} share one standard deviation, but given has several")
     correlations = R[tuple(covariance.pairs.T)]
     start = _feasible(covariance, correlations)
     if start is None or (np.abs(R - R.T) > 1e-8).any() or (R.diagonal() < 0).any():
         raise ValueError(f"the given covariance of {owner} is not symmetric and positive semi-definite")
     if structure:
-        root, others = covariance.solve(start, correlations)[1], is_stated & (np.outer(sds, sds) != 0)
+        root, others = (
+            covariance.solve(start, correlations)[1],
+            is_stated & (np.outer(*[np.resize(sds, len(R))] * 2) != 0),
+        )
         for a, b in covariance.pairs:
             others[a, b] = others[b, a] = False
         if others.any() and (np.isnan(correlations).any() or (np.abs(root @ root.T - R)[others] > _ROUNDING).any()):

@@ -111,7 +111,8 @@ class ParameterTable:
     @property
     def holds_all(self) -> bool:
         """Whether beta is all that is left to estimate."""
-        return self.is_constrained and not self.n_free
+        n_scalars = len(self.scalars) + self.has_lone_sigma
+        return self.is_constrained and len(self.held) == n_scalars and all(each.is_held for each in self.matrices)
 
     @property
     def fixes_scale(self) -> bool:
@@ -174,7 +175,7 @@ class ParameterTable:
         rounding, root = 1e-12 * np.abs(group.to_user) @ np.abs(root), group.to_user @ root
         for matrix in self.terms:
             if matrix.held and matrix.group is group:
-                is_zero = (matrix.held.sds == 0) | (np.abs(root).sum(axis=1) < rounding.sum(axis=1))[matrix.span]
+                is_zero = (matrix.held.column_sds == 0) | (np.abs(root).sum(axis=1) < rounding.sum(axis=1))[matrix.span]
                 root[matrix.span] *= ~is_zero[:, None]
         return root
 

@@ -170,6 +170,29 @@ def test_a_wide_structure_has_the_dense_maximum():
     assert fit.loglik == pytest.approx(maximum(loglik, [1, 0.5, 1], [(0.1, 3), (0, 0.999), (0.1, 3)])[1], abs=1e-6)
 
 
+def test_several_traits_share_a_structure_by_a_kronecker_product():
+    data = panel(m=10)
+    model = hb.MixedModel("cbind(y, count) ~ ar1(0 + factor(t) | g)", data)
+    fit, y, X = model.fit(), data[["y", "count"]].to_numpy().ravel(), np.tile(np.eye(2), (len(data), 1))
+
+    def pair(a, b, r):
+        return np.array([[a * a, a * b * r], [a * b * r, b * b]])
+
+    def loglik(x):
+        serial = marginal(data, np.eye(4)[data.place], correlations("ar1", x[3:], TIMES), 0)
+        return gaussian_loglik(y, X, np.kron(serial, pair(*x[:3])) + np.kron(np.eye(len(data)), pair(*x[4:])))[0]
+
+    best = fit.components.sd_corr.to_numpy()
+    bounds = [(0.1, 9), (0.1, 9), (-1, 1), (-1, 1), (0.1, 9), (0.1, 9), (-0.9, 0.9)]
+    assert fit.n_parameters == 9
+    assert fit.loglik == pytest.approx(loglik(best), abs=1e-6)
+    assert fit.loglik == pytest.approx(maximum(loglik, best, bounds)[1], abs=1e-6)
+    post = model.sample(400, rng=0, given={"sd_g": {"y:factor(t)[2]": 1.25}})
+    assert (post["sd_g"][..., ::2] == 1.25).all()
+    np.testing.assert_allclose(post["corr_g"][..., 0, 5], post["corr_g"][..., 0, 1] * post["corr_g"][..., 0, 2] ** 2)
+    np.testing.assert_allclose(post.predict(data), fit.predict(data), atol=1)
+
+
 def test_us_and_diag_are_the_single_and_the_double_bar():
     for name, bar in [("us", "|"), ("diag", "||")]:
         fits = [hb.MixedModel(f"y ~ x + {term}", panel()).fit() for term in (f"{name}(t | g)", f"(t {bar} g)")]
