@@ -62,10 +62,11 @@ def read_fit(statement: Statement, options: Fields, found: Fields, **others: Any
         estimate = Estimate(likelihood, (likelihood.point, float(found["gain"])))
     except ValueError:
         estimate = None
-    # With heavy tails the value needs all the iterations again. At no maximum it is sensitive to rounding.
-    within = math.inf if estimate and (engine.tails or estimate.fault()) else _SAME_LOGLIK
+    is_em = found["method"] == "em"
+    # With EM the value needs all the iterations again. At no maximum it is sensitive to rounding.
+    within = math.inf if estimate and (is_em or estimate.fault()) else _SAME_LOGLIK
     if estimate and abs(estimate.loglik - loglik) <= within + 6 * likelihood.solver.numerical_error["loglik"]:
-        likelihood.constant += (loglik - estimate.loglik) * bool(engine.tails)
+        likelihood.constant += (loglik - estimate.loglik) * is_em
         estimate.loglik, estimate.beta = loglik, found["beta"]
         estimate.by_level = [found["random"][group.factor.name] for group in engine.form.by_size]
         return MixedFit(statement, estimate)

@@ -14,7 +14,7 @@ from tests.storage.format_1.write import FOLDER, FUNCTIONS, describe, figures
 from tests.storage.mutations import read_members
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore::hbcore.ConvergenceWarning", "ignore:.*take over", "ignore:.*model again"
+    "ignore::hbcore.ConvergenceWarning", "ignore:.*take over", "error:.*model again"
 )
 EXPECTED = json.loads((FOLDER / "figures.json").read_text())
 PARTS = EXPECTED.pop("parts")
@@ -63,4 +63,5 @@ def test_laws_and_labels():
 
 def test_the_files_cover_every_kind():
     known = {f"{area}.{name}" for area in kinds._AREAS for name in kinds._kinds(area)}
-    assert set().union(*map(kinds_in, [*EXPECTED, "parts"])) == known
+    documents = [read_members(path)[0] for path in FOLDER.parent.glob("format_*/*.hb")]
+    assert {entry["kind"] for document in documents for entry in document["objects"]} == known

@@ -18,15 +18,6 @@ cdef enum:
     DROP = 15  # of the log-density, at the ends of a grid
 
 
-cdef struct Law:
-    double lam, chi, psi, skew
-
-
-cdef struct Item:
-    double log_mass, score, curvature, rest, mean  # as `integrate` describes them
-    double log_w, inverse, w, by_skew, by_scale
-
-
 cdef inline double end_of(double lam, double chi, double psi, double drop, double side) noexcept nogil:
     """A t on one side of the mode, where the log-density has fallen by at least `drop`."""
     cdef double root = sqrt(lam * lam + chi * psi)
@@ -107,11 +98,11 @@ cdef cloned_void integrate_item(const Law* law, double r, double v, Item* item) 
 
 
 cdef cloned_void integrate_vector(const Law* law, const double* r, const double* v, Py_ssize_t k,
-                                  Item* item) noexcept nogil:
+                                  Item* item, double* scores, double* by_covariance) noexcept nogil:
     """For a symmetric law, and a cavity given along its axes."""
     cdef double[MOST_NODES] t, w, inverse, p, ones, by_scale, excess, trace
     cdef double first, step, drop = DROP, far = 0, near = 0, precision, square
-    cdef Py_ssize_t a
+    cdef Py_ssize_t a, b
     cdef Exponentials e
     for a in range(k):
         square = r[a] * r[a]
@@ -135,21 +126,48 @@ cdef cloned_void integrate_vector(const Law* law, const double* r, const double*
     item.log_mass = normalise(p, ones, n, step)
     item.log_w, item.inverse, item.w = dot(p, t, n), dot(p, inverse, n), dot(p, w, n)
     item.by_scale, item.rest = dot(p, by_scale, n), dot(p, excess, n)
+    for a in range(0 if scores == NULL else k):
+        for j in range(n):
+            t[j] = p[j] / (v[a] + w[j])
+            excess[j] = t[j] * w[j]
+        scores[a] = r[a] * dot(t, ones, n)
+        for b in range(a + 1):
+            for j in range(n):
+                inverse[j] = 1 / (v[b] + w[j])
+            by_covariance[a * k + b] = by_covariance[b * k + a] = r[a] * r[b] * dot(excess, inverse, n)
+        by_covariance[a * k + a] -= dot(excess, ones, n)
     for j in range(n):
         trace[j] *= p[j]
         w[j] *= trace[j]
     item.curvature = dot(trace, ones, n) / dot(w, ones, n)
 
 
-def mixing(Mixture mixture not None):
-    """The lam, chi and psi of w, the skew, and the logarithm of the constant that divides w's density."""
+cdef void tilt(const Law* law, const double* r, const double* v, Py_ssize_t k, Item* item, double* scores,
+               double* by_covariance) noexcept nogil:
+    """One item. Unless `scores` is NULL, also the slopes of log Z by minus r, and twice those by the covariance."""
+    if k > 1:
+        item.by_skew = 0
+        integrate_vector(law, r, v, k, item, scores, by_covariance)
+        return
+    integrate_item(law, r[0], v[0], item)
+    if scores != NULL:
+        scores[0], by_covariance[0] = item.score, item.by_scale
+
+
+cdef Law law_of(Mixture mixture) noexcept nogil:
     cdef double half = 0.5 * mixture.values[0], lam = mixture.lam, delta = mixture.delta, gamma = mixture.gamma
     if mixture.kind == STUDENT_T:
-        return -half, 2 * half, 0.0, 0.0, lgamma(half) - half * log(half)
+        return Law(-half, 2 * half, 0, 0, lgamma(half) - half * log(half))
     if mixture.kind == LAPLACE:
-        return 1.0, 0.0, 2.0, 0.0, 0.0
-    constant = M_LN2 + log_kve(lam, delta * gamma) - delta * gamma + lam * log(delta / gamma)
-    return lam, delta * delta, gamma * gamma, mixture.skew, constant
+        return Law(1, 1e-30, 2, 0, 0)
+    return Law(lam, delta * delta, gamma * gamma, mixture.skew,
+               M_LN2 + log_kve(lam, delta * gamma) - delta * gamma + lam * log(delta / gamma))
+
+
+def mixing(Mixture mixture not None):
+    """The lam, chi and psi of w, the skew, and the logarithm of the constant that divides w's density."""
+    cdef Law law = law_of(mixture)
+    return law.lam, law.chi, law.psi, law.skew, law.log_constant
 
 
 def integrate(const double[::1] law, const double[:, ::1] means, const double[:, ::1] variances,
@@ -170,15 +188,12 @@ def integrate(const double[::1] law, const double[:, ::1] means, const double[:,
     cdef double[:, ::1] out = rows
     cdef double[::1] by = slopes
     cdef double total = 0, constant = law[4] + 0.5 * k * log(2 * M_PI)
-    cdef Law own = Law(law[0], law[1], law[2], law[3])
+    cdef Law own = Law(law[0], law[1], law[2], law[3], law[4])
     cdef Item item = Item(0, 0, 0, 0, 0, 0, 0, 0, 0, 0)
     with nogil:
         for i in range(n):
-            own.chi = law[1] + blur[i] + 1e-30
-            if k == 1:
-                integrate_item(&own, means[i, 0], variances[i, 0], &item)
-            else:
-                integrate_vector(&own, &means[i, 0], &variances[i, 0], k, &item)
+            own.chi = law[1] + blur[i]
+            tilt(&own, &means[i, 0], &variances[i, 0], k, &item, NULL, NULL)
             total += item.log_mass - constant
             by[0] += item.log_w
             by[1] -= 0.5 * item.inverse

@@ -88,6 +88,8 @@ cdef class Laplace(MixedObjective):
         self.rows.predict(fixed, 1, self.work, self.fixed_part)
         if self.flat is not None:
             self.flat.predict(self.flat.values, self.fixed_part)
+        if self.prior_mean != NULL:
+            self.add_random(self.prior_mean, self.fixed_part)
 
     cdef bint factor_or_ridge(self) noexcept nogil:
         """False if the random effects' equations are not positive definite. Those of beta only guide the search.

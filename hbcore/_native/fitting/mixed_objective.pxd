@@ -21,6 +21,7 @@ cdef class MixedObjective(Objective):
     cdef public object chart   # of the points that `maximise` may reach, if some parameters are held or tied
     cdef double* u
     cdef double* v
+    cdef double* prior_mean    # of the effects, which u and v leave out; or NULL
     cdef double* fixed_root
     cdef double* work          # five vectors over the equations
     cdef double* observed_part

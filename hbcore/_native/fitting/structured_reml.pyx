@@ -102,6 +102,7 @@ cdef class StructuredLikelihood(MixedObjective):
 
     That is atanh(u) if u may be negative, and otherwise u / (1 - u), which may reach zero. `unseen` lists the
     coordinates that no record bears on; `evaluate` ties them to the start, so that the information has an inverse.
+    `gram` is overwritten.
     """
 
     cdef Rows rows
@@ -117,19 +118,19 @@ cdef class StructuredLikelihood(MixedObjective):
     cdef double* start
     cdef double* latest
     cdef double* side
+    cdef double* solution        # the effects with their prior mean
     cdef double* jacobian        # for each parameter of R, the weights' derivatives
     cdef double* volume_changes  # and that of log |R|
     cdef double* moments
     cdef double* errors
     cdef double* by_record
 
-    def __init__(self, Layout layout not None, blocks, Rows rows not None, Pieces pieces not None, records, start,
-                 unseen, double floor, bint restricted):
-        cdef Gram gram = layout.gram
+    def __init__(self, Layout layout not None, Gram gram not None, blocks, Rows rows not None, Pieces pieces not None,
+                 records, start, unseen, double floor, bint restricted):
         cdef Residuals residuals = Residuals(records)
         cdef Py_ssize_t t = residuals.t, n = pieces.n
         self.n_own = residuals.n_groups * t * (t + 1) // 2 + residuals.serial
-        MixedObjective.__init__(self, equations_for(layout, gram.copy()), blocks, self.n_own)
+        MixedObjective.__init__(self, equations_for(layout, gram), blocks, self.n_own)
         self.first_own = self.cone.n_packed
         widths = [width for factor in blocks for width in factor] + [t] * residuals.n_groups
         self.cone = Cone(widths + [1] * (residuals.serial and not residuals.may_alternate), residuals.may_alternate)
@@ -141,7 +142,7 @@ cdef class StructuredLikelihood(MixedObjective):
         self.start, self.latest = self.arena.hold_doubles(start, self.cone.size), self.arena.doubles(self.cone.size)
         require_memory(8 * self.n_own * residuals.n_weights, "the derivatives of the residual covariance",
                        "use fewer traits, groups or distinct gaps in time")
-        self.side = self.arena.doubles(gram.size + t)
+        self.side, self.solution = self.arena.doubles(gram.size + t), self.arena.doubles(gram.size)
         self.jacobian = self.arena.doubles(self.n_own * residuals.n_weights)
         self.volume_changes, self.moments = self.arena.doubles(self.n_own), self.arena.doubles(residuals.n_weights)
         self.errors, self.by_record = self.arena.doubles(n * t), self.arena.doubles(2 * n * t)
@@ -176,6 +177,8 @@ cdef class StructuredLikelihood(MixedObjective):
         if not isfinite(log_determinant):
             return -INFINITY
         total_squares = self.pieces.combine(self.residuals.weights, self.gram, self.side)
+        if self.prior_mean != NULL:
+            total_squares += self.subtract_prior_mean()
         self.equations.refresh()
         self.equations.load(self.side)
         if not self.factor():
@@ -184,11 +187,23 @@ cdef class StructuredLikelihood(MixedObjective):
         if not squares > 0:
             return -INFINITY
         self.equations.backward(NULL, self.u, self.v)
+        memcpy(self.solution, self.u, self.gram.size * sizeof(double))
+        if self.prior_mean != NULL:
+            axpy(1, self.prior_mean, self.solution, self.gram.size)
         log_determinant += self.equations.log_determinant
         for a in range(0 if self.restricted else p):
             log_determinant -= 2 * log(self.fixed_root[a * p + a])
         self.noise = 1e-13 * (total_squares + fabs(log_determinant)) + self.equations.noise
         return -0.5 * (log_determinant + squares + self.degrees_of_freedom * log(2 * M_PI))
+
+    cdef double subtract_prior_mean(self) noexcept nogil:
+        """From the response, in its cross-products. Returns what that adds to its squares."""
+        cdef Py_ssize_t f, g
+        cdef double before = dot(self.prior_mean, self.side, self.gram.size)
+        for f in range(self.gram.n_factors + 1):
+            for g in range(self.gram.n_factors):
+                self.gram.multiply(f, g, -1, self.prior_mean, self.side)
+        return -before - dot(self.prior_mean, self.side, self.gram.size)
 
     cdef void find_jacobian(self) noexcept nogil:
         cdef Py_ssize_t size = self.residuals.n_weights, i = 0, group, a, b
@@ -204,7 +219,7 @@ cdef class StructuredLikelihood(MixedObjective):
         cdef Py_ssize_t n = self.pieces.n, t = self.pieces.t, a, i, f
         for a in range(t):
             for i in range(self.gram.size):
-                self.side[i] = self.u[i] if self.pieces.traits[i] == a else 0
+                self.side[i] = self.solution[i] if self.pieces.traits[i] == a else 0
             memset(self.by_record, 0, n * sizeof(double))
             for f in range(self.gram.n_factors + 1):
                 self.rows.predict(f, 1, self.side, self.by_record)
@@ -223,10 +238,10 @@ cdef class StructuredLikelihood(MixedObjective):
             self.pieces.combine(self.jacobian + i * size, self.changed, self.side)
             for f in range(self.gram.n_factors + 1):
                 for g in range(self.gram.n_factors + 1):
-                    self.changed.multiply(f, g, -1, self.u, self.side)  # which leaves W' g
+                    self.changed.multiply(f, g, -1, self.solution, self.side)  # which leaves W' g
             self.inform_terms(self.side, self.n_terms, -0.5, row)
             find_moments(self, self.jacobian + i * size)
-            self.pieces.multiply_out(0.5, self.u, effects, self.changed.values)  # to take e' Q W effects away
+            self.pieces.multiply_out(0.5, self.solution, effects, self.changed.values)  # to take e' Q W effects away
             for j in range(self.gram.size + self.pieces.t):
                 self.side[j] = -effects[j] if j < self.gram.size else 0
             self.pieces.add_moments(self.changed.values, True, self.side, self.moments)

@@ -91,10 +91,14 @@ class Engine(Generic[Part]):
         """What the sampler records after beta and the scalar, and before the groups."""
         return self.response.variables() + (self.shrunk.variables() if self.shrunk else [])
 
-    def own_gram(self) -> Gram:
-        """One whose values can change, and the precisions of the factors that have local scales."""
+    def own_relations(self) -> list[Any]:
+        """The precisions among each factor's levels. Those with local scales are new, so that they can change."""
         own = {tail.group.index: tail.own_precision() for tail in self.tails if tail.group}
-        return self.form.gram.copy([own.get(f, relation) for f, relation in enumerate(self.form.gram.relations)])
+        return [own.get(f, relation) for f, relation in enumerate(self.form.gram.relations)]
+
+    def own_gram(self) -> Gram:
+        """One with those precisions, whose values can change too."""
+        return self.form.gram.copy(self.own_relations())
 
     def sampler(self, setup: Setup, stream: Stream) -> MixedSampler:
         state, moves = self.response.chain(setup, self.form, self.own_gram() if self.tails else None)

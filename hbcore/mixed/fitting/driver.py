@@ -1,5 +1,6 @@
 """The choice of a model's marginal likelihood."""
 
+from collections.abc import Callable
 from typing import Any
 
 from hbcore.mixed.fitting.estimate import Estimate
@@ -14,19 +15,30 @@ def likelihood_of(
     """`table` says which parameters are held. Other parts than the Gaussian are imported on first use."""
     options = {"method": method, "quadrature": quadrature}
     table = table or engine.parameters()
-    if engine.tails:
+    normal = _with_normal_effects(engine)
+    if not engine.tails:
+        return normal(engine, options, table)
+    if any(tail.is_related for tail in engine.tails):
+        raise ValueError("fit() of heavy-tailed effects needs unrelated levels; use sample()")
+    if normal is GaussianLikelihood:
         from hbcore.mixed.fitting.heavy_tails import HeavyTailedLikelihood
 
         return HeavyTailedLikelihood(engine, options, table)
+    from hbcore.mixed.fitting.tailed_effects import TailedEffectsLikelihood
+
+    return TailedEffectsLikelihood(engine, options, table, normal)
+
+
+def _with_normal_effects(engine: Any) -> Callable[..., MarginalLikelihood]:
     if engine.family.is_generalised:
         from hbcore.mixed.fitting.glmm import GlmmLikelihood
 
-        return GlmmLikelihood(engine, options, table)
-    if hasattr(engine.form, "records"):
+        return GlmmLikelihood
+    if engine.form.residual_units is not None:
         from hbcore.mixed.fitting.structured import StructuredResiduals
 
-        return StructuredResiduals(engine, options, table)
-    return GaussianLikelihood(engine, options, table)
+        return StructuredResiduals
+    return GaussianLikelihood
 
 
 def estimate_of(

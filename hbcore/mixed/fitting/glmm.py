@@ -1,6 +1,6 @@
 """The likelihood of a generalised linear mixed model (GLMM)."""
 
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -58,7 +58,7 @@ class GlmmLikelihood(MarginalLikelihood):
 
     def new_objective(self, layout: Layout) -> Laplace:
         form, (outcomes, weights) = self.form, self.engine.response.paired()
-        gram = form.paired_rows.cross_products(weights, form.gram.relations)
+        gram = form.paired_rows.cross_products(weights, self.engine.own_relations())
         arguments = layout, gram, form.blocks, form.paired_rows, outcomes, self._start()
         return self.integration.objective(arguments, self._flat, vars(self).get("point"))
 
@@ -188,10 +188,11 @@ def by_one_method(estimates: list[Estimate]) -> list[Estimate]:
         }
 
     def again(estimate: Estimate, method: str) -> Estimate:
-        likelihood: Any = estimate.likelihood
-        return Estimate(type(likelihood)(likelihood.engine, {"method": method, "quadrature": None}, likelihood.table))
+        return Estimate(estimate.likelihood.with_options({"method": method, "quadrature": None}))
 
-    are_nested = all(nesting(estimate.form) for estimate in estimates if estimate.form.groups)
+    are_nested = all(
+        nesting(e.form) and (e.form.widths == [1] or not e.engine.tails) for e in estimates if e.form.groups
+    )
     have_ep = not any(estimate.form.predictors for estimate in estimates)
     for method in ["quadrature"] * are_nested + ["ep"] * have_ep + ["laplace"]:
         if len(ways(estimates)) > 1:

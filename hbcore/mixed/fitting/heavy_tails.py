@@ -61,12 +61,6 @@ class HeavyTailedLikelihood(MarginalLikelihood):
     method = "em"
 
     def __init__(self, engine: Engine[ContinuousRows], options: Fields, table: ParameterTable) -> None:
-        if (family := engine.family).is_generalised:
-            raise ValueError(f"fit() needs Gaussian effects in a {family.name} model; use sample(), or drop effects=")
-        if hasattr(engine.form, "records") or any(tail.is_related for tail in engine.tails):
-            raise ValueError(
-                "fit() needs normal distributions with traits, variance_by or ar1, and on a pedigree; use sample()"
-            )
         if options["quadrature"] not in (None, 1):
             raise ValueError("quadrature is for binary and count families")
         as_choice("the method of a model with heavy tails", options["method"] or "em", ["em", "ml"])

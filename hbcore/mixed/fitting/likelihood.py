@@ -63,6 +63,9 @@ class MarginalLikelihood(ABC):
     def with_response(self, y: np.ndarray) -> Self:
         """The same for a new response, given for the rows in use."""
 
+    def with_options(self, options: Fields) -> Self:
+        return type(self)(self.engine, options, self.table)
+
     def run(self, objective: MixedObjective, job: Callable[[], T]) -> T:
         cost = self.cost + sum(k**2 for k in self.form.widths) ** 3
         return run_job(job, objective.cancel, cost, self.form.layout.pattern.widest)

@@ -50,7 +50,7 @@ class StructuredResiduals(MarginalLikelihood):
 
     def new_objective(self, layout: Layout) -> StructuredLikelihood:
         form = self.form
-        model = layout, form.blocks, form.rows, form.pieces, form.records
+        model = layout, self.engine.own_gram(), form.blocks, form.rows, form.pieces, form.records
         return StructuredLikelihood(*model, self.point, self._unseen, self.floor, self.method == "reml")
 
     def search(self, objective: MixedObjective, tolerance: float, start: np.ndarray | None = None) -> End:

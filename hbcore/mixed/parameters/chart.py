@@ -237,6 +237,10 @@ class Chart:
         rest = np.array([place for place in range(table.n_packed, n) if place not in held], int)
         n_positive = len(widths) - len(table.matrices)
         self.rest = Part(rest, len(rest), np.where(rest < table.n_packed + n_positive, 0, -np.inf))
+        for scalar in table.scalars:
+            if scalar.limits:
+                own = rest == table.places[scalar.name]
+                self.rest.lower[own], self.rest.upper[own] = scalar.limits
         self.parts.append(self.rest)
 
         self._states_variance = table.has_lone_sigma and table.fixes_scale

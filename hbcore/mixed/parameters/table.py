@@ -25,6 +25,7 @@ class Scalar:
     name: str
     bounds: Mapping[str, float] = field(default_factory=dict)
     to_point: Callable[[float], float] | None = None
+    limits: tuple[float, float] | None = None  # of that coordinate, if the objective has any
 
 
 @dataclass(frozen=True, eq=False)

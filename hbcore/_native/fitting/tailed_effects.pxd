@@ -1,0 +1,45 @@
+from hbcore._native.families.tilted cimport Item, Law
+from hbcore._native.fitting.mixed_objective cimport MixedObjective
+
+cdef enum:
+    N_SCORES = 4  # by the log of the scale, and by at most three coordinates
+
+
+cdef struct Tail:
+    void* mixture
+    Py_ssize_t factor, first, n_coordinates  # `first` is the place of its coordinates in a point
+    Law law
+    Law[3] changes          # of the law, by each coordinate
+    double* precisions      # of the sites; the inner Gram reads them
+    double* targets         # the precisions that the latest sweep asks for
+    double* weights
+    double* by_covariance   # the slope by the covariance of v
+    double[N_SCORES] scores
+    double[N_SCORES * N_SCORES] information  # the sum over levels of the scores' outer products
+
+
+cdef class TailedEffects(MixedObjective):
+    cdef readonly MixedObjective inner
+    cdef list mixtures
+    cdef Tail* tails
+    cdef Py_ssize_t n_tails, first, n_own
+    cdef double* inner_point
+    cdef double* inner_gradient
+    cdef double* inner_curvature
+    cdef double* means       # of the sites, over the equations, for v
+    cdef double* mean_targets
+    cdef double* on_pattern  # NULL unless the solver needs it to give the blocks
+    cdef double* pair        # room for two points
+    cdef double* small       # room for one level
+
+    cdef void forget_sites(self) noexcept nogil
+    cdef void set_law(self, Tail* tail, const double* point) noexcept nogil
+    cdef double inner_value(self, bint exact) noexcept nogil
+    cdef double tilt_levels(self, Tail* tail, double* squared_change) noexcept nogil
+    cdef void move_sites(self, Tail* tail, double share) noexcept nogil
+    cdef Py_ssize_t place_of(self, Py_ssize_t inner_place) noexcept nogil
+    cdef void write_gradient(self, const Tail* tail, double* gradient) noexcept nogil
+    cdef void mend_curvature(self, const Tail* tail, double* curvature) noexcept nogil
+
+
+cdef void scores_of(const Tail* tail, const Item* item, double* scores) noexcept nogil

@@ -1,0 +1,317 @@
+"""Heavy-tailed effects in any likelihood with normal ones, by expectation propagation (Minka, 2001).
+
+A level's effects are Lambda v, and v is a normal mixture of unit scale. In the inner likelihood v has a normal site
+instead: a mean, and one precision. Leaving the site out gives the level's cavity, and the cavity times the mixture is
+its tilted distribution. The sites move until each level has its tilted mean and variance. There the likelihood is
+stationary in them, so its gradient is the inner one, but for the mixtures' own parameters: those have the tilted means
+of their scores.
+"""
+
+from libc.math cimport INFINITY, exp, fabs, isfinite, log, sqrt
+from libc.string cimport memcpy, memset
+
+from hbcore._native.base.arena cimport copy_of
+from hbcore._native.base.simd cimport axpy, dot
+from hbcore._native.families.mixture cimport LAPLACE, STUDENT_T, Mixture
+from hbcore._native.families.tilted cimport Item, Law, law_of, tilt
+from hbcore._native.fitting.cone cimport Cone, add_derivative
+from hbcore._native.fitting.mixed_objective cimport MixedObjective, Term
+from hbcore._native.linalg cimport dense
+
+import numpy as np
+
+cdef enum:
+    MOST_SWEEPS = 100
+
+cdef double AT_REST = 1e-9  # root mean square change of the levels' moments, in their sds
+cdef double ROUNDING = 1e-5  # such a change that rounding may keep from shrinking
+cdef double LEAST_PRECISION = 0.05  # of E(1 / w). An outlier asks for less than zero, which the equations cannot take.
+cdef double SPACING = 1e-5  # of differences of a mixture's natural parameters
+
+
+cdef Law law_at(Mixture mixture, const double* x) noexcept nogil:
+    """The coordinates are log(df - 1); or log(shape), skew and lam."""
+    cdef double[3] unused
+    cdef Py_ssize_t a
+    for a in range(mixture.n_parameters):
+        mixture.values[a] = x[a] if a else exp(x[0]) + (mixture.kind == STUDENT_T)
+    mixture.locate(unused)
+    return law_of(mixture)
+
+
+cdef double matching_precision(const Item* item, const double* scores, const double* v, Py_ssize_t k) noexcept nogil:
+    """That of the site which removes the same share of the cavity's variance, summed over its axes, as the mixture."""
+    if k == 1:
+        return item.curvature / item.rest
+    cdef double wanted = -item.rest, precision = item.curvature, removed, kept
+    cdef Py_ssize_t a, _round
+    for a in range(k):
+        wanted += v[a] * scores[a] * scores[a]
+    if wanted <= 0 or wanted > k - 1e-6:  # the second: the data say too little for these digits
+        return 0 if wanted <= 0 else precision
+    for _round in range(30):
+        removed = kept = 0
+        for a in range(k):
+            removed, kept = removed + precision * v[a] / (1 + precision * v[a]), kept + 1 / (1 + precision * v[a])
+        precision *= wanted * kept / ((k - wanted) * removed)
+    return min(precision, 10 * item.curvature)
+
+
+cdef class TailedEffects(MixedObjective):
+    """A point is that of `inner` with the mixtures' coordinates, within `limits`, inserted at `first`.
+
+    `inner` must own its Gram, with a diagonal precision for each of the `factors`. The two share their terms and their equations.
+    """
+
+    def __init__(self, MixedObjective inner not None, blocks, factors, list mixtures not None, Py_ssize_t first,
+                 limits):
+        cdef Py_ssize_t n = inner.cone.size, size = inner.gram.size, widest = 0, i, f, m, k
+        cdef Mixture mixture
+        MixedObjective.__init__(self, inner.equations, blocks)
+        self.inner, self.mixtures, self.first, self.n_tails = inner, mixtures, first, len(mixtures)
+        self.terms, self.blocks, self.traces = inner.terms, inner.blocks, inner.traces
+        self.fixed_root, self.equations.reduced.cancelled = inner.fixed_root, &inner.cancelled
+        self.tails = <Tail*>self.arena.zeros(self.n_tails * sizeof(Tail))
+        for i, (f, mixture) in enumerate(zip(factors, mixtures, strict=True)):
+            m, k = self.gram.shapes[f]
+            self.tails[i].mixture, self.tails[i].factor = <void*>mixture, f
+            self.tails[i].first, self.tails[i].n_coordinates = first + self.n_own, mixture.n_parameters
+            if not isinstance(self.gram.relations[f], np.ndarray):
+                raise ValueError("a factor with heavy tails needs a diagonal precision")
+            self.tails[i].precisions = self.gram.precisions[f].values
+            self.tails[i].targets, self.tails[i].weights = self.arena.doubles(m), self.arena.doubles(m)
+            self.tails[i].by_covariance = self.arena.doubles(k * k)
+            self.n_own, widest = self.n_own + mixture.n_parameters, max(widest, k)
+        self.cone = Cone(inner.dimensions()[0], n - inner.cone.n_packed + self.n_own)
+        self.cone.bound(np.insert(np.full(n, -np.inf), first, limits[0]),
+                        np.insert(np.full(n, np.inf), first, limits[1]))
+        self.inner_point, self.inner_gradient = self.arena.doubles(n), self.arena.doubles(n)
+        self.inner_curvature, self.small = self.arena.doubles(n * n), self.arena.doubles(4 * widest * (widest + 1))
+        self.means, self.mean_targets = self.arena.doubles(size), self.arena.doubles(size)
+        self.pair = self.arena.doubles(2 * self.cone.size)
+        inner.prior_mean = inner.arena.doubles(size)
+        if self.equations.is_probed:
+            self.on_pattern = self.arena.doubles(self.gram.n_values)
+        self.forget_sites()
+
+    def cancel(self):
+        self.cancelled = self.inner.cancelled = True
+
+    def weights(self, Py_ssize_t place):
+        """Each level's E(1 / w) at the latest point; for the Laplace distribution, 1 / E(w)."""
+        if not 0 <= place < self.n_tails:
+            raise IndexError(f"there is no tail {place}")
+        return copy_of(self.tails[place].weights, self.gram.n_levels[self.tails[place].factor])
+
+    cdef void forget_sites(self) noexcept nogil:
+        cdef Py_ssize_t i, level
+        memset(self.means, 0, self.gram.size * sizeof(double))
+        for i in range(self.n_tails):
+            for level in range(self.gram.n_levels[self.tails[i].factor]):
+                self.tails[i].precisions[level] = 1
+
+    cdef void set_law(self, Tail* tail, const double* point) noexcept nogil:
+        cdef double[3] x
+        cdef Law above, below
+        cdef Py_ssize_t a
+        memcpy(x, point + tail.first, tail.n_coordinates * sizeof(double))
+        for a in range(tail.n_coordinates):
+            x[a] += SPACING
+            above = law_at(<Mixture>tail.mixture, x)
+            x[a] -= 2 * SPACING
+            below = law_at(<Mixture>tail.mixture, x)
+            x[a] = point[tail.first + a]
+            tail.changes[a] = Law(above.lam - below.lam, above.chi - below.chi, above.psi - below.psi,
+                                  above.skew - below.skew, above.log_constant - below.log_constant)
+        tail.law = law_at(<Mixture>tail.mixture, x)
+
+    cdef double inner_value(self, bint exact) noexcept nogil:
+        """At the present sites. The inner effects are about the sites' means, and ours include them."""
+        cdef Py_ssize_t i, f, k, e, a
+        cdef double* effects = self.inner.u
+        cdef double mean, value
+        self.inner.exact = exact
+        self.inner.set_roots(self.inner_point)
+        for i in range(self.n_tails):
+            f, k = self.tails[i].factor, self.gram.width[self.tails[i].factor]
+            for e in range(self.gram.first[f], self.gram.first[f + 1]):
+                a = (e - self.gram.first[f]) % k
+                mean = dot(self.equations.roots[f] + a * k, self.means + e - a, k)
+                effects[e] += self.inner.prior_mean[e] - mean  # where a search for the mode starts
+                self.inner.prior_mean[e] = mean
+        value = self.inner.value_at(self.inner_point)
+        for e in range(self.gram.size):
+            self.u[e], self.v[e] = self.inner.u[e] + self.inner.prior_mean[e], self.inner.v[e] + self.means[e]
+        return value
+
+    cdef double tilt_levels(self, Tail* tail, double* squared_change) noexcept nogil:
+        """Find the sites' targets and the scores. Returns what the mixture adds to the inner log-likelihood."""
+        cdef Py_ssize_t f = tail.factor, k = self.gram.width[f], count = 1 + tail.n_coordinates, level, e, a, b
+        cdef double* sizes = self.small
+        cdef double* r = sizes + k
+        cdef double* v = r + k
+        cdef double* scores = v + k
+        cdef double* axes = scores + k
+        cdef double* slopes = axes + k * k
+        cdef double* spare = slopes + k * k
+        cdef double total = 0, precision, target, left, deviation
+        cdef double[N_SCORES] own
+        cdef Item item
+        memset(tail.by_covariance, 0, k * k * sizeof(double))
+        memset(tail.scores, 0, sizeof(tail.scores))
+        memset(tail.information, 0, sizeof(tail.information))
+        for level in range(self.gram.n_levels[f]):
+            e, precision = self.gram.first[f] + level * k, tail.precisions[level]
+            memcpy(spare, self.blocks[f] + level * k * k, k * k * sizeof(double))
+            dense.eigen(spare, k, sizes, axes)
+            for a in range(k):  # the cavity along each axis of the level's posterior
+                left, deviation, r[a] = max(1 - precision * sizes[a], 1e-13), 0, 0
+                for b in range(k):
+                    deviation += axes[b * k + a] * self.inner.v[e + b]
+                    r[a] += axes[b * k + a] * self.means[e + b]
+                r[a], v[a] = r[a] + deviation / left, max(sizes[a], 1e-300) / left
+                total += 0.5 * (log(v[a] * precision + 1) + (deviation / left) ** 2 / (v[a] + 1 / precision))
+                spare[a] = deviation * precision  # the site's score
+            tilt(&tail.law, r, v, k, &item, scores, slopes)
+            total += item.log_mass - tail.law.log_constant
+            tail.weights[level] = 1 / item.w if (<Mixture>tail.mixture).kind == LAPLACE else item.inverse
+            target = max(matching_precision(&item, scores, v, k), LEAST_PRECISION * min(tail.weights[level], 1e3))
+            tail.targets[level] = target
+            for a in range(k):
+                left = 1 / (1 + precision * v[a])
+                squared_change[0] += ((scores[a] - spare[a]) ** 2 * (v[a] + 1 / precision)
+                                      + ((target / precision - 1) * left) ** 2)
+                r[a] -= (v[a] + 1 / target) * scores[a]
+            for b in range(k):
+                self.mean_targets[e + b] = dot(axes + b * k, r, k)
+            dense.multiply(axes, False, slopes, False, k, spare)
+            dense.multiply(spare, False, axes, True, k, slopes)
+            axpy(1, slopes, tail.by_covariance, k * k)
+            scores_of(tail, &item, own)
+            axpy(1, own, tail.scores, count)
+            for a in range(count):
+                axpy(own[a], own, &tail.information[a * N_SCORES], count)
+        return total
+
+    cdef void move_sites(self, Tail* tail, double share) noexcept nogil:
+        """In their natural parameters."""
+        cdef Py_ssize_t f = tail.factor, k = self.gram.width[f], level, e
+        cdef double old, new
+        for level in range(self.gram.n_levels[f]):
+            old, new = (1 - share) * tail.precisions[level], share * tail.targets[level]
+            tail.precisions[level] = old + new
+            for e in range(self.gram.first[f] + level * k, self.gram.first[f] + (level + 1) * k):
+                self.means[e] = (old * self.means[e] + new * self.mean_targets[e]) / (old + new)
+
+    cdef double value_at(self, const double* point) noexcept nogil:
+        cdef Py_ssize_t n = self.inner.cone.size, n_levels = 0, i, _sweep
+        cdef double value, added, distance, previous = INFINITY, share = 1
+        self.n_evaluations += 1
+        memcpy(self.inner_point, point, self.first * sizeof(double))
+        memcpy(self.inner_point + self.first, point + self.first + self.n_own, (n - self.first) * sizeof(double))
+        for i in range(self.n_tails):
+            self.set_law(self.tails + i, point)
+            n_levels += self.gram.n_levels[self.tails[i].factor]
+        for _sweep in range(MOST_SWEEPS):
+            if not isfinite(self.inner_value(False)) or self.cancelled:
+                break
+            self.equations.invert(False, self.blocks, self.traces, self.on_pattern)
+            added = distance = 0
+            for i in range(self.n_tails):
+                added += self.tilt_levels(self.tails + i, &distance)
+            distance = sqrt(distance / n_levels)
+            if distance < AT_REST or 0.9 * previous < distance < ROUNDING:
+                value = self.inner_value(self.exact)  # the inverse took the factor's place
+                self.noise = self.inner.noise + 0.01 + 1e-4 * n_levels  # not every site can match its variance
+                return value + added
+            if not isfinite(distance):
+                break
+            share = max(0.7 * share, 0.2) if distance > 0.9 * previous else share
+            for i in range(self.n_tails):
+                self.move_sites(self.tails + i, share)
+            previous = distance
+        self.forget_sites()
+        return -INFINITY
+
+    cdef void differentiate(self, double* gradient, double* curvature) noexcept nogil:
+        cdef Py_ssize_t n = self.inner.cone.size, size = self.cone.size, i, j
+        self.inner.differentiate(self.inner_gradient, NULL if curvature == NULL else self.inner_curvature)
+        if curvature != NULL:
+            memset(curvature, 0, size * size * sizeof(double))
+        for i in range(n):
+            gradient[self.place_of(i)] = self.inner_gradient[i]
+            if curvature != NULL:
+                for j in range(n):
+                    curvature[self.place_of(i) * size + self.place_of(j)] = self.inner_curvature[i * n + j]
+        for i in range(self.n_tails):
+            self.write_gradient(self.tails + i, gradient)
+            if curvature != NULL:
+                self.mend_curvature(self.tails + i, curvature)
+
+    cdef Py_ssize_t place_of(self, Py_ssize_t inner_place) noexcept nogil:
+        return inner_place + self.n_own * (inner_place >= self.first)
+
+    cdef void write_gradient(self, const Tail* tail, double* gradient) noexcept nogil:
+        cdef Py_ssize_t t, k, a
+        cdef const Term* term
+        memcpy(gradient + tail.first, &tail.scores[1], tail.n_coordinates * sizeof(double))
+        for t in range(self.n_terms):
+            term, k = self.terms + t, self.terms[t].k
+            if term.factor != tail.factor:
+                continue
+            for a in range(k):
+                memcpy(self.small + a * k, tail.by_covariance + (term.start + a) * term.stride + term.start,
+                       k * sizeof(double))
+            dense.multiply(term.inverse_root, False, self.small, False, k, self.small + k * k)
+            dense.multiply(self.small + k * k, False, term.inverse_root, True, k, self.small)
+            memset(gradient + term.first_parameter, 0, k * (k + 1) // 2 * sizeof(double))
+            add_derivative(0.5, self.small, k, gradient + term.first_parameter)
+
+    cdef void mend_curvature(self, const Tail* tail, double* curvature) noexcept nogil:
+        """The scores' outer products give that of the log scale and the coordinates. The inner curvature is stretched
+        to agree on the scale, and a coordinate is tied to all else only through its regression on the scale.
+        """
+        cdef Py_ssize_t size = self.cone.size, t, k, i, j, a, b
+        cdef double* direction = self.pair  # of the log scale
+        cdef double* image = self.pair + size
+        cdef const double* root
+        cdef double along = 0, ratio, information = tail.information[0] + 1e-300
+        memset(direction, 0, size * sizeof(double))
+        memset(image, 0, size * sizeof(double))
+        for t in range(self.n_terms):
+            if self.terms[t].factor == tail.factor:
+                k, i = self.terms[t].stride, self.terms[t].first_parameter
+                root = self.equations.roots[tail.factor] + self.terms[t].start * k
+                for a in range(self.terms[t].k):
+                    for b in range(a + 1):
+                        direction[i], image[i] = 2 * dot(root + a * k, root + b * k, k), 1
+                        i += 1
+        for i in range(size):
+            along += direction[i] * dot(curvature + i * size, direction, size)
+        ratio = sqrt(min(max(information / along, 1e-3), 10))
+        for i in range(size):
+            for j in range(size):
+                curvature[i * size + j] *= (ratio if image[i] else 1) * (ratio if image[j] else 1)
+        along *= ratio * ratio
+        for i in range(size):
+            image[i] = dot(curvature + i * size, direction, size)
+        for a in range(tail.n_coordinates):
+            j, ratio = tail.first + a, tail.information[a + 1] / information
+            for i in range(size):
+                curvature[i * size + j] = curvature[j * size + i] = ratio * image[i]
+        for a in range(tail.n_coordinates):
+            for b in range(tail.n_coordinates):
+                ratio = tail.information[a + 1] * tail.information[b + 1] / (information * information)
+                curvature[(tail.first + a) * size + tail.first + b] = (
+                    tail.information[(a + 1) * N_SCORES + b + 1] + ratio * (along - information))
+            curvature[(tail.first + a) * (size + 1)] += 0.5 * fabs(tail.scores[a + 1]) + 1e-9  # no step beyond two
+
+
+cdef void scores_of(const Tail* tail, const Item* item, double* scores) noexcept nogil:
+    cdef const Law* change
+    cdef Py_ssize_t a
+    scores[0] = item.by_scale
+    for a in range(tail.n_coordinates):
+        change = &tail.changes[a]
+        scores[a + 1] = (change.lam * item.log_w - 0.5 * (change.chi * item.inverse + change.psi * item.w)
+                         + change.skew * item.by_skew - change.log_constant) / (2 * SPACING)

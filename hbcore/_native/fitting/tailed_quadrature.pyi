@@ -1,0 +1,3 @@
+from hbcore._native.fitting.tailed_effects import TailedEffects
+
+class TailedQuadrature(TailedEffects): ...

@@ -1,0 +1,206 @@
+"""Heavy-tailed effects on top of another likelihood: a GLMM's, or one with a residual structure."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+
+from hbcore._checks import as_choice
+from hbcore._native.fitting.mixed_objective import MixedObjective
+from hbcore._native.fitting.tailed_effects import TailedEffects
+from hbcore._native.fitting.tailed_quadrature import TailedQuadrature
+from hbcore._native.mme.layout import Layout
+from hbcore.mixed.fitting.estimate import Estimate
+from hbcore.mixed.fitting.likelihood import Fields, MarginalLikelihood, Weights
+from hbcore.mixed.fitting.restarts import End, climb
+from hbcore.mixed.parameters.table import ParameterTable, triangle, unpack
+from hbcore.mixed.priors.tails import Tail
+
+# The least, first and greatest value of each parameter. At the ends a distribution is as good as its limit.
+_RANGES = {"df": (1.01, 5, 1000), "shape": (1e-3, 1, 1e3), "skew": (-6, 0, 6), "lam": (-10, -0.5, 10)}
+_IN_WORDS = {
+    "quadrature": "quadrature",
+    "ep": "expectation propagation",
+    "laplace": "Laplace and expectation propagation",
+}
+_LEAST_GAIN = 1e-9  # that the sites' own tolerance leaves meaningful
+
+
+class TailedEffectsLikelihood(MarginalLikelihood):
+    """A point is that of the model with normal effects, with the tails' coordinates after the family's scalars.
+
+    `normal` makes that model's likelihood.
+    """
+
+    def __init__(
+        self, engine: Any, options: Fields, table: ParameterTable, normal: Callable[..., MarginalLikelihood]
+    ) -> None:
+        if engine.tails[0].group is None:
+            raise ValueError("fit() of heavy-tailed errors takes no residual structure; use sample()")
+        method = _read_method(engine, options)
+        self._has_quadrature = method == "quadrature"
+        method = "ml" if not engine.family.is_generalised else "ep" if self._has_quadrature else method
+
+        self._own = {
+            name: each for tail in engine.tails for name, each in zip(tail.names, tail.parameters, strict=True)
+        }
+        scalars = [scalar for scalar in table.scalars if scalar.name not in self._own]
+        stated = table.stated and {name: value for name, value in table.stated.items() if name not in self._own}
+        of_normal = ParameterTable(engine.form, engine.has_sigma, scalars, stated)
+        self._normal, self._make_normal = normal(engine, {"method": method, "quadrature": None}, of_normal), normal
+        self._first = of_normal.n_packed + len(of_normal.places)
+        self._span = slice(self._first, self._first + len(self._own))
+        ranges = [[_coordinate(each.least, value) for value in _RANGES[each.name]] for each in self._own.values()]
+        self._lowest, self._start, self._highest = np.reshape(ranges, (-1, 3)).T
+        for scalar, low, high in zip(table.scalars[len(scalars) :], self._lowest, self._highest, strict=True):
+            to_point = partial(_coordinate, self._own[scalar.name].least)
+            limits = None if scalar.name in table.held else (low, high)
+            scalars = [*scalars, replace(scalar, to_point=to_point, limits=limits)]
+        super().__init__(engine, options, ParameterTable(engine.form, engine.has_sigma, scalars, table.stated))
+        self.cost, self.constant = 5 * self._normal.cost, self._normal.constant
+        self.has_fixed_in_point = self._normal.has_fixed_in_point
+
+    def _inner(self, point: np.ndarray) -> np.ndarray:
+        return np.delete(point, self._span)
+
+    def _take(self, point: np.ndarray) -> None:
+        self.point, self._normal.point, self.floor = point, self._inner(point), self._normal.floor
+        self.method = "quadrature" if self._has_quadrature else "laplace" if self._normal.method == "laplace" else "ep"
+        self.method_in_words = f"maximum likelihood ({_IN_WORDS[self.method]})"
+
+    def new_objective(self, layout: Layout) -> TailedEffects:
+        tails: Any = self.engine.tails
+        factors, mixtures = [tail.group.index for tail in tails], [tail.mixture(1) for tail in tails]
+        limits = np.array([self._lowest, self._highest])
+        kind = TailedQuadrature if self._has_quadrature else TailedEffects
+        return kind(self._normal.new_objective(layout), self.form.blocks, factors, mixtures, self._first, limits)
+
+    def search(self, objective: MixedObjective, tolerance: float, start: np.ndarray | None = None) -> End:
+        """From the maximum with normal effects, as the sites are at first: with heavy tails, and if need be without."""
+        assert isinstance(objective, TailedEffects)
+        tolerance = max(tolerance, _LEAST_GAIN)
+        if start is None:
+            if self._normal.table.is_constrained:
+                objective.inner.chart = self._normal.chart(objective.inner)
+            normal, value, gain = self._normal.search(objective.inner, max(tolerance, 1e-4))
+            start = np.insert(normal, self._first, self._start)
+            if not math.isfinite(value):
+                return start, value, gain
+            best = climb(self.table, objective, tolerance, self._narrowed(start, objective))
+            if not best[1] > value - 0.01:
+                start[self._span] = [
+                    own if each.least == -np.inf else high
+                    for each, own, high in zip(self._own.values(), self._start, self._highest, strict=True)
+                ]
+                best = max(best, climb(self.table, objective, tolerance, start), key=lambda end: end[1])
+                objective.settle(best[0])
+        else:
+            best = climb(self.table, objective, tolerance, start)
+        self._take(best[0])
+        return best
+
+    def _narrowed(self, point: np.ndarray, objective: MixedObjective) -> np.ndarray:
+        """A scale is below the sd. It also starts away from zero, where the tails would have no slope."""
+        point, tailed = point.copy(), {tail.owner for tail in self.engine.tails}
+        for matrix, sampling in zip(self.table.terms, objective.sampling_variances(), strict=True):
+            if self.form.by_size[matrix.index].factor.name in tailed:
+                k = len(matrix.columns)
+                point[matrix.entries] = (0.5 * unpack(point[matrix.entries]) + 0.05 * sampling * np.eye(k))[triangle(k)]
+        return point
+
+    def state(self, objective: MixedObjective) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
+        assert isinstance(objective, TailedEffects)
+        self._weights = {tail.owner: objective.weights(place) for place, tail in enumerate(self.engine.tails)}
+        return objective.state()
+
+    @property
+    def weights(self) -> Weights:
+        return self._weights
+
+    def _tail_parameters(self, point: np.ndarray) -> dict[str, float]:
+        pairs = zip(self._own.items(), point[self._span].tolist(), strict=True)
+        return {name: x if each.least == -np.inf else each.least + math.exp(x) for (name, each), x in pairs}
+
+    def extras_at(self, point: np.ndarray) -> dict[str, float]:
+        return self._normal.extras_at(self._inner(point)) | self._tail_parameters(point)
+
+    def parameters(self, variance: float) -> Fields:
+        return self._normal.parameters(variance) | self._tail_parameters(self.point)
+
+    def other_steps(self) -> dict[int, float]:
+        x = self.point[self._span]
+        inside = np.flatnonzero((self._lowest + 1e-6 < x) & (x < self._highest - 1e-6))
+        return self._normal.other_steps() | dict.fromkeys((self._first + inside).tolist(), 1.0)
+
+    def approximation(self) -> Fields:
+        return self._normal.approximation() | {"rows": self._normal.method}
+
+    def restore(self, found: Fields, approximation: Fields) -> np.ndarray:
+        own = self.scalars_in_point(found["parameters"])[self._first - self.table.n_packed :]
+        normal = self._normal.restore(found | {"method": approximation["rows"]}, approximation)
+        self._take(np.insert(normal, self._first, own))
+        return self.point
+
+    def with_options(self, options: Fields) -> Self:
+        return type(self)(self.engine, options, self.table, self._make_normal)
+
+    def with_response(self, y: np.ndarray) -> Self:
+        engine = self._normal.with_response(y).engine  # whose form may be new, as its units follow the response
+        groups = [engine.form.by_size[tail.group.index] for tail in self.engine.tails if tail.group]
+        tails = [Tail(tail.law, engine.form, group) for tail, group in zip(self.engine.tails, groups, strict=True)]
+        return type(self)(replace(engine, tails=tails), self.options, self.table, self._make_normal)
+
+    def score(self, other: Self) -> np.ndarray:
+        """Heavy tails leave no short list of sufficient statistics."""
+        return np.empty(0)
+
+    @property
+    def n_free(self) -> int:
+        return self._normal.n_free + len(self._own.keys() - self.table.held.keys())
+
+    # The rest is as with normal effects.
+
+    def standard_beta(self, solution: np.ndarray) -> np.ndarray:
+        return self._normal.standard_beta(solution)
+
+    def beta_covariance(self, estimate: Estimate) -> np.ndarray:
+        return self._normal.beta_covariance(estimate)
+
+    def residuals_at(self, point: np.ndarray, variance: float) -> np.ndarray:
+        return self._normal.residuals_at(self._inner(point), variance)
+
+    def phi_at(self, point: np.ndarray) -> float | None:
+        return self._normal.phi_at(self._inner(point))
+
+    def other_roots(self) -> list[tuple[np.ndarray, int]]:
+        return self._normal.other_roots()
+
+    def failure(self) -> str:
+        return self._normal.failure()
+
+    def fault(self, estimate: Estimate) -> str | None:
+        return self._normal.fault(estimate)
+
+    def notes(self) -> list[str]:
+        return self._normal.notes()
+
+
+def _read_method(engine: Any, options: Fields) -> str:
+    """By default the most accurate one that suits the model. Laplace's approximation is that of a GLMM's rows."""
+    if options["quadrature"] not in (None, 1):
+        raise ValueError("a number of nodes is for normal effects; leave quadrature out")
+    methods = ["ep"]
+    if engine.family.is_generalised:
+        methods = ["quadrature"] * (engine.form.widths == [1]) + ["ep", "laplace"]
+        methods = ["laplace"] if options["quadrature"] else methods
+    method = as_choice(
+        "the method of this model with heavy-tailed effects", options["method"] or "ml", ["ml", *methods]
+    )
+    return methods[0] if method == "ml" else method
+
+
+def _coordinate(least: float, value: float) -> float:
+    return value if least == -np.inf else math.log(value - least)
