@@ -75,6 +75,11 @@ def _heavy_tailed_items(engine: Any, workings: Fields) -> Fields:
             (precisions, products), scale = parts[place + len(sizes) - len(engine.tails)]
             sites = np.array([precisions * scale**2, products / precisions / scale])
         names = {"mean": "along", "variance": "across", "weight": "inverses", "mixing": "means"}
-        own = {"cavities": fitted["cavities"], "scale": fitted["scale"], "sites": sites}
+        own = {
+            "cavities": fitted["cavities"],
+            "scale": fitted["scale"],
+            "sites": sites,
+            "slope": workings["slopes"][place],
+        }
         items[tail.owner] = {name: fitted[old] for name, old in names.items()} | own
     return {"is_propagated": bool(parts), "items": items}

@@ -60,7 +60,7 @@ cdef double matching_precision(const Item* item, const double* scores, const dou
 cdef class TailedEffects(MixedObjective):
     """A point is that of `inner` with the mixtures' coordinates, within `limits`, inserted at `first`.
 
-    `inner` must own its Gram, with a diagonal precision for each of the `factors`. The two share their terms and their equations.
+    `inner` must own its Gram, with a diagonal precision for each of the `factors`. The two share their equations.
     """
 
     def __init__(self, MixedObjective inner not None, blocks, factors, list mixtures not None, Py_ssize_t first,

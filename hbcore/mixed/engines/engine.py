@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from hbcore._native.base.rng import Stream
@@ -82,7 +83,11 @@ class Engine(Generic[Part]):
         ]
 
     def parameters(self, given: Mapping[str, Any] | None = None) -> ParameterTable:
-        return ParameterTable(self.form, self.has_sigma, self.scalars(), given)
+        return self._all_free if given is None else ParameterTable(self.form, self.has_sigma, self.scalars(), given)
+
+    @cached_property
+    def _all_free(self) -> ParameterTable:
+        return ParameterTable(self.form, self.has_sigma, self.scalars())
 
     def priors(self, stated: Mapping[str, Any] | None) -> Priors:
         return self.shrunk.priors.of_equations if self.shrunk else self.response.priors(stated, self.tails)

@@ -20,7 +20,7 @@ def read_method(options: Fields) -> tuple[str, str]:
     """The name of a Gaussian model's method, and the same in words."""
     if options["quadrature"] not in (None, 1):
         raise ValueError("quadrature is for binary and count families; a Gaussian likelihood is exact without it")
-    method = as_choice("method", options["method"] or "reml", ["reml", "ml"])
+    method = as_choice("method", options["method"], ["reml", "ml"]) if options["method"] else "reml"
     return method, "REML" if method == "reml" else "maximum likelihood"
 
 
@@ -32,7 +32,7 @@ class GaussianLikelihood(MarginalLikelihood):
 
     def __init__(self, engine: Engine[ContinuousRows], options: Fields, table: ParameterTable) -> None:
         super().__init__(engine, options, table)
-        form, self.scale, self.cost = engine.form, engine.response.standard.scale, engine.form.layout.cost
+        form, self.scale, self.cost = self.form, engine.response.standard.scale, self.form.layout.cost
         self.method, self.method_in_words = read_method(options)
         if "sigma" in table.held:
             self.scale = table.held["sigma"] / math.sqrt(form.mean_weight)

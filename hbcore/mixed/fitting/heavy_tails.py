@@ -118,8 +118,8 @@ class HeavyTailedLikelihood(MarginalLikelihood):
 
     def approximation(self) -> Fields:
         items = {
-            law.tail.owner: {name: getattr(law, own) for name, own in _SAVED.items()} | {"sites": sites}
-            for law, sites in zip(self._laws, self._sites, strict=True)
+            law.tail.owner: {name: getattr(law, own) for name, own in _SAVED.items()} | {"sites": sites, "slope": slope}
+            for law, sites, slope in zip(self._laws, self._sites, self._slopes, strict=True)
         }
         return {"is_propagated": self._is_propagated, "items": items}
 
@@ -136,6 +136,7 @@ class HeavyTailedLikelihood(MarginalLikelihood):
             self._sites.append(items["sites"])
         variance = parameters["sigma"] ** 2 / self.form.mean_weight if self.engine.has_sigma else self.scale**2
         point = self.packed(found["cov_root"], variance)
+        self._slopes = [float(approximation["items"][tail.owner]["slope"]) for tail in self.engine.tails]
         self._take(laws, point, math.sqrt(variance) / self.scale, bool(approximation["is_propagated"]))
         return point
 

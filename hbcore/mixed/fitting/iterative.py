@@ -70,6 +70,7 @@ class IterativeSolver(Solver):
     """The maximum is where the probed gradient vanishes. The values, from other probes, only guard the steps."""
 
     name = "iterative"
+    numerical_error: dict[str, float]
 
     def __init__(self, form: StandardForm, layout: IterativeLayout) -> None:
         self._form, self._layout = form, layout

@@ -50,7 +50,7 @@ class MarginalLikelihood(ABC):
     def __init__(self, engine: Engine, options: Fields, table: ParameterTable) -> None:
         """`options` are the `method` and the `quadrature` that `fit` was asked for."""
         self.engine, self.form, self.options, self.table = engine, engine.form, options, table
-        self.solver = _solver_for(engine.form)
+        self.solver = _solver_for(self.form)
 
     @abstractmethod
     def new_objective(self, layout: Layout) -> MixedObjective: ...
@@ -67,7 +67,7 @@ class MarginalLikelihood(ABC):
         return type(self)(self.engine, options, self.table)
 
     def run(self, objective: MixedObjective, job: Callable[[], T]) -> T:
-        cost = self.cost + sum(k**2 for k in self.form.widths) ** 3
+        cost = self.cost + (2 * self.table.n_of_terms) ** 3
         return run_job(job, objective.cancel, cost, self.form.layout.pattern.widest)
 
     def search(self, objective: MixedObjective, tolerance: float, start: np.ndarray | None = None) -> End:

@@ -53,7 +53,8 @@ def maximise(table: ParameterTable, objective: MixedObjective, tolerance: float,
         if latest[1] > best[1] + 1e-6:
             best = latest
     collinear = max(form.inflations, default=0) > _COLLINEAR
-    if collinear or ranks != widths or any(g.factor.n_levels < _FEW_LEVELS for g in form.groups):
+    has_few_levels = any(group.factor.n_levels < _FEW_LEVELS for group in form.groups)
+    if collinear or ranks != widths or has_few_levels:
         count = min(_MOST_RESTARTS, 3 * size - 1, affordable)
         for start in islice(_starts(widths, form.inflations), max(count, 2 * collinear)):
             if objective.n_evaluations > most_evaluations:
@@ -62,7 +63,7 @@ def maximise(table: ParameterTable, objective: MixedObjective, tolerance: float,
             if latest[1] > best[1] + 1e-6:
                 best = latest
     for matrix, sampling_variance, misfit in zip(table.terms, objective.sampling_variances(), misfits, strict=True):
-        if matrix.is_held:
+        if matrix.is_held or (misfit < _BALANCED and not has_few_levels):
             continue
         term = _Term(matrix, sampling_variance)
         is_doubtful = misfit > (_MISFIT / 4 if affordable > _MANY else _MISFIT)

@@ -1,6 +1,8 @@
 """The solver as a part of a fit: what differs between a Cholesky factor and conjugate gradients."""
 
+from collections.abc import Mapping
 from functools import partial
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,9 +21,7 @@ class Solver:
     """The direct one, whose results are exact."""
 
     name = "direct"
-
-    def __init__(self) -> None:
-        self.numerical_error = dict.fromkeys(["effects", "variances", "loglik"], 0.0)
+    numerical_error: Mapping[str, float] = MappingProxyType({"effects": 0.0, "variances": 0.0, "loglik": 0.0})
 
     def prepared(self, objective: MixedObjective) -> MixedObjective:
         """A new objective, ready for use."""

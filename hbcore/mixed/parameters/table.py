@@ -104,18 +104,18 @@ class ParameterTable:
     def n_packed(self) -> int:
         return self.matrices[-1].entries.stop if self.matrices else 0
 
-    @property
+    @cached_property
     def is_constrained(self) -> bool:
         """Whether the optimiser needs a chart."""
         return bool(self.held) or any(matrix.held for matrix in self.matrices)
 
-    @property
+    @cached_property
     def holds_all(self) -> bool:
         """Whether beta is all that is left to estimate."""
         n_scalars = len(self.scalars) + self.has_lone_sigma
         return self.is_constrained and len(self.held) == n_scalars and all(each.is_held for each in self.matrices)
 
-    @property
+    @cached_property
     def fixes_scale(self) -> bool:
         """Whether a held value ties sigma down, so that it cannot be profiled out."""
         return "sigma" in self.held or any((matrix.held.sds > 0).any() for matrix in self.terms if matrix.held)
