@@ -53,7 +53,8 @@ class MixedSource(Source):
             return whole
         if has_mixture(statement.priors):
             raise ValueError("holding beta needs normal priors for it; put the known part in an offset() instead")
-        return statement.holding(whole, self.given, and_dropped=True).engine()
+        engine = statement.holding(whole, self.given, and_dropped=True).engine()
+        return engine if engine.form.held_beta else whole
 
     @cached_property
     def table(self) -> ParameterTable:

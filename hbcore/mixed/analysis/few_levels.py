@@ -35,8 +35,11 @@ class Stratum:
 
 def strata(estimate: Estimate) -> list[Stratum]:
     """In the order of the equations."""
-    terms = [(group, term) for group in estimate.form.by_size for term in group.terms]
-    return [_stratum(estimate.form, *pair, rank) for pair, rank in zip(terms, estimate.ranks, strict=False)]
+    found = []
+    for matrix, rank in zip(estimate.table.terms, estimate.ranks, strict=False):
+        n_absent = int(np.sum(matrix.held.column_sds == 0)) if matrix.held else 0
+        found.append(_stratum(estimate.form, estimate.form.by_size[matrix.index], matrix.span, rank + n_absent))
+    return found
 
 
 def _stratum(form: StandardForm, group: Group, term: slice, rank: int) -> Stratum:
@@ -90,12 +93,12 @@ class FewLevels:
     """`covariance` is that of beta, corrected for the bias of maximum likelihood or by Knapp and Hartung's factor."""
 
     def __init__(self, estimate: Estimate) -> None:
-        form, self._estimate, self.strata = estimate.form, estimate, strata(estimate)
+        form, self._estimate, terms = estimate.form, estimate, estimate.table.terms
+        self.strata = [each for each, term in zip(strata(estimate), terms, strict=True) if not term.is_held]
         self._least = min((each.df for each in self.strata), default=max(form.n - form.p, 1))
         self._is_biased = estimate.method != "reml" and not estimate.engine.tails
-        self.one_level = (
-            form.known_scale and form.widths == [1] and self.strata[0].levels == form.n and not estimate.engine.tails
-        )
+        is_one_level = form.widths == [1] and [each.levels for each in self.strata] == [form.n]
+        self.one_level = form.known_scale and is_one_level and not estimate.engine.tails
         self.covariance = estimate.beta_covariance
         if self.one_level:
             self._least = max(form.n - form.p, 1)
@@ -161,7 +164,7 @@ class FewLevels:
     def inflation(self, group: Group) -> float:
         """What corrects the bias in the covariance of a factor's effects."""
         own = [each.levels / each.df for each in self.strata if each.group is group]
-        return max(own) if self._is_biased else 1.0
+        return max(own, default=1.0) if self._is_biased else 1.0
 
     def freedom(self, satterthwaite: np.ndarray, L: np.ndarray) -> np.ndarray:
         """For each row of L, given Satterthwaite's degrees of freedom at the estimate."""

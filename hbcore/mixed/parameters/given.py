@@ -203,7 +203,7 @@ class Given:
                     )
                 if not np.isnan(found[places[label]]):
                     raise ValueError(f"given states {name}[{label}] twice; give it once")
-                found[places[label]] = as_real(f"given['{name}[{label}]']", number)
+                found[places[label]] = as_real(f"given['{name}[{label}]']", number, above=-1e150, below=1e150)
         return found
 
 
@@ -229,8 +229,8 @@ def _numbers(what: str, value: Any) -> np.ndarray:
     array = unmasked(what, value)
     if array.dtype.kind not in "iuf":
         raise TypeError(f"{what} must hold numbers, not {value!r}")
-    if not np.isfinite(array).all():
-        raise ValueError(f"{what} must be finite")
+    if not (np.abs(array.astype(float)) < 1e150).all():
+        raise ValueError(f"{what} must be finite, and less than 1e150 in size")
     return array.astype(float)
 
 

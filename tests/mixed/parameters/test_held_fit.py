@@ -193,6 +193,15 @@ def test_several_traits_share_a_structure_by_a_kronecker_product():
     np.testing.assert_allclose(post.predict(data), fit.predict(data), atol=1)
 
 
+def test_a_term_held_at_zero_costs_no_degrees_of_freedom():
+    data = panel().assign(h=lambda rows: rows.index % 4)
+    held = hb.MixedModel("count ~ x + (t | g) + (1 | h)", data, family="poisson")
+    without = hb.MixedModel("count ~ x + (1 | g)", data, family="poisson").fit(quadrature=1)
+    pd.testing.assert_frame_equal(
+        held.fit(quadrature=1, given={"sd_h": 0, "sd_g[t]": 0}).tests(), without.tests(), rtol=0.01
+    )
+
+
 def test_us_and_diag_are_the_single_and_the_double_bar():
     for name, bar in [("us", "|"), ("diag", "||")]:
         fits = [hb.MixedModel(f"y ~ x + {term}", panel()).fit() for term in (f"{name}(t | g)", f"(t {bar} g)")]
