@@ -93,7 +93,7 @@ cdef class DelayedAcceptance(Elliptical):
 
     cdef void train(self) noexcept nogil:
         """By least squares, with little weight on the points that no chain would reach."""
-        cdef double* z = self.z
+        cdef double* z = self.proposal
         cdef double origin = self.log_ratio_at(self.x, self.value, z), ratio, weight
         cdef const double* point
         cdef Py_ssize_t m, e, j
@@ -151,7 +151,7 @@ cdef class DelayedAcceptance(Elliptical):
         cdef Slice window
         cdef Py_ssize_t i
         cdef bint moved = True
-        if self.rim == INFINITY or not self.log_ratio_at(self.x, self.value, self.z) > self.rim:
+        if not self.log_ratio > self.rim:
             return
         for i in range(self.size):
             if not self.is_far(self.x, i):
@@ -177,6 +177,7 @@ cdef class DelayedAcceptance(Elliptical):
             self.n_points = self.n_terms = 0
             self.rim = INFINITY
         elif not learn:
+            self.enter(target, rng, False)
             self.cross_thin_region(target, rng)
         if self.n_terms and self.n_moves % PLAIN_EVERY:
             self.follow_surrogate(target, rng)
@@ -191,7 +192,7 @@ cdef class DelayedAcceptance(Elliptical):
             Elliptical.adapt(self, iteration, warmup)
         if last and self.n_components == 1:
             self.locate_mode(self.components, self.point)
-            self.rim = self.log_ratio_at(self.point, self.components.peak, self.z) + RIM
+            self.rim = self.log_ratio_at(self.point, self.components.peak, self.proposal) + RIM
         if last and not self.works():
             self.n_terms = 0
         elif last or iteration + 1 in (3 * warmup // 8, 5 * warmup // 8):

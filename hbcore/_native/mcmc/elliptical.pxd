@@ -6,8 +6,10 @@ from hbcore._native.mcmc.target cimport Target
 cdef class Elliptical(Reference):
     cdef readonly Py_ssize_t rounds, least_rounds, most_rounds
     cdef int* is_held        # for each coordinate
+    cdef bint is_awkward     # whether there are several modes, or a funnel
     cdef double duty         # the share of moves that are made; the others only evaluate the target
     cdef double value        # the target's log-density at x
+    cdef bint is_refitted    # since the next three were set
     cdef double log_ratio    # of the target to the reference, at x
     cdef Py_ssize_t current  # the component that x is counted to
     cdef double* z           # x, standardised by that component
@@ -31,5 +33,6 @@ cdef class Elliptical(Reference):
     cdef void slide(self, Target target, Rng* rng) noexcept nogil
     cdef void observe(self, bint is_start) noexcept nogil
     cdef void move(self, Target target, Rng* rng, bint target_changed, bint learn) noexcept nogil
+    cdef void choose_rounds(self, double progress) noexcept nogil
     cdef void refit(self) noexcept nogil
     cdef void adapt(self, Py_ssize_t iteration, Py_ssize_t warmup) noexcept nogil

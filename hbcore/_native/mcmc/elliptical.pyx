@@ -15,11 +15,12 @@ from libc.string cimport memcpy, memset
 from hbcore._native.base.rng cimport exponential, fill_normal, standard_gamma, uniform
 from hbcore._native.base.simd cimport axpy, dot
 from hbcore._native.mcmc.checkpoint cimport Checkpoint
-from hbcore._native.mcmc.reference cimport Component
+from hbcore._native.mcmc.reference cimport MOST_COMPONENTS, Component
 from hbcore._native.mcmc.slice cimport Slice, next_step, open_slice
 
 cdef double DECAY = 1.6        # the rounds of a move should cut the autocorrelation to exp(-DECAY)
 cdef double EVEN_SHARE = 0.2   # of the proposals go to all components alike, in case a mode's mass is misjudged
+cdef double SETTLED = 20       # rounds
 cdef double LAPLACE_WORTH = 10  # independent draws, for the mass of the modes
 
 
@@ -45,17 +46,22 @@ cdef class Elliptical(Reference):
 
     cdef bint find_mode(self, Target target) noexcept nogil:
         """Fit the reference afresh, and put x at the heaviest mode. False if the density at x is zero."""
-        self.n_components = 0
+        # Of several fits in quick succession, while the rest of the state is not yet typical, only the first searches.
+        cdef bint searches = self.explores and (self.n_seen >= SETTLED or not self.n_evaluations)
+        self.n_components, self.df = 0, 5 + 1.5 * self.n
         self.get_point(self.point)
         if not self.add_mode(target, self.point):
             return False
-        if self.explores:
+        if searches:
             self.search(target, self.point)
-        # Between modes, and around the lighter ones, the fit is poorer. Heavier tails keep the chain from sticking.
-        self.df = 5 + 1.5 * self.n if self.n_components == 1 else 5
+        # The reference then fits some small region poorly, which a warm-up may never visit. Heavier tails and a second
+        # round keep the chain from sticking there.
+        self.is_awkward = self.n_components > 1 or self.has_funnel(target)
+        if self.is_awkward:
+            self.df = max(5, 1 + self.n)
         self.locate_mode(self.components, self.point)
         self.set_point(self.point)
-        self.value, self.rounds = self.components.peak, self.least_rounds
+        self.value, self.rounds = self.components.peak, min(self.least_rounds, 2)
         self.n_seen = self.n_jumps = 0
         memset(self.totals, 0, self.n * sizeof(double))
         memset(self.squares, 0, self.n * sizeof(double))
@@ -66,6 +72,9 @@ cdef class Elliptical(Reference):
     cdef void enter(self, Target target, Rng* rng, bint target_changed) noexcept nogil:
         """Draw the component, and set all that the steps know of x."""
         cdef double log_reference, left
+        if not (target_changed or self.is_refitted):
+            return
+        self.is_refitted = False
         self.get_point(self.point)
         if target_changed:
             self.value = self.evaluate(target, self.point)
@@ -169,6 +178,14 @@ cdef class Elliptical(Reference):
             if learn:
                 self.observe(False)
 
+    cdef void choose_rounds(self, double progress) noexcept nogil:
+        """Given one less the autocorrelation that a single round leaves."""
+        cdef Py_ssize_t needed = <Py_ssize_t>ceil(DECAY / -log1p(-min(max(progress, 1e-4), 0.99)) - 0.2)
+        needed = max(needed, 1 + self.is_awkward)
+        if self.n < self.size:  # the held coordinates hold the others back, and more rounds cannot cure that
+            needed = min(needed, 1 + self.n // 3)
+        self.rounds = max(min(needed, self.most_rounds), min(self.least_rounds, 2 * needed))
+
     cdef void refit(self) noexcept nogil:
         """Choose the rounds for the slowest coordinate, and trust the draws by how many independent ones they equal."""
         cdef Py_ssize_t n = self.n, i
@@ -179,12 +196,10 @@ cdef class Elliptical(Reference):
                 variance = self.squares[i] / self.n_seen - (self.totals[i] / self.n_seen) ** 2
                 progress = self.jumps[i] / (2 * self.n_jumps * variance) if variance > 0 else 0  # 1 - autocorrelation
                 slowest, typical = min(slowest, progress), typical + progress / n
-            self.rounds = <Py_ssize_t>ceil(DECAY / -log1p(-min(max(slowest, 1e-4), 0.99)) - 0.2)
-            if n < self.size:  # the held coordinates hold the others back, and more rounds cannot cure that
-                self.rounds = min(self.rounds, 1 + n // 3)
-            self.rounds = max(min(self.rounds + self.n_components - 1, self.most_rounds), self.least_rounds)
+            self.choose_rounds(slowest * (1 + 1 / sqrt(self.n_jumps)))  # the least of noisy estimates is too low
             self.n_jumps = 0
             memset(self.jumps, 0, n * sizeof(double))
+        self.is_refitted = True
         worth = min(typical, 1) / (2 - min(typical, 1))  # of one draw
         for i in range(self.n_components):
             component = self.components + i
@@ -200,4 +215,7 @@ cdef class Elliptical(Reference):
     cdef int exchange(self, Checkpoint kept) except -1:
         self.rounds = kept.count(self.rounds, max(self.least_rounds, self.most_rounds))
         self.value, self.duty = kept.real(self.value), kept.real(self.duty)
+        self.is_refitted, self.log_ratio = kept.count(self.is_refitted, 1), kept.real(self.log_ratio)
+        self.current = kept.count(self.current, MOST_COMPONENTS - 1)
+        kept.doubles(self.z, self.size)
         return Reference.exchange(self, kept)

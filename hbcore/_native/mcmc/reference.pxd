@@ -69,4 +69,5 @@ cdef class Reference:
     cdef bint add_mode(self, Target target, const double* start) noexcept nogil
     cdef void drop_light_modes(self) noexcept nogil
     cdef void search(self, Target target, double* start) noexcept nogil
+    cdef bint has_funnel(self, Target target) noexcept nogil
     cdef int exchange(self, Checkpoint kept) except -1

@@ -17,6 +17,7 @@ cdef double LEAST_CURVATURE = 0.1
 cdef double RIDGE_CORRELATION = -0.2  # between two log sds, below which a ridge is looked for
 cdef double DEPARTURE = 8             # of a log sd from the first mode, in the search for others
 cdef double VAGUE = 0.07              # the posterior sd of a log sd that has about 100 levels behind it
+cdef double FUNNEL = 0.27             # and of one with about seven
 cdef double NEGLIGIBLE = 1e-4         # a mode's mass, beside that of the heaviest
 
 
@@ -149,13 +150,18 @@ cdef class Reference:
             h[i] = 0.1 / sqrt(fabs(curvature[i * n + i]) + 1)
 
     cdef bint is_covered(self, const Component* component) noexcept nogil:
-        """Whether a candidate has come within the bulk of a component that is already there."""
+        """Whether a candidate has come within the bulk of a component that is already there, and that fits there."""
+        cdef const Component* known
         cdef Py_ssize_t c
-        self.locate_mode(component, self.bent)
+        cdef double log_ratio
         for c in range(self.n_components):
-            self.standardise(self.components + c, self.bent, self.standard)
+            known = self.components + c
+            self.locate_mode(component, self.bent)
+            log_ratio = component.peak - self.standardise(known, self.bent, self.standard)
             if dot(self.standard, self.standard, self.n) < self.n + 3:
-                return True
+                self.locate_mode(known, self.bent)
+                if log_ratio < known.peak - self.standardise(known, self.bent, self.standard) + 1.5:
+                    return True
         return False
 
     cdef bint maximise(self, Target target, Component* component, bint jointly) noexcept nogil:
@@ -265,9 +271,11 @@ cdef class Reference:
         cdef int above, knot
         cdef double* x = self.probe
         cdef double* covariance
-        cdef double distance, shift, value
+        cdef double distance, shift, value, tie
         for i in range(n):
-            covariance = component.covariance + i * n
+            covariance, tie = component.covariance + i * n, -1
+            for j in range(n):  # the sum of its squared correlations with the others
+                tie += covariance[j] ** 2 / (covariance[i] * component.covariance[j * n + j])
             for above in range(2):
                 for knot in range(1, KNOTS_A_SIDE + 1):
                     distance = next_probe(component.sides + 2 * i + above, knot, sqrt(covariance[i]))
@@ -277,7 +285,7 @@ cdef class Reference:
                     value = self.height(target, component, x)
                     for j in range(n):
                         x[j] = component.mode[j] + shift * covariance[j] / covariance[i]
-                    if n > 1:
+                    if tie > 0.02:
                         value = max(value, self.height(target, component, x))
                     set_knot(component.sides + 2 * i + above, knot, distance, component.peak - value)
 
@@ -359,22 +367,35 @@ cdef class Reference:
         A large variance lets a term stand in for a fixed effect that the formula lacks, or absorb outlying levels.
         The first coordinate is mostly sigma, and stays where it is when all the others move.
         """
-        cdef Py_ssize_t n = self.n, chosen, i, side
+        cdef Py_ssize_t n = self.n, chosen, i, side, n_moved, n_doubtful
         cdef Role role
-        cdef bint is_doubtful, has_moved
+        cdef bint is_doubtful, is_repeat
         for chosen in range(n + 1):
             for side in range(2):
                 self.locate_mode(self.components, start)
-                has_moved = False
+                n_moved = n_doubtful = 0
                 for i in range(n):
                     role = target.role_of(self.places[i])
                     is_doubtful = role == LOG_SLOPE_SD or self.components.covariance[i * n + i] > VAGUE * VAGUE
                     if role == CORRELATION:
                         start[i] = 0
                     elif is_log_sd(role) and (i > 0 or n == 1 if chosen == n else i == chosen and is_doubtful):
-                        start[i], has_moved = start[i] + (2 * side - 1) * DEPARTURE, True
-                if has_moved and not target.cancelled[0]:
+                        start[i] += (2 * side - 1) * DEPARTURE
+                        n_moved, n_doubtful = n_moved + 1, n_doubtful + is_doubtful
+                is_repeat = chosen == n and n_moved == n_doubtful == 1
+                if n_moved and not is_repeat and not target.cancelled[0]:
                     self.add_mode(target, start)
+
+    cdef bint has_funnel(self, Target target) noexcept nogil:
+        """Whether the sd of a correlated effect is so uncertain that the spread of its correlations depends on it."""
+        cdef Py_ssize_t i
+        cdef Role role
+        cdef bint has_correlations = False, has_tail = False
+        for i in range(self.n):
+            role = target.role_of(self.places[i])
+            has_correlations |= role == CORRELATION
+            has_tail |= role == LOG_SLOPE_SD and self.components.covariance[i * self.n + i] > FUNNEL * FUNNEL
+        return has_correlations and has_tail
 
     cdef int exchange(self, Checkpoint kept) except -1:
         cdef Py_ssize_t n, c, i
