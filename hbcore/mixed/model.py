@@ -197,9 +197,6 @@ class MixedModel(Reportable):
         """
         if quadrature is not None:
             quadrature = as_integer("quadrature", quadrature, minimum=1, maximum=100)
-        if self._form.fixed.flat and (self._engine.tails or self._form.known_scale):
-            reason = "fit() with heavy tails" if self._engine.tails else "fit() with known_se"
-            return self._with_dense_X(reason).fit(method, quadrature=quadrature, given=given)
         engine = self._statement.engine_for_fit(self._engine, given)
         method = method if method is None else str(method).lower()
         table = engine.parameters(_copied(given))

@@ -93,8 +93,9 @@ class Statement:
         """The option that sparse fixed effects do not cover, if there is one."""
         options = {
             "a residual structure": not self.family.is_generalised and _has_structured_residuals(design),
+            "a meta-analysis": "known_se" in design.row_values
+            and [f.n_levels for f in design.factors] == [len(design.y)],
             "a shrinkage prior": has_mixture(self.priors),
-            "solver='iterative'": self.solver == "iterative",
             "a dense relation": any(getattr(factor, "loadings", None) is not None for factor in design.factors),
         }
         return next((name for name, is_used in options.items() if is_used), None)

@@ -302,3 +302,49 @@ def test_a_level_with_no_events_is_separation(level, terms):
     assert messages[0] == messages[1]
     assert fits[0].loglik == pytest.approx(fits[1].loglik, abs=1e-3)
     assert_alike(fits, lambda fit: [fit.fixed["x"], fit.se["x"]], 1e-3)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"family": "student_t"}, {"family": "nig"}, {"effects": {"s": "student_t"}}, {"known_se": "w"}],
+    ids=str,
+)
+def test_other_errors_agree(options):
+    data = table().assign(y=table().y + np.random.default_rng(1).standard_t(3, 700))
+    fits = both("y ~ x + f + (1 | s)", data, **options)
+    assert fits[0].converged
+    assert fits[0].loglik == pytest.approx(fits[1].loglik, abs=1e-4)
+    assert ((fits[0].fixed - fits[1].fixed).abs() < 5e-3 * fits[1].se).all()
+    assert_alike(fits, lambda fit: fit.tests().se, 0.05)
+    assert_alike(fits, lambda fit: fit.anova().F, 0.05)
+    assert_alike(fits, lambda fit: fit.components, 0.05)
+    assert_alike(fits, lambda fit: fit.predict_interval(data[:12], rng=1), 0.05)
+
+
+@pytest.mark.parametrize(
+    ("formula", "family", "method"),
+    [
+        ("y ~ size + x + f * a + (1 + z | g) + (1 | s)", "gaussian", "reml"),
+        ("y ~ x + f + h + (1 | g) + (1 | s)", "gaussian", "ml"),
+        ("count ~ x + f + (1 | g) + (1 | s)", "poisson", "laplace"),
+    ],
+)
+def test_iteration_agrees_with_the_factor(formula, family, method):
+    fits = [by_route(True, formula, family=family, solver=each).fit(method) for each in ("iterative", "direct")]
+    assert fits[0].solver == "iterative"
+    assert fits[0].loglik == pytest.approx(fits[1].loglik, abs=0.02 + 4 * fits[0].numerical_error["loglik"])
+    assert ((fits[0].fixed - fits[1].fixed).abs() < 0.03 * fits[1].se).all()
+    assert_alike(fits, lambda fit: fit.tests().se, 0.07)
+    assert_alike(fits, lambda fit: fit.tests().df.clip(upper=100), 0.3)
+    assert_alike(fits, lambda fit: fit.random_se["g"], 0.07)
+
+
+def test_blup_by_iteration_is_exact():
+    given = {"sigma": 1.2, "sd_g": 0.7}
+    fits = [
+        by_route(sparse, "y ~ x + f + h + (1 | g)", solver=solver).fit(given=given)
+        for sparse, solver in [(True, "iterative"), (False, "direct")]
+    ]
+    assert_alike(fits, lambda fit: fit.fixed, 1e-7)
+    assert_alike(fits, lambda fit: fit.random["g"], 1e-6)
+    assert_alike(fits, lambda fit: fit.marginal_means("f").table, 1e-6)

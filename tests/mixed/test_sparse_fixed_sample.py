@@ -127,3 +127,11 @@ def test_the_evidence_is_that_of_the_stated_prior():
     V = np.eye(200) + sampled._form.flat[0].sd ** 2 * Z @ Z.T + units.fixed_width**2 * X @ X.T
     exact = stats.multivariate_normal(np.full(200, units.centre), V).logpdf(data.y)
     assert float(model.sample(500, chains=2, rng=1).log_evidence(rng=1).value) == pytest.approx(exact, abs=0.05)
+
+
+def test_sampling_by_iteration():
+    given = {"sigma": 1.1, "sd_g": 0.9}
+    fit = by_route(False, "y ~ x + f + (1 | g)").fit(given=given)
+    post = by_route(True, "y ~ x + f + (1 | g)", solver="iterative").sample(300, chains=2, given=given, rng=1)
+    assert post.solver == "iterative"
+    assert_near(post, "beta", fit.fixed.to_numpy(), fit.se.to_numpy(), 0.01)

@@ -8,7 +8,6 @@ from libc.math cimport INFINITY, fabs, isfinite, sqrt
 from libc.string cimport memcpy, memset
 
 from hbcore._native.base.simd cimport axpy, dot
-from hbcore._native.mme.layout cimport Layout
 
 import numpy as np
 
@@ -22,15 +21,12 @@ cdef double LONGEST = 4  # change in a row's eta
 
 
 cdef class FlatEffects:
-    """`random` are the equations without the flat factors, whose roots these share."""
+    """The objective keeps the `equations`' Gram at its working weights, and their roots at its point."""
 
-    def __init__(self, Layout layout not None, Equations random not None, Rows rows not None, Py_ssize_t point_size):
-        cdef Py_ssize_t size = random.gram.size, p = layout.pattern.border
-        self.arena, self.gram, self.rows = Arena(), random.gram, rows
-        self.equations = Equations(layout, self.gram)
-        self.equations.make_proper()
-        self.equations.reduced.cancelled = random.reduced.cancelled
-        memcpy(self.equations.roots, random.roots, self.gram.n_random * sizeof(double*))
+    def __init__(self, Equations equations not None, Rows rows not None, Py_ssize_t point_size):
+        cdef Py_ssize_t size = equations.gram.size, p = equations.layout.pattern.border
+        self.arena, self.equations, self.gram, self.rows = Arena(), equations, equations.gram, rows
+        equations.make_proper()
         self.values, self.earlier_values = self.arena.doubles(size), self.arena.doubles(size)
         self.gradient, self.earlier_gradient = self.arena.doubles(size), self.arena.doubles(size)
         self.step, self.earlier_step = self.arena.doubles(size), self.arena.doubles(size)

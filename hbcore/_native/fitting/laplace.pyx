@@ -56,8 +56,8 @@ cdef class Laplace(MixedObjective):
         self.square = self.arena.doubles(max(gram.width[gram.n_factors] ** 2, 3 * self.cone.n_packed ** 2))
         self.weighing, self.n_nodes = self.arena.doubles(rows.scratch_size), 1
         if gram.n_random < gram.n_factors:
-            self.flat = FlatEffects(layout, self.equations, rows, self.cone.size)
-            self.whole = self.flat.equations
+            self.add_whole(layout, gram)
+            self.flat = FlatEffects(self.whole, rows, self.cone.size)
 
     def start_flat(self, values):
         """Where the flat factors' effects start from."""

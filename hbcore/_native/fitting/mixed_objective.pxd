@@ -1,6 +1,7 @@
 from hbcore._native.fitting.ascent cimport Objective
 from hbcore._native.mme.equations cimport Equations
 from hbcore._native.mme.gram cimport Gram
+from hbcore._native.mme.layout cimport Layout
 
 
 cdef struct Term:
@@ -14,7 +15,7 @@ cdef struct Term:
 cdef class MixedObjective(Objective):
     cdef Gram gram
     cdef readonly Equations equations
-    cdef Equations whole       # the same, unless `equations` leave out the flat factors
+    cdef readonly Equations whole  # the same, unless `equations` leave out the flat factors
     cdef Py_ssize_t n_terms
     cdef Term* terms
     cdef bint exact            # whether negligible eigenvalues count as zero; then there is no gradient
@@ -34,7 +35,9 @@ cdef class MixedObjective(Objective):
     cdef double find_sampling_variance(self, Py_ssize_t f, Py_ssize_t start, Py_ssize_t k) noexcept
     cdef void set_root(self, Term* term, const double* packed) noexcept nogil
     cdef void set_roots(self, const double* point) noexcept nogil
+    cdef int add_whole(self, Layout layout, Gram gram) except -1
     cdef bint factor(self) noexcept nogil
+    cdef bint factor_whole(self) noexcept nogil
     cdef void guess(self, double* point) noexcept nogil
     cdef void find_average_information(self, double variance, double* curvature) noexcept nogil
     cdef void inform_terms(self, const double* side, Py_ssize_t n_terms, double scale, double* row) noexcept nogil

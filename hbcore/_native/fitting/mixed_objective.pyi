@@ -8,6 +8,7 @@ from hbcore._native.mme.iterative import IterativeEquations
 class MixedObjective:
     n_evaluations: int
     equations: IterativeEquations  # the direct solver's show nothing to Python
+    whole: IterativeEquations  # the direct solver's show nothing to Python
     chart: Any
     def cancel(self) -> None: ...
     def maximise(self, tolerance: float, start: np.ndarray | None = None) -> tuple[np.ndarray, float, float]: ...

@@ -13,6 +13,8 @@ from hbcore._native.base.simd cimport axpy, dot
 from hbcore._native.fitting.ascent cimport Ascent
 from hbcore._native.fitting.cone cimport Cone, add_derivative, add_trace_form, unpack
 from hbcore._native.linalg cimport dense
+from hbcore._native.linalg.pcg cimport LANES
+from hbcore._native.mme.iterative cimport equations_for
 
 import numpy as np
 
@@ -192,6 +194,23 @@ cdef class MixedObjective(Objective):
         if not self.equations.factor(NULL, 0):
             return False
         memcpy(self.fixed_root, self.equations.fixed_root(), p * p * sizeof(double))
+        return True
+
+    cdef int add_whole(self, Layout layout, Gram gram) except -1:
+        """For a full likelihood, whose `equations` leave out the flat factors since its determinant does."""
+        if self.gram.n_random < self.gram.n_factors:
+            self.whole = equations_for(layout, gram)
+            self.whole.reduced.cancelled = &self.cancelled
+            memcpy(self.whole.roots, self.equations.roots, self.gram.n_random * sizeof(double*))
+            if self.whole.is_probed:
+                self.whole.use_probes(LANES, 1)
+        return 0
+
+    cdef bint factor_whole(self) noexcept nogil:
+        cdef Py_ssize_t p = self.gram.width[self.gram.n_factors]
+        if not self.whole.factor(NULL, 0):
+            return False
+        memcpy(self.fixed_root, self.whole.fixed_root(), p * p * sizeof(double))
         return True
 
     cdef void guess(self, double* point) noexcept nogil:

@@ -1,5 +1,4 @@
 from hbcore._native.fitting.mixed_objective cimport MixedObjective
-from hbcore._native.mme.equations cimport Equations
 
 
 cdef class Likelihood(MixedObjective):
@@ -10,4 +9,3 @@ cdef class Likelihood(MixedObjective):
     cdef public double stated_variance  # or zero, to profile it out
     cdef double squares
     cdef double* right_side
-    cdef Equations determinant     # the equations in the determinant: under ML, none of a flat factor

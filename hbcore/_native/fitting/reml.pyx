@@ -1,7 +1,7 @@
 """The restricted and the full likelihood of a Gaussian mixed model, with sigma and the fixed effects profiled out."""
 
 from libc.math cimport INFINITY, M_PI, fabs, log
-from libc.string cimport memcpy, memset
+from libc.string cimport memset
 
 from hbcore._native.fitting.mixed_objective cimport MixedObjective, Term
 from hbcore._native.mme.gram cimport Gram
@@ -20,32 +20,29 @@ cdef class Likelihood(MixedObjective):
 
     def __init__(self, Layout layout not None, blocks, right_side, double total_squares, bint restricted,
                  double stated_variance, Gram gram=None):
-        MixedObjective.__init__(self, equations_for(layout, gram), blocks)
+        MixedObjective.__init__(self, equations_for(layout if restricted else layout.without_flat(), gram), blocks)
         self.restricted, self.known_scale, self.total_squares = restricted, stated_variance > 0, total_squares
         self.stated_variance = stated_variance
         self.degrees_of_freedom = self.gram.n_rows - (self.gram.n_fixed if restricted else 0)
         self.right_side = self.arena.hold_doubles(right_side, self.gram.size)
-        self.determinant = self.equations
-        if not restricted and self.gram.n_random < self.gram.n_factors:
-            self.determinant = Equations(layout.without_flat(), gram)
-            self.determinant.reduced.cancelled = &self.cancelled
-            memcpy(self.determinant.roots, self.equations.roots, self.gram.n_random * sizeof(double*))
+        if not restricted:
+            self.add_whole(layout, gram)
 
     cdef double value_at(self, const double* point) noexcept nogil:
         cdef Py_ssize_t a, p = self.equations.layout.pattern.border
         cdef double squares, log_determinant
         self.set_roots(point)
-        self.equations.load(self.right_side)  # first, so that iteration solves it along with the fixed effects
-        if not self.factor() or (self.determinant is not self.equations and not self.determinant.factor(NULL, 0)):
+        self.whole.load(self.right_side)  # first, so that iteration solves it along with the fixed effects
+        if not self.factor() or (self.whole is not self.equations and not self.factor_whole()):
             return -INFINITY
-        squares = self.total_squares - self.equations.forward(NULL, 0)
+        squares = self.total_squares - self.whole.forward(NULL, 0)
         if not squares > 0 and not self.stated_variance:
             return -INFINITY
-        self.equations.backward(NULL, self.u, self.v)
-        log_determinant = self.determinant.log_determinant
+        self.whole.backward(NULL, self.u, self.v)
+        log_determinant = self.equations.log_determinant
         for a in range(0 if self.restricted else p):
-            log_determinant -= 2 * log(self.determinant.fixed_root()[a * p + a])
-        self.left_out = self.equations.log_determinant - log_determinant
+            log_determinant -= 2 * log(self.equations.fixed_root()[a * p + a])
+        self.left_out = self.whole.log_determinant - log_determinant
         squares = max(squares, 0)
         self.squares, self.variance = squares, self.stated_variance or squares / self.degrees_of_freedom
         self.noise = 1e-13 * (self.total_squares / self.variance + fabs(log_determinant)) + self.equations.noise
@@ -58,7 +55,7 @@ cdef class Likelihood(MixedObjective):
     cdef void differentiate(self, double* gradient, double* curvature) noexcept nogil:
         if curvature != NULL:
             self.find_average_information(self.variance, curvature)
-        self.determinant.invert(self.restricted, self.blocks, self.traces, NULL)
+        self.equations.invert(self.restricted, self.blocks, self.traces, NULL)
         self.find_gradient(self.v, self.variance, 0 if self.stated_variance else 1 / self.degrees_of_freedom,
                            gradient, curvature)
 

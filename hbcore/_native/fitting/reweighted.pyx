@@ -57,6 +57,8 @@ cdef class Reweighted(Likelihood):
                 self.rows.project(i, NULL, weighted, self.right_side)
             self.total_squares = self.row_squares = squares + dot(weighted, response, n)
             self.equations.refresh()
+            if self.whole is not self.equations:
+                self.whole.refresh()
 
     cdef double value_at(self, const double* point) noexcept nogil:
         cdef Py_ssize_t t
@@ -91,7 +93,7 @@ cdef class Reweighted(Likelihood):
         """
         cdef Arena scratch = Arena()
         cdef Gram gram = self.gram
-        cdef Py_ssize_t n = gram.n_factors, p = gram.width[n], f
+        cdef Py_ssize_t n = gram.n_random, p = gram.width[gram.n_factors], f
         cdef double* packed = scratch.hold_doubles(point, self.cone.size)
         cdef double log_determinant
         leverages = np.empty(self.rows.n)
@@ -101,7 +103,7 @@ cdef class Reweighted(Likelihood):
             self.value_at(packed)
             log_determinant = self.equations.log_determinant
             for f in range(p):
-                log_determinant -= 2 * log(self.fixed_root[f * p + f])
+                log_determinant -= 2 * log(self.equations.fixed_root()[f * p + f])
             self.equations.invert(False, self.blocks, self.traces, self.on_pattern)
             self.rows.leverage(gram, self.on_pattern, False, out)
             for f in range(n):

@@ -8,6 +8,7 @@ cdef class IterativeLayout(Layout):
     cdef readonly object lower   # the random effects' Z'WZ, as Pcg takes it, with room for the prior
     cdef readonly object order   # the equation in each row
     cdef list relations
+    cdef bint leaves_out_flat    # whether the flat factors have a root of zero
     cdef int* sources            # where a Gram holds each entry of `lower`, or -1
     cdef double* prior
     cdef int* equation_of_row

@@ -101,6 +101,13 @@ cdef class IterativeLayout(Layout):
             if relations[f] is not None:
                 self.related[f] = <void*><Pcg?>relations[f]
 
+    def without_flat(self):
+        if self.random_part is None and self.gram.n_random < self.gram.n_factors:
+            prior = copy_of(self.prior, self.lower.nnz)
+            self.random_part = IterativeLayout(self.gram, self.lower, prior, self.order, self.relations)
+            (<IterativeLayout>self.random_part).leaves_out_flat = True
+        return self if self.random_part is None else self.random_part
+
 
 @cython.final
 cdef class IterativeEquations(Equations):
@@ -113,7 +120,9 @@ cdef class IterativeEquations(Equations):
         self.plan, self.n_effects, self.tolerance = layout, n + p, 100 * TOLERANCE
         self.system = Pcg(type(lower)((np.empty(lower.nnz), lower.indices, lower.indptr), shape=lower.shape))
         self.data, self.right_side = self.arena.doubles(lower.nnz), self.arena.doubles(n + p)
-        self.is_probed, self.prior = True, layout.prior
+        self.is_probed, self.prior, self.is_proper = True, layout.prior, layout.leaves_out_flat
+        for f in range(self.gram.n_random, self.gram.n_factors):
+            self.roots[f][0] = not layout.leaves_out_flat
         self.prior_sources = <int**>self.arena.zeros(self.gram.n_factors * sizeof(int*))
         for f, (own, first) in enumerate(zip(self.gram.relations, layout.gram.relations)):
             if isinstance(own, np.ndarray) or own is not first:  # a precision that may change
@@ -180,6 +189,10 @@ cdef class IterativeEquations(Equations):
             i += self.gram.width[self.plan.factor_of_row[i]]
         for e in range(start[n]):
             self.system.values[e] = self.data[e] + self.prior[e]
+        for f in range(self.gram.n_random, self.gram.n_factors):
+            if not self.is_proper:
+                for i in range(self.plan.first_row[f], self.plan.first_row[f] + self.gram.n_levels[f]):
+                    self.system.values[start[i + 1] - 1] = self.data[start[i + 1] - 1]
 
     cdef void turn_blocks(self, Py_ssize_t row, Py_ssize_t f) noexcept nogil:
         """Apply the roots wider than one to a level's rows, which meet the same columns before their own."""
@@ -370,7 +383,7 @@ cdef class IterativeEquations(Equations):
         cdef double* sample
         if on_pattern != NULL:
             memset(on_pattern, 0, self.gram.n_values * sizeof(double))
-        for f in range(self.gram.n_factors):
+        for f in range(self.gram.n_random):
             k = self.gram.width[f]
             memcpy(self.sampled_roots + offset, self.roots[f], k * k * sizeof(double))
             memset(traces[f], 0, k * k * sizeof(double))

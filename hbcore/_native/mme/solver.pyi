@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -6,6 +7,7 @@ from hbcore._native.mme.gram import Gram
 from hbcore._native.mme.layout import Layout
 
 class Solver:
+    equations: Any
     def __init__(self, layout: Layout, roots: Sequence[np.ndarray], gram: Gram | None = None) -> None: ...
     def cancel(self) -> None: ...
     def factor(self) -> None: ...

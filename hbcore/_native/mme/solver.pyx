@@ -5,6 +5,7 @@ from libc.string cimport memcpy
 from hbcore._native.base.arena cimport Arena, data_of
 from hbcore._native.mme.equations cimport Equations
 from hbcore._native.mme.gram cimport Gram
+from hbcore._native.mme.iterative cimport equations_for
 from hbcore._native.mme.layout cimport Layout
 
 import numpy as np
@@ -13,14 +14,14 @@ import numpy as np
 cdef class Solver:
     """`roots` holds each random factor's R, and `gram` is as in Equations. Each row of an array is a vector."""
 
-    cdef Equations equations
+    cdef readonly Equations equations
     cdef Gram gram
     cdef volatile bint cancelled
 
     def __init__(self, Layout layout not None, roots, Gram gram=None):
         cdef Arena scratch = Arena()
         cdef Py_ssize_t f, area
-        self.equations = Equations(layout, gram)
+        self.equations = equations_for(layout, gram)
         self.gram = self.equations.gram
         self.equations.reduced.cancelled = &self.cancelled
         for f in layout.members:
@@ -59,6 +60,8 @@ cdef class Solver:
         """R inv(C) R' on the Gram's pattern, as a Gram. It comes after `factor`, and uses up the factor."""
         cdef Arena scratch = Arena()
         cdef Py_ssize_t f, count = self.gram.n_factors
+        if self.equations.is_probed:
+            raise ValueError("only a factor has a selected inverse")
         cdef Gram inverse = Gram(self.gram.shapes, self.gram.n_rows, self.gram.patterns)
         cdef double** blocks = <double**>scratch.zeros(2 * count * sizeof(double*))
         for f in range(count):

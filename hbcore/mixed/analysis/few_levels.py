@@ -6,6 +6,7 @@ still hold where Satterthwaite's fail, at a variance of zero.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -89,6 +90,11 @@ def has_few_level_error(estimate: Estimate) -> bool:
     return not (estimate.engine.has_sigma or estimate.given) and bool(estimate.form.groups or estimate.extras)
 
 
+def _odds(shares: np.ndarray, most: float) -> np.ndarray:
+    shares = shares.clip(0, most)
+    return shares / (1 - shares)
+
+
 class FewLevels:
     """`covariance` is that of beta, corrected for the bias of maximum likelihood or by Knapp and Hartung's factor."""
 
@@ -148,7 +154,9 @@ class FewLevels:
 
             change = estimate.information.step_in_beta(lambda at: -at.log_information / 2)
             plain = estimate.information.estimates.beta
-            return Corrected(self.covariance, plain, Sum(change), most) if change else self.covariance
+            return (
+                Corrected(self.covariance, plain, Sum(change), partial(_odds, most=most)) if change else self.covariance
+            )
         root = np.tril(estimate.fixed_root)
 
         def relative(at: Variances) -> np.ndarray:
@@ -157,9 +165,8 @@ class FewLevels:
 
         errors = np.nan_to_num(estimate.information.errors_of(relative))
         shares, axes = np.linalg.eigh((errors[:, :: p + 1].sum(axis=1) / 2 @ errors).reshape(p, p))
-        shares = shares.clip(0, most)
         half = estimate.form.fixed.to_user @ solve_triangular(root, axes, lower=True, trans="T")
-        return self.covariance + estimate.variance * half * (shares / (1 - shares)) @ half.T
+        return self.covariance + estimate.variance * half * _odds(shares, most) @ half.T
 
     def inflation(self, group: Group) -> float:
         """What corrects the bias in the covariance of a factor's effects."""

@@ -9,6 +9,7 @@ from hbcore._report import Report, format_number
 from hbcore.formula import GroupingFactor
 from hbcore.mixed.engines.engine import Engine
 from hbcore.mixed.fitting.estimate import Estimate
+from hbcore.mixed.form.contrasts import diagonal_at
 from hbcore.mixed.form.related import RelatedFactor
 from hbcore.mixed.form.standard import StandardForm
 from hbcore.mixed.parameters.table import Matrix
@@ -113,7 +114,7 @@ def describe_fit(estimate: Estimate, aic: float, bic: float, has_priors: bool) -
 
     if form.p:
         shown = _shown(form)
-        beta, errors = estimate.beta[shown], np.sqrt(estimate.beta_covariance.diagonal()[shown])
+        beta, errors = estimate.beta[shown], np.sqrt(diagonal_at(shown, form.p, estimate.beta_covariance))
         report.heading("Fixed effects").table(
             {
                 "": [form.fixed_names[j] for j in shown],

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import cached_property
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from scipy.linalg import lapack
@@ -140,17 +140,13 @@ class Estimate:
         own = self.linearised or self
         return np.sqrt(own.variance * own.fixed_covariance(own.fixed_root).diagonal())
 
-    def _cross_products(self, objective: MixedObjective | None) -> np.ndarray | None:
-        """The values of the Gram, if weights change them: at the objective's latest point, or else at the estimate."""
-        if self.engine.constant_weights:
-            return None
-        return self._own_cross_products if objective is None else objective.cross_products().array.copy()
-
     @cached_property
-    def _own_cross_products(self) -> np.ndarray:
+    def _reweighting(self) -> Any:
+        from hbcore.mixed.fitting.sparse_covariance import Reweighting
+
         objective = self.objective()
         self.run(objective, lambda: objective.settle(self.point))
-        return objective.cross_products().array
+        return Reweighting.of(objective)
 
     def fixed_covariance(
         self, fixed_root: np.ndarray, objective: MixedObjective | None = None, roots: list[np.ndarray] | None = None
@@ -160,9 +156,12 @@ class Estimate:
         Away from the estimate, `objective` is at the point in question, which has these `roots`.
         """
         if self.form.fixed.flat:
-            from hbcore.mixed.fitting.sparse_covariance import SparseCovariance
+            from hbcore.mixed.fitting.sparse_covariance import Reweighting, SparseCovariance
 
-            return SparseCovariance(self.form, self.roots if roots is None else roots, self._cross_products(objective))
+            weights, roots = None, self.roots if roots is None else roots
+            if not self.engine.constant_weights:
+                weights = self._reweighting if objective is None else Reweighting.of(objective)
+            return SparseCovariance(self.form, roots, weights, is_aside=roots is not self.roots)
         if not self.form.p:
             return fixed_root
         half = self.form.fixed.to_user @ lapack.dtrtri(np.tril(fixed_root), lower=True)[0].T

@@ -30,6 +30,7 @@ from hbcore.mixed.fitting.information import Variances
 from hbcore.mixed.fitting.likelihood import CONVERGED_GAIN, Fields, MarginalLikelihood, Weights
 from hbcore.mixed.fitting.propagation import Propagation, State
 from hbcore.mixed.fitting.restarts import End
+from hbcore.mixed.form.contrasts import BetaCovariance
 from hbcore.mixed.form.related import RelatedFactor
 from hbcore.mixed.form.standard import Group
 from hbcore.mixed.parameters.table import ParameterTable
@@ -175,7 +176,10 @@ class HeavyTailedLikelihood(MarginalLikelihood):
         form, tail, slopes = self.form, law.tail, _slopes(law)
         if group := tail.group:  # the fixed effects count as far as they vary between levels
             sizes = form.gram.part(group.index, group.index)[:, 0, 0]
-            between = np.square(form.gram.part(group.index, len(form.groups))[:, 0]).sum(axis=1)
+            between = np.square(form.gram.part(group.index, form.gram.n_factors)[:, 0]).sum(axis=1)
+            for f in range(form.gram.n_random, form.gram.n_factors):
+                levels = np.arange(len(sizes)).repeat(np.diff(form.gram.patterns[group.index, f][0]))
+                between += np.bincount(levels, form.gram.part(group.index, f)[:, 0, 0] ** 2, len(sizes))
             fitted = (between[sizes > 0] / sizes[sizes > 0]).sum() / form.n
         else:
             fitted = form.p + law.across @ (law.inverses if law.cavities is None else np.maximum(slopes, 0))
@@ -210,7 +214,7 @@ class HeavyTailedLikelihood(MarginalLikelihood):
         table = normal.parameters(self.table.stated_without([tail.group for tail in engine.tails]))
         return GaussianLikelihood(normal, {"method": "reml", "quadrature": None}, table)
 
-    def beta_covariance(self, estimate: Estimate) -> np.ndarray:
+    def beta_covariance(self, estimate: Estimate) -> BetaCovariance:
         """With the skew unknown, the mean is found no better than by the average, which adds to its variance."""
         form, extra = self.form, 0.0
         for law, slope in zip(self._laws, self._slopes, strict=True):
@@ -218,9 +222,14 @@ class HeavyTailedLikelihood(MarginalLikelihood):
                 group = law.tail.group
                 square = estimate.variance * (self._roots[group.index].item() ** 2 if group else 1)
                 extra += square * max(np.mean(law.along**2 + law.across) - 1 / slope, 0) / law.tail.n
-        ones = form.fixed.to_user @ (form.weighted(np.ones(form.n)) @ form.fixed.columns / form.n)
+        ones = form.fixed.to_user @ form.fixed.regress(form.weighted(np.ones(form.n)))
         assert estimate.linearised
-        return estimate.linearised.beta_covariance + self._leverage_excess(estimate) + extra * np.outer(ones, ones)
+        base = estimate.linearised.beta_covariance
+        if not form.flat:
+            return self._with_leverage_excess(estimate, base + extra * np.outer(ones, ones))
+        from hbcore.mixed.fitting.sparse_covariance import LowRank, Sum
+
+        return self._with_leverage_excess(estimate, Sum([(1, base), (extra, LowRank(ones[:, None], np.eye(1)))]))
 
     def _weigh_rows(self, objective: MixedObjective, weights: np.ndarray | float) -> None:
         """Load the sites, but for these weights if the errors have a mixture."""
@@ -229,11 +238,11 @@ class HeavyTailedLikelihood(MarginalLikelihood):
             sites[0] = weights * np.ones(self.form.n), 0.0, 0.0
         Em(self.engine, self.table, objective).load(sites)
 
-    def _leverage_excess(self, estimate: Estimate) -> np.ndarray:
-        """What the covariance of beta gains because the rows that say most about it are the outlying ones."""
+    def _with_leverage_excess(self, estimate: Estimate, base: BetaCovariance) -> BetaCovariance:
+        """Add what the covariance of beta gains because the rows that say most about it are the outlying ones."""
         law, covariances = self._laws[0], []
         if law.tail.group or not self.form.p:
-            return np.zeros((self.form.p,) * 2)
+            return base
         own = np.maximum(_slopes(law), 0) + 0.05 * law.inverses / law.inverses.mean() * self._slopes[0]
         if law.tail.kind == Mixing.LAPLACE:  # too few rows are at the cusp to use their slopes
             own = 1 / law.means
@@ -241,11 +250,17 @@ class HeavyTailedLikelihood(MarginalLikelihood):
         for weights in (own / own.mean(), 1.0):
             self._weigh_rows(objective, weights * self._slopes[0])
             self.run(objective, partial(objective.value, self.point))
-            covariances.append(estimate.variance * estimate.fixed_covariance(objective.state()[1]))
+            covariances.append(estimate.variance * estimate.fixed_covariance(objective.state()[1], objective))
+        if self.form.flat:
+            from hbcore.mixed.fitting.sparse_covariance import Corrected, Sum
+
+            return Corrected(
+                base, covariances[1], Sum([(1, covariances[0]), (-1, covariances[1])]), partial(np.maximum, 0)
+            )
         sizes = np.sqrt(covariances[1].diagonal())
         ratios, axes = eigh(*(each / sizes / sizes[:, None] for each in covariances))
         half = covariances[1] / sizes @ axes * np.sqrt(np.maximum(ratios - 1, 0))
-        return half @ half.T
+        return base + half @ half.T
 
     def information(self, estimate: Estimate) -> Any:
         return _LinearisedInformation(estimate, self)

@@ -57,6 +57,8 @@ def _named_probes(
                 generator = np.random.default_rng([zlib.crc32(ascii((name, column)).encode()), first])
                 own = octets[group.equations][place :: len(group.to_user)]
                 own[levels] = generator.integers(256, size=len(own), dtype=np.uint8)
+        flat = octets[form.flat_equations]
+        flat[:] = np.random.default_rng(first).integers(256, size=len(flat), dtype=np.uint8)
         signs = signs_of(octets[order])
         for group, root in zip(form.by_size, roots, strict=True):
             if len(root) > 1:  # the root's columns come in any order and sign; undo its rotation
@@ -141,16 +143,17 @@ class IterativeSolver(Solver):
         form, layout, objective = self._form, self._layout, estimate.objective()
         shapes = form.gram.shapes[:-1]
         parts = [
-            sparse.kron(sparse.eye_array(m), estimate.root(g)) for g, (m, _) in zip(form.by_size, shapes, strict=True)
+            sparse.kron(sparse.eye_array(m), estimate.root(g)) for g, (m, _) in zip(form.by_size, shapes, strict=False)
         ]
+        parts.append(sparse.csr_array((0, form.p - form.n_dense)))
         to_user = sparse.block_diag(parts, format="csr")[:, layout.order]
         widths = np.repeat([k for _, k in shapes], [m * k for m, k in shapes])[layout.order]
 
         def job() -> np.ndarray:
             objective.settle(estimate.point)
-            variances, errors = sample_variances(objective.equations.system, layout.lower, to_user, widths)
-            if form.p:  # what the error in the fixed effects adds is exact
-                half = linalg.solve_triangular(objective.state()[1], objective.equations.fixed_solutions(), lower=True)
+            variances, errors = sample_variances(objective.whole.system, layout.lower, to_user, widths)
+            if form.n_dense:  # what the error in the fixed effects adds is exact
+                half = linalg.solve_triangular(objective.state()[1], objective.whole.fixed_solutions(), lower=True)
                 variances += np.square(to_user @ half.T).sum(axis=1)
             return np.array([variances, errors])
 

@@ -6,37 +6,59 @@ Variances come from the selected inverse of Henderson's equations, and whatever 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import combinations, combinations_with_replacement
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy import sparse
 from scipy.linalg import block_diag
 
+from hbcore._native.fitting.mixed_objective import MixedObjective
+from hbcore._native.linalg.pcg import N_LANES
 from hbcore._native.mme.gram import Gram
+from hbcore._native.mme.iterative import TOLERANCE, IterativeLayout
 from hbcore._native.mme.solver import Solver
 from hbcore._runtime import require_memory
 from hbcore.formula.sparse import Matrix
 from hbcore.mixed.equations.effort import run_job
+from hbcore.mixed.equations.probes import converged, sample_variances, signs_of
 from hbcore.mixed.fitting.information import Information
 from hbcore.mixed.form.contrasts import covariance_of, variances_of
 from hbcore.mixed.form.solvers import expand_blocks
 from hbcore.mixed.form.standard import StandardForm
 
 _FEW_ROWS = 8  # for which solving costs less than a selected inverse
+_FEW_ROWS_TO_ITERATE = 64  # or than random probes
+_ROUGH_BATCHES = 4
 _FEW_ENTRIES = 12  # in a row whose pairs are looked up
 _BATCH_VALUES = 2**21
 _RIDGE = 1e-13  # added to each row's weight, which under separation may be nothing
 
 
-class Inverse:
-    """Of the equations, by their factor. `selected` uses that up."""
+class Reweighting(NamedTuple):
+    """What an objective has changed of the form's Gram."""
 
-    def __init__(self, form: StandardForm, roots: list[np.ndarray], cross_products: np.ndarray | None) -> None:
+    values: np.ndarray
+    precisions: dict[int, np.ndarray]  # of the factors whose levels have weights
+
+    @classmethod
+    def of(cls, objective: MixedObjective) -> Self:
+        gram = objective.cross_products()
+        own = {f: each.copy() for f, each in enumerate(gram.relations) if isinstance(each, np.ndarray)}
+        return cls(gram.array.copy(), own)
+
+
+class Inverse:
+    """Of the equations, by their factor or by conjugate gradients. `selected` uses up the first."""
+
+    def __init__(self, form: StandardForm, roots: list[np.ndarray], weights: Reweighting | None) -> None:
         gram = None
-        if cross_products is not None:
-            gram = form.gram.copy()
-            gram.array[:] = cross_products + _RIDGE * gram.array
+        if weights is not None:
+            gram = form.gram.copy([weights.precisions.get(f, each) for f, each in enumerate(form.gram.relations)])
+            gram.array[:] = weights.values + _RIDGE * gram.array
         self._form, self._solver = form, Solver(form.layout, roots, gram)
+        self.is_iterative = isinstance(form.layout, IterativeLayout)
+        if self.is_iterative:
+            self._solver.equations.use_probes(N_LANES, TOLERANCE)
         self._run(self._solver.factor)
 
     def _run(self, job: Callable[[], Any]) -> Any:
@@ -53,6 +75,20 @@ class Inverse:
     def selected(self) -> Gram:
         return self._run(self._solver.invert)
 
+    def sampled(self, rows: Matrix, is_rough: bool) -> np.ndarray:
+        """By random probes: a' inv(C) a for rows over the flat factors, with the dense fixed effects held.
+
+        A rough one is of the preconditioner alone. It is smooth in the variances, so that it can be differenced.
+        """
+        layout: Any = self._form.layout
+        system, rows = self._solver.equations.system, rows[:, layout.order]
+        if not is_rough:
+            widths = np.ones(system.size, int) if np.diff(rows.indptr).max() == 1 else None
+            return self._run(lambda: sample_variances(system, layout.lower, rows, widths))[0]
+        octets = np.random.default_rng(0).integers(256, size=(_ROUGH_BATCHES, system.size), dtype=np.uint8)
+        squares = (np.square(rows @ converged(system.approximate_draws(signs_of(own)))) for own in octets)
+        return self._run(lambda: sum(each.mean(axis=1) for each in squares)) / _ROUGH_BATCHES
+
 
 @dataclass(frozen=True, eq=False)
 class SparseCovariance:
@@ -60,8 +96,9 @@ class SparseCovariance:
 
     form: StandardForm
     roots: list[np.ndarray]
-    cross_products: np.ndarray | None  # the values of the Gram, if they are not the form's
+    weights: Reweighting | None
     variance: float = 1.0
+    is_aside: bool = False  # whether it is a step away from the estimate, for a derivative
     _cache: dict[str, Any] = field(default_factory=dict)  # shared by multiples of one covariance
 
     __array_ufunc__ = None  # so that a NumPy number defers to __rmul__
@@ -70,7 +107,7 @@ class SparseCovariance:
         return replace(self, variance=factor * self.variance)
 
     def inverse(self) -> Inverse:
-        return Inverse(self.form, self.roots, self.cross_products)
+        return Inverse(self.form, self.roots, self.weights)
 
     def diagonal(self) -> np.ndarray:
         if "diagonal" not in self._cache:
@@ -114,7 +151,7 @@ class SparseCovariance:
     def _quadratic_forms(self, rows: Matrix) -> np.ndarray:
         """a' inv(C) a for each row a = [s d], where d is on the dense columns."""
         inverse, found = self.inverse(), np.zeros(rows.shape[0])
-        if len(found) <= _FEW_ROWS:
+        if len(found) <= (_FEW_ROWS_TO_ITERATE if inverse.is_iterative else _FEW_ROWS):
             for part, solved in _solutions(inverse, rows):
                 found[part] = (rows[part] * solved).sum(axis=1)
             return found
@@ -122,9 +159,13 @@ class SparseCovariance:
         s, d = rows[:, :first], rows[:, first:].toarray()
         with_dense = inverse.with_dense()
         found += np.einsum("ij,ij->i", 2 * (s @ with_dense[:first]) + d @ with_dense[first:], d)
+        s.eliminate_zeros()
+        if inverse.is_iterative:
+            across = s @ with_dense[:first]
+            found += np.einsum("ij,ji->i", across, np.linalg.solve(with_dense[first:], across.T))
+            return found + inverse.sampled(s, self.is_aside)
         selected = inverse.selected()
         diagonal = np.concatenate([selected.part(f, f).diagonal(0, 1, 2).ravel() for f in range(selected.n_factors)])
-        s.eliminate_zeros()
         own = _on_pattern(s, selected, diagonal)
         if (left := np.isnan(own) & ~np.isnan(s @ np.ones(first))).any():
             own[left] = _by_solving(s[left], self.inverse(), diagonal, rows.shape[1])
@@ -229,7 +270,7 @@ class Sum:
 
 @dataclass(frozen=True, eq=False)
 class Corrected:
-    """`base`, plus `plain` times c / (1 - c). c is `change` as a share of `plain`, from zero to `most`.
+    """`base`, plus `plain` times a `factor` of `change` as a share of `plain`.
 
     The shares are those of the contrasts in question, as no root of the whole is at hand.
     """
@@ -237,25 +278,25 @@ class Corrected:
     base: Any
     plain: SparseCovariance
     change: Sum
-    most: float
+    factor: Callable[[np.ndarray], np.ndarray]
 
-    def _factors(self, shares: np.ndarray) -> np.ndarray:
-        shares = shares.clip(0, self.most)
-        return shares / (1 - shares)
+    def diagonal(self) -> np.ndarray:
+        plain = self.plain.diagonal()
+        return self.base.diagonal() + plain * self.factor(self.change.diagonal() / plain)
 
     def variances_of(self, L: Matrix) -> np.ndarray:
         plain = self.plain.variances_of(L)
-        return self.base.variances_of(L) + plain * self._factors(self.change.variances_of(L) / (plain + 1e-300))
+        return self.base.variances_of(L) + plain * self.factor(self.change.variances_of(L) / (plain + 1e-300))
 
     def covariance_of(self, L: Matrix) -> np.ndarray:
         root = np.linalg.cholesky(self.plain.covariance_of(L))
         shares, axes = np.linalg.eigh(np.linalg.solve(root, np.linalg.solve(root, self.change.covariance_of(L)).T))
-        return self.base.covariance_of(L) + covariance_of(root @ axes, np.diag(self._factors(shares)))
+        return self.base.covariance_of(L) + covariance_of(root @ axes, np.diag(self.factor(shares)))
 
     def multiplier(self) -> Callable[[np.ndarray], np.ndarray]:
         """With the median share of the coefficients."""
         share = np.median(self.change.diagonal() / self.plain.diagonal(), keepdims=True)
-        weight = (self._factors(share) / np.maximum(share, 1e-300)).item()
+        weight = (self.factor(share) / np.maximum(share, 1e-300)).item()
         return Sum([(1, self.base), (weight, self.change)]).multiplier()
 
 

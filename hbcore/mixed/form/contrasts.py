@@ -1,7 +1,7 @@
 """What the analysis of a fit needs of its fixed effects, whether X is dense or sparse.
 
 A matrix L has one linear combination of beta a row. A covariance of beta is an array, or for a sparse X an object
-that finds its entries from the equations. Both can be multiplied by a number, and have a `diagonal`.
+that finds its entries from the equations. Both have a `diagonal`.
 """
 
 from typing import Any
@@ -18,6 +18,12 @@ def variances_of(L: Matrix, covariance: BetaCovariance) -> np.ndarray:
     if isinstance(covariance, np.ndarray):
         return (L @ covariance * L).sum(axis=1)
     return covariance.variances_of(L)
+
+
+def diagonal_at(places: np.ndarray, size: int, covariance: BetaCovariance) -> np.ndarray:
+    if isinstance(covariance, np.ndarray):
+        return covariance.diagonal()[places]
+    return covariance.variances_of(scipy.sparse.eye_array(size, format="csr")[places])
 
 
 def covariance_of(L: Matrix, covariance: BetaCovariance) -> np.ndarray:

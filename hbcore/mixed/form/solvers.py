@@ -29,7 +29,7 @@ def n_entries(gram: Gram) -> int:
 def affordable(form: "StandardForm", members: Sequence[int], pool: bool, most_cost: float) -> Layout | None:
     """The direct layout of these factors, unless the form's solver turns it down for its cost or its size."""
     dense = any(group.loadings is not None for group in form.groups)  # iterating on a dense block saves nothing
-    if form.solver == "direct" or not members or dense or form.flat:
+    if form.solver == "direct" or not members or members[0] >= form.gram.n_random or dense:
         return lay_out(form.gram, members, pool)
     return None if form.solver == "iterative" else _within_cost(form.gram, members, pool, most_cost)
 
@@ -67,35 +67,41 @@ def lay_out_iteratively(form: "StandardForm") -> IterativeLayout:
     """
     from hbcore._native.linalg.normal_matrix import lower_triangle  # it imports scipy.sparse
 
-    gram, size = form.gram, form.fixed_equations.start
+    gram, size = form.gram, form.gram.size - form.n_dense
     require_memory(
-        52 * n_entries(gram) + 8 * size * (5 * N_LANES + 2 * form.p), "the iterative solver", "use fewer rows"
+        52 * n_entries(gram) + 8 * size * (5 * N_LANES + 2 * form.n_dense), "the iterative solver", "use fewer rows"
     )
-    groups = sorted(  # ties go by name, so that no other term changes the order of two factors
-        form.by_size,
-        key=lambda g: (gram.part(g.index, g.index).any(axis=(1, 2)).sum(), g.factor.n_levels, g.factor.name),
+    groups, firsts = dict(enumerate(form.by_size)), np.cumsum([0, *(m * k for m, k in gram.shapes)]).tolist()
+    factors = sorted(  # ties go by name, so that no other term changes the order of two factors
+        range(gram.n_factors),
+        key=lambda f: (
+            gram.part(f, f).any(axis=(1, 2)).sum(),
+            gram.shapes[f][0],
+            groups[f].factor.name if f in groups else "",
+        ),
     )
     places = gram.copy()  # the layout records where each entry lies, so that it serves for any weights
     places.array[:] = np.arange(1, gram.n_values + 1)
     data, prior, order = [], [], []
-    relations: list[Pcg | None] = [None] * len(groups)
-    for place, group in enumerate(groups):
-        f, first, (m, k) = group.index, group.equations.start, gram.shapes[group.index]
-        own, levels, relation = (np.arange(m + 1), np.arange(m)), _levels_in_order(gram, group), gram.relations[f]
+    relations: list[Pcg | None] = [None] * len(factors)
+    for place, f in enumerate(factors):
+        first, (m, k) = firsts[f], gram.shapes[f]
+        own = np.arange(m + 1), np.arange(m)
+        levels, relation = (_levels_in_order(gram, groups[f]), gram.relations[f]) if f in groups else (own[1], None)
         order.append((first + k * levels[:, None] + np.arange(k)).ravel())
         data.append((expand_blocks(places.part(f, f), own, m), first, first))
         if (f, f) in gram.patterns:
             data.append((expand_blocks(places.part(f, f, True), gram.patterns[f, f], m), first, first))
-        for other in groups[:place]:
-            low, high = sorted([f, other.index])
+        for other in factors[:place]:
+            low, high = sorted([f, other])
             block = expand_blocks(places.part(low, high), gram.patterns[low, high], gram.shapes[high][0])
-            data.append((block if low == f else block.T.tocsr(), first, other.equations.start))
+            data.append((block if low == f else block.T.tocsr(), first, firsts[other]))
         values = np.ones(m) if relation is None else relation
         if isinstance(relation, tuple):
             own, values = (relation[0].indptr, relation[0].indices), relation[0].data
             related = relations[f] = Pcg(lower_triangle([(relation[0], 0, 0, 1.0)], levels))
             if not related.factor():
-                raise ValueError(f"the relation of {group.factor.name} is not positive definite")
+                raise ValueError(f"the relation of {groups[f].factor.name} is not positive definite")
         prior.append((expand_blocks(values[:, None, None] * np.eye(k), own, m), first, first))
     rows = np.concatenate(order)
     products, precision = (
