@@ -20,6 +20,7 @@ from hbcore.mixed.fitting.information import Variances
 from hbcore.mixed.form.contrasts import BetaCovariance, identity_like, side_by_side, stored_like, variances_of
 from hbcore.mixed.form.related import RelatedFactor
 from hbcore.mixed.form.standard import Group, StandardForm
+from hbcore.mixed.parameters.table import Matrix
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,20 +37,20 @@ class Stratum:
 
 def strata(estimate: Estimate) -> list[Stratum]:
     """In the order of the equations."""
-    found = []
-    for matrix, rank in zip(estimate.table.terms, estimate.ranks, strict=False):
-        n_absent = int(np.sum(matrix.held.column_sds == 0)) if matrix.held else 0
-        found.append(_stratum(estimate.form, estimate.form.by_size[matrix.index], matrix.span, rank + n_absent))
-    return found
+    return [_stratum(estimate.form, *pair) for pair in zip(estimate.table.terms, estimate.ranks, strict=False)]
 
 
-def _stratum(form: StandardForm, group: Group, term: slice, rank: int) -> Stratum:
-    width, f = term.stop - term.start, group.index
+def _stratum(form: StandardForm, matrix: Matrix, rank: int) -> Stratum:
+    group, term, f, basis = form.by_size[matrix.index], matrix.span, matrix.index, np.eye(len(matrix.columns))
+    if matrix.held and 0 < np.count_nonzero(matrix.held.column_sds) < len(basis):  # leave out columns of no variance
+        basis = np.linalg.qr(np.linalg.inv(matrix.to_user)[:, matrix.held.column_sds != 0]).Q
+    width = basis.shape[1]
     if isinstance(group.factor, RelatedFactor):  # a row's effect draws on other levels, so only the mean is counted
         count = len(np.unique(group.factor.codes))
         between = np.empty((form.p, 0)) if form.constant is None else form.constant[:, None]
         return Stratum(group, term, count, max(count - between.shape[1], 1), between, rank < width)
-    sizes, axes = np.linalg.eigh(form.gram.part(f, f)[:, term, term])
+    sizes, axes = np.linalg.eigh(basis.T @ form.gram.part(f, f)[:, term, term] @ basis)
+    axes = basis @ axes
     spanned = sizes > 1e-10 * sizes[:, -1:]
 
     def project(products: np.ndarray, levels: Any = slice(None)) -> np.ndarray:
