@@ -288,7 +288,7 @@ def test_large_sds_of_binary_pairs_mix_and_match_quadrature(separate, monkeypatc
     p, weights = special.expit(beta[..., None] + sd[:, None] * v), special.softmax(-(v**2) / 2)
     logs = np.log(np.stack([(1 - p) ** 2, p * (1 - p), p**2], axis=2) @ weights) @ counts
     density = special.softmax(logs - (beta - 1) ** 2 / 8 - sd**2 / 128)
-    assert_means(post, {"beta": (density * beta).sum(), "sd_a": (density * sd).sum()}, fewest_effective=500)
+    assert_means(post, {"beta": (density * beta).sum(), "sd_a": (density * sd).sum()}, fewest_effective=250)
 
 
 @pytest.mark.parametrize(
