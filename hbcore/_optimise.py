@@ -9,6 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from hbcore._native.linalg.uphill import uphill
+
 Evaluation = TypeVar("Evaluation", bound=tuple[Any, ...])  # the value, then whatever else the derivatives need
 Bounds = tuple[np.ndarray, np.ndarray]  # the least and the greatest value of each coordinate
 
@@ -69,11 +71,7 @@ def bounded_step(x: np.ndarray, gradient: np.ndarray, curvature: np.ndarray, bou
 
     Along each eigenvector of the curvature it goes uphill, and by at most one.
     """
-    move, free = np.zeros(len(x)), np.where(gradient > 0, x < bounds[1], x > bounds[0])
-    if free.any() and np.isfinite(curvature).all():
-        sizes, axes = np.linalg.eigh(curvature[np.ix_(free, free)])
-        slopes = gradient[free] @ axes
-        move[free] = axes @ (slopes / np.maximum(np.abs(sizes), np.abs(slopes) + 1e-300))
+    move = uphill(x, gradient, curvature, *bounds)
     return Step(move, float(move @ gradient))
 
 
@@ -91,7 +89,8 @@ def stencil(d: int, spacing: float) -> np.ndarray:
 
 def central_differences(changes: np.ndarray, d: int, spacing: float) -> tuple[np.ndarray, np.ndarray]:
     """The gradient and the curvature. The last axis has f(x + offset) - f(x) for each offset of the `stencil`."""
-    (_, i, j), (above, below) = _stencil(d), np.split(changes, 2, axis=-1)
+    _, i, j = _stencil(d)
+    above, below = changes[..., : d + len(i)], changes[..., d + len(i) :]
     bends = -(above + below) / spacing**2
     curvature = bends[..., :d, None] * np.eye(d)
     curvature[..., i, j] = curvature[..., j, i] = (bends[..., d:] - bends[..., i] - bends[..., j]) / 2
@@ -103,7 +102,7 @@ def maximise_within(function: Callable[[np.ndarray], float], x: np.ndarray, boun
     spacing = 1e-3
 
     def propose(x: np.ndarray, here: tuple[float]) -> Step:
-        changes = np.array([function(x + offset) for offset in stencil(len(x), spacing)]) - here[0]
+        changes = np.array([function(point) for point in x + stencil(len(x), spacing)]) - here[0]
         return bounded_step(x, *central_differences(changes, len(x), spacing), bounds)
 
     options: dict[str, Any] = {"tolerance": 1e-11, "last_below": 1e-4, "bounds": bounds, "most_steps": 20}

@@ -143,7 +143,7 @@ class MixedFit(FitPredictive, Inference, Weighted, BreedingResults, LikelihoodFi
     def _of_mean(self, table: Any) -> Any:
         mean = self._form.of_mean
         count = len(mean.fixed_names) + len(mean.held_beta)
-        return table.iloc[(slice(count),) * table.ndim]
+        return table if count == len(table) else table.iloc[(slice(count),) * table.ndim]
 
     @property
     def _all_fixed(self) -> "pd.Series":

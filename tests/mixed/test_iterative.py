@@ -93,11 +93,20 @@ OTHER_LIKELIHOODS = {
 @pytest.mark.parametrize("name", OTHER_LIKELIHOODS)
 def test_every_likelihood_is_exact_when_every_unit_vector_is_a_probe(name):
     formula, options, method = OTHER_LIKELIHOODS[name]
-    direct, iterative = (m.fit(method) for m in both(formula, with_responses(crossed(400, (30, 12, 5))), **options))
+    table = with_responses(crossed(400, (30, 12, 5)))
+    direct, iterative = (model.fit(method) for model in both(formula, table, **options))
     assert (iterative.solver, iterative.converged) == ("iterative", True)
     assert iterative.loglik == pytest.approx(direct.loglik, abs=1e-3)
     assert_allclose(iterative.fixed, direct.fixed, atol=0.01 * direct.se.min())
     assert_allclose(iterative.se, direct.se, rtol=0.01)
+    new = {
+        "x": [0.5, -1, 2],
+        "a": list(table["a"][:3]),
+        "b": list(table["b"][3:6]),
+        "half": [0, 1, 0],
+        "time": [0, 1, 2],
+    }
+    assert_allclose(*(fit.predict_interval(new)["se"] for fit in (iterative, direct)), rtol=0.01)
 
 
 @pytest.mark.parametrize("name", OTHER_LIKELIHOODS)

@@ -260,10 +260,3 @@ def test_a_lower_bound_gets_no_ratio_test(tied):
     small, large = (hb.MixedModel(f"y ~ {x} + (1 | g)", data, family="student_t").fit() for x in ("x", "x + z"))
     expected = np.nan if tied else 2 * (large.loglik - small.loglik)
     assert hb.compare(small=small, large=large).chi2["large"] == pytest.approx(expected, nan_ok=True)
-
-
-def test_a_discrete_fit_needs_gaussian_effects():
-    data = panel(np.random.default_rng(0))
-    model = hb.MixedModel("y ~ (1 | g)", data | {"y": data["y"] > 1}, family="binomial", effects={"g": "laplace"})
-    with pytest.raises(ValueError, match=r"use sample\(\)"):
-        model.fit()

@@ -5,8 +5,8 @@ import pytest
 from scipy import integrate, optimize, special, stats
 
 import hbcore as hb
-from hbcore._native.families import tilted
 from hbcore._native.families.mixture import Mixing, Mixture
+from hbcore._native.fitting.tail_likelihood import GivenCavities
 from hbcore.mixed.fitting import propagation
 from tests.oracles import mixtures
 
@@ -116,9 +116,9 @@ def test_tilted_moments_match_quadrature_over_the_item(kind, coordinates, r, v):
     own = dict(
         zip(["df"] if kind == "student_t" else ["shape", "skew", "lam"], mixture.move_to(coordinates), strict=False)
     )
-    total, _, rows = tilted.integrate(
-        np.array(tilted.mixing(mixture)), np.full((1, 1), r, float), np.full((1, 1), v, float), np.zeros(1)
-    )
+    x = np.array(coordinates, float)
+    likelihood = GivenCavities(1, np.zeros(1), mixture, x, 0 * x, None, False, np.array([r]), np.array([v]))
+    total, _, _, rows = likelihood(likelihood.start)
     e = r + v**0.5 * np.linspace(-12, 12, 24001)
     if kind == "laplace":
         e -= e[np.abs(e).argmin()] * (e[0] < 0)

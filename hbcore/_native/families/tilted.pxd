@@ -7,7 +7,7 @@ cdef struct Law:
 
 
 cdef struct Item:
-    double log_mass, score, curvature, rest, mean  # as `integrate` describes them
+    double log_mass, score, curvature, rest, mean  # as `GivenCavities` describes them
     double log_w, inverse, w, by_skew, by_scale
 
 

@@ -4,14 +4,12 @@ The rule is the trapezoid in t = log w, on a grid of the item's own. The density
 exp(lam t - (chi / w + psi w) / 2).
 """
 
-from libc.math cimport INFINITY, M_LN2, M_PI, ceil, fabs, lgamma, log, log1p, sqrt
+from libc.math cimport INFINITY, M_LN2, ceil, fabs, lgamma, log, log1p, sqrt
 
 from hbcore._native.base.elementary cimport Exponentials, exponentials, inline_exp, inline_log
 from hbcore._native.base.simd cimport cloned_void, dot
 from hbcore._native.distributions.bessel cimport log_kve
 from hbcore._native.families.mixture cimport LAPLACE, STUDENT_T, Mixture
-
-import numpy as np
 
 cdef enum:
     MOST_NODES = 512
@@ -162,45 +160,3 @@ cdef Law law_of(Mixture mixture) noexcept nogil:
         return Law(1, 1e-30, 2, 0, 0)
     return Law(lam, delta * delta, gamma * gamma, mixture.skew,
                M_LN2 + log_kve(lam, delta * gamma) - delta * gamma + lam * log(delta / gamma))
-
-
-def mixing(Mixture mixture not None):
-    """The lam, chi and psi of w, the skew, and the logarithm of the constant that divides w's density."""
-    cdef Law law = law_of(mixture)
-    return law.lam, law.chi, law.psi, law.skew, law.log_constant
-
-
-def integrate(const double[::1] law, const double[:, ::1] means, const double[:, ::1] variances,
-              const double[::1] blur):
-    """For cavities shaped (item, axis) in units of the scale, and a law from `mixing`. `blur` adds to a squared item.
-
-    Returns the sum of log Z, where Z is the mean of the law's density under a cavity; its slopes in the five numbers of
-    the law and in the log of the scale; and six rows: minus the first and second derivatives of log Z in the cavity's
-    mean, and under the tilted law the item's variance over the cavity's, its mean, E(1 / w) and E(w).
-
-    With several axes the first and fourth are zero. The second is the precision of a normal law that shrinks as much,
-    and the third is the slope of log Z in the log of the cavity's width.
-    """
-    cdef Py_ssize_t n = means.shape[0], k = means.shape[1], i
-    if law.shape[0] != 5 or variances.shape[0] != n or variances.shape[1] != k or not k or blur.shape[0] != n:
-        raise ValueError("a law has five numbers, and each item a mean, a variance and a blur")
-    rows, slopes = np.empty((6, n)), np.zeros(6)
-    cdef double[:, ::1] out = rows
-    cdef double[::1] by = slopes
-    cdef double total = 0, constant = law[4] + 0.5 * k * log(2 * M_PI)
-    cdef Law own = Law(law[0], law[1], law[2], law[3], law[4])
-    cdef Item item = Item(0, 0, 0, 0, 0, 0, 0, 0, 0, 0)
-    with nogil:
-        for i in range(n):
-            own.chi = law[1] + blur[i]
-            tilt(&own, &means[i, 0], &variances[i, 0], k, &item, NULL, NULL)
-            total += item.log_mass - constant
-            by[0] += item.log_w
-            by[1] -= 0.5 * item.inverse
-            by[2] -= 0.5 * item.w if own.psi else 0
-            by[3] += item.by_skew
-            by[5] += item.by_scale + blur[i] * item.inverse
-            out[0, i], out[1, i], out[2, i] = item.score, item.curvature, item.rest
-            out[3, i], out[4, i], out[5, i] = item.mean, item.inverse, item.w
-    by[4] = -n
-    return total, slopes, rows

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from copy import copy
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import combinations_with_replacement
 from typing import Any
 
@@ -26,6 +26,7 @@ from hbcore.mixed.form.standard import Group, StandardForm
 
 Part = tuple[Group, np.ndarray, np.ndarray]  # each row's level and columns, which are zero if the level is unseen
 
+_MOST_ITERATING = 1e12  # rows times the nanoseconds of an evaluation, which makes some ten solves
 _FEW_ROWS = 20  # for which solving costs less than a selected inverse
 
 
@@ -159,9 +160,7 @@ def _known_errors(estimate: Estimate, rows: Encoded, known: np.ndarray) -> np.nd
     """a' inv(C) a for each row a of [Z X]."""
     form = estimate.form
     if estimate.solver.name == "iterative":
-        raise ValueError(
-            "a fit by iteration has no intervals for fitted levels; use sample(), or groups=False or 'new'"
-        )
+        return _iterated_errors(estimate, _over_equations(form, rows)[known])
     if form.fixed.flat:
         covariance = estimate.variance * estimate.fixed_covariance(estimate.fixed_root)
         return covariance.error_variances(_over_equations(form, rows)[known])
@@ -183,6 +182,21 @@ def _known_errors(estimate: Estimate, rows: Encoded, known: np.ndarray) -> np.nd
     if left.any():
         result[left] += _solved_errors(estimate, solver, [(g, codes[left], Z[left]) for g, codes, Z in parts], starts)
     return np.maximum(result[known], 0)
+
+
+def _iterated_errors(estimate: Estimate, rows: Any) -> np.ndarray:
+    """With no factor, each row costs a solve."""
+    if rows.shape[0] > (most := max(int(_MOST_ITERATING / estimate.form.layout.cost), _FEW_ROWS)):
+        raise ValueError(
+            f"a fit by iteration gives intervals for at most {most:,} rows of fitted levels at a time; pass fewer, or "
+            "use solver='direct', sample(), or groups=False or 'new'"
+        )
+    objective, result = estimate.objective(), np.empty(rows.shape[0])
+    for part in batches(len(result), rows.shape[1] // 16):
+        sides = rows[part].toarray()
+        products = estimate.run(objective, partial(objective.error_products, estimate.point, sides))
+        result[part] = np.einsum("ij,ij->i", sides, products)
+    return estimate.variance * result
 
 
 def _over_equations(form: StandardForm, rows: Encoded) -> Any:

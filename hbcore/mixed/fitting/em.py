@@ -9,6 +9,7 @@ maximised with w integrated out. With random terms the bound's maximum is biased
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,6 +17,7 @@ import numpy as np
 from hbcore._checks import listing
 from hbcore._native.families.mixture import Mixing
 from hbcore._native.fitting.reweighted import Reweighted
+from hbcore._native.fitting.tail_likelihood import GivenMoments
 from hbcore._optimise import Squarem, maximise_within
 from hbcore._runtime import stop_if_abandoned
 from hbcore.mixed.fitting.restarts import maximise
@@ -91,7 +93,7 @@ class Em:
         self._boxes = {tail: _box(tail, table.held) for tail in engine.tails}
         self.held_scales = {tail for tail in engine.tails if _holds_scale(tail, table)}
         self._mixtures = [tail.mixture() for tail in engine.tails]
-        self._ends = np.cumsum([tail.n + tail.skewed * (tail.n + 1) for tail in engine.tails])
+        self._spans = spans_of([tail.n + tail.skewed * (tail.n + 1) for tail in engine.tails])  # in a message
         self._as_nig = False  # a GH law starts from the best NIG one
         self.shift = np.zeros(self.form.gram.size)  # the effects' means given w
         self.tilts = np.zeros(sum(len(tail.names) for tail in engine.tails))  # times the coordinates, join the bound
@@ -111,7 +113,7 @@ class Em:
     def converge(self, rough: bool = False, row_weights: np.ndarray | None = None) -> tuple[Step, float]:
         """The last step, and what the last cycle gained. A rough end serves as a start. `row_weights` are the first."""
         self._as_nig, tolerance = True, 0.01 + 1e-4 * self.form.n if rough else 0.0
-        message = np.zeros(self._ends[-1])
+        message = np.zeros(self._spans[-1].stop)
         if row_weights is not None:
             message[: self.form.n] = np.log(row_weights)
         elif self.engine.tails[0].group is None:  # so that a gross outlier cannot spoil the start
@@ -149,7 +151,7 @@ class Em:
         return leap if leap.bound >= latest.bound else None
 
     def parts_of(self, message: np.ndarray) -> list[Sites]:
-        parts = zip(self.engine.tails, np.split(message, self._ends[:-1]), strict=True)
+        parts = zip(self.engine.tails, [message[span] for span in self._spans], strict=True)
         return [
             (np.exp(part[: t.n]), *((part[t.n : -1], t.n * part[-1] ** 2) if t.skewed else (0.0, 0.0)))
             for t, part in parts
@@ -212,28 +214,18 @@ class Em:
         if tail.kind == Mixing.GH and self._as_nig:
             least[3] = most[3] = x[3]
         across = across + _CUSP * (tail.kind == Mixing.LAPLACE)
-        mixture.observe(along, across)
-        tilts = self.tilts_of(tail)
-
-        def scale_at(x: np.ndarray) -> float:
-            return 1.0 if tail in self.held_scales else math.exp(x[0] - mixture.spread)
-
-        def loglik(x: np.ndarray) -> float:
-            mixture.move_to(x[1:])
-            if tail.ones is not None:  # the intercept must follow the skew, or EM crawls
-                mixture.observe(along + (mixture.centre() * scale_at(x) - centre + x[-1]) * tail.ones, across)
-            return mixture.total(scale_at(x)) + tilts @ x[1 : 1 + len(tilts)]
-
-        if latest:
-            x[1 : 1 + len(tail.names)] = latest.coordinates
-        mixture.move_to(x[1:])
-        x[0], centre = mixture.spread, mixture.centre()
-        if tail in self.held_scales:
-            least[0] = most[0] = x[0]
-        x = maximise_within(loglik, x, (least, most))
-        value, scale, coordinates = loglik(x), scale_at(x), x[1 : 1 + len(tail.names)]
+        has_scale, first = tail not in self.held_scales, latest.coordinates if latest else x[1 : 1 + len(tail.names)]
+        bound = GivenMoments(mixture, first, self.tilts_of(tail), tail.ones, has_scale, along, across)
+        if not has_scale:
+            least[0] = most[0] = bound.start[0]
+        x = maximise_within(bound, bound.start, (least, most))
+        value, scale, coordinates = bound(x), bound.scale_at(x), x[1 : 1 + len(tail.names)]
         values = mixture.move_to(coordinates)
         return Law(tail, along, across, coordinates, values, scale, mixture.skew, value, *mixture.expectations(scale))
+
+
+def spans_of(sizes: list[int]) -> list[slice]:
+    return [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
 
 
 def _box(tail: Tail, held: Mapping[str, float]) -> np.ndarray:

@@ -17,9 +17,9 @@ from scipy.linalg import eigh
 
 from hbcore._checks import as_choice
 from hbcore._native.families.mixture import Mixing
-from hbcore._native.families.tilted import integrate, mixing
 from hbcore._native.fitting.mixed_objective import MixedObjective
 from hbcore._native.fitting.reweighted import Reweighted
+from hbcore._native.fitting.tail_likelihood import GivenCavities
 from hbcore._native.mme.layout import Layout
 from hbcore.mixed.engines.engine import Engine
 from hbcore.mixed.engines.gaussian import ContinuousRows
@@ -88,7 +88,7 @@ class HeavyTailedLikelihood(MarginalLikelihood):
             propagation = Propagation(em)
             state, doubt = _highest(propagation)
             if state and doubt < _ASTRAY:
-                sites = np.split(state.sites, propagation.cuts, axis=1)
+                sites = [state.sites[:, span] for span in propagation.spans]
                 self._sites = [
                     np.array([own[0] * part.scale**2, own[1] / own[0] / part.scale])
                     for own, part in zip(sites, state.parts, strict=True)
@@ -435,14 +435,12 @@ class _LinearisedInformation:
 
 
 def _tilted(law: Law, scale: float = 1.0, smoothing: float = 0.0) -> tuple[float, np.ndarray]:
-    """The log-likelihood under the cavities, and the rows of `integrate`. `smoothing` adds to their variances."""
+    """The log-likelihood under the cavities, and the items' rows. `smoothing` adds to their variances."""
     assert law.cavities is not None
-    mixture, (means, variances, blur) = law.tail.mixture(1), law.cavities
-    mixture.move_to(law.coordinates)
-    total, _, rows = integrate(
-        np.array(mixing(mixture)), means[:, None] / scale, (variances[:, None] + smoothing) / scale**2, blur / scale**2
-    )
-    return total - law.tail.n * math.log(scale), rows
+    (means, variances, blur), x = law.cavities, law.coordinates
+    likelihood = GivenCavities(scale, blur, law.tail.mixture(1), x, 0 * x, None, False, means, variances + smoothing)
+    total, _, _, rows = likelihood(likelihood.start)
+    return total, rows
 
 
 def _scale_excess(law: Law, slope: float) -> float:

@@ -71,6 +71,7 @@ class Integration:
         self.nodes = nodes or [5] * sum(form.widths)
         self.is_fixed = is_fixed and (self._is_scalar or self.method == "laplace")
         self.is_accurate = True
+        self._site_error = 5e-4 if isinstance(form.layout, IterativeLayout) else 1e-5  # of EP, in standard errors
 
     @property
     def in_words(self) -> str:
@@ -135,7 +136,7 @@ class Integration:
         distance = math.sqrt(2 * objective.maximise(np.inf, by_laplace)[2])
         if self.method is None and distance < _LAPLACE_SUFFICES:
             return None
-        objective.tolerance = 1e-5 / math.sqrt(self._n_rows)
+        objective.tolerance = self._site_error / math.sqrt(self._n_rows)
         end = climb(by_laplace if distance < _FAR else start)
         self.is_accurate = math.isfinite(end[1]) or distance == math.inf == -objective.settle(start)
         return end if math.isfinite(end[1]) else None

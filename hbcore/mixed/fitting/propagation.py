@@ -15,22 +15,21 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from hbcore._native.families.mixture import Mixing
-from hbcore._native.families.tilted import integrate, mixing
+from hbcore._native.fitting.tail_likelihood import GivenCavities
 from hbcore._native.linalg.anderson import Anderson
 from hbcore._optimise import bounded_step, line_search
 from hbcore._runtime import stop_if_abandoned
-from hbcore.mixed.fitting.em import Em, Law, Step
+from hbcore.mixed.fitting.em import Em, Law, Step, spans_of
 from hbcore.mixed.parameters.chart import Chart
 from hbcore.mixed.parameters.table import ParameterTable
 from hbcore.mixed.priors.tails import Tail
 
 _NARROWEST = 1e-5  # scale of effects, over sigma; it stands for zero
 _REACH = 0.7  # of a law's log width in one step
-_SPACING = 1e-4  # of finite differences
 _MEMORY, _MOST_STEPS = 9, 200
 _SHORT = 0.03  # a move of a law's coordinates
 
-_Value = tuple[float, np.ndarray, float, np.ndarray]  # with the gradient, the law's scale, and the rows of `integrate`
+_Value = tuple[float, np.ndarray, float, np.ndarray]  # with the gradient, the law's scale, and the items' rows
 _Model = tuple[np.ndarray, np.ndarray]  # the curvature, and the slopes of those rows
 
 
@@ -74,7 +73,7 @@ class Propagation:
         self.em, self.engine, self.form = em, em.engine, em.form
         tails = self.engine.tails
         self._tails: list[Tail | None] = [None, *tails] if tails[0].group else [*tails]
-        self.cuts = np.cumsum([tail.n if tail else self.form.n for tail in self._tails])[:-1]
+        self.spans = spans_of([tail.n if tail else self.form.n for tail in self._tails])  # among the sites
         self.objective = em.objective
         self._diagonal = [i == j for k in self.form.widths for i in range(k) for j in range(i + 1)]
         entries = [[matrix.entries for matrix in em.table.terms if matrix.index == g.index] for g in self.form.by_size]
@@ -179,7 +178,10 @@ class Propagation:
     def _step(self, sites: np.ndarray, latest: State, climb: bool = True) -> State:
         stop_if_abandoned()
         engine, objective = self.engine, self.objective
-        precisions, means = np.split(sites[0], self.cuts), np.split(sites[1] / sites[0], self.cuts)
+        precisions, means = (
+            [sites[0, span] for span in self.spans],
+            [sites[1, span] / sites[0, span] for span in self.spans],
+        )
         shift, root_weights = np.zeros(self.form.gram.size), engine.response.root_weights
         for tail, precision, mean in zip(self._tails, precisions, means, strict=True):
             if tail and tail.group:
@@ -288,42 +290,20 @@ class _CavityLikelihood:
         law, scale, self.model = before.law, before.scale, before.model
         assert law
         self._slow = before.gain + 1e-9  # twice a promise that shows the model to be stale
-        self._tail, self.mixture, self._items = law.tail, law.tail.mixture(1), (r, v, blur)
-        self._least, self._start, self._most = em.box(law.tail)
-        tilts, self._has_scale = em.tilts_of(law.tail), law.tail not in em.held_scales
-        self._tilts, self._unit = np.zeros(len(self._start)), scale
-        self._tilts[1 : 1 + len(tilts)], self._start[1 : 1 + len(tilts)] = tilts, law.coordinates
-        self.mixture.move_to(law.coordinates)
-        self._start[0], self._centre = self.mixture.spread, self.mixture.centre()
-
-    def _natural(self, x: np.ndarray) -> np.ndarray:
-        """The five numbers of `mixing`, the log of the scale, and the items' shift, both in the first scale."""
-        self.mixture.move_to(x[1:])
-        log_scale, shift = (x[0] - self.mixture.spread) * self._has_scale, 0.0
-        if self._tail.ones is not None:
-            shift = self.mixture.centre() * math.exp(log_scale) - self._centre + x[-1]
-        return np.array([*mixing(self.mixture), log_scale, shift])
-
-    def _at(self, x: np.ndarray) -> _Value:
-        (r, v, blur), ones, natural = self._items, self._tail.ones, self._natural(x)
-        scale = self._unit * math.exp(natural[5])
-        r = r if ones is None else r + self._unit * natural[6] * ones
-        total, slopes, rows = integrate(
-            natural[:5], r.reshape(len(r), -1) / scale, v.reshape(len(r), -1) / scale**2, blur / scale**2
+        tail, self._unit, self._has_scale = law.tail, scale, law.tail not in em.held_scales
+        self._n, self.mixture, (self._least, _, self._most) = tail.n, tail.mixture(1), em.box(tail)
+        self._at = GivenCavities(
+            scale, blur, self.mixture, law.coordinates, em.tilts_of(tail), tail.ones, self._has_scale, r, v
         )
-        slopes = np.append(slopes, 0 if ones is None else -rows[0] @ ones * self._unit / scale)
-        changes = np.array([self._natural(x + step) - self._natural(x - step) for step in _SPACING * np.eye(len(x))])
-        value = total - r.size * math.log(scale) + self._tilts @ x
-        return value, changes @ slopes / (2 * _SPACING) + self._tilts, scale, rows
 
     def _differences(self, x: np.ndarray, here: _Value) -> _Model:
         others = [self._at(x + 1e-3 * step) for step in np.eye(len(x))]
         curvature = np.array([here[1] - other[1] for other in others]) / 1e-3
-        return (curvature + curvature.T) / 2, np.array([other[3] - here[3] for other in others]) / 1e-3
+        return (curvature + curvature.T) / 2, np.array([(other[3] - here[3]).ravel() for other in others]) / 1e-3
 
     def maximise(self, narrowest: float) -> tuple[np.ndarray, _Value, float]:
         """Newton's method. Returns the point, what is there, and the gain that the first step promised."""
-        x, least, most = self._start, self._least, self._most
+        x, least, most = self._at.start, self._least, self._most
         least[0], most[0] = x[0] + np.clip(math.log(narrowest / self._unit + 1e-300), -_REACH, 0), x[0] + _REACH
         if not self._has_scale:
             least[0] = most[0] = x[0]
@@ -336,15 +316,15 @@ class _CavityLikelihood:
             promises.append(step.decrement / 2)
             if np.abs(step.move).max() < _SHORT:  # so the integrals can be extrapolated
                 move = np.clip(x + step.move, least, most) - x
-                rows = here[3] + np.tensordot(move, self.model[1], 1)
+                rows = here[3] + (move @ self.model[1]).reshape(here[3].shape)
                 if (np.abs(rows[2] - here[3][2]) <= np.abs(here[3][2]) / 2).all():
-                    scale = self._unit * math.exp(self._natural(x + move)[5])
+                    scale = self._unit * self._at.scale_at(x + move)
                     return x + move, (here[0] + move @ here[1] / 2, here[1], scale, rows), promises[0]
             if (found := line_search(self._at, x, here[0], step, (least, most))) is None:
                 promises[-1] *= promises[-1] > 1e-3  # on a flat ridge, a small one is only the error of the integrals
                 break
             x, here = found
-            if promises[-1] < 0.01 + 1e-2 * self._tail.n:
+            if promises[-1] < 0.01 + 1e-2 * self._n:
                 break
         self.model = None
         return x, here, promises[0]
