@@ -70,8 +70,6 @@ class Statement:
             raise ValueError("a zero-inflated family and the formula of its zero inflation go together")
         if self.further and not self.family.is_generalised:
             raise ValueError(f"dispersion= is not available for the {self.family.name} family; see variance_by=")
-        if self.further and (self.effects or has_mixture(self.priors)):
-            raise ValueError("dispersion= and zero_inflation= need Gaussian effects and normal priors of beta")
         return join(design, self.further)
 
     def _from_rows(self, design: Design) -> Engine:
@@ -87,7 +85,8 @@ class Statement:
                 return unshrunk(design)
             from hbcore.mixed.engines.shrunk import shrunk_engine
 
-            return shrunk_engine(design, self.priors, unshrunk)
+            n_traits = 1 if self.family.is_generalised else len(design.response_names)
+            return shrunk_engine(design, self.priors, unshrunk, n_traits)
 
     def _needs_dense_X(self, design: Design) -> str | None:
         """The option that sparse fixed effects do not cover, if there is one."""

@@ -40,6 +40,7 @@ class Case:
     traits: int = 1
     variance_by: bool = False
     ar1: bool = False
+    inflated: bool = False  # counts with shrunk columns have extra zeros
     solver: str = "auto"
     wide: bool = False  # the shrunk columns stay outside the equations
     apart: bool = False  # a second factor, and R, have blocks of their own
@@ -88,6 +89,9 @@ class Case:
             root = self.draw_root("sd_h", "corr_h", 1, priors, truth, generator)[0]
             eta += (generator.standard_normal((3, t)) @ root.T)[OTHER]
         y = generator.poisson(np.exp(eta)) if is_count else eta + self.draw_errors(priors, truth, generator)
+        if self.inflated:
+            priors["beta"]["zero_inflation~Intercept"], odds = hb.Normal(-1.5, 0.5), generator.normal(-1.5, 0.5)
+            y, beta = y * (generator.logistic(size=y.shape) > odds), np.c_[beta, odds]
         if t > 1 and not self.ar1:
             y[1::5, 0] = y[2::5, 1] = np.nan
         model = hb.MixedModel(
@@ -99,6 +103,7 @@ class Case:
             relations={"g": PEDIGREE} if self.pedigree else None,
             variance_by=HALF if self.variance_by else None,
             ar1=(TIME, ANIMAL) if self.ar1 else None,
+            zero_inflation="~ 1" if self.inflated else None,
             priors=priors,
             solver=self.solver,
         )
@@ -133,6 +138,8 @@ CASES = {
     "skewed_effects_of_counts": Case("poisson", "nig", shrunk=True, wide=True, apart=True),
     "counts_iterative": Case("poisson", pedigree=True, solver="iterative"),
     "shrunk_counts_iterative": Case("poisson", "student_t", pedigree=True, shrunk=True, solver="iterative"),
+    "inflated": Case("poisson", "student_t", pedigree=True, shrunk=True, inflated=True),
+    "inflated_wide": Case("poisson", "nig", shrunk=True, inflated=True, wide=True),
     "skewed_joint": Case("nig", "nig", shrunk=True, solver="iterative"),
     "serial_traits_iterative": Case("laplace", "student_t", traits=2, ar1=True, solver="iterative"),
     "normal_traits_wide": Case(shrunk=True, traits=2, ar1=True, wide=True),

@@ -33,6 +33,8 @@ cdef class RowState(GaussianState):
 cdef class GaussianBlock(Block):
     cdef GaussianState model
     cdef Py_ssize_t n_own              # the state's coordinates, if they move with the block's
+    cdef double own_value              # what the state last made of those
+    cdef Py_ssize_t own_revision       # of its weights then
     cdef bint keeps_squares
     cdef double total_squares          # of y less the known effects
     cdef double own_squares            # u' Z'WZ u of this block's random effects
@@ -40,5 +42,6 @@ cdef class GaussianBlock(Block):
     cdef double* work
 
     cdef void condition(self) noexcept nogil
+    cdef double move_own(self, const double* x) noexcept nogil
     cdef void draw(self) noexcept nogil
     cdef void update_squares(self) noexcept nogil

@@ -6,7 +6,7 @@ those effects are drawn jointly. With one block this samples the exact marginal 
 
 cimport cython
 from libc.math cimport INFINITY, isfinite, log
-from libc.string cimport memcpy, memset
+from libc.string cimport memcmp, memcpy, memset
 
 from hbcore._native.base.rng cimport fill_normal
 from hbcore._native.base.simd cimport cloned_double, dot
@@ -140,7 +140,7 @@ cdef class GaussianBlock(Block):
     """If it is `joint`, the state's own coordinates follow those of its variances, and move with them."""
 
     def __init__(self, GaussianState state not None, planned, bint joint=False):
-        self.model, self.n_own = state, state.n_own if joint else 0
+        self.model, self.n_own, self.own_revision = state, state.n_own if joint else 0, -1
         Block.__init__(self, state, planned, self.n_own)
         self.side, self.work = self.arena.doubles(self.gram.size), self.arena.doubles(self.gram.size)
 
@@ -193,13 +193,18 @@ cdef class GaussianBlock(Block):
         self.own_squares = self.inner_product(self.state.u, self.work)
         self.model.squares = self.total_squares + self.own_squares - 2 * self.inner_product(self.state.u, self.side)
 
+    cdef double move_own(self, const double* x) noexcept nogil:
+        """The state's `set_own`, unless it is there already."""
+        if self.own_revision != self.state.weights_revision or memcmp(x, self.model.own, self.n_own * sizeof(double)):
+            self.own_value = self.model.set_own(x)
+            self.own_revision = self.state.weights_revision
+            self.condition()
+        return self.own_value if isfinite(self.own_value) else -INFINITY
+
     cdef double log_density(self, const double* x) noexcept nogil:
         cdef double total = self.log_parameters(x, True), variance = self.scalar * self.scalar, explained
         if self.n_own:
-            total += self.model.set_own(x + self.kernel.size - self.n_own)
-            if not isfinite(total):
-                return -INFINITY
-            self.condition()
+            total += self.move_own(x + self.kernel.size - self.n_own)
         if not total > -INFINITY or not self.equations.factor(self.state.fixed_precision, variance):
             return -INFINITY
         # Effects that can fit every row let sigma near zero, where rounding in the squares would make false modes.
@@ -223,6 +228,7 @@ cdef class GaussianBlock(Block):
         Block.enter(self)
         if self.n_own:
             memcpy(self.kernel.x + self.kernel.size - self.n_own, self.model.own, self.n_own * sizeof(double))
+            self.own_revision = -1
         else:
             self.condition()
         # An iterative solver holds the noise of the latest draw, which has its distribution only in that draw's model.

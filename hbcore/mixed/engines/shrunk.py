@@ -21,6 +21,7 @@ from hbcore.distributions import HalfCauchy, Normal
 from hbcore.formula import Design
 from hbcore.mcmc import Variable
 from hbcore.mixed.engines.engine import Engine
+from hbcore.mixed.form.predictors import MEAN, JoinedDesign
 from hbcore.mixed.priors.shrinkage import Shrinkage, cover
 from hbcore.mixed.priors.stated import SCALES
 
@@ -32,9 +33,9 @@ _DRAW_COST = 1e6  # nanoseconds that cheap sweeps may fill
 _FLAT = Normal(0, 1e120)  # stands in for the intercept's mixture prior, which the sampler adds
 
 
-def shrunk_engine(design: Design, priors: Mapping[str, Any], plain: Callable[[Design], Engine]) -> Engine:
-    """`plain` makes the engine of a design whose coefficients all have normal priors."""
-    shrunk = Shrunk(design, priors, plain)
+def shrunk_engine(design: Design, priors: Mapping[str, Any], plain: Callable[[Design], Engine], t: int) -> Engine:
+    """`plain` makes the engine of a design whose coefficients all have normal priors. `t` counts the traits."""
+    shrunk = Shrunk(design, priors, plain, t)
     return replace(shrunk.base, shrunk=shrunk)
 
 
@@ -44,11 +45,11 @@ class Shrunk:
     `matrix` has a row for each coefficient, trait after trait, and a column for each record and trait.
     """
 
-    def __init__(self, design: Design, priors: Mapping[str, Any], plain: Callable[[Design], Engine]) -> None:
-        self.recipe, t = (shrunk_engine, design, dict(priors), plain), len(design.response_names)
+    def __init__(self, design: Design, priors: Mapping[str, Any], plain: Callable[[Design], Engine], t: int) -> None:
+        self.recipe = shrunk_engine, design, dict(priors), plain, t
         require_memory(32 * t * t * design.X.size, "the shrunk columns", "use fewer columns or rows")
-        by_column, self.by_trait = _split_by_trait(design, priors["beta"])
-        self.covered = cover(design, by_column)
+        by_column, self.singled = _split(design, priors["beta"], t)
+        self.covered = cover(_of_mean(design), by_column)
         mixtures = [each for each in self.covered if not isinstance(each.law, Normal)]
         columns = np.concatenate([each.columns for each in mixtures])
         mixing, centres = np.hsplit(np.vstack([each.mixing() for each in mixtures]), [4])
@@ -72,10 +73,12 @@ class Shrunk:
         fixed, projections = form.fixed, []
         for a, scale in enumerate(getattr(form, "scales", [self.units.scale])):
             own = standard[a, ..., a]
-            np.multiply(values, ~np.isnan(design.y.reshape(-1, t)[:, a]) / scale, out=own)
+            np.multiply(values, (~np.isnan(design.y[:, a]) if t > 1 else 1) / scale, out=own)
             projections.append(form.weighted(own) @ fixed.columns / form.n * (form.trait_of_fixed == a))
             own -= projections[-1] @ fixed.columns.T
         self.projection, self.matrix = np.vstack(projections), standard.reshape(t * len(values), t * len(design.X))
+        if form.predictors:  # the rows of the further predictors follow those of the mean
+            self.matrix = np.pad(self.matrix, [(0, 0), (0, form.rows.n - form.n)])
         self.joint = 0 < len(self.matrix) <= MOST_JOINT
 
         others, shrunk = (np.add.outer(np.arange(t) * design.X.shape[1], x).ravel() for x in (others, self.columns))
@@ -91,7 +94,7 @@ class Shrunk:
         self.priors = ShrunkPriors(self, priors)
 
     def without_priors(self) -> Engine:
-        _, design, _, plain = self.recipe
+        _, design, _, plain, _ = self.recipe
         try:
             engine = plain(design)
         except ValueError as error:
@@ -108,7 +111,9 @@ class Shrunk:
         """Add the moves of the coefficients to those of the other effects."""
         form, p, is_glm = self.form, len(self.matrix), self.base.family.is_generalised
         precise = is_glm and form.design.y.mean() > _LARGE_COUNT
-        few_rows = form.n <= min(MOST_ROWS * (2 if precise else 1), 2 * p) and not hasattr(form, "records")
+        few_rows = self.matrix.shape[1] <= min(
+            MOST_ROWS * (2 if precise else 1), 2 * p * max(len(form.predictors), 1)
+        ) and not hasattr(form, "records")
         columns: ShrunkColumns
         if is_glm:
             columns = GlmColumns(state, self.matrix, self.joint, few_rows)
@@ -136,15 +141,15 @@ class ShrunkPriors:
             for name in form._label([names[column]])
             if name not in form.dropped
         }
-        if clash := set(shrunk.by_trait) - set(form.fixed_names + form.dropped):
+        if clash := set(shrunk.singled) - set(form.fixed_names + form.dropped):
             raise ValueError(f"{listing(sorted(clash))} is shrunk in every trait, so it cannot have a prior of its own")
         self.intercepts = []
         if shrunk.intercept is not None:
             (kind, *rest), centre = shrunk.intercept
-            for name in [name for name in form._label(["Intercept"]) if name not in shrunk.by_trait]:
+            for name in [name for name in form._label(["Intercept"]) if name not in shrunk.singled]:
                 normals[name], row = _FLAT, to_user[form.fixed_names.index(name)]
                 self.intercepts.append(((int(kind), *rest), np.r_[units.scale * row, row @ units.origin - centre]))
-        normals |= shrunk.by_trait
+        normals |= shrunk.singled
         self.others = base.priors({**stated, "beta": normals or None})
         self.mixing, self.centres, self.places = shrunk.mixing, shrunk.centres, shrunk.places
 
@@ -164,7 +169,7 @@ class ShrunkPriors:
                     law = law if law.scale is not None else replace(law, scale=HalfCauchy(whole))
                     self.scales.append((a * len(shrunk.columns) + first, count, law.scale, _starts(law.scale, whole)))
                 words.append(" ".join(filter(None, [trait, each.label, repr(law)])))
-        words += [f"{name} {law!r}" for name, law in shrunk.by_trait.items()]
+        words += [f"{name} {law!r}" for name, law in shrunk.singled.items()]
         if any(name not in normals for name in form.fixed_names):
             defaults = base.response.priors({key: value for key, value in stated.items() if key == SCALES})
             words.append(f"others {defaults.descriptions['beta']}")
@@ -175,15 +180,22 @@ class ShrunkPriors:
         own.fixed_precision, own.fixed_side = np.zeros((shrunk.form.p,) * 2), np.zeros(shrunk.form.p)
 
 
-def _split_by_trait(design: Design, stated: Any) -> tuple[Any, dict[str, Normal]]:
-    """The priors that name columns, and so hold for every trait; and those that name one trait's coefficient."""
-    if design.y.ndim == 1 or not isinstance(stated, Mapping):
+def _of_mean(design: Design) -> Design:
+    return design.parts[MEAN] if isinstance(design, JoinedDesign) else design
+
+
+def _split(design: Design, stated: Any, t: int) -> tuple[Any, dict[str, Normal]]:
+    """The priors of the mean's columns, which hold for every trait; and those that single out another coefficient."""
+    if not isinstance(stated, Mapping):
         return stated, {}
-    names = {f"{trait}:{column}" for trait in design.response_names for column in design.fixed_names}
-    own = {key: law for key, law in stated.items() if key in names}
-    for key in [key for key, law in own.items() if not isinstance(law, Normal)]:
-        raise ValueError(f"a prior of beta that is not normal covers a column in every trait; name {key!r} without one")
-    return {key: law for key, law in stated.items() if key not in own}, own
+    names = {f"{trait}:{column}" for trait in design.response_names for column in design.fixed_names if t > 1}
+    names |= set(design.fixed_names[len(_of_mean(design).fixed_names) :])
+    singled = {key: prior for key, prior in stated.items() if key in names}
+    if others := [key for key, prior in singled.items() if not isinstance(prior, Normal)]:
+        raise ValueError(
+            f"the prior of beta[{others[0]}] must be normal; others cover a column of the mean, in every trait"
+        )
+    return {key: prior for key, prior in stated.items() if key not in singled}, singled
 
 
 def _starts(law: Any, whole: float) -> tuple[float, float]:
@@ -193,4 +205,8 @@ def _starts(law: Any, whole: float) -> tuple[float, float]:
 
 
 def _restricted(design: Design, columns: np.ndarray, offset: np.ndarray) -> Design:
-    return replace(design.with_columns(columns), offset=offset if design.offset is None else design.offset + offset)
+    own = replace(design.with_columns(columns), offset=offset if design.offset is None else design.offset + offset)
+    if isinstance(own, JoinedDesign):
+        mean = own.parts[MEAN]
+        own.parts = own.parts | {MEAN: _restricted(mean, columns[columns < mean.X.shape[1]], offset)}
+    return own

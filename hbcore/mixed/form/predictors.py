@@ -155,13 +155,29 @@ class StackedForm(StandardForm):
     """`fixed.columns` are zero outside the mean's, so that they give its predictor. `rows` has a layer for each."""
 
     design: JoinedDesign
+    _columns: np.ndarray  # of every predictor's fixed effects in the equations
+    _in_equations: np.ndarray  # the predictor that each of those feeds
+
+    def _assemble(self, design: Design, fixed: Whitened | None = None) -> None:
+        if fixed:  # the further columns are the mean's
+            assert isinstance(design, JoinedDesign)
+            mean, own = self.of_mean, replace(design.parts[MEAN], factors=[])
+            kept, further = fixed.kept[: len(own.fixed_names)], fixed.columns[:, self.p :]
+            self.predictors = {
+                **self.predictors,
+                MEAN: mean.with_fixed(own, replace(mean.fixed, kept=kept), self.parts[:1]),
+            }
+            self.feeds = np.array(list(map(predictor_of, design.fixed_names)))[fixed.kept]
+            self._columns = np.hstack([self._columns, further])
+            self._in_equations = np.r_[self._in_equations, [MEAN] * further.shape[1]]
+        super()._assemble(design, fixed)
 
     def _whiten_fixed(self) -> tuple[Whitened, list[str]]:
         self.predictors = {name: StandardForm(replace(part, factors=[])) for name, part in self.design.parts.items()}
         forms = list(self.predictors.values())
         ends = accumulate(len(form.fixed.kept) for form in forms)
         self.parts = [(form, np.arange(*span)) for form, span in zip(forms, pairwise([0, *ends]), strict=True)]
-        self.feeds = np.repeat(list(self.predictors), [form.p for form in forms])
+        self.feeds = self._in_equations = np.repeat(list(self.predictors), [form.p for form in forms])
         self._columns = np.hstack([form.fixed.columns for form in forms])
         to_user = block_diag(*(form.fixed.to_user for form in forms))
         kept = np.concatenate([form.fixed.kept for form in forms])
@@ -195,4 +211,4 @@ class StackedForm(StandardForm):
 
         pairs = zip(self._factors, self.by_size, strict=True)
         factors = [(n_levels, [stack(part, group.factor) for part in parts]) for (n_levels, parts), group in pairs]
-        return make_rows(factors, stacked(self._columns, self.feeds))
+        return make_rows(factors, stacked(self._columns, self._in_equations))

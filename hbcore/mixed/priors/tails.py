@@ -11,6 +11,7 @@ from hbcore._checks import as_choice, hint, listing
 from hbcore._native.families.mixture import Mixing, Mixture
 from hbcore.distributions import Gamma, LogNormal, Normal
 from hbcore.distributions.base import Continuous
+from hbcore.mixed.form.predictors import MEAN, predictor_of
 from hbcore.mixed.form.related import RelatedFactor
 from hbcore.mixed.form.standard import Group, StandardForm, starts_with_intercept
 
@@ -71,6 +72,8 @@ class Tail:
                 f"a skewed distribution is for a factor with one effect a level, and {self.owner} has "
                 f"{listing(factor.columns)}; {symmetric}"
             )
+        if factor and any(predictor_of(column) != MEAN for column in factor.columns):
+            raise ValueError(f"{self.owner} is in dispersion= or zero_inflation=, so its effects must be Gaussian")
         if isinstance(factor, RelatedFactor):
             if not hasattr(factor.structure.relation, "_mendelian"):
                 raise ValueError(

@@ -8,6 +8,7 @@ from scipy import integrate, special, stats
 
 import hbcore as hb
 from tests.mixed.test_moves import ANIMAL, HALF, IDS, PEDIGREE, TIME, WEIGHTS, M, N, X, inherit
+from tests.oracles.calibration import assert_means
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 QUICK = {"warmup": 40, "chains": 1, "rng": 0}
@@ -131,7 +132,7 @@ def test_priors_of_one_trait_beside_shrinkage():
     assert_allclose(post["beta"][..., -1], 7, 1e-3)
     with pytest.raises(ValueError, match="shrunk in every trait"):
         model({"a": hb.Lasso(), "w:a": hb.Normal(0, 1)})
-    with pytest.raises(ValueError, match="covers a column in every trait"):
+    with pytest.raises(ValueError, match="in every trait"):
         model({"w:a": hb.Lasso()})
 
 
@@ -143,3 +144,29 @@ def test_ties_and_gross_outliers_leave_the_scales_of_groups_sensible():
     assert (post["sigma"] > 1e-2).all()
     assert (post["sigma"] < 20).all()
     assert post.row_weights[30] < 1e-15
+
+
+def test_successes_and_failures_are_not_traits():
+    data = table().assign(hits=np.arange(N) % 4, misses=3 - np.arange(N) % 4)
+    single = data.loc[data.index.repeat(3)].assign(hit=(np.tile(np.arange(3), N) < data.hits.to_numpy().repeat(3)) * 1)
+    options = {"family": "binomial", "priors": {"beta": {"Intercept": hb.Normal(0, 1), ".": hb.Lasso(scale=0.3)}}}
+    grouped = hb.MixedModel("cbind(hits, misses) ~ a + b", data, **options).sample(**QUICK)
+    apart = hb.MixedModel("hit ~ a + b", single, **options).sample(**QUICK)
+    assert_means(grouped, {"beta": apart.mean("beta")}, exact_error={"beta": hb.diagnose(apart["beta"]).mcse})
+
+
+def test_shrinkage_of_the_mean_beside_further_predictors():
+    data = table().assign(count=np.arange(N) % 5 * (np.arange(N) % 3), kind=np.take(["p", "q"], HALF))
+    options = {"family": "negative_binomial", "zero_inflation": "~ time", "dispersion": "~ half"}
+    formula, priors = "count ~ a + kind + b + (1 | g)", {"beta": {("a", "b"): hb.Horseshoe()}}
+    post = hb.MixedModel(formula, data, priors=priors, effects={"g": "laplace"}, **options).sample(50, **QUICK)
+    beta, columns = post["beta"][0], data.assign(one=1)
+    mean = np.exp(beta[:, :4] @ columns[["one", "a", "half", "b"]].T.to_numpy() + post["u_g"][0][:, ANIMAL, 0])
+    zeros = special.expit(beta[:, 6:] @ columns[["one", "time"]].T.to_numpy())
+    assert_allclose(post.predict(data), (mean * (1 - zeros)).mean(axis=0))
+    assert np.isfinite(post.log_likelihood()).all()
+    assert len(post.marginal_means("kind").table) == 2
+    with pytest.raises(ValueError, match="must be Gaussian"):
+        hb.MixedModel(formula, data, effects={"g": "laplace"}, **options | {"dispersion": "~ (1 | g)"})
+    with pytest.raises(ValueError, match="a column of the mean"):
+        hb.MixedModel(formula, data, priors={"beta": {"dispersion~half": hb.Lasso()}}, **options)
