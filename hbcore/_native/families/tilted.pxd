@@ -1,7 +1,8 @@
 from hbcore._native.families.mixture cimport Mixture
 
 
-cdef struct Law:
+cdef struct Natural:
+    # A mixture's natural parameters: those of w, which is generalised inverse Gaussian (GIG), and the skew.
     double lam, chi, psi, skew
     double log_constant  # that divides w's density
 
@@ -11,6 +12,6 @@ cdef struct Item:
     double log_w, inverse, w, by_skew, by_scale
 
 
-cdef Law law_of(Mixture mixture) noexcept nogil
-cdef void tilt(const Law* law, const double* r, const double* v, Py_ssize_t k, Item* item, double* scores,
+cdef Natural natural_of(Mixture mixture) noexcept nogil
+cdef void tilt(const Natural* gig, const double* r, const double* v, Py_ssize_t k, Item* item, double* scores,
                double* by_covariance) noexcept nogil

@@ -1,4 +1,4 @@
-"""A normal mixture's items when each is known only through a normal law, its cavity: one integral over w for each.
+"""The tilted moments of a normal mixture's items, each known only through a normal cavity: one integral over w each.
 
 The rule is the trapezoid in t = log w, on a grid of the item's own. The density of t is proportional to
 exp(lam t - (chi / w + psi w) / 2).
@@ -51,30 +51,30 @@ cdef inline double normalise(double* p, const double* factors, int n, double ste
     return top
 
 
-cdef inline int lay_grid(const Law* law, double r, double v, double* first, double* step) noexcept nogil:
-    """It spans w's law given any likely value of the item. A wide cavity can move w little from its own law."""
-    cdef double lam = law.lam - 0.5, psi = law.psi + law.skew * law.skew, size = fabs(r + law.skew)
-    cdef double fall = 2 * sqrt(psi) * size + (fabs(lam) + 1) * log1p(size * size / (law.chi + 1e-6))
-    cdef double least = max(size - sqrt(2 * v * (DROP + fall)), 0), most = max(size, fabs(law.skew)) + 3 * sqrt(v)
-    cdef double low = end_of(lam, law.chi + least * least, psi, DROP, -1)
-    cdef double high = end_of(lam, law.chi + most * most, psi, DROP, 1), drop
+cdef inline int lay_grid(const Natural* gig, double r, double v, double* first, double* step) noexcept nogil:
+    """It spans w's range given any likely value of the item. A wide cavity can move w little from its prior."""
+    cdef double lam = gig.lam - 0.5, psi = gig.psi + gig.skew * gig.skew, size = fabs(r + gig.skew)
+    cdef double fall = 2 * sqrt(psi) * size + (fabs(lam) + 1) * log1p(size * size / (gig.chi + 1e-6))
+    cdef double least = max(size - sqrt(2 * v * (DROP + fall)), 0), most = max(size, fabs(gig.skew)) + 3 * sqrt(v)
+    cdef double low = end_of(lam, gig.chi + least * least, psi, DROP, -1)
+    cdef double high = end_of(lam, gig.chi + most * most, psi, DROP, 1), drop
     if v > 1e-3:
-        drop = DROP + 0.5 * (r * r + 1 + law.skew * law.skew) / v if v > 1 else DROP + fall - 0.5 * log(v)
+        drop = DROP + 0.5 * (r * r + 1 + gig.skew * gig.skew) / v if v > 1 else DROP + fall - 0.5 * log(v)
         if v > 1 or least == 0:
-            low = max(low, end_of(law.lam, law.chi, law.psi, drop, -1))
+            low = max(low, end_of(gig.lam, gig.chi, gig.psi, drop, -1))
         if v > 1:
-            high = min(high, end_of(law.lam, law.chi, law.psi, drop, 1))
-    cdef double curvature = sqrt(lam * lam + law.chi * law.psi + size * size * psi / (1 + v))
-    curvature += law.skew * law.skew * (1 + size) / (1 + v)
+            high = min(high, end_of(gig.lam, gig.chi, gig.psi, drop, 1))
+    cdef double curvature = sqrt(lam * lam + gig.chi * gig.psi + size * size * psi / (1 + v))
+    curvature += gig.skew * gig.skew * (1 + size) / (1 + v)
     return divide(low, high, curvature, first, step)
 
 
-cdef cloned_void integrate_item(const Law* law, double r, double v, Item* item) noexcept nogil:
-    """In units of the law's scale."""
+cdef cloned_void integrate_item(const Natural* gig, double r, double v, Item* item) noexcept nogil:
+    """In units of the mixture's scale."""
     cdef double[MOST_NODES] t, w, inverse, precision, z, p, work
     cdef double first, step, gap, spread, shrunk
-    cdef double lam = law.lam, chi = law.chi, psi = law.psi, skew = law.skew
-    cdef int n = lay_grid(law, r, v, &first, &step), j
+    cdef double lam = gig.lam, chi = gig.chi, psi = gig.psi, skew = gig.skew
+    cdef int n = lay_grid(gig, r, v, &first, &step), j
     cdef Exponentials e
     for j in range(n):
         t[j] = first + step * j
@@ -95,9 +95,9 @@ cdef cloned_void integrate_item(const Law* law, double r, double v, Item* item) 
     item.by_scale = skew * item.by_skew + dot(w, t, n) - shrunk
 
 
-cdef cloned_void integrate_vector(const Law* law, const double* r, const double* v, Py_ssize_t k,
+cdef cloned_void integrate_vector(const Natural* gig, const double* r, const double* v, Py_ssize_t k,
                                   Item* item, double* scores, double* by_covariance) noexcept nogil:
-    """For a symmetric law, and a cavity given along its axes."""
+    """For a symmetric mixture, and a cavity given along its axes."""
     cdef double[MOST_NODES] t, w, inverse, p, ones, by_scale, excess, trace
     cdef double first, step, drop = DROP, far = 0, near = 0, precision, square
     cdef Py_ssize_t a, b
@@ -105,14 +105,14 @@ cdef cloned_void integrate_vector(const Law* law, const double* r, const double*
     for a in range(k):
         square = r[a] * r[a]
         drop, far, near = drop + 0.5 * log1p(1 / v[a]), far + square * (square > v[a]), near + square / (1 + v[a])
-    cdef int j, n = divide(end_of(law.lam, law.chi, law.psi, drop, -1),
-                           end_of(law.lam, law.chi + far, law.psi, DROP, 1),
-                           sqrt((fabs(law.lam) + 0.5 * k) ** 2 + near * law.psi), &first, &step)
+    cdef int j, n = divide(end_of(gig.lam, gig.chi, gig.psi, drop, -1),
+                           end_of(gig.lam, gig.chi + far, gig.psi, DROP, 1),
+                           sqrt((fabs(gig.lam) + 0.5 * k) ** 2 + near * gig.psi), &first, &step)
     for j in range(n):
         t[j] = first + step * j
         e = exponentials(t[j])
         w[j], inverse[j], ones[j], by_scale[j], excess[j], trace[j] = e.up, e.down, 1, 0, 0, 0
-        p[j] = law.lam * t[j] - 0.5 * (law.chi * e.down + law.psi * e.up)
+        p[j] = gig.lam * t[j] - 0.5 * (gig.chi * e.down + gig.psi * e.up)
     for a in range(k):
         for j in range(n):
             precision = 1 / (v[a] + w[j])
@@ -140,23 +140,23 @@ cdef cloned_void integrate_vector(const Law* law, const double* r, const double*
     item.curvature = dot(trace, ones, n) / dot(w, ones, n)
 
 
-cdef void tilt(const Law* law, const double* r, const double* v, Py_ssize_t k, Item* item, double* scores,
+cdef void tilt(const Natural* gig, const double* r, const double* v, Py_ssize_t k, Item* item, double* scores,
                double* by_covariance) noexcept nogil:
     """One item. Unless `scores` is NULL, also the slopes of log Z by minus r, and twice those by the covariance."""
     if k > 1:
         item.by_skew = 0
-        integrate_vector(law, r, v, k, item, scores, by_covariance)
+        integrate_vector(gig, r, v, k, item, scores, by_covariance)
         return
-    integrate_item(law, r[0], v[0], item)
+    integrate_item(gig, r[0], v[0], item)
     if scores != NULL:
         scores[0], by_covariance[0] = item.score, item.by_scale
 
 
-cdef Law law_of(Mixture mixture) noexcept nogil:
+cdef Natural natural_of(Mixture mixture) noexcept nogil:
     cdef double half = 0.5 * mixture.values[0], lam = mixture.lam, delta = mixture.delta, gamma = mixture.gamma
     if mixture.kind == STUDENT_T:
-        return Law(-half, 2 * half, 0, 0, lgamma(half) - half * log(half))
+        return Natural(-half, 2 * half, 0, 0, lgamma(half) - half * log(half))
     if mixture.kind == LAPLACE:
-        return Law(1, 1e-30, 2, 0, 0)
-    return Law(lam, delta * delta, gamma * gamma, mixture.skew,
+        return Natural(1, 1e-30, 2, 0, 0)
+    return Natural(lam, delta * delta, gamma * gamma, mixture.skew,
                M_LN2 + log_kve(lam, delta * gamma) - delta * gamma + lam * log(delta / gamma))

@@ -86,7 +86,7 @@ cdef class Reweighted(Likelihood):
                     curvature[i * size + j] = curvature[j * size + i] = i == j
 
     def moments(self, point):
-        """The law of the random effects u = R v given y and the estimate of beta, in units of sigma^2.
+        """The distribution of the random effects u = R v given y and the estimate of beta, in units of sigma^2.
 
         Returns the mean of v, K times that, each factor's blocks of its covariance, the traces of I - K times those,
         the log-determinant of its precision over K's, and the variance of each row's Z u.

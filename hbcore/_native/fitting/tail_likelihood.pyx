@@ -11,13 +11,13 @@ from libc.string cimport memcpy
 from hbcore._native.base.arena cimport Arena, copy_of, data_of
 from hbcore._native.base.simd cimport dot
 from hbcore._native.families.mixture cimport Mixture
-from hbcore._native.families.tilted cimport Item, Law, law_of, tilt
+from hbcore._native.families.tilted cimport Item, Natural, natural_of, tilt
 
 import numpy as np
 
 cdef enum:
     MOST_COORDINATES = 5
-    N_NATURAL = 7  # the five numbers of a Law, the log of the scale, and the items' shift
+    N_NATURAL = 7  # the five numbers of a Natural, the log of the scale, and the items' shift
 
 cdef double SPACING = 1e-4  # of differences of the natural parameters
 
@@ -116,8 +116,8 @@ cdef class GivenCavities(TailLikelihood):
 
     cdef void find_natural(self, const double* x, double* out) noexcept nogil:
         self.place(x)
-        cdef Law law = law_of(self.mixture)
-        memcpy(out, &law, sizeof(Law))
+        cdef Natural gig = natural_of(self.mixture)
+        memcpy(out, &gig, sizeof(Natural))
         out[5], out[6] = self.log_scale, self.shift
 
     def __call__(self, x):
@@ -152,9 +152,9 @@ cdef class GivenCavities(TailLikelihood):
     cdef double integrate(self, double scale, double* slopes, double* rows) noexcept nogil:
         """The sum of log Z, and its slopes by the natural parameters."""
         cdef Py_ssize_t n = self.n, k = self.k, i, a
-        cdef Law law = law_of(self.mixture)
-        cdef double total = 0, chi = law.chi, blur, one
-        cdef double constant = law.log_constant + k * log(2 * M_PI * scale ** 2) / 2
+        cdef Natural gig = natural_of(self.mixture)
+        cdef double total = 0, chi = gig.chi, blur, one
+        cdef double constant = gig.log_constant + k * log(2 * M_PI * scale ** 2) / 2
         cdef Item item = Item(0, 0, 0, 0, 0, 0, 0, 0, 0, 0)
         for a in range(N_NATURAL):
             slopes[a] = -n if a == 4 else 0
@@ -163,12 +163,12 @@ cdef class GivenCavities(TailLikelihood):
             for a in range(k):
                 self.cavity[a] = self.first[i * k + a] / scale + self.shift * one
                 self.cavity[k + a] = self.second[i * k + a] / (scale * scale)
-            law.chi = chi + blur
-            tilt(&law, self.cavity, self.cavity + k, k, &item, NULL, NULL)
+            gig.chi = chi + blur
+            tilt(&gig, self.cavity, self.cavity + k, k, &item, NULL, NULL)
             total += item.log_mass - constant
             slopes[0] += item.log_w
             slopes[1] -= 0.5 * item.inverse
-            slopes[2] -= 0.5 * item.w if law.psi else 0
+            slopes[2] -= 0.5 * item.w if gig.psi else 0
             slopes[3] += item.by_skew
             slopes[5] += item.by_scale + blur * item.inverse
             slopes[6] -= item.score * one

@@ -1,4 +1,4 @@
-from hbcore._native.families.tilted cimport Item, Law
+from hbcore._native.families.tilted cimport Item, Natural
 from hbcore._native.fitting.mixed_objective cimport MixedObjective
 
 cdef enum:
@@ -8,8 +8,8 @@ cdef enum:
 cdef struct Tail:
     void* mixture
     Py_ssize_t factor, first, n_coordinates  # `first` is the place of its coordinates in a point
-    Law law
-    Law[3] changes          # of the law, by each coordinate
+    Natural gig
+    Natural[3] changes          # of those, by each coordinate
     double* precisions      # of the sites; the inner Gram reads them
     double* targets         # the precisions that the latest sweep asks for
     double* weights
@@ -33,7 +33,7 @@ cdef class TailedEffects(MixedObjective):
     cdef double* small       # room for one level
 
     cdef void forget_sites(self) noexcept nogil
-    cdef void set_law(self, Tail* tail, const double* point) noexcept nogil
+    cdef void set_natural(self, Tail* tail, const double* point) noexcept nogil
     cdef double inner_value(self, bint exact) noexcept nogil
     cdef double tilt_levels(self, Tail* tail, double* squared_change) noexcept nogil
     cdef void move_sites(self, Tail* tail, double share) noexcept nogil

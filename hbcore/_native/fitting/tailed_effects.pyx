@@ -13,7 +13,7 @@ from libc.string cimport memcpy, memset
 from hbcore._native.base.arena cimport copy_of
 from hbcore._native.base.simd cimport axpy, dot
 from hbcore._native.families.mixture cimport LAPLACE, STUDENT_T, Mixture
-from hbcore._native.families.tilted cimport Item, Law, law_of, tilt
+from hbcore._native.families.tilted cimport Item, Natural, natural_of, tilt
 from hbcore._native.fitting.cone cimport Cone, add_derivative
 from hbcore._native.fitting.mixed_objective cimport MixedObjective, Term
 from hbcore._native.linalg cimport dense
@@ -29,14 +29,14 @@ cdef double LEAST_PRECISION = 0.05  # of E(1 / w). An outlier asks for less than
 cdef double SPACING = 1e-5  # of differences of a mixture's natural parameters
 
 
-cdef Law law_at(Mixture mixture, const double* x) noexcept nogil:
+cdef Natural natural_at(Mixture mixture, const double* x) noexcept nogil:
     """The coordinates are log(df - 1); or log(shape), skew and lam."""
     cdef double[3] unused
     cdef Py_ssize_t a
     for a in range(mixture.n_parameters):
         mixture.values[a] = x[a] if a else exp(x[0]) + (mixture.kind == STUDENT_T)
     mixture.locate(unused)
-    return law_of(mixture)
+    return natural_of(mixture)
 
 
 cdef double matching_precision(const Item* item, const double* scores, const double* v, Py_ssize_t k) noexcept nogil:
@@ -110,20 +110,20 @@ cdef class TailedEffects(MixedObjective):
             for level in range(self.gram.n_levels[self.tails[i].factor]):
                 self.tails[i].precisions[level] = 1
 
-    cdef void set_law(self, Tail* tail, const double* point) noexcept nogil:
+    cdef void set_natural(self, Tail* tail, const double* point) noexcept nogil:
         cdef double[3] x
-        cdef Law above, below
+        cdef Natural above, below
         cdef Py_ssize_t a
         memcpy(x, point + tail.first, tail.n_coordinates * sizeof(double))
         for a in range(tail.n_coordinates):
             x[a] += SPACING
-            above = law_at(<Mixture>tail.mixture, x)
+            above = natural_at(<Mixture>tail.mixture, x)
             x[a] -= 2 * SPACING
-            below = law_at(<Mixture>tail.mixture, x)
+            below = natural_at(<Mixture>tail.mixture, x)
             x[a] = point[tail.first + a]
-            tail.changes[a] = Law(above.lam - below.lam, above.chi - below.chi, above.psi - below.psi,
+            tail.changes[a] = Natural(above.lam - below.lam, above.chi - below.chi, above.psi - below.psi,
                                   above.skew - below.skew, above.log_constant - below.log_constant)
-        tail.law = law_at(<Mixture>tail.mixture, x)
+        tail.gig = natural_at(<Mixture>tail.mixture, x)
 
     cdef double inner_value(self, bint exact) noexcept nogil:
         """At the present sites. The inner effects are about the sites' means, and ours include them."""
@@ -172,8 +172,8 @@ cdef class TailedEffects(MixedObjective):
                 r[a], v[a] = r[a] + deviation / left, max(sizes[a], 1e-300) / left
                 total += 0.5 * (log(v[a] * precision + 1) + (deviation / left) ** 2 / (v[a] + 1 / precision))
                 spare[a] = deviation * precision  # the site's score
-            tilt(&tail.law, r, v, k, &item, scores, slopes)
-            total += item.log_mass - tail.law.log_constant
+            tilt(&tail.gig, r, v, k, &item, scores, slopes)
+            total += item.log_mass - tail.gig.log_constant
             tail.weights[level] = 1 / item.w if (<Mixture>tail.mixture).kind == LAPLACE else item.inverse
             target = max(matching_precision(&item, scores, v, k), LEAST_PRECISION * min(tail.weights[level], 1e3))
             tail.targets[level] = target
@@ -210,7 +210,7 @@ cdef class TailedEffects(MixedObjective):
         memcpy(self.inner_point, point, self.first * sizeof(double))
         memcpy(self.inner_point + self.first, point + self.first + self.n_own, (n - self.first) * sizeof(double))
         for i in range(self.n_tails):
-            self.set_law(self.tails + i, point)
+            self.set_natural(self.tails + i, point)
             n_levels += self.gram.n_levels[self.tails[i].factor]
         for _sweep in range(MOST_SWEEPS):
             if not isfinite(self.inner_value(False)) or self.cancelled:
@@ -308,7 +308,7 @@ cdef class TailedEffects(MixedObjective):
 
 
 cdef void scores_of(const Tail* tail, const Item* item, double* scores) noexcept nogil:
-    cdef const Law* change
+    cdef const Natural* change
     cdef Py_ssize_t a
     scores[0] = item.by_scale
     for a in range(tail.n_coordinates):

@@ -63,7 +63,7 @@ cdef class TailedQuadrature(TailedEffects):
             for j in range(m):
                 spread = 1 / sqrt(self.tails[0].precisions[j] + variance * information[j])
                 self.nodes[q * m + j] = self.v[j] + spread * sinh(t + t ** 3 / 20)
-                tilt(&self.tails[0].law, self.nodes + q * m + j, &point_mass, 1, &item, NULL, NULL)
+                tilt(&self.tails[0].gig, self.nodes + q * m + j, &point_mass, 1, &item, NULL, NULL)
                 shares[j] = item.log_mass + log(STEP * spread * cosh(t + t ** 3 / 20) * (1 + 3 * t * t / 20))
                 scores_of(self.tails, &item, self.scores + (q * m + j) * N_SCORES)
             self.move_to_node(q)
@@ -82,7 +82,7 @@ cdef class TailedQuadrature(TailedEffects):
                 total += self.shares[q * m + j]
             for q in range(N_NODES):
                 self.shares[q * m + j] /= total
-            value += largest + log(total) - self.tails[0].law.log_constant - 0.5 * log(2 * M_PI)
+            value += largest + log(total) - self.tails[0].gig.log_constant - 0.5 * log(2 * M_PI)
         return value
 
     cdef void differentiate(self, double* gradient, double* curvature) noexcept nogil:

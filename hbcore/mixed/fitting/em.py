@@ -1,9 +1,10 @@
 """EM for a mixed model with normal mixtures, accelerated by SQUAREM (Varadhan and Roland, 2008).
 
 The E-step takes the mixing variables w to be independent of the random effects, so what rises is a lower bound on the
-log-likelihood, and the log-likelihood itself if there are no random terms. A step has two halves. Given the law of w,
-the model is Gaussian, and its likelihood is maximised. Given the law of the effects, each mixture's own likelihood is
-maximised with w integrated out. With random terms the bound's maximum is biased, and is only a start for propagation.
+log-likelihood, and the log-likelihood itself if there are no random terms. A step has two halves. Given the
+distribution of w, the model is Gaussian, and its likelihood is maximised. Given the distribution of the effects, each
+mixture's own likelihood is maximised with w integrated out. With random terms the bound's maximum is biased, and is
+only a start for propagation.
 """
 
 import math
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
     from hbcore.mixed.engines.engine import Engine
     from hbcore.mixed.engines.gaussian import ContinuousRows
 
-# The least, first and greatest value of each of a law's coordinates. At the ends it is as good as its limit.
+# The least, first and greatest value of each of a distribution's coordinates. At the ends it is as good as its limit.
 _DF = math.log(0.01), math.log(4), math.log(999)
 _SHAPE, _SKEW, _LAM = (math.log(1e-3), 0, math.log(1e3)), (-3, 0, 3), (-10, -0.5, 10)
 _COORDINATES: dict[Mixing, list[tuple[float, float, float]]] = {
@@ -39,14 +40,14 @@ _COORDINATES: dict[Mixing, list[tuple[float, float, float]]] = {
     Mixing.GH: [_SHAPE, _SKEW, _LAM],
 }
 _WIDTH, _CENTRE = (-10, 0, 10), (-10, 0, 10)
-_CUSP = 1e-10  # added to a squared residual, in units of sigma^2, so that the Laplace law's weights are finite
+_CUSP = 1e-10  # added to a squared residual, in units of sigma^2, so that the Laplace distribution's weights are finite
 _MOST_CYCLES = 300
 
 Sites = tuple[np.ndarray, Any, float]  # the items' precisions and means, and what doubt about those adds to the squares
 
 
 @dataclass
-class Law:
+class FittedTail:
     """A mixture, fitted to items of which the mean and the variance are known, in units of their present scale."""
 
     tail: Tail
@@ -59,7 +60,7 @@ class Law:
     loglik: float
     inverses: np.ndarray  # E(1 / w)
     means: np.ndarray  # E(w)
-    cavities: np.ndarray | None = None  # means, variances and blur, if the moments are those of tilted laws
+    cavities: np.ndarray | None = None  # means, variances and blur, if the moments are those of tilted distributions
 
     def message(self, unit: float) -> np.ndarray:
         """To the Gaussian half: log precisions; if skewed, also the items' means, and the root of the squares left."""
@@ -79,7 +80,7 @@ class Step:
     bound: float
     point: np.ndarray
     gain: float  # what the Gaussian half left
-    laws: list[Law]
+    fits: list[FittedTail]
 
 
 class Em:
@@ -94,7 +95,7 @@ class Em:
         self.held_scales = {tail for tail in engine.tails if _holds_scale(tail, table)}
         self._mixtures = [tail.mixture() for tail in engine.tails]
         self._spans = spans_of([tail.n + tail.skewed * (tail.n + 1) for tail in engine.tails])  # in a message
-        self._as_nig = False  # a GH law starts from the best NIG one
+        self._as_nig = False  # a GH distribution starts from the best NIG one
         self.shift = np.zeros(self.form.gram.size)  # the effects' means given w
         self.tilts = np.zeros(sum(len(tail.names) for tail in engine.tails))  # times the coordinates, join the bound
 
@@ -125,7 +126,7 @@ class Em:
         return best, gain
 
     def resume(self, start: Step) -> Step:
-        """The maximum, near `start`, of the bound plus the laws' coordinates times `tilts`."""
+        """The maximum, near `start`, of the bound plus the tails' coordinates times `tilts`."""
         return self._accelerate(self.step(start.given, start))[0]
 
     def _accelerate(self, best: Step, tolerance: float = 0.0) -> tuple[Step, float]:
@@ -194,7 +195,7 @@ class Em:
         }
         for g in form.groups:
             parts[g.factor.name] = 0.5 * (traces[g.index] - v[g.equations] @ related[g.equations] / sigma**2)
-        laws, messages = [], []
+        fits, messages = [], []
         for place, tail in enumerate(engine.tails):
             along, across, unit, entropy = errors, variances, sigma, 0.0
             if group := tail.group:
@@ -202,13 +203,13 @@ class Em:
                 levels = v[group.equations].reshape(tail.n, -1) / sigma
                 along = levels[:, 0] + (self.shift[group.equations] / unit if tail.skewed else 0)
                 across = np.square(levels[:, 1:]).sum(axis=1) + blocks[group.index].trace(axis1=1, axis2=2)
-            laws.append(self.fit_law(place, along, across, latest.laws[place] if latest else None))
-            messages.append(laws[-1].message(unit))
-            parts[tail.owner] = laws[-1].loglik + entropy / 2
+            fits.append(self.fit_tail(place, along, across, latest.fits[place] if latest else None))
+            messages.append(fits[-1].message(unit))
+            parts[tail.owner] = fits[-1].loglik + entropy / 2
         bound = sum(parts.values()) - form.n * math.log(sigma) - log_determinant / 2
-        return Step(message, np.concatenate(messages), bound, point, gain, laws)
+        return Step(message, np.concatenate(messages), bound, point, gain, fits)
 
-    def fit_law(self, place: int, along: np.ndarray, across: np.ndarray, latest: Law | None) -> Law:
+    def fit_tail(self, place: int, along: np.ndarray, across: np.ndarray, latest: FittedTail | None) -> FittedTail:
         tail, mixture = self.engine.tails[place], self._mixtures[place]
         least, x, most = self.box(tail)
         if tail.kind == Mixing.GH and self._as_nig:
@@ -221,7 +222,9 @@ class Em:
         x = maximise_within(bound, bound.start, (least, most))
         value, scale, coordinates = bound(x), bound.scale_at(x), x[1 : 1 + len(tail.names)]
         values = mixture.move_to(coordinates)
-        return Law(tail, along, across, coordinates, values, scale, mixture.skew, value, *mixture.expectations(scale))
+        return FittedTail(
+            tail, along, across, coordinates, values, scale, mixture.skew, value, *mixture.expectations(scale)
+        )
 
 
 def spans_of(sizes: list[int]) -> list[slice]:

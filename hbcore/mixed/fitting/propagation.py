@@ -1,10 +1,11 @@
 """Expectation propagation (Minka, 2001) for a mixed model with normal mixtures, from where EM ended.
 
-Each item, an error or a level's effect, has a normal site in place of its law, so the model is Henderson's. Leaving an
-item's site out gives its cavity, and the cavity times its true law is its tilted law. A step maximises the Gaussian
-likelihood over beta and the normal factors' variances, then each law's likelihood under the cavities, and then moves
-the sites so that the items have their tilted means and variances. At rest, all slopes of the approximate likelihood
-are zero. All is in standard form, and sigma is no unit: it is the scale of the errors' law.
+Each item, an error or a level's effect, has a normal site in place of its distribution, so the model is Henderson's.
+Leaving an item's site out gives its cavity, and the cavity times its true distribution is its tilted distribution. A
+step maximises the Gaussian likelihood over beta and the normal factors' variances, then each distribution's likelihood
+under the cavities, and then moves the sites so that the items have their tilted means and variances. At rest, all
+slopes of the approximate likelihood are zero. All is in standard form, and sigma is no unit: it is the scale of the
+errors' distribution.
 """
 
 import math
@@ -19,17 +20,17 @@ from hbcore._native.fitting.tail_likelihood import GivenCavities
 from hbcore._native.linalg.anderson import Anderson
 from hbcore._optimise import bounded_step, line_search
 from hbcore._runtime import stop_if_abandoned
-from hbcore.mixed.fitting.em import Em, Law, Step, spans_of
+from hbcore.mixed.fitting.em import Em, FittedTail, Step, spans_of
 from hbcore.mixed.parameters.chart import Chart
 from hbcore.mixed.parameters.table import ParameterTable
 from hbcore.mixed.priors.tails import Tail
 
 _NARROWEST = 1e-5  # scale of effects, over sigma; it stands for zero
-_REACH = 0.7  # of a law's log width in one step
+_REACH = 0.7  # of a distribution's log width in one step
 _MEMORY, _MOST_STEPS = 9, 200
-_SHORT = 0.03  # a move of a law's coordinates
+_SHORT = 0.03  # a move of a distribution's coordinates
 
-_Value = tuple[float, np.ndarray, float, np.ndarray]  # with the gradient, the law's scale, and the items' rows
+_Value = tuple[float, np.ndarray, float, np.ndarray]  # with the gradient, the distribution's scale, and the items' rows
 _Model = tuple[np.ndarray, np.ndarray]  # the curvature, and the slopes of those rows
 
 
@@ -41,10 +42,10 @@ class Items:
     misfit: np.ndarray  # of the old sites; its squares are in units of log-likelihood
     correction: float  # from the Gaussian log-likelihood towards the true one
     scale: float
-    law: Law | None = None
+    fitted: FittedTail | None = None
     gain: float = 0.0
     missed: float = 0.0  # of the slope in log sigma, by sites that cannot match their items' moments
-    model: _Model | None = None  # which serves while the law moves little
+    model: _Model | None = None  # which serves while the distribution moves little
 
 
 @dataclass
@@ -63,8 +64,8 @@ class State:
         return [part.scale for part in self.parts]
 
     @property
-    def laws(self) -> list[Law]:
-        return [part.law for part in self.parts if part.law]
+    def fits(self) -> list[FittedTail]:
+        return [part.fitted for part in self.parts if part.fitted]
 
 
 class Propagation:
@@ -92,33 +93,35 @@ class Propagation:
         objective.settle(step.point)
         singular, sigma = objective.ranks() != self.form.widths, math.sqrt(objective.variance)
         point = (step.point + 0.2 * singular * np.array(self._diagonal)) * sigma**2
-        parts, laws = [], iter(step.laws)
+        parts, fits = [], iter(step.fits)
         for tail in self._tails:
-            law, scale, sites = next(laws) if tail else None, sigma, np.zeros((2, tail.n if tail else self.form.n))
-            if law and (group := law.tail.group):
+            fitted, scale, sites = next(fits) if tail else None, sigma, np.zeros((2, tail.n if tail else self.form.n))
+            if fitted and (group := fitted.tail.group):
                 scale = math.sqrt(point[self._held[group.index]]) if group.index in self._held else 1.0
-                if law.tail in self.em.held_scales:
+                if fitted.tail in self.em.held_scales:
                     scale = sigma * math.sqrt(step.point[self._held[group.index]])
-                if group.index in self._held and step.point[self._held[group.index]] < 1e-8:  # so its law is arbitrary
-                    law = replace(law, coordinates=self.em.box(law.tail)[1][1 : 1 + len(law.tail.names)])
-            sites[0] = (law.inverses if law else 1) / scale**2
-            sites[1] = law.skew * (1 - law.inverses) / scale if law else 0
-            parts.append(Items(sites, np.empty(0), 0.0, scale, law))
+                if (
+                    group.index in self._held and step.point[self._held[group.index]] < 1e-8
+                ):  # so its distribution is arbitrary
+                    fitted = replace(fitted, coordinates=self.em.box(fitted.tail)[1][1 : 1 + len(fitted.tail.names)])
+            sites[0] = (fitted.inverses if fitted else 1) / scale**2
+            sites[1] = fitted.skew * (1 - fitted.inverses) / scale if fitted else 0
+            parts.append(Items(sites, np.empty(0), 0.0, scale, fitted))
         point[list(self._held.values())] = 1
         sites = np.hstack([part.sites for part in parts])
         return replace(self._step(sites, State(sites, point, 0.0, 0.0, np.empty(0), parts), climb=False), gain=math.inf)
 
     def resume(
-        self, sites: list[np.ndarray], point: np.ndarray, sigma: float, scales: list[float], laws: list[Law]
+        self, sites: list[np.ndarray], point: np.ndarray, sigma: float, scales: list[float], fits: list[FittedTail]
     ) -> State:
         """From a `relative_point`, and the precisions and means of each distribution's sites in units of its scale."""
         items = (
             [] if self._tails[0] else [Items(np.outer([sigma**-2, 0], np.ones(self.form.n)), np.empty(0), 0.0, sigma)]
         )
-        for (precisions, means), size, law in zip(sites, scales, laws, strict=True):
+        for (precisions, means), size, fitted in zip(sites, scales, fits, strict=True):
             scale = max(size, _NARROWEST * sigma)
             items.append(
-                Items(np.array([precisions / scale**2, precisions * means / scale]), np.empty(0), 0.0, scale, law)
+                Items(np.array([precisions / scale**2, precisions * means / scale]), np.empty(0), 0.0, scale, fitted)
             )
         point = point * sigma**2
         point[list(self._held.values())] = 1
@@ -231,10 +234,10 @@ class Propagation:
     def _vectors(self, v: np.ndarray, blocks: np.ndarray, precisions: np.ndarray, before: Items) -> Items:
         """Levels with several effects, in units of the root of their covariance in the Gaussian half.
 
-        A level's site has one precision and no mean. So that half finds the covariance's shape, and the law its size.
+        A level's site has one precision and no mean. So that half finds the covariance's shape, and the tail its size.
         """
-        assert before.law
-        tail, levels, (sizes, axes) = before.law.tail, v.reshape(len(blocks), -1), np.linalg.eigh(blocks)
+        assert before.fitted
+        tail, levels, (sizes, axes) = before.fitted.tail, v.reshape(len(blocks), -1), np.linalg.eigh(blocks)
         left = np.maximum(1 - precisions[:, None] * sizes, 1e-9)
         r, variances = np.einsum("la,lab->lb", levels, axes) / left, np.maximum(sizes, 1e-300) / left
         likelihood = _CavityLikelihood(before, r, variances, np.zeros(tail.n), self.em)
@@ -242,22 +245,22 @@ class Propagation:
         coordinates, totals = x[1 : 1 + len(tail.names)], variances + 1 / precisions[:, None]
         across = (np.square(levels[:, 1:]).sum(axis=1) + sizes.sum(axis=1)) / scale**2
         values = likelihood.mixture.move_to(coordinates)
-        law = Law(tail, levels[:, 0] / scale, across, coordinates, values, 1.0, 0.0, value, *rows[4:])
+        fitted = FittedTail(tail, levels[:, 0] / scale, across, coordinates, values, 1.0, 0.0, value, *rows[4:])
         normal = -(np.log(2 * math.pi * totals) + r**2 / totals).sum() / 2
         missed = rows[2].sum() - np.sum(variances / totals * (r**2 / totals - 1))
         misfit = np.log(rows[1] / precisions) * left.max(axis=1) / 2
         return Items(
-            np.array([rows[1], np.zeros(tail.n)]), misfit, value - normal, scale, law, gain, missed, likelihood.model
+            np.array([rows[1], np.zeros(tail.n)]), misfit, value - normal, scale, fitted, gain, missed, likelihood.model
         )
 
     def _tilted(
         self, r: np.ndarray, v: np.ndarray, precisions: np.ndarray, means: np.ndarray, before: Items, least: float
     ) -> Items:
         """For cavities with the means r and the variances v."""
-        assert before.law
-        tail = before.law.tail
+        assert before.fitted
+        tail = before.fitted.tail
         blur = np.zeros(tail.n) if tail.group else self.engine.response.blur
-        # Newton's steps for beta need several rows within the Laplace law's cusp.
+        # Newton's steps for beta need several rows within the Laplace distribution's cusp.
         wider = np.maximum(0.1 * before.scale**2 / tail.n - v, 0) * (tail.kind == Mixing.LAPLACE and not tail.group)
         likelihood = _CavityLikelihood(before, r, v + wider, blur, self.em)
         x, (value, _, scale, rows), gain = likelihood.maximise(least)
@@ -278,22 +281,22 @@ class Propagation:
         misfit = np.concatenate([(scores / scale - old * (r - means)) * np.sqrt(total), (new - old) * total])
         normal = (np.log(old / (2 * math.pi)) - old * (r - means) ** 2).sum() / 2
         across = spread * rests + blur / scale**2
-        law = Law(tail, along, across, coordinates, values, 1.0, mixture.skew, value, inverses, mixing_means)
-        law.cavities = np.array([along + spread * scores, spread, blur / scale**2])
-        return Items(sites, misfit, value - normal, scale, law, gain, model=likelihood.model)
+        fitted = FittedTail(tail, along, across, coordinates, values, 1.0, mixture.skew, value, inverses, mixing_means)
+        fitted.cavities = np.array([along + spread * scores, spread, blur / scale**2])
+        return Items(sites, misfit, value - normal, scale, fitted, gain, model=likelihood.model)
 
 
 class _CavityLikelihood:
-    """Of a law's log width, its coordinates and, if the intercept must follow the skew, its centre."""
+    """Of a distribution's log width, its coordinates and, if the intercept must follow the skew, its centre."""
 
     def __init__(self, before: Items, r: np.ndarray, v: np.ndarray, blur: np.ndarray, em: Em) -> None:
-        law, scale, self.model = before.law, before.scale, before.model
-        assert law
+        fitted, scale, self.model = before.fitted, before.scale, before.model
+        assert fitted
         self._slow = before.gain + 1e-9  # twice a promise that shows the model to be stale
-        tail, self._unit, self._has_scale = law.tail, scale, law.tail not in em.held_scales
+        tail, self._unit, self._has_scale = fitted.tail, scale, fitted.tail not in em.held_scales
         self._n, self.mixture, (self._least, _, self._most) = tail.n, tail.mixture(1), em.box(tail)
         self._at = GivenCavities(
-            scale, blur, self.mixture, law.coordinates, em.tilts_of(tail), tail.ones, self._has_scale, r, v
+            scale, blur, self.mixture, fitted.coordinates, em.tilts_of(tail), tail.ones, self._has_scale, r, v
         )
 
     def _differences(self, x: np.ndarray, here: _Value) -> _Model:
