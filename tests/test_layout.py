@@ -25,7 +25,7 @@ LAYERS = [
     {"conjugate", "relations"},
     {"formula"},
     {"distributions", "mcmc"},
-    {"_kernels", "capi"},
+    {"_kernels", "capi", "_optimise"},
     {"_native"},
 ]
 # The same within hbcore.mixed, where a part may import only from those after it.

@@ -11,19 +11,19 @@ from tests.storage.mutations import mutated, read_members, write_members
 from tests.storage.results import DEAR, answers
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-NAMES = sorted({path.stem for path in FOLDER.glob("*.hb")} - {"parts"})
+FILES = sorted(path for path in FOLDER.parent.glob("format_*/*.hb") if path.stem != "parts")
 
 
 @pytest.mark.parametrize(("count", "thorough"), [(8, False), pytest.param(60, True, marks=pytest.mark.slow)])
 def test_no_kernel_crashes(count, thorough, tmp_path):
     """A method may fail as NumPy does on arrays that do not fit. A crash or a hang ends the test run."""
     rng, refused, path = np.random.default_rng(count), 0, tmp_path / "changed.hb"
-    for name in NAMES:
-        contents = read_members(FOLDER / f"{name}.hb")
+    for file in FILES:
+        contents = read_members(file)
         for _ in range(count):
             write_members(path, *mutated(*contents, rng)[:2])
             try:
-                result = hb.load(path, functions=FUNCTIONS.get(name))
+                result = hb.load(path, functions=FUNCTIONS.get(file.stem))
             except ValueError:
                 refused += 1
                 continue
@@ -31,4 +31,4 @@ def test_no_kernel_crashes(count, thorough, tmp_path):
                 answers(result, DEAR) if thorough else figures(result)
                 if isinstance(result, hb.Posterior) and max(result.settings["thin"], result.settings["warmup"]) < 1000:
                     result.extend(1)
-    assert 0.4 < refused / (count * len(NAMES)) < 1
+    assert 0.4 < refused / (count * len(FILES)) < 1
