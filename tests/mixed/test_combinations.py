@@ -1,7 +1,8 @@
-"""Every option of `sample` with every other, on a tiny design."""
+"""Every option of `sample` and `fit` with every other, on a tiny design."""
 
 import itertools
 import pickle
+import warnings
 
 import numpy as np
 import pytest
@@ -91,3 +92,22 @@ def test_every_combination_samples_or_is_refused(family, tmp_path):
 def test_every_combination_is_saved_extends_and_predicts(family, tmp_path):
     for case in product(family=family):
         check(case, tmp_path / "post.hb", thoroughly=True)
+
+
+@pytest.mark.parametrize("family", OPTIONS["family"])
+def test_every_combination_is_fitted_alike_by_both_solvers_and_saved(family, tmp_path):
+    for case in product(family=family, shrunk=False, solver="auto"):
+        if refusals(**case):
+            continue
+        has_structure = case["traits"] or case["variance_by"] or case["ar1"]
+        if (case["effects"] and case["related"]) or (family == "student_t" and has_structure):
+            with pytest.raises(ValueError, match=r"use sample\(\)"):
+                tiny_model(**case).fit()
+            continue
+        direct, iterative = (tiny_model(**case | {"solver": solver}).fit() for solver in ("direct", "iterative"))
+        assert iterative.loglik == pytest.approx(direct.loglik, abs=0.3), case  # a GLMM's methods may differ
+        for fit in (direct, iterative):
+            fit.save(tmp_path / "fit.hb")
+            with warnings.catch_warnings():
+                warnings.filterwarnings("error", ".*fitted the model again")
+                np.testing.assert_allclose(hb.load(tmp_path / "fit.hb").cov["g"], fit.cov["g"], atol=1e-6)

@@ -159,4 +159,4 @@ cdef Natural natural_of(Mixture mixture) noexcept nogil:
     if mixture.kind == LAPLACE:
         return Natural(1, 1e-30, 2, 0, 0)
     return Natural(lam, delta * delta, gamma * gamma, mixture.skew,
-               M_LN2 + log_kve(lam, delta * gamma) - delta * gamma + lam * log(delta / gamma))
+                   M_LN2 + log_kve(lam, delta * gamma) - delta * gamma + lam * log(delta / gamma))
