@@ -14,7 +14,7 @@ from .evaluate import Frame, about, check_contrast_names, needed_names, tests_mi
 from .factor import Factor, combination_labels, combine, level_names, plain
 from .functions import CONSTANTS, OPTIONS
 from .matrix import Matrices
-from .sparse import Flat, Matrix, is_sparse, to_dense
+from .sparse import Flat, Matrix, is_sparse, to_dense, to_slots
 from .structures import Structure
 from .syntax import Call, Name, Node, label, names_in
 from .table import Column, Table, complete_rows, examples
@@ -90,6 +90,9 @@ class Design:
         X = self.X.copy() if is_sparse(self.X) else self.X * is_free
         if is_sparse(X):
             X.data *= is_free[X.indices]
+            values_of_rows, places = to_slots(X)
+            if not values_of_rows[:, places.min(axis=0) < places.max(axis=0)].any():  # no sparse column is left
+                X = to_dense(X, "a model matrix", "put the given levels in an offset() instead")
         offset = predictor if self.offset is None else self.offset + predictor
         return replace(self, X=X, offset=offset, held=HeldColumns(values, predictor))
 

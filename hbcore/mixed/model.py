@@ -161,6 +161,8 @@ class MixedModel(Reportable):
         """The model whose equations the chains use."""
         if not self._form.fixed.flat:
             return self
+        if self._form.residual_units is not None:
+            return self._with_dense_X("sample() with several traits, variance_by or ar1")
         from hbcore.mixed.engines.levels import suits_prior, with_wide_levels
 
         statement = self._statement

@@ -91,7 +91,6 @@ class Statement:
     def _needs_dense_X(self, design: Design) -> str | None:
         """The option that sparse fixed effects do not cover, if there is one."""
         options = {
-            "a residual structure": not self.family.is_generalised and _has_structured_residuals(design),
             "a meta-analysis": "known_se" in design.row_values
             and [f.n_levels for f in design.factors] == [len(design.y)],
             "a shrinkage prior": has_mixture(self.priors),

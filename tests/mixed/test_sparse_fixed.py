@@ -348,3 +348,42 @@ def test_blup_by_iteration_is_exact():
     assert_alike(fits, lambda fit: fit.fixed, 1e-7)
     assert_alike(fits, lambda fit: fit.random["g"], 1e-6)
     assert_alike(fits, lambda fit: fit.marginal_means("f").table, 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("formula", "options", "method"),
+    [
+        ("cbind(y, other) ~ x + f + (1 | g)", {}, "reml"),
+        ("cbind(y, other) ~ size + rare + h + (1 | g)", {"weights": "w"}, "ml"),
+        ("cbind(y, other) ~ x + f + (1 | g) + (1 | s)", {"solver": "iterative"}, "reml"),
+        ("y ~ x + f + (1 | g)", {"variance_by": "a"}, "ml"),
+        ("y ~ x + f + h + (1 | g)", {"ar1": ("time", "g")}, "reml"),
+    ],
+)
+def test_traits_and_residual_structures_agree(formula, options, method, tmp_path):
+    data = table().assign(
+        time=table().groupby("g").cumcount(), other=(table().y + 2 * table()["count"]).where(np.arange(700) % 4 > 0)
+    )
+    fits = both(formula, data, {"method": method}, **options)
+    within = 0.08 if "solver" in options else 2e-4
+    assert fits[0].dropped == fits[1].dropped
+    assert fits[0].loglik == pytest.approx(fits[1].loglik, abs=within + 4 * fits[0].numerical_error["loglik"])
+    assert ((fits[0].fixed - fits[1].fixed).abs() < within * fits[1].se).all()
+    assert_alike(fits, lambda fit: fit.se, within)
+    if "solver" not in options:
+        assert_alike(fits, lambda fit: fit.tests().df, 1e-3)
+        assert_alike(fits, lambda fit: fit.confint(method="wald"), 1e-3)
+        assert_alike(fits, lambda fit: fit.predict(data[:30]), within)
+        assert_alike(fits, lambda fit: fit.predict_interval(data[:30]), within)
+        fits[0].save(tmp_path / "fit.hb")
+        assert repr(hb.load(tmp_path / "fit.hb")) == repr(fits[1])
+
+
+@pytest.mark.parametrize(
+    "held", [{"x": 0.3}, {"f[T.f03]": 1, "Intercept": 99}, {f"f[T.f{j:02}]": 0.1 for j in range(1, 40)}]
+)
+def test_held_coefficients(held):
+    fits = both("y ~ x + f + (1 | g)", fit={"given": {"beta": held}})
+    assert_alike(fits, lambda fit: fit.tests())
+    assert_alike(fits, lambda fit: fit.predict_interval(table(30, 1)), 1e-4)
+    assert_alike(fits, lambda fit: fit.predict_interval(), 1e-4)

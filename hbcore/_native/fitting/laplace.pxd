@@ -8,7 +8,6 @@ cdef class Laplace(MixedObjective):
     cdef Rows rows
     cdef Outcomes outcomes
     cdef FlatEffects flat     # or None
-    cdef double left_out      # what the fixed effects would add to the log-determinant, if there are flat ones
     cdef double dispersion
     cdef double* start
     cdef double* fixed_part   # the offset plus X beta; this and the next seven have one item a row

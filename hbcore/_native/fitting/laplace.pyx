@@ -66,9 +66,6 @@ cdef class Laplace(MixedObjective):
             memcpy(self.flat.values + self.gram.first[self.gram.n_random], self.arena.hold_doubles(values, count),
                    count * sizeof(double))
 
-    def log_fixed_information(self):
-        return MixedObjective.log_fixed_information(self) if self.flat is None else self.left_out
-
     def use_nodes(self, Py_ssize_t n_nodes):
         nodes, weights = gauss_hermite(n_nodes)
         self.nodes = self.arena.hold_doubles(nodes, n_nodes)
@@ -236,13 +233,8 @@ cdef class Laplace(MixedObjective):
     cdef double profile_at(self, const double* point) noexcept nogil:
         if self.flat is None:
             return self.value_at(point)
-        cdef Py_ssize_t first = self.gram.first[self.gram.n_random], p = self.gram.width[self.gram.n_factors], f, a
+        cdef Py_ssize_t first = self.gram.first[self.gram.n_random], p = self.gram.width[self.gram.n_factors]
         cdef double value = self.flat.maximise(self, point)
-        self.left_out = self.whole.log_determinant - self.equations.log_determinant
-        for f in range(self.gram.n_random, self.gram.n_factors):
-            self.left_out -= 2 * self.gram.n_levels[f] * log(self.whole.roots[f][0])
-        for a in range(p):
-            self.left_out += 2 * log(self.fixed_root[a * p + a])
         memcpy(self.fixed_root, self.whole.fixed_root(), p * p * sizeof(double))
         memcpy(self.u + first, self.flat.values + first, (self.gram.n_fixed - p) * sizeof(double))
         return value

@@ -24,6 +24,7 @@ cdef class MixedObjective(Objective):
     cdef double* v
     cdef double* prior_mean    # of the effects, which u and v leave out; or NULL
     cdef double* fixed_root
+    cdef double log_dense_root  # the log-determinant of the last block of the factor of `equations`
     cdef double* work          # five vectors over the equations
     cdef double* observed_part
     cdef double* stretch

@@ -190,10 +190,13 @@ cdef class MixedObjective(Objective):
             self.set_root(self.terms + t, point + self.terms[t].first_parameter)
 
     cdef bint factor(self) noexcept nogil:
-        cdef Py_ssize_t p = self.gram.width[self.gram.n_factors]
+        cdef Py_ssize_t p = self.gram.width[self.gram.n_factors], a
         if not self.equations.factor(NULL, 0):
             return False
         memcpy(self.fixed_root, self.equations.fixed_root(), p * p * sizeof(double))
+        self.log_dense_root = 0
+        for a in range(p):
+            self.log_dense_root += log(self.fixed_root[a * p + a])
         return True
 
     cdef int add_whole(self, Layout layout, Gram gram) except -1:
@@ -413,9 +416,8 @@ cdef class MixedObjective(Objective):
         return None if self.latest_curvature == NULL else copy_of(self.latest_curvature, (self.cone.size,) * 2)
 
     def log_fixed_information(self):
-        """log det(X' inv(V) X) at the latest point."""
-        cdef Py_ssize_t p = self.gram.width[self.gram.n_factors]
-        return 2 * np.log(copy_of(self.fixed_root, (p, p)).diagonal()).sum()
+        """log det(X' inv(V) X) at the latest point of a full likelihood, but for a constant."""
+        return 2 * self.log_dense_root + self.whole.log_determinant - self.equations.log_determinant
 
     def cross_products(self):
         """As the latest point weights them."""

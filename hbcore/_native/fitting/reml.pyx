@@ -29,7 +29,6 @@ cdef class Likelihood(MixedObjective):
             self.add_whole(layout, gram)
 
     cdef double value_at(self, const double* point) noexcept nogil:
-        cdef Py_ssize_t a, p = self.equations.layout.pattern.border
         cdef double squares, log_determinant
         self.set_roots(point)
         self.whole.load(self.right_side)  # first, so that iteration solves it along with the fixed effects
@@ -40,17 +39,13 @@ cdef class Likelihood(MixedObjective):
             return -INFINITY
         self.whole.backward(NULL, self.u, self.v)
         log_determinant = self.equations.log_determinant
-        for a in range(0 if self.restricted else p):
-            log_determinant -= 2 * log(self.equations.fixed_root()[a * p + a])
-        self.left_out = self.whole.log_determinant - log_determinant
+        if not self.restricted:
+            log_determinant -= 2 * self.log_dense_root
         squares = max(squares, 0)
         self.squares, self.variance = squares, self.stated_variance or squares / self.degrees_of_freedom
         self.noise = 1e-13 * (self.total_squares / self.variance + fabs(log_determinant)) + self.equations.noise
         return -0.5 * (log_determinant + squares / self.variance
                        + self.degrees_of_freedom * log(2 * M_PI * self.variance))
-
-    def log_fixed_information(self):
-        return MixedObjective.log_fixed_information(self) if self.restricted else self.left_out
 
     cdef void differentiate(self, double* gradient, double* curvature) noexcept nogil:
         if curvature != NULL:

@@ -130,13 +130,16 @@ cdef class StructuredLikelihood(MixedObjective):
         cdef Residuals residuals = Residuals(records)
         cdef Py_ssize_t t = residuals.t, n = pieces.n
         self.n_own = residuals.n_groups * t * (t + 1) // 2 + residuals.serial
-        MixedObjective.__init__(self, equations_for(layout, gram), blocks, self.n_own)
+        MixedObjective.__init__(self, equations_for(layout if restricted else layout.without_flat(), gram), blocks,
+                                self.n_own)
+        if not restricted:
+            self.add_whole(layout, gram)
         self.first_own = self.cone.n_packed
         widths = [width for factor in blocks for width in factor] + [t] * residuals.n_groups
         self.cone = Cone(widths + [1] * (residuals.serial and not residuals.may_alternate), residuals.may_alternate)
         self.rows, self.pieces, self.residuals, self.changed = rows, pieces, residuals, gram.copy()
         self.restricted, self.floor, self.n_unseen = restricted, floor, len(unseen)
-        self.degrees_of_freedom = records.n_values - (layout.pattern.border if restricted else 0)
+        self.degrees_of_freedom = records.n_values - (gram.n_fixed if restricted else 0)
         self.sequence = self.arena.hold_ints(records.sequence, n)
         self.unseen = self.arena.hold_offsets(unseen, len(unseen))
         self.start, self.latest = self.arena.hold_doubles(start, self.cone.size), self.arena.doubles(self.cone.size)
@@ -168,7 +171,6 @@ cdef class StructuredLikelihood(MixedObjective):
             self.decay_rate = 1 / ((1 + x[0]) * (1 + x[0]))
 
     cdef double value_at(self, const double* point) noexcept nogil:
-        cdef Py_ssize_t a, p = self.equations.layout.pattern.border
         cdef double total_squares, squares, log_determinant
         memcpy(self.latest, point, self.cone.size * sizeof(double))
         self.set_roots(point)
@@ -180,19 +182,21 @@ cdef class StructuredLikelihood(MixedObjective):
         if self.prior_mean != NULL:
             total_squares += self.subtract_prior_mean()
         self.equations.refresh()
-        self.equations.load(self.side)
-        if not self.factor():
+        if self.whole is not self.equations:
+            self.whole.refresh()
+        self.whole.load(self.side)
+        if not self.factor() or (self.whole is not self.equations and not self.factor_whole()):
             return -INFINITY
-        squares = total_squares - self.equations.forward(NULL, 0)
+        squares = total_squares - self.whole.forward(NULL, 0)
         if not squares > 0:
             return -INFINITY
-        self.equations.backward(NULL, self.u, self.v)
+        self.whole.backward(NULL, self.u, self.v)
         memcpy(self.solution, self.u, self.gram.size * sizeof(double))
         if self.prior_mean != NULL:
             axpy(1, self.prior_mean, self.solution, self.gram.size)
         log_determinant += self.equations.log_determinant
-        for a in range(0 if self.restricted else p):
-            log_determinant -= 2 * log(self.fixed_root[a * p + a])
+        if not self.restricted:
+            log_determinant -= 2 * self.log_dense_root
         self.noise = 1e-13 * (total_squares + fabs(log_determinant)) + self.equations.noise
         return -0.5 * (log_determinant + squares + self.degrees_of_freedom * log(2 * M_PI))
 
@@ -256,6 +260,8 @@ cdef class StructuredLikelihood(MixedObjective):
         if curvature != NULL:
             self.find_average_information(1, curvature)
             self.inform_residuals(curvature)
+        if self.whole is not self.equations:  # the flat factors have no part in the inverse
+            memset(self.changed.values, 0, self.gram.n_values * sizeof(double))
         self.equations.invert(self.restricted, self.blocks, self.traces, self.changed.values)
         self.find_gradient(self.v, 1, 0, gradient, curvature)
         for i in range(n - 1 if curvature != NULL and self.residuals.may_alternate else 0):  # the one free coordinate

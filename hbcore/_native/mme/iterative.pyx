@@ -383,7 +383,8 @@ cdef class IterativeEquations(Equations):
         cdef double* sample
         if on_pattern != NULL:
             memset(on_pattern, 0, self.gram.n_values * sizeof(double))
-        for f in range(self.gram.n_random):
+        # A flat factor has no trace to find, but it has a part in the inverse.
+        for f in range(self.gram.n_random if on_pattern == NULL or self.plan.leaves_out_flat else self.gram.n_factors):
             k = self.gram.width[f]
             memcpy(self.sampled_roots + offset, self.roots[f], k * k * sizeof(double))
             memset(traces[f], 0, k * k * sizeof(double))

@@ -28,10 +28,10 @@ def is_estimable(form: StandardForm, L: Matrix) -> np.ndarray:
     if form.design.held is not None:  # those columns of X are zero
         is_free = np.isnan(form.design.held.values)
         L = L @ scipy.sparse.diags_array(is_free.astype(float)) if is_sparse(L) else L * is_free
-    if form.fixed.flat:
-        return form.fixed.is_estimable(L)
     if form.parts:
         return np.all([is_estimable(part, L[:, columns]) for part, columns in form.parts], axis=0)
+    if form.fixed.flat:
+        return form.fixed.is_estimable(L)
     if form not in _ALIASES:
         _ALIASES[form] = _aliases(form)
     (aliases, spreads), kept = _ALIASES[form], L[:, form.fixed.kept]

@@ -14,7 +14,6 @@ from scipy.linalg import solve_triangular
 
 from hbcore._native.mme.rows import Rows
 from hbcore.mixed.analysis import prediction
-from hbcore.mixed.equations.whitening import whiten
 from hbcore.mixed.fitting.estimate import Estimate
 from hbcore.mixed.fitting.information import Variances
 from hbcore.mixed.form.contrasts import BetaCovariance, identity_like, side_by_side, stored_like, variances_of
@@ -78,12 +77,12 @@ def _dense_products(form: StandardForm, group: Group) -> tuple[np.ndarray, Calla
     """Z'W Q in each level, for whitened columns Q that span X's dense ones; and from Q's coefficients to standard."""
     if not form.fixed.flat:
         return form.gram.part(group.index, form.gram.n_factors), lambda coefficients: coefficients
-    Q, factor = (
-        whiten(form.design.X[:, form.fixed.dense_places].toarray(), form.weights, form.has_intercept).columns,
-        group.factor,
-    )
-    products = Rows([(factor.codes, factor.n_levels, factor.Z @ group.to_user)], Q).cross_products(form.weights)
-    return products.part(0, 1).copy(), lambda coefficients: form.fixed.regress(form.weighted((Q @ coefficients).T).T)
+    (Q, traits), factor = form.fixed.unprojected(), group.factor
+    Z, squares = factor.Z @ group.to_user, form.gram.part(group.index, group.index).sum(axis=0).diagonal()
+    Z *= np.sqrt(squares / form.weighted(Z.T**2).sum(axis=1))  # which takes out the units of several traits
+    products = Rows([(factor.codes, factor.n_levels, Z)], Q).cross_products(form.weights)
+    is_own = form.trait_of_column(factor.name)[:, None] == traits
+    return is_own * products.part(0, 1), lambda coefficients: form.fixed.regress(form.weighted((Q @ coefficients).T).T)
 
 
 def has_few_level_error(estimate: Estimate) -> bool:

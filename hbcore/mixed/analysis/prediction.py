@@ -7,11 +7,13 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import scipy
 
 from hbcore._checks import as_flag, unmasked
 from hbcore._labels import by_name, in_order_of, index_of
 from hbcore._native.mme.predictor import add_effects
 from hbcore.formula import Encoded, EncodedFactor
+from hbcore.formula.sparse import is_sparse
 from hbcore.mixed.analysis.estimable import is_estimable
 from hbcore.mixed.form.contrasts import values_of
 from hbcore.mixed.form.predictors import DISPERSION, StackedForm, predictor_of
@@ -137,7 +139,8 @@ def stacked(rows: Encoded) -> Encoded:
         EncodedFactor(f.name, np.tile(f.codes, len(traits)), np.kron(traits, f.Z)[:, form.places[f.name].argsort(None)])
         for f in rows.factors
     ]
-    return Encoded(np.kron(traits, rows.X)[:, form.fixed.kept], None, factors, None, len(traits) * rows.n, None)
+    X = scipy.sparse.block_diag([rows.X] * len(traits), "csr") if is_sparse(rows.X) else np.kron(traits, rows.X)
+    return Encoded(X[:, form.fixed.kept], None, factors, None, len(traits) * rows.n, None)
 
 
 def random_columns(form: StandardForm, data: Any) -> tuple[Any, dict[str, np.ndarray]]:

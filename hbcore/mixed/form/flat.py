@@ -5,7 +5,7 @@ left of the other columns after regression on F, whitened. So [F D]' W [F D] / n
 with a unit diagonal, and the identity.
 """
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -41,12 +41,18 @@ class SparseFixed:
         self._probes, self._probe_sizes = null_space @ mix, abs(null_space) @ abs(mix)
         self._basis, self.flat, self.dense = basis, basis.flat, basis.whitened.columns
         self.to_user, self.log_scale = basis.to_user()[self.kept], basis.log_scale
+        self._whiten_dense = partial(whiten, values[basis.dense_slots].T, weights, has_intercept)
         self.dense_places = basis.dense_places  # among X's columns
         self.system = basis.system  # F'WF / n, factored
 
     @cached_property
     def columns(self) -> Matrix:
         return sparse.hstack([self._basis.F, sparse.csr_array(self.dense)], format="csr")
+
+    def unprojected(self) -> tuple[np.ndarray, np.ndarray]:
+        """Whitened columns that span X's own dense ones, and the trait of each."""
+        columns = self._whiten_dense().columns
+        return columns, np.zeros(columns.shape[1], int)
 
     def predict(self, coefficients: np.ndarray) -> np.ndarray:
         m = self._basis.F.shape[1]
@@ -77,6 +83,58 @@ class SparseFixed:
         return is_orthogonal & (sizes @ self._is_empty.astype(float) == 0)
 
 
+class StackedFixed:
+    """The same for several traits. Each has a `SparseFixed` of its own `rows`, whose columns it `boosts`.
+
+    The flat factors of all the traits come before the dense columns of all.
+    """
+
+    def __init__(
+        self, parts: list[SparseFixed], rows: list[Any], n_rows: int, boosts: np.ndarray, scales: np.ndarray
+    ) -> None:
+        self._parts, self._n_rows = list(zip(parts, rows, boosts, strict=True)), n_rows
+        self._n_values = sum(len(part.dense) for part in parts)
+        self.flat = [
+            Flat(self._padded(each.codes, own), each.n_levels, boost * self._padded(each.Z, own))
+            for part, own, boost in self._parts
+            for each in part.flat
+        ]
+        self.dense = np.hstack([boost * self._padded(part.dense, own) for part, own, boost in self._parts])
+        sizes = [part.to_user.shape[0] for part in parts]
+        is_dense = [np.arange(size) >= size - part.dense.shape[1] for part, size in zip(parts, sizes, strict=True)]
+        self.order = np.argsort(np.concatenate(is_dense), kind="stable")  # among the traits' own, one after another
+        self.traits = np.arange(len(parts)).repeat(sizes)[self.order]
+        blocks = [unit * part.to_user for part, unit in zip(parts, scales * boosts, strict=True)]
+        self.to_user = sparse.block_diag(blocks, format="csr")[:, self.order]
+        self.log_scale = sum(part.log_scale for part in parts) + float(np.log(scales * boosts) @ sizes)
+        self.kept = np.concatenate([part.kept for part in parts])
+        self.dense_places = np.concatenate([part.dense_places + a * len(part.kept) for a, part in enumerate(parts)])
+
+    def _padded(self, values: np.ndarray, rows: Any) -> np.ndarray:
+        padded = np.zeros((self._n_rows, *values.shape[1:]), values.dtype)
+        padded[rows] = values
+        return padded
+
+    def unprojected(self) -> tuple[np.ndarray, np.ndarray]:
+        blocks = [boost * self._padded(part.unprojected()[0], own) for part, own, boost in self._parts]
+        return np.hstack(blocks), np.arange(len(blocks)).repeat([block.shape[1] for block in blocks])
+
+    def predict(self, coefficients: np.ndarray) -> Any:
+        """Summed over the traits."""
+        return sum(
+            boost * self._padded(part.predict(coefficients[self.traits == a]), own)
+            for a, (part, own, boost) in enumerate(self._parts)
+        )
+
+    def regress(self, weighted: np.ndarray) -> np.ndarray:
+        """For each trait, on its own rows."""
+        found = [boost * part.solve(part.products(weighted[own])) for part, own, boost in self._parts]
+        return np.concatenate(found)[self.order] / self._n_values
+
+    def mean_square(self, coefficients: np.ndarray) -> float:
+        return sum(part.mean_square(coefficients[self.traits == a]) for a, (part, *_) in enumerate(self._parts))
+
+
 class _Basis:
     """The standard columns for the `kept` ones of X, which serve unless some of those prove `redundant`.
 
@@ -89,7 +147,7 @@ class _Basis:
         self._n, self._width, self._weights = values.shape[1], len(kept), weights
         is_flat = np.array([own.min() < own.max() for own in places])
         is_dense = ~is_flat & kept[places[:, 0]]
-        self.dense_places = places[is_dense, 0]
+        self.dense_slots, self.dense_places = is_dense, places[is_dense, 0]
         self._shifts: list[tuple[np.ndarray, ...]] = []  # entries above the diagonal of the matrix that centres X
         self._scales = np.ones(len(kept))  # the root mean square of each centred column
         self._set_flat([(places[s], values[s] * kept[places[s]]) for s in np.flatnonzero(is_flat)])

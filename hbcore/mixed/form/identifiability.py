@@ -106,5 +106,7 @@ def _unexplained(form: StandardForm, group: Group) -> np.ndarray:
     for role in factor.roles if isinstance(factor, RelatedFactor) else []:
         codes[:, role.columns] = role.codes[:, None]
     Z = factor.Z @ group.to_user * mix[codes]
-    left = Z - form.fixed.predict(form.fixed.regress(form.weighted(Z.T).T))
-    return form.weighted(left.T) @ left / (form.weighted(Z.T) @ Z).diagonal().max()
+    traits = form.trait_of_column(factor.name)
+    is_own = np.c_[getattr(form, "trait_of_fixed", 0)] == traits
+    left = Z - form.fixed.predict(is_own * form.fixed.regress(form.weighted(Z.T).T))
+    return (traits[:, None] == traits) * (form.weighted(left.T) @ left) / (form.weighted(Z.T) @ Z).diagonal().max()

@@ -113,9 +113,7 @@ class StandardForm:
         )
         self.fixed, names = (fixed, self._label(design.fixed_names)) if fixed else self._whiten_fixed()
         self.p, self.log_fixed_scale = self.fixed.to_user.shape[0], self.fixed.log_scale
-        self.flat = self.fixed.flat or getattr(
-            design, "flat", ()
-        )  # the factors that follow the groups in the equations
+        self.flat = self.fixed.flat or getattr(design, "flat", ())  # they follow the groups in the equations
         self.fixed_names = list(compress(names, self.fixed.kept.tolist()))
         self.column_names = names  # of all that X has, whether dropped, held or estimated
         values = () if design.held is None else design.held.values.tolist()
@@ -253,6 +251,10 @@ class StandardForm:
     def held_part(self, L: Any) -> Any:
         """What the held coefficients add to each row of L, which has a weight for every column of X."""
         return 0.0 if self.design.held is None else L @ np.nan_to_num(self.design.held.values)
+
+    def trait_of_column(self, name: str) -> np.ndarray:
+        """For each column of a grouping factor."""
+        return np.zeros(next(len(group.to_user) for group in self.groups if group.factor.name == name), int)
 
     def are_alike(self, first: GroupingFactor, second: GroupingFactor) -> bool:
         """Whether two factors make the same groups of rows."""

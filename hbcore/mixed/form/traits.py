@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.linalg import block_diag
@@ -18,6 +18,7 @@ from hbcore._native.mme.mapped_rows import MappedPieces, MappedRows
 from hbcore._native.mme.pieces import Pieces
 from hbcore._runtime import require_memory
 from hbcore.formula import Design, GroupingFactor
+from hbcore.formula.sparse import is_sparse
 from hbcore.mixed.equations.whitening import Whitened
 from hbcore.mixed.form.outliers import blur_ties, resistant_response
 from hbcore.mixed.form.records import Records
@@ -96,7 +97,8 @@ class TraitForm(StandardForm):
 
     def by_fixed(self, values: list[np.ndarray]) -> np.ndarray:
         """From coefficients of each trait's own whitened X to standard fixed effects."""
-        return np.concatenate([x / size for x, size in zip(values, self.scales * self.boosts, strict=True)])
+        joined = np.concatenate([x / size for x, size in zip(values, self.scales * self.boosts, strict=True)])
+        return joined[self.fixed.order] if is_sparse(self.design.X) else joined
 
     def _places(self, factor: GroupingFactor) -> np.ndarray:
         """Where each trait's copy of each column stands: term by term, and within a term trait by trait.
@@ -127,14 +129,21 @@ class TraitForm(StandardForm):
         structures = {block: replace(own, n_traits=t) for block, own in factor.structures.items()}
         return replace(factor, Z=Z, columns=columns, blocks=blocks, structures=structures)
 
-    def _whiten_fixed(self) -> tuple[Whitened, list[str]]:
-        parts = [trait.form.fixed for trait in self.traits]
+    def _whiten_fixed(self) -> tuple[Any, list[str]]:
+        parts, self.y = [trait.form.fixed for trait in self.traits], np.zeros(self.observed.shape)
+        for a, (trait, kept) in enumerate(zip(self.traits, self._kept, strict=True)):
+            self.y[kept, a] = trait.form.standard_values(trait.response)
+        if is_sparse(self.design.X):
+            from hbcore.mixed.form.flat import StackedFixed
+
+            stacked = StackedFixed(parts, self._kept, len(self.y), self.boosts, self.scales)
+            self.trait_of_fixed = stacked.traits
+            return stacked, self._label(self.design.fixed_names)
         ends = list(accumulate((len(part.to_user) for part in parts), initial=0))
         self.trait_of_fixed = np.repeat(np.arange(len(parts)), np.diff(ends))
-        columns, self.y = np.zeros((len(self.observed), ends[-1])), np.zeros(self.observed.shape)
-        for a, (trait, kept, boost) in enumerate(zip(self.traits, self._kept, self.boosts, strict=True)):
+        columns = np.zeros((len(self.observed), ends[-1]))
+        for a, (kept, boost) in enumerate(zip(self._kept, self.boosts, strict=True)):
             columns[kept, ends[a] : ends[a + 1]] = boost * parts[a].columns
-            self.y[kept, a] = trait.form.standard_values(trait.response)
         to_user = block_diag(*(part.to_user for part in parts)) * (self.scales * self.boosts)[self.trait_of_fixed]
         kept_columns = np.concatenate([part.kept for part in parts])
         return Whitened(columns, to_user, kept_columns), self._label(self.design.fixed_names)
@@ -176,15 +185,14 @@ class TraitForm(StandardForm):
         return self.places[name].argsort(axis=None) // self.places[name].shape[1]
 
     def _cross_products(self, relations: list) -> Gram:
-        factors = [group.factor for group in self.by_size]
+        factors: list[Any] = [group.factor for group in self.by_size]
         if isinstance(self.rows, MappedRows) and self.records.serial:
             raise ValueError(
                 "ar1 cannot go with correlated maternal effects or a relation given by a dense covariance; "
                 "give that relation as a precision, and each column a key of its own"
             )
-        patterns = self.records.patterns(self.rows, [factor.codes for factor in factors])
-        shapes = [(factor.n_levels, len(factor.columns)) for factor in factors] + [(1, self.p)]
-        gram = Gram(shapes, self.records.n_values, patterns, relations)
+        patterns = self.records.patterns(self.rows, [factor.codes for factor in [*factors, *self.flat]])
+        gram = Gram(self.rows.shapes, self.records.n_values, patterns, relations)
         self.pieces = self.new_pieces(gram)
         return gram
 

@@ -5,6 +5,7 @@ import re
 import numpy as np
 from scipy import special
 
+from hbcore.formula.sparse import is_sparse
 from hbcore.mixed.fitting.estimate import Estimate
 from hbcore.mixed.fitting.likelihood import CONVERGED_GAIN
 from hbcore.mixed.form.predictors import DISPERSION, MEAN, predictor_of
@@ -170,12 +171,16 @@ def _spans_fixed(large: StandardForm, small: StandardForm) -> bool:
                 return False
         large, small = large.of_mean, small.of_mean
     columns = small.design.X
-    if small.fixed.flat:
-        columns = small.fixed.predict(np.random.default_rng(0).normal(size=(small.p, 2)))
+    if is_sparse(columns):
+        sizes = np.sqrt(columns.power(2).sum(axis=0))
+        columns = columns @ (np.random.default_rng(0).normal(size=(2, len(sizes))) / np.where(sizes, sizes, 1)).T
     columns = np.c_[columns, offset_of(small) - offset_of(large)]
-    if not large.fixed.flat:
+    if not is_sparse(large.design.X):
         return _spans(large.design.X, columns)
-    return _is_negligible(columns - large.fixed.predict(large.fixed.regress(large.weighted(columns.T).T)), columns)
+    from hbcore.mixed.form.flat import SparseFixed
+
+    basis = SparseFixed(large.design.X, None, large.has_intercept)
+    return _is_negligible(columns - basis.predict(basis.regress(columns)), columns)
 
 
 def _spans(large: np.ndarray, small: np.ndarray) -> bool:

@@ -150,6 +150,9 @@ class Priors:
             for name in further:
                 own = form.predictors[name].fixed.predict(mean[form.feeds == name]).mean()
                 words += f"; for {name}, about {own:.4g} with sd {_FURTHER_SD:g}"
+        if form.flat:
+            sds = ", ".join(f"{each.sd:.4g}" for each in form.flat)
+            words += f"; each level of a sparse term normal about that, with sd {sds}"
         if units.separated is not None:
             root = np.linalg.qr(np.vstack([root, units.separated])).R
             words += ", narrowed along the separating effects"
