@@ -4,6 +4,7 @@ from hbcore._native.linalg.anderson cimport Anderson
 
 
 cdef class Objective:
+    cdef public Py_ssize_t most_steps  # of a climb, or zero for the usual limit
     cdef Arena arena
     cdef Cone cone
     cdef volatile bint cancelled

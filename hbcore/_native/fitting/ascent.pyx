@@ -66,7 +66,7 @@ cdef class Ascent:
         self.value = self.objective.profile_at(self.point)
         if not isfinite(self.value):
             return
-        for step in range(MOST_STEPS):
+        for step in range(self.objective.most_steps or MOST_STEPS):
             # While short steps converge fast the curvature hardly changes, so an expensive search keeps it.
             settled = tolerance >= LOOSE_TOLERANCE and self.gain < min(NEAR, 0.1 * earlier) and earlier < INFINITY
             earlier = self.gain

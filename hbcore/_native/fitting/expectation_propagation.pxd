@@ -21,7 +21,7 @@ cdef class ExpectationPropagation(Laplace):
     cdef double* moments[3]  # of (eta - its mean) / spread, under the true likelihood over the site
 
     cdef bint choose_rule(self) noexcept nogil
-    cdef double start_from_mode(self) noexcept nogil
+    cdef bint start_from_mode(self) noexcept nogil
     cdef bint find_means(self) noexcept nogil
     cdef bint find_marginals(self) noexcept nogil
     cdef void weigh_node(self, Py_ssize_t q) noexcept nogil

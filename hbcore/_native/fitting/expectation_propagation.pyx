@@ -58,13 +58,13 @@ cdef class ExpectationPropagation(Laplace):
         self.n_nodes, self.nodes, self.node_weights = self.rules[r].size, self.rules[r].nodes, self.rules[r].weights
         return 5 * sqrt(fourth_moment) < 3 * self.n_nodes
 
-    cdef double start_from_mode(self) noexcept nogil:
-        """Take the sites of Laplace's approximation, and return the penalised log-likelihood."""
+    cdef bint start_from_mode(self) noexcept nogil:
         cdef Py_ssize_t i
-        cdef double value = self.find_mode()
+        if not isfinite(self.find_mode()):
+            return False
         for i in range(self.rows.n):
             self.shift[i] = self.score[i] + self.weight[i] * self.eta[i]
-        return value
+        return True
 
     cdef bint find_means(self) noexcept nogil:
         cdef Py_ssize_t n = self.rows.n, i
@@ -140,13 +140,13 @@ cdef class ExpectationPropagation(Laplace):
 
     cdef double value_at(self, const double* point) noexcept nogil:
         cdef Py_ssize_t i
-        self.move_to(point)
         if self.is_laplace or self.outcomes.n_predictors > 1:
             self.has_sites, self.n_nodes = False, 0
-            return self.completed(self.start_from_mode())
+            return Laplace.value_at(self, point)
+        self.move_to(point)
         if not (self.has_sites and self.propagate()):
             self.has_sites, self.n_nodes = False, 0
-            if not (isfinite(self.start_from_mode()) and self.propagate()):
+            if not (self.start_from_mode() and self.propagate()):
                 return -INFINITY
         self.has_sites = True
         cdef double value = self.log_prior(self.v)

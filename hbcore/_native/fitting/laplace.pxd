@@ -39,6 +39,7 @@ cdef class Laplace(MixedObjective):
     cdef void add_random(self, const double* u, double* out) noexcept nogil
     cdef bint newton_target(self, double* u, double* v) noexcept nogil
     cdef double find_mode(self) noexcept nogil
+    cdef double widest_effect(self) noexcept nogil
     cdef void make_definite(self, double* curvature) noexcept nogil
     cdef void write_fixed_gradient(self, const double* row_values, double* gradient) noexcept nogil
     cdef double dispersion_curvature(self) noexcept nogil

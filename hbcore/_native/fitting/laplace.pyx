@@ -6,7 +6,7 @@ The determinant depends on eta through the weights W. Its derivative by eta is c
 one more solve carries c through the mode's own response to the parameters.
 """
 
-from libc.math cimport INFINITY, fabs, isfinite, log
+from libc.math cimport INFINITY, NAN, fabs, isfinite, log
 from libc.string cimport memcpy, memset
 
 from hbcore._native.base.simd cimport axpy, dot
@@ -18,6 +18,8 @@ from hbcore._native.mme.layout cimport Layout
 from functools import cache
 
 from numpy.polynomial.hermite_e import hermegauss
+
+cdef double FLAT_MODE = 30  # a variance given the data, over that of the prior
 
 
 @cache
@@ -265,6 +267,16 @@ cdef class Laplace(MixedObjective):
         if self.outcomes.has_dispersion:
             curvature[(first - 1) * (count + 1)] = self.dispersion_curvature()
 
+    cdef double widest_effect(self) noexcept nogil:
+        """After an inverse: the largest variance of a whitened effect, among unrelated levels."""
+        cdef Py_ssize_t f, i
+        cdef double widest = 0
+        for f in range(self.gram.n_random):
+            if self.gram.precisions[f].values == NULL:
+                for i in range(self.gram.n_levels[f] * self.gram.width[f] * self.gram.width[f]):
+                    widest = max(widest, self.blocks[f][i])
+        return widest
+
     cdef void make_definite(self, double* curvature) noexcept nogil:
         """Negative weights can give the variances' curvature negative eigenvalues, whose signs are then reversed."""
         cdef Py_ssize_t count = self.cone.size, k = self.cone.n_packed, a, b, c
@@ -313,6 +325,7 @@ cdef class Laplace(MixedObjective):
         if curvature != NULL:
             self.find_curvature(curvature)
         self.find_leverages(leverage)
+        cdef bint is_flat = has_negative(self.weight, n) and self.widest_effect() > FLAT_MODE
         for i in range(n):
             leverage[i] *= -0.5
         total = self.outcomes.weight_slopes(self.eta, self.dispersion, leverage, self.slope)
@@ -323,6 +336,8 @@ cdef class Laplace(MixedObjective):
             other[i] = self.v[i] + 2 * other[i]
         self.find_gradient(other, 1, 0, gradient, curvature)
         self.make_definite(curvature)
+        if is_flat:  # the approximation rises without limit as a mode flattens, so the search must end
+            gradient[0] = NAN
 
         memset(self.first_spare, 0, n * sizeof(double))
         self.add_random(response, self.first_spare)

@@ -7,6 +7,7 @@ from hbcore._native.mme.iterative import IterativeEquations
 
 class MixedObjective:
     n_evaluations: int
+    most_steps: int
     equations: IterativeEquations  # the direct solver's show nothing to Python
     whole: IterativeEquations  # the direct solver's show nothing to Python
     chart: Any

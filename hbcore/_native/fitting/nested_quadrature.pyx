@@ -85,11 +85,24 @@ cdef class NestedQuadrature(ExpectationPropagation):
         self.has_rules = False
         if counts is None:
             return
+        if self.outcomes.n_predictors > 1 and not self.has_sites:
+            self.take_sites_from_mode()
         for d in range(self.n_layers):
             nodes, weights = gauss_hermite(counts[d])
             self.layers[d].n_nodes, self.layers[d].nodes = len(nodes), self.arena.hold_doubles(nodes, len(nodes))
             self.layers[d].node_weights = self.arena.hold_doubles(np.log(weights) + nodes**2 / 2, len(nodes))
         self.has_rules = True
+
+    cdef void take_sites_from_mode(self) noexcept nogil:
+        """Those of Laplace's approximation, with a share of positive weights in case the mode is nearly flat."""
+        cdef Py_ssize_t i
+        self.outcomes.curvatures(self.eta, self.dispersion, self.score, self.weight)
+        memcpy(self.change, self.weight, self.rows.n * sizeof(double))
+        self.outcomes.make_positive(self.change)
+        for i in range(self.rows.n):
+            self.weight[i] += 0.25 * (self.change[i] - self.weight[i])
+            self.shift[i] = self.score[i] + self.weight[i] * self.eta[i]
+        self.has_sites = True
 
     cdef inline Py_ssize_t n_means(self, Py_ssize_t d) noexcept nogil:
         """The score; any derivative by the dispersion; and the score times the x of each layer from the last to d."""

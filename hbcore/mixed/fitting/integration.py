@@ -29,6 +29,7 @@ _RULES = (3, 5, 7, 11, 17, 25, 40, 64, MOST_NODES, 150)  # the last only checks 
 _MOST_LAYERS = 4
 _MOST_GRID = 6000  # nodes of all layers together, each of which costs a pass over the rows
 _ROUGH_GAIN = 0.3
+_MOST_STEPS = 40  # of a climb by quadrature over several predictors, which may otherwise wander along a ridge
 
 # Distances between two estimates, in standard errors.
 _LAPLACE_SUFFICES = 0.1
@@ -119,6 +120,7 @@ class Integration:
         self.method = "ep" if self._has_ep else "laplace"
         if not isinstance(objective, NestedQuadrature):
             return propagated
+        objective.most_steps = 0 if self._has_ep else _MOST_STEPS
         unclimbed = *propagated[:2], math.inf
         end = self._refined(objective, lambda: objective.use_rules(self.nodes), climb, unclimbed, _GRID_SUFFICES)
         if self.is_accurate:

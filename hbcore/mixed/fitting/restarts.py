@@ -14,6 +14,7 @@ import numpy as np
 
 from hbcore._native.fitting.laplace import Laplace
 from hbcore._native.fitting.mixed_objective import MixedObjective
+from hbcore.mixed.form.predictors import MEAN, predictor_of
 from hbcore.mixed.parameters.chart import Chart, Root
 from hbcore.mixed.parameters.table import Matrix, ParameterTable, triangle, unpack
 
@@ -41,6 +42,8 @@ def maximise(table: ParameterTable, objective: MixedObjective, tolerance: float,
     """As `objective.maximise`, which is left at the point returned. `cost` is that of one evaluation."""
     form, widths = table.form, table.form.widths
     best = latest = climb(table, objective, tolerance, None)
+    if _is_spike(table, best):  # other starts would only find other spikes
+        return best
     size, ranks, misfits = table.n_of_terms, objective.ranks(), objective.misfits()
     # A large variance costs half a log for each level, and frees beta to follow the slope within the levels.
     limit = _HAUSMAN * getattr(objective, "variance", 1)
@@ -50,7 +53,7 @@ def maximise(table: ParameterTable, objective: MixedObjective, tolerance: float,
     most_evaluations = math.inf if has_sigma and not objective.chart else _MOST_EVALUATIONS
     for start in _other_correlations(objective, best, affordable > 0 or ranks != widths):
         latest = climb(table, objective, tolerance, start)
-        if latest[1] > best[1] + 1e-6:
+        if _is_higher(table, latest, best):
             best = latest
     collinear = max(form.inflations, default=0) > _COLLINEAR
     has_few_levels = any(group.factor.n_levels < _FEW_LEVELS for group in form.groups)
@@ -60,10 +63,12 @@ def maximise(table: ParameterTable, objective: MixedObjective, tolerance: float,
             if objective.n_evaluations > most_evaluations:
                 break
             latest = climb(table, objective, tolerance, np.concatenate([start, best[0][size:]]))
-            if latest[1] > best[1] + 1e-6:
+            if _is_higher(table, latest, best):
                 best = latest
     for matrix, sampling_variance, misfit in zip(table.terms, objective.sampling_variances(), misfits, strict=True):
         if matrix.is_held or (misfit < _BALANCED and not has_few_levels):
+            continue
+        if predictor_of(matrix.columns[0]) != MEAN:  # whose large variances flatten the mode
             continue
         term = _Term(matrix, sampling_variance)
         is_doubtful = misfit > (_MISFIT / 4 if affordable > _MANY else _MISFIT)
@@ -79,11 +84,23 @@ def maximise(table: ParameterTable, objective: MixedObjective, tolerance: float,
             latest = objective.maximise(_ROUGH_GAIN * term.n_levels, start)
             if latest[1] > best[1] or not term.is_alike(latest[0], best[0]):
                 latest = climb(table, objective, tolerance, latest[0])
-                if latest[1] > best[1] + 1e-6:
+                if _is_higher(table, latest, best):
                     best = latest
     if latest is not best:
         objective.maximise(np.inf, best[0])
     return best
+
+
+def _is_spike(table: ParameterTable, end: End) -> bool:
+    """Whether a climb gave up where the mode of a likelihood that is not log-concave becomes flat.
+
+    Laplace's approximation rises without limit there, or jumps to another mode.
+    """
+    return bool(table.form.predictors) and end[2] > _SMALL_GAIN
+
+
+def _is_higher(table: ParameterTable, end: End, best: End) -> bool:
+    return end[1] > best[1] + 1e-6 and not _is_spike(table, end)
 
 
 def _other_correlations(objective: MixedObjective, best: End, is_wanted: bool) -> Iterator[np.ndarray]:
@@ -98,7 +115,7 @@ def climb(table: ParameterTable, objective: MixedObjective, tolerance: float, st
     before = objective.n_evaluations
     end = objective.maximise(tolerance, start)
     slow = objective.n_evaluations - before > (_STALLED if end[2] > tolerance else _CREEPING)
-    if not (slow and table.terms and np.isfinite(end[1])):
+    if not (slow and table.terms and np.isfinite(end[1])) or _is_spike(table, end):
         return end
     start, (point, value, gain) = end[0], _in_roots(table, objective, end[0])
     end = objective.maximise(max(tolerance, _GAIN_IN_ROOTS), point)
