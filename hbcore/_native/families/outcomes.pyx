@@ -126,15 +126,15 @@ cdef class Outcomes:
                     axpy(-1, weight + (m + a) * n + start, weight + a * n + start, batch.n)
                     axpy(-1, weight + (m + a) * n + start, weight + (a + 1) % m * n + start, batch.n)
             elif score != NULL:
-                for a in range(0, m, 2):
+                for a in range((m - 1) // 2 * 2, -1, -2):  # the first two come last, since their value is whole
                     b = a + 1 if a + 1 < m else NOWHERE
                     self.evaluate(&batch, SLOPES, a, b)
                     weigh(1, own, batch.result.t, batch.n, score + a * n + start)
                     if b != NOWHERE:
                         weigh(1, own, batch.result.s, batch.n, score + b * n + start)
+            else:
+                self.evaluate(&batch, VALUES, NOWHERE, NOWHERE)
             if value != NULL:
-                if score == NULL or m == 3:  # the last pass for three scores leaves out the normaliser
-                    self.evaluate(&batch, VALUES, NOWHERE, NOWHERE)
                 weigh(1, own, batch.result.value, batch.n, value + start)
             start += BATCH
 

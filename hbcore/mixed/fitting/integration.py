@@ -66,7 +66,7 @@ class Integration:
             )
         if method == "ep" and form.predictors:
             raise ValueError("expectation propagation needs one linear predictor a row; leave the method out")
-        self._has_ep = not form.predictors
+        self._has_ep, self._most_grid = not form.predictors, _MOST_GRID // max(2 * len(form.predictors), 1)
         self._is_scalar = self._order is not None and form.widths == [1]
         self.method = "laplace" if not form.groups else method or ("quadrature" if self._is_scalar else None)
         self.nodes = nodes or [5] * sum(form.widths)
@@ -175,7 +175,7 @@ class Integration:
                 if change @ covariance @ change < within**2 and abs(finer_value - value) < within:
                     self.nodes[layer] = coarser
                     break
-                if finer > MOST_NODES or math.prod(self.nodes) > _MOST_GRID:
+                if finer > MOST_NODES or math.prod(self.nodes) > self._most_grid:
                     self.nodes[layer] = coarser
                     return False
                 value, gradient = finer_value, finer_gradient
