@@ -231,7 +231,7 @@ def test_unseen_levels_come_from_the_law(law):
     [
         ({"effects": "student_t"}, TypeError, "must be a dict"),
         ({"effects": {"h": "student_t"}}, ValueError, "effects names 'h'"),
-        ({"effects": {"g": "student"}}, ValueError, "the law of g"),
+        ({"effects": {"g": "student"}}, ValueError, "the distribution of g"),
         ({"effects": {"g": "nig"}}, ValueError, "one effect a level"),
         ({"family": "nig", "variance_by": "g"}, ValueError, "skewed errors need one trait"),
         ({"family": "student_t", "priors": {"df": hb.Uniform(0, 1)}}, ValueError, "above 1"),

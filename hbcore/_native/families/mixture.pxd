@@ -18,7 +18,7 @@ cdef class Mixture:
     cdef double[3] values          # df; or shape, skew and lam
     cdef double lam, delta, gamma  # of w
     cdef readonly double skew
-    cdef readonly double spread    # roughly the log of the law's width over its scale
+    cdef readonly double spread    # roughly the log of the mixture's width over its scale
     cdef double log_jacobian       # from the coordinates to `values`
     cdef double* along             # each item's first component
     cdef double* across            # the rest of its squared length

@@ -1,7 +1,7 @@
 """Normal mixtures, scale x (skew (w - 1) + sqrt(w) z) with z standard normal, and a sample of n items from one.
 
-Student's t has 1 / w ~ Gamma(df / 2, df / 2). The others have E w = 1: w is exponential for the Laplace law, and
-GIG with the index lam and sqrt(chi psi) = shape for the NIG (lam = -1/2) and GH laws. So all have mean zero.
+Student's t has 1 / w ~ Gamma(df / 2, df / 2). The others have E w = 1: w is exponential for the Laplace, and
+GIG with the index lam and sqrt(chi psi) = shape for the NIG (lam = -1/2) and GH. So all have mean zero.
 
 The unconstrained coordinates are log(df - 1); or log(shape), asinh(skew sd(w)) and lam.
 """
@@ -114,13 +114,13 @@ cdef cloned_void fill_span(BesselTable* table, int64_t first) noexcept nogil:
         table.ready[piece - <int64_t>FIRST_PIECE] = True
 
 
-cdef void cover(BesselTable* table, const Hyperbola* law, const double* along, const double* across,
+cdef void cover(BesselTable* table, const Hyperbola* density, const double* along, const double* across,
                 Py_ssize_t n) noexcept nogil:
-    """Fill the spans that these items meet. They start from the least z that the law allows."""
-    cdef int64_t least = piece_of(law.alpha * law.delta) - <int64_t>FIRST_PIECE, slot
+    """Fill the spans that these items meet. They start from the least z that the mixture allows."""
+    cdef int64_t least = piece_of(density.alpha * density.delta) - <int64_t>FIRST_PIECE, slot
     cdef Py_ssize_t i
     for i in range(n):
-        slot = piece_of(law.alpha * sqrt(law.delta ** 2 + along[i] ** 2 + across[i])) - <int64_t>FIRST_PIECE
+        slot = piece_of(density.alpha * sqrt(density.delta ** 2 + along[i] ** 2 + across[i])) - <int64_t>FIRST_PIECE
         if 0 <= least <= slot < N_PIECES - SPAN and not table.ready[slot]:
             fill_span(table, <int64_t>FIRST_PIECE + slot - (slot - least) % SPAN)
 
@@ -139,7 +139,7 @@ cdef class Mixture:
         self.values[2] = -0.5
 
     cdef double set_mixing(self) noexcept nogil:
-        """From `values`. Returns sd(w) if the law is skewed."""
+        """From `values`. Returns sd(w) if the mixture is skewed."""
         cdef double shape = self.values[0], mean
         if self.kind == STUDENT_T:
             self.spread = 1 / self.values[0]
@@ -153,7 +153,7 @@ cdef class Mixture:
         return 0
 
     cdef void place(self, const double* x) noexcept nogil:
-        """Set the law from its coordinates."""
+        """Set the mixture from its coordinates."""
         if self.n_parameters:
             self.values[0], self.log_jacobian = exp(x[0]) + (self.kind == STUDENT_T), x[0]
         if self.kind == GH:
@@ -165,7 +165,7 @@ cdef class Mixture:
             self.log_jacobian += self.spread - log(sd)
 
     cdef void locate(self, double* x) noexcept nogil:
-        """Set the law from `values`, and write its coordinates."""
+        """Set the mixture from `values`, and write its coordinates."""
         if self.n_parameters:
             x[0] = log(self.values[0] - (self.kind == STUDENT_T))
         if self.skewed:
@@ -175,7 +175,7 @@ cdef class Mixture:
         self.place(x)
 
     cpdef double centre(self) noexcept nogil:
-        """The mean weighted by 1 / w, which is what the data fix best if the law is peaked."""
+        """The mean weighted by 1 / w, which is what the data fix best if the mixture is peaked."""
         if self.kind == NIG:
             return -self.skew / (1 + self.values[0])
         return self.skew * (1 / raw_moment(self.lam, self.delta, self.gamma, -1) - 1) if self.skewed else 0
@@ -184,7 +184,7 @@ cdef class Mixture:
         """With w integrated out."""
         cdef Py_ssize_t n = self.n, i
         cdef double k = self.dimension, df = self.values[0], inverse = 1 / scale, total = -n * k * log(scale)
-        cdef Hyperbola law
+        cdef Hyperbola density
         if self.kind == STUDENT_T:
             total += n * student_constant(df, <Py_ssize_t>k)
             return total - 0.5 * (df + k) * sum_log1p(self.along, self.across, inverse * inverse / df, self.work, n)
@@ -192,14 +192,14 @@ cdef class Mixture:
             for i in range(n):
                 self.work[i] = sqrt(self.along[i] * self.along[i] + self.across[i])
             return total - 0.5 * n * M_LN2 - M_SQRT2 * inverse * total_of(self.work, n)
-        law = make_hyperbola(self.lam, self.delta, self.gamma, self.skew, k)
-        if self.tables.nu != law.nu or self.tables.power != law.nu:
-            reset_table(self.tables, law.nu, law.nu)
+        density = make_hyperbola(self.lam, self.delta, self.gamma, self.skew, k)
+        if self.tables.nu != density.nu or self.tables.power != density.nu:
+            reset_table(self.tables, density.nu, density.nu)
         for i in range(n):
             self.work[i], self.work[n + i] = self.along[i] * inverse + self.skew, self.across[i] * inverse * inverse
         if self.kind == GH and n >= SPAN_REPAID:  # the order moves, so a table serves only once
-            cover(self.tables, &law, self.work, self.work + n, n)
-        fill_gh_log_density(&law, self.tables if n >= SPAN_REPAID or self.kind != GH else NULL, self.work,
+            cover(self.tables, &density, self.work, self.work + n, n)
+        fill_gh_log_density(&density, self.tables if n >= SPAN_REPAID or self.kind != GH else NULL, self.work,
                             self.work + n, self.work, n)
         return total + total_of(self.work, n)
 
@@ -231,7 +231,7 @@ cdef class Mixture:
         memcpy(self.across, scratch.hold_doubles(across, self.n), self.n * sizeof(double))
 
     def move_to(self, x):
-        """Set the law from its coordinates, and return its parameters."""
+        """Set the mixture from its coordinates, and return its parameters."""
         cdef double[3] own
         for i in range(self.n_parameters):
             own[i] = x[i]

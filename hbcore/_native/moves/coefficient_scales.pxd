@@ -1,4 +1,4 @@
-# The law of w in a coefficient's prior N(0, scale^2 w), and draws of w.
+# The distribution of w in a coefficient's prior N(0, scale^2 w), and draws of w.
 
 from libc.math cimport M_PI, lgamma, log, sqrt
 

@@ -1,5 +1,5 @@
 from hbcore._native.families.mixture cimport Mixture
-from hbcore._native.moves.mixed_sampler cimport Block, State
+from hbcore._native.moves.state cimport Block, State
 
 
 cdef class GaussianState(State):

@@ -3,7 +3,7 @@ import numpy as np
 from hbcore._native.mme.gram import Gram
 from hbcore._native.mme.layout import Layout
 from hbcore._native.mme.rows import Rows
-from hbcore._native.moves.mixed_sampler import Move, Setup, State
+from hbcore._native.moves.state import Move, Setup, State
 
 class GaussianState(State):
     def __init__(self, setup: Setup, gram: Gram, right_side: np.ndarray, total_squares: float) -> None: ...

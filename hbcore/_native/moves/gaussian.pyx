@@ -14,7 +14,7 @@ from hbcore._native.mcmc.checkpoint cimport Checkpoint
 from hbcore._native.mcmc.elliptical cimport Elliptical
 from hbcore._native.mme.gram cimport Gram
 from hbcore._native.mme.rows cimport Rows
-from hbcore._native.moves.mixed_sampler cimport OFFSET, WEIGHTS, Setup
+from hbcore._native.moves.state cimport OFFSET, WEIGHTS, Setup
 
 import numpy as np
 

@@ -1,6 +1,6 @@
 import numpy as np
 
-from hbcore._native.moves.mixed_sampler import Move, State
+from hbcore._native.moves.state import Move, State
 
 class Linearisation(Move):
     def __init__(self, state: State, start: np.ndarray) -> None: ...

@@ -8,7 +8,7 @@ from hbcore._native.base.simd cimport dot
 from hbcore._native.mcmc.checkpoint cimport Checkpoint
 from hbcore._native.mcmc.covariance cimport CovariancePrior, holds_a_scale
 from hbcore._native.mcmc.slice cimport Slice, next_step, open_slice
-from hbcore._native.moves.mixed_sampler cimport PARAMETERS, Block, Move, Setup
+from hbcore._native.moves.state cimport PARAMETERS, Block, Move, Setup
 from hbcore._native.moves.transport cimport GlmState, TransportBlock
 
 cdef enum:

@@ -1,4 +1,4 @@
-from hbcore._native.moves.mixed_sampler import Move, State
+from hbcore._native.moves.state import Move, State
 
 class Interweaving(Move):
     def __init__(self, state: State, term: int) -> None: ...

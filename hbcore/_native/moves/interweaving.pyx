@@ -23,7 +23,7 @@ from hbcore._native.linalg cimport dense
 from hbcore._native.mcmc.covariance cimport CovariancePrior, ScaleLaw, log_prior
 from hbcore._native.mcmc.slice cimport Slice, next_step, open_slice
 from hbcore._native.mme.gram cimport between_levels
-from hbcore._native.moves.mixed_sampler cimport PARAMETERS, Block, Move, State, TermPrior, Watch, sweeps_needed
+from hbcore._native.moves.state cimport PARAMETERS, Block, Move, State, TermPrior, Watch, sweeps_needed
 from hbcore._native.moves.transport cimport GlmState
 
 import numpy as np

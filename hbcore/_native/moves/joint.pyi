@@ -2,7 +2,7 @@ import numpy as np
 
 from hbcore._native.families.outcomes import Outcomes
 from hbcore._native.mme.rows import Rows
-from hbcore._native.moves.mixed_sampler import Setup
+from hbcore._native.moves.state import Setup
 
 def gaussian_densities(
     setup: Setup, right_side: np.ndarray, total_squares: float, points: np.ndarray

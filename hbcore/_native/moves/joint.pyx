@@ -7,7 +7,7 @@ from hbcore._native.base.arena cimport Arena, copy_of, data_of
 from hbcore._native.families.outcomes cimport Outcomes
 from hbcore._native.mme.rows cimport Rows
 from hbcore._native.moves.gaussian cimport GaussianBlock, GaussianState
-from hbcore._native.moves.mixed_sampler cimport Setup
+from hbcore._native.moves.state cimport Setup
 from hbcore._native.moves.transport cimport GlmState, TransportBlock
 
 import numpy as np

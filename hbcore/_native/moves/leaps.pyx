@@ -18,7 +18,7 @@ from hbcore._native.linalg.cholesky cimport LogSum, add_log, sum_of
 from hbcore._native.linalg.ordering cimport Lists, transpose
 from hbcore._native.mme.rows cimport Rows
 from hbcore._native.moves.gaussian cimport RowState
-from hbcore._native.moves.mixed_sampler cimport MOST_SWEEPS, PARAMETERS, Block, Move
+from hbcore._native.moves.state cimport MOST_SWEEPS, PARAMETERS, Block, Move
 
 import numpy as np
 
@@ -98,7 +98,7 @@ cdef class Leaps(Move):
         return total
 
     cdef double propose(self, Rng* rng, Py_ssize_t level, double sigma, double spread) noexcept nogil:
-        """A change in the effect: from a Cauchy law around the value that fits one row, or around zero."""
+        """A change in the effect: Cauchy around the value that fits one row, or around zero."""
         cdef Py_ssize_t first = self.members.start[level], count = self.members.start[level + 1] - first
         cdef Py_ssize_t choice = <Py_ssize_t>(uniform(rng) * (count + 1)), row
         if choice >= count:

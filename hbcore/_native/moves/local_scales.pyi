@@ -2,7 +2,7 @@ from typing import Any
 
 import numpy as np
 
-from hbcore._native.moves.mixed_sampler import Move, State
+from hbcore._native.moves.state import Move, State
 
 class ErrorScales(Move):
     def __init__(self, state: State, tail: Any, number: int, blur: np.ndarray) -> None: ...

@@ -22,8 +22,7 @@ from hbcore._native.mcmc.covariance cimport ScaleLaw
 from hbcore._native.mcmc.covariance cimport log_prior as scale_prior
 from hbcore._native.mcmc.elliptical cimport Elliptical
 from hbcore._native.moves.gaussian cimport RowState
-from hbcore._native.moves.mixed_sampler cimport (PARAMETERS, PRECISIONS, WEIGHTS, Block, Move, State, Watch,
-                                                 sweeps_needed)
+from hbcore._native.moves.state cimport PARAMETERS, PRECISIONS, WEIGHTS, Block, Move, State, Watch, sweeps_needed
 from hbcore._native.moves.structured cimport StructuredState
 
 import numpy as np

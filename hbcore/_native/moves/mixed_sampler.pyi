@@ -1,29 +1,6 @@
-from collections.abc import Sequence
-from typing import Any
-
-import numpy as np
-
 from hbcore._native.base.rng import Stream
 from hbcore._native.mcmc.sampler import Sampler
-from hbcore._native.mme.layout import Layout
-from hbcore._native.mme.recoding import Recoding
-
-class Setup:
-    priors: Any
-    plan: list[tuple[Layout, int, int]]
-    def __init__(
-        self,
-        plan: list[tuple[Layout, int, int]],
-        priors: Any,
-        to_user: Sequence[np.ndarray],
-        fixed_origin: np.ndarray,
-        order: Sequence[int],
-        flat_roots: Sequence[float] = (),
-        recoding: Recoding | None = None,
-    ) -> None: ...
-
-class State: ...
-class Move: ...
+from hbcore._native.moves.state import Move, State
 
 class MixedSampler(Sampler):
     def __init__(self, state: State, moves: list[Move], stream: Stream) -> None: ...

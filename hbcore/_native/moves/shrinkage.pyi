@@ -1,7 +1,7 @@
 from typing import Any
 
-from hbcore._native.moves.mixed_sampler import Move
 from hbcore._native.moves.shrunk_columns import ShrunkColumns
+from hbcore._native.moves.state import Move
 
 class ShrunkCoefficients(Move):
     def __init__(self, columns: ShrunkColumns, priors: Any, n_sweeps: int) -> None: ...

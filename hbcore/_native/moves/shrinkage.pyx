@@ -19,7 +19,7 @@ from hbcore._native.mcmc.checkpoint cimport Checkpoint
 from hbcore._native.mcmc.slice cimport Slice, next_step, open_slice
 from hbcore._native.moves.coefficient_scales cimport (SQUARED_CAUCHY, Local, draw_from_prior, in_range,
                                                       log_prior_of_log, make_local, update_local, variance_of)
-from hbcore._native.moves.mixed_sampler cimport PARAMETERS, Block, Move, State
+from hbcore._native.moves.state cimport PARAMETERS, Block, Move, State
 from hbcore._native.moves.shrunk_columns cimport BATCH, ShrunkColumns
 
 cdef double SLAB = 8  # a prior variance this many times the data's lets a coefficient leave zero
@@ -29,7 +29,7 @@ cdef double MOST_LEAPS = 12
 
 cdef struct Scale:
     Py_ssize_t first, count  # of its coefficients
-    int law
+    int prior
     double* parameters
     double value
 
@@ -52,7 +52,7 @@ cdef struct Stretch:
 
 
 cdef inline Choice make_choice(const Local* local, double w, double h, double slab) noexcept nogil:
-    """Its weight is prior / candidate law. That law is half the prior and half a logistic law of log(w / slab)."""
+    """Its weight is prior / proposal. The proposal is half the prior, and half logistic in log(w / slab)."""
     cdef double shrink = 1 / (1 + h * local.squared_scale * w), ratio = w / slab
     cdef double excess = log(ratio / ((1 + ratio) * (1 + ratio))) - log_prior_of_log(local, w)
     cdef double log_weight = log(sqrt(shrink) / (1 + exp(-fabs(excess)))) - max(excess, 0.0)
@@ -79,7 +79,7 @@ cdef class ShrunkCoefficients(Move):
     cdef Rng* rng
     cdef Py_ssize_t p, k, n_scales
     cdef double* x
-    cdef Local* laws
+    cdef Local* mixing
     cdef Scale* scales
     cdef list starts         # for each scale, the range in which it starts
     cdef double* spans       # by batch: how many coefficients one Metropolis step moves
@@ -124,10 +124,10 @@ cdef class ShrunkCoefficients(Move):
         self.pull, self.own = arena.doubles(k), arena.doubles(2 * k)
         state.fixed_precision, state.fixed_side = arena.doubles(width * width), arena.doubles(width)
 
-        cdef double* mixing = arena.hold_doubles(priors.mixing, 4 * p)
-        self.laws = <Local*>arena.zeros(p * sizeof(Local))
+        cdef double* stated = arena.hold_doubles(priors.mixing, 4 * p)
+        self.mixing = <Local*>arena.zeros(p * sizeof(Local))
         for j in range(p):
-            self.laws[j] = make_local(<int>mixing[4 * j], mixing[4 * j + 1], mixing[4 * j + 2], mixing[4 * j + 3])
+            self.mixing[j] = make_local(<int>stated[4 * j], stated[4 * j + 1], stated[4 * j + 2], stated[4 * j + 3])
             self.spans[j // BATCH] = BATCH
         self.n_intercepts = len(priors.intercepts)
         self.intercepts = <Local*>arena.zeros(self.n_intercepts * sizeof(Local))
@@ -136,8 +136,8 @@ cdef class ShrunkCoefficients(Move):
             self.intercepts[j] = make_local(kind, shape, rate, scale)
             memcpy(self.intercept_rows + j * (k + 1), arena.hold_doubles(row, k + 1), (k + 1) * sizeof(double))
         self.scales = <Scale*>arena.zeros(self.n_scales * sizeof(Scale))
-        for j, (first, count, law, (low, _)) in enumerate(priors.scales):
-            code, parameters = law._native()
+        for j, (first, count, prior, (low, _)) in enumerate(priors.scales):
+            code, parameters = prior._native()
             self.scales[j] = Scale(first, count, code, arena.hold_doubles(parameters, N_PARAMETERS), low)
         self.starts = [starts for _, _, _, starts in priors.scales]
 
@@ -182,7 +182,7 @@ cdef class ShrunkCoefficients(Move):
                 precision[(k + j) * width + a] = precision[a * width + k + j] = -self.weighted[j * k + a]
             for a in range(p if self.coupled else 0):
                 precision[(k + j) * width + k + a] = self.prior_product(j, a)
-            precision[(k + j) * (width + 1)] = self.prior_product(j, j) + 1 / variance_of(self.laws + j)
+            precision[(k + j) * (width + 1)] = self.prior_product(j, j) + 1 / variance_of(self.mixing + j)
             side[k + j] = -dot(self.coupling + j * k, self.side, k)
 
     cdef inline double prior_product(self, Py_ssize_t i, Py_ssize_t j) noexcept nogil:
@@ -209,7 +209,7 @@ cdef class ShrunkCoefficients(Move):
         cdef Stretch prior
         cdef Py_ssize_t j
         for j in range(self.p):
-            self.work[j] = variance_of(self.laws + j)
+            self.work[j] = variance_of(self.mixing + j)
         if not self.columns.propose_all(self.work, self.x, direction):
             return
         axpy(-1, self.x, direction, self.p)
@@ -240,7 +240,7 @@ cdef class ShrunkCoefficients(Move):
         cdef Py_ssize_t n_steps = <Py_ssize_t>min(ceil(1.5 / leap), MOST_LEAPS)
         cdef Stretch prior
         for j in range(p):
-            variances[j], direction[j] = variance_of(self.laws + j), 0
+            variances[j], direction[j] = variance_of(self.mixing + j), 0
         if not self.columns.space.draw_momentum(self.rng, variances, momentum):
             return
         self.columns.space.find_velocity(variances, momentum, velocity)
@@ -330,7 +330,7 @@ cdef class ShrunkCoefficients(Move):
         cdef Py_ssize_t a
         memset(choices, 0, sizeof(choices))
         for a in range(count):
-            local, h, level = self.laws + first + a, self.information[first + a], 2 * uniform(self.rng)
+            local, h, level = self.mixing + first + a, self.information[first + a], 2 * uniform(self.rng)
             slab = min(max(SLAB / (h * local.squared_scale), 1e-40), 1e40)
             choices[2 * a] = make_choice(local, local.w, h, slab)
             choices[2 * a + 1] = make_choice(
@@ -350,7 +350,7 @@ cdef class ShrunkCoefficients(Move):
         self.columns.commit(1)
         axpy(1, self.own, self.pull, self.k)
         for a in range(count):
-            old[a], self.laws[first + a].w = new[a], w[a]
+            old[a], self.mixing[first + a].w = new[a], w[a]
         return True
 
     cdef void move_coefficients(self, Py_ssize_t iteration, Py_ssize_t warmup) noexcept nogil:
@@ -367,7 +367,7 @@ cdef class ShrunkCoefficients(Move):
 
     cdef double stretch_density(self, const Scale* scale, const Stretch* stretch, double t) noexcept nogil:
         cdef double factor = exp(t), square = factor * factor, length = factor - 1
-        cdef double total = (log_density(scale.law, scale.value * factor, scale.parameters) + (1 - stretch.power) * t
+        cdef double total = (log_density(scale.prior, scale.value * factor, scale.parameters) + (1 - stretch.power) * t
                              - stretch.inverse / square - sum_log1p(stretch.falling, stretch.n_falling, 1 / square)
                              - sum_log1p(stretch.rising, stretch.n_rising, square))
         if stretch.collapsed:
@@ -390,7 +390,7 @@ cdef class ShrunkCoefficients(Move):
     cdef void set_scale(self, const Scale* scale, double value) noexcept nogil:
         cdef Py_ssize_t j
         for j in range(scale.first, scale.first + scale.count):
-            self.laws[j].squared_scale = value * value
+            self.mixing[j].squared_scale = value * value
 
     cdef void rescale(self, Scale* scale, double factor) noexcept nogil:
         scale.value *= factor
@@ -407,7 +407,7 @@ cdef class ShrunkCoefficients(Move):
         cdef Stretch stretch = Stretch(scale.count, 0, NULL, NULL, 0, 0, 0, 0, False, False)
         cdef Py_ssize_t j
         for j in range(scale.first, scale.first + scale.count):
-            stretch.inverse += 0.5 * self.x[j] * self.x[j] / variance_of(self.laws + j)
+            stretch.inverse += 0.5 * self.x[j] * self.x[j] / variance_of(self.mixing + j)
         self.rescale(scale, self.draw_factor(scale, &stretch, 2 * scale.count))
 
     cdef void move_scale_with_noise(self, Scale* scale, double eagerness) noexcept nogil:
@@ -416,23 +416,23 @@ cdef class ShrunkCoefficients(Move):
         Which are pinned is an auxiliary variable, whose odds are eagerness x prior variance / the data's variance.
         """
         cdef Stretch stretch = Stretch(0, 0, self.work + self.p, self.work + 2 * self.p, 0, 0, 0, 0, True, False)
-        cdef Local* laws = self.laws + scale.first
+        cdef Local* mixing = self.mixing + scale.first
         cdef double* x = self.x + scale.first
         cdef double* direction = self.work
         cdef double odds, factor
         cdef Py_ssize_t j
         for j in range(scale.count):
-            odds = eagerness * self.information[scale.first + j] * variance_of(laws + j)
+            odds = eagerness * self.information[scale.first + j] * variance_of(mixing + j)
             direction[j] = 0
             if uniform(self.rng) * (1 + odds) < 1:
                 direction[j], stretch.rising[stretch.n_rising] = x[j], odds
                 stretch.n_rising += 1
-            elif laws[j].kind == SQUARED_CAUCHY:
-                stretch.power, stretch.falling[stretch.n_falling] = stretch.power + 1, laws[j].w
+            elif mixing[j].kind == SQUARED_CAUCHY:
+                stretch.power, stretch.falling[stretch.n_falling] = stretch.power + 1, mixing[j].w
                 stretch.n_falling += 1
             else:
-                stretch.power += 2 * laws[j].shape
-                stretch.inverse += laws[j].rate * laws[j].w
+                stretch.power += 2 * mixing[j].shape
+                stretch.inverse += mixing[j].rate * mixing[j].w
         self.columns.aim(scale.first, scale.count, direction)
         self.columns.measure(scale.first, scale.count, direction)
         self.measure_prior(scale.first, scale.count, direction, &stretch)
@@ -446,7 +446,7 @@ cdef class ShrunkCoefficients(Move):
             if direction[j] != 0:
                 x[j] *= factor
             else:
-                laws[j].w = in_range(laws[j].w / (factor * factor))
+                mixing[j].w = in_range(mixing[j].w / (factor * factor))
 
     cdef void move_large(self) noexcept nogil:
         """Stretch the coefficients that the data pin down, with their prior sds.
@@ -457,17 +457,17 @@ cdef class ShrunkCoefficients(Move):
         cdef double* direction = self.work
         cdef double odds, t = 2 * normal(self.rng) * exp(-3 * uniform(self.rng)), square = exp(2 * t), log_ratio = 0
         cdef double length = exp(t) - 1
-        cdef Local* law
+        cdef Local* local
         cdef Stretch prior
         cdef Py_ssize_t j
         for j in range(self.p):
-            law = self.laws + j
-            odds, direction[j] = self.information[j] * variance_of(law), 0
+            local = self.mixing + j
+            odds, direction[j] = self.information[j] * variance_of(local), 0
             if uniform(self.rng) * (1 + odds) >= 1:
-                if in_range(law.w * square) != law.w * square:
+                if in_range(local.w * square) != local.w * square:
                     return
                 direction[j] = self.x[j]
-                log_ratio += log_prior_of_log(law, law.w * square) - log_prior_of_log(law, law.w)
+                log_ratio += log_prior_of_log(local, local.w * square) - log_prior_of_log(local, local.w)
                 log_ratio += log(square * (1 + odds) / (1 + square * odds))
         self.columns.aim(0, self.p, direction)
         self.measure_prior(0, self.p, direction, &prior)
@@ -478,7 +478,7 @@ cdef class ShrunkCoefficients(Move):
         axpy(length, self.own, self.pull, self.k)
         for j in range(self.p):
             if direction[j] != 0:
-                self.x[j], self.laws[j].w = self.x[j] * (1 + length), self.laws[j].w * square
+                self.x[j], self.mixing[j].w = self.x[j] * (1 + length), self.mixing[j].w * square
 
     cdef Py_ssize_t prepare(self, Py_ssize_t iteration, Py_ssize_t warmup) except -1 nogil:
         return iteration in (0, warmup // 16, warmup // 4) or (iteration == warmup // 2 and self.columns.quadratic)
@@ -505,7 +505,7 @@ cdef class ShrunkCoefficients(Move):
         if not self.columns.quadratic:
             self.move_large()
         for j in range(self.p):
-            update_local(self.rng, self.laws + j, self.x[j])
+            update_local(self.rng, self.mixing + j, self.x[j])
         for j in range(self.n_scales):
             self.move_scale_alone(self.scales + j)
             if self.columns.joint == NULL:
@@ -529,7 +529,7 @@ cdef class ShrunkCoefficients(Move):
         cdef Py_ssize_t j
         kept.doubles(self.x, self.p)
         for j in range(self.p):
-            self.laws[j].w = kept.real(self.laws[j].w)
+            self.mixing[j].w = kept.real(self.mixing[j].w)
         for j in range(self.p // BATCH + (self.p % BATCH > 0)):
             self.spans[j] = kept.between(self.spans[j], 1, 1.5 * BATCH)
         for j in range(self.n_scales):

@@ -1,6 +1,6 @@
 from hbcore._native.base.arena cimport Arena
 from hbcore._native.mcmc.checkpoint cimport Checkpoint
-from hbcore._native.moves.mixed_sampler cimport State
+from hbcore._native.moves.state cimport State
 from hbcore._native.moves.row_space cimport RowSpace
 
 cdef enum:

@@ -1,6 +1,6 @@
 import numpy as np
 
-from hbcore._native.moves.mixed_sampler import State
+from hbcore._native.moves.state import State
 
 class ShrunkColumns: ...
 

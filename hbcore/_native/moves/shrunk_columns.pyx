@@ -10,7 +10,7 @@ from libc.string cimport memcpy, memset
 from hbcore._native.base.simd cimport axpy, dot
 from hbcore._native.linalg.dense cimport add_matrix_vector
 from hbcore._native.moves.gaussian cimport GaussianState, RowState
-from hbcore._native.moves.mixed_sampler cimport OFFSET
+from hbcore._native.moves.state cimport OFFSET
 from hbcore._native.moves.transport cimport GlmState
 
 import numpy as np

@@ -4,7 +4,7 @@ from hbcore._native.mme.gram import Gram
 from hbcore._native.mme.pieces import Pieces
 from hbcore._native.mme.rows import Rows
 from hbcore._native.moves.gaussian import GaussianState
-from hbcore._native.moves.mixed_sampler import Move, Setup, State
+from hbcore._native.moves.state import Move, Setup, State
 
 class StructuredState(GaussianState):
     def __init__(

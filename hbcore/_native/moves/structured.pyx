@@ -19,7 +19,7 @@ from hbcore._native.mcmc.elliptical cimport Elliptical
 from hbcore._native.mcmc.target cimport Target
 from hbcore._native.mme.gram cimport Gram
 from hbcore._native.mme.rows cimport Rows
-from hbcore._native.moves.mixed_sampler cimport COVARIANCE, OFFSET, WEIGHTS, Move, Setup
+from hbcore._native.moves.state cimport COVARIANCE, OFFSET, WEIGHTS, Move, Setup
 
 import numpy as np
 

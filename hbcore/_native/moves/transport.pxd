@@ -1,6 +1,6 @@
 from hbcore._native.base.rng cimport Rng
 from hbcore._native.families.outcomes cimport Outcomes
-from hbcore._native.moves.mixed_sampler cimport Block, State
+from hbcore._native.moves.state cimport Block, State
 
 
 cdef class GlmState(State):

@@ -2,7 +2,7 @@ from hbcore._native.families.outcomes import Outcomes
 from hbcore._native.mme.gram import Gram
 from hbcore._native.mme.layout import Layout
 from hbcore._native.mme.rows import Rows
-from hbcore._native.moves.mixed_sampler import Move, Setup, State
+from hbcore._native.moves.state import Move, Setup, State
 
 class GlmState(State):
     def __init__(self, setup: Setup, gram: Gram, rows: Rows, outcomes: Outcomes) -> None: ...

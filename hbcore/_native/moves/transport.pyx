@@ -16,7 +16,7 @@ from hbcore._native.linalg cimport dense
 from hbcore._native.mcmc.checkpoint cimport Checkpoint
 from hbcore._native.mme.gram cimport Gram
 from hbcore._native.mme.rows cimport Rows
-from hbcore._native.moves.mixed_sampler cimport WEIGHTS, Setup
+from hbcore._native.moves.state cimport WEIGHTS, Setup
 
 cdef enum:
     MOST_STEPS = 20

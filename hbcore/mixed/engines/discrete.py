@@ -9,7 +9,7 @@ from hbcore._checks import listing
 from hbcore._native.families.outcomes import Outcomes
 from hbcore._native.mme.gram import Gram
 from hbcore._native.moves.glm_moves import Linearisation, Stretch
-from hbcore._native.moves.mixed_sampler import Move, Setup, State
+from hbcore._native.moves.state import Move, Setup, State
 from hbcore._native.moves.transport import GlmState, TransportBlock
 from hbcore._runtime import single_blas_thread, warn
 from hbcore.distributions import HalfCauchy

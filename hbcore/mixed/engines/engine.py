@@ -9,7 +9,8 @@ from hbcore._native.base.rng import Stream
 from hbcore._native.mme.gram import Gram
 from hbcore._native.mme.layout import Layout
 from hbcore._native.moves.interweaving import interweavings
-from hbcore._native.moves.mixed_sampler import MixedSampler, Setup
+from hbcore._native.moves.mixed_sampler import MixedSampler
+from hbcore._native.moves.state import Setup
 from hbcore.mcmc import Variable
 from hbcore.mixed.engines.response import ResponsePart
 from hbcore.mixed.families import Family

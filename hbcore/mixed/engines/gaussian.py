@@ -9,7 +9,7 @@ import numpy as np
 from hbcore._native.families.mixture import Mixing
 from hbcore._native.mme.gram import Gram
 from hbcore._native.moves.gaussian import GaussianBlock, GaussianState, RowState
-from hbcore._native.moves.mixed_sampler import Move, Setup, State
+from hbcore._native.moves.state import Move, Setup, State
 from hbcore.mixed.engines.response import ResponsePart
 from hbcore.mixed.families import Family
 from hbcore.mixed.form.outliers import blur_ties, describe_ties, resistant_response

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from hbcore._native.mme.gram import Gram
-from hbcore._native.moves.mixed_sampler import Move, Setup, State
+from hbcore._native.moves.state import Move, Setup, State
 from hbcore.mcmc import Variable
 from hbcore.mixed.families import Family
 from hbcore.mixed.form.standard import StandardForm

@@ -13,9 +13,9 @@ import numpy as np
 from scipy.linalg import block_diag, solve_triangular
 
 from hbcore._checks import listing
-from hbcore._native.moves.mixed_sampler import Move, Setup, State
 from hbcore._native.moves.shrinkage import CollapsedScales, ShrunkCoefficients
 from hbcore._native.moves.shrunk_columns import GlmColumns, JointGaussian, ShrunkColumns, WideGaussian
+from hbcore._native.moves.state import Move, Setup, State
 from hbcore._runtime import require_memory, warn
 from hbcore.distributions import HalfCauchy, Normal
 from hbcore.formula import Design
@@ -50,11 +50,11 @@ class Shrunk:
         require_memory(32 * t * t * design.X.size, "the shrunk columns", "use fewer columns or rows")
         by_column, self.singled = _split(design, priors["beta"], t)
         self.covered = cover(_of_mean(design), by_column)
-        mixtures = [each for each in self.covered if not isinstance(each.law, Normal)]
+        mixtures = [each for each in self.covered if not isinstance(each.prior, Normal)]
         columns = np.concatenate([each.columns for each in mixtures])
         mixing, centres = np.hsplit(np.vstack([each.mixing() for each in mixtures]), [4])
         is_intercept = (columns == 0) & ("Intercept" in design.fixed_terms)
-        if any(isinstance(each.law, Shrinkage) and each.columns[0] == 0 for each in mixtures) and is_intercept.any():
+        if any(isinstance(each.prior, Shrinkage) and each.columns[0] == 0 for each in mixtures) and is_intercept.any():
             raise ValueError("the intercept cannot be shrunk; give it a Normal, StudentT, Cauchy or Laplace prior")
         self.intercept = (mixing[is_intercept][0], centres[is_intercept].item()) if is_intercept.any() else None
         self.columns, centres = columns[~is_intercept], centres[~is_intercept, 0]
@@ -136,8 +136,8 @@ class ShrunkPriors:
         normals = {
             name: Normal(mu, sd)
             for each in shrunk.covered
-            if isinstance(each.law, Normal)
-            for column, mu, sd in np.broadcast(each.columns, each.law.mu, each.law.sd)
+            if isinstance(each.prior, Normal)
+            for column, mu, sd in np.broadcast(each.columns, each.prior.mu, each.prior.sd)
             for name in form._label([names[column]])
             if name not in form.dropped
         }
@@ -162,14 +162,16 @@ class ShrunkPriors:
         self.scales, words = [], []
         for a, (trait, spread) in enumerate(zip(form.trait_names or [""], self.others.spreads.tolist(), strict=True)):
             for each in shrunk.covered:
-                law = each.law
+                prior = each.prior
                 if each.learned:
                     first, count = int(np.argmax(shrunk.columns == each.columns[0])), len(each.columns)
                     whole = spread / (float(np.sqrt(shrunk.variances[first : first + count].sum())) or 1.0)
-                    law = law if law.scale is not None else replace(law, scale=HalfCauchy(whole))
-                    self.scales.append((a * len(shrunk.columns) + first, count, law.scale, _starts(law.scale, whole)))
-                words.append(" ".join(filter(None, [trait, each.label, repr(law)])))
-        words += [f"{name} {law!r}" for name, law in shrunk.singled.items()]
+                    prior = prior if prior.scale is not None else replace(prior, scale=HalfCauchy(whole))
+                    self.scales.append(
+                        (a * len(shrunk.columns) + first, count, prior.scale, _starts(prior.scale, whole))
+                    )
+                words.append(" ".join(filter(None, [trait, each.label, repr(prior)])))
+        words += [f"{name} {prior!r}" for name, prior in shrunk.singled.items()]
         if any(name not in normals for name in form.fixed_names):
             defaults = base.response.priors({key: value for key, value in stated.items() if key == SCALES})
             words.append(f"others {defaults.descriptions['beta']}")
@@ -198,9 +200,9 @@ def _split(design: Design, stated: Any, t: int) -> tuple[Any, dict[str, Normal]]
     return {key: prior for key, prior in stated.items() if key not in singled}, singled
 
 
-def _starts(law: Any, whole: float) -> tuple[float, float]:
+def _starts(prior: Any, whole: float) -> tuple[float, float]:
     """The range in which chains start a scale: plausible for the data, and for its prior."""
-    low, high = np.clip(np.clip([whole / 4, whole], *law.interval(0.99)), 1e-99, 1e99)
+    low, high = np.clip(np.clip([whole / 4, whole], *prior.interval(0.99)), 1e-99, 1e99)
     return low, high
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from hbcore._checks import listing
 from hbcore._native.mme.gram import Gram
 from hbcore._native.moves.gaussian import GaussianBlock
-from hbcore._native.moves.mixed_sampler import Move, Setup, State
+from hbcore._native.moves.state import Move, Setup, State
 from hbcore._native.moves.structured import ResidualCovariance, StructuredState
 from hbcore.formula import Design
 from hbcore.mcmc import Variable

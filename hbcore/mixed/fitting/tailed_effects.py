@@ -150,7 +150,7 @@ class TailedEffectsLikelihood(MarginalLikelihood):
     def with_response(self, y: np.ndarray) -> Self:
         engine = self._normal.with_response(y).engine  # whose form may be new, as its units follow the response
         groups = [engine.form.by_size[tail.group.index] for tail in self.engine.tails if tail.group]
-        tails = [Tail(tail.law, engine.form, group) for tail, group in zip(self.engine.tails, groups, strict=True)]
+        tails = [Tail(tail.name, engine.form, group) for tail, group in zip(self.engine.tails, groups, strict=True)]
         return type(self)(replace(engine, tails=tails), self.options, self.table, self._make_normal)
 
     def score(self, other: Self) -> np.ndarray:

@@ -1,1 +1,1 @@
-"""Priors, and the heavy-tailed laws that are written as priors on scales."""
+"""Priors, and the heavy-tailed distributions that are written as priors on scales."""

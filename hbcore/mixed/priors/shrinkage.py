@@ -12,7 +12,7 @@ from hbcore.distributions import Cauchy, Laplace, Normal, StudentT
 from hbcore.distributions.base import Continuous
 from hbcore.formula import Design
 
-_GAMMA, _INVERSE_GAMMA, _SQUARED_CAUCHY = range(3)  # the laws of _native/moves/coefficient_scales.pxd
+_GAMMA, _INVERSE_GAMMA, _SQUARED_CAUCHY = range(3)  # as in _native/moves/coefficient_scales.pxd
 _LEAST_SHAPE = 0.05  # below it, a mixing variable leaves the range of floating point
 REST = "."
 
@@ -30,13 +30,15 @@ class Shrinkage(ABC):
     def __post_init__(self) -> None:
         if isinstance(self.scale, Continuous):
             if self.scale.batch_shape or self.scale.support()[0] < 0:
-                raise ValueError(f"scale must be one positive law such as hb.HalfCauchy(1), not {self.scale!r}")
+                raise ValueError(
+                    f"scale must be one positive distribution such as hb.HalfCauchy(1), not {self.scale!r}"
+                )
         elif self.scale is not None:
             as_real("scale", self.scale, above=1e-100, below=1e100)
 
     @abstractmethod
     def _mixing(self) -> tuple[int, float, float]:
-        """The law of w, with its shape and rate."""
+        """The distribution of w, with its shape and rate."""
 
 
 class Lasso(Shrinkage):
@@ -79,32 +81,32 @@ class Covered:
     """One of the user's priors, and the columns of X to which it applies."""
 
     label: str
-    law: Any
+    prior: Any
     columns: np.ndarray
 
     def mixing(self) -> np.ndarray:
-        """A row for each column: the law of w, its shape and rate, the scale (one, if learned), and the centre."""
-        law: Any = self.law
+        """By column: the distribution of w, its shape and rate, the scale (one, if learned), and centre."""
+        prior: Any = self.prior
         values: tuple[Any, ...]
-        if isinstance(law, Shrinkage):
-            values = *law._mixing(), 1.0 if self.learned else law.scale, 0.0
+        if isinstance(prior, Shrinkage):
+            values = *prior._mixing(), 1.0 if self.learned else prior.scale, 0.0
         else:
-            shape = getattr(law, "df", 1.0) / 2
-            if np.any(shape < _LEAST_SHAPE) or not np.all((law.scale > 1e-100) & (law.scale < 1e100)):
-                raise ValueError(f"a prior of beta needs df of at least 0.1 and a scale within 1e±100, not {law!r}")
-            mixing = Lasso()._mixing() if isinstance(law, Laplace) else (_INVERSE_GAMMA, shape, shape)
-            values = *mixing, law.scale, law.mu
+            shape = getattr(prior, "df", 1.0) / 2
+            if np.any(shape < _LEAST_SHAPE) or not np.all((prior.scale > 1e-100) & (prior.scale < 1e100)):
+                raise ValueError(f"a prior of beta needs df of at least 0.1 and a scale within 1e±100, not {prior!r}")
+            mixing = Lasso()._mixing() if isinstance(prior, Laplace) else (_INVERSE_GAMMA, shape, shape)
+            values = *mixing, prior.scale, prior.mu
         return np.column_stack([np.full(len(self.columns), value, float) for value in values])
 
     @property
     def learned(self) -> bool:
-        return isinstance(self.law, Shrinkage) and isinstance(self.law.scale, Continuous | None)
+        return isinstance(self.prior, Shrinkage) and isinstance(self.prior.scale, Continuous | None)
 
 
 def has_mixture(priors: Any) -> bool:
     """Whether the user's `priors` give some coefficient a scale mixture of normals."""
     stated = priors.get("beta") if isinstance(priors, Mapping) else None
-    return any(isinstance(law, _MIXTURES) for law in (stated.values() if isinstance(stated, Mapping) else [stated]))
+    return any(isinstance(prior, _MIXTURES) for prior in (stated.values() if isinstance(stated, Mapping) else [stated]))
 
 
 def cover(design: Design, stated: Any) -> list[Covered]:
@@ -126,18 +128,18 @@ def cover(design: Design, stated: Any) -> list[Covered]:
     for name, place in sorted(mentions, key=lambda mention: (mention[0] != REST, mention[0] in single)):
         owners[slopes if name == REST else spans[name]] = place
     return [
-        _checked(", ".join(key), law, names, np.flatnonzero(owners == place))
-        for place, (key, law) in enumerate(zip(keys, stated.values(), strict=True))
+        _checked(", ".join(key), prior, names, np.flatnonzero(owners == place))
+        for place, (key, prior) in enumerate(zip(keys, stated.values(), strict=True))
     ]
 
 
-def _checked(label: str, law: Any, names: list[str], columns: np.ndarray) -> Covered:
+def _checked(label: str, prior: Any, names: list[str], columns: np.ndarray) -> Covered:
     subject = f"the prior of beta[{label}]" if label else "the prior of beta"
-    if not isinstance(law, (Normal, *_MIXTURES)):
-        raise TypeError(f"{subject} must be Normal, StudentT, Cauchy, Laplace or a shrinkage prior, not {law!r}")
+    if not isinstance(prior, (Normal, *_MIXTURES)):
+        raise TypeError(f"{subject} must be Normal, StudentT, Cauchy, Laplace or a shrinkage prior, not {prior!r}")
     if not len(columns):
-        raise ValueError(f"{subject}, {law!r}, is left with no coefficient; remove it")
-    if not isinstance(law, Shrinkage) and law.batch_shape not in ((), (1,), columns.shape):
-        raise ValueError(f"{subject} has shape {law.batch_shape}, but covers {len(columns):,} coefficients")
-    law = law if isinstance(law, Shrinkage) else law._by_name([names[j] for j in columns], subject)
-    return Covered(label, law, columns)
+        raise ValueError(f"{subject}, {prior!r}, is left with no coefficient; remove it")
+    if not isinstance(prior, Shrinkage) and prior.batch_shape not in ((), (1,), columns.shape):
+        raise ValueError(f"{subject} has shape {prior.batch_shape}, but covers {len(columns):,} coefficients")
+    prior = prior if isinstance(prior, Shrinkage) else prior._by_name([names[j] for j in columns], subject)
+    return Covered(label, prior, columns)

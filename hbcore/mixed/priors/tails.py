@@ -1,4 +1,4 @@
-"""Heavy-tailed and skewed laws for a mixed model's errors or effects: their names, parameters and priors."""
+"""Heavy-tailed and skewed distributions of a mixed model's errors or effects, with their parameters and priors."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -30,11 +30,11 @@ class TailPrior(NamedTuple):
     description: str
 
 
-_DF = Parameter("df", 1.0, 5.0, Gamma(2.0, 0.1))  # above one, so that the law has a mean
+_DF = Parameter("df", 1.0, 5.0, Gamma(2.0, 0.1))  # above one, so that the distribution has a mean
 _SHAPE = Parameter("shape", 0.0, 1.0, LogNormal(0.5, 1.5))
 _SKEW = Parameter("skew", -np.inf, 0.0, Normal(0.0, 2.0))
 _LAM = Parameter("lam", -np.inf, -0.5, Normal(0.0, 2.0))
-_LAWS = {
+_MIXTURES = {
     "student_t": ("Student-t", Mixing.STUDENT_T, (_DF,)),
     "laplace": ("Laplace", Mixing.LAPLACE, ()),
     "nig": ("NIG", Mixing.NIG, (_SHAPE, _SKEW)),
@@ -43,11 +43,11 @@ _LAWS = {
 
 
 class Tail:
-    """The law of one grouping factor's effects or, without a group, of the errors."""
+    """The distribution of one grouping factor's effects or, without a group, of the errors."""
 
-    def __init__(self, law: str, form: StandardForm, group: Group | None = None) -> None:
-        self.law, self.group, self.owner = law, group, None if group is None else group.factor.name
-        self.title, self.kind, self.parameters = _LAWS[law]
+    def __init__(self, name: str, form: StandardForm, group: Group | None = None) -> None:
+        self.name, self.group, self.owner = name, group, None if group is None else group.factor.name
+        self.title, self.kind, self.parameters = _MIXTURES[name]
         self.skewed = _SKEW in self.parameters
         self.n, self.dimension = len(form.design.y), len(form.trait_names or [None])
         if group:
@@ -130,7 +130,7 @@ class Tail:
             if self.group
             else "Errors"
         )
-        scale = "" if self.kind == Mixing.LAPLACE else "; their Std.Dev. is a scale, below the law's own sd"
+        scale = "" if self.kind == Mixing.LAPLACE else "; their Std.Dev. is a scale, below their sd"
         return f"{subject} are {self.title} with mean zero{scale}."
 
     def draw(self, values: Sequence[np.ndarray], normals: np.ndarray, generator: np.random.Generator) -> np.ndarray:
@@ -161,7 +161,7 @@ class Tail:
         return np.where(tilted > 0, ratio - skew * t, np.inf)
 
     def _mixing(self, values: Sequence[np.ndarray]) -> tuple[Any, np.ndarray, np.ndarray]:
-        """The lam, chi and psi of a skewed law's w, whose mean is one."""
+        """The lam, chi and psi of a skewed distribution's w, whose mean is one."""
         from hbcore.distributions import log_kv
 
         shape, lam = values[0], values[2] if self.kind == Mixing.GH else -0.5
@@ -224,7 +224,7 @@ class Tail:
         return total - mass
 
     def mode(self, values: Sequence[np.ndarray]) -> float:
-        """Of one such law. A skewed one's lies between -skew and its mean."""
+        """Of one such distribution. A skewed one's lies between -skew and its mean."""
         from scipy.optimize import minimize_scalar
 
         if not self.skewed:
@@ -242,13 +242,13 @@ def read_tails(form: StandardForm, family: str, effects: Mapping[str, str] | Non
     """That of the errors comes first."""
     if effects is not None and not isinstance(effects, Mapping):
         raise TypeError(f"effects must be a dict such as {{'school': 'student_t'}}, not {type(effects).__name__}")
-    tails, groups = [Tail(family, form)] if family in _LAWS else [], {g.factor.name: g for g in form.groups}
-    for name, law in (effects or {}).items():
+    tails, groups = [Tail(family, form)] if family in _MIXTURES else [], {g.factor.name: g for g in form.groups}
+    for name, chosen in (effects or {}).items():
         if name not in groups:
             raise ValueError(
                 f"effects names {name!r}, but the grouping factors are {listing(groups) or 'none'}{hint(name, groups)}"
             )
-        if as_choice(f"the law of {name}", law, ["gaussian", *_LAWS]) == "gaussian":
+        if as_choice(f"the distribution of {name}", chosen, ["gaussian", *_MIXTURES]) == "gaussian":
             continue
-        tails.append(Tail(law, form, groups[name]))
+        tails.append(Tail(chosen, form, groups[name]))
     return tails

@@ -3,12 +3,11 @@ from hbcore._native.base.rng cimport Rng
 from hbcore._native.mcmc.checkpoint cimport Checkpoint
 from hbcore._native.mcmc.covariance cimport CovariancePrior
 from hbcore._native.mcmc.elliptical cimport Elliptical
-from hbcore._native.mcmc.sampler cimport Sampler
 from hbcore._native.mcmc.target cimport Target
 from hbcore._native.mme.equations cimport Equations
 from hbcore._native.mme.gram cimport Gram
-from hbcore._native.mme.recoding cimport Recoding
 from hbcore._native.mme.iterative cimport IterativeEquations
+from hbcore._native.mme.recoding cimport Recoding
 from hbcore._native.mme.rows cimport Rows
 
 
@@ -135,15 +134,3 @@ cdef class Block(Move):
 
 
 cdef Py_ssize_t sweeps_needed(Watch* watches, const double* x, Py_ssize_t n, Py_ssize_t count) noexcept nogil
-
-
-cdef class MixedSampler(Sampler):
-    cdef Arena arena
-    cdef State state
-    cdef readonly list moves
-    cdef Py_ssize_t first_group        # among the recorded parameters
-    cdef double* root
-    cdef double* recoded               # beta, and as much to work in
-    cdef readonly Py_ssize_t n_sweeps  # for each draw
-
-    cdef int sweep(self, bint settle, bint learn) except -1 nogil
