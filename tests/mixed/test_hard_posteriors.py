@@ -20,13 +20,13 @@ def marginal_posterior(variances, X, y, sds, scale):
     return special.softmax(-0.5 * (deviance - (score * beta).sum(axis=1) + sum(s * s for s in sds) / scale**2)), beta
 
 
-def two_slopes(between, noise=0.1):
+def two_slopes(between, noise=0.1, **options):
     """x has no effect within groups and a large one between them: either beta explains that, or the intercepts do."""
     rng, g = np.random.default_rng(0), np.repeat(np.arange(40), 3)
     centres = rng.normal(size=40)[g]
     data = {"g": g, "x": centres + noise * rng.normal(size=120), "y": between * centres + noise * rng.normal(size=120)}
     priors = {"beta": FLAT, "sd_g": hb.HalfNormal(10), "sigma": hb.HalfNormal(10)}
-    return data, hb.MixedModel("y ~ x + (1 | g)", data, priors=priors)
+    return data, hb.MixedModel("y ~ x + (1 | g)", data, priors=priors | options.pop("priors", {}), **options)
 
 
 @pytest.mark.parametrize(("between", "noise"), [(3.5, 0.1), (3.65, 0.1), (3.8, 0.1), (16.6, 0.005)])
@@ -47,6 +47,13 @@ def test_every_chain_gives_two_modes_their_weights(between, noise):
     assert np.all(abs(high.mean(axis=1) - weight) < 6 * np.sqrt(weight * (1 - weight) / 500))
     found = {"high": high, "beta": post["beta"], "sigma": post["sigma"]}
     assert_means(found, {"high": weight, "beta": mass @ beta, "sigma": mass @ sigma}, fewest_effective=5000)
+
+
+def test_nearly_normal_t_errors_give_the_modes_the_same_weights():
+    models = two_slopes(3.65), two_slopes(3.65, family="student_t", priors={"df": hb.Uniform(5000, 6000)})
+    normal, heavy = (1.0 * (model.sample(rng=1)["sd_g"][..., 0] > 0.8) for _, model in models)
+    exact, error = {"high": normal.mean()}, {"high": hb.diagnose(normal).mcse}
+    assert_means({"high": heavy}, exact, exact_error=error, fewest_effective=1000)
 
 
 def test_two_modes_of_the_heterogeneity_of_studies():

@@ -47,7 +47,7 @@ cdef class Elliptical(Reference):
     cdef bint find_mode(self, Target target) noexcept nogil:
         """Fit the reference afresh, and put x at the heaviest mode. False if the density at x is zero."""
         # Of several fits in quick succession, while the rest of the state is not yet typical, only the first searches.
-        cdef bint searches = self.explores and (self.n_seen >= SETTLED or not self.n_evaluations)
+        cdef bint searches = self.n_seen >= SETTLED or not self.n_evaluations
         self.n_components, self.df = 0, 5 + 1.5 * self.n
         self.get_point(self.point)
         if not self.add_mode(target, self.point):

@@ -32,7 +32,6 @@ cdef class Reference:
     cdef int* places         # of the ones that move
     cdef double* x           # the chain's state, with all coordinates
     cdef double df
-    cdef bint explores       # for ridges and further modes
     cdef Component* components
     cdef readonly Py_ssize_t n_components, n_evaluations
     cdef double* whole       # work space, from here on

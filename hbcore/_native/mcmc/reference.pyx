@@ -31,7 +31,7 @@ cdef class Reference:
         cdef Component* component
         cdef Py_ssize_t c
         self.arena, self.size, self.n = arena, size, size
-        self.df, self.explores = 5, True
+        self.df = 5
         self.places, self.x = arena.hold_ints(list(range(size)), size), arena.doubles(size)
         self.components = <Component*>arena.zeros((MOST_COMPONENTS + 1) * sizeof(Component))  # and a candidate
         for c in range(MOST_COMPONENTS + 1):
@@ -324,7 +324,7 @@ cdef class Reference:
             return False
         if not self.maximise(target, component, True):
             return False
-        while self.explores and not target.cancelled[0] and self.add_ridge(target, component):
+        while not target.cancelled[0] and self.add_ridge(target, component):
             for i in range(3):  # the curvature was misleading while the ridge was bent
                 if not self.maximise(target, component, True):
                     return False

@@ -3,7 +3,7 @@
 One Newton step from a fixed anchor finds the place, whatever x is, and the reference is shifted there. While it fits,
 a round is one over-relaxed Metropolis step (Adler, 1981): the proposal lies on the far side of the mode, which offsets
 the autocorrelation that comes from the variables conditioned on. A small share of the rounds add an elliptical slice
-step, so that the chain cannot stick where the reference is too thin.
+step, so that the chain cannot stick where the reference is too thin. With several modes, the rounds are plain ones.
 """
 
 cimport cython
@@ -16,6 +16,7 @@ from hbcore._native.linalg cimport dense
 from hbcore._native.mcmc.checkpoint cimport Checkpoint
 from hbcore._native.mcmc.elliptical cimport Elliptical
 from hbcore._native.mcmc.target cimport Target
+from hbcore._native.mcmc.warp cimport straighten
 
 cdef double SLIDING = 0.08          # the share of rounds that slide while the reference fits
 cdef double LEAST_ACCEPTANCE = 0.55
@@ -34,7 +35,7 @@ cdef class Tracking(Elliptical):
     cdef bint fits
     cdef bint has_jumped    # in this move
     cdef bint astray        # the latest evaluation was not at x
-    cdef double* anchor
+    cdef double* anchor     # in straightened coordinates, as the mode is
     cdef double* gain       # from the gradient at the anchor to the shift
     cdef double* pull       # for each coordinate, the variance of its place over that about it
     cdef double* shifts     # for each coordinate, the sum of the squares of the reference's shifts
@@ -45,7 +46,6 @@ cdef class Tracking(Elliptical):
         self.scale_only, self.n_followed = scale_only, 1 if scale_only else size
         self.anchor, self.pull = self.arena.doubles(size), self.arena.doubles(size)
         self.shifts, self.gain = self.arena.doubles(size), self.arena.doubles(size * size)
-        self.explores = False
 
     cdef bint find_mode(self, Target target) noexcept nogil:
         cdef Py_ssize_t n = self.n
@@ -64,16 +64,18 @@ cdef class Tracking(Elliptical):
     cdef void follow(self, Target target, bint learn) noexcept nogil:
         """Shift the reference to the density's place. While learning, keep the anchor at the mean of those places."""
         cdef Py_ssize_t n = self.n_followed, i
-        cdef double base = self.evaluate(target, self.anchor), step, longest = 1
+        cdef double base = self.height(target, self.components, self.anchor), step, longest = 1
         memcpy(self.components.mode, self.anchor, self.n * sizeof(double))
         for i in range(n):
             step = PROBE * sqrt(self.gain[i * n + i])
             self.components.mode[i] += step
-            self.gradient[i] = (self.evaluate(target, self.components.mode) - base) / step
+            self.gradient[i] = (self.height(target, self.components, self.components.mode) - base) / step
             self.components.mode[i] = self.anchor[i]
         if not isfinite(dot(self.gradient, self.gradient, n)):  # at the edge of a prior
             if learn:
-                memcpy(self.anchor, self.x, n * sizeof(double))
+                self.get_point(self.point)
+                straighten(self.components.ridges, self.components.n_ridges, self.point)
+                memcpy(self.anchor, self.point, n * sizeof(double))
             return
         for i in range(n):
             longest = max(longest, fabs(dot(self.gain + i * n, self.gradient, n)))
@@ -92,6 +94,9 @@ cdef class Tracking(Elliptical):
         recoil equal to the pull would leave successive draws uncorrelated.
         """
         cdef Py_ssize_t n = self.n, i
+        if self.n_components > 1:
+            Elliptical.jump(self, target, rng)
+            return
         cdef double scale = self.draw_scale(rng), recoil
         for i in range(n):
             if not self.has_jumped:
@@ -105,13 +110,14 @@ cdef class Tracking(Elliptical):
         self.n_accepted += not self.astray
 
     cdef void slide(self, Target target, Rng* rng) noexcept nogil:
-        if not self.fits or uniform(rng) < SLIDING:
+        if not self.fits or self.n_components > 1 or uniform(rng) < SLIDING:
             Elliptical.slide(self, target, rng)
             self.astray = False
 
     cdef void move(self, Target target, Rng* rng, bint _target_changed, bint learn) noexcept nogil:
-        self.follow(target, learn)
-        self.has_jumped = False
+        if self.n_components == 1:
+            self.follow(target, learn)
+        self.has_jumped = self.astray = False
         Elliptical.move(self, target, rng, True, learn)
         if self.astray:
             self.return_to_x(target)
