@@ -8,6 +8,7 @@ from scipy import special, stats
 
 import hbcore as hb
 from tests.catalogue import as_stored
+from tests.mixed.test_sparse_fixed import by_route
 
 pytestmark = pytest.mark.filterwarnings("error")
 T = np.linspace(-9, 9, 1201)
@@ -132,6 +133,7 @@ MODELS = {
     "slopes": ("bit ~ x + (x | g)", {"family": "binomial"}, {"g": "student_t"}),
     "one column": ("count ~ x + (1 | g)", {"family": "poisson"}, {"g": "gh"}),
     "by group": ("y ~ x + (1 | g) + (1 | h)", {"variance_by": "half"}, {"g": "nig"}),
+    "zeros": ("count ~ x + (1 | g)", {"family": "poisson", "zero_inflation": "~ 1"}, {"g": "student_t"}),
     "iterative": ("count ~ x + (1 | g) + (1 | h)", {"family": "poisson", "solver": "iterative"}, {"g": "student_t"}),
 }
 
@@ -162,6 +164,19 @@ def test_holding_the_estimates_leaves_the_maximum(name):
         held = model.fit(given=given)
         assert (held.n_parameters, held.converged) == (fit.n_parameters - 1, True)
         assert_allclose(values_of(held), values_of(fit), rtol=2e-3)
+
+
+@pytest.mark.parametrize(("response", "options"), [("count", {"family": "poisson"}), ("y", {"variance_by": "half"})])
+def test_sparse_fixed_effects_give_what_dense_ones_do(response, options):
+    table = simulated(40, 15).assign(f=np.arange(600) % 23)
+    formula, options = f"{response} ~ x + factor(f) + (1 | g)", options | {"effects": {"g": "student_t"}}
+    sparse, dense = (by_route(route, formula, table, **options).fit("ep") for route in (True, False))
+    assert sparse.converged
+    assert sparse.loglik == pytest.approx(dense.loglik, abs=1e-4)
+    assert_allclose(values_of(sparse), values_of(dense), rtol=2e-3, atol=1e-4)
+    assert_allclose(sparse.se, dense.se, rtol=0.02)
+    assert_allclose(sparse.random_se["g"], dense.random_se["g"], rtol=2e-3)
+    assert_allclose(as_stored(sparse).se, sparse.se, rtol=1e-4)
 
 
 def test_no_effects_give_the_plain_regression():

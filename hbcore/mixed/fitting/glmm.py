@@ -191,7 +191,7 @@ def by_one_method(estimates: list[Estimate]) -> list[Estimate]:
         return Estimate(estimate.likelihood.with_options({"method": method, "quadrature": None}))
 
     are_nested = all(
-        nesting(e.form) and (e.form.widths == [1] or not e.engine.tails) for e in estimates if e.form.groups
+        nesting(e.form) and (e.method == "quadrature" or not e.engine.tails) for e in estimates if e.form.groups
     )
     have_ep = not any(estimate.form.predictors for estimate in estimates)
     for method in ["quadrature"] * are_nested + ["ep"] * have_ep + ["laplace"]:

@@ -114,7 +114,7 @@ class TailedEffectsLikelihood(MarginalLikelihood):
     def state(self, objective: MixedObjective) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
         assert isinstance(objective, TailedEffects)
         self._weights = {tail.owner: objective.weights(place) for place, tail in enumerate(self.engine.tails)}
-        return objective.state()
+        return self._normal.state(objective)
 
     @property
     def weights(self) -> Weights:
@@ -194,8 +194,8 @@ def _read_method(engine: Any, options: Fields) -> str:
         raise ValueError("a number of nodes is for normal effects; leave quadrature out")
     methods = ["ep"]
     if engine.family.is_generalised:
-        methods = ["quadrature"] * (engine.form.widths == [1]) + ["ep", "laplace"]
-        methods = ["laplace"] if options["quadrature"] else methods
+        methods = ["quadrature"] * (engine.form.widths == [1] and not engine.form.flat) + ["ep", "laplace"]
+        methods = ["laplace"] if options["quadrature"] or engine.form.predictors else methods
     method = as_choice(
         "the method of this model with heavy-tailed effects", options["method"] or "ml", ["ml", *methods]
     )
