@@ -75,6 +75,17 @@ def bounded_step(x: np.ndarray, gradient: np.ndarray, curvature: np.ndarray, bou
     return Step(move, float(move @ gradient))
 
 
+def least_squares_step(X: np.ndarray, score: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """That of IRLS for a linear predictor X b. A slight ridge keeps it finite under separation."""
+    curvature = X.T @ (X * weights[:, None])
+    return np.linalg.solve(curvature + (1e-15 * np.trace(curvature) + 1e-300) * np.eye(len(curvature)), score @ X)
+
+
+def step_in_predictor(move: np.ndarray, change: np.ndarray, score: np.ndarray) -> Step:
+    """For a move that makes this `change` in a linear predictor. Within 0.1 of it, the quadratic model is trusted."""
+    return Step(move, float(change @ score), 0.1 / float(np.abs(change).max(initial=0.1)))
+
+
 @cache
 def _stencil(d: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     axes, (i, j) = np.eye(d), np.tril_indices(d, -1)

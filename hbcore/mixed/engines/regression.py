@@ -6,6 +6,7 @@ import numpy as np
 
 from hbcore._native.families.outcomes import Outcomes
 from hbcore._native.mme.solver import Solver
+from hbcore._optimise import least_squares_step, line_search, step_in_predictor
 from hbcore.formula.sparse import to_dense
 from hbcore.mixed.equations.effort import run_job
 from hbcore.mixed.equations.whitening import whiten
@@ -31,13 +32,15 @@ class Regression:
         eta = counts.offset + predict(beta)
         self.dispersion = counts.rough_dispersion(outcomes, eta)
 
-        def expand(eta: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
-            value, score, weights = outcomes.expand(eta, self.dispersion)
+        def expand(beta: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+            value, score, weights = outcomes.expand(counts.offset + predict(beta), self.dispersion)
             return value, score, np.abs(weights)  # so that each step goes uphill
 
-        value, score, weights = expand(eta)
+        value, score, weights = expand(beta)
         self.coefficients, self.weights, self.separating = beta, weights, []
-        for count in range(_MOST_STEPS if form.p else 0):
+        if not form.p:
+            return
+        for count in range(_MOST_STEPS):
             step = _newton_step(form, score, weights)
             change = predict(step)
             longest = np.abs(change).max()
@@ -47,12 +50,11 @@ class Regression:
                     return
                 self.coefficients, self.weights = beta, weights
                 if longest <= 0.05:
-                    self.dispersion = counts.rough_dispersion(outcomes, eta)
+                    self.dispersion = counts.rough_dispersion(outcomes, counts.offset + predict(beta))
                     return
-            length = 1.0
-            while not (trial := expand(eta + length * change))[0] >= value and length * longest > 0.1:
-                length /= 2
-            beta, eta, (value, score, weights) = beta + length * step, eta + length * change, trial
+            if (found := line_search(expand, beta, value, step_in_predictor(step, change, score))) is None:
+                return
+            beta, (value, score, weights) = found
             if count < 3:  # still finite if there proves to be separation
                 self.coefficients, self.weights = beta, weights
 
@@ -60,9 +62,7 @@ class Regression:
 def _newton_step(form: StandardForm, score: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """A slight ridge keeps the equations positive definite under separation."""
     if not form.fixed.flat:
-        X = form.fixed.columns
-        curvature = X.T @ (X * weights[:, None])
-        return np.linalg.solve(curvature + 1e-15 * np.trace(curvature) * np.eye(form.p), score @ X)
+        return least_squares_step(form.fixed.columns, score, weights)
     layout, side = form.fixed_layout, np.zeros(form.gram.size)
     solver = Solver(layout, [], form.rows.cross_products(weights + 1e-13 * weights.mean(), form.gram.relations))
     run_job(solver.factor, solver.cancel, layout.cost, layout.pattern.widest)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hbcore._native.families.outcomes import Outcomes
+from hbcore._optimise import Step, least_squares_step, newton, step_in_predictor
 from hbcore.mixed.families import Counts
 from hbcore.mixed.form.standard import StandardForm, term_variables
 
@@ -18,7 +19,6 @@ LINK_SD = 2.5  # of an ordinary effect
 _MEAN_SD = 10.0  # of the mean linear predictor, which large random effects put far from the overall rate
 _MARGIN = 4.0  # widths over the size of the effects; an effect of z standard errors is then shrunk by 1 / (16 z) of one
 _CERTAIN = 1e-6  # the score and weight below which a row is predicted perfectly
-_MOST_STEPS = 100
 
 
 class LinkPrior(NamedTuple):
@@ -119,21 +119,15 @@ def _new_axes(columns: np.ndarray, known: np.ndarray) -> np.ndarray:
 def _penalised_mode(outcomes: Outcomes, eta: np.ndarray, X: np.ndarray, shares: np.ndarray) -> np.ndarray:
     """Newton's method for b in eta + X b. A row's change t has a penalty of slope share t / (LINK_SD^2 + 2 |t|)."""
 
-    def expand(change: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+    def expand(b: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+        change = X @ b
         (value, score, weights), least = outcomes.expand(eta + change), LINK_SD**2
         variances = least + 2 * np.abs(change)
         penalty = shares @ (variances - least - least * np.log(variances / least)) / 4
         return value - penalty, score - shares * change / variances, weights + shares * least / variances**2
 
-    b, change = np.zeros(X.shape[1]), np.zeros(len(X))
-    value, score, weights = expand(change)
-    for _ in range(_MOST_STEPS):
-        gradient, curvature = score @ X, X.T @ (X * weights[:, None])
-        step = np.linalg.solve(curvature + (1e-15 * np.trace(curvature) + 1e-300) * np.eye(len(b)), gradient)
-        if not step @ gradient > 1e-3 * _CERTAIN:
-            break
-        move = X @ step
-        while not (trial := expand(change + move))[0] >= value and np.abs(move).max() > 0.1:
-            step, move = step / 2, move / 2
-        b, change, (value, score, weights) = b + step, change + move, trial
-    return b
+    def propose(_: np.ndarray, here: tuple[float, np.ndarray, np.ndarray]) -> Step:
+        move = least_squares_step(X, *here[1:])
+        return step_in_predictor(move, X @ move, here[1])
+
+    return newton(expand, propose, np.zeros(X.shape[1]), tolerance=1e-3 * _CERTAIN)[0]
