@@ -99,12 +99,12 @@ class Predictive(ABC):
         return self._draws()
 
     def _observations(self) -> "Observations":
-        from hbcore.mixed.analysis.observations import fitted_observations
+        from hbcore.mixed.analysis.observed_rows import fitted_observations
 
         return fitted_observations(self._engine, self._response())
 
     def _new_observations(self, data: Any, rows: Encoded, stated: dict[str, Any]) -> "Observations":
-        from hbcore.mixed.analysis.observations import new_observations
+        from hbcore.mixed.analysis.observed_rows import new_observations
 
         return new_observations(self._engine, self._observations, data, rows, stated)
 

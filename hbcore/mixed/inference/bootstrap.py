@@ -15,7 +15,7 @@ from hbcore._executors import ExecutorLike, map_tasks
 from hbcore._runtime import ConvergenceWarning, single_blas_thread, warn
 from hbcore.mixed.analysis import prediction
 from hbcore.mixed.analysis.draws import Draws
-from hbcore.mixed.analysis.observations import fitted_observations
+from hbcore.mixed.analysis.observed_rows import fitted_observations
 from hbcore.mixed.fitting.estimate import Estimate
 from hbcore.mixed.inference.parameters import Parameters
 from hbcore.mixed.inference.refits import batch_size
