@@ -1,16 +1,14 @@
 """The model class that users call, and the sums of chunks that lead to one."""
 
 from collections.abc import Callable, Mapping
-from copy import copy, deepcopy
-from dataclasses import replace
-from functools import cached_property, partial
-from typing import Any, Self, Unpack
+from copy import copy
+from functools import partial
+from typing import Any, Unpack
 
 import numpy as np
 
-from hbcore._checks import as_choice, as_integer, listing
+from hbcore._checks import as_choice
 from hbcore._report import Report, Reportable
-from hbcore._runtime import single_blas_thread, warn
 from hbcore._saveable import Saveable
 from hbcore.formula import Design, build_design
 from hbcore.mcmc import ChainOptions, run_chains
@@ -19,21 +17,17 @@ from hbcore.mixed.chunks import ChunkSums, is_chunked, refuse_options_that_need_
 from hbcore.mixed.engines.engine import Engine
 from hbcore.mixed.equations.probes import SOLVERS
 from hbcore.mixed.families import Family
-from hbcore.mixed.fit import MixedFit
-from hbcore.mixed.fitting.driver import estimate_of
-from hbcore.mixed.form.identifiability import check_against_fixed, check_related
 from hbcore.mixed.form.predictors import build_designs
 from hbcore.mixed.form.records import learn_time_step, residual_columns
 from hbcore.mixed.form.related import Relations, optional_columns, read_relations
 from hbcore.mixed.form.standard import StandardForm
-from hbcore.mixed.posterior import MixedPosterior
+from hbcore.mixed.posterior import MixedPosterior, MixedSource
 from hbcore.mixed.priors.shrinkage import has_mixture
-from hbcore.mixed.priors.stated import Priors, as_priors
-from hbcore.mixed.sampling import MixedSource
+from hbcore.mixed.stated_model import StatedModel, copied
 from hbcore.mixed.statement import Statement
 
 
-class MixedModel(Reportable):
+class MixedModel(StatedModel, Reportable):
     """The model y = X beta + Z u + e, from an lme4 formula and a table.
 
     `data` is a pandas or Polars frame, an Arrow table or a dict of arrays. `weights` are precisions: row i has the
@@ -87,7 +81,7 @@ class MixedModel(Reportable):
         chosen = Family.named(family, link, zero_inflation is not None)
         formulas = {"dispersion": dispersion, "zero_inflation": zero_inflation}
         solver = as_choice("solver", solver, SOLVERS)
-        priors = _copied(priors)
+        priors = copied(priors)
         if is_chunked(data):
             refuse_options_that_need_rows(
                 family=None if chosen.is_gaussian else family,
@@ -130,84 +124,6 @@ class MixedModel(Reportable):
         titles = {key: name for key, name in labels.items() if isinstance(name, str)}
         self._state(Statement(design, chosen, relations, copy(effects), titles, priors, solver, further or None))
 
-    @classmethod
-    def _stated(cls, statement: Statement) -> Self:
-        """A model that was stated before, so its warnings are not given again."""
-        model = cls.__new__(cls)
-        model._state(statement, quietly=True)
-        return model
-
-    def _state(self, statement: Statement, quietly: bool = False) -> None:
-        self._statement = statement
-        self._engine = statement.engine()
-        self._form = self._engine.form
-        if statement.priors is not None:
-            self._priors  # noqa: B018  (so that a faulty prior is refused now)
-        if self._form.dropped and not quietly:
-            warn(f"Dropped as collinear with earlier columns: {listing(self._form.dropped)}")
-
-    @property
-    def formula(self) -> str:
-        """The formula, as text."""
-        return self._form.design.formula
-
-    def _with_dense_X(self, reason: str) -> "MixedModel":
-        design = self._statement.data
-        assert isinstance(design, Design)
-        return self._stated(replace(self._statement, data=design.with_dense_X(reason)))
-
-    @cached_property
-    def _sampled(self) -> "MixedModel":
-        """The model whose equations the chains use."""
-        if not self._form.fixed.flat:
-            return self
-        if self._form.residual_units is not None:
-            return self._with_dense_X("sample() with several traits, variance_by or ar1")
-        from hbcore.mixed.engines.levels import suits_prior, with_wide_levels
-
-        statement = self._statement
-        assert isinstance(statement.data, Design)
-        wide = self._stated(replace(statement, data=with_wide_levels(statement.data, self._engine), priors=None))
-        if not suits_prior(self._form, wide._form, as_priors(statement.priors).get("beta")):
-            return self._with_dense_X("this prior of beta")
-        wide._statement = replace(wide._statement, priors=statement.priors)
-        return wide
-
-    @cached_property
-    def _priors(self) -> Priors:
-        if self._form.fixed.flat:
-            return self._sampled._priors
-        with single_blas_thread():
-            return self._engine.priors(self._statement.priors)
-
-    @property
-    def priors(self) -> dict[str, str]:
-        """Each prior in words, defaults included."""
-        return dict(self._priors.descriptions)
-
-    def fit(
-        self, method: str | None = None, *, quadrature: int | None = None, given: Mapping[str, Any] | None = None
-    ) -> MixedFit:
-        """Maximise the likelihood: for a Gaussian model the restricted one ("reml", the default) or the full ("ml").
-
-        A binary or count model chooses an accurate way to integrate over its effects, unless `method` is "laplace",
-        "ep" or "quadrature". `quadrature` is a number of Gauss-Hermite nodes, and 1 is Laplace's approximation.
-        Heavy-tailed distributions use EM and expectation propagation.
-
-        `given` holds any of the parameters at stated values, under the posterior's names, and the rest are estimated.
-        With every variance given, the fit is BLUP.
-        """
-        if quadrature is not None:
-            quadrature = as_integer("quadrature", quadrature, minimum=1, maximum=100)
-        engine = self._statement.engine_for_fit(self._engine, given)
-        method = method if method is None else str(method).lower()
-        table = engine.parameters(_copied(given))
-        # Holding one variance may identify the others.
-        if not (given and (table.holds_all or any(row.is_held for row in table.rows))):
-            check_against_fixed(engine.form)
-            check_related(engine.form, engine.has_sigma)
-        return MixedFit(self._statement, estimate_of(engine, method, quadrature, table))
-
     def sample(
         self,
         draws: int = 1000,
@@ -226,7 +142,7 @@ class MixedModel(Reportable):
         If the draws of the random effects would take more than `latent_memory` bytes, they are thinned to fit; their
         means and standard deviations still cover every draw. Ctrl-C returns the draws so far, marked incomplete.
         """
-        source = MixedSource(self, _copied(given))
+        source = MixedSource(self, copied(given))
         (self._engine if source.engine.form.flat else source.engine).response.before_sampling()
         return run_chains(source, draws, warmup, **options)
 
@@ -242,11 +158,6 @@ def _zero_weights_as_missing(design: Design) -> np.ndarray:
     weights = np.full(design.n_input, np.nan)
     weights[slice(None) if design.rows is None else design.rows] = np.where(used == 0, np.nan, used)
     return weights
-
-
-def _copied(value: Any) -> Any:
-    """So that later changes to the caller's dicts, lists and arrays do not reach a result."""
-    return {key: _copied(item) for key, item in value.items()} if isinstance(value, Mapping) else deepcopy(value)
 
 
 class CrossProducts(ChunkSums, Saveable):

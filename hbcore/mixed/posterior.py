@@ -23,11 +23,10 @@ from hbcore.mixed.analysis.summaries import describe_data
 from hbcore.mixed.analysis.weights import Weighted
 from hbcore.mixed.form.standard import Group
 from hbcore.mixed.inference.derived import PosteriorMeans, summarise
+from hbcore.mixed.sampling import MixedChains
 
 if TYPE_CHECKING:
     import pandas as pd
-
-    from hbcore.mixed.sampling import MixedSource
 
 _WELL_DETERMINED = 0.1  # the relative error of an sd up to which its effects' posteriors are as good as normal
 
@@ -36,7 +35,7 @@ _WELL_DETERMINED = 0.1  # the relative error of an sd up to which its effects' p
 class MixedPosterior(Weighted, PosteriorPredictive, Posterior, BreedingResults):
     """Holds `beta`, `sigma` or `dispersion`, and for each factor `sd_<group>`, `corr_<group>` and `u_<group>`."""
 
-    def __init__(self, run: Run, source: "MixedSource") -> None:
+    def __init__(self, run: Run, source: MixedChains) -> None:
         super().__init__(run, source)
         self._engine = source.model._engine
         self._form = source.model._form
@@ -98,7 +97,7 @@ class MixedPosterior(Weighted, PosteriorPredictive, Posterior, BreedingResults):
         if self._given or self._table.is_constrained:
             raise ValueError("the evidence covers neither given parameters nor structured terms; compare by loo()")
         post = self if self._engine.constant_weights else self._with_draws(ENOUGH_FOR_LIMITS)
-        return unconstrained(post, self._sampled._engine, self._sampled._priors)
+        return unconstrained(post, post._mean_predictor, self._sampled._engine, self._sampled._priors)
 
     def _covariance(self, name: str) -> np.ndarray:
         sd = self[f"sd_{name}"]
@@ -197,3 +196,8 @@ class MixedPosterior(Weighted, PosteriorPredictive, Posterior, BreedingResults):
         if held := held + [row.name for row in self._table.rows_as_stated if row.is_held]:
             report.line(f"Held at given values: {listing(held)}")
         return report
+
+
+class MixedSource(MixedChains):
+    def posterior(self, run: Run) -> MixedPosterior:
+        return MixedPosterior(run, self)

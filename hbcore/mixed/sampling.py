@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -15,24 +15,23 @@ from hbcore.mixed.form.loadings import expand_draws, fingerprint
 from hbcore.mixed.form.standard import Group
 from hbcore.mixed.parameters.given import holds_beta
 from hbcore.mixed.parameters.table import ParameterTable
-from hbcore.mixed.posterior import MixedPosterior
 from hbcore.mixed.priors.held import conditioned, given_coefficients
 from hbcore.mixed.priors.shrinkage import has_mixture
 from hbcore.mixed.priors.stated import SCALES, Priors
-
-if TYPE_CHECKING:
-    from hbcore.mixed.model import MixedModel
+from hbcore.mixed.stated_model import StatedModel
 
 _MOST_COEFFICIENTS = 5000  # that are parameters, with diagnostics and a row of the summary each
 
 
 @dataclass(frozen=True, eq=False)
-class MixedSource(Source):
-    model: "MixedModel"
+class MixedChains(Source):
+    """All of a source but its `posterior`, which reads it."""
+
+    model: StatedModel
     given: Mapping[str, Any] | None = None
 
     @cached_property
-    def sampled(self) -> "MixedModel":
+    def sampled(self) -> StatedModel:
         if self.model._form.fixed.flat and holds_beta(self.given):
             return self.model._with_dense_X("holding beta in sample()")
         return self.model._sampled
@@ -140,9 +139,6 @@ class MixedSource(Source):
                 else:
                     own[..., a, b] = own[..., b, a] = row.value
         return draws
-
-    def posterior(self, run: Run) -> MixedPosterior:
-        return MixedPosterior(run, self)
 
 
 def _with_free(variable: Variable, free: set[str]) -> Variable:

@@ -11,8 +11,8 @@ from hbcore.mixed import CrossProducts, Horseshoe, Lasso, MixedFit, MixedModel, 
 from hbcore.mixed.equations.arrays import HendersonSolution
 from hbcore.mixed.families import Family
 from hbcore.mixed.form.predictors import PREDICTORS
+from hbcore.mixed.posterior import MixedSource
 from hbcore.mixed.priors.stated import SCALES
-from hbcore.mixed.sampling import MixedSource
 from hbcore.mixed.statement import Statement
 from hbcore.storage.equations import read_solution, write_solution
 from hbcore.storage.kinds import Kind, expect, record

@@ -1,7 +1,7 @@
 """A mixed model's draws in the sampler's coordinates, with their normalised joint density, for bridge sampling."""
 
 import math
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 import numpy as np
 from scipy import special
@@ -10,22 +10,23 @@ from hbcore._native.mme.layout import lay_out
 from hbcore._native.moves.joint import Transported, gaussian_densities
 from hbcore.distributions import LKJ
 from hbcore.distributions.priors import TermPrior
+from hbcore.mcmc import Posterior
 from hbcore.mcmc.evidence import LogJoint
 from hbcore.mixed.analysis.prediction import encode, further_of
 from hbcore.mixed.engines.discrete import GlmRows
 from hbcore.mixed.engines.engine import Engine, make_setup
 from hbcore.mixed.engines.gaussian import ContinuousRows
+from hbcore.mixed.form.standard import StandardForm
 from hbcore.mixed.priors.stated import Priors
-
-if TYPE_CHECKING:
-    from hbcore.mixed.posterior import MixedPosterior
 
 _BUDGET = 5e9  # nanoseconds of factorisations, beyond which fewer draws are used
 _FEWEST_DRAWS = 100  # in each chain
 _DEAREST = 3e8  # nanoseconds for one factorisation
 
 
-def unconstrained(post: "MixedPosterior", engine: Engine, priors: Priors) -> tuple[np.ndarray, LogJoint]:
+def unconstrained(
+    post: Posterior, mean_predictor: Callable[..., np.ndarray], engine: Engine, priors: Priors
+) -> tuple[np.ndarray, LogJoint]:
     form = engine.form
     if form.flat and not engine.constant_weights:
         raise ValueError("the evidence of a GLMM does not cover a fixed factor with many levels; compare by loo()")
@@ -42,7 +43,7 @@ def unconstrained(post: "MixedPosterior", engine: Engine, priors: Priors) -> tup
     stored = 1 if engine.constant_weights or not form.groups else post.thinning(f"u_{form.groups[0].factor.name}")
     affordable = max(int(_BUDGET / (4 * chains * (layout.cost + 1e3))), _FEWEST_DRAWS)
     skip = max(draws // stored // affordable, 1)
-    x, roots, constant = _variance_coordinates(post, priors, np.s_[:, :: stored * skip])
+    x, roots, constant = _variance_coordinates(post, form, priors, np.s_[:, :: stored * skip])
     P, side = priors.fixed_precision, priors.fixed_side
     constant += (np.linalg.slogdet(P)[1] - side @ np.linalg.solve(P, side)) / 2
 
@@ -66,7 +67,7 @@ def unconstrained(post: "MixedPosterior", engine: Engine, priors: Priors) -> tup
         u[..., group.equations] = standard.reshape(*x.shape[:2], -1)
         v[..., group.equations] = (standard @ np.linalg.inv(root).swapaxes(-1, -2)).reshape(*x.shape[:2], -1)
     rows = encode(form, None, True)
-    eta = np.concatenate([post._mean_predictor(own) for own in [rows, *further_of(rows).values()]])
+    eta = np.concatenate([mean_predictor(own) for own in [rows, *further_of(rows).values()]])
     offset = np.pad(engine.response.counts.offset, (0, len(eta) - form.n))
     _, score, weights = engine.response.outcomes.expand(
         eta, float(post.mean("dispersion")) if "dispersion" in post else 0
@@ -79,14 +80,14 @@ def unconstrained(post: "MixedPosterior", engine: Engine, priors: Priors) -> tup
 
 
 def _variance_coordinates(
-    post: "MixedPosterior", priors: Priors, kept: tuple[slice, slice]
+    post: Posterior, form: StandardForm, priors: Priors, kept: tuple[slice, slice]
 ) -> tuple[np.ndarray, list[np.ndarray], float]:
     """The coordinates, each factor's standard root, and the constant that the compiled priors leave out."""
     parts, roots, constant = [np.empty((*post._shape(), 0))[kept]], [], 0.0
     if priors.scalar is not None and priors.units.scalar is not None:
         parts.append(_coordinates(priors.scalar, post[priors.units.scalar.name][kept][..., None, None]))
         constant += _log_constant(priors.scalar)
-    for group, terms in zip(post._form.by_size, priors.terms, strict=True):
+    for group, terms in zip(form.by_size, priors.terms, strict=True):
         sd, name = post[f"sd_{group.factor.name}"][kept], group.factor.name
         covariance = sd[..., None] * post[f"corr_{name}"][kept] * sd[..., None, :]
         roots.append(np.zeros_like(covariance))

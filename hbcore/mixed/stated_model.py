@@ -1,0 +1,103 @@
+"""A model once it is stated: its engine, its priors and its fit."""
+
+from collections.abc import Mapping
+from copy import deepcopy
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, Self
+
+from hbcore._checks import as_integer, listing
+from hbcore._runtime import single_blas_thread, warn
+from hbcore.formula import Design
+from hbcore.mixed.fit import MixedFit
+from hbcore.mixed.fitting.driver import estimate_of
+from hbcore.mixed.form.identifiability import check_against_fixed, check_related
+from hbcore.mixed.priors.stated import Priors, as_priors
+from hbcore.mixed.statement import Statement
+
+
+class StatedModel:
+    """What the chains and the posterior use. `MixedModel` adds the reading of a formula and data, and `sample`."""
+
+    @classmethod
+    def _stated(cls, statement: Statement) -> Self:
+        """A model that was stated before, so its warnings are not given again."""
+        model = cls.__new__(cls)
+        model._state(statement, quietly=True)
+        return model
+
+    def _state(self, statement: Statement, quietly: bool = False) -> None:
+        self._statement = statement
+        self._engine = statement.engine()
+        self._form = self._engine.form
+        if statement.priors is not None:
+            self._priors  # noqa: B018  (so that a faulty prior is refused now)
+        if self._form.dropped and not quietly:
+            warn(f"Dropped as collinear with earlier columns: {listing(self._form.dropped)}")
+
+    @property
+    def formula(self) -> str:
+        """The formula, as text."""
+        return self._form.design.formula
+
+    def _with_dense_X(self, reason: str) -> Self:
+        design = self._statement.data
+        assert isinstance(design, Design)
+        return self._stated(replace(self._statement, data=design.with_dense_X(reason)))
+
+    @cached_property
+    def _sampled(self) -> Self:
+        """The model whose equations the chains use."""
+        if not self._form.fixed.flat:
+            return self
+        if self._form.residual_units is not None:
+            return self._with_dense_X("sample() with several traits, variance_by or ar1")
+        from hbcore.mixed.engines.levels import suits_prior, with_wide_levels
+
+        statement = self._statement
+        assert isinstance(statement.data, Design)
+        wide = self._stated(replace(statement, data=with_wide_levels(statement.data, self._engine), priors=None))
+        if not suits_prior(self._form, wide._form, as_priors(statement.priors).get("beta")):
+            return self._with_dense_X("this prior of beta")
+        wide._statement = replace(wide._statement, priors=statement.priors)
+        return wide
+
+    @cached_property
+    def _priors(self) -> Priors:
+        if self._form.fixed.flat:
+            return self._sampled._priors
+        with single_blas_thread():
+            return self._engine.priors(self._statement.priors)
+
+    @property
+    def priors(self) -> dict[str, str]:
+        """Each prior in words, defaults included."""
+        return dict(self._priors.descriptions)
+
+    def fit(
+        self, method: str | None = None, *, quadrature: int | None = None, given: Mapping[str, Any] | None = None
+    ) -> MixedFit:
+        """Maximise the likelihood: for a Gaussian model the restricted one ("reml", the default) or the full ("ml").
+
+        A binary or count model chooses an accurate way to integrate over its effects, unless `method` is "laplace",
+        "ep" or "quadrature". `quadrature` is a number of Gauss-Hermite nodes, and 1 is Laplace's approximation.
+        Heavy-tailed distributions use EM and expectation propagation.
+
+        `given` holds any of the parameters at stated values, under the posterior's names, and the rest are estimated.
+        With every variance given, the fit is BLUP.
+        """
+        if quadrature is not None:
+            quadrature = as_integer("quadrature", quadrature, minimum=1, maximum=100)
+        engine = self._statement.engine_for_fit(self._engine, given)
+        method = method if method is None else str(method).lower()
+        table = engine.parameters(copied(given))
+        # Holding one variance may identify the others.
+        if not (given and (table.holds_all or any(row.is_held for row in table.rows))):
+            check_against_fixed(engine.form)
+            check_related(engine.form, engine.has_sigma)
+        return MixedFit(self._statement, estimate_of(engine, method, quadrature, table))
+
+
+def copied(value: Any) -> Any:
+    """So that later changes to the caller's dicts, lists and arrays do not reach a result."""
+    return {key: copied(item) for key, item in value.items()} if isinstance(value, Mapping) else deepcopy(value)
