@@ -19,7 +19,7 @@ from hbcore.mixed.analysis.weights import Weighted
 from hbcore.mixed.fitting.estimate import Estimate
 from hbcore.mixed.fitting.information import Variances
 from hbcore.mixed.form.contrasts import covariance_of
-from hbcore.mixed.form.standard import Group
+from hbcore.mixed.form.group import Group
 from hbcore.mixed.inference.methods import Inference
 
 if TYPE_CHECKING:

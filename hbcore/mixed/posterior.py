@@ -21,7 +21,7 @@ from hbcore.mixed.analysis.levels import rank_limits, rank_limits_from_moments
 from hbcore.mixed.analysis.methods import PosteriorPredictive
 from hbcore.mixed.analysis.summaries import describe_data
 from hbcore.mixed.analysis.weights import Weighted
-from hbcore.mixed.form.standard import Group
+from hbcore.mixed.form.group import Group
 from hbcore.mixed.inference.derived import PosteriorMeans, summarise
 from hbcore.mixed.sampling import MixedChains
 

@@ -11,8 +11,8 @@ from hbcore.mcmc import Run, Source, Variable
 from hbcore.mcmc.source import MakeSampler
 from hbcore.mixed.engines.engine import Engine, make_setup
 from hbcore.mixed.form.blocks import plan_blocks
+from hbcore.mixed.form.group import Group
 from hbcore.mixed.form.loadings import expand_draws, fingerprint
-from hbcore.mixed.form.standard import Group
 from hbcore.mixed.parameters.given import holds_beta
 from hbcore.mixed.parameters.table import ParameterTable
 from hbcore.mixed.priors.held import conditioned, given_coefficients

@@ -11,8 +11,9 @@ from hbcore._checks import as_choice, as_names, listing
 from hbcore.formula import GroupingFactor
 from hbcore.mixed.analysis import prediction
 from hbcore.mixed.analysis.levels import LevelResults, column_of, ranked
+from hbcore.mixed.form.group import Group
 from hbcore.mixed.form.related import RelatedFactor, relation_variance
-from hbcore.mixed.form.standard import Group, StandardForm
+from hbcore.mixed.form.standard import StandardForm
 from hbcore.mixed.form.traits import TraitForm
 
 if TYPE_CHECKING:

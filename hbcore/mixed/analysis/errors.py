@@ -22,7 +22,8 @@ from hbcore.mixed.equations.effort import run_job
 from hbcore.mixed.fitting.estimate import Estimate
 from hbcore.mixed.fitting.information import Variances
 from hbcore.mixed.form.contrasts import side_by_side, variances_of
-from hbcore.mixed.form.standard import Group, StandardForm
+from hbcore.mixed.form.group import Group
+from hbcore.mixed.form.standard import StandardForm
 
 Part = tuple[Group, np.ndarray, np.ndarray]  # each row's level and columns, which are zero if the level is unseen
 

@@ -17,8 +17,9 @@ from hbcore.mixed.analysis import prediction
 from hbcore.mixed.fitting.estimate import Estimate
 from hbcore.mixed.fitting.information import Variances
 from hbcore.mixed.form.contrasts import BetaCovariance, identity_like, side_by_side, stored_like, variances_of
+from hbcore.mixed.form.group import Group
 from hbcore.mixed.form.related import RelatedFactor
-from hbcore.mixed.form.standard import Group, StandardForm
+from hbcore.mixed.form.standard import StandardForm
 from hbcore.mixed.parameters.table import Matrix
 
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from hbcore._checks import as_choice, as_real, listing
 from hbcore.mixed.engines.engine import Engine
+from hbcore.mixed.form.group import Group
 from hbcore.mixed.form.related import RelatedFactor
-from hbcore.mixed.form.standard import Group
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -13,7 +13,7 @@ from hbcore._native.mme.gram import Gram
 from hbcore.mixed.fitting.information import Information
 from hbcore.mixed.fitting.likelihood import MarginalLikelihood
 from hbcore.mixed.form.contrasts import BetaCovariance
-from hbcore.mixed.form.standard import Group
+from hbcore.mixed.form.group import Group
 from hbcore.mixed.parameters.table import Matrix
 
 T = TypeVar("T")

@@ -24,8 +24,8 @@ from hbcore.mixed.fitting.propagation import Propagation, State
 from hbcore.mixed.fitting.restarts import End
 from hbcore.mixed.fitting.sandwich import LinearisedInformation, mean_slope, score_slopes, scores_of
 from hbcore.mixed.form.contrasts import BetaCovariance
+from hbcore.mixed.form.group import Group
 from hbcore.mixed.form.related import RelatedFactor
-from hbcore.mixed.form.standard import Group
 from hbcore.mixed.parameters.table import ParameterTable
 
 _ASTRAY = 0.5  # of log-likelihood; propagation that ends so far from rest, or below EM's bound, has failed

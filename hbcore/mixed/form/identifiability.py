@@ -6,8 +6,9 @@ import numpy as np
 
 from hbcore._checks import listing
 from hbcore._runtime import warn
+from hbcore.mixed.form.group import Group
 from hbcore.mixed.form.related import RelatedFactor, group_alike
-from hbcore.mixed.form.standard import Group, StandardForm
+from hbcore.mixed.form.standard import StandardForm
 
 
 def check_groups(form: StandardForm, has_residual: bool) -> None:

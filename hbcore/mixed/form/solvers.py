@@ -1,7 +1,7 @@
 """The choice between factoring a Gaussian model's equations and iterating on them, and the layout for iterating."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 import scipy
@@ -12,12 +12,22 @@ from hbcore._native.mme.iterative import IterativeLayout
 from hbcore._native.mme.layout import Layout, lay_out
 from hbcore._runtime import NotEnoughMemoryError, require_memory
 from hbcore.mixed.equations.probes import most_direct_cost
-
-if TYPE_CHECKING:
-    from hbcore.mixed.form.standard import Group, StandardForm
+from hbcore.mixed.form.group import Group
 
 _MANY_LEVELS = 200_000
 _MOST_VISITS = 3e8
+
+
+class Form(Protocol):
+    """What is read here of a `StandardForm`, which keeps the layout that is chosen."""
+
+    gram: Gram
+    solver: str
+    groups: list[Group]
+    by_size: list[Group]
+
+    @property
+    def n_dense(self) -> int: ...
 
 
 def n_entries(gram: Gram) -> int:
@@ -26,7 +36,7 @@ def n_entries(gram: Gram) -> int:
     return gram.n_values + sum(x[0].nnz * k * k // 2 for x, (_, k) in pairs if isinstance(x, tuple))
 
 
-def affordable(form: "StandardForm", members: Sequence[int], pool: bool, most_cost: float) -> Layout | None:
+def affordable(form: Form, members: Sequence[int], pool: bool, most_cost: float) -> Layout | None:
     """The direct layout of these factors, unless the form's solver turns it down for its cost or its size."""
     dense = any(group.loadings is not None for group in form.groups)  # iterating on a dense block saves nothing
     if form.solver == "direct" or not members or members[0] >= form.gram.n_random or dense:
@@ -34,7 +44,7 @@ def affordable(form: "StandardForm", members: Sequence[int], pool: bool, most_co
     return None if form.solver == "iterative" else _within_cost(form.gram, members, pool, most_cost)
 
 
-def factored_if_cheap(form: "StandardForm") -> Layout | None:
+def factored_if_cheap(form: Form) -> Layout | None:
     """The direct layout of all the factors, if solver="auto" would choose it."""
     return _within_cost(form.gram, range(form.gram.n_factors), False, most_direct_cost(n_entries(form.gram)))
 
@@ -55,12 +65,12 @@ def _is_tangled(relation: Any) -> bool:
     return bool(np.square(np.diff(relation[0].indptr), dtype=float).sum() > _MOST_VISITS)
 
 
-def choose_layout(form: "StandardForm") -> Layout:
+def choose_layout(form: Form) -> Layout:
     most_cost = most_direct_cost(n_entries(form.gram))
     return affordable(form, range(form.gram.n_factors), False, most_cost) or lay_out_iteratively(form)
 
 
-def lay_out_iteratively(form: "StandardForm") -> IterativeLayout:
+def lay_out_iteratively(form: Form) -> IterativeLayout:
     """The rows are ordered so that the incomplete factorisation drops little.
 
     Factors come from the coarsest to the finest, as nesting would have them, and parents before their offspring.
@@ -111,7 +121,7 @@ def lay_out_iteratively(form: "StandardForm") -> IterativeLayout:
     return IterativeLayout(gram, products, precision.data, rows, relations)
 
 
-def _levels_in_order(gram: Gram, group: "Group") -> np.ndarray:
+def _levels_in_order(gram: Gram, group: Group) -> np.ndarray:
     """Animals with neither records nor offspring come last, where they are absorbed exactly."""
     precision, m = gram.relations[group.index], gram.shapes[group.index][0]
     relation = getattr(getattr(group.factor, "structure", None), "relation", None)

@@ -20,6 +20,7 @@ from hbcore.formula.sparse import is_sparse
 from hbcore.formula.syntax import label
 from hbcore.formula.terms import model_terms, term_label
 from hbcore.mixed.equations.whitening import Whitened, whiten
+from hbcore.mixed.form.group import Group
 from hbcore.mixed.form.mapping import Part, make_rows
 from hbcore.mixed.form.related import RelatedFactor, group_alike, relation_scale
 from hbcore.mixed.form.solvers import choose_layout
@@ -40,18 +41,6 @@ def rebuild(cls: Any, design: Design, *others: Any) -> Any:
     """For unpickling: on as many threads as the first time, so that sums round alike."""
     with blas_threads_for(design):
         return cls(design, *others)
-
-
-@dataclass(frozen=True, eq=False)
-class Group:
-    """A grouping factor and where it stands in the equations."""
-
-    factor: GroupingFactor
-    index: int  # among the Gram's factors, which run from the largest to the smallest
-    equations: slice
-    terms: list[slice]  # of its columns
-    to_user: np.ndarray  # block-diagonal: a level's standard effects to those of the formula's columns
-    loadings: np.ndarray | None = None  # from the effects in the equations to those of a relation's ids
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,7 +13,7 @@ from hbcore._runtime import require_memory
 from hbcore.formula.sparse import to_dense
 from hbcore.mixed.equations.effort import run_job
 from hbcore.mixed.fitting.estimate import Estimate
-from hbcore.mixed.form.standard import Group
+from hbcore.mixed.form.group import Group
 from hbcore.mixed.inference.asymptotic import Asymptotic
 
 MOST_EFFECTS = 30_000  # each costs a solve

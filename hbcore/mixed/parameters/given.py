@@ -12,7 +12,7 @@ from hbcore._checks import as_real, hint, listing, unmasked
 from hbcore._labels import by_name
 from hbcore._native.terms.covariance import Covariance
 from hbcore._native.terms.unstructured import Unstructured
-from hbcore.mixed.form.standard import Group
+from hbcore.mixed.form.group import Group
 
 _ROUNDING = 1e-6  # of a stated correlation, or of the ratio of two stated sds
 

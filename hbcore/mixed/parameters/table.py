@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hbcore.mixed.form.standard import Group, StandardForm
+from hbcore.mixed.form.group import Group
+from hbcore.mixed.form.standard import StandardForm
 from hbcore.mixed.parameters.given import Given, Held
 
 

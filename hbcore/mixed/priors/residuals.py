@@ -9,7 +9,7 @@ from scipy.linalg import block_diag
 from hbcore.distributions import Uniform
 from hbcore.distributions.base import Continuous
 from hbcore.distributions.priors import TermPrior, as_priors
-from hbcore.mixed.form.standard import Group
+from hbcore.mixed.form.group import Group
 from hbcore.mixed.form.traits import TraitForm
 from hbcore.mixed.priors.stated import SCALES, Columns, Priors, Units, gaussian_units, standardised_to_user
 

@@ -13,9 +13,10 @@ from hbcore._checks import as_real, hint, listing
 from hbcore.distributions import LKJ, HalfStudentT, InverseWishart, MultivariateNormal, Normal
 from hbcore.distributions.base import Continuous, Distribution
 from hbcore.distributions.priors import TermPrior, as_priors, check_names, sd_or_variance
+from hbcore.mixed.form.group import Group
 from hbcore.mixed.form.outliers import resistant_spread
 from hbcore.mixed.form.related import relation_scale
-from hbcore.mixed.form.standard import Group, Response, StandardForm, starts_with_intercept
+from hbcore.mixed.form.standard import Response, StandardForm, starts_with_intercept
 
 if TYPE_CHECKING:
     from hbcore.mixed.priors.tails import Tail

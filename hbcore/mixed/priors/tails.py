@@ -11,9 +11,10 @@ from hbcore._checks import as_choice, hint, listing
 from hbcore._native.families.mixture import Mixing, Mixture
 from hbcore.distributions import Gamma, LogNormal, Normal
 from hbcore.distributions.base import Continuous
+from hbcore.mixed.form.group import Group
 from hbcore.mixed.form.predictors import MEAN, predictor_of
 from hbcore.mixed.form.related import RelatedFactor
-from hbcore.mixed.form.standard import Group, StandardForm, starts_with_intercept
+from hbcore.mixed.form.standard import StandardForm, starts_with_intercept
 
 
 @dataclass(frozen=True)
