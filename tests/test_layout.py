@@ -95,7 +95,8 @@ def import_graph():
     modules = {path: ".".join(parts).removesuffix(".__init__") for path, parts in modules.items()}
     graph = {module: set() for module in modules.values()}
     for path, module in modules.items():
-        for name in imports_of(path):
+        # The parts of an estimate are handed the estimate, and name its class in annotations alone.
+        for name in imports_of(path, annotations=path.parent != PACKAGE / "mixed" / "fitting"):
             while name and name not in graph:
                 name = name.rpartition(".")[0]
             graph[module] |= {name} - {"", module}
@@ -104,8 +105,7 @@ def import_graph():
 
 
 def test_no_modules_import_in_a_circle():
-    graph = {module: names for module, names in import_graph().items() if not module.startswith("hbcore.mixed")}
-    order = list(TopologicalSorter(graph).static_order())  # it raises at a circle, and names it
+    order = list(TopologicalSorter(import_graph()).static_order())  # it raises at a circle, and names it
     assert order.index("hbcore.hierarchy.ops") < order.index("hbcore.hierarchy.model")
 
 

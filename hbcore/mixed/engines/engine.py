@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 from hbcore._native.base.rng import Stream
 from hbcore._native.mme.gram import Gram
@@ -19,10 +19,21 @@ from hbcore.mixed.parameters.table import ParameterTable, Scalar
 from hbcore.mixed.priors.stated import Priors
 
 if TYPE_CHECKING:
-    from hbcore.mixed.engines.shrunk import Shrunk
     from hbcore.mixed.priors.tails import Tail
 
 Part = TypeVar("Part", bound=ResponsePart)
+
+
+class ShrunkPart(Protocol):
+    """Coefficients with shrinkage priors. `Shrunk` is built from an engine of the other columns."""
+
+    form: StandardForm
+    priors: Any
+    recipe: Any  # a function that builds the whole engine again, and its arguments
+
+    def without_priors(self) -> "Engine": ...
+    def variables(self) -> list[Variable]: ...
+    def around(self, moves: list[Any], state: Any, setup: Setup) -> list[Any]: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +44,7 @@ class Engine(Generic[Part]):
 
     response: Part
     tails: Sequence["Tail"] = ()
-    shrunk: "Shrunk | None" = None
+    shrunk: ShrunkPart | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return (rebuild, self.shrunk.recipe) if self.shrunk else (Engine, (self.response, self.tails))

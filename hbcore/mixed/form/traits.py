@@ -20,10 +20,11 @@ from hbcore._runtime import require_memory
 from hbcore.formula import Design, GroupingFactor
 from hbcore.formula.sparse import is_sparse
 from hbcore.mixed.equations.whitening import Whitened
+from hbcore.mixed.form.group import Group
 from hbcore.mixed.form.outliers import blur_ties, resistant_response
 from hbcore.mixed.form.records import Records
 from hbcore.mixed.form.related import RelatedFactor
-from hbcore.mixed.form.standard import MOST_PARAMETERS, Group, Response, StandardForm
+from hbcore.mixed.form.standard import MOST_PARAMETERS, Response, StandardForm
 
 MOST_TRAITS = 30
 
