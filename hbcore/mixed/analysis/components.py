@@ -27,7 +27,7 @@ def table(estimate: Estimate) -> "pd.DataFrame":
     import pandas as pd
 
     parameters, owners = estimate.table, residual_names(estimate.engine)
-    matrices = [matrix for group in estimate.form.groups for matrix in parameters.terms if matrix.group is group]
+    matrices = [matrix for group in estimate.form.groups for matrix in parameters.terms if matrix.group == group]
     matrices += parameters.matrices[len(matrices) :]
     rows = [row for matrix in matrices for row in parameters.rows if row.matrix is matrix]
     rows += [row for row in parameters.rows if row.matrix is None and row.name in ("sigma", "phi")]

@@ -107,7 +107,7 @@ def effect_reach(estimate: Estimate, group: Group, column: int, tail: float) -> 
     shortfall = through = np.nan_to_num(normal.information.variance_of(effects))
     if (moved := _off_boundary(normal)) is not None:
         shortfall = np.maximum(through, moved.error_variances(group)[:, column] - variances)
-    df = next(each.df for each in strata(normal) if each.group is group and column < each.term.stop)
+    df = next(each.df for each in strata(normal) if each.group == group and column < each.term.stop)
     return -special.stdtrit(df, tail) * np.sqrt(variances + through + shortfall)
 
 

@@ -171,7 +171,7 @@ class FewLevels:
 
     def inflation(self, group: Group) -> float:
         """What corrects the bias in the covariance of a factor's effects."""
-        own = [each.levels / each.df for each in self.strata if each.group is group]
+        own = [each.levels / each.df for each in self.strata if each.group == group]
         return max(own, default=1.0) if self._is_biased else 1.0
 
     def freedom(self, satterthwaite: np.ndarray, L: np.ndarray) -> np.ndarray:

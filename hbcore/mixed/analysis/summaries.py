@@ -101,7 +101,7 @@ def describe_fit(estimate: Estimate, aic: float, bic: float, has_priors: bool) -
     for group in form.groups:
         root = estimate.root(group)
         own = list(_covariance_rows(group.factor.name, group.factor.columns, group.terms, root @ root.T))
-        for matrix in [matrix for matrix in estimate.table.terms if matrix.group is group][::-1]:
+        for matrix in [matrix for matrix in estimate.table.terms if matrix.group == group][::-1]:
             if matrix.structure:
                 own[matrix.span] = _structure_rows(estimate, matrix, own[matrix.span])
         rows += own

@@ -245,7 +245,7 @@ def _holds_scale(tail: Tail, table: ParameterTable) -> bool:
     if tail.group is None:
         return "sigma" in table.held
     sds = [
-        row.value for row in table.rows if row.is_sd and row.is_held and row.matrix and row.matrix.group is tail.group
+        row.value for row in table.rows if row.is_sd and row.is_held and row.matrix and row.matrix.group == tail.group
     ]
     if sds and (tail.dimension > 1 or not sds[0]):
         raise ValueError(

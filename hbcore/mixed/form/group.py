@@ -17,3 +17,10 @@ class Group:
     terms: list[slice]  # of its columns
     to_user: np.ndarray  # block-diagonal: a level's standard effects to those of the formula's columns
     loadings: np.ndarray | None = None  # from the effects in the equations to those of a relation's ids
+
+    def __eq__(self, other: object) -> bool:
+        """Not by identity, since a form that is unpickled builds its groups anew."""
+        return isinstance(other, Group) and (self.index, self.factor.name) == (other.index, other.factor.name)
+
+    def __hash__(self) -> int:
+        return self.index

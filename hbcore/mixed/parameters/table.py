@@ -139,7 +139,7 @@ class ParameterTable:
         """Under the labels of the posterior's summary: the residuals', the family's, and then each factor's."""
 
         def of_matrices(group: Group | None) -> list[Parameter]:
-            own = [row for matrix in self.matrices if matrix.group is group for row in self._rows_of(matrix, for_fit)]
+            own = [row for matrix in self.matrices if matrix.group == group for row in self._rows_of(matrix, for_fit)]
             return sorted(own, key=lambda row: not row.is_sd)
 
         sigma = [Parameter("sigma", self.held.get("sigma", math.nan))] * self.has_lone_sigma
@@ -176,7 +176,7 @@ class ParameterTable:
         """From a standard one. An sd of zero is exactly so, or rounding would give it correlations."""
         rounding, root = 1e-12 * np.abs(group.to_user) @ np.abs(root), group.to_user @ root
         for matrix in self.terms:
-            if matrix.held and matrix.group is group:
+            if matrix.held and matrix.group == group:
                 is_zero = (matrix.held.column_sds == 0) | (np.abs(root).sum(axis=1) < rounding.sum(axis=1))[matrix.span]
                 root[matrix.span] *= ~is_zero[:, None]
         return root
