@@ -137,7 +137,7 @@ def test_against_dense_numpy(method):
 @pytest.mark.parametrize(
     "formula", ["y ~ x + f + h + (1 + z | g) + (1 | s)", "y ~ size + f * a + island + (1 | g)", "y ~ f + (1 | pupils)"]
 )
-@pytest.mark.parametrize("method", ["reml", "ml"])
+@pytest.mark.parametrize("method", ["reml", pytest.param("ml", marks=pytest.mark.slow)])
 def test_analyses_agree(formula, method):
     fits = both(formula, fit={"method": method})
     new = table(40, 2).assign(g=["new"] * 5 + list(table().g[:35]))
@@ -158,6 +158,7 @@ def test_analyses_agree(formula, method):
     assert repr(fits[0]) == repr(fits[1])
 
 
+@pytest.mark.slow
 def test_slower_methods_agree():
     fits = both("y ~ x + f + (1 | g)")
     assert_alike(fits, lambda fit: fit.tests("kenward_roger"))
@@ -284,6 +285,14 @@ def test_glmms_agree(formula, family, options, tmp_path):
     assert_alike([hb.load(tmp_path / "fit.hb"), fits[0]], lambda fit: fit.se, 1e-4)
 
 
+@pytest.mark.parametrize("method", ["quadrature", "ep"])
+def test_heavy_tailed_effects_in_a_glmm(method):
+    fits = both("count ~ x + f + (1 | s)", family="poisson", effects={"s": "student_t"}, fit={"method": method})
+    assert fits[0].loglik == pytest.approx(fits[1].loglik, abs=1e-3)
+    assert ((fits[0].fixed - fits[1].fixed).abs() < 0.01 * fits[1].se).all()
+    assert_alike(fits, lambda fit: fit.tests().se, 0.03)
+
+
 def test_a_glmm_is_profiled_in_all_but_its_levels():
     fits = both("count ~ x + h + (1 | g)", family="poisson")
     assert_alike(fits, lambda fit: fit.confint(["beta[x]", "sd_g"]), 1e-3)
@@ -324,7 +333,7 @@ def test_other_errors_agree(options):
 @pytest.mark.parametrize(
     ("formula", "family", "method"),
     [
-        ("y ~ size + x + f * a + (1 + z | g) + (1 | s)", "gaussian", "reml"),
+        pytest.param("y ~ size + x + f * a + (1 + z | g) + (1 | s)", "gaussian", "reml", marks=pytest.mark.slow),
         ("y ~ x + f + h + (1 | g) + (1 | s)", "gaussian", "ml"),
         ("count ~ x + f + (1 | g) + (1 | s)", "poisson", "laplace"),
     ],

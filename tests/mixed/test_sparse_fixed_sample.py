@@ -58,10 +58,15 @@ def test_sigma_has_the_distribution_of_least_squares():
     ("formula", "options", "slack"),
     [
         ("y ~ x + f + (1 | g) + (1 | pupils)", {}, 0.15),
-        ("y ~ x + f + (1 | g)", {"family": "student_t"}, 0.15),
+        pytest.param("y ~ x + f + (1 | g)", {"family": "student_t"}, 0.15, marks=pytest.mark.slow),
         ("y ~ x + f + (1 | g)", {"priors": {"beta": {"x": hb.Normal(0, 0.05)}}}, 0.15),
         ("count ~ x + h + (1 | g)", {"family": "poisson"}, 0.2),
-        ("count ~ x + h + (1 | g)", {"family": "negative_binomial", "effects": {"g": "student_t"}}, 0.2),
+        pytest.param(
+            "count ~ x + h + (1 | g)",
+            {"family": "negative_binomial", "effects": {"g": "student_t"}},
+            0.2,
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_posteriors_agree(formula, options, slack):

@@ -19,6 +19,7 @@ cdef class FlatEffects:
     cdef double* change    # of each row's eta
     cdef double* identity
     cdef double* unused    # the objective's gradient by its point
+    cdef Py_ssize_t n_unused
 
     cdef void predict(self, const double* effects, double* out) noexcept nogil
     cdef void set_gradient(self, const double* row_values) noexcept nogil

@@ -23,14 +23,14 @@ cdef double LONGEST = 4  # change in a row's eta
 cdef class FlatEffects:
     """The objective keeps the `equations`' Gram at its working weights, and their roots at its point."""
 
-    def __init__(self, Equations equations not None, Rows rows not None, Py_ssize_t point_size):
+    def __init__(self, Equations equations not None, Rows rows not None):
         cdef Py_ssize_t size = equations.gram.size, p = equations.layout.pattern.border
         self.arena, self.equations, self.gram, self.rows = Arena(), equations, equations.gram, rows
         equations.make_proper()
         self.values, self.earlier_values = self.arena.doubles(size), self.arena.doubles(size)
         self.gradient, self.earlier_gradient = self.arena.doubles(size), self.arena.doubles(size)
         self.step, self.earlier_step = self.arena.doubles(size), self.arena.doubles(size)
-        self.change, self.unused = self.arena.doubles(rows.n), self.arena.doubles(point_size)
+        self.change = self.arena.doubles(rows.n)
         self.identity = self.arena.hold_doubles(np.eye(p), p * p)
 
     cdef void predict(self, const double* effects, double* out) noexcept nogil:
@@ -69,6 +69,9 @@ cdef class FlatEffects:
         cdef Py_ssize_t size = self.gram.size, count, i, _attempt
         cdef double value = objective.value_at(point), first = 0, gain = INFINITY, length = 1
         cdef double previous, trial, along, across, longest
+        if self.n_unused < objective.cone.size:
+            with gil:
+                self.unused, self.n_unused = self.arena.doubles(objective.cone.size), objective.cone.size
         for count in range(MOST_STEPS):
             if not isfinite(value) or objective.cancelled:
                 break

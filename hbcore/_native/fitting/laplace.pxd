@@ -1,5 +1,4 @@
 from hbcore._native.families.outcomes cimport Outcomes
-from hbcore._native.fitting.flat_effects cimport FlatEffects
 from hbcore._native.fitting.mixed_objective cimport MixedObjective
 from hbcore._native.mme.rows cimport Rows
 
@@ -7,7 +6,6 @@ from hbcore._native.mme.rows cimport Rows
 cdef class Laplace(MixedObjective):
     cdef Rows rows
     cdef Outcomes outcomes
-    cdef FlatEffects flat     # or None
     cdef double dispersion
     cdef double* start
     cdef double* fixed_part   # the offset plus X beta; this and the next seven have one item a row

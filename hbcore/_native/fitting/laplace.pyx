@@ -10,6 +10,7 @@ from libc.math cimport INFINITY, NAN, fabs, isfinite, log
 from libc.string cimport memcpy, memset
 
 from hbcore._native.base.simd cimport axpy, dot
+from hbcore._native.fitting.flat_effects cimport FlatEffects
 from hbcore._native.linalg cimport dense
 from hbcore._native.mme.gram cimport Gram
 from hbcore._native.mme.iterative cimport IterativeEquations, equations_for
@@ -59,7 +60,7 @@ cdef class Laplace(MixedObjective):
         self.weighing, self.n_nodes = self.arena.doubles(rows.scratch_size), 1
         if gram.n_random < gram.n_factors:
             self.add_whole(layout, gram)
-            self.flat = FlatEffects(self.whole, rows, self.cone.size)
+            self.flat = FlatEffects(self.whole, rows)
 
     def start_flat(self, values):
         """Where the flat factors' effects start from."""
@@ -231,15 +232,6 @@ cdef class Laplace(MixedObjective):
     cdef double value_at(self, const double* point) noexcept nogil:
         self.move_to(point)
         return self.completed(self.find_mode())
-
-    cdef double profile_at(self, const double* point) noexcept nogil:
-        if self.flat is None:
-            return self.value_at(point)
-        cdef Py_ssize_t first = self.gram.first[self.gram.n_random], p = self.gram.width[self.gram.n_factors]
-        cdef double value = self.flat.maximise(self, point)
-        memcpy(self.fixed_root, self.whole.fixed_root(), p * p * sizeof(double))
-        memcpy(self.u + first, self.flat.values + first, (self.gram.n_fixed - p) * sizeof(double))
-        return value
 
     cdef double completed(self, double value) noexcept nogil:
         """The log-likelihood, from its penalised part: add the constant and the random effects' determinant."""

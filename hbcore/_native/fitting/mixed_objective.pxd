@@ -1,4 +1,5 @@
 from hbcore._native.fitting.ascent cimport Objective
+from hbcore._native.fitting.flat_effects cimport FlatEffects
 from hbcore._native.mme.equations cimport Equations
 from hbcore._native.mme.gram cimport Gram
 from hbcore._native.mme.layout cimport Layout
@@ -16,6 +17,7 @@ cdef class MixedObjective(Objective):
     cdef Gram gram
     cdef readonly Equations equations
     cdef readonly Equations whole  # the same, unless `equations` leave out the flat factors
+    cdef FlatEffects flat      # of a GLMM that has flat factors; otherwise None
     cdef Py_ssize_t n_terms
     cdef Term* terms
     cdef bint exact            # whether negligible eigenvalues count as zero; then there is no gradient

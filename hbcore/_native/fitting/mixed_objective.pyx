@@ -216,6 +216,15 @@ cdef class MixedObjective(Objective):
         memcpy(self.fixed_root, self.whole.fixed_root(), p * p * sizeof(double))
         return True
 
+    cdef double profile_at(self, const double* point) noexcept nogil:
+        if self.flat is None:
+            return self.value_at(point)
+        cdef Py_ssize_t first = self.gram.first[self.gram.n_random], p = self.gram.width[self.gram.n_factors]
+        cdef double value = self.flat.maximise(self, point)
+        memcpy(self.fixed_root, self.whole.fixed_root(), p * p * sizeof(double))
+        memcpy(self.u + first, self.flat.values + first, (self.gram.n_fixed - p) * sizeof(double))
+        return value
+
     cdef void guess(self, double* point) noexcept nogil:
         """Write a starting point."""
 

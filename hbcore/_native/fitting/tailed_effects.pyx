@@ -70,6 +70,7 @@ cdef class TailedEffects(MixedObjective):
         MixedObjective.__init__(self, inner.equations, blocks)
         self.inner, self.mixtures, self.first, self.n_tails = inner, mixtures, first, len(mixtures)
         self.terms, self.blocks, self.traces = inner.terms, inner.blocks, inner.traces
+        self.whole, self.flat = inner.whole, inner.flat
         self.fixed_root, self.equations.reduced.cancelled = inner.fixed_root, &inner.cancelled
         self.whole = inner.whole
         self.tails = <Tail*>self.arena.zeros(self.n_tails * sizeof(Tail))
@@ -97,6 +98,9 @@ cdef class TailedEffects(MixedObjective):
 
     def cancel(self):
         self.cancelled = self.inner.cancelled = True
+
+    def log_fixed_information(self):
+        return self.inner.log_fixed_information()
 
     def weights(self, Py_ssize_t place):
         """Each level's E(1 / w) at the latest point; for the Laplace distribution, 1 / E(w)."""
