@@ -10,6 +10,7 @@ from hbcore._native.families.mixture import Mixing, Mixture
 from hbcore.mixed.form import blocks
 from tests.oracles import mixtures
 from tests.oracles.calibration import assert_calibrated, assert_means
+from tests.oracles.lme4 import load
 
 pytestmark = pytest.mark.filterwarnings("ignore:The chains have not mixed")
 
@@ -260,3 +261,16 @@ def test_a_lower_bound_gets_no_ratio_test(tied):
     small, large = (hb.MixedModel(f"y ~ {x} + (1 | g)", data, family="student_t").fit() for x in ("x", "x + z"))
     expected = np.nan if tied else 2 * (large.loglik - small.loglik)
     assert hb.compare(small=small, large=large).chi2["large"] == pytest.approx(expected, nan_ok=True)
+
+
+def test_rows_far_out_in_x_do_not_hold_the_fit_at_a_lower_maximum():
+    """SciPy's density is climbed from the line through each animal."""
+    animals = load("MASS.mammals")
+
+    def loss(x):
+        return -stats.t.logpdf(animals.brain, 1.01, x[0] + x[1] * animals.body, np.exp(x[2])).sum()
+
+    largest = animals.nlargest(4, "body")
+    starts = [[3, slope, 2] for slope in largest.brain / largest.body]
+    highest = -min(optimize.minimize(loss, start, method="Nelder-Mead").fun for start in starts)
+    assert hb.MixedModel("brain ~ body", animals, family="student_t").fit().loglik > highest - 0.01

@@ -30,6 +30,7 @@ from hbcore.mixed.parameters.table import ParameterTable
 
 _ASTRAY = 0.5  # of log-likelihood; propagation that ends so far from rest, or below EM's bound, has failed
 _FAR = 5  # robust standard deviations, from which a level or a row is an outlier
+_LEVERAGE, _MOST_LEVERAGE_STARTS = 0.1, 5  # a row's hat value from which it can give a maximum of its own
 # A file's names for what is known of the items, in units of their scale.
 _SAVED = {
     "mean": "along",
@@ -87,6 +88,11 @@ class HeavyTailedLikelihood(MarginalLikelihood):
                 self._take(state.fits, propagation.relative_point(state), state.scales[0], True)
                 return self._settled(em, state.loglik, state.gain)
         step, gain = em.converge()
+        for row_weights in _leverage_starts(self.engine):
+            with suppress(ValueError):
+                other, other_gain = em.converge(row_weights=row_weights)
+                if other.bound > step.bound + 0.01:
+                    step, gain = other, other_gain
         em.load(em.parts_of(step.given))
         objective.settle(step.point)
         self._sites = [np.array([fitted.inverses, fitted.skew * (1 / fitted.inverses - 1)]) for fitted in step.fits]
@@ -327,6 +333,7 @@ def _other_readings(propagation: Propagation, state: State) -> Iterator[np.ndarr
     form, errors = propagation.form, state.fits[0]
     if errors.tail.group:
         return
+    yield from _leverage_starts(propagation.engine)
     weights = errors.inverses / np.median(errors.inverses)
     residuals = errors.along / _robust_sd(errors.along)
     student = [tail.group for tail in propagation.engine.tails if tail.kind == Mixing.STUDENT_T]
@@ -343,6 +350,22 @@ def _other_readings(propagation: Propagation, state: State) -> Iterator[np.ndarr
         distances = (np.abs(effects) / _robust_sd(effects)).max(axis=1)
         if group not in student and distances.max() > far:  # one Student-t effect costs less than several errors
             yield np.where(distances[codes] > far, 1e-6 * distances[codes].clip(far, 1e50) ** -2, weights)
+
+
+def _leverage_starts(engine: Engine[ContinuousRows]) -> Iterator[np.ndarray]:
+    """A row far out in X can hold the line by itself, or be an outlier. These weights leave out one more each time."""
+    form = engine.form
+    if engine.tails[0].group or not form.p:
+        return
+    X, weights = form.fixed.columns * engine.response.root_weights[:, None] / math.sqrt(form.n), np.ones(form.n)
+    leverages = np.einsum("ij,ij->i", X, X)  # the columns are orthonormal
+    for _ in range(_MOST_LEVERAGE_STARTS):
+        row = np.argmax(np.where(leverages < 1 - 1e-6, leverages, 0))  # at one, a row has a coefficient of its own
+        if not max(_LEVERAGE, 4 * form.p / form.n) < leverages[row] < 1 - 1e-6:
+            return
+        weights[row] = 1e-12
+        yield weights.copy()
+        leverages = np.square(np.linalg.qr(X * np.sqrt(weights)[:, None])[0]).sum(axis=1)
 
 
 def _robust_sd(centred: np.ndarray) -> np.ndarray:
