@@ -99,6 +99,27 @@ def test_laplace_has_the_whole_curvature_of_both_effects(model):
     assert_allclose(fit.loglik, want.sum(), atol=1e-4)
 
 
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 8))])
+def test_quadrature_finds_the_maximum_where_modes_are_flat(seed):
+    """Small counts and a widely varying zero inflation, on which Laplace's approximation often has no maximum."""
+    generator, g = np.random.default_rng(seed), np.arange(300) % 30
+    y = generator.poisson(np.exp(generator.normal(0.3, 0.5, 30))[g])
+    y *= generator.random(300) > special.expit(generator.normal(-1.5, 2, 30))[g]
+    fit = hb.MixedModel("y ~ (1 | g)", {"y": y, "g": g}, family="poisson", zero_inflation="~ (1 | g)").fit()
+    v, values = np.linspace(-5, 5, 51), np.arange(y.max() + 1)
+    frequencies, prior = np.eye(30)[g].T @ (y[:, None] == values), special.log_softmax(-(v**2) / 2)
+
+    def loss(point):
+        masses = stats.poisson.pmf(values[:, None, None], np.exp(point[0] + point[2] * v[:, None]))
+        zero = special.expit(point[1] + point[3] * v)
+        rows = np.log(zero * (values == 0)[:, None, None] + (1 - zero) * masses + 1e-300)
+        return -special.logsumexp(np.tensordot(frequencies, rows, 1) + prior + prior[:, None], axis=(1, 2)).sum()
+
+    point = np.concatenate(estimates(fit))
+    assert fit.converged
+    assert_allclose([-fit.loglik, loss(point)], optimize.minimize(loss, point, tol=0.01).fun, atol=0.06)
+
+
 def test_a_hurdle_is_a_logistic_and_a_truncated_model():
     hurdle = hb.MixedModel(FORMULA, TABLE, family="truncated_negative_binomial", zero_inflation="~ x + (1 | g)")
     positive = hb.MixedModel(FORMULA, TABLE[TABLE.y > 0], family="truncated_negative_binomial")

@@ -94,13 +94,13 @@ cdef class NestedQuadrature(ExpectationPropagation):
         self.has_rules = True
 
     cdef void take_sites_from_mode(self) noexcept nogil:
-        """Those of Laplace's approximation, with a share of positive weights in case the mode is nearly flat."""
+        """Those of Laplace's approximation, halfway to positive weights, since the mode may be nearly flat."""
         cdef Py_ssize_t i
         self.outcomes.curvatures(self.eta, self.dispersion, self.score, self.weight)
         memcpy(self.change, self.weight, self.rows.n * sizeof(double))
         self.outcomes.make_positive(self.change)
         for i in range(self.rows.n):
-            self.weight[i] += 0.25 * (self.change[i] - self.weight[i])
+            self.weight[i] += 0.5 * (self.change[i] - self.weight[i])
             self.shift[i] = self.score[i] + self.weight[i] * self.eta[i]
         self.has_sites = True
 

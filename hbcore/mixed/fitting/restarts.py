@@ -115,7 +115,7 @@ def climb(table: ParameterTable, objective: MixedObjective, tolerance: float, st
     before = objective.n_evaluations
     end = objective.maximise(tolerance, start)
     slow = objective.n_evaluations - before > (_STALLED if end[2] > tolerance else _CREEPING)
-    if not (slow and table.terms and np.isfinite(end[1])) or _is_spike(table, end):
+    if not (slow and table.terms and np.isfinite(end[1])) or _is_spike(table, end) or objective.most_steps:
         return end
     start, (point, value, gain) = end[0], _in_roots(table, objective, end[0])
     end = objective.maximise(max(tolerance, _GAIN_IN_ROOTS), point)
