@@ -44,14 +44,13 @@ def tiny_model(family, related, effects, shrunk, traits, **others):
     )
 
 
-def refusals(family, related, effects, traits, variance_by, ar1, **_):
+def refusals(family, effects, traits, variance_by, ar1, **_):
     """The rows of the table in docs/limits.md, each with words of its error."""
     rules = {
         "are for a continuous response": family == "poisson" and (variance_by or ar1),
         "cbind": family == "poisson" and traits,
         "skewed errors need one trait": family == "nig" and (traits or variance_by or ar1),
         "one effect a level": effects == "nig" and traits,
-        "must be symmetric": effects == "nig" and related,
     }
     return [words for words, applies in rules.items() if applies]
 

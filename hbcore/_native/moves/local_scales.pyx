@@ -327,6 +327,7 @@ cdef class EffectScales(LocalScales):
     cdef Lists relatives      # the pattern of B, if the levels are related
     cdef double* contrasts    # its values
     cdef Py_ssize_t* targets  # for each pair of entries in a row of B, their place in the precision
+    cdef int* order           # in which B is lower triangular
 
     def __init__(self, State state not None, tail, Py_ssize_t number):
         cdef Py_ssize_t f = tail.group.index, k = state.gram.width[f], m = state.gram.n_levels[f], place, t
@@ -348,11 +349,11 @@ cdef class EffectScales(LocalScales):
             if state.shift == NULL:
                 state.shift = state.arena.doubles(state.gram.size)
         if tail.contrasts is not None:
-            root, targets = tail.contrasts
+            root, targets, order = tail.contrasts
             self.relatives = Lists(m, self.arena.hold_offsets(root.indptr, m + 1),
                                    self.arena.hold_ints(root.indices, root.nnz))
             self.contrasts = self.arena.hold_doubles(root.data, root.nnz)
-            self.targets = self.arena.hold_offsets(targets, len(targets))
+            self.targets, self.order = self.arena.hold_offsets(targets, len(targets)), self.arena.hold_ints(order, m)
             self.items, self.precisions = self.arena.doubles(m * k), self.arena.hold_doubles(np.ones(m), m)
 
     cdef int start(self) except -1:
@@ -387,14 +388,28 @@ cdef class EffectScales(LocalScales):
             total -= m * log(self.lower[i * k + i])
         return total
 
+    cdef void find_shift(self, double* shift) noexcept nogil:
+        """The effects' mean given w: inv(B) times that of the items."""
+        cdef Py_ssize_t step, i, e
+        cdef double diagonal = 1
+        for i in range(self.mixture.n):
+            shift[i] = self.drift * (1 / self.precisions[i] - 1)
+        for step in range(self.relatives.n):
+            i = self.order[step]
+            for e in range(self.relatives.start[i], self.relatives.start[i + 1]):
+                if self.relatives.items[e] == i:
+                    diagonal = self.contrasts[e]
+                else:
+                    shift[i] -= self.contrasts[e] * shift[self.relatives.items[e]]
+            shift[i] /= diagonal
+
     cdef void publish(self) noexcept nogil:
         cdef Py_ssize_t f = self.factor, i, left, right
         cdef const Py_ssize_t* start = self.relatives.start
         cdef const Py_ssize_t* target = self.targets
         cdef double* values = self.state.gram.precisions[f].values
         if self.mixture.skewed:
-            for i in range(self.mixture.n):
-                self.state.shift[self.state.gram.first[f] + i] = self.drift * (1 / self.precisions[i] - 1)
+            self.find_shift(self.state.shift + self.state.gram.first[f])
         if self.relatives.n:
             memset(values, 0, self.state.gram.precisions[f].start[self.relatives.n] * sizeof(double))
         for i in range(self.relatives.n):

@@ -22,6 +22,7 @@ from hbcore.formula import Design
 from hbcore.mcmc import Variable
 from hbcore.mixed.engines.engine import Engine
 from hbcore.mixed.form.predictors import MEAN, JoinedDesign
+from hbcore.mixed.form.standard import StandardForm
 from hbcore.mixed.priors.shrinkage import Shrinkage, cover
 from hbcore.mixed.priors.stated import SCALES
 
@@ -48,7 +49,19 @@ class Shrunk:
     def __init__(self, design: Design, priors: Mapping[str, Any], plain: Callable[[Design], Engine], t: int) -> None:
         self.recipe = shrunk_engine, design, dict(priors), plain, t
         require_memory(32 * t * t * design.X.size, "the shrunk columns", "use fewer columns or rows")
-        by_column, self.singled = _split(design, priors["beta"], t)
+        self._read(design, priors["beta"], t)
+        values = design.X.T[self.columns]
+        if values.size and max(values.max(), -values.min()) > 1e50:
+            raise ValueError("a shrunk predictor has values beyond 1e50; rescale it")
+        others = np.setdiff1d(np.arange(design.X.shape[1]), self.columns)
+        self.base = plain(_restricted(design, others, self.centres[: len(values)] @ values))
+        self.units, self.joint = self.base.response.units(), 0 < t * len(values) <= MOST_JOINT
+        self.form = self._widened(design, others, self._orthogonalise(design, values, t))
+        self.priors = ShrunkPriors(self, priors)
+
+    def _read(self, design: Design, stated: Any, t: int) -> None:
+        """Find the `columns` that have a mixture prior, the intercept aside, and their `mixing` and `centres`."""
+        by_column, self.singled = _split(design, stated, t)
         self.covered = cover(_of_mean(design), by_column)
         mixtures = [each for each in self.covered if not isinstance(each.prior, Normal)]
         columns = np.concatenate([each.columns for each in mixtures])
@@ -57,41 +70,37 @@ class Shrunk:
         if any(isinstance(each.prior, Shrinkage) and each.columns[0] == 0 for each in mixtures) and is_intercept.any():
             raise ValueError("the intercept cannot be shrunk; give it a Normal, StudentT, Cauchy or Laplace prior")
         self.intercept = (mixing[is_intercept][0], centres[is_intercept].item()) if is_intercept.any() else None
-        self.columns, centres = columns[~is_intercept], centres[~is_intercept, 0]
-        self.mixing, self.centres = np.tile(mixing[~is_intercept], (t, 1)), np.tile(centres, t)
+        self.columns = columns[~is_intercept]
+        self.mixing, self.centres = np.tile(mixing[~is_intercept], (t, 1)), np.tile(centres[~is_intercept, 0], t)
 
-        values = design.X.T[self.columns]
-        if values.size and max(values.max(), -values.min()) > 1e50:
-            raise ValueError("a shrunk predictor has values beyond 1e50; rescale it")
-        others = np.setdiff1d(np.arange(design.X.shape[1]), self.columns)
-        self.base = plain(_restricted(design, others, centres @ values))
-        form, self.units = self.base.form, self.base.response.units()
+    def _orthogonalise(self, design: Design, values: np.ndarray, t: int) -> np.ndarray:
+        """S - X0 A in standard units, shaped (coefficient, record, trait). It sets `matrix`, and A' as `projection`."""
+        form, projections = self.base.form, []
         has_constant = (form.parts[0][0] if form.parts else form).constant is not None
         self.variances = values.var(axis=1) if has_constant else np.square(values).mean(axis=1)
-
         standard = np.zeros((t, len(values), len(design.X), t))
-        fixed, projections = form.fixed, []
         for a, scale in enumerate(getattr(form, "scales", [self.units.scale])):
             own = standard[a, ..., a]
             np.multiply(values, (~np.isnan(design.y[:, a]) if t > 1 else 1) / scale, out=own)
-            projections.append(form.weighted(own) @ fixed.columns / form.n * (form.trait_of_fixed == a))
-            own -= projections[-1] @ fixed.columns.T
+            projections.append(form.weighted(own) @ form.fixed.columns / form.n * (form.trait_of_fixed == a))
+            own -= projections[-1] @ form.fixed.columns.T
         self.projection, self.matrix = np.vstack(projections), standard.reshape(t * len(values), t * len(design.X))
         if form.predictors:  # the rows of the further predictors follow those of the mean
             self.matrix = np.pad(self.matrix, [(0, 0), (0, form.rows.n - form.n)])
-        self.joint = 0 < len(self.matrix) <= MOST_JOINT
+        return standard.reshape(t * len(values), len(design.X), t)
 
-        others, shrunk = (np.add.outer(np.arange(t) * design.X.shape[1], x).ravel() for x in (others, self.columns))
-        kept = np.ones(t * design.X.shape[1], bool)
+    def _widened(self, design: Design, others: np.ndarray, standard: np.ndarray) -> StandardForm:
+        """The form of all the columns. It sets the `places` in beta of the others' coefficients, and then of x."""
+        form, fixed, firsts = self.base.form, self.base.form.fixed, np.arange(standard.shape[2]) * design.X.shape[1]
+        others, shrunk = np.add.outer(firsts, others).ravel(), np.add.outer(firsts, self.columns).ravel()
+        kept = np.ones(len(others) + len(shrunk), bool)
         kept[others] = fixed.kept
         self.places = (kept.cumsum() - 1)[np.r_[others[fixed.kept], shrunk]]
         if self.joint:
             to_user = block_diag(fixed.to_user, np.eye(len(shrunk)) / self.units.scale)
-            further = standard.sum(axis=-1).reshape(len(shrunk), -1).T
-            fixed = replace(fixed, columns=np.hstack([fixed.columns, further]), to_user=to_user)
+            fixed = replace(fixed, columns=np.hstack([fixed.columns, standard.sum(axis=2).T]), to_user=to_user)
         parts = [(part, others[own]) for part, own in form.parts] or [(form, others)]
-        self.form = form.with_fixed(design, replace(fixed, kept=kept), parts)
-        self.priors = ShrunkPriors(self, priors)
+        return form.with_fixed(design, replace(fixed, kept=kept), parts)
 
     def without_priors(self) -> Engine:
         _, design, _, plain, _ = self.recipe
@@ -111,9 +120,8 @@ class Shrunk:
         """Add the moves of the coefficients to those of the other effects."""
         form, p, is_glm = self.form, len(self.matrix), self.base.family.is_generalised
         precise = is_glm and form.design.y.mean() > _LARGE_COUNT
-        few_rows = self.matrix.shape[1] <= min(
-            MOST_ROWS * (2 if precise else 1), 2 * p * max(len(form.predictors), 1)
-        ) and not hasattr(form, "records")
+        most_rows = min(MOST_ROWS * (2 if precise else 1), 2 * p * max(len(form.predictors), 1))
+        few_rows = self.matrix.shape[1] <= most_rows and form.residual_units is None
         columns: ShrunkColumns
         if is_glm:
             columns = GlmColumns(state, self.matrix, self.joint, few_rows)

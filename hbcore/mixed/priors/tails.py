@@ -57,7 +57,7 @@ class Tail:
         self.is_related = group is not None and isinstance(group.factor, RelatedFactor)
         self._check(form)
         # For a skewed distribution: the fixed effects, and the items, that add one to every row, if both can.
-        self.constant, self.ones = form.constant if self.skewed else None, None
+        self.constant, self.ones = form.constant if self.skewed and not self.is_related else None, None
         if self.constant is not None:
             if group is None:
                 self.ones = np.sqrt(form.weighted(np.ones(form.n)))
@@ -66,7 +66,7 @@ class Tail:
 
     def _check(self, form: StandardForm) -> None:
         factor, symmetric = self.group and self.group.factor, "use 'student_t' or 'laplace'"
-        if factor is None and self.skewed and hasattr(form, "records"):
+        if factor is None and self.skewed and form.residual_units is not None:
             raise ValueError(f"skewed errors need one trait, without variance_by or ar1; {symmetric}")
         if factor and self.skewed and self.dimension > 1:
             raise ValueError(
@@ -75,19 +75,16 @@ class Tail:
             )
         if factor and any(predictor_of(column) != MEAN for column in factor.columns):
             raise ValueError(f"{self.owner} is in dispersion= or zero_inflation=, so its effects must be Gaussian")
-        if isinstance(factor, RelatedFactor):
-            if not hasattr(factor.structure.relation, "_mendelian"):
-                raise ValueError(
-                    f"the levels of {self.owner} are related by a matrix, which does not say which of their "
-                    "combinations are independent, so their effects must be Gaussian; or give a pedigree"
-                )
-            if self.skewed:
-                raise ValueError(f"the Mendelian sampling terms of {self.owner} must be symmetric; {symmetric}")
+        if isinstance(factor, RelatedFactor) and not hasattr(factor.structure.relation, "_mendelian"):
+            raise ValueError(
+                f"the levels of {self.owner} are related by a matrix, which does not say which of their "
+                "combinations are independent, so their effects must be Gaussian; or give a pedigree"
+            )
 
     @cached_property
-    def contrasts(self) -> tuple[Any, np.ndarray] | None:
-        """For a pedigree: the root B of the precision B'B, whose rows give the Mendelian sampling terms; and where the
-        precision holds the product of each pair of entries in a row of B.
+    def contrasts(self) -> tuple[Any, np.ndarray, np.ndarray] | None:
+        """For a pedigree: the root B of the precision B'B, whose rows give the Mendelian sampling terms; where the
+        precision holds the product of each pair of entries in a row of B; and the animals with parents first.
         """
         if not (self.group and isinstance(factor := self.group.factor, RelatedFactor)):
             return None
@@ -98,7 +95,7 @@ class Tail:
         wanted = columns[root.indptr[rows] + left] * self.n + columns[root.indptr[rows] + right]
         keys = np.arange(self.n).repeat(np.diff(precision.indptr)) * self.n + precision.indices
         order = keys.argsort()
-        return root, order[keys[order].searchsorted(wanted)]
+        return root, order[keys[order].searchsorted(wanted)], factor.structure.relation._order  # type: ignore[attr-defined]
 
     def own_precision(self) -> Any:
         """Among the levels, as a Gram takes it, for local scales to change."""
