@@ -5,6 +5,7 @@ import pytest
 from scipy import special
 
 import hbcore as hb
+from hbcore.mixed.form.blocks import plan_blocks
 from tests.catalogue import assert_same_draws
 from tests.oracles.calibration import assert_calibrated, assert_means
 
@@ -99,6 +100,13 @@ def test_a_ridge_is_followed_to_both_ends(levels):
     exact = {"a": mass @ a, "sigma": mass @ sigma}
     exact |= {"one end": mass @ (angle < np.pi / 20), "other end": mass @ (angle > 9 * np.pi / 20)}
     assert_means(found, exact, fewest_effective=1500)
+
+
+def test_large_factors_share_a_block_only_if_they_are_entangled():
+    rng = np.random.default_rng(1)
+    data = nearly_the_same_factors(rng, 8000, (1, 1, 2)) | {"c": rng.integers(0, 2000, 16_000)}
+    plan = plan_blocks(hb.MixedModel("y ~ (1 | a) + (1 | b) + (1 | c)", data)._form, True)
+    assert sorted(len(layout.members) for layout, *_ in plan) == [1, 2]
 
 
 @pytest.mark.filterwarnings("ignore::hbcore.ConvergenceWarning")
