@@ -110,7 +110,8 @@ def test_variances_by_group_and_ar1_errors_are_maximum_likelihood():
         return normal_mixture_loglik(residuals.reshape(-1, k), np.ones((k, 1)), np.array([[scale**2]]), R, df)
 
     assert (fit.method, fit.converged) == ("ep", True)
-    assert_maximum(exact, np.r_[values_of(fit), fit.sigma, fit.phi], fit.loglik, 1e-3)
+    curvatures = assert_maximum(exact, np.r_[values_of(fit), fit.sigma, fit.phi], fit.loglik, 1e-3)
+    assert_allclose(fit.se, curvatures[:2] ** -0.5, rtol=0.05)  # beta is nearly orthogonal to the rest
 
 
 def test_traits_share_each_levels_scale():
