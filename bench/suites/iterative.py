@@ -25,6 +25,16 @@ def fit(data, formula, **_):
     return lambda: hb.MixedModel(formula, data).fit("ml"), figures
 
 
+def binary_fit(data, formula, response, **_):
+    """Of whether the response is above its median."""
+    above = data.assign(**{response: data[response] > data[response].median()})
+
+    def figures(result):
+        return {"ml": result.loglik, "converged": result.converged}
+
+    return lambda: hb.MixedModel(formula, above, family="binomial").fit(), figures
+
+
 def animal_model(n_animals):
     """y, X, Z and inv(G) for fixed herds and diet, at a heritability of 0.3; and how well a solution fits them."""
     herd = hb.datasets.simulate_herd(n_animals, generations=10, rng=1)
@@ -98,6 +108,12 @@ CASES = [
         [Job(OURS, fit), gpboost.ITERATIVE],
         [Target(5)],
         score=by_time_and_likelihood,
+        warm_up=WARM_UP.inputs(),
+    ),
+    Case(
+        "binary-crossed",
+        simulated(500_000, [20_000, 5_000]).inputs(),
+        [Job(OURS, binary_fit)],
         warm_up=WARM_UP.inputs(),
     ),
     Case("blup-1m", _animals(1_000_000), BLUP, [Target(3)], memory_target=2e9, warm_up=_animals(2000)),

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -33,13 +33,12 @@ class Estimate:
     def __init__(self, likelihood: MarginalLikelihood, at: tuple[np.ndarray, float] | None = None) -> None:
         self.likelihood, self.solver, self.engine = likelihood, likelihood.solver, likelihood.engine
         self.form, self.table, self.scale = likelihood.form, likelihood.table, likelihood.scale
-        self.given = self.table.holds_all  # whether beta is all that is estimated
         objective = self.solver.prepared(likelihood.new_objective(self.form.layout))
         if at is None:
             if self.table.is_constrained:
                 objective.chart = likelihood.chart(objective)
             tolerance = _GAIN_IF_CHEAP if likelihood.cost < _CHEAP else _GAIN_IF_EXPENSIVE
-            end = self.run(objective, lambda: self.solver.search(likelihood, objective, tolerance))
+            end = likelihood.run(objective, partial(self.solver.search, likelihood, objective, tolerance))
         else:
             end = at[0], self.run(objective, lambda: self.solver.value_at(objective, at[0])), at[1]
         self.point, value, self.gain = end
@@ -50,6 +49,11 @@ class Estimate:
         self.solution, self.fixed_root, self.roots = likelihood.state(objective)
         self.ranks, self.variance = objective.ranks(), likelihood.variance_at(objective)
         self.n_evaluations = objective.n_evaluations
+
+    @property
+    def given(self) -> bool:
+        """Whether beta is all that is estimated."""
+        return self.table.holds_all
 
     def objective(self) -> MixedObjective:
         return self.likelihood.objective()

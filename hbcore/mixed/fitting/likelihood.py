@@ -14,7 +14,6 @@ from hbcore.mixed.equations.effort import run_job
 from hbcore.mixed.fitting.information import Information
 from hbcore.mixed.fitting.restarts import End, climb, maximise
 from hbcore.mixed.fitting.solvers import Solver
-from hbcore.mixed.form.standard import StandardForm
 from hbcore.mixed.parameters.chart import Chart, Part
 from hbcore.mixed.parameters.table import Matrix, ParameterTable, triangle
 
@@ -39,6 +38,7 @@ class MarginalLikelihood(ABC):
     method_in_words: str
     cost: float  # of one evaluation, in nanoseconds
     point: np.ndarray  # where the search ended
+    solver = Solver()  # the direct one has no state
     floor = 0.0  # what the objective adds to the residuals' variances
     scale = 1.0  # the user's units of a standard effect of one
     constant = 0.0  # what the objective leaves out of the log-likelihood
@@ -50,7 +50,10 @@ class MarginalLikelihood(ABC):
     def __init__(self, engine: Engine, options: Fields, table: ParameterTable) -> None:
         """`options` are the `method` and the `quadrature` that `fit` was asked for."""
         self.engine, self.form, self.options, self.table = engine, engine.form, options, table
-        self.solver = _solver_for(self.form)
+        if isinstance(layout := self.form.layout, IterativeLayout):
+            from hbcore.mixed.fitting.iterative import IterativeSolver  # it imports scipy.sparse
+
+            self.solver = IterativeSolver(self.form, layout)
 
     @abstractmethod
     def new_objective(self, layout: Layout) -> MixedObjective: ...
@@ -185,11 +188,3 @@ class MarginalLikelihood(ABC):
     def notes(self) -> list[str]:
         """Lines for the summary, on how the estimate was made."""
         return []
-
-
-def _solver_for(form: StandardForm) -> Solver:
-    if not isinstance(form.layout, IterativeLayout):
-        return Solver()
-    from hbcore.mixed.fitting.iterative import IterativeSolver  # it imports scipy.sparse
-
-    return IterativeSolver(form, form.layout)

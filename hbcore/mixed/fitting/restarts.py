@@ -51,10 +51,11 @@ def maximise(table: ParameterTable, objective: MixedObjective, tolerance: float,
     affordable = int(_BUDGET / (cost + 30 * size**3 + 1))
     has_sigma = not isinstance(objective, Laplace)
     most_evaluations = math.inf if has_sigma and not objective.chart else _MOST_EVALUATIONS
-    for start in _other_correlations(objective, best, affordable > 0 or ranks != widths):
-        latest = climb(table, objective, tolerance, start)
-        if _is_higher(table, latest, best):
-            best = latest
+    if objective.chart and (affordable or ranks != widths):
+        for start in _other_correlations(objective.chart, best):
+            latest = climb(table, objective, tolerance, start)
+            if _is_higher(table, latest, best):
+                best = latest
     collinear = max(form.inflations, default=0) > _COLLINEAR
     has_few_levels = any(group.factor.n_levels < _FEW_LEVELS for group in form.groups)
     if collinear or ranks != widths or has_few_levels:
@@ -103,9 +104,9 @@ def _is_higher(table: ParameterTable, end: End, best: End) -> bool:
     return end[1] > best[1] + 1e-6 and not _is_spike(table, end)
 
 
-def _other_correlations(objective: MixedObjective, best: End, is_wanted: bool) -> Iterator[np.ndarray]:
+def _other_correlations(chart: Chart, best: End) -> Iterator[np.ndarray]:
     """A structure's likelihood can have a maximum at each sign of its correlation, and another at no variance."""
-    if is_wanted and (chart := objective.chart) and (chart.upper < np.inf).any():
+    if (chart.upper < np.inf).any():
         for share in (0.9, -0.6):
             yield chart.point(chart.restarted(chart.locate(best[0]), share))
 
