@@ -63,7 +63,7 @@ class MixedFit(FitPredictive, Inference, Weighted, BreedingResults, LikelihoodFi
     def loglik(self) -> float:
         """The log-likelihood as lme4 defines it; restricted under REML.
 
-        With heavy-tailed laws and any random term, it is that of expectation propagation.
+        With heavy-tailed distributions and any random term, it is that of expectation propagation.
         """
         return self._estimate.loglik
 

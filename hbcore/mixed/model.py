@@ -44,7 +44,7 @@ class MixedModel(StatedModel, Reportable):
     `CrossProducts` are kept.
 
     For heavy-tailed errors `family` is "student_t" or "laplace", and for skewed ones too, "nig" or "gh". `effects`
-    gives a grouping factor's effects one of those laws, as in `{"school": "student_t"}`.
+    gives a grouping factor's effects one of those distributions, as in `{"school": "student_t"}`.
 
     A continuous response may be several traits, `cbind(milk, fat)`. `variance_by` gives each of a column's labels a
     residual variance of its own, and `ar1=(time, subject)` makes a subject's residuals an autoregression in time.

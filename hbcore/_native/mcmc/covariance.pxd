@@ -1,8 +1,8 @@
 from hbcore._native.base.arena cimport Arena
 
 
-cdef struct ScaleLaw:
-    int law
+cdef struct ScalePrior:
+    int density
     bint on_variance
     double lower, upper
     double* parameters
@@ -11,7 +11,7 @@ cdef struct ScaleLaw:
 cdef struct CovariancePrior:
     Py_ssize_t k
     Py_ssize_t size, n_scales  # of its coordinates, and of those for standard deviations, which come first
-    ScaleLaw* scales      # a law for each column and LKJ(eta) for their correlations, or NULL for an inverse Wishart
+    ScalePrior* scales      # a prior for each column and LKJ(eta) for correlations, or NULL for an inverse Wishart
     double eta
     double wishart_df
     double* wishart_root  # the transposed Cholesky factor of its scale

@@ -1,8 +1,8 @@
 """A covariance matrix as unconstrained coordinates, and its prior density in them.
 
 The first k coordinates are the standard deviations, on the log scale (logit, if the prior bounds them). The others
-are the inverse hyperbolic tangents of the canonical partial correlations, which are independent under the LKJ law
-(Lewandowski, Kurowicka and Joe, 2009).
+are the inverse hyperbolic tangents of the canonical partial correlations, which are independent under the LKJ
+distribution (Lewandowski, Kurowicka and Joe, 2009).
 
 A matrix with a structure or with held values has coordinates only for its free parameters, and their density is the
 prior's given the held ones.
@@ -48,12 +48,12 @@ cdef CovariancePrior read_prior(prior, Arena arena) except *:
     if prior.wishart is not None:
         out.wishart_df, out.wishart_root = prior.wishart[0], arena.hold_doubles(prior.wishart[1].T, k * k)
         return out
-    out.scales = <ScaleLaw*>arena.zeros(k * sizeof(ScaleLaw))
+    out.scales = <ScalePrior*>arena.zeros(k * sizeof(ScalePrior))
     for a in range(k):
-        law, parameters = prior.scales[a]._native()
+        density, parameters = prior.scales[a]._native()
         lower, upper = prior.scales[a].support()
-        out.scales[a] = ScaleLaw(law, prior.on_variance, max(lower, 0), upper,
-                                 arena.hold_doubles(parameters, N_PARAMETERS))
+        out.scales[a] = ScalePrior(density, prior.on_variance, max(lower, 0), upper,
+                                   arena.hold_doubles(parameters, N_PARAMETERS))
     return out
 
 
@@ -70,7 +70,7 @@ cdef double first_scale(const CovariancePrior* prior, Py_ssize_t a) noexcept nog
     cdef double value = prior.start[a], share
     if prior.scales == NULL or prior.scales[a].upper == INFINITY:
         return log(value)
-    cdef const ScaleLaw* scale = prior.scales + a
+    cdef const ScalePrior* scale = prior.scales + a
     share = ((value * value if scale.on_variance else value) - scale.lower) / (scale.upper - scale.lower)
     share = 0.1 if share <= 0 else min(share, 0.9)
     return log(share / (1 - share))
@@ -93,7 +93,7 @@ cdef void set_start(const CovariancePrior* prior, double* x) noexcept nogil:
         x += isnan(prior.held[n_sds + a]) or prior.is_padded
 
 
-cdef inline double scale_density(const ScaleLaw* scale, double x, double* sd) noexcept nogil:
+cdef inline double scale_density(const ScalePrior* scale, double x, double* sd) noexcept nogil:
     cdef double value, log_jacobian
     if scale.upper < INFINITY:
         value = scale.lower + (scale.upper - scale.lower) / (1 + exp(-x))
@@ -102,7 +102,7 @@ cdef inline double scale_density(const ScaleLaw* scale, double x, double* sd) no
         log_jacobian = 2 * x if scale.on_variance else x
         value = scale.lower + exp(log_jacobian)
     sd[0] = sqrt(value) if scale.on_variance else value
-    return log_density(scale.law, value, scale.parameters) + log_jacobian if value > 0 else -INFINITY
+    return log_density(scale.density, value, scale.parameters) + log_jacobian if value > 0 else -INFINITY
 
 
 cdef double wishart_density(const CovariancePrior* prior, const double* lower, double* work) noexcept nogil:
@@ -162,7 +162,7 @@ cdef double structured_density(const CovariancePrior* prior, const double* x, do
         dense.multiply(prior.to_prior, False, root, False, k, scratch)
         for a in range(n_sds):
             sd = sqrt(dot(scratch + a * k, scratch + a * k, k))
-            total += log_density(prior.scales[a].law, sd, prior.scales[a].parameters) - k * log(sd)
+            total += log_density(prior.scales[a].density, sd, prior.scales[a].parameters) - k * log(sd)
     if prior.scales == NULL:
         dense.multiply(root, False, root, True, k, scratch)
         if not dense.cholesky(scratch, k):

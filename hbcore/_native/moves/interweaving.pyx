@@ -20,7 +20,7 @@ from hbcore._native.base.rng cimport exponential, uniform
 from hbcore._native.base.simd cimport axpy, cloned_void, dot
 from hbcore._native.distributions.densities cimport log_density
 from hbcore._native.linalg cimport dense
-from hbcore._native.mcmc.covariance cimport CovariancePrior, ScaleLaw, log_prior
+from hbcore._native.mcmc.covariance cimport CovariancePrior, ScalePrior, log_prior
 from hbcore._native.mcmc.slice cimport Slice, next_step, open_slice
 from hbcore._native.mme.gram cimport between_levels
 from hbcore._native.moves.state cimport PARAMETERS, Block, Move, State, TermPrior, Watch, sweeps_needed
@@ -145,11 +145,11 @@ cdef class Interweaving(Move):
         """The log of row a's factor p(sd) / sd^(k + 2 eta - 2)."""
         if self.prior.scales == NULL:
             return 0
-        cdef const ScaleLaw* scale = self.prior.scales + a
+        cdef const ScalePrior* scale = self.prior.scales + a
         cdef double value = variance if scale.on_variance else sqrt(variance)
         if not scale.lower < value < scale.upper:
             return -INFINITY
-        return (log_density(scale.law, value, scale.parameters)
+        return (log_density(scale.density, value, scale.parameters)
                 - 0.5 * (self.k + self.power - scale.on_variance) * log(variance))
 
     cdef void whiten_wishart(self) noexcept nogil:
@@ -312,7 +312,7 @@ cdef class Interweaving(Move):
     cdef void set_coordinates(self, double* x) noexcept nogil:
         """From L: the inverse of what `log_prior` does."""
         cdef Py_ssize_t k = self.k, a, b
-        cdef const ScaleLaw* scale
+        cdef const ScalePrior* scale
         cdef double left
         for a in range(k):
             left = self.lower[a * k + a] ** 2

@@ -18,7 +18,7 @@ from hbcore._native.families.mixture cimport Mixing, Mixture
 from hbcore._native.linalg cimport dense
 from hbcore._native.linalg.ordering cimport Lists
 from hbcore._native.mcmc.checkpoint cimport Checkpoint
-from hbcore._native.mcmc.covariance cimport ScaleLaw
+from hbcore._native.mcmc.covariance cimport ScalePrior
 from hbcore._native.mcmc.covariance cimport log_prior as scale_prior
 from hbcore._native.mcmc.elliptical cimport Elliptical
 from hbcore._native.moves.gaussian cimport RowState
@@ -43,7 +43,7 @@ cdef class LocalScales(Move):
 
     cdef Mixture mixture
     cdef Py_ssize_t number
-    cdef ScaleLaw[3] priors
+    cdef ScalePrior[3] priors
     cdef double[3] whole      # all the mixture's coordinates
     cdef bint[3] is_held
     cdef double* coordinates  # those among which the log scales are
@@ -78,7 +78,7 @@ cdef class LocalScales(Move):
             prior, start, _ = state.setup.priors.tails[name]
             code, parameters = prior._native()
             lower, upper = prior.support()
-            self.priors[i] = ScaleLaw(code, False, lower, upper, self.arena.hold_doubles(parameters, N_PARAMETERS))
+            self.priors[i] = ScalePrior(code, False, lower, upper, self.arena.hold_doubles(parameters, N_PARAMETERS))
             mixture.values[i], self.is_held[i] = held.get(name, start), name in held
         if self.is_held[1] and mixture.values[1]:  # the other moves change the scale at a constant drift
             raise ValueError(f"sample() can hold {tail.names[1]} only at zero; give it a narrow prior instead")
@@ -132,7 +132,7 @@ cdef class LocalScales(Move):
     cdef double log_prior(self, Py_ssize_t i, double value) noexcept nogil:
         if not self.priors[i].lower < value < self.priors[i].upper:
             return -INFINITY
-        return density_of(self.priors[i].law, value, self.priors[i].parameters)
+        return density_of(self.priors[i].density, value, self.priors[i].parameters)
 
     cdef double log_drift_prior(self, double scale) noexcept nogil:
         return self.log_prior(1, self.drift / scale) - log(scale) if self.drift else 0

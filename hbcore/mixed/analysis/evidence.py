@@ -104,8 +104,8 @@ def _coordinates(prior: TermPrior, lower: np.ndarray) -> np.ndarray:
     """The inverse of the map in _native/mcmc/covariance.pyx, from a Cholesky factor."""
     left = np.sqrt(np.cumsum(lower[..., ::-1] ** 2, axis=-1)[..., ::-1])  # the norm of each row from a column on
     scales = np.log(left[..., 0])
-    for a, law in enumerate(prior.scales):
-        low, high = max(law.support()[0], 0), law.support()[1]
+    for a, distribution in enumerate(prior.scales):
+        low, high = max(distribution.support()[0], 0), distribution.support()[1]
         value = left[..., a, 0] ** (1 + prior.on_variance) - low
         scales[..., a] = (
             np.log(value) / (1 + prior.on_variance) if high == np.inf else special.logit(value / (high - low))
@@ -120,7 +120,7 @@ def _log_constant(prior: TermPrior) -> float:
         df, root = prior.wishart
         return df * np.log(root.diagonal()).sum() + k * (1 - df / 2) * math.log(2) - special.multigammaln(df / 2, k)
     total = float(LKJ(prior.eta).logpdf(np.eye(k))) if k > 1 else 0.0
-    for law in prior.scales:
-        low, high = max(law.support()[0], 0), law.support()[1]
-        total += math.log(1 + prior.on_variance if high == np.inf else high - low) - math.log(law.sf(0))
+    for distribution in prior.scales:
+        low, high = max(distribution.support()[0], 0), distribution.support()[1]
+        total += math.log(1 + prior.on_variance if high == np.inf else high - low) - math.log(distribution.sf(0))
     return total

@@ -1,4 +1,4 @@
-"""The weights that heavy-tailed laws give to rows and levels, as fits and posteriors report them."""
+"""The weights that heavy-tailed distributions give to rows and levels, as fits and posteriors report them."""
 
 from typing import TYPE_CHECKING
 
@@ -19,7 +19,8 @@ class Weighted:
     def row_weights(self) -> np.ndarray:
         """For each row of the table, the posterior mean of 1 / w, where w multiplies its variance; NaN if unused.
 
-        An outlier's is small, and under Gaussian errors all are one. For the Laplace law it is 1 / the mean of w.
+        An outlier's is small, and under Gaussian errors all are one. For the Laplace distribution it is 1 / the mean of
+        w.
         """
         design = self._form.design
         weights = np.full(design.n_input, np.nan)

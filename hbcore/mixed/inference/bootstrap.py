@@ -84,7 +84,7 @@ def _acceleration(replicates: np.ndarray, basis: np.ndarray | None) -> float:
 
 
 def _bca(value: float, replicates: np.ndarray, acceleration: float, z: np.ndarray) -> np.ndarray:
-    """With few levels a limit lies past the last replicates, and is found from a gamma law of the same skewness."""
+    """With few levels a limit lies past the last replicates, and is found from a gamma of the same skewness."""
     tied = np.isclose(replicates, value, rtol=1e-9, atol=0)  # on a boundary, beyond which they would have gone
     below = np.mean(np.where(tied, value <= replicates.mean(), replicates < value))
     bias = special.ndtri(np.clip(below, 0.01, 0.99))

@@ -26,28 +26,28 @@ _SAMPLED_ROWS = 32
 _PRINTED_ROWS = 100
 
 
-def t_table(law: Asymptotic, L: Matrix, index: Any, level: float, shift: Any = 0.0) -> pd.DataFrame:
+def t_table(distribution: Asymptotic, L: Matrix, index: Any, level: float, shift: Any = 0.0) -> pd.DataFrame:
     level = as_real("level", level, above=0, below=1)
-    estimates, se = L @ law.estimate.beta + shift, np.sqrt(variances_of(L, law.covariance))
+    estimates, se = L @ distribution.estimate.beta + shift, np.sqrt(variances_of(L, distribution.covariance))
     with np.errstate(invalid="ignore", divide="ignore"):
-        df, t = law.of_each(L), estimates / se
+        df, t = distribution.of_each(L), estimates / se
     reach = se * special.stdtrit(df, (1 + level) / 2)
     columns = {"estimate": estimates, "se": se, "df": df, "t": t, "p": 2 * special.stdtr(df, -np.abs(t))}
     return pd.DataFrame(columns | {"lower": estimates - reach, "upper": estimates + reach}, index)
 
 
-def f_table(law: Asymptotic, hypotheses: Mapping[str, Any]) -> pd.DataFrame:
+def f_table(distribution: Asymptotic, hypotheses: Mapping[str, Any]) -> pd.DataFrame:
     rows = []
     for L in hypotheses.values():
         if not (q := L.shape[0]):
             rows.append((0, np.nan, np.nan, np.nan))
             continue
-        if q > _MOST_ROWS and not isinstance(law.covariance, np.ndarray):
-            df, F = _large_test(law, L)
+        if q > _MOST_ROWS and not isinstance(distribution.covariance, np.ndarray):
+            df, F = _large_test(distribution, L)
         else:
             L = _written_out(L, np.eye(q))
-            (df, factor), covariance = law.of_all(L), covariance_of(L, law.covariance)
-            t = L @ law.estimate.beta / (sds := np.sqrt(covariance.diagonal()))
+            (df, factor), covariance = distribution.of_all(L), covariance_of(L, distribution.covariance)
+            t = L @ distribution.estimate.beta / (sds := np.sqrt(covariance.diagonal()))
             F = factor * t @ np.linalg.solve(covariance / sds / sds[:, None], t) / q
         rows.append((q, df, F, special.chdtrc(q, q * F) if np.isinf(df) else special.fdtrc(q, df, F)))
     return pd.DataFrame(rows, list(hypotheses), ["num_df", "df", "F", "p"])
@@ -60,10 +60,10 @@ def _written_out(L: Any, combinations: np.ndarray) -> Matrix:
     return scipy.sparse.vstack([scipy.sparse.csr_array(L.rmatvec(row)[None]) for row in combinations], format="csr")
 
 
-def _large_test(law: Asymptotic, L: Any) -> tuple[float, float]:
+def _large_test(distribution: Asymptotic, L: Any) -> tuple[float, float]:
     """F by conjugate gradients, and the degrees of freedom of an even sample of differences between the rows."""
-    q, multiply, values = L.shape[0], law.covariance.multiplier(), L @ law.estimate.beta
-    sds = np.ones(q) if hasattr(L, "rmatvec") else np.sqrt(variances_of(L, law.covariance))
+    q, multiply, values = L.shape[0], distribution.covariance.multiplier(), L @ distribution.estimate.beta
+    sds = np.ones(q) if hasattr(L, "rmatvec") else np.sqrt(variances_of(L, distribution.covariance))
     linalg, transposed = scipy.sparse.linalg, L.T
     matrix = linalg.LinearOperator((q, q), lambda x: L @ multiply(transposed @ (x / sds)) / sds, dtype=float)
     solution, failed = linalg.cg(matrix, values / sds, rtol=1e-7)
@@ -71,7 +71,7 @@ def _large_test(law: Asymptotic, L: Any) -> tuple[float, float]:
         raise ValueError(f"the joint test of {q:,} contrasts did not converge; compare the fits with and without them")
     differences, places = np.zeros((_SAMPLED_ROWS, q)), np.linspace(0, q - 2, _SAMPLED_ROWS).astype(int)
     differences[np.arange(_SAMPLED_ROWS), [places, places + 1]] = [[1], [-1]]
-    return law.of_all(_written_out(L, differences))[0], float(values / sds @ solution) / q
+    return distribution.of_all(_written_out(L, differences))[0], float(values / sds @ solution) / q
 
 
 def anova(estimate: Estimate, kind: int, df: str) -> pd.DataFrame:
@@ -104,10 +104,14 @@ def contrast(estimate: Estimate, weights: Any, joint: bool, df: str, level: floa
         L[:, form.fixed.kept] = own
     if L.shape[1:] != (len(columns),) or not len(L) or not np.isfinite(L).all() or not L.any(axis=1).all():
         raise ValueError(f"a contrast needs finite weights, not all zero, one for each of {listing(names)}")
-    law, shift, L = reference(estimate, df), form.held_part(L), kept_or_nan(form, L)
+    distribution, shift, L = reference(estimate, df), form.held_part(L), kept_or_nan(form, L)
     if not joint:
         return t_table(
-            law, L, getattr(weights, "index", None) if isinstance(weights, pd.DataFrame) else None, level, shift
+            distribution,
+            L,
+            getattr(weights, "index", None) if isinstance(weights, pd.DataFrame) else None,
+            level,
+            shift,
         )
     if np.any(shift):
         raise ValueError("a joint test cannot involve held coefficients; leave them out of it")
@@ -117,7 +121,7 @@ def contrast(estimate: Estimate, weights: Any, joint: bool, df: str, level: floa
     left, sizes, _ = np.linalg.svd(scaled / np.linalg.norm(scaled, axis=1)[:, None], full_matrices=False)
     rank = int(np.sum(sizes > 1e-9 * sizes[0]))
     independent = L if rank == len(L) else left[:, :rank].T @ (L / np.linalg.norm(scaled, axis=1)[:, None])
-    return f_table(law, {"joint": independent})
+    return f_table(distribution, {"joint": independent})
 
 
 @protected("table")
@@ -128,9 +132,9 @@ class MarginalMeans(Reportable):
         self, estimate: Estimate, by: str | Sequence[str], at: Mapping[str, Any] | None, df: str, level: float
     ) -> None:
         self._grid = grid = Grid(estimate.form, by, at or {})
-        self._law, self._level, (self._L, self._offsets) = reference(estimate, df), level, grid.rows()
+        self._distribution, self._level, (self._L, self._offsets) = reference(estimate, df), level, grid.rows()
         L = kept_or_nan(estimate.form, self._L)
-        table = t_table(self._law, L, grid.index, level, self._offsets).drop(columns=["t", "p"])
+        table = t_table(self._distribution, L, grid.index, level, self._offsets).drop(columns=["t", "p"])
         if (family := estimate.engine.family).link != "identity":
             table[["mean", "mean_lower", "mean_upper"]] = family.mean(table[["estimate", "lower", "upper"]])
         self.table = table
@@ -144,8 +148,8 @@ class MarginalMeans(Reportable):
         a, b, index, m = self._grid.pairs(within)
         count = m * (m - 1) // 2
         level = 1 - (1 - self._level) / (count if adjust == "bonferroni" else 1)
-        L = kept_or_nan(self._law.estimate.form, self._L[a] - self._L[b])
-        table = t_table(self._law, L, index, level, self._offsets[a] - self._offsets[b])
+        L = kept_or_nan(self._distribution.estimate.form, self._L[a] - self._L[b])
+        table = t_table(self._distribution, L, index, level, self._offsets[a] - self._offsets[b])
         if adjust == "bonferroni":
             table["p"] = np.minimum(count * table.p, 1)
         elif adjust == "tukey" and m > 2:

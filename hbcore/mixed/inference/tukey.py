@@ -1,4 +1,4 @@
-"""The studentised range of m means, for many degrees of freedom at once. scipy's law takes 0.1 s for one quantile."""
+"""The studentised range of m means, for many degrees of freedom at once. SciPy takes 0.1 s for one quantile."""
 
 from functools import cache
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class StructuredPriors(Priors):
-    """Adds `residuals`, for each group, and `phi`: its law, its bounds, and the lag in least gaps that it refers to."""
+    """Adds `residuals`, for each group, and `phi`: its prior, its bounds, and the lag in least gaps it refers to."""
 
     _form: TraitForm
 
@@ -73,7 +73,7 @@ class StructuredPriors(Priors):
         return spreads, form.scales[traits]
 
     def _residuals(self) -> list[TermPrior]:
-        """One trait may have a law for each group. Several have one for each trait, the same in every group."""
+        """One trait may have a prior for each group. Several have one for each trait, the same in every group."""
         form, t, n_groups = self._form, len(self._form.names), self._form.records.n_groups
         spreads = np.array([own.row_sd for own in self._by_trait])
         labels, blocks = (form.names, (t,)) if t > 1 else (form.records.levels or form.names, (1,) * n_groups)
@@ -93,15 +93,19 @@ class StructuredPriors(Priors):
     def _phi(self) -> tuple[Continuous, float, float, float]:
         records = self._form.records
         least = -1.0 if records.may_alternate else 0.0
-        law, lag = self._stated.get("phi"), 1 / records.least_gap
-        self.descriptions["phi"] = repr(law)
-        if law is None:  # a default must not depend on the unit of time
-            law, lag = Uniform(least, 1.0), 1.0 if records.may_alternate else records.typical_gap
+        distribution, lag = self._stated.get("phi"), 1 / records.least_gap
+        self.descriptions["phi"] = repr(distribution)
+        if distribution is None:  # a default must not depend on the unit of time
+            distribution, lag = Uniform(least, 1.0), 1.0 if records.may_alternate else records.typical_gap
             gap = f"{lag * records.least_gap:.4g}"
-            self.descriptions["phi"] = repr(law) if gap == "1" else f"{law!r}, for phi^{gap}"
-        if not isinstance(law, Continuous) or law.batch_shape:
-            raise TypeError(f"the prior of phi must be one continuous law such as hb.Beta(2, 2), not {law!r}")
-        lower, upper = np.clip(law.support(), least, 1.0)
+            self.descriptions["phi"] = repr(distribution) if gap == "1" else f"{distribution!r}, for phi^{gap}"
+        if not isinstance(distribution, Continuous) or distribution.batch_shape:
+            raise TypeError(
+                f"the prior of phi must be one continuous distribution such as hb.Beta(2, 2), not {distribution!r}"
+            )
+        lower, upper = np.clip(distribution.support(), least, 1.0)
         if not lower < upper:
-            raise ValueError(f"the prior of phi must allow values between {least:g} and 1, and {law!r} does not")
-        return law, lower, upper, lag
+            raise ValueError(
+                f"the prior of phi must allow values between {least:g} and 1, and {distribution!r} does not"
+            )
+        return distribution, lower, upper, lag

@@ -21,7 +21,7 @@ from hbcore.mixed.form.standard import Response, StandardForm, starts_with_inter
 if TYPE_CHECKING:
     from hbcore.mixed.priors.tails import Tail
 
-# The default half-t law of a standard deviation; its scale is in units of the spread.
+# The default half-t distribution of a standard deviation; its scale is in units of the spread.
 SD_SCALE = 2.5
 SD_DF = 3.0
 _FIXED_SCALE = 10.0  # of the default prior of beta, in standard deviations of a Gaussian response
@@ -178,7 +178,9 @@ class Priors:
                 root = np.vstack([others @ root, to_user[places] / sds[:, None]])
                 target = np.r_[others @ target, (means - to_user[places] @ units.origin) / sds]
                 rest = [f"others {default}"] if len(stated) < form.p else []
-                self.descriptions["beta"] = "; ".join([*(f"{name} {law!r}" for name, law in stated.items()), *rest])
+                self.descriptions["beta"] = "; ".join(
+                    [*(f"{name} {distribution!r}" for name, distribution in stated.items()), *rest]
+                )
         else:
             mean, covariance = _normal_moments(stated, form)
             self.descriptions["beta"] = repr(stated)
@@ -194,12 +196,16 @@ class Priors:
         return name, self._stated.get(name)
 
     def _scalar(self, scalar: Scalar) -> TermPrior:
-        name, law = self._choose(scalar.name, scalar.square_name)
-        if law is None:
-            law = HalfStudentT(SD_DF, SD_SCALE * self.units.row_sd) if scalar.default is None else scalar.default
-        self.descriptions[name] = repr(law)
+        name, distribution = self._choose(scalar.name, scalar.square_name)
+        if distribution is None:
+            distribution = (
+                HalfStudentT(SD_DF, SD_SCALE * self.units.row_sd) if scalar.default is None else scalar.default
+            )
+        self.descriptions[name] = repr(distribution)
         start = np.array([scalar.start * scalar.unit])
-        return TermPrior(np.array([[1 / scalar.unit]]), start, _scale_laws(name, law, 1), name != scalar.name)
+        return TermPrior(
+            np.array([[1 / scalar.unit]]), start, _scale_distributions(name, distribution, 1), name != scalar.name
+        )
 
     def _columns(self, group: Group) -> Columns:
         factor, name, units = group.factor, group.factor.name, self.units
@@ -221,36 +227,40 @@ class Priors:
     def _covariances(self, columns: Columns) -> list[TermPrior]:
         sd_name, variance_name, corr_name = columns.keys
         k, blocks = len(columns.names), columns.blocks
-        name, law = self._choose(sd_name, variance_name)
-        law = law._by_name(columns.names, f"the prior of {name}") if isinstance(law, Distribution) else law
+        name, distribution = self._choose(sd_name, variance_name)
+        distribution = (
+            distribution._by_name(columns.names, f"the prior of {name}")
+            if isinstance(distribution, Distribution)
+            else distribution
+        )
         on_variance = name == variance_name
         correlation = self._stated.get(corr_name, LKJ(1.0))
         if not isinstance(correlation, LKJ) or correlation.batch_shape:
             raise TypeError(f"the prior of {corr_name} must be one LKJ(eta), not {correlation!r}")
-        if corr_name in self._stated and (max(blocks) == 1 or isinstance(law, InverseWishart)):
+        if corr_name in self._stated and (max(blocks) == 1 or isinstance(distribution, InverseWishart)):
             raise ValueError(f"priors names {corr_name!r}, but {columns.owner} has no correlations that need a prior")
 
         unit, standardised = columns.unit, columns.standardised
         from_user = solve_triangular(columns.to_user, np.eye(k), check_finite=False)
         sizes = np.linalg.norm(standardised, axis=1)
         start = 0.4 * unit * sizes
-        if isinstance(law, InverseWishart):
-            if not on_variance or blocks != (law.dimension,) or law.batch_shape or columns.structured:
+        if isinstance(distribution, InverseWishart):
+            if not on_variance or blocks != (distribution.dimension,) or distribution.batch_shape or columns.structured:
                 raise ValueError(
                     f"an InverseWishart prior goes under {variance_name!r}, and must match one unstructured term of "
                     f"effects; {columns.owner} has {listing(columns.names)} in terms of sizes {blocks}"
                 )
-            self.descriptions[name] = repr(law)
-            return [TermPrior(from_user, start, wishart=(law.df, np.linalg.cholesky(law.scale)))]
+            self.descriptions[name] = repr(distribution)
+            return [TermPrior(from_user, start, wishart=(distribution.df, np.linalg.cholesky(distribution.scale)))]
 
         note = ""
-        if law is None and corr_name not in self._stated:
-            law = HalfStudentT(SD_DF, SD_SCALE * columns.spread)
+        if distribution is None and corr_name not in self._stated:
+            distribution = HalfStudentT(SD_DF, SD_SCALE * columns.spread)
             from_user, start = from_user @ standardised, np.full(k, 0.4 * unit)
             note = "" if np.allclose(standardised, np.eye(k), 1e-14, 0) else ", for standardised columns"
-        elif law is None:
-            law = HalfStudentT(SD_DF, SD_SCALE * columns.spread * sizes)
-        self.descriptions[name] = repr(law) + note
+        elif distribution is None:
+            distribution = HalfStudentT(SD_DF, SD_SCALE * columns.spread * sizes)
+        self.descriptions[name] = repr(distribution) + note
         if max(blocks) > 1:
             self.descriptions[corr_name] = repr(correlation) + note
         if columns.structured:
@@ -258,9 +268,9 @@ class Priors:
             own = f"Beta({eta:g}, {eta:g}) over the range of each correlation parameter"
             others = any(width > 1 and block not in columns.structured for block, width in enumerate(blocks))
             self.descriptions[corr_name] = f"{self.descriptions[corr_name]}; in a structure, {own}" if others else own
-        laws = _scale_laws(name, law, k)
+        distributions = _scale_distributions(name, distribution, k)
         terms = [slice(*ends) for ends in pairwise([0, *accumulate(blocks)])]
-        return [TermPrior(from_user[t, t], start[t], laws[t], on_variance, correlation.eta) for t in terms]
+        return [TermPrior(from_user[t, t], start[t], distributions[t], on_variance, correlation.eta) for t in terms]
 
 
 def standardised_to_user(group: Group) -> np.ndarray:
@@ -282,34 +292,43 @@ def standardised_to_user(group: Group) -> np.ndarray:
     return matrix
 
 
-def _scale_laws(name: str, law: Any, k: int) -> list[Continuous]:
-    """One law for each of k columns, from one law, one with k values of a parameter, or a list."""
-    laws = list(law) if isinstance(law, list | tuple) else [law]
-    for each in laws:
+def _scale_distributions(name: str, distribution: Any, k: int) -> list[Continuous]:
+    """One distribution for each of k columns, from one distribution, one with k values of a parameter, or a list."""
+    distributions = list(distribution) if isinstance(distribution, list | tuple) else [distribution]
+    for each in distributions:
         if not isinstance(each, Continuous):
-            raise TypeError(f"the prior of {name} must be a continuous law such as hb.HalfNormal(1), not {each!r}")
+            raise TypeError(
+                f"the prior of {name} must be a continuous distribution such as hb.HalfNormal(1), not {each!r}"
+            )
         if np.any(each.support()[1] <= 0):
             raise ValueError(f"the prior of {name} must allow positive values, and {each!r} does not")
-    if len(laws) == 1 and laws[0].batch_shape in ((1,), (k,)):
-        values = {key: np.broadcast_to(value, k) for key, value in laws[0].parameters.items()}
-        laws = [laws[0].replace(**{key: value[a] for key, value in values.items()}) for a in range(k)]
-    if len(laws) not in (1, k) or any(each.batch_shape for each in laws):
-        raise ValueError(f"the prior of {name} must be one law, or one for each of its {k} columns, not {law!r}")
-    return laws * (k // len(laws))
+    if len(distributions) == 1 and distributions[0].batch_shape in ((1,), (k,)):
+        values = {key: np.broadcast_to(value, k) for key, value in distributions[0].parameters.items()}
+        distributions = [distributions[0].replace(**{key: value[a] for key, value in values.items()}) for a in range(k)]
+    if len(distributions) not in (1, k) or any(each.batch_shape for each in distributions):
+        raise ValueError(
+            f"the prior of {name} must be one distribution, or one for each of its {k} columns, not {distribution!r}"
+        )
+    return distributions * (k // len(distributions))
 
 
-def _normal_moments(law: Any, form: StandardForm) -> tuple[np.ndarray, np.ndarray]:
+def _normal_moments(distribution: Any, form: StandardForm) -> tuple[np.ndarray, np.ndarray]:
     """A vector of parameters may cover the formula's columns, or only those that were kept."""
-    if isinstance(law, Normal | MultivariateNormal) and law._axes:
-        names = form.fixed_names if np.size(law.mean()) == form.p else form.design.fixed_names
-        law = law._by_name(names, "the prior of beta")
-    if isinstance(law, Normal):
-        shape = law.batch_shape if law.batch_shape not in ((), (1,)) else (form.p,)
-        mean, covariance = np.broadcast_to(law.mean(), shape), np.diag(np.broadcast_to(law.var(), shape).ravel())
-    elif isinstance(law, MultivariateNormal):
-        mean, covariance = law.mean(), law.parameters["cov"]
+    if isinstance(distribution, Normal | MultivariateNormal) and distribution._axes:
+        names = form.fixed_names if np.size(distribution.mean()) == form.p else form.design.fixed_names
+        distribution = distribution._by_name(names, "the prior of beta")
+    if isinstance(distribution, Normal):
+        shape = distribution.batch_shape if distribution.batch_shape not in ((), (1,)) else (form.p,)
+        mean, covariance = (
+            np.broadcast_to(distribution.mean(), shape),
+            np.diag(np.broadcast_to(distribution.var(), shape).ravel()),
+        )
+    elif isinstance(distribution, MultivariateNormal):
+        mean, covariance = distribution.mean(), distribution.parameters["cov"]
     else:
-        raise TypeError(f"the prior of beta must be Normal, MultivariateNormal or a dict of Normals, not {law!r}")
+        raise TypeError(
+            f"the prior of beta must be Normal, MultivariateNormal or a dict of Normals, not {distribution!r}"
+        )
     kept = form.fixed.kept
     if mean.shape == kept.shape:
         return mean[kept], covariance[np.ix_(kept, kept)]
@@ -318,13 +337,17 @@ def _normal_moments(law: Any, form: StandardForm) -> tuple[np.ndarray, np.ndarra
     return mean, covariance
 
 
-def _stated_normals(laws: Mapping[str, Any], form: StandardForm) -> tuple[list[int], np.ndarray, np.ndarray]:
+def _stated_normals(distributions: Mapping[str, Any], form: StandardForm) -> tuple[list[int], np.ndarray, np.ndarray]:
     """The places of the coefficients, and their means and standard deviations."""
     names = form.fixed_names
-    for name, law in laws.items():
+    for name, distribution in distributions.items():
         if name not in names:
             raise ValueError(f"the prior of beta names {name!r}, but beta is {listing(names)}{hint(name, names)}")
-        if not isinstance(law, Normal) or law.batch_shape:
-            raise TypeError(f"the prior of beta[{name}] must be one Normal, not {law!r}")
-    means, sds = np.array([(law.mu, law.sd) for law in laws.values()], float).reshape(-1, 2).T
-    return list(map(names.index, laws)), means, sds
+        if not isinstance(distribution, Normal) or distribution.batch_shape:
+            raise TypeError(f"the prior of beta[{name}] must be one Normal, not {distribution!r}")
+    means, sds = (
+        np.array([(distribution.mu, distribution.sd) for distribution in distributions.values()], float)
+        .reshape(-1, 2)
+        .T
+    )
+    return list(map(names.index, distributions)), means, sds
