@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import integrate, stats
 
+import hbcore as hb
 from hbcore._native.families.outcomes import Outcomes
 from hbcore.mixed.families import Family
 from hbcore.mixed.families.conditional import Parameters
@@ -174,6 +175,19 @@ def test_stacked_rows_carry_the_derivatives_of_every_predictor(family, varies):
         changes = [(a - b) / 2e-5 for a, b in zip(expand(eta, 0.6 + 1e-5), expand(eta, 0.6 - 1e-5), strict=True)]
         want = np.r_[changes[3].sum(), changes[0].sum(), changes[1].ravel()]
         assert_allclose(np.hstack(by_dispersion)[: len(want)], want, atol=1e-5)
+
+
+def test_the_distributions_of_counts_have_the_same_densities():
+    y, mean = np.arange(4.0), 0.6
+    same = {
+        "binomial": hb.Binomial(TRIALS, mean),
+        "poisson": hb.Poisson(mean),
+        "negative_binomial": hb.NegativeBinomial.from_mean(mean, 2),
+    }
+    for name, distribution in same.items():
+        family = Family.named(name, None)
+        terms = family.density(y, trials_of(family), family.link_function.predictor(mean), np.log(0.5))
+        assert_allclose(terms + family.distribution.log_constant(y, TRIALS), distribution.logpmf(y), rtol=1e-12)
 
 
 @each_of(FAMILIES)
