@@ -156,7 +156,8 @@ class Integration:
             before = list(self.nodes)
             if self.is_accurate:
                 end, is_rough = climb(end[0]), False
-                if objective.most_steps and end[2] > _LAPLACE_SUFFICES**2:  # more nodes would wander as well
+                is_wandering = objective.most_steps and end[2] > _LAPLACE_SUFFICES**2
+                if is_wandering and 4 * math.prod(self.nodes) > self._most_grid:  # too costly to try a finer rule
                     return end
             else:  # a small rule may have led the variances astray, and a rough climb shows that
                 end, is_rough = objective.maximise(_ROUGH_GAIN, end[0]), True
