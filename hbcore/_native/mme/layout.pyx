@@ -65,6 +65,25 @@ cdef Py_ssize_t choose_lead(Gram gram, list members) except -2:
     return -1 if lead < 0 or any([would_fill(gram, lead, f) for f in members if f != lead]) else lead
 
 
+cdef int transpose_block(Meetings* meetings, Py_ssize_t height, Py_ssize_t width, Arena scratch) except -1:
+    """By a counting sort of its entries."""
+    cdef Block* block = &meetings.block
+    cdef Py_ssize_t* start = scratch.offsets(width + 2)
+    cdef int* columns = scratch.ints(block.n_entries)
+    cdef Py_ssize_t level, e, place
+    meetings.entries = scratch.ints(block.n_entries)
+    for e in range(block.n_entries):
+        start[block.columns[e] + 2] += 1
+    for level in range(width):
+        start[level + 2] += start[level + 1]
+    for level in range(height):
+        for e in range(block.start[level], block.start[level + 1]):
+            place = start[block.columns[e] + 1]
+            columns[place], meetings.entries[place], start[block.columns[e] + 1] = level, e, place + 1
+    block.start, block.columns = start, columns
+    return 0
+
+
 cdef Lists pad_long_lists(Pattern pattern, Lists met, Py_ssize_t n_nodes, Arena scratch) except *:
     """In a dense factor, let each level that meets over a quarter of the nodes meet them all, with zeros for the rest.
 
@@ -159,12 +178,7 @@ cdef class Layout:
             block = &meetings[f].block
             block[0] = self.gram.block(min(f, self.lead), max(f, self.lead))[0]
             if f < self.lead:
-                start, columns = self.gram.patterns[f, self.lead]
-                order = np.argsort(columns, kind="stable")
-                counts = np.bincount(columns, minlength=self.n_levels)
-                block.start = scratch.hold_offsets(np.r_[0, counts.cumsum()], self.n_levels + 1)
-                block.columns = scratch.hold_ints(np.arange(len(start) - 1).repeat(np.diff(start))[order], len(order))
-                meetings[f].entries = scratch.hold_ints(order, len(order))
+                transpose_block(meetings + f, self.gram.n_levels[f], self.n_levels, scratch)
         return meetings
 
     cdef Lists find_cliques(self, list rest, const Meetings* meetings, const Py_ssize_t* first_node,

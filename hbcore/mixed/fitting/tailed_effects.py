@@ -194,7 +194,7 @@ def _read_method(engine: Any, options: Fields) -> str:
         raise ValueError("a number of nodes is for normal effects; leave quadrature out")
     methods = ["ep"]
     if engine.family.is_generalised:
-        methods = ["quadrature"] * (engine.form.widths == [1] and not engine.form.flat) + ["ep", "laplace"]
+        methods = ["quadrature"] * (engine.form.widths == [1]) + ["ep", "laplace"]
         methods = ["laplace"] if options["quadrature"] or engine.form.predictors else methods
     method = as_choice(
         "the method of this model with heavy-tailed effects", options["method"] or "ml", ["ml", *methods]

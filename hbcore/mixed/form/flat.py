@@ -6,6 +6,7 @@ with a unit diagonal, and the identity.
 """
 
 from functools import cached_property, partial
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -74,7 +75,7 @@ class SparseFixed:
 
     def mean_square(self, coefficients: np.ndarray) -> float:
         own, others = np.split(coefficients, [self._basis.F.shape[1]])
-        return float(own @ (self._basis.normal @ own) + others @ others)
+        return float(own @ (2 * (self._basis.lower @ own) - own) + others @ others)
 
     def is_estimable(self, L: Matrix) -> np.ndarray:
         """For each row of L, which has a weight for every column, dropped or not."""
@@ -194,12 +195,17 @@ class _Basis:
         m, scales = len(self._flat_places), self._scales[self._flat_places]
         table, indices = (np.reshape(each, (-1, self._n)).T for each in (unscaled, columns))
         self.F = from_slots(table / scales[indices.astype(np.int32)], indices.astype(np.int32), m)
-        # Sums of unscaled indicators are exact, which keeps a zero pivot near zero.
-        left, right = (
-            from_slots(each, self.F.indices.reshape(table.shape), m) for each in (table, self._weighted(table))
-        )
-        self.normal = (left.T @ right).tocoo()
-        self.normal.data /= self._n * scales[self.normal.row] * scales[self.normal.col]
+        # A row has one column of each factor, so only different factors have products off the diagonal.
+        # Those of unscaled indicators are exact, which keeps a zero pivot near zero.
+        blocks = [sparse.eye_array(m, format="coo")]
+        for f, g in combinations(range(len(columns)), 2):
+            products = self._weighted(unscaled[f] * unscaled[g])
+            block = sparse.csr_array((products, (columns[g], columns[f])), (m, m))
+            block.eliminate_zeros()
+            blocks.append(block := block.tocoo())
+            block.data /= self._n * scales[block.row] * scales[block.col]
+        values, rows, places = (np.concatenate([getattr(x, name) for x in blocks]) for name in ("data", "row", "col"))
+        self.lower = sparse.coo_array((values, (rows, places)), (m, m))  # of F'WF / n
 
     def _centre_within(
         self, places: np.ndarray, values: np.ndarray, other_places: np.ndarray, indicator: np.ndarray
@@ -220,9 +226,8 @@ class _Basis:
 
     def _factor(self) -> list[Vector]:
         """Factor F'WF / n, and return its null vectors."""
-        normal, places = self.normal, self._flat_places
-        lower = normal.row >= normal.col
-        entries = len(places), normal.row[lower], normal.col[lower], normal.data[lower]
+        places = self._flat_places
+        entries = len(places), self.lower.row, self.lower.col, self.lower.data
         # The rounding in a pivot grows with the rows that its null vector covers, over those of its own column.
         shares = np.concatenate([[], *(np.bincount(f.codes, self._weighted(f.Z[:, 0] != 0)) for f in self.flat)])
         negligible = np.minimum(1e-10 + 1e-12 * self._n / shares, 1e-5)
