@@ -72,7 +72,6 @@ cdef class TailedEffects(MixedObjective):
         self.terms, self.blocks, self.traces = inner.terms, inner.blocks, inner.traces
         self.whole, self.flat = inner.whole, inner.flat
         self.fixed_root, self.equations.reduced.cancelled = inner.fixed_root, &inner.cancelled
-        self.whole = inner.whole
         self.tails = <Tail*>self.arena.zeros(self.n_tails * sizeof(Tail))
         for i, (f, mixture) in enumerate(zip(factors, mixtures, strict=True)):
             m, k = self.gram.shapes[f]
@@ -144,7 +143,7 @@ cdef class TailedEffects(MixedObjective):
                 mean = dot(self.equations.roots[f] + a * k, self.means + e - a, k)
                 effects[e] += self.inner.prior_mean[e] - mean  # where a search for the mode starts
                 self.inner.prior_mean[e] = mean
-        value = self.inner.profile_at(self.inner_point)
+        value = self.inner.value_at(self.inner_point)
         for e in range(self.gram.size):
             self.u[e], self.v[e] = self.inner.u[e] + self.inner.prior_mean[e], self.inner.v[e] + self.means[e]
         return value

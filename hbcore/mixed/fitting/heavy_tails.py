@@ -355,9 +355,9 @@ def _other_readings(propagation: Propagation, state: State) -> Iterator[np.ndarr
 def _leverage_starts(engine: Engine[ContinuousRows]) -> Iterator[np.ndarray]:
     """A row far out in X can hold the line by itself, or be an outlier. These weights leave out one more each time."""
     form = engine.form
-    if engine.tails[0].group or not form.p:
+    if engine.tails[0].group or not form.n_dense:
         return
-    X, weights = form.fixed.columns * engine.response.root_weights[:, None] / math.sqrt(form.n), np.ones(form.n)
+    X, weights = form.fixed.dense * engine.response.root_weights[:, None] / math.sqrt(form.n), np.ones(form.n)
     leverages = np.einsum("ij,ij->i", X, X)  # the columns are orthonormal
     for _ in range(_MOST_LEVERAGE_STARTS):
         row = np.argmax(np.where(leverages < 1 - 1e-6, leverages, 0))  # at one, a row has a coefficient of its own
