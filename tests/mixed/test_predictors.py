@@ -139,7 +139,7 @@ def test_without_random_terms_it_matches_a_plain_optimiser():
     def loss(beta):
         return -log_density(TABLE.y, *predictors(TABLE, beta, np.zeros((15, 2)))).sum()
 
-    found, table = optimize.minimize(loss, np.zeros(6)), fit.tests()
+    found, table = optimize.minimize(loss, np.zeros(6)), fit.tests(df="asymptotic")
     assert_allclose(table["estimate"], found.x, atol=1e-4)
     steps = 1e-3 * np.eye(6)
     hessian = [

@@ -1,4 +1,4 @@
-"""Small-sample corrections for models with no sigma to estimate: binary and count ones, and those with known errors.
+"""Small-sample corrections for models with no sigma to estimate: GLMMs, and those with known errors.
 
 The degrees of freedom are Satterthwaite's, kept within the between-within (containment) ones of the terms. Those
 still hold where Satterthwaite's fail, at a variance of zero.
@@ -18,6 +18,7 @@ from hbcore.mixed.fitting.estimate import Estimate
 from hbcore.mixed.fitting.information import Variances
 from hbcore.mixed.form.contrasts import BetaCovariance, identity_like, side_by_side, stored_like, variances_of
 from hbcore.mixed.form.group import Group
+from hbcore.mixed.form.predictors import DISPERSION, MEAN, places_of
 from hbcore.mixed.form.related import RelatedFactor
 from hbcore.mixed.form.standard import StandardForm
 from hbcore.mixed.parameters.table import Matrix
@@ -74,6 +75,13 @@ def _stratum(form: StandardForm, matrix: Matrix, rank: int) -> Stratum:
     return Stratum(group, term, levels, df, between, rank < width)
 
 
+def residual_stratum(form: StandardForm, above: list[Stratum]) -> tuple[float, float]:
+    """The `levels` and the `df` that the terms leave to a dispersion. Nested terms make both somewhat too few."""
+    p, between = len(places_of(form, MEAN)), max((each.between.shape[1] for each in above), default=0)
+    df = max(form.n - p - sum(each.df * (each.term.stop - each.term.start) for each in above), 1)
+    return df + max(p - between, 0), df
+
+
 def _dense_products(form: StandardForm, group: Group) -> tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]:
     """Z'W Q in each level, for whitened columns Q that span X's dense ones; and from Q's coefficients to standard."""
     if not form.fixed.flat:
@@ -88,7 +96,14 @@ def _dense_products(form: StandardForm, group: Group) -> tuple[np.ndarray, Calla
 
 def has_few_level_error(estimate: Estimate) -> bool:
     """Whether `FewLevels` applies: the model estimates a variance or a dispersion, but no sigma."""
-    return not (estimate.engine.has_sigma or estimate.given) and bool(estimate.form.groups or estimate.extras)
+    has_variances = not estimate.given and bool(estimate.form.groups or estimate.extras)
+    return not estimate.engine.has_sigma and (has_variances or _has_dispersion(estimate))
+
+
+def _has_dispersion(estimate: Estimate) -> bool:
+    """Whether it estimates one."""
+    is_scalar = DISPERSION in estimate.extras and DISPERSION not in estimate.table.held
+    return is_scalar or len(places_of(estimate.form, DISPERSION)) > 0
 
 
 def _odds(shares: np.ndarray, most: float) -> np.ndarray:
@@ -102,15 +117,17 @@ class FewLevels:
     def __init__(self, estimate: Estimate) -> None:
         form, self._estimate, terms = estimate.form, estimate, estimate.table.terms
         self.strata = [each for each, term in zip(strata(estimate), terms, strict=True) if not term.is_held]
-        self._least = min((each.df for each in self.strata), default=max(form.n - form.p, 1))
-        self._is_biased = estimate.method != "reml" and not estimate.engine.tails
+        self._p, self._of_dispersion = len(places_of(form, MEAN)), places_of(form, DISPERSION)
+        pooled = 1 if len(self._of_dispersion) else max(form.n - form.p, 1)
+        self._least, self._most = min((each.df for each in self.strata), default=pooled), np.inf
+        self._is_biased = estimate.method != "reml" and (not estimate.engine.tails or _has_dispersion(estimate))
         is_one_level = form.widths == [1] and [each.levels for each in self.strata] == [form.n]
         self.one_level = form.known_scale and is_one_level and not estimate.engine.tails
         self.covariance = estimate.beta_covariance
         if self.one_level:
             self._least = max(form.n - form.p, 1)
             self.covariance = self._knapp_hartung()
-        elif self._is_biased and form.p and self.strata and not estimate.fault():
+        elif self._is_biased and self._p and (self.strata or _has_dispersion(estimate)) and not estimate.fault():
             self.covariance = self._less_biased()
 
     def _knapp_hartung(self) -> np.ndarray:
@@ -145,29 +162,58 @@ class FewLevels:
         """With what REML would add to Phi, the covariance of beta, by one Newton step on its term log det(Phi) / 2.
 
         The step changes Phi by the share c = Cov(Phi, log det(Phi) / 2) / Phi. With m balanced levels and p fixed
-        effects between them c = p / m, so dividing by 1 - c is exact.
+        effects between them c = p / m, so dividing by 1 - c is exact. The same holds for a dispersion, with the rows as
+        levels. Phi covers the coefficients of the mean.
         """
-        estimate, p = self._estimate, self._estimate.form.p
+        estimate, form, p = self._estimate, self._estimate.form, self._p
         # Near a variance of zero the step is unstable, so it counts at most twice those fixed effects, and one more.
-        most = max(0, *(min(2 * (each.levels - each.df) + 1, p, each.levels - 1) / each.levels for each in self.strata))
+        bounds = [min(2 * (each.levels - each.df) + 1, p, each.levels - 1) / each.levels for each in self.strata]
+        if _has_dispersion(estimate):
+            bounds.append(p / (p + residual_stratum(form, self.strata)[1]))
+        if len(self._of_dispersion) > 1:  # one of which may rest on as few as two rows
+            bounds.append(0.5)
+        most, hidden = max(0, *bounds), self._hidden_dispersion()
+        if hidden:
+            self._most = max(form.n - p, 1)
         if estimate.form.flat:
             from hbcore.mixed.fitting.sparse_covariance import Corrected, Sum
 
             change = estimate.information.step_in_beta(lambda at: -at.log_information / 2)
             plain = estimate.information.estimates.beta
+            change += [(hidden, plain)] * bool(hidden)
             return (
                 Corrected(self.covariance, plain, Sum(change), partial(_odds, most=most)) if change else self.covariance
             )
-        root = np.tril(estimate.fixed_root)
+        root = np.tril(estimate.fixed_root[:p, :p])
 
         def relative(at: Variances) -> np.ndarray:
-            half = solve_triangular(at.fixed_root, root, lower=True, check_finite=False)
+            half = solve_triangular(at.fixed_root[:p, :p], root, lower=True, check_finite=False)
             return (half.T @ half).ravel()
 
         errors = np.nan_to_num(estimate.information.errors_of(relative))
         shares, axes = np.linalg.eigh((errors[:, :: p + 1].sum(axis=1) / 2 @ errors).reshape(p, p))
-        half = estimate.form.fixed.to_user @ solve_triangular(root, axes, lower=True, trans="T")
-        return self.covariance + estimate.variance * half * _odds(shares, most) @ half.T
+        half = form.fixed.to_user[:, :p] @ solve_triangular(root, axes, lower=True, trans="T")
+        covariance = self.covariance + estimate.variance * half * _odds(shares + hidden, most) @ half.T
+        block = np.ix_(self._of_dispersion, self._of_dispersion)  # which rests on n - p residuals, not on n
+        covariance[block] += self.covariance[block] * p / max(form.n - p, 1)
+        return covariance
+
+    def _hidden_dispersion(self) -> float:
+        """The share c for counts whose dispersion is zero, perhaps only because the fixed effects have absorbed it.
+
+        There is no step from that boundary, so 1 / (1 - c) is Pearson's statistic over its degrees of freedom.
+        """
+        estimate, form = self._estimate, self._estimate.form
+        if estimate.extras.get(DISPERSION) != 0 or not _has_dispersion(estimate):
+            return 0.0
+        rows, effects = prediction.encode(form, None, True), list(map(estimate.effects, form.groups))
+        parts = {MEAN: rows, **prediction.further_of(rows)}
+        etas = {name: prediction.linear_predictor(own, estimate.beta, effects) for name, own in parts.items()}
+        family, counts = estimate.engine.family, estimate.engine.response.counts
+        at = family.at(etas.pop(MEAN), etas)
+        squares = (counts.events - family.distribution.mean(at)) ** 2 / (family.distribution.variance(at) + 1e-300)
+        n = counts.weights.sum()
+        return max(1 - max(n - self._p, 1) / np.clip(counts.weights @ squares, 1e-300, n), 0.0)
 
     def inflation(self, group: Group) -> float:
         """What corrects the bias in the covariance of a factor's effects."""
@@ -180,6 +226,7 @@ class FewLevels:
             return np.full(L.shape[0], float(self._least))
         plain, corrected = (variances_of(L, each) for each in (self._estimate.beta_covariance, self.covariance))
         df = np.fmax(satterthwaite * np.divide(plain, corrected, np.ones(L.shape[0]), where=corrected > 0), self._least)
+        df = np.minimum(df, self._most)
         standard = L @ self._estimate.form.fixed.to_user
         for each in self.strata:
             if each.singular or self._estimate.form.known_scale:

@@ -7,6 +7,7 @@ import numpy as np
 from hbcore._checks import as_choice, as_integer, listing
 from hbcore._native.fitting.laplace import Laplace
 from hbcore._native.fitting.mixed_objective import MixedObjective
+from hbcore._native.fitting.nested_quadrature import NestedQuadrature
 from hbcore._native.mme.layout import Layout
 from hbcore.mixed.engines.discrete import GlmRows
 from hbcore.mixed.engines.engine import Engine
@@ -122,6 +123,15 @@ class GlmmLikelihood(MarginalLikelihood):
     def other_steps(self) -> dict[int, float]:
         dispersion = self.extras_at(self.point).get("dispersion")
         return {self._first_fixed - 1: dispersion} if dispersion else {}
+
+    def reweighted(self, objective: MixedObjective) -> MixedObjective:
+        if not (isinstance(objective, NestedQuadrature) and self.engine.family.distribution.has_dispersion):
+            return objective
+        other = self.objective()
+        assert isinstance(other, NestedQuadrature)
+        other.use_rules(None)
+        other.is_laplace = bool(self.form.predictors)
+        return other
 
     def approximation(self) -> Fields:
         return {"nodes": list(self.integration.nodes), "is_accurate": self.integration.is_accurate}

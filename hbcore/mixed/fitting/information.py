@@ -9,6 +9,7 @@ import numpy as np
 from hbcore._native.fitting.mixed_objective import MixedObjective
 from hbcore.mixed.fitting.fixed_information import FixedInformation
 from hbcore.mixed.form.contrasts import BetaCovariance
+from hbcore.mixed.form.predictors import DISPERSION, places_of
 from hbcore.mixed.parameters.chart import Root
 from hbcore.mixed.parameters.table import Matrix
 
@@ -64,8 +65,12 @@ class Information:
             self._sizes[span.start + self._best[span].argmax()] = 0
         others = estimate.likelihood.other_steps()
         self._sizes[chart.spans[chart.rest]] = [others.get(place, 0) for place in chart.rest.entries.tolist()]
+        self._reweighted = estimate.likelihood.reweighted(objective)
         hessian = estimate.run(objective, lambda: self._hessian(objective))
         self._root, self._flat = _inverse_root((hessian + hessian.T) / 2)
+        if len(places := places_of(estimate.form, DISPERSION)) and estimate.likelihood.has_fixed_in_point:
+            estimate.run(self._reweighted, lambda: self._add_coefficients(self._reweighted, places))
+        del self._reweighted  # an estimate keeps no factor
         self.estimates = self._variances(estimate.point, estimate.variance, estimate.roots, None)
 
     def _hessian(self, objective: MixedObjective) -> np.ndarray:
@@ -80,6 +85,22 @@ class Information:
             return rows
         self._fixed = FixedInformation(self._estimate, objective, rows[:, count:].T)
         return rows[:, :count] - rows[:, count:] @ self._fixed.response
+
+    def _add_coefficients(self, objective: MixedObjective, places: np.ndarray) -> None:
+        """Those of `dispersion=` are part of beta, but its covariance depends on them as it does on the variances."""
+        estimate, count = self._estimate, len(places)
+        for place in places - estimate.form.n_dense:
+            ends = []
+            for step in _STEP, -_STEP:
+                point = estimate.point.copy()
+                point[place] += step
+                objective.value(point)
+                ends.append(self._variances(point, estimate.variance, estimate.roots, objective))
+            self._pairs.append((ends[0], ends[1]))
+        values, axes = np.linalg.eigh(np.nan_to_num(self._fixed.covariance[np.ix_(places, places)]))
+        own = np.hstack([-self._fixed.response[places] @ self._root, axes * np.sqrt(values.clip(0))])
+        self._root = np.vstack([np.pad(self._root, [(0, 0), (0, count)]), own])
+        self._flat = np.vstack([self._flat, -self._fixed.response[places] @ self._flat])
 
     def _variances(
         self, point: np.ndarray, variance: float, roots: list[np.ndarray], objective: MixedObjective | None
@@ -108,19 +129,21 @@ class Information:
         objective.value(point)
         gradient = chart.derivatives(objective, False)[0]
         by_beta = gradient[len(z) - estimate.form.n_dense * estimate.likelihood.has_fixed_in_point :]
-        variances = self._variances(point, estimate.likelihood.variance_at(objective), chart.roots(z), objective)
+        if self._reweighted is not objective:
+            self._reweighted.value(point)
+        variances = self._variances(point, estimate.likelihood.variance_at(objective), chart.roots(z), self._reweighted)
         return np.concatenate([(gradient * self._sizes)[self._sizes > 0], by_beta]), variances
 
     def covariance_of_fixed(self) -> np.ndarray:
         """Of a GLMM's whitened beta: that at known variances, plus what their error adds."""
-        half = self._fixed.response @ self._root
-        return self._fixed.covariance + half @ half.T
+        covariance, half = self.parts_of_dense()
+        return covariance + half @ half.T
 
     def parts_of_dense(self) -> tuple[np.ndarray, np.ndarray]:
         """The same for the dense columns, apart: the first, and what each row of `errors_of` moves them by."""
         if not self._estimate.form.n_dense:
             return np.empty((0, 0)), np.empty((0, len(self._root)))
-        return self._fixed.covariance, -self._fixed.response @ self._root
+        return self._fixed.covariance, -self._fixed.response @ self._root[: self._fixed.response.shape[1]]
 
     def step_in_beta(self, function: Callable[[Variances], float]) -> list[tuple[float, BetaCovariance]]:
         """As a weighted sum: the change in beta's covariance from one Newton step on the likelihood plus `function`."""

@@ -160,6 +160,10 @@ class MarginalLikelihood(ABC):
         """For the coordinates of `point` past the covariances: a typical size of each whose error matters."""
         return {}
 
+    def reweighted(self, objective: MixedObjective) -> MixedObjective:
+        """One whose working weights follow the dispersion, which is `objective` unless that holds them."""
+        return objective
+
     def information(self, estimate: "Estimate") -> Information:
         return Information(estimate)
 

@@ -36,6 +36,13 @@ def predictor_of(column: str) -> str:
     return next((name for name in PREDICTORS[1:] if prefix(name) in column), MEAN)
 
 
+def places_of(form: StandardForm, predictor: str) -> np.ndarray:
+    """Of its coefficients in beta."""
+    if isinstance(form, StackedForm):
+        return np.flatnonzero(form.feeds == predictor)
+    return np.arange(form.p * (predictor == MEAN))
+
+
 def describe(predictor: str, design: Design) -> str:
     scale = {DISPERSION: "Log dispersion", ZERO_INFLATION: "Logit of zero inflation"}[predictor]
     return f"{scale}: ~ {parse_formula(design.formula)[1]}"

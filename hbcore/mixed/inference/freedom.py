@@ -29,7 +29,7 @@ class Satterthwaite(Asymptotic):
 
 
 class WithoutSigma(Satterthwaite):
-    """For binary and count models, and those with known errors."""
+    """For GLMMs, and those with known errors."""
 
     def __init__(self, estimate: Estimate) -> None:
         self.estimate, self._levels = estimate, FewLevels(estimate)

@@ -8,7 +8,7 @@ from scipy import optimize, special
 
 from hbcore._checks import as_names, hint, listing
 from hbcore.mixed.analysis.estimable import each_coefficient
-from hbcore.mixed.analysis.few_levels import Stratum, strata
+from hbcore.mixed.analysis.few_levels import Stratum, residual_stratum, strata
 from hbcore.mixed.fitting.estimate import Estimate
 from hbcore.mixed.form.standard import StandardForm
 from hbcore.mixed.inference.freedom import reference
@@ -31,7 +31,7 @@ def choose(parameters: Parameters, names: str | Sequence[str] | None) -> list[in
 
 
 def wald_limits(estimate: Estimate, parameters: Parameters, level: float) -> np.ndarray:
-    """The t tests' for beta, a shifted chi-squared for a factor's sds, and otherwise normal on an unbounded scale."""
+    """The t tests' for beta, a shifted chi-squared for sds and a dispersion, or else normal on an unbounded scale."""
     p, values = estimate.form.p, parameters.of(estimate)
     limits = np.full((len(values), 2), np.nan)
     limits[:p] = t_limits(estimate, level)
@@ -45,6 +45,8 @@ def wald_limits(estimate: Estimate, parameters: Parameters, level: float) -> np.
         name, value, change = parameters.names[i], values[i], reach * errors[i]
         if name.startswith("corr_") or name == "phi":
             limits[i] = np.tanh(np.arctanh(value) + change / (1 - value**2)) if abs(value) < 1 else np.nan
+        elif name == "dispersion":
+            limits[i] = _variance_limits(value, errors[i], *residual_stratum(estimate.form, strata(estimate)), level)
         elif (floor := floors.get(name, 0.0)) == -np.inf:
             limits[i] = value + change
         else:
