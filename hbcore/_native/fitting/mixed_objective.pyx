@@ -91,6 +91,7 @@ cdef double hausman_statistic(MixedObjective self, const Term* term) except? -1:
     cdef const double* square = self.gram.values_of(fixed, fixed)
     cdef const double* own
     cdef double pivot
+    self.gram.apply_precision(term.factor, self.v, self.work)
     for a in range(p):
         memcpy(schur + a * w, square + a * p, p * sizeof(double))
     for level in range(term.n_levels):
@@ -98,7 +99,7 @@ cdef double hausman_statistic(MixedObjective self, const Term* term) except? -1:
             c = level * term.stride + term.start + a
             own = self.gram.values_of(term.factor, term.factor) + c * term.stride + term.start
             memcpy(rows + a * w, self.gram.values_of(term.factor, fixed) + c * p, p * sizeof(double))
-            rows[a * w + p] = dot(term.inverse_root + a * k, self.v + term.first_equation + level * term.stride, k)
+            rows[a * w + p] = dot(term.inverse_root + a * k, self.work + term.first_equation + level * term.stride, k)
             for b in range(a):
                 lower[a * k + b] = (own[b] - dot(lower + a * k, lower + b * k, b)) * lower[b * k + b]
                 axpy(-lower[a * k + b], rows + b * w, rows + a * w, w)

@@ -28,12 +28,11 @@ _GAIN_IN_ROOTS = 5e-7  # where they are needed, rounding makes a smaller one mea
 _SMALL_GAIN = 1e-3
 _MOST_EVALUATIONS = 1000  # after which the climbs of a GLMM, or on a chart, are creeping towards infinite variances
 _MANY = 100  # affordable restarts
-_MISFIT = 0.25  # see `MixedObjective.misfits`
+_SLIGHT_MISFIT, _MISFIT = 0.06, 0.25  # see `MixedObjective.misfits`
 _HAUSMAN = 0.25  # see `MixedObjective.hausman_statistics`
-_BALANCED = 1e-8
 _LARGE = 60  # times a term's present variance plus the sampling variance of a level
-_LARGE_ON_LINK = 30  # a variance beyond which a GLMM's outcomes are all but certain
 _HUGE = 1000  # times that
+_LARGE_ON_LINK = 30  # a variance beyond which a GLMM's outcomes are all but certain
 _ROUGH_GAIN = 0.005  # for each level: a variance within about 15% of its maximum
 _BUDGET = 3e6  # restarts times the nanoseconds of one factorisation
 
@@ -67,15 +66,15 @@ def maximise(table: ParameterTable, objective: MixedObjective, tolerance: float,
             if _is_higher(table, latest, best):
                 best = latest
     for matrix, sampling_variance, misfit in zip(table.terms, objective.sampling_variances(), misfits, strict=True):
-        if matrix.is_held or (misfit < _BALANCED and not has_few_levels):
+        if matrix.is_held or predictor_of(matrix.columns[0]) != MEAN:  # whose large variances flatten the mode
             continue
-        if predictor_of(matrix.columns[0]) != MEAN:  # whose large variances flatten the mode
+        assert matrix.group
+        is_cheap = affordable > _MANY
+        is_doubtful = misfit > (_SLIGHT_MISFIT if is_cheap else _MISFIT) or (is_cheap and math.isnan(misfit))
+        is_doubtful |= affordable > 0 and matrix.group.factor.n_levels < _FEW_LEVELS
+        if not is_doubtful and not (misfit > _SLIGHT_MISFIT and len(matrix.columns) > 1):
             continue
         term = _Term(matrix, sampling_variance)
-        is_doubtful = misfit > (_MISFIT / 4 if affordable > _MANY else _MISFIT)
-        is_doubtful |= affordable > 0 and (math.isnan(misfit) or term.n_levels < _FEW_LEVELS)
-        if not is_doubtful and (misfit < _BALANCED or not term.has_slopes):
-            continue
         column_by_column = is_doubtful and affordable > 0 and not matrix.structure
         for covariance in term.departures(best[0], is_doubtful, column_by_column, has_sigma):
             if objective.n_evaluations > most_evaluations:
@@ -157,7 +156,6 @@ class _Term:
         assert matrix.group
         self.entries, self.to_user, self.sampling_variance = matrix.entries, matrix.to_user, sampling_variance
         self.diagonal = _diagonal(len(matrix.columns))  # the places of its variances among its entries
-        self.has_slopes = not matrix.structure and not all("Intercept" in name for name in matrix.columns)
         self.n_levels = matrix.group.factor.n_levels
 
     def departures(
