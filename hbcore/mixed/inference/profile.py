@@ -10,6 +10,7 @@ from hbcore.mixed.parameters.chart import Root
 from hbcore.mixed.parameters.table import Matrix, triangle
 
 _STEP = 1e-3  # of finite differences, in about standard errors
+_WALLS = (3, 6, 12, 25)  # on the scale of a link, and in standard errors; the last stands for infinity
 
 
 class Surface:
@@ -17,6 +18,7 @@ class Surface:
 
     Those are a chart's, with the Cholesky factor of each free matrix. A Gaussian model's sigma and beta are profiled in
     closed form: one coordinate is the log of sigma, and a last one moves each coefficient by so many standard errors.
+    Among the parameters, a dispersion is given as log(1 + dispersion).
     """
 
     def __init__(self, estimate: Estimate) -> None:
@@ -32,10 +34,16 @@ class Surface:
         self._chart = likelihood.chart(self.objective, free)
         closed = np.zeros(estimate.likelihood.is_plain + estimate.likelihood.profiled)
         self.best = np.concatenate([self._chart.unfolded(self._chart.locate(estimate.point)), closed])
+        # A truncated count's mean can fall for ever as its dispersion rises. That ridge is straight in the logarithm.
+        rest, place = self._chart.rest, estimate.table.places.get("dispersion", -1)
+        self._stretched = self._chart.spans[rest].start + np.flatnonzero(rest.entries == place)
+        self.best[self._stretched] = np.arcsinh(self.best[self._stretched])
 
     def at(self, x: np.ndarray) -> tuple[float, np.ndarray]:
         estimate, form, chart = self._estimate, self._estimate.form, self._chart
-        z = chart.folded(x[: chart.size])[0]
+        z = x[: chart.size].copy()
+        z[self._stretched] = np.sinh(z[self._stretched].clip(-100, 100))
+        z = chart.folded(z)[0]
         point = chart.place(self.objective, z)
         value = self.objective.settle(point) if np.isfinite(point).all() else -np.inf
         effects, fixed_root, roots = self.objective.state()
@@ -56,6 +64,8 @@ class Surface:
         table = estimate.table
         covariances = [variance * root @ root.T for root in map(table.user_root, form.by_size, roots)]
         scalars = {name: point[place] for name, place in table.places.items()}
+        if "dispersion" in scalars:
+            scalars["dispersion"] = np.log1p(scalars["dispersion"])
         return value, np.r_[beta, table.values(estimate.likelihood.residuals_at(point, variance), covariances, scalars)]
 
 
@@ -90,26 +100,64 @@ class Contour:
             self._latest = z.tobytes(), np.transpose(columns) / (2 * _STEP)
         return self._latest[1]
 
-    def extreme(self, place: int, sign: int, power: int) -> float:
-        """The greatest value of sign x parameter^power. Squaring an sd makes it smooth at zero."""
+    def extreme(self, place: int, sign: int, power: int, unit: float | None = None) -> float:
+        """The greatest value of sign x parameter^power. Squaring an sd makes it smooth at zero.
+
+        With the `unit` of a parameter whose profile may be flat, the search goes from wall to wall. A long step would
+        otherwise strand it where there is no slope.
+        """
+        centre = np.zeros(len(self._axes))
+        walls = [np.inf]
+        if unit:
+            unit = max(unit, float(np.linalg.norm(self._slopes(centre)[1 + place])))
+            walls = [max(sign * self._at(centre)[1 + place], 0) + unit * far for far in _WALLS]
         for attempt in range(3):  # from beside the maximum, where a variance of zero has no slope
             z = np.cos(np.arange(1, len(self._axes) + 1) * (attempt + 0.7) ** 2) * (attempt + 1) / len(self._axes)
-            scale = sign / (np.linalg.norm(self._slopes(z)[1 + place]) + 1e-300)
-            size = abs(self._at(z)[1 + place]) + 1 / abs(scale) if power > 1 else 1
-            weight = scale / (power * size ** (power - 1))
-            origin = self._at(z)[1 + place] ** power
-            found = optimize.minimize(
-                lambda z, w=weight, o=origin: -w * (self._at(z)[1 + place] ** power - o),
-                z,
-                jac=lambda z, w=weight: -w * power * self._at(z)[1 + place] ** (power - 1) * self._slopes(z)[1 + place],
-                constraints={"type": "ineq", "fun": lambda z: self._at(z)[0], "jac": lambda z: self._slopes(z)[0]},
-                method="SLSQP",
-                options={"ftol": 1e-8, "maxiter": 200},
-            )
-            height, value = self._at(found.x)[[0, 1 + place]]
+            for wall in walls:
+                found = self._push(z, place, sign, power, wall)
+                z, (height, value) = found.x, self._at(found.x)[[0, 1 + place]]
+                if not (unit and height > -1e-4 and wall - sign * value < 1e-3 * unit):
+                    break
+            else:
+                return sign * np.inf
             if found.success and height > -1e-4:
                 return 0.0 if power > 1 and height > 1e-2 else float(value)
         return np.nan
+
+    def _push(self, z: np.ndarray, place: int, sign: int, power: int, wall: float) -> optimize.OptimizeResult:
+        """From z, as far as the contour or the wall."""
+
+        def value(z: np.ndarray) -> float:
+            return self._at(z)[1 + place]
+
+        def slopes(z: np.ndarray) -> np.ndarray:
+            return self._slopes(z)[1 + place]
+
+        scale = sign / (np.linalg.norm(slopes(z)) + 1e-300)
+        size = abs(value(z)) + 1 / abs(scale) if power > 1 else 1
+        weight, origin = scale / (power * size ** (power - 1)), value(z) ** power
+        limits = [{"type": "ineq", "fun": lambda z: self._at(z)[0], "jac": lambda z: self._slopes(z)[0]}]
+        if wall < np.inf:
+            limits += [
+                {"type": "ineq", "fun": lambda z: scale * (sign * wall - value(z)), "jac": lambda z: -scale * slopes(z)}
+            ]
+        return optimize.minimize(
+            lambda z: -weight * (value(z) ** power - origin),
+            z,
+            jac=lambda z: -weight * power * value(z) ** (power - 1) * slopes(z),
+            constraints=limits,
+            method="SLSQP",
+            options={"ftol": 1e-8, "maxiter": 200},
+        )
+
+
+def _unit(estimate: Estimate, place: int, name: str) -> float | None:
+    """The most that a GLMM's coefficient changes when its linear predictor moves by one, in root mean square."""
+    if name == "dispersion" and estimate.engine.family.density.is_truncated:
+        return 1.0
+    if place >= estimate.form.p or not estimate.engine.family.is_generalised:
+        return None
+    return float((estimate.form.fixed.to_user[[place]] ** 2).sum() ** 0.5)
 
 
 def profile_limits(estimate: Estimate, parameters: Parameters, places: list[int], level: float) -> np.ndarray:
@@ -123,8 +171,11 @@ def profile_limits(estimate: Estimate, parameters: Parameters, places: list[int]
                 continue
             name = parameters.names[place]
             can_vanish = name.startswith("sd_")
-            low, high = contour.extreme(place, -1, 1 + can_vanish), contour.extreme(place, 1, 1)
-            limits.append([0.0 if name == "dispersion" and low < 1e-6 * high else low, high])
+            unit = _unit(estimate, place, name)
+            low, high = contour.extreme(place, -1, 1 + can_vanish, unit), contour.extreme(place, 1, 1, unit)
+            if name == "dispersion":
+                low, high = np.expm1([0.0 if low < 1e-6 * min(high, 1) else low, high])
+            limits.append([low, high])
         return np.reshape(limits, (-1, 2))
 
     limits = estimate.run(surface.objective, search)

@@ -69,3 +69,30 @@ def test_levels_with_a_fixed_effect_for_each_pair(family, spread):
         fit = hb.MixedModel("y ~ x + factor(id)", table.assign(y=y), family=family).fit()
         rejected.append(fit.contrast({"x": 1}).p.iloc[0] < 0.05)
     assert 0.02 < np.mean(rejected) < 0.085
+
+
+def test_a_flat_profile_of_zero_inflation_has_an_infinite_limit():
+    y = np.repeat(np.arange(7), [8, 13, 20, 19, 14, 9, 5])
+    limits = hb.MixedModel("y ~ 1", {"y": y}, family="poisson", zero_inflation="~ 1").fit().confint().to_numpy()
+    means = np.linspace(2, 4, 2000)[:, None]
+
+    def profile(logit):
+        masses = special.expit(logit) * (y == 0) + special.expit(-logit) * stats.poisson.pmf(y, means)
+        return np.log(masses).sum(axis=1).max()
+
+    top = profile(limits[1, 0])
+    assert 2 * (top - profile(-np.inf)) < 3.84
+    assert limits[1, 1] == -np.inf
+    assert_allclose(2 * (top - profile(limits[1, 2])), 3.8415, atol=2e-3)
+
+
+@pytest.mark.filterwarnings("ignore:The fit did not converge")
+def test_truncated_counts_that_may_be_logarithmic_bound_their_dispersion_only_from_below():
+    y = np.random.default_rng(1).logseries(0.8, 100)
+    fit = hb.MixedModel("y ~ 1", {"y": y}, family="truncated_negative_binomial").fit()
+    (_, least_mean, _), (_, low, high) = fit.confint().to_numpy()
+    chances = np.linspace(0.3, 0.95, 2000)[:, None]
+    assert 2 * (fit.loglik - stats.logser.logpmf(y, chances).sum(axis=1).max()) < 3.84
+    assert (least_mean, high) == (-np.inf, np.inf)
+    counts = stats.nbinom(1 / low, 1 - chances)
+    assert_allclose(2 * (fit.loglik - (counts.logpmf(y) - counts.logsf(0)).sum(axis=1).max()), 3.8415, atol=2e-3)
