@@ -168,9 +168,8 @@ def test_predictions_residuals_and_simulations_use_every_predictor(fit):
         assert_allclose(fit.predict(TABLE, scale=scale), want)
     assert_allclose(fit.predict(scale="zero_inflation"), 1 - kept)
     assert_allclose(fit.residuals("pearson"), (TABLE.y - mean) / np.sqrt(variance))
-    gain = log_density(TABLE.y, np.log(TABLE.y + 1e-14), log_dispersion, zero) - log_density(
-        TABLE.y, eta, log_dispersion, zero
-    )
+    saturated = counts(np.log(TABLE.y + 1e-14), log_dispersion).logpmf(TABLE.y)
+    gain = saturated - log_density(TABLE.y, eta, log_dispersion, zero)
     assert_allclose(fit.residuals("deviance") ** 2, 2 * gain, atol=1e-7)
     draws = fit.simulate(500, groups=True, rng=1)
     assert_allclose(
@@ -282,3 +281,14 @@ def test_a_zero_part_without_a_maximum_is_named():
 def test_refusals(options, message):
     with pytest.raises(ValueError, match=message):
         hb.MixedModel(FORMULA, TABLE, **options)
+
+
+def test_the_deviance_residuals_of_a_hurdle_count_both_of_its_parts():
+    y = np.repeat([0, 1, 2, 5], [9, 4, 3, 4])
+    fit = hb.MixedModel("y ~ 1", {"y": y}, family="truncated_poisson", zero_inflation="~ 1").fit()
+    rates = stats.poisson(np.geomspace(1e-8, 10, 20_000)[:, None])
+    saturated = (rates.logpmf(y[y > 0]) - rates.logsf(0)).max(axis=0).sum()
+    residuals = fit.residuals("deviance")
+    assert_allclose(residuals @ residuals, 2 * (saturated - fit.loglik), rtol=1e-5)
+    assert_allclose(residuals[y == 0], -np.sqrt(-2 * np.log(9 / 20)), rtol=1e-5)
+    assert_allclose(np.sign(residuals), np.sign(y - y.mean()))

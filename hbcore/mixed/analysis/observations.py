@@ -95,6 +95,15 @@ class GeneralisedObservations(Observations):
         terms = self.family.density(self.y, self.trials, eta, np.log(at.dispersion + 1e-300), at.zero_inflation)
         return self.weights * (terms + self.family.distribution.log_constant(self.y, self.trials))
 
+    def deviance_residuals(self, eta: np.ndarray, scalars: Scalars) -> np.ndarray:
+        """With zero inflation, the saturated model makes a zero certain, and gives other rows no extra zeros."""
+        if not self.family.is_inflated:
+            return super().deviance_residuals(eta, scalars)
+        plain = replace(self, family=replace(self.family, is_inflated=False), y=np.maximum(self.y, 1))
+        saturated = np.where(self.y > 0, plain.log_density(plain.best_predictor(eta, scalars), scalars), 0)
+        gain = saturated - self.log_density(eta, scalars)
+        return np.copysign(np.sqrt(2 * np.abs(gain)), self.y - self.mean(eta, scalars))
+
     def best_predictor(self, eta: np.ndarray, scalars: Scalars) -> np.ndarray:
         share = np.maximum(self.y / np.maximum(self.trials, 1), 1e-300)
         best = np.clip(self.family.link_function.predictor(share), -700, 700) + np.zeros_like(eta)
