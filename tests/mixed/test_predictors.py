@@ -292,3 +292,18 @@ def test_the_deviance_residuals_of_a_hurdle_count_both_of_its_parts():
     assert_allclose(residuals @ residuals, 2 * (saturated - fit.loglik), rtol=1e-5)
     assert_allclose(residuals[y == 0], -np.sqrt(-2 * np.log(9 / 20)), rtol=1e-5)
     assert_allclose(np.sign(residuals), np.sign(y - y.mean()))
+
+
+@pytest.mark.filterwarnings("ignore::hbcore.ConvergenceWarning")
+def test_a_lognormal_has_no_mean_over_a_new_effect_on_its_dispersion():
+    generator, g = np.random.default_rng(0), np.arange(120) % 8
+    table = {"g": g, "y": np.exp(generator.normal(size=120) * 0.1 * 1.4**g)}
+    model, new = hb.MixedModel("y ~ 1", table, family="lognormal", dispersion="~ (1 | g)"), {"g": [0, 99]}
+    fit = model.fit()
+    for result in fit, model.sample(100, chains=1, rng=1, progress=False):
+        with pytest.warns(UserWarning, match="unseen level is infinite"):
+            limits = result.predict_interval(new, rng=1)
+        assert limits["estimate"].iloc[1] == np.inf
+        assert np.isfinite([limits["estimate"].iloc[0], *limits["upper"], *result.predict(new, groups=False)]).all()
+    typical = fit.predict(new, groups=False, scale="dispersion")
+    assert_allclose(fit.predict(new, groups=False), np.exp(fit.fixed.iloc[0] + typical / 2))

@@ -51,7 +51,10 @@ def _beyond_inverse_link(family: Family, draws: Draws, rows: Encoded) -> np.ndar
 
     if dispersion is None:
         return added(draws.scalars)
-    return normal_mean(lambda eta: added(row_parameters({DISPERSION: eta})), *_normal_predictor(draws, dispersion))
+    centre, variance = _normal_predictor(draws, dispersion)
+    if family.distribution.has_exponential_mean:  # exp(exp(x)) has no mean for a normal x
+        return np.where(variance > 0, np.inf, added(row_parameters({DISPERSION: centre})))
+    return normal_mean(lambda eta: added(row_parameters({DISPERSION: eta})), centre, variance)
 
 
 def linearised(draws: Draws, rows: Encoded) -> tuple[np.ndarray, Encoded]:

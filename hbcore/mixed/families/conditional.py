@@ -44,6 +44,7 @@ class Conditional(ABC):
     has_trials = False
     has_dispersion = False
     has_linked_mean = True  # whether the mean of one trial is `Parameters.mean`
+    has_exponential_mean = False  # whether the mean grows exponentially with the dispersion
     peaks_at_response = True  # whether a response is most likely when `Parameters.mean` equals it
 
     @abstractmethod

@@ -24,7 +24,7 @@ cdef inline Jet log_normaliser(double y, Linked dispersion) noexcept nogil:
 
 
 class Distribution(Positive):
-    has_linked_mean = False
+    has_linked_mean, has_exponential_mean = False, True
 
     def mean(self, at):
         return at.mean * np.exp(np.minimum(at.dispersion / 2, 300))
