@@ -198,3 +198,13 @@ def test_the_link_agrees_with_itself(family):
     for sd in 0.3, 3.0:
         want = [stats.norm(centre, sd).expect(link.inverse, lb=-40, ub=40) for centre in eta[::6]]
         assert_allclose(link.normal_mean(eta[::6], np.full(3, sd**2)), want, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("eta", "dispersion"), [(-600, 0), (-30, 1e13), (0, 0), (1, 1e-12), (1, 50), (12, 2)])
+def test_truncated_draws_are_right_however_likely_a_zero_is(eta, dispersion):
+    family, generator = Family.named("truncated_negative_binomial", None), np.random.default_rng(0)
+    at = Parameters(family.link_function, np.full(5000, float(eta)), 1.0, dispersion)
+    draws = family.distribution.draw(at, generator)
+    above, from_here = (family.distribution.sf(y, at) for y in (draws, draws - 1))
+    assert draws.min() >= 1
+    assert stats.kstest(generator.uniform(above, from_here), "uniform").pvalue > 1e-4

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from hbcore.mixed.families.conditional import Conditional, Parameters
+from hbcore.mixed.families.conditional import Conditional, GammaPoisson, Parameters, draw_poisson
 
 
 class Wrapper(Conditional):
@@ -65,16 +65,13 @@ class Truncated(Wrapper):
         return self.base.allows(y) & (y > 0)
 
     def draw(self, at: Parameters, generator: np.random.Generator) -> np.ndarray:
-        """Zeros are drawn again by inversion, since rejection would never end where they are all but certain."""
-        counts = self.base.draw(at, generator)
-        own = at[counts == 0]
-        level = generator.random(own.eta.shape) * self.base.sf(0, own)
-        low, high = np.zeros_like(level), np.ones_like(level)
-        while (short := (self.base.sf(high, own) > level) & (high < 1e15)).any():
-            low, high = np.where(short, high, low), np.where(short, 2 * high, high)
-        while (high - low > 1).any():
-            middle = np.ceil((low + high) / 2)
-            short = self.base.sf(middle, own) > level
-            low, high = np.where(short & (middle < high), middle, low), np.where(short, high, middle)
-        counts[counts == 0] = high
-        return counts
+        """For a Poisson process with a gamma rate: its first event, given that there is one, and then the rest.
+
+        Rejection would never end where zeros are all but certain.
+        """
+        spread = np.maximum(self.base.rate_variance(at) if isinstance(self.base, GammaPoisson) else 0, 1e-30)
+        odds = spread * at.mean
+        hazard = -np.log1p(generator.random(at.eta.shape) * np.expm1(-np.log1p(odds) / spread))  # to the first event
+        spent = np.expm1(spread * hazard)  # the odds, times the time of that event
+        rest = generator.gamma(1 / spread + 1, np.maximum(odds - spent, 0) / (1 + spent))
+        return 1 + draw_poisson(rest, generator)
