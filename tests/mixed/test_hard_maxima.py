@@ -117,3 +117,8 @@ def test_a_covariate_that_separates_within_every_level_is_soon_given_up():
     with pytest.warns(hb.ConvergenceWarning, match="may be infinite"):
         fit = hb.MixedModel("law ~ year + (1 | state)", load("AER.Guns"), family="binomial").fit()
     assert fit._estimate.n_evaluations < 1000
+
+
+def test_a_response_that_is_constant_within_levels_has_no_maximum():
+    with pytest.warns(hb.ConvergenceWarning, match="almost no residual variance"):
+        assert not hb.MixedModel("pctmin ~ lprbpris + (lprbpris || county)", load("plm.Crime")).fit().converged

@@ -81,6 +81,8 @@ class GaussianLikelihood(MarginalLikelihood):
         # Effects that can fit every row drive sigma towards zero, until rounding alone seems to stop the search.
         saturated = self.engine.has_sigma and "sigma" not in self.table.held and self.form.gram.size >= self.form.n
         fault = super().fault(estimate)
-        if ((saturated and not estimate.replaces_residuals) or fault) and estimate.variance < 1e-9 * self.scale**2:
+        share = estimate.variance / self.scale**2
+        is_rounding = self.profiled and share < 1e-13  # as when the response is constant within every level
+        if (((saturated or is_rounding) and not estimate.replaces_residuals) or fault) and share < 1e-9:
             return "the random effects leave almost no residual variance, so the likelihood may have no maximum"
         return fault
