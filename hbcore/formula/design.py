@@ -200,7 +200,7 @@ def build_design(
         n_input=len(table),
         index=table.index,
         encoder=Encoder(
-            formula, list(used), terms.dot, frame.memos, matrices.codings, groups, frame.called, table.clocks
+            formula, list(used), list(terms.dot), frame.memos, matrices.codings, groups, frame.called, table.clocks
         ),
         response_names=response_names,
         predictors={name: _own(frame, used[name]) for name in used if name in behind_X},
@@ -267,7 +267,7 @@ def _row_numbers(frame: Frame, name: str, column: Column) -> np.ndarray:
 
 
 def _own(frame: Frame, column: Column) -> np.ndarray | Factor:
-    has_gaps = frame.lacking(column).any()  # as is.na() allows
+    has_gaps = column.missing is not None and frame.lacking(column).any()  # as is.na() allows
     values = frame.keep(column.marked() if has_gaps else column.values)
     return values.copy() if values is column.values and isinstance(values, np.ndarray) else values
 

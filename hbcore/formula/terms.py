@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from .structures import AMBIGUOUS, BARS, COVARIANCES
 from .syntax import Call, Chain, Literal, Name, Node, Parens, Prefix, label, names_in, parse_formula
@@ -69,7 +70,15 @@ def term_label(term: Term) -> str:
 
 
 def model_terms(formula: str, columns: Iterable[str]) -> ModelTerms:
-    """Expand `formula`. A `.` stands for those of `columns` that the response does not use."""
+    """Expand `formula`. A `.` stands for those of `columns` that the response does not use.
+
+    Calls share the result, so it must not be changed.
+    """
+    return _expanded(formula, tuple(columns) if "." in formula else ())
+
+
+@lru_cache(maxsize=16)
+def _expanded(formula: str, columns: tuple[str, ...]) -> ModelTerms:
     response, right = parse_formula(formula)
     in_response, names = dict.fromkeys(names_in(response)), dict.fromkeys(names_in(right))
     dot = []
