@@ -101,7 +101,7 @@ def numbers(name: str, value: Any) -> np.ndarray:
 
 def refuse_date_codes(name: str, times: np.ndarray) -> None:
     """Distinct times such as 199912 and 200001, or 1999.4 and 2000.1, are neighbours that seem far apart."""
-    if times.dtype.kind not in "iuf" or len(times) < 4:
+    if times.dtype.kind not in "iuf" or len(times) < 4 or times.min() < 1499:
         return
     for base, last, layout in (10, 4, "YYYYQ"), (100, 53, "YYYYMM"), (1000, 366, "YYYYDDD"), (10_000, 1231, "YYYYMMDD"):
         codes = times * float(base if times.max() < 2200 else 1)

@@ -66,7 +66,7 @@ def as_factor(values: np.ndarray | Factor) -> Factor:
         low = int(values.min())
         if (span := int(values.max()) - low + 1) <= 4 * len(values):
             seen = mark(values, low, span)
-            levels = (np.flatnonzero(seen) + low).astype(values.dtype)
+            levels = (seen.nonzero()[0] + low).astype(values.dtype)
             return Factor(look_up(values, seen.cumsum(dtype=np.int32) - 1, low), levels)
     codes, firsts = number(values)
     return Factor(codes, values[firsts]).sorted()

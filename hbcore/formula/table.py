@@ -58,6 +58,7 @@ class Table:
         self.keys = dict(zip(map(str, keys), keys, strict=True))
         self.all_keys = keys
         self.columns: dict[str, Column] = {}
+        self._is_aligned = self.index is not None  # the columns of a DataFrame all have its index
         self._owner = "the data"  # of `index`
         self._unlabelled = self._reordered = ""  # a column that goes by position, and an input that was joined
 
@@ -72,8 +73,12 @@ class Table:
                 raise self.lacks(name)
             if len(self.keys) < len(self.all_keys) and list(map(str, self.all_keys)).count(name) > 1:
                 raise ValueError(f"the data has several columns named {name!r}; rename or drop the others")
-            what = f"column {name!r}"
-            self.columns[name] = self._counted(self._on_clock(self._joined(self._raw(name), what, True), name), what)
+            what, values = f"column {name!r}", self._raw(name)
+            if not self._is_aligned:
+                values = self._joined(values, what, True)
+            elif isinstance(getattr(values, "dtype", None), np.dtype):
+                values = values.values
+            self.columns[name] = self._counted(self._on_clock(values, name, what), what)
         return self.columns[name]
 
     def _raw(self, name: str) -> Any:
@@ -84,8 +89,7 @@ class Table:
         column = self[name]
         return self.read(self._raw(name), f"column {name!r}") if name in self.instants else column
 
-    def _on_clock(self, values: Any, name: str) -> Column:
-        what = f"column {name!r}"
+    def _on_clock(self, values: Any, name: str, what: str) -> Column:
         if self.clocks is None:
             return read_column(values, what)
         if (times := zoned(values)) is not None:
@@ -200,7 +204,7 @@ def _to_pandas(data: Any) -> Any:
 
 
 def _column(values: np.ndarray | Factor, missing: np.ndarray) -> Column:
-    return Column(values, missing if missing.any() else None)
+    return Column(values, missing if np.count_nonzero(missing) else None)
 
 
 def native_order(values: np.ndarray) -> np.ndarray:
