@@ -18,7 +18,7 @@ from hbcore.mixed.fitting.likelihood import Fields, MarginalLikelihood
 from hbcore.mixed.fitting.restarts import End
 from hbcore.mixed.form.time_steps import step_in_words
 from hbcore.mixed.form.traits import TraitForm
-from hbcore.mixed.parameters.table import ParameterTable
+from hbcore.mixed.parameters.table import ParameterTable, triangle
 
 # The equations need inv(R), so its eigenvalues are kept above a share of the variance about the fixed effects. Lower
 # floors cost digits, and are tried only while the floor costs more than _FLOOR_COST of log-likelihood.
@@ -40,7 +40,7 @@ class StructuredResiduals(MarginalLikelihood):
         least = np.fmin.reduce(np.concatenate([[1.0], *held])) ** 2  # a held variance must be well above the floor
         self.floor = next((floor for floor in _FLOORS if floor < 1e-3 * least), _FLOORS[-1])
         self.floor = _FLOORS[-1] if table.holds_all else self.floor
-        self._lower, self._is_held_up = np.tri(t, dtype=bool), False
+        self._lower, self._is_held_up = triangle(t), False
         first = table.matrices[len(table.terms)].entries.start
         self._own = slice(first, table.n_packed)
         self._unseen = first + np.flatnonzero(form.records.together[:, self._lower] == 0)
@@ -104,9 +104,9 @@ class StructuredResiduals(MarginalLikelihood):
 
     def _unpack(self, point: np.ndarray) -> np.ndarray:
         """Each group's standard covariance above the floor."""
-        lower = np.zeros((self.form.records.n_groups, *self._lower.shape))
-        lower[:, self._lower] = point[self._own].reshape(len(lower), -1)
-        return lower + np.tril(lower, -1).swapaxes(1, 2)
+        whole = np.empty((self.form.records.n_groups, *self._lower.shape))
+        whole[:, self._lower] = whole.mT[:, self._lower] = point[self._own].reshape(len(whole), -1)
+        return whole
 
     def _spectrum_at(self, point: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         values, vectors = np.linalg.eigh(self._unpack(point))
@@ -149,7 +149,7 @@ class StructuredResiduals(MarginalLikelihood):
         ratios, form = self.form.scales / other.form.scales, self.form
         columns = [ratios[form.trait_of_column(g.factor.name)[term]] for g in form.by_size for term in g.terms]
         columns += [ratios] * form.records.n_groups
-        units = np.concatenate([*(np.outer(x, x)[np.tri(len(x), dtype=bool)] for x in columns), [1]])[: len(self.point)]
+        units = np.concatenate([*(np.outer(x, x)[triangle(len(x))] for x in columns), [1]])[: len(self.point)]
         objective = other.objective()
         gradient = units * other.run(objective, lambda: objective.evaluate(units * self.point))[1]
         return np.delete(gradient, self._unseen)
@@ -188,6 +188,7 @@ def _start(form: TraitForm) -> np.ndarray:
     squares = np.transpose([np.bincount(records.by_group.codes, column**2) for column in y.T])
     sds = np.sqrt((squares + 1e-3) / records.together.diagonal(axis1=1, axis2=2) * (0.5 if form.groups else 1))
     shared = correlation / np.outer(form.boosts, form.boosts) * 0.5 / max(sum(form.widths) / t, 1)
-    matrices = [*(np.kron(shared, np.eye(k // t)) for k in form.widths), *(correlation * sds[:, None] * sds[..., None])]
+    terms = [shared if k == t else np.kron(shared, np.eye(k // t)) for k in form.widths]
+    matrices = [*terms, *(correlation * sds[:, None] * sds[..., None])]
     decay = 0.3 if records.may_alternate else 1 / math.expm1(1.2 / records.typical_gap)  # 0.3 at the typical gap
-    return np.concatenate([*(x[np.tri(len(x), dtype=bool)] for x in matrices), [decay] * records.serial])
+    return np.concatenate([*(x[triangle(len(x))] for x in matrices), [decay] * records.serial])

@@ -11,7 +11,6 @@ from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.linalg import block_diag
 
 from hbcore._native.mme.gram import Gram
 from hbcore._native.mme.mapped_rows import MappedPieces, MappedRows
@@ -141,11 +140,12 @@ class TraitForm(StandardForm):
             self.trait_of_fixed = stacked.traits
             return stacked, self._label(self.design.fixed_names)
         ends = list(accumulate((len(part.to_user) for part in parts), initial=0))
-        self.trait_of_fixed = np.repeat(np.arange(len(parts)), np.diff(ends))
-        columns = np.zeros((len(self.observed), ends[-1]))
+        self.trait_of_fixed = np.arange(len(parts)).repeat([len(part.to_user) for part in parts])
+        columns, to_user = np.zeros((len(self.observed), ends[-1])), np.zeros((ends[-1], ends[-1]))
         for a, (kept, boost) in enumerate(zip(self._kept, self.boosts, strict=True)):
-            columns[kept, ends[a] : ends[a + 1]] = boost * parts[a].columns
-        to_user = block_diag(*(part.to_user for part in parts)) * (self.scales * self.boosts)[self.trait_of_fixed]
+            own = slice(ends[a], ends[a + 1])
+            columns[kept, own] = boost * parts[a].columns
+            to_user[own, own] = self.scales[a] * boost * parts[a].to_user
         kept_columns = np.concatenate([part.kept for part in parts])
         return Whitened(columns, to_user, kept_columns), self._label(self.design.fixed_names)
 
@@ -158,7 +158,7 @@ class TraitForm(StandardForm):
             columns, part = self.traits[a].form._whiten_terms(own, own_terms)
             for place, column in zip(places, columns.T, strict=True):
                 Z[kept, place] = self.boosts[a] * column
-            to_user[np.ix_(places, places)] = self.scales[a] * self.boosts[a] * part
+            to_user[places[:, None], places] = self.scales[a] * self.boosts[a] * part
         return Z, to_user
 
     def own_groups(self, group: Group) -> list[Group]:
@@ -202,7 +202,9 @@ class TraitForm(StandardForm):
         traits = [np.tile(self.trait_of_column(g.factor.name), g.factor.n_levels) for g in self.by_size]
         scales = np.sqrt(self.weighted(np.ones(len(self.y))))
         kind = MappedPieces if isinstance(self.rows, MappedRows) else Pieces
-        return kind(self.rows, gram, self.records, self.y.copy(), scales, np.hstack([*traits, self.trait_of_fixed]))
+        return kind(
+            self.rows, gram, self.records, self.y.copy(), scales, np.concatenate([*traits, self.trait_of_fixed])
+        )
 
 
 def _regression(design: Design, resistant: bool, name: str, y: np.ndarray, kept: slice | np.ndarray) -> Trait:
