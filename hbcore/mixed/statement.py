@@ -10,6 +10,7 @@ import numpy as np
 from hbcore._checks import as_choice
 from hbcore.formula import Design
 from hbcore.formula.design import HeldColumns
+from hbcore.formula.sparse import is_sparse
 from hbcore.mixed.chunks import ChunkSums
 from hbcore.mixed.engines.engine import Engine
 from hbcore.mixed.engines.gaussian import ContinuousRows
@@ -76,7 +77,7 @@ class Statement:
         constant_weights = self.family.is_gaussian and not self.effects and not _has_structured_residuals(design)
         with blas_threads_for(design):
             design = relate(self._joined(design), self.relations, constant_weights=constant_weights)
-            if reason := self._needs_dense_X(design):
+            if is_sparse(design.X) and (reason := self._needs_dense_X(design)):
                 design = design.with_dense_X(reason)
             unshrunk = partial(
                 _engine, family=self.family, titles=self.titles, effects=self.effects, solver=self.solver

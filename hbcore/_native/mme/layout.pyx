@@ -300,7 +300,7 @@ cdef class Layout:
             rank = 1024 * <uint64_t>met.items[met.start[level]] // self.pattern.size if length else 0
             rank |= min(length, 63) << 10
             keys[level] = rank << 48 | of_columns >> 36 << 20 | of_block >> 44
-        order = scratch.hold_ints(np.argsort(keys, kind="stable"), m)
+        order = scratch.hold_ints(np.asarray(keys).argsort(kind="stable"), m)
         self.level_at, self.batches = self.arena.ints(m), <Batch*>self.arena.zeros(m * sizeof(Batch))
         start = 0
         while start < m:

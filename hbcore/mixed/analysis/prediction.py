@@ -125,7 +125,7 @@ def response_in_use(form: StandardForm, y: Any) -> np.ndarray:
     values = np.array(unmasked("y", y))
     if values.dtype.kind not in "biuf":
         raise TypeError(f"y must hold numbers, not {values.dtype}")
-    if values.shape not in [(n, *design.y.shape[1:]) for n in (len(design.y), design.n_input)]:
+    if values.shape != design.y.shape and values.shape != (design.n_input, *design.y.shape[1:]):
         raise ValueError(f"y must hold one value for each of {design.n_input:,} rows, not shape {values.shape}")
     return (values if len(values) == len(design.y) else values[design.rows]).astype(float, copy=False)
 

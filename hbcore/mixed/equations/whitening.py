@@ -79,7 +79,7 @@ def whiten(
     negligible = np.maximum(REDUNDANT * spreads, np.maximum(ROUNDING * np.abs(centres), floor))
     doubtful = np.maximum(_WELL_CONDITIONED * spreads, negligible)
     root, failed = lapack.dpotrf(square)
-    if failed or (root.diagonal() <= doubtful).any():
+    if failed or np.count_nonzero(root.diagonal() <= doubtful):
         found = None if isinstance(weighted, np.ndarray) else _root_if_plain(weighted, square, doubtful, negligible)
         root, kept = found or _root_without_redundant(np.linalg.qr(_dense(weighted), mode="r") / np.sqrt(n), negligible)
         centred, centres = centred[:, kept], centres[kept]

@@ -14,7 +14,7 @@ from hbcore.mixed.fitting.information import Information
 from hbcore.mixed.fitting.likelihood import MarginalLikelihood
 from hbcore.mixed.form.contrasts import BetaCovariance
 from hbcore.mixed.form.group import Group
-from hbcore.mixed.parameters.table import Matrix
+from hbcore.mixed.parameters.table import Matrix, triangle
 
 T = TypeVar("T")
 
@@ -168,7 +168,8 @@ class Estimate:
             return SparseCovariance(self.form, roots, weights, is_aside=roots is not self.roots)
         if not self.form.p:
             return fixed_root
-        half = self.form.fixed.to_user @ lapack.dtrtri(np.tril(fixed_root), lower=True)[0].T
+        lower = np.where(triangle(len(fixed_root)), fixed_root, 0.0)
+        half = self.form.fixed.to_user @ lapack.dtrtri(lower, lower=True)[0].T
         return half @ half.T
 
     @cached_property

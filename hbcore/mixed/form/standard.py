@@ -102,12 +102,13 @@ class StandardForm:
         )
         self.fixed, names = (fixed, self._label(design.fixed_names)) if fixed else self._whiten_fixed()
         self.p, self.log_fixed_scale = self.fixed.to_user.shape[0], self.fixed.log_scale
+        kept = self.fixed.kept.tolist()
         self.flat = self.fixed.flat or getattr(design, "flat", ())  # they follow the groups in the equations
-        self.fixed_names = list(compress(names, self.fixed.kept.tolist()))
+        self.fixed_names = list(compress(names, kept))
         self.column_names = names  # of all that X has, whether dropped, held or estimated
         values = () if design.held is None else design.held.values.tolist()
         self.held_beta = {name: value for name, value in zip(names, values, strict=False) if not math.isnan(value)}
-        self.dropped = [name for name in compress(names, (~self.fixed.kept).tolist()) if name not in self.held_beta]
+        self.dropped = [name for name, own in zip(names, kept, strict=False) if not own and name not in self.held_beta]
 
         self.by_size: list[Group] = []
         columns, first = [], 0
@@ -177,7 +178,7 @@ class StandardForm:
         parts = [self._whiten_term(factor, term) for term in terms]
         to_user = np.zeros((len(factor.columns),) * 2)
         for term, part in zip(terms, parts, strict=True):
-            if not part.kept.all():
+            if len(part.to_user) < len(part.kept):
                 redundant = [name for name, kept in zip(factor.columns[term], part.kept, strict=True) if not kept]
                 raise ValueError(
                     f"the variance of {listing(redundant)} within {factor.name} cannot be identified: "
@@ -218,11 +219,12 @@ class StandardForm:
         """For each term, by size: the variance inflation of its columns by the other terms of their factor."""
         found = []
         for group in self.by_size:
-            factors = np.ones(len(group.factor.columns))
-            if len(group.terms) > 1:
-                square = self.gram.part(group.index, group.index).sum(axis=0)
-                square /= np.sqrt(np.outer(square.diagonal(), square.diagonal()))
-                factors = np.linalg.inv(square + 1e-12 * np.eye(len(square))).diagonal()
+            if len(group.terms) == 1:
+                found.append(1.0)
+                continue
+            square = self.gram.part(group.index, group.index).sum(axis=0)
+            square /= np.sqrt(np.outer(square.diagonal(), square.diagonal()))
+            factors = np.linalg.inv(square + 1e-12 * np.eye(len(square))).diagonal()
             found += [float(factors[term].max()) for term in group.terms]
         return found
 
@@ -279,7 +281,8 @@ class StandardForm:
             origin += 0 if self.constant is None else middle * self.constant
         else:
             origin, right_side, squares = self._residualise(centred, middle)
-            origin[: self.has_intercept] += middle
+            if self.has_intercept and len(origin):
+                origin[0] += middle
         scale = self.mean_weight**-0.5 if self.known_scale else (squares / self.n) ** 0.5
         if not self.known_scale and scale <= 1e-13 * (high - low) + 2e-16 * size:
             raise ValueError(f"the fixed effects reproduce {name} exactly, so no variance can be estimated")
@@ -309,6 +312,8 @@ def n_covariance_parameters(factor: GroupingFactor) -> int:
 
 
 def _check_sizes(design: Design) -> None:
+    if sum(len(factor.columns) ** 2 for factor in design.factors) <= MOST_PARAMETERS:  # far within both limits
+        return
     for factor in design.factors:
         if (widest := max((factor.blocks[block] for block in factor.structures), default=0)) > _MOST_STRUCTURED:
             raise ValueError(
@@ -338,7 +343,8 @@ def _precision(factor: GroupingFactor) -> tuple[Any, float] | None:
 
 
 def starts_with_intercept(factor: GroupingFactor, term: slice) -> bool:
-    return factor.columns[term.start].rpartition("~")[2] == "Intercept" and bool((factor.Z[:, term.start] == 1).all())
+    is_named = factor.columns[term.start].rpartition("~")[2] == "Intercept"
+    return is_named and not np.count_nonzero(factor.Z[:, term.start] != 1)
 
 
 def _weights(design: Design) -> np.ndarray | None:

@@ -8,7 +8,7 @@ GLMM's whitened beta.
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cached_property, lru_cache
 from itertools import combinations
 from typing import Any, NamedTuple
 
@@ -96,6 +96,7 @@ class ParameterTable:
             if scalar.to_point and scalar.name in self.held
         }
         given.refuse_the_rest()
+        self.is_constrained = bool(self.held) or any(each.held for each in self.matrices)  # so a search needs a chart
 
     def _add(self, group: Group | None, index: int, span: slice, columns: list[str], *others: Any) -> None:
         entries = slice(self.n_packed, self.n_packed + len(columns) * (len(columns) + 1) // 2)
@@ -104,11 +105,6 @@ class ParameterTable:
     @property
     def n_packed(self) -> int:
         return self.matrices[-1].entries.stop if self.matrices else 0
-
-    @cached_property
-    def is_constrained(self) -> bool:
-        """Whether the optimiser needs a chart."""
-        return bool(self.held) or any(matrix.held for matrix in self.matrices)
 
     @cached_property
     def holds_all(self) -> bool:
@@ -174,12 +170,13 @@ class ParameterTable:
 
     def user_root(self, group: Group, root: np.ndarray) -> np.ndarray:
         """From a standard one. An sd of zero is exactly so, or rounding would give it correlations."""
-        rounding, root = 1e-12 * np.abs(group.to_user) @ np.abs(root), group.to_user @ root
+        own = group.to_user @ root
         for matrix in self.terms:
             if matrix.held and matrix.group == group:
-                is_zero = (matrix.held.column_sds == 0) | (np.abs(root).sum(axis=1) < rounding.sum(axis=1))[matrix.span]
-                root[matrix.span] *= ~is_zero[:, None]
-        return root
+                rounding = 1e-12 * np.abs(group.to_user) @ np.abs(root)
+                is_zero = (matrix.held.column_sds == 0) | (np.abs(own).sum(axis=1) < rounding.sum(axis=1))[matrix.span]
+                own[matrix.span] *= ~is_zero[:, None]
+        return own
 
     def entry(self, row: Parameter, residuals: np.ndarray, covariances: Any) -> tuple[float, float]:
         """A variance and its root, or a covariance and its correlation, which is NaN beside a variance of zero."""
@@ -203,7 +200,7 @@ class ParameterTable:
         )
 
 
-@cache
+@lru_cache(maxsize=32)
 def triangle(k: int) -> np.ndarray:
     """The mask that packs a k x k matrix."""
     return np.tri(k, dtype=bool)
