@@ -1,4 +1,4 @@
-"""Binary outcomes: the Laplace fit, effective draws a second, and the time of a sweep as the rows grow."""
+"""Binary outcomes: the Laplace fit, the default fit beside it, effective draws a second, and the time of a sweep."""
 
 import warnings
 from functools import partial
@@ -39,9 +39,27 @@ def sweeps(data, count=20):
     return run, lambda seconds: {"ns a row and sweep": 1e9 * seconds / len(data)}
 
 
+def fit_with_errors(data, formula, quadrature=None):
+    def run():
+        fit = hb.MixedModel(formula, data, **BINOMIAL).fit(quadrature=quadrature)
+        return fit, fit.se
+
+    return run, lambda result: {"loglik": result[0].loglik}
+
+
+def default_case(package, name, formula):
+    """The accurate default may take five times as long as Laplace's approximation."""
+    jobs = [Job(OURS, fit_with_errors), Job("Laplace", fit_with_errors, arguments={"quadrature": 1})]
+    inputs = Inputs(real(package, name, formula).data, {"formula": formula})
+    return Case(f"default-{name.lower()}", inputs, jobs, [Target(1 / 5, "Laplace")])
+
+
 INPUTS = Inputs(verbagg, {"formula": VERBAGG.formula, **VERBAGG.parts, **BINOMIAL})
 CASES = [
     Case("verbagg", INPUTS, [ours.FIT, gpboost.CHOLESKY, lme4.FIT], [Target(2)], by_time_and_likelihood),
+    default_case("lme4", "VerbAgg", VERBAGG.formula),
+    default_case("geepack", "ohio", "resp ~ age + smoke + (1 | id)"),
+    default_case("mlmRev", "guImmun", "immun ~ kid2p + (1 | mom) + (1 | comm)"),
     Case("verbagg-posterior", INPUTS, [ours.SAMPLE, bambi.SAMPLE], [Target(30)], by_effective_draws),
     *(
         Case(f"sweep-{rows}", Inputs(partial(crossed, rows)), [Job(OURS, sweeps, warm_up=False)])
