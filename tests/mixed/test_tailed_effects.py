@@ -186,3 +186,12 @@ def test_no_effects_give_the_plain_regression():
     assert fit.singular
     assert fit.converged
     assert fit.loglik == pytest.approx(240 * np.log(0.5), abs=1e-4)
+
+
+def test_propagation_is_no_default_where_many_levels_have_no_events():
+    generator, g = np.random.default_rng(0), np.arange(600) // 4
+    data = {"y": generator.poisson(np.exp(generator.normal(-2, 1, 150))[g]), "g": g, "h": np.arange(600) % 7}
+    model = hb.MixedModel("y ~ 1 + (1 | g) + (1 | h)", data, family="poisson", effects={"g": "student_t"})
+    with pytest.raises(ValueError, match="of the levels of g have no events"):
+        model.fit()
+    assert model.fit("ep").method == "ep"

@@ -26,6 +26,7 @@ _IN_WORDS = {
     "ep": "expectation propagation",
     "laplace": "Laplace and expectation propagation",
 }
+_MOST_ONE_SIDED = 0.2  # share of a heavy-tailed factor's levels
 _LEAST_GAIN = 1e-9  # that the sites' own tolerance leaves meaningful
 
 
@@ -199,7 +200,24 @@ def _read_method(engine: Any, options: Fields) -> str:
     method = as_choice(
         "the method of this model with heavy-tailed effects", options["method"] or "ml", ["ml", *methods]
     )
+    if method == "ml" and not options["quadrature"] and methods[0] != "quadrature" and engine.family.is_count:
+        _refuse_one_sided_levels(engine, methods[0])
     return methods[0] if method == "ml" else method
+
+
+def _refuse_one_sided_levels(engine: Any, method: str) -> None:
+    """A level with no events bounds its effect from one side only, which a Gaussian site takes for lighter tails."""
+    counts = engine.response.counts
+    for tail in engine.tails:
+        factor = tail.group.factor
+        codes = factor.codes[: len(counts.events)]
+        events, trials = np.bincount(codes, counts.events), np.bincount(codes, counts.trials)
+        share = np.mean((events == 0) | ((events == trials) & engine.family.distribution.has_trials))
+        if share > _MOST_ONE_SIDED:
+            raise ValueError(
+                f"{share:.0%} of the levels of {factor.name} have no events or only events, so fit() would overstate "
+                f"the scale and the df of their heavy-tailed effects; use sample(), or fit({method!r}) to accept that"
+            )
 
 
 def _coordinate(least: float, value: float) -> float:
