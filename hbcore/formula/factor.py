@@ -45,7 +45,7 @@ class Factor:
 
     def observed(self) -> "Factor":
         seen = mark(self.codes, 0, len(self.levels))
-        return self if seen.all() else self.reordered(np.flatnonzero(seen))
+        return self if np.count_nonzero(seen) == len(seen) else self.reordered(np.flatnonzero(seen))
 
 
 def number(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

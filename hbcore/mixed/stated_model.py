@@ -100,4 +100,6 @@ class StatedModel:
 
 def copied(value: Any) -> Any:
     """So that later changes to the caller's dicts, lists and arrays do not reach a result."""
+    if value is None:
+        return None
     return {key: copied(item) for key, item in value.items()} if isinstance(value, Mapping) else deepcopy(value)

@@ -65,9 +65,11 @@ def whiten(
     A column is also dropped if the root mean square of what it adds is within its `floor`.
     """
     n, k = columns.shape
+    if k == 1 and has_intercept:
+        return Whitened(columns, np.array([[1.0]]), np.array([True]))
     kept = np.ones(k, bool)
-    if k == 0 or (k == 1 and has_intercept):
-        return Whitened(columns, np.ones((k, k)), kept)
+    if k == 0:
+        return Whitened(columns, np.empty((0, 0)), kept)
 
     centred, centres = _centre(columns, weights, has_intercept) if centres is None else (columns, centres)
     weighted = centred if weights is None else centred * np.sqrt(weights)[:, None]
