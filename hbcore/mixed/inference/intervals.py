@@ -30,6 +30,19 @@ def choose(parameters: Parameters, names: str | Sequence[str] | None) -> list[in
     return places
 
 
+def widened_to_t(estimate: Estimate, places: list[int], limits: np.ndarray, level: float) -> np.ndarray:
+    """A GLMM has no REML, so with few levels or many coefficients the profile of beta is too narrow.
+
+    Where the t test's interval is over a tenth wider, each limit is the outer of the two.
+    """
+    rows = np.flatnonzero(np.array(places) < estimate.form.p)
+    if len(rows):
+        own, of_test = limits[rows], t_limits(estimate, level)[np.array(places)[rows]]
+        outer = np.column_stack([np.minimum(own, of_test)[:, 0], np.maximum(own, of_test)[:, 1]])
+        limits[rows] = np.where(np.diff(of_test) > 1.1 * np.diff(own), outer, own)
+    return limits
+
+
 def wald_limits(estimate: Estimate, parameters: Parameters, level: float) -> np.ndarray:
     """The t tests' for beta, a shifted chi-squared for sds and a dispersion, or else normal on an unbounded scale."""
     p, values = estimate.form.p, parameters.of(estimate)

@@ -116,6 +116,8 @@ class Inference:
             limits[~is_level] = profile_limits(self._estimate, parameters, np.array(places)[~is_level].tolist(), level)
             if is_level.any():
                 limits[is_level] = intervals.t_limits(self._estimate, level)[np.array(places)[is_level]]
+            if self._estimate.engine.family.is_generalised:
+                limits = intervals.widened_to_t(self._estimate, places, limits, level)
         if self._estimate.form.known_scale and method != "wald":
             limits = intervals.with_known_errors(self._estimate, places, limits, level, method)
         return intervals.interval_table(self._estimate, parameters, places, limits)

@@ -183,3 +183,12 @@ def test_levels_with_few_or_similar_groups(family, m, sd):
         of_sd, ranking = holds(fit.confint("sd_g", method="wald"), sd), holds(fit.ranking().sort_index(), u)
         hits.append({**(fit.tests().p[1:] > 0.05), "sd": of_sd, "ranking": ranking})
     assert_levels(family, hits, ["sd", "ranking"])
+
+
+def test_default_limits_of_a_glmm_allow_for_few_levels():
+    """Each level's rate is as good as known, so the exact interval is the t interval of their logarithms."""
+    generator, g = np.random.default_rng(0), np.arange(15) % 5
+    y = generator.poisson(np.exp(12 + generator.normal(size=5)[g]))
+    logs = np.log(np.bincount(g, y) / 3)
+    table = hb.MixedModel("y ~ 1 + (1 | g)", {"y": y, "g": g}, family="poisson").fit().confint("beta")
+    assert_allclose(table[["lower", "upper"]], [stats.t.interval(0.95, 4, logs.mean(), stats.sem(logs))], atol=0.01)
