@@ -145,6 +145,10 @@ class _Expansion:
             case Name("."):
                 self.spend(len(self.dot))
                 return self.limited({self.variable(Name(column)): None for column in self.dot})
+            case Name():
+                return {self.variable(node): None}
+            case Chain(_, [("+" | "-", _), *_]):
+                return self.sum(node, adding, alone)
             case Literal(0 | 1 as value):
                 self.intercept = bool(value) == adding
             case Literal():
@@ -165,8 +169,6 @@ class _Expansion:
                 self.expand(inner, not adding, alone)
             case Chain(_, [("|" | "||", _), *_]):
                 raise ValueError(f"put each random term in its own parentheses, as in y ~ x + (1 | g); found {node}")
-            case Chain(_, [("+" | "-", _), *_]):
-                return self.sum(node, adding, alone)
             case Chain(base, [("^", exponent)]):
                 return self.power(base, exponent, adding)
             case Chain(_, rest) if all(operator in ("*", "/", ":", "%in%") for operator, _ in rest):
