@@ -17,7 +17,7 @@ COMPONENT = "component"  # the role of the axis along a vector, and of both axes
 def index_of(value: Any) -> Any:
     """The row labels of a pandas Series or DataFrame, and None for anything else. It never imports pandas."""
     pandas = sys.modules.get("pandas")
-    return value.index if pandas is not None and isinstance(value, pandas.Series | pandas.DataFrame) else None
+    return value.index if pandas is not None and isinstance(value, (pandas.Series, pandas.DataFrame)) else None
 
 
 def any_labelled(values: Iterable[Any]) -> bool:

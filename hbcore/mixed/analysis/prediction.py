@@ -117,8 +117,9 @@ def rows_in_use(form: StandardForm, y: Any) -> Any:
 
 def response_in_use(form: StandardForm, y: Any) -> np.ndarray:
     """A copy of a new response, which has a value for each row of the table or for each row that was used."""
-    design, y = form.design, rows_in_use(form, y)
+    design = form.design
     if index_of(y) is not None:
+        y = rows_in_use(form, y)
         names = design.response_names  # columns with other names are new traits, which go by position
         if y.ndim == 2 and any(given != name and given in names for given, name in zip(y, names, strict=False)):
             y = by_name(y, "y", names)

@@ -105,7 +105,7 @@ class MarginalLikelihood(ABC):
 
     def residuals_at(self, point: np.ndarray, variance: float) -> np.ndarray:
         """The covariance of a row of weight one, shaped (residual group, trait, trait). One if there is no sigma."""
-        return np.full((1, 1, 1), variance * self.form.mean_weight if self.engine.has_sigma else 1.0)
+        return np.array(variance * self.form.mean_weight if self.engine.has_sigma else 1.0, ndmin=3)
 
     def phi_at(self, point: np.ndarray) -> float | None:
         """The correlation of AR(1) errors, if the model has them."""

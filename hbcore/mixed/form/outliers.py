@@ -1,7 +1,6 @@
 """What a response with heavy-tailed errors needs of its standard form: that outliers and ties cannot spoil it."""
 
 from contextlib import suppress
-from dataclasses import replace
 
 import numpy as np
 
@@ -24,7 +23,7 @@ def resistant_response(form: StandardForm, y: np.ndarray) -> Response:
     if (clipped == centred).all():
         return response
     with suppress(ValueError):  # the clipped response may have no variance left
-        other = replace(form.standardise(clipped + form.offset), y=y)
+        other = form.standardise(clipped + form.offset)._replace(y=y)
         response = min(response, other, key=lambda each: np.median(np.abs(form.standard_values(each))) * each.scale)
     if (sizes := np.abs(form.standard_values(response))).max() > _FARTHEST:
         raise ValueError(

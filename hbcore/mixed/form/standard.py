@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate, compress, pairwise
 from typing import Any, NamedTuple, Self
@@ -43,8 +43,7 @@ def rebuild(cls: Any, design: Design, *others: Any) -> Any:
         return cls(design, *others)
 
 
-@dataclass(frozen=True, eq=False)
-class Response:
+class Response(NamedTuple):
     """y = offset + X origin + scale x (the standard response), on the whitened X."""
 
     y: np.ndarray
