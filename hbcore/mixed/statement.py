@@ -121,12 +121,12 @@ def _engine(
 
 def _response(design: Design, family: Family, titles: dict[str, str]) -> ResponsePart:
     if family.is_generalised:
-        from hbcore.mixed.engines.discrete import GlmRows
+        from hbcore.mixed.engines.glmm import GlmRows
 
         rows = GlmRows(
             StackedForm(design) if isinstance(design, JoinedDesign) else StandardForm(design), family, design.y
         )
-        check_groups(rows.form, rows.counts.has_residual)
+        check_groups(rows.form, rows.observed.has_residual)
         return rows
     if _has_structured_residuals(design):
         from hbcore.mixed.engines.structured import StructuredRecords

@@ -150,7 +150,7 @@ def test_reaches_the_shifted_gamma_limit(sign):
 def test_finds_the_observation_on_which_a_cusp_is_best():
     rng = np.random.default_rng(8)
     x = rng.normal(size=50) * np.sqrt(rng.exponential(size=50))
-    # The best of 30 climbs from cusps on random observations. The smooth maximum is 0.65 lower.
+    # The best of 30 searches from cusps on random observations. The smooth maximum is 0.65 lower.
     assert hb.GH.fit(x).loglik == pytest.approx(-72.57892, abs=1e-4)
 
 

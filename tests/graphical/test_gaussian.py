@@ -74,7 +74,7 @@ def test_edge_tests_are_comparisons_of_fits(edges, absent):
 
 
 @pytest.mark.parametrize("edges", [CYCLE, KITE])
-def test_em_climbs_to_the_optimum(edges):
+def test_em_rises_to_the_optimum(edges):
     x = rows(3, 120, 4)
     x[np.random.default_rng(1).random(x.shape) < 0.25] = np.nan
     fit = GaussianGraph(x, edges).fit()

@@ -103,7 +103,7 @@ def test_nested_models():
         small.compare(LogLinear(table, [0]).fit())
 
 
-def test_em_climbs_to_the_optimum():
+def test_em_rises_to_the_optimum():
     rng = np.random.default_rng(3)
     shape, n = (2, 3, 2), 800
     x = np.array(np.unravel_index(rng.choice(12, n, p=rng.dirichlet(np.full(12, 6))), shape), float)

@@ -130,7 +130,7 @@ def test_complete_data_give_dirichlet_posteriors():
 
 
 @pytest.mark.parametrize("prior_count", [0, 6])
-def test_em_climbs_to_the_optimum(prior_count):
+def test_em_rises_to_the_optimum(prior_count):
     rng = np.random.default_rng(5)
     parents, shapes = {0: [], 1: [], 2: [1, 0]}, [(2,), (3,), (3, 2, 2)]
     truth = {v: rng.dirichlet(np.full(shape[-1], 8), shape[:-1]) for v, shape in enumerate(shapes)}

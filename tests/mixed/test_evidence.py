@@ -3,9 +3,9 @@ import pytest
 from scipy import integrate, special, stats
 
 import hbcore as hb
-from tests.mixed.test_discrete import model, outcome_table
+from tests.mixed.test_glmm import model, outcome_table
 from tests.mixed.test_sample import EXACT, draw_covariance
-from tests.oracles.discrete import DenseDiscrete
+from tests.oracles.glmm import DenseGlmm
 from tests.oracles.lme4 import CASES, load
 from tests.oracles.mixed import DenseModel, random_table
 
@@ -52,7 +52,7 @@ def test_every_kind_of_prior_is_normalised(priors):
     values = []
     for _ in range(1500):
         cov = {f.name: draw_covariance(drawn, f.name, f, generator) for f in dense.factors}
-        if "sd_a" in priors:  # a normal law cut at zero
+        if "sd_a" in priors:  # a normal distribution cut at zero
             sd = 0.2 + 0.4 * special.ndtri(generator.uniform(special.ndtr(-0.5), 1, 3))
             cov["a"] = cov["a"] * np.outer(*[sd / np.sqrt(np.diag(cov["a"]))] * 2)
         V = dense.marginal_covariance(cov, sigma.rvs(rng=generator)) + 9 * dense.X @ dense.X.T
@@ -70,7 +70,7 @@ def test_binary_and_count_models_match_quadrature(family):
     table = outcome_table(family, 3, n=12, levels=(4, 2, 2)).assign(y=lambda t: np.minimum(t.y, t.trials))
     priors = {"beta": hb.Normal(0, 1), "sd_a": hb.HalfNormal(0.5)}
     priors |= {"dispersion": hb.Uniform(0.299, 0.301)} if family == "negative_binomial" else {}
-    dense, beta, sd = DenseDiscrete(family, "1 + (1 | a)", table), np.linspace(-3, 3, 31), np.linspace(0, 2, 13)
+    dense, beta, sd = DenseGlmm(family, "1 + (1 | a)", table), np.linspace(-3, 3, 31), np.linspace(0, 2, 13)
     likelihood = np.exp([[dense.integrated([b], s, 0.3) for s in sd] for b in beta])
     total = 0.2 * stats.norm.pdf(beta) @ integrate.simpson(likelihood * stats.halfnorm(scale=0.5).pdf(sd), x=sd)
     assert_evidence(model(family, "1 + (1 | a)", table, priors=priors).sample(rng=1), np.log(total), 1e-3)

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from scipy import integrate, stats
 
 import hbcore as hb
-from hbcore._native.families.outcomes import Outcomes
+from hbcore._native.families.row_likelihood import RowLikelihood
 from hbcore.mixed.families import Family
 from hbcore.mixed.families.conditional import Parameters
 from hbcore.mixed.families.family import GENERALISED, _load
@@ -70,7 +70,7 @@ def trials_of(family):
 
 def one_row(family, y, weight=1.0):
     base = weight * family.distribution.log_constant(y, trials_of(family))
-    return Outcomes(family.density, [y], [trials_of(family)], [weight], [0], base, [y], [weight])
+    return RowLikelihood(family.density, [y], [trials_of(family)], [weight], [0], base, [y], [weight])
 
 
 @each_of(FAMILIES)
@@ -78,19 +78,19 @@ def test_the_density_and_its_derivatives_match_mpmath(family):
     dispersions = (1e-12 if family.is_count else 1e-3, 0.05, 80) if family.distribution.has_dispersion else (1,)
     with mpmath.workdps(60):
         for y, dispersion in [(y, dispersion) for y in responses(family) for dispersion in dispersions]:
-            outcomes = one_row(family, y, weight=2.0)
+            likelihood = one_row(family, y, weight=2.0)
 
             def exact(eta, dispersion=mpmath.mpf(dispersion), y=y):  # noqa: B008
                 return 2 * textbook(family, y, eta, dispersion)
 
             for eta in (-45, -8.5, -1.3, 4, 12):
                 value, *slopes = map(float, mpmath.diffs(exact, eta, 3))
-                by_eta, *by_dispersion = outcomes.higher_derivatives([eta], dispersion, [1.0])
-                got = np.hstack([*outcomes.expand([eta], dispersion), by_eta])
+                by_eta, *by_dispersion = likelihood.higher_derivatives([eta], dispersion, [1.0])
+                got = np.hstack([*likelihood.expand([eta], dispersion), by_eta])
                 tolerance = 1e-13 * (1 + y) * (1 + abs(eta)) ** 2 + 1e-14 * abs(slopes[0])
                 assert_allclose(got[:3], [value, slopes[0], -slopes[1]], rtol=1e-9, atol=tolerance)
                 assert_allclose(got[3], -slopes[2], rtol=1e-6, atol=tolerance)
-                if outcomes.has_dispersion and abs(eta) < 5:
+                if likelihood.has_dispersion and abs(eta) < 5:
                     want = [float(mpmath.diff(exact, (eta, dispersion), (k, 1))) for k in (2, 0, 1)]
                     assert_allclose(np.hstack(by_dispersion), want * np.array([-1, 1, 1]), rtol=1e-7, atol=1e-7)
 
@@ -99,13 +99,13 @@ def test_the_density_and_its_derivatives_match_mpmath(family):
 def test_extreme_arguments_give_no_nan_and_no_false_maximum(family):
     etas = np.array([-1e6, -800, -300, -40, 40, 300, 800, 1e6])
     for y in responses(family):
-        outcomes = one_row(family, y)
+        likelihood = one_row(family, y)
         for dispersion in (0, 1e-20, 0.5, 1e20, 1e300):
             for eta in etas:
-                value, *slopes = outcomes.expand([eta], dispersion)
+                value, *slopes = likelihood.expand([eta], dispersion)
                 assert value < (1e-9 if family.is_count else 0 if 1e-9 < dispersion < 1e9 else np.inf)
                 assert np.isfinite(
-                    np.hstack([value, *slopes, *outcomes.higher_derivatives([eta], dispersion, [1])])
+                    np.hstack([value, *slopes, *likelihood.higher_derivatives([eta], dispersion, [1])])
                 ).all()
     at = Parameters(family.link_function, etas, trials_of(family), 0.5)
     distribution = family.distribution
@@ -153,25 +153,27 @@ def test_stacked_rows_carry_the_derivatives_of_every_predictor(family, varies):
     y = distribution.draw(Parameters(family.link_function, np.zeros(n), trials, 0.7, -1.0), generator)
     pairs = (np.eye(m) + np.roll(np.eye(m), 1, axis=1))[: m * (m - 1) // 2]
     layers, eta = np.vstack([np.eye(m), pairs]), generator.normal(0, 0.7, (m, n))
-    outcomes = Outcomes(family.density, y, trials, weights, np.zeros(n * len(layers)), 0, y, weights, varies, True)
+    likelihood = RowLikelihood(
+        family.density, y, trials, weights, np.zeros(n * len(layers)), 0, y, weights, varies, True
+    )
     leverage = generator.normal(size=(len(layers), n))
 
     def expand(eta, dispersion=0.6):
         """Each observation's value, scores and weights, and what `weight_slopes` differentiates."""
-        total, *by_layer = outcomes.expand((layers @ eta).ravel(), dispersion)
+        total, *by_layer = likelihood.expand((layers @ eta).ravel(), dispersion)
         scores, own = np.reshape(by_layer, (2, -1, n))
         values = weights * family.density(y, trials, eta[0], eta[1] if varies else np.log(dispersion), eta[-1])
         assert_allclose(total, values.sum())
         return values, layers.T @ scores, np.einsum("ra,rb,ri->abi", layers, layers, own), (leverage * own).sum(axis=0)
 
     _, scores, curvatures, _ = expand(eta)
-    slopes, *by_dispersion = outcomes.higher_derivatives((layers @ eta).ravel(), 0.6, leverage.ravel())
+    slopes, *by_dispersion = likelihood.higher_derivatives((layers @ eta).ravel(), 0.6, leverage.ravel())
     for a, step in enumerate(1e-5 * np.eye(m)[..., None]):
         changes = [(above - below) / 2e-5 for above, below in zip(expand(eta + step), expand(eta - step), strict=True)]
         assert_allclose(scores[a], changes[0], atol=1e-7)
         assert_allclose(curvatures[a], -changes[1], atol=1e-7)
         assert_allclose((layers.T @ slopes.reshape(-1, n))[a], changes[3], atol=1e-6)
-    if outcomes.has_dispersion:
+    if likelihood.has_dispersion:
         changes = [(a - b) / 2e-5 for a, b in zip(expand(eta, 0.6 + 1e-5), expand(eta, 0.6 - 1e-5), strict=True)]
         want = np.r_[changes[3].sum(), changes[0].sum(), changes[1].ravel()]
         assert_allclose(np.hstack(by_dispersion)[: len(want)], want, atol=1e-5)

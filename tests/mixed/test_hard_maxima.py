@@ -35,7 +35,7 @@ def test_variances_that_run_away_give_a_fit_that_has_not_converged():
     assert -105 * np.log(2) < fit.loglik < 0
 
 
-def test_a_climb_that_only_rounding_stops_has_not_converged():
+def test_a_search_that_only_rounding_stops_has_not_converged():
     job = random_design(np.random.default_rng([4, 415]), "gaussian")
     with pytest.warns(hb.ConvergenceWarning, match="almost no residual variance"):
         assert not hb.MixedModel(job.formula, job.table, weights=".weight").fit(job.method).converged
@@ -81,7 +81,7 @@ def test_outlying_small_levels_give_a_large_variance_when_that_is_highest():
 
 @pytest.mark.parametrize("seed", range(6))
 def test_slopes_that_vary_most_where_they_are_measured_worst(seed):
-    """The dense restricted likelihood is climbed from small and from large variances of the slope."""
+    """The dense restricted likelihood is maximised from small and from large variances of the slope."""
     generator, g = np.random.default_rng(seed), np.repeat(np.arange(16), 5)
     x = generator.normal(size=80) * np.where(g < 8, 1, 0.02)
     y = generator.normal(size=80) + x * np.where(g < 8, 0, generator.normal(0, 90, 16)[g])

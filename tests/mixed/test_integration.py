@@ -8,7 +8,7 @@ from scipy import special, stats
 
 import hbcore as hb
 from hbcore.mixed.fitting import fixed_information
-from tests.oracles.discrete import FAMILIES, law
+from tests.oracles.glmm import FAMILIES, distribution
 from tests.oracles.lme4 import load
 
 GRID = np.linspace(-6, 6, 41)  # for the trapezium rule, which converges geometrically on these integrands
@@ -21,7 +21,9 @@ def households(family, seed=0, n_villages=40):
     table = pd.DataFrame({"x": generator.normal(size=n), "home": np.arange(n) // 2, "village": np.arange(n) // 6})
     eta = -1 + 0.5 * table.x + generator.normal(0, 1.3, n)[table.home] + generator.normal(0, 0.9, n)[table.village]
     eta += generator.normal(0, 0.8, n)[table.village] * table.x
-    return table.assign(y=law(family, 0.7 * eta if family != "logit" else eta, 1, 0.5).rvs(random_state=generator))
+    return table.assign(
+        y=distribution(family, 0.7 * eta if family != "logit" else eta, 1, 0.5).rvs(random_state=generator)
+    )
 
 
 def exact(family, terms, table, beta, cov, dispersion):
@@ -33,7 +35,9 @@ def exact(family, terms, table, beta, cov, dispersion):
         eta = (root[0, 0] + root[1, 0] * x) * first + (root[0, 1] + root[1, 1] * x) * second
     else:
         eta = np.sqrt(np.asarray(cov.get("village", 0.0))) * first + np.sqrt(np.asarray(cov["home"])) * second
-    rows = law(family, np.clip(beta[0] + beta[1] * x + eta, -7 if family == "probit" else -30, 7.5), 1, dispersion)
+    rows = distribution(
+        family, np.clip(beta[0] + beta[1] * x + eta, -7 if family == "probit" else -30, 7.5), 1, dispersion
+    )
     logs = rows.logpmf(table.y.to_numpy())
     if terms == "(x | village)":
         villages = special.logsumexp(logs.reshape(41, 41, -1, 6).sum(3) + LOG_MASSES[:, None], axis=1)
@@ -169,7 +173,7 @@ def test_a_skewed_covariate_is_not_separation(link, spread):
     for seed in range(10):
         generator, g = np.random.default_rng(seed), np.arange(1000) % 20
         x = np.exp(spread * generator.normal(size=1000))
-        y = law(link, -1 + 0.5 * x + generator.normal(0, 0.5, 20)[g]).rvs(random_state=generator)
+        y = distribution(link, -1 + 0.5 * x + generator.normal(0, 0.5, 20)[g]).rvs(random_state=generator)
         fit = hb.MixedModel("y ~ x + (1 | g)", {"y": y, "x": x, "g": g}, family="binomial", link=link).fit()
         assert fit.converged
         assert abs(fit.fixed["x"] - 0.5) < 4 * fit.se["x"] < 1

@@ -31,7 +31,7 @@ def test_fits_match_the_dense_model(name, method):
         assert_allclose(fit.random[group].to_numpy().ravel(), dense.effects(term), atol=1e-8)
         assert_allclose(fit.random_se[group].to_numpy().ravel() ** 2, dense.error_variances(term), atol=1e-8)
 
-    # Along a few directions in units of standard errors, since the dense Hessian is dear.
+    # Along a few directions in units of standard errors, since the dense Hessian is expensive.
     directions = np.linalg.qr(np.random.default_rng(0).normal(size=(len(errors), min(len(errors), 3))))[0].T * errors
     for direction in directions:
         ends = [case.dense(table, *case.unpack(table, estimates + h * direction)) for h in (1e-4, -1e-4)]

@@ -40,9 +40,19 @@ def test_traits_without_groups_are_conjugate(scheme):
 @pytest.fixture(scope="module")
 def weighted_prior_draws():
     case = Case(1, {"subject": False, "rater": False}, {"ar1": ("when", "subject"), "variance_by": "sex"})
-    table, law, generator = case.simulate().query("subject < 6"), hb.LogNormal(0, 0.3), np.random.default_rng(0)
-    priors = {"beta": hb.Normal(0, 1e4), "phi": hb.Beta(5, 5), "sigma": law, "sd_subject": law, "sd_rater": law}
-    x = np.c_[law.rvs((1000, 4), rng=generator), generator.beta(5, 5, 1000)]
+    table, distribution, generator = (
+        case.simulate().query("subject < 6"),
+        hb.LogNormal(0, 0.3),
+        np.random.default_rng(0),
+    )
+    priors = {
+        "beta": hb.Normal(0, 1e4),
+        "phi": hb.Beta(5, 5),
+        "sigma": distribution,
+        "sd_subject": distribution,
+        "sd_rater": distribution,
+    }
+    x = np.c_[distribution.rvs((1000, 4), rng=generator), generator.beta(5, 5, 1000)]
     variances = x[:, :4, None, None] ** 2
     weights = np.exp(
         [case.dense(table, v[:2], v[2:], phi).loglik(True) for v, phi in zip(variances, x[:, 4], strict=True)]
@@ -61,16 +71,16 @@ def test_ar1_matches_importance_sampling(scheme, weighted_prior_draws):
 @pytest.mark.filterwarnings("ignore::hbcore.ConvergenceWarning")
 @pytest.mark.parametrize("name", [name for name in CASES if name != "two traits, slopes"])
 def test_calibration(name, scheme):
-    case, sd_law, half = CASES[name], hb.LogNormal(-0.3, 0.4), hb.LKJ(2)
-    phi_law = hb.Uniform(-0.8, 0.8) if case.options.get("ar1") == DAYS["ar1"] else hb.Beta(2, 2)
+    case, sd_distribution, half = CASES[name], hb.LogNormal(-0.3, 0.4), hb.LKJ(2)
+    phi_distribution = hb.Uniform(-0.8, 0.8) if case.options.get("ar1") == DAYS["ar1"] else hb.Beta(2, 2)
     widths = {g: case.t * (1 + slope) for g, slope in case.terms.items()}
-    priors = {"beta": hb.Normal(0, 2), "sigma": sd_law} | {f"sd_{g}": sd_law for g in widths}
+    priors = {"beta": hb.Normal(0, 2), "sigma": sd_distribution} | {f"sd_{g}": sd_distribution for g in widths}
     priors |= {f"corr_{g}": half for g, k in (widths | {"residual": case.t}).items() if k > 1}
-    priors |= {"phi": phi_law} if "ar1" in case.options else {}
+    priors |= {"phi": phi_distribution} if "ar1" in case.options else {}
 
     def replicate(generator):
         def covariance(k):
-            sd = sd_law.rvs(k, rng=generator)
+            sd = sd_distribution.rvs(k, rng=generator)
             return np.outer(sd, sd) * (hb.LKJ(2, k).rvs(rng=generator) if k > 1 else 1)
 
         def scales(matrices):
@@ -79,7 +89,7 @@ def test_calibration(name, scheme):
         table = case.table(generator, 48)
         covariances = [covariance(k) for k in widths.values()]
         residuals = np.array([covariance(case.t) for _ in range(case.n_groups(table))])
-        beta, phi = generator.normal(0, 2, 2 * case.t), phi_law.rvs(rng=generator)
+        beta, phi = generator.normal(0, 2, 2 * case.t), phi_distribution.rvs(rng=generator)
         table, effects = case.respond(table, generator, beta, covariances, residuals, phi)
         post = case.model(table, priors=priors).sample(93, chains=1, warmup=60, rng=generator)
         draws = {name: post[name] for name in post.names}

@@ -88,9 +88,9 @@ def test_regression_with_known_errors_is_conjugate():
 
 def draw_covariance(priors, name, factor, generator):
     k = len(factor.columns)
-    if isinstance(law := priors.get(f"var_{name}"), hb.InverseWishart):
-        return stats.invwishart(law.df, law.scale).rvs(random_state=generator)
-    sd = np.sqrt(law.rvs(k, rng=generator)) if law else priors[f"sd_{name}"].rvs(k, rng=generator)
+    if isinstance(distribution := priors.get(f"var_{name}"), hb.InverseWishart):
+        return stats.invwishart(distribution.df, distribution.scale).rvs(random_state=generator)
+    sd = np.sqrt(distribution.rvs(k, rng=generator)) if distribution else priors[f"sd_{name}"].rvs(k, rng=generator)
     if max(factor.blocks) == 1:
         return np.diag(sd**2)
     return np.outer(sd, sd) * hb.LKJ(priors[f"corr_{name}"].eta, k).rvs(rng=generator)

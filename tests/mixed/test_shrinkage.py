@@ -37,28 +37,30 @@ def example(n=60, p=5):
 
 @pytest.mark.usefixtures("_either_way")
 @pytest.mark.parametrize(
-    "law", [*LEARNED, *FIXED[:2], *(pytest.param(x, marks=pytest.mark.slow) for x in FIXED[2:])], ids=repr
+    "distribution", [*LEARNED, *FIXED[:2], *(pytest.param(x, marks=pytest.mark.slow) for x in FIXED[2:])], ids=repr
 )
-def test_gaussian_posterior_is_exact(law):
+def test_gaussian_posterior_is_exact(distribution):
     """Uncentred columns, weights, a random term and a t prior on the intercept; one column repeats another."""
-    generator, n, p, count = np.random.default_rng(1), 6, 18 if law is LEARNED[0] else 3, 30_000
+    generator, n, p, count = np.random.default_rng(1), 6, 18 if distribution is LEARNED[0] else 3, 30_000
     X, g, weights = correlated(generator, n, p), np.arange(n) % 2, generator.uniform(0.5, 2, n)
     X[:, 2] = X[:, 1]
     y, intercept, spread = 1.5 * X[:, 0] + generator.normal(size=n), hb.StudentT(5, 1, 0.6), hb.Gamma(6, 7)
-    priors = {"beta": {"X": law, "Intercept": intercept}, "sigma": spread, "sd_g": SCALE}
+    priors = {"beta": {"X": distribution, "Intercept": intercept}, "sigma": spread, "sd_g": SCALE}
     post = hb.MixedModel("y ~ X + (1 | g)", {"y": y, "X": X, "g": g}, weights=weights, priors=priors).sample(
         1500, rng=2
     )
 
     (scale, sds), sigma, sd = (
-        draw_sds(law, generator, count, p),
+        draw_sds(distribution, generator, count, p),
         *(x.rvs(count, rng=generator) for x in (spread, SCALE)),
     )
-    columns, centre = np.c_[np.ones(n), X, np.eye(2)[g]], np.r_[1, np.full(p, getattr(law, "mu", 0)), 0, 0]
+    columns, centre = np.c_[np.ones(n), X, np.eye(2)[g]], np.r_[1, np.full(p, getattr(distribution, "mu", 0)), 0, 0]
     sds = np.c_[draw_sds(intercept, generator, count, 1)[1], sds, sd, sd]
     log_weights, effects = integrate_effects(y - columns @ centre, columns, sds, sigma[:, None] / np.sqrt(weights))
     values = {"beta": (centre + effects)[:, :-2], "sigma": sigma, "sd_g": sd[:, None]}
-    means, errors = weighted_means(log_weights, values | ({"scale_beta": scale[:, None]} if law in LEARNED else {}))
+    means, errors = weighted_means(
+        log_weights, values | ({"scale_beta": scale[:, None]} if distribution in LEARNED else {})
+    )
     assert_means(post, means, exact_error=errors)
 
 
@@ -74,17 +76,17 @@ def log_likelihood(family, y, eta, dispersion):
 
 
 @pytest.mark.usefixtures("_either_way")
-@pytest.mark.parametrize(("family", "law"), [*zip(FAMILIES, LEARNED, strict=True)])
-def test_discrete_posterior_is_exact(family, law):
+@pytest.mark.parametrize(("family", "distribution"), [*zip(FAMILIES, LEARNED, strict=True)])
+def test_glmm_posterior_is_exact(family, distribution):
     generator, n, p, count = np.random.default_rng(3), 8, 18 if family == "binomial" else 3, 100_000
     X, g, offset, spread = correlated(generator, n, p), np.arange(n) % 2, generator.normal(0, 0.3, n), hb.Gamma(4, 10)
     y = generator.poisson(np.exp(0.8 * X[:, 0])).clip(0, 1 if family == "binomial" else None)
-    priors = {"beta": {"X": law, "Intercept": hb.Normal(0.2, 0.5)}, "sd_g": SCALE}
+    priors = {"beta": {"X": distribution, "Intercept": hb.Normal(0.2, 0.5)}, "sd_g": SCALE}
     priors |= {"dispersion": spread} if family == "negative_binomial" else {}
     data = {"y": y, "X": X, "g": g, "o": offset}
     post = hb.MixedModel("y ~ X + offset(o) + (1 | g)", data, family=family, priors=priors).sample(1500, rng=4)
 
-    (scale, sds), sd = draw_sds(law, generator, count, p), SCALE.rvs((count, 1), rng=generator)
+    (scale, sds), sd = draw_sds(distribution, generator, count, p), SCALE.rvs((count, 1), rng=generator)
     beta, u = np.c_[generator.normal(0.2, 0.5, count), generator.normal(0, sds)], generator.normal(0, sd, (count, 2))
     eta = offset + beta @ np.c_[np.ones(n), X].T + u[:, g]
     log_weights = log_likelihood(family, y, eta, spread.rvs((count, 1), rng=generator))
@@ -104,20 +106,25 @@ def test_one_coefficient_against_quadrature():
 @pytest.mark.slow
 @pytest.mark.usefixtures("_either_way")
 @pytest.mark.parametrize(
-    ("family", "law"),
-    [("gaussian", law) for law in [*LEARNED, FIXED[0]]] + [*zip(FAMILIES, LEARNED[::-1], strict=True)],
+    ("family", "distribution"),
+    [("gaussian", distribution) for distribution in [*LEARNED, FIXED[0]]]
+    + [*zip(FAMILIES, LEARNED[::-1], strict=True)],
     ids=str,
 )
-def test_calibration_with_more_columns_than_rows(family, law):
+def test_calibration_with_more_columns_than_rows(family, distribution):
     n, p, spread = 16, 20, hb.Gamma(8, 16)
     X, g, h = correlated(np.random.default_rng(5), n, p) / 2, np.arange(n) % 4, np.arange(n) // 6
     scalar = {"gaussian": "sigma", "negative_binomial": "dispersion"}.get(family)
-    priors = {"beta": {"X": law, "Intercept": hb.Normal(0, 0.5)}, "sd_g": SCALE, "sd_h": SCALE}
+    priors = {"beta": {"X": distribution, "Intercept": hb.Normal(0, 0.5)}, "sd_g": SCALE, "sd_h": SCALE}
     priors |= {scalar: spread} if scalar else {}
 
     def replicate(generator):
-        (scale, sds), own, sd = draw_sds(law, generator, 1, p), spread.rvs(rng=generator), SCALE.rvs(2, rng=generator)
-        beta = np.r_[generator.normal(0, 0.5), generator.normal(getattr(law, "mu", 0), sds[0])]
+        (scale, sds), own, sd = (
+            draw_sds(distribution, generator, 1, p),
+            spread.rvs(rng=generator),
+            SCALE.rvs(2, rng=generator),
+        )
+        beta = np.r_[generator.normal(0, 0.5), generator.normal(getattr(distribution, "mu", 0), sds[0])]
         eta = beta[0] + X @ beta[1:] + generator.normal(0, sd[0], 4)[g] + generator.normal(0, sd[1], 3)[h]
         if family == "gaussian":
             y = generator.normal(eta, own)
@@ -131,7 +138,7 @@ def test_calibration_with_more_columns_than_rows(family, law):
         model = hb.MixedModel("y ~ X + (1 | g) + (1 | h)", data, family=family, priors=priors)
         post = model.sample(400, warmup=100, chains=1, rng=generator)
         truth = {"beta": beta, "sd_g": sd[:1], "loglik": log_likelihood(family, y, eta, own)}
-        truth |= ({scalar: own} if scalar else {}) | ({"scale_beta": scale} if law in LEARNED else {})
+        truth |= ({scalar: own} if scalar else {}) | ({"scale_beta": scale} if distribution in LEARNED else {})
         loglik = log_likelihood(family, y, post.overall_effects(), post[scalar][..., None] if scalar else None)
         return truth, {name: post[name] for name in post} | {"loglik": loglik}
 
@@ -141,7 +148,7 @@ def test_calibration_with_more_columns_than_rows(family, law):
 @pytest.mark.usefixtures("_either_way")
 def test_the_heavy_tail_that_separation_leaves_has_its_share():
     """Two columns predict the response, so only the prior bounds them. The oracle weighs draws from that prior."""
-    generator, law = np.random.default_rng(0), hb.Horseshoe(scale=hb.HalfCauchy(0.5))
+    generator, distribution = np.random.default_rng(0), hb.Horseshoe(scale=hb.HalfCauchy(0.5))
     X = generator.normal(size=(12, 3))
     y = X[:, 0] - X[:, 1] > 0.5
     scales = np.abs(generator.standard_cauchy((400_000, 1))) / 2
@@ -150,7 +157,7 @@ def test_the_heavy_tail_that_separation_leaves_has_its_share():
     weights = special.expit((2 * y - 1) * (intercept + beta @ X.T)).prod(axis=1)
     weights /= weights.sum()
     model = hb.MixedModel(
-        "y ~ X", {"y": y, "X": X}, family="binomial", priors={"beta": {"X": law, "Intercept": hb.Normal(0, 2)}}
+        "y ~ X", {"y": y, "X": X}, family="binomial", priors={"beta": {"X": distribution, "Intercept": hb.Normal(0, 2)}}
     )
     with warnings.catch_warnings(action="ignore"):
         post = model.sample(5000, chains=2, rng=1)

@@ -36,25 +36,31 @@ def test_effects_with_several_modes_match_quadrature():
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The chains have not mixed")
-@pytest.mark.parametrize(("law", "split"), [("gaussian", False), ("gaussian", True), ("student_t", False)])
-def test_calibration(law, split, monkeypatch):
+@pytest.mark.parametrize(("distribution", "split"), [("gaussian", False), ("gaussian", True), ("student_t", False)])
+def test_calibration(distribution, split, monkeypatch):
     if split:
         monkeypatch.setattr(blocks, "_AFFORDABLE", 0)
         monkeypatch.setattr(blocks, "_PATIENCE", 0)
     g, h, x = np.arange(30) % 6, np.arange(30) // 3, np.random.default_rng(0).normal(0.5, 1, 30)
     priors = {"beta": hb.Normal(0, 1), "sd_g": hb.LogNormal(0, 0.4), "sd_h": hb.Uniform(0.3, 2)}
-    priors |= {"sigma": hb.LogNormal(-1, 0.4), "df": FEW_DF} | ({"df_g": hb.Uniform(2, 9)} if law != "gaussian" else {})
+    priors |= {"sigma": hb.LogNormal(-1, 0.4), "df": FEW_DF} | (
+        {"df_g": hb.Uniform(2, 9)} if distribution != "gaussian" else {}
+    )
 
     def replicate(rng):
         truth = {
             name: prior.rvs({"beta": 2, "sd_g": 2, "sd_h": 1}.get(name), rng=rng) for name, prior in priors.items()
         }
-        u = rng.normal(size=(6, 2)) if law == "gaussian" else mixtures.draw(law, rng, 6, 2, df=truth["df_g"])
+        u = (
+            rng.normal(size=(6, 2))
+            if distribution == "gaussian"
+            else mixtures.draw(distribution, rng, 6, 2, df=truth["df_g"])
+        )
         r, v = rng.uniform(-1, 1), truth["sd_h"] * rng.normal(size=(10, 1))
         u = u @ np.linalg.cholesky([[1, r], [r, 1]]).T * truth["sd_g"]
         y = truth["beta"] @ [x**0, x] + u[g, 0] + u[g, 1] * x + v[h, 0]
         data = {"y": y + truth["sigma"] * rng.standard_t(truth["df"], 30), "x": x, "g": g, "h": h}
-        effects = None if law == "gaussian" else {"g": law}
+        effects = None if distribution == "gaussian" else {"g": distribution}
         model = hb.MixedModel("y ~ x + (x | g) + (1 | h)", data, family="student_t", effects=effects, priors=priors)
         return truth | {"u_g": u, "u_h": v}, model.sample(200, chains=1, warmup=60, rng=rng)
 

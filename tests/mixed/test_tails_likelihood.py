@@ -16,8 +16,8 @@ NORMAL = "gaussian", {}
 def one_way(errors, effects, rows, sd, seed, levels=100):
     rng = np.random.default_rng(seed)
     u, e = (
-        rng.normal(size=(n, 1)) if law == "gaussian" else mixtures.draw(law, rng, n, **own)
-        for (law, own), n in ((effects, levels), (errors, levels * rows))
+        rng.normal(size=(n, 1)) if distribution == "gaussian" else mixtures.draw(distribution, rng, n, **own)
+        for (distribution, own), n in ((effects, levels), (errors, levels * rows))
     )
     return sd * u + e.reshape(levels, rows)
 
@@ -34,9 +34,9 @@ def gaps(errors, effects, rows, sd, seed):
 
     def loglik(at):
         own = {name: x if name == "skew" else np.exp(x) + (name == "df") for name, x in zip(names, at[3:], strict=True)}
-        laws = [(law, own if parameters else {}) for law, parameters in (errors, effects)]
+        distributions = [(distribution, own if parameters else {}) for distribution, parameters in (errors, effects)]
         nodes = int((81 + 40 * sd) * (3 if "laplace" in (errors[0], effects[0]) else 1))
-        return mixtures.one_way_loglik(y - at[0], np.exp(at[1]), abs(at[2]) + 1e-9, *laws, nodes)
+        return mixtures.one_way_loglik(y - at[0], np.exp(at[1]), abs(at[2]) + 1e-9, *distributions, nodes)
 
     pairs = zip(names, fit.family_parameters.values(), strict=True)
     own = [value if name == "skew" else np.log(value - (name == "df")) for name, value in pairs]
@@ -74,28 +74,32 @@ def test_with_few_rows_a_level_the_fit_is_at_the_exact_maximum(errors, effects, 
 @pytest.mark.parametrize("rows", [2, 3, 5, 20])
 @pytest.mark.parametrize("where", ["errors", "effects"])
 def test_a_grid_of_designs(where, rows):
-    laws = [(student(df), NORMAL)[:: 1 if where == "errors" else -1] for df in (2, 3, 5)]
-    worst = np.abs([gaps(*pair, rows, sd, seed) for pair in laws for seed, sd in enumerate([0.5, 1.5, 4])]).max(axis=0)
+    distributions = [(student(df), NORMAL)[:: 1 if where == "errors" else -1] for df in (2, 3, 5)]
+    worst = np.abs(
+        [gaps(*pair, rows, sd, seed) for pair in distributions for seed, sd in enumerate([0.5, 1.5, 4])]
+    ).max(axis=0)
     print(f"\n{where}, {rows} rows: shortfall, and errors of loglik, sigma and the sd:", worst.round(3))
     assert worst[0] < 0.3
     assert worst[1] < 2
 
 
-@pytest.mark.parametrize("law", ["student_t", "laplace"])
-def test_a_level_with_two_effects(law):
+@pytest.mark.parametrize("distribution", ["student_t", "laplace"])
+def test_a_level_with_two_effects(distribution):
     rng, t = np.random.default_rng(0), np.linspace(-12, 12, 81)
     Z = np.stack([np.ones((100, 3)), rng.normal(size=(100, 3))], axis=2)
-    u = mixtures.draw(law, rng, 100, 2, df=3) @ [[0.7, 0.2], [0, 0.4]]
+    u = mixtures.draw(distribution, rng, 100, 2, df=3) @ [[0.7, 0.2], [0, 0.4]]
     y = np.einsum("lra,la->lr", Z, u) + rng.normal(size=(100, 3))
     data = {"y": y.ravel(), "x": Z[..., 1].ravel(), "g": np.repeat(np.arange(100), 3)}
-    fit = hb.MixedModel("y ~ x + (x | g)", data, effects={"g": law}).fit()
+    fit = hb.MixedModel("y ~ x + (x | g)", data, effects={"g": distribution}).fit()
 
     def loglik(at):
         half, df = Z @ [[at[3], 0], at[4:6]], 1 + np.exp(at[6])
         sizes, axes = np.linalg.eigh(half @ half.transpose(0, 2, 1))
         r = np.einsum("lr,lrs->ls", y - Z @ at[:2], axes)[..., None]
         variances = np.maximum(sizes, 0)[..., None] * np.exp(t) + at[2] ** 2
-        mixing = t + (stats.invgamma.logpdf(np.exp(t), df / 2, scale=df / 2) if law == "student_t" else -np.exp(t))
+        mixing = t + (
+            stats.invgamma.logpdf(np.exp(t), df / 2, scale=df / 2) if distribution == "student_t" else -np.exp(t)
+        )
         given = -(np.log(2 * np.pi * variances) + r**2 / variances).sum(axis=1) / 2
         return special.logsumexp(given + special.log_softmax(mixing), axis=1).sum()
 
@@ -134,11 +138,11 @@ def test_gross_outliers_leave_the_fit_at_rest(rows, outlier):
     y = one_way(student(3), NORMAL, rows, 1, 1)
     y[:3, 0] += [outlier, -outlier, outlier]
     fit = fitted(y, student(3), NORMAL)
-    sd, law = fit.cov["g"].iloc[0, 0] ** 0.5, student(fit.family_parameters["df"])
+    sd, distribution = fit.cov["g"].iloc[0, 0] ** 0.5, student(fit.family_parameters["df"])
     assert fit.converged
     assert sd == pytest.approx(1, abs=0.3)
     assert fit.loglik == pytest.approx(
-        mixtures.one_way_loglik(y - fit.fixed.iloc[0], fit.sigma, sd, law, NORMAL), abs=2
+        mixtures.one_way_loglik(y - fit.fixed.iloc[0], fit.sigma, sd, distribution, NORMAL), abs=2
     )
 
 
@@ -164,8 +168,10 @@ def test_the_error_of_df_is_that_of_the_exact_curvature(errors, effects):
     fit, steps = fitted(y, errors, effects), 0.01 * np.eye(4)
 
     def loglik(at):
-        laws = [law if law is NORMAL else student(at[3]) for law in (errors, effects)]
-        return mixtures.one_way_loglik(y - at[0], at[1], at[2], *laws)
+        distributions = [
+            distribution if distribution is NORMAL else student(at[3]) for distribution in (errors, effects)
+        ]
+        return mixtures.one_way_loglik(y - at[0], at[1], at[2], *distributions)
 
     x = np.array([*fit.fixed, fit.sigma, fit.cov["g"].iloc[0, 0] ** 0.5, *fit.family_parameters.values()])
     bend = [

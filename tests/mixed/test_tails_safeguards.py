@@ -81,11 +81,11 @@ def test_the_errors_of_a_covariate_of_few_levels_are_calibrated_and_steady(effec
     assert np.quantile(ratios, 0.95) < 1.45
 
 
-@pytest.mark.parametrize("law", ["student_t", "laplace", "nig", "gh"])
+@pytest.mark.parametrize("distribution", ["student_t", "laplace", "nig", "gh"])
 @pytest.mark.parametrize(("n", "tied"), [(200, 7), (200, 8), (200, 39), (200, 40), (7, 3), (7, 4), (9, 5)])
-def test_no_spike_on_either_side_of_the_number_of_ties_that_count_as_rounded(law, n, tied):
+def test_no_spike_on_either_side_of_the_number_of_ties_that_count_as_rounded(distribution, n, tied):
     y = np.r_[np.zeros(tied), stats.t.ppf((np.arange(n - tied) + 0.5) / (n - tied), 4) + 0.2]
-    model = hb.MixedModel("y ~ 1", {"y": y}, family=law)
+    model = hb.MixedModel("y ~ 1", {"y": y}, family=distribution)
     usual = y.std() / n**0.5
     least = usual / 5 if n > 10 else usual / 20  # half of the rows at one value do locate it well
     assert least < model.fit().se.iloc[0] < 3 * usual

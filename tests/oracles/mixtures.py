@@ -1,4 +1,4 @@
-"""The laws of robust mixed models, from scipy: centred, of unit scale, and with hbcore's parameters."""
+"""The distributions of robust mixed models, from scipy: centred, of unit scale, and with hbcore's parameters."""
 
 import numpy as np
 from scipy import special, stats
@@ -9,10 +9,10 @@ def _chi_and_psi(shape, lam):
     return shape / mean, shape * mean
 
 
-def logpdf(law, x, df=None, shape=None, skew=None, lam=-0.5):
-    if law == "student_t":
+def logpdf(distribution, x, df=None, shape=None, skew=None, lam=-0.5):
+    if distribution == "student_t":
         return stats.t.logpdf(x, df)
-    if law == "laplace":
+    if distribution == "laplace":
         return stats.laplace.logpdf(x, scale=0.5**0.5)
     chi, psi = _chi_and_psi(shape, lam)
     alpha, distance = np.sqrt(psi + skew**2), np.sqrt(chi + (x + skew) ** 2)
@@ -21,11 +21,11 @@ def logpdf(law, x, df=None, shape=None, skew=None, lam=-0.5):
     return above - below + skew * (x + skew)
 
 
-def draw(law, rng, n, k=1, df=None, shape=None, skew=0.0, lam=-0.5):
+def draw(distribution, rng, n, k=1, df=None, shape=None, skew=0.0, lam=-0.5):
     """Shaped (n, k)."""
-    if law == "student_t":
+    if distribution == "student_t":
         w = df / rng.chisquare(df, n)
-    elif law == "laplace":
+    elif distribution == "laplace":
         w = rng.exponential(size=n)
     else:
         chi, psi = _chi_and_psi(shape, lam)
@@ -38,7 +38,10 @@ def posterior_means(priors, loglik, log_points):
     means = []
     for seed in range(8):
         shares = stats.qmc.Sobol(len(priors), seed=seed).random_base2(log_points)
-        values = {name: law.ppf(share)[:, None] for (name, law), share in zip(priors.items(), shares.T, strict=True)}
+        values = {
+            name: distribution.ppf(share)[:, None]
+            for (name, distribution), share in zip(priors.items(), shares.T, strict=True)
+        }
         means.append(special.softmax(loglik(**values)) @ np.hstack(list(values.values())))
     errors = 1.5 * np.std(means, axis=0, ddof=1) / 8**0.5  # widened, since eight values estimate it
     return dict(zip(priors, np.mean(means, axis=0), strict=True)), dict(zip(priors, errors, strict=True))
@@ -47,15 +50,17 @@ def posterior_means(priors, loglik, log_points):
 def one_way_loglik(residuals, sigma, sd, errors, effects, nodes=161):
     """Of `residuals` shaped (level, row), by the trapezoid rule over each level's effect.
 
-    `errors` and `effects` are each a law's name, or "gaussian", and a dict of its parameters. The nodes span the normal
-    one of the two, or else the level's residuals and zero.
+    `errors` and `effects` are each a distribution's name, or "gaussian", and a dict of its parameters. The nodes span
+    the normal one of the two, or else the level's residuals and zero.
     """
 
-    def density(law, x, scale):
+    def density(distribution, x, scale):
         z = x / scale
-        return (-(z**2 + np.log(2 * np.pi)) / 2 if law[0] == "gaussian" else logpdf(law[0], z, **law[1])) - np.log(
-            scale
-        )
+        return (
+            -(z**2 + np.log(2 * np.pi)) / 2
+            if distribution[0] == "gaussian"
+            else logpdf(distribution[0], z, **distribution[1])
+        ) - np.log(scale)
 
     low, high = np.full((2, len(residuals)), [[-8 * sd], [8 * sd]])
     if errors[0] == "gaussian":

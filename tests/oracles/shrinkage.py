@@ -5,17 +5,21 @@ import numpy as np
 import hbcore as hb
 
 
-def draw_sds(law, generator, n, p):
+def draw_sds(distribution, generator, n, p):
     """n draws of the prior's global scale, and of the sds of p coefficients."""
-    scale = law.scale.rvs(n, rng=generator) if hasattr(law.scale, "rvs") else np.full(n, law.scale)
-    if isinstance(law, hb.Horseshoe):
+    scale = (
+        distribution.scale.rvs(n, rng=generator)
+        if hasattr(distribution.scale, "rvs")
+        else np.full(n, distribution.scale)
+    )
+    if isinstance(distribution, hb.Horseshoe):
         local = np.abs(generator.standard_cauchy((n, p)))
-    elif isinstance(law, hb.NormalGamma):
-        local = np.sqrt(generator.gamma(law.shape, 1 / law.shape, (n, p)))
-    elif isinstance(law, hb.Lasso | hb.Laplace):
+    elif isinstance(distribution, hb.NormalGamma):
+        local = np.sqrt(generator.gamma(distribution.shape, 1 / distribution.shape, (n, p)))
+    elif isinstance(distribution, hb.Lasso | hb.Laplace):
         local = np.sqrt(generator.exponential(2, (n, p)))
     else:
-        df = getattr(law, "df", 1)
+        df = getattr(distribution, "df", 1)
         local = np.sqrt(df / generator.chisquare(df, (n, p)))
     return scale, scale[:, None] * local
 

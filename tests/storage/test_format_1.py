@@ -55,7 +55,7 @@ def test_a_hierarchy_predicts():
     assert abs(np.mean(residuals**2) - 1) < 5 * np.sqrt(2 / residuals.size)
 
 
-def test_laws_and_labels():
+def test_distributions_and_labels():
     document, members = read_members(FOLDER / "parts.hb")
     parts = Reader(lambda name: np.load(io.BytesIO(members[name])), {}).read_document(document)
     assert list(map(describe, parts)) == PARTS

@@ -4,7 +4,7 @@ from hbcore._native.linalg.anderson cimport Anderson
 
 
 cdef class Objective:
-    cdef public Py_ssize_t most_steps  # of a climb, or zero for the usual limit
+    cdef public Py_ssize_t most_steps  # of a search, or zero for the usual limit
     cdef Arena arena
     cdef Cone cone
     cdef volatile bint cancelled
@@ -29,7 +29,7 @@ cdef class Ascent:
     cdef double* trial
     cdef Anderson anderson  # its targets are the square roots of the points that the steps led to
 
-    cdef void climb(self, double tolerance) noexcept nogil
+    cdef void ascend(self, double tolerance) noexcept nogil
     cdef bint search_line(self) noexcept nogil
     cdef void find_step(self) noexcept nogil
     cdef void remember(self) noexcept nogil

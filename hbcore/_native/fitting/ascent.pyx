@@ -53,10 +53,10 @@ cdef class Ascent:
         """The point that it reaches, the value there, and the gain that a further step promises."""
         memcpy(self.point, self.arena.hold_doubles(start, self.size), self.size * sizeof(double))
         with nogil:
-            self.climb(tolerance)
+            self.ascend(tolerance)
         return copy_of(self.point, self.size), self.value, self.gain
 
-    cdef void climb(self, double tolerance) noexcept nogil:
+    cdef void ascend(self, double tolerance) noexcept nogil:
         """Move `point` until no feasible step promises more than `tolerance`. What remains is left in `gain`."""
         cdef Py_ssize_t step, halved = 0
         cdef double earlier = INFINITY, least = INFINITY

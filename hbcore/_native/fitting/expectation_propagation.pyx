@@ -92,7 +92,7 @@ cdef class ExpectationPropagation(Laplace):
         cdef Py_ssize_t i
         for i in range(self.rows.n):
             self.change[i] = self.eta[i] + self.spread[i] * self.nodes[q]
-        self.outcomes.values(self.change, self.dispersion, self.first_spare)
+        self.likelihood.values(self.change, self.dispersion, self.first_spare)
         divide_by_sites(self.rows.n, self.nodes[q], self.node_weights[q], self.spread, self.score, self.weight,
                         self.at_mean, self.first_spare)
 
@@ -101,7 +101,7 @@ cdef class ExpectationPropagation(Laplace):
         cdef Py_ssize_t n = self.rows.n, q, power
         if not self.choose_rule():
             return INFINITY
-        self.outcomes.values(self.eta, self.dispersion, self.at_mean)
+        self.likelihood.values(self.eta, self.dispersion, self.at_mean)
         for power in range(3):
             memset(self.moments[power], 0, n * sizeof(double))
         for q in range(self.n_nodes):
@@ -140,7 +140,7 @@ cdef class ExpectationPropagation(Laplace):
 
     cdef double value_at(self, const double* point) noexcept nogil:
         cdef Py_ssize_t i
-        if self.is_laplace or self.outcomes.n_predictors > 1:
+        if self.is_laplace or self.likelihood.n_predictors > 1:
             self.has_sites, self.n_nodes = False, 0
             return Laplace.value_at(self, point)
         self.move_to(point)
@@ -161,17 +161,17 @@ cdef class ExpectationPropagation(Laplace):
     cdef void differentiate(self, double* gradient, double* curvature) noexcept nogil:
         cdef Py_ssize_t n = self.rows.n, q, i
         cdef double total
-        if self.is_laplace or self.outcomes.n_predictors > 1:
+        if self.is_laplace or self.likelihood.n_predictors > 1:
             Laplace.differentiate(self, gradient, curvature)
             return
         if curvature != NULL:
             self.find_curvature(curvature)
         self.find_gradient(self.v, 1, 0, gradient, curvature)
-        if self.outcomes.has_dispersion:
-            self.outcomes.constant(self.dispersion, &total)
+        if self.likelihood.has_dispersion:
+            self.likelihood.constant(self.dispersion, &total)
             for q in range(self.n_nodes):
                 self.weigh_node(q)
-                self.outcomes.by_dispersion(self.change, self.dispersion, self.slope, NULL)
+                self.likelihood.by_dispersion(self.change, self.dispersion, self.slope, NULL)
                 for i in range(n):
                     if self.first_spare[i] > 0:
                         total += self.first_spare[i] / self.moments[0][i] * self.slope[i]

@@ -1,11 +1,11 @@
-from hbcore._native.families.outcomes cimport Outcomes
+from hbcore._native.families.row_likelihood cimport RowLikelihood
 from hbcore._native.fitting.mixed_objective cimport MixedObjective
 from hbcore._native.mme.rows cimport Rows
 
 
 cdef class Laplace(MixedObjective):
     cdef Rows rows
-    cdef Outcomes outcomes
+    cdef RowLikelihood likelihood
     cdef double dispersion
     cdef double* start
     cdef double* fixed_part   # the offset plus X beta; this and the next seven have one item a row

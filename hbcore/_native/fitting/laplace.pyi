@@ -2,7 +2,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hbcore._native.families.outcomes import Outcomes
+from hbcore._native.families.row_likelihood import RowLikelihood
 from hbcore._native.fitting.mixed_objective import MixedObjective
 from hbcore._native.mme.gram import Gram
 from hbcore._native.mme.layout import Layout
@@ -15,7 +15,7 @@ class Laplace(MixedObjective):
         gram: Gram,
         blocks: Sequence[Sequence[int]],
         rows: Rows,
-        outcomes: Outcomes,
+        likelihood: RowLikelihood,
         start: np.ndarray,
     ) -> None: ...
     n_nodes: int

@@ -45,13 +45,13 @@ cdef class Laplace(MixedObjective):
     """
 
     def __init__(self, Layout layout not None, Gram gram not None, blocks, Rows rows not None,
-                 Outcomes outcomes not None, start):
+                 RowLikelihood likelihood not None, start):
         cdef Py_ssize_t n = rows.n
-        if outcomes.n != n or rows.patterns is not gram.patterns:
-            raise ValueError("the rows, the outcomes and the Gram do not belong together")
+        if likelihood.n != n or rows.patterns is not gram.patterns:
+            raise ValueError("the rows, the likelihood and the Gram do not belong together")
         MixedObjective.__init__(self, equations_for(layout.without_flat(), gram), blocks, layout.pattern.border,
-                                outcomes.has_dispersion)
-        self.rows, self.outcomes, self.start = rows, outcomes, self.arena.hold_doubles(start, self.cone.size)
+                                likelihood.has_dispersion)
+        self.rows, self.likelihood, self.start = rows, likelihood, self.arena.hold_doubles(start, self.cone.size)
         self.fixed_part, self.eta, self.change = self.arena.doubles(n), self.arena.doubles(n), self.arena.doubles(n)
         self.score, self.weight, self.slope = self.arena.doubles(n), self.arena.doubles(n), self.arena.doubles(n)
         self.first_spare, self.second_spare = self.arena.doubles(n), self.arena.doubles(n)
@@ -82,9 +82,9 @@ cdef class Laplace(MixedObjective):
         self.set_roots(point)
         if self.equations.is_probed:  # the search for the mode needs no more
             (<IterativeEquations>self.equations).effects_only = True
-        self.dispersion = max(point[self.cone.n_packed - 1], 0) if self.outcomes.has_dispersion else 0
+        self.dispersion = max(point[self.cone.n_packed - 1], 0) if self.likelihood.has_dispersion else 0
         memcpy(self.work + self.gram.first[fixed], point + self.cone.n_packed, self.gram.width[fixed] * sizeof(double))
-        memcpy(self.fixed_part, self.outcomes.offset, self.rows.n * sizeof(double))
+        memcpy(self.fixed_part, self.likelihood.offset, self.rows.n * sizeof(double))
         self.rows.predict(fixed, 1, self.work, self.fixed_part)
         if self.flat is not None:
             self.flat.predict(self.flat.values, self.fixed_part)
@@ -145,7 +145,7 @@ cdef class Laplace(MixedObjective):
         return -0.5 * dot(v, self.work, self.gram.first[self.gram.n_random])
 
     cdef double penalised(self, const double* eta, const double* v) noexcept nogil:
-        return self.outcomes.values(eta, self.dispersion, self.first_spare) + self.log_prior(v)
+        return self.likelihood.values(eta, self.dispersion, self.first_spare) + self.log_prior(v)
 
     cdef void solve(self, const double* row_values, double* u, double* v) noexcept nogil:
         """For the right side Z' row_values, with the fixed effects held."""
@@ -169,10 +169,10 @@ cdef class Laplace(MixedObjective):
         A likelihood that is not log-concave may give the expansion no mode. Positive weights then stand in.
         """
         cdef Py_ssize_t i
-        self.outcomes.curvatures(self.eta, self.dispersion, self.score, self.weight)
+        self.likelihood.curvatures(self.eta, self.dispersion, self.score, self.weight)
         self.is_concave = self.factor_with_weights()
         if not self.is_concave:
-            self.outcomes.make_positive(self.weight)
+            self.likelihood.make_positive(self.weight)
             if not self.factor_with_weights():
                 return False
         for i in range(self.rows.n):
@@ -236,7 +236,7 @@ cdef class Laplace(MixedObjective):
     cdef double completed(self, double value) noexcept nogil:
         """The log-likelihood, from its penalised part: add the constant and the random effects' determinant."""
         cdef Py_ssize_t p = self.gram.width[self.gram.n_factors], a
-        cdef double slope, constant = self.outcomes.constant(self.dispersion, &slope)
+        cdef double slope, constant = self.likelihood.constant(self.dispersion, &slope)
         if not isfinite(value):
             return -INFINITY
         if self.equations.is_probed:
@@ -256,7 +256,7 @@ cdef class Laplace(MixedObjective):
             for j in range(p):
                 curvature[(first + i) * count + first + j] = dot(self.fixed_root + i * p, self.fixed_root + j * p,
                                                                  min(i, j) + 1)
-        if self.outcomes.has_dispersion:
+        if self.likelihood.has_dispersion:
             curvature[(first - 1) * (count + 1)] = self.dispersion_curvature()
 
     cdef double widest_effect(self) noexcept nogil:
@@ -295,13 +295,13 @@ cdef class Laplace(MixedObjective):
 
     cdef double dispersion_curvature(self) noexcept nogil:
         """With eta held, by a difference of slopes, and no less than a tenth of its usual size."""
-        cdef double usual = self.outcomes.dispersion_information(self.eta, self.dispersion), total = 0, slope, step
+        cdef double usual = self.likelihood.dispersion_information(self.eta, self.dispersion), total = 0, slope, step
         cdef Py_ssize_t i
         cdef int sign
         step = 0.01 * (self.dispersion + usual ** -0.5)
         for sign in range(1, -2, -2):
-            self.outcomes.by_dispersion(self.eta, self.dispersion + (sign < 0) * step, self.first_spare, NULL)
-            self.outcomes.constant(self.dispersion + (sign < 0) * step, &slope)
+            self.likelihood.by_dispersion(self.eta, self.dispersion + (sign < 0) * step, self.first_spare, NULL)
+            self.likelihood.constant(self.dispersion + (sign < 0) * step, &slope)
             for i in range(self.rows.n):
                 slope += self.first_spare[i]
             total += sign * slope / step
@@ -313,14 +313,14 @@ cdef class Laplace(MixedObjective):
         cdef double* response = self.work + size
         cdef double* other = self.work + 2 * size
         cdef double total, slope
-        self.outcomes.curvatures(self.eta, self.dispersion, self.score, self.weight)
+        self.likelihood.curvatures(self.eta, self.dispersion, self.score, self.weight)
         if curvature != NULL:
             self.find_curvature(curvature)
         self.find_leverages(leverage)
         cdef bint is_flat = has_negative(self.weight, n) and self.widest_effect() > FLAT_MODE
         for i in range(n):
             leverage[i] *= -0.5
-        total = self.outcomes.weight_slopes(self.eta, self.dispersion, leverage, self.slope)
+        total = self.likelihood.weight_slopes(self.eta, self.dispersion, leverage, self.slope)
         if not self.equations.is_probed:  # the inverse took the factor's place
             self.factor_or_ridge()
         self.solve(self.slope, response, other)
@@ -333,9 +333,9 @@ cdef class Laplace(MixedObjective):
 
         memset(self.first_spare, 0, n * sizeof(double))
         self.add_random(response, self.first_spare)
-        if self.outcomes.has_dispersion:
-            self.outcomes.by_dispersion(self.eta, self.dispersion, self.change, self.second_spare)
-            self.outcomes.constant(self.dispersion, &slope)
+        if self.likelihood.has_dispersion:
+            self.likelihood.by_dispersion(self.eta, self.dispersion, self.change, self.second_spare)
+            self.likelihood.constant(self.dispersion, &slope)
             for i in range(n):
                 total += self.change[i] + self.first_spare[i] * self.second_spare[i]
             gradient[first - 1] = total + slope

@@ -85,7 +85,7 @@ cdef class NestedQuadrature(ExpectationPropagation):
         self.has_rules = False
         if counts is None:
             return
-        if self.outcomes.n_predictors > 1 and not self.has_sites:
+        if self.likelihood.n_predictors > 1 and not self.has_sites:
             self.take_sites_from_mode()
         for d in range(self.n_layers):
             nodes, weights = gauss_hermite(counts[d])
@@ -96,9 +96,9 @@ cdef class NestedQuadrature(ExpectationPropagation):
     cdef void take_sites_from_mode(self) noexcept nogil:
         """Those of Laplace's approximation, halfway to positive weights, since the mode may be nearly flat."""
         cdef Py_ssize_t i
-        self.outcomes.curvatures(self.eta, self.dispersion, self.score, self.weight)
+        self.likelihood.curvatures(self.eta, self.dispersion, self.score, self.weight)
         memcpy(self.change, self.weight, self.rows.n * sizeof(double))
-        self.outcomes.make_positive(self.change)
+        self.likelihood.make_positive(self.change)
         for i in range(self.rows.n):
             self.weight[i] += 0.5 * (self.change[i] - self.weight[i])
             self.shift[i] = self.score[i] + self.weight[i] * self.eta[i]
@@ -106,7 +106,7 @@ cdef class NestedQuadrature(ExpectationPropagation):
 
     cdef inline Py_ssize_t n_means(self, Py_ssize_t d) noexcept nogil:
         """The score; any derivative by the dispersion; and the score times the x of each layer from the last to d."""
-        return 1 + self.outcomes.has_dispersion + self.n_layers - d
+        return 1 + self.likelihood.has_dispersion + self.n_layers - d
 
     cdef inline double mean_effect(self, const Layer* layer, Py_ssize_t level) noexcept nogil:
         return self.v[self.gram.first[layer.factor] + level * self.gram.width[layer.factor] + layer.column]
@@ -191,11 +191,11 @@ cdef class NestedQuadrature(ExpectationPropagation):
             for i in range(below.n_levels):
                 layer.log_mass[below.parents[i]] += below.log_mass[i]
             return below.means
-        self.outcomes.values_and_scores(layer.eta, self.dispersion, self.first_spare, self.change)
+        self.likelihood.values_and_scores(layer.eta, self.dispersion, self.first_spare, self.change)
         for i in range(n):
             layer.log_mass[layer.level_of_row[i]] += self.first_spare[i]
-        if self.outcomes.has_dispersion:
-            self.outcomes.by_dispersion(layer.eta, self.dispersion, self.slope, NULL)
+        if self.likelihood.has_dispersion:
+            self.likelihood.by_dispersion(layer.eta, self.dispersion, self.slope, NULL)
         return NULL
 
     cdef void integrate(self, Py_ssize_t d, const double* eta_above) noexcept nogil:
@@ -243,7 +243,7 @@ cdef class NestedQuadrature(ExpectationPropagation):
         self.eliminate()
         self.find_loadings()
         self.integrate(0, self.eta)
-        value, self.noise = self.outcomes.constant(self.dispersion, &slope), 0.01
+        value, self.noise = self.likelihood.constant(self.dispersion, &slope), 0.01
         for j in range(self.layers[0].n_levels):
             value += self.layers[0].log_mass[j]
         return value if isfinite(value) and not self.cancelled else -INFINITY
@@ -289,8 +289,8 @@ cdef class NestedQuadrature(ExpectationPropagation):
             self.make_definite(curvature)
         for t in range(self.n_terms):
             self.write_term_gradient(self.terms + t, gradient + self.terms[t].first_parameter)
-        if self.outcomes.has_dispersion:
-            self.outcomes.constant(self.dispersion, &total)
+        if self.likelihood.has_dispersion:
+            self.likelihood.constant(self.dispersion, &total)
             for i in range(n):
                 total += self.layers[0].means[n + i]
             gradient[self.cone.n_packed - 1] = total

@@ -54,12 +54,12 @@ cdef class Quadrature(Laplace):
         cdef double slope, log_weight
         if not isfinite(Laplace.value_at(self, point)):
             return -INFINITY
-        cdef double total = self.outcomes.constant(self.dispersion, &slope), theta = self.equations.roots[0][0]
+        cdef double total = self.likelihood.constant(self.dispersion, &slope), theta = self.equations.roots[0][0]
         for j in range(m):
             self.levels[j].spread = 1 / sqrt(1 + theta * theta * self.gram.values_of(0, 0)[j])
         for q in range(self.n_nodes):
             self.move_to_node(q)
-            self.outcomes.values(self.change, self.dispersion, self.first_spare)
+            self.likelihood.values(self.change, self.dispersion, self.first_spare)
             log_weight = 0.5 * self.nodes[q] ** 2 + log(self.node_weights[q])
             for j in range(m):
                 self.shares[q * m + j] = log_weight - 0.5 * self.node(q, j) ** 2
@@ -85,12 +85,12 @@ cdef class Quadrature(Laplace):
             self.levels[j].shift, self.levels[j].stretch = 0, 1
         for q in range(self.n_nodes):  # with the nodes held
             self.move_to_node(q)
-            if self.outcomes.has_dispersion:
-                self.outcomes.by_dispersion(self.change, self.dispersion, self.first_spare, NULL)
+            if self.likelihood.has_dispersion:
+                self.likelihood.by_dispersion(self.change, self.dispersion, self.first_spare, NULL)
                 for i in range(n):
                     if self.shares[q * m + codes[i]] > 0:
                         by_dispersion += self.shares[q * m + codes[i]] * self.first_spare[i]
-            self.outcomes.scores(self.change, self.dispersion, self.first_spare)
+            self.likelihood.scores(self.change, self.dispersion, self.first_spare)
             self.rows.project(0, NULL, self.first_spare, self.sums)
             for i in range(n):
                 by_row[i] += self.shares[q * m + codes[i]] * self.first_spare[i]
@@ -100,28 +100,28 @@ cdef class Quadrature(Laplace):
                 self.levels[j].shift += share * slope
                 self.levels[j].stretch += share * slope * self.levels[j].spread * self.nodes[q]
 
-        self.outcomes.curvatures(self.eta, self.dispersion, self.score, self.weight)
+        self.likelihood.curvatures(self.eta, self.dispersion, self.score, self.weight)
         for i in range(n):  # through s, whose derivative by each row's eta goes in `change`
             level = self.levels + codes[i]
             self.first_spare[i] = -0.5 * level.stretch * (level.spread * theta * z[i]) ** 2
-        by_dispersion += self.outcomes.weight_slopes(self.eta, self.dispersion, self.first_spare, self.change)
+        by_dispersion += self.likelihood.weight_slopes(self.eta, self.dispersion, self.first_spare, self.change)
         self.rows.project(0, NULL, self.change, self.sums)
         for j in range(m):
             level = self.levels + j
             level.pull = (level.shift + theta * self.sums[j]) * level.spread ** 2
             by_theta -= level.stretch * theta * self.gram.values_of(0, 0)[j] * level.spread ** 2
-        if self.outcomes.has_dispersion:
-            self.outcomes.by_dispersion(self.eta, self.dispersion, self.first_spare, self.second_spare)
+        if self.likelihood.has_dispersion:
+            self.likelihood.by_dispersion(self.eta, self.dispersion, self.first_spare, self.second_spare)
         for i in range(n):  # and through the mode
             level = self.levels + codes[i]
             carried = self.change[i] - level.pull * theta * z[i] * self.weight[i]
             by_row[i] += carried
             by_theta += z[i] * (self.v[codes[i]] * carried + level.pull * self.score[i])
-            if self.outcomes.has_dispersion:
+            if self.likelihood.has_dispersion:
                 by_dispersion += theta * z[i] * level.pull * self.second_spare[i]
         gradient[0] = by_theta / (2 * theta)
-        if self.outcomes.has_dispersion:
-            self.outcomes.constant(self.dispersion, &slope)
+        if self.likelihood.has_dispersion:
+            self.likelihood.constant(self.dispersion, &slope)
             gradient[1] = by_dispersion + slope
         self.write_fixed_gradient(by_row, gradient)
 

@@ -31,7 +31,7 @@ cdef class TailedQuadrature(TailedEffects):
 
     def __init__(self, Laplace inner not None, *arguments):
         TailedEffects.__init__(self, inner, *arguments)
-        if self.gram.n_random != 1 or self.gram.width[0] != 1 or inner.outcomes.n_predictors != 1:
+        if self.gram.n_random != 1 or self.gram.width[0] != 1 or inner.likelihood.n_predictors != 1:
             raise ValueError("quadrature needs a single random term of one column, and one linear predictor")
         cdef Py_ssize_t m = self.gram.n_levels[0]
         self.glmm, self.sums = inner, self.arena.doubles(m)
@@ -67,10 +67,10 @@ cdef class TailedQuadrature(TailedEffects):
                 shares[j] = item.log_mass + log(STEP * spread * cosh(t + t ** 3 / 20) * (1 + 3 * t * t / 20))
                 scores_of(self.tails, &item, self.scores + (q * m + j) * N_SCORES)
             self.move_to_node(q)
-            self.glmm.outcomes.values(self.glmm.change, self.glmm.dispersion, self.glmm.first_spare)
+            self.glmm.likelihood.values(self.glmm.change, self.glmm.dispersion, self.glmm.first_spare)
             for i in range(self.glmm.rows.n):
                 shares[codes[i]] += self.glmm.first_spare[i]
-        value = self.glmm.outcomes.constant(self.glmm.dispersion, &slope)
+        value = self.glmm.likelihood.constant(self.glmm.dispersion, &slope)
         for j in range(m):
             largest, total = -INFINITY, 0
             for q in range(N_NODES):
@@ -99,11 +99,11 @@ cdef class TailedQuadrature(TailedEffects):
             return
         memset(by_row, 0, n * sizeof(double))
         memset(gradient, 0, self.cone.size * sizeof(double))
-        self.glmm.outcomes.constant(self.glmm.dispersion, &by_dispersion)
+        self.glmm.likelihood.constant(self.glmm.dispersion, &by_dispersion)
         for q in range(N_NODES):
             shares = self.shares + q * m
             self.move_to_node(q)
-            self.glmm.outcomes.scores(self.glmm.change, self.glmm.dispersion, spare)
+            self.glmm.likelihood.scores(self.glmm.change, self.glmm.dispersion, spare)
             for i in range(n):
                 spare[i] = shares[codes[i]] * spare[i] if shares[codes[i]] else 0
             axpy(1, spare, by_row, n)
@@ -111,11 +111,11 @@ cdef class TailedQuadrature(TailedEffects):
             for j in range(m):
                 by_root += self.sums[j] * self.nodes[q * m + j]
                 axpy(shares[j], self.scores + (q * m + j) * N_SCORES + 1, gradient + self.first, self.n_own)
-            if self.glmm.outcomes.has_dispersion:
-                self.glmm.outcomes.by_dispersion(self.glmm.change, self.glmm.dispersion, spare, NULL)
+            if self.glmm.likelihood.has_dispersion:
+                self.glmm.likelihood.by_dispersion(self.glmm.change, self.glmm.dispersion, spare, NULL)
                 for i in range(n):
                     by_dispersion += shares[codes[i]] * spare[i] if shares[codes[i]] else 0
         gradient[0] = by_root / (2 * self.equations.roots[0][0])
-        if self.glmm.outcomes.has_dispersion:
+        if self.glmm.likelihood.has_dispersion:
             gradient[1] = by_dispersion
         self.glmm.write_fixed_gradient(by_row, gradient + self.n_own)

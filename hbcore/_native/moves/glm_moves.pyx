@@ -46,7 +46,7 @@ cdef class Linearisation(Move):
         cdef double* weight = self.model.other_values
         cdef Py_ssize_t i
         cdef double gap
-        self.model.outcomes.curvatures(eta, self.model.scalar, score, weight)
+        self.model.likelihood.curvatures(eta, self.model.scalar, score, weight)
         self.n_observed += 1
         for i in range(self.model.rows.n):
             if self.n_observed == 1:
@@ -131,7 +131,7 @@ cdef class Stretch(Move):
             for a in range(prior.k if prior.scales != NULL else 0):
                 if prior.scales[a].lower > 0 or prior.scales[a].upper < INFINITY:
                     return 0
-        self.model.outcomes.curvatures(self.model.eta, self.model.scalar, self.model.other_eta, weight)
+        self.model.likelihood.curvatures(self.model.eta, self.model.scalar, self.model.other_eta, weight)
         for i in range(n):
             eta = self.model.eta[i] - self.model.offset[i]
             information, total, squares = information + weight[i] * eta * eta, total + eta, squares + eta * eta
@@ -163,7 +163,7 @@ cdef class Stretch(Move):
         cdef Py_ssize_t i
         for i in range(self.model.rows.n):
             self.model.other_eta[i] = offset[i] + factor * (self.model.eta[i] - offset[i])
-        return (self.model.outcomes.values(self.model.other_eta, self.model.scalar, self.model.other_values)
+        return (self.model.likelihood.values(self.model.other_eta, self.model.scalar, self.model.other_values)
                 + factor * (slope - 0.5 * factor * bend) + self.model.gram.width[self.model.gram.n_factors] * t)
 
     cdef int update(self, bint settle, bint learn) except -1 nogil:

@@ -302,7 +302,7 @@ cdef class Interweaving(Move):
                 self.term_of(self.effects, level)[c] = self.change[level] * column[c]
         memcpy(self.glm.other_eta, self.glm.eta, n * sizeof(double))
         self.glm.rows.predict(self.factor, 1, self.effects, self.glm.other_eta)
-        cdef double value = self.glm.outcomes.values(self.glm.other_eta, self.glm.scalar, self.glm.other_values)
+        cdef double value = self.glm.likelihood.values(self.glm.other_eta, self.glm.scalar, self.glm.other_values)
         if not (isfinite(value) and value - log_likelihood[0] - expected_gain > -exponential(self.state.rng)):
             return False
         log_likelihood[0] = value
@@ -349,7 +349,7 @@ cdef class Interweaving(Move):
         for b in range(self.state.gram.n_factors + 1):
             self.state.gram.multiply(f, b, -1, self.state.u, self.residuals)
         if self.glm is not None:
-            log_likelihood = self.glm.outcomes.values(self.glm.eta, self.glm.scalar, self.glm.other_values)
+            log_likelihood = self.glm.likelihood.values(self.glm.eta, self.glm.scalar, self.glm.other_values)
             for a in range(self.m):
                 for b in range(k):
                     self.term_of(self.glm.v, a)[b] = self.whitened[b * self.m + a]

@@ -1,6 +1,6 @@
 import numpy as np
 
-from hbcore._native.families.outcomes import Outcomes
+from hbcore._native.families.row_likelihood import RowLikelihood
 from hbcore._native.mme.rows import Rows
 from hbcore._native.moves.state import Setup
 
@@ -10,7 +10,7 @@ def gaussian_densities(
 
 class Transported:
     def __init__(
-        self, setup: Setup, rows: Rows, outcomes: Outcomes, weights: np.ndarray, working: np.ndarray
+        self, setup: Setup, rows: Rows, likelihood: RowLikelihood, weights: np.ndarray, working: np.ndarray
     ) -> None: ...
     def noise(self, coordinates: np.ndarray, u: np.ndarray, v: np.ndarray) -> np.ndarray: ...
     def densities(self, points: np.ndarray) -> np.ndarray: ...

@@ -4,7 +4,7 @@ from cpython.exc cimport PyErr_CheckSignals
 from libc.string cimport memcpy
 
 from hbcore._native.base.arena cimport Arena, copy_of, data_of
-from hbcore._native.families.outcomes cimport Outcomes
+from hbcore._native.families.row_likelihood cimport RowLikelihood
 from hbcore._native.mme.rows cimport Rows
 from hbcore._native.moves.gaussian cimport GaussianBlock, GaussianState
 from hbcore._native.moves.state cimport Setup
@@ -35,9 +35,9 @@ cdef class Transported:
     cdef TransportBlock block
     cdef Py_ssize_t n_variances
 
-    def __init__(self, Setup setup not None, Rows rows not None, Outcomes outcomes not None, weights, working):
+    def __init__(self, Setup setup not None, Rows rows not None, RowLikelihood likelihood not None, weights, working):
         cdef Arena scratch = Arena()
-        cdef GlmState state = GlmState(setup, setup.gram.copy(), rows, outcomes)
+        cdef GlmState state = GlmState(setup, setup.gram.copy(), rows, likelihood)
         memcpy(state.weights, scratch.hold_doubles(weights, rows.n), rows.n * sizeof(double))
         state.approximate(scratch.hold_doubles(working, rows.n))
         self.block = TransportBlock(state, setup.plan[0])

@@ -318,8 +318,8 @@ cdef class ShrunkCoefficients(Move):
                 out[a] -= dot(self.coupling + (first + a) * k, self.own, k)
         self.columns.gradient(first, count, at_trial, out)
 
-    cdef bint move_some(self, Py_ssize_t first, Py_ssize_t count, bint climb) noexcept nogil:
-        """Update coefficients of one batch with their w. To `climb` is to accept any gain, as only a warm-up may."""
+    cdef bint move_some(self, Py_ssize_t first, Py_ssize_t count, bint greedy) noexcept nogil:
+        """Update coefficients of one batch with their w. If `greedy` it accepts any gain, as only a warm-up may."""
         cdef Choice[2 * BATCH] choices
         cdef double[BATCH] gradient, new, w, direction
         cdef double* old = self.x + first
@@ -345,7 +345,7 @@ cdef class ShrunkCoefficients(Move):
             gain = self.columns.gain(1) + prior.slope - 0.5 * prior.bend
             self.find_gradient(first, count, True, gradient)
             log_ratio += gain + self.scan(first, count, choices, gradient, not backward, new, old, NULL)
-            if not (isfinite(log_ratio) and (log_ratio > -exponential(self.rng) or (climb and gain > 0))):
+            if not (isfinite(log_ratio) and (log_ratio > -exponential(self.rng) or (greedy and gain > 0))):
                 return False
         self.columns.commit(1)
         axpy(1, self.own, self.pull, self.k)

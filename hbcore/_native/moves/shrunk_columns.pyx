@@ -220,13 +220,13 @@ cdef class GlmColumns(ShrunkColumns):
         ShrunkColumns.begin(self)
         for i in range(self.n):
             self.row_weights[i] = max(self.precision * self.model.weights[i], 1e-8)
-        self.value = self.model.outcomes.values(self.model.eta, self.model.scalar, self.model.other_values)
-        self.model.outcomes.scores(self.model.eta, self.model.scalar, self.score)
+        self.value = self.model.likelihood.values(self.model.eta, self.model.scalar, self.model.other_values)
+        self.model.likelihood.scores(self.model.eta, self.model.scalar, self.score)
         memset(self.moved, 0, self.n * sizeof(double))
 
     cdef void score_trial(self) noexcept nogil:
         if not self.scored:
-            self.model.outcomes.scores(self.model.other_eta, self.model.scalar, self.trial_score)
+            self.model.likelihood.scores(self.model.other_eta, self.model.scalar, self.trial_score)
         self.scored = True
 
     cdef void gradient(self, Py_ssize_t first, Py_ssize_t count, bint at_trial, double* out) noexcept nogil:
@@ -240,7 +240,7 @@ cdef class GlmColumns(ShrunkColumns):
         cdef Py_ssize_t i
         for i in range(self.n):
             eta[i] = self.model.eta[i] + length * self.change[i]
-        self.trial_value = self.model.outcomes.values(eta, self.model.scalar, self.model.other_values)
+        self.trial_value = self.model.likelihood.values(eta, self.model.scalar, self.model.other_values)
         self.scored = False
         return self.precision * (self.trial_value - self.value)
 

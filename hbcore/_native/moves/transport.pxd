@@ -1,17 +1,17 @@
 from hbcore._native.base.rng cimport Rng
-from hbcore._native.families.outcomes cimport Outcomes
+from hbcore._native.families.row_likelihood cimport RowLikelihood
 from hbcore._native.moves.state cimport Block, State
 
 
 cdef class GlmState(State):
-    cdef Outcomes outcomes
+    cdef RowLikelihood likelihood
     cdef double* v           # this and the next four cover the equations
     cdef double* side
     cdef double* prior_side
     cdef double* other_u
     cdef double* other_v
     cdef double* eta         # this and the rest have one item a row
-    cdef double* offset      # the outcomes' own, unless a move adds to it
+    cdef double* offset      # the likelihood's own, unless a move adds to it
     cdef double* weights     # of the Gaussian approximation
     cdef double* values
     cdef double* base        # the offset plus the effects that the block in hand takes as known

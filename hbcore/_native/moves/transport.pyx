@@ -30,12 +30,12 @@ cdef double LOGISTIC_SCALE = 0.6  # as near N(0, 1) as it gets, with tails that 
 cdef class GlmState(State):
     """The working model is a Gaussian approximation of the likelihood, so `gram` must be the chain's own."""
 
-    def __init__(self, Setup setup not None, Gram gram not None, Rows rows not None, Outcomes outcomes not None):
+    def __init__(self, Setup setup not None, Gram gram not None, Rows rows not None, RowLikelihood likelihood not None):
         cdef Py_ssize_t n = rows.n, size = gram.size
-        if outcomes.n != n or rows.patterns is not gram.patterns:
-            raise ValueError("the rows, the outcomes and the Gram do not belong together")
+        if likelihood.n != n or rows.patterns is not gram.patterns:
+            raise ValueError("the rows, the likelihood and the Gram do not belong together")
         State.__init__(self, setup, gram, rows)
-        self.outcomes, self.offset = outcomes, outcomes.offset
+        self.likelihood, self.offset = likelihood, likelihood.offset
         self.right_side, self.v = self.arena.doubles(size), self.arena.doubles(size)
         self.side, self.prior_side = self.arena.doubles(size), self.arena.doubles(size)
         self.other_u, self.other_v = self.arena.doubles(size), self.arena.doubles(size)
@@ -98,7 +98,7 @@ cdef class TransportBlock(Block):
         if not log_density[0] > -INFINITY or not self.equations.factor(self.model.fixed_precision, 1):
             return False
         self.equations.forward(self.model.fixed_side, 1)
-        log_density[0] += self.model.outcomes.constant(self.scalar, &slope) - 0.5 * self.equations.log_determinant
+        log_density[0] += self.model.likelihood.constant(self.scalar, &slope) - 0.5 * self.equations.log_determinant
         return True
 
     cdef double log_density(self, const double* x) noexcept nogil:
@@ -173,7 +173,7 @@ cdef class TransportBlock(Block):
                 self.model.rows.predict(f, 1, self.model.u, self.model.eta)
         self.find_prior_side()
         if evaluate:
-            self.value = self.model.outcomes.values(self.model.eta, self.scalar, self.model.values) - 0.5 * (
+            self.value = self.model.likelihood.values(self.model.eta, self.scalar, self.model.values) - 0.5 * (
                 self.inner_product(self.model.v, self.model.prior_side)
                 + dot(self.model.v + first, self.model.prior_side + first, p)
                 - dot(self.model.v + first, self.model.fixed_side, p))
@@ -183,7 +183,7 @@ cdef class TransportBlock(Block):
         """After `place`: the gradient by the noise of minus the log-density, less that of N(0, I)."""
         cdef Py_ssize_t f, i
         cdef double* side = self.model.side
-        self.model.outcomes.scores(self.model.eta, self.scalar, self.model.other_values)
+        self.model.likelihood.scores(self.model.eta, self.scalar, self.model.other_values)
         for f in range(self.gram.n_factors + 1):
             if self.holds[f]:
                 self.model.rows.project(f, NULL, self.model.other_values, side)
@@ -231,7 +231,7 @@ cdef class TransportBlock(Block):
             self.n_tuned += 1
             self.step *= exp(1.5 * (exp(min(gain, 0)) - ACCEPTANCE) / sqrt(self.n_tuned + 3))
             self.step = min(self.step, LONGEST_STEP)
-            if self.model.outcomes.n_predictors > 1:
+            if self.model.likelihood.n_predictors > 1:
                 self.learn_reach()
 
     cdef void learn_reach(self) noexcept nogil:
@@ -274,7 +274,7 @@ cdef class TransportBlock(Block):
             self.model.side[e] = self.model.other_u[e] - self.model.u[e]
         memcpy(self.model.other_eta, self.model.eta, n * sizeof(double))
         self.model.rows.predict(f, 1, self.model.side, self.model.other_eta)
-        self.model.outcomes.values(self.model.other_eta, self.scalar, self.model.other_values)
+        self.model.likelihood.values(self.model.other_eta, self.scalar, self.model.other_values)
         for level in range(m):
             odds[level] = 0.5 * (dot(v + level * k, v + level * k, k) - dot(new_v + level * k, new_v + level * k, k))
             odds[level] *= precision[level] if precision != NULL else 1.0
@@ -337,7 +337,7 @@ cdef class TransportBlock(Block):
     cdef int exchange(self, Checkpoint kept) except -1:
         cdef double constant
         self.value, self.step = kept.real(self.value), kept.between(self.step, 0, LONGEST_STEP)
-        if self.model.outcomes.n_predictors > 1:
+        if self.model.likelihood.n_predictors > 1:
             self.reach = kept.between(self.reach, 1, LONGEST_REACH)
         kept.doubles(self.noise, self.equations.n_effects)
         Block.exchange(self, kept)

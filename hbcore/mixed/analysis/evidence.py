@@ -13,15 +13,15 @@ from hbcore.distributions.priors import TermPrior
 from hbcore.mcmc import Posterior
 from hbcore.mcmc.evidence import LogJoint
 from hbcore.mixed.analysis.prediction import encode, further_of
-from hbcore.mixed.engines.discrete import GlmRows
 from hbcore.mixed.engines.engine import Engine, make_setup
 from hbcore.mixed.engines.gaussian import ContinuousRows
+from hbcore.mixed.engines.glmm import GlmRows
 from hbcore.mixed.form.standard import StandardForm
 from hbcore.mixed.priors.stated import Priors
 
 _BUDGET = 5e9  # nanoseconds of factorisations, beyond which fewer draws are used
 _FEWEST_DRAWS = 100  # in each chain
-_DEAREST = 3e8  # nanoseconds for one factorisation
+_MOST_COST = 3e8  # nanoseconds for one factorisation
 
 
 def unconstrained(
@@ -35,7 +35,7 @@ def unconstrained(
             "the evidence covers normal, binary and count models of one response, without heavy tails, shrinkage "
             "priors or a residual structure"
         )
-    layout = lay_out(form.gram, range(form.gram.n_factors), engine.constant_weights, _DEAREST)
+    layout = lay_out(form.gram, range(form.gram.n_factors), engine.constant_weights, _MOST_COST)
     if layout is None:
         raise ValueError("the evidence needs thousands of factorisations of the whole model, and this one is too large")
     setup = make_setup(form, priors, [(layout, 1, 1)])
@@ -68,12 +68,12 @@ def unconstrained(
         v[..., group.equations] = (standard @ np.linalg.inv(root).swapaxes(-1, -2)).reshape(*x.shape[:2], -1)
     rows = encode(form, None, True)
     eta = np.concatenate([mean_predictor(own) for own in [rows, *further_of(rows).values()]])
-    offset = np.pad(engine.response.counts.offset, (0, len(eta) - form.n))
-    _, score, weights = engine.response.outcomes.expand(
+    offset = np.pad(engine.response.observed.offset, (0, len(eta) - form.n))
+    _, score, weights = engine.response.likelihood.expand(
         eta, float(post.mean("dispersion")) if "dispersion" in post else 0
     )
     weights = np.abs(weights)
-    model = Transported(setup, form.rows, engine.response.outcomes, weights, score + weights * (eta - offset))
+    model = Transported(setup, form.rows, engine.response.likelihood, weights, score + weights * (eta - offset))
     noise = np.array([list(map(model.noise, *chain)) for chain in zip(x, u, v, strict=True)])
     constant -= form.gram.size * math.log(2 * math.pi) / 2
     return np.concatenate([x, noise], axis=2), lambda points: constant + model.densities(points)

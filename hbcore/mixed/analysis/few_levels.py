@@ -209,11 +209,11 @@ class FewLevels:
         rows, effects = prediction.encode(form, None, True), list(map(estimate.effects, form.groups))
         parts = {MEAN: rows, **prediction.further_of(rows)}
         etas = {name: prediction.linear_predictor(own, estimate.beta, effects) for name, own in parts.items()}
-        family, counts = estimate.engine.family, estimate.engine.response.counts
+        family, observed = estimate.engine.family, estimate.engine.response.observed
         at = family.at(etas.pop(MEAN), etas)
-        squares = (counts.events - family.distribution.mean(at)) ** 2 / (family.distribution.variance(at) + 1e-300)
-        n = counts.weights.sum()
-        return max(1 - max(n - self._p, 1) / np.clip(counts.weights @ squares, 1e-300, n), 0.0)
+        squares = (observed.events - family.distribution.mean(at)) ** 2 / (family.distribution.variance(at) + 1e-300)
+        n = observed.weights.sum()
+        return max(1 - max(n - self._p, 1) / np.clip(observed.weights @ squares, 1e-300, n), 0.0)
 
     def inflation(self, group: Group) -> float:
         """What corrects the bias in the covariance of a factor's effects."""

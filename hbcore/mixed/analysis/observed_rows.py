@@ -14,7 +14,7 @@ from hbcore.mixed.analysis.observations import GeneralisedObservations, Observat
 from hbcore.mixed.analysis.structured import StructuredObservations
 from hbcore.mixed.engines.engine import Engine
 from hbcore.mixed.engines.structured import StructuredRecords
-from hbcore.mixed.families import Counts
+from hbcore.mixed.families import GlmResponse
 from hbcore.mixed.form.records import GROUP, TIME
 
 if TYPE_CHECKING:
@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 def fitted_observations(engine: Engine, y: np.ndarray) -> Observations:
     form, family, ones = engine.form, engine.family, np.ones(len(y))
     if family.is_generalised:
-        counts = Counts(family, form.design, y)
-        return GeneralisedObservations(family, None, counts.weights, counts.trials, counts.events)
+        observed = GlmResponse(family, form.design, y)
+        return GeneralisedObservations(family, None, observed.weights, observed.trials, observed.events)
     plain = Observations(family, _error_tail(engine), form.mean_weight * form.weighted(ones), ones, y)
     return (
         StructuredObservations.of_training(plain, engine) if isinstance(engine.response, StructuredRecords) else plain

@@ -4,13 +4,13 @@ from itertools import compress
 
 import numpy as np
 
-from hbcore._native.families.outcomes import Outcomes
+from hbcore._native.families.row_likelihood import RowLikelihood
 from hbcore._native.mme.solver import Solver
 from hbcore._optimise import least_squares_step, line_search, step_in_predictor
 from hbcore.formula.sparse import to_dense
 from hbcore.mixed.equations.effort import run_job
 from hbcore.mixed.equations.whitening import whiten
-from hbcore.mixed.families import Counts
+from hbcore.mixed.families import GlmResponse
 from hbcore.mixed.form.standard import StandardForm
 
 _MOST_STEPS = 100
@@ -26,14 +26,14 @@ class Regression:
     while if a covariate has extreme values; but then the rows that are not predicted perfectly fix every coefficient.
     """
 
-    def __init__(self, form: StandardForm, counts: Counts, outcomes: Outcomes) -> None:
+    def __init__(self, form: StandardForm, observed: GlmResponse, likelihood: RowLikelihood) -> None:
         predict = form.fixed.predict
-        beta = np.zeros(form.p) if form.constant is None else counts.overall_predictor() * form.constant
-        eta = counts.offset + predict(beta)
-        self.dispersion = counts.rough_dispersion(outcomes, eta)
+        beta = np.zeros(form.p) if form.constant is None else observed.overall_predictor() * form.constant
+        eta = observed.offset + predict(beta)
+        self.dispersion = observed.rough_dispersion(likelihood, eta)
 
         def expand(beta: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
-            value, score, weights = outcomes.expand(counts.offset + predict(beta), self.dispersion)
+            value, score, weights = likelihood.expand(observed.offset + predict(beta), self.dispersion)
             return value, score, np.abs(weights)  # so that each step goes uphill
 
         value, score, weights = expand(beta)
@@ -45,12 +45,12 @@ class Regression:
             change = predict(step)
             longest = np.abs(change).max()
             if change @ score < _SETTLED or count == _MOST_STEPS - 1:
-                if longest > 0.05 and not _fix_all(form, np.abs(score) + weights > _PERFECT * counts.weights):
+                if longest > 0.05 and not _fix_all(form, np.abs(score) + weights > _PERFECT * observed.weights):
                     self.separating = moving_columns(form, step)
                     return
                 self.coefficients, self.weights = beta, weights
                 if longest <= 0.05:
-                    self.dispersion = counts.rough_dispersion(outcomes, counts.offset + predict(beta))
+                    self.dispersion = observed.rough_dispersion(likelihood, observed.offset + predict(beta))
                     return
             if (found := line_search(expand, beta, value, step_in_predictor(step, change, score))) is None:
                 return

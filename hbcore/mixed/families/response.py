@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from hbcore._native.families.outcomes import Outcomes
+from hbcore._native.families.row_likelihood import RowLikelihood
 from hbcore.formula import Design
 from hbcore.mixed.families.family import Family
 from hbcore.mixed.form.predictors import DISPERSION, ZERO_INFLATION, JoinedDesign, predictors_of
@@ -14,7 +14,7 @@ from hbcore.mixed.form.predictors import DISPERSION, ZERO_INFLATION, JoinedDesig
 FIRST_DISPERSION = 0.3  # of counts
 
 
-class Counts:
+class GlmResponse:
     """Each row's `events`, or its value, in so many trials, with a weight that multiplies its log-likelihood."""
 
     def __init__(self, family: Family, design: Design, y: np.ndarray) -> None:
@@ -66,7 +66,7 @@ class Counts:
         """Whether a random effect for each row could not be told from the family's own variation."""
         return self.is_binary or not self.family.is_count
 
-    def outcomes(self, with_pairs: bool = False) -> Outcomes:
+    def likelihood(self, with_pairs: bool = False) -> RowLikelihood:
         """For the form's `rows`, or with pairs for its `paired_rows`."""
         distribution, density, m = self.family.distribution, self.family.density, 1 + len(self.further)
         base = 0.0 if self.is_binary else float(self.weights @ distribution.log_constant(self.events, self.trials))
@@ -76,9 +76,11 @@ class Counts:
             offset = np.pad(np.concatenate(own), (0, len(offset) * m * (m - 1) // 2 * with_pairs))
         arguments = density, self.events, self.trials, self.weights, offset, base
         if not density.has_dispersion:
-            return Outcomes(*arguments, with_pairs=with_pairs)
+            return RowLikelihood(*arguments, with_pairs=with_pairs)
         distinct, places = np.unique(self.events if distribution.is_count else self.trials, return_inverse=True)
-        return Outcomes(*arguments, distinct, np.bincount(places, self.weights), DISPERSION in self.further, with_pairs)
+        return RowLikelihood(
+            *arguments, distinct, np.bincount(places, self.weights), DISPERSION in self.further, with_pairs
+        )
 
     def of_mean(self) -> Self:
         """With no other predictor, and without the zeros if they are a hurdle's. It serves for starts and priors."""
@@ -88,13 +90,13 @@ class Counts:
             own.weights, own.events = self.weights * (self.events > 0), np.maximum(self.events, 1)
         return own
 
-    def rough_dispersion(self, outcomes: Outcomes, eta: np.ndarray) -> float:
+    def rough_dispersion(self, likelihood: RowLikelihood, eta: np.ndarray) -> float:
         """For the mean alone, at this predictor. Counts need none to start from."""
         if self.family.is_count:
             return 0.0
         best = 0.0
         for step in 16, 8, 4, 2, 1, 0.5:
-            best = max(best - step, best, best + step, key=lambda x: outcomes.expand(eta, np.exp(x))[0])
+            best = max(best - step, best, best + step, key=lambda x: likelihood.expand(eta, np.exp(x))[0])
         return float(np.exp(best))
 
     def start(self, predictor: str, dispersion: float) -> float:

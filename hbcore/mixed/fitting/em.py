@@ -170,7 +170,7 @@ class Em:
                 self.shift[tail.group.equations] = means if tail.dimension == 1 else 0.0
         self.objective.set_rows(weights, y, self.shift, squares)
 
-    def climb(self, start: np.ndarray | None) -> tuple[np.ndarray, float, float]:
+    def maximise_from(self, start: np.ndarray | None) -> tuple[np.ndarray, float, float]:
         """The Gaussian half."""
         if start is None:
             return maximise(self.table, self.objective, 1e-6, self.form.layout.cost + 20 * self.form.n)
@@ -180,7 +180,7 @@ class Em:
         engine, form, objective = self.engine, self.form, self.objective
         stop_if_abandoned()
         self.load(self.parts_of(message))
-        point, value, gain = self.climb(latest.point if latest else None)
+        point, value, gain = self.maximise_from(latest.point if latest else None)
         if not math.isfinite(value):
             raise self.no_maximum()
         v, related, blocks, traces, log_determinant, leverages = objective.moments(point)

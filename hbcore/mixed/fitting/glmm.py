@@ -9,21 +9,21 @@ from hbcore._native.fitting.laplace import Laplace
 from hbcore._native.fitting.mixed_objective import MixedObjective
 from hbcore._native.fitting.nested_quadrature import NestedQuadrature
 from hbcore._native.mme.layout import Layout
-from hbcore.mixed.engines.discrete import GlmRows
 from hbcore.mixed.engines.engine import Engine
+from hbcore.mixed.engines.glmm import GlmRows
 from hbcore.mixed.engines.regression import moving_columns
 from hbcore.mixed.families import Family
 from hbcore.mixed.fitting.estimate import Estimate
 from hbcore.mixed.fitting.integration import METHODS, MOST_NODES, Integration, nesting
 from hbcore.mixed.fitting.likelihood import Fields, MarginalLikelihood
-from hbcore.mixed.fitting.restarts import End, climb, maximise
+from hbcore.mixed.fitting.restarts import End, local_maximum, maximise
 from hbcore.mixed.form.contrasts import BetaCovariance
 from hbcore.mixed.parameters.table import ParameterTable
 
 _ROW_COST = 100  # nanoseconds a row for one evaluation
 _RUNAWAY = "the variances are too large to integrate over, and may be infinite; use sample()"
 _FLAT = 0.01  # the reciprocal of a standard error, for a whitened column on the scale of a link
-_GAIN_IN_STAGES = 1e-9  # for a climb that takes over from another
+_GAIN_IN_STAGES = 1e-9  # for a search that takes over from another
 
 
 def read_request(family: Family, method: str | None, quadrature: int | None) -> tuple[str | None, int | None]:
@@ -58,9 +58,9 @@ class GlmmLikelihood(MarginalLikelihood):
         return np.concatenate([*covariances, start[:n_scalars], start[n_scalars + len(self._flat) :]])
 
     def new_objective(self, layout: Layout) -> Laplace:
-        form, (outcomes, weights) = self.form, self.engine.response.paired()
+        form, (likelihood, weights) = self.form, self.engine.response.paired()
         gram = form.paired_rows.cross_products(weights, self.engine.own_relations())
-        arguments = layout, gram, form.blocks, form.paired_rows, outcomes, self._start()
+        arguments = layout, gram, form.blocks, form.paired_rows, likelihood, self._start()
         return self.integration.objective(arguments, self._flat, vars(self).get("point"))
 
     def state(self, objective: MixedObjective) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
@@ -71,16 +71,16 @@ class GlmmLikelihood(MarginalLikelihood):
     def search(self, objective: MixedObjective, tolerance: float, start: np.ndarray | None = None) -> End:
         assert isinstance(objective, Laplace)
 
-        def climb_from(start: np.ndarray | None) -> End:
+        def search_from(start: np.ndarray | None) -> End:
             if self.table.holds_all:
                 return objective.maximise(max(tolerance, _GAIN_IN_STAGES), start)
             if start is None:
                 return maximise(self.table, objective, tolerance, self.cost)
-            return climb(self.table, objective, max(tolerance, _GAIN_IN_STAGES), start)
+            return local_maximum(self.table, objective, max(tolerance, _GAIN_IN_STAGES), start)
 
         if start is not None:
-            return climb_from(start)
-        end = self.integration.maximise(objective, climb_from, self._start(), has_maximum=not self._no_maximum())
+            return search_from(start)
+        end = self.integration.maximise(objective, search_from, self._start(), has_maximum=not self._no_maximum())
         self._name_method()
         return end
 
@@ -112,7 +112,7 @@ class GlmmLikelihood(MarginalLikelihood):
 
     def extras_at(self, point: np.ndarray) -> dict[str, float]:
         """A dispersion whose estimate is negligible stays at zero."""
-        if not self.engine.response.outcomes.has_dispersion:
+        if not self.engine.response.likelihood.has_dispersion:
             return {}
         is_positive = (
             "dispersion" in self.table.held

@@ -21,7 +21,7 @@ from hbcore.mixed.fitting.restarts import End
 from hbcore.mixed.form.related import RelatedFactor
 from hbcore.mixed.form.standard import StandardForm
 
-Climb = Callable[[np.ndarray | None], End]  # from a point, or by a search of its own for None
+Search = Callable[[np.ndarray | None], End]  # maximises from a point, or for None from starts of its own
 
 METHODS = ("laplace", "ep", "quadrature")  # from the least accurate
 MOST_NODES = 100
@@ -29,11 +29,11 @@ _RULES = (3, 5, 7, 11, 17, 25, 40, 64, MOST_NODES, 150)  # the last only checks 
 _MOST_LAYERS = 4
 _MOST_GRID = 6000  # nodes of all layers together, each of which costs a pass over the rows
 _ROUGH_GAIN = 0.3
-_MOST_STEPS = 40  # of a climb by quadrature over several predictors, which may otherwise wander along a ridge
+_MOST_STEPS = 40  # of a search by quadrature over several predictors, which may otherwise wander along a ridge
 
 # Distances between two estimates, in standard errors.
 _LAPLACE_SUFFICES = 0.1
-_FAR = 5  # from which a climb may as well start afresh
+_FAR = 5  # from which a search may as well start afresh
 _RULE_SUFFICES = 0.005
 _GRID_SUFFICES = 0.03
 
@@ -101,19 +101,19 @@ class Integration:
             return ExpectationPropagation(*arguments)
         return NestedQuadrature(self._order, *arguments)
 
-    def maximise(self, objective: Laplace, climb: Climb, start: np.ndarray, has_maximum: bool) -> End:
+    def maximise(self, objective: Laplace, search: Search, start: np.ndarray, has_maximum: bool) -> End:
         """Leaves the objective at the point returned. With no maximum there is nothing to be accurate about."""
         if isinstance(objective, Quadrature) and has_maximum and not self.is_fixed:
             return self._refined(
-                objective, lambda: objective.use_nodes(self.nodes[0]), climb, climb(None), _RULE_SUFFICES
+                objective, lambda: objective.use_nodes(self.nodes[0]), search, search(None), _RULE_SUFFICES
             )
         if not isinstance(objective, ExpectationPropagation):
-            return climb(None)
+            return search(None)
         objective.is_laplace = True
-        end = climb(None)
+        end = search(None)
         propagated: End | None = end if isinstance(objective, NestedQuadrature) else None
         if has_maximum and self._has_ep:
-            propagated = self._propagated(objective, climb, end[0], start)
+            propagated = self._propagated(objective, search, end[0], start)
         if not has_maximum or propagated is None:
             self.method, objective.is_laplace = "laplace", True
             return end[0], objective.settle(end[0]), end[2]
@@ -121,8 +121,8 @@ class Integration:
         if not isinstance(objective, NestedQuadrature):
             return propagated
         objective.most_steps = 0 if self._has_ep else _MOST_STEPS
-        unclimbed = *propagated[:2], math.inf
-        end = self._refined(objective, lambda: objective.use_rules(self.nodes), climb, unclimbed, _GRID_SUFFICES)
+        unconverged = *propagated[:2], math.inf
+        end = self._refined(objective, lambda: objective.use_rules(self.nodes), search, unconverged, _GRID_SUFFICES)
         if self.is_accurate:
             self.method = "quadrature"
             return end
@@ -131,7 +131,7 @@ class Integration:
         return propagated[0], objective.settle(propagated[0]), propagated[2]
 
     def _propagated(
-        self, objective: ExpectationPropagation, climb: Climb, by_laplace: np.ndarray, start: np.ndarray
+        self, objective: ExpectationPropagation, search: Search, by_laplace: np.ndarray, start: np.ndarray
     ) -> End | None:
         """EP's maximum, or None where Laplace's serves. It also does if counts are so large that EP fails."""
         objective.is_laplace, objective.tolerance = False, 0.05 / math.sqrt(self._n_rows)
@@ -139,12 +139,12 @@ class Integration:
         if self.method is None and distance < _LAPLACE_SUFFICES:
             return None
         objective.tolerance = self._site_error / math.sqrt(self._n_rows)
-        end = climb(by_laplace if distance < _FAR else start)
+        end = search(by_laplace if distance < _FAR else start)
         self.is_accurate = math.isfinite(end[1]) or distance == math.inf == -objective.settle(start)
         return end if math.isfinite(end[1]) else None
 
-    def _refined(self, objective: Laplace, use: Callable[[], None], climb: Climb, end: End, within: float) -> End:
-        """Add nodes and climb, in turn, until more nodes would not move the maximum. `use` applies `nodes`."""
+    def _refined(self, objective: Laplace, use: Callable[[], None], search: Search, end: End, within: float) -> End:
+        """Add nodes and maximise, in turn, until more nodes would not move the maximum. `use` applies `nodes`."""
         before = list(self.nodes) if math.isfinite(end[2]) else None
         is_rough = False
         while True:
@@ -155,11 +155,11 @@ class Integration:
                 return end[0], objective.settle(end[0]), end[2]
             before = list(self.nodes)
             if self.is_accurate:
-                end, is_rough = climb(end[0]), False
+                end, is_rough = search(end[0]), False
                 is_wandering = objective.most_steps and end[2] > _LAPLACE_SUFFICES**2
                 if is_wandering and 4 * math.prod(self.nodes) > self._most_grid:  # too costly to try a finer rule
                     return end
-            else:  # a small rule may have led the variances astray, and a rough climb shows that
+            else:  # a small rule may have led the variances astray, and a rough search shows that
                 end, is_rough = objective.maximise(_ROUGH_GAIN, end[0]), True
 
     def _add_nodes(self, objective: Laplace, use: Callable[[], None], point: np.ndarray, within: float) -> bool:

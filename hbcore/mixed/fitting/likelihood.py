@@ -12,7 +12,7 @@ from hbcore._native.mme.layout import Layout
 from hbcore.mixed.engines.engine import Engine
 from hbcore.mixed.equations.effort import run_job
 from hbcore.mixed.fitting.information import Information
-from hbcore.mixed.fitting.restarts import End, climb, maximise
+from hbcore.mixed.fitting.restarts import End, local_maximum, maximise
 from hbcore.mixed.fitting.solvers import Solver
 from hbcore.mixed.parameters.chart import Chart, Part
 from hbcore.mixed.parameters.table import Matrix, ParameterTable, triangle
@@ -80,7 +80,7 @@ class MarginalLikelihood(ABC):
             return point, objective.settle(point), 0.0
         if start is None:
             return maximise(self.table, objective, tolerance, self.cost)
-        return climb(self.table, objective, tolerance, start)
+        return local_maximum(self.table, objective, tolerance, start)
 
     def chart(self, objective: MixedObjective, free: Callable[[Matrix], Part] | None = None) -> Chart:
         return Chart(self.table, objective, self.scale, self.floor, free)

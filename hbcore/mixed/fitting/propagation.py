@@ -109,7 +109,9 @@ class Propagation:
             parts.append(Items(sites, np.empty(0), 0.0, scale, fitted))
         point[list(self._held.values())] = 1
         sites = np.hstack([part.sites for part in parts])
-        return replace(self._step(sites, State(sites, point, 0.0, 0.0, np.empty(0), parts), climb=False), gain=math.inf)
+        return replace(
+            self._step(sites, State(sites, point, 0.0, 0.0, np.empty(0), parts), maximise=False), gain=math.inf
+        )
 
     def resume(
         self, sites: list[np.ndarray], point: np.ndarray, sigma: float, scales: list[float], fits: list[FittedTail]
@@ -178,7 +180,7 @@ class Propagation:
             objective.chart, objective.stated_variance = of_em
             objective.hold(())
 
-    def _step(self, sites: np.ndarray, latest: State, climb: bool = True) -> State:
+    def _step(self, sites: np.ndarray, latest: State, maximise: bool = True) -> State:
         stop_if_abandoned()
         engine, objective = self.engine, self.objective
         precisions, means = (
@@ -192,7 +194,7 @@ class Propagation:
                 shift[tail.group.equations] = np.repeat(mean, tail.dimension)
         objective.set_rows(precisions[0] * root_weights**2, engine.response.y - means[0] / root_weights, shift, 0.0)
         with self._scales_in_sites():
-            point, value, gain = objective.maximise(1e-12 if climb else math.inf, latest.point)
+            point, value, gain = objective.maximise(1e-12 if maximise else math.inf, latest.point)
             if not math.isfinite(value):
                 raise self.em.no_maximum()
             v, _, blocks, _, _, leverages = objective.moments(point)

@@ -23,10 +23,10 @@ End = tuple[np.ndarray, float, float]  # a point, its value, and the gain that i
 _FEW_LEVELS = 10
 _COLLINEAR = 10  # variance inflation
 _MOST_RESTARTS = 16
-_STALLED, _CREEPING = 20, 200  # evaluations in a climb that gave up, and in one that seemed to arrive
+_STALLED, _CREEPING = 20, 200  # evaluations in a search that gave up, and in one that seemed to arrive
 _GAIN_IN_ROOTS = 5e-7  # where they are needed, rounding makes a smaller one meaningless
 _SMALL_GAIN = 1e-3
-_MOST_EVALUATIONS = 1000  # after which the climbs of a GLMM, or on a chart, are creeping towards infinite variances
+_MOST_EVALUATIONS = 1000  # after which the searches of a GLMM, or on a chart, are creeping towards infinite variances
 _MANY = 100  # affordable restarts
 _SLIGHT_MISFIT, _MISFIT = 0.06, 0.25  # see `MixedObjective.misfits`
 _HAUSMAN = 0.25  # see `MixedObjective.hausman_statistics`
@@ -40,7 +40,7 @@ _BUDGET = 3e6  # restarts times the nanoseconds of one factorisation
 def maximise(table: ParameterTable, objective: MixedObjective, tolerance: float, cost: float) -> End:
     """As `objective.maximise`, which is left at the point returned. `cost` is that of one evaluation."""
     form, widths = table.form, table.form.widths
-    best = latest = climb(table, objective, tolerance, None)
+    best = latest = local_maximum(table, objective, tolerance, None)
     if _is_spike(table, best):  # other starts would only find other spikes
         return best
     size, ranks, misfits = table.n_of_terms, objective.ranks(), objective.misfits()
@@ -52,7 +52,7 @@ def maximise(table: ParameterTable, objective: MixedObjective, tolerance: float,
     most_evaluations = math.inf if has_sigma and not objective.chart else _MOST_EVALUATIONS
     if objective.chart and (affordable or ranks != widths):
         for start in _other_correlations(objective.chart, best):
-            latest = climb(table, objective, tolerance, start)
+            latest = local_maximum(table, objective, tolerance, start)
             if _is_higher(table, latest, best):
                 best = latest
     collinear = max(form.inflations, default=0) > _COLLINEAR
@@ -62,7 +62,7 @@ def maximise(table: ParameterTable, objective: MixedObjective, tolerance: float,
         for start in islice(_starts(widths, form.inflations), max(count, 2 * collinear)):
             if objective.n_evaluations > most_evaluations:
                 break
-            latest = climb(table, objective, tolerance, np.concatenate([start, best[0][size:]]))
+            latest = local_maximum(table, objective, tolerance, np.concatenate([start, best[0][size:]]))
             if _is_higher(table, latest, best):
                 best = latest
     for matrix, sampling_variance, misfit in zip(table.terms, objective.sampling_variances(), misfits, strict=True):
@@ -83,7 +83,7 @@ def maximise(table: ParameterTable, objective: MixedObjective, tolerance: float,
             start[term.entries] = covariance
             latest = objective.maximise(_ROUGH_GAIN * term.n_levels, start)
             if latest[1] > best[1] or not term.is_alike(latest[0], best[0]):
-                latest = climb(table, objective, tolerance, latest[0])
+                latest = local_maximum(table, objective, tolerance, latest[0])
                 if _is_higher(table, latest, best):
                     best = latest
     if latest is not best:
@@ -92,7 +92,7 @@ def maximise(table: ParameterTable, objective: MixedObjective, tolerance: float,
 
 
 def _is_spike(table: ParameterTable, end: End) -> bool:
-    """Whether a climb gave up where the mode of a likelihood that is not log-concave becomes flat.
+    """Whether a search gave up where the mode of a likelihood that is not log-concave becomes flat.
 
     Laplace's approximation rises without limit there, or jumps to another mode.
     """
@@ -110,7 +110,7 @@ def _other_correlations(chart: Chart, best: End) -> Iterator[np.ndarray]:
             yield chart.point(chart.restarted(chart.locate(best[0]), share))
 
 
-def climb(table: ParameterTable, objective: MixedObjective, tolerance: float, start: np.ndarray | None) -> End:
+def local_maximum(table: ParameterTable, objective: MixedObjective, tolerance: float, start: np.ndarray | None) -> End:
     """To the nearest maximum."""
     before = objective.n_evaluations
     end = objective.maximise(tolerance, start)

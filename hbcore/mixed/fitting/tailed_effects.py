@@ -15,7 +15,7 @@ from hbcore._native.fitting.tailed_quadrature import TailedQuadrature
 from hbcore._native.mme.layout import Layout
 from hbcore.mixed.fitting.estimate import Estimate
 from hbcore.mixed.fitting.likelihood import Fields, MarginalLikelihood, Weights
-from hbcore.mixed.fitting.restarts import End, climb
+from hbcore.mixed.fitting.restarts import End, local_maximum
 from hbcore.mixed.parameters.table import ParameterTable, triangle, unpack
 from hbcore.mixed.priors.tails import Tail
 
@@ -90,16 +90,16 @@ class TailedEffectsLikelihood(MarginalLikelihood):
             start = np.insert(normal, self._first, self._start)
             if not math.isfinite(value):
                 return start, value, gain
-            best = climb(self.table, objective, tolerance, self._narrowed(start, objective))
+            best = local_maximum(self.table, objective, tolerance, self._narrowed(start, objective))
             if not best[1] > value - 0.01:
                 start[self._span] = [
                     own if each.least == -np.inf else high
                     for each, own, high in zip(self._own.values(), self._start, self._highest, strict=True)
                 ]
-                best = max(best, climb(self.table, objective, tolerance, start), key=lambda end: end[1])
+                best = max(best, local_maximum(self.table, objective, tolerance, start), key=lambda end: end[1])
                 objective.settle(best[0])
         else:
-            best = climb(self.table, objective, tolerance, start)
+            best = local_maximum(self.table, objective, tolerance, start)
         self._take(best[0])
         return best
 
@@ -207,11 +207,11 @@ def _read_method(engine: Any, options: Fields) -> str:
 
 def _refuse_one_sided_levels(engine: Any, method: str) -> None:
     """A level with no events bounds its effect from one side only, which a Gaussian site takes for lighter tails."""
-    counts = engine.response.counts
+    observed = engine.response.observed
     for tail in engine.tails:
         factor = tail.group.factor
-        codes = factor.codes[: len(counts.events)]
-        events, trials = np.bincount(codes, counts.events), np.bincount(codes, counts.trials)
+        codes = factor.codes[: len(observed.events)]
+        events, trials = np.bincount(codes, observed.events), np.bincount(codes, observed.trials)
         share = np.mean((events == 0) | ((events == trials) & engine.family.distribution.has_trials))
         if share > _MOST_ONE_SIDED:
             raise ValueError(

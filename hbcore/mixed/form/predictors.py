@@ -1,7 +1,7 @@
 """Several linear predictors a row: the mean's, and those of `dispersion=` and `zero_inflation=`.
 
 Their designs are joined side by side, so the model has one beta and one set of effects for each grouping factor. The
-equations see each observation as one row for each predictor, as `_native/families/outcomes.pyx` explains.
+equations see each observation as one row for each predictor, as `_native/families/row_likelihood.pyx` explains.
 """
 
 from collections.abc import Callable, Mapping, Sequence

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hbcore._native.families.outcomes import Outcomes
+from hbcore._native.families.row_likelihood import RowLikelihood
 from hbcore._optimise import Step, least_squares_step, newton, step_in_predictor
-from hbcore.mixed.families import Counts
+from hbcore.mixed.families import GlmResponse
 from hbcore.mixed.form.standard import StandardForm, term_variables
 
 LINK_SD = 2.5  # of an ordinary effect
@@ -27,25 +27,25 @@ class LinkPrior(NamedTuple):
     separated: np.ndarray | None  # rows R, one for each direction with no maximum; R'R adds to the precision
 
 
-def link_prior(form: StandardForm, counts: Counts, mean: np.ndarray, estimate: np.ndarray | None) -> LinkPrior:
+def link_prior(form: StandardForm, observed: GlmResponse, mean: np.ndarray, estimate: np.ndarray | None) -> LinkPrior:
     """`mean` is the prior's. `estimate` maximises the likelihood, and is None if there may be separation."""
-    X, outcomes, separated = form.fixed.columns, counts.outcomes(), None
-    at_mean = counts.offset + X @ mean
+    X, likelihood, separated = form.fixed.columns, observed.likelihood(), None
+    at_mean = observed.offset + X @ mean
     if estimate is None:
-        effects, separated = _under_separation(form, counts, outcomes, at_mean)
+        effects, separated = _under_separation(form, observed, likelihood, at_mean)
     else:
         effects = estimate - mean
-    width = _width(counts, at_mean, X @ effects, form.p)
+    width = _width(observed, at_mean, X @ effects, form.p)
     return LinkPrior(width, max(width, _MEAN_SD), separated)
 
 
-def width_of_levels(form: StandardForm, counts: Counts, estimate: np.ndarray) -> float:
+def width_of_levels(form: StandardForm, observed: GlmResponse, estimate: np.ndarray) -> float:
     """For each level of sparse fixed effects. It is that of an ordinary effect, so it also bounds a separated level."""
-    mean = 0.0 if form.constant is None else counts.overall_predictor()
-    return _width(counts, counts.offset + np.full(form.n, mean), form.fixed.predict(estimate) - mean, form.p)
+    mean = 0.0 if form.constant is None else observed.overall_predictor()
+    return _width(observed, observed.offset + np.full(form.n, mean), form.fixed.predict(estimate) - mean, form.p)
 
 
-def _width(counts: Counts, at_mean: np.ndarray, change: np.ndarray, p: int) -> float:
+def _width(observed: GlmResponse, at_mean: np.ndarray, change: np.ndarray, p: int) -> float:
     """`_MARGIN` times the least root mean square of the effects that the likelihood allows, and at least `LINK_SD`.
 
     The estimate itself would not do, since near separation it is huge and means little.
@@ -53,19 +53,19 @@ def _width(counts: Counts, at_mean: np.ndarray, change: np.ndarray, p: int) -> f
     low, high = LINK_SD, (full := _MARGIN * float(np.sqrt(np.mean(change**2))))
     if not high > low:
         return LINK_SD
-    dispersion = counts.rough_dispersion(outcomes := counts.outcomes(), at_mean + change)
-    allowed = outcomes.expand(at_mean + change, dispersion)[0] - (p + 4) / 2  # noise alone gains about p / 2
-    if outcomes.expand(at_mean + change * (low / full), dispersion)[0] >= allowed:
+    dispersion = observed.rough_dispersion(likelihood := observed.likelihood(), at_mean + change)
+    allowed = likelihood.expand(at_mean + change, dispersion)[0] - (p + 4) / 2  # noise alone gains about p / 2
+    if likelihood.expand(at_mean + change * (low / full), dispersion)[0] >= allowed:
         return LINK_SD
     while high > 1.02 * low:
         middle = (low * high) ** 0.5
-        is_allowed = outcomes.expand(at_mean + change * (middle / full), dispersion)[0] >= allowed
+        is_allowed = likelihood.expand(at_mean + change * (middle / full), dispersion)[0] >= allowed
         low, high = (low, middle) if is_allowed else (middle, high)
     return high
 
 
 def _under_separation(
-    form: StandardForm, counts: Counts, outcomes: Outcomes, at_mean: np.ndarray
+    form: StandardForm, observed: GlmResponse, likelihood: RowLikelihood, at_mean: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """Finite effects, and `LinkPrior.separated`.
 
@@ -74,9 +74,9 @@ def _under_separation(
     than half an event does, which is the pull of Jeffreys's prior.
     """
     X = form.fixed.columns
-    limit = _penalised_mode(outcomes, at_mean, X, np.zeros(form.n))
-    _, score, weights = outcomes.expand(at_mean + X @ limit)
-    uncertain = np.abs(score) + weights > _CERTAIN * counts.weights + 1e-12 * weights.sum()
+    limit = _penalised_mode(likelihood, at_mean, X, np.zeros(form.n))
+    _, score, weights = likelihood.expand(at_mean + X @ limit)
+    uncertain = np.abs(score) + weights > _CERTAIN * observed.weights + 1e-12 * weights.sum()
     _, sizes, axes = np.linalg.svd(np.linalg.qr(np.vstack([X[uncertain], np.zeros(form.p)]), mode="r"))
     free = axes[np.count_nonzero(sizes > 1e-8 * form.n**0.5) :].T  # directions that move no uncertain row
     if not free.size:
@@ -89,7 +89,7 @@ def _under_separation(
     leverages = np.square(Z).sum(axis=1) / form.n
     if form.weights is not None:
         leverages *= form.weights
-    mode = _penalised_mode(outcomes, at_mean + X @ determined, Z, leverages)
+    mode = _penalised_mode(likelihood, at_mean + X @ determined, Z, leverages)
     precision = Z.T @ (Z * (leverages / (LINK_SD**2 + 2 * np.abs(Z @ mode)))[:, None])
     return determined + free @ mode, np.linalg.cholesky(precision).T @ coordinates
 
@@ -116,12 +116,12 @@ def _new_axes(columns: np.ndarray, known: np.ndarray) -> np.ndarray:
     return axes[:, sizes > 1e-10]
 
 
-def _penalised_mode(outcomes: Outcomes, eta: np.ndarray, X: np.ndarray, shares: np.ndarray) -> np.ndarray:
+def _penalised_mode(likelihood: RowLikelihood, eta: np.ndarray, X: np.ndarray, shares: np.ndarray) -> np.ndarray:
     """Newton's method for b in eta + X b. A row's change t has a penalty of slope share t / (LINK_SD^2 + 2 |t|)."""
 
     def expand(b: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
         change = X @ b
-        (value, score, weights), least = outcomes.expand(eta + change), LINK_SD**2
+        (value, score, weights), least = likelihood.expand(eta + change), LINK_SD**2
         variances = least + 2 * np.abs(change)
         penalty = shares @ (variances - least - least * np.log(variances / least)) / 4
         return value - penalty, score - shares * change / variances, weights + shares * least / variances**2

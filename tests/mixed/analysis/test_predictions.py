@@ -105,7 +105,7 @@ def test_related_levels(as_matrix):
 
 
 @pytest.mark.parametrize("family", ["binomial", "poisson", "negative_binomial"])
-def test_discrete_families(family):
+def test_glmm_families(family):
     generator = np.random.default_rng(2)
     table = random_table(generator)
     eta = 0.3 * table.x + generator.normal(size=25)[table.a] * 0.7
@@ -116,32 +116,32 @@ def test_discrete_families(family):
     fit, y = model.fit(), table.y.to_numpy()
     mean, alpha = fit.predict(), fit.family_parameters.get("dispersion", 0)
 
-    def law(mean, alpha=alpha):
+    def distribution(mean, alpha=alpha):
         if family == "negative_binomial":
             return stats.nbinom(1 / alpha, 1 / (1 + alpha * mean))
         return stats.bernoulli(mean) if family == "binomial" else stats.poisson(mean)
 
     inverse = special.expit if family == "binomial" else np.exp
-    weights = law(mean).var() if family == "binomial" else mean * (1 + alpha * y) / (1 + alpha * mean) ** 2
+    weights = distribution(mean).var() if family == "binomial" else mean * (1 + alpha * y) / (1 + alpha * mean) ** 2
     link = fit.predict_interval(scale="link")
     assert_allclose(link.estimate, fit.predict(scale="link"))
     assert_allclose(link.se**2, dense_errors(*stacked(DenseModel(formula, table), fit.cov), weights), rtol=1e-4)
     assert_allclose(fit.predict_interval().upper, inverse(link.upper))
-    assert_allclose(fit.residuals("pearson"), (y - mean) / law(mean).std())
-    deviance = 2 * (law(np.maximum(y, 1e-12)).logpmf(y) - law(mean).logpmf(y))
+    assert_allclose(fit.residuals("pearson"), (y - mean) / distribution(mean).std())
+    deviance = 2 * (distribution(np.maximum(y, 1e-12)).logpmf(y) - distribution(mean).logpmf(y))
     assert_allclose(fit.residuals("deviance") ** 2, deviance, atol=1e-8)
-    z = (fit.simulate(500, groups=True, rng=1) - mean) / law(mean).std()
+    z = (fit.simulate(500, groups=True, rng=1) - mean) / distribution(mean).std()
     assert abs(z.mean()) < 0.015
     assert z.var() == pytest.approx(1, abs=0.04)
 
     new = fit.predict_interval(kind="observation", level=0.8, rng=1)
     means = inverse(link.estimate.to_numpy() + link.se.to_numpy() * stats.norm.ppf(np.arange(0.005, 1, 0.01))[:, None])
-    assert (law(means).cdf(new.upper).mean(axis=0) > 0.88).all()
-    assert (law(means).cdf(new.upper - 1).mean(axis=0) < 0.92).all()
+    assert (distribution(means).cdf(new.upper).mean(axis=0) > 0.88).all()
+    assert (distribution(means).cdf(new.upper - 1).mean(axis=0) < 0.92).all()
 
     post = model.sample(400, chains=2, rng=1)
     alphas = post["dispersion"][..., None] if alpha else 0
-    assert_allclose(post.log_likelihood(), law(inverse(post.overall_effects()), alphas).logpmf(y), rtol=1e-7)
+    assert_allclose(post.log_likelihood(), distribution(inverse(post.overall_effects()), alphas).logpmf(y), rtol=1e-7)
     assert_allclose(post.predict_interval().estimate, post.predict())
     assert_allclose(post.predict(scale="link"), post.overall_effects().mean(axis=(0, 1)))
 
@@ -167,7 +167,7 @@ def test_simulations_have_the_marginal_covariance_and_unseen_levels_share_effect
         assert_allclose(draws.mean(axis=0), fit.predict(groups=False)[:20], atol=3)
 
 
-def error_law(family, values, eta, scale):
+def error_distribution(family, values, eta, scale):
     if family == "student_t":
         return stats.t(values["df"], eta, scale)
     if family == "laplace":
@@ -186,13 +186,18 @@ def test_heavy_tails(family):
     model, roots = hb.MixedModel("y ~ x + (1 | a)", table, family=family, weights="w"), np.sqrt(table.w.to_numpy())
     post = model.sample(10, chains=2, rng=1)
     values = {name: post[name][..., None] for name in ("df", "shape", "skew", "lam") if name in post}
-    law = error_law(family, values, post.overall_effects(), post["sigma"][..., None] / roots)
-    assert_allclose(post.log_likelihood(), law.logpdf(table.y), rtol=1e-7, atol=1e-9)
+    distribution = error_distribution(family, values, post.overall_effects(), post["sigma"][..., None] / roots)
+    assert_allclose(post.log_likelihood(), distribution.logpdf(table.y), rtol=1e-7, atol=1e-9)
     draws = post.simulate(20, rng=1).reshape(2, 10, 200)
-    assert stats.ks_2samp(law.logpdf(draws).ravel(), law.logpdf(law.rvs(random_state=generator)).ravel()).pvalue > 1e-3
+    assert (
+        stats.ks_2samp(
+            distribution.logpdf(draws).ravel(), distribution.logpdf(distribution.rvs(random_state=generator)).ravel()
+        ).pvalue
+        > 1e-3
+    )
 
     fit = model.fit()
-    unit = error_law(family, fit.family_parameters, 0, 1)
+    unit = error_distribution(family, fit.family_parameters, 0, 1)
     errors = (fit.simulate(100, groups=True, rng=1) - fit.predict()) * roots / fit.sigma
     shares = np.array([0.02, 0.3, 0.7, 0.98])
     assert_allclose(unit.cdf(np.quantile(errors, shares)), shares, atol=0.012)
@@ -203,8 +208,8 @@ def test_heavy_tails(family):
 
     mean, new = (fit.predict_interval(table[:1], **more) for more in ({}, {"kind": "observation", "weights": 0.05}))
     centres = mean.estimate[0] + mean.se[0] * stats.norm.ppf((np.arange(10) + 0.5) / 10)
-    law = error_law(family, fit.family_parameters, centres, fit.sigma / 0.05**0.5)
-    assert_allclose([law.cdf(new.lower[0]).mean(), law.sf(new.upper[0]).mean()], 0.025, atol=0.012)
+    distribution = error_distribution(family, fit.family_parameters, centres, fit.sigma / 0.05**0.5)
+    assert_allclose([distribution.cdf(new.lower[0]).mean(), distribution.sf(new.upper[0]).mean()], 0.025, atol=0.012)
 
 
 def test_heavy_tailed_effects_of_a_fit():
@@ -235,10 +240,12 @@ def test_a_posterior_with_shrinkage_priors():
     post = hb.MixedModel("y ~ x * f + z + (1 | a)", table, weights="w", priors={"beta": hb.Horseshoe()}).sample(rng=1)
     X = DenseModel("y ~ x * f + z", table).X
     eta = post["beta"] @ X.T + post["u_a"][:, :, np.unique(table.a, return_inverse=True)[1], 0]
-    law = stats.norm(eta, post["sigma"][..., None] / np.sqrt(table.w.to_numpy()))
-    assert_allclose(post.log_likelihood(), law.logpdf(table.y))
+    distribution = stats.norm(eta, post["sigma"][..., None] / np.sqrt(table.w.to_numpy()))
+    assert_allclose(post.log_likelihood(), distribution.logpdf(table.y))
     assert_allclose(post.predict_interval(table).se, eta.std(axis=(0, 1)))
-    assert stats.kstest(law.cdf(post.simulate(4000, rng=1).reshape(eta.shape)).ravel(), "uniform").pvalue > 1e-3
+    assert (
+        stats.kstest(distribution.cdf(post.simulate(4000, rng=1).reshape(eta.shape)).ravel(), "uniform").pvalue > 1e-3
+    )
 
 
 def test_limits_allow_for_the_estimated_shrinkage():

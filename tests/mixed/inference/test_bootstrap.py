@@ -13,7 +13,7 @@ from tests.oracles.lme4 import load
 SLEEP = "Reaction ~ Days + (Days | Subject)"
 
 
-def test_a_balanced_design_has_known_sampling_laws():
+def test_a_balanced_design_has_known_sampling_distributions():
     fit = hb.MixedModel(SLEEP, hb.datasets.sleepstudy()).fit()
     found = fit.confint(method="bootstrap", replicates=4000, level=0.9, rng=1)[["lower", "upper"]]
     z = (found[:2].to_numpy() - fit.fixed.to_numpy()[:, None]) / fit.se.to_numpy()[:, None]

@@ -1,4 +1,4 @@
-"""Binary and count mixed models from scipy's laws, dense Newton steps and numerical derivatives."""
+"""Binary and count mixed models from scipy's distributions, dense Newton steps and numerical derivatives."""
 
 import numpy as np
 from scipy import linalg, special, stats
@@ -13,7 +13,7 @@ FAMILIES = {
 }
 
 
-def law(family, eta, trials=1, dispersion=None):
+def distribution(family, eta, trials=1, dispersion=None):
     if family in ("logit", "probit"):
         return stats.binom(trials, special.expit(eta) if family == "logit" else special.ndtr(eta))
     if family == "poisson" or not dispersion:
@@ -25,7 +25,7 @@ def response(family):
     return "cbind(y, trials - y)" if family in ("logit", "probit") else "y"
 
 
-class DenseDiscrete(DenseModel):
+class DenseGlmm(DenseModel):
     """For a table with the columns y, trials and shift, the last being the offset."""
 
     def __init__(self, family, terms, table, weights=None):
@@ -33,7 +33,7 @@ class DenseDiscrete(DenseModel):
         self.family, self.trials, self.shift = family, table.trials.to_numpy(), table["shift"].to_numpy()
 
     def log_likelihoods(self, eta, dispersion):
-        return self.weights * law(self.family, eta + self.shift, self.trials, dispersion).logpmf(self.y)
+        return self.weights * distribution(self.family, eta + self.shift, self.trials, dispersion).logpmf(self.y)
 
     def laplace(self, beta, cov, dispersion=None):
         values, vectors = np.linalg.eigh(linalg.block_diag(*self.effects_covariance(cov).values()))

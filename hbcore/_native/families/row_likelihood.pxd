@@ -2,7 +2,7 @@ from hbcore._native.base.arena cimport Arena
 from hbcore._native.families.density cimport MOST_PREDICTORS, Batch, Density, Order
 
 
-cdef class Outcomes:
+cdef class RowLikelihood:
     cdef Arena arena
     cdef Density density
     cdef readonly Py_ssize_t n               # stacked rows

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from hbcore._checks import listing
-from hbcore._native.families.outcomes import Outcomes
+from hbcore._native.families.row_likelihood import RowLikelihood
 from hbcore._native.mme.gram import Gram
 from hbcore._native.moves.glm_moves import Linearisation, Stretch
 from hbcore._native.moves.state import Move, Setup, State
@@ -15,7 +15,7 @@ from hbcore._runtime import single_blas_thread, warn
 from hbcore.distributions import HalfCauchy
 from hbcore.mixed.engines.regression import Regression
 from hbcore.mixed.engines.response import ResponsePart
-from hbcore.mixed.families import Counts, Family
+from hbcore.mixed.families import Family, GlmResponse
 from hbcore.mixed.families.response import FIRST_DISPERSION
 from hbcore.mixed.form.predictors import DISPERSION, ZERO_INFLATION, describe
 from hbcore.mixed.form.standard import StandardForm
@@ -26,11 +26,11 @@ from hbcore.mixed.priors.stated import Scalar, Units
 
 class GlmRows(ResponsePart):
     def __init__(self, form: StandardForm, family: Family, y: np.ndarray) -> None:
-        self.form, self.family, self.counts = form, family, Counts(family, form.design, y)
-        self.outcomes = self.counts.outcomes()
+        self.form, self.family, self.observed = form, family, GlmResponse(family, form.design, y)
+        self.likelihood = self.observed.likelihood()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.form, self.family, self.counts.y)
+        return type(self), (self.form, self.family, self.observed.y)
 
     @property
     def title(self) -> str:
@@ -39,20 +39,22 @@ class GlmRows(ResponsePart):
     def notes(self) -> list[str]:
         design, labels = self.form.design, self.form.design.response_labels
         notes = [] if labels is None else [f"Success: {design.response_name} = {labels[1]}"]
-        return notes + [describe(name, self.form.predictors[name].design) for name in self.counts.further]
+        return notes + [describe(name, self.form.predictors[name].design) for name in self.observed.further]
 
     @cached_property
     def regression(self) -> Regression:
         """Of the mean alone."""
-        counts = self.counts.of_mean()
+        observed = self.observed.of_mean()
         with single_blas_thread():
-            return Regression(self.form.of_mean, counts, counts.outcomes() if self.form.predictors else self.outcomes)
+            return Regression(
+                self.form.of_mean, observed, observed.likelihood() if self.form.predictors else self.likelihood
+            )
 
     def start(self) -> np.ndarray:
         """Of a search: the dispersion, if it is one number, and the whitened beta."""
         dispersion = self.regression.dispersion
-        further = [self._constant(name, self.counts.start(name, dispersion)) for name in self.counts.further]
-        scalars = [dispersion or FIRST_DISPERSION] * self.outcomes.has_dispersion
+        further = [self._constant(name, self.observed.start(name, dispersion)) for name in self.observed.further]
+        scalars = [dispersion or FIRST_DISPERSION] * self.likelihood.has_dispersion
         return np.concatenate([scalars, self.regression.coefficients, *further])
 
     def _constant(self, predictor: str, value: float) -> np.ndarray:
@@ -60,13 +62,13 @@ class GlmRows(ResponsePart):
         form = self.form.predictors[predictor]
         return form.fixed.regress(form.weighted(np.full(form.n, value)))
 
-    def paired(self) -> tuple[Outcomes, np.ndarray]:
+    def paired(self) -> tuple[RowLikelihood, np.ndarray]:
         """For the form's `paired_rows`: the likelihood, and weights of a typical size."""
         if not self.form.predictors:
-            return self.outcomes, self.regression.weights
-        weights = np.r_[self.regression.weights, np.tile(self.counts.weights / 4, len(self.counts.further))]
-        outcomes = self.counts.outcomes(with_pairs=True)
-        return outcomes, np.pad(weights, (0, outcomes.n - len(weights)))
+            return self.likelihood, self.regression.weights
+        weights = np.r_[self.regression.weights, np.tile(self.observed.weights / 4, len(self.observed.further))]
+        likelihood = self.observed.likelihood(with_pairs=True)
+        return likelihood, np.pad(weights, (0, likelihood.n - len(weights)))
 
     def separation(self) -> str | None:
         if not (names := self.regression.separating):
@@ -76,44 +78,44 @@ class GlmRows(ResponsePart):
     @cached_property
     def pure_factor(self) -> str | None:
         """The name of a factor whose every level has only successes or only failures, some of them more than one."""
-        counts = self.counts
+        observed = self.observed
         for group in self.form.groups if self.family.distribution.has_trials else []:
             factor = group.factor
             if "Intercept" in factor.columns:
-                events, trials = np.bincount(factor.codes, counts.events), np.bincount(factor.codes, counts.trials)
+                events, trials = np.bincount(factor.codes, observed.events), np.bincount(factor.codes, observed.trials)
                 if trials.max() > 1 and ((events == 0) | (events == trials)).all():
                     return factor.name
         return None
 
     def scalars(self) -> list[table.Scalar]:
-        return [table.Scalar("dispersion", {"above": 0}, float)] * self.outcomes.has_dispersion
+        return [table.Scalar("dispersion", {"above": 0}, float)] * self.likelihood.has_dispersion
 
     def units(self) -> Units:
-        form, counts = self.form.of_mean, self.counts.of_mean()
-        centre = counts.overall_predictor() if form.constant is not None else 0.0
+        form, observed = self.form.of_mean, self.observed.of_mean()
+        centre = observed.overall_predictor() if form.constant is not None else 0.0
         start = self.regression.dispersion or FIRST_DISPERSION
-        scalar = Scalar("dispersion", HalfCauchy(1.0), 1.0, start) if self.outcomes.has_dispersion else None
+        scalar = Scalar("dispersion", HalfCauchy(1.0), 1.0, start) if self.likelihood.has_dispersion else None
         estimate = None if self.separation() else self.regression.coefficients
         mean = np.zeros(form.p) if form.constant is None else centre * form.constant
-        width, mean_width, separated = link_prior(form, counts, mean, estimate)
+        width, mean_width, separated = link_prior(form, observed, mean, estimate)
         separated = separated if separated is None else np.pad(separated, [(0, 0), (0, self.form.p - form.p)])
         # Only a continuous response's dispersion has no usual size.
         centres = {DISPERSION: np.log(self.regression.dispersion or 1), ZERO_INFLATION: 0}
-        further = np.concatenate([[], *(self._constant(name, centres[name]) for name in self.counts.further)])
+        further = np.concatenate([[], *(self._constant(name, centres[name]) for name in self.observed.further)])
         origin = np.zeros(self.form.p)
         return Units(
             centre, 1.0, width, origin, 1.0, scalar, mean_width=mean_width, separated=separated, further=further
         )
 
     def level_width(self) -> float:
-        return width_of_levels(self.form, self.counts, self.regression.coefficients)
+        return width_of_levels(self.form, self.observed, self.regression.coefficients)
 
     def before_sampling(self) -> None:
         if separation := self.separation():
             warn(f"There is {separation}, so the size of that effect comes from its prior.")
 
     def chain(self, setup: Setup, form: StandardForm, gram: Gram | None) -> tuple[State, list[Move]]:
-        state = GlmState(setup, gram or form.gram.copy(), form.rows, self.outcomes)
+        state = GlmState(setup, gram or form.gram.copy(), form.rows, self.likelihood)
         blocks = [TransportBlock(state, planned) for planned in setup.plan]
-        start = self.counts.own_predictors(self.regression.dispersion)
+        start = self.observed.own_predictors(self.regression.dispersion)
         return state, [Linearisation(state, start), *blocks, Stretch(state)]

@@ -3,7 +3,7 @@ from numpy.typing import ArrayLike
 
 from hbcore._native.families.density import Density
 
-class Outcomes:
+class RowLikelihood:
     n: int
     n_observations: int
     n_predictors: int

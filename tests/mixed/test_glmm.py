@@ -12,7 +12,7 @@ from scipy import integrate, special, stats
 import hbcore as hb
 from hbcore._native.mme.layout import lay_out
 from tests.oracles.calibration import assert_calibrated, assert_means
-from tests.oracles.discrete import FAMILIES, DenseDiscrete, law, response
+from tests.oracles.glmm import FAMILIES, DenseGlmm, distribution, response
 from tests.oracles.lme4 import load
 from tests.oracles.mixed import random_table
 
@@ -53,7 +53,7 @@ def outcome_table(family, seed, n=150, levels=(20, 8, 4)):
     table["trials"], table["shift"] = generator.integers(1, 7, n), generator.normal(0, 0.3, n)
     eta = 0.4 * table.x + generator.normal(0, 0.6, levels[0])[table.a] + generator.normal(0, 0.4, levels[1])[table.b]
     eta += table["shift"] + (family == "negative_binomial") * 2.5
-    return table.assign(y=law(family, eta, table.trials, 0.3).rvs(random_state=generator))
+    return table.assign(y=distribution(family, eta, table.trials, 0.3).rvs(random_state=generator))
 
 
 def model(family, terms, table, **options):
@@ -89,9 +89,9 @@ def test_real_data_mix(name):
 @pytest.mark.parametrize("dispersion", [1e-3, 0.4, 20])
 def test_negative_binomial_likelihood_of_small_and_large_counts(dispersion):
     y = np.array([500, 0, 31, 3, 30, 29, 3, 1, 70_000, 45.0])
-    outcomes = hb.MixedModel("y ~ 1", {"y": y}, family="negative_binomial")._engine.response.outcomes
+    likelihood = hb.MixedModel("y ~ 1", {"y": y}, family="negative_binomial")._engine.response.likelihood
     expected = stats.nbinom.logpmf(y, 1 / dispersion, 1 / (1 + dispersion * (y + 2))).sum()
-    assert outcomes.expand(np.log(y + 2), dispersion)[0] == pytest.approx(expected, abs=1e-8)
+    assert likelihood.expand(np.log(y + 2), dispersion)[0] == pytest.approx(expected, abs=1e-8)
 
 
 @pytest.mark.parametrize("terms", ["x + (1 | a) + (1 | b)", "x + f + (x | a) + (z || b)"])
@@ -99,7 +99,7 @@ def test_negative_binomial_likelihood_of_small_and_large_counts(dispersion):
 def test_the_fit_maximises_a_dense_laplace_approximation(family, terms):
     table = outcome_table(family, 0)
     fit = model(family, terms, table, weights="w").fit(quadrature=1)
-    dense, dispersion = DenseDiscrete(family, terms, table, table.w), fit.family_parameters.get("dispersion", 0)
+    dense, dispersion = DenseGlmm(family, terms, table, table.w), fit.family_parameters.get("dispersion", 0)
     assert fit.converged
     assert fit.loglik == pytest.approx(dense.laplace(fit.fixed.to_numpy(), fit.cov, dispersion), abs=1e-5)
     generator = np.random.default_rng(0)
@@ -119,7 +119,7 @@ def test_the_fit_maximises_a_dense_laplace_approximation(family, terms):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_quadrature_reaches_the_exact_likelihood(family):
     table, terms = outcome_table(family, 1), "x + (0 + z | a)"
-    built, dense = model(family, terms, table), DenseDiscrete(family, terms, table)
+    built, dense = model(family, terms, table), DenseGlmm(family, terms, table)
     fit = built.fit(quadrature=25)
     sd, dispersion = np.sqrt(fit.cov["a"].iloc[0, 0]), fit.family_parameters.get("dispersion")
     assert fit.converged
@@ -232,7 +232,7 @@ def test_posterior_means_match_quadrature(family):
     priors = {"beta": hb.Normal(0, 1), "sd_a": hb.HalfNormal(0.5)}
     if family == "negative_binomial":
         priors["dispersion"] = hb.Uniform(0.299, 0.301)
-    dense = DenseDiscrete(family, "1 + (1 | a)", table)
+    dense = DenseGlmm(family, "1 + (1 | a)", table)
     beta, sd = np.linspace(-3, 3, 21), np.linspace(0, 2, 13)
     density = np.exp([[dense.integrated([b], s, 0.3) - b * b / 2 - 2 * s * s for s in sd] for b in beta])
     moments = [integrate.simpson(density * value, x=sd).sum() for value in (1, beta[:, None], sd)]
@@ -256,13 +256,13 @@ def test_calibration(family, separate, replicates, monkeypatch):
     table, terms = outcome_table(family, 0, n=50, levels=(8, 5, 2)), "x + (x | a) + (1 | b)"
     priors = {"beta": hb.Normal([0.3, 0], 0.4), "sd_a": hb.HalfNormal(0.5), "corr_a": hb.LKJ(2, 2)}
     priors |= {"sd_b": hb.HalfNormal(0.5)} | ({"dispersion": hb.Gamma(2, 4)} if "negative" in family else {})
-    dense = DenseDiscrete(family, terms, table)
+    dense = DenseGlmm(family, terms, table)
 
     def replicate(generator):
         truth = {name: prior.rvs({"sd_a": 2, "sd_b": 1}.get(name), rng=generator) for name, prior in priors.items()}
         cov = {"a": np.outer(truth["sd_a"], truth["sd_a"]) * truth["corr_a"], "b": [truth["sd_b"] ** 2]}
         eta, u = dense.simulate(truth["beta"], cov, 0, generator)
-        y = law(family, eta + dense.shift, dense.trials, truth.get("dispersion")).rvs(random_state=generator)
+        y = distribution(family, eta + dense.shift, dense.trials, truth.get("dispersion")).rvs(random_state=generator)
         post = model(family, terms, table.assign(y=y), priors=priors).sample(310, chains=1, warmup=80, rng=generator)
         draws = {name: post[name] for name in truth} | {"corr_a": post["corr_a"][..., 0, 1], "u": post["u_a"][:, :, 0]}
         truth |= {"corr_a": truth["corr_a"][0, 1], "u": u["a"][0], "agreement": y @ (eta + dense.shift)}
@@ -307,7 +307,7 @@ def test_rare_events_and_large_counts_mix(family, intercept, trials, n):
     generator = np.random.default_rng(0)
     table = pd.DataFrame({"x": generator.normal(size=n), "a": np.arange(n) % 30, "b": generator.integers(8, size=n)})
     eta = intercept + 0.3 * table.x + generator.normal(0, 0.7, 30)[table.a] + generator.normal(0, 0.3, 8)[table.b]
-    table = table.assign(trials=trials, shift=0.0, y=law(family, eta, trials, 0.1).rvs(random_state=generator))
+    table = table.assign(trials=trials, shift=0.0, y=distribution(family, eta, trials, 0.1).rvs(random_state=generator))
     built = model(family, "x + (1 | a) + (1 | b)", table)
     fit, post = built.fit(), built.sample(rng=1, progress=False)
     assert fit.converged

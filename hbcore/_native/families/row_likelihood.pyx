@@ -35,7 +35,7 @@ cdef inline void weigh(double scale, const double* weights, const double* x, Py_
         out[i] = scale * weights[i] * x[i]
 
 
-cdef class Outcomes:
+cdef class RowLikelihood:
     """Immutable. In the methods, eta includes the offset, and arrays have one item a stacked row.
 
     `weights` multiply the log-densities. The predictors are the mean's, the dispersion's if `dispersion_varies`, and
