@@ -22,7 +22,7 @@ cdef enum:  # directions other than those of the layers
     NOWHERE = -1
     LOG_DISPERSION = -2
 
-cdef double LEAST_DISPERSION = 2e-30  # which stands for zero
+cdef double LEAST_DISPERSION = 2e-30  # used in place of zero
 
 
 cdef inline double at_least(double dispersion) noexcept nogil:

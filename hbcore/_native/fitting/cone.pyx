@@ -132,7 +132,7 @@ cdef class Cone:
         memset(step, 0, n * sizeof(double))
         for i in range(self.n_packed, n):
             room = self.upper[i] - point[i] if slope[i] > 0 else point[i] - self.lower[i]
-            if room < 1e-14 or bend[i * n + i] == 0:  # the second: as for a correlation where the variance is zero
+            if room < 1e-14 or bend[i * n + i] == 0:  # on a bound, or flat, as a correlation is at zero variance
                 pin(i, n, slope, bend)
         while True:
             gain = self.maximise(reached, slope, bend, leg)

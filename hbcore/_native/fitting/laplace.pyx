@@ -80,7 +80,7 @@ cdef class Laplace(MixedObjective):
     cdef void move_to(self, const double* point) noexcept nogil:
         cdef Py_ssize_t fixed = self.gram.n_factors
         self.set_roots(point)
-        if self.equations.is_probed:  # the search for the mode needs no more
+        if self.equations.is_probed:  # the search for the mode needs only the effects
             (<IterativeEquations>self.equations).effects_only = True
         self.dispersion = max(point[self.cone.n_packed - 1], 0) if self.likelihood.has_dispersion else 0
         memcpy(self.work + self.gram.first[fixed], point + self.cone.n_packed, self.gram.width[fixed] * sizeof(double))
@@ -206,7 +206,7 @@ cdef class Laplace(MixedObjective):
             longest = 0
             for i in range(n):
                 longest = max(longest, fabs(self.change[i]))
-            # In the second case rounding has taken over.
+            # Stop if the step is negligible, or if it is small and rounding keeps it from shrinking.
             if self.is_concave and (longest < 1e-9 or 0.5 * previous < longest < 1e-5):
                 memcpy(self.u, u, 2 * size * sizeof(double))
                 return value

@@ -19,7 +19,7 @@ cdef class Reweighted(Likelihood):
 
     cdef Rows rows
     cdef double row_squares
-    cdef double* level_squares  # by factor: what doubt about w adds to the squares of a skewed effect
+    cdef double* level_squares  # by factor: what the uncertainty of w adds to a skewed effect's squares
     cdef double* held           # by factor: whether its one variance stays where a search starts
     cdef double* on_pattern
     cdef double* weighing

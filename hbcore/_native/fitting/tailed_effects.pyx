@@ -47,7 +47,7 @@ cdef double matching_precision(const Item* item, const double* scores, const dou
     cdef Py_ssize_t a, _round
     for a in range(k):
         wanted += v[a] * scores[a] * scores[a]
-    if wanted <= 0 or wanted > k - 1e-6:  # the second: the data say too little for these digits
+    if wanted <= 0 or wanted > k - 1e-6:  # so near k, the data say too little to survive rounding
         return 0 if wanted <= 0 else precision
     for _round in range(30):
         removed = kept = 0
@@ -308,7 +308,7 @@ cdef class TailedEffects(MixedObjective):
                 ratio = tail.information[a + 1] * tail.information[b + 1] / (information * information)
                 curvature[(tail.first + a) * size + tail.first + b] = (
                     tail.information[(a + 1) * N_SCORES + b + 1] + ratio * (along - information))
-            curvature[(tail.first + a) * (size + 1)] += 0.5 * fabs(tail.scores[a + 1]) + 1e-9  # no step beyond two
+            curvature[(tail.first + a) * (size + 1)] += 0.5 * fabs(tail.scores[a + 1]) + 1e-9  # a step is at most 2
 
 
 cdef void scores_of(const Tail* tail, const Item* item, double* scores) noexcept nogil:

@@ -93,7 +93,7 @@ cdef class RowState(GaussianState):
                 out[i] -= self.drift * (1 / self.precisions[i] - 1) / self.root_weights[i]
 
     cdef void find_errors(self) noexcept nogil:
-        """Bring those in `errors` up to date."""
+        """Bring the residuals in `errors` up to date."""
         cdef double* errors = self.errors.along
         cdef Py_ssize_t i
         if self.errors_revision != self.revision:
@@ -147,7 +147,7 @@ cdef class GaussianBlock(Block):
     cdef Elliptical choose_kernel(self, Py_ssize_t least_rounds, Py_ssize_t most_rounds):
         cdef Py_ssize_t size = self.kernel.size
         if self.state.is_reweighted and self.setup.has_scalar:
-            return Tracking(size, least_rounds, most_rounds + 1, True)  # whose round mostly costs one evaluation
+            return Tracking(size, least_rounds, most_rounds + 1, True)  # a round mostly costs one evaluation
         is_steady = self.state.n_moves == 1 and self.iterative is None  # nothing changes the density
         if is_steady and size and self.equations.layout.cost > EXPENSIVE:
             return DelayedAcceptance(size, least_rounds, most_rounds)
@@ -158,16 +158,16 @@ cdef class GaussianBlock(Block):
         return Block.start(self)
 
     cdef Py_ssize_t prepare(self, Py_ssize_t iteration, Py_ssize_t warmup) except -1 nogil:
-        """Settle again once what the density depends on is typical."""
+        """If other moves change this density, find its mode again once they have reached typical values."""
         cdef bint is_alone = self.state.n_blocks == 1 and self.iterative is None and self.n_own == self.model.n_own
         return (iteration == 0) + (not is_alone and iteration in (0, warmup // 4))
 
     cdef void condition(self) noexcept nogil:
-        """On the working model and the known effects."""
+        """Load the equations of the working model, given the effects that this block holds fixed."""
         cdef Py_ssize_t* first = self.gram.first
         cdef Py_ssize_t n = self.gram.n_factors, f, g, i
         self.load_equations(self.side)
-        if self.keeps_squares:  # which saves the products among the other blocks
+        if self.keeps_squares:  # update the sum of squares, which spares the products among the other blocks
             self.total_squares = self.model.squares - self.own_squares + 2 * self.inner_product(self.state.u, self.side)
             return
         self.total_squares = self.model.total_squares
@@ -194,7 +194,7 @@ cdef class GaussianBlock(Block):
         self.model.squares = self.total_squares + self.own_squares - 2 * self.inner_product(self.state.u, self.side)
 
     cdef double move_own(self, const double* x) noexcept nogil:
-        """The state's `set_own`, unless it is there already."""
+        """Call the state's `set_own`, unless its coordinates are x already."""
         if self.own_revision != self.state.weights_revision or memcmp(x, self.model.own, self.n_own * sizeof(double)):
             self.own_value = self.model.set_own(x)
             self.own_revision = self.state.weights_revision
@@ -258,7 +258,7 @@ cdef class GaussianBlock(Block):
         if self.iterative is not None:
             kept.doubles(self.iterative.held, self.iterative.system.size)
         Block.exchange(self, kept)
-        if kept.restoring and self.revision >= 0:  # the next update will not enter
+        if kept.restoring and self.revision >= 0:  # the next update skips `enter`, so condition here
             self.state.refresh()
             self.condition()
         return 0

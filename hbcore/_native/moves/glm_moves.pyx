@@ -15,8 +15,8 @@ cdef enum:
     SEARCHES = 8  # linearisations on the way to the first mode
 
 cdef double WIDE = 4  # a variance of eta
-cdef double FAINT = 1e-8
-cdef double TRUST = 1.5  # how far a row's eta may move between two of them
+cdef double FAINT = 1e-8  # the weight of the first state's curvature in a row's regression
+cdef double TRUST = 1.5  # how far a row's eta may move between two of those linearisations
 
 
 cdef inline bint is_refitted(Py_ssize_t iteration, Py_ssize_t warmup) noexcept nogil:
@@ -29,10 +29,10 @@ cdef class Linearisation(Move):
 
     cdef GlmState model
     cdef double n_observed
-    cdef double* anchor
-    cdef double* scores    # their mean over the observed states, of which `anchor` is the mean eta
-    cdef double* products  # the sum of minus the products of the two's deviations
-    cdef double* squares   # the sum of eta's squared deviations
+    cdef double* anchor    # each row's mean eta over the observed states
+    cdef double* scores    # and its mean score
+    cdef double* products  # minus the sum of cross-products of eta and the score, about their means
+    cdef double* squares   # the sum of squares of eta, about its mean
 
     def __init__(self, GlmState state not None, start):
         cdef Py_ssize_t n = state.rows.n

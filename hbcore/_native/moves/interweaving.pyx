@@ -34,10 +34,10 @@ cdef enum:
     FEWEST_WATCHED = 30  # steps from which to judge a coordinate's mixing
 
 cdef double WINDOW = 8  # of a slice, in conditional standard deviations
-# One less the autocorrelation, below which the block's kernel takes a coordinate back. An sd that may be near zero has
-# a long tail on the log scale, which a short run seldom sees.
+# A coordinate returns to the block's kernel if 1 - its lag-one autocorrelation is below these. The limit is higher for
+# an sd: one that may be near zero has a long tail on the log scale, which a short run seldom sees.
 cdef double SLOW_SD = 0.3, SLOW_CORRELATION = 0.15
-cdef double DUTY = 0.5  # the share of sweeps in which the kernel acts while it has taken none back
+cdef double DUTY = 0.5  # the share of sweeps in which the kernel acts, while no coordinate has returned to it
 
 
 def interweavings(State state not None):
@@ -117,7 +117,7 @@ cdef class Interweaving(Move):
         elif count > 0 and iteration <= last:
             self.watch(count)
         if iteration != last:
-            return 0 < iteration == warmup // 16  # by when the covariance is typical
+            return 0 < iteration == warmup // 16  # by then the chain has reached a typical covariance
         for i in range(self.prior.size):
             slow = SLOW_SD if i < self.k else SLOW_CORRELATION
             if count >= FEWEST_WATCHED and self.watches[i].jumps < 2 * slow * self.watches[i].squares:
@@ -310,7 +310,7 @@ cdef class Interweaving(Move):
         return True
 
     cdef void set_coordinates(self, double* x) noexcept nogil:
-        """From L: the inverse of what `log_prior` does."""
+        """Set the kernel's coordinates from L: the inverse of the map in `log_prior`."""
         cdef Py_ssize_t k = self.k, a, b
         cdef const ScalePrior* scale
         cdef double left

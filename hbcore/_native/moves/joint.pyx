@@ -14,7 +14,7 @@ import numpy as np
 
 
 def gaussian_densities(Setup setup not None, right_side, double total_squares, points):
-    """Of the variance coordinates, with all the effects integrated out."""
+    """The log-densities of the variance coordinates, with all the effects integrated out."""
     cdef Arena scratch = Arena()
     cdef GaussianBlock block = GaussianBlock(GaussianState(setup, setup.gram, right_side, total_squares), setup.plan[0])
     cdef Py_ssize_t count = len(points), size = block.kernel.size, i
@@ -30,7 +30,7 @@ def gaussian_densities(Setup setup not None, right_side, double total_squares, p
 
 
 cdef class Transported:
-    """A binary or count model, approximated with these row weights and this working response times them."""
+    """A GLMM, approximated with these row weights and this working response times them."""
 
     cdef TransportBlock block
     cdef Py_ssize_t n_variances
@@ -45,7 +45,7 @@ cdef class Transported:
         self.n_variances = self.block.kernel.size - (self.block.equations.layout.pattern.border > 0)
 
     def noise(self, coordinates, u, v):
-        """That which gives these effects at these variances."""
+        """The noise that gives these effects at these variances."""
         cdef Arena scratch = Arena()
         cdef Py_ssize_t size = self.block.gram.size
         cdef double constant
@@ -58,7 +58,7 @@ cdef class Transported:
         return copy_of(self.block.noise, size)
 
     def densities(self, points):
-        """Of the variance coordinates followed by the noise."""
+        """The log-density at each point, which is the variance coordinates followed by the noise."""
         cdef Arena scratch = Arena()
         cdef Py_ssize_t count = len(points), size = self.block.gram.size, width = self.n_variances + size, i
         cdef double* x = scratch.hold_doubles(points, count * width)

@@ -81,7 +81,7 @@ cdef class Leaps(Move):
         return 0
 
     cdef double log_prior(self, const double* products) noexcept nogil:
-        """Of the block's coordinates, and of effects with these products."""
+        """The log prior density of the block's coordinates, and of effects with these cross-products."""
         cdef Py_ssize_t k = self.width, a
         cdef double* root = self.block.equations.roots[self.factor]
         cdef double* lower = self.scratch

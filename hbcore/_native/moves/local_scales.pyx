@@ -71,7 +71,7 @@ cdef class LocalScales(Move):
         n_free = sum([name not in held for name in tail.names])
         if tail.group is None and mixture.kind == Mixing.STUDENT_T and n_free:
             self.kernel = Tracking(2, 1, 2, False)
-        else:  # whose densities change their shape too, and need every slice step
+        else:  # these densities change shape between sweeps, as well as place, so they need full slice steps
             self.kernel = Elliptical(1 + n_free, 1, min(n_free + 1, 3))
         self.sums, self.fixed_watches = self.arena.doubles(mixture.n), <Watch*>self.arena.zeros(p * sizeof(Watch))
         for i, name in enumerate(tail.names):
@@ -116,10 +116,10 @@ cdef class LocalScales(Move):
         return total
 
     cdef void find_items(self) noexcept nogil:
-        """From the rest of the state."""
+        """Compute the items, which are errors or effects, from the rest of the state."""
 
     cdef double set_scales(self) noexcept nogil:
-        """From `coordinates`. Returns their log prior density."""
+        """Set the state's scales from `coordinates`. Returns their log prior density."""
         return 0
 
     cdef double whiten(self) noexcept nogil:
@@ -218,7 +218,7 @@ cdef class LocalScales(Move):
 
 
 cdef inline double first_precision(double squares) noexcept nogil:
-    """Of an item with these standard squares, so that a gross outlier cannot spoil the start."""
+    """An item's starting 1 / w. It falls with its standard squares, so that a gross outlier cannot spoil the start."""
     return 1 / (1 + 0.04 * squares)
 
 

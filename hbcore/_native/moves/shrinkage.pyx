@@ -379,7 +379,7 @@ cdef class ShrunkCoefficients(Move):
         return total
 
     cdef double draw_factor(self, const Scale* scale, const Stretch* stretch, double information) noexcept nogil:
-        """By slice sampling. One means that nothing moved."""
+        """Draw a multiplier of the scale by slice sampling. One means that nothing moved."""
         cdef Slice window = open_slice(self.rng, self.stretch_density(scale, stretch, 0), 12 / sqrt(1 + information))
         while next_step(&window, self.rng) and not self.cancelled[0]:
             if (1e-100 < scale.value * exp(window.step) < 1e100
@@ -487,7 +487,7 @@ cdef class ShrunkCoefficients(Move):
         if settle:
             return 0
         cdef Py_ssize_t warmup = self.state.warmup, j
-        cdef Py_ssize_t iteration = self.state.iteration if self.state.sweep == 0 else warmup  # only the first adapts
+        cdef Py_ssize_t iteration = self.state.iteration if self.state.sweep == 0 else warmup  # only sweep 0 adapts
         cdef bint all_at_once = self.state.sweep % 4 == 0
         self.columns.temper(max(1 - 5 * self.state.iteration / (warmup + 1.0), 0.0) if warmup else 0)
         self.state.refresh()

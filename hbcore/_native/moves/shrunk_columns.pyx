@@ -56,7 +56,7 @@ cdef class ShrunkColumns:
         """Take the sigma of that proposal."""
 
     cdef void gradient(self, Py_ssize_t first, Py_ssize_t count, bint at_trial, double* out) noexcept nogil:
-        """Add that of the log-likelihood to out. If it is not quadratic, it can also be had at the latest `gain`."""
+        """Add the log-likelihood's gradient to out: here, or `at_trial` at the latest `gain` if it is not quadratic."""
         add_matrix_vector(self.precision, self.matrix + first * self.n, count, self.n, False, self.score, out)
 
     cdef void aim(self, Py_ssize_t first, Py_ssize_t count, const double* direction) noexcept nogil:
@@ -71,11 +71,11 @@ cdef class ShrunkColumns:
         """After `aim`, prepare for `gain` where the log-likelihood is quadratic."""
 
     cdef double gain(self, double length) noexcept nogil:
-        """In log-likelihood."""
+        """The rise in log-likelihood from a step of this length in the direction of `aim`."""
         return self.precision * length * (self.slope - 0.5 * length * self.bend)
 
     cdef void commit(self, double length) noexcept nogil:
-        """Unless the log-likelihood is quadratic, the length must be that of the latest `gain`."""
+        """Take the step. Unless the log-likelihood is quadratic, the length must be that of the latest `gain`."""
 
     cdef void finish(self, const double* x) noexcept nogil:
         if self.joint != NULL:
@@ -142,7 +142,7 @@ cdef class WideGaussian(ShrunkColumns):
         self.model.weigh(x, out)
 
     cdef bint moves_sigma(self) noexcept nogil:
-        """The prior of the errors' skew would depend on it too."""
+        """Not with skewed errors, where the prior of the skew would depend on sigma too."""
         return self.state.setup.has_scalar and not (<RowState>self.model).drift
 
     cdef bint propose_all(self, const double* variances, const double* x, double* new) noexcept nogil:

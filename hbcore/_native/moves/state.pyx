@@ -15,7 +15,7 @@ from hbcore._native.mcmc.target cimport CORRELATION, LOG_SD, LOG_SLOPE_SD, UNKNO
 from hbcore._native.mme.iterative cimport equations_for
 from hbcore._native.mme.layout cimport Layout
 
-cdef double PROGRESS = 0.5  # one less the autocorrelation that a draw should reach
+cdef double PROGRESS = 0.5  # the target for 1 - the autocorrelation of successive draws
 
 
 cdef class Setup:
@@ -247,7 +247,7 @@ cdef class Block(Move):
         return total
 
     cdef Py_ssize_t place_of(self, Py_ssize_t factor) noexcept nogil:
-        """Of a factor's first coordinate."""
+        """The place of a factor's first coordinate among the block's."""
         cdef Py_ssize_t place = self.setup.has_scalar, t
         for t in range(self.setup.n_terms):
             if self.setup.terms[t].factor < factor and self.holds[self.setup.terms[t].factor]:
@@ -306,7 +306,7 @@ cdef class Block(Move):
                 axpy(sign, self.state.shift + first[f], self.state.u + first[f], first[f + 1] - first[f])
 
     cdef double inner_product(self, const double* x, const double* y) noexcept nogil:
-        """Over this block's random effects."""
+        """x'y over this block's random effects."""
         cdef Py_ssize_t* first = self.gram.first
         cdef Py_ssize_t f
         cdef double total = 0

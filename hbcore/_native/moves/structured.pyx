@@ -94,7 +94,7 @@ cdef class StructuredState(GaussianState):
         return log_determinant
 
     cdef void find_moments(self) noexcept nogil:
-        """Spoils the cross-products."""
+        """Set `moments`. The Gram's values serve as scratch, so the cross-products are lost."""
         cdef const double* u = self.u
         cdef Py_ssize_t i
         memset(self.moments, 0, self.residuals.n_weights * sizeof(double))

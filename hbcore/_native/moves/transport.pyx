@@ -109,7 +109,7 @@ cdef class TransportBlock(Block):
         return total + self.place(True) if self.factor(x, &total) else -INFINITY
 
     cdef void condition(self) noexcept nogil:
-        """On the working model and the known effects."""
+        """Load the equations of the working model, given the effects that this block holds fixed."""
         cdef Py_ssize_t f
         self.load_equations(self.model.side)
         memcpy(self.model.base, self.model.offset, self.model.rows.n * sizeof(double))

@@ -59,7 +59,7 @@ cdef class Covariance:
 
     def solve(self, theta, stated):
         """As `complete`: theta with the stated parts solved for, the root, and the log of the Jacobian."""
-        theta, root = np.append(theta, 0.0), np.empty((self.k, self.k))  # the spare value spares empty arrays
+        theta, root = np.append(theta, 0.0), np.empty((self.k, self.k))  # padded, so that theta is never empty
         cdef double[::1] parameters = theta, correlations = np.append(stated, 0.0), work = np.empty(self.k ** 2)
         cdef double[:, ::1] out = root
         if not len(parameters) == len(correlations) == self.n_correlations + 1:

@@ -99,7 +99,7 @@ class GlmRows(ResponsePart):
         mean = np.zeros(form.p) if form.constant is None else centre * form.constant
         width, mean_width, separated = link_prior(form, observed, mean, estimate)
         separated = separated if separated is None else np.pad(separated, [(0, 0), (0, self.form.p - form.p)])
-        # Only a continuous response's dispersion has no usual size.
+        # A continuous response's dispersion has no natural size, so its prior is centred on a rough estimate.
         centres = {DISPERSION: np.log(self.regression.dispersion or 1), ZERO_INFLATION: 0}
         further = np.concatenate([[], *(self._constant(name, centres[name]) for name in self.observed.further)])
         origin = np.zeros(self.form.p)

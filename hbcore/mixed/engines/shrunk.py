@@ -31,7 +31,7 @@ MOST_ROWS = 256  # for joint draws of more columns than that, at a cost of their
 _LARGE_COUNT = 10  # from this mean up, scans alone barely move, so twice as many rows are worth their cost
 MOST_SWEEPS = 8  # for each draw
 _DRAW_COST = 1e6  # nanoseconds that cheap sweeps may fill
-_FLAT = Normal(0, 1e120)  # stands in for the intercept's mixture prior, which the sampler adds
+_FLAT = Normal(0, 1e120)  # a placeholder for the intercept's mixture prior, which the sampler adds
 
 
 def shrunk_engine(design: Design, priors: Mapping[str, Any], plain: Callable[[Design], Engine], t: int) -> Engine:

@@ -113,7 +113,7 @@ def _whiten(cells: Cells, coefficients: np.ndarray, has_intercept: bool) -> Whit
     found = whiten(math.sqrt(len(root)) * root @ centred, None, has_intercept, coefficients[0] - centred[0])
     inverse = found.to_user.copy()
     if has_intercept:
-        inverse[0, 1:] = 0  # which only took the centres out
+        inverse[0, 1:] = 0  # these entries centre the columns, which `centred` does already
     return replace(found, columns=centred[:, found.kept] @ inverse)
 
 

@@ -43,7 +43,7 @@ _WIDTH, _CENTRE = (-10, 0, 10), (-10, 0, 10)
 _CUSP = 1e-10  # added to a squared residual, in units of sigma^2, so that the Laplace distribution's weights are finite
 _MOST_CYCLES = 300
 
-Sites = tuple[np.ndarray, Any, float]  # the items' precisions and means, and what doubt about those adds to the squares
+Sites = tuple[np.ndarray, Any, float]  # the items' precisions and means, and what their variance adds to the squares
 
 
 @dataclass
@@ -79,7 +79,7 @@ class Step:
     message: np.ndarray
     bound: float
     point: np.ndarray
-    gain: float  # what the Gaussian half left
+    gain: float  # in log-likelihood, that the Gaussian half of the step still promised
     fits: list[FittedTail]
 
 
@@ -97,7 +97,8 @@ class Em:
         self._spans = spans_of([tail.n + tail.skewed * (tail.n + 1) for tail in engine.tails])  # in a message
         self._as_nig = False  # a GH distribution starts from the best NIG one
         self.shift = np.zeros(self.form.gram.size)  # the effects' means given w
-        self.tilts = np.zeros(sum(len(tail.names) for tail in engine.tails))  # times the coordinates, join the bound
+        # The bound gains a linear term: these times the distributions' coordinates.
+        self.tilts = np.zeros(sum(len(tail.names) for tail in engine.tails))
 
     def no_maximum(self) -> ValueError:
         name = self.form.design.response_name
@@ -171,7 +172,7 @@ class Em:
         self.objective.set_rows(weights, y, self.shift, squares)
 
     def maximise_from(self, start: np.ndarray | None) -> tuple[np.ndarray, float, float]:
-        """The Gaussian half."""
+        """The Gaussian half of a step: the maximum for the items' present precisions and means."""
         if start is None:
             return maximise(self.table, self.objective, 1e-6, self.form.layout.cost + 20 * self.form.n)
         return self.objective.maximise(1e-11, start)

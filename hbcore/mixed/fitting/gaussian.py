@@ -62,7 +62,7 @@ class GaussianLikelihood(MarginalLikelihood):
 
     def state(self, objective: MixedObjective) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
         assert isinstance(objective, Likelihood)
-        self._stated_variance = objective.stated_variance  # which a chart may have moved
+        self._stated_variance = objective.stated_variance  # a chart may have changed it
         return objective.state()
 
     def variance_at(self, objective: MixedObjective) -> float:

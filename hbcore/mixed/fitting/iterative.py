@@ -86,7 +86,7 @@ class IterativeSolver(Solver):
     def search(self, likelihood: "MarginalLikelihood", objective: MixedObjective, tolerance: float) -> End:
         """Adds probes until the maximum is accurate."""
         point, errors = None, self.numerical_error
-        accuracy = _ACCURACY if likelihood.is_plain else _ACCURACY / 2  # whose own estimate is rougher
+        accuracy = _ACCURACY if likelihood.is_plain else _ACCURACY / 2  # its error is then known less well
         objective.keep_curvature()
         while True:
             objective.equations.use_probes(self._n_probes, _SEARCH_TOLERANCE)

@@ -100,9 +100,8 @@ class Propagation:
                 scale = math.sqrt(point[self._held[group.index]]) if group.index in self._held else 1.0
                 if fitted.tail in self.em.held_scales:
                     scale = sigma * math.sqrt(step.point[self._held[group.index]])
-                if (
-                    group.index in self._held and step.point[self._held[group.index]] < 1e-8
-                ):  # so its distribution is arbitrary
+                # With no variance the effects' distribution is arbitrary, so it returns to its starting values.
+                if group.index in self._held and step.point[self._held[group.index]] < 1e-8:
                     fitted = replace(fitted, coordinates=self.em.box(fitted.tail)[1][1 : 1 + len(fitted.tail.names)])
             sites[0] = (fitted.inverses if fitted else 1) / scale**2
             sites[1] = fitted.skew * (1 - fitted.inverses) / scale if fitted else 0
@@ -294,7 +293,7 @@ class _CavityLikelihood:
     def __init__(self, before: Items, r: np.ndarray, v: np.ndarray, blur: np.ndarray, em: Em) -> None:
         fitted, scale, self.model = before.fitted, before.scale, before.model
         assert fitted
-        self._slow = before.gain + 1e-9  # twice a promise that shows the model to be stale
+        self._slow = before.gain + 1e-9  # a promised gain of half this shows that `model` is stale
         tail, self._unit, self._has_scale = fitted.tail, scale, fitted.tail not in em.held_scales
         self._n, self.mixture, (self._least, _, self._most) = tail.n, tail.mixture(1), em.box(tail)
         self._at = GivenCavities(

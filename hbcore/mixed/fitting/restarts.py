@@ -18,16 +18,16 @@ from hbcore.mixed.form.predictors import MEAN, predictor_of
 from hbcore.mixed.parameters.chart import Chart, Root
 from hbcore.mixed.parameters.table import Matrix, ParameterTable, triangle, unpack
 
-End = tuple[np.ndarray, float, float]  # a point, its value, and the gain that is still on offer
+End = tuple[np.ndarray, float, float]  # a point, its value, and the gain that a further step promises
 
 _FEW_LEVELS = 10
 _COLLINEAR = 10  # variance inflation
 _MOST_RESTARTS = 16
 _STALLED, _CREEPING = 20, 200  # evaluations in a search that gave up, and in one that seemed to arrive
-_GAIN_IN_ROOTS = 5e-7  # where they are needed, rounding makes a smaller one meaningless
+_GAIN_IN_ROOTS = 5e-7  # the tolerance after `_in_roots`, where rounding makes a smaller gain meaningless
 _SMALL_GAIN = 1e-3
 _MOST_EVALUATIONS = 1000  # after which the searches of a GLMM, or on a chart, are creeping towards infinite variances
-_MANY = 100  # affordable restarts
+_MANY = 100  # affordable restarts, beyond which a model counts as cheap
 _SLIGHT_MISFIT, _MISFIT = 0.06, 0.25  # see `MixedObjective.misfits`
 _HAUSMAN = 0.25  # see `MixedObjective.hausman_statistics`
 _LARGE = 60  # times a term's present variance plus the sampling variance of a level
@@ -66,7 +66,8 @@ def maximise(table: ParameterTable, objective: MixedObjective, tolerance: float,
             if _is_higher(table, latest, best):
                 best = latest
     for matrix, sampling_variance, misfit in zip(table.terms, objective.sampling_variances(), misfits, strict=True):
-        if matrix.is_held or predictor_of(matrix.columns[0]) != MEAN:  # whose large variances flatten the mode
+        # A large variance in any predictor but the mean flattens the mode, and Laplace's approximation fails there.
+        if matrix.is_held or predictor_of(matrix.columns[0]) != MEAN:
             continue
         assert matrix.group
         is_cheap = affordable > _MANY
@@ -111,7 +112,7 @@ def _other_correlations(chart: Chart, best: End) -> Iterator[np.ndarray]:
 
 
 def local_maximum(table: ParameterTable, objective: MixedObjective, tolerance: float, start: np.ndarray | None) -> End:
-    """To the nearest maximum."""
+    """The nearest maximum, by Newton's method and, if that stalls, by BFGS."""
     before = objective.n_evaluations
     end = objective.maximise(tolerance, start)
     slow = objective.n_evaluations - before > (_STALLED if end[2] > tolerance else _CREEPING)
@@ -175,7 +176,7 @@ class _Term:
         raised[self.diagonal] += large
         yield raised
         if column_by_column:
-            if has_sigma:  # which may be tiny beside the effects
+            if has_sigma:  # sigma may be tiny beside the effects
                 raised[self.diagonal] += _HUGE * large
                 yield raised
             axes = [*np.linalg.inv(self.to_user).T, *(np.eye(k) if self.n_levels < _FEW_LEVELS else [])]

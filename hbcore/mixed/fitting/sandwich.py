@@ -101,7 +101,7 @@ class LinearisedInformation:
         total = self._information.variance_of(lambda at: function(self._rescaled(at)))
         count = len(self.estimates.extras) + len(self._fits)
         if np.array_equal(function(self._moved(np.zeros(count))), function(self._moved(np.linspace(0.1, 0.2, count)))):
-            return total  # as for tests of beta, which need not wait for EM
+            return total  # the function ignores the tails' parameters, as a test of beta does, so EM need not run
         return total + sum(((function(above) - function(below)) / (2 * _STEP)) ** 2 for above, below in self._pairs)
 
 

@@ -47,7 +47,7 @@ def _of_matrix(prior: TermPrior, matrix: Matrix, unit: float, is_padded: bool) -
     start = np.linalg.norm(np.linalg.inv(to_prior) * prior.start, axis=1)
     is_same = np.allclose(to_prior, np.eye(len(to_prior)), 0, 1e-8)
     prior = replace(prior, to_standard=from_user, start=start, held=matrix.held, is_padded=is_padded)
-    if not matrix.held.n_free:  # so that it matters not whether the prior allows these values
+    if not matrix.held.n_free:  # all are held, perhaps at values that the stated prior rules out
         return replace(prior, wishart=None, scales=[HalfNormal(1)] * len(start))
     return prior if is_same else replace(prior, to_prior=to_prior)
 
