@@ -85,9 +85,10 @@ cdef class Residuals:
         cdef Py_ssize_t area = self.t * self.t, i
         cdef const double* precision = self.weights + kind * self.stride
         cdef double slope = self.slope[kind]
-        for i in range(area if self.serial else 0):
-            out[area + i] = -slope * out[i] - slope_change * precision[i]
-            out[2 * area + i] = slope * (slope * out[i] + 2 * slope_change * precision[i])
+        if self.serial:
+            for i in range(area):
+                out[area + i] = -slope * out[i] - slope_change * precision[i]
+                out[2 * area + i] = slope * (slope * out[i] + 2 * slope_change * precision[i])
 
     cdef double by_covariance(self, Py_ssize_t group, Py_ssize_t a, Py_ssize_t b, double* out) noexcept nogil:
         """The weights' derivatives by a packed entry of a group's covariance. Returns that of log |R|."""

@@ -124,16 +124,17 @@ cdef cloned_void integrate_vector(const Natural* gig, const double* r, const dou
     item.log_mass = normalise(p, ones, n, step)
     item.log_w, item.inverse, item.w = dot(p, t, n), dot(p, inverse, n), dot(p, w, n)
     item.by_scale, item.rest = dot(p, by_scale, n), dot(p, excess, n)
-    for a in range(0 if scores == NULL else k):
-        for j in range(n):
-            t[j] = p[j] / (v[a] + w[j])
-            excess[j] = t[j] * w[j]
-        scores[a] = r[a] * dot(t, ones, n)
-        for b in range(a + 1):
+    if scores != NULL:
+        for a in range(k):
             for j in range(n):
-                inverse[j] = 1 / (v[b] + w[j])
-            by_covariance[a * k + b] = by_covariance[b * k + a] = r[a] * r[b] * dot(excess, inverse, n)
-        by_covariance[a * k + a] -= dot(excess, ones, n)
+                t[j] = p[j] / (v[a] + w[j])
+                excess[j] = t[j] * w[j]
+            scores[a] = r[a] * dot(t, ones, n)
+            for b in range(a + 1):
+                for j in range(n):
+                    inverse[j] = 1 / (v[b] + w[j])
+                by_covariance[a * k + b] = by_covariance[b * k + a] = r[a] * r[b] * dot(excess, inverse, n)
+            by_covariance[a * k + a] -= dot(excess, ones, n)
     for j in range(n):
         trace[j] *= p[j]
         w[j] *= trace[j]

@@ -322,10 +322,11 @@ cdef class MixedObjective(Objective):
                     self.stretch[i + j] = sqrt(ratio)
                 add_trace_form(1e-3 / (term.n_levels * ratio), expected, expected, k, curvature + i * n + i, n)
         axpy(1, self.observed_part, gradient, n)
-        for i in range(self.cone.n_packed if curvature != NULL else 0):
-            axpy(-2 * profiled * self.observed_part[i], self.observed_part, curvature + i * n, n)
-            for j in range(self.cone.n_packed):
-                curvature[i * n + j] *= self.stretch[i] * self.stretch[j]
+        if curvature != NULL:
+            for i in range(self.cone.n_packed):
+                axpy(-2 * profiled * self.observed_part[i], self.observed_part, curvature + i * n, n)
+                for j in range(self.cone.n_packed):
+                    curvature[i * n + j] *= self.stretch[i] * self.stretch[j]
         if curvature != NULL and self.latest_curvature != NULL:
             memcpy(self.latest_curvature, curvature, n * n * sizeof(double))
 

@@ -82,5 +82,6 @@ cdef class Likelihood(MixedObjective):
                 estimate = max(estimate, 0.2 * noise * min(term.sampling_variance, 1))
                 point[term.first_parameter + a * (a + 3) // 2] = estimate
                 residual -= estimate
-        for a in range(0 if self.known_scale else self.cone.size):
-            point[a] /= max(residual, 0.25 * total)
+        if not self.known_scale:
+            for a in range(self.cone.size):
+                point[a] /= max(residual, 0.25 * total)

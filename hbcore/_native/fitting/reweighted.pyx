@@ -82,8 +82,9 @@ cdef class Reweighted(Likelihood):
                     curvature[i * size + i] += slope / variance
             if self.held[f]:
                 gradient[i] = 0
-                for j in range(0 if curvature == NULL else size):
-                    curvature[i * size + j] = curvature[j * size + i] = i == j
+                if curvature != NULL:
+                    for j in range(size):
+                        curvature[i * size + j] = curvature[j * size + i] = i == j
 
     def moments(self, point):
         """The distribution of the random effects u = R v given y and the estimate of beta, in units of sigma^2.

@@ -71,8 +71,9 @@ cdef inline void spread_change(StructuredLikelihood self, Py_ssize_t t, const do
         i = self.sequence[step]
         own, other, kind = i * t, self.pieces.previous[i] * t, self.pieces.kinds[i]
         add_product(self.residuals.covariances + self.residuals.group[kind] * t * t, g + own, t, x + own)
-        for a in range(t if other >= 0 else 0):
-            x[own + a] = self.residuals.novelty[kind] * x[own + a] + self.residuals.slope[kind] * x[other + a]
+        if other >= 0:
+            for a in range(t):
+                x[own + a] = self.residuals.novelty[kind] * x[own + a] + self.residuals.slope[kind] * x[other + a]
 
 
 cdef inline void pass_records(StructuredLikelihood self, Py_ssize_t t, const double* change) noexcept nogil:
@@ -264,8 +265,9 @@ cdef class StructuredLikelihood(MixedObjective):
             memset(self.changed.values, 0, self.gram.n_values * sizeof(double))
         self.equations.invert(self.restricted, self.blocks, self.traces, self.changed.values)
         self.find_gradient(self.v, 1, 0, gradient, curvature)
-        for i in range(n - 1 if curvature != NULL and self.residuals.may_alternate else 0):  # the one free coordinate
-            curvature[i * n + n - 1] = curvature[(n - 1) * n + i] = curvature[(n - 1) * n + i] * self.stretch[i]
+        if curvature != NULL and self.residuals.may_alternate:  # the one free coordinate
+            for i in range(n - 1):
+                curvature[i * n + n - 1] = curvature[(n - 1) * n + i] = curvature[(n - 1) * n + i] * self.stretch[i]
         find_moments(self, NULL)
         self.pieces.add_moments(self.changed.values, self.restricted, NULL, self.moments)
         for i in range(self.n_own):

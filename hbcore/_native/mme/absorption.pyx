@@ -156,10 +156,11 @@ cdef inline void apply(const double* matrices, Py_ssize_t n_slots, bint transpos
 cdef cloned_void apply_to_levels(Layout layout, const double* matrices, bint transposed, bint pooled_too,
                                  const double* x, double* out) noexcept nogil:
     cdef Py_ssize_t i, first, m = layout.n_levels
-    for i in range(layout.n_pooled if pooled_too else 0):
-        first = layout.batches[i].first
-        apply(matrices + i, layout.n_slots, transposed, True, layout.k, x + first, m, layout.batches[i].count,
-              out + first)
+    if pooled_too:
+        for i in range(layout.n_pooled):
+            first = layout.batches[i].first
+            apply(matrices + i, layout.n_slots, transposed, True, layout.k, x + first, m, layout.batches[i].count,
+                  out + first)
     first = layout.n_pooled_levels
     if first < m:
         apply(matrices + layout.n_pooled, layout.n_slots, transposed, False, layout.k, x + first, m, m - first,
@@ -266,12 +267,14 @@ cdef cloned_void subtract_projected(Absorption self, Py_ssize_t first_batch, dou
         for a in range(k):
             side = self.second_vector + a * m + batch.first
             coupling = self.coefficients.couplings + batch.coupling + a * n
-            for member in range(n if n < FEW else 0):
-                weight = side[member]
+            if n < FEW:
+                for member in range(n):
+                    weight = side[member]
+                    for i in range(batch.n_rows):
+                        reduced[batch.rows[i]] -= coupling[i * k * n + member] * weight
+            else:
                 for i in range(batch.n_rows):
-                    reduced[batch.rows[i]] -= coupling[i * k * n + member] * weight
-            for i in range(0 if n < FEW else batch.n_rows):
-                reduced[batch.rows[i]] -= dot(coupling + i * k * n, side, n)
+                    reduced[batch.rows[i]] -= dot(coupling + i * k * n, side, n)
 
 
 cdef inline double gathered_dot(const double* x, Py_ssize_t stride, const double* y, const int* places,
@@ -304,10 +307,12 @@ cdef cloned_void subtract_coupled(Layout layout, const double* couplings, const 
             continue
         for a in range(k):
             out, coupling = side + a * layout.n_levels + batch.first, couplings + batch.coupling + a * n
-            for member in range(n if n < FEW else 0):
-                out[member] -= gathered_dot(coupling + member, k * n, solution, batch.rows, batch.n_rows)
-            for i in range(0 if n < FEW else batch.n_rows):
-                axpy(-solution[batch.rows[i]], coupling + i * k * n, out, n)
+            if n < FEW:
+                for member in range(n):
+                    out[member] -= gathered_dot(coupling + member, k * n, solution, batch.rows, batch.n_rows)
+            else:
+                for i in range(batch.n_rows):
+                    axpy(-solution[batch.rows[i]], coupling + i * k * n, out, n)
 
 
 cdef void gather(Layout layout, const double* vector, double* out) noexcept nogil:

@@ -231,8 +231,9 @@ cdef class Equations:
             self.absorbed.whiten_side(side + first, prior_side + first if prior_side != NULL else NULL, self.solution,
                                       out + size)
         self.scale_vector(True)
-        for i in range(size if prior_side != NULL else 0):
-            self.solution[i] += prior_side[self.layout.equation_of_column[i]]
+        if prior_side != NULL:
+            for i in range(size):
+                self.solution[i] += prior_side[self.layout.equation_of_column[i]]
         self.reduced.forward(self.solution)
         memcpy(out, self.solution, size * sizeof(double))
 
@@ -251,8 +252,9 @@ cdef class Equations:
         if noise != NULL:
             axpy(1, noise, self.solution, size)
         self.reduced.backward(self.solution)
-        for i in range(size if v != NULL else 0):
-            v[self.layout.equation_of_column[i]] = self.solution[i]
+        if v != NULL:
+            for i in range(size):
+                v[self.layout.equation_of_column[i]] = self.solution[i]
         self.scale_vector(False)
         for i in range(size):
             u[self.layout.equation_of_column[i]] = self.solution[i]
@@ -288,8 +290,9 @@ cdef class Equations:
                 self.find_trace(f, blocks[f], traces[f])
         if self.absorbed is not None or on_pattern != NULL:
             self.scale_matrix(False)
-        for i in range(self.layout.n_entries if on_pattern != NULL else 0):
-            on_pattern[self.layout.entry_sources[i]] = self.reduced.values[self.layout.places[i]]
+        if on_pattern != NULL:
+            for i in range(self.layout.n_entries):
+                on_pattern[self.layout.entry_sources[i]] = self.reduced.values[self.layout.places[i]]
         if self.absorbed is None:
             return
         f, k = self.layout.lead, self.layout.k

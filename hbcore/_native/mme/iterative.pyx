@@ -201,8 +201,9 @@ cdef class IterativeEquations(Equations):
         cdef double* own = self.scratch + k * k
         while e < n_before:
             g = self.plan.factor_of_row[self.system.columns[start[0] + e]]
-            for a in range(k if self.gram.width[g] > 1 else 0):
-                turn_items(self.roots[g], self.gram.width[g], True, self.data + start[a] + e, NULL, self.scratch)
+            if self.gram.width[g] > 1:
+                for a in range(k):
+                    turn_items(self.roots[g], self.gram.width[g], True, self.data + start[a] + e, NULL, self.scratch)
             e += self.gram.width[g]
         if k == 1:
             return
@@ -438,12 +439,13 @@ cdef class IterativeEquations(Equations):
                                            * self.system.image[offset + (level * k + a) * LANES + lane])
                     for lane in range(LANES):
                         samples[(batch * LANES + lane) * self.n_traces + a * k + b] = sums[lane]
-        for a in range(k * k if m <= count else 0):  # the unit vectors' sum is exact
-            strength = 0
-            for level in range(m):
-                strength += samples[level * self.n_traces + a]
-            for level in range(count):
-                samples[level * self.n_traces + a] = strength
+        if m <= count:  # the unit vectors' sum is exact
+            for a in range(k * k):
+                strength = 0
+                for level in range(m):
+                    strength += samples[level * self.n_traces + a]
+                for level in range(count):
+                    samples[level * self.n_traces + a] = strength
         return True
 
     cdef void sample_inverse(self, Py_ssize_t f, Py_ssize_t b, double weight, double* blocks,

@@ -293,8 +293,9 @@ cdef class Layout:
             of_columns = of_block = 0
             for e in range(met.start[level], met.start[level + 1]):
                 of_columns = mix(of_columns, met.items[e])
-            for e in range(k if pool else 0):
-                of_block = mix(of_block, rounded(blocks[(level * k + e) * k + e]))
+            if pool:
+                for e in range(k):
+                    of_block = mix(of_block, rounded(blocks[(level * k + e) * k + e]))
             # Runs of one length let the processor foresee the loops, and neighbours reach the same columns.
             length = met.start[level + 1] - met.start[level]
             rank = 1024 * <uint64_t>met.items[met.start[level]] // self.pattern.size if length else 0
@@ -422,8 +423,9 @@ cdef int add_graph(Lists* cliques, const Py_ssize_t* start, const int* columns, 
     for level in range(m):
         in_core[level] = degree >= LEAST_CORE and start[level + 1] - start[level] >= degree
     for level in range(m):
-        for e in range(start[level], start[level + 1] if in_core[level] else 0):
-            inside += in_core[columns[e]]
+        if in_core[level]:
+            for e in range(start[level], start[level + 1]):
+                inside += in_core[columns[e]]
     if inside < 0.8 * size * size:
         in_core = NULL
     else:
@@ -440,12 +442,13 @@ cdef int add_graph(Lists* cliques, const Py_ssize_t* start, const int* columns, 
 cdef inline void add_edges(Lists* cliques, const Py_ssize_t* start, const int* columns, Py_ssize_t m, Py_ssize_t first,
                            Py_ssize_t other_first, const int* in_core) noexcept:
     cdef Py_ssize_t level, e, length = cliques.start[cliques.n]
-    for level in range(m if start != NULL else 0):
-        for e in range(start[level], start[level + 1]):
-            if in_core != NULL and in_core[level] and in_core[columns[e]]:
-                continue
-            if first != other_first or columns[e] < level:
-                cliques.items[length], cliques.items[length + 1] = first + level, other_first + columns[e]
-                length += 2
-                cliques.n += 1
-                cliques.start[cliques.n] = length
+    if start != NULL:
+        for level in range(m):
+            for e in range(start[level], start[level + 1]):
+                if in_core != NULL and in_core[level] and in_core[columns[e]]:
+                    continue
+                if first != other_first or columns[e] < level:
+                    cliques.items[length], cliques.items[length + 1] = first + level, other_first + columns[e]
+                    length += 2
+                    cliques.n += 1
+                    cliques.start[cliques.n] = length

@@ -153,8 +153,9 @@ cdef class MappedRows(Rows):
                               transfer.area * transfer.left.n_reached, result)
             for i in range(transfer.size):
                 gram.values[transfer.targets[i]] += result[i]
-            for i in range(transfer.size if transfer.mirrors != NULL else 0):
-                gram.values[transfer.mirrors[i]] += result[i]
+            if transfer.mirrors != NULL:
+                for i in range(transfer.size):
+                    gram.values[transfer.mirrors[i]] += result[i]
 
     cdef bint carry_back(self, const double* matrix, double* values, double* work) noexcept nogil:
         """values = T M T' on the parts' pattern, for an M on the factors'. False if a factor was rotated."""

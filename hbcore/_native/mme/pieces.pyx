@@ -137,11 +137,12 @@ cdef class Builder:
             entries = self.rows.entry_of_row(f, g if g < fixed and not self.serial else f)
         for i in range(count):
             self.places[i] = first + entries[left[i]] * area if entries != NULL else first
-        for i in range(count if others != NULL else 0):
-            if f != g or entries[left[i]] != others[right[i]]:
-                block = between_levels(self.gram, f) if f == g else self.gram.block(f, g)
-                entry = find_entry(block, entries[left[i]], others[right[i]])
-                self.places[i] = block.offset + entry * area
+        if others != NULL:
+            for i in range(count):
+                if f != g or entries[left[i]] != others[right[i]]:
+                    block = between_levels(self.gram, f) if f == g else self.gram.block(f, g)
+                    entry = find_entry(block, entries[left[i]], others[right[i]])
+                    self.places[i] = block.offset + entry * area
 
     cdef int add_block(self, Py_ssize_t f, Py_ssize_t g, const int* left, const int* right, Py_ssize_t count,
                        Py_ssize_t weight) except -1 nogil:
@@ -180,8 +181,9 @@ cdef class Builder:
             for i in range(size):
                 for a in range(p):
                     self.panels[i * p + a] = roots[i] * self.pieces.scales[left[i]] * X[left[i] * p + a]
-                for a in range(p if left != right else 0):
-                    second[i * p + a] = roots[i] * self.pieces.scales[right[i]] * X[right[i] * p + a]
+                if left != right:
+                    for a in range(p):
+                        second[i * p + a] = roots[i] * self.pieces.scales[right[i]] * X[right[i] * p + a]
             dense.add_inner_product(self.panels, second, size, p, self.sums + place)
             if left != right:
                 dense.add_inner_product(second, self.panels, size, p, self.sums + place)

@@ -27,11 +27,12 @@ def add_effects(double[:, ::1] total, const double[:, :, :] u, level_codes, colu
     for i in range(n):
         if codes[i] >= u.shape[1]:
             raise ValueError(f"a level code is outside 0 .. {u.shape[1] - 1}")
-    for s in range(total.shape[0] if n and k and u.shape[1] else 0):
-        PyErr_CheckSignals()
-        if k == 1:  # a constant width is unrolled
-            add_draw(n, &codes[0], &Z[0, 0], 1, &u[s, 0, 0], &total[s, 0])
-        elif k == 2:
-            add_draw(n, &codes[0], &Z[0, 0], 2, &u[s, 0, 0], &total[s, 0])
-        else:
-            add_draw(n, &codes[0], &Z[0, 0], k, &u[s, 0, 0], &total[s, 0])
+    if n and k and u.shape[1]:
+        for s in range(total.shape[0]):
+            PyErr_CheckSignals()
+            if k == 1:  # a constant width is unrolled
+                add_draw(n, &codes[0], &Z[0, 0], 1, &u[s, 0, 0], &total[s, 0])
+            elif k == 2:
+                add_draw(n, &codes[0], &Z[0, 0], 2, &u[s, 0, 0], &total[s, 0])
+            else:
+                add_draw(n, &codes[0], &Z[0, 0], k, &u[s, 0, 0], &total[s, 0])

@@ -286,8 +286,9 @@ cdef class Rows:
         self.project(fixed, w, residuals, out)
         coefficients = side[self.first[fixed]:] / n
         self.predict(fixed, -1.0 / n, out, residuals)
-        for i in range(0 if w == NULL else n):
-            weighted[i] = w[i] * residuals[i]
+        if w != NULL:
+            for i in range(n):
+                weighted[i] = w[i] * residuals[i]
         for f in range(fixed + 1):
             self.project(f, NULL, weighted, out)
         return coefficients, side, dot(weighted, residuals, n)

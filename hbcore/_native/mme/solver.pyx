@@ -80,7 +80,8 @@ cdef class Solver:
         cdef double* out = data_of(products)
         with nogil:
             for i in range(count):
-                for f in range(0 if self.cancelled else self.gram.n_factors + 1):
-                    for g in range(self.gram.n_factors + 1):
-                        self.gram.multiply(f, g, 1, x + i * size, out + i * size)
+                if not self.cancelled:
+                    for f in range(self.gram.n_factors + 1):
+                        for g in range(self.gram.n_factors + 1):
+                            self.gram.multiply(f, g, 1, x + i * size, out + i * size)
         return products

@@ -128,9 +128,10 @@ cdef class Stretch(Move):
             prior = &self.setup.terms[i].prior
             if holds_a_scale(prior):
                 return 0
-            for a in range(prior.k if prior.scales != NULL else 0):
-                if prior.scales[a].lower > 0 or prior.scales[a].upper < INFINITY:
-                    return 0
+            if prior.scales != NULL:
+                for a in range(prior.k):
+                    if prior.scales[a].lower > 0 or prior.scales[a].upper < INFINITY:
+                        return 0
         self.model.likelihood.curvatures(self.model.eta, self.model.scalar, self.model.other_eta, weight)
         for i in range(n):
             eta = self.model.eta[i] - self.model.offset[i]

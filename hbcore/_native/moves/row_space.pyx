@@ -88,11 +88,12 @@ cdef class RowSpace:
         self.find_signal(variances)
         if prior != NULL:
             value = self.log_density(prior, self.coordinate)
-            for _step in range(STEPS if value > -INFINITY else 0):
-                proposed = self.coordinate + 2 * exp(-2.5 * uniform(rng)) * normal(rng)
-                trial = self.log_density(prior, proposed)
-                if trial > value - exponential(rng):
-                    self.coordinate, value = proposed, trial
+            if value > -INFINITY:
+                for _step in range(STEPS):
+                    proposed = self.coordinate + 2 * exp(-2.5 * uniform(rng)) * normal(rng)
+                    trial = self.log_density(prior, proposed)
+                    if trial > value - exponential(rng):
+                        self.coordinate, value = proposed, trial
         if not self.log_density(prior, self.coordinate) > -INFINITY:
             return False
         for j in range(n):

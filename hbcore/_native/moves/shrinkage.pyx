@@ -161,9 +161,10 @@ cdef class ShrunkCoefficients(Move):
                 weight = row[a] / variance_of(self.intercepts + j)
                 axpy(weight, row, self.precision + a * k, k)
                 self.side[a] -= weight * row[k]
-        for j in range(self.p if self.coupled else 0):
-            for a in range(k):
-                self.weighted[j * k + a] = dot(self.precision + a * k, self.coupling + j * k, k)
+        if self.coupled:
+            for j in range(self.p):
+                for a in range(k):
+                    self.weighted[j * k + a] = dot(self.precision + a * k, self.coupling + j * k, k)
 
     cdef void publish(self) noexcept nogil:
         """Give the state the prior of the fixed effects in its equations."""
@@ -180,8 +181,9 @@ cdef class ShrunkCoefficients(Move):
         for j in range(p):
             for a in range(k):
                 precision[(k + j) * width + a] = precision[a * width + k + j] = -self.weighted[j * k + a]
-            for a in range(p if self.coupled else 0):
-                precision[(k + j) * width + k + a] = self.prior_product(j, a)
+            if self.coupled:
+                for a in range(p):
+                    precision[(k + j) * width + k + a] = self.prior_product(j, a)
             precision[(k + j) * (width + 1)] = self.prior_product(j, j) + 1 / variance_of(self.mixing + j)
             side[k + j] = -dot(self.coupling + j * k, self.side, k)
 
@@ -296,8 +298,9 @@ cdef class ShrunkCoefficients(Move):
                 total += new[a] * (b - 0.5 * h * new[a]) - max(kept, swapped) - log1p(odds)
             axpy((old[a] - new[a]) * self.columns.precision, self.columns.curvature + j * BATCH + first % BATCH,
                  gradient, count)
-            for c in range(count if self.coupled else 0):
-                gradient[c] += (old[a] - new[a]) * self.prior_product(j, first + c)
+            if self.coupled:
+                for c in range(count):
+                    gradient[c] += (old[a] - new[a]) * self.prior_product(j, first + c)
         return total
 
     cdef void measure_prior(self, Py_ssize_t first, Py_ssize_t count, const double* direction,

@@ -211,8 +211,9 @@ cdef class GlmColumns(ShrunkColumns):
     cdef void temper(self, double share) noexcept nogil:
         cdef double total = 0
         cdef Py_ssize_t i
-        for i in range(self.n if share > 0 and self.joint == NULL else 0):
-            total += self.model.weights[i]
+        if share > 0 and self.joint == NULL:
+            for i in range(self.n):
+                total += self.model.weights[i]
         self.precision = pow(max(3 * total / self.n, 1.0), -share)
 
     cdef void begin(self) noexcept nogil:

@@ -231,9 +231,10 @@ cdef class ResidualCovariance(Move):
             covariance = self.model.residuals.covariances + group * t * t
             for a in range(t):
                 sds[group * t + a] = sqrt(covariance[a * t + a]) / self.model.priors[group].to_standard[a * t + a]
-                for b in range(t if t > 1 else 0):
-                    rest[0] = covariance[a * t + b] / sqrt(covariance[a * t + a] * covariance[b * t + b])
-                    rest += 1
+                if t > 1:
+                    for b in range(t):
+                        rest[0] = covariance[a * t + b] / sqrt(covariance[a * t + a] * covariance[b * t + b])
+                        rest += 1
         if self.model.residuals.serial:
             rest[0] = exp(self.model.residuals.log_decay / self.model.least_gap)
             rest[0] *= -1 if self.model.residuals.alternates else 1
