@@ -5,8 +5,6 @@ from hbcore._native.families.density import Density
 
 class RowLikelihood:
     n: int
-    n_observations: int
-    n_predictors: int
     has_dispersion: bool
     def __init__(
         self,

@@ -20,7 +20,7 @@ cdef struct Tail:
 
 cdef class TailedEffects(MixedObjective):
     cdef readonly MixedObjective inner
-    cdef list mixtures
+    cdef list mixtures  # keeps alive the objects that the tails point to
     cdef Tail* tails
     cdef Py_ssize_t n_tails, first, n_own
     cdef double* inner_point

@@ -17,7 +17,6 @@ class IterativeLayout(Layout):
 
 class IterativeEquations:
     system: Pcg
-    n_probes: int
     seed: int
     excess: float
     def use_probes(self, count: int, trace_tolerance: float) -> None: ...

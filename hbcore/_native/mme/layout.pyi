@@ -8,6 +8,5 @@ class Layout:
     pattern: Pattern
     members: tuple[int, ...]
     cost: float
-    def without_flat(self) -> Layout: ...
 
 def lay_out(gram: Gram, members: Sequence[int], pool: bool = False, most_cost: float = ...) -> Layout | None: ...

@@ -1,6 +1,3 @@
 from hbcore._native.moves.state import Move, State
 
-class Interweaving(Move):
-    def __init__(self, state: State, term: int) -> None: ...
-
 def interweavings(state: State) -> list[Move]: ...

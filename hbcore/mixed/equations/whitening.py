@@ -52,6 +52,11 @@ class Whitened:
         return float(coefficients @ coefficients)
 
 
+def refuse_overflow(squares: np.ndarray) -> None:
+    if not np.isfinite(squares).all():
+        raise ValueError("a predictor has values beyond 1e150, whose squares overflow; rescale it")
+
+
 def whiten(
     columns: np.ndarray,
     weights: np.ndarray | None,
@@ -75,8 +80,7 @@ def whiten(
     weighted = centred if weights is None else centred * np.sqrt(weights)[:, None]
     with np.errstate(over="ignore", invalid="ignore"):
         square = _dense(weighted.T @ weighted) / n
-    if not np.isfinite(square).all():
-        raise ValueError("a predictor has values beyond 1e150, whose squares overflow; rescale it")
+    refuse_overflow(square)
     spreads = np.sqrt(square.diagonal())
     negligible = np.maximum(REDUNDANT * spreads, np.maximum(ROUNDING * np.abs(centres), floor))
     doubtful = np.maximum(_WELL_CONDITIONED * spreads, negligible)

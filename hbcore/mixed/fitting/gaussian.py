@@ -73,7 +73,7 @@ class GaussianLikelihood(MarginalLikelihood):
         return self.engine.response.standard.origin + self.scale * solution[self.form.fixed_equations]
 
     def restore(self, found: Fields, approximation: Fields) -> np.ndarray:
-        variance = found["parameters"]["sigma"] ** 2 / self.form.mean_weight if self.engine.has_sigma else self.scale**2
+        variance = self.saved_variance(found["parameters"])
         self._stated_variance = 0.0 if self.profiled else variance / self.scale**2
         return self.packed(found["cov_root"], variance)
 

@@ -134,7 +134,7 @@ class HeavyTailedLikelihood(MarginalLikelihood):
                 FittedTail(tail, coordinates=coordinates, values=values, skew=mixture.skew, loglik=math.nan, **own)
             )
             self._sites.append(items["sites"])
-        variance = parameters["sigma"] ** 2 / self.form.mean_weight if self.engine.has_sigma else self.scale**2
+        variance = self.saved_variance(parameters)
         point = self.packed(found["cov_root"], variance)
         self._slopes = [float(approximation["items"][tail.owner]["slope"]) for tail in self.engine.tails]
         self._take(fits, point, math.sqrt(variance) / self.scale, bool(approximation["is_propagated"]))

@@ -139,6 +139,10 @@ class MarginalLikelihood(ABC):
     def restore(self, found: Fields, approximation: Fields) -> np.ndarray:
         """The point of saved results, after which the likelihood is as its search left it."""
 
+    def saved_variance(self, parameters: Fields) -> float:
+        """The `variance` of a model with independent errors: that of a residual of mean weight."""
+        return parameters["sigma"] ** 2 / self.form.mean_weight if self.engine.has_sigma else self.scale**2
+
     def packed(self, roots: Mapping[str, np.ndarray], variance: float) -> np.ndarray:
         """The terms' part of a point, from each factor's Lambda in the user's units."""
         parts = [np.empty(0)]

@@ -15,7 +15,7 @@ from scipy import sparse
 from hbcore._native.linalg.sparse_system import SparseSystem
 from hbcore.formula.sparse import Flat, Matrix, from_slots, to_slots
 from hbcore.mixed.equations.effort import run_job
-from hbcore.mixed.equations.whitening import REDUNDANT, ROUNDING, whiten
+from hbcore.mixed.equations.whitening import REDUNDANT, ROUNDING, refuse_overflow, whiten
 
 _ZERO = 1e-7  # an entry of a null vector, as a share of its largest, when the columns have a mean square of one
 _PROBES = 3  # random vectors of the null space, to which an estimable contrast must be orthogonal
@@ -179,8 +179,7 @@ class _Basis:
                     values = self._centre_within(places, values, *other)
             with np.errstate(over="ignore"):
                 squares = self._sums(places, self._weighted(values * values))
-            if not np.isfinite(squares).all():
-                raise ValueError("a predictor has values beyond 1e150, whose squares overflow; rescale it")
+            refuse_overflow(squares)
             if not len(used := np.flatnonzero(squares)):
                 continue
             self._scales[used] = np.sqrt(squares[used] / self._n)
