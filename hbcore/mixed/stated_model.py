@@ -79,7 +79,7 @@ class StatedModel:
     ) -> MixedFit:
         """Maximise the likelihood: for a Gaussian model the restricted one ("reml", the default) or the full ("ml").
 
-        A binary or count model chooses an accurate way to integrate over its effects, unless `method` is "laplace",
+        A GLMM chooses an accurate way to integrate over its effects, unless `method` is "laplace",
         "ep" or "quadrature". `quadrature` is a number of Gauss-Hermite nodes, and 1 is Laplace's approximation.
         Heavy-tailed distributions use EM and expectation propagation.
 
