@@ -32,7 +32,7 @@ def unconstrained(
         raise ValueError("the evidence of a GLMM does not cover a fixed factor with many levels; compare by loo()")
     if engine.tails or engine.shrunk or not isinstance(engine.response, ContinuousRows | GlmRows):
         raise ValueError(
-            "the evidence covers normal, binary and count models of one response, without heavy tails, shrinkage "
+            "the evidence covers normal models and GLMMs of one response, without heavy tails, shrinkage "
             "priors or a residual structure"
         )
     layout = lay_out(form.gram, range(form.gram.n_factors), engine.constant_weights, _MOST_COST)

@@ -19,7 +19,9 @@ from hbcore.mixed.parameters.table import ParameterTable
 def read_method(options: Fields) -> tuple[str, str]:
     """The name of a Gaussian model's method, and the same in words."""
     if options["quadrature"] not in (None, 1):
-        raise ValueError("quadrature is for binary and count families; a Gaussian likelihood is exact without it")
+        raise ValueError(
+            "quadrature is for binary, count and other GLMM families; a Gaussian likelihood is exact without it"
+        )
     method = as_choice("method", options["method"], ["reml", "ml"]) if options["method"] else "reml"
     return method, "REML" if method == "reml" else "maximum likelihood"
 

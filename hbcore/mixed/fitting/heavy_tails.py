@@ -54,7 +54,7 @@ class HeavyTailedLikelihood(MarginalLikelihood):
 
     def __init__(self, engine: Engine[ContinuousRows], options: Fields, table: ParameterTable) -> None:
         if options["quadrature"] not in (None, 1):
-            raise ValueError("quadrature is for binary and count families")
+            raise ValueError("quadrature is for binary, count and other GLMM families")
         as_choice("the method of a model with heavy tails", options["method"] or "em", ["em", "ml"])
         super().__init__(engine, options, table)
         self.scale, self.cost = engine.response.standard.scale, engine.form.layout.cost

@@ -7,7 +7,7 @@ disagree with the rest, or when a slope within the levels differs from that betw
 
 import math
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, lru_cache
 from itertools import islice
 
 import numpy as np
@@ -59,21 +59,21 @@ def maximise(table: ParameterTable, objective: MixedObjective, tolerance: float,
     has_few_levels = any(group.factor.n_levels < _FEW_LEVELS for group in form.groups)
     if collinear or ranks != widths or has_few_levels:
         count = min(_MOST_RESTARTS, 3 * size - 1, affordable)
-        for start in islice(_starts(widths, form.inflations), max(count, 2 * collinear)):
+        for start in _first_starts(tuple(widths), tuple(form.inflations), max(count, 2 * collinear)):
             if objective.n_evaluations > most_evaluations:
                 break
             latest = local_maximum(table, objective, tolerance, np.concatenate([start, best[0][size:]]))
             if _is_higher(table, latest, best):
                 best = latest
     for matrix, sampling_variance, misfit in zip(table.terms, objective.sampling_variances(), misfits, strict=True):
-        # A large variance in any predictor but the mean flattens the mode, and Laplace's approximation fails there.
-        if matrix.is_held or predictor_of(matrix.columns[0]) != MEAN:
-            continue
         assert matrix.group
         is_cheap = affordable > _MANY
         is_doubtful = misfit > (_SLIGHT_MISFIT if is_cheap else _MISFIT) or (is_cheap and math.isnan(misfit))
-        is_doubtful |= affordable > 0 and matrix.group.factor.n_levels < _FEW_LEVELS
+        is_doubtful |= affordable > 0 and size > 1 and matrix.group.factor.n_levels < _FEW_LEVELS
         if not is_doubtful and not (misfit > _SLIGHT_MISFIT and len(matrix.columns) > 1):
+            continue
+        # A large variance in any predictor but the mean flattens the mode, and Laplace's approximation fails there.
+        if matrix.is_held or predictor_of(matrix.columns[0]) != MEAN:
             continue
         term = _Term(matrix, sampling_variance)
         column_by_column = is_doubtful and affordable > 0 and not matrix.structure
@@ -167,20 +167,20 @@ class _Term:
         A large variance lets a term stand in for a fixed effect that the formula lacks, or absorb outlying levels.
         """
         own, k = point[self.entries], len(self.diagonal)
-        large = _LARGE * (own[self.diagonal].max() + self.sampling_variance)
+        largest = max(self._variances(point))
+        large = _LARGE * (largest + self.sampling_variance)
         if not has_sigma:
-            if own[self.diagonal].max() > _LARGE_ON_LINK:
+            if largest > _LARGE_ON_LINK:
                 return
             large = min(large, _LARGE_ON_LINK)
         raised = own.copy()
         raised[self.diagonal] += large
         yield raised
-        if column_by_column:
-            if has_sigma:  # sigma may be tiny beside the effects
-                raised[self.diagonal] += _HUGE * large
-                yield raised
-            axes = [*np.linalg.inv(self.to_user).T, *(np.eye(k) if self.n_levels < _FEW_LEVELS else [])]
-            for direction in axes if k > 1 else []:
+        if column_by_column and has_sigma:  # sigma may be tiny beside the effects
+            raised[self.diagonal] += _HUGE * large
+            yield raised
+        if column_by_column and k > 1:
+            for direction in [*np.linalg.inv(self.to_user).T, *(np.eye(k) if self.n_levels < _FEW_LEVELS else [])]:
                 along = np.outer(direction, direction) / (direction @ direction)
                 yield (0.01 * np.eye(k) + max(3 * large, 1000 * has_sigma) * along)[triangle(k)]
         if is_doubtful and own.any():
@@ -188,8 +188,11 @@ class _Term:
 
     def is_alike(self, point: np.ndarray, other: np.ndarray) -> bool:
         """Whether the variances are so near that the points lie on one hill."""
-        a, b = point[self.entries][self.diagonal], other[self.entries][self.diagonal]
-        return bool((abs(a - b) < np.minimum(a, b) + self.sampling_variance / math.sqrt(self.n_levels)).all())
+        pairs = zip(self._variances(point), self._variances(other), strict=True)
+        return all(abs(a - b) < min(a, b) + self.sampling_variance / math.sqrt(self.n_levels) for a, b in pairs)
+
+    def _variances(self, point: np.ndarray) -> list[float]:
+        return point[self.entries][self.diagonal].tolist()
 
 
 @cache
@@ -197,7 +200,12 @@ def _diagonal(k: int) -> np.ndarray:
     return np.cumsum(np.arange(1, k + 1)) - 1
 
 
-def _starts(widths: list[int], inflations: list[float]) -> Iterator[np.ndarray]:
+@lru_cache(maxsize=16)
+def _first_starts(widths: tuple[int, ...], inflations: tuple[float, ...], count: int) -> list[np.ndarray]:
+    return list(islice(_starts(widths, inflations), count))
+
+
+def _starts(widths: tuple[int, ...], inflations: tuple[float, ...]) -> Iterator[np.ndarray]:
     """All variances large, then all small, then a fixed scatter of sizes and directions."""
     unit = [v * (a == b) for k, v in zip(widths, inflations, strict=True) for a in range(k) for b in range(a + 1)]
     for size in (10, 0.02):

@@ -24,7 +24,7 @@ class Surface:
     def __init__(self, estimate: Estimate) -> None:
         likelihood = estimate.likelihood
         if not (likelihood.is_plain or likelihood.has_fixed_in_point) or estimate.solver.name != "direct":
-            raise ValueError('profiles cover direct fits of normal, binary and count models; use method="wald"')
+            raise ValueError('profiles cover direct fits of normal models and GLMMs; use method="wald"')
 
         def free(matrix: Matrix) -> Root:
             lower, k = np.linalg.qr(estimate.roots[matrix.index][matrix.span, matrix.span].T)[1].T, len(matrix.columns)
