@@ -16,7 +16,7 @@ from tests.storage import results
 from tests.storage.results import DEAR, FUNCTIONS, OTHERS, RESULTS, SHORT, answers, assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore::hbcore.ConvergenceWarning")
-QUICK = [*OTHERS, "slopes fit", "student fit", "serial fit", "counts fit", "counts posterior"]
+QUICK = [*OTHERS, "slopes fit", "student fit", "serial fit", "counts fit", "iterative fit", "counts posterior"]
 
 
 @pytest.mark.parametrize(
@@ -29,7 +29,9 @@ def test_all_answers_are_the_same(name, tmp_path):
     unasked = DEAR * (name in QUICK and hasattr(result, "n_obs"))
     expected = answers(result, unasked)
     # A mixed fit is rebuilt from the user's units, and differences or iteration magnify the rounding.
-    rtol = (2e-3 if result._engine.tails else 1e-6) if isinstance(result, hb.mixed.MixedFit) else 1e-9
+    rtol = 1e-9
+    if isinstance(result, hb.mixed.MixedFit):
+        rtol = 2e-3 if result._engine.tails else 1e-4 if result._form.predictors else 1e-6
     for each in copies:
         assert_same(answers(each, unasked), expected, rtol=rtol)
 

@@ -3,7 +3,7 @@
 import math
 import zlib
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from scipy import linalg, sparse
@@ -75,9 +75,14 @@ class IterativeSolver(Solver):
     numerical_error: dict[str, float]
 
     def __init__(self, form: StandardForm, layout: IterativeLayout) -> None:
-        self._form, self._layout = form, layout
+        self._form = form
         self.numerical_error = {"effects": TOLERANCE, "variances": 0.0, "loglik": 0.0}
         self._n_probes = _batches(_WORK / (layout.lower.nnz * sum(form.widths)))
+
+    @property
+    def _layout(self) -> IterativeLayout:
+        """Read from the form each time, since a layout does not pickle."""
+        return cast(IterativeLayout, self._form.layout)
 
     def prepared(self, objective: MixedObjective) -> MixedObjective:
         objective.equations.use_probes(self._n_probes, TOLERANCE)
