@@ -117,7 +117,7 @@ def _business_days(days: np.ndarray, rough: bool) -> Iterator[Step]:
     if rough and (tally := _tally_weekdays(days))[tally > 0].min() >= max(3, tally.max() / 2):
         weeks.insert(0, tally > 0)
     for week in weeks:
-        if np.is_busday(days, week).all():
-            counts = np.busday_count(days[0], days[1], week)
+        if np.is_busday(days, week.tolist()).all():
+            counts = np.busday_count(days[0], days[1], week.tolist())
             if (counts * DAY != days[1] - days[0]).any():
                 yield Step("business day", 1, counts, week)

@@ -218,7 +218,7 @@ def _dates_at(numbers: np.ndarray, step: Step, dates: np.ndarray) -> np.ndarray:
     if step.unit == "week":
         return nearest_on(int(step.weekdays.argmax()), dates[0]) + 7 * step.size * numbers
     if step.unit == "business day":
-        return np.busday_offset(dates[0], numbers, weekmask=step.weekdays)
+        return np.busday_offset(dates[0], numbers, weekmask=np.asarray(step.weekdays).tolist())
     since, until = days_into_month(dates)
     months = dates[0].astype("M8[M]") + step.size * numbers
     start, end = months.astype("M8[D]"), (months + 1).astype("M8[D]")

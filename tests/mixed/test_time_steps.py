@@ -1,6 +1,7 @@
 """The time of an AR(1) is counted in the data's own step, so any calendar gives the fit of the times 0, 1, 2, ..."""
 
 import datetime
+from zoneinfo import ZoneInfo
 
 import numpy as np
 import pandas as pd
@@ -29,6 +30,10 @@ def fit(data, time="time", **options):
     return hb.MixedModel("y ~ 1 + (1 | id)", data, ar1=(time, "id")).fit(**options)
 
 
+# Earlier pandas cannot read every system's zone files through dateutil.
+OTHER_ZONE = "dateutil/Europe/Berlin" if int(pd.__version__[0]) >= 3 else ZoneInfo("Europe/Berlin")
+
+
 def dates(start, step, zone=None):
     return pd.date_range(start, periods=N, freq=step, tz=zone)
 
@@ -44,7 +49,7 @@ CALENDARS = [
     (dates("2000-01-01", "YS"), "12 months"),
     (dates("2020-01-01", "MS", "America/New_York"), "one month"),
     (dates("2021-03-15", "D", "Europe/Berlin"), "one day"),
-    (dates("2021-03-15", "D", "dateutil/Europe/Berlin"), "one day"),
+    (dates("2021-03-15", "D", OTHER_ZONE), "one day"),
     (dates("2021-03-15", "D", "UTC").tz_convert("Europe/Berlin"), "one day"),
     (dates("2021-10-30 14:00", "h", "Europe/Berlin"), "one hour"),
     (dates("2021-03-25", "12h").tz_localize("Europe/Berlin"), "12 hours"),

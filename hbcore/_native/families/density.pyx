@@ -82,13 +82,13 @@ cdef class Density:
     def __call__(self, y, trials, eta, log_dispersion=0.0, logit_of_zero=0.0):
         """The log-density, for arrays that broadcast."""
         cdef Batch batch
-        cdef const double[::1] ys, sizes, mean, dispersion, zero
-        cdef double[::1] out
+        cdef const double[:] ys, sizes, mean, dispersion, zero  # NumPy 2.0's iterator does not keep to "contig"
+        cdef double[:] out
         cdef Py_ssize_t start, i
         memset(&batch, 0, sizeof(Batch))
-        flags, modes = ["external_loop", "buffered", "zerosize_ok"], [["readonly", "contig", "aligned"]] * 5
+        flags, modes = ["external_loop", "buffered", "zerosize_ok"], [["readonly", "aligned"]] * 5
         with np.nditer([y, trials, eta, log_dispersion, logit_of_zero, None], flags,
-                       [*modes, ["writeonly", "allocate", "contig"]], [float] * 6, order="C") as pieces:
+                       [*modes, ["writeonly", "allocate"]], [float] * 6, order="C") as pieces:
             for ys, sizes, mean, dispersion, zero, out in pieces:
                 for start in range(0, out.shape[0], BATCH):
                     batch.n = min(<Py_ssize_t>BATCH, out.shape[0] - start)
@@ -97,5 +97,6 @@ cdef class Density:
                         batch.eta[<int>MEAN][i], batch.eta[<int>DISPERSION][i] = mean[start + i], dispersion[start + i]
                         batch.eta[<int>ZERO_INFLATION][i] = zero[start + i]
                     self.evaluate(&batch, True)
-                    memcpy(&out[start], batch.result.value, batch.n * sizeof(double))
+                    for i in range(batch.n):
+                        out[start + i] = batch.result.value[i]
             return pieces.operands[5]
