@@ -1,8 +1,8 @@
 """The search for the highest of a likelihood's maxima.
 
-A balanced design has one maximum. There can be several when a factor has few levels, when the estimate is on the
-boundary, when independent terms have nearly collinear columns, as in (year || g), when the levels with little data
-disagree with the rest, or when a slope within the levels differs from that between them.
+There can be several when a factor has few levels, when the estimate is on the boundary, when independent terms have
+nearly collinear columns, as in (year || g), when the levels with little data disagree with the rest, or when a slope
+within the levels differs from that between them.
 """
 
 import math

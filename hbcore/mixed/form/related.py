@@ -101,12 +101,14 @@ def relation_variance(factor: GroupingFactor) -> float:
 
 def group_alike(first: np.ndarray, second: np.ndarray) -> bool:
     """Whether two sets of codes make the same groups of rows."""
-    for a, b in ((first, second), (second, first)):
-        image = np.empty(a.max() + 1, b.dtype)
-        image[a] = b
-        if not np.array_equal(image[a], b):
-            return False
-    return True
+    return refines(first, second) and refines(second, first)
+
+
+def refines(fine: np.ndarray, coarse: np.ndarray) -> bool:
+    """Whether the rows of each fine level share one coarse level."""
+    within = np.empty(fine.max() + 1, coarse.dtype)
+    within[fine] = coarse
+    return np.array_equal(within[fine], coarse)
 
 
 def _entries(relations: Relations | None) -> list[tuple[tuple[str, ...], Any]]:

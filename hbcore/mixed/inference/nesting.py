@@ -10,7 +10,7 @@ from hbcore.mixed.fitting.estimate import Estimate
 from hbcore.mixed.fitting.likelihood import CONVERGED_GAIN
 from hbcore.mixed.form.predictors import DISPERSION, MEAN, predictor_of
 from hbcore.mixed.form.records import GROUP
-from hbcore.mixed.form.related import RelatedFactor
+from hbcore.mixed.form.related import RelatedFactor, group_alike, refines
 from hbcore.mixed.form.standard import StandardForm
 from hbcore.mixed.inference.parameters import Parameters
 from hbcore.mixed.parameters.chart import Structured
@@ -152,9 +152,8 @@ def _of_distributions(small: Estimate, large: Estimate) -> int | None:
             count += 1
     labels = large.form.design.row_labels
     for key, own_labels in small.form.design.row_labels.items():
-        if key not in labels or not _refines(labels[key].codes, own_labels.codes):
-            return None
-        if key != GROUP and not _refines(own_labels.codes, labels[key].codes):
+        includes = refines if key == GROUP else group_alike  # variances by finer groups include the coarser ones
+        if key not in labels or not includes(labels[key].codes, own_labels.codes):
             return None
     if small.phi is None and large.phi is not None:
         count += not large.form.records.may_alternate  # type: ignore[attr-defined]
@@ -198,11 +197,4 @@ def _groups_alike(first: Matrix, second: Matrix) -> bool:
     assert b
     if isinstance(a.factor, RelatedFactor) != isinstance(b.factor, RelatedFactor):
         return False
-    return _refines(a.factor.codes, b.factor.codes) and _refines(b.factor.codes, a.factor.codes)
-
-
-def _refines(fine: np.ndarray, coarse: np.ndarray) -> bool:
-    """Whether the rows of each fine level share one coarse level."""
-    within = np.zeros(fine.max() + 1, coarse.dtype)
-    within[fine] = coarse
-    return np.array_equal(within[fine], coarse)
+    return group_alike(a.factor.codes, b.factor.codes)
