@@ -2,16 +2,30 @@
 
 from dataclasses import replace
 
-from bench.case import Case, Inputs, Target
+import hbcore as hb
+from bench.case import OURS, Case, Inputs, Job, Target
 from bench.peers import ours
 from bench.problems import real, simulated
 
 RANDOM = "as-random"
+FLIGHTS = "arr_delay ~ dep_delay + distance + tailnum + factor(date)"
+FIXEST = """function(data) {
+  run <- function() fixest::feols(arr_delay ~ dep_delay + distance | tailnum + date, data, "iid", nthreads = 2)
+  list(run, function(fit) list(slope = coef(fit)[["dep_delay"]], se = fixest::se(fit)[["dep_delay"]]))
+}"""
 
 
 def case(name, load, fixed, random, job=ours.FIT):
     as_random = replace(job, name=RANDOM, inputs=Inputs(load, {"formula": random}))
     return Case(name, Inputs(load, {"formula": fixed}), [job, as_random], [Target(0.5, RANDOM)])
+
+
+def least_squares(data):
+    def run():
+        fit = hb.MixedModel(FLIGHTS, data).fit()
+        return fit.fixed, fit.se
+
+    return run, lambda found: {"slope": found[0]["dep_delay"], "se": found[1]["dep_delay"]}
 
 
 def flights():
@@ -26,10 +40,6 @@ CASES = [
         "y ~ x0 + factor(g0) + (1 | g1)",
         "y ~ x0 + (1 | g0) + (1 | g1)",
     ),
-    case(
-        "flights",
-        flights,
-        "arr_delay ~ dep_delay + distance + tailnum + factor(date)",
-        "arr_delay ~ dep_delay + distance + (1 | tailnum) + (1 | date)",
-    ),
+    case("flights", flights, FLIGHTS, "arr_delay ~ dep_delay + distance + (1 | tailnum) + (1 | date)"),
+    Case("flights-fixest", Inputs(flights), [Job(OURS, least_squares), Job("fixest", FIXEST, ["fixest"])], [Target(1)]),
 ]

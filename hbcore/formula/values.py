@@ -15,6 +15,7 @@ Value = Any
 Memo = dict[str, Any]  # what one call learnt from the training rows: empty at first, then only read
 
 _MISSING_MARKS = {"", ".", "..", "-", "--", "?", "*", "na", "n/a", "#n/a", "nan", "null", "none", "missing"}
+_NUMBER_START = re.compile(r"^[^\S\n]*[-+]?\.?\d", re.MULTILINE)
 _COMMA_NUMBER = re.compile(r"[-+]?[0-9][0-9.]*(,[0-9]+)+(\.[0-9]+)?")
 _TIME = re.compile(r"[0-9]{4}-[0-9]{2}(-[0-9]{2})?([ T].*)?|[0-9]{1,2}:[0-9]{2}(:[0-9.]+)?")
 # Text with more numeric labels than this is taken for a measurement. Whole numbers are often real labels, like years.
@@ -98,6 +99,8 @@ def level_position(levels: np.ndarray, reference: Value) -> int:
 
 def refuse_misread_numbers(levels: np.ndarray) -> None:
     """Raise if these text labels look like measurements. Labels such as 0, 1, 2, 3+ or K, 1, 2, 3 pass."""
+    if not _NUMBER_START.search("\n".join(levels)):
+        return
     numbers = list(map(parse_number, levels))
     words = [text for text, x in zip(levels, numbers, strict=True) if x is None]
     commas = [text for text in words if _COMMA_NUMBER.fullmatch(text.strip())]

@@ -109,6 +109,22 @@ def test_fits_agree(formula):
 
 
 @pytest.mark.parametrize("method", ["reml", "ml"])
+@pytest.mark.parametrize(("formula", "weights"), [("y ~ year + f + h", "w"), ("y ~ f + f:x + h", None)])
+def test_least_squares_against_numpy(formula, weights, method):
+    data = table().sort_values("h")  # which makes runs of rows
+    fit = by_route(True, formula, data, weights=weights).fit(method)
+    roots = np.sqrt(data.w.to_numpy()) if weights else np.ones(len(data))
+    Q, R = np.linalg.qr(build_design(formula, data, sparse=False).X * roots[:, None])
+    y, df = data.y.to_numpy() * roots, len(data) - len(R) * (method == "reml")
+    variance = np.square(y - Q @ (Q.T @ y)).sum() / df
+    determinants = np.log(roots).sum() - np.linalg.slogdet(R)[1] * (method == "reml")
+    assert fit.loglik == pytest.approx(determinants - df * (1 + np.log(2 * np.pi * variance)) / 2, abs=1e-8)
+    np.testing.assert_allclose(fit.fixed, np.linalg.solve(R, Q.T @ y), atol=1e-8)
+    np.testing.assert_allclose(fit.se**2, variance * np.square(np.linalg.inv(R)).sum(axis=1), rtol=1e-9)
+    np.testing.assert_allclose(fit.refit(2 * data.y).fixed, 2 * fit.fixed, atol=1e-8)  # the factor is still whole
+
+
+@pytest.mark.parametrize("method", ["reml", "ml"])
 def test_against_dense_numpy(method):
     data = table()
     fit = by_route(True, "y ~ x + f + h + (1 | g)").fit(method)

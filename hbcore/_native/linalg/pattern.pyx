@@ -27,6 +27,22 @@ cdef int compare_ints(const void* a, const void* b) noexcept nogil:
     return (<int*>a)[0] - (<int*>b)[0]
 
 
+cdef void sort_distinct(int* items, Py_ssize_t n, int* marks) noexcept:
+    """Items that lie close together are marked, and read back in order. The marks are zero before and after."""
+    cdef Py_ssize_t e
+    cdef int low = items[0] if n else 0, high = low, item
+    for e in range(n):
+        low, high = min(low, items[e]), max(high, items[e])
+    if high - low > 32 * n:
+        qsort(items, n, sizeof(int), compare_ints)
+    elif n:
+        for e in range(n):
+            marks[items[e]] = 1
+        e = 0
+        for item in range(low, high + 1):
+            items[e], e, marks[item] = item, e + marks[item], 0
+
+
 cdef struct Tree:
     int* below      # the later nodes that this one is coupled to after fill
     int n_below
@@ -151,16 +167,14 @@ cdef Pattern analyse(Lists cliques, Py_ssize_t n, const int* widths, Py_ssize_t 
 
 cdef inline Py_ssize_t local_row(const Supernode* supernode, int row, Py_ssize_t low) noexcept nogil:
     """The place of a row in a supernode's storage, known to be at least `low`."""
-    cdef Py_ssize_t high = supernode.n_rows - 1, middle
+    cdef Py_ssize_t length, half
     if row < supernode.first + supernode.width:
         return row - supernode.first
     low = max(low - supernode.width, 0)
-    while supernode.rows[low] != row and low < high:
-        middle = (low + high + 1) >> 1
-        if supernode.rows[middle] > row:
-            high = middle - 1
-        else:
-            low = middle
+    length = 1 if supernode.rows[low] == row else supernode.n_rows - low
+    while length > 1:  # with no branch that depends on the rows
+        half = length >> 1
+        low, length = low + (half if supernode.rows[low + half] <= row else 0), length - half
     return supernode.width + low
 
 
@@ -173,6 +187,7 @@ cdef class Pattern:
         cdef int* column = forest.arena.ints(n)
         cdef int* end = forest.arena.ints(n)
         cdef int* node_at
+        cdef int* marks
         cdef int* rows
         cdef Tree* node
         cdef Supernode* supernode
@@ -187,7 +202,7 @@ cdef class Pattern:
         self.n_supernodes += self.border > 0
         self.column_of_node, self.supernode_of_column = self.arena.ints(n), self.arena.ints(self.size)
         self.supernodes = <Supernode*>self.arena.zeros(self.n_supernodes * sizeof(Supernode))
-        node_at, rows = forest.arena.ints(self.size), self.arena.ints(n_rows)
+        node_at, marks, rows = forest.arena.ints(self.size), forest.arena.ints(self.size), self.arena.ints(n_rows)
         # Fill each supernode from its end, so that merged nodes keep their order.
         for j in range(n - 1, -1, -1):
             node = forest.nodes + j
@@ -205,7 +220,7 @@ cdef class Pattern:
             s += 1
             for e in range(node.n_below):
                 node.below[e] = column[node.below[e]]
-            qsort(node.below, node.n_below, sizeof(int), compare_ints)
+            sort_distinct(node.below, node.n_below, marks)
             for e in range(node.n_below):
                 for c in range(forest.nodes[node_at[node.below[e]]].own_width):
                     rows[0] = node.below[e] + c

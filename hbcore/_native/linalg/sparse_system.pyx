@@ -1,6 +1,7 @@
 """The sparse Cholesky factorisation for any positive definite matrix, from Python."""
 
 from libc.math cimport INFINITY, fabs
+from libc.string cimport memcpy
 
 from hbcore._native.base.arena cimport Arena, data_of
 from hbcore._native.base.simd cimport axpy
@@ -104,6 +105,15 @@ cdef class SparseSystem:
             self.column_of[i] = self.pattern.column_of_node[i] if i < n else i
         for e in range(count):
             self.cholesky.values[self.pattern.locate(self.column_of[row[e]], self.column_of[column[e]])] = value[e]
+
+    def copy(self):
+        """With the values as they are now, so that `invert` need not use up this factor."""
+        cdef SparseSystem other = SparseSystem.__new__(SparseSystem)
+        other.arena, other.size, other.pattern, other.column_of = self.arena, self.size, self.pattern, self.column_of
+        other.cholesky = Cholesky(self.pattern)
+        other.cholesky.cancelled = &other.cancelled
+        memcpy(other.cholesky.values, self.cholesky.values, self.pattern.n_values * sizeof(double))
+        return other
 
     def cancel(self):
         self.cancelled = True

@@ -103,8 +103,8 @@ cdef cloned_void sum_outer_products(Py_ssize_t n, const int* entry_of_row, const
             add_runs(n, entry_of_row, weights, left, k, right, 5, values)
         else:
             add_runs(n, entry_of_row, weights, left, k, right, NARROW, values)
-    elif k == 1 and width == 1 and left == ones and has_runs(n, entry_of_row, 16):
-        add_long_runs(n, entry_of_row, weights if weights != NULL else ones, right, values)
+    elif k == 1 and width == 1 and (left == ones or weights == NULL) and has_runs(n, entry_of_row, 16):
+        add_long_runs(n, entry_of_row, weights if weights != NULL else left, right, values)
     elif k == 1 and width == 1 and left == right == ones:
         for i in range(n):
             values[entry_of_row[i]] += weights[i] if weights != NULL else 1.0
@@ -307,6 +307,26 @@ cdef class Rows:
         with nogil:
             self.accumulate(values, gram, work)
         return gram
+
+    def products(self, values):
+        """[Z X]' values."""
+        cdef Arena scratch = Arena()
+        cdef double* y = scratch.hold_doubles(values, self.n)
+        cdef Py_ssize_t f
+        found = np.empty(self.size)
+        for f in range(self.n_factors + (self.width[self.n_factors] > 0)):
+            self.project(f, NULL, y, data_of(found))
+        return found
+
+    def add_product(self, effects, double[::1] total not None):
+        """total += [Z X] effects."""
+        cdef Arena scratch = Arena()
+        cdef double* u = scratch.hold_doubles(effects, self.size)
+        cdef Py_ssize_t f
+        if len(total) != self.n:
+            raise ValueError("the total does not match the rows")
+        for f in range(self.n_factors + (self.width[self.n_factors] > 0) if self.n else 0):
+            self.predict(f, 1, u, &total[0])
 
     def residualise(self, y, double centre, weights=None):
         """For r = y - centre - X b, with b by least squares where X'WX = n I: b, [Z X]' W r and r' W r."""

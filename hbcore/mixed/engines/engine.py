@@ -70,7 +70,8 @@ class Engine(Generic[Part]):
     @property
     def constant_weights(self) -> bool:
         """Whether the sampler leaves the cross-products and the precisions as they are."""
-        return self.response.constant_weights and not (self.tails or self.form.gram.n_hyperparameters)
+        varies = self.tails or (self.form.groups and self.form.gram.n_hyperparameters)
+        return self.response.constant_weights and not varies
 
     @property
     def title(self) -> str:

@@ -42,6 +42,17 @@ class Estimate:
     def __init__(self, likelihood: MarginalLikelihood, at: tuple[np.ndarray, float] | None = None) -> None:
         self.likelihood, self.solver, self.engine = likelihood, likelihood.solver, likelihood.engine
         self.form, self.table, self.scale = likelihood.form, likelihood.table, likelihood.scale
+        if (found := likelihood.closed_form()) is None:
+            self._maximise(at)
+            return
+        value, self.variance, self.solution, self.fixed_root = found
+        self.loglik, self.point, self.gain = value + likelihood.constant, np.empty(0), 0.0
+        self.roots: list[np.ndarray] = []
+        self.ranks: list[int] = []
+        self.method, self.n_evaluations, likelihood.point = likelihood.method, 1, self.point
+
+    def _maximise(self, at: tuple[np.ndarray, float] | None) -> None:
+        likelihood = self.likelihood
         objective = self.solver.prepared(likelihood.new_objective(self.form.layout))
         if at is None:
             if self.table.is_constrained:

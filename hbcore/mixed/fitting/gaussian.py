@@ -55,6 +55,19 @@ class GaussianLikelihood(MarginalLikelihood):
             side, squares = side * (response.scale / self.scale), squares * (response.scale / self.scale) ** 2
         return Likelihood(layout, self.form.blocks, side, squares, self.method == "reml", self._stated_variance)
 
+    def closed_form(self) -> tuple[float, float, np.ndarray, np.ndarray] | None:
+        """Least squares."""
+        form, response = self.form, self.engine.response.standard
+        if not (form.is_absorbed and self.profiled):
+            return None
+        solution, restricted = form.fixed.solve(response.right_side) / form.n, self.method == "reml"
+        squares, freedom = response.total_squares - solution @ response.right_side, form.n - form.p * restricted
+        if not (squares > 0 and freedom):
+            return None
+        log_determinant = restricted * (form.fixed.log_determinant + form.p * math.log(form.n))
+        value = -(log_determinant + freedom * (1 + math.log(2 * math.pi * squares / freedom))) / 2
+        return value, squares / freedom * self.scale**2, solution, math.sqrt(form.n) * np.eye(form.n_dense)
+
     def with_response(self, y: np.ndarray) -> Self:
         return type(self)(Engine(ContinuousRows(self.form, y)), self.options, self.table)
 
@@ -85,7 +98,7 @@ class GaussianLikelihood(MarginalLikelihood):
 
     def fault(self, estimate: Estimate) -> str | None:
         # Effects that can fit every row drive sigma towards zero, until rounding alone seems to stop the search.
-        saturated = self.engine.has_sigma and "sigma" not in self.table.held and self.form.gram.size >= self.form.n
+        saturated = self.engine.has_sigma and "sigma" not in self.table.held and self.form.rows.size >= self.form.n
         fault = super().fault(estimate)
         share = estimate.variance / self.scale**2
         is_rounding = self.profiled and share < 1e-13  # as when the response is constant within every level

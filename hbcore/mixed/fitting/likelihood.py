@@ -90,6 +90,10 @@ class MarginalLikelihood(ABC):
             return maximise(self.table, objective, tolerance, self.cost)
         return local_maximum(self.table, objective, tolerance, start)
 
+    def closed_form(self) -> tuple[float, float, np.ndarray, np.ndarray] | None:
+        """If no objective is needed: the maximum, the `variance`, the effects and the root of X' inv(V) X."""
+        return None
+
     def chart(self, objective: MixedObjective, free: Callable[[Matrix], Part] | None = None) -> Chart:
         return Chart(self.table, objective, self.scale, self.floor, free)
 

@@ -154,16 +154,18 @@ class SparseCovariance:
 
     def _quadratic_forms(self, rows: Matrix) -> np.ndarray:
         """a' inv(C) a for each row a = [s d], where d is on the dense columns."""
+        first = rows.shape[1] - self.form.n_dense
+        s, d = rows[:, :first], rows[:, first:].toarray()
+        s.eliminate_zeros()
+        if self.form.is_absorbed and self.weights is None and len(d) > _FEW_ROWS and np.diff(s.indptr).max() <= 1:
+            return (s.power(2) @ self.form.fixed.inverse_diagonal() + np.vecdot(d, d)) / self.form.n
         inverse, found = self.inverse(), np.zeros(rows.shape[0])
         if len(found) <= (_FEW_ROWS_TO_ITERATE if inverse.is_iterative else _FEW_ROWS):
             for part, solved in _solutions(inverse, rows):
                 found[part] = (rows[part] * solved).sum(axis=1)
             return found
-        first = rows.shape[1] - self.form.n_dense
-        s, d = rows[:, :first], rows[:, first:].toarray()
         with_dense = inverse.with_dense()
         found += np.einsum("ij,ij->i", 2 * (s @ with_dense[:first]) + d @ with_dense[first:], d)
-        s.eliminate_zeros()
         if inverse.is_iterative:
             across = s @ with_dense[:first]
             found += np.einsum("ij,ji->i", across, np.linalg.solve(with_dense[first:], across.T))

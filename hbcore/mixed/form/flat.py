@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from hbcore._native.base.codes import mark
 from hbcore._native.linalg.sparse_system import SparseSystem
 from hbcore._native.mme.rows import Rows
 from hbcore.formula.sparse import Flat, Matrix, from_slots, to_slots
@@ -30,10 +31,16 @@ class SparseFixed:
     def __init__(self, X: Matrix, weights: np.ndarray | None, has_intercept: bool, among: Any = True) -> None:
         """`among` is a mask of the columns that may be kept."""
         values, places = (np.ascontiguousarray(each.T) for each in to_slots(X))
-        self._is_empty = np.bincount(places[values != 0], minlength=X.shape[1]) == 0
+        self._is_empty = np.ones(X.shape[1], bool)
+        is_flat = places.min(axis=1) < places.max(axis=1)
+        for own, present, varies in zip(places, values != 0, is_flat, strict=True):
+            if varies:
+                self._is_empty &= ~mark(own[present], 0, X.shape[1])
+            elif present.any():
+                self._is_empty[own[0]] = False
         self.kept, null_spaces = ~self._is_empty & among, [sparse.csc_array((X.shape[1], 0))]
         while True:
-            basis = _Basis(values, places, self.kept, weights, has_intercept)
+            basis = _Basis(values, places, is_flat, self.kept, weights, has_intercept)
             if not len(basis.redundant):
                 break
             self.kept[basis.redundant] = False
@@ -46,9 +53,10 @@ class SparseFixed:
             self._probe_sizes += 1e-4 * (norms * self._probe_sizes).max(axis=0) / np.where(norms, norms, np.inf)
         self._basis, self.flat, self.dense = basis, basis.flat, basis.whitened.columns
         self.to_user, self.log_scale = basis.to_user()[self.kept], basis.log_scale
-        self._whiten_dense = partial(whiten, values[basis.dense_slots].T, weights, has_intercept)
+        self._whiten_dense = partial(whiten, basis.dense.T, weights, has_intercept)
         self.dense_places = basis.dense_places  # among X's columns
         self.lower, self.system = basis.lower, basis.system  # F'WF / n, and its factor
+        self.log_determinant = basis.log_determinant  # of the same
 
     @cached_property
     def columns(self) -> Matrix:
@@ -60,26 +68,31 @@ class SparseFixed:
         return columns, np.zeros(columns.shape[1], int)
 
     def predict(self, coefficients: np.ndarray) -> np.ndarray:
-        m = self._basis.F.shape[1]
-        return self._basis.F @ coefficients[:m] + self.dense @ coefficients[m:]
+        own, others = np.split(coefficients, [self.lower.shape[0]])
+        return self._basis.add_product(own, self.dense @ others)
 
     def regress(self, weighted: np.ndarray) -> np.ndarray:
         return self.solve(self.products(weighted) / len(weighted))
 
     def products(self, values: np.ndarray) -> np.ndarray:
-        return np.concatenate([self._basis.F.T @ values, self.dense.T @ values])
+        return np.concatenate([self._basis.products(values), self.dense.T @ values])
 
     def has_full_rank(self, rows: Matrix, has_intercept: bool) -> bool:
         """Whether the kept columns are independent in these rows of X."""
         return bool((SparseFixed(rows, None, has_intercept, self.kept).kept == self.kept).all())
 
     def solve(self, sides: np.ndarray) -> np.ndarray:
-        m = self._basis.F.shape[1]
+        m = self.lower.shape[0]
         return np.concatenate([self._basis.solve(sides[:m]), sides[m:]])
 
     def mean_square(self, coefficients: np.ndarray) -> float:
-        own, others = np.split(coefficients, [self._basis.F.shape[1]])
+        own, others = np.split(coefficients, [self.lower.shape[0]])
         return float(own @ (2 * (self._basis.lower @ own) - own) + others @ others)
+
+    def inverse_diagonal(self) -> np.ndarray:
+        """Of F'WF / n."""
+        system, every = self.system.copy(), np.arange(self.lower.shape[0])
+        return run_job(lambda: system.invert(every, every), system.cancel, system.pattern.cost, system.pattern.widest)
 
     def is_estimable(self, L: Matrix) -> np.ndarray:
         """For each row of L, which has a weight for every column, dropped or not."""
@@ -170,16 +183,22 @@ class _Basis:
     """
 
     def __init__(
-        self, values: np.ndarray, places: np.ndarray, kept: np.ndarray, weights: np.ndarray | None, has_intercept: bool
+        self,
+        values: np.ndarray,
+        places: np.ndarray,
+        is_flat: np.ndarray,
+        kept: np.ndarray,
+        weights: np.ndarray | None,
+        has_intercept: bool,
     ) -> None:
         self._n, self._width, self._weights = values.shape[1], len(kept), weights
-        is_flat = np.array([own.min() < own.max() for own in places])
         is_dense = ~is_flat & kept[places[:, 0]]
-        self.dense_slots, self.dense_places = is_dense, places[is_dense, 0]
+        self.dense, self.dense_places = values[is_dense], places[is_dense, 0]
         self._shifts: list[tuple[np.ndarray, ...]] = []  # entries above the diagonal of the matrix that centres X
         self._scales = np.ones(len(kept))  # the root mean square of each centred column
-        self._set_flat([(places[s], values[s] * kept[places[s]]) for s in np.flatnonzero(is_flat)])
-        nulls = self._factor() + self._set_dense(values[is_dense].T, has_intercept)
+        slots = [(places[s].astype(np.intp), values[s]) for s in np.flatnonzero(is_flat)]
+        self._set_flat(slots if kept.all() else [(own, entries * kept[own]) for own, entries in slots])
+        nulls = self._factor() + self._set_dense(has_intercept)
         vanished = kept.copy()  # by centring, as does a slope in a level with one row
         vanished[self._flat_places] = vanished[self.dense_places] = False
         nulls += [(place, np.ones(1)) for place in np.flatnonzero(vanished)[:, None]]
@@ -197,44 +216,66 @@ class _Basis:
 
     def _set_flat(self, slots: list[tuple[np.ndarray, np.ndarray]]) -> None:
         self.flat: list[Flat] = []
-        indicators, found, unscaled, columns = [], [np.empty(0, int)], [], []
+        indicators, found, unscaled, shares = [], [np.empty(0, int)], [], [np.empty(0)]
         for places, values in slots:
-            if ((values == 0) | (values == 1)).all():
+            if is_indicator := ((values == 0) | (values == 1)).all():
                 indicators.append((places, values))
             else:
                 for other in indicators:
                     values = self._centre_within(places, values, *other)
             with np.errstate(over="ignore"):
-                squares = self._sums(places, self._weighted(values * values))
+                squares = self._sums(places, self._weighted(values if is_indicator else values * values))
             refuse_overflow(squares)
             if not len(used := np.flatnonzero(squares)):
                 continue
             self._scales[used] = np.sqrt(squares[used] / self._n)
             level_of = np.zeros(self._width, np.int32)
             level_of[used] = np.arange(len(used))
-            codes = level_of[places]
-            self.flat.append(Flat(codes, len(used), (values / self._scales[places])[:, None]))
-            columns.append(codes + np.int32(sum(map(len, found))))
+            Z = self._scales.take(places)
+            self.flat.append(Flat(level_of.take(places), len(used), np.divide(values, Z, Z)[:, None]))
+            shares.append((squares if is_indicator else self._sums(places, self._weighted(values != 0)))[used])
             found.append(used)
             unscaled.append(values)
-        self._flat_places = np.concatenate(found)
+        self._flat_places, self._shares = np.concatenate(found), np.concatenate(shares)
         m, scales = len(self._flat_places), self._scales[self._flat_places]
-        table, indices = (np.reshape(each, (-1, self._n)).T for each in (unscaled, columns))
-        self.F = from_slots(table / scales[indices.astype(np.int32)], indices.astype(np.int32), m)
+        self._spans = [range(*ends) for ends in pairwise(accumulate(map(len, found[1:]), initial=0))]
+        factors = [(each.codes, each.n_levels, own[:, None]) for each, own in zip(self.flat, unscaled, strict=True)]
+        self._unscaled = Rows(factors, np.empty((self._n, 0)), len(factors))
         # A row has one column of each factor, so only different factors have products off the diagonal.
         # Those of unscaled indicators are exact, which keeps a zero pivot near zero.
-        self._spans = [range(*ends) for ends in pairwise(accumulate(map(len, found[1:]), initial=0))]
-        entries = [(np.ones(m), np.arange(m), np.arange(m))]
+        every = np.arange(m, dtype=np.int32)
+        entries = [(np.ones(m), every, every)]
         if len(self.flat) > 1:
-            factors = [(each.codes, each.n_levels, own[:, None]) for each, own in zip(self.flat, unscaled, strict=True)]
-            gram = Rows(factors, np.empty((self._n, 0)), len(factors)).cross_products(self._weights)
+            gram = self._unscaled.cross_products(self._weights)
             for (f, g), (starts, met) in gram.patterns.items():
-                products = gram.part(f, g).ravel()
-                rows, places = met + self._spans[g].start, np.repeat(self._spans[f], np.diff(starts))
-                entries.append((products / (self._n * scales[rows] * scales[places]), rows, places))
+                own, counts, rows = every[self._spans[f]], np.diff(starts), met + self._spans[g].start
+                sizes = self._n * scales.take(rows) * scales[own].repeat(counts)
+                entries.append((gram.part(f, g).ravel() / sizes, rows, own.repeat(counts)))
         values, rows, places = map(np.concatenate, zip(*entries, strict=True))
         self.lower = sparse.coo_array((values, (rows, places)), (m, m))  # of F'WF / n
-        self.lower.eliminate_zeros()
+        if not values.all():
+            self.lower.eliminate_zeros()
+
+    @cached_property
+    def F(self) -> Matrix:
+        table, indices = (np.empty((self._n, len(self.flat)), kind) for kind in (float, np.int32))
+        for f, (each, span) in enumerate(zip(self.flat, self._spans, strict=True)):
+            table[:, f], indices[:, f] = each.Z[:, 0], each.codes + span.start
+        return from_slots(table, indices, len(self._flat_places))
+
+    def products(self, values: np.ndarray) -> np.ndarray:
+        """F' values."""
+        if values.ndim > 1:
+            return self.F.T @ values
+        return self._unscaled.products(values) / self._scales[self._flat_places]
+
+    def add_product(self, coefficients: np.ndarray, total: np.ndarray) -> np.ndarray:
+        """total += F coefficients."""
+        if total.ndim > 1:
+            total += self.F @ coefficients
+        else:
+            self._unscaled.add_product(coefficients / self._scales[self._flat_places], total)
+        return total
 
     def _centre_within(
         self, places: np.ndarray, values: np.ndarray, other_places: np.ndarray, indicator: np.ndarray
@@ -259,10 +300,10 @@ class _Basis:
         entries = len(places), self.lower.row, self.lower.col, self.lower.data
         new_system = partial(SparseSystem, *entries, absorbed=max(self._spans, key=len, default=range(0)))
         # The rounding in a pivot grows with the rows that its null vector covers, over those of its own column.
-        shares = np.concatenate([[], *(np.bincount(f.codes, self._weighted(f.Z[:, 0] != 0)) for f in self.flat)])
-        negligible = np.minimum(1e-10 + 1e-12 * self._n / shares, 1e-5)
+        negligible = np.minimum(1e-10 + 1e-12 * self._n / self._shares, 1e-5)
         self.system = new_system()
-        if self._run(self.system.factor) is not None and (self.system.pivots() > negligible).all():
+        self.log_determinant = self._run(self.system.factor)
+        if self.log_determinant is not None and (self.system.pivots() > negligible).all():
             return []
         self.system = new_system()
         found = self._run(lambda: self.system.null_space(negligible))
@@ -275,24 +316,22 @@ class _Basis:
         """With F'WF / n, for a vector or for each column."""
         return self.system.solve(np.atleast_2d(sides.T)).T.reshape(sides.shape)
 
-    def regress(self, weighted: np.ndarray) -> np.ndarray:
-        return self.solve(self.F.T @ weighted / self._n)
-
-    def _set_dense(self, columns: np.ndarray, has_intercept: bool) -> list[Vector]:
+    def _set_dense(self, has_intercept: bool) -> list[Vector]:
         """Whiten what F leaves of the dense columns, and return a null vector for each that adds nothing."""
-        places, centres = self.dense_places, np.zeros(columns.shape[1])
+        places, centres = self.dense_places, np.zeros(len(self.dense))
         if has_intercept:
-            centres[1:] = self._weighted(columns[:, 1:]).mean(axis=0)
+            centres[1:] = self._weighted(self.dense[1:].T).mean(axis=0)
             self._shifts.append((0 * places[1:], places[1:], -centres[1:]))
-        left = np.subtract(columns, centres, order="C")
+        left = (self.dense - centres[:, None]).T
         with np.errstate(over="ignore"):
             spreads = np.sqrt(np.einsum("ij,ij->j", self._weighted(left), left) / self._n)
         self._scales[places] = np.where(spreads > ROUNDING * np.abs(centres), spreads, 1)
-        self._slopes = np.zeros((self.F.shape[1], len(places)))
+        self._slopes = np.zeros((len(self._flat_places), len(places)))
         for _ in range(min(len(self.flat), 2)):  # a second pass restores the digits that the normal equations lose
-            step = self.regress(self._weighted(left))
-            self._slopes += step
-            left -= self.F @ step
+            for own, slopes in zip(left.T, self._slopes.T, strict=True):
+                step = self.solve(self.products(self._weighted(own)) / self._n)
+                slopes += step
+                self.add_product(-step, own)
         negligible = np.maximum(REDUNDANT * spreads, ROUNDING * np.abs(centres))
         self.whitened = whitened = whiten(left, self._weights, False, floor=negligible)
         nulls = []

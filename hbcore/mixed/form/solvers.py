@@ -36,6 +36,9 @@ class Form(Protocol):
     def n_dense(self) -> int: ...
 
     @property
+    def is_absorbed(self) -> bool: ...
+
+    @property
     def layout(self) -> Layout: ...
 
 
@@ -60,7 +63,7 @@ def iterates(form: Form) -> bool:
         precisions = (getattr(group.factor, "precision", None) for group in form.groups)
         if form.solver == "iterative" or any(map(_is_tangled, precisions)):
             return True
-    return isinstance(form.layout, IterativeLayout)
+    return not form.is_absorbed and isinstance(form.layout, IterativeLayout)
 
 
 def n_entries(gram: Gram) -> int:

@@ -132,8 +132,13 @@ class StandardForm:
         self.n_dense = self.p - sum(each.n_levels for each in self.fixed.flat)  # the last of the fixed equations
         self.flat_equations = slice(first, first + self.p - self.n_dense)
         self._keep_rows(columns)
-        if not is_animal_model(self):  # its BLUP can do without
+        if not (is_animal_model(self) or self.is_absorbed):  # these can do without
             self.gram  # noqa: B018
+
+    @property
+    def is_absorbed(self) -> bool:
+        """Whether the factor that whitened a sparse X solves all the equations, as there are no random effects."""
+        return type(self) is StandardForm and not (self.groups or self.parts) and bool(self.fixed.flat)
 
     @cached_property
     def gram(self) -> Gram:

@@ -72,7 +72,7 @@ class Parameter(NamedTuple):
 
 def hyperparameters_of(form: StandardForm, group: Group | None = None) -> dict[str, Any]:
     """The `Hyperparameter`s of one group's Precision, or of all in the order of the equations, by their full names."""
-    if is_animal_model(form) or not form.gram.n_hyperparameters:
+    if not form.groups or is_animal_model(form) or not form.gram.n_hyperparameters:
         return {}
     parts = [(each.factor.name, form.gram.precision(each.index)) for each in ([group] if group else form.by_size)]
     return {f"{each.name}_{name}": each for name, part in parts if part for each in part.parameters}
