@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import optimize, special, stats
 
 import hbcore as hb
-from hbcore._native.statespace.gaussian_path import GaussianPath
+from hbcore._native.volatility.gaussian_path import GaussianPath
 from tests.oracles.calibration import assert_calibrated, assert_means
 from tests.oracles.volatility import filtered, simulate
 

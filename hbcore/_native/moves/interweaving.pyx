@@ -22,8 +22,9 @@ from hbcore._native.distributions.densities cimport log_density
 from hbcore._native.linalg cimport dense
 from hbcore._native.mcmc.covariance cimport CovariancePrior, ScalePrior, log_prior
 from hbcore._native.mcmc.slice cimport Slice, next_step, open_slice
+from hbcore._native.mcmc.sweep cimport Watch, sweeps_needed
 from hbcore._native.mme.gram cimport between_levels
-from hbcore._native.moves.state cimport PARAMETERS, Block, Move, State, TermPrior, Watch, sweeps_needed
+from hbcore._native.moves.state cimport PARAMETERS, Block, Move, State, TermPrior
 from hbcore._native.moves.transport cimport GlmState
 
 import numpy as np

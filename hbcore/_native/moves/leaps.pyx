@@ -16,9 +16,10 @@ from hbcore._native.families.mixture cimport Mixture
 from hbcore._native.linalg cimport dense
 from hbcore._native.linalg.cholesky cimport LogSum, add_log, sum_of
 from hbcore._native.linalg.ordering cimport Lists, transpose
+from hbcore._native.mcmc.sweep cimport MOST_SWEEPS
 from hbcore._native.mme.rows cimport Rows
 from hbcore._native.moves.gaussian cimport RowState
-from hbcore._native.moves.state cimport MOST_SWEEPS, PARAMETERS, Block, Move
+from hbcore._native.moves.state cimport PARAMETERS, Block, Move
 
 import numpy as np
 

@@ -18,10 +18,11 @@ from hbcore._native.linalg cimport dense
 from hbcore._native.mcmc.checkpoint cimport Checkpoint
 from hbcore._native.mcmc.covariance cimport CovariancePrior, ScalePrior
 from hbcore._native.mcmc.slice cimport Slice, next_step, open_slice
+from hbcore._native.mcmc.sweep cimport Watch, sweeps_needed
 from hbcore._native.mme.gram cimport Block as GramBlock
 from hbcore._native.mme.gram cimport Gram, between_levels
 from hbcore._native.mme.rows cimport Rows
-from hbcore._native.moves.state cimport PARAMETERS, Block, Move, State, Watch, sweeps_needed
+from hbcore._native.moves.state cimport PARAMETERS, Block, Move, State
 from hbcore._native.moves.transport cimport GlmState
 from hbcore._native.terms.factors cimport Factors
 

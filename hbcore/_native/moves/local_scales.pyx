@@ -20,8 +20,9 @@ from hbcore._native.mcmc.checkpoint cimport Checkpoint
 from hbcore._native.mcmc.covariance cimport ScalePrior
 from hbcore._native.mcmc.covariance cimport log_prior as scale_prior
 from hbcore._native.mcmc.elliptical cimport Elliptical
+from hbcore._native.mcmc.sweep cimport Watch, sweeps_needed
 from hbcore._native.moves.gaussian cimport RowState
-from hbcore._native.moves.state cimport PARAMETERS, PRECISIONS, WEIGHTS, Block, Move, State, Watch, sweeps_needed
+from hbcore._native.moves.state cimport PARAMETERS, PRECISIONS, WEIGHTS, Block, Move, State
 from hbcore._native.moves.structured cimport StructuredState
 from hbcore._native.terms.mendelian cimport Mendelian
 

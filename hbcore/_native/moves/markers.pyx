@@ -20,10 +20,11 @@ from hbcore._native.linalg cimport dense
 from hbcore._native.mcmc.checkpoint cimport Checkpoint
 from hbcore._native.mcmc.covariance cimport CovariancePrior, log_prior, set_start
 from hbcore._native.mcmc.slice cimport Slice, next_step, open_slice
+from hbcore._native.mcmc.sweep cimport Watch, sweeps_needed
 from hbcore._native.mme.gram cimport Gram
 from hbcore._native.moves.gaussian cimport GaussianState
 from hbcore._native.moves.mixed_sampler cimport FactorMove
-from hbcore._native.moves.state cimport PARAMETERS, State, Watch, sweeps_needed
+from hbcore._native.moves.state cimport PARAMETERS, State
 from hbcore._native.moves.transport cimport GlmState
 from hbcore._native.pedigree.packed cimport ANIMALS, BYTES, add_marker, dot_marker, place_of
 

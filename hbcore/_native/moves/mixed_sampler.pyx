@@ -1,4 +1,4 @@
-"""The Gibbs sampler of mixed models: a list of moves that update one state in turn, and the record of a draw."""
+"""The sampler of mixed models, and the record of a draw."""
 
 cimport cython
 from libc.math cimport sqrt
@@ -7,19 +7,10 @@ from hbcore._native.base.arena cimport Arena
 from hbcore._native.base.rng cimport Stream
 from hbcore._native.base.simd cimport cloned_void, dot
 from hbcore._native.linalg cimport dense
-from hbcore._native.mcmc.checkpoint cimport Checkpoint
-from hbcore._native.mcmc.inheritance cimport Inheritance
-from hbcore._native.mcmc.sampler cimport Sampler
+from hbcore._native.mcmc.sweep cimport SweepSampler
 from hbcore._native.mme.gram cimport Gram
-from hbcore._native.moves.state cimport MOST_SWEEPS, Block, Move, State, Watch
+from hbcore._native.moves.state cimport Block, Move, State
 from hbcore._native.terms.precision cimport PrecisionAt
-
-import numpy as np
-
-from hbcore._native.mcmc.inheritance import bequest
-
-cdef enum:
-    FEWEST_WATCHED = 80  # sweeps of the warm-up from which to judge the mixing
 
 
 cdef inline void transform_levels(const double* matrix, Py_ssize_t k, const double* u, Py_ssize_t m,
@@ -48,7 +39,7 @@ cdef class FactorMove(Move):
 
 
 @cython.final
-cdef class MixedSampler(Sampler):
+cdef class MixedSampler(SweepSampler):
     """Records beta, the scalar, the parameters of the moves that precede the groups, each factor's sds,
     correlations and hyperparameters, and the other moves' parameters; and, as latent, each factor's effects. If a
     recoding chooses only some of beta, all of it follows those, and then come the latent values of any `FactorMove`.
@@ -56,17 +47,14 @@ cdef class MixedSampler(Sampler):
 
     cdef Arena arena
     cdef State state
-    cdef readonly list moves
-    cdef Py_ssize_t first_group        # among the recorded parameters
-    cdef void** factor_moves           # by factor, or NULL if a block holds it
+    cdef Py_ssize_t first_group  # among the recorded parameters
+    cdef void** factor_moves     # by factor, or NULL if a block holds it
     cdef double* root
-    cdef double* recoded               # beta, and as much to work in
-    cdef readonly Py_ssize_t n_sweeps  # for each draw
-    cdef Inheritance inheritance
+    cdef double* recoded         # beta, and as much to work in
 
     def __init__(self, State state not None, list moves not None, Stream stream not None):
         cdef Gram gram = state.gram
-        cdef Py_ssize_t f, i, count = state.n_coefficients + state.setup.has_scalar
+        cdef Py_ssize_t f, count = state.n_coefficients + state.setup.has_scalar
         cdef Move move
         if state.n_blocks != len(state.setup.plan):
             raise ValueError("the state needs a block for each item of the plan")
@@ -79,80 +67,28 @@ cdef class MixedSampler(Sampler):
                 for f in range(gram.n_random):
                     count += gram.width[f] * (gram.width[f] + 1) + gram.precisions[f].n_parameters
         size = 0 if state.setup.recoding is None else state.setup.recoding.size
-        Sampler.__init__(self, stream, count, gram.first[gram.n_random] + size * (size > state.n_coefficients))
-        self.arena, self.state, self.moves, self.n_sweeps = Arena(), state, moves, 1
+        n_latent = gram.first[gram.n_random] + size * (size > state.n_coefficients)
+        self.arena, self.state = Arena(), state
         self.factor_moves = <void**>self.arena.zeros(gram.n_random * sizeof(void*))
         for move in moves:
             if isinstance(move, FactorMove):
                 self.factor_moves[(<FactorMove>move).factor] = <void*>move
-                self.n_latent += (<FactorMove>move).n_latent
+                n_latent += (<FactorMove>move).n_latent
         for f in range(gram.n_random):
             if (self.factor_moves[f] == NULL) == (state.block_of_factor[f] == NULL):
                 raise ValueError("each factor needs a block or a move of its own")
         self.root, self.recoded = self.arena.doubles(state.setup.widest ** 2), self.arena.doubles(2 * size)
-        state.rng, state.n_moves = self.rng, len(moves)
-        state.moves = <void**>self.arena.zeros(len(moves) * sizeof(void*))
-        for i, move in enumerate(moves):
-            state.moves[i] = <void*>move
-            move.start()
-            if move.kernel is not None:
-                move.watches = <Watch*>self.arena.zeros(move.kernel.size * sizeof(Watch))
-            self.n_sweeps = max(self.n_sweeps, move.least_sweeps)
-
-    def cancel(self):
-        self.cancelled = self.state.cancelled = True
-
-    def _kernels(self, kind=Move):
-        return [move.kernel for move in self.moves if isinstance(move, kind) and move.kernel is not None]
+        SweepSampler.__init__(self, state, moves, stream, count, n_latent)
 
     def _order(self):
+        """One factor may outgrow another."""
         return [self.state.setup.order[i] for i in range(self.state.gram.n_random)]
-
-    def tuning(self):
-        return np.r_[self.n_sweeps, self._order(), bequest(self._kernels())]
 
     def inherit(self, tuning, worth):
         """The blocks start at their earlier variances, and draw their effects given those."""
-        order = self._order()
-        if list(tuning[1 : 1 + len(order)]) != order:  # one factor has outgrown another, so the coordinates differ
-            return
-        self.inheritance = Inheritance(self._kernels(), tuning[1 + len(order) :], worth)
-        if self.inheritance.resume(self._kernels(Block)) and self.state.setup.has_scalar:
+        SweepSampler.inherit(self, tuning, worth)
+        if self.inheritance and self.inheritance.resume(self._kernels(Block)) and self.state.setup.has_scalar:
             self.state.coordinate = (<Block>self.state.blocks[0]).kernel.x[0]
-        if 0 < tuning[0] <= MOST_SWEEPS:
-            self.n_sweeps = max(self.n_sweeps, int(tuning[0]))
-
-    cdef int sweep(self, bint settle, bint learn) except -1 nogil:
-        cdef Py_ssize_t i
-        for i in range(self.state.n_moves):
-            if not self.cancelled:
-                (<Move>self.state.moves[i]).update(settle, learn)
-        return 0
-
-    cdef int step(self, Py_ssize_t iteration, Py_ssize_t warmup) except -1 nogil:
-        cdef Py_ssize_t n = self.state.n_moves, n_settling = 0, needed, i
-        cdef void** moves = self.state.moves
-        self.state.iteration, self.state.warmup = iteration, warmup
-        if iteration == 0 or iteration < warmup:
-            for i in range(n):
-                needed = (<Move>moves[i]).prepare(iteration, warmup)
-                n_settling = max(n_settling, needed)
-        for _ in range(n_settling):
-            self.sweep(True, False)
-        for i in range(self.n_sweeps):
-            self.state.sweep = i
-            self.sweep(False, iteration < warmup)
-        if iteration >= warmup:
-            return 0
-        for i in range(n):
-            if iteration >= warmup // 2 >= FEWEST_WATCHED:
-                needed = (<Move>moves[i]).watch(iteration + 1 - warmup // 2)
-                if iteration + 1 == warmup:
-                    self.n_sweeps = max(self.n_sweeps, needed)
-            (<Move>moves[i]).adapt(iteration, warmup)
-        if self.inheritance is not None:
-            self.inheritance.after_step(self.rng, iteration + 1 == warmup)
-        return 0
 
     cdef void record(self, double* parameters, double* latent) noexcept nogil:
         cdef Py_ssize_t n = self.state.gram.n_factors, k = self.state.gram.width[n], i, f, a, b
@@ -203,14 +139,3 @@ cdef class MixedSampler(Sampler):
             parameters += self.state.gram.precisions[f].n_parameters
             to_user_units(self.state.setup.to_user[f], k, self.state.u + first[f], self.state.gram.n_levels[f], latent)
             latent += first[f + 1] - first[f]
-
-    cdef int exchange(self, Checkpoint kept) except -1:
-        cdef Move move
-        self.n_sweeps = kept.count(self.n_sweeps, max([move.least_sweeps for move in self.moves] + [MOST_SWEEPS]))
-        self.state.exchange(kept)
-        for move in self.moves:
-            move.exchange(kept)
-        return 0
-
-    def tallies(self):
-        return {name: value for move in self.moves for name, value in move.tallies().items()}

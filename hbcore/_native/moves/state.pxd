@@ -1,18 +1,12 @@
 from hbcore._native.base.arena cimport Arena
-from hbcore._native.base.rng cimport Rng
-from hbcore._native.mcmc.checkpoint cimport Checkpoint
 from hbcore._native.mcmc.covariance cimport CovariancePrior
 from hbcore._native.mcmc.elliptical cimport Elliptical
-from hbcore._native.mcmc.target cimport Target
+from hbcore._native.mcmc.sweep cimport ChainState, Transition
 from hbcore._native.mme.equations cimport Equations
 from hbcore._native.mme.gram cimport Gram
 from hbcore._native.mme.iterative cimport IterativeEquations
 from hbcore._native.mme.recoding cimport Recoding
 from hbcore._native.mme.rows cimport Rows
-
-
-cdef enum:
-    MOST_SWEEPS = 5  # for each draw
 
 
 cdef enum Change:  # what a move tells the state
@@ -28,10 +22,6 @@ cdef struct TermPrior:
     Py_ssize_t factor, start
     CovariancePrior prior
     void* hyperprior  # in the last term of a factor with hyperparameters, whose coordinates end the term's; or NULL
-
-
-cdef struct Watch:
-    double latest, mean, squares, jumps
 
 
 cdef class Setup:
@@ -52,16 +42,11 @@ cdef class Setup:
     cdef Recoding recoding
 
 
-cdef class State:
-    cdef Arena arena
+cdef class State(ChainState):
     cdef Setup setup
-    cdef Rng* rng
-    cdef volatile bint cancelled
-    cdef Py_ssize_t iteration, warmup, sweep  # the last counts within a draw
-    cdef Py_ssize_t n_blocks, n_moves
+    cdef Py_ssize_t n_blocks
     cdef void** blocks
     cdef void** block_of_factor
-    cdef void** moves
 
     cdef double* u
     cdef double scalar, coordinate  # sigma or the dispersion, or one if the model has neither; and its coordinate
@@ -88,26 +73,15 @@ cdef class State:
     cdef void changed(self, int what) noexcept nogil
     cdef int refresh(self) except -1 nogil
     cdef int rebuild(self) except -1 nogil
-    cdef int exchange(self, Checkpoint kept) except -1
 
 
-cdef class Move(Target):
-    cdef Arena arena
+cdef class Move(Transition):
     cdef State state
-    cdef readonly Elliptical kernel  # None if it has no coordinates of its own
-    cdef Watch* watches
-    cdef Py_ssize_t least_sweeps     # for each draw
     cdef Py_ssize_t n_recorded, first_recorded
-    cdef bint precedes_groups        # in the record
+    cdef bint precedes_groups  # in the record
 
-    cdef int start(self) except -1
-    cdef Py_ssize_t prepare(self, Py_ssize_t iteration, Py_ssize_t warmup) except -1 nogil
-    cdef int update(self, bint settle, bint learn) except -1 nogil
     cdef double log_coupling(self, Block block) noexcept nogil
-    cdef Py_ssize_t watch(self, Py_ssize_t count) noexcept nogil
-    cdef void adapt(self, Py_ssize_t iteration, Py_ssize_t warmup) noexcept nogil
     cdef void record(self, double* parameters) noexcept nogil
-    cdef int exchange(self, Checkpoint kept) except -1
 
 
 cdef class Block(Move):
@@ -133,6 +107,3 @@ cdef class Block(Move):
     cdef double inner_product(self, const double* x, const double* y) noexcept nogil
     cdef int enter(self) except -1 nogil
     cdef void leave(self) noexcept nogil
-
-
-cdef Py_ssize_t sweeps_needed(Watch* watches, const double* x, Py_ssize_t n, Py_ssize_t count) noexcept nogil

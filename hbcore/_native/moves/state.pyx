@@ -5,19 +5,17 @@ The grouping factors are split into blocks that factor cheaply, and every block 
 normal priors. Any other move may change that model, and says so with `State.changed`.
 """
 
-from libc.math cimport ceil
 from libc.string cimport memcpy
 
 from hbcore._native.base.rng cimport normal
 from hbcore._native.base.simd cimport axpy, dot
+from hbcore._native.mcmc.checkpoint cimport Checkpoint
 from hbcore._native.mcmc.covariance cimport log_prior, read_prior, set_start
 from hbcore._native.mcmc.target cimport CORRELATION, LOG_SD, LOG_SLOPE_SD, UNKNOWN, Role
 from hbcore._native.mme.iterative cimport equations_for
 from hbcore._native.mme.layout cimport Layout
 from hbcore._native.terms.hyperprior cimport Hyperprior
 from hbcore._native.terms.precision cimport PrecisionAt
-
-cdef double PROGRESS = 0.5  # the target for 1 - the autocorrelation of successive draws
 
 
 cdef inline Py_ssize_t first_hyperparameter(const TermPrior* term) noexcept nogil:
@@ -70,7 +68,7 @@ cdef class Setup:
             self.to_user[f] = self.arena.hold_doubles(matrix, gram.width[f] * gram.width[f])
 
 
-cdef class State:
+cdef class State(ChainState):
     """One chain's effects and parameters, and the working model. A subclass knows one kind of response.
 
     `gram` is the setup's, or a copy if anything is to change its values or precisions.
@@ -114,64 +112,19 @@ cdef class State:
         return kept.doubles(self.u, self.gram.size)
 
 
-cdef class Move(Target):
-    """A transition that leaves the posterior invariant. As a Target, it is the density that its kernel samples."""
+cdef class Move(Transition):
+    """A transition of a mixed model."""
 
     def __init__(self, State state not None):
-        self.arena, self.state, self.cancelled = Arena(), state, &state.cancelled
-
-    cdef int start(self) except -1:
-        """Called in the list's order, once all the moves are made and the state has its random numbers."""
-        return 0
-
-    cdef Py_ssize_t prepare(self, Py_ssize_t iteration, Py_ssize_t warmup) except -1 nogil:
-        """Called before each step of the warm-up, and the first in any case. Returns how many sweeps should settle."""
-        return 0
-
-    cdef int update(self, bint settle, bint learn) except -1 nogil:
-        """To `settle` is to go to the conditional mode and fit the kernel there first. To `learn` is to tune it."""
-        return 0
+        Transition.__init__(self, state)
+        self.state = state
 
     cdef double log_coupling(self, Block block) noexcept nogil:
         """The log-density of what this move holds, as far as it depends on the block's latest parameters."""
         return 0
 
-    cdef Py_ssize_t watch(self, Py_ssize_t count) noexcept nogil:
-        """After the count-th step of the late warm-up: how many sweeps a draw seems to need."""
-        if self.kernel is None:
-            return 1
-        self.kernel.get_point(self.kernel.point)
-        return sweeps_needed(self.watches, self.kernel.point, self.kernel.n, count)
-
-    cdef void adapt(self, Py_ssize_t iteration, Py_ssize_t warmup) noexcept nogil:
-        """After each step of the warm-up."""
-        if self.kernel is not None:
-            self.kernel.adapt(iteration, warmup)
-
     cdef void record(self, double* parameters) noexcept nogil:
         """Write `n_recorded` values from `first_recorded` on. Beta comes first, and is already there."""
-
-    cdef int exchange(self, Checkpoint kept) except -1:
-        return 0 if self.kernel is None else self.kernel.exchange(kept)
-
-    def tallies(self):
-        return {}
-
-
-cdef Py_ssize_t sweeps_needed(Watch* watches, const double* x, Py_ssize_t n, Py_ssize_t count) noexcept nogil:
-    """Follow n values from step to step. Returns enough sweeps a draw for the slowest."""
-    cdef Watch* watch
-    cdef Py_ssize_t i
-    cdef double gap, needed = 1
-    for i in range(n):
-        watch = watches + i
-        gap = x[i] - watch.mean
-        watch.jumps += (x[i] - watch.latest) ** 2 * (count > 1)
-        watch.latest, watch.mean = x[i], watch.mean + gap / count
-        watch.squares += gap * (x[i] - watch.mean)
-        if watch.jumps > 0:
-            needed = max(needed, ceil(PROGRESS * 2 * watch.squares / watch.jumps - 0.25))
-    return <Py_ssize_t>min(needed, MOST_SWEEPS)
 
 
 cdef class Block(Move):

@@ -14,7 +14,7 @@ from scipy import special
 from scipy.linalg.lapack import dtbtrs
 
 from hbcore._fits import LikelihoodFit
-from hbcore._native.statespace.gaussian_path import GaussianPath
+from hbcore._native.volatility.gaussian_path import GaussianPath
 from hbcore._optimise import Step, bounded_step, central_differences, newton, stencil
 from hbcore._protected import protected
 from hbcore._report import Report

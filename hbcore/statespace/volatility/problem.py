@@ -9,7 +9,7 @@ import numpy as np
 
 from hbcore._checks import as_choice, as_flag, listing
 from hbcore._labels import by_name
-from hbcore._native.statespace.return_errors import describe_errors
+from hbcore._native.volatility.errors import describe_errors
 from hbcore.distributions import Continuous, Gamma, HalfNormal, LogNormal, Normal, Uniform
 from hbcore.distributions.priors import as_priors, check_names
 from hbcore.statespace.alignment import Span

@@ -7,7 +7,7 @@ import numpy as np
 
 from hbcore._checks import RngLike
 from hbcore._native.base.rng import Stream
-from hbcore._native.statespace.volatility import VolatilitySampler
+from hbcore._native.volatility.sampler import VolatilitySampler
 from hbcore._protected import protected
 from hbcore._report import Report
 from hbcore._runtime import require_memory

@@ -12,7 +12,7 @@ from hbcore._native.base.elementary cimport exponentials, inline_log
 from hbcore._native.base.simd cimport cloned_void
 from hbcore._native.distributions.gig cimport fill_gig_rows
 from hbcore._native.distributions.gig_moments cimport cumulant, log_scaled_mass, mean_log, raw_moment
-from hbcore._native.statespace.gaussian_path cimport unaliased
+from hbcore._native.volatility.gaussian_path cimport unaliased
 
 import numpy as np
 

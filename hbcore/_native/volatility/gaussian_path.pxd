@@ -21,14 +21,14 @@ cdef class GaussianPath:
     cdef double* shock        # its z has a mean of about shock + shock_slope g,
     cdef double* shock_slope
     cdef double* shock_var    # and this variance: one on a missing day, and zero if z is known
-    cdef double* slope        # after `factor`, g[t] = slope[t] g[t - 1] + offset[t] + sd[t] u[t]
-    cdef double* offset
-    cdef double* sd
+    cdef double* top          # these three are what `filter` leaves
+    cdef double* bottom
+    cdef double* linear
 
-    cdef double factor(self, Dynamics ar, const double* g, Py_ssize_t last_knot, Py_ssize_t gap, const double* u=*,
-                       double* out=*) noexcept nogil
-    cdef void standardise(self, const double* g, double* u) noexcept nogil
-    cdef void marginals(self, double* mean, double* sd) noexcept nogil
+    cdef double filter(self, Dynamics ar, const double* g, Py_ssize_t last_knot, Py_ssize_t gap) noexcept nogil
+    cdef void draw(self, Dynamics ar, const double* u, double* g, Py_ssize_t first, Py_ssize_t size) noexcept nogil
+    cdef void standardise(self, Dynamics ar, const double* g, double* u) noexcept nogil
+    cdef void marginals(self, Dynamics ar, double* mean, double* sd, double* slope=*, double* step_sd=*) noexcept nogil
 
 
 cdef inline double step_variance(Dynamics ar, double shock_var) noexcept nogil:

@@ -1,0 +1,1 @@
+"""Stochastic volatility: its state, its moves and their sampler."""

@@ -1,0 +1,203 @@
+"""The move of a stochastic volatility model's parameters.
+
+The path is held in the standard coordinates u of its Gaussian approximation, so that it follows the parameters, nearly
+as if it were integrated out. The move is judged by the true density.
+"""
+
+cimport cython
+from libc.math cimport INFINITY, asinh, cosh, exp, hypot, isfinite, log, sqrt, tanh
+from libc.string cimport memcpy
+
+from hbcore._native.base.simd cimport cloned_double
+from hbcore._native.distributions cimport densities
+from hbcore._native.mcmc.checkpoint cimport Checkpoint
+from hbcore._native.mcmc.elliptical cimport Elliptical
+from hbcore._native.mcmc.slice cimport Slice, next_step, open_slice
+from hbcore._native.volatility.errors cimport Days, make_errors
+from hbcore._native.volatility.gaussian_path cimport STRETCH, Dynamics, stationary_variance, step_variance
+from hbcore._native.volatility.state cimport sum_of, surprise
+
+
+cdef cloned_double log_joint(Dynamics ar, Days days, const double* unseen, Py_ssize_t n, bint is_last) noexcept nogil:
+    """Of up to STRETCH days: their log-likelihood, and the exponents of the steps that follow them."""
+    cdef double[STRETCH] terms
+    cdef Py_ssize_t t
+    cdef double e, precision = 1 / step_variance(ar, 0)
+    if ar.rho:
+        for t in range(n - is_last):
+            e = surprise(ar, days.g[t], days.z[t], days.g[t + 1])
+            terms[t] = days.loglik[t] - 0.5 * e * e / step_variance(ar, unseen[t])
+    else:
+        for t in range(n - is_last):
+            e = surprise(ar, days.g[t], 0, days.g[t + 1])
+            terms[t] = days.loglik[t] - 0.5 * e * e * precision
+    return sum_of(terms, n - is_last) + (days.loglik[n - 1] if is_last else 0)
+
+
+@cython.final
+cdef class Parameters(Transition):
+    """Its density is that of the coordinates, given u and r. Evaluating it moves the state to go with them."""
+
+    def __init__(self, VolatilityState state not None, problem):
+        cdef Parameter* parameter
+        Transition.__init__(self, state)
+        self.state, self.size = state, len(problem.parameters)
+        for i, stated in enumerate(problem.parameters):
+            parameter = self.parameters + <int>i
+            parameter.slot, parameter.lower, parameter.upper = stated.slot, stated.lower, stated.upper
+            parameter.density, prepared = stated.prior._native()
+            memcpy(parameter.prior, self.arena.hold_doubles(prepared, N_PARAMETERS), sizeof(parameter.prior))
+            self.values[parameter.slot] = stated.start
+        self.mu_centre, self.mu_width = problem.mu_prior
+        ranges = {stated.slot: (stated.lower, stated.upper) for stated in problem.parameters}
+        self.is_polar = ranges.get(TAIL) == (0, INFINITY) and ranges.get(LAM) == (-INFINITY, INFINITY)
+        self.moves_intercept, self.intercept_unit = state.follows_errors and problem.intercept, problem.unit
+        # Further rounds would only wait for u and v to move. A very long series has a normal posterior, and needs one.
+        self.kernel = Elliptical(self.size + self.moves_intercept, 1, 1 + (state.n < 10 * ENOUGH_DAYS))
+
+    cdef double unit_of(self, int slot, double* centre) noexcept nogil:
+        """The sd of mu grows without bound as phi nears one, and that of the skew as the tails thin, while sigma
+        shrinks. Measuring them in such units removes the funnels and the bend. It takes the others' `values`.
+        """
+        cdef double phi = self.values[<int>PHI], tail = self.values[<int>TAIL], n = self.state.n, variance, prior, share
+        centre[0] = 0
+        if slot == SKEW:
+            return 1 / (0.05 + 1 / hypot(1, hypot(tail, self.values[<int>LAM])))
+        if slot == SIGMA:
+            return (1.1 - phi * phi) ** 0.35
+        if slot != MU:
+            return 1
+        variance = self.values[<int>SIGMA] ** 2 / ((1 - phi) * ((n - 1) * (1 - phi) + 1 + phi)) + 2 / n
+        prior = self.mu_width * self.mu_width
+        share = prior / (prior + variance)
+        centre[0] = share * (self.mean_g - self.state.shift()) + (1 - share) * self.mu_centre
+        return sqrt(share * variance)
+
+    cdef void derive_errors(self) noexcept nogil:
+        self.state.errors = make_errors(self.state.kind, self.values[<int>TAIL], self.values[<int>SKEW],
+                                        self.values[<int>LAM])
+
+    cdef double place(self, const double* x) noexcept nogil:
+        """Set the parameters from their coordinates, and return the log prior density of those. mu is the first."""
+        cdef double total = 0, value, slope, centre
+        cdef Parameter* p
+        cdef Py_ssize_t i, turn
+        for turn in range(1, self.size + 1):
+            i = turn % self.size
+            p = self.parameters + i
+            if p.slot == MU:
+                self.derive_errors()
+            if self.is_polar and p.slot == TAIL:  # lam comes next
+                value = slope = exp(x[i]) / cosh(x[i + 1])
+            elif self.is_polar and p.slot == LAM:
+                value, slope = exp(x[i - 1]) * tanh(x[i]), exp(x[i - 1])
+            elif isfinite(p.lower) and isfinite(p.upper):
+                value = p.lower + (p.upper - p.lower) / (1 + exp(-x[i]))
+                slope = (value - p.lower) * (p.upper - value)
+            elif isfinite(p.lower):
+                slope = exp(x[i]) * (self.unit_of(SIGMA, &centre) if p.slot == SIGMA else 1)
+                value = p.lower + slope
+            else:
+                slope = self.unit_of(p.slot, &centre)
+                value = centre + slope * x[i]
+            if not (p.lower < value < p.upper and value - p.lower > 1e-12):  # or rounding would swamp g's steps
+                return -INFINITY
+            self.values[p.slot] = value
+            total += densities.log_density(p.density, value, p.prior) + log(slope)
+        self.state.ar = Dynamics(self.values[<int>MU] + self.state.shift(), self.values[<int>PHI],
+                                 self.values[<int>SIGMA], self.values[<int>RHO])
+        if self.moves_intercept:
+            self.state.beta[0] = x[self.size] * self.intercept_unit
+            total -= 0.5 * self.state.prior_precision[0] * (self.state.beta[0] - self.state.prior_mean[0]) ** 2
+            self.state.find_residuals()
+        return total
+
+    cdef void locate(self) noexcept nogil:
+        """Put the kernel at `values`."""
+        cdef double* x = self.kernel.x
+        cdef double value, centre, unit
+        cdef Parameter* p
+        cdef Py_ssize_t i
+        self.derive_errors()
+        for i in range(self.size):
+            p = self.parameters + i
+            value = self.values[p.slot]
+            if self.is_polar and p.slot == LAM:
+                x[i - 1], x[i] = log(hypot(value, self.values[<int>TAIL])), asinh(value / self.values[<int>TAIL])
+            elif isfinite(p.lower):
+                unit = self.unit_of(SIGMA, &centre) if p.slot == SIGMA else 1
+                x[i] = log((value - p.lower) / (p.upper - value if isfinite(p.upper) else unit))
+            else:
+                unit = self.unit_of(p.slot, &centre)
+                x[i] = (value - centre) / unit
+        if self.moves_intercept:
+            x[self.size] = self.state.beta[0] / self.intercept_unit
+        self.place(x)
+
+    cdef double log_density(self, const double* x) noexcept nogil:
+        cdef double total = self.place(x)
+        cdef Py_ssize_t n = self.state.n, first, size
+        cdef Dynamics ar = self.state.ar
+        cdef Days days = self.state.days, part
+        if not isfinite(total):
+            return -INFINITY
+        if self.state.follows_errors:
+            self.state.linearise()
+        # The Jacobians of u and r and the normalising constants of the steps leave only this ratio.
+        total -= 0.5 * self.state.path.filter(ar, NULL, -1, 1)
+        for first from 0 <= first < n by STRETCH:
+            size = min(n - first, STRETCH)
+            part = self.state.draw(days, first, size)
+            total += log_joint(ar, part, self.state.unseen + first, size, first + size == n)
+        return total - 0.5 * (days.g[0] - ar.level) ** 2 / stationary_variance(ar)
+
+    cdef void hold_path(self) noexcept nogil:
+        self.state.path.standardise(self.state.ar, self.state.days.g, self.state.u)
+
+    cdef int find_mode(self) except -1 nogil:
+        """Returns whether the parameters were already typical."""
+        self.mean_g = sum_of(self.state.anchor, self.state.n) / self.state.n
+        self.locate()
+        self.hold_path()
+        cdef double before = self.log_density(self.kernel.x)
+        if not self.kernel.find_mode(self) and not self.cancelled[0]:
+            raise ValueError("the posterior density is zero where the chains start; check that the priors suit the "
+                             "units of the returns")
+        return self.log_density(self.kernel.x) < before + self.size
+
+    cdef void slice_each(self, Py_ssize_t first, Py_ssize_t end) noexcept nogil:
+        """A slice step in each of these coordinates, for the funnels and tails that the reference misses."""
+        cdef double* x = self.kernel.x
+        cdef double value = self.log_density(x), start, trial
+        cdef Py_ssize_t i
+        cdef Slice window
+        for i in range(first, end):
+            start, window = x[i], open_slice(self.state.rng, value, 5)
+            while next_step(&window, self.state.rng):
+                x[i] = start + window.step
+                trial = self.log_density(x)
+                if trial > window.level:
+                    start, value = x[i], trial
+                    break
+            x[i] = start
+
+    cdef int update(self, bint settle, bint learn) except -1 nogil:
+        if self.moves_intercept:
+            self.kernel.x[self.size] = self.state.beta[0] / self.intercept_unit
+        self.hold_path()
+        if self.state.n < FEW_DAYS:
+            self.slice_each(1, self.size)  # all but mu's
+        elif self.state.follows_path:
+            self.slice_each(RHO, RHO + 1)
+        self.kernel.move(self, self.state.rng, True, learn)
+        return 0
+
+    cdef int exchange(self, Checkpoint kept) except -1:
+        self.mean_g = kept.real(self.mean_g)
+        self.kernel.exchange(kept)
+        if kept.restoring:
+            self.place(self.kernel.x)
+        return 0
+
+    def tallies(self):
+        return {"evaluations": self.kernel.n_evaluations}
