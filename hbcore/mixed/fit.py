@@ -239,8 +239,11 @@ class MixedFit(FitPredictive, Inference, Weighted, BreedingResults, LikelihoodFi
         """The covariance matrix of `fixed`. `se` and `contrast` do without it, and so serve any number of levels."""
         names = self._form.fixed_names
         covariance = covariance_of(each_coefficient(self._form), self._estimate.beta_covariance)
-        unknown = np.isnan(self._estimate.with_level(covariance.diagonal(), slice(None)))
-        covariance[unknown] = covariance[:, unknown] = np.nan
+        variances = self._estimate.with_level(covariance.diagonal(), slice(None))
+        if (endless := np.flatnonzero(np.isinf(variances))).size:  # they share the field's level
+            signs = np.sign(self._estimate.constant[endless])
+            covariance[np.ix_(endless, endless)] = np.outer(signs, signs) * np.inf
+        covariance[np.isnan(variances)] = covariance[:, np.isnan(variances)] = np.nan
         return self._of_mean(self._with_held(_pandas().DataFrame(covariance, names, names, copy=False), 0.0))
 
     @property

@@ -250,6 +250,8 @@ def test_an_endless_field_is_the_intrinsic_one_with_an_unknown_level(endless, te
     fit, new = hb.MixedModel(f"y ~ f + {term}", data).fit(), pd.DataFrame({"t": [3, 63], "f": "b"})
     assert (fit.converged, fit.singular, "no finite estimates" in str(fit.summary())) == (True, True, True)
     assert fit.se.tolist() == fit.tests().se.tolist() == pytest.approx([np.inf, walk.se.iloc[1]], 1e-3)
+    assert np.diag(fit.vcov) == pytest.approx(fit.se**2)
+    assert (hb.MixedModel(f"y ~ 0 + f + {term}", data).fit().vcov == np.inf).all(axis=None)
     assert np.isinf(fit.marginal_means("f").table.se).all()
     np.testing.assert_allclose(fit.r2(), walk.r2(), 0.2)  # that of a walk has the geometric mean of the variances
     for result in lambda x: x.predict_interval(new), lambda x: x.average_predictions("f").table:
