@@ -87,7 +87,8 @@ class StatedModel:
         ----------
         method : str, optional
             For a Gaussian model "reml", the default, or "ml". A GLMM chooses an accurate way to integrate over its
-            effects, unless this is "laplace", "ep" or "quadrature".
+            effects, unless this is "laplace", "ep" or "quadrature". With a dispersion or a zero inflation it has
+            "reml" too, which is the default if the fixed effects are many.
         quadrature : int, optional
             A number of Gauss-Hermite nodes, of which 1 is Laplace's approximation.
         given : dict, optional

@@ -37,6 +37,9 @@ cdef class Laplace(MixedObjective):
     cdef readonly Py_ssize_t n_nodes  # of the Gauss-Hermite rule of a subclass
     cdef double* nodes
     cdef double* node_weights
+    cdef readonly Laplace restriction  # what REML adds, or None
+    cdef double* restriction_gradient
+    cdef bint is_profiled              # whether the sparse fixed effects are at their best, so that it counts
 
     cdef void move_to(self, const double* point) noexcept nogil
     cdef bint factor_or_ridge(self) noexcept nogil

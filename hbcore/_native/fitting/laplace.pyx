@@ -11,6 +11,7 @@ The mode needs no cross-products of X, so those are formed only for a curvature,
 from libc.math cimport INFINITY, NAN, fabs, isfinite, isnan, log
 from libc.string cimport memcmp, memcpy, memset
 
+from hbcore._native.base.arena cimport copy_of
 from hbcore._native.base.simd cimport axpy, dot
 from hbcore._native.families.density cimport MOST_SCALARS
 from hbcore._native.families.ordinal cimport OrdinalLikelihood
@@ -126,6 +127,22 @@ cdef class Laplace(MixedObjective):
         finally:
             self.slack, self.skips_value = 0, False
 
+    def restrict(self, Laplace restriction not None):
+        """From now on its value and gradient are added."""
+        if restriction.cone.size != self.cone.size:
+            raise ValueError("the restriction is that of another model")
+        self.restriction, self.restriction_gradient = restriction, self.arena.doubles(self.cone.size)
+        restriction.equations.reduced.cancelled = restriction.whole.reduced.cancelled = &self.cancelled
+
+    def posterior(self):
+        """After a gradient by expectation propagation or Laplace's approximation, and given beta: each row's mean
+        score, the whitened effects, and each factor's blocks of their covariance.
+        """
+        cdef Gram gram = self.gram
+        shapes = [(gram.n_levels[f], gram.width[f], gram.width[f]) for f in range(gram.n_random)]
+        blocks = [copy_of(self.blocks[f], shapes[f]) for f in range(gram.n_random)]
+        return copy_of(self.score, self.rows.n), copy_of(self.v, gram.size), blocks
+
     def use_nodes(self, Py_ssize_t n_nodes):
         nodes, weights = gauss_hermite(n_nodes)
         self.nodes = self.arena.hold_doubles(nodes, n_nodes)
@@ -133,6 +150,16 @@ cdef class Laplace(MixedObjective):
 
     cdef void guess(self, double* point) noexcept nogil:
         memcpy(point, self.start, self.cone.size * sizeof(double))
+
+    cdef double profile_at(self, const double* point) noexcept nogil:
+        self.is_profiled = False
+        cdef double value = MixedObjective.profile_at(self, point)
+        self.is_profiled = True
+        if self.restriction is not None and isfinite(value):
+            self.restriction.exact = self.exact
+            value += self.restriction.value_at(point)
+            self.noise += self.restriction.noise
+        return value
 
     cdef void move_to(self, const double* point) noexcept nogil:
         cdef Py_ssize_t fixed = self.gram.n_factors
@@ -420,7 +447,7 @@ cdef class Laplace(MixedObjective):
         gradient[self.first_scalar + k] += total
 
     cdef void write_fixed_gradient(self, const double* row_values, double* gradient) noexcept nogil:
-        """From the derivatives by eta, and those that were added for held predictors."""
+        """From the derivatives by eta, and those that were added for held predictors. This ends every gradient."""
         cdef Py_ssize_t fixed = self.gram.n_factors
         if self.flat is not None:
             self.flat.set_gradient(row_values)
@@ -432,6 +459,9 @@ cdef class Laplace(MixedObjective):
             self.fixed_rows.project(fixed, NULL, row_values, self.work)
         memcpy(gradient + self.cone.n_packed, self.work + self.gram.first[fixed],
                self.gram.width[fixed] * sizeof(double))
+        if self.restriction is not None and self.is_profiled:
+            self.restriction.differentiate(self.restriction_gradient, NULL)
+            axpy(1, self.restriction_gradient, gradient, self.cone.size)
 
     cdef void sum_scalar_slopes(self, const double* scalars, double* slopes) noexcept nogil:
         """Of the rows' log-likelihood at these scalars, with eta held."""

@@ -42,7 +42,7 @@ def regular_covariance(estimate: "Estimate") -> np.ndarray | None:
         return None
     objective, k = estimate.objective(), len(point) - p
     assert isinstance(objective, Laplace)
-    step = _STEP if estimate.method == "ep" else _STEP / 10  # EP's gradient has fewer digits
+    step = _STEP if estimate.method in ("ep", "reml") else _STEP / 10  # EP's gradient has fewer digits
     slack = 1e-5
     if estimate.solver.name == "iterative":
         longer = cast("IterativeSolver", estimate.solver).for_differences(objective, step)

@@ -5,6 +5,7 @@ from typing import Self
 import numpy as np
 
 from hbcore._checks import as_choice, as_integer, listing
+from hbcore._native.fitting.expectation_propagation import ExpectationPropagation
 from hbcore._native.fitting.laplace import Laplace
 from hbcore._native.fitting.mixed_objective import MixedObjective
 from hbcore._native.fitting.nested_quadrature import NestedQuadrature
@@ -13,15 +14,18 @@ from hbcore.mixed.engines.engine import Engine
 from hbcore.mixed.engines.glmm import GlmRows, from_point
 from hbcore.mixed.engines.regression import moving_columns
 from hbcore.mixed.families import Family
+from hbcore.mixed.families.family import CATEGORIES, NORMAL_MIXTURES
 from hbcore.mixed.fitting.estimate import Estimate
 from hbcore.mixed.fitting.fixed_information import regular_covariance
-from hbcore.mixed.fitting.integration import METHODS, MOST_NODES, Integration, has_ep, nesting
+from hbcore.mixed.fitting.integration import METHODS, MOST_NODES, Integration, has_ep, has_one_random_predictor, nesting
 from hbcore.mixed.fitting.likelihood import Fields, MarginalLikelihood
 from hbcore.mixed.fitting.restarts import End, local_maximum, maximise
+from hbcore.mixed.fitting.restriction import restriction_at
 from hbcore.mixed.fitting.working import working_start
 from hbcore.mixed.form.contrasts import BetaCovariance, DenseCovariance
 from hbcore.mixed.form.predictors import DISPERSION, MEAN, predictor_of
 from hbcore.mixed.form.related import RelatedFactor
+from hbcore.mixed.form.survey import has_survey
 from hbcore.mixed.parameters.table import ParameterTable
 
 _ROW_COST = 100  # nanoseconds a row for one evaluation
@@ -29,10 +33,14 @@ _RUNAWAY = "the variances are too large to integrate over, and may be infinite; 
 _FLAT = 0.01  # the reciprocal of a standard error, for a whitened column on the scale of a link
 _FIRST_VARIANCE = 0.25
 _GAIN_IN_STAGES = 1e-9  # for a search that takes over from another
+_MANY_COEFFICIENTS, _FEW_ROWS = 30, 30  # for each of them; a dispersion is then biased by over half its standard error
+_MOST_FREEZES = 20
 
 
 def read_request(family: Family, method: str | None, quadrature: int | None) -> tuple[str | None, int | None]:
-    method = as_choice(f"the method of a {family.name} model", method or "ml", ["ml", *METHODS])
+    """The way of integration that is asked for, if any, and its nodes."""
+    method = as_choice(f"the method of a {family.name} model", method or "ml", ["ml", "reml", *METHODS])
+    method = "ml" if method == "reml" else method
     implied = None if quadrature is None else "laplace" if quadrature == 1 else "quadrature"
     if implied and method not in ("ml", implied):
         raise ValueError(f"quadrature={quadrature} asks for the method {implied!r}, not {method!r}; give only one")
@@ -61,17 +69,39 @@ class GlmmLikelihood(MarginalLikelihood):
             engine.response.start()[-form.p :][: form.p - form.n_dense] if form.flat else np.empty(0)
         )  # at first
         self._effects = np.zeros(form.gram.size)
+        self.is_restricted = self._asks_for_reml()
+        self._frozen: list[np.ndarray] = []  # the point and the effects at which REML takes its weights
+
+    def _asks_for_reml(self) -> bool:
+        """It is the default where the mean's coefficients are so many that they bias the family's parameters."""
+        form, family, method = self.form, self.engine.family, self.options["method"]
+        has_scalar = family.distribution.has_dispersion and family.dispersion_name not in self.table.held
+        obstacles = {
+            "a dispersion or a zero inflation": family.name in CATEGORIES
+            or not (family.distribution.has_dispersion or family.is_inflated),
+            "a model without heavy tails": family.name in NORMAL_MIXTURES[1:] or bool(self.engine.tails),
+            "random terms in the mean alone": not has_one_random_predictor(form),
+        }
+        if need := next((name for name, is_met in obstacles.items() if is_met), None):
+            if method == "reml":
+                raise ValueError(f"REML of a {family.name} model needs {need}; leave the method out")
+            return False
+        if method or self.options["quadrature"] or has_survey(form.design):
+            return method == "reml"
+        p = form.of_mean.p
+        return p >= _MANY_COEFFICIENTS and form.n < _FEW_ROWS * p and (form.p > p if form.predictors else has_scalar)
 
     @property
     def _is_gaussian_given_beta(self) -> bool:
         """If so, Laplace's approximation is exact."""
-        family, columns = self.engine.family, [name for group in self.form.groups for name in group.factor.columns]
+        family = self.engine.family
         is_normal = family.name == "gaussian" and family.is_linear and not family.is_censored and not self.engine.tails
-        return is_normal and all(predictor_of(name) == MEAN for name in columns)
+        return is_normal and has_one_random_predictor(self.form)
 
     def _name_method(self) -> None:
-        self.method = str(self.integration.method)
-        self.method_in_words = "maximum likelihood" + f" ({self.integration.in_words})" * bool(self.form.groups)
+        self.method = "reml" if self.is_restricted else str(self.integration.method)
+        words = "REML" if self.is_restricted else "maximum likelihood"
+        self.method_in_words = words + f" ({self.integration.in_words})" * bool(self.form.groups)
 
     def _start(self) -> np.ndarray:
         variance = _FIRST_VARIANCE
@@ -92,7 +122,24 @@ class GlmmLikelihood(MarginalLikelihood):
         if "point" not in vars(self) and not self._no_maximum():
             start, self._effects = working_start(self, start) or (start, self._effects)
         arguments = layout, gram, form.blocks, form.paired_rows, likelihood, start
-        return self.integration.objective(arguments, self._flat, self._effects, vars(self).get("point"))
+        objective = self.integration.objective(arguments, self._flat, self._effects, vars(self).get("point"))
+        if self._frozen:
+            objective.restrict(restriction_at(self, layout, *self._frozen))
+        return objective
+
+    def _freeze(self, objective: Laplace, tolerance: float) -> None:
+        """Give the objective its restriction, frozen at the maximum of the two together."""
+        point, _, gain = objective.maximise(np.inf, self._start())
+        for _ in range(_MOST_FREEZES):
+            if not np.isfinite(gain):
+                break
+            effects = objective.state()[0]
+            effects[self.form.fixed_equations][len(self._flat) :] = point[len(point) - self.form.n_dense :]
+            self._frozen, before = [point, effects], point
+            objective.restrict(restriction_at(self, self.form.layout, *self._frozen))
+            point, _, gain = objective.maximise(tolerance, point)
+            if np.allclose(point, before, 1e-9, 1e-12):
+                break
 
     def state(self, objective: MixedObjective) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
         found = objective.state()
@@ -111,6 +158,10 @@ class GlmmLikelihood(MarginalLikelihood):
 
         if start is not None:
             return search_from(start)
+        if self.is_restricted:
+            if isinstance(objective, ExpectationPropagation):
+                objective.is_laplace = True
+            self._freeze(objective, max(tolerance, _GAIN_IN_STAGES))
         end = self.integration.maximise(objective, search_from, self._start(), has_maximum=not self._no_maximum())
         self._name_method()
         return end
@@ -172,10 +223,15 @@ class GlmmLikelihood(MarginalLikelihood):
     def approximation(self) -> Fields:
         integration = self.integration
         correction = {} if integration.correction is None else {"correction": integration.correction}
-        return {"nodes": list(integration.nodes), "is_accurate": integration.is_accurate} | correction
+        frozen = {"frozen": list(self._frozen), "integration": integration.method} if self.is_restricted else {}
+        return {"nodes": list(integration.nodes), "is_accurate": integration.is_accurate} | correction | frozen
 
     def restore(self, found: Fields, approximation: Fields) -> np.ndarray:
-        form, method = self.form, as_choice("method", found["method"], METHODS)
+        form, self.is_restricted = self.form, found["method"] == "reml"
+        method = as_choice("method", approximation["integration"] if self.is_restricted else found["method"], METHODS)
+        self._frozen = [np.array(each, float) for each in approximation["frozen"]] if self.is_restricted else []
+        if self._frozen and [each.shape for each in self._frozen] != [self._start().shape, (form.gram.size,)]:
+            raise ValueError("the weights of REML do not suit the model")
         nodes = [as_integer("nodes", count, minimum=1, maximum=MOST_NODES) for count in approximation["nodes"]]
         if method == "quadrature" and len(nodes) != sum(form.widths):
             raise ValueError("the rule of quadrature does not suit the model")
@@ -259,6 +315,8 @@ def by_one_method(estimates: list[Estimate]) -> list[Estimate]:
     def again(estimate: Estimate, method: str) -> Estimate:
         return Estimate(estimate.likelihood.with_options({"method": method, "quadrature": None}))
 
+    if any(e.method == "reml" for e in estimates):  # all are, and each is integrated accurately
+        return estimates
     are_nested = all(
         nesting(e.form) and (e.method == "quadrature" or not e.engine.tails) for e in estimates if e.form.groups
     )

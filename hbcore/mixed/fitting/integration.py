@@ -60,7 +60,7 @@ def has_ep(form: StandardForm) -> bool:
     return len(form.predictors) <= MOST_PREDICTORS
 
 
-def _has_one_random_predictor(form: StandardForm) -> bool:
+def has_one_random_predictor(form: StandardForm) -> bool:
     """Whether only the mean has random terms."""
     if getattr(form.design, "first_category", None):
         return False
@@ -80,7 +80,7 @@ class Integration:
                 f"quadrature needs the direct solver, nested factors with unrelated levels, and at most {MOST_LAYERS} "
                 "random effects a row; leave it out, and the fit chooses an accurate method"
             )
-        self._form, self._has_ep, self._has_one = form, has_ep(form), _has_one_random_predictor(form)
+        self._form, self._has_ep, self._has_one = form, has_ep(form), has_one_random_predictor(form)
         if method == "ep" and not self._has_ep:
             raise ValueError(f"expectation propagation takes up to {MOST_PREDICTORS} predictors; leave the method out")
         self._most_grid = _MOST_GRID // max((1 if self._has_one else 2) * len(form.predictors), 1)

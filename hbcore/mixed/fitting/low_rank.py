@@ -56,7 +56,7 @@ def has_low_rank(engine: Engine[GlmRows], options: Fields, table: ParameterTable
             return False
     is_plain = type(engine.response.likelihood) is RowLikelihood and not (form.predictors or form.flat or engine.tails)
     method = read_request(engine.family, options["method"], options["quadrature"])[0]
-    return is_plain and method != "ep" and isinstance(form.layout, Layout)
+    return is_plain and method != "ep" and options["method"] != "reml" and isinstance(form.layout, Layout)
 
 
 def _sparse_basis(columns: np.ndarray, to_user: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -103,10 +103,8 @@ class SurveyLikelihood(GlmmLikelihood):
     survey: Survey
     solver = _SurveySolver()
 
-    def __init__(
-        self, engine: Engine[GlmRows], options: Fields, table: ParameterTable, survey: Survey | None = None
-    ) -> None:
-        self.survey, count = survey or Survey(engine.form.design), options["quadrature"]
+    def __init__(self, engine: Engine[GlmRows], options: Fields, table: ParameterTable) -> None:
+        self.survey, count = Survey(engine.form.design), options["quadrature"]
         if engine.form.groups and (count == 1 or options["method"] in ("laplace", "ep")):
             raise ValueError("with sampling weights the effects are integrated by quadrature; leave the method out")
         if options["method"] == "reml":
@@ -158,14 +156,6 @@ class SurveyLikelihood(GlmmLikelihood):
 
 def _model_matrix(form: StandardForm) -> np.ndarray:
     return form.stacked_fixed(form.layers) if isinstance(form, StackedForm) else form.fixed.columns
-
-
-def clustered_covariance(estimate: Estimate, codes: np.ndarray) -> DenseCovariance:
-    """The sandwich of a GLMM with nested terms and no sampling weights, at its estimate."""
-    own, survey = cast(GlmmLikelihood, estimate.likelihood), Survey.of_clusters(estimate.form.design, codes)
-    likelihood = SurveyLikelihood(own.engine, {"method": None, "quadrature": None}, own.table, survey)
-    likelihood.integration.nodes = [max(count, 5) for count in own.integration.nodes]
-    return Estimate(likelihood, (estimate.point, estimate.gain)).beta_covariance
 
 
 class DesignInformation(Information):

@@ -4,9 +4,8 @@ It is kept among the `row_values` of the model's design, so that files and subse
 """
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from itertools import pairwise
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -192,13 +191,6 @@ class Survey:
         strata = np.unique(values[_STRATUM], return_inverse=True)[1]
         self._strata, self._drawn = _of_levels(self.clusters, strata), _of_levels(strata, values[_DRAWN])
         self.df = len(self._strata) - len(self._drawn)
-
-    @classmethod
-    def of_clusters(cls, design: Design, codes: np.ndarray) -> Self:
-        """With equal weights, and one stratum."""
-        ones, names = np.ones(len(codes)), [ROWS, *(factor.name for factor in design.factors)]
-        values = {_CLUSTER: codes, _STRATUM: ones, _DRAWN: ones + codes.max()}
-        return cls(replace(design, row_values=values | dict.fromkeys(map(_SCALED.format, names), ones)))
 
     def residual_df(self, n_coefficients: int) -> float:
         """As in R's `svyglm`. It is cautious for a predictor that varies within the clusters."""

@@ -11,10 +11,11 @@ Here X is scaled so that X' inv(V) X = I over all the clusters, and so the bread
 A GLM or a GLMM is first linearised at its estimates, on the scale of the response. With D for the slopes of the inverse
 link, X and Z become D X and D Z, and e is the response less its mean, plus D Z u. That working model overstates
 what a GLMM's small clusters say of beta, and takes the variances for known. So the sandwich gains the excess of the
-likelihood's covariance over the working model's.
+likelihood's own sandwich over the working model's.
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +32,7 @@ from hbcore.mixed.form.contrasts import DenseCovariance, covariance_of, stored_l
 from hbcore.mixed.form.related import RelatedFactor
 from hbcore.mixed.inference.asymptotic import Asymptotic
 from hbcore.mixed.inference.clusters import read_clusters
+from hbcore.mixed.parameters.table import triangle
 
 _MOST_WEIGHTED_ROWS = 200  # in a cluster whose A is that of the rows as they are, not scaled by their weights
 _MOST_UNEVEN = 100  # likewise, the ratio of its rows' sds, whose fourth power would cost A its digits
@@ -79,20 +81,9 @@ class ClusterRobust(Asymptotic):
         errors = np.vstack(scores)
         self.covariance = DenseCovariance(self._to_user, errors.T @ errors)
         if is_glmm and form.p and not estimate.fault():
-            sizes, axes = np.linalg.eigh(self._excess(codes, np.vstack(unadjusted)))
+            errors, working = _influences(estimate, codes) @ np.linalg.inv(scaling).T, np.vstack(unadjusted)
+            sizes, axes = np.linalg.eigh(errors.T @ errors - working.T @ working)
             self.covariance = self.covariance.plus(axes * sizes.clip(0) @ axes.T)
-
-    def _excess(self, codes: np.ndarray, scores: np.ndarray) -> np.ndarray:
-        """Of the likelihood's sandwich over the working model's; or if quadrature is costly, of their breads."""
-        from hbcore.mixed.fitting.integration import nesting
-        from hbcore.mixed.fitting.survey import clustered_covariance
-
-        estimate, to_scaled = self.estimate, stored_like(self.estimate.form.fixed.to_user, np.linalg.inv(self._to_user))
-        is_quick = estimate.method == "quadrature" or (sum(estimate.form.widths) <= 2 and nesting(estimate.form))
-        if not is_quick or estimate.form.flat:
-            return covariance_of(to_scaled, estimate.beta_covariance) - np.eye(estimate.form.p)
-        whole = covariance_of(to_scaled, clustered_covariance(estimate, codes))
-        return whole * (1 - 1 / self._count) - scores.T @ scores
 
     def describe(self) -> str:
         return f"Errors are robust (CR2) to {self._count:,} clusters of {self._name}, with Satterthwaite's df."
@@ -147,6 +138,40 @@ def _check(estimate: Estimate) -> None:
         )
     if related := [group.factor.name for group in form.groups if isinstance(group.factor, RelatedFactor)]:
         raise ValueError(f"the levels of {related[0]} are related, so no clusters of rows are independent")
+
+
+def _influences(estimate: Estimate, codes: np.ndarray) -> np.ndarray:
+    """What each cluster's score, by beta and by the variances, adds to a GLMM's standard beta.
+
+    A score is the mean, given the data, of that with the effects known (Fisher's identity).
+    """
+    from hbcore.mixed.fitting.sparse_covariance import moves_of_fixed
+
+    form, information, point, count = estimate.form, estimate.information, estimate.point, codes.max() + 1
+    for method in "ep", "laplace":  # counts may be too large for the first, and then the second is accurate
+        objective: Any = estimate.likelihood.with_options({"method": method, "quadrature": None}).objective()
+        if np.isfinite(estimate.run(objective, partial(objective.evaluate, point))[0]):
+            break
+    (scores, v, blocks), roots = objective.posterior(), objective.state()[2]
+    by_point = np.zeros((count, len(point)))
+    for term in estimate.table.terms:
+        group, k = form.by_size[term.index], len(term.columns)
+        levels, inverse = v[group.equations].reshape(group.factor.n_levels, -1), np.linalg.inv(roots[term.index])
+        slopes = (
+            inverse.T @ (levels[:, :, None] * levels[:, None] + blocks[term.index] - np.eye(len(inverse))) @ inverse
+        )
+        cluster_of = np.zeros(len(levels), int)
+        cluster_of[group.factor.codes] = codes
+        own = slopes[:, term.span, term.span] * (1 - np.eye(k) / 2)
+        np.add.at(by_point[:, term.entries], cluster_of, own[:, triangle(k)])
+    by_beta = np.zeros((count, form.p))
+    np.add.at(by_beta, codes, scores[:, None] * to_dense(form.fixed.columns))
+    to_standard = stored_like(form.fixed.to_user, np.linalg.inv(to_dense(form.fixed.to_user)))
+    moves = moves_of_fixed(estimate.fixed_covariance(estimate.fixed_root), information)[0] if form.flat else None
+    moves = information.parts_of_dense()[1] if moves is None else moves
+    errors = np.nan_to_num(information.errors_of(lambda at: at.point))[:-1]
+    found = by_beta @ covariance_of(to_standard, estimate.beta_covariance) + by_point @ errors.T @ moves.T
+    return found - found.mean(axis=0)
 
 
 def _linearised(estimate: Estimate, y: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -66,5 +66,6 @@ def _same_fixed(a: StandardForm, b: StandardForm) -> bool:
     """Restricted likelihoods compare only for the very same X."""
     if a.trait_names and b.trait_names:
         return all(_same_fixed(own, other) for (own, _), (other, _) in zip(a.parts, b.parts, strict=True))
+    a, b = a.of_mean, b.of_mean
     first, second = a.design.X, b.design.X
     return first.shape == second.shape and not (first != second).sum() and np.array_equal(offset_of(a), offset_of(b))

@@ -111,6 +111,27 @@ def test_a_glms_intervals_cover(family, count, size, sd, slope_sd, terms):
     assert_allclose(np.mean(covered, axis=0), 0.95, atol=0.03)
 
 
+def crossed_in_small_clusters(count, seed):
+    rng, c = np.random.default_rng(seed), np.arange(count).repeat(4)
+    a, b, x = 2 * c + np.tile([0, 0, 1, 1], count), 2 * c + np.tile([0, 1, 0, 1], count), rng.normal(size=len(c))
+    eta = -0.5 + 0.7 * (c % 2) + 0.5 * x + sum(rng.normal(0, 1.2, 2 * count)[own] for own in (a, b))
+    data = {"y": eta + rng.logistic(size=len(c)) > 0, "x": x, "z": c % 2, "a": a, "b": b}
+    fit = hb.MixedModel("y ~ z + x + (1 | a) + (1 | b)", data, family="binomial").fit()
+    return fit.tests(cluster=c), fit.se
+
+
+def test_with_crossed_terms_and_a_true_model_the_sandwich_is_the_inverse_information():
+    robust, plain = crossed_in_small_clusters(3000, 0)
+    assert_allclose(robust.se, plain, rtol=0.04)
+
+
+@pytest.mark.slow
+def test_with_crossed_terms_in_small_clusters_the_intervals_cover():
+    tables, truth = [crossed_in_small_clusters(100, seed)[0] for seed in range(400)], np.array([-0.5, 0.7, 0.5])
+    covered = np.mean([(table.lower < truth) & (truth < table.upper) for table in tables], axis=0)
+    assert_allclose(covered, 0.95, atol=0.03)
+
+
 def test_an_effect_within_one_cluster_has_no_test():
     table = (
         hb.MixedModel("normexam ~ standLRT + factor(school)", EXAM.query("school < 9")).fit().tests(cluster="school")

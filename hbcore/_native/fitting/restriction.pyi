@@ -1,0 +1,28 @@
+from collections.abc import Sequence
+
+import numpy as np
+
+from hbcore._native.families.row_likelihood import RowLikelihood
+from hbcore._native.fitting.laplace import Laplace
+from hbcore._native.mme.gram import Gram
+from hbcore._native.mme.layout import Layout
+from hbcore._native.mme.rows import Rows
+
+def predictors(rows: Rows, effects: np.ndarray) -> np.ndarray: ...
+
+class Restriction(Laplace):
+    def __init__(
+        self,
+        layout: Layout,
+        gram: Gram,
+        blocks: Sequence[Sequence[int]],
+        rows: Rows,
+        likelihood: RowLikelihood,
+        start: np.ndarray,
+        effects: np.ndarray,
+        n_mean: int,
+        constant: float,
+    ) -> None: ...
+    def add_zeros(self, at_zero: RowLikelihood, near_zero: RowLikelihood) -> None: ...
+    def leverages(self) -> np.ndarray: ...
+    def response(self, scores: np.ndarray) -> np.ndarray: ...
