@@ -1,5 +1,6 @@
 """The compiled extensions. Everything else is in pyproject.toml."""
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -53,6 +54,7 @@ def only_packs_sources() -> bool:
 if __name__ == "__main__" and only_packs_sources():
     setup()
 elif __name__ == "__main__":  # Cython's worker processes may import this file
+    gc.set_threshold(200_000)  # Cython otherwise spends a tenth of its time looking for garbage
     declare_blas_int()
     # The families take the longest, so they start first.
     sources = sorted(Path("hbcore").rglob("*.pyx"), key=lambda path: ("families" not in path.parts, path))

@@ -4,7 +4,7 @@ Gaussian elimination on the rows [F, Z P], with F = Z P Z' + H, gives the innova
 in turn. But P is read and written once, and correlated errors need no factor for each pattern of gaps.
 """
 
-from hbcore._native.base.simd cimport cloned_void
+from hbcore._native.base.unrolled cimport can_unroll, unrolled_void
 from hbcore._native.linalg.padded cimport LANES, add_scaled, lanes, padded_length, reflect
 from hbcore._native.linalg.tiles cimport Factors, square_product, strip
 
@@ -144,7 +144,7 @@ cdef inline bint update_states(Block* block, const double* y, Belief* belief, do
     return update(block, y, belief, mean, MOST_IN_BLOCK, lp)
 
 
-cdef cloned_void sized_update(Block* block, const double* y, Belief* belief, double* mean, bint* done) noexcept nogil:
+cdef unrolled_void sized_update(Block* block, const double* y, Belief* belief, double* mean, bint* done) noexcept nogil:
     """Constant sizes let the compiler unroll the loops along rows."""
     if padded_length(block.p) == 4:
         done[0] = update_states(block, y, belief, mean, 4)
@@ -157,5 +157,6 @@ cdef cloned_void sized_update(Block* block, const double* y, Belief* belief, dou
 cdef bint update_at_once(Block* block, const double* y, Belief* belief, double* mean) noexcept nogil:
     """False, with the state as it was, if a variance would cancel. No direction may be diffuse."""
     cdef bint done = False
-    sized_update(block, y, belief, mean, &done)
+    if can_unroll():
+        sized_update(block, y, belief, mean, &done)
     return done

@@ -12,6 +12,7 @@ from libc.string cimport memcpy
 
 from hbcore._native.base.rng cimport normal
 from hbcore._native.base.simd cimport cloned_void
+from hbcore._native.base.unrolled cimport can_unroll, unrolled_void
 from hbcore._native.linalg.givens cimport Equation, absorb_again, back_substitute
 from hbcore._native.linalg.padded cimport (add_scaled, add_square, combine, copy_rows, has_settled, inner,
                                            padded_length, set_scaled, transpose)
@@ -186,7 +187,10 @@ cdef class Kalman:
             if rng != NULL:
                 draw_start(self, rng, replay)
             series.impossible, series.cancellation, series.undetermined = -1, 0, False
-            sized_steps(self, series, rng, replay, &reached)
+            if can_unroll():
+                sized_steps(self, series, rng, replay, &reached)
+            else:
+                steps(self, series, rng, replay, &reached, self.m, self.ld)
             if reached < 0:
                 with gil:
                     raise MemoryError("the diffuse steps do not fit in memory; use filter(), or a shorter series")
@@ -550,7 +554,7 @@ cdef inline void steps(Kalman k, Series* series, Rng* rng, bint replay, Py_ssize
     series.loglik = log_likelihood(&tally) if series.impossible < 0 else -INFINITY
 
 
-cdef cloned_void sized_steps(Kalman k, Series* series, Rng* rng, bint replay, Py_ssize_t* reached) noexcept nogil:
+cdef unrolled_void sized_steps(Kalman k, Series* series, Rng* rng, bint replay, Py_ssize_t* reached) noexcept nogil:
     """Constant sizes let the compiler unroll the loops over rows. Rows of padding are zero, and do no harm."""
     if k.m <= 4:
         steps(k, series, rng, replay, reached, 4, 4)

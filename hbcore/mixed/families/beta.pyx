@@ -5,6 +5,7 @@ from hbcore._native.families.density cimport Shapes
 from hbcore._native.families.jets cimport Jet, add, exp, inline_log1p, multiply, reciprocal, scale, shift, subtract
 from hbcore._native.families.links cimport CLOGLOG, LOGIT, PROBIT, Link, Linked
 from hbcore._native.families.log_gamma cimport bounded, stirling_error
+from hbcore._native.families.means cimport LONG_DENSITY
 
 import numpy as np
 from scipy import special
@@ -13,7 +14,7 @@ from hbcore.mixed.families.conditional import Positive
 
 
 cdef enum:
-    LINKS = 1 << LOGIT | 1 << PROBIT | 1 << CLOGLOG
+    LINKS = 1 << LOGIT | 1 << PROBIT | 1 << CLOGLOG | LONG_DENSITY
 
 
 cdef inline Jet side(double log_y, Jet log_mean, Linked dispersion) noexcept nogil:

@@ -4,6 +4,7 @@ from hbcore._native.families.density cimport Shapes
 from hbcore._native.families.jets cimport Jet, add, constant, exp, scale, subtract
 from hbcore._native.families.links cimport CLOGLOG, LOGIT, PROBIT, Link, Linked
 from hbcore._native.families.log_gamma cimport bounded, log_rising
+from hbcore._native.families.means cimport LONG_DENSITY
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from hbcore.mixed.families.conditional import Successes
 
 
 cdef enum:
-    LINKS = 1 << LOGIT | 1 << PROBIT | 1 << CLOGLOG
+    LINKS = 1 << LOGIT | 1 << PROBIT | 1 << CLOGLOG | LONG_DENSITY
 
 
 cdef Jet log_product(double count, Jet log_chance, Jet log_dispersion) noexcept nogil:
