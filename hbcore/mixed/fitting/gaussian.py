@@ -98,7 +98,9 @@ class GaussianLikelihood(MarginalLikelihood):
 
     def fault(self, estimate: Estimate) -> str | None:
         # Effects that can fit every row drive sigma towards zero, until rounding alone seems to stop the search.
-        saturated = self.engine.has_sigma and "sigma" not in self.table.held and self.form.rows.size >= self.form.n
+        saturated = (
+            self.engine.has_sigma and "sigma" not in self.table.held and self.form.fixed_equations.stop >= self.form.n
+        )
         fault = super().fault(estimate)
         share = estimate.variance / self.scale**2
         is_rounding = self.profiled and share < 1e-13  # as when the response is constant within every level
