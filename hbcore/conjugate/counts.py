@@ -1,5 +1,7 @@
 """The exponential families of successes, categories, counts and waiting times."""
 
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -8,8 +10,10 @@ from scipy import special
 
 from hbcore.conjugate.family import ExponentialFamily
 from hbcore.distributions import Beta, Dirichlet, Gamma, NegativeBinomial, compound
-from hbcore.distributions.base import Values, positive, require
+from hbcore.distributions.base import Shape, Values, finite, positive, require
 from hbcore.distributions.compound import log_arrangements, log_multivariate_beta, whole
+
+_MANY = 1000  # observations
 
 
 class _Named(ExponentialFamily):
@@ -21,6 +25,30 @@ class _Named(ExponentialFamily):
         super().__init__(
             own._statistic, own._log_z, statistics, count, log_base=own._log_base, **distributions, **options
         )
+
+    def _update_by_position(
+        self, where: ArrayLike, data: Mapping[str, tuple[ArrayLike, Shape]], order: Any = slice(None)
+    ) -> Self:
+        """Many small integers are tallied, so that each distinct one is checked and summed once."""
+        first, *others = (value for value, _ in data.values())
+        is_plain = where is True and not (self.shape or self._event) and self._forgetting == 1
+        if is_plain and (tally := _tally(first)) is not None and all(map(np.isscalar, others)):
+            with suppress(ValueError):  # the long way names the place of the fault
+                values = np.flatnonzero(tally)
+                arrays = [values * 1.0, *(np.full(len(values), finite("data", each)) for each in others)]
+                self._check(*arrays)
+                return self._with(self._summarise(tally[values], *arrays), ())
+        return super()._update_by_position(where, data, order)
+
+
+def _tally(values: Any) -> np.ndarray | None:
+    """How often 0, 1, 2 ... occur, if this is a long vector of nothing else."""
+    if type(values) is not np.ndarray or values.dtype.kind not in "biu" or values.ndim != 1 or len(values) < _MANY:
+        return None
+    bits = int(np.bitwise_or.reduce(values))  # negative if any is, and less than twice the largest
+    if bits in (0, 1):
+        return np.array([len(values) - (ones := np.count_nonzero(values)), ones])
+    return np.bincount(values.astype(np.intp, copy=False)) if 0 < bits < len(values) else None
 
 
 def _log_gamma_integral(shape: Values, rate: Values) -> Values:

@@ -306,7 +306,7 @@ class ExponentialFamily(Conjugate):
             statistics, log_base = self._terms(*data)
             if used is not None:
                 statistics, log_base = np.where(used[..., None], statistics, 0), np.where(used, log_base, 0)
-                statistics = statistics * used[..., None]
+                statistics, log_base = statistics * used[..., None], log_base * used
             statistics, log_base = spread(statistics, (*whole, statistics.shape[-1])), spread(log_base, whole)
             count = np.int64(whole[0]) if used is None else used.sum(axis=0)
             sums = Sums(count, statistics.sum(axis=0), log_base.sum(axis=0))

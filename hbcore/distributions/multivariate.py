@@ -1,5 +1,6 @@
 """Elementary distributions of vectors and matrices. Leading axes of the parameters broadcast."""
 
+from contextlib import suppress
 from functools import cached_property
 from typing import ClassVar
 
@@ -18,8 +19,13 @@ def is_positive_definite(matrices: np.ndarray) -> np.ndarray:
     """Whether each matrix is symmetric and positive definite, whatever the units of its rows."""
     with np.errstate(all="ignore"):
         sd = np.sqrt(np.diagonal(matrices, axis1=-2, axis2=-1))
-        scaled = matrices / sd[..., None] / sd[..., None, :]
-        symmetric = np.all(np.abs(scaled - scaled.mT) < 1e-8, axis=(-2, -1))
+        scaled = matrices / sd[..., None]
+        scaled /= sd[..., None, :]
+        symmetric = (scaled - scaled.mT).max(axis=(-2, -1), initial=0) < 1e-8
+    if symmetric.all():
+        with suppress(np.linalg.LinAlgError):  # with room to spare, a factor proves it at a tenth of the cost
+            np.linalg.cholesky(scaled - 1e-9 * np.eye(matrices.shape[-1]))
+            return symmetric
     least = np.linalg.eigvalsh(np.where(symmetric[..., None, None], scaled, 0))[..., 0]
     return least > matrices.shape[-1] * np.finfo(float).eps
 
@@ -141,7 +147,8 @@ def _bartlett(generator: np.random.Generator, df: np.ndarray, shape: Shape) -> n
 
 
 def _factor_where(valid: np.ndarray, matrices: np.ndarray) -> np.ndarray:
-    return np.linalg.cholesky(np.where(valid[..., None, None], matrices, np.eye(matrices.shape[-1])))
+    usable = matrices if valid.all() else np.where(valid[..., None, None], matrices, np.eye(matrices.shape[-1]))
+    return np.linalg.cholesky(usable)
 
 
 class LKJ(Density):
@@ -210,11 +217,13 @@ class InverseWishart(Density):
         return self.scale.shape[-1]
 
     def logpdf(self, x: ArrayLike) -> Values:
+        from .._native.linalg.lapack import solve_lower_each  # it imports scipy.linalg
+
         k = self.dimension
         x = events("x", x, (k, k))
         valid = is_positive_definite(x)
         factor, root = _factor_where(valid, x), root_of(self.scale)
-        trace = np.square(np.linalg.solve(factor, root)).sum(axis=(-2, -1))
+        trace = np.einsum("...ij,...ij->...", half := solve_lower_each(factor, root.mT), half)
         constant = self.df * (half_log_determinant(root) - k / 2 * np.log(2)) - scipy.special.multigammaln(
             self.df / 2, k
         )

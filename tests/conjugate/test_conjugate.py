@@ -354,3 +354,17 @@ def test_states_are_immutable(name):
 def test_bad_input(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+@pytest.mark.parametrize("dtype", [bool, np.uint8, np.int64])
+def test_tallied_integers_give_what_floats_do(dtype):
+    counts = np.random.default_rng(1).binomial(9, 0.2, 3000).astype(dtype)
+    for prior, second in (hb.conjugate.BetaBinomial(2, 3), 9), (hb.conjugate.GammaPoisson(2, 3), 0.7):
+        ours, theirs = prior.update(counts, second), prior.update(counts * 1.0, second)
+        assert ours.n_obs == 3000
+        np.testing.assert_allclose([*ours.statistics, ours.log_evidence], [*theirs.statistics, theirs.log_evidence])
+    counts = np.r_[np.zeros(2000, int), 4]
+    with pytest.raises(ValueError, match="at most trials; got 4 at index 2000"):
+        hb.conjugate.BetaBinomial().update(counts, 3)
+    with pytest.raises(ValueError, match="got -4 at index 2000"):
+        hb.conjugate.GammaPoisson(1, 1).update(-counts)

@@ -152,19 +152,20 @@ cdef class Density:
                        order="C") as pieces:
             for ys, sizes, mean, dispersion, zero, first, second, third, out in pieces:
                 start = 0
-                while start < out.shape[0]:
-                    batch.log_shapes, batch.n = [first[start], second[start], third[start]], 0
-                    for i in range(start, min(start + BATCH, out.shape[0])):
-                        if i > start and (first[i] != first[start] or second[i] != second[start]
-                                          or third[i] != third[start]):
-                            break
-                        batch.y[batch.n], batch.trials[batch.n] = ys[i], sizes[i]
-                        batch.eta[<int>MEAN][batch.n] = mean[i] / unit
-                        batch.eta[<int>DISPERSION][batch.n] = dispersion[i]
-                        batch.eta[<int>ZERO_INFLATION][batch.n] = zero[i]
-                        batch.n += 1
-                    self.evaluate(&batch, True)
-                    for i in range(batch.n):
-                        out[start + i] = batch.result.value[i]
-                    start += batch.n
+                with nogil:
+                    while start < out.shape[0]:
+                        batch.log_shapes, batch.n = [first[start], second[start], third[start]], 0
+                        for i in range(start, min(start + BATCH, out.shape[0])):
+                            if i > start and (first[i] != first[start] or second[i] != second[start]
+                                              or third[i] != third[start]):
+                                break
+                            batch.y[batch.n], batch.trials[batch.n] = ys[i], sizes[i]
+                            batch.eta[<int>MEAN][batch.n] = mean[i] / unit
+                            batch.eta[<int>DISPERSION][batch.n] = dispersion[i]
+                            batch.eta[<int>ZERO_INFLATION][batch.n] = zero[i]
+                            batch.n += 1
+                        self.evaluate(&batch, True)
+                        for i in range(batch.n):
+                            out[start + i] = batch.result.value[i]
+                        start += batch.n
             return pieces.operands[len(inputs)]

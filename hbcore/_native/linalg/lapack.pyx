@@ -4,6 +4,7 @@ from scipy.linalg.cython_lapack cimport dpotri, dpstrf
 from scipy_blas cimport blas_int
 
 from hbcore._native.base.arena cimport Arena, data_of
+from hbcore._native.linalg cimport dense
 
 import numpy as np
 
@@ -19,6 +20,21 @@ def pivoted_cholesky(matrix, double tolerance):
     with nogil:
         dpstrf("L", &n, a, &n, pivots, &rank, &tolerance, work, &info)
     return np.triu(factor[:rank]).T, np.array([pivots[i] - 1 for i in range(n)], np.intp)
+
+
+def solve_lower_each(lower, rows):
+    """Over leading axes that broadcast: inv(lower) times each of the `rows`."""
+    cdef Arena arena = Arena()
+    cdef Py_ssize_t n = np.size(rows, -1), n_rows = np.size(rows, -2), i
+    shape = np.broadcast(lower[..., 0, 0], rows[..., 0, 0]).shape
+    cdef Py_ssize_t count = np.prod(shape, dtype=int)
+    cdef double* triangles = arena.hold_doubles(np.broadcast_to(lower, (*shape, n, n)), count * n * n)
+    solved = np.array(np.broadcast_to(rows, (*shape, n_rows, n)), float, order="C")
+    cdef double* out = data_of(solved)
+    with nogil:
+        for i in range(count):
+            dense.solve_lower(triangles + i * n * n, n, out + i * n_rows * n, n_rows)
+    return solved
 
 
 def cholesky_inverse(lower):

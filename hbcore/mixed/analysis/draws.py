@@ -1,13 +1,14 @@
 """Linear predictors under draws of the parameters, with new effects for the levels that have none."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hbcore._runtime import require_memory
+from hbcore._runtime import available_cores, drain, require_memory, run_on_threads, single_blas_thread
 from hbcore.formula import Encoded, EncodedFactor, GroupingFactor
 from hbcore.mixed.analysis import prediction
 from hbcore.mixed.analysis.kriging import NewPoints
@@ -23,12 +24,28 @@ if TYPE_CHECKING:
     from hbcore.mcmc import Posterior
 
 BATCH_VALUES = 2**20
+IN_CACHE = 8  # times the width, for batches that stay in a core's own cache through several passes
 
 
 def batches(count: int, width: int) -> Iterator[slice]:
     """Parts of `count` items of `width` values each, small enough for the cache and for Ctrl-C."""
     step = max(BATCH_VALUES // max(width, 1), 1)
     return (slice(start, min(start + step, count)) for start in range(0, count, step))
+
+
+def each_on_threads(function: Callable[[Any], object], parts: Iterable[Any]) -> None:
+    """For parts that draw no random numbers, and write to places of their own."""
+    waiting = deque(parts)
+
+    def work() -> None:
+        with single_blas_thread():
+            for part in drain(waiting):
+                function(part)
+
+    if len(waiting) > 1:
+        run_on_threads([work] * min(available_cores(), len(waiting)), waiting.clear)
+    elif waiting:
+        function(waiting[0])
 
 
 def some_rows(rows: Encoded, part: slice | np.ndarray) -> Encoded:

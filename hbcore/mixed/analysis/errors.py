@@ -13,6 +13,7 @@ import scipy
 from scipy import special
 from scipy.optimize import minimize_scalar
 
+from hbcore._native.mme.gram import Gram
 from hbcore._native.mme.predictor import add_effects
 from hbcore._native.mme.solver import Solver
 from hbcore.formula import Encoded
@@ -34,7 +35,12 @@ Part = tuple[Group, np.ndarray, np.ndarray]  # each row's level and columns, whi
 _MOST_ITERATING = 1e12  # rows times the nanoseconds of an evaluation, which makes some ten solves
 _CHEAP = 1e8  # nanoseconds for a factorisation that may be repeated for each parameter
 _FEW_ROWS = 20  # for which solving costs less than a selected inverse
-_RAISED: WeakKeyDictionary[Estimate, Estimate | None] = WeakKeyDictionary()  # kept for a fit's later intervals
+_MOST_KEPT = 2**23  # values of a factor
+
+# Kept for a fit's later intervals
+_RAISED: WeakKeyDictionary[Estimate, Estimate | None] = WeakKeyDictionary()
+_FACTORS: WeakKeyDictionary[Estimate, tuple[Solver, np.ndarray]] = WeakKeyDictionary()
+_INVERSES: WeakKeyDictionary[Estimate, Gram] = WeakKeyDictionary()
 
 
 def predictor_errors(
@@ -264,14 +270,10 @@ def _level_errors(estimate: Estimate, rows: Encoded, known: np.ndarray) -> np.nd
     if form.fixed.flat:
         covariance = estimate.variance * estimate.fixed_covariance(estimate.fixed_root)
         return covariance.error_variances(_over_equations(form, rows)[known])
-    gram, fixed_root = None, estimate.fixed_root
-    if not estimate.engine.constant_weights:
-        objective = estimate.objective()
-        estimate.run(objective, lambda: objective.settle(estimate.point))
-        gram, fixed_root = objective.cross_products(), objective.state()[1]
-    solver = Solver(form.layout, estimate.roots, gram)
-    run_job(solver.factor, solver.cancel, form.layout.cost, form.layout.pattern.widest)
-
+    try:
+        solver, fixed_root = _FACTORS.pop(estimate)  # meanwhile, other threads make their own
+    except KeyError:
+        solver, fixed_root = _factored(estimate)
     sizes = [len(g.to_user) * (g.factor.n_levels if g.loadings is None else len(g.loadings)) for g in form.by_size]
     starts, groups = np.cumsum([0, *sizes]), {group.factor.name: group for group in form.groups}
     parts = [(groups[f.name], np.maximum(f.codes, 0), f.Z * (f.codes >= 0)[:, None]) for f in rows.factors]
@@ -285,7 +287,21 @@ def _level_errors(estimate: Estimate, rows: Encoded, known: np.ndarray) -> np.nd
         result, left = result + np.nan_to_num(found), known & np.isnan(found)
     if left.any():
         result[left] += _solved_errors(estimate, solver, [(g, codes[left], Z[left]) for g, codes, Z in parts], starts)
+    if form.layout.pattern.n_values <= _MOST_KEPT:
+        _FACTORS[estimate] = solver, fixed_root
     return np.maximum(result[known], 0)
+
+
+def _factored(estimate: Estimate) -> tuple[Solver, np.ndarray]:
+    """The equations at the estimate, and the root of X' inv(V) X."""
+    layout, gram, fixed_root = estimate.form.layout, None, estimate.fixed_root
+    if not estimate.engine.constant_weights:
+        objective = estimate.objective()
+        estimate.run(objective, lambda: objective.settle(estimate.point))
+        gram, fixed_root = objective.cross_products(), objective.state()[1]
+    solver = Solver(layout, estimate.roots, gram)
+    run_job(solver.factor, solver.cancel, layout.cost, layout.pattern.widest)
+    return solver, fixed_root
 
 
 def _iterated_errors(estimate: Estimate, rows: Any) -> np.ndarray:
@@ -322,20 +338,20 @@ def _over_equations(form: StandardForm, rows: Encoded) -> Any:
 
 def _errors_on_pattern(estimate: Estimate, parts: list[Part]) -> np.ndarray:
     """z' inv(C) z from one selected inverse, or NaN for a row with two levels that never met in the data."""
-    objective, errors = estimate.objective(), estimate.form.gram.copy()
-    estimate.run(objective, lambda: objective.error_blocks(estimate.point, errors))
+    if (errors := _INVERSES.get(estimate)) is None:
+        objective, errors = estimate.objective(), estimate.form.gram.copy()
+        estimate.run(objective, lambda: objective.error_blocks(estimate.point, errors))
+        _INVERSES[estimate] = errors
     standard = [(codes.astype(np.int64), Z @ group.to_user) for group, codes, Z in parts]
     total = np.zeros(len(standard[0][0]))
     for (f, (first, left)), (g, (second, right)) in combinations_with_replacement(enumerate(standard), 2):
         entries = first
         if f < g:
-            (start, columns), width = errors.patterns[f, g], errors.shapes[g][0]
-            keys, wanted = np.arange(len(start) - 1).repeat(np.diff(start)) * width + columns, first * width + second
-            order = keys.argsort()
-            entries = order.take(keys[order].searchsorted(wanted), mode="clip")
-            total[(keys[entries] != wanted) & left.any(axis=1) & right.any(axis=1)] = np.nan
+            (start, columns), shape = errors.patterns[f, g], (errors.shapes[f][0], errors.shapes[g][0])
+            entries = scipy.sparse.csr_array((np.arange(len(columns)) + 1, columns, start), shape)[first, second] - 1
+            total[(entries < 0) & left.any(axis=1) & right.any(axis=1)] = np.nan
         for part in batches(len(total), left.shape[1] * right.shape[1]):
-            blocks = errors.part(f, g)[entries[part]]
+            blocks = errors.part(f, g).take(entries[part], axis=0)
             total[part] += (1 + (f < g)) * np.einsum("ia,iab,ib->i", left[part], blocks, right[part])
     return estimate.variance * total
 

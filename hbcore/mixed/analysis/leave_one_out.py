@@ -5,15 +5,17 @@ without it. The identity 1 / p(y_i | other rows) = E[1 / p(y_i | other rows, t)]
 so such a row's effects are left out of t (Vehtari, Mononen, Tolvanen, Sivula and Winther, 2016).
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from scipy import special
 
 from hbcore.formula import Encoded, EncodedFactor
+from hbcore.mcmc.loo import log_sum_exp
 from hbcore.mixed.analysis import prediction
-from hbcore.mixed.analysis.draws import Draws, batches, some_rows
+from hbcore.mixed.analysis.draws import IN_CACHE, Draws, batches, each_on_threads, some_rows
 from hbcore.mixed.analysis.observations import Observations
 from hbcore.mixed.analysis.structured import StructuredObservations
 from hbcore.mixed.form.related import FieldFactor, RelatedFactor
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
 # The variance of a row's log-likelihood over the draws. It is at least h^2 / 2 for a normal row of leverage h, and
 # importance ratios have a finite variance up to h = 1/2.
 _STEADY = 0.125
+_TOGETHER = 16  # normal rows of one neighbourhood
 _SPACING = 0.25  # of the trapezium rule, in the inverse sinh of the distance from the draw
 
 
@@ -58,19 +61,34 @@ def integrate_own_effects(loglik: np.ndarray, draws: Draws, rows: Encoded, fitte
         return np.empty(0, int)
     is_normal = fitted.family.is_gaussian and fitted.family.is_linear and not draws.engine.tails
     has_field = any(isinstance(factor, FieldFactor) for factor in factors.values())  # whose leverage varies by draw
-    unsteady = np.flatnonzero(loglik.var(axis=0) > (_STEADY / 4 if has_field else _STEADY))
+    with np.errstate(invalid="ignore"):
+        variances = np.einsum("dr,dr->r", loglik, loglik) / len(loglik) - loglik.mean(axis=0) ** 2
+    unsteady = np.flatnonzero(variances > (_STEADY / 4 if has_field else _STEADY))
     if not len(unsteady):
         return unsteady
     fields = {name: _conditionals(draws, own) for name, own in factors.items() if isinstance(own, FieldFactor)}
     members = [_Members(_untied(factor, fields[factor.name]) if factor.name in fields else factor) for factor in usable]
+    tasks: dict[Any, list[tuple[list[EncodedFactor], np.ndarray, list[int]]]] = {}
     for row in unsteady.tolist():
         chosen, near = _neighbourhood(members, row)
-        if not chosen:
-            continue
+        if chosen:
+            alike = tasks.setdefault(tuple((id(f), f.codes[row]) for f in chosen) if is_normal else row, [])
+            if not alike or len(alike[-1][2]) == _TOGETHER:
+                alike.append((chosen, near, []))
+            alike[-1][2].append(row)
+    whitener = cache(partial(_whitener, draws, fitted))
+
+    def integrate(task: tuple[list[EncodedFactor], np.ndarray, list[int]]) -> None:
+        chosen, near, wanted = task
+        near = np.concatenate([wanted, near[(near[:, None] != wanted).all(axis=1)]])
         own = some_rows(rows, near)
         levels = [_level(draws, own, factors[each.name], each, near, fields) for each in chosen]
-        integrate = _normal if is_normal else _along_a_line
-        loglik[:, row] = integrate(draws, own, levels, fitted, near)
+        if is_normal:
+            loglik[:, wanted] = _normal(draws, own, levels, fitted, near, len(wanted), whitener).T
+        else:
+            loglik[:, near[0]] = _along_a_line(draws, own, levels, fitted, near)
+
+    each_on_threads(integrate, [task for alike in tasks.values() for task in alike])
     return unsteady
 
 
@@ -102,7 +120,7 @@ class _Members:
 
 
 def _neighbourhood(members: list[_Members], row: int) -> tuple[list[EncodedFactor], np.ndarray]:
-    """The factors in which the row's level is smallest, or nearly so, and the rows of those levels, its own first."""
+    """The factors in which the row's level is smallest, or nearly so, and the rows of those levels."""
     found = {}
     for each in sorted(members, key=lambda each: len(each.with_row(row))):
         if len(each.with_row(row)) and each.factor.name not in found:  # related levels are not independent
@@ -110,8 +128,7 @@ def _neighbourhood(members: list[_Members], row: int) -> tuple[list[EncodedFacto
             found[each.factor.name] = each.factor, np.concatenate([role.of(each.factor.codes[row]) for role in roles])
     least = min((len(near) for _, near in found.values()), default=0)
     chosen = [(factor, near) for factor, near in found.values() if len(near) <= least + 2]
-    others = np.setdiff1d(np.concatenate([[row], *(near for _, near in chosen)]), row)
-    return [factor for factor, _ in chosen], np.r_[row, others]
+    return [factor for factor, _ in chosen], np.unique(np.concatenate([[row], *(near for _, near in chosen)]))
 
 
 def _level(
@@ -139,30 +156,57 @@ def _level(
     return Level(Z, effects[:, code], deviations, coefficients, root, tail, name in fields)
 
 
-def _normal(draws: Draws, rows: Encoded, levels: list[Level], fitted: Observations, near: np.ndarray) -> np.ndarray:
-    """In closed form, as the ratio of the neighbourhood's marginal densities with and without its first row."""
-    count, traits = len(draws), len(levels[0].Z)
-    errors = (fitted.y[..., near] - draws.predictor(rows)).reshape(count, traits, -1)
-    errors = errors + sum(np.einsum("trk,dk->dtr", level.Z, level.deviations[:, 0]) for level in levels)
-    columns = np.concatenate([level.Z @ level.root[:, None] for level in levels], axis=-1)
-    system = np.concatenate([columns, errors[..., None]], axis=-1) * np.sqrt(fitted.weights[near])[:, None]
-    if isinstance(fitted, StructuredObservations):
-        covariances = draws.values["residual"][:, fitted.groups[near]]
-    else:
-        covariances = np.square(draws.values.get("sigma", np.ones(count))).reshape(count, 1, 1, 1)
-    present = ~np.isnan(fitted.y[..., near]).reshape(traits, -1).T
-    roots = np.linalg.cholesky(np.where(present[:, None] & present[..., None], covariances, np.eye(traits)))
-    system = np.nan_to_num(system.swapaxes(1, 2)) * present[..., None]
-    system = (system / roots if traits == 1 else np.linalg.solve(roots, system)).reshape(count, -1, system.shape[-1])
+def _whitener(draws: Draws, fitted: Observations, group: int, present: tuple[bool, ...]) -> np.ndarray:
+    """Shaped (trait, trait, draw): the inverse root of the residual covariance of the traits that are `present`."""
+    if not isinstance(fitted, StructuredObservations):
+        return 1 / draws.values.get("sigma", np.ones(len(draws))).reshape(1, 1, -1)
+    covariances = np.where(np.outer(present, present), draws.values["residual"][:, group], np.eye(len(present)))
+    return np.ascontiguousarray(np.linalg.inv(np.linalg.cholesky(covariances)).transpose(1, 2, 0))
 
-    def marginal(own: np.ndarray) -> np.ndarray:
-        """The last pivot is the least penalised sum of squares, plus the one that keeps it positive."""
-        pivots = np.linalg.cholesky(own.mT @ own + np.eye(own.shape[-1])).diagonal(axis1=1, axis2=2)
-        return -np.log(pivots[:, :-1]).sum(axis=1) - pivots[:, -1] ** 2 / 2
 
-    peak = present[0].sum() * np.log(fitted.weights[near[0]] / (2 * np.pi)) / 2
-    volume = np.log(roots[:, 0].diagonal(axis1=1, axis2=2)).sum(axis=1)
-    return marginal(system) - marginal(system[:, traits:]) + peak - volume
+def _normal(
+    draws: Draws,
+    rows: Encoded,
+    levels: list[Level],
+    fitted: Observations,
+    near: np.ndarray,
+    count: int,
+    whitener: Callable[[int, tuple[bool, ...]], np.ndarray],
+) -> np.ndarray:
+    """For each of the first `count` rows: the ratio of the neighbourhood's marginal densities with and without it.
+
+    The draws come last in every array, since all the other axes are short.
+    """
+    traits, ends = len(levels[0].Z), np.cumsum([level.root.shape[2] for level in levels])
+    y, width = fitted.y[..., near].reshape(traits, -1).T, ends[-1] + 1
+    present, system = ~np.isnan(y), np.empty((len(near), traits, width, len(draws)))
+    scales = present * np.sqrt(fitted.weights[near])[:, None]
+    np.subtract(np.nan_to_num(y)[..., None], draws.predictor(rows).reshape(len(draws), traits, -1).T, system[:, :, -1])
+    system[:, :, -1] *= scales[..., None]
+    for level, end in zip(levels, ends, strict=True):
+        Z = level.Z.swapaxes(0, 1) * scales[..., None]
+        system[:, :, -1] += np.tensordot(Z, level.deviations[:, 0].T, 1)
+        system[:, :, end - level.root.shape[2] : end] = np.tensordot(Z, level.root.transpose(1, 2, 0), 1)
+    groups = fitted.groups[near] if isinstance(fitted, StructuredObservations) else 0 * near
+    inverses = [whitener(group, tuple(own)) for group, own in zip(groups.tolist(), present.tolist(), strict=True)]
+    for own, inverse in zip(system, inverses, strict=True):
+        own[:] = own * inverse if traits == 1 else np.einsum("std,tad->sad", inverse, own)
+
+    # The cross-products without each row, and then with all. To take a row's away instead would cancel digits.
+    each = np.einsum("rtad,rtbd->rabd", system[:count], system[:count])
+    squares = np.tensordot(1 - np.eye(count + 1, count), each, 1)
+    squares += np.einsum("rtad,rtbd->abd", system[count:], system[count:]) + np.eye(width)[..., None]
+    marginals = np.zeros((count + 1, len(draws)))
+    for j in range(width - 1):  # elimination leaves the least penalised sum of squares in the corner
+        marginals -= np.log(squares[:, j, j]) / 2
+        for i in range(j + 1, width):
+            squares[:, i, j + 1 : i + 1] -= (squares[:, i, j] / squares[:, j, j])[:, None] * squares[
+                :, j + 1 : i + 1, j
+            ]
+    marginals -= squares[:, -1, -1] / 2
+    peaks = present[:count].sum(axis=1) * np.log(fitted.weights[near[:count]] / (2 * np.pi)) / 2
+    volumes = [np.log(inverse.diagonal()).sum(axis=1) for inverse in inverses[:count]]
+    return marginals[-1] - marginals[:-1] + peaks[:, None] + volumes
 
 
 def _along_a_line(
@@ -179,7 +223,7 @@ def _along_a_line(
         directions = [direction / size for direction in directions]
     if prediction.further_of(rows):  # whose effects stay as they are
         directions = [direction * level.Z[0].any(axis=0) for level, direction in zip(levels, directions, strict=True)]
-    slopes = sum(level.Z @ direction for level, direction in zip(levels, directions, strict=True))
+    slopes = np.sum([level.Z @ direction for level, direction in zip(levels, directions, strict=True)], axis=0)
     standard = []  # the terms and their change along the direction, in units of the prior
     for level, direction in zip(levels, directions, strict=True):
         inverse = np.linalg.inv(level.root).mT
@@ -192,7 +236,7 @@ def _along_a_line(
     nodes = np.linspace(-1, 1, 2 * int(np.quantile(reach, 0.99) / _SPACING) + 3)
     observations, result = fitted[near], np.empty(len(draws))  # type: ignore[index]
     copies = 1 if (counts := draws.engine.response.frequencies) is None else max(counts[near[0]], 1)
-    for part in batches(len(draws), len(nodes) * max(eta[0].size, *(at[0].size for at, _ in standard))):
+    for part in batches(len(draws), IN_CACHE * len(nodes) * max(eta[0].size, *(at[0].size for at, _ in standard))):
         x = reach[part, None] * nodes
         moves, weights = inner[part, None] * np.sinh(x), np.log(np.cosh(x))
         scalars = {name: values[part, None] for name, values in parameters.items()}
@@ -202,15 +246,17 @@ def _along_a_line(
                 weights -= np.square(moved).sum(axis=(2, 3)) / 2
             else:
                 weights += level.tail.log_kernel([scalars[name] for name in level.tail.names], moved).sum(axis=2)
-        moved = np.minimum(eta[part, None] + moves[..., None, None] * slopes, _top(fitted))
+        moved = np.dot(moves.reshape(-1, 1), slopes.reshape(1, -1)).reshape(*moves.shape, *slopes.shape)
+        moved += eta[part, None]
+        np.minimum(moved, _top(fitted), out=moved)
         if isinstance(fitted, StructuredObservations):  # which has no axis for the nodes
             scalars = {name: values[part].repeat(len(nodes), axis=0) for name, values in parameters.items()}
             terms = observations.log_density(moved.reshape(-1, *observations.y.shape), scalars).reshape(*x.shape, -1)
         else:
             terms = observations.log_density(moved[:, :, 0], scalars)
         left_out = terms[..., 0] / copies
-        weights += terms[..., 1:].sum(axis=-1) + ((copies - 1) * left_out if copies > 1 else 0)
-        result[part] = special.logsumexp(weights + left_out, axis=1) - special.logsumexp(weights, axis=1)
+        weights += np.einsum("...r->...", terms[..., 1:]) + ((copies - 1) * left_out if copies > 1 else 0)
+        result[part] = log_sum_exp(weights + left_out) - log_sum_exp(weights)
     return result
 
 

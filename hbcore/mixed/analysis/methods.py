@@ -489,16 +489,17 @@ class Predictive(ABC):
 
 def spread_of(draws: np.ndarray, tails: np.ndarray, unbounded: bool = False) -> np.ndarray:
     """Each column's sd and limits. Unless it is `unbounded` they are values that occur, so a count's are whole."""
-    ordered, n = np.sort(np.ascontiguousarray(np.moveaxis(draws, 0, -1))), len(draws)
-    if n >= MANY_DRAWS:
-        limits = [ordered[..., math.ceil(tail * n) - 1] for tail in tails]
-    elif unbounded:
+    ordered, n = np.moveaxis(draws, 0, -1).copy(), len(draws)
+    if n < MANY_DRAWS and unbounded:
+        ordered.sort()
         limits = list(sorted_quantiles(ordered, tails.tolist(), unbounded=True))
     else:
         outside = max(int(tails[0] * (n + 1)), 1)
-        limits = [ordered[..., outside - 1], ordered[..., -outside]]
+        places = [math.ceil(tail * n) - 1 for tail in tails] if n >= MANY_DRAWS else [outside - 1, -outside]
+        ordered.partition(places)
+        limits = [ordered[..., place] for place in places]
     with np.errstate(over="ignore", invalid="ignore"):
-        return np.array([np.where(np.isinf(ordered[..., -1]), np.inf, ordered.std(axis=-1)), *limits])
+        return np.array([np.where(np.isinf(ordered.max(axis=-1)), np.inf, ordered.std(axis=-1)), *limits])
 
 
 def _share(score: float, values: np.ndarray) -> float:

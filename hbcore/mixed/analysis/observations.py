@@ -56,11 +56,16 @@ class Observations:
 
     def log_density(self, eta: np.ndarray, scalars: Scalars) -> np.ndarray:
         sigma, roots = scalars.get("sigma", 1.0), np.sqrt(self.weights)
-        z = (self.y - eta) * roots / sigma
+        z = (self.y - eta) / sigma
+        z *= roots
         if self.tail:
             standard = self.tail.log_density([scalars[name] for name in self.tail.names], z)
             return standard + np.log(roots) - np.log(sigma)
-        return np.square(z, out=z) / -2 + np.log(roots) - np.log(np.sqrt(2 * np.pi) * sigma)
+        z *= z
+        z *= -0.5
+        z += np.log(roots)
+        z -= np.log(np.sqrt(2 * np.pi) * sigma)
+        return z
 
     def residuals(self, kind: str, eta: np.ndarray, scalars: Scalars) -> np.ndarray:
         raw = self.y - self.mean(eta, scalars)
@@ -138,7 +143,9 @@ class GeneralisedObservations(Observations):
         y, second = self.limits or (self.y, trials)
         terms = family.density(y, second, eta, np.log(at.dispersion + 1e-300), at.zero_inflation, shapes, self.unit)
         is_seen = self.limits is None or y == second
-        return weights * (terms + is_seen * family.distribution.log_constant(self.y, trials))
+        if np.any(constant := is_seen * family.distribution.log_constant(self.y, trials)):
+            terms = terms + constant
+        return terms if np.all(weights == 1) else weights * terms
 
     def quantile_residuals(self, eta: np.ndarray, scalars: Scalars, generator: np.random.Generator) -> np.ndarray:
         """A count, a zero or a censored value covers a range of places, among which one is drawn."""

@@ -1,6 +1,7 @@
 """The predictions of a posterior, from its draws."""
 
 import math
+from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -11,13 +12,25 @@ from hbcore._runtime import require_memory
 from hbcore.formula import Encoded
 from hbcore.mcmc.quantiles import ENOUGH_FOR_LIMITS, ENOUGH_FOR_MEANS
 from hbcore.mixed.analysis import prediction
-from hbcore.mixed.analysis.draws import Draws, batches, some_rows, unseen_labels
+from hbcore.mixed.analysis.draws import IN_CACHE, Draws, batches, each_on_threads, some_rows, unseen_labels
 from hbcore.mixed.analysis.methods import Predictive, shape_of, spread_of
 
 if TYPE_CHECKING:
     from hbcore.mixed.analysis.carried import Carried
     from hbcore.mixed.analysis.categories import Sample
     from hbcore.mixed.analysis.observations import Observations, Scalars
+
+
+def _has_unseen(rows: Encoded) -> bool:
+    return any((f.codes < 0).any() for own in (rows, *prediction.further_of(rows).values()) for f in own.factors)
+
+
+def _fill_all(fill: Callable[[slice], None], count: int, width: int, is_random: bool) -> None:
+    if is_random:
+        for part in batches(count, width):
+            fill(part)
+    else:
+        each_on_threads(fill, batches(count, IN_CACHE * width))
 
 
 class PosteriorPredictive(Predictive):
@@ -68,7 +81,8 @@ class PosteriorPredictive(Predictive):
         linear = link or family.is_linear
         table[0] = self._mean_predictor(rows) if linear else self._mean_response(rows)
         table[0] += carried.mean(self._draws(ENOUGH_FOR_MEANS)) if carried else 0
-        for part in batches(rows.n, len(draws) * math.prod(table.shape[1:-1])):
+
+        def fill(part: slice) -> None:
             own, out = some_rows(rows, part), table[..., part]
             eta, values = draws.jointly(own, generator)
             if carried:
@@ -81,6 +95,9 @@ class PosteriorPredictive(Predictive):
             else:
                 out[0] *= new.trials[part]
                 out[1:] = spread_of(new[part].draw(eta, values, generator), tails, linear)
+
+        width = len(draws) * math.prod(table.shape[1:-1])
+        _fill_all(fill, rows.n, width, new is not None or bool(carried) or _has_unseen(rows))
         return table
 
     def overall_effects(self, data: Any = None, *, groups: bool = True, rng: RngLike = None) -> np.ndarray:
@@ -115,8 +132,11 @@ class PosteriorPredictive(Predictive):
         size = 16 * len(draws) * rows.n_input * math.prod(shape[:-1])
         require_memory(size, f"{len(draws):,} draws of {rows.n_input:,} rows", "pass fewer rows")
         result = np.empty((len(draws), *shape))
-        for part in batches(len(draws), math.prod(shape)):
+
+        def fill(part: slice) -> None:
             result[part] = draws[part].predictor(rows, generator, labels)
+
+        _fill_all(fill, len(draws), math.prod(shape), _has_unseen(rows))
         return self._by_chain(prediction.align(rows, result))
 
     def _by_chain(self, values: np.ndarray) -> np.ndarray:
@@ -132,8 +152,11 @@ class PosteriorPredictive(Predictive):
         rows = prediction.encode(self._form, None, True)
         require_memory(8 * len(draws) * rows.n, "the pointwise log-likelihood", "sample fewer draws")
         result = np.empty((len(draws), rows.n))
-        for part in batches(len(draws), fitted.y.size):
-            result[part] = fitted.log_density(draws[part].predictor(rows), draws[part].parameters(rows))
+
+        def fill(part: slice) -> None:
+            result[part] = fitted.log_density((own := draws[part]).predictor(rows), own.parameters(rows))
+
+        _fill_all(fill, len(draws), fitted.y.size, is_random=False)
         return self._by_chain(result)
 
     def loo(self) -> Any:

@@ -10,8 +10,9 @@ left out, so that the result does not depend on the parameters in which a struct
 """
 
 import numpy as np
-from scipy.linalg import pinvh
+from scipy.linalg import block_diag, pinvh
 
+from hbcore._native.fitting.reml import Likelihood
 from hbcore._native.mme.solver import Solver
 from hbcore._runtime import require_memory
 from hbcore.formula.sparse import to_dense
@@ -20,8 +21,10 @@ from hbcore.mixed.fitting.estimate import Estimate
 from hbcore.mixed.form.contrasts import DenseCovariance
 from hbcore.mixed.form.group import Group
 from hbcore.mixed.inference.asymptotic import Asymptotic
+from hbcore.mixed.parameters.table import triangle
 
-MOST_EFFECTS = 30_000  # each costs a solve
+_FEW_EFFECTS = 500  # each costs a solve; for more, the information comes from differences of a gradient
+_STEP = 1e-4  # of those, relative to a variance plus its level's sampling variance
 _BATCH_VALUES = 2**19
 _ADVICE = 'use df="satterthwaite"'
 
@@ -34,18 +37,18 @@ class KenwardRoger(Asymptotic):
         if estimate.table.is_constrained or not estimate.likelihood.is_plain:
             self._prepare_from_rows()
             return
-        if (count := form.fixed_equations.start) > MOST_EFFECTS:
-            raise ValueError(f"Kenward-Roger is limited to {MOST_EFFECTS:,} random effects, not {count:,}; {_ADVICE}")
         self._entries = [
             (group, a, b)
-            for group in form.groups
+            for group in form.by_size
             for term in group.terms
             for a in range(term.start, term.stop)
             for b in range(term.start, a + 1)
         ]
         require_memory(24 * (len(self._entries) + 2) * form.p * form.gram.size, "Kenward-Roger", _ADVICE)
+        has_many = form.fixed_equations.start > max(_FEW_EFFECTS, 10 * len(self._entries))
+        information = _differenced_information(estimate) if has_many else None
         self._solver = Solver(form.layout, estimate.roots)
-        run_job(self._prepare, self._solver.cancel, form.layout.cost * form.gram.size, 0)
+        run_job(lambda: self._prepare(information), self._solver.cancel, form.layout.cost * form.gram.size, 0)
 
     def _prepare_from_rows(self) -> None:
         """Along each independent error of the variances V A changes by some B, and Phi by A'B. B'P B counts twice."""
@@ -67,7 +70,7 @@ class KenwardRoger(Asymptotic):
         products = self._solver.multiply(vectors)
         return products - self._solver.multiply(self._solver.solve(products))
 
-    def _prepare(self) -> None:
+    def _prepare(self, information: np.ndarray | None) -> None:
         form, size, p = self._form, self._form.gram.size, self._form.p
         self._solver.factor()
         solved = self._solver.solve(np.eye(p, size, k=size - p))
@@ -77,7 +80,9 @@ class KenwardRoger(Asymptotic):
             for row, column in ((a, b), (b, a)):
                 out[:, _equations(group, row)] = T[:, _equations(group, column)]
         slopes = [*(spread @ T.T), *[plain] * self.estimate.engine.has_sigma]  # of Phi
-        information = self._expected_information()[: len(slopes), : len(slopes)]
+        information = (self._expected_information() if information is None else information)[
+            : len(slopes), : len(slopes)
+        ]
         scales = np.sqrt(information.diagonal())
         self._weights = pinvh(information / scales / scales[:, None]) / scales / scales[:, None]
         mixed = np.tensordot(self._weights[: len(spread), : len(spread)], spread, axes=1)
@@ -129,6 +134,34 @@ class KenwardRoger(Asymptotic):
         mean, variance = 1 / (1 - A2 / q), 2 / q * (1 + c1 * B) / ((1 - c2 * B) ** 2 * (1 - c3 * B))
         freedom = 4 + (q + 2) / (q * variance / (2 * mean**2) - 1)
         return float(freedom), float(freedom / (mean * (freedom - 2)))
+
+
+def _differenced_information(estimate: Estimate) -> np.ndarray:
+    """For a response of zero and a known sigma, the likelihood's Hessian is trace(M E_i M E_j) / 2.
+
+    The gradient loses its digits at a singular G. So it is differenced at G + t B, and that is extrapolated to t = 0.
+    """
+    form, shifts, directions = estimate.form, [], []
+    for matrix in estimate.table.terms:
+        root, lower = estimate.roots[matrix.index][matrix.span], triangle(len(matrix.columns))
+        sizes = form.gram.part(matrix.index, matrix.index).diagonal(axis1=1, axis2=2)[:, matrix.span]
+        B = root @ root.T + np.diag(sizes.sum(axis=0) / np.square(sizes).sum(axis=0))
+        axes = np.linalg.cholesky(B).T
+        shifts.append(B[lower])
+        directions.append([((D := np.outer(axes[a], axes[b])) + D.T)[lower] / 4 for a, b in np.argwhere(lower)])
+    shift, moves = np.concatenate(shifts), block_diag(*directions)
+    objective = Likelihood(form.layout, form.blocks, np.zeros(form.gram.size), 0.0, True, 1.0)
+
+    def expand(t: float) -> np.ndarray:
+        above, below = (
+            np.array([objective.evaluate(estimate.point + t * (shift + move))[1] for move in sign * moves])
+            for sign in (1, -1)
+        )
+        hessian = np.linalg.solve(moves, above - below) / (2 * t)
+        traces = -(above + below).mean(axis=0) / 2
+        return np.block([[(hessian + hessian.T) / 2, traces[:, None]], [traces, (form.n - form.p) / 2]])
+
+    return estimate.run(objective, lambda: 2 * expand(_STEP) - expand(2 * _STEP))
 
 
 def _equations(group: Group, column: int) -> slice:

@@ -1,7 +1,8 @@
 """Profile-likelihood intervals: the least and the greatest value of a parameter on a contour of the likelihood."""
 
 import math
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from hbcore.mixed.parameters.chart import Root
 from hbcore.mixed.parameters.table import Matrix, hyperparameters_of, triangle
 
 _STEP = 1e-3  # of finite differences, in about standard errors
+_SETTLED = 1e-3  # a last step to a limit, whose error is then of the order of the square
 _FIRST_STEP = 0.4  # of a profile by refits, in a logarithm
 _WIDEST_ANGLE = 0.3  # of a step in a coordinate that a sine folds between two bounds
 _WALLS = (3, 6, 12, 25)  # on the scale of a link, and in standard errors; the last stands for infinity
@@ -55,10 +57,12 @@ class Surface:
             for name, each in hyperparameters_of(estimate.form, matrix.group).items()
             if each.ridge and not matrix.held
         ]
+        self._settled = lru_cache(1)(self._settle)
 
-    def at(self, x: np.ndarray) -> tuple[float, np.ndarray]:
+    def _settle(self, coordinates: bytes) -> tuple[Any, ...]:
+        """All that needs a factorisation, which the coordinates of closed form do not."""
         estimate, form, chart = self._estimate, self._estimate.form, self._chart
-        z = x[: chart.size].copy()
+        z = np.frombuffer(coordinates).copy()
         z[self._stretched] = np.sinh(z[self._stretched].clip(-100, 100))
         z = chart.folded(z)[0]
         point = chart.place(self.objective, z)
@@ -66,7 +70,19 @@ class Surface:
             point[entries] *= np.exp(growth(point[place])[0] - growth(estimate.point[place])[0])
         value = self.objective.settle(point) if np.isfinite(point).all() else -np.inf
         effects, fixed_root, roots = self.objective.state()
-        variance = estimate.likelihood.variance_at(self.objective)
+        if self._is_normal:
+            beta = form.fixed.to_user @ estimate.likelihood.standard_beta(effects)
+            errors = np.sqrt(estimate.fixed_covariance(fixed_root, self.objective, roots).diagonal())
+        else:
+            beta, errors = (
+                form.fixed.to_user @ np.r_[effects[form.flat_equations], point[len(point) - form.n_dense :]],
+                0,
+            )
+        return point, value, estimate.likelihood.variance_at(self.objective), roots, beta, errors
+
+    def at(self, x: np.ndarray) -> tuple[float, np.ndarray]:
+        estimate, form = self._estimate, self._estimate.form
+        point, value, variance, roots, beta, errors = self._settled(x[: self._chart.size].tobytes())
         if self._is_normal:
             if estimate.likelihood.profiled:
                 best, variance = variance, estimate.variance * np.exp(2 * np.clip(x[-2], -50, 50))
@@ -76,10 +92,7 @@ class Surface:
                     / 2
                 )
             value -= x[-1] ** 2 / 2
-            beta = form.fixed.to_user @ estimate.likelihood.standard_beta(effects)
-            beta += x[-1] * np.sqrt(variance * estimate.fixed_covariance(fixed_root, self.objective, roots).diagonal())
-        else:
-            beta = form.fixed.to_user @ np.r_[effects[form.flat_equations], point[len(point) - form.n_dense :]]
+            beta = beta + x[-1] * np.sqrt(variance) * errors
         table = estimate.table
         covariances = [variance * root @ root.T for root in map(table.user_root, form.by_size, roots)]
         scalars = {name: point[place] for name, place in table.places.items()} | table.hyperparameters_at(point)
@@ -122,12 +135,60 @@ class Contour:
             self._latest = z.tobytes(), np.transpose(columns) / (2 * _STEP)
         return self._latest[1]
 
+    @cached_property
+    def _quadratic(self) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
+        """At the maximum: minus the Hessian of the height, if that is well conditioned, and `_at` with its slopes."""
+        steps = 10 * _STEP * np.eye(len(self._axes))
+        centre, (above, below) = self._at(0 * steps[0]), (np.array(list(map(self._at, s * steps))) for s in (1, -1))
+        curvature = np.diag(2 * centre[0] - above[:, 0] - below[:, 0])
+        for i, j in combinations(range(len(steps)), 2):
+            curvature[i, j] = curvature[j, i] = above[i, 0] + above[j, 0] - centre[0] - self._at(steps[i] + steps[j])[0]
+        curvature /= (10 * _STEP) ** 2
+        return (
+            (curvature, centre, (above - below).T / (20 * _STEP)) if np.linalg.eigvalsh(curvature)[0] > 1e-3 else None
+        )
+
+    def _by_chords(self, place: int, sign: int) -> float | None:
+        """`extreme` by Newton's method with the curvature at the maximum. None unless that describes the limit too."""
+        if self._quadratic is None:
+            return None
+        curvature, found, slopes = self._quadratic
+        z, longest, own = np.zeros(len(curvature)), np.inf, [0, 1 + place]
+        found, slopes, moves = found[own], slopes[own], _STEP * np.eye(len(z))
+
+        def changes(moves: np.ndarray) -> np.ndarray:
+            """The coordinates of closed form come last, and are moved first."""
+            return np.transpose([self._at(z + move)[own] - found for move in moves[::-1]][::-1])
+
+        while True:
+            uphill, outwards = np.linalg.solve(curvature, slopes.T).T
+            squared_radius, variance = 2 * found[0] + slopes[0] @ uphill, slopes[1] @ outwards
+            if not (squared_radius > 0 and variance > 0):
+                return None
+            multiplier = sign * np.sqrt(squared_radius / variance)
+            step = uphill + multiplier * outwards
+            if not (length := np.sqrt(step @ curvature @ step)) < longest:
+                return None
+            if length < _SETTLED:
+                break
+            z, longest = z + step, length / 2
+            found = self._at(z)[own]
+            slopes = changes(moves) / _STEP
+            slopes[0] += _STEP * curvature.diagonal() / 2
+        # A variance of zero has no slope, so this may be a saddle point.
+        bends = (changes(-moves) / _STEP + slopes) / _STEP
+        bends[0] -= curvature.diagonal() / 2  # which the slopes have gained
+        is_maximum = (-bends[0] - multiplier * bends[1] > curvature.diagonal() / 2).all()
+        return float(found[1] + slopes[1] @ step) if is_maximum else None
+
     def extreme(self, place: int, sign: int, power: int, unit: float | None = None) -> float:
         """The greatest value of sign x parameter^power. Squaring an sd makes it smooth at zero.
 
         With the `unit` of a parameter whose profile may be flat, the search goes from wall to wall. A long step would
         otherwise strand it where there is no slope.
         """
+        if (limit := self._by_chords(place, sign)) is not None and (power == 1 or limit > 0):
+            return limit
         centre = np.zeros(len(self._axes))
         walls = [np.inf]
         if unit:

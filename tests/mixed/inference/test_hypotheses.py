@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 from scipy import special, stats
 
 import hbcore as hb
+from hbcore.mixed.inference import kenward_roger
 from hbcore.mixed.inference.multiplicity import all_pairs, studentised_quantile, studentised_tail
 from tests.oracles.lme4 import CASES, load
 from tests.oracles.mixed import DenseModel, random_table
@@ -146,3 +147,15 @@ def test_the_studentised_range_matches_scipy(m):
 def test_kenward_roger_is_refused_where_it_does_not_apply():
     with pytest.raises(ValueError, match="REML"):
         hb.MixedModel(CAKE, cakes()).fit("ml").tests("kenward_roger")
+
+
+@pytest.mark.parametrize("formula", ["y ~ x + z + (x | g) + (1 | h)", "noise ~ x + z + (x | g) + (1 | h)"])
+def test_kenward_roger_from_differences_is_that_from_solves(formula, monkeypatch):
+    rng = np.random.default_rng(1)
+    g, h, (x, noise), u = rng.integers(300, size=1500), rng.integers(6, size=1500), *rng.normal(size=(2, 2, 1500))
+    data = {"g": g, "h": h, "x": x, "z": h % 2, "noise": noise, "y": noise + u[0, g] + x * u[1, g] + u[0, -h]}
+    found = hb.MixedModel(formula, data).fit().tests("kenward_roger")
+    monkeypatch.setattr(kenward_roger, "_FEW_EFFECTS", 10**9)
+    exact = hb.MixedModel(formula, data).fit().tests("kenward_roger")
+    assert not found.equals(exact)
+    np.testing.assert_allclose(found[["se", "df"]], exact[["se", "df"]], rtol=1e-5)

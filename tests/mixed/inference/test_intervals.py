@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import hbcore as hb
+from hbcore.mixed.inference import profile
 from tests.oracles.lme4 import load
 from tests.oracles.mixed import DenseModel
 from tests.oracles.residuals import derivatives
@@ -151,3 +152,20 @@ def test_fits_that_weigh_their_rows_differently_are_not_nested():
     assert np.isnan(p_value({"variance_by": "half"}, {"variance_by": "odd"}))
     assert p_value({"variance_by": "half"}, {"variance_by": "Days"}) < 1e-6
     assert p_value({"weights": "w"}, {"weights": 3 * data.w}) == pytest.approx(p_value(*[{"weights": "w"}] * 2), abs=0)
+
+
+def test_limits_by_chords_are_those_of_the_general_search(monkeypatch):
+    """The last fit is singular, and its intercept has a saddle point at a variance of zero."""
+    rng = np.random.default_rng(2)
+    g, x, noise = np.arange(2000) % 400, *rng.normal(size=(2, 2000))
+    data = {"g": g, "x": x, "y": noise + rng.normal(size=400)[g] * (1 + x) + rng.normal(size=400)[g]}
+    few = {"g": g[:30] % 5, "y": noise[:30] - 0.3 * noise[:30].reshape(6, 5).mean(axis=0)[g[:30] % 5]}
+    fits = [hb.MixedModel("y ~ x + (x | g)", data).fit(), hb.MixedModel("y ~ (1 | g)", few).fit()]
+    assert fits[1].singular
+    with monkeypatch.context() as patch:
+        patch.setattr(profile.Contour, "_push", None)
+        found = [fits[0].confint()]
+    found.append(fits[1].confint())
+    monkeypatch.setattr(profile.Contour, "_by_chords", lambda *_: None)
+    for ours, fit in zip(found, fits, strict=True):
+        assert_allclose(ours[["lower", "upper"]], fit.confint()[["lower", "upper"]], atol=1e-6)
