@@ -155,6 +155,19 @@ def test_mendelian_sampling_terms(response, family, tail):
     assert_maximum(exact, np.r_[values, [fit.sigma] if family == "gaussian" else []], fit.loglik, 0.2)
 
 
+def test_the_search_leaves_a_saddle_between_the_two_tails():
+    """With one record an animal the data hardly say which is heavy."""
+    rng, ids = np.random.default_rng(2), np.arange(300)
+    first = ids // 60 * 60 - 60  # of the generation before
+    sires, dams = (np.where(first < 0, -1, first + 2 * rng.integers(k, size=300) + sex) for k, sex in ((3, 0), (30, 1)))
+    u, terms, x = np.zeros(301), rng.standard_t(4, 300), rng.normal(size=300)
+    for i in ids:
+        u[i] = (u[sires[i]] + u[dams[i]]) / 2 + terms[i] * (1 if first[i] < 0 else 0.5**0.5)
+    table = {"animal": ids + 1, "x": x, "y": x + u[:300] + rng.normal(size=300)}
+    options = {"relations": {"animal": hb.Pedigree(ids + 1, sires + 1, dams + 1)}, "effects": {"animal": "student_t"}}
+    assert hb.MixedModel("y ~ x + (1 | animal)", table, family="student_t", **options).fit().converged
+
+
 def test_founders_are_unrelated_levels():
     table, _ = families("student_t")
     ids = table.animal.unique()

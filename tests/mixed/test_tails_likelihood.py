@@ -112,9 +112,9 @@ def test_a_level_with_two_effects(distribution):
 
 @pytest.mark.parametrize(
     ("kind", "coordinates"),
-    [("student_t", [-4]), ("student_t", [6.9]), ("laplace", []), ("nig", [-2, 1]), ("gh", [1, -0.5, 3])],
+    [*(("student_t", [x]) for x in (-4, 1, 6.9)), ("laplace", []), ("nig", [-2, 1]), ("gh", [1, -0.5, 3])],
 )
-@pytest.mark.parametrize(("r", "v"), [(0.01, 1e-4), (0.5, 0.3), (-6, 1), (25, 0.01), (9, 400)])
+@pytest.mark.parametrize(("r", "v"), [(0.01, 1e-4), (0.5, 0.3), (2, 0.08), (-3, 0.15), (-6, 1), (25, 0.01), (9, 400)])
 def test_tilted_moments_match_quadrature_over_the_item(kind, coordinates, r, v):
     mixture = Mixture(Mixing[kind.upper()], 1, 1)
     own = dict(

@@ -1,19 +1,33 @@
 """The tilted moments of a normal mixture's items, each known only through a normal cavity: one integral over w each.
 
 The rule is the trapezoid in t = log w, on a grid of the item's own. The density of t is proportional to
-exp(lam t - (chi / w + psi w) / 2).
+exp(lam t - (chi / w + psi w) / 2). Student's t is closed given the item, so under a narrow cavity a few Gauss-Hermite
+nodes over the item serve instead.
 """
 
-from libc.math cimport INFINITY, M_LN2, ceil, fabs, lgamma, log, log1p, sqrt
+from libc.math cimport INFINITY, M_LN2, M_PI, M_SQRT2, ceil, fabs, lgamma, log, log1p, sqrt
 
 from hbcore._native.base.elementary cimport Exponentials, exponentials, inline_exp, inline_log
 from hbcore._native.base.simd cimport cloned_void, dot
 from hbcore._native.distributions.bessel cimport log_kve
+from hbcore._native.distributions.gig_moments cimport mean_log
 from hbcore._native.families.mixture cimport LAPLACE, STUDENT_T, Mixture
 
+from numpy.polynomial.hermite_e import hermegauss
+
 cdef enum:
+    N_RULES = 3
     MOST_NODES = 512
     DROP = 15  # of the log-density, at the ends of a grid
+
+# Gauss-Hermite rules of 8, 12 and 16 nodes. Each is good to 1e-5 up to these values of the cavity's variance times
+# (df + 3) / df, and of its sd times the density's score.
+cdef double[N_RULES] WIDEST = [0.15, 0.3, 0.5]
+cdef double[N_RULES] STEEPEST = [0.8, 1.3, 1.8]
+cdef double[N_RULES][16] HERMITE_NODES, HERMITE_WEIGHTS
+for rule in range(N_RULES):
+    for place, (node, weight) in enumerate(zip(*hermegauss(8 + 4 * rule))):
+        HERMITE_NODES[rule][place], HERMITE_WEIGHTS[rule][place] = node, weight / sqrt(2 * M_PI)
 
 
 cdef inline double end_of(double lam, double chi, double psi, double drop, double side) noexcept nogil:
@@ -95,6 +109,43 @@ cdef cloned_void integrate_item(const Natural* gig, double r, double v, Item* it
     item.by_scale = skew * item.by_skew + dot(w, t, n) - shrunk
 
 
+cdef cloned_void integrate_student(const Natural* gig, double r, double v, int rule, Item* item) noexcept nogil:
+    """Given the item e, 1 / w is Gamma(shape, q / 2), where q = chi + e^2."""
+    cdef double[16] e, q, logs, inverse, p
+    cdef double shape = 0.5 - gig.lam, sd = sqrt(v), centre = gig.chi + r * r, unit = 1 / centre
+    cdef double log_centre = inline_log(0.5 * centre)
+    cdef int n = 8 + 4 * rule, j
+    for j in range(n):
+        e[j] = r + sd * HERMITE_NODES[rule][j]
+        q[j] = gig.chi + e[j] * e[j]
+        logs[j], inverse[j] = inline_log(q[j] * unit), 2 * shape / q[j]
+    for j in range(n):
+        p[j] = inline_exp(-shape * logs[j]) * HERMITE_WEIGHTS[rule][j]
+        e[j] *= inverse[j]  # the score
+    cdef double total = 0
+    for j in range(0, n, 4):
+        total += (p[j] + p[j + 1]) + (p[j + 2] + p[j + 3])
+    item.log_mass, total = gig.log_gamma - shape * log_centre + inline_log(total), 1 / total
+    item.log_w = log_centre + total * dot(p, logs, n) - gig.digamma
+    item.inverse, item.w = total * dot(p, inverse, n), total * dot(p, q, n) / (2 * shape - 2)
+    item.score = total * dot(p, e, n)
+    for j in range(n):
+        p[j] *= e[j]
+    item.curvature = item.inverse - (1 + 1 / shape) * total * dot(p, e, n) + item.score * item.score
+    item.rest, item.mean = 1 - v * item.curvature, r - v * item.score
+    item.by_scale, item.by_skew = 2 * shape - 1 - gig.chi * item.inverse, 0
+
+
+cdef inline int hermite_rule(const Natural* gig, double r, double v) noexcept nogil:
+    """The smallest that is accurate, or N_RULES."""
+    cdef double power = 1 - 2 * gig.lam, q = gig.chi + r * r
+    cdef int rule = 0 if gig.psi == 0 and q < 1e100 else N_RULES
+    while rule < N_RULES and not (v * (power + 2) < WIDEST[rule] * gig.chi
+                                  and v * (power * r) ** 2 < (STEEPEST[rule] * q) ** 2):
+        rule += 1
+    return rule
+
+
 cdef cloned_void integrate_vector(const Natural* gig, const double* r, const double* v, Py_ssize_t k,
                                   Item* item, double* scores, double* by_covariance) noexcept nogil:
     """For a symmetric mixture, and a cavity given along its axes."""
@@ -148,7 +199,11 @@ cdef void tilt(const Natural* gig, const double* r, const double* v, Py_ssize_t 
         item.by_skew = 0
         integrate_vector(gig, r, v, k, item, scores, by_covariance)
         return
-    integrate_item(gig, r[0], v[0], item)
+    cdef int rule = hermite_rule(gig, r[0], v[0])
+    if rule < N_RULES:
+        integrate_student(gig, r[0], v[0], rule, item)
+    else:
+        integrate_item(gig, r[0], v[0], item)
     if scores != NULL:
         scores[0], by_covariance[0] = item.score, item.by_scale
 
@@ -156,8 +211,9 @@ cdef void tilt(const Natural* gig, const double* r, const double* v, Py_ssize_t 
 cdef Natural natural_of(Mixture mixture) noexcept nogil:
     cdef double half = 0.5 * mixture.values[0], lam = mixture.lam, delta = mixture.delta, gamma = mixture.gamma
     if mixture.kind == STUDENT_T:
-        return Natural(-half, 2 * half, 0, 0, lgamma(half) - half * log(half))
+        return Natural(-half, 2 * half, 0, 0, lgamma(half) - half * log(half), lgamma(half + 0.5),
+                       mean_log(half + 0.5, 0, M_SQRT2))
     if mixture.kind == LAPLACE:
-        return Natural(1, 1e-30, 2, 0, 0)
+        return Natural(1, 1e-30, 2, 0, 0, 0, 0)
     return Natural(lam, delta * delta, gamma * gamma, mixture.skew,
-                   M_LN2 + log_kve(lam, delta * gamma) - delta * gamma + lam * log(delta / gamma))
+                   M_LN2 + log_kve(lam, delta * gamma) - delta * gamma + lam * log(delta / gamma), 0, 0)

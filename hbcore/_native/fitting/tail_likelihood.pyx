@@ -17,7 +17,7 @@ import numpy as np
 
 cdef enum:
     MOST_COORDINATES = 5
-    N_NATURAL = 7  # the five numbers of a Natural, the log of the scale, and the items' shift
+    N_NATURAL = 7  # the first five numbers of a Natural, the log of the scale, and the items' shift
 
 cdef double SPACING = 1e-4  # of differences of the natural parameters
 
@@ -117,7 +117,7 @@ cdef class GivenCavities(TailLikelihood):
     cdef void find_natural(self, const double* x, double* out) noexcept nogil:
         self.place(x)
         cdef Natural gig = natural_of(self.mixture)
-        memcpy(out, &gig, sizeof(Natural))
+        memcpy(out, &gig, 5 * sizeof(double))
         out[5], out[6] = self.log_scale, self.shift
 
     def __call__(self, x):

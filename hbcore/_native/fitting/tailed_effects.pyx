@@ -150,7 +150,7 @@ cdef class TailedEffects(MixedObjective):
             below = natural_at(<Mixture>tail.mixture, x)
             x[a] = point[tail.first + a]
             tail.changes[a] = Natural(above.lam - below.lam, above.chi - below.chi, above.psi - below.psi,
-                                      above.skew - below.skew, above.log_constant - below.log_constant)
+                                      above.skew - below.skew, above.log_constant - below.log_constant, 0, 0)
         tail.gig = natural_at(<Mixture>tail.mixture, x)
 
     cdef double inner_value(self, bint exact) noexcept nogil:

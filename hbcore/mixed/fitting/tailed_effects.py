@@ -36,6 +36,7 @@ _IN_WORDS = {
 }
 _MOST_ONE_SIDED = 0.2  # share of a heavy-tailed factor's levels
 _LEAST_GAIN = 1e-9  # that the sites' own tolerance leaves meaningful
+_MOST_SEARCHES, _SLOW_GAIN = 10, 0.1
 
 
 class _WithSites(StructuredResiduals):
@@ -115,19 +116,33 @@ class TailedEffectsLikelihood(MarginalLikelihood):
             start = np.insert(normal, self._first, self._start)
             if not math.isfinite(value):
                 return start, value, gain
-            best = local_maximum(self.table, objective, tolerance, self._narrowed(start, objective))
+            best = self._ascend(objective, tolerance, self._narrowed(start, objective))
             # The errors' first sites are not normal ones, so that value is no rival.
             if not (best[1] > value - 0.01 if self.engine.tails[0].group else best[2] < CONVERGED_GAIN):
                 start[self._span] = [
                     own if each.least == -np.inf else high
                     for each, own, high in zip(self._own.values(), self._start, self._highest, strict=True)
                 ]
-                best = max(best, local_maximum(self.table, objective, tolerance, start), key=lambda end: end[1])
+                best = max(best, self._ascend(objective, tolerance, start), key=lambda end: end[1])
                 objective.settle(best[0])
         else:
-            best = local_maximum(self.table, objective, tolerance, start)
+            best = self._ascend(objective, tolerance, start)
         self._take(best[0])
         return best
+
+    def _ascend(self, objective: MixedObjective, tolerance: float, start: np.ndarray) -> End:
+        """The errors' sites do not match their variances, so the gradient is not quite that of the value.
+
+        A search that is guided by values therefore cannot help Newton's steps where they are slow, as in leaving a
+        saddle between the tails of the errors and those of the effects. They need only go on.
+        """
+        if self.engine.tails[0].group:
+            return local_maximum(self.table, objective, tolerance, start)
+        for _ in range(_MOST_SEARCHES):
+            start, _, gain = end = objective.maximise(tolerance, start)
+            if not max(tolerance, CONVERGED_GAIN / 10) < gain < _SLOW_GAIN:
+                break
+        return end
 
     def _narrowed(self, point: np.ndarray, objective: MixedObjective) -> np.ndarray:
         """A scale is below the sd. It also starts away from zero, where the tails would have no slope."""
