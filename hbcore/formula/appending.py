@@ -1,8 +1,9 @@
-"""A design with more rows. They are coded as the first were, but their grouping factors may have new levels."""
+"""A design with more rows. They are coded as the first were, but their factors may have new levels."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,15 +17,16 @@ from .design import (
     _row_numbers,
     _trait_nodes,
     ids_as_given,
+    spans_of,
     trait_frame,
     usable_rows,
 )
 from .evaluate import Frame, about
 from .factor import Factor, Finder, level_names, plain
 from .levels import ChunkFrame, combined, concatenated
-from .matrix import LEAST_SPARSE_WIDTH, Matrices
+from .matrix import INTERCEPT, Matrices, Variable
 from .membership import Members
-from .sparse import Matrix, from_slots, is_sparse, to_slots
+from .sparse import from_slots, is_sparse, to_slots
 from .specials import Special
 from .syntax import Name, Node, label
 from .table import Table, examples
@@ -88,34 +90,25 @@ class NewRows:
     def appended(self, rows: np.ndarray, y: np.ndarray) -> Design:
         """With these of the `rows`, whose responses are y."""
         design, table, frame = self.design, self.table, self._frame(rows)
-        kept = np.r_[np.arange(design.n_input) if design.rows is None else design.rows, design.n_input + rows]
-        design = replace(
-            design,
-            rows=None if len(kept) == design.n_input + len(table) else kept,
-            n_input=design.n_input + len(table),
-            index=None if design.index is None or table.index is None else design.index.append(table.index),
-            encoder=self.encoder,
-        )
+        own = replace(design, rows=None if len(rows) == len(table) else rows, n_input=len(table), index=table.index)
         if not len(rows):
-            return design
-        predictors = {key: concatenated(x, _own(frame, self.used[key]), key) for key, x in design.predictors.items()}
-        design = replace(design, y=np.concatenate([design.y, y]), predictors=predictors)
-        if is_sparse(design.X) and self._add_fixed_levels(frame):
-            matrices = Matrices(self.encoder.frame(predictors), self.encoder.codings, {})
-            design.X = matrices.sparse_fixed(self.terms.fixed)
-            design.fixed_names, design.fixed_terms = matrices.fixed_names(self.terms.fixed)
-        matrices = Matrices(frame, self.encoder.codings, {})
-        if design.X.shape[0] < len(design.y):
-            design.X = self._stacked(design.X, matrices)
+            return replace(design, **_row_places([design, own]), encoder=self.encoder)
+        grew, matrices = self._add_fixed_levels(frame), Matrices(frame, self.encoder.codings, {})
+        own.y, own.offset = y, matrices.offset(self.terms.offsets)
+        own.predictors = {key: _own(frame, self.used[key]) for key in design.predictors}
+        own.row_values = {key: _row_numbers(frame, key, self.values[key]) for key in design.row_values}
+        own.X = matrices.sparse_fixed(self.terms.fixed) if is_sparse(design.X) else matrices.fixed(self.terms.fixed)[0]
+        own.fixed_names, own.fixed_terms = matrices.fixed_names(self.terms.fixed)
+        if INTERCEPT in own.fixed_terms.keys() - design.fixed_terms.keys():  # as in an ordinal model's scale
+            own = own.with_columns(np.arange(1, own.X.shape[1]))
+        if grew and is_sparse(design.X):
+            earlier = Matrices(self.encoder.frame(design.predictors), self.encoder.codings, {})
+            design = replace(design, X=earlier.sparse_fixed(self.terms.fixed))
         factors = [self._factor(matrices, *pair) for pair in zip(design.factors, self.terms.groupings, strict=True)]
         groups = [{"levels": list(map(plain, f.variable_levels)), "combinations": f.combinations} for f in factors]
         return replace(
-            design,
-            offset=None if design.offset is None else np.r_[design.offset, matrices.offset(self.terms.offsets)],
+            _stacked([design, own]),
             factors=factors,
-            row_values={
-                key: np.r_[x, _row_numbers(frame, key, self.values[key])] for key, x in design.row_values.items()
-            },
             row_labels={
                 key: united(x, _row_factor(frame, key, self.labels[key]), key, self.labels[key].values)
                 for key, x in design.row_labels.items()
@@ -124,26 +117,24 @@ class NewRows:
         )
 
     def _add_fixed_levels(self, frame: Frame) -> bool:
-        """A sparse factor may gain levels, since they all have one prior. Returns whether any did."""
+        """Each gets a column of its own, so that the earlier columns keep their meaning. Returns whether any did."""
         codings, grew = self.encoder.codings, False
-        for node in self.terms.fixed.variables():
-            own = codings.get(str(node), {})
-            if own.get("contrast") == "treatment" and len(own["levels"]) > LEAST_SPARSE_WIDTH:
-                with about(label(node)):
-                    levels = plain(categorical(frame.column(node)).levels)
-                    unseen = levels[Finder(own["levels"])(levels) < 0]
+        slopes = {str(v) for g in self.terms.groupings for term in g.terms for v in term.effects.variables()}
+        slopes |= {str(g.special.by) for g in self.terms.groupings if g.special}
+        for node in self.terms.predictors(slopes=True):
+            if "levels" not in (own := codings.get(str(node), {})):
+                continue
+            with about(label(node)):
+                levels = plain(categorical(frame.column(node)).observed().levels)
+                unseen = levels[Finder(own["levels"])(levels) < 0]
                 if len(unseen) and (unseen.dtype == object) == (own["levels"].dtype == object):
-                    codings[str(node)], grew = own | {"levels": np.r_[own["levels"], unseen]}, True
+                    if str(node) in slopes:
+                        raise ValueError(
+                            f"its new level {examples(level_names(unseen))} would add a column to a random term, and "
+                            "the first prior of that term's variances has none for it; sample all the rows anew"
+                        )
+                    codings[str(node)], grew = _with_levels(own, unseen), True
         return grew
-
-    def _stacked(self, X: Matrix, matrices: Matrices) -> Matrix:
-        """A design may have left out its first columns, as that of an ordinal model's scale does."""
-        later = matrices.sparse_fixed(self.terms.fixed) if is_sparse(X) else matrices.fixed(self.terms.fixed)[0]
-        later = later[:, later.shape[1] - X.shape[1] :] if later.shape[1] > X.shape[1] else later
-        if not is_sparse(X):
-            return np.asfortranarray(np.vstack([X, later]))
-        values, places = map(np.vstack, zip(to_slots(X), to_slots(later), strict=True))
-        return from_slots(values, places, X.shape[1])
 
     def _factor(self, matrices: Matrices, earlier: GroupingFactor, grouping: Grouping) -> GroupingFactor:
         frame, missing = matrices.frame, self.spared.get(grouping.name)
@@ -169,6 +160,110 @@ class NewRows:
             codes = np.hstack([old[earlier.members.codes], new[later.members.codes]])
             whole.members = Members(codes, np.hstack([earlier.members.weights, later.members.weights]))
         return whole
+
+
+class Piece(NamedTuple):
+    """Some rows of a design with plain factors, coded as they were when they came."""
+
+    design: Design
+    places: Sequence[np.ndarray] = ()  # by grouping factor: where the levels of the earlier pieces stand among its own
+
+
+def outline_of(design: Design) -> Design:
+    """With its columns, levels and codings, but no rows."""
+
+    def emptied(x: Any) -> Any:
+        return replace(x, codes=x.codes[:0], levels=x.levels[:0]) if isinstance(x, Factor) else x[:0].copy()
+
+    return replace(
+        design,
+        y=emptied(design.y),
+        offset=None if design.offset is None else emptied(design.offset),
+        X=emptied(design.X),
+        factors=[replace(own, codes=emptied(own.codes), Z=emptied(own.Z)) for own in design.factors],
+        row_values={key: emptied(x) for key, x in design.row_values.items()},
+        predictors={key: emptied(x) for key, x in design.predictors.items()},
+        rows=None,
+        n_input=0,
+        index=None if design.index is None else design.index[:0].drop_duplicates(),
+    )
+
+
+def piece_after(outline: Design, append: Callable[[Design], Design]) -> Piece:
+    """The rows that `append` adds. Each earlier level goes through it as one code, and so finds its place."""
+    marked = [replace(own, codes=np.arange(own.n_levels, dtype=np.int32)) for own in outline.factors]
+    design = append(replace(outline, factors=marked))
+    parts = [np.split(own.codes, [earlier.n_levels]) for own, earlier in zip(design.factors, marked, strict=True)]
+    factors = [replace(own, codes=codes) for own, (_, codes) in zip(design.factors, parts, strict=True)]
+    return Piece(replace(design, factors=factors), [places for places, _ in parts])
+
+
+def joined(pieces: Sequence[Piece]) -> Design:
+    """The design of all their rows."""
+    whole, factors = _stacked([own.design for own in pieces]), []
+    for f, factor in enumerate(whole.factors):
+        places, codes = np.arange(factor.n_levels, dtype=np.int32), []
+        for design, earlier in pieces[::-1]:
+            codes.append(places[design.factors[f].codes])
+            places = places[earlier[f]] if earlier else places
+        Z = np.vstack([own.design.factors[f].Z for own in pieces])
+        factors.append(replace(factor, codes=np.concatenate(codes[::-1]), Z=Z))
+    return replace(whole, factors=factors)
+
+
+def _row_places(designs: Sequence[Design]) -> dict[str, Any]:
+    """Of their rows, among those of all their tables."""
+    *starts, n_input = accumulate((own.n_input for own in designs), initial=0)
+    rows = np.concatenate(
+        [
+            at + (np.arange(own.n_input) if own.rows is None else own.rows)
+            for at, own in zip(starts, designs, strict=True)
+        ]
+    )
+    first, *others = indexes = [own.index for own in designs]
+    index = None if any(own is None for own in indexes) else first.append(others)
+    return {"rows": None if len(rows) == n_input else rows, "n_input": n_input, "index": index}
+
+
+def _stacked(designs: Sequence[Design]) -> Design:
+    """The last, with the rows of all but for their labels and grouping factors. A column that some lack is zero."""
+    last, offsets = designs[-1], [own.offset for own in designs if own.offset is not None]
+    if is_sparse(last.X):
+        values, places = map(np.vstack, zip(*(to_slots(own.X) for own in designs), strict=True))
+        X = from_slots(values, places, last.X.shape[1])
+    else:
+        columns = {name: place for place, name in enumerate(last.fixed_names)}
+        X = np.zeros((sum(len(own.y) for own in designs), len(columns)), order="F")
+        for own, span in zip(designs, spans_of(len(own.y) for own in designs), strict=True):
+            X[span, [columns[name] for name in own.fixed_names]] = own.X
+
+    def column(key: str, some: Sequence[Design]) -> np.ndarray | Factor:
+        half = len(some) // 2
+        return (
+            concatenated(column(key, some[:half]), column(key, some[half:]), key) if half else some[0].predictors[key]
+        )
+
+    return replace(
+        last,
+        **_row_places(designs),
+        y=np.concatenate([own.y for own in designs]),
+        X=X,
+        offset=np.concatenate(offsets) if offsets else None,
+        row_values={key: np.concatenate([own.row_values[key] for own in designs]) for key in last.row_values},
+        predictors={key: column(key, designs) for key in last.predictors},
+    )
+
+
+def _with_levels(coding: Memo, unseen: np.ndarray) -> Memo:
+    """Contrasts other than a reference level's stay those among the earlier levels."""
+    earlier, levels = Variable("", np.arange(len(coding["levels"]), dtype=np.int32), coding), [coding["levels"], unseen]
+    if earlier.has_indicators(False):
+        return coding | {"levels": np.concatenate(levels)}
+    rows = earlier.rows(False)
+    matrix = np.pad(rows.astype(float), (0, len(unseen)))
+    matrix[len(rows) :, -len(unseen) :] = np.eye(len(unseen))
+    names = [name[1:-1] for name in earlier.names(False)] + level_names(unseen)
+    return coding | {"levels": np.concatenate(levels), "contrast": "matrix", "matrix": matrix, "names": names}
 
 
 def _scores(frame: Frame, node: Node, labels: Any, are_categories: bool) -> np.ndarray:

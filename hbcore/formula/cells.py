@@ -66,7 +66,7 @@ class Cells:
                     keys += [Key(chosen, cell) for cell in named]
                     centres.append(centre)
                     masses.append(mass)
-        root = _triangle(np.multiply(columns, np.sqrt(weights)[:, None], order="F"))
+        root = triangle(np.multiply(columns, np.sqrt(weights)[:, None], order="F"))
         return cls(keys, np.concatenate(centres), np.concatenate(masses), root), columns
 
     def union(self, other: "Cells", places: Mapping[str, Sequence[np.ndarray]]) -> tuple["Cells", list[np.ndarray]]:
@@ -89,7 +89,7 @@ class Cells:
             change[np.arange(len(own)), own] = 1
             np.add.at(change, (part._indicators(), own), part.centres - centres[own])
             changes.append(change)
-        root = _triangle(np.vstack([self.root @ changes[0], other.root @ changes[1]]))
+        root = triangle(np.vstack([self.root @ changes[0], other.root @ changes[1]]))
         return Cells(keys, centres, masses, root), changes
 
     def restore_centres(self, coefficients: np.ndarray) -> np.ndarray:
@@ -104,7 +104,7 @@ class Cells:
         return np.array([position[key.cell] for key in self.keys])
 
 
-def _triangle(rows: np.ndarray) -> np.ndarray:
+def triangle(rows: np.ndarray) -> np.ndarray:
     """R of the QR factorisation. LAPACK's recursive routine is the fast one on tall matrices."""
     height = min(rows.shape)
     return np.triu(lapack.dgeqrt(min(height, 32), rows, overwrite_a=True)[0][:height])

@@ -124,19 +124,13 @@ class ChunkSums:
         return tasks[0].compute()
 
     def _engine(self) -> "Engine":
-        from hbcore.mixed.engines.engine import Engine
-        from hbcore.mixed.engines.gaussian import ContinuousRows
-        from hbcore.mixed.engines.summed import SummedDesign, SummedForm
-        from hbcore.mixed.form.identifiability import check_groups
+        from hbcore.mixed.engines.summed import SummedDesign, summed_engine
 
         if not self._parts:
             raise ValueError(f"the chunks have {self._n_input:,} rows, and none is complete with a positive weight")
         with single_blas_thread():
             sums, weighted = reduce(add, reversed(self._parts)), self._weights is not None
-            form = SummedForm(SummedDesign(self._formula, sums, self._contrasts, self._n_input, weighted))
-            check_groups(form, True)
-            standard = form.standardise_between(np.empty(0), np.empty(0), sums.totals.low, sums.totals.high)
-            return Engine(ContinuousRows(form, standard))
+            return summed_engine(SummedDesign(self._formula, sums, self._contrasts, self._n_input, weighted))
 
 
 def _is_dask(data: Any) -> bool:

@@ -1,8 +1,10 @@
 """The result of `MixedModel.sample`."""
 
 import math
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property, wraps
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 import scipy
@@ -13,6 +15,7 @@ from hbcore._protected import protected
 from hbcore._report import Report
 from hbcore.formula import Encoded
 from hbcore.mcmc import Posterior, Run
+from hbcore.mcmc.chains import handover
 from hbcore.mcmc.evidence import LogJoint
 from hbcore.mcmc.quantiles import ENOUGH_FOR_LIMITS, ENOUGH_FOR_MEANS
 from hbcore.mixed.analysis import prediction
@@ -23,12 +26,15 @@ from hbcore.mixed.analysis.levels import rank_limits, rank_limits_from_moments
 from hbcore.mixed.analysis.posterior_methods import PosteriorPredictive
 from hbcore.mixed.analysis.summaries import describe_data
 from hbcore.mixed.analysis.weights import Weighted
+from hbcore.mixed.engines.engine import Engine
 from hbcore.mixed.form.group import Group
+from hbcore.mixed.form.standard import StandardForm
 from hbcore.mixed.inference.curves import Curves
 from hbcore.mixed.inference.derived import summarise
 from hbcore.mixed.inference.effects import Effects
 from hbcore.mixed.inference.loadings import Loadings
 from hbcore.mixed.sampling import MixedChains
+from hbcore.mixed.stated_model import StatedModel
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -39,7 +45,18 @@ if TYPE_CHECKING:
     from hbcore.mixed.inference.grid import Linear
     from hbcore.mixed.inference.means import Means
 
+Method = TypeVar("Method", bound=Callable[..., Any])
 _WELL_DETERMINED = 0.1  # the relative error of an sd up to which its effects' posteriors are as good as normal
+
+
+def _from_sums(method: Method) -> Method:
+    """Predictions for a table need none of the earlier rows."""
+
+    @wraps(method)
+    def call(self: "MixedPosterior", data: Any = None, **options: Any) -> Any:
+        return method(self if data is None or self._of_sums is None else self._of_sums, data, **options)
+
+    return cast(Method, call)
 
 
 @protected("priors solver")
@@ -48,10 +65,7 @@ class MixedPosterior(Weighted, PosteriorPredictive, Curves, Loadings, Effects, P
 
     def __init__(self, run: Run, source: MixedChains) -> None:
         super().__init__(run, source)
-        self._engine = source.model._engine
-        self._form = source.model._form
-        self._sampled = source.sampled
-        self._model = source.model
+        self._chains = source
         self._given = source.given
         self._table = source.table
         self._held_beta = source.engine.form.held_beta
@@ -60,17 +74,47 @@ class MixedPosterior(Weighted, PosteriorPredictive, Curves, Loadings, Effects, P
         # The chains sum the weights as they go, because their draws would be as large as the data times the run.
         self._weights = {
             tail.owner: (run.total(f"sums_{i}") / run.total("recorded")) ** (-1 if tail.kind == Mixing.LAPLACE else 1)
-            for i, tail in enumerate(self._engine.tails)
+            for i, tail in enumerate(source.model._engine.tails)
         }
+
+    # After an update from cross-products, these four join the rows when they are first read.
+    @cached_property
+    def _model(self) -> StatedModel:
+        return self._chains.whole.model
+
+    @cached_property
+    def _sampled(self) -> StatedModel:
+        return self._chains.whole.sampled
+
+    @cached_property
+    def _engine(self) -> Engine:  # type: ignore[override]
+        return self._model._engine
+
+    @cached_property
+    def _form(self) -> StandardForm:  # type: ignore[override]
+        return self._model._form
+
+    @cached_property
+    def _of_sums(self) -> "MixedPosterior | None":
+        """The same draws, for whatever needs no rows, if those have yet to be joined."""
+        return MixedPosterior(self._run, replace(self._chains, pieces=())) if self._chains.pieces else None
+
+    predict = _from_sums(PosteriorPredictive.predict)
+    predict_interval = _from_sums(PosteriorPredictive.predict_interval)
+
+    def _without_rows(self) -> Any:
+        predictor = PosteriorPredictive._without_rows(self if self._of_sums is None else self._of_sums)
+        source = self._chains.without_rows()
+        return predictor if source is None else replace(predictor, _chains=(source, handover(self._chains, self._run)))
 
     @property
     def n_obs(self) -> int:
         """The observations used: rows with a missing value or no weight are left out."""
-        return self._form.n
+        return self._chains.n_data
 
     def sd(self, name: str) -> np.ndarray:
         """The posterior standard deviation over every draw, kept or not; for a dense relation, over those kept."""
-        is_dense = any(name == f"u_{g.factor.name}" and g.loadings is not None for g in self._form.groups)
+        is_dense = any(name == f"u_{g.factor.name}" and g.loadings is not None for g in self._chains.model._form.groups)
         return Posterior.sd(self._with_draws(ENOUGH_FOR_LIMITS if is_dense else 0), name)
 
     def _linear(self, rows: "Linear", df: str | None, cluster: Any) -> "Estimands":
@@ -144,10 +188,9 @@ class MixedPosterior(Weighted, PosteriorPredictive, Curves, Loadings, Effects, P
 
         tail, to_ratio = (
             (1 - as_real("level", level, above=0, below=1)) / 2,
-            tidy.ratio_function(self._engine, exponentiate),
+            tidy.ratio_function(self._chains.model._engine, exponentiate),
         )
-        assert isinstance(self._source, MixedChains)
-        rows = tidy.tidy_rows(self._source._named, self._table, names)
+        rows = tidy.tidy_rows(self._chains._named, self._table, names)
         table = pd.DataFrame(np.nan, rows, tidy.COLUMNS)
         for variable in self._chosen(list(dict.fromkeys(row.partition("[")[0] for row in rows))):
             entries, p = variable.free_entries(), np.full(variable.size, np.nan)
@@ -339,7 +382,7 @@ class MixedPosterior(Weighted, PosteriorPredictive, Curves, Loadings, Effects, P
 
     def _moments_suffice(self, name: str) -> bool:
         """Whether thinned effects are best described as normal, by their mean and sd over every draw."""
-        group = next((group for group in self._form.groups if name == f"u_{group.factor.name}"), None)
+        group = next((own for own in self._chains.model._form.groups if name == f"u_{own.factor.name}"), None)
         total = math.prod(self._shape())
         if group is None or self.thinning(name) == 1 or self._n_kept() >= ENOUGH_FOR_LIMITS:
             return False
@@ -360,7 +403,7 @@ class MixedPosterior(Weighted, PosteriorPredictive, Curves, Loadings, Effects, P
         return name in ("beta", "thresholds") or name.startswith("u_")
 
     def _header(self) -> Report:
-        report = describe_data(self._engine, f"Posterior of a {self._engine.title}")
+        report = describe_data(engine := self._chains.model._engine, f"Posterior of a {engine.title}")
         if self.solver == "iterative":
             report.line("The effects were drawn by conjugate gradients, to a relative residual of 1e-8.")
         report.heading("Priors")

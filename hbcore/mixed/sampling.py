@@ -1,10 +1,10 @@
 """From a model and its priors to the chain loop."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import compress
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -21,6 +21,10 @@ from hbcore.mixed.parameters.table import ParameterTable, hyperparameters_of
 from hbcore.mixed.priors.held import conditioned, given_coefficients
 from hbcore.mixed.priors.stated import SCALES, Priors
 from hbcore.mixed.stated_model import StatedModel
+from hbcore.mixed.statement import Statement
+
+if TYPE_CHECKING:
+    from hbcore.formula.appending import Piece
 
 _BETAS = "beta", "beta_dense"
 _MOST_COEFFICIENTS = 5000  # that are parameters, with diagnostics and a row of the summary each
@@ -32,6 +36,27 @@ class MixedChains(Source):
 
     model: StatedModel
     given: Mapping[str, Any] | None = None
+    pieces: Sequence["Piece"] = ()  # the rows behind a model of sums, if they were kept
+
+    @cached_property
+    def statement(self) -> Statement:
+        """The model's, with any such rows in place of its sums."""
+        if not self.pieces:
+            return self.model._statement
+        from hbcore.formula.appending import joined
+        from hbcore.mixed.updating import with_priors_of
+
+        return with_priors_of(self.model, replace(self.model._statement, data=joined(self.pieces)))
+
+    @cached_property
+    def whole(self) -> Self:
+        """The source of that statement."""
+        if not self.pieces:
+            return self
+        model = self.model._stated(self.statement)
+        if model._form.fixed_names != self.model._form.fixed_names:
+            raise ValueError("a fixed effect is so nearly collinear that the rows and their sums disagree; remove it")
+        return type(self)(model, self.given)
 
     @cached_property
     def sampled(self) -> StatedModel:
@@ -138,9 +163,17 @@ class MixedChains(Source):
     def with_data(self, new_data: Any, **more: Any) -> Self:
         from hbcore.mixed.updating import with_rows
 
-        later = replace(self, model=with_rows(self.model, new_data, **more))
+        model, pieces = with_rows(self.model, self.pieces, not holds_beta(self.given), new_data, **more)
+        later = type(self)(model, self.given, pieces)
         later.engine.response.before_sampling()
         return later
+
+    def without_rows(self) -> Self | None:
+        """With only the sums, if an update needs no more."""
+        from hbcore.mixed.updating import without_rows
+
+        model = None if holds_beta(self.given) else without_rows(self.model)
+        return None if model is None else type(self)(model, self.given)
 
     def basis(self) -> np.ndarray:
         loadings = [group.loadings for group in self.model._form.groups if group.loadings is not None]

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -26,12 +26,15 @@ from hbcore.mixed.form.standard import StandardForm, blas_threads_for
 from hbcore.mixed.parameters.given import Given, holds_beta
 from hbcore.mixed.priors.shrinkage import has_mixture
 
+if TYPE_CHECKING:
+    from hbcore.mixed.engines.growing import DesignSums
+
 
 @dataclass(frozen=True, eq=False)
 class Statement:
     """The options are `MixedModel`'s. `titles` holds the names of the columns behind `variance_by` and `ar1`."""
 
-    data: Design | ChunkSums
+    data: "Design | ChunkSums | DesignSums"
     family: Family
     relations: Relations | None
     effects: Mapping[str, str] | None
@@ -42,7 +45,7 @@ class Statement:
 
     def engine(self) -> Engine:
         solver = as_choice("solver", self.solver, SOLVERS)
-        if isinstance(self.data, ChunkSums):
+        if not isinstance(self.data, Design):
             engine = self.data._engine()
             engine.form.solver = solver
             return engine
@@ -55,7 +58,7 @@ class Statement:
 
     def holding(self, engine: Engine, given: Mapping[str, Any] | None, and_dropped: bool = False) -> "Statement":
         """With the coefficients of `given` in the offset; and if asked, those that `engine` dropped held at zero."""
-        if isinstance(self.data, ChunkSums):
+        if not isinstance(self.data, Design):
             raise ValueError("holding beta needs the rows, and chunks keep only sums; put its part in an offset()")
         data, form, kept = with_parent_groups(self.data, self.relations), engine.form, engine.form.fixed.kept
         values = Given(given).of_beta(form.column_names, kept, len(form.of_mean.column_names))
@@ -120,7 +123,9 @@ def _as_at_first(design: Design) -> Design:
     """If it has taken more rows, its fields and its sparse fixed effects keep the priors that the first gave them."""
     if (first := design.encoder.memos.get(FIRST_ROWS)) is None:
         return design
-    flat = [each._replace(sd=sd) for each, sd in zip(design.flat, first["flat sds"], strict=bool(design.flat))]
+    if design.flat and len(design.flat) != len(first["flat sds"]):
+        raise ValueError("the new rows make a further fixed term sparse, which changes its prior; sample them all anew")
+    flat = [each._replace(sd=sd) for each, sd in zip(design.flat, first["flat sds"], strict=False)]
     return replace(design, factors=[replace(own, n_first=first["count"]) for own in design.factors], flat=flat)
 
 

@@ -1,22 +1,28 @@
 """The same mixed model and priors, given more rows.
 
 Each of the statement's designs takes the rows, and the model is composed again. What the default priors took from the
-first rows is in `Priors.kept`, and what a design took is in its encoder's memos.
+first rows is in `Priors.kept`, and what a design took is in its encoder's memos. Where cross-products
+suffice, only they take the rows, and the rows themselves are set aside as pieces until something asks for them.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import scipy
 
 from hbcore._checks import listing
+from hbcore._native.terms.autoregressive import Autoregressive
+from hbcore._runtime import single_blas_thread, warn
 from hbcore.formula import Design
-from hbcore.formula.appending import NewRows
+from hbcore.formula.appending import NewRows, Piece, outline_of, piece_after
 from hbcore.formula.design import FIRST_ROWS
+from hbcore.formula.factor import Finder, plain
+from hbcore.formula.sparse import Flat
 from hbcore.mixed.chunks import ChunkSums
+from hbcore.mixed.engines.growing import summed, sums_suffice
 from hbcore.mixed.families.family import CATEGORIES
 from hbcore.mixed.form.known_covariance import (
     SAMPLING,
@@ -37,29 +43,63 @@ Model = TypeVar("Model", bound=StatedModel)
 _WAY_OUT = "state the model with all the rows, and sample it"
 
 
-def with_rows(model: Model, data: Any, relations: Any = None, **columns: Any) -> Model:
-    """`columns` has what else `MixedModel` takes for each row, and `relations` take the place of the first."""
-    statement, flat = model._statement, model._sampled._form.design.flat
-    columns = {name: x for name, x in columns.items() if x is not None}
-    if any(((each.Z != 0) & (each.Z != 1)).any() for each in flat):
-        raise ValueError(f"the prior of the slopes of a sparse fixed factor follows each level's rows; {_WAY_OUT}")
+def with_rows(
+    model: Model, pieces: Sequence[Piece], may_sum: bool, data: Any, relations: Any = None, **columns: Any
+) -> tuple[Model, Sequence[Piece]]:
+    """`columns` has what else `MixedModel` takes for each row, and `relations` take the place of the first.
+
+    `pieces` are the rows behind a model of sums, if they were kept. They are returned with the new ones.
+    """
+    statement, columns = model._statement, {name: x for name, x in columns.items() if x is not None}
     if relations is not None:
         statement = _with_relations(statement, relations)
-    if isinstance(statement.data, ChunkSums):
+    if isinstance(earlier := statement.data, ChunkSums):
         _check_columns(columns, [])
-        statement = replace(statement, data=statement.data.update(data))
+        statement = replace(statement, data=earlier.update(data))
+    elif not isinstance(earlier, Design) or (may_sum and sums_suffice(model._engine)):
+        outline, pieces = (
+            (outline_of(earlier), [Piece(earlier)]) if isinstance(earlier, Design) else (earlier.outline, pieces)
+        )
+        piece = piece_after(
+            outline, lambda own: cast(Design, _appended(replace(statement, data=own), data, columns).data)
+        )
+        with single_blas_thread():
+            statement, pieces = replace(statement, data=summed(model._engine, *piece)), pieces and [*pieces, piece]
     else:
-        first = {"count": len(statement.data.y), "flat sds": [float(each.sd) for each in flat]}
-        if has_covariance(statement.data):
+        if has_covariance(earlier):
             statement = _with_correlated_rows(statement, sampling_covariance(model._form.design), data, columns)
         else:
             statement = _appended(statement, data, columns)
-        design = statement.data.base if isinstance(statement.data, TraitsDesign) else statement.data
-        design.encoder.memos.setdefault(FIRST_ROWS, first)  # type: ignore[union-attr]
-    later = model._stated(replace(statement, priors={**(statement.priors or {}), SCALES: model._priors.kept()}))
-    if changed := [name for name, words in model.priors.items() if later.priors.get(name) != words]:
+        _note_first_rows(cast(Design, statement.data), earlier, model._sampled._form.design.flat)
+    later = model._stated(with_priors_of(model, statement))
+    changed = [name for name, words in model.priors.items() if later.priors.get(name) != words]
+    if changed := [name for name in changed if name != "beta" or later._form.p == model._form.p]:
         raise ValueError(f"the default prior of {listing(changed)} follows the data; state it in priors= at the start")
-    return later
+    if dropped := sorted(set(later._form.dropped) - set(model._form.dropped)):
+        warn(f"Dropped as collinear with earlier columns: {listing(dropped)}")
+    return later, pieces
+
+
+def with_priors_of(model: StatedModel, statement: Statement) -> Statement:
+    return replace(statement, priors={**(statement.priors or {}), SCALES: model._priors.kept()})
+
+
+def without_rows(model: Model) -> Model | None:
+    """The same model from its sums, if they suffice."""
+    if not isinstance(design := model._statement.data, Design):
+        return model
+    if not sums_suffice(model._engine):
+        return None
+    sums = summed(model._engine, outline_of(design), [np.arange(factor.n_levels) for factor in design.factors])
+    return model._stated(with_priors_of(model, replace(model._statement, data=sums)))
+
+
+def _note_first_rows(whole: Design, earlier: Design, flat: Sequence[Flat]) -> None:
+    """In the memos of the design, and of each trait's."""
+    base, parts = (whole.base, whole.parts.values()) if isinstance(whole, TraitsDesign) else (whole, ())
+    first = base.encoder.memos.get(FIRST_ROWS, {"count": len(earlier.y), "flat sds": [float(own.sd) for own in flat]})
+    for design in base, *parts:
+        design.encoder.memos[FIRST_ROWS] = first | {"ends": [*first.get("ends", ()), earlier.n_input]}
 
 
 def _check_columns(columns: Mapping[str, Any], needed: list[str]) -> None:
@@ -112,17 +152,33 @@ def _appended(statement: Statement, data: Any, columns: dict[str, Any]) -> State
 
 
 def _relearn_residual(earlier: Design, later: Design, titles: dict[str, str], data: Any) -> None:
-    """A field trial may gain rows and columns, as long as its correlations keep their step."""
+    """It may gain visits, rows and columns, as long as its correlations keep their meaning and their prior."""
     if (memo := earlier.encoder.memos.get(RESIDUAL)) is None:
         return
     grown = {key for key, own in later.row_labels.items() if len(own.levels) > len(earlier.row_labels[key].levels)}
+    if VISIT in grown and memo["name"] in ("us", "csh", "homcs"):
+        raise ValueError(
+            f"the prior of the correlations of {memo['name']}() depends on the number of values of {titles[VISIT]}, "
+            f"so a new one would change it; {_WAY_OUT}"
+        )
     if VISIT in grown:
-        raise ValueError(f"the first rows fixed the values of {titles[VISIT]}, and a new one has no prior; {_WAY_OUT}")
-    if grown & {key for key, title in titles.items() if title in memo["axes"]}:
+        learn_residual(later, memo["name"], titles, data)
+        times = later.encoder.memos[RESIDUAL]["times"][0]
+        first = times[Finder(plain(later.row_labels[VISIT].levels))(earlier.row_labels[VISIT].levels)]
+        is_between = np.count_nonzero((first.min() <= times) & (times <= first.max())) > len(first)
+        if is_between if "toep" in memo["name"] else "ar1" in memo["name"] and _steps(first) != _steps(times):
+            raise ValueError(f"the new rows change the step of {titles[VISIT]}, and so its prior; {_WAY_OUT}")
+    elif grown & {key for key, title in titles.items() if title in memo["axes"]}:
         learn_residual(later, memo["name"], titles, data)
         for axis, *times in zip(memo["axes"], memo["times"], later.encoder.memos[RESIDUAL]["times"], strict=True):
             if not np.isclose(*(np.diff(np.sort(own)).min(initial=np.inf) for own in times)):
                 raise ValueError(f"the new rows change the least step of {axis}, and so its prior; {_WAY_OUT}")
+
+
+def _steps(times: np.ndarray) -> tuple[str, float]:
+    """The gap to which an AR(1)'s correlation refers, and the least value of that correlation."""
+    covariance = Autoregressive(times, True)
+    return f"{np.ptp(times[list(covariance.pairs[0])]):.6g}", float(covariance.lowest[0])
 
 
 def _with_correlated_rows(statement: Statement, V: Any, data: Any, columns: dict[str, Any]) -> Statement:

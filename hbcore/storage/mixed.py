@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 
 from hbcore.formula import Design, Encoder
+from hbcore.formula.appending import Piece
 from hbcore.mixed import CrossProducts, Horseshoe, Lasso, MixedFit, MixedModel, NormalGamma
 from hbcore.mixed.analysis.predictor import MixedPredictor
+from hbcore.mixed.engines.growing import DesignSums
 from hbcore.mixed.equations.arrays import HendersonSolution
 from hbcore.mixed.families import Family
 from hbcore.mixed.families.categories import CategoryFamily
@@ -22,24 +24,31 @@ from hbcore.mixed.statement import Statement
 from hbcore.storage.equations import read_solution, write_solution
 from hbcore.storage.kinds import Kind, expect, record
 from hbcore.storage.mixed_fits import read_fit, write_fit
-from hbcore.storage.sums import read_cross_products, write_cross_products
+from hbcore.storage.sums import read_cross_products, read_design_sums, write_cross_products, write_design_sums
 
 _DEFAULTS = 2  # the revision of the default priors; a new one needs a migration in `_read_source`
 
 
 def _write_source(source: MixedSource) -> dict[str, Any]:
     """`priors` has the defaults too, in words."""
-    model = source.model
-    return {"statement": model._statement, "priors": model.priors, "defaults": _DEFAULTS, "given": source.given}
+    model, sums = source.model, {"sums": source.model._statement.data} if source.pieces else {}
+    return {"statement": source.statement, "priors": model.priors, "defaults": _DEFAULTS, "given": source.given} | sums
 
 
-def _read_source(statement: Statement, priors: Any, defaults: int = 1, given: Any = None) -> MixedSource:
+def _read_source(
+    statement: Statement, priors: Any, defaults: int = 1, given: Any = None, sums: Any = None
+) -> MixedSource:
     """Chains must go on under the priors that they had, so the scales of earlier defaults become stated ones."""
     if defaults == 1:
         statement = replace(statement, priors={**(statement.priors or {}), SCALES: _first_scales(statement)})
     elif defaults != _DEFAULTS:
         raise ValueError("its default priors are those of a later version of hbcore")
-    return MixedSource(MixedModel._stated(statement), given)
+    if sums is None:
+        return MixedSource(MixedModel._stated(statement), given)
+    design: Any = statement.data
+    shapes = [[own.fixed_names, [(f.n_levels, f.columns) for f in own.factors]] for own in (design, sums.outline)]
+    expect(shapes[0] == shapes[1] and sums.counts[1] == len(design.y), "sums")
+    return MixedSource(MixedModel._stated(replace(statement, data=sums)), given, [Piece(design)])
 
 
 def _first_scales(statement: Statement) -> list[dict[str, float]]:
@@ -112,6 +121,7 @@ KINDS = {
     "Horseshoe": record(Horseshoe, "scale"),
     "NormalGamma": record(NormalGamma, "shape scale"),
     "CrossProducts": Kind(CrossProducts, write_cross_products, read_cross_products),
+    "DesignSums": Kind(DesignSums, write_design_sums, read_design_sums),
     "HendersonSolution": Kind(HendersonSolution, write_solution, read_solution),
     "Statement": Kind(Statement, _write_statement, _read_statement),
     "Probing": Kind(_Probing, vars, lambda **fields: fields),

@@ -1,4 +1,4 @@
-"""The `CrossProducts` of a mixed model. The formula's terms are parsed again, and only the sums are stored."""
+"""The sums of a Gaussian mixed model, from chunks or from updates. The formula's terms are parsed again."""
 
 from dataclasses import astuple
 from functools import partial
@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from hbcore.formula import Design, GroupingFactor
 from hbcore.formula.cells import Cells, Key
 from hbcore.formula.levels import Levels
 from hbcore.formula.terms import Term, model_terms
 from hbcore.mixed import CrossProducts
+from hbcore.mixed.engines.growing import DesignSums
 from hbcore.mixed.form.sums import Block, Reading, Sums, Totals
-from hbcore.storage.kinds import expect, expect_codes, expect_numbers
+from hbcore.storage.kinds import call_with, expect, expect_codes, expect_numbers
 
 
 def write_cross_products(products: CrossProducts) -> dict[str, Any]:
@@ -40,7 +42,7 @@ def _write_sums(sums: Sums) -> dict[str, Any]:
         "groups": [levels.columns for levels in sums.groups],
         "spellings": [levels.spellings for levels in [*sums.predictors.values(), *sums.groups]],
         "cells": [[list(map(tuple, own.keys)), own.centres, own.masses, own.root] for own in sums.cells],
-        "blocks": {pair: [block.left, block.right, block.values] for pair, block in sums.blocks.items()},
+        "blocks": _write_blocks(sums.blocks),
     }
 
 
@@ -62,9 +64,14 @@ def _read_sums(
         [Cells([Key(*key) for key in keys], *arrays) for keys, *arrays in cells],
         {pair: Block(*arrays) for pair, arrays in blocks.items()},
     )
-    counts, widths = [levels.count for levels in sums.groups] + [1], [len(own.keys) for own in sums.cells]
-    expect(set(sums.blocks) == set(list(combinations_with_replacement(range(len(counts)), 2))[:-1]), "sums")
-    for (f, g), block in sums.blocks.items():
+    _check_blocks(sums.blocks, [levels.count for levels in sums.groups], [len(own.keys) for own in sums.cells])
+    return sums
+
+
+def _check_blocks(blocks: dict[tuple[int, int], Block], n_levels: list[int], widths: list[int]) -> None:
+    counts = [*n_levels, 1]
+    expect(set(blocks) == set(list(combinations_with_replacement(range(len(counts)), 2))[:-1]), "sums")
+    for (f, g), block in blocks.items():
         n = len(block.values)
         expect_codes(block.left, n, counts[f], "sums")
         expect_codes(block.right, n, counts[g], "sums")
@@ -72,7 +79,28 @@ def _read_sums(
         pairs = np.unique(block.left.astype(np.int64) * counts[g] + block.right)
         expect(len(pairs) == n and len(np.unique(block.left)) == counts[f], "sums")
         expect(len(np.unique(block.right)) == counts[g], "sums")
+
+
+def write_design_sums(sums: DesignSums) -> dict[str, Any]:
+    outline = {name: value for name, value in vars(sums.outline).items() if name not in ("held", "flat")}
+    return vars(sums) | {"outline": outline, "blocks": _write_blocks(sums.blocks)}
+
+
+def read_design_sums(outline: dict[str, Any], blocks: dict[Any, Any], **fields: Any) -> DesignSums:
+    sums = DesignSums(call_with(Design, outline), blocks={pair: Block(*x) for pair, x in blocks.items()}, **fields)
+    design, widths = sums.outline, list(map(len, sums.coefficients))
+    expect(all(type(own) is GroupingFactor and own.is_plain for own in design.factors), "groups")
+    names = [*(factor.columns for factor in design.factors), design.fixed_names]
+    for root, coefficients, own in zip(sums.roots, sums.coefficients, names, strict=True):
+        expect_numbers(root, (len(root), len(coefficients)), "sums")
+        expect_numbers(coefficients, (len(coefficients), len(own)), "sums")
+    expect_numbers(sums.response, (widths[-1],), "sums")
+    _check_blocks(sums.blocks, [factor.n_levels for factor in design.factors], widths)
     return sums
+
+
+def _write_blocks(blocks: dict[tuple[int, int], Block]) -> dict[tuple[int, int], list[np.ndarray]]:
+    return {pair: [block.left, block.right, block.values] for pair, block in blocks.items()}
 
 
 def _levels(term: Term, columns: dict[str, Any], spellings: dict[str, Any], legacy: bool) -> Levels:

@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import linalg
 
 import hbcore as hb
+from hbcore.formula import Design
 from hbcore.mcmc import run_chains
 from tests.catalogue import as_stored, herd, table
 from tests.oracles.calibration import assert_means
@@ -167,6 +168,143 @@ def test_a_sparse_fixed_factor_gains_levels():
     pd.testing.assert_series_equal(post._model.fit().fixed, whole.fit().fixed)
 
 
+LATE = DATA.assign(
+    batch=np.array(list("bcad"))[np.maximum(np.arange(120) // 20 - 2, np.arange(120) % 2)],  # a and d come late
+    dose=np.where(np.arange(120) < 80, 0, DATA.se),
+    twice=np.where(np.arange(120) < 100, 2 * DATA.x, DATA.se),
+    stamp=1e8 + DATA.x,
+    few=np.arange(120) % np.where(np.arange(120) < 60, 3, 17),
+)
+SUMMED = {
+    "new levels": ("y ~ x * batch + (x | g) + (1 | h)", {"weights": "se"}),
+    "no intercept": ("y ~ 0 + x + offset(se) + (0 + x | g) + (1 | few)", {}),
+    "cell means": ("y ~ 0 + batch + (0 + x | g) + (1 | g)", {}),
+    "late intercept": ("y ~ 0 + x + (0 + se | g) + (stamp | g)", {}),
+    "large means": ("I(y + 1e6) ~ stamp + (stamp | g)", {}),
+    "collinear at first": ("y ~ dose + x + twice + I(3 * x) + (1 | g)", {}),
+    "contrasts": ("y ~ x * batch + (1 | g)", {"contrasts": {"batch": "sum"}}),
+    "learnt": ("y ~ poly(x, 2) + ordered(batch) + diag(0 + f | g)", {}),
+    "regression": ("y ~ batch", {}),
+}
+
+
+def in_steps(formula, own, **options):
+    post = hb.MixedModel(formula, LATE[:60], **own).sample(5, warmup=5, **SHORT)
+    for rows in np.split(np.arange(60, 120), [2, 25, 45]):
+        post = post.update(LATE.iloc[rows], warmup=5, rng=1, **options)
+    return post
+
+
+@pytest.mark.parametrize("name", SUMMED)
+@pytest.mark.filterwarnings("ignore:Dropped as collinear")
+def test_the_sums_of_updates_are_those_of_all_the_rows(name):
+    formula, own = SUMMED[name]
+    post = in_steps(formula, own, **{key: x for key, x in own.items() if key == "weights"})
+    whole = hb.MixedModel(formula, LATE, **own).fit("ml")
+    assert not isinstance(post._source.model._statement.data, Design)
+    for model in post._source.model, post._model:
+        assert model.fit("ml").loglik == pytest.approx(whole.loglik, abs=1e-5)
+        assert_allclose(model.fit("ml").predict(LATE), whole.predict(), rtol=0, atol=1e-3)
+    assert_allclose(post.predict(LATE), post.predict(), rtol=0, atol=1e-6)
+    assert_array_equal(as_stored(post).extend(3)["beta"], post.extend(3)["beta"])
+
+
+def test_an_update_reads_none_of_the_earlier_rows(tmp_path):
+    first = hb.MixedModel("y ~ x + batch + (x | g)", LATE[:60]).sample(20, **SHORT)
+    expected, design = first.update(LATE[60:], rng=2), first._form.design
+    first.save(tmp_path / "sums.hb", rows=False)
+    assert_allclose(expected.residuals(), LATE.y - expected.predict(LATE))
+    for values in design.y, design.X, design.factors[0].Z, first._form.fixed.columns:
+        values[:] = np.nan
+    found = first.update(LATE[60:], rng=2)
+    assert_array_equal(found["u_g"], expected["u_g"])
+    assert_array_equal(found.predict(LATE), expected.predict(LATE))
+    assert str(found) == str(expected)
+    loaded = hb.load(tmp_path / "sums.hb").update(LATE[60:], rng=2)
+    assert_allclose(loaded["beta"], expected["beta"], atol=1e-4)
+    assert as_stored(loaded).update(LATE[:10], rng=2).n_obs == 130
+    with pytest.raises(ValueError, match="needs the training rows"):
+        loaded.residuals()
+
+
+@pytest.mark.parametrize("scale", ["known_se", "sigma"])
+def test_a_new_level_gets_the_default_of_the_rows_so_far_and_the_others_keep_theirs(scale):
+    """The rows say so little that the posterior shows the prior."""
+    own, given = ({"known_se": "w"}, None) if scale == "known_se" else ({}, {"sigma": 60.0})
+    data = LATE.assign(w=np.where(np.arange(120) % 10, 60.0, 1.0) if own else 60.0)
+    first = hb.MixedModel("y ~ x + batch", data[:60], **own).sample(5, given=given, **SHORT)
+    post = first.update(data[60:], **own).update(data[:1], 2000, rng=2, **own)
+    X = np.c_[np.ones(120), data.x, data.batch.to_numpy()[:, None] == ["c", "a", "d"]]
+    weights = data.w.to_numpy() ** -2
+    width = 10 * np.sqrt(data.y[:60].var(ddof=0) + bool(own) * np.median(data.w) ** 2)
+    defaults = [width**2 * weights[: len(x)].sum() * linalg.inv(x.T * weights[: len(x)] @ x) for x in (X[:60, :3], X)]
+    slopes = linalg.solve(defaults[1][:3, :3], defaults[1][:3, 3:]).T  # of the new coefficients on the earlier ones
+    steps = np.block([[np.eye(3), np.zeros((3, 2))], [-slopes, np.eye(2)]])
+    precisions = linalg.block_diag(linalg.inv(defaults[0]), linalg.inv(defaults[1])[3:, 3:])
+    prior, centres = steps.T @ precisions @ steps, np.r_[data.y[:60].mean(), 0, 0, -slopes[:, 0] * data.y.mean()]
+    weights[0] *= 2
+    cov = linalg.inv(prior + X.T * weights @ X)
+    mean = cov @ (steps.T @ precisions @ centres + X.T * weights @ data.y)
+    assert list(post.labels("beta")[0])[2:] == ["batch[T.c]", "batch[T.a]", "batch[T.d]"]
+    draws = {"beta": post["beta"], "squares": (post["beta"] - mean) ** 2}
+    assert_means(draws, {"beta": mean, "squares": cov.diagonal()})
+
+
+NEW_COLUMNS = {
+    "counts": ("count ~ x + batch + (1 | g)", {"family": "poisson"}),
+    "visits": ("y ~ factor(g)", {"residual": "ar1h(g | time)"}),
+    "ordinal": ("grade ~ batch + (1 | g)", {"family": "ordinal", "dispersion": "~ batch"}),
+    "categorical": ("grade ~ batch", {"family": "categorical"}),
+    "traits": ("cbind(y, z) ~ x + batch + (1 | g)", {}),
+    "own formulas": (["y ~ x2 + batch + (1 | g)", "z ~ dose + (1 | g)"], {}),
+    "lasso": ("y ~ x + batch + (1 | g)", {"priors": {"beta": hb.Lasso()}}),
+    "one lasso": ("y ~ x + batch + (1 | g)", {"priors": {"beta": {"x": hb.Lasso()}}}),
+    "stated": ("y ~ x + batch + (1 | g)", {"priors": {"beta": hb.Normal(0, 5)}}),
+    "lags": ("y ~ x", {"residual": "homtoep(g | time)"}),
+}
+
+
+@pytest.mark.parametrize("name", slow_after(2, NEW_COLUMNS))
+@pytest.mark.filterwarnings("ignore:Dropped as collinear")
+def test_any_model_gains_fixed_levels(name):
+    formula, own = NEW_COLUMNS[name]
+    post, whole = as_stored(in_steps(formula, own)), hb.MixedModel(formula, LATE, **own)
+    method = None if "family" in own else "ml"
+    assert post._model.fit(method).loglik == pytest.approx(whole.fit(method).loglik, abs=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["ordinal", "lasso", "one lasso"])
+def test_a_new_level_that_says_nothing_leaves_the_earlier_posterior(name):
+    formula, own = NEW_COLUMNS[name]
+    key, silent = ("weights", 1e-4) if "family" in own else ("known_se", 1e3)
+    first = hb.MixedModel(formula, LATE[:60], **own | {key: "w"}).sample(2000, **SHORT)
+    post, before = first.update(LATE[60:].assign(x=1 + LATE.x, w=silent), **{key: "w"}, rng=2), first.to_frame()
+    assert_same_posterior(post.to_frame(), before, before.columns)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:There is separation")
+def test_a_new_level_without_events_gets_the_narrow_prior_of_one_run():
+    data = LATE.assign(count=np.where(LATE.batch == "d", 0, LATE["count"]))[:102]
+    models = [hb.MixedModel("count ~ x + batch + (1 | g)", rows, family="poisson") for rows in (data[:100], data)]
+    first, whole = (model.sample(2000, **SHORT) for model in models)
+    found, expected = first.update(data[100:], rng=2)["beta[batch[T.d]]"], whole["beta[batch[T.d]]"]
+    assert_allclose([found.mean(), found.std()], [expected.mean(), expected.std()], rtol=0.15)
+
+
+def test_the_slopes_of_a_sparse_fixed_factor_keep_their_prior():
+    rng = np.random.default_rng(1)
+    data = pd.DataFrame({"herd": np.r_[np.arange(800) // 4, np.arange(800) // 4 + 10], "x": rng.normal(size=1600)})
+    data = data.assign(y=data.x + rng.normal(size=1600), x=data.x + 5 * (data.index >= 800))
+    first = hb.MixedModel("y ~ factor(herd) * x", pd.concat([data[:800], data[-4:]])).sample(5, warmup=5, **SHORT)
+    post = as_stored(first.update(data[800:-4], warmup=5, rng=2))
+    for earlier, later in zip(first._sampled._form.flat, post._sampled._form.flat, strict=True):
+        assert_allclose(later.Z[:804], earlier.Z)
+        assert (later.sd, later.n_levels) == (earlier.sd, 210)
+    assert post._model.fit("ml").loglik == pytest.approx(hb.MixedModel(first._model.formula, data).fit("ml").loglik)
+
+
 def test_a_pedigree_may_grow():
     records, pedigree = herd().records, herd().pedigree
     formula, key = "milk ~ (1 | animal) + (1 | dam)", ("animal", "dam")
@@ -201,13 +339,16 @@ def test_new_labels_of_time_take_their_declared_place():
         ("y ~ x + (1 | g)", {}, DATA.assign(x=np.nan), "none of the new rows"),
         (["y ~ x", "z ~ x + f"], {}, DATA.assign(x=np.nan), "none of the new rows"),
         ("y ~ x + (1 | g)", {}, DATA.assign(g="new"), "one (kind|type)"),
-        ("y ~ f + (1 | g)", {}, DATA.assign(f="new"), "new"),
+        ("y ~ f + (f | g)", {}, DATA.assign(f="new"), "add a column to a random term"),
+        ("y ~ x + (1 | g)", {}, DATA.assign(y=1e200), "overflow"),
+        ("y ~ x + (1 | g)", {}, DATA.assign(y=np.inf), "finite"),
         ("answer ~ (1 | g)", {"family": "binomial"}, DATA.assign(answer="maybe"), "no such response"),
         ("pmin(count, 3) ~ x", {"family": "ordinal"}, DATA.assign(count=-1), "no such response"),
-        ("y ~ x", {"residual": "diag(time | g)"}, DATA.assign(time=DATA.time + 10), "fixed the values of time"),
+        ("y ~ x", {"residual": "homcs(time | g)"}, DATA.assign(time=DATA.time + 10), "number of values of time"),
+        ("y ~ x", {"residual": "ar1h(time | g)"}, DATA.assign(time=DATA.time + 0.5), "change the step of time"),
+        ("y ~ x", {"residual": "homtoep(time | g)"}, DATA.assign(time=DATA.time + 0.5), "change the step of time"),
         ("y ~ ar1(time)", {}, DATA.assign(time=DATA.time + 0.4), "between the first steps"),
         ("y ~ s(x, k=5)", {}, DATA.assign(x=DATA.x + 3), "beyond the range of the first basis"),
-        ("y ~ x + I(x > 9)", {}, DATA.assign(x=10), "no coefficient"),
     ],
 )
 @pytest.mark.filterwarnings("ignore:Dropped as collinear")

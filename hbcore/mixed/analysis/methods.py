@@ -400,12 +400,15 @@ class Predictive(ABC):
         path : str or path
             The file.
         rows : bool, default True
-            Whether it holds the data that the model used. If not, what is loaded can only `predict`.
+            Whether it holds the data that the model used. If not, what is loaded can only `predict`, and for the
+            posterior of a plain Gaussian model `update`.
         """
+        Saveable.save(self if as_flag("rows", rows) else self._without_rows(), path)  # type: ignore[arg-type]
+
+    def _without_rows(self) -> Any:
         from hbcore.mixed.analysis.predictor import MixedPredictor
 
-        result: Any = self if as_flag("rows", rows) else MixedPredictor._of(self._draws(ENOUGH_FOR_MEANS))
-        Saveable.save(result, path)
+        return MixedPredictor._of(self._draws(ENOUGH_FOR_MEANS))
 
     def predictive_check(
         self,

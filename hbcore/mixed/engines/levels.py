@@ -13,6 +13,7 @@ from scipy import sparse
 
 from hbcore._native.mme.recoding import Recoding
 from hbcore.formula import Design
+from hbcore.formula.design import FIRST_ROWS
 from hbcore.formula.sparse import Flat, from_slots, is_sparse, to_slots
 from hbcore.mixed.engines.engine import Engine
 from hbcore.mixed.equations.whitening import ROUNDING
@@ -61,9 +62,10 @@ def _in_full(form: StandardForm, whole: Design) -> Iterator[Flat]:
         indicators = indicators[np.isin(rows_of(whole), rows_of(design))]
     own, full = to_slots(design.X), to_slots(indicators)
     mix = np.random.default_rng(0)
+    batches = np.searchsorted(design.encoder.memos.get(FIRST_ROWS, {}).get("ends", []), rows_of(design), "right")
     for slot in np.flatnonzero(own[1].min(axis=0) < own[1].max(axis=0)):
         for (values, places), centred in [(full, True), (full, False), (own, False)]:
-            flat = _standardised(values[:, slot], places[:, slot], centred)
+            flat = _standardised(values[:, slot], places[:, slot], centred, batches)
             column = flat.Z[:, 0] * mix.normal(size=flat.n_levels)[flat.codes]
             left = column - form.fixed.predict(form.fixed.regress(form.weighted(column)))
             if left @ left <= 1e-14 * column @ column:
@@ -72,15 +74,26 @@ def _in_full(form: StandardForm, whole: Design) -> Iterator[Flat]:
             yield flat
 
 
-def _standardised(values: np.ndarray, places: np.ndarray, centred: bool) -> Flat:
-    """With a mean square of one in each level."""
+def _standardised(values: np.ndarray, places: np.ndarray, centred: bool, batches: np.ndarray) -> Flat:
+    """With a mean square of one in each level. After updates, that is of its rows up to the batch in which it first
+    had a slope, so that it keeps its prior.
+    """
     level_of = np.cumsum(np.bincount(places) > 0, dtype=np.int32) - 1
     codes = level_of[places]
     if not ((values == 0) | (values == 1)).all():
-        counts = np.bincount(codes)
-        sizes = np.sqrt(np.bincount(codes, values**2) / counts)
-        values = values - centred * (np.bincount(codes, values) / counts)[codes]
-        spreads = np.sqrt(np.bincount(codes, values**2) / counts)
+        is_first = np.ones(len(codes), bool)
+        if batches.any():
+            varies = values != centred * values[np.unique(codes, return_index=True)[1]][codes]
+            settled = np.full(level_of[-1] + 1, batches[-1])
+            np.minimum.at(settled, codes[varies], batches[varies])
+            is_first = batches <= settled[codes]
+
+        def mean(x: np.ndarray) -> np.ndarray:
+            return np.bincount(codes, x * is_first) / np.bincount(codes, is_first)
+
+        sizes = np.sqrt(mean(values**2))
+        values = values - centred * mean(values)[codes]
+        spreads = np.sqrt(mean(values**2))
         values = values / np.where(spreads > ROUNDING * sizes, spreads, np.inf)[codes]
     return Flat(codes, int(level_of[-1]) + 1, np.array(values)[:, None])
 

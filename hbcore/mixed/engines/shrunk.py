@@ -177,8 +177,8 @@ class ShrunkPriors:
 
         # A stated prior is on the formula's coefficient. A default one is on b + A x, so that it ignores where S lies.
         self.loadings = units.scale * shrunk.projection @ to_user.T
-        first = self.others.learnt("loadings", self.loadings)  # A stays as it was in the prior of an update
-        self.coupling = (self.loadings - first * [name not in normals for name in form.fixed_names]) / units.scale
+        at_first = self._first_loadings(shrunk.form._label([names[j] for j in shrunk.columns]), form.fixed_names)
+        self.coupling = (self.loadings - at_first * [name not in normals for name in form.fixed_names]) / units.scale
         if self.coupling.size:
             self.coupling = solve_triangular(to_user, self.coupling.T).T
 
@@ -205,6 +205,17 @@ class ShrunkPriors:
         own.units = replace(own.units, origin=np.pad(units.origin, (0, shrunk.form.p - form.p)))
         own.descriptions = own.descriptions | {"beta": "; ".join(words)}
         own.fixed_precision, own.fixed_side = np.zeros((shrunk.form.p,) * 2), np.zeros(shrunk.form.p)
+
+    def _first_loadings(self, shrunk: list[str], others: list[str]) -> np.ndarray:
+        """A stays as it was in the prior of an update, where a new shrunk column adds nothing to the earlier b."""
+        first = self.others.learnt("loadings", self.loadings)
+        rows, columns = self.others.learnt("names of loadings", [list(shrunk), list(others)])
+        if first.shape != self.loadings.shape:
+            earlier, first, known = first, self.loadings.copy(), np.isin(others, columns)
+            first[:, known] = 0
+            first[np.ix_(np.isin(shrunk, rows), known)] = earlier
+            self.others._learnt |= {"loadings": first, "names of loadings": [list(shrunk), list(others)]}
+        return first
 
 
 def _of_mean(design: Design) -> Design:

@@ -10,7 +10,7 @@ import numpy as np
 
 from hbcore._native.mme.gram import Gram
 from hbcore.formula import Design, Encoder, GroupingFactor
-from hbcore.formula.cells import CellMatrices, Cells, Key
+from hbcore.formula.cells import CellMatrices, Key
 from hbcore.formula.contrasts import Contrast
 from hbcore.formula.design import ids_as_given
 from hbcore.formula.evaluate import Frame
@@ -20,21 +20,72 @@ from hbcore.formula.matrix import Matrices, Variable
 from hbcore.formula.syntax import label
 from hbcore.formula.table import Table, examples
 from hbcore.formula.values import Memo
+from hbcore.mixed.engines.engine import Engine
+from hbcore.mixed.engines.gaussian import ContinuousRows
 from hbcore.mixed.equations.whitening import Whitened, whiten
+from hbcore.mixed.form.identifiability import check_groups
 from hbcore.mixed.form.standard import Deviations, Response, StandardForm, starts_with_intercept
-from hbcore.mixed.form.sums import RESPONSE, Sums, transform
+from hbcore.mixed.form.sums import RESPONSE, Block, Sums, Totals, transform
 
 _MOST_ROUNDING = 1e-7  # in the mean square of a whitened random column
+_OF_ROWS = "y", "X", "offset", "rows", "index", "predictors"
 
 
-class SummedDesign(Design):
-    """A design without rows. `coefficients[f]` gives the columns of Z_f, and last of X, from those of the sums."""
+class RowlessDesign(Design):
+    """A design of which only sums are kept. The lists go by grouping factor, and then comes X with the response.
+
+    Each factor's sums are of some columns, of which the first is constant. `roots` has the triangle R of W^(1/2) times
+    those, and `coefficients` makes Z or X of them; `response` makes y less its offset of the last.
+    """
+
+    def __init__(
+        self,
+        outline: Design,
+        n_input: int,
+        totals: Totals,
+        roots: list[np.ndarray],
+        coefficients: list[np.ndarray],
+        response: np.ndarray,
+        blocks: dict[tuple[int, int], Block],
+    ) -> None:
+        vars(self).update({name: value for name, value in vars(outline).items() if name not in _OF_ROWS})
+        self.n_input, self.totals, self.roots, self.coefficients = n_input, totals, roots, coefficients
+        self.response, self.blocks = response, blocks
+        self.places = [np.arange(factor.n_levels, dtype=np.int32) for factor in self.factors]  # of the blocks' levels
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _OF_ROWS:
+            raise ValueError(
+                "this needs the training rows, and a model from chunks or from a file without rows keeps only their "
+                "sums; pass a table to predict for, or build the model from one whole table"
+            )
+        raise AttributeError(name)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.formula!r})"
+
+    @property
+    def n_dropped(self) -> int:
+        return self.n_input - self.totals.n
+
+    def recoded(self, codings: dict[str, Any]) -> np.ndarray:
+        """The coefficients of X under these contrasts."""
+        if codings is not self.encoder.codings:
+            self.predictors  # noqa: B018  (it raises)
+        return self.coefficients[-1]
+
+
+class SummedDesign(RowlessDesign):
+    """That of chunks, whose sums serve any contrasts."""
 
     def __init__(
         self, formula: str, sums: Sums, contrasts: Mapping[str, Contrast], n_input: int, weighted: bool
     ) -> None:
         terms, memos, codings = sums.reading.terms, dict[str, Memo](), dict[str, Memo]()
         self.formula, self.sums, self.n_input = formula, sums, n_input
+        self.totals, self.roots, self.blocks = sums.totals, [own.root for own in sums.cells], sums.blocks
+        place, self.response = sums.cells[-1].keys.index(Key(((RESPONSE, 0),))), np.zeros(len(sums.cells[-1].keys))
+        self.response[[0, place]] = sums.cells[-1].centres[place], 1
         self.response_name, self.response_labels = label(terms.response), None
         self.response_names, self.row_labels = [self.response_name], {}
         self.row_values = {"weights": np.empty(0)} if weighted else {}
@@ -84,30 +135,20 @@ class SummedDesign(Design):
             sums.reading.clocks,
         )
 
-    def __getattr__(self, name: str) -> Any:
-        if name in ("y", "X", "offset", "rows", "index", "predictors"):
-            raise ValueError(
-                "this needs the training rows, and a model from chunks keeps only their sums; "
-                "pass a table to predict for, or build the model from one whole table"
-            )
-        raise AttributeError(name)
-
-    def __repr__(self) -> str:
-        return f"SummedDesign({self.formula!r})"
-
-    @property
-    def n_dropped(self) -> int:
-        return self.n_input - self.sums.totals.n
+    def recoded(self, codings: dict[str, Any]) -> np.ndarray:
+        cells = self.sums.cells[-1]
+        variables = {name: replace(variable, coding=codings[name]) for name, variable in self.variables.items()}
+        return cells.restore_centres(CellMatrices(cells.keys, variables).fixed(self.sums.reading.terms.fixed)[0])
 
 
-def _unit_root(cells: Cells) -> np.ndarray:
+def _unit_root(root: np.ndarray) -> np.ndarray:
     """Its cross-products are weighted means, so its first row holds the columns' means."""
-    return cells.root / cells.root[0, 0]
+    return root / root[0, 0]
 
 
-def _whiten(cells: Cells, coefficients: np.ndarray, has_intercept: bool) -> Whitened:
-    """Its `columns` are combinations of those of `cells`."""
-    root, centred = _unit_root(cells), coefficients.copy()
+def _whiten(root: np.ndarray, coefficients: np.ndarray, has_intercept: bool) -> Whitened:
+    """Its `columns` are combinations of those of the sums."""
+    root, centred = _unit_root(root), coefficients.copy()
     if has_intercept:
         centred[0, 1:] = -root[0, 1:] @ coefficients[1:, 1:]
     found = whiten(math.sqrt(len(root)) * root @ centred, None, has_intercept, coefficients[0] - centred[0])
@@ -118,26 +159,26 @@ def _whiten(cells: Cells, coefficients: np.ndarray, has_intercept: bool) -> Whit
 
 
 class SummedForm(StandardForm):
-    design: SummedDesign
+    design: RowlessDesign
 
     def _weigh_rows(self) -> None:
-        totals = self.design.sums.totals
+        totals = self.design.totals
         self.n, self.mean_weight = totals.n, totals.weight / totals.n
         self.log_weights = totals.log_weights - totals.n * math.log(self.mean_weight)
         self._bases: list[np.ndarray] = [np.zeros_like(own) for own in self.design.coefficients[:-1]]
 
     @property
     def mean_inverse_weight(self) -> float:
-        total = self.design.sums.totals.inverse_weights
+        total = self.design.totals.inverse_weights
         return 1 / self.mean_weight if math.isnan(total) else total / self.n
 
     def _whiten_fixed(self) -> tuple[Whitened, list[str]]:
         design = self.design
-        return _whiten(design.sums.cells[-1], design.coefficients[-1], self.has_intercept), design.fixed_names
+        return _whiten(design.roots[-1], design.coefficients[-1], self.has_intercept), design.fixed_names
 
     def _whiten_term(self, factor: GroupingFactor, term: slice) -> Whitened:
         design, f = self.design, self.design.factors.index(factor)
-        found = _whiten(design.sums.cells[f], design.coefficients[f][:, term], starts_with_intercept(factor, term))
+        found = _whiten(design.roots[f], design.coefficients[f][:, term], starts_with_intercept(factor, term))
         if found.kept.all():
             self._bases[f][:, term] = found.columns
         return found
@@ -150,7 +191,7 @@ class SummedForm(StandardForm):
         indices, bases = [*(group.index for group in self.groups), count], [*self._bases, self.fixed.columns]
         shapes = [(group.factor.n_levels, len(group.factor.columns)) for group in self.by_size] + [(1, self.p)]
         places, patterns, parts = [*design.places, np.zeros(1, np.int32)], {}, {}
-        for (a, b), block in design.sums.blocks.items():
+        for (a, b), block in design.blocks.items():
             f, g, left, right = indices[a], indices[b], places[a][block.left], places[b][block.right]
             values = transform(block.values, bases[a] / self.mean_weight, bases[b])
             if f > g:
@@ -168,14 +209,14 @@ class SummedForm(StandardForm):
             if (error := np.abs(squares - 1)).max() > _MOST_ROUNDING:
                 raise ValueError(
                     f"{group.factor.columns[error.argmax()]} is so nearly a combination of the other slopes within "
-                    f"{group.factor.name} that sums of chunks lose its digits; centre it before any power"
+                    f"{group.factor.name} that its sums lose its digits; centre it before any power"
                 )
         return gram
 
     @cached_property
     def _fixed_rows(self) -> np.ndarray:
         """The whitened X, rotated."""
-        return _unit_root(self.design.sums.cells[-1]) @ self.fixed.columns
+        return _unit_root(self.design.roots[-1]) @ self.fixed.columns
 
     @cached_property
     def constant(self) -> np.ndarray | None:
@@ -183,37 +224,38 @@ class SummedForm(StandardForm):
         return coefficients if coefficients @ coefficients > 1 - 1e-9 else None
 
     def recoded(self, codings: dict[str, Any]) -> np.ndarray:
-        design, cells = self.design, self.design.sums.cells[-1]
-        variables = {name: replace(variable, coding=codings[name]) for name, variable in design.variables.items()}
-        X = CellMatrices(cells.keys, variables).fixed(design.sums.reading.terms.fixed)[0]
-        return self._fixed_rows.T @ _unit_root(cells) @ cells.restore_centres(X)
+        return self._fixed_rows.T @ _unit_root(self.design.roots[-1]) @ self.design.recoded(codings)
 
     def are_alike(self, first: GroupingFactor, second: GroupingFactor) -> bool:
         f, g = sorted(map(self.design.factors.index, (first, second)))
-        return first.n_levels == second.n_levels == len(self.design.sums.blocks[f, g].values)
+        return first.n_levels == second.n_levels == len(self.design.blocks[f, g].values)
 
     def response_about(self, centre: float) -> np.ndarray:
         """The response less `centre`, as a combination of the sums' columns."""
-        cells = self.design.sums.cells[-1]
-        place, coefficients = cells.keys.index(Key(((RESPONSE, 0),))), np.zeros(len(cells.keys))
-        coefficients[[0, place]] = cells.centres[place] - centre, 1
-        return coefficients
+        return np.r_[self.design.response[0] - centre, self.design.response[1:]]
 
     def deviations(self, response: Response) -> Deviations:
-        sums, totals = self.design.sums, self.design.sums.totals
+        totals = self.design.totals
         centre = totals.mean if self.constant is not None else 0.0
         variance = totals.squares / totals.n + (totals.mean - centre) ** 2
-        weighted = float(np.linalg.norm(sums.cells[-1].root @ self.response_about(centre)))
+        weighted = float(np.linalg.norm(self.design.roots[-1] @ self.response_about(centre)))
         return Deviations(centre, variance, weighted / math.sqrt(totals.n))
 
     def _residualise(self, y: np.ndarray, centre: float) -> tuple[np.ndarray, np.ndarray, float]:
         design, count, response = self.design, len(self.groups), self.response_about(centre)
-        root, side = _unit_root(design.sums.cells[-1]), np.empty(self.gram.size)
+        root, side = _unit_root(design.roots[-1]), np.empty(self.gram.size)
         origin = root @ response @ self._fixed_rows
         response -= self.fixed.columns @ origin
         for f, group in enumerate(self.groups):
-            block, levels = design.sums.blocks[f, count], side[group.equations].reshape(group.factor.n_levels, -1)
+            block, levels = design.blocks[f, count], side[group.equations].reshape(group.factor.n_levels, -1)
             levels[design.places[f][block.left]] = block.values @ response @ self._bases[f] / self.mean_weight
         residuals = root @ response
         side[self.fixed_equations] = self.n * residuals @ self._fixed_rows
         return origin, side, self.n * residuals @ residuals
+
+
+def summed_engine(design: RowlessDesign) -> Engine:
+    form = SummedForm(design)
+    check_groups(form, True)
+    standard = form.standardise_between(np.empty(0), np.empty(0), design.totals.low, design.totals.high)
+    return Engine(ContinuousRows(form, standard))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from hbcore._native.mme.gram import Gram
 from hbcore._native.mme.rows import Rows
 from hbcore.formula.cells import Cells
 from hbcore.formula.evaluate import Frame, about, check_contrast_names, needed_names
@@ -113,13 +114,15 @@ class Sums:
         places = [places for _, places in groups] + [[np.zeros(1, np.int32)] * 2]
         blocks = {}
         for f, g in self.blocks:
-            sides = list(enumerate([self.blocks[f, g], other.blocks[f, g]]))
-            blocks[f, g] = _add_up(
-                np.concatenate([places[f][side][block.left] for side, block in sides]),
-                np.concatenate([places[g][side][block.right] for side, block in sides]),
-                np.concatenate(
-                    [transform(block.values, cells[f][1][side], cells[g][1][side]) for side, block in sides]
-                ),
+            blocks[f, g] = add_up(
+                [
+                    Block(
+                        places[f][side][block.left],
+                        places[g][side][block.right],
+                        transform(block.values, cells[f][1][side], cells[g][1][side]),
+                    )
+                    for side, block in enumerate([self.blocks[f, g], other.blocks[f, g]])
+                ]
             )
         return Sums(
             self.reading,
@@ -136,7 +139,8 @@ def transform(values: np.ndarray, left: np.ndarray, right: np.ndarray) -> np.nda
     return np.tensordot(np.tensordot(values, left, (1, 0)), right, (1, 0))
 
 
-def _add_up(left: np.ndarray, right: np.ndarray, values: np.ndarray) -> Block:
+def add_up(blocks: list[Block]) -> Block:
+    left, right, values = map(np.concatenate, zip(*((own.left, own.right, own.values) for own in blocks), strict=True))
     span, count = np.int64(right.max() + 1), len(values)
     pairs = as_factor(left * span + right)
     adder = sparse.csc_array((np.ones(count), pairs.codes, np.arange(count + 1)), (len(pairs.levels), count))
@@ -189,7 +193,7 @@ def summarise(
     spread = float(y.mean()), len(y) * float(y.var())
     totals = Totals(len(y), weights.sum(), np.log(weights).sum(), y.min(), y.max(), *spread, (1 / weights).sum())
     factors = [(codes, levels.count, Z) for (levels, codes), Z in zip(groups, columns, strict=False)]
-    blocks = _blocks(Rows(factors, columns[-1]), None if weight_column is None else weights)
+    blocks = blocks_of(Rows(factors, columns[-1]).cross_products(None if weight_column is None else weights))
     reading = Reading(terms, list(used), widths, frame.memos, table.clocks)
     return len(table), Sums(reading, totals, predictors, [levels for levels, _ in groups], list(cells), blocks)
 
@@ -222,8 +226,8 @@ def _numbers(frame: Frame, node: Node) -> np.ndarray | None:
         return None if is_factor else np.atleast_2d(numeric(value).T)
 
 
-def _blocks(rows: Rows, weights: np.ndarray | None) -> dict[tuple[int, int], Block]:
-    gram, blocks = rows.cross_products(weights), {}
+def blocks_of(gram: Gram) -> dict[tuple[int, int], Block]:
+    blocks = {}
     for f, g in list(combinations_with_replacement(range(gram.n_factors + 1), 2))[:-1]:
         left = np.arange(gram.shapes[f][0], dtype=np.int32)
         right = left if f == g else np.zeros_like(left)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -119,6 +120,7 @@ class Priors:
         self._stated = as_priors(stated)
         scales = self._stated.pop(SCALES, None)
         self.units = units if scales is None else units.with_scales(scales[0])
+        self._separated = units.separated
         self._learnt = {} if scales is None else dict(scales[0])
         self._check_names([name for tail in tails for name in tail.names])
         self.descriptions: dict[str, str] = {}
@@ -145,18 +147,38 @@ class Priors:
 
     def kept(self) -> list[dict[str, Any]]:
         """`scales` with all that was `learnt`, so that a model of more rows has these priors."""
-        learnt, to_user = dict(self._learnt), self._form.fixed.to_user
+        learnt = dict(self._learnt)
         if "beta" not in learnt:
-            mean, root, words = self._default_fixed()
-            root = solve_triangular(to_user, root.T, trans="T").T
-            learnt["beta"] = list(self._form.fixed_names), to_user @ mean, np.ascontiguousarray(root), words
+            learnt["beta"] = list(self._form.fixed_names), *self._in_user_units()
         first, *others = self.scales()
         return [learnt | first, *others]
 
+    def _in_user_units(self) -> tuple[np.ndarray, np.ndarray, str]:
+        """`_default_fixed` for the user's coefficients."""
+        (mean, root, words), to_user = self._default_fixed(), self._form.fixed.to_user
+        return to_user @ mean, np.ascontiguousarray(solve_triangular(to_user, root.T, trans="T").T), words
+
     def _first_fixed(self) -> tuple[np.ndarray, np.ndarray, str]:
         """`_default_fixed` as the first rows gave it, which is kept for the user's coefficients."""
+        if self._learnt["beta"][0] != list(self._form.fixed_names):
+            self._learnt["beta"] = self._with_new_columns(*self._learnt["beta"])
         (_, mean, root, words), to_user = self._learnt["beta"], self._form.fixed.to_user
         return solve_triangular(to_user, mean), root @ to_user, words
+
+    def _with_new_columns(self, names: list[str], mean: np.ndarray, root: np.ndarray, words: str) -> tuple[Any, ...]:
+        """Given the earlier coefficients, which keep their prior, these get the default of all the rows so far."""
+        places = {name: place for place, name in enumerate(self._form.fixed_names)}
+        if lost := [name for name in names if name not in places]:
+            raise ValueError(f"with the new rows, {listing(lost)} has no column of its own; sample all the rows anew")
+        earlier, present = np.array([places[name] for name in names], int), copy(self)
+        new = np.setdiff1d(np.arange(len(places)), earlier)
+        present.units = replace(self.units, separated=self._separated)
+        own_mean, own_root, _ = present._in_user_units()
+        k, order = len(new), np.r_[new, earlier]
+        given = np.linalg.qr(own_root[:, order]).R[:k]  # with the new ones first, these rows condition them
+        shift = solve_triangular(given[:, :k], given[:, k:] @ (mean - own_mean[earlier]))
+        root, back = np.vstack([given, np.pad(root, [(0, 0), (k, 0)])]), order.argsort()
+        return list(places), np.r_[own_mean[new] - shift, mean][back], np.ascontiguousarray(root[:, back]), words
 
     def _hyperprior(self, name: str, parameter: Any) -> Continuous | None:
         """The stated one, if there is one."""
@@ -215,10 +237,6 @@ class Priors:
         form, units, stated = self._form, self.units, self._stated.get("beta")
         to_user = form.fixed.to_user
         is_update = "beta" in self._learnt and not form.held_beta
-        if is_update and (new := set(form.fixed_names) ^ set(self._learnt["beta"][0])):
-            raise ValueError(
-                f"the first rows gave {listing(sorted(new))} no coefficient, and so no prior; sample all the rows anew"
-            )
         if stated is None or isinstance(stated, Mapping):
             mean, root, default = self._first_fixed() if is_update else self._default_fixed()
             self.descriptions["beta"] = default

@@ -59,6 +59,9 @@ def examples():
         "field fit": mixed("y ~ x + bym2(g)", relations={"g": pd.DataFrame({"a": range(11), "b": range(1, 12)})}).fit(),
         "visits fit": mixed("y ~ x + (1 | g)", residual="csh(time | g)").fit(),
         "marker posterior": mixed("y ~ x + (1 | g) + (1 | h)", relations=markers).sample(20, **first.CHAINS),
+        "updated posterior": hb.MixedModel("y ~ x + (x | g)", data[:60])
+        .sample(60, **first.CHAINS)
+        .update(data[60:], rng=1),
         "held posterior": mixed("y ~ x + (1 | g)").sample(60, given={"sigma": 1.0}, **first.CHAINS),
     }
 
