@@ -6,6 +6,7 @@ or a pair of that and a baseline: the same job by a peer or in plain NumPy, SciP
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 
@@ -14,3 +15,8 @@ class Fresh:
     """A variable that caches what it computes, and so is made anew before each timed call."""
 
     make: Callable[[], Any]
+
+
+def lazily(make):
+    """A variable that is made once, and only if a call needs it."""
+    return Fresh(cache(make))

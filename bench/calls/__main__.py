@@ -13,7 +13,7 @@ import pandas as pd
 import scipy
 
 import hbcore as hb
-from bench.calls import Fresh, distributions, mixed, models
+from bench.calls import Fresh, distributions, mixed, models, options, series
 from bench.worker import start_memory_gauge
 from hbcore._report import format_number
 
@@ -21,7 +21,7 @@ _LINE = "{:>9} {:>8} {:>7}  {}"
 
 TOPICS = {
     name: topic
-    for module in (mixed, distributions, models)
+    for module in (mixed, options, series, distributions, models)
     for name, topic in inspect.getmembers(module, inspect.isfunction)
     if topic.__module__ == module.__name__ and not name.startswith("_")
 }
@@ -61,14 +61,14 @@ def main(argv=None):
     parser.add_argument("--size", nargs="+", choices=["small", "large"], default=["small", "large"])
     parser.add_argument("--call", default="", metavar="PATTERN", help="only the calls that match")
     parser.add_argument("--cpu", action="store_true", help="count this process's CPU time, as on a busy machine")
-    options = parser.parse_args(argv)
-    clock = time.process_time if options.cpu else time.perf_counter
+    chosen = parser.parse_args(argv)
+    clock = time.process_time if chosen.cpu else time.perf_counter
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder), warnings.catch_warnings(action="ignore"):
-        for name in options.topic:
-            for size in options.size:
+        for name in chosen.topic:
+            for size in chosen.size:
                 print(f"\n== {name}, {size}. {TOPICS[name].__doc__}")
                 print(_LINE.format("ms", "peak MB", "ratio", "call"))
-                for line in survey(TOPICS[name], size == "large", options.call, clock=clock):
+                for line in survey(TOPICS[name], size == "large", chosen.call, clock=clock):
                     print(line, flush=True)
 
 

@@ -19,6 +19,7 @@ _UNIVARIATE = {
     "Gamma(2.5, 2)": "gamma(2.5, 0, 0.5)",
     "InverseGamma(2.5, 2)": "invgamma(2.5, 0, 2)",
     "Beta(2.5, 4)": "beta(2.5, 4)",
+    "Weibull(1.5, 2)": "weibull_min(1.5, 0, 2)",
     "GIG(0.7, 2, 2)": None,  # the suite `hyperbolic` has scipy's times, which are far longer
     "GH(0.7, 2, 2, 0, 0.3)": None,
     "Lomax(2.5, 2)": "lomax(2.5, 0, 2)",
@@ -41,7 +42,8 @@ def univariate(large):
         variables[f"{name}_x"], variables[f"{name}_scipy"] = dist.rvs(size, rng=1), theirs and eval(f"stats.{theirs}")
         log = "logpmf" if hasattr(dist, "logpmf") else "logpdf"
         calls = [f"{log}({name}_x)", f"cdf({name}_x)", f"sf({name}_x)", "ppf(q)", "rvs(size, rng=rng)"]
-        for call in calls if large else [*calls, "mean()", "interval(0.9)"]:
+        calls += ["isf(q)"] if log == "logpdf" else []
+        for call in calls if large else [*calls, "mean()", "median()", "interval(0.9)"]:
             table.append((f"{name}.{call}", theirs and f"{name}_scipy.{call.replace('rng=', 'random_state=')}"))
     return variables, table
 
@@ -64,6 +66,9 @@ def multivariate(large):
         x = f"{name}_x.T" if name in ("dirichlet", "wishart") else f"{name}_x"
         table.append((f"{name}.logpdf({name}_x)", theirs and f"{name}_scipy.logpdf({x})"))
         table.append((f"{name}.rvs(size, rng=rng)", theirs and f"{name}_scipy.rvs(size or 1, random_state=rng)"))
+    variables["counts"] = (counts := hb.Multinomial(50, alpha / alpha.sum())).rvs(size, rng=1)
+    variables |= {"multinomial": counts, "multinomial_scipy": stats.multinomial(50, alpha / alpha.sum())}
+    table.append(("multinomial.logpmf(counts)", "multinomial_scipy.logpmf(counts)"))
     table.append(("hb.MultivariateNormal(alpha, cov)", "stats.multivariate_normal(alpha, cov)"))
     if large:
         variables |= {"long": hb.MultivariateNormal(0, wide), "long_scipy": stats.multivariate_normal(cov=wide)}
@@ -84,13 +89,17 @@ def conjugate(large):
         "exponential": (cj.GammaExponential(1, 1), "x", "np.sum(x)"),
         "mean": (cj.NormalMean(0, 1, 1), "x", "np.mean(x), np.var(x)"),
         "variance": (cj.GIGVariance(1, 1, 1, 0), "x", "np.mean(x), np.var(x)"),
+        "spread": (cj.NormalVariance(1, 1), "x", "np.mean(x), np.var(x)"),
         "both": (cj.NormalInverseGamma(0, 1, 1, 1), "x", "np.mean(x), np.var(x)"),
         "wishart": (cj.NormalInverseWishart(np.zeros(8), 1, 10, np.eye(8)), "X", "(Z := X - X.mean(axis=0)).T @ Z"),
+        "known": (cj.KnownNoiseRegression(np.zeros(8), 1, 1), "X, y", "np.linalg.lstsq(X, y)"),
         "line": (cj.LinearRegression(np.zeros(8), 1, 1, 1), "X, y", "np.linalg.lstsq(X, y)"),
     }
     table = []
     for name, (state, data, baseline) in models.items():
         variables[name] = state
         table.append((f"{name}.update({data})", baseline))
-        table += [] if large else [f"{name}.update({data}).{what}" for what in ("posterior", "log_evidence")]
+        table.append((f"{name}.forgetting(0.99).update({data})", baseline))
+        uses = "posterior", "log_evidence", f"merge({name})", "predictive(X)" if "y" in data else "predictive()"
+        table += [] if large else [f"{name}.update({data}).{use}" for use in uses]
     return variables, table

@@ -82,7 +82,8 @@ def tables(large):
         "y ~ scale(x) + log(x^2) + (arm || rater)",
     ]
     calls = [f"hb.MixedModel(formula, {kind})" for kind in kinds] + [f"hb.MixedModel({f!r}, text)" for f in formulas]
-    calls.append("hb.CrossProducts(formula).update(text)")
+    calls += [f"hb.CrossProducts(formula).update({kind})" for kind in ("text", "polars", "arrow")]
+    calls.append("(sums := hb.CrossProducts(formula).update(text)).merge(sums).model()")
     return kinds | {"formula": _FORMULA}, [(call, "pd.factorize(text['pupil'], sort=True)") for call in calls]
 
 
@@ -109,6 +110,9 @@ def fixed_factors(large):
 
 def fits(large):
     """A fit of 200 rows, or of 200,000 on 20,000 by 100 crossed levels. Predictions are beside pandas look-ups."""
+    import polars as pl
+    import pyarrow as pa
+
     frame = _trial(200_000, 20_000, 100) if large else _trial(200, 25, 8)
     frame["pupil"] = "pupil " + frame["pupil"].astype(str)
     model = hb.MixedModel(_FORMULA, frame)
@@ -121,6 +125,9 @@ def fits(large):
         return fitted.fixed["Intercept"] + rows["arm"].map(arms) + pupils[:, 0] + slopes * rows["x"] + raters[:, 0]
 
     variables = {"frame": frame, "row": frame[:1], "model": model, "fit": Fresh(model.fit), "simpler": simpler}
+    variables |= {"polars": pl.from_pandas(frame), "arrow": pa.Table.from_pandas(frame)}
+    fitted.save("fit.hb")
+    frame.to_parquet("fit.parquet")
     variables |= {"fitted": fitted, "look_up": look_up, "record": frame[:1].to_dict("list")}
     return variables, [
         "model.fit()",
@@ -137,6 +144,8 @@ def fits(large):
         ("fitted.predict(row)", "look_up(row)"),
         ("fitted.predict(record)", "look_up(row)"),
         "fit.predict_interval(frame)",
+        ("fitted.predict(polars)", "look_up(frame)"),
+        ("fitted.predict(arrow)", "look_up(frame)"),
         "fitted.predict_interval(row)",
         "hb.MixedModel('y ~ x + (1 | pupil/arm)', frame).fit().predict_interval(frame)",
         "fitted.residuals()",
@@ -150,6 +159,7 @@ def fits(large):
         "fit.marginal_means('arm').pairs()",
         "fit.confint(method='wald')",
         "fit.confint('sigma')",
+        "fit.confint()",
         "fit.icc(), fit.r2()",
         "hb.compare(a=simpler, b=fit)",
         ("fitted.save('fit.hb')", "frame.to_parquet('fit.parquet')"),
@@ -189,6 +199,8 @@ def reports(large):
         ("counts.check_counts(rng=1)", "models['counts'].fit()"),
         ("meta.heterogeneity()", "models['meta'].fit()"),
         ("hb.power(formula, frame, given=given, replicates=20, rng=1)", "[models['normal'].fit() for _ in range(20)]"),
+        ("hb.simulate(formula, frame, given=given, n=20, rng=1)", "models['normal'].fit()"),
+        ("normal.confint(method='bootstrap', replicates=50, rng=1)", "[models['normal'].fit() for _ in range(50)]"),
         ("post.poststratify(census, 'w', 'arm', rng=1).table", "post.predict(census)"),
         ("post.average_effects()", "post.predict()"),
         ("post.tidy()", "post.summary()"),
@@ -205,6 +217,8 @@ def posteriors(large):
     binary = hb.MixedModel("passed ~ x + (1 | pupil)", frame, family="binomial")
     variables = {"frame": frame, "row": frame[:1], "model": model, "post": _undiagnosed(post), "arviz": arviz}
     variables |= {"binary": binary.sample(rng=1, progress=False), "binary_fit": binary.fit()}
+    post.save("post.hb")
+    np.savez("post.npz", **{name: post[name] for name in post})
     variables["exported"] = post.to_arviz("beta")
     variables |= {"u": post["u_pupil"], "each": np.ones((4000, len(frame))), "raters": post.to_arviz("u_rater")}
     return variables, [
@@ -215,6 +229,8 @@ def posteriors(large):
         "post.summary('u_pupil')",
         ("hb.r_hat(post['u_rater'])", "arviz.rhat(raters)"),
         ("hb.ess_bulk(post['u_rater'])", "arviz.ess(raters)"),
+        ("hb.diagnose(post['u_rater'])", "arviz.summary(raters, kind='diagnostics')"),
+        ("hb.ess_tail(post['u_rater']), hb.mcse(post['u_rater'])", "arviz.ess(raters, method='tail')"),
         ("post.sd('u_pupil')", "u.std(axis=(0, 1))"),
         "post.predict(frame)",
         "post.predict(row)",

@@ -43,6 +43,10 @@ def state_space(large):
         ("last.update(1.5).mean", "step(last, 1.5)"),
         ("last_month.update(1.5).mean", "step(last_month, 1.5)"),
         "last.forecast(1).mean",
+        "monthly.innovations(y)",
+        "monthly.check(y)",
+        "hb.StateSpace.from_parts(hb.statespace.autoregressive([None, None]), noise_sd=1).fit(y.diff())",
+        "hb.StateSpace.from_parts(level(1), hb.statespace.regression(np.cos(values), sd=0), noise_sd=1).smooth(y)",
         "unknown.fit(y)",
         "unknown.sample(y, draws=200, states=False, rng=1)",
     ]
@@ -74,13 +78,40 @@ def hierarchies(large):
         ),
         "h.given(a=2, b=2).sample(rng=1)",
         "h.log_evidence(rng=1)",
-        "h.laplace()",
+        "h.laplace().distance(post)",
+        "hb.bayes_factor(used, h.given(a=2), rng=1)",
+        "used.level('a', 'b').log_posterior_by_mixing(post, a=2, b=2)",
+        "h.to_dot()",
+        "post.loo()",
         "h.empirical_bayes('a', 'b')",
         "h.prior_predictive(1000, rng=1)",
         ("post.predict(rng=1)", "np.random.default_rng(1).poisson(post['rates'] * hours)"),
         "post.log_evidence(rng=1)",
         "str(post)",
     ]
+
+
+def nodes(large):
+    """A hierarchy with each special node, of 50 or 1,000 values: 100 draws of one chain."""
+    rng, n = np.random.default_rng(1), 1000 if large else 50
+    y = rng.normal(size=n) + 3 * (np.arange(n) // 10 % 2)
+
+    def sample(observed):
+        h = hb.Hierarchy()
+        h.observe("y", observed(h, h.add("a", hb.Uniform(0, 1))), y)
+        return h.sample(100, warmup=100, chains=1, rng=1, progress=False)
+
+    means = "h.add('m', hb.Ordered(hb.Normal(0, 5)), size=2)"
+    observed = [
+        "hb.Truncated(hb.Normal(a, 2), lower=-9)",
+        "hb.Censored(hb.Normal(a, 2), upper=y.max())",
+        "hb.Likelihood(-((y - a) ** 2) / 8)",
+        "hb.Normal(hb.scan(lambda last, x: a * last + x, 0.0, np.r_[0, y[:-1] / 4]), 2)",
+        "hb.Normal(hb.cumsum(h.add('z', hb.Normal(0, a), size=len(y))), 1)",
+        f"hb.Normal({means}[h.add('s', hb.MarkovChain([0.5, 0.5], 0.1 + 0.8 * np.eye(2)), size=len(y))], a + 0.5)",
+        "hb.Normal(hb.softmax(h.add('z', hb.Normal(), size=len(y))) + hb.normal_cdf(a), 2)",
+    ]
+    return {"sample": sample, "y": y}, [f"sample(lambda h, a: {each})" for each in observed]
 
 
 def graphs(large):
@@ -106,6 +137,9 @@ def graphs(large):
         ("gm.BayesianNetwork.learn(parents, cases)", "[cases.value_counts([*p, v]) for v, p in parents.items()]"),
         "gm.BayesianNetwork.learn(parents, gappy, rng=1)",
         ("gm.separated(dag, 'v0', end, given='v2')", "nx.is_d_separator(dag, 'v0', end, 'v2')"),
+        "gm.markov_blanket(dag, 'v2'), gm.moral_graph(dag)",
+        "gm.Potts(grid, 3, 0.3).sample(200, rng=1)",
+        "gm.Ising(grid, 0.3).log_partition()",
         ("gm.cliques(ring)", "list(nx.find_cliques(ring))"),
         ("gm.is_decomposable(ring)", "nx.is_chordal(ring)"),
         ("gm.LogLinear(five, chain, counts=None).fit().p_value", "five.value_counts()"),
@@ -131,9 +165,12 @@ def arrays(large):
         return sparse.linalg.spsolve(W.T @ W + sparse.diags_array(np.r_[np.ones(m), np.zeros(4)]), W.T @ y, "NATURAL")
 
     variables = {"X": X, "y": y, "Z": Z, "solve": solve, "k": 20 if large else 1}
+    wide = {"y": y[:200], "X": rng.normal(size=(len(y[:200]), 200 if large else 5))}
+    variables["shrunk"] = lambda prior: hb.MixedModel("y ~ X", wide, priors={"beta": {"X": prior}})
     return variables, [
         ("hb.henderson(y, X, Z, G=1, R=1).u", "solve()"),
         "hb.henderson(y, X, Z, G=1, R=1).u_variance",
         ("hb.metropolis(lambda x: -x @ x, np.zeros(k), rng=1)", "[-x @ x for x in np.zeros((8000, k))]"),
+        *(f"shrunk(hb.{name}()).sample(200, rng=1, progress=False)" for name in ("Lasso", "Horseshoe", "NormalGamma")),
         "hb.gibbs({'x': lambda state, rng: rng.normal(size=k)}, {'x': np.zeros(k)}, rng=1)",
     ]
