@@ -1,6 +1,6 @@
 """Predictions of ordinal and categorical responses: the probability of each category, and its uncertainty."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from itertools import combinations_with_replacement
@@ -20,7 +20,7 @@ from hbcore.mixed.form.contrasts import diagonal_at
 from hbcore.mixed.form.predictors import MEAN
 from hbcore.mixed.form.standard import StandardForm
 
-_NODES = 2048  # of a quasi-Monte Carlo integral, whose error is then under 1e-3 in a few dimensions
+NODES = 2048  # of a quasi-Monte Carlo integral, whose error is then under 1e-3 in a few dimensions
 _NODES_OF_DRAW = 32  # for each draw of a posterior
 
 Predictors = dict[str, np.ndarray]  # by name, the first under MEAN
@@ -68,7 +68,7 @@ def _normal_nodes(dimensions: int) -> np.ndarray:
     """Scrambled Sobol points, always the same."""
     from scipy.stats import qmc
 
-    return special.ndtri(qmc.Sobol(dimensions, seed=0).random(_NODES) + 2.0**-31)
+    return special.ndtri(qmc.Sobol(dimensions, seed=0).random(NODES) + 2.0**-31)
 
 
 def marginal_probabilities(draws: Draws, rows: Encoded) -> np.ndarray:
@@ -114,7 +114,7 @@ def _over_new_effects(draws: Draws, rows: Encoded, centres: Predictors) -> np.nd
         return np.maximum(np.diff(below, prepend=0, append=1), 0)
 
     count, ends = (
-        _NODES if len(draws) == 1 else _NODES_OF_DRAW,
+        NODES if len(draws) == 1 else _NODES_OF_DRAW,
         np.cumsum([draws.roots[name].shape[2] for name in names]),
     )
     nodes = np.resize(_normal_nodes(int(ends[-1])), (len(draws), count, ends[-1]))
@@ -186,15 +186,12 @@ def sample_of_fit(estimate: Estimate, rows: Encoded, tail: float) -> Sample:
     return sample
 
 
-def interval_draws(chosen: Family, sample: Sample, n_rows: int, link: bool) -> Iterator[tuple[slice, np.ndarray]]:
-    """For batches of rows: draws of the probabilities, or of the log odds, shaped (draw, category, row)."""
-    family = category_family(chosen)
-    for part in batches(n_rows, _NODES * len(family.labels)):
-        eta, values = sample(part)
-        if link:
-            yield part, np.stack([eta, *(values[name] for name in family.predictors[1:])], axis=1)
-        else:
-            yield part, family.categories.probabilities(family.at(eta, values)).mT
+def interval_draws(chosen: Family, sample: Sample, part: slice, link: bool) -> np.ndarray:
+    """For some rows: draws of the probabilities, or of the log odds, shaped (draw, category, row)."""
+    family, (eta, values) = category_family(chosen), sample(part)
+    if link:
+        return np.stack([eta, *(values[name] for name in family.predictors[1:])], axis=1)
+    return family.categories.probabilities(family.at(eta, values)).mT
 
 
 def observation_limits(distribution: Ordinal, shares: np.ndarray, tails: np.ndarray) -> np.ndarray:

@@ -48,6 +48,19 @@ def each_on_threads(function: Callable[[Any], object], parts: Iterable[Any]) -> 
         function(waiting[0])
 
 
+def has_unseen(rows: Encoded) -> bool:
+    return any((f.codes < 0).any() for own in (rows, *prediction.further_of(rows).values()) for f in own.factors)
+
+
+def fill_all(fill: Callable[[slice], None], count: int, width: int, is_random: bool) -> None:
+    """For batches of `count` items. Those that draw random numbers must come in order."""
+    if is_random:
+        for part in batches(count, width):
+            fill(part)
+    else:
+        each_on_threads(fill, batches(count, IN_CACHE * width))
+
+
 def some_rows(rows: Encoded, part: slice | np.ndarray) -> Encoded:
     if isinstance(rows, prediction.Rows):
         rows = replace(rows, further={name: some_rows(own, part) for name, own in rows.further.items()})

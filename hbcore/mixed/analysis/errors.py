@@ -39,6 +39,7 @@ _MOST_KEPT = 2**23  # values of a factor
 
 # Kept for a fit's later intervals
 _RAISED: WeakKeyDictionary[Estimate, Estimate | None] = WeakKeyDictionary()
+_BESIDE: WeakKeyDictionary[Estimate, dict[bytes, Estimate]] = WeakKeyDictionary()
 _FACTORS: WeakKeyDictionary[Estimate, tuple[Solver, np.ndarray]] = WeakKeyDictionary()
 _INVERSES: WeakKeyDictionary[Estimate, Gram] = WeakKeyDictionary()
 
@@ -87,7 +88,7 @@ def predictor_errors(
     def relative(at: Variances) -> np.ndarray:
         own = fitted.copy()
         if follows_point and not np.array_equal(at.point, estimate.point):
-            own[known] = _known_errors(_moved(estimate, at.point), rows, known)
+            own[known] = _known_errors(_beside(estimate, at.point), rows, known)
             if not estimate.table.has_lone_sigma:  # the point has the residuals' variances too
                 own *= np.repeat(by_trait(estimate.residuals) / by_trait(at.residuals), count)
         return total(at.beta, at.groups, at.residuals, at.phi, own) / np.where(variances > 0, variances, 1)
@@ -204,6 +205,16 @@ def _raised(estimate: Estimate) -> Estimate | None:
     return moved
 
 
+def _beside(estimate: Estimate, point: np.ndarray) -> Estimate:
+    """`_moved`, for the points at which derivatives are taken. Each that is kept keeps its factor."""
+    kept = _BESIDE.setdefault(estimate, {})
+    if (moved := kept.get(point.tobytes())) is None:
+        moved = _moved(estimate, point)
+        if (len(kept) + 1) * (estimate.form.layout.pattern.n_values + estimate.form.gram.n_values) <= _MOST_KEPT:
+            kept[point.tobytes()] = moved
+    return moved
+
+
 def _moved(estimate: Estimate, point: np.ndarray) -> Estimate:
     """With the equations of another point, and the same sigma."""
     objective = estimate.objective()
@@ -282,7 +293,8 @@ def _level_errors(estimate: Estimate, rows: Encoded, known: np.ndarray) -> np.nd
     for part in batches(len(result), form.p):
         result[part] += variances_of(rows.X[part], covariance)
     n_factors = sum(not group.factor.is_smooth for group in form.groups)  # which come first in the equations
-    if len(known) > _FEW_ROWS and len(parts) == n_factors > 1 and all(g.loadings is None for g in form.groups):
+    is_whole = len({part[0].index for part in parts}) == n_factors and len(parts) > 1
+    if len(known) > _FEW_ROWS and is_whole and all(g.loadings is None for g in form.groups):
         found = _errors_on_pattern(estimate, sorted(parts, key=lambda part: part[0].index))
         result, left = result + np.nan_to_num(found), known & np.isnan(found)
     if left.any():
@@ -331,7 +343,8 @@ def _over_equations(form: StandardForm, rows: Encoded) -> Any:
             if (basis := group.loadings if factor.basis is None else factor.basis) is None:
                 blocks[-1] += from_slots(Z, columns, shape[1])
             else:
-                basis = scipy.sparse.kron(scipy.sparse.csr_array(basis), np.eye(k), "csr")
+                basis = scipy.sparse.csr_array(basis)
+                basis = scipy.sparse.kron(basis, np.eye(k), "csr") if k > 1 else basis
                 blocks[-1] += from_slots(Z, columns, basis.shape[0]) @ basis
     return side_by_side([*blocks, rows.X @ form.fixed.to_user])
 
@@ -342,17 +355,23 @@ def _errors_on_pattern(estimate: Estimate, parts: list[Part]) -> np.ndarray:
         objective, errors = estimate.objective(), estimate.form.gram.copy()
         estimate.run(objective, lambda: objective.error_blocks(estimate.point, errors))
         _INVERSES[estimate] = errors
-    standard = [(codes.astype(np.int64), Z @ group.to_user) for group, codes, Z in parts]
-    total = np.zeros(len(standard[0][0]))
-    for (f, (first, left)), (g, (second, right)) in combinations_with_replacement(enumerate(standard), 2):
-        entries = first
-        if f < g:
-            (start, columns), shape = errors.patterns[f, g], (errors.shapes[f][0], errors.shapes[g][0])
-            entries = scipy.sparse.csr_array((np.arange(len(columns)) + 1, columns, start), shape)[first, second] - 1
+    standard = [(group.index, codes, Z @ group.to_user) for group, codes, Z in parts]
+    total = np.zeros(len(standard[0][1]))
+    for one, other in combinations_with_replacement(standard, 2):
+        (f, first, left), (g, second, right) = one, other
+        blocks, entries = errors.part(f, g), first
+        if one is not other:
+            entries = np.full(len(total), -1)
+            if (f, g) in errors.patterns:
+                (start, columns), shape = errors.patterns[f, g], (errors.shapes[f][0], errors.shapes[g][0])
+                entries += scipy.sparse.csr_array((np.arange(len(columns)) + 1, columns, start), shape)[first, second]
+            if f == g:  # two members, or an animal and its dam
+                entries = np.where(first == second, first, np.where(entries < 0, -1, entries + len(blocks)))
+                blocks = np.concatenate([blocks, errors.part(f, f, True)])
             total[(entries < 0) & left.any(axis=1) & right.any(axis=1)] = np.nan
         for part in batches(len(total), left.shape[1] * right.shape[1]):
-            blocks = errors.part(f, g).take(entries[part], axis=0)
-            total[part] += (1 + (f < g)) * np.einsum("ia,iab,ib->i", left[part], blocks, right[part])
+            own = blocks.take(entries[part], axis=0)
+            total[part] += (1 + (one is not other)) * np.einsum("ia,iab,ib->i", left[part], own, right[part])
     return estimate.variance * total
 
 

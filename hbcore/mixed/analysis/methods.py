@@ -15,7 +15,7 @@ from hbcore._saveable import Saveable
 from hbcore.formula import Encoded
 from hbcore.mcmc.quantiles import ENOUGH_FOR_MEANS, MANY_DRAWS, sorted_quantiles
 from hbcore.mixed.analysis import prediction
-from hbcore.mixed.analysis.draws import Draws, batches, some_rows, unseen_labels
+from hbcore.mixed.analysis.draws import Draws, batches, fill_all, has_unseen, some_rows, unseen_labels
 from hbcore.mixed.analysis.groups import Groups, GroupsLike, factors_with, new_as, read_groups
 from hbcore.mixed.engines.engine import Engine
 from hbcore.mixed.form.standard import StandardForm
@@ -155,8 +155,11 @@ class Predictive(ABC):
         if is_new and ordinal:
             return categories.observation_limits(ordinal, means, tails), None
         table, sample = np.array([means] * 4), self._category_sample(rows, tails[1], generator)
-        for part, values in categories.interval_draws(self._engine.family, sample, rows.n, link):
-            table[1:, :, part] = spread_of(values, tails)
+
+        def fill(part: slice) -> None:
+            table[1:, :, part] = spread_of(categories.interval_draws(self._engine.family, sample, part, link), tails)
+
+        fill_all(fill, rows.n, categories.NODES * len(self.categories), has_unseen(rows))
         return table, self.categories[link:]
 
     def _mean_response(self, rows: Encoded) -> np.ndarray:

@@ -1,7 +1,6 @@
 """The predictions of a posterior, from its draws."""
 
 import math
-from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -12,25 +11,13 @@ from hbcore._runtime import require_memory
 from hbcore.formula import Encoded
 from hbcore.mcmc.quantiles import ENOUGH_FOR_LIMITS, ENOUGH_FOR_MEANS
 from hbcore.mixed.analysis import prediction
-from hbcore.mixed.analysis.draws import IN_CACHE, Draws, batches, each_on_threads, some_rows, unseen_labels
+from hbcore.mixed.analysis.draws import Draws, fill_all, has_unseen, some_rows, unseen_labels
 from hbcore.mixed.analysis.methods import Predictive, shape_of, spread_of
 
 if TYPE_CHECKING:
     from hbcore.mixed.analysis.carried import Carried
     from hbcore.mixed.analysis.categories import Sample
     from hbcore.mixed.analysis.observations import Observations, Scalars
-
-
-def _has_unseen(rows: Encoded) -> bool:
-    return any((f.codes < 0).any() for own in (rows, *prediction.further_of(rows).values()) for f in own.factors)
-
-
-def _fill_all(fill: Callable[[slice], None], count: int, width: int, is_random: bool) -> None:
-    if is_random:
-        for part in batches(count, width):
-            fill(part)
-    else:
-        each_on_threads(fill, batches(count, IN_CACHE * width))
 
 
 class PosteriorPredictive(Predictive):
@@ -97,7 +84,7 @@ class PosteriorPredictive(Predictive):
                 out[1:] = spread_of(new[part].draw(eta, values, generator), tails, linear)
 
         width = len(draws) * math.prod(table.shape[1:-1])
-        _fill_all(fill, rows.n, width, new is not None or bool(carried) or _has_unseen(rows))
+        fill_all(fill, rows.n, width, new is not None or bool(carried) or has_unseen(rows))
         return table
 
     def overall_effects(self, data: Any = None, *, groups: bool = True, rng: RngLike = None) -> np.ndarray:
@@ -136,7 +123,7 @@ class PosteriorPredictive(Predictive):
         def fill(part: slice) -> None:
             result[part] = draws[part].predictor(rows, generator, labels)
 
-        _fill_all(fill, len(draws), math.prod(shape), _has_unseen(rows))
+        fill_all(fill, len(draws), math.prod(shape), has_unseen(rows))
         return self._by_chain(prediction.align(rows, result))
 
     def _by_chain(self, values: np.ndarray) -> np.ndarray:
@@ -156,7 +143,7 @@ class PosteriorPredictive(Predictive):
         def fill(part: slice) -> None:
             result[part] = fitted.log_density((own := draws[part]).predictor(rows), own.parameters(rows))
 
-        _fill_all(fill, len(draws), fitted.y.size, is_random=False)
+        fill_all(fill, len(draws), fitted.y.size, is_random=False)
         return self._by_chain(result)
 
     def loo(self) -> Any:

@@ -24,7 +24,7 @@ def quadratic_forms(form: StandardForm, roots: list[np.ndarray], gram: Gram, row
     """
     rows, solver = scipy.sparse.csr_array(rows), _factored(form.layout, roots, gram)
     solve = partial(_run, form.layout, solver)
-    used, result = np.unique(rows.indices), np.zeros(rows.shape[0])
+    used, result = np.flatnonzero(np.bincount(rows.indices)), np.zeros(rows.shape[0])
     lead = max(
         form.by_size, key=lambda group: np.diff(used.searchsorted([group.equations.start, group.equations.stop]))
     )
@@ -38,10 +38,14 @@ def quadratic_forms(form: StandardForm, roots: list[np.ndarray], gram: Gram, row
             sides = rows[part].toarray()
             result[part] = np.einsum("ij,ij->i", sides, solve(partial(solver.solve, sides)))
         return result
-    doubled, by_column = rows.multiply(1 + in_lead).tocsr(), rows.tocsc()
+    if 5 * rows.nnz > np.prod(rows.shape):  # as when new points are kriged from all the levels
+        by_column = rows.toarray()
+        doubled = by_column * (1 + in_lead)
+    else:
+        doubled, by_column = rows.multiply(1 + in_lead).tocsr(), rows.tocsc()
     for part in batches(len(others), max(gram.size, len(result))):
         sides = scipy.sparse.eye_array(gram.size, format="csr")[others[part]].toarray()
-        result += by_column[:, others[part]].multiply(doubled @ solve(partial(solver.solve, sides)).T).sum(axis=1)
+        result += (by_column[:, others[part]] * (doubled @ solve(partial(solver.solve, sides)).T)).sum(axis=1)
     del solver, solve
     return result + _within(form, roots, gram, lead, rows[:, lead.equations]) if in_lead.any() else result
 
