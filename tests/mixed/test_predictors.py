@@ -307,3 +307,11 @@ def test_a_lognormal_has_no_mean_over_a_new_effect_on_its_dispersion():
         assert np.isfinite([limits["estimate"].iloc[0], *limits["upper"], *result.predict(new, groups=False)]).all()
     typical = fit.predict(new, groups=False, scale="dispersion")
     assert_allclose(fit.predict(new, groups=False), np.exp(fit.fixed.iloc[0] + typical / 2))
+
+
+def test_levels_with_many_rows_keep_laplaces_approximation():
+    model = hb.MixedModel(FORMULA, simulated(3000, 5), family="negative_binomial", dispersion="~ z + (1 | g)")
+    default, exact = model.fit(), model.fit("quadrature")
+    assert (default.method, exact.method) == ("laplace", "quadrature")
+    assert default.loglik == pytest.approx(exact.loglik, abs=0.03)
+    assert_allclose((default.fixed - exact.fixed) / exact.se, 0, atol=0.03)

@@ -63,7 +63,7 @@ cdef class RowLikelihood:
         self.n = n * (m + self.n_pairs)
         self.has_dispersion = density.has_dispersion and not dispersion_varies
         self.n_scalars, self.unit = self.has_dispersion + density.n_shapes, unit
-        self.is_plain = m == 1 and not (density.is_truncated or density.is_censored)
+        self.is_plain = m == 1 and density.loops.run != NULL and not (density.is_truncated or density.is_censored)
         self.y, self.trials = self.arena.hold_doubles(y, n), self.arena.hold_doubles(trials, n)
         self.weights, self.offset = self.arena.hold_doubles(weights, n), self.arena.hold_doubles(offset, self.n)
         self.is_weighted = not np.equal(weights, 1).all()

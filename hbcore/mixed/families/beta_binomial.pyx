@@ -1,43 +1,68 @@
 """Successes whose chance varies between rows, with the beta distribution. At a dispersion of zero they are binomial."""
 
-from hbcore._native.families.density cimport Shapes
-from hbcore._native.families.jets cimport Jet, add, constant, exp, scale, subtract
-from hbcore._native.families.links cimport CLOGLOG, LOGIT, PROBIT, Link, Linked
+from libc.string cimport memset
+
+from hbcore._native.base.simd cimport cloned_void
+from hbcore._native.families.density cimport (BATCH, DISPERSION, SLOPES, VALUES, WHOLE, Batch, Jets, Loops, Order,
+                                              densities_by_link, dispersion_at, load, store)
+from hbcore._native.families.jets cimport Jet, add, choose, exp, scale, subtract
+from hbcore._native.families.links cimport CLOGLOG, LOGIT, PROBIT, Link
 from hbcore._native.families.log_gamma cimport bounded, log_rising
-from hbcore._native.families.means cimport LONG_DENSITY
+from hbcore._native.families.means cimport Means, find_means
 
 import numpy as np
 
 from hbcore.mixed.families.conditional import Successes
 
 
-cdef enum:
-    LINKS = 1 << LOGIT | 1 << PROBIT | 1 << CLOGLOG | LONG_DENSITY
-
-
-cdef Jet log_product(double count, Jet log_chance, Jet log_dispersion) noexcept nogil:
+cdef inline Jet log_product(double count, Jet log_chance, Jet log_dispersion) noexcept nogil:
     """The sum of log(chance + j dispersion) for j < count."""
     cdef Jet log_spread = subtract(log_dispersion, log_chance), within = bounded(log_spread)
+    cdef Jet beyond = scale(count - 1 if log_spread.value > 0 else 0, subtract(log_spread, within))
     cdef Jet total = scale(count, log_chance)
-    if count < 2:
-        return total
-    if log_spread.value > 0:
-        total = add(total, scale(count - 1, subtract(log_spread, within)))
-    return add(total, log_rising(count, exp(within)))
+    return choose(count < 2, total, add(add(total, beyond), log_rising(count, exp(within))))
 
 
-# Called through a pointer: three copies in each of the loops would take the compiler gigabytes.
-cdef Jet (*product)(double, Jet, Jet) noexcept nogil
-product = log_product
+cdef inline void add_at(Order order, double sign, const double* counts, const Jets* log_chances,
+                        Batch* b) noexcept nogil:
+    cdef double by_t = b.by_t[<int>DISPERSION], by_s = b.by_s[<int>DISPERSION]
+    cdef Jet row
+    cdef Py_ssize_t i
+    for i in range(b.n):
+        row = log_product(counts[i], load(log_chances, i), dispersion_at(b.eta[<int>DISPERSION][i], by_t, by_s).log)
+        store(add(load(&b.result, i), scale(sign, row)), order, &b.result, i)
 
 
-cdef inline Jet log_density(double y, double trials, Linked mean, Linked dispersion, Shapes shapes) noexcept nogil:
-    cdef Jet both = add(product(y, mean.log, dispersion.log), product(trials - y, mean.log_complement, dispersion.log))
-    return subtract(both, product(trials, constant(0), dispersion.log))
+cdef cloned_void add_products(double sign, const double* counts, const Jets* log_chances, Batch* batch) noexcept nogil:
+    if batch.order == VALUES:
+        add_at(VALUES, sign, counts, log_chances, batch)
+    elif batch.order == SLOPES:
+        add_at(SLOPES, sign, counts, log_chances, batch)
+    else:
+        add_at(WHOLE, sign, counts, log_chances, batch)
 
 
-cdef inline Jet log_normaliser(double y, Linked dispersion, Shapes shapes) noexcept nogil:
-    return constant(0)
+cdef void write_density(Link link, Batch* batch) noexcept nogil:
+    """Three products share one loop. In those of "loops.pxi" the density would take minutes to compile."""
+    cdef Means means
+    cdef double[BATCH] failures
+    cdef Py_ssize_t i
+    find_means(link, NULL, batch, &means)
+    for i in range(batch.n):
+        failures[i] = batch.trials[i] - batch.y[i]
+    memset(&batch.result, 0, sizeof(Jets))
+    add_products(1, batch.y, &means.log, batch)
+    add_products(1, failures, &means.complement, batch)
+    memset(&means.log, 0, sizeof(Jets))
+    add_products(-1, batch.trials, &means.log, batch)
+
+
+cdef void add_no_normaliser(Batch* batch) noexcept nogil:
+    pass
+
+
+cdef bint has_link(Link link) noexcept nogil:
+    return link in (LOGIT, PROBIT, CLOGLOG)
 
 
 class Distribution(Successes):
@@ -63,4 +88,4 @@ class Distribution(Successes):
         return generator.binomial(np.asarray(at.trials, np.int64), chances).astype(float)
 
 
-include "loops.pxi"
+DENSITIES = densities_by_link(Loops(NULL, write_density, add_no_normaliser, NULL), has_link, Distribution)

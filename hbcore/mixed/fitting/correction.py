@@ -24,6 +24,8 @@ _STEEPEST = 2  # the correction's slope by a log variance, over its size: that o
 _NEGLIGIBLE = 0.05  # this and the next are moves of the maximum, in standard errors
 _NEAR = 1.5
 _MOST_ROUNDS = 3
+_TRIAL_STEPS = 8  # of a search with a new plane, which need have no maximum
+_SETTLED = 1e-6  # a gain
 
 
 def corrected(
@@ -40,7 +42,9 @@ def corrected(
             break
         slopes = np.linalg.lstsq([features(probe) - here for probe in probes], changes)[0]
         objective.use_correction(trial := np.r_[size - slopes @ here, slopes])
+        objective.most_steps = _TRIAL_STEPS
         moved, moved_value, moved_gain = search(point)
+        objective.most_steps = 0
         moved_size = pairwise_correction(objective) if math.isfinite(moved_value + moved_gain) else math.nan
         moved_value -= (on_plane := trial[0] + slopes @ features(moved))
         # Where the likelihood is flat, as with no extra zeros, any slope leads off until rounding swamps the value.
@@ -51,7 +55,7 @@ def corrected(
         point, value, gain, size, plane = moved, moved_value, moved_gain, moved_size, trial
         if is_near:
             break
-    if not plane.any():
+    if not plane.any() or gain > _SETTLED:
         objective.use_correction(plane)
         point, value, gain = search(point)
         if not math.isfinite(value) or not math.isfinite(size := pairwise_correction(objective)):

@@ -3,7 +3,7 @@
 One random column is always integrated by adaptive quadrature. Other models start with Laplace's approximation, and
 expectation propagation (EP) judges it. If they differ, EP takes over, and then quadrature if the factors are nested;
 otherwise EP's own error is corrected. If several predictors have random terms, EP is no cheaper than quadrature, so
-nested factors go straight on to that.
+for nested factors that is the judge.
 """
 
 import math
@@ -147,6 +147,8 @@ class Integration:
         by_laplace = search(None)
         is_judged = has_maximum and self._has_ep and (self._has_one or not isinstance(objective, NestedQuadrature))
         distance = self._distance(objective, by_laplace[0]) if is_judged else math.inf
+        if has_maximum and not is_judged and self.method is None and isinstance(objective, NestedQuadrature):
+            distance = 0 if self._rule_agrees(objective, by_laplace) else math.inf
         end = None
         if has_maximum and not (self.method is None and distance < _LAPLACE_SUFFICES):
             first = by_laplace[0] if distance < _FAR else start
@@ -165,6 +167,14 @@ class Integration:
         """From a point to EP's maximum, in standard errors. Infinite if counts are so large that EP fails."""
         objective.is_laplace, objective.tolerance = False, 0.05 / math.sqrt(self._n_rows)
         return math.sqrt(2 * objective.maximise(np.inf, point)[2])
+
+    def _rule_agrees(self, objective: NestedQuadrature, by_laplace: End) -> bool:
+        """Whether Laplace's maximum is as near to that of the first rule as one rule must be to the next."""
+        objective.settle(by_laplace[0])
+        objective.use_rules(self.nodes)
+        _, value, gain = objective.maximise(np.inf, by_laplace[0])
+        objective.use_rules(None)
+        return 2 * gain < _GRID_SUFFICES**2 and abs(value - by_laplace[1]) < _GRID_SUFFICES
 
     def _propagated(self, objective: ExpectationPropagation, search: Search, start: np.ndarray) -> End | None:
         objective.is_laplace, objective.tolerance = False, self._site_error / math.sqrt(self._n_rows)
