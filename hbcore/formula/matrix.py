@@ -152,7 +152,7 @@ class Matrices:
 
     def random(self, grouping: Grouping) -> tuple[np.ndarray, list[str], tuple[int, ...], dict[int, Structure]]:
         """Z, its column names, its covariance blocks and their structures, from all the terms on one factor."""
-        if grouping.special and grouping.is_smooth:
+        if grouping.special and (grouping.is_smooth or grouping.special.by):
             Z, curves = self.curves(grouping.special)
             return Z, curves, (1,) * len(curves), {}
         columns: dict[frozenset[str], tuple[ColumnName, np.ndarray]] = {}  # by set of parts: a:b is b:a
@@ -254,7 +254,7 @@ class Matrices:
         return self.bases[term.name]
 
     def curves(self, term: Special) -> tuple[np.ndarray, list[str]]:
-        """What multiplies each of a smooth's curves, and their names. The first level of an ordered `by` has none."""
+        """What multiplies each curve or field of a term, and their names. An ordered `by`'s first level has none."""
         if term.by is None:
             return np.ones((self.frame.n_rows, 1)), [CURVE]
         by = self.variable(term.by)

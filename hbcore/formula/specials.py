@@ -21,13 +21,9 @@ class Signature:
 SPECIALS: dict[str, Signature] = {
     "s": Signature(1, 4, {"k": None, "bs": "tp", "m": None, "knots": None, "by": None}),
     "te": Signature(2, 4, {"k": None, "bs": "cr", "by": None}),
-    "rw1": Signature(1, 1),
-    "rw2": Signature(1, 1),
-    "ar1": Signature(1, 2),
-    "icar": Signature(1, 1),
-    "bym2": Signature(1, 1),
-    "car": Signature(1, 1),
-    "matern": Signature(1, 3, {"nu": 1.5}),
+    **dict.fromkeys(["rw1", "rw2", "icar", "bym2", "car"], Signature(1, 1, {"by": None})),
+    "ar1": Signature(1, 2, {"by": None}),
+    "matern": Signature(1, 3, {"nu": 1.5, "by": None}),
 }
 MEMBERSHIP = Signature(2, 1000, {"weights": None, "scale": True})  # of mm(), which stands after a bar
 _COLUMNS = ("by", "weights")  # the options that are read from the table

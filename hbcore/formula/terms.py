@@ -228,9 +228,13 @@ class _Expansion:
     def special(self, term: Special) -> _Terms:
         if self.specials.setdefault(term.name, term).options != term.options:
             raise ValueError(f"the formula has {term.name} twice, with different options; keep one")
-        if term.function == "rw2":  # its prior is flat along a straight line, which is therefore a fixed effect
-            return {self.variable(Call("as.numeric", [(None, term.variables[0])])): None}
-        return {self.variable(Call(UNPENALISED, [(None, term)])): None} if term.is_smooth else {}
+        if term.is_smooth:
+            return {self.variable(Call(UNPENALISED, [(None, term)])): None}
+        # A field departs from a fixed effect of its `by`. The prior of rw2 is also flat along a straight line.
+        terms = [] if term.by is None else [self.variable(term.by)]
+        if term.function == "rw2":
+            terms.append(self.variable(Call("as.numeric", [(None, term.variables[0])])).union(*terms))
+        return dict.fromkeys(terms)
 
     def variable(self, node: Node) -> frozenset[int]:
         number = self.numbers.setdefault(str(node), len(self.variables))

@@ -132,6 +132,22 @@ def test_a_categorical_fit_is_the_exact_maximum():
     assert_allclose([np.mean(simulated == k) for k in range(3)], want.mean(axis=0), atol=0.01)
 
 
+def test_an_offset_is_added_to_every_log_odds():
+    data, plain = table(), categorical_fit()
+    model = hb.MixedModel("kind ~ x + offset(0.7 * x) + (1 | g)", data, family="categorical")
+    fit = model.fit()
+    assert_allclose(fit.fixed, plain.fixed - [0, 0.7, 0, 0.7], atol=2e-3)
+    assert fit.loglik == pytest.approx(plain.loglik, abs=1e-3)
+    for rows in None, data[:9]:
+        assert_allclose(fit.predict(rows), plain.predict(rows), atol=1e-3)
+    held = model.fit(given={"beta": {"2:x": fit.fixed["2:x"]}})
+    assert_allclose(held.predict(data[:9]), plain.predict(data[:9]), atol=2e-3)
+    assert_allclose(
+        fit.marginal_means(at={"x": 2}).table.estimate, plain.marginal_means(at={"x": 2}).table.estimate, atol=1e-3
+    )
+    assert_allclose(model.sample(300, chains=2, rng=1).predict(data[:9]), plain.predict(data[:9]), atol=0.06)
+
+
 def test_the_reference_category_does_not_matter():
     data, formula = table(), "{} ~ x + (1 | g) + (1 | h)"
     first, second = (
@@ -250,7 +266,6 @@ def test_separation_is_named(family, cause):
         ("y ~ x", {"family": "ordinal", "dispersion": "~ 1"}, "needs a term"),
         ("y ~ x", {"family": "ordinal", "zero_inflation": "~ 1"}, "no zero_inflation"),
         ("y ~ x", {"family": "categorical", "link": "probit"}, "link of categorical"),
-        ("y ~ offset(x)", {"family": "categorical"}, "offset"),
         ("x ~ f", {"family": "ordinal"}, "240 distinct values"),
         ("I(0 * y) ~ f", {"family": "categorical"}, "nothing to explain"),
     ],

@@ -9,7 +9,7 @@ from scipy.sparse import csr_array
 
 import hbcore as hb
 from hbcore.relations.graphs import as_graph
-from tests.oracles.fields import FIELDS, PLACES, M, W, data_for, layout, options_for
+from tests.oracles.fields import FIELDS, PLACES, M, W, data_for, draw, layout, options_for
 
 each_field = pytest.mark.parametrize("term", FIELDS)
 
@@ -60,6 +60,33 @@ def test_a_gaussian_fit_is_the_dense_one(term, method):
     np.testing.assert_allclose(fit.random[name].iloc[:, 0], effects[order], atol=1e-5)
     np.testing.assert_allclose(fit.random_se[name].iloc[:, 0], errors[order], 1e-5)
     assert_is_maximum(lambda *x: dense_gaussian(term, data, *x, method == "reml")[0], fit, term, fit.sigma**2)
+
+
+@each_field
+@pytest.mark.parametrize("by", ["x", "f"])
+def test_a_field_of_slopes_or_one_for_each_level_is_the_dense_fit(term, by):
+    data, (name, parameter, value, covariance) = data_for(term), FIELDS[term]
+    data, name = data.assign(f=np.where(data.g % 2, "b", "a")), f"{name[:-1]}, by={by})"
+    by_columns = data[["x"]].to_numpy() if by == "x" else np.c_[data.f == "a", data.f == "b"]
+    data["y"] += draw(covariance(value), np.random.default_rng(1))[data.area] * by_columns[:, -1]
+    model = hb.MixedModel(f"y ~ {term[:-1]}, by={by})", data, **options_for(term))
+    fit, y = model.fit("ml"), data.y.to_numpy()
+    X = np.c_[np.ones(len(y)), by_columns[:, -1]]
+    X = np.c_[X, by_columns * data[["t"]].to_numpy()] if term.startswith("rw2") else X
+
+    def dense(variances):
+        K = covariance(fit.field_parameters.get(f"{parameter}_{name}"))[np.ix_(data.area, data.area)]
+        K = K * (by_columns * variances @ by_columns.T)
+        inverse = np.linalg.inv(K + fit.sigma**2 * np.eye(len(y)))
+        e = y - X @ np.linalg.solve(X.T @ inverse @ X, X.T @ inverse @ y)
+        return (np.linalg.slogdet(inverse / (2 * np.pi))[1] - e @ inverse @ e) / 2, y - e + K @ inverse @ e
+
+    loglik, fitted = dense(variances := np.diag(fit.cov[name]))
+    assert (fit.converged, fit.loglik) == (True, pytest.approx(loglik, abs=1e-5))
+    assert max(dense(variances * ratio)[0] for ratio in (0.99, 1.01)) < loglik
+    np.testing.assert_allclose(fit.predict(data), fitted, atol=1e-4)
+    low, high = (fit.predict(data.assign(**{by: level})).mean() for level in ([0, 1] if by == "x" else "ab"))
+    assert fit.average_effects(by).estimate.iloc[0] == pytest.approx(high - low, abs=1e-5)
 
 
 def dense_laplace(term, data, variance, of_g, value, *beta):

@@ -275,11 +275,6 @@ def test_chunks_are_refused():
         hb.MixedModel("y ~ s(x)", iter([simulated()]))
 
 
-def test_cluster_robust_errors_are_refused():
-    with pytest.raises(ValueError, match="ties rows of several clusters"):
-        hb.MixedModel("y ~ s(x) + (1 | g)", simulated()).fit().tests(cluster="g")
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("term", ["s(x)", 's(x, bs="cc")', "te(x, z)"])
 def test_the_test_of_a_curve_keeps_its_size(term):

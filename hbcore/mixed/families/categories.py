@@ -208,8 +208,6 @@ class CategoryFamily(Family):
         if further.keys() - ({DISPERSION} if self.is_ordinal else set()):
             raise ValueError(f"the {self.name} family takes no {list(further)[-1]}= formula")
         if not self.is_ordinal:
-            if design.offset is not None:
-                raise ValueError("offset() has no one meaning for several categories; hold coefficients with given=")
             return family, dict.fromkeys(family.predictors[1:], design)
         if any("Intercept" not in each.fixed_terms for each in (design, *further.values())):
             raise ValueError("an ordinal model's thresholds stand for its intercepts, so leave out '0 +' and '- 1'")

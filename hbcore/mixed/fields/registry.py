@@ -31,7 +31,9 @@ def field(term: str, data: Any, graph: Any = None) -> Field:
     """
     if not (isinstance(term, str) and re.fullmatch(rf"\s*({'|'.join(FIELDS)})\(.*\)\s*", term)):
         raise ValueError(f"term must be one call of {listing(FIELDS)}, not {term!r}")
-    design = build_design(f"{parse_special(term).variables[0]} ~ {term}", data, with_response=False)
+    if (special := parse_special(term)).by:
+        raise ValueError(f"{term} has by=, which is for a formula; multiply the field by {special.by} instead")
+    design = build_design(f"{special.variables[0]} ~ {term}", data, with_response=False)
     if lacking := design.n_input - len(design.factors[0].codes):
         raise ValueError(f"{lacking:,} rows lack a value for {term}; drop them first")
     return field_of(design.factors[0], None if graph is None else as_graph(graph))

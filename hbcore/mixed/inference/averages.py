@@ -74,7 +74,8 @@ class Population:
             groups = {name: name in single or "new" for name in factor_names(form)} or "new"
         groups = read_groups(form, groups)
         self.form, self._kept = form, factors_with(True, form, groups)
-        self._fields = {f.name: set(names_in(f.special)) for f in fields if f.special and f.name in self._kept}
+        places = {f.name: f.special.variables for f in fields if f.special and f.name in self._kept}
+        self._fields = {name: {x for node in nodes for x in names_in(node)} for name, nodes in places.items()}
         self._predictors = {name: own for own in map(Predictors, designs[::-1]) for name in own.table}
         if data is None:
             self.columns = {name: column for design in designs for name, column in design.predictors.items()}

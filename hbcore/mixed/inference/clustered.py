@@ -6,7 +6,8 @@ where s = G'e and G = A inv(V) X. The adjustment A makes the sum unbiased if V i
 
     V = L L',   A = L (L' (V - X X') L)^(-1/2) L'
 
-Here X is scaled so that X' inv(V) X = I over all the clusters, and so the bread is the identity.
+Here X is scaled so that X' inv(V) X = I over all the clusters, and so the bread is the identity. A smooth's
+coefficients join beta with their penalty, which then adds to the bread and, as a cluster that is known, to the meat.
 
 A GLM or a GLMM is first linearised at its estimates, on the scale of the response. With D for the slopes of the inverse
 link, X and Z become D X and D Z, and e is the response less its mean, plus D Z u. That working model overstates
@@ -22,6 +23,7 @@ import numpy as np
 from scipy.linalg import solve_triangular
 
 from hbcore._runtime import require_memory, single_blas_thread
+from hbcore.formula.smooths import row_products
 from hbcore.formula.sparse import Matrix, to_dense
 from hbcore.mixed.analysis import prediction
 from hbcore.mixed.analysis.draws import Draws, batches
@@ -32,7 +34,7 @@ from hbcore.mixed.form.contrasts import DenseCovariance, covariance_of, stored_l
 from hbcore.mixed.form.related import RelatedFactor
 from hbcore.mixed.inference.asymptotic import Asymptotic
 from hbcore.mixed.inference.clusters import read_clusters
-from hbcore.mixed.parameters.table import triangle
+from hbcore.mixed.parameters.table import hyperparameters_of, triangle
 
 _MOST_WEIGHTED_ROWS = 200  # in a cluster whose A is that of the rows as they are, not scaled by their weights
 _MOST_UNEVEN = 100  # likewise, the ratio of its rows' sds, whose fourth power would cost A its digits
@@ -59,29 +61,32 @@ class ClusterRobust(Asymptotic):
             raise ValueError("cluster-robust errors need at least two clusters")
         is_glmm = bool(form.groups) and estimate.engine.family.is_generalised
         with single_blas_thread():
-            parts = list(_working_model(estimate, y, codes))
+            X, coefficients = _columns(estimate)
+            parts, m = list(_working_model(estimate, X, y, codes)), len(coefficients)
             whitened = [np.linalg.solve(part.root, part.X) for part in parts]
-            root = np.linalg.cholesky(sum(np.tensordot(own, own, ([0, 1], [0, 1])) for own in whitened))
-            scaling = solve_triangular(root, np.eye(form.p), lower=True).T
-            self._parts, scores, unadjusted, shift = [], [], [], np.zeros(form.p)
+            penalty = np.diag(np.arange(X.shape[1]) < m)
+            root = np.linalg.cholesky(penalty + sum(np.tensordot(own, own, ([0, 1], [0, 1])) for own in whitened))
+            scaling = solve_triangular(root, np.eye(len(root)), lower=True).T  # beta needs only its last p columns
+            self._parts, scores, unadjusted, shift = [], [], [], np.zeros(len(root))
             if is_glmm:  # whose beta is not quite the working model's
                 sides = [np.linalg.solve(part.root, part.residuals[..., None])[..., 0] for part in parts]
-                shift = scaling @ (sum(map(np.tensordot, sides, whitened)) @ scaling)
-            for (L, X, residuals), own in zip(parts, whitened, strict=True):
-                H, gram = own @ scaling, L.mT @ L
+                shift = scaling @ ((sum(map(np.tensordot, sides, whitened)) - coefficients @ penalty[:m]) @ scaling)
+            for (L, columns, residuals), own in zip(parts, whitened, strict=True):
+                H, gram, residuals = own @ scaling, L.mT @ L, residuals - columns @ shift
                 across = gram @ H
                 sizes, axes = np.linalg.eigh(gram @ gram - across @ across.mT)
                 inverse_roots = np.where(sizes > 1e-11 * sizes[:, -1:], np.abs(sizes) + 1e-300, np.inf) ** -0.5
-                half = axes @ (inverse_roots[..., None] * (axes.mT @ H))  # G = L half
-                scores.append(np.einsum("cnp,cn->cp", L @ half, residuals - X @ shift))
+                half = axes @ (inverse_roots[..., None] * (axes.mT @ H[..., m:]))  # G = L half
+                scores.append(np.einsum("cnp,cn->cp", L @ half, residuals))
                 if is_glmm:
-                    unadjusted.append(np.einsum("cnp,cn->cp", np.linalg.solve(L.mT, H), residuals - X @ shift))
+                    unadjusted.append(np.einsum("cnp,cn->cp", np.linalg.solve(L.mT, H[..., m:]), residuals))
                 self._parts.append((gram @ half, H))  # L'G, and inv(L) X
-        self._to_user = to_dense(form.fixed.to_user) @ scaling
-        errors = np.vstack(scores)
+        self._to_user, self._of_penalty = to_dense(form.fixed.to_user) @ scaling[m:, m:], scaling[:m, m:]
+        errors = np.vstack([*scores, self._of_penalty])
         self.covariance = DenseCovariance(self._to_user, errors.T @ errors)
         if is_glmm and form.p and not estimate.fault():
-            errors, working = _influences(estimate, codes) @ np.linalg.inv(scaling).T, np.vstack(unadjusted)
+            unscaling, working = np.linalg.inv(scaling[m:, m:]), np.vstack(unadjusted)
+            errors = _influences(estimate, X @ (scaling[:, m:] @ unscaling) / form.unit, codes) @ unscaling.T
             sizes, axes = np.linalg.eigh(errors.T @ errors - working.T @ working)
             self.covariance = self.covariance.plus(axes * sizes.clip(0) @ axes.T)
 
@@ -98,7 +103,7 @@ class ClusterRobust(Asymptotic):
         """A variance is a quadratic form with the matrix O = diag(g'g) - h'h, so its df is tr(O)^2 / tr(O^2)."""
         contrasts, found = (L @ self._to_user).T, np.empty(L.shape[0])
         for some in batches(len(found), len(contrasts) ** 2):
-            trace, squares, moments = 0.0, 0.0, 0.0
+            trace, squares, moments = np.square(self._of_penalty @ contrasts[:, some]).sum(axis=0), 0.0, 0.0
             for g, h in self._pieces(contrasts[:, some]):
                 own, shared = np.square(g).sum(axis=1), np.square(h).sum(axis=1)
                 trace, squares = trace + (own - shared).sum(axis=0), squares + (own * (own - 2 * shared)).sum(axis=0)
@@ -111,7 +116,7 @@ class ClusterRobust(Asymptotic):
 
     def of_all(self, L: Matrix) -> tuple[float, float]:
         """Hotelling's T^2, for the Wishart matrix that has the total variance of the sandwich."""
-        q, p = L.shape[0], len(self._to_user)
+        q, p = L.shape[0], sum(self._of_penalty.shape)
         if np.isnan(self.of_each(L)).any():
             return np.nan, np.nan
         require_memory(16 * (q * p) ** 2, f"a cluster-robust test of {q:,} contrasts", "test fewer at once")
@@ -136,14 +141,30 @@ def _check(estimate: Estimate) -> None:
             "cluster= is for an exponential family with one linear predictor; for this model, name the clusters in "
             "MixedModel as sampling_clusters="
         )
-    if related := [group.factor.name for group in form.groups if isinstance(group.factor, RelatedFactor)]:
+    if related := [f.name for f in form.design.factors if isinstance(f, RelatedFactor) and not f.is_smooth]:
         raise ValueError(f"the levels of {related[0]} are related, so no clusters of rows are independent")
 
 
-def _influences(estimate: Estimate, codes: np.ndarray) -> np.ndarray:
+def _columns(estimate: Estimate) -> tuple[np.ndarray, np.ndarray]:
+    """Those of the smooths, under which their coefficients are standard normal, and then X; and those coefficients."""
+    form, columns, coefficients = estimate.form, [], [np.empty(0)]
+    for group in [group for group in form.groups if group.factor.is_smooth]:
+        factor, sds = group.factor, np.abs(estimate.root(group).diagonal()) * np.ones((group.factor.n_levels, 1))
+        if (part := form.gram.precision(group.index)) is not None:
+            theta = [estimate.hyperparameters[name] for name in hyperparameters_of(form, group)]
+            sds /= np.sqrt(part.at(theta).relation()[0].diagonal())[:, None]
+        require_memory(24 * form.n * sds.size, f"the columns of {factor.name} for cluster=", "lower k")
+        columns.append(row_products(factor.basis[factor.codes], factor.Z) * sds.ravel())
+        coefficients.append((estimate.effects(group) / np.where(sds > 0, sds, np.inf)).ravel())
+    X = to_dense(form.fixed.columns, "the model matrix for cluster=", "write a factor with many levels as (1 | g)")
+    return np.hstack([*columns, form.unit * X]), np.concatenate(coefficients)
+
+
+def _influences(estimate: Estimate, X: np.ndarray, codes: np.ndarray) -> np.ndarray:
     """What each cluster's score, by beta and by the variances, adds to a GLMM's standard beta.
 
-    A score is the mean, given the data, of that with the effects known (Fisher's identity).
+    X is less what any smooths take up of it. A score is the mean, given the data, of that with the effects known
+    (Fisher's identity).
     """
     from hbcore.mixed.fitting.sparse_covariance import moves_of_fixed
 
@@ -154,7 +175,7 @@ def _influences(estimate: Estimate, codes: np.ndarray) -> np.ndarray:
             break
     (scores, v, blocks), roots = objective.posterior(), objective.state()[2]
     by_point = np.zeros((count, len(point)))
-    for term in estimate.table.terms:
+    for term in [term for term in estimate.table.terms if not form.by_size[term.index].factor.is_smooth]:
         group, k = form.by_size[term.index], len(term.columns)
         levels, inverse = v[group.equations].reshape(group.factor.n_levels, -1), np.linalg.inv(roots[term.index])
         slopes = (
@@ -165,7 +186,7 @@ def _influences(estimate: Estimate, codes: np.ndarray) -> np.ndarray:
         own = slopes[:, term.span, term.span] * (1 - np.eye(k) / 2)
         np.add.at(by_point[:, term.entries], cluster_of, own[:, triangle(k)])
     by_beta = np.zeros((count, form.p))
-    np.add.at(by_beta, codes, scores[:, None] * to_dense(form.fixed.columns))
+    np.add.at(by_beta, codes, scores[:, None] * X)
     to_standard = stored_like(form.fixed.to_user, np.linalg.inv(to_dense(form.fixed.to_user)))
     moves = moves_of_fixed(estimate.fixed_covariance(estimate.fixed_root), information)[0] if form.flat else None
     moves = information.parts_of_dense()[1] if moves is None else moves
@@ -187,27 +208,26 @@ def _linearised(estimate: Estimate, y: np.ndarray) -> tuple[np.ndarray, np.ndarr
     return slopes, residuals, np.sqrt(np.maximum(fitted.variance(eta, values)[0], 1e-200)) / trials
 
 
-def _working_model(estimate: Estimate, y: np.ndarray, codes: np.ndarray) -> Iterator[Clusters]:
+def _working_model(estimate: Estimate, X: np.ndarray, y: np.ndarray, codes: np.ndarray) -> Iterator[Clusters]:
     """A cluster with more rows than columns in [Z X e] is replaced by the triangle of that matrix's QR."""
-    form = estimate.form
-    X = to_dense(form.fixed.columns, "the model matrix for cluster=", "write a factor with many levels as (1 | g)")
+    p = X.shape[1]
     places, loadings, widths = _local_columns(estimate, codes)
     slopes, residuals, sds = _linearised(estimate, y)
     order, sizes = np.argsort(codes, kind="stable"), np.bincount(codes)
     starts = sizes.cumsum() - sizes
     shapes, shape_of = np.unique(np.c_[sizes, widths], axis=0, return_inverse=True)
     require_memory(
-        48 * int(np.sum(np.minimum(sizes, widths + form.p + _MOST_WEIGHTED_ROWS) ** 2.0) + np.max(sizes * widths)),
+        48 * int(np.sum(np.minimum(sizes, widths + p + _MOST_WEIGHTED_ROWS) ** 2.0) + np.max(sizes * widths)),
         "the clusters' covariance matrices",
         "use smaller clusters",
     )
     for shape, (n, q) in enumerate(shapes.tolist()):
         firsts = starts[shape_of.ravel() == shape]
-        for part in batches(len(firsts), n * (q + form.p + min(n, _MOST_WEIGHTED_ROWS))):
+        for part in batches(len(firsts), n * (q + p + min(n, _MOST_WEIGHTED_ROWS))):
             rows = order[firsts[part, None] + np.arange(n)]
-            columns, noise = np.zeros((*rows.shape, q + form.p + 1)), sds[rows]
+            columns, noise = np.zeros((*rows.shape, q + p + 1)), sds[rows]
             np.put_along_axis(columns, places[rows], loadings[rows], axis=2)
-            columns[..., q:-1] = form.unit * X[rows]
+            columns[..., q:-1] = X[rows]
             columns *= slopes[rows, None]
             columns[..., -1], is_uneven = residuals[rows], noise.max(axis=1) > _MOST_UNEVEN * noise.min(axis=1)
             columns[is_uneven], noise[is_uneven] = columns[is_uneven] / noise[is_uneven, :, None], 1
@@ -222,13 +242,10 @@ def _local_columns(estimate: Estimate, codes: np.ndarray) -> tuple[np.ndarray, n
     """Z Lambda, as each row's places among its cluster's columns and its values there; and the clusters' widths."""
     n, widths = len(codes), np.zeros(codes.max() + 1, int)
     places, values = [np.empty((n, 0), int)], [np.empty((n, 0))]
-    for group in estimate.form.groups:
+    for group in [group for group in estimate.form.groups if not group.factor.is_smooth]:
         factor, k = group.factor, group.factor.Z.shape[1]
-        if factor.is_smooth or factor.members:
-            raise ValueError(
-                f"{factor.name} ties rows of several clusters, which are then not independent; leave out cluster=, or "
-                "write the term as fixed effects, such as ns(x, 4)"
-            )
+        if factor.members:
+            raise ValueError(f"{factor.name} ties rows of several clusters, which are then not independent")
         cluster_of = np.zeros(factor.n_levels, int)
         cluster_of[factor.codes] = codes
         if (is_split := cluster_of[factor.codes] != codes).any():

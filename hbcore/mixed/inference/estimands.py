@@ -71,6 +71,8 @@ class Fitted:
         estimate, L, A, B, df = self.distribution.estimate, self.L, self.through[:, :0], self.through[:, :0], None
         form, of_variances = estimate.form, self.through.copy()
         if M := {group: np.nan_to_num(own) for group, own in self.M.items() if own.any()}:
+            if self.distribution.is_robust and any(group.factor.is_smooth for group in M):
+                raise ValueError("cluster= covers the fixed effects, and these estimates also move along a smooth")
             joint = JointErrors(estimate, L, M)
             L, A, B = joint.through_beta()
             df = self.distribution.of_predictions(L, joint.freedom)

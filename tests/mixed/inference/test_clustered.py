@@ -132,6 +132,35 @@ def test_with_crossed_terms_in_small_clusters_the_intervals_cover():
     assert_allclose(covered, 0.95, atol=0.03)
 
 
+def with_a_curve(family, count, seed, slope_sd):
+    """z is confounded with the curve, and its slope may vary between the clusters."""
+    rng, g = np.random.default_rng(seed), np.arange(count).repeat(6)
+    x, w = rng.uniform(-2, 2, (2, len(g)))
+    z = np.sin(2 * x) + rng.normal(0, 0.7, len(g))
+    eta = np.sin(2 * x) + rng.normal(0.3, slope_sd, count)[g] * z + rng.normal(0, 0.8, count)[g]
+    y = rng.normal(eta) if family == "gaussian" else eta + rng.logistic(size=len(g)) > 0
+    return {"y": y, "x": x, "w": w, "z": z, "g": g}
+
+
+@pytest.mark.parametrize(("family", "smooth"), [("gaussian", "s(x)"), ("gaussian", "te(x, w)"), ("binomial", "s(x)")])
+def test_with_a_smooth_and_a_true_model_the_sandwich_is_the_inverse_information(family, smooth):
+    fit = hb.MixedModel(f"y ~ z + {smooth} + (1 | g)", with_a_curve(family, 1500, 0, 0), family=family).fit()
+    assert_allclose(fit.tests(cluster="g").se, fit.se, rtol=0.05)
+    assert fit.anova(cluster="g").p["z"] < 1e-6
+    assert fit.slopes("z", cluster="g").table.se.iloc[0] == pytest.approx(fit.tests(cluster="g").se["z"])
+    with pytest.raises(ValueError, match="move along a smooth"):
+        fit.average_effects("x", cluster="g")
+
+
+@pytest.mark.slow
+def test_with_a_stated_smoothness_and_a_missing_slope_the_error_is_the_spread_of_the_estimates():
+    models = (hb.MixedModel("y ~ z + s(x) + (1 | g)", with_a_curve("gaussian", 25, seed, 0.8)) for seed in range(400))
+    fits = [model.fit(given={"sd_s(x)": 0.7}) for model in models]
+    robust, plain = (pd.DataFrame(fit.tests(cluster=own).loc["z"] for fit in fits) for own in ("g", None))
+    assert np.mean(robust.se**2) ** 0.5 == pytest.approx(robust.estimate.std(), rel=0.1)
+    assert np.mean(plain.se**2) ** 0.5 < 0.75 * plain.estimate.std()
+
+
 def test_an_effect_within_one_cluster_has_no_test():
     table = (
         hb.MixedModel("normexam ~ standLRT + factor(school)", EXAM.query("school < 9")).fit().tests(cluster="school")
