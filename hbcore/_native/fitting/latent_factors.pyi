@@ -2,8 +2,6 @@ import numpy as np
 
 from hbcore._native.families.row_likelihood import RowLikelihood
 
-def eigenvectors(packed: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]: ...
-
 class LatentFactors:
     is_exact: bool
     is_positive: bool

@@ -17,8 +17,9 @@ from hbcore._native.base.simd cimport axpy, cloned_double, cloned_void, dot
 from hbcore._native.families.density cimport MOST_SCALARS
 from hbcore._native.families.row_likelihood cimport RowLikelihood
 from hbcore._native.fitting.ascent cimport Ascent, Objective
-from hbcore._native.fitting.cone cimport Cone, unpack
+from hbcore._native.fitting.cone cimport Cone
 from hbcore._native.linalg cimport dense
+from hbcore._native.linalg.compressed cimport Sparse, compress
 
 import numpy as np
 
@@ -28,38 +29,6 @@ cdef enum:
 
 cdef double AT_MODE = 1e-9, ROUGHEST = 1e-3, SHORT = 0.2  # the largest changes in a row's eta
 cdef double FLAT_MODE = 30  # a variance given the data, over that of the prior
-
-
-cdef struct Sparse:
-    Py_ssize_t* start
-    int* columns
-    double* values
-
-
-cdef Sparse compress(Arena arena, const double[:, :] matrix, const Py_ssize_t[::1] order) except *:
-    cdef Py_ssize_t n = len(order), i, j, row, e = 0
-    cdef Sparse rows
-    for i in range(n):
-        for j in range(matrix.shape[1]):
-            e += matrix[i, j] != 0
-    rows, e = Sparse(arena.offsets(n + 1), arena.ints(e), arena.doubles(e)), 0
-    for i in range(n):
-        row = order[i]
-        for j in range(matrix.shape[1]):
-            if matrix[row, j]:
-                rows.columns[e], rows.values[e], e = j, matrix[row, j], e + 1
-        rows.start[i + 1] = e
-    return rows
-
-
-def eigenvectors(packed, Py_ssize_t k):
-    """A packed matrix's eigenvalues and vectors, in the order and with the signs that a `MixedObjective` finds."""
-    cdef Arena scratch = Arena()
-    cdef double* matrix = scratch.doubles(k * k)
-    values, vectors = np.empty(k), np.empty((k, k))
-    unpack(scratch.hold_doubles(packed, k * (k + 1) // 2), k, matrix)
-    dense.eigen(matrix, k, data_of(values), data_of(vectors))
-    return values, vectors
 
 
 cdef inline void multiply(const double* x, const double* y, double* out, Py_ssize_t n) noexcept nogil:
@@ -138,16 +107,14 @@ cdef class LatentFactors(Objective):
         self.size, self.cone = size, Cone([], size)
         self.point, self.gradient = arena.doubles(size + MOST_SCALARS), arena.doubles(size)
         self.modes, self.means = arena.doubles(n_levels * d), arena.doubles(n_levels * d)
-        self.ones = arena.hold_doubles(np.ones(r), r)
         self.base, self.eta, self.score = arena.doubles(r), arena.doubles(r), arena.doubles(r)
-        self.weight, self.slope = arena.doubles(r), arena.doubles(r)
-        self.spare, self.other = arena.doubles(r), arena.doubles(r)
+        self.weight, self.slope, self.spare = arena.doubles(r), arena.doubles(r), arena.doubles(r)
+        self.other, self.ones = arena.doubles(r), arena.hold_doubles(np.ones(r), r)
         self.a, self.b, self.by_row = arena.doubles(d * r), arena.doubles(d * r), arena.doubles((d + 1) * r)
         self.products, self.small = arena.doubles((d + 1) ** 2 * r), arena.doubles(2 * d)
         self.lower, self.U, self.K = arena.doubles(d * d), arena.doubles(d * d), arena.doubles(d * d)
-        self.turns = arena.doubles(d * (d - 1) // 2 * self.k * d)
+        self.turns, self.square = arena.doubles(d * (d - 1) // 2 * self.k * d), arena.doubles(size * size)
         self.panel, self.missing = arena.doubles((PANEL + 1) * size), arena.doubles((size + 1) * size)
-        self.square = arena.doubles(size * size)
         self.use_rules(np.zeros((1, 1, d)), np.ones(1))
 
     def use_rules(self, nodes, weights):

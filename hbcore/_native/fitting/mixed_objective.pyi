@@ -5,6 +5,8 @@ import numpy as np
 from hbcore._native.mme.gram import Gram
 from hbcore._native.mme.iterative import IterativeEquations
 
+def eigenvectors(packed: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]: ...
+
 class MixedObjective:
     n_evaluations: int
     most_steps: int

@@ -29,6 +29,16 @@ cdef double MOST_UNIT = 10, ROUNDING = 1e-13, VALUE_ROUNDING = 1e-11
 cdef double LEAST_INFORMATION = 1e-8  # on a hyperparameter, of which there is none if its term's variance is zero
 
 
+def eigenvectors(packed, Py_ssize_t k):
+    """A packed matrix's eigenvalues and vectors, in the order and with the signs that a `MixedObjective` finds."""
+    cdef Arena scratch = Arena()
+    cdef double* matrix = scratch.doubles(k * k)
+    values, vectors = np.empty(k), np.empty((k, k))
+    unpack(scratch.hold_doubles(packed, k * (k + 1) // 2), k, matrix)
+    dense.eigen(matrix, k, data_of(values), data_of(vectors))
+    return values, vectors
+
+
 cdef inline double typical_precision(Gram gram, Py_ssize_t f) noexcept nogil:
     return exp(gram.precisions[f].log_determinant / gram.n_levels[f]) if gram.precisions[f].start else 1
 

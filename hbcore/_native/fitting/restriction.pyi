@@ -8,8 +8,6 @@ from hbcore._native.mme.gram import Gram
 from hbcore._native.mme.layout import Layout
 from hbcore._native.mme.rows import Rows
 
-def predictors(rows: Rows, effects: np.ndarray) -> np.ndarray: ...
-
 class Restriction(Laplace):
     def __init__(
         self,

@@ -8,7 +8,7 @@ cimport cython
 from libc.math cimport INFINITY, log, sqrt
 from libc.string cimport memcpy, memset
 
-from hbcore._native.base.arena cimport Arena, copy_of, data_of
+from hbcore._native.base.arena cimport Arena, copy_of
 from hbcore._native.base.simd cimport axpy
 from hbcore._native.families.row_likelihood cimport RowLikelihood
 from hbcore._native.fitting.laplace cimport Laplace
@@ -20,16 +20,6 @@ import numpy as np
 
 cdef double RIDGE = 1e-11  # of a row's weight. It serves a level that has none, and the further columns of X.
 N_PROBES, TRACE_TOLERANCE = 64, 1e-6  # of the iterative solver; both determinants get the same probes
-
-
-def predictors(Rows rows not None, effects):
-    """[Z X] times the effects."""
-    cdef Arena scratch = Arena()
-    cdef Py_ssize_t f
-    total = np.zeros(rows.n)
-    for f in range(rows.n_factors + 1):
-        rows.predict(f, 1, scratch.hold_doubles(effects, rows.size), data_of(total))
-    return total
 
 
 @cython.final
@@ -51,7 +41,7 @@ cdef class Restriction(Laplace):
         Laplace.__init__(self, layout, gram, blocks, rows, likelihood, start)
         cdef Py_ssize_t p = layout.pattern.border, f
         self.mean_rows, self.ridge = rows.head(self.rows.n, True), RIDGE * self.rows.n
-        self.frozen = self.arena.hold_doubles(predictors(rows, effects), rows.n)
+        self.frozen = self.arena.hold_doubles(rows.predictor(effects), rows.n)
         self.moved, self.random_gradient = self.arena.doubles(self.cone.size), self.arena.doubles(self.cone.size)
         self.identity = self.arena.hold_doubles(np.eye(p), p * p)
         # The ridge is in the determinant once for each further column, and its reciprocal for each sparse one.
@@ -157,4 +147,4 @@ cdef class Restriction(Laplace):
             self.whole.load(self.work)
             self.whole.forward(NULL, 0)
             self.whole.backward(NULL, effects, NULL)
-        return predictors(self.mean_rows, copy_of(effects, self.gram.size))
+        return self.mean_rows.predictor(copy_of(effects, self.gram.size))

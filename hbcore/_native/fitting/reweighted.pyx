@@ -112,12 +112,3 @@ cdef class Reweighted(Likelihood):
         blocks = [copy_of(self.blocks[f], (gram.n_levels[f], gram.width[f], gram.width[f])) for f in range(n)]
         traces = [copy_of(self.traces[f], (gram.width[f], gram.width[f])).trace() for f in range(n)]
         return copy_of(self.v, gram.size), copy_of(self.work, gram.size), blocks, traces, log_determinant, leverages
-
-    def predictor(self, effects):
-        """[Z X] times the effects."""
-        cdef Arena scratch = Arena()
-        cdef Py_ssize_t f
-        total = np.zeros(self.rows.n)
-        for f in range(self.gram.n_factors + 1):
-            self.rows.predict(f, 1, scratch.hold_doubles(effects, self.gram.size), data_of(total))
-        return total

@@ -298,6 +298,16 @@ cdef class Rows:
         view.arena.held.append(self)
         return view
 
+    def predictor(self, effects):
+        """[Z X] times the effects."""
+        cdef Arena scratch = Arena()
+        cdef double* values = scratch.hold_doubles(effects, self.size)
+        cdef Py_ssize_t f
+        total = np.zeros(self.n)
+        for f in range(self.n_factors + 1):
+            self.predict(f, 1, values, data_of(total))
+        return total
+
     def cross_products(self, weights=None, relations=None):
         """A new Gram."""
         cdef Arena scratch = Arena()

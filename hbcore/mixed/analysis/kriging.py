@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import scipy
 
 from hbcore.mixed.form.related import FieldFactor
+
+if TYPE_CHECKING:
+    from hbcore.mixed.fields.field import ContinuousField
 
 _MOST_BINS = 64  # of draws that share their weights
 
@@ -20,7 +23,7 @@ class NewPoints:
     points: np.ndarray
 
     def __init__(self, factor: FieldFactor) -> None:
-        self._field, self._name = factor.structure, factor.name
+        self._field, self._name = cast("ContinuousField", factor.structure), factor.name  # no other has new points
         self.points = np.empty((0, 0))
 
     def locate(self, *columns: np.ndarray) -> np.ndarray:

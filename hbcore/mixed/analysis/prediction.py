@@ -133,8 +133,8 @@ def encode(form: StandardForm, data: Any, groups: bool, unseen: bool = False, ne
                 if part.offset is not None:
                     stated = spread(part, part.offset)[slice(None) if rows.rows is None else rows.rows]
                     offsets[name] = stated if offsets[name] is None else offsets[name] + stated
-        for name in list(offsets)[1:] if rows.offset is not None and getattr(design, "first_category", "") else ():
-            offsets[name] = rows.offset if offsets[name] is None else offsets[name] + rows.offset
+        if rows.offset is not None and isinstance(form, StackedForm) and form.design.first_category:
+            offsets = {name: rows.offset if own is None else own + rows.offset for name, own in offsets.items()}
         if form.of_mean.held_beta:
             held = form.of_mean.held_part(rows.X[:, : len(form.of_mean.column_names)])
             rows.offset = held if rows.offset is None else rows.offset + held

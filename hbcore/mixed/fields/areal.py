@@ -1,6 +1,7 @@
 """Fields on a graph of neighbours: `icar`, `bym2` and `car`."""
 
 import math
+from abc import abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -37,8 +38,8 @@ class Areal(Field):
         self.n_components, self.component = connected_components(weights, directed=False)
         self.part = self._precision()
 
-    def _precision(self) -> Precision:
-        raise NotImplementedError
+    @abstractmethod
+    def _precision(self) -> Precision: ...
 
     def labels(self) -> Any:
         return self.graph.ids_like(self.factor.variable_levels[0])

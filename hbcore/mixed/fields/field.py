@@ -1,5 +1,6 @@
 """What all fields have in common. Each kind is a subclass in a file of its own, and a line of `FIELDS`."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -13,7 +14,7 @@ from hbcore.formula import GroupingFactor
 Conditionals = tuple[np.ndarray, np.ndarray]  # the effects less their means, (draw, level, column), and the variances
 
 
-class Field:
+class Field(ABC):
     """It stands where a relation's `Structure` does. `places` has the position of each level of the formula's factor.
 
     `part` is the Precision. It may have more levels than the field shows, which follow those.
@@ -21,7 +22,6 @@ class Field:
 
     part: Precision
     places: np.ndarray
-    points: np.ndarray  # the coordinates of the levels, if there can be others between and beyond them
     needs_graph = False
     has_replicates = False  # whether it is a sample of independent series
     hidden: str | None = None  # the name of the further levels' effects
@@ -87,29 +87,38 @@ class Field:
             deviations[draw], variances[draw] = conditionals(self.part.at(own).relation()[0], effects[[draw]], True)
         return deviations, variances
 
-    def coordinates(self, columns: Sequence[np.ndarray]) -> np.ndarray:
-        """Of any values of the variables, as in `points`. NaN where they have none."""
-        raise NotImplementedError
-
+    @abstractmethod
     def locate(self, columns: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         """The positions of these values among the levels, or -1; and their coordinates."""
+
+
+class ContinuousField(Field):
+    """One that also has values between and beyond its levels."""
+
+    points: np.ndarray  # the coordinates of the levels
+
+    @abstractmethod
+    def coordinates(self, columns: Sequence[np.ndarray]) -> np.ndarray:
+        """Of any values of the variables, as in `points`. NaN where they have none."""
+
+    def locate(self, columns: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         own, wanted = self.coordinates(self.columns), self.coordinates(columns)
         codes = np.unique(np.vstack([own, wanted]), axis=0, return_inverse=True)[1].ravel()
         places = np.full(codes.max() + 1, -1, np.int32)
         places[codes[: len(own)]] = self.places
         return places[codes[len(own) :]], wanted
 
+    @abstractmethod
     def neighbours(self, targets: np.ndarray) -> np.ndarray:
         """For each new point, or in one row for all: the levels that say most about it."""
-        raise NotImplementedError
 
+    @abstractmethod
     def krige(self, targets: np.ndarray, neighbours: np.ndarray, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The weights of the neighbours' effects in each new point's mean, and its variance given those effects."""
-        raise NotImplementedError
 
+    @abstractmethod
     def extended(self, targets: np.ndarray) -> tuple[Precision, np.ndarray]:
         """The same field with new points too, and the positions in it of the levels and then of those points."""
-        raise NotImplementedError
 
 
 def conditionals(precision: Any, effects: np.ndarray, is_free: np.ndarray | bool) -> Conditionals:

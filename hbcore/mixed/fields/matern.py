@@ -13,14 +13,14 @@ from hbcore._native.terms.precision import Precision
 from hbcore._native.terms.vecchia import Vecchia
 from hbcore._runtime import require_memory, run_interruptibly
 from hbcore.formula import GroupingFactor
-from hbcore.mixed.fields.field import Field
+from hbcore.mixed.fields.field import ContinuousField
 from hbcore.mixed.fields.hyperparameter import Hyperparameter, Tabulated
 from hbcore.mixed.fields.times import elapsed
 
 MOST_EXACT = 500  # locations. Beyond that the set that is treated exactly shrinks by degrees.
 
 
-class Matern(Field):
+class Matern(ContinuousField):
     """At a distance of one `range` the correlation is about 0.13, whatever the smoothness `nu`."""
 
     part: Vecchia

@@ -10,7 +10,7 @@ from hbcore._native.terms.precision import Precision
 from hbcore._native.terms.serial import Serial
 from hbcore.formula import GroupingFactor
 from hbcore.formula.factor import Finder, plain
-from hbcore.mixed.fields.field import Field
+from hbcore.mixed.fields.field import ContinuousField
 from hbcore.mixed.fields.hyperparameter import Hyperparameter, Tabulated
 from hbcore.mixed.fields.times import check_times, elapsed, typical_gap
 
@@ -18,7 +18,7 @@ _RATE = np.log(2) / np.sqrt(-np.log(0.75))  # gives P(|phi| > 0.5) = 1/2
 _HIGHEST = 1 - 1e-7  # of a search
 
 
-class Series(Field):
+class Series(ContinuousField):
     """`phi` is the correlation at a typical gap. It may be negative if all the gaps are whole multiples of that.
 
     A point is the number of its series, and its time in typical gaps.

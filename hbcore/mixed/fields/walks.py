@@ -9,13 +9,13 @@ from scipy import sparse
 from hbcore._native.terms.precision import Precision
 from hbcore._runtime import warn
 from hbcore.formula import GroupingFactor
-from hbcore.mixed.fields.field import Conditionals, Field, conditionals, pinned
+from hbcore.mixed.fields.field import Conditionals, ContinuousField, conditionals, pinned
 from hbcore.mixed.fields.times import check_times, elapsed, typical_gap
 
 _MOST_FILLERS = 200  # times that carry a walk to the furthest new one
 
 
-class Walk(Field):
+class Walk(ContinuousField):
     """The effects are orthogonal to the polynomials below the order, and the geometric mean of their variances is one
     (Sorbye and Rue, 2014). Times that lie very close together share a level, as they would cost the precision's digits.
     """

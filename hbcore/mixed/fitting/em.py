@@ -187,7 +187,7 @@ class Em:
         v, related, blocks, traces, log_determinant, leverages = objective.moments(point)
         effects, _, roots = objective.state()
         sigma = math.sqrt(objective.variance)
-        errors = (engine.response.y - objective.predictor(effects + self.shift)) * engine.response.root_weights / sigma
+        errors = (engine.response.y - form.rows.predictor(effects + self.shift)) * engine.response.root_weights / sigma
         variances = np.maximum(leverages, 0) * engine.response.root_weights**2 + engine.response.blur / sigma**2
 
         # Each part's expected log-density, in units of its scale, and the entropy of the effects.

@@ -174,8 +174,7 @@ class HeavyTailedLikelihood(MarginalLikelihood):
     def linearised(self) -> GaussianLikelihood:
         """That of the pseudo-observations."""
         engine, sigma = self.engine, self._sigma
-        objective: Any = self.objective()
-        effects, errors = self.solution.copy(), engine.response.y - objective.predictor(self.solution)
+        effects, errors = self.solution.copy(), engine.response.y - self.form.rows.predictor(self.solution)
         for fitted, slope in zip(self._fits, self._slopes, strict=True):
             if not (group := fitted.tail.group):
                 errors = sigma * scores_of(fitted) / (slope * engine.response.root_weights)
@@ -183,7 +182,7 @@ class HeavyTailedLikelihood(MarginalLikelihood):
                 effects[group.equations] = sigma * self._roots[group.index].item() * scores_of(fitted) / slope
             else:
                 effects[group.equations] *= np.repeat(fitted.inverses, fitted.tail.dimension) / slope
-        y = engine.response.standard.y + self.scale * (objective.predictor(effects) + errors - engine.response.y)
+        y = engine.response.standard.y + self.scale * (self.form.rows.predictor(effects) + errors - engine.response.y)
         normal = Engine(ContinuousRows(self.form, y))
         # A held scale is not the sd of its pseudo-observations, so only what is held of the normal parts carries over.
         table = normal.parameters(self.table.stated_without([tail.group for tail in engine.tails]))

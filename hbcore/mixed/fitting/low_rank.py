@@ -14,7 +14,8 @@ import numpy as np
 
 from hbcore._checks import as_choice, as_integer, listing
 from hbcore._native.families.row_likelihood import RowLikelihood
-from hbcore._native.fitting.latent_factors import LatentFactors, eigenvectors
+from hbcore._native.fitting.latent_factors import LatentFactors
+from hbcore._native.fitting.mixed_objective import eigenvectors
 from hbcore._native.mme.layout import Layout
 from hbcore.mixed.engines.engine import Engine
 from hbcore.mixed.engines.glmm import GlmRows

@@ -210,7 +210,7 @@ class Propagation:
             if tail and (group := tail.group):
                 found, variances = effects[group.equations], blocks[group.index].trace(axis1=1, axis2=2)
             else:
-                found = (engine.response.y - objective.predictor(effects)) * root_weights
+                found = (engine.response.y - self.form.rows.predictor(effects)) * root_weights
                 variances = np.maximum(leverages, 0) * root_weights**2
             if not tail:
                 parts.append(self._normal(found, variances, precision, sum(part.missed for part in parts)))

@@ -8,7 +8,7 @@ within the levels differs from that between them.
 import math
 from collections.abc import Iterator
 from functools import cache, lru_cache
-from itertools import islice
+from itertools import chain, islice
 
 import numpy as np
 
@@ -46,88 +46,105 @@ _BUDGET = 3e6  # restarts times the nanoseconds of one factorisation
 
 def maximise(table: ParameterTable, objective: MixedObjective, tolerance: float, cost: float) -> End:
     """As `objective.maximise`, which is left at the point returned. `cost` is that of one evaluation."""
-    form, widths = table.form, table.form.widths
-    best = latest = local_maximum(table, objective, tolerance, None)
+    form = table.form
+    best = local_maximum(table, objective, tolerance, None)
     if _is_spike(table, best):  # other starts would only find other spikes
         return best
-    size, ranks, misfits = table.n_of_terms, objective.ranks(), objective.misfits()
+    has_full_rank, misfits = objective.ranks() == form.widths, objective.misfits()
     # A large variance costs half a log for each level, and frees beta to follow the slope within the levels.
     limit = _HAUSMAN * getattr(objective, "variance", 1)
-    is_plain = ranks == widths and not (objective.chart or table.fields)
+    is_plain = has_full_rank and not (objective.chart or table.fields)
     for place, gap in enumerate(objective.hausman_statistics()):
         misfits[place] = math.inf if gap > limit else misfits[place]
         is_plain &= misfits[place] <= _SLIGHT_MISFIT and form.inflations[place] <= _COLLINEAR
     if is_plain and table.fewest_levels >= _FEW_LEVELS:  # as for most refits; no test below would ask for a restart
         return best
-    affordable = int(_BUDGET / (cost + 30 * size**3 + 1))
-    has_sigma = not isinstance(objective, Laplace)
-    most_evaluations = math.inf if has_sigma and not objective.chart else _MOST_EVALUATIONS
-    if objective.chart and (affordable or ranks != widths):
-        for start in _other_correlations(objective, best):
-            if table.hyperplaces and not any(matrix.held for matrix in table.matrices):
-                latest = objective.maximise(np.inf, start)
-                if latest[1] > best[1] - _HOPELESS:
-                    latest = objective.maximise(_ROUGH_FIELD_GAIN, start)
-                if not _is_higher(table, latest, best):
-                    continue
-                start = latest[0]
-            latest = _from_start(table, objective, tolerance, start, best)
-            if _is_higher(table, latest, best):
-                best = latest
-    for start in _rougher_walks(table, best[0]):
-        latest = start, objective.value(start), math.inf
-        if _is_higher(table, (*latest[:2], 0), best):
-            latest = _from_start(table, objective, tolerance, start, best)
-            best = latest if _is_higher(table, latest, best) else best
-    collinear = max(form.inflations, default=0) > _COLLINEAR
-    has_few_levels = any(g.factor.n_levels < _FEW_LEVELS and not g.factor.is_smooth for g in form.groups)
-    if collinear or ranks != widths or has_few_levels:
-        count = min(_MOST_RESTARTS, 3 * size - 1, affordable)
-        for start in _first_starts(tuple(widths), tuple(form.inflations), max(count, 2 * collinear)):
-            if objective.n_evaluations > most_evaluations:
-                break
-            latest = _from_start(table, objective, tolerance, np.concatenate([start, best[0][size:]]), best)
-            if _is_higher(table, latest, best):
-                best = latest
-    for matrix, sampling_variance, misfit in zip(table.terms, objective.sampling_variances(), misfits, strict=True):
-        assert matrix.group
-        is_cheap = affordable > _MANY
-        is_doubtful = misfit > (_SLIGHT_MISFIT if is_cheap else _MISFIT) or (is_cheap and math.isnan(misfit))
-        is_doubtful |= affordable > 0 and size > 1 and matrix.group.factor.n_levels < _FEW_LEVELS
-        has_directions = len(matrix.columns) > 1 and (has_sigma or not matrix.structure)
-        if not is_doubtful and not (misfit > _SLIGHT_MISFIT and has_directions):
-            continue
-        # A large variance in any predictor but the mean flattens the mode, and Laplace's approximation fails there.
-        if matrix.is_held or predictor_of(matrix.columns[0]) != MEAN:
-            continue
-        if matrix.structure in LOW_RANK:  # it has had starts of its own
-            continue
-        term = _Term(matrix, sampling_variance)
-        column_by_column = is_doubtful and affordable > 0 and not matrix.structure
-        for covariance in term.departures(best[0], is_doubtful, column_by_column, has_sigma):
-            if objective.n_evaluations > most_evaluations:
-                break
-            start = best[0].copy()
-            start[term.entries] = covariance
-            latest = objective.maximise(_ROUGH_GAIN * term.n_levels, start)
-            if latest[1] > best[1] or not term.is_alike(latest[0], best[0]):
-                latest = local_maximum(table, objective, tolerance, latest[0])
-                if _is_higher(table, latest, best):
-                    best = latest
-    if latest is not best:
-        objective.maximise(np.inf, best[0])
-    return best
+    restarts = _Restarts(table, objective, cost, best)
+    for start in chain(restarts.on_chart(), restarts.rougher(), restarts.scattered(), restarts.by_term(misfits)):
+        # Loadings take most of their steps near the top, so their search is finished only if it passes the best.
+        if objective.chart and objective.chart.low_rank:
+            start, value, _ = restarts.roughly(_ROUGH_LOADINGS, start)
+            if value <= restarts.best[1]:
+                continue
+        end = local_maximum(table, objective, tolerance, start)
+        restarts.is_at_best = _is_higher(table, end, restarts.best)
+        restarts.best = end if restarts.is_at_best else restarts.best
+    if not restarts.is_at_best:
+        objective.maximise(np.inf, restarts.best[0])
+    return restarts.best
 
 
-def _from_start(
-    table: ParameterTable, objective: MixedObjective, tolerance: float, start: np.ndarray, best: End
-) -> End:
-    """Loadings take most of their steps near the top, so their search is finished only if it passes the best."""
-    if objective.chart and objective.chart.low_rank:
-        if (rough := objective.maximise(_ROUGH_LOADINGS, start))[1] <= best[1]:
-            return rough
-        start = rough[0]
-    return local_maximum(table, objective, tolerance, start)
+class _Restarts:
+    """Each generator yields the starts from which a search is worth finishing, given the `best` end so far."""
+
+    def __init__(self, table: ParameterTable, objective: MixedObjective, cost: float, best: End) -> None:
+        self._table, self._objective, self.best, self.is_at_best = table, objective, best, True
+        self._has_lost_rank, self._has_sigma = (
+            objective.ranks() != table.form.widths,
+            not isinstance(objective, Laplace),
+        )
+        self._affordable = int(_BUDGET / (cost + 30 * table.n_of_terms**3 + 1))
+
+    def roughly(self, gain: float, start: np.ndarray) -> End:
+        self.is_at_best = False
+        return self._objective.maximise(gain, start)
+
+    @property
+    def _is_creeping(self) -> bool:
+        return self._objective.n_evaluations > _MOST_EVALUATIONS and (
+            not self._has_sigma or bool(self._objective.chart)
+        )
+
+    def on_chart(self) -> Iterator[np.ndarray]:
+        table, objective = self._table, self._objective
+        if not (objective.chart and (self._affordable or self._has_lost_rank)):
+            return
+        for start in _other_correlations(objective, self.best):
+            if not table.hyperplaces or any(matrix.held for matrix in table.matrices):
+                yield start
+            elif self.roughly(np.inf, start)[1] > self.best[1] - _HOPELESS:
+                end = self.roughly(_ROUGH_FIELD_GAIN, start)
+                if _is_higher(table, end, self.best):
+                    yield end[0]
+
+    def rougher(self) -> Iterator[np.ndarray]:
+        for start in _rougher_walks(self._table, self.best[0]):
+            self.is_at_best = False
+            if _is_higher(self._table, (start, self._objective.value(start), 0), self.best):
+                yield start
+
+    def scattered(self) -> Iterator[np.ndarray]:
+        form, size = self._table.form, self._table.n_of_terms
+        collinear = max(form.inflations, default=0) > _COLLINEAR
+        has_few_levels = any(g.factor.n_levels < _FEW_LEVELS and not g.factor.is_smooth for g in form.groups)
+        if collinear or self._has_lost_rank or has_few_levels:
+            count = max(min(_MOST_RESTARTS, 3 * size - 1, self._affordable), 2 * collinear)
+            for start in _first_starts(tuple(form.widths), tuple(form.inflations), count):
+                if not self._is_creeping:
+                    yield np.concatenate([start, self.best[0][size:]])
+
+    def by_term(self, misfits: list[float]) -> Iterator[np.ndarray]:
+        table, affordable, is_cheap = self._table, self._affordable, self._affordable > _MANY
+        for matrix, sampling, misfit in zip(table.terms, self._objective.sampling_variances(), misfits, strict=True):
+            # A large variance in any predictor but the mean flattens the mode, and Laplace's approximation fails there.
+            # A term of low rank has had starts of its own.
+            if matrix.is_held or predictor_of(matrix.columns[0]) != MEAN or matrix.structure in LOW_RANK:
+                continue
+            assert matrix.group
+            is_doubtful = misfit > (_SLIGHT_MISFIT if is_cheap else _MISFIT) or (is_cheap and math.isnan(misfit))
+            is_doubtful |= affordable > 0 and table.n_of_terms > 1 and matrix.group.factor.n_levels < _FEW_LEVELS
+            has_directions = len(matrix.columns) > 1 and (self._has_sigma or not matrix.structure)
+            if not (is_doubtful or (misfit > _SLIGHT_MISFIT and has_directions)):
+                continue
+            term, column_by_column = _Term(matrix, sampling), is_doubtful and affordable > 0 and not matrix.structure
+            for covariance in term.departures(self.best[0], is_doubtful, column_by_column, self._has_sigma):
+                if self._is_creeping:
+                    return
+                start = self.best[0].copy()
+                start[term.entries] = covariance
+                point, value, _ = self.roughly(_ROUGH_GAIN * term.n_levels, start)
+                if value > self.best[1] or not term.is_alike(point, self.best[0]):
+                    yield point
 
 
 def _is_spike(table: ParameterTable, end: End) -> bool:

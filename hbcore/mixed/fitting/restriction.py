@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from hbcore._native.families.row_likelihood import RowLikelihood
-from hbcore._native.fitting.restriction import Restriction, predictors
+from hbcore._native.fitting.restriction import Restriction
 from hbcore._native.mme.layout import Layout
 from hbcore.mixed.families import GlmResponse
 from hbcore.mixed.families.censoring import Limits
@@ -30,7 +30,7 @@ def restriction_at(
     """`effects` are those of all the equations at the point."""
     engine, form, observed = likelihood.engine, likelihood.form, likelihood.engine.response.observed
     family, n, p = engine.family, form.n, form.of_mean.p
-    linear, scalars = predictors(form.rows, effects), point[likelihood.table.n_packed : len(point) - form.n_dense]
+    linear, scalars = form.rows.predictor(effects), point[likelihood.table.n_packed : len(point) - form.n_dense]
     eta, weights = form.unit * (observed.offset + linear[:n]), observed.weights
 
     def at(y: np.ndarray | float) -> list[np.ndarray]:

@@ -61,7 +61,7 @@ def working_start(likelihood: "MarginalLikelihood", start: np.ndarray) -> tuple[
                 break
             variances, value, _ = model.objective.maximise(1e-4, variances)
             effects = model.objective.state()[0]
-            change = model.objective.predictor(effects) - predictor
+            change = form.rows.predictor(effects) - predictor
             if not np.isfinite(value + (longest := np.abs(change).max())):
                 break
             if longest < _NEAR:
@@ -89,7 +89,7 @@ def working_covariance(estimate: "Estimate") -> np.ndarray | None:
         return np.r_[gradient[steps > 0], objective.state()[0][form.fixed_equations]]
 
     def find() -> np.ndarray | None:
-        if not model.expand(objective.predictor(effects)):
+        if not model.expand(form.rows.predictor(effects)):
             return None
         variances = objective.moments(point)[-1]
         leverages = model.weights * variances

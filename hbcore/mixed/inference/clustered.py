@@ -148,13 +148,15 @@ def _check(estimate: Estimate) -> None:
 def _columns(estimate: Estimate) -> tuple[np.ndarray, np.ndarray]:
     """Those of the smooths, under which their coefficients are standard normal, and then X; and those coefficients."""
     form, columns, coefficients = estimate.form, [], [np.empty(0)]
-    for group in [group for group in form.groups if group.factor.is_smooth]:
+    for group in form.groups:
+        if (basis := group.factor.basis) is None:
+            continue
         factor, sds = group.factor, np.abs(estimate.root(group).diagonal()) * np.ones((group.factor.n_levels, 1))
         if (part := form.gram.precision(group.index)) is not None:
             theta = [estimate.hyperparameters[name] for name in hyperparameters_of(form, group)]
             sds /= np.sqrt(part.at(theta).relation()[0].diagonal())[:, None]
         require_memory(24 * form.n * sds.size, f"the columns of {factor.name} for cluster=", "lower k")
-        columns.append(row_products(factor.basis[factor.codes], factor.Z) * sds.ravel())
+        columns.append(row_products(basis[factor.codes], factor.Z) * sds.ravel())
         coefficients.append((estimate.effects(group) / np.where(sds > 0, sds, np.inf)).ravel())
     X = to_dense(form.fixed.columns, "the model matrix for cluster=", "write a factor with many levels as (1 | g)")
     return np.hstack([*columns, form.unit * X]), np.concatenate(coefficients)
