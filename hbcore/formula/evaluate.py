@@ -270,10 +270,13 @@ class Frame:
         if call.function in LEARNERS:
             positional.insert(0, self.memos.setdefault(str(call), {}))
         try:
-            signature(function).bind(*positional, **named)
-        except TypeError as error:
-            raise ValueError(f"wrong arguments to {call.function}(): {error}") from None
-        return function(*positional, **named)
+            return function(*positional, **named)
+        except TypeError:
+            try:
+                signature(function).bind(*positional, **named)
+            except TypeError as error:
+                raise ValueError(f"wrong arguments to {call.function}(): {error}") from None
+            raise
 
     def call_passed(self, call: Call) -> Value:
         function = self.called[call.function] = self.functions[call.function]

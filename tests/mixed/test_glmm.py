@@ -11,6 +11,7 @@ from scipy import integrate, special, stats
 
 import hbcore as hb
 from hbcore._native.mme.layout import lay_out
+from hbcore.mixed.fitting.fixed_information import regular_covariance
 from tests.oracles.calibration import assert_calibrated, assert_means
 from tests.oracles.glmm import FAMILIES, DenseGlmm, distribution, response
 from tests.oracles.lme4 import load
@@ -321,3 +322,12 @@ def test_a_saturated_table_has_woolf_s_errors(family):
     fit = hb.MixedModel(f"{response} ~ arm", {"s": [3, 9], "arm": ["a", "b"]}, family=family).fit()
     assert fit.tests().se.iloc[1] == pytest.approx(np.sqrt(np.sum(1 / np.array(cells))))
     assert "arm[T.b]" in repr(fit)
+
+
+@pytest.mark.parametrize("term", ["ar1(0 + factor(t) | g)", "homcs(0 + factor(t) | g) + (1 | h)"])
+def test_one_sided_errors_with_a_structure_are_those_of_the_whole_information(term):
+    rng, (g, t) = np.random.default_rng(1), np.divmod(np.arange(600), 4)
+    x, h, u = rng.normal(size=600), rng.integers(30, size=600), rng.normal(0, 0.5, (3, 600))
+    data = {"y": rng.poisson(np.exp(0.5 + x / 3 + u[0] + u[1, g] + u[2, h])), "x": x, "g": g, "t": t, "h": h}
+    estimate = hb.MixedModel(f"y ~ x + {term}", data, family="poisson").fit(quadrature=1)._estimate
+    np.testing.assert_allclose(regular_covariance(estimate), estimate.information.covariance_of_fixed(), 1e-4, 1e-8)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from functools import cached_property, partial
 from typing import Any
 
@@ -31,6 +32,8 @@ from hbcore.mixed.parameters import table
 from hbcore.mixed.priors.glmm import GlmmPriors
 from hbcore.mixed.priors.link_scale import link_prior, width_of_levels
 from hbcore.mixed.priors.stated import SD_DF, SD_SCALE, Priors, Scalar, Units
+
+_FEW_VALUES = 8000  # of X, for which BLAS starts no threads
 
 
 class GlmRows(ResponsePart):
@@ -63,7 +66,7 @@ class GlmRows(ResponsePart):
     def regression(self) -> Regression:
         """Of the mean alone."""
         observed = self.observed.of_mean()
-        with single_blas_thread():
+        with single_blas_thread() if self.form.design.X.size > _FEW_VALUES else nullcontext():
             return Regression(
                 self.form.of_mean, observed, observed.likelihood() if self.form.predictors else self.likelihood
             )
@@ -89,9 +92,10 @@ class GlmRows(ResponsePart):
         """For the form's `paired_rows`: the likelihood, and weights of a typical size."""
         if not self.form.predictors:
             return self._own_likelihood(), self.regression.weights
-        weights = np.r_[self.regression.weights, np.tile(self.observed.weights / 4, len(self.observed.further))]
         likelihood = self.observed.likelihood(with_pairs=True)
-        return likelihood, np.pad(weights, (0, likelihood.n - len(weights)))
+        weights = np.zeros(likelihood.n).reshape(-1, len(self.regression.weights))
+        weights[0], weights[1 : 1 + len(self.observed.further)] = self.regression.weights, self.observed.weights / 4
+        return likelihood, weights.ravel()
 
     def separation(self) -> str | None:
         if not (names := self.regression.separating):

@@ -27,4 +27,5 @@ def tensor_precision(factor: GroupingFactor) -> Penalties:
     ]
     codes = factor.codes[: factor.n_first]
     shares = np.bincount(codes, minlength=len(factor.basis)) @ np.square(factor.basis) / len(codes)
-    return Penalties(scipy.sparse.eye_array(factor.n_levels, format="csr"), ratios, factor.penalties, shares)
+    starts = np.arange((m := factor.n_levels) + 1, dtype=np.int32)
+    return Penalties(scipy.sparse.csr_array((np.ones(m), starts[:m], starts), (m, m)), ratios, factor.penalties, shares)

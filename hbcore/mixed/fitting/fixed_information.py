@@ -36,12 +36,17 @@ def regular_covariance(estimate: "Estimate") -> np.ndarray | None:
     point, p, table = estimate.point, estimate.form.n_dense, estimate.table
     if (found := working_covariance(estimate)) is not None:
         return found
-    if table.is_constrained or estimate.singular or p > MOST_PROBED or estimate.engine.tails:
+    if table.held or table.fields or table.hyperplaces or estimate.singular or p > MOST_PROBED or estimate.engine.tails:
         return None
     if getattr(estimate.engine.response, "ordinal", None):  # its thresholds need the whole in any case
         return None
-    objective, k = estimate.objective(), len(point) - p
+    objective = estimate.objective()
     assert isinstance(objective, Laplace)
+    chart = estimate.likelihood.chart(objective) if table.is_constrained else None
+    if chart and not chart.has_curvature:
+        return None
+    z = chart.locate(point) if chart else point
+    k = len(z) - p
     step = _STEP if estimate.method in ("ep", "reml") else _STEP / 10  # EP's gradient has fewer digits
     slack = 1e-5
     if estimate.solver.name == "iterative":
@@ -49,19 +54,31 @@ def regular_covariance(estimate: "Estimate") -> np.ndarray | None:
         step, slack = longer, slack * longer / step
 
     def find() -> np.ndarray | None:
-        _, gradient, curvature = objective.expand(point)
+        back = chart.chain_rule(z) if chart else np.asarray
+        _, gradient, curvature = objective.expand(chart.point(z) if chart else z)
+        gradient, curvature = back(gradient), back(back(curvature).T)
         if not (curvature.diagonal() > 0).all():
             return None
         units = curvature.diagonal() ** -0.5
-        room = point[:k].copy()
+        room = z[:k].copy()
         for matrix in table.terms:
-            room[matrix.entries] = np.linalg.eigvalsh(unpack(point[matrix.entries]))[0]
+            span = chart.spans[chart.of_matrix[matrix]] if chart else matrix.entries
+            if chart and matrix.held:
+                room[span] = np.minimum(z - chart.lower, chart.upper - z)[span]
+            else:
+                room[span] = np.linalg.eigvalsh(unpack(z[span]))[0]
         if (room < 0.1 * units[:k]).any():
             return None
 
+        def gradient_at(moved: np.ndarray) -> np.ndarray:
+            if not chart:
+                return objective.gradient(moved, slack)
+            rule = back if np.array_equal(moved[:k], z[:k]) else chart.chain_rule(moved)
+            return rule(objective.gradient(chart.point(moved), slack))
+
         def rows(places: range) -> np.ndarray:
-            moved = point + step * np.diag(units)[places]
-            falls = [gradient - objective.gradient(each, slack) for each in moved]
+            moved = z + step * np.diag(units)[places]
+            falls = [gradient - gradient_at(each) for each in moved]
             return np.reshape(falls, moved.shape) * units / step
 
         hessian = curvature * units * units[:, None]

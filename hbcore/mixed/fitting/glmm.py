@@ -3,6 +3,7 @@
 from typing import Self
 
 import numpy as np
+from scipy.linalg import lapack
 
 from hbcore._checks import as_choice, as_integer, listing
 from hbcore._native.fitting.expectation_propagation import ExpectationPropagation
@@ -26,7 +27,7 @@ from hbcore.mixed.form.contrasts import BetaCovariance, DenseCovariance
 from hbcore.mixed.form.predictors import DISPERSION, MEAN, predictor_of
 from hbcore.mixed.form.related import RelatedFactor
 from hbcore.mixed.form.survey import has_survey
-from hbcore.mixed.parameters.table import ParameterTable
+from hbcore.mixed.parameters.table import ParameterTable, triangle
 
 _ROW_COST = 100  # nanoseconds a row for one evaluation
 _RUNAWAY = "the variances are too large to integrate over, and may be infinite; use sample()"
@@ -107,7 +108,7 @@ class GlmmLikelihood(MarginalLikelihood):
         variance = _FIRST_VARIANCE
         if not self.engine.family.is_count:  # the weights of the fit without effects then show the whole variance
             variance = min(variance, 0.2 / (self.engine.response.regression.weights.mean() * sum(self.form.widths) + 1))
-        covariances = [variance * np.eye(k)[np.tri(k, dtype=bool)] for k in self.form.widths]
+        covariances = [variance * np.eye(k)[triangle(k)] for k in self.form.widths]
         start, n_scalars = self.engine.response.start(), len(self.table.places)
         if self.form.groups and not self.engine.family.is_count and DISPERSION in self.table.places:
             # The effects will take their share, and a Newton step from far above a variance overshoots zero.
@@ -260,8 +261,11 @@ class GlmmLikelihood(MarginalLikelihood):
 
     def _unbounded(self, estimate: Estimate) -> list[str]:
         """The coefficients along which the likelihood has become flat, as it does when they run off to infinity."""
-        _, sizes, axes = np.linalg.svd(np.tril(estimate.fixed_root))
-        flat = np.pad(axes[sizes < _FLAT * np.sqrt(self.form.mean_weight)], [(0, 0), (len(self._flat), 0)])
+        root, least = np.tril(estimate.fixed_root), _FLAT * self.form.mean_weight**0.5
+        if len(root) and root.diagonal().all() and np.abs(lapack.dtrtri(root, True)[0]).sum() * least < 1:
+            return []  # no singular value is so small
+        _, sizes, axes = np.linalg.svd(root)
+        flat = np.pad(axes[sizes < least], [(0, 0), (len(self._flat), 0)])
         moving = {name for direction in flat for name in moving_columns(self.form, direction)}
         return [name for name in self.form.fixed_names if name in moving]
 

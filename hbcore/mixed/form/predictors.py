@@ -13,7 +13,6 @@ from itertools import accumulate, combinations, pairwise
 from typing import Any
 
 import numpy as np
-from scipy.linalg import block_diag
 
 from hbcore._native.mme.gram import Gram
 from hbcore._native.mme.rows import Rows
@@ -276,7 +275,9 @@ class StackedForm(StandardForm):
             stacked = StackedFixed([form.fixed for form in forms], rows, self.n, self.n, ones, ones)
             self.trait_of_fixed = stacked.traits
             return stacked, self.design.fixed_names
-        to_user = block_diag(*(form.fixed.to_user for form in forms))
+        to_user = np.zeros((sum(form.p for form in forms),) * 2)
+        for form, end in zip(forms, np.cumsum([form.p for form in forms]), strict=True):
+            to_user[end - form.p : end, end - form.p : end] = form.fixed.to_user
         kept = np.concatenate([form.fixed.kept for form in forms])
         return Whitened(self._columns * (self.feeds == MEAN), to_user, kept), self.design.fixed_names
 

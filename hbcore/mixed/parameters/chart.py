@@ -7,7 +7,7 @@ chart of that surface serves the search, the observed information and the profil
 import math
 from collections import deque
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -347,6 +347,9 @@ class Chart:
         ends = list(accumulate(part.size for part in self.parts))
         self.spans = {part: slice(end - part.size, end) for part, end in zip(self.parts, ends, strict=True)}
         self.size = ends[-1] + self.has_variance
+        self._entries = None  # of the point, if z is merely some of them
+        if not self.has_variance and all(type(part) is Part for part in self.parts):
+            self._entries = np.concatenate([np.arange(n)[part.entries] for part in self.parts])
         self.lower = np.concatenate([*(part.lower for part in self.parts), [_LEAST_LOG_VARIANCE] * self.has_variance])
         self.upper = np.concatenate([*(part.upper for part in self.parts), [np.inf] * self.has_variance])
         for matrix in table.fields if self.has_variance else ():
@@ -361,6 +364,11 @@ class Chart:
         self._by_differences |= getattr(objective, "lacks_curvature", False)
         self._kept: tuple[np.ndarray, np.ndarray] | None = None
         self._path = deque[tuple[np.ndarray, np.ndarray]](maxlen=_REMEMBERED)
+
+    @property
+    def has_curvature(self) -> bool:
+        """Whether the objective's own serves, through the chain rule."""
+        return not (self.low_rank or self._by_differences)
 
     def _held_variance(self, matrix: Matrix) -> float:
         """The largest of a matrix that is wholly held, in standard units."""
@@ -379,9 +387,12 @@ class Chart:
         return np.concatenate([*located, [math.log(variance)] * self.has_variance])
 
     def point(self, z: np.ndarray) -> np.ndarray:
-        point, variance = self._base.copy(), self.variance(z)
+        point = self._base.copy()
+        if self._entries is not None:
+            point[self._entries] = z
+            return point
         for part, span in self.spans.items():
-            point[part.entries] = part.values(z[span], variance)
+            point[part.entries] = part.values(z[span], self.variance(z))
         return point
 
     def roots(self, z: np.ndarray) -> list[np.ndarray]:
@@ -400,7 +411,7 @@ class Chart:
         return self.point(z)
 
     def value(self, objective: MixedObjective, z: np.ndarray, exact: bool = False) -> float:
-        if self.low_rank or self._by_differences:  # their curvature needs exact slopes, and the information on beta
+        if not self.has_curvature:  # secants and differences need exact slopes, and the information on beta
             objective.slack = 0  # type: ignore[attr-defined]
         point = self.place(objective, z)
         return objective.value(point, exact) if np.isfinite(point).all() else -np.inf
@@ -413,7 +424,17 @@ class Chart:
         if with_curvature and self._by_differences:
             gradient = self.derivatives(objective, False)[0]
             return gradient, self._differenced(objective, self._latest, gradient)
-        z, (gradient, curvature) = self._latest, objective.derivatives(with_curvature)
+        back, (gradient, curvature) = self.chain_rule(self._latest), objective.derivatives(with_curvature)
+        if self.has_variance:
+            slope, row = objective.by_log_variance()
+            gradient = np.append(gradient, slope)
+            curvature = np.block([[curvature, row[:-1, None]], [row]]) if with_curvature else None
+        return back(gradient), back(back(curvature).T) if with_curvature else None
+
+    def chain_rule(self, z: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+        """From derivatives by the point, and then by any log of the variance, to those by z; along the first axis."""
+        if self._entries is not None:
+            return partial(np.ndarray.take, indices=self._entries, axis=0)
         pulls = [(part.entries, part.pull(z[span], self.variance(z))) for part, span in self.spans.items()]
 
         def back(slopes: np.ndarray) -> np.ndarray:
@@ -421,11 +442,7 @@ class Chart:
             last = [[slopes[-1] + sum(by_variance for _, by_variance in pulled)]] if self.has_variance else []
             return np.concatenate([by_z for by_z, _ in pulled] + last)
 
-        if self.has_variance:
-            slope, row = objective.by_log_variance()
-            gradient = np.append(gradient, slope)
-            curvature = np.block([[curvature, row[:-1, None]], [row]]) if with_curvature else None
-        return back(gradient), back(back(curvature).T) if with_curvature else None
+        return back
 
     def _differenced(self, objective: MixedObjective, z: np.ndarray, gradient: np.ndarray) -> np.ndarray:
         """Minus the Hessian, made positive. It is kept until z has moved by a standard error."""
