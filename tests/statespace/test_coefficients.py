@@ -147,6 +147,15 @@ def test_the_checks_of_the_nile_are_the_textbook_ones():
 
 
 @pytest.mark.filterwarnings("ignore::hbcore.ConvergenceWarning")
+@pytest.mark.slow
+def test_updates_mix_where_a_unit_root_frees_the_mean():
+    flow, ones = hb.datasets.nile().to_numpy()[:, -1] * 1.0, np.ones(100)
+    model = hb.StateSpace.from_parts(autoregressive([None]), obs_input=Unknown("mean"))
+    for seed in range(5):
+        first = model.sample(flow[:50], 10, inputs=ones[:50], states=False, rng=seed)
+        assert first.update(flow[50:], 1000, inputs=ones[50:], rng=seed).summary().ess_bulk.min() > 500
+
+
 def test_an_update_is_one_run_on_all_the_steps():
     y, u = (pd.Series(own, pd.period_range("2000-01", periods=120, freq="M")) for own in (Y, NOISE[2]))
     model = hb.StateSpace.from_parts(autoregressive([None, None]), noise_sd=0.7, obs_input=Unknown("b"))

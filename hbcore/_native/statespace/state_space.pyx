@@ -15,6 +15,7 @@ from hbcore._native.distributions cimport densities
 from hbcore._native.linalg cimport dense
 from hbcore._native.linalg.padded cimport padded_length
 from hbcore._native.mcmc.checkpoint cimport Checkpoint
+from hbcore._native.mcmc.coordinate cimport slice_coordinate
 from hbcore._native.mcmc.covariance cimport CovariancePrior, log_prior, read_prior, set_start
 from hbcore._native.mcmc.elliptical cimport Elliptical
 from hbcore._native.mcmc.inheritance cimport Inheritance
@@ -417,7 +418,10 @@ cdef class ParameterSampler(Sampler):
         cdef Series series
         if iteration == 0 and not self.kernel.find_mode(self.target) and not self.cancelled:
             raise ValueError("the posterior density is zero at plausible variances; check the priors' scales")
-        self.kernel.move(self.target, self.rng, iteration == 0, iteration < warmup)
+        if self.target.n_coefficients:  # near a unit root, a mean is hardly determined and the variances trade off
+            for index in range(self.n_parameters):
+                self.kernel.value = slice_coordinate(self.target, self.rng, self.kernel.x, index, self.kernel.value, 5)
+        self.kernel.move(self.target, self.rng, iteration == 0 or self.target.n_coefficients, iteration < warmup)
         if iteration < warmup:
             self.kernel.adapt(iteration, warmup)
             if self.inheritance is not None:

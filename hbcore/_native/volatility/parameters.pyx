@@ -11,8 +11,8 @@ from libc.string cimport memcpy
 from hbcore._native.base.simd cimport cloned_double
 from hbcore._native.distributions cimport densities
 from hbcore._native.mcmc.checkpoint cimport Checkpoint
+from hbcore._native.mcmc.coordinate cimport slice_coordinate
 from hbcore._native.mcmc.elliptical cimport Elliptical
-from hbcore._native.mcmc.slice cimport Slice, next_step, open_slice
 from hbcore._native.volatility.errors cimport Days, make_errors
 from hbcore._native.volatility.gaussian_path cimport STRETCH, Dynamics, stationary_variance, step_variance
 from hbcore._native.volatility.state cimport sum_of, surprise
@@ -166,20 +166,10 @@ cdef class Parameters(Transition):
         return self.log_density(self.kernel.x) < before + self.size
 
     cdef void slice_each(self, Py_ssize_t first, Py_ssize_t end) noexcept nogil:
-        """A slice step in each of these coordinates, for the funnels and tails that the reference misses."""
-        cdef double* x = self.kernel.x
-        cdef double value = self.log_density(x), start, trial
+        cdef double value = self.log_density(self.kernel.x)
         cdef Py_ssize_t i
-        cdef Slice window
         for i in range(first, end):
-            start, window = x[i], open_slice(self.state.rng, value, 5)
-            while next_step(&window, self.state.rng):
-                x[i] = start + window.step
-                trial = self.log_density(x)
-                if trial > window.level:
-                    start, value = x[i], trial
-                    break
-            x[i] = start
+            value = slice_coordinate(self, self.state.rng, self.kernel.x, i, value, 5)
 
     cdef int update(self, bint settle, bint learn) except -1 nogil:
         if self.moves_intercept:

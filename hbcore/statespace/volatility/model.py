@@ -95,15 +95,16 @@ class StochasticVolatility(Reportable):
 
         return self._each(fit, threads, executor) if self._many else fit(self._problems[None])
 
-    def sample(self, draws: int = 1000, *, warmup: int = 150, **options: Unpack["ChainOptions"]) -> Any:
+    def sample(self, draws: int = 1000, *, warmup: int = 160, **options: Unpack["ChainOptions"]) -> Any:
         """Draw from the exact posterior.
 
         Parameters
         ----------
         draws : int, default 1000
             The draws to keep in each chain.
-        warmup : int, default 150
-            The steps of each chain that tune the sampler and are discarded.
+        warmup : int, default 160
+            The steps of each chain that tune the sampler and are discarded. From 160 on, they also choose up to five
+            sweeps a draw for a chain that mixes slowly.
         **options : dict
             Those of every sampler; see `MixedModel.sample`. Assets share the `latent_memory`.
 
