@@ -65,10 +65,14 @@ class _Workers:
         self.add(0)
 
     def add(self, change: int) -> None:
-        cores, limit = available_cores(), os.environ.get("OMP_NUM_THREADS", "")  # which joblib and Dask set
         with FORK_LOCK:
             self._count = max(self._count + change, 0)
-            self._allow(min(cores // max(self._count, 1), int(limit) if limit.isdecimal() else cores))
+            self._allow(self.allowed())
+
+    def allowed(self) -> int:
+        """The threads that each worker may use."""
+        cores, limit = available_cores(), os.environ.get("OMP_NUM_THREADS", "")  # which joblib and Dask set
+        return max(min(cores // max(self._count, 1), int(limit) if limit.isdecimal() else cores), 1)
 
 
 WORKERS = _Workers()

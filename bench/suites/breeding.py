@@ -126,11 +126,27 @@ def evaluation(pedigree, records, n_traits=1, estimate=False):
     return model.fit(given=None if estimate else given)
 
 
-def national_fit(_, n, n_traits=1, estimate=False):
-    data = national(n, n_traits)
-    return lambda: evaluation(*data, n_traits, estimate), lambda fit: {
-        "sd of values": fit.random["animal"].iloc[:, 0].std()
-    }
+def population(n, n_traits=1):
+    """Its inbreeding is found beforehand, as the baseline's is."""
+    pedigree, records = national(n, n_traits)
+    pedigree.inbreeding  # noqa: B018
+    return pedigree, records
+
+
+def national_fit(_, n, n_traits=1):
+    data = population(n, n_traits)
+    return lambda: evaluation(*data, n_traits), lambda fit: {"sd of values": fit.random["animal"].iloc[:, 0].std()}
+
+
+def national_reml(_, n, n_traits=1):
+    data = population(n, n_traits)
+    variances = np.concatenate([each.diagonal() for each in covariances(n_traits)])
+
+    def figures(table):
+        own = table.index.get_level_values("effect") == table.index.get_level_values("with")
+        return {"worst z of a variance": np.abs((table["var_cov"][own] - variances) / table["se"][own]).max()}
+
+    return lambda: evaluation(*data, n_traits, estimate=True).components, figures
 
 
 def tenfold(_, n):
@@ -161,16 +177,16 @@ def scipy_evaluation(_, n, n_traits=1):
     return lambda: cg(C, side, rtol=1e-10, M=M)[0], lambda x: {"sd of values": x[: n * n_traits : n_traits].std(ddof=1)}
 
 
-def reliabilities(_, n):
+def reliabilities(_, n, n_traits=1):
     """Each run has a fit of its own, and so takes the time of one BLUP more. A few animals are solved for exactly."""
-    data = national(n)
+    data = population(n, n_traits)
 
     def figures(table):
-        (C, _, M), chosen = equations(*data, 1), table.sample(6, random_state=1)
-        exact = [cg(C, np.eye(1, C.shape[0], i)[0], rtol=1e-5, M=M)[0][i] for i in chosen.index - 1]
+        (C, _, M), chosen = equations(*data, n_traits), table.sample(6 // n_traits, random_state=1)
+        exact = [cg(C, np.eye(1, C.shape[0], i)[0], rtol=1e-5, M=M)[0][i] for i in n_traits * (chosen.index - 1)]
         return {"largest error": np.max(np.abs(1 - exact / (1 + chosen["inbreeding"]) - chosen["reliability"]))}
 
-    return lambda: evaluation(*data).breeding_values(), figures
+    return lambda: evaluation(*data, n_traits).breeding_values(), figures
 
 
 def genotyped(n, n_genotyped, n_markers):
@@ -211,7 +227,7 @@ def genotype_product(_, with_numpy=False, **sizes):
 
 
 def _national(name, jobs, targets, memory=None, **arguments):
-    sizes = {"n": 667_000}, {"n": 4000}
+    sizes = {"n": 667_000}, {"n": 14_000}
     return Case(
         name,
         Inputs(arguments=sizes[0] | arguments),
@@ -223,7 +239,7 @@ def _national(name, jobs, targets, memory=None, **arguments):
 
 
 BLUP, SCIPY = Job("BLUP", national_fit), Job("scipy-cg", scipy_evaluation)
-REML = [Job(OURS, national_fit, arguments={"estimate": True}), BLUP]
+REML, RELIABILITIES = ([Job(OURS, each), BLUP] for each in (national_reml, reliabilities))
 GENOMES, FEW_GENOMES = (
     Inputs(arguments={"n": n, "n_genotyped": genotyped, "n_markers": markers})
     for n, genotyped, markers in [(667_000, 100_000, 50_000), (4000, 400, 500)]
@@ -240,7 +256,8 @@ CASES = [
     Case("gblup-posterior", LARGE, [Job(OURS, sample_genomic)], score=by_effective_draws, warm_up=SMALL),
     _national("national-blup", [Job(OURS, national_fit), SCIPY], [Target(5)]),
     _national("national-3-traits", [Job(OURS, national_fit), SCIPY], [Target(5)], 4e9, n_traits=3),
-    _national("national-reliabilities", [Job(OURS, reliabilities), BLUP], [Target(1 / 6)]),
+    _national("national-reliabilities", RELIABILITIES, [Target(1 / 6)]),
+    _national("national-3-traits-reliabilities", RELIABILITIES, [Target(1 / 6)], 4e9, n_traits=3),
     _national("national-reml", REML, [Target(1 / 40)]),
     _national("national-3-traits-reml", REML, [Target(1 / 40)], 4e9, n_traits=3),
     _national("national-growth", [Job(OURS, tenfold), BLUP], [Target(1 / 12)]),

@@ -8,8 +8,7 @@ import numpy as np
 
 from hbcore._runtime import warn
 from hbcore.mixed import MixedFit, MixedModel
-from hbcore.mixed.fitting.driver import likelihood_of
-from hbcore.mixed.fitting.estimate import Estimate
+from hbcore.mixed.fitting.driver import estimate_from, likelihood_of
 from hbcore.mixed.fitting.likelihood import Fields
 from hbcore.mixed.form.related import n_shown
 from hbcore.mixed.form.standard import StandardForm
@@ -59,7 +58,7 @@ def read_fit(statement: Statement, options: Fields, found: Fields, **others: Any
     likelihood.table.place_hyperparameters(found["parameters"], likelihood.point)
     expect(np.isfinite(likelihood.point).all(), "parameters")
     try:
-        estimate = Estimate(likelihood, (likelihood.point, float(found["gain"])))
+        estimate = estimate_from(likelihood, (likelihood.point, float(found["gain"])))
     except ValueError:
         estimate = None
     is_em = found["method"] == "em"

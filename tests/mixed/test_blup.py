@@ -8,7 +8,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 import hbcore as hb
-from hbcore.mixed.fitting import monte_carlo_reml
+from hbcore._runtime import WORKERS
+from hbcore.mixed.fitting.on_records import blup as on_records
+from hbcore.mixed.fitting.on_records import equations
 from tests.oracles.groups import blup, grouped_parents, tabular
 
 N = 300
@@ -30,6 +32,7 @@ def records(n=5000):
     data = pd.DataFrame(generator.normal(size=(n, 4)), columns=["y", "z", "v", "x"])
     data["animal"] = data["cow"] = generator.integers(20, N - 5, n)
     data[["herd", "year", "pen"]] = generator.integers([220, 210, 7], size=(n, 3))
+    data["dam"] = np.where(np.asarray(PARENTS)[1] > 0, np.asarray(PARENTS)[1], np.nan)[data["animal"] - 1]
     data["z"] = 1000 * data["z"].mask((data["herd"] % 9 == 0) | (generator.random(n) < 0.3))
     return data.assign(v=data["v"].mask(data["herd"] % 7 == 1), w=generator.uniform(0.2, 5, n))
 
@@ -62,6 +65,12 @@ CASES = {
     "no fixed effects": ("y ~ 0 + (1 | pen)" + BOTH, GIVEN | {"sd_pen": 3}, {}),
     "fixed groups": ("y ~ factor(herd)" + BOTH, GIVEN, {"groups": "negative"}),
     "random groups": ("y ~ factor(herd)" + BOTH, GIVEN, {"groups": "negative", "group_variance": 2}),
+    "metafounders": ("y ~ factor(herd)" + BOTH, GIVEN, {"groups": "negative", "gamma": covariance([0.8, 0.7, 0.6])}),
+    "maternal": (
+        "y ~ factor(herd) + (1 | animal) + (1 | dam) + (1 | cow)",
+        {"var_animal": covariance([1, 0.6], -0.4), "sd_cow": 0.7, "sigma": 1.5},
+        {"roles": ("animal", "dam")},
+    ),
     "slopes": (
         "y ~ x + (w | animal) + (w || cow)",
         {"var_animal": covariance([1, 0.3]), "sd_cow": [0.5, 0.2], "sigma": 1},
@@ -79,9 +88,8 @@ CASES = {
 
 def fits(formula, given, options, solvers=("direct", "iterative")):
     options = dict(options)
-    relations = {
-        "animal": pedigree(**{key: options.pop(key) for key in ("groups", "group_variance") if key in options})
-    }
+    of_groups = {key: options.pop(key) for key in ("groups", "group_variance", "gamma") if key in options}
+    relations = {options.pop("roles", "animal"): pedigree(**of_groups)}
     return [
         hb.MixedModel(formula, records(), relations=relations, solver=x, **options).fit(given=given) for x in solvers
     ]
@@ -96,6 +104,27 @@ def test_it_agrees_with_the_factor_and_forms_no_cross_products(case):
     assert_allclose(found.fixed / exact.se, exact.fixed / exact.se, atol=1e-6)
     assert found.solver == "iterative"
     assert found.converged
+    assert "gram" not in vars(found._form)
+
+
+@pytest.fixture
+def all_are_large(monkeypatch):
+    monkeypatch.setattr(on_records, "_LEAST_VALUES", 0)
+
+
+@pytest.mark.parametrize(
+    "case", [x if x in ("metafounders", "missing traits") else pytest.param(x, marks=pytest.mark.slow) for x in CASES]
+)
+def test_the_errors_and_the_likelihood_of_a_large_model_need_no_cross_products(case, all_are_large):
+    exact, found = fits(*CASES[case])
+    assert abs(found.loglik - exact.loglik) < 4 * found.numerical_error["loglik"] < 8
+    assert_allclose(found.se, exact.se, rtol=0.06)
+    for name, errors in exact.random_se.items():
+        assert_allclose(found.random_se[name], errors, rtol=0.08)
+    wanted, table = (fit.breeding_values().sort_index() for fit in (exact, found))
+    assert_allclose(table["reliability"], wanted["reliability"], atol=0.02)
+    assert_allclose(table["se"], wanted["se"], rtol=0.08)
+    assert "Solved iteratively" in str(found)
     assert "gram" not in vars(found._form)
 
 
@@ -117,7 +146,7 @@ def test_all_else_is_found_on_first_use(tmp_path):
     assert_allclose(hb.load(tmp_path / "fit.hb").fixed, exact.fixed, rtol=1e-6)
 
 
-def herd_fits(n, **options):
+def herd_fits(n, solvers=("direct", "iterative"), **options):
     """With weights, a trait that is often missing, and a term that only one trait has."""
     herd = hb.datasets.simulate_herd(n, n_herds=n // 50, lactations=3, genetic_correlation=0.6, rng=1, **options)
     generator, data = np.random.default_rng(1), herd.records.sample(frac=1, random_state=1)
@@ -125,25 +154,68 @@ def herd_fits(n, **options):
     data["fat"] = data["fat"].mask(generator.random(len(data)) < 0.3)
     formulas = ["milk ~ diet + (1 | herd)" + BOTH, "fat ~ lactation + factor(herd) + (1 | animal)"]
     relations = {"animal": herd.pedigree}
-    return [
-        hb.MixedModel(formulas, data, relations=relations, weights="w", solver=x).fit() for x in ("direct", "iterative")
-    ]
+    return [hb.MixedModel(formulas, data, relations=relations, weights="w", solver=x).fit() for x in solvers]
 
 
-def test_monte_carlo_reml_finds_the_exact_estimates_and_errors(monkeypatch):
-    monkeypatch.setattr(monte_carlo_reml, "_LEAST_VALUES", 0)
-    exact, found = herd_fits(1500, permanent=0.25)
-    for name in ("components", "heritability"):
-        wanted, table = (x.components.iloc[:, :2] if name == "components" else x.heritability() for x in (exact, found))
+def check_reml(exact, found):
+    for tabulate in (lambda fit: fit.components.iloc[:, :2], lambda fit: fit.heritability(exclude="cow")):
+        wanted, table = tabulate(exact), tabulate(found)
         assert (abs(table - wanted).iloc[:, 0] < 0.35 * wanted["se"]).all()
         assert_allclose(table["se"], wanted["se"], rtol=0.1)
-    assert found.converged
-    assert isinstance(found._estimate, monte_carlo_reml.MonteCarloReml)
+    assert abs(found.loglik - exact.loglik) < 4 * found.numerical_error["loglik"] + 0.3
+    assert "did not converge" not in str(found)
+    assert "gram" not in vars(found._form)
+
+
+def test_monte_carlo_reml_finds_the_exact_estimates_and_errors(all_are_large):
+    check_reml(*herd_fits(1500, permanent=0.25))
+
+
+@pytest.mark.parametrize(
+    "kind", ["maternal", *(pytest.param(x, marks=pytest.mark.slow) for x in ("metafounders", "slopes", "in doubles"))]
+)
+def test_monte_carlo_reml_of_one_trait(kind, all_are_large, monkeypatch, tmp_path):
+    herd = hb.datasets.simulate_herd(1500, n_herds=30, lactations=3, maternal=0.15, permanent=0.2, rng=2)
+    data, relations = herd.records.assign(cow=herd.records["animal"]), {"animal": herd.pedigree}
+    formula = "milk ~ diet + (1 | herd)" + BOTH
+    if kind == "maternal":
+        formula, relations = formula + " + (1 | dam)", {("animal", "dam"): herd.pedigree}
+    elif kind == "metafounders":
+        table = herd.pedigree.to_frame().fillna({"sire": "import", "dam": "local"})
+        relations = {"animal": hb.Pedigree(table, groups=["import", "local"], gamma=covariance([0.8, 0.6]))}
+    elif kind == "slopes":
+        data["x"] = np.random.default_rng(0).normal(size=len(data))
+        data["milk"] += data["x"] * np.sin(data["cow"]) * 2
+        formula = formula.replace("(1 | cow)", "(x | cow)")
+    else:
+        monkeypatch.setattr(equations, "_MOST_STRENGTH", 0)
+    exact, found = (hb.MixedModel(formula, data, relations=relations, solver=x).fit() for x in ("direct", "iterative"))
+    check_reml(exact, found)
+    found.save(tmp_path / "fit.hb")
+    check_reml(exact, hb.load(tmp_path / "fit.hb"))
 
 
 @pytest.mark.slow
-def test_a_variance_of_zero_is_left_to_the_general_solver(monkeypatch):
-    monkeypatch.setattr(monte_carlo_reml, "_LEAST_VALUES", 0)
+def test_the_results_are_the_same_on_any_number_of_threads(all_are_large, monkeypatch):
+    monkeypatch.setattr(equations, "_LEAST_SHARED", 0)
+    tables = []
+    for count in (1, 3):
+        monkeypatch.setattr(WORKERS, "allowed", lambda count=count: count)
+        tables.append(herd_fits(1500, ["iterative"], permanent=0.25)[0].breeding_values())
+    monkeypatch.undo()
+    WORKERS.add(0)
+    pd.testing.assert_frame_equal(*tables, check_exact=True)
+
+
+@pytest.mark.parametrize("case", ["no factor to absorb", "maternal"])
+def test_two_threads_can_share_the_records(case, monkeypatch):
+    monkeypatch.setattr(equations, "_LEAST_SHARED", 0)
+    exact, found = fits(*CASES[case])
+    assert_allclose(found.random["animal"], exact.random["animal"], atol=1e-7)
+
+
+@pytest.mark.slow
+def test_a_variance_of_zero_is_left_to_the_general_solver(all_are_large):
     data = records(300)
     data["z"] -= data.groupby("pen")["z"].transform("mean")
     formulas, relations = ["y ~ (1 | animal)", "z ~ (1 | pen)"], {"animal": pedigree()}

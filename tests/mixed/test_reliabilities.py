@@ -6,9 +6,15 @@ import pytest
 
 import hbcore as hb
 from hbcore.mixed.equations import reliabilities
+from hbcore.mixed.fitting.on_records import blup
 
 FORMULA = "y ~ factor(group) + (1 | animal) + (1 | cow)"
 GIVEN = {"sd_animal": 1, "sd_cow": 0.5, "sigma": 1.2}
+
+
+@pytest.fixture(autouse=True, params=[pytest.param("whole", marks=pytest.mark.slow), "records"])
+def equations(request, monkeypatch):
+    monkeypatch.setattr(blup, "_LEAST_VALUES", 0 if request.param == "records" else np.inf)
 
 
 def population(n, kind):

@@ -1,336 +1,360 @@
-"""Henderson's equations by iteration on the data (Schaeffer and Kennedy 1986): no cross-product is formed.
+"""The passes of conjugate gradients on Henderson's equations, by iteration on the data (Schaeffer and Kennedy 1986).
 
-A step of conjugate gradients is one pass over the records and two over each factor's levels. The first factor may be
-absorbed: its records are then adjacent, and its equations are solved within the pass.
+No cross-product is formed. A step is one pass over the records and two over each factor's levels. The first factor may
+be absorbed: its records are then adjacent, and its equations are solved within the pass.
 
 Level i has the prior precision b G about the mean of its parents. Eliminating offspring before parents, and dropping
-the fill between mates, gives the preconditioner (I - T)' inv(N) (I - T), with T = N b G / 2 on each parent. N is
+the fill between mates, gives the preconditioner inv(I - T) N inv(I - T)', with T = N b G / 2 on each parent. N is
 block-diagonal, with a block for each level's traits. Without records it is exact; without parents it is block Jacobi.
+
+A pass serves one right-hand side in double precision, or several in single precision for little more time.
 """
 
 cimport cython
-from cpython.exc cimport PyErr_CheckSignals
-from libc.math cimport isfinite
+from libc.math cimport NAN, log
+from libc.stdint cimport uint8_t
 from libc.string cimport memcpy, memset
 
 from hbcore._native.base.arena cimport Arena, copy_of, data_of
-from hbcore._native.base.cache cimport prefetch
-from hbcore._native.base.simd cimport axpy, cloned_double
+from hbcore._native.base.lanes cimport MOST_LANES, clear, n_lanes
+from hbcore._native.base.simd cimport axpy
+from hbcore._native.base.threads cimport run_parts
 from hbcore._native.linalg cimport dense
+from hbcore._native.mme.record_loops cimport (
+    ABSORB, ADVANCE, AIM, DRAW, FIT, GATHER, INHERIT, MEASURE, NARROW, SCATTER, SPREAD, Link, Step, Task, Term, run)
 
 import numpy as np
 
 cdef enum:
-    MOST_STEPS = 5000
-    AHEAD = 24  # levels, by which a parent is fetched early
-    NARROW = 3  # effects of a level, up to which the loops over them are unrolled
+    RUN = 512  # levels, whose terms of a sum may be added in single precision
 
-cdef enum Task:
-    GATHER, SCATTER, ABSORB, AIM, ADVANCE
+N_LANES = n_lanes(True)
 
 
-cdef struct Term:
-    Py_ssize_t n_levels, k, stride  # a stride of zero gives every record the same row of Z
-    bint is_nested                  # whether the records of an absorbed level share one level of this
-    const int* codes
-    const double* Z
-    const int* traits
-    const int* parents              # an unknown one is a last level, whose direction stays zero
-    const double* b
-    const double* G
-    double* N
-    double* direction
-    double* image                   # the equations times the direction
-    double* heading                 # inv(N) (I - T) times the direction
-    double* residual                # inv(I - T)' times that of the equations
-    double* solution
-    double* scratch
+cdef char* address_of(array, dtype, Py_ssize_t size) except? NULL:
+    """That of an array that is used in place, or NULL for None."""
+    if array is None:
+        return NULL
+    if array.dtype != dtype or array.size != size or not array.flags.c_contiguous:
+        raise ValueError(f"expected {size} contiguous values of {np.dtype(dtype)}")
+    return <char*>data_of(array)
 
 
-cdef struct Step:
-    Py_ssize_t first, stop, t  # the records or levels in hand, and the number of traits
-    double* by_record
-    double length, kept
+def add_products(x, weights, double square, double product, kept, sums):
+    """For the items `weights` @ x[level], add `square` new^2 + `product` new old to a sum that starts if that is zero.
+
+    `kept` holds the old items and the sum. With `sums`, shaped (item, 2), the sum instead ends there: they gain its
+    total over the lanes and that of its squares.
+    """
+    cdef Arena arena = Arena()
+    cdef bint is_single = x.dtype == np.float32
+    cdef Term f
+    cdef Step s
+    cdef Py_ssize_t n_items = len(x) * len(weights), lanes = n_lanes(is_single), i
+    dtype = np.float32 if is_single else float
+    f.n_levels, f.k, both = len(x), weights.shape[1], np.array([square, product], dtype).repeat(lanes)
+    f.G, f.direction = arena.hold_doubles(weights, weights.size), address_of(x, dtype, f.n_levels * f.k * lanes)
+    if product or sums is None:
+        f.heading, f.solution = address_of(kept[0], dtype, n_items * lanes), address_of(kept[1], dtype, n_items * lanes)
+    s.t, s.has_kept, s.scratch = len(weights), product != 0, data_of(both)
+    s.sums = <double*>address_of(sums, float, 2 * n_items)
+    with nogil:
+        for i in range((f.n_levels + RUN - 1) // RUN):
+            s.first, s.stop = i * RUN, min((i + 1) * RUN, f.n_levels)
+            run(MEASURE, &f, &s, is_single)
 
 
-cdef inline void product(const double* matrix, const double* x, Py_ssize_t k, double* out) noexcept nogil:
-    cdef Py_ssize_t a, c
-    for a in range(k):
-        out[a] = matrix[a * k] * x[0]
-        for c in range(1, k):
-            out[a] += matrix[a * k + c] * x[c]
-
-
-cdef inline void foresee_parents(Term f, Py_ssize_t i, Py_ssize_t k, const double* values) noexcept nogil:
-    if 0 <= i < f.n_levels:
-        prefetch(values + f.parents[2 * i] * k)
-        prefetch(values + f.parents[2 * i + 1] * k)
-        if k > 1:
-            prefetch(values + f.parents[2 * i + 1] * k + k - 1)
-
-
-cdef inline double run_task(Task task, Term f, Step s, Py_ssize_t k) noexcept nogil:
-    """Returns the levels' part of the quadratic form that the step needs."""
-    cdef double[3 * NARROW] local
-    cdef double* x = &local[0] if k <= NARROW else f.scratch
-    cdef double* y = x + k
-    cdef double* z = y + k
-    cdef double total = 0
-    cdef Py_ssize_t i, a, own, sire, dam
-    if task == GATHER:
-        for i in range(s.first, s.stop):
-            for a in range(k):
-                x[a] = f.Z[i * f.stride + a] * f.direction[f.codes[i] * k + a]
-            for a in range(k):
-                s.by_record[(i - s.first) * s.t + f.traits[a]] += x[a]
-    elif task == SCATTER and f.n_levels == 1:  # in registers, or each record would wait for the one before
-        memset(x, 0, k * sizeof(double))
-        for i in range(s.first, s.stop):
-            for a in range(k):
-                x[a] += f.Z[i * f.stride + a] * s.by_record[(i - s.first) * s.t + f.traits[a]]
-        axpy(1, x, f.image, k)
-    elif task == SCATTER:
-        for i in range(s.first, s.stop):
-            for a in range(k):
-                x[a] = f.Z[i * f.stride + a] * s.by_record[(i - s.first) * s.t + f.traits[a]]
-            axpy(1, x, f.image + f.codes[i] * k, k)
-    elif task == ABSORB:
-        for i in range(s.first, s.stop):
-            product(f.N + i * k * k, f.image + i * k, k, x)
-            for a in range(k):
-                total -= x[a] * f.image[i * k + a]
-                f.direction[i * k + a], f.image[i * k + a] = -x[a], 0
-    elif task == AIM:  # finish the last step, and find the next direction and the prior's part of its image
-        for i in range(f.n_levels):
-            foresee_parents(f, i + AHEAD, k, f.direction)
-            foresee_parents(f, i + AHEAD, k, f.image)
-            own, sire, dam = i * k, f.parents[2 * i] * k, f.parents[2 * i + 1] * k
-            for a in range(k):
-                x[a] = (f.direction[sire + a] + f.direction[dam + a]) / 2
-            product(f.G, x, k, y)
-            for a in range(k):
-                f.heading[own + a] = f.residual[own + a] + s.kept * f.heading[own + a]
-                y[a] = f.heading[own + a] + f.b[i] * y[a]
-            product(f.N + own * k, y, k, z)
-            for a in range(k):
-                f.solution[own + a] += s.length * f.direction[own + a]
-                f.direction[own + a], x[a] = z[a], z[a] - x[a]
-            product(f.G, x, k, y)
-            for a in range(k):
-                f.image[own + a] = y[a] = f.b[i] * y[a]
-                total += x[a] * y[a]
-            axpy(-0.5, y, f.image + sire, k)
-            axpy(-0.5, y, f.image + dam, k)
-    else:
-        for i in range(f.n_levels - 1, -1, -1):
-            foresee_parents(f, i - AHEAD, k, f.image)
-            own, sire, dam = i * k, f.parents[2 * i] * k, f.parents[2 * i + 1] * k
-            product(f.N + own * k, f.image + own, k, x)
-            product(f.G, x, k, y)
-            for a in range(k):
-                f.residual[own + a] = z[a] = f.residual[own + a] - s.length * f.image[own + a]
-            product(f.N + own * k, z, k, x)
-            for a in range(k):
-                total += x[a] * z[a]
-            axpy(f.b[i] / 2, y, f.image + sire, k)
-            axpy(f.b[i] / 2, y, f.image + dam, k)
-    return total
-
-
-cdef cloned_double run(Task task, const Term* f, Step s) noexcept nogil:
-    if f.k == 1:
-        return run_task(task, f[0], s, 1)
-    if f.k == 2:
-        return run_task(task, f[0], s, 2)
-    return run_task(task, f[0], s, NARROW) if f.k == NARROW else run_task(task, f[0], s, f.k)
-
-
-cdef inline double weigh_records(OnRecords self, Step s, Py_ssize_t t) noexcept nogil:
-    cdef const double* weights = self.weights + s.first
-    cdef const int* kinds = self.kinds + s.first
-    cdef const double* precisions = self.precisions
-    cdef const double* fitted = self.fitted
-    cdef double total = 0, value, own
-    cdef Py_ssize_t i, a, c
-    for i in range(s.stop - s.first):
-        own = 0
-        for a in range(t):
-            value = 0
-            for c in range(t):
-                value += precisions[(kinds[i] * t + a) * t + c] * fitted[i * t + c]
-            s.by_record[i * t + a] = weights[i] * value
-            own += value * fitted[i * t + a]
-        total += weights[i] * own
-    return total
-
-
-cdef cloned_double weigh(OnRecords self, Step s) noexcept nogil:
-    """Multiply the fitted values by inv(R), and return their quadratic form."""
-    if s.t == 1:
-        return weigh_records(self, s, 1)
-    return weigh_records(self, s, NARROW) if s.t == NARROW else weigh_records(self, s, s.t)
-
-
-cdef inline bint invert_blocks(Term f, Py_ssize_t k) noexcept nogil:
-    """From the records' information on each level to N. A level passes b G - b G N b G to its parents."""
-    cdef Py_ssize_t i, a, area = k * k
-    cdef double* own
-    for i in range(f.n_levels - 1, -1, -1):
-        own = f.N + i * area
-        axpy(f.b[i], f.G, own, area)
-        for a in range(k):
-            own[a * k + a] += own[a * k + a] == 0  # a fixed level that has no record of this trait
-        if not dense.cholesky(own, k):
+cdef inline bint sweep(double* block, Py_ssize_t k) noexcept nogil:
+    """Invert it by Gauss-Jordan elimination, if it is positive definite. For a few rows that is the quickest way."""
+    cdef Py_ssize_t j, a, c
+    cdef double factor
+    for j in range(k):
+        if not block[j * k + j] > 0:
             return False
-        dense.invert_from_cholesky(own, k)
-        dense.mirror(own, k)
-        if min(f.parents[2 * i], f.parents[2 * i + 1]) < f.n_levels:
-            dense.multiply(own, False, f.G, False, k, f.scratch + area)
-            dense.multiply(f.G, False, f.scratch + area, False, k, f.scratch)
-            for a in range(area):
-                f.scratch[a] = f.G[a] - f.b[i] * f.scratch[a]
-            for a in range(2 * i, 2 * i + 2):
-                axpy(f.b[i] / 4, f.scratch, f.N + f.parents[a] * area, area)
+        factor, block[j * k + j] = 1 / block[j * k + j], 1
+        for c in range(k):
+            block[j * k + c] *= factor
+        for a in range(k):
+            if a != j:
+                factor, block[a * k + j] = block[a * k + j], 0
+                axpy(-factor, block + j * k, block + a * k, k)
+    dense.mirror(block, k)
     return True
 
 
-@cython.final
-cdef class OnRecords:
-    """`terms` are as `hbcore.mixed.fitting.blup.Term`. A record has inv(R) = its weight x `precisions[its kind]`.
+cdef inline double eliminate(Term f, double* N, double* roots, double* scratch, Py_ssize_t k) noexcept nogil:
+    cdef Py_ssize_t i, a, c, area = k * k
+    cdef double* own
+    cdef double total = 0
+    for i in range(f.n_levels - 1, -1, -1):
+        own = N + i * area
+        axpy(f.b[i], f.G, own, area)
+        for a in range(k):
+            own[a * k + a] += own[a * k + a] == 0  # a fixed level that has no record of this trait
+        if roots != NULL:
+            for a in range(k):
+                for c in range(a + 1):
+                    roots[i * area + a * k + c] = own[a * k + c]
+            if not dense.cholesky(roots + i * area, k):
+                return NAN
+            for a in range(k):
+                total += 2 * log(roots[i * area + a * k + a])
+        if not sweep(own, k):
+            return NAN
+        if min(f.parents[2 * i], f.parents[2 * i + 1]) < f.n_levels:
+            dense.multiply(own, False, f.G, False, k, scratch + area)
+            dense.multiply(f.G, False, scratch + area, False, k, scratch)
+            for a in range(area):
+                scratch[a] = f.G[a] - f.b[i] * scratch[a]
+            for a in range(2 * i, 2 * i + 2):
+                axpy(f.b[i] / 4, scratch, N + f.parents[a] * area, area)
+    return total
 
-    The records are taken in chunks that begin at `starts`. If the first term `is_absorbed`, none splits a level of it.
+
+cdef struct Share:
+    # Of the records, for one thread. The second has images of its own for terms with levels in both shares.
+    Py_ssize_t first, stop  # chunks
+    Term* terms
+    Link* links
+    Link* plain   # those of a pass
+    char* nearby  # room for the image and the direction of a chunk's absorbed levels
+    Py_ssize_t most_records
+    Step step
+
+
+cdef struct Job:
+    # A pass over the records. See `Passes.multiply`.
+    Share* shares
+    const Py_ssize_t* starts
+    Py_ssize_t first, stop, width  # the links to use, and the bytes of a Value
+    bint absorbs, is_whole, is_single
+    char* start
+    char* scores
+
+
+cdef void run_links(Task task, const Link* links, Py_ssize_t count, Step s, bint is_single) noexcept nogil:
+    """Those that are not plain."""
+    cdef Py_ssize_t j
+    for j in range(count):
+        if links[j].Z != NULL:
+            s.links = links + j
+            run(task, s.links.term, &s, is_single)
+
+
+cdef void pass_records(void* argument, Py_ssize_t part) noexcept nogil:
+    cdef Job job = (<Job*>argument)[0]
+    cdef Share own = job.shares[part]
+    cdef Step s = own.step, levels = s
+    cdef Term absorbed = own.terms[0]
+    cdef Link to_absorbed = Link(own.links.codes, own.links.Z, &absorbed)
+    cdef Py_ssize_t chunk, j, size, row = s.t * job.width, count = job.stop - job.first
+    s.links, s.absorbed = own.plain, to_absorbed.codes if job.absorbs and to_absorbed.Z == NULL else NULL
+    for j in range(job.first, job.stop):
+        own.plain[s.n_links] = own.links[j]
+        s.n_links += own.links[j].Z == NULL
+    for chunk in range(own.first, own.stop):
+        s.first, s.stop = job.starts[chunk], job.starts[chunk + 1]
+        s.fitted, size = NULL if job.start == NULL else job.start + s.first * row, (s.stop - s.first) * row
+        if job.scores != NULL:
+            s.weighted = job.scores + s.first * row
+        if s.n_links < count:
+            s.fitted = memset(levels.fitted, 0, size) if s.fitted == NULL else memcpy(levels.fitted, s.fitted, size)
+            run_links(GATHER, own.links + job.first, count, s, job.is_single)
+        levels.first, levels.stop = to_absorbed.codes[s.first], to_absorbed.codes[s.stop - 1] + 1
+        if job.absorbs and not job.is_whole:  # then its vectors need not leave the cache
+            absorbed.image = own.nearby - levels.first * absorbed.k * job.width
+            absorbed.direction = <char*>absorbed.image + own.most_records * absorbed.k * job.width
+        run(FIT, &absorbed, &s, job.is_single)
+        s.fitted = NULL
+        if job.absorbs:
+            run_links(SCATTER, &to_absorbed, 1, s, job.is_single)
+            run(ABSORB, &absorbed, &levels, job.is_single)
+            if s.absorbed == NULL:
+                s.fitted = memset(levels.fitted, 0, size)
+                run_links(GATHER, &to_absorbed, 1, s, job.is_single)
+        run(SPREAD, &absorbed, &s, job.is_single)
+        run_links(SCATTER, own.links + job.first, count, s, job.is_single)
+
+
+@cython.final
+cdef class Passes:
+    """The workspace of one thread, for `equations` as in `hbcore.mixed.fitting.on_records.equations`.
+
+    `vectors` are the five of a `Term`, shaped (5, effect, lane). Each term's follow the last's, with a spare level.
     """
 
     cdef Arena arena
+    cdef Share[2] shares
     cdef Term* terms
-    cdef Py_ssize_t n_terms, n_chunks, t
-    cdef bint is_absorbed, is_ready
+    cdef Py_ssize_t n_terms, n_links, n_shares, n_values, lanes, width, widest
+    cdef bint is_absorbed, is_single
     cdef const Py_ssize_t* starts
-    cdef const int* kinds
-    cdef const double* weights
-    cdef const double* precisions
-    cdef double* fitted
-    cdef double* weighted
-    cdef double* scores  # where a pass is to keep inv(R) times the residuals, or NULL
-    cdef readonly Py_ssize_t n_steps
+    cdef object dtype
 
-    def __init__(self, list terms not None, bint is_absorbed, starts, kinds, weights, precisions):
+    def __init__(self, equations, vectors):
         cdef Arena arena = Arena()
-        cdef Py_ssize_t n = len(kinds), t = precisions.shape[2], m, k
-        self.arena, self.n_terms, self.n_chunks, self.t = arena, len(terms), len(starts), t
-        self.is_absorbed, self.starts = is_absorbed, arena.hold_offsets(np.r_[starts, n], len(starts) + 1)
-        self.kinds, self.weights = arena.hold_ints(kinds, n), arena.hold_doubles(weights, n)
-        self.precisions = arena.hold_doubles(precisions, precisions.size)
-        k = t * np.diff(starts, append=n).max()
-        self.fitted, self.weighted = arena.doubles(k), arena.doubles(k)
-        self.terms = <Term*>arena.zeros(len(terms) * sizeof(Term))
-        for f, term in enumerate(terms):
+        cdef Py_ssize_t m, k, f, size, n_chunks = len(equations.starts) - 1
+        self.arena, self.n_terms, self.n_links = arena, len(equations.terms), len(equations.links)
+        self.is_absorbed, self.is_single = equations.absorbs, vectors.dtype == np.float32
+        self.dtype, self.lanes = np.float32 if self.is_single else float, n_lanes(self.is_single)
+        self.width, self.n_values, self.widest = self.lanes * vectors.itemsize, equations.y.size, equations.y.shape[1]
+        self.starts = arena.hold_offsets(equations.starts, n_chunks + 1)
+        self.terms, size = <Term*>arena.zeros(self.n_terms * sizeof(Term)), equations.size * self.width
+        cdef char* own = address_of(vectors, self.dtype, 5 * equations.size * self.lanes)
+        arena.held.append(vectors)
+        for f, term in enumerate(equations.terms):
             m, k = len(term.b), len(term.traits)
             self.terms[f] = Term(
-                m, k, k if len(term.Z) > 1 else 0, term.is_nested, arena.hold_ints(term.codes, n),
-                arena.hold_doubles(term.Z, n * k if len(term.Z) > 1 else k), arena.hold_ints(term.traits, k),
-                arena.hold_ints(term.parents, 2 * m), arena.hold_doubles(term.b, m), arena.hold_doubles(term.G, k * k),
-                arena.doubles((m + 1) * k * k), arena.doubles((m + 1) * k), arena.doubles((m + 1) * k),
-                arena.doubles(m * k), arena.doubles(m * k), arena.doubles(m * k), arena.doubles(3 * k * k))
+                m, k, arena.hold_ints(term.traits, k), arena.hold_ints(term.parents, 2 * m),
+                arena.hold_doubles(term.b, m), arena.hold_doubles(term.G, k * k),
+                arena.hold_doubles(term.N, (m + 1) * k * k), NULL,
+                own, own + size, own + 2 * size, own + 3 * size, own + 4 * size)
+            if term.roots is not None:
+                self.terms[f].roots = arena.hold_doubles(term.roots, m * k * k)
+            own, self.widest = own + (m + 1) * k * self.width, max(self.widest, k)
+        middle = n_chunks if self.is_single else equations.middle
+        self.shares[0], self.n_shares = self.new_share(equations, 0, middle), 1 + (middle < n_chunks)
+        if self.n_shares > 1:
+            self.shares[1] = self.new_share(equations, middle, n_chunks)
+            for f in equations.in_both_halves:
+                self.shares[1].terms[f].image = arena.doubles(self.terms[f].n_levels * self.terms[f].k)
 
-    cdef double pass_records(self, Py_ssize_t first, Py_ssize_t stop, bint absorbs, const double* y) noexcept nogil:
-        """Add W' inv(R) (W direction - y) to these terms' images, and return the quadratic form. y may be NULL."""
-        cdef const int* absorbed = self.terms.codes
-        cdef Py_ssize_t chunk, f, size
-        cdef Step fitted, weighted, levels
-        cdef double total = 0
-        for chunk in range(self.n_chunks):
-            weighted = fitted = Step(self.starts[chunk], self.starts[chunk + 1], self.t, self.fitted, 0, 0)
-            weighted.by_record, size = self.weighted, (fitted.stop - fitted.first) * self.t
-            memset(self.fitted, 0, size * sizeof(double))
-            if y != NULL:
-                axpy(-1, y + fitted.first * self.t, self.fitted, size)
-            for f in range(first, stop):
-                run(GATHER, self.terms + f, fitted)
-            total += weigh(self, weighted)
-            if absorbs:
-                run(SCATTER, self.terms, weighted)
-                levels = Step(absorbed[fitted.first], absorbed[fitted.stop - 1] + 1, 0, NULL, 0, 0)
-                total += run(ABSORB, self.terms, levels)
-                run(GATHER, self.terms, fitted)
-                weigh(self, weighted)
-            for f in range(first, stop):
-                run(SCATTER, self.terms + f, weighted)
-            if self.scores != NULL:
-                axpy(-1, self.weighted, self.scores + fitted.first * self.t, size)
-        return total
+    cdef Share new_share(self, equations, Py_ssize_t first, Py_ssize_t stop) except *:
+        cdef Arena arena = self.arena
+        cdef Py_ssize_t n = len(equations.y), t = equations.y.shape[1], most = np.diff(equations.starts).max(), j
+        cdef Step s = (<Step*>arena.zeros(sizeof(Step)))[0]
+        cdef Link* links = <Link*>arena.zeros(2 * self.n_links * sizeof(Link))
+        cdef Term* terms = <Term*>arena.zeros(self.n_terms * sizeof(Term))
+        memcpy(terms, self.terms, self.n_terms * sizeof(Term))
+        for j, link in enumerate(equations.links):
+            links[j].term, links[j].codes = terms + <Py_ssize_t>link.term, arena.hold_ints(link.codes, n)
+            if link.Z is not None:
+                links[j].Z = arena.hold_doubles(link.Z, n * links[j].term.k)
+        s.t, s.precisions = t, arena.hold_doubles(equations.precisions, equations.precisions.size)
+        if equations.kinds is not None:
+            s.kinds, s.weights = arena.hold_ints(equations.kinds, n), arena.hold_doubles(equations.weights, n)
+        s.fitted, s.weighted = arena.zeros(most * t * self.width), arena.zeros(most * t * self.width)
+        s.totals, s.scratch = arena.doubles(MOST_LANES), arena.zeros((2 + 3 * self.widest) * self.width)
+        return Share(first, stop, terms, links, links + self.n_links,
+                     <char*>arena.zeros(2 * most * terms.k * self.width), most, s)
 
-    cdef double pass_levels(self, Task task, double length, double kept) noexcept nogil:
-        cdef double total = 0
-        cdef Py_ssize_t f
-        for f in range(self.is_absorbed, self.n_terms):
-            total += run(task, self.terms + f, Step(0, 0, 0, NULL, length, kept))
-        return total
-
-    cdef bint precondition(self, Py_ssize_t f) except -1 nogil:
-        """A direction of one in a column of every level has that column of the diagonal blocks as its image."""
-        cdef Term term = self.terms[f]
-        cdef Py_ssize_t k = term.k, a, i, c
-        for a in range(k):
-            with gil:
-                PyErr_CheckSignals()
-            for i in range(term.n_levels):
-                term.direction[i * k + a] = 1
-            self.pass_records(f, f + 1, term.is_nested, NULL)
-            for i in range(term.n_levels):
-                for c in range(k):
-                    term.N[(i * k + a) * k + c] = term.image[i * k + c]
-                    term.direction[i * k + c] = term.image[i * k + c] = 0
-        return invert_blocks(term, NARROW) if k == NARROW else invert_blocks(term, k)
-
-    cdef bint iterate(self, const double* y, double tolerance, double* scores) except -1 nogil:
-        cdef double squares, enough, form, previous, length = 0, kept = 0
-        cdef Py_ssize_t f, size
+    cdef void multiply_by(self, Py_ssize_t first, Py_ssize_t stop, bint absorbs, bint is_whole, char* start,
+                          char* scores) noexcept nogil:
+        cdef Job job = Job(&self.shares[0], self.starts, first, stop, self.width, absorbs, is_whole, self.is_single,
+                           start, scores)
         cdef Term* term
-        self.scores, self.n_steps = NULL, 0
+        cdef Py_ssize_t f
+        run_parts(pass_records, &job, self.n_shares)
         for f in range(self.n_terms):
-            term, size = self.terms + f, self.terms[f].n_levels * self.terms[f].k * sizeof(double)
-            if self.is_ready:
-                memset(term.direction, 0, size)
-                memset(term.image, 0, size)
-                memset(term.residual, 0, size)
-                memset(term.solution, 0, size)
-            elif not self.precondition(f):
-                return False
-        self.is_ready = True
-        self.pass_records(self.is_absorbed, self.n_terms, self.is_absorbed, y)
-        squares = self.pass_levels(ADVANCE, 1, 0)
-        enough = tolerance * tolerance * squares
-        while True:
-            form = self.pass_levels(AIM, length, kept)
-            if squares <= enough:
-                break
-            with gil:
-                PyErr_CheckSignals()
-            form += self.pass_records(self.is_absorbed, self.n_terms, self.is_absorbed, NULL)
-            self.n_steps += 1
-            if not (form > 0 and isfinite(form)) or self.n_steps > MOST_STEPS:
-                return False
-            length, previous = squares / form, squares
-            squares = self.pass_levels(ADVANCE, length, 0)
-            kept = squares / previous
-        for f in range(self.is_absorbed, self.n_terms):
-            memcpy(self.terms[f].direction, self.terms[f].solution,
-                   self.terms[f].n_levels * self.terms[f].k * sizeof(double))
-        self.scores = scores
-        self.pass_records(self.is_absorbed, self.n_terms, self.is_absorbed, y)  # for the absorbed effects
-        return True
+            term = self.shares[self.n_shares - 1].terms + f
+            if term.image != self.terms[f].image:
+                axpy(1, <double*>term.image, <double*>self.terms[f].image, term.n_levels * term.k)
+                clear(<double*>term.image, term.n_levels * term.k)
 
-    def solve(self, y, double tolerance):
-        """Each term's effects by level, and inv(R) times the residuals, shaped as y is. None if the iteration fails."""
-        cdef Arena scratch = Arena()
-        cdef const double* values = scratch.hold_doubles(y, self.starts[self.n_chunks] * self.t)
-        scores = np.zeros(y.shape)
-        cdef double* out = data_of(scores)
-        cdef bint converged
+    cdef object take_totals(self):
+        cdef Py_ssize_t part
+        totals = np.zeros(self.lanes)
+        for part in range(self.n_shares):
+            totals += copy_of(self.shares[part].step.totals, self.lanes)
+            clear(self.shares[part].step.totals, MOST_LANES)
+        return totals
+
+    def multiply(self, bint is_whole=False, start=None, scores=None):
+        """Add W' inv(R) (`start` + W direction) to the images, and return the quadratic form.
+
+        If `is_whole`, the absorbed term's image is used too, and its direction is left as it was solved for.
+        `scores` get what W' multiplies. They and `start` are shaped (record, trait, lane).
+        """
+        cdef char* given = address_of(start, self.dtype, self.n_values * self.lanes)
+        cdef char* found = address_of(scores, self.dtype, self.n_values * self.lanes)
         with nogil:
-            converged = self.iterate(values, tolerance, out)
-        if not converged:
-            return None
-        return [copy_of(self.terms[f].direction, (self.terms[f].n_levels, self.terms[f].k))
-                for f in range(self.n_terms)], scores
+            self.multiply_by(self.is_absorbed, self.n_links, self.is_absorbed, is_whole, given, found)
+        return self.take_totals()
+
+    cdef Step step_with(self, length, kept):
+        cdef Step s = self.shares[0].step
+        both = np.zeros((2, self.lanes), self.dtype)
+        both[0], both[1] = 0 if length is None else length, 0 if kept is None else kept
+        memcpy(s.scratch, data_of(both), 2 * self.width)
+        s.has_length, s.has_kept = length is not None, kept is not None
+        return s
+
+    cdef object pass_levels(self, bint aims, Step s):
+        cdef Py_ssize_t f, n_runs, i
+        with nogil:
+            for f in range(self.is_absorbed, self.n_terms):
+                n_runs = (self.terms[f].n_levels + RUN - 1) // RUN
+                for i in range(n_runs):
+                    s.first = RUN * (i if aims else n_runs - 1 - i)
+                    s.stop = min(s.first + RUN, self.terms[f].n_levels)
+                    run(AIM if aims else ADVANCE, self.terms + f, &s, self.is_single)
+        return self.take_totals()
+
+    def aim(self, length=None, kept=None):
+        """Add `length` times the direction to the solution, and precondition the residual for a new one, which has
+        `kept` times the old. Returns the prior's part of its quadratic form.
+        """
+        return self.pass_levels(True, self.step_with(length, kept))
+
+    def advance(self, length):
+        """Take `length` times the image from the residual, and return its squared norm under the preconditioner."""
+        return self.pass_levels(False, self.step_with(length, None))
+
+    cdef Step step_with_signs(self, Py_ssize_t term, const uint8_t[::1] octets) except *:
+        cdef Step s = self.shares[0].step
+        if self.terms[term].roots == NULL or len(octets) != self.terms[term].n_levels * self.terms[term].k:
+            raise ValueError("a draw needs the roots, and a byte for each effect")
+        s.first, s.stop, s.octets = 0, self.terms[term].n_levels, &octets[0]
+        return s
+
+    def draw(self, Py_ssize_t term, const uint8_t[::1] octets not None):
+        """Give a term a residual with the covariance inv(N), from the signs in the bits of a byte for each effect."""
+        cdef Step s = self.step_with_signs(term, octets)
+        with nogil:
+            run(DRAW, self.terms + term, &s, self.is_single)
+
+    def variances(self, Py_ssize_t term, const uint8_t[::1] octets not None, blocks):
+        """Set `blocks` to an unbiased estimate of the preconditioner's diagonal ones, and leave the spare level's zero.
+
+        A level has N + T (V[sire] + V[dam] + K + K') T'. Only K, the covariance of the mates, is sampled.
+        """
+        cdef Step s = self.step_with_signs(term, octets)
+        cdef Py_ssize_t area = self.terms[term].k * self.terms[term].k
+        room = np.empty(3 * area)
+        s.sums, s.blocks = <double*>address_of(blocks, float, (s.stop + 1) * area), data_of(room)
+        with nogil:
+            run(INHERIT, self.terms + term, &s, self.is_single)
+
+    def add_information(self, Py_ssize_t j, Py_ssize_t column, bint is_nested):
+        """Add to a column of its term's N that of a link's diagonal blocks. The vectors must be zero, and doubles.
+
+        It is the image of a direction of one in that column of every level.
+        """
+        cdef Term f = self.shares[0].links[j].term[0]
+        cdef Py_ssize_t i, c, k = f.k
+        with nogil:
+            for i in range(f.n_levels):
+                (<double*>f.direction)[i * k + column] = 1
+            self.multiply_by(j, j + 1, is_nested, False, NULL, NULL)
+            for i in range(f.n_levels):
+                for c in range(k):
+                    (<double*>f.N)[(i * k + column) * k + c] += (<double*>f.image)[i * k + c]
+                    (<double*>f.direction)[i * k + c] = (<double*>f.image)[i * k + c] = 0
+        self.take_totals()
+
+    def invert(self, Py_ssize_t term):
+        """From the records' information on each level to N. A level passes b G - b G N b G to its parents.
+
+        Returns NaN if a block is not positive definite, and otherwise, if there are roots, log det inv(N).
+        """
+        cdef Term f = self.terms[term]
+        cdef double* scratch = self.arena.doubles(2 * f.k * f.k)
+        cdef double total
+        with nogil:
+            if f.k == 1:
+                total = eliminate(f, <double*>f.N, <double*>f.roots, scratch, 1)
+            elif f.k == NARROW:
+                total = eliminate(f, <double*>f.N, <double*>f.roots, scratch, NARROW)
+            else:
+                total = eliminate(f, <double*>f.N, <double*>f.roots, scratch, f.k)
+        return total

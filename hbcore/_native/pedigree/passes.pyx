@@ -126,6 +126,25 @@ def transmit(order, sires, dams, values, bint upward):
                 axpy(0.5, x + parent * width, x + i * width, width)
 
 
+def by_maternal_line(order, dams):
+    """The animals as a depth-first walk of the maternal lines meets them, so that close maternal kin are adjacent."""
+    cdef Arena arena = Arena()
+    cdef Py_ssize_t n = len(order), k, i
+    cdef int* animal = arena.hold_ints(order, n)
+    cdef int* dam = arena.hold_ints(dams, n)
+    cdef int* descendants = arena.ints(n + 1) + 1  # the unknown dam comes first
+    cdef int* following = arena.ints(n + 1) + 1    # where a dam's next offspring goes
+    walk = np.empty(n, np.intc)
+    cdef int* found = arena.hold_ints(walk, n)
+    for k in range(n - 1, -1, -1):
+        descendants[dam[animal[k]]] += 1 + descendants[animal[k]]
+    for k in range(n):
+        i = animal[k]
+        found[following[dam[i]]], following[i] = i, following[dam[i]] + 1
+        following[dam[i]] += 1 + descendants[i]
+    return walk
+
+
 cdef int ascending(const void* a, const void* b) noexcept nogil:
     return ((<uint64_t*>a)[0] > (<uint64_t*>b)[0]) - ((<uint64_t*>a)[0] < (<uint64_t*>b)[0])
 

@@ -144,9 +144,9 @@ class Index:
 
     def _covariances(self, estimate: Estimate, equations: slice, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """inv(C) times combinations of these equations, and their errors' covariances with each level's sum."""
-        objective, sides = estimate.objective(), np.zeros((len(rows), self.form.fixed_equations.stop))
+        sides = np.zeros((len(rows), self.form.fixed_equations.stop))
         sides[:, equations] = rows
-        solved = estimate.run(objective, lambda: objective.error_products(estimate.point, sides))
+        solved = estimate.error_products(sides)
         with_levels = np.column_stack([estimate.effects_in(own, self.group) @ self.weights for own in solved])
         return solved, estimate.variance / estimate.scale * with_levels
 

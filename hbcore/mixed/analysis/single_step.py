@@ -18,7 +18,6 @@ import pandas as pd
 
 from hbcore.mixed.analysis.indexes import Index
 from hbcore.mixed.fitting.estimate import Estimate
-from hbcore.mixed.fitting.sparse_covariance import Inverse
 from hbcore.mixed.form.group import Group
 from hbcore.mixed.form.related import RelatedFactor
 from hbcore.relations.genomic_change import GenomicChange
@@ -44,7 +43,7 @@ def single_step(estimate: Estimate, group: Group, genomic: Any, blend: float, tu
     change = GenomicChange(
         factor.structure.relation if isinstance(factor, RelatedFactor) else None, genomic, blend, tune
     )
-    inverse = Inverse(form, estimate.roots, None if engine.constant_weights else estimate._reweighting)
+    inverse = estimate.inverse()
     root = estimate.root(group)
     sds = np.linalg.norm(root, axis=1).clip(1e-300)  # so that a trait in small units does not count as constant
     to_standard = np.linalg.pinv(root / sds[:, None], rtol=1e-8) / sds

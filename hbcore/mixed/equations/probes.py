@@ -25,9 +25,9 @@ def most_direct_cost(n_entries: int) -> float:
     return max(1e9, 300.0 * n_entries)
 
 
-def signs_of(octets: np.ndarray) -> np.ndarray:
-    """A row of N_LANES signs from each byte."""
-    return _SIGNS.take(octets, axis=0)
+def signs_of(octets: np.ndarray, dtype: Any = float, lanes: int = N_LANES) -> np.ndarray:
+    """A row of signs from each byte."""
+    return _SIGNS[:, :lanes].astype(dtype).take(octets, axis=0)
 
 
 def converged(result: T | None) -> T:

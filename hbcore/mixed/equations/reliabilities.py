@@ -5,10 +5,10 @@ call for, as in multilevel Monte Carlo (Giles 2008). Nothing is assumed of the p
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import linalg, sparse
@@ -21,10 +21,19 @@ from hbcore.mixed.equations.probes import converged, signs_of, solve_columns
 
 # The standard errors to aim for, as shares of the prior variance: on average, and for all but one item in a thousand.
 _TYPICAL, _WORST = 0.0035, 0.004
-_ENDS = [0, 1, 4, 12]  # of the runs of steps that make a term each
+ENDS = [0, 1, 4, 12]  # of the runs of steps that make a term each
 _MOST_GROWTH = 4  # of a term's draws before its variance is judged again
 _MOST_PASSES, _MOST_ROWS = 6000, 2e10  # sampling may stop once it has passed both; a connected population needs 600
 _JUDGED = 100_000  # items
+
+
+class Sampled(NamedTuple):
+    """A term of the variances."""
+
+    add: Callable[[np.ndarray, int], None]  # so many batches to its sums
+    cost: float  # of a batch, in passes over the equations
+    least: int  # batches
+    batch: int = BATCH  # samples
 
 
 def error_variances(system: Pcg, first: int, weights: np.ndarray, priors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -34,7 +43,6 @@ def error_variances(system: Pcg, first: int, weights: np.ndarray, priors: np.nda
     """
     require_memory(320 * system.size + 256 * priors.size, "the errors of the effects", "use fewer traits or animals")
     terms, tolerance = ErrorTerms(system, first, len(priors), weights), min(1 / math.sqrt(system.size), 1e-3)
-    sums, counts = np.zeros((len(_ENDS) + 1, priors.size, 2)), np.zeros(len(_ENDS) + 1, int)
     means, modes = _drift(system, first, len(priors), weights.shape[1], tolerance)
     generator = np.random.default_rng(0)
 
@@ -46,27 +54,56 @@ def error_variances(system: Pcg, first: int, weights: np.ndarray, priors: np.nda
         return draws
 
     ready, lanczos = [draw()], lanczos_matrix(system)
-    lengths = _step_lengths(linalg.eigvalsh_tridiagonal(*lanczos)[-1])
+    lengths = step_lengths(linalg.eigvalsh_tridiagonal(*lanczos)[-1])
     exact = np.zeros((priors.size, 2))
     for start in range(0, modes.shape[1], BATCH):
         part = modes[:, start : start + BATCH]
         terms.add_remainder(exact, lengths, np.pad(part, [(0, 0), (0, BATCH - part.shape[1])]))
     samplers: list[Callable[[np.ndarray], None]] = [terms.add_leading]
-    samplers += [partial(terms.add_steps, lengths=lengths[:end], begin=begin) for begin, end in pairwise(_ENDS)]
+    samplers += [partial(terms.add_steps, lengths=lengths[:end], begin=begin) for begin, end in pairwise(ENDS)]
     samplers.append(lambda own: terms.add_remainder(own, lengths, ready.pop() if ready else draw()))
-    costs = np.array([1, *(1 + 3 * end for end in _ENDS[1:]), 3 * _ENDS[-1] + 12 * len(lanczos[0])])
+    costs = np.array([1, *(1 + 3 * end for end in ENDS[1:]), 3 * ENDS[-1] + 12 * len(lanczos[0])])
 
-    judged = np.flatnonzero(priors > 0)[:: 1 + priors.size // _JUDGED]
-    wanted = np.array([8, 4, *[2] * (len(_ENDS) - 2), 1])
+    def repeat(sampler: Callable[[np.ndarray], None], sums: np.ndarray, count: int) -> None:
+        for _ in range(count):
+            stop_if_abandoned()
+            sampler(sums)
+
+    parts = [
+        Sampled(partial(repeat, each), *plan) for each, *plan in zip(samplers, costs, [8, 4, 2, 2, 1], strict=True)
+    ]
+    own, drift = terms.own_variances, exact[:, 0]
+    variances, errors = sum_of_terms(parts, system.size, own, drift, lambda *_: priors.ravel())
+    return variances.reshape(priors.shape), errors.reshape(priors.shape)
+
+
+def sum_of_terms(
+    terms: Sequence[Sampled],
+    size: int,
+    own: np.ndarray,
+    drift: np.ndarray,
+    scales: Callable[[np.ndarray, np.ndarray], np.ndarray],
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each item's variance and its standard error. The parts that are known, `own` and `drift`, are not sampled.
+
+    There are `size` equations. From the variances so far and their leading term, `scales` gives what their errors are
+    to be small shares of.
+    """
+    samplers, costs, wanted, batches = map(np.array, zip(*terms, strict=True))
+    sums, counts = np.zeros((len(samplers), len(own), 2)), np.zeros(len(samplers), int)
+    judged = slice(None, None, 1 + len(own) // _JUDGED)
     while (counts < wanted).any():
-        for term, sampler in enumerate(samplers):
-            while counts[term] < wanted[term]:
-                stop_if_abandoned()
-                sampler(sums[term])
-                counts[term] += 1
-        shares = _variances_of_batches(sums[:, judged], counts) / priors.ravel()[judged] ** 2
+        for term in np.flatnonzero(counts < wanted):
+            samplers[term](sums[term], wanted[term] - counts[term])
+            counts[term] = wanted[term]
+        variances = own + drift + ((1 / (batches * counts)) @ sums.reshape(len(sums), -1))[::2]
+        units = scales(variances, own + sums[0, :, 0] / (batches[0] * counts[0]))[judged]
+        shares = (
+            _variances_of_batches(sums[:, judged], counts[:, None], batches[:, None])[:, units > 0]
+            / units[units > 0] ** 2
+        )
         needed = _batches_needed(shares, costs, counts)
-        affordable = needed * min(max(_MOST_PASSES, _MOST_ROWS / system.size) / (needed @ costs), 1)
+        affordable = needed * min(max(_MOST_PASSES, _MOST_ROWS / size) / (needed @ costs), 1)
         wanted = np.minimum(affordable.astype(int), _MOST_GROWTH * counts)
     if (worst := math.sqrt(((1 / counts) @ shares).max(initial=0))) > 1.25 * _WORST and (counts < needed).any():
         warn(
@@ -74,9 +111,8 @@ def error_variances(system: Pcg, first: int, weights: np.ndarray, priors: np.nda
             "animals. Such equations are often cheap to factor: try solver='direct'.",
             ConvergenceWarning,
         )
-    variances = terms.own_variances + exact[:, 0] + (1 / (BATCH * counts)) @ sums[..., 0]
-    errors = np.sqrt((1 / counts) @ _variances_of_batches(sums, counts))
-    return np.maximum(variances, 0).reshape(priors.shape), errors.reshape(priors.shape)
+    parts = (_variances_of_batches(*each) / each[1] for each in zip(sums, counts, batches, strict=True))
+    return np.maximum(variances, 0), np.sqrt(sum(parts))
 
 
 def _drift(system: Pcg, first: int, n_levels: int, k: int, tolerance: float) -> tuple[Any, np.ndarray]:
@@ -92,19 +128,19 @@ def _drift(system: Pcg, first: int, n_levels: int, k: int, tolerance: float) -> 
     return aslinearoperator(whitening) @ aslinearoperator(means), solved @ whitening.T
 
 
-def _step_lengths(largest: float) -> np.ndarray:
+def step_lengths(largest: float) -> np.ndarray:
     """Each run shrinks all of B's spectrum above a lower bound, by the roots of Chebyshev's polynomial."""
     top, runs = 1.05 * max(largest, 1), []
-    for count, low in zip(np.diff(_ENDS[1:]), [0.2, 0.04], strict=True):
+    for count, low in zip(np.diff(ENDS[1:]), [0.2, 0.04], strict=True):
         roots = (top + low) / 2 + (top - low) / 2 * np.cos(np.pi * (np.arange(count) + 0.5) / count)
         runs.append(1 / roots)
     return np.concatenate([[min(1, 2.5 / top)], *runs])
 
 
-def _variances_of_batches(sums: np.ndarray, counts: np.ndarray) -> np.ndarray:
+def _variances_of_batches(sums: np.ndarray, counts: Any, batch: Any) -> np.ndarray:
     """Of the mean of one batch, for each term and item."""
-    draws = BATCH * counts[:, None]
-    return np.maximum(sums[..., 1] - sums[..., 0] ** 2 / draws, 0) / ((draws - 1) * BATCH)
+    draws = batch * counts
+    return np.maximum(sums[..., 1] - sums[..., 0] ** 2 / draws, 0) / ((draws - 1) * batch)
 
 
 def _batches_needed(shares: np.ndarray, costs: np.ndarray, counts: np.ndarray) -> np.ndarray:

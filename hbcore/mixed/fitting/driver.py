@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from hbcore.mixed.fitting.estimate import Estimate
 from hbcore.mixed.fitting.gaussian import GaussianLikelihood
 from hbcore.mixed.fitting.likelihood import MarginalLikelihood
@@ -56,9 +58,13 @@ def _with_normal_effects(engine: Any) -> Callable[..., MarginalLikelihood]:
 def estimate_of(
     engine: Any, method: str | None = None, quadrature: int | None = None, table: ParameterTable | None = None
 ) -> Estimate:
-    likelihood = likelihood_of(engine, method, quadrature, table)
-    if likelihood.solver.name == "iterative":
-        from hbcore.mixed.fitting.monte_carlo_reml import estimate_on_records
+    return estimate_from(likelihood_of(engine, method, quadrature, table))
 
-        return estimate_on_records(likelihood) or Estimate(likelihood)
-    return Estimate(likelihood)
+
+def estimate_from(likelihood: MarginalLikelihood, at: tuple[np.ndarray, float] | None = None) -> Estimate:
+    """`at` is as for `Estimate`."""
+    if likelihood.solver.name == "iterative":
+        from hbcore.mixed.fitting.on_records.blup import estimate_on_records
+
+        return estimate_on_records(likelihood, at and at[0]) or Estimate(likelihood, at)
+    return Estimate(likelihood, at)

@@ -254,6 +254,17 @@ class Estimate:
         self.run(objective, lambda: objective.settle(self.point))
         return Reweighting.of(objective)
 
+    def inverse(self) -> Any:
+        """Of the equations at the estimate."""
+        from hbcore.mixed.fitting.sparse_covariance import Inverse
+
+        return Inverse(self.form, self.roots, None if self.engine.constant_weights else self._reweighting)
+
+    def error_products(self, sides: np.ndarray) -> np.ndarray:
+        """inv(C) times each row, over the standard effects."""
+        objective = self.objective()
+        return self.run(objective, lambda: objective.error_products(self.point, sides))
+
     def fixed_covariance(
         self, fixed_root: np.ndarray, objective: MixedObjective | None = None, roots: list[np.ndarray] | None = None
     ) -> BetaCovariance:
@@ -287,8 +298,14 @@ class Estimate:
 
     def _errors_of(self, group: Group) -> np.ndarray:
         if group not in self._found_errors:
-            self._found_errors.update(self.solver.error_variances(self, group))
+            self._found_errors.update(self._find_errors(group))
         return self._found_errors[group]
+
+    def _find_errors(self, group: Group, weights: np.ndarray | None = None) -> dict[Group, np.ndarray]:
+        """Of these sums of a level's effects. Or of each effect, and then for any other groups that cost no more."""
+        if weights is None:
+            return self.solver.error_variances(self, group)
+        return {group: self.solver.index_errors(self, group, weights)}
 
     def error_variances(self, group: Group) -> np.ndarray:
         """Var(BLUP - u) for each effect, the uncertainty of the fixed effects included."""
@@ -303,5 +320,5 @@ class Estimate:
         if np.count_nonzero(weights) == 1:
             return self._errors_of(group)[0] @ weights**2
         if (key := (group, *weights.tolist())) not in self._found_errors:
-            self._found_errors[key] = self.solver.index_errors(self, group, weights[None])
+            self._found_errors[key] = self._find_errors(group, weights[None])[group]
         return self._found_errors[key][0, :, 0].copy()

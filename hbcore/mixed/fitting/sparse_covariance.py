@@ -79,8 +79,8 @@ class Inverse:
     def selected(self) -> Gram:
         return self._run(self._solver.invert)
 
-    def sampled(self, rows: Matrix, is_rough: bool) -> np.ndarray:
-        """By random probes: a' inv(C) a for rows over the flat factors, with the dense fixed effects held.
+    def sampled(self, rows: Matrix, through_dense: np.ndarray, is_rough: bool) -> np.ndarray:
+        """By random probes: a' inv(C) a for rows over the flat factors, of which the dense ones cause `through_dense`.
 
         A rough one is of the preconditioner alone. It is smooth in the variances, so that it can be differenced.
         """
@@ -88,10 +88,10 @@ class Inverse:
         system, rows = self._solver.equations.system, rows[:, layout.order]
         if not is_rough:
             widths = np.ones(system.size, int) if np.diff(rows.indptr).max() == 1 else None
-            return self._run(lambda: sample_variances(system, layout.lower, rows, widths))[0]
+            return through_dense + self._run(lambda: sample_variances(system, layout.lower, rows, widths))[0]
         octets = np.random.default_rng(0).integers(256, size=(_ROUGH_BATCHES, system.size), dtype=np.uint8)
         squares = (np.square(rows @ converged(system.approximate_draws(signs_of(own)))) for own in octets)
-        return self._run(lambda: sum(each.mean(axis=1) for each in squares)) / _ROUGH_BATCHES
+        return through_dense + self._run(lambda: sum(each.mean(axis=1) for each in squares)) / _ROUGH_BATCHES
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,6 +103,7 @@ class SparseCovariance:
     weights: Reweighting | None
     variance: float = 1.0
     is_aside: bool = False  # whether it is a step away from the estimate, for a derivative
+    own_inverse: Callable[[], Any] | None = None  # if the estimate has another way to one
     _cache: dict[str, Any] = field(default_factory=dict)  # shared by multiples of one covariance
 
     __array_ufunc__ = None  # so that a NumPy number defers to __rmul__
@@ -111,7 +112,7 @@ class SparseCovariance:
         return replace(self, variance=factor * self.variance)
 
     def inverse(self) -> Inverse:
-        return Inverse(self.form, self.roots, self.weights)
+        return self.own_inverse() if self.own_inverse else Inverse(self.form, self.roots, self.weights)
 
     def diagonal(self) -> np.ndarray:
         if "diagonal" not in self._cache:
@@ -168,8 +169,8 @@ class SparseCovariance:
         found += np.einsum("ij,ij->i", 2 * (s @ with_dense[:first]) + d @ with_dense[first:], d)
         if inverse.is_iterative:
             across = s @ with_dense[:first]
-            found += np.einsum("ij,ji->i", across, np.linalg.solve(with_dense[first:], across.T))
-            return found + inverse.sampled(s, self.is_aside)
+            through_dense = np.einsum("ij,ji->i", across, np.linalg.solve(with_dense[first:], across.T))
+            return found + inverse.sampled(s, through_dense, self.is_aside)
         selected = inverse.selected()
         diagonal = np.concatenate([selected.part(f, f).diagonal(0, 1, 2).ravel() for f in range(selected.n_factors)])
         own = _on_pattern(s, selected, diagonal)

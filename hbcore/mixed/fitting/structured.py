@@ -238,7 +238,8 @@ def unpaired(form: TraitForm, table: ParameterTable) -> list[tuple[Group, int, i
     found = []
     for matrix in table.terms if len(form.names) > 1 else []:
         if not matrix.held and (group := form.by_size[matrix.index]).factor.is_plain:
-            has = form.gram.part(group.index, group.index).diagonal(axis1=1, axis2=2) > 0
+            codes, columns = group.factor.codes, group.to_user.T @ group.factor.Z.T
+            has = np.transpose([np.bincount(codes, column != 0) > 0 for column in columns])
             pairs = combinations(range(matrix.span.start, matrix.span.stop), 2)
             found += [(group, a, b) for a, b in pairs if not (has[:, a] & has[:, b]).any()]
     return found

@@ -8,6 +8,7 @@ from hbcore._checks import listing
 from hbcore._runtime import warn
 from hbcore.mixed.form.group import Group
 from hbcore.mixed.form.related import FieldFactor, RelatedFactor, group_alike
+from hbcore.mixed.form.solvers import is_animal_model
 from hbcore.mixed.form.standard import StandardForm
 
 
@@ -109,8 +110,12 @@ def check_against_fixed(form: StandardForm) -> None:
 
 
 def _unexplained(form: StandardForm, group: Group) -> np.ndarray:
-    """The share of Z'WZ, summed over the levels, that X leaves; for a sparse X, of one random mix of the levels."""
-    if not form.fixed.flat:  # X'WX = n I, so the part that X explains is (Z'WX)(X'WZ) / n
+    """The share of Z'WZ, summed over the levels, that X leaves.
+
+    For a sparse X, and for an animal model, which may never need its cross-products, it is of one random mix of them.
+    """
+    if not form.fixed.flat and (form.predictors or not is_animal_model(form)):
+        # X'WX = n I, so the part that X explains is (Z'WX)(X'WZ) / n.
         cross = form.gram.part(group.index, len(form.groups))
         total = form.gram.part(group.index, group.index).sum(axis=0)
         return (total - np.einsum("lap,lbp->ab", cross, cross) / form.n) / total.diagonal().max()

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 Relations = Mapping[Any, Any]  # by a grouping factor's name, or a tuple of names
 
 _DENSE = 0.2  # the share of a precision's entries from which one rotation costs less than its factorisations
+_LARGE_PEDIGREE = 10_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -289,6 +290,7 @@ def _join(members: list[GroupingFactor], relation: Any, constant_weights: bool) 
         Z, blocks = np.hstack([member.Z for member in members]), (len(columns),)
     loadings, m, simple = structure.loadings, len(structure), constant_weights and len(columns) == 1
     simple = simple and not (first.members or relation._has_markers)
+    simple = simple and not (hasattr(relation, "_order") and m > _LARGE_PEDIGREE)  # its BLUP needs no precision
     if loadings is None and simple and structure.precision.nnz > _DENSE * m * m > 500:
         require_memory(32 * m * m, f"a dense relation among {m:,} ids", "use fewer ids")
         loadings = run_interruptibly(lambda: loadings_from_precision(structure.precision.toarray()))

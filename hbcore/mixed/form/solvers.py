@@ -11,7 +11,6 @@ from hbcore._native.linalg.pcg import N_LANES, Pcg
 from hbcore._native.mme.gram import Gram
 from hbcore._native.mme.iterative import IterativeLayout
 from hbcore._native.mme.layout import Layout, lay_out
-from hbcore._native.mme.rows import Rows
 from hbcore._runtime import NotEnoughMemoryError, require_memory
 from hbcore.mixed.equations.probes import most_direct_cost
 from hbcore.mixed.form.group import Group
@@ -27,7 +26,6 @@ class Form(Protocol):
     solver: str
     groups: list[Group]
     by_size: list[Group]
-    rows: Any
 
     @property
     def gram(self) -> Gram: ...
@@ -43,18 +41,15 @@ class Form(Protocol):
 
 
 def pedigree_of(factor: Any) -> Any:
-    """Its relation, if that is a pedigree whose founders are independent."""
-    pedigree: Any = factor.structure.relation if type(factor) is RelatedFactor else None
-    if not hasattr(pedigree, "_order"):
-        return None
-    among = pedigree._groups.covariance
-    return pedigree if among is None or np.count_nonzero(among) == len(among) else None
+    """Its relation, if that is a pedigree."""
+    relation = factor.structure.relation if type(factor) is RelatedFactor and factor.loadings is None else None
+    return relation if hasattr(relation, "_order") else None
 
 
 def is_animal_model(form: Form) -> bool:
-    """Whether each row has one level of each factor, some of which follow a pedigree and the others nothing."""
+    """Whether some factors follow a pedigree, and each row has one level of each other one, which follows nothing."""
     others = [group.factor for group in form.groups if pedigree_of(group.factor) is None]
-    return len(others) < len(form.groups) and all(each.is_plain for each in others) and type(form.rows) is Rows
+    return len(others) < len(form.groups) and all(each.is_plain for each in others)
 
 
 def iterates(form: Form) -> bool:

@@ -7,7 +7,7 @@ units.
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate, compress, pairwise
 from typing import Any, NamedTuple
 
@@ -28,6 +28,7 @@ from hbcore.mixed.form.outliers import blur_ties, resistant_response
 from hbcore.mixed.form.records import Records
 from hbcore.mixed.form.related import RelatedFactor
 from hbcore.mixed.form.residual_formula import PLOTS, RESIDUAL
+from hbcore.mixed.form.solvers import is_animal_model
 from hbcore.mixed.form.standard import MOST_PARAMETERS, Response, StandardForm
 from hbcore.mixed.form.trait_designs import TraitsDesign
 
@@ -77,7 +78,11 @@ class TraitForm(StandardForm):
             designs = [replace(own, flat=[f for f in design.flat if f.owner == a]) for a, own in enumerate(designs)]
         self.categories = tuple(map(tuple, design.encoder.memos.get(CATEGORIES_OF_TRAITS, {}).get("labels", [()] * t)))
         parts = zip(designs, self.names, y.T, self._kept, map(bool, self.categories), strict=True)
-        self.traits = [_regression(*each, resistant) for each in parts]
+        self.traits: list[Trait] = []
+        for a, (own, name, values, kept, is_latent) in enumerate(parts):
+            is_alike = a > 0 and own is designs[0] and np.array_equal(self.observed[:, a], self.observed[:, 0])
+            like = self.traits[0].form if is_alike else None
+            self.traits.append(_regression(own, name, values, kept, is_latent, resistant, like))
         self.parts = [(trait.form, own) for trait, own in zip(self.traits, columns, strict=True)]
         self.scales = np.array([trait.response.scale for trait in self.traits])
         self._narrow = {factor.name: factor for factor in design.factors}
@@ -236,7 +241,15 @@ class TraitForm(StandardForm):
 
     def _keep_rows(self, columns: list) -> None:
         flat = [(each.n_levels, [Part(each.codes, each.Z)]) for each in self.flat]
-        self.rows = make_rows(columns + flat, self.fixed.dense, len(flat), self.records.patterns)
+        make = partial(make_rows, columns + flat, self.fixed.dense, len(flat), self.records.patterns)
+        if is_animal_model(self):  # its BLUP can do without
+            self._make_rows = make
+        else:
+            self.rows = make()
+
+    @cached_property
+    def rows(self) -> Any:  # type: ignore[override]
+        return self._make_rows()
 
     def _cross_products(self, relations: list) -> Gram:
         factors: list[Any] = [group.factor for group in self.by_size]
@@ -309,19 +322,30 @@ def _records(design: Design, observed: np.ndarray) -> Records:
 
 
 def _regression(
-    design: Design, name: str, y: np.ndarray, kept: slice | np.ndarray, is_latent: bool, resistant: bool
+    design: Design,
+    name: str,
+    y: np.ndarray,
+    kept: slice | np.ndarray,
+    is_latent: bool,
+    resistant: bool,
+    like: StandardForm | None,
 ) -> Trait:
+    """`like` is the form of another trait, if that has the same rows and columns."""
     own = replace(
         design,
         response_name=name,
         y=y[kept],
         offset=None if design.offset is None else design.offset[kept],
-        X=design.X[kept],
+        X=like.design.X if like else design.X[kept],
         factors=[],
         row_values={key: values[kept] for key, values in design.row_values.items()},
         rows=np.arange(len(y))[kept] if design.rows is None else design.rows[kept],
     )
-    form = StandardForm(own)
+    if like:
+        form = object.__new__(StandardForm)
+        vars(form).update(vars(like), design=own)
+    else:
+        form = StandardForm(own)
     if is_latent:
         rough = form.offset + (own.y - own.y.mean()) / (own.y.std() or 1)
         return Trait(form, Response(rough, np.zeros(form.p), 1.0, np.zeros(form.p), 0.0))

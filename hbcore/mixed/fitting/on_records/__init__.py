@@ -1,0 +1,1 @@
+"""Large animal models by iteration on the records, which forms no cross-products."""

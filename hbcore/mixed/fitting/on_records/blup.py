@@ -1,0 +1,131 @@
+"""The estimate of an animal model from its records: BLUP at given variances, or at those of Monte Carlo REML.
+
+It needs neither the cross-products nor their layout, which take several times its own time and memory. A small model
+forms them for its errors and its log-likelihood, which they give more accurately.
+"""
+
+import math
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from hbcore._native.mme.iterative import TOLERANCE
+from hbcore.mixed.fitting.estimate import Estimate
+from hbcore.mixed.fitting.gaussian import GaussianLikelihood
+from hbcore.mixed.fitting.likelihood import MarginalLikelihood
+from hbcore.mixed.fitting.on_records.equations import Iteration, RecordEquations
+from hbcore.mixed.fitting.on_records.errors import RecordInverse
+from hbcore.mixed.fitting.on_records.reml import N_SAMPLES, AverageInformation, Parameters, Search
+from hbcore.mixed.fitting.sparse_covariance import SparseCovariance
+from hbcore.mixed.fitting.structured import StructuredResiduals
+from hbcore.mixed.form.group import Group
+from hbcore.mixed.form.solvers import is_animal_model
+from hbcore.mixed.parameters.chart import Constant
+
+_LEAST_VALUES = 20_000  # of a large model; with fewer, the few samples that guide REML could misjudge the curvature
+
+
+def estimate_on_records(likelihood: MarginalLikelihood, point: np.ndarray | None = None) -> Estimate | None:
+    """None unless the model and its variances suit this method. `point` is that of an earlier search."""
+    table, form = likelihood.table, likelihood.form
+    is_large = form.n >= _LEAST_VALUES
+    if not _is_covered(likelihood) or not (table.holds_all or (is_large and _can_search(likelihood))):
+        return None
+    if point is not None and not is_large:
+        return None
+    parameters, equations = Parameters(likelihood), RecordEquations(likelihood)
+    if point is None and table.holds_all:
+        parts = (Constant(each, likelihood.scale, 0.0 if each.group else likelihood.floor) for each in table.matrices)
+        point = np.concatenate([part.values(np.empty(0), 1.0) for part in parts])
+    elif point is None:
+        if (theta := Search(parameters, equations).maximise()) is None:
+            return None
+        point, likelihood.solver.numerical_error["variances"] = parameters.point(theta), N_SAMPLES**-0.5  # type: ignore[index]
+    if not parameters.are_interior(parameters.of(point)):
+        return None
+    return (LargeBlup if is_large else Blup)(parameters, equations, point)
+
+
+def _is_covered(likelihood: MarginalLikelihood) -> bool:
+    """Whether it is that of an animal model whose records have independent normal errors."""
+    form, is_linear = likelihood.form, type(likelihood) in (GaussianLikelihood, StructuredResiduals)
+    return is_linear and is_animal_model(form) and not (form.records and (form.records.serial or form.records.name))
+
+
+def _can_search(likelihood: MarginalLikelihood) -> bool:
+    records = likelihood.form.records
+    has_one_R = (records.n_groups == 1 and not records.unseen.any()) if records else likelihood.profiled
+    return likelihood.method == "reml" and has_one_R and not likelihood.table.is_constrained
+
+
+class Blup(Estimate):
+    def __init__(self, parameters: Parameters, equations: RecordEquations, point: np.ndarray) -> None:
+        likelihood = self.likelihood = parameters.likelihood
+        self.solver, self.engine, self._parameters = likelihood.solver, likelihood.engine, parameters
+        self.form, self.table, self.scale = likelihood.form, likelihood.table, likelihood.scale
+        self.point = likelihood.point = point
+        self.method, self.gain, self.n_evaluations = likelihood.method, 0.0, 1
+        equations.move_to(*parameters.covariances(parameters.of(point)))
+        self.roots, self.ranks = list(map(np.linalg.cholesky, equations.covariances)), list(self.form.widths)
+        iteration, scores = Iteration(equations), np.empty(equations.y.shape)
+        effects = iteration.solve(equations.y, None, equations.tolerance_for(TOLERANCE), scores)
+        self.solution, self.n_steps = equations.to_standard(effects), len(iteration.history)
+        self._squares = float(np.einsum("ij,ij", scores, equations.y))  # y' P y
+        self._dispersion = self._squares / (self.form.n - self.form.p) if likelihood.profiled else 1.0
+        self.variance = self._dispersion * self.scale**2
+
+    @cached_property
+    def fixed_root(self) -> np.ndarray:  # type: ignore[override]
+        objective = self.objective()
+        objective.equations.solve_only()
+        self.run(objective, lambda: objective.settle(self.point))
+        return objective.state()[1]
+
+
+class LargeBlup(Blup):
+    """Its errors and its restricted likelihood come from the records too."""
+
+    def inverse(self) -> Any:
+        equations = RecordEquations(self.likelihood)
+        equations.move_to(*self._parameters.covariances(self._parameters.of(self.point)), for_draws=True)
+        return RecordInverse(equations)
+
+    def error_products(self, sides: np.ndarray) -> np.ndarray:
+        return self.inverse().solve(sides)
+
+    @cached_property
+    def fixed_root(self) -> np.ndarray:  # type: ignore[override]
+        with_dense = self.inverse().with_dense()
+        return np.linalg.cholesky(np.linalg.inv(with_dense[len(with_dense) - self.form.n_dense :]))
+
+    @cached_property
+    def beta_covariance(self) -> Any:
+        if not self.form.fixed.flat:
+            return super().beta_covariance
+        return SparseCovariance(self.form, self.roots, None, self.variance, own_inverse=self.inverse)
+
+    @cached_property
+    def average_information(self) -> AverageInformation | None:
+        theta = self._parameters.of(self.point, self._dispersion)
+        return None if self.given else AverageInformation(self._parameters, theta)
+
+    @cached_property
+    def loglik(self) -> float:
+        if self.method != "reml":
+            return super().loglik
+        inverse, form = self.inverse(), self.form
+        total, error = inverse.log_determinant()
+        if records := form.records:
+            missing = np.eye(records.present.shape[1]) * (1 - records.present[:, None])
+            total -= records.counts @ np.linalg.slogdet(inverse.equations.precisions + missing)[1]
+        total += (form.n - form.p) * math.log(2 * math.pi * self._dispersion) + self._squares / self._dispersion
+        self.solver.numerical_error["loglik"] = float(error) / 2  # type: ignore[index]
+        return self.likelihood.constant - float(total) / 2
+
+    def _find_errors(self, group: Group, weights: np.ndarray | None = None) -> dict[Group, np.ndarray]:
+        inverse, priors = self.inverse(), None
+        weights = np.eye(len(group.to_user)) if weights is None else weights
+        if (term := inverse.equations.random[group.index]).pedigree is not None:
+            priors = np.outer(term.pedigree._diagonal, np.square(weights @ self.root(group)).sum(axis=1))
+        return {group: inverse.index_errors(term, self.variance**0.5 * weights @ group.to_user, priors)}

@@ -1,0 +1,240 @@
+"""Henderson's equations on the records, and conjugate gradients for them. See `hbcore._native.mme.on_records`."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+
+from hbcore._native.mme.iterative import tolerance_for
+from hbcore._native.mme.on_records import N_LANES, Passes
+from hbcore._runtime import WORKERS, drain, require_memory, run_on_threads, single_blas_thread, stop_if_abandoned
+from hbcore.mixed.equations.probes import STALLED, signs_of
+from hbcore.mixed.fitting.on_records.terms import Term, terms_of
+from hbcore.mixed.form.related import refines
+
+T = TypeVar("T")
+
+_CHUNK = 512  # records, whose fitted values stay in the cache
+_LEAST_SHARED = 100_000  # values
+_MOST_STEPS = 5000
+_MOST_STRENGTH = 1e4  # of a level's records over its prior, up to which single precision serves for samples
+_SHARED_MEMORY = 1.5e9  # bytes, for the workspaces of more than two threads
+
+
+class RecordEquations:
+    """Those of a likelihood that `is_covered`. Records and levels are in the order of the iteration, as `y` is."""
+
+    def __init__(self, likelihood: Any) -> None:
+        self.form = form = likelihood.form
+        if form.records:
+            y = form.y
+        else:
+            response = likelihood.engine.response.standard
+            y = (form.standard_values(response) * (response.scale / likelihood.scale))[:, None]
+        size = len(y) * (form.n_dense + sum(form.widths) + 2 * len(form.flat)) + 2 * y.size
+        size += form.fixed_equations.stop * (7 + max(form.widths))
+        require_memory(8 * size, "the iteration on the records", "use fewer traits or rows")
+        self.terms, order, self.absorbs = terms_of(form)
+        self.links, self.random = [link for term in self.terms for link in term.links], self.terms[: len(form.groups)]
+        self.y, self.size = y.take(order, axis=0), sum(term.size for term in self.terms)
+        self.kinds: Any = None
+        self.weights: Any = None
+        if form.weights is not None or (form.records and len(form.records.counts) > 1):
+            self.kinds = form.records.kinds.take(order) if form.records else np.zeros(len(y), np.intc)
+            self.weights = form.weighted(np.ones(len(y))).take(order)
+        self.starts, self._is_nested = np.arange(0, len(y), _CHUNK), [False] * len(self.links)
+        if self.absorbs:
+            absorbed = self.links[0].codes
+            self.starts = np.unique(absorbed.searchsorted(absorbed[self.starts]))
+            self._is_nested[1:] = [refines(absorbed, link.codes) for link in self.links[1:]]
+        self.starts = np.r_[self.starts, len(y)]
+        # Two threads can share a large pass. A term that has levels in both halves of the records then has two images.
+        self.middle, self.in_both_halves = len(self.starts) - 1, list[int]()
+        if y.size >= _LEAST_SHARED and self.middle > 1:
+            self.middle //= 2
+            half = self.starts[self.middle]
+            for f, term in enumerate(self.terms):
+                if max(x.codes[:half].max() for x in term.links) >= min(x.codes[half:].min() for x in term.links):
+                    self.in_both_halves.append(f)
+
+    def move_to(self, covariances: list[np.ndarray], R: np.ndarray, for_draws: bool = False) -> None:
+        """Set each group's standard covariance, and R for each residual group."""
+        records, self.R, self.covariances = self.form.records, R, covariances
+        self.precisions = records.new_residuals().weights_at(R)[0].reshape(-1, *R.shape[1:]) if records else 1 / R
+        for term, covariance in zip(self.random, covariances, strict=True):
+            term.G = np.linalg.inv(covariance) * term.units * np.transpose(term.units)
+        for term in self.terms:
+            m, k = term.equations.shape
+            term.N, term.roots = np.zeros((m + 1, k, k)), np.zeros((m, k, k)) if for_draws else None
+        passes, self.log_pivots = Iteration(self).passes, 0.0
+        for f, term in enumerate(self.terms):
+            for j in [j for j, link in enumerate(self.links) if link.term == f]:
+                for column in range(len(term.traits)):
+                    passes.add_information(j, column, self._is_nested[j])
+            self.log_pivots += passes.invert(f)
+            if math.isnan(self.log_pivots):
+                raise ValueError(STALLED)
+        sizes = zip(self.random, covariances, strict=True)
+        self._strength = len(self.y) * max(G.trace() / len(term.b) for term, G in sizes) / np.linalg.eigvalsh(R).min()
+        conditions = [np.linalg.cond(G / np.sqrt(np.outer(G.diagonal(), G.diagonal()))) for G in covariances]
+        self.lanes = N_LANES if max(self._strength, *conditions) < _MOST_STRENGTH else 0
+        self._idle: deque[Iteration] = deque()
+
+    def tolerance_for(self, accuracy: float) -> float:
+        return tolerance_for(self._strength, accuracy)
+
+    def map(self, jobs: Sequence[Callable[["Iteration"], T]], is_exact: Any = False) -> Iterator[T]:
+        """Their results in turn, each from a workspace. Threads take a few at a time, so that few results wait.
+
+        `is_exact` says of all the jobs, or of each, whether it needs double precision.
+        """
+        n_threads = min(WORKERS.allowed(), max(2, int(_SHARED_MEMORY / (32 * (6 * self.size + 2 * self.y.size)))))
+        pairs, stop = list(zip(jobs, np.broadcast_to(is_exact, len(jobs)), strict=True)), list[bool]()
+
+        def run(job: Callable[[Iteration], T], is_exact: bool) -> T:
+            iteration = None if is_exact else next(drain(self._idle), None)
+            iteration = iteration or Iteration(self, 0 if is_exact else self.lanes)
+            iteration.stop = stop
+            with single_blas_thread():
+                result = job(iteration)
+            self._idle.extend([] if is_exact else [iteration])
+            return result
+
+        for first in range(0, len(pairs), n_threads):
+            calls = [partial(run, *pair) for pair in pairs[first : first + n_threads]]
+            yield from run_on_threads(calls, lambda: stop.append(True)) if len(calls) > 1 else [calls[0]()]
+
+    def to_standard(self, effects: np.ndarray) -> np.ndarray:
+        """From a vector of the iteration to the form's equations."""
+        found = np.empty(self.form.fixed_equations.stop + 1)
+        for term in self.terms:
+            found[term.equations] = term.units * effects[term.span].reshape(term.equations.shape)
+        return found[:-1]
+
+    def places(self) -> tuple[np.ndarray, np.ndarray]:
+        """Where each of the form's equations is in a vector, and its units."""
+        units = self.to_standard(np.ones(self.size))
+        return np.rint(self.to_standard(np.arange(self.size, dtype=float)) / units).astype(np.intp), units
+
+
+class Iteration:
+    """One thread's workspace, whose vectors are shaped (effect, lane). With no `lanes` it has one, of doubles."""
+
+    def __init__(self, equations: RecordEquations, lanes: int = 0) -> None:
+        self.lanes, self.dtype = max(lanes, 1), np.dtype(np.float32 if lanes else float)
+        n_bytes = 5 * equations.size * self.lanes * self.dtype.itemsize
+        require_memory(n_bytes, "the iteration on the records", "use fewer traits or rows")
+        memory = np.zeros(n_bytes + 64, np.uint8)
+        vectors = memory[-memory.ctypes.data % 64 :][:n_bytes].view(self.dtype).reshape(5, -1, self.lanes)
+        self.direction, self.image, _, self.residual, self.solution = vectors
+        self.passes, self._terms, self.stop = Passes(equations, vectors), equations.terms, list[bool]()
+        self._scratch = np.empty(0)
+        self.kept = slice(equations.terms[0].size * equations.absorbs, None)  # the effects that are not absorbed
+
+    def of(self, term: Term, vector: np.ndarray) -> np.ndarray:
+        """Its part, shaped (level, column, lane)."""
+        return vector[term.span].reshape(*term.equations.shape, self.lanes)
+
+    def scratch(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+        """The same memory each time, since new pages cost as much as a pass."""
+        if len(self._scratch) < (n_bytes := math.prod(shape) * np.dtype(dtype).itemsize):
+            self._scratch = np.empty(n_bytes, np.uint8)
+        return self._scratch[:n_bytes].view(dtype).reshape(shape)
+
+    def signs(self, generator: np.random.Generator, *shape: int) -> np.ndarray:
+        return signs_of(octets(generator, math.prod(shape)), self.dtype, self.lanes).reshape(*shape, -1)
+
+    def aim(self, length: Any = None, kept: np.ndarray | None = None) -> np.ndarray:
+        if self.stop:
+            raise CancelledError
+        stop_if_abandoned()
+        form = self.passes.aim(length, kept)
+        for term in self._terms:
+            if term.related_groups:
+                levels, among = term.related_groups
+                own = self.of(term, self.direction)[levels]
+                self.of(term, self.image)[levels] += (image := np.tensordot(among, term.G @ own, 1))
+                form += (own * image).sum(axis=(0, 1))
+        return form
+
+    def begin(self, y: np.ndarray | None, side: np.ndarray | None) -> np.ndarray:
+        """Aim for minus the solution for W' inv(R) y + side. Returns the residual's squared norms."""
+        self.direction[self.kept] = self.residual[self.kept] = self.solution[self.kept] = 0
+        if side is None:
+            self.image[self.kept] = 0
+        else:
+            self.image[:] = side
+        self.passes.multiply(side is not None, y)
+        return self.passes.advance(1)
+
+    def converge(self, squares: np.ndarray, enough: np.ndarray, most: int = _MOST_STEPS) -> None:
+        """Conjugate gradients, from a residual with these squared norms. A lane rests once it has `enough`."""
+        self.history, length, kept = list[tuple[np.ndarray, np.ndarray]](), None, np.zeros(self.lanes)
+        while True:
+            form, is_active = self.aim(length, kept), ~(squares <= enough)
+            if not is_active.any() or len(self.history) == most < _MOST_STEPS:
+                return
+            form += self.passes.multiply()
+            if len(self.history) == most or not ((form > 0) & (form < np.inf))[is_active].all():
+                raise ValueError(STALLED)
+            length = np.divide(squares, form, np.zeros(self.lanes), where=is_active)
+            previous, squares = squares, self.passes.advance(length)
+            kept = np.divide(squares, previous, np.zeros(self.lanes), where=is_active)
+            self.history.append((length, kept))
+
+    def lanczos(self, lane: int) -> tuple[np.ndarray, np.ndarray]:
+        """The two diagonals of the latest `converge`'s Lanczos matrix."""
+        steps = np.array([(length[lane], kept[lane]) for length, kept in self.history if length[lane]] or [(1, 0)])
+        lengths, ratios = steps[:, 0], steps[:-1, 1]
+        return 1 / lengths + np.r_[0, ratios / lengths[:-1]], np.sqrt(ratios) / lengths[:-1]
+
+    def solve(self, y: np.ndarray | None, side: np.ndarray | None, tolerance: float, scores: Any = None) -> np.ndarray:
+        """The effects, which the next use overwrites. `scores` get inv(R) times the residuals."""
+        squares = self.begin(y, side)
+        self.converge(squares, tolerance**2 * squares)
+        self.direction[self.kept] = self.solution[self.kept]
+        if side is not None:
+            self.image[: self.kept.start] = side[: self.kept.start]
+        self.passes.multiply(True, y, scores)
+        self.direction *= -1
+        return self.direction
+
+
+def octets(generator: np.random.Generator, count: int) -> np.ndarray:
+    return generator.bit_generator.random_raw(count // 8 + 1).astype("<u8", copy=False).view(np.uint8)[:count]
+
+
+def by_level(matrix: np.ndarray, x: np.ndarray) -> np.ndarray:
+    """matrix @ x for x shaped (level, column, lane), as one product."""
+    if matrix.size == 1:
+        return x * x.dtype.type(matrix.item())
+    wide = np.kron(matrix.T, np.eye(x.shape[2])).astype(x.dtype)
+    return (x.reshape(len(x), -1) @ wide).reshape(len(x), len(matrix), -1)
+
+
+def among_levels(matrix: Any, x: np.ndarray) -> np.ndarray:
+    """A sparse matrix times x, in the precision of x."""
+    return (matrix.astype(x.dtype, copy=False) @ x.reshape(len(x), -1)).reshape(-1, *x.shape[1:])
+
+
+def noise(equations: RecordEquations, iteration: Iteration, generator: np.random.Generator) -> tuple[Any, ...]:
+    """A y and a side whose solution has the covariance inv(C), and each random term's part of that side by level.
+
+    Random signs give quadratic forms less variance than normal values do.
+    """
+    roots, signs = np.linalg.cholesky(equations.R), iteration.signs(generator, *equations.y.shape)
+    if len(roots) == 1:
+        y = by_level(roots[0], signs)
+    else:
+        y = roots.astype(signs.dtype)[equations.form.records.groups[equations.kinds]] @ signs
+    if equations.weights is not None:
+        y /= np.sqrt(equations.weights).astype(y.dtype)[:, None, None]
+    side, parts = np.zeros_like(iteration.image), []
+    for term in equations.random:
+        parts.append(own := by_level(np.linalg.cholesky(term.G), iteration.signs(generator, *term.equations.shape)))
+        iteration.of(term, side)[:] = own if term.pedigree is None else among_levels(term.mendelian.T, own)
+    return y, side, parts
