@@ -212,7 +212,7 @@ def test_bad_outcomes_are_refused(formula, options, message):
 
 def test_methods_that_do_not_apply_are_refused():
     built = model("poisson", "x + (1 | a) + (1 | b)", outcome_table("poisson", 0))
-    with pytest.raises(ValueError, match="not 'reml'"):
+    with pytest.raises(ValueError, match="needs a dispersion"):
         built.fit("reml")
     with pytest.raises(ValueError, match="nested factors"):
         built.fit(quadrature=5)

@@ -20,6 +20,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import sparse
 from scipy.linalg import solve_triangular
 
 from hbcore._runtime import require_memory, single_blas_thread
@@ -32,6 +33,7 @@ from hbcore.mixed.fitting.estimate import Estimate
 from hbcore.mixed.fitting.support import MOST_UNSEEN
 from hbcore.mixed.form.contrasts import DenseCovariance, covariance_of, stored_like
 from hbcore.mixed.form.related import RelatedFactor
+from hbcore.mixed.form.traits import TraitForm
 from hbcore.mixed.inference.asymptotic import Asymptotic
 from hbcore.mixed.inference.clusters import read_clusters
 from hbcore.mixed.parameters.table import hyperparameters_of, triangle
@@ -55,7 +57,7 @@ class ClusterRobust(Asymptotic):
         self.estimate, form = estimate, estimate.form
         _check(estimate)
         self._name = cluster if isinstance(cluster, str) else "the given labels"
-        codes = read_clusters(form, {}, cluster, "cluster")[0]
+        codes = read_clusters(form, getattr(estimate.engine.response, "titles", {}), cluster, "cluster")[0]
         self._count = int(codes.max()) + 1
         if self._count < 2:
             raise ValueError("cluster-robust errors need at least two clusters")
@@ -134,8 +136,8 @@ def _check(estimate: Estimate) -> None:
     form, engine = estimate.form, estimate.engine
     if estimate.likelihood.survey:
         raise ValueError("the errors are design-based already; name the clusters in the model, as sampling_clusters=")
-    if engine.tails or form.residual_units is not None:
-        raise ValueError("cluster= is for one response with independent errors, and without heavy tails")
+    if engine.tails or form.trait_names:
+        raise ValueError("cluster= is for one response, without heavy tails")
     if not engine.family.is_exponential or form.predictors:
         raise ValueError(
             "cluster= is for an exponential family with one linear predictor; for this model, name the clusters in "
@@ -159,7 +161,8 @@ def _columns(estimate: Estimate) -> tuple[np.ndarray, np.ndarray]:
         columns.append(row_products(basis[factor.codes], factor.Z) * sds.ravel())
         coefficients.append((estimate.effects(group) / np.where(sds > 0, sds, np.inf)).ravel())
     X = to_dense(form.fixed.columns, "the model matrix for cluster=", "write a factor with many levels as (1 | g)")
-    return np.hstack([*columns, form.unit * X]), np.concatenate(coefficients)
+    unit = form.scales[0] if isinstance(form, TraitForm) else form.unit
+    return np.hstack([*columns, unit * X]), np.concatenate(coefficients)
 
 
 def _influences(estimate: Estimate, X: np.ndarray, codes: np.ndarray) -> np.ndarray:
@@ -210,28 +213,50 @@ def _linearised(estimate: Estimate, y: np.ndarray) -> tuple[np.ndarray, np.ndarr
     return slopes, residuals, np.sqrt(np.maximum(fitted.variance(eta, values)[0], 1e-200)) / trials
 
 
+def _coupling(estimate: Estimate, codes: np.ndarray) -> Any:
+    """inv(R) as a CSR array, if it is not diagonal."""
+    if not (form := estimate.form).records:
+        return None
+    precision = sparse.coo_array(form.records.precision(estimate.residuals, estimate.phi))
+    if not np.isfinite(precision.data).all():
+        raise ValueError("the residual covariance is singular, so cluster= has no working model")
+    rows, columns = precision.row, precision.col
+    if (codes[rows] != codes[columns]).any():
+        raise ValueError("the errors are correlated across the clusters; cluster by a factor that holds each subject")
+    roots = np.sqrt(form.mean_weight * form.weighted(np.ones(form.n)))
+    return (precision * roots[:, None] * roots).tocsr() if (rows != columns).any() else None
+
+
 def _working_model(estimate: Estimate, X: np.ndarray, y: np.ndarray, codes: np.ndarray) -> Iterator[Clusters]:
     """A cluster with more rows than columns in [Z X e] is replaced by the triangle of that matrix's QR."""
     p = X.shape[1]
     places, loadings, widths = _local_columns(estimate, codes)
     slopes, residuals, sds = _linearised(estimate, y)
+    coupling = _coupling(estimate, codes)
+    most = _MOST_WEIGHTED_ROWS if coupling is None else len(codes)  # rows, beyond which a cluster is made smaller
     order, sizes = np.argsort(codes, kind="stable"), np.bincount(codes)
     starts = sizes.cumsum() - sizes
     shapes, shape_of = np.unique(np.c_[sizes, widths], axis=0, return_inverse=True)
     require_memory(
-        48 * int(np.sum(np.minimum(sizes, widths + p + _MOST_WEIGHTED_ROWS) ** 2.0) + np.max(sizes * widths)),
+        48 * int(np.sum(np.minimum(sizes, widths + p + most) ** 2.0) + np.max(sizes * widths)),
         "the clusters' covariance matrices",
         "use smaller clusters",
     )
     for shape, (n, q) in enumerate(shapes.tolist()):
         firsts = starts[shape_of.ravel() == shape]
-        for part in batches(len(firsts), n * (q + p + min(n, _MOST_WEIGHTED_ROWS))):
+        for part in batches(len(firsts), n * (q + p + min(n, most))):
             rows = order[firsts[part, None] + np.arange(n)]
             columns, noise = np.zeros((*rows.shape, q + p + 1)), sds[rows]
             np.put_along_axis(columns, places[rows], loadings[rows], axis=2)
             columns[..., q:-1] = X[rows]
             columns *= slopes[rows, None]
-            columns[..., -1], is_uneven = residuals[rows], noise.max(axis=1) > _MOST_UNEVEN * noise.min(axis=1)
+            columns[..., -1] = residuals[rows]
+            if coupling is not None:
+                blocks = coupling[rows.repeat(n), np.tile(rows, n).ravel()].reshape(-1, n, n)
+                V = columns[..., :q] @ columns[..., :q].mT + np.linalg.inv(blocks)
+                yield Clusters(np.linalg.cholesky(V), columns[..., q:-1], columns[..., -1])
+                continue
+            is_uneven = noise.max(axis=1) > _MOST_UNEVEN * noise.min(axis=1)
             columns[is_uneven], noise[is_uneven] = columns[is_uneven] / noise[is_uneven, :, None], 1
             if n > columns.shape[2] and (n > _MOST_WEIGHTED_ROWS or not np.ptp(noise, axis=1).any()):
                 columns = np.asarray(np.linalg.qr(columns / noise[..., None], mode="r"))

@@ -50,6 +50,28 @@ def test_weighted_errors_match_dense_algebra(size):
     assert_allclose(fit.tests(cluster=cluster).loc["x", ["se", "df"]], expected, rtol=1e-6)
 
 
+@pytest.mark.parametrize("structure", ["us(visit | c)", "ar1(visit | c)", None])
+def test_residual_structures_match_dense_algebra(structure):
+    rng, (c, visit) = np.random.default_rng(0), np.divmod(np.random.default_rng(1).permutation(24)[:22], 3)
+    data = pd.DataFrame({"c": c, "visit": visit, "x": rng.normal(size=22), "w": rng.uniform(1, 4, 22)})
+    data["y"] = 50 * (rng.normal(size=22) * (1 + visit) + rng.normal(size=8)[c])
+    options = {"residual": structure} if structure else {"variance_by": "visit"}
+    fit = hb.MixedModel("y ~ x" + " + (1 | c)" * (not structure), data, weights="w", **options).fit()
+    if structure == "us(visit | c)":
+        R = fit.residual_cov.to_numpy()[np.ix_(visit, visit)]
+    elif structure:
+        R = fit.sigma**2 * fit.phi ** np.abs(visit - visit[:, None])
+    else:
+        R = np.diag(fit.sigma.to_numpy()[visit] ** 2)
+    V = R / np.sqrt(np.outer(data.w, data.w)) + (0 if structure else fit.cov["c"].iloc[0, 0])
+    X = np.c_[np.ones(22), data.x]
+    expected = dense_cr2(V * np.equal.outer(c, c), X, data.y.values - X @ fit.fixed.values, c)
+    assert_allclose(fit.tests(cluster="c").loc["x", ["se", "df"]], expected, rtol=1e-5)
+    if structure:
+        with pytest.raises(ValueError, match="correlated across the clusters"):
+            fit.tests(cluster=visit)
+
+
 def dense_cr2(V, X, residuals, cluster):
     """The error and the degrees of freedom of the second coefficient, with eight clusters."""
     WX, n = np.linalg.solve(V, X), len(X)
