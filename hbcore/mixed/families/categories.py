@@ -8,7 +8,6 @@ from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
-from scipy import special
 
 from hbcore._checks import as_choice, listing
 from hbcore._native.families.density import Density
@@ -134,8 +133,21 @@ class Ordinal(Categories):
         return np.stack(np.broadcast_arrays(-np.inf, *at.shapes, np.inf), axis=-1)
 
     def probabilities(self, at: Parameters) -> np.ndarray:
-        bounds = (self._bounds(at) - at.eta[..., None]) / np.expand_dims(at.dispersion, -1)
-        return _mass(at.link, bounds[..., :-1], bounds[..., 1:])
+        """Each from the nearer tail, as in `_mass`. They are found one by one, since a short last axis is slow."""
+        assert at.link.complement
+        shape = np.broadcast_shapes(*map(np.shape, (at.eta, at.dispersion, *at.shapes)))
+        found, before, was_above = np.empty((len(at.shapes) + 1, *shape)), np.zeros(()), np.False_
+        for place, threshold in enumerate(at.shapes):
+            bound = (threshold - at.eta) / at.dispersion
+            is_above = ~np.signbit(bound)
+            if at.link is LINKS["cloglog"]:  # the distribution function, less one if it is above
+                tail = np.where(is_above, -at.link.complement(bound), at.link.inverse(bound))
+            else:
+                tail = np.copysign(at.link.inverse(-np.abs(bound)), -bound)
+            found[place] = np.abs(tail - before + (is_above ^ was_above))
+            before, was_above = tail, is_above
+        found[-1] = ~was_above - before
+        return np.moveaxis(found, 0, -1)
 
     def log_probability(self, y: np.ndarray, at: Parameters) -> np.ndarray:
         bounds, codes = self._bounds(at), self.codes(y)
@@ -177,13 +189,18 @@ class Multinomial(Categories):
     """Each category but the first has a predictor, its log odds against the first. Its shapes are all but eta."""
 
     def _log_odds(self, at: Parameters) -> np.ndarray:
-        return np.stack(np.broadcast_arrays(0.0, at.eta, *at.shapes), axis=-1)
+        """Less the greatest. The categories come first, since NumPy is slow along a short last axis."""
+        odds = np.array(np.broadcast_arrays(0.0, at.eta, *at.shapes))
+        odds -= odds.max(axis=0)
+        return odds
 
     def probabilities(self, at: Parameters) -> np.ndarray:
-        return special.softmax(self._log_odds(at), axis=-1)
+        odds = np.exp(self._log_odds(at))
+        return np.moveaxis(odds / odds.sum(axis=0), 0, -1)
 
     def log_probability(self, y: np.ndarray, at: Parameters) -> np.ndarray:
-        return special.log_softmax(self._log_odds(at), axis=-1)[..., np.arange(len(y)), self.codes(y)]
+        odds = self._log_odds(at)
+        return np.moveaxis(odds, 0, -1)[..., np.arange(len(y)), self.codes(y)] - np.log(np.exp(odds).sum(axis=0))
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from hbcore.formula.syntax import names_in
 from hbcore.formula.table import Table
 from hbcore.formula.values import categorical
 from hbcore.mixed.analysis import prediction
-from hbcore.mixed.analysis.draws import Draws, batches, some_rows, unseen_labels
+from hbcore.mixed.analysis.draws import Draws, batches, each_on_threads, some_rows, unseen_labels
 from hbcore.mixed.analysis.groups import GroupsLike, factor_names, factors_with, read_groups
 from hbcore.mixed.analysis.marginal import marginal_mean, warn_if_infinite
 from hbcore.mixed.analysis.smooths import columns_of
@@ -262,7 +262,12 @@ def _finite(averages: np.ndarray) -> np.ndarray:
 
 
 def of_posterior(draws: Draws, chains: int, scenarios: Sequence[Scenario]) -> Drawn:
-    values = np.column_stack([_average(draws, scenario) for scenario in scenarios])
+    values = np.empty((len(draws), len(scenarios)))
+
+    def fill(place: int) -> None:
+        values[:, place] = _average(draws, scenarios[place])
+
+    each_on_threads(fill, range(len(scenarios)))
     return Drawn(draws.engine.form, _finite(values).reshape(chains, -1, len(scenarios)))
 
 

@@ -1,13 +1,17 @@
 """The same model, fitted without some groups of its rows."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from hbcore._checks import listing
+from hbcore._executors import ExecutorLike, map_tasks
+from hbcore._runtime import available_cores
 from hbcore.formula import Design, GroupingFactor
+from hbcore.formula.factor import as_factor
 from hbcore.formula.membership import Members
 from hbcore.formula.sparse import is_sparse
 from hbcore.mixed.fitting.driver import estimate_of
@@ -15,6 +19,24 @@ from hbcore.mixed.fitting.estimate import Estimate
 from hbcore.mixed.form.related import RelatedFactor
 from hbcore.mixed.form.residual_formula import COLUMN, GROUP, RESIDUAL, ROW, VISIT
 from hbcore.mixed.form.trait_designs import TraitsDesign, join_traits
+
+T = TypeVar("T")
+
+_MANY_ROWS = 10_000
+_MOST_VALUES = 10_000_000  # of X and the factor, in all the threads
+
+
+def map_refits(task: Callable[[Any], T], parts: Sequence[Any], estimate: Estimate, executor: ExecutorLike) -> list[T]:
+    """Without an executor, threads share refits that are long enough to gain, and small enough to hold together."""
+    form = estimate.form
+    if executor is not None or form.n < _MANY_ROWS or estimate.solver.name != "direct":
+        return map_tasks(task, parts, executor=executor)
+    size = form.n + form.design.X.size + form.layout.pattern.n_values
+    pool = ThreadPoolExecutor(min(available_cores(), max(_MOST_VALUES // size, 1)))
+    try:
+        return map_tasks(task, parts, executor=pool)
+    finally:
+        pool.shutdown(wait=False)
 
 
 def refit_without(statement: Any, estimate: Estimate, left_out: np.ndarray) -> Estimate:
@@ -58,7 +80,7 @@ def _rows(design: Design, kept: np.ndarray, whole_factors: set[str]) -> Design:
         design,
         encoder=encoder,
         y=design.y[kept],
-        X=design.X[kept] if is_sparse(design.X) else np.asfortranarray(design.X[kept]),
+        X=design.X[kept] if is_sparse(design.X) else design.X.T.take(kept, axis=1).T,
         offset=None if design.offset is None else design.offset[kept],
         factors=[_factor_rows(factor, kept, factor.name in whole_factors) for factor in design.factors],
         row_values=of_each(design.row_values),
@@ -71,11 +93,11 @@ def _rows(design: Design, kept: np.ndarray, whole_factors: set[str]) -> Design:
 def _factor_rows(factor: GroupingFactor, kept: np.ndarray, keeps_levels: bool) -> GroupingFactor:
     """A plain factor loses the levels that are left without rows."""
     members = factor.members and Members(*(np.ascontiguousarray(own[:, kept]) for own in factor.members))
-    factor = replace(factor, codes=factor.codes[kept], Z=factor.Z[kept], members=members)
+    factor = replace(factor, codes=factor.codes[kept], Z=factor.Z.take(kept, axis=0), members=members)
     if keeps_levels or not factor.is_plain:
         return factor
-    used, codes = np.unique(factor.codes, return_inverse=True)
-    factor = replace(factor, codes=codes.astype(np.int32), n_levels=len(used))
+    used = (left := as_factor(factor.codes)).levels
+    factor = replace(factor, codes=left.codes, n_levels=len(used))
     if factor.combinations is None:
         return replace(factor, variable_levels=[factor.variable_levels[0][used]])
     return replace(factor, combinations=factor.combinations[used])

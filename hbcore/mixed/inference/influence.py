@@ -10,7 +10,7 @@ import pandas as pd
 from scipy import sparse
 
 from hbcore._checks import listing
-from hbcore._executors import ExecutorLike, map_tasks
+from hbcore._executors import ExecutorLike
 from hbcore._runtime import ConvergenceWarning, warn
 from hbcore.mixed.analysis import prediction
 from hbcore.mixed.analysis.draws import Draws
@@ -19,7 +19,7 @@ from hbcore.mixed.analysis.observed_rows import fitted_observations
 from hbcore.mixed.fitting.estimate import Estimate
 from hbcore.mixed.form.contrasts import covariance_of
 from hbcore.mixed.inference.clusters import read_clusters
-from hbcore.mixed.inference.deletion import refit_without
+from hbcore.mixed.inference.deletion import map_refits, refit_without
 from hbcore.mixed.inference.notes import noted
 from hbcore.mixed.inference.parameters import Parameters
 
@@ -49,7 +49,7 @@ def influence(
 
     batches = [chosen[start : start + _BATCH] for start in range(0, len(chosen), _BATCH)]
     task = partial(_refit_each, statement, estimate, codes, names)
-    found = [each for own in map_tasks(task, batches, executor=executor) for each in own]
+    found = [each for own in map_refits(task, batches, estimate, executor) for each in own]
     whole, faults = parameters.of(estimate)[is_shown], []
     for code, values in zip(chosen, found, strict=True):
         changes[code] = np.nan if isinstance(values, str) else values - whole

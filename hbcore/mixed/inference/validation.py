@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from hbcore._executors import ExecutorLike, map_tasks
+from hbcore._executors import ExecutorLike
 from hbcore._report import format_number
 from hbcore.formula import Encoded
 from hbcore.formula.sparse import to_dense
@@ -25,7 +25,7 @@ from hbcore.mixed.form.related import RelatedFactor
 from hbcore.mixed.form.standard import StandardForm
 from hbcore.mixed.form.survey import population_counts
 from hbcore.mixed.inference.clusters import read_clusters
-from hbcore.mixed.inference.deletion import refit_without
+from hbcore.mixed.inference.deletion import map_refits, refit_without
 from hbcore.mixed.inference.notes import noted
 
 _NODES = np.linspace(-8, 8, 33)[:, None]  # of the trapezoidal rule, in standard deviations
@@ -46,7 +46,7 @@ def cross_validate(
     if (folds := min(folds, len(labels))) < 2:
         raise ValueError("the rows are all of one group, so it cannot be left out")
     fold_of = (np.arange(folds) if folds == len(labels) else generator.permutation(len(labels)) % folds)[codes]
-    results = map_tasks(partial(_of_fold, statement, estimate, y, fold_of), range(folds), executor=executor)
+    results = map_refits(partial(_of_fold, statement, estimate, y, fold_of), range(folds), estimate, executor)
     back = fold_of.argsort(kind="stable").argsort()
     means, log_density = (np.hstack(own)[:, back] for own in zip(*results, strict=True))
 

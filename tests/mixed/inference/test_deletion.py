@@ -122,3 +122,11 @@ def test_rows_without_trials_change_no_check():
     whole, seen = (hb.MixedModel("cbind(k, n - k) ~ x", d, family="binomial").fit() for d in (data, data[data.n > 0]))
     np.testing.assert_allclose(whole.check_counts(rng=1).observed, seen.check_counts(rng=1).observed, rtol=1e-5)
     assert whole.cross_validate(data.g).notes == seen.cross_validate(data.g[data.n > 0]).notes
+
+
+def test_refits_on_threads_give_the_same(monkeypatch):
+    fit = hb.MixedModel("Reaction ~ Days + (Days | Subject)", hb.datasets.sleepstudy()).fit()
+    alone = fit.influence(), fit.cross_validate(rng=1)
+    monkeypatch.setattr("hbcore.mixed.inference.deletion._MANY_ROWS", 0)
+    assert fit.influence().equals(alone[0])
+    assert fit.cross_validate(rng=1).equals(alone[1])
