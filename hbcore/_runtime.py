@@ -118,6 +118,12 @@ def _blas_libraries() -> Any:
     return ThreadpoolController().select(user_api="blas")
 
 
+@cache
+def _no_libraries() -> Any:
+    """A controller that has nothing to ask or to restore."""
+    return _blas_libraries().select(internal_api=[])
+
+
 def _limit_is_per_thread(library: Any) -> bool:
     return library.internal_api == "mkl" or getattr(library, "threading_layer", None) == "openmp"
 
@@ -126,7 +132,7 @@ def _set_blas_threads(counts: Iterable[tuple[Any, int]]) -> None:
     for library, count in counts:
         library.set_num_threads(count)
     # threadpoolctl ignores all other threads until the one that set OpenBLAS's limit has left a `with` block.
-    with _blas_libraries().limit(limits=None):
+    with _no_libraries().limit(limits=None):
         pass
 
 
