@@ -240,9 +240,9 @@ class MixedFit(FitPredictive, Inference, Weighted, BreedingResults, LikelihoodFi
         names = self._form.fixed_names
         covariance = covariance_of(each_coefficient(self._form), self._estimate.beta_covariance)
         variances = self._estimate.with_level(covariance.diagonal(), slice(None))
-        if (endless := np.flatnonzero(np.isinf(variances))).size:  # they share the field's level
-            signs = np.sign(self._estimate.constant[endless])
-            covariance[np.ix_(endless, endless)] = np.outer(signs, signs) * np.inf
+        for level in [self._estimate.levels[name] for name in self._estimate.endless]:
+            own = np.flatnonzero(np.isinf(variances) & (np.abs(level) > 1e-6))
+            covariance[np.ix_(own, own)] = np.outer(level[own], level[own]) * np.inf
         covariance[np.isnan(variances)] = covariance[:, np.isnan(variances)] = np.nan
         return self._of_mean(self._with_held(_pandas().DataFrame(covariance, names, names, copy=False), 0.0))
 

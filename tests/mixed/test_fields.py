@@ -271,6 +271,14 @@ def endless():
     return hb.MixedModel("y ~ f + rw1(t)", data).fit(), data
 
 
+def test_an_endless_field_of_slopes_leaves_only_their_mean_unknown(endless):
+    data = endless[1].assign(z=np.resize([1, -1, -1, 1], 120))
+    fit = hb.MixedModel("I(y * z) ~ f:z + ar1(t, by=z)", data).fit()
+    assert fit.singular
+    assert fit.se.index[np.isinf(fit.se)].tolist() == ["z"]
+    assert np.isinf(fit.vcov.to_numpy()).sum() == 1
+
+
 @pytest.mark.parametrize("term", ["matern(t, nu=0.5)", "ar1(t)"])
 def test_an_endless_field_is_the_intrinsic_one_with_an_unknown_level(endless, term):
     walk, data = endless

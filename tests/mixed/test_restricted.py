@@ -101,6 +101,7 @@ def test_the_iterative_solver_and_quadrature_take_the_restriction():
     phi, se = direct.family_parameters["dispersion"], direct.family_se["dispersion"]
     assert abs(phi - 0.3) < 3 * se
     assert abs(iterative.family_parameters["dispersion"] - phi) < 0.2 * se
+    assert abs(iterative.loglik - direct.loglik) < 4 * iterative.numerical_error["loglik"] < 4
 
 
 @pytest.mark.parametrize(

@@ -125,6 +125,11 @@ cdef class Restriction(Laplace):
         memset(self.slope, 0, n * sizeof(double))
         self.write_fixed_gradient(self.slope, gradient)
 
+    @property
+    def error(self):
+        """The standard error that probes left in the latest value. A `noise` is 1/2 plus two of a determinant's."""
+        return max(self.whole.noise - 0.5, 0) / 4 if self.flat is not None else 0
+
     def leverages(self):
         """At the start: the variance of each row's predictor that is due to the fixed effects."""
         cdef Arena scratch = Arena()

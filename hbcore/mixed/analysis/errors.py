@@ -1,9 +1,8 @@
 """The error of a fit's linear predictor, from Henderson's equations at the fitted variances."""
 
 from collections.abc import Callable
-from copy import copy
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import combinations_with_replacement
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -11,7 +10,6 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import scipy
 from scipy import special
-from scipy.optimize import minimize_scalar
 
 from hbcore._native.mme.gram import Gram
 from hbcore._native.mme.predictor import add_effects
@@ -38,7 +36,6 @@ _FEW_ROWS = 20  # for which solving costs less than a selected inverse
 _MOST_KEPT = 2**23  # values of a factor
 
 # Kept for a fit's later intervals
-_RAISED: WeakKeyDictionary[Estimate, Estimate | None] = WeakKeyDictionary()
 _BESIDE: WeakKeyDictionary[Estimate, dict[bytes, Estimate]] = WeakKeyDictionary()
 _FACTORS: WeakKeyDictionary[Estimate, tuple[Solver, np.ndarray]] = WeakKeyDictionary()
 _INVERSES: WeakKeyDictionary[Estimate, Gram] = WeakKeyDictionary()
@@ -97,7 +94,7 @@ def predictor_errors(
     variances = total(estimate.beta_covariance, covariances, estimate.residuals)
     if not (has_few_level_error(estimate) or estimate.engine.has_sigma) or estimate.given or not len(known):
         return variances, added, of_design
-    moved = _off_boundary(estimate) if rows.factors and not estimate.engine.tails else None
+    moved = estimate.off_boundary if rows.factors and not estimate.engine.tails else None
     for factor in rows.factors:
         # A variance is not known to be less than the step that takes it off the boundary.
         group, Z = form.by_size[places[factor.name]], factor.Z[factor.codes == -1]
@@ -149,7 +146,7 @@ def effect_reach(estimate: Estimate, group: Group, column: int, tail: float) -> 
     solution = normal.information.solutions()
     through = normal.information.variance_of(lambda at: normal.effects_in(solution(at), group)[:, column])
     shortfall = through = np.nan_to_num(through)
-    if (moved := _off_boundary(normal)) is not None:
+    if (moved := normal.off_boundary) is not None:
         shortfall = np.maximum(through, moved.error_variances(group)[:, column] - variances)
     df = next(each.df for each in strata(normal) if each.group == group and column < each.term.stop)
     return -special.stdtrit(df, tail) * np.sqrt(variances + through + shortfall)
@@ -169,60 +166,13 @@ def _shrinkage_errors(estimate: Estimate, rows: Encoded) -> np.ndarray:
     return np.nan_to_num(estimate.information.variance_of(predictor))
 
 
-def _off_boundary(estimate: Estimate) -> Estimate | None:
-    if estimate not in _RAISED:
-        _RAISED[estimate] = _raised(estimate)
-    return _RAISED[estimate]
-
-
-def _raised(estimate: Estimate) -> Estimate | None:
-    """The equations with each free covariance G raised to where sqrt(det G) times the likelihood is greatest.
-
-    None if that would change no variance by a twentieth.
-    """
-    objective, point = estimate.objective(), estimate.point.copy()
-    for matrix in [matrix for matrix in estimate.table.terms if not matrix.held]:
-        sizes = np.square(estimate.roots[matrix.index][matrix.span, matrix.span]).sum(axis=0)
-        direction = np.zeros(len(point))
-        direction[matrix.entries] = np.eye(len(sizes))[np.tri(len(sizes), dtype=bool)]
-
-        def loss(log_step: float, sizes: np.ndarray = sizes, direction: np.ndarray = direction) -> float:
-            value = estimate.run(
-                objective, lambda: estimate.solver.value_at(objective, point + np.exp(log_step) * direction)
-            )
-            return min(-value - np.log(sizes + np.exp(log_step)).sum() / 2, 1e100)
-
-        least = np.log(max(sizes.min() / 20, 1e-3 / estimate.form.n))
-        if loss(least + 0.1) < loss(least):
-            step = minimize_scalar(loss, bounds=(least, np.log(20 * (1 + sizes.max()))), options={"xatol": 0.01}).x
-            point[:] += np.exp(step) * direction
-    if np.array_equal(point, estimate.point):
-        return None
-    moved = _moved(estimate, point)
-    if estimate.table.fields:  # one that fits every row gains its share from sigma, not by growing
-        estimate.run(objective, lambda: objective.settle(point))
-        moved.variance = estimate.likelihood.variance_at(objective)
-    return moved
-
-
 def _beside(estimate: Estimate, point: np.ndarray) -> Estimate:
-    """`_moved`, for the points at which derivatives are taken. Each that is kept keeps its factor."""
+    """`moved_to`, for the points at which derivatives are taken. Each that is kept keeps its factor."""
     kept = _BESIDE.setdefault(estimate, {})
     if (moved := kept.get(point.tobytes())) is None:
-        moved = _moved(estimate, point)
+        moved = estimate.moved_to(point)
         if (len(kept) + 1) * (estimate.form.layout.pattern.n_values + estimate.form.gram.n_values) <= _MOST_KEPT:
             kept[point.tobytes()] = moved
-    return moved
-
-
-def _moved(estimate: Estimate, point: np.ndarray) -> Estimate:
-    """With the equations of another point, and the same sigma."""
-    objective = estimate.objective()
-    estimate.run(objective, lambda: objective.settle(point))
-    moved = copy(estimate)
-    for name in [name for name in vars(moved) if isinstance(getattr(type(moved), name, None), cached_property)]:
-        delattr(moved, name)
-    moved.point, (_, moved.fixed_root, moved.roots) = point, objective.state()
     return moved
 
 

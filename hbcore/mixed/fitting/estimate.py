@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from copy import copy
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
@@ -11,6 +12,7 @@ from scipy.linalg import lapack
 from hbcore._native.fitting.mixed_objective import MixedObjective
 from hbcore._native.mme.gram import Gram
 from hbcore._native.terms.factors import Factors
+from hbcore.formula import GroupingFactor
 from hbcore.mixed.fitting.information import Information
 from hbcore.mixed.fitting.likelihood import MarginalLikelihood
 from hbcore.mixed.form.contrasts import BetaCovariance, DenseCovariance
@@ -179,9 +181,19 @@ class Estimate:
             name: matrix
             for matrix in (self.table.fields if self.method == "reml" else ())
             for name in hyperparameters_of(self.form, matrix.group).keys() - self.table.held
-            if len(matrix.columns) == 1 and has_one_level(self.form.by_size[matrix.index].factor)
-            if self.form.constant is not None
+            if self._level_of(self.form.by_size[matrix.index].factor) is not None
         }
+
+    def _level_of(self, factor: GroupingFactor) -> np.ndarray | None:
+        """The beta that adds one to every effect of a single field, if there is one."""
+        form = self.form
+        if len(factor.columns) > 1 or not has_one_level(factor):
+            return None
+        if factor.special and factor.special.by:
+            return (
+                1.0 * np.equal(form.fixed_names, factor.columns[0]) if factor.columns[0] in form.fixed_names else None
+            )
+        return None if form.constant is None else form.fixed.to_user @ form.constant
 
     @cached_property
     def endless(self) -> dict[str, float]:
@@ -196,9 +208,10 @@ class Estimate:
         return found
 
     @property
-    def constant(self) -> np.ndarray:
-        """The beta that gives a column of ones."""
-        return self.form.fixed.to_user @ self.form.constant
+    def levels(self) -> dict[str, Any]:
+        """For each field that may be endless, the beta that adds one to its effects."""
+        factors = [self.form.by_size[matrix.index].factor for matrix in self.may_be_endless.values()]
+        return {factor.name: self._level_of(factor) for factor in factors}
 
     def with_level(self, variances: np.ndarray, L: Any) -> np.ndarray:
         """These variances of L beta, or of beta[L], but infinite where they include an endless field's level.
@@ -210,8 +223,51 @@ class Estimate:
             return np.where(self.likelihood.support.is_unknown(rows), np.nan, variances)
         if not self.endless:
             return variances
-        of_level = np.square(L @ self.constant if np.ndim(L) == 2 else self.constant[L]) * sum(self.endless.values())
+        levels = np.transpose([self.levels[name] for name in self.endless])
+        of_level = np.square(L @ levels if np.ndim(L) == 2 else levels[L]) @ list(self.endless.values())
         return np.where(of_level > _LEVEL_SHARE * variances, np.inf, variances)
+
+    @cached_property
+    def off_boundary(self) -> "Estimate | None":
+        """The equations with each free covariance G raised to where sqrt(det G) times the likelihood is greatest.
+
+        None if that would change no variance by a twentieth.
+        """
+        from scipy.optimize import minimize_scalar
+
+        objective, point = self.objective(), self.point.copy()
+        for matrix in [matrix for matrix in self.table.terms if not matrix.held]:
+            sizes = np.square(self.roots[matrix.index][matrix.span, matrix.span]).sum(axis=0)
+            direction = np.zeros(len(point))
+            direction[matrix.entries] = np.eye(len(sizes))[np.tri(len(sizes), dtype=bool)]
+
+            def loss(log_step: float, sizes: np.ndarray = sizes, direction: np.ndarray = direction) -> float:
+                value = self.run(
+                    objective, lambda: self.solver.value_at(objective, point + np.exp(log_step) * direction)
+                )
+                return min(-value - np.log(sizes + np.exp(log_step)).sum() / 2, 1e100)
+
+            least = np.log(max(sizes.min() / 20, 1e-3 / self.form.n))
+            if loss(least + 0.1) < loss(least):
+                step = minimize_scalar(loss, bounds=(least, np.log(20 * (1 + sizes.max()))), options={"xatol": 0.01}).x
+                point[:] += np.exp(step) * direction
+        if np.array_equal(point, self.point):
+            return None
+        moved = self.moved_to(point)
+        if self.table.fields:  # one that fits every row gains its share from sigma, not by growing
+            self.run(objective, lambda: objective.settle(point))
+            moved.variance = self.likelihood.variance_at(objective)
+        return moved
+
+    def moved_to(self, point: np.ndarray) -> "Estimate":
+        """With the equations of another point, and the same sigma."""
+        objective = self.objective()
+        self.run(objective, lambda: objective.settle(point))
+        moved = copy(self)
+        for name in [name for name in vars(moved) if isinstance(getattr(type(moved), name, None), cached_property)]:
+            delattr(moved, name)
+        moved.point, (_, moved.fixed_root, moved.roots) = point, objective.state()
+        return moved
 
     def fault(self) -> str | None:
         return self.likelihood.fault(self)

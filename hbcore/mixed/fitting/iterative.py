@@ -206,7 +206,8 @@ class IterativeSolver(Solver):
         else:
             forms = log_forms(self._form, self._layout.order, objective, range(count), {})
             excess, error = forms.mean(), float(forms.std(ddof=1)) / math.sqrt(count) / 2
-        self.numerical_error["loglik"] = error
+        restriction = getattr(objective, "restriction", None)
+        self.numerical_error["loglik"] = math.hypot(error, restriction.error if restriction else 0)
         return float(objective.equations.excess - excess) / 2
 
     def index_errors(self, estimate: "Estimate", group: Group, weights: np.ndarray) -> np.ndarray:

@@ -342,7 +342,7 @@ def profile_limits(estimate: Estimate, parameters: Parameters, places: list[int]
             if name in refitted.names:
                 limits.append(refitted.limits(name, values[place]))
                 continue
-            if place < estimate.form.p and estimate.may_be_endless and abs(estimate.constant[place]) > 1e-6:
+            if place < estimate.form.p and any(abs(level[place]) > 1e-6 for level in estimate.levels.values()):
                 limits.append([s * np.inf if refitted.endless else refitted.furthest(place, s) for s in (-1, 1)])
                 continue
             can_vanish = name.startswith("sd_")
