@@ -176,6 +176,9 @@ class GHSource(Source):
         x = np.concatenate([earlier, later])
         return GHSource(self.kind, x, family.name, family.symmetric, family.stated_lam, self.priors, self.names)
 
+    def responses(self) -> list[np.ndarray]:
+        return [self.sample.data]
+
     def start_at(self, sampler: Any, draw: Draw) -> None:
         root = np.linalg.cholesky(draw.get("dispersion", np.ones((1, 1))))
         sampler.start_at(draw["lam"], draw["chi"], draw["psi"], draw["mu"].ravel(), draw["beta"].ravel(), root)

@@ -127,13 +127,16 @@ class NewRows:
             with about(label(node)):
                 levels = plain(categorical(frame.column(node)).observed().levels)
                 unseen = levels[Finder(own["levels"])(levels) < 0]
-                if len(unseen) and (unseen.dtype == object) == (own["levels"].dtype == object):
-                    if str(node) in slopes:
-                        raise ValueError(
-                            f"its new level {examples(level_names(unseen))} would add a column to a random term, and "
-                            "the first prior of that term's variances has none for it; sample all the rows anew"
-                        )
-                    codings[str(node)], grew = _with_levels(own, unseen), True
+                if not len(unseen):
+                    continue
+                if (unseen.dtype == object) != (own["levels"].dtype == object):
+                    raise ValueError("its levels are numbers in some rows and text in others; use one kind")
+                if str(node) in slopes:
+                    raise ValueError(
+                        f"its new level {examples(level_names(unseen))} would add a column to a random term, and the "
+                        "first prior of that term's variances has none for it; sample all the rows anew"
+                    )
+                codings[str(node)], grew = _with_levels(own, unseen), True
         return grew
 
     def _factor(self, matrices: Matrices, earlier: GroupingFactor, grouping: Grouping) -> GroupingFactor:

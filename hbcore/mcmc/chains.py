@@ -29,6 +29,7 @@ from hbcore.mcmc.variable import Variable
 
 _MOST_CHAINS = 10_000
 _MOST_STEPS = 10**18  # the loop counts in 64 bits
+_RUN = 12  # observations
 _WORTH, _MOST_WORTH = 20, 400  # in draws, of a sampler's tuning: once the data have doubled, and at most
 
 
@@ -86,6 +87,7 @@ def take_over(
     """`update_chains`, from a `handover`."""
     options = handed["options"] | {name: given.pop(name) for name in [*given] if name in ChainOptions.__optional_keys__}
     source = earlier.with_data(new_data, **given)
+    _warn_if_repeated(earlier.responses(), source.responses())
     # The posterior moves by about the root of the new data's share, in sds, and its old shape then says less.
     worth = min(_WORTH * earlier.n_data / max(source.n_data - earlier.n_data, 1), _MOST_WORTH)
     origins = list(map(dict, handed["origins"]))
@@ -94,6 +96,19 @@ def take_over(
             origin[TUNING] = np.r_[worth, tuning]
     draws = handed["draws"] if draws is None else draws
     return _start_chains(source, draws, source.update_warmup if warmup is None else warmup, options, origins)
+
+
+def _warn_if_repeated(earlier: Sequence[np.ndarray], later: Sequence[np.ndarray]) -> None:
+    """It is easy to pass all the data so far, or a window that overlaps. Chance does not repeat so varied a run."""
+    if not earlier or len(np.unique(last := earlier[-1][-_RUN:][np.isfinite(earlier[-1][-_RUN:])])) < 2 * _RUN // 3:
+        return
+    new = later[-1][sum(map(len, earlier)) - sum(map(len, later)) :]
+    new = new[np.isfinite(new)]
+    starts = np.arange(len(new) - len(last) + 1)
+    for place, value in enumerate(last):
+        starts = starts[new[starts + place] == value]
+    if len(starts):
+        warn("The new data repeat the last of the earlier ones, which now count twice; pass only what is new.")
 
 
 def _start_chains(source: Source, draws: int, warmup: int, options: ChainOptions, origins: list[Draw]) -> Any:

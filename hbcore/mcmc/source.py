@@ -48,6 +48,10 @@ class Source(ABC):
         """The same model and priors, given its data and these too. It may take keywords, such as new regressors."""
         raise TypeError("this kind of posterior cannot take new data; state the model with all the data, and sample it")
 
+    def responses(self) -> Sequence[np.ndarray]:
+        """In the order in which they came, and in parts of which the last has all that `with_data` added."""
+        return ()
+
     def start_at(self, sampler: Any, draw: Draw) -> None:
         """Before its first step, put a sampler at a draw given the earlier data, whose arrays may be shorter.
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from hbcore.formula import Design
 from hbcore.mcmc import Run, Source, Variable
 from hbcore.mcmc.source import MakeSampler
 from hbcore.mixed.engines.engine import Engine, make_setup
@@ -167,6 +168,10 @@ class MixedChains(Source):
         later = type(self)(model, self.given, pieces)
         later.engine.response.before_sampling()
         return later
+
+    def responses(self) -> list[np.ndarray]:
+        designs: list[Any] = [piece.design for piece in self.pieces] or [self.model._statement.data]
+        return [own.y for own in designs if isinstance(own, Design)]
 
     def without_rows(self) -> Self | None:
         """With only the sums, if an update needs no more."""

@@ -81,6 +81,9 @@ class StateSpaceSource(Source):
     def with_data(self, new_data: Any, *, inputs: Any = None) -> "StateSpaceSource":
         return StateSpaceSource(self.problem.followed_by(new_data, inputs), self.priors, self.states)
 
+    def responses(self) -> list[np.ndarray]:
+        return [self.problem.y[0]]
+
     def start_at(self, sampler: Any, draw: Draw) -> None:
         sds, coefficients = np.split(np.array([draw[name] for name in self.problem.names]), [len(self.problem.units)])
         sampler.start_at(*self._start(sds, coefficients))

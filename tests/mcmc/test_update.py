@@ -1,5 +1,7 @@
 """Updating a posterior in steps gives that of one run on all the data, under the first priors."""
 
+import warnings
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -66,6 +68,22 @@ def test_later_days_take_their_labels_and_regressors():
     assert_array_equal(post._problem.design[seen, 0], market[:61][seen])
     with pytest.raises(ValueError, match="must go on from the earlier data"):
         post.update(RETURNS[58:70], regressors=market)
+
+
+def test_data_that_would_count_twice_get_a_warning():
+    table, level = PAIRS.assign(g=np.arange(200) % 7), hb.StateSpace.from_parts(hb.statespace.level())
+    cases = [
+        (RETURNS.to_numpy(), CASES["volatility"][1]),
+        CASES["skew t"],
+        (RETURNS.to_numpy(), level.sample),
+        (table, lambda rows, **options: hb.MixedModel("a ~ b + (1 | g)", rows).sample(**options)),
+    ]
+    for data, sample in cases:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "The new data")
+            post = sample(data[:40], draws=5, warmup=5, **SHORT).update(data[40:60], warmup=5)
+        with pytest.warns(UserWarning, match="count twice"):
+            post.update(data[45:70], warmup=5)
 
 
 def test_a_posterior_with_no_data_refuses():

@@ -339,6 +339,7 @@ def test_new_labels_of_time_take_their_declared_place():
         ("y ~ x + (1 | g)", {}, DATA.assign(x=np.nan), "none of the new rows"),
         (["y ~ x", "z ~ x + f"], {}, DATA.assign(x=np.nan), "none of the new rows"),
         ("y ~ x + (1 | g)", {}, DATA.assign(g="new"), "one (kind|type)"),
+        ("y ~ factor(time)", {}, DATA.assign(time="late"), "one kind"),
         ("y ~ f + (f | g)", {}, DATA.assign(f="new"), "add a column to a random term"),
         ("y ~ x + (1 | g)", {}, DATA.assign(y=1e200), "overflow"),
         ("y ~ x + (1 | g)", {}, DATA.assign(y=np.inf), "finite"),

@@ -240,6 +240,16 @@ def test_dates_order_the_days_and_join_the_regressors():
         fit.forecast(2)
 
 
+def test_prices_and_other_units_get_a_warning():
+    y = returns(300) / 100
+    with pytest.warns(UserWarning, match="look like prices"):
+        hb.StochasticVolatility(np.exp(y.cumsum()), intercept=True)
+    post = hb.StochasticVolatility(y[:250]).sample(**SHORT)
+    for later, message in [(np.exp(y[250:].cumsum()), "look like prices"), (100 * y[250:], "units agree")]:
+        with pytest.warns(UserWarning, match=message):
+            post.update(later)
+
+
 def test_assets_give_the_same_draws_wherever_they_run():
     table = pd.DataFrame({"a": returns(60), "b": returns(60, seed=1)})
     model = hb.StochasticVolatility(table)

@@ -58,7 +58,9 @@ class StochasticVolatility(Reportable):
             span = Span(0, len(values), labels, y=values[None, :, None])
             design = read_design(regressors, len(names), as_flag("intercept", intercept), span)
             columns = ["Intercept"] * intercept + list(map(str, names))
-            return Problem(values, labels, design, columns, intercept, errors, leverage, as_priors(priors))
+            stated = Problem(values, labels, design, columns, intercept, errors, leverage, as_priors(priors))
+            stated.warn_if_misread()
+            return stated
 
         if isinstance(returns, Mapping):
             import pandas as pd

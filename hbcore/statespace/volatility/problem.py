@@ -10,6 +10,7 @@ import numpy as np
 from hbcore._checks import as_choice, as_flag, listing
 from hbcore._labels import by_name
 from hbcore._native.volatility.errors import describe_errors
+from hbcore._runtime import warn
 from hbcore.distributions import Continuous, Gamma, HalfNormal, LogNormal, Normal, Uniform
 from hbcore.distributions.priors import as_priors, check_names
 from hbcore.statespace.alignment import Span
@@ -22,6 +23,7 @@ ERRORS = {  # with the names of their parameters, in the order of the compiled `
     "nig": ("shape", "skew"),
     "gh": ("shape", "lam", "skew"),
 }
+_OTHER_UNITS = 25  # times the size of a year's returns: percentages exceed that, and a crash does not
 _LEAST_TIES = 5  # of a value other than zero, to stand for an unchanged price
 
 
@@ -73,6 +75,20 @@ class Problem:
                 "or intercept=True if they do vary about a constant mean"
             )
         self.parameters, self.beta_prior  # noqa: B018  (they check the priors)
+
+    def warn_if_misread(self, n_earlier: int = 0) -> None:
+        """Of prices in place of returns, and of later days in other units than the first `n_earlier`."""
+        residuals = (self.returns - self.design @ self.beta_start)[self.seen]
+        earlier, later = np.split(np.abs(residuals), [np.count_nonzero(self.seen[:n_earlier])])
+        if len(residuals) >= 20 and residuals[1:] @ residuals[:-1] > 0.9 * residuals @ residuals:
+            warn(
+                "These look like prices, for each is close to the one before, and the model takes them as "
+                "uncorrelated; pass np.diff(np.log(prices)), or their lag among the regressors."
+            )
+        elif min(len(earlier), len(later)) >= 5:
+            ratio = np.quantile(later, 0.75) / max(np.quantile(earlier[-250:], 0.75), 1e-300)
+            if ratio > _OTHER_UNITS or (ratio < 1 / _OTHER_UNITS and len(later) >= 20):  # a few may be near zero
+                warn(f"The new returns are {ratio:.2g} times the size of those before; check that their units agree.")
 
     @property
     def kind(self) -> int:

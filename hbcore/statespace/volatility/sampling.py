@@ -66,7 +66,12 @@ class VolatilitySource(Source):
         return len(self.problem.returns)
 
     def with_data(self, new_data: Any, *, regressors: Any = None) -> "VolatilitySource":
-        return VolatilitySource(self.problem.followed_by(new_data, regressors))
+        later = self.problem.followed_by(new_data, regressors)
+        later.warn_if_misread(self.n_data)
+        return VolatilitySource(later)
+
+    def responses(self) -> list[np.ndarray]:
+        return [self.problem.returns]
 
     def start_at(self, sampler: Any, draw: Draw) -> None:
         values = np.array([draw[name] for name in self.problem.names])
