@@ -143,8 +143,16 @@ cdef class MappedRows(Rows):
         return self.inner_gram.n_values + max(2 * self.most_work, self.inner.scratch_size)
 
     def head(self, Py_ssize_t n, bint with_fixed):
-        cdef MappedRows view = Rows.head(self, n, with_fixed)
-        view.inner, view.inner_gram, view.parts = self.inner.head(n, with_fixed), self.inner_gram, self.parts
+        return self.around(Rows.head(self, n, with_fixed), self.inner.head(n, with_fixed))
+
+    def by_factor(self):
+        return self.inner.by_factor()
+
+    def take(self, places):
+        return self.around(Rows.take(self, places), self.inner.take(places))
+
+    cdef MappedRows around(self, MappedRows view, Rows inner):
+        view.inner, view.inner_gram, view.parts, view.cost = inner, self.inner_gram, self.parts, self.cost
         view.transfers, view.n_transfers, view.most_work = self.transfers, self.n_transfers, self.most_work
         return view
 

@@ -181,6 +181,12 @@ cdef void sum_own_blocks(Rows rows, Gram gram, const Blocks* job, Py_ssize_t par
             turn += 1
 
 
+cdef columns_of(Rows rows, Py_ssize_t f):
+    if not rows.width[f]:
+        return np.empty((rows.n, 0))
+    return np.asarray(<double[:rows.n, :rows.width[f]]>rows.columns[f])
+
+
 cdef class Rows:
     """`factors` lists (codes, n_levels, columns) for each grouping factor. Immutable, so threads share it.
 
@@ -307,6 +313,28 @@ cdef class Rows:
         for f in range(self.n_factors + 1):
             self.predict(f, 1, values, data_of(total))
         return total
+
+    def by_factor(self):
+        """Views of each factor's codes and columns, and last of those of X. They last as long as the rows do."""
+        cdef Py_ssize_t f
+        return [(np.asarray(<int[:self.n]>self.entry_of_row(f, f)), columns_of(self, f))
+                for f in range(self.n_factors + 1)]
+
+    def take(self, places):
+        """These rows alone. They have the same Gram, whether or not they reach all its entries."""
+        cdef Rows view = Rows.head(self, len(places), True)
+        cdef Py_ssize_t count = self.n_factors + 1, f
+        view.entries = <int**>view.arena.zeros(count * count * sizeof(int*))
+        view.columns, view.ones = <double**>view.arena.zeros(count * sizeof(double*)), NULL
+        for f in range(count * count):
+            if self.entries[f] != NULL:
+                view.entries[f] = view.arena.hold_ints(np.asarray(<int[:self.n]>self.entries[f])[places], view.n)
+        for f in range(count):
+            if self.columns[f] != NULL:
+                view.columns[f] = view.arena.hold_doubles(columns_of(self, f)[places], view.n * self.width[f])
+            if self.columns[f] == self.ones != NULL:
+                view.columns[f] = view.ones = view.ones if view.ones != NULL else view.columns[f]
+        return view
 
     def cross_products(self, weights=None, relations=None):
         """A new Gram."""

@@ -23,7 +23,8 @@ from hbcore.mixed.engines.glmm import GlmRows
 from hbcore.mixed.engines.regression import Regression, moving_columns
 from hbcore.mixed.families import Family, GlmResponse
 from hbcore.mixed.families.categories import CategoryFamily, category_family
-from hbcore.mixed.form.predictors import DISPERSION, MEAN, JoinedDesign, StackedForm, predictor_of
+from hbcore.mixed.form.predictors import DISPERSION, MEAN, StackedForm, predictor_of
+from hbcore.mixed.form.replicates import Replicates
 from hbcore.mixed.form.standard import StandardForm
 from hbcore.mixed.parameters.table import Scalar
 from hbcore.mixed.priors.categories import MultinomialPriors, OrdinalPriors
@@ -57,14 +58,10 @@ class CategoryResponse(GlmResponse):
             return self.family.link_function.predictor(self.shares.cumsum()[:-1].clip(1e-300, 1 - 1e-15))
         return np.log(self.shares[1:] / self.shares[0])
 
-    def likelihood(self, with_pairs: bool = False) -> RowLikelihood:
-        family, n, m = self.family, len(self.y), 1 + len(self.further)
-        offset = np.zeros((m * (m + 1) // 2 if with_pairs else m, n))
-        offset[0] = self.offset
-        for place, name in enumerate(self.further, 1):
-            assert isinstance(self.design, JoinedDesign)
-            offset[place] = 0 if (own := self.design.parts[name].offset) is None else own
-        arguments = family.density, self.codes, self.weights, offset.ravel()
+    def likelihood(self, with_pairs: bool = False, merged: Replicates | None = None) -> RowLikelihood:
+        family, m = self.family, 1 + len(self.further)
+        codes, _, weights, offset = self._by_row(self.codes, self.trials, with_pairs, merged)
+        arguments = family.density, codes, weights, offset
         if family.is_ordinal:
             return OrdinalLikelihood(*arguments, np.diff(self.marginal), family.anchor, m > 1, with_pairs)
         return MultinomialLikelihood(*arguments, m + 1, with_pairs)
@@ -145,6 +142,10 @@ def _recession(A: np.ndarray) -> np.ndarray | None:
 
 
 class OrdinalRows(CategoryRows):
+    @property
+    def _changes_likelihood(self) -> bool:
+        return True
+
     def notes(self) -> list[str]:
         lines = [f"Categories: {' < '.join(self.family.categories.names)}", *super().notes()[1:]]
         if self.form.predictors and self.form.design.encoder.origin.any():  # type: ignore[attr-defined]
@@ -160,9 +161,6 @@ class OrdinalRows(CategoryRows):
 
     def _moving(self, direction: np.ndarray) -> list[str]:
         return moving_columns(self.form.of_mean, direction[: self.form.of_mean.p])
-
-    def _own_likelihood(self) -> RowLikelihood:
-        return self.observed.likelihood()
 
     def start(self) -> np.ndarray:
         return np.r_[np.diff(self.observed.marginal), super().start()]
@@ -187,6 +185,7 @@ class OrdinalRows(CategoryRows):
         if scale := self.form.predictors.get(DISPERSION):
             level[self.form.of_mean.p :] = own = self._constant(DISPERSION, 1.0)
             row_levels = scale.fixed.predict(own)
+            row_levels = merged.pick(row_levels) if (merged := self._merged_in(form)) else row_levels
         in_mean.append([place < self.form.of_mean.p for place in range(self.form.p)])
         held = [priors.held.get(name, 1.0) for name in names]
         return state, [*moves, Gaps(state, free, held, in_mean, level, row_levels), stretch]
@@ -243,17 +242,20 @@ class MultinomialRows(BinaryRows):
         """A log odds is the difference of two categories' effects."""
         return LINK_SD / 2**0.5
 
-    def paired(self) -> tuple[RowLikelihood, np.ndarray]:
-        likelihood = self.observed.likelihood(with_pairs=True)
-        eta = self.observed.own_predictors(0)
+    def paired(self, merged: Replicates | None = None) -> tuple[RowLikelihood, np.ndarray]:
+        likelihood, eta = self.observed.likelihood(True, merged), self.observed.own_predictors(0)
+        eta = merged.pick(eta) if merged else eta
         return likelihood, likelihood.expand(np.pad(eta, (0, likelihood.n - len(eta))))[2]
 
     def chain(self, setup: Setup, form: StandardForm, gram: Gram | None) -> tuple[State, list[Move]]:
         """The log odds share their reference, so an approximation needs the weights between them."""
-        state = GlmState(setup, gram or form.gram.copy(), form.paired_rows, self.observed.likelihood(with_pairs=True))
+        merged = self._merged_in(form)
+        rows = merged.rows_of(form.paired_rows) if merged else form.paired_rows
+        state = GlmState(setup, gram or form.gram.copy(), rows, self.observed.likelihood(True, merged))
         blocks = [TransportBlock(state, planned) for planned in setup.plan]
-        start = self.form.layers @ self.observed.own_predictors(0).reshape(len(form.predictors), -1)
-        return state, [Linearisation(state, start.ravel(), -np.inf, np.inf), *blocks, Stretch(state)]
+        start = (self.form.layers @ self.observed.own_predictors(0).reshape(len(form.predictors), -1)).ravel()
+        start = merged.pick(start) if merged else start
+        return state, [Linearisation(state, start, -np.inf, np.inf), *blocks, Stretch(state)]
 
     def units(self) -> Units:
         form = self.form

@@ -26,6 +26,7 @@ from hbcore.mixed.families import Family, GlmResponse
 from hbcore.mixed.families.response import FIRST_DISPERSION
 from hbcore.mixed.families.shapes import Shape
 from hbcore.mixed.form.predictors import DISPERSION, ZERO_INFLATION, describe
+from hbcore.mixed.form.replicates import Replicates, alike_in_design
 from hbcore.mixed.form.standard import StandardForm
 from hbcore.mixed.form.units import count_in
 from hbcore.mixed.parameters import table
@@ -84,18 +85,30 @@ class GlmRows(ResponsePart):
         form = self.form.predictors[predictor]
         return form.fixed.regress(form.weighted(np.full(form.n, value) - form.offset))
 
-    def _own_likelihood(self) -> RowLikelihood:
-        """For one search or chain, which changes its shapes."""
-        return self.observed.likelihood() if self.family.shapes else self.likelihood
+    @cached_property
+    def replicates(self) -> Replicates | None:
+        return self.observed.replicates(alike_in_design(self.form.rows, self.form.n))
 
-    def paired(self) -> tuple[RowLikelihood, np.ndarray]:
-        """For the form's `paired_rows`: the likelihood, and weights of a typical size."""
+    def _merged_in(self, form: StandardForm) -> Replicates | None:
+        """Another form has shrunk columns too, in which the rows may differ."""
+        return self.replicates if form is self.form else None
+
+    @property
+    def _changes_likelihood(self) -> bool:
+        return bool(self.family.shapes)
+
+    def _own_likelihood(self, merged: Replicates | None) -> RowLikelihood:
+        """For one search or chain, which changes its shapes."""
+        return self.observed.likelihood(False, merged) if merged or self._changes_likelihood else self.likelihood
+
+    def paired(self, merged: Replicates | None = None) -> tuple[RowLikelihood, np.ndarray]:
+        """For the form's `paired_rows`, perhaps merged: the likelihood, and weights of a typical size."""
+        weights = [self.regression.weights, *[self.observed.weights / 4] * len(self.observed.further)]
+        weights = [merged.total(own) for own in weights] if merged else weights
         if not self.form.predictors:
-            return self._own_likelihood(), self.regression.weights
-        likelihood = self.observed.likelihood(with_pairs=True)
-        weights = np.zeros(likelihood.n).reshape(-1, len(self.regression.weights))
-        weights[0], weights[1 : 1 + len(self.observed.further)] = self.regression.weights, self.observed.weights / 4
-        return likelihood, weights.ravel()
+            return self._own_likelihood(merged), weights[0]
+        likelihood = self.observed.likelihood(True, merged)
+        return likelihood, np.concatenate([*weights, np.zeros(likelihood.n - len(weights) * len(weights[0]))])
 
     def separation(self) -> str | None:
         if not (names := self.regression.separating):
@@ -171,9 +184,12 @@ class GlmRows(ResponsePart):
         return block_diag(*constants)
 
     def chain(self, setup: Setup, form: StandardForm, gram: Gram | None) -> tuple[State, list[Move]]:
-        state = GlmState(setup, gram or form.gram.copy(), form.rows, self._own_likelihood())
-        blocks = [TransportBlock(state, planned) for planned in setup.plan]
+        merged, rows = self._merged_in(form), form.rows
         start = self.observed.own_predictors(self.regression.dispersion)
+        if merged:
+            rows, start = merged.rows_of(rows), merged.pick(start)
+        state = GlmState(setup, gram or form.gram.copy(), rows, self._own_likelihood(merged))
+        blocks = [TransportBlock(state, planned) for planned in setup.plan]
         bounds = np.divide(self.family.link_function.domain, self.observed.unit)
         shapes = [FamilyShapes(state, self.family.shapes, self._intercepts(form))] if self.family.shapes else []
         return state, [Linearisation(state, start, *bounds), *blocks, *shapes, Stretch(state)]

@@ -12,6 +12,7 @@ from hbcore.formula import Design
 from hbcore.mixed.families.censoring import Limits
 from hbcore.mixed.families.family import Family
 from hbcore.mixed.form.predictors import DISPERSION, ZERO_INFLATION, JoinedDesign, predictors_of
+from hbcore.mixed.form.replicates import Replicates
 
 FIRST_DISPERSION = 0.3  # of counts
 
@@ -116,24 +117,51 @@ class GlmResponse:
         """Whether a random effect for each row could not be told from the family's own variation."""
         return self.is_binary or not self.family.is_count
 
-    def likelihood(self, with_pairs: bool = False) -> RowLikelihood:
+    @property
+    def _offsets(self) -> list[np.ndarray]:
+        """Of each predictor."""
+        parts = list(self.design.parts.values())[1:] if self.further and isinstance(self.design, JoinedDesign) else []
+        return [self.offset, *(np.zeros(len(self.offset)) if part.offset is None else part.offset for part in parts)]
+
+    def _stacked_offset(self, with_pairs: bool) -> np.ndarray:
+        m = 1 + len(self.further)
+        pairs = np.zeros(len(self.offset) * m * (m - 1) // 2 * with_pairs)
+        return np.concatenate([*self._offsets, pairs]) if self.further else self.offset
+
+    @property
+    def _is_averaged(self) -> bool:
+        """Whether the log-density is linear in the response, so that replicates may differ in that."""
+        return self.family.name in ("binomial", "poisson") and not self.further
+
+    def replicates(self, in_design: Replicates | None) -> Replicates | None:
+        """From the sets of observations that have the same design."""
+        columns = [self.trials, *self._offsets, *([] if self._is_averaged else self.limits or [self.events])]
+        return in_design and in_design.split_by(values for values in columns if values.min() < values.max())
+
+    def likelihood(self, with_pairs: bool = False, merged: Replicates | None = None) -> RowLikelihood:
         """For the form's `rows`, or with pairs for its `paired_rows`. Any shapes are at their starts."""
-        distribution, density, m = self.family.distribution, self.family.density, 1 + len(self.further)
+        distribution, density = self.family.distribution, self.family.density
         seen = self.weights if self.limits is None else self.weights * np.equal(*self.limits)
         base = 0.0 if self.is_binary else float(seen @ distribution.log_constant(self.events, self.trials))
-        offset = self.offset
-        if self.further and isinstance(self.design, JoinedDesign):
-            own = [np.zeros(len(offset)) if part.offset is None else part.offset for part in self.design.parts.values()]
-            offset = np.concatenate([offset, *own[1:], np.zeros(len(offset) * m * (m - 1) // 2 * with_pairs)])
         distinct, frequencies = np.ones(1), seen.sum(keepdims=True)
         if density.has_dispersion and DISPERSION not in self.further and distribution.has_varying_normaliser:
             distinct, frequencies = self._distinct
         (y, trials), varies = self.limits or (self.events, self.trials), DISPERSION in self.further
-        likelihood = RowLikelihood(
-            density, y, trials, self.weights, offset, base, distinct, frequencies, varies, with_pairs, self.unit
-        )
+        rows = self._by_row(y, trials, with_pairs, merged)
+        likelihood = RowLikelihood(density, *rows, base, distinct, frequencies, varies, with_pairs, self.unit)
         likelihood.use_shapes([-shape.unbounded(shape.start) for shape in distribution.shapes])
         return likelihood
+
+    def _by_row(
+        self, y: np.ndarray, trials: np.ndarray, with_pairs: bool, merged: Replicates | None
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """Those two, the weights and the offset, for each observation or else for each set of replicates."""
+        offset = self._stacked_offset(with_pairs)
+        if merged is None:
+            return y, trials, self.weights, offset
+        weights = merged.total(self.weights)
+        y = merged.total(self.weights * y) / weights if self._is_averaged else merged.pick(y)
+        return y, merged.pick(trials), weights, merged.pick(offset)
 
     def weighted_likelihood(self, weights: np.ndarray) -> RowLikelihood:
         """For the form's `paired_rows`, with each row's log-likelihood multiplied by these too."""

@@ -53,6 +53,7 @@ class GlmmLikelihood(MarginalLikelihood):
 
     engine: Engine[GlmRows]
     has_fixed_in_point = True
+    merges = True  # replicates, which then share a site of expectation propagation
 
     def __init__(self, engine: Engine[GlmRows], options: Fields, table: ParameterTable) -> None:
         super().__init__(engine, options, table)
@@ -118,11 +119,13 @@ class GlmmLikelihood(MarginalLikelihood):
         )
 
     def new_objective(self, layout: Layout) -> Laplace:
-        form, (likelihood, weights) = self.form, self.engine.response.paired()
-        gram, start = form.paired_rows.cross_products(weights, self.engine.own_relations()), self._start()
+        form, merged = self.form, self.engine.response.replicates if self.merges else None
+        rows = merged.rows_of(form.paired_rows) if merged else form.paired_rows
+        likelihood, weights = self.engine.response.paired(merged)
+        gram, start = rows.cross_products(weights, self.engine.own_relations()), self._start()
         if "point" not in vars(self) and not self._no_maximum():
             start, self._effects = working_start(self, start) or (start, self._effects)
-        arguments = layout, gram, form.blocks, form.paired_rows, likelihood, start
+        arguments = layout, gram, form.blocks, rows, likelihood, start
         objective = self.integration.objective(arguments, self._flat, self._effects, vars(self).get("point"))
         if self._frozen:
             objective.restrict(restriction_at(self, layout, *self._frozen))
@@ -225,7 +228,8 @@ class GlmmLikelihood(MarginalLikelihood):
         integration = self.integration
         correction = {} if integration.correction is None else {"correction": integration.correction}
         frozen = {"frozen": list(self._frozen), "integration": integration.method} if self.is_restricted else {}
-        return {"nodes": list(integration.nodes), "is_accurate": integration.is_accurate} | correction | frozen
+        found = {"nodes": list(integration.nodes), "is_accurate": integration.is_accurate, "merges": self.merges}
+        return found | correction | frozen
 
     def restore(self, found: Fields, approximation: Fields) -> np.ndarray:
         form, self.is_restricted = self.form, found["method"] == "reml"
@@ -238,6 +242,7 @@ class GlmmLikelihood(MarginalLikelihood):
             raise ValueError("the rule of quadrature does not suit the model")
         self.integration = Integration(form, method, nodes, is_fixed=True)
         self.integration.is_accurate = bool(approximation["is_accurate"])
+        self.merges = bool(approximation.get("merges"))
         if "correction" in approximation:
             self.integration.correction = np.array(approximation["correction"], float)
         self._name_method()

@@ -175,7 +175,9 @@ def _influences(estimate: Estimate, X: np.ndarray, codes: np.ndarray) -> np.ndar
 
     form, information, point, count = estimate.form, estimate.information, estimate.point, codes.max() + 1
     for method in "ep", "laplace":  # counts may be too large for the first, and then the second is accurate
-        objective: Any = estimate.likelihood.with_options({"method": method, "quadrature": None}).objective()
+        likelihood: Any = estimate.likelihood.with_options({"method": method, "quadrature": None})
+        likelihood.merges = False  # replicates may be in different clusters
+        objective = likelihood.objective()
         if np.isfinite(estimate.run(objective, partial(objective.evaluate, point))[0]):
             break
     (scores, v, blocks), roots = objective.posterior(), objective.state()[2]
