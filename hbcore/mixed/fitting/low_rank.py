@@ -175,6 +175,8 @@ class FactorObjective:
 class LowRankLikelihood(GlmmLikelihood):
     """`count` is the size of the rule of quadrature, and one for Laplace's approximation."""
 
+    merges = False
+
     def __init__(self, engine: Engine[GlmRows], options: Fields, table: ParameterTable) -> None:
         method, count = read_request(engine.family, options["method"], options["quadrature"])
         super().__init__(engine, {"method": "laplace" if method == "laplace" else "ep", "quadrature": None}, table)
