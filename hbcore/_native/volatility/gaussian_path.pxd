@@ -6,7 +6,9 @@ cdef extern from *:
 
 
 cdef enum:
-    STRETCH = 256  # days that stay in the cache through several loops, as a long series would not
+    # Days that go through several loops together. With so few, each array of a long series is read in a steady stream,
+    # which the processor fetches ahead; with 256, a million days waited a fifth of their time for memory.
+    STRETCH = 64
 
 
 cdef struct Dynamics:

@@ -32,14 +32,15 @@ cdef class PathBlocks(Transition):
         cdef double furthest = 0, distance
         cdef double* anchor = self.state.anchor
         cdef double* spread = self.state.spread
-        cdef Days trial = self.state.trial
+        cdef double* mean = self.state.trial.g
+        cdef double* sd = self.state.work
         cdef Py_ssize_t t
-        self.state.path.marginals(self.state.ar, trial.g, trial.z)
+        self.state.path.marginals(self.state.ar, mean, sd)
         for t in range(self.state.n):
-            distance = trial.g[t] - anchor[t]
+            distance = mean[t] - anchor[t]
             furthest = max(furthest, fabs(distance))
             anchor[t] += share * min(max(distance, -1.5), 1.5)
-            spread[t] += share * (min(max(trial.z[t], least), 1.5) - spread[t])
+            spread[t] += share * (min(max(sd[t], least), 1.5) - spread[t])
         self.state.linearise()
         return furthest
 
@@ -72,9 +73,9 @@ cdef class PathBlocks(Transition):
             size = end - first
             if sum_of(gain + first, size) > -exponential(rng):
                 memcpy(days.g + first, trial.g + first, size * sizeof(double))
-                memcpy(days.loglik + first, trial.loglik + first, size * sizeof(double))
-                memcpy(days.z + first, trial.z + first, size * sizeof(double))
                 if self.state.kind != NORMAL:
+                    memcpy(days.loglik + first, trial.loglik + first, size * sizeof(double))
+                    memcpy(days.z + first, trial.z + first, size * sizeof(double))
                     memcpy(days.w + first, trial.w + first, size * sizeof(double))
                 moved += size
             end, knot = first, knot - gap

@@ -7,7 +7,7 @@ from libc.string cimport memcpy
 from hbcore._native.base.rng cimport Stream, fill_normal, normal
 from hbcore._native.mcmc.checkpoint cimport Checkpoint
 from hbcore._native.mcmc.sweep cimport SweepSampler, Transition
-from hbcore._native.volatility.errors cimport NORMAL, Days
+from hbcore._native.volatility.errors cimport Days
 from hbcore._native.volatility.gaussian_path cimport step_variance
 from hbcore._native.volatility.latent cimport PathBlocks
 from hbcore._native.volatility.parameters cimport ENOUGH_DAYS, Parameters
@@ -83,12 +83,12 @@ cdef class VolatilitySampler(SweepSampler):
 
     cdef int step(self, Py_ssize_t iteration, Py_ssize_t warmup) except -1 nogil:
         cdef Py_ssize_t last = self.state.n - 1
-        cdef Days days = self.state.days
         if iteration == 0:
             self.start()
         SweepSampler.step(self, iteration, warmup)
+        cdef Days day = self.state.evaluate(self.state.days, self.state.r, last, 1)
         self.h_next = sqrt(step_variance(self.state.ar, self.state.unseen[last])) * normal(self.rng)
-        self.h_next -= surprise(self.state.ar, days.g[last], days.z[last], self.state.shift())
+        self.h_next -= surprise(self.state.ar, day.g[0], day.z[0], self.state.shift())
         return 0
 
     cdef void record(self, double* parameters, double* latent) noexcept nogil:
@@ -107,6 +107,4 @@ cdef class VolatilitySampler(SweepSampler):
         if kept.restoring:
             self.state.find_residuals()
             self.state.linearise()
-            if self.state.kind == NORMAL:  # otherwise the next move draws w, and the days follow
-                self.state.evaluate(self.state.days, self.state.r, 0, self.state.n)
         return 0

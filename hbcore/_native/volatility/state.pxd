@@ -38,6 +38,7 @@ cdef class VolatilityState(ChainState):
 
     cdef double shift(self) noexcept nogil
     cdef void find_residuals(self) noexcept nogil
+    cdef Days part_of(self, Days days, Py_ssize_t first) noexcept nogil
     cdef Days evaluate(self, Days days, const double* r, Py_ssize_t first, Py_ssize_t size) noexcept nogil
     cdef Days draw(self, Days days, Py_ssize_t first, Py_ssize_t size) noexcept nogil
     cdef void add_gain(self, Py_ssize_t first, Py_ssize_t size) noexcept nogil

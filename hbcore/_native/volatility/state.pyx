@@ -6,7 +6,8 @@ The path is held as g = h + log_typical - log_variance, so that it need not move
 skew, a day's mixing variable v and the next step nearly determine each other. The approximation then has z linear in
 v too, and what is held is r, which is v standardised given the path.
 
-Passes go stretch by stretch, so that each array of a long series comes into the cache only once.
+Passes go stretch by stretch, so that each array of a long series comes into the cache only once. Under normal errors
+a day's log-likelihood and z cost less to find again than to fetch from memory, so only the latest stretch's are kept.
 """
 
 cimport cython
@@ -25,22 +26,23 @@ import numpy as np
 cdef double ROOT_3 = sqrt(3)  # the outer nodes of the three-point Gauss-Hermite rule
 
 
-cdef Days new_days(Arena arena, Py_ssize_t n) except *:
-    return Days(arena.doubles(n), arena.doubles(n), arena.doubles(n), arena.hold_doubles(np.ones(n), n))
+cdef Days new_days(Arena arena, Py_ssize_t n, Py_ssize_t n_kept) except *:
+    return Days(arena.doubles(n), arena.doubles(n_kept), arena.doubles(n_kept), arena.hold_doubles(np.ones(n), n))
 
 
-cdef cloned_void add_misfit(GaussianPath path, Dynamics ar, Days days, const double* unseen, double sign,
-                            unaliased out, Py_ssize_t first, Py_ssize_t end) noexcept nogil:
+cdef cloned_void add_misfit(GaussianPath path, Dynamics ar, Days part, const double* unseen, double sign,
+                            unaliased out, Py_ssize_t first, Py_ssize_t size) noexcept nogil:
     """Each day's log-likelihood and the exponent of the step that follows it, less those of the approximation."""
-    cdef Py_ssize_t t
+    cdef Py_ssize_t i, t
     cdef double e, linear, g
-    for t in range(first, end):
-        out[t] += sign * (days.loglik[t] - days.g[t] * (path.pull[t] - 0.5 * path.weight[t] * days.g[t]))
+    for i in range(size):
+        t, g = first + i, part.g[i]
+        out[t] += sign * (part.loglik[i] - g * (path.pull[t] - 0.5 * path.weight[t] * g))
     if ar.rho:
-        for t in range(first, min(end, path.n - 1)):
-            g = days.g[t]
-            e = surprise(ar, g, days.z[t], days.g[t + 1])
-            linear = surprise(ar, g, path.shock[t] + path.shock_slope[t] * g, days.g[t + 1])
+        for i in range(min(size, path.n - 1 - first)):
+            t, g = first + i, part.g[i]
+            e = surprise(ar, g, part.z[i], part.g[i + 1])
+            linear = surprise(ar, g, path.shock[t] + path.shock_slope[t] * g, part.g[i + 1])
             out[t] -= sign * 0.5 * (e * e / step_variance(ar, unseen[t])
                                     - linear * linear / step_variance(ar, path.shock_var[t]))
 
@@ -95,6 +97,7 @@ cdef class VolatilityState(ChainState):
         cdef Py_ssize_t n = len(problem.y), p = problem.X.shape[1], t
         self.arena, self.n, self.n_days, self.p, self.path = arena, n, n, p, GaussianPath(n)
         self.kind, self.log_unit = <Tails><int>problem.kind, 2 * log(problem.unit)
+        cdef Py_ssize_t n_kept = STRETCH if self.kind == NORMAL else n
         self.follows_errors = problem.leverage and self.kind != NORMAL
         self.follows_path = self.follows_errors and "skew" in problem.names
         self.y, self.seen = arena.hold_doubles(problem.y.copy(), n), arena.hold_doubles(problem.seen, n)
@@ -102,9 +105,9 @@ cdef class VolatilityState(ChainState):
         self.beta = arena.hold_doubles(problem.beta_start.copy(), p)
         self.prior_mean = arena.hold_doubles(problem.beta_prior[0], p)
         self.prior_precision = arena.hold_doubles(problem.beta_prior[1] ** -2, p)
-        self.days, self.trial, self.residual = new_days(arena, n), new_days(arena, n), arena.doubles(n)
+        self.days, self.trial = new_days(arena, n, n_kept), new_days(arena, n, n_kept)
         self.u, self.work, self.unseen = arena.doubles(n), arena.doubles(n), arena.doubles(n)
-        self.anchor, self.spread = arena.doubles(n), arena.doubles(n)
+        self.anchor, self.spread, self.residual = arena.doubles(n), arena.doubles(n), arena.doubles(n)
         self.r = self.v = arena.doubles(n)
         if self.follows_path:
             self.r, self.v_slope = arena.doubles(n), arena.doubles(n)
@@ -121,9 +124,13 @@ cdef class VolatilityState(ChainState):
         for j in range(self.p):
             axpy(-self.beta[j], self.columns + j * self.n_days, self.residual, self.n)
 
+    cdef Days part_of(self, Days days, Py_ssize_t first) noexcept nogil:
+        cdef Py_ssize_t kept = 0 if self.kind == NORMAL else first
+        return Days(days.g + first, days.loglik + kept, days.z + kept, days.w + first)
+
     cdef Days evaluate(self, Days days, const double* r, Py_ssize_t first, Py_ssize_t size) noexcept nogil:
-        """Fill these of the days from their path and r, and return them."""
-        cdef Days part = Days(days.g + first, days.loglik + first, days.z + first, days.w + first)
+        """Fill up to STRETCH of the days from their path and r, and return them."""
+        cdef Days part = self.part_of(days, first)
         if self.follows_path:
             map_mixing(self.path, self.ar, days.g, self.v_slope, r, False, self.v, first, first + size)
         evaluate_days(self.errors, self.residual + first, self.seen + first, self.v + first, part, size)
@@ -135,9 +142,11 @@ cdef class VolatilityState(ChainState):
         return self.evaluate(days, self.r, first, size)
 
     cdef void add_gain(self, Py_ssize_t first, Py_ssize_t size) noexcept nogil:
-        """Add to `work` each day's part of the log of the Metropolis ratio for `trial`."""
-        add_misfit(self.path, self.ar, self.trial, self.unseen, 1, self.work, first, first + size)
-        add_misfit(self.path, self.ar, self.days, self.unseen, -1, self.work, first, first + size)
+        """Add to `work` each day's part of the log of the Metropolis ratio for `trial`, which was just evaluated."""
+        if self.kind == NORMAL:
+            self.evaluate(self.days, self.r, first, size)
+        add_misfit(self.path, self.ar, self.part_of(self.trial, first), self.unseen, 1, self.work, first, size)
+        add_misfit(self.path, self.ar, self.part_of(self.days, first), self.unseen, -1, self.work, first, size)
 
     cdef void evaluate_node(self, Py_ssize_t first, Py_ssize_t size, double g_side, double v) noexcept nogil:
         """Into the start of `trial`. Unless v follows the path, each day keeps its own v."""
@@ -194,7 +203,8 @@ cdef class VolatilityState(ChainState):
             self.linearise_stretch(first, size)
             if self.follows_path:
                 map_mixing(self.path, self.ar, self.days.g, self.v_slope, self.v, True, self.r, first, first + size)
-            self.evaluate(self.days, self.r, first, size)
+            if self.kind != NORMAL:
+                self.evaluate(self.days, self.r, first, size)
         self.is_stale = False
 
     cdef int exchange(self, Checkpoint kept) except -1:
