@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import product
 from math import prod
 
@@ -211,12 +212,21 @@ class Matrices:
         width = terms.intercept + sum(widths)
         if width + beside > MAX_COLUMNS or width * n_rows > 2**22:
             _require_room(n_rows, width + beside, terms, widths)
+        names, spans = _names(terms, coded)
+        if terms.intercept and not terms.terms:
+            return self._ones, names, spans
         matrix = np.empty((width, n_rows))
         matrix[: terms.intercept] = 1
-        names, spans = _names(terms, coded)
         for nodes, term in zip(terms.terms, coded, strict=True):
             self._fill(nodes, [variable.rows(full) for variable, full in term], matrix[spans[term_label(nodes)]])
         return matrix, names, spans
+
+    @cached_property
+    def _ones(self) -> np.ndarray:
+        """One copy serves X and every Z that is only an intercept."""
+        ones = np.ones((1, self.frame.n_rows))
+        ones.flags.writeable = False
+        return ones
 
     def coded(self, terms: TermList) -> list[CodedTerm]:
         return _code_terms([[self.variable(node) for node in term] for term in terms.terms], terms.intercept)

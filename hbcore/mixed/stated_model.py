@@ -11,7 +11,7 @@ from hbcore._runtime import single_blas_thread, warn
 from hbcore.formula import Design
 from hbcore.mixed.fit import MixedFit
 from hbcore.mixed.fitting.driver import estimate_of
-from hbcore.mixed.form.identifiability import check_against_fixed, check_related
+from hbcore.mixed.form.identifiability import check_against_fixed, check_related, straight_curves
 from hbcore.mixed.form.parent_groups import with_parent_groups
 from hbcore.mixed.priors.stated import Priors, as_priors
 from hbcore.mixed.statement import Statement
@@ -105,9 +105,9 @@ class StatedModel:
         given = self._engine.response.held(given)
         engine = self._statement.engine_for_fit(self._engine, given)
         method = method if method is None else str(method).lower()
-        table = engine.parameters(copied(given))
+        table = engine.parameters(copied(given) or straight_curves(engine.form) or None)
         # Holding one variance may identify the others.
-        if (table.rows or engine.form.predictors) and not (given and any(row.is_held for row in table.rows)):
+        if (table.rows or engine.form.predictors) and not (table.stated and any(row.is_held for row in table.rows)):
             check_against_fixed(engine.form)
             check_related(engine.form, engine.has_sigma)
         return MixedFit(self._statement, estimate_of(engine, method, quadrature, table))

@@ -281,3 +281,15 @@ def test_the_test_of_a_curve_keeps_its_size(term):
     rng = np.random.default_rng(0)
     fits = (hb.MixedModel(f"y ~ {term}", dict(zip("xyz", rng.normal(size=(3, 100)), strict=True))) for _ in range(600))
     assert 0.02 < np.mean([model.fit().smooths().p.item() < 0.05 for model in fits]) < 0.09
+
+
+@pytest.mark.parametrize("k", [4, 10])
+def test_a_level_with_two_values_gets_a_straight_line(k):
+    generator = np.random.default_rng(0)
+    x = np.r_[generator.uniform(0, 6, 80), np.tile([1.0, 4.0], 20)]
+    table = pd.DataFrame({"f": np.repeat(list("abc"), 40), "x": x, "y": np.sin(x) + generator.normal(0, 0.3, 120)})
+    with pytest.warns(UserWarning, match=r"kept straight for f\[c\], where"):
+        fit = hb.MixedModel(f"y ~ f + s(x, by=f, k={k})", table).fit()
+    assert fit.converged
+    assert fit.predict(pd.DataFrame({"f": ["c"], "x": [2.5]})).item() == pytest.approx(table.y[80:].mean())
+    assert (fit.smooths()["edf"][:2] > 2).all()

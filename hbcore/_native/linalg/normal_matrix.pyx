@@ -169,13 +169,13 @@ def lower_triangle(list parts not None, order, design=None, weights=None):
     return sparse.csr_array((np.asarray(values)[:count], np.asarray(columns)[:count], np.asarray(start)), shape=(n, n))
 
 
-def expand_triangle(lower, prior, const int[::1] factors, const int[::1] widths):
+def expand_triangle(lower, prior, const int[::1] factors, const int[::1] widths, bint is_diagonal):
     """From a lower triangle among levels, as `lower_triangle` gives it, to that among their effects.
 
     Level i belongs to `factors[i]`, whose levels have `widths[factors[i]]` effects. An entry of `lower` is one more
     than the place of a block of values, whose rows are those of the factor with the lower number; or zero for none.
     Returns each new entry's place, or -1, as a CSR array; and at the same entries, `prior` times an identity matrix.
-    The pattern of `prior` lies within that of `lower`.
+    The pattern of `prior` lies within that of `lower`. If it `is_diagonal`, only the diagonal is returned.
     """
     cdef const int[::1] start = lower.indptr, items = lower.indices
     cdef const int[::1] prior_start = prior.indptr, prior_items = prior.indices
@@ -191,7 +191,7 @@ def expand_triangle(lower, prior, const int[::1] factors, const int[::1] widths)
         raise ValueError("the equations have more than 2,147,483,647 entries, which is the limit")
     cdef int[::1] ends = np.zeros(firsts[n] + 1, np.intc), columns = np.empty(count, np.intc)
     cdef int[::1] sources = np.empty(count, np.intc)
-    cdef double[::1] values = np.zeros(count)
+    cdef double[::1] values = np.zeros(firsts[n] if is_diagonal else count)
     count = 0
     with nogil:
         for level in range(n):
@@ -208,7 +208,8 @@ def expand_triangle(lower, prior, const int[::1] factors, const int[::1] widths)
                     else:
                         first += a * width
                     if prior_items[next_prior] == other:
-                        values[count + a], next_prior = prior_values[next_prior], next_prior + 1
+                        values[(firsts[level] if is_diagonal else count) + a] = prior_values[next_prior]
+                        next_prior += 1
                     for b in range(a + 1 if other == level else width):
                         columns[count], sources[count] = firsts[other] + b, first + b * step
                         count += 1

@@ -10,7 +10,9 @@ cdef class IterativeLayout(Layout):
     cdef list relations
     cdef bint leaves_out_flat    # whether the flat factors have a root of zero
     cdef int* sources            # where a Gram holds each entry of `lower`, or -1
-    cdef double* prior
+    cdef double* prior           # K: at those entries, or if it `is_diagonal` one value for each row
+    cdef Py_ssize_t n_prior
+    cdef bint is_diagonal
     cdef int* equation_of_row
     cdef int* factor_of_row
     cdef Py_ssize_t* first_row   # by factor
@@ -29,8 +31,10 @@ cdef class IterativeEquations(Equations):
     cdef bint effects_only        # whether `factor` leaves out the fixed effects and the determinant
     cdef bint holds_fixed
     cdef bint is_solved           # whether the first of `solved` is for the side now loaded
-    cdef double* data             # R' Z'WZ R
-    cdef double* prior            # K, laid out like the system
+    cdef bint only_solves
+    cdef double* data             # R' Z'WZ R. If K is diagonal these are the values of C, but for `data_diagonal`.
+    cdef double* data_diagonal
+    cdef double* prior            # as in the plan
     cdef int** prior_sources      # by factor: NULL unless its precision may change
     cdef double* sides            # R' Z'W [y X], indexed [column][row]
     cdef double* solved           # inv(C) times those

@@ -82,15 +82,31 @@ cdef cloned_void add_block(Gram gram, const Block* block, Py_ssize_t f, Py_ssize
                                                                                          + (sums[1] + sums[3]))
 
 
+cdef inline double own_prior(IterativeEquations self, Py_ssize_t i) noexcept nogil:
+    return self.prior[i if self.plan.is_diagonal else self.system.start[i + 1] - 1]
+
+
 cdef inline void add_prior(IterativeEquations self, Py_ssize_t i) noexcept nogil:
     """Set a row of C. Most priors are diagonal, and their zeros are not read."""
-    cdef Py_ssize_t f = self.plan.factor_of_row[i], first = self.system.start[i], stop = self.system.start[i + 1], e
+    cdef Py_ssize_t f = self.plan.factor_of_row[i], first = self.system.start[i], last = self.system.start[i + 1] - 1, e
     cdef double* values = self.system.values
+    self.data_diagonal[i] = self.data[last]
     if self.data != values:
-        memcpy(values + first, self.data + first, (stop - first) * sizeof(double))
+        memcpy(values + first, self.data + first, (last + 1 - first) * sizeof(double))
     if self.is_proper or f < self.gram.n_random:
-        for e in range(stop - 1 if self.gram.precisions[f].start == NULL else first, stop):
-            values[e] += self.prior[e]
+        values[last] += own_prior(self, i)
+        if self.gram.precisions[f].start != NULL:
+            for e in range(first, last):
+                values[e] += self.prior[e]
+
+
+cdef void swap_diagonals(IterativeEquations self) noexcept nogil:
+    """Around a product with `data`, if that shares its other entries with C."""
+    cdef Py_ssize_t i, last
+    if self.data == self.system.values:
+        for i in range(self.system.size):
+            last = self.system.start[i + 1] - 1
+            self.data[last], self.data_diagonal[i] = self.data_diagonal[i], self.data[last]
 
 
 cdef void scale_rows(void* job, Py_ssize_t part) noexcept nogil:
@@ -110,7 +126,9 @@ cdef void scale_part(IterativeEquations self, Py_ssize_t part) noexcept nogil:
         f = self.plan.factor_of_row[i]
         for e in range(start[i], start[i + 1]):
             data[e] = values[max(sources[e], 0)] * (sources[e] >= 0) * scales[i] * scales[columns[e]]
-        if self.prior_sources[f] != NULL:
+        if self.prior_sources[f] != NULL and self.plan.is_diagonal:
+            self.prior[i] = self.gram.precisions[f].values[self.prior_sources[f][i - self.plan.first_row[f]]]
+        elif self.prior_sources[f] != NULL:
             for e in range(start[i], start[i + 1]):
                 source = self.prior_sources[f][e - start[self.plan.first_row[f]]]
                 self.prior[e] = self.gram.precisions[f].values[source] if source >= 0 else 0
@@ -136,7 +154,7 @@ cdef double tightened(IterativeEquations self, double tolerance) noexcept nogil:
         total, prior, first = 0, 0, self.plan.first_row[f]
         for i in range(first + 1, first + 1 + self.gram.n_levels[f] * self.gram.width[f]):
             total += self.system.values[self.system.start[i] - 1]
-            prior += self.prior[self.system.start[i] - 1]
+            prior += own_prior(self, i - 1)
         second, strongest = max(second, min(strongest, total / prior)), max(strongest, total / prior)
     return tolerance_for(second, tolerance)
 
@@ -171,7 +189,9 @@ cdef class IterativeLayout(Layout):
         self.pattern, self.cost = lay_out(gram, []).pattern, STEP_COST * lower.nnz + 3e6
         self.lower, self.order, self.relations = lower, order, relations
         self.sources = self.arena.hold_ints(lower.data, lower.nnz)
-        self.prior = self.arena.hold_doubles(prior, lower.nnz)
+        self.is_diagonal = not any([isinstance(each, tuple) for each in gram.relations])
+        self.n_prior = n if self.is_diagonal else lower.nnz
+        self.prior = self.arena.hold_doubles(prior, self.n_prior)
         factors = np.repeat(np.arange(gram.n_factors), [m * k for m, k in gram.shapes[:gram.n_factors]])[order]
         self.equation_of_row, self.factor_of_row = self.arena.hold_ints(order, n), self.arena.hold_ints(factors, n)
         self.first_row = self.arena.offsets(gram.n_factors)
@@ -183,7 +203,7 @@ cdef class IterativeLayout(Layout):
 
     def without_flat(self):
         if self.random_part is None and self.gram.n_random < self.gram.n_factors:
-            prior = copy_of(self.prior, self.lower.nnz)
+            prior = copy_of(self.prior, self.n_prior)
             self.random_part = IterativeLayout(self.gram, self.lower, prior, self.order, self.relations)
             (<IterativeLayout>self.random_part).leaves_out_flat = True
         return self if self.random_part is None else self.random_part
@@ -199,7 +219,8 @@ cdef class IterativeEquations(Equations):
         lower = layout.lower
         self.plan, self.n_effects, self.tolerance = layout, n + p, 100 * TOLERANCE
         self.system = Pcg(type(lower)((np.empty(lower.nnz), lower.indices, lower.indptr), shape=lower.shape))
-        self.data, self.right_side = self.arena.doubles(lower.nnz), self.arena.doubles(n + p)
+        self.data = self.system.values if layout.is_diagonal else self.arena.doubles(lower.nnz)
+        self.data_diagonal, self.right_side = self.arena.doubles(n), self.arena.doubles(n + p)
         self.is_probed, self.prior, self.is_proper = True, layout.prior, layout.leaves_out_flat
         for f in range(self.gram.n_random, self.gram.n_factors):
             self.roots[f][0] = not layout.leaves_out_flat
@@ -217,8 +238,11 @@ cdef class IterativeEquations(Equations):
         cdef Py_ssize_t m = self.gram.n_levels[f], k = self.gram.width[f], first = self.plan.first_row[f]
         lower, relation = self.plan.lower, self.gram.relations[f]
         if self.prior == self.plan.prior:
-            self.prior = self.arena.hold_doubles(copy_of(self.plan.prior, lower.nnz), lower.nnz)
+            self.prior = self.arena.hold_doubles(copy_of(self.plan.prior, self.plan.n_prior), self.plan.n_prior)
         start, equations = lower.indptr[first:first + m * k + 1], self.plan.order.astype(np.int64) - self.gram.first[f]
+        if self.plan.is_diagonal:
+            self.prior_sources[f] = self.arena.hold_ints(equations[first:first + m * k] // k, m * k)
+            return 0
         rows = equations[first:first + m * k].repeat(np.diff(start))
         columns = equations[lower.indices[start[0]:start[m * k]]]
         keys = np.arange(m) * (m + 1)
@@ -240,7 +264,7 @@ cdef class IterativeEquations(Equations):
 
     def solve_only(self):
         """From now on the determinant is the preconditioner's, and there are no traces, which spares a copy of C."""
-        self.data = self.system.values
+        self.data, self.only_solves = self.system.values, True
 
     cdef void turn(self, bint transposed, double* x) noexcept nogil:
         """Multiply a vector over the rows by R or its transpose."""
@@ -357,7 +381,7 @@ cdef class IterativeEquations(Equations):
             self.deviation = sqrt(weight)
         if not dense.cholesky(square, p):
             return False
-        if self.is_map or self.data == self.system.values:
+        if self.is_map or self.only_solves:
             self.excess = 0
         elif self.n_probes == 0:
             memcpy(self.system.rhs, self.held, n * sizeof(double))
@@ -515,7 +539,7 @@ cdef class IterativeEquations(Equations):
                 strength = 0
                 for level in range(m):
                     memcpy(self.system.rhs + offset + (level * k + b) * LANES, coloured + level * LANES, sizeof(sums))
-                    strength += self.data[self.system.start[self.plan.first_row[f] + level * k + b + 1] - 1] / m
+                    strength += self.data_diagonal[self.plan.first_row[f] + level * k + b] / m
                 if is_plain and strength > 1 and k == 1 and on_pattern == NULL:
                     if not self.system.find_inverse_forms(tightened(self, self.trace_tolerance), sums):
                         return False
@@ -528,7 +552,9 @@ cdef class IterativeEquations(Equations):
                     self.sample_inverse(f, b, 1 if m <= count else 1.0 / count, blocks, on_pattern)
                 product = self.system.solution if is_plain and strength > 1 else self.system.image
                 if product == self.system.image:
+                    swap_diagonals(self)
                     self.system.multiply(self.data, LANES, self.system.solution, product)
+                    swap_diagonals(self)
                 for a in range(k):
                     memset(sums, 0, sizeof(sums))
                     for level in range(m):
@@ -599,7 +625,7 @@ cdef class IterativeEquations(Equations):
                 self.system.multiply(self.prior, 1, half, related)
             else:
                 for i in range(n):
-                    related[i] = self.prior[self.system.start[i + 1] - 1] * half[i]
+                    related[i] = own_prior(self, i) * half[i]
             for f in range(self.gram.n_factors):
                 k = self.gram.width[f]
                 for i in range(self.gram.n_levels[f]):

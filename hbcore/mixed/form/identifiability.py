@@ -1,6 +1,6 @@
 """Checks that the data can tell a model's variances apart."""
 
-from itertools import combinations
+from itertools import combinations, compress
 
 import numpy as np
 
@@ -10,6 +10,8 @@ from hbcore.mixed.form.group import Group
 from hbcore.mixed.form.related import FieldFactor, RelatedFactor, group_alike
 from hbcore.mixed.form.solvers import is_animal_model
 from hbcore.mixed.form.standard import StandardForm
+
+_SPANNED = 1e-10  # the share of a random column's squares that X leaves, if it spans that column
 
 
 def check_groups(form: StandardForm, has_residual: bool) -> None:
@@ -101,12 +103,25 @@ def check_against_fixed(form: StandardForm) -> None:
             continue
         unexplained = _unexplained(form, group)
         for place, term in enumerate(group.terms):  # a structure needs only some direction that is left
-            if np.linalg.eigvalsh(unexplained[term, term])[-(place in group.factor.structures)] < 1e-10:
+            if np.linalg.eigvalsh(unexplained[term, term])[-(place in group.factor.structures)] < _SPANNED:
                 raise ValueError(
                     f"the fixed effects already give each level of {group.factor.name} its own "
                     f"{' or '.join(group.factor.columns[term])}, so that variance cannot be identified; "
                     "remove it from the fixed or from the random terms"
                 )
+
+
+def straight_curves(form: StandardForm) -> dict[str, dict[str, float]]:
+    """As `given`: an sd of zero for each level of a smooth's `by` whose values are too few to show it bend."""
+    held = {}
+    for group in form.groups:
+        factor = group.factor
+        if factor.is_smooth and factor.special and factor.special.by and len(factor.columns) > 1:
+            straight = list(compress(factor.columns, _unexplained(form, group).diagonal() < _SPANNED))
+            if straight:
+                warn(f"{factor.name} is kept straight for {listing(straight)}, where it has too few distinct values.")
+                held[f"sd_{factor.name}"] = dict.fromkeys(straight, 0.0)
+    return held
 
 
 def _unexplained(form: StandardForm, group: Group) -> np.ndarray:

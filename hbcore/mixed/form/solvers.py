@@ -153,7 +153,7 @@ def lay_out_iteratively(form: Form) -> IterativeLayout:
     del data
     precision = lower_triangle([(*part, 1.0) for part in prior], rows)
     owners = np.repeat(factors, counts[factors]).astype(np.intc)
-    sources, priors = expand_triangle(places, precision, owners, widths)
+    sources, priors = expand_triangle(places, precision, owners, widths, not any(relations))
     equations = [
         (first_equations[f] + widths[f] * levels[:, None] + np.arange(widths[f])).ravel()
         for f, levels in zip(factors, order, strict=True)
