@@ -203,6 +203,18 @@ cdef inline bint eliminate(double* values, const Supernode* supernodes, const Su
     return True
 
 
+cdef inline bint eliminate_leaf(double* values, const Supernode* supernodes, const Supernode* own) noexcept nogil:
+    """One column with one entry below the diagonal, as in a tree."""
+    cdef double* block = values + own.offset
+    cdef const Supernode* parent = supernodes + own.stencil[0]
+    if not block[0] > 0:
+        return False
+    block[0] = sqrt(block[0])
+    block[1] /= block[0]
+    values[parent.offset + own.stencil[2] * (parent.width + 1)] -= block[1] * block[1]
+    return True
+
+
 cdef cloned_void eliminate_narrow(double* values, const Supernode* supernodes, const Supernode* own,
                                   bint* positive) noexcept nogil:
     if own.width == 1:
@@ -237,6 +249,32 @@ cdef inline void backward_narrow(const Supernode* own, const double* block, Py_s
         x[own.first + i] = z[i] = z[i] / block[i * w + i]
         for j in range(i):
             z[j] -= block[i * w + j] * z[i]
+
+
+cdef inline void invert_narrow(double* values, const Supernode* supernodes, const Supernode* own, Py_ssize_t w,
+                               double* panel) noexcept nogil:
+    """As `Cholesky.invert` does for any supernode, for w of one or two."""
+    cdef double* block = values + own.offset
+    cdef double* below = block + w * w
+    cdef double first = 1 / block[0], last = 1 / block[w * w - 1], cross = -block[2] * first * last if w == 2 else 0
+    cdef double z00 = first * first + cross * cross, z10 = cross * last, z11 = last * last
+    cdef Py_ssize_t i
+    for i in range(own.n_rows):
+        if w == 2:
+            below[2 * i], below[2 * i + 1] = below[2 * i] * first + below[2 * i + 1] * cross, below[2 * i + 1] * last
+        else:
+            below[i] *= first
+    memset(panel, 0, own.n_rows * w * sizeof(double))
+    walk(MULTIPLY, values, supernodes, own.stencil, own.n_rows, below, w, panel)
+    for i in range(own.n_rows):
+        z00 += below[i * w] * panel[i * w]
+        below[i * w] = -panel[i * w]
+        if w == 2:
+            z10, z11 = z10 + below[2 * i + 1] * panel[2 * i], z11 + below[2 * i + 1] * panel[2 * i + 1]
+            below[2 * i + 1] = -panel[2 * i + 1]
+    block[0] = z00
+    if w == 2:
+        block[2], block[3] = z10, z11
 
 
 cdef cloned_void substitute(const double* block, Py_ssize_t w, Py_ssize_t n, const int* is_zero,
@@ -305,7 +343,9 @@ cdef class Cholesky:
         for s in range(self.pattern.n_supernodes):
             block = self.values + self.pattern.supernodes[s].offset
             w, r = self.pattern.supernodes[s].width, self.pattern.supernodes[s].n_rows
-            if w <= NARROW and not suits_blas(r, w):
+            if w == 1 and r == 1:
+                positive = eliminate_leaf(self.values, self.pattern.supernodes, self.pattern.supernodes + s)
+            elif w <= NARROW and not suits_blas(r, w):
                 eliminate_narrow(self.values, self.pattern.supernodes, self.pattern.supernodes + s, &positive)
             else:
                 positive = dense.cholesky(block, w)
@@ -398,6 +438,9 @@ cdef class Cholesky:
             w, r = self.pattern.supernodes[s].width, self.pattern.supernodes[s].n_rows
             if self.pattern.border and not with_border and s == self.pattern.n_supernodes - 1:
                 memset(block, 0, w * w * sizeof(double))
+                continue
+            if w <= 2:
+                invert_narrow(self.values, self.pattern.supernodes, self.pattern.supernodes + s, w, self.panel)
                 continue
             dense.solve_upper(block, w, block + w * w, r)
             dense.invert_from_cholesky(block, w)
