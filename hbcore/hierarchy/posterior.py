@@ -9,12 +9,10 @@ from hbcore._checks import RngLike, as_names, listing
 from hbcore._report import Report
 from hbcore.hierarchy.pointwise import log_densities
 from hbcore.hierarchy.simulation import replicate
-from hbcore.mcmc import Estimate, Posterior, Run, Source, ess_bulk
+from hbcore.mcmc import Estimate, Posterior, Run, Source
 from hbcore.mcmc.diagnostics import FEWEST_EFFECTIVE_DRAWS
 
 _MOST_DIVERGENT = 0.002  # of the transitions
-_FAR = 3  # standard deviations
-_RARE = 0.005  # of the draws; twice a normal distribution's share that far out
 
 
 class HierarchyPosterior(Posterior):
@@ -89,18 +87,10 @@ class HierarchyPosterior(Posterior):
 
     def _unmixed_tails(self) -> list[str]:
         """The rows with long tails in which there are too few effective draws. `ess_tail` stops at 5%."""
-        labels: list[str] = []
-        for variable in self._parameters():
-            if variable.discrete:
-                continue
-            entries, (chains, draws) = variable.free_entries(), self._shape()
-            squares = self[variable.name].reshape(chains * draws, -1).T[entries]  # a copy, with a row for each
-            squares = np.square(squares - squares.mean(axis=1, keepdims=True))
-            is_far = squares > _FAR**2 * squares.mean(axis=1, keepdims=True)
-            if len(suspect := np.flatnonzero(np.count_nonzero(is_far, axis=1) > _RARE * chains * draws)):
-                few = ess_bulk(1.0 * is_far[suspect].T.reshape(chains, draws, -1)) < FEWEST_EFFECTIVE_DRAWS
-                labels += variable.row_labels(entries[suspect[few]])
-        return labels
+        variables = [variable for variable in self._parameters() if not variable.discrete]
+        self._diagnostics(variables)
+        few = [(variable, self._diagnosed[variable.name][:, -1] < FEWEST_EFFECTIVE_DRAWS) for variable in variables]
+        return [label for each, mask in few if mask.any() for label in each.row_labels(each.free_entries()[mask])]
 
     def _header(self) -> Report:
         return Report().heading("Posterior of a hierarchy")

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,10 +15,14 @@ from hbcore._runtime import available_cores, drain, require_memory, run_on_threa
 
 FEWEST_DRAWS = 4  # a chain: two for each half
 FEWEST_EFFECTIVE_DRAWS = 100  # below this the diagnostics themselves cannot be trusted
+N_DIAGNOSTICS = 5
 _FALSE_ALARM_RATE = 0.002
 _BATCH_VALUES = 2**17  # a megabyte, which stays in cache
+_FEW_VALUES = 2**15  # which do not repay starting threads
 _VALUES_IN_FLIGHT = 2**20  # over all threads, to bound the working memory
 _WORKING_BYTES_A_DRAW = 130
+_FAR = 3  # standard deviations
+_RARE = 0.005  # of the draws; twice a normal distribution's share that far out
 
 
 class Diagnostics(NamedTuple):
@@ -30,33 +34,44 @@ class Diagnostics(NamedTuple):
     r_hat: np.ndarray
 
 
+OfBatch = Callable[[np.ndarray], np.ndarray]
+
+
 def map_quantities(
-    function: Callable[[np.ndarray], np.ndarray], draws: np.ndarray, n_results: int, chosen: np.ndarray | None = None
+    function: OfBatch, draws: np.ndarray, n_results: int, chosen: np.ndarray | None = None
 ) -> np.ndarray:
     """Apply a function from (quantity, chain, draw) to (quantity, n_results) in small batches, never copying all.
 
     `chosen` holds the flat indices of the quantities wanted, by default all.
     """
-    shape = draws.shape[2:] or (1,)
-    by_quantity = np.moveaxis(draws.reshape(*draws.shape[:2], *shape), (0, 1), (-2, -1))
-    chosen = np.arange(math.prod(shape)) if chosen is None else chosen
-    each = draws.shape[0] * draws.shape[1]
-    batch = max(min(_BATCH_VALUES // max(each, 1), len(chosen)), 1)
-    if batch < len(chosen):  # equal shares, in an even number, so that no thread ends up alone
-        batch = math.ceil(len(chosen) / (2 * math.ceil(len(chosen) / (2 * batch))))
-    results = np.empty((len(chosen), n_results))
-    starts = deque(range(0, len(chosen), batch))
+    return map_arrays([(function, draws, chosen)], n_results)[0]
+
+
+def map_arrays(tasks: Sequence[tuple[OfBatch, np.ndarray, np.ndarray | None]], n_results: int) -> list[np.ndarray]:
+    """The same for several arrays, whose batches share the threads."""
+    waiting: deque[tuple[OfBatch, np.ndarray, np.ndarray, np.ndarray]] = deque()
+    results, n_values, largest = [], 0, 1
+    for function, draws, chosen in tasks:
+        shape, each = draws.shape[2:] or (1,), max(draws.shape[0] * draws.shape[1], 1)
+        by_quantity = np.moveaxis(draws.reshape(*draws.shape[:2], *shape), (0, 1), (-2, -1))
+        entries = np.arange(math.prod(shape)) if chosen is None else chosen
+        batch = max(min(_BATCH_VALUES // each, len(entries)), 1)
+        if each * len(entries) > _FEW_VALUES:  # equal shares, in an even number, so that no thread ends up alone
+            batch = math.ceil(len(entries) / (2 * math.ceil(len(entries) / (2 * batch))))
+        results.append(np.empty((len(entries), n_results)))
+        for start in range(0, len(entries), batch):
+            waiting.append((function, by_quantity, entries[start : start + batch], results[-1][start : start + batch]))
+        n_values, largest = n_values + each * len(entries), max(largest, each * batch)
 
     def work() -> None:
-        for start in drain(starts):
-            rows = slice(start, start + batch)
-            results[rows] = function(by_quantity[np.unravel_index(chosen[rows], shape)])
+        for function, by_quantity, entries, out in drain(waiting):
+            out[:] = function(by_quantity[np.unravel_index(entries, by_quantity.shape[:-2])])
 
-    if each * len(chosen) <= _BATCH_VALUES:
+    if n_values <= _FEW_VALUES:
         work()
     else:  # also so that Ctrl-C need not wait for a long sort
-        threads = min(available_cores(), len(starts), max(_VALUES_IN_FLIGHT // (each * batch), 1))
-        run_on_threads([work] * threads, starts.clear)
+        threads = min(available_cores(), len(waiting), max(_VALUES_IN_FLIGHT // largest, 1))
+        run_on_threads([work] * threads, waiting.clear)
     return results
 
 
@@ -66,10 +81,10 @@ def _normal_scores(n: int) -> np.ndarray:
     return np.concatenate([lower, [0.0], -lower[::-1]])
 
 
-def diagnostics_function(chains: int, draws: int) -> Callable[[np.ndarray], np.ndarray]:
-    """The function for `map_quantities` that gives the four `Diagnostics`."""
+def diagnostics_function(chains: int, draws: int) -> OfBatch:
+    """The function for `map_quantities` that gives the four `Diagnostics`, and then the ESS of a long tail, if any."""
     if chains == 0 or draws < FEWEST_DRAWS:
-        return lambda batch: np.full((len(batch), 4), np.nan)
+        return lambda batch: np.full((len(batch), N_DIAGNOSTICS), np.nan)
     require_memory(_WORKING_BYTES_A_DRAW * chains * draws, f"diagnosing {chains * draws:,} draws", "thin the chains")
     half, odd = divmod(draws, 2)
     scores = _normal_scores(2 * chains * half)
@@ -78,7 +93,8 @@ def diagnostics_function(chains: int, draws: int) -> Callable[[np.ndarray], np.n
         parts = [batch[..., :half], batch[..., -half:], batch[..., half]] if odd else [batch]
         rows = np.empty((len(batch), chains * draws))
         np.concatenate([part.reshape(len(batch), -1) for part in parts], axis=1, out=rows)
-        results = Diagnoser(2 * chains, half, chains * odd, scores)(rows, argsort_rows(rows))
+        diagnoser = Diagnoser(2 * chains, half, chains * odd, scores)
+        results = np.column_stack([diagnoser(rows, argsort_rows(rows)), diagnoser.ess_far(rows, _FAR, _RARE)])
         if chains == 1:
             results[:, 3] = np.nan
         return results
@@ -97,7 +113,7 @@ def diagnose(draws: ArrayLike) -> Diagnostics:
     if array.ndim == 0:
         raise ValueError("draws must be shaped (chain, draw, ...), not a scalar")
     array = np.atleast_2d(array)
-    results = map_quantities(diagnostics_function(*array.shape[:2]), array, 4)
+    results = map_quantities(diagnostics_function(*array.shape[:2]), array, N_DIAGNOSTICS)[:, :4]
     return Diagnostics(*results.T.reshape(4, *array.shape[2:]))
 
 

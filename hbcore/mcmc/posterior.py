@@ -1,7 +1,7 @@
 """The result of every sampler."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
@@ -15,8 +15,10 @@ from hbcore.mcmc.chains import RunOptions, continue_chains, repeat_chains, updat
 from hbcore.mcmc.diagnostics import (
     FEWEST_DRAWS,
     FEWEST_EFFECTIVE_DRAWS,
+    N_DIAGNOSTICS,
     Diagnostics,
     diagnostics_function,
+    map_arrays,
     map_quantities,
     poorly_mixed,
 )
@@ -341,15 +343,12 @@ class Posterior(Draws, Reportable, Saveable):
 
     def _diagnostics(self, variables: Sequence[Variable]) -> list[np.ndarray]:
         """For each variable, the four diagnostics of each free entry."""
-        functions: dict[tuple[int, ...], Callable[[np.ndarray], np.ndarray]] = {}
-        for variable in variables:
-            if variable.name not in self._diagnosed:
-                draws = self[variable.name]
-                shape = draws.shape[:2]
-                if shape not in functions:
-                    functions[shape] = diagnostics_function(*shape)
-                self._diagnosed[variable.name] = map_quantities(functions[shape], draws, 4, variable.free_entries())
-        return [self._diagnosed[variable.name] for variable in variables]
+        new = {variable.name: variable for variable in variables if variable.name not in self._diagnosed}
+        arrays = [(self[name], variable.free_entries()) for name, variable in new.items()]
+        functions = {shape: diagnostics_function(*shape) for shape in {draws.shape[:2] for draws, _ in arrays}}
+        tasks = [(functions[draws.shape[:2]], draws, entries) for draws, entries in arrays]
+        self._diagnosed.update(zip(new, map_arrays(tasks, N_DIAGNOSTICS), strict=True))
+        return [self._diagnosed[variable.name][:, :4] for variable in variables]
 
     def _complaint(self) -> str | None:
         """Why the draws should not be trusted, if they should not."""

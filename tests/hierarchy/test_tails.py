@@ -64,6 +64,7 @@ def test_one_long_visit_to_a_tail_is_reported():
     draws = post["x"].copy()
     draws[0, 500:535] += 8
     post.__class__ = type("Visited", (type(post),), {"__getitem__": lambda self, name: draws})
+    post._diagnosed.clear()
     assert post._unmixed_tails() == ["x"]
 
 

@@ -4,12 +4,15 @@ One sort per quantity gives its ranks, its folded ranks and its tail quantiles.
 """
 
 from libc.math cimport INFINITY, NAN, fabs, fmax, isfinite, isnan, log10, sqrt
-from libc.stdint cimport INT64_MAX, int64_t
-from libc.string cimport memcpy
+from libc.string cimport memset
 
 from hbcore._native.base.simd cimport cloned_void
 
 import numpy as np
+
+cdef enum:
+    DIGIT_BITS = 11
+    DIGITS = 2048
 
 cdef Py_ssize_t DIRECT_LAGS = 128  # about what one FFT of all lags costs
 
@@ -44,46 +47,67 @@ cdef inline double sum_of_squares(const double* x, Py_ssize_t n) noexcept nogil:
     return squares
 
 
-cdef cloned_void make_keys(const double* x, Py_ssize_t n, int64_t mask, int64_t* keys) noexcept nogil:
-    """Integers in the order of x, with NaN last, whose bits under the mask are replaced by their place."""
+cdef cloned_void make_keys(const double* x, Py_ssize_t n, double centre, double scale, int* keys) noexcept nogil:
+    """Integers of two digits that never fall as x rises, and that spread its bulk evenly. NaN is last."""
     cdef Py_ssize_t i
-    cdef int64_t bits = 0
+    cdef double z, tail
     for i in range(n):
-        memcpy(&bits, x + i, sizeof(double))
-        bits = INT64_MAX if bits & INT64_MAX > <int64_t>0x7FF << 52 else bits ^ ((bits >> 63) & INT64_MAX)
-        keys[i] = (bits & ~mask) | i
+        z = (x[i] - centre) * scale
+        tail = 0.5 / (1 + fabs(z))
+        tail = tail if z < 0 else 1 - tail
+        keys[i] = <int>(tail * (DIGITS * DIGITS - 2) if tail == tail else DIGITS * DIGITS - 1)
 
 
-cdef bint to_places(const double* x, Py_ssize_t n, int64_t mask, int64_t* keys) noexcept nogil:
-    """Turn sorted keys into the order of x, by insertion where only the lost bits differ. False if that is slow."""
-    cdef Py_ssize_t i, j, moves = 0
-    cdef int64_t place, lead, previous = 0
+cdef bint sort_by_keys(const double* x, Py_ssize_t n, const int* keys, Py_ssize_t* halfway,
+                       Py_ssize_t* order) noexcept nogil:
+    """A radix sort, and then insertion among equal keys. False if that is slow."""
+    cdef Py_ssize_t[DIGITS + 1] low, high
+    cdef Py_ssize_t i, j, place, moves = 0
+    memset(low, 0, sizeof(low))
+    memset(high, 0, sizeof(high))
     for i in range(n):
-        j, place, lead = i, keys[i] & mask, keys[i] & ~mask
-        while lead == previous and j and x[keys[j - 1]] > x[place]:
-            keys[j], j = keys[j - 1], j - 1
-        keys[j], previous, moves = place, lead, moves + i - j
-        if moves > 4 * n:
+        low[(keys[i] & (DIGITS - 1)) + 1] += 1
+        high[(keys[i] >> DIGIT_BITS) + 1] += 1
+    for i in range(DIGITS):
+        low[i + 1] += low[i]
+        high[i + 1] += high[i]
+    for i in range(n):
+        j = keys[i] & (DIGITS - 1)
+        halfway[low[j]] = i
+        low[j] += 1
+    for i in range(n):
+        j = keys[halfway[i]] >> DIGIT_BITS
+        order[high[j]] = halfway[i]
+        high[j] += 1
+    for i in range(1, n):
+        j, place = i, order[i]
+        while j and x[order[j - 1]] > x[place]:
+            order[j], j = order[j - 1], j - 1
+        order[j], moves = place, moves + i - j
+        if moves > 8 * n:
             return False
     return True
 
 
 def argsort_rows(const double[:, ::1] rows not None):
-    """As `rows.argsort()`, but by a plain sort of integers, which is several times faster."""
+    """As `rows.argsort()`, but in linear time."""
     cdef Py_ssize_t n = rows.shape[1], row
-    cdef int64_t mask = (1 << int(n).bit_length()) - 1
-    order = np.empty((rows.shape[0], n), np.int64)
-    cdef int64_t[:, ::1] keys = order
+    cdef double scale
+    result = np.empty((rows.shape[0], n), np.intp)
+    cdef Py_ssize_t[:, ::1] order = result
+    cdef Py_ssize_t[::1] halfway = np.empty(n, np.intp)
+    cdef int[::1] keys = np.empty(n, np.intc)
+    cdef double[:, ::1] sample = np.sort(rows[:, ::n // 32 + 1])
+    cdef Py_ssize_t m = sample.shape[1]
     with nogil:
-        for row in range(rows.shape[0]):
-            make_keys(&rows[row, 0], n, mask, &keys[row, 0])
-    order.sort()
-    with nogil:
-        for row in range(rows.shape[0]):
-            if not to_places(&rows[row, 0], n, mask, &keys[row, 0]):
+        for row in range(rows.shape[0] if n else 0):
+            scale = 1 / (sample[row, 3 * m // 4] - sample[row, m // 4])
+            make_keys(&rows[row, 0], n, sample[row, m // 2] if isfinite(sample[row, m // 2]) else 0,
+                      scale if 0 < scale < INFINITY else 1, &keys[0])
+            if not sort_by_keys(&rows[row, 0], n, &keys[0], &halfway[0], &order[row, 0]):
                 with gil:
-                    order[row] = np.argsort(rows[row])
-    return order.astype(np.intp, copy=False)
+                    result[row] = np.argsort(rows[row])
+    return result
 
 
 cdef class Diagnoser:
@@ -119,6 +143,28 @@ cdef class Diagnoser:
         with nogil:
             for row in range(draws.shape[0]):
                 self.diagnose(&draws[row, 0], &order[row, 0], &out[row, 0])
+        return result
+
+    def ess_far(self, const double[:, ::1] draws not None, double distance, double rare):
+        """For each row, the ESS of lying so many sds from the mean. NaN if at most the share `rare` of draws do."""
+        if draws.shape[1] != self.n_all:
+            raise ValueError("draws do not have the stated shape")
+        result = np.full(draws.shape[0], np.nan)
+        cdef double[::1] out = result
+        cdef double* series = &self.series[0]
+        cdef double mean, limit
+        cdef Py_ssize_t n = self.n_all, row, i
+        with nogil:
+            for row in range(draws.shape[0]):
+                mean = total(&draws[row, 0], n) / n
+                for i in range(n):
+                    series[i] = draws[row, i] - mean
+                limit = distance * sqrt(sum_of_squares(series, n) / n)
+                for i in range(n):
+                    series[i] = 1.0 if fabs(series[i]) > limit else 0.0
+                if total(series, n) > rare * n:
+                    self.centre()
+                    out[row] = self.ess()
         return result
 
     cdef int diagnose(self, const double* x, const Py_ssize_t* order, double* out) except -1 nogil:
