@@ -23,7 +23,7 @@ from hbcore.hierarchy.quadrature import MOST_DIMENSIONS, Peaks, find_peaks
 from hbcore.hierarchy.recipes import Support
 from hbcore.hierarchy.reduction import Reduction
 from hbcore.hierarchy.sampling import NoStartError, likely_point, no_start
-from hbcore.hierarchy.starts import find_start
+from hbcore.hierarchy.starts import RandomStarts
 from hbcore.hierarchy.tape import Function
 from hbcore.mcmc import Estimate, Posterior, Variable
 from hbcore.mcmc.evidence import LogJoint
@@ -94,7 +94,7 @@ class _Search(_Coordinates):
         """The likely point if it is possible, and otherwise a random one."""
         if likely is not None and np.isfinite(self.values(function, likely)[0]):
             return likely
-        start = find_start(self._chart, self.parts, partial(self.values, function), np.random.default_rng(0))
+        start = RandomStarts(self._chart, self.parts).find(partial(self.values, function), np.random.default_rng(0))
         if start is None:
             raise no_start(self.parts)
         return start[None]

@@ -13,6 +13,7 @@ from hbcore.hierarchy.ops import ADD, CONCATENATE, COPY, LINEAR, MULTIPLY, SELEC
 
 NOBODY, SEVERAL = -1, -2
 _MOST_CHOICES = 32
+_FEW_OPERATIONS = 60
 _FEWEST_SLICES = 8  # that would cover an array, for each to count as a small part of it
 
 
@@ -122,7 +123,8 @@ def _slope(op: Op, place: int) -> Op | None:
             exponent = op.args[1]
             return op * ops.log(x) if place else exponent * ops.binary(Code.RAISE, x, exponent - 1.0)
         case Code.LOG_ADD_EXP:
-            return ops.unary(Code.LOGISTIC, ops.binary(Code.GAP, op.args[place], op.args[1 - place]))
+            gap = ops.binary(Code.GAP, *op.args)
+            return ops.unary(Code.LOGISTIC, -gap if place else gap)
         case Code.TANH:
             return 1.0 - op**2
         case Code.LGAMMA_ANY:
@@ -216,13 +218,17 @@ def _through_whitening(w: Op, outer: Op) -> Op:
 
 def at_each_value(root: Op, variable: Op, count: int) -> Op:
     """The root with every entry of the variable at 0, then at 1, and so on: `count` results, end to end."""
+    affected = dependants([root], {variable})
+    if count == 2 and len(affected) <= _FEW_OPERATIONS:  # a switch, of which each side often simplifies
+        sides = (Substitution({variable: ops.constant(np.full(variable.size, value))})(root) for value in (0, 1))
+        return ops.concatenate([ops.spread(side, root.size) for side in sides])
     done = {variable: ops.constant(np.repeat(np.arange(count), variable.size))}
 
     def copies(op: Op, size: int) -> Op:
         places = np.arange(size) % op.size + (op in done) * op.size * np.arange(count)[:, None]
         return ops.gather(done.get(op, op), places)
 
-    for op in dependants([root], {variable})[1:]:
+    for op in affected[1:]:
         if op.code == LINEAR:
             done[op] = ops.linear(op.data.repeated(count), done[op.args[0]])
         elif op.code == CONCATENATE:

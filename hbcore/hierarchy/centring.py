@@ -41,19 +41,44 @@ def _opaque(value: Op) -> Op:
 def independent(z: Op, centre: Op, spread: Op) -> Effect:
     """For entries with these means and sds."""
     precision, mean = ops.variable(z.size, 0), ops.variable(z.size)
-    shrink = (1.0 + precision * spread**2) ** -0.5  # of the sd; its square is the prior's share of the precision
-    offset, own = shrink * (centre - mean), spread * shrink
-    value = _opaque(mean + shrink * (offset + spread * z))
-    return Effect(precision, mean, value, own, _ONE, ops.log(own), lambda x: (x - mean - shrink * offset) / own)
+    prior = spread**-2
+    both, pull = precision + prior, precision * mean + prior * centre
+    own = both**-0.5
+    value = _opaque(own * (own * pull + z))
+    return Effect(precision, mean, value, own, _ONE, -0.5 * ops.log(both), lambda x: x / own - own * pull)
+
+
+def beside_intercept(z: Op, centre: Op, spread: Op, held: float) -> Effect:
+    """The same for one sd, where the data say nothing of the entries' mean, and other priors give it precision `held`.
+
+    The direction of z that would move all entries alike is scaled to that mean's sd.
+    """
+    precision, mean, n = ops.variable(z.size, 0), ops.variable(z.size), z.size
+    prior = spread**-2
+    both = precision + prior
+    own, total, of_mean = both**-0.5, ops.total(both), n * prior + held
+    stretch, pull = (total * of_mean) ** -0.5, own * precision * (mean - centre)
+    steps = own * (pull + z)
+    value = _opaque(centre + (steps + (stretch * ops.total(both * own * z) - ops.total(steps) * (1 / n))))
+
+    def coordinates_at(x: Op) -> Op:
+        shifted = (x - centre) / own - pull
+        return shifted + both * own * (
+            (ops.total(x - centre) * (1 / n) / stretch - ops.total(both * own * shifted)) / total
+        )
+
+    log_jacobian = -0.5 * ops.log(both) + (0.5 / n) * (ops.log(total) - ops.log(of_mean))
+    return Effect(precision, mean, value, own, _ONE, log_jacobian, coordinates_at)
 
 
 def multiplied(z: Op, multiplier: Op) -> Effect:
     """For standard entries that a model multiplies by their scale, as in a non-centred form written by hand."""
     precision, mean = ops.variable(z.size, 0), ops.variable(z.size)
-    spread = (1.0 + precision * multiplier**2) ** -0.5
+    both = 1.0 + precision * multiplier**2
+    spread = both**-0.5
     offset = multiplier * (precision * mean * spread)
     value = _opaque(spread * (offset + z))
-    return Effect(precision, mean, value, spread, multiplier, ops.log(spread), lambda x: x / spread - offset)
+    return Effect(precision, mean, value, spread, multiplier, -0.5 * ops.log(both), lambda x: x / spread - offset)
 
 
 def correlated(z: Op, centre: Op, cov: Op, k: int) -> Effect:
@@ -113,17 +138,25 @@ def _is_standard(part: Part) -> bool:
     return bool(is_plain and recipe.centre.number == 0 and not part.parents)
 
 
+def linear_path(x: Op, terms: Sequence[Op]) -> list[Op]:
+    """The sums and products through which x passes, as long as each has one use."""
+    users: dict[Op, list[Op]] = defaultdict(list)
+    for op in calculus.dependants(terms, {x}):
+        for arg in op.args:
+            users[arg].append(op)
+    path = [x]
+    while len(following := users[path[-1]]) == 1 and following[0].code in _LINEAR_CODES:
+        path += following
+    return path[1:]
+
+
 def _multiplier(x: Op, terms: Sequence[Op]) -> Op:
     """The product of the factors on the way from x to its first use that is not linear.
 
     It is one if entries are mixed on that way, since the likelihood of one then says little without the others.
     """
-    users: dict[Op, list[Op]] = defaultdict(list)
-    for op in calculus.dependants(terms, {x}):
-        for arg in op.args:
-            users[arg].append(op)
     product, current, is_aligned = _ONE, x, True
-    while len(users[current]) == 1 and (op := users[current][0]).code in _LINEAR_CODES:
+    for op in linear_path(x, terms):
         if op.code == ops.LINEAR and np.bincount(op.data.rows).max() > 1:
             return _ONE
         if op.code == ops.MULTIPLY:

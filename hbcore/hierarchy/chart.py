@@ -7,6 +7,7 @@ import numpy as np
 from hbcore._native.hierarchy.vector_math import Code
 from hbcore.hierarchy import centring, ops, recipes
 from hbcore.hierarchy.centring import Effect
+from hbcore.hierarchy.intercepts import Intercept
 from hbcore.hierarchy.nodes import Known, Part, ancestry, fixing
 from hbcore.hierarchy.ops import Op
 from hbcore.hierarchy.recipes import Support
@@ -17,11 +18,18 @@ _MOST_CENTRED_WIDTH = 8  # a longer normal vector is shaped much by its correlat
 class Chart:
     """`coordinates` and `values` are by part. `jacobians` are the log-Jacobians of the map from one to the other.
 
-    An `adaptive` chart centres the random effects partly, and with them the parts that have `multipliers`.
+    An `adaptive` chart centres the random effects partly, and with them the parts that have `multipliers`. The
+    coordinates of their `intercepts` include the effects' means.
     """
 
     def __init__(
-        self, parts: Sequence[Part], known: Known, *, adaptive: bool, multipliers: Mapping[Part, Op] | None = None
+        self,
+        parts: Sequence[Part],
+        known: Known,
+        *,
+        adaptive: bool,
+        multipliers: Mapping[Part, Op] | None = None,
+        intercepts: Mapping[Part, Intercept] | None = None,
     ) -> None:
         self.coordinates: dict[Part, Op] = {}
         self.values: dict[Part, Op] = {}
@@ -35,7 +43,10 @@ class Chart:
         self._usable = {part.variable for part in (*parts, *known)}
         factors = {variable for op in self._multipliers.values() for variable in op.variables}
         first = set(ancestry(part for part in parts if part.variable in factors))
-        for part in sorted(parts, key=lambda part: part not in first):
+        self._intercepts = {part: own for part, own in (intercepts or {}).items() if own.part not in first}
+        self._shifts: dict[Part, Op] = {}
+        second = set(ancestry(self._intercepts))
+        for part in sorted(parts, key=lambda part: 0 if part in first else 1 if part in second else 2):
             self.values[part], self.constraints[part] = self._constrain(part)
             self.jacobians.append(self.constraints[part])
             self.express.bind(part.variable, self.values[part])
@@ -61,7 +72,7 @@ class Chart:
             return recipes.correlations(self._coordinate(part, k * (k - 1) // 2), k)
         u = (self._increasing if recipe.is_ordered else self._standardised)(part, self._coordinate(part, n))
         if recipe.support is Support.REAL:
-            return u, ops.lift(0.0)
+            return u - self._shifts.get(part, 0.0), ops.lift(0.0)
         if recipe.support is Support.POSITIVE:
             return ops.exp(u), u
         assert recipe.upper is not None
@@ -114,6 +125,11 @@ class Chart:
             correlated, jacobian = map(self.express, recipe.root(z))
             self.jacobians.append(jacobian)
             return centre + correlated
+        if random and (intercept := self._intercepts.get(part)):
+            value = self._centred(part, centring.beside_intercept(z, centre, spread, intercept.precision))
+            shift = ops.total(value - centre) * ops.constant(intercept.weights / z.size)
+            self._shifts[intercept.part] = self._shifts.get(intercept.part, 0.0) + shift
+            return value
         if random:
             return self._centred(part, centring.independent(z, centre, spread))
         self.jacobians.append(ops.spread(ops.log(spread), z.size))

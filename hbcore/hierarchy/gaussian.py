@@ -5,6 +5,7 @@ density at m times (2 pi)^(n/2) det(P)^(-1/2). Unlike the expanded quadratic, th
 """
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -119,6 +120,17 @@ def _design(root: Op, starts: dict[Op, int]) -> _Design:
     return found[root]
 
 
+def entries(root: Op, *variables: Op) -> tuple[np.ndarray, np.ndarray, Op] | None:
+    """The rows, columns and values of A, if the root is A x + b. The variables lie end to end in x."""
+    if root.variables.isdisjoint(variables):
+        return None
+    try:
+        design = _design(root, dict(zip(variables, accumulate((x.size for x in variables), initial=0), strict=False)))
+    except _NotGaussianError:
+        return None
+    return design.rows, design.columns, ops.constant(design.numbers) * ops.gather(design.factors, design.choices)
+
+
 def _is_square(op: Op) -> bool:
     return op.code == ops.POWER and op.args[1].number == 2
 
@@ -166,21 +178,24 @@ def _cross_products(weight: Op, design: _Design, n: int) -> tuple[np.ndarray, Op
 
 
 def _summed(arrays: Sequence[Op], index: np.ndarray, size: int) -> Op:
-    """The sums by index of arrays laid end to end. A multiple of a constant array becomes one column of a matrix."""
+    """The sums by index of arrays laid end to end. Products with constants become parts of one matrix."""
     sources: list[Op] = []
-    columns, values, width = [], [], 0
-    for op in arrays:
-        if op.code == ops.CONSTANT:
-            source, own = ops.lift(1.0), op.data
+    rows, columns, values, width = [], [], [], 0
+    for op, own_rows in zip(arrays, np.split(index, [*accumulate(op.size for op in arrays)]), strict=False):
+        if op.code == ops.LINEAR:
+            source, own_rows, own_columns, own = op.args[0], own_rows[op.data.rows], op.data.columns, op.data.values
+        elif op.code == ops.CONSTANT:
+            source, own_columns, own = ops.lift(1.0), 0 * own_rows, op.data
         elif op.code == ops.MULTIPLY and op.args[0].size == 1 and op.args[1].code == ops.CONSTANT:
-            source, own = op.args[0], op.args[1].data
+            source, own_columns, own = op.args[0], 0 * own_rows, op.args[1].data
         else:
-            source, own = op, np.ones(op.size)
+            source, own_columns, own = op, np.arange(op.size), np.ones(op.size)
         sources.append(source)
-        columns.append(width + np.arange(op.size) % source.size)
+        rows.append(own_rows)
+        columns.append(width + own_columns)
         values.append(own)
         width += source.size
-    matrix = Matrix((size, width), index, np.concatenate(columns), np.concatenate(values))
+    matrix = Matrix((size, width), np.concatenate(rows), np.concatenate(columns), np.concatenate(values))
     return ops.linear(matrix, ops.concatenate(sources))
 
 

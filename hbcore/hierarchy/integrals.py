@@ -16,7 +16,7 @@ from hbcore.hierarchy.quadrature import Grid, Peaks
 from hbcore.hierarchy.recipes import Support
 from hbcore.hierarchy.reduction import Reduction
 from hbcore.hierarchy.sampling import NoStartError, Setup, likely_point
-from hbcore.hierarchy.starts import LogDensity, find_start
+from hbcore.hierarchy.starts import LogDensity, RandomStarts
 from hbcore.hierarchy.tape import Function
 from hbcore.mcmc import Estimate, ImproperPriorError
 from hbcore.mcmc.evidence import LogJoint, UnreliableEvidenceError, bridge_each_mode
@@ -90,8 +90,8 @@ class Integral:
         if self._peaks and self._peaks.converged and np.isfinite(self.integrand(self._peaks.mode[None])).all():
             self._peaks = quadrature.find_peaks(self.integrand, self._peaks.mode, self._peaks.root)
             return self._peaks
-        start = find_start(
-            self._chart, self.left, lambda rows: self.integrand(rows[:, places]).sum(axis=1), np.random.default_rng(0)
+        start = RandomStarts(self._chart, self.left).find(
+            lambda rows: self.integrand(rows[:, places]).sum(axis=1), np.random.default_rng(0)
         )
         self._peaks = None if start is None else quadrature.find_peaks(self.integrand, start[places])
         return self._peaks

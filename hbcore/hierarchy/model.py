@@ -212,7 +212,7 @@ class Hierarchy(Graph, Reportable):
         init : dict, optional
             Values of some latent nodes, at which every chain starts.
         target_accept : float, default TARGET_ACCEPT
-            A higher one shortens NUTS's steps.
+            A higher one shortens HMC's steps.
         **options : dict
             Those of every sampler, such as `chains` and `rng`; see `MixedModel.sample`.
 

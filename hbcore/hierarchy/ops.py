@@ -84,10 +84,13 @@ class Op:
 def constant(values: ArrayLike) -> Op:
     array = np.ascontiguousarray(values, float).ravel()
     op = Op(CONSTANT, len(array), (), array)
-    bits = array.view(np.int64)  # 0 and -0 have different reciprocals
-    if len(array) == 1 or (bits[0] == bits[-1] and (bits == bits[0]).all()):
+    if len(array) == 1 or _is_uniform(array.view(np.int64)):  # 0 and -0 have different reciprocals
         op.number = float(array[0])
     return op
+
+
+def _is_uniform(bits: np.ndarray) -> bool:
+    return bits[0] == bits[-1] and not np.count_nonzero(bits != bits[0])
 
 
 _COMMON = {number: constant(number) for number in (0.0, 1.0, -1.0, 2.0, -2.0, 0.5, -0.5)}
@@ -266,6 +269,18 @@ def maximum(a: Op, b: Op) -> Op:
 
 def minimum(a: Op, b: Op) -> Op:
     return -maximum(-a, -b)
+
+
+def decay(x: Op) -> Op:
+    """exp(-|x|), for a tape."""
+    return Op(Code.DECAY, x.size, x.args[1:] if x.code == MULTIPLY and x.args[0].number == -1 else (x,))
+
+
+def softplus_parts(code: int, size: int, args: tuple[Op, ...]) -> tuple[Op, Op]:
+    """(m, e) such that a softplus or log-add-exp is m + log(1 + e). Its derivative needs the same e."""
+    if code == Code.SOFTPLUS:
+        return Op(Code.MAXIMUM, size, (*args, lift(0.0))), decay(args[0])
+    return Op(Code.MAXIMUM, size, args), decay(Op(Code.GAP, size, args))
 
 
 def log1m_exp(x: Op) -> Op:
@@ -480,7 +495,9 @@ def work(op: Op) -> int:
         return op.data.length * sum(map(work, walk([op.data.following, op.data.record], lambda op: bool(op.args))), 8)
     if op.code in (Code.PRODUCT, Code.WHITEN):
         return 4 + op.size * (1 + op.data[0] // 8)
-    return 4 + (len(op.data.columns) if op.code == LINEAR else op.size)
+    if op.code == LINEAR:
+        return 4 + (math.prod(op.data.shape) // 5 if op.data.is_dense else len(op.data.columns))
+    return 4 + op.size
 
 
 def rebuild(op: Op, args: Sequence[Op]) -> Op:

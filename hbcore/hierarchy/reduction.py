@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 
-from hbcore.hierarchy import conjugacy, gaussian
+from hbcore.hierarchy import conjugacy, gaussian, recursions
 from hbcore.hierarchy.conjugacy import Elimination
 from hbcore.hierarchy.nodes import Known, Part, fixing
 from hbcore.hierarchy.ops import Op
@@ -54,8 +54,24 @@ class Reduction:
         # Integrating out one node may leave another non-conjugate, so the larger is taken first.
         self._each(self._integrate_if_lowest, [part for part in others if part.variable.size > size])
         if normal:
-            self._accept(gaussian.integrate_block(normal, self.terms, set(self.left).difference(normal)))
+            if not self._integrate_states(normal):
+                self._integrate_block(normal)
             self._each(self._integrate_if_lowest, [part for part in others if part in self.left])
+
+    def _integrate_block(self, normal: Sequence[Part]) -> None:
+        self._accept(gaussian.integrate_block(normal, self.terms, set(self.left).difference(normal)))
+
+    def _integrate_states(self, normal: Sequence[Part]) -> bool:
+        """With the states of scans in place of their innovations. It is undone unless all those are integrated out."""
+        before = self.terms, self.left, [*self.eliminations]
+        lowest = [part for part in normal if not any(part in other.parents for other in self.left)]
+        self._each(recursions.in_states, [part for part in lowest if part.variable.size > 1])
+        if states := [part for part in self.left if part not in before[1]]:
+            self._integrate_block([part for part in self.left if part in normal] + states)
+            if not any(part in self.left for part in states):
+                return True
+        self.terms, self.left, self.eliminations = before
+        return False
 
     def _can_be_summed(self, part: Part) -> bool:
         ends = (

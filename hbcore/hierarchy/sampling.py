@@ -14,7 +14,7 @@ from hbcore._native.hierarchy.lbfgs import Lbfgs
 from hbcore._native.hierarchy.tape import Machine
 from hbcore._native.hierarchy.vector_math import Code
 from hbcore._runtime import run_interruptibly
-from hbcore.hierarchy import calculus, ops, starts
+from hbcore.hierarchy import calculus, intercepts, ops, starts, sums
 from hbcore.hierarchy.centring import find_multipliers
 from hbcore.hierarchy.chart import Chart
 from hbcore.hierarchy.conjugacy import FEW_VALUES, count_values
@@ -23,17 +23,20 @@ from hbcore.hierarchy.nodes import Known, Part
 from hbcore.hierarchy.ops import Op
 from hbcore.hierarchy.recipes import Support
 from hbcore.hierarchy.reduction import Reduction
-from hbcore.hierarchy.starts import Maximum, coordinates_of, find_start, hopeless_deficit, typical_deficit
+from hbcore.hierarchy.starts import Maximum, RandomStarts, coordinates_of, hopeless_deficit, typical_deficit
 from hbcore.hierarchy.tape import Tape
 from hbcore.mcmc import ess_bulk
 
-TARGET_ACCEPT = 0.85
+TARGET_ACCEPT = 0.92
 _MOST_ELLIPTICAL = 10  # dimensions
-_JUMPS = (*ops.COMPARISONS, Code.FLOOR)
+_MOST_DISPERSED = 10  # dimensions; a start as low as the draws of more could lie on some far ledge
+_JUMPS = {*ops.COMPARISONS, Code.FLOOR}
+_UNROLLED = 500  # operations, beyond which a density is taken to hold a recursion
+_OSCILLATING = {Code.SCAN, Code.SIN, Code.COS}
 _LONG_WORK = 1e5
 _MOST_STEPS = 400  # of one search for a maximum
 _BRIEF_WARMUP = 100
-_TRIAL = 300  # steps of warm-up, and as many draws
+_TRIAL = 300  # steps of warm-up
 
 
 class NoStartError(ValueError):
@@ -55,12 +58,15 @@ class Setup:
     def __init__(self, reduction: Reduction) -> None:
         self.reduction, self.tape, self.target_accept = reduction, Tape(), TARGET_ACCEPT
         multipliers = find_multipliers(reduction.left, reduction.terms, reduction.priors)
-        self.chart = chart = Chart(reduction.left, reduction.known, adaptive=True, multipliers=multipliers)
+        shifts = intercepts.find(reduction.left, reduction.terms, reduction.priors)
+        chart = Chart(reduction.left, reduction.known, adaptive=True, multipliers=multipliers, intercepts=shifts)
+        self.chart = chart
         self._terms = terms = [*map(chart.express, reduction.terms), *chart.jacobians]
-        self.log_density = ops.add_all(map(ops.total, terms))
+        self._same = sums.merged(terms)
+        self.log_density, self._value = sums.total([self._same[term] for term in terms])
 
-        jumps = [op for op in ops.walk(terms, lambda op: bool(op.variables)) if op.code in _JUMPS]
-        rough = {variable for op in jumps for variable in op.variables}
+        self._may_oscillate = len(self._same) > _UNROLLED or any(op.code in _OSCILLATING for op in self._same)
+        rough = {variable for op in self._same if op.code in _JUMPS for variable in op.variables}
         # The metric correlates the leading coordinates, so hyperparameters and fixed effects go first.
         self.order = sorted(reduction.left, key=lambda part: (chart.coordinates[part] in rough, part.variable.size))
         self.coordinates = [chart.coordinates[part] for part in self.order]
@@ -69,6 +75,7 @@ class Setup:
         self.position, self.n_smooth = self.tape.place(self.coordinates), sum(z.size for z in smooth)
         self.try_elliptical = self.n_smooth <= _MOST_ELLIPTICAL and len(smooth) == len(self.order)
 
+        self._starts = RandomStarts(chart, self.order)
         self.updates: dict[Part, str] = {}
         self.effects: list[tuple[int, int, int]] = []
         self._compile_smooth(smooth)
@@ -81,15 +88,16 @@ class Setup:
         def slope(op: Op, among: dict[Op, Op]) -> Op:
             return ops.spread(among.get(op, ops.lift(0.0)), op.size)
 
-        self.result, assignments = tape.outputs([self.log_density, *(slope(z, slopes) for z in smooth)])
-        method = "elliptical slice and Metropolis, with NUTS" if self.try_elliptical else "NUTS"
+        self.result, assignments = tape.outputs([self._value, *(slope(z, slopes) for z in smooth)])
+        method = "elliptical slice and Metropolis, with NUTS" if self.try_elliptical else "HMC, with NUTS"
         self.updates.update(dict.fromkeys(self.order[: len(smooth)], method))
         probes, placings = assignments[:1], []  # the density first, so that each system is solved before it is inverted
         for part, effect in chart.effects.items():
             if (z := chart.coordinates[part]) not in smooth:
                 continue
             own = ops.total(chart.express(self.reduction.priors[part])) + ops.total(chart.constraints[part])
-            likelihood = slope(effect.value, slopes) - slope(effect.value, calculus.gradients(own, {z}))
+            whole = slope(self._same.get(effect.value, effect.value), slopes)
+            likelihood = whole - slope(effect.value, calculus.gradients(own, {z}))
             wanted = ops.variable(z.size)
             self.effects.append((tape.address(z) - self.position, z.size, tape.place([*effect[:2], wanted])))
             shown = effect.value, likelihood, effect.spread, effect.multiplier
@@ -153,7 +161,7 @@ class Setup:
     ) -> np.ndarray:
         """A random point of positive density. The machine must hold the inputs."""
         log_density = partial(self.evaluate, machine)
-        start = find_start(self.chart, self.order, log_density, generator)
+        start = self._starts.find(log_density, generator)
         if start is None and self.order:
             start = self._shortfall.remove(inputs, log_density, generator)
         if start is None:
@@ -203,6 +211,7 @@ class Setup:
             lambda: self._search(machine, self.random_start(inputs, machine, generator)),
             partial(starts.is_plateau, self.chart, self.order, partial(self.evaluate, machine)),
             self.n_smooth,
+            self._may_oscillate,
         )
         if best and best.rivals and self.n_smooth <= _TRIAL / 3 and self._outweighs_rivals(best, inputs):
             return best._replace(stands_alone=True)
@@ -224,7 +233,7 @@ class Setup:
         """A point uphill of a random one, and about as high as the draws will be."""
         if maximum and maximum.stands_alone:
             return maximum.point
-        enough = maximum.value - typical_deficit(self.n_smooth) if maximum else np.inf
+        enough = maximum.value - typical_deficit(min(self.n_smooth, _MOST_DISPERSED)) if maximum else np.inf
         found = self._search(machine, start, enough)
         if maximum and not (found and found.value > maximum.value - hopeless_deficit(self.n_smooth)):
             return maximum.point
@@ -293,8 +302,8 @@ def prepared(counted: Sequence[Part], known: Known, collapse: bool) -> Setup:
     trial = Setup(reduction)
     trial.record(trial.coordinates, [])
     # The seed is fixed so that every process makes the same plan. The draws are exact whatever the plan.
-    draws = trial.advance(trial.sampler(Stream(np.random.default_rng(0)), {}, trial.maximum({})), _TRIAL, _TRIAL)
-    if ess_bulk(draws[None]).min() > _TRIAL / 6:
+    draws = trial.advance(trial.sampler(Stream(np.random.default_rng(0)), {}, trial.maximum({})), _TRIAL, 2 * _TRIAL)
+    if ess_bulk(draws[None]).min() > len(draws) / 6:
         return Setup(reduction)
     by_part = dict(zip(trial.order, np.hsplit(draws, np.cumsum(trial.sizes)[:-1]), strict=True))
     return Setup(Reduction(counted, known, collapse, {part: int(by_part[part].max()) for part in counts}))

@@ -1,7 +1,8 @@
 """Where chains and searches start: random points, and the way from them to where the posterior is."""
 
 from collections.abc import Callable, Mapping, Sequence
-from itertools import pairwise
+from functools import lru_cache
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -16,9 +17,10 @@ from hbcore.mcmc.modes import Mode
 LogDensity = Callable[[np.ndarray], np.ndarray]  # of rows
 
 _CANDIDATES = 24
+_SHARES_OF_ORDER_ONE = np.linspace(-0.3, 1.3, _CANDIDATES)[:, None]  # from no part to all
 _ROUNDS = 40
 _FEWEST_SEARCHES = 4
-_MORE_SEARCHES = 16  # if the first disagree
+_MORE_SEARCHES = 16  # if the first disagree, or may agree by chance
 _MOST_SEARCHES = 100  # while all end on a plateau
 _MOST_RIVALS = 4
 _APART = 2  # the heights of two modes
@@ -28,36 +30,37 @@ _NEGLIGIBLE = 10  # a mode's log-mass below the greatest
 _RESOLUTION = 1e-8  # relative; a peak narrower than this is a singularity
 
 
-def find_start(
-    chart: Chart, parts: Sequence[Part], log_density: LogDensity, generator: np.random.Generator
-) -> np.ndarray | None:
-    """The best of some random points, or None if none is possible.
+class RandomStarts:
+    """Each part lies about its prior's centre, from as wide as the prior to far narrower, or is of order one."""
 
-    Each part lies about its prior's centre, from as wide as the prior to far narrower, or about values of order one.
-    """
-    sizes = [chart.coordinates[part].size for part in parts]
-    tops = np.repeat([ops.bounds(part.variable)[1] + 1 for part in parts], sizes)
-    counts = np.repeat([part.recipe.support is Support.COUNT for part in parts], sizes)
-    origins, units = np.zeros(sum(sizes)), np.ones(sum(sizes))
-    for part, size, end in zip(parts, sizes, np.cumsum(sizes), strict=True):
-        if part in chart.units:
-            origins[end - size : end], units[end - size : end] = chart.units[part]
-    for attempt in range(_ROUNDS):
-        shape = _CANDIDATES, len(parts)
-        radii = np.repeat(10 ** generator.uniform(-3, 0.3 + attempt / 8, shape), sizes, axis=1)
-        points = radii * generator.uniform(-1, 1, radii.shape)
-        # The first candidates have all parts about their priors, and the last have none.
-        of_order_one = generator.random(shape) < np.linspace(-0.3, 1.3, _CANDIDATES)[:, None]
-        points = np.where(np.repeat(of_order_one, sizes, axis=1), origins + units * points, points)
-        if counts.any():
-            levels = np.repeat(2 ** generator.uniform(-1, 12 + attempt / 2, shape), sizes, axis=1)
-            anywhere = np.where(np.isfinite(tops), tops, levels) * generator.random(radii.shape)
-            alike = np.minimum(levels, tops - 0.5)  # equal counts satisfy many lower bounds at once
-            points = np.where(counts, np.where(np.arange(_CANDIDATES)[:, None] % 2, anywhere, alike), points)
-        values = log_density(points)
-        if np.isfinite(values).any():
-            return points[np.argmax(np.where(np.isfinite(values), values, -np.inf))]
-    return None
+    def __init__(self, chart: Chart, parts: Sequence[Part]) -> None:
+        sizes = [chart.coordinates[part].size for part in parts]
+        self._n_parts, self._owners = len(parts), np.arange(len(parts)).repeat(sizes)
+        self._tops = np.array([ops.bounds(part.variable)[1] + 1 for part in parts])[self._owners]
+        self._counts = np.array([part.recipe.support is Support.COUNT for part in parts], bool)[self._owners]
+        self._origins, self._units = np.zeros(sum(sizes)), np.ones(sum(sizes))
+        for part, size, end in zip(parts, sizes, accumulate(sizes), strict=True):
+            if part in chart.units:
+                self._origins[end - size : end], self._units[end - size : end] = chart.units[part]
+
+    def find(self, log_density: LogDensity, generator: np.random.Generator) -> np.ndarray | None:
+        """The best of some random points, or None if none is possible."""
+        shape, owners, tops = (_CANDIDATES, self._n_parts), self._owners, self._tops
+        for attempt in range(_ROUNDS):
+            radii = (10 ** generator.uniform(-3, 0.3 + attempt / 8, shape))[:, owners]
+            points = radii * generator.uniform(-1, 1, radii.shape)
+            of_order_one = generator.random(shape) < _SHARES_OF_ORDER_ONE
+            points = np.where(of_order_one[:, owners], self._origins + self._units * points, points)
+            if np.count_nonzero(self._counts):
+                levels = (2 ** generator.uniform(-1, 12 + attempt / 2, shape))[:, owners]
+                anywhere = np.where(np.isfinite(tops), tops, levels) * generator.random(radii.shape)
+                alike = np.minimum(levels, tops - 0.5)  # equal counts satisfy many lower bounds at once
+                points = np.where(self._counts, np.where(np.arange(_CANDIDATES)[:, None] % 2, anywhere, alike), points)
+            values = log_density(points)
+            values[~np.isfinite(values)] = -np.inf
+            if values[best := values.argmax()] > -np.inf:
+                return points[best]
+        return None
 
 
 def coordinates_of(chart: Chart, part: Part, value: np.ndarray, others: Mapping[Part, np.ndarray]) -> np.ndarray:
@@ -90,20 +93,29 @@ class Maximum(NamedTuple):
 
     def is_singular(self, log_density: LogDensity) -> bool:
         """As where a mixture's component shrinks onto tied values. Such a point says nothing of where the mass is."""
-        signs = np.random.default_rng(0).choice([-1, 1], len(self.point))
-        nearby = log_density(self.point * (1 + _RESOLUTION * np.array([signs, -signs])))
-        return not nearby.max() > self.value - 0.01
+        return not log_density(self.point * _nudges(len(self.point))).max() > self.value - 0.01
 
 
-def highest(search: Callable[[], Maximum | None], is_plateau: Callable[[Maximum], bool], size: int) -> Maximum | None:
-    """The best of a few searches in `size` dimensions, and of more if they end at different heights or on a plateau."""
+@lru_cache(1)
+def _nudges(size: int) -> np.ndarray:
+    signs = np.random.default_rng(0).choice([-1, 1], size)
+    return 1 + _RESOLUTION * np.array([signs, -signs])
+
+
+def highest(
+    search: Callable[[], Maximum | None], is_plateau: Callable[[Maximum], bool], size: int, oscillates: bool
+) -> Maximum | None:
+    """The best of a few searches in `size` dimensions, and of more if they end at different heights or on a plateau.
+
+    Where the model `oscillates`, a few searches often agree on a wrong period.
+    """
 
     def ranked(count: int) -> list[Maximum]:
         return sorted(filter(None, found + [search() for _ in range(count)]), key=lambda each: -each.value)
 
     found: list[Maximum] = []
     found = ranked(_FEWEST_SEARCHES)
-    if len(found) < _FEWEST_SEARCHES or found[0].value - found[-1].value > typical_deficit(size):
+    if oscillates or len(found) < _FEWEST_SEARCHES or found[0].value - found[-1].value > typical_deficit(size):
         found = ranked(_MORE_SEARCHES - _FEWEST_SEARCHES)
     for _ in range(_MOST_SEARCHES // _FEWEST_SEARCHES):
         if not (found and is_plateau(found[0])):

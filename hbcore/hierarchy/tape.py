@@ -8,13 +8,14 @@ import numpy as np
 
 from hbcore._native.base.rng import Stream
 from hbcore._native.hierarchy.tape import Machine
-from hbcore._native.hierarchy.vector_math import Code
+from hbcore._native.hierarchy.vector_math import LINE, Code
 from hbcore._runtime import require_memory, run_interruptibly
 from hbcore.hierarchy import ops
 from hbcore.hierarchy.ops import CONCATENATE, CONSTANT, COPY, LINEAR, VARIABLE, Op
 
 _RANDOM = range(Code.DRAW_NORMAL, Code.DRAW_CATEGORY + 1)
-_LINE = 8  # entries
+_SOFTPLUSES = int(Code.SOFTPLUS), int(Code.LOG_ADD_EXP)
+_PADDING = np.zeros(LINE - 1)
 _BRIEF_WORK = 3e6  # entries; a few milliseconds, which Ctrl-C can wait for
 
 
@@ -42,7 +43,7 @@ class Tape:
         """Of a variable or a constant."""
         if op not in self._addresses:
             if op.code == CONSTANT:
-                self._constants.append(op.data)
+                self._constants.append(op.data if op.size == 1 else np.concatenate([op.data, _PADDING]))
             self._addresses[op] = -len(self._constants) if op.code == CONSTANT else self._reserve(op.size)
         return self._addresses[op]
 
@@ -51,10 +52,11 @@ class Tape:
         return self._size - size
 
     def _reserve_aligned(self, size: int) -> int:
-        """A long array starts on a cache line, or vector loads would straddle two."""
-        if size >= _LINE:
-            self._size += -self._size % _LINE
-        return self._reserve(size)
+        """An array takes whole cache lines, so that its loops need no remainder and no load straddles two."""
+        if size == 1:
+            return self._reserve(1)
+        self._size += -self._size % LINE
+        return self._reserve(size + -size % LINE)
 
     def outputs(self, values: Sequence[Op]) -> tuple[int, list[tuple[Op, Op]]]:
         """An address, and the assignments that leave the values there end to end."""
@@ -122,19 +124,27 @@ def _schedule(assignments: Iterable[tuple[Op, Op]]) -> list[tuple[Op, tuple[Op, 
     steps: list[tuple[Op, tuple[Op, ...]]] = []
     same: dict[Op, Op] = {}
     by_key: dict[Any, Op] = {}
-    for variable, value in assignments:
-        for op in ops.walk([value], lambda op: op not in same):
-            args = tuple([same[arg] for arg in op.args])
-            if op.code == COPY and args[0].code != VARIABLE:  # it only kept the algebra out
+
+    def add(root: Op) -> Op:
+        for op in ops.walk([root], lambda op: op not in same):
+            args, code = tuple([same[arg] for arg in op.args]), op.code
+            if code == COPY and args[0].code != VARIABLE:  # it only kept the algebra out
                 same[op] = args[0]
-                continue
-            key: Any = (op.code, op.size, args, op.data if op.number is None else op.number.hex())
-            if op.code == VARIABLE or op.code in _RANDOM or (op.code == CONSTANT and op.number is None):
-                key = op
-            same[op] = by_key.setdefault(key, op)
-            if same[op] is op and op.code not in (VARIABLE, CONSTANT):
-                steps.append((op, args))
-        steps.append((variable, (same[value],)))
+            elif code in _SOFTPLUSES and op.size > 1:  # these two share their exponential
+                same[op] = add(Op(Code.ADD_LOG1P, op.size, ops.softplus_parts(code, op.size, op.args)))
+            elif code == ops.LOGISTIC and op.size > 1:
+                same[op] = add(Op(Code.SHARE, op.size, (*op.args, ops.decay(*op.args))))
+            elif code == VARIABLE or (code == CONSTANT and op.number is None):
+                same[op] = op
+            else:
+                data = op if code in _RANDOM else op.data if op.number is None else op.number.hex()
+                same[op] = by_key.setdefault((code, op.size, args, data), op)
+                if same[op] is op and code != CONSTANT:
+                    steps.append((op, args))
+        return same[root]
+
+    for variable, value in assignments:
+        steps.append((variable, (add(value),)))
     return steps
 
 

@@ -268,6 +268,36 @@ def test_garch_by_scan(tmp_path):
     assert_survives_saving(h, tmp_path)
 
 
+SERIES = np.sin(np.arange(140) / 3) + np.random.default_rng(2).normal(0, 0.3, 140)
+LATENT_SERIES = {  # from a coefficient and the innovations
+    "stationary": lambda lib, a, e: lib.scan(lambda x, e: a * x + e, e[0] / (1 - a * a) ** 0.5, 0.5 * e[1:]),
+    "inputs": lambda lib, a, e: lib.scan(lambda x, u, e: u * x / 2 + u - a * e, 0.3, SERIES[::-1], e[::-1]),
+    "walk": lambda lib, a, e: np.cumsum(a * e),
+    "paused": lambda lib, a, e: lib.scan(lambda x, e: a * x + e, 0.0, a * (np.arange(12) % 3) * e[:12]),
+}
+
+
+@pytest.mark.parametrize("name", LATENT_SERIES)
+def test_the_states_of_a_linear_scan_are_integrated_out(name):
+    class Plain:
+        scan = staticmethod(looped)
+
+    h, series, grid = hb.Hierarchy(), LATENT_SERIES[name], np.linspace(0.05, 0.95, 31)[:-1] + 0.015
+    x = h.define("x", series(hb, h.add("a", hb.Uniform(0.05, 0.95)), h.add("e", hb.Normal(), size=140)))
+    h.observe("y", hb.Normal(x, 0.3), y := SERIES[: x.size])
+    assert ("integrated out" in repr(h.plan())) == (name != "paused")
+    logs, means = [], []
+    for a in grid:
+        both = np.array([series(Plain, a, e) for e in np.eye(141)[:, 1:]]).T
+        mean, root = both[:, 0], both[:, 1:] - both[:, :1]
+        weights = np.linalg.solve(cov := root @ root.T + 0.09 * np.eye(len(y)), y - mean)
+        logs.append(-(np.linalg.slogdet(2 * np.pi * cov)[1] + weights @ (y - mean)) / 2)
+        means.append(np.r_[a, (y - 0.09 * weights)[[0, 5, -1]]])
+    post, found = h.sample(300, rng=1), h.log_evidence(rng=1)
+    assert_means({"all": np.dstack([post["a"], post["x"][..., [0, 5, -1]]])}, {"all": special.softmax(logs) @ means})
+    assert found.value == pytest.approx(special.logsumexp(logs) - np.log(30), abs=4 * found.se + 0.02)
+
+
 def looped(step, state, *sequences, length=None):
     states = []
     for t in range(length or len(sequences[0])):

@@ -10,6 +10,7 @@ from hbcore._native.base.rng import Stream
 from hbcore._native.hierarchy.vector_math import Code
 from hbcore.hierarchy import ops
 from hbcore.hierarchy.source import posterior_setup
+from hbcore.hierarchy.tape import Function
 from tests.oracles.calibration import assert_means
 
 NOISE = np.random.default_rng(1).normal(size=200)
@@ -37,6 +38,23 @@ def test_a_non_centred_form_with_strong_data_is_centred_again():
     h.observe("y", hb.Normal(h.add("sd", hb.HalfNormal(2)) * z, 0.01), y)
     logs = stats.norm.logpdf(y[:, None], 0, np.hypot(2 * sds, 0.01)).sum(0) + stats.halfnorm.logpdf(sds, 0, 2)
     assert hb.ess_bulk(against_a_grid(h, "sd", sds, logs, collapse=False)["sd"]) > 1500
+
+
+@pytest.mark.parametrize("width", [0.3, 30])
+def test_the_mean_of_few_effects_trades_off_against_an_intercept(width):
+    h, g, x, sds = hb.Hierarchy(), np.arange(40) % 4, NOISE[40:80], np.linspace(0.001, 10, 2000)
+    y, X = 0.1 * NOISE[:40] + 0.2 * NOISE[g] + x, np.c_[x, np.full(40, 2)]
+    u = h.add("u", hb.Normal(0.5, h.add("sd", hb.Uniform(0, 10))), size=4)
+    h.observe("y", hb.Normal(X @ h.add("beta", hb.Normal(0, width), size=2) + u[g], 0.1), y)
+    assert posterior_setup(h, False)[0].chart._intercepts
+    covs = sds[:, None, None] ** 2 * (g[:, None] == g) + width**2 * X @ X.T + 0.01 * np.eye(40)
+    logs = -(np.linalg.slogdet(2 * np.pi * covs)[1] + np.linalg.solve(covs, y - 0.5) @ (y - 0.5)) / 2 - np.log(10)
+    assert hb.ess_tail(against_a_grid(h, "sd", sds, logs, collapse=False)["sd"]) > 500
+    setup = posterior_setup(h, False)[0]
+    (effect,) = setup.chart.effects.values()
+    z = setup.chart.coordinates[h["u"].parts[0]]
+    inverse = Function([*setup.coordinates, *effect[:2]], [effect.coordinates_at(effect.value) - z])
+    assert_allclose(inverse(np.abs(NOISE[None, :15])), 0, atol=1e-10)
 
 
 @pytest.mark.parametrize("rows", [pytest.param(1, marks=pytest.mark.slow), 2])

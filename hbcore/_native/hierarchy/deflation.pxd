@@ -13,7 +13,6 @@ cdef class DeflatedMetric(Metric):
     cdef double* work        # three vectors
 
     cdef void keep(self, const double* point) noexcept nogil
-    cdef void stretch(self, double* white) noexcept nogil
     cdef bint apply_hessian(self, Smooth target, const double* direction, double* out) noexcept nogil
     cdef Py_ssize_t project_hessian(self, Smooth target, Rng* rng, double* projected) noexcept nogil
     cdef double mean_square_force(self, const double* direction) noexcept nogil

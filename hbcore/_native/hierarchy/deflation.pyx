@@ -9,7 +9,8 @@ from libc.math cimport INFINITY, sqrt
 from libc.string cimport memcpy, memset
 
 from hbcore._native.base.rng cimport fill_normal
-from hbcore._native.base.simd cimport axpy, cloned_void, dot
+from hbcore._native.base.simd cimport axpy, dot
+from hbcore._native.base.wide_vectors cimport cloned_void
 from hbcore._native.hierarchy.vector_math cimport long_dot
 from hbcore._native.linalg cimport dense
 
@@ -28,6 +29,24 @@ cdef cloned_void stretch_along(const double* direction, double change, double* w
     axpy(change * long_dot(direction, white, n), direction, white, n)
 
 
+cdef cloned_void stretch_all(const double* directions, const double* changes, Py_ssize_t rank, const double* white,
+                             double* out, Py_ssize_t n) noexcept nogil:
+    """The directions are orthogonal, so none need wait for another. `out` may be `white`."""
+    cdef double[MOST_RANK] moves
+    cdef const double* pair
+    cdef Py_ssize_t i, k
+    for k in range(rank):
+        moves[k] = changes[k] * long_dot(directions + k * n, white, n)
+    if out != white:
+        memcpy(out, white, n * sizeof(double))
+    for k in range(rank >> 1):
+        pair = directions + 2 * k * n
+        for i in range(n):
+            out[i] += moves[2 * k] * pair[i] + moves[2 * k + 1] * pair[n + i]
+    if rank & 1:
+        axpy(moves[rank - 1], directions + (rank - 1) * n, out, n)
+
+
 cdef class DeflatedMetric(Metric):
     def __init__(self, Py_ssize_t size):
         Metric.__init__(self, size)
@@ -40,20 +59,14 @@ cdef class DeflatedMetric(Metric):
         memcpy(self.kept + 2 * self.size * (self.n_kept % MOST_KEPT), point, 2 * self.size * sizeof(double))
         self.n_kept += 1
 
-    cdef void stretch(self, double* white) noexcept nogil:
-        cdef Py_ssize_t n = self.size, k
-        for k in range(self.rank):
-            stretch_along(self.directions + k * n, self.changes[k], white, n)
-
     cdef void colour(self, const double* white, double step, double* x) noexcept nogil:
         if self.rank:
-            memcpy(self.work, white, self.size * sizeof(double))
-            self.stretch(self.work)
+            stretch_all(self.directions, self.changes, self.rank, white, self.work, self.size)
         Metric.colour(self, self.work if self.rank else white, step, x)
 
     cdef void pull_back(self, const double* gradient, double* white) noexcept nogil:
         Metric.pull_back(self, gradient, white)
-        self.stretch(white)
+        stretch_all(self.directions, self.changes, self.rank, white, white, self.size)
 
     cdef void refit(self, bint correlated) noexcept nogil:
         self.rank = 0

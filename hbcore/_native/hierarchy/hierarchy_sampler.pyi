@@ -12,7 +12,7 @@ class HierarchySampler(Sampler):
     is_elliptical: bool
     is_wary: bool
     roams: bool
-    repeats: int
+    repeats: float
     @property
     def step_size(self) -> float: ...
     @property

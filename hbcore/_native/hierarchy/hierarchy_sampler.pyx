@@ -9,7 +9,8 @@ The elliptical transition sees only what its fitted reference covers. So a tempe
 that: a further mode joins the reference, and anything else makes NUTS follow every move, and roam where the
 reference is thin. Otherwise NUTS follows a few of the moves.
 
-Where NUTS works alone and mixes slowly, each draw takes several transitions.
+Without the elliptical transition, HMC of a tuned length joins NUTS once the centring is fixed. Where they mix slowly,
+each draw takes several transitions.
 """
 
 from cpython.pyport cimport PY_SSIZE_T_MAX
@@ -19,9 +20,9 @@ from libc.string cimport memcpy
 from hbcore._native.base.arena cimport Arena
 from hbcore._native.base.rng cimport Stream, next_bits, uniform
 from hbcore._native.hierarchy.deflation cimport DeflatedMetric
-from hbcore._native.hierarchy.local_steps cimport LocalNuts
 from hbcore._native.hierarchy.sites cimport Sites
 from hbcore._native.hierarchy.tape cimport Machine
+from hbcore._native.hierarchy.tuned_lengths cimport TunedHmc
 from hbcore._native.mcmc.checkpoint cimport Checkpoint
 from hbcore._native.mcmc.delayed_acceptance cimport DelayedAcceptance
 from hbcore._native.mcmc.nuts cimport Smooth
@@ -36,23 +37,24 @@ cdef enum:
     PROBES = 8              # of each random effect in a window
     MOST_ROUNDS = 3
     EARLY_TRIAL = 3         # the window after which elliptical moves are tried, if all nodes are smooth
+    EARLY_VERDICT = 5       # and that after which they are kept or given up
     MOST_HALVINGS = 7       # of one leapfrog step
     SLOW = 5                # moves of NUTS, to come back from one of those points
     ROAMING = 8             # moves within a thin region; its square within a very thin one
     MOST_REPEATS = 12
-    FEWEST_JUMPS = 30       # from which to judge the mixing
+    MOST_COOLINGS = 20      # steps uphill from one of the tempered walk's points
     MOST_SEARCHES = 8       # for modes, from those points
 
-cdef double SLOW_PROGRESS = 0.33  # one less the autocorrelation, below which a draw takes several transitions
 cdef double CHEAP = 3e3  # rough nanoseconds for a value, below which the tempered walk may be longer
-cdef double NEGLIGIBLE = 3e4  # rough nanoseconds of values for a transition, below which that limit is higher
+cdef double NEGLIGIBLE = 3e4  # rough nanoseconds of values for a transition, below which more are repeated
 cdef double AFFORDABLE = 4e6  # rough nanoseconds of values for a draw, up to which they are repeated
 cdef double NUTS_SHARE = 0.03  # of the elliptical moves, at least, are followed by NUTS
 cdef double FORGETTING = 0.03  # of a running mean
 cdef double[2] TEMPERATURES = [3, 9]  # of the walk's two halves: to follow tails, and to cross valleys
+cdef double LEAST_WEIGHT = 1e-4  # of a probe
 cdef double THIN = 3        # log(target / reference), above the usual, at which proposals seldom come
 cdef double RIM = 1         # likewise, where a thin region begins
-cdef double DEEPEST = 7     # how far below a typical draw's log-density a point can still stand for some mass
+cdef double DEEPEST = 10    # how far below a typical draw's log-density a point can still stand for some mass
 
 
 cdef class Density(Smooth):
@@ -118,7 +120,8 @@ cdef struct Effect:
     double* step            # of a probe
     double* earlier_slope   # before it
     double* curvature_sum   # over a window's probes
-    double* value_sum
+    double* weight_sum
+    double* value_sum       # weighted, as is the next
     double* slope_sum
 
 
@@ -134,11 +137,10 @@ cdef class HierarchySampler(Sampler):
     cdef Arena arena
     cdef Density density
     cdef Standardised standardised
-    cdef LocalNuts nuts
+    cdef TunedHmc nuts
     cdef readonly DeflatedMetric metric
-    cdef readonly Py_ssize_t repeats  # of the transition by gradient, for each draw
-    cdef double cost, n_leaps         # rough nanoseconds for a value; leapfrog steps since the last window
-    cdef double* jumps                # of the leading coordinates: their sums of squares, and then the latest point
+    cdef readonly double repeats      # of the transition by gradient, for the average draw
+    cdef double cost                  # rough nanoseconds for a value
     cdef DelayedAcceptance elliptical
     cdef list sites
     cdef void** site_updates
@@ -158,9 +160,9 @@ cdef class HierarchySampler(Sampler):
         self.probe_program, self.placing_program = setup.probe_program, setup.placing_program
         self.record_program = setup.record_program
         self.recorded = machine.locate(setup.recorded, self.n_parameters + self.n_latent, [])
-        self.nuts = LocalNuts(n, setup.target_accept)
+        self.nuts = TunedHmc(n, setup.target_accept)
         self.nuts.metric = self.metric = DeflatedMetric(n)
-        self.repeats, self.cost, self.jumps = 1, setup.cost, self.arena.doubles(2 * self.metric.most_dense)
+        self.repeats, self.cost = 1, setup.cost
         memcpy(self.nuts.x, density.position, n * sizeof(double))
         self.sites = [Sites(machine, *arguments) for arguments in setup.sites]
         self.n_sites, self.n_effects = len(self.sites), len(setup.effects) if recentre else 0
@@ -176,7 +178,7 @@ cdef class HierarchySampler(Sampler):
             effect.value, effect.slope = effect.wanted + size, effect.wanted + 2 * size
             effect.spread, effect.multiplier = effect.slope + size, effect.slope + 2 * size
             effect.step, effect.earlier_slope = self.arena.doubles(size), self.arena.doubles(size)
-            effect.curvature_sum = self.arena.doubles(size)
+            effect.curvature_sum, effect.weight_sum = self.arena.doubles(size), self.arena.doubles(size)
             effect.value_sum, effect.slope_sum = self.arena.doubles(size), self.arena.doubles(size)
         if n and setup.try_elliptical:
             self.elliptical, self.standardised = DelayedAcceptance(n, cost=setup.cost), Standardised()
@@ -203,15 +205,15 @@ cdef class HierarchySampler(Sampler):
     @property
     def leaps(self):
         """The mean length of a trajectory, at the end of warm-up."""
-        return self.n_leaps / max(self.metric.count, 1)
+        return self.nuts.leaps
 
     def invalidate(self):
         """Say that the machine's inputs have been rewritten."""
         self.stale = True
 
     cdef int step(self, Py_ssize_t iteration, Py_ssize_t warmup) except -1 nogil:
-        cdef Py_ssize_t _repeat
-        for _repeat in range(self.repeats):
+        cdef Py_ssize_t count = <Py_ssize_t>(self.repeats + uniform(self.rng)) if self.repeats > 1 else 1, _repeat
+        for _repeat in range(count):
             self.sweep(iteration, warmup)
         return 0
 
@@ -248,37 +250,31 @@ cdef class HierarchySampler(Sampler):
                 self.nuts.metric.scale[i] = 1 / sqrt(1 + fabs(self.nuts.gradient[i]))
             self.nuts.find_step(self.density, self.rng)
         self.limit_effort(iteration < warmup and self.window < SHALLOW_WINDOWS)
-        self.nuts.move(self.density, self.rng)
+        self.nuts.transition(self.density, self.rng, iteration < warmup)
         if iteration >= warmup:
             self.divergences += self.nuts.diverged
             return
-        self.nuts.adapt_step()
-        self.note_jump()
         self.metric.observe(self.nuts.x, self.nuts.gradient)
         if self.metric.count % 4 == 0:
             self.metric.keep(self.nuts.x)
-        if self.window < CENTRING_WINDOWS and iteration + PROBES >= WINDOW_ENDS[self.window] * warmup:
+        if self.window < CENTRING_WINDOWS and self.is_time_to_probe(iteration, warmup):
             self.probe()
 
-    cdef void note_jump(self) noexcept nogil:
-        cdef Py_ssize_t n = self.metric.most_dense, i
-        self.n_leaps = self.nuts.n_steps + (self.n_leaps if self.metric.count else 0)
-        for i in range(n):
-            self.jumps[i] = self.jumps[i] + (self.nuts.x[i] - self.jumps[n + i]) ** 2 if self.metric.count else 0
-            self.jumps[n + i] = self.nuts.x[i]
+    cdef bint is_time_to_probe(self, Py_ssize_t iteration, Py_ssize_t warmup) noexcept nogil:
+        """At the end of an early window, when the chain may be arriving, and throughout a later one."""
+        cdef double end = WINDOW_ENDS[self.window] * warmup
+        if self.window <= SHALLOW_WINDOWS:
+            return iteration + PROBES >= end
+        return (<Py_ssize_t>end - 1 - iteration) % (1 + warmup // 250) == 0
 
     cdef void choose_repeats(self) noexcept nogil:
         """Where the last window's draws were strongly autocorrelated, and further transitions are cheap."""
-        cdef double progress = 1, nanoseconds  # one less the autocorrelation
+        cdef double nanoseconds = self.cost * self.nuts.leaps, progress = 1, wanted
         cdef Py_ssize_t i
-        if self.metric.count < FEWEST_JUMPS:
-            return
-        for i in range(self.metric.most_dense):
-            if self.jumps[i] < 2 * progress * self.metric.points.squares[i]:
-                progress = self.jumps[i] / (2 * self.metric.points.squares[i])
-        nanoseconds = self.cost * self.n_leaps / self.metric.count
-        if progress < SLOW_PROGRESS * (2 if nanoseconds < NEGLIGIBLE else 1):
-            self.repeats = <Py_ssize_t>max(1, min(1.5 / (progress + 1e-3), AFFORDABLE / nanoseconds, MOST_REPEATS))
+        for i in range(self.n_sites):
+            progress = min(progress, (<Sites>self.site_updates[i]).progress())
+        wanted = self.nuts.slowness(progress) * (1.5 if nanoseconds < NEGLIGIBLE else 1)
+        self.repeats = max(1, min(wanted, AFFORDABLE / nanoseconds, MOST_REPEATS))
 
     cdef void limit_effort(self, bint is_rough) noexcept nogil:
         self.nuts.most_depth, self.nuts.most_halvings = 6 if is_rough else 10, 0 if is_rough else MOST_HALVINGS
@@ -319,6 +315,10 @@ cdef class HierarchySampler(Sampler):
     cdef void end_window(self) noexcept nogil:
         cdef bint early
         self.window += 1
+        if self.window >= CENTRING_WINDOWS and not self.is_elliptical:
+            self.nuts.review()
+        if self.window <= CENTRING_WINDOWS:
+            self.nuts.forget()
         if self.is_elliptical and self.window == 9:
             self.judge_reference()
         if self.is_elliptical and self.elliptical.n_terms:
@@ -328,7 +328,10 @@ cdef class HierarchySampler(Sampler):
                 self.elliptical.train()
         elif self.is_elliptical:
             self.elliptical.refit()
-            if self.elliptical.rounds > (MOST_ROUNDS if self.window == 9 else 1 if self.window == 5 else INFINITY):
+            if self.window == EARLY_VERDICT and self.elliptical.rounds == 1:
+                self.explore()
+            if self.elliptical.rounds > (MOST_ROUNDS if self.window == 9 else INFINITY) or (
+                    self.window == EARLY_VERDICT and (self.elliptical.rounds > 1 or self.elliptical.is_awkward)):
                 self.is_wary = self.window == 9 and (self.is_wary or self.elliptical.n_components > 1)
                 self.is_elliptical = self.is_wary
                 self.nuts.refresh(self.density)
@@ -356,10 +359,14 @@ cdef class HierarchySampler(Sampler):
         """It works in the metric's means and scales from the last window, which stay fixed while it runs."""
         self.standardised.standardise(self.nuts.x, self.elliptical.x)
         self.is_elliptical = self.stale = self.elliptical.find_mode(self.standardised)
-        if self.is_elliptical:
-            self.scout()
-            self.add_modes()
-            self.standardised.place(self.elliptical.x, self.nuts.x)
+        if self.is_elliptical and self.window != EARLY_TRIAL:
+            self.explore()
+
+    cdef void explore(self) noexcept nogil:
+        self.standardised.place(self.elliptical.x, self.nuts.x)
+        self.scout()
+        self.add_modes()
+        self.standardised.place(self.elliptical.x, self.nuts.x)
 
     cdef void scout(self) noexcept nogil:
         """Walk on the tempered density, whose valleys are shallow and whose tails are long."""
@@ -391,7 +398,8 @@ cdef class HierarchySampler(Sampler):
     cdef bint is_missed(self, const double* scout) noexcept nogil:
         """Whether the point has some density, and the reference is too thin there."""
         cdef Py_ssize_t n = self.density.size
-        return scout[n] > self.elliptical.components.peak - 0.5 * n - DEEPEST and self.thinness(scout, scout[n]) > THIN
+        return (scout[n] > self.elliptical.components.peak - 0.5 * n - DEEPEST
+                and self.thinness(scout, scout[n]) > 1.6 + n / 8.0)  # chance misfits grow with the dimension
 
     cdef bint is_beyond_valley(self, const double* scout) noexcept nogil:
         """Whether the log-density sags halfway to each known mode."""
@@ -418,11 +426,51 @@ cdef class HierarchySampler(Sampler):
                     self.elliptical.refit()
                     self.note_mode()
 
+    cdef void cool(self, double* scout) noexcept nogil:
+        """Take it uphill until the reference is seen to miss it, or it is nearly typical.
+
+        A hot point seldom lies on a narrow ridge, but the first steps up bring it onto the one beside it.
+        """
+        cdef Py_ssize_t n = self.density.size, _step
+        cdef double* moved = self.nuts.front.x
+        cdef double* force = self.nuts.front.force
+        cdef double length = self.nuts.step ** 2, value
+        self.standardised.place(scout, self.nuts.x)
+        self.nuts.refresh(self.density)
+        for _step in range(MOST_COOLINGS):
+            if self.is_missed(scout) or scout[n] > self.elliptical.components.peak - 0.5 * n - DEEPEST / 3:
+                return
+            memcpy(moved, self.nuts.x, n * sizeof(double))
+            self.metric.pull_back(self.nuts.gradient, force)
+            self.metric.colour(force, length, moved)
+            value = self.density.with_gradient(moved, moved + n)
+            length *= 1.5 if value > scout[n] else 0.3
+            if value > scout[n]:
+                memcpy(self.nuts.x, moved, 2 * n * sizeof(double))
+                self.standardised.standardise(moved, scout)
+                scout[n] = value
+
+    cdef void cool_farthest(self) noexcept nogil:
+        """In each half of the walk, the scouts at either end of each coordinate."""
+        cdef Py_ssize_t n = self.density.size, half = self.n_scouts // 2, end, i, k
+        cdef double* first
+        cdef double* farthest
+        cdef double sign
+        for end in range(4):
+            first, sign = self.scouts + (end >> 1) * half * (n + 1), 1 if end & 1 else -1
+            for i in range(n):
+                farthest = first
+                for k in range(half):
+                    if sign * first[k * (n + 1) + i] > sign * farthest[i]:
+                        farthest = first + k * (n + 1)
+                self.cool(farthest)
+
     cdef void judge_reference(self) noexcept nogil:
         """Once it is trained: whether it still misses some scouts, and whether NUTS is slow to come back from them."""
         cdef Py_ssize_t n = self.density.size, k, _move
         cdef double* scout
         self.limit_effort(False)
+        self.cool_farthest()
         for k in range(self.n_scouts):
             scout = self.scouts + k * (n + 1)
             if not self.roams and self.is_missed(scout):
@@ -450,7 +498,7 @@ cdef class HierarchySampler(Sampler):
         """Estimate the diagonal of the likelihood's Hessian from one small step. Random signs cancel the rest."""
         cdef Py_ssize_t e, i, end
         cdef Effect* effect
-        cdef double change
+        cdef double change, weight
         cdef double* position = self.density.position
         self.n_probes += 1
         for e in range(self.n_effects):
@@ -458,8 +506,11 @@ cdef class HierarchySampler(Sampler):
             self.hold_values()
             for i in range(effect.size):
                 effect.earlier_slope[i] = effect.slope[i]
-                effect.value_sum[i] += effect.value[i] * effect.multiplier[i]
-                effect.slope_sum[i] += effect.slope[i] / effect.multiplier[i]
+                # The prior's share of the precision. Where it is small, the effects can drift against an intercept.
+                weight = max(1 - effect.precision[i] * (effect.spread[i] * effect.multiplier[i]) ** 2, LEAST_WEIGHT)
+                effect.weight_sum[i] += weight
+                effect.value_sum[i] += weight * effect.value[i] * effect.multiplier[i]
+                effect.slope_sum[i] += weight * effect.slope[i] / effect.multiplier[i]
                 effect.step[i] = effect.spread[i] * (1e-3 if next_bits(self.rng) >> 63 else -1e-3)
                 effect.wanted[i] += effect.step[i]
             self.machine.run(self.placing_program, NULL)
@@ -476,6 +527,7 @@ cdef class HierarchySampler(Sampler):
         cdef Py_ssize_t e, i
         cdef Effect* effect
         cdef double precision, reach
+        cdef bint keeps_probes = self.window == CENTRING_WINDOWS - 1  # the last fit has those of two windows
         self.hold_values()
         for e in range(self.n_effects):
             effect = self.effects + e
@@ -484,12 +536,13 @@ cdef class HierarchySampler(Sampler):
                 effect.precision[i] = effect.mean[i] = 0
                 if 0 < precision < INFINITY:
                     effect.precision[i], reach = precision, 3 / sqrt(precision)
-                    effect.mean[i] = effect.value_sum[i] / self.n_probes
-                    effect.mean[i] += min(max(effect.slope_sum[i] / effect.curvature_sum[i], -reach), reach)
+                    effect.mean[i] = effect.value_sum[i] / effect.weight_sum[i]
+                    effect.mean[i] += min(max(effect.slope_sum[i] / effect.weight_sum[i] / precision, -reach), reach)
                 self.nuts.metric.scale[effect.first + i] = 1
-                effect.curvature_sum[i] = effect.value_sum[i] = effect.slope_sum[i] = 0
+                if not keeps_probes:
+                    effect.curvature_sum[i] = effect.weight_sum[i] = effect.value_sum[i] = effect.slope_sum[i] = 0
         self.machine.run(self.placing_program, NULL)
-        self.n_probes = 0
+        self.n_probes *= keeps_probes
         memcpy(self.nuts.x, self.density.position, self.density.size * sizeof(double))
 
     cdef void record(self, double* parameters, double* latent) noexcept nogil:
@@ -516,7 +569,7 @@ cdef class HierarchySampler(Sampler):
         for e in range(self.n_effects):
             kept.doubles(self.effects[e].precision, 2 * self.effects[e].size)  # and the mean
         kept.doubles(self.density.position, self.density.size)
-        self.repeats = 1 + kept.count(self.repeats - 1, MOST_REPEATS)
+        self.repeats = kept.between(self.repeats, 1, MOST_REPEATS)
         self.metric.exchange(kept)
         return self.nuts.exchange(kept)
 

@@ -8,6 +8,11 @@ from libc.math cimport INFINITY, fabs, log
 from hbcore._native.base.rng cimport exponential, uniform
 from hbcore._native.mcmc.slice cimport next_step, open_slice
 
+cdef enum:
+    FEW = 10  # sites, whose mixing is watched
+
+cdef double FORGETTING = 0.015
+
 
 cdef class Sites:
     """`n_values` is how many values to enumerate, or zero to slice."""
@@ -17,7 +22,9 @@ cdef class Sites:
         self.together, self.n_values, self.least_width = together, n_values, least_width
         self.x, self.logs = machine.locate(address, size, []), machine.locate(logs, together, [])
         self.widths = self.arena.hold_doubles([max(least_width, 4.0)] * size, size)
-        self.scratch = self.arena.doubles(2 * together)
+        self.scratch, self.recent = self.arena.doubles(2 * together), self.arena.doubles(3 * FEW)
+        for i in range(min(self.size, <Py_ssize_t>FEW)):
+            self.recent[3 * i] = self.x[i]
         self.windows = <Slice*>self.arena.zeros(together * sizeof(Slice))
 
     cdef void enumerate(self, double* x, Rng* rng) noexcept nogil:
@@ -61,7 +68,11 @@ cdef class Sites:
                         widths[i] = max(0.9 * widths[i] + 0.8 * fabs(x[i] - start[i]), self.least_width)
 
     cdef void move(self, Rng* rng, bint adapt) noexcept nogil:
-        cdef Py_ssize_t batch
+        cdef Py_ssize_t n_watched = self.size if adapt and self.size <= FEW and not self.n_values else 0, batch, i
+        cdef double[FEW] before
+        cdef double* recent
+        for i in range(n_watched):
+            before[i] = self.x[i]
         for batch in range(self.size // self.together):
             if self.machine.cancelled:
                 return
@@ -69,6 +80,20 @@ cdef class Sites:
                 self.enumerate(self.x + batch, rng)
             else:
                 self.slice(self.x + batch, self.widths + batch, rng, adapt)
+        for i in range(n_watched):
+            recent = self.recent + 3 * i
+            recent[0] += FORGETTING * (self.x[i] - recent[0])
+            recent[1] += FORGETTING * ((self.x[i] - recent[0]) ** 2 - recent[1])
+            recent[2] += FORGETTING * ((self.x[i] - before[i]) ** 2 - recent[2])
+
+    cdef double progress(self) noexcept nogil:
+        """One less the autocorrelation of the slowest site that was watched."""
+        cdef double least = 1
+        cdef Py_ssize_t i
+        for i in range(FEW):
+            if self.recent[3 * i + 2] < 2 * least * self.recent[3 * i + 1]:
+                least = self.recent[3 * i + 2] / (2 * self.recent[3 * i + 1])
+        return least
 
     cdef int exchange(self, Checkpoint kept) except -1:
         kept.doubles(self.x, self.size)

@@ -5,11 +5,14 @@ from hbcore._native.hierarchy.vector_math cimport Operands
 
 cdef struct Instruction:
     int code
+    int shortcut         # see `run_shortcuts`; zero if there is none
     Operands operands
     Py_ssize_t k, inner  # the axes of a reduction; k is also the number of a matrix's entries
     int* rows
     int* columns
     double* values
+    Py_ssize_t n_runs
+    int* runs            # of a matrix's further entries: see hierarchy.matrix.Native
     void* system
 
 

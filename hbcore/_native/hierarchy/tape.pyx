@@ -7,14 +7,31 @@ from hbcore._native.hierarchy cimport vector_math as v
 from hbcore._native.linalg cimport dense
 from hbcore._native.base.arena cimport copy_of, data_of
 from hbcore._native.base.rng cimport Stream
-from hbcore._native.base.simd cimport cloned_void
-from hbcore._native.hierarchy.vector_math cimport long_dot, times
+from hbcore._native.base.simd cimport dot
+from hbcore._native.base.wide_vectors cimport cloned_void
+from hbcore._native.hierarchy.vector_math cimport LINE, long_dot, times
 from hbcore._native.linalg.cholesky cimport Cholesky
 from hbcore._native.linalg.sparse_system cimport SparseSystem
 from hbcore._native.linalg.tiles cimport Factors, strip
 from hbcore._native.terms.precision cimport PrecisionAt
 
 import numpy as np
+
+cdef extern from *:
+    ctypedef double* Unaliased "double* __restrict"
+
+cdef enum:
+    # Shortcuts. The first three are added to the code of a sum, difference or product.
+    OF_SINGLES = 1
+    OF_ARRAYS = 4
+    SINGLE_FIRST = 7
+    SINGLE_SECOND = 10
+    SQUARE = 13
+    DOT
+    MOVE   # of one value
+    PICK   # likewise, from an array
+    RECIPROCAL
+    SINGLE_SQUARE
 
 
 cdef class Precision(SparseSystem):
@@ -86,38 +103,185 @@ cdef inline void fill(double* out, double value, Py_ssize_t n) noexcept nogil:
         out[i] = value
 
 
+cdef inline Py_ssize_t whole_lines(Py_ssize_t n) noexcept nogil:
+    return (n + LINE - 1) & -LINE
+
+
+cdef inline double padded_dot(const double* values, const double* a, Py_ssize_t m) noexcept nogil:
+    """The values are padded with zeros. What lies beyond the end of a may be NaN."""
+    cdef double[LINE] sums, others
+    cdef Py_ssize_t lines = (m - 1) // LINE, line, j
+    cdef double total
+    for j in range(LINE):
+        sums[j] = values[lines * LINE + j] * a[lines * LINE + j]
+        sums[j] = sums[j] if values[lines * LINE + j] != 0 else 0
+        others[j] = 0
+    if lines & 1:
+        for j in range(LINE):
+            others[j] = values[(lines - 1) * LINE + j] * a[(lines - 1) * LINE + j]
+    for line in range(lines >> 1):
+        for j in range(LINE):
+            sums[j] += values[2 * line * LINE + j] * a[2 * line * LINE + j]
+        for j in range(LINE):
+            others[j] += values[(2 * line + 1) * LINE + j] * a[(2 * line + 1) * LINE + j]
+    for j in range(LINE):
+        sums[j] += others[j]
+    total = ((sums[0] + sums[4]) + (sums[2] + sums[6])) + ((sums[1] + sums[5]) + (sums[3] + sums[7]))
+    if total != total:  # perhaps zero times infinity
+        total = 0
+        for j in range(m):
+            total += times(values[j], a[j])
+    return total
+
+
+cdef inline void follow_runs(const Instruction* step) noexcept nogil:
+    cdef const int* run = step.runs
+    cdef const double* values = step.values + step.k if step.code == v.SPARSE else NULL
+    cdef const double* a
+    cdef double* out
+    cdef double single
+    cdef Py_ssize_t _run, length, i
+    for _run in range(step.n_runs):
+        out, a, length = step.operands.out + run[0], step.operands.a + run[1], run[2]
+        single = a[0]
+        if step.code == v.GATHER and run[4]:
+            for i in range(length):
+                out[i] = a[i]
+        elif step.code == v.GATHER:
+            fill(out, single, length)
+        elif not run[3]:
+            out[0] += long_dot(values, a, length) if length >= 64 else dot(values, a, length)
+        elif run[4]:
+            for i in range(length):
+                out[i] += values[i] * a[i]
+        else:
+            for i in range(length):
+                out[i] += values[i] * single
+        run += 5
+        if step.code == v.SPARSE:
+            values += length
+
+
 cdef cloned_void multiply(const Instruction* step) noexcept nogil:
-    """A constant matrix times a. A dense one is stored with its longer axis contiguous."""
-    cdef Py_ssize_t n = step.operands.n, m = step.operands.size_a, i, j, last = 0
+    """A constant matrix times a. See hierarchy.matrix.Native."""
+    cdef Py_ssize_t n = step.operands.n, m = step.operands.size_a, count = step.k, i, j
     cdef const double* a = step.operands.a
     cdef const double* values = step.values
+    cdef const int* rows = step.rows
+    cdef const int* columns = step.columns
     cdef double* out = step.operands.out
-    cdef double total = 0
-    if step.code == v.GATHER:
-        for i in range(n):
-            out[i] = a[step.columns[i]]
+    cdef bint is_plain = True
+    if step.code == v.GATHER and not step.n_runs:
+        for i in range(n >> 2):
+            for j in range(4):
+                out[4 * i + j] = a[columns[4 * i + j]]
+        for i in range(n & ~3, n):
+            out[i] = a[columns[i]]
+    elif step.code == v.GATHER:
+        for i in range(count):
+            out[rows[i]] = a[columns[i]]
+        follow_runs(step)
     elif step.code == v.SPARSE:  # successive entries are seldom in one row, so their sums do not wait for each other
-        memset(out, 0, n * sizeof(double))
-        for i in range(step.k):
-            out[step.rows[i]] += values[i] * a[step.columns[i]]
+        memset(out, 0, whole_lines(n) * sizeof(double) if n > 1 else sizeof(double))
+        follow_runs(step)
+        for i in range(count >> 2):
+            for j in range(4):
+                out[rows[4 * i + j]] += values[4 * i + j] * a[columns[4 * i + j]]
+        for i in range(count & ~3, count):
+            out[rows[i]] += values[i] * a[columns[i]]
     elif n <= m:
         for i in range(n):
-            out[i] = long_dot(values + i * m, a, m)
-            if out[i] != out[i]:  # perhaps zero times infinity
-                out[i] = 0
-                for j in range(m):
-                    out[i] += times(values[i * m + j], a[j])
+            out[i] = padded_dot(values + i * whole_lines(m), a, m)
     else:
-        last = n & ~3
+        n = whole_lines(n)
         for j in range(m):
-            if not 0 < fabs(a[j]) < INFINITY:  # zero times infinity is to be zero
-                last = 0
-        strip(Factors(a, 0, 1, values, n, m), 0, 1, last, False, out, n)
-        memset(out + last, 0, (n - last) * sizeof(double))
+            is_plain &= 0 < fabs(a[j]) < INFINITY  # zero times infinity is to be zero
+        if is_plain:
+            strip(Factors(a, 0, 1, values, n, m), 0, 1, n, False, out, n)
+            return
+        memset(out, 0, n * sizeof(double))
         for j in range(m):
-            total = a[j]
-            for i in range(last, n):
-                out[i] += times(values[j * n + i], total)
+            for i in range(n):
+                out[i] += times(values[j * n + i], a[j])
+
+
+cdef inline void combine(int code, int form, Unaliased out, const double* a, const double* b,
+                         Py_ssize_t n) noexcept nogil:
+    cdef Py_ssize_t i
+    cdef double x = a[0], y = b[0]
+    for i in range(1 if form == OF_SINGLES else n & -LINE):
+        if form == OF_ARRAYS or form == SINGLE_SECOND:
+            x = a[i]
+        if form == OF_ARRAYS or form == SINGLE_FIRST:
+            y = b[i]
+        out[i] = x + y if code == v.ADD else x - y if code == v.SUBTRACT else (
+            times(x, y) if code == v.MULTIPLY else x * y)
+
+
+cdef cloned_void run_shortcuts(Instruction** position, const Instruction* end) noexcept nogil:
+    """Advance over the commonest instructions. On short arrays a call and a loop's remainder would cost the most."""
+    cdef Instruction* step = position[0]
+    cdef Operands* o
+    cdef int shortcut
+    while step < end and step.shortcut:
+        o, shortcut = &step.operands, step.shortcut
+        if shortcut == 1:
+            combine(v.ADD, OF_SINGLES, o.out, o.a, o.b, o.n)
+        elif shortcut == 2:
+            combine(v.SUBTRACT, OF_SINGLES, o.out, o.a, o.b, o.n)
+        elif shortcut == 3:
+            combine(v.MULTIPLY, OF_SINGLES, o.out, o.a, o.b, o.n)
+        elif shortcut == 4:
+            combine(v.ADD, OF_ARRAYS, o.out, o.a, o.b, o.n)
+        elif shortcut == 5:
+            combine(v.SUBTRACT, OF_ARRAYS, o.out, o.a, o.b, o.n)
+        elif shortcut == 6:
+            combine(v.MULTIPLY, OF_ARRAYS, o.out, o.a, o.b, o.n)
+        elif shortcut == 7:
+            combine(v.ADD, SINGLE_FIRST, o.out, o.a, o.b, o.n)
+        elif shortcut == 8:
+            combine(v.SUBTRACT, SINGLE_FIRST, o.out, o.a, o.b, o.n)
+        elif shortcut == 9:
+            combine(v.MULTIPLY, SINGLE_FIRST, o.out, o.a, o.b, o.n)
+        elif shortcut == 10:
+            combine(v.ADD, SINGLE_SECOND, o.out, o.a, o.b, o.n)
+        elif shortcut == 11:
+            combine(v.SUBTRACT, SINGLE_SECOND, o.out, o.a, o.b, o.n)
+        elif shortcut == 12:
+            combine(v.MULTIPLY, SINGLE_SECOND, o.out, o.a, o.b, o.n)
+        elif shortcut == SQUARE:
+            combine(v.IEEE_MULTIPLY, OF_ARRAYS, o.out, o.a, o.a, o.n)
+        elif shortcut == DOT:
+            o.out[0] = padded_dot(step.values, o.a, o.size_a)
+        elif shortcut == MOVE:
+            o.out[0] = o.a[0]
+        elif shortcut == PICK:
+            o.out[0] = o.a[step.columns[0]]
+        elif shortcut == RECIPROCAL:
+            o.out[0] = 1 / o.a[0]
+        else:
+            o.out[0] = o.a[0] * o.a[0]
+        step += 1
+    position[0] = step
+
+
+cdef void choose_shortcut(Instruction* step) noexcept:
+    """Also extend to whole lines the loops that have no branches."""
+    cdef Operands* o = &step.operands
+    cdef int code = step.code
+    cdef bint is_single = o.n == 1
+    cdef double exponent = o.b[0] if code == v.POWER else 0
+    if code <= v.MULTIPLY:
+        step.shortcut = code + (
+            OF_SINGLES if is_single else SINGLE_FIRST if o.size_a == 1 else SINGLE_SECOND if o.size_b == 1
+            else OF_ARRAYS)
+    elif exponent == 2:
+        step.shortcut = SINGLE_SQUARE if is_single else SQUARE
+    elif is_single:
+        step.shortcut = (RECIPROCAL if exponent == -1 else DOT if code == v.DENSE else MOVE if code == v.COPY
+                         else PICK if code == v.GATHER else 0)
+    if not is_single and (code <= v.DIGAMMA and code not in (v.RAISE, v.POWER) or fabs(exponent) in (0.5, 1, 2, 3)):
+        o.n = whole_lines(o.n)
 
 
 cdef void look_up(int code, const Operands* o) noexcept nogil:
@@ -202,7 +366,7 @@ cdef class Machine:
         cdef Factor factor
         self.arena, self.size, self.systems = Arena(), size, [None] * len(tables)
         self.arena.held.append(constants)
-        self.memory, self.starts = self.arena.doubles(size), self.arena.hold_offsets(starts, len(starts))
+        self.memory, self.starts = self.arena.doubles(size + LINE), self.arena.hold_offsets(starts, len(starts))
         self.instructions = <Instruction*>self.arena.zeros(code.shape[0] * sizeof(Instruction))
         for i in range(code.shape[0]):
             step = self.instructions + i
@@ -212,7 +376,10 @@ cdef class Machine:
                 self.locate(code[i, 3], code[i, 6], constants), self.locate(code[i, 4], code[i, 7], constants),
                 self.locate(code[i, 5], code[i, 8], constants), code[i, 6], code[i, 7], code[i, 8],
             )
-            if step.code < v.DRAW_CATEGORY or step.code in (v.SELECT, v.SCATTER):
+            choose_shortcut(step)
+            if step.code == v.TOTAL_LOG:
+                scratch = max(scratch, 2 * code[i, 6] + LINE)
+            if step.code < v.DRAW_CATEGORY or step.code in (v.SELECT, v.SCATTER, v.TOTAL_LOG):
                 continue
             table = tables[code[i, 9]]
             if step.code in (v.SCAN, v.FILL):
@@ -227,11 +394,12 @@ cdef class Machine:
                     factor.solved = self.arena.doubles(2 * factor.pattern.size)
                 step.system, scratch = <void*>self.systems[code[i, 9]], max(scratch, code[i, 1])
             elif step.code in (v.GATHER, v.SPARSE, v.DENSE):
-                rows, columns, values = table
-                step.k = len(columns if values is None else values)
+                rows, columns, values, runs = table
+                step.k, step.n_runs = 0 if columns is None else len(columns), 0 if runs is None else len(runs)
                 step.rows = NULL if rows is None else self.arena.hold_ints(rows, step.k)
                 step.columns = NULL if columns is None else self.arena.hold_ints(columns, step.k)
-                step.values = NULL if values is None else self.arena.hold_doubles(values, step.k)
+                step.values = NULL if values is None else self.arena.hold_doubles(values, len(values))
+                step.runs = NULL if runs is None else self.arena.hold_ints(runs, 5 * step.n_runs)
             else:
                 step.k, step.inner = table
                 scratch = max(scratch, step.k, step.inner, code[i, 1])
@@ -245,18 +413,13 @@ cdef class Machine:
         return self.memory + address
 
     cdef void run(self, Py_ssize_t program, Rng* rng) noexcept nogil:
-        cdef Instruction* step
-        cdef Py_ssize_t i
-        cdef double a, b
-        for i in range(self.starts[program], self.starts[program + 1]):
-            step = self.instructions + i
-            if self.cancelled:
-                return
-            if step.code <= v.MULTIPLY and step.operands.n == 1:  # most of a small model, and cheaper than a call
-                a, b = step.operands.a[0], step.operands.b[0]
-                b = -b if step.code == v.SUBTRACT else b
-                step.operands.out[0] = times(a, b) if step.code == v.MULTIPLY else a + b
-            elif step.code <= v.COPY:
+        cdef Instruction* step = self.instructions + self.starts[program]
+        cdef Instruction* end = self.instructions + self.starts[program + 1]
+        while step < end and not self.cancelled:
+            if step.shortcut:
+                run_shortcuts(&step, end)
+                continue
+            if step.code <= v.COPY:
                 v.elementwise(step.code, &step.operands)
             elif step.code < v.DRAW_CATEGORY:
                 v.draw(step.code, &step.operands, rng)
@@ -264,6 +427,8 @@ cdef class Machine:
                 v.draw_category(&step.operands, step.k, step.inner, rng)
             elif step.code == v.LOG_SUM_EXP:
                 v.log_sum_exp(&step.operands, step.k, step.inner, self.scratch)
+            elif step.code == v.TOTAL_LOG:
+                v.total_log(&step.operands, self.scratch)
             elif step.code <= v.DENSE:
                 multiply(step)
             elif step.code <= v.SCATTER:
@@ -278,6 +443,7 @@ cdef class Machine:
                 fill_precision(<PrecisionAt>step.system, &step.operands)
             else:
                 (<Factor>step.system).execute(step.code, &step.operands, self.scratch)
+            step += 1
 
     def cancel(self):
         self.cancelled = True

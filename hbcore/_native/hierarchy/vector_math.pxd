@@ -11,6 +11,8 @@ cpdef enum Code:
     IEEE_MULTIPLY  # zero times infinity is NaN
     GAP          # a - b, but zero between equal infinities
     LOG_ADD_EXP
+    ADD_LOG1P    # a + log(1 + b), for b from 0 to 1
+    SHARE        # the logistic function of a, given b = exp(-|a|)
     RAISE        # a to the power b
     MAXIMUM      # NaN if either is
     LESS_EQUAL
@@ -21,6 +23,7 @@ cpdef enum Code:
     LOG1M        # log(1 - x)
     LOGISTIC
     SOFTPLUS
+    DECAY        # exp(-|a|)
     TANH
     LGAMMA       # of a count or a shape parameter
     DIGAMMA
@@ -51,6 +54,7 @@ cpdef enum Code:
     DRAW_CATEGORY  # from log-weights laid out as for LOG_SUM_EXP
     # Others, which tape.pyx runs.
     LOG_SUM_EXP  # over the middle axis of three
+    TOTAL_LOG    # the sum of the logarithms
     GATHER
     SPARSE
     DENSE
@@ -67,6 +71,10 @@ cpdef enum Code:
     INVERSE      # the inverse's entries on the matrix's pattern; it uses up the factor
 
 
+cpdef enum:
+    LINE = 8  # entries; results have room for whole lines, and operands can be read that far
+
+
 cdef struct Operands:
     Py_ssize_t n
     double* out
@@ -79,6 +87,7 @@ cdef struct Operands:
 cdef void elementwise(int code, const Operands* o) noexcept nogil
 cdef void draw(int code, const Operands* o, Rng* rng) noexcept nogil
 cdef void log_sum_exp(const Operands* o, Py_ssize_t k, Py_ssize_t inner, double* scratch) noexcept nogil
+cdef void total_log(const Operands* o, double* scratch) noexcept nogil
 cdef void draw_category(const Operands* o, Py_ssize_t k, Py_ssize_t inner, Rng* rng) noexcept nogil
 
 

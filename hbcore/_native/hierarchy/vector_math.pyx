@@ -36,14 +36,21 @@ cdef inline double log_one_plus(double x) noexcept nogil:
     return any_log(rounded) - times((rounded - 1) - x, 1 / rounded)
 
 
-cdef inline double logistic(double x) noexcept nogil:
-    cdef double small = inline_exp(-fabs(x))
+cdef inline double share(double x, double small) noexcept nogil:
     return (1.0 if x > 0 else small) / (1 + small) if x == x else x
 
 
+cdef inline double add_log1p(double x, double small) noexcept nogil:
+    cdef double rounded = 1 + small
+    return x + inline_log(rounded) - ((rounded - 1) - small) * (2 - rounded)  # the rounding, over about `rounded`
+
+
+cdef inline double logistic(double x) noexcept nogil:
+    return share(x, inline_exp(-fabs(x)))
+
+
 cdef inline double softplus(double x) noexcept nogil:
-    cdef double small = inline_exp(-fabs(x)), rounded = 1 + small
-    return (0.0 if x < 0 else x) + inline_log(rounded) - ((rounded - 1) - small) / rounded
+    return add_log1p(0.0 if x < 0 else x, inline_exp(-fabs(x)))
 
 
 cdef inline double log_add_exp(double x, double y) noexcept nogil:
@@ -177,6 +184,8 @@ cdef inline double unary(int code, double x) noexcept nogil:
         return logistic(x)
     if code == SOFTPLUS:
         return softplus(x)
+    if code == DECAY:
+        return inline_exp(-fabs(x))
     if code == TANH:
         return tanh(x)
     if code == LGAMMA:
@@ -196,6 +205,11 @@ cdef inline void map_unary(int code, const double* a, double* out, Py_ssize_t n)
         out[i] = unary(code, a[i])
 
 
+cdef inline double larger(double x, double y) noexcept nogil:
+    cdef double value = x if x > y else y
+    return value if x == x else x
+
+
 cdef inline double binary(int code, double x, double y) noexcept nogil:
     if code == ADD:
         return x + y
@@ -209,10 +223,14 @@ cdef inline double binary(int code, double x, double y) noexcept nogil:
         return 0.0 if x == y else x - y
     if code == LOG_ADD_EXP:
         return log_add_exp(x, y)
+    if code == ADD_LOG1P:
+        return add_log1p(x, y)
+    if code == SHARE:
+        return share(x, y)
     if code == RAISE:
         return any_exp(times(y, any_log(x)))
     if code == MAXIMUM:
-        return x if x > y or x != x else y
+        return larger(x, y)
     if code == LESS_EQUAL:
         return 1.0 if x <= y else 0.0
     return 1.0 if x < y else 0.0
@@ -302,6 +320,14 @@ cdef cloned_void dispatch(int code, const Operands* o) noexcept nogil:
         map_binary(GAP, o)
     elif code == LOG_ADD_EXP:
         map_binary(LOG_ADD_EXP, o)
+    elif code == ADD_LOG1P:
+        for i in range(o.n):
+            o.out[i] = add_log1p(o.a[i], o.b[i])
+    elif code == SHARE:
+        for i in range(o.n):
+            o.out[i] = share(o.a[i], o.b[i])
+    elif code == DECAY:
+        map_unary(DECAY, o.a, o.out, o.n)
     elif code == LESS_EQUAL:
         map_binary(LESS_EQUAL, o)
     elif code == RAISE:
@@ -406,6 +432,35 @@ cdef void log_sum_exp(const Operands* o, Py_ssize_t k, Py_ssize_t inner, double*
     cdef Py_ssize_t outer
     for outer in range(o.n // inner):
         sum_exponentials(o.a + outer * k * inner, k, inner, o.out + outer * inner, scratch)
+
+
+cdef cloned_void multiply_eights(const double* a, Py_ssize_t count, double* out) noexcept nogil:
+    """NaN where the product could underflow, or hide two negative factors."""
+    cdef Py_ssize_t i, k
+    cdef double product, least
+    for i in range(count):
+        product = least = a[i]
+        for k in range(1, 8):
+            product, least = product * a[k * count + i], min(least, a[k * count + i])
+        out[i] = product if least > 1e-35 else NAN
+
+
+cdef void total_log(const Operands* o, double* scratch) noexcept nogil:
+    """One logarithm serves eight values. `scratch` has room for twice the values and a line."""
+    cdef Py_ssize_t count = o.size_a // 8, n = o.size_a - 7 * count, i
+    cdef Operands logs = Operands((n + LINE - 1) & -LINE, scratch + o.size_a, scratch, NULL, NULL, n, 0, 0)
+    cdef double total = 0
+    multiply_eights(o.a, count, scratch)
+    for i in range(count, logs.n):
+        scratch[i] = o.a[7 * count + i] if i < n else 1
+    dispatch(LOG, &logs)
+    for i in range(logs.n // 2):
+        total += logs.out[2 * i] + logs.out[2 * i + 1]
+    if not fabs(total) < INFINITY:
+        total = 0
+        for i in range(o.size_a):
+            total += log(o.a[i])
+    o.out[0] = total
 
 
 cdef void draw_category(const Operands* o, Py_ssize_t k, Py_ssize_t inner, Rng* rng) noexcept nogil:

@@ -169,7 +169,7 @@ cdef class DelayedAcceptance(Elliptical):
 
     cdef bint works(self) noexcept nogil:
         """Whether the surrogate has been tried, and is accepted often enough to repay the draws that it repeats."""
-        return self.n_accepted >= (0.6 if self.cost == EXPENSIVE else 0.9) * self.n_tried > 0
+        return self.n_accepted >= (0.6 if self.cost == EXPENSIVE else 0.85) * self.n_tried > 0
 
     cdef void move(self, Target target, Rng* rng, bint target_changed, bint learn) noexcept nogil:
         self.recording, self.n_moves = learn, self.n_moves + 1

@@ -28,6 +28,7 @@ cdef class Metric:
     cdef double count
     cdef double* scale
     cdef double* root       # n_dense x n_dense
+    cdef double* padded     # the root and then its transpose, with rows of whole blocks
     cdef Moments points, gradients
     cdef double* scratch
 
@@ -36,6 +37,7 @@ cdef class Metric:
     cdef void observe(self, const double* x, const double* gradient) noexcept nogil
     cdef void refit(self, bint correlated) noexcept nogil
     cdef void fit_block(self, Py_ssize_t n) noexcept nogil
+    cdef void pad_root(self) noexcept nogil
 
 
 cdef class Nuts:

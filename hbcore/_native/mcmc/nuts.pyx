@@ -7,13 +7,15 @@ from libc.math cimport INFINITY, M_LN2, exp, fabs, isfinite, sqrt
 from libc.string cimport memcpy, memset
 
 from hbcore._native.base.rng cimport fill_normal, next_bits, uniform
-from hbcore._native.base.simd cimport axpy, cloned_double, cloned_void, dot
+from hbcore._native.base.simd cimport axpy, cloned_double, dot
+from hbcore._native.base.wide_vectors cimport cloned_void
 from hbcore._native.linalg cimport dense
 
 cdef enum:
     DEEPEST = 10
     MOST_DENSE = 64
     LANES = 8  # partial sums, so that a loop is vectorised and waits for none
+    BLOCK = 16  # entries of a product that are summed at once
 
 cdef double ACCEPTANCE = 0.85
 
@@ -32,17 +34,18 @@ cdef End new_end(Arena arena, Py_ssize_t size) except *:
     return End(block, block + size, block + 2 * size, block + 3 * size)
 
 
-cdef void add_sample(Metric metric, Moments moments, const double* values) noexcept nogil:
+cdef cloned_void add_sample(Metric metric, Moments moments, const double* values) noexcept nogil:
     """Welford's (1962) update."""
     cdef Py_ssize_t n = metric.most_dense, i
     cdef double deviation, weight = 1 / metric.count
+    cdef double* deviations = metric.scratch
+    for i in range(n):
+        deviations[i] = values[i] - moments.means[i]
+        axpy((1 - weight) * deviations[i], deviations, moments.products + i * n, i + 1)
     for i in range(metric.size):
         deviation = values[i] - moments.means[i]
         moments.means[i] += weight * deviation
         moments.squares[i] += (1 - weight) * deviation * deviation
-        if i < n:
-            metric.scratch[i] = deviation
-            axpy((1 - weight) * deviation, metric.scratch, moments.products + i * n, i + 1)
 
 
 cdef void clear_sums(Metric metric, Moments moments) noexcept nogil:
@@ -74,23 +77,65 @@ cdef cloned_double least_advance(const double* total, const double* less, const 
     return min(ahead[0], behind[0])
 
 
-cdef cloned_void add_image(const double* root, Py_ssize_t n_dense, const double* scale, Py_ssize_t size,
+cdef inline Py_ssize_t whole_blocks(Py_ssize_t n) noexcept nogil:
+    return (n + BLOCK - 1) // BLOCK * BLOCK
+
+
+cdef inline void combine_rows(const double* rows, const double* weights, Py_ssize_t n, double* out) noexcept nogil:
+    cdef double[BLOCK] even, odd
+    cdef Py_ssize_t width = whole_blocks(n), block, i, j
+    cdef const double* row
+    for block in range(width // BLOCK):
+        row = rows + block * BLOCK
+        for j in range(BLOCK):
+            even[j], odd[j] = weights[n - 1] * row[(n - 1) * width + j] if n & 1 else 0, 0
+        for i in range(n >> 1):
+            for j in range(BLOCK):
+                even[j] += weights[2 * i] * row[2 * i * width + j]
+                odd[j] += weights[2 * i + 1] * row[(2 * i + 1) * width + j]
+        for j in range(BLOCK):
+            out[block * BLOCK + j] = even[j] + odd[j]
+
+
+cdef cloned_void add_image(const double* columns, Py_ssize_t n_dense, const double* scale, Py_ssize_t size,
                            const double* white, double step, double* x) noexcept nogil:
+    cdef double[MOST_DENSE] image
     cdef Py_ssize_t i
+    combine_rows(columns, white, n_dense, image)
     for i in range(n_dense):
-        x[i] += step * scale[i] * dot(root + i * n_dense, white, n_dense)
+        x[i] += step * scale[i] * image[i]
     for i in range(n_dense, size):
         x[i] += step * scale[i] * white[i]
 
 
-cdef cloned_void write_force(const double* root, Py_ssize_t n_dense, const double* scale, Py_ssize_t size,
+cdef cloned_void write_force(const double* rows, Py_ssize_t n_dense, const double* scale, Py_ssize_t size,
                              const double* gradient, double* white) noexcept nogil:
+    cdef double[MOST_DENSE] image
     cdef Py_ssize_t i
-    memset(white, 0, n_dense * sizeof(double))
-    for i in range(n_dense):
-        axpy(scale[i] * gradient[i], root + i * n_dense, white, n_dense)
-    for i in range(n_dense, size):
+    for i in range(size):
         white[i] = scale[i] * gradient[i]
+    combine_rows(rows, white, n_dense, image)
+    for i in range(n_dense):
+        white[i] = image[i]
+
+
+cdef cloned_double kick(double step, const double* force, double* momentum, Py_ssize_t n) noexcept nogil:
+    """Returns the kinetic energy."""
+    cdef double[LANES] sums
+    cdef Py_ssize_t block, lane, i
+    axpy(step, force, momentum, n)
+    for lane in range(LANES):
+        sums[lane] = 0
+    for block in range(n // LANES):
+        for lane in range(LANES):
+            sums[lane] += momentum[LANES * block + lane] * momentum[LANES * block + lane]
+    for i in range(n - n % LANES, n):
+        sums[0] += momentum[i] * momentum[i]
+    return 0.5 * (((sums[0] + sums[4]) + (sums[2] + sums[6])) + ((sums[1] + sums[5]) + (sums[3] + sums[7])))
+
+
+cdef cloned_void push(double step, const double* force, double* momentum, Py_ssize_t n) noexcept nogil:
+    axpy(step, force, momentum, n)
 
 
 cdef class Metric:
@@ -105,14 +150,15 @@ cdef class Metric:
         self.arena, self.size, self.most_dense = Arena(), size, n
         self.scale, self.root = self.arena.hold_doubles([1.0] * size, size), self.arena.doubles(n * n)
         self.points, self.gradients = new_moments(self.arena, size, n), new_moments(self.arena, size, n)
-        self.scratch = self.arena.doubles(4 * n * n + 2 * n)
+        self.scratch, self.padded = self.arena.doubles(4 * n * n + 2 * n), self.arena.doubles(2 * n * whole_blocks(n))
 
     cdef void colour(self, const double* white, double step, double* x) noexcept nogil:
         """Add `step` times the image of `white` to x."""
-        add_image(self.root, self.n_dense, self.scale, self.size, white, step, x)
+        cdef Py_ssize_t n = self.n_dense
+        add_image(self.padded + n * whole_blocks(n), n, self.scale, self.size, white, step, x)
 
     cdef void pull_back(self, const double* gradient, double* white) noexcept nogil:
-        write_force(self.root, self.n_dense, self.scale, self.size, gradient, white)
+        write_force(self.padded, self.n_dense, self.scale, self.size, gradient, white)
 
     cdef void observe(self, const double* x, const double* gradient) noexcept nogil:
         self.count += 1
@@ -167,6 +213,13 @@ cdef class Metric:
             for j in range(n):
                 self.root[i * n + j] = work[j * n + i]
         self.n_dense = n
+        self.pad_root()
+
+    cdef void pad_root(self) noexcept nogil:
+        cdef Py_ssize_t n = self.n_dense, width = whole_blocks(n), i, j
+        for i in range(n):
+            for j in range(n):
+                self.padded[i * width + j] = self.padded[(n + j) * width + i] = self.root[i * n + j]
 
 
 cdef class Nuts:
@@ -191,14 +244,16 @@ cdef class Nuts:
         return self.value - 0.5 * dot(self.front.momentum, self.front.momentum, n)
 
     cdef double leapfrog(self, Smooth target, End end, double step, double* value) noexcept nogil:
-        cdef Py_ssize_t n = self.size
-        cdef double* momentum = end.momentum
-        axpy(0.5 * step, end.force, momentum, n)
-        self.metric.colour(momentum, step, end.x)
+        """The kicks are lengthened and the drift shortened, so that on a standard normal it is an exact rotation.
+
+        The error in the energy then comes only from what the metric misses, however many the dimensions.
+        """
+        cdef double cosine = sqrt(1 - min(0.25 * step * step, 0.5))
+        push(0.5 * step / cosine, end.force, end.momentum, self.size)
+        self.metric.colour(end.momentum, step * cosine, end.x)
         value[0] = target.with_gradient(end.x, end.gradient)
         self.metric.pull_back(end.gradient, end.force)
-        axpy(0.5 * step, end.force, momentum, n)
-        cdef double joint = value[0] - 0.5 * dot(momentum, momentum, n)
+        cdef double joint = value[0] - kick(0.5 * step / cosine, end.force, end.momentum, self.size)
         return joint if isfinite(joint) else -INFINITY
 
     cdef double* mark_at(self, Py_ssize_t leaf) noexcept nogil:
@@ -294,6 +349,7 @@ cdef class Nuts:
         self.step, self.value = kept.real(self.step), kept.real(self.value)
         self.metric.n_dense = kept.count(self.metric.n_dense, self.metric.most_dense)
         kept.doubles(self.metric.root, self.metric.n_dense * self.metric.n_dense)
+        self.metric.pad_root()
         kept.doubles(self.metric.scale, self.size)
         kept.doubles(self.metric.points.means, self.size)
         return kept.doubles(self.x, 2 * self.size)
