@@ -83,7 +83,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --upgrade pip
 
-$(VENV)/.built: pyproject.toml setup.py $(NATIVE) | $(BIN)/python
+$(VENV)/.built: pyproject.toml setup.py $(NATIVE) $(shell find hbcore -name '*.pxi') | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
