@@ -80,6 +80,7 @@ from .storage.files import load as load
 __version__: str
 from .distributions import BetaBinomial as BetaBinomial
 from .distributions import Multinomial as Multinomial
+from .distributions import Tweedie as Tweedie
 from .distributions import Weibull as Weibull
 from .hierarchy import Censored as Censored
 from .hierarchy import GaussianField as GaussianField

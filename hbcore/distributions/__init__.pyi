@@ -43,3 +43,4 @@ from .real_line import Normal as Normal
 from .real_line import StudentT as StudentT
 from .real_line import Uniform as Uniform
 from .risk import backtest as backtest
+from .tweedie import Tweedie as Tweedie

@@ -23,7 +23,7 @@ ADD, SUBTRACT, MULTIPLY, LESS, POWER = map(int, (Code.ADD, Code.SUBTRACT, Code.M
 EXP, LOG, LOG1M, LOGISTIC, COPY = map(int, (Code.EXP, Code.LOG, Code.LOG1M, Code.LOGISTIC, Code.COPY))
 SELECT = int(Code.SELECT)
 COMPARISONS = LESS, int(Code.LESS_EQUAL)
-_EXPENSIVE = Code.LOG_NORMAL_CDF, Code.GAMMA_TAIL, Code.BETA_TAIL
+_EXPENSIVE = Code.LOG_NORMAL_CDF, Code.GAMMA_TAIL, Code.BETA_TAIL, Code.TWEEDIE
 HELD = "held"  # the `data` of a copy that has no derivative
 IEEE = "IEEE"  # the `data` of a product in which zero times infinity is NaN. In other products it is zero.
 
@@ -493,6 +493,8 @@ def work(op: Op) -> int:
     """Roughly the entries that one operation computes."""
     if op.code == Code.SCAN:
         return op.data.length * sum(map(work, walk([op.data.following, op.data.record], lambda op: bool(op.args))), 8)
+    if op.code == Code.TWEEDIE:
+        return 100 * op.size
     if op.code in (Code.PRODUCT, Code.WHITEN):
         return 4 + op.size * (1 + op.data[0] // 8)
     if op.code == LINEAR:

@@ -217,6 +217,18 @@ def _weibull(x: Op, shape: Op, scale: Op) -> Recipe:
     return Recipe(density, lambda: scale * exp(log_gammas(_ONE, x.size) / shape), Support.POSITIVE, log(scale), spread)
 
 
+def _tweedie(x: Op, mu: Op, dispersion: Op, power: Op) -> Recipe:
+    spread, shape = dispersion * exp((power - 2.0) * log(mu)), (2.0 - power) / (power - 1.0)
+    density = ops.ternary(Code.TWEEDIE, x / mu, spread, shape) - ops.less(_ZERO, x) * log(mu)
+
+    def draw() -> Op:
+        count = Op(Code.DRAW_POISSON, x.size, ((spread * (2.0 - power)) ** -1,))
+        return ops.less(_ZERO, count) * (mu * spread * (power - 1.0) * exp(log_gammas(count * shape, x.size)))
+
+    why = "it is zero with some probability and otherwise continuous; write it as a Poisson number of gamma variables"
+    return Recipe(density, draw, Support.POSITIVE, log(mu), allows_zero=True, never_latent=why)
+
+
 def _beta(x: Op, a: Op, b: Op) -> Recipe:
     density = (a - 1.0) * log(x) + (b - 1.0) * log1m(x) - log_beta(a, b)
     return Recipe(density, lambda: betas(a, b, x.size), Support.INTERVAL, log(a) - log(b), _log_scale(a, b), upper=_ONE)
@@ -387,6 +399,7 @@ ELEMENTWISE: dict[str, Callable[..., Recipe]] = {  # by class name; the argument
     "Gamma": _gamma,
     "InverseGamma": _inverse_gamma,
     "Weibull": _weibull,
+    "Tweedie": _tweedie,
     "GIG": _gig,
     "GH": _gh,
     "Beta": _beta,

@@ -8,15 +8,18 @@ The terms form a bell about J, with the variance J / (1 + alpha). A wide bell ne
 trapezium rule, and a very wide one has an asymptotic formula. So no row costs more than a few dozen terms.
 """
 
-from libc.math cimport ceil, floor, sqrt
+from libc.math cimport INFINITY, M_PI, NAN, ceil, fabs, floor, log, sqrt
+from libc.string cimport memcpy, memset
 
 from hbcore._native.base.elementary cimport inline_exp, inline_log
 from hbcore._native.base.simd cimport cloned_void
-from hbcore._native.families.density cimport DISPERSION, VALUES, dispersion_at, load, store
+from hbcore._native.families.density cimport BATCH, DISPERSION, VALUES, WHOLE, dispersion_at, load, store
 from hbcore._native.families.jets cimport Jet, add, constant, exp, multiply, scale, shift, subtract, variable
 from hbcore._native.families.links cimport Linked, logit
 from hbcore._native.families.log_gamma cimport stirling_error
 from hbcore._native.families.log_sums cimport Sums, add_term, log_sum
+
+import numpy as np
 
 cdef enum:
     MOST_TERMS = 256
@@ -106,3 +109,42 @@ cdef void add_series(Batch* b) noexcept nogil:
                     add_term(&sums, terms[k], first - centre + step * k, slopes[k * stride])
             row = log_sum(sums, top + inline_log(step * sums.total), x, centre, log_alpha.s)
         store(add(load(&b.result, i), add(row, scale(0.5, log_alpha))), b.order, &b.result, i)
+
+
+cdef void write_standard(Column y, Column dispersion, Column alpha, Py_ssize_t n, double* out) noexcept nogil:
+    """The whole log-density at a mean of one. Y / mean has that, with the dispersion times mean^(p - 2)."""
+    cdef Batch b
+    cdef Py_ssize_t start = 0, i
+    cdef double shape, value
+    cdef Jet log_dispersion
+    memset(&b, 0, <char*>b.y - <char*>&b)
+    b.order = VALUES
+    while start < n:
+        shape, b.n = alpha.values[start * alpha.step], 1
+        while b.n < BATCH and start + b.n < n and alpha.values[(start + b.n) * alpha.step] == shape:
+            b.n += 1
+        b.log_shapes[0] = log(shape) if 0 < shape < INFINITY else 0
+        for i in range(b.n):
+            value = y.values[(start + i) * y.step]
+            log_dispersion = constant(log(dispersion.values[(start + i) * dispersion.step]))
+            b.y[i], b.eta[<int>DISPERSION][i] = value, log_dispersion.value
+            if not (0 < shape < INFINITY and fabs(log_dispersion.value) <= 69 and 0 <= value < INFINITY):
+                b.y[i], value = 0, NAN if value != value else -INFINITY
+            else:
+                value = exponent(value, constant(0), log_dispersion, constant(b.log_shapes[0])).value - (
+                    log(2 * M_PI * value) if value > 0 else 0)
+            store(constant(value), WHOLE, &b.result, i)
+        add_series(&b)
+        memcpy(out + start, b.result.value, b.n * sizeof(double))
+        start += b.n
+
+
+def standard_log_density(const double[::1] y, const double[::1] dispersion, const double[::1] alpha):
+    if not y.shape[0] == dispersion.shape[0] == alpha.shape[0]:
+        raise ValueError("the arrays must have one length")
+    result = np.empty(y.shape[0])
+    cdef double[::1] out = result
+    if y.shape[0]:
+        with nogil:
+            write_standard(Column(&y[0], 1), Column(&dispersion[0], 1), Column(&alpha[0], 1), y.shape[0], &out[0])
+    return result

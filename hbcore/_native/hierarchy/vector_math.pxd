@@ -43,6 +43,7 @@ cpdef enum Code:
     GIG_MASS     # the log of the integral of w^(a - 1) exp(-(b / w + c w) / 2)
     GAMMA_TAIL   # the log-probability that Gamma(a, 1) is below b, or above it if c is 1
     BETA_TAIL    # the log-probability that the logit of Beta(a, b) is below c
+    TWEEDIE      # the log-density at a, with mean one, dispersion b and gamma variables of shape c
     COPY
     # Random.
     DRAW_NORMAL

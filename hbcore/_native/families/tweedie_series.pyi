@@ -1,0 +1,3 @@
+import numpy as np
+
+def standard_log_density(y: np.ndarray, dispersion: np.ndarray, alpha: np.ndarray) -> np.ndarray: ...
