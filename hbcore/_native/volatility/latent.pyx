@@ -18,6 +18,7 @@ from hbcore._native.volatility.parameters cimport FEW_DAYS
 from hbcore._native.volatility.state cimport sum_of, surprise
 
 cdef double ACCEPTANCE = 0.8  # of blocks, to which their length is tuned
+cdef double LEAST_NOISE = 0.2  # the share of a step's variance, below which they shorten
 
 
 @cython.final
@@ -104,8 +105,10 @@ cdef class PathBlocks(Transition):
         return 0
 
     cdef int update(self, bint settle, bint learn) except -1 nogil:
+        # The misfit of a step counts for more as its own noise vanishes, so blocks shorten as rho nears -1 or 1.
+        cdef double length = self.length * min((1 - self.state.ar.rho ** 2) / LEAST_NOISE, 1)
         self.state.refresh()
-        self.moved = self.move_blocks(self.length)
+        self.moved = self.move_blocks(length)
         if settle:
             self.tune(2)
         elif self.state.n < FEW_DAYS or uniform(self.state.rng) * self.length < 20:
