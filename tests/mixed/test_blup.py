@@ -125,7 +125,7 @@ def test_the_errors_and_the_likelihood_of_a_large_model_need_no_cross_products(c
     assert_allclose(table["reliability"], wanted["reliability"], atol=0.02)
     assert_allclose(table["se"], wanted["se"], rtol=0.08)
     assert "Solved iteratively" in str(found)
-    assert "gram" not in vars(found._form)
+    assert ("gram" in vars(found._form)) == (case == "maternal")
 
 
 def test_residuals_that_are_closely_correlated_cost_few_more_steps():
@@ -215,10 +215,31 @@ def test_two_threads_can_share_the_records(case, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_variance_of_zero_is_left_to_the_general_solver(all_are_large):
-    data = records(300)
-    data["z"] -= data.groupby("pen")["z"].transform("mean")
-    formulas, relations = ["y ~ (1 | animal)", "z ~ (1 | pen)"], {"animal": pedigree()}
-    fit = hb.MixedModel(formulas, data, relations=relations, solver="iterative").fit()
-    assert fit.singular
-    assert fit.cov["pen"].iloc[0, 0] == 0
+@pytest.mark.parametrize("kind", ["a variance of zero", "a correlation of one", "no genetic variance"])
+def test_monte_carlo_reml_on_a_boundary(kind, all_are_large):
+    herd = hb.datasets.simulate_herd(1000, n_herds=20, lactations=3, permanent=0.2, rng=3)
+    data, generator = herd.records.assign(cow=herd.records["animal"]), np.random.default_rng(1)
+    data["pen"], noise = generator.integers(40, size=len(data)), pd.Series(generator.normal(size=len(data)), data.index)
+    formula = "milk ~ (1 | herd) + (1 | pen)" + BOTH
+    if kind == "a variance of zero":
+        data["milk"] -= data.groupby("pen")["milk"].transform("mean")
+    elif kind == "no genetic variance":
+        data["milk"] = noise - 0.5 * noise.groupby(data["cow"]).transform("mean") + np.sin(data["herd"].factorize()[0])
+    else:
+        data["fat"] = data["milk"] + 4 * (noise - 0.5 * noise.groupby(data["cow"]).transform("mean"))
+        formula = "cbind(milk, fat) ~ factor(herd) + (1 | animal)"
+    relations = {"animal": herd.pedigree}
+    exact, found = (hb.MixedModel(formula, data, relations=relations, solver=x).fit() for x in ("direct", "iterative"))
+    assert found.singular
+    assert found._estimate.ranks == exact._estimate.ranks
+    wanted, table = exact.components, found.components
+    assert (abs(table - wanted)["var_cov"] <= 0.35 * wanted["se"].fillna(0)).all()
+    assert_allclose(table[["se", "sd_corr_se"]], wanted[["se", "sd_corr_se"]], rtol=0.15)
+    given = {f"var_{name}": own.to_numpy() for name, own in found.cov.items()} | {"sigma": found.sigma}
+    given |= {"corr_residual": found.residual_cov / np.outer(found.sigma, found.sigma)} if "fat" in formula else {}
+    held = hb.MixedModel(formula, data, relations=relations, solver="direct").fit(given=given)
+    wanted, table = (fit.breeding_values().sort_index() for fit in (held, found))
+    assert_allclose(table["value"], wanted["value"], atol=1e-4 * wanted["se"].mean())
+    assert_allclose(table["reliability"], wanted["reliability"], atol=0.02)
+    assert abs(found.loglik - exact.loglik) < 4 * found.numerical_error["loglik"] + 0.3
+    assert "gram" not in vars(found._form)

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 import hbcore as hb
+from bench.herds import national
 from hbcore.mixed.equations import reliabilities
 from hbcore.mixed.fitting.on_records import blup
 
@@ -72,6 +73,28 @@ def test_maternal_effects(correlation):
     pedigree, data = population(600, "large litters")
     given = {"var_animal": [[1, correlation / 2], [correlation / 2, 0.25]], "sigma": 1}
     check("y ~ x + (1 | animal) + (1 | dam)", data, {("animal", "dam"): pedigree}, given, effect="dam")
+
+
+@pytest.mark.slow
+def test_what_only_the_prior_determines_is_not_missed():
+    """The records cannot tell the metafounder of all sires from that of all dams, a mode that a rough solve hides."""
+    pedigree, data = national(100_000)
+    table = pedigree.to_frame().fillna({"sire": "-1", "dam": "-2"}).astype(int)
+    relation = hb.Pedigree(table, groups=[-1, -2], gamma=[[0.7, 0.5], [0.5, 0.6]])
+    check(FORMULA, data.rename(columns={"y0": "y", "hys": "group"}), {"animal": relation}, GIVEN)
+
+
+def test_outlying_items_are_solved_for(monkeypatch):
+    monkeypatch.setattr(reliabilities, "_OUTLYING", 0)
+    pedigree, data = population(200, "selfing")
+    given = {"var_animal": [[1, 0.7], [0.7, 1]], "sigma": [0.5, 2], "corr_residual": np.eye(2)}
+    exact, found = (
+        hb.MixedModel("cbind(y, z) ~ x + (1 | animal)", data, relations={"animal": pedigree}, solver=solver)
+        .fit(given=given)
+        .random_se["animal"]
+        for solver in ("direct", "iterative")
+    )
+    np.testing.assert_allclose(found, exact, rtol=1e-4)
 
 
 def test_a_trait_that_few_animals_have():

@@ -174,7 +174,6 @@ def test_thresholds_can_be_held(table):
         ({"family": ["gaussian", "binomial"]}, "0 or 1"),
         ({"family": FAMILIES, "link": [None, "logit"]}, "probit"),
         ({"family": FAMILIES, "variance_by": "g"}, "variance_by"),
-        ({"family": FAMILIES, "solver": "iterative"}, "use sample"),
     ],
 )
 def test_what_is_not_covered_is_refused(table, options, message):
@@ -218,3 +217,18 @@ def test_an_animal_model_with_an_ordinal_and_a_binary_trait_is_calibrated():
         return truth | {"u": u[0], "R": R[pairs], "rho": rho}, found
 
     assert_calibrated(replicate, replicates=200)
+
+
+@pytest.mark.slow
+def test_an_iterative_fit_agrees_with_the_direct_one():
+    herd = hb.datasets.simulate_herd(700, n_herds=8, lactations=2, genetic_correlation=0.6, rng=1)
+    data = herd.records.assign(ease=np.digitize(herd.records["fat"], herd.records["fat"].quantile([0.5, 0.85])) + 1)
+    options = {"family": FAMILIES, "relations": {"animal": herd.pedigree}}
+    formula = "cbind(milk, ease) ~ diet + (1 | herd) + (1 | animal)"
+    exact, found = (hb.MixedModel(formula, data, solver=x, **options).fit() for x in ("direct", "iterative"))
+    assert found.solver == "iterative"
+    assert (abs(found.random["animal"] - exact.random["animal"]) < 0.1 * exact.random_se["animal"]).all(axis=None)
+    assert (abs(found.thresholds - exact.thresholds) <= 0.2 * exact.thresholds_se).all()
+    errors = exact.components.xs("animal")["se"].to_numpy()[[[0, 2], [2, 1]]]
+    assert (abs(found.cov["animal"] - exact.cov["animal"]) < 0.2 * errors).all(axis=None)
+    assert abs(found.loglik - exact.loglik) < 4 * found.numerical_error["loglik"]

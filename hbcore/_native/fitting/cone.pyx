@@ -7,6 +7,7 @@ variance or a correlation of one is an ordinary solution, and the best gain meas
 from libc.math cimport INFINITY, fabs, pow, sqrt
 from libc.string cimport memcpy, memset
 
+from hbcore._native.base.arena cimport copy_of
 from hbcore._native.base.simd cimport axpy, dot
 from hbcore._native.linalg cimport dense
 
@@ -233,3 +234,14 @@ cdef class Cone:
                                          - 0.5 * (inverse[a * k + c] + inverse[c * k + a]))
                     i += 1
         return True
+
+
+def best_step(widths, point, gradient, curvature):
+    """The step of `Cone.maximise` and its gain, for matrices of these widths."""
+    cdef Cone cone = Cone(widths)
+    cdef Py_ssize_t n = cone.size
+    cdef double* step = cone.arena.doubles(n)
+    cone.system = cone.arena.doubles(n * n)
+    gain = cone.maximise(cone.arena.hold_doubles(point, n), cone.arena.hold_doubles(gradient, n),
+                         cone.arena.hold_doubles(curvature, n * n), step)
+    return copy_of(step, n), gain

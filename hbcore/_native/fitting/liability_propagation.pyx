@@ -28,6 +28,8 @@ cdef enum:
 
 cdef double LEAST_INFORMATION = 1e-6  # of a site; with less, 1 / P - v would lose its digits
 cdef double TOLERANCE = 1e-9          # of a cavity, in units of its site's information
+cdef double PROBED_TOLERANCE = 1e-6
+cdef double MOST_LEVERAGE = 0.98      # of a probed record
 
 
 @cython.final
@@ -87,6 +89,7 @@ cdef class LiabilityLikelihood(StructuredLikelihood):
     cdef double* settled    # as of the latest fixed point
     cdef double* following  # those that the sites lead to
     cdef double* changes
+    cdef public bint is_probed  # whether inv(C) has random errors
 
     lacks_curvature = True
 
@@ -138,6 +141,9 @@ cdef class LiabilityLikelihood(StructuredLikelihood):
             precision, score = weights[place - record * t], dot(weights, self.errors + record * t, t)
             for a in range(t):
                 precision -= weights[a] * dot(self.moments + (record * t + a) * t, weights, t)
+            if self.is_probed:  # the cavity must keep a finite and positive variance
+                size = weights[place - record * t]
+                precision = min(max(precision, (1 - MOST_LEVERAGE) * size), (size + 1 / self.sites.added[place]) / 2)
             self.following[2 * i] = self.pieces.y[place] - score / precision
             self.following[2 * i + 1] = log(1 / precision - self.sites.added[place])
             own = self.tilted(i, self.following)
@@ -164,7 +170,7 @@ cdef class LiabilityLikelihood(StructuredLikelihood):
             change = sqrt(dot(self.changes, self.changes, 2 * self.n_sites) / self.n_sites)
             if not isfinite(added + change):
                 break
-            if change < TOLERANCE:
+            if change < (PROBED_TOLERANCE if self.is_probed else TOLERANCE):
                 memcpy(self.settled, self.following, size)
                 added += StructuredLikelihood.value_at(self, point)  # the inverse has taken the factor's place
                 self.n_evaluations = count

@@ -126,22 +126,34 @@ def transmit(order, sires, dams, values, bint upward):
                 axpy(0.5, x + parent * width, x + i * width, width)
 
 
-def by_maternal_line(order, dams):
-    """The animals as a depth-first walk of the maternal lines meets them, so that close maternal kin are adjacent."""
+def by_maternal_line(order, dams, keys):
+    """The animals as a depth-first walk of the maternal lines meets them, so that close maternal kin are adjacent.
+
+    The lines come in the order of the largest of their animals' `keys`.
+    """
     cdef Arena arena = Arena()
     cdef Py_ssize_t n = len(order), k, i
     cdef int* animal = arena.hold_ints(order, n)
     cdef int* dam = arena.hold_ints(dams, n)
-    cdef int* descendants = arena.ints(n + 1) + 1  # the unknown dam comes first
-    cdef int* following = arena.ints(n + 1) + 1    # where a dam's next offspring goes
-    walk = np.empty(n, np.intc)
+    sizes, largest, nexts, walk = np.ones(n, np.intc), keys.astype(np.intc), np.empty(n, np.intc), np.empty(n, np.intc)
+    cdef int* size = arena.hold_ints(sizes, n)
+    cdef int* key = arena.hold_ints(largest, n)
+    cdef int* following = arena.hold_ints(nexts, n)  # where a dam's next offspring goes
     cdef int* found = arena.hold_ints(walk, n)
     for k in range(n - 1, -1, -1):
-        descendants[dam[animal[k]]] += 1 + descendants[animal[k]]
+        i = animal[k]
+        if dam[i] >= 0:
+            size[dam[i]], key[dam[i]] = size[dam[i]] + size[i], max(key[dam[i]], key[i])
+    founders = np.flatnonzero(dams < 0)
+    founders = founders[largest[founders].argsort(kind="stable")]
+    nexts[founders] = sizes[founders].cumsum() - sizes[founders]
     for k in range(n):
         i = animal[k]
-        found[following[dam[i]]], following[i] = i, following[dam[i]] + 1
-        following[dam[i]] += 1 + descendants[i]
+        if dam[i] >= 0:
+            following[i] = following[dam[i]]
+            following[dam[i]] += size[i]
+        found[following[i]] = i
+        following[i] += 1
     return walk
 
 

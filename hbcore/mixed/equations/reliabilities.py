@@ -24,6 +24,7 @@ _TYPICAL, _WORST = 0.0035, 0.004
 ENDS = [0, 1, 4, 12]  # of the runs of steps that make a term each
 _MOST_GROWTH = 4  # of a term's draws before its variance is judged again
 _MOST_PASSES, _MOST_ROWS = 6000, 2e10  # sampling may stop once it has passed both; a connected population needs 600
+_OUTLYING, _MOST_OUTLIERS = 0.0056, 1024  # those few items are solved for if they have a larger one, as groups may
 _JUDGED = 100_000  # items
 
 
@@ -44,12 +45,12 @@ def error_variances(system: Pcg, first: int, weights: np.ndarray, priors: np.nda
     require_memory(320 * system.size + 256 * priors.size, "the errors of the effects", "use fewer traits or animals")
     terms, tolerance = ErrorTerms(system, first, len(priors), weights), min(1 / math.sqrt(system.size), 1e-3)
     means, modes = _drift(system, first, len(priors), weights.shape[1], tolerance)
-    generator = np.random.default_rng(0)
+    generator, fine = np.random.default_rng(0), tolerance_of_draws(system.size)
 
     def draw() -> np.ndarray:
         """Exactly, given the means."""
         octets = generator.integers(256, size=(BATCH // N_LANES, system.size), dtype=np.uint8)
-        draws = np.hstack([converged(system.exact_draws(signs_of(own), tolerance)) for own in octets])
+        draws = np.hstack([converged(system.exact_draws(signs_of(own), fine)) for own in octets])
         draws -= modes @ (means @ draws)
         return draws
 
@@ -72,8 +73,15 @@ def error_variances(system: Pcg, first: int, weights: np.ndarray, priors: np.nda
     parts = [
         Sampled(partial(repeat, each), *plan) for each, *plan in zip(samplers, costs, [8, 4, 2, 2, 1], strict=True)
     ]
+
+    def solve_for(items: np.ndarray) -> np.ndarray:
+        (levels, rows), k = np.divmod(items, len(weights)), weights.shape[1]
+        sides = np.zeros((system.size, len(items)))
+        sides[first + k * levels[:, None] + np.arange(k), np.arange(len(items))[:, None]] = weights[rows]
+        return np.einsum("ij,ij->j", sides, solve_columns(system, sides, tolerance / 10))
+
     own, drift = terms.own_variances, exact[:, 0]
-    variances, errors = sum_of_terms(parts, system.size, own, drift, lambda *_: priors.ravel())
+    variances, errors = sum_of_terms(parts, system.size, own, drift, lambda *_: priors.ravel(), solve_for)
     return variances.reshape(priors.shape), errors.reshape(priors.shape)
 
 
@@ -83,11 +91,12 @@ def sum_of_terms(
     own: np.ndarray,
     drift: np.ndarray,
     scales: Callable[[np.ndarray, np.ndarray], np.ndarray],
+    solve_for: Callable[[np.ndarray], np.ndarray] | None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each item's variance and its standard error. The parts that are known, `own` and `drift`, are not sampled.
 
     There are `size` equations. From the variances so far and their leading term, `scales` gives what their errors are
-    to be small shares of.
+    to be small shares of. `solve_for` gives the exact variances of a few items.
     """
     samplers, costs, wanted, batches = map(np.array, zip(*terms, strict=True))
     sums, counts = np.zeros((len(samplers), len(own), 2)), np.zeros(len(samplers), int)
@@ -97,11 +106,9 @@ def sum_of_terms(
             samplers[term](sums[term], wanted[term] - counts[term])
             counts[term] = wanted[term]
         variances = own + drift + ((1 / (batches * counts)) @ sums.reshape(len(sums), -1))[::2]
-        units = scales(variances, own + sums[0, :, 0] / (batches[0] * counts[0]))[judged]
-        shares = (
-            _variances_of_batches(sums[:, judged], counts[:, None], batches[:, None])[:, units > 0]
-            / units[units > 0] ** 2
-        )
+        units = scales(variances, own + sums[0, :, 0] / (batches[0] * counts[0]))
+        units = np.where(units > 0, units, np.inf)
+        shares = _variances_of_batches(sums[:, judged], counts[:, None], batches[:, None]) / units[judged] ** 2
         needed = _batches_needed(shares, costs, counts)
         affordable = needed * min(max(_MOST_PASSES, _MOST_ROWS / size) / (needed @ costs), 1)
         wanted = np.minimum(affordable.astype(int), _MOST_GROWTH * counts)
@@ -112,7 +119,17 @@ def sum_of_terms(
             ConvergenceWarning,
         )
     parts = (_variances_of_batches(*each) / each[1] for each in zip(sums, counts, batches, strict=True))
-    return np.maximum(variances, 0), np.sqrt(sum(parts))
+    errors = np.sqrt(sum(parts))
+    if solve_for and len(outliers := np.flatnonzero(errors > _OUTLYING * units)) <= _MOST_OUTLIERS:
+        for start in range(0, len(outliers), BATCH):
+            items = outliers[start : start + BATCH]
+            variances[items], errors[items] = solve_for(items), 0
+    return np.maximum(variances, 0), errors
+
+
+def tolerance_of_draws(size: int) -> float:
+    """A mode that only the prior determines, as a closed line's mean, may hold 1 / size^2 of a residual's squares."""
+    return min(1 / size, 1e-3)
 
 
 def _drift(system: Pcg, first: int, n_levels: int, k: int, tolerance: float) -> tuple[Any, np.ndarray]:

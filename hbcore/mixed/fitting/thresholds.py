@@ -7,6 +7,7 @@ import numpy as np
 from hbcore._checks import as_choice
 from hbcore._native.fitting.liability_propagation import LiabilityLikelihood, SiteResiduals
 from hbcore._native.fitting.mixed_objective import MixedObjective
+from hbcore._native.mme.iterative import IterativeLayout
 from hbcore._native.mme.layout import Layout
 from hbcore.mixed.engines.engine import Engine
 from hbcore.mixed.engines.structured import StructuredRecords
@@ -41,8 +42,6 @@ class ThresholdLikelihood(StructuredResiduals):
         super().__init__(engine, options | {"method": "reml" if is_restricted else "ml"}, table)
         assert engine.response.thresholds
         self._traits = engine.response.thresholds
-        if self.solver.name != "direct":
-            raise ValueError("fit() of threshold traits needs solver='direct'; for more records, use sample()")
         if separation := self._traits.separation():
             raise ValueError(
                 f"there is {separation}, so its estimate is infinite; make that term random, or use sample()"
@@ -56,7 +55,9 @@ class ThresholdLikelihood(StructuredResiduals):
         form, gram, records = self.form, self.engine.own_gram(), Apart(self.form.records, SiteResiduals)
         model = layout, gram, form.blocks, form.rows, form.new_pieces(gram, records), records
         options = self.point, self._unseen, self.floor, self.method == "reml"
-        return LiabilityLikelihood(*model, *options, *self._traits.sites())
+        objective = LiabilityLikelihood(*model, *options, *self._traits.sites())
+        objective.is_probed = isinstance(layout, IterativeLayout)
+        return objective
 
     def search(self, objective: MixedObjective, tolerance: float, start: np.ndarray | None = None) -> End:
         return super().search(objective, max(tolerance, _LEAST_GAIN), start)

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from scipy import linalg
 
 from hbcore._native.mme.iterative import TOLERANCE
 from hbcore.mixed.fitting.estimate import Estimate
@@ -42,7 +43,7 @@ def estimate_on_records(likelihood: MarginalLikelihood, point: np.ndarray | None
         if (theta := Search(parameters, equations).maximise()) is None:
             return None
         point, likelihood.solver.numerical_error["variances"] = parameters.point(theta), N_SAMPLES**-0.5  # type: ignore[index]
-    if not parameters.are_interior(parameters.of(point)):
+    if not parameters.are_in_range(parameters.of(point)):
         return None
     return (LargeBlup if is_large else Blup)(parameters, equations, point)
 
@@ -67,13 +68,23 @@ class Blup(Estimate):
         self.point = likelihood.point = point
         self.method, self.gain, self.n_evaluations = likelihood.method, 0.0, 1
         equations.move_to(*parameters.covariances(parameters.of(point)))
-        self.roots, self.ranks = list(map(np.linalg.cholesky, equations.covariances)), list(self.form.widths)
+        ranks = parameters.ranks(theta := parameters.of(point))
+        self.ranks = ranks[: len(self.table.terms)]
+        roots = list(zip(self.table.terms, parameters.roots(theta, ranks), strict=False))
+        self.roots = [linalg.block_diag(*(root for term, root in roots if term.group is g)) for g in self.form.by_size]
         iteration, scores = Iteration(equations), np.empty(equations.y.shape)
         effects = iteration.solve(equations.y, None, equations.tolerance_for(TOLERANCE), scores)
         self.solution, self.n_steps = equations.to_standard(effects), len(iteration.history)
+        for group in self.form.by_size if self.ranks != self.form.widths else []:
+            own = self.solution[group.equations].reshape(-1, len(group.to_user))
+            own[:] = own @ self._onto_range(group)
         self._squares = float(np.einsum("ij,ij", scores, equations.y))  # y' P y
         self._dispersion = self._squares / (self.form.n - self.form.p) if likelihood.profiled else 1.0
         self.variance = self._dispersion * self.scale**2
+
+    def _onto_range(self, group: Group) -> np.ndarray:
+        """The projection that takes out what the floor of a singular covariance lets in."""
+        return self.roots[group.index] @ np.linalg.pinv(self.roots[group.index])
 
     @cached_property
     def fixed_root(self) -> np.ndarray:  # type: ignore[override]
@@ -124,8 +135,12 @@ class LargeBlup(Blup):
         return self.likelihood.constant - float(total) / 2
 
     def _find_errors(self, group: Group, weights: np.ndarray | None = None) -> dict[Group, np.ndarray]:
+        if sum(len(getattr(each.factor, "roles", ())) for each in self.form.groups) > 1:
+            # The records tie an animal to its dam, which only the whole equations' preconditioner allows for.
+            return super()._find_errors(group, weights)
         inverse, priors = self.inverse(), None
         weights = np.eye(len(group.to_user)) if weights is None else weights
         if (term := inverse.equations.random[group.index]).pedigree is not None:
             priors = np.outer(term.pedigree._diagonal, np.square(weights @ self.root(group)).sum(axis=1))
-        return {group: inverse.index_errors(term, self.variance**0.5 * weights @ group.to_user, priors)}
+        weights = self.variance**0.5 * weights @ group.to_user @ self._onto_range(group)
+        return {group: inverse.index_errors(term, weights, priors)}

@@ -18,6 +18,7 @@ from hbcore.mixed.form.related import refines
 
 T = TypeVar("T")
 
+RUN = 4096  # levels that NumPy takes at once, so that no copy of all is made
 _CHUNK = 512  # records, whose fitted values stay in the cache
 _LEAST_SHARED = 100_000  # values
 _MOST_STEPS = 5000
@@ -80,8 +81,9 @@ class RecordEquations:
                 raise ValueError(STALLED)
         sizes = zip(self.random, covariances, strict=True)
         self._strength = len(self.y) * max(G.trace() / len(term.b) for term, G in sizes) / np.linalg.eigvalsh(R).min()
-        conditions = [np.linalg.cond(G / np.sqrt(np.outer(G.diagonal(), G.diagonal()))) for G in covariances]
-        self.lanes = N_LANES if max(self._strength, *conditions) < _MOST_STRENGTH else 0
+        spectra = [np.linalg.eigvalsh(G) for G in covariances]
+        condition = max(max(own[-1], 0.1) / own[0] for own in spectra)
+        self.lanes = N_LANES if max(self._strength, condition) < _MOST_STRENGTH else 0
         self._idle: deque[Iteration] = deque()
 
     def tolerance_for(self, accuracy: float) -> float:
@@ -145,8 +147,15 @@ class Iteration:
             self._scratch = np.empty(n_bytes, np.uint8)
         return self._scratch[:n_bytes].view(dtype).reshape(shape)
 
-    def signs(self, generator: np.random.Generator, *shape: int) -> np.ndarray:
-        return signs_of(octets(generator, math.prod(shape)), self.dtype, self.lanes).reshape(*shape, -1)
+    def fill(self, generator: np.random.Generator, lane: int, root: np.ndarray, out: np.ndarray) -> np.ndarray:
+        """With the root times random signs for each level, which give quadratic forms less variance than normal values.
+
+        The generator has eight lanes of them, of which these start at `lane`.
+        """
+        for first in range(0, len(out), RUN):
+            own = out[first : first + RUN].reshape(-1, self.lanes)
+            own[:] = signs_of(octets(generator, len(own)) << lane, self.dtype, self.lanes)
+        return by_level(root, out)
 
     def aim(self, length: Any = None, kept: np.ndarray | None = None) -> np.ndarray:
         if self.stop:
@@ -193,12 +202,13 @@ class Iteration:
         return 1 / lengths + np.r_[0, ratios / lengths[:-1]], np.sqrt(ratios) / lengths[:-1]
 
     def solve(self, y: np.ndarray | None, side: np.ndarray | None, tolerance: float, scores: Any = None) -> np.ndarray:
-        """The effects, which the next use overwrites. `scores` get inv(R) times the residuals."""
+        """The effects, which the next use overwrites. `scores` get inv(R) times the residuals, and may be y."""
+        of_absorbed = None if side is None else side[: self.kept.start].copy()
         squares = self.begin(y, side)
         self.converge(squares, tolerance**2 * squares)
         self.direction[self.kept] = self.solution[self.kept]
-        if side is not None:
-            self.image[: self.kept.start] = side[: self.kept.start]
+        if of_absorbed is not None:
+            self.image[: self.kept.start] = of_absorbed
         self.passes.multiply(True, y, scores)
         self.direction *= -1
         return self.direction
@@ -209,11 +219,13 @@ def octets(generator: np.random.Generator, count: int) -> np.ndarray:
 
 
 def by_level(matrix: np.ndarray, x: np.ndarray) -> np.ndarray:
-    """matrix @ x for x shaped (level, column, lane), as one product."""
+    """matrix @ x in place, for x shaped (level, column, lane)."""
     if matrix.size == 1:
-        return x * x.dtype.type(matrix.item())
-    wide = np.kron(matrix.T, np.eye(x.shape[2])).astype(x.dtype)
-    return (x.reshape(len(x), -1) @ wide).reshape(len(x), len(matrix), -1)
+        return np.multiply(x, matrix.item(), x)
+    wide, rows = np.kron(matrix.T, np.eye(x.shape[2])).astype(x.dtype), x.reshape(len(x), -1)
+    for first in range(0, len(x), RUN):
+        rows[first : first + RUN] = rows[first : first + RUN] @ wide
+    return x
 
 
 def among_levels(matrix: Any, x: np.ndarray) -> np.ndarray:
@@ -221,20 +233,19 @@ def among_levels(matrix: Any, x: np.ndarray) -> np.ndarray:
     return (matrix.astype(x.dtype, copy=False) @ x.reshape(len(x), -1)).reshape(-1, *x.shape[1:])
 
 
-def noise(equations: RecordEquations, iteration: Iteration, generator: np.random.Generator) -> tuple[Any, ...]:
-    """A y and a side whose solution has the covariance inv(C), and each random term's part of that side by level.
-
-    Random signs give quadratic forms less variance than normal values do.
-    """
-    roots, signs = np.linalg.cholesky(equations.R), iteration.signs(generator, *equations.y.shape)
-    if len(roots) == 1:
-        y = by_level(roots[0], signs)
-    else:
-        y = roots.astype(signs.dtype)[equations.form.records.groups[equations.kinds]] @ signs
+def noise(equations: RecordEquations, iteration: Iteration, generator: Any, lane: int = 0) -> tuple[Any, ...]:
+    """A y and a side whose solution has the covariance inv(C), and each random term's part of that side by level."""
+    roots, fill = np.linalg.cholesky(equations.R), partial(iteration.fill, generator, lane)
+    y = iteration.scratch((*equations.y.shape, iteration.lanes), iteration.dtype)
+    fill(roots[0] if len(roots) == 1 else np.ones((1, 1)), y)
+    if len(roots) > 1:
+        y[:] = roots.astype(y.dtype)[equations.form.records.groups[equations.kinds]] @ y
     if equations.weights is not None:
         y /= np.sqrt(equations.weights).astype(y.dtype)[:, None, None]
-    side, parts = np.zeros_like(iteration.image), []
+    side, parts = iteration.image, []
+    side[equations.random[-1].span.stop :] = 0
     for term in equations.random:
-        parts.append(own := by_level(np.linalg.cholesky(term.G), iteration.signs(generator, *term.equations.shape)))
-        iteration.of(term, side)[:] = own if term.pedigree is None else among_levels(term.mendelian.T, own)
+        own = iteration.of(term, side)
+        parts.append(fill(np.linalg.cholesky(term.G), np.empty_like(own)))
+        own[:] = parts[-1] if term.pedigree is None else among_levels(term.mendelian.T, parts[-1])
     return y, side, parts

@@ -12,7 +12,7 @@ from scipy import linalg, sparse
 
 from hbcore._native.mme.iterative import TOLERANCE
 from hbcore._native.mme.on_records import add_products
-from hbcore.mixed.equations.reliabilities import ENDS, Sampled, step_lengths, sum_of_terms
+from hbcore.mixed.equations.reliabilities import ENDS, Sampled, step_lengths, sum_of_terms, tolerance_of_draws
 from hbcore.mixed.fitting.on_records.equations import Iteration, RecordEquations, noise, octets
 from hbcore.mixed.fitting.on_records.terms import Term
 
@@ -140,7 +140,21 @@ class _Terms:
             for job, cost, *others in plans
         ]
         own = self._of_blocks(equations.terms[0].N) if self._is_absorbed else np.zeros(self._n_items)
-        return sum_of_terms(parts, equations.size, own, known, scales)
+        return sum_of_terms(parts, equations.size, own, known, scales, self._solve_for if self._term else None)
+
+    def _solve_for(self, items: np.ndarray) -> np.ndarray:
+        term, lanes = self._term, max(self._equations.lanes, 1)
+
+        def solve(iteration: Iteration, items: np.ndarray) -> np.ndarray:
+            assert term
+            (levels, rows), each = np.divmod(items, len(self._weights)), np.arange(len(items))
+            iteration.image[:] = 0
+            iteration.of(term, iteration.image)[levels, :, each] = self._weights[rows]
+            solved = iteration.of(term, iteration.solve(None, iteration.image, self._equations.tolerance_for(1e-4)))
+            return np.vecdot(solved[levels, :, each], self._weights[rows])
+
+        jobs = [partial(solve, items=items[first : first + lanes]) for first in range(0, len(items), lanes)]
+        return np.concatenate(list(self._equations.map(jobs)))
 
     def _of_blocks(self, blocks: np.ndarray) -> np.ndarray:
         return np.dot(blocks[:-1].reshape(len(blocks) - 1, -1), self._squares).ravel()
@@ -238,10 +252,11 @@ class _Terms:
         self._bounds, self._contrasts = np.arange(n_runs + 1) * m // n_runs, linalg.helmert(n_runs, full=True) / m
 
         def solve(iteration: Iteration, first: int) -> tuple[np.ndarray, np.ndarray, int]:
-            side, of_runs = np.zeros_like(iteration.image), np.kron(self._contrasts, np.eye(k)).T
+            side, of_runs = iteration.image, np.kron(self._contrasts, np.eye(k)).T
+            side[:] = 0
             of_runs = (of_runs @ np.eye(n_runs * k, lanes, -first)).reshape(n_runs, k, lanes)
             iteration.of(self._animals, side)[:] = of_runs.astype(side.dtype).repeat(np.diff(self._bounds), axis=0)
-            items, means = self._remainder(iteration, None, side, 1e-3)
+            items, means = self._remainder(iteration, None, side, 1e-4)
             return items.copy(), means, len(iteration.history)
 
         items, means, steps = zip(
@@ -257,7 +272,7 @@ class _Terms:
         return known[:, 0], max(steps)
 
     def _rest(self, iteration: Iteration, generator: np.random.Generator, sums: np.ndarray) -> None:
-        y, side, _ = noise(self._equations, iteration, generator)
-        items, means = self._remainder(iteration, y, side, min(1 / math.sqrt(self._equations.size), 1e-3))
-        items = items - (self._modes @ (self._whitening @ means).astype(items.dtype)).reshape(items.shape)
+        y, side = noise(self._equations, iteration, generator)[:2]
+        items, means = self._remainder(iteration, y, side, tolerance_of_draws(self._equations.size))
+        items -= (self._modes @ (self._whitening @ means).astype(items.dtype)).reshape(items.shape)
         add_products(items, self._weights, 1, 0, None, sums)

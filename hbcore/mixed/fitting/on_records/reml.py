@@ -6,7 +6,7 @@ general solver probes each column of each factor apart. The variance of such a s
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -14,16 +14,17 @@ from typing import Any
 import numpy as np
 from scipy import linalg
 
-from hbcore.mixed.fitting.on_records.equations import Iteration, RecordEquations, among_levels, by_level, noise
+from hbcore._native.fitting.cone import best_step
+from hbcore.mixed.fitting.on_records.equations import RUN, Iteration, RecordEquations, among_levels, by_level, noise
 from hbcore.mixed.parameters.table import Matrix, triangle, unpack
 
 N_SAMPLES = 104  # which leave an error of a tenth of a standard error
 _GUIDES = 8  # of those, at each step
 _NEAR, _ENOUGH = 2.0, 5e-4  # gains in log-likelihood
-_MOST_STEPS, _MOST_SHORT = 40, 5  # in all, and of those that a boundary cuts short
+_MOST_STEPS = 40
 _ROUGH = 3e-3  # the tolerance of the solves for the average information
 _RANGE = 1e6  # of the standard variances either way; the general equations cope with those near zero
-_RUN = 4096  # levels whose products are summed at once
+_FLOOR = 1e-7  # of the eigenvalues of the terms' covariances, which the equations invert
 
 
 class Parameters:
@@ -48,17 +49,45 @@ class Parameters:
         widths = self.likelihood.form.widths
         return self.of(np.concatenate([np.eye(k)[triangle(k)] for k in widths]) / sum(widths), 0.5)
 
-    def covariances(self, theta: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
-        """Each group's standard one, and R for each residual group."""
-        groups, found = self.likelihood.form.by_size, [(each, unpack(theta[each.entries])) for each in self.matrices]
-        R = np.array([own for each, own in found if not each.group])
+    def covariances(self, theta: np.ndarray, floor: float = _FLOOR) -> tuple[list[np.ndarray], np.ndarray]:
+        """Each group's standard one, with no eigenvalue below the floor, and R for each residual group."""
+        terms = [(each.group, unpack(theta[each.entries])) for each in self.matrices if each.group]
+        terms = [
+            (group, G + max(floor - np.linalg.eigvalsh(G)[0], 0) * bool(floor) * np.eye(len(G))) for group, G in terms
+        ]
+        R = np.array([unpack(theta[each.entries]) for each in self.matrices if not each.group])
         R += self.likelihood.floor * np.eye(R.shape[1])
-        return [linalg.block_diag(*(own for each, own in found if each.group is group)) for group in groups], R
+        return [
+            linalg.block_diag(*(G for own, G in terms if own is group)) for group in self.likelihood.form.by_size
+        ], R
 
-    def are_interior(self, theta: np.ndarray) -> bool:
-        point = self.of(self.point(theta))
-        values = np.concatenate([np.linalg.eigvalsh(unpack(point[each.entries])) for each in self.matrices])
-        return bool(1 / _RANGE < values.min() <= values.max() < _RANGE)
+    def are_in_range(self, theta: np.ndarray) -> bool:
+        """An estimate of a term's covariance may be singular, and a given one is then left to the general equations."""
+        point, are_given = self.of(self.point(theta)), self.likelihood.table.holds_all
+        spectra = [(each, np.linalg.eigvalsh(unpack(point[each.entries]))) for each in self.matrices]
+        return all(x[-1] < _RANGE and (x[0] > 1 / _RANGE or (each.group and not are_given)) for each, x in spectra)
+
+    def ranks(self, theta: np.ndarray) -> list[int]:
+        return [int(np.sum(np.linalg.eigvalsh(unpack(theta[each.entries])) > _FLOOR)) for each in self.matrices]
+
+    def roots(self, theta: np.ndarray, ranks: list[int]) -> list[np.ndarray]:
+        """Of each matrix at its rank. They have orthogonal columns, of which the first are any zeros."""
+        spectra = [np.linalg.eigh(unpack(theta[each.entries])) for each in self.matrices]
+        pairs = zip(spectra, ranks, strict=True)
+        return [axes * np.sqrt(np.abs(x)) * (np.arange(len(x)) >= len(x) - rank) for (x, axes), rank in pairs]
+
+    def at_ranks(self, theta: np.ndarray, ranks: list[int]) -> np.ndarray:
+        return np.concatenate([(root @ root.T)[triangle(len(root))] for root in self.roots(theta, ranks)])
+
+    def free_directions(self, theta: np.ndarray) -> np.ndarray:
+        """Columns that span the moves which keep each matrix's rank, to first order."""
+        blocks = []
+        for each, rank in zip(self.matrices, self.ranks(theta), strict=True):
+            axes = np.linalg.eigh(unpack(theta[each.entries]))[1]
+            a, b = np.argwhere(triangle(len(axes))).T
+            moves = axes[a][:, a] * axes[b][:, b] + axes[a][:, b] * axes[b][:, a]
+            blocks.append(moves[:, a >= len(axes) - rank])
+        return linalg.block_diag(*blocks)
 
 
 class AverageInformation:
@@ -67,13 +96,17 @@ class AverageInformation:
     def __init__(self, parameters: Parameters, theta: np.ndarray) -> None:
         self._parameters, search = parameters, Search(parameters, RecordEquations(parameters.likelihood))
         search.gradient(theta, _ROUGH, 0)
-        moves = 1e-3 * np.linalg.inv(np.linalg.cholesky(search.average_information()))
+        free, ranks = parameters.free_directions(theta), parameters.ranks(theta)
+        moves = 1e-3 * np.linalg.solve(np.linalg.cholesky(free.T @ search.average_information() @ free), free.T)
         self.estimates = self._at(theta)
-        self._pairs = [(self._at(theta + move), self._at(theta - move)) for move in moves]
+        self._pairs = [[self._at(parameters.at_ranks(theta + x, ranks)) for x in (move, -move)] for move in moves]
 
     def _at(self, theta: np.ndarray) -> Any:
         parameters, likelihood = self._parameters, self._parameters.likelihood
-        pairs, unit = zip(likelihood.form.by_size, parameters.covariances(theta)[0], strict=True), likelihood.scale**2
+        pairs, unit = (
+            zip(likelihood.form.by_size, parameters.covariances(theta, 0)[0], strict=True),
+            likelihood.scale**2,
+        )
         groups = [unit * group.to_user @ G @ group.to_user.T for group, G in pairs]
         residuals = likelihood.residuals_at(theta, unit * theta[-1] if parameters.has_own_variance else 1.0)
         return SimpleNamespace(groups=groups, residuals=residuals, phi=None, scalars={})
@@ -91,31 +124,26 @@ class Search:
         self._sds = None if equations.weights is None else equations.weights[:, None, None] ** -0.5
 
     def maximise(self) -> np.ndarray | None:
-        """None if the search makes for a boundary. A few samples guide it, and near the end the rest correct them."""
-        parameters, theta = self._parameters, self._parameters.start()
-        gain, n_short, correction, curvature = math.inf, 0, None, np.empty(0)
+        """None if it fails, as where R loses rank. A few samples guide it, and near the end the rest correct them."""
+        parameters, theta, n = self._parameters, self._parameters.start(), self._equations.form.n
+        widths = [len(each.columns) for each in parameters.matrices]
+        is_residual = np.arange(len(theta)) >= parameters.likelihood.table.n_of_terms
+        gain, correction, curvature = math.inf, None, np.empty(0)
         for _ in range(_MOST_STEPS):
-            is_far = gain > 1e-3 * self._equations.form.n and correction is None
+            is_far = gain > 1e-3 * n and correction is None
             gradient = self.gradient(theta, max(self._tolerance, _ROUGH * is_far), _GUIDES)
-            if gain > 1e-4 * self._equations.form.n:
+            if gain > 1e-4 * n:
                 curvature = self.average_information()
-            try:
-                factor = linalg.cho_factor(curvature)
-            except linalg.LinAlgError:
-                return None
-            if correction is None and not is_far and gradient @ linalg.cho_solve(factor, gradient) / 2 < _NEAR:
+            # Where the quadratic model may be poor, no matrix shrinks to less than a quarter in any direction.
+            room = theta * np.where(is_residual | is_far, 0.75, 1)
+            if correction is None and not is_far and 0 <= best_step(widths, room, gradient, curvature)[1] < _NEAR:
                 others = sum(self._equations.map(self._samples(_GUIDES, N_SAMPLES, self._tolerance)))
                 correction = (self._guide - (_GUIDES * self._guide + others) / N_SAMPLES) / 2
-            gradient += 0 if correction is None else correction
-            step = linalg.cho_solve(factor, gradient)
-            if (gain := gradient @ step / 2) < _ENOUGH and correction is not None:
-                return theta + step * parameters.are_interior(theta + step)
-            # No matrix may shrink to less than a quarter in any direction.
-            pairs = [(unpack(step[each.entries]), unpack(theta[each.entries])) for each in parameters.matrices]
-            shrinkage = max(-linalg.eigvalsh(*pair)[0] for pair in pairs) / 0.75
-            theta, n_short = theta + step / max(shrinkage, 1), n_short + (shrinkage > 1)
-            if n_short > _MOST_SHORT or not parameters.are_interior(theta):
+            step, gain = best_step(widths, room, gradient + (0 if correction is None else correction), curvature)
+            if not (0 <= gain < math.inf and parameters.are_in_range(theta := theta + step)):
                 return None
+            if gain < _ENOUGH and correction is not None:
+                return parameters.at_ranks(theta, parameters.ranks(theta))
         return None
 
     def gradient(self, theta: np.ndarray, tolerance: float, n_samples: int) -> np.ndarray:
@@ -130,22 +158,21 @@ class Search:
 
     def _fit(self, iteration: Iteration, tolerance: float) -> np.ndarray:
         """Keeps each matrix's scores, and what its derivatives multiply in V P y."""
-        self._scores = self._solve(iteration, self._equations.y[..., None], None, tolerance)
-        self._pulls = [
-            by_level(term.G, iteration.of(term, iteration.direction))[..., 0] / term.units
-            for term in self._equations.random
-        ]
+        equations = self._equations
+        self._scores = list(self._solve(iteration, equations.y[..., None].copy(), None, tolerance))
+        self._pulls = [iteration.of(term, iteration.direction)[..., 0] / term.units for term in equations.random]
         self._pulls.append((self._scores[-1] if self._sds is None else self._scores[-1] * self._sds)[..., 0])
-        return self._forms([_squares(own) for own in self._scores])
+        return self._forms(list(map(_squares, self._scores)))
 
-    def _solve(self, iteration: Iteration, y: np.ndarray, side: Any, tolerance: float) -> list[np.ndarray]:
-        """The scores of the groups and then of the residuals."""
-        scores, found = np.empty_like(y), []
-        effects = iteration.solve(y, side, tolerance, scores)
+    def _solve(self, iteration: Iteration, y: np.ndarray, side: Any, tolerance: float) -> Iterator[np.ndarray]:
+        """The scores of the groups and then of the residuals, which overwrite y. The direction is left as u G."""
+        effects = iteration.solve(y, side, tolerance, y)
         for term in self._equations.random:
             own = by_level(term.G, iteration.of(term, effects))
-            found.append(own if term.pedigree is None else among_levels(term.mendelian, own))
-        return [*found, scores if self._sds is None else scores * self._sds.astype(y.dtype)]
+            yield own if term.pedigree is None else among_levels(term.mendelian, own)
+        if self._sds is not None:
+            y *= self._sds.astype(y.dtype)
+        yield y
 
     def _forms(self, products: list[np.ndarray]) -> np.ndarray:
         """From the scores' products in the units of the iteration, over any last axis."""
@@ -160,15 +187,14 @@ class Search:
     def _samples(self, first: int, stop: int, tolerance: float) -> list[Callable[[Iteration], np.ndarray]]:
         """Jobs that sum q over responses with the model's covariance.
 
-        Such a response's effects are those of `noise`, less the true ones that the noise stands for.
+        Such a response's effects are those of `noise`, less the true ones that the noise stands for. They are the same
+        in either precision, since the search may change it.
         """
 
         def sample(iteration: Iteration, seed: int) -> np.ndarray:
-            y, side, parts = noise(self._equations, iteration, np.random.default_rng(seed))
-            scores = self._solve(iteration, y, side, tolerance)
-            for own, part in zip(scores, parts, strict=False):
-                own -= part
-            return self._forms([_squares(own) for own in scores])
+            y, side, parts = noise(self._equations, iteration, np.random.default_rng(seed // 8), seed % 8)
+            pairs = zip(self._solve(iteration, y, side, tolerance), [*parts, None], strict=True)
+            return self._forms([_squares(own if part is None else np.subtract(own, part, part)) for own, part in pairs])
 
         return [partial(sample, seed=seed) for seed in range(first, stop, max(self._equations.lanes, 1))]
 
@@ -182,11 +208,14 @@ class Search:
         ]
 
         def columns(iteration: Iteration, first: int) -> np.ndarray:
-            y = np.zeros((lanes, *equations.y.T.shape), iteration.dtype)
-            for own, (matrix, a, b) in zip(y, entries[first:], strict=False):
+            y = iteration.scratch((*equations.y.shape, lanes), iteration.dtype)
+            own = np.zeros(y.T.shape, y.dtype)
+            for lane, (matrix, a, b) in zip(own, entries[first:], strict=False):
                 for column, source in {(a, b), (b, a)}:
-                    self._add_derivative(own, matrix, column, source)
-            scores = self._solve(iteration, np.ascontiguousarray(y.T), None, _ROUGH)
+                    self._add_derivative(lane, matrix, column, source)
+            y[:] = own.T
+            del own, lane
+            scores = self._solve(iteration, y, None, _ROUGH)
             pairs = zip(self._scores, scores, strict=True)
             products = [left[..., 0].T.astype(y.dtype) @ right.reshape(len(right), -1) for left, right in pairs]
             return self._forms([own.reshape(len(own), len(own), lanes) for own in products])
@@ -208,5 +237,5 @@ class Search:
 def _squares(x: np.ndarray) -> np.ndarray:
     """The products of the columns, summed over levels and lanes in double precision."""
     m, k, lanes = x.shape
-    runs = (x[i : i + _RUN].reshape(-1, k * lanes).astype(float) for i in range(0, m, _RUN))
+    runs = (x[i : i + RUN].reshape(-1, k * lanes).astype(float) for i in range(0, m, RUN))
     return np.einsum("albl->ab", np.reshape(sum(run.T @ run for run in runs), (k, lanes, k, lanes)))

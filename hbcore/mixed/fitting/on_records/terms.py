@@ -55,10 +55,16 @@ class Term:
         for link in self.links:
             link.codes = look_up(link.codes, self.ranks)
 
-    def follow_pedigree(self) -> None:
-        """Each generation is in the order of its dams, who are then read from memory in turn."""
-        pedigree, depths = self.pedigree, self.pedigree._depths
-        walk = by_maternal_line(pedigree._order, pedigree._dams)
+    def follow_pedigree(self, herds: np.ndarray | int) -> None:
+        """Each generation is in the order of its dams, who are then read from memory in turn.
+
+        A maternal line tends to stay in its herd, so lines are put together by the `herds` of their records.
+        """
+        pedigree, depths, own = self.pedigree, self.pedigree._depths, np.zeros(len(self.b), np.intc)
+        own[self.links[0].codes] = herds
+        walk = by_maternal_line(
+            pedigree._order, np.where(pedigree._dams < pedigree._n_animals, pedigree._dams, -1), own
+        )
         self.put_in(walk.take(depths.astype(np.min_scalar_type(depths.max())).take(walk).argsort(kind="stable")))
         self.parents = self.ranks.take(np.column_stack([pedigree._sires, pedigree._dams]).take(self.order, axis=0))
         self.b = pedigree._weights.take(self.order)
@@ -98,12 +104,14 @@ def terms_of(form: Any) -> tuple[list[Term], np.ndarray, bool]:
     """
     terms = [_random_term(form, group) for group in form.by_size] + _fixed_terms(form)
     observed = form.observed if form.records else np.ones((form.n, 1), bool)
+    absorbs = form.by_size[0].factor.is_plain  # the largest such
+    herds = max((term for term in terms[absorbs:] if term.pedigree is None), key=lambda term: len(term.b), default=None)
     for term in terms:
         term.drop_constants(observed)
         if term.pedigree is not None:
-            term.follow_pedigree()
+            term.follow_pedigree(herds.links[0].codes if herds else 0)
     order = _sorted(next(term for term in terms if term.pedigree is not None).links[0].codes)
-    if absorbs := form.by_size[0].factor.is_plain:  # the largest such
+    if absorbs:
         places = np.full(len(terms[0].b), len(order), np.intc)
         codes, each = terms[0].links[0].codes.take(order), np.arange(len(order), dtype=np.intc)
         places[codes] = each
