@@ -56,10 +56,11 @@ def error_variances(system: Pcg, first: int, weights: np.ndarray, priors: np.nda
 
     ready, lanczos = [draw()], lanczos_matrix(system)
     lengths = step_lengths(linalg.eigvalsh_tridiagonal(*lanczos)[-1])
-    exact = np.zeros((priors.size, 2))
+    # The modes are large and smooth, so long steps come first: later ones would magnify their rounding errors.
+    exact, longest_first = np.zeros((priors.size, 2)), -np.sort(-lengths)
     for start in range(0, modes.shape[1], BATCH):
         part = modes[:, start : start + BATCH]
-        terms.add_remainder(exact, lengths, np.pad(part, [(0, 0), (0, BATCH - part.shape[1])]))
+        terms.add_remainder(exact, longest_first, np.pad(part, [(0, 0), (0, BATCH - part.shape[1])]))
     samplers: list[Callable[[np.ndarray], None]] = [terms.add_leading]
     samplers += [partial(terms.add_steps, lengths=lengths[:end], begin=begin) for begin, end in pairwise(ENDS)]
     samplers.append(lambda own: terms.add_remainder(own, lengths, ready.pop() if ready else draw()))
