@@ -63,38 +63,22 @@ def update_chains(source: Source, run: Run, new_data: Any, draws: int | None, wa
 
     `given` has options of the chains, which by default are as before, and whatever else comes with the data.
     """
-    return take_over(source, handover(source, run), new_data, draws, warmup, **given)
-
-
-def handover(source: Source, run: Run) -> dict[str, Any]:
-    """All that an update takes from a run, in plain values."""
     options: Any = {name: run.settings[name] for name in ("chains", "thin")}
-    origins = [run.last_draw(chain) for chain in range(len(next(iter(run.draws.values()))))]
     if run.bookmark is not None:
         options["latent_memory"] = run.bookmark.latent_memory
-    if source.n_data and run.bookmark is not None and run.version == __version__:
-        make_sampler = source.prepare()
+    options |= {name: given.pop(name) for name in list(given) if name in ChainOptions.__optional_keys__}
+    earlier, source = source, source.with_data(new_data, **given)
+    _warn_if_repeated(earlier.responses(), source.responses())
+    origins = [run.last_draw(chain) for chain in range(len(next(iter(run.draws.values()))))]
+    if earlier.n_data and run.bookmark is not None and run.version == __version__:
+        # The posterior moves by about the root of the new data's share, in sds, and its old shape then says less.
+        worth = min(_WORTH * earlier.n_data / max(source.n_data - earlier.n_data, 1), _MOST_WORTH)
+        make_sampler = earlier.prepare()
         for origin, seed, state in zip(origins, run.bookmark.seeds, run.bookmark.states, strict=True):
             with suppress(CheckpointError):
                 (sampler := make_sampler(Stream(seed))).checkpoint(state)
-                origin[TUNING] = sampler.tuning()  # type: ignore[attr-defined]
-    return {"options": options, "draws": run.settings["draws"], "origins": origins, "version": __version__}
-
-
-def take_over(
-    earlier: Source, handed: dict[str, Any], new_data: Any, draws: int | None, warmup: int | None, **given: Any
-) -> Any:
-    """`update_chains`, from a `handover`."""
-    options = handed["options"] | {name: given.pop(name) for name in [*given] if name in ChainOptions.__optional_keys__}
-    source = earlier.with_data(new_data, **given)
-    _warn_if_repeated(earlier.responses(), source.responses())
-    # The posterior moves by about the root of the new data's share, in sds, and its old shape then says less.
-    worth = min(_WORTH * earlier.n_data / max(source.n_data - earlier.n_data, 1), _MOST_WORTH)
-    origins = list(map(dict, handed["origins"]))
-    for origin in origins:
-        if (tuning := origin.pop(TUNING, None)) is not None and handed["version"] == __version__:
-            origin[TUNING] = np.r_[worth, tuning]
-    draws = handed["draws"] if draws is None else draws
+                origin[TUNING] = np.r_[worth, sampler.tuning()]  # type: ignore[attr-defined]
+    draws = run.settings["draws"] if draws is None else draws
     return _start_chains(source, draws, source.update_warmup if warmup is None else warmup, options, origins)
 
 

@@ -15,7 +15,6 @@ from hbcore._protected import protected
 from hbcore._report import Report
 from hbcore.formula import Encoded
 from hbcore.mcmc import Posterior, Run
-from hbcore.mcmc.chains import handover
 from hbcore.mcmc.evidence import LogJoint
 from hbcore.mcmc.quantiles import ENOUGH_FOR_LIMITS, ENOUGH_FOR_MEANS
 from hbcore.mixed.analysis import prediction
@@ -101,11 +100,6 @@ class MixedPosterior(Weighted, PosteriorPredictive, Curves, Loadings, Effects, P
 
     predict = _from_sums(PosteriorPredictive.predict)
     predict_interval = _from_sums(PosteriorPredictive.predict_interval)
-
-    def _without_rows(self) -> Any:
-        predictor = PosteriorPredictive._without_rows(self if self._of_sums is None else self._of_sums)
-        source = self._chains.without_rows()
-        return predictor if source is None else replace(predictor, _chains=(source, handover(self._chains, self._run)))
 
     @property
     def n_obs(self) -> int:

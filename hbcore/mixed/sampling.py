@@ -173,13 +173,6 @@ class MixedChains(Source):
         designs: list[Any] = [piece.design for piece in self.pieces] or [self.model._statement.data]
         return [own.y for own in designs if isinstance(own, Design)]
 
-    def without_rows(self) -> Self | None:
-        """With only the sums, if an update needs no more."""
-        from hbcore.mixed.updating import without_rows
-
-        model = None if holds_beta(self.given) else without_rows(self.model)
-        return None if model is None else type(self)(model, self.given)
-
     def basis(self) -> np.ndarray:
         loadings = [group.loadings for group in self.model._form.groups if group.loadings is not None]
         return np.concatenate([np.empty(0), *map(fingerprint, loadings)])

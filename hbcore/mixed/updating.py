@@ -84,16 +84,6 @@ def with_priors_of(model: StatedModel, statement: Statement) -> Statement:
     return replace(statement, priors={**(statement.priors or {}), SCALES: model._priors.kept()})
 
 
-def without_rows(model: Model) -> Model | None:
-    """The same model from its sums, if they suffice."""
-    if not isinstance(design := model._statement.data, Design):
-        return model
-    if not sums_suffice(model._engine):
-        return None
-    sums = summed(model._engine, outline_of(design), [np.arange(factor.n_levels) for factor in design.factors])
-    return model._stated(with_priors_of(model, replace(model._statement, data=sums)))
-
-
 def _note_first_rows(whole: Design, earlier: Design, flat: Sequence[Flat]) -> None:
     """In the memos of the design, and of each trait's."""
     base, parts = (whole.base, whole.parts.values()) if isinstance(whole, TraitsDesign) else (whole, ())

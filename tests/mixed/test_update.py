@@ -209,10 +209,9 @@ def test_the_sums_of_updates_are_those_of_all_the_rows(name):
     assert_array_equal(as_stored(post).extend(3)["beta"], post.extend(3)["beta"])
 
 
-def test_an_update_reads_none_of_the_earlier_rows(tmp_path):
+def test_an_update_reads_none_of_the_earlier_rows():
     first = hb.MixedModel("y ~ x + batch + (x | g)", LATE[:60]).sample(20, **SHORT)
     expected, design = first.update(LATE[60:], rng=2), first._form.design
-    first.save(tmp_path / "sums.hb", rows=False)
     assert_allclose(expected.residuals(), LATE.y - expected.predict(LATE))
     for values in design.y, design.X, design.factors[0].Z, first._form.fixed.columns:
         values[:] = np.nan
@@ -220,11 +219,6 @@ def test_an_update_reads_none_of_the_earlier_rows(tmp_path):
     assert_array_equal(found["u_g"], expected["u_g"])
     assert_array_equal(found.predict(LATE), expected.predict(LATE))
     assert str(found) == str(expected)
-    loaded = hb.load(tmp_path / "sums.hb").update(LATE[60:], rng=2)
-    assert_allclose(loaded["beta"], expected["beta"], atol=1e-4)
-    assert as_stored(loaded).update(LATE[:10], rng=2).n_obs == 130
-    with pytest.raises(ValueError, match="needs the training rows"):
-        loaded.residuals()
 
 
 @pytest.mark.parametrize("scale", ["known_se", "sigma"])

@@ -403,15 +403,12 @@ class Predictive(ABC):
         path : str or path
             The file.
         rows : bool, default True
-            Whether it holds the data that the model used. If not, what is loaded can only `predict`, and for the
-            posterior of a plain Gaussian model `update`.
+            Whether it holds the data that the model used. If not, what is loaded can only `predict`.
         """
-        Saveable.save(self if as_flag("rows", rows) else self._without_rows(), path)  # type: ignore[arg-type]
-
-    def _without_rows(self) -> Any:
         from hbcore.mixed.analysis.predictor import MixedPredictor
 
-        return MixedPredictor._of(self._draws(ENOUGH_FOR_MEANS))
+        result: Any = self if as_flag("rows", rows) else MixedPredictor._of(self._draws(ENOUGH_FOR_MEANS))
+        Saveable.save(result, path)
 
     def predictive_check(
         self,

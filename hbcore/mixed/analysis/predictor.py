@@ -11,8 +11,6 @@ from hbcore._report import Report, Reportable
 from hbcore._saveable import Saveable
 from hbcore.formula import Encoded, Encoder
 from hbcore.formula.factor import Finder
-from hbcore.mcmc import Source
-from hbcore.mcmc.chains import take_over
 from hbcore.mixed.analysis import prediction
 from hbcore.mixed.analysis.categories import by_predictor, mean_probabilities
 from hbcore.mixed.analysis.draws import Draws, batches, some_rows
@@ -42,7 +40,6 @@ class MixedPredictor(Saveable, Reportable):
     _null: list[list[np.ndarray]]  # each trait's `null_space`
     _feeds: dict[str, dict[str, np.ndarray]]  # by predictor: which columns are its own, of each factor and of X ("")
     _roles: dict[str, dict[str, Any]]  # by related column: its "factor", "first" column there, "ids" and "scale"
-    _chains: tuple[Source, dict[str, Any]] | None = None  # of a posterior whose sums suffice: those, and a `handover`
 
     @classmethod
     def _of(cls, draws: Draws) -> Self:
@@ -105,14 +102,6 @@ class MixedPredictor(Saveable, Reportable):
             X = sum(own.X for own in by_predictor(rows).values()) if self._feeds else rows.X
             table.append(np.where((np.abs(X @ vectors) <= abs(X) @ sizes + floors).all(axis=1), values, np.nan))
         return prediction.spread(rows, np.array(table) if self._traits else table[0]).T
-
-    def update(self, new_data: Any, draws: int | None = None, *, warmup: int | None = None, **options: Any) -> Any:
-        """As `Posterior.update`, for the posterior of a plain Gaussian model. The result has no rows either."""
-        if self._chains is None:
-            raise ValueError(
-                "without its rows, only the posterior of a plain Gaussian model can be updated; save it with rows=True"
-            )
-        return take_over(*self._chains, new_data, draws, warmup, **options)
 
     def _means(self, draws: Draws, rows: Encoded, is_link: bool) -> np.ndarray:
         if self.categories and not is_link:
