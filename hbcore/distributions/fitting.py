@@ -17,6 +17,8 @@ from . import _arrays
 from .base import Distribution, Values, numbers, require
 from .multivariate import is_positive_definite
 
+_OTHER_UNITS = 25  # times the size of a year's returns: percentages exceed that, and a crash does not
+
 D = TypeVar("D", bound=Distribution)
 
 # Inside a fit chi and psi are held this far from zero, where the second derivatives may be infinite.
@@ -36,6 +38,14 @@ def observations(x: ArrayLike, ndim: int) -> np.ndarray:
         raise ValueError(f"x must be {wanted}; got shape {data.shape}")
     require(np.isfinite(data), "x", data, "finite (drop the missing values first)")
     return data
+
+
+def warn_if_rescaled(earlier: np.ndarray, later: np.ndarray) -> None:
+    """From the sizes of the values before an update and in it."""
+    if min(len(earlier), len(later)) >= 5:
+        ratio = np.quantile(later, 0.75) / max(np.quantile(earlier[-250:], 0.75), 1e-300)
+        if ratio > _OTHER_UNITS or (ratio < 1 / _OTHER_UNITS and len(later) >= 20):  # a few may be near zero
+            warn(f"The new values are {ratio:.2g} times the size of those before; check that their units agree.")
 
 
 def checksum(data: np.ndarray) -> int:

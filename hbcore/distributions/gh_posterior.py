@@ -14,7 +14,7 @@ from .._report import Report
 from ..mcmc import ChainOptions, Posterior, Run, Source, Variable, run_chains
 from ..mcmc.source import Draw, MakeSampler
 from .base import Continuous, Distribution, numbers
-from .fitting import observations
+from .fitting import observations, warn_if_rescaled
 from .gh_problem import Family, Sample
 from .half_line import HalfStudentT
 from .labels import checked_names, column_names, in_order
@@ -173,6 +173,8 @@ class GHSource(Source):
         later = observations(later, earlier.ndim)
         if later.shape[1:] != earlier.shape[1:]:
             raise ValueError(f"new_data must have {earlier.shape[1]} columns, as before; got shape {later.shape}")
+        for before, after in zip(np.atleast_2d(earlier.T), np.atleast_2d(later.T), strict=True):
+            warn_if_rescaled(np.abs(before), np.abs(after))
         x = np.concatenate([earlier, later])
         return GHSource(self.kind, x, family.name, family.symmetric, family.stated_lam, self.priors, self.names)
 

@@ -246,6 +246,7 @@ def build_design(
     for factor, grouping in zip(factors, terms.groupings, strict=True):
         if not factor.is_smooth:
             factor.variable_levels = ids_as_given(factor.variable_levels, grouping, table.clocks)
+    frame.memos.update(whole.memos | frame.memos)  # with what a censored response learnt
     return Design(
         formula=formula,
         response_name=label(terms.response),

@@ -2,13 +2,14 @@
 
 import numpy as np
 
-from .evaluate import Frame, about, needed_names
+from .evaluate import Frame, Memo, about, needed_names
 from .factor import Factor
 from .syntax import Call, Literal, Name, Node, label, parse_formula
 from .table import examples
 from .values import numeric
 
 _TYPES = "right", "left", "interval", "interval2"
+_CODINGS = "0 and 1, 1 and 2, or false and true throughout, of which the second means seen"
 
 
 def is_censored(response: Node) -> bool:
@@ -33,9 +34,7 @@ def censoring_limits(frame: Frame, call: Node) -> np.ndarray:
             lower = np.where(code == 2, np.nan, time)
             upper = np.select([np.isnan(time) | (code == 0), code == 3], [np.nan, others[0]], time)
         else:
-            event = others[0] if others else np.ones(len(time))
-            event = event - 1 if np.isin(event[~np.isnan(event)], [1, 2]).all() and (event == 2).any() else event
-            event = _codes(event, [0, 1], "0 and 1, 1 and 2, or false and true, of which the second means seen")
+            event = _seen(others[0], frame.memos, f"the event of {call}") if others else np.ones(len(time))
             time = np.where(np.isnan(event), np.nan, time)
             lower, upper = (time, np.where(event == 1, time, np.nan))[:: 1 if kind == "right" else -1]
         if (is_wrong := (lower > upper) | (lower == np.inf) | (upper == -np.inf)).any():
@@ -83,6 +82,19 @@ def _values(frame: Frame, node: Node) -> np.ndarray:
             )
         values[present] = numeric(found)
     return values
+
+
+def _seen(event: np.ndarray, memos: dict[str, Memo], key: str) -> np.ndarray:
+    """As 0 and 1. The first rows fix the coding, since later ones may be all censored."""
+    has_two = bool((event == 2).any())
+    if memos.setdefault(key, {"seen": 2 if has_two else 1})["seen"] == 2:
+        return _codes(event, [1, 2], _CODINGS) - 1
+    if has_two:
+        raise ValueError(
+            "its event is now coded 1 and 2, but the first rows had no 2, so their 1 was taken for seen; "
+            "state the model again with a comparison, such as status == 2"
+        )
+    return _codes(event, [0, 1], _CODINGS)
 
 
 def _codes(event: np.ndarray, allowed: list[int], meaning: str) -> np.ndarray:

@@ -52,3 +52,16 @@ def equal(a: Op, b: Op) -> Op:
 
 def log_gamma(x: Op) -> Op:
     return ops.lgamma(x) if ops.bounds(x)[0] >= 0 else ops.unary(Code.LGAMMA_ANY, x)
+
+
+def quotient(a: Op, b: Op) -> Op:
+    """exp(u) / (1 + exp(v)) is taken in logs. A logistic that is written so would be NaN from u = 710."""
+    if b.code == ops.ADD and _is_exponential(a):
+        for one, other in b.args, b.args[::-1]:
+            if one.number == 1 and _is_exponential(other):
+                return ops.spread(ops.exp(ops.log(a) - ops.unary(Code.SOFTPLUS, ops.log(other))), max(a.size, b.size))
+    return product(a, b**-1)
+
+
+def _is_exponential(op: Op) -> bool:
+    return op.code == ops.EXP or (op.code == ops.LINEAR and op.data.is_gather and op.args[0].code == ops.EXP)

@@ -424,7 +424,7 @@ FUNCTIONS: dict[str, Callable[..., Expression]] = {  # by the name of the NumPy 
     "add": elementwise("add", "({} + {})", Op.__add__, all),
     "subtract": elementwise("subtract", "({} - {})", Op.__sub__, all),
     "multiply": elementwise("multiply", "({} * {})", arithmetic.product, all),
-    "divide": elementwise("divide", "({} / {})", lambda a, b: arithmetic.product(a, b**-1)),
+    "divide": elementwise("divide", "({} / {})", arithmetic.quotient),
     "power": elementwise("power", "({} ** {})", arithmetic.power),
     "matmul": matmul,
     "negative": Expression.__neg__,

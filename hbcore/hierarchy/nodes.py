@@ -73,6 +73,8 @@ class Node(Expression):
         self._batch, self._event = self._shapes(size)
         self.shape = self._batch + self._event
         axes = self._join(data)
+        if self.data is not None and "Censored" in self._restrictions:
+            self.data = restrictions.at_limits(self.data, self.distribution)
         require_size(name, math.prod(self.shape))
         self.missing = np.zeros(self.shape, bool) if self.data is None else np.isnan(self.data)
         self.parts, op = self._split() if self.missing.any() and not self.missing.all() else self._whole()

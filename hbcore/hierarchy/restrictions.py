@@ -95,6 +95,8 @@ class Ordered(Restricted):
 
 RESTRICTIONS: dict[str, Any] = {cls.__name__: cls for cls in (Truncated, Censored, Ordered)}
 LIMITS = *Truncated._keys, *Censored._keys
+_ROUNDING = 5e-6  # relative: that of six significant digits
+_OF_RANGE = 1e-4  # of the data, which caps that where they are far from zero, as dates are
 
 
 def _limit(name: str, value: Parameter) -> Values:
@@ -116,6 +118,17 @@ def unwrapped(dist: Distribution) -> tuple[list[str], Distribution]:
     while isinstance(dist, Restricted):
         names, dist = [type(dist).__name__, *names], dist.dist
     return names, dist
+
+
+def at_limits(data: np.ndarray, censored: Distribution) -> np.ndarray:
+    """A value that differs from its limit only by rounding, as in a float32 column or a text file, is at that limit."""
+    seen = data[np.isfinite(data)]
+    for limit in (censored.parameters[key] for key in Censored._keys):
+        if len(seen) and not isinstance(limit, Symbolic) and np.broadcast(data, limit).shape == data.shape:
+            with np.errstate(invalid="ignore"):
+                is_near = np.abs(data - limit) <= np.minimum(_ROUNDING * np.abs(limit), _OF_RANGE * np.ptp(seen))
+            data = np.where(is_near, limit, data)
+    return data
 
 
 def recipe(name: str, kind: str, restrictions: Sequence[str], x: Op, values: Mapping[str, Op], shape: Shape) -> Recipe:

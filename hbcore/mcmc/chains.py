@@ -29,7 +29,7 @@ from hbcore.mcmc.variable import Variable
 
 _MOST_CHAINS = 10_000
 _MOST_STEPS = 10**18  # the loop counts in 64 bits
-_RUN = 12  # observations
+_RUN, _COMPARED = 12, 20_000  # of the latest observations, in which a repeat is sought
 _WORTH, _MOST_WORTH = 20, 400  # in draws, of a sampler's tuning: once the data have doubled, and at most
 
 
@@ -83,16 +83,28 @@ def update_chains(source: Source, run: Run, new_data: Any, draws: int | None, wa
 
 
 def _warn_if_repeated(earlier: Sequence[np.ndarray], later: Sequence[np.ndarray]) -> None:
-    """It is easy to pass all the data so far, or a window that overlaps. Chance does not repeat so varied a run."""
-    if not earlier or len(np.unique(last := earlier[-1][-_RUN:][np.isfinite(earlier[-1][-_RUN:])])) < 2 * _RUN // 3:
+    """It is easy to pass all the data so far, or a window that overlaps."""
+    if not earlier:
         return
-    new = later[-1][sum(map(len, earlier)) - sum(map(len, later)) :]
-    new = new[np.isfinite(new)]
+    old, new = earlier[-1][-_COMPARED:], later[-1][sum(map(len, earlier)) - sum(map(len, later)) :]
+    old, new = old[np.isfinite(old)], new[np.isfinite(new)]
+    if _repeats_run(old[-_RUN:], new) or _repeats_values(old, new):
+        warn("The new data repeat some of the earlier ones, which now count twice; pass only what is new.")
+
+
+def _repeats_run(last: np.ndarray, new: np.ndarray) -> bool:
+    """Chance does not repeat so varied a run, even of rounded values."""
     starts = np.arange(len(new) - len(last) + 1)
     for place, value in enumerate(last):
         starts = starts[new[starts + place] == value]
-    if len(starts):
-        warn("The new data repeat the last of the earlier ones, which now count twice; pass only what is new.")
+    return len(starts) > 0 and len(np.unique(last)) >= 2 * _RUN // 3
+
+
+def _repeats_values(old: np.ndarray, new: np.ndarray) -> bool:
+    """In any order. A new value matches an old one about as often as the old ones match each other (Good, 1953)."""
+    distinct, counts = np.unique(old, return_counts=True)
+    expected = len(new) * (counts[counts > 1].sum() + 2) / (len(old) + 2)
+    return bool(np.isin(distinct, new).sum() > expected + 6 * np.sqrt(expected) + _RUN // 2)
 
 
 def _start_chains(source: Source, draws: int, warmup: int, options: ChainOptions, origins: list[Draw]) -> Any:

@@ -382,3 +382,21 @@ def test_refusals(state, message):
     h = hb.Hierarchy()
     with pytest.raises((TypeError, ValueError), match=message):
         state(h, h.add("m", hb.Normal()))
+
+
+@pytest.mark.parametrize("limit", [0.2, 0.2000003, 0.1999997])
+def test_a_rounded_value_at_the_limit_is_censored(limit):
+    y = np.maximum(np.random.default_rng(0).normal(0.3, 0.4, 60), 0.2).astype(np.float32)
+    model = hb.Hierarchy()
+    model.observe("y", hb.Censored(hb.Normal(model.add("m", hb.Normal(0, 1)), 0.4), lower=limit), y)
+    grid, seen = np.linspace(-0.5, 1, 301), y[y > 0.2001]
+    logs = stats.norm.logpdf(grid) + stats.norm.logpdf(seen[:, None], grid, 0.4).sum(axis=0)
+    logs += (len(y) - len(seen)) * stats.norm.logcdf(0.2, grid, 0.4)
+    assert model.sample(chains=2, rng=1).mean("m") == pytest.approx(np.average(grid, weights=np.exp(logs)), abs=0.008)
+
+
+def test_a_logistic_written_by_hand_does_not_overflow():
+    model = hb.Hierarchy()
+    b = model.add("b", hb.Normal(0, 1000))
+    model.observe("y", hb.Binomial(50, hb.exp(b) / (1 + hb.exp(b))), 50)
+    assert model.sample(rng=1).mean("b") == pytest.approx(801, abs=80)  # of a half-normal, cut at about 4

@@ -1,5 +1,6 @@
 """Updating a posterior in steps gives that of one run on all the data, under the first priors."""
 
+import itertools
 import warnings
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import hbcore as hb
+from hbcore.mcmc.chains import _repeats_values
 from tests.catalogue import as_stored, assert_same_draws
 from tests.oracles.calibration import assert_means
 from tests.oracles.volatility import simulate
@@ -84,6 +86,21 @@ def test_data_that_would_count_twice_get_a_warning():
             post = sample(data[:40], draws=5, warmup=5, **SHORT).update(data[40:60], warmup=5)
         with pytest.warns(UserWarning, match="count twice"):
             post.update(data[45:70], warmup=5)
+
+
+def test_a_repeat_in_another_order_is_noticed_and_ties_are_not():
+    table, generator = hb.datasets.sleepstudy(), np.random.default_rng(0)
+    post = hb.MixedModel("Reaction ~ Days + (1 | Subject)", table[table.Days < 9]).sample(5, warmup=5, **SHORT)
+    with pytest.warns(UserWarning, match="count twice"):
+        post.update(table[::-1], warmup=5)
+    for digits, n_old, n_new in itertools.product(range(4), (20, 500, 20_000), (30, 5000)):
+        assert not _repeats_values(*(generator.standard_t(3, n).round(digits) for n in (n_old, n_new)))
+
+
+def test_returns_in_other_units_are_noticed():
+    post = hb.GH.sample_posterior(RETURNS[:40], 5, family="nig", warmup=5, **SHORT)
+    with pytest.warns(UserWarning, match="units agree"):
+        post.update(RETURNS[40:70] / 100, warmup=5)
 
 
 def test_a_posterior_with_no_data_refuses():

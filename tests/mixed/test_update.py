@@ -351,3 +351,17 @@ def test_refusals(formula, options, new, message):
     post = hb.MixedModel(formula, DATA, **options).sample(5, warmup=5, **SHORT)
     with pytest.raises(ValueError, match=message):
         post.update(new)
+
+
+def test_the_first_rows_fix_the_coding_of_an_event():
+    generator = np.random.default_rng(0)
+    status = np.r_[generator.integers(1, 3, 60), [1] * 20]  # 1 is censored
+    table = pd.DataFrame({"time": generator.weibull(2, 80), "status": status, "g": np.arange(80) % 5})
+
+    def model(rows):
+        return hb.MixedModel("Surv(time, status) ~ 1 + (1 | g)", rows, family="weibull")
+
+    post = as_stored(model(table[:60]).sample(5, **SHORT)).update(table[60:])
+    assert post._model.fit().loglik == pytest.approx(model(table).fit().loglik)
+    with pytest.raises(ValueError, match="the first rows had no 2"):
+        model(table[60:]).sample(5, **SHORT).update(table[:60])

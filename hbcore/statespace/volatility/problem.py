@@ -12,6 +12,7 @@ from hbcore._labels import by_name
 from hbcore._native.volatility.errors import describe_errors
 from hbcore._runtime import warn
 from hbcore.distributions import Continuous, Gamma, HalfNormal, LogNormal, Normal, Uniform
+from hbcore.distributions.fitting import warn_if_rescaled
 from hbcore.distributions.priors import as_priors, check_names
 from hbcore.statespace.alignment import Span
 from hbcore.statespace.data import Labels, joined_in_time, read_observations
@@ -23,7 +24,6 @@ ERRORS = {  # with the names of their parameters, in the order of the compiled `
     "nig": ("shape", "skew"),
     "gh": ("shape", "lam", "skew"),
 }
-_OTHER_UNITS = 25  # times the size of a year's returns: percentages exceed that, and a crash does not
 _LEAST_TIES = 5  # of a value other than zero, to stand for an unchanged price
 
 
@@ -85,10 +85,8 @@ class Problem:
                 "These look like prices, for each is close to the one before, and the model takes them as "
                 "uncorrelated; pass np.diff(np.log(prices)), or their lag among the regressors."
             )
-        elif min(len(earlier), len(later)) >= 5:
-            ratio = np.quantile(later, 0.75) / max(np.quantile(earlier[-250:], 0.75), 1e-300)
-            if ratio > _OTHER_UNITS or (ratio < 1 / _OTHER_UNITS and len(later) >= 20):  # a few may be near zero
-                warn(f"The new returns are {ratio:.2g} times the size of those before; check that their units agree.")
+        else:
+            warn_if_rescaled(earlier, later)
 
     @property
     def kind(self) -> int:
