@@ -24,7 +24,7 @@ _TYPICAL, _WORST = 0.0035, 0.004
 ENDS = [0, 1, 4, 12]  # of the runs of steps that make a term each
 _MOST_GROWTH = 4  # of a term's draws before its variance is judged again
 _MOST_PASSES, _MOST_ROWS = 6000, 2e10  # sampling may stop once it has passed both; a connected population needs 600
-_OUTLYING, _MOST_OUTLIERS = 0.0056, 1024  # those few items are solved for if they have a larger one, as groups may
+_OUTLYING, _MOST_OUTLIERS = 0.007, 1024  # those few items are solved for if they have a larger one, as groups may
 _JUDGED = 100_000  # items
 
 
