@@ -41,11 +41,45 @@ def _opaque(value: Op) -> Op:
 def independent(z: Op, centre: Op, spread: Op) -> Effect:
     """For entries with these means and sds."""
     precision, mean = ops.variable(z.size, 0), ops.variable(z.size)
-    prior = spread**-2
-    both, pull = precision + prior, precision * mean + prior * centre
-    own = both**-0.5
+    both, own, pull = _conditional(precision, mean, centre, spread**-2)
     value = _opaque(own * (own * pull + z))
     return Effect(precision, mean, value, own, _ONE, -0.5 * ops.log(both), lambda x: x / own - own * pull)
+
+
+def _conditional(precision: Op, mean: Op, centre: Op, prior: Op) -> tuple[Op, Op, Op]:
+    """Given the prior's centre and precision: the whole precision, the sd, and the precision times the mean."""
+    both = precision + prior
+    return both, both**-0.5, precision * mean + prior * centre
+
+
+def by_column(z: Op, centre: Op, cov: Op, k: int) -> Effect:
+    """For short rows N(centre, cov). Each entry's prior is that given the earlier ones, so a correlation may near 1."""
+    precision, mean = ops.variable(z.size, 0), ops.variable(z.size)
+    columns, whitening, n = np.arange(z.size).reshape(-1, k).T, ops.whiten(cov), z.size // k
+    centres = [ops.gather(centre, places) for places in columns]
+
+    def given(earlier: Sequence[Op]) -> tuple[Op, Op, Op]:
+        j = len(earlier)
+        *weights, last = (ops.gather(whitening, np.array([j * k + i])) for i in range(j + 1))
+        pulled = ops.add_all(w / last * (x - m) for w, x, m in zip(weights, earlier, centres, strict=False))
+        return _conditional(
+            ops.gather(precision, columns[j]), ops.gather(mean, columns[j]), centres[j] - pulled, last**2
+        )
+
+    def coordinates_at(x: Op) -> Op:
+        own = [ops.gather(x, places) for places in columns]
+        found = [(own[j], *given(own[:j])) for j in range(k)]
+        return ops.side_by_side([x / sd - sd * pull for x, _, sd, pull in found], n)
+
+    values: list[Op] = []
+    sds, logs = [], []
+    for places in columns:
+        both, sd, pull = given(values)
+        values.append(sd * (sd * pull + ops.gather(z, places)))
+        sds.append(sd)
+        logs.append(-0.5 * ops.total(ops.log(both)))
+    value, spread = _opaque(ops.side_by_side(values, n)), ops.side_by_side(sds, n)
+    return Effect(precision, mean, value, spread, _ONE, ops.add_all(logs), coordinates_at)
 
 
 def beside_intercept(z: Op, centre: Op, spread: Op, held: float) -> Effect:

@@ -125,6 +125,8 @@ class Chart:
             correlated, jacobian = map(self.express, recipe.root(z))
             self.jacobians.append(jacobian)
             return centre + correlated
+        if recipe.cov and ops.whiten(cov := self.express(recipe.cov)).code == Code.WHITEN:
+            return self._centred(part, centring.by_column(z, centre, cov, recipe.width))
         if random and (intercept := self._intercepts.get(part)):
             value = self._centred(part, centring.beside_intercept(z, centre, spread, intercept.precision))
             shift = ops.total(value - centre) * ops.constant(intercept.weights / z.size)

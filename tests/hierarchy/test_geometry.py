@@ -57,6 +57,18 @@ def test_the_mean_of_few_effects_trades_off_against_an_intercept(width):
     assert_allclose(inverse(np.abs(NOISE[None, :15])), 0, atol=1e-10)
 
 
+def test_effects_whose_correlation_nears_one():
+    h, y, rhos = hb.Hierarchy(), np.c_[NOISE[:20], NOISE[:20] + 0.3 * NOISE[20:40]], np.linspace(-0.9995, 0.9995, 2000)
+    rho = h.add("rho", hb.Uniform(-1, 1))
+    u = h.add("u", hb.MultivariateNormal([0.2, -0.1], hb.stack([[1, rho], [rho, 1]])), size=20)
+    h.observe("y", hb.Normal(u, 0.5), y)
+    sums, gaps = ((y - [0.2, -0.1]) @ [[1, 1], [1, -1]] / 2**0.5).T
+    logs = stats.norm.logpdf(sums[:, None], 0, (1.25 + rhos) ** 0.5) + stats.norm.logpdf(
+        gaps[:, None], 0, (1.25 - rhos) ** 0.5
+    )
+    assert hb.ess_tail(against_a_grid(h, "rho", rhos, logs.sum(0) - np.log(2), collapse=False)["rho"]) > 800
+
+
 @pytest.mark.parametrize("rows", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_a_gaussian_process_with_strong_data(rows):
     x, h, lengths = np.arange(10.0), hb.Hierarchy(), np.linspace(0.02, 12, 300)
