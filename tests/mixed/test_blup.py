@@ -167,7 +167,7 @@ def check_reml(exact, found):
     assert "gram" not in vars(found._form)
 
 
-def test_monte_carlo_reml_finds_the_exact_estimates_and_errors(all_are_large):
+def test_monte_carlo_reml_finds_the_exact_estimates_and_errors():
     check_reml(*herd_fits(1500, permanent=0.25))
 
 

@@ -24,13 +24,14 @@ from hbcore.mixed.form.group import Group
 from hbcore.mixed.form.solvers import is_animal_model
 from hbcore.mixed.parameters.chart import Constant
 
-_LEAST_VALUES = 20_000  # of a large model; with fewer, the few samples that guide REML could misjudge the curvature
+_LEAST_VALUES = 20_000  # of a large model
 
 
 def estimate_on_records(likelihood: MarginalLikelihood, point: np.ndarray | None = None) -> Estimate | None:
     """None unless the model and its variances suit this method. `point` is that of an earlier search."""
     table, form = likelihood.table, likelihood.form
-    is_large = form.n >= _LEAST_VALUES
+    # The whole equations probe each trait of each factor apart, so REML of several traits comes here sooner.
+    is_large = form.n * (10 if form.trait_names and not table.holds_all else 1) >= _LEAST_VALUES
     if not _is_covered(likelihood) or not (table.holds_all or (is_large and _can_search(likelihood))):
         return None
     if point is not None and not is_large:
