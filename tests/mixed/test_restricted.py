@@ -1,6 +1,7 @@
 """REML of GLMMs, which is the default where many fixed levels would bias a dispersion or a zero inflation."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from scipy import optimize, stats
@@ -112,3 +113,27 @@ def test_reml_is_refused_where_it_has_no_meaning_here(options, need):
     rng, data, eta = design(10, 10)
     with pytest.raises(ValueError, match=need):
         hb.MixedModel("y ~ x", data | {"y": rng.poisson(np.exp(eta))}, **options).fit("reml")
+
+
+def amounts(levels=40, rows=3):
+    generator, f = np.random.default_rng(0), np.arange(levels).repeat(rows)
+    return pd.DataFrame({"f": f, "x": generator.normal(size=len(f)), "y": generator.gamma(5, 0.2, len(f))})
+
+
+def test_a_log_normal_model_has_the_exact_limits_and_f_test_of_its_logs():
+    table = amounts()
+    small, large = (hb.MixedModel(f"y ~ {terms}", table, family="lognormal").fit() for terms in ("1", "factor(f)"))
+    logs = np.log(table.y).to_numpy().reshape(40, 3)
+    limits = 80 * logs.var(axis=1, ddof=1).mean() / stats.chi2.ppf([0.975, 0.025], 80)
+    assert_allclose(large.confint("dispersion", method="wald")[["lower", "upper"]].iloc[0], limits, rtol=5e-3)
+    assert hb.compare(small, large).p.iloc[1] == pytest.approx(stats.f_oneway(*logs).pvalue, rel=1e-4)
+
+
+def test_the_units_of_the_response_do_not_choose_the_link():
+    def gap(table):
+        fits = [
+            hb.MixedModel("y ~ x + factor(f)", table, family="gamma", link=own).fit() for own in ("log", "identity")
+        ]
+        return abs(hb.compare(*fits).aic.diff().iloc[1])
+
+    assert gap(amounts()) == pytest.approx(gap(amounts().eval("y = 1000 * y")), abs=1e-3)

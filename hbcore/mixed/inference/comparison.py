@@ -6,14 +6,20 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
+from scipy import special
 
 from hbcore.mixed.analysis.comparison import require_comparable
+from hbcore.mixed.fitting.driver import estimate_of
+from hbcore.mixed.fitting.estimate import Estimate
+from hbcore.mixed.form.predictors import DISPERSION
 from hbcore.mixed.form.standard import StandardForm
 from hbcore.mixed.form.survey import refuse_survey
 from hbcore.mixed.inference.nesting import bounded_parameters, chi_bar_square_tail, offset_of
 
 if TYPE_CHECKING:
     from hbcore.mixed.fit import MixedFit
+
+_LEAST_DISPERSION = 1e-10  # which stands for zero, since a given one must be positive
 
 
 def compare_fits(fits: Mapping[str, "MixedFit"]) -> pd.DataFrame:
@@ -28,7 +34,9 @@ def compare_fits(fits: Mapping[str, "MixedFit"]) -> pd.DataFrame:
                 f"{fit.n_obs:,} rows), so their likelihoods do not compare; drop incomplete rows before fitting"
             )
         require_comparable(first_name, first._engine, name, fit._engine, first._y)
-    if not all(fit.method == "reml" and _same_fixed(fit._form, first._form) for fit in fits.values()):
+    restricted: dict[str, Estimate] = {}  # GLMMs with so many coefficients that they were fitted by REML
+    if not all(fit.method == "reml" and _same_mean(fit, first) for fit in fits.values()):
+        restricted = {n: fit._estimate for n, fit in fits.items() if fit.method == "reml" and _is_glmm(fit)}
         fits = {name: type(fit)(fit._statement, fit._by_ml(), fit._y) for name, fit in fits.items()}
     fits = _with_comparable_logliks(fits)
     ordered = sorted(fits.items(), key=lambda item: item[1].n_parameters)
@@ -45,21 +53,57 @@ def compare_fits(fits: Mapping[str, "MixedFit"]) -> pd.DataFrame:
         np.nan if count is None else chi_bar_square_tail(chi2, int(df), count)
         for chi2, df, count in zip(table.chi2, table.df, bounded, strict=True)
     ]
+    for ((_, smaller), (name, larger)), count in zip(pairwise(ordered), bounded[1:], strict=True):
+        if count == 0 and name in restricted and (df := table.df[name]) == larger._form.p - smaller._form.p > 0:
+            table.loc[name, ["chi2", "p"]] = _f_test(smaller._estimate, restricted[name], table.chi2[name], df)
     return table
 
 
+def _f_test(smaller: Estimate, larger: Estimate, chi2: float, df: float) -> tuple[float, float]:
+    """The statistic and p. Maximum likelihood understates the larger model's dispersion, which inflates the ratio.
+
+    So the family's parameters are held at REML's estimates, as in the analysis of deviance. Those of a dispersion
+    formula cannot be, and the ratio then takes the distribution that it has in a normal linear model.
+    """
+    n, left = larger.form.n, larger.form.n - larger.form.p
+    if DISPERSION in larger.form.predictors:
+        return chi2, special.fdtrc(df, left, np.expm1(chi2 / n) * left / df)
+    if DISPERSION not in larger.extras or larger.extras.keys() != smaller.extras.keys():
+        return chi2, special.chdtrc(df, chi2)
+    held = {name: max(value, _LEAST_DISPERSION) for name, value in larger.extras.items()}
+    ends = [
+        estimate_of(each.engine, "ml", None, each.engine.parameters(held | dict(each.table.stated or {})))
+        for each in (smaller, larger)
+    ]
+    low, high = _comparable(ends)
+    chi2 = max(2 * (high.loglik - low.loglik), 0.0)
+    return chi2, special.fdtrc(df, left, chi2 / df)
+
+
+def _is_glmm(fit: "MixedFit") -> bool:
+    return fit._engine.family.is_generalised
+
+
+def _same_mean(a: "MixedFit", b: "MixedFit") -> bool:
+    """Under another link the coefficients have other units, and so has a restricted likelihood."""
+    return a._engine.family.link == b._engine.family.link and _same_fixed(a._form, b._form)
+
+
 def _with_comparable_logliks(fits: Mapping[str, "MixedFit"]) -> Mapping[str, "MixedFit"]:
-    estimates = [fit._estimate for fit in fits.values()]
-    if all(fit._engine.family.is_generalised for fit in fits.values()):
+    pairs = zip(fits.items(), _comparable([fit._estimate for fit in fits.values()]), strict=True)
+    return {name: type(fit)(fit._statement, estimate, fit._new_y) for (name, fit), estimate in pairs}
+
+
+def _comparable(estimates: list[Estimate]) -> list[Estimate]:
+    if all(each.engine.family.is_generalised for each in estimates):
         from hbcore.mixed.fitting.glmm import by_one_method
 
         estimates = by_one_method(estimates)
-    if any(fit.solver != "direct" for fit in fits.values()):
+    if any(each.solver.name != "direct" for each in estimates):
         from hbcore.mixed.fitting.paired import with_comparable_logliks
 
         estimates = with_comparable_logliks(estimates)
-    pairs = zip(fits.items(), estimates, strict=True)
-    return {name: type(fit)(fit._statement, estimate, fit._new_y) for (name, fit), estimate in pairs}
+    return estimates
 
 
 def _same_fixed(a: StandardForm, b: StandardForm) -> bool:
