@@ -104,12 +104,19 @@ class ClusterRobust(Asymptotic):
     def of_each(self, L: Matrix) -> np.ndarray:
         """A variance is a quadratic form with the matrix O = diag(g'g) - h'h, so its df is tr(O)^2 / tr(O^2)."""
         contrasts, found = (L @ self._to_user).T, np.empty(L.shape[0])
-        for some in batches(len(found), len(contrasts) ** 2):
+        has_few = self._count < len(contrasts)  # then h h' is the smaller matrix, and has the norm of h'h
+        for some in batches(len(found), len(contrasts) * min(self._count, len(contrasts))):
+            kept = []
             trace, squares, moments = np.square(self._of_penalty @ contrasts[:, some]).sum(axis=0), 0.0, 0.0
             for g, h in self._pieces(contrasts[:, some]):
                 own, shared = np.square(g).sum(axis=1), np.square(h).sum(axis=1)
                 trace, squares = trace + (own - shared).sum(axis=0), squares + (own * (own - 2 * shared)).sum(axis=0)
-                moments = moments + h.T @ h.T.mT
+                if has_few:
+                    kept.append(h.T)
+                else:
+                    moments = moments + h.T @ h.T.mT
+            if has_few:
+                moments = (h := np.concatenate(kept, axis=2)).mT @ h
             with np.errstate(invalid="ignore", divide="ignore"):
                 df = trace**2 / (squares + np.square(moments).sum(axis=(1, 2)))
             # An effect that lies within one cluster leaves no residual from which to judge it.

@@ -75,8 +75,8 @@ def wald_limits(estimate: Estimate, parameters: Parameters, level: float) -> np.
             share = (value - domain[0]) / (width := domain[1] - domain[0])
             limits[i] = domain[0] + width * special.expit(special.logit(share) + change / width / share / (1 - share))
         elif name == "dispersion":
-            rows, df = residual_stratum(estimate.form, strata(estimate))
-            limits[i] = _variance_limits(value, errors[i], df if estimate.method == "reml" else rows, df, level)
+            n_rows, left = residual_stratum(estimate.form, strata(estimate))
+            limits[i] = _variance_limits(value, errors[i], left if estimate.method == "reml" else n_rows, left, level)
         elif shape := next((each for each in estimate.engine.family.shapes if each.name == name), None):
             slope = (shape.bounded((x := shape.unbounded(value)) + 1e-4) - shape.bounded(x - 1e-4)) / 2e-4
             limits[i] = shape.bounded(x + change / slope)
