@@ -72,7 +72,8 @@ class GHAutoregression:
         """Maximise the joint likelihood of the series. The options are those of `GH.fit`.
 
         A dated series is put in order, and may have gaps. A negative rho needs a symmetric marginal, so the fit keeps
-        whichever of the two the data support.
+        whichever of the two the data support. Rounded values stand for intervals, and values that are carried forward
+        count as missing.
         """
         from .autoregression_fit import maximise
 
@@ -93,7 +94,7 @@ class GHAutoregression:
         if not found.converged:
             warn("the fit stopped short of a maximum; a smaller family may suit the data", ConvergenceWarning)
         process = GHAutoregression(found.marginal, found.rho)
-        return AutoregressionFit(process, found.se, found.loglik, len(series), found.n_parameters, found.converged)
+        return AutoregressionFit(process, found.se, found.loglik, found.n_obs, found.n_parameters, found.converged)
 
 
 def _in_order(series: np.ndarray, index: Any) -> tuple[np.ndarray, np.ndarray]:
