@@ -349,7 +349,7 @@ def add_all(terms: Iterable[Op]) -> Op:
 
 def select(table: Op, index: Op) -> Op:
     if index.code == CONSTANT:
-        return gather(table, index.data.astype(np.intp))
+        return spread(gather(table, _single(index).data.astype(np.intp)), index.size)
     return Op(SELECT, index.size, (table, index))
 
 

@@ -466,11 +466,25 @@ cdef void total_log(const Operands* o, double* scratch) noexcept nogil:
     o.out[0] = total
 
 
+cdef cloned_void choose_sides(const double* logs, const double* totals, double* out, Py_ssize_t n) noexcept nogil:
+    """Turn uniform draws into one of two categories, without the branches that would be mispredicted."""
+    cdef Py_ssize_t i
+    cdef double first
+    for i in range(n):
+        first = any_exp(logs[i] - totals[i])
+        out[i] = (0.0 if out[i] <= first else 1.0) if first == first else NAN
+
+
 cdef void draw_category(const Operands* o, Py_ssize_t k, Py_ssize_t inner, Rng* rng) noexcept nogil:
     """b is the log-sum-exp of a."""
     cdef Py_ssize_t i, j
     cdef double left, weight
     cdef const double* logs
+    if k == 2 and inner == o.n:
+        for i in range(o.n):
+            o.out[i] = uniform(rng)
+        choose_sides(o.a, o.b, o.out, o.n)
+        return
     for i in range(o.n):
         logs, left, o.out[i] = o.a + (i // inner) * k * inner + i % inner if i >= inner else o.a + i, uniform(rng), NAN
         for j in range(k):
