@@ -135,6 +135,7 @@ class CellMatrices(Matrices):
 
     def transposed(self, terms: TermList, beside: int = 0) -> tuple[np.ndarray, list[ColumnName], dict[str, slice]]:
         matrix, names, spans = super().transposed(terms, beside)
+        matrix = np.require(matrix, requirements="W")
         for term in [()] * terms.intercept + terms.terms:
             own = frozenset(map(str, term))
             matrix[spans[term_label(term) if term else INTERCEPT]] *= [owner == own for owner in self.owners]
