@@ -102,7 +102,7 @@ case("GH.fit", lambda x: hb.GH.fit(x, family="nig"), lambda fit: (fit.loglik, fi
 case("GIG.fit", lambda x: hb.GIG.fit(x, lam=1), lambda fit: (fit.loglik, fit.se), x=Y)
 case("GH.posterior", lambda x: hb.GH.sample_posterior(x, family="nig", **SHORT), lambda p: p["mu"], x=PAIRS[:, 0])
 case("MultivariateGH.fit", lambda x: hb.MultivariateGH.fit(x, family="nig"), lambda fit: fit.se, x=PAIRS)
-case("GHAutoregression.fit", lambda x: hb.GHAutoregression.fit(x, family="nig"), lambda f: f.rho_se, x=np.sort(Y))
+case("GHAutoregression.fit", lambda x: hb.GHAutoregression.fit(x, family="nig"), lambda f: f.rho_se, x=Y)
 methods("GHAutoregression", lambda: hb.GHAutoregression(hb.GH(-0.5, 1, 1), 0.5), "autocorrelation", x=TWO)
 MULTIVARIATE = {
     hb.MultivariateNormal: ({"mean": TWO, "cov": COV}, PAIRS[:3]),

@@ -54,7 +54,7 @@ def is_animal_model(form: Form) -> bool:
 
 def iterates(form: Form) -> bool:
     """Whether the form's layout is iterative. For a large pedigree that is plain without making it."""
-    if form.solver != "direct" and is_animal_model(form):
+    if "layout" not in vars(form) and form.solver != "direct" and is_animal_model(form):
         precisions = (getattr(group.factor, "precision", None) for group in form.groups)
         if form.solver == "iterative" or any(map(_is_tangled, precisions)):
             return True
