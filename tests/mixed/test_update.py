@@ -273,7 +273,8 @@ def test_a_new_level_that_says_nothing_leaves_the_earlier_posterior(name):
     formula, own = NEW_COLUMNS[name]
     key, silent = ("weights", 1e-4) if "family" in own else ("known_se", 1e3)
     first = hb.MixedModel(formula, LATE[:60], **own | {key: "w"}).sample(2000, **SHORT)
-    post, before = first.update(LATE[60:].assign(x=1 + LATE.x, w=silent), **{key: "w"}, rng=2), first.to_frame()
+    # A new level's location and dispersion, both all but free, make a funnel, which takes a long run.
+    post, before = first.update(LATE[60:].assign(x=1 + LATE.x, w=silent), 12_000, **{key: "w"}, rng=2), first.to_frame()
     assert_same_posterior(post.to_frame(), before, before.columns)
 
 
