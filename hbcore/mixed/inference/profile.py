@@ -1,7 +1,7 @@
 """Profile-likelihood intervals: the least and the greatest value of a parameter on a contour of the likelihood."""
 
 import math
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property, lru_cache, partial
 from itertools import combinations
 from typing import Any
 
@@ -20,6 +20,7 @@ _STEP = 1e-3  # of finite differences, in about standard errors
 _SETTLED = 1e-3  # a last step to a limit, whose error is then of the order of the square
 _FIRST_STEP = 0.4  # of a profile by refits, in a logarithm
 _WIDEST_ANGLE = 0.3  # of a step in a coordinate that a sine folds between two bounds
+_RESTARTS = 5
 _WALLS = (3, 6, 12, 25)  # on the scale of a link, and in standard errors; the last stands for infinity
 
 
@@ -224,14 +225,22 @@ class Contour:
             limits += [
                 {"type": "ineq", "fun": lambda z: scale * (sign * wall - value(z)), "jac": lambda z: -scale * slopes(z)}
             ]
-        return optimize.minimize(
+        search = partial(
+            optimize.minimize,
             lambda z: -weight * (value(z) ** power - origin),
-            z,
             jac=lambda z: -weight * power * value(z) ** (power - 1) * slopes(z),
             constraints=limits,
             method="SLSQP",
             options={"ftol": 1e-8, "maxiter": 200},
         )
+        found = search(z)
+        # SLSQP also reports success when a poor estimate of the curvature makes its steps tiny. A restart forgets that.
+        for _ in range(_RESTARTS):
+            again = search(found.x) if found.success else found
+            if not (again.fun < found.fun - _SETTLED**2 and self._at(again.x)[0] > -1e-4):
+                break
+            found = again
+        return found
 
 
 def _unit(estimate: Estimate, place: int, name: str) -> float | None:

@@ -7,6 +7,7 @@ from scipy import stats
 
 import hbcore as hb
 from hbcore.mixed.inference import profile
+from tests.catalogue import table
 from tests.oracles.lme4 import load
 from tests.oracles.mixed import DenseModel
 from tests.oracles.residuals import derivatives
@@ -169,3 +170,15 @@ def test_limits_by_chords_are_those_of_the_general_search(monkeypatch):
     monkeypatch.setattr(profile.Contour, "_by_chords", lambda *_: None)
     for ours, fit in zip(found, fits, strict=True):
         assert_allclose(ours[["lower", "upper"]], fit.confint()[["lower", "upper"]], atol=1e-6)
+
+
+@pytest.mark.parametrize(("share", "seed"), [(1, 2), (1, 3), (0.85, 21), (0.85, 26), (0.85, 29)])
+def test_a_search_that_stalls_on_the_contour_goes_on_to_the_limit(share, seed):
+    data = table().sample(frac=share, random_state=seed)
+    model = hb.MixedModel("yes ~ x + (1 | g) + (1 | h)", data, family="binomial", link="probit")
+    fit, quantile = model.fit(), stats.chi2.ppf(0.95, 1)
+    limits = fit.confint()
+    for group in "gh":
+        for sd in limits.loc[f"sd_{group}[Intercept]", ["lower", "upper"]]:
+            deviance = 2 * (fit.loglik - model.fit(given={f"sd_{group}": sd}).loglik)
+            assert deviance < quantile if sd == 0 else deviance == pytest.approx(quantile, abs=0.01)
