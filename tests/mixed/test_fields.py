@@ -369,3 +369,12 @@ def test_a_categorical_response_has_a_constrained_field_for_each_category():
     effects = fit.random["icar(area)"].to_numpy()
     assert (effects.std(axis=0) > 0.1).tolist() == [True, True]
     np.testing.assert_allclose(effects[:20].sum(axis=0), 0, atol=1e-8)
+
+
+def test_the_levels_of_a_field_are_ranked():
+    rng = np.random.default_rng(1)
+    area = np.arange(240) % 12
+    data = pd.DataFrame({"area": area, "y": area + rng.normal(0, 0.3, 240)})
+    fit = hb.MixedModel("y ~ bym2(area)", data, relations={"area": [(i, i + 1) for i in range(11)]}).fit()
+    estimates = fit.ranking()["estimate"].sort_index().to_numpy()
+    assert estimates - estimates.mean() == pytest.approx(np.arange(12) - 5.5, abs=0.3)

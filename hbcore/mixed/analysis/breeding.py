@@ -15,7 +15,7 @@ from hbcore.mixed.analysis import prediction
 from hbcore.mixed.analysis.indexes import Index
 from hbcore.mixed.analysis.levels import LevelResults, ranked
 from hbcore.mixed.form.group import Group
-from hbcore.mixed.form.related import RelatedFactor, marker_prior, relation_variance
+from hbcore.mixed.form.related import RelatedFactor, marker_prior, relation_of, relation_variance
 from hbcore.mixed.form.standard import StandardForm
 from hbcore.mixed.form.traits import TraitForm
 
@@ -247,8 +247,7 @@ class BreedingResults(LevelResults):
         if (prior := marker_prior(factor)) is not None:
             means = self._marker_draws(chosen).mean(f"markers_{factor.name}")
             return pd.Series(weights.item() * means, prior.genomic.markers, name="effect")
-        relation = factor.structure.relation if isinstance(factor, RelatedFactor) else None
-        if (solve := getattr(relation, "marker_effects", None)) is None:
+        if (solve := getattr(relation_of(factor), "marker_effects", None)) is None:
             raise ValueError(f"{factor.name} has no genotypes; relate it by a GenomicRelationship or a SingleStep")
         return solve(pd.Series(self._predicted(chosen) @ weights, factor.levels))
 

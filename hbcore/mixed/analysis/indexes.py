@@ -15,7 +15,7 @@ from hbcore.mixed.analysis.estimable import is_estimable
 from hbcore.mixed.fitting.estimate import Estimate
 from hbcore.mixed.form.group import Group
 from hbcore.mixed.form.parent_groups import coefficient_name
-from hbcore.mixed.form.related import FieldFactor, RelatedFactor
+from hbcore.mixed.form.related import FieldFactor, RelatedFactor, relation_of
 from hbcore.mixed.form.standard import StandardForm
 from hbcore.mixed.form.traits import TraitForm
 
@@ -71,8 +71,8 @@ class Index:
     @cached_property
     def pedigree(self) -> Any:
         """If it has fixed groups."""
-        factor = self.group.factor
-        return factor.structure.relation._grouped if isinstance(factor, RelatedFactor) else None
+        relation = relation_of(self.group.factor)
+        return None if relation is None else relation._grouped
 
     @cached_property
     def shares(self) -> np.ndarray:

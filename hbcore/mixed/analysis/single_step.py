@@ -19,7 +19,7 @@ import pandas as pd
 from hbcore.mixed.analysis.indexes import Index
 from hbcore.mixed.fitting.estimate import Estimate
 from hbcore.mixed.form.group import Group
-from hbcore.mixed.form.related import RelatedFactor
+from hbcore.mixed.form.related import relation_of
 from hbcore.relations.genomic_change import GenomicChange
 
 _TOLERANCE = 1e-6  # the products with the genotypes are in single precision
@@ -40,9 +40,7 @@ def single_step(estimate: Estimate, group: Group, genomic: Any, blend: float, tu
         raise ValueError(
             "single_step() is exact only for normal errors and effects; relate the animals by a SingleStep"
         )
-    change = GenomicChange(
-        factor.structure.relation if isinstance(factor, RelatedFactor) else None, genomic, blend, tune
-    )
+    change = GenomicChange(relation_of(factor), genomic, blend, tune)
     inverse = estimate.inverse()
     root = estimate.root(group)
     sds = np.linalg.norm(root, axis=1).clip(1e-300)  # so that a trait in small units does not count as constant

@@ -130,6 +130,11 @@ def n_shown(factor: GroupingFactor) -> int | None:
     return len(factor.structure) if isinstance(factor, FieldFactor) else None
 
 
+def relation_of(factor: GroupingFactor) -> Any:
+    """None for independent levels, and for a field."""
+    return factor.structure.relation if isinstance(factor, RelatedFactor) else None
+
+
 def marker_prior(factor: GroupingFactor) -> Any:
     """Its `BayesC` or `BayesR`, or None."""
     relation = factor.structure.relation if type(factor) is RelatedFactor else None
