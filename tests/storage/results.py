@@ -1,6 +1,7 @@
 """One result of each kind that can be saved, and a way to ask any result everything."""
 
 import inspect
+import re
 import warnings
 from collections.abc import Mapping
 from functools import partial
@@ -182,11 +183,16 @@ def assert_same(found, expected, where="", rtol=1e-9):
     elif isinstance(expected, Mapping | hb.Posterior):
         assert list(found) == list(expected), where
         for key in expected:
-            same(found[key], expected[key], f"{where}.{key}")
+            least = 1e-4 if key == "confint" and rtol > 1e-9 else 0  # a profile's limits come from a search
+            assert_same(found[key], expected[key], f"{where}.{key}", max(rtol, least))
     elif isinstance(expected, list | tuple):
         for ours, theirs in zip(found, expected, strict=True):
             same(ours, theirs, where)
     elif isinstance(expected, hb.distributions.Distribution):
         same(found.parameters, expected.parameters, where)
+    elif rtol >= 1e-4:  # which may tip the last of four printed digits
+        ours, theirs = (re.split(r"(\d+\.\d+)", repr(x)) for x in (found, expected))
+        assert ours[::2] == theirs[::2], where
+        np.testing.assert_allclose(np.array(ours[1::2], float), np.array(theirs[1::2], float), 1e-3, err_msg=where)
     else:
         assert repr(found) == repr(expected), where

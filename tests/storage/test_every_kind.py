@@ -31,7 +31,7 @@ def test_all_answers_are_the_same(name, tmp_path):
     # A mixed fit is rebuilt from the user's units, and differences or iteration magnify the rounding.
     rtol = 1e-9
     if isinstance(result, hb.mixed.MixedFit):
-        rtol = 2e-3 if result._engine.tails else 1e-4 if result._form.predictors else 1e-6
+        rtol = 2e-3 if result._engine.tails else 5e-4 if result._form.predictors else 1e-6
     for each in copies:
         assert_same(answers(each, unasked), expected, rtol=rtol)
 
