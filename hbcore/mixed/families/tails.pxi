@@ -5,11 +5,15 @@
 
 cdef inline void tails_at(density.Order order, const Means* means, density.Batch* b) noexcept nogil:
     cdef double by_t = b.by_t[<int>density.DISPERSION], by_s = b.by_s[<int>density.DISPERSION]
-    cdef links.Linked dispersion, tails
+    cdef links.Linked mean, dispersion, tails
     cdef Py_ssize_t i
     for i in range(b.n):
         dispersion = density.dispersion_at(b.eta[<int>density.DISPERSION][i], by_t, by_s)
-        tails = log_tails(b.y[i], load_mean(means, i), dispersion)
+        mean = load_mean(means, i)
+        if order == density.VALUES:  # no derivatives were stored, and a series looks at them to decide when to stop
+            mean.value, mean.log = jets.constant(mean.value.value), jets.constant(mean.log.value)
+            mean.log_complement = jets.constant(mean.log_complement.value)
+        tails = log_tails(b.y[i], mean, dispersion)
         density.store(tails.log, order, &b.result, i)
         density.store(tails.log_complement, order, &b.spare, i)
 
