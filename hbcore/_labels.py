@@ -20,6 +20,24 @@ def index_of(value: Any) -> Any:
     return value.index if pandas is not None and isinstance(value, (pandas.Series, pandas.DataFrame)) else None
 
 
+def name_of(value: Any) -> Any:
+    """That of a Series or of a table's only column, or None."""
+    names = value.columns if hasattr(type(value), "columns") else [getattr(value, "name", None)]
+    return names[0] if len(names) == 1 and isinstance(names[0], Hashable) and str(names[0]) else None
+
+
+def refuse_other_name(earlier: Any, value: Any, what: str) -> None:
+    """`value` is to go on from one series with the name `earlier`. A row of a table has that name in its index."""
+    if earlier is None or (name := name_of(value)) is None or len(both := {str(earlier), str(name)}) == 1:
+        return
+    if "0" in both and not all(map(str.isdigit, both)):  # beside a name, pandas' default is none
+        return
+    if (index := index_of(value)) is None or value.ndim > 1 or list(index) != [earlier]:
+        raise ValueError(
+            f"{what} is named {name!r}, but the earlier data are {earlier!r}; if they are one series, rename it"
+        )
+
+
 def any_labelled(values: Iterable[Any]) -> bool:
     if (pandas := sys.modules.get("pandas")) is not None:
         for value in values:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._checks import RngLike, as_choice, as_integer
+from .._labels import name_of, refuse_other_name
 from .._native.mcmc.gh_sampler import GHSampler
 from .._protected import protected
 from .._report import Report
@@ -134,7 +135,8 @@ class GHSource(Source):
     ) -> None:
         self.kind, univariate = kind, issubclass(kind, Continuous)
         self.sample = Sample(numbers("x", x).copy(), univariate)  # a posterior outlives the call
-        self.names = None if univariate else checked_names(names or column_names(x), self.sample.dimension)
+        own = column_names(x) if not univariate else None if (name := name_of(x)) is None else [name]
+        self.names = checked_names(names or own, self.sample.dimension)
         self.family = Family.chosen(family, symmetric, lam, self.sample.dimension)
         self.priors = _priors(priors, self.family, self.sample)
 
@@ -168,7 +170,9 @@ class GHSource(Source):
 
     def with_data(self, new_data: Any) -> "GHSource":
         earlier, family = self.sample.data, self.family
-        later = numbers("new_data", in_order("new_data", new_data, self.names))
+        if earlier.ndim == 1:
+            refuse_other_name(self.names and self.names[0], new_data, "new_data")
+        later = numbers("new_data", new_data if earlier.ndim == 1 else in_order("new_data", new_data, self.names))
         later = later[None] if later.shape == earlier.shape[1:] else later
         later = observations(later, earlier.ndim)
         if later.shape[1:] != earlier.shape[1:]:

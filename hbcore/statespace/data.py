@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from hbcore._checks import as_flag
-from hbcore._labels import in_order_of
+from hbcore._labels import in_order_of, name_of, refuse_other_name
 from hbcore.distributions.base import numbers, require
 
 _RECENT = 64  # labels of earlier batches that are kept, to tell the step
@@ -65,6 +65,11 @@ class Labels:
         names = self.series if self.many else self.variables
         return names if names is not None and len(names) > 1 else None
 
+    def check_name(self, y: Any, what: str) -> None:
+        """Of later values of a single series."""
+        if (names := self.series if self.many else self.variables) is not None and len(names) == 1:
+            refuse_other_name(names[0], y, what)
+
     def in_order(self, values: Any) -> Any:
         """Of values with a label for each of those names."""
         return in_order_of(self.columns, values, "y", "the earlier data")
@@ -90,6 +95,7 @@ def read_observations(
     y: Any, p: int, many: bool, past: Labels = ONE_ARRAY, skip: int = 0, name: str = "y"
 ) -> tuple[np.ndarray, Labels]:
     """In time order, with NaN for absent periods. y may go on from data labelled `past`, after `skip` more steps."""
+    past.check_name(y, name)
     if is_pandas(y) and y.ndim == 2:
         y = past.in_order(y.T).T if past.columns is not None and not y.columns.equals(past.columns) else y
     given = with_gaps(y, name)
@@ -104,14 +110,16 @@ def read_observations(
         raise ValueError(f"y must have shape ({wanted}) for this model; got {given.shape}{advice}")
     if array.size == 0:
         raise ValueError(f"{name} is empty: it has shape {given.shape}")
+    variables = past.variables if (own := name_of(y)) is None or many else [own]
     if not is_pandas(y):
-        return array, Labels(many, recent=past.times) if many or past.times is not None else ONE_ARRAY
+        is_plain = not many and past.times is None and variables is None
+        return array, ONE_ARRAY if is_plain else Labels(many, variables=variables, recent=past.times)
     labels = _continuing(y.index, past.times, skip, name)
     if labels.rows is not None:
         array = np.where(labels.rows[:, None] < 0, np.nan, array[:, labels.rows])
     if many:
         return array, replace(labels, many=True, series=y.columns)
-    return array, replace(labels, variables=y.columns if y.ndim == 2 else None if y.name is None else [y.name])
+    return array, replace(labels, variables=y.columns if y.ndim == 2 else variables if y.name is None else [y.name])
 
 
 def _continuing(index: Any, earlier: Any, skip: int, name: str) -> Labels:

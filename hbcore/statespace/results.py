@@ -132,7 +132,9 @@ class FilterState(Reportable, Saveable):
 
     def update(self, y: Any, *, inputs: Any = None, **matrices: Any) -> "FilterState":
         """The state after one more step's observation. A matrix given by name replaces the model's for this step."""
-        y = self._labels.in_order(y) if is_pandas(y) else y
+        if is_pandas(y):
+            self._labels.check_name(y, "y")
+            y = self._labels.in_order(y)
         values, count, p = with_gaps(y), len(self._beliefs), self.model.n_observed
         shape = (count, p) if self._labels.many else (p,)
         if y is not None and values.shape not in (shape, shape[: -1 if p == 1 else None]):

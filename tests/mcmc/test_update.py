@@ -72,6 +72,25 @@ def test_later_days_take_their_labels_and_regressors():
         post.update(RETURNS[58:70], regressors=market)
 
 
+@pytest.mark.parametrize("name", ["volatility", "gh", "level"])
+def test_another_asset_is_refused(name):
+    sample = CASES[name][1] if name in CASES else hb.StateSpace.from_parts(hb.statespace.level()).sample
+    post = sample(RETURNS[:40].rename("USD"), draws=5, warmup=5, **SHORT)
+    post = as_stored(post.update(RETURNS[40:45], warmup=5).update(RETURNS[45:50].to_frame("USD"), warmup=5))
+    for other in RETURNS[50:].rename("JPY"), RETURNS[50:].to_frame("JPY"):
+        with pytest.raises(ValueError, match="is named 'JPY', but the earlier data are 'USD'"):
+            post.update(other)
+
+
+def test_a_filter_refuses_another_series():
+    table = pd.DataFrame({"USD": RETURNS, "JPY": -RETURNS})
+    state = hb.StateSpace(1, 1, 1, 1).filter(table.USD[:40]).last.filter(RETURNS[40:45].to_numpy()).last
+    assert state.update(table[["USD"]].iloc[45]).loglik == state.update(table.USD[45:46]).loglik
+    for step in lambda: state.filter(table.JPY[45:]), lambda: state.update(table.JPY[45:46]):
+        with pytest.raises(ValueError, match="is named 'JPY'"):
+            step()
+
+
 def test_data_that_would_count_twice_get_a_warning():
     table, level = PAIRS.assign(g=np.arange(200) % 7), hb.StateSpace.from_parts(hb.statespace.level())
     cases = [
