@@ -9,6 +9,7 @@ import numpy as np
 from hbcore._runtime import warn
 from hbcore.mixed import MixedFit, MixedModel
 from hbcore.mixed.fitting.driver import estimate_from, likelihood_of
+from hbcore.mixed.fitting.heavy_tails import HeavyTailedLikelihood
 from hbcore.mixed.fitting.likelihood import Fields
 from hbcore.mixed.form.related import n_shown
 from hbcore.mixed.form.standard import StandardForm
@@ -61,7 +62,7 @@ def read_fit(statement: Statement, options: Fields, found: Fields, **others: Any
         estimate = estimate_from(likelihood, (likelihood.point, float(found["gain"])))
     except ValueError:
         estimate = None
-    is_em = found["method"] == "em"
+    is_em = isinstance(likelihood, HeavyTailedLikelihood)
     # With EM the value needs all the iterations again. At no maximum it is sensitive to rounding.
     within = math.inf if estimate and (is_em or estimate.fault()) else _SAME_LOGLIK
     if estimate and abs(estimate.loglik - loglik) <= within + 6 * likelihood.solver.numerical_error["loglik"]:

@@ -1,10 +1,10 @@
-"""REML of GLMMs, which is the default where many fixed levels would bias a dispersion or a zero inflation."""
+"""REML of GLMMs and heavy tails, which is the default where many fixed levels would bias a dispersion or a zero inflation."""
 
 import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
-from scipy import optimize, stats
+from scipy import optimize, special, stats
 
 import hbcore as hb
 
@@ -89,6 +89,69 @@ def test_six_rows_a_level_leave_a_zero_inflation_unbiased():
     model = hb.MixedModel("y ~ x + factor(g)", data, family="poisson", zero_inflation="~ 1")
     default, by_ml = (model.fit(method).tests().iloc[-1] for method in (None, "ml"))
     assert abs(default.estimate - np.log(3 / 7)) < 2.5 * default.se < np.log(3 / 7) - by_ml.estimate
+
+
+@pytest.mark.parametrize(("trials", "options"), [(0, {}), (0, {"dispersion": "~ z"}), (30, {})])
+def test_four_rows_a_level_leave_the_dispersion_of_shares_unbiased(trials, options):
+    rng, data, eta = design(700, 4)
+    chances = rng.beta(special.expit(eta) / 0.3, special.expit(-eta) / 0.3)
+    data["y"] = rng.binomial(trials, chances) if trials else chances.clip(1e-300, 1 - 1e-15)
+    response, family = ("cbind(y, 30 - y)", "beta_binomial") if trials else ("y", "beta")
+    fit = hb.MixedModel(f"{response} ~ x + factor(g)", data, family=family, **options).fit()
+    found = np.exp(fit.tests().estimate.iloc[-2]) if options else fit.family_parameters["dispersion"]
+    assert found == pytest.approx(0.3, abs=0.024)  # 2.5 standard errors; Cox and Reid's adjustment alone gives 0.26
+
+
+def test_two_rows_a_level_give_heavy_tails_the_likelihood_of_their_differences():
+    rng, data, eta = design(300, 2)
+    data["y"] = y = eta + 2 * rng.standard_t(6, 600)
+    fit = hb.MixedModel("y ~ factor(g)", data, family="student_t").fit(given={"df": 6})
+    grid, half = np.linspace(-40, 40, 801)[:, None], (y[::2] - y[1::2]) / 2
+
+    def loglik(sigma):  # with each level's mean integrated out
+        return np.log(
+            0.1 * (stats.t.pdf(grid - half, 6, 0, sigma) * stats.t.pdf(grid + half, 6, 0, sigma)).sum(0)
+        ).sum()
+
+    best = optimize.minimize_scalar(lambda sigma: -loglik(sigma), bounds=(1, 3), options={"xatol": 1e-3})
+    assert fit.method == "reml"
+    assert fit.sigma == pytest.approx(best.x, rel=0.02)
+    assert fit.loglik == pytest.approx(-best.fun, abs=3)
+
+
+@pytest.mark.parametrize("levels", [40, 210])
+@pytest.mark.parametrize(
+    ("tails", "options"),
+    [
+        ({"family": "student_t"}, {}),
+        ({"family": "student_t"}, {"variance_by": "half"}),
+        ({"family": "student_t"}, {"ar1": ("time", "s")}),
+        ({"effects": {"s": "student_t"}}, {}),
+        ({"effects": {"s": "student_t"}}, {"variance_by": "half"}),
+        ({"effects": {"s": "student_t"}}, {"family": "gamma"}),
+    ],
+)
+def test_light_tails_have_the_restricted_likelihood_of_normal_ones(levels, tails, options, tmp_path):
+    rng, data, eta = design(levels, 3)
+    data |= {"half": data["z"] > 0, "time": pd.Series(data["s"]).groupby(data["s"]).cumcount().to_numpy()}
+    data["y"] = np.exp(eta + rng.normal(0, 0.5, 12)[data["s"]]) + rng.gamma(5, 0.2, len(eta))
+    formula, df = "y ~ x + factor(g) + (1 | s)", "df" if "family" in tails else "df_s"
+    normal = hb.MixedModel(formula, data, **options).fit()
+    fit = hb.MixedModel(formula, data, **options, **tails).fit(given={df: 1e6})
+    assert (fit.method, fit.converged) == ("reml", True)
+    assert fit.loglik == pytest.approx(normal.loglik, abs=0.02)
+    assert_allclose(fit.cov["s"], normal.cov["s"], rtol=0.01)
+    fit.save(tmp_path / "fit.hb")
+    assert hb.load(tmp_path / "fit.hb").loglik == pytest.approx(fit.loglik, abs=1e-4)
+
+
+@pytest.mark.parametrize(("sizes", "options"), [([4], {}), ([1, 1, 2, 3, 12], {}), ([4], {"variance_by": "half"})])
+def test_few_rows_a_level_leave_student_t_errors_unbiased(sizes, options):
+    rng, g = np.random.default_rng(1), np.arange(1000).repeat(np.resize(sizes, 1000))
+    data = {"g": g, "half": rng.random(len(g)) < 0.5, "y": rng.normal(size=1000)[g] + rng.standard_t(4, len(g))}
+    fit = hb.MixedModel("y ~ factor(g)", data, family="student_t", **options).fit()
+    assert abs(fit.family_parameters["df"] - 4) < 3 * fit.family_se["df"] < 1.5  # maximum likelihood gives 2
+    assert_allclose(fit._estimate.residuals**0.5, 1, atol=0.09)  # and 0.64
 
 
 def test_the_iterative_solver_and_quadrature_take_the_restriction():

@@ -35,7 +35,7 @@ cdef class Restriction(Laplace):
     cdef double* identity
     cdef double* random_gradient
     cdef double ridge, constant
-    cdef RowLikelihood at_zero, near_zero
+    cdef RowLikelihood first_term, second_term
 
     def __init__(self, layout, gram, blocks, Rows rows not None, likelihood, start, effects, n_mean, constant):
         Laplace.__init__(self, layout, gram, blocks, rows, likelihood, start)
@@ -51,12 +51,12 @@ cdef class Restriction(Laplace):
         for f in range(self.gram.n_random, self.gram.n_factors):
             self.whole.roots[f][0] = 1 / sqrt(self.ridge)
 
-    def add_zeros(self, RowLikelihood at_zero not None, RowLikelihood near_zero not None):
+    def add_terms(self, RowLikelihood first_term not None, RowLikelihood second_term not None):
         """Two more likelihoods like the first, whose values at the frozen predictor are added."""
-        if {(each.n, each.n_held) for each in (at_zero, near_zero)} != {(self.rows.n, self.likelihood.n_held)}:
+        if {(each.n, each.n_held) for each in (first_term, second_term)} != {(self.rows.n, self.likelihood.n_held)}:
             raise ValueError("the likelihoods do not belong together")
-        self.at_zero, self.near_zero = at_zero, near_zero
-        at_zero.held = near_zero.held = self.fixed_part
+        self.first_term, self.second_term = first_term, second_term
+        first_term.held = second_term.held = self.fixed_part
 
     cdef bint factor_part(self, Equations equations) noexcept nogil:
         if equations.is_probed:
@@ -79,8 +79,8 @@ cdef class Restriction(Laplace):
         for a in range(p):
             value -= log(self.equations.fixed_root()[a * p + a])
         self.is_factored, self.noise = True, 1e-9 + 1e-13 * self.rows.n + self.whole.noise + self.equations.noise
-        if self.at_zero is not None:
-            value += self.sum_of(self.at_zero) + self.sum_of(self.near_zero)
+        if self.first_term is not None:
+            value += self.sum_of(self.first_term) + self.sum_of(self.second_term)
         return value
 
     cdef double sum_of(self, RowLikelihood likelihood) noexcept nogil:
@@ -117,10 +117,10 @@ cdef class Restriction(Laplace):
         for k in range(n_scalars + self.likelihood.n_held):
             if k >= n_scalars:
                 self.add_by_parameter(k, self.slope + (1 + k - n_scalars) * n, gradient)
-            if self.at_zero is not None:
-                self.at_zero.by_scalar(k, self.fixed_part, self.dispersion, self.change, NULL)
+            if self.first_term is not None:
+                self.first_term.by_scalar(k, self.fixed_part, self.dispersion, self.change, NULL)
                 self.add_by_parameter(k, self.change, gradient)
-                self.near_zero.by_scalar(k, self.fixed_part, self.dispersion, self.change, NULL)
+                self.second_term.by_scalar(k, self.fixed_part, self.dispersion, self.change, NULL)
                 self.add_by_parameter(k, self.change, gradient)
         memset(self.slope, 0, n * sizeof(double))
         self.write_fixed_gradient(self.slope, gradient)

@@ -1,7 +1,6 @@
 """The Gaussian half of EM for a mixed model with normal mixtures: a likelihood whose weights and response change."""
 
 cimport cython
-from libc.math cimport log
 
 from hbcore._native.base.arena cimport Arena, copy_of, data_of
 from hbcore._native.base.simd cimport dot
@@ -15,7 +14,7 @@ import numpy as np
 
 @cython.final
 cdef class Reweighted(Likelihood):
-    """The full likelihood. `gram` is its own, with a diagonal precision for each factor that has a mixture."""
+    """`gram` is its own, with a diagonal precision for each factor that has a mixture."""
 
     cdef Rows rows
     cdef double row_squares
@@ -24,11 +23,16 @@ cdef class Reweighted(Likelihood):
     cdef double* on_pattern
     cdef double* weighing
 
-    def __init__(self, Layout layout not None, Gram gram not None, blocks, Rows rows not None, bint known_scale):
-        Likelihood.__init__(self, layout, blocks, np.zeros(gram.size), 0, False, known_scale, gram)
+    def __init__(self, Layout layout not None, Gram gram not None, blocks, Rows rows not None, bint known_scale,
+                 bint restricted):
+        Likelihood.__init__(self, layout, blocks, np.zeros(gram.size), 0, restricted, known_scale, gram)
         self.rows, self.level_squares = rows, self.arena.doubles(gram.n_factors)
         self.held = self.arena.doubles(gram.n_factors)
         self.on_pattern, self.weighing = self.arena.doubles(gram.n_values), self.arena.doubles(rows.scratch_size)
+
+    @property
+    def is_restricted(self):
+        return self.restricted
 
     def set_levels(self, Py_ssize_t f, precisions, double squares):
         """Takes effect at the next `set_rows`."""
@@ -90,11 +94,12 @@ cdef class Reweighted(Likelihood):
         """The distribution of the random effects u = R v given y and the estimate of beta, in units of sigma^2.
 
         Returns the mean of v, K times that, each factor's blocks of its covariance, the traces of I - K times those,
-        the log-determinant of its precision over K's, and the variance of each row's Z u.
+        the log-determinant of its precision over K's, and the variance of each row's Z u. Under REML beta is not
+        given: it is one more effect, whose prior is flat.
         """
         cdef Arena scratch = Arena()
         cdef Gram gram = self.gram
-        cdef Py_ssize_t n = gram.n_random, p = gram.width[gram.n_factors], f
+        cdef Py_ssize_t n = gram.n_random, f
         cdef double* packed = scratch.hold_doubles(point, self.cone.size)
         cdef double log_determinant
         leverages = np.empty(self.rows.n)
@@ -103,10 +108,10 @@ cdef class Reweighted(Likelihood):
             self.exact = False
             self.value_at(packed)
             log_determinant = self.equations.log_determinant
-            for f in range(p):
-                log_determinant -= 2 * log(self.equations.fixed_root()[f * p + f])
-            self.equations.invert(False, self.blocks, self.traces, self.on_pattern)
-            self.rows.leverage(gram, self.on_pattern, False, out)
+            if not self.restricted:
+                log_determinant -= 2 * self.log_dense_root
+            self.equations.invert(self.restricted, self.blocks, self.traces, self.on_pattern)
+            self.rows.leverage(gram, self.on_pattern, self.restricted, out)
             for f in range(n):
                 gram.apply_precision(f, self.v, self.work)
         blocks = [copy_of(self.blocks[f], (gram.n_levels[f], gram.width[f], gram.width[f])) for f in range(n)]

@@ -29,11 +29,14 @@ cdef struct Tail:
 cdef class TailedEffects(MixedObjective):
     cdef readonly MixedObjective inner
     cdef TailedRecords records  # the same, if its errors have a tail
+    cdef bint with_fixed        # whether `inner` integrates over beta too
+    cdef MixedObjective restriction  # what REML adds to a GLMM's
     cdef Tail* tails
     cdef Py_ssize_t n_tails, first, n_own
     cdef double* inner_point
     cdef double* inner_gradient
     cdef double* inner_curvature
+    cdef double* restriction_gradient
     cdef double* means       # of v under the sites
     cdef double* on_pattern  # NULL unless the errors or the solver need it
     cdef double* pair        # room for two points
@@ -47,6 +50,7 @@ cdef class TailedEffects(MixedObjective):
     cdef double tilt_items(self, Tail* tail, double* squared_change) noexcept nogil
     cdef void move_sites(self, Tail* tail, double share) noexcept nogil
     cdef Py_ssize_t place_of(self, Py_ssize_t inner_place) noexcept nogil
+    cdef void restrict_gradient(self, double* gradient) noexcept nogil
     cdef void write_gradient(self, const Tail* tail, double* gradient) noexcept nogil
     cdef void mend_curvature(self, const Tail* tail, double* curvature) noexcept nogil
 

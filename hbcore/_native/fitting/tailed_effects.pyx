@@ -17,7 +17,9 @@ from hbcore._native.base.simd cimport axpy, dot
 from hbcore._native.families.mixture cimport LAPLACE, STUDENT_T, Mixture
 from hbcore._native.families.tilted cimport Item, Natural, natural_of, tilt
 from hbcore._native.fitting.cone cimport Cone, add_derivative
+from hbcore._native.fitting.laplace cimport Laplace
 from hbcore._native.fitting.mixed_objective cimport MixedObjective, Term
+from hbcore._native.fitting.structured_reml cimport StructuredLikelihood
 from hbcore._native.linalg cimport dense
 from hbcore._native.terms.mendelian cimport Mendelian
 
@@ -77,6 +79,7 @@ cdef class TailedEffects(MixedObjective):
         self.inner, self.first, self.n_tails, self.means = inner, first, len(tails), self.arena.doubles(size)
         self.terms, self.blocks, self.traces = inner.terms, inner.blocks, inner.traces
         self.whole, self.flat = inner.whole, inner.flat
+        self.with_fixed = isinstance(inner, StructuredLikelihood) and (<StructuredLikelihood>inner).restricted
         self.fixed_root, self.equations.reduced.cancelled = inner.fixed_root, &inner.cancelled
         self.tails = <Tail*>self.arena.zeros(self.n_tails * sizeof(Tail))
         if self.equations.is_probed:
@@ -112,9 +115,28 @@ cdef class TailedEffects(MixedObjective):
                         np.insert(np.full(n, np.inf), first, limits[1]))
         self.inner_point, self.inner_gradient = self.arena.doubles(n), self.arena.doubles(n)
         self.inner_curvature, self.small = self.arena.doubles(n * n), self.arena.doubles(4 * widest * (widest + 1))
-        self.pair = self.arena.doubles(2 * self.cone.size)
+        self.pair, self.restriction_gradient = self.arena.doubles(2 * self.cone.size), self.arena.doubles(n)
         inner.prior_mean = inner.arena.doubles(size)
         self.forget_sites()
+
+    def take_restriction(self):
+        """That of an inner GLMM, if it has one. It is then added once, and not in each sweep."""
+        if isinstance(self.inner, Laplace) and (<Laplace>self.inner).restriction is not None:
+            self.restriction, (<Laplace>self.inner).restriction = (<Laplace>self.inner).restriction, None
+
+    cdef double profile_at(self, const double* point) noexcept nogil:
+        cdef double value = MixedObjective.profile_at(self, point)
+        if self.restriction is not None and isfinite(value):
+            self.restriction.exact = self.exact
+            value += self.restriction.value_at(self.inner_point)
+        return value
+
+    cdef void restrict_gradient(self, double* gradient) noexcept nogil:
+        cdef Py_ssize_t i
+        if self.restriction is not None:
+            self.restriction.differentiate(self.restriction_gradient, NULL)
+            for i in range(self.inner.cone.size):
+                gradient[self.place_of(i)] += self.restriction_gradient[i]
 
     def cancel(self):
         self.cancelled = self.inner.cancelled = True
@@ -202,7 +224,7 @@ cdef class TailedEffects(MixedObjective):
         for i in range(self.n_tails):
             if self.tails[i].pedigree:
                 if not n_pedigrees:
-                    self.equations.reduced.invert(False)
+                    self.equations.reduced.invert(self.with_fixed)
                     if self.equations.constrained is not None:
                         self.equations.constrained.project_inverse()
                 self.observe_terms(self.tails + i)
@@ -213,7 +235,7 @@ cdef class TailedEffects(MixedObjective):
             self.inner_value(False)
         if self.records is not None:  # the flat factors have no part in the inverse
             memset(self.on_pattern, 0, self.gram.n_values * sizeof(double))
-        self.equations.invert(False, self.blocks, self.traces, self.on_pattern)
+        self.equations.invert(self.with_fixed, self.blocks, self.traces, self.on_pattern)
         if self.records is not None:
             self.records.observe(self.tails.deviations, self.tails.blocks)
 
@@ -337,6 +359,7 @@ cdef class TailedEffects(MixedObjective):
             self.write_gradient(self.tails + i, gradient)
             if curvature != NULL:
                 self.mend_curvature(self.tails + i, curvature)
+        self.restrict_gradient(gradient)
 
     cdef Py_ssize_t place_of(self, Py_ssize_t inner_place) noexcept nogil:
         return inner_place + self.n_own * (inner_place >= self.first)

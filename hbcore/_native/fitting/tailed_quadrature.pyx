@@ -117,3 +117,4 @@ cdef class TailedQuadrature(TailedEffects):
                     gradient[1 + k] += shares[codes[i]] * spare[i] if shares[codes[i]] else 0
         gradient[0] = by_root / (2 * self.equations.roots[0][0])
         self.glmm.write_fixed_gradient(by_row, gradient + self.n_own)
+        self.restrict_gradient(gradient)

@@ -27,8 +27,9 @@ cdef class TailedRecords(StructuredLikelihood):
     """The pieces must be its own. Those `apart` have each record as a kind. `rounding` is as a `TraitForm`'s `blur`."""
 
     def __init__(self, layout, gram, blocks, rows, pieces, records, start, unseen, floor, Pieces apart not None,
-                 rounding):
-        StructuredLikelihood.__init__(self, layout, gram, blocks, rows, pieces, records, start, unseen, floor, False)
+                 rounding, restricted):
+        StructuredLikelihood.__init__(self, layout, gram, blocks, rows, pieces, records, start, unseen, floor,
+                                      restricted)
         cdef Py_ssize_t n = self.pieces.n, t = self.pieces.t, i
         self.builder, self.apart, present = self.pieces.builder(rows, records), apart, records.present[records.kinds]
         self.precisions, self.spreads = self.arena.doubles(n), self.arena.doubles(n * self.residuals.stride)
@@ -89,7 +90,7 @@ cdef class TailedRecords(StructuredLikelihood):
         cdef double slope
         self.find_errors()
         memset(self.spreads, 0, self.pieces.n * self.residuals.stride * sizeof(double))
-        self.apart.add_moments(self.changed.values, False, NULL, self.spreads)
+        self.apart.add_moments(self.changed.values, self.restricted, NULL, self.spreads)
         for i in range(self.pieces.n):
             k, root, slope = self.sizes[i], self.roots + i * t * t, slope_of(self, i)
             moments = self.spreads + i * self.residuals.stride

@@ -29,6 +29,8 @@ cdef class Pieces:
     cdef int* kinds       # by record
     cdef int* previous    # by record, or -1
     cdef int* traits      # by equation, and then by column of y
+    cdef Rows unlisted    # the rows, if the tables leave out their dense X'X, which would take p^2 entries a kind
+    cdef bint serial
 
     cdef Builder builder(self, Rows rows, records)
     cdef void find_residuals(self, Rows rows, const double* u, double* work, double* out) noexcept nogil
@@ -45,7 +47,7 @@ cdef class Builder:
     cdef Rows rows
     cdef Gram gram
     cdef bint serial, has_gil
-    cdef Py_ssize_t n_kinds, n_parts  # the latter counts the factors, and X and y unless they are left out
+    cdef Py_ssize_t n_kinds, n_parts  # the latter counts the factors, X, and y unless it is left out
     cdef double* counts   # by kind
     cdef int* records     # sorted by kind, as are the next two
     cdef int* previous

@@ -10,7 +10,7 @@ from libc.math cimport sqrt
 from libc.stdlib cimport free, realloc
 from libc.string cimport memset
 
-from hbcore._native.base.simd cimport axpy, cloned_void
+from hbcore._native.base.simd cimport axpy, cloned_void, dot
 from hbcore._native.linalg cimport dense
 from hbcore._native.mme.gram cimport Block, between_levels
 
@@ -74,7 +74,7 @@ cdef class Builder:
         cdef Py_ssize_t size = gram.n_values + (gram.size + pieces.t) * pieces.t
         self.arena, self.pieces, self.rows, self.gram, self.serial = Arena(), pieces, rows, gram, records.serial
         self.n_kinds, self.roots = len(records.counts), self.arena.doubles(pieces.n)
-        self.n_parts = gram.n_factors + (2 if records.has_fixed else 0)
+        self.n_parts = gram.n_factors + (2 if records.is_whole else 1)
         self.counts = self.arena.hold_doubles(records.counts, self.n_kinds)
         by_kind = np.argsort(records.kinds.astype(np.min_scalar_type(self.n_kinds)), kind="stable").astype(np.intc)
         self.records = self.arena.hold_ints(by_kind, pieces.n)
@@ -153,7 +153,7 @@ cdef class Builder:
         cdef const double* columns = self.rows.columns[f] if f <= fixed else self.pieces.y
         cdef const double* others = self.rows.columns[g] if g <= fixed else self.pieces.y
         if f == g == fixed:
-            return self.add_fixed(left, right, count, weight)
+            return self.add_fixed(left, right, count, weight) if self.pieces.unlisted is None else 0
         for _way in range(1 + (left != right) if k else 0):
             for chunk in range((count + CHUNK - 1) // CHUNK):
                 start = chunk * CHUNK
@@ -227,6 +227,33 @@ cdef inline void add_adjoint(const Table* table, const double* values, double* o
         out[table.entries[i].weight] += values[table.entries[i].place] * table.entries[i].value
 
 
+cdef void add_dense_pair(Pieces self, const double* matrix, Py_ssize_t left, Py_ssize_t right,
+                         double* out) noexcept nogil:
+    """By pair of traits, x' matrix x for two records' dense columns. A run is the adjacent columns of one trait."""
+    cdef Py_ssize_t fixed = self.gram.n_factors, p = self.gram.width[fixed], start = 0, end, a
+    cdef const int* traits = self.traits + self.gram.first[fixed]
+    cdef const double* x = self.unlisted.columns[fixed]
+    cdef double scale = self.scales[left] * self.scales[right]
+    for end in range(1, p + 1):
+        if end == p or traits[end] != traits[start]:
+            for a in range(p):
+                out[traits[a] * self.t + traits[start]] += (
+                    scale * x[left * p + a] * dot(matrix + a * p + start, x + right * p + start, end - start))
+            start = end
+
+
+cdef void add_unlisted(Pieces self, const double* matrix, double* moments) noexcept nogil:
+    cdef Py_ssize_t area = self.t * self.t, previous, i
+    cdef double* out
+    for i in range(self.n):
+        out, previous = moments + self.kinds[i] * area * (3 if self.serial else 1), self.previous[i]
+        add_dense_pair(self, matrix, i, i, out)
+        if previous >= 0:
+            add_dense_pair(self, matrix, i, previous, out + area)
+            add_dense_pair(self, matrix, previous, i, out + area)
+            add_dense_pair(self, matrix, previous, previous, out + 2 * area)
+
+
 cdef inline void multiply_block(Gram gram, const Block* block, Py_ssize_t f, Py_ssize_t g, double scale,
                                 const double* x, const double* y, double* out) noexcept nogil:
     cdef Py_ssize_t k = gram.width[f], width = gram.width[g], level, e, row, column, a, b
@@ -250,9 +277,9 @@ cdef class Pieces:
 
     def __init__(self, Rows rows not None, Gram gram not None, records, y, scales, traits):
         cdef Py_ssize_t n = rows.n, t = y.shape[1], n_kinds = len(records.counts)
-        cdef bint serial = records.serial
         cdef Arena scratch = Arena()
         self.arena, self.gram, self.n, self.t = Arena(), gram, n, t
+        self.serial, self.unlisted = records.serial, None if records.is_whole else rows
         self.y, self.scales = self.arena.hold_doubles(y, n * t), self.arena.hold_doubles(scales, n)
         self.kinds, self.previous = self.arena.hold_ints(records.kinds, n), self.arena.hold_ints(records.previous, n)
         self.traits = self.arena.hold_ints(np.concatenate([traits, np.arange(t)]).astype(np.intc), gram.size + t)
@@ -261,7 +288,7 @@ cdef class Pieces:
         cdef Builder builder = self.builder(rows, records)
         builder.has_gil = True
         builder.build(NULL, NULL)
-        identity = np.zeros((n_kinds, 3 if serial else 1, t, t))
+        identity = np.zeros((n_kinds, 3 if self.serial else 1, t, t))
         identity[:, 0] = np.eye(t)
         self.combine(scratch.hold_doubles(identity, identity.size), gram, scratch.doubles(gram.size + t))
 
@@ -337,5 +364,7 @@ cdef class Pieces:
                     for i in range(size):
                         values[i] *= 2
         add_adjoint(&self.matrix, matrix, moments)
+        if with_fixed and self.unlisted is not None:
+            add_unlisted(self, matrix + self.gram.block(fixed, fixed).offset, moments)
         if side != NULL:
             add_adjoint(&self.side, side, moments)

@@ -208,6 +208,8 @@ class Em:
             messages.append(fits[-1].message(unit))
             parts[tail.owner] = fits[-1].loglik + entropy / 2
         bound = sum(parts.values()) - form.n * math.log(sigma) - log_determinant / 2
+        if objective.is_restricted:  # the rest of beta's entropy
+            bound += form.p * (1 + math.log(2 * math.pi * sigma**2)) / 2
         return Step(message, np.concatenate(messages), bound, point, gain, fits)
 
     def fit_tail(self, place: int, along: np.ndarray, across: np.ndarray, latest: FittedTail | None) -> FittedTail:

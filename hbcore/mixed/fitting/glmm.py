@@ -19,7 +19,7 @@ from hbcore.mixed.families.family import CATEGORIES, NORMAL_MIXTURES
 from hbcore.mixed.fitting.estimate import Estimate
 from hbcore.mixed.fitting.fixed_information import regular_covariance
 from hbcore.mixed.fitting.integration import METHODS, MOST_NODES, Integration, has_ep, has_one_random_predictor, nesting
-from hbcore.mixed.fitting.likelihood import Fields, MarginalLikelihood
+from hbcore.mixed.fitting.likelihood import Fields, MarginalLikelihood, has_many_coefficients
 from hbcore.mixed.fitting.restarts import End, local_maximum, maximise
 from hbcore.mixed.fitting.restriction import restriction_at
 from hbcore.mixed.fitting.working import working_start
@@ -34,8 +34,7 @@ _RUNAWAY = "the variances are too large to integrate over, and may be infinite; 
 _FLAT = 0.01  # the reciprocal of a standard error, for a whitened column on the scale of a link
 _FIRST_VARIANCE = 0.25
 _GAIN_IN_STAGES = 1e-9  # for a search that takes over from another
-_MANY_COEFFICIENTS, _FEW_ROWS = 30, 30  # for each of them; a dispersion is then biased by over half its standard error
-_MOST_FREEZES = 20
+_MOST_FREEZES, _GAIN_OF_FREEZE = 20, 1e-5  # at which new weights move the maximum by 0.005 standard errors
 
 
 def read_request(family: Family, method: str | None, quadrature: int | None) -> tuple[str | None, int | None]:
@@ -71,27 +70,26 @@ class GlmmLikelihood(MarginalLikelihood):
             engine.response.start()[-form.p :][: form.p - form.n_dense] if form.flat else np.empty(0)
         )  # at first
         self._effects = np.zeros(form.gram.size)
-        self.is_restricted = self._asks_for_reml()
+        self.is_restricted = self.asks_for_reml(options)
         self._frozen: list[np.ndarray] = []  # the point and the effects at which REML takes its weights
 
-    def _asks_for_reml(self) -> bool:
+    def asks_for_reml(self, options: Fields) -> bool:
         """It is the default where the mean's coefficients are so many that they bias the family's parameters."""
-        form, family, method = self.form, self.engine.family, self.options["method"]
+        form, family, method = self.form, self.engine.family, options["method"]
         has_scalar = family.distribution.has_dispersion and family.dispersion_name not in self.table.held
         obstacles = {
             "a dispersion or a zero inflation": family.name in CATEGORIES
             or not (family.distribution.has_dispersion or family.is_inflated),
-            "a model without heavy tails": family.name in NORMAL_MIXTURES[1:] or bool(self.engine.tails),
+            "normal errors if it has dispersion=": family.name in NORMAL_MIXTURES[1:],
             "random terms in the mean alone": not has_one_random_predictor(form),
         }
         if need := next((name for name, is_met in obstacles.items() if is_met), None):
             if method == "reml":
                 raise ValueError(f"REML of a {family.name} model needs {need}; leave the method out")
             return False
-        if method or self.options["quadrature"] or has_survey(form.design):
+        if method or options["quadrature"] or has_survey(form.design):
             return method == "reml"
-        p = form.of_mean.p
-        return p >= _MANY_COEFFICIENTS and form.n < _FEW_ROWS * p and (form.p > p if form.predictors else has_scalar)
+        return has_many_coefficients(form) and (form.p > form.of_mean.p if form.predictors else has_scalar)
 
     @property
     def _is_gaussian_given_beta(self) -> bool:
@@ -165,7 +163,7 @@ class GlmmLikelihood(MarginalLikelihood):
         if self.is_restricted:
             if isinstance(objective, ExpectationPropagation):
                 objective.is_laplace = True
-            self._freeze(objective, max(tolerance, _GAIN_IN_STAGES))
+            self._freeze(objective, max(tolerance, _GAIN_OF_FREEZE))
         end = self.integration.maximise(objective, search_from, self._start(), has_maximum=not self._no_maximum())
         self._name_method()
         return end

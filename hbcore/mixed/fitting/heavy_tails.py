@@ -20,7 +20,7 @@ from hbcore.mixed.fitting.em import Em, FittedTail, Sites, Step
 from hbcore.mixed.fitting.estimate import Estimate
 from hbcore.mixed.fitting.fixed_information import widened
 from hbcore.mixed.fitting.gaussian import GaussianLikelihood
-from hbcore.mixed.fitting.likelihood import CONVERGED_GAIN, Fields, MarginalLikelihood, Weights
+from hbcore.mixed.fitting.likelihood import CONVERGED_GAIN, Fields, MarginalLikelihood, Weights, has_many_coefficients
 from hbcore.mixed.fitting.propagation import Propagation, State
 from hbcore.mixed.fitting.restarts import End
 from hbcore.mixed.fitting.sandwich import LinearisedInformation, mean_slope, score_slopes, scores_of
@@ -50,20 +50,22 @@ class HeavyTailedLikelihood(MarginalLikelihood):
     """
 
     engine: Engine[ContinuousRows]
-    method = "em"
 
     def __init__(self, engine: Engine[ContinuousRows], options: Fields, table: ParameterTable) -> None:
         if options["quadrature"] not in (None, 1):
             raise ValueError("quadrature is for binary, count and other GLMM families")
-        as_choice("the method of a model with heavy tails", options["method"] or "em", ["em", "ml"])
+        as_choice("the method of a model with heavy tails", options["method"] or "em", ["em", "ml", "reml"])
         super().__init__(engine, options, table)
+        is_restricted = options["method"] == "reml" if options["method"] else has_many_coefficients(self.form)
+        self.method = "reml" if is_restricted else "em"
         self.scale, self.cost = engine.response.standard.scale, engine.form.layout.cost
         self._fits: list[FittedTail] = []
         self._sites: list[np.ndarray] = []
 
     def new_objective(self, layout: Layout) -> Reweighted:
         form = self.form
-        objective = Reweighted(layout, self.engine.own_gram(), form.blocks, form.rows, form.known_scale)
+        model = layout, self.engine.own_gram(), form.blocks, form.rows
+        objective = Reweighted(*model, form.known_scale, self.method == "reml")
         if self._fits:
             Em(self.engine, self.table, objective).load(self._standard_sites())
         return objective
@@ -75,7 +77,7 @@ class HeavyTailedLikelihood(MarginalLikelihood):
 
     def search(self, objective: MixedObjective, tolerance: float, start: np.ndarray | None = None) -> End:
         em, doubt = Em(self.engine, self.table, objective), 0.0
-        if self.form.groups:
+        if self.form.groups or self.method == "reml":
             propagation = Propagation(em)
             state, doubt = _highest(propagation)
             if state and doubt < _ASTRAY:
@@ -104,15 +106,19 @@ class HeavyTailedLikelihood(MarginalLikelihood):
         em.load(self._standard_sites())
         value = em.objective.settle(self.point)
         self.constant = loglik - value + self.form.log_weights / 2 - self.form.n * math.log(self.scale)
+        if self.method == "reml":
+            self.constant += self.form.p * math.log(self.scale) + self.form.log_fixed_scale
         return self.point, value, gain
 
     def _take(self, fits: list[FittedTail], point: np.ndarray, sigma: float, is_propagated: bool) -> None:
         self._fits, self.point, self._sigma, self._is_propagated = fits, point, sigma, is_propagated
         largest = np.abs(point[: self.table.n_of_terms]).max(initial=0)
-        is_variational = not is_propagated and bool(largest > 1e-10)  # zero, but for rounding
+        has_effects = bool(largest > 1e-10) or self.method == "reml"  # any less is zero, but for rounding
+        is_variational = has_effects and not is_propagated
         self.is_bound = is_variational or bool(self.engine.response.tied)
         how = "expectation propagation" if is_propagated else "EM"
-        self.method_in_words = "variational EM" if is_variational else f"maximum likelihood ({how})"
+        criterion = "REML" if self.method == "reml" else "maximum likelihood"
+        self.method_in_words = "variational EM" if is_variational else f"{criterion} ({how})"
 
     def approximation(self) -> Fields:
         items = {
@@ -123,7 +129,7 @@ class HeavyTailedLikelihood(MarginalLikelihood):
         return {"is_propagated": self._is_propagated, "items": items}
 
     def restore(self, found: Fields, approximation: Fields) -> np.ndarray:
-        fits, parameters = [], found["parameters"]
+        fits, parameters, self.method = [], found["parameters"], found["method"]
         for tail in self.engine.tails:
             items, mixture = approximation["items"][tail.owner], tail.mixture()
             values = np.array([parameters[name] for name in tail.names], float)
@@ -169,7 +175,7 @@ class HeavyTailedLikelihood(MarginalLikelihood):
 
     @cached_property
     def _slopes(self) -> list[float]:
-        return [mean_slope(self.form, fitted) for fitted in self._fits]
+        return [mean_slope(self.form, fitted, self.method == "reml") for fitted in self._fits]
 
     def linearised(self) -> GaussianLikelihood:
         """That of the pseudo-observations."""

@@ -15,6 +15,7 @@ from hbcore.mixed.fitting.restarts import End, local_maximum, maximise
 from hbcore.mixed.fitting.solvers import Solver
 from hbcore.mixed.fitting.support import Support
 from hbcore.mixed.form.solvers import iterates
+from hbcore.mixed.form.standard import StandardForm
 from hbcore.mixed.form.survey import Survey
 from hbcore.mixed.parameters.chart import Chart, Part
 from hbcore.mixed.parameters.table import Matrix, ParameterTable, triangle
@@ -27,6 +28,12 @@ Weights = Mapping[str | None, np.ndarray]  # from heavy tails: by grouping facto
 Fields = dict[str, Any]
 
 CONVERGED_GAIN = 1e-6  # a gain of g in log-likelihood is sqrt(2 g) standard errors from the maximum
+_MANY_COEFFICIENTS, _FEW_ROWS = 30, 30  # for each of them
+
+
+def has_many_coefficients(form: StandardForm) -> bool:
+    """If so, maximum likelihood understates a scale by over half its standard error, and REML is the default."""
+    return form.of_mean.p >= _MANY_COEFFICIENTS and form.n < _FEW_ROWS * form.of_mean.p
 
 
 class MarginalLikelihood(ABC):

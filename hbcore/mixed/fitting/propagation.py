@@ -157,7 +157,8 @@ class Propagation:
                 share, lowest, stalled = max(share / 2, 0.1), state.gain, 0
                 anderson.restart()
         laplace = self._tails[0] is not None and self._tails[0].kind == Mixing.LAPLACE
-        return None if laplace and np.abs(self.relative_point(best)[: len(self._diagonal)]).max() < 1e-10 else best
+        largest = np.abs(self.relative_point(best)[: len(self._diagonal)]).max(initial=0)
+        return None if laplace and largest < 1e-10 and not self.objective.is_restricted else best
 
     def _factor_scales(self, scales: list[float]) -> dict[int, float]:
         return {t.group.index: scale for t, scale in zip(self._tails, scales, strict=True) if t and t.group}

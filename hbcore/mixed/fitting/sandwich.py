@@ -24,7 +24,7 @@ _LEAST_RATIO = 0.6  # of a normal distribution's slope to that one; a gross outl
 _STEP = 1e-4  # of finite differences, in standard errors
 
 
-def mean_slope(form: StandardForm, fitted: FittedTail) -> float:
+def mean_slope(form: StandardForm, fitted: FittedTail, is_restricted: bool) -> float:
     """With Huber's correction, because the fit bends towards the items where the slope is steep."""
     tail, slopes = fitted.tail, score_slopes(fitted)
     if group := tail.group:  # the fixed effects count as far as they vary between levels
@@ -35,7 +35,8 @@ def mean_slope(form: StandardForm, fitted: FittedTail) -> float:
             between += np.bincount(levels, form.gram.part(group.index, f)[:, 0, 0] ** 2, len(sizes))
         n_fitted = (between[sizes > 0] / sizes[sizes > 0]).sum() / form.n
     else:
-        n_fitted = form.p + fitted.across @ (fitted.inverses if fitted.cavities is None else np.maximum(slopes, 0))
+        n_fitted = fitted.across @ (fitted.inverses if fitted.cavities is None else np.maximum(slopes, 0))
+        n_fitted += 0 if is_restricted else form.p
     share = min((n_fitted + 1 + len(tail.names)) / tail.n, 1)
     slope = slopes.mean() ** 3 / (slopes.mean() ** 2 + share * slopes.var())
     if not group and fitted.cavities is None and tail.kind == Mixing.GH:

@@ -19,7 +19,8 @@ from hbcore.mixed.engines.gaussian import ContinuousRows
 from hbcore.mixed.engines.structured import StructuredRecords
 from hbcore.mixed.fitting.estimate import Estimate
 from hbcore.mixed.fitting.fixed_information import with_moves_of_beta
-from hbcore.mixed.fitting.likelihood import CONVERGED_GAIN, Fields, MarginalLikelihood, Weights
+from hbcore.mixed.fitting.glmm import GlmmLikelihood
+from hbcore.mixed.fitting.likelihood import CONVERGED_GAIN, Fields, MarginalLikelihood, Weights, has_many_coefficients
 from hbcore.mixed.fitting.restarts import End, local_maximum
 from hbcore.mixed.fitting.structured import StructuredResiduals
 from hbcore.mixed.form.contrasts import BetaCovariance
@@ -44,9 +45,9 @@ class _WithSites(StructuredResiduals):
 
     def new_objective(self, layout: Layout) -> TailedRecords:
         form, gram = self.form, self.engine.own_gram()
-        apart = form.new_pieces(gram, Apart(form.records, has_fixed=False))
+        apart = form.new_pieces(gram, Apart(form.records, is_whole=False))
         model = layout, gram, form.blocks, form.rows, form.new_pieces(gram), form.records
-        return TailedRecords(*model, self.point, self._unseen, self.floor, apart, form.blur)
+        return TailedRecords(*model, self.point, self._unseen, self.floor, apart, form.blur, self.method == "reml")
 
 
 class TailedEffectsLikelihood(MarginalLikelihood):
@@ -69,9 +70,13 @@ class TailedEffectsLikelihood(MarginalLikelihood):
             table = engine.parameters(table.stated)
         if engine.tails[0].group is None:
             normal, self.is_bound = _WithSites, bool(engine.form.tied)
-        method = _read_method(engine, options)
+        asked = options["method"]
+        method = _read_method(engine, options | {"method": None if asked == "reml" else asked})
         self._has_quadrature = method == "quadrature"
-        method = "ml" if not engine.family.is_generalised else "ep" if self._has_quadrature else method
+        if engine.family.is_generalised:
+            method = "ep" if self._has_quadrature else method
+        else:
+            method = "reml" if (asked == "reml" if asked else has_many_coefficients(engine.form)) else "ml"
 
         self._own = {
             name: each for tail in engine.tails for name, each in zip(tail.names, tail.parameters, strict=True)
@@ -80,6 +85,8 @@ class TailedEffectsLikelihood(MarginalLikelihood):
         stated = table.stated and {name: value for name, value in table.stated.items() if name not in self._own}
         of_normal = ParameterTable(engine.form, engine.has_sigma, scalars, stated)
         self._normal, self._make_normal = normal(engine, {"method": method, "quadrature": None}, of_normal), normal
+        if isinstance(self._normal, GlmmLikelihood):
+            self._normal.is_restricted = self._normal.asks_for_reml(options)
         self._first = of_normal.n_packed + len(of_normal.places)
         self._span = slice(self._first, self._first + len(self._own))
         ranges = [[_coordinate(each.least, value) for value in _RANGES[each.name]] for each in self._own.values()]
@@ -97,13 +104,18 @@ class TailedEffectsLikelihood(MarginalLikelihood):
 
     def _take(self, point: np.ndarray) -> None:
         self.point, self._normal.point, self.floor = point, self._inner(point), self._normal.floor
-        self.method = "quadrature" if self._has_quadrature else "laplace" if self._normal.method == "laplace" else "ep"
-        self.method_in_words = f"maximum likelihood ({_IN_WORDS[self.method]})"
+        rows = self._normal.integration.method if isinstance(self._normal, GlmmLikelihood) else None
+        way = "quadrature" if self._has_quadrature else "laplace" if rows == "laplace" else "ep"
+        is_restricted = self._normal.method == "reml"
+        self.method = "reml" if is_restricted else way
+        self.method_in_words = f"{'REML' if is_restricted else 'maximum likelihood'} ({_IN_WORDS[way]})"
 
     def new_objective(self, layout: Layout) -> TailedEffects:
         limits = np.array([self._lowest, self._highest])
         kind = TailedQuadrature if self._has_quadrature else TailedEffects
-        return kind(self._normal.new_objective(layout), self.form.blocks, self.engine.tails, self._first, limits)
+        objective = kind(self._normal.new_objective(layout), self.form.blocks, self.engine.tails, self._first, limits)
+        objective.take_restriction()
+        return objective
 
     def search(self, objective: MixedObjective, tolerance: float, start: np.ndarray | None = None) -> End:
         """From the maximum with normal effects, as the sites are at first: with heavy tails, and if need be without."""
@@ -113,6 +125,7 @@ class TailedEffectsLikelihood(MarginalLikelihood):
             if self._normal.table.is_constrained:
                 objective.inner.chart = self._normal.chart(objective.inner)
             normal, value, gain = self._normal.search(objective.inner, max(tolerance, 1e-4))
+            objective.take_restriction()
             start = np.insert(normal, self._first, self._start)
             if not math.isfinite(value):
                 return start, value, gain

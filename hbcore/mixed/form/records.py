@@ -47,7 +47,7 @@ class Records:
     name: str | None = None  # of the structure that `residual=` states
     structure: Covariance | None = None  # of each group's matrix, unless it is unstructured
     pieces = Pieces  # which turns its weights into cross-products
-    has_fixed = True  # whether those cover X and y
+    is_whole = True  # whether those include y and X'X
 
     def __init__(self, design: Design, observed: np.ndarray) -> None:
         self._read_groups(design, observed)
@@ -202,12 +202,12 @@ class Records:
 class Apart(Records):
     """The same records, each as a kind of its own, for `residuals` that give each a site, or for its own moments."""
 
-    def __init__(self, records: Records, residuals: type[Residuals] = Residuals, has_fixed: bool = True) -> None:
+    def __init__(self, records: Records, residuals: type[Residuals] = Residuals, is_whole: bool = True) -> None:
         vars(self).update(vars(records))
         for name in ("groups", "previous_groups", "present", "gaps"):
             setattr(self, name, getattr(records, name)[records.kinds])
         self.kinds, self.counts = np.arange(len(records.kinds), dtype=np.intc), np.ones(len(records.kinds))
-        self._residuals, self.has_fixed = residuals, has_fixed
+        self._residuals, self.is_whole = residuals, is_whole
 
     def new_residuals(self) -> Residuals:
         return self._residuals(self)
