@@ -3,7 +3,7 @@
 import math
 from functools import cache, cached_property, lru_cache, partial
 from itertools import combinations
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import optimize, special
@@ -20,8 +20,20 @@ _STEP = 1e-3  # of finite differences, in about standard errors
 _SETTLED = 1e-3  # a last step to a limit, whose error is then of the order of the square
 _FIRST_STEP = 0.4  # of a profile by refits, in a logarithm
 _WIDEST_ANGLE = 0.3  # of a step in a coordinate that a sine folds between two bounds
+_BELOW = 1e-4  # the contour, in log-likelihood, where a search may still end
 _RESTARTS = 5
 _WALLS = (3, 6, 12, 25)  # on the scale of a link, and in standard errors; the last stands for infinity
+
+
+class _Settled(NamedTuple):
+    """All that needs a factorisation, which the coordinates of closed form do not."""
+
+    point: np.ndarray
+    value: float
+    variance: float
+    roots: list[np.ndarray]
+    beta: np.ndarray
+    errors: np.ndarray | float  # of beta, at a variance of one
 
 
 class Surface:
@@ -60,8 +72,7 @@ class Surface:
         ]
         self._settled = lru_cache(1)(self._settle)
 
-    def _settle(self, coordinates: bytes) -> tuple[Any, ...]:
-        """All that needs a factorisation, which the coordinates of closed form do not."""
+    def _settle(self, coordinates: bytes) -> _Settled:
         estimate, form, chart = self._estimate, self._estimate.form, self._chart
         z = np.frombuffer(coordinates).copy()
         z[self._stretched] = np.sinh(z[self._stretched].clip(-100, 100))
@@ -75,11 +86,9 @@ class Surface:
             beta = form.fixed.to_user @ estimate.likelihood.standard_beta(effects)
             errors = np.sqrt(estimate.fixed_covariance(fixed_root, self.objective, roots).diagonal())
         else:
-            beta, errors = (
-                form.fixed.to_user @ np.r_[effects[form.flat_equations], point[len(point) - form.n_dense :]],
-                0,
-            )
-        return point, value, estimate.likelihood.variance_at(self.objective), roots, beta, errors
+            beta = form.fixed.to_user @ np.r_[effects[form.flat_equations], point[len(point) - form.n_dense :]]
+            errors = 0.0
+        return _Settled(point, value, estimate.likelihood.variance_at(self.objective), roots, beta, errors)
 
     def at(self, x: np.ndarray) -> tuple[float, np.ndarray]:
         estimate, form = self._estimate, self._estimate.form
@@ -200,11 +209,11 @@ class Contour:
             for wall in walls:
                 found = self._push(z, place, sign, power, wall)
                 z, (height, value) = found.x, self._at(found.x)[[0, 1 + place]]
-                if not (unit and height > -1e-4 and wall - sign * value < 1e-3 * unit):
+                if not (unit and height > -_BELOW and wall - sign * value < 1e-3 * unit):
                     break
             else:
                 return sign * np.inf
-            if found.success and height > -1e-4:
+            if found.success and height > -_BELOW:
                 return 0.0 if power > 1 and height > 1e-2 else float(value)
         return np.nan
 
@@ -237,7 +246,7 @@ class Contour:
         # SLSQP also reports success when a poor estimate of the curvature makes its steps tiny. A restart forgets that.
         for _ in range(_RESTARTS):
             again = search(found.x) if found.success else found
-            if not (again.fun < found.fun - _SETTLED**2 and self._at(again.x)[0] > -1e-4):
+            if not (again.fun < found.fun - _SETTLED**2 and self._at(again.x)[0] > -_BELOW):
                 break
             found = again
         return found
