@@ -198,8 +198,8 @@ def test_the_posterior_of_items_is_that_of_quadrature():
 @pytest.mark.slow
 def test_the_loadings_of_items_mix_well():
     data = counts_of(300, "binomial", np.linspace(0.7, 2, 12)[:, None])
-    post = hb.MixedModel("y ~ 0 + f + rr(0 + f | g, d=1)", data, family="binomial").sample(chains=1, rng=1)
-    assert post.summary().ess_bulk.filter(regex="^(beta|sd_)").min() > 300
+    post = hb.MixedModel("y ~ 0 + f + rr(0 + f | g, d=1)", data, family="binomial").sample(rng=1)
+    assert post.summary().ess_bulk.filter(regex="^(beta|sd_)").min() > 500  # one chain gives from 170 to 430
 
 
 @pytest.mark.parametrize("name", ["rr", "fa"])

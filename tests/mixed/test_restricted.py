@@ -1,4 +1,4 @@
-"""REML of GLMMs and heavy tails, which is the default where many fixed levels would bias a dispersion or a zero inflation."""
+"""REML of GLMMs and heavy tails, the default where many fixed levels would bias a scale or a zero inflation."""
 
 import numpy as np
 import pandas as pd

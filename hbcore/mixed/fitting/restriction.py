@@ -81,8 +81,8 @@ class _Frozen:
     def dispersion(self) -> np.ndarray:
         if DISPERSION not in self.observed.further:
             return self.scalars[:1]
-        assert isinstance(design := self.observed.design, JoinedDesign)
-        offset = design.parts[DISPERSION].offset
+        assert isinstance(self.observed.design, JoinedDesign)
+        offset = self.observed.design.parts[DISPERSION].offset
         return np.exp(self.linear[self.n : 2 * self.n] + (0 if offset is None else offset))
 
     def held(self, y: np.ndarray | float, weights: np.ndarray) -> RowLikelihood:

@@ -36,7 +36,7 @@ def _suits(likelihood: "MarginalLikelihood") -> bool:
 class _WorkingModel:
     def __init__(self, likelihood: "MarginalLikelihood") -> None:
         form, self._response = likelihood.form, likelihood.engine.response
-        self.objective = Reweighted(form.layout, likelihood.engine.own_gram(), form.blocks, form.rows, True)
+        self.objective = Reweighted(form.layout, likelihood.engine.own_gram(), form.blocks, form.rows, True, False)
         self._no_shift = np.zeros(form.gram.size)
 
     def expand(self, predictor: np.ndarray) -> bool:
