@@ -90,6 +90,7 @@ from .hierarchy import Truncated as Truncated
 from .hierarchy import cholesky as cholesky
 from .hierarchy import cumsum as cumsum
 from .hierarchy import diag as diag
+from .hierarchy import family as family
 from .hierarchy import logsumexp as logsumexp
 from .hierarchy import normal_cdf as normal_cdf
 from .hierarchy import scan as scan

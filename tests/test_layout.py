@@ -22,7 +22,7 @@ MODELS = {"mixed", "hierarchy", "graphical", "statespace"}
 LAYERS = [
     {"plots", "comparison", "datasets", "storage"},
     MODELS,
-    {"conjugate", "relations"},
+    {"conjugate", "relations", "families"},
     {"formula"},
     {"distributions", "mcmc"},
     {"_kernels", "capi", "_optimise"},

@@ -23,7 +23,8 @@ _BLOCK_VALUES = 2**17
 
 def whole(name: str, value: Any) -> Values:
     checked = finite(name, value)
-    require((checked >= 0) & (checked == np.floor(checked)), name, checked, "a whole number, zero or more")
+    if not isinstance(checked, Symbolic):
+        require((checked >= 0) & (checked == np.floor(checked)), name, checked, "a whole number, zero or more")
     return checked
 
 
@@ -45,7 +46,7 @@ class BetaBinomial(Count):
     a: Values
     b: Values
 
-    def __init__(self, n: ArrayLike, a: Parameter, b: Parameter) -> None:
+    def __init__(self, n: Parameter, a: Parameter, b: Parameter) -> None:
         super().__init__(n=whole("n", n), a=positive("a", a), b=positive("b", b))
 
     def support(self) -> tuple[Values, Values]:
@@ -86,7 +87,7 @@ class Multinomial(Distribution):
     p: Values
 
     def __init__(self, n: Parameter, p: Parameter) -> None:
-        super().__init__(n=n if isinstance(n, Symbolic) else whole("n", n), p=Categorical(p).p)
+        super().__init__(n=whole("n", n), p=Categorical(p).p)
 
     def logpmf(self, k: ArrayLike) -> Values:
         """The log-probability of the counts along the last axis of k."""

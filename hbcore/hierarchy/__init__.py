@@ -1,7 +1,7 @@
 """Hierarchies of any depth: their statement, their posterior, and each level's own quantities.
 
-`ops`, `calculus` and `tape` are a small array language, its transformations and its compiler. `recipes` writes each
-distribution in that language, `reduction` integrates out what has a closed form, and `chart` maps the rest.
+`ops`, `calculus` and `tape` are a small array language, its transformations and its compiler. `recipes` and `families`
+write each distribution in it, `reduction` integrates out what has a closed form, and `chart` maps the rest.
 """
 
 import lazy_loader

@@ -9,6 +9,7 @@ from .expression import normal_cdf as normal_cdf
 from .expression import sqrt as sqrt
 from .expression import stack as stack
 from .expression import where as where
+from .families import family as family
 from .fields import GaussianField as GaussianField
 from .functions import cholesky as cholesky
 from .functions import cumsum as cumsum

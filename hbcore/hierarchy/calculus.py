@@ -164,7 +164,9 @@ def _slope(op: Op, place: int) -> Op | None:
             b, logit = op.args[1:]
             kernel = x * ops.unary(Code.SOFTPLUS, -logit) + b * ops.unary(Code.SOFTPLUS, logit)
             return ops.exp(ops.lgamma(x + b) - ops.lgamma(x) - ops.lgamma(b) - kernel - op)
-        case Code.GAMMA_TAIL | Code.BETA_TAIL | Code.TWEEDIE:  # by a positive argument, with no closed form
+        case Code.FAMILY:
+            return op.data.slope(op, place)
+        case Code.GAMMA_TAIL | Code.BETA_TAIL:  # by a positive argument, with no closed form
             up, down = (
                 ops.rebuild(op, [arg * factor if k == place else arg for k, arg in enumerate(op.args)])
                 for factor in (1 + 1e-5, 1 - 1e-5)

@@ -428,6 +428,7 @@ FUNCTIONS: dict[str, Callable[..., Expression]] = {  # by the name of the NumPy 
     "power": elementwise("power", "({} ** {})", arithmetic.power),
     "matmul": matmul,
     "negative": Expression.__neg__,
+    "positive": constant,
     "absolute": Expression.__abs__,
     "square": elementwise("square", "({} ** 2)", lambda x: x**2),
     "sqrt": elementwise("sqrt", "sqrt({})", lambda x: x**0.5),
@@ -475,6 +476,7 @@ ARRAY_FUNCTIONS: dict[str, Callable[..., Any]] = {  # `functions` adds the rest
     "mean": Expression.mean,
     "shape": lambda x: x.shape,
     "ndim": lambda x: x.ndim,
+    "zeros_like": lambda x: np.zeros(x.shape),
 }
 OPERATIONS: dict[str, Callable[..., Any]] = {  # users' files depend on these names and arguments
     **FUNCTIONS,

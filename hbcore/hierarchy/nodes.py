@@ -12,7 +12,7 @@ from hbcore._checks import as_integer
 from hbcore._labels import index_of
 from hbcore.distributions.base import Distribution, Shape, numbers, require
 from hbcore.distributions.multivariate import is_positive_definite
-from hbcore.hierarchy import fields, markov, ops, recipes, restrictions
+from hbcore.hierarchy import families, fields, markov, ops, recipes, restrictions
 from hbcore.hierarchy.axes import Axes, Axis, Operand, align, axes_of, broadcasting
 from hbcore.hierarchy.calculus import Substitution
 from hbcore.hierarchy.expression import Expression, constant, require_size, step_of
@@ -20,10 +20,15 @@ from hbcore.hierarchy.ops import Op
 from hbcore.hierarchy.recipes import MATRICES, Recipe, Support
 from hbcore.hierarchy.restrictions import RESTRICTIONS
 
-KINDS = {*recipes.ELEMENTWISE, "Categorical", "Dirichlet", "MultivariateNormal", "InverseWishart"}
-KINDS |= {"Multinomial", "LKJ", "MarkovChain", "GaussianField"}
-_NOT_NUMBERS = "dimension", "field"
-_EVENT_AXES = {"Categorical": 0, "MarkovChain": 0, "InverseWishart": 2}  # of a value, if not as for the parameters
+KINDS = {*families.ELEMENTWISE, "Categorical", "Dirichlet", "MultivariateNormal", "InverseWishart"}
+KINDS |= {"Multinomial", "LKJ", "MarkovChain", "GaussianField", "Response"}
+_NOT_NUMBERS = "dimension", "field", "family", "link"
+_EVENT_AXES = {
+    "Categorical": 0,
+    "MarkovChain": 0,
+    "Response": 0,
+    "InverseWishart": 2,
+}  # of a value, if not as for the parameters
 _ANY_SIGN = {*restrictions.LIMITS, "mu", "mean", "cov", "lam", "beta", "lower", "upper", "log_density", "parameter"}
 
 
@@ -189,10 +194,14 @@ class Node(Expression):
             op = value.flat(self.shape)
             return op if rows is None or op.size == 1 else ops.gather(op, rows)
 
+        def rows_of(vectors: Expression) -> np.ndarray:
+            """The places of each distribution's vector."""
+            places = np.broadcast_to(vectors.places(), (*batch, vectors.shape[-1])).reshape(-1, vectors.shape[-1])
+            return places if rows is None else places[rows]
+
         if self.kind == "Categorical":
             p = _normalised(parameters["p"])
-            places = np.broadcast_to(p.places(), (*batch, p.shape[-1])).reshape(-1, p.shape[-1])
-            recipe = recipes.categorical(x, p.op, places if rows is None else places[rows])
+            recipe = recipes.categorical(x, p.op, rows_of(p))
         elif self.kind == "Multinomial":
             k, p = self._event[0], _normalised(parameters["p"])
             n = flat(parameters["n"][..., None])
@@ -203,6 +212,12 @@ class Node(Expression):
         elif self.kind == "GaussianField":
             scalars = tuple(value.op for value in parameters.values())
             recipe = fields.Sparse(self.distribution.parameters["field"].part, scalars).recipe(x)
+        elif isinstance(self.distribution, families.Response):
+            values = {key: flat(value) for key, value in parameters.items() if key != "thresholds"}
+            if (cuts := parameters.get("thresholds")) is None:
+                recipe = self.distribution.recipe(x, values)
+            else:
+                recipe = families.ordinal(x, self.distribution.parameters["link"], cuts.op, rows_of(cuts), **values)
         elif self.kind == "LKJ":
             recipe = recipes.lkj(x, parameters["eta"].op, self._event[0])
         elif self.kind == "Dirichlet":
@@ -224,9 +239,9 @@ class Node(Expression):
         """Zero density where an expression takes a value that the parameter cannot."""
         if value.op.code == ops.CONSTANT and key not in ("log_density", *restrictions.LIMITS):
             require(np.isfinite(value.op.data), f"{key} of {self.name}", value.op.data, "finite")
-        if key in _ANY_SIGN or self.kind == "InverseWishart":
+        if key in _ANY_SIGN or self.kind in ("InverseWishart", "Response"):
             return ops.lift(0.0)
-        if key == "n" and self.kind in ("Binomial", "Multinomial") and not value.whole:
+        if key == "n" and self.kind in ("Binomial", "BetaBinomial", "Multinomial") and not value.whole:
             raise ValueError(f"n of {self.name} must be a whole number, and {value} need not be")
         low, high = ops.bounds(value.op)
         if low < 0 and high <= 0:
@@ -307,6 +322,10 @@ class Node(Expression):
             bad |= (values == low) | (values == high)
         if recipe.support is Support.SIMPLEX:
             bad |= np.abs(values.sum(-1, keepdims=True) - 1) > 1e-6
+        if recipe.allows:
+            bad |= ~(recipe.allows(values) | np.isnan(values))
+        if (trials := self._parameters.get("trials")) is not None and not trials.op.variables:
+            bad |= values > trials.op.data.reshape(trials.shape)
         if recipe.is_ordered:
             bad[..., 1:] |= np.diff(values) <= 0
         for key, limit in self.distribution.parameters.items():
@@ -321,9 +340,9 @@ class Node(Expression):
         return np.asarray(bad)
 
     def _check_support(self, what: str, values: np.ndarray) -> None:
-        condition = (
-            f"{self.parts[-1].recipe.support.value} under {self.distribution if self._restrictions else self.kind}"
-        )
+        recipe, is_plain = self.parts[-1].recipe, not self._restrictions and self.kind != "Response"
+        condition = "zero or " * bool(recipe.allows and recipe.allows_zero) + recipe.support.value
+        condition += f" under {self.kind if is_plain else self.distribution}"
         condition += ", with a sum of n" * (self.kind == "Multinomial")
         require(~self.outside_support(values), what, values, condition)
 
@@ -347,6 +366,8 @@ def _distribution(kinds: str, parameters: list[Any]) -> Distribution:
         return RESTRICTIONS[kind](_distribution(inner, parameters[:cut]), *parameters[cut:])
     if kinds not in KINDS:
         raise ValueError(f"a hierarchy takes no distribution named {kinds!r}")
+    if kind == "Response":
+        return families.restated(*parameters)
     home = next(module for module in (recipes, markov, fields, distributions) if hasattr(module, kind))
     return getattr(home, kind)(*parameters)
 

@@ -23,7 +23,8 @@ ADD, SUBTRACT, MULTIPLY, LESS, POWER = map(int, (Code.ADD, Code.SUBTRACT, Code.M
 EXP, LOG, LOG1M, LOGISTIC, COPY = map(int, (Code.EXP, Code.LOG, Code.LOG1M, Code.LOGISTIC, Code.COPY))
 SELECT = int(Code.SELECT)
 COMPARISONS = LESS, int(Code.LESS_EQUAL)
-_EXPENSIVE = Code.LOG_NORMAL_CDF, Code.GAMMA_TAIL, Code.BETA_TAIL, Code.TWEEDIE
+_EXPENSIVE = Code.LOG_NORMAL_CDF, Code.GAMMA_TAIL, Code.BETA_TAIL, Code.FAMILY
+OF_FAMILIES = int(Code.FAMILY), int(Code.FAMILY_SLOPES)  # whose `data` is a `families.Term`
 HELD = "held"  # the `data` of a copy that has no derivative
 IEEE = "IEEE"  # the `data` of a product in which zero times infinity is NaN. In other products it is zero.
 
@@ -120,7 +121,7 @@ def walk(roots: Iterable[Op], wanted: Callable[[Op], bool]) -> list[Op]:
     return sorted(found, key=attrgetter("serial"))
 
 
-def _single(op: Op) -> Op:
+def single(op: Op) -> Op:
     """The one value that an array repeats, or else the array."""
     if op.size == 1:
         return op
@@ -142,7 +143,7 @@ def binary(code: int, a: Op, b: Op) -> Op:
     if a.code == b.code == CONSTANT:
         return constant(apply(code, a.data, b.data))
     if (size := max(a.size, b.size)) > 1:
-        a, b = _single(a), _single(b)
+        a, b = single(a), single(b)
         if a.size == b.size == 1:
             return spread(binary(code, a, b), size)
     if code == MULTIPLY:
@@ -212,11 +213,11 @@ def unary(code: int, x: Op) -> Op:
     if code == LOG1M and x.code == EXP and x.args[0].code == Code.LOG_NORMAL_CDF:
         return unary(Code.LOG_NORMAL_CDF, -x.args[0].args[0])
     if code == Code.LGAMMA and x.code == ADD and x.size >= 16:  # counts take few distinct values
-        single, data = sorted(x.args, key=attrgetter("size"))
-        if single.size == 1 and data.code == CONSTANT:
+        shift, data = sorted(x.args, key=attrgetter("size"))
+        if shift.size == 1 and data.code == CONSTANT:
             distinct, index = np.unique(data.data, return_inverse=True)
             if len(distinct) < 0.7 * x.size:
-                return gather(unary(code, single + constant(distinct)), index)
+                return gather(unary(code, shift + constant(distinct)), index)
     return Op(code, x.size, (x,))
 
 
@@ -301,7 +302,7 @@ def gig_mass(lam: Op, chi: Op, psi: Op) -> Op:
 def linear(matrix: Matrix, x: Op) -> Op:
     """A single value x stands for a vector of copies."""
     n, m = matrix.shape
-    x = _single(x)
+    x = single(x)
     if x.size == 1:
         return spread(x, n) if matrix.is_gather else constant(matrix.row_sums) * x
     if x.code == CONSTANT:
@@ -349,7 +350,7 @@ def add_all(terms: Iterable[Op]) -> Op:
 
 def select(table: Op, index: Op) -> Op:
     if index.code == CONSTANT:
-        return spread(gather(table, _single(index).data.astype(np.intp)), index.size)
+        return spread(gather(table, single(index).data.astype(np.intp)), index.size)
     return Op(SELECT, index.size, (table, index))
 
 
@@ -379,8 +380,7 @@ def matrix_product(a: Op, b: Op, rows: np.ndarray, columns: np.ndarray, ieee: bo
 
 
 def transposed(square: Op) -> Op:
-    k = math.isqrt(square.size)
-    return gather(square, np.arange(k * k).reshape(k, k).T)
+    return gather(square, np.arange(square.size).reshape(math.isqrt(square.size), -1).T)
 
 
 def square_product(a: Op, b: Op) -> Op:
@@ -493,8 +493,8 @@ def work(op: Op) -> int:
     """Roughly the entries that one operation computes."""
     if op.code == Code.SCAN:
         return op.data.length * sum(map(work, walk([op.data.following, op.data.record], lambda op: bool(op.args))), 8)
-    if op.code == Code.TWEEDIE:
-        return 100 * op.size
+    if op.code in OF_FAMILIES:
+        return 20 * op.size
     if op.code in (Code.PRODUCT, Code.WHITEN):
         return 4 + op.size * (1 + op.data[0] // 8)
     if op.code == LINEAR:
@@ -516,7 +516,7 @@ def rebuild(op: Op, args: Sequence[Op]) -> Op:
     if code < Code.GIG_MASS:
         return unary(code, args[0])
     if code < COPY:
-        return ternary(code, *args)
+        return op.data.at(*args) if op.data else ternary(code, *args)
     builder = _BUILDERS.get(code)
     return builder(*args) if builder else Op(code, op.size, tuple(args), op.data)
 

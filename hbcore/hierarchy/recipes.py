@@ -90,6 +90,7 @@ class Recipe:
     sparse: Any = None  # a `fields.Sparse`
     chain: Chain | None = None
     is_ordered: bool = False  # each `width` entries increase
+    allows: Callable[[np.ndarray], np.ndarray] | None = None  # which values a family takes
     never_latent: str = ""  # why its values can be observed and simulated, but not sampled
 
 
@@ -210,25 +211,6 @@ def _gh(x: Op, lam: Op, chi: Op, psi: Op, mu: Op, beta: Op) -> Recipe:
     return Recipe(density, draw, centre=mu)
 
 
-def _weibull(x: Op, shape: Op, scale: Op) -> Recipe:
-    log_hazard = shape * (log(x) - log(scale))  # the cumulative one
-    density = log(shape) - log(x) + log_hazard - exp(log_hazard)
-    spread = shape**-1 if shape.variables else _ONE
-    return Recipe(density, lambda: scale * exp(log_gammas(_ONE, x.size) / shape), Support.POSITIVE, log(scale), spread)
-
-
-def _tweedie(x: Op, mu: Op, dispersion: Op, power: Op) -> Recipe:
-    spread, shape = dispersion * exp((power - 2.0) * log(mu)), (2.0 - power) / (power - 1.0)
-    density = ops.ternary(Code.TWEEDIE, x / mu, spread, shape) - ops.less(_ZERO, x) * log(mu)
-
-    def draw() -> Op:
-        count = Op(Code.DRAW_POISSON, x.size, ((spread * (2.0 - power)) ** -1,))
-        return ops.less(_ZERO, count) * (mu * spread * (power - 1.0) * exp(log_gammas(count * shape, x.size)))
-
-    why = "it is zero with some probability and otherwise continuous; write it as a Poisson number of gamma variables"
-    return Recipe(density, draw, Support.POSITIVE, log(mu), allows_zero=True, never_latent=why)
-
-
 def _beta(x: Op, a: Op, b: Op) -> Recipe:
     density = (a - 1.0) * log(x) + (b - 1.0) * log1m(x) - log_beta(a, b)
     return Recipe(density, lambda: betas(a, b, x.size), Support.INTERVAL, log(a) - log(b), _log_scale(a, b), upper=_ONE)
@@ -252,12 +234,6 @@ def _binomial(x: Op, n: Op, p: Op) -> Recipe:
         choices = lgamma(n + 1.0) - lgamma(x + 1.0) - lgamma(failures + 1.0) + ops.guard(n - x)
         density = x * log(p) + failures * log1m(p) + choices
     return Recipe(density, lambda: Op(Code.DRAW_BINOMIAL, x.size, (n, p)), Support.COUNT, upper=n)
-
-
-def _beta_binomial(x: Op, n: Op, a: Op, b: Op) -> Recipe:
-    choices = lgamma(n + 1.0) - lgamma(x + 1.0) - lgamma(n - x + 1.0)
-    density = choices + lgamma(a + x) + lgamma(b + (n - x)) - lgamma(a + b + n) - log_beta(a, b)
-    return Recipe(density, lambda: Op(Code.DRAW_BINOMIAL, x.size, (n, betas(a, b, x.size))), Support.COUNT, upper=n)
 
 
 def _poisson(x: Op, rate: Op) -> Recipe:
@@ -398,15 +374,12 @@ ELEMENTWISE: dict[str, Callable[..., Recipe]] = {  # by class name; the argument
     "Exponential": lambda x, rate: _gamma(x, _ONE, rate),
     "Gamma": _gamma,
     "InverseGamma": _inverse_gamma,
-    "Weibull": _weibull,
-    "Tweedie": _tweedie,
     "GIG": _gig,
     "GH": _gh,
     "Beta": _beta,
     "Uniform": _uniform,
     "Bernoulli": lambda x, p: _binomial(x, _ONE, p),
     "Binomial": _binomial,
-    "BetaBinomial": _beta_binomial,
     "Poisson": _poisson,
     "NegativeBinomial": _negative_binomial,
     "Likelihood": lambda x, log_density: Recipe(log_density, _refuse_to_draw),

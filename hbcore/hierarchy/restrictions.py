@@ -11,7 +11,7 @@ from hbcore._checks import listing
 from hbcore._native.hierarchy.vector_math import Code
 from hbcore.distributions.base import Distribution, Parameter, Shape, Symbolic, Values, numbers, require
 from hbcore.distributions.labels import with_labels
-from hbcore.hierarchy import ops, recipes
+from hbcore.hierarchy import families, ops
 from hbcore.hierarchy.ops import Op
 from hbcore.hierarchy.recipes import Recipe, Support
 from hbcore.hierarchy.tails import TAILS, Tails, bisect
@@ -134,7 +134,7 @@ def at_limits(data: np.ndarray, censored: Distribution) -> np.ndarray:
 def recipe(name: str, kind: str, restrictions: Sequence[str], x: Op, values: Mapping[str, Op], shape: Shape) -> Recipe:
     """Of an elementwise distribution with these parameters, under any restrictions."""
     own = [value for key, value in values.items() if key not in LIMITS]
-    found = plain = recipes.ELEMENTWISE[kind](x, *own)
+    found = plain = families.ELEMENTWISE[kind](x, *own)
 
     def plain_tails(at: Op) -> Tails:
         if plain.support is Support.POSITIVE or kind == "Beta":

@@ -15,6 +15,7 @@ from hbcore.hierarchy.ops import CONCATENATE, CONSTANT, COPY, LINEAR, VARIABLE, 
 
 _RANDOM = range(Code.DRAW_NORMAL, Code.DRAW_CATEGORY + 1)
 _SOFTPLUSES = int(Code.SOFTPLUS), int(Code.LOG_ADD_EXP)
+_SLOPES = int(Code.FAMILY_SLOPES)
 _PADDING = np.zeros(LINE - 1)
 _BRIEF_WORK = 3e6  # entries; a few milliseconds, which Ctrl-C can wait for
 
@@ -65,7 +66,7 @@ class Tape:
 
     def program(self, assignments: Iterable[tuple[Op, Op]]) -> int:
         """Set variables in order. Equal operations are computed once, and results share memory when they can."""
-        steps = _schedule(assignments)
+        steps = _with_shared_jets(_schedule(assignments))
         last_use = {arg: index for index, (_, args) in enumerate(steps) for arg in args}
         held: dict[Op, int] = {}
         work = 0
@@ -90,6 +91,10 @@ class Tape:
             for source, arg in zip(sources, args, strict=True):
                 self._emit(COPY, arg.size, out, [source], [arg])
                 out += arg.size
+        elif op.code == Code.FAMILY and len(args) == 1:  # see `_with_shared_jets`
+            self._emit(COPY, op.size, out, sources, args)
+        elif op.code in ops.OF_FAMILIES:  # an instruction has room for only three operands
+            self._emit(op.code, op.size, out, [], [], (op.data, sources, [arg.size for arg in args]))
         elif op.data is ops.IEEE:
             self._emit(Code.IEEE_MULTIPLY, op.size, out, sources, args)
         else:
@@ -146,6 +151,22 @@ def _schedule(assignments: Iterable[tuple[Op, Op]]) -> list[tuple[Op, tuple[Op, 
     for variable, value in assignments:
         steps.append((variable, (add(value),)))
     return steps
+
+
+def _with_shared_jets(steps: list[tuple[Op, tuple[Op, ...]]]) -> list[tuple[Op, tuple[Op, ...]]]:
+    """A family's slopes begin with its values, which then need no pass of their own."""
+    slopes = {(args, op.data._replace(by=())): op for op, args in steps if op.code == _SLOPES}
+    if not slopes:
+        return steps
+    shared, early = [], set()
+    for op, args in steps:
+        if op.code == Code.FAMILY and (whole := slopes.get((args, op.data))):
+            shared += [(whole, args)] * (whole not in early) + [(op, (whole,))]
+            early.add(whole)
+        elif op.code != _SLOPES or op not in early:
+            shared.append((op, args))
+            early.add(op)
+    return shared
 
 
 class Function:

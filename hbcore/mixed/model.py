@@ -10,6 +10,7 @@ import numpy as np
 from hbcore._checks import as_choice
 from hbcore._report import Report, Reportable
 from hbcore._saveable import Saveable
+from hbcore.families.family import CATEGORIES, NORMAL_MIXTURES
 from hbcore.formula import Design, build_design
 from hbcore.formula.survival import has_censored_response
 from hbcore.mcmc import ChainOptions, Run, run_chains
@@ -19,7 +20,6 @@ from hbcore.mixed.chunks import ChunkSums, is_chunked, refuse_options_that_need_
 from hbcore.mixed.engines.engine import Engine
 from hbcore.mixed.equations.probes import SOLVERS
 from hbcore.mixed.families import Family
-from hbcore.mixed.families.family import CATEGORIES, NORMAL_MIXTURES
 from hbcore.mixed.fit import MixedFit
 from hbcore.mixed.form.known_covariance import read_covariance, with_covariance
 from hbcore.mixed.form.predictors import build_designs

@@ -13,11 +13,11 @@ from scipy import special
 from hbcore._checks import RngLike, as_generator, as_integer, as_real, listing
 from hbcore._executors import ExecutorLike, map_tasks
 from hbcore._runtime import ConvergenceWarning, warn
+from hbcore.families.family import CATEGORIES
 from hbcore.formula.syntax import Name, names_in, parse_formula
 from hbcore.formula.table import Table
 from hbcore.mixed.analysis.estimable import each_coefficient
 from hbcore.mixed.families import Family
-from hbcore.mixed.families.family import CATEGORIES
 from hbcore.mixed.fit import MixedFit
 from hbcore.mixed.fitting.driver import likelihood_of
 from hbcore.mixed.fitting.estimate import Estimate

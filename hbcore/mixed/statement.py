@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from hbcore._checks import as_choice
+from hbcore.families.family import CATEGORIES
 from hbcore.formula import Design
 from hbcore.formula.design import FIRST_ROWS, HeldColumns
 from hbcore.formula.sparse import is_sparse
@@ -17,7 +18,6 @@ from hbcore.mixed.engines.gaussian import ContinuousRows
 from hbcore.mixed.engines.response import ResponsePart
 from hbcore.mixed.equations.probes import SOLVERS
 from hbcore.mixed.families import Family
-from hbcore.mixed.families.family import CATEGORIES
 from hbcore.mixed.form.identifiability import check_groups
 from hbcore.mixed.form.parent_groups import with_parent_groups
 from hbcore.mixed.form.predictors import ZERO_INFLATION, JoinedDesign, StackedForm, join

@@ -16,6 +16,7 @@ import scipy
 from hbcore._checks import listing
 from hbcore._native.terms.autoregressive import Autoregressive
 from hbcore._runtime import single_blas_thread, warn
+from hbcore.families.family import CATEGORIES
 from hbcore.formula import Design
 from hbcore.formula.appending import NewRows, Piece, outline_of, piece_after
 from hbcore.formula.design import FIRST_ROWS
@@ -23,7 +24,6 @@ from hbcore.formula.factor import Finder, plain
 from hbcore.formula.sparse import Flat
 from hbcore.mixed.chunks import ChunkSums
 from hbcore.mixed.engines.growing import summed, sums_suffice
-from hbcore.mixed.families.family import CATEGORIES
 from hbcore.mixed.form.known_covariance import (
     SAMPLING,
     has_covariance,

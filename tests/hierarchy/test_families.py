@@ -1,13 +1,19 @@
-"""The families of mixed models as nodes and as distributions: all three have one density."""
+"""The families of mixed models as nodes."""
+
+import copy
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from scipy import special, stats
 
 import hbcore as hb
-from hbcore.mixed.families.family import Family
+from hbcore.families.family import GENERALISED, Family
+from hbcore.hierarchy import calculus, ops
+from hbcore.hierarchy.tape import Function
 from tests.hierarchy.test_constructs import assert_survives_saving
+from tests.mixed.test_families import FAMILIES, INFLATED, SHAPES, each_of, inside, responses, trials_of
 from tests.oracles.calibration import assert_means
 
 COUNTS, AMOUNTS = np.array([1.0, 2, 7, 9]), np.array([0.01, 0.3, 0.5, 0.97])
@@ -77,3 +83,238 @@ def test_a_tweedie_node_against_quadrature(unknown, tmp_path):
     h.observe("below", hb.Normal(h["y"][-1], 1), 0.0)
     with pytest.raises(ValueError, match="Poisson number of gamma"):
         h.sample()
+
+
+def options_of(family, dispersion=0.6, zero=0.3, shapes=SHAPES):
+    own = {shape.name: shapes[shape.name] for shape in family.shapes}
+    own |= {"trials": trials_of(family)} if family.distribution.has_trials else {}
+    own |= {"dispersion": dispersion} if family.distribution.has_dispersion else {}
+    return own | {"link": family.link} | ({"zero_inflation": zero} if family.is_inflated else {})
+
+
+EVERY = [*FAMILIES, *INFLATED, Family.named("tweedie", None, is_inflated=True)]
+
+
+@each_of(EVERY)
+def test_every_registered_family_has_its_density_slopes_and_draws(family):
+    h, y, kind = hb.Hierarchy(), np.minimum(responses(family), 40) * 1.0, family.distribution
+    x = h.add("x", hb.Flat(), size=6)
+    point = np.array([inside(family, 0.3), 0.6, 0.3, *[SHAPES[shape.name] for shape in family.shapes], 1, 1, 1])[:6]
+    shapes = {shape.name: x[3 + k] for k, shape in enumerate(family.shapes)}
+    part = h.observe("y", hb.family(family.name, x[0], **options_of(family, x[1], x[2], shapes)), y).parts[0]
+    total = ops.total(calculus.Substitution({part.variable: ops.constant(y)})(part.recipe.density))
+    function = Function([x.op], [total, calculus.gradients(total, {x.op})[x.op]])
+    value, *slopes = function(point[None])[0]
+    log_shapes = [-shape.unbounded(SHAPES[shape.name]) for shape in family.shapes]
+    logs = family.density(y, trials_of(family), point[0], np.log(0.6), special.logit(0.3), log_shapes)
+    assert value == pytest.approx((logs + kind.log_constant(y, trials_of(family))).sum(), rel=1e-11)
+    assert h.log_joint(x=point) == pytest.approx(value, rel=1e-11)
+    up, down = (function(point + step * np.eye(6))[:, 0] for step in (1e-6, -1e-6))
+    assert_allclose(slopes, (up - down) / 2e-6, rtol=1e-5, atol=1e-6)
+
+    draws = h.given(x=point).prior_predictive(1500, rng=1)["y"].ravel()
+    at = family.at(point[:1], {"dispersion": 0.6, "zero_inflation": special.logit(0.3), **SHAPES}, trials_of(family))
+    for cut in np.quantile(draws, [0.2, 0.5, 0.9], method="lower"):
+        assert (draws <= cut).mean() == pytest.approx(kind.cdf(cut, at)[0], abs=0.035)  # 3.8 standard errors
+
+
+def ordinal_logs(y, eta, thresholds, cdf, scale=1):
+    cuts = np.r_[-np.inf, thresholds, np.inf]
+    return np.log(cdf((cuts[y + 1] - eta) / scale) - cdf((cuts[y] - eta) / scale))
+
+
+def hurdle(y, mean, zero):
+    above = stats.nbinom.logpmf(y, 2, 2 / (2 + mean)) - stats.nbinom.logsf(0, 2, 2 / (2 + mean))
+    return np.where(y > 0, np.log1p(-zero) + above, np.log(zero))
+
+
+SOME, CODES = np.array([0, 0, 1, 2, 4]), np.array([0, 1, 1, 2, 2])
+CASES = {  # of t, which is uniform from 0.1 to 0.9: the data, the node, and its log-density by SciPy
+    "negative binomial": (
+        SOME,
+        lambda t: ("negative_binomial", t, t),
+        lambda y, t: stats.nbinom.logpmf(y, 1 / t, 1 / (1 + t * np.exp(t))),
+    ),
+    "negative binomial 1": (
+        SOME,
+        lambda t: ("negative_binomial_1", t, t),
+        lambda y, t: stats.nbinom.logpmf(y, np.exp(t) / t, 1 / (1 + t)),
+    ),
+    "beta": (AMOUNTS, lambda t: ("beta", 0, t), lambda y, t: stats.beta.logpdf(y, 0.5 / t, 0.5 / t)),
+    "beta-binomial": (
+        SOME,
+        lambda t: ("beta_binomial", 0, t, {"trials": 4}),
+        lambda y, t: stats.betabinom.logpmf(y, 4, 0.5 / t, 0.5 / t),
+    ),
+    "gamma": (AMOUNTS, lambda t: ("gamma", t, t, {"link": "inverse"}), lambda y, t: stats.gamma.logpdf(y, 1 / t)),
+    "lognormal": (AMOUNTS, lambda t: ("lognormal", -t, t), lambda y, t: stats.lognorm.logpdf(y, t**0.5, 0, np.exp(-t))),
+    "weibull": (AMOUNTS, lambda t: ("weibull", -t, t), lambda y, t: stats.weibull_min.logpdf(y, 1 / t, 0, np.exp(-t))),
+    "truncated": (
+        COUNTS,
+        lambda t: ("truncated_poisson", t, None),
+        lambda y, t: stats.poisson.logpmf(y, np.exp(t)) - stats.poisson.logsf(0, np.exp(t)),
+    ),
+    "inflated": (
+        SOME,
+        lambda t: ("poisson", t, None, {"zero_inflation": t}),
+        lambda y, t: np.log(t * (y == 0) + (1 - t) * stats.poisson.pmf(y, np.exp(t))),
+    ),
+    "hurdle": (
+        SOME,
+        lambda t: ("truncated_negative_binomial", t, 0.5, {"zero_inflation": t}),
+        lambda y, t: hurdle(y, np.exp(t), t),
+    ),
+    "logit": (
+        CODES,
+        lambda t: ("ordinal", t, None, {"thresholds": [-t, 2 * t]}),
+        lambda y, t: ordinal_logs(y, t, [-t, 2 * t], special.expit),
+    ),
+    "probit": (
+        CODES,
+        lambda t: ("ordinal", 0.3, t, {"thresholds": [0, t], "link": "probit"}),
+        lambda y, t: ordinal_logs(y, 0.3, [0, t], special.ndtr, t),
+    ),
+    "cloglog": (
+        CODES,
+        lambda t: ("ordinal", t, None, {"thresholds": [0, 1], "link": "cloglog"}),
+        lambda y, t: ordinal_logs(y, t, [0, 1], stats.gumbel_l.cdf),
+    ),
+    "categorical": (
+        CODES,
+        lambda t: ("categorical", [t, -3 * t], None),
+        lambda y, t: special.log_softmax([0, t, -3 * t])[y],
+    ),
+}
+QUICK = "hurdle", "logit", "categorical"
+
+
+@pytest.mark.parametrize("case", [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in CASES])
+def test_posterior_evidence_and_imputation_against_quadrature(case, tmp_path):
+    (y, node, log_density), h = CASES[case], hb.Hierarchy()
+    name, eta, dispersion, *options = node(h.add("t", hb.Uniform(0.1, 0.9)))
+    h.observe("y", hb.family(name, eta, dispersion, **dict(*options)), np.r_[y, np.nan])
+    grid = np.linspace(0.1, 0.9, 201)[1::2]
+    logs = np.array([log_density(y, t).sum() for t in grid])
+    assert float(h.log_evidence(rng=1)) == pytest.approx(special.logsumexp(logs) - np.log(100), abs=1e-3)
+    post, weights = h.sample(rng=1), special.softmax(logs)
+    assert_means(post, {"t": weights @ grid})
+    if y is not AMOUNTS:
+        chance = weights @ np.exp([log_density(y[-3:-2], t)[0] for t in grid])
+        assert_means({"same": 1.0 * (post["y"][..., -1] == y[-3])}, {"same": chance})
+    assert_allclose(post.log_likelihood()[0, 0], log_density(y, post["t"][0, 0]), rtol=1e-9)
+    assert_survives_saving(h, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("prior", "exact"),
+    [
+        (hb.Weibull(0.7, 2), stats.weibull_min(0.7, 0, 2)),
+        (hb.family("beta", 0, 0.2), stats.beta(2.5, 2.5)),
+        (hb.family("student_t", 1, 2, df=3), stats.t(3, 1, 2)),
+        (hb.BetaBinomial(5, 2, 3), stats.betabinom(5, 2, 3)),
+        (hb.family("ordinal", 0, thresholds=[0]), stats.bernoulli(0.5)),
+    ],
+    ids=repr,
+)
+def test_a_latent_family(prior, exact):
+    h = hb.Hierarchy()
+    h.observe("y", hb.Normal(h.add("x", prior), 0.5), 0.8)
+    is_count = hasattr(exact, "pmf")
+    grid = np.arange(6) if is_count else exact.ppf(np.linspace(0, 1, 40_001)[1::2])
+    weights = stats.norm.pdf(0.8, grid, 0.5) * (exact.pmf(grid) if is_count else 1 / len(grid))
+    assert float(h.log_evidence(rng=1)) == pytest.approx(np.log(weights.sum()), abs=1e-3)
+    assert_means(post := h.sample(rng=1), {"x": weights @ grid / weights.sum()})
+    assert post.divergences == 0
+
+
+def test_switches_latent_trials_and_impossible_means():
+    h = hb.Hierarchy()
+    on, n = h.add("on", hb.Bernoulli(0.4), size=2), h.add("n", hb.Binomial(6, 0.5))
+    h.observe("y", hb.family("negative_binomial", hb.log(3 * on), 0.5), [0, 2])
+    h.observe("k", hb.BetaBinomial(n, 2, 3), 4)
+    masses, counts = stats.nbinom.pmf([0, 2], 2, 0.4), np.arange(4, 7)
+    trials = stats.binom.pmf(counts, 6, 0.5) @ stats.betabinom.pmf(4, counts, 2, 3)
+    assert float(h.log_evidence()) == pytest.approx(np.log((0.6 + 0.4 * masses[0]) * 0.4 * masses[1] * trials))
+    h = hb.Hierarchy()
+    h.observe("y", hb.family("poisson", h.add("mean", hb.Normal(0, 1)), link="identity"), 0)
+    assert float(h.log_evidence(rng=1)) == pytest.approx(0.5 + special.log_ndtr(-1), abs=0.02)
+    assert h.sample(rng=1)["mean"].min() > 0
+
+
+def test_labelled_parameters_are_joined():
+    h, y = hb.Hierarchy(), pd.Series([0, 3, 5], list("abc"))
+    h.observe("y", hb.family("binomial", pd.Series([1, 0, -1], list("cba")), trials=(y + 1)[["b", "a", "c"]]), y)
+    assert h.log_joint() == pytest.approx(stats.binom.logpmf(y, y + 1, special.expit([-1, 0, 1])).sum())
+
+
+@pytest.mark.parametrize(
+    "state",
+    [
+        lambda h: hb.Poisson(h.add("x", hb.Gamma(2, 1))),
+        lambda h: hb.Binomial(3, h.add("x", hb.Beta(2, 1))),
+        lambda h: hb.NegativeBinomial(3, h.add("x", hb.Beta(2, 1))),
+        lambda h: hb.Gamma(3, h.add("x", hb.Gamma(2, 1))),
+        lambda h: hb.LogNormal(h.add("x", hb.Normal(2, 1)), 1),
+        lambda h: hb.Categorical(h.add("x", hb.Dirichlet([1, 1, 1]))),
+    ],
+)
+def test_the_recipes_that_restate_a_family_are_conjugate(state):
+    h = hb.Hierarchy()
+    h.observe("y", state(h), [1, 2])
+    assert "integrated out" in str(h.plan())
+
+
+@pytest.mark.parametrize(
+    ("state", "data", "message"),
+    [
+        (lambda: hb.family("poison", 0), 1, "poisson"),
+        (lambda: hb.family("gamma", 0), 1, "needs its dispersion"),
+        (lambda: hb.family("tweedie", 0, 1), 1, "needs its power"),
+        (lambda: hb.family("tweedie", 0, 1, power=2), 1, "above 1 and below 2"),
+        (lambda: hb.family("poisson", 0, 1), 1, "no dispersion"),
+        (lambda: hb.family("poisson", 0, link="logit"), 1, "link of poisson"),
+        (lambda: hb.family("gamma", 0, 1, zero_inflation=0.1), 1, "is for counts"),
+        (lambda: hb.family("poisson", 0, zero_inflation=-1), 1, "a probability"),
+        (lambda: hb.family("beta", 0, -1), 0.5, "dispersion must be above 0"),
+        (lambda: hb.family("beta", np.nan, 1), 0.5, "eta must be finite"),
+        (lambda: hb.family("binomial", 0, trials=2.5), 1, "whole numbers"),
+        (lambda: hb.family("binomial", 0, trials=[2, 5]), [3, 3], "data of y must be"),
+        (lambda: hb.family("truncated_poisson", 0), 0, "data of y must be"),
+        (lambda: hb.family("beta", 0, 1), 1, "data of y must be"),
+        (lambda: hb.family("ordinal", 0, thresholds=[1, 0]), 1, "increasing"),
+        (lambda: hb.family("ordinal", 0, thresholds=1), 1, "1 or more axes"),
+        (lambda: hb.family("ordinal", 0, thresholds=[0, 1]), 3, "data of y must be"),
+        (lambda: hb.family("categorical", 0), 1, "last axis"),
+        (lambda: hb.Truncated(hb.family("gamma", 0, 1), lower=1), 2, "takes one of"),
+    ],
+)
+def test_refusals(state, data, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        hb.Hierarchy().observe("y", state(), data)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*GENERALISED, "ordinal", "categorical"])
+def test_the_posterior_is_that_of_the_mixed_model(name):
+    rng, group, h = np.random.default_rng(0), np.arange(64) % 8, hb.Hierarchy()
+    priors = {"beta": hb.Normal(0, 1), "sd_g": hb.HalfNormal(1), "dispersion": hb.Gamma(4, 8), "gaps": hb.Gamma(2, 1)}
+    priors["power"], x = hb.Uniform(1.2, 1.8), rng.normal(size=64)
+    kind = Family.named("poisson" if name in ("ordinal", "categorical") else name, None).distribution
+    names = ["sd_g", *["dispersion"] * kind.has_dispersion, *["power"] * (name == "tweedie")]
+    own = {key: h.add(key, priors[key]) for key in names + ["gaps"] * (name == "ordinal")}
+    beta = h.add("beta", priors["beta"], size=2)
+    eta = beta[0] + beta[1] * x + h.add("u", hb.Normal(0, own["sd_g"]), size=8)[group]
+    options = {key: own[key] for key in names[1:]} | ({"trials": 5} if kind.has_trials else {})
+    options |= {"thresholds": [0, own["gaps"]]} if name == "ordinal" else {}
+    node, truth = hb.family(name, eta[:, None] if name == "categorical" else eta, **options), copy.copy(h)
+    truth.add("y", node)
+    y = truth.given(beta=[0.5, 0.5], **dict.fromkeys(own, 1.3)).prior_predictive(1, rng=1)["y"][0]
+    h.observe("y", node, y)
+    formula = f"{'cbind(y, 5 - y)' if kind.has_trials else 'y'} ~ x + (1 | g)"
+    stated = {key: priors[key] for key in ["beta", *own]}
+    ours = h.sample(rng=1)
+    theirs = hb.MixedModel(formula, {"y": y, "x": x, "g": group}, family=name, priors=stated).sample(rng=1)
+    pairs = [(ours["beta"][..., 1], theirs["beta"].reshape(4, 1000, -1)[..., -1])]
+    for a, b in pairs + [(ours[key], theirs[key].reshape(4, 1000)) for key in names]:
+        assert abs(a.mean() - b.mean()) < 4 * np.hypot(hb.mcse(a), hb.mcse(b))
+        assert a.std() == pytest.approx(b.std(), rel=0.12)

@@ -10,10 +10,10 @@ from scipy import integrate, special, stats
 
 import hbcore as hb
 from hbcore._native.families.row_likelihood import RowLikelihood
+from hbcore.families.conditional import Parameters
+from hbcore.families.family import CENSORED, GENERALISED, NORMAL_MIXTURES, _load
+from hbcore.families.shapes import mixing_of
 from hbcore.mixed.families import Family
-from hbcore.mixed.families.conditional import Parameters
-from hbcore.mixed.families.family import CENSORED, GENERALISED, NORMAL_MIXTURES, _load
-from hbcore.mixed.families.shapes import mixing_of
 
 FAMILIES = [
     Family.named(name, link, has_scale_formula=True)

@@ -10,7 +10,7 @@ from libc.string cimport memcmp, memcpy, memset
 
 from hbcore._native.base.elementary cimport Exponentials, exponentials, inline_exp, inline_log
 from hbcore._native.base.simd cimport cloned_void
-from hbcore._native.families.density cimport (BATCH, DISPERSION, MEAN, SLOPES, WHOLE, Batch, Density, Order,
+from hbcore._native.families.density cimport (BATCH, DISPERSION, MEAN, SLOPES, WHOLE, Batch, Density, Loops, Order,
                                               dispersion_at, store)
 from hbcore._native.families.jets cimport (Jet, add, chain, choose, constant, exp, log1m_exp, multiply, reciprocal,
                                            scale, subtract, variable)
@@ -164,6 +164,23 @@ cdef cloned_void write(Link link, bint has_scale, const Bounds* bounds, Batch* b
         write_by_link(PROBIT, has_scale, bounds, batch)
     else:
         write_by_link(CLOGLOG, has_scale, bounds, batch)
+
+
+cdef void write_by_row(Link link, Batch* batch) noexcept nogil:
+    cdef Bounds bounds
+    cdef Py_ssize_t i
+    bounds.last, bounds.upper_t = batch.trials[0], batch.by_t[<int>DISPERSION]
+    for i in range(batch.n):
+        bounds.lower[i] = bounds.lower_s[i] = 0
+        bounds.upper[i], bounds.upper_s[i] = batch.eta[<int>DISPERSION][i], batch.by_s[<int>DISPERSION]
+    write(link, False, &bounds, batch)
+
+
+def density_by_row(Density binary not None):
+    """For rows with thresholds of their own: at zero, and at the second predictor. The trials are the last code."""
+    cdef Density density = Density.__new__(Density)
+    density.loops, density.link = Loops(NULL, write_by_row, NULL, NULL), binary.link
+    return density
 
 
 cdef class OrdinalLikelihood(RowLikelihood):

@@ -9,6 +9,7 @@ from hbcore._native.base.arena cimport copy_of, data_of
 from hbcore._native.base.rng cimport Stream
 from hbcore._native.base.simd cimport dot
 from hbcore._native.base.wide_vectors cimport cloned_void
+from hbcore._native.hierarchy.family_rows cimport FamilyRows
 from hbcore._native.hierarchy.vector_math cimport LINE, long_dot, times
 from hbcore._native.linalg.cholesky cimport Cholesky
 from hbcore._native.linalg.sparse_system cimport SparseSystem
@@ -361,9 +362,10 @@ cdef class Machine:
     """
 
     def __init__(self, Py_ssize_t size, const Py_ssize_t[:, ::1] code, starts, list constants, list tables):
-        cdef Py_ssize_t i, scratch = 1
+        cdef Py_ssize_t i, k, scratch = 1
         cdef Instruction* step
         cdef Factor factor
+        cdef FamilyRows family
         self.arena, self.size, self.systems = Arena(), size, [None] * len(tables)
         self.arena.held.append(constants)
         self.memory, self.starts = self.arena.doubles(size + LINE), self.arena.hold_offsets(starts, len(starts))
@@ -379,6 +381,13 @@ cdef class Machine:
             choose_shortcut(step)
             if step.code == v.TOTAL_LOG:
                 scratch = max(scratch, 2 * code[i, 6] + LINE)
+            if step.code in (v.FAMILY, v.FAMILY_SLOPES):
+                term, addresses, sizes = tables[code[i, 9]]
+                family = self.systems[code[i, 9]] = FamilyRows(term)
+                for k in range(len(sizes)):
+                    family.operands[k], family.sizes[k] = self.locate(addresses[k], sizes[k], constants), sizes[k]
+                step.system = <void*>family
+                continue
             if step.code < v.DRAW_CATEGORY or step.code in (v.SELECT, v.SCATTER, v.TOTAL_LOG):
                 continue
             table = tables[code[i, 9]]
@@ -419,7 +428,9 @@ cdef class Machine:
             if step.shortcut:
                 run_shortcuts(&step, end)
                 continue
-            if step.code <= v.COPY:
+            if step.code == v.FAMILY or step.code == v.FAMILY_SLOPES:
+                (<FamilyRows>step.system).write(step.operands.out, step.operands.n)
+            elif step.code <= v.COPY:
                 v.elementwise(step.code, &step.operands)
             elif step.code < v.DRAW_CATEGORY:
                 v.draw(step.code, &step.operands, rng)

@@ -43,7 +43,7 @@ cpdef enum Code:
     GIG_MASS     # the log of the integral of w^(a - 1) exp(-(b / w + c w) / 2)
     GAMMA_TAIL   # the log-probability that Gamma(a, 1) is below b, or above it if c is 1
     BETA_TAIL    # the log-probability that the logit of Beta(a, b) is below c
-    TWEEDIE      # the log-density at a, with mean one, dispersion b and gamma variables of shape c
+    FAMILY       # a family's log-density, which has more operands: see family_rows.pxd
     COPY
     # Random.
     DRAW_NORMAL
@@ -65,6 +65,7 @@ cpdef enum Code:
     PRODUCT      # of two square matrices
     SCAN         # a program run once for each row of b, from the state a and with the inputs c
     FILL         # a field's precision at the parameter a: its entries and log-determinant, and then their slopes
+    FAMILY_SLOPES
     FACTOR       # of a sparse matrix; its value is the log-determinant
     SOLVE
     PERTURB      # from standard normals to normals whose precision is the matrix

@@ -11,7 +11,6 @@ from hbcore._native.distributions.gig cimport gig
 from hbcore._native.distributions.gig_moments cimport log_scaled_mass
 from hbcore._native.base.rng cimport exponential, normal, standard_gamma, uniform
 from hbcore._native.base.wide_vectors cimport cloned_void
-from hbcore._native.families.tweedie_series cimport Column, write_standard
 
 import numpy as np
 
@@ -374,8 +373,6 @@ cdef cloned_void dispatch(int code, const Operands* o) noexcept nogil:
     elif code == BETA_TAIL:
         for i in range(o.n):
             o.out[i] = beta_tail(item(o.a, o.size_a, i), item(o.b, o.size_b, i), item(o.c, o.size_c, i))
-    elif code == TWEEDIE:
-        write_standard(Column(o.a, o.size_a > 1), Column(o.b, o.size_b > 1), Column(o.c, o.size_c > 1), o.n, o.out)
     elif code == ABS:
         map_unary(ABS, o.a, o.out, o.n)
     elif code == FLOOR:

@@ -26,7 +26,7 @@ cdef struct Shape:
 
 @cython.final
 cdef class FamilyShapes(Move):
-    """Its coordinates are that of any dispersion, and those of the free `shapes` of `hbcore.mixed.families.shapes`.
+    """Its coordinates are that of any dispersion, and those of the free `shapes` of `hbcore.families.shapes`.
 
     The dispersion is tied to the shapes more closely than to the variances, so the blocks leave it to this move.
     Intercepts are tied to them too, and come last. Each row of `constants` has the coefficients that add one to a

@@ -8,13 +8,13 @@ from itertools import combinations_with_replacement
 import numpy as np
 from scipy import special
 
+from hbcore.families.conditional import Parameters
 from hbcore.formula import Encoded
 from hbcore.mixed.analysis import prediction
 from hbcore.mixed.analysis.draws import Draws, batches, some_rows
 from hbcore.mixed.analysis.observations import GeneralisedObservations, Scalars
 from hbcore.mixed.families import Family
 from hbcore.mixed.families.categories import CategoryFamily, Ordinal, category_family
-from hbcore.mixed.families.conditional import Parameters
 from hbcore.mixed.fitting.estimate import Estimate
 from hbcore.mixed.form.contrasts import diagonal_at
 from hbcore.mixed.form.predictors import MEAN

@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 
 from hbcore._runtime import warn
+from hbcore.families.links import LINKS, Link, normal_mean
 from hbcore.formula import Encoded
 from hbcore.mixed.analysis.draws import Draws
 from hbcore.mixed.analysis.prediction import further_of, row_parameters
 from hbcore.mixed.families import Family
-from hbcore.mixed.families.links import LINKS, Link, normal_mean
 from hbcore.mixed.form.predictors import DISPERSION, ZERO_INFLATION
 
 

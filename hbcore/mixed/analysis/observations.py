@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from scipy import special
 
+from hbcore.families.conditional import Parameters
+from hbcore.families.errors import Errors
 from hbcore.mixed.families import Family
 from hbcore.mixed.families.censoring import Limits
-from hbcore.mixed.families.conditional import Parameters
-from hbcore.mixed.families.errors import Errors
 from hbcore.mixed.form.known_covariance import root_of
 
 if TYPE_CHECKING:

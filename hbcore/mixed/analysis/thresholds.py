@@ -5,13 +5,13 @@ from dataclasses import replace
 import numpy as np
 from scipy import special
 
+from hbcore.families.conditional import Parameters
+from hbcore.families.links import LINKS
 from hbcore.formula import Encoded
 from hbcore.mixed.analysis import prediction
 from hbcore.mixed.analysis.draws import Draws
 from hbcore.mixed.analysis.observations import Scalars, normal_scores
 from hbcore.mixed.analysis.structured import StructuredObservations
-from hbcore.mixed.families.conditional import Parameters
-from hbcore.mixed.families.links import LINKS
 from hbcore.mixed.families.thresholds import ThresholdFamily
 
 

@@ -19,12 +19,12 @@ from hbcore._native.moves.transport import GlmState, TransportBlock
 from hbcore._runtime import single_blas_thread, warn
 from hbcore.distributions import HalfCauchy, HalfStudentT, LogNormal
 from hbcore.distributions.base import Continuous
+from hbcore.families.shapes import Shape
 from hbcore.mcmc import Variable
 from hbcore.mixed.engines.regression import Regression
 from hbcore.mixed.engines.response import ResponsePart
 from hbcore.mixed.families import Family, GlmResponse
 from hbcore.mixed.families.response import FIRST_DISPERSION
-from hbcore.mixed.families.shapes import Shape
 from hbcore.mixed.form.predictors import DISPERSION, ZERO_INFLATION, describe
 from hbcore.mixed.form.replicates import Replicates, alike_in_design
 from hbcore.mixed.form.standard import StandardForm

@@ -1,6 +1,6 @@
-"""The families of the response: their registry, their links, and one compiled file for each log-density."""
+"""How a mixed model reads its response for a family: as trials, limits, categories or liabilities."""
 
-from hbcore.mixed.families.family import Family
+from hbcore.families.family import Family
 from hbcore.mixed.families.response import GlmResponse
 
 __all__ = ["Family", "GlmResponse"]

@@ -13,12 +13,12 @@ from hbcore._checks import as_choice, listing
 from hbcore._native.families.density import Density
 from hbcore._native.families.multinomial import MOST_CATEGORIES
 from hbcore._runtime import warn
+from hbcore.families.conditional import Conditional, Parameters
+from hbcore.families.family import Family
+from hbcore.families.links import LINKS, Link
 from hbcore.formula import Design
 from hbcore.formula.factor import Factor, level_name, level_names, parse_number, plain
 from hbcore.formula.values import Value, categorical, scores_of
-from hbcore.mixed.families.conditional import Conditional, Parameters
-from hbcore.mixed.families.family import Family
-from hbcore.mixed.families.links import LINKS, Link
 from hbcore.mixed.form.predictors import DISPERSION
 
 _MOST_ORDERED = 200

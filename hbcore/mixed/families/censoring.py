@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 if TYPE_CHECKING:
-    from hbcore.mixed.families.conditional import Conditional
+    from hbcore.families.conditional import Conditional
 
 _MOST_LENDERS = 2000  # rows whose limits serve for simulations, which keeps the time linear in the rows
 

@@ -8,9 +8,9 @@ from typing import Self
 import numpy as np
 
 from hbcore._native.families.row_likelihood import RowLikelihood
+from hbcore.families.family import Family
 from hbcore.formula import Design
 from hbcore.mixed.families.censoring import Limits
-from hbcore.mixed.families.family import Family
 from hbcore.mixed.form.predictors import DISPERSION, ZERO_INFLATION, JoinedDesign, predictors_of
 from hbcore.mixed.form.replicates import Replicates
 

@@ -13,10 +13,10 @@ import numpy as np
 from scipy import special
 
 from hbcore._checks import as_choice, listing
+from hbcore.families.family import Family
 from hbcore.formula.design import ResponseReader
 from hbcore.formula.values import Value
 from hbcore.mixed.families.categories import Ordinal, read_categories
-from hbcore.mixed.families.family import Family
 
 _THRESHOLD_FAMILIES = "binomial", "ordinal"
 

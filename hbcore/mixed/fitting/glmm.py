@@ -11,11 +11,11 @@ from hbcore._native.fitting.laplace import Laplace
 from hbcore._native.fitting.mixed_objective import MixedObjective
 from hbcore._native.fitting.nested_quadrature import NestedQuadrature
 from hbcore._native.mme.layout import Layout
+from hbcore.families.family import CATEGORIES, NORMAL_MIXTURES
 from hbcore.mixed.engines.engine import Engine
 from hbcore.mixed.engines.glmm import GlmRows, from_point
 from hbcore.mixed.engines.regression import moving_columns
 from hbcore.mixed.families import Family
-from hbcore.mixed.families.family import CATEGORIES, NORMAL_MIXTURES
 from hbcore.mixed.fitting.estimate import Estimate
 from hbcore.mixed.fitting.fixed_information import regular_covariance
 from hbcore.mixed.fitting.integration import METHODS, MOST_NODES, Integration, has_ep, has_one_random_predictor, nesting

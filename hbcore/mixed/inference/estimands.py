@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 from scipy import sparse, special
 
+from hbcore.families.links import Link
 from hbcore.formula.sparse import Matrix
 from hbcore.mixed.analysis.estimable import is_estimable
 from hbcore.mixed.analysis.joint_errors import JointErrors
 from hbcore.mixed.analysis.smooths import smooth_groups
-from hbcore.mixed.families.links import Link
 from hbcore.mixed.form.contrasts import covariance_of, values_of
 from hbcore.mixed.form.group import Group
 from hbcore.mixed.form.standard import StandardForm

@@ -9,7 +9,7 @@ import pandas as pd
 from hbcore._checks import as_choice, as_real
 from hbcore._protected import protected
 from hbcore._report import Report, Reportable
-from hbcore.mixed.families.links import LINKS, Link
+from hbcore.families.links import LINKS, Link
 from hbcore.mixed.inference import cells
 from hbcore.mixed.inference.estimands import UNADJUSTED, Drawn, Estimands, Fitted, on_scale, taken_back
 from hbcore.mixed.inference.multiplicity import ADJUSTMENTS

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
+from hbcore.families.links import LINKS, Link
 from hbcore.formula.syntax import Call, Chain, Literal, Node, parse_formula
 from hbcore.mixed.engines.engine import Engine
-from hbcore.mixed.families.links import LINKS, Link
 
 _LOG_OF_BASE = {"log": 1.0, "log1p": 1.0, "log2": math.log(2), "log10": math.log(10)}
 _ROOT = LINKS["identity"]._replace(predictor=np.sqrt, inverse=lambda x: x.clip(0) ** 2, slope=lambda x: 2 * x.clip(0))

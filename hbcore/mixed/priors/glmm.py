@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hbcore.mixed.families.shapes import Shape
+from hbcore.families.shapes import Shape
 from hbcore.mixed.form.group import Group
 from hbcore.mixed.form.standard import StandardForm
 from hbcore.mixed.form.units import column_units

@@ -8,7 +8,7 @@ import numpy as np
 from hbcore._checks import as_choice, hint, listing
 from hbcore._native.families.mixture import Mixing, Mixture
 from hbcore._native.terms.mendelian import Mendelian
-from hbcore.mixed.families.shapes import DF, LAM, SHAPE, SKEW, ShapePrior, mixing_of
+from hbcore.families.shapes import DF, LAM, SHAPE, SKEW, ShapePrior, mixing_of
 from hbcore.mixed.form.group import Group
 from hbcore.mixed.form.predictors import MEAN, predictor_of
 from hbcore.mixed.form.related import RelatedFactor

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import integrate, special
 
 import hbcore as hb
-from hbcore.mixed.families.links import LINKS, _logit_normal_mean
+from hbcore.families.links import LINKS, _logit_normal_mean
 
 pytestmark = pytest.mark.filterwarnings("ignore::hbcore.ConvergenceWarning", "ignore:Dropped as collinear")
 

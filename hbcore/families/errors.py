@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hbcore.mixed.families.conditional import Conditional, Parameters
+from hbcore.families.conditional import Conditional, Parameters
 
 
 class Errors(Conditional):
@@ -57,6 +57,6 @@ class Hyperbolic(Errors):
 
     def _standard(self, shape: Any, skew: Any, *lam: Any) -> Any:
         from hbcore.distributions import GH
-        from hbcore.mixed.families.shapes import mixing_of
+        from hbcore.families.shapes import mixing_of
 
         return GH(*mixing_of(shape, *lam), mu=-skew, beta=skew)

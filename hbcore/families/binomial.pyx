@@ -8,7 +8,7 @@ from hbcore._native.families.links cimport CLOGLOG, IDENTITY_OF_CHANCE, LOG_OF_C
 import numpy as np
 from scipy import special
 
-from hbcore.mixed.families.conditional import Successes
+from hbcore.families.conditional import Successes, draw_binomial
 
 
 cdef enum:
@@ -31,7 +31,7 @@ class Distribution(Successes):
         return np.where(y < at.trials, special.betainc(y + 1, np.maximum(at.trials - y, 1), at.mean), 0.0)
 
     def draw(self, at, generator):
-        return generator.binomial(np.asarray(at.trials, np.int64), at.mean).astype(float)
+        return draw_binomial(at.trials, at.mean, generator)
 
 
 include "loops.pxi"

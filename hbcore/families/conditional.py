@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from scipy import special
 
-from hbcore.mixed.families.links import Link
+from hbcore.distributions.base import Symbolic
+from hbcore.families.links import Link
 
 if TYPE_CHECKING:
-    from hbcore.mixed.families.shapes import Shape
+    from hbcore.families.shapes import Shape
 
 _MOST_POISSON = 1e18  # NumPy's limit on the mean
 
@@ -44,6 +45,8 @@ class Parameters:
 
 
 class Conditional(ABC):
+    """A hierarchy calls `log_constant` and `draw` on expressions, so they use only functions that take those."""
+
     support: str  # in words
     is_count = False
     has_trials = False
@@ -97,6 +100,8 @@ class Successes(Count):
     has_trials = is_chance = True
 
     def log_constant(self, y: np.ndarray, trials: np.ndarray) -> np.ndarray:
+        if isinstance(y, Symbolic):
+            return special.gammaln(trials + 1) - special.gammaln(y + 1) - special.gammaln(trials - y + 1)
         return -special.betaln(y + 1, trials - y + 1) - np.log1p(trials)
 
 
@@ -123,7 +128,8 @@ class GammaPoisson(Count):
 
     def draw(self, at: Parameters, generator: np.random.Generator) -> np.ndarray:
         spread = np.maximum(self.rate_variance(at), 1e-300)
-        rates = generator.gamma(1 / spread, spread, at.eta.shape) if np.any(at.dispersion) else 1.0
+        varies = isinstance(at.dispersion, Symbolic) or np.any(at.dispersion)
+        rates = generator.gamma(1 / spread, spread, at.eta.shape) if varies else 1.0
         return draw_poisson(at.mean * rates, generator)
 
 
@@ -142,6 +148,11 @@ class Positive(Conditional):
     def inside(self, draws: np.ndarray) -> np.ndarray:
         """Rounding may have put them on the edge of the support."""
         return np.clip(draws, self.lower, self.upper)
+
+
+def draw_binomial(trials: Any, chance: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+    whole: Any = trials if isinstance(trials, Symbolic) else np.asarray(trials, np.int64)
+    return 1.0 * generator.binomial(whole, chance)
 
 
 def draw_poisson(mean: np.ndarray, generator: np.random.Generator) -> np.ndarray:

@@ -5,7 +5,7 @@ from hbcore._native.families.jets cimport Jet, add, constant, exp, log1p, multip
 from hbcore._native.families.links cimport LOG, Link, Linked
 from hbcore._native.families.log_gamma cimport bounded, log_rising, over_dispersion
 
-from hbcore.mixed.families.conditional import GammaPoisson
+from hbcore.families.conditional import GammaPoisson
 
 
 cdef enum:

@@ -7,7 +7,7 @@ from hbcore._native.families.links cimport LOG, POSITIVE_IDENTITY, SQRT, Link, L
 
 from scipy import special
 
-from hbcore.mixed.families.conditional import Count, draw_poisson
+from hbcore.families.conditional import Count, draw_poisson
 
 
 cdef enum:

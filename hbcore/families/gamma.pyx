@@ -9,7 +9,7 @@ from hbcore._native.families.special cimport gamma_tails
 
 from scipy import special
 
-from hbcore.mixed.families.conditional import Positive
+from hbcore.families.conditional import Positive
 
 
 cdef enum:

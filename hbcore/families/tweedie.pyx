@@ -8,8 +8,8 @@ from hbcore._native.families.tweedie_series cimport add_series, exponent
 import numpy as np
 
 from hbcore.distributions import tweedie
-from hbcore.mixed.families.conditional import Conditional
-from hbcore.mixed.families.shapes import POWER
+from hbcore.families.conditional import Conditional
+from hbcore.families.shapes import POWER
 
 
 cdef enum:

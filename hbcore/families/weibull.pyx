@@ -8,7 +8,7 @@ from hbcore._native.families.links cimport LOG, Link, Linked, cloglog
 import numpy as np
 from scipy import special
 
-from hbcore.mixed.families.conditional import Positive
+from hbcore.families.conditional import Positive
 
 
 cdef enum:

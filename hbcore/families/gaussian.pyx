@@ -8,7 +8,7 @@ from hbcore._native.families.links cimport IDENTITY, INVERSE, LOG, Link, Linked,
 
 from scipy import special
 
-from hbcore.mixed.families.errors import Errors
+from hbcore.families.errors import Errors
 
 
 cdef enum:

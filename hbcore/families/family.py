@@ -12,9 +12,9 @@ from hbcore._checks import as_choice, listing
 
 if TYPE_CHECKING:
     from hbcore._native.families.density import Density
-    from hbcore.mixed.families.conditional import Conditional, Parameters
-    from hbcore.mixed.families.links import Link
-    from hbcore.mixed.families.shapes import Shape
+    from hbcore.families.conditional import Conditional, Parameters
+    from hbcore.families.links import Link
+    from hbcore.families.shapes import Shape
 
 NORMAL_MIXTURES = ("gaussian", "student_t", "laplace", "nig", "gh")  # errors that are added to the linear predictor
 
@@ -33,7 +33,7 @@ GENERALISED = (
     "weibull",
     "tweedie",
 )
-CATEGORIES = ("ordinal", "categorical")  # GLMMs too, which are in categories.py
+CATEGORIES = ("ordinal", "categorical")  # GLMMs too, which are in mixed/families/categories.py
 CENSORED = ("gaussian", "lognormal", "weibull", "gamma")  # those that take Surv()
 
 
@@ -43,7 +43,7 @@ def _load(
 ) -> tuple["Conditional", dict[str, "Density"]]:
     """A family's distribution, and its compiled log-density under each link."""
     from hbcore._native.families.density import Density
-    from hbcore.mixed.families.zeros import Truncated, ZeroInflated
+    from hbcore.families.zeros import Truncated, ZeroInflated
 
     if is_censored:
         base, densities = _load(name)
@@ -52,7 +52,7 @@ def _load(
         base, densities = _load(name if is_inflated else name.removeprefix("truncated_"))
         wrapped = {link: Density(own, not is_inflated, is_inflated) for link, own in densities.items()}
         return ZeroInflated(base) if is_inflated else Truncated(base), wrapped
-    module = import_module(f"hbcore.mixed.families.{name}")
+    module = import_module(f"hbcore.families.{name}")
     return module.Distribution(), module.DENSITIES
 
 
@@ -153,7 +153,7 @@ class Family:
 
     @property
     def link_function(self) -> "Link":
-        from hbcore.mixed.families.links import LINKS
+        from hbcore.families.links import LINKS
 
         if self.link in ("identity", "log") and self.name in GENERALISED and self.distribution.is_chance:
             return LINKS[f"{self.link} of a chance"]
@@ -167,7 +167,7 @@ class Family:
 
     def at(self, eta: np.ndarray, values: Mapping[str, Any], trials: Any = 1.0) -> "Parameters":
         """`values` has the dispersion, the logit of the zero inflation and the shapes, if the family has those."""
-        from hbcore.mixed.families.conditional import Parameters
+        from hbcore.families.conditional import Parameters
 
         fields = {self.dispersion_name: "dispersion", "dispersion": "dispersion", "zero_inflation": "zero_inflation"}
         own = {field: values[name] for name, field in fields.items() if name in values}

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from hbcore.mixed.families.conditional import Conditional, GammaPoisson, Parameters, draw_poisson
+from hbcore.families.conditional import Conditional, GammaPoisson, Parameters, draw_poisson
 
 
 class Wrapper(Conditional):

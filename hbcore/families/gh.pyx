@@ -6,8 +6,8 @@ from hbcore._native.families.jets cimport Jet, add, exp, multiply, scale, shift,
 from hbcore._native.families.links cimport IDENTITY, Link, Linked
 from hbcore._native.families.special cimport log_scaled_bessel
 
-from hbcore.mixed.families.errors import Hyperbolic
-from hbcore.mixed.families.shapes import LAM, SHAPE, SKEW
+from hbcore.families.errors import Hyperbolic
+from hbcore.families.shapes import LAM, SHAPE, SKEW
 
 
 cdef enum:

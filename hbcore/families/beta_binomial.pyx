@@ -12,7 +12,7 @@ from hbcore._native.families.means cimport Means, find_means
 
 import numpy as np
 
-from hbcore.mixed.families.conditional import Successes
+from hbcore.families.conditional import Successes, draw_binomial
 
 
 cdef inline Jet log_product(double count, Jet log_chance, Jet log_dispersion) noexcept nogil:
@@ -85,7 +85,7 @@ class Distribution(Successes):
     def draw(self, at, generator):
         spread = np.maximum(at.dispersion, 1e-30)
         chances = generator.beta(at.mean / spread + 1e-300, at.complement / spread + 1e-300)
-        return generator.binomial(np.asarray(at.trials, np.int64), chances).astype(float)
+        return draw_binomial(at.trials, chances, generator)
 
 
 DENSITIES = densities_by_link(Loops(NULL, write_density, add_no_normaliser, NULL), has_link, Distribution)

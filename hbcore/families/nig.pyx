@@ -5,8 +5,8 @@ from hbcore._native.families.errors cimport hyperbolic, standard_error
 from hbcore._native.families.jets cimport Jet, add, constant, exp, scale, shift, subtract
 from hbcore._native.families.links cimport IDENTITY, Link, Linked
 
-from hbcore.mixed.families.errors import Hyperbolic
-from hbcore.mixed.families.shapes import SHAPE, SKEW
+from hbcore.families.errors import Hyperbolic
+from hbcore.families.shapes import SHAPE, SKEW
 
 
 cdef enum:

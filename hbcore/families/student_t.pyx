@@ -6,11 +6,10 @@ from hbcore._native.families.jets cimport Jet, add, exp, log1p, multiply, recipr
 from hbcore._native.families.links cimport IDENTITY, Link, Linked
 from hbcore._native.families.log_gamma cimport stirling_error
 
-import numpy as np
 from scipy import special
 
-from hbcore.mixed.families.errors import Errors
-from hbcore.mixed.families.shapes import DF
+from hbcore.families.errors import Errors
+from hbcore.families.shapes import DF
 
 
 cdef enum:
@@ -50,7 +49,7 @@ class Distribution(Errors):
         return special.stdtr(shapes[0], -z)
 
     def standard_draw(self, size, shapes, generator):
-        return generator.standard_t(np.broadcast_to(shapes[0], size))
+        return generator.standard_t(shapes[0], size)
 
 
 include "loops.pxi"

@@ -10,7 +10,7 @@ from hbcore._native.families.means cimport LONG_DENSITY
 import numpy as np
 from scipy import special
 
-from hbcore.mixed.families.conditional import Positive
+from hbcore.families.conditional import Positive
 
 
 cdef enum:

@@ -9,7 +9,7 @@ from hbcore._native.families.links cimport IDENTITY, Link, Linked
 
 import numpy as np
 
-from hbcore.mixed.families.errors import Errors
+from hbcore.families.errors import Errors
 
 
 cdef enum:

@@ -6,7 +6,7 @@ from hbcore._native.families.jets cimport Jet, add, scale, subtract
 from hbcore._native.families.links cimport LOG, Link, Linked, softplus
 from hbcore._native.families.log_gamma cimport log_rising, over_dispersion
 
-from hbcore.mixed.families.conditional import GammaPoisson
+from hbcore.families.conditional import GammaPoisson
 
 
 cdef enum:
