@@ -70,6 +70,7 @@ def kind_of(value: Any) -> tuple[str, Kind] | None:
                 return None
             continue
         area = rest.partition(".")[0] if package == "hbcore" else package
+        area = "mixed" if area == "families" else area  # files name them after the models that have them
         for name, kind in _kinds(area).items():
             if kind.cls is cls:
                 return f"{area}.{name}", kind
