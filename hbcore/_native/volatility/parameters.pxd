@@ -27,11 +27,15 @@ cdef class Parameters(Transition):
     cdef bint is_polar               # whether GH tails go by an angle and hypot(lam, shape), which the data fix
     cdef bint moves_intercept        # as a last coordinate, since with leverage the path pins it down
     cdef double intercept_unit
+    cdef bint holds_noise            # and v, in place of u and r
+    cdef double angle                # by which that noise is turned towards a fresh draw
 
     cdef double unit_of(self, int slot, double* centre) noexcept nogil
     cdef void derive_errors(self) noexcept nogil
     cdef double place(self, const double* x) noexcept nogil
     cdef void locate(self) noexcept nogil
     cdef void hold_path(self) noexcept nogil
+    cdef double follow_noise(self, bint is_inverse) noexcept nogil
+    cdef void move_with_noise(self) noexcept nogil
     cdef int find_mode(self) except -1 nogil
     cdef void slice_each(self, Py_ssize_t first, Py_ssize_t end) noexcept nogil

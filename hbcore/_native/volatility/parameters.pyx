@@ -5,17 +5,21 @@ as if it were integrated out. The move is judged by the true density.
 """
 
 cimport cython
-from libc.math cimport INFINITY, asinh, cosh, exp, hypot, isfinite, log, sqrt, tanh
+from libc.math cimport INFINITY, M_PI, asinh, cos, cosh, exp, fabs, hypot, isfinite, log, sin, sqrt, tanh
 from libc.string cimport memcpy
 
+from hbcore._native.base.rng cimport fill_normal
 from hbcore._native.base.simd cimport cloned_double
 from hbcore._native.distributions cimport densities
 from hbcore._native.mcmc.checkpoint cimport Checkpoint
 from hbcore._native.mcmc.coordinate cimport slice_coordinate
 from hbcore._native.mcmc.elliptical cimport Elliptical
-from hbcore._native.volatility.errors cimport Days, make_errors
+from hbcore._native.mcmc.slice cimport Slice, next_step, open_slice
+from hbcore._native.volatility.errors cimport Days, evaluate_days, make_errors
 from hbcore._native.volatility.gaussian_path cimport STRETCH, Dynamics, stationary_variance, step_variance
 from hbcore._native.volatility.state cimport sum_of, surprise
+
+cdef double STRONG_LEVERAGE = 0.98
 
 
 cdef cloned_double log_joint(Dynamics ar, Days days, const double* unseen, Py_ssize_t n, bint is_last) noexcept nogil:
@@ -141,6 +145,8 @@ cdef class Parameters(Transition):
         cdef Days days = self.state.days, part
         if not isfinite(total):
             return -INFINITY
+        if self.holds_noise:
+            return total + self.follow_noise(False) if fabs(ar.rho) > STRONG_LEVERAGE else -INFINITY
         if self.state.follows_errors:
             self.state.linearise()
         # The Jacobians of u and r and the normalising constants of the steps leave only this ratio.
@@ -153,6 +159,42 @@ cdef class Parameters(Transition):
 
     cdef void hold_path(self) noexcept nogil:
         self.state.path.standardise(self.state.ar, self.state.days.g, self.state.u)
+
+    cdef double follow_noise(self, bint is_inverse) noexcept nogil:
+        """The path whose steps have the standard noise u, or the reverse. Returns the days' log-likelihood."""
+        cdef Dynamics ar = self.state.ar
+        cdef double* u = self.state.u
+        cdef double total = 0, along = cos(self.angle), across = sin(self.angle), sd, noise
+        cdef Py_ssize_t t
+        cdef Days day
+        for t in range(self.state.n):
+            day = self.state.part_of(self.state.days, t)
+            evaluate_days(self.state.errors, self.state.residual + t, self.state.seen + t, self.state.v + t, day, 1)
+            total += day.loglik[0]
+            sd = sqrt(step_variance(ar, self.state.unseen[t]))
+            if t + 1 == self.state.n:
+                break
+            if is_inverse:
+                u[t] = surprise(ar, day.g[0], day.z[0], day.g[1]) / sd
+            else:
+                noise = along * u[t] + across * self.state.work[t] if self.state.seen[t] else u[t]
+                day.g[1] = sd * noise - surprise(ar, day.g[0], day.z[0], 0)
+        return total
+
+    cdef void move_with_noise(self) noexcept nogil:
+        """An elliptical slice step of the noise, and a slice step of rho given it."""
+        cdef Slice angles = open_slice(self.state.rng, self.follow_noise(True), 2 * M_PI)
+        fill_normal(self.state.rng, self.state.work, self.state.n)
+        while next_step(&angles, self.state.rng) and not self.cancelled[0]:
+            self.angle = angles.step
+            if self.follow_noise(False) > angles.level:
+                break
+        else:
+            self.angle = 0
+        self.holds_noise = True
+        self.slice_each(RHO, RHO + 1)
+        self.log_density(self.kernel.x)
+        self.holds_noise = False
 
     cdef int find_mode(self) except -1 nogil:
         """Returns whether the parameters were already typical."""
@@ -180,6 +222,8 @@ cdef class Parameters(Transition):
         elif self.state.follows_path:
             self.slice_each(RHO, RHO + 1)
         self.kernel.move(self, self.state.rng, True, learn)
+        if fabs(self.state.ar.rho) > STRONG_LEVERAGE and not self.cancelled[0]:
+            self.move_with_noise()
         return 0
 
     cdef int exchange(self, Checkpoint kept) except -1:
