@@ -9,7 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import optimize, special, stats
 
 import hbcore as hb
-from hbcore._native.volatility.gaussian_path import GaussianPath
+from hbcore._native.linalg.tridiagonal import Tridiagonal
+from hbcore._native.volatility.state import chain_of
 from tests.oracles.calibration import assert_calibrated, assert_means
 from tests.oracles.volatility import filtered, simulate
 
@@ -41,7 +42,7 @@ def test_the_gaussian_path_is_that_of_dense_algebra():
     offsets = np.r_[level, level * (1 - phi) + sigma * rho * shock[:-1]]
     variances = sigma**2 * np.r_[1 / (1 - phi**2), 1 - rho**2 + rho**2 * shock_var[:-1]]
     cov = np.linalg.inv(steps.T / variances @ steps + np.diag(weight))
-    mean, sd, *_ = GaussianPath(n).smooth((level, phi, sigma, rho), (weight, pull, shock, slope, shock_var))
+    mean, sd, *_ = Tridiagonal(n).smooth(chain_of(level, phi, sigma, rho), (weight, pull, shock, slope, shock_var))
     assert_allclose([mean, sd**2], [cov @ (steps.T @ (offsets / variances) + pull), np.diag(cov)])
 
 

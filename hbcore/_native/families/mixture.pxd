@@ -1,6 +1,7 @@
 from hbcore._native.base.arena cimport Arena
 from hbcore._native.base.rng cimport Rng
 from hbcore._native.distributions.bessel cimport BesselTable
+from hbcore._native.distributions.mixing cimport Natural
 
 
 cpdef enum Mixing:
@@ -16,7 +17,7 @@ cdef class Mixture:
     cdef readonly Py_ssize_t n, dimension, n_parameters
     cdef readonly bint skewed
     cdef double[3] values          # df; or shape, skew and lam
-    cdef double lam, delta, gamma  # of w
+    cdef Natural gig
     cdef readonly double skew
     cdef readonly double spread    # roughly the log of the mixture's width over its scale
     cdef double log_jacobian       # from the coordinates to `values`

@@ -7,20 +7,20 @@ The unconstrained coordinates are log(df - 1); or log(shape), asinh(skew sd(w)) 
 """
 
 cimport cython
-from libc.math cimport M_LN2, M_SQRT2, asinh, cosh, exp, fabs, log, sinh, sqrt
+from libc.math cimport M_LN2, M_SQRT2, asinh, cosh, exp, log, sinh, sqrt
 from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy
 
 from hbcore._native.base.arena cimport copy_of, data_of
 from hbcore._native.base.chebyshev cimport N_NODES, NODES, interpolate, piece_node, piece_of, polynomial
 from hbcore._native.base.elementary cimport from_bits, inline_log, to_bits
-from hbcore._native.base.rng cimport fill_normal, standard_gamma, uniform
 from hbcore._native.base.simd cimport cloned_double, cloned_void
 from hbcore._native.distributions.bessel cimport FIRST_PIECE, N_PIECES, log_kve, look_up, reset_table
 from hbcore._native.distributions.densities cimport student_constant
 from hbcore._native.distributions.gh cimport Hyperbola, fill_gh_log_density, make_hyperbola
-from hbcore._native.distributions.gig cimport fill_gig_rows
-from hbcore._native.distributions.gig_moments cimport cumulant, raw_moment
+from hbcore._native.distributions.gig_moments cimport raw_moment
+from hbcore._native.distributions.mixing cimport (chi_given, draw_mixing, mixing_variance, natural, psi_given,
+                                                  with_mean_one)
 
 import numpy as np
 
@@ -74,29 +74,6 @@ cdef cloned_double sum_few_logs(const double* along, const double* across, doubl
     return exponents * M_LN2 + log((products[0] * products[1]) * (products[2] * products[3])) + log(rest)
 
 
-cdef cloned_void fill_chi_square(Rng* rng, double df, double* out, Py_ssize_t n) noexcept nogil:
-    """Marsaglia and Tsang (2000), for df >= 2. A trial's chance is at least 1 - z^4 / (108 d min(1, 1 + c z)), which
-    is so close that few need a logarithm.
-    """
-    cdef double d = 0.5 * df - 1.0 / 3, c = 1 / sqrt(9 * d), z, root, cube, height
-    cdef Py_ssize_t i
-    cdef Rng local
-    fill_normal(rng, out, n)
-    local = rng[0]
-    for i in range(n):
-        z, height = out[i], uniform(&local)
-        root = 1 + c * z
-        cube = root * root * root
-        out[i] = 2 * d * cube
-        if (z * z) * (z * z) < 108 * d * (1 - height) * (root + 1 - fabs(root - 1)) * 0.5:
-            continue
-        if not (root > 0 and log(height) < 0.5 * z * z + d * (1 - cube + log(cube))):
-            rng[0] = local
-            out[i] = 2 * standard_gamma(rng, 0.5 * df)
-            local = rng[0]
-    rng[0] = local
-
-
 cdef cloned_void fill_span(BesselTable* table, int64_t first) noexcept nogil:
     """Fill SPAN pieces from one interpolant in log z, good to 1e-11, at the usual cost of one piece."""
     cdef double[N_NODES] wide, values
@@ -140,16 +117,13 @@ cdef class Mixture:
 
     cdef double set_mixing(self) noexcept nogil:
         """From `values`. Returns sd(w) if the mixture is skewed."""
-        cdef double shape = self.values[0], mean
         if self.kind == STUDENT_T:
-            self.spread = 1 / self.values[0]
+            self.gig, self.spread = natural(-0.5 * self.values[0], self.values[0], 0, 0), 1 / self.values[0]
         elif self.kind == LAPLACE:
-            self.lam, self.delta, self.gamma = 1, 0, M_SQRT2
+            self.gig = natural(1, 0, 2, 0)
         else:
-            self.lam = self.values[2]
-            mean = 1 if self.kind == NIG else exp(log_kve(self.lam + 1, shape) - log_kve(self.lam, shape))
-            self.delta, self.gamma = sqrt(shape / mean), sqrt(shape * mean)
-            return sqrt(1 / shape if self.kind == NIG else cumulant(self.lam, self.delta, self.gamma, 2))
+            self.gig = with_mean_one(self.values[2], self.values[0], self.skew)
+            return sqrt(mixing_variance(self.gig))
         return 0
 
     cdef void place(self, const double* x) noexcept nogil:
@@ -160,7 +134,7 @@ cdef class Mixture:
             self.values[2] = x[2]
         cdef double sd = self.set_mixing()
         if self.skewed:
-            self.skew = self.values[1] = sinh(x[1]) / sd
+            self.skew = self.gig.skew = self.values[1] = sinh(x[1]) / sd
             self.spread = log(cosh(x[1]))
             self.log_jacobian += self.spread - log(sd)
 
@@ -178,7 +152,9 @@ cdef class Mixture:
         """The mean weighted by 1 / w, which is what the data fix best if the mixture is peaked."""
         if self.kind == NIG:
             return -self.skew / (1 + self.values[0])
-        return self.skew * (1 / raw_moment(self.lam, self.delta, self.gamma, -1) - 1) if self.skewed else 0
+        if not self.skewed:
+            return 0
+        return self.skew * (1 / raw_moment(self.gig.lam, sqrt(self.gig.chi), sqrt(self.gig.psi), -1) - 1)
 
     cdef double log_likelihood(self, double scale) noexcept nogil:
         """With w integrated out."""
@@ -192,7 +168,7 @@ cdef class Mixture:
             for i in range(n):
                 self.work[i] = sqrt(self.along[i] * self.along[i] + self.across[i])
             return total - 0.5 * n * M_LN2 - M_SQRT2 * inverse * total_of(self.work, n)
-        density = make_hyperbola(self.lam, self.delta, self.gamma, self.skew, k)
+        density = make_hyperbola(self.gig.lam, sqrt(self.gig.chi), sqrt(self.gig.psi), self.skew, k)
         if self.tables.nu != density.nu or self.tables.power != density.nu:
             reset_table(self.tables, density.nu, density.nu)
         for i in range(n):
@@ -204,26 +180,18 @@ cdef class Mixture:
         return total + total_of(self.work, n)
 
     cdef double condition(self, double scale) noexcept nogil:
-        """Given its item, w is GIG(lam - dimension / 2, chi, psi). Leaves each chi in `work`, and returns psi."""
-        cdef double inverse = 1 / scale, skew = self.skew
-        cdef double chi = self.values[0] if self.kind == STUDENT_T else self.delta * self.delta + 1e-200
+        """Leaves each item's `chi_given` in `work`, and returns `psi_given`."""
+        cdef double inverse = 1 / scale
+        cdef Natural gig = self.gig
         cdef Py_ssize_t i
         for i in range(self.n):
-            self.work[i] = chi + (self.along[i] * inverse + skew) ** 2 + self.across[i] * inverse * inverse
-        return self.gamma * self.gamma + skew * skew
+            self.work[i] = chi_given(gig, self.along[i] * inverse) + self.across[i] * inverse * inverse + 1e-200
+        return psi_given(gig)
 
     cdef void draw_precisions(self, Rng* rng, double scale, double* out) noexcept nogil:
         """Each 1 / w, given its item."""
-        cdef double psi = self.condition(scale)
-        cdef Py_ssize_t i
-        if self.kind == STUDENT_T:
-            fill_chi_square(rng, self.values[0] + self.dimension, out, self.n)
-            for i in range(self.n):
-                out[i] /= self.work[i]
-        else:
-            fill_gig_rows(rng, self.lam - 0.5 * self.dimension, self.work, psi, out, self.n)
-            for i in range(self.n):
-                out[i] = 1 / out[i]
+        self.condition(scale)
+        draw_mixing(rng, self.gig, self.dimension, self.work, True, out, self.n)
 
     def observe(self, along, across):
         cdef Arena scratch = Arena()
@@ -258,7 +226,7 @@ cdef class Mixture:
         inverses, means = np.empty(self.n), np.zeros(self.n)
         cdef double* inverse = data_of(inverses)
         cdef double* mean = data_of(means)
-        cdef double psi = self.condition(scale), nu = self.lam - 0.5 * self.dimension, z, middle
+        cdef double psi = self.condition(scale), nu = self.gig.lam - 0.5 * self.dimension, z, middle
         cdef Py_ssize_t i
         for i in range(3):
             reset_table(self.tables + i, nu + i - 1, 0)

@@ -1,11 +1,5 @@
+from hbcore._native.distributions.mixing cimport Natural
 from hbcore._native.families.mixture cimport Mixture
-
-
-cdef struct Natural:
-    # A mixture's natural parameters: those of w, which is generalised inverse Gaussian (GIG), and the skew.
-    double lam, chi, psi, skew
-    double log_constant  # that divides w's density
-    double log_gamma, digamma  # for Student's t: at 1/2 - lam, the shape of 1 / w given an item
 
 
 cdef struct Item:

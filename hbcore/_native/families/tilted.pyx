@@ -5,13 +5,13 @@ exp(lam t - (chi / w + psi w) / 2). Student's t is closed given the item, so und
 nodes over the item serve instead.
 """
 
-from libc.math cimport INFINITY, M_LN2, M_PI, M_SQRT2, ceil, fabs, lgamma, log, log1p, sqrt
+from libc.math cimport INFINITY, M_PI, M_SQRT2, ceil, fabs, lgamma, log, log1p, sqrt
 
 from hbcore._native.base.elementary cimport Exponentials, exponentials, inline_exp, inline_log
 from hbcore._native.base.simd cimport cloned_void, dot
-from hbcore._native.distributions.bessel cimport log_kve
 from hbcore._native.distributions.gig_moments cimport mean_log
-from hbcore._native.families.mixture cimport LAPLACE, STUDENT_T, Mixture
+from hbcore._native.distributions.mixing cimport log_constant_of, log_kernel, psi_given
+from hbcore._native.families.mixture cimport STUDENT_T, Mixture
 
 from numpy.polynomial.hermite_e import hermegauss
 
@@ -67,7 +67,7 @@ cdef inline double normalise(double* p, const double* factors, int n, double ste
 
 cdef inline int lay_grid(const Natural* gig, double r, double v, double* first, double* step) noexcept nogil:
     """It spans w's range given any likely value of the item. A wide cavity can move w little from its prior."""
-    cdef double lam = gig.lam - 0.5, psi = gig.psi + gig.skew * gig.skew, size = fabs(r + gig.skew)
+    cdef double lam = gig.lam - 0.5, psi = psi_given(gig[0]), size = fabs(r + gig.skew)
     cdef double fall = 2 * sqrt(psi) * size + (fabs(lam) + 1) * log1p(size * size / (gig.chi + 1e-6))
     cdef double least = max(size - sqrt(2 * v * (DROP + fall)), 0), most = max(size, fabs(gig.skew)) + 3 * sqrt(v)
     cdef double low = end_of(lam, gig.chi + least * least, psi, DROP, -1)
@@ -87,7 +87,8 @@ cdef cloned_void integrate_item(const Natural* gig, double r, double v, Item* it
     """In units of the mixture's scale."""
     cdef double[MOST_NODES] t, w, inverse, precision, z, p, work
     cdef double first, step, gap, spread, shrunk
-    cdef double lam = gig.lam, chi = gig.chi, psi = gig.psi, skew = gig.skew
+    cdef Natural own = gig[0]
+    cdef double skew = gig.skew
     cdef int n = lay_grid(gig, r, v, &first, &step), j
     cdef Exponentials e
     for j in range(n):
@@ -96,7 +97,7 @@ cdef cloned_void integrate_item(const Natural* gig, double r, double v, Item* it
         w[j], inverse[j], precision[j] = e.up, e.down, 1 / (v + e.up)
         gap = r - skew * (e.up - 1)
         z[j] = gap * precision[j]
-        p[j] = lam * t[j] - 0.5 * (chi * e.down + psi * e.up + gap * z[j])
+        p[j] = log_kernel(own, t[j], e.up, e.down) - 0.5 * gap * z[j]
     item.log_mass = normalise(p, precision, n, step)
     item.log_w, item.inverse, item.w, item.score = dot(p, t, n), dot(p, inverse, n), dot(p, w, n), dot(p, z, n)
     for j in range(n):
@@ -163,7 +164,7 @@ cdef cloned_void integrate_vector(const Natural* gig, const double* r, const dou
         t[j] = first + step * j
         e = exponentials(t[j])
         w[j], inverse[j], ones[j], by_scale[j], excess[j], trace[j] = e.up, e.down, 1, 0, 0, 0
-        p[j] = gig.lam * t[j] - 0.5 * (gig.chi * e.down + gig.psi * e.up)
+        p[j] = log_kernel(gig[0], t[j], e.up, e.down)
     for a in range(k):
         for j in range(n):
             precision = 1 / (v[a] + w[j])
@@ -209,11 +210,8 @@ cdef void tilt(const Natural* gig, const double* r, const double* v, Py_ssize_t 
 
 
 cdef Natural natural_of(Mixture mixture) noexcept nogil:
-    cdef double half = 0.5 * mixture.values[0], lam = mixture.lam, delta = mixture.delta, gamma = mixture.gamma
+    cdef Natural gig = mixture.gig
+    gig.log_constant, gig.chi = log_constant_of(gig), max(gig.chi, 1e-30)
     if mixture.kind == STUDENT_T:
-        return Natural(-half, 2 * half, 0, 0, lgamma(half) - half * log(half), lgamma(half + 0.5),
-                       mean_log(half + 0.5, 0, M_SQRT2))
-    if mixture.kind == LAPLACE:
-        return Natural(1, 1e-30, 2, 0, 0, 0, 0)
-    return Natural(lam, delta * delta, gamma * gamma, mixture.skew,
-                   M_LN2 + log_kve(lam, delta * gamma) - delta * gamma + lam * log(delta / gamma), 0, 0)
+        gig.log_gamma, gig.digamma = lgamma(0.5 - gig.lam), mean_log(0.5 - gig.lam, 0, M_SQRT2)
+    return gig

@@ -15,6 +15,7 @@ from hbcore._native.base.rng cimport Stream, exponential, fill_normal, standard_
 from hbcore._native.base.simd cimport axpy, dot
 from hbcore._native.distributions.bell cimport Bell, make_bell, norm
 from hbcore._native.distributions.bessel cimport TABLE_REPAID, BesselTable, reset_table
+from hbcore._native.distributions.canonical cimport draw_canonical
 from hbcore._native.distributions.densities cimport N_PARAMETERS
 from hbcore._native.distributions.gh cimport Hyperbola, fill_gh_log_density, make_hyperbola
 from hbcore._native.distributions.gig cimport fill_gig_rows
@@ -277,11 +278,9 @@ cdef class GHSampler(Sampler):
             precision[i * k + i] += self.prior_precision[i]
             draw[i] = dot(inverse + i % d * d, sums + i // d * d, d) / self.block.size
             draw[i] += self.prior_precision[i] * self.prior_mean[i]
-        if dense.cholesky(precision, k):  # which depends on w and cov alone, so staying put is a valid move
-            dense.solve_lower(precision, k, draw, 1)
-            fill_normal(self.rng, self.location, k)
-            axpy(1, draw, self.location, k)
-            dense.solve_upper(precision, k, self.location, 1)
+        # The precision depends on w and cov alone, so staying put is a valid move.
+        if draw_canonical(self.rng, precision, draw, k):
+            memcpy(self.location, draw, k * sizeof(double))
 
     cdef void draw_shape(self) noexcept nogil:
         """Update cov / size, by a Metropolis step that proposes the shape of the conjugate inverse Wishart draw."""

@@ -1,9 +1,10 @@
 """AR(1): the correlation of two columns is theta to the power of the time between them, in typical gaps."""
 
-from libc.math cimport pow, sqrt
+from libc.math cimport sqrt
 from libc.string cimport memset
 
 from hbcore._native.terms.covariance cimport Covariance
+from hbcore._native.terms.serial cimport Link, link_over
 
 import numpy as np
 
@@ -25,11 +26,11 @@ cdef class Autoregressive(Covariance):
 
     cdef void find_root(self, const double* theta, double* root, double* work) noexcept nogil:
         cdef Py_ssize_t k = self.k, a, b
-        cdef double step
+        cdef Link link
         memset(root, 0, k * k * sizeof(double))
         root[self.order[0] * k] = 1
         for a in range(1, k):
-            step = pow(theta[0], self.gaps[a - 1])
+            link = link_over(theta[0], self.gaps[a - 1])
             for b in range(a):
-                root[self.order[a] * k + b] = step * root[self.order[a - 1] * k + b]
-            root[self.order[a] * k + a] = sqrt((1 - step) * (1 + step))
+                root[self.order[a] * k + b] = link.slope * root[self.order[a - 1] * k + b]
+            root[self.order[a] * k + a] = sqrt(link.variance)

@@ -15,5 +15,7 @@ cdef class Hyperprior:
     cdef Py_ssize_t n_parameters, size  # the last counts the free ones
     cdef Coordinate* coordinates
 
+    cdef double locate(self, Py_ssize_t j, double value) noexcept nogil
+    cdef double place(self, Py_ssize_t j, double x, double* value) noexcept nogil
     cdef void set_start(self, double* x) noexcept nogil
     cdef double log_prior(self, const double* x, double* theta) noexcept nogil

@@ -1,4 +1,4 @@
-"""The parameters of a Precision as the sampler's coordinates: logits between two bounds, and logs above one."""
+"""The parameters of a latent process as a sampler's coordinates: logits between two bounds, and logs above one."""
 
 cimport cython
 from libc.math cimport INFINITY, exp, fabs, floor, isfinite, isnan, log, log1p
@@ -28,35 +28,46 @@ cdef class Hyperprior:
             if not own.lower < own.start < own.upper:
                 own.start = (own.lower + own.upper) / 2 if own.upper < INFINITY else 2 * own.lower
 
+    cdef double locate(self, Py_ssize_t j, double value) noexcept nogil:
+        """The coordinate of a parameter's value."""
+        cdef Coordinate* own = self.coordinates + j
+        if own.lower == -INFINITY:
+            return value
+        return log(value - own.lower) - (log(own.upper - value) if own.upper < INFINITY else 0)
+
+    cdef double place(self, Py_ssize_t j, double x, double* value) noexcept nogil:
+        """The reverse. Returns the coordinate's log prior, up to a constant. A table is extended linearly."""
+        cdef Coordinate* own = self.coordinates + j
+        cdef double log_jacobian, position
+        cdef Py_ssize_t i
+        if not isfinite(x):
+            return -INFINITY
+        if own.lower == -INFINITY:
+            value[0], log_jacobian = x, 0
+        elif own.upper < INFINITY:
+            value[0] = own.lower + (own.upper - own.lower) / (1 + exp(-x))
+            log_jacobian = -fabs(x) - 2 * log1p(exp(-fabs(x)))
+        else:
+            value[0], log_jacobian = own.lower + exp(x), x
+        if own.parameters != NULL:
+            return log_density(own.density, value[0], own.parameters) + log_jacobian
+        position = (x - own.first) / own.step
+        i = <Py_ssize_t>min(max(floor(position), 0), own.n_points - 2)
+        return own.table[i] + (position - i) * (own.table[i + 1] - own.table[i])
+
     cdef void set_start(self, double* x) noexcept nogil:
-        cdef Coordinate* own
-        for own in self.coordinates[:self.n_parameters]:
-            if isnan(own.held):
-                x[0] = log(own.start - own.lower) - (log(own.upper - own.start) if own.upper < INFINITY else 0)
+        cdef Py_ssize_t j
+        for j in range(self.n_parameters):
+            if isnan(self.coordinates[j].held):
+                x[0] = self.locate(j, self.coordinates[j].start)
                 x += 1
 
     cdef double log_prior(self, const double* x, double* theta) noexcept nogil:
-        """Of the free coordinates, up to a constant. Writes all the parameters. A table is extended linearly."""
-        cdef Py_ssize_t j, i
-        cdef double total = 0, log_jacobian, place
-        cdef Coordinate* own
+        """Of the free coordinates. Writes all the parameters."""
+        cdef Py_ssize_t j
+        cdef double total = 0
         for j in range(self.n_parameters):
-            own = self.coordinates + j
-            theta[j] = own.held
-            if not isnan(own.held):
-                continue
-            if not isfinite(x[0]):
-                return -INFINITY
-            if own.upper < INFINITY:
-                theta[j] = own.lower + (own.upper - own.lower) / (1 + exp(-x[0]))
-                log_jacobian = -fabs(x[0]) - 2 * log1p(exp(-fabs(x[0])))
-            else:
-                theta[j], log_jacobian = own.lower + exp(x[0]), x[0]
-            if own.parameters != NULL:
-                total += log_density(own.density, theta[j], own.parameters) + log_jacobian
-            else:
-                place = (x[0] - own.first) / own.step
-                i = <Py_ssize_t>min(max(floor(place), 0), own.n_points - 2)
-                total += own.table[i] + (place - i) * (own.table[i + 1] - own.table[i])
-            x += 1
+            theta[j] = self.coordinates[j].held
+            if isnan(theta[j]):
+                total, x = total + self.place(j, x[0], theta + j), x + 1
         return total if total < INFINITY else -INFINITY

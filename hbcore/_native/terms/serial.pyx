@@ -26,6 +26,7 @@ cdef class Serial(Precision):
         cdef double phi = min(max(theta[0], -1 + 1e-12), 1 - 1e-12), gap = -1, total = 0, total_slope = 0
         cdef double r = 0, inflation = 1, log_inflation = 0, rate = 0
         cdef Py_ssize_t level, e = 0
+        cdef Link link
         values[0] = 1
         if slopes != NULL:
             slopes[0] = 0
@@ -38,8 +39,9 @@ cdef class Serial(Precision):
                 continue
             if self.gaps[level] != gap:
                 gap = self.gaps[level]
-                r = pow(phi, gap)
-                inflation, rate = 1 / ((1 - r) * (1 + r)), gap * pow(phi, gap - 1) if slopes != NULL else 0
+                link = link_over(phi, gap)
+                r, inflation = link.slope, 1 / link.variance
+                rate = gap * pow(phi, gap - 1) if slopes != NULL else 0
                 log_inflation = log(inflation)
             values[e] += r * r * inflation
             values[e + 1] = values[e + 2] = -r * inflation

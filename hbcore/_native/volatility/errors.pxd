@@ -1,4 +1,4 @@
-from hbcore._native.base.rng cimport Rng
+from hbcore._native.distributions.mixing cimport Natural
 
 
 cdef enum Tails:
@@ -11,10 +11,9 @@ cdef enum Tails:
 
 cdef struct Errors:
     Tails kind
-    double lam, chi, psi, skew
     double log_variance  # of skew (w - 1) + sqrt(w) z
     double log_typical   # the log of the squared width that data fix best, whatever the tails
-    double log_constant  # of the density of w
+    Natural gig
 
 
 cdef struct Days:
@@ -28,5 +27,4 @@ cdef struct Days:
 cdef Errors make_errors(Tails kind, double tail, double skew, double lam) noexcept nogil
 cdef void evaluate_days(Errors errors, const double* residual, const double* seen, const double* v, Days days,
                         Py_ssize_t n) noexcept nogil
-cdef void draw_mixing(Rng* rng, Errors errors, const double* raw, double* w, Py_ssize_t n) noexcept nogil
 cdef void standardise_mixing(Errors errors, const double* raw, const double* w, double* v, Py_ssize_t n) noexcept nogil

@@ -6,13 +6,14 @@ the first three moments of log w. So w follows when g or the tails move, nearly 
 leverage does not allow in closed form. Any increasing map would leave the posterior exact.
 """
 
-from libc.math cimport fabs, hypot, log, log1p, sqrt
+from libc.math cimport exp, fabs, hypot, log, log1p, sqrt
 
 from hbcore._native.base.elementary cimport exponentials, inline_log
 from hbcore._native.base.simd cimport cloned_void
-from hbcore._native.distributions.gig cimport fill_gig_rows
-from hbcore._native.distributions.gig_moments cimport cumulant, log_scaled_mass, mean_log, raw_moment
-from hbcore._native.volatility.gaussian_path cimport unaliased
+from hbcore._native.distributions.gig_moments cimport mean_log, raw_moment
+from hbcore._native.distributions.mixing cimport (chi_given, log_constant_of, log_kernel, mixing_variance, natural,
+                                                  psi_given, with_mean_one)
+from hbcore._native.linalg.tridiagonal cimport unaliased
 
 import numpy as np
 
@@ -28,37 +29,21 @@ cdef struct Map:
 
 cdef Errors make_errors(Tails kind, double tail, double skew, double lam) noexcept nogil:
     """`tail` is the degrees of freedom of a t distribution, and otherwise sqrt(chi psi)."""
-    cdef Errors e = Errors(kind, 0, 0, 0, skew, 0, 0, 0)
-    cdef double mean, delta, gamma
     if kind == NORMAL:
-        return e
-    if kind == STUDENT_T or kind == SKEW_T:
-        e.lam, e.chi = -0.5 * tail, tail - 2
-    else:
-        e.lam = lam if kind == GH else -0.5
-        mean = raw_moment(e.lam, sqrt(tail), sqrt(tail), 1)
-        e.chi, e.psi = tail / mean, tail * mean
-    delta, gamma = sqrt(e.chi), sqrt(e.psi)
-    if skew:
-        e.log_variance = log1p(skew * skew * cumulant(e.lam, delta, gamma, 2))
+        return Errors(kind, 0, 0, natural(0, 0, 0, 0))
+    cdef Natural gig = (natural(-0.5 * tail, tail - 2, 0, skew) if kind == STUDENT_T or kind == SKEW_T
+                        else with_mean_one(lam if kind == GH else -0.5, tail, skew))
+    cdef double delta = sqrt(gig.chi), gamma = sqrt(gig.psi)
     # This mean of w is its expectation while the tails are light, and nearer its median when they are heavy.
-    e.log_typical = 3 * mean_log(e.lam, delta, gamma) + 4 * log(raw_moment(e.lam, delta, gamma, -0.5))
-    e.log_typical += log1p(skew * skew / (0.5 + hypot(e.lam, delta * gamma)))
-    e.log_constant = delta * gamma - log_scaled_mass(e.lam, delta, gamma)
-    return e
-
-
-cdef inline double chi_given(Errors errors, double raw) noexcept nogil:
-    return errors.chi + (raw + errors.skew) * (raw + errors.skew)
-
-
-cdef inline double psi_given(Errors errors) noexcept nogil:
-    return errors.psi + errors.skew * errors.skew
+    cdef double log_typical = 3 * mean_log(gig.lam, delta, gamma) + 4 * log(raw_moment(gig.lam, delta, gamma, -0.5))
+    log_typical += log1p(skew * skew / (0.5 + hypot(gig.lam, delta * gamma)))
+    gig.log_constant = log_constant_of(gig)
+    return Errors(kind, log1p(skew * skew * mixing_variance(gig)) if skew else 0, log_typical, gig)
 
 
 cdef inline Map map_of(Errors errors, double raw) noexcept nogil:
     """From the derivatives at the mode of log w, which are -curvature, -order and -curvature. |bend| is below one."""
-    cdef double order = errors.lam - 0.5, chi = chi_given(errors, raw), psi = psi_given(errors)
+    cdef double order = errors.gig.lam - 0.5, chi = chi_given(errors.gig, raw), psi = psi_given(errors.gig)
     cdef double curvature = sqrt(order * order + chi * psi), total = curvature + fabs(order)
     cdef double lean = order / curvature, width = 1 / sqrt(curvature + 1.5)
     return Map((chi if order < 0 else total) / (total if order < 0 else psi),
@@ -90,13 +75,12 @@ cdef cloned_void mixture_days(Errors errors, const double* residual, const doubl
     for t in range(n):
         w[t] *= exponentials(step[t]).up
     for t in range(n):
-        loglik[t] = inline_log(loglik[t]) + (errors.lam - 0.5) * inline_log(w[t])
+        loglik[t], step[t] = inline_log(loglik[t]), inline_log(w[t])
     for t in range(n):
         inverse_root = 1 / sqrt(w[t])
-        z[t] = seen[t] * (z[t] - errors.skew * (w[t] - 1)) * inverse_root
-        loglik[t] = seen[t] * (loglik[t] + errors.log_constant - 0.5 * (
-            g[t] - errors.log_typical + z[t] * z[t] + errors.chi * inverse_root * inverse_root + errors.psi * w[t]
-        ))
+        z[t] = seen[t] * (z[t] - errors.gig.skew * (w[t] - 1)) * inverse_root
+        loglik[t] += log_kernel(errors.gig, step[t], w[t], inverse_root * inverse_root) - errors.gig.log_constant
+        loglik[t] = seen[t] * (loglik[t] - 0.5 * (g[t] - errors.log_typical + step[t] + z[t] * z[t]))
 
 
 cdef void evaluate_days(Errors errors, const double* residual, const double* seen, const double* v, Days days,
@@ -110,14 +94,6 @@ cdef void evaluate_days(Errors errors, const double* residual, const double* see
         mixture_days(errors, residual + t, seen + t, v + t, days.g + t, days.loglik + t, days.z + t, days.w + t,
                      min(n - t, BATCH))
         t += BATCH
-
-
-cdef void draw_mixing(Rng* rng, Errors errors, const double* raw, double* w, Py_ssize_t n) noexcept nogil:
-    """Each w, given its raw error alone."""
-    cdef Py_ssize_t t
-    for t in range(n):
-        w[t] = chi_given(errors, raw[t])
-    fill_gig_rows(rng, errors.lam - 0.5, w, psi_given(errors), w, n)
 
 
 cdef cloned_void standardise(Errors errors, const double* raw, const double* w, unaliased v,
@@ -144,5 +120,5 @@ def describe_errors(int kind, const double[:, :] values):
         raise ValueError("each row must have three values")
     for i in range(values.shape[0]):
         e = make_errors(<Tails>kind, values[i, 0], values[i, 1], values[i, 2])
-        out[0, i], out[1, i], out[2, i], out[3, i] = e.lam, e.chi, e.psi, exponentials(0.5 * e.log_variance).up
+        out[0, i], out[1, i], out[2, i], out[3, i] = e.gig.lam, e.gig.chi, e.gig.psi, exp(0.5 * e.log_variance)
     return np.asarray(out)

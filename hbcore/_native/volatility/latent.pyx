@@ -8,14 +8,16 @@ cimport cython
 from libc.math cimport exp, fabs, log, sqrt
 from libc.string cimport memcpy, memset
 
-from hbcore._native.base.rng cimport Rng, exponential, fill_normal, normal, uniform
-from hbcore._native.base.simd cimport axpy, dot
+from hbcore._native.base.rng cimport Rng, exponential, fill_normal, uniform
+from hbcore._native.base.simd cimport axpy
+from hbcore._native.distributions.canonical cimport draw_canonical
+from hbcore._native.distributions.mixing cimport chi_given, draw_mixing
 from hbcore._native.linalg cimport dense
+from hbcore._native.linalg.tridiagonal cimport STRETCH, step_variance, surprise
 from hbcore._native.mcmc.checkpoint cimport Checkpoint
-from hbcore._native.volatility.errors cimport NORMAL, Days, draw_mixing, standardise_mixing
-from hbcore._native.volatility.gaussian_path cimport STRETCH
+from hbcore._native.volatility.errors cimport NORMAL, Days, standardise_mixing
 from hbcore._native.volatility.parameters cimport FEW_DAYS
-from hbcore._native.volatility.state cimport sum_of, surprise
+from hbcore._native.volatility.state cimport sum_of
 
 cdef double ACCEPTANCE = 0.8  # of blocks, to which their length is tuned
 cdef double LEAST_NOISE = 0.2  # the share of a step's variance, below which they shorten
@@ -106,9 +108,9 @@ cdef class PathBlocks(Transition):
 
     cdef int update(self, bint settle, bint learn) except -1 nogil:
         # The misfit of a step counts for more as its own noise vanishes, so blocks shorten as rho nears -1 or 1.
-        cdef double length = self.length * min((1 - self.state.ar.rho ** 2) / LEAST_NOISE, 1)
+        cdef double noise = self.state.ar.variance / step_variance(self.state.ar, 1)
         self.state.refresh()
-        self.moved = self.move_blocks(length)
+        self.moved = self.move_blocks(self.length * min(noise / LEAST_NOISE, 1))
         if settle:
             self.tune(2)
         elif self.state.n < FEW_DAYS or uniform(self.state.rng) * self.length < 20:
@@ -124,16 +126,16 @@ cdef class PathBlocks(Transition):
 
 
 cdef inline double z_of(VolatilityState state, double raw, double w) noexcept nogil:
-    return (raw - state.errors.skew * (w - 1)) / sqrt(w)
+    return (raw - state.errors.gig.skew * (w - 1)) / sqrt(w)
 
 
 cdef inline double expected_z(VolatilityState state, Py_ssize_t t, double* precision) noexcept nogil:
     """The mean of z[t] given the path."""
-    if t == state.n - 1 or not state.ar.rho:
+    if t == state.n - 1 or not state.ar.lever:
         precision[0] = 1
         return 0
-    precision[0] = 1 / (1 - state.ar.rho * state.ar.rho)
-    return state.ar.rho / state.ar.sigma * surprise(state.ar, state.days.g[t], 0, state.days.g[t + 1])
+    precision[0] = step_variance(state.ar, 1) / state.ar.variance
+    return state.ar.lever / step_variance(state.ar, 1) * surprise(state.ar, state.days.g[t], 0, state.days.g[t + 1])
 
 
 cdef inline double log_z_ratio(VolatilityState state, Py_ssize_t t, double new, double old) noexcept nogil:
@@ -184,30 +186,28 @@ cdef class Coefficients(Transition):
     cdef VolatilityState state
     cdef double* gram
     cdef double* change
+    cdef double* weighted  # the rows of a stretch
 
     def __init__(self, VolatilityState state not None):
         Transition.__init__(self, state)
         self.state, self.gram, self.change = state, self.arena.doubles(state.p * state.p), self.arena.doubles(state.p)
+        self.weighted = self.arena.doubles(STRETCH * state.p)
 
     cdef void add_days(self, Py_ssize_t first, Py_ssize_t size) noexcept nogil:
         cdef const double* inverse_scale = self.state.open_days()
-        cdef const double* columns = self.state.columns + first
-        cdef Py_ssize_t p = self.state.p, stride = self.state.n_days, t, i, j
-        cdef double[STRETCH] weight, score, weighted
+        cdef Py_ssize_t p = self.state.p, t, i
+        cdef double[STRETCH] score
         cdef double precision, mean, slope, w
         for t in range(first, first + size):
             mean, w = expected_z(self.state, t, &precision), self.state.days.w[t]
             slope = inverse_scale[t] / sqrt(w)
-            weight[t - first] = precision * slope * slope
             score[t - first] = precision * slope * (
                 z_of(self.state, self.state.residual[t] * inverse_scale[t], w) - mean
             )
-        for i in range(p):
-            for t in range(size):
-                weighted[t] = weight[t] * columns[i * stride + t]
-            for j in range(i + 1):
-                self.gram[i * p + j] += dot(weighted, columns + j * stride, size)
-            self.change[i] += dot(score, columns + i * stride, size)
+            for i in range(p):
+                self.weighted[(t - first) * p + i] = precision * slope * slope * self.state.X[t * p + i]
+        dense.add_inner_product(self.weighted, self.state.X + first * p, size, p, self.gram)
+        dense.add_matrix_vector(1, self.state.X + first * p, size, p, True, score, self.change)
 
     cdef int update(self, bint settle, bint learn) except -1 nogil:
         cdef Py_ssize_t p = self.state.p, first, i
@@ -217,11 +217,7 @@ cdef class Coefficients(Transition):
             self.change[i] = self.state.prior_precision[i] * (self.state.prior_mean[i] - self.state.beta[i])
         for first from 0 <= first < self.state.n by STRETCH:
             self.add_days(first, min(self.state.n - first, STRETCH))
-        if dense.cholesky(self.gram, p):
-            dense.solve_lower(self.gram, p, self.change, 1)
-            for i in range(p):
-                self.change[i] += normal(self.state.rng)
-            dense.solve_upper(self.gram, p, self.change, 1)
+        if draw_canonical(self.state.rng, self.gram, self.change, p):
             axpy(1, self.change, self.state.beta, p)
         self.state.find_residuals()
         return 0
@@ -239,13 +235,15 @@ cdef class MixingVariables(Transition):
         """Each w is proposed given its error, and with leverage is then judged by the next step of the path."""
         cdef const double* inverse_scale = self.state.open_days() + first
         cdef double* w = self.state.days.w + first
-        cdef double[STRETCH] raw, proposal
+        cdef double[STRETCH] raw, chi, proposal
         cdef double new, old, gain, level
+        cdef bint has_lever = self.state.ar.lever != 0
         cdef Py_ssize_t t
         for t in range(size):
             raw[t] = inverse_scale[t] * self.state.residual[first + t]
-        draw_mixing(self.state.rng, self.state.errors, raw, &proposal[0] if self.state.ar.rho else w, size)
-        if self.state.ar.rho:
+            chi[t] = chi_given(self.state.errors.gig, raw[t])
+        draw_mixing(self.state.rng, self.state.errors.gig, 1, chi, False, &proposal[0] if has_lever else w, size)
+        if has_lever:
             for t in range(size):
                 new, old = z_of(self.state, raw[t], proposal[t]), z_of(self.state, raw[t], w[t])
                 gain = log_z_ratio(self.state, first + t, new, old) + 0.5 * (new - old) * (new + old)

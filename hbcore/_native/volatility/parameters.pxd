@@ -1,5 +1,5 @@
-from hbcore._native.distributions.densities cimport N_PARAMETERS
 from hbcore._native.mcmc.sweep cimport Transition
+from hbcore._native.terms.hyperprior cimport Hyperprior
 from hbcore._native.volatility.state cimport VolatilityState
 
 
@@ -11,16 +11,11 @@ cdef enum:
     ENOUGH_DAYS = 2000  # to find the parameters roughly
 
 
-cdef struct Parameter:
-    int slot, density
-    double lower, upper
-    double[N_PARAMETERS] prior
-
-
 cdef class Parameters(Transition):
     cdef VolatilityState state
     cdef Py_ssize_t size
-    cdef Parameter[N_SLOTS] parameters
+    cdef Hyperprior prior
+    cdef int[N_SLOTS] slots
     cdef double[N_SLOTS] values
     cdef double mu_centre, mu_width  # of its prior
     cdef double mean_g               # roughly
@@ -30,7 +25,7 @@ cdef class Parameters(Transition):
     cdef bint holds_noise            # and v, in place of u and r
     cdef double angle                # by which that noise is turned towards a fresh draw
 
-    cdef double unit_of(self, int slot, double* centre) noexcept nogil
+    cdef double unit_of(self, Py_ssize_t i, double* centre) noexcept nogil
     cdef void derive_errors(self) noexcept nogil
     cdef double place(self, const double* x) noexcept nogil
     cdef void locate(self) noexcept nogil

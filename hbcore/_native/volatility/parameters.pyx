@@ -2,32 +2,34 @@
 
 The path is held in the standard coordinates u of its Gaussian approximation, so that it follows the parameters, nearly
 as if it were integrated out. The move is judged by the true density.
+
+As rho nears -1 or 1 the steps lose their own noise, and any misfit of that approximation pins the chain. There the
+noise itself is held as well, in a further move under which the path follows by the model's own recursion.
 """
 
 cimport cython
-from libc.math cimport INFINITY, M_PI, asinh, cos, cosh, exp, fabs, hypot, isfinite, log, sin, sqrt, tanh
-from libc.string cimport memcpy
+from libc.math cimport INFINITY, M_PI, NAN, asinh, cos, cosh, exp, fabs, hypot, isfinite, log, sin, sqrt, tanh
 
 from hbcore._native.base.rng cimport fill_normal
 from hbcore._native.base.simd cimport cloned_double
-from hbcore._native.distributions cimport densities
+from hbcore._native.linalg.tridiagonal cimport STRETCH, Chain, step_variance, surprise
 from hbcore._native.mcmc.checkpoint cimport Checkpoint
 from hbcore._native.mcmc.coordinate cimport slice_coordinate
 from hbcore._native.mcmc.elliptical cimport Elliptical
 from hbcore._native.mcmc.slice cimport Slice, next_step, open_slice
+from hbcore._native.terms.hyperprior cimport Coordinate
 from hbcore._native.volatility.errors cimport Days, evaluate_days, make_errors
-from hbcore._native.volatility.gaussian_path cimport STRETCH, Dynamics, stationary_variance, step_variance
-from hbcore._native.volatility.state cimport sum_of, surprise
+from hbcore._native.volatility.state cimport chain_of, sum_of
 
 cdef double STRONG_LEVERAGE = 0.98
 
 
-cdef cloned_double log_joint(Dynamics ar, Days days, const double* unseen, Py_ssize_t n, bint is_last) noexcept nogil:
+cdef cloned_double log_joint(Chain ar, Days days, const double* unseen, Py_ssize_t n, bint is_last) noexcept nogil:
     """Of up to STRETCH days: their log-likelihood, and the exponents of the steps that follow them."""
     cdef double[STRETCH] terms
     cdef Py_ssize_t t
-    cdef double e, precision = 1 / step_variance(ar, 0)
-    if ar.rho:
+    cdef double e, precision = 1 / ar.variance
+    if ar.lever:
         for t in range(n - is_last):
             e = surprise(ar, days.g[t], days.z[t], days.g[t + 1])
             terms[t] = days.loglik[t] - 0.5 * e * e / step_variance(ar, unseen[t])
@@ -43,34 +45,31 @@ cdef class Parameters(Transition):
     """Its density is that of the coordinates, given u and r. Evaluating it moves the state to go with them."""
 
     def __init__(self, VolatilityState state not None, problem):
-        cdef Parameter* parameter
         Transition.__init__(self, state)
         self.state, self.size = state, len(problem.parameters)
-        for i, stated in enumerate(problem.parameters):
-            parameter = self.parameters + <int>i
-            parameter.slot, parameter.lower, parameter.upper = stated.slot, stated.lower, stated.upper
-            parameter.density, prepared = stated.prior._native()
-            memcpy(parameter.prior, self.arena.hold_doubles(prepared, N_PARAMETERS), sizeof(parameter.prior))
-            self.values[parameter.slot] = stated.start
+        self.prior = Hyperprior(problem.parameters, [own.prior for own in problem.parameters], [NAN] * self.size)
+        for i, own in enumerate(problem.parameters):
+            self.slots[i], self.values[own.slot] = own.slot, own.starts[0]
         self.mu_centre, self.mu_width = problem.mu_prior
-        ranges = {stated.slot: (stated.lower, stated.upper) for stated in problem.parameters}
+        ranges = {own.slot: own.domain for own in problem.parameters}
         self.is_polar = ranges.get(TAIL) == (0, INFINITY) and ranges.get(LAM) == (-INFINITY, INFINITY)
         self.moves_intercept, self.intercept_unit = state.follows_errors and problem.intercept, problem.unit
         # Further rounds would only wait for u and v to move. A very long series has a normal posterior, and needs one.
         self.kernel = Elliptical(self.size + self.moves_intercept, 1, 1 + (state.n < 10 * ENOUGH_DAYS))
 
-    cdef double unit_of(self, int slot, double* centre) noexcept nogil:
-        """The sd of mu grows without bound as phi nears one, and that of the skew as the tails thin, while sigma
-        shrinks. Measuring them in such units removes the funnels and the bend. It takes the others' `values`.
+    cdef double unit_of(self, Py_ssize_t i, double* centre) noexcept nogil:
+        """The prior's ith coordinate is centre + unit x the kernel's. It takes the others' `values`.
+
+        The sd of mu grows without bound as phi nears one, and that of the skew as the tails thin, while sigma
+        shrinks. Measuring them in such units removes the funnels and the bend.
         """
         cdef double phi = self.values[<int>PHI], tail = self.values[<int>TAIL], n = self.state.n, variance, prior, share
-        centre[0] = 0
+        cdef int slot = self.slots[i]
+        centre[0] = 0.35 * log(1.1 - phi * phi) if slot == SIGMA and self.prior.coordinates[i].upper == INFINITY else 0
+        if self.prior.coordinates[i].lower > -INFINITY or slot == LAM:
+            return 1
         if slot == SKEW:
             return 1 / (0.05 + 1 / hypot(1, hypot(tail, self.values[<int>LAM])))
-        if slot == SIGMA:
-            return (1.1 - phi * phi) ** 0.35
-        if slot != MU:
-            return 1
         variance = self.values[<int>SIGMA] ** 2 / ((1 - phi) * ((n - 1) * (1 - phi) + 1 + phi)) + 2 / n
         prior = self.mu_width * self.mu_width
         share = prior / (prior + variance)
@@ -83,32 +82,27 @@ cdef class Parameters(Transition):
 
     cdef double place(self, const double* x) noexcept nogil:
         """Set the parameters from their coordinates, and return the log prior density of those. mu is the first."""
-        cdef double total = 0, value, slope, centre
-        cdef Parameter* p
+        cdef double total = 0, unit, own
+        cdef double* value
+        cdef Coordinate* bounds
         cdef Py_ssize_t i, turn
         for turn in range(1, self.size + 1):
             i = turn % self.size
-            p = self.parameters + i
-            if p.slot == MU:
+            value, bounds = self.values + self.slots[i], self.prior.coordinates + i
+            if self.slots[i] == MU:
                 self.derive_errors()
-            if self.is_polar and p.slot == TAIL:  # lam comes next
-                value = slope = exp(x[i]) / cosh(x[i + 1])
-            elif self.is_polar and p.slot == LAM:
-                value, slope = exp(x[i - 1]) * tanh(x[i]), exp(x[i - 1])
-            elif isfinite(p.lower) and isfinite(p.upper):
-                value = p.lower + (p.upper - p.lower) / (1 + exp(-x[i]))
-                slope = (value - p.lower) * (p.upper - value)
-            elif isfinite(p.lower):
-                slope = exp(x[i]) * (self.unit_of(SIGMA, &centre) if p.slot == SIGMA else 1)
-                value = p.lower + slope
+            if self.is_polar and self.slots[i] == TAIL:  # lam comes next
+                unit, own = 1, x[i] - log(cosh(x[i + 1]))
+            elif self.is_polar and self.slots[i] == LAM:
+                unit = exp(x[i - 1])
+                own = unit * tanh(x[i])
             else:
-                slope = self.unit_of(p.slot, &centre)
-                value = centre + slope * x[i]
-            if not (p.lower < value < p.upper and value - p.lower > 1e-12):  # or rounding would swamp g's steps
+                unit = self.unit_of(i, &own)
+                own += unit * x[i]
+            total += self.prior.place(i, own, value) + log(unit)
+            if not (value[0] < bounds.upper and value[0] - bounds.lower > 1e-12):  # or rounding would swamp g's steps
                 return -INFINITY
-            self.values[p.slot] = value
-            total += densities.log_density(p.density, value, p.prior) + log(slope)
-        self.state.ar = Dynamics(self.values[<int>MU] + self.state.shift(), self.values[<int>PHI],
+        self.state.ar = chain_of(self.values[<int>MU] + self.state.shift(), self.values[<int>PHI],
                                  self.values[<int>SIGMA], self.values[<int>RHO])
         if self.moves_intercept:
             self.state.beta[0] = x[self.size] * self.intercept_unit
@@ -120,20 +114,15 @@ cdef class Parameters(Transition):
         """Put the kernel at `values`."""
         cdef double* x = self.kernel.x
         cdef double value, centre, unit
-        cdef Parameter* p
         cdef Py_ssize_t i
         self.derive_errors()
         for i in range(self.size):
-            p = self.parameters + i
-            value = self.values[p.slot]
-            if self.is_polar and p.slot == LAM:
+            value = self.values[self.slots[i]]
+            if self.is_polar and self.slots[i] == LAM:
                 x[i - 1], x[i] = log(hypot(value, self.values[<int>TAIL])), asinh(value / self.values[<int>TAIL])
-            elif isfinite(p.lower):
-                unit = self.unit_of(SIGMA, &centre) if p.slot == SIGMA else 1
-                x[i] = log((value - p.lower) / (p.upper - value if isfinite(p.upper) else unit))
             else:
-                unit = self.unit_of(p.slot, &centre)
-                x[i] = (value - centre) / unit
+                unit = self.unit_of(i, &centre)
+                x[i] = (self.prior.locate(i, value) - centre) / unit
         if self.moves_intercept:
             x[self.size] = self.state.beta[0] / self.intercept_unit
         self.place(x)
@@ -141,12 +130,12 @@ cdef class Parameters(Transition):
     cdef double log_density(self, const double* x) noexcept nogil:
         cdef double total = self.place(x)
         cdef Py_ssize_t n = self.state.n, first, size
-        cdef Dynamics ar = self.state.ar
+        cdef Chain ar = self.state.ar
         cdef Days days = self.state.days, part
         if not isfinite(total):
             return -INFINITY
         if self.holds_noise:
-            return total + self.follow_noise(False) if fabs(ar.rho) > STRONG_LEVERAGE else -INFINITY
+            return total + self.follow_noise(False) if fabs(self.values[<int>RHO]) > STRONG_LEVERAGE else -INFINITY
         if self.state.follows_errors:
             self.state.linearise()
         # The Jacobians of u and r and the normalising constants of the steps leave only this ratio.
@@ -155,14 +144,14 @@ cdef class Parameters(Transition):
             size = min(n - first, STRETCH)
             part = self.state.draw(days, first, size)
             total += log_joint(ar, part, self.state.unseen + first, size, first + size == n)
-        return total - 0.5 * (days.g[0] - ar.level) ** 2 / stationary_variance(ar)
+        return total - 0.5 * (days.g[0] - ar.first_mean) ** 2 / ar.first_variance
 
     cdef void hold_path(self) noexcept nogil:
         self.state.path.standardise(self.state.ar, self.state.days.g, self.state.u)
 
     cdef double follow_noise(self, bint is_inverse) noexcept nogil:
         """The path whose steps have the standard noise u, or the reverse. Returns the days' log-likelihood."""
-        cdef Dynamics ar = self.state.ar
+        cdef Chain ar = self.state.ar
         cdef double* u = self.state.u
         cdef double total = 0, along = cos(self.angle), across = sin(self.angle), sd, noise
         cdef Py_ssize_t t
@@ -222,7 +211,7 @@ cdef class Parameters(Transition):
         elif self.state.follows_path:
             self.slice_each(RHO, RHO + 1)
         self.kernel.move(self, self.state.rng, True, learn)
-        if fabs(self.state.ar.rho) > STRONG_LEVERAGE and not self.cancelled[0]:
+        if fabs(self.values[<int>RHO]) > STRONG_LEVERAGE and not self.cancelled[0]:
             self.move_with_noise()
         return 0
 

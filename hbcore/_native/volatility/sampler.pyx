@@ -5,13 +5,13 @@ from libc.math cimport sqrt
 from libc.string cimport memcpy
 
 from hbcore._native.base.rng cimport Stream, fill_normal, normal
+from hbcore._native.linalg.tridiagonal cimport step_variance, surprise
 from hbcore._native.mcmc.checkpoint cimport Checkpoint
 from hbcore._native.mcmc.sweep cimport SweepSampler, Transition
 from hbcore._native.volatility.errors cimport Days
-from hbcore._native.volatility.gaussian_path cimport step_variance
 from hbcore._native.volatility.latent cimport PathBlocks
 from hbcore._native.volatility.parameters cimport ENOUGH_DAYS, Parameters
-from hbcore._native.volatility.state cimport VolatilityState, sum_of, surprise
+from hbcore._native.volatility.state cimport VolatilityState, sum_of
 
 from hbcore._native.volatility.latent import day_moves
 
@@ -40,7 +40,7 @@ cdef class VolatilitySampler(SweepSampler):
         ):
             raise ValueError("the draw to start from does not belong to this model")
         for i in range(self.parameters.size):
-            self.parameters.values[self.parameters.parameters[i].slot] = values[i]
+            self.parameters.values[self.parameters.slots[i]] = values[i]
         for i in range(self.state.p):
             self.state.beta[i] = beta[i]
         self.parameters.derive_errors()
@@ -96,7 +96,7 @@ cdef class VolatilitySampler(SweepSampler):
         cdef double shift = self.state.shift()
         cdef const double* g = self.state.days.g
         for i in range(size):
-            parameters[i] = self.parameters.values[self.parameters.parameters[i].slot]
+            parameters[i] = self.parameters.values[self.parameters.slots[i]]
         memcpy(parameters + size, self.state.beta, self.state.p * sizeof(double))
         parameters[size + self.state.p] = self.h_next
         for i in range(self.state.n):

@@ -1,21 +1,21 @@
+from hbcore._native.linalg.tridiagonal cimport Chain, Tridiagonal
 from hbcore._native.mcmc.sweep cimport ChainState
 from hbcore._native.volatility.errors cimport Days, Errors, Tails
-from hbcore._native.volatility.gaussian_path cimport Dynamics, GaussianPath
 
 
 cdef class VolatilityState(ChainState):
     cdef Py_ssize_t n        # the days in use, which at first may be only some
-    cdef Py_ssize_t n_days, p
+    cdef Py_ssize_t p
     cdef Tails kind
     cdef double log_unit     # mu less that of the scaled returns
     cdef double* y           # scaled, and with a value in place of each zero
     cdef double* seen
     cdef double* unseen
-    cdef double* columns     # of the regression, each contiguous
-    cdef double* prior_mean  # of its coefficients
+    cdef double* X
+    cdef double* prior_mean  # of the coefficients
     cdef double* prior_precision
 
-    cdef Dynamics ar
+    cdef Chain ar
     cdef Errors errors
     cdef Days days
     cdef double* beta
@@ -23,7 +23,7 @@ cdef class VolatilityState(ChainState):
     cdef double* v
     cdef double* r           # the same array, unless v follows the path
 
-    cdef GaussianPath path
+    cdef Tridiagonal path
     cdef double* anchor        # the days are linearised over N(anchor, spread^2)
     cdef double* spread
     cdef double* v_slope       # of z
@@ -49,8 +49,7 @@ cdef class VolatilityState(ChainState):
     cdef void refresh(self) noexcept nogil
 
 
-cdef inline double surprise(Dynamics ar, double g, double z, double following) noexcept nogil:
-    return (following - ar.level) - ar.phi * (g - ar.level) - ar.sigma * ar.rho * z
+cpdef Chain chain_of(double level, double phi, double sigma, double rho) noexcept nogil
 
 
 cdef inline double sum_of(const double* x, Py_ssize_t n) noexcept nogil:

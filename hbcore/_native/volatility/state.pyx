@@ -1,6 +1,8 @@
 """A chain's state in a stochastic volatility model, with a Gaussian approximation to its path.
 
-The days are linearised about an anchor, which is learnt in the warm-up and never depends on what is being moved.
+With each day's log-likelihood quadratic in its log variance, and the normal part z of its error linear, the path has a
+tridiagonal precision. The days are linearised about an anchor, which is learnt in the warm-up and never depends on
+what is being moved.
 
 The path is held as g = h + log_typical - log_variance, so that it need not move when the tails do. With leverage and
 skew, a day's mixing variable v and the next step nearly determine each other. The approximation then has z linear in
@@ -17,20 +19,29 @@ from libc.string cimport memcpy, memset
 from hbcore._native.base.arena cimport Arena
 from hbcore._native.base.elementary cimport exponentials
 from hbcore._native.base.simd cimport axpy, cloned_void
+from hbcore._native.linalg cimport dense
+from hbcore._native.linalg.tridiagonal cimport STRETCH, step_variance, surprise, unaliased
 from hbcore._native.mcmc.checkpoint cimport Checkpoint
+from hbcore._native.terms.serial cimport Link, link_over
 from hbcore._native.volatility.errors cimport NORMAL, evaluate_days
-from hbcore._native.volatility.gaussian_path cimport STRETCH, step_variance, unaliased
 
 import numpy as np
 
 cdef double ROOT_3 = sqrt(3)  # the outer nodes of the three-point Gauss-Hermite rule
 
 
+cpdef Chain chain_of(double level, double phi, double sigma, double rho) noexcept nogil:
+    """A stationary AR(1) whose innovations have the sd sigma, and the correlation rho with the day before's z."""
+    cdef Link link = link_over(phi, 1)
+    return Chain(level, sigma * sigma / link.variance, link.slope, level * (1 - link.slope), sigma * rho,
+                 sigma * sigma * (1 - rho) * (1 + rho))
+
+
 cdef Days new_days(Arena arena, Py_ssize_t n, Py_ssize_t n_kept) except *:
     return Days(arena.doubles(n), arena.doubles(n_kept), arena.doubles(n_kept), arena.hold_doubles(np.ones(n), n))
 
 
-cdef cloned_void add_misfit(GaussianPath path, Dynamics ar, Days part, const double* unseen, double sign,
+cdef cloned_void add_misfit(Tridiagonal path, Chain ar, Days part, const double* unseen, double sign,
                             unaliased out, Py_ssize_t first, Py_ssize_t size) noexcept nogil:
     """Each day's log-likelihood and the exponent of the step that follows it, less those of the approximation."""
     cdef Py_ssize_t i, t
@@ -38,7 +49,7 @@ cdef cloned_void add_misfit(GaussianPath path, Dynamics ar, Days part, const dou
     for i in range(size):
         t, g = first + i, part.g[i]
         out[t] += sign * (part.loglik[i] - g * (path.pull[t] - 0.5 * path.weight[t] * g))
-    if ar.rho:
+    if ar.lever:
         for i in range(min(size, path.n - 1 - first)):
             t, g = first + i, part.g[i]
             e = surprise(ar, g, part.z[i], part.g[i + 1])
@@ -47,15 +58,15 @@ cdef cloned_void add_misfit(GaussianPath path, Dynamics ar, Days part, const dou
                                     - linear * linear / step_variance(ar, path.shock_var[t]))
 
 
-cdef cloned_void map_mixing(GaussianPath path, Dynamics ar, const double* g, const double* v_slope, const double* given,
+cdef cloned_void map_mixing(Tridiagonal path, Chain ar, const double* g, const double* v_slope, const double* given,
                             bint is_inverse, unaliased out, Py_ssize_t first, Py_ssize_t end) noexcept nogil:
     """From r to v, or back."""
     cdef Py_ssize_t t
     cdef double gain, mean, sd
     for t in range(first, min(end, path.n - 1)):
-        gain = ar.sigma * ar.rho * v_slope[t] / step_variance(ar, path.shock_var[t])
+        gain = ar.lever * v_slope[t] / step_variance(ar, path.shock_var[t])
         mean = gain * surprise(ar, g[t], path.shock[t] + path.shock_slope[t] * g[t], g[t + 1])
-        sd = sqrt(1 - gain * ar.sigma * ar.rho * v_slope[t])
+        sd = sqrt(1 - gain * ar.lever * v_slope[t])
         out[t] = (given[t] - mean) / sd if is_inverse else mean + sd * given[t]
     if end == path.n:
         out[end - 1] = given[end - 1]
@@ -95,13 +106,13 @@ cdef class VolatilityState(ChainState):
     def __init__(self, problem):
         cdef Arena arena = Arena()
         cdef Py_ssize_t n = len(problem.y), p = problem.X.shape[1], t
-        self.arena, self.n, self.n_days, self.p, self.path = arena, n, n, p, GaussianPath(n)
+        self.arena, self.n, self.p, self.path = arena, n, p, Tridiagonal(n)
         self.kind, self.log_unit = <Tails><int>problem.kind, 2 * log(problem.unit)
         cdef Py_ssize_t n_kept = STRETCH if self.kind == NORMAL else n
         self.follows_errors = problem.leverage and self.kind != NORMAL
         self.follows_path = self.follows_errors and "skew" in problem.names
         self.y, self.seen = arena.hold_doubles(problem.y.copy(), n), arena.hold_doubles(problem.seen, n)
-        self.columns = arena.hold_doubles(problem.X.T.ravel(), n * p)
+        self.X = arena.hold_doubles(problem.X.ravel(), n * p)
         self.beta = arena.hold_doubles(problem.beta_start.copy(), p)
         self.prior_mean = arena.hold_doubles(problem.beta_prior[0], p)
         self.prior_precision = arena.hold_doubles(problem.beta_prior[1] ** -2, p)
@@ -119,10 +130,8 @@ cdef class VolatilityState(ChainState):
         return self.errors.log_typical - self.errors.log_variance - self.log_unit
 
     cdef void find_residuals(self) noexcept nogil:
-        cdef Py_ssize_t j
         memcpy(self.residual, self.y, self.n * sizeof(double))
-        for j in range(self.p):
-            axpy(-self.beta[j], self.columns + j * self.n_days, self.residual, self.n)
+        dense.add_matrix_vector(-1, self.X, self.n, self.p, False, self.beta, self.residual)
 
     cdef Days part_of(self, Days days, Py_ssize_t first) noexcept nogil:
         cdef Py_ssize_t kept = 0 if self.kind == NORMAL else first
@@ -213,4 +222,4 @@ cdef class VolatilityState(ChainState):
             kept.doubles(arrays[i], self.n)
         kept.doubles(self.beta, self.p)
         self.anchor_errors.kind = self.kind
-        return kept.doubles(&self.anchor_errors.lam, 7)
+        return kept.doubles(&self.anchor_errors.log_variance, 7)

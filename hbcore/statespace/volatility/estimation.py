@@ -14,7 +14,8 @@ from scipy import special
 from scipy.linalg.lapack import dtbtrs
 
 from hbcore._fits import LikelihoodFit
-from hbcore._native.volatility.gaussian_path import GaussianPath
+from hbcore._native.linalg.tridiagonal import Tridiagonal
+from hbcore._native.volatility.state import chain_of
 from hbcore._optimise import Step, bounded_step, central_differences, newton, stencil
 from hbcore._protected import protected
 from hbcore._report import Report
@@ -102,10 +103,10 @@ class _Likelihood:
 
     def __init__(self, problem: Problem) -> None:
         self.problem, self._n = problem, len(problem.y) + 1
-        self._gaussian = GaussianPath(self._n)
+        self._gaussian = Tridiagonal(self._n)
         self._seen, self._y = np.append(problem.seen, False), np.append(problem.y, 0)
         self._X = np.vstack([problem.X, np.zeros(len(problem.columns))])
-        self._lower = {name: problem.natural(name).lower for name in problem.names}
+        self._lower = {name: problem.natural(name).domain[0] for name in problem.names}
         self.latest = _Path(np.zeros(self._n), np.full(self._n, 0.3))
 
     def values(self, x: np.ndarray) -> dict[str, Any]:
@@ -136,18 +137,18 @@ class _Likelihood:
         (rise, bend), (z_mean, z_rise) = _HERMITE[1:3] @ loglik, _HERMITE[:2] @ z
         weight, z_slope = np.maximum(-2 * bend, 0) / q.sd**2, z_rise / q.sd
         days = weight, rise / q.sd + weight * q.mean, z_mean - z_slope * q.mean, z_slope, variance
-        return _Path(*self._gaussian.smooth([values.get(name, 0) for name in ("mu", "phi", "sigma", "rho")], days))
+        return _Path(*self._gaussian.smooth(_chain(values), days))
 
     def near(self, x: np.ndarray, q: _Path) -> float:
         """The log-likelihood, from a q that suits a point close to x."""
         stop_if_abandoned()
         values = self.values(x)
-        mu, phi, sigma, rho = (values.get(name, 0) for name in ("mu", "phi", "sigma", "rho"))
+        mu, first, phi, offset, lever, noise = _chain(values).values()
         q = self.refitted(values, q)
         h, terms, z, z_variance = self._days(values, q)
-        variance, first = sigma**2 * (1 - rho**2 + rho**2 * z_variance[:-1]), sigma**2 / (1 - phi**2)
+        variance = noise + lever**2 * z_variance[:-1]
         following = q.mean[1:] + q.slope[1:] * (h - q.mean)[:, :-1]
-        surprise = following - mu - phi * (h[:, :-1] - mu) - sigma * rho * z[:, :-1]
+        surprise = following - offset - phi * h[:, :-1] - lever * z[:, :-1]
         terms[:, :-1] -= 0.5 * surprise**2 / variance
         narrowing = q.step_sd**2 / np.append(first, variance)
         bound = _WEIGHTS @ terms.sum(axis=1) + 0.5 * np.sum(np.log(narrowing) + 1 - narrowing)
@@ -156,7 +157,7 @@ class _Likelihood:
         cubic, bands = _HERMITE[3] @ terms, np.ones((2, self._n))
         bands[1, :-1] = -((q.slope[1:] * q.sd[:-1] / q.sd[1:]) ** 3)
         carried = dtbtrs(bands, cubic, uplo="L", diag="U")[0]
-        bends = sigma * rho * (_HERMITE[2] @ z[:, :-1]) * q.step_sd[1:] / variance
+        bends = lever * (_HERMITE[2] @ z[:, :-1]) * q.step_sd[1:] / variance
         return float(bound + 3 * cubic @ (2 * carried - cubic) + bends @ bends)
 
     def at(self, x: np.ndarray, tolerance: float = 1e-4) -> tuple[float, _Path]:
@@ -172,6 +173,10 @@ class _Likelihood:
             q = _Path(q.mean + share * np.clip(new.mean - q.mean, -1.5, 1.5), q.sd + share * (new.sd - q.sd))
         self.latest = q
         return self.near(x, q), q
+
+
+def _chain(values: dict[str, Any]) -> dict[str, float]:
+    return chain_of(*(values.get(name, 0) for name in ("mu", "phi", "sigma", "rho")))
 
 
 def _mixture(error: np.ndarray, leverage: bool, *parameters: np.ndarray) -> tuple[Any, Any, Any]:

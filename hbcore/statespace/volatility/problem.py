@@ -29,21 +29,20 @@ _LEAST_TIES = 5  # of a value other than zero, to stand for an unchanged price
 
 class Parameter(NamedTuple):
     slot: int  # as the compiled sampler numbers them
-    lower: float
-    upper: float
-    start: float
+    domain: tuple[float, float]
+    starts: tuple[float]
     prior: Any
 
 
 PARAMETERS = {
-    "mu": Parameter(0, -np.inf, np.inf, 0, None),
-    "phi": Parameter(1, -1, 1, 0.95, Uniform(-1, 1)),
-    "sigma": Parameter(2, 0, np.inf, 0.2, HalfNormal(1)),
-    "rho": Parameter(3, -1, 1, 0, Uniform(-1, 1)),
-    "df": Parameter(4, 2, np.inf, 10, Gamma(2, 0.1)),
-    "shape": Parameter(4, 0, np.inf, 4, LogNormal(1.5, 1.5)),
-    "skew": Parameter(5, -np.inf, np.inf, 0, Normal(0, 1)),
-    "lam": Parameter(6, -np.inf, np.inf, -0.5, Normal(0, 3)),
+    "mu": Parameter(0, (-np.inf, np.inf), (0,), None),
+    "phi": Parameter(1, (-1, 1), (0.95,), Uniform(-1, 1)),
+    "sigma": Parameter(2, (0, np.inf), (0.2,), HalfNormal(1)),
+    "rho": Parameter(3, (-1, 1), (0,), Uniform(-1, 1)),
+    "df": Parameter(4, (2, np.inf), (10,), Gamma(2, 0.1)),
+    "shape": Parameter(4, (0, np.inf), (4,), LogNormal(1.5, 1.5)),
+    "skew": Parameter(5, (-np.inf, np.inf), (0,), Normal(0, 1)),
+    "lam": Parameter(6, (-np.inf, np.inf), (-0.5,), Normal(0, 3)),
 }
 
 
@@ -183,9 +182,10 @@ class Problem:
 
     def natural(self, name: str) -> Parameter:
         """With the range in which the model has a finite variance."""
+        own = PARAMETERS[name]
         if name == "mu":
-            return PARAMETERS[name]._replace(start=2 * np.log(self.unit))
-        return PARAMETERS[name]._replace(lower=4) if (name, self.errors) == ("df", "skew_t") else PARAMETERS[name]
+            return own._replace(starts=(2 * np.log(self.unit),))
+        return own._replace(domain=(4, np.inf)) if (name, self.errors) == ("df", "skew_t") else own
 
     @cached_property
     def parameters(self) -> list[Parameter]:
@@ -250,12 +250,13 @@ def _with_prior(name: str, parameter: Parameter, prior: Any) -> Parameter:
     """The prior is cut to the parameter's range, and the start is brought within its bulk."""
     if not isinstance(prior, Continuous) or prior.batch_shape:
         raise TypeError(f"the prior of {name} must be one distribution such as hb.Normal(0, 1), not {prior!r}")
-    lower, upper = max(parameter.lower, prior.support()[0]), min(parameter.upper, prior.support()[1])
+    least, most = parameter.domain
+    lower, upper = max(least, prior.support()[0]), min(most, prior.support()[1])
     below, above = prior.cdf([lower, upper])
     if not above - below > 1e-9:
-        raise ValueError(f"{name} lies between {parameter.lower:g} and {parameter.upper:g}, but {prior!r} does not")
-    start = np.clip(parameter.start, *prior.ppf(below + (above - below) * np.array([1e-3, 1 - 1e-3])))
-    return Parameter(parameter.slot, float(lower), float(upper), float(start), prior)
+        raise ValueError(f"{name} lies between {least:g} and {most:g}, but {prior!r} does not")
+    start = np.clip(parameter.starts[0], *prior.ppf(below + (above - below) * np.array([1e-3, 1 - 1e-3])))
+    return Parameter(parameter.slot, (float(lower), float(upper)), (float(start),), prior)
 
 
 def read_returns(returns: Any, past: Labels) -> tuple[np.ndarray, Labels]:

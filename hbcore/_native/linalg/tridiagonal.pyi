@@ -1,9 +1,9 @@
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-class GaussianPath:
+class Tridiagonal:
     def __init__(self, n: int) -> None: ...
     def smooth(
-        self, dynamics: Sequence[float], days: Sequence[np.ndarray]
+        self, chain: Mapping[str, float], arrays: Sequence[np.ndarray]
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]: ...
