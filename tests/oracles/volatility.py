@@ -47,3 +47,21 @@ def filtered(y, errors="normal", *, mu, phi, sigma, rho=0.0, skew=0.0, points=12
         belief = np.exp(-0.5 * ((h[:, None] - mean) / noise) ** 2) @ joint[kept]
         belief /= belief.sum()
     return loglik, h, belief
+
+
+def smoothed(y, *, mu, phi, sigma, points=400):
+    """Under normal errors: the log-likelihood, the grid of h, and each day's probabilities given all the returns."""
+    sd = sigma / np.sqrt(1 - phi**2)
+    h, step = np.linspace(mu - 6.5 * sd, mu + 6.5 * sd, points, retstep=True)
+    moves = stats.norm.pdf(h, mu + phi * (h[:, None] - mu), sigma) * step
+    likelihoods = np.nan_to_num(stats.norm.pdf(y[:, None], 0, np.exp(h / 2)), nan=1)
+    chances, totals, belief = np.empty_like(likelihoods), np.empty(len(y)), stats.norm.pdf(h, mu, sd) * step
+    for t, own in enumerate(likelihoods):
+        totals[t] = belief @ own
+        chances[t] = belief * own / totals[t]
+        belief = chances[t] @ moves
+    later = np.ones(points)
+    for t in range(len(y) - 1, 0, -1):
+        later = moves @ (later * likelihoods[t]) / totals[t]
+        chances[t - 1] *= later
+    return np.log(totals).sum(), h, chances

@@ -12,7 +12,7 @@ import hbcore as hb
 from hbcore._native.linalg.tridiagonal import Tridiagonal
 from hbcore._native.volatility.state import chain_of
 from tests.oracles.calibration import assert_calibrated, assert_means
-from tests.oracles.volatility import filtered, simulate
+from tests.oracles.volatility import filtered, simulate, smoothed
 
 pytestmark = pytest.mark.filterwarnings("ignore::hbcore.ConvergenceWarning")
 AR = {"mu": -1.0, "phi": 0.9, "sigma": 0.35}
@@ -91,14 +91,21 @@ def test_an_intercept_under_skew_and_strong_leverage_is_that_of_a_grid_filter(er
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "least",
-    [-0.98, pytest.param(-1, marks=pytest.mark.xfail(reason="one run in ten sticks at rho < -0.99", strict=False))],
-)
-def test_skewed_errors_mix_under_strong_leverage(least):
+@pytest.mark.parametrize("seed", [1, 2, 3])
+def test_skewed_errors_mix_under_strong_leverage(seed):
     y = returns(1500, "nig", phi=0.98, sigma=0.18, rho=-0.9, shape=20, skew=-1.2)
-    post = hb.StochasticVolatility(y, "nig", True, {"rho": hb.Uniform(least, 1)}, intercept=True)
-    assert post.sample(chains=2, rng=1).summary().ess_bulk.min() > 100
+    post = hb.StochasticVolatility(y, "nig", True, intercept=True).sample(chains=2, rng=seed)
+    assert post.summary().ess_bulk.min() > 100
+
+
+@pytest.mark.slow
+def test_the_chain_visits_the_very_edge_of_leverage_as_often_as_it_should():
+    """So near to -1 the likelihood is flat, and the posterior is the prior."""
+    known = AR | TAILS["nig"] | {"phi": 0.98, "sigma": 0.18, "shape": 20, "skew": -1.2}
+    y, priors = returns(150, "nig", rho=-0.999, **known), pinned(known) | {"rho": hb.Uniform(-1, -0.9999)}
+    post = hb.StochasticVolatility(y, "nig", True, priors).sample(chains=2, rng=1)
+    assert hb.mcse(post["rho"]) < 0.1 * post.sd("rho")
+    assert stats.kstest(post["rho"][:, ::5].ravel(), priors["rho"].cdf).pvalue > 1e-3
 
 
 @pytest.mark.slow
@@ -152,19 +159,21 @@ def test_zeros_that_rounding_cannot_explain_are_missing_days():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("leverage", [False, True])
-@pytest.mark.parametrize("errors", TAILS)
-def test_calibration(errors, leverage):
+@pytest.mark.parametrize(
+    ("errors", "rho"),
+    [(errors, rho) for errors in TAILS for rho in (None, (-0.95, 0.95))] + [("normal", (-1, 1)), ("nig", (-1, -0.95))],
+)
+def test_calibration(errors, rho):
     priors = {"mu": hb.Normal(0, 1), "phi": hb.Beta(5, 1.5), "sigma": hb.HalfNormal(0.6), "beta": hb.Normal(0, 0.3)}
     tails = {"df": hb.Uniform(4.5, 20), "shape": hb.LogNormal(0.5, 0.8), "skew": hb.Normal(0, 0.7), "lam": hb.Normal()}
-    priors |= {name: tails[name] for name in TAILS[errors]} | ({"rho": hb.Uniform(-0.95, 0.95)} if leverage else {})
+    priors |= {name: tails[name] for name in TAILS[errors]} | ({"rho": hb.Uniform(*rho)} if rho else {})
 
     def replicate(generator):
         truth = {name: prior.rvs(rng=generator) for name, prior in priors.items()}
         beta = truth.pop("beta")
         y, h = simulate(60, generator, errors, **truth)
         y[10:13] = np.nan
-        model = hb.StochasticVolatility(y + beta, errors, leverage, priors, intercept=True)
+        model = hb.StochasticVolatility(y + beta, errors, bool(rho), priors, intercept=True)
         post = model.sample(250, warmup=80, chains=1, rng=generator)
 
         def misfit(h, beta):
@@ -187,7 +196,7 @@ def test_the_fit_is_at_the_peak_of_the_exact_likelihood(errors, leverage):
     fit = hb.StochasticVolatility(y, errors, leverage).fit()
     loglik, h, belief = filtered(y, errors, **fit.estimates, points=60)
     assert fit.converged
-    assert fit.loglik == pytest.approx(loglik, abs=0.15)
+    assert fit.loglik == pytest.approx(loglik, abs=0.03)
     assert fit.forecast(rng=1).log_variances.mean() == pytest.approx(h @ belief, abs=0.03)
     if errors == "normal":
         steps = 0.1 * np.diag(fit.se)
@@ -201,6 +210,35 @@ def test_the_fit_is_at_the_peak_of_the_exact_likelihood(errors, leverage):
         cov = np.linalg.inv(lower + np.tril(lower, -1).T)  # in standard errors
         assert_allclose(cov @ gradient, 0, atol=0.15)
         assert_allclose(np.sqrt(np.diag(cov)), 1, atol=0.1)
+
+
+@pytest.mark.parametrize(
+    ("errors", "leverage"),
+    [("normal", False), ("normal", True), pytest.param("student_t", True, marks=pytest.mark.slow)],
+)
+def test_a_fit_is_exact_where_the_log_variances_are_far_from_normal(errors, leverage):
+    y = returns(150, errors, seed=1, phi=0.8, sigma=1.2, rho=-0.5 * leverage)
+    fit = hb.StochasticVolatility(y, errors, leverage).fit()
+    loglik, h, belief = filtered(y, errors, **fit.estimates, points=150)
+    assert fit.estimates["sigma"] > 0.7
+    assert fit.loglik == pytest.approx(loglik, abs=0.03)
+    df = fit.estimates.get("df", 1e6)
+    tomorrow = stats.t(df, scale=np.exp(h / 2) * np.sqrt(1 - 2 / df))
+    edge = optimize.brentq(lambda x: belief @ tomorrow.cdf(-x) - 0.025, 0, 1e3)
+    beyond = tomorrow.pdf(edge) * ((df - 2) * np.exp(h) + edge**2) / (df - 1)
+    ahead = fit.forecast(paths=2_000_000, rng=1)
+    assert ahead.value_at_risk(0.975) == pytest.approx([edge], rel=0.012)
+    assert ahead.expected_shortfall(0.975) == pytest.approx([belief @ beyond / 0.025], rel=0.012)
+
+
+def test_the_volatility_of_a_fit_is_that_of_a_grid_smoother():
+    y = returns(2100, phi=0.8, sigma=1.0)
+    y[1990:1995] = np.nan
+    fit = hb.StochasticVolatility(y).fit()
+    loglik, h, chances = smoothed(y, **fit.estimates)
+    exact = [np.interp([0.5, 0.025, 0.975], own.cumsum() - own / 2, h) for own in chances]
+    assert_allclose(fit.volatility(), np.exp(np.array(exact) / 2), rtol=0.005)
+    assert fit.loglik == pytest.approx(loglik, abs=0.01)
 
 
 @pytest.mark.parametrize("unit", [1e-9, 1e9])
