@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.linalg.lapack import dtbtrs
+from scipy.special import ndtri
 
 from .._checks import RngLike, as_generator, as_integer, as_real
 from .._fits import LikelihoodFit
@@ -19,6 +20,9 @@ from .fitting import observations
 from .gh import GH
 from .gh_problem import Family
 from .innovation import Innovation
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _SOME_EVIDENCE, _STRONG_EVIDENCE = 3.84, 10.83  # chi-squared on one degree of freedom, at 5% and 0.1%
 
@@ -133,10 +137,45 @@ class AutoregressionFit(LikelihoodFit):
         """The standard error of rho."""
         return self.se["rho"]
 
+    @property
+    def _estimates(self) -> dict[str, Any]:
+        return {"rho": self.process.rho, **self.process.marginal.parameters}
+
+    def confint(self, *, level: float = 0.95) -> "pd.DataFrame":
+        """`estimate`, `lower` and `upper`, for rho and the marginal's parameters. The limits are NaN where `se` is.
+
+        In a persistent series they are far from symmetric about the estimates, and chi may have no upper limit.
+        """
+        import pandas as pd
+
+        limits = self._limits(as_real("level", level, above=0, below=1))
+        rows = [[estimate, *limits[name]] for name, estimate in self._estimates.items()]
+        return pd.DataFrame(rows, list(limits), ["estimate", "lower", "upper"], float)
+
+    def _limits(self, level: float) -> dict[str, np.ndarray]:
+        """The steps fix (1 - |rho|) sqrt(chi) and (1 - rho) mu, so chi and mu share the errors of 1 / (1 - rho).
+
+        The information about mu goes as (1 - rho)^2, so estimating it lowers rho by about se^2 / (1 - rho). The upper
+        limits allow for that.
+        """
+        at, z = self._estimates, ndtri((1 + level) / 2) * np.array([-1, 1])
+        se = {name: self.se.get(name, np.nan) for name in at}
+        limits, rho = {name: at[name] + z * se[name] for name in at}, at["rho"]
+        gain = np.array([1, 1 + np.nan_to_num(se["rho"] / (1 - rho)) ** 2])  # by which 1 - rho may be too large
+        centres = 1 - (1 - rho) / gain
+        limits["rho"] = np.clip(centres + z * se["rho"], -1 if self.process.marginal.beta == 0 else 0, 1)
+        limits["mu"], limits["psi"] = at["mu"] + z * se["mu"] * gain[1], np.maximum(limits["psi"], 0)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            inverse_roots = 1 / gain - z * se["chi"] / (2 * at["chi"])
+            limits["chi"] = at["chi"] / np.maximum(inverse_roots, 0) ** 2
+        return limits
+
     def _report(self) -> Report:
-        estimates = {"rho": self.process.rho, **self.process.marginal.parameters}
-        errors = [None if np.isnan(se := self.se.get(name, np.nan)) else se for name in estimates]
+        estimates = self._estimates
+        lower, upper = np.transpose(list(self._limits(0.95).values()))
+        columns = {"se": [self.se.get(name, np.nan) for name in estimates], "2.5%": lower, "97.5%": upper}
+        errors = {key: [None if np.isnan(x) else x for x in column] for key, column in columns.items()}
         report = Report().heading("AR(1) with a GH marginal distribution")
         report.line(f"{self.n_obs:,} observations, log-likelihood {self.loglik:.4f}, AIC {self.aic:.2f}")
-        report.table({"": list(estimates), "estimate": list(estimates.values()), "se": errors})
+        report.table({"": list(estimates), "estimate": list(estimates.values()), **errors})
         return report if self.converged else report.line("The fit did not converge.")

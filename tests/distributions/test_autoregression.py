@@ -220,3 +220,24 @@ def test_a_spike_on_a_few_steps_is_passed_over():
     x = hb.GHAutoregression(hb.GH.nig(1, 0.3, 1), 0.6).simulate(40, rng=0)
     fit = hb.GHAutoregression.fit(x, family="hyperbolic")
     assert abs(fit.process.rho - 0.6) < 4 * fit.rho_se
+
+
+def test_intervals_of_a_persistent_series_lean_towards_more_persistence():
+    process = hb.GHAutoregression(hb.GH(-0.5, 517, 1.05, 5.6, -0.066), 0.989)
+    fit = hb.GHAutoregression.fit(process.simulate(300, rng=1), family="nig")
+    wide, narrow = fit.confint().drop("lam"), fit.confint(level=1e-3).drop("lam")
+    assert (wide.lower < narrow.lower).all()
+    assert (narrow.upper < wide.upper).all()
+    assert_allclose(narrow.lower, narrow.estimate, rtol=0.01, atol=1e-3)
+    assert (wide.upper - wide.estimate > 1.1 * (wide.estimate - wide.lower))[["rho", "chi"]].all()
+
+
+@pytest.mark.slow
+def test_intervals_cover_on_series_like_treasury_bill_rates():
+    """Two standard errors either side of chi cover 70% here."""
+    process = hb.GHAutoregression(hb.GH(-0.5, 517, 1.05, 5.6, -0.066), 0.989)
+    truth, covered = pd.Series({"rho": process.rho, **process.marginal.parameters}).drop("lam"), []
+    for seed in range(100):
+        limits = hb.GHAutoregression.fit(process.simulate(491, rng=seed).round(2), family="nig").confint().drop("lam")
+        covered.append((limits.lower < truth) & (truth < limits.upper))
+    assert np.mean(covered, axis=0).min() >= 0.87  # 3.5 standard errors below 95%
