@@ -1,6 +1,6 @@
 """A design with more rows. They are coded as the first were, but their factors may have new levels."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .design import (
+    FIRST_ROWS,
     Design,
     GroupingFactor,
     _grouping_factor,
@@ -93,7 +94,8 @@ class NewRows:
         own = replace(design, rows=None if len(rows) == len(table) else rows, n_input=len(table), index=table.index)
         if not len(rows):
             return replace(design, **_row_places([design, own]), encoder=self.encoder)
-        grew, matrices = self._add_fixed_levels(frame), Matrices(frame, self.encoder.codings, {})
+        self._add_fixed_levels(frame)
+        matrices, own.encoder = Matrices(frame, self.encoder.codings, {}), self.encoder
         own.y, own.offset = y, matrices.offset(self.terms.offsets)
         own.predictors = {key: _own(frame, self.used[key]) for key in design.predictors}
         own.row_values = {key: _row_numbers(frame, key, self.values[key]) for key in design.row_values}
@@ -101,9 +103,6 @@ class NewRows:
         own.fixed_names, own.fixed_terms = matrices.fixed_names(self.terms.fixed)
         if INTERCEPT in own.fixed_terms.keys() - design.fixed_terms.keys():  # as in an ordinal model's scale
             own = own.with_columns(np.arange(1, own.X.shape[1]))
-        if grew and is_sparse(design.X):
-            earlier = Matrices(self.encoder.frame(design.predictors), self.encoder.codings, {})
-            design = replace(design, X=earlier.sparse_fixed(self.terms.fixed))
         factors = [self._factor(matrices, *pair) for pair in zip(design.factors, self.terms.groupings, strict=True)]
         groups = [{"levels": list(map(plain, f.variable_levels)), "combinations": f.combinations} for f in factors]
         return replace(
@@ -116,9 +115,9 @@ class NewRows:
             encoder=replace(self.encoder, groups=groups),
         )
 
-    def _add_fixed_levels(self, frame: Frame) -> bool:
-        """Each gets a column of its own, so that the earlier columns keep their meaning. Returns whether any did."""
-        codings, grew = self.encoder.codings, False
+    def _add_fixed_levels(self, frame: Frame) -> None:
+        """Each gets a column of its own, so that the earlier columns keep their meaning."""
+        codings = self.encoder.codings
         slopes = {str(v) for g in self.terms.groupings for term in g.terms for v in term.effects.variables()}
         slopes |= {str(g.special.by) for g in self.terms.groupings if g.special}
         for node in self.terms.predictors(slopes=True):
@@ -136,8 +135,7 @@ class NewRows:
                         f"its new level {examples(level_names(unseen))} would add a column to a random term, and the "
                         "first prior of that term's variances has none for it; sample all the rows anew"
                     )
-                codings[str(node)], grew = _with_levels(own, unseen), True
-        return grew
+                codings[str(node)] = _with_levels(own, unseen)
 
     def _factor(self, matrices: Matrices, earlier: GroupingFactor, grouping: Grouping) -> GroupingFactor:
         frame, missing = matrices.frame, self.spared.get(grouping.name)
@@ -148,7 +146,8 @@ class NewRows:
         whole = replace(earlier, Z=np.vstack([earlier.Z, later.Z]))
         if earlier.basis is not None and grouping.special:
             term, points = grouping.special, np.transpose(matrices.coordinates(grouping.special))
-            frame.memos[term.name] = _with_points(frame.memos[term.name], term, points, len(whole.Z))
+            n_rows = len(whole.Z) + frame.memos.get(FIRST_ROWS, {}).get("set aside", 0)
+            frame.memos[term.name] = _with_points(frame.memos[term.name], term, points, n_rows)
             codes = np.concatenate([earlier.codes, len(earlier.basis) + later.codes], dtype=np.int32)
             return replace(whole, codes=codes, basis=np.vstack([earlier.basis, later.basis]))  # type: ignore[list-item]
         later.variable_levels = ids_as_given(later.variable_levels, grouping, self.table.clocks)
@@ -166,51 +165,68 @@ class NewRows:
 
 
 class Piece(NamedTuple):
-    """Some rows of a design with plain factors, coded as they were when they came."""
+    """Some rows of a design, coded as they were when they came."""
 
     design: Design
     places: Sequence[np.ndarray] = ()  # by grouping factor: where the levels of the earlier pieces stand among its own
 
 
-def outline_of(design: Design) -> Design:
-    """With its columns, levels and codings, but no rows."""
+def some_rows(design: Design, rows: np.ndarray) -> Design:
+    """With all the columns, levels and codings. Where its rows stood in their table is left to the caller."""
 
-    def emptied(x: Any) -> Any:
-        return replace(x, codes=x.codes[:0], levels=x.levels[:0]) if isinstance(x, Factor) else x[:0].copy()
+    def of_factor(own: GroupingFactor) -> GroupingFactor:
+        members = own.members and Members(*(x.take(rows, axis=1) for x in own.members))
+        own = replace(own, codes=own.codes[rows], Z=own.Z[rows], members=members)
+        if own.basis is not None:
+            used, codes = np.unique(own.codes, return_inverse=True)
+            own.basis, own.codes = own.basis[used], codes.astype(np.int32)
+        return own
 
+    if is_sparse(design.X):
+        values, places = to_slots(design.X)
+        X = from_slots(values[rows], places[rows], design.X.shape[1])
+    else:
+        X = np.asfortranarray(design.X[rows])
     return replace(
         design,
-        y=emptied(design.y),
-        offset=None if design.offset is None else emptied(design.offset),
-        X=emptied(design.X),
-        factors=[replace(own, codes=emptied(own.codes), Z=emptied(own.Z)) for own in design.factors],
-        row_values={key: emptied(x) for key, x in design.row_values.items()},
-        predictors={key: emptied(x) for key, x in design.predictors.items()},
-        rows=None,
-        n_input=0,
-        index=None if design.index is None else design.index[:0].drop_duplicates(),
+        y=design.y[rows],
+        offset=None if design.offset is None else design.offset[rows],
+        X=X,
+        factors=list(map(of_factor, design.factors)),
+        row_values={key: x[rows] for key, x in design.row_values.items()},
+        predictors={key: x[rows] for key, x in design.predictors.items()},
     )
 
 
-def piece_after(outline: Design, append: Callable[[Design], Design]) -> Piece:
-    """The rows that `append` adds. Each earlier level goes through it as one code, and so finds its place."""
-    marked = [replace(own, codes=np.arange(own.n_levels, dtype=np.int32)) for own in outline.factors]
-    design = append(replace(outline, factors=marked))
-    parts = [np.split(own.codes, [earlier.n_levels]) for own, earlier in zip(design.factors, marked, strict=True)]
-    factors = [replace(own, codes=codes) for own, (_, codes) in zip(design.factors, parts, strict=True)]
-    return Piece(replace(design, factors=factors), [places for places, _ in parts])
+def piece_after(earlier: Design, whole: Design) -> Piece:
+    """The rows that were appended to `earlier`, which has a row of each of its levels and counts as no input."""
+    count, places = len(earlier.y), []
+    for old, new in zip(earlier.factors, whole.factors, strict=True):
+        places.append(np.arange(old.n_levels, dtype=np.int32))
+        if not old.is_smooth:
+            places[-1][(old.members or old).codes] = (new.members or new).codes[..., :count]
+    return Piece(some_rows(whole, np.arange(count, len(whole.y))), places)
 
 
 def joined(pieces: Sequence[Piece]) -> Design:
     """The design of all their rows."""
     whole, factors = _stacked([own.design for own in pieces]), []
-    for f, factor in enumerate(whole.factors):
-        places, codes = np.arange(factor.n_levels, dtype=np.int32), []
-        for design, earlier in pieces[::-1]:
-            codes.append(places[design.factors[f].codes])
-            places = places[earlier[f]] if earlier else places
-        Z = np.vstack([own.design.factors[f].Z for own in pieces])
-        factors.append(replace(factor, codes=np.concatenate(codes[::-1]), Z=Z))
+    for f, last in enumerate(whole.factors):
+        parts: list[Any] = [own.design.factors[f] for own in pieces]
+        factor = replace(last, Z=np.vstack([own.Z for own in parts]))
+        if last.is_smooth:
+            factor.basis = np.vstack([own.basis for own in parts])
+            places = np.split(np.arange(len(factor.basis)), np.cumsum([len(own.basis) for own in parts[:-1]]))
+        else:
+            places = [np.arange(last.n_levels)]
+            for piece in pieces[:0:-1]:
+                places.insert(0, places[0][piece.places[f]])
+        pairs = zip(places, parts, strict=True)
+        factor.codes = np.hstack([at[(own.members or own).codes] for at, own in pairs], dtype=np.int32)
+        if last.members:
+            factor.members = Members(factor.codes, np.hstack([own.members.weights for own in parts]))
+            factor.codes = factor.codes[0]
+        factors.append(factor)
     return replace(whole, factors=factors)
 
 
@@ -232,7 +248,14 @@ def _stacked(designs: Sequence[Design]) -> Design:
     """The last, with the rows of all but for their labels and grouping factors. A column that some lack is zero."""
     last, offsets = designs[-1], [own.offset for own in designs if own.offset is not None]
     if is_sparse(last.X):
-        values, places = map(np.vstack, zip(*(to_slots(own.X) for own in designs), strict=True))
+        encoder = last.encoder
+        coded = [
+            own.X
+            if own.X.shape[1] == last.X.shape[1]
+            else Matrices(encoder.frame(own.predictors), encoder.codings, {}).sparse_fixed(encoder._terms.fixed)
+            for own in designs
+        ]
+        values, places = map(np.vstack, zip(*map(to_slots, coded), strict=True))
         X = from_slots(values, places, last.X.shape[1])
     else:
         columns = {name: place for place, name in enumerate(last.fixed_names)}

@@ -60,6 +60,7 @@ class GroupingFactor:
     penalties: np.ndarray | None = field(default=None, kw_only=True, repr=False)  # of te(): (margins, n_levels)
     members: Members | None = field(default=None, kw_only=True, repr=False)  # of mm(), whose first gives `codes`
     n_first: int | None = field(default=None, kw_only=True)  # the rows that scale its prior, if not all
+    first_shares: np.ndarray | None = field(default=None, kw_only=True, repr=False)  # of te(), if those are set aside
 
     def memberships(self, Z: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
         """The codes and the columns of each part of a row's effect."""

@@ -27,6 +27,7 @@ from hbcore.mixed.analysis.summaries import describe_data
 from hbcore.mixed.analysis.weights import Weighted
 from hbcore.mixed.engines.engine import Engine
 from hbcore.mixed.form.group import Group
+from hbcore.mixed.form.parent_groups import GroupedEncoder
 from hbcore.mixed.form.standard import StandardForm
 from hbcore.mixed.inference.curves import Curves
 from hbcore.mixed.inference.derived import summarise
@@ -96,7 +97,9 @@ class MixedPosterior(Weighted, PosteriorPredictive, Curves, Loadings, Effects, P
     @cached_property
     def _of_sums(self) -> "MixedPosterior | None":
         """The same draws, for whatever needs no rows, if those have yet to be joined."""
-        return MixedPosterior(self._run, replace(self._chains, pieces=())) if self._chains.pieces else None
+        if not self._chains.pieces or isinstance(self._chains.model._form.design.encoder, GroupedEncoder):
+            return None  # an animal of unknown groups gets their mean shares over all the rows
+        return MixedPosterior(self._run, replace(self._chains, pieces=()))
 
     predict = _from_sums(PosteriorPredictive.predict)
     predict_interval = _from_sums(PosteriorPredictive.predict_interval)
@@ -397,14 +400,15 @@ class MixedPosterior(Weighted, PosteriorPredictive, Curves, Loadings, Effects, P
         return name in ("beta", "thresholds") or name.startswith("u_")
 
     def _header(self) -> Report:
-        report = describe_data(engine := self._chains.model._engine, f"Posterior of a {engine.title}")
+        engine = self._chains.model._engine
+        report = describe_data(engine, f"Posterior of a {engine.title}", self._chains.sampled._form)
         if self.solver == "iterative":
             report.line("The effects were drawn by conjugate gradients, to a relative residual of 1e-8.")
         report.heading("Priors")
         width = max(map(len, self.priors))
         for name, description in self.priors.items():
             report.line(f" {name:{width}} ~ {description}")
-        held = [f"beta[{name}]" for name in self._held_beta if name in self._form.fixed_names]
+        held = [f"beta[{name}]" for name in self._held_beta if name in engine.form.fixed_names]
         if held := held + [row.name for row in self._table.rows_as_stated if row.is_held]:
             report.line(f"Held at given values: {listing(held)}")
         return report

@@ -37,7 +37,7 @@ class MixedChains(Source):
 
     model: StatedModel
     given: Mapping[str, Any] | None = None
-    pieces: Sequence["Piece"] = ()  # the rows behind a model of sums, if they were kept
+    pieces: Sequence["Piece"] = ()  # all the rows, if the model has their sums
 
     @cached_property
     def statement(self) -> Statement:
@@ -47,7 +47,7 @@ class MixedChains(Source):
         from hbcore.formula.appending import joined
         from hbcore.mixed.updating import with_priors_of
 
-        return with_priors_of(self.model, replace(self.model._statement, data=joined(self.pieces)))
+        return with_priors_of(self.model, replace(self.model._statement, data=joined(self.pieces), sums=None))
 
     @cached_property
     def whole(self) -> Self:
@@ -159,12 +159,12 @@ class MixedChains(Source):
 
     @property
     def n_data(self) -> int:
-        return self.model._form.n
+        return self.model._sampled._form.n
 
     def with_data(self, new_data: Any, **more: Any) -> Self:
         from hbcore.mixed.updating import with_rows
 
-        model, pieces = with_rows(self.model, self.pieces, not holds_beta(self.given), new_data, **more)
+        model, pieces = with_rows(self.model, self.pieces, self.sampled is self.model._sampled, new_data, **more)
         later = type(self)(model, self.given, pieces)
         later.engine.response.before_sampling()
         return later

@@ -55,13 +55,14 @@ class StatedModel:
 
         statement = self._statement
         assert isinstance(statement.data, Design)
+        if not isinstance(stated := as_priors(statement.priors).get("beta"), Mapping | None):
+            return self._with_dense_X("this prior of beta")
         design = with_wide_levels(with_parent_groups(statement.data, statement.relations), self._engine)
         further = statement.further
         if further and statement.family.name == "categorical":
             further = dict.fromkeys(further, design)
         wide = self._stated(replace(statement, data=design, further=further, priors=None))
-        stated = as_priors(statement.priors).get("beta")
-        if not (stated is None or (isinstance(stated, Mapping) and are_covariates(self._form, wide._form, stated))):
+        if not are_covariates(self._form, wide._form, stated or ()):
             return self._with_dense_X("this prior of beta")
         wide._statement = replace(wide._statement, priors=statement.priors)
         return wide

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from hbcore._checks import as_choice
+from hbcore._runtime import single_blas_thread
 from hbcore.families.family import CATEGORIES
 from hbcore.formula import Design
 from hbcore.formula.design import FIRST_ROWS, HeldColumns
@@ -34,7 +35,7 @@ if TYPE_CHECKING:
 class Statement:
     """The options are `MixedModel`'s. `titles` holds the names of the columns behind `variance_by` and `ar1`."""
 
-    data: "Design | ChunkSums | DesignSums"
+    data: Design | ChunkSums
     family: Family
     relations: Relations | None
     effects: Mapping[str, str] | None
@@ -42,6 +43,7 @@ class Statement:
     priors: Mapping[str, Any] | None
     solver: str
     further: Mapping[str, Design] | None = None  # of the predictors other than the mean's
+    sums: "DesignSums | None" = None  # of all the rows so far, if `data` has only their witnesses
 
     def engine(self) -> Engine:
         solver = as_choice("solver", self.solver, SOLVERS)
@@ -85,16 +87,22 @@ class Statement:
             raise ValueError("a categorical model takes neither shrinkage priors nor one relation for several columns")
         return join(design, self.further, categories)
 
-    def _from_rows(self, design: Design) -> Engine:
+    def related(self, design: Design) -> Design:
+        """With the factors and the columns of the equations."""
         constant_weights = self.family.is_gaussian and not self.effects and not _has_structured_residuals(design)
-        with blas_threads_for(design):
-            design = with_parent_groups(design, self.relations)
-            design = relate(_as_at_first(self._joined(design)), self.relations, constant_weights=constant_weights)
-            if is_sparse(design.X) and (reason := self._needs_dense_X(design)):
-                design = design.with_dense_X(reason)
+        design = with_parent_groups(design, self.relations)
+        design = relate(_as_at_first(self._joined(design)), self.relations, constant_weights=constant_weights)
+        reason = is_sparse(design.X) and self._needs_dense_X(design)
+        return design.with_dense_X(reason) if reason else design
+
+    def _from_rows(self, design: Design) -> Engine:
+        with blas_threads_for(design) if self.sums is None else single_blas_thread():
+            design = self.related(design)
             unshrunk = partial(
                 _engine, family=self.family, titles=self.titles, effects=self.effects, solver=self.solver
             )
+            if self.sums is not None:
+                return unshrunk(design, sums=self.sums)
             if self.priors is None or not has_mixture(self.priors):
                 return unshrunk(design)
             from hbcore.mixed.engines.shrunk import shrunk_engine
@@ -123,10 +131,13 @@ def _as_at_first(design: Design) -> Design:
     """If it has taken more rows, its fields and its sparse fixed effects keep the priors that the first gave them."""
     if (first := design.encoder.memos.get(FIRST_ROWS)) is None:
         return design
-    if design.flat and len(design.flat) != len(first["flat sds"]):
+    sds = first["flat sds"] or [own.sd for own in design.flat]  # it has none if its prior made X dense
+    if design.flat and len(design.flat) != len(sds):
         raise ValueError("the new rows make a further fixed term sparse, which changes its prior; sample them all anew")
-    flat = [each._replace(sd=sd) for each, sd in zip(design.flat, first["flat sds"], strict=False)]
-    return replace(design, factors=[replace(own, n_first=first["count"]) for own in design.factors], flat=flat)
+    flat = [each._replace(sd=sd) for each, sd in zip(design.flat, sds, strict=False)]
+    shares = first.get("shares", {})
+    factors = [replace(own, n_first=first["count"], first_shares=shares.get(own.name)) for own in design.factors]
+    return replace(design, factors=factors, flat=flat)
 
 
 def _has_structured_residuals(design: Design) -> bool:
@@ -135,10 +146,15 @@ def _has_structured_residuals(design: Design) -> bool:
 
 
 def _engine(
-    design: Design, family: Family, titles: dict[str, str], effects: Mapping[str, str] | None, solver: str
+    design: Design,
+    family: Family,
+    titles: dict[str, str],
+    effects: Mapping[str, str] | None,
+    solver: str,
+    sums: "DesignSums | None" = None,
 ) -> Engine:
     """Parts other than the Gaussian one are imported on first use, which keeps the first plain fit quick."""
-    response = _response(design, family, titles)
+    response = _response(design, family, titles) if sums is None else sums.response_part(design)
     if all(group.loadings is None for group in response.form.groups):
         response.form.solver = solver
     if effects is None and (family.is_generalised or family.is_gaussian):

@@ -6,6 +6,7 @@ suffice, only they take the rows, and the rows themselves are set aside as piece
 """
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import reduce
 from typing import Any, TypeVar, cast
@@ -18,12 +19,13 @@ from hbcore._native.terms.autoregressive import Autoregressive
 from hbcore._runtime import single_blas_thread, warn
 from hbcore.families.family import CATEGORIES
 from hbcore.formula import Design
-from hbcore.formula.appending import NewRows, Piece, outline_of, piece_after
+from hbcore.formula.appending import NewRows, Piece, joined, piece_after, some_rows
 from hbcore.formula.design import FIRST_ROWS
 from hbcore.formula.factor import Finder, plain
-from hbcore.formula.sparse import Flat
+from hbcore.formula.sparse import Flat, is_sparse
 from hbcore.mixed.chunks import ChunkSums
-from hbcore.mixed.engines.growing import summed, sums_suffice
+from hbcore.mixed.engines.engine import Engine
+from hbcore.mixed.engines.growing import of_witnesses, summed, sums_suffice, witnesses
 from hbcore.mixed.form.known_covariance import (
     SAMPLING,
     has_covariance,
@@ -31,8 +33,10 @@ from hbcore.mixed.form.known_covariance import (
     sampling_covariance,
     with_covariance,
 )
+from hbcore.mixed.form.parent_groups import with_parent_groups
 from hbcore.mixed.form.related import optional_columns, read_relations
 from hbcore.mixed.form.residual_formula import GROUP, RESIDUAL, TIME, VISIT, learn_residual, residual_columns
+from hbcore.mixed.form.standard import _weights
 from hbcore.mixed.form.time_steps import on_clock_of
 from hbcore.mixed.form.trait_designs import TraitsDesign, join_traits
 from hbcore.mixed.priors.stated import SCALES
@@ -48,30 +52,24 @@ def with_rows(
 ) -> tuple[Model, Sequence[Piece]]:
     """`columns` has what else `MixedModel` takes for each row, and `relations` take the place of the first.
 
-    `pieces` are the rows behind a model of sums, if they were kept. They are returned with the new ones.
+    `pieces` are the rows behind a model of sums. They are returned with the new ones, if the later model is one too.
     """
-    statement, columns = model._statement, {name: x for name, x in columns.items() if x is not None}
+    statement, columns = with_priors_of(model, model._statement), {k: x for k, x in columns.items() if x is not None}
     if relations is not None:
         statement = _with_relations(statement, relations)
     if isinstance(earlier := statement.data, ChunkSums):
         _check_columns(columns, [])
-        statement = replace(statement, data=earlier.update(data))
-    elif not isinstance(earlier, Design) or (may_sum and sums_suffice(model._engine)):
-        outline, pieces = (
-            (outline_of(earlier), [Piece(earlier)]) if isinstance(earlier, Design) else (earlier.outline, pieces)
-        )
-        piece = piece_after(
-            outline, lambda own: cast(Design, _appended(replace(statement, data=own), data, columns).data)
-        )
+        later = model._stated(replace(statement, data=earlier.update(data)))
+    elif pieces or (may_sum and sums_suffice(model._sampled._engine)):
         with single_blas_thread():
-            statement, pieces = replace(statement, data=summed(model._engine, *piece)), pieces and [*pieces, piece]
+            later, pieces = _with_sums(model, statement, pieces or [Piece(earlier)], data, columns)
     else:
         if has_covariance(earlier):
             statement = _with_correlated_rows(statement, sampling_covariance(model._form.design), data, columns)
         else:
             statement = _appended(statement, data, columns)
-        _note_first_rows(cast(Design, statement.data), earlier, model._sampled._form.design.flat)
-    later = model._stated(with_priors_of(model, statement))
+        _note_first_rows(cast(Design, statement.data), [earlier], model._sampled._form.design.flat)
+        later = model._stated(statement)
     changed = [name for name, words in model.priors.items() if later.priors.get(name) != words]
     if changed := [name for name in changed if name != "beta" or later._form.p == model._form.p]:
         raise ValueError(f"the default prior of {listing(changed)} follows the data; state it in priors= at the start")
@@ -84,12 +82,62 @@ def with_priors_of(model: StatedModel, statement: Statement) -> Statement:
     return replace(statement, priors={**(statement.priors or {}), SCALES: model._priors.kept()})
 
 
-def _note_first_rows(whole: Design, earlier: Design, flat: Sequence[Flat]) -> None:
-    """In the memos of the design, and of each trait's."""
-    base, parts = (whole.base, whole.parts.values()) if isinstance(whole, TraitsDesign) else (whole, ())
-    first = base.encoder.memos.get(FIRST_ROWS, {"count": len(earlier.y), "flat sds": [float(own.sd) for own in flat]})
+def _with_sums(
+    model: Model, statement: Statement, pieces: Sequence[Piece], data: Any, columns: dict[str, Any]
+) -> tuple[Model, Sequence[Piece]]:
+    """If the earlier sums no longer serve, it is a model of all the rows, from which the next update starts anew."""
+    earlier, sampled = cast(Design, statement.data), model._sampled
+    kept = witnesses(earlier, model._form, sampled._form)
+    designs, flat = [piece.design for piece in pieces], sampled._form.design.flat
+    first = {
+        "count": int(kept.searchsorted(earlier.n_first or len(earlier.y))),
+        "flat sds": [float(own.sd) for own in flat],
+        "shares": _shares(model._form.design),
+        "set aside": sampled._form.n - len(kept),
+    }
+    index = None if (index := designs[-1].index) is None else index[:0].drop_duplicates()
+    few = replace(some_rows(earlier, kept), rows=None, n_input=0, index=index)
+    few.encoder = replace(few.encoder, memos=few.encoder.memos | {FIRST_ROWS: first})
+    rows = cast(Design, _appended(replace(statement, data=few), data, columns).data)
+
+    piece = piece_after(few, rows)
+    _weights(piece.design)  # so that a faulty one is refused by its row in the user's table
+    piece.design.encoder = replace(rows.encoder, memos=dict(rows.encoder.memos))
+    _note_first_rows(piece.design, designs, flat)
+    statement = replace(statement, data=(rows := replace(rows, rows=None, n_input=len(rows.y), index=None)))
+    with suppress(*[ValueError] * is_sparse(rows.X)):  # as when it fits the witnesses exactly
+        sums = summed(sampled._engine.response, kept, _as_sampled(model, statement, rows), piece.design.n_input)
+        if sums is not None:
+            return model._stated(replace(statement, sums=sums)), [*pieces, piece]
+    return model._stated(replace(statement, data=joined([*pieces, piece]), sums=None)), ()
+
+
+def _as_sampled(model: StatedModel, statement: Statement, rows: Design) -> Design:
+    """In the form that the chains of the earlier `model` used."""
+    if model._sampled._form.flat:
+        from hbcore.mixed.engines.levels import with_wide_levels
+
+        engine = Engine(of_witnesses(statement.related(rows)))
+        rows = with_wide_levels(with_parent_groups(rows, statement.relations), engine)
+    return statement.related(rows).with_dense_X("this model")
+
+
+def _shares(design: Design) -> dict[str, np.ndarray]:
+    if not (tensors := [own for own in design.factors if own.penalties is not None]):
+        return {}
+    from hbcore.mixed.fields.tensor import first_shares
+
+    return {own.name: first_shares(own) for own in tensors}
+
+
+def _note_first_rows(later: Design, earlier: Sequence[Design], flat: Sequence[Flat]) -> None:
+    """In the memos of a design that goes on from these, and of each trait's."""
+    base, parts = (later.base, later.parts.values()) if isinstance(later, TraitsDesign) else (later, ())
+    last = earlier[-1].base if isinstance(earlier[-1], TraitsDesign) else earlier[-1]
+    first = last.encoder.memos.get(FIRST_ROWS, {"count": len(last.y), "flat sds": [float(own.sd) for own in flat]})
     for design in base, *parts:
-        design.encoder.memos[FIRST_ROWS] = first | {"ends": [*first.get("ends", ()), earlier.n_input]}
+        ends = [*first.get("ends", ()), sum(own.n_input for own in earlier)]
+        design.encoder.memos[FIRST_ROWS] = first | {"ends": ends}
 
 
 def _check_columns(columns: Mapping[str, Any], needed: list[str]) -> None:

@@ -10,7 +10,7 @@ from hbcore.formula import Design, Encoder
 from hbcore.formula.appending import Piece
 from hbcore.mixed import CrossProducts, Horseshoe, Lasso, MixedFit, MixedModel, NormalGamma
 from hbcore.mixed.analysis.predictor import MixedPredictor
-from hbcore.mixed.engines.growing import DesignSums
+from hbcore.mixed.engines.growing import DesignSums, sums_suffice
 from hbcore.mixed.equations.arrays import HendersonSolution
 from hbcore.mixed.families import Family
 from hbcore.mixed.families.categories import CategoryFamily
@@ -31,12 +31,13 @@ _DEFAULTS = 2  # the revision of the default priors; a new one needs a migration
 
 def _write_source(source: MixedSource) -> dict[str, Any]:
     """`priors` has the defaults too, in words."""
-    model, sums = source.model, {"sums": source.model._statement.data} if source.pieces else {}
+    model, own = source.model, source.model._statement
+    sums = {"sums": own.sums, "witnesses": own.data} if source.pieces else {}
     return {"statement": source.statement, "priors": model.priors, "defaults": _DEFAULTS, "given": source.given} | sums
 
 
 def _read_source(
-    statement: Statement, priors: Any, defaults: int = 1, given: Any = None, sums: Any = None
+    statement: Statement, priors: Any, defaults: int = 1, given: Any = None, sums: Any = None, witnesses: Any = None
 ) -> MixedSource:
     """Chains must go on under the priors that they had, so the scales of earlier defaults become stated ones."""
     if defaults == 1:
@@ -46,9 +47,12 @@ def _read_source(
     if sums is None:
         return MixedSource(MixedModel._stated(statement), given)
     design: Any = statement.data
-    shapes = [[own.fixed_names, [(f.n_levels, f.columns) for f in own.factors]] for own in (design, sums.outline)]
-    expect(shapes[0] == shapes[1] and sums.counts[1] == len(design.y), "sums")
-    return MixedSource(MixedModel._stated(replace(statement, data=sums)), given, [Piece(design)])
+    expect(type(sums) is DesignSums and type(witnesses) is type(design) is Design, "sums")
+    shapes = [[own.fixed_names, [(f.n_levels, f.columns) for f in own.factors]] for own in (design, witnesses)]
+    expect(shapes[0] == shapes[1] and sums.totals.n == len(design.y), "sums")
+    model = MixedModel._stated(replace(statement, data=witnesses, sums=sums))
+    expect(sums_suffice(model._sampled._engine), "sums")
+    return MixedSource(model, given, [Piece(design)])
 
 
 def _first_scales(statement: Statement) -> list[dict[str, float]]:

@@ -7,14 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from hbcore.formula import Design, GroupingFactor
 from hbcore.formula.cells import Cells, Key
 from hbcore.formula.levels import Levels
 from hbcore.formula.terms import Term, model_terms
 from hbcore.mixed import CrossProducts
 from hbcore.mixed.engines.growing import DesignSums
 from hbcore.mixed.form.sums import Block, Reading, Sums, Totals
-from hbcore.storage.kinds import call_with, expect, expect_codes, expect_numbers
+from hbcore.storage.kinds import expect, expect_codes, expect_numbers
 
 
 def write_cross_products(products: CrossProducts) -> dict[str, Any]:
@@ -64,11 +63,13 @@ def _read_sums(
         [Cells([Key(*key) for key in keys], *arrays) for keys, *arrays in cells],
         {pair: Block(*arrays) for pair, arrays in blocks.items()},
     )
-    _check_blocks(sums.blocks, [levels.count for levels in sums.groups], [len(own.keys) for own in sums.cells])
+    counts, widths = [levels.count for levels in sums.groups], [len(own.keys) for own in sums.cells]
+    _check_blocks(sums.blocks, counts, widths, complete=True)
     return sums
 
 
-def _check_blocks(blocks: dict[tuple[int, int], Block], n_levels: list[int], widths: list[int]) -> None:
+def _check_blocks(blocks: dict[tuple[int, int], Block], n_levels: list[int], widths: list[int], complete: bool) -> None:
+    """If they are `complete`, every level has rows."""
     counts = [*n_levels, 1]
     expect(set(blocks) == set(list(combinations_with_replacement(range(len(counts)), 2))[:-1]), "sums")
     for (f, g), block in blocks.items():
@@ -77,25 +78,26 @@ def _check_blocks(blocks: dict[tuple[int, int], Block], n_levels: list[int], wid
         expect_codes(block.right, n, counts[g], "sums")
         expect_numbers(block.values, (n, widths[f], widths[g]), "sums")
         pairs = np.unique(block.left.astype(np.int64) * counts[g] + block.right)
-        expect(len(pairs) == n and len(np.unique(block.left)) == counts[f], "sums")
-        expect(len(np.unique(block.right)) == counts[g], "sums")
+        expect(len(pairs) == n, "sums")
+        expect(f < g or np.array_equal(pairs, np.sort(block.right.astype(np.int64) * counts[g] + block.left)), "sums")
+        expect(not complete or [len(np.unique(x)) for x in (block.left, block.right)] == [counts[f], counts[g]], "sums")
 
 
 def write_design_sums(sums: DesignSums) -> dict[str, Any]:
-    outline = {name: value for name, value in vars(sums.outline).items() if name not in ("held", "flat")}
-    return vars(sums) | {"outline": outline, "blocks": _write_blocks(sums.blocks)}
+    return vars(sums) | {"totals": astuple(sums.totals), "blocks": _write_blocks(sums.blocks)}
 
 
-def read_design_sums(outline: dict[str, Any], blocks: dict[Any, Any], **fields: Any) -> DesignSums:
-    sums = DesignSums(call_with(Design, outline), blocks={pair: Block(*x) for pair, x in blocks.items()}, **fields)
-    design, widths = sums.outline, list(map(len, sums.coefficients))
-    expect(all(type(own) is GroupingFactor and own.is_plain for own in design.factors), "groups")
-    names = [*(factor.columns for factor in design.factors), design.fixed_names]
-    for root, coefficients, own in zip(sums.roots, sums.coefficients, names, strict=True):
-        expect_numbers(root, (len(root), len(coefficients)), "sums")
-        expect_numbers(coefficients, (len(coefficients), len(own)), "sums")
+def read_design_sums(totals: Any, blocks: dict[Any, Any], **fields: Any) -> DesignSums:
+    """Whether they suit a design is checked when the two meet."""
+    sums = DesignSums(totals=Totals(*totals), blocks={pair: Block(*x) for pair, x in blocks.items()}, **fields)
+    widths = [k for _, k in sums.shapes]
+    expect(len(sums.roots) == len(sums.coefficients) <= len(widths) and sums.shapes[-1][0] == 1, "sums")
+    whitened = [*widths[: len(sums.roots) - 1], widths[-1]]
+    for root, coefficients, k in zip(sums.roots, sums.coefficients, whitened, strict=True):
+        expect_numbers(root, (len(root), k), "sums")
+        expect_numbers(coefficients, (k, coefficients.shape[-1]), "sums")
     expect_numbers(sums.response, (widths[-1],), "sums")
-    _check_blocks(sums.blocks, [factor.n_levels for factor in design.factors], widths)
+    _check_blocks(sums.blocks, [m for m, _ in sums.shapes[:-1]], widths, complete=False)
     return sums
 
 

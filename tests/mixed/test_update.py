@@ -7,8 +7,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import linalg
 
 import hbcore as hb
-from hbcore.formula import Design
 from hbcore.mcmc import run_chains
+from hbcore.mixed.engines.growing import witnesses
 from tests.catalogue import as_stored, herd, table
 from tests.oracles.calibration import assert_means
 
@@ -201,7 +201,7 @@ def test_the_sums_of_updates_are_those_of_all_the_rows(name):
     formula, own = SUMMED[name]
     post = in_steps(formula, own, **{key: x for key, x in own.items() if key == "weights"})
     whole = hb.MixedModel(formula, LATE, **own).fit("ml")
-    assert not isinstance(post._source.model._statement.data, Design)
+    assert post._source.pieces
     for model in post._source.model, post._model:
         assert model.fit("ml").loglik == pytest.approx(whole.loglik, abs=1e-5)
         assert_allclose(model.fit("ml").predict(LATE), whole.predict(), rtol=0, atol=1e-3)
@@ -209,12 +209,14 @@ def test_the_sums_of_updates_are_those_of_all_the_rows(name):
     assert_array_equal(as_stored(post).extend(3)["beta"], post.extend(3)["beta"])
 
 
-def test_an_update_reads_none_of_the_earlier_rows():
+def test_an_update_reads_only_the_witnesses_of_the_earlier_rows():
     first = hb.MixedModel("y ~ x + batch + (x | g)", LATE[:60]).sample(20, **SHORT)
     expected, design = first.update(LATE[60:], rng=2), first._form.design
     assert_allclose(expected.residuals(), LATE.y - expected.predict(LATE))
-    for values in design.y, design.X, design.factors[0].Z, first._form.fixed.columns:
-        values[:] = np.nan
+    others = np.setdiff1d(np.arange(60), witnesses(design, first._form, first._form))
+    assert len(others) > 45
+    for values in design.X, first._form.fixed.columns:
+        values[others] = np.nan
     found = first.update(LATE[60:], rng=2)
     assert_array_equal(found["u_g"], expected["u_g"])
     assert_array_equal(found.predict(LATE), expected.predict(LATE))

@@ -22,12 +22,13 @@ _LONG_TABLE, _LONG_TERM, _FIRST_FEW = 60, 20, 5  # coefficients
 Tests = Callable[[Estimate, np.ndarray], tuple[dict[str, np.ndarray], str]]  # of some coefficients, and a note
 
 
-def describe_data(engine: Engine, title: str) -> Report:
-    form, design = engine.form, engine.form.design
-    counts = f"Observations: {form.n:,}"
-    if design.n_dropped:
+def describe_data(engine: Engine, title: str, counted: StandardForm | None = None) -> Report:
+    """`counted` is a form of all the rows, if the engine's has only some."""
+    form, design, counted = engine.form, engine.form.design, counted or engine.form
+    counts = f"Observations: {counted.n:,}"
+    if counted.design.n_dropped:
         reason = "missing values" + " or no weight" * ("weights" in design.row_values or has_survey(design))
-        counts += f" ({design.n_dropped:,} dropped for {reason})"
+        counts += f" ({counted.design.n_dropped:,} dropped for {reason})"
     if factors := [factor for factor in design.factors if not factor.is_smooth and factor.name != SAMPLING]:
         counts += "; groups: " + ", ".join(map(_count_levels, factors))
     report = Report().heading(title).line(f"Formula: {' '.join(design.formula.split())}").line(counts)

@@ -108,7 +108,7 @@ def _products(form: StandardForm, sampled: StandardForm) -> Any:
         )
         levels = [from_slots(each.Z, each.codes, each.n_levels) for each in wide.flat]
         flats.append(weighted @ sparse.hstack([sparse.csr_array((own.n, 0)), *levels], format="csr"))
-        dense.append(weighted @ sparse.csr_array(wide.fixed.columns))
+        dense.append(weighted @ sparse.csr_array(wide.fixed_columns))
     of_reference = [-sparse.vstack(flats)] if getattr(form.design, "first_category", None) else []
     products = sparse.hstack([sparse.block_diag(flats), *of_reference, sparse.block_diag(dense)], format="csr")
     return sparse.csr_array(products)[form.fixed.order] if form.parts else products

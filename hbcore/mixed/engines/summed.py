@@ -1,7 +1,7 @@
 """A Gaussian model in standard form, from its sums alone."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -24,6 +24,8 @@ from hbcore.mixed.engines.engine import Engine
 from hbcore.mixed.engines.gaussian import ContinuousRows
 from hbcore.mixed.equations.whitening import Whitened, whiten
 from hbcore.mixed.form.identifiability import check_groups
+from hbcore.mixed.form.mapping import Part
+from hbcore.mixed.form.related import relation_scale
 from hbcore.mixed.form.standard import Deviations, Response, StandardForm, starts_with_intercept
 from hbcore.mixed.form.sums import RESPONSE, Block, Sums, Totals, transform
 
@@ -38,6 +40,8 @@ class RowlessDesign(Design):
     those, and `coefficients` makes Z or X of them; `response` makes y less its offset of the last.
     """
 
+    places: Sequence[np.ndarray] = ()  # of the blocks' levels, if they are numbered in another way
+
     def __init__(
         self,
         outline: Design,
@@ -50,8 +54,7 @@ class RowlessDesign(Design):
     ) -> None:
         vars(self).update({name: value for name, value in vars(outline).items() if name not in _OF_ROWS})
         self.n_input, self.totals, self.roots, self.coefficients = n_input, totals, roots, coefficients
-        self.response, self.blocks = response, blocks
-        self.places = [np.arange(factor.n_levels, dtype=np.int32) for factor in self.factors]  # of the blocks' levels
+        self.outline, self.response, self.blocks = outline, response, blocks
 
     def __getattr__(self, name: str) -> Any:
         if name in _OF_ROWS:
@@ -115,7 +118,7 @@ class SummedDesign(RowlessDesign):
             factor = GroupingFactor(grouping.name, places[:0], levels.count, Z[:0], names, blocks, labels, combinations)
             factor.structures = structures
             self.factors.append(factor)
-            self.places.append(places)
+            self.places = [*self.places, places]
             found.append(Z)
         if len({factor.name for factor in self.factors}) < len(self.factors):
             raise ValueError("a grouping column is named like an interaction of others; rename it in the data")
@@ -183,28 +186,52 @@ class SummedForm(StandardForm):
             self._bases[f][:, term] = found.columns
         return found
 
+    def _parts(self, factor: GroupingFactor, Z: np.ndarray) -> tuple[list[Part], np.ndarray | None]:
+        return [], None
+
     def _keep_rows(self, columns: list) -> None:
         """There are none."""
 
+    def _block(self, a: int, b: int, right: np.ndarray | None = None) -> Block:
+        """Between the equations of two factors, in the sums' order. `right` takes the place of the whitened X."""
+        block, places, bases = self.design.blocks[a, b], self.design.places, self._standard_bases
+        values = transform(block.values, bases[a] / self.mean_weight, bases[b] if right is None else right)
+        rows, columns = (places[f][own] if f < len(places) else own for f, own in ((a, block.left), (b, block.right)))
+        return Block(rows, columns, values)
+
+    @cached_property
+    def _standard_bases(self) -> list[np.ndarray]:
+        """From the sums' columns to those of the equations."""
+        scaled = [own / relation_scale(factor) for own, factor in zip(self._bases, self.design.factors, strict=True)]
+        return [*scaled, *[np.eye(1)] * len(self.flat), self.fixed.columns]
+
+    @property
+    def _indices(self) -> list[int]:
+        """Of the sums' factors, among the Gram's."""
+        return [*(group.index for group in self.groups), *range(len(self.groups), len(self._standard_bases))]
+
     def _cross_products(self, relations: list) -> Gram:
-        design, count = self.design, len(self.groups)
-        indices, bases = [*(group.index for group in self.groups), count], [*self._bases, self.fixed.columns]
-        shapes = [(group.factor.n_levels, len(group.factor.columns)) for group in self.by_size] + [(1, self.p)]
-        places, patterns, parts = [*design.places, np.zeros(1, np.int32)], {}, {}
-        for (a, b), block in design.blocks.items():
-            f, g, left, right = indices[a], indices[b], places[a][block.left], places[b][block.right]
-            values = transform(block.values, bases[a] / self.mean_weight, bases[b])
+        shapes = [(group.factor.n_levels, len(group.factor.columns)) for group in self.by_size]
+        shapes += [*((each.n_levels, 1) for each in self.flat), (1, self.p)]
+        last, indices, patterns, by_level, by_pair = len(shapes) - 1, self._indices, {}, {}, {}
+        for a, b in self.design.blocks:
+            block, f, g = self._block(a, b), indices[a], indices[b]
             if f > g:
-                f, g, left, right, values = g, f, right, left, values.swapaxes(1, 2)
-            order = np.argsort(left, kind="stable")
-            parts[f, g] = values[order]
-            if f < g < count:
-                patterns[f, g] = np.r_[0, np.bincount(left).cumsum()], right[order]
-        parts[count, count] = self.n * self._fixed_rows.T @ self._fixed_rows
+                f, g, block = g, f, block.T
+            if g in (f, last):
+                is_own = (block.left == block.right) | (g == last)
+                by_level[f, g], block = block[is_own], block[~is_own]
+            if f < g < last or len(block.left):
+                block = block[np.argsort(block.left * np.int64(shapes[g][0]) + block.right, kind="stable")]
+                starts = np.r_[0, np.bincount(block.left, minlength=shapes[f][0]).cumsum()]
+                patterns[f, g], by_pair[f, g] = (starts, block.right), block.values
         gram = Gram(shapes, self.n, patterns, relations)
-        for (f, g), values in parts.items():
-            gram.part(f, g)[:] = values
-        for group in self.groups:
+        gram.part(last, last)[:] = self.n * self._fixed_rows.T @ self._fixed_rows
+        for (f, g), block in by_level.items():
+            gram.part(f, g)[block.left] = block.values
+        for (f, g), values in by_pair.items():
+            gram.part(f, g, f == g)[:] = values
+        for group in [group for group in self.groups if group.factor.is_plain]:
             squares = gram.part(group.index, group.index).sum(axis=0).diagonal() / self.n
             if (error := np.abs(squares - 1)).max() > _MOST_ROUNDING:
                 raise ValueError(
@@ -242,20 +269,22 @@ class SummedForm(StandardForm):
         return Deviations(centre, variance, weighted / math.sqrt(totals.n))
 
     def _residualise(self, y: np.ndarray, centre: float) -> tuple[np.ndarray, np.ndarray, float]:
-        design, count, response = self.design, len(self.groups), self.response_about(centre)
-        root, side = _unit_root(design.roots[-1]), np.empty(self.gram.size)
+        root, response = _unit_root(self.design.roots[-1]), self.response_about(centre)
         origin = root @ response @ self._fixed_rows
         response -= self.fixed.columns @ origin
-        for f, group in enumerate(self.groups):
-            block, levels = design.blocks[f, count], side[group.equations].reshape(group.factor.n_levels, -1)
-            levels[design.places[f][block.left]] = block.values @ response @ self._bases[f] / self.mean_weight
-        residuals = root @ response
-        side[self.fixed_equations] = self.n * residuals @ self._fixed_rows
-        return origin, side, self.n * residuals @ residuals
+        *indices, last = self._indices
+        sides, residuals = [np.zeros(shape) for shape in self.gram.shapes], root @ response
+        for a, f in enumerate(indices):
+            block = self._block(a, last, response[:, None])
+            sides[f][block.left] = block.values[..., 0]
+        sides[last] = self.n * residuals @ self._fixed_rows
+        return origin, np.concatenate(sides, axis=None), self.n * residuals @ residuals
+
+    def response_part(self) -> ContinuousRows:
+        totals = self.design.totals
+        return ContinuousRows(self, self.standardise_between(np.empty(0), np.empty(0), totals.low, totals.high))
 
 
 def summed_engine(design: RowlessDesign) -> Engine:
-    form = SummedForm(design)
-    check_groups(form, True)
-    standard = form.standardise_between(np.empty(0), np.empty(0), design.totals.low, design.totals.high)
-    return Engine(ContinuousRows(form, standard))
+    check_groups(form := SummedForm(design), True)
+    return Engine(form.response_part())

@@ -82,20 +82,27 @@ class RelatedFactor(GroupingFactor):
         own[role.columns] = 1
         return Z * (own if self.sources is None else own[self.sources])
 
+    def by_id(self, Z: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The codes among the ids, and the columns, of what each role adds to the rows."""
+        return [part for role in self.roles for part in role.memberships(self.in_role(Z, role))]
+
     def parts(self, Z: np.ndarray, weights: np.ndarray | None) -> tuple[list[Part], np.ndarray | None]:
         """What each role adds to the rows, given the whitened Z, and the loadings as they are used in them."""
-        parts = [part for role in self.roles for part in role.memberships(self.in_role(Z, role))]
-        if (loadings := self.loadings) is None:
+        parts = self.by_id(Z)
+        if self.loadings is None:
             return [Part(*part) for part in parts], None
         distinct, columns = [np.unique(codes, return_inverse=True) for codes, _ in parts], [own for _, own in parts]
-        if self._oriented is None:
-            seen, information = np.unique(np.concatenate([ids for ids, _ in distinct])), None
-            if self.rotated:
-                information = np.bincount(distinct[0][1], Z[:, 0] ** 2 * (1 if weights is None else weights))
-            self._oriented = run_interruptibly(lambda: orient(loadings, seen, information))
-        turned, reached = self._oriented
+        information = np.bincount(distinct[0][1], Z[:, 0] ** 2 * (1 if weights is None else weights))
+        turned, reached = self.oriented(np.unique(np.concatenate([ids for ids, _ in distinct])), information)
         pairs = zip(distinct, columns, strict=True)
         return [Part(codes, own, turned[ids, :reached], self.rotated) for (ids, codes), own in pairs], turned
+
+    def oriented(self, seen: np.ndarray, information: np.ndarray) -> tuple[np.ndarray, int]:
+        """The loadings as `orient` turns them, given the ids with rows and, if they are rotated, Z'WZ of each."""
+        loadings: Any = self.loadings
+        if self._oriented is None:
+            self._oriented = run_interruptibly(lambda: orient(loadings, seen, information if self.rotated else None))
+        return self._oriented
 
 
 @dataclass(eq=False)

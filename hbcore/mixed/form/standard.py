@@ -119,8 +119,7 @@ class StandardForm:
             if (scale := relation_scale(factor)) != 1:  # so that standard variances are free of the relation's units
                 Z, to_user = Z / scale, to_user / scale
             size = factor.n_levels * len(factor.columns)
-            related = isinstance(factor, RelatedFactor) and factor.parts(Z, self.weights)
-            parts, loadings = related or ([Part(*own, factor.basis) for own in factor.memberships(Z)], None)
+            parts, loadings = self._parts(factor, Z)
             self.by_size.append(Group(factor, index, slice(first, first + size), terms, to_user, loadings))
             columns.append((factor.n_levels, parts))
             first += size
@@ -167,6 +166,17 @@ class StandardForm:
     def mean_inverse_weight(self) -> float:
         """In the user's units, so that sigma^2 times it is the mean residual variance of a row."""
         return (1.0 if self.weights is None else float(np.mean(1 / self.weights))) / self.mean_weight
+
+    def _parts(self, factor: GroupingFactor, Z: np.ndarray) -> tuple[list[Part], np.ndarray | None]:
+        """What the factor adds to the rows, and any loadings as they are used in the equations."""
+        if isinstance(factor, RelatedFactor):
+            return factor.parts(Z, self.weights)
+        return [Part(*own, factor.basis) for own in factor.memberships(Z)], None
+
+    @property
+    def fixed_columns(self) -> Any:
+        """The whitened X."""
+        return self.fixed.columns
 
     def _keep_rows(self, columns: list) -> None:
         flat = [(each.n_levels, [Part(each.codes, each.Z)]) for each in self.flat]

@@ -38,6 +38,12 @@ class Totals:
     squares: float  # about the mean
     inverse_weights: float = np.nan  # which the earliest saved files lack
 
+    @classmethod
+    def of(cls, y: np.ndarray, weights: np.ndarray | None) -> "Totals":
+        n = len(y)
+        sums = (n, 0, n) if weights is None else (weights.sum(), np.log(weights).sum(), (1 / weights).sum())
+        return cls(n, *map(float, (*sums[:2], y.min(), y.max(), y.mean(), n * y.var(), sums[2])))
+
     def __add__(self, other: "Totals") -> "Totals":
         n, gap = self.n + other.n, other.mean - self.mean
         return Totals(
@@ -88,6 +94,13 @@ class Block:
     left: np.ndarray
     right: np.ndarray
     values: np.ndarray  # (pairs, columns of f, columns of g)
+
+    @property
+    def T(self) -> "Block":
+        return Block(self.right, self.left, self.values.swapaxes(1, 2))
+
+    def __getitem__(self, pairs: Any) -> "Block":
+        return Block(self.left[pairs], self.right[pairs], self.values[pairs])
 
 
 @dataclass(frozen=True, eq=False)
@@ -141,6 +154,8 @@ def transform(values: np.ndarray, left: np.ndarray, right: np.ndarray) -> np.nda
 
 def add_up(blocks: list[Block]) -> Block:
     left, right, values = map(np.concatenate, zip(*((own.left, own.right, own.values) for own in blocks), strict=True))
+    if not len(values):
+        return blocks[0]
     span, count = np.int64(right.max() + 1), len(values)
     pairs = as_factor(left * span + right)
     adder = sparse.csc_array((np.ones(count), pairs.codes, np.arange(count + 1)), (len(pairs.levels), count))
@@ -190,8 +205,7 @@ def summarise(
         cells, columns = zip(*(Cells.expand(own, values | {RESPONSE: y[None]}, weights) for own in spans), strict=True)
         if not all(np.isfinite(np.square(own.root).sum()) for own in cells):
             raise ValueError(f"the squares of {label(terms.response)} or of a predictor overflow; rescale it")
-    spread = float(y.mean()), len(y) * float(y.var())
-    totals = Totals(len(y), weights.sum(), np.log(weights).sum(), y.min(), y.max(), *spread, (1 / weights).sum())
+    totals = Totals.of(y, weights)
     factors = [(codes, levels.count, Z) for (levels, codes), Z in zip(groups, columns, strict=False)]
     blocks = blocks_of(Rows(factors, columns[-1]).cross_products(None if weight_column is None else weights))
     reading = Reading(terms, list(used), widths, frame.memos, table.clocks)
@@ -227,12 +241,14 @@ def _numbers(frame: Frame, node: Node) -> np.ndarray | None:
 
 
 def blocks_of(gram: Gram) -> dict[tuple[int, int], Block]:
+    """That of a factor with itself also has any pairs of different levels, in both orders."""
     blocks = {}
     for f, g in list(combinations_with_replacement(range(gram.n_factors + 1), 2))[:-1]:
-        left = np.arange(gram.shapes[f][0], dtype=np.int32)
-        right = left if f == g else np.zeros_like(left)
-        if f < g < gram.n_factors:
+        levels, parts = np.arange(gram.shapes[f][0], dtype=np.int32), []
+        if g in (f, gram.n_factors):
+            parts.append((levels, levels * (f == g), gram.part(f, g)))
+        if (f, g) in gram.patterns:
             start, right = gram.patterns[f, g]
-            left = left.repeat(np.diff(start))
-        blocks[f, g] = Block(left, right, gram.part(f, g).copy())
+            parts.append((levels.repeat(np.diff(start)), right, gram.part(f, g, f == g)))
+        blocks[f, g] = Block(*map(np.concatenate, zip(*parts, strict=True)))
     return blocks

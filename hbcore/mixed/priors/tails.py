@@ -29,9 +29,10 @@ class Tail:
         self.name, self.group, self.owner = name, group, None if group is None else group.factor.name
         self.title, self.kind, self.parameters = _MIXTURES[name]
         self.skewed = SKEW in self.parameters
-        self.n, self.dimension = len(form.design.y), len(form.trait_names or [None])
         if group:
             self.n, self.dimension = group.factor.n_levels, len(group.factor.columns)
+        else:
+            self.n, self.dimension = len(form.design.y), len(form.trait_names or [None])
         self.names = [each.name + (f"_{self.owner}" if group else "") for each in self.parameters]
         self.is_related = group is not None and isinstance(group.factor, RelatedFactor)
         self._check(form)
