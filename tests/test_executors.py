@@ -57,7 +57,7 @@ def test_a_cluster_outlives_a_worker(dask_client, dying_executor):
 def many_small_jobs(marker):
     marker.touch()
     for _ in range(3000):
-        run_job(lambda: time.sleep(0.01), print, 0, 0)
+        run_job(lambda: time.sleep(0.01), print, 0)
     marker.with_suffix(".finished").touch()
 
 

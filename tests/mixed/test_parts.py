@@ -117,3 +117,24 @@ def test_fits_on_several_threads_share_a_relation_with_leaves():
     with ThreadPoolExecutor(3) as pool:
         for together in pool.map(gradients, [estimate.objective() for _ in range(3)]):
             assert_array_equal(together, alone)
+
+
+@pytest.mark.parametrize("slope", ["1", "1 + x"])
+def test_wide_supernodes_and_absorbed_levels_in_parts(slope, use_cores):
+    """Three blocks of b are tied together by some of a's levels, so that wide supernodes have rows below them."""
+    generator, n, k = np.random.default_rng(3), 24_000, 1 + ("x" in slope)
+    a, x = generator.integers(800, size=n), generator.normal(size=n)
+    b = np.where(generator.random(n) < 0.6, a % 3 * 140 + generator.integers(140, size=n), 420 + a * 7 % 200)
+    b = np.where(generator.random(n) < 0.3, generator.integers(420, 620, size=n), b)
+    y, found = generator.normal(size=800)[a] + generator.normal(size=620)[b] + generator.normal(size=n), []
+    model = hb.MixedModel(f"y ~ 1 + ({slope} || a) + (1 | b)", {"y": y, "x": x, "a": a, "b": b}, solver="direct")
+    for cores in 1, 3:
+        use_cores(cores)
+        fit = model.fit(given={"sd_a": np.ones(k), "sd_b": 1, "sigma": 1})
+        found.append(np.r_[[*np.ravel(fit.random_se["a"].T), *np.ravel(fit.random_se["b"])]])
+    assert model._engine.form.layout.pattern.widest > 300
+    assert_array_equal(*found)
+    parts = [*[(a, np.ones(n)), (a, x)][:k], (b, np.ones(n)), (0 * a, np.ones(n))]
+    W = sparse.hstack([sparse.csr_array((values, (np.arange(n), codes))) for codes, values in parts])
+    C = (W.T @ W).toarray() + np.diag(np.arange(W.shape[1]) < W.shape[1] - 1)
+    assert_allclose(found[0], np.sqrt(np.linalg.inv(C).diagonal()[:-1]), rtol=1e-9)

@@ -20,6 +20,8 @@ cdef class Cholesky:
 
     cdef void clear(self) noexcept nogil
     cdef void subtract_outer(self, const int* stencil, const double* panel, Py_ssize_t r, Py_ssize_t w) noexcept nogil
+    cdef void subtract_rows(self, const int* stencil, const double* panel, Py_ssize_t r, Py_ssize_t w, Py_ssize_t low,
+                            Py_ssize_t high) noexcept nogil
     cdef void subtract_square(self, const int* stencil, const double* square, Py_ssize_t r) noexcept nogil
     cdef void multiply(self, const int* stencil, const double* panel, Py_ssize_t r, Py_ssize_t w,
                        double* out) noexcept nogil

@@ -4,9 +4,11 @@ from libc.math cimport sqrt
 from libc.string cimport memset
 
 from hbcore._native.base.simd cimport axpy, cloned_void, dot
-from hbcore._native.linalg cimport dense
+from hbcore._native.base.threads cimport count_parts, run_parts
+from hbcore._native.linalg cimport dense, wide
 from hbcore._native.linalg.padded cimport LANES, lanes, sum_lanes
 from hbcore._native.linalg.pattern cimport Supernode, suits_blas
+from hbcore._native.linalg.wide cimport triangle_boundary
 
 cdef enum:
     NARROW = 4  # a supernode up to this wide, as most of a pedigree's are, has loops of fixed length
@@ -136,7 +138,7 @@ cdef inline void visit(Action action, double* values, const Supernode* supernode
     cdef Py_ssize_t start = 0, stop, i, width
     cdef const int* places
     cdef double* target
-    cdef bint narrow = action in (SUBTRACT_OUTER, MULTIPLY) and w in (1, 2, 4)
+    cdef bint narrow = w in (1, 2, 4)
     while start < r:
         target, width = values + supernodes[stencil[0]].offset, supernodes[stencil[0]].width
         stop, places = stencil[1], stencil + 2 - start
@@ -153,14 +155,49 @@ cdef inline void visit(Action action, double* values, const Supernode* supernode
         stencil, start = places + r, stop
 
 
+cdef inline void visit_band(Action action, double* values, const Supernode* supernodes, const int* stencil,
+                            Py_ssize_t r, Py_ssize_t low, Py_ssize_t high, const double* source, Py_ssize_t w,
+                            double* out) noexcept nogil:
+    """The same for its rows low .. high."""
+    cdef Py_ssize_t start = 0, stop, i, width
+    cdef const int* places
+    cdef double* target
+    while start < high:
+        target, width = values + supernodes[stencil[0]].offset, supernodes[stencil[0]].width
+        stop, places = stencil[1], stencil + 2 - start
+        for i in range(max(start, low), high):
+            visit_row(action, target + places[i] * width, places, start, min(stop, i + 1), i, source, w, out)
+        stencil, start = places + r, stop
+
+
+cdef struct Square:
+    Action action
+    double* values
+    const Supernode* supernodes
+    const int* stencil
+    Py_ssize_t r, n_bands
+    double* items
+
+
+cdef void visit_band_of_square(void* job, Py_ssize_t band) noexcept nogil:
+    cdef const Square* s = <Square*>job
+    cdef Py_ssize_t low = triangle_boundary(s.r, band, s.n_bands), high = triangle_boundary(s.r, band + 1, s.n_bands)
+    if s.action == COPY_SQUARE:
+        visit_band(COPY_SQUARE, s.values, s.supernodes, s.stencil, s.r, low, high, s.items, s.r, s.items)
+    else:
+        visit_band(SUBTRACT_SQUARE, s.values, s.supernodes, s.stencil, s.r, low, high, s.items, s.r, NULL)
+
+
+cdef void visit_square(Action action, Cholesky self, const int* stencil, Py_ssize_t r, double* items) noexcept nogil:
+    cdef Square square = Square(action, self.values, self.pattern.supernodes, stencil, r, count_parts(4 * r * r, 0),
+                                items)
+    run_parts(visit_band_of_square, &square, square.n_bands)
+
+
 cdef cloned_void walk(Action action, double* values, const Supernode* supernodes, const int* stencil, Py_ssize_t r,
                       const double* source, Py_ssize_t w, double* out) noexcept nogil:
     # Each call has constant arguments, for which the compiler makes a loop of its own.
-    if action == SUBTRACT_SQUARE:
-        visit(SUBTRACT_SQUARE, values, supernodes, stencil, r, source, r, out)
-    elif action == COPY_SQUARE:
-        visit(COPY_SQUARE, values, supernodes, stencil, r, out, r, out)
-    elif action == SUBTRACT_OUTER and w == 1:
+    if action == SUBTRACT_OUTER and w == 1:
         visit(SUBTRACT_OUTER, values, supernodes, stencil, r, source, 1, out)
     elif action == SUBTRACT_OUTER and w == 2:
         visit(SUBTRACT_OUTER, values, supernodes, stencil, r, source, 2, out)
@@ -316,20 +353,28 @@ cdef class Cholesky:
     cdef void subtract_outer(self, const int* stencil, const double* panel, Py_ssize_t r, Py_ssize_t w) noexcept nogil:
         """Subtract P P' from the stencil's square, for an r x w panel P."""
         if suits_blas(r, w):
-            dense.outer_product(panel, r, w, self.update)
+            wide.outer_product(panel, r, w, self.update)
             self.subtract_square(stencil, self.update, r)
         else:
             walk(SUBTRACT_OUTER, self.values, self.pattern.supernodes, stencil, r, panel, w, NULL)
 
+    cdef void subtract_rows(self, const int* stencil, const double* panel, Py_ssize_t r, Py_ssize_t w, Py_ssize_t low,
+                            Py_ssize_t high) noexcept nogil:
+        """The same for the square's rows low .. high, without BLAS. Threads may take different rows of the factor."""
+        if w == 1:
+            visit_band(SUBTRACT_OUTER, self.values, self.pattern.supernodes, stencil, r, low, high, panel, 1, NULL)
+        else:
+            visit_band(SUBTRACT_OUTER, self.values, self.pattern.supernodes, stencil, r, low, high, panel, w, NULL)
+
     cdef void subtract_square(self, const int* stencil, const double* square, Py_ssize_t r) noexcept nogil:
-        walk(SUBTRACT_SQUARE, self.values, self.pattern.supernodes, stencil, r, square, r, NULL)
+        visit_square(SUBTRACT_SQUARE, self, stencil, r, <double*>square)
 
     cdef void multiply(self, const int* stencil, const double* panel, Py_ssize_t r, Py_ssize_t w,
                        double* out) noexcept nogil:
         """out = the stencil's square times an r x w panel."""
         if suits_blas(r, w):
-            walk(COPY_SQUARE, self.values, self.pattern.supernodes, stencil, r, NULL, r, self.update)
-            dense.symmetric_product(self.update, panel, r, w, out)
+            visit_square(COPY_SQUARE, self, stencil, r, self.update)
+            wide.symmetric_product(self.update, panel, r, w, out)
         else:
             memset(out, 0, r * w * sizeof(double))
             walk(MULTIPLY, self.values, self.pattern.supernodes, stencil, r, panel, w, out)
@@ -348,9 +393,9 @@ cdef class Cholesky:
             elif w <= NARROW and not suits_blas(r, w):
                 eliminate_narrow(self.values, self.pattern.supernodes, self.pattern.supernodes + s, &positive)
             else:
-                positive = dense.cholesky(block, w)
+                positive = wide.cholesky(block, w, self.cancelled)
                 if positive and r:
-                    dense.solve_lower(block, w, block + w * w, r)
+                    wide.solve_lower(block, w, block + w * w, r)
                     self.subtract_outer(self.pattern.supernodes[s].stencil, block + w * w, r, w)
             if self.cancelled[0] or not positive:
                 return False
@@ -442,9 +487,9 @@ cdef class Cholesky:
             if w <= 2:
                 invert_narrow(self.values, self.pattern.supernodes, self.pattern.supernodes + s, w, self.panel)
                 continue
-            dense.solve_upper(block, w, block + w * w, r)
-            dense.invert_from_cholesky(block, w)
+            wide.solve_upper(block, w, block + w * w, r)
+            wide.invert_from_cholesky(block, w, self.cancelled)
             self.multiply(self.pattern.supernodes[s].stencil, block + w * w, r, w, self.panel)
-            dense.add_inner_product(block + w * w, self.panel, r, w, block)
+            wide.add_inner_product(block + w * w, self.panel, r, w, block)
             for i in range(r * w):
                 block[w * w + i] = -self.panel[i]

@@ -4,12 +4,9 @@ cdef bint cholesky(double* a, Py_ssize_t n) noexcept nogil
 cdef void solve_lower(const double* lower, Py_ssize_t n, double* rows, Py_ssize_t n_rows) noexcept nogil
 cdef void solve_upper(const double* lower, Py_ssize_t n, double* rows, Py_ssize_t n_rows) noexcept nogil
 cdef void invert_from_cholesky(double* lower, Py_ssize_t n) noexcept nogil
-cdef void outer_product(const double* panel, Py_ssize_t r, Py_ssize_t w, double* out) noexcept nogil
 cdef void add_inner_product(const double* a, const double* b, Py_ssize_t r, Py_ssize_t w, double* out) noexcept nogil
 cdef void product(const double* a, bint transposed, const double* b, Py_ssize_t r, Py_ssize_t inner, Py_ssize_t w,
                   double* out) noexcept nogil
-cdef void symmetric_product(const double* a, const double* panel, Py_ssize_t r, Py_ssize_t w,
-                            double* out) noexcept nogil
 cdef void add_matrix_vector(double scale, const double* a, Py_ssize_t r, Py_ssize_t w, bint transposed, const double* x,
                             double* out) noexcept nogil
 cdef void eigen(double* a, Py_ssize_t n, double* values, double* vectors) noexcept nogil

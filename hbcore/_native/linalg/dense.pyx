@@ -5,7 +5,7 @@ A row-major lower triangle is LAPACK's column-major upper one, hence "U" in ever
 
 from libc.math cimport copysign, fabs, hypot, sqrt
 from libc.string cimport memcpy, memset
-from scipy.linalg.cython_blas cimport dgemm, dgemv, dsymm, dsyrk, dtrsm
+from scipy.linalg.cython_blas cimport dgemm, dgemv, dsyrk, dtrsm
 from scipy.linalg.cython_lapack cimport dpotrf, dpotri, dsyev
 from scipy_blas cimport blas_int
 
@@ -98,12 +98,6 @@ cdef void invert_from_cholesky(double* lower, Py_ssize_t n) noexcept nogil:
             lower[i * n + j] = total
 
 
-cdef void outer_product(const double* panel, Py_ssize_t r, Py_ssize_t w, double* out) noexcept nogil:
-    """out = the lower triangle of P P', for an r x w panel P."""
-    cdef blas_int rows = r, width = w
-    dsyrk("U", "T", &rows, &width, &ONE, <double*>panel, &width, &ZERO, out, &rows)
-
-
 cdef void add_inner_product(const double* a, const double* b, Py_ssize_t r, Py_ssize_t w, double* out) noexcept nogil:
     """out += A' B, for r x w panels. Only the lower triangle of out has meaning afterwards."""
     cdef blas_int rows = r, width = w
@@ -130,13 +124,6 @@ cdef void product(const double* a, bint transposed, const double* b, Py_ssize_t 
         dgemm("N", "T", &width, &rows, &depth, &ONE, <double*>b, &width, <double*>a, &rows, &ZERO, out, &width)
     elif w:
         dgemm("N", "N", &width, &rows, &depth, &ONE, <double*>b, &width, <double*>a, &depth, &ZERO, out, &width)
-
-
-cdef void symmetric_product(const double* a, const double* panel, Py_ssize_t r, Py_ssize_t w,
-                            double* out) noexcept nogil:
-    """out = A P, for a symmetric A and an r x w panel P."""
-    cdef blas_int rows = r, width = w
-    dsymm("R", "U", &width, &rows, &ONE, <double*>a, &rows, <double*>panel, &width, &ZERO, out, &width)
 
 
 cdef cloned_void add_narrow_product(double scale, const double* a, Py_ssize_t r, Py_ssize_t w, bint transposed,

@@ -1,7 +1,14 @@
 from hbcore._native.base.arena cimport Arena
+from hbcore._native.base.threads cimport MOST_PARTS
 from hbcore._native.linalg.cholesky cimport Cholesky
 from hbcore._native.mme.coefficients cimport Coefficients
 from hbcore._native.mme.layout cimport Layout
+
+
+cdef struct Room:  # for one batch
+    double* panel
+    double* product
+    double* scratch
 
 
 cdef class Absorption:
@@ -16,9 +23,12 @@ cdef class Absorption:
     cdef double* first_vector
     cdef double* second_vector
     cdef double** side_moments
-    cdef double* panel
-    cdef double* product
-    cdef double* scratch
+    cdef Room room
+    # Batches that are too narrow for BLAS are shared among threads: by bands of the factor's rows where they write to
+    # it, and batch by batch where they read it.
+    cdef Py_ssize_t n_bands, n_shares
+    cdef int[MOST_PARTS + 1] band_starts, share_starts
+    cdef Room[MOST_PARTS] rooms
 
     cdef void load(self, const double* right_side) noexcept nogil
     cdef double factor(self, const double* root, Cholesky reduced) noexcept nogil

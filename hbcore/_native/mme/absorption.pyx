@@ -9,8 +9,10 @@ from libc.math cimport sqrt
 from libc.string cimport memcpy
 
 from hbcore._native.base.simd cimport axpy, cloned_double, cloned_void, dot
+from hbcore._native.base.threads cimport count_parts, first_of_part, run_parts
 from hbcore._native.linalg cimport dense
 from hbcore._native.linalg.cholesky cimport LogSum, add_log, sum_of
+from hbcore._native.linalg.pattern cimport suits_blas, update_cost
 from hbcore._native.mme.layout cimport Batch
 
 cdef extern from *:
@@ -19,6 +21,15 @@ cdef extern from *:
 cdef enum:
     CHUNK = 128  # slots factored at a time
     FEW = 8      # in a batch with fewer levels, the loop over its rows goes innermost
+    BAND_COST = 300  # nanoseconds a batch that a band should take, since it must visit them all
+    BRIEF = 300_000  # nanoseconds for a factorisation that threads cannot shorten
+
+
+cdef struct Pass:
+    void* absorption
+    void* reduced
+    double* blocks
+    double* on_pattern
 
 
 cdef inline void combine(double weight, const double* x, bint first, double* out, Py_ssize_t n) noexcept nogil:
@@ -118,7 +129,7 @@ cdef cloned_double factor_slots(Absorption self, const double* root) noexcept no
         start = chunk * CHUNK
         size = min(<Py_ssize_t>CHUNK, n - start)
         factor_chunk(root, k, self.coefficients.diagonal + start, self.prior + start, n, size,
-                     self.inverse_root + start, self.whitener + start, self.scratch, &logs)
+                     self.inverse_root + start, self.whitener + start, self.room.scratch, &logs)
     cdef double total = sum_of(logs)
     for i in range(self.layout.n_pooled):
         logs = LogSum(0, 1)
@@ -167,13 +178,13 @@ cdef cloned_void apply_to_levels(Layout layout, const double* matrices, bint tra
               out + first)
 
 
-cdef cloned_void whiten(Absorption self, const Batch* batch, const double* coupling, bint transposed) noexcept nogil:
+cdef cloned_void whiten(Absorption self, const Batch* batch, const double* coupling, bint transposed,
+                        double* panel) noexcept nogil:
     """panel = (E B)', or (E' B)', for an unpooled batch and a B shaped like its coupling."""
     cdef Py_ssize_t k = self.layout.k, n = batch.count, n_slots = self.layout.n_slots, i, member, place
     cdef double[4] own = [0, 0, 0, 0]
     cdef double first, second
     cdef const double* matrices = self.whitener + batch.slot
-    cdef double* panel = self.panel
     if k * n == 1:
         combine(matrices[0], coupling, True, panel, batch.n_rows)
     elif n < FEW and k <= 2:
@@ -208,7 +219,7 @@ cdef cloned_void pooled_update(Absorption self, Py_ssize_t index) noexcept nogil
             weights[pair] = 0
             for c in range(k):
                 weights[pair] += self.whitener[(c * k + a) * n + index] * self.whitener[(c * k + b) * n + index]
-            combine(weights[pair], moments + pair * size, pair == 0, self.panel, size)
+            combine(weights[pair], moments + pair * size, pair == 0, self.room.panel, size)
             pair += 1
 
 
@@ -331,12 +342,13 @@ cdef void scatter(Layout layout, const double* vector, double* out) noexcept nog
             out[level_at[i] * k + a] = vector[a * m + i]
 
 
-cdef inline void inverse_blocks(Absorption self, const Batch* batch, Py_ssize_t k, double* blocks) noexcept nogil:
+cdef inline void inverse_blocks(Absorption self, const Batch* batch, Py_ssize_t k, const Room* room,
+                                double* blocks) noexcept nogil:
     """inv(L)' (I + panel' product) inv(L) for each level of a batch."""
     cdef Py_ssize_t n = batch.count, member, a, b, i
-    cdef double* middle = self.scratch
-    cdef double* inverse = self.scratch + k * k
-    cdef double* half = self.scratch + 2 * k * k
+    cdef double* middle = room.scratch
+    cdef double* inverse = room.scratch + k * k
+    cdef double* half = room.scratch + 2 * k * k
     cdef double total
     for member in range(n):
         for a in range(k):
@@ -345,10 +357,96 @@ cdef inline void inverse_blocks(Absorption self, const Batch* batch, Py_ssize_t 
             for b in range(a + 1):
                 total = a == b
                 for i in range(batch.n_rows):
-                    total += self.panel[(i * k + a) * n + member] * self.product[(i * k + b) * n + member]
+                    total += room.panel[(i * k + a) * n + member] * room.product[(i * k + b) * n + member]
                 middle[a * k + b] = middle[b * k + a] = total
         dense.multiply(middle, False, inverse, False, k, half)
         dense.multiply(inverse, True, half, False, k, blocks + self.layout.level_at[batch.first + member] * k * k)
+
+
+cdef void invert_batch(Absorption self, const Batch* batch, const Room* room, const Pass* job) noexcept nogil:
+    cdef Py_ssize_t k = self.layout.k, e, source
+    whiten(self, batch, self.coefficients.couplings + batch.coupling, False, room.panel)
+    (<Cholesky>job.reduced).multiply(batch.stencil, room.panel, batch.n_rows, k * batch.count, room.product)
+    if k == 1:
+        inverse_blocks(self, batch, 1, room, job.blocks)
+    elif k == 2:
+        inverse_blocks(self, batch, 2, room, job.blocks)
+    else:
+        inverse_blocks(self, batch, k, room, job.blocks)
+    if job.on_pattern != NULL:
+        whiten(self, batch, room.product, True, room.panel)
+        for e in range(batch.n_rows * k * batch.count):
+            source = self.layout.coupling_sources[batch.coupling + e]
+            if source >= 0:
+                job.on_pattern[source] = -room.panel[e]
+
+
+cdef inline bint is_narrow(Layout layout, Py_ssize_t index) noexcept nogil:
+    cdef const Batch* batch = layout.batches + index
+    return index >= layout.n_pooled and not suits_blas(batch.n_rows, layout.k * batch.count)
+
+
+cdef void absorb_in_band(Absorption self, Cholesky reduced, Py_ssize_t band) noexcept nogil:
+    cdef double* panel = self.rooms[band].panel
+    cdef Py_ssize_t index, i, low, high
+    cdef const Batch* batch
+    for index in range(self.layout.n_batches):
+        batch, low, high = self.layout.batches + index, 0, 0
+        if reduced.cancelled[0] or not is_narrow(self.layout, index):
+            continue
+        for i in range(batch.n_rows):
+            low += batch.rows[i] < self.band_starts[band]
+            high += batch.rows[i] < self.band_starts[band + 1]
+        if low < high:
+            whiten(self, batch, self.coefficients.couplings + batch.coupling, False, panel)
+            reduced.subtract_rows(batch.stencil, panel, batch.n_rows, self.layout.k * batch.count, low, high)
+
+
+cdef void absorb_band(void* job, Py_ssize_t band) noexcept nogil:
+    absorb_in_band(<Absorption>(<Pass*>job).absorption, <Cholesky>(<Pass*>job).reduced, band)
+
+
+cdef void invert_in_share(Absorption self, const Pass* job, Py_ssize_t share) noexcept nogil:
+    cdef Py_ssize_t index
+    for index in range(self.share_starts[share], self.share_starts[share + 1]):
+        if is_narrow(self.layout, index) and not (<Cholesky>job.reduced).cancelled[0]:
+            invert_batch(self, self.layout.batches + index, self.rooms + share, job)
+
+
+cdef void invert_share(void* job, Py_ssize_t share) noexcept nogil:
+    invert_in_share(<Absorption>(<Pass*>job).absorption, <Pass*>job, share)
+
+
+cdef Room make_room(Arena arena, Py_ssize_t panel, Py_ssize_t scratch) except *:
+    return Room(arena.doubles(panel), arena.doubles(panel), arena.doubles(scratch))
+
+
+cdef int share_out(Absorption self) except -1:
+    """Cut the narrow batches' work into equal bands, and into equal shares."""
+    cdef Layout layout = self.layout
+    cdef Arena scratch = Arena()
+    cdef Py_ssize_t size = layout.pattern.size, n = layout.n_batches, largest = 0, index, i, w
+    cdef Py_ssize_t* by_row = scratch.offsets(size + 1)  # the work before each one, as in the next
+    cdef Py_ssize_t* by_batch = scratch.offsets(n + 1)
+    cdef const Batch* batch
+    for index in range(n):
+        batch, by_batch[index + 1] = layout.batches + index, by_batch[index]
+        if is_narrow(layout, index):
+            w = layout.k * batch.count
+            by_batch[index + 1] += <Py_ssize_t>update_cost(batch.n_rows, w)
+            largest = max(largest, batch.n_rows * w)
+            for i in range(batch.n_rows):
+                by_row[batch.rows[i] + 1] += i + 4
+    for i in range(size):
+        by_row[i + 1] += by_row[i]
+    self.n_bands, self.n_shares = count_parts(by_batch[n], BAND_COST * n), count_parts(by_batch[n], 0)
+    for i in range(self.n_bands + 1):
+        self.band_starts[i] = first_of_part(by_row, size, i, self.n_bands)
+    for i in range(self.n_shares + 1):
+        self.share_starts[i] = first_of_part(by_batch, n, i, self.n_shares)
+    for i in range(self.n_shares):
+        self.rooms[i] = make_room(self.arena, largest + 8, 3 * layout.k * layout.k + 8)  # a cache line apart
+    return 0
 
 
 cdef class Absorption:
@@ -365,8 +463,9 @@ cdef class Absorption:
         self.right_side = self.arena.doubles(k * layout.n_levels)
         self.first_vector = self.arena.doubles(k * layout.n_levels)
         self.second_vector = self.arena.doubles(k * layout.n_levels)
-        self.panel, self.product = self.arena.doubles(layout.largest_panel), self.arena.doubles(layout.largest_panel)
-        self.scratch = self.arena.doubles(2 * k * k * CHUNK)
+        self.room = make_room(self.arena, layout.largest_panel, 2 * k * k * CHUNK)
+        if layout.cost > BRIEF:
+            share_out(self)
         self.side_moments = <double**>self.arena.zeros(layout.n_pooled * sizeof(double*))
         for i in range(layout.n_pooled):
             self.side_moments[i] = self.arena.doubles((layout.batches[i].n_rows + 1) * k * (k + 1) // 2)
@@ -382,16 +481,20 @@ cdef class Absorption:
         cdef double log_determinant = factor_slots(self, root)
         cdef Py_ssize_t i
         cdef Batch* batch
+        cdef Pass job = Pass(<void*>self, <void*>reduced, NULL, NULL)
+        cdef double* panel = self.room.panel
         for i in range(self.layout.n_batches):
             batch = self.layout.batches + i
             if reduced.cancelled[0]:
                 break
             if i < self.layout.n_pooled:
                 pooled_update(self, i)
-                reduced.subtract_square(batch.stencil, self.panel, batch.n_rows)
-            else:
-                whiten(self, batch, self.coefficients.couplings + batch.coupling, False)
-                reduced.subtract_outer(batch.stencil, self.panel, batch.n_rows, self.layout.k * batch.count)
+                reduced.subtract_square(batch.stencil, panel, batch.n_rows)
+            elif self.n_bands < 2 or not is_narrow(self.layout, i):
+                whiten(self, batch, self.coefficients.couplings + batch.coupling, False, panel)
+                reduced.subtract_outer(batch.stencil, panel, batch.n_rows, self.layout.k * batch.count)
+        if self.n_bands > 1:
+            run_parts(absorb_band, &job, self.n_bands)
         return log_determinant
 
     cdef double forward(self, double* reduced_side) noexcept nogil:
@@ -429,23 +532,9 @@ cdef class Absorption:
 
     cdef void invert(self, Cholesky inverse, double* blocks, double* on_pattern) noexcept nogil:
         """Each level's block of inv(C) and, unless NULL, its coupling in the inverse. The layout must not be pooled."""
-        cdef Py_ssize_t k = self.layout.k, i, e, source
-        cdef Batch* batch
+        cdef Pass job = Pass(<void*>self, <void*>inverse, blocks, on_pattern)
+        cdef Py_ssize_t i
         for i in range(self.layout.n_batches):
-            batch = self.layout.batches + i
-            if inverse.cancelled[0]:
-                break
-            whiten(self, batch, self.coefficients.couplings + batch.coupling, False)
-            inverse.multiply(batch.stencil, self.panel, batch.n_rows, k * batch.count, self.product)
-            if k == 1:
-                inverse_blocks(self, batch, 1, blocks)
-            elif k == 2:
-                inverse_blocks(self, batch, 2, blocks)
-            else:
-                inverse_blocks(self, batch, k, blocks)
-            if on_pattern != NULL:
-                whiten(self, batch, self.product, True)
-                for e in range(batch.n_rows * k * batch.count):
-                    source = self.layout.coupling_sources[batch.coupling + e]
-                    if source >= 0:
-                        on_pattern[source] = -self.panel[e]
+            if not (inverse.cancelled[0] or (self.n_shares and is_narrow(self.layout, i))):
+                invert_batch(self, self.layout.batches + i, &self.room, &job)
+        run_parts(invert_share, &job, self.n_shares)

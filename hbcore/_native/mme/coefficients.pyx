@@ -2,7 +2,8 @@
 
 from cpython.exc cimport PyErr_CheckSignals
 
-from hbcore._native.linalg.dense cimport mirror, outer_product
+from hbcore._native.linalg.dense cimport mirror
+from hbcore._native.linalg.wide cimport outer_product
 
 
 cdef class Coefficients:

@@ -11,7 +11,7 @@ from libc.string cimport memset
 from hbcore._native.base.arena cimport Arena, data_of
 from hbcore._native.base.elementary cimport from_bits, to_bits
 from hbcore._native.base.simd cimport axpy, dot
-from hbcore._native.linalg cimport dense
+from hbcore._native.linalg cimport dense, wide
 from hbcore._native.terms.precision cimport Precision
 
 from functools import lru_cache
@@ -137,8 +137,8 @@ cdef class Vecchia(Precision):
         dense.invert_from_cholesky(work, n)
         dense.mirror(work, n)
         if slopes != NULL:  # dK = -K dS K
-            dense.symmetric_product(change, work, n, n, change + n * n)
-            dense.symmetric_product(work, change + n * n, n, n, change)
+            wide.symmetric_product(change, work, n, n, change + n * n)
+            wide.symmetric_product(work, change + n * n, n, n, change)
             for i in range(n):
                 total_slope -= change[n * n + i * n + i]
             slopes[self.n_entries] = total_slope / theta[0]

@@ -262,7 +262,7 @@ def _factored(estimate: Estimate) -> tuple[Solver, np.ndarray]:
         estimate.run(objective, lambda: objective.settle(estimate.point))
         gram, fixed_root = objective.cross_products(), objective.state()[1]
     solver = Solver(layout, estimate.roots, gram)
-    run_job(solver.factor, solver.cancel, layout.cost, layout.pattern.widest)
+    run_job(solver.factor, solver.cancel, layout.cost)
     return solver, fixed_root
 
 

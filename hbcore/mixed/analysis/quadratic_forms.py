@@ -79,4 +79,4 @@ def _factored(layout: Layout, roots: list[np.ndarray], gram: Gram) -> Solver:
 
 
 def _run(layout: Layout, solver: Solver, job: Any) -> Any:
-    return run_job(job, solver.cancel, layout.cost, layout.pattern.widest)
+    return run_job(job, solver.cancel, layout.cost)

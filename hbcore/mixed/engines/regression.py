@@ -67,7 +67,7 @@ def _newton_step(form: StandardForm, score: np.ndarray, weights: np.ndarray) -> 
         return least_squares_step(form.fixed.columns, score, weights)
     layout, side = form.fixed_layout, np.zeros(form.gram.size)
     solver = Solver(layout, [], form.rows.cross_products(weights + 1e-13 * weights.mean(), form.gram.relations))
-    run_job(solver.factor, solver.cancel, layout.cost, layout.pattern.widest)
+    run_job(solver.factor, solver.cancel, layout.cost)
     side[form.fixed_equations] = form.fixed.products(score)
     return solver.solve(side[None])[0, form.fixed_equations]
 

@@ -161,7 +161,6 @@ def _factored(matrix: Matrix, border: int, use: Callable[[SparseSystem], T], mos
         lambda: None if system.factor() is None else use(system),
         system.cancel,
         system.pattern.cost,
-        system.pattern.widest,
     )
 
 
@@ -232,7 +231,7 @@ class HendersonSolution(Saveable):
                 raise ValueError(_NOT_POSITIVE)
             return use(system)
 
-        return run_job(job, system.cancel, 200 * self._lower.nnz, 0)
+        return run_job(job, system.cancel, 200 * self._lower.nnz)
 
     @cached_property
     def beta_covariance(self) -> np.ndarray:

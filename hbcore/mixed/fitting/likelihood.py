@@ -86,7 +86,7 @@ class MarginalLikelihood(ABC):
 
     def run(self, objective: MixedObjective, job: Callable[[], T]) -> T:
         cost = self.cost + (2 * self.table.n_of_terms) ** 3
-        return run_job(job, objective.cancel, cost, self.form.layout.pattern.widest)
+        return run_job(job, objective.cancel, cost)
 
     def search(self, objective: MixedObjective, tolerance: float, start: np.ndarray | None = None) -> End:
         """The highest maximum over all that is not given, or the one nearest `start`. The objective is left there."""

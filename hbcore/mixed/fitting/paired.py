@@ -41,7 +41,7 @@ def _exact_loglik(estimate: Estimate) -> float | None:
     if (layout := factored_if_cheap(estimate.form)) is None:
         return None
     objective = estimate.likelihood.new_objective(layout)
-    value = run_job(lambda: objective.settle(estimate.point), objective.cancel, layout.cost, layout.pattern.widest)
+    value = run_job(lambda: objective.settle(estimate.point), objective.cancel, layout.cost)
     return value + estimate.likelihood.constant
 
 
@@ -110,4 +110,4 @@ def _sample_loglik(estimate: Estimate, layout: IterativeLayout, aliases: Aliases
         value = objective.settle(estimate.point) + objective.equations.excess / 2
         return value - log_forms(estimate.form, layout.order, objective, probes, aliases) / 2
 
-    return run_job(job, objective.cancel, layout.cost, 0) + estimate.likelihood.constant
+    return run_job(job, objective.cancel, layout.cost) + estimate.likelihood.constant

@@ -66,7 +66,7 @@ class Inverse:
         self._run(self._solver.factor)
 
     def _run(self, job: Callable[[], Any]) -> Any:
-        return run_job(job, self._solver.cancel, self._form.layout.cost, self._form.layout.pattern.widest)
+        return run_job(job, self._solver.cancel, self._form.layout.cost)
 
     def solve(self, sides: np.ndarray) -> np.ndarray:
         return self._run(lambda: self._solver.solve(sides))

@@ -92,7 +92,7 @@ class SparseFixed:
     def inverse_diagonal(self) -> np.ndarray:
         """Of F'WF / n."""
         system, every = self.system.copy(), np.arange(self.lower.shape[0])
-        return run_job(lambda: system.invert(every, every), system.cancel, system.pattern.cost, system.pattern.widest)
+        return run_job(lambda: system.invert(every, every), system.cancel, system.pattern.cost)
 
     def is_estimable(self, L: Matrix) -> np.ndarray:
         """For each row of L, which has a weight for every column, dropped or not."""
@@ -135,7 +135,7 @@ class StackedFixed:
     def system(self) -> SparseSystem:
         lower = sparse.block_diag([part.lower for part, *_ in self._parts if part.flat], format="coo")
         system = SparseSystem(lower.shape[0], lower.row, lower.col, lower.data)
-        run_job(system.factor, system.cancel, system.pattern.cost, system.pattern.widest)
+        run_job(system.factor, system.cancel, system.pattern.cost)
         return system
 
     def solve(self, sides: np.ndarray) -> np.ndarray:
@@ -310,7 +310,7 @@ class _Basis:
         return [_in_order(places[own], values) for _, own, values in found]
 
     def _run(self, job: Any) -> Any:
-        return run_job(job, self.system.cancel, self.system.pattern.cost, self.system.pattern.widest)
+        return run_job(job, self.system.cancel, self.system.pattern.cost)
 
     def solve(self, sides: np.ndarray) -> np.ndarray:
         """With F'WF / n, for a vector or for each column."""

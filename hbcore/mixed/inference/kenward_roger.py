@@ -48,7 +48,7 @@ class KenwardRoger(Asymptotic):
         has_many = form.fixed_equations.start > max(_FEW_EFFECTS, 10 * len(self._entries))
         information = _differenced_information(estimate) if has_many else None
         self._solver = Solver(form.layout, estimate.roots)
-        run_job(lambda: self._prepare(information), self._solver.cancel, form.layout.cost * form.gram.size, 0)
+        run_job(lambda: self._prepare(information), self._solver.cancel, form.layout.cost * form.gram.size)
 
     def _prepare_from_rows(self) -> None:
         """Along each independent error of the variances V A changes by some B, and Phi by A'B. B'P B counts twice."""

@@ -60,7 +60,7 @@ class Given:
     """
 
     def __init__(self, stated: Mapping[str, Any] | None) -> None:
-        if not isinstance(stated, Mapping | None):
+        if stated is not None and not isinstance(stated, Mapping):
             raise TypeError(f"given must be a dict such as {{'sd_g': 2, 'sigma': 3}}, not {type(stated).__name__}")
         self._stated, self._known, self._used = stated or {}, ["beta"], set[str]()
 
@@ -81,6 +81,8 @@ class Given:
         return values
 
     def of_scalars(self, bounds: Mapping[str, Mapping[str, float]], has_sigma: bool) -> dict[str, float]:
+        if not self._stated:
+            return {}
         bounds = {"sigma": {"above": 0}, "sigma2": {"above": 0}, **bounds} if has_sigma else bounds
         self._known += bounds
         held = {name: as_real(f"given[{name!r}]", self._stated[name], **bounds[name]) for name in self._have(*bounds)}
