@@ -6,6 +6,7 @@ from scipy import special
 
 from .._native.families.tweedie_series import standard_log_density
 from .base import Density, Parameter, Shape, Symbolic, Values, finite, numbers, positive, require
+from .risk import Risk
 
 _MOST_TERMS = 1e15
 
@@ -17,8 +18,13 @@ def _parts(mu: Values, dispersion: Values, power: Values) -> tuple[Values, Value
     return count, shape, mu / (count * shape)
 
 
-def tail(y: Values, mu: Values, dispersion: Values, power: Values, upper: bool = True) -> np.ndarray:
-    """The probability above y or up to it, for y >= 0. Where the number varies widely, a grid stands for its values."""
+def tail(
+    y: Values, mu: Values, dispersion: Values, power: Values, upper: bool = True, of_mean: bool = False
+) -> np.ndarray:
+    """The share of the probability, or of the mean, that lies above y or up to it, for y >= 0.
+
+    Where the number varies widely, a grid stands for its values.
+    """
     count, shape, size = _parts(mu, dispersion, power)
     first, total, mass = np.maximum(np.floor(count - 9 * np.sqrt(count)), 0), 0.0, 0.0
     step = np.where(first > 0, np.maximum(np.floor(np.sqrt(count / (1 + shape)) / 2), 1), 1)
@@ -26,7 +32,8 @@ def tail(y: Values, mu: Values, dispersion: Values, power: Values, upper: bool =
     for k in range(int(np.max((count + 9 * np.sqrt(count) + 20 - first) / step, initial=1))):
         j = first + k * step
         weight = np.exp(special.xlogy(j, count) - special.gammaln(j + 1) - peak)
-        given = (special.gammaincc if upper else special.gammainc)(j.clip(1) * shape, y / size)
+        given = (special.gammaincc if upper else special.gammainc)(j.clip(1) * shape + of_mean, y / size)
+        weight = weight * j if of_mean else weight
         total, mass = total + weight * np.where(j > 0, given, not upper), mass + weight
     return np.asarray(total / mass)
 
@@ -36,7 +43,7 @@ def draw(mu: Values, dispersion: Values, power: Values, generator: np.random.Gen
     return generator.gamma(generator.poisson(count, shape) * each, size)
 
 
-class Tweedie(Density):
+class Tweedie(Density, Risk):
     """Zero or positive, with mean `mu` and variance dispersion * mu^power, for a power between 1 and 2."""
 
     mu: Values
@@ -72,6 +79,20 @@ class Tweedie(Density):
     def sf(self, x: ArrayLike) -> Values:
         """1 - cdf."""
         return self._probability(x, upper=True)
+
+    def ppf(self, q: ArrayLike) -> Values:
+        """The quantile: the least value at which `cdf` reaches q."""
+        q = numbers("q", q)
+        require(~((q < 0) | (q > 1)), "q", q, "a probability, from 0 to 1")
+        low, high = np.array(-700.0), np.log(self.mu / np.maximum(1 - q, 1e-17))  # by Markov's inequality
+        for _ in range(60):  # of bisection
+            x = np.exp(middle := (low + high) / 2)
+            is_below = np.where(q > 0.5, self.sf(x) > 1 - q, self.cdf(x) < q)
+            low, high = np.where(is_below, middle, low), np.where(is_below, high, middle)
+        return np.select([q == 1, q <= self.cdf(0)], [np.inf, 0], np.exp(high))[()]
+
+    def _tail_mean(self, p: np.ndarray, edge: Values) -> Values:
+        return self.mu * self._interruptibly(tail, edge, self.mu, self.dispersion, self.power, False, True) / p
 
     def mean(self) -> Values:
         """The expected value."""

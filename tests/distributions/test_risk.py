@@ -76,3 +76,14 @@ def test_backtest():
     assert hb.backtest([0, np.nan, 1], 1.0)[["days", "p_independence"]].tolist() == [2, 1]
     with pytest.raises(ValueError, match="change their sign"):
         hb.backtest(x, -2.0)
+
+
+def test_tweedie_risk_counts_its_zeros():
+    dist, levels = hb.Tweedie(2, 1.2, 1.5), np.array([0.95, 0.8, 0.5])  # 9.5% of it is at zero
+    edges = -dist.value_at_risk(levels)
+    assert edges[0] == 0
+    assert_allclose(dist.cdf(edges[1:]), 1 - levels[1:])
+    means = [integrate.quad(lambda x: x * dist.pdf(x), 0, edge)[0] for edge in edges]
+    assert_allclose(dist.expected_shortfall(levels), -(means / (1 - levels)))
+    assert_allclose(dist.sf(dist.ppf(1 - 2.0**-30)), 2.0**-30)
+    assert_allclose(dist.ppf([0, 1, np.nan]), [0, np.inf, np.nan])
