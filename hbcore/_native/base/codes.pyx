@@ -260,3 +260,21 @@ def look_up(const integer[:] values, const int32_t[::1] table, int64_t low=0):
         place = <uint64_t>values[i] - <uint64_t>low
         found[i] = table[place] if place < size else -1
     return found_array
+
+
+def by_group(const int32_t[::1] codes, Py_ssize_t n_groups):
+    """A stable argsort of codes below `n_groups`, by counting; and where each group starts in it, and the last ends."""
+    order_array, starts_array = new_codes(len(codes)), np.zeros(n_groups + 2, np.intp)
+    cdef int32_t[::1] order = order_array
+    cdef Py_ssize_t[::1] starts = starts_array
+    cdef Py_ssize_t i
+    for i in range(codes.shape[0]):
+        if not 0 <= codes[i] < n_groups:
+            raise ValueError(f"a code is outside 0 .. {n_groups - 1}")
+        starts[codes[i] + 2] += 1
+    for i in range(n_groups):
+        starts[i + 2] += starts[i + 1]
+    for i in range(codes.shape[0]):
+        order[starts[codes[i] + 1]] = i
+        starts[codes[i] + 1] += 1
+    return order_array, starts_array[:n_groups + 1]

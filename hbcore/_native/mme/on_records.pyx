@@ -1,11 +1,13 @@
 """The passes of conjugate gradients on Henderson's equations, by iteration on the data (Schaeffer and Kennedy 1986).
 
-No cross-product is formed. A step is one pass over the records and two over each factor's levels. The first factor may
-be absorbed: its records are then adjacent, and its equations are solved within the pass.
+No cross-product is formed. Most effects are absorbed, so that the iteration is on the Schur complement of a few. Given
+the sires, their ancestors and the other factors, the maternal lines of a pedigree are independent trees, which one pass
+from the youngest and one from the oldest solve exactly. So they do with a factor that is nested in the animals, as a
+permanent environment is. A chunk holds whole lines and their records, and is solved while it is in the cache.
 
 Level i has the prior precision b G about the mean of its parents. Eliminating offspring before parents, and dropping
 the fill between mates, gives the preconditioner inv(I - T) N inv(I - T)', with T = N b G / 2 on each parent. N is
-block-diagonal, with a block for each level's traits. Without records it is exact; without parents it is block Jacobi.
+block-diagonal, with a block for each level's traits. In the lines N is exact; without parents it is block Jacobi.
 
 A pass serves one right-hand side in double precision, or several in single precision for little more time.
 """
@@ -16,12 +18,14 @@ from libc.stdint cimport uint8_t
 from libc.string cimport memcpy, memset
 
 from hbcore._native.base.arena cimport Arena, copy_of, data_of
+from hbcore._native.base.cache cimport prefetch
 from hbcore._native.base.lanes cimport MOST_LANES, clear, n_lanes
 from hbcore._native.base.simd cimport axpy
 from hbcore._native.base.threads cimport run_parts
 from hbcore._native.linalg cimport dense
 from hbcore._native.mme.record_loops cimport (
-    ABSORB, ADVANCE, AIM, DRAW, FIT, GATHER, INHERIT, MEASURE, NARROW, SCATTER, SPREAD, Link, Step, Task, Term, run)
+    ABSORB, ADVANCE, AIM, CLIMB, DESCEND, DRAW, FORM, GATHER, INHERIT, MEASURE, NARROW, RELAY, SCATTER, Link, Step, Task,
+    Term, run)
 
 import numpy as np
 
@@ -40,8 +44,8 @@ cdef char* address_of(array, dtype, Py_ssize_t size) except? NULL:
     return <char*>data_of(array)
 
 
-def add_products(x, weights, double square, double product, kept, sums):
-    """For the items `weights` @ x[level], add `square` new^2 + `product` new old to a sum that starts if that is zero.
+def add_products(x, weights, double square, product, kept, sums):
+    """For the items `weights` @ x[level], add `square` new^2 + `product` new old to a sum that starts if that is None.
 
     `kept` holds the old items and the sum. With `sums`, shaped (item, 2), the sum instead ends there: they gain its
     total over the lanes and that of its squares.
@@ -52,11 +56,11 @@ def add_products(x, weights, double square, double product, kept, sums):
     cdef Step s
     cdef Py_ssize_t n_items = len(x) * len(weights), lanes = n_lanes(is_single), i
     dtype = np.float32 if is_single else float
-    f.n_levels, f.k, both = len(x), weights.shape[1], np.array([square, product], dtype).repeat(lanes)
+    f.n_levels, f.k, both = len(x), weights.shape[1], np.array([square, product or 0], dtype).repeat(lanes)
     f.G, f.direction = arena.hold_doubles(weights, weights.size), address_of(x, dtype, f.n_levels * f.k * lanes)
-    if product or sums is None:
+    if product is not None or sums is None:
         f.heading, f.solution = address_of(kept[0], dtype, n_items * lanes), address_of(kept[1], dtype, n_items * lanes)
-    s.t, s.has_kept, s.scratch = len(weights), product != 0, data_of(both)
+    s.t, s.has_kept, s.scratch = len(weights), product is not None, data_of(both)
     s.sums = <double*>address_of(sums, float, 2 * n_items)
     with nogil:
         for i in range((f.n_levels + RUN - 1) // RUN):
@@ -112,68 +116,117 @@ cdef inline double eliminate(Term f, double* N, double* roots, double* scratch, 
 
 
 cdef struct Share:
-    # Of the records, for one thread. The second has images of its own for terms with levels in both shares.
-    Py_ssize_t first, stop  # chunks
+    # Of the chunks, for one thread. The second has images of its own.
+    Py_ssize_t first, stop
     Term* terms
     Link* links
-    Link* plain   # those of a pass
-    char* nearby  # room for the image and the direction of a chunk's absorbed levels
-    Py_ssize_t most_records
+    char* nearby[4]  # room for a chunk: the image and direction of its plain levels, its animals' image, its records
     Step step
 
 
 cdef struct Job:
     # A pass over the records. See `Passes.multiply`.
     Share* shares
-    const Py_ssize_t* starts
-    Py_ssize_t first, stop, width  # the links to use, and the bytes of a Value
-    bint absorbs, is_whole, is_single
+    const Py_ssize_t* starts  # for each chunk, its first record, absorbed plain level and absorbed animal
+    Py_ssize_t first, stop    # the links to use besides
+    Py_ssize_t animals        # the link of the lines, or -1 to take them as they are
+    Py_ssize_t width          # the bytes of a Value
+    bint absorbs, is_whole, has_side, is_single
     char* start
     char* scores
+    const uint8_t* octets
 
 
-cdef void run_links(Task task, const Link* links, Py_ssize_t count, Step s, bint is_single) noexcept nogil:
-    """Those that are not plain."""
-    cdef Py_ssize_t j
-    for j in range(count):
-        if links[j].Z != NULL:
-            s.links = links + j
-            run(task, s.links.term, &s, is_single)
+cdef void relay(const Link* sources, Py_ssize_t n_sources, const Link* targets, Py_ssize_t n_targets, Step s,
+                const Job* job, const char* start) noexcept nogil:
+    """From some links to others. The first plain one of each is served in the same loop."""
+    cdef Py_ssize_t j, size = (s.stop - s.first) * s.t * job.width
+    cdef const Link* source = NULL
+    cdef const Link* target = NULL
+    cdef void* fitted = NULL if start == NULL else memcpy(s.fitted, start, size)
+    for j in range(n_sources):
+        if source == NULL and sources[j].Z == NULL:
+            source = sources + j
+        else:
+            fitted, s.source = memset(s.fitted, 0, size) if fitted == NULL else fitted, sources + j
+            run(GATHER, s.source.term, &s, job.is_single)
+    for j in range(n_targets):
+        if target == NULL and targets[j].Z == NULL:
+            target = targets + j
+    s.source, s.target, s.fitted = source, target, fitted
+    run(RELAY, sources.term, &s, job.is_single)
+    for j in range(n_targets):
+        if targets + j != target:
+            s.source = targets + j
+            run(SCATTER, s.source.term, &s, job.is_single)
+
+
+cdef void* near_image(const Term* f, Step levels, char* room, const Job* job) noexcept nogil:
+    """For these levels alone, so that it stays in the cache. It starts from the side, if there is one."""
+    cdef Py_ssize_t before = levels.first * f.k * job.width, size = levels.stop * f.k * job.width - before
+    if job.has_side:
+        memcpy(room, <char*>f.image + before, size)
+    else:
+        memset(room, 0, size)
+    return room - before
+
+
+cdef inline void fetch(const void* values, Step levels, Py_ssize_t size) noexcept nogil:
+    """The processor does not foresee a short run that is read backwards."""
+    cdef Py_ssize_t line
+    for line in range(levels.first * size // 64, levels.stop * size // 64 + 1):
+        prefetch(<char*>values + 64 * line)
+
+
+cdef void pass_chunk(const Job* job, const Share* own, const Py_ssize_t* starts) noexcept nogil:
+    """The kept links go to the plain term, that to the lines, and those back the same way."""
+    cdef Step s = own.step, levels = s, lines = s
+    s.first, levels.first, lines.first = starts[0], starts[1], starts[2]
+    s.stop, levels.stop, lines.stop = starts[3], starts[4], starts[5]
+    cdef Py_ssize_t row = s.t * job.width, has_lines = job.animals >= 0 and lines.first < lines.stop
+    cdef Term plain = own.terms[0], animals = own.links[max(job.animals, 0)].term[0]
+    cdef Link to_plain = own.links[0], to_animals = own.links[max(job.animals, 0)]
+    cdef const Link* kept = own.links + job.first + has_lines
+    cdef Py_ssize_t n_kept = job.stop - job.first - has_lines, n_sources = n_kept
+    cdef const Link* sources = kept
+    cdef const char* start = NULL if job.start == NULL else job.start + s.first * row
+    to_plain.term, to_animals.term = &plain, &animals
+    s.relayed = memset(s.weighted, 0, (s.stop - s.first) * row)
+    if not job.is_whole:
+        plain.direction = own.nearby[1] - levels.first * plain.k * job.width
+    if has_lines:
+        fetch(animals.parents, lines, 2 * sizeof(int))
+        fetch(animals.b, lines, sizeof(double))
+        fetch(animals.direction, lines, animals.k * job.width)
+        fetch(animals.N, lines, animals.k * animals.k * sizeof(double))
+        if job.absorbs:
+            plain.image = near_image(own.terms, levels, own.nearby[0], job)
+            relay(sources, n_sources, &to_plain, 1, s, job, start)
+            run(ABSORB, &plain, &levels, job.is_single)
+            sources, n_sources, start, s.relayed = &to_plain, 1, NULL, own.nearby[3]  # it will be solved for again
+        animals.image = lines.of_lines = near_image(job.shares.links[job.animals].term, lines, own.nearby[2], job)
+        relay(sources, n_sources, &to_animals, 1, s, job, start)
+        run(CLIMB, &animals, &lines, job.is_single)
+        if job.octets != NULL:
+            animals.residual, lines.octets = animals.image, job.octets
+            run(DRAW, &animals, &lines, job.is_single)
+        run(DESCEND, own.links[job.animals].term, &lines, job.is_single)
+        sources, n_sources, start, s.relayed = &to_animals, 1, NULL, s.weighted
+    if job.absorbs:
+        plain.image = near_image(own.terms, levels, own.nearby[0], job)
+        relay(sources, n_sources, &to_plain, 1, s, job, start)
+        run(ABSORB, &plain, &levels, job.is_single)
+        sources, n_sources, start = &to_plain, 1, NULL
+    if job.scores != NULL:
+        s.relayed = job.scores + s.first * row
+    relay(sources, n_sources, kept, n_kept, s, job, start)
 
 
 cdef void pass_records(void* argument, Py_ssize_t part) noexcept nogil:
-    cdef Job job = (<Job*>argument)[0]
-    cdef Share own = job.shares[part]
-    cdef Step s = own.step, levels = s
-    cdef Term absorbed = own.terms[0]
-    cdef Link to_absorbed = Link(own.links.codes, own.links.Z, &absorbed)
-    cdef Py_ssize_t chunk, j, size, row = s.t * job.width, count = job.stop - job.first
-    s.links, s.absorbed = own.plain, to_absorbed.codes if job.absorbs and to_absorbed.Z == NULL else NULL
-    for j in range(job.first, job.stop):
-        own.plain[s.n_links] = own.links[j]
-        s.n_links += own.links[j].Z == NULL
-    for chunk in range(own.first, own.stop):
-        s.first, s.stop = job.starts[chunk], job.starts[chunk + 1]
-        s.fitted, size = NULL if job.start == NULL else job.start + s.first * row, (s.stop - s.first) * row
-        if job.scores != NULL:
-            s.weighted = job.scores + s.first * row
-        if s.n_links < count:
-            s.fitted = memset(levels.fitted, 0, size) if s.fitted == NULL else memcpy(levels.fitted, s.fitted, size)
-            run_links(GATHER, own.links + job.first, count, s, job.is_single)
-        levels.first, levels.stop = to_absorbed.codes[s.first], to_absorbed.codes[s.stop - 1] + 1
-        if job.absorbs and not job.is_whole:  # then its vectors need not leave the cache
-            absorbed.image = own.nearby - levels.first * absorbed.k * job.width
-            absorbed.direction = <char*>absorbed.image + own.most_records * absorbed.k * job.width
-        run(FIT, &absorbed, &s, job.is_single)
-        s.fitted = NULL
-        if job.absorbs:
-            run_links(SCATTER, &to_absorbed, 1, s, job.is_single)
-            run(ABSORB, &absorbed, &levels, job.is_single)
-            if s.absorbed == NULL:
-                s.fitted = memset(levels.fitted, 0, size)
-                run_links(GATHER, &to_absorbed, 1, s, job.is_single)
-        run(SPREAD, &absorbed, &s, job.is_single)
-        run_links(SCATTER, own.links + job.first, count, s, job.is_single)
+    cdef const Job* job = <Job*>argument
+    cdef Py_ssize_t chunk
+    for chunk in range(job.shares[part].first, job.shares[part].stop):
+        pass_chunk(job, job.shares + part, job.starts + 3 * chunk)
 
 
 @cython.final
@@ -186,7 +239,7 @@ cdef class Passes:
     cdef Arena arena
     cdef Share[2] shares
     cdef Term* terms
-    cdef Py_ssize_t n_terms, n_links, n_shares, n_values, lanes, width, widest
+    cdef Py_ssize_t n_terms, n_links, n_shares, n_values, lanes, width, widest, animals
     cdef bint is_absorbed, is_single
     cdef const Py_ssize_t* starts
     cdef object dtype
@@ -198,14 +251,15 @@ cdef class Passes:
         self.is_absorbed, self.is_single = equations.absorbs, vectors.dtype == np.float32
         self.dtype, self.lanes = np.float32 if self.is_single else float, n_lanes(self.is_single)
         self.width, self.n_values, self.widest = self.lanes * vectors.itemsize, equations.y.size, equations.y.shape[1]
-        self.starts = arena.hold_offsets(equations.starts, n_chunks + 1)
+        self.starts = arena.hold_offsets(equations.starts, 3 * (n_chunks + 1))
+        self.animals = self.is_absorbed if equations.animals.n_kept < len(equations.animals.b) else -1
         self.terms, size = <Term*>arena.zeros(self.n_terms * sizeof(Term)), equations.size * self.width
         cdef char* own = address_of(vectors, self.dtype, 5 * equations.size * self.lanes)
         arena.held.append(vectors)
         for f, term in enumerate(equations.terms):
             m, k = len(term.b), len(term.traits)
             self.terms[f] = Term(
-                m, k, arena.hold_ints(term.traits, k), arena.hold_ints(term.parents, 2 * m),
+                m, k, term.n_kept, arena.hold_ints(term.traits, k), arena.hold_ints(term.parents, 2 * m),
                 arena.hold_doubles(term.b, m), arena.hold_doubles(term.G, k * k),
                 arena.hold_doubles(term.N, (m + 1) * k * k), NULL,
                 own, own + size, own + 2 * size, own + 3 * size, own + 4 * size)
@@ -216,14 +270,15 @@ cdef class Passes:
         self.shares[0], self.n_shares = self.new_share(equations, 0, middle), 1 + (middle < n_chunks)
         if self.n_shares > 1:
             self.shares[1] = self.new_share(equations, middle, n_chunks)
-            for f in equations.in_both_halves:
-                self.shares[1].terms[f].image = arena.doubles(self.terms[f].n_levels * self.terms[f].k)
+            for f in range(self.is_absorbed, self.n_terms):
+                self.shares[1].terms[f].image = arena.doubles((self.terms[f].n_levels + 1) * self.terms[f].k)
 
     cdef Share new_share(self, equations, Py_ssize_t first, Py_ssize_t stop) except *:
         cdef Arena arena = self.arena
-        cdef Py_ssize_t n = len(equations.y), t = equations.y.shape[1], most = np.diff(equations.starts).max(), j
+        cdef Py_ssize_t n = len(equations.y), t = equations.y.shape[1], j
+        cdef Py_ssize_t most = np.diff(equations.starts, axis=0).max() * self.widest * self.width
         cdef Step s = (<Step*>arena.zeros(sizeof(Step)))[0]
-        cdef Link* links = <Link*>arena.zeros(2 * self.n_links * sizeof(Link))
+        cdef Link* links = <Link*>arena.zeros(self.n_links * sizeof(Link))
         cdef Term* terms = <Term*>arena.zeros(self.n_terms * sizeof(Term))
         memcpy(terms, self.terms, self.n_terms * sizeof(Term))
         for j, link in enumerate(equations.links):
@@ -233,43 +288,52 @@ cdef class Passes:
         s.t, s.precisions = t, arena.hold_doubles(equations.precisions, equations.precisions.size)
         if equations.kinds is not None:
             s.kinds, s.weights = arena.hold_ints(equations.kinds, n), arena.hold_doubles(equations.weights, n)
-        s.fitted, s.weighted = arena.zeros(most * t * self.width), arena.zeros(most * t * self.width)
+        s.fitted, s.weighted = arena.zeros(most), arena.zeros(most)
         s.totals, s.scratch = arena.doubles(MOST_LANES), arena.zeros((2 + 3 * self.widest) * self.width)
-        return Share(first, stop, terms, links, links + self.n_links,
-                     <char*>arena.zeros(2 * most * terms.k * self.width), most, s)
+        cdef Share share
+        share.first, share.stop, share.terms, share.links, share.step = first, stop, terms, links, s
+        for j in range(4):
+            share.nearby[j] = <char*>arena.zeros(most)
+        return share
 
-    cdef void multiply_by(self, Py_ssize_t first, Py_ssize_t stop, bint absorbs, bint is_whole, char* start,
-                          char* scores) noexcept nogil:
-        cdef Job job = Job(&self.shares[0], self.starts, first, stop, self.width, absorbs, is_whole, self.is_single,
-                           start, scores)
+    cdef void pass_records(self, Job job) noexcept nogil:
         cdef Term* term
-        cdef Py_ssize_t f
+        cdef Py_ssize_t f, size
+        job.shares, job.starts, job.width, job.is_single = &self.shares[0], self.starts, self.width, self.is_single
         run_parts(pass_records, &job, self.n_shares)
         for f in range(self.n_terms):
             term = self.shares[self.n_shares - 1].terms + f
             if term.image != self.terms[f].image:
-                axpy(1, <double*>term.image, <double*>self.terms[f].image, term.n_levels * term.k)
-                clear(<double*>term.image, term.n_levels * term.k)
+                size = term.k * (term.n_levels if job.animals < 0 else term.n_kept)
+                axpy(1, <double*>term.image, <double*>self.terms[f].image, size)
+                clear(<double*>term.image, size)
 
-    cdef object take_totals(self):
-        cdef Py_ssize_t part
-        totals = np.zeros(self.lanes)
-        for part in range(self.n_shares):
-            totals += copy_of(self.shares[part].step.totals, self.lanes)
-            clear(self.shares[part].step.totals, MOST_LANES)
-        return totals
+    def multiply(self, start=None, scores=None, bint has_side=False, bint is_whole=False, octets=None):
+        """Solve for the absorbed levels, and add W' inv(R) (`start` + W direction) to the images of the others.
 
-    def multiply(self, bint is_whole=False, start=None, scores=None):
-        """Add W' inv(R) (`start` + W direction) to the images, and return the quadratic form.
-
-        If `is_whole`, the absorbed term's image is used too, and its direction is left as it was solved for.
-        `scores` get what W' multiplies. They and `start` are shaped (record, trait, lane).
+        If it `has_side`, that is in the absorbed levels' images. The lines' directions are left as they were solved for,
+        and so are the plain term's if it `is_whole`. `scores` get what W' multiplies. They and `start` are shaped
+        (record, trait, lane). With `octets` for all the animals, as in `draw`, the lines vary about their solution.
         """
-        cdef char* given = address_of(start, self.dtype, self.n_values * self.lanes)
-        cdef char* found = address_of(scores, self.dtype, self.n_values * self.lanes)
+        cdef Job job = Job(NULL, NULL, self.is_absorbed, self.n_links, self.animals, 0, self.is_absorbed, is_whole,
+                           has_side, False, address_of(start, self.dtype, self.n_values * self.lanes),
+                           address_of(scores, self.dtype, self.n_values * self.lanes), NULL)
+        cdef const Term* animals = self.shares[0].links[max(self.animals, 0)].term
+        if octets is not None and self.animals >= 0:
+            job.octets = self.step_with_signs(animals - self.shares[0].terms, octets, animals.n_levels).octets
         with nogil:
-            self.multiply_by(self.is_absorbed, self.n_links, self.is_absorbed, is_whole, given, found)
-        return self.take_totals()
+            self.pass_records(job)
+
+    def descend(self):
+        """Give the lines the directions that the preconditioner has them inherit. It spoils the image."""
+        cdef Step s = self.shares[0].step
+        cdef const Term* f = self.shares[0].links[max(self.animals, 0)].term
+        cdef Py_ssize_t chunk, size = f.k * self.width
+        with nogil:
+            for chunk in range(self.shares[self.n_shares - 1].stop):
+                s.first, s.stop = self.starts[3 * chunk + 2], self.starts[3 * chunk + 5]
+                s.of_lines = <char*>memset(self.shares[0].nearby[2], 0, (s.stop - s.first) * size) - s.first * size
+                run(DESCEND, f, &s, self.is_single)
 
     cdef Step step_with(self, length, kept):
         cdef Step s = self.shares[0].step
@@ -279,48 +343,53 @@ cdef class Passes:
         s.has_length, s.has_kept = length is not None, kept is not None
         return s
 
-    cdef object pass_levels(self, bint aims, Step s):
+    cdef object pass_levels(self, Task task, Step s):
         cdef Py_ssize_t f, n_runs, i
         with nogil:
-            for f in range(self.is_absorbed, self.n_terms):
-                n_runs = (self.terms[f].n_levels + RUN - 1) // RUN
+            clear(s.totals, MOST_LANES)
+            for f in range(self.n_terms):
+                n_runs = (self.terms[f].n_kept + RUN - 1) // RUN
                 for i in range(n_runs):
-                    s.first = RUN * (i if aims else n_runs - 1 - i)
-                    s.stop = min(s.first + RUN, self.terms[f].n_levels)
-                    run(AIM if aims else ADVANCE, self.terms + f, &s, self.is_single)
-        return self.take_totals()
+                    s.first = RUN * (n_runs - 1 - i if task == ADVANCE else i)
+                    s.stop = min(s.first + RUN, self.terms[f].n_kept)
+                    run(task, self.terms + f, &s, self.is_single)
+        return copy_of(s.totals, self.lanes)
 
     def aim(self, length=None, kept=None):
         """Add `length` times the direction to the solution, and precondition the residual for a new one, which has
-        `kept` times the old. Returns the prior's part of its quadratic form.
+        `kept` times the old. The image starts from the kept levels' prior.
         """
-        return self.pass_levels(True, self.step_with(length, kept))
+        self.pass_levels(AIM, self.step_with(length, kept))
+
+    def form(self):
+        """The direction times its image."""
+        return self.pass_levels(FORM, self.shares[0].step)
 
     def advance(self, length):
         """Take `length` times the image from the residual, and return its squared norm under the preconditioner."""
-        return self.pass_levels(False, self.step_with(length, None))
+        return self.pass_levels(ADVANCE, self.step_with(length, None))
 
-    cdef Step step_with_signs(self, Py_ssize_t term, const uint8_t[::1] octets) except *:
+    cdef Step step_with_signs(self, Py_ssize_t term, const uint8_t[::1] octets, Py_ssize_t n_levels) except *:
         cdef Step s = self.shares[0].step
-        if self.terms[term].roots == NULL or len(octets) != self.terms[term].n_levels * self.terms[term].k:
+        if self.terms[term].roots == NULL or not 0 < len(octets) == n_levels * self.terms[term].k:
             raise ValueError("a draw needs the roots, and a byte for each effect")
-        s.first, s.stop, s.octets = 0, self.terms[term].n_levels, &octets[0]
+        s.first, s.stop, s.octets = 0, n_levels, &octets[0]
         return s
 
     def draw(self, Py_ssize_t term, const uint8_t[::1] octets not None):
-        """Give a term a residual with the covariance inv(N), from the signs in the bits of a byte for each effect."""
-        cdef Step s = self.step_with_signs(term, octets)
+        """Add to the residual of a term's kept levels noise of covariance inv(N), from a byte for each effect."""
+        cdef Step s = self.step_with_signs(term, octets, self.terms[term].n_kept)
         with nogil:
             run(DRAW, self.terms + term, &s, self.is_single)
 
-    def variances(self, Py_ssize_t term, const uint8_t[::1] octets not None, blocks):
+    def variances(self, Py_ssize_t term, const uint8_t[::1] octets not None, const int[::1] depths not None, blocks):
         """Set `blocks` to an unbiased estimate of the preconditioner's diagonal ones, and leave the spare level's zero.
 
         A level has N + T (V[sire] + V[dam] + K + K') T'. Only K, the covariance of the mates, is sampled.
         """
-        cdef Step s = self.step_with_signs(term, octets)
+        cdef Step s = self.step_with_signs(term, octets, min(self.terms[term].n_levels, len(depths)))
         cdef Py_ssize_t area = self.terms[term].k * self.terms[term].k
-        room = np.empty(3 * area)
+        room, s.depths = np.empty(3 * area), &depths[0]
         s.sums, s.blocks = <double*>address_of(blocks, float, (s.stop + 1) * area), data_of(room)
         with nogil:
             run(INHERIT, self.terms + term, &s, self.is_single)
@@ -335,12 +404,11 @@ cdef class Passes:
         with nogil:
             for i in range(f.n_levels):
                 (<double*>f.direction)[i * k + column] = 1
-            self.multiply_by(j, j + 1, is_nested, False, NULL, NULL)
+            self.pass_records(Job(NULL, NULL, j, j + 1, -1, 0, is_nested, False, False, False, NULL, NULL, NULL))
             for i in range(f.n_levels):
                 for c in range(k):
                     (<double*>f.N)[(i * k + column) * k + c] += (<double*>f.image)[i * k + c]
                     (<double*>f.direction)[i * k + c] = (<double*>f.image)[i * k + c] = 0
-        self.take_totals()
 
     def invert(self, Py_ssize_t term):
         """From the records' information on each level to N. A level passes b G - b G N b G to its parents.

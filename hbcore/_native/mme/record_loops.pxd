@@ -4,11 +4,12 @@ cdef enum:
     NARROW = 3  # effects of a level, up to which the loops over them are unrolled
 
 cdef enum Task:
-    FIT, SPREAD, AIM, ADVANCE, GATHER, SCATTER, ABSORB, DRAW, INHERIT, MEASURE
+    RELAY, CLIMB, DESCEND, AIM, ADVANCE, GATHER, SCATTER, ABSORB, FORM, DRAW, INHERIT, MEASURE
 
 
 cdef struct Term:
     Py_ssize_t n_levels, k
+    Py_ssize_t n_kept    # the first levels, which are not absorbed
     const int* traits
     const int* parents   # an unknown one is a last level, whose direction stays zero
     const double* b
@@ -30,14 +31,16 @@ cdef struct Link:
 
 cdef struct Step:
     Py_ssize_t first, stop, t  # the records or levels in hand, and the number of traits
-    const Link* links          # one, or all that are plain
-    Py_ssize_t n_links
-    const int* absorbed        # the codes of the absorbed term, if it is plain
+    const Link* source         # what a relay gathers and scatters, if they are plain; the others use the source
+    const Link* target
+    const int* depths          # of a pedigree's levels
     const int* kinds           # NULL if there is one kind, and no weights
     const double* weights
     const double* precisions
     void* fitted               # by the other links; NULL for zeros
     void* weighted
+    void* relayed              # those, with the fitted values weighted and added; it may be the same memory
+    void* of_lines             # the images of the absorbed animals in hand, by their levels
     const uint8_t* octets
     double* sums
     double* blocks             # room for three of k by k

@@ -2,10 +2,14 @@
 
 from libc.string cimport memcpy
 
+from hbcore._native.base.cache cimport prefetch
 from hbcore._native.base.lanes cimport (
     MOST_LANES, Lanes, Value, add_by_lane, clear, inner, n_lanes, over_lanes, product, times)
 from hbcore._native.base.simd cimport axpy, cloned_void
 from hbcore._native.linalg.dense cimport multiply
+
+cdef enum:
+    AHEAD = 24  # animals, by which a sire is fetched early
 
 cdef float SIGNS[256][MOST_LANES]
 cdef int octet, bit
@@ -16,133 +20,142 @@ for octet in range(256):
 
 cdef inline void gather(Term f, Step s, Py_ssize_t k, Value* x) noexcept nogil:
     cdef Value* direction = <Value*>f.direction
-    cdef Link link = s.links[0]
+    cdef Value* fitted = <Value*>s.fitted
+    cdef Link link = s.source[0]
     cdef Py_ssize_t i, a
     for i in range(s.first, s.stop):
         for a in range(k):
-            x[a] = times(link.Z[i * k + a], direction[link.codes[i] * k + a])
-            (<Value*>s.fitted)[(i - s.first) * s.t + f.traits[a]] += x[a]
+            x[a] = direction[link.codes[i] * k + a]
+            if link.Z == NULL:
+                fitted[(i - s.first) * k + a] += x[a]
+            else:
+                fitted[(i - s.first) * s.t + f.traits[a]] += times(link.Z[i * k + a], x[a])
 
 
 cdef inline void scatter(Term f, Step s, Py_ssize_t k, Value* x) noexcept nogil:
     cdef Value* image = <Value*>f.image
-    cdef Value* weighted = <Value*>s.weighted
-    cdef Link link = s.links[0]
+    cdef Value* weighted = <Value*>s.relayed
+    cdef Link link = s.source[0]
     cdef Py_ssize_t i, a
-    if f.n_levels == 1:  # in registers, or each record would wait for the one before
+    if link.Z == NULL:
+        for i in range(s.first, s.stop):
+            for a in range(k):
+                image[link.codes[i] * k + a] += weighted[(i - s.first) * k + a]
+    elif f.n_levels == 1:  # in registers, or each record would wait for the one before
         clear(x, k)
         for i in range(s.first, s.stop):
             for a in range(k):
                 x[a] += times(link.Z[i * k + a], weighted[(i - s.first) * s.t + f.traits[a]])
         for a in range(k):
             image[a] += x[a]
-        return
-    for i in range(s.first, s.stop):
-        for a in range(k):
-            x[a] = times(link.Z[i * k + a], weighted[(i - s.first) * s.t + f.traits[a]])
-            image[link.codes[i] * k + a] += x[a]
-
-
-cdef inline void weigh(Step s, Py_ssize_t i, Py_ssize_t t, const Value* x, Value* out) noexcept nogil:
-    cdef Py_ssize_t a
-    if s.kinds == NULL:
-        product(s.precisions, x, t, out)
     else:
-        product(s.precisions + s.kinds[i] * t * t, x, t, out)
-        for a in range(t):
-            out[a] = times(s.weights[i], out[a])
+        for i in range(s.first, s.stop):
+            for a in range(k):
+                x[a] = times(link.Z[i * k + a], weighted[(i - s.first) * s.t + f.traits[a]])
+                image[link.codes[i] * k + a] += x[a]
 
 
-cdef struct Plain:
-    const int* codes
-    void* direction
-    void* image
+cdef inline void relay(Step s, Py_ssize_t t, bint is_simple, Value* x) noexcept nogil:
+    """Multiply the source's fitted values and any others by inv(R), add the weighted ones, and pass that to the target.
 
-
-cdef inline Plain plain_link(Step s, Py_ssize_t j) noexcept nogil:
-    """To hold in registers, since most models have two."""
-    if j >= s.n_links:
-        return Plain(NULL, NULL, NULL)
-    return Plain(s.links[j].codes, s.links[j].term.direction, s.links[j].term.image)
-
-
-cdef inline Value fit(Term f, Step s, Py_ssize_t t, Value* x) noexcept nogil:
-    """Add the plain links to the fitted values, multiply those by inv(R), and return their quadratic form."""
+    It `is_simple` if there are both links, no other fitted values, and one kind of record.
+    """
+    cdef bint gathers = is_simple or s.source != NULL, scatters = is_simple or s.target != NULL
+    cdef const int* sources = s.source.codes if gathers else NULL
+    cdef const int* targets = s.target.codes if scatters else NULL
+    cdef Value* direction = <Value*>s.source.term.direction if gathers else NULL
+    cdef Value* image = <Value*>s.target.term.image if scatters else NULL
     cdef Value* w = x + t
-    cdef Value total
-    cdef Plain one = plain_link(s, 0), two = plain_link(s, 1)
-    cdef Py_ssize_t i, j, a
-    clear(&total, 1)
+    cdef Py_ssize_t i, a, own
     for i in range(s.first, s.stop):
+        own = (i - s.first) * t
         clear(x, t)
-        if s.fitted != NULL:
+        if gathers:
             for a in range(t):
-                x[a] = (<Value*>s.fitted)[(i - s.first) * t + a]
-        if s.n_links > 1:
+                x[a] = direction[sources[i] * t + a]
+        if not is_simple and s.fitted != NULL:
             for a in range(t):
-                x[a] += (<Value*>one.direction)[one.codes[i] * t + a] + (<Value*>two.direction)[two.codes[i] * t + a]
-        for j in range(2 * (s.n_links > 1), s.n_links):
+                x[a] += (<Value*>s.fitted)[own + a]
+        if is_simple or s.kinds == NULL:
+            product(s.precisions, x, t, w)
+        else:
+            product(s.precisions + s.kinds[i] * t * t, x, t, w)
             for a in range(t):
-                x[a] += (<Value*>s.links[j].term.direction)[s.links[j].codes[i] * t + a]
-        weigh(s, i, t, x, w)
-        total += inner(x, w, t)
+                w[a] = times(s.weights[i], w[a])
         for a in range(t):
-            (<Value*>s.weighted)[(i - s.first) * t + a] = w[a]
-        if s.absorbed != NULL:
+            w[a] += (<Value*>s.weighted)[own + a]
+            (<Value*>s.relayed)[own + a] = w[a]
+        if scatters:
             for a in range(t):
-                (<Value*>f.image)[s.absorbed[i] * t + a] += w[a]
-    return total
+                image[targets[i] * t + a] += w[a]
 
 
-cdef inline void spread(Term f, Step s, Py_ssize_t t, Value* x) noexcept nogil:
-    """Add what the absorbed term fits to the weighted values, and those to the images of the plain links."""
-    cdef Value* weighted
-    cdef Plain one = plain_link(s, 0), two = plain_link(s, 1)
-    cdef Py_ssize_t i, j, a
-    for i in range(s.first, s.stop):
-        weighted = <Value*>s.weighted + (i - s.first) * t
-        clear(x, t)
-        if s.absorbed != NULL:
-            weigh(s, i, t, <Value*>f.direction + s.absorbed[i] * t, x)
-        elif s.fitted != NULL:
-            weigh(s, i, t, <Value*>s.fitted + (i - s.first) * t, x)
-        for a in range(t):
-            x[a] += weighted[a]
-            weighted[a] = x[a]
-        if s.n_links > 1:
-            for a in range(t):
-                (<Value*>one.image)[one.codes[i] * t + a] += x[a]
-                (<Value*>two.image)[two.codes[i] * t + a] += x[a]
-        for j in range(2 * (s.n_links > 1), s.n_links):
-            for a in range(t):
-                (<Value*>s.links[j].term.image)[s.links[j].codes[i] * t + a] += x[a]
-
-
-cdef inline Value absorb(Term f, Step s, Py_ssize_t k, Value* x) noexcept nogil:
-    cdef Value* image = <Value*>f.image
-    cdef Value total
+cdef inline void absorb(Term f, Step s, Py_ssize_t k, Value* x) noexcept nogil:
     cdef Py_ssize_t i, a
-    clear(&total, 1)
     for i in range(s.first, s.stop):
-        product(f.N + i * k * k, image + i * k, k, x)
-        total -= inner(x, image + i * k, k)
+        product(f.N + i * k * k, <Value*>f.image + i * k, k, x)
         for a in range(k):
             (<Value*>f.direction)[i * k + a] = -x[a]
-    clear(image + s.first * k, (s.stop - s.first) * k)
-    return total
 
 
-cdef inline Value aim(Term f, Step s, Py_ssize_t k, Value* x) noexcept nogil:
+cdef inline void solve_animal(Term f, Step s, Py_ssize_t i, Py_ssize_t k, Value* x, Value* u) noexcept nogil:
+    """From the sum of its parents' directions in u to its own, and to what it adds to the image of each in x."""
+    cdef Value* y = x + k
+    cdef double half = f.b[i] / 2
+    cdef Py_ssize_t a
+    product(f.G, u, k, x)
+    for a in range(k):
+        x[a] = times(half, x[a])
+        y[a] = x[a] - (<Value*>s.of_lines)[i * k + a]
+    product(f.N + i * k * k, y, k, u)
+    product(f.G, u, k, y)
+    for a in range(k):
+        x[a] = times(0.5, x[a]) - times(half, y[a])
+
+
+cdef inline void climb(Term f, Step s, Py_ssize_t k, Value* x) noexcept nogil:
+    """Eliminate the animals of whole maternal lines from the youngest, each as if its dam's direction were zero."""
+    cdef Value* u = x + 2 * k
+    cdef Py_ssize_t i, a, dam
+    for i in range(s.stop - 1, s.first - 1, -1):
+        prefetch(<Value*>f.direction + f.parents[2 * max(i - AHEAD, 0)] * k)
+        dam = f.parents[2 * i + 1]
+        if s.first <= dam < s.stop:
+            for a in range(k):
+                u[a] = (<Value*>f.direction)[f.parents[2 * i] * k + a]
+            solve_animal(f, s, i, k, x, u)
+            for a in range(k):
+                (<Value*>s.of_lines)[dam * k + a] += x[a]
+
+
+cdef inline void descend(Term f, Step s, Py_ssize_t k, Value* x) noexcept nogil:
+    """Then solve for them from the oldest, and add their priors to the images of the parents that are kept."""
+    cdef Value* u = x + 2 * k
+    cdef Py_ssize_t i, a, sire, dam
+    for i in range(s.first, s.stop):
+        prefetch(<Value*>f.image + f.parents[2 * min(i + AHEAD, s.stop - 1)] * k)
+        sire, dam = f.parents[2 * i], f.parents[2 * i + 1]
+        for a in range(k):
+            u[a] = (<Value*>f.direction)[sire * k + a] + (<Value*>f.direction)[dam * k + a]
+        solve_animal(f, s, i, k, x, u)
+        for a in range(k):
+            (<Value*>f.direction)[i * k + a] = u[a]
+            (<Value*>f.image)[sire * k + a] += x[a]
+        if dam < s.first:
+            for a in range(k):
+                (<Value*>f.image)[dam * k + a] += x[a]
+
+
+cdef inline void aim(Term f, Step s, Py_ssize_t k, Value* x) noexcept nogil:
     """Finish the last step, and find the next direction and the prior's part of its image."""
     cdef Value* direction = <Value*>f.direction
     cdef Value* image = <Value*>f.image
     cdef Value* heading = <Value*>f.heading
     cdef Value* y = x + k
     cdef Value* z = y + k
-    cdef Value total, length = (<Value*>s.scratch)[0], kept = (<Value*>s.scratch)[1]
+    cdef Value length = (<Value*>s.scratch)[0], kept = (<Value*>s.scratch)[1]
     cdef Py_ssize_t i, a, own, sire, dam
     cdef double b
-    clear(&total, 1)
     for i in range(s.first, s.stop):
         own, sire, dam, b = i * k, f.parents[2 * i] * k, f.parents[2 * i + 1] * k, f.b[i]
         for a in range(k):
@@ -163,11 +176,9 @@ cdef inline Value aim(Term f, Step s, Py_ssize_t k, Value* x) noexcept nogil:
         for a in range(k):
             y[a] = times(b, y[a])
             image[own + a] = y[a]
-        total += inner(x, y, k)
         for a in range(k):
             image[sire + a] -= times(0.5, y[a])
             image[dam + a] -= times(0.5, y[a])
-    return total
 
 
 cdef inline Value advance(Term f, Step s, Py_ssize_t k, Value* x) noexcept nogil:
@@ -204,10 +215,10 @@ cdef inline void noise(Term f, Step s, Py_ssize_t i, Py_ssize_t k, Value* x, Val
     product(f.roots + i * k * k, x, k, out)
 
 
-cdef inline Value* part_in_common(Term f, Py_ssize_t one, Py_ssize_t mate, Py_ssize_t k, Value* x) noexcept nogil:
-    """A parent's direction; or only what it inherits, if it comes too late to be an ancestor of its mate."""
-    cdef Py_ssize_t sire = f.parents[2 * mate], dam = f.parents[2 * mate + 1]
-    if one == mate or one <= sire < f.n_levels or one <= dam < f.n_levels:
+cdef inline Value* part_in_common(Term f, Step s, Py_ssize_t one, Py_ssize_t mate, Py_ssize_t k,
+                                  Value* x) noexcept nogil:
+    """A parent's direction; or only what it inherits, if it cannot be an ancestor of its mate."""
+    if one == mate or s.depths[one] < s.depths[mate]:
         return <Value*>f.direction + one * k
     return <Value*>f.image + one * k
 
@@ -230,7 +241,7 @@ cdef inline void inherit(Term f, Step s, Py_ssize_t k, Value* x) noexcept nogil:
         for a in range(area):
             T[a], S[a] = T[a] * f.b[i] / 2, s.sums[sire * area + a] + s.sums[dam * area + a]
         if max(sire, dam) < f.n_levels:
-            left, right = part_in_common(f, sire, dam, k, x), part_in_common(f, dam, sire, k, x)
+            left, right = part_in_common(f, s, sire, dam, k, x), part_in_common(f, s, dam, sire, k, x)
             for a in range(k):
                 for c in range(a + 1):
                     S[a * k + c] += over_lanes(left[a] * right[c] + left[c] * right[a]) / n_lanes(Value is not double)
@@ -267,19 +278,26 @@ cdef inline void measure(Term f, Step s, Py_ssize_t k, Value* x) noexcept nogil:
 
 
 cdef inline void run_task(Task task, Term f, Step s, Py_ssize_t k, Value* x) noexcept nogil:
-    cdef Py_ssize_t i
+    cdef Py_ssize_t i, a
     if task == GATHER:
         gather(f, s, k, x)
     elif task == SCATTER:
         scatter(f, s, k, x)
-    elif task == FIT:
-        add_by_lane(fit(f, s, k, x), s.totals)
-    elif task == SPREAD:
-        spread(f, s, k, x)
+    elif task == RELAY and s.source != NULL and s.target != NULL and s.fitted == NULL and s.kinds == NULL:
+        relay(s, k, True, x)
+    elif task == RELAY:
+        relay(s, k, False, x)
     elif task == ABSORB:
-        add_by_lane(absorb(f, s, k, x), s.totals)
+        absorb(f, s, k, x)
+    elif task == CLIMB:
+        climb(f, s, k, x)
+    elif task == DESCEND:
+        descend(f, s, k, x)
+    elif task == FORM:
+        i = s.first * k
+        add_by_lane(inner(<Value*>f.direction + i, <Value*>f.image + i, s.stop * k - i), s.totals)
     elif task == AIM:
-        add_by_lane(aim(f, s, k, x), s.totals)
+        aim(f, s, k, x)
     elif task == ADVANCE:
         add_by_lane(advance(f, s, k, x), s.totals)
     elif task == MEASURE:
@@ -288,12 +306,14 @@ cdef inline void run_task(Task task, Term f, Step s, Py_ssize_t k, Value* x) noe
         inherit(f, s, k, x)
     else:
         for i in range(s.first, s.stop):
-            noise(f, s, i, k, x, <Value*>f.residual + i * k)
+            noise(f, s, i, k, x, x + k)
+            for a in range(k):
+                (<Value*>f.residual)[i * k + a] += x[k + a]
 
 
 cdef inline void run_at_width(Task task, const Term* f, const Step* s, Value* scratch) noexcept nogil:
     cdef Value[3 * NARROW] local
-    cdef Py_ssize_t k = s.t if task == FIT or task == SPREAD else f.k
+    cdef Py_ssize_t k = s.t if task == RELAY else f.k
     if k == 1:
         run_task(task, f[0], s[0], 1, &local[0])
     elif k == 2:
@@ -313,12 +333,16 @@ cdef inline void run_in_precision(Task task, const Term* f, const Step* s, bint 
 
 # The hottest loops have functions of their own, or the compiler would keep their counters in memory.
 
-cdef cloned_void run_fit(const Term* f, const Step* s, bint is_single) noexcept nogil:
-    run_in_precision(FIT, f, s, is_single)
+cdef cloned_void run_relay(const Term* f, const Step* s, bint is_single) noexcept nogil:
+    run_in_precision(RELAY, f, s, is_single)
 
 
-cdef cloned_void run_spread(const Term* f, const Step* s, bint is_single) noexcept nogil:
-    run_in_precision(SPREAD, f, s, is_single)
+cdef cloned_void run_climb(const Term* f, const Step* s, bint is_single) noexcept nogil:
+    run_in_precision(CLIMB, f, s, is_single)
+
+
+cdef cloned_void run_descend(const Term* f, const Step* s, bint is_single) noexcept nogil:
+    run_in_precision(DESCEND, f, s, is_single)
 
 
 cdef cloned_void run_aim(const Term* f, const Step* s, bint is_single) noexcept nogil:
@@ -335,10 +359,12 @@ cdef cloned_void run_other(Task task, const Term* f, const Step* s, bint is_sing
 
 
 cdef void run(Task task, const Term* f, const Step* s, bint is_single) noexcept nogil:
-    if task == FIT:
-        run_fit(f, s, is_single)
-    elif task == SPREAD:
-        run_spread(f, s, is_single)
+    if task == RELAY:
+        run_relay(f, s, is_single)
+    elif task == CLIMB:
+        run_climb(f, s, is_single)
+    elif task == DESCEND:
+        run_descend(f, s, is_single)
     elif task == AIM:
         run_aim(f, s, is_single)
     elif task == ADVANCE:

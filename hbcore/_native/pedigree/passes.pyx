@@ -126,35 +126,39 @@ def transmit(order, sires, dams, values, bint upward):
                 axpy(0.5, x + parent * width, x + i * width, width)
 
 
-def by_maternal_line(order, dams, keys):
-    """The animals as a depth-first walk of the maternal lines meets them, so that close maternal kin are adjacent.
+def maternal_lines(order, sires, dams, marked, codes, keys):
+    """For each animal, the oldest of its maternal line, or -2 for a sire, or -1 if `marked` or an ancestor of either.
 
-    The lines come in the order of the largest of their animals' `keys`.
+    A line starts below such a dam. The other results count the records of each, whose animals are the `codes`, with one
+    more for each animal; and give the largest of their `keys`. The oldest of a line has those of all the line.
     """
     cdef Arena arena = Arena()
-    cdef Py_ssize_t n = len(order), k, i
+    cdef Py_ssize_t n = len(order), n_records = len(codes), k, i
     cdef int* animal = arena.hold_ints(order, n)
+    cdef int* sire = arena.hold_ints(sires, n)
     cdef int* dam = arena.hold_ints(dams, n)
-    sizes, largest, nexts, walk = np.ones(n, np.intc), keys.astype(np.intc), np.empty(n, np.intc), np.empty(n, np.intc)
+    cdef int* code = arena.hold_ints(codes, n_records)
+    cdef int* own_key = arena.hold_ints(keys, n_records)
+    lines, sizes, largest = np.negative(marked, dtype=np.intc), np.ones(n, np.intc), np.zeros(n, np.intc)
+    cdef int* line = arena.hold_ints(lines, n)
     cdef int* size = arena.hold_ints(sizes, n)
     cdef int* key = arena.hold_ints(largest, n)
-    cdef int* following = arena.hold_ints(nexts, n)  # where a dam's next offspring goes
-    cdef int* found = arena.hold_ints(walk, n)
+    for k in range(n_records):
+        size[code[k]], key[code[k]] = size[code[k]] + 1, own_key[k]
     for k in range(n - 1, -1, -1):
         i = animal[k]
-        if dam[i] >= 0:
-            size[dam[i]], key[dam[i]] = size[dam[i]] + size[i], max(key[dam[i]], key[i])
-    founders = np.flatnonzero(dams < 0)
-    founders = founders[largest[founders].argsort(kind="stable")]
-    nexts[founders] = sizes[founders].cumsum() - sizes[founders]
+        if sire[i] >= 0:
+            line[sire[i]] = -2
+        if line[i] < 0 and dam[i] >= 0:
+            line[dam[i]] = min(line[dam[i]], -1)
     for k in range(n):
         i = animal[k]
-        if dam[i] >= 0:
-            following[i] = following[dam[i]]
-            following[dam[i]] += size[i]
-        found[following[i]] = i
-        following[i] += 1
-    return walk
+        if line[i] < 0:
+            continue
+        line[i] = i if dam[i] < 0 or line[dam[i]] < 0 else line[dam[i]]
+        if line[i] != i:
+            size[line[i]], key[line[i]] = size[line[i]] + size[i], max(key[line[i]], key[i])
+    return lines, sizes, largest
 
 
 cdef int ascending(const void* a, const void* b) noexcept nogil:

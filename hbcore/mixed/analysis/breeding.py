@@ -161,14 +161,15 @@ class BreedingResults(LevelResults):
         columns = {"value": self._index_values(index), "se": np.sqrt(self._index_errors(index))}
         table = pd.DataFrame(columns | {"reliability": reliability}, factor.levels)
         family = None if structure is None else structure.relation._family(factor.levels)
+        table = table if family is None else table.join(family)
         if among is not None:
             parent = as_choice("among", among, ["sires", "dams"]).removesuffix("s")
             if family is None:
                 raise ValueError(f"among needs a pedigree, and {factor.name} is not related by one")
             table = table[table.index.isin(family[parent].dropna())]
-        table = ranked(table, chosen, index.column or 0)
+        table = ranked(table, chosen, index.column or 0, 3)
         name = "index" if index.column is None else table.columns.name
-        return (table if family is None else table.join(family)).rename_axis(columns=name)
+        return table.rename_axis(columns=name)
 
     def validation(
         self,

@@ -74,13 +74,22 @@ class LevelResults(ABC):
         return found[0]
 
 
-def ranked(table: "pd.DataFrame", group: Group, column: int) -> "pd.DataFrame":
+def ranked(table: "pd.DataFrame", group: Group, column: int, place: int | None = None) -> "pd.DataFrame":
     """With a `rank`, and in order of the first column. Where the group has several effects, the heading says which."""
-    values, columns = table.iloc[:, 0], group.factor.columns
-    rounded = (values / (values.abs().max() or 1)).round(10)  # full sibs without records tie
-    table = table.assign(rank=rounded.rank(method="min", ascending=False).astype(int))
+    values, columns, places = table.iloc[:, 0].to_numpy(), group.factor.columns, np.arange(len(table))
+
+    def firsts(in_order: np.ndarray) -> np.ndarray:
+        """Where each one's run of equal values starts."""
+        return np.maximum.accumulate(places * (np.diff(in_order, prepend=np.inf) != 0))
+
+    order = np.argsort(-values)  # ties are put in order afterwards, as a stable sort is several times slower
+    values = values[order]
+    order = np.sort(firsts(values) * len(table) + order) % max(len(table), 1)
+    table = table.take(order)
+    rounded = (values / (np.abs(values).max(initial=0) or 1)).round(10)  # full sibs without records tie
+    table.insert(len(table.columns) if place is None else place, "rank", 1 + firsts(rounded))
     table.columns.name = columns[column] if len(columns) > 1 else None
-    return table.sort_values(table.columns[0], ascending=False, kind="stable")
+    return table
 
 
 def rank_limits(draws: np.ndarray, tail: float) -> tuple[np.ndarray, np.ndarray]:

@@ -20,12 +20,13 @@ from hbcore._runtime import ConvergenceWarning, require_memory, stop_if_abandone
 from hbcore.mixed.equations.probes import converged, signs_of, solve_columns
 
 # The standard errors to aim for, as shares of the prior variance: on average, and for all but one item in a thousand.
-_TYPICAL, _WORST = 0.0035, 0.004
+_TYPICAL, _WORST = 0.003, 0.004
+_SHARED = 0.0007  # and on average for a last term with no drift taken out, as its error is common to all items
 ENDS = [0, 1, 4, 12]  # of the runs of steps that make a term each
 _MOST_GROWTH = 4  # of a term's draws before its variance is judged again
 _MOST_PASSES, _MOST_ROWS = 6000, 2e10  # sampling may stop once it has passed both; a connected population needs 600
 _OUTLYING, _MOST_OUTLIERS = 0.007, 1024  # those few items are solved for if they have a larger one, as groups may
-_JUDGED = 100_000  # items
+_JUDGED = 50_000  # items
 
 
 class Sampled(NamedTuple):
@@ -82,7 +83,7 @@ def error_variances(system: Pcg, first: int, weights: np.ndarray, priors: np.nda
         return np.einsum("ij,ij->j", sides, solve_columns(system, sides, tolerance / 10))
 
     own, drift = terms.own_variances, exact[:, 0]
-    variances, errors = sum_of_terms(parts, system.size, own, drift, lambda *_: priors.ravel(), solve_for)
+    variances, errors = sum_of_terms(parts, system.size, own, drift, lambda items, *_: priors.ravel()[items], solve_for)
     return variances.reshape(priors.shape), errors.reshape(priors.shape)
 
 
@@ -91,28 +92,40 @@ def sum_of_terms(
     size: int,
     own: np.ndarray,
     drift: np.ndarray,
-    scales: Callable[[np.ndarray, np.ndarray], np.ndarray],
+    scales: Callable[[slice, np.ndarray, np.ndarray], np.ndarray],
     solve_for: Callable[[np.ndarray], np.ndarray] | None,
+    split: Callable[[], tuple[Sequence[Sampled], np.ndarray]] | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each item's variance and its standard error. The parts that are known, `own` and `drift`, are not sampled.
 
-    There are `size` equations. From the variances so far and their leading term, `scales` gives what their errors are
-    to be small shares of. `solve_for` gives the exact variances of a few items.
+    There are `size` equations. From some items, their variances so far and their leading term, `scales` gives what their
+    errors are to be small shares of. `solve_for` gives the exact variances of a few items. If the last term is not
+    small, `split` gives terms and a drift that take its place.
     """
     samplers, costs, wanted, batches = map(np.array, zip(*terms, strict=True))
-    sums, counts = np.zeros((len(samplers), len(own), 2)), np.zeros(len(samplers), int)
+    sums, counts = [np.zeros((len(own), 2)) for _ in terms], np.zeros(len(terms), int)
     judged = slice(None, None, 1 + len(own) // _JUDGED)
+
+    def so_far(items: slice) -> tuple[np.ndarray, np.ndarray]:
+        means = (each[items, 0] / draws for each, draws in zip(sums, batches * counts, strict=True))
+        leading = own[items] + next(means)
+        variances = sum(means, leading + drift[items])
+        units = scales(items, variances, leading)
+        return variances, np.where(units > 0, units, np.inf)
+
     while (counts < wanted).any():
         for term in np.flatnonzero(counts < wanted):
             samplers[term](sums[term], wanted[term] - counts[term])
             counts[term] = wanted[term]
-        variances = own + drift + ((1 / (batches * counts)) @ sums.reshape(len(sums), -1))[::2]
-        units = scales(variances, own + sums[0, :, 0] / (batches[0] * counts[0]))
-        units = np.where(units > 0, units, np.inf)
-        shares = _variances_of_batches(sums[:, judged], counts[:, None], batches[:, None]) / units[judged] ** 2
+        shares = _variances_of_batches(np.array([each[judged] for each in sums]), counts[:, None], batches[:, None])
+        shares /= so_far(judged)[1] ** 2
         needed = _batches_needed(shares, costs, counts)
         affordable = needed * min(max(_MOST_PASSES, _MOST_ROWS / size) / (needed @ costs), 1)
         wanted = np.minimum(affordable.astype(int), _MOST_GROWTH * counts)
+        if split and (needed[-1] > 2 * counts[-1] or shares[-1].mean() / counts[-1] > _SHARED**2):
+            (finer, drift), split = split(), None
+            samplers, costs, wanted, batches = map(np.array, zip(*terms[:-1], *finer, strict=True))
+            sums[-1:], counts = [np.zeros((len(own), 2)) for _ in finer], np.r_[counts[:-1], [0] * len(finer)]
     if (worst := math.sqrt(((1 / counts) @ shares).max(initial=0))) > 1.25 * _WORST and (counts < needed).any():
         warn(
             f"Some reliabilities have a numerical standard error of {worst:.2g}, as the records hardly connect the "
@@ -120,7 +133,7 @@ def sum_of_terms(
             ConvergenceWarning,
         )
     parts = (_variances_of_batches(*each) / each[1] for each in zip(sums, counts, batches, strict=True))
-    errors = np.sqrt(sum(parts))
+    errors, (variances, units) = np.sqrt(sum(parts)), so_far(slice(None))
     if solve_for and len(outliers := np.flatnonzero(errors > _OUTLYING * units)) <= _MOST_OUTLIERS:
         for start in range(0, len(outliers), BATCH):
             items = outliers[start : start + BATCH]

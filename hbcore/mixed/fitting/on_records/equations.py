@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from functools import partial
+from itertools import chain
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,13 +14,12 @@ from hbcore._native.mme.iterative import tolerance_for
 from hbcore._native.mme.on_records import N_LANES, Passes
 from hbcore._runtime import WORKERS, drain, require_memory, run_on_threads, single_blas_thread, stop_if_abandoned
 from hbcore.mixed.equations.probes import STALLED, signs_of
-from hbcore.mixed.fitting.on_records.terms import Term, terms_of
+from hbcore.mixed.fitting.on_records.terms import Term, arrange
 from hbcore.mixed.form.related import refines
 
 T = TypeVar("T")
 
 RUN = 4096  # levels that NumPy takes at once, so that no copy of all is made
-_CHUNK = 512  # records, whose fitted values stay in the cache
 _LEAST_SHARED = 100_000  # values
 _MOST_STEPS = 5000
 _MOST_STRENGTH = 1e4  # of a level's records over its prior, up to which single precision serves for samples
@@ -39,28 +39,20 @@ class RecordEquations:
         size = len(y) * (form.n_dense + sum(form.widths) + 2 * len(form.flat)) + 2 * y.size
         size += form.fixed_equations.stop * (7 + max(form.widths))
         require_memory(8 * size, "the iteration on the records", "use fewer traits or rows")
-        self.terms, order, self.absorbs = terms_of(form)
-        self.links, self.random = [link for term in self.terms for link in term.links], self.terms[: len(form.groups)]
+        self.terms, self.animals, order, self.starts = arrange(form)
+        self.absorbs, self.random = not self.terms[0].n_kept, self.terms[: len(form.groups)]
+        in_turn = sorted(self.terms, key=lambda term: (term.n_kept > 0, term is not self.animals))
+        self.links = [link for term in in_turn for link in term.links]
         self.y, self.size = y.take(order, axis=0), sum(term.size for term in self.terms)
         self.kinds: Any = None
         self.weights: Any = None
         if form.weights is not None or (form.records and len(form.records.counts) > 1):
             self.kinds = form.records.kinds.take(order) if form.records else np.zeros(len(y), np.intc)
             self.weights = form.weighted(np.ones(len(y))).take(order)
-        self.starts, self._is_nested = np.arange(0, len(y), _CHUNK), [False] * len(self.links)
-        if self.absorbs:
-            absorbed = self.links[0].codes
-            self.starts = np.unique(absorbed.searchsorted(absorbed[self.starts]))
-            self._is_nested[1:] = [refines(absorbed, link.codes) for link in self.links[1:]]
-        self.starts = np.r_[self.starts, len(y)]
-        # Two threads can share a large pass. A term that has levels in both halves of the records then has two images.
-        self.middle, self.in_both_halves = len(self.starts) - 1, list[int]()
-        if y.size >= _LEAST_SHARED and self.middle > 1:
-            self.middle //= 2
-            half = self.starts[self.middle]
-            for f, term in enumerate(self.terms):
-                if max(x.codes[:half].max() for x in term.links) >= min(x.codes[half:].min() for x in term.links):
-                    self.in_both_halves.append(f)
+        self._is_nested = [
+            self.absorbs and j > 0 and refines(self.links[0].codes, link.codes) for j, link in enumerate(self.links)
+        ]
+        self.middle = (len(self.starts) - 1) // (1 + (y.size >= _LEAST_SHARED))  # two threads can share a large pass
 
     def move_to(self, covariances: list[np.ndarray], R: np.ndarray, for_draws: bool = False) -> None:
         """Set each group's standard covariance, and R for each residual group."""
@@ -135,7 +127,18 @@ class Iteration:
         self.direction, self.image, _, self.residual, self.solution = vectors
         self.passes, self._terms, self.stop = Passes(equations, vectors), equations.terms, list[bool]()
         self._scratch = np.empty(0)
-        self.kept = slice(equations.terms[0].size * equations.absorbs, None)  # the effects that are not absorbed
+
+    def of_kept(self, vector: np.ndarray) -> list[np.ndarray]:
+        """Its parts that are not absorbed."""
+        return [vector[term.kept] for term in self._terms]
+
+    def clear(self, *vectors: np.ndarray) -> None:
+        for part in chain(*map(self.of_kept, vectors)):
+            part[:] = 0
+
+    def aim_at_solution(self) -> None:
+        for direction, solution in zip(self.of_kept(self.direction), self.of_kept(self.solution), strict=True):
+            direction[:] = solution
 
     def of(self, term: Term, vector: np.ndarray) -> np.ndarray:
         """Its part, shaped (level, column, lane)."""
@@ -157,37 +160,37 @@ class Iteration:
             own[:] = signs_of(octets(generator, len(own)) << lane, self.dtype, self.lanes)
         return by_level(root, out)
 
-    def aim(self, length: Any = None, kept: np.ndarray | None = None) -> np.ndarray:
+    def aim(self, length: Any = None, kept: np.ndarray | None = None) -> None:
         if self.stop:
             raise CancelledError
         stop_if_abandoned()
-        form = self.passes.aim(length, kept)
+        self.passes.aim(length, kept)
         for term in self._terms:
             if term.related_groups:
                 levels, among = term.related_groups
                 own = self.of(term, self.direction)[levels]
-                self.of(term, self.image)[levels] += (image := np.tensordot(among, term.G @ own, 1))
-                form += (own * image).sum(axis=(0, 1))
-        return form
+                self.of(term, self.image)[levels] += np.tensordot(among, term.G @ own, 1)
 
     def begin(self, y: np.ndarray | None, side: np.ndarray | None) -> np.ndarray:
         """Aim for minus the solution for W' inv(R) y + side. Returns the residual's squared norms."""
-        self.direction[self.kept] = self.residual[self.kept] = self.solution[self.kept] = 0
+        self.clear(self.direction, self.residual, self.solution)
         if side is None:
-            self.image[self.kept] = 0
+            self.clear(self.image)
         else:
             self.image[:] = side
-        self.passes.multiply(side is not None, y)
+        self.passes.multiply(y, has_side=side is not None)
         return self.passes.advance(1)
 
     def converge(self, squares: np.ndarray, enough: np.ndarray, most: int = _MOST_STEPS) -> None:
         """Conjugate gradients, from a residual with these squared norms. A lane rests once it has `enough`."""
         self.history, length, kept = list[tuple[np.ndarray, np.ndarray]](), None, np.zeros(self.lanes)
         while True:
-            form, is_active = self.aim(length, kept), ~(squares <= enough)
+            self.aim(length, kept)
+            is_active = ~(squares <= enough)
             if not is_active.any() or len(self.history) == most < _MOST_STEPS:
                 return
-            form += self.passes.multiply()
+            self.passes.multiply()
+            form = self.passes.form()
             if len(self.history) == most or not ((form > 0) & (form < np.inf))[is_active].all():
                 raise ValueError(STALLED)
             length = np.divide(squares, form, np.zeros(self.lanes), where=is_active)
@@ -203,13 +206,10 @@ class Iteration:
 
     def solve(self, y: np.ndarray | None, side: np.ndarray | None, tolerance: float, scores: Any = None) -> np.ndarray:
         """The effects, which the next use overwrites. `scores` get inv(R) times the residuals, and may be y."""
-        of_absorbed = None if side is None else side[: self.kept.start].copy()
         squares = self.begin(y, side)
         self.converge(squares, tolerance**2 * squares)
-        self.direction[self.kept] = self.solution[self.kept]
-        if of_absorbed is not None:
-            self.image[: self.kept.start] = of_absorbed
-        self.passes.multiply(True, y, scores)
+        self.aim_at_solution()
+        self.passes.multiply(y, scores, side is not None, is_whole=True)
         self.direction *= -1
         return self.direction
 
@@ -230,7 +230,8 @@ def by_level(matrix: np.ndarray, x: np.ndarray) -> np.ndarray:
 
 def among_levels(matrix: Any, x: np.ndarray) -> np.ndarray:
     """A sparse matrix times x, in the precision of x."""
-    return (matrix.astype(x.dtype, copy=False) @ x.reshape(len(x), -1)).reshape(-1, *x.shape[1:])
+    own = type(matrix)((matrix.data.astype(x.dtype, copy=False), matrix.indices, matrix.indptr), matrix.shape)
+    return (own @ x.reshape(len(x), -1)).reshape(-1, *x.shape[1:])
 
 
 def noise(equations: RecordEquations, iteration: Iteration, generator: Any, lane: int = 0) -> tuple[Any, ...]:

@@ -17,7 +17,9 @@ from hbcore.mixed.fitting.on_records.equations import Iteration, RecordEquations
 from hbcore.mixed.fitting.on_records.terms import Term
 
 _RUNS = 8  # of levels times their columns, whose means are treated exactly
+_LEAST_MODE = 1e-4  # the variance of a combination of those, as a share of the largest, that is not rounding
 _LANCZOS_STEPS = 10
+_TYPICAL_STEPS = 20  # of a solve
 _PROBES = 32  # of the determinant
 _RELATIVE = 10  # a variance may have so many times the error of a reliability, which leaves 2% in its root
 _ONE = np.ones((1, 1))
@@ -53,13 +55,13 @@ class RecordInverse:
         places, units = self._places
         own = rows.data * units[rows.indices], places[rows.indices], rows.indptr
         terms = _Terms(self.equations, None, _ONE, sparse.csr_array(own, (rows.shape[0], self.equations.size)))
-        return terms.total(lambda found, least: _RELATIVE * np.maximum(found - through_dense, least))[0]
+        return terms.total(lambda own, found, least: _RELATIVE * np.maximum(found - through_dense[own], least))[0]
 
     def index_errors(self, term: Term, weights: np.ndarray, priors: np.ndarray | None) -> np.ndarray:
         """The variances of `weights` @ u[level] over their standard errors, which are small beside any `priors`."""
         terms = _Terms(self.equations, term, weights * term.units, None)
         scales = None if priors is None else priors[term.order].ravel()
-        found = terms.total(lambda found, least: _RELATIVE * np.maximum(found, least) if scales is None else scales)
+        found = terms.total(lambda own, *both: _RELATIVE * np.maximum(*both) if scales is None else scales[own])
         return np.reshape(found, (2, -1, len(weights))).take(term.ranks[: len(term.b)], axis=1)
 
     def log_determinant(self) -> tuple[float, float]:
@@ -79,8 +81,9 @@ class RecordInverse:
 
     def _log_forms(self, iteration: Iteration, first: int) -> np.ndarray:
         """An effect's signs depend only on its names and its level, so that two models' errors mostly cancel."""
+        iteration.clear(iteration.residual)
         for f, term in _kept(self.equations):
-            own: np.ndarray = np.empty(term.equations.shape, np.uint8)
+            own: np.ndarray = np.empty((term.n_kept, len(term.traits)), np.uint8)
             for a in range(own.shape[1]):
                 name = (
                     (term.group.factor.name, term.group.factor.columns[a])
@@ -88,9 +91,9 @@ class RecordInverse:
                     else (len(self.equations.terms) - f, a)
                 )
                 generator = np.random.default_rng([zlib.crc32(ascii(name).encode()), first])
-                own[:, a] = octets(generator, len(own)).take(term.order)
+                own[:, a] = octets(generator, len(term.b)).take(term.order[: len(own)])
             iteration.passes.draw(f, own.ravel())
-            iteration.of(term, iteration.residual)[term.equations < 0] = 0
+            iteration.of(term, iteration.residual)[: len(own)][term.equations[: len(own)] < 0] = 0
         squares = _norms(iteration)
         iteration.converge(squares, 1e-7 * squares)
         spectra = [linalg.eigh_tridiagonal(*iteration.lanczos(lane)) for lane in range(iteration.lanes)]
@@ -103,54 +106,73 @@ def _kept(equations: RecordEquations) -> list[tuple[int, Term]]:
 
 def _norms(iteration: Iteration) -> np.ndarray:
     """Of the residual, squared."""
-    iteration.image[iteration.kept] = 0
+    iteration.clear(iteration.image)
     return iteration.passes.advance(0)
 
 
 class _Terms:
     """Those of `hbcore._native.linalg.error_terms`, for the items `weights` @ x[level] of a term, or for `rows` @ x.
 
-    An absorbed level's effects are a function of the others, plus noise whose covariance is its N.
+    The steps are among the kept levels. An absorbed level's effects are a function of those, plus noise of its own.
     """
 
     def __init__(self, equations: RecordEquations, term: Term | None, weights: np.ndarray, rows: Any) -> None:
         self._equations, self._term, self._weights = equations, term, weights
         self._rows = rows if rows is None or not equations.lanes else rows.astype(np.float32)
-        self._is_absorbed = equations.absorbs and term is equations.terms[0]
+        self._is_absorbed = term is not None and term.n_kept == 0
+        self._has_lines = term is not None and 0 < term.n_kept < len(term.b)
         self._squares = (weights[:, None] * weights[..., None]).reshape(len(weights), -1).T  # from blocks to items
         self._n_items = rows.shape[0] if term is None else len(term.b) * len(weights)
-        self._animals = next(each for each in [term, *equations.terms] if each and each.pedigree is not None)
-        self._seeds = np.random.SeedSequence(0)
+        self._animals = term if term and term.pedigree is not None else equations.animals
+        self._seeds, self._of_means = np.random.SeedSequence(0), list[np.ndarray]()
+        self._modes: Any = None
 
-    def total(self, scales: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-        equations, batch = self._equations, max(self._equations.lanes, 1)
-        (self._lengths,) = equations.map([self._find_lengths])
-        known, n_steps = self._drift()
-        kept = _kept(equations)
+    def total(self, scales: Callable[[slice, np.ndarray, np.ndarray], np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        """In a well connected population, four steps leave so little that a few exact draws serve for the rest."""
+        equations, kept, every = self._equations, _kept(self._equations), slice(None)
+        (lengths,) = equations.map([self._find_lengths], True)
+        self._lengths = lengths[: ENDS[2]]
+        is_inherited = self._term and not self._is_absorbed
+        terms = [self._sampled(self._inherited, 2, 64, 1) if is_inherited else self._sampled(self._leading, 3, 64)]
         # Noise from the animals and from all else have products of mean zero, which would be most of the first step's.
-        sources = [[each for each in kept if (each[1] is self._animals) == own] for own in (True, False)]
-        plans: list[tuple[Any, float, int, int]] = [(self._leading, 3, 64 // batch, batch)]
-        if self._term and not self._is_absorbed:
-            plans = [(self._inherited, 2, 128 // batch, 1)]
-        plans += [(partial(self._steps, own, 0, 1), 5, 32 // batch, batch) for own in sources if own]
-        plans += [(partial(self._steps, kept, a, b), 2 + 3 * b, 16 // batch, batch) for a, b in pairwise(ENDS[1:])]
-        plans.append((self._rest, 10 + 3 * (ENDS[-1] + n_steps), 16 // batch, batch))
-        parts = [
-            Sampled(partial(self._sample, job, math.ceil(16 / cost)), cost * batch / 16, *others)
-            for job, cost, *others in plans
-        ]
+        animals, others = ([each for each in kept if (each[1] is self._animals) == own] for own in (True, False))
+        if self._term and self._has_lines:  # the kept levels need far more draws, and half as many passes for each
+            parts = [(slice(self._term.n_kept), 3), (slice(self._term.n_kept, None), 9)]
+        else:
+            parts = [(every, 5)]
+        terms += [self._sampled(partial(self._steps, animals, levels, 0, 1), cost, 32) for levels, cost in parts]
+        terms += [self._sampled(partial(self._steps, others, every, 0, 1), 7, 32)] if others else []
+
+        def later(begin: int, end: int) -> Sampled:
+            return self._sampled(partial(self._steps, kept, every, begin, end), 3 + 3 * end, 16)
+
+        def split() -> tuple[list[Sampled], np.ndarray]:
+            self._lengths = lengths
+            known, n_steps = self._drift()
+            return [later(*ENDS[2:]), self._sampled(self._rest, 10 + 3 * (ENDS[3] + n_steps), 16)], known
+
+        terms += [later(*ENDS[1:3]), self._sampled(self._rest, 10 + 3 * (ENDS[2] + _TYPICAL_STEPS), 16)]
         own = self._of_blocks(equations.terms[0].N) if self._is_absorbed else np.zeros(self._n_items)
-        return sum_of_terms(parts, equations.size, own, known, scales, self._solve_for if self._term else None)
+        solve_for = self._solve_for if self._term else None
+        return sum_of_terms(terms, equations.size, own, np.broadcast_to(0.0, len(own)), scales, solve_for, split)
+
+    def _sampled(self, job: Any, cost: float, least: int, samples: int | None = None) -> Sampled:
+        """A batch is two runs of the job, for two threads. A run has a draw in each lane, or makes `samples` of those."""
+        lanes, most = max(self._equations.lanes, 1), math.ceil(24 / cost)
+        sampler = partial(self._sample, job, most)
+        return Sampled(sampler, cost * lanes / 8, least // (2 * lanes), 2 * (samples or lanes))
 
     def _solve_for(self, items: np.ndarray) -> np.ndarray:
+        """Their errors are the squares of those of the solutions, unless there are modes that a rough solve hides."""
         term, lanes = self._term, max(self._equations.lanes, 1)
+        tolerance = 3e-3 if self._modes is None else self._equations.tolerance_for(1e-4)
 
         def solve(iteration: Iteration, items: np.ndarray) -> np.ndarray:
             assert term
             (levels, rows), each = np.divmod(items, len(self._weights)), np.arange(len(items))
             iteration.image[:] = 0
             iteration.of(term, iteration.image)[levels, :, each] = self._weights[rows]
-            solved = iteration.of(term, iteration.solve(None, iteration.image, self._equations.tolerance_for(1e-4)))
+            solved = iteration.of(term, iteration.solve(None, iteration.image, tolerance))
             return np.vecdot(solved[levels, :, each], self._weights[rows])
 
         jobs = [partial(solve, items=items[first : first + lanes]) for first in range(0, len(items), lanes)]
@@ -166,9 +188,9 @@ class _Terms:
                 job(iteration, generator, own)
             return own
 
-        n_jobs = min(2 * math.ceil(count / most / 2), count)
-        pairs = zip(np.array_split(np.arange(count), n_jobs), self._seeds.spawn(n_jobs), strict=True)
-        for own in self._equations.map([partial(run, count=len(part), seed=seed) for part, seed in pairs]):
+        shares = 2 * [len(part) for part in np.array_split(np.arange(count), math.ceil(count / most))]
+        pairs = zip(sorted(shares), self._seeds.spawn(len(shares)), strict=True)
+        for own in self._equations.map([partial(run, count=part, seed=seed) for part, seed in pairs]):
             sums += own
 
     def _items(self, iteration: Iteration, vector: np.ndarray) -> np.ndarray:
@@ -176,11 +198,9 @@ class _Terms:
         return (self._rows @ vector)[:, None] if self._term is None else iteration.of(self._term, vector)
 
     def _draw(self, iteration: Iteration, generator: np.random.Generator, sources: Any = None) -> None:
-        for f, term in _kept(self._equations):
-            if sources is None or (f, term) in sources:
-                iteration.passes.draw(f, octets(generator, term.equations.size))
-            else:
-                iteration.residual[term.span] = 0
+        iteration.clear(iteration.residual)
+        for f, term in _kept(self._equations) if sources is None else sources:
+            iteration.passes.draw(f, octets(generator, term.n_kept * len(term.traits)))
 
     def _find_lengths(self, iteration: Iteration) -> np.ndarray:
         self._draw(iteration, np.random.default_rng(0))
@@ -193,32 +213,49 @@ class _Terms:
         self._draw(iteration, generator)
         iteration.aim()
         if self._is_absorbed:
-            iteration.passes.multiply(True)
-        add_products(self._items(iteration, iteration.direction), self._weights, 1, 0, None, sums)
+            iteration.passes.multiply(is_whole=True, octets=octets(generator, self._animals.equations.size))
+        add_products(self._items(iteration, iteration.direction), self._weights, 1, None, None, sums)
 
     def _inherited(self, iteration: Iteration, generator: np.random.Generator, sums: np.ndarray) -> None:
         """The same for a term's levels, with far less noise."""
         assert self._term
         blocks = iteration.scratch(self._term.N.shape, float)
         blocks[-1] = 0
-        iteration.passes.variances(self._term.links[0].term, octets(generator, self._term.equations.size), blocks)
+        signs = octets(generator, self._term.equations.size)
+        iteration.passes.variances(self._term.links[0].term, signs, self._term.depths, blocks)
         sums[:, 0] += (items := self._of_blocks(blocks))
         sums[:, 1] += np.square(items, items)
 
-    def _steps(self, sources: Any, begin: int, end: int, iteration: Iteration, generator: Any, sums: Any) -> None:
-        """What the steps from `begin` to `end` add. The square of the last stands in for any later steps."""
-        lengths, kept = self._lengths, iteration.scratch((2, len(sums), iteration.lanes), iteration.dtype)
+    def _steps(
+        self, sources: Any, levels: slice, begin: int, end: int, iteration: Iteration, generator: Any, sums: Any
+    ) -> None:
+        """What the steps from `begin` to `end` add, at these levels. The square after the first stands in for the others."""
+        lengths, sums = self._lengths, sums.reshape(-1, len(self._weights), 2)[levels].reshape(-1, 2)
+        kept, product = iteration.scratch((2, len(sums), iteration.lanes), iteration.dtype), None
+        extends = self._is_absorbed or (self._has_lines and levels.stop is None)
+
+        def add(square: float, is_last: bool = False) -> None:
+            items = self._items(iteration, iteration.direction)[levels]
+            add_products(items, self._weights, square, product, kept, sums if is_last else None)
+
         self._draw(iteration, generator, sources)
+        inherits = extends and self._has_lines and begin == 0  # the leading term has only what the lines inherit
+        if inherits and any(term is self._term for _, term in sources):
+            iteration.aim()
+            iteration.passes.descend()
+            add(-1)
+            product = 0
         for step in range(end + 1):
             iteration.aim()
-            if step < end or self._is_absorbed:
-                iteration.passes.multiply(self._is_absorbed)
+            if step < end or extends:
+                iteration.passes.multiply(is_whole=self._is_absorbed and step >= begin)
+            if step == end:
+                add(end == 1, True)
+                return
             if step >= begin:
-                square = lengths[step] - (step == begin) if step < end else end < len(lengths)
-                items, product = self._items(iteration, iteration.direction), (step > begin) * lengths[step - 1]
-                add_products(items, self._weights, square, product, kept, sums if step == end else None)
-            if step < end:
-                iteration.passes.advance(lengths[step])
+                add(lengths[step] - (step == begin <= 1 and not inherits))
+                product = lengths[step]
+            iteration.passes.advance(lengths[step])
 
     def _remainder(self, iteration: Iteration, y: Any, side: np.ndarray, tolerance: float) -> tuple[Any, np.ndarray]:
         """The items of what all the steps leave of a solution, and the means of the whole of it."""
@@ -230,49 +267,62 @@ class _Terms:
             squares, length = iteration.passes.advance(length_now), length_now
         iteration.aim(length)
         means = self._means(iteration)
-        iteration.solution[iteration.kept] = 0
+        iteration.clear(iteration.solution)
         iteration.converge(squares, tolerance**2 * first)
-        iteration.direction[iteration.kept] = iteration.solution[iteration.kept]
-        if self._is_absorbed:
-            iteration.passes.multiply(True)
+        iteration.aim_at_solution()
+        if self._is_absorbed or self._has_lines:
+            iteration.passes.multiply(is_whole=self._is_absorbed)
         return self._items(iteration, iteration.direction), means + self._means(iteration)
 
     def _means(self, iteration: Iteration) -> np.ndarray:
-        own = iteration.of(self._animals, iteration.solution)
-        sums = [own[first:stop].sum(axis=0, dtype=float) for first, stop in pairwise(self._bounds)]
-        return np.tensordot(self._contrasts, sums, 1).reshape(-1, iteration.lanes)
+        solution = np.concatenate(iteration.of_kept(iteration.solution), dtype=float)
+        return np.reshape([own.T @ solution for own in self._of_means], (-1, iteration.lanes))
 
     def _drift(self) -> tuple[np.ndarray, int]:
         """The part of the remainder that goes with means over runs of animals, which are generations; and its steps.
 
         Their errors are shared by all animals, so that sampling them would shift every reliability alike.
         """
-        (m, k), lanes = self._animals.equations.shape, max(self._equations.lanes, 1)
+        animals, lanes = self._animals, max(self._equations.lanes, 1)
+        m, k = animals.equations.shape
         n_runs = min(max(_RUNS // k, 1), m)
-        self._bounds, self._contrasts = np.arange(n_runs + 1) * m // n_runs, linalg.helmert(n_runs, full=True) / m
+        runs, firsts = np.empty(m, np.intp), range(0, n_runs * k, lanes)
+        runs[animals.ranks.take(animals.pedigree._order)] = np.arange(m) * n_runs // m
+
+        def side(iteration: Iteration, first: int) -> np.ndarray:
+            of_runs = np.kron(linalg.helmert(n_runs, full=True) / m, np.eye(k)).T @ np.eye(n_runs * k, lanes, -first)
+            iteration.image[:] = 0
+            iteration.of(animals, iteration.image)[:] = of_runs.reshape(n_runs, k, lanes).astype(iteration.dtype)[runs]
+            return iteration.image
+
+        def reduce(iteration: Iteration, first: int) -> np.ndarray:
+            """The means as functions of the kept levels."""
+            side(iteration, first)
+            iteration.clear(iteration.direction)
+            iteration.passes.multiply(has_side=True)
+            return np.concatenate(iteration.of_kept(iteration.image), dtype=float)
 
         def solve(iteration: Iteration, first: int) -> tuple[np.ndarray, np.ndarray, int]:
-            side, of_runs = iteration.image, np.kron(self._contrasts, np.eye(k)).T
-            side[:] = 0
-            of_runs = (of_runs @ np.eye(n_runs * k, lanes, -first)).reshape(n_runs, k, lanes)
-            iteration.of(self._animals, side)[:] = of_runs.astype(side.dtype).repeat(np.diff(self._bounds), axis=0)
-            items, means = self._remainder(iteration, None, side, 1e-4)
+            items, means = self._remainder(iteration, None, side(iteration, first), 1e-4)
             return items.copy(), means, len(iteration.history)
 
-        items, means, steps = zip(
-            *self._equations.map([partial(solve, first=j) for j in range(0, n_runs * k, lanes)]), strict=True
-        )
-        covariance = -np.hstack(means)[:, : n_runs * k]
-        self._whitening = np.linalg.inv(np.linalg.cholesky((covariance + covariance.T) / 2))
-        found = np.concatenate(items, axis=2)[..., : n_runs * k]
-        self._modes = found.reshape(-1, n_runs * k) @ -self._whitening.T.astype(found.dtype)
+        self._of_means = list(self._equations.map([partial(reduce, first=j) for j in firsts]))
+        items, means, steps = zip(*self._equations.map([partial(solve, first=j) for j in firsts]), strict=True)
+        covariance = -np.hstack(means)
+        variances, axes = np.linalg.eigh((covariance + covariance.T) / 2)
+        self._whitening = (axes / np.sqrt(np.abs(variances) + 1e-300)).T[variances > _LEAST_MODE * variances[-1]]
+        found = np.concatenate(items, axis=2)
+        self._modes = found.reshape(-1, len(covariance)) @ -self._whitening.T.astype(found.dtype)
         known = np.zeros((self._n_items, 2))
         for mode in self._modes.T:
-            add_products(mode.astype(float).reshape(len(found), -1, 1), self._weights, 1, 0, None, known)
+            add_products(mode.astype(float).reshape(len(found), -1, 1), self._weights, 1, None, None, known)
         return known[:, 0], max(steps)
 
     def _rest(self, iteration: Iteration, generator: np.random.Generator, sums: np.ndarray) -> None:
         y, side = noise(self._equations, iteration, generator)[:2]
-        items, means = self._remainder(iteration, y, side, tolerance_of_draws(self._equations.size))
-        items -= (self._modes @ (self._whitening @ means).astype(items.dtype)).reshape(items.shape)
-        add_products(items, self._weights, 1, 0, None, sums)
+        n_kept = sum(map(len, iteration.of_kept(side)))
+        tolerance = tolerance_of_draws(math.isqrt(n_kept * self._equations.size))
+        items, means = self._remainder(iteration, y, side, tolerance)
+        if self._modes is not None:
+            items -= (self._modes @ (self._whitening @ means).astype(items.dtype)).reshape(items.shape)
+        add_products(items, self._weights, 1, None, None, sums)

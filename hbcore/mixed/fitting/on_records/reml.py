@@ -166,7 +166,8 @@ class Search:
 
     def _solve(self, iteration: Iteration, y: np.ndarray, side: Any, tolerance: float) -> Iterator[np.ndarray]:
         """The scores of the groups and then of the residuals, which overwrite y. The direction is left as u G."""
-        effects = iteration.solve(y, side, tolerance, y)
+        least = min(np.linalg.eigvalsh(G)[0] for G in self._equations.covariances)  # whose inverse magnifies errors
+        effects = iteration.solve(y, side, tolerance * min(10 * math.sqrt(least), 1), y)
         for term in self._equations.random:
             own = by_level(term.G, iteration.of(term, effects))
             yield own if term.pedigree is None else among_levels(term.mendelian, own)

@@ -2,17 +2,18 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from hbcore._native.base.codes import look_up
-from hbcore._native.pedigree.passes import by_maternal_line
+from hbcore._native.base.codes import by_group, look_up
+from hbcore._native.pedigree.passes import maternal_lines
 from hbcore.mixed.form.group import Group
 from hbcore.mixed.form.related import refines
 from hbcore.mixed.form.solvers import pedigree_of
 
+_CHUNK = 1024  # records and animals, which stay in the cache
 _ROUNDING = 1e-11  # within which a column is taken for a multiple of an indicator
 
 
@@ -43,10 +44,15 @@ class Term:
     def __post_init__(self) -> None:
         m, k = self.equations.shape
         self.size, self.span = (m + 1) * k, slice(0)  # among the vectors, with and without the spare level
-        self.G, self.N = np.zeros((k, k)), np.empty(0)
+        self.G, self.N, self.n_kept = np.zeros((k, k)), np.empty(0), m  # the first levels are kept, the rest absorbed
         self.b, self.parents = np.ones(m), np.broadcast_to(np.intc(m), (m, 2))
         self.order = self.ranks = np.arange(m, dtype=np.intc)
         self.related_groups: tuple[np.ndarray, np.ndarray] | None = None  # their levels, and what b leaves out
+
+    @property
+    def kept(self) -> slice:
+        """Among the vectors."""
+        return slice(self.span.start, self.span.start + self.n_kept * len(self.traits))
 
     def put_in(self, order: np.ndarray) -> None:
         self.order, self.ranks = order, np.full(len(order) + 1, len(order), np.intc)
@@ -55,19 +61,34 @@ class Term:
         for link in self.links:
             link.codes = look_up(link.codes, self.ranks)
 
-    def follow_pedigree(self, herds: np.ndarray | int) -> None:
-        """Each generation is in the order of its dams, who are then read from memory in turn.
+    def chunks_of_lines(self, herds: np.ndarray) -> tuple[np.ndarray, int]:
+        """Each animal's chunk, and how many chunks come first and hold the animals that must be kept.
 
-        A maternal line tends to stay in its herd, so lines are put together by the `herds` of their records.
+        The others hold whole maternal lines. A line tends to stay in its herd, so they follow the records' `herds`.
         """
-        pedigree, depths, own = self.pedigree, self.pedigree._depths, np.zeros(len(self.b), np.intc)
-        own[self.links[0].codes] = herds
-        walk = by_maternal_line(
-            pedigree._order, np.where(pedigree._dams < pedigree._n_animals, pedigree._dams, -1), own
-        )
-        self.put_in(walk.take(depths.astype(np.min_scalar_type(depths.max())).take(walk).argsort(kind="stable")))
-        self.parents = self.ranks.take(np.column_stack([pedigree._sires, pedigree._dams]).take(self.order, axis=0))
-        self.b = pedigree._weights.take(self.order)
+        pedigree, marked = self.pedigree, np.arange(len(self.b)) >= self.pedigree._n_animals
+        for link in self.links[1:]:
+            marked[link.codes[link.Z.any(axis=1)]] = True
+        marked[pedigree._order[0]] = True  # so that there is something to iterate on
+        parents = pedigree._order, pedigree._sires, pedigree._dams
+        lines, sizes, keys = maternal_lines(*parents, marked, self.links[0].codes, herds)
+        kept = pedigree._order[look_up(pedigree._order, lines) < 0]
+        kept = kept[(2 * pedigree._depths[kept] + lines[kept]).argsort(kind="stable")]  # sires share cache lines
+        oldest = np.flatnonzero(lines == np.arange(len(lines), dtype=np.intc))
+        oldest, chunks = oldest[keys[oldest].argsort(kind="stable")], np.empty(len(lines), np.intc)
+        of_kept = _cut(sizes[kept])
+        chunks[oldest] = _cut(sizes[oldest]) + of_kept[-1] + 1
+        chunks = look_up(lines, chunks)
+        chunks[kept] = of_kept
+        return chunks, of_kept[-1] + 1
+
+    def follow_pedigree(self, order: np.ndarray) -> None:
+        """In which parents come before their offspring."""
+        self.put_in(order)
+        pedigree, self.parents = self.pedigree, np.empty((len(order), 2), np.intc)
+        for a, own in enumerate([pedigree._sires, pedigree._dams]):
+            self.parents[:, a] = look_up(look_up(order, own), np.roll(self.ranks, 1), -1)
+        self.b = pedigree._weights.take(order)
         if pedigree._groups.covariance is not None:
             levels, among = self.ranks[pedigree._n_animals : -1], pedigree._group_root.T @ pedigree._group_root
             self.b[levels] = among.diagonal()
@@ -75,11 +96,22 @@ class Term:
                 self.related_groups = levels, among
 
     @cached_property
+    def depths(self) -> np.ndarray:
+        return np.zeros(len(self.b), np.intc) if self.pedigree is None else look_up(self.order, self.pedigree._depths)
+
+    @cached_property
     def mendelian(self) -> Any:
         """B, where B'B is the precision among the levels of a pedigree."""
-        root = self.pedigree._root[self.order]
-        root = sparse.csr_array((root.data, self.ranks.take(root.indices), root.indptr), root.shape)
-        root.sum_duplicates()  # or it would be sorted on first use, perhaps by two threads
+        m, scales = len(self.b), np.sqrt(self.b)
+        levels, values = np.empty((m, 3), np.intc), np.empty((m, 3))
+        levels[:, 2], values[:, 2] = np.arange(m, dtype=np.intc), scales
+        for a, own in enumerate(self.parents.T):
+            levels[:, a], values[:, a] = np.minimum(own, m - 1), -0.5 * scales * (own < m)
+        root = sparse.csr_array((values.ravel(), levels.ravel(), np.arange(0, 3 * m + 1, 3)), (m, m))
+        if self.related_groups:
+            groups, among = self.related_groups[0], self.pedigree._group_root
+            places = groups.repeat(len(groups)), np.tile(groups, len(groups))
+            root += sparse.csr_array(((among - np.diag(scales[groups])).ravel(), places), (m, m))
         return root
 
     def drop_constants(self, observed: np.ndarray) -> None:
@@ -97,45 +129,57 @@ class Term:
         link.Z, self.units = None, 1 / values
 
 
-def terms_of(form: Any) -> tuple[list[Term], np.ndarray, bool]:
-    """The random terms by size and then the fixed ones; the order of the records; and whether the first is absorbed.
+class Arrangement(NamedTuple):
+    terms: list[Term]  # the random ones by size, and then the fixed ones
+    animals: Term  # of the largest pedigree
+    order: np.ndarray  # of the records
+    starts: np.ndarray  # of each chunk and of the end: the first record, absorbed plain level and absorbed animal
 
-    The records follow the largest pedigree, as far as those of each absorbed level can still be adjacent.
+
+def arrange(form: Any) -> Arrangement:
+    """The maternal lines are absorbed, with the largest plain factor if it is nested in the animals.
+
+    If it is not, as in a sire model, whichever of the two has more levels is absorbed.
     """
     terms = [_random_term(form, group) for group in form.by_size] + _fixed_terms(form)
     observed = form.observed if form.records else np.ones((form.n, 1), bool)
-    absorbs = form.by_size[0].factor.is_plain  # the largest such
-    herds = max((term for term in terms[absorbs:] if term.pedigree is None), key=lambda term: len(term.b), default=None)
     for term in terms:
         term.drop_constants(observed)
+    animals = next(term for term in terms if term.pedigree is not None)
+    plain = terms[0] if form.by_size[0].factor.is_plain else None
+    is_nested = plain is not None and refines(plain.links[0].codes, animals.links[0].codes)
+    herds = max((x for x in terms[is_nested:] if x.pedigree is None), key=lambda term: len(term.b), default=animals)
+    chunks, n_first = animals.chunks_of_lines(herds.links[0].codes)
+    of_records, starts = look_up(animals.links[0].codes, chunks), np.zeros((chunks.max() + 2, 3), np.intp)
+    order, firsts = by_group(look_up(animals.pedigree._order, chunks), len(starts) - 1)
+    for term in terms:
         if term.pedigree is not None:
-            term.follow_pedigree(herds.links[0].codes if herds else 0)
-    order = _sorted(next(term for term in terms if term.pedigree is not None).links[0].codes)
-    if absorbs:
-        places = np.full(len(terms[0].b), len(order), np.intc)
-        codes, each = terms[0].links[0].codes.take(order), np.arange(len(order), dtype=np.intc)
-        places[codes] = each
-        terms[0].put_in(np.r_[codes[places.take(codes) == each], np.flatnonzero(places == len(order))])
-        codes = terms[0].links[0].codes.take(order)
-        order = order if (codes[:-1] <= codes[1:]).all() else order.take(_sorted(codes))
-    first = 0
+            term.follow_pedigree(look_up(order, term.pedigree._order) if term is animals else term.pedigree._order)
+    if plain and not is_nested and len(plain.b) > len(animals.b) - firsts[n_first]:
+        chunks = _cut(1 + np.bincount(plain.links[0].codes, minlength=len(plain.b)))
+        of_records, starts = look_up(plain.links[0].codes, chunks), np.zeros((chunks[-1] + 2, 3), np.intp)
+    else:
+        animals.n_kept, plain = firsts[n_first], plain if is_nested else None
+        starts[:, 2] = np.maximum(firsts, animals.n_kept)
+    if plain:
+        chunks = np.zeros(len(plain.b), np.intc)
+        chunks[plain.links[0].codes] = of_records
+        order, starts[:, 1] = by_group(chunks, len(starts) - 1)
+        plain.put_in(order)
+        plain.n_kept = 0
+    order, starts[:, 0] = by_group(of_records, len(starts) - 1)
+    first, order = 0, order.astype(np.intp)
     for f, term in enumerate(terms):
         term.span, first = slice(first, first + term.equations.size), first + term.size
-        term.parents = np.ascontiguousarray(term.parents)
         for link in term.links:
             link.term, link.codes = f, link.codes.take(order)
             link.Z = None if link.Z is None else link.Z.take(order, axis=0)
-    return terms, order, absorbs
+    return Arrangement(terms, animals, order, starts)
 
 
-def _sorted(codes: np.ndarray) -> np.ndarray:
-    """A stable argsort, by a plain sort, which is several times faster."""
-    keys = codes.astype(np.int64)
-    keys <<= 32
-    keys |= np.arange(len(codes))
-    keys.sort()
-    keys &= 2**32 - 1
-    return keys
+def _cut(sizes: np.ndarray) -> np.ndarray:
+    """The chunk of each of a run of things."""
+    return ((sizes.cumsum() - sizes) // _CHUNK).astype(np.intc)
 
 
 def _random_term(form: Any, group: Group) -> Term:
