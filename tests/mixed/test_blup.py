@@ -32,7 +32,9 @@ def records(n=5000):
     data = pd.DataFrame(generator.normal(size=(n, 4)), columns=["y", "z", "v", "x"])
     data["animal"] = data["cow"] = generator.integers(20, N - 5, n)
     data[["herd", "year", "pen"]] = generator.integers([220, 210, 7], size=(n, 3))
+    data["year"] += 1
     data["dam"] = np.where(np.asarray(PARENTS)[1] > 0, np.asarray(PARENTS)[1], np.nan)[data["animal"] - 1]
+    data["foster"] = data["dam"].mask(data["animal"] % 29 == 0, 200 + data["animal"] % 50)
     data["z"] = 1000 * data["z"].mask((data["herd"] % 9 == 0) | (generator.random(n) < 0.3))
     return data.assign(v=data["v"].mask(data["herd"] % 7 == 1), w=generator.uniform(0.2, 5, n))
 
@@ -69,6 +71,22 @@ CASES = {
     "maternal": (
         "y ~ factor(herd) + (1 | animal) + (1 | dam) + (1 | cow)",
         {"var_animal": covariance([1, 0.6], -0.4), "sd_cow": 0.7, "sigma": 1.5},
+        {"roles": ("animal", "dam")},
+    ),
+    "maternal traits, with foster dams": (
+        "cbind(y, v) ~ x + (1 | foster) + (1 | animal) + (1 | pen)",
+        {"var_foster": covariance([0.3, 0.6, 0.4, 0.5], -0.2), "var_pen": np.eye(2)}
+        | {"sigma": [1, 2], "corr_residual": covariance([1, 1])},
+        {"roles": ("foster", "animal")},
+    ),
+    "any two relatives": (
+        "y ~ x + (1 | animal) + (1 | year) + (1 | cow)",
+        {"var_animal": covariance([1, 0.6], -0.4), "sd_cow": 0.7, "sigma": 1.5},
+        {"roles": ("animal", "year")},
+    ),
+    "a larger factor that is crossed": (
+        "y ~ x + (1 | animal) + (1 | dam) + (1 | herd:pen)",
+        {"var_animal": covariance([1, 0.6], -0.4), "sd_herd:pen": 0.7, "sigma": 1.5},
         {"roles": ("animal", "dam")},
     ),
     "slopes": (
@@ -125,7 +143,21 @@ def test_the_errors_and_the_likelihood_of_a_large_model_need_no_cross_products(c
     assert_allclose(table["reliability"], wanted["reliability"], atol=0.02)
     assert_allclose(table["se"], wanted["se"], rtol=0.08)
     assert "Solved iteratively" in str(found)
-    assert ("gram" in vars(found._form)) == (case == "maternal")
+    assert ("gram" in vars(found._form)) == (case == "any two relatives")
+
+
+def test_a_maternal_line_is_solved_in_one_step():
+    """With no sires and no fixed effects only its oldest dam is left to iterate on, however the records tie the rest."""
+    ids, data = np.arange(1, 41), records(400)
+    data["animal"] = data["cow"] = data["animal"] % 40 + 1
+    data["dam"] = (data["animal"] // 2).where(data["animal"] > 1)
+    model = hb.MixedModel(
+        "y ~ 0 + (1 | dam)" + BOTH,
+        data,
+        relations={("animal", "dam"): hb.Pedigree(ids, 0 * ids, ids // 2)},
+        solver="iterative",
+    )
+    assert model.fit(given=CASES["maternal"][1])._estimate.n_steps == 1
 
 
 def test_residuals_that_are_closely_correlated_cost_few_more_steps():

@@ -8,6 +8,7 @@ permanent environment is. A chunk holds whole lines and their records, and is so
 Level i has the prior precision b G about the mean of its parents. Eliminating offspring before parents, and dropping
 the fill between mates, gives the preconditioner inv(I - T) N inv(I - T)', with T = N b G / 2 on each parent. N is
 block-diagonal, with a block for each level's traits. In the lines N is exact; without parents it is block Jacobi.
+With maternal effects the records tie a level to its dam by a block B, and the dam's T is less by N B.
 
 A pass serves one right-hand side in double precision, or several in single precision for little more time.
 """
@@ -112,6 +113,14 @@ cdef inline double eliminate(Term f, double* N, double* roots, double* scratch, 
                 scratch[a] = f.G[a] - f.b[i] * scratch[a]
             for a in range(2 * i, 2 * i + 2):
                 axpy(f.b[i] / 4, scratch, N + f.parents[a] * area, area)
+            if f.ties != NULL:  # the dam gains Y + Y' for Y = B' N (b G - B) / 2
+                for a in range(area):
+                    scratch[a] = (f.b[i] * f.G[a] - f.ties[i * area + a]) / 2
+                dense.multiply(own, False, scratch, False, k, scratch + area)
+                dense.multiply(f.ties + i * area, True, scratch + area, False, k, scratch)
+                for a in range(k):
+                    for c in range(k):
+                        N[f.parents[2 * i + 1] * area + a * k + c] += scratch[a * k + c] + scratch[c * k + a]
     return total
 
 
@@ -129,7 +138,8 @@ cdef struct Job:
     Share* shares
     const Py_ssize_t* starts  # for each chunk, its first record, absorbed plain level and absorbed animal
     Py_ssize_t first, stop    # the links to use besides
-    Py_ssize_t animals        # the link of the lines, or -1 to take them as they are
+    Py_ssize_t targets        # the first of as many whose images are wanted
+    Py_ssize_t n_lines        # how many of them reach the lines, or zero to take those as they are
     Py_ssize_t width          # the bytes of a Value
     bint absorbs, is_whole, has_side, is_single
     char* start
@@ -183,18 +193,21 @@ cdef void pass_chunk(const Job* job, const Share* own, const Py_ssize_t* starts)
     cdef Step s = own.step, levels = s, lines = s
     s.first, levels.first, lines.first = starts[0], starts[1], starts[2]
     s.stop, levels.stop, lines.stop = starts[3], starts[4], starts[5]
-    cdef Py_ssize_t row = s.t * job.width, has_lines = job.animals >= 0 and lines.first < lines.stop
-    cdef Term plain = own.terms[0], animals = own.links[max(job.animals, 0)].term[0]
-    cdef Link to_plain = own.links[0], to_animals = own.links[max(job.animals, 0)]
-    cdef const Link* kept = own.links + job.first + has_lines
-    cdef Py_ssize_t n_kept = job.stop - job.first - has_lines, n_sources = n_kept
+    cdef Py_ssize_t row = s.t * job.width, n_lines = job.n_lines * (lines.first < lines.stop), j
+    cdef Term plain = own.terms[0], animals = own.links[job.first].term[0]
+    cdef Link to_plain = own.links[0]
+    cdef Link[2] to_animals
+    cdef const Link* kept = own.links + job.first + n_lines
+    cdef Py_ssize_t n_kept = job.stop - job.first - n_lines, n_sources = n_kept
     cdef const Link* sources = kept
     cdef const char* start = NULL if job.start == NULL else job.start + s.first * row
-    to_plain.term, to_animals.term = &plain, &animals
+    to_plain.term, lines.first_tied = &plain, lines.first
     s.relayed = memset(s.weighted, 0, (s.stop - s.first) * row)
     if not job.is_whole:
         plain.direction = own.nearby[1] - levels.first * plain.k * job.width
-    if has_lines:
+    if n_lines:
+        for j in range(n_lines):
+            to_animals[j] = Link(own.links[job.first + j].codes, own.links[job.first + j].Z, &animals)
         fetch(animals.parents, lines, 2 * sizeof(int))
         fetch(animals.b, lines, sizeof(double))
         fetch(animals.direction, lines, animals.k * job.width)
@@ -204,14 +217,14 @@ cdef void pass_chunk(const Job* job, const Share* own, const Py_ssize_t* starts)
             relay(sources, n_sources, &to_plain, 1, s, job, start)
             run(ABSORB, &plain, &levels, job.is_single)
             sources, n_sources, start, s.relayed = &to_plain, 1, NULL, own.nearby[3]  # it will be solved for again
-        animals.image = lines.of_lines = near_image(job.shares.links[job.animals].term, lines, own.nearby[2], job)
-        relay(sources, n_sources, &to_animals, 1, s, job, start)
+        animals.image = lines.of_lines = near_image(job.shares.links[job.first].term, lines, own.nearby[2], job)
+        relay(sources, n_sources, &to_animals[0], n_lines, s, job, start)
         run(CLIMB, &animals, &lines, job.is_single)
         if job.octets != NULL:
             animals.residual, lines.octets = animals.image, job.octets
             run(DRAW, &animals, &lines, job.is_single)
-        run(DESCEND, own.links[job.animals].term, &lines, job.is_single)
-        sources, n_sources, start, s.relayed = &to_animals, 1, NULL, s.weighted
+        run(DESCEND, own.links[job.first].term, &lines, job.is_single)
+        sources, n_sources, start, s.relayed = &to_animals[0], n_lines, NULL, s.weighted
     if job.absorbs:
         plain.image = near_image(own.terms, levels, own.nearby[0], job)
         relay(sources, n_sources, &to_plain, 1, s, job, start)
@@ -219,7 +232,7 @@ cdef void pass_chunk(const Job* job, const Share* own, const Py_ssize_t* starts)
         sources, n_sources, start = &to_plain, 1, NULL
     if job.scores != NULL:
         s.relayed = job.scores + s.first * row
-    relay(sources, n_sources, kept, n_kept, s, job, start)
+    relay(sources, n_sources, own.links + job.targets + n_lines, n_kept, s, job, start)
 
 
 cdef void pass_records(void* argument, Py_ssize_t part) noexcept nogil:
@@ -239,7 +252,7 @@ cdef class Passes:
     cdef Arena arena
     cdef Share[2] shares
     cdef Term* terms
-    cdef Py_ssize_t n_terms, n_links, n_shares, n_values, lanes, width, widest, animals
+    cdef Py_ssize_t n_terms, n_links, n_shares, n_values, lanes, width, widest, n_lines
     cdef bint is_absorbed, is_single
     cdef const Py_ssize_t* starts
     cdef object dtype
@@ -252,7 +265,7 @@ cdef class Passes:
         self.dtype, self.lanes = np.float32 if self.is_single else float, n_lanes(self.is_single)
         self.width, self.n_values, self.widest = self.lanes * vectors.itemsize, equations.y.size, equations.y.shape[1]
         self.starts = arena.hold_offsets(equations.starts, 3 * (n_chunks + 1))
-        self.animals = self.is_absorbed if equations.animals.n_kept < len(equations.animals.b) else -1
+        self.n_lines = equations.animals.n_to_lines
         self.terms, size = <Term*>arena.zeros(self.n_terms * sizeof(Term)), equations.size * self.width
         cdef char* own = address_of(vectors, self.dtype, 5 * equations.size * self.lanes)
         arena.held.append(vectors)
@@ -261,8 +274,10 @@ cdef class Passes:
             self.terms[f] = Term(
                 m, k, term.n_kept, arena.hold_ints(term.traits, k), arena.hold_ints(term.parents, 2 * m),
                 arena.hold_doubles(term.b, m), arena.hold_doubles(term.G, k * k),
-                arena.hold_doubles(term.N, (m + 1) * k * k), NULL,
+                arena.hold_doubles(term.N, (m + 1) * k * k), NULL, NULL,
                 own, own + size, own + 2 * size, own + 3 * size, own + 4 * size)
+            if term.ties is not None:
+                self.terms[f].ties = arena.hold_doubles(term.ties, m * k * k)
             if term.roots is not None:
                 self.terms[f].roots = arena.hold_doubles(term.roots, m * k * k)
             own, self.widest = own + (m + 1) * k * self.width, max(self.widest, k)
@@ -304,7 +319,7 @@ cdef class Passes:
         for f in range(self.n_terms):
             term = self.shares[self.n_shares - 1].terms + f
             if term.image != self.terms[f].image:
-                size = term.k * (term.n_levels if job.animals < 0 else term.n_kept)
+                size = term.k * (term.n_kept if job.n_lines else term.n_levels)
                 axpy(1, <double*>term.image, <double*>self.terms[f].image, size)
                 clear(<double*>term.image, size)
 
@@ -315,11 +330,12 @@ cdef class Passes:
         and so are the plain term's if it `is_whole`. `scores` get what W' multiplies. They and `start` are shaped
         (record, trait, lane). With `octets` for all the animals, as in `draw`, the lines vary about their solution.
         """
-        cdef Job job = Job(NULL, NULL, self.is_absorbed, self.n_links, self.animals, 0, self.is_absorbed, is_whole,
-                           has_side, False, address_of(start, self.dtype, self.n_values * self.lanes),
+        cdef Job job = Job(NULL, NULL, self.is_absorbed, self.n_links, self.is_absorbed, self.n_lines, 0,
+                           self.is_absorbed, is_whole, has_side, False,
+                           address_of(start, self.dtype, self.n_values * self.lanes),
                            address_of(scores, self.dtype, self.n_values * self.lanes), NULL)
-        cdef const Term* animals = self.shares[0].links[max(self.animals, 0)].term
-        if octets is not None and self.animals >= 0:
+        cdef const Term* animals = self.shares[0].links[self.is_absorbed].term
+        if octets is not None:
             job.octets = self.step_with_signs(animals - self.shares[0].terms, octets, animals.n_levels).octets
         with nogil:
             self.pass_records(job)
@@ -327,7 +343,7 @@ cdef class Passes:
     def descend(self):
         """Give the lines the directions that the preconditioner has them inherit. It spoils the image."""
         cdef Step s = self.shares[0].step
-        cdef const Term* f = self.shares[0].links[max(self.animals, 0)].term
+        cdef const Term* f = self.shares[0].links[self.is_absorbed].term
         cdef Py_ssize_t chunk, size = f.k * self.width
         with nogil:
             for chunk in range(self.shares[self.n_shares - 1].stop):
@@ -389,25 +405,27 @@ cdef class Passes:
         """
         cdef Step s = self.step_with_signs(term, octets, min(self.terms[term].n_levels, len(depths)))
         cdef Py_ssize_t area = self.terms[term].k * self.terms[term].k
-        room, s.depths = np.empty(3 * area), &depths[0]
+        room, s.depths = np.empty(6 * area), &depths[0]
         s.sums, s.blocks = <double*>address_of(blocks, float, (s.stop + 1) * area), data_of(room)
         with nogil:
             run(INHERIT, self.terms + term, &s, self.is_single)
 
-    def add_information(self, Py_ssize_t j, Py_ssize_t column, bint is_nested):
-        """Add to a column of its term's N that of a link's diagonal blocks. The vectors must be zero, and doubles.
+    def add_information(self, Py_ssize_t source, Py_ssize_t target, Py_ssize_t column, bint is_nested):
+        """Add to a column of its term's N that of a link's diagonal blocks, or to its ties those from a second link.
 
-        It is the image of a direction of one in that column of every level.
+        It is the image of a direction of one in that column of every level. The vectors must be zero, and doubles.
         """
-        cdef Term f = self.shares[0].links[j].term[0]
+        cdef Term f = self.shares[0].links[source].term[0]
+        cdef double* blocks = <double*>(f.N if source == target else f.ties)
         cdef Py_ssize_t i, c, k = f.k
         with nogil:
             for i in range(f.n_levels):
                 (<double*>f.direction)[i * k + column] = 1
-            self.pass_records(Job(NULL, NULL, j, j + 1, -1, 0, is_nested, False, False, False, NULL, NULL, NULL))
+            self.pass_records(
+                Job(NULL, NULL, source, source + 1, target, 0, 0, is_nested, False, False, False, NULL, NULL, NULL))
             for i in range(f.n_levels):
                 for c in range(k):
-                    (<double*>f.N)[(i * k + column) * k + c] += (<double*>f.image)[i * k + c]
+                    blocks[(i * k + c) * k + column] += (<double*>f.image)[i * k + c]
                     (<double*>f.direction)[i * k + c] = (<double*>f.image)[i * k + c] = 0
 
     def invert(self, Py_ssize_t term):

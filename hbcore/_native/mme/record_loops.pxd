@@ -15,6 +15,7 @@ cdef struct Term:
     const double* b
     const double* G
     const double* N
+    const double* ties   # NULL, or the records' block between each level and its dam
     const double* roots  # of inv(N)
     void* direction
     void* image          # the equations times the direction
@@ -33,6 +34,7 @@ cdef struct Step:
     Py_ssize_t first, stop, t  # the records or levels in hand, and the number of traits
     const Link* source         # what a relay gathers and scatters, if they are plain; the others use the source
     const Link* target
+    Py_ssize_t first_tied      # the ties to earlier dams are in the images already
     const int* depths          # of a pedigree's levels
     const int* kinds           # NULL if there is one kind, and no weights
     const double* weights
@@ -43,7 +45,7 @@ cdef struct Step:
     void* of_lines             # the images of the absorbed animals in hand, by their levels
     const uint8_t* octets
     double* sums
-    double* blocks             # room for three of k by k
+    double* blocks             # room for six of k by k
     bint has_length, has_kept
     void* scratch              # it starts with each lane's length, and the share to keep
     double* totals             # by lane

@@ -98,6 +98,14 @@ cdef inline void absorb(Term f, Step s, Py_ssize_t k, Value* x) noexcept nogil:
             (<Value*>f.direction)[i * k + a] = -x[a]
 
 
+cdef inline void take_tie(Term f, Py_ssize_t i, bint is_to_dam, const Value* x, Py_ssize_t k, Value* out) noexcept nogil:
+    """Subtract a level's tie times its dam's x; or for the dam, the transpose times its own."""
+    cdef Py_ssize_t a, c
+    for a in range(k):
+        for c in range(k):
+            out[a] -= times(f.ties[i * k * k + (c * k + a if is_to_dam else a * k + c)], x[c])
+
+
 cdef inline void solve_animal(Term f, Step s, Py_ssize_t i, Py_ssize_t k, Value* x, Value* u) noexcept nogil:
     """From the sum of its parents' directions in u to its own, and to what it adds to the image of each in x."""
     cdef Value* y = x + k
@@ -124,6 +132,10 @@ cdef inline void climb(Term f, Step s, Py_ssize_t k, Value* x) noexcept nogil:
             for a in range(k):
                 u[a] = (<Value*>f.direction)[f.parents[2 * i] * k + a]
             solve_animal(f, s, i, k, x, u)
+            if f.ties != NULL:
+                for a in range(k):
+                    u[a] = -u[a]
+                take_tie(f, i, True, u, k, x)
             for a in range(k):
                 (<Value*>s.of_lines)[dam * k + a] += x[a]
 
@@ -137,6 +149,10 @@ cdef inline void descend(Term f, Step s, Py_ssize_t k, Value* x) noexcept nogil:
         sire, dam = f.parents[2 * i], f.parents[2 * i + 1]
         for a in range(k):
             u[a] = (<Value*>f.direction)[sire * k + a] + (<Value*>f.direction)[dam * k + a]
+        if f.ties != NULL and dam >= s.first_tied:
+            for a in range(k):
+                x[a] = -(<Value*>f.direction)[dam * k + a]
+            take_tie(f, i, False, x, k, <Value*>s.of_lines + i * k)
         solve_animal(f, s, i, k, x, u)
         for a in range(k):
             (<Value*>f.direction)[i * k + a] = u[a]
@@ -167,6 +183,8 @@ cdef inline void aim(Term f, Step s, Py_ssize_t k, Value* x) noexcept nogil:
                 z[a] += kept * heading[own + a]
                 heading[own + a] = z[a]
             y[a] = z[a] + times(b, y[a])
+        if f.ties != NULL:
+            take_tie(f, i, False, direction + dam, k, y)
         product(f.N + own * k, y, k, z)
         for a in range(k):
             if s.has_length:
@@ -193,6 +211,8 @@ cdef inline Value advance(Term f, Step s, Py_ssize_t k, Value* x) noexcept nogil
         own, sire, dam = i * k, f.parents[2 * i] * k, f.parents[2 * i + 1] * k
         product(f.N + own * k, image + own, k, x)
         product(f.G, x, k, y)
+        if f.ties != NULL:
+            take_tie(f, i, True, x, k, image + dam)
         for a in range(k):
             z[a] = residual[own + a] - length * image[own + a]
             residual[own + a], y[a] = z[a], times(f.b[i] / 2, y[a])
@@ -230,30 +250,51 @@ cdef inline void inherit(Term f, Step s, Py_ssize_t k, Value* x) noexcept nogil:
     cdef Value* z = y + k
     cdef Value* left
     cdef Value* right
-    cdef double[3 * NARROW * NARROW] local
+    cdef double[6 * NARROW * NARROW] local
     cdef double* T = &local[0] if k <= NARROW else s.blocks
-    cdef double* S = T + k * k
+    cdef double* K = T + k * k
+    cdef double* S = K + k * k
+    cdef double* X = S + k * k
+    cdef double* D = X + k * k  # what the tie takes from the dam's T
+    cdef double* Y = D + k * k
     cdef double* own
     cdef Py_ssize_t i, a, c, sire, dam, area = k * k
     for i in range(s.first, s.stop):
         sire, dam, own = f.parents[2 * i], f.parents[2 * i + 1], s.sums + i * area
         multiply(f.N + i * area, False, f.G, False, k, T)
         for a in range(area):
-            T[a], S[a] = T[a] * f.b[i] / 2, s.sums[sire * area + a] + s.sums[dam * area + a]
+            T[a], K[a] = T[a] * f.b[i] / 2, 0
         if max(sire, dam) < f.n_levels:
             left, right = part_in_common(f, s, sire, dam, k, x), part_in_common(f, s, dam, sire, k, x)
             for a in range(k):
-                for c in range(a + 1):
-                    S[a * k + c] += over_lanes(left[a] * right[c] + left[c] * right[a]) / n_lanes(Value is not double)
-                    S[c * k + a] = S[a * k + c]
-        multiply(T, False, S, False, k, S + area)
-        multiply(S + area, False, T, True, k, own)
+                for c in range(k):
+                    K[a * k + c] = over_lanes(left[a] * right[c]) / n_lanes(Value is not double)
+        for a in range(k):
+            for c in range(k):
+                S[a * k + c] = s.sums[sire * area + a * k + c] + s.sums[dam * area + a * k + c]
+                S[a * k + c] += K[a * k + c] + K[c * k + a]
+        multiply(T, False, S, False, k, X)
+        multiply(X, False, T, True, k, own)
         axpy(1, f.N + i * area, own, area)
+        if f.ties != NULL:  # add Y + Y' for Y = (D V[dam] / 2 - T (V[dam] + K)) D'
+            multiply(f.N + i * area, False, f.ties + i * area, False, k, D)
+            axpy(1, s.sums + dam * area, K, area)
+            multiply(T, False, K, False, k, S)
+            multiply(D, False, s.sums + dam * area, False, k, X)
+            axpy(-2, S, X, area)
+            multiply(X, False, D, True, k, Y)
+            for a in range(k):
+                for c in range(k):
+                    own[a * k + c] += (Y[a * k + c] + Y[c * k + a]) / 2
         noise(f, s, i, k, x, y)
         product(f.N + i * area, y, k, z)
         for a in range(k):
             x[a] = direction[sire * k + a] + direction[dam * k + a]
         product(T, x, k, y)
+        if f.ties != NULL:
+            product(D, direction + dam * k, k, x)
+            for a in range(k):
+                y[a] -= x[a]
         for a in range(k):
             direction[i * k + a], (<Value*>f.image)[i * k + a] = y[a] + z[a], y[a]
 

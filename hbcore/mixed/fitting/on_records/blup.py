@@ -136,10 +136,11 @@ class LargeBlup(Blup):
         return self.likelihood.constant - float(total) / 2
 
     def _find_errors(self, group: Group, weights: np.ndarray | None = None) -> dict[Group, np.ndarray]:
-        if sum(len(getattr(each.factor, "roles", ())) for each in self.form.groups) > 1:
-            # The records tie an animal to its dam, which only the whole equations' preconditioner allows for.
-            return super()._find_errors(group, weights)
         inverse, priors = self.inverse(), None
+        related = [link for term in inverse.equations.random if term.pedigree is not None for link in term.links]
+        if len(related) > 1 and inverse.equations.animals.ties is None:
+            # The records tie levels of pedigrees in a way that only the whole equations' preconditioner allows for.
+            return super()._find_errors(group, weights)
         weights = np.eye(len(group.to_user)) if weights is None else weights
         if (term := inverse.equations.random[group.index]).pedigree is not None:
             priors = np.outer(term.pedigree._diagonal, np.square(weights @ self.root(group)).sum(axis=1))

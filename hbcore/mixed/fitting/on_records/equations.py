@@ -49,9 +49,9 @@ class RecordEquations:
         if form.weights is not None or (form.records and len(form.records.counts) > 1):
             self.kinds = form.records.kinds.take(order) if form.records else np.zeros(len(y), np.intc)
             self.weights = form.weighted(np.ones(len(y))).take(order)
-        self._is_nested = [
-            self.absorbs and j > 0 and refines(self.links[0].codes, link.codes) for j, link in enumerate(self.links)
-        ]
+        self._is_nested = [False] * len(self.links)
+        for j, link in enumerate(self.links[1:] if self.absorbs else [], 1):
+            self._is_nested[j] = self._is_nested[1] if link.is_tied else refines(self.links[0].codes, link.codes)
         self.middle = (len(self.starts) - 1) // (1 + (y.size >= _LEAST_SHARED))  # two threads can share a large pass
 
     def move_to(self, covariances: list[np.ndarray], R: np.ndarray, for_draws: bool = False) -> None:
@@ -63,11 +63,13 @@ class RecordEquations:
         for term in self.terms:
             m, k = term.equations.shape
             term.N, term.roots = np.zeros((m + 1, k, k)), np.zeros((m, k, k)) if for_draws else None
+            term.ties = np.zeros((m, k, k)) if any(link.is_tied for link in term.links) else None
         passes, self.log_pivots = Iteration(self).passes, 0.0
         for f, term in enumerate(self.terms):
             for j in [j for j, link in enumerate(self.links) if link.term == f]:
                 for column in range(len(term.traits)):
-                    passes.add_information(j, column, self._is_nested[j])
+                    for target in [j, self.absorbs][: 1 + self.links[j].is_tied]:
+                        passes.add_information(j, target, column, self._is_nested[j])
             self.log_pivots += passes.invert(f)
             if math.isnan(self.log_pivots):
                 raise ValueError(STALLED)

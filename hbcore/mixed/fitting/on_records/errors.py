@@ -157,7 +157,7 @@ class _Terms:
         return sum_of_terms(terms, equations.size, own, np.broadcast_to(0.0, len(own)), scales, solve_for, split)
 
     def _sampled(self, job: Any, cost: float, least: int, samples: int | None = None) -> Sampled:
-        """A batch is two runs of the job, for two threads. A run has a draw in each lane, or makes `samples` of those."""
+        """A batch is two runs of the job, for two threads. A run has a sample in each lane, or so many `samples`."""
         lanes, most = max(self._equations.lanes, 1), math.ceil(24 / cost)
         sampler = partial(self._sample, job, most)
         return Sampled(sampler, cost * lanes / 8, least // (2 * lanes), 2 * (samples or lanes))
@@ -229,7 +229,7 @@ class _Terms:
     def _steps(
         self, sources: Any, levels: slice, begin: int, end: int, iteration: Iteration, generator: Any, sums: Any
     ) -> None:
-        """What the steps from `begin` to `end` add, at these levels. The square after the first stands in for the others."""
+        """What the steps from `begin` to `end` add at these levels. The square after the first stands in for more."""
         lengths, sums = self._lengths, sums.reshape(-1, len(self._weights), 2)[levels].reshape(-1, 2)
         kept, product = iteration.scratch((2, len(sums), iteration.lanes), iteration.dtype), None
         extends = self._is_absorbed or (self._has_lines and levels.stop is None)

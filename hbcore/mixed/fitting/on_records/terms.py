@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import permutations
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,13 +18,17 @@ _CHUNK = 1024  # records and animals, which stay in the cache
 _ROUNDING = 1e-11  # within which a column is taken for a multiple of an indicator
 
 
-@dataclass
+@dataclass(eq=False)
 class Link:
     """Record i adds Z[i] * u[codes[i]] to the `traits` of a term's columns. A Z of None is all ones."""
 
     codes: np.ndarray
     Z: Any
     term: int = 0
+    is_tied: bool = False  # whether it is to the dam of the level of its term's first link
+
+    def only(self, rows: np.ndarray, otherwise: Any, is_tied: bool) -> "Link":
+        return Link(np.where(rows, self.codes, otherwise), self.Z * rows[:, None], is_tied=is_tied)
 
 
 @dataclass(eq=False)
@@ -40,6 +45,8 @@ class Term:
     pedigree: Any = None
     units: Any = 1.0
     roots: np.ndarray | None = None  # of the preconditioner's pivots
+    ties: np.ndarray | None = None  # the records' block between each level and its dam
+    n_to_lines: int = 0  # the first links, which alone reach absorbed animals
 
     def __post_init__(self) -> None:
         m, k = self.equations.shape
@@ -61,6 +68,22 @@ class Term:
         for link in self.links:
             link.codes = look_up(link.codes, self.ranks)
 
+    def tie_to_dams(self) -> None:
+        """Part a link to the records' own dams from one to any others, such as foster dams."""
+        for own, other in permutations(self.links, 2):
+            used, dams = other.Z.any(axis=1), look_up(own.codes, self.pedigree._dams)
+            if 2 * np.sum(rows := used & (other.codes == dams)) > used.sum():
+                rest = [link for link in self.links if link is not own and link is not other]
+                rest += [other.only(used & ~rows, own.codes, False)] if (used & ~rows).any() else []
+                self.links = [own, other.only(rows, own.codes, True), *rest]
+                return
+
+    def absorb_lines(self, n_kept: int) -> None:
+        self.n_kept, self.n_to_lines = n_kept, int(n_kept < len(self.b))
+        if self.n_to_lines and len(self.links) > 1 and (tied := self.links[1]).is_tied:
+            rows, self.n_to_lines = tied.codes >= n_kept, 2
+            self.links[1:2] = [tied.only(rows, self.links[0].codes, True), tied.only(~rows, 0, True)]
+
     def chunks_of_lines(self, herds: np.ndarray) -> tuple[np.ndarray, int]:
         """Each animal's chunk, and how many chunks come first and hold the animals that must be kept.
 
@@ -68,7 +91,8 @@ class Term:
         """
         pedigree, marked = self.pedigree, np.arange(len(self.b)) >= self.pedigree._n_animals
         for link in self.links[1:]:
-            marked[link.codes[link.Z.any(axis=1)]] = True
+            if not link.is_tied:
+                marked[link.codes[link.Z.any(axis=1)]] = True
         marked[pedigree._order[0]] = True  # so that there is something to iterate on
         parents = pedigree._order, pedigree._sires, pedigree._dams
         lines, sizes, keys = maternal_lines(*parents, marked, self.links[0].codes, herds)
@@ -146,6 +170,7 @@ def arrange(form: Any) -> Arrangement:
     for term in terms:
         term.drop_constants(observed)
     animals = next(term for term in terms if term.pedigree is not None)
+    animals.tie_to_dams()
     plain = terms[0] if form.by_size[0].factor.is_plain else None
     is_nested = plain is not None and refines(plain.links[0].codes, animals.links[0].codes)
     herds = max((x for x in terms[is_nested:] if x.pedigree is None), key=lambda term: len(term.b), default=animals)
@@ -159,7 +184,8 @@ def arrange(form: Any) -> Arrangement:
         chunks = _cut(1 + np.bincount(plain.links[0].codes, minlength=len(plain.b)))
         of_records, starts = look_up(plain.links[0].codes, chunks), np.zeros((chunks[-1] + 2, 3), np.intp)
     else:
-        animals.n_kept, plain = firsts[n_first], plain if is_nested else None
+        animals.absorb_lines(int(firsts[n_first]))
+        plain = plain if is_nested else None
         starts[:, 2] = np.maximum(firsts, animals.n_kept)
     if plain:
         chunks = np.zeros(len(plain.b), np.intc)
