@@ -147,7 +147,7 @@ def test_the_errors_and_the_likelihood_of_a_large_model_need_no_cross_products(c
 
 
 def test_a_maternal_line_is_solved_in_one_step():
-    """With no sires and no fixed effects only its oldest dam is left to iterate on, however the records tie the rest."""
+    """With no sires and no fixed effects only its oldest dam is left to iterate on, despite maternal effects."""
     ids, data = np.arange(1, 41), records(400)
     data["animal"] = data["cow"] = data["animal"] % 40 + 1
     data["dam"] = (data["animal"] // 2).where(data["animal"] > 1)

@@ -25,8 +25,8 @@ from hbcore._native.base.simd cimport axpy
 from hbcore._native.base.threads cimport run_parts
 from hbcore._native.linalg cimport dense
 from hbcore._native.mme.record_loops cimport (
-    ABSORB, ADVANCE, AIM, CLIMB, DESCEND, DRAW, FORM, GATHER, INHERIT, MEASURE, NARROW, RELAY, SCATTER, Link, Step, Task,
-    Term, run)
+    ABSORB, ADVANCE, AIM, CLIMB, DESCEND, DRAW, FORM, GATHER, INHERIT, MEASURE, NARROW, RELAY, SCATTER, Link, Step,
+    Task, Term, run)
 
 import numpy as np
 
@@ -326,8 +326,8 @@ cdef class Passes:
     def multiply(self, start=None, scores=None, bint has_side=False, bint is_whole=False, octets=None):
         """Solve for the absorbed levels, and add W' inv(R) (`start` + W direction) to the images of the others.
 
-        If it `has_side`, that is in the absorbed levels' images. The lines' directions are left as they were solved for,
-        and so are the plain term's if it `is_whole`. `scores` get what W' multiplies. They and `start` are shaped
+        If it `has_side`, that is in the absorbed levels' images. The lines' directions are left as they were solved
+        for, and so are the plain term's if it `is_whole`. `scores` get what W' multiplies. They and `start` are shaped
         (record, trait, lane). With `octets` for all the animals, as in `draw`, the lines vary about their solution.
         """
         cdef Job job = Job(NULL, NULL, self.is_absorbed, self.n_links, self.is_absorbed, self.n_lines, 0,

@@ -98,7 +98,8 @@ cdef inline void absorb(Term f, Step s, Py_ssize_t k, Value* x) noexcept nogil:
             (<Value*>f.direction)[i * k + a] = -x[a]
 
 
-cdef inline void take_tie(Term f, Py_ssize_t i, bint is_to_dam, const Value* x, Py_ssize_t k, Value* out) noexcept nogil:
+cdef inline void take_tie(Term f, Py_ssize_t i, bint is_to_dam, const Value* x, Py_ssize_t k,
+                          Value* out) noexcept nogil:
     """Subtract a level's tie times its dam's x; or for the dam, the transpose times its own."""
     cdef Py_ssize_t a, c
     for a in range(k):

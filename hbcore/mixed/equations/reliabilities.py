@@ -46,7 +46,8 @@ def error_variances(system: Pcg, first: int, weights: np.ndarray, priors: np.nda
     require_memory(320 * system.size + 256 * priors.size, "the errors of the effects", "use fewer traits or animals")
     terms, tolerance = ErrorTerms(system, first, len(priors), weights), min(1 / math.sqrt(system.size), 1e-3)
     means, modes = _drift(system, first, len(priors), weights.shape[1], tolerance)
-    generator, fine = np.random.default_rng(0), tolerance_of_draws(system.size)
+    # A mode that only the prior determines, as a closed line's mean, may hold 1 / size^2 of a residual's squares.
+    generator, fine = np.random.default_rng(0), min(1 / system.size, 1e-3)
 
     def draw() -> np.ndarray:
         """Exactly, given the means."""
@@ -98,9 +99,9 @@ def sum_of_terms(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each item's variance and its standard error. The parts that are known, `own` and `drift`, are not sampled.
 
-    There are `size` equations. From some items, their variances so far and their leading term, `scales` gives what their
-    errors are to be small shares of. `solve_for` gives the exact variances of a few items. If the last term is not
-    small, `split` gives terms and a drift that take its place.
+    There are `size` equations. From some items, their variances so far and their leading term, `scales` gives what
+    their errors are to be small shares of. `solve_for` gives the exact variances of a few items. If the last term is
+    not small, `split` gives terms and a drift that take its place.
     """
     samplers, costs, wanted, batches = map(np.array, zip(*terms, strict=True))
     sums, counts = [np.zeros((len(own), 2)) for _ in terms], np.zeros(len(terms), int)
@@ -139,11 +140,6 @@ def sum_of_terms(
             items = outliers[start : start + BATCH]
             variances[items], errors[items] = solve_for(items), 0
     return np.maximum(variances, 0), errors
-
-
-def tolerance_of_draws(size: int) -> float:
-    """A mode that only the prior determines, as a closed line's mean, may hold 1 / size^2 of a residual's squares."""
-    return min(1 / size, 1e-3)
 
 
 def _drift(system: Pcg, first: int, n_levels: int, k: int, tolerance: float) -> tuple[Any, np.ndarray]:

@@ -27,6 +27,7 @@ Relations = Mapping[Any, Any]  # by a grouping factor's name, or a tuple of name
 
 _DENSE = 0.2  # the share of a precision's entries from which one rotation costs less than its factorisations
 _LARGE_PEDIGREE = 10_000
+_FIRST_ROWS = 4096  # which often show that two factors are crossed
 
 
 @dataclass(frozen=True, eq=False)
@@ -168,8 +169,12 @@ def group_alike(first: np.ndarray, second: np.ndarray) -> bool:
 def refines(fine: np.ndarray, coarse: np.ndarray) -> bool:
     """Whether the rows of each fine level share one coarse level."""
     within = np.empty(fine.max() + 1, coarse.dtype)
-    within[fine] = coarse
-    return np.array_equal(within[fine], coarse)
+    for rows in slice(_FIRST_ROWS), slice(None):
+        places = fine[rows].astype(np.intp)
+        within[places] = coarse[rows]
+        if not np.array_equal(within.take(places), coarse[rows]):
+            return False
+    return True
 
 
 def _entries(relations: Relations | None) -> list[tuple[tuple[str, ...], Any]]:

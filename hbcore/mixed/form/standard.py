@@ -179,8 +179,12 @@ class StandardForm:
         return self.fixed.columns
 
     def _keep_rows(self, columns: list) -> None:
-        flat = [(each.n_levels, [Part(each.codes, each.Z)]) for each in self.flat]
-        self.rows = make_rows(columns + flat, self.fixed.dense, len(flat))
+        self._columns = columns + [(each.n_levels, [Part(each.codes, each.Z)]) for each in self.flat]
+
+    @cached_property
+    def rows(self) -> Any:
+        """They find the pairs of levels that share a row, which an animal model's BLUP can do without."""
+        return make_rows(self._columns, self.fixed.dense, len(self.flat), self.records and self.records.patterns)
 
     def _whiten_fixed(self) -> tuple[Any, list[str]]:
         X = self.design.X
@@ -339,7 +343,14 @@ class StandardForm:
         return Deviations(centre, y @ y / self.n, math.sqrt(self.mean_weight * self.weighted(y) @ y / self.n))
 
     def _residualise(self, y: np.ndarray, centre: float) -> tuple[np.ndarray, np.ndarray, float]:
-        return self.rows.residualise(y, centre, self.weights)
+        if type(self) is not StandardForm or not is_animal_model(self):
+            return self.rows.residualise(y, centre, self.weights)
+        dense = self.fixed.dense
+        coefficients, side, squares = Rows([], dense).residualise(y, centre, self.weights)
+        left = self.weighted(y - centre - np.einsum("ij,j", dense, coefficients))
+        factors = [[Rows([(own.codes, m, own.Z)], dense[:, :0]) for own in parts] for m, parts in self._columns]
+        sides = [sum(own.products(left) for own in parts) for parts in factors]
+        return coefficients, np.concatenate([*sides, side]), squares
 
 
 def n_covariance_parameters(factor: GroupingFactor) -> int:

@@ -7,7 +7,7 @@ units.
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import accumulate, compress, pairwise
 from typing import Any, NamedTuple
 
@@ -23,12 +23,10 @@ from hbcore.formula.sparse import Flat, is_sparse
 from hbcore.mixed.equations.whitening import Whitened
 from hbcore.mixed.form.correlated import VisitRecords
 from hbcore.mixed.form.group import Group
-from hbcore.mixed.form.mapping import Part, make_rows
 from hbcore.mixed.form.outliers import blur_ties, resistant_response
 from hbcore.mixed.form.records import Records
 from hbcore.mixed.form.related import RelatedFactor
 from hbcore.mixed.form.residual_formula import PLOTS, RESIDUAL
-from hbcore.mixed.form.solvers import is_animal_model
 from hbcore.mixed.form.standard import MOST_PARAMETERS, Response, StandardForm
 from hbcore.mixed.form.trait_designs import TraitsDesign
 
@@ -238,18 +236,6 @@ class TraitForm(StandardForm):
     def trait_of_column(self, name: str) -> np.ndarray:
         """For each column of a grouping factor."""
         return self.sources(name) // self.places[name].shape[1]
-
-    def _keep_rows(self, columns: list) -> None:
-        flat = [(each.n_levels, [Part(each.codes, each.Z)]) for each in self.flat]
-        make = partial(make_rows, columns + flat, self.fixed.dense, len(flat), self.records.patterns)
-        if is_animal_model(self):  # its BLUP can do without
-            self._make_rows = make
-        else:
-            self.rows = make()
-
-    @cached_property
-    def rows(self) -> Any:  # type: ignore[override]
-        return self._make_rows()
 
     def _cross_products(self, relations: list) -> Gram:
         factors: list[Any] = [group.factor for group in self.by_size]

@@ -4,7 +4,6 @@ import math
 import zlib
 from collections.abc import Callable
 from functools import cached_property, partial
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -12,12 +11,13 @@ from scipy import linalg, sparse
 
 from hbcore._native.mme.iterative import TOLERANCE
 from hbcore._native.mme.on_records import add_products
-from hbcore.mixed.equations.reliabilities import ENDS, Sampled, step_lengths, sum_of_terms, tolerance_of_draws
+from hbcore.mixed.equations.reliabilities import ENDS, Sampled, step_lengths, sum_of_terms
 from hbcore.mixed.fitting.on_records.equations import Iteration, RecordEquations, noise, octets
 from hbcore.mixed.fitting.on_records.terms import Term
 
 _RUNS = 8  # of levels times their columns, whose means are treated exactly
 _LEAST_MODE = 1e-4  # the variance of a combination of those, as a share of the largest, that is not rounding
+_DRAW_TOLERANCE = 5e-5
 _LANCZOS_STEPS = 10
 _TYPICAL_STEPS = 20  # of a solve
 _PROBES = 32  # of the determinant
@@ -320,8 +320,9 @@ class _Terms:
 
     def _rest(self, iteration: Iteration, generator: np.random.Generator, sums: np.ndarray) -> None:
         y, side = noise(self._equations, iteration, generator)[:2]
-        n_kept = sum(map(len, iteration.of_kept(side)))
-        tolerance = tolerance_of_draws(math.isqrt(n_kept * self._equations.size))
+        # A mode that only the prior determines has a share of the residual's squares of one over these two counts.
+        n_kept, n_values = sum(map(len, iteration.of_kept(side))), self._equations.y.size
+        tolerance = min((n_kept * n_values) ** -0.5, _DRAW_TOLERANCE)
         items, means = self._remainder(iteration, y, side, tolerance)
         if self._modes is not None:
             items -= (self._modes @ (self._whitening @ means).astype(items.dtype)).reshape(items.shape)
