@@ -68,7 +68,7 @@ def test_every_animal_is_within_the_bound(kind, n):
     check(FORMULA, data, {"animal": pedigree}, GIVEN)
 
 
-@pytest.mark.parametrize("correlation", [-0.5, 1])
+@pytest.mark.parametrize("correlation", [pytest.param(-0.5, marks=pytest.mark.slow), 1])
 def test_maternal_effects(correlation):
     pedigree, data = population(600, "large litters")
     given = {"var_animal": [[1, correlation / 2], [correlation / 2, 0.25]], "sigma": 1}

@@ -263,9 +263,9 @@ def look_up(const integer[:] values, const int32_t[::1] table, int64_t low=0):
 
 
 def by_group(const int32_t[::1] codes, Py_ssize_t n_groups):
-    """A stable argsort of codes below `n_groups`, by counting; and where each group starts in it, and the last ends."""
-    order_array, starts_array = new_codes(len(codes)), np.zeros(n_groups + 2, np.intp)
-    cdef int32_t[::1] order = order_array
+    """Each code's place after a stable sort, by counting; and where each of the groups starts, and the last ends."""
+    places_array, starts_array = new_codes(len(codes)), np.zeros(n_groups + 2, np.intp)
+    cdef int32_t[::1] places = places_array
     cdef Py_ssize_t[::1] starts = starts_array
     cdef Py_ssize_t i
     for i in range(codes.shape[0]):
@@ -275,6 +275,27 @@ def by_group(const int32_t[::1] codes, Py_ssize_t n_groups):
     for i in range(n_groups):
         starts[i + 2] += starts[i + 1]
     for i in range(codes.shape[0]):
-        order[starts[codes[i] + 1]] = i
+        places[i] = starts[codes[i] + 1]
         starts[codes[i] + 1] += 1
-    return order_array, starts_array[:n_groups + 1]
+    return places_array, starts_array[:n_groups + 1]
+
+
+def moved(values, const int32_t[::1] places):
+    """With row i at `places[i]`. Written to a few thousand places in turn, rows miss the cache less than if taken."""
+    values = np.ascontiguousarray(values)
+    found, n = np.zeros_like(values), len(places)
+    cdef const uint8_t[::1] source = values.reshape(-1).view(np.uint8)
+    cdef uint8_t[::1] target = found.reshape(-1).view(np.uint8)
+    cdef Py_ssize_t size = len(source) // max(n, 1), i
+    if len(values) != n or values.dtype.hasobject:
+        raise ValueError("each place needs a row of numbers")
+    for i in range(places.shape[0] if size else 0):
+        if not 0 <= places[i] < places.shape[0]:
+            raise ValueError("a place is outside the rows")
+        if size == 4:
+            memcpy(&target[4 * <Py_ssize_t>places[i]], &source[4 * i], 4)
+        elif size == 8:
+            memcpy(&target[8 * <Py_ssize_t>places[i]], &source[8 * i], 8)
+        else:
+            memcpy(&target[size * places[i]], &source[size * i], size)
+    return found

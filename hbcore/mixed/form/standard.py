@@ -179,12 +179,12 @@ class StandardForm:
         return self.fixed.columns
 
     def _keep_rows(self, columns: list) -> None:
-        self._columns = columns + [(each.n_levels, [Part(each.codes, each.Z)]) for each in self.flat]
+        self._factors = columns + [(each.n_levels, [Part(each.codes, each.Z)]) for each in self.flat]
 
     @cached_property
     def rows(self) -> Any:
         """They find the pairs of levels that share a row, which an animal model's BLUP can do without."""
-        return make_rows(self._columns, self.fixed.dense, len(self.flat), self.records and self.records.patterns)
+        return make_rows(self._factors, self.fixed.dense, len(self.flat), self.records and self.records.patterns)
 
     def _whiten_fixed(self) -> tuple[Any, list[str]]:
         X = self.design.X
@@ -348,7 +348,7 @@ class StandardForm:
         dense = self.fixed.dense
         coefficients, side, squares = Rows([], dense).residualise(y, centre, self.weights)
         left = self.weighted(y - centre - np.einsum("ij,j", dense, coefficients))
-        factors = [[Rows([(own.codes, m, own.Z)], dense[:, :0]) for own in parts] for m, parts in self._columns]
+        factors = [[Rows([(own.codes, m, own.Z)], dense[:, :0]) for own in parts] for m, parts in self._factors]
         sides = [sum(own.products(left) for own in parts) for parts in factors]
         return coefficients, np.concatenate([*sides, side]), squares
 

@@ -15,7 +15,7 @@ from hbcore._native.mme.iterative import TOLERANCE
 from hbcore.mixed.fitting.estimate import Estimate
 from hbcore.mixed.fitting.gaussian import GaussianLikelihood
 from hbcore.mixed.fitting.likelihood import MarginalLikelihood
-from hbcore.mixed.fitting.on_records.equations import Iteration, RecordEquations
+from hbcore.mixed.fitting.on_records.equations import RecordEquations
 from hbcore.mixed.fitting.on_records.errors import RecordInverse
 from hbcore.mixed.fitting.on_records.reml import N_SAMPLES, AverageInformation, Parameters, Search
 from hbcore.mixed.fitting.sparse_covariance import SparseCovariance
@@ -68,12 +68,12 @@ class Blup(Estimate):
         self.form, self.table, self.scale = likelihood.form, likelihood.table, likelihood.scale
         self.point = likelihood.point = point
         self.method, self.gain, self.n_evaluations = likelihood.method, 0.0, 1
-        equations.move_to(*parameters.covariances(parameters.of(point)))
+        iteration = equations.move_to(*parameters.covariances(parameters.of(point)))
         ranks = parameters.ranks(theta := parameters.of(point))
         self.ranks = ranks[: len(self.table.terms)]
         roots = list(zip(self.table.terms, parameters.roots(theta, ranks), strict=False))
         self.roots = [linalg.block_diag(*(root for term, root in roots if term.group is g)) for g in self.form.by_size]
-        iteration, scores = Iteration(equations), np.empty(equations.y.shape)
+        scores = np.empty(equations.y.shape)
         effects = iteration.solve(equations.y, None, equations.tolerance_for(TOLERANCE), scores)
         self.solution, self.n_steps = equations.to_standard(effects), len(iteration.history)
         for group in self.form.by_size if self.ranks != self.form.widths else []:

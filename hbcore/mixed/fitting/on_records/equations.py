@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from hbcore._native.base.codes import moved
 from hbcore._native.mme.iterative import tolerance_for
 from hbcore._native.mme.on_records import N_LANES, Passes
 from hbcore._runtime import WORKERS, drain, require_memory, run_on_threads, single_blas_thread, stop_if_abandoned
@@ -39,23 +40,24 @@ class RecordEquations:
         size = len(y) * (form.n_dense + sum(form.widths) + 2 * len(form.flat)) + 2 * y.size
         size += form.fixed_equations.stop * (7 + max(form.widths))
         require_memory(8 * size, "the iteration on the records", "use fewer traits or rows")
-        self.terms, self.animals, order, self.starts = arrange(form)
+        self.terms, self.animals, places, self.starts = arrange(form)
         self.absorbs, self.random = not self.terms[0].n_kept, self.terms[: len(form.groups)]
         in_turn = sorted(self.terms, key=lambda term: (term.n_kept > 0, term is not self.animals))
         self.links = [link for term in in_turn for link in term.links]
-        self.y, self.size = y.take(order, axis=0), sum(term.size for term in self.terms)
+        self.y, self.size = moved(y, places), sum(term.size for term in self.terms)
         self.kinds: Any = None
         self.weights: Any = None
         if form.weights is not None or (form.records and len(form.records.counts) > 1):
-            self.kinds = form.records.kinds.take(order) if form.records else np.zeros(len(y), np.intc)
-            self.weights = form.weighted(np.ones(len(y))).take(order)
-        self._is_nested = [False] * len(self.links)
+            self.kinds = moved(form.records.kinds, places) if form.records else np.zeros(len(y), np.intc)
+            self.weights = moved(form.weighted(np.ones(len(y))), places)
+        self._is_nested = [False, self.absorbs and self.animals.n_to_lines > 0] + [False] * len(self.links)
         for j, link in enumerate(self.links[1:] if self.absorbs else [], 1):
-            self._is_nested[j] = self._is_nested[1] if link.is_tied else refines(self.links[0].codes, link.codes)
+            is_known = link.is_tied or (j == 1 and self._is_nested[1])
+            self._is_nested[j] = self._is_nested[1] if is_known else refines(self.links[0].codes, link.codes)
         self.middle = (len(self.starts) - 1) // (1 + (y.size >= _LEAST_SHARED))  # two threads can share a large pass
 
-    def move_to(self, covariances: list[np.ndarray], R: np.ndarray, for_draws: bool = False) -> None:
-        """Set each group's standard covariance, and R for each residual group."""
+    def move_to(self, covariances: list[np.ndarray], R: np.ndarray, for_draws: bool = False) -> "Iteration":
+        """Set each group's standard covariance, and R for each residual group. Returns a workspace of doubles."""
         records, self.R, self.covariances = self.form.records, R, covariances
         self.precisions = records.new_residuals().weights_at(R)[0].reshape(-1, *R.shape[1:]) if records else 1 / R
         for term, covariance in zip(self.random, covariances, strict=True):
@@ -64,13 +66,13 @@ class RecordEquations:
             m, k = term.equations.shape
             term.N, term.roots = np.zeros((m + 1, k, k)), np.zeros((m, k, k)) if for_draws else None
             term.ties = np.zeros((m, k, k)) if any(link.is_tied for link in term.links) else None
-        passes, self.log_pivots = Iteration(self).passes, 0.0
+        iteration, self.log_pivots = Iteration(self), 0.0
         for f, term in enumerate(self.terms):
             for j in [j for j, link in enumerate(self.links) if link.term == f]:
                 for column in range(len(term.traits)):
                     for target in [j, self.absorbs][: 1 + self.links[j].is_tied]:
-                        passes.add_information(j, target, column, self._is_nested[j])
-            self.log_pivots += passes.invert(f)
+                        iteration.passes.add_information(j, target, column, self._is_nested[j])
+            self.log_pivots += iteration.passes.invert(f)
             if math.isnan(self.log_pivots):
                 raise ValueError(STALLED)
         sizes = zip(self.random, covariances, strict=True)
@@ -79,6 +81,7 @@ class RecordEquations:
         condition = max(max(own[-1], 0.1) / own[0] for own in spectra)
         self.lanes = N_LANES if max(self._strength, condition) < _MOST_STRENGTH else 0
         self._idle: deque[Iteration] = deque()
+        return iteration
 
     def tolerance_for(self, accuracy: float) -> float:
         return tolerance_for(self._strength, accuracy)

@@ -62,7 +62,7 @@ class RecordInverse:
         terms = _Terms(self.equations, term, weights * term.units, None)
         scales = None if priors is None else priors[term.order].ravel()
         found = terms.total(lambda own, *both: _RELATIVE * np.maximum(*both) if scales is None else scales[own])
-        return np.reshape(found, (2, -1, len(weights))).take(term.ranks[: len(term.b)], axis=1)
+        return np.reshape(found, (2, -1, len(weights))).take(term.ranks, axis=1)
 
     def log_determinant(self) -> tuple[float, float]:
         """That of the standard C and the random effects' covariance, and its standard error, by Lanczos quadrature."""

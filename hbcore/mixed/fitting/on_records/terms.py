@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from hbcore._native.base.codes import by_group, look_up
+from hbcore._native.base.codes import by_group, look_up, moved
 from hbcore._native.pedigree.passes import maternal_lines
 from hbcore.mixed.form.group import Group
 from hbcore.mixed.form.related import refines
@@ -53,7 +53,6 @@ class Term:
         self.size, self.span = (m + 1) * k, slice(0)  # among the vectors, with and without the spare level
         self.G, self.N, self.n_kept = np.zeros((k, k)), np.empty(0), m  # the first levels are kept, the rest absorbed
         self.b, self.parents = np.ones(m), np.broadcast_to(np.intc(m), (m, 2))
-        self.order = self.ranks = np.arange(m, dtype=np.intc)
         self.related_groups: tuple[np.ndarray, np.ndarray] | None = None  # their levels, and what b leaves out
 
     @property
@@ -61,10 +60,17 @@ class Term:
         """Among the vectors."""
         return slice(self.span.start, self.span.start + self.n_kept * len(self.traits))
 
-    def put_in(self, order: np.ndarray) -> None:
-        self.order, self.ranks = order, np.full(len(order) + 1, len(order), np.intc)
-        self.ranks[order] = np.arange(len(order), dtype=np.intc)
-        self.equations = self.equations.take(order, axis=0)
+    @cached_property
+    def ranks(self) -> np.ndarray:
+        """The place here of each of the form's levels."""
+        return np.arange(len(self.b), dtype=np.intc)
+
+    @cached_property
+    def order(self) -> np.ndarray:
+        return moved(np.arange(len(self.b), dtype=np.intc), self.ranks)
+
+    def move_levels(self, ranks: np.ndarray) -> None:
+        self.ranks, self.equations = ranks, moved(self.equations, ranks)
         for link in self.links:
             link.codes = look_up(link.codes, self.ranks)
 
@@ -106,15 +112,16 @@ class Term:
         chunks[kept] = of_kept
         return chunks, of_kept[-1] + 1
 
-    def follow_pedigree(self, order: np.ndarray) -> None:
-        """In which parents come before their offspring."""
-        self.put_in(order)
-        pedigree, self.parents = self.pedigree, np.empty((len(order), 2), np.intc)
+    def follow_pedigree(self, places: np.ndarray) -> None:
+        """`places` are for the pedigree's own order, and keep parents before their offspring."""
+        pedigree, m = self.pedigree, len(places)
+        self.move_levels(moved(places, pedigree._order))
+        parents, table = np.empty((m, 2), np.intc), np.concatenate([[m], self.ranks], dtype=np.intc)
         for a, own in enumerate([pedigree._sires, pedigree._dams]):
-            self.parents[:, a] = look_up(look_up(order, own), np.roll(self.ranks, 1), -1)
-        self.b = pedigree._weights.take(order)
+            parents[:, a] = look_up(own, table, -1)
+        self.parents, self.b = moved(parents, self.ranks), moved(pedigree._weights, self.ranks)
         if pedigree._groups.covariance is not None:
-            levels, among = self.ranks[pedigree._n_animals : -1], pedigree._group_root.T @ pedigree._group_root
+            levels, among = self.ranks[pedigree._n_animals :], pedigree._group_root.T @ pedigree._group_root
             self.b[levels] = among.diagonal()
             if (among := among - np.diag(among.diagonal())).any():
                 self.related_groups = levels, among
@@ -156,7 +163,7 @@ class Term:
 class Arrangement(NamedTuple):
     terms: list[Term]  # the random ones by size, and then the fixed ones
     animals: Term  # of the largest pedigree
-    order: np.ndarray  # of the records
+    places: np.ndarray  # of the records
     starts: np.ndarray  # of each chunk and of the end: the first record, absorbed plain level and absorbed animal
 
 
@@ -176,10 +183,10 @@ def arrange(form: Any) -> Arrangement:
     herds = max((x for x in terms[is_nested:] if x.pedigree is None), key=lambda term: len(term.b), default=animals)
     chunks, n_first = animals.chunks_of_lines(herds.links[0].codes)
     of_records, starts = look_up(animals.links[0].codes, chunks), np.zeros((chunks.max() + 2, 3), np.intp)
-    order, firsts = by_group(look_up(animals.pedigree._order, chunks), len(starts) - 1)
+    places, firsts = by_group(look_up(animals.pedigree._order, chunks), len(starts) - 1)
     for term in terms:
         if term.pedigree is not None:
-            term.follow_pedigree(look_up(order, term.pedigree._order) if term is animals else term.pedigree._order)
+            term.follow_pedigree(places if term is animals else np.arange(len(term.b), dtype=np.intc))
     if plain and not is_nested and len(plain.b) > len(animals.b) - firsts[n_first]:
         chunks = _cut(1 + np.bincount(plain.links[0].codes, minlength=len(plain.b)))
         of_records, starts = look_up(plain.links[0].codes, chunks), np.zeros((chunks[-1] + 2, 3), np.intp)
@@ -190,17 +197,17 @@ def arrange(form: Any) -> Arrangement:
     if plain:
         chunks = np.zeros(len(plain.b), np.intc)
         chunks[plain.links[0].codes] = of_records
-        order, starts[:, 1] = by_group(chunks, len(starts) - 1)
-        plain.put_in(order)
+        places, starts[:, 1] = by_group(chunks, len(starts) - 1)
+        plain.move_levels(places)
         plain.n_kept = 0
-    order, starts[:, 0] = by_group(of_records, len(starts) - 1)
-    first, order = 0, order.astype(np.intp)
+    places, starts[:, 0] = by_group(of_records, len(starts) - 1)
+    first = 0
     for f, term in enumerate(terms):
         term.span, first = slice(first, first + term.equations.size), first + term.size
         for link in term.links:
-            link.term, link.codes = f, link.codes.take(order)
-            link.Z = None if link.Z is None else link.Z.take(order, axis=0)
-    return Arrangement(terms, animals, order, starts)
+            link.term, link.codes = f, moved(link.codes, places)
+            link.Z = None if link.Z is None else moved(link.Z, places)
+    return Arrangement(terms, animals, places, starts)
 
 
 def _cut(sizes: np.ndarray) -> np.ndarray:
