@@ -3,6 +3,7 @@
 Importing this module imports pandas.
 """
 
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -88,6 +89,11 @@ def in_time_order(index: pd.Index, name: str) -> tuple[pd.Index, np.ndarray | No
                 f"the index of {name} may hold years that are out of order or incomplete, or only row numbers; "
                 f"name it with {name}.rename_axis('year'), {way_out}"
             )
+        if _are_unordered_text_dates(index):
+            raise ValueError(
+                f"the index of {name} has dates as text, which are not in order; convert them with pd.to_datetime, "
+                f"{way_out}"
+            )
         return index, None
     if times.hasnans:
         raise ValueError(f"the index of {name} has a missing time; drop that row, {way_out}")
@@ -129,6 +135,16 @@ def _is_plainly_regular(index: pd.Index) -> bool:
         return False
     gaps = values[1:] - values[:-1]
     return bool(gaps[0] > 0 and not np.count_nonzero(gaps != gaps[0]))
+
+
+def _are_unordered_text_dates(index: pd.Index) -> bool:
+    """Such as 01/10/2007, whether its day or its month comes first."""
+    if not (len(index) and isinstance(index[0], str) and re.fullmatch(r"\d\d?([/.-])\d\d?\1\d{4}", index[0])):
+        return False
+    text = index.astype(str).str.replace("[.-]", "/", regex=True)
+    readings = [pd.to_datetime(text, format=form, errors="coerce") for form in ("%m/%d/%Y", "%d/%m/%Y")]
+    ordered = [own.is_monotonic_increasing for own in readings if not own.hasnans]
+    return bool(ordered) and not any(ordered)
 
 
 def _may_be_years(index: pd.Index) -> bool:

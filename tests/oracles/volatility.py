@@ -49,12 +49,14 @@ def filtered(y, errors="normal", *, mu, phi, sigma, rho=0.0, skew=0.0, points=12
     return loglik, h, belief
 
 
-def smoothed(y, *, mu, phi, sigma, points=400):
+def smoothed(y, *, mu, phi, sigma, half_tick=None, points=400):
     """Under normal errors: the log-likelihood, the grid of h, and each day's probabilities given all the returns."""
     sd = sigma / np.sqrt(1 - phi**2)
     h, step = np.linspace(mu - 6.5 * sd, mu + 6.5 * sd, points, retstep=True)
     moves = stats.norm.pdf(h, mu + phi * (h[:, None] - mu), sigma) * step
     likelihoods = np.nan_to_num(stats.norm.pdf(y[:, None], 0, np.exp(h / 2)), nan=1)
+    if half_tick:
+        likelihoods[y == 0] = special.erf(half_tick * np.exp(-h / 2) / np.sqrt(2)) / (2 * half_tick)
     chances, totals, belief = np.empty_like(likelihoods), np.empty(len(y)), stats.norm.pdf(h, mu, sd) * step
     for t, own in enumerate(likelihoods):
         totals[t] = belief @ own

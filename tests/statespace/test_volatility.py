@@ -151,6 +151,24 @@ def test_many_zeros_make_no_spike():
         assert np.all(np.abs(found - exact.estimates) < 2 * exact.se)
 
 
+def test_a_fit_integrates_over_what_a_zero_stands_for():
+    y = np.round(returns(400, sigma=0.6) / 2) * 2
+    assert np.mean(y == 0) > 0.7
+    fit = hb.StochasticVolatility(y).fit()
+    half_tick = np.sort(np.abs(y[y != 0]))[np.count_nonzero(y) // 2] / 2
+    assert fit.loglik == pytest.approx(smoothed(y, **fit.estimates, half_tick=half_tick)[0], abs=0.05)
+
+
+@pytest.mark.parametrize(("blur", "shift"), [(1e-16, 0), (1e-5, 0), (1e-5, 0.01)])
+def test_zeros_are_known_through_rounding_error(blur, shift):
+    y, shut = returns(300), np.arange(300) % 5 == 0
+    fit, exact = (
+        hb.StochasticVolatility(np.where(shut, value, y) - shift).fit() for value in (blur * returns(300, seed=1), 0)
+    )
+    assert fit.n_obs == 240
+    assert_allclose(fit.estimates, exact.estimates)
+
+
 def test_zeros_that_rounding_cannot_explain_are_missing_days():
     y, shut = returns(500), np.random.default_rng(1).random(500) < 0.2
     fit, exact = (hb.StochasticVolatility(np.where(shut, value, y)).fit() for value in (0, np.nan))
@@ -287,6 +305,11 @@ def test_prices_and_other_units_get_a_warning():
     y = returns(300) / 100
     with pytest.warns(UserWarning, match="look like prices"):
         hb.StochasticVolatility(np.exp(y.cumsum()), intercept=True)
+    with pytest.warns(UserWarning, match="gross returns"):
+        hb.StochasticVolatility(1 + y, intercept=True)
+    for every in 4, 300:
+        with pytest.warns(UserWarning, match="include -999, over thirty times"):
+            hb.StochasticVolatility(np.where(np.arange(300) % every, y, -999))
     post = hb.StochasticVolatility(y[:250]).sample(**SHORT)
     for later, message in [(np.exp(y[250:].cumsum()), "look like prices"), (100 * y[250:], "units agree")]:
         with pytest.warns(UserWarning, match=message):
@@ -307,6 +330,8 @@ def test_assets_give_the_same_draws_wherever_they_run():
     ("y", "options", "message"),
     [
         (100 + returns(50).cumsum(), {}, "look like prices"),
+        (100 + returns(8).cumsum(), {}, "look like prices"),
+        (pd.Series(returns(3), ["01/14/2007", "01/13/2007", "01/12/2007"]), {}, "dates as text"),
         (np.zeros(50), {}, "neither missing nor zero"),
         (np.ones(50), {"intercept": True}, "no volatility"),
         ([1, np.inf, -1], {}, "finite"),

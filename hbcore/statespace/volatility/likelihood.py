@@ -25,6 +25,7 @@ _NODES, _WEIGHTS = special.roots_hermitenorm(4)
 _WEIGHTS = _WEIGHTS / _WEIGHTS.sum()
 # From values at the nodes to the coefficients of the Hermite polynomials of degrees 0 to 3.
 _HERMITE = np.array([special.eval_hermitenorm(k, _NODES) * _WEIGHTS / special.factorial(k) for k in range(4)])
+_LEGENDRE = special.roots_legendre(12)
 _REACH = 7  # of the grid, in sds of q
 _WINDOW, _MARGIN = 2000, 150  # days on the grid at once, and on either side of those; beyond that, q stands in
 
@@ -47,6 +48,8 @@ class Likelihood:
         self._gaussian = Tridiagonal(self._n)
         self._seen, self._y = np.append(problem.seen, False), np.append(problem.y, 0)
         self._X = np.vstack([problem.X, np.zeros(len(problem.columns))])
+        self._is_coarse = np.zeros(self._n, bool)  # otherwise the value that stands for a zero serves
+        self._is_coarse[problem.zeros] = problem.resolution > 0.1 * np.median(np.abs(problem.y[problem.seen]))
         self._lower = {name: problem.natural(name).domain[0] for name in problem.names}
         self.latest = Path(np.zeros(self._n), np.full(self._n, 0.3))
 
@@ -65,12 +68,26 @@ class Likelihood:
 
     def _days(self, values: dict[str, Any], h: np.ndarray, days: slice = slice(None)) -> tuple[np.ndarray, ...]:
         """For each h, shaped (node, day): the log-density of the return, and the mean and variance of z."""
-        seen, error = self._seen[days], (self._y[days] - self._X[days] @ values["beta"]) * np.exp(-0.5 * h)
-        if self.problem.errors == "normal":
-            loglik, z, variance = -0.5 * (error * error + np.log(2 * np.pi)), error, 0.0
-        else:
-            loglik, z, variance = _mixture(error, self.problem.leverage, *self.problem.error_parameters(values))
+        seen, residual, inverse_sd = self._seen[days], self._y[days] - self._X[days] @ values["beta"], np.exp(-0.5 * h)
+        loglik, z, variance = self._errors(values, residual * inverse_sd)
+        if (own := self._is_coarse[days]).any():
+            # The mean density over a zero's interval, by Gauss-Legendre quadrature in asinh(error).
+            half, centre = self.problem.resolution, residual[own] + self.problem.origin - self._y[days][own]
+            low, high = (np.arcsinh((centre + side) * inverse_sd[:, own]) for side in (-half, half))
+            s = low + (high - low) * (1 + _LEGENDRE[0][:, None, None]) / 2
+            logs, means, variances = self._errors(values, np.sinh(s))
+            logs += np.log(_LEGENDRE[1][:, None, None] * np.cosh(s) * (high - low) / (4 * half * inverse_sd[:, own]))
+            loglik[:, own] = total = special.logsumexp(logs, axis=0)
+            shares, variance = np.exp(logs - total), variance + np.zeros_like(z)
+            z[:, own] = mean = np.sum(shares * means, axis=0)
+            variance[:, own] = np.sum(shares * (variances + (means - mean) ** 2), axis=0)
         return (loglik - 0.5 * h) * seen, z * seen, np.where(seen, variance, 1)
+
+    def _errors(self, values: dict[str, Any], error: np.ndarray) -> tuple[Any, Any, Any]:
+        """Their log-density, and the mean and variance of z given each."""
+        if self.problem.errors == "normal":
+            return -0.5 * (error * error + np.log(2 * np.pi)), error, 0.0
+        return _mixture(error, self.problem.leverage, *self.problem.error_parameters(values))
 
     def _at_nodes(self, values: dict[str, Any], q: Path) -> tuple[np.ndarray, ...]:
         """At the Gauss-Hermite nodes: h, and the same with one variance for each day."""
@@ -173,7 +190,6 @@ def _chain(values: dict[str, Any]) -> dict[str, float]:
 
 
 def _mixture(error: np.ndarray, leverage: bool, *parameters: np.ndarray) -> tuple[Any, Any, Any]:
-    """The log-density of errors, and the mean and variance of z given each."""
     lam, chi, psi, skew, sd = (float(own[0]) for own in parameters)
     centred = error * sd + skew
     loglik = GH(lam, chi, psi, 0.0, skew).logpdf(centred)

@@ -25,6 +25,7 @@ ERRORS = {  # with the names of their parameters, in the order of the compiled `
     "gh": ("shape", "lam", "skew"),
 }
 _LEAST_TIES = 5  # of a value other than zero, to stand for an unchanged price
+_LEAST_BLURRED = 8  # values that differ from such a one by rounding error alone
 
 
 class Parameter(NamedTuple):
@@ -64,11 +65,12 @@ class Problem:
         as_flag("leverage", self.leverage)
         check_names(as_priors(self.stated), [*self.names, *["beta"] * bool(self.columns)])
         n, p = int(self.seen.sum()), len(self.columns)
-        if np.count_nonzero(self.returns[self.seen] - self._origin) < p + 2:
+        if np.count_nonzero(self._tidied[self.seen] - self._origin) < p + 2:
             raise ValueError(f"returns must have at least {p + 2} values that are neither missing nor zero")
         if not self.unit > 1e-12 * np.abs(self.returns[self.seen]).max():
             raise ValueError("the mean fits the returns exactly, so they have no volatility")
-        if not p and n >= 20 and (np.all(self.returns[self.seen] > 0) or abs(np.mean(self.y[self.seen])) > 0.9):
+        offset = abs(np.mean(self.y[self.seen]))  # over the root mean square
+        if not p and (offset > 0.9 or np.all(self.returns[self.seen] > 0) if n >= 20 else n >= 5 and offset > 0.99):
             raise ValueError(
                 "these look like prices, for they are all on one side of zero; pass np.diff(np.log(prices)), "
                 "or intercept=True if they do vary about a constant mean"
@@ -76,16 +78,29 @@ class Problem:
         self.parameters, self.beta_prior  # noqa: B018  (they check the priors)
 
     def warn_if_misread(self, n_earlier: int = 0) -> None:
-        """Of prices in place of returns, and of later days in other units than the first `n_earlier`."""
-        residuals = (self.returns - self.design @ self.beta_start)[self.seen]
+        """Of prices or gross returns, wild values, and later days in other units than the first `n_earlier`."""
+        residuals = (self._tidied - self.design @ self.beta_start)[self.seen]
         earlier, later = np.split(np.abs(residuals), [np.count_nonzero(self.seen[:n_earlier])])
         if len(residuals) >= 20 and residuals[1:] @ residuals[:-1] > 0.9 * residuals @ residuals:
             warn(
                 "These look like prices, for each is close to the one before, and the model takes them as "
                 "uncorrelated; pass np.diff(np.log(prices)), or their lag among the regressors."
             )
-        else:
-            warn_if_rescaled(earlier, later)
+            return
+        warn_if_rescaled(earlier, later)
+        if len(residuals) < 20:
+            return
+        values = self.returns[self.seen]
+        if values.min() > 0 and abs(np.median(values) - 1) < 0.05:
+            warn("These look like gross returns, and measures of risk take them for gains; pass their logarithms.")
+        sizes = np.abs(residuals - np.quantile(residuals, 0.5, method="lower"))
+        top = np.argsort(sizes)[-(np.count_nonzero(sizes) // 2 + 1) :]
+        if len(gaps := np.flatnonzero(sizes[top[1:]] > 30 * sizes[top[:-1]])):
+            wild = listing(f"{value:g}" for value in np.unique(values[top[gaps[0] + 1 :]]))
+            warn(
+                f"The returns include {wild}, over thirty times as far out as all the others. If that is a price, or "
+                "a code for a missing day, make it NaN."
+            )
 
     @property
     def kind(self) -> int:
@@ -101,28 +116,45 @@ class Problem:
         return ["mu", "phi", "sigma", *["rho"] * self.leverage, *ERRORS[self.errors]]
 
     @cached_property
+    def _tidied(self) -> np.ndarray:
+        """The returns, with ties restored. Adjusted or single-precision prices turn a zero into 1e-7 or so."""
+        values = np.sort(self.returns[~np.isnan(self.returns)])
+        if len(values) < 2:
+            return self.returns
+        distinct = np.unique(values)
+        size = np.quantile(np.abs(distinct - np.median(values)), 0.8, method="lower")
+        counts = np.searchsorted(values, values + 6e-4 * size, "right") - np.arange(len(values))
+        centre = values[counts.argmax() + counts.max() // 2]  # of the densest cluster
+        distances = np.abs(self.returns - centre)
+        close, near = distances <= 6e-4 * size, distances <= 2e-2 * size
+        blurred = np.sum(close & (distances > 0))
+        if blurred >= _LEAST_BLURRED and 2 * np.sum(near & ~close) < blurred:
+            return np.where(close, centre * (abs(centre) > 6e-4 * size), self.returns)
+        return np.where(np.abs(self.returns) < 1e-11 * size, 0, self.returns)
+
+    @cached_property
     def _origin(self) -> float:
         """The return of a day on which the price did not change. Subtracting the mean, or adding one, moves it."""
-        values, counts = np.unique(self.returns[~np.isnan(self.returns)], return_counts=True)
+        values, counts = np.unique(self._tidied[~np.isnan(self.returns)], return_counts=True)
         if len(values) < 2 or counts.max() < max(_LEAST_TIES, 2 * counts[values == 0].sum()):
             return 0.0
         origin = float(values[counts.argmax()])
-        tick = _tick_at(self.returns - origin)
+        tick = _tick_at(self._tidied - origin)
         # A return that is a fair part of a tick from its mean makes no spike, and may stand as it is.
         return origin if self.columns or not tick or abs(origin) < tick / 4 else 0.0
 
     @cached_property
     def _tick(self) -> float:
-        return _tick_at(self.returns - self._origin)
+        return _tick_at(self._tidied - self._origin)
 
     @cached_property
     def seen(self) -> np.ndarray:
         """A zero that is not due to rounding is a day without trading, which says nothing of the variance."""
-        return ~np.isnan(self.returns) if self._tick else np.abs(self.returns - self._origin) > 0
+        return ~np.isnan(self.returns) if self._tick else np.abs(self._tidied - self._origin) > 0
 
     @property
     def note_on_zeros(self) -> str:
-        count, origin = np.count_nonzero(self.returns == self._origin), self._origin
+        count, origin = np.count_nonzero(self._tidied == self._origin), self._origin
         subject, place = (f"Returns of exactly {origin:.3g}", "that") if origin else ("Zeros", "zero")
         meaning = (
             f"returns within {self._tick / 2:.2g} of {place}" if self._tick else "days without trading, and so missing"
@@ -151,7 +183,7 @@ class Problem:
     @cached_property
     def zeros(self) -> np.ndarray:
         """The days whose returns were rounded to zero. A density there would be unbounded as the variance falls."""
-        return np.flatnonzero((self.returns == self._origin) & self.seen)
+        return np.flatnonzero((self._tidied == self._origin) & self.seen)
 
     @property
     def origin(self) -> float:
