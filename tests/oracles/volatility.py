@@ -67,3 +67,15 @@ def smoothed(y, *, mu, phi, sigma, half_tick=None, points=400):
         later = moves @ (later * likelihoods[t]) / totals[t]
         chances[t - 1] *= later
     return np.log(totals).sum(), h, chances
+
+
+def particle_loglik(y, generator, *, mu, phi, sigma, rho, count=10_000):
+    """Under normal errors, by a bootstrap filter, which needs no noise in the steps as a grid does."""
+    h, total = generator.normal(mu, sigma / np.sqrt(1 - phi**2), count), 0.0
+    for value in y:
+        z = value * np.exp(-h / 2)
+        weights = np.exp(-(z * z + h) / 2) / np.sqrt(2 * np.pi)
+        total += np.log(weights.mean())
+        kept = np.searchsorted(weights.cumsum() / weights.sum(), (np.arange(count) + generator.random()) / count)
+        h = mu + phi * (h[kept] - mu) + sigma * (rho * z[kept] + np.sqrt(1 - rho**2) * generator.normal(size=count))
+    return total

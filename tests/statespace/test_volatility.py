@@ -12,7 +12,7 @@ import hbcore as hb
 from hbcore._native.linalg.tridiagonal import Tridiagonal
 from hbcore._native.volatility.state import chain_of
 from tests.oracles.calibration import assert_calibrated, assert_means
-from tests.oracles.volatility import filtered, simulate, smoothed
+from tests.oracles.volatility import filtered, particle_loglik, simulate, smoothed
 
 pytestmark = pytest.mark.filterwarnings("ignore::hbcore.ConvergenceWarning")
 AR = {"mu": -1.0, "phi": 0.9, "sigma": 0.35}
@@ -247,6 +247,13 @@ def test_a_fit_is_exact_where_the_log_variances_are_far_from_normal(errors, leve
     ahead = fit.forecast(paths=2_000_000, rng=1)
     assert ahead.value_at_risk(0.975) == pytest.approx([edge], rel=0.012)
     assert ahead.expected_shortfall(0.975) == pytest.approx([belief @ beyond / 0.025], rel=0.012)
+
+
+def test_a_fit_is_exact_where_the_leverage_is_total():
+    y = returns(250, phi=0.95, sigma=0.2, rho=-1)
+    fit = hb.StochasticVolatility(y, leverage=True).fit()
+    assert fit.estimates["rho"] < -0.999
+    assert fit.loglik == pytest.approx(particle_loglik(y, np.random.default_rng(1), **fit.estimates), abs=0.1)
 
 
 def test_the_volatility_of_a_fit_is_that_of_a_grid_smoother():

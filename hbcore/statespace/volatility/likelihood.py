@@ -26,7 +26,7 @@ _WEIGHTS = _WEIGHTS / _WEIGHTS.sum()
 # From values at the nodes to the coefficients of the Hermite polynomials of degrees 0 to 3.
 _HERMITE = np.array([special.eval_hermitenorm(k, _NODES) * _WEIGHTS / special.factorial(k) for k in range(4)])
 _LEGENDRE = special.roots_legendre(12)
-_REACH = 7  # of the grid, in sds of q
+_REACH, _FINEST = 7, 0.04  # of the grid and its spacing, in sds of q
 _WINDOW, _MARGIN = 2000, 150  # days on the grid at once, and on either side of those; beyond that, q stands in
 
 
@@ -142,27 +142,31 @@ class Likelihood:
     def _on_grid(self, values: dict[str, Any], q: Path, first: int, smooths: bool) -> Iterator[tuple[np.ndarray, ...]]:
         """Window by window: h at the nodes, their probabilities, and each day's part of log E exp(R) - E R."""
         chain = _chain(values)
-        # Into the next day, in q's standard units. The trapezoid rule needs a node for each sd of a step.
-        step_sds = np.append(np.clip(q.step_sd[1:] / q.sd[1:], 0.04, 1), 1)
+        step_sds = np.append(q.step_sd[1:] / q.sd[1:], 1)  # into the next day, in q's standard units
         for start in range(first, self._n, _WINDOW):
             stop_if_abandoned()
             days = slice(max(start - _MARGIN, 0), min(start + _WINDOW + _MARGIN * smooths, self._n))
             following, step_sd = np.minimum(np.arange(days.start, days.stop) + 1, self._n - 1), step_sds[days]
-            grid = np.linspace(-_REACH, _REACH, 1 + int(2 * _REACH / min(step_sd.min(), 0.4)))
+            blurred = np.clip(step_sd, _FINEST, 1)  # the trapezoid rule needs a node for each sd of a step
+            grid = np.linspace(-_REACH, _REACH, 1 + int(2 * _REACH / min(blurred.min(), 0.4)))
             x, k = np.append(_NODES, grid)[:, None], len(_NODES)  # the first k give E R, as the bound has it
             h = q.mean[days] + x * q.sd[days]
             loglik, z, _ = self._days(values, h, days)
             weight, pull, shock, slope, z_variance = (own[days] for own in q.days)
             misfit = loglik - h * (pull - 0.5 * weight * h)
             # The true step over q's linear one is exp(tilt (the next h - middle)), which shifts q's own step.
-            mean, sd = np.copysign(np.sqrt(1 - step_sd**2), q.slope[following]) * x, q.sd[following]
+            sd = q.sd[following]
+            mean = q.slope[following] * q.sd[days] / sd * x
             lever, line = chain["lever"], shock + slope * h
             tilt = lever * (z - line) / (chain["variance"] + lever**2 * z_variance)
             middle = chain["offset"] + chain["slope"] * h + 0.5 * lever * (z + line)
             misfit += tilt * (q.mean[following] + sd * mean - middle)
             misfit -= _WEIGHTS @ misfit[:k]
             weights, means = np.exp(misfit + 0.5 * (tilt * sd * step_sd) ** 2), mean + tilt * sd * step_sd**2
-            chances, gains = reweigh(grid, weights[k:].T.copy(), means[k:].T.copy(), step_sd, smooths)
+            means *= np.sqrt(
+                1 - (blurred**2 - step_sd**2) / np.maximum(1 - step_sd**2, 0.5)
+            )  # so that a blurred step keeps q's variance
+            chances, gains = reweigh(grid, weights[k:].T.copy(), means[k:].T.copy(), blurred, smooths)
             kept = slice(start - days.start, start - days.start + _WINDOW)
             yield h[k:].T[kept], chances[kept], gains[kept]
 
