@@ -1,7 +1,7 @@
 """Maximum likelihood for stochastic volatility."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from scipy import special
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _SPACING = 1e-3
 _STARTS = [(0.98, 0.12), (0.9, 0.35), (0.3, 0.7), (-0.5, 0.3)]  # of phi and sigma
+_RIVAL = 12  # a year or two of returns often has several maxima, so a start this far below the best is searched too
 _BOUNDS = {"phi": (-7, 7), "sigma": (-9, 2), "rho": (-4, 4), "df": (-5, 6), "shape": (-5, 6), "skew": (-30, 30)}
 
 
@@ -88,6 +89,14 @@ class VolatilityFit(LikelihoodFit, Volatility):
         return report if self.converged else report.line("The fit did not converge.")
 
 
+class _Maximum(NamedTuple):
+    height: float
+    x: np.ndarray
+    q: Path
+    curvature: np.ndarray
+    converged: bool
+
+
 def fit(problem: Problem) -> VolatilityFit:
     import pandas as pd
 
@@ -97,18 +106,32 @@ def fit(problem: Problem) -> VolatilityFit:
         raise ValueError(f"{problem.seen.sum()} returns are too few to estimate {len(names)} parameters; use sample()")
     lower, upper = np.array([_BOUNDS.get(name, (-100, 100)) for name in names], float).T
     latest: dict[str, Any] = {}
+    best: _Maximum | None = None
 
     def propose(x: np.ndarray, here: tuple[float, Path]) -> Step:
         changes = np.array([likelihood.near(point, here[1]) for point in x + stencil(len(x), _SPACING)]) - here[0]
         gradient, latest["curvature"] = central_differences(changes, len(x), _SPACING)
         latest["step"] = bounded_step(x, gradient, latest["curvature"], (lower, upper))
+        if best is not None and here[0] < best.height:
+            gap = x + latest["step"].move - best.x
+            if np.abs(gap).max() < 1 and 0 <= gap @ best.curvature @ gap < 1:  # it is heading for the same maximum
+                return Step(gap, 0.0)
         return latest["step"]
 
     with single_blas_thread(), np.errstate(over="ignore", invalid="ignore"):
-        x = max((likelihood.start(*start) for start in _STARTS), key=lambda x: likelihood.at(x, 0.05)[0])
-        x, (_, q) = newton(likelihood.at, propose, x, tolerance=2e-3, bounds=(lower, upper), most_steps=60)
+        starts = [likelihood.start(*start) for start in _STARTS]
+        heights, paths = zip(*(likelihood.at(x, 0.05) for x in starts), strict=True)
+        for i in [0, *(i for i in range(1, len(starts)) if heights[i] > max(heights) - _RIVAL)]:
+            likelihood.latest = paths[i]
+            x, (height, q) = newton(
+                likelihood.at, propose, starts[i], tolerance=2e-3, bounds=(lower, upper), most_steps=60
+            )
+            if best is None or height > best.height + 0.01:
+                best = _Maximum(height, x, q, latest["curvature"], bool(latest["step"].decrement < 0.1))
+        assert best is not None
+        _, x, q, curvature, converged = best
         loglik = likelihood.exact(x, q)
-    if not (converged := bool(latest["step"].decrement < 0.1)):
+    if not converged:
         warn("The volatility fit stopped short of a maximum; use sample(), or simpler errors.", ConvergenceWarning)
 
     def reported(x: np.ndarray) -> np.ndarray:
@@ -116,7 +139,7 @@ def fit(problem: Problem) -> VolatilityFit:
 
     free = (lower < x) & (x < upper)
     slopes = np.array([reported(x + step) - reported(x - step) for step in 1e-5 * np.eye(len(x))[free]]) / 2e-5
-    sizes, axes = np.linalg.eigh(latest["curvature"][np.ix_(free, free)])
+    sizes, axes = np.linalg.eigh(curvature[np.ix_(free, free)])
     se = np.where(free, np.sqrt((slopes.T @ axes) ** 2 @ (1 / np.maximum(np.abs(sizes), 1e-12))), np.nan)
     estimates, log_unit = reported(x), np.log(problem.unit)
     estimates[0] += 2 * log_unit
