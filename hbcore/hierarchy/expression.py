@@ -103,6 +103,8 @@ class Expression(Symbolic):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> "Expression":
         name = _SYNONYMS.get(ufunc.__name__, ufunc.__name__)
+        if name == "positive":  # the identity link
+            return self
         if name not in FUNCTIONS:
             raise TypeError(f"{ufunc.__name__} cannot be applied to a node; these can: {', '.join(FUNCTIONS)}")
         if method != "__call__" or options:
@@ -428,7 +430,6 @@ FUNCTIONS: dict[str, Callable[..., Expression]] = {  # by the name of the NumPy 
     "power": elementwise("power", "({} ** {})", arithmetic.power),
     "matmul": matmul,
     "negative": Expression.__neg__,
-    "positive": constant,
     "absolute": Expression.__abs__,
     "square": elementwise("square", "({} ** 2)", lambda x: x**2),
     "sqrt": elementwise("sqrt", "sqrt({})", lambda x: x**0.5),

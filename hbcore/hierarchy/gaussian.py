@@ -65,10 +65,18 @@ class _Design(NamedTuple):
         return ops.scatter(sums * ops.gather(self.factors, choices), columns, n)
 
 
+def _unique(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """As NumPy's with the inverse, but by counting where the keys are dense enough."""
+    if not len(keys) or keys.max() > 4 * len(keys) + 1000:
+        return np.unique(keys, return_inverse=True)
+    is_present = np.bincount(keys) > 0
+    return is_present.nonzero()[0], is_present.cumsum()[keys] - 1
+
+
 def _distinct(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The two members of each distinct pair, and the place of every pair among those."""
     width = int(second.max()) + 1
-    keys, index = np.unique(first * width + second, return_inverse=True)
+    keys, index = _unique(first * width + second)
     return keys // width, keys % width, index
 
 
@@ -173,7 +181,7 @@ def _cross_products(weight: Op, design: _Design, n: int) -> tuple[np.ndarray, Op
     first, second, index = _distinct(kinds[i], kinds[j])
     sums = ops.linear(Matrix((len(first), weight.size), index, rows[i], numbers[i] * numbers[j]), weight)
     sums *= ops.gather(factors, own_choices[first]) * ops.gather(factors, own_choices[second])
-    places, index = np.unique(own_columns[first] * n + own_columns[second], return_inverse=True)
+    places, index = _unique(own_columns[first] * n + own_columns[second])
     return places, ops.scatter(sums, index, len(places))
 
 
@@ -236,9 +244,7 @@ def _eliminate(
         products.append(product)
         right_hand_side += design.transposed_times(2.0 * weight * at_zero(residual), residual.size, n)
 
-    places, index = np.unique(
-        np.concatenate([np.arange(n) * (n + 1), *(own for own, _ in products)]), return_inverse=True
-    )
+    places, index = _unique(np.concatenate([np.arange(n) * (n + 1), *(own for own, _ in products)]))
     rows, columns = np.divmod(places, n)
     pattern = _Pattern(n, rows, columns)
     if pattern.pattern.cost > 1e5 + _GRADIENTS_SAVED * sum(len(design.rows) for _, _, design in squares):

@@ -9,9 +9,10 @@ import numpy as np
 from hbcore._checks import listing
 from hbcore._kernels import Chain
 from hbcore._native.base.rng import Stream
-from hbcore._native.hierarchy.hierarchy_sampler import Density, HierarchySampler
+from hbcore._native.hierarchy.hierarchy_sampler import HierarchySampler
 from hbcore._native.hierarchy.lbfgs import Lbfgs
 from hbcore._native.hierarchy.tape import Machine
+from hbcore._native.hierarchy.targets import Density
 from hbcore._native.hierarchy.vector_math import Code
 from hbcore._runtime import run_interruptibly
 from hbcore.hierarchy import calculus, intercepts, ops, starts, sums
@@ -90,6 +91,8 @@ class Setup:
 
         self.result, assignments = tape.outputs([self._value, *(slope(z, slopes) for z in smooth)])
         method = "elliptical slice and Metropolis, with NUTS" if self.try_elliptical else "HMC, with NUTS"
+        if self.try_elliptical and self.n_smooth == 1:
+            method = "Metropolis from a table of its density, with NUTS"
         self.updates.update(dict.fromkeys(self.order[: len(smooth)], method))
         probes, placings = assignments[:1], []  # the density first, so that each system is solved before it is inverted
         for part, effect in chart.effects.items():

@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -81,13 +82,16 @@ def _normal_scores(n: int) -> np.ndarray:
     return np.concatenate([lower, [0.0], -lower[::-1]])
 
 
+_remembered_scores = lru_cache(1)(_normal_scores)
+
+
 def diagnostics_function(chains: int, draws: int) -> OfBatch:
     """The function for `map_quantities` that gives the four `Diagnostics`, and then the ESS of a long tail, if any."""
     if chains == 0 or draws < FEWEST_DRAWS:
         return lambda batch: np.full((len(batch), N_DIAGNOSTICS), np.nan)
     require_memory(_WORKING_BYTES_A_DRAW * chains * draws, f"diagnosing {chains * draws:,} draws", "thin the chains")
     half, odd = divmod(draws, 2)
-    scores = _normal_scores(2 * chains * half)
+    scores = (_remembered_scores if chains * draws <= _FEW_VALUES else _normal_scores)(2 * chains * half)
 
     def diagnose_batch(batch: np.ndarray) -> np.ndarray:
         parts = [batch[..., :half], batch[..., -half:], batch[..., half]] if odd else [batch]

@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special, stats
 
 import hbcore as hb
+from hbcore._native.base.rng import Stream
 from hbcore.hierarchy.source import posterior_setup
 from tests.oracles.calibration import assert_means
 
@@ -54,6 +55,46 @@ def test_local_steps_enter_a_funnel_exactly(draws, monkeypatch):
     post = h.sample(draws, collapse=False, rng=1)
     assert_means(post, {"v": 0, "neck": stats.norm.cdf(-5 / 3)})
     assert post.divergences < draws / 200
+
+
+@pytest.mark.parametrize("chains", [8, pytest.param(200, marks=pytest.mark.slow)])
+def test_a_tail_that_bends_away_is_visited_as_often_as_by_independent_draws(chains):
+    """Michaelis-Menten data fix only V / (1 + K / 11), so the ridge turns where K is large, and K has no variance."""
+    h = hb.Hierarchy()
+    k, v = h.add("K", hb.HalfCauchy(1)), h.add("V", hb.HalfCauchy(1))
+    h.observe("y", hb.Normal(hb.log(v / (1 + k / 11)), 0.15), 0)
+    logs, z = np.linspace(-12, 14, 5201), np.linspace(-5, 5, 101)[:, None]
+    weights = (np.exp(-(z**2) / 2) / np.cosh(np.log1p(np.exp(logs) / 11) + 0.15 * z)).sum(0) / np.cosh(logs)
+    far = 1.0 * (h.sample(chains=chains, rng=1)["K"] > 20)
+    assert_means({"far": far}, {"far": weights[logs > np.log(20)].sum() / weights.sum()})
+    assert hb.ess_bulk(far) > 0.4 * far.size
+
+
+@pytest.mark.parametrize("draws", [5000, pytest.param(300_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("log_density", "cdf"),
+    [
+        (lambda x: -np.log1p(x**2), stats.cauchy.cdf),
+        (lambda x: hb.log(x) - x, stats.gamma(2).cdf),  # which is NaN below zero
+        (lambda x: -abs(x - 1e4) * 1e3, stats.laplace(1e4, 1e-3).cdf),
+        (
+            lambda x: np.logaddexp(-0.5 * x**2, np.log(5) - 12.5 * (x - 6) ** 2),
+            lambda x: (special.ndtr(x) + special.ndtr(5 * (x - 6))) / 2,
+        ),
+    ],
+    ids=["heavy", "bounded", "narrow", "two modes"],
+)
+def test_one_dimension_is_drawn_from_a_table(log_density, cdf, draws):
+    h = hb.Hierarchy()
+    h.observe("y", hb.Likelihood(log_density(h.add("x", hb.Flat()))), 0)
+    setup = posterior_setup(h, True)[0]
+    setup.record([setup.chart.values[h["x"].parts[0]]], [])
+    sampler = setup.sampler(Stream(np.random.default_rng(1)), {}, setup.maximum({}))
+    x = setup.advance(sampler, 500, draws)[:, 0]
+    assert sampler.has_table
+    assert stats.kstest(x, cdf).pvalue > 1e-3
+    assert hb.ess_bulk(x) > 0.8 * draws
+    assert_array_equal(h.sample(200, rng=1).extend(50)["x"], h.sample(250, rng=1)["x"])
 
 
 def test_one_long_visit_to_a_tail_is_reported():

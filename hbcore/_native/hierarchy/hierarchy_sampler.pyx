@@ -6,28 +6,32 @@ nothing to centre it is also tried early, and kept if a single round suffices. T
 acceptance for it, with a polynomial fitted to the log-density.
 
 The elliptical transition sees only what its fitted reference covers. So a tempered walk first looks for mass beyond
-that: a further mode joins the reference, and anything else makes NUTS follow every move, and roam where the
-reference is thin. Otherwise NUTS follows a few of the moves.
+that. A further mode joins the reference. So does a tail or a funnel, and NUTS then follows every move, where otherwise
+it follows a few. Wherever the reference is still thin, NUTS roams.
+
+In one dimension a table of the density takes the place of the reference, unless it fits poorly.
 
 Without the elliptical transition, HMC of a tuned length joins NUTS once the centring is fixed. Where they mix slowly,
 each draw takes several transitions.
 """
 
 from cpython.pyport cimport PY_SSIZE_T_MAX
-from libc.math cimport INFINITY, fabs, isfinite, sqrt
+from libc.math cimport INFINITY, fabs, sqrt
 from libc.string cimport memcpy
 
 from hbcore._native.base.arena cimport Arena
 from hbcore._native.base.rng cimport Stream, next_bits, uniform
 from hbcore._native.hierarchy.deflation cimport DeflatedMetric
+from hbcore._native.hierarchy.outposts cimport add_outpost
 from hbcore._native.hierarchy.sites cimport Sites
+from hbcore._native.hierarchy.tabulated cimport Tabulated
 from hbcore._native.hierarchy.tape cimport Machine
+from hbcore._native.hierarchy.targets cimport Density, Standardised
 from hbcore._native.hierarchy.tuned_lengths cimport TunedHmc
 from hbcore._native.mcmc.checkpoint cimport Checkpoint
 from hbcore._native.mcmc.delayed_acceptance cimport DelayedAcceptance
-from hbcore._native.mcmc.nuts cimport Smooth
+from hbcore._native.mcmc.reference cimport MOST_COMPONENTS
 from hbcore._native.mcmc.sampler cimport Sampler
-from hbcore._native.mcmc.target cimport Target
 
 cdef double[10] WINDOW_ENDS = [0.02, 0.04, 0.07, 0.11, 0.17, 0.26, 0.44, 0.6, 0.82, 1]  # as shares of the warm-up
 
@@ -39,8 +43,8 @@ cdef enum:
     EARLY_TRIAL = 3         # the window after which elliptical moves are tried, if all nodes are smooth
     EARLY_VERDICT = 5       # and that after which they are kept or given up
     MOST_HALVINGS = 7       # of one leapfrog step
-    SLOW = 5                # moves of NUTS, to come back from one of those points
-    ROAMING = 8             # moves within a thin region; its square within a very thin one
+    ROAMING = 4             # moves within a thin region; six times as many within a very thin one
+    SURVEY = 48             # points of a thin region, to which a component is fitted
     MOST_REPEATS = 12
     MOST_COOLINGS = 20      # steps uphill from one of the tempered walk's points
     MOST_SEARCHES = 8       # for modes, from those points
@@ -49,61 +53,14 @@ cdef double CHEAP = 3e3  # rough nanoseconds for a value, below which the temper
 cdef double NEGLIGIBLE = 3e4  # rough nanoseconds of values for a transition, below which more are repeated
 cdef double AFFORDABLE = 4e6  # rough nanoseconds of values for a draw, up to which they are repeated
 cdef double NUTS_SHARE = 0.03  # of the elliptical moves, at least, are followed by NUTS
+cdef double TABLE_SHARE = 0.01  # likewise of the moves from a table, which misses far less
 cdef double FORGETTING = 0.03  # of a running mean
 cdef double[2] TEMPERATURES = [3, 9]  # of the walk's two halves: to follow tails, and to cross valleys
 cdef double LEAST_WEIGHT = 1e-4  # of a probe
 cdef double THIN = 3        # log(target / reference), above the usual, at which proposals seldom come
 cdef double RIM = 1         # likewise, where a thin region begins
+cdef double FAR = 5         # sds of the reference
 cdef double DEEPEST = 10    # how far below a typical draw's log-density a point can still stand for some mass
-
-
-cdef class Density(Smooth):
-    """The log-density of a hierarchy.sampling.Setup in its differentiable coordinates, with the others held fixed."""
-
-    cdef Machine machine
-    cdef Py_ssize_t size, value_program, gradient_program
-    cdef double* position
-    cdef double* result  # the log-density, then its gradient
-    cdef double temperature
-
-    def __init__(self, setup, Machine machine not None):
-        self.machine, self.size, self.cancelled = machine, setup.n_smooth, &machine.cancelled
-        self.value_program, self.gradient_program, self.temperature = setup.value_program, setup.gradient_program, 1
-        self.position = machine.locate(setup.position, self.size, [])
-        self.result = machine.locate(setup.result, 1 + self.size, [])
-
-    cdef double with_gradient(self, const double* x, double* gradient) noexcept nogil:
-        cdef Py_ssize_t i
-        memcpy(self.position, x, self.size * sizeof(double))
-        self.machine.run(self.gradient_program, NULL)
-        if self.temperature != 1:
-            for i in range(1 + self.size):
-                self.result[i] /= self.temperature
-        memcpy(gradient, self.result + 1, self.size * sizeof(double))
-        return self.result[0] if isfinite(self.result[0]) else -INFINITY
-
-
-cdef class Standardised(Target):
-    """The density in the units of a metric's scales, about an origin."""
-
-    cdef Density density
-    cdef const double* origin
-    cdef const double* scale
-
-    cdef void place(self, const double* y, double* x) noexcept nogil:
-        cdef Py_ssize_t i
-        for i in range(self.density.size):
-            x[i] = self.origin[i] + self.scale[i] * y[i]
-
-    cdef void standardise(self, const double* x, double* y) noexcept nogil:
-        cdef Py_ssize_t i
-        for i in range(self.density.size):
-            y[i] = (x[i] - self.origin[i]) / self.scale[i]
-
-    cdef double log_density(self, const double* x) noexcept nogil:
-        self.place(x, self.density.position)
-        self.density.machine.run(self.density.value_program, NULL)
-        return self.density.result[0]
 
 
 cdef struct Effect:
@@ -132,7 +89,6 @@ cdef class HierarchySampler(Sampler):
     cdef Py_ssize_t divergences
     cdef readonly bint is_elliptical
     cdef readonly bint is_wary  # the reference misses some mass
-    cdef readonly bint roams    # and NUTS is slow there
     cdef double usual_ratio     # of the target to the reference, on the log scale
     cdef Arena arena
     cdef Density density
@@ -142,6 +98,7 @@ cdef class HierarchySampler(Sampler):
     cdef readonly double repeats      # of the transition by gradient, for the average draw
     cdef double cost                  # rough nanoseconds for a value
     cdef DelayedAcceptance elliptical
+    cdef Tabulated table
     cdef list sites
     cdef void** site_updates
     cdef Effect* effects
@@ -150,6 +107,7 @@ cdef class HierarchySampler(Sampler):
     cdef bint stale
     cdef double* recorded
     cdef double* scouts  # standardised points, each followed by its log-density
+    cdef double* surveyed
 
     def __init__(self, setup, Machine machine not None, Stream stream, bint recentre):
         super().__init__(stream, setup.n_parameters, setup.n_latent)
@@ -162,7 +120,7 @@ cdef class HierarchySampler(Sampler):
         self.recorded = machine.locate(setup.recorded, self.n_parameters + self.n_latent, [])
         self.nuts = TunedHmc(n, setup.target_accept)
         self.nuts.metric = self.metric = DeflatedMetric(n)
-        self.repeats, self.cost = 1, setup.cost
+        self.repeats, self.cost, self.table = 1, setup.cost, Tabulated()
         memcpy(self.nuts.x, density.position, n * sizeof(double))
         self.sites = [Sites(machine, *arguments) for arguments in setup.sites]
         self.n_sites, self.n_effects = len(self.sites), len(setup.effects) if recentre else 0
@@ -185,7 +143,7 @@ cdef class HierarchySampler(Sampler):
             self.standardised.density, self.standardised.cancelled = density, &machine.cancelled
             self.standardised.origin, self.standardised.scale = self.nuts.metric.points.means, self.nuts.metric.scale
             self.n_scouts = min(16 * n * max(n, 2), 256 if setup.cost < CHEAP else 128)
-            self.scouts = self.arena.doubles(self.n_scouts * (n + 1))
+            self.scouts, self.surveyed = self.arena.doubles((self.n_scouts + 2 * n) * (n + 1)), self.arena.doubles(SURVEY * n)
 
     def cancel(self):
         self.cancelled = self.machine.cancelled = True
@@ -197,6 +155,10 @@ cdef class HierarchySampler(Sampler):
     @property
     def has_surrogate(self):
         return self.is_elliptical and self.elliptical.n_terms > 0
+
+    @property
+    def has_table(self):
+        return self.table.count > 0
 
     @property
     def step_size(self):
@@ -224,19 +186,35 @@ cdef class HierarchySampler(Sampler):
             (<Sites>self.site_updates[i]).move(self.rng, adapt)
         if not self.density.size:
             return
-        if self.is_elliptical:
+        if self.stale:
+            self.table.count = 0
+        if self.table.count:
+            self.move_by_table(adapt)
+        elif self.is_elliptical:
             self.elliptical.move(self.standardised, self.rng, self.stale, adapt)
             self.standardised.place(self.elliptical.x, self.nuts.x)
             if adapt:
                 self.usual_ratio += FORGETTING * (self.elliptical.log_ratio - self.usual_ratio)
             if self.is_wary or uniform(self.rng) < NUTS_SHARE:
                 self.follow_by_gradient(adapt)
+            if not adapt:
+                self.cross_thin_regions()
         else:
             self.move_by_gradient(iteration, warmup)
         self.stale = False
         if adapt and iteration + 1 >= WINDOW_ENDS[self.window] * warmup:
             self.end_window()
         memcpy(self.density.position, self.nuts.x, self.density.size * sizeof(double))
+
+    cdef void move_by_table(self, bint adapt) noexcept nogil:
+        """Its draws are all but independent, so warm-up needs them only to tune the step of NUTS."""
+        cdef bint is_followed = uniform(self.rng) < (NUTS_SHARE if adapt else TABLE_SHARE)
+        if is_followed or not adapt:
+            self.table.move(self.standardised, self.rng, self.elliptical.x)
+            self.standardised.place(self.elliptical.x, self.nuts.x)
+        if is_followed:
+            self.follow_by_gradient(adapt)
+            self.table.enter(self.elliptical.x[0], self.nuts.value)
 
     cdef void move_by_gradient(self, Py_ssize_t iteration, Py_ssize_t warmup) noexcept nogil:
         cdef Py_ssize_t i
@@ -289,32 +267,45 @@ cdef class HierarchySampler(Sampler):
             self.nuts.adapt_step()
         else:
             self.divergences += self.nuts.diverged
-            if self.roams:
-                self.roam(RIM, ROAMING)
-                self.roam(2 * RIM, ROAMING * ROAMING)
         self.elliptical.value, self.elliptical.is_refitted = self.nuts.value, True
 
-    cdef void roam(self, double rim, Py_ssize_t count) noexcept nogil:
+    cdef void cross_thin_regions(self) noexcept nogil:
+        """Every chain does, since the scouts can miss a tail. One that is not wary starts farther out."""
+        cdef double rim = RIM if self.is_wary else self.misfit()
+        self.elliptical.enter(self.standardised, self.rng, False)
+        if not self.elliptical.log_ratio - self.usual_ratio > rim:
+            return
+        self.limit_effort(False)
+        self.nuts.refresh(self.density)
+        self.roam(self.elliptical.x, rim, ROAMING)
+        self.roam(self.elliptical.x, rim + RIM, 6 * ROAMING)
+        self.standardised.place(self.elliptical.x, self.nuts.x)
+        self.elliptical.value, self.elliptical.is_refitted = self.nuts.value, True
+
+    cdef void roam(self, double* point, double rim, Py_ssize_t count) noexcept nogil:
         """Where the reference is thinner than `rim`, make many NUTS moves, and reject those that leave that region.
 
-        That keeps the target invariant, and lets one visit to a long tail or a funnel reach all of it.
+        That keeps the target invariant, and lets one visit to a long tail or a funnel reach all of it. `point` is
+        NUTS's, standardised.
         """
         cdef double* reached = self.elliptical.other
         cdef Py_ssize_t _move
-        if not self.thinness(self.elliptical.x, self.nuts.value) > rim:
+        if not self.thinness(point, self.nuts.value) > rim:
             return
         for _move in range(count):
             self.nuts.move(self.density, self.rng)
             self.standardised.standardise(self.nuts.x, reached)
             if self.thinness(reached, self.nuts.value) > rim:
-                memcpy(self.elliptical.x, reached, self.density.size * sizeof(double))
+                memcpy(point, reached, self.density.size * sizeof(double))
             else:
-                self.standardised.place(self.elliptical.x, self.nuts.x)
+                self.standardised.place(point, self.nuts.x)
                 self.nuts.refresh(self.density)
 
     cdef void end_window(self) noexcept nogil:
         cdef bint early
         self.window += 1
+        if self.table.count:
+            return
         if self.window >= CENTRING_WINDOWS and not self.is_elliptical:
             self.nuts.review()
         if self.window <= CENTRING_WINDOWS:
@@ -358,6 +349,14 @@ cdef class HierarchySampler(Sampler):
     cdef void start_elliptical(self) noexcept nogil:
         """It works in the metric's means and scales from the last window, which stay fixed while it runs."""
         self.standardised.standardise(self.nuts.x, self.elliptical.x)
+        if self.density.size == 1:
+            self.scout()
+            self.table.fit(self.standardised, self.scouts, self.n_scouts)
+            self.table.enter(self.elliptical.x[0], self.standardised.log_density(self.elliptical.x))
+            self.standardised.place(self.elliptical.x, self.nuts.x)
+            self.nuts.refresh(self.density)
+            if self.table.count:
+                return
         self.is_elliptical = self.stale = self.elliptical.find_mode(self.standardised)
         if self.is_elliptical and self.window != EARLY_TRIAL:
             self.explore()
@@ -395,11 +394,15 @@ cdef class HierarchySampler(Sampler):
     cdef double thinness(self, const double* point, double log_density) noexcept nogil:
         return self.log_ratio(point, log_density) - self.usual_ratio
 
+    cdef double misfit(self) noexcept nogil:
+        """The thinness that a good reference seldom has by chance."""
+        return 1.6 + self.density.size / 8.0
+
     cdef bint is_missed(self, const double* scout) noexcept nogil:
         """Whether the point has some density, and the reference is too thin there."""
         cdef Py_ssize_t n = self.density.size
         return (scout[n] > self.elliptical.components.peak - 0.5 * n - DEEPEST
-                and self.thinness(scout, scout[n]) > 1.6 + n / 8.0)  # chance misfits grow with the dimension
+                and self.thinness(scout, scout[n]) > self.misfit())
 
     cdef bint is_beyond_valley(self, const double* scout) noexcept nogil:
         """Whether the log-density sags halfway to each known mode."""
@@ -465,25 +468,40 @@ cdef class HierarchySampler(Sampler):
                         farthest = first + k * (n + 1)
                 self.cool(farthest)
 
+    cdef void scout_axes(self) noexcept nogil:
+        """Further scouts, from far out in the reference along each coordinate. They do not rely on a walk's luck."""
+        cdef Py_ssize_t n = self.density.size, k, j
+        cdef const double* row
+        cdef double* scout
+        for k in range(2 * n):
+            scout, row = self.scouts + (self.n_scouts + k) * (n + 1), self.elliptical.components.root + (k >> 1) * n
+            for j in range(n):
+                self.elliptical.other[j] = (FAR if k & 1 else -FAR) * row[j] if j <= k >> 1 else 0
+            self.elliptical.place(self.elliptical.components, self.elliptical.other, scout)
+            scout[n] = self.elliptical.evaluate(self.standardised, scout)
+            self.cool(scout)
+
     cdef void judge_reference(self) noexcept nogil:
-        """Once it is trained: whether it still misses some scouts, and whether NUTS is slow to come back from them."""
-        cdef Py_ssize_t n = self.density.size, k, _move
+        """Once it is trained: where it still misses a scout, a further component is fitted to a walk from there."""
+        cdef Py_ssize_t n = self.density.size, k, j
         cdef double* scout
         self.limit_effort(False)
         self.cool_farthest()
-        for k in range(self.n_scouts):
+        self.scout_axes()
+        for k in range(self.n_scouts + 2 * n):
             scout = self.scouts + k * (n + 1)
-            if not self.roams and self.is_missed(scout):
-                self.is_wary, self.roams = True, self.elliptical.n_components > 1  # a funnel can look like modes
-                self.standardised.place(scout, self.nuts.x)
-                self.nuts.refresh(self.density)
-                for _move in range(SLOW):
-                    self.nuts.move(self.density, self.rng)
-                    self.standardised.standardise(self.nuts.x, scout)
-                    if not self.thinness(scout, self.nuts.value) > RIM:
-                        break
-                else:
-                    self.roams = True
+            if not self.is_missed(scout):
+                continue
+            self.is_wary = True
+            if self.elliptical.n_components == MOST_COMPONENTS:
+                break
+            self.standardised.place(scout, self.nuts.x)
+            self.nuts.refresh(self.density)
+            for j in range(SURVEY):
+                self.roam(scout, 1.5 * RIM, 2)
+                memcpy(self.surveyed + j * n, scout, n * sizeof(double))
+            self.elliptical.n_terms, self.elliptical.is_awkward = 0, True
+            add_outpost(self.elliptical, self.surveyed, SURVEY)
         self.standardised.place(self.elliptical.x, self.nuts.x)
 
     cdef void hold_values(self) noexcept nogil:
@@ -557,12 +575,14 @@ cdef class HierarchySampler(Sampler):
         cdef Sites sites
         cdef Py_ssize_t e, use
         self.divergences, self.stale = kept.count(self.divergences, PY_SSIZE_T_MAX), kept.count(self.stale, 1)
-        use = kept.count(self.is_elliptical + self.is_wary, 2 * (self.elliptical is not None))
-        self.is_elliptical, self.is_wary = use > 0, use > 1
-        if self.is_wary:
-            self.usual_ratio = kept.real(self.usual_ratio)
-            self.roams = kept.count(self.roams, 1)
+        use = 3 if self.table.count else self.is_elliptical + self.is_wary
+        use = kept.count(use, 0 if self.elliptical is None else 2 + (self.density.size == 1))
+        self.is_elliptical, self.is_wary = 0 < use < 3, use == 2
+        if use == 3:
+            self.table.exchange(kept)
+            kept.doubles(self.elliptical.x, 1)
         if self.is_elliptical:
+            self.usual_ratio = kept.real(self.usual_ratio)
             self.elliptical.exchange(kept)
         for sites in self.sites:
             sites.exchange(kept)

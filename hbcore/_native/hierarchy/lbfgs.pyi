@@ -1,6 +1,6 @@
 import numpy as np
 
-from hbcore._native.hierarchy.hierarchy_sampler import Density
+from hbcore._native.hierarchy.targets import Density
 
 class Lbfgs:
     def __init__(self, target: Density, free: np.ndarray) -> None: ...
