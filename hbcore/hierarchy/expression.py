@@ -82,6 +82,9 @@ class Expression(Symbolic):
     def __neg__(self) -> "Expression":
         return Expression(-self.op, self.shape, f"-{self}", step_of("negative", self), self.axes, whole=self.whole)
 
+    def __pos__(self) -> Self:
+        return self
+
     def __abs__(self) -> "Expression":
         step = step_of("absolute", self)
         return Expression(ops.unary(Code.ABS, self.op), self.shape, f"abs({self})", step, self.axes, whole=self.whole)
@@ -103,13 +106,12 @@ class Expression(Symbolic):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> "Expression":
         name = _SYNONYMS.get(ufunc.__name__, ufunc.__name__)
-        if name == "positive":  # the identity link
-            return self
-        if name not in FUNCTIONS:
-            raise TypeError(f"{ufunc.__name__} cannot be applied to a node; these can: {', '.join(FUNCTIONS)}")
+        if (known := FUNCTIONS.get(name) or _COMPOSED.get(name)) is None:
+            names = ", ".join(FUNCTIONS | _COMPOSED)
+            raise TypeError(f"{ufunc.__name__} cannot be applied to a node; these can: {names}")
         if method != "__call__" or options:
             raise TypeError(f"{ufunc.__name__} cannot be applied in this way to a node, such as {self}")
-        return FUNCTIONS[name](*inputs)
+        return known(*inputs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
         known = ARRAY_FUNCTIONS.get(function.__name__)
@@ -468,6 +470,13 @@ FUNCTIONS: dict[str, Callable[..., Expression]] = {  # by the name of the NumPy 
     "equal": _comparison("equal", "==", arithmetic.equal),
     "not_equal": _comparison("not_equal", "!=", lambda a, b: 1.0 - arithmetic.equal(a, b)),
 }
+_COMPOSED: dict[str, Callable[..., Any]] = {  # ufuncs that are stated as several of those
+    "positive": lambda x: x,
+    "reciprocal": lambda x: 1 / x,
+    "exp2": lambda x: 2**x,
+    "log_expit": lambda x: -np.logaddexp(0, -x),
+    "arccosh": lambda x: np.arcsinh(sqrt(x - 1) * sqrt(x + 1)),
+}
 ARRAY_FUNCTIONS: dict[str, Callable[..., Any]] = {  # `functions` adds the rest
     "where": where,
     "stack": stack,
@@ -477,7 +486,6 @@ ARRAY_FUNCTIONS: dict[str, Callable[..., Any]] = {  # `functions` adds the rest
     "mean": Expression.mean,
     "shape": lambda x: x.shape,
     "ndim": lambda x: x.ndim,
-    "zeros_like": lambda x: np.zeros(x.shape),
 }
 OPERATIONS: dict[str, Callable[..., Any]] = {  # users' files depend on these names and arguments
     **FUNCTIONS,

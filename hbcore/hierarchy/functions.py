@@ -20,6 +20,7 @@ from hbcore.hierarchy.expression import (
     where,
 )
 
+_REARRANGEMENTS: tuple[Any, ...] = np.repeat, np.tile, np.flip, np.roll
 _LONGEST_DENSE_SUM = 128  # a shorter cumulative sum is a matrix product, through which normal nodes are integrated out
 
 
@@ -176,6 +177,26 @@ def _clip(x: Any, a_min: Any = None, a_max: Any = None) -> Expression:
     return x if a_max is None else FUNCTIONS["minimum"](x, a_max)
 
 
+def _rearranged(function: Callable[..., np.ndarray]) -> Callable[..., Expression]:
+    return lambda x, *arguments, **options: x.reshape(-1)[function(x.places(), *arguments, **options)]
+
+
+def _stacked(axis: int, key: Any) -> Callable[..., Expression]:
+    """Join matrices along an axis, after this key has made one of each vector."""
+
+    def stacked(values: Sequence[Any]) -> Expression:
+        parts = [x if x.ndim else x.reshape(1) for x in map(constant, values)]
+        parts = [x[key] if x.ndim == 1 else x for x in parts]
+        return ARRAY_FUNCTIONS["concatenate"](parts, min(axis, parts[0].ndim - 1))
+
+    return stacked
+
+
+def _var(x: Any, axis: int | None = None, *, ddof: int = 0) -> Expression:
+    x, axis = _along(x, axis)
+    return ((x - _cut(x.mean(axis), axis, None)) ** 2).sum(axis) / (x.shape[axis] - ddof)
+
+
 def _replay(operation: str, operands: Sequence[Any]) -> Expression:
     return OPERATIONS[operation](*operands)
 
@@ -198,6 +219,16 @@ ARRAY_FUNCTIONS.update(
     max=_reduction("maximum"),
     min=_reduction("minimum"),
     outer=lambda a, b: constant(a).reshape(-1, 1) * constant(b).reshape(1, -1),
+    var=_var,
+    std=lambda *arguments, **options: _var(*arguments, **options) ** 0.5,
+    trace=lambda x: x[(np.arange(min(x.shape[:2])),) * 2].sum(0),
+    hstack=_stacked(1, slice(None)),
+    vstack=_stacked(0, None),
+    column_stack=_stacked(1, (slice(None), None)),
+    append=lambda a, b, axis=None: ARRAY_FUNCTIONS["concatenate"]([_along(x, axis)[0] for x in (a, b)], axis or 0),
+    zeros_like=lambda x: np.zeros(x.shape),
+    ones_like=lambda x: np.ones(x.shape),
+    **{function.__name__: _rearranged(function) for function in _REARRANGEMENTS},
     ravel=lambda x: x.reshape(-1),
     reshape=Expression.reshape,
     transpose=lambda x: x.T,

@@ -65,6 +65,23 @@ def test_counts_on_a_map_are_calibrated():
     assert h.calibrate(40, draws=200, warmup=200, rng=1).calibrated.all()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("term", FIELDS)
+def test_counts_on_a_field_have_the_posterior_of_the_mixed_model(term):
+    data, value, h, graph = data_for(term)[:60], FIELDS[term][2], hb.Hierarchy(), W if "area" in term else None
+    field = hb.field(term, data, graph)
+    u = h.add("u", hb.GaussianField(field, h.add("sd", hb.HalfNormal(1)), value))
+    h.observe("count", hb.family("negative_binomial", h.add("b", hb.Normal(0, 2)) + u[field.rows], 0.2), data["count"])
+    options = {"family": "negative_binomial", "relations": None if graph is None else {"area": graph}}
+    name = FIELDS[term][0]
+    priors = {"beta": hb.Normal(0, 2), f"sd_{name}": hb.HalfNormal(1)}
+    given = {"dispersion": 0.2} | {f"{each.name}_{name}": value for each in field.part.parameters}
+    theirs = hb.MixedModel(f"count ~ {term}", data, priors=priors, **options).sample(given=given, rng=1)
+    a, b = h.sample(rng=1)["sd"], theirs[f"sd_{name}"].reshape(4, -1)
+    assert abs(a.mean() - b.mean()) < 4 * np.hypot(hb.mcse(a), hb.mcse(b))
+    assert a.std() == pytest.approx(b.std(), rel=0.12)
+
+
 def test_a_long_walk_is_planned_in_linear_memory():
     h, field = hb.Hierarchy(), hb.field("rw1(t)", {"t": np.arange(5000)})
     h.observe("y", hb.Normal(h.add("u", hb.GaussianField(field, h.add("sd", hb.HalfNormal(1)))), 1), np.zeros(5000))

@@ -185,3 +185,26 @@ def test_infinite_slopes_that_cancel_do_not_stop_the_chain():
     x = h.add("x", hb.Normal(), size=12)
     h.observe("y", hb.Normal(x + hb.sqrt(x - x), 1), np.ones(12))
     assert_means(h.sample(rng=1), {"x": np.full(12, 0.5)})
+
+
+COMPOSED = [
+    *(np.positive, np.reciprocal, np.exp2, special.log_expit, np.arccosh, np.var, np.trace, np.flip, np.ones_like),
+    lambda x: np.std(+x, axis=1, ddof=1),
+    lambda x: np.repeat(x, [1, 2], axis=0),
+    lambda x: np.tile(x, 2),
+    lambda x: np.roll(x, 1, 1),
+    lambda x: np.append(x, 1),
+    lambda x: np.append(x, x, axis=1),
+    lambda x: np.hstack([0, x[0], 1]),
+    lambda x: np.hstack([x, x]),
+    lambda x: np.vstack([x, x[0]]),
+    lambda x: np.column_stack([x, x[:, 0]]),
+]
+
+
+@pytest.mark.parametrize("function", COMPOSED)
+def test_functions_that_are_composed_of_others(function):
+    h, values = hb.Hierarchy(), np.array([[0, 1, -2], [1e-3, 1.5, 40]])
+    h.define("f", hb.constant(function(h.add("x", hb.Normal(), size=(2, 3)))))
+    with np.errstate(all="ignore"):
+        assert_allclose(h.given(x=values).prior_predictive(1)["f"][0], function(values), rtol=1e-12, strict=True)

@@ -143,7 +143,8 @@ cdef class HierarchySampler(Sampler):
             self.standardised.density, self.standardised.cancelled = density, &machine.cancelled
             self.standardised.origin, self.standardised.scale = self.nuts.metric.points.means, self.nuts.metric.scale
             self.n_scouts = min(16 * n * max(n, 2), 256 if setup.cost < CHEAP else 128)
-            self.scouts, self.surveyed = self.arena.doubles((self.n_scouts + 2 * n) * (n + 1)), self.arena.doubles(SURVEY * n)
+            self.scouts = self.arena.doubles((self.n_scouts + 2 * n) * (n + 1))
+            self.surveyed = self.arena.doubles(SURVEY * n)
 
     def cancel(self):
         self.cancelled = self.machine.cancelled = True
