@@ -179,19 +179,26 @@ cdef struct Square:
     double* items
 
 
-cdef void visit_band_of_square(void* job, Py_ssize_t band) noexcept nogil:
-    cdef const Square* s = <Square*>job
-    cdef Py_ssize_t low = triangle_boundary(s.r, band, s.n_bands), high = triangle_boundary(s.r, band + 1, s.n_bands)
+cdef inline void visit_rows_of_square(const Square* s, Py_ssize_t low, Py_ssize_t high) noexcept nogil:
     if s.action == COPY_SQUARE:
         visit_band(COPY_SQUARE, s.values, s.supernodes, s.stencil, s.r, low, high, s.items, s.r, s.items)
     else:
         visit_band(SUBTRACT_SQUARE, s.values, s.supernodes, s.stencil, s.r, low, high, s.items, s.r, NULL)
 
 
-cdef void visit_square(Action action, Cholesky self, const int* stencil, Py_ssize_t r, double* items) noexcept nogil:
+cdef void visit_band_of_square(void* job, Py_ssize_t band) noexcept nogil:
+    cdef const Square* s = <Square*>job
+    visit_rows_of_square(s, triangle_boundary(s.r, band, s.n_bands), triangle_boundary(s.r, band + 1, s.n_bands))
+
+
+cdef inline void visit_square(Action action, Cholesky self, const int* stencil, Py_ssize_t r,
+                              double* items) noexcept nogil:
     cdef Square square = Square(action, self.values, self.pattern.supernodes, stencil, r, count_parts(4 * r * r, 0),
                                 items)
-    run_parts(visit_band_of_square, &square, square.n_bands)
+    if square.n_bands == 1:
+        visit_rows_of_square(&square, 0, r)
+    else:
+        run_parts(visit_band_of_square, &square, square.n_bands)
 
 
 cdef cloned_void walk(Action action, double* values, const Supernode* supernodes, const int* stencil, Py_ssize_t r,
