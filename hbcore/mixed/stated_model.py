@@ -88,8 +88,8 @@ class StatedModel:
         ----------
         method : str, optional
             For a Gaussian model "reml", the default, or "ml". A GLMM chooses an accurate way to integrate over its
-            effects, unless this is "laplace", "ep" or "quadrature". With a dispersion or a zero inflation it has
-            "reml" too, which is the default if the fixed effects are many.
+            effects, unless this is "laplace", "ep" or "quadrature". A dispersion, a zero inflation and heavy tails have
+            "reml" too, which is their default if the fixed effects are many.
         quadrature : int, optional
             A number of Gauss-Hermite nodes, of which 1 is Laplace's approximation.
         given : dict, optional
@@ -108,7 +108,8 @@ class StatedModel:
         method = method if method is None else str(method).lower()
         table = engine.parameters(copied(given) or straight_curves(engine.form) or None)
         # Holding one variance may identify the others.
-        if (table.rows or engine.form.predictors) and not (table.stated and any(row.is_held for row in table.rows)):
+        is_known = table.is_empty and not engine.form.predictors
+        if not (is_known or (table.stated and any(row.is_held for row in table.rows))):
             check_against_fixed(engine.form)
             check_related(engine.form, engine.has_sigma)
         return MixedFit(self._statement, estimate_of(engine, method, quadrature, table))

@@ -267,3 +267,20 @@ def test_nearly_even_times_keep_a_negative_correlation(times):
     assert nearly.loglik == pytest.approx(even.loglik, abs=2)
     simulated = nearly.simulate(20, rng=1)
     assert np.corrcoef(simulated[:, 1:].ravel(), simulated[:, :-1].ravel())[0, 1] == pytest.approx(even.phi, abs=0.06)
+
+
+@pytest.mark.parametrize("jitter", [0, 0.3])
+def test_fixed_subjects_may_leave_reml_highest_at_a_random_walk(jitter):
+    rng, subject = np.random.default_rng(0), np.arange(12).repeat(15)
+    time, x = np.tile(np.arange(15), 12) + rng.uniform(0, jitter, 180), rng.normal(size=180)
+    y = x + (rng.normal(size=(12, 1)) + rng.normal(size=(12, 15))).cumsum(axis=1).ravel()
+    model = hb.MixedModel("y ~ x + factor(s)", {"y": y, "x": x, "t": time, "s": subject}, ar1=("t", "s"))
+    fit = model.fit()
+    gaps, steps_x, steps_y = (np.diff(each.reshape(12, 15)).ravel() for each in (time, x, y))
+    slope = (steps_x / gaps @ steps_y) / (information := steps_x / gaps @ steps_x)
+    variance = ((steps_y - slope * steps_x) ** 2 / gaps).sum() / (len(gaps) - 1)
+    assert fit.converged
+    assert "random walk" in str(fit)
+    assert_allclose([fit.fixed["x"], fit.se["x"]], [slope, np.sqrt(variance / information)], rtol=1e-4)
+    lower, upper = fit.confint("phi").iloc[0, 1:]
+    assert (upper, fit.loglik - model.fit(given={"phi": lower}).loglik) == (1, pytest.approx(1.9207, abs=0.005))

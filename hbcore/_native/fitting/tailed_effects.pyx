@@ -30,6 +30,7 @@ cdef enum:
 
 cdef double AT_REST = 1e-9  # root mean square change of the levels' moments, in their sds
 cdef double ROUNDING = 1e-5  # such a change that rounding may keep from shrinking
+cdef double NEAR = 3e-4  # below which slow progress is that of a level between two modes, which damping would not help
 cdef double LEAST_PRECISION = 0.05  # of E(1 / w). An outlier asks for less than zero, which the equations cannot take.
 cdef double LEAST_SHARE = 0.4  # of E(1 / w), for errors
 cdef double LEAST_VARIANCE = 1e-12  # of an error, which has none without random terms
@@ -314,7 +315,8 @@ cdef class TailedEffects(MixedObjective):
                 tail.means[e] = (old * tail.means[e] + new * tail.mean_targets[e]) / (old + new)
 
     cdef double value_at(self, const double* point) noexcept nogil:
-        cdef Py_ssize_t n = self.inner.cone.size, n_items = 0, i, _sweep
+        cdef Py_ssize_t n = self.inner.cone.size, n_items = 0, i, sweep
+        cdef bint is_near
         cdef double value, added, distance, previous = INFINITY, share = 1
         self.n_evaluations += 1
         memcpy(self.inner_point, point, self.first * sizeof(double))
@@ -322,7 +324,7 @@ cdef class TailedEffects(MixedObjective):
         for i in range(self.n_tails):
             self.set_natural(self.tails + i, point)
             n_items += self.tails[i].n
-        for _sweep in range(MOST_SWEEPS):
+        for sweep in range(MOST_SWEEPS):
             if not isfinite(self.inner_value(False)) or self.cancelled:
                 break
             self.observe()
@@ -330,7 +332,8 @@ cdef class TailedEffects(MixedObjective):
             for i in range(self.n_tails):
                 added += self.tilt_items(self.tails + i, &distance)
             distance = sqrt(distance / n_items)
-            if distance < max(AT_REST, 0.03 * sqrt(self.slack / n_items)) or 0.9 * previous < distance < ROUNDING:
+            is_near = distance < NEAR and (sweep == MOST_SWEEPS - 1 or 0.9 * previous < distance < ROUNDING)
+            if is_near or distance < max(AT_REST, 0.03 * sqrt(self.slack / n_items)):
                 if self.records is not None:
                     self.records.learn(self.tails.blocks, self.tails.weights)
                 value = self.inner_value(self.exact)  # the inverse took the factor's place
@@ -338,7 +341,7 @@ cdef class TailedEffects(MixedObjective):
                 return value + added
             if not isfinite(distance):
                 break
-            share = max(0.7 * share, 0.2) if distance > 0.9 * previous else share
+            share = max(0.7 * share, 0.2) if distance > (1 if distance < NEAR else 0.9) * previous else share
             for i in range(self.n_tails):
                 self.move_sites(self.tails + i, share)
             previous = distance

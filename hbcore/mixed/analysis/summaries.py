@@ -94,7 +94,7 @@ def _coefficients(estimate: Estimate, shown: np.ndarray, tests: dict[str, np.nda
     columns: dict[str, Any] = {"": [estimate.form.fixed_names[j] for j in shown]}
     columns |= {"Estimate": map(format_number, beta, errors), "Std. Error": errors}
     if is_t and "df" in tests:
-        columns["df"] = ["inf" if df >= 1e7 else f"{df:.1f}" for df in tests["df"]]
+        columns["df"] = ["inf" if df >= 1e7 else f"{df:.1f}" if df < 1e4 else f"{df:.2e}" for df in tests["df"]]
     columns["t value" if is_t else "z value"] = [f"{t:.2f}" for t in beta / errors]
     if "p" in tests:
         columns["p"] = ["<0.0001" if p < 1e-4 else f"{p:.4f}" for p in tests["p"]]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -37,6 +38,7 @@ _MOST_JOINT = 24  # parameters of R that can move together with a block's varian
 _ENTANGLED = 0.2  # effects for each value, from which a block's effects pin R down
 _LEAST_SHARE = 0.1  # of the subjects with two given visits, below which filling in the rest mixes slowly
 _FEW_EFFECTS = 0.05  # for each value, below which they hardly bear on R
+_MOST_STEP_CORRELATION = 1 - 1e-6
 
 
 class StructuredRecords(ResponsePart):
@@ -100,8 +102,16 @@ class StructuredRecords(ResponsePart):
         if self.thresholds:
             return self.thresholds.scalars()
         records = self.form.records
-        to_point = partial(_decay_coordinate, records.least_gap, records.may_alternate) if records.serial else None
-        return [Scalar("phi", {"above": -1, "below": 1}, to_point)] * records.serial
+        if not records.serial:
+            return []
+        to_point = partial(_decay_coordinate, records.least_gap, records.may_alternate)
+        phi = Scalar("phi", {"above": -1, "below": 1}, to_point)
+        if self.form.p < np.count_nonzero(records.previous < 0):
+            return [phi]
+        # Fixed effects may span each subject's level. REML then does not see it, and may be highest at a random walk.
+        most = _decay_coordinate(1, records.may_alternate, _MOST_STEP_CORRELATION)
+        ridge = partial(_innovations_ridge, records.may_alternate)
+        return [replace(phi, limits=(-most * records.may_alternate, most), ridge=ridge)]
 
     def units(self) -> Units:
         return Units(0.0, 1.0, 1.0, self.form.origin, 1.0, None)
@@ -173,6 +183,13 @@ def _decay_coordinate(least_gap: float, may_alternate: bool, phi: float) -> floa
     if phi < 0:
         raise ValueError("given['phi'] can be negative only if the times are whole steps apart")
     return step / (1 - step)
+
+
+def _innovations_ridge(may_alternate: bool, x: float) -> tuple[float, float]:
+    """-log(1 - u^2) and its slope, for the correlation u over a step that has this coordinate."""
+    if may_alternate:
+        return 2 * math.log(math.cosh(x)), 2 * math.tanh(x)
+    return 2 * math.log1p(x) - math.log1p(2 * x), 2 / (1 + x) - 2 / (1 + 2 * x)
 
 
 def _suits_filling_in(form: TraitForm, priors: Any) -> bool:

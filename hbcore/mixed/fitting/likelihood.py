@@ -130,6 +130,11 @@ class MarginalLikelihood(ABC):
         """The correlation of AR(1) errors, if the model has them."""
         return None
 
+    @property
+    def is_random_walk(self) -> bool:
+        """Whether that is estimated to be one."""
+        return False
+
     def extras_at(self, point: np.ndarray) -> dict[str, float]:
         """The parameters of the family and of heavy tails, other than sigma."""
         return {}

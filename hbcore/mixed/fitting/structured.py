@@ -30,6 +30,7 @@ from hbcore.mixed.parameters.table import Matrix, ParameterTable, triangle
 # The equations need inv(R), so its eigenvalues are kept above a share of the variance about the fixed effects. Lower
 # floors cost digits, and are tried only while the floor costs more than _FLOOR_COST of log-likelihood.
 _FLOORS = (1e-6, 1e-9, 1e-12)
+_LEAST_DECAY = 1e-9  # the coordinate of a correlation that is zero but for rounding
 _FLOOR_COST = 0.01
 _MOST_CORRELATION = 0.998  # of neighbouring plots
 _LEAST_FIELD = 100  # floors, for the variance of a field
@@ -151,7 +152,11 @@ class StructuredResiduals(MarginalLikelihood):
     @property
     def _decay_is_zero(self) -> bool:
         records = self.form.records
-        return records.serial and not records.may_alternate and self.point[-1] < 1e-9
+        return records.serial and not records.may_alternate and self.point[-1] < _LEAST_DECAY
+
+    @property
+    def is_random_walk(self) -> bool:
+        return any(abs(self.point[-1]) > 0.999 * each.limits[1] for each in self.table.with_ridges if each.limits)
 
     def other_roots(self) -> list[tuple[np.ndarray, int]]:
         values, vectors = self._spectrum
@@ -159,7 +164,7 @@ class StructuredResiduals(MarginalLikelihood):
 
     def other_steps(self) -> dict[int, float]:
         records = self.form.records
-        if not records.serial or self._decay_is_zero:
+        if not records.serial or self._decay_is_zero or self.is_random_walk:
             return {}
         return {len(self.point) - 1: 1.0 if records.may_alternate else float(self.point[-1])}
 
@@ -194,7 +199,7 @@ class StructuredResiduals(MarginalLikelihood):
             return None
         if records.may_alternate:
             return math.copysign(abs(math.tanh(x)) ** (1 / records.least_gap), x)
-        return 0.0 if self._decay_is_zero else math.exp(-math.log1p(1 / x) / records.least_gap)
+        return 0.0 if x < _LEAST_DECAY else math.exp(-math.log1p(1 / x) / records.least_gap)
 
     def notes(self) -> list[str]:
         if self._has_nugget:
@@ -204,6 +209,10 @@ class StructuredResiduals(MarginalLikelihood):
         phi = self.phi_at(self.point)
         step = step_in_words(self.form.records.step)
         notes = [] if phi is None else [f"Correlation of residuals {step} apart: phi = {phi:.6g}"]
+        if self.is_random_walk:
+            notes.append(
+                "That is its limit, a random walk, so sigma and the subjects' levels have no finite estimates."
+            )
         for group, a, b in unpaired(self.form, self.table):
             name, pair = group.factor.name, f"{group.factor.columns[a]} with {group.factor.columns[b]}"
             notes.append(f"No level of {name} has {pair}, so the data say nothing of that correlation.")

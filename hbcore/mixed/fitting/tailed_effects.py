@@ -231,6 +231,10 @@ class TailedEffectsLikelihood(MarginalLikelihood):
     def phi_at(self, point: np.ndarray) -> float | None:
         return self._normal.phi_at(self._inner(point))
 
+    @property
+    def is_random_walk(self) -> bool:
+        return self._normal.is_random_walk
+
     def other_roots(self) -> list[tuple[np.ndarray, int]]:
         return self._normal.other_roots()
 

@@ -56,6 +56,8 @@ def wald_limits(estimate: Estimate, parameters: Parameters, level: float) -> np.
         estimate.information.variance_of(lambda at: table.values(at.residuals, at.groups, at.scalars))
     )
     errors[parameters.is_held] = 0
+    if estimate.likelihood.is_random_walk:
+        errors[np.char.startswith(parameters.names, "sigma")] = 0  # its estimate is infinite, and has no limits
     reach = special.ndtri((1 + level) / 2) * np.array([-1, 1])
     if parameters.n_thresholds:
         from hbcore.mixed.analysis.categories import threshold_errors

@@ -262,7 +262,7 @@ def _unit(estimate: Estimate, place: int, name: str) -> float | None:
 
 
 class Refitted:
-    """The profiles of a field's sd and hyperparameters, by fits with each one held.
+    """The profiles of a field's sd and hyperparameters, and of a phi that may reach one, by fits with each one held.
 
     The contour is too irregular for them: it may take in every range at an sd of zero, or run to an infinite one.
     """
@@ -279,6 +279,11 @@ class Refitted:
             for matrix in table.fields
             for name, each in hyperparameters_of(estimate.form, matrix.group).items()
         }
+        self._values = dict(estimate.hyperparameters)
+        for phi in table.with_ridges:
+            low, high = (estimate.likelihood.phi_at(np.r_[estimate.point[:-1], x]) or 0.0 for x in phi.limits or ())
+            self._hyperparameters["phi"] = Hyperparameter("phi", (-1 if low else 0, 1), (low, high), (), float, "")
+            self._values["phi"] = estimate.phi or 0.0
         self.names = self._sds.keys() | self._hyperparameters.keys()
         self._excess = cache(self._excess_at)
 
@@ -298,6 +303,10 @@ class Refitted:
         """The hyperparameters whose intervals reach the end at which the level of their field is unknown."""
         names = self._estimate.may_be_endless
         return [name for name in names if self._excess(name, self._hyperparameters[name].limits[1]) < 0]
+
+    @cached_property
+    def may_be_random_walk(self) -> bool:
+        return "phi" in self.names and self._excess("phi", self._hyperparameters["phi"].limits[1]) < 0
 
     def limits(self, name: str, value: float) -> list[float]:
         if each := self._hyperparameters.get(name):
@@ -322,7 +331,7 @@ class Refitted:
             held, height = self._held(name, float(back(x)))
             return -sign * Contour(Surface(held), max(height, 1e-3)).extreme(place, sign, power)
 
-        limits = np.clip(self.limits(name, self._estimate.hyperparameters[name]), *self._hyperparameters[name].limits)
+        limits = np.clip(self.limits(name, self._values[name]), *self._hyperparameters[name].limits)
         return -sign * optimize.minimize_scalar(loss, bounds=forth(limits), options={"xatol": 0.02}).fun
 
     def _crossing(self, name: str, start: float, end: float, forth: Any, back: Any, beyond: float) -> float:
@@ -362,6 +371,10 @@ def profile_limits(estimate: Estimate, parameters: Parameters, places: list[int]
                 continue
             if place < estimate.form.p and any(abs(level[place]) > 1e-6 for level in estimate.levels.values()):
                 limits.append([s * np.inf if refitted.endless else refitted.furthest(place, s) for s in (-1, 1)])
+                continue
+            if refitted.may_be_random_walk:
+                is_endless = name.startswith("sigma")
+                limits.append([refitted.furthest(place, -1), np.inf if is_endless else refitted.furthest(place, 1)])
                 continue
             can_vanish = name.startswith("sd_")
             unit = _unit(estimate, place, name)

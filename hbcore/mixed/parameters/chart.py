@@ -521,7 +521,7 @@ class Chart:
                 slopes = objective.derivatives(False)[0]
                 for part in self.low_rank:
                     z[self.spans[part]] = part.along(slopes[part.entries])
-        if self.table.fields:
+        if self.table.fields or self.table.with_ridges:
             straight = Straightened(self, list(self._ridges()), self._lone_variances)
             z, value, gain = Charted(objective, straight).maximise(tolerance, straight.from_chart(z))
             z = straight.to_chart(z)
@@ -541,6 +541,12 @@ class Chart:
             if not matrix.held:
                 ends = (-math.inf, math.inf) if each.is_log else each.domain
                 yield Ridge(self.spans[self.of_matrix[matrix]], place, each.ridge, ends)
+        for scalar in self.table.with_ridges:
+            place = self.spans[self.rest].start + self.rest.entries.tolist().index(self.table.places[scalar.name])
+            ends = (-math.inf if self.lower[place] else -1, math.inf)  # a coordinate that starts at zero is odds
+            for matrix in self.table.matrices[len(self.table.terms) :]:
+                if not matrix.held and scalar.ridge:
+                    yield Ridge(self.spans[self.of_matrix[matrix]], place, scalar.ridge, ends)
 
     @cached_property
     def _lone_variances(self) -> dict[int, float]:

@@ -83,8 +83,10 @@ class Straightened:
         if with_curvature:
             curvature = jacobian.T @ curvature @ jacobian
             curvature[self._lone, self._lone] += np.abs(gradient[self._lone]) / _LONGEST_STEP
-            for _, place, _, ends in self._ridges:  # as the variance vanishes, Newton's step here grows without limit
+            # As the variance vanishes, Newton's step in a hyperparameter grows without limit.
+            for place, ends in {ridge.place: ridge.ends for ridge in self._ridges}.items():
                 room = abs(ends[int(gradient[place] > 0)] - x[place])
-                curvature[place, place] += abs(gradient[place]) / min(_LONGEST_STEP, _MOST_OF_ROOM * room)
+                unit = x[place] - ends[0] if -math.inf < ends[0] < ends[1] == math.inf else 1
+                curvature[place, place] += abs(gradient[place]) / min(_LONGEST_STEP * unit, _MOST_OF_ROOM * room)
             curvature[stopped, stopped] = 1
         return gradient, curvature

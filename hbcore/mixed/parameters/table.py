@@ -30,6 +30,7 @@ class Scalar:
     bounds: Mapping[str, float] = field(default_factory=dict)
     to_point: Callable[[float], float] | None = None
     limits: tuple[float, float] | None = None  # of that coordinate, if the objective has any
+    ridge: Callable[[float], tuple[float, float]] | None = None  # as a `Hyperparameter`'s, of the residuals' variances
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,8 +117,9 @@ class ParameterTable:
         for name in hyperparameters.keys() & self.held:
             self.held_in_point[self.hyperplaces[name]] = hyperparameters[name].to_point(self.held[name])
         given.refuse_the_rest()
+        self.with_ridges = [scalar for scalar in scalars if scalar.ridge and scalar.name not in self.held]
         # Whether a search needs a chart.
-        self.is_constrained = bool(self.held or hyperparameters or self.fields) or any(
+        self.is_constrained = bool(self.held or hyperparameters or self.fields or self.with_ridges) or any(
             each.held for each in self.matrices
         )
 
@@ -173,6 +175,10 @@ class ParameterTable:
     def fixes_scale(self) -> bool:
         """Whether a held value ties sigma down, so that it cannot be profiled out."""
         return "sigma" in self.held or any((matrix.held.sds > 0).any() for matrix in self.terms if matrix.held)
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.has_lone_sigma or self.matrices or self.scalars)
 
     @property
     def n_free(self) -> int:
