@@ -104,12 +104,13 @@ CASES = {
 }
 
 
-def fits(formula, given, options, solvers=("direct", "iterative")):
+def fits(formula, given, options, solvers=("direct", "iterative"), method=None):
     options = dict(options)
     of_groups = {key: options.pop(key) for key in ("groups", "group_variance", "gamma") if key in options}
     relations = {options.pop("roles", "animal"): pedigree(**of_groups)}
     return [
-        hb.MixedModel(formula, records(), relations=relations, solver=x, **options).fit(given=given) for x in solvers
+        hb.MixedModel(formula, records(), relations=relations, solver=x, **options).fit(method, given=given)
+        for x in solvers
     ]
 
 
@@ -144,6 +145,13 @@ def test_the_errors_and_the_likelihood_of_a_large_model_need_no_cross_products(c
     assert_allclose(table["se"], wanted["se"], rtol=0.08)
     assert "Solved iteratively" in str(found)
     assert ("gram" in vars(found._form)) == (case == "any two relatives")
+
+
+@pytest.mark.parametrize("case", ["two fixed factors", "missing traits"])
+def test_the_full_likelihood_of_a_large_model_needs_no_cross_products(case, all_are_large):
+    exact, found = fits(*CASES[case], method="ml")
+    assert abs(found.loglik - exact.loglik) < 4 * found.numerical_error["loglik"] < 8
+    assert "gram" not in vars(found._form)
 
 
 def test_a_maternal_line_is_solved_in_one_step():

@@ -6,6 +6,8 @@ import pytest
 from scipy import special, stats
 
 import hbcore as hb
+from hbcore._runtime import WORKERS
+from hbcore.mixed.fitting.on_records import blup, equations
 from tests.oracles.calibration import assert_calibrated, assert_means
 
 FORMULAS, FAMILIES = ["milk ~ 1", "ease ~ offset(x) + (1 | g)"], ["gaussian", "ordinal"]
@@ -232,3 +234,86 @@ def test_an_iterative_fit_agrees_with_the_direct_one():
     errors = exact.components.xs("animal")["se"].to_numpy()[[[0, 2], [2, 1]]]
     assert (abs(found.cov["animal"] - exact.cov["animal"]) < 0.2 * errors).all(axis=None)
     assert abs(found.loglik - exact.loglik) < 4 * found.numerical_error["loglik"]
+
+
+RESIDUALS = {"sigma[milk]": 3.5, "corr_residual": [[1, 0.3], [0.3, 1]]}
+STRONG = {"var_animal": [[10, 2], [2, 2]], "var_herd": [[6, 0], [0, 1]]} | RESIDUALS
+BOTH = "cbind(milk, ease) ~ diet + (1 | herd) + (1 | animal)"
+ON_RECORDS = {
+    "large variances": (BOTH, FAMILIES, "reml", STRONG),
+    "given thresholds": (BOTH, FAMILIES, "ep", STRONG | {"thresholds": {"ease:2|3": 1.5, "ease:3|4": 2.2}}),
+    "a rare event": (
+        ["milk ~ factor(herd) + (1 | animal) + (1 | cow)", "dead ~ diet + (1 | herd) + (1 | animal)"],
+        ["gaussian", "binomial"],
+        "ep",
+        {"var_animal": [[10, 0.3], [0.3, 0.2]], "sd_herd": 0.5, "sd_cow": 1} | RESIDUALS,
+    ),
+    "two threshold traits": (
+        ["ease ~ factor(herd) + offset(x) + (1 | animal)", "high ~ x + (1 | animal)"],
+        ["ordinal", "binomial"],
+        "reml",
+        {"var_animal": [[0.6, 0.3], [0.3, 0.5]], "corr_residual": [[1, 0.6], [0.6, 1]]},
+    ),
+}
+
+
+def calving_fits(case, solvers=("direct", "iterative")):
+    formula, family, method, given = ON_RECORDS[case]
+    herd = hb.datasets.simulate_herd(800, n_herds=8, lactations=2, genetic_correlation=0.6, rng=1)
+    data, ranks = herd.records.sample(frac=1, random_state=1), herd.records["fat"].rank(pct=True)
+    rows = np.arange(len(data))
+    data = data.assign(cow=data["animal"], x=np.sin(rows) / 2, high=1 * (data["milk"] > data["milk"].median()))
+    data = data.assign(ease=1 + (ranks > 0.5) + (ranks > 0.8) + (ranks > 0.93), dead=1 * (ranks > 0.93))
+    data = data.assign(milk=data["milk"].mask(rows % 5 == 0), ease=data["ease"].mask(rows % 5 == 1))
+    options = {"family": family, "relations": {"animal": herd.pedigree}}
+    return [hb.MixedModel(formula, data, solver=x, **options).fit(method, given=given) for x in solvers]
+
+
+@pytest.mark.parametrize(
+    "case", [x if x == "large variances" else pytest.param(x, marks=pytest.mark.slow) for x in ON_RECORDS]
+)
+def test_a_large_fit_at_given_variances_works_on_the_records(case, monkeypatch, tmp_path):
+    """With large variances the posterior mode would be 9% too small, and up to 0.4 standard errors away."""
+    monkeypatch.setattr(blup, "_LEAST_VALUES", 0)
+    exact, found = calving_fits(case)
+    errors = (found.random["animal"] - exact.random["animal"]) / exact.random_se["animal"]
+    assert np.sqrt(np.square(errors).mean()).max() < min(found.numerical_error["effects"], 0.02)
+    assert np.abs(errors).max(axis=None) < 0.1
+    assert (abs(found.fixed - exact.fixed) < 0.1 * exact.se).all()
+    assert (abs(found.thresholds - exact.thresholds) <= 0.1 * exact.thresholds_se).all()
+    np.testing.assert_allclose(found.se, exact.se, rtol=0.02)
+    np.testing.assert_allclose(found.thresholds_se, exact.thresholds_se, rtol=0.02)
+    assert abs(found.loglik - exact.loglik) < 4 * found.numerical_error["loglik"] < 6
+    wanted, table = (fit.breeding_values(effect=list(fit.cov["animal"])[1]).sort_index() for fit in (exact, found))
+    np.testing.assert_allclose(table["reliability"], wanted["reliability"], atol=0.02)
+    np.testing.assert_allclose(found.heritability()["estimate"], exact.heritability()["estimate"])
+    assert found.converged
+    assert "Sampled leverages" in str(found)
+    assert "gram" not in vars(found._form)
+    found.save(tmp_path / "fit.hb")
+    np.testing.assert_allclose(hb.load(tmp_path / "fit.hb").thresholds_se, found.thresholds_se, rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_fit_on_the_records_is_the_same_on_any_number_of_threads(monkeypatch):
+    monkeypatch.setattr(blup, "_LEAST_VALUES", 0)
+    monkeypatch.setattr(equations, "_LEAST_SHARED", 0)
+    values = []
+    for count in (1, 3):
+        monkeypatch.setattr(WORKERS, "allowed", lambda count=count: count)
+        values.append(calving_fits("large variances", ["iterative"])[0].random["animal"])
+    monkeypatch.undo()
+    WORKERS.add(0)
+    np.testing.assert_array_equal(*values)
+
+
+@pytest.mark.slow
+def test_many_small_fixed_levels_make_reml_the_default():
+    """Maximum likelihood would take a quarter of the linear trait's residual variance for its fixed effects."""
+    generator, rows = np.random.default_rng(1), np.arange(400)
+    effects, errors = generator.normal(size=(20, 2))[rows % 20] / 2, generator.normal(size=(400, 2))
+    data = {"y": (effects + errors)[:, 0], "z": 1 * ((effects + errors)[:, 1] > 0), "pen": rows // 4, "g": rows % 20}
+    model = hb.MixedModel(["y ~ factor(pen) + (1 | g)", "z ~ (1 | g)"], data, family=["gaussian", "binomial"])
+    given = {"var_g": np.eye(2) / 4, "corr_residual": np.eye(2)}
+    assert abs(model.fit(given=given).sigma["y"] / errors[:, 0].std() - 1) < 0.05
+    assert model.fit("ep", given=given).sigma["y"] / errors[:, 0].std() < 0.91

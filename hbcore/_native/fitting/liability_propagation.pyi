@@ -1,7 +1,13 @@
 from typing import Any
 
+import numpy as np
+
 from hbcore._native.families.residuals import Residuals
 from hbcore._native.fitting.structured_reml import StructuredLikelihood
+
+def tilted(
+    thresholds: np.ndarray, bounds: np.ndarray, means: np.ndarray, variances: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]: ...
 
 class SiteResiduals(Residuals): ...
 

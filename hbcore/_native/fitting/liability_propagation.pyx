@@ -68,6 +68,28 @@ cdef inline Tilted tilt(double lower, double upper, double mean, double variance
     return Tilted(log_mass, slope, max(slope * slope + ends / variance, LEAST_INFORMATION), -at_a / sd, at_b / sd)
 
 
+def tilted(const double[::1] thresholds, const Py_ssize_t[:, ::1] bounds, const double[::1] means,
+           const double[::1] variances):
+    """For cavities that are cut to `thresholds[bounds]`: rows of their log masses, slopes and informations; and the
+    derivatives of the first row's sum by the thresholds.
+    """
+    cdef Py_ssize_t n = len(means), i
+    cdef Tilted own
+    if not (len(bounds) == len(variances) == n and bounds.shape[1] == 2
+            and 0 <= np.min(bounds) <= np.max(bounds) < len(thresholds)):
+        raise ValueError("each cavity needs a variance and two of the thresholds")
+    results = np.empty((3, n)), np.zeros(len(thresholds))
+    cdef double[:, ::1] found = results[0]
+    cdef double[::1] gradient = results[1]
+    with nogil:
+        for i in range(n):
+            own = tilt(thresholds[bounds[i, 0]], thresholds[bounds[i, 1]], means[i], variances[i])
+            found[0, i], found[1, i], found[2, i] = own.log_mass, own.slope, own.information
+            gradient[bounds[i, 0]] += own.by_lower
+            gradient[bounds[i, 1]] += own.by_upper
+    return results
+
+
 @cython.final
 cdef class LiabilityLikelihood(StructuredLikelihood):
     """A point ends with the free thresholds. The pieces must be its own, and of `SiteResiduals`.

@@ -124,6 +124,40 @@ cdef inline double eliminate(Term f, double* N, double* roots, double* scratch, 
     return total
 
 
+cdef inline void pass_down(Term f, double* V, double share, double* scratch, Py_ssize_t k) noexcept nogil:
+    """See `Passes.variances`. A tie adds Y + Y', where Y = (D V[dam] / 2 - T (V[dam] + K)) D' and D = N B."""
+    cdef Py_ssize_t i, a, c, area = k * k
+    cdef double[4 * NARROW * NARROW] local
+    cdef double* T = &local[0] if k <= NARROW else scratch
+    cdef double* K = T + area
+    cdef double* S = K + area
+    cdef double* X = S + area
+    cdef double* own
+    cdef double* sire
+    cdef double* dam
+    for i in range(f.n_levels):
+        own, sire, dam = V + i * area, V + f.parents[2 * i] * area, V + f.parents[2 * i + 1] * area
+        dense.multiply(f.N + i * area, False, f.G, False, k, T)
+        for a in range(area):
+            T[a], K[a] = T[a] * f.b[i] / 2, share * own[a]
+        for a in range(k):
+            for c in range(k):
+                S[a * k + c] = sire[a * k + c] + dam[a * k + c] + K[a * k + c] + K[c * k + a]
+        dense.multiply(T, False, S, False, k, X)
+        dense.multiply(X, False, T, True, k, own)
+        axpy(1, f.N + i * area, own, area)
+        if f.ties != NULL:
+            axpy(1, dam, K, area)
+            dense.multiply(T, False, K, False, k, S)
+            dense.multiply(f.N + i * area, False, f.ties + i * area, False, k, K)
+            dense.multiply(K, False, dam, False, k, X)
+            axpy(-2, S, X, area)
+            dense.multiply(X, False, K, True, k, S)
+            for a in range(k):
+                for c in range(k):
+                    own[a * k + c] += (S[a * k + c] + S[c * k + a]) / 2
+
+
 cdef struct Share:
     # Of the chunks, for one thread. The second has images of its own.
     Py_ssize_t first, stop
@@ -398,17 +432,30 @@ cdef class Passes:
         with nogil:
             run(DRAW, self.terms + term, &s, self.is_single)
 
-    def variances(self, Py_ssize_t term, const uint8_t[::1] octets not None, const int[::1] depths not None, blocks):
-        """Set `blocks` to an unbiased estimate of the preconditioner's diagonal ones, and leave the spare level's zero.
-
-        A level has N + T (V[sire] + V[dam] + K + K') T'. Only K, the covariance of the mates, is sampled.
-        """
+    def add_mates(self, Py_ssize_t term, const uint8_t[::1] octets not None, const int[::1] depths not None, blocks):
+        """Add to each level's block a sample, from each lane, of its sire's and dam's covariance under N and T."""
         cdef Step s = self.step_with_signs(term, octets, min(self.terms[term].n_levels, len(depths)))
         cdef Py_ssize_t area = self.terms[term].k * self.terms[term].k
-        room, s.depths = np.empty(6 * area), &depths[0]
-        s.sums, s.blocks = <double*>address_of(blocks, float, (s.stop + 1) * area), data_of(room)
+        s.sums, s.depths = <double*>address_of(blocks, float, (s.stop + 1) * area), &depths[0]
         with nogil:
             run(INHERIT, self.terms + term, &s, self.is_single)
+
+    def variances(self, Py_ssize_t term, blocks, Py_ssize_t n_samples):
+        """From the sums of so many such samples K to the preconditioner's diagonal blocks V, without bias.
+
+        A level has N + T (V[sire] + V[dam] + K + K') T'.
+        """
+        cdef Term f = self.terms[term]
+        cdef double* V = <double*>address_of(blocks, float, (f.n_levels + 1) * f.k * f.k)
+        room = np.empty(4 * f.k * f.k)
+        cdef double* scratch = data_of(room)
+        with nogil:
+            if f.k == 1:
+                pass_down(f, V, 1.0 / n_samples, scratch, 1)
+            elif f.k == 2:
+                pass_down(f, V, 1.0 / n_samples, scratch, 2)
+            else:
+                pass_down(f, V, 1.0 / n_samples, scratch, f.k)
 
     def add_information(self, Py_ssize_t source, Py_ssize_t target, Py_ssize_t column, bint is_nested):
         """Add to a column of its term's N that of a link's diagonal blocks, or to its ties those from a second link.
@@ -439,6 +486,8 @@ cdef class Passes:
         with nogil:
             if f.k == 1:
                 total = eliminate(f, <double*>f.N, <double*>f.roots, scratch, 1)
+            elif f.k == 2:
+                total = eliminate(f, <double*>f.N, <double*>f.roots, scratch, 2)
             elif f.k == NARROW:
                 total = eliminate(f, <double*>f.N, <double*>f.roots, scratch, NARROW)
             else:

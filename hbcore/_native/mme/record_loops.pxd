@@ -45,7 +45,6 @@ cdef struct Step:
     void* of_lines             # the images of the absorbed animals in hand, by their levels
     const uint8_t* octets
     double* sums
-    double* blocks             # room for six of k by k
     bint has_length, has_kept
     void* scratch              # it starts with each lane's length, and the share to keep
     double* totals             # by lane

@@ -4,9 +4,8 @@ from libc.string cimport memcpy
 
 from hbcore._native.base.cache cimport prefetch
 from hbcore._native.base.lanes cimport (
-    MOST_LANES, Lanes, Value, add_by_lane, clear, inner, n_lanes, over_lanes, product, times)
-from hbcore._native.base.simd cimport axpy, cloned_void
-from hbcore._native.linalg.dense cimport multiply
+    MOST_LANES, Lanes, Value, add_by_lane, clear, inner, over_lanes, product, times)
+from hbcore._native.base.simd cimport cloned_void
 
 cdef enum:
     AHEAD = 24  # animals, by which a sire is fetched early
@@ -245,59 +244,32 @@ cdef inline Value* part_in_common(Term f, Step s, Py_ssize_t one, Py_ssize_t mat
 
 
 cdef inline void inherit(Term f, Step s, Py_ssize_t k, Value* x) noexcept nogil:
-    """See `Passes.variances`. The direction is a draw, and the image the part of it that comes from the parents."""
+    """See `Passes.add_mates`. The direction is a draw, and the image the part of it that comes from the parents."""
     cdef Value* direction = <Value*>f.direction
+    cdef Value* inherited = <Value*>f.image
     cdef Value* y = x + k
     cdef Value* z = y + k
     cdef Value* left
     cdef Value* right
-    cdef double[6 * NARROW * NARROW] local
-    cdef double* T = &local[0] if k <= NARROW else s.blocks
-    cdef double* K = T + k * k
-    cdef double* S = K + k * k
-    cdef double* X = S + k * k
-    cdef double* D = X + k * k  # what the tie takes from the dam's T
-    cdef double* Y = D + k * k
-    cdef double* own
-    cdef Py_ssize_t i, a, c, sire, dam, area = k * k
+    cdef Py_ssize_t i, a, c, sire, dam
     for i in range(s.first, s.stop):
-        sire, dam, own = f.parents[2 * i], f.parents[2 * i + 1], s.sums + i * area
-        multiply(f.N + i * area, False, f.G, False, k, T)
-        for a in range(area):
-            T[a], K[a] = T[a] * f.b[i] / 2, 0
+        prefetch(inherited + f.parents[2 * min(i + AHEAD, s.stop - 1)] * k)
+        sire, dam = f.parents[2 * i], f.parents[2 * i + 1]
         if max(sire, dam) < f.n_levels:
             left, right = part_in_common(f, s, sire, dam, k, x), part_in_common(f, s, dam, sire, k, x)
             for a in range(k):
                 for c in range(k):
-                    K[a * k + c] = over_lanes(left[a] * right[c]) / n_lanes(Value is not double)
+                    s.sums[(i * k + a) * k + c] += over_lanes(left[a] * right[c])
         for a in range(k):
-            for c in range(k):
-                S[a * k + c] = s.sums[sire * area + a * k + c] + s.sums[dam * area + a * k + c]
-                S[a * k + c] += K[a * k + c] + K[c * k + a]
-        multiply(T, False, S, False, k, X)
-        multiply(X, False, T, True, k, own)
-        axpy(1, f.N + i * area, own, area)
-        if f.ties != NULL:  # add Y + Y' for Y = (D V[dam] / 2 - T (V[dam] + K)) D'
-            multiply(f.N + i * area, False, f.ties + i * area, False, k, D)
-            axpy(1, s.sums + dam * area, K, area)
-            multiply(T, False, K, False, k, S)
-            multiply(D, False, s.sums + dam * area, False, k, X)
-            axpy(-2, S, X, area)
-            multiply(X, False, D, True, k, Y)
-            for a in range(k):
-                for c in range(k):
-                    own[a * k + c] += (Y[a * k + c] + Y[c * k + a]) / 2
-        noise(f, s, i, k, x, y)
-        product(f.N + i * area, y, k, z)
-        for a in range(k):
-            x[a] = direction[sire * k + a] + direction[dam * k + a]
-        product(T, x, k, y)
+            x[a] = times(f.b[i] / 2, direction[sire * k + a] + direction[dam * k + a])
+        product(f.G, x, k, y)
         if f.ties != NULL:
-            product(D, direction + dam * k, k, x)
-            for a in range(k):
-                y[a] -= x[a]
+            take_tie(f, i, False, direction + dam * k, k, y)
+        product(f.N + i * k * k, y, k, inherited + i * k)
+        noise(f, s, i, k, x, y)
+        product(f.N + i * k * k, y, k, z)
         for a in range(k):
-            direction[i * k + a], (<Value*>f.image)[i * k + a] = y[a] + z[a], y[a]
+            direction[i * k + a] = inherited[i * k + a] + z[a]
 
 
 cdef inline void measure(Term f, Step s, Py_ssize_t k, Value* x) noexcept nogil:

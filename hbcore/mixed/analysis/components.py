@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 def with_errors(estimate: Estimate, function: Callable[[Variances], np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """The function's values and their errors by the delta method, which are NaN on the boundary or if it was given."""
-    information = getattr(estimate, "average_information", None) or estimate.information
+    information = getattr(estimate, "delta_method", None) or estimate.information
     values, errors = function(information.estimates), np.sqrt(information.variance_of(function))
     errors[errors <= 1e-9 * np.abs(values)] = np.nan
     return values, errors

@@ -21,7 +21,7 @@ from hbcore.mixed.equations.probes import converged, signs_of, solve_columns
 
 # The standard errors to aim for, as shares of the prior variance: on average, and for all but one item in a thousand.
 _TYPICAL, _WORST = 0.003, 0.004
-_SHARED = 0.0007  # and on average for a last term with no drift taken out, as its error is common to all items
+_SHARED = 0.001  # and on average for a last term with no drift taken out, as its error is common to all items
 ENDS = [0, 1, 4, 12]  # of the runs of steps that make a term each
 _MOST_GROWTH = 4  # of a term's draws before its variance is judged again
 _MOST_PASSES, _MOST_ROWS = 6000, 2e10  # sampling may stop once it has passed both; a connected population needs 600

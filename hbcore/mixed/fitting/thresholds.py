@@ -1,5 +1,6 @@
 """The likelihood of several traits of which some are threshold traits."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from hbcore.mixed.engines.engine import Engine
 from hbcore.mixed.engines.structured import StructuredRecords
 from hbcore.mixed.fitting.estimate import Estimate
 from hbcore.mixed.fitting.fixed_information import with_moves_of_beta
-from hbcore.mixed.fitting.likelihood import Fields
+from hbcore.mixed.fitting.likelihood import Fields, has_many_coefficients
 from hbcore.mixed.fitting.restarts import End
 from hbcore.mixed.fitting.structured import StructuredResiduals, unpaired
 from hbcore.mixed.form.records import Apart
@@ -25,12 +26,13 @@ _MOST_VARIANCE = 100  # of a liability's effects; beyond it only their sign matt
 
 
 class ThresholdLikelihood(StructuredResiduals):
-    """See `LiabilityLikelihood`. As in a GLMM the default is the full likelihood; "reml" integrates over beta too."""
+    """See `LiabilityLikelihood`. "reml" integrates over beta too, and is the default if its coefficients are many."""
 
     def __init__(self, engine: Engine[StructuredRecords], options: Fields, table: ParameterTable) -> None:
         if options["quadrature"] is not None:
             raise ValueError("threshold traits are fitted by expectation propagation; leave quadrature out")
-        is_restricted = as_choice("method", options["method"] or "ep", ["ep", "ml", "reml"]) == "reml"
+        default = "reml" if has_many_coefficients(engine.form) else "ep"
+        is_restricted = as_choice("method", options["method"] or default, ["ep", "ml", "reml"]) == "reml"
         if any(getattr(group.factor, "rotated", False) for group in engine.form.groups):
             own = engine.response
             engine = Engine(StructuredRecords(own.form.design, own.family, own.titles, rotates=False))
@@ -41,21 +43,24 @@ class ThresholdLikelihood(StructuredResiduals):
         table = engine.parameters(zeros | dict(table.stated or {})) if zeros else table
         super().__init__(engine, options | {"method": "reml" if is_restricted else "ml"}, table)
         assert engine.response.thresholds
-        self._traits = engine.response.thresholds
-        if separation := self._traits.separation():
+        self.traits = engine.response.thresholds
+        if separation := self.traits.separation():
             raise ValueError(
                 f"there is {separation}, so its estimate is infinite; make that term random, or use sample()"
             )
         self.method = "reml" if is_restricted else "ep"
         self.method_in_words += " (expectation propagation)"
-        self.point = np.r_[self.point, self._traits.first_thresholds()]
-        self.cost = _PASSES * (self.form.layout.cost + 10 * self.form.n * (self.form.n_dense + 10) ** 2)
+        self.point = np.r_[self.point, self.traits.first_thresholds()]
+
+    @cached_property
+    def cost(self) -> float:  # type: ignore[override]
+        return _PASSES * (self.form.layout.cost + 10 * self.form.n * (self.form.n_dense + 10) ** 2)
 
     def new_objective(self, layout: Layout) -> MixedObjective:  # type: ignore[override]
         form, gram, records = self.form, self.engine.own_gram(), Apart(self.form.records, SiteResiduals)
         model = layout, gram, form.blocks, form.rows, form.new_pieces(gram, records), records
         options = self.point, self._unseen, self.floor, self.method == "reml"
-        objective = LiabilityLikelihood(*model, *options, *self._traits.sites())
+        objective = LiabilityLikelihood(*model, *options, *self.traits.sites())
         objective.is_probed = isinstance(layout, IterativeLayout)
         return objective
 
@@ -70,14 +75,14 @@ class ThresholdLikelihood(StructuredResiduals):
 
     def parameters(self, variance: float) -> Fields:
         extras = self.extras_at(self.point)
-        return super().parameters(variance) | extras | {"thresholds": self._traits.vector(extras)}
+        return super().parameters(variance) | extras | {"thresholds": self.traits.vector(extras)}
 
     def fault(self, estimate: Estimate) -> str | None:
         form = self.form
         for group in [group for group in form.groups if not group.factor.is_smooth]:
             traits, root = form.trait_of_column(group.factor.name), estimate.roots[group.index]
             variances = np.bincount(traits, np.square(root).sum(axis=1), len(form.names)) * form.boosts**2
-            for a in self._traits.family.ordinals:
+            for a in self.traits.family.ordinals:
                 if variances[a] > _MOST_VARIANCE and not estimate.given:
                     return (
                         f"{group.factor.name} all but decides {form.names[a]}, so that variance may be infinite; "

@@ -13,13 +13,16 @@ from scipy import linalg
 
 from hbcore._native.mme.iterative import TOLERANCE
 from hbcore.mixed.fitting.estimate import Estimate
+from hbcore.mixed.fitting.fixed_information import widened
 from hbcore.mixed.fitting.gaussian import GaussianLikelihood
 from hbcore.mixed.fitting.likelihood import MarginalLikelihood
 from hbcore.mixed.fitting.on_records.equations import RecordEquations
 from hbcore.mixed.fitting.on_records.errors import RecordInverse
-from hbcore.mixed.fitting.on_records.reml import N_SAMPLES, AverageInformation, Parameters, Search
+from hbcore.mixed.fitting.on_records.liabilities import Propagation
+from hbcore.mixed.fitting.on_records.reml import N_SAMPLES, DeltaMethod, Parameters, Search, errors_of_reml
 from hbcore.mixed.fitting.sparse_covariance import SparseCovariance
 from hbcore.mixed.fitting.structured import StructuredResiduals
+from hbcore.mixed.fitting.thresholds import ThresholdLikelihood
 from hbcore.mixed.form.group import Group
 from hbcore.mixed.form.solvers import is_animal_model
 from hbcore.mixed.parameters.chart import Constant
@@ -30,16 +33,22 @@ _LEAST_VALUES = 20_000  # of a large model
 def estimate_on_records(likelihood: MarginalLikelihood, point: np.ndarray | None = None) -> Estimate | None:
     """None unless the model and its variances suit this method. `point` is that of an earlier search."""
     table, form = likelihood.table, likelihood.form
+    if type(likelihood) is ThresholdLikelihood:
+        is_given = all(each.is_held for each in table.matrices)
+        if not (is_given and form.n >= _LEAST_VALUES and _is_animal_model(form)):
+            return None
+        parameters, point = Parameters(likelihood), _given(likelihood)
+        return LiabilityBlup(parameters, RecordEquations(likelihood), point) if parameters.are_in_range(point) else None
     # The whole equations probe each trait of each factor apart, so REML of several traits comes here sooner.
     is_large = form.n * (10 if form.trait_names and not table.holds_all else 1) >= _LEAST_VALUES
-    if not _is_covered(likelihood) or not (table.holds_all or (is_large and _can_search(likelihood))):
+    is_linear = type(likelihood) in (GaussianLikelihood, StructuredResiduals)
+    if not (is_linear and _is_animal_model(form)) or not (table.holds_all or (is_large and _can_search(likelihood))):
         return None
     if point is not None and not is_large:
         return None
     parameters, equations = Parameters(likelihood), RecordEquations(likelihood)
     if point is None and table.holds_all:
-        parts = (Constant(each, likelihood.scale, 0.0 if each.group else likelihood.floor) for each in table.matrices)
-        point = np.concatenate([part.values(np.empty(0), 1.0) for part in parts])
+        point = _given(likelihood)
     elif point is None:
         if (theta := Search(parameters, equations).maximise()) is None:
             return None
@@ -49,10 +58,16 @@ def estimate_on_records(likelihood: MarginalLikelihood, point: np.ndarray | None
     return (LargeBlup if is_large else Blup)(parameters, equations, point)
 
 
-def _is_covered(likelihood: MarginalLikelihood) -> bool:
-    """Whether it is that of an animal model whose records have independent normal errors."""
-    form, is_linear = likelihood.form, type(likelihood) in (GaussianLikelihood, StructuredResiduals)
-    return is_linear and is_animal_model(form) and not (form.records and (form.records.serial or form.records.name))
+def _is_animal_model(form: Any) -> bool:
+    """And one whose records have independent errors."""
+    return is_animal_model(form) and not (form.records and (form.records.serial or form.records.name))
+
+
+def _given(likelihood: MarginalLikelihood) -> np.ndarray:
+    """The covariances' part of a point."""
+    matrices = likelihood.table.matrices
+    parts = (Constant(each, likelihood.scale, 0.0 if each.group else likelihood.floor) for each in matrices)
+    return np.concatenate([part.values(np.empty(0), 1.0) for part in parts])
 
 
 def _can_search(likelihood: MarginalLikelihood) -> bool:
@@ -96,11 +111,14 @@ class Blup(Estimate):
 
 
 class LargeBlup(Blup):
-    """Its errors and its restricted likelihood come from the records too."""
+    """Its errors and its likelihood come from the records too."""
 
-    def inverse(self) -> Any:
-        equations = RecordEquations(self.likelihood)
-        equations.move_to(*self._parameters.covariances(self._parameters.of(self.point)), for_draws=True)
+    def _equations(self) -> RecordEquations:
+        return RecordEquations(self.likelihood)
+
+    def inverse(self, holds_fixed: bool = False) -> Any:
+        equations = self._equations()
+        equations.move_to(*self._parameters.covariances(self._parameters.of(self.point)), True, holds_fixed)
         return RecordInverse(equations)
 
     def error_products(self, sides: np.ndarray) -> np.ndarray:
@@ -114,24 +132,28 @@ class LargeBlup(Blup):
     @cached_property
     def beta_covariance(self) -> Any:
         if not self.form.fixed.flat:
-            return super().beta_covariance
+            return self.variance * self.fixed_covariance(self.fixed_root)
         return SparseCovariance(self.form, self.roots, None, self.variance, own_inverse=self.inverse)
 
     @cached_property
-    def average_information(self) -> AverageInformation | None:
+    def delta_method(self) -> DeltaMethod:
+        """In the place of `information`, for what does not depend on the effects."""
         theta = self._parameters.of(self.point, self._dispersion)
-        return None if self.given else AverageInformation(self._parameters, theta)
+        return DeltaMethod(self._parameters, theta, np.empty((0, len(theta))) if self.given else self._moves(theta))
+
+    def _moves(self, theta: np.ndarray) -> np.ndarray:
+        return errors_of_reml(self._parameters, theta)
 
     @cached_property
     def loglik(self) -> float:
-        if self.method != "reml":
-            return super().loglik
-        inverse, form = self.inverse(), self.form
-        total, error = inverse.log_determinant()
-        if records := form.records:
-            missing = np.eye(records.present.shape[1]) * (1 - records.present[:, None])
-            total -= records.counts @ np.linalg.slogdet(inverse.equations.precisions + missing)[1]
-        total += (form.n - form.p) * math.log(2 * math.pi * self._dispersion) + self._squares / self._dispersion
+        return self._gaussian_loglik()
+
+    def _gaussian_loglik(self) -> float:
+        is_restricted = self.method == "reml"
+        inverse, df = self.inverse(not is_restricted), self.form.n - self.form.p * is_restricted
+        total, error = inverse.log_determinant(is_restricted)
+        total += inverse.equations.log_residuals
+        total += df * math.log(2 * math.pi * self._dispersion) + self._squares / self._dispersion
         self.solver.numerical_error["loglik"] = float(error) / 2  # type: ignore[index]
         return self.likelihood.constant - float(total) / 2
 
@@ -146,3 +168,44 @@ class LargeBlup(Blup):
             priors = np.outer(term.pedigree._diagonal, np.square(weights @ self.root(group)).sum(axis=1))
         weights = self.variance**0.5 * weights @ group.to_user @ self._onto_range(group)
         return {group: inverse.index_errors(term, weights, priors)}
+
+
+class LiabilityBlup(LargeBlup):
+    """With threshold traits. It is the BLUP of the sites, and its errors are theirs."""
+
+    def __init__(self, parameters: Parameters, equations: RecordEquations, covariances: np.ndarray) -> None:
+        likelihood = parameters.likelihood
+        table, traits = likelihood.table, likelihood.traits
+        start = [table.held.get(*pair) for pair in zip(table.places, traits.first_thresholds(), strict=True)]
+        self._are_held = np.array([name in table.held for name in table.places], bool)
+        arguments = parameters.covariances(covariances), traits.sites(), np.array(start), self._are_held
+        found = Propagation(equations, *arguments, likelihood.method == "reml")
+        super().__init__(parameters, equations, np.r_[covariances, found.thresholds])
+        self._sites, self.gain = (equations.y, equations.added), 0.0 if found.converged else math.inf
+        self._of_sites, self._bias, self._error = found.corrections()
+        if not self.given:
+            self._root = np.linalg.inv(np.linalg.cholesky((found.curvature + found.curvature.T) / 2))
+            self._axes = found.responses @ self._root.T  # of the fixed effects, for each row of the root
+
+    def _equations(self) -> RecordEquations:
+        equations = super()._equations()
+        equations.y, equations.added = self._sites
+        return equations
+
+    def _moves(self, theta: np.ndarray) -> np.ndarray:
+        return self._root @ np.eye(len(theta))[self.table.n_packed :][~self._are_held]
+
+    @cached_property
+    def beta_covariance(self) -> Any:
+        known = super().beta_covariance
+        return known if self.given else widened(self.form, known, self._axes)
+
+    @cached_property
+    def loglik(self) -> float:
+        value, errors = self._gaussian_loglik() + self._of_sites, self.solver.numerical_error
+        errors["loglik"], errors["effects"] = math.hypot(errors["loglik"], self._bias), self._error  # type: ignore[index]
+        return value
+
+    def notes(self) -> list[str]:
+        note = f"Sampled leverages leave errors in the effects of up to {self._error:.1g} of their standard errors."
+        return [*super().notes(), note]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from functools import partial
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -28,7 +28,7 @@ _SHARED_MEMORY = 1.5e9  # bytes, for the workspaces of more than two threads
 
 
 class RecordEquations:
-    """Those of a likelihood that `is_covered`. Records and levels are in the order of the iteration, as `y` is."""
+    """Those of an animal model. Records and levels are in the order of the iteration, as `y` is."""
 
     def __init__(self, likelihood: Any) -> None:
         self.form = form = likelihood.form
@@ -45,7 +45,8 @@ class RecordEquations:
         in_turn = sorted(self.terms, key=lambda term: (term.n_kept > 0, term is not self.animals))
         self.links = [link for term in in_turn for link in term.links]
         self.y, self.size = moved(y, places), sum(term.size for term in self.terms)
-        self.kinds: Any = None
+        self.record_places, self.kinds = places, cast(Any, None)
+        self.added: Any = None  # to the variance of each value, by the sites of threshold traits
         self.weights: Any = None
         if form.weights is not None or (form.records and len(form.records.counts) > 1):
             self.kinds = moved(form.records.kinds, places) if form.records else np.zeros(len(y), np.intc)
@@ -54,12 +55,23 @@ class RecordEquations:
         for j, link in enumerate(self.links[1:] if self.absorbs else [], 1):
             is_known = link.is_tied or (j == 1 and self._is_nested[1])
             self._is_nested[j] = self._is_nested[1] if is_known else refines(self.links[0].codes, link.codes)
+        self.log_residuals = 0.0  # log det R, over all the records
         self.middle = (len(self.starts) - 1) // (1 + (y.size >= _LEAST_SHARED))  # two threads can share a large pass
 
-    def move_to(self, covariances: list[np.ndarray], R: np.ndarray, for_draws: bool = False) -> "Iteration":
-        """Set each group's standard covariance, and R for each residual group. Returns a workspace of doubles."""
+    def move_to(
+        self, covariances: list[np.ndarray], R: np.ndarray, for_draws: bool = False, holds_fixed: bool = False
+    ) -> "Iteration":
+        """Set each group's standard covariance, and R for each residual group. Returns a workspace of doubles.
+
+        If it `holds_fixed`, the fixed effects stay zero in every solve, and take no part in the determinant.
+        """
         records, self.R, self.covariances = self.form.records, R, covariances
         self.precisions = records.new_residuals().weights_at(R)[0].reshape(-1, *R.shape[1:]) if records else 1 / R
+        if records:
+            missing = np.eye(R.shape[1]) * (1 - records.present[:, None])
+            self.log_residuals = -records.counts @ np.linalg.slogdet(self.precisions + missing)[1]
+        if self.added is not None:
+            self._add_sites()
         for term, covariance in zip(self.random, covariances, strict=True):
             term.G = np.linalg.inv(covariance) * term.units * np.transpose(term.units)
         for term in self.terms:
@@ -67,7 +79,7 @@ class RecordEquations:
             term.N, term.roots = np.zeros((m + 1, k, k)), np.zeros((m, k, k)) if for_draws else None
             term.ties = np.zeros((m, k, k)) if any(link.is_tied for link in term.links) else None
         iteration, self.log_pivots = Iteration(self), 0.0
-        for f, term in enumerate(self.terms):
+        for f, term in enumerate(self.random if holds_fixed else self.terms):
             for j in [j for j, link in enumerate(self.links) if link.term == f]:
                 for column in range(len(term.traits)):
                     for target in [j, self.absorbs][: 1 + self.links[j].is_tied]:
@@ -82,6 +94,19 @@ class RecordEquations:
         self.lanes = N_LANES if max(self._strength, condition) < _MOST_STRENGTH else 0
         self._idle: deque[Iteration] = deque()
         return iteration
+
+    def _add_sites(self) -> None:
+        """Each record becomes a kind of its own, by Sherman and Morrison's formula for each trait that has sites."""
+        Q = self.precisions.take(moved(self.form.records.kinds, self.record_places), axis=0)
+        for a in np.flatnonzero(self.added.any(axis=0)):
+            growth, column = 1 + self.added[:, a] * Q[:, a, a], Q[:, a].T.copy()
+            for b, c in np.ndindex(Q.shape[1:]):
+                if a in (b, c):  # without cancellation, as a site may have almost no information
+                    Q[:, b, c] /= growth
+                else:
+                    Q[:, b, c] -= self.added[:, a] / growth * column[b] * column[c]
+            self.log_residuals += np.log(growth).sum()
+        self.precisions, self.kinds, self.weights = Q, np.arange(len(Q), dtype=np.intc), np.ones(len(Q))
 
     def tolerance_for(self, accuracy: float) -> float:
         return tolerance_for(self._strength, accuracy)
@@ -111,7 +136,11 @@ class RecordEquations:
         """From a vector of the iteration to the form's equations."""
         found = np.empty(self.form.fixed_equations.stop + 1)
         for term in self.terms:
-            found[term.equations] = term.units * effects[term.span].reshape(term.equations.shape)
+            own = term.units * effects[term.span].reshape(term.equations.shape)
+            if term.group:  # reading from the chunks in turn misses the cache less
+                found[term.group.equations] = own.take(term.ranks, axis=0).ravel()
+            else:
+                found[term.equations] = own
         return found[:-1]
 
     def places(self) -> tuple[np.ndarray, np.ndarray]:
@@ -246,7 +275,11 @@ def noise(equations: RecordEquations, iteration: Iteration, generator: Any, lane
     fill(roots[0] if len(roots) == 1 else np.ones((1, 1)), y)
     if len(roots) > 1:
         y[:] = roots.astype(y.dtype)[equations.form.records.groups[equations.kinds]] @ y
-    if equations.weights is not None:
+    if equations.added is not None:
+        for a in np.flatnonzero(equations.added.any(axis=0)):
+            signs = fill(np.ones((1, 1)), np.empty_like(y[:, :1]))[:, 0]
+            y[:, a] += np.multiply(signs, np.sqrt(equations.added[:, [a]]).astype(y.dtype), signs)
+    elif equations.weights is not None:
         y /= np.sqrt(equations.weights).astype(y.dtype)[:, None, None]
     side, parts = iteration.image, []
     side[equations.random[-1].span.stop :] = 0

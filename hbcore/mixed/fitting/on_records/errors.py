@@ -64,12 +64,12 @@ class RecordInverse:
         found = terms.total(lambda own, *both: _RELATIVE * np.maximum(*both) if scales is None else scales[own])
         return np.reshape(found, (2, -1, len(weights))).take(term.ranks, axis=1)
 
-    def log_determinant(self) -> tuple[float, float]:
+    def log_determinant(self, with_fixed: bool) -> tuple[float, float]:
         """That of the standard C and the random effects' covariance, and its standard error, by Lanczos quadrature."""
         equations = self.equations
         forms = equations.map([partial(self._log_forms, first=i) for i in range(0, _PROBES, max(equations.lanes, 1))])
         samples, total = np.concatenate(list(forms)), equations.log_pivots
-        for term in equations.terms:
+        for term in equations.terms if with_fixed else equations.random:
             m, k = term.equations.shape
             if term.group is None:
                 total -= 2 * np.log(np.abs(np.broadcast_to(term.units, (m, k))[term.equations >= 0])).sum()
@@ -126,6 +126,7 @@ class _Terms:
         self._animals = term if term and term.pedigree is not None else equations.animals
         self._seeds, self._of_means = np.random.SeedSequence(0), list[np.ndarray]()
         self._modes: Any = None
+        self._n_matings = 1 if weights.shape[1] == 1 else 4  # draws for each pass of blocks, which then cost more
 
     def total(self, scales: Callable[[slice, np.ndarray, np.ndarray], np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         """In a well connected population, four steps leave so little that a few exact draws serve for the rest."""
@@ -133,7 +134,11 @@ class _Terms:
         (lengths,) = equations.map([self._find_lengths], True)
         self._lengths = lengths[: ENDS[2]]
         is_inherited = self._term and not self._is_absorbed
-        terms = [self._sampled(self._inherited, 2, 64, 1) if is_inherited else self._sampled(self._leading, 3, 64)]
+        terms = [
+            self._sampled(self._inherited, 1 + self._n_matings, 64, 1)
+            if is_inherited
+            else self._sampled(self._leading, 3, 64)
+        ]
         # Noise from the animals and from all else have products of mean zero, which would be most of the first step's.
         animals, others = ([each for each in kept if (each[1] is self._animals) == own] for own in (True, False))
         if self._term and self._has_lines:  # the kept levels need far more draws, and half as many passes for each
@@ -219,10 +224,11 @@ class _Terms:
     def _inherited(self, iteration: Iteration, generator: np.random.Generator, sums: np.ndarray) -> None:
         """The same for a term's levels, with far less noise."""
         assert self._term
-        blocks = iteration.scratch(self._term.N.shape, float)
-        blocks[-1] = 0
-        signs = octets(generator, self._term.equations.size)
-        iteration.passes.variances(self._term.links[0].term, signs, self._term.depths, blocks)
+        blocks, f = iteration.scratch(self._term.N.shape, float), self._term.links[0].term
+        blocks[:] = 0
+        for _ in range(self._n_matings):
+            iteration.passes.add_mates(f, octets(generator, self._term.equations.size), self._term.depths, blocks)
+        iteration.passes.variances(f, blocks, self._n_matings * iteration.lanes)
         sums[:, 0] += (items := self._of_blocks(blocks))
         sums[:, 1] += np.square(items, items)
 

@@ -77,7 +77,8 @@ class Parameters:
         return [axes * np.sqrt(np.abs(x)) * (np.arange(len(x)) >= len(x) - rank) for (x, axes), rank in pairs]
 
     def at_ranks(self, theta: np.ndarray, ranks: list[int]) -> np.ndarray:
-        return np.concatenate([(root @ root.T)[triangle(len(root))] for root in self.roots(theta, ranks)])
+        packed = np.concatenate([(root @ root.T)[triangle(len(root))] for root in self.roots(theta, ranks)])
+        return np.r_[packed, theta[len(packed) :]]
 
     def free_directions(self, theta: np.ndarray) -> np.ndarray:
         """Columns that span the moves which keep each matrix's rank, to first order."""
@@ -90,16 +91,15 @@ class Parameters:
         return linalg.block_diag(*blocks)
 
 
-class AverageInformation:
-    """The delta method for functions of the covariances alone. With so many records it is as good as the observed."""
+class DeltaMethod:
+    """For functions of a point alone, whose errors are sums of the independent rows of `moves`."""
 
-    def __init__(self, parameters: Parameters, theta: np.ndarray) -> None:
-        self._parameters, search = parameters, Search(parameters, RecordEquations(parameters.likelihood))
-        search.gradient(theta, _ROUGH, 0)
-        free, ranks = parameters.free_directions(theta), parameters.ranks(theta)
-        moves = 1e-3 * np.linalg.solve(np.linalg.cholesky(free.T @ search.average_information() @ free), free.T)
+    def __init__(self, parameters: Parameters, theta: np.ndarray, moves: np.ndarray) -> None:
+        self._parameters, ranks = parameters, parameters.ranks(theta)
         self.estimates = self._at(theta)
-        self._pairs = [[self._at(parameters.at_ranks(theta + x, ranks)) for x in (move, -move)] for move in moves]
+        self._pairs = [
+            [self._at(parameters.at_ranks(theta + x, ranks)) for x in (move, -move)] for move in 1e-3 * moves
+        ]
 
     def _at(self, theta: np.ndarray) -> Any:
         parameters, likelihood = self._parameters, self._parameters.likelihood
@@ -109,10 +109,19 @@ class AverageInformation:
         )
         groups = [unit * group.to_user @ G @ group.to_user.T for group, G in pairs]
         residuals = likelihood.residuals_at(theta, unit * theta[-1] if parameters.has_own_variance else 1.0)
-        return SimpleNamespace(groups=groups, residuals=residuals, phi=None, scalars={})
+        extras = likelihood.extras_at(theta)
+        return SimpleNamespace(groups=groups, residuals=residuals, phi=None, scalars=extras, extras=extras)
 
     def variance_of(self, function: Callable[[Any], np.ndarray]) -> np.ndarray:
-        return np.square([(function(above) - function(below)) / 2e-3 for above, below in self._pairs]).sum(axis=0)
+        squares = (((function(above) - function(below)) / 2e-3) ** 2 for above, below in self._pairs)
+        return sum(squares, np.zeros(np.shape(function(self.estimates))))
+
+
+def errors_of_reml(parameters: Parameters, theta: np.ndarray) -> np.ndarray:
+    """As `moves`, from the average information. With so many records it is as good as the observed."""
+    search, free = Search(parameters, RecordEquations(parameters.likelihood)), parameters.free_directions(theta)
+    search.gradient(theta, _ROUGH, 0)
+    return np.linalg.solve(np.linalg.cholesky(free.T @ search.average_information() @ free), free.T)
 
 
 class Search:
