@@ -37,7 +37,7 @@ _IN_WORDS = {
 }
 _MOST_ONE_SIDED = 0.2  # share of a heavy-tailed factor's levels
 _LEAST_GAIN = 1e-9  # that the sites' own tolerance leaves meaningful
-_MOST_SEARCHES, _SLOW_GAIN = 10, 0.1
+_MOST_SEARCHES, _MOST_EVALUATIONS, _SLOW_GAIN = 10, 1000, 0.1
 
 
 class _WithSites(StructuredResiduals):
@@ -153,7 +153,8 @@ class TailedEffectsLikelihood(MarginalLikelihood):
             return local_maximum(self.table, objective, tolerance, start)
         for _ in range(_MOST_SEARCHES):
             start, _, gain = end = objective.maximise(tolerance, start)
-            if not max(tolerance, CONVERGED_GAIN / 10) < gain < _SLOW_GAIN:
+            is_slow = max(tolerance, CONVERGED_GAIN / 10) < gain < _SLOW_GAIN
+            if not is_slow or objective.n_evaluations > _MOST_EVALUATIONS:
                 break
         return end
 
