@@ -84,7 +84,9 @@ def ranked(table: "pd.DataFrame", group: Group, column: int, place: int | None =
 
     order = np.argsort(-values)  # ties are put in order afterwards, as a stable sort is several times slower
     values = values[order]
-    order = np.sort(firsts(values) * len(table) + order) % max(len(table), 1)
+    runs = firsts(values)
+    tied = np.flatnonzero((runs < places) | np.roll(runs < places, -1))
+    order[tied] = np.sort(runs[tied] * len(table) + order[tied]) % max(len(table), 1)
     table = table.take(order)
     rounded = (values / (np.abs(values).max(initial=0) or 1)).round(10)  # full sibs without records tie
     table.insert(len(table.columns) if place is None else place, "rank", 1 + firsts(rounded))

@@ -106,6 +106,7 @@ def sum_of_terms(
     samplers, costs, wanted, batches = map(np.array, zip(*terms, strict=True))
     sums, counts = [np.zeros((len(own), 2)) for _ in terms], np.zeros(len(terms), int)
     judged = slice(None, None, 1 + len(own) // _JUDGED)
+    strictness = max(len(own) / _JUDGED, 1) ** (1 / 16)  # the largest of more errors is more standard errors
 
     def so_far(items: slice) -> tuple[np.ndarray, np.ndarray]:
         means = (each[items, 0] / draws for each, draws in zip(sums, batches * counts, strict=True))
@@ -119,7 +120,7 @@ def sum_of_terms(
             samplers[term](sums[term], wanted[term] - counts[term])
             counts[term] = wanted[term]
         shares = _variances_of_batches(np.array([each[judged] for each in sums]), counts[:, None], batches[:, None])
-        shares /= so_far(judged)[1] ** 2
+        shares /= so_far(judged)[1] ** 2 / strictness**2
         needed = _batches_needed(shares, costs, counts)
         affordable = needed * min(max(_MOST_PASSES, _MOST_ROWS / size) / (needed @ costs), 1)
         wanted = np.minimum(affordable.astype(int), _MOST_GROWTH * counts)
@@ -135,7 +136,7 @@ def sum_of_terms(
         )
     parts = (_variances_of_batches(*each) / each[1] for each in zip(sums, counts, batches, strict=True))
     errors, (variances, units) = np.sqrt(sum(parts)), so_far(slice(None))
-    if solve_for and len(outliers := np.flatnonzero(errors > _OUTLYING * units)) <= _MOST_OUTLIERS:
+    if solve_for and len(outliers := np.flatnonzero(errors > _OUTLYING / strictness * units)) <= _MOST_OUTLIERS:
         for start in range(0, len(outliers), BATCH):
             items = outliers[start : start + BATCH]
             variances[items], errors[items] = solve_for(items), 0

@@ -91,6 +91,7 @@ class Blup(Estimate):
         scores = np.empty(equations.y.shape)
         effects = iteration.solve(equations.y, None, equations.tolerance_for(TOLERANCE), scores)
         self.solution, self.n_steps = equations.to_standard(effects), len(iteration.history)
+        self._largest = linalg.eigvalsh_tridiagonal(*iteration.lanczos(0))[-1]
         for group in self.form.by_size if self.ranks != self.form.widths else []:
             own = self.solution[group.equations].reshape(-1, len(group.to_user))
             own[:] = own @ self._onto_range(group)
@@ -119,7 +120,7 @@ class LargeBlup(Blup):
     def inverse(self, holds_fixed: bool = False) -> Any:
         equations = self._equations()
         equations.move_to(*self._parameters.covariances(self._parameters.of(self.point)), True, holds_fixed)
-        return RecordInverse(equations)
+        return RecordInverse(equations, self._largest)
 
     def error_products(self, sides: np.ndarray) -> np.ndarray:
         return self.inverse().solve(sides)

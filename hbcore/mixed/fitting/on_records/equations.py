@@ -189,10 +189,12 @@ class Iteration:
 
         The generator has eight lanes of them, of which these start at `lane`.
         """
+        signs = signs_of(np.arange(256, dtype=np.uint8) << lane, self.dtype, self.lanes)
+        signs *= root.item() if root.size == 1 else 1
         for first in range(0, len(out), RUN):
             own = out[first : first + RUN].reshape(-1, self.lanes)
-            own[:] = signs_of(octets(generator, len(own)) << lane, self.dtype, self.lanes)
-        return by_level(root, out)
+            signs.take(octets(generator, len(own)), 0, own, "clip")
+        return out if root.size == 1 else by_level(root, out)
 
     def aim(self, length: Any = None, kept: np.ndarray | None = None) -> None:
         if self.stop:
@@ -215,17 +217,17 @@ class Iteration:
         self.passes.multiply(y, has_side=side is not None)
         return self.passes.advance(1)
 
-    def converge(self, squares: np.ndarray, enough: np.ndarray, most: int = _MOST_STEPS) -> None:
+    def converge(self, squares: np.ndarray, enough: np.ndarray) -> None:
         """Conjugate gradients, from a residual with these squared norms. A lane rests once it has `enough`."""
         self.history, length, kept = list[tuple[np.ndarray, np.ndarray]](), None, np.zeros(self.lanes)
         while True:
             self.aim(length, kept)
             is_active = ~(squares <= enough)
-            if not is_active.any() or len(self.history) == most < _MOST_STEPS:
+            if not is_active.any():
                 return
             self.passes.multiply()
             form = self.passes.form()
-            if len(self.history) == most or not ((form > 0) & (form < np.inf))[is_active].all():
+            if len(self.history) == _MOST_STEPS or not ((form > 0) & (form < np.inf))[is_active].all():
                 raise ValueError(STALLED)
             length = np.divide(squares, form, np.zeros(self.lanes), where=is_active)
             previous, squares = squares, self.passes.advance(length)
@@ -277,7 +279,7 @@ def noise(equations: RecordEquations, iteration: Iteration, generator: Any, lane
         y[:] = roots.astype(y.dtype)[equations.form.records.groups[equations.kinds]] @ y
     if equations.added is not None:
         for a in np.flatnonzero(equations.added.any(axis=0)):
-            signs = fill(np.ones((1, 1)), np.empty_like(y[:, :1]))[:, 0]
+            signs = fill(np.ones((1, 1)), np.empty(y[:, :1].shape, y.dtype))[:, 0]
             y[:, a] += np.multiply(signs, np.sqrt(equations.added[:, [a]]).astype(y.dtype), signs)
     elif equations.weights is not None:
         y /= np.sqrt(equations.weights).astype(y.dtype)[:, None, None]

@@ -18,7 +18,6 @@ from hbcore.mixed.fitting.on_records.terms import Term
 _RUNS = 8  # of levels times their columns, whose means are treated exactly
 _LEAST_MODE = 1e-4  # the variance of a combination of those, as a share of the largest, that is not rounding
 _DRAW_TOLERANCE = 5e-5
-_LANCZOS_STEPS = 10
 _TYPICAL_STEPS = 20  # of a solve
 _PROBES = 32  # of the determinant
 _RELATIVE = 10  # a variance may have so many times the error of a reliability, which leaves 2% in its root
@@ -30,8 +29,9 @@ class RecordInverse:
 
     is_iterative = True
 
-    def __init__(self, equations: RecordEquations) -> None:
-        self.equations = equations
+    def __init__(self, equations: RecordEquations, largest: float) -> None:
+        """`largest` is about the largest eigenvalue under the preconditioner. Only the time depends on it."""
+        self.equations, self.largest = equations, largest
 
     @cached_property
     def _places(self) -> tuple[np.ndarray, np.ndarray]:
@@ -54,12 +54,12 @@ class RecordInverse:
     def sampled(self, rows: Any, through_dense: np.ndarray, is_rough: bool) -> np.ndarray:
         places, units = self._places
         own = rows.data * units[rows.indices], places[rows.indices], rows.indptr
-        terms = _Terms(self.equations, None, _ONE, sparse.csr_array(own, (rows.shape[0], self.equations.size)))
+        terms = _Terms(self, None, _ONE, sparse.csr_array(own, (rows.shape[0], self.equations.size)))
         return terms.total(lambda own, found, least: _RELATIVE * np.maximum(found - through_dense[own], least))[0]
 
     def index_errors(self, term: Term, weights: np.ndarray, priors: np.ndarray | None) -> np.ndarray:
         """The variances of `weights` @ u[level] over their standard errors, which are small beside any `priors`."""
-        terms = _Terms(self.equations, term, weights * term.units, None)
+        terms = _Terms(self, term, weights * term.units, None)
         scales = None if priors is None else priors[term.order].ravel()
         found = terms.total(lambda own, *both: _RELATIVE * np.maximum(*both) if scales is None else scales[own])
         return np.reshape(found, (2, -1, len(weights))).take(term.ranks, axis=1)
@@ -116,7 +116,8 @@ class _Terms:
     The steps are among the kept levels. An absorbed level's effects are a function of those, plus noise of its own.
     """
 
-    def __init__(self, equations: RecordEquations, term: Term | None, weights: np.ndarray, rows: Any) -> None:
+    def __init__(self, inverse: RecordInverse, term: Term | None, weights: np.ndarray, rows: Any) -> None:
+        equations, self._lengths = inverse.equations, step_lengths(inverse.largest)
         self._equations, self._term, self._weights = equations, term, weights
         self._rows = rows if rows is None or not equations.lanes else rows.astype(np.float32)
         self._is_absorbed = term is not None and term.n_kept == 0
@@ -131,8 +132,7 @@ class _Terms:
     def total(self, scales: Callable[[slice, np.ndarray, np.ndarray], np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         """In a well connected population, four steps leave so little that a few exact draws serve for the rest."""
         equations, kept, every = self._equations, _kept(self._equations), slice(None)
-        (lengths,) = equations.map([self._find_lengths], True)
-        self._lengths = lengths[: ENDS[2]]
+        lengths, self._lengths = self._lengths, self._lengths[: ENDS[2]]
         is_inherited = self._term and not self._is_absorbed
         terms = [
             self._sampled(self._inherited, 1 + self._n_matings, 64, 1)
@@ -170,7 +170,7 @@ class _Terms:
     def _solve_for(self, items: np.ndarray) -> np.ndarray:
         """Their errors are the squares of those of the solutions, unless there are modes that a rough solve hides."""
         term, lanes = self._term, max(self._equations.lanes, 1)
-        tolerance = 3e-3 if self._modes is None else self._equations.tolerance_for(1e-4)
+        tolerance = 0.015 if self._modes is None else self._equations.tolerance_for(1e-4)
 
         def solve(iteration: Iteration, items: np.ndarray) -> np.ndarray:
             assert term
@@ -206,12 +206,6 @@ class _Terms:
         iteration.clear(iteration.residual)
         for f, term in _kept(self._equations) if sources is None else sources:
             iteration.passes.draw(f, octets(generator, term.n_kept * len(term.traits)))
-
-    def _find_lengths(self, iteration: Iteration) -> np.ndarray:
-        self._draw(iteration, np.random.default_rng(0))
-        squares = _norms(iteration)
-        iteration.converge(squares, 1e-8 * squares, _LANCZOS_STEPS)
-        return step_lengths(linalg.eigvalsh_tridiagonal(*iteration.lanczos(0))[-1])
 
     def _leading(self, iteration: Iteration, generator: np.random.Generator, sums: np.ndarray) -> None:
         """The variances under the preconditioner."""
