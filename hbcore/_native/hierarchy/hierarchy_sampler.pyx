@@ -43,7 +43,7 @@ cdef enum:
     EARLY_TRIAL = 3         # the window after which elliptical moves are tried, if all nodes are smooth
     EARLY_VERDICT = 5       # and that after which they are kept or given up
     MOST_HALVINGS = 7       # of one leapfrog step
-    ROAMING = 4             # moves within a thin region; six times as many within a very thin one
+    ROAMING = 8             # moves within a thin region; its square within a very thin one
     SURVEY = 48             # points of a thin region, to which a component is fitted
     MOST_REPEATS = 12
     MOST_COOLINGS = 20      # steps uphill from one of the tempered walk's points
@@ -279,7 +279,7 @@ cdef class HierarchySampler(Sampler):
         self.limit_effort(False)
         self.nuts.refresh(self.density)
         self.roam(self.elliptical.x, rim, ROAMING)
-        self.roam(self.elliptical.x, rim + RIM, 6 * ROAMING)
+        self.roam(self.elliptical.x, rim + RIM, ROAMING * ROAMING)
         self.standardised.place(self.elliptical.x, self.nuts.x)
         self.elliptical.value, self.elliptical.is_refitted = self.nuts.value, True
 
