@@ -313,6 +313,8 @@ cdef class HierarchySampler(Sampler):
             self.nuts.forget()
         if self.is_elliptical and self.window == 9:
             self.judge_reference()
+        if self.window == 10 and self.is_wary and self.elliptical.n_components == MOST_COMPONENTS and self.cost < CHEAP:
+            self.repeats = 3  # the components have run out, as in a funnel, whose neck a chain then seldom enters
         if self.is_elliptical and self.elliptical.n_terms:
             if not self.elliptical.works():
                 self.elliptical.n_terms = 0
