@@ -361,7 +361,8 @@ def test_zero_inflation_with_a_hundred_thousand_levels():
     f, x = np.tile(np.arange(m), 6), rng.normal(size=6 * m)
     y = rng.poisson(np.exp(2.5 + 0.3 * x + rng.normal(size=m)[f] / 4)) * (rng.uniform(size=6 * m) > 0.1)
     y[:m] += y.reshape(6, m).sum(axis=0) == 0
-    fit = hb.MixedModel("y ~ x + factor(f)", {"y": y, "x": x, "f": f}, family="poisson", zero_inflation="~ 1").fit()
+    model = hb.MixedModel("y ~ x + factor(f)", {"y": y, "x": x, "f": f}, family="poisson", zero_inflation="~ 1")
+    fit = model.fit("ml")
     (intercept, slope, *levels), share = fit.fixed, special.expit(fit.tests().estimate.iloc[-1])
     mean = np.exp(intercept + slope * x + np.r_[0, levels][f])
     counted = (1 - share) * stats.poisson.pmf(y, mean)
