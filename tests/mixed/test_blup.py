@@ -154,6 +154,19 @@ def test_the_full_likelihood_of_a_large_model_needs_no_cross_products(case, all_
     assert "gram" not in vars(found._form)
 
 
+@pytest.mark.parametrize("shape", ["unrelated", "one long line", "sires only", "one dam"])
+def test_lines_of_any_shape_are_absorbed(shape):
+    ids, data = np.arange(1, N + 1), records()
+    sires = ids // 30 * (shape == "sires only")
+    dams = {"one long line": ids - 1, "one dam": 1 * (ids > 1)}.get(shape, 0 * ids)
+    relations = {"animal": hb.Pedigree(ids, sires, dams)}
+    exact, found = (
+        hb.MixedModel("y ~ x" + BOTH, data, relations=relations, solver=x).fit(given=GIVEN).random["animal"]
+        for x in ("direct", "iterative")
+    )
+    assert_allclose(found, exact, atol=1e-8)
+
+
 def test_a_maternal_line_is_solved_in_one_step():
     """With no sires and no fixed effects only its oldest dam is left to iterate on, despite maternal effects."""
     ids, data = np.arange(1, 41), records(400)
