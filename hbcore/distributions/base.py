@@ -45,11 +45,19 @@ def require(holds: Values, name: str, value: Values, condition: str) -> None:
     raise ValueError(f"{name} must be {condition}; got {np.broadcast_to(value, np.shape(holds))[index]:g}{where}")
 
 
+def stacked(value: Any) -> Any:
+    """A list that holds expressions, at any depth, becomes one. Anything else is returned as it is."""
+    if not isinstance(value, list | tuple) or {*map(type, value)} <= {int, float}:
+        return value
+    items = [*map(stacked, value)]
+    return np.stack(items) if any(isinstance(item, Symbolic) for item in items) else value
+
+
 def finite(name: str, value: Parameter) -> Values:
     """A parameter as it is stored: a float, a read-only copy of an array, or an expression."""
     if isinstance(value, (float, int)) and abs(value) < 1e308:
         return float(value)
-    if isinstance(value, Symbolic):
+    if isinstance(value := stacked(value), Symbolic):
         return value
     array = numbers(name, value).copy()
     require(np.isfinite(array), name, array, "finite")

@@ -9,7 +9,7 @@ import scipy
 from numpy.typing import ArrayLike
 
 from .._checks import as_integer
-from .base import Density, Parameter, Shape, Symbolic, Values, finite, numbers, positive, require
+from .base import Density, Parameter, Shape, Symbolic, Values, finite, numbers, positive, require, stacked
 from .factored import has_root, root_of
 from .portfolios import Portfolios
 from .real_line import Normal
@@ -32,7 +32,7 @@ def is_positive_definite(matrices: np.ndarray) -> np.ndarray:
 
 def covariance(name: str, value: Parameter) -> Values:
     """A checked positive definite parameter. A number stands for a 1 x 1 matrix."""
-    if isinstance(value, Symbolic):
+    if isinstance(value := stacked(value), Symbolic):
         return value
     matrix = finite(name, np.atleast_2d(value))
     if has_root(value):

@@ -26,6 +26,7 @@ _ZERO, _ONE = ops.lift(0.0), ops.lift(1.0)
 _Y, _TRIALS, _ETA, _DISPERSION, _INFLATION, _SHAPE = range(6)  # the operands of a `Term`, and then further shapes
 _N_OPERANDS = 8
 _STEP = 1e-5  # relative, of a difference
+_EDGE = 1e-6  # nearer to 0 or 1, a share is known by its logarithms
 _POWERS = {"identity": 1, "sqrt": 2, "inverse": -1}  # of eta, that give the mean
 _LINKS_OF_CATEGORIES = {"ordinal": ["logit", "probit", "cloglog"], "categorical": ["logit"]}
 _RANGES = {"dispersion": (0.0, math.inf), "zero_inflation": (0.0, 1.0)}
@@ -89,8 +90,7 @@ def _wanted(name: str) -> dict[str, Any]:
 
 
 def _checked(key: str, value: Any, low: float, high: float) -> Expression:
-    if not isinstance(value, list | tuple):  # which may hold nodes
-        finite(key, value)
+    finite(key, value)
     found = constant(value)
     if key == "trials" and not found.whole:
         raise ValueError(f"trials must be whole numbers, and {found} need not be")
@@ -164,10 +164,9 @@ class Term(NamedTuple):
             by = (_ETA, _DISPERSION) if place <= _DISPERSION else (_INFLATION, max(place, _SHAPE))
             jets = Op(Code.FAMILY_SLOPES, 3 * op.size, op.args, self._replace(by=by))
             return ops.gather(jets, (1 + by.index(place)) * op.size + np.arange(op.size))
-        if self.support is Support.COUNT or place == _TRIALS:
+        if self.support in (Support.COUNT, Support.POSITIVE) or place == _TRIALS:
             return None
-        unit = y * (1.0 - y) if self.support is Support.INTERVAL else y
-        step = _STEP * (exp(op.args[_DISPERSION]) if self.support is Support.REAL else unit)
+        step = _STEP * (y * (1.0 - y) if self.support is Support.INTERVAL else exp(op.args[_DISPERSION]))
         return 0.5 * ops.binary(Code.GAP, self.at(y + step, *rest), self.at(y - step, *rest)) / step
 
 
@@ -226,12 +225,20 @@ def _hyperbolic(size: int, shape: Op, skew: Op, lam: Op = ops.lift(-0.5)) -> Op:
     return skew * (w - 1.0) + w**0.5 * recipes.normals(size)
 
 
+def _clipped(x: Op, low: float, high: float) -> Op:
+    return ops.minimum(ops.maximum(x, ops.lift(low)), ops.lift(high))
+
+
+def _beyond_edge(log_share: Op) -> Op:
+    return ops.minimum(log_share - math.log(_EDGE), _ZERO) + ops.maximum(log_share - math.log1p(-_EDGE), _ZERO)
+
+
 def _with_usual_link(own: Family, eta: Op) -> tuple[Family, Op, Op]:
     """Where eta can leave the range of the mean, a fit's density has a steep wall. A node's must be zero there."""
     if own.link_function.domain == (-math.inf, math.inf):
         return own, eta, _ZERO
     (low, high), usual = own.link_function.domain, Family.named(own.name, None, own.is_inflated)
-    held = ops.minimum(ops.maximum(eta, ops.lift(low)), ops.lift(high))
+    held = _clipped(eta, low, high)
     mean = exp(held) if own.link == "log" else held ** _POWERS[own.link]
     return usual, _op(usual.link_function.predictor(_traced(mean))), guard(eta - low) + guard(high - eta)
 
@@ -257,11 +264,12 @@ def recipe(
 
         if isinstance(kind, Hyperbolic):
             return eta + dispersion * _hyperbolic(x.size, *shapes)
-        predictor, n, spread, zero = map(_traced, (ops.spread(eta, x.size), trials, dispersion, logit_of_zero))
+        least = ops.maximum(dispersion, ops.lift(1e-100))  # a vague prior's draws underflow to zero
+        predictor, n, spread, zero = map(_traced, (ops.spread(eta, x.size), trials, least, logit_of_zero))
         at = Parameters(link, predictor, n, spread, zero, tuple(map(_traced, shapes)))
         return _op(kind.draw(at, cast(Any, _Generator(x.size))))
 
-    found = Recipe(_ZERO, draw, allows=kind.allows)
+    found, y, predictor = Recipe(_ZERO, draw, allows=kind.allows), x, eta
     if kind.is_count:
         found.support, found.upper = Support.COUNT, trials if kind.has_trials else None
     elif kind.is_additive:
@@ -269,22 +277,29 @@ def recipe(
     else:
         found.support, found.upper = (Support.INTERVAL, _ONE) if kind.is_chance else (Support.POSITIVE, None)
         found.centre, found.scale = eta, dispersion**0.5 if dispersion.variables else _ONE
-        if kind.allows(np.zeros(1))[0]:
+        # A latent x can round to an end of its range, where only the logarithms from its chart stay exact.
+        if kind.is_chance:  # the log-density is linear in both of them
+            mean, rest = (_op(f(_traced(eta))) for f in (link.inverse, cast(Any, link.complement)))
+            y = _clipped(x, _EDGE, 1 - _EDGE)
+            found.density = (_beyond_edge(log(x)) * mean + _beyond_edge(ops.log1m(x)) * rest) / dispersion
+        elif kind.allows(np.zeros(1))[0]:
             found.allows_zero = True
             found.never_latent = (
                 "it may be zero and is otherwise continuous; write it as a Poisson number of gamma variables"
             )
-        else:  # a latent value may have been rounded to an end
-            checks += guard(x - cast(Any, kind).lower) + guard(cast(Any, kind).upper - x)
+        else:  # exp(eta) is a scale
+            y, predictor = _ONE, eta - log(x)
     most = ops.maximum(trials, x) if kind.has_trials else trials  # keeps the rest finite where the guard applies
-    checks += guard(trials - x) if kind.has_trials else 0.0
+    found.density += guard(trials - x) if kind.has_trials else 0.0
     term, log_dispersion = Term(own.density, found.support), log(dispersion)
-    found.density = term.at(x, most, eta, log_dispersion, logit_of_zero if own.is_inflated else _ZERO, *unbounded)
+    found.density += term.at(
+        y, most, predictor, log_dispersion, logit_of_zero if own.is_inflated else _ZERO, *unbounded
+    )
     if kind.has_dispersion:
         y = x if kind.has_varying_normaliser else _ONE
         found.density += term._replace(is_normaliser=True).at(y, _ONE, _ZERO, log_dispersion, _ZERO, *unbounded)
-    found.density += _op(kind.log_constant(_traced(x), _traced(most))) + checks
-    return found
+    found.density += _op(kind.log_constant(_traced(x), _traced(most)))
+    return found.guarded(checks, x.size)
 
 
 @cache
@@ -304,7 +319,7 @@ def ordinal(x: Op, link: str, cuts: Op, places: np.ndarray, eta: Op, dispersion:
     index = ops.constant(rows * (places.shape[1] + 1)) + x
     width = ops.select(ops.maximum(widths, ops.lift(1e-300)), index) / dispersion
     density = _of_categories(link).at(x, last, (eta - ops.select(lowers, index)) / dispersion, width)
-    density += ops.gather(recipes.row_sums(guard(widths), widths.size, places.shape[1] + 1), rows) + guard(dispersion)
+    checks = ops.gather(recipes.row_sums(guard(widths), widths.size, places.shape[1] + 1), rows) + guard(dispersion)
 
     def draw() -> Op:
         entries = np.arange(x.size).repeat(places.shape[1])
@@ -312,7 +327,7 @@ def ordinal(x: Op, link: str, cuts: Op, places: np.ndarray, eta: Op, dispersion:
         below = _op(Family("binomial", link).link_function.inverse(_traced(bounds)))
         return ops.scatter(ops.less(below, ops.gather(Op(Code.DRAW_UNIFORM, x.size), entries)), entries, x.size)
 
-    return Recipe(density, draw, Support.COUNT, upper=last)
+    return Recipe(density, draw, Support.COUNT, upper=last).guarded(checks, x.size)
 
 
 def _weibull(x: Op, shape: Op, scale: Op) -> Recipe:

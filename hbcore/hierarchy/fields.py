@@ -82,14 +82,16 @@ class Sparse:
         differences = ops.gather(x, rows[links]) - ops.gather(x, columns[links])
         form = ops.total(ops.linear(sums, entries) * x**2) - ops.total(ops.gather(entries, links) * differences**2)
         density = -0.5 * sd**-2 * form + (0.5 * log_determinant - m * (ops.log(sd) + recipes.LOG_SQRT_2PI))
-        for value, own in zip(theta, self.precision.parameters, strict=True):
-            density += ops.guard(value - own.domain[0]) + ops.guard(own.domain[1] - value)
+        checks = ops.add_all(
+            ops.guard(value - own.domain[0]) + ops.guard(own.domain[1] - value)
+            for value, own in zip(theta, self.precision.parameters, strict=True)
+        )
 
         def draw() -> Op:
             factor = self._factored(entries)
             return sd * Op(Code.PERTURB, m, (factor, recipes.normals(m)), factor.data)
 
-        return Recipe(density, draw, width=m, sparse=self)
+        return Recipe(density, draw, width=m, sparse=self).guarded(checks, 1)
 
     def conditional(self, scalars: list[Op], z: Op, precision: Op, mean: Op) -> tuple[Op, Op, Callable[[Op], Op]]:
         """The map from z to the field given pseudo-data with these precisions; its log-Jacobian; and its inverse.

@@ -232,8 +232,7 @@ class Node(Expression):
         count = math.prod(batch) if rows is None else len(rows) // math.prod(self._event)
         if checks.size > 1:
             checks = ops.total(checks) if rows is not None or checks.size != count else checks
-        recipe.density = ops.spread(recipe.density + checks, count)
-        return recipe
+        return recipe.guarded(checks, count)
 
     def _guards(self, key: str, value: Expression) -> Op:
         """Zero density where an expression takes a value that the parameter cannot."""

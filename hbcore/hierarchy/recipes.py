@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
@@ -92,6 +92,17 @@ class Recipe:
     is_ordered: bool = False  # each `width` entries increase
     allows: Callable[[np.ndarray], np.ndarray] | None = None  # which values a family takes
     never_latent: str = ""  # why its values can be observed and simulated, but not sampled
+
+    def guarded(self, checks: Op, count: int) -> "Recipe":
+        """`checks` are minus infinity where a parameter is impossible. There the density is zero and a draw is NaN."""
+        draw = self.draw
+
+        def checked_draw() -> Op:
+            assert draw is not None
+            x = draw()
+            return x + log1m(-(checks if checks.size in (1, x.size) else ops.total(checks)))
+
+        return replace(self, density=ops.spread(self.density + checks, count), draw=draw and checked_draw)
 
 
 def normals(size: int) -> Op:

@@ -9,7 +9,7 @@ import numpy as np
 
 from hbcore._checks import listing
 from hbcore._native.hierarchy.vector_math import Code
-from hbcore.distributions.base import Distribution, Parameter, Shape, Symbolic, Values, numbers, require
+from hbcore.distributions.base import Distribution, Parameter, Shape, Symbolic, Values, numbers, require, stacked
 from hbcore.distributions.labels import with_labels
 from hbcore.hierarchy import families, ops
 from hbcore.hierarchy.ops import Op
@@ -100,7 +100,7 @@ _OF_RANGE = 1e-4  # of the data, which caps that where they are far from zero, a
 
 
 def _limit(name: str, value: Parameter) -> Values:
-    if isinstance(value, Symbolic):
+    if isinstance(value := stacked(value), Symbolic):
         return value
     array = numbers(name, value).copy()
     require(~np.isnan(array), f"the {name}", array, "a number, or infinite for none")

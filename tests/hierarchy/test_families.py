@@ -11,6 +11,7 @@ from scipy import special, stats
 import hbcore as hb
 from hbcore.families.family import GENERALISED, Family
 from hbcore.hierarchy import calculus, ops
+from hbcore.hierarchy.chart import to_interval
 from hbcore.hierarchy.tape import Function
 from tests.hierarchy.test_constructs import assert_survives_saving
 from tests.mixed.test_families import FAMILIES, INFLATED, SHAPES, each_of, inside, responses, trials_of
@@ -227,6 +228,66 @@ def test_a_latent_family(prior, exact):
     assert post.divergences == 0
 
 
+@pytest.mark.parametrize(
+    ("name", "link", "dispersion", "exact"),
+    [
+        ("beta", "logit", 1e3, lambda u: 5e-4 * (u - 2 * np.logaddexp(0, u)) - special.betaln(5e-4, 5e-4)),
+        ("beta", "probit", 0.1, lambda u: 5 * (u - 2 * np.logaddexp(0, u)) - special.betaln(5, 5)),
+        ("gamma", "log", 1e3, stats.loggamma(1e-3, np.log(1e3)).logpdf),
+        ("weibull", "log", 1e3, stats.gumbel_l(0, 1e3).logpdf),
+        ("lognormal", "log", 1e6, stats.norm(0, 1e3).logpdf),
+    ],
+    ids=["beta", "probit beta", "gamma", "weibull", "lognormal"],
+)
+def test_a_latent_value_keeps_its_density_where_it_rounds_to_an_end(name, link, dispersion, exact):
+    part, u = hb.Hierarchy().add("x", hb.family(name, 0, dispersion, link=link)).parts[0], ops.variable(1)
+    x, log_jacobian = to_interval(u, ops.lift(0.0), ops.lift(1.0)) if name == "beta" else (ops.exp(u), u)
+    density = calculus.Substitution({part.variable: x})(part.recipe.density) + log_jacobian
+    at = np.array([-2000, -50, -13, 0.3, 9, *[13, 30, 50, 2000] * (name != "gamma")])
+    values, slopes = Function([u], [density, calculus.gradients(density, {u})[u]])(at[:, None]).T
+    assert_allclose(values, exact(at), rtol=1e-9)
+    assert_allclose(slopes, (exact(at + 1e-4) - exact(at - 1e-4)) / 2e-4, rtol=1e-4, atol=1e-7)
+
+
+@pytest.mark.slow
+def test_latent_shares_at_both_ends_give_the_beta_binomial_posterior():
+    y, h = np.array([0] * 4 + [10] * 5 + [4]), hb.Hierarchy()
+    shares = h.add("shares", hb.family("beta", 0, hb.exp(h.add("t", hb.Uniform(0, 4)))), size=10)
+    h.observe("y", hb.Binomial(10, shares), y)
+    grid = np.linspace(0, 4, 201)[1::2]
+    logs = stats.betabinom.logpmf(y[:, None], 10, np.exp(-grid) / 2, np.exp(-grid) / 2).sum(0)
+    assert_means(h.sample(rng=1), {"t": special.softmax(logs) @ grid})
+
+
+@pytest.mark.parametrize(
+    "state",
+    [
+        lambda t: hb.Normal(0, t),
+        lambda t: hb.Binomial(3, t),
+        lambda t: hb.Weibull(2, t),
+        lambda t: hb.Categorical([t, 2]),
+        lambda t: hb.Dirichlet([t, 2]),
+        lambda t: hb.family("negative_binomial", 0, t),
+        lambda t: hb.family("poisson", 0, zero_inflation=t),
+        lambda t: hb.family("gamma", t, 1, link="identity"),
+        lambda t: hb.family("tweedie", 0, 1, power=1 + t),
+        lambda t: hb.family("ordinal", 0, thresholds=[0, t]),
+    ],
+)
+def test_a_draw_is_nan_just_where_a_parameter_is_impossible(state):
+    h = hb.Hierarchy()
+    h.add("x", state(h.add("t", hb.Uniform(-1, 1))), size=2)
+    draws = h.prior_predictive(50, rng=1)
+    assert ((draws["t"] < 0) == np.isnan(draws["x"]).T).all()
+
+
+@pytest.mark.parametrize(("name", "mean"), [("gamma", 1), ("beta", 0.5)])
+def test_a_dispersion_that_underflows_draws_the_mean(name, mean):
+    h = hb.Hierarchy()
+    h.add("x", hb.family(name, 0, hb.exp(h.add("t", hb.Normal(-1000, 1)))))
+    assert_allclose(h.prior_predictive(5, rng=1)["x"], mean)
+
+
 def test_switches_latent_trials_and_impossible_means():
     h = hb.Hierarchy()
     on, n = h.add("on", hb.Bernoulli(0.4), size=2), h.add("n", hb.Binomial(6, 0.5))
@@ -239,6 +300,15 @@ def test_switches_latent_trials_and_impossible_means():
     h.observe("y", hb.family("poisson", h.add("mean", hb.Normal(0, 1)), link="identity"), 0)
     assert float(h.log_evidence(rng=1)) == pytest.approx(0.5 + special.log_ndtr(-1), abs=0.02)
     assert h.sample(rng=1)["mean"].min() > 0
+
+
+def test_a_parameter_may_be_a_list_that_holds_nodes():
+    h = hb.Hierarchy()
+    r = h.add("r", hb.Uniform(0, 1))
+    h.observe("x", hb.MultivariateNormal([r, 0], [[1, r], (r, 2)]), [1, 2])
+    h.observe("k", hb.Categorical([[r, 1 - r], [0.4, 0.6]]), [1, 0])
+    exact = stats.multivariate_normal([0.3, 0], [[1, 0.3], [0.3, 2]]).logpdf([1, 2]) + np.log(0.7 * 0.4)
+    assert h.log_joint(r=0.3) == pytest.approx(exact)
 
 
 def test_labelled_parameters_are_joined():
