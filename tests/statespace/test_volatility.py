@@ -177,6 +177,18 @@ def test_zeros_that_rounding_cannot_explain_are_missing_days():
     assert f"Zeros ({shut.sum()}) are taken as days without trading" in str(fit)
 
 
+@pytest.mark.parametrize(("tick", "days", "shift"), [(0.05, 5, 0), (0.05, 200, 0), (0.25, 30, 0), (0.05, 30, 0.04)])
+@pytest.mark.parametrize("place", [0, 200, 400])
+def test_a_halt_among_rounded_returns_is_missing_days(tick, days, shift, place):
+    """Taken as rounded, the zeros would bring the volatility down to a tick."""
+    y = np.round(returns(400) / tick) * tick
+    y[[0, 199, 200, 399]] = 1  # no rounded zero joins the halt
+    fit, exact = (hb.StochasticVolatility(np.insert(y, place, [value] * days) - shift).fit() for value in (0, np.nan))
+    assert fit.n_obs == 400
+    assert_allclose(fit.volatility(), exact.volatility(), rtol=1e-4)
+    assert f"({days}) are taken as days without trading" in str(fit)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("errors", "rho"),

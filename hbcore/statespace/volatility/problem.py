@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.special import erf
 
 from hbcore._checks import as_choice, as_flag, listing
 from hbcore._labels import by_name
@@ -26,6 +27,7 @@ ERRORS = {  # with the names of their parameters, in the order of the compiled `
 }
 _LEAST_TIES = 5  # of a value other than zero, to stand for an unchanged price
 _LEAST_BLURRED = 8  # values that differ from such a one by rounding error alone
+_NEIGHBOURS = 10  # days on each side of a run of zeros, which show the volatility there
 
 
 class Parameter(NamedTuple):
@@ -133,33 +135,44 @@ class Problem:
         return np.where(np.abs(self.returns) < 1e-11 * size, 0, self.returns)
 
     @cached_property
-    def _origin(self) -> float:
+    def _unchanged(self) -> float:
         """The return of a day on which the price did not change. Subtracting the mean, or adding one, moves it."""
         values, counts = np.unique(self._tidied[~np.isnan(self.returns)], return_counts=True)
         if len(values) < 2 or counts.max() < max(_LEAST_TIES, 2 * counts[values == 0].sum()):
             return 0.0
-        origin = float(values[counts.argmax()])
-        tick = _tick_at(self._tidied - origin)
-        # A return that is a fair part of a tick from its mean makes no spike, and may stand as it is.
-        return origin if self.columns or not tick or abs(origin) < tick / 4 else 0.0
+        return float(values[counts.argmax()])
+
+    @cached_property
+    def _traded(self) -> np.ndarray:
+        """The returns, with NaN while trading was halted."""
+        traded, days = self._tidied.copy(), np.flatnonzero(~np.isnan(self.returns))
+        traded[days[_halted(traded[days] - self._unchanged)]] = np.nan
+        return traded
+
+    @cached_property
+    def _origin(self) -> float:
+        """A return that is a fair part of a tick from its mean makes no spike, and may stand as it is."""
+        tick = _tick_at(self._traded - self._unchanged)
+        return self._unchanged if self.columns or not tick or abs(self._unchanged) < tick / 4 else 0.0
 
     @cached_property
     def _tick(self) -> float:
-        return _tick_at(self._tidied - self._origin)
+        return _tick_at(self._traded - self._origin)
 
     @cached_property
     def seen(self) -> np.ndarray:
         """A zero that is not due to rounding is a day without trading, which says nothing of the variance."""
-        return ~np.isnan(self.returns) if self._tick else np.abs(self._tidied - self._origin) > 0
+        return ~np.isnan(self._traded) & ((self._traded != self._origin) | bool(self._tick))
 
     @property
     def note_on_zeros(self) -> str:
-        count, origin = np.count_nonzero(self._tidied == self._origin), self._origin
-        subject, place = (f"Returns of exactly {origin:.3g}", "that") if origin else ("Zeros", "zero")
-        meaning = (
-            f"returns within {self._tick / 2:.2g} of {place}" if self._tick else "days without trading, and so missing"
-        )
-        return f"{subject} ({count:,}) are taken as {meaning}." if count else ""
+        value, shut = self._unchanged, np.count_nonzero(~self.seen & ~np.isnan(self.returns))
+        subject, place = (f"Returns of exactly {value:.3g}", "that") if value else ("Zeros", "zero")
+        meanings = [
+            (len(self.zeros), f"returns within {self._tick / 2:.2g} of {place}"),
+            (shut, "days without trading, and so missing"),
+        ]
+        return " ".join(f"{subject} ({count:,}) are taken as {meaning}." for count, meaning in meanings if count)
 
     @cached_property
     def whitener(self) -> np.ndarray:
@@ -276,6 +289,25 @@ def _tick_at(changes: np.ndarray) -> float:
         return 0.0
     sizes.sort()
     return float(sizes[k - 1]) if sizes[k - 1] < 5 * sizes[k // 10] else 0.0
+
+
+def _halted(changes: np.ndarray) -> np.ndarray:
+    """Which are in a run of zeros that is too long for rounding, given the size of the changes on its calmer side.
+
+    The log volatility during the run may be lower than there, by a normal amount with an sd of 0.4.
+    """
+    still = changes == 0
+    starts, ends = np.flatnonzero(np.diff(np.r_[False, still, False])).reshape(-1, 2).T
+    if not len(starts) or still.all():
+        return still
+    tick = _tick_at(np.r_[changes[~still], np.zeros(len(starts))])  # a run counts once
+    sums, counts = (np.convolve(own, np.ones(_NEIGHBOURS)) for own in (changes**2, np.ones(len(changes))))
+    means = np.r_[np.inf, sums / counts, np.inf]
+    sds = np.sqrt(np.minimum(means[starts], means[ends + _NEIGHBOURS]))
+    falls = np.linspace(0, 1.5, 13)[:, None]
+    chances = erf(tick * np.exp(falls) / (np.sqrt(8) * sds)) ** (ends - starts - 1) * np.exp(-((falls / 0.4) ** 2) / 2)
+    still[still] = np.repeat(chances.max(axis=0) < 1e-3, ends - starts) if tick else True
+    return still
 
 
 def _with_prior(name: str, parameter: Parameter, prior: Any) -> Parameter:
