@@ -166,8 +166,9 @@ class AutoregressionFit(LikelihoodFit):
         limits["rho"] = np.clip(centres + z * se["rho"], -1 if self.process.marginal.beta == 0 else 0, 1)
         limits["mu"], limits["psi"] = at["mu"] + z * se["mu"] * gain[1], np.maximum(limits["psi"], 0)
         with np.errstate(divide="ignore", invalid="ignore"):
-            inverse_roots = 1 / gain - z * se["chi"] / (2 * at["chi"])
-            limits["chi"] = at["chi"] / np.maximum(inverse_roots, 0) ** 2
+            limits["chi"] = at["chi"] / np.maximum(1 / gain - z * se["chi"] / (2 * at["chi"]), 0) ** 2
+            if at["psi"] == 0:  # a t distribution's df is in proportion to chi, so its error is as skewed
+                limits["lam"] = at["lam"] / np.maximum(1 - z * se["lam"] / (2 * at["lam"]), 0) ** 2
         return limits
 
     def _report(self) -> Report:

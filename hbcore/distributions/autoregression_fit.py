@@ -20,6 +20,7 @@ _MOST_LAM = 25  # beyond it K overflows, and the distribution is all but normal
 _SPACING = 1e-3
 _SHIFTS = (0, -0.4, 0.4, -0.8, 0.8)  # of the starts' atanh(rho), from the autocorrelation's
 _HOPELESS = 20  # a start whose log-likelihood is so far below the best start's is not followed
+_HAS_EDGE = np.array([True, False, True, True, False, False])  # rho, chi and psi, at their lower bounds
 _FEWEST_VALUES = 5
 _FEW_STEPS = 10  # a peak on fewer, and on less than a quarter of them all, is a spike
 
@@ -39,6 +40,10 @@ def innovation_logpdf(marginal: GH, rho: float, e: np.ndarray) -> np.ndarray:
     x, kept = e - (1 - rho) * mu, max(abs(rho), 1e-8)
     delta, alpha, sd = np.sqrt(chi), np.sqrt(psi + beta**2), np.sqrt(marginal.var() * (1 - rho**2))
     peak, width = delta * (1 - kept), _peak_width(marginal, kept)
+    # Where the density is nearly normal, the tilt and the ray must turn at the mean, or the integrand oscillates.
+    # It still decays for x on the wrong side of zero, by up to 2.4 times the peak's width.
+    reach = peak * min(np.nan_to_num(peak / sd) / 5, 2)
+    middle = np.clip(np.nan_to_num((1 - rho) * (marginal.mean() - mu)), -reach, reach)
 
     def log_transform(t: np.ndarray) -> np.ndarray:
         z = delta * np.sqrt(psi + t * (t - 2j * beta) + 1e-18 / chi)
@@ -48,13 +53,13 @@ def innovation_logpdf(marginal: GH, rho: float, e: np.ndarray) -> np.ndarray:
         found, least = np.empty(len(x)), 1 / (np.abs(x).max() + np.nan_to_num(sd, posinf=0) + width)
         u = np.arange(-3.3, np.log(((50 + 3 * abs(lam)) / peak + 3 * alpha) / least), _STEP)
         along = least * np.exp(u - np.exp(-u))
-        for side, own in ((1, x >= 0), (-1, x < 0)):
+        for side, own in ((1, x >= middle), (-1, x < middle)):
             tilt, turn = np.fmin(0.9 * (alpha - side * beta), 1.5 / sd), _TURN**side
             t = along * turn - 1j * side * tilt
             terms = np.exp(log_transform(t) - log_transform(kept * t) - 1j * turn * np.outer(x[own], along))
             terms *= turn * along * (1 + np.exp(-u)) * _STEP / np.pi
             density = np.maximum(terms.sum(axis=1).real, 1e-12 * np.abs(terms).sum(axis=1))
-            found[own] = np.log(density) - tilt * np.abs(x[own])
+            found[own] = np.log(density) - side * tilt * x[own]
         return found
 
     if len(x) <= _KNOTS or not np.ptp(places := np.arcsinh(x / width)) > 0:
@@ -229,15 +234,18 @@ def maximise(series: np.ndarray, gaps: np.ndarray, family: Family, marginal: GH,
         for _ in range(4):
             x = search.climb(x, 1e-4)
             value, inside = search(x), (lower < x) & (x < upper)
-            axes, (gradient, curvature) = np.eye(len(x))[inside], search.derivatives(x, value)
-            gradient, curvature = gradient[inside], curvature[inside][:, inside]
-            sizes, vectors = np.linalg.eigh(np.nan_to_num(curvature))
-            if converged := bool((gradient @ vectors) ** 2 @ (1 / (np.abs(sizes) + 0.1)) < 0.02):
+            gradient, curvature = search.derivatives(x, value)
+            sizes, vectors = np.linalg.eigh(np.nan_to_num(curvature[inside][:, inside]))
+            if converged := bool((gradient[inside] @ vectors) ** 2 @ (1 / (np.abs(sizes) + 0.1)) < 0.02):
                 break
-    slopes = np.array([search.reported(x + step) - search.reported(x - step) for step in 1e-5 * axes]) / 2e-5
+    # The other bounds only cut short a ridge towards light tails, and the errors must allow for the doubt along it.
+    off_edge = (lower < x) | ~_HAS_EDGE[search.free]
+    sizes, vectors = np.linalg.eigh(np.nan_to_num(curvature[off_edge][:, off_edge]))
+    steps = 1e-5 * np.eye(len(x))[off_edge]
+    slopes = np.array([search.reported(x + step) - search.reported(x - step) for step in steps]) / 2e-5
     errors = np.sqrt((slopes.T @ vectors) ** 2 @ (1 / np.abs(sizes)))
     estimated = np.zeros(6, bool)
-    estimated[search.free] = inside
+    estimated[search.free] = off_edge
     se = np.where(estimated[[0, 5, 2, 3, 1, 4]], errors, np.nan).tolist()
     if x[0] == 0:  # on the edge of a skewed process, that of the autocorrelation of independent values
         se[0] = float(np.sum(gaps == 1) ** -0.5)

@@ -129,6 +129,15 @@ def test_far_tails_of_the_innovations_keep_their_digits():
     np.testing.assert_allclose(innovation_logpdf(marginal, 0, x), marginal.logpdf(x), atol=1e-3)
 
 
+@pytest.mark.parametrize(("chi", "psi", "beta"), [(1600, 400, 7), (2000, 400, -27), (400, 300, 27)])
+def test_nearly_normal_innovations_far_from_mu_have_their_density(chi, psi, beta):
+    marginal, t = hb.GH(-0.5, chi, psi, 0, beta), np.linspace(0, 20, 2001)
+    e = 0.5 * marginal.mean() + marginal.std() * np.linspace(-3, 3, 25)
+    whole, kept = (np.sqrt(chi * (psi + s * (s - 2j * beta))) for s in (t, 0.5 * t))
+    exact = (np.cos(np.outer(e, t) - (kept - whole).imag) @ np.exp((kept - whole).real) - 0.5) * t[1] / np.pi
+    assert_allclose(innovation_logpdf(marginal, 0.5, e), np.log(exact), atol=1e-4)
+
+
 def test_a_fit_to_a_persistent_series_describes_its_steps():
     generator = np.random.default_rng(0)
     x = 5 + 0.3 * generator.standard_t(3, 400).cumsum()
@@ -230,6 +239,20 @@ def test_intervals_of_a_persistent_series_lean_towards_more_persistence():
     assert (narrow.upper < wide.upper).all()
     assert_allclose(narrow.lower, narrow.estimate, rtol=0.01, atol=1e-3)
     assert (wide.upper - wide.estimate > 1.1 * (wide.estimate - wide.lower))[["rho", "chi"]].all()
+
+
+@pytest.mark.parametrize(
+    ("family", "marginal", "seed"), [("student_t", hb.GH.student_t(10), 40), slow("nig", hb.GH(-0.5, 8, 8, 0, 0.3), 36)]
+)
+def test_intervals_allow_for_the_ridge_that_a_bound_cuts_short(family, marginal, seed):
+    """These series put lam, or beta, at its bound. Given that value, the others seem well known."""
+    limits = hb.GHAutoregression.fit(
+        hb.GHAutoregression(marginal, 0.6).simulate(200, rng=seed), family=family
+    ).confint()
+    limits = limits.assign(truth=pd.Series({"rho": 0.6, **marginal.parameters})).dropna()
+    assert limits.estimate[["lam", "beta"][family == "nig"]] ** 2 > 24**2
+    assert limits.truth.between(limits.lower, limits.upper).all()
+    assert limits.upper.get("lam", -1) < 0
 
 
 @pytest.mark.slow
