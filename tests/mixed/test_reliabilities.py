@@ -97,6 +97,21 @@ def test_outlying_items_are_solved_for(monkeypatch):
     np.testing.assert_allclose(found, exact, rtol=1e-4)
 
 
+def selfed_lines(generations, n_records):
+    """Ten of them. The variance of Mendelian sampling halves in each generation."""
+    generator, ids = np.random.default_rng(1), np.arange(1, 10 * generations + 1)
+    parents, animals = np.maximum(ids - 10, 0), generator.choice(ids, n_records)
+    data = {"y": generator.normal(size=10)[animals % 10] + generator.normal(size=n_records), "animal": animals}
+    return "y ~ (1 | animal)", data, {"animal": hb.Pedigree(ids, parents, parents)}, {"sd_animal": 1, "sigma": 1}
+
+
+def test_the_whole_equations_refuse_lines_that_single_precision_would_lose(monkeypatch):
+    monkeypatch.setattr(blup, "_LEAST_VALUES", np.inf)
+    check(*selfed_lines(20, 600))
+    with pytest.raises(ValueError, match="too inbred"):
+        check(*selfed_lines(30, 600))
+
+
 def test_a_trait_that_few_animals_have():
     pedigree, data = population(600, "proven sires")
     given = {"var_animal": [[1, 0.7], [0.7, 1]], "sigma": [0.5, 2], "corr_residual": np.eye(2)}

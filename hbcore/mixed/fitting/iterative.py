@@ -36,6 +36,7 @@ _SEARCH_TOLERANCE = 1e-5  # of the traces' solves; short differences of the grad
 _ROUGH_GAIN = 0.03  # of the log-likelihood, at which a search with few probes is as near as they can tell
 _NEGLIGIBLE = 0.2  # a distance from the maximum, as a share of its numerical error
 _LONGEST_STEP = 0.05  # of such a difference, in standard errors
+_LEAST_MENDELIAN = 1e-7  # variance; the reliabilities' single-precision steps diverge at about a tenth of it
 
 
 def _batches(count: float) -> int:
@@ -217,6 +218,11 @@ class IterativeSolver(Solver):
         levels = (layout.order[rows[:: root.shape[1]]] - group.equations.start) // root.shape[1]
         factor = group.factor
         diagonal = factor.structure.diagonal[levels] if isinstance(factor, RelatedFactor) else np.ones(len(levels))
+        if _is_published(group) and _least_mendelian(factor) < _LEAST_MENDELIAN:
+            raise ValueError(
+                f"some parents in the pedigree of {factor.name} are too inbred for errors and reliabilities by "
+                "iteration; use solver='direct', or give each pure line one id"
+            )
         priors, found = np.outer(diagonal, np.square(root).sum(axis=1)), np.empty((2, len(levels), len(root)))
 
         def job() -> np.ndarray:
@@ -281,6 +287,11 @@ def _settled(estimate: "Estimate") -> tuple[MixedObjective, list[np.ndarray]]:
 def _is_published(group: Group) -> bool:
     """Whether its errors make reliabilities, whose accuracy is judged against the prior variance."""
     return isinstance(group.factor, RelatedFactor) and group.factor.structure.relation._has_pedigree
+
+
+def _least_mendelian(factor: Any) -> float:
+    relation = factor.structure.relation
+    return getattr(relation, "_pedigree", relation)._mendelian.min()
 
 
 def _gradient_samples(form: StandardForm, objective: MixedObjective) -> np.ndarray:
