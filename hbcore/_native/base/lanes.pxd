@@ -72,11 +72,20 @@ cdef inline Value inner(const Value* x, const Value* y, Py_ssize_t k) noexcept n
     return total
 
 
-cdef inline void product(const double* matrix, const Value* x, Py_ssize_t k, Value* out) noexcept nogil:
+cdef inline Value entry_times(const void* numbers, Py_ssize_t place, Value x) noexcept nogil:
+    """The numbers have the precision of x, as converting one would take longer than multiplying by it."""
+    if Value is double:
+        return (<double*>numbers)[place] * x
+    else:
+        return (<float*>numbers)[place] * x
+
+
+cdef inline void product(const void* blocks, Py_ssize_t i, const Value* x, Py_ssize_t k, Value* out) noexcept nogil:
+    """Of block i."""
     cdef Py_ssize_t a, c
     cdef Value total
     for a in range(k):
-        total = times(matrix[a * k], x[0])
+        total = entry_times(blocks, (i * k + a) * k, x[0])
         for c in range(1, k):
-            total = total + times(matrix[a * k + c], x[c])
+            total = total + entry_times(blocks, (i * k + a) * k + c, x[c])
         out[a] = total

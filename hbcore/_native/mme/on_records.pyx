@@ -25,8 +25,8 @@ from hbcore._native.base.simd cimport axpy
 from hbcore._native.base.threads cimport run_parts
 from hbcore._native.linalg cimport dense
 from hbcore._native.mme.record_loops cimport (
-    ABSORB, ADVANCE, AIM, CLIMB, DESCEND, DRAW, FORM, GATHER, INHERIT, MEASURE, NARROW, RELAY, SCATTER, Link, Step,
-    Task, Term, run)
+    ABSORB, ADVANCE, AIM, CLIMB, DESCEND, DRAW, FORM, GATHER, INHERIT, LIFT, LOWER, MEASURE, NARROW, RELAY, SCATTER,
+    Link, Step, Task, Term, run)
 
 import numpy as np
 
@@ -51,14 +51,14 @@ def add_products(x, weights, double square, product, kept, sums):
     `kept` holds the old items and the sum. With `sums`, shaped (item, 2), the sum instead ends there: they gain its
     total over the lanes and that of its squares.
     """
-    cdef Arena arena = Arena()
     cdef bint is_single = x.dtype == np.float32
     cdef Term f
     cdef Step s
     cdef Py_ssize_t n_items = len(x) * len(weights), lanes = n_lanes(is_single), i
     dtype = np.float32 if is_single else float
     f.n_levels, f.k, both = len(x), weights.shape[1], np.array([square, product or 0], dtype).repeat(lanes)
-    f.G, f.direction = arena.hold_doubles(weights, weights.size), address_of(x, dtype, f.n_levels * f.k * lanes)
+    weights = np.ascontiguousarray(weights, dtype)
+    f.G, f.direction = data_of(weights), address_of(x, dtype, f.n_levels * f.k * lanes)
     if product is not None or sums is None:
         f.heading, f.solution = address_of(kept[0], dtype, n_items * lanes), address_of(kept[1], dtype, n_items * lanes)
     s.t, s.has_kept, s.scratch = len(weights), product is not None, data_of(both)
@@ -89,11 +89,13 @@ cdef inline bint sweep(double* block, Py_ssize_t k) noexcept nogil:
 
 cdef inline double eliminate(Term f, double* N, double* roots, double* scratch, Py_ssize_t k) noexcept nogil:
     cdef Py_ssize_t i, a, c, area = k * k
+    cdef const double* G = <double*>f.G
+    cdef const double* ties = <double*>f.ties
     cdef double* own
     cdef double total = 0
     for i in range(f.n_levels - 1, -1, -1):
         own = N + i * area
-        axpy(f.b[i], f.G, own, area)
+        axpy(f.b[i], G, own, area)
         for a in range(k):
             own[a * k + a] += own[a * k + a] == 0  # a fixed level that has no record of this trait
         if roots != NULL:
@@ -107,17 +109,17 @@ cdef inline double eliminate(Term f, double* N, double* roots, double* scratch, 
         if not sweep(own, k):
             return NAN
         if min(f.parents[2 * i], f.parents[2 * i + 1]) < f.n_levels:
-            dense.multiply(own, False, f.G, False, k, scratch + area)
-            dense.multiply(f.G, False, scratch + area, False, k, scratch)
+            dense.multiply(own, False, G, False, k, scratch + area)
+            dense.multiply(G, False, scratch + area, False, k, scratch)
             for a in range(area):
-                scratch[a] = f.G[a] - f.b[i] * scratch[a]
+                scratch[a] = G[a] - f.b[i] * scratch[a]
             for a in range(2 * i, 2 * i + 2):
                 axpy(f.b[i] / 4, scratch, N + f.parents[a] * area, area)
-            if f.ties != NULL:  # the dam gains Y + Y' for Y = B' N (b G - B) / 2
+            if ties != NULL:  # the dam gains Y + Y' for Y = B' N (b G - B) / 2
                 for a in range(area):
-                    scratch[a] = (f.b[i] * f.G[a] - f.ties[i * area + a]) / 2
+                    scratch[a] = (f.b[i] * G[a] - ties[i * area + a]) / 2
                 dense.multiply(own, False, scratch, False, k, scratch + area)
-                dense.multiply(f.ties + i * area, True, scratch + area, False, k, scratch)
+                dense.multiply(ties + i * area, True, scratch + area, False, k, scratch)
                 for a in range(k):
                     for c in range(k):
                         N[f.parents[2 * i + 1] * area + a * k + c] += scratch[a * k + c] + scratch[c * k + a]
@@ -127,6 +129,9 @@ cdef inline double eliminate(Term f, double* N, double* roots, double* scratch, 
 cdef inline void pass_down(Term f, double* V, double share, double* scratch, Py_ssize_t k) noexcept nogil:
     """See `Passes.variances`. A tie adds Y + Y', where Y = (D V[dam] / 2 - T (V[dam] + K)) D' and D = N B."""
     cdef Py_ssize_t i, a, c, area = k * k
+    cdef const double* G = <double*>f.G
+    cdef const double* N = <double*>f.N
+    cdef const double* ties = <double*>f.ties
     cdef double[4 * NARROW * NARROW] local
     cdef double* T = &local[0] if k <= NARROW else scratch
     cdef double* K = T + area
@@ -137,7 +142,7 @@ cdef inline void pass_down(Term f, double* V, double share, double* scratch, Py_
     cdef double* dam
     for i in range(f.n_levels):
         own, sire, dam = V + i * area, V + f.parents[2 * i] * area, V + f.parents[2 * i + 1] * area
-        dense.multiply(f.N + i * area, False, f.G, False, k, T)
+        dense.multiply(N + i * area, False, G, False, k, T)
         for a in range(area):
             T[a], K[a] = T[a] * f.b[i] / 2, share * own[a]
         for a in range(k):
@@ -145,11 +150,11 @@ cdef inline void pass_down(Term f, double* V, double share, double* scratch, Py_
                 S[a * k + c] = sire[a * k + c] + dam[a * k + c] + K[a * k + c] + K[c * k + a]
         dense.multiply(T, False, S, False, k, X)
         dense.multiply(X, False, T, True, k, own)
-        axpy(1, f.N + i * area, own, area)
-        if f.ties != NULL:
+        axpy(1, N + i * area, own, area)
+        if ties != NULL:
             axpy(1, dam, K, area)
             dense.multiply(T, False, K, False, k, S)
-            dense.multiply(f.N + i * area, False, f.ties + i * area, False, k, K)
+            dense.multiply(N + i * area, False, ties + i * area, False, k, K)
             dense.multiply(K, False, dam, False, k, X)
             axpy(-2, S, X, area)
             dense.multiply(X, False, K, True, k, S)
@@ -175,7 +180,7 @@ cdef struct Job:
     Py_ssize_t targets        # the first of as many whose images are wanted
     Py_ssize_t n_lines        # how many of them reach the lines, or zero to take those as they are
     Py_ssize_t width          # the bytes of a Value
-    bint absorbs, is_whole, has_side, is_single
+    bint absorbs, is_whole, has_side, is_single, with_lines, is_last
     char* start
     char* scores
     const uint8_t* octets
@@ -222,6 +227,11 @@ cdef inline void fetch(const void* values, Step levels, Py_ssize_t size) noexcep
         prefetch(<char*>values + 64 * line)
 
 
+cdef void keep_lines(const Term* f, Step lines, Py_ssize_t width) noexcept nogil:
+    cdef Py_ssize_t size = f.k * width, before = lines.first * size
+    memcpy(<char*>f.direction + before, <char*>lines.of_lines + before, lines.stop * size - before)
+
+
 cdef void pass_chunk(const Job* job, const Share* own, const Py_ssize_t* starts) noexcept nogil:
     """The kept links go to the plain term, that to the lines, and those back the same way."""
     cdef Step s = own.step, levels = s, lines = s
@@ -235,6 +245,7 @@ cdef void pass_chunk(const Job* job, const Share* own, const Py_ssize_t* starts)
     cdef Py_ssize_t n_kept = job.stop - job.first - n_lines, n_sources = n_kept
     cdef const Link* sources = kept
     cdef const char* start = NULL if job.start == NULL else job.start + s.first * row
+    cdef bint is_owned = n_lines and s.owners != NULL
     to_plain.term, lines.first_tied = &plain, lines.first
     s.relayed = memset(s.weighted, 0, (s.stop - s.first) * row)
     if not job.is_whole:
@@ -244,28 +255,40 @@ cdef void pass_chunk(const Job* job, const Share* own, const Py_ssize_t* starts)
             to_animals[j] = Link(own.links[job.first + j].codes, own.links[job.first + j].Z, &animals)
         fetch(animals.parents, lines, 2 * sizeof(int))
         fetch(animals.b, lines, sizeof(double))
-        fetch(animals.direction, lines, animals.k * job.width)
-        fetch(animals.N, lines, animals.k * animals.k * sizeof(double))
+        fetch(animals.N, lines, animals.k * animals.k * (sizeof(float) if job.is_single else sizeof(double)))
+        animals.image = lines.of_lines = near_image(job.shares.links[job.first].term, lines, own.nearby[2], job)
         if job.absorbs:
             plain.image = near_image(own.terms, levels, own.nearby[0], job)
             relay(sources, n_sources, &to_plain, 1, s, job, start)
-            run(ABSORB, &plain, &levels, job.is_single)
             sources, n_sources, start, s.relayed = &to_plain, 1, NULL, own.nearby[3]  # it will be solved for again
-        animals.image = lines.of_lines = near_image(job.shares.links[job.first].term, lines, own.nearby[2], job)
-        relay(sources, n_sources, &to_animals[0], n_lines, s, job, start)
+            levels.of_lines, plain.residual = lines.of_lines, own.terms.image if job.has_side else NULL
+            run(LIFT if is_owned else ABSORB, &plain, &levels, job.is_single)
+        if not is_owned:
+            relay(sources, n_sources, &to_animals[0], n_lines, s, job, start)
         run(CLIMB, &animals, &lines, job.is_single)
         if job.octets != NULL:
             animals.residual, lines.octets = animals.image, job.octets
             run(DRAW, &animals, &lines, job.is_single)
         run(DESCEND, own.links[job.first].term, &lines, job.is_single)
+        if job.with_lines:
+            keep_lines(&animals, lines, job.width)
+        animals.direction = lines.of_lines
         sources, n_sources, start, s.relayed = &to_animals[0], n_lines, NULL, s.weighted
-    if job.absorbs:
+    if job.is_last and not job.is_whole:
+        return
+    if is_owned:
+        plain.solution, plain.direction = plain.direction if job.is_whole else NULL, plain.image
+        run(LOWER, &plain, &levels, job.is_single)
+    elif job.absorbs:
         plain.image = near_image(own.terms, levels, own.nearby[0], job)
         relay(sources, n_sources, &to_plain, 1, s, job, start)
         run(ABSORB, &plain, &levels, job.is_single)
+    if job.absorbs:
         sources, n_sources, start = &to_plain, 1, NULL
     if job.scores != NULL:
         s.relayed = job.scores + s.first * row
+    elif job.is_last:
+        return
     relay(sources, n_sources, own.links + job.targets + n_lines, n_kept, s, job, start)
 
 
@@ -289,7 +312,7 @@ cdef class Passes:
     cdef Py_ssize_t n_terms, n_links, n_shares, n_values, lanes, width, widest, n_lines
     cdef bint is_absorbed, is_single
     cdef const Py_ssize_t* starts
-    cdef object dtype
+    cdef object dtype, blocks
 
     def __init__(self, equations, vectors):
         cdef Arena arena = Arena()
@@ -303,17 +326,15 @@ cdef class Passes:
         self.terms, size = <Term*>arena.zeros(self.n_terms * sizeof(Term)), equations.size * self.width
         cdef char* own = address_of(vectors, self.dtype, 5 * equations.size * self.lanes)
         arena.held.append(vectors)
+        self.blocks = [(term.G, term.N, term.ties) for term in equations.terms]
         for f, term in enumerate(equations.terms):
             m, k = len(term.b), len(term.traits)
             self.terms[f] = Term(
                 m, k, term.n_kept, arena.hold_ints(term.traits, k), arena.hold_ints(term.parents, 2 * m),
-                arena.hold_doubles(term.b, m), arena.hold_doubles(term.G, k * k),
-                arena.hold_doubles(term.N, (m + 1) * k * k), NULL, NULL,
+                arena.hold_doubles(term.b, m), self.hold(equations, term.G, k * k),
+                self.hold(equations, term.N, (m + 1) * k * k), self.hold(equations, term.ties, m * k * k),
+                self.hold(equations, term.roots, m * k * k),
                 own, own + size, own + 2 * size, own + 3 * size, own + 4 * size)
-            if term.ties is not None:
-                self.terms[f].ties = arena.hold_doubles(term.ties, m * k * k)
-            if term.roots is not None:
-                self.terms[f].roots = arena.hold_doubles(term.roots, m * k * k)
             own, self.widest = own + (m + 1) * k * self.width, max(self.widest, k)
         middle = n_chunks if self.is_single else equations.middle
         self.shares[0], self.n_shares = self.new_share(equations, 0, middle), 1 + (middle < n_chunks)
@@ -321,6 +342,12 @@ cdef class Passes:
             self.shares[1] = self.new_share(equations, middle, n_chunks)
             for f in range(self.is_absorbed, self.n_terms):
                 self.shares[1].terms[f].image = arena.doubles((self.terms[f].n_levels + 1) * self.terms[f].k)
+
+    cdef const void* hold(self, equations, blocks, Py_ssize_t size) except? NULL:
+        if blocks is not None:
+            blocks = equations.rounded(blocks) if self.is_single else np.ascontiguousarray(blocks)
+            self.arena.held.append(blocks)
+        return address_of(blocks, self.dtype, size)
 
     cdef Share new_share(self, equations, Py_ssize_t first, Py_ssize_t stop) except *:
         cdef Arena arena = self.arena
@@ -334,7 +361,9 @@ cdef class Passes:
             links[j].term, links[j].codes = terms + <Py_ssize_t>link.term, arena.hold_ints(link.codes, n)
             if link.Z is not None:
                 links[j].Z = arena.hold_doubles(link.Z, n * links[j].term.k)
-        s.t, s.precisions = t, arena.hold_doubles(equations.precisions, equations.precisions.size)
+        s.t, s.precisions = t, self.hold(equations, equations.precisions, equations.precisions.size)
+        if equations.owners is not None:
+            s.owners = arena.hold_ints(equations.owners, terms[0].n_levels)
         if equations.kinds is not None:
             s.kinds, s.weights = arena.hold_ints(equations.kinds, n), arena.hold_doubles(equations.weights, n)
         s.fitted, s.weighted = arena.zeros(most), arena.zeros(most)
@@ -357,15 +386,17 @@ cdef class Passes:
                 axpy(1, <double*>term.image, <double*>self.terms[f].image, size)
                 clear(<double*>term.image, size)
 
-    def multiply(self, start=None, scores=None, bint has_side=False, bint is_whole=False, octets=None):
+    def multiply(self, start=None, scores=None, bint has_side=False, bint is_whole=False, octets=None,
+                 bint with_lines=False, bint is_last=False):
         """Solve for the absorbed levels, and add W' inv(R) (`start` + W direction) to the images of the others.
 
-        If it `has_side`, that is in the absorbed levels' images. The lines' directions are left as they were solved
-        for, and so are the plain term's if it `is_whole`. `scores` get what W' multiplies. They and `start` are shaped
-        (record, trait, lane). With `octets` for all the animals, as in `draw`, the lines vary about their solution.
+        If it `has_side`, that is in the absorbed levels' images. Those levels' directions are left as they were
+        solved for if it `is_whole`, or only the animals' `with_lines`. If it `is_last`, the images are not wanted.
+        `scores` get what W' multiplies. They and `start` are shaped (record, trait, lane). With `octets` for all the
+        animals, as in `draw`, the lines vary about their solution.
         """
         cdef Job job = Job(NULL, NULL, self.is_absorbed, self.n_links, self.is_absorbed, self.n_lines, 0,
-                           self.is_absorbed, is_whole, has_side, False,
+                           self.is_absorbed, is_whole, has_side, False, is_whole or with_lines, is_last,
                            address_of(start, self.dtype, self.n_values * self.lanes),
                            address_of(scores, self.dtype, self.n_values * self.lanes), NULL)
         cdef const Term* animals = self.shares[0].links[self.is_absorbed].term
@@ -384,6 +415,7 @@ cdef class Passes:
                 s.first, s.stop = self.starts[3 * chunk + 2], self.starts[3 * chunk + 5]
                 s.of_lines = <char*>memset(self.shares[0].nearby[2], 0, (s.stop - s.first) * size) - s.first * size
                 run(DESCEND, f, &s, self.is_single)
+                keep_lines(f, s, self.width)
 
     cdef Step step_with(self, length, kept):
         cdef Step s = self.shares[0].step
@@ -447,13 +479,17 @@ cdef class Passes:
         """
         cdef Term f = self.terms[term]
         cdef double* V = <double*>address_of(blocks, float, (f.n_levels + 1) * f.k * f.k)
-        room = np.empty(4 * f.k * f.k)
+        room, (G, N, ties) = np.empty(4 * f.k * f.k), self.blocks[term]
         cdef double* scratch = data_of(room)
+        G = np.ascontiguousarray(G)
+        f.G, f.N, f.ties = data_of(G), data_of(N), address_of(ties, float, f.n_levels * f.k * f.k)
         with nogil:
             if f.k == 1:
                 pass_down(f, V, 1.0 / n_samples, scratch, 1)
             elif f.k == 2:
                 pass_down(f, V, 1.0 / n_samples, scratch, 2)
+            elif f.k == NARROW:
+                pass_down(f, V, 1.0 / n_samples, scratch, NARROW)
             else:
                 pass_down(f, V, 1.0 / n_samples, scratch, f.k)
 
@@ -468,8 +504,8 @@ cdef class Passes:
         with nogil:
             for i in range(f.n_levels):
                 (<double*>f.direction)[i * k + column] = 1
-            self.pass_records(
-                Job(NULL, NULL, source, source + 1, target, 0, 0, is_nested, False, False, False, NULL, NULL, NULL))
+            self.pass_records(Job(NULL, NULL, source, source + 1, target, 0, 0, is_nested, False, False, False, False,
+                                  False, NULL, NULL, NULL))
             for i in range(f.n_levels):
                 for c in range(k):
                     blocks[(i * k + c) * k + column] += (<double*>f.image)[i * k + c]

@@ -4,7 +4,7 @@ cdef enum:
     NARROW = 3  # effects of a level, up to which the loops over them are unrolled
 
 cdef enum Task:
-    RELAY, CLIMB, DESCEND, AIM, ADVANCE, GATHER, SCATTER, ABSORB, FORM, DRAW, INHERIT, MEASURE
+    RELAY, CLIMB, DESCEND, AIM, ADVANCE, GATHER, SCATTER, ABSORB, LIFT, LOWER, FORM, DRAW, INHERIT, MEASURE
 
 
 cdef struct Term:
@@ -13,10 +13,10 @@ cdef struct Term:
     const int* traits
     const int* parents   # an unknown one is a last level, whose direction stays zero
     const double* b
-    const double* G
-    const double* N
-    const double* ties   # NULL, or the records' block between each level and its dam
-    const double* roots  # of inv(N)
+    const void* G        # these blocks have the precision of the vectors
+    const void* N
+    const void* ties     # NULL, or the records' block between each level and its dam
+    const void* roots    # of inv(N)
     void* direction
     void* image          # the equations times the direction
     void* heading        # inv(N) (I - T) times the direction
@@ -36,13 +36,14 @@ cdef struct Step:
     const Link* target
     Py_ssize_t first_tied      # the ties to earlier dams are in the images already
     const int* depths          # of a pedigree's levels
+    const int* owners          # NULL, or the animal of each absorbed plain level, if the links to both are plain
     const int* kinds           # NULL if there is one kind, and no weights
     const double* weights
-    const double* precisions
+    const void* precisions
     void* fitted               # by the other links; NULL for zeros
     void* weighted
     void* relayed              # those, with the fitted values weighted and added; it may be the same memory
-    void* of_lines             # the images of the absorbed animals in hand, by their levels
+    void* of_lines             # the images of the absorbed animals in hand, by their levels; then their directions
     const uint8_t* octets
     double* sums
     bint has_length, has_kept

@@ -4,7 +4,7 @@ from libc.string cimport memcpy
 
 from hbcore._native.base.cache cimport prefetch
 from hbcore._native.base.lanes cimport (
-    MOST_LANES, Lanes, Value, add_by_lane, clear, inner, over_lanes, product, times)
+    MOST_LANES, Lanes, Value, add_by_lane, clear, entry_times, inner, over_lanes, product, times)
 from hbcore._native.base.simd cimport cloned_void
 
 cdef enum:
@@ -76,9 +76,9 @@ cdef inline void relay(Step s, Py_ssize_t t, bint is_simple, Value* x) noexcept 
             for a in range(t):
                 x[a] += (<Value*>s.fitted)[own + a]
         if is_simple or s.kinds == NULL:
-            product(s.precisions, x, t, w)
+            product(s.precisions, 0, x, t, w)
         else:
-            product(s.precisions + s.kinds[i] * t * t, x, t, w)
+            product(s.precisions, s.kinds[i], x, t, w)
             for a in range(t):
                 w[a] = times(s.weights[i], w[a])
         for a in range(t):
@@ -92,9 +92,40 @@ cdef inline void relay(Step s, Py_ssize_t t, bint is_simple, Value* x) noexcept 
 cdef inline void absorb(Term f, Step s, Py_ssize_t k, Value* x) noexcept nogil:
     cdef Py_ssize_t i, a
     for i in range(s.first, s.stop):
-        product(f.N + i * k * k, <Value*>f.image + i * k, k, x)
+        product(f.N, i, <Value*>f.image + i * k, k, x)
         for a in range(k):
             (<Value*>f.direction)[i * k + a] = -x[a]
+
+
+cdef inline void lift(Term f, Step s, Py_ssize_t k, Value* x) noexcept nogil:
+    """Absorb each level into its animal, with no pass over their records. The residual is NULL, or the side.
+
+    The records' block is inv(N) - G, so of the level's image r they leave G N r for the animal.
+    """
+    cdef Py_ssize_t i, a
+    for i in range(s.first, s.stop):
+        product(f.N, i, <Value*>f.image + i * k, k, x)
+        product(f.G, 0, x, k, x + k)
+        for a in range(k):
+            if f.residual != NULL:
+                x[k + a] -= (<Value*>f.residual)[i * k + a]
+            (<Value*>s.of_lines)[s.owners[i] * k + a] += x[k + a]
+
+
+cdef inline void lower(Term f, Step s, Py_ssize_t k, Value* x) noexcept nogil:
+    """Then its direction and its animal's u sum to N (G u - r), which replaces r. Any solution gets its own."""
+    cdef Value* u
+    cdef Py_ssize_t i, a
+    for i in range(s.first, s.stop):
+        u = <Value*>s.of_lines + s.owners[i] * k
+        product(f.G, 0, u, k, x)
+        for a in range(k):
+            x[a] -= (<Value*>f.image)[i * k + a]
+        product(f.N, i, x, k, x + k)
+        for a in range(k):
+            (<Value*>f.image)[i * k + a] = x[k + a]
+            if f.solution != NULL:
+                (<Value*>f.solution)[i * k + a] = x[k + a] - u[a]
 
 
 cdef inline void take_tie(Term f, Py_ssize_t i, bint is_to_dam, const Value* x, Py_ssize_t k,
@@ -103,7 +134,7 @@ cdef inline void take_tie(Term f, Py_ssize_t i, bint is_to_dam, const Value* x, 
     cdef Py_ssize_t a, c
     for a in range(k):
         for c in range(k):
-            out[a] -= times(f.ties[i * k * k + (c * k + a if is_to_dam else a * k + c)], x[c])
+            out[a] -= entry_times(f.ties, i * k * k + (c * k + a if is_to_dam else a * k + c), x[c])
 
 
 cdef inline void solve_animal(Term f, Step s, Py_ssize_t i, Py_ssize_t k, Value* x, Value* u) noexcept nogil:
@@ -111,12 +142,12 @@ cdef inline void solve_animal(Term f, Step s, Py_ssize_t i, Py_ssize_t k, Value*
     cdef Value* y = x + k
     cdef double half = f.b[i] / 2
     cdef Py_ssize_t a
-    product(f.G, u, k, x)
+    product(f.G, 0, u, k, x)
     for a in range(k):
         x[a] = times(half, x[a])
         y[a] = x[a] - (<Value*>s.of_lines)[i * k + a]
-    product(f.N + i * k * k, y, k, u)
-    product(f.G, u, k, y)
+    product(f.N, i, y, k, u)
+    product(f.G, 0, u, k, y)
     for a in range(k):
         x[a] = times(0.5, x[a]) - times(half, y[a])
 
@@ -143,19 +174,21 @@ cdef inline void climb(Term f, Step s, Py_ssize_t k, Value* x) noexcept nogil:
 cdef inline void descend(Term f, Step s, Py_ssize_t k, Value* x) noexcept nogil:
     """Then solve for them from the oldest, and add their priors to the images of the parents that are kept."""
     cdef Value* u = x + 2 * k
+    cdef Value* of_dam
     cdef Py_ssize_t i, a, sire, dam
     for i in range(s.first, s.stop):
         prefetch(<Value*>f.image + f.parents[2 * min(i + AHEAD, s.stop - 1)] * k)
         sire, dam = f.parents[2 * i], f.parents[2 * i + 1]
+        of_dam = <Value*>(s.of_lines if <size_t>(dam - s.first) < <size_t>(s.stop - s.first) else f.direction) + dam * k
         for a in range(k):
-            u[a] = (<Value*>f.direction)[sire * k + a] + (<Value*>f.direction)[dam * k + a]
+            u[a] = (<Value*>f.direction)[sire * k + a] + of_dam[a]
         if f.ties != NULL and dam >= s.first_tied:
             for a in range(k):
-                x[a] = -(<Value*>f.direction)[dam * k + a]
+                x[a] = -of_dam[a]
             take_tie(f, i, False, x, k, <Value*>s.of_lines + i * k)
         solve_animal(f, s, i, k, x, u)
         for a in range(k):
-            (<Value*>f.direction)[i * k + a] = u[a]
+            (<Value*>s.of_lines)[i * k + a] = u[a]
             (<Value*>f.image)[sire * k + a] += x[a]
         if dam < s.first:
             for a in range(k):
@@ -176,7 +209,7 @@ cdef inline void aim(Term f, Step s, Py_ssize_t k, Value* x) noexcept nogil:
         own, sire, dam, b = i * k, f.parents[2 * i] * k, f.parents[2 * i + 1] * k, f.b[i]
         for a in range(k):
             x[a] = times(0.5, direction[sire + a] + direction[dam + a])
-        product(f.G, x, k, y)
+        product(f.G, 0, x, k, y)
         for a in range(k):
             z[a] = (<Value*>f.residual)[own + a]
             if s.has_kept:
@@ -185,12 +218,12 @@ cdef inline void aim(Term f, Step s, Py_ssize_t k, Value* x) noexcept nogil:
             y[a] = z[a] + times(b, y[a])
         if f.ties != NULL:
             take_tie(f, i, False, direction + dam, k, y)
-        product(f.N + own * k, y, k, z)
+        product(f.N, i, y, k, z)
         for a in range(k):
             if s.has_length:
                 (<Value*>f.solution)[own + a] += length * direction[own + a]
             direction[own + a], x[a] = z[a], z[a] - x[a]
-        product(f.G, x, k, y)
+        product(f.G, 0, x, k, y)
         for a in range(k):
             y[a] = times(b, y[a])
             image[own + a] = y[a]
@@ -209,14 +242,14 @@ cdef inline Value advance(Term f, Step s, Py_ssize_t k, Value* x) noexcept nogil
     clear(&total, 1)
     for i in range(s.stop - 1, s.first - 1, -1):
         own, sire, dam = i * k, f.parents[2 * i] * k, f.parents[2 * i + 1] * k
-        product(f.N + own * k, image + own, k, x)
-        product(f.G, x, k, y)
+        product(f.N, i, image + own, k, x)
+        product(f.G, 0, x, k, y)
         if f.ties != NULL:
             take_tie(f, i, True, x, k, image + dam)
         for a in range(k):
             z[a] = residual[own + a] - length * image[own + a]
             residual[own + a], y[a] = z[a], times(f.b[i] / 2, y[a])
-        product(f.N + own * k, z, k, x)
+        product(f.N, i, z, k, x)
         for a in range(k):
             image[sire + a] += y[a]
             image[dam + a] += y[a]
@@ -232,7 +265,7 @@ cdef inline void noise(Term f, Step s, Py_ssize_t i, Py_ssize_t k, Value* x, Val
             x[a] = SIGNS[s.octets[i * k + a]][0]
         else:
             memcpy(x + a, SIGNS[s.octets[i * k + a]], sizeof(Value))
-    product(f.roots + i * k * k, x, k, out)
+    product(f.roots, i, x, k, out)
 
 
 cdef inline Value* part_in_common(Term f, Step s, Py_ssize_t one, Py_ssize_t mate, Py_ssize_t k,
@@ -262,12 +295,12 @@ cdef inline void inherit(Term f, Step s, Py_ssize_t k, Value* x) noexcept nogil:
                     s.sums[(i * k + a) * k + c] += over_lanes(left[a] * right[c])
         for a in range(k):
             x[a] = times(f.b[i] / 2, direction[sire * k + a] + direction[dam * k + a])
-        product(f.G, x, k, y)
+        product(f.G, 0, x, k, y)
         if f.ties != NULL:
             take_tie(f, i, False, direction + dam * k, k, y)
-        product(f.N + i * k * k, y, k, inherited + i * k)
+        product(f.N, i, y, k, inherited + i * k)
         noise(f, s, i, k, x, y)
-        product(f.N + i * k * k, y, k, z)
+        product(f.N, i, y, k, z)
         for a in range(k):
             direction[i * k + a] = inherited[i * k + a] + z[a]
 
@@ -278,9 +311,9 @@ cdef inline void measure(Term f, Step s, Py_ssize_t k, Value* x) noexcept nogil:
     cdef Py_ssize_t i, c, a, item
     for c in range(s.t):
         for i in range(s.first, s.stop):
-            item, new = i * s.t + c, times(f.G[c * k], (<Value*>f.direction)[i * k])
+            item, new = i * s.t + c, entry_times(f.G, c * k, (<Value*>f.direction)[i * k])
             for a in range(1, k):
-                new += times(f.G[c * k + a], (<Value*>f.direction)[i * k + a])
+                new += entry_times(f.G, c * k + a, (<Value*>f.direction)[i * k + a])
             term = square * new * new
             if s.has_kept:
                 term += (<Value*>f.solution)[item] + with_old * new * (<Value*>f.heading)[item]
@@ -303,6 +336,10 @@ cdef inline void run_task(Task task, Term f, Step s, Py_ssize_t k, Value* x) noe
         relay(s, k, False, x)
     elif task == ABSORB:
         absorb(f, s, k, x)
+    elif task == LIFT:
+        lift(f, s, k, x)
+    elif task == LOWER:
+        lower(f, s, k, x)
     elif task == CLIMB:
         climb(f, s, k, x)
     elif task == DESCEND:

@@ -1,10 +1,11 @@
 """Henderson's equations on the records, and conjugate gradients for them. See `hbcore._native.mme.on_records`."""
 
 import math
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any, TypeVar, cast
 
@@ -55,6 +56,11 @@ class RecordEquations:
         for j, link in enumerate(self.links[1:] if self.absorbs else [], 1):
             is_known = link.is_tied or (j == 1 and self._is_nested[1])
             self._is_nested[j] = self._is_nested[1] if is_known else refines(self.links[0].codes, link.codes)
+        self.owners: np.ndarray | None = None  # the animal of each absorbed plain level
+        if self.absorbs and self.animals.n_to_lines == 1 and all(link.Z is None for link in self.links[:2]):
+            self.owners = np.zeros(len(self.terms[0].b), np.intc)
+            self.owners[self.links[0].codes] = self.links[1].codes
+        self._lock = threading.Lock()
         self.log_residuals = 0.0  # log det R, over all the records
         self.middle = (len(self.starts) - 1) // (1 + (y.size >= _LEAST_SHARED))  # two threads can share a large pass
 
@@ -93,7 +99,15 @@ class RecordEquations:
         condition = max(max(own[-1], 0.1) / own[0] for own in spectra)
         self.lanes = N_LANES if max(self._strength, condition) < _MOST_STRENGTH else 0
         self._idle: deque[Iteration] = deque()
+        self._rounded: dict[int, np.ndarray] = {}
         return iteration
+
+    def rounded(self, blocks: np.ndarray) -> np.ndarray:
+        """Some of the latest move's in single precision, which the workspaces share."""
+        with self._lock:
+            if id(blocks) not in self._rounded:
+                self._rounded[id(blocks)] = np.ascontiguousarray(blocks, np.float32)
+            return self._rounded[id(blocks)]
 
     def _add_sites(self) -> None:
         """Each record becomes a kind of its own, by Sherman and Morrison's formula for each trait that has sites."""
@@ -162,6 +176,11 @@ class Iteration:
         self.passes, self._terms, self.stop = Passes(equations, vectors), equations.terms, list[bool]()
         self._scratch = np.empty(0)
 
+    @cached_property
+    def spare(self) -> np.ndarray:
+        """A vector that the passes leave alone."""
+        return np.empty_like(self.image)
+
     def of_kept(self, vector: np.ndarray) -> list[np.ndarray]:
         """Its parts that are not absorbed."""
         return [vector[term.kept] for term in self._terms]
@@ -181,7 +200,7 @@ class Iteration:
     def scratch(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
         """The same memory each time, since new pages cost as much as a pass."""
         if len(self._scratch) < (n_bytes := math.prod(shape) * np.dtype(dtype).itemsize):
-            self._scratch = np.empty(n_bytes, np.uint8)
+            self._scratch = np.empty(max(n_bytes, 2 * self.image.nbytes), np.uint8)  # pages are free until used
         return self._scratch[:n_bytes].view(dtype).reshape(shape)
 
     def fill(self, generator: np.random.Generator, lane: int, root: np.ndarray, out: np.ndarray) -> np.ndarray:
@@ -240,12 +259,16 @@ class Iteration:
         lengths, ratios = steps[:, 0], steps[:-1, 1]
         return 1 / lengths + np.r_[0, ratios / lengths[:-1]], np.sqrt(ratios) / lengths[:-1]
 
-    def solve(self, y: np.ndarray | None, side: np.ndarray | None, tolerance: float, scores: Any = None) -> np.ndarray:
-        """The effects, which the next use overwrites. `scores` get inv(R) times the residuals, and may be y."""
+    def solve_kept(self, y: np.ndarray | None, side: np.ndarray | None, tolerance: float) -> None:
+        """Leave minus the kept levels' effects in the direction."""
         squares = self.begin(y, side)
         self.converge(squares, tolerance**2 * squares)
         self.aim_at_solution()
-        self.passes.multiply(y, scores, side is not None, is_whole=True)
+
+    def solve(self, y: np.ndarray | None, side: np.ndarray | None, tolerance: float, scores: Any = None) -> np.ndarray:
+        """The effects, which the next use overwrites. `scores` get inv(R) times the residuals, and may be y."""
+        self.solve_kept(y, side, tolerance)
+        self.passes.multiply(y, scores, side is not None, is_whole=True, is_last=True)
         self.direction *= -1
         return self.direction
 
@@ -270,8 +293,8 @@ def among_levels(matrix: Any, x: np.ndarray) -> np.ndarray:
     return (own @ x.reshape(len(x), -1)).reshape(-1, *x.shape[1:])
 
 
-def noise(equations: RecordEquations, iteration: Iteration, generator: Any, lane: int = 0) -> tuple[Any, ...]:
-    """A y and a side whose solution has the covariance inv(C), and each random term's part of that side by level."""
+def noise(equations: RecordEquations, iteration: Iteration, generator: Any, lane: int = 0, parts: Any = None) -> Any:
+    """A y and a side whose solution has the covariance inv(C). `parts` get each random term's noise by level."""
     roots, fill = np.linalg.cholesky(equations.R), partial(iteration.fill, generator, lane)
     y = iteration.scratch((*equations.y.shape, iteration.lanes), iteration.dtype)
     fill(roots[0] if len(roots) == 1 else np.ones((1, 1)), y)
@@ -283,10 +306,13 @@ def noise(equations: RecordEquations, iteration: Iteration, generator: Any, lane
             y[:, a] += np.multiply(signs, np.sqrt(equations.added[:, [a]]).astype(y.dtype), signs)
     elif equations.weights is not None:
         y /= np.sqrt(equations.weights).astype(y.dtype)[:, None, None]
-    side, parts = iteration.image, []
+    side = iteration.image
     side[equations.random[-1].span.stop :] = 0
     for term in equations.random:
         own = iteration.of(term, side)
-        parts.append(fill(np.linalg.cholesky(term.G), np.empty_like(own)))
-        own[:] = parts[-1] if term.pedigree is None else among_levels(term.mendelian.T, parts[-1])
-    return y, side, parts
+        fill(np.linalg.cholesky(term.G), own)
+        if parts is not None:
+            iteration.of(term, parts)[:] = own
+        if term.pedigree is not None:
+            own[:] = among_levels(term.mendelian.T, own)
+    return y, side

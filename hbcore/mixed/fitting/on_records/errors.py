@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from collections import deque
 from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
@@ -11,6 +12,7 @@ from scipy import linalg, sparse
 
 from hbcore._native.mme.iterative import TOLERANCE
 from hbcore._native.mme.on_records import add_products
+from hbcore._runtime import drain
 from hbcore.mixed.equations.reliabilities import ENDS, Sampled, step_lengths, sum_of_terms
 from hbcore.mixed.fitting.on_records.equations import Iteration, RecordEquations, noise, octets
 from hbcore.mixed.fitting.on_records.terms import Term
@@ -127,7 +129,8 @@ class _Terms:
         self._animals = term if term and term.pedigree is not None else equations.animals
         self._seeds, self._of_means = np.random.SeedSequence(0), list[np.ndarray]()
         self._modes: Any = None
-        self._n_matings = 1 if weights.shape[1] == 1 else 4  # draws for each pass of blocks, which then cost more
+        self._spare: deque[np.ndarray] = deque()  # for a run's sums, since new pages cost as much as a pass
+        self._n_matings = 1 if weights.shape[1] == 1 else 2  # draws for each pass of blocks, which then cost more
 
     def total(self, scales: Callable[[slice, np.ndarray, np.ndarray], np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         """In a well connected population, four steps leave so little that a few exact draws serve for the rest."""
@@ -145,7 +148,8 @@ class _Terms:
             parts = [(slice(self._term.n_kept), 3), (slice(self._term.n_kept, None), 9)]
         else:
             parts = [(every, 5)]
-        terms += [self._sampled(partial(self._steps, animals, levels, 0, 1), cost, 32) for levels, cost in parts]
+        for levels, cost in parts:
+            terms.append(self._sampled(partial(self._steps, animals, levels, 0, 1), cost, 32, levels=levels))
         terms += [self._sampled(partial(self._steps, others, every, 0, 1), 7, 32)] if others else []
 
         def later(begin: int, end: int) -> Sampled:
@@ -161,10 +165,10 @@ class _Terms:
         solve_for = self._solve_for if self._term else None
         return sum_of_terms(terms, equations.size, own, np.broadcast_to(0.0, len(own)), scales, solve_for, split)
 
-    def _sampled(self, job: Any, cost: float, least: int, samples: int | None = None) -> Sampled:
+    def _sampled(self, job: Any, cost: float, least: int, samples: int | None = None, levels: Any = None) -> Sampled:
         """A batch is two runs of the job, for two threads. A run has a sample in each lane, or so many `samples`."""
         lanes, most = max(self._equations.lanes, 1), math.ceil(24 / cost)
-        sampler = partial(self._sample, job, most)
+        sampler = partial(self._sample, job, most, levels or slice(None))
         return Sampled(sampler, cost * lanes / 8, least // (2 * lanes), 2 * (samples or lanes))
 
     def _solve_for(self, items: np.ndarray) -> np.ndarray:
@@ -177,8 +181,9 @@ class _Terms:
             (levels, rows), each = np.divmod(items, len(self._weights)), np.arange(len(items))
             iteration.image[:] = 0
             iteration.of(term, iteration.image)[levels, :, each] = self._weights[rows]
-            solved = iteration.of(term, iteration.solve(None, iteration.image, tolerance))
-            return np.vecdot(solved[levels, :, each], self._weights[rows])
+            iteration.solve_kept(None, iteration.image, tolerance)
+            self._extend(iteration, True, True, has_side=True)
+            return -np.vecdot(iteration.of(term, iteration.direction)[levels, :, each], self._weights[rows])
 
         jobs = [partial(solve, items=items[first : first + lanes]) for first in range(0, len(items), lanes)]
         return np.concatenate(list(self._equations.map(jobs)))
@@ -186,17 +191,22 @@ class _Terms:
     def _of_blocks(self, blocks: np.ndarray) -> np.ndarray:
         return np.dot(blocks[:-1].reshape(len(blocks) - 1, -1), self._squares).ravel()
 
-    def _sample(self, job: Any, most: int, sums: np.ndarray, count: int) -> None:
+    def _sample(self, job: Any, most: int, levels: slice, sums: np.ndarray, count: int) -> None:
+        sums = sums.reshape(-1, len(self._weights), 2)[levels].reshape(-1, 2)
+
         def run(iteration: Iteration, count: int, seed: np.random.SeedSequence) -> np.ndarray:
-            own, generator = np.zeros(sums.shape), np.random.default_rng(seed)
+            room, generator = next(drain(self._spare), None), np.random.default_rng(seed)
+            room = np.empty((self._n_items, 2)) if room is None else room
+            room[: len(sums)] = 0
             for _ in range(count):
-                job(iteration, generator, own)
-            return own
+                job(iteration, generator, room[: len(sums)])
+            return room
 
         shares = 2 * [len(part) for part in np.array_split(np.arange(count), math.ceil(count / most))]
         pairs = zip(sorted(shares), self._seeds.spawn(len(shares)), strict=True)
-        for own in self._equations.map([partial(run, count=part, seed=seed) for part, seed in pairs]):
-            sums += own
+        for room in self._equations.map([partial(run, count=part, seed=seed) for part, seed in pairs]):
+            sums += room[: len(sums)]
+            self._spare.append(room)
 
     def _items(self, iteration: Iteration, vector: np.ndarray) -> np.ndarray:
         """What the weights multiply."""
@@ -226,11 +236,16 @@ class _Terms:
         sums[:, 0] += (items := self._of_blocks(blocks))
         sums[:, 1] += np.square(items, items)
 
+    def _extend(self, iteration: Iteration, is_measured: bool, is_last: bool, has_side: bool = False) -> None:
+        """A pass over the records, which leaves the absorbed items' directions if it `is_measured`."""
+        is_whole = is_measured and self._is_absorbed
+        iteration.passes.multiply(has_side=has_side, is_whole=is_whole, with_lines=is_measured, is_last=is_last)
+
     def _steps(
         self, sources: Any, levels: slice, begin: int, end: int, iteration: Iteration, generator: Any, sums: Any
     ) -> None:
         """What the steps from `begin` to `end` add at these levels. The square after the first stands in for more."""
-        lengths, sums = self._lengths, sums.reshape(-1, len(self._weights), 2)[levels].reshape(-1, 2)
+        lengths = self._lengths
         kept, product = iteration.scratch((2, len(sums), iteration.lanes), iteration.dtype), None
         extends = self._is_absorbed or (self._has_lines and levels.stop is None)
 
@@ -248,7 +263,7 @@ class _Terms:
         for step in range(end + 1):
             iteration.aim()
             if step < end or extends:
-                iteration.passes.multiply(is_whole=self._is_absorbed and step >= begin)
+                self._extend(iteration, extends and step >= begin, step == end)
             if step == end:
                 add(end == 1, True)
                 return
@@ -271,7 +286,7 @@ class _Terms:
         iteration.converge(squares, tolerance**2 * first)
         iteration.aim_at_solution()
         if self._is_absorbed or self._has_lines:
-            iteration.passes.multiply(is_whole=self._is_absorbed)
+            self._extend(iteration, True, True)
         return self._items(iteration, iteration.direction), means + self._means(iteration)
 
     def _means(self, iteration: Iteration) -> np.ndarray:
@@ -319,7 +334,7 @@ class _Terms:
         return known[:, 0], max(steps)
 
     def _rest(self, iteration: Iteration, generator: np.random.Generator, sums: np.ndarray) -> None:
-        y, side = noise(self._equations, iteration, generator)[:2]
+        y, side = noise(self._equations, iteration, generator)
         # A mode that only the prior determines has a share of the residual's squares of one over these two counts.
         n_kept, n_values = sum(map(len, iteration.of_kept(side))), self._equations.y.size
         tolerance = min((n_kept * n_values) ** -0.5, _DRAW_TOLERANCE)

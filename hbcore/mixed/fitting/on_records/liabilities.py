@@ -123,7 +123,7 @@ class Propagation:
         own = rows[np.arange(len(rows)), traits]
 
         def sample(iteration: Iteration, seed: int) -> np.ndarray:
-            y, side, _ = noise(equations, iteration, np.random.default_rng([n_draws, seed // 8]), seed % 8)
+            y, side = noise(equations, iteration, np.random.default_rng([n_draws, seed // 8]), seed % 8)
             fitted = np.einsum("ia,ial->il", rows.astype(y.dtype), y.take(records, axis=0))
             iteration.solve(y, side, _ROUGH, y)
             scores = y.reshape(-1, iteration.lanes).take(self._places, axis=0)

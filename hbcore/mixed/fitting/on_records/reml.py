@@ -202,7 +202,8 @@ class Search:
         """
 
         def sample(iteration: Iteration, seed: int) -> np.ndarray:
-            y, side, parts = noise(self._equations, iteration, np.random.default_rng(seed // 8), seed % 8)
+            y, side = noise(self._equations, iteration, np.random.default_rng(seed // 8), seed % 8, iteration.spare)
+            parts = [iteration.of(term, iteration.spare) for term in self._equations.random]
             pairs = zip(self._solve(iteration, y, side, tolerance), [*parts, None], strict=True)
             return self._forms([_squares(own if part is None else np.subtract(own, part, part)) for own, part in pairs])
 
