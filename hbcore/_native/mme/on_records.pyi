@@ -7,10 +7,9 @@ N_LANES: int
 def add_products(
     x: np.ndarray,
     weights: np.ndarray,
-    square: float,
-    product: float | None,
-    kept: np.ndarray | None,
     sums: np.ndarray | None,
+    square: float = 1,
+    before: tuple[np.ndarray, float, float, np.ndarray, bool] | None = None,
 ) -> None: ...
 
 class Passes:
@@ -22,10 +21,10 @@ class Passes:
         has_side: bool = False,
         is_whole: bool = False,
         octets: np.ndarray | None = None,
-        with_lines: bool = False,
+        lines: np.ndarray | None = None,
         is_last: bool = False,
     ) -> None: ...
-    def descend(self) -> None: ...
+    def descend(self, lines: np.ndarray) -> None: ...
     def aim(self, length: np.ndarray | float | None = None, kept: np.ndarray | None = None) -> None: ...
     def form(self) -> np.ndarray: ...
     def advance(self, length: np.ndarray | float) -> np.ndarray: ...

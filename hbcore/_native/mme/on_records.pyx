@@ -45,24 +45,26 @@ cdef char* address_of(array, dtype, Py_ssize_t size) except? NULL:
     return <char*>data_of(array)
 
 
-def add_products(x, weights, double square, product, kept, sums):
-    """For the items `weights` @ x[level], add `square` new^2 + `product` new old to a sum that starts if that is None.
+def add_products(x, weights, sums, double square=1, before=None):
+    """Add to `sums`, shaped (item, 2), the totals over the lanes of a term and of its square.
 
-    `kept` holds the old items and the sum. With `sums`, shaped (item, 2), the sum instead ends there: they gain its
-    total over the lanes and that of its squares.
+    For the items `weights` @ x[level] the term is `square` new^2. `before` has an old x, the multiples of old^2 and of
+    new old that join the term, a running total, and whether that joins it too. Without `sums` the term is put there.
     """
     cdef bint is_single = x.dtype == np.float32
     cdef Term f
     cdef Step s
     cdef Py_ssize_t n_items = len(x) * len(weights), lanes = n_lanes(is_single), i
+    old, old_square, product, total, s.has_kept = before or (x, 0, 0, None, False)
+    if total is None and (sums is None or s.has_kept):
+        raise ValueError("expected a running total")
     dtype = np.float32 if is_single else float
-    f.n_levels, f.k, both = len(x), weights.shape[1], np.array([square, product or 0], dtype).repeat(lanes)
     weights = np.ascontiguousarray(weights, dtype)
-    f.G, f.direction = data_of(weights), address_of(x, dtype, f.n_levels * f.k * lanes)
-    if product is not None or sums is None:
-        f.heading, f.solution = address_of(kept[0], dtype, n_items * lanes), address_of(kept[1], dtype, n_items * lanes)
-    s.t, s.has_kept, s.scratch = len(weights), product is not None, data_of(both)
-    s.sums = <double*>address_of(sums, float, 2 * n_items)
+    multiples = np.array([square, product, old_square], dtype).repeat(lanes)
+    f.n_levels, f.k, f.G = len(x), weights.shape[1], data_of(weights)
+    f.direction, f.heading = address_of(x, dtype, f.n_levels * f.k * lanes), address_of(old, dtype, x.size)
+    f.solution, s.sums = address_of(total, dtype, n_items * lanes), <double*>address_of(sums, float, 2 * n_items)
+    s.t, s.scratch = len(weights), data_of(multiples)
     with nogil:
         for i in range((f.n_levels + RUN - 1) // RUN):
             s.first, s.stop = i * RUN, min((i + 1) * RUN, f.n_levels)
@@ -180,7 +182,8 @@ cdef struct Job:
     Py_ssize_t targets        # the first of as many whose images are wanted
     Py_ssize_t n_lines        # how many of them reach the lines, or zero to take those as they are
     Py_ssize_t width          # the bytes of a Value
-    bint absorbs, is_whole, has_side, is_single, with_lines, is_last
+    bint absorbs, is_whole, has_side, is_single, is_last
+    char* lines           # NULL, or where the animals' directions go
     char* start
     char* scores
     const uint8_t* octets
@@ -227,9 +230,8 @@ cdef inline void fetch(const void* values, Step levels, Py_ssize_t size) noexcep
         prefetch(<char*>values + 64 * line)
 
 
-cdef void keep_lines(const Term* f, Step lines, Py_ssize_t width) noexcept nogil:
-    cdef Py_ssize_t size = f.k * width, before = lines.first * size
-    memcpy(<char*>f.direction + before, <char*>lines.of_lines + before, lines.stop * size - before)
+cdef void keep_lines(Step lines, Py_ssize_t size, char* out) noexcept nogil:
+    memcpy(out + lines.first * size, <char*>lines.of_lines + lines.first * size, (lines.stop - lines.first) * size)
 
 
 cdef void pass_chunk(const Job* job, const Share* own, const Py_ssize_t* starts) noexcept nogil:
@@ -270,8 +272,8 @@ cdef void pass_chunk(const Job* job, const Share* own, const Py_ssize_t* starts)
             animals.residual, lines.octets = animals.image, job.octets
             run(DRAW, &animals, &lines, job.is_single)
         run(DESCEND, own.links[job.first].term, &lines, job.is_single)
-        if job.with_lines:
-            keep_lines(&animals, lines, job.width)
+        if job.is_whole or job.lines != NULL:
+            keep_lines(lines, animals.k * job.width, <char*>animals.direction if job.is_whole else job.lines)
         animals.direction = lines.of_lines
         sources, n_sources, start, s.relayed = &to_animals[0], n_lines, NULL, s.weighted
     if job.is_last and not job.is_whole:
@@ -387,35 +389,37 @@ cdef class Passes:
                 clear(<double*>term.image, size)
 
     def multiply(self, start=None, scores=None, bint has_side=False, bint is_whole=False, octets=None,
-                 bint with_lines=False, bint is_last=False):
+                 lines=None, bint is_last=False):
         """Solve for the absorbed levels, and add W' inv(R) (`start` + W direction) to the images of the others.
 
         If it `has_side`, that is in the absorbed levels' images. Those levels' directions are left as they were
-        solved for if it `is_whole`, or only the animals' `with_lines`. If it `is_last`, the images are not wanted.
+        solved for if it `is_whole`, or else the animals' go to any `lines`. If it `is_last`, no images are wanted.
         `scores` get what W' multiplies. They and `start` are shaped (record, trait, lane). With `octets` for all the
         animals, as in `draw`, the lines vary about their solution.
         """
         cdef Job job = Job(NULL, NULL, self.is_absorbed, self.n_links, self.is_absorbed, self.n_lines, 0,
-                           self.is_absorbed, is_whole, has_side, False, is_whole or with_lines, is_last,
+                           self.is_absorbed, is_whole, has_side, False, is_last, NULL,
                            address_of(start, self.dtype, self.n_values * self.lanes),
                            address_of(scores, self.dtype, self.n_values * self.lanes), NULL)
         cdef const Term* animals = self.shares[0].links[self.is_absorbed].term
+        job.lines = address_of(lines, self.dtype, animals.n_levels * animals.k * self.lanes)
         if octets is not None:
             job.octets = self.step_with_signs(animals - self.shares[0].terms, octets, animals.n_levels).octets
         with nogil:
             self.pass_records(job)
 
-    def descend(self):
-        """Give the lines the directions that the preconditioner has them inherit. It spoils the image."""
+    def descend(self, lines not None):
+        """Give the `lines` the directions that the preconditioner has them inherit. It spoils the image."""
         cdef Step s = self.shares[0].step
         cdef const Term* f = self.shares[0].links[self.is_absorbed].term
         cdef Py_ssize_t chunk, size = f.k * self.width
+        cdef char* out = address_of(lines, self.dtype, f.n_levels * f.k * self.lanes)
         with nogil:
             for chunk in range(self.shares[self.n_shares - 1].stop):
                 s.first, s.stop = self.starts[3 * chunk + 2], self.starts[3 * chunk + 5]
                 s.of_lines = <char*>memset(self.shares[0].nearby[2], 0, (s.stop - s.first) * size) - s.first * size
                 run(DESCEND, f, &s, self.is_single)
-                keep_lines(f, s, self.width)
+                keep_lines(s, size, out)
 
     cdef Step step_with(self, length, kept):
         cdef Step s = self.shares[0].step
@@ -505,7 +509,7 @@ cdef class Passes:
             for i in range(f.n_levels):
                 (<double*>f.direction)[i * k + column] = 1
             self.pass_records(Job(NULL, NULL, source, source + 1, target, 0, 0, is_nested, False, False, False, False,
-                                  False, NULL, NULL, NULL))
+                                  NULL, NULL, NULL, NULL))
             for i in range(f.n_levels):
                 for c in range(k):
                     blocks[(i * k + c) * k + column] += (<double*>f.image)[i * k + c]

@@ -306,19 +306,22 @@ cdef inline void inherit(Term f, Step s, Py_ssize_t k, Value* x) noexcept nogil:
 
 
 cdef inline void measure(Term f, Step s, Py_ssize_t k, Value* x) noexcept nogil:
-    """See `add_products`. Here G has the weights, the heading is the old items, and the solution their products."""
-    cdef Value new, term, square = (<Value*>s.scratch)[0], with_old = (<Value*>s.scratch)[1]
+    """See `add_products`. Here G has the weights, the heading is the old x, and the solution the running total."""
+    cdef const Value* multiples = <Value*>s.scratch
+    cdef Value new, old, term
     cdef Py_ssize_t i, c, a, item
-    for c in range(s.t):
-        for i in range(s.first, s.stop):
+    for i in range(s.first, s.stop):
+        for c in range(s.t):
             item, new = i * s.t + c, entry_times(f.G, c * k, (<Value*>f.direction)[i * k])
+            old = entry_times(f.G, c * k, (<Value*>f.heading)[i * k])
             for a in range(1, k):
                 new += entry_times(f.G, c * k + a, (<Value*>f.direction)[i * k + a])
-            term = square * new * new
+                old += entry_times(f.G, c * k + a, (<Value*>f.heading)[i * k + a])
+            term = multiples[0] * new * new + old * (multiples[1] * new + multiples[2] * old)
             if s.has_kept:
-                term += (<Value*>f.solution)[item] + with_old * new * (<Value*>f.heading)[item]
+                term += (<Value*>f.solution)[item]
             if s.sums == NULL:
-                (<Value*>f.solution)[item], (<Value*>f.heading)[item] = term, new
+                (<Value*>f.solution)[item] = term
             else:
                 s.sums[2 * item] += over_lanes(term)
                 s.sums[2 * item + 1] += over_lanes(term * term)

@@ -7,7 +7,7 @@ call for, as in multilevel Monte Carlo (Giles 2008). Nothing is assumed of the p
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +27,7 @@ _MOST_GROWTH = 4  # of a term's draws before its variance is judged again
 _MOST_PASSES, _MOST_ROWS = 6000, 2e10  # sampling may stop once it has passed both; a connected population needs 600
 _OUTLYING, _MOST_OUTLIERS = 0.007, 1024  # those few items are solved for if they have a larger one, as groups may
 _JUDGED = 50_000  # items
+_RUN = 16_384  # items, whose sums stay in the cache
 
 
 class Sampled(NamedTuple):
@@ -36,6 +37,13 @@ class Sampled(NamedTuple):
     cost: float  # of a batch, in passes over the equations
     least: int  # batches
     batch: int = BATCH  # samples
+
+
+class Exact(NamedTuple):
+    """A way to find the variances of a few items without sampling, but for those of any later terms."""
+
+    of: Callable[[np.ndarray], np.ndarray]
+    n_terms: int | None = None  # if it is not all of them and the drift
 
 
 def error_variances(system: Pcg, first: int, weights: np.ndarray, priors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -83,8 +91,8 @@ def error_variances(system: Pcg, first: int, weights: np.ndarray, priors: np.nda
         sides[first + k * levels[:, None] + np.arange(k), np.arange(len(items))[:, None]] = weights[rows]
         return np.einsum("ij,ij->j", sides, solve_columns(system, sides, tolerance / 10))
 
-    own, drift = terms.own_variances, exact[:, 0]
-    variances, errors = sum_of_terms(parts, system.size, own, drift, lambda items, *_: priors.ravel()[items], solve_for)
+    own, drift, ways = terms.own_variances, exact[:, 0], [Exact(solve_for)]
+    variances, errors = sum_of_terms(parts, system.size, own, drift, lambda items, *_: priors.ravel()[items], ways)
     return variances.reshape(priors.shape), errors.reshape(priors.shape)
 
 
@@ -94,14 +102,14 @@ def sum_of_terms(
     own: np.ndarray,
     drift: np.ndarray,
     scales: Callable[[slice, np.ndarray, np.ndarray], np.ndarray],
-    solve_for: Callable[[np.ndarray], np.ndarray] | None,
+    ways: Sequence[Exact],
     split: Callable[[], tuple[Sequence[Sampled], np.ndarray]] | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each item's variance and its standard error. The parts that are known, `own` and `drift`, are not sampled.
 
     There are `size` equations. From some items, their variances so far and their leading term, `scales` gives what
-    their errors are to be small shares of. `solve_for` gives the exact variances of a few items. If the last term is
-    not small, `split` gives terms and a drift that take its place.
+    their errors are to be small shares of. The `ways` are tried in turn on the few whose errors stay large. If the last
+    term is not small, `split` gives terms and a drift that take its place.
     """
     samplers, costs, wanted, batches = map(np.array, zip(*terms, strict=True))
     sums, counts = [np.zeros((len(own), 2)) for _ in terms], np.zeros(len(terms), int)
@@ -134,12 +142,25 @@ def sum_of_terms(
             "animals. Such equations are often cheap to factor: try solver='direct'.",
             ConvergenceWarning,
         )
-    parts = (_variances_of_batches(*each) / each[1] for each in zip(sums, counts, batches, strict=True))
-    errors, (variances, units) = np.sqrt(sum(parts)), so_far(slice(None))
-    if solve_for and len(outliers := np.flatnonzero(errors > _OUTLYING / strictness * units)) <= _MOST_OUTLIERS:
-        for start in range(0, len(outliers), BATCH):
+
+    def errors_of(items: Any, first: int = 0) -> np.ndarray:
+        """From this term on."""
+        own = list(zip(sums, counts, batches, strict=True))[first:]
+        return np.sqrt(sum(_variances_of_batches(each[items], count, batch) / count for each, count, batch in own))
+
+    variances, errors, units = np.empty((3, len(own)))
+    for start in range(0, len(own), _RUN):
+        run = slice(start, start + _RUN)
+        (variances[run], units[run]), errors[run] = so_far(run), errors_of(run)
+    for exact, first in ways:
+        outliers = np.flatnonzero(errors > _OUTLYING / strictness * units)
+        for start in range(0, len(outliers) if len(outliers) <= _MOST_OUTLIERS else 0, BATCH):
             items = outliers[start : start + BATCH]
-            variances[items], errors[items] = solve_for(items), 0
+            variances[items], errors[items] = exact(items), 0
+            if first is not None:
+                later = (each[items, 0] / draws for each, draws in zip(sums, batches * counts, strict=True))
+                variances[items] += sum(islice(later, first, None), drift[items])
+                errors[items] = errors_of(items, first)
     return np.maximum(variances, 0), errors
 
 

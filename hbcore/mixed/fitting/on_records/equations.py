@@ -200,7 +200,7 @@ class Iteration:
     def scratch(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
         """The same memory each time, since new pages cost as much as a pass."""
         if len(self._scratch) < (n_bytes := math.prod(shape) * np.dtype(dtype).itemsize):
-            self._scratch = np.empty(max(n_bytes, 2 * self.image.nbytes), np.uint8)  # pages are free until used
+            self._scratch = np.empty(max(n_bytes, 3 * self.image.nbytes), np.uint8)  # pages are free until used
         return self._scratch[:n_bytes].view(dtype).reshape(shape)
 
     def fill(self, generator: np.random.Generator, lane: int, root: np.ndarray, out: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ from scipy import linalg, sparse
 from hbcore._native.mme.iterative import TOLERANCE
 from hbcore._native.mme.on_records import add_products
 from hbcore._runtime import drain
-from hbcore.mixed.equations.reliabilities import ENDS, Sampled, step_lengths, sum_of_terms
+from hbcore.mixed.equations.reliabilities import ENDS, Exact, Sampled, step_lengths, sum_of_terms
 from hbcore.mixed.fitting.on_records.equations import Iteration, RecordEquations, noise, octets
 from hbcore.mixed.fitting.on_records.terms import Term
 
@@ -151,6 +151,8 @@ class _Terms:
         for levels, cost in parts:
             terms.append(self._sampled(partial(self._steps, animals, levels, 0, 1), cost, 32, levels=levels))
         terms += [self._sampled(partial(self._steps, others, every, 0, 1), 7, 32)] if others else []
+        jobs = [(self._first_step, len(terms)), (self._solve_for, None)] if self._term else []
+        ways = [Exact(partial(self._for_items, job), n_terms) for job, n_terms in jobs]
 
         def later(begin: int, end: int) -> Sampled:
             return self._sampled(partial(self._steps, kept, every, begin, end), 3 + 3 * end, 16)
@@ -162,8 +164,7 @@ class _Terms:
 
         terms += [later(*ENDS[1:3]), self._sampled(self._rest, 10 + 3 * (ENDS[2] + _TYPICAL_STEPS), 16)]
         own = self._of_blocks(equations.terms[0].N) if self._is_absorbed else np.zeros(self._n_items)
-        solve_for = self._solve_for if self._term else None
-        return sum_of_terms(terms, equations.size, own, np.broadcast_to(0.0, len(own)), scales, solve_for, split)
+        return sum_of_terms(terms, equations.size, own, np.broadcast_to(0.0, len(own)), scales, ways, split)
 
     def _sampled(self, job: Any, cost: float, least: int, samples: int | None = None, levels: Any = None) -> Sampled:
         """A batch is two runs of the job, for two threads. A run has a sample in each lane, or so many `samples`."""
@@ -171,22 +172,36 @@ class _Terms:
         sampler = partial(self._sample, job, most, levels or slice(None))
         return Sampled(sampler, cost * lanes / 8, least // (2 * lanes), 2 * (samples or lanes))
 
-    def _solve_for(self, items: np.ndarray) -> np.ndarray:
-        """Their errors are the squares of those of the solutions, unless there are modes that a rough solve hides."""
+    def _for_items(self, job: Any, items: np.ndarray) -> np.ndarray:
+        """The job has a side in the image for each of a few items, and a function for their directions."""
         term, lanes = self._term, max(self._equations.lanes, 1)
-        tolerance = 0.015 if self._modes is None else self._equations.tolerance_for(1e-4)
 
-        def solve(iteration: Iteration, items: np.ndarray) -> np.ndarray:
+        def run(iteration: Iteration, items: np.ndarray) -> np.ndarray:
             assert term
             (levels, rows), each = np.divmod(items, len(self._weights)), np.arange(len(items))
             iteration.image[:] = 0
-            iteration.of(term, iteration.image)[levels, :, each] = self._weights[rows]
-            iteration.solve_kept(None, iteration.image, tolerance)
-            self._extend(iteration, True, True, has_side=True)
-            return -np.vecdot(iteration.of(term, iteration.direction)[levels, :, each], self._weights[rows])
+            iteration.of(term, iteration.image)[levels, :, each] = weights = self._weights[rows]
+            return job(iteration, lambda: np.vecdot(iteration.of(term, iteration.direction)[levels, :, each], weights))
 
-        jobs = [partial(solve, items=items[first : first + lanes]) for first in range(0, len(items), lanes)]
+        jobs = [partial(run, items=items[first : first + lanes]) for first in range(0, len(items), lanes)]
         return np.concatenate(list(self._equations.map(jobs)))
+
+    def _first_step(self, iteration: Iteration, directions: Callable[[], np.ndarray]) -> np.ndarray:
+        """The terms up to the end of the first step, which have nearly all the noise, in two passes."""
+        iteration.clear(iteration.direction, iteration.residual)
+        self._extend(iteration, False, has_side=True)
+        absorbed, squares, length = -directions(), iteration.passes.advance(1), self._lengths[0]
+        iteration.aim()
+        iteration.passes.multiply()
+        of_step = length * (2 * squares - length * iteration.passes.form())
+        return absorbed + (of_step + iteration.passes.advance(length))[: len(absorbed)]
+
+    def _solve_for(self, iteration: Iteration, directions: Callable[[], np.ndarray]) -> np.ndarray:
+        """Their errors are the squares of those of the solutions, unless there are modes that a rough solve hides."""
+        tolerance = 0.015 if self._modes is None else self._equations.tolerance_for(1e-4)
+        iteration.solve_kept(None, iteration.image, tolerance)
+        self._extend(iteration, True, has_side=True)
+        return -directions()
 
     def _of_blocks(self, blocks: np.ndarray) -> np.ndarray:
         return np.dot(blocks[:-1].reshape(len(blocks) - 1, -1), self._squares).ravel()
@@ -212,18 +227,18 @@ class _Terms:
         """What the weights multiply."""
         return (self._rows @ vector)[:, None] if self._term is None else iteration.of(self._term, vector)
 
-    def _draw(self, iteration: Iteration, generator: np.random.Generator, sources: Any = None) -> None:
+    def _draw(self, iteration: Iteration, generator: np.random.Generator, sources: Any) -> None:
         iteration.clear(iteration.residual)
-        for f, term in _kept(self._equations) if sources is None else sources:
+        for f, term in sources:
             iteration.passes.draw(f, octets(generator, term.n_kept * len(term.traits)))
 
     def _leading(self, iteration: Iteration, generator: np.random.Generator, sums: np.ndarray) -> None:
         """The variances under the preconditioner."""
-        self._draw(iteration, generator)
+        self._draw(iteration, generator, _kept(self._equations))
         iteration.aim()
         if self._is_absorbed:
             iteration.passes.multiply(is_whole=True, octets=octets(generator, self._animals.equations.size))
-        add_products(self._items(iteration, iteration.direction), self._weights, 1, None, None, sums)
+        add_products(self._items(iteration, iteration.direction), self._weights, sums)
 
     def _inherited(self, iteration: Iteration, generator: np.random.Generator, sums: np.ndarray) -> None:
         """The same for a term's levels, with far less noise."""
@@ -236,40 +251,50 @@ class _Terms:
         sums[:, 0] += (items := self._of_blocks(blocks))
         sums[:, 1] += np.square(items, items)
 
-    def _extend(self, iteration: Iteration, is_measured: bool, is_last: bool, has_side: bool = False) -> None:
-        """A pass over the records, which leaves the absorbed items' directions if it `is_measured`."""
-        is_whole = is_measured and self._is_absorbed
-        iteration.passes.multiply(has_side=has_side, is_whole=is_whole, with_lines=is_measured, is_last=is_last)
+    def _extend(self, iteration: Iteration, is_last: bool, has_side: bool = False, lines: Any = None) -> None:
+        """A pass over the records that leaves the directions of absorbed items. Those of animals may go to `lines`."""
+        if lines is None and self._term and self._has_lines:
+            lines = iteration.of(self._term, iteration.direction)
+        iteration.passes.multiply(has_side=has_side, is_whole=self._is_absorbed, lines=lines, is_last=is_last)
 
     def _steps(
         self, sources: Any, levels: slice, begin: int, end: int, iteration: Iteration, generator: Any, sums: Any
     ) -> None:
         """What the steps from `begin` to `end` add at these levels. The square after the first stands in for more."""
-        lengths = self._lengths
-        kept, product = iteration.scratch((2, len(sums), iteration.lanes), iteration.dtype), None
-        extends = self._is_absorbed or (self._has_lines and levels.stop is None)
+        lengths, term = self._lengths, self._term
+        shape = (*(term.equations.shape if term else (len(sums), 1)), iteration.lanes)
+        room = iteration.scratch((2 * math.prod(shape) + len(sums) * iteration.lanes,), iteration.dtype)
+        (new, old), total = room[: 2 * math.prod(shape)].reshape(2, *shape), room[2 * math.prod(shape) :]
+        has_lines = self._has_lines and levels.stop is None
+        copied = slice(term.n_kept if term and self._has_lines else None)
+        earlier: tuple[float, float] | None = None  # the multiples of the old items' square, and of their product
+        has_total = False
 
-        def add(square: float, is_last: bool = False) -> None:
-            items = self._items(iteration, iteration.direction)[levels]
-            add_products(items, self._weights, square, product, kept, sums if is_last else None)
+        def add(square: float, product: float, is_last: bool = False) -> None:
+            nonlocal new, old, earlier, has_total
+            new[copied] = self._items(iteration, iteration.direction)[copied]
+            if earlier:
+                before = old[levels], *earlier, total, has_total
+                add_products(new[levels], self._weights, sums if is_last else None, square * is_last, before)
+            new, old, earlier, has_total = old, new, (square, product), earlier is not None
 
         self._draw(iteration, generator, sources)
-        inherits = extends and self._has_lines and begin == 0  # the leading term has only what the lines inherit
-        if inherits and any(term is self._term for _, term in sources):
+        inherits = has_lines and begin == 0  # the leading term has only what the lines inherit
+        if inherits and any(each is term for _, each in sources):
             iteration.aim()
-            iteration.passes.descend()
-            add(-1)
-            product = 0
+            iteration.passes.descend(new)
+            add(-1, 0)
         for step in range(end + 1):
             iteration.aim()
-            if step < end or extends:
-                self._extend(iteration, extends and step >= begin, step == end)
+            if step >= begin and (has_lines or self._is_absorbed):
+                self._extend(iteration, step == end, lines=new if has_lines else None)
+            elif step < end:
+                iteration.passes.multiply()
             if step == end:
-                add(end == 1, True)
+                add(end == 1, 0, True)
                 return
             if step >= begin:
-                add(lengths[step] - (step == begin <= 1 and not inherits))
-                product = lengths[step]
+                add(lengths[step] - (step == begin <= 1 and not inherits), lengths[step])
             iteration.passes.advance(lengths[step])
 
     def _remainder(self, iteration: Iteration, y: Any, side: np.ndarray, tolerance: float) -> tuple[Any, np.ndarray]:
@@ -286,7 +311,7 @@ class _Terms:
         iteration.converge(squares, tolerance**2 * first)
         iteration.aim_at_solution()
         if self._is_absorbed or self._has_lines:
-            self._extend(iteration, True, True)
+            self._extend(iteration, True)
         return self._items(iteration, iteration.direction), means + self._means(iteration)
 
     def _means(self, iteration: Iteration) -> np.ndarray:
@@ -330,7 +355,7 @@ class _Terms:
         self._modes = found.reshape(-1, len(covariance)) @ -self._whitening.T.astype(found.dtype)
         known = np.zeros((self._n_items, 2))
         for mode in self._modes.T:
-            add_products(mode.astype(float).reshape(len(found), -1, 1), self._weights, 1, None, None, known)
+            add_products(mode.astype(float).reshape(len(found), -1, 1), self._weights, known)
         return known[:, 0], max(steps)
 
     def _rest(self, iteration: Iteration, generator: np.random.Generator, sums: np.ndarray) -> None:
@@ -341,4 +366,4 @@ class _Terms:
         items, means = self._remainder(iteration, y, side, tolerance)
         if self._modes is not None:
             items -= (self._modes @ (self._whitening @ means).astype(items.dtype)).reshape(items.shape)
-        add_products(items, self._weights, 1, None, None, sums)
+        add_products(items, self._weights, sums)
