@@ -296,3 +296,17 @@ def test_monte_carlo_reml_on_a_boundary(kind, all_are_large):
     assert_allclose(table["reliability"], wanted["reliability"], atol=0.02)
     assert abs(found.loglik - exact.loglik) < 4 * found.numerical_error["loglik"] + 0.3
     assert "gram" not in vars(found._form)
+
+
+@pytest.mark.parametrize("seed", [1, 9])
+def test_monte_carlo_reml_of_weak_variances_is_as_near_as_its_samples_allow(seed):
+    """104 samples leave nine parameters a loss of 0.04 in log-likelihood, on average."""
+    shares = {"heritability": 0.08, "permanent": 0.25, "genetic_correlation": 0.3}
+    herd = hb.datasets.simulate_herd(700, n_herds=5, n_sires=3, lactations=4, rng=seed, **shares)
+    arguments = "cbind(milk, fat) ~ factor(herd)" + BOTH, herd.records.assign(cow=herd.records["animal"])
+    exact, model = (
+        hb.MixedModel(*arguments, relations={"animal": herd.pedigree}, solver=x) for x in ("direct", "iterative")
+    )
+    found = model.fit()
+    given = {f"var_{name}": own for name, own in found.cov.items()} | {"var_residual": found.residual_cov}
+    assert exact.fit().loglik - exact.fit(given=given).loglik < 0.1

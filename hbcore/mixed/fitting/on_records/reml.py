@@ -20,7 +20,7 @@ from hbcore.mixed.parameters.table import Matrix, triangle, unpack
 
 N_SAMPLES = 104  # which leave an error of a tenth of a standard error
 _GUIDES = 8  # of those, at each step
-_NEAR, _ENOUGH = 2.0, 5e-4  # gains in log-likelihood
+_NEAR, _STALE, _ENOUGH = 2.0, 5e-3, 5e-4  # gains in log-likelihood
 _MOST_STEPS = 40
 _ROUGH = 3e-3  # the tolerance of the solves for the average information
 _RANGE = 1e6  # of the standard variances either way; the general equations cope with those near zero
@@ -145,10 +145,12 @@ class Search:
                 curvature = self.average_information()
             # Where the quadratic model may be poor, no matrix shrinks to less than a quarter in any direction.
             room = theta * np.where(is_residual | is_far, 0.75, 1)
-            if correction is None and not is_far and 0 <= best_step(widths, room, gradient, curvature)[1] < _NEAR:
+            step, gain = best_step(widths, room, gradient + (0 if correction is None else correction), curvature)
+            # A long step after a corrected one shows that the guides' error has changed, as it does for weak variances.
+            if (not is_far and 0 <= gain < _NEAR) if correction is None else gain > _STALE:
                 others = sum(self._equations.map(self._samples(_GUIDES, N_SAMPLES, self._tolerance)))
                 correction = (self._guide - (_GUIDES * self._guide + others) / N_SAMPLES) / 2
-            step, gain = best_step(widths, room, gradient + (0 if correction is None else correction), curvature)
+                step, gain = best_step(widths, room, gradient + correction, curvature)
             if not (0 <= gain < math.inf and parameters.are_in_range(theta := theta + step)):
                 return None
             if gain < _ENOUGH and correction is not None:
