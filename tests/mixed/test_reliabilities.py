@@ -105,6 +105,12 @@ def selfed_lines(generations, n_records):
     return "y ~ (1 | animal)", data, {"animal": hb.Pedigree(ids, parents, parents)}, {"sd_animal": 1, "sigma": 1}
 
 
+@pytest.mark.parametrize("generations", [25, 35])
+def test_the_records_serve_lines_that_are_almost_pure(generations, monkeypatch):
+    monkeypatch.setattr(blup, "_LEAST_VALUES", 0)
+    check(*selfed_lines(generations, 21_000))
+
+
 def test_the_whole_equations_refuse_lines_that_single_precision_would_lose(monkeypatch):
     monkeypatch.setattr(blup, "_LEAST_VALUES", np.inf)
     check(*selfed_lines(20, 600))

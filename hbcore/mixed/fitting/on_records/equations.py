@@ -97,7 +97,8 @@ class RecordEquations:
         self._strength = len(self.y) * max(G.trace() / len(term.b) for term, G in sizes) / np.linalg.eigvalsh(R).min()
         spectra = [np.linalg.eigvalsh(G) for G in covariances]
         condition = max(max(own[-1], 0.1) / own[0] for own in spectra)
-        self.lanes = N_LANES if max(self._strength, condition) < _MOST_STRENGTH else 0
+        stiffness = max(term.b.max() for term in self.random)  # Mendelian sampling all but ends in inbred lines
+        self.lanes = N_LANES if max(self._strength, condition, stiffness) < _MOST_STRENGTH else 0
         self._idle: deque[Iteration] = deque()
         self._rounded: dict[int, np.ndarray] = {}
         return iteration
