@@ -34,6 +34,7 @@ cdef extern from *:
     """
     # No compiler finds this shuffle in the loop of `add_values`, and it is ten times as fast.
     ctypedef void avx2_void "HB_AVX2 void"
+    ctypedef float* Unshared "float* __restrict"  # so that the codes stay in registers while it is written
     bint has_avx2 "hb_has_avx2"() noexcept nogil
     void add_by_shuffle "hb_add_values"(const float* table, const void* block, int k, const float* x,
                                         float* out) noexcept nogil
@@ -111,7 +112,7 @@ cdef inline void dot_markers(bint avx2, const Markers* markers, const float* x, 
             out[j // 8] += sums[j]
 
 
-cdef avx2_void add_markers_avx2(const Markers* markers, float* sums) noexcept nogil:
+cdef avx2_void add_markers_avx2(const Markers* markers, Unshared sums) noexcept nogil:
     add_markers(True, markers, sums)
 
 
