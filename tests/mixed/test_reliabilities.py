@@ -8,6 +8,7 @@ import hbcore as hb
 from bench.herds import national
 from hbcore.mixed.equations import reliabilities
 from hbcore.mixed.fitting.on_records import blup
+from hbcore.mixed.fitting.on_records import errors as on_records
 
 FORMULA = "y ~ factor(group) + (1 | animal) + (1 | cow)"
 GIVEN = {"sd_animal": 1, "sd_cow": 0.5, "sigma": 1.2}
@@ -116,6 +117,24 @@ def test_the_whole_equations_refuse_lines_that_single_precision_would_lose(monke
     check(*selfed_lines(20, 600))
     with pytest.raises(ValueError, match="too inbred"):
         check(*selfed_lines(30, 600))
+
+
+@pytest.mark.parametrize("equations", ["records"], indirect=True)
+@pytest.mark.parametrize("factor", ["animal", pytest.param("cow", marks=pytest.mark.slow)])
+def test_the_first_step_of_outlying_items_is_exact(factor, monkeypatch):
+    """The full solves, which would hide a fault in it, are left out. The later terms leave errors of under 0.001."""
+    monkeypatch.setattr(reliabilities, "_WORST", 0.001 if factor == "animal" else 0.0005)
+    monkeypatch.setattr(reliabilities, "_OUTLYING", 0)
+    monkeypatch.setattr(on_records, "sum_of_terms", lambda *x: reliabilities.sum_of_terms(*x[:5], x[5][:1], x[6]))
+    pedigree, data = population(600, "sparse records")
+    data = pd.concat([data, population(600, "proven sires")[1]])
+    exact, found = (
+        hb.MixedModel("y ~ (1 | group) + (1 | animal) + (1 | cow)", data, relations={"animal": pedigree}, solver=solver)
+        .fit(given=GIVEN | {"sd_group": 0.5})
+        .random_se[factor]
+        for solver in ("direct", "iterative")
+    )
+    np.testing.assert_allclose(found, exact, rtol=0.004)
 
 
 def test_a_trait_that_few_animals_have():

@@ -17,7 +17,7 @@ from scipy.sparse.linalg import aslinearoperator
 from hbcore._native.linalg.error_terms import BATCH, ErrorTerms, lanczos_matrix
 from hbcore._native.linalg.pcg import N_LANES, Pcg
 from hbcore._runtime import ConvergenceWarning, require_memory, stop_if_abandoned, warn
-from hbcore.mixed.equations.probes import converged, signs_of, solve_columns
+from hbcore.mixed.equations.probes import STALLED, converged, signs_of, solve_columns
 
 # The standard errors to aim for, as shares of the prior variance: on average, and for all but one item in a thousand.
 _TYPICAL, _WORST = 0.003, 0.004
@@ -129,6 +129,8 @@ def sum_of_terms(
             counts[term] = wanted[term]
         shares = _variances_of_batches(np.array([each[judged] for each in sums]), counts[:, None], batches[:, None])
         shares /= so_far(judged)[1] ** 2 / strictness**2
+        if not np.isfinite(shares).all():
+            raise ValueError(STALLED)
         needed = _batches_needed(shares, costs, counts)
         affordable = needed * min(max(_MOST_PASSES, _MOST_ROWS / size) / (needed @ costs), 1)
         wanted = np.minimum(affordable.astype(int), _MOST_GROWTH * counts)
