@@ -140,7 +140,7 @@ def _has_row_names(names: list[str], rows: list[list[str]], quoted: bool) -> boo
     ids = table[:, 1 + candidates(names)[0][0]]
     if _unknown(ids).any() or len(set(ids)) < len(ids):
         return False
-    return _counts_rows(table[:, 0]) or (table[:, 0] == ids).all() or not set(ids).isdisjoint(table[:, 2])
+    return _counts_rows(table[:, 0]) or (table[:, 0] == ids).all() or not set(ids).isdisjoint(table[:, 2:3].flat)
 
 
 def _layout(table: np.ndarray, suffix: str) -> tuple[int | None, ...]:
