@@ -69,6 +69,11 @@ def test_every_animal_is_within_the_bound(kind, n):
     check(FORMULA, data, {"animal": pedigree}, GIVEN)
 
 
+def test_standard_errors_stay_accurate_where_reliabilities_are_nearly_one():
+    pedigree, data = population(1500, "proven sires")
+    check(FORMULA, data, {"animal": pedigree}, GIVEN | {"sd_animal": 100})
+
+
 @pytest.mark.parametrize("correlation", [pytest.param(-0.5, marks=pytest.mark.slow), 1])
 def test_maternal_effects(correlation):
     pedigree, data = population(600, "large litters")

@@ -60,10 +60,10 @@ class RecordInverse:
         return terms.total(lambda own, found, least: _RELATIVE * np.maximum(found - through_dense[own], least))[0]
 
     def index_errors(self, term: Term, weights: np.ndarray, priors: np.ndarray | None) -> np.ndarray:
-        """The variances of `weights` @ u[level] over their standard errors, which are small beside any `priors`."""
+        """Variances of `weights` @ u[level] over their standard errors, which are small beside any `priors` too."""
         terms = _Terms(self, term, weights * term.units, None)
-        scales = None if priors is None else priors[term.order].ravel()
-        found = terms.total(lambda own, *both: _RELATIVE * np.maximum(*both) if scales is None else scales[own])
+        most = np.broadcast_to(np.inf, len(term.b) * len(weights)) if priors is None else priors[term.order].ravel()
+        found = terms.total(lambda own, *both: np.minimum(_RELATIVE * np.maximum(*both), most[own]))
         return np.reshape(found, (2, -1, len(weights))).take(term.ranks, axis=1)
 
     def log_determinant(self, with_fixed: bool) -> tuple[float, float]:
