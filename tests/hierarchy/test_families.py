@@ -215,7 +215,7 @@ def test_posterior_evidence_and_imputation_against_quadrature(case, tmp_path):
         (hb.BetaBinomial(5, 2, 3), stats.betabinom(5, 2, 3)),
         (hb.family("ordinal", 0, thresholds=[0]), stats.bernoulli(0.5)),
     ],
-    ids=repr,
+    ids=lambda each: type(each).__name__,
 )
 def test_a_latent_family(prior, exact):
     h = hb.Hierarchy()
