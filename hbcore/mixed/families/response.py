@@ -118,7 +118,7 @@ class GlmResponse:
         return self.is_binary or not self.family.is_count
 
     @property
-    def _offsets(self) -> list[np.ndarray]:
+    def offsets(self) -> list[np.ndarray]:
         """Of each predictor."""
         parts = list(self.design.parts.values())[1:] if self.further and isinstance(self.design, JoinedDesign) else []
         return [self.offset, *(np.zeros(len(self.offset)) if part.offset is None else part.offset for part in parts)]
@@ -126,7 +126,7 @@ class GlmResponse:
     def _stacked_offset(self, with_pairs: bool) -> np.ndarray:
         m = 1 + len(self.further)
         pairs = np.zeros(len(self.offset) * m * (m - 1) // 2 * with_pairs)
-        return np.concatenate([*self._offsets, pairs]) if self.further else self.offset
+        return np.concatenate([*self.offsets, pairs]) if self.further else self.offset
 
     @property
     def _is_averaged(self) -> bool:
@@ -135,7 +135,7 @@ class GlmResponse:
 
     def replicates(self, in_design: Replicates | None) -> Replicates | None:
         """From the sets of observations that have the same design."""
-        columns = [self.trials, *self._offsets, *([] if self._is_averaged else self.limits or [self.events])]
+        columns = [self.trials, *self.offsets, *([] if self._is_averaged else self.limits or [self.events])]
         return in_design and in_design.split_by(values for values in columns if values.min() < values.max())
 
     def likelihood(self, with_pairs: bool = False, merged: Replicates | None = None) -> RowLikelihood:

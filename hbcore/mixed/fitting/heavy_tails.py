@@ -20,7 +20,7 @@ from hbcore.mixed.fitting.em import Em, FittedTail, Sites, Step
 from hbcore.mixed.fitting.estimate import Estimate
 from hbcore.mixed.fitting.fixed_information import widened
 from hbcore.mixed.fitting.gaussian import GaussianLikelihood
-from hbcore.mixed.fitting.likelihood import CONVERGED_GAIN, Fields, MarginalLikelihood, Weights, has_many_coefficients
+from hbcore.mixed.fitting.likelihood import CONVERGED_GAIN, Fields, MarginalLikelihood, Weights, takes_reml
 from hbcore.mixed.fitting.propagation import Propagation, State
 from hbcore.mixed.fitting.restarts import End
 from hbcore.mixed.fitting.sandwich import LinearisedInformation, mean_slope, score_slopes, scores_of
@@ -56,8 +56,7 @@ class HeavyTailedLikelihood(MarginalLikelihood):
             raise ValueError("quadrature is for binary, count and other GLMM families")
         as_choice("the method of a model with heavy tails", options["method"] or "em", ["em", "ml", "reml"])
         super().__init__(engine, options, table)
-        is_restricted = options["method"] == "reml" if options["method"] else has_many_coefficients(self.form)
-        self.method = "reml" if is_restricted else "em"
+        self.method = "reml" if takes_reml(self.form, options["method"]) else "em"
         self.scale, self.cost = engine.response.standard.scale, engine.form.layout.cost
         self._fits: list[FittedTail] = []
         self._sites: list[np.ndarray] = []

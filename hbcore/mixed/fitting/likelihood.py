@@ -36,6 +36,11 @@ def has_many_coefficients(form: StandardForm) -> bool:
     return form.of_mean.p >= _MANY_COEFFICIENTS and form.n < _FEW_ROWS * form.of_mean.p
 
 
+def takes_reml(form: StandardForm, method: str | None) -> bool:
+    """For a model whose default is otherwise the full likelihood."""
+    return method == "reml" if method else has_many_coefficients(form)
+
+
 class MarginalLikelihood(ABC):
     """The likelihood of one response with the random effects integrated out, as a function of a point.
 

@@ -23,7 +23,7 @@ from hbcore._native.fitting.restriction import Restriction
 from hbcore._native.mme.layout import Layout
 from hbcore.mixed.families import GlmResponse
 from hbcore.mixed.families.censoring import Limits
-from hbcore.mixed.form.predictors import DISPERSION, JoinedDesign
+from hbcore.mixed.form.predictors import DISPERSION
 
 if TYPE_CHECKING:
     from hbcore.mixed.fitting.likelihood import MarginalLikelihood
@@ -81,9 +81,7 @@ class _Frozen:
     def dispersion(self) -> np.ndarray:
         if DISPERSION not in self.observed.further:
             return self.scalars[:1]
-        assert isinstance(self.observed.design, JoinedDesign)
-        offset = self.observed.design.parts[DISPERSION].offset
-        return np.exp(self.linear[self.n : 2 * self.n] + (0 if offset is None else offset))
+        return np.exp(self.linear[self.n : 2 * self.n] + self.observed.offsets[1])
 
     def held(self, y: np.ndarray | float, weights: np.ndarray) -> RowLikelihood:
         own = _with_response(self.observed, y, weights).likelihood(with_pairs=bool(self.observed.further))

@@ -20,7 +20,7 @@ from hbcore.mixed.engines.structured import StructuredRecords
 from hbcore.mixed.fitting.estimate import Estimate
 from hbcore.mixed.fitting.fixed_information import with_moves_of_beta
 from hbcore.mixed.fitting.glmm import GlmmLikelihood
-from hbcore.mixed.fitting.likelihood import CONVERGED_GAIN, Fields, MarginalLikelihood, Weights, has_many_coefficients
+from hbcore.mixed.fitting.likelihood import CONVERGED_GAIN, Fields, MarginalLikelihood, Weights, takes_reml
 from hbcore.mixed.fitting.restarts import End, local_maximum
 from hbcore.mixed.fitting.structured import StructuredResiduals
 from hbcore.mixed.form.contrasts import BetaCovariance
@@ -76,7 +76,7 @@ class TailedEffectsLikelihood(MarginalLikelihood):
         if engine.family.is_generalised:
             method = "ep" if self._has_quadrature else method
         else:
-            method = "reml" if (asked == "reml" if asked else has_many_coefficients(engine.form)) else "ml"
+            method = "reml" if takes_reml(engine.form, asked) else "ml"
 
         self._own = {
             name: each for tail in engine.tails for name, each in zip(tail.names, tail.parameters, strict=True)

@@ -14,7 +14,7 @@ from hbcore.mixed.engines.engine import Engine
 from hbcore.mixed.engines.structured import StructuredRecords
 from hbcore.mixed.fitting.estimate import Estimate
 from hbcore.mixed.fitting.fixed_information import with_moves_of_beta
-from hbcore.mixed.fitting.likelihood import Fields, has_many_coefficients
+from hbcore.mixed.fitting.likelihood import Fields, takes_reml
 from hbcore.mixed.fitting.restarts import End
 from hbcore.mixed.fitting.structured import StructuredResiduals, unpaired
 from hbcore.mixed.form.records import Apart
@@ -31,8 +31,8 @@ class ThresholdLikelihood(StructuredResiduals):
     def __init__(self, engine: Engine[StructuredRecords], options: Fields, table: ParameterTable) -> None:
         if options["quadrature"] is not None:
             raise ValueError("threshold traits are fitted by expectation propagation; leave quadrature out")
-        default = "reml" if has_many_coefficients(engine.form) else "ep"
-        is_restricted = as_choice("method", options["method"] or default, ["ep", "ml", "reml"]) == "reml"
+        method = options["method"] and as_choice("method", options["method"], ["ep", "ml", "reml"])
+        is_restricted = takes_reml(engine.form, method)
         if any(getattr(group.factor, "rotated", False) for group in engine.form.groups):
             own = engine.response
             engine = Engine(StructuredRecords(own.form.design, own.family, own.titles, rotates=False))
